@@ -1,0 +1,9 @@
+"""Failures that are no verdict on a checkpoint. Each message names the file or option, and the cause."""
+
+
+class CkptfixError(Exception):
+    """A wrong call, or trouble with the files, that the user can act on."""
+
+
+class UnsupportedError(CkptfixError):
+    """The input may well be sound, but ckptfix can't judge it."""

@@ -1,0 +1,113 @@
+"""A pickle writer for plain and inert values, in the subset of protocol 2 that torch's `weights_only` reads."""
+
+import struct
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ckptfix.formats.errors import UnknownFormatError
+from ckptfix.formats.inert import ORDERED_DICT, Call, Global, StateDict
+
+
+@dataclass(frozen=True)
+class Persistent:
+    """A reference to data outside the pickle."""
+
+    reference: Any
+
+
+def dumps(value: Any, substitute: Callable[[Any], Call | Persistent]) -> bytes:
+    """`substitute` is asked how to write each object that is neither plain nor inert."""
+    writer = _Writer(substitute)
+    try:
+        writer.write(value)
+    except RecursionError as error:
+        raise UnknownFormatError("is nested too deeply to be written") from error
+    return b"\x80\x02" + bytes(writer.out) + b"."
+
+
+class _Writer:
+    def __init__(self, substitute: Callable[[Any], Call | Persistent]) -> None:
+        self.substitute = substitute
+        self.out = bytearray()
+        self.memo: dict[Any, tuple[int, Any]] = {}  # Holds each object too, so that its id is not reused.
+
+    def write(self, value: Any) -> None:
+        if value is None:
+            self.out += b"N"
+        elif isinstance(value, bool):
+            self.out += b"\x88" if value else b"\x89"
+        elif isinstance(value, int):
+            self._integer(value)
+        elif isinstance(value, float):
+            self.out += b"G" + struct.pack(">d", value)
+        elif (known := self.memo.get(_identity(value))) is not None:
+            self.out += b"j" + struct.pack("<I", known[0])
+        else:
+            self._object(value, value)
+
+    def _object(self, value: Any, original: Any) -> None:
+        if isinstance(value, StateDict):
+            value = Call(ORDERED_DICT, (), state=value.state, entries=value)
+        match value:
+            case str():
+                data = value.encode("utf-8", "surrogatepass")
+                self.out += b"X" + struct.pack("<I", len(data)) + data
+                self._remember(original)
+            case Global():
+                self.out += f"c{value.module}\n{value.name}\n".encode()
+                self._remember(original)
+            case tuple():
+                self._marked(value, b"t")
+                self._remember(original)
+            case list():
+                self.out += b"]"
+                self._fill(original, value, {})
+            case dict():
+                self.out += b"}"
+                self._fill(original, [], value)
+            case Call():
+                self.write(value.function)
+                self.write(value.args)
+                self.out += b"\x81" if value.is_new else b"R"
+                self._fill(original, value.elements, value.entries)
+                if value.state is not None:
+                    self.write(value.state)
+                    self.out += b"b"
+            case Persistent():
+                self.write(value.reference)
+                self.out += b"Q"
+            case _:
+                self._object(self.substitute(value), original)
+
+    def _fill(self, original: Any, elements: list[Any], entries: Mapping[Any, Any]) -> None:
+        self._remember(original)  # Before its contents, which may refer to it.
+        if elements:
+            self._marked(elements, b"e")
+        if entries:
+            self._marked((part for entry in entries.items() for part in entry), b"u")
+
+    def _marked(self, values: Iterable[Any], op: bytes) -> None:
+        self.out += b"("
+        for value in values:
+            self.write(value)
+        self.out += op
+
+    def _remember(self, value: Any) -> None:
+        index = len(self.memo)
+        if self.memo.setdefault(_identity(value), (index, value))[0] == index:
+            self.out += b"r" + struct.pack("<I", index)
+
+    def _integer(self, value: int) -> None:
+        if 0 <= value < 256:
+            self.out += b"K" + bytes([value])
+        elif -(2**31) <= value < 2**31:
+            self.out += b"J" + struct.pack("<i", value)
+        elif (size := value.bit_length() // 8 + 1) < 256:
+            self.out += b"\x8a" + bytes([size]) + value.to_bytes(size, "little", signed=True)
+        else:
+            raise UnknownFormatError("holds an integer too long for torch's safe loader")
+
+
+def _identity(value: Any) -> Any:
+    return value if isinstance(value, str | Global) else id(value)

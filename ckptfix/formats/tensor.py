@@ -1,0 +1,129 @@
+"""Lazy tensors: shape and dtype are known at once, and bytes are read in bounded pieces when asked for."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import IO, Protocol
+
+from ckptfix.formats.dtypes import DType
+from ckptfix.formats.errors import DamagedFileError
+
+CHUNK = 4 << 20  # A multiple of every element size, so no piece splits an element.
+
+
+class Source(Protocol):
+    """Bytes that can be read from any position."""
+
+    @property
+    def size(self) -> int: ...
+
+    def chunks(self, start: int, stop: int) -> Iterator[bytes]: ...
+
+
+def read_chunks(stream: IO[bytes], count: int) -> Iterator[bytes]:
+    while count > 0:
+        wanted = min(CHUNK, count)
+        chunk = stream.read(wanted)
+        if len(chunk) < wanted:
+            raise DamagedFileError("ends in the middle of a tensor")
+        count -= wanted
+        yield chunk
+
+
+@dataclass(frozen=True)
+class FileRange:
+    path: Path
+    offset: int
+    size: int
+
+    def chunks(self, start: int, stop: int) -> Iterator[bytes]:
+        with self.path.open("rb") as stream:
+            stream.seek(self.offset + start)
+            yield from read_chunks(stream, stop - start)
+
+
+@dataclass(frozen=True, eq=False)
+class Storage:
+    """A run of bytes that one or more tensors view. Tensors share memory when they hold the same object."""
+
+    source: Source
+    dtype: DType | None  # None for torch's untyped storage.
+    device: str = "cpu"
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    dtype: DType
+    shape: tuple[int, ...]
+    storage: Storage
+    offset: int  # In elements, like the strides.
+    strides: tuple[int, ...]
+    requires_grad: bool = False
+    is_parameter: bool = False
+
+    @classmethod
+    def dense(cls, dtype: DType, shape: tuple[int, ...], source: Source) -> Tensor:
+        strides = tuple(math.prod(max(n, 1) for n in shape[axis + 1 :]) for axis in range(len(shape)))
+        return cls(dtype, shape, Storage(source, dtype if dtype.storage else None), 0, strides)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.size
+
+    @property
+    def extent(self) -> int:
+        """How many elements of the storage lie from the first that this tensor views to the last."""
+        if not self.numel:
+            return 0
+        return 1 + sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
+
+    def chunks(self) -> Iterator[bytes]:
+        """The elements in row-major order, in pieces of at most CHUNK bytes."""
+        if not self.numel:
+            return
+        if self._is_dense():
+            yield from self._span()
+        elif self.nbytes <= CHUNK:
+            yield self._gather()
+        else:
+            outermost = next(axis for axis, n in enumerate(self.shape) if n > 1)
+            for half in self._halves(outermost):
+                yield from half.chunks()
+
+    def _is_dense(self) -> bool:
+        expected = 1
+        for n, stride in zip(reversed(self.shape), reversed(self.strides), strict=True):
+            if n > 1 and stride != expected:
+                return False
+            expected *= n
+        return True
+
+    def _span(self) -> Iterator[bytes]:
+        start = self.offset * self.dtype.size
+        return self.storage.source.chunks(start, start + self.extent * self.dtype.size)
+
+    def _halves(self, axis: int) -> tuple[Tensor, Tensor]:
+        before, n, after = self.shape[:axis], self.shape[axis], self.shape[axis + 1 :]
+        return (
+            replace(self, shape=(*before, n // 2, *after)),
+            replace(self, shape=(*before, n - n // 2, *after), offset=self.offset + n // 2 * self.strides[axis]),
+        )
+
+    def _gather(self) -> bytes:
+        """A small view, which may be spread thinly over a huge storage."""
+        import numpy as np
+
+        size = self.dtype.size
+        if self.extent * size <= CHUNK:
+            strides = tuple(s * size if n > 1 else 0 for n, s in zip(self.shape, self.strides, strict=True))
+            return np.ndarray(self.shape, f"V{size}", b"".join(self._span()), strides=strides).tobytes()
+        widest = max(range(len(self.shape)), key=lambda axis: self.strides[axis] * (self.shape[axis] > 1))
+        parts = [np.frombuffer(half._gather(), f"V{size}").reshape(half.shape) for half in self._halves(widest)]
+        return np.concatenate(parts, axis=widest).tobytes()

@@ -1,0 +1,59 @@
+"""The numbers in a lazy tensor, as numpy arrays."""
+
+import hashlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ckptfix.formats.dtypes import BFLOAT16, DType
+from ckptfix.formats.errors import UnknownFormatError
+from ckptfix.formats.tensor import Tensor
+
+
+def _decode(data: bytes, dtype: DType) -> NDArray[Any]:
+    if dtype == BFLOAT16:  # The upper half of an fp32.
+        return (np.frombuffer(data, "<u2").astype(np.uint32) << np.uint32(16)).view(np.float32)
+    if dtype.numpy is None:
+        raise UnknownFormatError(f"holds {dtype} numbers, which ckptfix can copy but not compute with")
+    return np.frombuffer(data, dtype.numpy)
+
+
+def pieces(tensor: Tensor) -> Iterator[NDArray[Any]]:
+    """The values in row-major order, in flat arrays of bounded size."""
+    return (_decode(chunk, tensor.dtype) for chunk in tensor.chunks())
+
+
+def to_array(tensor: Tensor) -> NDArray[Any]:
+    """The whole tensor at once; for those known to be small."""
+    return _decode(b"".join(tensor.chunks()), tensor.dtype).reshape(tensor.shape)
+
+
+def number(value: object) -> float | None:
+    """A plain number, whether it was saved as one or as a tensor of one element."""
+    if isinstance(value, Tensor) and value.numel == 1 and value.dtype.is_float:
+        return float(to_array(value).item())
+    if isinstance(value, float) or (isinstance(value, int) and value.bit_length() < 64):
+        return float(value)
+    return None
+
+
+def is_finite(tensor: Tensor) -> bool:
+    return not tensor.dtype.is_float or all(np.isfinite(piece).all() for piece in pieces(tensor))
+
+
+def is_zero(tensor: Tensor) -> bool:
+    return not any(piece.any() for piece in pieces(tensor))
+
+
+def identical(first: Tensor, second: Tensor) -> bool:
+    """Whether two tensors have the same type, shape and bits."""
+    return (first.dtype, first.shape) == (second.dtype, second.shape) and _digest(first) == _digest(second)
+
+
+def _digest(tensor: Tensor) -> bytes:
+    digest = hashlib.sha256()
+    for chunk in tensor.chunks():
+        digest.update(chunk)
+    return digest.digest()
