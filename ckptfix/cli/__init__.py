@@ -1,0 +1,1 @@
+"""The command line: options in, wording out. It holds no logic."""

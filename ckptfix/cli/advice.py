@@ -1,0 +1,49 @@
+"""The last line of a report: what to type next."""
+
+import shlex
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from ckptfix.findings import Safety, Verdict
+from ckptfix.operations.inspection import Inspection
+from ckptfix.targets import TargetOptions
+from ckptfix.targets.command import without_secrets
+
+
+@dataclass(frozen=True)
+class Call:
+    """What the user typed, so that the next command keeps it."""
+
+    path: Path
+    target: TargetOptions
+    output: Path | None = None
+
+    def line(self, verb: str, *extra: str) -> str:
+        words = ["ckptfix", verb, typed(self.path), *extra]
+        if self.output:
+            words += ["--output", typed(self.output)]
+        for option, value in asdict(self.target).items():
+            if value and option != "command":
+                words += [f"--{option.replace('_', '-')}", str(value)]
+        if self.target.command:
+            words += ["--", *without_secrets(self.target.command)]
+        return shlex.join(words)
+
+
+def typed(path: Path) -> str:
+    return f"./{path}" if str(path).startswith("-") else str(path)
+
+
+def next_step(result: Inspection, call: Call) -> str:
+    errors = [finding for finding in result.findings if finding.is_error]
+    if result.verdict is Verdict.LOST:
+        return "go back to an earlier checkpoint, or to another copy of this one"
+    if unanswered := [finding.needs for finding in errors if finding.needs and not finding.fix]:
+        return unanswered[0]
+    if any(finding.fix and finding.fix.safety is Safety.LOSSY for finding in errors):
+        return call.line("repair", "--lossy")
+    if any(finding.fix and finding.fix.safety is not Safety.LOSSY for finding in result.findings):
+        return call.line("repair")
+    if needs := [finding.needs for finding in result.findings if finding.needs]:
+        return "; ".join(needs)
+    return call.line("verify", *([] if result.target.base else ["--base", "MODEL"]))

@@ -1,0 +1,98 @@
+"""`--json`: one object on stdout. Keys may be added; none is removed or changed while `schema` stays the same."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ckptfix.findings import Finding
+from ckptfix.operations.backups import Clean, Undo
+from ckptfix.operations.inspection import Inspection
+from ckptfix.operations.repair import Repair
+from ckptfix.operations.verification import Verification
+
+SCHEMA = 1
+
+
+def inspection(result: Inspection) -> None:
+    _print(result.path, **_inspection(result))
+
+
+def repair(result: Repair, dry_run: bool, output: Path | None) -> None:
+    report = _inspection(result.after or result.before)
+    if result.after:
+        report["findings"] = _findings(result.fixes, fixed=True) + report["findings"]
+    changes = {"written": result.written, "removed": result.removed}
+    _print(result.before.path, **report, **changes, dry_run=dry_run, output=output and str(output))
+
+
+def verification(result: Verification) -> None:
+    proof = result.proof
+    report = _inspection(result.inspection) | {"verdict": result.outcome.value, "findings": _findings(result.findings)}
+    _print(
+        result.inspection.path,
+        **report,
+        device=proof.device,
+        load_precision=proof.load_precision and proof.load_precision.value,
+        step_precision=proof.step_precision and proof.step_precision.value,
+        proved=proof.proved,
+        not_proved=proof.not_proved,
+        obstacle=proof.obstacle,
+    )
+
+
+def undo(result: Undo, dry_run: bool, output: Path | None) -> None:
+    changes = {"repairs": result.repairs, "restored": result.restored, "removed": result.removed}
+    _print(result.path, **changes, dry_run=dry_run, output=output and str(output))
+
+
+def clean(result: Clean, dry_run: bool) -> None:
+    _print(result.path, repairs=result.repairs, bytes=result.size, dry_run=dry_run)
+
+
+def trouble(path: Path, message: str) -> None:
+    _print(path, error=message)
+
+
+def _print(path: Path, **fields: Any) -> None:
+    always = {"schema": SCHEMA, "path": str(path), "verdict": None, "assumptions": [], "findings": []}
+    click.echo(json.dumps(always | fields, indent=2))
+
+
+def _inspection(result: Inspection) -> dict[str, Any]:
+    checkpoint = result.resume and result.resume.checkpoint
+    return {
+        "verdict": result.verdict.value,
+        "assumptions": result.assumptions,
+        "findings": _findings(result.findings),
+        "libraries": result.target.libraries.versions,
+        "checkpoint": checkpoint
+        and {
+            "kind": checkpoint.kind,
+            "step": checkpoint.step,
+            "ranks": checkpoint.adapter and {name: sorted(ranks) for name, ranks in checkpoint.adapter.ranks.items()},
+            "optimizers": [
+                {"file": file, "kind": saved.kind.value, "order": saved.certainty.value, "evidence": saved.evidence}
+                for file, saved in checkpoint.optimizers.items()
+            ],
+        },
+    }
+
+
+def _findings(findings: Iterable[Finding], fixed: bool = False) -> list[dict[str, Any]]:
+    return [
+        {
+            "code": finding.code,
+            "severity": finding.severity.value,
+            "message": finding.message,
+            "file": finding.file,
+            "fix": finding.fix and {"safety": finding.fix.safety.value, "description": finding.fix.description},
+            "found": finding.found,
+            "wanted": finding.wanted,
+            "needs": finding.needs,
+            "fixed": fixed,
+        }
+        for finding in findings
+    ]

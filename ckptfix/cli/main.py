@@ -1,0 +1,137 @@
+"""The commands and their exit codes."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ckptfix import __version__, targets
+from ckptfix.cli import json_report, options, text_report
+from ckptfix.cli.advice import Call
+from ckptfix.errors import CkptfixError
+from ckptfix.findings import Severity
+from ckptfix.formats.errors import DamagedFileError, UnknownFormatError
+from ckptfix.operations import backups, inspection, verification
+from ckptfix.operations import repair as repairing
+from ckptfix.operations.verification import Outcome
+from ckptfix.target import Precision
+from ckptfix.targets import TargetOptions
+
+DONE, DOES_NOT_RESUME, TROUBLE, UNVERIFIED = 0, 1, 2, 3
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(__version__, prog_name="ckptfix")
+def main() -> None:
+    """Inspect, repair and verify training checkpoints that won't resume.
+
+    \b
+      ckptfix inspect out/checkpoint-500
+      ckptfix repair out/checkpoint-500 -- accelerate launch train_dreambooth_lora.py ...
+      ckptfix verify out/checkpoint-500 --base MODEL
+
+    Exit codes: 0 resumes, or done; 1 does not resume correctly; 2 wrong call or I/O trouble; 3 could not be verified.
+    """
+
+
+@main.command()
+@options.report
+@click.option("--quick", is_flag=True, help="Read only headers: no CRCs, and no checks of the numbers.")
+@click.option("--strict", is_flag=True, help="Exit 1 on warnings too.")
+@options.target
+def inspect(path: Path, as_json: bool, quick: bool, strict: bool, **stated: Any) -> None:
+    """Say whether a checkpoint resumes, and why not. It changes nothing."""
+    target = TargetOptions(**stated)
+    with _troubles(path, as_json):
+        result = inspection.inspect(path, targets.resolve(target), quick=quick)
+    if as_json:
+        json_report.inspection(result)
+    else:
+        text_report.inspection(result, Call(result.path, target))
+    has_warnings = any(finding.severity is Severity.WARNING for finding in result.findings)
+    sys.exit(DONE if result.verdict.resumes and not (strict and has_warnings) else DOES_NOT_RESUME)
+
+
+@main.command()
+@options.report
+@click.option("--lossy", is_flag=True, help="Also apply fixes that drop or alter stored state.")
+@click.option("--allow", multiple=True, metavar="CODE", help="Apply the lossy fix for this finding. Repeatable.")
+@options.dry_run
+@options.output
+@options.target
+def repair(
+    path: Path, as_json: bool, lossy: bool, allow: tuple[str, ...], dry_run: bool, output: Path | None, **stated: Any
+) -> None:
+    """Fix a checkpoint in place, keeping the originals. If an error would remain, nothing changes."""
+    target = TargetOptions(**stated)
+    with _troubles(path, as_json):
+        result = repairing.repair(
+            path, targets.resolve(target), lossy=lossy, allow=allow, dry_run=dry_run, output=output
+        )
+    if as_json:
+        json_report.repair(result, dry_run, output)
+    else:
+        text_report.repair(result, Call(result.before.path, target, output), dry_run)
+    sys.exit(DOES_NOT_RESUME if result.blockers else DONE)
+
+
+@main.command()
+@options.report
+@click.option("--device", metavar="D", help="cpu, cuda or cuda:N. The default is CUDA where there is one.")
+@options.target
+def verify(path: Path, as_json: bool, device: str | None, **stated: Any) -> None:
+    """Load a checkpoint for real, compare it with its files, and take one training step.
+
+    The step is fp16 unless --mixed-precision says otherwise. The folder is never changed.
+    """
+    target = TargetOptions(**stated)
+    precision = Precision(target.mixed_precision or Precision.FP16)
+    with _troubles(path, as_json), redirect_stdout(sys.stderr):  # Some optimizers print.
+        result = verification.verify(path, targets.resolve(target), device=device, precision=precision)
+    if as_json:
+        json_report.verification(result)
+    else:
+        text_report.verification(result, Call(result.inspection.path, target))
+    sys.exit({Outcome.PROVED: DONE, Outcome.FAILED: DOES_NOT_RESUME, Outcome.UNVERIFIED: UNVERIFIED}[result.outcome])
+
+
+@main.command()
+@options.report
+@options.dry_run
+@options.output
+def undo(path: Path, as_json: bool, dry_run: bool, output: Path | None) -> None:
+    """Take back every repair, restoring the original files to the byte."""
+    with _troubles(path, as_json):
+        result = backups.undo(path, dry_run=dry_run, output=output)
+    (json_report if as_json else text_report).undo(result, dry_run, output)
+
+
+@main.command()
+@options.report
+@options.dry_run
+def clean(path: Path, as_json: bool, dry_run: bool) -> None:
+    """Delete the backups that repairs made. They can't be undone after that."""
+    with _troubles(path, as_json):
+        result = backups.clean(path, dry_run=dry_run)
+    (json_report if as_json else text_report).clean(result, dry_run)
+
+
+@contextmanager
+def _troubles(path: Path, as_json: bool) -> Iterator[None]:
+    try:
+        yield
+    except CkptfixError as error:
+        message = str(error)
+    except OSError as error:
+        message = f"{error.filename or path}: {error.strerror or error}"
+    except (DamagedFileError, UnknownFormatError) as error:  # Met while copying or computing, after the headers.
+        message = f"a file in {path} {error}"
+    else:
+        return
+    if as_json:
+        json_report.trouble(path, message)
+    text_report.trouble(message)
+    sys.exit(TROUBLE)

@@ -1,0 +1,61 @@
+"""Options that several commands share."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from ckptfix.layouts import NAMES
+from ckptfix.target import Precision
+
+F = TypeVar("F", bound=Callable[..., Any])
+PATH = click.Path(path_type=Path, readable=False)
+
+
+def _together(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
+    def decorate(function: F) -> F:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return decorate
+
+
+def report(function: F) -> F:
+    return _together(
+        click.argument("path", type=PATH),
+        click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of the report."),
+    )(function)
+
+
+def dry_run(function: F) -> F:
+    return click.option("--dry-run", is_flag=True, help="Say what would change, and change nothing.")(function)
+
+
+def output(function: F) -> F:
+    text = "Leave PATH alone, and make this new folder the result."
+    return click.option("--output", type=PATH, metavar="DIR", help=text)(function)
+
+
+def target(function: F) -> F:
+    """Their names are those of `TargetOptions`."""
+    return _together(
+        click.option("--base", metavar="MODEL", help="The base model: a folder or a Hub id."),
+        click.option("--base-revision", metavar="R", help="The base model's branch, tag or commit."),
+        click.option("--base-variant", metavar="V", help="The base model's variant, such as fp16."),
+        click.option(
+            "--mixed-precision",
+            type=click.Choice([precision.value for precision in Precision]),
+            help="The precision that the run will resume in.",
+        ),
+        click.option("--layout", metavar="NAME", help=f"The script that will resume it: {', '.join(NAMES)}."),
+        click.option("--python", metavar="EXE", help="Judge for the library versions of this Python."),
+        click.option(
+            "--lora-alpha",
+            type=click.FloatRange(0, min_open=True),
+            metavar="X",
+            help="The alpha that the LoRA was trained with, where no file records it.",
+        ),
+        click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="[-- TRAINING COMMAND]"),
+    )(function)

@@ -1,0 +1,117 @@
+"""What a check found, the fix for it as plain data, and the verdict that the findings add up to."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+from ckptfix.checkpoint import Name
+
+
+@dataclass(frozen=True)
+class RenameKeys:
+    keys: Mapping[Name, str]
+
+
+@dataclass(frozen=True)
+class DropKeys:
+    keys: frozenset[str]
+
+
+@dataclass(frozen=True)
+class MoveWeights:
+    """Put the weights that were read from one file into another, in the format that its name calls for."""
+
+    source: str
+    destination: str
+
+
+@dataclass(frozen=True)
+class ArrangeOptimizer:
+    """Give each parameter's state the position that it has in these groups."""
+
+    file: str
+    groups: tuple[tuple[Name, ...], ...]
+
+
+@dataclass(frozen=True)
+class PutFile:
+    """Write a value as `torch.save` would. It overrides other edits of that file."""
+
+    file: str
+    value: Any
+
+
+@dataclass(frozen=True)
+class RemoveFile:
+    """Move a file to the backups, unless another edit writes a new one."""
+
+    file: str
+
+
+Edit = RenameKeys | DropKeys | MoveWeights | ArrangeOptimizer | PutFile | RemoveFile
+
+
+class Safety(Enum):
+    EXACT = "exact"
+    REBUILT = "rebuilt"
+    LOSSY = "lossy"
+
+
+@dataclass(frozen=True)
+class Fix:
+    safety: Safety
+    description: str
+    edits: tuple[Edit, ...]
+
+
+class Severity(Enum):
+    ERROR = "error"
+    WARNING = "warning"
+    INFO = "info"
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: str
+    severity: Severity
+    message: str
+    file: str | None = None
+    fix: Fix | None = None
+    found: str | None = None
+    wanted: str | None = None
+    needs: str | None = None  # What the user must supply or change, where no file can.
+    is_silent: bool = False  # The script would go on without an error, but wrongly.
+
+    @property
+    def is_error(self) -> bool:
+        return self.severity is Severity.ERROR
+
+    @property
+    def is_condition(self) -> bool:
+        """The files are sound in this respect, and resume once the need is met."""
+        return self.severity is Severity.WARNING and self.needs is not None
+
+
+class Verdict(Enum):
+    RESUMES = "resumes"
+    RESUMES_IF = "resumes-if"
+    REPAIRABLE = "repairable"
+    NEEDS_DECISION = "needs-decision"
+    LOST = "lost"
+
+    @property
+    def resumes(self) -> bool:
+        return self in (Verdict.RESUMES, Verdict.RESUMES_IF)
+
+
+def verdict_of(findings: Iterable[Finding]) -> Verdict:
+    return max(map(_outlook, findings), key=list(Verdict).index, default=Verdict.RESUMES)
+
+
+def _outlook(finding: Finding) -> Verdict:
+    if not finding.is_error:
+        return Verdict.RESUMES_IF if finding.is_condition else Verdict.RESUMES
+    if finding.fix:
+        return Verdict.NEEDS_DECISION if finding.fix.safety is Safety.LOSSY else Verdict.REPAIRABLE
+    return Verdict.NEEDS_DECISION if finding.needs else Verdict.LOST

@@ -1,0 +1,1 @@
+"""Which parameter each slot of a saved optimizer belongs to. The files store positions only."""

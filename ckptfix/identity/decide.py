@@ -1,0 +1,132 @@
+"""Weigh the evidence for an optimizer's order. docs/optimizer-order.md has the measurements behind the thresholds."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean, stdev
+
+from ckptfix.checkpoint import Certainty, Name
+from ckptfix.formats.tensor import Tensor
+from ckptfix.identity.fit import Fits, Slot
+from ckptfix.identity.moments import moment
+from ckptfix.lora.keys import A
+from ckptfix.wording import count
+
+Order = tuple[Name, ...]
+
+FITS = 0.5  # From this mean fit up, layers hold their own states.
+FOREIGN = 0.35  # A component whose mean fit is below this, by a standard error, holds the states of other weights.
+MARGIN = 0.4  # By this much, and by two standard errors, one order must fit better than another where they differ.
+FEWEST_LAYERS = 3  # Means over fewer decide nothing.
+STRAY = 0.6  # A single layer that fits worse than this may have its state elsewhere.
+TRADE_FIT = 0.7  # To trade states, in an order that no release had, each layer must reach this fit,
+TRADE_GAIN = 0.8  # and they must gain this on average.
+NUMBERS = "how the moments fit the weights"
+
+
+@dataclass(frozen=True)
+class Candidate:
+    order: Order
+    evidence: str | None = None  # What speaks for it, apart from shapes and numbers.
+
+
+@dataclass(frozen=True)
+class Identity:
+    certainty: Certainty
+    evidence: str
+    order: Order = ()
+
+
+def identify(
+    slots: Sequence[Slot], weights: Mapping[Name, Tensor], candidates: Sequence[Candidate], *, use_numbers: bool
+) -> Identity:
+    """`candidates` come most trusted first. Where the numbers are decisive, they overrule that."""
+    if len(slots) != len(weights):
+        return Identity(Certainty.UNKNOWN, f"it has {count(len(slots), 'slot')} for {count(len(weights), 'weight')}")
+    if not any(slot.state for slot in slots):
+        return Identity(Certainty.DECIDED, "it holds no state", candidates[0].order)
+    evidence: dict[Order, str | None] = {}
+    for candidate in candidates:
+        if _shapes_fit(candidate.order, slots, weights):
+            evidence[candidate.order] = evidence.get(candidate.order) or candidate.evidence
+    order = next(iter(evidence), candidates[0].order)
+    reason = evidence.get(order) or ("the shapes, which fit no other known order" if len(evidence) == 1 else None)
+
+    if use_numbers:
+        fits, prior = Fits(weights, slots), order
+        for rival in evidence:
+            order = rival if _beats(fits, rival, order) else order
+        order = _trade(fits, order)
+        scores = scores_by_component(fits, order)
+        if foreign := [component for component, own in scores.items() if fmean(own) + _error(own) < FOREIGN]:
+            return Identity(Certainty.UNKNOWN, f"its moments don't fit the {foreign[0]} weights in any order found")
+        beats_all = all(_beats(fits, order, rival) for rival in evidence if rival != order)
+        if order != prior or (scores and min(map(fmean, scores.values())) >= FITS and beats_all):
+            reason = NUMBERS if order != prior or not evidence.get(order) else f"{reason}, and {NUMBERS}"
+    if not _shapes_fit(order, slots, weights):
+        return Identity(Certainty.UNKNOWN, "the shapes of its moments fit the weights in no order found")
+    return Identity(Certainty.DECIDED, reason, order) if reason else Identity(Certainty.ASSUMED, "nothing", order)
+
+
+def _shapes_fit(order: Order, slots: Sequence[Slot], weights: Mapping[Name, Tensor]) -> bool:
+    firsts = (moment(slot.state, 1) for slot in slots)
+    return all(first is None or first.shape == weights[name].shape for name, first in zip(order, firsts, strict=True))
+
+
+def _layer_slots(order: Order) -> dict[Name, int]:
+    return {name: slot for slot, name in enumerate(order) if name.part == A}
+
+
+def _beats(fits: Fits, order: Order, rival: Order) -> bool:
+    """Single layers can mislead, so this judges all those on which the two orders differ."""
+    theirs = _layer_slots(rival)
+    scores = [
+        (fits.score(layer, slot), fits.score(layer, theirs[layer]))
+        for layer, slot in _layer_slots(order).items()
+        if slot != theirs[layer]
+    ]
+    scored = [(ours or 0.0, other or 0.0) for ours, other in scores if (ours, other) != (None, None)]
+    if len(scored) < FEWEST_LAYERS:
+        return False
+    gains = [ours - other for ours, other in scored]
+    return fmean(ours for ours, _ in scored) >= FITS and fmean(gains) >= max(MARGIN, 2 * _error(gains))
+
+
+def _error(sample: Sequence[float]) -> float:
+    return stdev(sample) / math.sqrt(len(sample))
+
+
+def scores_by_component(fits: Fits, order: Order) -> dict[str, list[float]]:
+    scores: dict[str, list[float]] = {}
+    for layer, slot in _layer_slots(order).items():
+        if (score := fits.score(layer, slot)) is not None:
+            scores.setdefault(layer.component, []).append(score)
+    return {component: own for component, own in scores.items() if len(own) >= FEWEST_LAYERS}
+
+
+def _trade(fits: Fits, order: Order) -> Order:
+    """Follow each ill-fitting layer to the state that fits it best, and rotate the rings that this closes."""
+    slots = _layer_slots(order)
+    holders = {slot: layer for layer, slot in slots.items()}
+    if not slots or list(holders) != list(range(0, len(order), width := len(order) // len(slots))):
+        return order
+    best: dict[Name, int] = {}
+
+    def best_slot(layer: Name) -> int:
+        if layer not in best:
+            best[layer] = max(holders, key=lambda slot: (fits.score(layer, slot) or 0.0, slot == slots[layer]))
+        return best[layer]
+
+    traded = list(order)
+    for start, slot in slots.items():
+        if (own := fits.score(start, slot)) is None or own >= STRAY:
+            continue
+        ring = [start]
+        while (following := holders[best_slot(ring[-1])]) not in ring:
+            ring.append(following)
+        gained = [fits.score(layer, best_slot(layer)) or 0.0 for layer in ring]
+        held = [fits.score(layer, slots[layer]) or 0.0 for layer in ring]
+        if following == start and min(gained) >= TRADE_FIT and fmean(gained) - fmean(held) >= TRADE_GAIN:
+            for layer in ring:
+                traded[best[layer] : best[layer] + width] = order[slots[layer] : slots[layer] + width]
+    return tuple(traded)

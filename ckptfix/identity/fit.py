@@ -1,0 +1,120 @@
+"""How well a slot's moments fit a LoRA layer's weights. The fit is the sum of two scores, each at most 1.
+
+Balance. A pair's gradients obey `G_A @ A.T == B.T @ G_B`. First moments are averages of recent gradients, so they
+nearly do, once the weights move little in the time that the average spans. The last gradient was taken before the last
+step, so that step is taken back first, which matters while B is no bigger than a few steps.
+
+Direction. `B` starts at zero, so early on it points the way that Adam is moving it. Later a layer's own state may as
+well point against it, so only agreement counts.
+
+So a layer's own state scores about 1 or more at any step, and another layer's about 0.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ckptfix.checkpoint import Name, State
+from ckptfix.formats import values
+from ckptfix.formats.tensor import Tensor
+from ckptfix.identity.moments import moment_values
+from ckptfix.lora.keys import B
+
+RANKS = 4  # Both laws hold for any subset of the ranks, so memory need not grow with the rank.
+Array = NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Slot:
+    state: State
+    settings: State  # Those of its group.
+
+
+@dataclass(frozen=True)
+class _Pair:
+    """The first RANKS rows of something shaped like A, and as many columns of its B, transposed."""
+
+    shapes: tuple[tuple[int, ...], ...]
+    a: Array
+    b: Array
+
+    @classmethod
+    def of(cls, a: NDArray[Any] | None, b: NDArray[Any] | None) -> "_Pair | None":
+        if a is None or b is None or min(a.ndim, b.ndim) < 2 or not (a.size and b.size) or b.size != len(b) * len(a):
+            return None
+        rows, columns = a.reshape(len(a), -1)[:RANKS].astype("f4"), b.reshape(len(b), -1).T[:RANKS].astype("f4")
+        return (
+            cls((a.shape, b.shape), rows, columns) if np.isfinite(rows).all() and np.isfinite(columns).all() else None
+        )
+
+
+@dataclass(frozen=True)
+class _Motion:
+    first: _Pair
+    uphill: Array  # The opposite of the way that the optimizer moves B.
+    rewind: tuple[NDArray[Any], NDArray[Any]]  # What taking the last step back adds to each side of the balance.
+
+
+class Fits:
+    """A layer goes by the name of its A, and its state by the slot of A's, which B's follows."""
+
+    def __init__(self, weights: Mapping[Name, Tensor], slots: Sequence[Slot]) -> None:
+        self._weights, self._slots = weights, slots
+        self._layers: dict[Name, _Pair | None] = {}
+        self._motions: dict[int, _Motion | None] = {}
+
+    def score(self, layer: Name, slot: int) -> float | None:
+        """None where there is nothing to compare: no state, or a B that is still zero."""
+        if layer not in self._layers:
+            a, b = self._weights[layer], self._weights.get(layer.sibling(B))
+            pair = (
+                _Pair.of(values.to_array(a), values.to_array(b))
+                if b and a.dtype.is_float and b.dtype.is_float
+                else None
+            )
+            self._layers[layer] = pair if pair and pair.b.any() else None
+        if slot not in self._motions:
+            self._motions[slot] = _motion(*self._slots[slot : slot + 2]) if slot + 1 < len(self._slots) else None
+        weights, motion = self._layers[layer], self._motions[slot]
+        return _fit(weights, motion) if weights and motion else None
+
+
+def _fit(weights: _Pair, motion: _Motion) -> float:
+    if weights.shapes != motion.first.shapes:
+        return -2.0
+    a, b, uphill = (array.astype("f8") for array in (weights.a, weights.b, motion.uphill))
+    x, y = motion.first.a @ a.T + motion.rewind[0], b @ motion.first.b.T + motion.rewind[1]
+    balance = 2 * np.vdot(x, y) / (np.vdot(x, x) + np.vdot(y, y) or 1)
+    direction = -np.vdot(b, uphill) / (np.linalg.norm(b) * np.linalg.norm(uphill) or 1)
+    return float(balance + max(direction, 0))
+
+
+def _motion(of_a: Slot, of_b: Slot) -> _Motion | None:
+    first = _Pair.of(moment_values(of_a.state, 1), moment_values(of_b.state, 1))
+    if first is None or not first.b.any():
+        return None
+    second = _Pair.of(moment_values(of_a.state, 2), moment_values(of_b.state, 2))
+    if second is None or second.shapes != first.shapes:
+        return _Motion(first, first.b, (np.zeros(()), np.zeros(())))
+    step_a, step_b = _adam_step(first.a, second.a, of_b), _adam_step(first.b, second.b, of_b)
+    rate = _setting(of_b.settings.get("lr"), 0) * _setting(of_b.settings.get("d"), 1)
+    return _Motion(first, step_b.astype("f4"), (rate * first.a @ step_a.T, rate * step_b @ first.b.T))
+
+
+def _adam_step(first: Array, second: Array, slot: Slot) -> NDArray[Any]:
+    """In learning rates. Prodigy scales its rate and its eps by `d`."""
+    betas, steps = slot.settings.get("betas"), max(_setting(slot.state.get("step"), 1e9), 1)
+    beta1, beta2 = (
+        (min(_setting(b, 0), 0.999999) for b in betas[:2]) if isinstance(betas, tuple | list) and betas[1:] else (0, 0)
+    )
+    eps = _setting(slot.settings.get("eps"), 0) * _setting(slot.settings.get("d"), 1) or 1e-30
+    root = np.sqrt(np.abs(second.astype("f8")) / (1 - beta2**steps))
+    return np.asarray(np.clip(first / (1 - beta1**steps) / (root + eps), -3, 3))  # Only underflow gives more.
+
+
+def _setting(value: object, default: float) -> float:
+    number = values.number(value)
+    return number if number is not None and 0 <= number < 1e18 else default

@@ -1,0 +1,43 @@
+"""Finding the moments in one parameter's state, whichever optimizer wrote it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ckptfix.checkpoint import State
+from ckptfix.formats import values
+from ckptfix.formats.dtypes import UINT8
+from ckptfix.formats.tensor import Tensor
+
+_BITSANDBYTES = "__bnb_optimizer_quant_state__"
+_KEYS = {1: ("exp_avg", "state1", "momentum_buffer"), 2: ("exp_avg_sq", "state2")}
+
+
+def flattened(state: State) -> dict[str, Any]:
+    nested = state.get(_BITSANDBYTES)
+    return {k: v for k, v in state.items() if k != _BITSANDBYTES} | (nested if isinstance(nested, dict) else {})
+
+
+def tensors(state: State) -> Iterator[Tensor]:
+    return (value for value in flattened(state).values() if isinstance(value, Tensor))
+
+
+def moment(state: State, order: int) -> Tensor | None:
+    """The first or second moment, which has its parameter's shape."""
+    flat = flattened(state)
+    return next((flat[key] for key in _KEYS[order] if isinstance(flat.get(key), Tensor)), None)
+
+
+def moment_values(state: State, order: int) -> NDArray[Any] | None:
+    tensor = moment(state, order)
+    if tensor is None or tensor.dtype != UINT8:
+        return values.to_array(tensor) if tensor and tensor.dtype.is_float else None
+    # 8-bit state indexes a table of 256 values, and is scaled in blocks whose size is a power of two.
+    table, scales = (flattened(state).get(f"{key}{order}") for key in ("qmap", "absmax"))
+    if not (isinstance(table, Tensor) and table.shape == (256,) and isinstance(scales, Tensor) and scales.numel):
+        return None
+    block = 1 << (-(-tensor.numel // scales.numel) - 1).bit_length()
+    scale = np.repeat(values.to_array(scales), max(block, 256))[: tensor.numel].reshape(tensor.shape)
+    return np.asarray(values.to_array(table)[values.to_array(tensor)] * scale)

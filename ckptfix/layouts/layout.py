@@ -1,0 +1,14 @@
+"""What each trainer's file provides."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ckptfix.layouts.folder import Folder
+from ckptfix.target import Resume, Script, Target
+
+
+@dataclass(frozen=True)
+class Layout:
+    title: str
+    scripts: tuple[Script, ...]
+    read: Callable[[Folder, Target], Resume | None]  # None for a folder of another kind.

@@ -1,0 +1,131 @@
+"""Where releases have put a LoRA in a checkpoint folder, and how diffusers' LoRA loader treats each file and key."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+
+from ckptfix.checkpoint import Weight
+from ckptfix.formats.detect import Content
+from ckptfix.formats.errors import DamagedFileError
+from ckptfix.formats.safetensors import Safetensors
+from ckptfix.formats.tensor import Tensor
+from ckptfix.layouts.accelerate_state import CUSTOM, STATE_FILES
+from ckptfix.layouts.folder import TENSOR_SUFFIXES, Folder, state_dict
+from ckptfix.lora import adapter, keys
+from ckptfix.lora.keys import Dialect, Key
+from ckptfix.target import Libraries, Reception
+
+WEIGHTS = "pytorch_lora_weights.safetensors"
+_OLD_WEIGHTS = "pytorch_lora_weights.bin"
+# Scripts without a save hook left it to accelerate, which writes a file for each model.
+_BY_ACCELERATE = (r"model(_\d+)?\.safetensors", r"pytorch_model(_\d+)?\.bin")
+
+
+@dataclass(frozen=True)
+class SavedLora:
+    weights: tuple[Weight, ...]
+    keys: Mapping[str, Key]  # For those keys that parse.
+    alphas: Mapping[str, float]
+    keeps_order: bool  # safetensors sorts its keys; `torch.save` doesn't.
+    spares: frozenset[str] = frozenset()
+
+
+def find(folder: Folder) -> SavedLora | None:
+    """The most trusted sound copy. None if there are weights but no LoRA; no weights if all are damaged or gone."""
+    others = [
+        name
+        for name in folder.names(r"[^/]*\.(safetensors|bin)")
+        if name not in (WEIGHTS, _OLD_WEIGHTS)
+        and not re.fullmatch("|".join([r"\._.*", r"(optimizer|scheduler|sampler|dl_state).*", *_BY_ACCELERATE]), name)
+    ]
+    places = [[WEIGHTS], [_OLD_WEIGHTS], *map(folder.names, _BY_ACCELERATE)]
+    places += [[name] for name in others] + [folder.names(CUSTOM)]
+    has_other_weights = any(
+        name.endswith(TENSOR_SUFFIXES) and ("/" in name or not name.endswith((".safetensors", ".bin")))
+        for name in folder.files
+        if not re.fullmatch(STATE_FILES, name)
+    )
+    for place in places:
+        present = [name for name in place if name in folder.files]
+        damaged = [name for name in present if folder.peek(name).damage]
+        holders = [name for name in present if _holds_lora(folder, name)]
+        is_own = place in ([WEIGHTS], [_OLD_WEIGHTS])
+        has_other_weights |= not is_own and not holders and any(state_dict(folder.peek(n).content) for n in present)
+        found = {name: folder.use(name, _lora_of) for name in (present if is_own else holders + damaged)}
+        if found and all(found.values()):
+            lora = _merged(folder, {name: held for name, held in found.items() if held})
+            spares = [
+                name for name in others if present[0] in others and name not in found and _holds_lora(folder, name)
+            ]
+            return replace(lora, spares=frozenset(spares))
+    is_lora_folder = any(name in folder.files for name in (WEIGHTS, _OLD_WEIGHTS))
+    if is_lora_folder or (not has_other_weights and folder.names(STATE_FILES)):
+        return SavedLora((), {}, {}, False)
+    return None
+
+
+def opened_by_loader(listing: Iterable[str]) -> frozenset[str]:
+    """`lora_state_dict(folder)` guesses. If it is left with several files, the directory's order decides."""
+    for suffix, usual in ((".safetensors", WEIGHTS), (".bin", _OLD_WEIGHTS)):
+        if names := [name for name in listing if name.endswith(suffix) and "/" not in name]:
+            names = [name for name in names if not re.search("scheduler|optimizer|checkpoint", name)]
+            return frozenset([name for name in names if name.endswith(usual)] or names)
+    return frozenset()
+
+
+def wants_text_model(component: str, libraries: Libraries) -> bool:
+    """transformers 5.6 flattened CLIPTextModel, but not CLIPTextModelWithProjection, SDXL's second encoder."""
+    return component == "text_encoder_2" or (
+        component == "text_encoder" and not libraries.at_least("transformers", 5, 6)
+    )
+
+
+def reception(key: Key, libraries: Libraries) -> Reception:
+    component = key.name.component
+    prefix = key.prefix.removesuffix("base_model.model.") if libraries.at_least("peft", 0, 20) else key.prefix
+    if keys.is_text_encoder(component):
+        current = (Dialect.PEFT, Dialect.LINEAR_LAYER)
+    else:
+        current = (Dialect.PEFT, Dialect.DIFFUSERS)
+    needs_text_model = wants_text_model(component, libraries) and key.name.module.startswith("encoder.")
+    if (
+        key.suffix
+        or key.has_text_model != needs_text_model
+        or key.dialect not in (*current, Dialect.PROCESSOR)
+        or not re.fullmatch(rf"({component}\.)+", prefix)  # The scripts strip it as often as it occurs.
+    ):
+        return Reception.IGNORED
+    return Reception.CURRENT if key.dialect in current and key.prefix == f"{component}." else Reception.OUTDATED
+
+
+def _is_lora(key: str) -> bool:
+    return "lora" in key
+
+
+def _holds_lora(folder: Folder, name: str) -> bool:
+    return any(map(_is_lora, state_dict(folder.peek(name).content) or ()))
+
+
+def _lora_of(content: Content) -> tuple[Mapping[str, Tensor], dict[str, float]]:
+    tensors = state_dict(content)
+    if tensors is None:
+        raise DamagedFileError("holds something other than named tensors")
+    if not tensors:
+        raise DamagedFileError("is a valid file that holds no tensors")
+    return tensors, adapter.recorded_alphas(content.metadata if isinstance(content, Safetensors) else None)
+
+
+def _merged(folder: Folder, files: Mapping[str, tuple[Mapping[str, Tensor], Mapping[str, float]]]) -> SavedLora:
+    parsed = {text: key for tensors, _ in files.values() for text in tensors if (key := keys.parse(text))}
+    weights = []
+    for file, (tensors, _) in files.items():
+        # A whole model's file also has the frozen base, which is no part of what the run learned.
+        is_whole_model = file != WEIGHTS and any(re.search(r"conv_in\.|embeddings\.position_", t) for t in tensors)
+        weights += [
+            Weight(file, text, tensor, parsed[text].name if text in parsed else None)
+            for text, tensor in tensors.items()
+            if _is_lora(text) or not is_whole_model
+        ]
+    alphas = {component: alpha for _, recorded in files.values() for component, alpha in recorded.items()}
+    keeps_order = not any(isinstance(folder.peek(file).content, Safetensors) for file in files)
+    return SavedLora(tuple(weights), parsed, alphas, keeps_order)

@@ -1,0 +1,1 @@
+"""LoRA's key dialects and scale. Nothing here touches a file."""

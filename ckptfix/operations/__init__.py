@@ -1,0 +1,1 @@
+"""What each command does. These return data; `cli` words it."""

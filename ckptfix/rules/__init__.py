@@ -1,0 +1,32 @@
+"""A file per defect. Its docstring is the explanation, `CODE` is its stable name, and `check` finds it.
+
+Rules neither write nor print: a fix is plain data. `fixes` and `counters` hold what several of them share.
+"""
+
+import importlib
+import pkgutil
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cache
+
+from ckptfix.findings import Finding, Severity
+from ckptfix.target import Resume
+
+
+@dataclass(frozen=True)
+class Rule:
+    code: str
+    explanation: str
+    check: Callable[[Resume], Iterable[Finding]] | None  # None for what is about the store, not the checkpoint.
+
+
+@cache
+def all_rules() -> tuple[Rule, ...]:
+    modules = [importlib.import_module(f"{__name__}.{info.name}") for info in pkgutil.iter_modules(__path__)]
+    return tuple(Rule(m.CODE, m.__doc__ or "", getattr(m, "check", None)) for m in modules if hasattr(m, "CODE"))
+
+
+def check_all(resume: Resume) -> tuple[Finding, ...]:
+    """The gravest first."""
+    findings = [finding for rule in all_rules() if rule.check for finding in rule.check(resume)]
+    return tuple(sorted(findings, key=lambda f: (list(Severity).index(f.severity), not f.is_condition)))

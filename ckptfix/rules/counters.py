@@ -1,0 +1,42 @@
+"""How far a run got, by the folder's name, the optimizer and the scheduler."""
+
+from ckptfix.checkpoint import Checkpoint, Optimizer, State
+from ckptfix.formats import values
+from ckptfix.target import WantedOptimizer
+
+
+def scheduler(checkpoint: Checkpoint, wanted: WantedOptimizer) -> State:
+    """The saved scheduler, or nothing. Scripts that registered it by hand may have it only as a custom object."""
+    if wanted.scheduler_file in checkpoint.listing:
+        return checkpoint.schedulers.get(wanted.scheduler_file, {})
+    objects = (value for value in checkpoint.custom_objects.values() if isinstance(value, dict))
+    return next(
+        (
+            value
+            for value in objects
+            if isinstance(value.get("last_epoch"), int) and isinstance(value.get("lr_lambdas"), list)
+        ),
+        {},
+    )
+
+
+def optimizer_steps(optimizer: Optimizer) -> int | None:
+    steps = (values.number(state.get("step")) for state in optimizer.state.values())
+    return max((int(step) for step in steps if step is not None and 0 <= step < 2**53), default=None)
+
+
+def steps_taken(checkpoint: Checkpoint, wanted: WantedOptimizer) -> int | None:
+    """Steps that fp16 skipped count in the folder's name, but advance neither the optimizer nor the scheduler."""
+    optimizer = checkpoint.optimizers.get(wanted.file)
+    counted, named = optimizer_steps(optimizer) if optimizer else None, checkpoint.step
+    if counted is None or named is None:
+        return named if counted is None else counted
+    # A scaler backs off some 16 times at the start, then about once in 2,000 steps. A wider gap is a warm start.
+    return counted if checkpoint.scalers and 0 <= named - counted <= 32 + named // 1000 else named
+
+
+def processes(checkpoint: Checkpoint, wanted: WantedOptimizer) -> int | None:
+    """accelerate advances the scheduler once for each process."""
+    steps = steps_taken(checkpoint, wanted)
+    position = scheduler(checkpoint, wanted).get("last_epoch")
+    return position // steps if steps and position and position % steps == 0 else None

@@ -1,0 +1,19 @@
+"""A repair or an undo was stopped while it was moving files, or `--output` while it was copying.
+
+The folder is left so that it can't load as a mix of old and new. `repair` and `undo` both put the originals back
+first. An unfinished copy has no originals: delete it and copy again.
+"""
+
+from ckptfix.findings import Finding, Fix, Safety, Severity
+
+CODE = "interrupted"
+
+
+def in_place() -> Finding:
+    fix = Fix(Safety.EXACT, "put the originals back, then repair as usual", ())
+    return Finding(CODE, Severity.ERROR, "a repair or undo was stopped half-way", fix=fix)
+
+
+def copy() -> Finding:
+    needs = "delete this folder and run the command with --output again"
+    return Finding(CODE, Severity.ERROR, "this is a copy that was never finished", needs=needs)

@@ -1,0 +1,28 @@
+"""Keys are in a spelling from before PEFT, such as `processor.to_q_lora.down` or `unet.unet.`.
+
+Today's scripts still convert these. They are renamed together with any reordering of the optimizer, because the old
+spelling is evidence of the old order.
+"""
+
+from collections.abc import Iterator
+
+from ckptfix.findings import Finding, Severity
+from ckptfix.rules import fixes
+from ckptfix.target import Reception, Resume
+from ckptfix.wording import count
+
+CODE = "keys-outdated"
+
+
+def check(resume: Resume) -> Iterator[Finding]:
+    loader = resume.loader
+    old = [
+        (weight, loader.weights[weight.name])
+        for weight in resume.checkpoint.weights
+        if weight.name and weight.name in loader.weights and loader.reception[weight.key] is Reception.OUTDATED
+    ]
+    if old:
+        weight, wanted = old[0]
+        message = f"{count(len(old), 'key')} in an old spelling, which still loads"
+        fix = fixes.current_weights(resume, "rename the keys")
+        yield Finding(CODE, Severity.WARNING, message, weight.file, fix, weight.key, wanted.key)

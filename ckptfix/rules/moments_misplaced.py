@@ -1,0 +1,34 @@
+"""The optimizer's state is in another order than the script's parameters.
+
+State is loaded by position. Where shapes agree nothing complains, and each layer goes on with another's momentum and
+step sizes. The text encoder's projections went from q, k, v, out to k, v, q, out in diffusers 0.25.
+"""
+
+from collections.abc import Iterator
+
+from ckptfix.findings import ArrangeOptimizer, Finding, Fix, Safety, Severity
+from ckptfix.rules import fixes
+from ckptfix.target import Resume
+from ckptfix.wording import count
+
+CODE = "moments-misplaced"
+
+
+def check(resume: Resume) -> Iterator[Finding]:
+    tensors = resume.checkpoint.tensors
+    for saved, wanted in fixes.named_optimizers(resume):
+        places = [name for group in wanted.groups for name in group]
+        owners = filter(set(places).__contains__, saved.names)
+        moved = [(owner, place) for owner, place in zip(owners, places, strict=True) if owner != place]
+        if moved := [(owner, place) for owner, place in moved if owner in saved.state]:
+            owner, place = moved[0]
+            yield Finding(
+                CODE,
+                Severity.ERROR,
+                f"{count(len(moved), 'optimizer state')} would land on other layers (decided by {saved.evidence})",
+                wanted.file,
+                Fix(Safety.EXACT, "reorder the optimizer", (ArrangeOptimizer(wanted.file, wanted.groups),)),
+                found=f"the state of {owner}",
+                wanted=f"the state of {place}",
+                is_silent=all(tensors[owner].shape == tensors[place].shape for owner, place in moved),
+            )

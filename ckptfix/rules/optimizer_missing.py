@@ -1,0 +1,26 @@
+"""There is no optimizer file, or one with no history for another optimizer than the command's.
+
+Scripts of spring 2023 saved only the weights. The fix is a warm start: the weights go on and the moments begin at zero.
+Give the training command, so that the optimizer's kind and settings are yours; the default, AdamW, would crash a
+Prodigy run.
+"""
+
+from collections.abc import Iterator
+
+from ckptfix.findings import Finding, Safety, Severity
+from ckptfix.rules import fixes
+from ckptfix.target import Resume
+
+CODE = "optimizer-missing"
+
+
+def check(resume: Resume) -> Iterator[Finding]:
+    for wanted in resume.loader.optimizers:
+        saved = resume.checkpoint.optimizers.get(wanted.file)
+        if wanted.file not in resume.checkpoint.listing:
+            message = f"there is no {wanted.file}"
+        elif saved and not saved.state and saved.kind is not wanted.kind:
+            message = f"{wanted.file} is an unused {saved.kind.value}, and the command uses {wanted.kind.value}"
+        else:
+            continue
+        yield Finding(CODE, Severity.ERROR, message, wanted.file, fixes.warm_start(resume, wanted, Safety.REBUILT))

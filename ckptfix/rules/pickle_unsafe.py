@@ -1,0 +1,45 @@
+"""A file's pickle asks for code to be run, or is in a form that torch's safe loader refuses.
+
+ckptfix has run none of it. Today's accelerate loads with `weights_only=True` and stops with "Weights only load
+failed"; older versions would run the code.
+"""
+
+import re
+from collections.abc import Iterator
+
+from ckptfix.findings import Finding, Severity
+from ckptfix.formats.dtypes import BY_NAME, BY_STORAGE
+from ckptfix.formats.inert import Global
+from ckptfix.formats.torchzip import TorchZip
+from ckptfix.rules import fixes
+from ckptfix.target import Resume
+from ckptfix.wording import listed
+
+CODE = "pickle-unsafe"
+# What torch's safe loader accepts for data, and what accelerate adds for numpy's random state.
+_ACCEPTED = re.compile(
+    r"collections\.(OrderedDict|Counter)|_codecs\.encode|(builtins|__builtin__)\.(set|bytearray|complex)"
+    r"|torch\.(Size|device|storage\.UntypedStorage|_utils\._rebuild_(tensor(_v[23])?|parameter))"
+    r"|numpy\.(ndarray|dtype|_?core\.multiarray\._reconstruct)"
+)
+
+
+def check(resume: Resume) -> Iterator[Finding]:
+    for file in resume.checkpoint.files.values():
+        if not isinstance(file.content, TorchZip):
+            continue
+        if refused := sorted(str(name) for name in file.content.globals if not _is_accepted(name)):
+            message = f"{file.name} asks for {listed(refused)} to be run when it is loaded"
+        elif file.content.protocol > 3:
+            message = f"{file.name} is in pickle protocol {file.content.protocol}, which torch's safe loader refuses"
+        else:
+            continue
+        fix = fixes.replacement(resume, file.name)
+        if fix is None and resume.loader.weights:  # The weights parsed as plain tensors, so they can be moved.
+            fix = fixes.current_weights(resume, "keep its tensors, as safetensors")
+        yield Finding(CODE, Severity.ERROR, message, file.name, fix)
+
+
+def _is_accepted(name: Global) -> bool:
+    is_type = name.module == "torch" and (name.name in BY_STORAGE or name.name in BY_NAME)
+    return is_type or bool(_ACCEPTED.fullmatch(str(name)))

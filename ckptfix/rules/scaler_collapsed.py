@@ -1,0 +1,22 @@
+"""The fp16 loss scale has fallen to almost nothing, or is not a number.
+
+The scaler halves it after each step that overflows, so this run overflowed step after step. With such a scale the
+gradients vanish, or the weights turn to NaN. A new scaler cures the file but not the overflow: try bf16.
+"""
+
+import math
+from collections.abc import Iterator
+
+from ckptfix.findings import Finding, Safety, Severity
+from ckptfix.rules import fixes
+from ckptfix.target import Precision, Resume
+
+CODE = "scaler-collapsed"
+_LOWEST_SCALE = 2**-8  # 24 halvings from the default. A scale under 1 already makes gradients smaller.
+
+
+def check(resume: Resume) -> Iterator[Finding]:
+    for file, state in resume.checkpoint.scalers.items():
+        if resume.loader.precision is Precision.FP16 and not _LOWEST_SCALE <= state["scale"] < math.inf:
+            message = f"the loss scale is {state['scale']:.3g}: fp16 overflowed step after step"
+            yield Finding(CODE, Severity.ERROR, message, file, fixes.new_scaler(resume, Safety.LOSSY), is_silent=True)

@@ -1,0 +1,29 @@
+"""An fp16 run can't be loaded without `scaler.pt`.
+
+A default scaler serves, and a spare one is harmless. So one is also added to a folder that has lost its random states
+and its optimizer or scheduler, where the absence of a scaler says nothing about the precision.
+"""
+
+from collections.abc import Iterator
+
+from ckptfix.findings import Finding, Safety, Severity
+from ckptfix.rules import fixes
+from ckptfix.target import Precision, Resume
+
+CODE = "scaler-missing"
+
+
+def check(resume: Resume) -> Iterator[Finding]:
+    checkpoint, loader = resume.checkpoint, resume.loader
+    if loader.scaler_file in checkpoint.listing or not checkpoint.weights:
+        return
+    fix = fixes.new_scaler(resume, Safety.REBUILT)
+    # accelerate writes the scaler before the random states, so with those in place none was lost.
+    may_be_lost = not checkpoint.random_states and not (checkpoint.optimizers and checkpoint.schedulers)
+    if loader.precision is Precision.FP16:
+        yield Finding(
+            CODE, Severity.ERROR, f"there is no {loader.scaler_file}, which fp16 needs", loader.scaler_file, fix
+        )
+    elif may_be_lost and resume.target.precision is None and loader.precision is Precision.NO:
+        message = f"there is no {loader.scaler_file}, which it needs if the run is fp16"
+        yield Finding(CODE, Severity.WARNING, message, loader.scaler_file, fix)

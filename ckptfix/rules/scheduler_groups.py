@@ -1,0 +1,37 @@
+"""The scheduler holds rates for another number of parameter groups than the script makes.
+
+Depending on the version of torch, the first step crashes or some groups are left unscheduled. Each new group takes the
+rate of the group that its parameters were in.
+"""
+
+from collections.abc import Iterator
+
+from ckptfix.findings import Finding, Fix, PutFile, Safety, Severity
+from ckptfix.rules import fixes
+from ckptfix.target import Resume
+from ckptfix.wording import count
+
+CODE = "scheduler-groups"
+_BY_GROUP = ("base_lrs", "_last_lr", "lr_lambdas")
+
+
+def check(resume: Resume) -> Iterator[Finding]:
+    for wanted in resume.loader.optimizers:
+        state = resume.checkpoint.schedulers.get(wanted.scheduler_file, {})
+        saved = resume.checkpoint.optimizers.get(wanted.file)
+        lists = {
+            key: entries
+            for key in _BY_GROUP
+            if isinstance(entries := state.get(key), list) and entries and len(entries) != len(wanted.groups)
+        }
+        if lists:
+            regrouped = {
+                key: [entries[index] for index in fixes.source_groups(saved, wanted, len(entries))]
+                for key, entries in lists.items()
+            }
+            keeps_all = all(entry in regrouped[key] for key, entries in lists.items() for entry in entries)
+            edit = PutFile(wanted.scheduler_file, {**state, **regrouped})
+            fix = Fix(Safety.EXACT if keeps_all else Safety.LOSSY, "give it one rate for each group", (edit,))
+            groups = count(len(next(iter(lists.values()))), "group")
+            message = f"the scheduler is for {groups}, and the script makes {len(wanted.groups)}"
+            yield Finding(CODE, Severity.ERROR, message, wanted.scheduler_file, fix)

@@ -1,0 +1,19 @@
+"""The optimizer holds no history, because it was rebuilt or never took a step.
+
+Training goes on from the saved weights, and the moments begin at zero. The run will not be the one that it would have
+been without the stop.
+"""
+
+from collections.abc import Iterator
+
+from ckptfix.findings import Finding, Severity
+from ckptfix.rules import fixes
+from ckptfix.target import Resume
+
+CODE = "warm-start"
+
+
+def check(resume: Resume) -> Iterator[Finding]:
+    for saved, wanted in fixes.named_optimizers(resume):
+        if not saved.state:
+            yield Finding(CODE, Severity.INFO, "the optimizer has no history, so this is a warm start", wanted.file)

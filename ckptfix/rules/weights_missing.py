@@ -1,0 +1,50 @@
+"""The folder holds none of the trained weights, or lacks some of them.
+
+`train_text_to_image_lora.py` of diffusers 0.24 saved an optimizer and no weights at all. Weights can't be recovered
+from an optimizer, so go back to an earlier checkpoint.
+"""
+
+from collections.abc import Iterator, Mapping
+
+from ckptfix.checkpoint import Name
+from ckptfix.findings import Finding, Severity
+from ckptfix.formats.tensor import Tensor
+from ckptfix.lora.keys import MAGNITUDE, A, B
+from ckptfix.target import Resume
+from ckptfix.wording import count, listed
+
+CODE = "weights-missing"
+
+
+def check(resume: Resume) -> Iterator[Finding]:
+    checkpoint = resume.checkpoint
+    if not checkpoint.weights:
+        if not any(checkpoint.files[name].damage for name in resume.loader.opens & checkpoint.files.keys()):
+            yield Finding(CODE, Severity.ERROR, "there are no trained weights in the folder")
+    elif checkpoint.adapter:
+        placed = {name: checkpoint.tensors[name] for name in resume.loader.weights}
+        parts = (A, B, MAGNITUDE) if checkpoint.adapter.is_dora else (A, B)
+        if absent := [name for name in _expected(placed, parts) if name not in placed]:
+            message = f"the adapter lacks {count(len(absent), 'tensor')}, which would start again from scratch"
+            yield Finding(
+                CODE, Severity.ERROR, message, checkpoint.weights[0].file, wanted=listed(absent, 1), is_silent=True
+            )
+
+
+def _expected(saved: Mapping[Name, Tensor], parts: tuple[str, ...]) -> Iterator[Name]:
+    """All parts of each layer, and in each attention block the projections that most like it have."""
+    blocks: dict[tuple[str, str], dict[str, set[str]]] = {}
+    for component, module in dict.fromkeys(name.layer for name in saved):
+        stem = module.removesuffix(".0")
+        block, _, projection = stem.rpartition(".")
+        kind = block.rpartition(".")[2]
+        alike = blocks.setdefault((component, kind if "attn" in kind else block), {})
+        alike.setdefault(block, set()).add(projection + module[len(stem) :])
+    for (component, _), alike in blocks.items():
+        every = set[str]().union(*alike.values())
+        usual = {
+            projection for projection in every if 2 * sum(projection in own for own in alike.values()) >= len(alike)
+        }
+        for block, own in alike.items():
+            for projection in sorted(own | usual):
+                yield from (Name(component, f"{block}.{projection}".lstrip("."), part) for part in parts)

@@ -1,0 +1,52 @@
+"""Change a folder in place: stage, review, journal, swap. The caller holds the lock."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from ckptfix.errors import CkptfixError
+from ckptfix.store import disk, journal, rollback
+from ckptfix.store.changes import Changes, Review
+from ckptfix.store.journal import Entry, Journal
+
+
+def commit(folder: Path, changes: Changes, review: Review, stamps: Mapping[str, tuple[int, int]]) -> None:
+    """`stamps` are the folder's from before it was read, since the changes hold only for what was read."""
+    disk.require_space(folder, sum(new.size for new in changes.writes.values()))
+    number = max((int(home.name) for home in journal.homes(folder)), default=0) + 1
+    home = folder / disk.HOME / f"{number:04}"
+    try:
+        disk.make_folder(home)
+        staged = {name: home / "new" / name for name in changes.writes}
+        for name, new in changes.writes.items():
+            disk.create(staged[name], new.write, like=folder / new.like)
+        review({name: path for name, path in disk.listing(folder).items() if name not in changes.removals} | staged)
+        entries = tuple(
+            Entry(name, disk.fingerprint(folder / name), disk.fingerprint(home / "new" / name))
+            for name in sorted({*changes.writes, *changes.removals})
+        )
+        if disk.stamps(disk.listing(folder)) != stamps:
+            raise CkptfixError(f"{folder} changed while it was being read. Is the training run still writing to it?")
+        record = Journal(home, False, changes.gate, entries, changes.reasons).saved(is_done=False)
+        _swap(record, staged)
+        record.saved(is_done=True)
+    except BaseException:
+        with suppress(OSError):  # If this fails too, the journal lets the next repair or undo finish it.
+            rollback.settle(folder)
+        raise
+
+
+def _swap(record: Journal, staged: Mapping[str, Path]) -> None:
+    folder, gate = record.folder, record.folder / record.gate
+    is_gate_changed = any(entry.name == record.gate for entry in record.entries)
+    if disk.exists(gate):
+        disk.move(gate, record.backup(record.gate) if is_gate_changed else record.held_gate)
+    for entry in record.entries:
+        if entry.name != record.gate:
+            if entry.before:
+                disk.move(folder / entry.name, record.backup(entry.name))
+            if entry.after:
+                disk.move(staged[entry.name], folder / entry.name)
+    incoming = staged.get(record.gate, record.held_gate)
+    if disk.exists(incoming):
+        disk.move(incoming, gate)

@@ -1,0 +1,61 @@
+"""Write a result to a new folder and leave the source alone. Nothing is renamed, since some mounts can't."""
+
+import shutil
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import IO
+
+from ckptfix.errors import CkptfixError
+from ckptfix.store import disk
+from ckptfix.store.changes import Changes, Review
+
+MARKER = f"{disk.HOME}/incomplete-copy"
+
+
+def is_incomplete(folder: Path) -> bool:
+    return (folder / MARKER).exists()
+
+
+def check_destination(source: Path, output: Path) -> None:
+    if output.resolve().is_relative_to(source.resolve()):
+        raise CkptfixError(f"--output {output} is inside {source}; leave the option out to work in place")
+    if disk.exists(output) and not (output.is_dir() and not any(output.iterdir())):
+        raise CkptfixError(f"--output {output} already exists; name a new or empty folder")
+
+
+def write_copy(files: Mapping[str, Path], changes: Changes, output: Path, review: Review | None = None) -> None:
+    kept = {name: path for name, path in files.items() if name not in changes.removals and name not in changes.writes}
+    for path in kept.values():
+        if not path.is_file():
+            raise CkptfixError(f"{path} is not a plain file or a link to one, so it can't be copied")
+    needed = sum(path.stat().st_size for path in kept.values()) + sum(new.size for new in changes.writes.values())
+    created = [folder for folder in (output, *output.parents) if not folder.exists()]
+    disk.require_space(created[-1].parent if created else output, needed)
+    names = sorted({*kept, *changes.writes}, key=lambda name: name == changes.gate)
+
+    disk.create(output / MARKER, lambda _: None)  # It is exclusive, so from here on the folder is ours.
+    try:
+        for name in names:
+            if name in kept:
+                disk.create(output / name, partial(_copy, kept[name]), like=kept[name])
+            else:
+                disk.create(output / name, changes.writes[name].write, like=files.get(changes.writes[name].like))
+        if review:
+            review(disk.listing(output))
+    except BaseException:
+        with suppress(OSError):
+            for name in reversed(names):
+                (output / name).unlink(missing_ok=True)
+            disk.delete(output / MARKER)
+            for folder in [*sorted(output.rglob("*"), reverse=True), *created]:
+                folder.rmdir()
+        raise
+    disk.delete(output / MARKER)
+    (output / disk.HOME).rmdir()
+
+
+def _copy(source: Path, destination: IO[bytes]) -> None:
+    with source.open("rb") as stream:
+        shutil.copyfileobj(stream, destination, 1 << 20)

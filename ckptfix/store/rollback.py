@@ -1,0 +1,103 @@
+"""Take changes back, finished or not. Each step follows from where the files are now, so it can be run again."""
+
+import shutil
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from ckptfix.errors import CkptfixError
+from ckptfix.store import disk, journal
+from ckptfix.store.journal import Entry, Journal
+
+
+def is_interrupted(folder: Path) -> bool:
+    return any(not record.is_done for record in journal.read_all(folder))
+
+
+def settle(folder: Path) -> None:
+    """Take back a change that was interrupted, and clear away files that were staged and never used."""
+    _roll_back(folder, [record for record in journal.read_all(folder) if not record.is_done])
+
+
+def undo(folder: Path) -> None:
+    _roll_back(folder, journal.read_all(folder))
+
+
+def originals(folder: Path, records: Sequence[Journal]) -> dict[str, Path]:
+    """Where each file from before these changes lies now. Raises unless they can all be taken back without loss."""
+    files = disk.listing(folder)
+    for record in reversed(records):
+        if disk.exists(record.held_gate):
+            if record.gate in files:
+                raise _changed_since(folder / record.gate, record)
+            files[record.gate] = record.held_gate
+        for entry in record.entries:
+            present = disk.fingerprint(files[entry.name]) if entry.name in files else None
+            backup = record.backup(entry.name)
+            if entry.before and not disk.exists(backup):
+                if present != entry.before:
+                    raise CkptfixError(f"the backup {backup} is missing, so nothing was restored")
+                continue  # It never left, or is back already.
+            if present not in (None, entry.after):
+                raise _changed_since(folder / entry.name, record)
+            files.pop(entry.name, None)
+            if entry.before:
+                if disk.fingerprint(backup) != entry.before:
+                    raise CkptfixError(f"the backup {backup} has changed since it was made, so nothing was restored")
+                files[entry.name] = backup
+    return files
+
+
+def delete_backups(folder: Path) -> None:
+    for home in journal.homes(folder):  # Oldest first: what a crash leaves can still be undone.
+        gone = home.with_name(f"{home.name}.deleting")
+        disk.move(home, gone)
+    for gone in (folder / disk.HOME).glob("*.deleting"):
+        shutil.rmtree(gone)
+    with suppress(OSError):
+        (folder / disk.HOME).rmdir()
+
+
+def _changed_since(path: Path, record: Journal) -> CkptfixError:
+    return CkptfixError(
+        f"{path} has changed since the repair, and restoring would overwrite it. "
+        f"Move it away first, or take the originals from {record.home / 'old'}"
+    )
+
+
+def _roll_back(folder: Path, records: Sequence[Journal]) -> None:
+    originals(folder, records)
+    for record in reversed(records):
+        _restore(record.saved(is_done=False) if record.is_done else record)
+        journal.discard(record.home)
+    for home in journal.homes(folder):
+        if not (home / journal.FILE).exists():
+            journal.discard(home)
+    with suppress(OSError):
+        (folder / disk.HOME).rmdir()
+
+
+def _restore(record: Journal) -> None:
+    gate = record.folder / record.gate
+    gate_entry = next((entry for entry in record.entries if entry.name == record.gate), None)
+    if gate_entry:
+        _take_out(record, gate_entry)
+    elif disk.exists(gate):
+        disk.move(gate, record.held_gate)
+    for entry in record.entries:
+        if entry is not gate_entry:
+            _take_out(record, entry)
+            _put_back(record.backup(entry.name), record.folder / entry.name)
+    _put_back(record.backup(record.gate) if gate_entry else record.held_gate, gate)
+
+
+def _take_out(record: Journal, entry: Entry) -> None:
+    path = record.folder / entry.name
+    is_original = entry.before and not disk.exists(record.backup(entry.name))
+    if not is_original and disk.exists(path):
+        disk.delete(path)
+
+
+def _put_back(backup: Path, path: Path) -> None:
+    if disk.exists(backup):
+        disk.move(backup, path)
