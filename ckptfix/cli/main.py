@@ -129,6 +129,8 @@ def _troubles(path: Path, as_json: bool) -> Iterator[None]:
         message = f"{error.filename or path}: {error.strerror or error}"
     except (DamagedFileError, UnknownFormatError) as error:  # Met while copying or computing, after the headers.
         message = f"a file in {path} {error}"
+    except (MemoryError, RecursionError):
+        message = f"a file in {path} claims more data, or deeper nesting, than can be held in memory"
     else:
         return
     if as_json:

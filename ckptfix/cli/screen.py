@@ -31,25 +31,30 @@ class Screen:
             )
         )
 
-    def hanging(self, head: Sequence[tuple[str, str]], text: str, style: str = "") -> None:
-        indent = sum(len(part) for part, _ in head)
-        room = max(self._width - indent, 30)
-        first, *rest = textwrap.wrap(_printable(text), room, break_long_words=False, break_on_hyphens=False) or [""]
-        self.line(*head, (first, style))
+    def hanging(self, head: Sequence[tuple[str, str]], text: str, style: str = "", indent: int | None = None) -> None:
+        start = sum(len(part) for part, _ in head)
+        wrapper = textwrap.TextWrapper(self._width, " " * start, " " * (start if indent is None else indent))
+        wrapper.break_long_words = wrapper.break_on_hyphens = False
+        first, *rest = wrapper.wrap(_printable(text)) or [""]
+        self.line(*head, (first[start:], style))
         for line in rest:
-            self.line(" " * indent, (line, style))
+            self.line((line, style))
 
     def findings(self, findings: Sequence[Finding], fixed: Sequence[Finding] = ()) -> None:
+        """Found and wanted are shown for the gravest only, to keep to one screen. `--json` has them all."""
         rows = [("fixed", finding) for finding in fixed] + [(finding.severity.value, finding) for finding in findings]
         if rows:
             self.line()
         for label, finding in rows:
-            head = [(f" {label:<8}", _STYLES[label]), (f"{finding.code}  ", "bold")]
-            self.hanging(head, finding.message)
-            details = [] if label == "fixed" else [("found", finding.found, "dim"), ("wanted", finding.wanted, "dim")]
-            if fix := finding.fix:
-                safety_style = "yellow" if fix.safety is Safety.LOSSY else "green"
-                details.append((f"{fix.safety.value}", fix.description, safety_style))
+            details = []
+            if findings and label == findings[0].severity.value:
+                details = [("found", finding.found, "dim"), ("wanted", finding.wanted, "dim")]
+            message = finding.message
+            if (fix := finding.fix) and fix.safety is Safety.EXACT:
+                message += f" [exact fix: {fix.description}]"
+            elif fix:
+                details.append((fix.safety.value, fix.description, "yellow" if fix.safety is Safety.LOSSY else "green"))
+            self.hanging([(f" {label:<8}", _STYLES[label]), (f"{finding.code}  ", "bold")], message, indent=11)
             for name, text, style in [*details, ("needs", finding.needs, "bold")]:
                 if text:
                     self.hanging([(f"{'':11}{name:<9}", style)], text)

@@ -7,7 +7,7 @@ from statistics import fmean, stdev
 
 from ckptfix.checkpoint import Certainty, Name
 from ckptfix.formats.tensor import Tensor
-from ckptfix.identity.fit import Fits, Slot
+from ckptfix.identity.fit import RANKS, Fits, Slot
 from ckptfix.identity.moments import moment
 from ckptfix.lora.keys import A
 from ckptfix.wording import count
@@ -56,7 +56,8 @@ def identify(
         fits, prior = Fits(weights, slots), order
         for rival in evidence:
             order = rival if _beats(fits, rival, order) else order
-        order = _trade(fits, order)
+        if all(tensor.shape[:1] >= (RANKS,) for name, tensor in weights.items() if name.part == A):
+            order = _trade(fits, order)  # At lower ranks, single layers fit by chance too often.
         scores = scores_by_component(fits, order)
         if foreign := [component for component, own in scores.items() if fmean(own) + _error(own) < FOREIGN]:
             return Identity(Certainty.UNKNOWN, f"its moments don't fit the {foreign[0]} weights in any order found")
@@ -126,7 +127,8 @@ def _trade(fits: Fits, order: Order) -> Order:
             ring.append(following)
         gained = [fits.score(layer, best_slot(layer)) or 0.0 for layer in ring]
         held = [fits.score(layer, slots[layer]) or 0.0 for layer in ring]
-        if following == start and min(gained) >= TRADE_FIT and fmean(gained) - fmean(held) >= TRADE_GAIN:
+        is_better = fmean(held) < STRAY and min(gained) >= TRADE_FIT and fmean(gained) - fmean(held) >= TRADE_GAIN
+        if following == start and is_better:
             for layer in ring:
                 traded[best[layer] : best[layer] + width] = order[slots[layer] : slots[layer] + width]
     return tuple(traded)

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from ckptfix.checkpoint import Name, State
 from ckptfix.formats import values
 from ckptfix.formats.tensor import Tensor
-from ckptfix.identity.moments import moment_values
+from ckptfix.identity.moments import adam_rate, adam_step, moment_values
 from ckptfix.lora.keys import B
 
 RANKS = 4  # Both laws hold for any subset of the ranks, so memory need not grow with the rank.
@@ -99,22 +99,9 @@ def _motion(of_a: Slot, of_b: Slot) -> _Motion | None:
     second = _Pair.of(moment_values(of_a.state, 2), moment_values(of_b.state, 2))
     if second is None or second.shapes != first.shapes:
         return _Motion(first, first.b, (np.zeros(()), np.zeros(())))
-    step_a, step_b = _adam_step(first.a, second.a, of_b), _adam_step(first.b, second.b, of_b)
-    rate = _setting(of_b.settings.get("lr"), 0) * _setting(of_b.settings.get("d"), 1)
-    return _Motion(first, step_b.astype("f4"), (rate * first.a @ step_a.T, rate * step_b @ first.b.T))
-
-
-def _adam_step(first: Array, second: Array, slot: Slot) -> NDArray[Any]:
-    """In learning rates. Prodigy scales its rate and its eps by `d`."""
-    betas, steps = slot.settings.get("betas"), max(_setting(slot.state.get("step"), 1e9), 1)
-    beta1, beta2 = (
-        (min(_setting(b, 0), 0.999999) for b in betas[:2]) if isinstance(betas, tuple | list) and betas[1:] else (0, 0)
+    step_a, step_b = (
+        adam_step(*moments, of_b.state, of_b.settings).clip(-3, 3)  # Only underflow gives more.
+        for moments in ((first.a, second.a), (first.b, second.b))
     )
-    eps = _setting(slot.settings.get("eps"), 0) * _setting(slot.settings.get("d"), 1) or 1e-30
-    root = np.sqrt(np.abs(second.astype("f8")) / (1 - beta2**steps))
-    return np.asarray(np.clip(first / (1 - beta1**steps) / (root + eps), -3, 3))  # Only underflow gives more.
-
-
-def _setting(value: object, default: float) -> float:
-    number = values.number(value)
-    return number if number is not None and 0 <= number < 1e18 else default
+    rate = adam_rate(of_b.settings)
+    return _Motion(first, step_b.astype("f4"), (rate * first.a @ step_a.T, rate * step_b @ first.b.T))

@@ -1,4 +1,4 @@
-"""Finding the moments in one parameter's state, whichever optimizer wrote it."""
+"""The moments in one parameter's state, whichever optimizer wrote it, and the step that they stand for."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -41,3 +41,24 @@ def moment_values(state: State, order: int) -> NDArray[Any] | None:
     block = 1 << (-(-tensor.numel // scales.numel) - 1).bit_length()
     scale = np.repeat(values.to_array(scales), max(block, 256))[: tensor.numel].reshape(tensor.shape)
     return np.asarray(values.to_array(table)[values.to_array(tensor)] * scale)
+
+
+def adam_rate(settings: State) -> float:
+    """Prodigy scales its rate, and its eps, by its own estimate `d`."""
+    return _setting(settings.get("lr"), 0) * _setting(settings.get("d"), 1)
+
+
+def adam_step(first: NDArray[Any], second: NDArray[Any], state: State, settings: State) -> NDArray[np.float64]:
+    """The step that these moments gave, in learning rates."""
+    beta1 = beta2 = 0.0
+    if isinstance(betas := settings.get("betas"), tuple | list) and len(betas) > 1:
+        beta1, beta2 = (min(_setting(beta, 0), 0.999999) for beta in betas[:2])
+    steps = max(_setting(state.get("step"), 1e9), 1)
+    eps = _setting(settings.get("eps"), 0) * _setting(settings.get("d"), 1) or 1e-30
+    root = np.sqrt(np.abs(second.astype(np.float64)) / (1 - beta2**steps))
+    return np.asarray(first.astype(np.float64) / (1 - beta1**steps) / (root + eps))
+
+
+def _setting(value: object, default: float) -> float:
+    number = values.number(value)
+    return number if number is not None and 0 <= number < 1e18 else default

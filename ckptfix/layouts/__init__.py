@@ -22,9 +22,7 @@ def read(path: Path, files: Mapping[str, Path], target: Target, *, reads_values:
     for layout in LAYOUTS:
         if resume := layout.read(folder, target):
             return resume
-    if not folder.has_tensor_files():
-        raise CkptfixError(f"{path} is not a checkpoint: it holds no weights and no optimizer")
     raise UnsupportedError(
-        f"{path} is a kind of checkpoint that ckptfix can't judge (it holds {listed(files, 5)}). "
+        f"{path} is a kind of checkpoint that ckptfix can't judge (it holds {listed(files, 5) or 'nothing'}). "
         f"It knows {listed(layout.title for layout in LAYOUTS)}"
     )

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckptfix.checkpoint import Certainty, Group, Name, Optimizer, OptimizerKind, State
+from ckptfix.formats import values
 from ckptfix.formats.errors import DamagedFileError
+from ckptfix.formats.tensor import Tensor
 from ckptfix.identity import moments
 from ckptfix.identity.decide import Identity
 from ckptfix.identity.fit import Slot
@@ -14,6 +16,13 @@ from ckptfix.layouts.folder import Folder
 OPTIMIZER, SCHEDULER, SCALER, RANDOM_STATE = "optimizer.bin", "scheduler.bin", "scaler.pt", "random_states_0.pkl"
 CUSTOM = r"custom_checkpoint_\d+\.pkl"
 STATE_FILES = rf"(optimizer|scheduler)(_\d+)?\.bin|scaler\.pt|random_states_\d+\.pkl|{CUSTOM}"
+UNUSED_SCALER = {
+    "scale": 65536.0,
+    "growth_factor": 2.0,
+    "backoff_factor": 0.5,
+    "growth_interval": 2000,
+    "_growth_tracker": 0,
+}
 
 
 @dataclass(frozen=True)
@@ -100,4 +109,20 @@ def _optimizer(value: Any) -> SavedOptimizer:
         raise DamagedFileError("holds state that belongs to none of its parameter groups")
     extra = {key: item for key, item in value.items() if key not in ("state", "param_groups")}
     slots = tuple(Slot(value["state"].get(index, {}), group) for group in groups for index in group["params"])
+    for slot in slots:
+        if "amsgrad" in slot.settings:
+            _check_adam(slot)
     return SavedOptimizer(tuple(groups), slots, extra)
+
+
+def _check_adam(slot: Slot) -> None:
+    """torch loads whatever is there, and only the first step finds what is not."""
+    absent = [key for key in ("lr", "eps", "weight_decay") if values.number(slot.settings.get(key)) is None]
+    absent += [] if isinstance(slot.settings.get("betas"), tuple | list) else ["betas"]
+    if slot.state:
+        absent += [key for key in ("exp_avg", "exp_avg_sq") if not isinstance(slot.state.get(key), Tensor)]
+        absent += ["step"] if values.number(slot.state.get("step")) is None else []
+        if not absent and slot.state["exp_avg"].shape != slot.state["exp_avg_sq"].shape:
+            absent.append("exp_avg_sq")
+    if absent:
+        raise DamagedFileError(f"holds an Adam optimizer with no valid `{absent[0]}`")

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from ckptfix.checkpoint import File
 from ckptfix.errors import UnsupportedError
@@ -38,9 +38,6 @@ class Folder:
     def names(self, pattern: str) -> list[str]:
         return sorted(name for name in self.files if re.fullmatch(pattern, name))
 
-    def has_tensor_files(self) -> bool:
-        return any(name.endswith(TENSOR_SUFFIXES) for name in self.files)
-
     def peek(self, name: str) -> File:
         """Read only the header, of a file that may turn out not to matter."""
         if name not in self._headers:
@@ -72,7 +69,7 @@ class Folder:
             return interpret(content.value)
 
         meanings = {name: self.use(name, of_value) for name in self.names(pattern)}
-        return {name: meaning for name, meaning in meanings.items() if meaning is not None}
+        return {name: cast(T, meaning) for name, meaning in meanings.items() if not self.used[name].damage}
 
     def _attempt(self, name: str, read: Callable[[], detect.Content]) -> File:
         try:

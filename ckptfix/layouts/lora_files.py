@@ -87,15 +87,19 @@ def reception(key: Key, libraries: Libraries) -> Reception:
         current = (Dialect.PEFT, Dialect.LINEAR_LAYER)
     else:
         current = (Dialect.PEFT, Dialect.DIFFUSERS)
+    suffixes = ["", ".weight"]
+    if libraries.at_least("peft", 0, 21) and not keys.is_text_encoder(component):
+        suffixes += [".default.weight" if key.name.part == keys.MAGNITUDE else ".default"]
     needs_text_model = wants_text_model(component, libraries) and key.name.module.startswith("encoder.")
     if (
-        key.suffix
+        key.suffix not in suffixes
         or key.has_text_model != needs_text_model
         or key.dialect not in (*current, Dialect.PROCESSOR)
         or not re.fullmatch(rf"({component}\.)+", prefix)  # The scripts strip it as often as it occurs.
     ):
         return Reception.IGNORED
-    return Reception.CURRENT if key.dialect in current and key.prefix == f"{component}." else Reception.OUTDATED
+    is_current = key.dialect in current and key.prefix == f"{component}." and not key.suffix
+    return Reception.CURRENT if is_current else Reception.OUTDATED
 
 
 def _is_lora(key: str) -> bool:

@@ -136,7 +136,8 @@ def _clues(checkpoint: Checkpoint, saved: Adapter, order: tuple[Name, ...], pred
     used = {
         "train_text_encoder": len(saved.ranks) > 1,
         "use_dora": saved.is_dora,
-        "optimizer": optimizer and optimizer.kind in (OptimizerKind.PRODIGY, OptimizerKind.OTHER),
+        "optimizer": optimizer and optimizer.kind is OptimizerKind.PRODIGY,
+        "another optimizer": optimizer and optimizer.kind is OptimizerKind.OTHER,
     }
     family = _family(list(order))
     return Clues(
@@ -190,6 +191,11 @@ def _precision(checkpoint: Checkpoint, target: Target) -> tuple[Precision, list[
         return target.precision, []
     if any(tensor.dtype == BFLOAT16 for tensor in checkpoint.tensors.values()):
         return Precision.BF16, ["The run is bf16, as its weights are (else give --mixed-precision)."]
+    scaler = checkpoint.scalers.get(state.SCALER)
+    if scaler == state.UNUSED_SCALER and not any(saved.state for saved in checkpoint.optimizers.values()):
+        return Precision.NO, [
+            f"The run is not fp16; its {state.SCALER} is an unused spare (else give --mixed-precision fp16)."
+        ]
     if state.SCALER in checkpoint.listing:
         return Precision.FP16, [f"The run is fp16, as there is a {state.SCALER} (else give --mixed-precision)."]
     return Precision.NO, [f"The run is not fp16, as there is no {state.SCALER} (else give --mixed-precision fp16)."]

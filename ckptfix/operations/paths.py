@@ -1,10 +1,12 @@
 """From the path that the user typed to one checkpoint folder."""
 
 import re
+from itertools import chain
 from pathlib import Path
 
 from ckptfix.errors import CkptfixError
 from ckptfix.layouts.folder import TENSOR_SUFFIXES, step_in_name
+from ckptfix.store import disk
 from ckptfix.wording import listed
 
 
@@ -22,6 +24,9 @@ def checkpoint_folder(path: Path) -> Path:
         return path.parent
     if inside := sorted(filter(_is_checkpoint, path.iterdir()), key=lambda child: -(step_in_name(child) or 0)):
         raise CkptfixError(f"{path} is a folder of checkpoints; name one of them: {listed(inside, conjunction='or')}")
+    nearby = chain(path.iterdir(), path.glob("*/*"))  # Look before walking all of what may be a home folder.
+    if not any(file.name.endswith(TENSOR_SUFFIXES) or file.name == disk.HOME for file in nearby):
+        raise CkptfixError(f"{path} is not a checkpoint: it holds no weights and no optimizer")
     return path
 
 

@@ -31,12 +31,16 @@ def steps_taken(checkpoint: Checkpoint, wanted: WantedOptimizer) -> int | None:
     counted, named = optimizer_steps(optimizer) if optimizer else None, checkpoint.step
     if counted is None or named is None:
         return named if counted is None else counted
-    # A scaler backs off some 16 times at the start, then about once in 2,000 steps. A wider gap is a warm start.
-    return counted if checkpoint.scalers and 0 <= named - counted <= 32 + named // 1000 else named
+    return counted if 0 <= named - counted <= most_skipped(checkpoint) else named  # A wider gap is a warm start.
+
+
+def most_skipped(checkpoint: Checkpoint) -> int:
+    """A scaler backs off up to some 16 times at the start, then about once in 2,000 steps."""
+    return 32 + (checkpoint.step or 0) // 1000 if checkpoint.scalers else 0
 
 
 def processes(checkpoint: Checkpoint, wanted: WantedOptimizer) -> int | None:
     """accelerate advances the scheduler once for each process."""
-    steps = steps_taken(checkpoint, wanted)
     position = scheduler(checkpoint, wanted).get("last_epoch")
-    return position // steps if steps and position and position % steps == 0 else None
+    counts = (checkpoint.step, steps_taken(checkpoint, wanted))
+    return next((position // steps for steps in counts if steps and position and position % steps == 0), None)

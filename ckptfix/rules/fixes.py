@@ -5,19 +5,13 @@ from collections.abc import Iterator
 from ckptfix.checkpoint import Certainty, Checkpoint, Optimizer, OptimizerKind, State
 from ckptfix.findings import Edit, Fix, MoveWeights, PutFile, RemoveFile, RenameKeys, Safety
 from ckptfix.formats import values
+from ckptfix.layouts.accelerate_state import UNUSED_SCALER
 from ckptfix.layouts.folder import state_dict
 from ckptfix.rules import counters
 from ckptfix.target import Resume, WantedOptimizer
 from ckptfix.wording import count
 
 _HYPERPARAMETERS = ("lr", "initial_lr", "betas", "eps", "weight_decay")
-_DEFAULT_SCALER = {
-    "scale": 65536.0,
-    "growth_factor": 2.0,
-    "backoff_factor": 0.5,
-    "growth_interval": 2000,
-    "_growth_tracker": 0,
-}
 
 
 def named_optimizers(resume: Resume) -> Iterator[tuple[Optimizer, WantedOptimizer]]:
@@ -114,7 +108,7 @@ def new_scheduler(resume: Resume, wanted: WantedOptimizer, safety: Safety) -> Fi
 
 
 def new_scaler(resume: Resume, safety: Safety) -> Fix:
-    edit = PutFile(resume.loader.scaler_file, _DEFAULT_SCALER)
+    edit = PutFile(resume.loader.scaler_file, UNUSED_SCALER)
     return Fix(safety, "a default scaler, which finds its scale again in a few steps", (edit,))
 
 

@@ -24,3 +24,8 @@ def check(resume: Resume) -> Iterator[Finding]:
     elif counted > checkpoint.step:
         message = f"the script would count on from step {checkpoint.step}, but the optimizer has taken {counted}"
         yield Finding(CODE, Severity.WARNING, message, needs=needs, is_silent=True)
+    else:
+        for file, state in checkpoint.schedulers.items():
+            if state["last_epoch"] < checkpoint.step - counters.most_skipped(checkpoint):
+                message = f"the name says step {checkpoint.step}, but the scheduler is at {state['last_epoch']}"
+                yield Finding(CODE, Severity.WARNING, message, file)

@@ -11,7 +11,7 @@ import numpy as np
 from ckptfix.checkpoint import State
 from ckptfix.findings import Finding, Safety, Severity
 from ckptfix.formats import values
-from ckptfix.identity.moments import moment
+from ckptfix.identity.moments import adam_step, moment
 from ckptfix.rules import fixes
 from ckptfix.target import Resume
 from ckptfix.wording import count
@@ -23,7 +23,7 @@ _WILDEST_STEP = 10  # In learning rates. With default betas, healthy Adam stays 
 def check(resume: Resume) -> Iterator[Finding]:
     for saved, wanted in fixes.named_optimizers(resume) if resume.reads_values else ():
         steps = [
-            _largest_unbraked_step(saved.state[name], values.number(group.settings.get("eps")) or 1e-30)
+            _largest_unbraked_step(saved.state[name], group.settings)
             for group in saved.groups
             for name in group.names
             if name in saved.state
@@ -37,12 +37,13 @@ def check(resume: Resume) -> Iterator[Finding]:
             yield Finding(CODE, Severity.ERROR, message, wanted.file, fix, is_silent=True)
 
 
-def _largest_unbraked_step(state: State, eps: float) -> float:
+def _largest_unbraked_step(state: State, settings: State) -> float:
     """Of any float type, since someone may have widened the file by hand."""
     first, second = moment(state, 1), moment(state, 2)
     if not (first and second and first.dtype.is_float and (first.dtype, first.shape) == (second.dtype, second.shape)):
         return 0.0
     if not any((piece == 0).any() for piece in values.pieces(second)):
         return 0.0
-    momentum = np.abs(values.to_array(first)[values.to_array(second) == 0])
-    return float(momentum[np.isfinite(momentum)].max(initial=0)) / eps
+    momentum = values.to_array(first)[values.to_array(second) == 0]
+    largest = np.abs(momentum[np.isfinite(momentum)]).max(initial=0, keepdims=True)
+    return float(adam_step(largest, np.zeros(1), state, settings).item())

@@ -38,7 +38,7 @@ def originals(folder: Path, records: Sequence[Journal]) -> dict[str, Path]:
                 if present != entry.before:
                     raise CkptfixError(f"the backup {backup} is missing, so nothing was restored")
                 continue  # It never left, or is back already.
-            if present not in (None, entry.after):
+            if present not in (None, entry.after, entry.before):
                 raise _changed_since(folder / entry.name, record)
             files.pop(entry.name, None)
             if entry.before:
