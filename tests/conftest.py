@@ -1,5 +1,6 @@
 import os
 
+import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -7,3 +8,28 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def no_accelerate_settings(tmp_path, monkeypatch):
+    """A developer's own accelerate config must not reach the tests."""
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf-home"))
+    monkeypatch.delenv("ACCELERATE_MIXED_PRECISION", raising=False)
+
+
+@pytest.fixture
+def copy_of(tmp_path):
+    from tests.support import Sample
+
+    return lambda name: Sample(name).copy(tmp_path / name)
+
+
+@pytest.fixture
+def healthy(copy_of):
+    return copy_of("sd-lora-te")
+
+
+@pytest.fixture
+def broken(copy_of):
+    """Its repair replaces, adds and removes files."""
+    return copy_of("dblora-0.19.3-te")

@@ -1,0 +1,252 @@
+"""One harness for every rule: it finds its defect, its fix cures it once, and undo restores the bytes."""
+
+import json
+import os
+import shutil
+from dataclasses import dataclass
+
+import pytest
+import safetensors.torch
+import torch
+
+from ckptfix.rules import all_rules
+from tests.support import BASES, WEIGHTS, Report, contents, editing, rename_keys, swap_layers
+
+FIRST = "unet.down_blocks.0.attentions.0.transformer_blocks.0.attn1.to_q.lora"
+SCRIPT = "-- python train_dreambooth_lora.py --train_text_encoder"
+
+
+@dataclass
+class Defect:
+    code: str
+    verdict: str
+    cause: object = None  # Breaks a folder, and may return its new path.
+    sample: str = "sd-lora-te"
+    target: str = ""
+    safety: str | None = None
+
+
+def remove(*names):
+    def cause(folder):
+        for name in names:
+            (folder / name).unlink()
+
+    return cause
+
+
+def edit(name, change, metadata=None):
+    def cause(folder):
+        with editing(folder / name, metadata) as value:
+            change(value)
+
+    return cause
+
+
+def cut(name):
+    return lambda folder: os.truncate(folder / name, 300)
+
+
+def copy(source, destination):
+    def cause(folder):
+        shutil.copy(folder / source, folder / destination)
+
+    return cause
+
+
+def save(name, value, **options):
+    return lambda folder: torch.save(value, folder / name, **options)
+
+
+def both(first, second):
+    def cause(folder):
+        first(folder)
+        return second(folder)
+
+    return cause
+
+
+def renamed(name):
+    return lambda folder: folder.rename(folder.with_name(name))
+
+
+def flip_a_bit(folder):
+    moment = torch.load(folder / "optimizer.bin")["state"][3]["exp_avg"].numpy().tobytes()
+    data = (folder / "optimizer.bin").read_bytes()
+    (folder / "optimizer.bin").write_bytes(data.replace(moment, bytes([moment[0] ^ 1]) + moment[1:]))
+
+
+def as_torch_file(name):
+    return lambda folder: torch.save(safetensors.torch.load((folder / WEIGHTS).read_bytes()), folder / name)
+
+
+def drop_keys(part):
+    return edit(WEIGHTS, lambda weights: [weights.pop(key) for key in list(weights) if part in key])
+
+
+ALPHA_16 = {"lora_adapter_metadata": json.dumps({"unet.r": 4, "unet.lora_alpha": 16})}
+RSLORA = {"lora_adapter_metadata": json.dumps({"unet.r": 4, "unet.lora_alpha": 4, "unet.use_rslora": True})}
+DEFECTS = [
+    Defect("adapter-untrained", "resumes", sample="sd-lora-fp16-overflow", target="--mixed-precision no"),
+    Defect("alpha-differs", "resumes-if", target="--lora-alpha 8"),
+    Defect("alpha-differs", "resumes-if", edit(WEIGHTS, len, ALPHA_16)),
+    Defect("alpha-differs", "resumes-if", edit(WEIGHTS, len, RSLORA), target=SCRIPT),
+    Defect("base-differs", "resumes-if", target=f"--base {BASES / 'tiny-sdxl'}"),
+    Defect("command-differs", "resumes-if", target=f"{SCRIPT} --rank 8"),
+    Defect("custom-leftover", "repairable", sample="dblora-0.14.0", safety="exact"),
+    Defect("custom-leftover", "repairable", copy("scheduler.bin", "custom_checkpoint_0.pkl"), safety="exact"),
+    Defect("custom-leftover", "needs-decision", save("custom_checkpoint_0.pkl", {"shadow": [1]}), safety="lossy"),
+    Defect("custom-leftover", "needs-decision", save("custom_checkpoint_0.pkl", None), safety="lossy"),
+    Defect("file-damaged", "needs-decision", sample="sd-lora-disk-full", safety="lossy"),
+    Defect("file-damaged", "needs-decision", flip_a_bit, safety="lossy"),
+    Defect("file-damaged", "needs-decision", cut("scheduler.bin"), safety="lossy"),
+    Defect("file-damaged", "needs-decision", cut("scaler.pt"), "sd-lora-fp16", safety="lossy"),
+    Defect("file-damaged", "needs-decision", copy("scheduler.bin", "optimizer.bin"), safety="lossy"),
+    Defect(
+        "file-damaged",
+        "needs-decision",
+        edit("optimizer.bin", lambda o: o["state"][5].pop("exp_avg_sq")),
+        safety="lossy",
+    ),
+    Defect("file-damaged", "needs-decision", cut(WEIGHTS), "t2ilora-0.25.0", safety="lossy"),
+    Defect("file-damaged", "needs-decision", cut("pytorch_model.bin"), "dblora-0.14.0", safety="lossy"),
+    Defect("file-damaged", "resumes", cut("random_states_0.pkl"), safety="lossy"),
+    Defect("file-damaged", "lost", cut(WEIGHTS)),
+    Defect("file-damaged", "lost", edit(WEIGHTS, dict.clear)),
+    Defect("folder-name", "resumes-if", renamed("best")),
+    Defect("folder-name", "resumes-if", renamed("checkpoint-1")),
+    Defect("folder-name", "resumes", renamed("checkpoint-900")),
+    Defect(
+        "fp16-not-upcast",
+        "resumes-if",
+        None,
+        "sd-lora-fp16",
+        SCRIPT.replace("python", "accelerate launch --mixed_precision fp16"),
+    ),
+    Defect(
+        "keys-conflict",
+        "needs-decision",
+        edit(WEIGHTS, lambda w: w.update({f"{FIRST}_B.weight": w[f"{FIRST}.up.weight"] * 2})),
+    ),
+    Defect("keys-not-loaded", "repairable", sample="tf4-sd-lora-te", safety="exact"),
+    Defect(
+        "keys-not-loaded", "repairable", lambda f: rename_keys(f, lambda key: key.removeprefix("unet.")), safety="exact"
+    ),
+    Defect(
+        "keys-outdated", "resumes", lambda f: rename_keys(f, lambda k: k.replace("unet.", "unet.unet.")), safety="exact"
+    ),
+    Defect("keys-surplus", "needs-decision", sample="dblora-0.17.0.dev0-may11-te", safety="lossy"),
+    Defect(
+        "keys-surplus",
+        "needs-decision",
+        edit(WEIGHTS, lambda w: w.update({"unet.x.alpha": torch.ones(())})),
+        safety="lossy",
+    ),
+    Defect("moments-misplaced", "repairable", lambda folder: swap_layers(folder, 1, 2), safety="exact"),
+    Defect(
+        "moments-not-finite",
+        "needs-decision",
+        edit("optimizer.bin", lambda o: o["state"][9]["exp_avg_sq"].fill_(torch.inf)),
+        safety="lossy",
+    ),
+    Defect("moments-underflowed", "needs-decision", sample="sd-lora-fp16-moments-underflow", safety="lossy"),
+    Defect("optimizer-groups", "repairable", None, "sdxllora-0.21.4-te", "--layout dreambooth-lora-sdxl", "exact"),
+    Defect("optimizer-groups", "needs-decision", None, "sdxl-lora-te", "--layout text-to-image-lora-sdxl", "lossy"),
+    Defect("optimizer-mismatch", "needs-decision", drop_keys("text_encoder"), safety="lossy"),
+    Defect("optimizer-missing", "repairable", remove("optimizer.bin"), "sdxl-dora-te", safety="rebuilt"),
+    Defect(
+        "order-unconfirmed", "resumes", edit(WEIGHTS, lambda w: [w[k].zero_() for k in w if "linear_layer.up" in k])
+    ),
+    Defect("pickle-unsafe", "needs-decision", edit("scheduler.bin", lambda s: s.update(x=os.getcwd)), safety="lossy"),
+    Defect("precision-narrowed", "resumes", target="--mixed-precision bf16"),
+    Defect("processes-differ", "resumes", sample="sd-lora-ddp", target=SCRIPT),
+    Defect("processes-differ", "resumes-if", sample="sd-lora-ddp", target=f"{SCRIPT} --lr_scheduler cosine"),
+    Defect("random-state-missing", "resumes", remove("random_states_0.pkl")),
+    Defect("random-state-outdated", "resumes", sample="t2ilora-0.25.0", safety="exact"),
+    Defect("scaler-collapsed", "needs-decision", sample="sd-lora-fp16-overflow", safety="lossy"),
+    Defect("scaler-missing", "repairable", target="--mixed-precision fp16", safety="rebuilt"),
+    Defect("scaler-missing", "repairable", sample="dblora-0.17.0.dev0-apr28", safety="rebuilt"),
+    Defect(
+        "scheduler-groups", "repairable", edit("scheduler.bin", lambda s: s["lr_lambdas"].append(None)), safety="exact"
+    ),
+    Defect("scheduler-missing", "repairable", remove("scheduler.bin"), safety="rebuilt"),
+    Defect(
+        "scheduler-missing",
+        "repairable",
+        both(copy("scheduler.bin", "custom_checkpoint_0.pkl"), remove("scheduler.bin")),
+        safety="exact",
+    ),
+    Defect("scheduler-missing", "needs-decision", renamed("mine"), "dblora-0.17.0.dev0-apr28"),
+    Defect("script-ambiguous", "needs-decision", sample="sdxllora-0.21.4-te"),
+    Defect(
+        "script-custom",
+        "resumes-if",
+        both(drop_keys(".to_k."), both(remove("optimizer.bin"), lambda f: Report("repair", f) and None)),
+    ),
+    Defect("warm-start", "resumes", edit("optimizer.bin", lambda o: o["state"].clear())),
+    Defect("weights-ambiguous", "repairable", copy("scheduler.bin", f"._{WEIGHTS}"), safety="exact"),
+    Defect("weights-ambiguous", "needs-decision", copy(WEIGHTS, f"old_{WEIGHTS}"), safety="lossy"),
+    Defect(
+        "weights-ambiguous",
+        "needs-decision",
+        both(both(copy(WEIGHTS, "a.safetensors"), as_torch_file("b.bin")), remove(WEIGHTS)),
+    ),
+    Defect("weights-malformed", "lost", edit(WEIGHTS, lambda w: w.update({f"{FIRST}.up.weight": torch.ones(8, 3)}))),
+    Defect("weights-misnamed", "resumes", both(copy(WEIGHTS, "mine.safetensors"), remove(WEIGHTS)), safety="exact"),
+    Defect("weights-misnamed", "repairable", as_torch_file(WEIGHTS), safety="exact"),
+    Defect(
+        "weights-misnamed",
+        "repairable",
+        lambda f: safetensors.torch.save_file({"w": torch.ones(1)}, f / "model.safetensors"),
+        "dblora-0.19.3-te",
+        safety="exact",
+    ),
+    Defect("weights-missing", "lost", sample="t2ilora-0.24.0"),
+    Defect("weights-missing", "lost", drop_keys(f"{FIRST}.up")),
+    Defect("weights-missing", "lost", both(drop_keys(FIRST), remove("optimizer.bin"))),
+    Defect("weights-not-finite", "lost", edit(WEIGHTS, lambda w: w[f"{FIRST}.up.weight"].fill_(torch.nan))),
+]
+
+
+@pytest.mark.parametrize("defect", DEFECTS, ids=lambda defect: defect.code)
+def test_a_defect_is_found_and_its_fix_obeys_the_laws(copy_of, defect):
+    folder, target = copy_of(defect.sample), defect.target.split()
+    folder = (defect.cause and defect.cause(folder)) or folder
+    original = contents(folder)
+    report = Report("inspect", folder, *target)
+    fix = report.finding(defect.code)["fix"]
+    assert (report["verdict"], fix and fix["safety"]) == (defect.verdict, defect.safety)
+    assert report.exit_code == (0 if defect.verdict.startswith("resumes") else 1)
+    assert contents(folder) == original
+
+    if defect.safety == "lossy":
+        Report("repair", folder, *target)
+        assert contents(folder) == original
+    repaired = Report("repair", folder, "--lossy", *target)
+    if not fix:
+        assert (repaired.exit_code, contents(folder)) == (report.exit_code, original)
+        return
+    assert repaired.exit_code == 0
+    assert repaired.finding(defect.code)["fixed"]
+    assert defect.code not in Report("inspect", folder, *target).codes
+    once = contents(folder)
+    assert Report("repair", folder, "--lossy", *target).exit_code == 0
+    assert contents(folder) == once != original
+    assert Report("undo", folder).exit_code == 0
+    assert contents(folder) == original
+
+
+def test_every_rule_that_checks_has_a_defect_here():
+    assert {rule.code for rule in all_rules() if rule.check} == {defect.code for defect in DEFECTS}
+
+
+def test_allow_permits_only_the_fix_that_it_names(healthy):
+    both(cut("optimizer.bin"), save("custom_checkpoint_0.pkl", {"shadow": [1]}))(healthy)
+    assert Report("repair", healthy, "--allow", "file-damaged").exit_code == 1
+    assert Report("repair", healthy, "--allow", "file-damaged", "--allow", "custom-leftover").exit_code == 0
+
+
+def test_two_spellings_with_the_same_numbers_are_healthy(healthy):
+    with editing(healthy / WEIGHTS) as weights:
+        weights.update({key.replace(".encoder.", ".text_model.encoder."): weights[key] for key in list(weights)})
+    assert len(weights) == 96
+    assert Report("inspect", healthy).codes == set()

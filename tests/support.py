@@ -1,0 +1,95 @@
+"""The samples, the command line, and ways to break a checkpoint."""
+
+import hashlib
+import json
+import shutil
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from click.testing import CliRunner
+
+from ckptfix.cli.main import main
+
+ROOT = Path(__file__).parent.parent
+CASES = ROOT / "samples/cases"
+BASES = ROOT / "samples/bases"
+WEIGHTS = "pytorch_lora_weights.safetensors"
+
+
+@dataclass
+class Sample:
+    name: str
+
+    def __post_init__(self):
+        self.facts = json.loads((CASES / self.name / "case.json").read_text())
+        self.flags = [word for flag in self.facts["flags"] for word in flag.split("=", 1)]
+        self.base = BASES / self.flags[self.flags.index("--pretrained_model_name_or_path") + 1]
+        self.command = ["--", "python", self.facts["script"], *self.flags]
+        self.target = self.command if self.facts["needs_command"] else []
+        self.lossy = ["--lossy"] * self.facts["lossy"]
+
+    def copy(self, into):
+        return Path(shutil.copytree(CASES / self.name / self.facts["checkpoint"], into / self.facts["checkpoint"]))
+
+
+def samples(**facts):
+    """The SD and SDXL ones whose case.json has one of the given values for each fact."""
+    every = [Sample(path.name) for path in sorted(CASES.iterdir()) if path.name != "sd3-lora"]
+    return [s.name for s in every if all(s.facts[fact] in allowed for fact, allowed in facts.items())]
+
+
+def cli(*words):
+    return CliRunner().invoke(main, [str(word) for word in words], catch_exceptions=False)
+
+
+class Report(dict):
+    """A command's JSON, with its exit code."""
+
+    def __init__(self, verb, *words):
+        result = cli(verb, "--json", *words)
+        super().__init__(json.loads(result.stdout))
+        self.exit_code = result.exit_code
+        self.codes = {finding["code"] for finding in self["findings"]}
+
+    def finding(self, code):
+        (finding,) = (finding for finding in self["findings"] if finding["code"] == code)
+        return finding
+
+
+def contents(folder, *, backups=True):
+    files = (path for path in folder.rglob("*") if backups or ".ckptfix" not in path.parts)
+    return {
+        path.relative_to(folder).as_posix(): path.is_file() and hashlib.sha256(path.read_bytes()).hexdigest()
+        for path in files
+    }
+
+
+@contextmanager
+def editing(path, metadata=None):
+    """Load a file with the real library, and save it again afterwards."""
+    if path.suffix == ".safetensors":
+        value = safetensors.torch.load(path.read_bytes())
+        yield value
+        safetensors.torch.save_file({key: tensor.clone() for key, tensor in value.items()}, path, metadata)
+    else:
+        value = torch.load(path, weights_only=False)
+        yield value
+        torch.save(value, path)
+
+
+def rename_keys(folder, rename):
+    with editing(folder / WEIGHTS) as weights:
+        renamed = {rename(key): weights.pop(key) for key in list(weights)}
+        weights.update(renamed)
+
+
+def swap_layers(folder, first, second):
+    """Exchange the Adam states of two LoRA layers, given by their positions among the layers."""
+    with editing(folder / "optimizer.bin") as optimizer:
+        state = optimizer["state"]
+        for part in (0, 1):
+            one, other = 2 * first + part, 2 * second + part
+            state[one], state[other] = state[other], state[one]

@@ -1,0 +1,16 @@
+import re
+import runpy
+
+from ckptfix.cli.main import main
+from tests.support import ROOT
+
+
+def test_the_page_of_findings_is_what_the_rules_say():
+    generator = runpy.run_path(ROOT / "docs/generate_findings.py")
+    assert generator["PAGE"].read_text(encoding="utf-8") == generator["page"](), "run `make docs`"
+
+
+def test_every_option_is_in_the_manual():
+    manual = (ROOT / "docs/commands.md").read_text(encoding="utf-8")
+    options = {name for command in main.commands.values() for option in command.params for name in option.opts}
+    assert {name for name in options if name.startswith("--")} - set(re.findall(r"--[a-z-]+", manual)) == set()
