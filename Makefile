@@ -1,0 +1,30 @@
+# `make demo` and `make test` set up everything that they need, in $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+# The torch that the tests run on. ckptfix itself takes whichever is installed.
+TORCH ?= torch==2.13.0
+BIN := $(VENV)/bin
+DEMO := .demo/checkpoint-2
+
+.PHONY: demo test docs
+
+demo: $(VENV)/installed
+	rm -rf .demo && mkdir .demo && cp -R samples/cases/dblora-0.19.3-te/checkpoint-2 .demo
+	$(BIN)/ckptfix inspect $(DEMO); test $$? = 1  # 1 means that it would not resume
+	$(BIN)/ckptfix repair $(DEMO)
+	$(BIN)/ckptfix verify $(DEMO) --base samples/bases/tiny-sd
+
+test: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest -q
+
+docs: $(VENV)/installed
+	$(BIN)/python docs/generate_findings.py
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet "$(TORCH)"
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
