@@ -29,7 +29,7 @@ class Name:
         return Name(self.component, self.module, part)
 
     def __str__(self) -> str:
-        return f"{self.component}.{self.module}.{self.part}"
+        return ".".join(filter(None, (self.component, self.module, self.part)))
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,9 @@ class File:
     """A file that bears on resuming: what it holds, or why that can't be trusted."""
 
     name: str
-    content: Content | None
+    content: Content | None  # None if it is damaged, or JSON.
     damage: str | None = None
+    remedy: str | None = None  # How the user can get the real file.
 
 
 @dataclass(frozen=True)
@@ -53,19 +54,28 @@ class OptimizerKind(Enum):
     ADAMW = "AdamW"
     ADAMW_8BIT = "8-bit AdamW"
     PRODIGY = "Prodigy"
+    ADAFACTOR = "Adafactor"
+    SGD = "SGD"
     OTHER = "an unknown optimizer"
 
 
 class Certainty(Enum):
     DECIDED = "decided"
     ASSUMED = "assumed"  # Several orders fit, and nothing tells them apart.
-    UNKNOWN = "unknown"  # No order fits. The optimizer's names are placeholders.
+    UNCHECKED = "unchecked"  # It may well belong to these weights, but their order is not known.
+    UNKNOWN = "unknown"  # No order fits.
+
+    @property
+    def has_names(self) -> bool:
+        """If not, the optimizer's names are placeholders."""
+        return self in (Certainty.DECIDED, Certainty.ASSUMED)
 
 
 @dataclass(frozen=True)
 class Group:
     settings: State
     names: tuple[Name, ...]
+    labels: tuple[str, ...] = ()  # torch's `param_names`, if it was given named parameters.
 
 
 @dataclass(frozen=True)
@@ -88,6 +98,32 @@ class Adapter:
     modules: Mapping[str, tuple[str, ...]]  # By component, as PEFT's `target_modules` would name them.
     is_dora: bool
     alphas: Mapping[str, float]  # By component, where a file records it.
+    is_stabilized: bool = False  # rsLoRA. The alphas are those that give a plain LoRA the same scale.
+
+
+@dataclass(frozen=True)
+class Average:
+    """An EMA. Its tensors are among the checkpoint's weights, as a component of their own."""
+
+    component: str
+    file: str  # The one that holds its settings.
+    settings: State  # `decay`, `optimization_step` and the rest.
+    misrecords_min_decay: bool
+    listed: tuple[Name, ...] = ()  # The owners of its tensors, if it was saved as a bare list.
+
+
+@dataclass(frozen=True)
+class Index:
+    """The table of which shard holds each key."""
+
+    shards: tuple[str, ...]
+    saved: State  # Empty if the file is absent or damaged.
+
+
+class Form(Enum):
+    CHECKPOINT = "checkpoint"
+    MODEL = "model"  # A saved pipeline or model, which is loaded and not resumed.
+    FILE = "file"  # One weights file, outside any checkpoint.
 
 
 @dataclass(frozen=True)
@@ -98,14 +134,17 @@ class Checkpoint:
     listing: frozenset[str]  # Every file in the folder.
     files: Mapping[str, File]  # Those that were opened.
     weights: tuple[Weight, ...]
-    spare_weights: frozenset[str]  # Files with as good a claim to be the weights as those that were read.
-    adapter: Adapter | None
+    form: Form = Form.CHECKPOINT
+    spare_weights: frozenset[str] = frozenset()  # Files with as good a claim to be the weights as those read.
+    adapter: Adapter | None = None
+    average: Average | None = None
+    indexes: Mapping[str, Index] = field(default_factory=dict)
     # Each of these is by file name, and lacks the files that are damaged.
-    optimizers: Mapping[str, Optimizer]
-    schedulers: Mapping[str, State]
-    scalers: Mapping[str, State]
-    random_states: Mapping[str, State]
-    custom_objects: Mapping[str, Any]
+    optimizers: Mapping[str, Optimizer] = field(default_factory=dict)
+    schedulers: Mapping[str, State] = field(default_factory=dict)
+    scalers: Mapping[str, State] = field(default_factory=dict)
+    random_states: Mapping[str, State] = field(default_factory=dict)
+    custom_objects: Mapping[str, Any] = field(default_factory=dict)
 
     @cached_property
     def tensors(self) -> Mapping[Name, Tensor]:

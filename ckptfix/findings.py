@@ -1,55 +1,10 @@
 """What a check found, the fix for it as plain data, and the verdict that the findings add up to."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any
 
-from ckptfix.checkpoint import Name
-
-
-@dataclass(frozen=True)
-class RenameKeys:
-    keys: Mapping[Name, str]
-
-
-@dataclass(frozen=True)
-class DropKeys:
-    keys: frozenset[str]
-
-
-@dataclass(frozen=True)
-class MoveWeights:
-    """Put the weights that were read from one file into another, in the format that its name calls for."""
-
-    source: str
-    destination: str
-
-
-@dataclass(frozen=True)
-class ArrangeOptimizer:
-    """Give each parameter's state the position that it has in these groups."""
-
-    file: str
-    groups: tuple[tuple[Name, ...], ...]
-
-
-@dataclass(frozen=True)
-class PutFile:
-    """Write a value as `torch.save` would. It overrides other edits of that file."""
-
-    file: str
-    value: Any
-
-
-@dataclass(frozen=True)
-class RemoveFile:
-    """Move a file to the backups, unless another edit writes a new one."""
-
-    file: str
-
-
-Edit = RenameKeys | DropKeys | MoveWeights | ArrangeOptimizer | PutFile | RemoveFile
+from ckptfix.edits import Edit
 
 
 class Safety(Enum):

@@ -1,15 +1,30 @@
 """Fixes compose into one set of changes, in which each file is written once."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+import json
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from pathlib import PurePosixPath
+from typing import IO, Any
 
-from ckptfix.checkpoint import Checkpoint, Name, Optimizer, Weight
-from ckptfix.findings import ArrangeOptimizer, DropKeys, Edit, Finding, MoveWeights, PutFile, RemoveFile, RenameKeys
+from ckptfix.checkpoint import Checkpoint, Name, Optimizer, State, Weight
+from ckptfix.edits import (
+    AddWeights,
+    ArrangeOptimizer,
+    DropWeights,
+    Edit,
+    PlaceWeights,
+    PutFile,
+    PutJson,
+    PutMetadata,
+    Reindex,
+    RemoveFile,
+    ReplaceTensors,
+)
+from ckptfix.findings import Finding
 from ckptfix.formats import safetensors, torchzip
+from ckptfix.formats.detect import state_dict
 from ckptfix.formats.safetensors import Safetensors
-from ckptfix.identity import moments
+from ckptfix.formats.tensor import Tensor, tensors_in
 from ckptfix.store.changes import Changes, NewFile
 from ckptfix.target import Resume
 
@@ -20,62 +35,123 @@ _PER_TENSOR = 512
 def changes_for(resume: Resume, findings: Sequence[Finding]) -> Changes:
     checkpoint = resume.checkpoint
     edits = [edit for finding in findings if finding.fix for edit in finding.fix.edits]
-    writes = _weight_files(checkpoint, edits)
+    removed = frozenset(edit.file for edit in edits if isinstance(edit, RemoveFile))
+    replaced = {old: new for edit in edits if isinstance(edit, ReplaceTensors) for old, new in edit.tensors.items()}
+    writes = dict(_weight_files(resume, edits, replaced, removed))
+
+    arrangements = {edit.file: edit.groups for edit in edits if isinstance(edit, ArrangeOptimizer)}
+    for file, optimizer in checkpoint.optimizers.items():
+        if file in arrangements or not replaced.keys().isdisjoint(tensors_in(optimizer.state)):
+            groups = arrangements.get(file) or tuple(group.names for group in optimizer.groups)
+            writes[file] = _torch_file(checkpoint, file, _arranged(optimizer, groups, replaced))
     for edit in edits:
-        if isinstance(edit, ArrangeOptimizer):
-            optimizer = checkpoint.optimizers[edit.file]
-            size = sum(t.nbytes + _PER_TENSOR for state in optimizer.state.values() for t in moments.tensors(state))
-            writes[edit.file] = _torch_file(checkpoint, edit.file, _arranged(optimizer, edit.groups), size)
-    writes |= {
-        edit.file: _torch_file(checkpoint, edit.file, edit.value, 0) for edit in edits if isinstance(edit, PutFile)
+        if isinstance(edit, PutFile):
+            writes[edit.file] = _torch_file(checkpoint, edit.file, edit.value)
+        elif isinstance(edit, PutJson):
+            writes[edit.file] = _json_file(checkpoint, edit.file, edit.value)
+    reasons = tuple(dict.fromkeys(finding.code for finding in findings))
+    return Changes(writes, removed - writes.keys(), resume.loader.gate, reasons)
+
+
+def _future(checkpoint: Checkpoint, edits: Sequence[Edit], replaced: Mapping[Tensor, Tensor]) -> dict[Weight, Weight]:
+    """Each weight that is kept or added: as it is, and as it will be."""
+    places = {old: place for edit in edits if isinstance(edit, PlaceWeights) for old, place in edit.places.items()}
+    dropped = {weight for edit in edits if isinstance(edit, DropWeights) for weight in edit.weights}
+    added = [weight for edit in edits if isinstance(edit, AddWeights) for weight in edit.weights]
+    return {
+        old: Weight(place.file, place.key, replaced.get(old.tensor, old.tensor), old.name)
+        for old in [*(weight for weight in checkpoint.weights if weight not in dropped), *added]
+        for place in [places.get(old, old)]
     }
-    removals = frozenset(edit.file for edit in edits if isinstance(edit, RemoveFile)) - writes.keys()
-    return Changes(writes, removals, resume.loader.gate, tuple(dict.fromkeys(finding.code for finding in findings)))
 
 
-def _weight_files(checkpoint: Checkpoint, edits: Sequence[Edit]) -> dict[str, NewFile]:
-    weights = {weight: weight for weight in checkpoint.weights}  # As saved, and as it will be.
-    for edit in edits:
-        match edit:
-            case RenameKeys(keys):
-                weights = {old: replace(w, key=keys.get(w.name, w.key)) if w.name else w for old, w in weights.items()}
-            case DropKeys(keys):
-                weights = {old: w for old, w in weights.items() if old.key not in keys}
-            case MoveWeights(source, destination):
-                weights = {old: replace(w, file=destination) if old.file == source else w for old, w in weights.items()}
-    if not any(isinstance(edit, RenameKeys | DropKeys | MoveWeights) for edit in edits):
-        return {}
-    files: dict[str, dict[Weight, Weight]] = {}
-    for old, new in weights.items():
-        files.setdefault(new.file, {})[old] = new
-    return {file: _weight_file(checkpoint, file, held) for file, held in files.items()}
+def _weight_files(
+    resume: Resume, edits: Sequence[Edit], replaced: Mapping[Tensor, Tensor], removed: frozenset[str]
+) -> Iterator[tuple[str, NewFile]]:
+    checkpoint = resume.checkpoint
+    future, saved = _future(checkpoint, edits, replaced), set(checkpoint.weights)
+    changed = {weight.file for weight in saved ^ set(future.values())} | removed
+    changed |= {edit.file for edit in edits if isinstance(edit, PutMetadata)}
+    weights = list(future.items())
+    if any(isinstance(edit, ArrangeOptimizer) for edit in edits):  # The order of keys is evidence of the optimizer's.
+        position: dict[Name | None, int] = {name: index for index, name in enumerate(resume.loader.weights)}
+        weights.sort(key=lambda pair: position.get(pair[0].name, len(position)))
+    for file in sorted(changed):
+        if held := {old: new for old, new in weights if new.file == file}:
+            yield file, _weight_file(checkpoint, file, held, edits)
+    for file, index in checkpoint.indexes.items():
+        sharded = [weight for weight in future.values() if weight.file in index.shards]
+        if sharded and (Reindex(file) in edits or changed.intersection(index.shards)):
+            yield file, _json_file(checkpoint, file, _index(index.saved, sharded))
 
 
-def _weight_file(checkpoint: Checkpoint, file: str, weights: Mapping[Weight, Weight]) -> NewFile:
+def _weight_file(checkpoint: Checkpoint, file: str, held: Mapping[Weight, Weight], edits: Sequence[Edit]) -> NewFile:
+    own = {weight.key for weight in checkpoint.weights if weight.file == file}
+    source = checkpoint.files.get(file if own else next(iter(held)).file)
+    content = source.content if source else None
+    tensors = {key: tensor for key, tensor in (state_dict(content) or {}).items() if own and key not in own}
     # Keys collapse here only where they name one parameter, and `keys-conflict` refuses those that differ.
-    tensors = {weight.key: weight.tensor for weight in weights.values()}
-    size = _OVERHEAD + sum(tensor.nbytes + _PER_TENSOR for tensor in tensors.values())
-    source = next(iter(weights)).file
+    tensors |= {weight.key: weight.tensor for weight in held.values()}
     if not file.endswith(".safetensors"):
-        return NewFile(partial(torchzip.write, value=tensors), size, source)
-    content = checkpoint.files[source].content
+        return _torch_file(checkpoint, file, tensors)
     metadata = content.metadata if isinstance(content, Safetensors) else {"format": "pt"}
-    return NewFile(partial(safetensors.write, content=Safetensors(tensors, metadata)), size, source)
+    for edit in edits:
+        if isinstance(edit, PutMetadata) and edit.file == file:
+            metadata = {**(metadata or {}), **edit.entries}
+    like = source.name if source and content else _like(checkpoint, file)
+    return NewFile(partial(safetensors.write, content=Safetensors(tensors, metadata)), _size(tensors), like)
 
 
-def _arranged(optimizer: Optimizer, groups: tuple[tuple[Name, ...], ...]) -> dict[str, Any]:
+def _index(saved: State, weights: Sequence[Weight]) -> State:
+    metadata = saved["metadata"] if isinstance(saved.get("metadata"), dict) else {}
+    return {
+        **saved,
+        "metadata": {**metadata, "total_size": sum(weight.tensor.nbytes for weight in weights)},
+        "weight_map": {weight.key: PurePosixPath(weight.file).name for weight in weights},
+    }
+
+
+def _arranged(
+    optimizer: Optimizer, groups: tuple[tuple[Name, ...], ...], replaced: Mapping[Tensor, Tensor]
+) -> dict[str, Any]:
     settings = {name: group.settings for group in optimizer.groups for name in group.names}
     slots = {name: slot for slot, name in enumerate(name for names in groups for name in names)}
+    labels = {name: label for group in optimizer.groups for name, label in zip(group.names, group.labels, strict=False)}
+
+    def group(index: int, names: tuple[Name, ...]) -> dict[str, Any]:
+        own = settings[names[0]] if names else optimizer.groups[min(index, len(optimizer.groups) - 1)].settings
+        recorded = {"param_names": [labels[name] for name in names]} if labels.keys() >= slots.keys() else {}
+        return {**own, "params": [slots[name] for name in names], **recorded}
+
     return {
         **optimizer.extra,
-        "state": {slot: optimizer.state[name] for name, slot in slots.items() if name in optimizer.state},
-        "param_groups": [
-            {**(settings[names[0]] if names else optimizer.groups[0].settings), "params": [slots[n] for n in names]}
-            for names in groups
-        ],
+        "state": {slot: _with(replaced, optimizer.state[n]) for n, slot in slots.items() if n in optimizer.state},
+        "param_groups": [group(index, names) for index, names in enumerate(groups)],
     }
 
 
-def _torch_file(checkpoint: Checkpoint, file: str, value: Any, size: int) -> NewFile:
-    like = file if file in checkpoint.listing else min(checkpoint.files)
-    return NewFile(partial(torchzip.write, value=value), _OVERHEAD + size, like)
+def _with(replaced: Mapping[Tensor, Tensor], value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _with(replaced, item) for key, item in value.items()}
+    return replaced.get(value, value) if isinstance(value, Tensor) else value
+
+
+def _size(value: Any) -> int:
+    return _OVERHEAD + sum(tensor.nbytes + _PER_TENSOR for tensor in tensors_in(value))
+
+
+def _like(checkpoint: Checkpoint, file: str) -> str:
+    return file if file in checkpoint.listing else min(checkpoint.files.keys() & checkpoint.listing)
+
+
+def _torch_file(checkpoint: Checkpoint, file: str, value: Any) -> NewFile:
+    return NewFile(partial(torchzip.write, value=value), _size(value), _like(checkpoint, file))
+
+
+def _json_file(checkpoint: Checkpoint, file: str, value: State) -> NewFile:
+    data = f"{json.dumps(value, indent=2, sort_keys=True)}\n".encode()
+
+    def write(stream: IO[bytes]) -> None:
+        stream.write(data)
+
+    return NewFile(write, len(data), _like(checkpoint, file))

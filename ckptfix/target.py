@@ -2,11 +2,11 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 
-from ckptfix.checkpoint import Checkpoint, Name, OptimizerKind, State
+from ckptfix.checkpoint import Checkpoint, Name, OptimizerKind, State, Weight
 from ckptfix.errors import CkptfixError
 
 
@@ -66,6 +66,7 @@ class Base:
     revision: str | None = None
     variant: str | None = None
     shapes: Mapping[Name, tuple[int, ...]] = field(default_factory=dict)  # Empty unless it is a local folder.
+    transformer: str | None = None  # Its class, likewise.
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,7 @@ class Reception(Enum):
 
     CURRENT = "current"
     OUTDATED = "outdated"  # It loads, through a conversion kept for old files.
+    LEAKED = "leaked"  # It loads only into a model that is wrapped as the saved one was.
     IGNORED = "ignored"
 
 
@@ -105,10 +107,20 @@ class WantedAdapter:
 @dataclass(frozen=True)
 class WantedOptimizer:
     file: str
-    scheduler_file: str
+    scheduler_file: str | None  # None if the script has no scheduler for it.
     kind: OptimizerKind
-    groups: tuple[tuple[Name, ...], ...]
+    groups: tuple[tuple[Name, ...], ...]  # Empty if nothing tells which parameters it has.
     settings: tuple[State, ...]  # For each group, what the script would start with. No `lr` without a command.
+
+
+@dataclass(frozen=True)
+class WantedAverage:
+    component: str
+    file: str  # The one that holds its settings.
+    settings: State | None  # All that this file must hold but tensors. None if nothing supplies the model's config.
+    fresh_settings: State | None  # The same, for an EMA that starts again.
+    fresh_weights: tuple[Weight, ...]  # The model's own, where the EMA's belong.
+    listed: tuple[Name, ...] = ()  # The order of its tensors, if it is loaded as a bare list.
 
 
 @dataclass(frozen=True)
@@ -118,28 +130,60 @@ class Script:
     layout: str  # Its name for --layout.
     file: str
     family: str
-    options: frozenset[str]  # Those of its flags that not every script has.
-    defaults: Mapping[str, float]
+    options: frozenset[str] = frozenset()  # Those of its flags that not every script has.
+    defaults: Mapping[str, float] = field(default_factory=dict)
     group_per_component: bool = False
+    twins: tuple[str, ...] = ()  # Other scripts that save and load alike.
+    flaws: Mapping[str, str] = field(default_factory=dict)  # By option: how its load hook fails with that.
+    is_generic: bool = False  # It stands for any script that saves this way.
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        return self.file, *self.twins
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The script that will load a checkpoint."""
+
+    script: Script
+    used: frozenset[str] = frozenset()  # The options that the saved run must have had.
+    alike: tuple[Script, ...] = ()  # These fit too, and load the same files the same way.
+    rivals: tuple[Script, ...] = ()  # These fit too, and would need another repair.
+    is_custom: bool = False  # It is a script that ckptfix doesn't know, which is taken to act like `script`.
+    is_unusual: bool = False  # No stock script of this family builds what was saved, whatever its flags.
 
 
 @dataclass(frozen=True)
 class Loader:
-    script: Script
-    rivals: tuple[Script, ...]  # Scripts that fit the folder as well, and would need another repair.
-    is_custom: bool  # It is a script that ckptfix doesn't know, which is taken to act like `script`.
-    fits_stock_script: bool  # Some script of this layout builds what was saved, given the right flags.
+    choice: Choice
     gate: str  # The file without which loading fails.
-    opens: frozenset[str]  # The files that it might take for the weights.
     weights: Mapping[Name, WantedWeight]  # For each saved weight that it has a place for.
-    reception: Mapping[str, Reception]  # By saved key.
-    adapters: Mapping[str, WantedAdapter]  # By component.
-    optimizers: tuple[WantedOptimizer, ...]
-    precision: Precision
-    upcasts: bool  # Whether trained parameters are kept in fp32 under fp16.
-    scaler_file: str
-    random_state_file: str
-    assumptions: tuple[str, ...]
+    trained: frozenset[Name] = frozenset()
+    reception: Mapping[Weight, Reception] = field(default_factory=dict)  # Absent for those that are current.
+    is_strict: bool = False  # A key that it doesn't know stops the load.
+    opens: frozenset[str] = frozenset()  # The files that it would guess, if it guesses, to be the weights.
+    vital: frozenset[str] = frozenset()  # Weights files that nothing can stand in for.
+    redundant: frozenset[Name] = frozenset()  # Buffers that it computes itself, and refuses to load.
+    derived: tuple[Weight, ...] = ()  # What it wants besides, which follows from the saved weights.
+    configs: Mapping[str, State | None] = field(default_factory=dict)  # Those that it lacks. None with no source.
+    registered: frozenset[str] = frozenset()  # The custom objects that it loads.
+    adapters: Mapping[str, WantedAdapter] = field(default_factory=dict)  # By component.
+    average: WantedAverage | None = None
+    optimizers: tuple[WantedOptimizer, ...] = ()
+    precision: Precision = Precision.NO
+    casts_trained: bool = False  # Trained parameters take the frozen ones' dtype, unless its own flag says fp16.
+    counts_steps: bool = False  # It takes the step from the folder's name, and advances its scheduler at each step.
+    scaler_file: str | None = None
+    random_state_file: str | None = None
+    assumptions: tuple[str, ...] = ()
+
+    @property
+    def script(self) -> Script:
+        return self.choice.script
+
+    def received(self, weight: Weight) -> Reception:
+        return self.reception.get(weight, Reception.CURRENT)
 
 
 @dataclass(frozen=True)
@@ -150,3 +194,16 @@ class Resume:
     target: Target
     loader: Loader
     reads_values: bool  # False under --quick.
+
+    @property
+    def upcasts(self) -> bool:
+        """Whether trained parameters are kept in fp32 under fp16."""
+        command = self.target.command
+        has_flag = command is None or command.flags.get("mixed_precision") == Precision.FP16.value
+        return has_flag or not self.loader.casts_trained
+
+    def placed(self) -> Iterator[tuple[Weight, WantedWeight]]:
+        """Each saved weight that the loader has a place for, and that place."""
+        for weight in self.checkpoint.weights:
+            if weight.name and (wanted := self.loader.weights.get(weight.name)):
+                yield weight, wanted

@@ -4,8 +4,12 @@ import shlex
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from ckptfix.checkpoint import Form
 from ckptfix.findings import Safety, Verdict
+from ckptfix.layouts import lora_files
+from ckptfix.operations import verification
 from ckptfix.operations.inspection import Inspection
+from ckptfix.rules import backups_remain
 from ckptfix.targets import TargetOptions
 from ckptfix.targets.command import without_secrets
 
@@ -36,6 +40,8 @@ def typed(path: Path) -> str:
 
 def next_step(result: Inspection, call: Call) -> str:
     errors = [finding for finding in result.findings if finding.is_error]
+    if remains := [finding.needs for finding in result.findings if finding.code == backups_remain.CODE]:
+        return remains[0] or ""
     if result.verdict is Verdict.LOST:
         return "go back to an earlier checkpoint, or to another copy of this one"
     if unanswered := [finding.needs for finding in errors if finding.needs and not finding.fix]:
@@ -46,4 +52,15 @@ def next_step(result: Inspection, call: Call) -> str:
         return call.line("repair")
     if needs := [finding.needs for finding in result.findings if finding.needs]:
         return "; ".join(needs)
+    if result.resume and result.resume.checkpoint.form is Form.MODEL:
+        has_lora = lora_files.WEIGHTS in result.resume.checkpoint.listing
+        return "load it with from_pretrained" + f", then load_lora_weights({str(result.path)!r})" * has_lora
+    if result.resume and not verification.can_build(result.resume):
+        return resume_step(result)
     return call.line("verify", *([] if result.target.base else ["--base", "MODEL"]))
+
+
+def resume_step(result: Inspection) -> str:
+    if result.resume and not result.resume.loader.counts_steps:
+        return "resume your training from this folder"
+    return f"train with --resume_from_checkpoint {shlex.quote(result.path.absolute().name)}"

@@ -9,8 +9,8 @@ import click
 
 from ckptfix.findings import Finding
 from ckptfix.operations.backups import Clean, Undo
+from ckptfix.operations.changing import Change
 from ckptfix.operations.inspection import Inspection
-from ckptfix.operations.repair import Repair
 from ckptfix.operations.verification import Verification
 
 SCHEMA = 1
@@ -20,11 +20,14 @@ def inspection(result: Inspection) -> None:
     _print(result.path, **_inspection(result))
 
 
-def repair(result: Repair, dry_run: bool, output: Path | None) -> None:
+def change(result: Change, dry_run: bool, output: Path | None) -> None:
+    selection = result.selection
     report = _inspection(result.after or result.before)
-    if result.after:
-        report["findings"] = _findings(result.fixes, fixed=True) + report["findings"]
-    changes = {"written": result.written, "removed": result.removed}
+    if result.result and not result.after:
+        report |= {"verdict": None, "assumptions": [], "findings": [], "checkpoint": None}
+    own = [f for f in (*selection.blockers, *selection.fixes) if result.result or f not in result.before.findings]
+    report["findings"] = _findings(own, fixed=bool(result.result)) + report["findings"] + _findings(selection.notes)
+    changes = {"written": result.written, "removed": result.removed, "unmapped": selection.unmapped}
     _print(result.before.path, **report, **changes, dry_run=dry_run, output=output and str(output))
 
 

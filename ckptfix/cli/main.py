@@ -1,8 +1,9 @@
 """The commands and their exit codes."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,11 @@ from ckptfix.cli.advice import Call
 from ckptfix.errors import CkptfixError
 from ckptfix.findings import Severity
 from ckptfix.formats.errors import DamagedFileError, UnknownFormatError
-from ckptfix.operations import backups, inspection, verification
+from ckptfix.operations import backups, inspection, renaming, verification
+from ckptfix.operations import rebuild as rebuilding
 from ckptfix.operations import repair as repairing
+from ckptfix.operations import upcast as upcasting
+from ckptfix.operations.changing import Change
 from ckptfix.operations.verification import Outcome
 from ckptfix.target import Precision
 from ckptfix.targets import TargetOptions
@@ -66,16 +70,55 @@ def repair(
     path: Path, as_json: bool, lossy: bool, allow: tuple[str, ...], dry_run: bool, output: Path | None, **stated: Any
 ) -> None:
     """Fix a checkpoint in place, keeping the originals. If an error would remain, nothing changes."""
-    target = TargetOptions(**stated)
-    with _troubles(path, as_json):
-        result = repairing.repair(
-            path, targets.resolve(target), lossy=lossy, allow=allow, dry_run=dry_run, output=output
-        )
-    if as_json:
-        json_report.repair(result, dry_run, output)
-    else:
-        text_report.repair(result, Call(result.before.path, target, output), dry_run)
-    sys.exit(DOES_NOT_RESUME if result.blockers else DONE)
+    words = ["repair", *["--lossy"] * lossy, *(word for code in allow for word in ("--allow", code))]
+    _change(partial(repairing.repair, lossy=lossy, allow=allow), words, path, as_json, dry_run, output, stated)
+
+
+@main.command("rename-keys")
+@options.report
+@click.option("--to", type=click.Choice(list(renaming.SPELLINGS)), help="The spelling to give a LoRA's keys.")
+@click.option(
+    "--map",
+    "maps",
+    multiple=True,
+    metavar="OLD=NEW",
+    help="Replace text in each key; ^OLD only at its start. Repeatable.",
+)
+@options.dry_run
+@options.output
+@options.target
+def rename_keys(
+    path: Path, as_json: bool, to: str | None, maps: tuple[str, ...], dry_run: bool, output: Path | None, **stated: Any
+) -> None:
+    """Respell the keys. With no option, take out a leaked module., _orig_mod. or .default."""
+    words = ["rename-keys", *(["--to", to] if to else []), *(word for text in maps for word in ("--map", text))]
+    _change(partial(renaming.rename_keys, to=to, maps=maps), words, path, as_json, dry_run, output, stated)
+
+
+@main.command()
+@options.report
+@click.option(
+    "--lossy", is_flag=True, help="Reset an optimizer whose moments have underflowed, which can't be widened."
+)
+@options.dry_run
+@options.output
+@options.target
+def upcast(path: Path, as_json: bool, lossy: bool, dry_run: bool, output: Path | None, **stated: Any) -> None:
+    """Widen trained weights and optimizer state to fp32."""
+    words = ["upcast", *["--lossy"] * lossy]
+    _change(partial(upcasting.upcast, lossy=lossy), words, path, as_json, dry_run, output, stated)
+
+
+@main.command()
+@options.report
+@click.option("--step", type=click.IntRange(0, 2**53), metavar="N", help="The step that the weights were saved at.")
+@options.dry_run
+@options.output
+@options.target
+def rebuild(path: Path, as_json: bool, step: int | None, dry_run: bool, output: Path | None, **stated: Any) -> None:
+    """Create a checkpoint's missing files. A lone LoRA file becomes a folder, checkpoint-N, beside it."""
+    words = ["rebuild", *([] if step is None else ["--step", str(step)])]
+    _change(partial(rebuilding.rebuild, step=step), words, path, as_json, dry_run, output, stated)
 
 
 @main.command()
@@ -117,6 +160,25 @@ def clean(path: Path, as_json: bool, dry_run: bool) -> None:
     with _troubles(path, as_json):
         result = backups.clean(path, dry_run=dry_run)
     (json_report if as_json else text_report).clean(result, dry_run)
+
+
+def _change(
+    operation: Callable[..., Change],
+    words: Sequence[str],
+    path: Path,
+    as_json: bool,
+    dry_run: bool,
+    output: Path | None,
+    stated: Mapping[str, Any],
+) -> None:
+    target = TargetOptions(**stated)
+    with _troubles(path, as_json):
+        result = operation(path, targets.resolve(target), dry_run=dry_run, output=output)
+    if as_json:
+        json_report.change(result, dry_run, output)
+    else:
+        text_report.change(result, Call(path, target, output), words, dry_run)
+    sys.exit(DOES_NOT_RESUME if result.selection.blockers else DONE)
 
 
 @contextmanager

@@ -49,7 +49,7 @@ def target(function: F) -> F:
             type=click.Choice([precision.value for precision in Precision]),
             help="The precision that the run will resume in.",
         ),
-        click.option("--layout", metavar="NAME", help=f"The script that will resume it: {', '.join(NAMES)}."),
+        click.option("--layout", metavar="NAME", help=f"The loader that will resume it: {', '.join(NAMES)}."),
         click.option("--python", metavar="EXE", help="Judge for the library versions of this Python."),
         click.option(
             "--lora-alpha",

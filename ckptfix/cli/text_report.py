@@ -1,21 +1,32 @@
 """The reports that people read: what it is, the verdict, the findings, and what to type next."""
 
 import shlex
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from ckptfix import wording
-from ckptfix.cli.advice import Call, next_step, typed
+from ckptfix.checkpoint import Form
+from ckptfix.cli.advice import Call, next_step, resume_step, typed
 from ckptfix.cli.screen import Screen
-from ckptfix.findings import Safety, Verdict
+from ckptfix.findings import Verdict
+from ckptfix.layouts import diffusers_scripts as stock
+from ckptfix.lora.keys import is_text_encoder
 from ckptfix.operations.backups import Clean, Undo
+from ckptfix.operations.changing import Change
 from ckptfix.operations.inspection import Inspection
-from ckptfix.operations.repair import Repair
-from ckptfix.operations.verification import Outcome, Verification
+from ckptfix.operations.verification import Outcome, Verification, can_build
+from ckptfix.rules import moments_underflowed
 from ckptfix.target import Precision
 from ckptfix.wording import count, listed
 
 _GOOD, _MIXED, _BAD = "bold green", "bold yellow", "bold red"
+_OUTCOMES = {  # Done, refused, and not needed.
+    "repair": ("Repaired.", "Not repaired", "Nothing to repair."),
+    "rename-keys": ("Renamed.", "Not renamed", "Nothing to rename."),
+    "upcast": ("Widened to fp32.", "Not widened", "Nothing to widen."),
+    "rebuild": ("Rebuilt.", "Not rebuilt", "No file is missing."),
+}
 
 
 def inspection(result: Inspection, call: Call) -> None:
@@ -25,34 +36,41 @@ def inspection(result: Inspection, call: Call) -> None:
     _close(screen, result, next_step(result, call))
 
 
-def repair(result: Repair, call: Call, dry_run: bool) -> None:
-    before, after = result.before, result.after
+def change(result: Change, call: Call, words: Sequence[str], dry_run: bool) -> None:
+    """`words` are the command and its own options, as they would be typed again."""
+    before, after, selection = result.before, result.after, result.selection
+    done, undone, idle = _OUTCOMES[words[0]]
     screen = _titled(after or before)
     if result.has_settled:
         screen.line("An interrupted change was taken back first.")
-    if result.blockers:
-        screen.hanging((), f"Not repaired, and nothing was changed. {_verdict(before)[0]}", _BAD)
-        screen.findings(before.findings)
-        _close(screen, before, next_step(before, call if before.resume else replace(call, output=None)))
-    elif after is None:
-        is_idle = not result.fixes
-        screen.hanging(
-            (),
-            f"{'Nothing to repair.' if is_idle else 'Dry run: nothing was changed.'} {_verdict(before)[0]}",
-            _verdict(before)[1],
-        )
-        screen.findings(before.findings)
+    own = [finding for finding in (*selection.blockers, *selection.fixes) if finding not in before.findings]
+    if selection.blockers:
+        is_repair = words[0] == "repair"
+        screen.hanging((), f"{undone}, and nothing was changed. {_verdict(before)[0] if is_repair else ''}", _BAD)
+        screen.findings(before.findings if is_repair else selection.blockers)
+        if is_repair or before.resume is None:
+            advice = next_step(before, call if before.resume else replace(call, output=None))
+        elif words[0] == "upcast" and all(finding.code == moments_underflowed.CODE for finding in selection.blockers):
+            advice = call.line(*words, "--lossy")
+        else:
+            advice = next_step(replace(before, findings=selection.blockers), replace(call, output=None))
+        _close(screen, before, advice, show_assumptions=is_repair)
+    elif result.result is None:
+        verdict, style = _verdict(before)
+        screen.hanging((), f"{'Dry run: nothing was changed.' if selection.fixes else idle} {verdict}", style)
+        screen.findings([*before.findings, *own, *selection.notes])
         _files(screen, ("Would write", result.written), ("Would set aside", result.removed))
-        is_lossy = any(finding.fix and finding.fix.safety is Safety.LOSSY for finding in result.fixes)
-        _close(screen, before, next_step(before, call) if is_idle else call.line("repair", *["--lossy"] * is_lossy))
+        _close(screen, before, call.line(*words) if selection.fixes else next_step(before, replace(call, output=None)))
     else:
-        verdict, style = _verdict(after)
-        screen.hanging((), f"{'Repaired' if result.fixes else 'Copied, with nothing to repair'}. {verdict}", style)
-        screen.findings(after.findings, fixed=result.fixes)
-        _files(screen, ("Wrote", result.written), ("Left out" if call.output else "Set aside", result.removed))
-        if call.output is None:
-            screen.line("The originals are kept. To restore them: ", shlex.join(["ckptfix", "undo", typed(after.path)]))
-        _close(screen, after, next_step(after, Call(after.path, call.target)), show_assumptions=False)
+        verdict, style = _verdict(after) if after else ("ckptfix can't judge the result.", _MIXED)
+        screen.hanging((), f"{done if selection.fixes else f'Copied. {idle}'} {verdict}", style)
+        screen.findings([*(after.findings if after else ()), *selection.notes], fixed=selection.fixes)
+        _files(screen, ("Wrote", result.written), ("Set aside" if result.is_in_place else "Left out", result.removed))
+        if result.is_in_place:
+            undo_line = shlex.join(["ckptfix", "undo", typed(result.result)])
+            screen.line("The originals are kept. To restore them: ", undo_line)
+        if after:
+            _close(screen, after, next_step(after, Call(after.path, call.target)), show_assumptions=False)
 
 
 def verification(result: Verification, call: Call) -> None:
@@ -77,17 +95,18 @@ def verification(result: Verification, call: Call) -> None:
     for label, style, text in rows:
         screen.hanging([(label, style)], text)
     has_advice = not checked.verdict.resumes or any(finding.needs for finding in checked.findings)
-    if has_advice or checked.target.base is None:
+    if has_advice or (checked.target.base is None and checked.resume and can_build(checked.resume)):
         _close(screen, checked, next_step(checked, call))
     elif result.outcome is Outcome.PROVED:
-        folder = checked.path.absolute()
-        _close(screen, checked, f"train with --resume_from_checkpoint {shlex.quote(folder.name)}")
+        _close(screen, checked, resume_step(checked))
 
 
 def undo(result: Undo, dry_run: bool, output: Path | None) -> None:
     screen = Screen()
     if not result.repairs:
-        screen.line(f"{result.path} has no repairs to undo.")
+        screen.line(
+            f"{result.path} has no repairs to undo.", f" It was copied to {output}." * bool(output and not dry_run)
+        )
     else:
         screen.line(
             f"{result.path}: {'would undo' if dry_run else 'undid'} {count(result.repairs, 'repair')}",
@@ -111,13 +130,18 @@ def _titled(result: Inspection) -> Screen:
     facts = []
     if checkpoint := result.resume and result.resume.checkpoint:
         ranks = checkpoint.adapter.ranks if checkpoint.adapter else {}
-        encoders = {1: " with text encoder", 2: " with text encoders"}.get(len(ranks) - 1, "")
+        used = result.resume.loader.choice.used if result.resume else frozenset()
+        texts = {
+            name.component for name in checkpoint.tensors if is_text_encoder(name.component) and stock.TEXT in used
+        }
+        extras = [*["text encoder" + "s" * (len(texts) > 1)] * bool(texts), *["EMA"] * bool(checkpoint.average)]
+        dtypes = listed(tensor.dtype for tensor in checkpoint.tensors.values() if tensor.dtype.is_float)
         facts = [
-            checkpoint.kind + encoders,
+            checkpoint.kind + f" with {listed(extras)}" * bool(extras),
             ranks and f"rank {listed(sorted(frozenset[int]().union(*ranks.values())))}",
             checkpoint.step is not None and f"step {checkpoint.step}",
             listed(optimizer.kind.value for optimizer in checkpoint.optimizers.values()),
-            checkpoint.weights and f"{listed(tensor.dtype for tensor in checkpoint.tensors.values())} weights",
+            dtypes and f"{dtypes} weights",
         ]
     screen = Screen()
     screen.line(
@@ -128,15 +152,19 @@ def _titled(result: Inspection) -> Screen:
 
 def _verdict(result: Inspection) -> tuple[str, str]:
     on = f"on {result.target.libraries.describe('diffusers', 'transformers')}"
+    form = result.resume.checkpoint.form if result.resume else Form.CHECKPOINT
+    verb = "load" if form is Form.MODEL else "resume"
     match result.verdict:
         case Verdict.RESUMES:
-            return f"It resumes {on}.", _GOOD
+            return f"It {verb}s {on}.", _GOOD
         case Verdict.RESUMES_IF:
-            return f"The files are sound, but it resumes {on} ONLY IF it gets what it needs below.", _MIXED
+            return f'The files are sound, but it {verb}s {on} ONLY IF you do what "needs" says below.', _MIXED
+        case Verdict.NEEDS_DECISION if form is Form.FILE:
+            return "It is a weights file, and not a checkpoint that can be resumed.", _MIXED
         case Verdict.LOST:
             return "It is LOST: no repair can bring this checkpoint back.", _BAD
     is_silent = all(finding.is_silent for finding in result.findings if finding.is_error)
-    problem = f"It would resume WRONGLY, with no error, {on}" if is_silent else f"It would FAIL to resume {on}"
+    problem = f"It would {verb} WRONGLY, with no error, {on}" if is_silent else f"It would FAIL to {verb} {on}"
     outlook = "It can be repaired" if result.verdict is Verdict.REPAIRABLE else "Repair needs a decision from you"
     return f"{problem}. {outlook}.", _BAD
 

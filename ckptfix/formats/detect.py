@@ -1,9 +1,11 @@
 """Open a tensor file by what it holds, whatever its name, or say what it is instead."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from ckptfix.formats import safetensors, torchzip
 from ckptfix.formats.errors import DamagedFileError, UnknownFormatError
+from ckptfix.formats.tensor import Tensor
 
 Content = safetensors.Safetensors | torchzip.TorchZip
 
@@ -20,11 +22,19 @@ def read(path: Path) -> Content:
     if not any(head):
         raise DamagedFileError("starts with zeros where its header should be, as after a crash in mid-save")
     if head.startswith(b"version https://git-lfs"):
-        raise DamagedFileError("is a Git LFS pointer, not the file itself (`git lfs pull` fetches that)")
+        raise DamagedFileError("is a Git LFS pointer, not the file itself", "run `git lfs pull` in its repository")
     if head.lstrip().lower().startswith((b"<!doctype html", b"<html")):
-        raise DamagedFileError("is a web page, probably from a failed download")
+        raise DamagedFileError("is a web page, probably from a failed download", "download it again")
     if head[0] == 0x80 and head[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05"):
         raise UnknownFormatError("is a bare pickle or in torch's format from before 1.6, which ckptfix doesn't read")
     if len(head) <= 8:
         raise DamagedFileError(f"is cut short after {len(head)} bytes")
     raise DamagedFileError("is neither a safetensors file nor one that torch.save wrote")
+
+
+def state_dict(content: Content | None) -> Mapping[str, Tensor] | None:
+    """None unless it holds named tensors and nothing else."""
+    value = content and (content.value if isinstance(content, torchzip.TorchZip) else content.tensors)
+    if isinstance(value, dict) and all(isinstance(k, str) and isinstance(v, Tensor) for k, v in value.items()):
+        return value
+    return None

@@ -127,3 +127,16 @@ class Tensor:
         widest = max(range(len(self.shape)), key=lambda axis: self.strides[axis] * (self.shape[axis] > 1))
         parts = [np.frombuffer(half._gather(), f"V{size}").reshape(half.shape) for half in self._halves(widest)]
         return np.concatenate(parts, axis=widest).tobytes()
+
+
+def tensors_in(value: object) -> Iterator[Tensor]:
+    """Those in nested dicts, lists and tuples. A pickle can make such containers hold themselves."""
+    pending, seen = [value], set()
+    while pending:
+        if id(item := pending.pop()) in seen:
+            continue
+        if isinstance(item, Tensor):
+            yield item
+        elif isinstance(item, dict | list | tuple):
+            seen.add(id(item))
+            pending += reversed(item.values() if isinstance(item, dict) else item)

@@ -25,6 +25,18 @@ def pieces(tensor: Tensor) -> Iterator[NDArray[Any]]:
     return (_decode(chunk, tensor.dtype) for chunk in tensor.chunks())
 
 
+def paired(first: Tensor, second: Tensor) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
+    """Pieces that cover the same elements of two tensors of one shape, whatever their strides and types."""
+    others = pieces(second)
+    other: NDArray[Any] = np.empty(0)
+    for piece in pieces(first):
+        while len(piece):
+            other = other if len(other) else next(others)
+            length = min(len(piece), len(other))
+            yield piece[:length], other[:length]
+            piece, other = piece[length:], other[length:]
+
+
 def to_array(tensor: Tensor) -> NDArray[Any]:
     """The whole tensor at once; for those known to be small."""
     return _decode(b"".join(tensor.chunks()), tensor.dtype).reshape(tensor.shape)
@@ -41,6 +53,19 @@ def number(value: object) -> float | None:
 
 def is_finite(tensor: Tensor) -> bool:
     return not tensor.dtype.is_float or all(np.isfinite(piece).all() for piece in pieces(tensor))
+
+
+def has_nan(tensor: Tensor) -> bool:
+    return any(np.isnan(piece).any() for piece in pieces(tensor))
+
+
+def rows_not_finite(tensor: Tensor) -> list[int]:
+    rows: set[int] = set()
+    position, width = 0, tensor.numel // max(tensor.shape[0], 1)
+    for piece in pieces(tensor):
+        rows.update(np.unique((np.flatnonzero(~np.isfinite(piece)) + position) // width).tolist())
+        position += len(piece)
+    return sorted(rows)
 
 
 def is_zero(tensor: Tensor) -> bool:

@@ -8,7 +8,7 @@ from statistics import fmean, stdev
 from ckptfix.checkpoint import Certainty, Name
 from ckptfix.formats.tensor import Tensor
 from ckptfix.identity.fit import RANKS, Fits, Slot
-from ckptfix.identity.moments import moment
+from ckptfix.identity.moments import shape
 from ckptfix.lora.keys import A
 from ckptfix.wording import count
 
@@ -38,9 +38,18 @@ class Identity:
 
 
 def identify(
-    slots: Sequence[Slot], weights: Mapping[Name, Tensor], candidates: Sequence[Candidate], *, use_numbers: bool
+    slots: Sequence[Slot],
+    weights: Mapping[Name, Tensor],
+    candidates: Sequence[Candidate],
+    *,
+    use_numbers: bool,
+    may_trade: bool = True,
 ) -> Identity:
-    """`candidates` come most trusted first. Where the numbers are decisive, they overrule that."""
+    """`candidates` come most trusted first. Where the numbers are decisive, they overrule that.
+
+    With `may_trade` they can also show an order that is no candidate.
+    """
+    candidates = [c for c in candidates if len(c.order) == len(weights) and set(c.order) == weights.keys()]
     if len(slots) != len(weights):
         return Identity(Certainty.UNKNOWN, f"it has {count(len(slots), 'slot')} for {count(len(weights), 'weight')}")
     if not any(slot.state for slot in slots):
@@ -56,8 +65,11 @@ def identify(
         fits, prior = Fits(weights, slots), order
         for rival in evidence:
             order = rival if _beats(fits, rival, order) else order
-        if all(tensor.shape[:1] >= (RANKS,) for name, tensor in weights.items() if name.part == A):
-            order = _trade(fits, order)  # At lower ranks, single layers fit by chance too often.
+        if may_trade and all(tensor.shape[:1] >= (RANKS,) for name, tensor in weights.items() if name.part == A):
+            traded = _trade(fits, order)  # At lower ranks, single layers fit by chance too often.
+            moved = [slot for slot, name in enumerate(traded) if name != order[slot]]
+            # Trades that are all part of a known order speak for the whole of it.
+            order = next((o for o in evidence if moved and all(o[slot] == traded[slot] for slot in moved)), traded)
         scores = scores_by_component(fits, order)
         if foreign := [component for component, own in scores.items() if fmean(own) + _error(own) < FOREIGN]:
             return Identity(Certainty.UNKNOWN, f"its moments don't fit the {foreign[0]} weights in any order found")
@@ -70,8 +82,7 @@ def identify(
 
 
 def _shapes_fit(order: Order, slots: Sequence[Slot], weights: Mapping[Name, Tensor]) -> bool:
-    firsts = (moment(slot.state, 1) for slot in slots)
-    return all(first is None or first.shape == weights[name].shape for name, first in zip(order, firsts, strict=True))
+    return all(shape(slot.state) in (None, weights[name].shape) for name, slot in zip(order, slots, strict=True))
 
 
 def _layer_slots(order: Order) -> dict[Name, int]:

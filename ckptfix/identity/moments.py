@@ -12,7 +12,7 @@ from ckptfix.formats.dtypes import UINT8
 from ckptfix.formats.tensor import Tensor
 
 _BITSANDBYTES = "__bnb_optimizer_quant_state__"
-_KEYS = {1: ("exp_avg", "state1", "momentum_buffer"), 2: ("exp_avg_sq", "state2")}
+_KEYS = {1: ("exp_avg", "state1", "momentum_buffer"), 2: ("exp_avg_sq", "state2", "variance")}
 
 
 def flattened(state: State) -> dict[str, Any]:
@@ -20,14 +20,33 @@ def flattened(state: State) -> dict[str, Any]:
     return {k: v for k, v in state.items() if k != _BITSANDBYTES} | (nested if isinstance(nested, dict) else {})
 
 
-def tensors(state: State) -> Iterator[Tensor]:
-    return (value for value in flattened(state).values() if isinstance(value, Tensor))
-
-
 def moment(state: State, order: int) -> Tensor | None:
     """The first or second moment, which has its parameter's shape."""
     flat = flattened(state)
     return next((flat[key] for key in _KEYS[order] if isinstance(flat.get(key), Tensor)), None)
+
+
+def shape(state: State) -> tuple[int, ...] | None:
+    """That of the parameter, if the state tells. Adafactor keeps only the means of its rows and columns."""
+    if whole := moment(state, 1) or moment(state, 2):
+        return whole.shape
+    rows, columns = (state.get(key) for key in ("exp_avg_sq_row", "exp_avg_sq_col"))
+    if isinstance(rows, Tensor) and isinstance(columns, Tensor):
+        return rows.shape + columns.shape[-1:]
+    rows, columns = (state.get(key) for key in ("row_var", "col_var"))
+    if isinstance(rows, Tensor) and isinstance(columns, Tensor):
+        return rows.shape[:-1] + columns.shape[-1:]
+    return None
+
+
+def rescaling(state: State, factor: float) -> Iterator[tuple[Tensor, float]]:
+    """What to multiply each of Adam's tensors by, for gradients that become `factor` times as large."""
+    flat = flattened(state)
+    for order in _KEYS:
+        if (tensor := moment(state, order)) and isinstance(scales := flat.get(f"absmax{order}", tensor), Tensor):
+            yield scales, factor**order
+    if isinstance(largest := flat.get("max_exp_avg_sq"), Tensor):
+        yield largest, factor**2
 
 
 def moment_values(state: State, order: int) -> NDArray[Any] | None:

@@ -1,28 +1,62 @@
-"""A file per trainer: what its folder holds, what its loader wants, and its parameter order. Nothing here writes."""
+"""A file per trainer: what its folder holds and what its loader wants. The rest is what they share. Nothing writes."""
 
 from collections.abc import Mapping
 from pathlib import Path
 
 from ckptfix.errors import CkptfixError, UnsupportedError
-from ckptfix.layouts import unet_lora
+from ckptfix.layouts import (
+    attention_processors,
+    lone_file,
+    lora,
+    peft_adapter,
+    pipeline,
+    plain_accelerate,
+    pretrained,
+    textual_inversion,
+)
 from ckptfix.layouts.folder import Folder
 from ckptfix.layouts.layout import Layout
 from ckptfix.target import Resume, Target
 from ckptfix.wording import listed
 
-LAYOUTS: tuple[Layout, ...] = (unet_lora.LAYOUT,)
+# The first to recognise a folder has it.
+LAYOUTS: tuple[Layout, ...] = (
+    pipeline.LAYOUT,
+    peft_adapter.LAYOUT,
+    pretrained.LAYOUT,
+    attention_processors.LAYOUT,
+    lora.LAYOUT,
+    textual_inversion.LAYOUT,
+    plain_accelerate.LAYOUT,
+)
 NAMES = tuple(script.layout for layout in LAYOUTS for script in layout.scripts)
+# These trainers' folders look like accelerate's, but are loaded by other rules.
+_FOREIGN = {
+    "transformers' Trainer": r"trainer_state\.json|training_args\.bin|optimizer\.pt",
+    "kohya": r"train_state\.json",
+    "FSDP": r".*\.distcp|pytorch_model_fsdp.*",
+    "DeepSpeed": r"zero_to_fp32\.py|.*_(model|optim)_states\.pt",
+}
 
 
-def read(path: Path, files: Mapping[str, Path], target: Target, *, reads_values: bool) -> Resume:
+def read(path: Path, files: Mapping[str, Path], target: Target, *, reads_values: bool, is_lone: bool = False) -> Resume:
     """`files` says where each file of the folder lies, which for a staged repair is partly elsewhere."""
     if target.layout and target.layout not in NAMES:
         raise CkptfixError(f"--layout {target.layout} is none of {', '.join(NAMES)}")
-    folder = Folder(path, files, reads_values)
+    folder = Folder(path, files, reads_values, is_lone)
+    if is_lone:
+        return lone_file.read(folder, target)
+    for trainer, pattern in _FOREIGN.items():
+        if folder.names(pattern):
+            raise UnsupportedError(f"{path} was saved by {trainer}, whose checkpoints ckptfix can't judge")
     for layout in LAYOUTS:
-        if resume := layout.read(folder, target):
+        is_open = target.layout in (None, *(script.layout for script in layout.scripts))
+        if is_open and (resume := layout.read(folder.again(), target)):
             return resume
+    holds = f"it holds {listed(files, 5) or 'nothing'}"
+    if target.layout:
+        raise UnsupportedError(f"{path} has no weights that --layout {target.layout} can be given ({holds})")
     raise UnsupportedError(
-        f"{path} is a kind of checkpoint that ckptfix can't judge (it holds {listed(files, 5) or 'nothing'}). "
-        f"It knows {listed(layout.title for layout in LAYOUTS)}"
+        f"{path} is a kind of checkpoint that ckptfix can't judge ({holds}). "
+        f"It knows {listed((layout.title for layout in LAYOUTS if layout.title), len(LAYOUTS))}"
     )

@@ -1,21 +1,26 @@
 """The files that `Accelerator.save_state` writes beside the weights, whatever the script."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
-from ckptfix.checkpoint import Certainty, Group, Name, Optimizer, OptimizerKind, State
+from ckptfix.checkpoint import Checkpoint, Group, Name, Optimizer, OptimizerKind, State, Weight
+from ckptfix.errors import UnsupportedError
 from ckptfix.formats import values
 from ckptfix.formats.errors import DamagedFileError
-from ckptfix.formats.tensor import Tensor
+from ckptfix.formats.tensor import Tensor, tensors_in
+from ckptfix.formats.torchzip import TorchZip
 from ckptfix.identity import moments
 from ckptfix.identity.decide import Identity
 from ckptfix.identity.fit import Slot
-from ckptfix.layouts.folder import Folder
+from ckptfix.layouts.folder import Folder, step_in_name
 
 OPTIMIZER, SCHEDULER, SCALER, RANDOM_STATE = "optimizer.bin", "scheduler.bin", "scaler.pt", "random_states_0.pkl"
 CUSTOM = r"custom_checkpoint_\d+\.pkl"
-STATE_FILES = rf"(optimizer|scheduler)(_\d+)?\.bin|scaler\.pt|random_states_\d+\.pkl|{CUSTOM}"
+OPTIMIZERS, SCHEDULERS = r"optimizer(_\d+)?\.bin", r"scheduler(_\d+)?\.bin"
+STATE_FILES = rf"{OPTIMIZERS}|{SCHEDULERS}|scaler\.pt|random_states_\d+\.pkl|{CUSTOM}"
 UNUSED_SCALER = {
     "scale": 65536.0,
     "growth_factor": 2.0,
@@ -23,6 +28,7 @@ UNUSED_SCALER = {
     "growth_interval": 2000,
     "_growth_tracker": 0,
 }
+_BITSANDBYTES_SETTINGS = {"params", "lr", "initial_lr", "betas", "eps", "weight_decay", "alpha", "t_alpha", "t_beta3"}
 
 
 @dataclass(frozen=True)
@@ -41,51 +47,67 @@ class SavedOptimizer:
 
     def named(self, identity: Identity) -> Optimizer:
         order: Sequence[Name] = identity.order
-        if identity.certainty is Certainty.UNKNOWN:
-            order = [Name("optimizer", "slot", str(slot)) for slot in range(len(self.slots))]
-        names = iter(order)
+        if not identity.certainty.has_names:
+            order = [Name("", "", f"slot {slot}") for slot in range(len(self.slots))]
+        names, labels = iter(order), iter(self.recorded_names if len(self.recorded_names) == len(order) else ())
         groups = tuple(
             Group(
                 {key: value for key, value in group.items() if key not in ("params", "param_names")},
-                tuple(next(names) for _ in group["params"]),
+                tuple(islice(names, len(group["params"]))),
+                tuple(islice(labels, len(group["params"]))),
             )
             for group in self.groups
         )
         state = {name: slot.state for name, slot in zip(order, self.slots, strict=True) if slot.state}
-        return Optimizer(self._kind(), groups, state, identity.certainty, identity.evidence, self.extra)
+        return Optimizer(self.kind, groups, state, identity.certainty, identity.evidence, self.extra)
 
-    def _kind(self) -> OptimizerKind:
-        settings = self.groups[0]
-        state = moments.flattened(next((slot.state for slot in self.slots if slot.state), {}))
-        if "d0" in settings:
+    @property
+    def kind(self) -> OptimizerKind:
+        settings = self.groups[0].keys()
+        state = moments.flattened(next((slot.state for slot in self.slots if slot.state), {})).keys()
+        if {"d0", "d_numerator"} <= settings:
             return OptimizerKind.PRODIGY
-        if "state2" in state or (not state and "betas" in settings and "amsgrad" not in settings):
+        if "state2" in state or (not state and "betas" in settings and settings <= _BITSANDBYTES_SETTINGS):
             return OptimizerKind.ADAMW_8BIT
-        return OptimizerKind.ADAMW if "amsgrad" in settings else OptimizerKind.OTHER
+        if "relative_step" in settings or "beta2_decay" in settings:  # transformers' and torch's.
+            return OptimizerKind.ADAFACTOR
+        if {"dampening", "nesterov"} <= settings:
+            return OptimizerKind.SGD
+        return OptimizerKind.ADAMW if _is_adam(self.groups[0], state) else OptimizerKind.OTHER
 
 
-def read_optimizers(folder: Folder) -> dict[str, SavedOptimizer]:
-    return folder.use_all(r"optimizer(_\d+)?\.bin", _optimizer)
+Naming = Callable[[SavedOptimizer], Optimizer]
 
 
-def read_schedulers(folder: Folder) -> dict[str, State]:
-    return folder.use_all(r"scheduler(_\d+)?\.bin", _holding("a scheduler", last_epoch=int))
-
-
-def read_scalers(folder: Folder) -> dict[str, State]:
+def read(folder: Folder, kind: str, weights: tuple[Weight, ...], naming: Naming) -> Checkpoint:
+    """The weights have been read, and `naming` finds the owners of an optimizer's slots among them."""
     factors = {"scale": float, "growth_factor": float, "backoff_factor": float}
-    return folder.use_all(
-        r"scaler\.pt", _holding("a gradient scaler", **factors, growth_interval=int, _growth_tracker=int)
+    scaler = _holding("a gradient scaler", **factors, growth_interval=int, _growth_tracker=int)
+    seeds = _holding("random states", random_state=tuple, numpy_random_seed=tuple, torch_manual_seed=object)
+    state = folder if not folder.is_lone else Folder(folder.path, {}, False)
+    return Checkpoint(
+        path=folder.path,
+        kind=kind,
+        step=step_in_name(folder.path),
+        listing=frozenset(folder.files),
+        weights=weights,
+        optimizers={file: naming(saved) for file, saved in state.use_all(OPTIMIZERS, _optimizer).items()},
+        schedulers=state.use_all(SCHEDULERS, _holding("a scheduler", last_epoch=int)),
+        scalers=state.use_all(r"scaler\.pt", scaler),
+        random_states=state.use_all(r"random_states_\d+\.pkl", seeds),
+        custom_objects=state.use_all(CUSTOM, lambda value: value),
+        files=folder.used,
     )
 
 
-def read_random_states(folder: Folder) -> dict[str, State]:
-    holding = _holding("random states", random_state=tuple, numpy_random_seed=tuple, torch_manual_seed=object)
-    return folder.use_all(r"random_states_\d+\.pkl", holding)
-
-
-def read_custom_objects(folder: Folder) -> dict[str, Any]:
-    return folder.use_all(CUSTOM, lambda value: value)
+def loose_tensors(folder: Folder) -> list[Tensor]:
+    """Those in registered objects, and in files that a hook saved by hand. An optimizer may train them too."""
+    tensors: list[Tensor] = []
+    for name in folder.names(rf"{CUSTOM}|(?!scaler\.)[^/]*\.pth?"):
+        with suppress(UnsupportedError):
+            content = folder.peek(name).content
+            tensors += tensors_in(content.value if isinstance(content, TorchZip) else None)
+    return tensors
 
 
 def _holding(what: str, **types: type) -> Callable[[Any], State]:
@@ -110,7 +132,7 @@ def _optimizer(value: Any) -> SavedOptimizer:
     extra = {key: item for key, item in value.items() if key not in ("state", "param_groups")}
     slots = tuple(Slot(value["state"].get(index, {}), group) for group in groups for index in group["params"])
     for slot in slots:
-        if "amsgrad" in slot.settings:
+        if _is_adam(slot.settings, slot.state.keys()):
             _check_adam(slot)
     return SavedOptimizer(tuple(groups), slots, extra)
 
@@ -126,3 +148,8 @@ def _check_adam(slot: Slot) -> None:
             absent.append("exp_avg_sq")
     if absent:
         raise DamagedFileError(f"holds an Adam optimizer with no valid `{absent[0]}`")
+
+
+def _is_adam(settings: State, state: Set[str]) -> bool:
+    """Other optimizers borrow its settings, and keep other state."""
+    return "amsgrad" in settings and state <= {"step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"}

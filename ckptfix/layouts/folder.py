@@ -7,9 +7,8 @@ from typing import Any, TypeVar, cast
 
 from ckptfix.checkpoint import File
 from ckptfix.errors import UnsupportedError
-from ckptfix.formats import detect
+from ckptfix.formats import detect, jsonfile
 from ckptfix.formats.errors import DamagedFileError, UnknownFormatError
-from ckptfix.formats.tensor import Tensor
 from ckptfix.formats.torchzip import TorchZip
 
 T = TypeVar("T")
@@ -22,18 +21,18 @@ def step_in_name(path: Path) -> int | None:
     return int(match[1]) if match else None
 
 
-def state_dict(content: detect.Content | None) -> Mapping[str, Tensor] | None:
-    value = content and (content.value if isinstance(content, TorchZip) else content.tensors)
-    if isinstance(value, dict) and all(isinstance(k, str) and isinstance(v, Tensor) for k, v in value.items()):
-        return value
-    return None
-
-
 class Folder:
-    def __init__(self, path: Path, files: Mapping[str, Path], reads_values: bool) -> None:
-        self.path, self.files, self.reads_values = path, files, reads_values
+    def __init__(self, path: Path, files: Mapping[str, Path], reads_values: bool, is_lone: bool = False) -> None:
+        self.path, self.files, self.reads_values, self.is_lone = path, files, reads_values, is_lone
         self.used: dict[str, File] = {}
         self._headers: dict[str, File] = {}
+        self._checked: dict[str, File] = {}
+
+    def again(self) -> "Folder":
+        """For another reading, in which other files may matter. What was read is not read again."""
+        folder = Folder(self.path, self.files, self.reads_values, self.is_lone)
+        folder._headers, folder._checked = self._headers, self._checked
+        return folder
 
     def names(self, pattern: str) -> list[str]:
         return sorted(name for name in self.files if re.fullmatch(pattern, name))
@@ -41,23 +40,20 @@ class Folder:
     def peek(self, name: str) -> File:
         """Read only the header, of a file that may turn out not to matter."""
         if name not in self._headers:
-            self._headers[name] = self._attempt(name, lambda: self._read_header(self.files[name]))
+            self._headers[name] = self._attempt(name, lambda: detect.read(self._plain_file(name)))
         return self._headers[name]
 
     def use(self, name: str, interpret: Callable[[detect.Content], T]) -> T | None:
         """Check a file that matters, and make sense of it. None if it is damaged, which `interpret` may find too."""
         meaning: list[T] = []
 
-        def check() -> detect.Content:
-            file = self.peek(name)
-            if file.content is None:
-                raise DamagedFileError(file.damage)
-            if self.reads_values and isinstance(file.content, TorchZip):
-                file.content.check_crcs()
-            meaning.append(interpret(file.content))
-            return file.content
+        def check(content: detect.Content) -> detect.Content:
+            meaning.append(interpret(content))
+            return content
 
-        self.used[name] = self._attempt(name, check)
+        file = self._intact(name)
+        content = file.content
+        self.used[name] = self._attempt(name, lambda: check(content)) if content else file
         return meaning[0] if meaning else None
 
     def use_all(self, pattern: str, interpret: Callable[[Any], T]) -> dict[str, T]:
@@ -71,16 +67,43 @@ class Folder:
         meanings = {name: self.use(name, of_value) for name in self.names(pattern)}
         return {name: cast(T, meaning) for name, meaning in meanings.items() if not self.used[name].damage}
 
+    def use_json(self, name: str, check: Callable[[dict[str, Any]], None] = lambda _: None) -> dict[str, Any] | None:
+        try:
+            value = jsonfile.read(self._plain_file(name))
+            check(value)
+        except DamagedFileError as error:
+            self.used[name] = File(name, None, str(error), error.remedy)
+            return None
+        self.used[name] = File(name, None)
+        return value
+
+    def _intact(self, name: str) -> File:
+        def check(content: TorchZip) -> TorchZip:
+            content.check_crcs()
+            return content
+
+        if name not in self._checked:
+            content = self.peek(name).content
+            if self.reads_values and isinstance(content, TorchZip):
+                self._checked[name] = self._attempt(name, lambda: check(content))
+        return self._checked.get(name) or self.peek(name)
+
     def _attempt(self, name: str, read: Callable[[], detect.Content]) -> File:
         try:
             return File(name, read())
         except DamagedFileError as error:
-            return File(name, None, str(error))
+            return File(name, None, str(error), error.remedy)
         except UnknownFormatError as error:
-            raise UnsupportedError(f"{self.path / name} {error}") from error
+            raise UnsupportedError(f"{self.path if self.is_lone else self.path / name} {error}") from error
 
-    @staticmethod
-    def _read_header(path: Path) -> detect.Content:
+    def _plain_file(self, name: str) -> Path:
+        path = self.files.get(name)
+        if path is None:
+            raise DamagedFileError("is missing")
+        if path.is_symlink() and not path.exists():
+            raise DamagedFileError(
+                "is a link to no file", f"put back the file that {name} links to, or delete the link"
+            )
         if not path.is_file():
-            raise DamagedFileError("is a link to no file" if path.is_symlink() else "is not a plain file")
-        return detect.read(path)
+            raise DamagedFileError("is not a plain file")
+        return path

@@ -9,6 +9,6 @@ from ckptfix.target import Resume, Script, Target
 
 @dataclass(frozen=True)
 class Layout:
-    title: str
+    title: str  # Empty for one that is only another target for the same folders.
     scripts: tuple[Script, ...]
     read: Callable[[Folder, Target], Resume | None]  # None for a folder of another kind.

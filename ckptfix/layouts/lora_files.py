@@ -3,20 +3,23 @@
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
-from ckptfix.checkpoint import Weight
-from ckptfix.formats.detect import Content
-from ckptfix.formats.errors import DamagedFileError
+from ckptfix.checkpoint import Name, State, Weight
+from ckptfix.formats.detect import Content, state_dict
 from ckptfix.formats.safetensors import Safetensors
 from ckptfix.formats.tensor import Tensor
+from ckptfix.layouts import diffusers_scripts as stock
 from ckptfix.layouts.accelerate_state import CUSTOM, STATE_FILES
-from ckptfix.layouts.folder import TENSOR_SUFFIXES, Folder, state_dict
+from ckptfix.layouts.folder import TENSOR_SUFFIXES, Folder
+from ckptfix.layouts.models import tensors_of
 from ckptfix.lora import adapter, keys
 from ckptfix.lora.keys import Dialect, Key
 from ckptfix.target import Libraries, Reception
 
 WEIGHTS = "pytorch_lora_weights.safetensors"
 _OLD_WEIGHTS = "pytorch_lora_weights.bin"
+OWN_FILES = (WEIGHTS, _OLD_WEIGHTS)
 # Scripts without a save hook left it to accelerate, which writes a file for each model.
 _BY_ACCELERATE = (r"model(_\d+)?\.safetensors", r"pytorch_model(_\d+)?\.bin")
 
@@ -25,9 +28,17 @@ _BY_ACCELERATE = (r"model(_\d+)?\.safetensors", r"pytorch_model(_\d+)?\.bin")
 class SavedLora:
     weights: tuple[Weight, ...]
     keys: Mapping[str, Key]  # For those keys that parse.
-    alphas: Mapping[str, float]
+    settings: State  # PEFT's, from the header.
     keeps_order: bool  # safetensors sorts its keys; `torch.save` doesn't.
     spares: frozenset[str] = frozenset()
+
+    @cached_property
+    def tensors(self) -> Mapping[Name, Tensor]:
+        return {weight.name: weight.tensor for weight in self.weights if weight.name}
+
+    @property
+    def is_by_accelerate(self) -> bool:
+        return any(re.fullmatch("|".join(_BY_ACCELERATE), weight.file) for weight in self.weights)
 
 
 def find(folder: Folder) -> SavedLora | None:
@@ -35,11 +46,11 @@ def find(folder: Folder) -> SavedLora | None:
     others = [
         name
         for name in folder.names(r"[^/]*\.(safetensors|bin)")
-        if name not in (WEIGHTS, _OLD_WEIGHTS)
+        if name not in OWN_FILES
         and not re.fullmatch("|".join([r"\._.*", r"(optimizer|scheduler|sampler|dl_state).*", *_BY_ACCELERATE]), name)
     ]
     places = [[WEIGHTS], [_OLD_WEIGHTS], *map(folder.names, _BY_ACCELERATE)]
-    places += [[name] for name in others] + [folder.names(CUSTOM)]
+    places += [[name] for name in (folder.files if folder.is_lone else others)] + [folder.names(CUSTOM)]
     has_other_weights = any(
         name.endswith(TENSOR_SUFFIXES) and ("/" in name or not name.endswith((".safetensors", ".bin")))
         for name in folder.files
@@ -58,7 +69,7 @@ def find(folder: Folder) -> SavedLora | None:
                 name for name in others if present[0] in others and name not in found and _holds_lora(folder, name)
             ]
             return replace(lora, spares=frozenset(spares))
-    is_lora_folder = any(name in folder.files for name in (WEIGHTS, _OLD_WEIGHTS))
+    is_lora_folder = any(name in folder.files for name in OWN_FILES)
     if is_lora_folder or (not has_other_weights and folder.names(STATE_FILES)):
         return SavedLora((), {}, {}, False)
     return None
@@ -73,16 +84,18 @@ def opened_by_loader(listing: Iterable[str]) -> frozenset[str]:
     return frozenset()
 
 
-def wants_text_model(component: str, libraries: Libraries) -> bool:
-    """transformers 5.6 flattened CLIPTextModel, but not CLIPTextModelWithProjection, SDXL's second encoder."""
-    return component == "text_encoder_2" or (
-        component == "text_encoder" and not libraries.at_least("transformers", 5, 6)
-    )
+def wants_text_model(component: str, family: str, libraries: Libraries) -> bool:
+    """transformers 5.6 flattened CLIPTextModel, but not CLIPTextModelWithProjection: SDXL's second, and both SD3's."""
+    is_flat = component == "text_encoder" and family != stock.SD3 and libraries.at_least("transformers", 5, 6)
+    return keys.is_text_encoder(component) and not is_flat
 
 
-def reception(key: Key, libraries: Libraries) -> Reception:
+def reception(key: Key, text_model: bool, libraries: Libraries) -> Reception:
     component = key.name.component
-    prefix = key.prefix.removesuffix("base_model.model.") if libraries.at_least("peft", 0, 20) else key.prefix
+    # Flux's loader takes a file with this prefix, or with processors, for another tool's, and converts it wrongly.
+    is_converted = component != "transformer"
+    strips_prefix = is_converted and libraries.at_least("peft", 0, 20)
+    prefix = key.prefix.removesuffix("base_model.model.") if strips_prefix else key.prefix
     if keys.is_text_encoder(component):
         current = (Dialect.PEFT, Dialect.LINEAR_LAYER)
     else:
@@ -90,11 +103,11 @@ def reception(key: Key, libraries: Libraries) -> Reception:
     suffixes = ["", ".weight"]
     if libraries.at_least("peft", 0, 21) and not keys.is_text_encoder(component):
         suffixes += [".default.weight" if key.name.part == keys.MAGNITUDE else ".default"]
-    needs_text_model = wants_text_model(component, libraries) and key.name.module.startswith("encoder.")
+    needs_text_model = text_model and key.name.module.startswith("encoder.")
     if (
         key.suffix not in suffixes
         or key.has_text_model != needs_text_model
-        or key.dialect not in (*current, Dialect.PROCESSOR)
+        or key.dialect not in (*current, *[Dialect.PROCESSOR] * is_converted)
         or not re.fullmatch(rf"({component}\.)+", prefix)  # The scripts strip it as often as it occurs.
     ):
         return Reception.IGNORED
@@ -110,26 +123,28 @@ def _holds_lora(folder: Folder, name: str) -> bool:
     return any(map(_is_lora, state_dict(folder.peek(name).content) or ()))
 
 
-def _lora_of(content: Content) -> tuple[Mapping[str, Tensor], dict[str, float]]:
-    tensors = state_dict(content)
-    if tensors is None:
-        raise DamagedFileError("holds something other than named tensors")
-    if not tensors:
-        raise DamagedFileError("is a valid file that holds no tensors")
-    return tensors, adapter.recorded_alphas(content.metadata if isinstance(content, Safetensors) else None)
+def _lora_of(content: Content) -> tuple[Mapping[str, Tensor], State]:
+    return tensors_of(content), adapter.settings_in(content.metadata if isinstance(content, Safetensors) else None)
 
 
-def _merged(folder: Folder, files: Mapping[str, tuple[Mapping[str, Tensor], Mapping[str, float]]]) -> SavedLora:
-    parsed = {text: key for tensors, _ in files.values() for text in tensors if (key := keys.parse(text))}
+def _merged(folder: Folder, files: Mapping[str, tuple[Mapping[str, Tensor], State]]) -> SavedLora:
+    parsed = keys.parse_all([text for tensors, _ in files.values() for text in tensors])
     weights = []
     for file, (tensors, _) in files.items():
         # A whole model's file also has the frozen base, which is no part of what the run learned.
-        is_whole_model = file != WEIGHTS and any(re.search(r"conv_in\.|embeddings\.position_", t) for t in tensors)
+        frozen = (text for text in tensors if not _is_lora(text))
+        is_whole_model = file != WEIGHTS and any(re.search(r"conv_in\.|embeddings\.position_", t) for t in frozen)
         weights += [
-            Weight(file, text, tensor, parsed[text].name if text in parsed else None)
+            Weight(file, text, tensor, parsed[text].name if text in parsed else _trained_beside(text))
             for text, tensor in tensors.items()
             if _is_lora(text) or not is_whole_model
         ]
-    alphas = {component: alpha for _, recorded in files.values() for component, alpha in recorded.items()}
+    settings = {key: value for _, recorded in files.values() for key, value in recorded.items()}
     keeps_order = not any(isinstance(folder.peek(file).content, Safetensors) for file in files)
-    return SavedLora(tuple(weights), parsed, alphas, keeps_order)
+    return SavedLora(tuple(weights), parsed, settings, keeps_order)
+
+
+def _trained_beside(key: str) -> Name | None:
+    """Flux's control LoRA may also train the norms, and a bias for each B."""
+    match = re.fullmatch(r"transformer\.(.*\.(?:lora_B|norm\w*))\.(weight|bias)", key)
+    return Name("transformer", match[1], match[2]) if match else None

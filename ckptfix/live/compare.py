@@ -32,7 +32,7 @@ def weights(proof: Proof, live: Mapping[Name, torch.nn.Parameter], saved: Mappin
 
 
 def optimizer(proof: Proof, live: Any, parameters: Mapping[Name, torch.nn.Parameter], saved: Optimizer) -> None:
-    if saved.certainty is Certainty.UNKNOWN:
+    if not saved.certainty.has_names:
         proof.not_proved.append("that each optimizer state sits on its owner: the owners are unknown")
         return
     groups = {id(parameter): group for group in live.param_groups for parameter in group["params"]}

@@ -17,11 +17,13 @@ from diffusers.optimization import get_scheduler
 
 from ckptfix.checkpoint import OptimizerKind
 from ckptfix.errors import CkptfixError
+from ckptfix.layouts.accelerate_state import RANDOM_STATE, SCALER, SCHEDULER
 from ckptfix.live import compare, step
 from ckptfix.live.unet_lora import UnetLora
 from ckptfix.lora.keys import is_text_encoder
 from ckptfix.proof import Proof, UnverifiableError
 from ckptfix.target import Precision, Resume, WantedOptimizer
+from ckptfix.targets import base_model
 
 _OPTIMIZERS = {
     OptimizerKind.ADAMW: ("torch.optim", "AdamW"),
@@ -53,7 +55,7 @@ def _prove(proof: Proof, resume: Resume, device: torch.device, precision: Precis
     with _blaming_the_checkpoint(proof, "load-failed", "loading"):
         run.add_adapters(loader.adapters)
         parameters = run.trained()
-        if loader.precision is Precision.FP16 and loader.upcasts:
+        if loader.precision is Precision.FP16 and resume.upcasts:
             for parameter in parameters.values():
                 parameter.data = parameter.data.float()
         optimizer = _optimizer(resume, wanted, run)
@@ -68,10 +70,10 @@ def _prove(proof: Proof, resume: Resume, device: torch.device, precision: Precis
     parameters = run.trained()
     compare.weights(proof, parameters, checkpoint.tensors)
     compare.optimizer(proof, optimizer, parameters, checkpoint.optimizers[wanted.file])
-    compare.state(proof, "scheduler", scheduler.state_dict(), checkpoint.schedulers[wanted.scheduler_file])
+    compare.state(proof, "scheduler", scheduler.state_dict(), checkpoint.schedulers[SCHEDULER])
     if accelerator.scaler:
-        compare.state(proof, "scaler", accelerator.scaler.state_dict(), checkpoint.scalers[loader.scaler_file])
-    seed = checkpoint.random_states.get(loader.random_state_file, {}).get("torch_manual_seed")
+        compare.state(proof, "scaler", accelerator.scaler.state_dict(), checkpoint.scalers[SCALER])
+    seed = checkpoint.random_states.get(RANDOM_STATE, {}).get("torch_manual_seed")
     if compare.equals(torch.get_rng_state(), seed):
         proof.proved.append("torch's random state equals the file's")
     else:
@@ -107,7 +109,7 @@ def _device(name: str | None) -> torch.device:
 def _base(resume: Resume, device: torch.device) -> UnetLora:
     base = resume.target.base
     assert base
-    if not Path(base.location).is_dir() and not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", base.location):
+    if not Path(base.location).is_dir() and not base_model.is_hub_id(base.location):
         raise UnverifiableError(f"the base model {base.location} is neither a folder nor a Hub id")
     try:
         with_encoders = any(map(is_text_encoder, resume.loader.adapters))

@@ -1,6 +1,7 @@
 """Each spelling of a LoRA key to one `Name`, and back. No dialect is ever converted directly to another."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from enum import Enum
 
@@ -13,12 +14,14 @@ TEXT_MODEL = "text_model."
 _COMPONENT = re.compile(r"(unet|transformer|controlnet|text_encoder(?:_\d+)?)\.")
 _WRAPPER = re.compile(r"(module|_orig_mod|base_model\.model)\.")
 _UNET_ROOT = re.compile(r"(down_blocks|mid_block|up_blocks|conv_in|conv_out|time_embedding|add_embedding)\b")
+_TRANSFORMER_ROOT = re.compile(r"(single_)?transformer_blocks\.")
 _CLIP_ROOT = re.compile(r"text_model\.|encoder\.layers\.")
 _PROCESSOR = re.compile(r"(.+?)(?:\.processor)?\.(to_q|to_k|to_v|to_out|add_k_proj|add_v_proj)_lora\.(down|up)\.weight")
 _DOWN_UP = re.compile(r"(.+)\.(lora|lora_linear_layer|lora_layer)\.(down|up)\.weight")
 _PEFT = re.compile(r"(.+)\.(lora_A|lora_B)(\.[^.]+)?\.weight")
 _DORA = re.compile(r"(.+)\.lora_magnitude_vector((?:\.[^.]+){0,2})")
 _PART_OF_DIRECTION = {"down": A, "up": B}
+_DIRECTION_OF_PART = {A: "down", B: "up"}
 _CLIP_PROJECTION = {"to_q": "q_proj", "to_k": "k_proj", "to_v": "v_proj", "to_out": "out_proj"}
 
 
@@ -51,18 +54,22 @@ class Key:
 
     @property
     def is_surplus(self) -> bool:
-        """One of the three pairs on a CLIP projection that are named for another projection."""
-        return self.name.module.rpartition(".")[2] in _CLIP_PROJECTION and is_text_encoder(self.name.component)
+        return is_surplus(self.name)
+
+
+def is_surplus(name: Name) -> bool:
+    """One of the three pairs on a CLIP projection that are named for another projection."""
+    return is_text_encoder(name.component) and bool(re.search(r"_proj\.to_(q|k|v|out)$", name.module))
 
 
 def is_text_encoder(component: str) -> bool:
     return component.startswith("text_encoder")
 
 
-def parse(key: str) -> Key | None:
-    """None for a key that is no LoRA parameter of a known component."""
-    component, path = _split_prefix(key)
-    if component is None:
+def parse(key: str, component: str | None = None) -> Key | None:
+    """None for a key that is no LoRA parameter of a known component. `component` is for keys that name none."""
+    stated, path = _split_prefix(key)
+    if (component := stated or component) is None:
         return None
     prefix = key[: len(key) - len(path)]
     has_text_model = path.startswith(TEXT_MODEL)
@@ -83,11 +90,37 @@ def parse(key: str) -> Key | None:
     return Key(Name(component, module, part), dialect, prefix, has_text_model, suffix)
 
 
+def parse_all(keys: Collection[str]) -> dict[str, Key]:
+    """Those that parse. In a transformer's own state dict, the blocks tell whose the other layers are."""
+    is_transformer = any((key := parse(text)) and key.name.component == "transformer" for text in keys)
+    return {text: key for text in keys if (key := parse(text, "transformer" if is_transformer else None))}
+
+
 def spell(name: Name, *, text_model: bool = False) -> str:
     """PEFT's name under the component's prefix, which every current script loads."""
-    inner = TEXT_MODEL if text_model and name.module.startswith("encoder.") else ""
-    ending = "" if name.part == MAGNITUDE else ".weight"
-    return f"{name.component}.{inner}{name.module}.{name.part}{ending}"
+    return f"{_layer(name, text_model)}.{name.part}{'' if name.part == MAGNITUDE else '.weight'}"
+
+
+def spell_for_diffusers(name: Name, *, text_model: bool = False) -> str:
+    if name.part == MAGNITUDE:
+        return spell(name, text_model=text_model)
+    infix = "lora_linear_layer" if is_text_encoder(name.component) else "lora"
+    return f"{_layer(name, text_model)}.{infix}.{_DIRECTION_OF_PART[name.part]}.weight"
+
+
+def spell_for_processor(name: Name, *, text_model: bool = False) -> str | None:
+    """None for what a processor never had: DoRA, a transformer, and any layer but an attention's projections."""
+    owner, _, projection = _layer(name, text_model).removesuffix(".0").rpartition(".")
+    if is_text_encoder(name.component):
+        own = next((f"{old}_lora" for old, new in _CLIP_PROJECTION.items() if new == projection), None)
+    else:
+        is_projection = name.component == "unet" and projection in (*_CLIP_PROJECTION, "add_k_proj", "add_v_proj")
+        own = f"processor.{projection}_lora" if is_projection else None
+    return f"{owner}.{own}.{_DIRECTION_OF_PART[name.part]}.weight" if own and name.part != MAGNITUDE else None
+
+
+def _layer(name: Name, text_model: bool) -> str:
+    return f"{name.component}.{TEXT_MODEL if text_model and name.module.startswith('encoder.') else ''}{name.module}"
 
 
 def _split_prefix(key: str) -> tuple[str | None, str]:
@@ -97,7 +130,8 @@ def _split_prefix(key: str) -> tuple[str | None, str]:
             component = component or match[1]
         key = key[match.end() :]
     if component is None:  # A model's own state dict has no prefix, but its layers give it away.
-        component = "unet" if _UNET_ROOT.match(key) else "text_encoder" if _CLIP_ROOT.match(key) else None
+        roots = {"unet": _UNET_ROOT, "transformer": _TRANSFORMER_ROOT, "text_encoder": _CLIP_ROOT}
+        component = next((owner for owner, root in roots.items() if root.match(key)), None)
     return component, key
 
 

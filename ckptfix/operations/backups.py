@@ -1,13 +1,17 @@
 """Restore the originals, or delete them."""
 
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ckptfix.errors import CkptfixError
-from ckptfix.operations.paths import checkpoint_folder
+from ckptfix.errors import CkptfixError, UnsupportedError
+from ckptfix.operations.inspection import inspect_place
+from ckptfix.operations.paths import Place, locate
+from ckptfix.rules import backups_remain
 from ckptfix.store import copy, disk, journal, rollback
 from ckptfix.store.changes import Changes
+from ckptfix.target import Target
+from ckptfix.targets import libraries
 
 
 @dataclass(frozen=True)
@@ -26,31 +30,52 @@ class Clean:
 
 
 def undo(path: Path, *, dry_run: bool = False, output: Path | None = None) -> Undo:
-    folder = checkpoint_folder(path)
+    place = locate(path)
+    folder = place.folder
     if output:
-        copy.check_destination(folder, output)
+        copy.check_destination(place.path, output)
     with nullcontext() if dry_run or output else disk.locked(folder):
-        records, present = journal.read_all(folder), disk.listing(folder)
-        originals = rollback.originals(folder, records)
+        records, present = place.journals(), place.files()
+        originals = rollback.originals(folder, records, present)
         if output and not dry_run:
             # A link in the backups may be relative to where it used to be.
             files = {n: (folder / n).parent / p.readlink() if p.is_symlink() else p for n, p in originals.items()}
             copy.write_copy(files, Changes({}, frozenset(), records[0].gate if records else "", ()), output)
         elif not dry_run:
-            rollback.undo(folder)
-    restored = sorted(name for name, place in originals.items() if present.get(name) != place)
-    return Undo(folder, len(records), tuple(restored), tuple(sorted(present.keys() - originals.keys())))
+            rollback.undo(folder, records)
+    restored = sorted(name for name, lying in originals.items() if present.get(name) != lying)
+    return Undo(place.path, len(records), tuple(restored), tuple(sorted(present.keys() - originals.keys())))
 
 
 def clean(path: Path, *, dry_run: bool = False) -> Clean:
-    folder = checkpoint_folder(path)
-    with nullcontext() if dry_run else disk.locked(folder):
-        if rollback.is_interrupted(folder):
+    place = locate(path)
+    with nullcontext() if dry_run else disk.locked(place.folder):
+        records = place.journals()
+        if not all(record.is_done for record in records):
             raise CkptfixError(
-                f"a change to {folder} was interrupted and its backups are needed; repair or undo it first"
+                f"a change to {place.path} was interrupted and its backups are needed; repair or undo it first"
             )
-        size = sum(file.lstat().st_size for home in journal.homes(folder) for file in disk.listing(home).values())
-        result = Clean(folder, len(journal.read_all(folder)), size)
+        if records and (loss := _loss(place)):
+            raise CkptfixError(f"the backups of {place.path} may be the only sound copy ({loss}); undo first")
+        homes = [record.home for record in records] if place.is_lone else journal.homes(place.folder)
+        size = sum(file.lstat().st_size for home in homes for file in disk.listing(home).values())
         if not dry_run:
-            rollback.delete_backups(folder)
-    return result
+            rollback.delete_backups(place.folder, homes)
+    return Clean(place.path, len(records), size)
+
+
+def _loss(place: Place) -> str | None:
+    """What has happened to a file that a change wrote, if it is gone or can't be read."""
+    present: dict[str, str | None] = {}
+    for record in place.journals():
+        present |= {entry.name: entry.after for entry in record.entries}
+    for name, fingerprint in present.items():
+        path = place.folder / name
+        if fingerprint and not disk.exists(path):
+            return f"{name} is gone"
+        if fingerprint and disk.fingerprint(path) != fingerprint:
+            with suppress(UnsupportedError):
+                findings = inspect_place(place, Target(libraries.read())).findings
+                if any(finding.code == backups_remain.CODE for finding in findings):
+                    return f"{name} has changed, and {findings[0].message}"
+    return None

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from ckptfix import layouts, rules
 from ckptfix.findings import Finding, Verdict, verdict_of
-from ckptfix.operations.paths import checkpoint_folder
-from ckptfix.rules import backups_uploaded, interrupted
-from ckptfix.store import copy, disk, journal, rollback
+from ckptfix.operations.paths import Place, locate
+from ckptfix.rules import backups_remain, backups_uploaded, interrupted
+from ckptfix.store import copy
 from ckptfix.target import Resume, Target
 
 
@@ -27,23 +27,39 @@ class Inspection:
     def assumptions(self) -> tuple[str, ...]:
         if self.resume is None:
             return ()
-        quick = () if self.resume.reads_values else ("The values are sound: --quick reads only headers.",)
+        quick = () if self.resume.reads_values else ("Nothing is wrong with the values, which --quick doesn't read.",)
         return (*self.resume.loader.assumptions, *quick)
 
     def with_backups(self) -> "Inspection":
-        return replace(self, findings=(*self.findings, *backups_uploaded.given_backups(self.target)))
+        more = (*backups_remain.given_backups(self.findings), *backups_uploaded.given_backups(self.target))
+        return replace(self, findings=(*self.findings, *more))
 
 
 def inspect(path: Path, target: Target, *, quick: bool = False) -> Inspection:
-    folder = checkpoint_folder(path)
-    if copy.is_incomplete(folder):
-        return Inspection(folder, target, (interrupted.copy(),))
-    if rollback.is_interrupted(folder):
-        return Inspection(folder, target, (interrupted.in_place(),))
-    inspection = inspect_files(folder, disk.listing(folder), target, quick=quick)
-    return inspection.with_backups() if journal.homes(folder) else inspection
+    return inspect_place(locate(path), target, quick=quick)
 
 
-def inspect_files(folder: Path, files: Mapping[str, Path], target: Target, *, quick: bool = False) -> Inspection:
-    resume = layouts.read(folder, files, target, reads_values=not quick)
-    return Inspection(folder, target, rules.check_all(resume), resume)
+def inspect_place(place: Place, target: Target, *, quick: bool = False, step: int | None = None) -> Inspection:
+    journals = place.journals()
+    if copy.is_incomplete(place.folder):
+        return Inspection(place.path, target, (interrupted.copy(),))
+    if not all(record.is_done for record in journals):
+        return Inspection(place.path, target, (interrupted.in_place(),))
+    inspection = inspect_files(place.path, place.files(), target, quick=quick, is_lone=place.is_lone, step=step)
+    return inspection.with_backups() if journals else inspection
+
+
+def inspect_files(
+    path: Path,
+    files: Mapping[str, Path],
+    target: Target,
+    *,
+    quick: bool = False,
+    is_lone: bool = False,
+    step: int | None = None,
+) -> Inspection:
+    """`step` is the user's word for it, in place of the folder's name."""
+    resume = layouts.read(path, files, target, reads_values=not quick, is_lone=is_lone)
+    if step is not None:
+        resume = replace(resume, checkpoint=replace(resume.checkpoint, step=step))
+    return Inspection(path, target, rules.check_all(resume), resume)

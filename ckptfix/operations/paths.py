@@ -1,34 +1,65 @@
-"""From the path that the user typed to one checkpoint folder."""
+"""From the path that the user typed to one checkpoint folder, or one file."""
 
 import re
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
 from ckptfix.errors import CkptfixError
+from ckptfix.layouts.accelerate_state import OPTIMIZER
 from ckptfix.layouts.folder import TENSOR_SUFFIXES, step_in_name
-from ckptfix.store import disk
+from ckptfix.layouts.pipeline import INDEX
+from ckptfix.store import disk, journal
+from ckptfix.store.journal import Journal
 from ckptfix.wording import listed
 
 
-def checkpoint_folder(path: Path) -> Path:
+@dataclass(frozen=True)
+class Place:
+    folder: Path
+    file: str | None = None  # The one that was typed.
+    is_lone: bool = False  # The rest of its folder has nothing to do with it, and is never even listed.
+
+    @property
+    def path(self) -> Path:
+        return self.folder / self.file if self.is_lone and self.file else self.folder
+
+    def files(self) -> dict[str, Path]:
+        if self.is_lone:
+            return {self.path.name: self.path} if disk.exists(self.path) else {}
+        return disk.listing(self.folder)
+
+    def journals(self) -> list[Journal]:
+        """A lone file is its own gate, which tells its records from those of its neighbours."""
+        return [record for record in journal.read_all(self.folder) if not self.is_lone or record.gate == self.file]
+
+
+def locate(path: Path) -> Place:
     if not path.exists():
+        lone = Place(path.parent, path.name, is_lone=True)
+        if path.parent.is_dir() and not _is_checkpoint(path.parent) and lone.journals():
+            return lone  # A change to it was interrupted.
         raise CkptfixError(f"{path} is a link to nothing" if path.is_symlink() else f"{path} doesn't exist")
     if not path.is_dir():
         if not path.name.endswith(TENSOR_SUFFIXES):
             raise CkptfixError(f"{path} is neither a checkpoint folder nor a weights file")
-        if not _is_checkpoint(path.parent.resolve()):
-            raise CkptfixError(
-                f"{path} is a file outside any checkpoint. To train on from it, copy it into a new folder named "
-                "checkpoint-N, where N is its step, and repair that folder"
-            )
-        return path.parent
-    if inside := sorted(filter(_is_checkpoint, path.iterdir()), key=lambda child: -(step_in_name(child) or 0)):
+        if _is_checkpoint(path.parent):
+            return Place(path.parent, path.name)
+        if (path.parent / "config.json").exists():
+            home = path.parent.absolute()
+            if _is_checkpoint(home.parent) or (home.parent / INDEX).exists():
+                return Place(path.parent.parent if path.parent.name else home.parent, f"{home.name}/{path.name}")
+        return Place(path.parent, path.name, is_lone=True)
+    inside = [child for child in path.iterdir() if _is_checkpoint(child) and re.match(r"checkpoint[-_]\d", child.name)]
+    if inside and not ((path / OPTIMIZER).exists() or (path / INDEX).exists()):
+        inside.sort(key=lambda child: (-(step_in_name(child) or 0), child))
         raise CkptfixError(f"{path} is a folder of checkpoints; name one of them: {listed(inside, conjunction='or')}")
     nearby = chain(path.iterdir(), path.glob("*/*"))  # Look before walking all of what may be a home folder.
     if not any(file.name.endswith(TENSOR_SUFFIXES) or file.name == disk.HOME for file in nearby):
         raise CkptfixError(f"{path} is not a checkpoint: it holds no weights and no optimizer")
-    return path
+    return Place(path)
 
 
 def _is_checkpoint(path: Path) -> bool:
-    return bool(re.match(r"checkpoint-[0-9]", path.name)) and path.is_dir()
+    is_named = bool(re.match(r"checkpoint-[0-9]", path.resolve().name))
+    return path.is_dir() and (is_named or (path / OPTIMIZER).exists())

@@ -5,6 +5,7 @@ from enum import Enum
 from pathlib import Path
 
 from ckptfix.findings import Finding
+from ckptfix.layouts import diffusers_scripts as stock
 from ckptfix.operations.inspection import Inspection, inspect
 from ckptfix.proof import Proof, UnverifiableError
 from ckptfix.target import Precision, Resume, Target
@@ -55,7 +56,13 @@ def verify(
     return Verification(inspection, prove(inspection.resume, device, precision))
 
 
+def can_build(resume: Resume) -> bool:
+    return resume.loader.script.family in (stock.SD, stock.SDXL) and resume.loader.casts_trained
+
+
 def _require_environment(resume: Resume) -> None:
+    if not can_build(resume):
+        raise UnverifiableError("it can build only SD and SDXL LoRA runs, as today's scripts load them")
     if resume.target.base is None:
         raise UnverifiableError("it needs the base model: add --base with a folder or a Hub id")
     installed = libraries.read()

@@ -1,6 +1,6 @@
 """A file per defect. Its docstring is the explanation, `CODE` is its stable name, and `check` finds it.
 
-Rules neither write nor print: a fix is plain data. `fixes` and `counters` hold what several of them share.
+Rules neither write nor print: a fix is plain data. Modules without a `CODE` hold what several of them share.
 """
 
 import importlib

@@ -1,30 +1,88 @@
 """The LoRA was trained with another alpha than the script will use.
 
 An adapter's strength is alpha / rank. The scripts never read a saved alpha, so the same weights would act more weakly
-or strongly without a word. It can't be derived from the weights: where no file records it, give `--lora-alpha`.
+or strongly without a word. It can't be derived from the weights: where no file records it, give `--lora-alpha`. Flux's
+script used alpha = rank until diffusers 0.34, and since then 4 unless it is given `--lora_alpha`.
+
+Giving the script the old alpha continues the same run. Where it has no such flag, `repair --allow alpha-differs`
+multiplies each `lora_B` by the ratio, adjusts its moments and records the new alpha. The model's output stays the same:
+to the bit if the ratio is a power of two, else to rounding. It counts as lossy because B then learns at another pace.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
 
-from ckptfix.findings import Finding, Severity
+from ckptfix.checkpoint import OptimizerKind
+from ckptfix.edits import PutMetadata, ReplaceTensors
+from ckptfix.findings import Finding, Fix, Safety, Severity
+from ckptfix.formats import derived
+from ckptfix.formats.safetensors import Safetensors
+from ckptfix.identity import moments
+from ckptfix.layouts import diffusers_scripts as stock
+from ckptfix.layouts import lora_files
+from ckptfix.lora import adapter
+from ckptfix.lora.keys import B
+from ckptfix.rules import weight_fixes
 from ckptfix.target import Resume
 
 CODE = "alpha-differs"
 
 
 def check(resume: Resume) -> Iterator[Finding]:
-    adapter = resume.checkpoint.adapter
-    if adapter is None:
+    saved, loader = resume.checkpoint.adapter, resume.loader
+    if saved is None:
         return
-    for component, wanted in resume.loader.adapters.items():
-        alpha = adapter.alphas.get(component, resume.target.lora_alpha)
-        if alpha and alpha != wanted.alpha and adapter.ranks.get(component) == frozenset([wanted.rank]):
-            message = (
-                f"it was trained with alpha {alpha:g} and the script uses {wanted.alpha:g}, "
-                f"so it would go on at {wanted.alpha / alpha:.3g} x its strength"
-            )
-            needs = (
-                f"set lora_alpha={alpha:g} in the script's LoraConfig, or pass --lora_alpha {alpha:g} if it has that"
-            )
-            yield Finding(CODE, Severity.WARNING, message, needs=needs, is_silent=True)
-            return
+    trained = {}
+    for component, wanted in loader.adapters.items():
+        unrecorded = wanted.rank if loader.script.family == stock.FLUX else None
+        alpha = saved.alphas.get(component, resume.target.lora_alpha) or unrecorded
+        is_comparable = saved.ranks.get(component) == frozenset([wanted.rank]) and wanted.alpha > 0
+        if alpha and is_comparable and not math.isclose(alpha, wanted.alpha):
+            trained[component] = alpha
+    if not trained:
+        return
+    component, alpha = next(iter(trained.items()))
+    used = loader.adapters[component].alpha
+    message = f"it was trained with alpha {alpha:g} and the script uses {used:g}, "
+    message += f"so it would go on at {used / alpha:.3g} x its strength"
+    if "lora_alpha" in loader.script.options and not loader.choice.is_custom:
+        needs = f"pass --lora_alpha {alpha:g}"
+    else:
+        needs = f"set lora_alpha={alpha:g} in the script's LoraConfig, or pass --lora_alpha {alpha:g} if it has that"
+    if not (saved.is_stabilized and stock.RSLORA in loader.script.options and not loader.choice.is_custom):
+        yield Finding(CODE, Severity.WARNING, message, fix=_rescaled(resume, trained), needs=needs, is_silent=True)
+
+
+def _rescaled(resume: Resume, trained: Mapping[str, float]) -> Fix | None:
+    """None unless the new alpha can be recorded, and the optimizer's state follows B in a known way."""
+    checkpoint, loader = resume.checkpoint, resume.loader
+    has_state = [saved for saved in checkpoint.optimizers.values() if saved.state]
+    adams = (OptimizerKind.ADAMW, OptimizerKind.ADAMW_8BIT)
+    if {place.file for place in loader.weights.values()} != {lora_files.WEIGHTS} or not all(
+        saved.kind in adams and saved.certainty.has_names for saved in has_state
+    ):
+        return None
+    ratios = {component: alpha / loader.adapters[component].alpha for component, alpha in trained.items()}
+    tensors = {}
+    for weight in checkpoint.weights:
+        name = weight.name
+        if name and name.component in ratios and B in (name.part, name.module.rpartition(".")[2]):
+            if not weight.tensor.dtype.is_float:
+                return None
+            tensors[weight.tensor] = derived.scaled(weight.tensor, ratios[name.component])
+            for saved in has_state:
+                for tensor, factor in moments.rescaling(saved.state.get(name, {}), 1 / ratios[name.component]):
+                    tensors[tensor] = derived.scaled(tensor, factor)
+    content = checkpoint.files[checkpoint.weights[0].file].content
+    settings = adapter.settings_in(content.metadata if isinstance(content, Safetensors) else None)
+    placed = {name: checkpoint.tensors[name] for name in loader.weights}
+    header = adapter.recording(settings, placed, {c: loader.adapters[c].alpha for c in trained})
+    description = (
+        f"with --allow {CODE}, multiply lora_B by {next(iter(ratios.values())):.4g} instead; the output stays the same"
+    )
+    edits = (
+        *weight_fixes.in_place_for_loader(resume, "").edits,
+        ReplaceTensors(tensors),
+        PutMetadata(lora_files.WEIGHTS, header),
+    )
+    return Fix(Safety.LOSSY, description, edits)

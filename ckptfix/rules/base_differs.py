@@ -17,7 +17,7 @@ CODE = "base-differs"
 
 def check(resume: Resume) -> Iterator[Finding]:
     base, tensors = resume.target.base, resume.checkpoint.tensors
-    if base is None:
+    if base is None or not resume.loader.adapters:
         return
     known = {name.component for name in base.shapes} & {name.component for name in tensors}
     saved = {
@@ -40,6 +40,6 @@ def check(resume: Resume) -> Iterator[Finding]:
 
 def _is_adapted(resume: Resume, name: Name) -> bool:
     adapter = resume.loader.adapters.get(name.component)
-    if adapter is None or not resume.loader.fits_stock_script:
+    if adapter is None or resume.loader.choice.is_unusual or resume.loader.script.is_generic:
         return False
     return name.part == "weight" and name.module.endswith(tuple(f".{module}" for module in adapter.modules))

@@ -1,17 +1,23 @@
 """The training command would build another model or optimizer than the one that was saved.
 
-The script, the rank, `--train_text_encoder`, `--use_dora` and the kind of optimizer can't change in the middle of a
-run. The files are sound: restore the flag that the finding names.
+The script, the rank, the adapted layers, the kind of optimizer, and flags such as `--train_text_encoder`, `--use_dora`
+and `--use_ema` can't change in the middle of a run. The files are sound: restore the flag that the finding names.
 """
 
+import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 
-from ckptfix.checkpoint import Adapter, OptimizerKind
+from ckptfix.checkpoint import Form, OptimizerKind
 from ckptfix.findings import Finding, Severity
-from ckptfix.lora.keys import is_text_encoder
-from ckptfix.target import Loader, Resume
+from ckptfix.layouts import choice
+from ckptfix.layouts import diffusers_scripts as stock
+from ckptfix.lora.keys import A
+from ckptfix.target import Resume
+from ckptfix.wording import count
 
 CODE = "command-differs"
+_SUBJECTS = {stock.TEXT: "a trained text encoder", stock.DORA: "DoRA", stock.RSLORA: "rsLoRA", stock.EMA: "an EMA"}
 _OPTIMIZER_FLAGS = {
     OptimizerKind.ADAMW: "remove --optimizer and --use_8bit_adam",
     OptimizerKind.ADAMW_8BIT: "add --use_8bit_adam, with no --optimizer",
@@ -19,50 +25,82 @@ _OPTIMIZER_FLAGS = {
 }
 
 
+@dataclass(frozen=True)
+class _Difference:
+    message: str
+    advice: str
+    option: str | None = None  # The one that the advice needs the script to have.
+    is_silent: bool = False
+
+
 def check(resume: Resume) -> Iterator[Finding]:
-    adapter, command, loader = resume.checkpoint.adapter, resume.target.command, resume.loader
-    if adapter is None:
+    command, script = resume.target.command, resume.loader.script
+    if resume.checkpoint.form is not Form.CHECKPOINT or not resume.loader.optimizers:
         return
-    if command and not loader.is_custom and command.script != loader.script.file:
-        message = f"{command.script} doesn't train this {resume.checkpoint.kind}"
-        yield Finding(CODE, Severity.WARNING, message, needs=f"resume with {loader.script.file}")
+    if command and not choice.is_own_script(resume.target) and command.script not in script.files:
+        message = f"{command.script} doesn't load this {resume.checkpoint.kind}"
+        yield Finding(CODE, Severity.WARNING, message, needs=f"resume with {script.file}")
         return
-    for message, option, advice in [*_adapter_differences(adapter, loader), *_optimizer_differences(resume)]:
-        if option and option not in loader.script.options:
-            advice = f"resume with a script that has --{option}; {loader.script.file} doesn't"
-        yield Finding(CODE, Severity.WARNING, message, needs=advice)
+    for difference in [*_of_rank(resume), *_of_options(resume), *_of_layers(resume), *_of_optimizer(resume)]:
+        advice, option = difference.advice, difference.option
+        if option and option not in script.options:
+            advice = f"resume with a script that has --{option}; {script.file} doesn't"
+        yield Finding(CODE, Severity.WARNING, difference.message, needs=advice, is_silent=difference.is_silent)
 
 
-def _adapter_differences(saved: Adapter, loader: Loader) -> Iterator[tuple[str, str | None, str]]:
-    ranks = frozenset[int]().union(*saved.ranks.values())
-    wanted = next(iter(loader.adapters.values()), None)
+def _of_rank(resume: Resume) -> Iterator[_Difference]:
+    saved, wanted = resume.checkpoint.adapter, next(iter(resume.loader.adapters.values()), None)
+    ranks = frozenset[int]().union(*saved.ranks.values()) if saved else frozenset()
     if wanted and len(ranks) == 1 and wanted.rank not in ranks:
-        yield (
-            f"it was trained at rank {min(ranks)}, and the command has {wanted.rank}",
-            None,
-            f"pass --rank {min(ranks)}",
-        )
-    for option, subject, was, would in (
-        (
-            "train_text_encoder",
-            "text encoder LoRA",
-            any(map(is_text_encoder, saved.ranks)),
-            any(map(is_text_encoder, loader.adapters)),
-        ),
-        ("use_dora", "DoRA", saved.is_dora, bool(wanted and wanted.is_dora)),
-    ):
+        message = f"it was trained at rank {min(ranks)}, and the command has {wanted.rank}"
+        yield _Difference(message, f"pass --rank {min(ranks)}")
+
+
+def _of_options(resume: Resume) -> Iterator[_Difference]:
+    command, chosen = resume.target.command, resume.loader.choice
+    if command and not chosen.is_custom and not chosen.script.is_generic:
+        for option in sorted((command.flags.keys() & {*_SUBJECTS, stock.OPTIMIZER}) - chosen.script.options):
+            yield _Difference(f"{command.script} has no --{option}", f"remove --{option}")
+    for option, subject in _SUBJECTS.items():
+        was = option in chosen.used
+        would = option in chosen.script.options and (option in command.flags if command else was)
         if was and not would:
-            yield f"it was trained with {subject}, and the command has none", option, f"add --{option}"
-        elif would and not was:
-            yield f"it was trained without {subject}, and the command adds it", None, f"remove --{option}"
+            message = f"it was trained with {subject}, and the command has none"
+            yield _Difference(message, f"add --{option}", option, option in (stock.RSLORA, stock.EMA))
+        elif would and not was and option != stock.EMA:  # That is `ema-missing`.
+            message = f"it was trained without {subject}, and the command adds it"
+            yield _Difference(message, f"remove --{option}", is_silent=option == stock.RSLORA)
 
 
-def _optimizer_differences(resume: Resume) -> Iterator[tuple[str, str | None, str]]:
+def _of_layers(resume: Resume) -> Iterator[_Difference]:
+    command, loader = resume.target.command, resume.loader
+    wanted = loader.adapters.get("transformer")
+    if not (command and wanted and "lora_layers" in loader.script.options) or loader.choice.is_custom:
+        return
+    layers = [name.module for name in loader.weights if name.component == "transformer" and name.part == A]
+    matches = {own: {layer for layer in layers if f".{layer}".endswith(f".{own}")} for own in wanted.modules}
+    left_out = set(layers).difference(*matches.values())
+    # A target that matches nothing may be no layer of the model at all, unless it is one of the script's defaults.
+    added = [
+        own for own, found in matches.items() if not found and not command.flags.keys() & {"lora_layers", "lora_blocks"}
+    ]
+    blocks = {int(match[1]) for layer in layers if (match := re.match(r"transformer_blocks\.(\d+)", layer))}
+    has_gaps = len(blocks) <= max(blocks, default=-1) and not any("blocks" in own for own in wanted.modules)
+    if left_out or added or has_gaps:
+        message = (
+            f"the command leaves out {count(len(left_out), 'trained layer')}"
+            if left_out
+            else "the command adapts more layers than were trained"
+        )
+        yield _Difference(message, "pass the --lora_layers, and any --lora_blocks, of the original run")
+
+
+def _of_optimizer(resume: Resume) -> Iterator[_Difference]:
     for wanted in resume.loader.optimizers:
         saved = resume.checkpoint.optimizers.get(wanted.file)
         if saved and saved.state and saved.kind is not wanted.kind:
-            yield (
+            yield _Difference(
                 f"it was trained with {saved.kind.value}, and the command has {wanted.kind.value}",
-                "optimizer" if saved.kind is OptimizerKind.PRODIGY else None,
                 _OPTIMIZER_FLAGS.get(saved.kind, "resume with the optimizer of the original run"),
+                stock.OPTIMIZER if saved.kind is OptimizerKind.PRODIGY else None,
             )

@@ -7,8 +7,8 @@ from ckptfix.target import WantedOptimizer
 
 def scheduler(checkpoint: Checkpoint, wanted: WantedOptimizer) -> State:
     """The saved scheduler, or nothing. Scripts that registered it by hand may have it only as a custom object."""
-    if wanted.scheduler_file in checkpoint.listing:
-        return checkpoint.schedulers.get(wanted.scheduler_file, {})
+    if wanted.scheduler_file is None or wanted.scheduler_file in checkpoint.listing:
+        return checkpoint.schedulers.get(wanted.scheduler_file or "", {})
     objects = (value for value in checkpoint.custom_objects.values() if isinstance(value, dict))
     return next(
         (

@@ -7,9 +7,10 @@ LoRA or the scheduler there. Setting a copy aside is exact; anything else may be
 from collections.abc import Iterator
 from typing import Any
 
-from ckptfix.findings import Finding, Fix, RemoveFile, Safety, Severity
+from ckptfix.edits import RemoveFile
+from ckptfix.findings import Finding, Fix, Safety, Severity
 from ckptfix.formats import values
-from ckptfix.layouts.folder import state_dict
+from ckptfix.formats.detect import state_dict
 from ckptfix.lora import keys
 from ckptfix.rules import counters
 from ckptfix.target import Resume
@@ -20,8 +21,10 @@ CODE = "custom-leftover"
 def check(resume: Resume) -> Iterator[Finding]:
     checkpoint = resume.checkpoint
     for file, value in checkpoint.custom_objects.items():
-        if any(weight.file == file for weight in checkpoint.weights) or not checkpoint.weights:
-            continue  # It is the weights, and moves with them.
+        if file in resume.loader.registered or not resume.loader.optimizers:
+            continue
+        if any(weight.file == file for weight in checkpoint.weights):
+            continue  # It holds weights, and moves with them.
         if _repeats_weights(resume, file):
             safety, holds = Safety.EXACT, "a second copy of the weights"
         elif _repeats_scheduler(resume, value):

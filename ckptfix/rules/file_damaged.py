@@ -1,13 +1,14 @@
-"""A file is cut short, fails its CRC, or is not what its name says.
+"""A file is missing or cut short, fails its CRC, or is not what its name says.
 
-`torch.load` doesn't check CRCs, so a flipped bit would load. A damaged optimizer, scheduler or scaler can be replaced
-by a new one, which is lossy. Damaged weights are lost, unless the folder holds another copy.
+`torch.load` doesn't check CRCs, so a flipped bit would load. A damaged optimizer, scheduler, scaler, EMA or config
+can be replaced, which is lossy. Damaged weights are lost, unless the folder holds another copy. A file that only stands
+for the real one, such as a Git LFS pointer, is never replaced.
 """
 
 from collections.abc import Iterator
 
 from ckptfix.findings import Finding, Severity
-from ckptfix.rules import fixes
+from ckptfix.rules import replacements
 from ckptfix.target import Precision, Resume
 
 CODE = "file-damaged"
@@ -21,4 +22,6 @@ def check(resume: Resume) -> Iterator[Finding]:
                 file.name == loader.scaler_file and loader.precision is not Precision.FP16
             )
             severity = Severity.WARNING if is_optional else Severity.ERROR
-            yield Finding(CODE, severity, f"{file.name} {file.damage}", file.name, fixes.replacement(resume, file.name))
+            fix = None if file.remedy and not is_optional else replacements.of(resume, file.name)
+            needs = replacements.config_advice(file.name) if file.name in loader.configs else file.remedy
+            yield Finding(CODE, severity, f"{file.name} {file.damage}", file.name, fix, needs=None if fix else needs)

@@ -15,7 +15,7 @@ CODE = "folder-name"
 
 def check(resume: Resume) -> Iterator[Finding]:
     checkpoint = resume.checkpoint
-    if not checkpoint.weights:
+    if not (checkpoint.weights and resume.loader.counts_steps):
         return
     counted = max((counters.optimizer_steps(saved) or 0 for saved in checkpoint.optimizers.values()), default=0)
     needs = f"rename the folder to checkpoint-{counted or 'N, where N is the step that it was saved at'}"
@@ -24,8 +24,3 @@ def check(resume: Resume) -> Iterator[Finding]:
     elif counted > checkpoint.step:
         message = f"the script would count on from step {checkpoint.step}, but the optimizer has taken {counted}"
         yield Finding(CODE, Severity.WARNING, message, needs=needs, is_silent=True)
-    else:
-        for file, state in checkpoint.schedulers.items():
-            if state["last_epoch"] < checkpoint.step - counters.most_skipped(checkpoint):
-                message = f"the name says step {checkpoint.step}, but the scheduler is at {state['last_epoch']}"
-                yield Finding(CODE, Severity.WARNING, message, file)

@@ -1,13 +1,15 @@
-"""Saved weights have keys that the script would ignore, so those layers would start again from scratch.
+"""Saved weights have keys that the script doesn't know.
 
-The scripts load non-strictly. UNet keys need `unet.`. From transformers 5.6 the first text encoder's keys must not have
-`text_model.`, and before it they must; SDXL's second encoder always has it.
+The LoRA scripts ignore them, so those layers start again from scratch. accelerate's own loader, which textual inversion
+uses, stops with "Missing key(s) in state_dict". A LoRA's keys need their component, such as `unet.`. From
+transformers 5.6 a `CLIPTextModel`'s keys must not have `text_model.`, and before it they must. SDXL's second encoder
+and both of SD3's always have it.
 """
 
 from collections.abc import Iterator
 
 from ckptfix.findings import Finding, Severity
-from ckptfix.rules import fixes
+from ckptfix.rules import weight_fixes
 from ckptfix.target import Reception, Resume
 from ckptfix.wording import count, listed
 
@@ -16,12 +18,12 @@ CODE = "keys-not-loaded"
 
 def check(resume: Resume) -> Iterator[Finding]:
     loader = resume.loader
-    placed = [(w.name, w) for w in resume.checkpoint.weights if w.name and w.name in loader.weights]
-    loaded = {name for name, weight in placed if loader.reception[weight.key] is not Reception.IGNORED}
-    if ignored := {name: weight for name, weight in placed if name not in loaded}:
-        name, weight = next(iter(ignored.items()))
-        message = f"{count(len(ignored), listed(name.component for name in ignored) + ' tensor')} would be ignored"
-        fix = fixes.current_weights(resume, "rename the keys")
+    loaded = {weight.name for weight, _ in resume.placed() if loader.received(weight) is not Reception.IGNORED}
+    if ignored := {w.name: (w, wanted) for w, wanted in resume.placed() if w.name and w.name not in loaded}:
+        weight, wanted = next(iter(ignored.values()))
+        tensors = count(len(ignored), f"{listed(name.component for name in ignored)} tensor")
+        message = f"the keys of {tensors} would stop the load" if loader.is_strict else f"{tensors} would be ignored"
+        fix = weight_fixes.in_place_for_loader(resume, "rename the keys")
         yield Finding(
-            CODE, Severity.ERROR, message, weight.file, fix, weight.key, loader.weights[name].key, is_silent=True
+            CODE, Severity.ERROR, message, weight.file, fix, weight.key, wanted.key, is_silent=not loader.is_strict
         )

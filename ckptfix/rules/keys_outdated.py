@@ -7,7 +7,7 @@ spelling is evidence of the old order.
 from collections.abc import Iterator
 
 from ckptfix.findings import Finding, Severity
-from ckptfix.rules import fixes
+from ckptfix.rules import weight_fixes
 from ckptfix.target import Reception, Resume
 from ckptfix.wording import count
 
@@ -15,14 +15,8 @@ CODE = "keys-outdated"
 
 
 def check(resume: Resume) -> Iterator[Finding]:
-    loader = resume.loader
-    old = [
-        (weight, loader.weights[weight.name])
-        for weight in resume.checkpoint.weights
-        if weight.name and weight.name in loader.weights and loader.reception[weight.key] is Reception.OUTDATED
-    ]
-    if old:
+    if old := [(w, wanted) for w, wanted in resume.placed() if resume.loader.received(w) is Reception.OUTDATED]:
         weight, wanted = old[0]
         message = f"{count(len(old), 'key')} in an old spelling, which still loads"
-        fix = fixes.current_weights(resume, "rename the keys")
+        fix = weight_fixes.in_place_for_loader(resume, "rename the keys")
         yield Finding(CODE, Severity.WARNING, message, weight.file, fix, weight.key, wanted.key)

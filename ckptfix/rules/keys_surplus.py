@@ -7,8 +7,10 @@ surplus tensors, such as `.alpha`, come from converters. Dropping either kind is
 
 from collections.abc import Iterator
 
-from ckptfix.findings import ArrangeOptimizer, DropKeys, Edit, Finding, Fix, Safety, Severity
-from ckptfix.rules import fixes
+from ckptfix.edits import ArrangeOptimizer, DropWeights, Edit
+from ckptfix.findings import Finding, Fix, Safety, Severity
+from ckptfix.lora import keys
+from ckptfix.rules import state_fixes
 from ckptfix.target import Resume
 from ckptfix.wording import count
 
@@ -16,17 +18,18 @@ CODE = "keys-surplus"
 
 
 def check(resume: Resume) -> Iterator[Finding]:
-    surplus = [weight for weight in resume.checkpoint.weights if weight.name not in resume.loader.weights]
+    loader = resume.loader
+    surplus = [w for w in resume.checkpoint.weights if w.name not in loader.weights and w.name not in loader.redundant]
     if not surplus:
         return
     message = f"the script has no place for {count(len(surplus), 'tensor')}"
-    if any(weight.name for weight in surplus):
+    if any(weight.name and keys.is_surplus(weight.name) for weight in surplus):
         message += "; that release also trained the text encoder wrongly, so expect little of its LoRA"
     arrangements = (
         ArrangeOptimizer(wanted.file, wanted.groups)
-        for saved, wanted in fixes.named_optimizers(resume)
-        if not set(saved.names) <= resume.loader.weights.keys()
+        for saved, wanted in state_fixes.named_optimizers(resume)
+        if not set(saved.names) <= loader.weights.keys()
     )
-    edits: tuple[Edit, ...] = (DropKeys(frozenset(weight.key for weight in surplus)), *arrangements)
+    edits: tuple[Edit, ...] = (DropWeights(frozenset(surplus)), *arrangements)
     fix = Fix(Safety.LOSSY, "drop them, and any optimizer state of theirs", edits)
     yield Finding(CODE, Severity.ERROR, message, surplus[0].file, fix, surplus[0].key, is_silent=len(edits) == 1)

@@ -1,13 +1,15 @@
 """The optimizer's state is in another order than the script's parameters.
 
 State is loaded by position. Where shapes agree nothing complains, and each layer goes on with another's momentum and
-step sizes. The text encoder's projections went from q, k, v, out to k, v, q, out in diffusers 0.25.
+step sizes. diffusers changed the order of a UNet's blocks in 0.15, of a text encoder's LoRA in 0.25, and of Flux's
+attention in 0.35.
 """
 
 from collections.abc import Iterator
 
-from ckptfix.findings import ArrangeOptimizer, Finding, Fix, Safety, Severity
-from ckptfix.rules import fixes
+from ckptfix.edits import ArrangeOptimizer
+from ckptfix.findings import Finding, Fix, Safety, Severity
+from ckptfix.rules import state_fixes
 from ckptfix.target import Resume
 from ckptfix.wording import count
 
@@ -16,7 +18,7 @@ CODE = "moments-misplaced"
 
 def check(resume: Resume) -> Iterator[Finding]:
     tensors = resume.checkpoint.tensors
-    for saved, wanted in fixes.named_optimizers(resume):
+    for saved, wanted in state_fixes.named_optimizers(resume):
         places = [name for group in wanted.groups for name in group]
         owners = filter(set(places).__contains__, saved.names)
         moved = [(owner, place) for owner, place in zip(owners, places, strict=True) if owner != place]
@@ -28,7 +30,7 @@ def check(resume: Resume) -> Iterator[Finding]:
                 f"{count(len(moved), 'optimizer state')} would land on other layers (decided by {saved.evidence})",
                 wanted.file,
                 Fix(Safety.EXACT, "reorder the optimizer", (ArrangeOptimizer(wanted.file, wanted.groups),)),
-                found=f"the state of {owner}",
-                wanted=f"the state of {place}",
+                found=f"slot {saved.names.index(owner)} holds {owner}",
+                wanted=str(place),
                 is_silent=all(tensors[owner].shape == tensors[place].shape for owner, place in moved),
             )

@@ -1,7 +1,8 @@
 """Adam's second moments were kept in fp16 and rounded to zero.
 
 The script loads them into fp32, divides by almost nothing, and moves weights by thousands of times the learning rate.
-Widening the file can't bring the values back, so the fix is a warm start.
+Widening the file can't bring the values back, so the fix is a warm start. It is only a warning where the saved eps is
+large enough to keep every step under 10 x the rate.
 """
 
 from collections.abc import Iterator
@@ -11,8 +12,10 @@ import numpy as np
 from ckptfix.checkpoint import State
 from ckptfix.findings import Finding, Safety, Severity
 from ckptfix.formats import values
+from ckptfix.formats.dtypes import FLOAT16
+from ckptfix.formats.tensor import tensors_in
 from ckptfix.identity.moments import adam_step, moment
-from ckptfix.rules import fixes
+from ckptfix.rules import state_fixes
 from ckptfix.target import Resume
 from ckptfix.wording import count
 
@@ -21,20 +24,19 @@ _WILDEST_STEP = 10  # In learning rates. With default betas, healthy Adam stays 
 
 
 def check(resume: Resume) -> Iterator[Finding]:
-    for saved, wanted in fixes.named_optimizers(resume) if resume.reads_values else ():
-        steps = [
-            _largest_unbraked_step(saved.state[name], group.settings)
-            for group in saved.groups
-            for name in group.names
-            if name in saved.state
-        ]
-        if wild := [step for step in steps if step > _WILDEST_STEP]:
-            message = (
-                f"second moments have rounded to zero in {count(len(wild), 'optimizer state')}, "
-                f"so a step could move a weight by {max(wild):,.0f} x the learning rate"
-            )
-            fix = fixes.warm_start(resume, wanted, Safety.LOSSY)
-            yield Finding(CODE, Severity.ERROR, message, wanted.file, fix, is_silent=True)
+    for saved, wanted in state_fixes.fitting_optimizers(resume) if resume.reads_values else ():
+        states = [(saved.state[n], group.settings) for group in saved.groups for n in group.names if n in saved.state]
+        steps = [(_largest_unbraked_step(state, settings), state) for state, settings in states]
+        wild = [step for step, _ in steps if step > _WILDEST_STEP]
+        braked = [step for step, state in steps if step and any(t.dtype == FLOAT16 for t in tensors_in(state))]
+        if wild or braked:
+            message = f"second moments have rounded to zero in {count(len(wild or braked), 'optimizer state')}, "
+            if wild:
+                message += f"so a step could move a weight by {max(wild):,.0f} x the learning rate"
+            else:
+                message += "and only a large eps keeps their steps calm"
+            fix = state_fixes.warm_start(resume, wanted, Safety.LOSSY)
+            yield Finding(CODE, Severity.ERROR if wild else Severity.WARNING, message, wanted.file, fix, is_silent=True)
 
 
 def _largest_unbraked_step(state: State, settings: State) -> float:
@@ -42,8 +44,8 @@ def _largest_unbraked_step(state: State, settings: State) -> float:
     first, second = moment(state, 1), moment(state, 2)
     if not (first and second and first.dtype.is_float and (first.dtype, first.shape) == (second.dtype, second.shape)):
         return 0.0
-    if not any((piece == 0).any() for piece in values.pieces(second)):
+    if all(piece.all() for piece in values.pieces(second)):
         return 0.0
-    momentum = values.to_array(first)[values.to_array(second) == 0]
-    largest = np.abs(momentum[np.isfinite(momentum)]).max(initial=0, keepdims=True)
-    return float(adam_step(largest, np.zeros(1), state, settings).item())
+    momenta = (own[(squares == 0) & np.isfinite(own)] for own, squares in values.paired(first, second))
+    largest = max(float(np.abs(momentum).max(initial=0)) for momentum in momenta)
+    return float(adam_step(np.array([largest]), np.zeros(1), state, settings).item())

@@ -7,8 +7,9 @@ is lossy, as the first one's settings win.
 
 from collections.abc import Iterator
 
-from ckptfix.findings import ArrangeOptimizer, Finding, Fix, Safety, Severity
-from ckptfix.rules import fixes
+from ckptfix.edits import ArrangeOptimizer
+from ckptfix.findings import Finding, Fix, Safety, Severity
+from ckptfix.rules import state_fixes
 from ckptfix.target import Resume
 from ckptfix.wording import count
 
@@ -16,7 +17,7 @@ CODE = "optimizer-groups"
 
 
 def check(resume: Resume) -> Iterator[Finding]:
-    for saved, wanted in fixes.named_optimizers(resume):
+    for saved, wanted in state_fixes.named_optimizers(resume):
         sizes = [len(resume.loader.weights.keys() & group.names) for group in saved.groups]
         wanted_sizes = [len(group) for group in wanted.groups]
         if sizes == wanted_sizes:
@@ -26,10 +27,13 @@ def check(resume: Resume) -> Iterator[Finding]:
             safety, description = Safety.EXACT, "regroup it; each parameter keeps its settings"
         else:
             safety, description = Safety.LOSSY, "merge the groups, with the settings of the first"
+        message = f"the optimizer has {count(len(sizes), 'group')} {sizes}, and the script makes {wanted_sizes}"
+        if safety is Safety.LOSSY and resume.loader.choice.alike:
+            message += f"; {resume.loader.choice.alike[0].file} loads it as it is"
         yield Finding(
             CODE,
             Severity.ERROR,
-            f"the optimizer has {count(len(sizes), 'group')} {sizes}, and the script makes {wanted_sizes}",
+            message,
             wanted.file,
             Fix(safety, description, (ArrangeOptimizer(wanted.file, wanted.groups),)),
         )

@@ -1,15 +1,19 @@
 """The optimizer doesn't belong to these weights: its size, its shapes or its moments don't fit them.
 
 It may come from another run, or hold parameters whose weights were not saved. If you have the right file, put it back.
-Otherwise a warm start keeps the weights and drops the optimizer's history.
+Otherwise a warm start keeps the weights and drops the optimizer's history. That is not offered where it is the weights
+that look incomplete.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 
-from ckptfix.checkpoint import Certainty
+from ckptfix.checkpoint import Certainty, Name, Optimizer
 from ckptfix.findings import Finding, Safety, Severity
-from ckptfix.rules import fixes
+from ckptfix.identity import moments
+from ckptfix.rules import state_fixes
 from ckptfix.target import Resume
+from ckptfix.wording import count
 
 CODE = "optimizer-mismatch"
 
@@ -17,12 +21,30 @@ CODE = "optimizer-mismatch"
 def check(resume: Resume) -> Iterator[Finding]:
     for wanted in resume.loader.optimizers:
         saved = resume.checkpoint.optimizers.get(wanted.file)
-        if saved and saved.certainty is Certainty.UNKNOWN:
-            yield Finding(
-                CODE,
-                Severity.ERROR,
-                f"{wanted.file} doesn't match the weights: {saved.evidence}",
-                wanted.file,
-                fixes.warm_start(resume, wanted, Safety.LOSSY),
-                is_silent=len(saved.names) == sum(map(len, wanted.groups)),
-            )
+        if saved is None or saved.certainty is not Certainty.UNKNOWN:
+            continue
+        names = [name for group in wanted.groups for name in group]
+        message = f"{wanted.file} doesn't match the weights: {saved.evidence}"
+        if _lacks_weights(resume, saved, names):
+            missing = count(len(saved.names) - len(names), "weight")
+            message = f"{wanted.file} has {count(len(saved.names), 'slot')}, so the folder seems to lack {missing}"
+            needs = f"put the complete weights back; or, if these are all that was trained, delete {wanted.file}"
+            yield Finding(CODE, Severity.ERROR, message, wanted.file, needs=needs)
+        else:
+            fix = state_fixes.warm_start(resume, wanted, Safety.LOSSY)
+            needs_file = None if fix else f"put back the {wanted.file} of this run"
+            is_silent = len(saved.names) == len(names)
+            yield Finding(CODE, Severity.ERROR, message, wanted.file, fix, needs=needs_file, is_silent=is_silent)
+
+
+def _lacks_weights(resume: Resume, saved: Optimizer, names: list[Name]) -> bool:
+    """The optimizer has a slot for each weight and more, and nothing shows that the weights are whole."""
+    tensors = resume.checkpoint.tensors
+    shapes = Counter(moments.shape(state) or () for state in saved.state.values())
+    unplaced = Counter(tensors[name].shape for name in names) - shapes
+    if not names or len(saved.names) <= len(names) or unplaced.total() > len(saved.names) - len(saved.state):
+        return False
+    # What a UNet LoRA has more slots for may be a text encoder, which it can do without.
+    sections = {name.module.partition(".")[0] for name in names}
+    is_unet_alone = list(resume.checkpoint.adapter.ranks if resume.checkpoint.adapter else ()) == ["unet"]
+    return not (is_unet_alone and sections >= {"down_blocks", "mid_block", "up_blocks"})

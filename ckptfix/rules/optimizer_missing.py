@@ -2,13 +2,13 @@
 
 Scripts of spring 2023 saved only the weights. The fix is a warm start: the weights go on and the moments begin at zero.
 Give the training command, so that the optimizer's kind and settings are yours; the default, AdamW, would crash a
-Prodigy run.
+Prodigy run. A folder with no scheduler needs the command, for the rate.
 """
 
 from collections.abc import Iterator
 
 from ckptfix.findings import Finding, Safety, Severity
-from ckptfix.rules import fixes
+from ckptfix.rules import state_fixes
 from ckptfix.target import Resume
 
 CODE = "optimizer-missing"
@@ -23,4 +23,8 @@ def check(resume: Resume) -> Iterator[Finding]:
             message = f"{wanted.file} is an unused {saved.kind.value}, and the command uses {wanted.kind.value}"
         else:
             continue
-        yield Finding(CODE, Severity.ERROR, message, wanted.file, fixes.warm_start(resume, wanted, Safety.REBUILT))
+        fix = state_fixes.warm_start(resume, wanted, Safety.REBUILT)
+        needs = "give your training command after --, with its --learning_rate"
+        if not wanted.groups:
+            needs = f"put {wanted.file} back: nothing says which parameters it had"
+        yield Finding(CODE, Severity.ERROR, message, wanted.file, fix, needs=None if fix else needs)

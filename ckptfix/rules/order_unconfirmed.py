@@ -1,23 +1,27 @@
-"""More than one known order fits the optimizer, and nothing in the folder tells them apart.
+"""Nothing tells whether the optimizer's state is in the script's order, so the order is left alone.
 
-The order is left alone. It is right for any run begun with diffusers 0.25.0 or later, unless the files were edited.
-`--quick` skips the numeric tests that usually decide.
+Either several known orders fit, or the model, the optimizer or its choice of parameters is not one that ckptfix knows.
+The order is right if the run resumes on the release that saved it, and the files were not edited. `--quick` skips the
+numeric tests that usually decide. For a Flux or SD3 LoRA that was not recognised, give `--layout` or the command.
 """
 
 from collections.abc import Iterator
 
 from ckptfix.checkpoint import Certainty
 from ckptfix.findings import Finding, Severity
-from ckptfix.rules import fixes
+from ckptfix.rules import state_fixes
 from ckptfix.target import Resume
 
 CODE = "order-unconfirmed"
 
 
 def check(resume: Resume) -> Iterator[Finding]:
-    for saved, wanted in fixes.named_optimizers(resume):
+    for saved, wanted in state_fixes.fitting_optimizers(resume):
         if saved.certainty is Certainty.ASSUMED:
             why = "its numbers don't tell" if resume.reads_values else "inspect without --quick to test it"
-            yield Finding(
-                CODE, Severity.WARNING, f"the optimizer is assumed to be in today's order; {why}", wanted.file
-            )
+            message = f"the optimizer is assumed to be in the script's order; {why}"
+        elif saved.certainty is Certainty.UNCHECKED and saved.state:
+            message = f"the order of {wanted.file} is not checked, and is left alone: {saved.evidence}"
+        else:
+            continue
+        yield Finding(CODE, Severity.WARNING, message, wanted.file)

@@ -1,17 +1,18 @@
 """A file's pickle asks for code to be run, or is in a form that torch's safe loader refuses.
 
 ckptfix has run none of it. Today's accelerate loads with `weights_only=True` and stops with "Weights only load
-failed"; older versions would run the code.
+failed"; older versions would run the code. So do all versions for an object that the script has registered.
 """
 
 import re
 from collections.abc import Iterator
 
 from ckptfix.findings import Finding, Severity
+from ckptfix.formats.detect import state_dict
 from ckptfix.formats.dtypes import BY_NAME, BY_STORAGE
 from ckptfix.formats.inert import Global
 from ckptfix.formats.torchzip import TorchZip
-from ckptfix.rules import fixes
+from ckptfix.rules import replacements, weight_fixes
 from ckptfix.target import Resume
 from ckptfix.wording import listed
 
@@ -34,10 +35,13 @@ def check(resume: Resume) -> Iterator[Finding]:
             message = f"{file.name} is in pickle protocol {file.content.protocol}, which torch's safe loader refuses"
         else:
             continue
-        fix = fixes.replacement(resume, file.name)
-        if fix is None and resume.loader.weights:  # The weights parsed as plain tensors, so they can be moved.
-            fix = fixes.current_weights(resume, "keep its tensors, as safetensors")
-        yield Finding(CODE, Severity.ERROR, message, file.name, fix)
+        if file.name in resume.loader.registered:  # accelerate runs those whatever they ask for.
+            yield Finding(CODE, Severity.WARNING, message, file.name)
+        elif state_dict(file.content) and any(weight.file == file.name for weight, _ in resume.placed()):
+            fix = weight_fixes.in_place_for_loader(resume, "write only its tensors", rewritten=file.name)
+            yield Finding(CODE, Severity.ERROR, message, file.name, fix)
+        else:
+            yield Finding(CODE, Severity.ERROR, message, file.name, replacements.of(resume, file.name))
 
 
 def _is_accepted(name: Global) -> bool:

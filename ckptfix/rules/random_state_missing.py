@@ -14,5 +14,5 @@ CODE = "random-state-missing"
 
 def check(resume: Resume) -> Iterator[Finding]:
     file = resume.loader.random_state_file
-    if resume.checkpoint.weights and file not in resume.checkpoint.listing:
+    if resume.checkpoint.weights and file and file not in resume.checkpoint.listing:
         yield Finding(CODE, Severity.INFO, f"there is no {file}, so noise and data order start afresh", file)

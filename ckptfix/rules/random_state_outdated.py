@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from ckptfix.findings import Finding, Fix, PutFile, Safety, Severity
+from ckptfix.edits import PutFile
+from ckptfix.findings import Finding, Fix, Safety, Severity
 from ckptfix.formats.inert import Call, Global
 from ckptfix.target import Resume
 

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator
 
 from ckptfix.findings import Finding, Safety, Severity
-from ckptfix.rules import fixes
+from ckptfix.rules import state_fixes
 from ckptfix.target import Precision, Resume
 
 CODE = "scaler-collapsed"
@@ -18,5 +18,10 @@ _LOWEST_SCALE = 2**-8  # 24 halvings from the default. A scale under 1 already m
 def check(resume: Resume) -> Iterator[Finding]:
     for file, state in resume.checkpoint.scalers.items():
         if resume.loader.precision is Precision.FP16 and not _LOWEST_SCALE <= state["scale"] < math.inf:
-            message = f"the loss scale is {state['scale']:.3g}: fp16 overflowed step after step"
-            yield Finding(CODE, Severity.ERROR, message, file, fixes.new_scaler(resume, Safety.LOSSY), is_silent=True)
+            cause = (
+                "fp16 overflowed step after step" if math.isfinite(state["scale"]) else "every step would be skipped"
+            )
+            message = f"the loss scale is {state['scale']:.3g}: {cause}"
+            yield Finding(
+                CODE, Severity.ERROR, message, file, state_fixes.new_scaler(file, Safety.LOSSY), is_silent=True
+            )

@@ -7,7 +7,7 @@ and its optimizer or scheduler, where the absence of a scaler says nothing about
 from collections.abc import Iterator
 
 from ckptfix.findings import Finding, Safety, Severity
-from ckptfix.rules import fixes
+from ckptfix.rules import state_fixes
 from ckptfix.target import Precision, Resume
 
 CODE = "scaler-missing"
@@ -15,9 +15,9 @@ CODE = "scaler-missing"
 
 def check(resume: Resume) -> Iterator[Finding]:
     checkpoint, loader = resume.checkpoint, resume.loader
-    if loader.scaler_file in checkpoint.listing or not checkpoint.weights:
+    if loader.scaler_file is None or loader.scaler_file in checkpoint.listing or not checkpoint.weights:
         return
-    fix = fixes.new_scaler(resume, Safety.REBUILT)
+    fix = state_fixes.new_scaler(loader.scaler_file, Safety.REBUILT)
     # accelerate writes the scaler before the random states, so with those in place none was lost.
     may_be_lost = not checkpoint.random_states and not (checkpoint.optimizers and checkpoint.schedulers)
     if loader.precision is Precision.FP16:

@@ -6,8 +6,9 @@ rate of the group that its parameters were in.
 
 from collections.abc import Iterator
 
-from ckptfix.findings import Finding, Fix, PutFile, Safety, Severity
-from ckptfix.rules import fixes
+from ckptfix.edits import PutFile
+from ckptfix.findings import Finding, Fix, Safety, Severity
+from ckptfix.rules import state_fixes
 from ckptfix.target import Resume
 from ckptfix.wording import count
 
@@ -17,6 +18,8 @@ _BY_GROUP = ("base_lrs", "_last_lr", "lr_lambdas")
 
 def check(resume: Resume) -> Iterator[Finding]:
     for wanted in resume.loader.optimizers:
+        if not (wanted.scheduler_file and wanted.groups):
+            continue
         state = resume.checkpoint.schedulers.get(wanted.scheduler_file, {})
         saved = resume.checkpoint.optimizers.get(wanted.file)
         lists = {
@@ -26,7 +29,7 @@ def check(resume: Resume) -> Iterator[Finding]:
         }
         if lists:
             regrouped = {
-                key: [entries[index] for index in fixes.source_groups(saved, wanted, len(entries))]
+                key: [entries[index] for index in state_fixes.source_groups(saved, wanted, len(entries))]
                 for key, entries in lists.items()
             }
             keeps_all = all(entry in regrouped[key] for key, entries in lists.items() for entry in entries)

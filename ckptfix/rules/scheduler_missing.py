@@ -6,21 +6,26 @@ had reached, times the number of processes; the shape of the schedule comes from
 
 from collections.abc import Iterator
 
-from ckptfix.findings import Finding, Fix, PutFile, Safety, Severity
-from ckptfix.rules import counters, fixes
+from ckptfix.edits import PutFile
+from ckptfix.findings import Finding, Fix, Safety, Severity
+from ckptfix.rules import counters, state_fixes
 from ckptfix.target import Resume
 
 CODE = "scheduler-missing"
 
 
 def check(resume: Resume) -> Iterator[Finding]:
-    for wanted in resume.loader.optimizers:
-        if wanted.scheduler_file not in resume.checkpoint.listing:
-            fix = fixes.new_scheduler(resume, wanted, Safety.REBUILT)
-            if (state := counters.scheduler(resume.checkpoint, wanted)) and len(state["lr_lambdas"]) == len(
-                wanted.groups
-            ):
-                fix = Fix(Safety.EXACT, "take it from the custom checkpoint", (PutFile(wanted.scheduler_file, state),))
+    checkpoint, loader = resume.checkpoint, resume.loader
+    for wanted in loader.optimizers:
+        file = wanted.scheduler_file
+        if file is None or file in checkpoint.listing:
+            continue
+        fix = state_fixes.new_scheduler(resume, wanted, Safety.REBUILT)
+        if (state := counters.scheduler(checkpoint, wanted)) and len(state["lr_lambdas"]) == len(wanted.groups):
+            fix = Fix(Safety.EXACT, "take it from the custom checkpoint", (PutFile(file, state),))
+        if loader.counts_steps or not checkpoint.random_states:
             needs = None if fix else "rename the folder to checkpoint-N, where N is the step that it was saved at"
-            message = f"there is no {wanted.scheduler_file}"
-            yield Finding(CODE, Severity.ERROR, message, wanted.scheduler_file, fix, needs=needs)
+            yield Finding(CODE, Severity.ERROR, f"there is no {file}", file, fix, needs=needs)
+        elif not state:
+            message = f"there is no {file}, which it needs if the script gives its scheduler to accelerate"
+            yield Finding(CODE, Severity.WARNING, message, file, fix)

@@ -13,7 +13,7 @@ CODE = "script-ambiguous"
 
 
 def check(resume: Resume) -> Iterator[Finding]:
-    if rivals := resume.loader.rivals:
+    if rivals := resume.loader.choice.rivals:
         scripts = listed((script.file for script in rivals), conjunction="or")
         needs = listed((f"--layout {script.layout}" for script in rivals), conjunction="or")
         if resume.target.command is None:

@@ -1,6 +1,5 @@
-"""None of diffusers' own scripts builds this adapter or optimizer, whatever its flags.
+"""None of the scripts that ckptfix knows for this model builds this adapter or optimizer, whatever its flags.
 
-They adapt the four attention projections, at one rank, and only DreamBooth SDXL has DoRA, Prodigy and separate groups.
 The files are sound for the script that wrote them, if it loads a checkpoint as those scripts do.
 """
 
@@ -14,12 +13,17 @@ CODE = "script-custom"
 
 
 def check(resume: Resume) -> Iterator[Finding]:
-    adapter, loader = resume.checkpoint.adapter, resume.loader
-    if adapter is None or loader.fits_stock_script:
+    checkpoint = resume.checkpoint
+    if not (resume.loader.choice.is_unusual and resume.loader.optimizers):
         return
-    found = "; ".join(
-        f"{component} at rank {listed(sorted(ranks))}: {', '.join(adapter.modules[component])}"
-        for component, ranks in adapter.ranks.items()
-    )
-    needs = f"resume with a script that builds the same {resume.checkpoint.kind} and optimizer"
-    yield Finding(CODE, Severity.WARNING, "no stock diffusers script trains this", found=found, needs=needs)
+    parts = [
+        f"{component} at rank {listed(sorted(ranks))}: {', '.join(checkpoint.adapter.modules[component])}"
+        for component, ranks in (checkpoint.adapter.ranks.items() if checkpoint.adapter else ())
+        if checkpoint.adapter
+    ]
+    parts += [
+        f"{saved.kind.value} in groups of {[len(group.names) for group in saved.groups]}"
+        for saved in checkpoint.optimizers.values()
+    ]
+    needs = f"resume with a script that builds the same {checkpoint.kind} and optimizer"
+    yield Finding(CODE, Severity.WARNING, "no stock script trains this", found="; ".join(parts), needs=needs)

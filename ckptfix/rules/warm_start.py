@@ -7,13 +7,13 @@ been without the stop.
 from collections.abc import Iterator
 
 from ckptfix.findings import Finding, Severity
-from ckptfix.rules import fixes
+from ckptfix.rules import state_fixes
 from ckptfix.target import Resume
 
 CODE = "warm-start"
 
 
 def check(resume: Resume) -> Iterator[Finding]:
-    for saved, wanted in fixes.named_optimizers(resume):
-        if not saved.state:
+    for saved, wanted in state_fixes.fitting_optimizers(resume):
+        if not saved.state and saved.groups[0].settings.get("momentum") != 0:  # Plain SGD never has any.
             yield Finding(CODE, Severity.INFO, "the optimizer has no history, so this is a warm start", wanted.file)

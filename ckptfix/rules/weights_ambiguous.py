@@ -6,7 +6,8 @@ twin. With no such name it takes any weights file.
 
 from collections.abc import Iterator
 
-from ckptfix.findings import Finding, Fix, RemoveFile, Safety, Severity
+from ckptfix.edits import RemoveFile
+from ckptfix.findings import Finding, Fix, Safety, Severity
 from ckptfix.target import Resume
 from ckptfix.wording import listed
 
@@ -16,6 +17,8 @@ CODE = "weights-ambiguous"
 def check(resume: Resume) -> Iterator[Finding]:
     checkpoint = resume.checkpoint
     saved = {weight.file for weight in checkpoint.weights}
+    if not resume.loader.opens:
+        return
     for usual in sorted({weight.file for weight in resume.loader.weights.values()}):
         if twins := sorted(
             name for name in checkpoint.listing - saved - {usual} if name.endswith(usual) and "/" not in name

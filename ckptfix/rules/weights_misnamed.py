@@ -1,14 +1,15 @@
-"""The weights are in a file that today's scripts don't write.
+"""The weights are in another file than the script loads.
 
-Early scripts used `pytorch_model.bin` or `pytorch_lora_weights.bin`. The loader guesses its file: it finds the weights
-if they are the only candidate, and else may load another file in their place without a word.
+Early scripts used `pytorch_model.bin` or `pytorch_lora_weights.bin`, where today's want a folder such as `unet/` or
+`pytorch_lora_weights.safetensors`. The LoRA loader guesses its file: it finds the weights if they are the only
+candidate, and else may load another file in their place without a word.
 """
 
 from collections.abc import Iterator
 
+from ckptfix.checkpoint import Form
 from ckptfix.findings import Finding, Severity
-from ckptfix.formats.safetensors import Safetensors
-from ckptfix.rules import fixes
+from ckptfix.rules import weight_fixes
 from ckptfix.target import Resume
 from ckptfix.wording import listed
 
@@ -17,18 +18,25 @@ CODE = "weights-misnamed"
 
 def check(resume: Resume) -> Iterator[Finding]:
     checkpoint, loader = resume.checkpoint, resume.loader
-    saved = {weight.file for weight in checkpoint.weights}
-    wanted = {weight.file for weight in loader.weights.values()}
-    disguised = [f for f in saved if f.endswith(".safetensors") != isinstance(checkpoint.files[f].content, Safetensors)]
-    if not wanted or (saved == wanted and not disguised):
+    if checkpoint.form is Form.MODEL and checkpoint.adapter:
+        return  # That is `lora-attached`.
+    average = checkpoint.average
+    placed = [
+        (w, wanted) for w, wanted in resume.placed() if not (average and average.listed and w.file == average.file)
+    ]
+    moves = {weight.file: wanted.file for weight, wanted in placed if weight.file != wanted.file}
+    disguised = sorted(file for file in {w.file for w, _ in placed} if weight_fixes.is_disguised(checkpoint, file))
+    if not (moves or disguised):
         return
-    files = listed(sorted(saved))
-    is_found = len(saved) == 1 and loader.opens == saved and not disguised
+    files, wanted_files = listed(sorted(moves)), listed(moves.values() or disguised)
+    is_found = len(moves) == 1 and loader.opens == moves.keys() and not disguised
     if disguised:
         message = f"{disguised[0]} is not in the format that its name says"
     elif is_found:
         message = f"the weights are in {files}, which the script finds only by guessing"
     else:
-        message = f"the weights are in {files}, but the script would open {listed(sorted(loader.opens)) or 'no file'}"
-    fix = fixes.current_weights(resume, f"write them to {listed(wanted)}")
-    yield Finding(CODE, Severity.WARNING if is_found else Severity.ERROR, message, min(saved), fix)
+        message = (
+            f"the weights are in {files}, but the script would open {listed(sorted(loader.opens)) or wanted_files}"
+        )
+    fix = weight_fixes.in_place_for_loader(resume, f"write them to {wanted_files}")
+    yield Finding(CODE, Severity.WARNING if is_found else Severity.ERROR, message, min(disguised or moves), fix)

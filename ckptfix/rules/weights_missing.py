@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from ckptfix.checkpoint import Name
 from ckptfix.findings import Finding, Severity
 from ckptfix.formats.tensor import Tensor
-from ckptfix.lora.keys import MAGNITUDE, A, B
+from ckptfix.lora.keys import MAGNITUDE, PARTS, A, B
 from ckptfix.target import Resume
 from ckptfix.wording import count, listed
 
@@ -19,10 +19,13 @@ CODE = "weights-missing"
 def check(resume: Resume) -> Iterator[Finding]:
     checkpoint = resume.checkpoint
     if not checkpoint.weights:
-        if not any(checkpoint.files[name].damage for name in resume.loader.opens & checkpoint.files.keys()):
+        if not any(
+            checkpoint.files[name].damage
+            for name in (resume.loader.opens | resume.loader.vital) & checkpoint.files.keys()
+        ):
             yield Finding(CODE, Severity.ERROR, "there are no trained weights in the folder")
     elif checkpoint.adapter:
-        placed = {name: checkpoint.tensors[name] for name in resume.loader.weights}
+        placed = {name: checkpoint.tensors[name] for name in resume.loader.weights if name.part in PARTS}
         parts = (A, B, MAGNITUDE) if checkpoint.adapter.is_dora else (A, B)
         if absent := [name for name in _expected(placed, parts) if name not in placed]:
             message = f"the adapter lacks {count(len(absent), 'tensor')}, which would start again from scratch"
@@ -38,7 +41,8 @@ def _expected(saved: Mapping[Name, Tensor], parts: tuple[str, ...]) -> Iterator[
         stem = module.removesuffix(".0")
         block, _, projection = stem.rpartition(".")
         kind = block.rpartition(".")[2]
-        alike = blocks.setdefault((component, kind if "attn" in kind else block), {})
+        is_regular = "attn" in kind and component != "transformer"  # Flux's and SD3's blocks differ among themselves.
+        alike = blocks.setdefault((component, kind if is_regular else block), {})
         alike.setdefault(block, set()).add(projection + module[len(stem) :])
     for (component, _), alike in blocks.items():
         every = set[str]().union(*alike.values())

@@ -1,6 +1,6 @@
 """Change a folder in place: stage, review, journal, swap. The caller holds the lock."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,8 +10,14 @@ from ckptfix.store.changes import Changes, Review
 from ckptfix.store.journal import Entry, Journal
 
 
-def commit(folder: Path, changes: Changes, review: Review, stamps: Mapping[str, tuple[int, int]]) -> None:
-    """`stamps` are the folder's from before it was read, since the changes hold only for what was read."""
+def commit(
+    folder: Path,
+    changes: Changes,
+    review: Review,
+    stamps: Mapping[str, tuple[int, int]],
+    listing: Callable[[], Mapping[str, Path]],
+) -> None:
+    """`stamps` are those of the `listing` from before it was read, since the changes hold only for what was read."""
     disk.require_space(folder, sum(new.size for new in changes.writes.values()))
     number = max((int(home.name) for home in journal.homes(folder)), default=0) + 1
     home = folder / disk.HOME / f"{number:04}"
@@ -20,12 +26,12 @@ def commit(folder: Path, changes: Changes, review: Review, stamps: Mapping[str, 
         staged = {name: home / "new" / name for name in changes.writes}
         for name, new in changes.writes.items():
             disk.create(staged[name], new.write, like=folder / new.like)
-        review({name: path for name, path in disk.listing(folder).items() if name not in changes.removals} | staged)
+        review({name: path for name, path in listing().items() if name not in changes.removals} | staged)
         entries = tuple(
             Entry(name, disk.fingerprint(folder / name), disk.fingerprint(home / "new" / name))
             for name in sorted({*changes.writes, *changes.removals})
         )
-        if disk.stamps(disk.listing(folder)) != stamps:
+        if disk.stamps(listing()) != stamps:
             raise CkptfixError(f"{folder} changed while it was being read. Is the training run still writing to it?")
         record = Journal(home, False, changes.gate, entries, changes.reasons).saved(is_done=False)
         _swap(record, staged)

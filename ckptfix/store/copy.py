@@ -21,6 +21,8 @@ def is_incomplete(folder: Path) -> bool:
 def check_destination(source: Path, output: Path) -> None:
     if output.resolve().is_relative_to(source.resolve()):
         raise CkptfixError(f"--output {output} is inside {source}; leave the option out to work in place")
+    if blocking := next((parent for parent in output.parents if parent.is_file()), None):
+        raise CkptfixError(f"--output {output} can't be made, since {blocking} is a file")
     if disk.exists(output) and not (output.is_dir() and not any(output.iterdir())):
         raise CkptfixError(f"--output {output} already exists; name a new or empty folder")
 

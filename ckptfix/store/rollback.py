@@ -1,7 +1,7 @@
 """Take changes back, finished or not. Each step follows from where the files are now, so it can be run again."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,16 +16,12 @@ def is_interrupted(folder: Path) -> bool:
 
 def settle(folder: Path) -> None:
     """Take back a change that was interrupted, and clear away files that were staged and never used."""
-    _roll_back(folder, [record for record in journal.read_all(folder) if not record.is_done])
+    undo(folder, [record for record in journal.read_all(folder) if not record.is_done])
 
 
-def undo(folder: Path) -> None:
-    _roll_back(folder, journal.read_all(folder))
-
-
-def originals(folder: Path, records: Sequence[Journal]) -> dict[str, Path]:
+def originals(folder: Path, records: Sequence[Journal], present_files: Mapping[str, Path]) -> dict[str, Path]:
     """Where each file from before these changes lies now. Raises unless they can all be taken back without loss."""
-    files = disk.listing(folder)
+    files = dict(present_files)
     for record in reversed(records):
         if disk.exists(record.held_gate):
             if record.gate in files:
@@ -48,8 +44,8 @@ def originals(folder: Path, records: Sequence[Journal]) -> dict[str, Path]:
     return files
 
 
-def delete_backups(folder: Path) -> None:
-    for home in journal.homes(folder):  # Oldest first: what a crash leaves can still be undone.
+def delete_backups(folder: Path, homes: Sequence[Path]) -> None:
+    for home in homes:  # Oldest first: what a crash leaves can still be undone.
         gone = home.with_name(f"{home.name}.deleting")
         disk.move(home, gone)
     for gone in (folder / disk.HOME).glob("*.deleting"):
@@ -65,8 +61,9 @@ def _changed_since(path: Path, record: Journal) -> CkptfixError:
     )
 
 
-def _roll_back(folder: Path, records: Sequence[Journal]) -> None:
-    originals(folder, records)
+def undo(folder: Path, records: Sequence[Journal]) -> None:
+    names = {name for record in records for name in (record.gate, *(entry.name for entry in record.entries))}
+    originals(folder, records, {name: folder / name for name in names if disk.exists(folder / name)})
     for record in reversed(records):
         _restore(record.saved(is_done=False) if record.is_done else record)
         journal.discard(record.home)
@@ -89,6 +86,10 @@ def _restore(record: Journal) -> None:
             _take_out(record, entry)
             _put_back(record.backup(entry.name), record.folder / entry.name)
     _put_back(record.backup(record.gate) if gate_entry else record.held_gate, gate)
+    for entry in record.entries:
+        if not entry.before and (home := (record.folder / entry.name).parent) != record.folder:
+            with suppress(OSError):  # Unless it holds something else.
+                home.rmdir()
 
 
 def _take_out(record: Journal, entry: Entry) -> None:

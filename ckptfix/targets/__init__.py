@@ -1,8 +1,10 @@
 """Reading a `Target` from options, a training command and the environment. The command is never run."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ckptfix.errors import CkptfixError
 from ckptfix.target import Base, Precision, Target
 from ckptfix.targets import base_model, command, launcher, libraries
 
@@ -22,14 +24,18 @@ class TargetOptions:
 
 
 def resolve(options: TargetOptions) -> Target:
+    if options.lora_alpha is not None and not math.isfinite(options.lora_alpha):
+        raise CkptfixError(f"--lora-alpha needs a number, not {options.lora_alpha}")
     parsed = command.parse(options.command) if options.command else None
     flags = parsed.flags if parsed else {}
 
     base = None
-    if location := options.base or flags.get("pretrained_model_name_or_path"):
+    if location := options.base or flags.get("pretrained_model_name_or_path", flags.get("model_config_name_or_path")):
         variant = options.base_variant or flags.get("variant")
         revision = options.base_revision or flags.get("revision")
-        base = Base(location, revision, variant, base_model.read_shapes(location, variant))
+        base = Base(
+            location, revision, variant, base_model.read_shapes(location, variant), base_model.transformer(location)
+        )
 
     precision = None
     if stated := options.mixed_precision or flags.get("mixed_precision"):

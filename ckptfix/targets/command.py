@@ -18,6 +18,7 @@ _READ_FLAGS = (
     *("rank", "lora_alpha", "use_dora", "train_text_encoder", "optimizer", "use_8bit_adam"),
     *("learning_rate", "text_encoder_lr", "scale_lr", "train_batch_size", "gradient_accumulation_steps"),
     *("adam_beta1", "adam_beta2", "adam_epsilon", "adam_weight_decay", "adam_weight_decay_text_encoder"),
+    *("use_ema", "use_rslora", "use_adafactor", "lora_layers", "lora_blocks", "model_config_name_or_path"),
     *("prodigy_beta3", "prodigy_decouple", "prodigy_use_bias_correction", "prodigy_safeguard_warmup"),
 )
 _ALIASES = {"lora_rank": "rank"}
@@ -28,8 +29,8 @@ def parse(typed: Sequence[str]) -> Command:
     at = next((i for i, word in enumerate(words) if word.endswith(".py") and not word.startswith("-")), None)
     if at is None:
         raise CkptfixError(
-            f"the training command `{shlex.join(without_secrets(words))}` names no .py script. After `--`, give the "
-            "line that starts the training, such as: accelerate launch train_dreambooth_lora.py --rank 4"
+            f"the training command `{shlex.join(without_secrets(words))}` names no .py script. Give one PATH, then "
+            "`--` and the line that starts the training, such as: accelerate launch train_dreambooth_lora.py --rank 4"
         )
     environment = dict(os.environ) | {m[1]: m[2] for word in words[:at] if (m := _ASSIGNMENT.fullmatch(word))}
     launch = launcher.read(words[:at], _flags(words[:at]), environment)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from ckptfix.store import commit, copy, disk, rollback
+from ckptfix.store import commit, copy, disk, journal, rollback
 from ckptfix.store.changes import Changes, NewFile
 
 OLD = {"gate": b"old gate", "replaced": b"old", "removed": b"gone", "kept": b"same", "deep/replaced": b"old deep"}
@@ -38,8 +38,14 @@ def changes(writes):
     return Changes(new, frozenset({"removed"}), "gate", ("test",))
 
 
+def undo(folder):
+    rollback.undo(folder, journal.read_all(folder))
+
+
 def apply(folder, writes):
-    commit.commit(folder, changes(writes), lambda _: None, disk.stamps(disk.listing(folder)))
+    commit.commit(
+        folder, changes(writes), lambda _: None, disk.stamps(disk.listing(folder)), lambda: disk.listing(folder)
+    )
 
 
 def is_stopped(action, at, how):
@@ -84,14 +90,14 @@ def test_no_stop_leaves_a_mix_that_loads_or_loses_a_byte(tmp_path, stopped, gate
         laid_out(folder, old)
         if stopped == "undo":
             apply(folder, writes)
-        if not is_stopped(lambda: apply(folder, writes) if stopped == "repair" else rollback.undo(folder), at, how):
+        if not is_stopped(lambda: apply(folder, writes) if stopped == "repair" else undo(folder), at, how):
             break
         if files(folder) not in (old, new):
             assert "gate" not in files(folder)
             assert rollback.is_interrupted(folder)
         rollback.settle(folder)
         assert files(folder) in (old, new)
-        rollback.undo(folder)
+        undo(folder)
         assert files(folder) == old
         assert not (folder / disk.HOME).exists()
     assert at > 15

@@ -1,0 +1,81 @@
+"""The changes that a fix is made of, as plain data. `plan` composes them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ckptfix.checkpoint import Name, State, Weight
+from ckptfix.formats.tensor import Tensor
+from ckptfix.target import WantedWeight
+
+
+@dataclass(frozen=True)
+class PlaceWeights:
+    """Give weights another key or file. A file is written in the format that its name calls for."""
+
+    places: Mapping[Weight, WantedWeight]
+
+
+@dataclass(frozen=True)
+class DropWeights:
+    weights: frozenset[Weight]
+
+
+@dataclass(frozen=True)
+class AddWeights:
+    weights: tuple[Weight, ...]
+
+
+@dataclass(frozen=True)
+class ReplaceTensors:
+    """Wherever one of these tensors was saved, as a weight or in an optimizer's state, write the other."""
+
+    tensors: Mapping[Tensor, Tensor]
+
+
+@dataclass(frozen=True)
+class PutMetadata:
+    """Set entries in the header of a safetensors file."""
+
+    file: str
+    entries: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Reindex:
+    """Write an index from what its shards will hold. That also happens whenever one of them changes."""
+
+    file: str
+
+
+@dataclass(frozen=True)
+class ArrangeOptimizer:
+    """Give each parameter's state the position that it has in these groups."""
+
+    file: str
+    groups: tuple[tuple[Name, ...], ...]
+
+
+@dataclass(frozen=True)
+class PutFile:
+    """Write a value as `torch.save` would. It overrides other edits of that file."""
+
+    file: str
+    value: Any
+
+
+@dataclass(frozen=True)
+class PutJson:
+    file: str
+    value: State
+
+
+@dataclass(frozen=True)
+class RemoveFile:
+    """Move a file to the backups. A new one is written if weights remain in it, or if another edit writes one."""
+
+    file: str
+
+
+WeightEdit = PlaceWeights | DropWeights | AddWeights | ReplaceTensors | PutMetadata | Reindex
+Edit = WeightEdit | ArrangeOptimizer | PutFile | PutJson | RemoveFile

@@ -1,0 +1,66 @@
+"""Tensors that are computed as they are written, so that they take no more memory than those in files."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ckptfix.formats import values
+from ckptfix.formats.dtypes import BFLOAT16, BY_NAME, DType
+from ckptfix.formats.tensor import CHUNK, Tensor
+
+
+@dataclass(frozen=True)
+class _Converted:
+    tensor: Tensor
+    dtype: DType
+    factor: float
+
+    @property
+    def size(self) -> int:
+        return self.tensor.numel * self.dtype.size
+
+    def chunks(self, start: int, stop: int) -> Iterator[bytes]:
+        position, step = 0, CHUNK // self.dtype.size
+        for piece in values.pieces(self.tensor):
+            for first in range(0, len(piece), step):
+                data = self._encode(piece[first : first + step])
+                if wanted := data[max(start - position, 0) : max(stop - position, 0)]:
+                    yield wanted
+                position += len(data)
+
+    def _encode(self, numbers: NDArray[Any]) -> bytes:
+        with np.errstate(over="ignore"):  # An infinity is found when the result is inspected.
+            if self.factor != 1:
+                numbers = numbers.astype("f8") * self.factor
+            if self.dtype != BFLOAT16:
+                return numbers.astype(self.dtype.numpy).tobytes()
+            bits = numbers.astype("<f4").view("<u4")
+        return bytes(((bits + (0x7FFF + (bits >> 16 & 1))) >> 16).astype("<u2"))  # To nearest, ties to even.
+
+
+@dataclass(frozen=True)
+class _Held:
+    data: bytes
+
+    @property
+    def size(self) -> int:
+        return len(self.data)
+
+    def chunks(self, start: int, stop: int) -> Iterator[bytes]:
+        yield self.data[start:stop]
+
+
+def widened(tensor: Tensor, dtype: DType) -> Tensor:
+    return Tensor.dense(dtype, tensor.shape, _Converted(tensor, dtype, 1))
+
+
+def scaled(tensor: Tensor, factor: float) -> Tensor:
+    return Tensor.dense(tensor.dtype, tensor.shape, _Converted(tensor, tensor.dtype, factor))
+
+
+def positions(count: int) -> Tensor:
+    """`torch.arange(count)[None]`."""
+    return Tensor.dense(BY_NAME["int64"], (1, count), _Held(np.arange(count, dtype="<i8").tobytes()))

@@ -1,0 +1,107 @@
+"""The training scripts that ckptfix knows by name: their defaults, and the flags that change what they save."""
+
+from ckptfix.target import Script
+
+SD, SDXL, FLUX, SD3, PIXART = "SD LoRA", "SDXL LoRA", "Flux LoRA", "SD3 LoRA", "PixArt LoRA"
+UNET, UNCONDITIONAL = "UNet fine-tune", "unconditional model"
+TEXT, DORA, RSLORA, EMA, OPTIMIZER = "train_text_encoder", "use_dora", "use_rslora", "use_ema", "optimizer"
+
+DEFAULTS = {"rank": 4, "learning_rate": 1e-4, "adam_weight_decay": 1e-2, "train_batch_size": 16}
+_SMALL_BATCH = DEFAULTS | {"train_batch_size": 4, "learning_rate": 5e-6}
+_GROUPED = DEFAULTS | {
+    "adam_weight_decay": 1e-4,
+    "train_batch_size": 4,
+    "text_encoder_lr": 5e-6,
+    "adam_weight_decay_text_encoder": 1e-3,
+}
+_CALLS_THE_MODEL = {TEXT: "fails on any text encoder"}
+
+LORA = (
+    Script(
+        "dreambooth-lora", "train_dreambooth_lora.py", SD, frozenset({TEXT}), _SMALL_BATCH | {"learning_rate": 5e-4}
+    ),
+    Script("text-to-image-lora", "train_text_to_image_lora.py", SD, defaults=DEFAULTS),
+    Script(
+        "dreambooth-lora-sdxl",
+        "train_dreambooth_lora_sdxl.py",
+        SDXL,
+        frozenset({TEXT, DORA, OPTIMIZER}),
+        _GROUPED,
+        group_per_component=True,
+    ),
+    Script("text-to-image-lora-sdxl", "train_text_to_image_lora_sdxl.py", SDXL, frozenset({TEXT}), DEFAULTS),
+    Script(
+        "dreambooth-lora-flux",
+        "train_dreambooth_lora_flux.py",
+        FLUX,
+        frozenset({TEXT, OPTIMIZER, "lora_alpha", "lora_layers"}),
+        _GROUPED | {"lora_alpha": 4},
+        group_per_component=True,
+        twins=("train_dreambooth_lora_flux_kontext.py",),
+    ),
+    Script(
+        "dreambooth-lora-sd3",
+        "train_dreambooth_lora_sd3.py",
+        SD3,
+        frozenset({TEXT, OPTIMIZER, "lora_layers"}),
+        _GROUPED,
+        group_per_component=True,
+        flaws={TEXT: "can't tell the two text encoders apart, and stops on 'NoneType' and 'peft_config'"},
+    ),
+)
+PEFT = (
+    Script(
+        "pixart-lora",
+        "train_pixart_lora_hf.py",
+        PIXART,
+        frozenset({DORA, RSLORA}),
+        DEFAULTS | {"learning_rate": 1e-6, "lora_alpha": 8},
+    ),
+)
+PRETRAINED = (
+    Script("dreambooth", "train_dreambooth.py", UNET, frozenset({TEXT}), _SMALL_BATCH),
+    Script(
+        "text-to-image",
+        "train_text_to_image.py",
+        UNET,
+        frozenset({EMA}),
+        DEFAULTS,
+        twins=("train_text_to_image_sdxl.py", "train_instruct_pix2pix.py", "train_instruct_pix2pix_sdxl.py"),
+    ),
+    Script(
+        "unconditional",
+        "train_unconditional.py",
+        UNCONDITIONAL,
+        frozenset({EMA}),
+        DEFAULTS
+        | {"adam_beta1": 0.95, "adam_weight_decay": 1e-6}
+        | {"ema_max_decay": 0.9999, "ema_inv_gamma": 1.0, "ema_power": 0.75},
+    ),
+    Script(
+        "controlnet",
+        "train_controlnet.py",
+        "ControlNet",
+        defaults=_SMALL_BATCH,
+        twins=("train_controlnet_sdxl.py", "train_controlnet_sd3.py"),
+    ),
+    Script(
+        "controlnet-flux", "train_controlnet_flux.py", "Flux ControlNet", frozenset({"use_adafactor"}), _SMALL_BATCH
+    ),
+    *(
+        Script(
+            f"dreambooth-{name.lower()}",
+            f"train_dreambooth_{name.lower()}.py",
+            f"{name} fine-tune",
+            frozenset({TEXT, OPTIMIZER}),
+            _GROUPED,
+            group_per_component=True,
+            flaws=_CALLS_THE_MODEL,
+        )
+        for name in ("Flux", "SD3")
+    ),
+)
+TEXTUAL_INVERSION = (
+    Script("textual-inversion", "textual_inversion.py", "textual inversion", defaults=DEFAULTS),
+    Script("textual-inversion-sdxl", "textual_inversion_sdxl.py", "SDXL textual inversion", defaults=DEFAULTS),
+)
+ALL = (*LORA, *PEFT, *PRETRAINED, *TEXTUAL_INVERSION)

@@ -1,0 +1,121 @@
+"""LoRA and DoRA runs of any release that keep their adapter in `pytorch_lora_weights`, as today's scripts want."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ckptfix.checkpoint import Checkpoint, Name
+from ckptfix.layouts import accelerate_state as state
+from ckptfix.layouts import choice, lora_adapters, lora_files, lora_order, script_flags
+from ckptfix.layouts import diffusers_scripts as stock
+from ckptfix.layouts.choice import Clues
+from ckptfix.layouts.folder import Folder
+from ckptfix.layouts.layout import Layout
+from ckptfix.layouts.lora_files import SavedLora
+from ckptfix.layouts.lora_order import OTHER, Model
+from ckptfix.lora import adapter, keys
+from ckptfix.target import Choice, Loader, Resume, Target, WantedWeight
+
+SCRIPTS = (*stock.LORA, choice.generic("lora"))
+
+
+def read(folder: Folder, target: Target) -> Resume | None:
+    lora = lora_files.find(folder)
+    if lora is None or (lora.weights and not lora.keys):
+        return None
+    model = lora_order.recognise(list(lora.tensors), target)
+    # Without a save hook it is accelerate that loads, unless this is what an old stock script left.
+    is_hookless = lora.is_by_accelerate and (choice.is_own_script(target) or model.family not in (stock.SD, stock.SDXL))
+    if is_hookless and not target.layout:
+        return None
+    if not model.is_certain and lora_adapters.has_default_layers(lora.tensors, model.family):
+        model = replace(model, is_certain=True)
+    checkpoint = saved(folder, lora, model, target)
+    return Resume(checkpoint, target, _loader(checkpoint, lora, model, target), folder.reads_values)
+
+
+def saved(
+    folder: Folder, lora: SavedLora, model: Model, target: Target, naming: state.Naming | None = None
+) -> Checkpoint:
+    described = adapter.describe({n: t for n, t in lora.tensors.items() if not keys.is_surplus(n)}, lora.settings)
+    variant = "DoRA" if described.is_dora else "rsLoRA" if described.is_stabilized else "LoRA"
+    checkpoint = state.read(
+        folder,
+        model.family.replace("LoRA", variant) if lora.weights else "no usable weights",
+        lora.weights,
+        naming
+        or (lambda optimizer: lora_order.with_names(optimizer, lora, model, target.libraries, folder.reads_values)),
+    )
+    return replace(checkpoint, spare_weights=lora.spares, adapter=described if described.ranks else None)
+
+
+def clues(checkpoint: Checkpoint, lora: SavedLora, family: str) -> Clues:
+    described = checkpoint.adapter
+    if described is None:
+        return Clues(family)
+    options = {
+        stock.TEXT: any(map(keys.is_text_encoder, described.ranks)),
+        stock.DORA: described.is_dora,
+        stock.RSLORA: described.is_stabilized,
+    }
+    used = frozenset(option for option, is_used in options.items() if is_used)
+    return Clues(
+        family=family,
+        used=used | script_flags.optimizer_options(checkpoint.optimizers.get(state.OPTIMIZER)),
+        is_stock=lora_adapters.is_stock(described, family) and all(name.part in keys.PARTS for name in lora.tensors),
+        components=len(described.ranks),
+        groups=script_flags.saved_groups(checkpoint),
+        # DreamBooth SDXL had a single group up to 0.23.1, as its text-to-image sibling still has.
+        may_be_ungrouped=any(map(lora_order.predates_peft, lora.keys.values())),
+    )
+
+
+def _loader(checkpoint: Checkpoint, lora: SavedLora, model: Model, target: Target) -> Loader:
+    placed = [name for name in lora.tensors if not keys.is_surplus(name)]
+    order = model.order(placed, target.libraries) or tuple(placed)
+    chosen = choice.choose(
+        SCRIPTS, clues(checkpoint, lora, model.family), target if placed else Target(target.libraries)
+    )
+    as_saved = {weight.name: weight.key for weight in lora.weights}
+    flattened = {key.name.component for key in lora.keys.values() if not key.has_text_model}
+
+    def has_text_model(name: Name) -> bool:
+        if model.family == OTHER and name.component == "text_encoder":  # Its class is unknown, and so is its spelling.
+            return name.component not in flattened
+        return lora_files.wants_text_model(name.component, model.family, target.libraries)
+
+    def key(name: Name) -> str:
+        return keys.spell(name, text_model=has_text_model(name)) if name.part in keys.PARTS else as_saved[name]
+
+    return Loader(
+        choice=chosen,
+        gate=state.OPTIMIZER,
+        weights={name: WantedWeight(lora_files.WEIGHTS, key(name)) for name in order},
+        trained=frozenset(order),
+        reception={
+            weight: lora_files.reception(parsed, has_text_model(parsed.name), target.libraries)
+            for weight in lora.weights
+            if (parsed := lora.keys.get(weight.key))
+        },
+        opens=lora_files.opened_by_loader(checkpoint.listing),
+        adapters=lora_adapters.wanted(checkpoint.adapter, chosen, target) if checkpoint.adapter else {},
+        optimizers=(script_flags.wanted_optimizer(checkpoint, order, chosen, target),) if order else (),
+        precision=script_flags.precision(checkpoint, target),
+        casts_trained=True,
+        counts_steps=True,
+        scaler_file=state.SCALER,
+        random_state_file=state.RANDOM_STATE,
+        assumptions=tuple(_assumptions(checkpoint, model, chosen, target)) if order else (),
+    )
+
+
+def _assumptions(checkpoint: Checkpoint, model: Model, chosen: Choice, target: Target) -> Iterator[str]:
+    yield from script_flags.assumptions(checkpoint, chosen, target, "as diffusers' own LoRA scripts do")
+    if model.family in (stock.FLUX, stock.SD3) and not (
+        choice.named(target) or (target.base and target.base.transformer)
+    ):
+        yield f"The model is {model.family.split()[0]}, as its layers' names suggest (else give --layout lora)."
+    if checkpoint.adapter and target.lora_alpha is None and not checkpoint.adapter.alphas:
+        yield "It was trained with alpha = rank, which no file records (else give --lora-alpha)."
+
+
+LAYOUT = Layout("LoRA and DoRA runs", SCRIPTS, read)

@@ -1,0 +1,111 @@
+"""Which whole models an optimizer trains, and in what order."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+from ckptfix.checkpoint import Certainty, Checkpoint, Name, Optimizer, OptimizerKind
+from ckptfix.formats.tensor import Tensor
+from ckptfix.identity import architectures, unordered
+from ckptfix.identity.decide import Candidate, Identity, identify
+from ckptfix.layouts import script_flags
+from ckptfix.layouts.accelerate_state import SavedOptimizer
+from ckptfix.layouts.models import Model
+from ckptfix.target import Choice, Libraries, Target, WantedOptimizer
+from ckptfix.wording import count
+
+
+def order(models: Sequence[Model], libraries: Libraries) -> tuple[Name, ...] | None:
+    """None if any of them is not known."""
+    eras = {
+        model.component: known
+        and (known.old if known.changed and not libraries.at_least("diffusers", *known.changed) else known)
+        for model in models
+        for known in [model.architecture]
+    }
+    return architectures.order(parameters(models), eras)
+
+
+def parameters(models: Sequence[Model]) -> dict[Name, Tensor]:
+    return {name: tensor for model in models for name, tensor in model.parameters.items()}
+
+
+def is_in_old_order(model: Model) -> bool:
+    today, oldest = order([model], Libraries({})), order([model], Libraries({"diffusers": "0"}))
+    return model.keeps_order and tuple(model.parameters) == oldest != today
+
+
+def with_names(
+    saved: SavedOptimizer, models: Sequence[Model], others: Sequence[Tensor] | None = None, *, is_stock: bool
+) -> Optimizer:
+    """A stock script trains all of `models`. Any other may train some, in its own groups, and `others` besides."""
+    if not all(model.weights for model in models):
+        return saved.named(Identity(Certainty.UNCHECKED, "the weights can't be read"))
+    for trained in [models] if is_stock else [models, *([model] for model in models)]:
+        tensors = parameters(trained)
+        if len(tensors) == len(saved.slots) and order(trained, Libraries({})):
+            identity = identify(saved.slots, tensors, list(_candidates(saved, trained)), use_numbers=False)
+            is_unusual = not is_stock or len(saved.groups) not in (1, len(models)) or saved.kind is OptimizerKind.OTHER
+            if identity.certainty.has_names or not is_unusual:
+                return saved.named(identity)
+    return saved.named(_unordered(saved, models, others))
+
+
+def _unordered(saved: SavedOptimizer, models: Sequence[Model], others: Sequence[Tensor] | None) -> Identity:
+    if saved.kind is OptimizerKind.OTHER:
+        return Identity(Certainty.UNCHECKED, "ckptfix doesn't know this kind of optimizer")
+    tensors: Mapping[Name, Tensor] = parameters(models)
+    reason = "it doesn't hold just these parameters in their own order"
+    if order(models, Libraries({})) is None:
+        reason = "ckptfix doesn't know this model's order"
+    if others is not None:
+        left = unordered.unmatched(saved.slots, [*tensors.values(), *others])
+        if 2 * left < len(saved.slots):  # A script may train a few parameters that are in none of its models.
+            reason = f"{count(left, 'state')} in it fit no saved weight" if left else reason
+            return Identity(Certainty.UNCHECKED, reason)
+    return unordered.check(saved.slots, tensors, reason, use_numbers=False)
+
+
+def _candidates(saved: SavedOptimizer, models: Sequence[Model]) -> Iterator[Candidate]:
+    tensors = parameters(models)
+    by_key = {weight.key: weight.name for model in models for weight in model.weights if weight.name}
+    yield Candidate(tuple(by_key[key] for key in saved.recorded_names if key in by_key), "the names that it records")
+    if all(model.keeps_order for model in models):
+        yield Candidate(tuple(tensors), "the order of the keys in the weights file")
+    if isinstance(release := (models[0].config or {}).get("_diffusers_version"), str):
+        yield Candidate(order(models, Libraries({"diffusers": release})) or (), "the release in its config")
+    yield Candidate(order(models, Libraries({})) or ())
+    yield Candidate(order(models, Libraries({"diffusers": "0"})) or ())
+
+
+def wanted_optimizers(
+    checkpoint: Checkpoint, models: Sequence[Model], choice: Choice, target: Target, *, counts_steps: bool
+) -> tuple[WantedOptimizer, ...]:
+    """As many as there is a trace of, and at least one. Nothing is wanted for weights that can't be read."""
+    if not all(model.weights for model in models):
+        return ()
+    traces = (re.fullmatch(r"(?:optimizer|scheduler)_([0-9]{1,3})\.bin", name) for name in checkpoint.listing)
+    number = max((int(trace[1]) for trace in traces if trace), default=0) + 1
+    schedulers = sum(bool(re.fullmatch(r"scheduler(_\d+)?\.bin", name)) for name in checkpoint.listing)
+    wanted = []
+    for index in range(number):
+        file, scheduler = (f"{stem}{f'_{index}' if index else ''}.bin" for stem in ("optimizer", "scheduler"))
+        saved = checkpoint.optimizers.get(file)
+        if saved and saved.certainty.has_names:
+            own = [model for model in models if not model.parameters.keys().isdisjoint(saved.names)]
+        else:  # Models and optimizers are prepared in one order, but folders keep none.
+            is_paired = number == len(models) and not counts_steps
+            own = list(models) if number == 1 else [models[index]] if is_paired else []
+        # torch marks the groups of an optimizer that has a scheduler. With fewer than one each, whose is whose is open.
+        is_marked = bool(saved and "initial_lr" in saved.groups[0].settings)
+        is_scheduled = (counts_steps and number == 1) or schedulers == number or (is_marked and not schedulers)
+        names = (order(own, target.libraries) or tuple(parameters(own))) if own else ()
+        wanted.append(
+            script_flags.wanted_optimizer(checkpoint, names, choice, target, file, scheduler if is_scheduled else None)
+        )
+    return tuple(wanted)
+
+
+def assumptions(checkpoint: Checkpoint, models: Sequence[Model]) -> Iterator[str]:
+    is_fresh = not any(saved.state for saved in checkpoint.optimizers.values())
+    if is_fresh and all(model.weights for model in models) and order(models, Libraries({})) is None:
+        yield "Each floating-point tensor is a parameter that the optimizer trains; if not, loading will stop."

@@ -1,0 +1,154 @@
+"""Whole models in a folder: one file, or shards with an index, and for `save_pretrained` a config."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import PurePosixPath
+
+from ckptfix.checkpoint import Index, Name, State, Weight
+from ckptfix.formats.detect import Content, state_dict
+from ckptfix.formats.errors import DamagedFileError
+from ckptfix.formats.safetensors import Safetensors
+from ckptfix.formats.tensor import Tensor
+from ckptfix.identity import architectures
+from ckptfix.identity.architectures import Architecture
+from ckptfix.layouts import model_keys
+from ckptfix.layouts.folder import Folder
+
+BY_ACCELERATE = r"(?:pytorch_)?model(?:_([0-9]{1,3}))?(?:-\d+-of-\d+)?\.(?:safetensors|bin)(?:\.index\.json)?"
+_PRETRAINED = (
+    *("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin"),
+    *("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin"),
+)
+
+
+@dataclass(frozen=True)
+class Model:
+    component: str
+    files: tuple[str, ...]  # Of its weights.
+    weights: tuple[Weight, ...]  # Empty if any of those is damaged.
+    keeps_order: bool = False  # Its keys are in the order of the model that saved them.
+    indexes: Mapping[str, Index] = field(default_factory=dict)
+    config: State | None = None
+
+    @property
+    def class_name(self) -> str | None:
+        config = self.config or {}
+        classes = config.get("architectures")
+        name = config.get("_class_name") or (classes[0] if isinstance(classes, list) and classes else None)
+        return name if isinstance(name, str) else None
+
+    @cached_property
+    def tensors(self) -> Mapping[Name, Tensor]:
+        return {weight.name: weight.tensor for weight in self.weights if weight.name}
+
+    @cached_property
+    def architecture(self) -> Architecture | None:
+        """With no config, only a UNet's or CLIP's layer names are its own enough."""
+        known = architectures.BY_CLASS.get(self.class_name) if self.class_name else model_keys.recognise(self.tensors)
+        return known if known and known.sort(n for n in self.tensors if not known.is_buffer(n)) else None
+
+    @cached_property
+    def parameters(self) -> Mapping[Name, Tensor]:
+        """Of a model that is not known, all that could be."""
+        known = self.architecture
+        return {n: t for n, t in self.tensors.items() if t.dtype.is_float and not (known and known.is_buffer(n))}
+
+    def called(self, component: str) -> "Model":
+        weights = tuple(replace(w, name=w.name and replace(w.name, component=component)) for w in self.weights)
+        return replace(self, component=component, weights=weights)
+
+
+def tensors_of(content: Content) -> Mapping[str, Tensor]:
+    tensors = state_dict(content)
+    if tensors is None:
+        raise DamagedFileError("holds something other than named tensors")
+    if not tensors:
+        raise DamagedFileError("is a valid file that holds no tensors")
+    return tensors
+
+
+def by_accelerate(folder: Folder, *, prefers_bin: bool = False) -> list[Model]:
+    """What `save_state` writes for models that no hook took: `model`, `model_1` and so on."""
+    numbers = [int(match[1] or 0) for name in folder.files if (match := re.fullmatch(BY_ACCELERATE, name))]
+    found = []
+    for number in range(max(numbers, default=-1) + 1):
+        stem = f"model_{number}" if number else "model"
+        files = [f"{stem}.safetensors", f"pytorch_{stem}.bin"]
+        found.append(read(folder, stem, files[::-1] if prefers_bin else files) or _model(folder, stem, (files[0],)))
+    return found
+
+
+def pretrained(folder: Folder, *, variants: bool = False) -> list[Model]:
+    """Those in subfolders, the denoiser first. A config without weights is a model whose weights are missing."""
+    homes = sorted({name.partition("/")[0] for name in folder.files if name.count("/") == 1 and name[0] != "."})
+    found = [model for home in homes if (model := in_folder(folder, home, f"{home}/", variants=variants))]
+    return sorted(found, key=lambda model: model.component.startswith("text_encoder"))
+
+
+def in_folder(folder: Folder, component: str, home: str, *, variants: bool = False) -> Model | None:
+    files = [f"{home}{file}" for file in _PRETRAINED]
+    if variants:
+        names = (match for name in folder.files if (match := re.match(rf"{re.escape(home)}\w+\.(\w+)[.-]\w", name)))
+        kinds = sorted({match[1] for match in names} - {"safetensors", "bin"})
+        files += [re.sub(r"(?=\.\w+$)", f".{kind}", file) for kind in kinds for file in files]
+    has_config = f"{home}config.json" in folder.files
+    model = read(folder, component, files)
+    if model is None and has_config:
+        model = _model(folder, component, (f"{home}{usual_file(component)}",))
+    return replace(model, config=folder.use_json(f"{home}config.json")) if model and has_config else model
+
+
+def indexes(found: Sequence[Model]) -> dict[str, Index]:
+    return {file: index for model in found for file, index in model.indexes.items()}
+
+
+def usual_file(component: str) -> str:
+    return "model.safetensors" if component.startswith("text_encoder") else "diffusion_pytorch_model.safetensors"
+
+
+def read(folder: Folder, component: str, choices: Sequence[str]) -> Model | None:
+    """From the first of these files that is there, whole or in shards."""
+    for file in choices:
+        index = f"{file}.index.json"
+        stem, _, suffix = file.rpartition(".")
+        shards = folder.names(rf"{re.escape(stem)}-\d{{5}}-of-\d{{5}}\.{suffix}")
+        # With both, diffusers takes the index, and transformers and accelerate the one file.
+        if file in folder.files and not (index in folder.files and "diffusion_pytorch_model" in file):
+            return _model(folder, component, (file,))
+        if shards or index in folder.files:
+            saved = (folder.use_json(index, _check_index) if index in folder.files else None) or {}
+            files = _shards(index, saved, shards)
+            return replace(_model(folder, component, files or (file,)), indexes={index: Index(files, saved)})
+    return None
+
+
+def _check_index(index: State) -> None:
+    files = index.get("weight_map")
+    if not (isinstance(files, dict) and files and isinstance(index.get("metadata"), dict)):
+        raise DamagedFileError("lacks the `weight_map` or the `metadata` of an index")
+    if not all(isinstance(file, str) and re.fullmatch(r"\w[^/\\\0]*", file) for file in files.values()):
+        raise DamagedFileError("names a shard that is not in its own folder")
+
+
+def _shards(index: str, saved: State, present: Sequence[str]) -> tuple[str, ...]:
+    """Those that the index names, and all that the names of those say there are."""
+    home = PurePosixPath(index).parent
+    files = {str(home / file) for file in saved.get("weight_map", {}).values()} or set(present[:1])
+    for file in list(files):
+        if match := re.fullmatch(r"(.*)-\d{5}-of-(0\d{4})(\.\w+)", file):
+            files |= {f"{match[1]}-{n:05}-of-{match[2]}{match[3]}" for n in range(1, int(match[2]) + 1)}
+    return tuple(sorted(files))
+
+
+def _model(folder: Folder, component: str, files: tuple[str, ...]) -> Model:
+    held = {file: folder.use(file, tensors_of) for file in files}
+    if not all(held.values()):
+        return Model(component, files, ())
+    saved = [(file, key, tensor) for file, tensors in held.items() for key, tensor in (tensors or {}).items()]
+    keys = [key for _, key, _ in saved]
+    names = model_keys.names(component, keys)
+    is_pickled = not any(isinstance(folder.peek(file).content, Safetensors) for file in files)
+    weights = tuple(Weight(file, key, tensor, names[key]) for file, key, tensor in saved)
+    return Model(component, files, weights, is_pickled and keys != sorted(keys))

@@ -1,0 +1,76 @@
+"""Runs whose hooks call PEFT's own `save_pretrained` and `load_adapter`: PixArt's LoRA script, and LCM distillation."""
+
+from ckptfix.checkpoint import Name, Optimizer, Weight
+from ckptfix.errors import UnsupportedError
+from ckptfix.layouts import accelerate_state as state
+from ckptfix.layouts import choice, lora, lora_adapters, lora_order, models, script_flags
+from ckptfix.layouts import diffusers_scripts as stock
+from ckptfix.layouts.folder import Folder
+from ckptfix.layouts.layout import Layout
+from ckptfix.layouts.lora_files import SavedLora
+from ckptfix.layouts.lora_order import OTHER, Model
+from ckptfix.lora import keys, leaks
+from ckptfix.target import Loader, Reception, Resume, Target, WantedWeight
+
+SCRIPTS = (*stock.PEFT, choice.generic("peft"))
+_CONFIG, _PREFIX, _COMPONENT = "adapter_config.json", "base_model.model.", "transformer"
+_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+
+
+def read(folder: Folder, target: Target) -> Resume | None:
+    present = [name for name in _FILES if name in folder.files]
+    if not present and _CONFIG not in folder.files:
+        return None
+    # An adapter that the model already has is loaded without its config, so that may even be damaged.
+    config = folder.again().use_json(_CONFIG) or {}
+    if config.get("peft_type", "LORA") != "LORA":
+        raise UnsupportedError(f"{folder.path} holds a PEFT adapter that is no LoRA, which ckptfix can't judge")
+    file = (present or _FILES)[0]
+    tensors = folder.use(file, models.tensors_of) or {}
+    wanted = {text: _PREFIX + leaks.stripped(text, adapter_name=True).removeprefix(_PREFIX) for text in tensors}
+    weights = tuple(Weight(file, text, tensor, _name(wanted[text])) for text, tensor in tensors.items())
+    settings = {} if config.get("alpha_pattern") else {f"{_COMPONENT}.{key}": value for key, value in config.items()}
+    saved = SavedLora(weights, {}, settings, keeps_order=False)
+
+    mapping = config.get("auto_mapping")
+    is_pixart = isinstance(mapping, dict) and "PixArt" in str(mapping.get("base_model_class"))
+    is_pixart |= any(name.module.startswith("adaln_single.linear") for name in saved.tensors)
+    model = Model(stock.PIXART if is_pixart and target.layout != "peft" else OTHER)
+    model = model if model.order(saved.tensors) else Model(OTHER)
+
+    def name(optimizer: state.SavedOptimizer) -> Optimizer:
+        if len(optimizer.slots) > len(weights):  # LCM's scripts give it the frozen parameters too.
+            return optimizer.named(lora_order.unordered_identity(optimizer, saved.tensors, folder.reads_values))
+        return lora_order.with_names(optimizer, saved, model, target.libraries, folder.reads_values)
+
+    checkpoint = lora.saved(folder, saved, model, target, name)
+    order = model.order(saved.tensors, target.libraries) or tuple(saved.tensors)
+    chosen = choice.choose(SCRIPTS, lora.clues(checkpoint, saved, model.family), target)
+    loader = Loader(
+        choice=chosen,
+        gate=state.OPTIMIZER,
+        weights={weight.name: WantedWeight(file, wanted[weight.key]) for weight in weights if weight.name},
+        trained=frozenset(order),
+        reception={weight: Reception.IGNORED for weight in weights if weight.key != wanted[weight.key]},
+        vital=frozenset([file]),
+        adapters=lora_adapters.wanted(checkpoint.adapter, chosen, target) if checkpoint.adapter else {},
+        optimizers=(script_flags.wanted_optimizer(checkpoint, order, chosen, target),) if order else (),
+        precision=script_flags.precision(checkpoint, target),
+        counts_steps=True,
+        scaler_file=state.SCALER,
+        random_state_file=state.RANDOM_STATE,
+        assumptions=tuple(script_flags.assumptions(checkpoint, chosen, target, f"{file} with PEFT's load_adapter")),
+    )
+    return Resume(checkpoint, target, loader, folder.reads_values)
+
+
+def _name(key: str) -> Name:
+    """The path is the wrapped model's own, whatever it starts with."""
+    path = key.removeprefix(_PREFIX)
+    parsed = keys.parse(f"{_COMPONENT}.x.{path}")
+    if parsed and parsed.dialect is keys.Dialect.PEFT:
+        return Name(_COMPONENT, parsed.name.module.removeprefix("x."), parsed.name.part)
+    return Name(_COMPONENT, *path.rpartition(".")[::2])
+
+
+LAYOUT = Layout("PEFT adapters", SCRIPTS, read)

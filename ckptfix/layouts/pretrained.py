@@ -1,0 +1,207 @@
+"""Runs whose hooks save each whole model in a folder of its own: full fine-tunes, ControlNet, unconditional models.
+
+Before 0.13 those scripts had no hooks, and left the same models in accelerate's files.
+"""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from ckptfix.checkpoint import Average, Checkpoint, Name, State, Weight
+from ckptfix.identity.architectures import CLIP, UNET
+from ckptfix.layouts import accelerate_state as state
+from ckptfix.layouts import averages, choice, lora_files, model_configs, model_keys, model_order, models, script_flags
+from ckptfix.layouts import diffusers_scripts as stock
+from ckptfix.layouts.choice import Clues
+from ckptfix.layouts.folder import Folder
+from ckptfix.layouts.layout import Layout
+from ckptfix.layouts.models import Model
+from ckptfix.lora.keys import TEXT_MODEL, is_text_encoder
+from ckptfix.target import Choice, Libraries, Loader, Reception, Resume, Target, WantedAverage, WantedWeight
+
+SCRIPTS = (*stock.PRETRAINED, choice.generic("pretrained"))
+_FAMILIES = {
+    ("unet", "UNet2DConditionModel"): stock.UNET,
+    ("unet", "UNet2DModel"): stock.UNCONDITIONAL,
+    ("controlnet", "ControlNetModel"): "ControlNet",
+    ("controlnet", "SD3ControlNetModel"): "ControlNet",
+    ("flux_controlnet", "FluxControlNetModel"): "Flux ControlNet",
+    ("transformer", "FluxTransformer2DModel"): "Flux fine-tune",
+    ("transformer", "SD3Transformer2DModel"): "SD3 fine-tune",
+}
+
+
+def read(folder: Folder, target: Target) -> Resume | None:
+    if not target.layout and any(name in folder.files for name in lora_files.OWN_FILES):
+        return None
+    found = _models(folder, target)
+    in_folder = next(filter(averages.is_average, found), None)
+    held = [model for model in found if model is not in_folder]
+    # Distillation keeps a slowly following copy, which no optimizer trains.
+    trained = [model for model in held if not re.search(r"_(target|teacher)$", model.component)]
+    if not trained:
+        return None
+    main, family = trained[0], _family(trained)
+    average = averages.of_folder(in_folder) if in_folder else None
+    listed = averages.of_list(folder, [main], f"{main.component}_ema")
+    if in_folder is None and listed and listed[0].listed and not choice.is_own_script(target):
+        average, found = listed[0], [*found, listed[1]]
+
+    is_stock = family in _FAMILIES.values() and len(folder.names(state.OPTIMIZERS)) < 2
+    is_stock &= not choice.is_own_script(target)
+    others = None if is_stock else state.loose_tensors(folder)
+    checkpoint = state.read(
+        folder,
+        family,
+        tuple(weight for model in found for weight in model.weights),
+        lambda saved: model_order.with_names(saved, trained, others, is_stock=is_stock),
+    )
+    checkpoint = replace(checkpoint, average=average, indexes=models.indexes(found))
+    chosen = choice.choose(SCRIPTS, _clues(checkpoint, trained, family), target)
+
+    places = {model.component: places_of(model, target.libraries) for model in held}
+    configs = {m.component: _config(m, in_folder if m is main else None, target) for m in held if _has_config(m)}
+    wanted_average = _average(main, average, configs.get(main.component), chosen, target)
+    if average and wanted_average:
+        own = {
+            weight.name: WantedWeight(weight.file, weight.key) for weight in wanted_average.fresh_weights if weight.name
+        }
+        places[average.component] = places_of(in_folder, target.libraries) if in_folder else own
+    weights = {name: place for own in places.values() for name, place in own.items()}
+    lacking = {f"{m.component}/config.json": configs[m.component] for m in held if _has_config(m) and not m.config}
+    if in_folder and in_folder.weights and in_folder.config is None and wanted_average:
+        lacking[wanted_average.file] = wanted_average.settings
+
+    loader = Loader(
+        choice=chosen,
+        gate=state.OPTIMIZER,
+        weights=weights,
+        trained=frozenset(model_order.parameters([*trained, *filter(None, [in_folder])])),
+        reception=dict(_receptions(checkpoint, weights)),
+        vital=frozenset(file for model in held for file in model.files),
+        configs=lacking,
+        registered=frozenset(checkpoint.custom_objects if chosen.is_custom else ()),
+        average=wanted_average,
+        optimizers=model_order.wanted_optimizers(checkpoint, trained, chosen, target, counts_steps=True),
+        precision=script_flags.precision(checkpoint, target),
+        counts_steps=True,
+        scaler_file=state.SCALER,
+        random_state_file=state.RANDOM_STATE,
+        assumptions=(
+            *script_flags.assumptions(checkpoint, chosen, target, "each model from its folder"),
+            *model_order.assumptions(checkpoint, trained),
+        ),
+    )
+    return Resume(checkpoint, target, loader, folder.reads_values)
+
+
+def _models(folder: Folder, target: Target) -> list[Model]:
+    if not folder.names(models.BY_ACCELERATE):
+        return models.pretrained(folder)
+    subfolders = models.pretrained(folder.again())
+    if any(model.weights and not averages.is_average(model) for model in subfolders):
+        return models.pretrained(folder)
+    loose = models.by_accelerate(folder)
+    kinds = [model.architecture for model in loose]
+    if kinds not in ([UNET], [UNET, CLIP]) or not _is_for_hooks(loose[0], target):
+        return []
+    is_control = Name("model", "controlnet_mid_block", "weight") in loose[0].tensors
+    components = ("controlnet" if is_control else "unet", "text_encoder")
+    renamed = [model.called(component) for model, component in zip(loose, components, strict=False)]
+    configs = [f"{model.component}/config.json" for model in renamed]
+    found = [
+        replace(m, config=folder.use_json(c)) if c in folder.files else m for m, c in zip(renamed, configs, strict=True)
+    ]
+    homes = [model.component for model in subfolders if averages.is_average(model)]
+    return found + [model for home in homes if (model := models.in_folder(folder, home, f"{home}/"))]
+
+
+def _is_for_hooks(unet: Model, target: Target) -> bool:
+    """Whether a UNet in accelerate's file is for a script that wants folders."""
+    if target.layout or not target.libraries.at_least("diffusers", 0, 13):
+        return bool(target.layout)
+    if target.command:
+        return choice.named(target) in stock.PRETRAINED
+    return model_order.is_in_old_order(unet) or model_keys.has_old_attention([weight.key for weight in unet.weights])
+
+
+def _family(trained: Sequence[Model]) -> str:
+    main = trained[0]
+    name = main.class_name
+    if name is None and main.architecture is UNET:
+        is_conditional = any(re.search("attn2|add_k_proj", own.module) for own in main.tensors)
+        name = {"controlnet": "ControlNetModel"}.get(main.component, f"UNet2D{'Condition' * is_conditional}Model")
+    family = _FAMILIES.get((main.component, name or ""))
+    has_only_encoders = all(is_text_encoder(model.component) for model in trained[1:])
+    return family if family and has_only_encoders else f"{name or main.component} fine-tune"
+
+
+def _clues(checkpoint: Checkpoint, trained: Sequence[Model], family: str) -> Clues:
+    optimizer = checkpoint.optimizers.get(state.OPTIMIZER)
+    options = {stock.TEXT: any(is_text_encoder(m.component) for m in trained), stock.EMA: bool(checkpoint.average)}
+    is_known = all(model.architecture for model in trained)
+    return Clues(
+        family=family,
+        used=frozenset(option for option, is_used in options.items() if is_used)
+        | script_flags.optimizer_options(optimizer),
+        is_stock=not (is_known and optimizer and len(optimizer.names) < len(model_order.parameters(trained))),
+        components=len(trained),
+        groups=script_flags.saved_groups(checkpoint),
+    )
+
+
+def places_of(model: Model, libraries: Libraries) -> dict[Name, WantedWeight]:
+    """`from_pretrained` converts some old spellings, and a file that it can load is left as it is."""
+    spellings = model_keys.spellings(model.tensors, libraries)
+    old = model_keys.spellings(model.tensors, Libraries({"diffusers": "0", "transformers": "0"}))
+    places = {}
+    for weight in model.weights:
+        if weight.name is None:
+            continue
+        is_home = weight.file.startswith(f"{model.component}/")
+        is_converted = weight.key == old[weight.name] and (weight.key.startswith(TEXT_MODEL) or not model.indexes)
+        file = weight.file if is_home else f"{model.component}/{models.usual_file(model.component)}"
+        places[weight.name] = WantedWeight(file, weight.key if is_converted else spellings[weight.name])
+    return places
+
+
+def _receptions(checkpoint: Checkpoint, places: Mapping[Name, WantedWeight]) -> Iterator[tuple[Weight, Reception]]:
+    listed = frozenset(checkpoint.average.listed if checkpoint.average else ())
+    for weight in checkpoint.weights:
+        if weight.name and weight.name not in listed and weight.key != places[weight.name].key:
+            yield weight, Reception.IGNORED
+
+
+def _has_config(model: Model) -> bool:
+    """A hook may also put a bare state dict or a PEFT adapter in a folder."""
+    is_diffusers = any("diffusion_pytorch_model" in file for file in model.files)
+    return bool(model.weights and (model.config or model.architecture or is_diffusers))
+
+
+def _config(model: Model, its_average: Model | None, target: Target) -> State | None:
+    if model.config is None and its_average and its_average.config:
+        return averages.without_settings(its_average.config)
+    return model.config or model_configs.find(model, target)
+
+
+def _average(
+    main: Model, saved: Average | None, config: State | None, chosen: Choice, target: Target
+) -> WantedAverage | None:
+    is_asked_for = target.command and stock.EMA in target.command.flags.keys() & chosen.script.options
+    if not main.weights or not (saved or (is_asked_for and not chosen.is_custom)):
+        return None
+    component = saved.component if saved else f"{main.component}_ema"
+    copy = main.called(component)
+    spellings = model_keys.spellings(copy.tensors, target.libraries)
+    file = f"{component}/{models.usual_file(component)}"
+    fresh = averages.fresh_settings(chosen.script, target.command)
+    return WantedAverage(
+        component,
+        f"{component}/config.json",
+        config and {**config, **fresh, **(averages.corrected(saved) if saved else {})},
+        config and {**config, **fresh},
+        tuple(Weight(file, spellings[name], tensor, name) for name, tensor in copy.tensors.items()),
+    )
+
+
+LAYOUT = Layout("fine-tunes of whole models", SCRIPTS, read)

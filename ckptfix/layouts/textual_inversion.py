@@ -1,0 +1,49 @@
+"""Textual inversion: whole text encoders in accelerate's files, of which only the token embeddings are trained."""
+
+from dataclasses import replace
+
+from ckptfix.checkpoint import Name
+from ckptfix.identity.architectures import CLIP
+from ckptfix.identity.decide import Candidate, identify
+from ckptfix.layouts import accelerate_state as state
+from ckptfix.layouts import choice, models, plain_accelerate, script_flags
+from ckptfix.layouts import diffusers_scripts as stock
+from ckptfix.layouts.choice import Clues
+from ckptfix.layouts.folder import Folder
+from ckptfix.layouts.layout import Layout
+from ckptfix.layouts.model_keys import TOKENS
+from ckptfix.target import Resume, Target
+
+
+def read(folder: Folder, target: Target) -> Resume | None:
+    loose = plain_accelerate.saved_models(folder, target)
+    if len(loose) not in (1, 2) or any(model.architecture is not CLIP for model in loose):
+        return None
+    found = [model.called(name) for model, name in zip(loose, ("text_encoder", "text_encoder_2"), strict=False)]
+    order = tuple(Name(model.component, TOKENS, "weight") for model in found)
+    tables = {name: model.tensors[name] for name, model in zip(order, found, strict=True) if name in model.tensors}
+    family = stock.TEXTUAL_INVERSION[len(found) - 1].family
+    candidates = [Candidate(order, "the script, which trains only the embeddings")]
+    checkpoint = state.read(
+        folder,
+        family,
+        tuple(weight for model in found for weight in model.weights),
+        lambda saved: saved.named(identify(saved.slots, tables, candidates, use_numbers=False)),
+    )
+    optimizer = checkpoint.optimizers.get(state.OPTIMIZER)
+    is_stated = choice.named(target) in stock.TEXTUAL_INVERSION
+    if len(tables) < len(found) or (optimizer and len(optimizer.names) != len(order) and not is_stated):
+        return None
+    checkpoint = replace(checkpoint, indexes=models.indexes(found))
+    chosen = choice.choose(stock.TEXTUAL_INVERSION, Clues(family, script_flags.optimizer_options(optimizer)), target)
+    loader = replace(
+        plain_accelerate.strict_loader(checkpoint, found, chosen, target),
+        trained=frozenset(order),
+        registered=frozenset(checkpoint.custom_objects if chosen.is_custom else ()),
+        optimizers=(script_flags.wanted_optimizer(checkpoint, order, chosen, target),),
+        counts_steps=True,
+    )
+    return Resume(checkpoint, target, loader, folder.reads_values)
+
+
+LAYOUT = Layout("textual inversion", stock.TEXTUAL_INVERSION, read)

@@ -1,0 +1,21 @@
+"""What wrappers and PEFT leave in a model's keys: DDP's `module.`, torch.compile's `_orig_mod.`, an adapter's name."""
+
+import re
+
+_COMPONENT = r"(?:unet|transformer|controlnet|text_encoder(?:_\d+)?|base_model\.model)\."
+_COMPILED = re.compile(r"(?:^|(?<=\.))_orig_mod\.")
+_DISTRIBUTED = re.compile(rf"^((?:{_COMPONENT})*)(?:module\.)+")
+_ADAPTER_NAME = re.compile(
+    r"(\.lora_(?:embedding_)?[AB])\.default(?=\.|$)|(\.lora_magnitude_vector)\.default(?:\.weight)?$"
+)
+_WRAPPED_LAYER = re.compile(r"\.(base_layer|regular_linear_layer)(?=\.)")
+
+
+def stripped(key: str, *, adapter_name: bool = False) -> str:
+    key = _DISTRIBUTED.sub(r"\1", _COMPILED.sub("", key))
+    return _ADAPTER_NAME.sub(r"\1\2", key) if adapter_name else key
+
+
+def unwrapped(key: str) -> str:
+    """A frozen weight's key as it was before a LoRA was put on its layer."""
+    return _WRAPPED_LAYER.sub("", key)

@@ -1,0 +1,22 @@
+"""A model has no `config.json`, without which `from_pretrained` can't build it.
+
+Scripts before diffusers 0.13 saved none. It is copied from the base model, once the shapes are seen to fit. Shapes
+don't tell everything, such as the number of attention heads, so name the base that the run was trained on.
+"""
+
+from collections.abc import Iterator
+
+from ckptfix.findings import Finding, Safety, Severity
+from ckptfix.rules import replacements
+from ckptfix.target import Resume
+
+CODE = "config-missing"
+
+
+def check(resume: Resume) -> Iterator[Finding]:
+    for file in sorted(resume.loader.configs.keys() - resume.checkpoint.listing):
+        fix = replacements.new_config(resume, file, Safety.REBUILT)
+        needs = replacements.config_advice(file)
+        if resume.target.command is None and not any("/" in weight.file for weight in resume.checkpoint.weights):
+            needs += "; or --layout accelerate, if a script of your own loads this folder as it is"
+        yield Finding(CODE, Severity.ERROR, f"there is no {file}", file, fix, needs=None if fix else needs)

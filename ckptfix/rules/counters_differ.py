@@ -1,0 +1,57 @@
+"""The folder's name, the optimizer, the scheduler and the EMA don't agree on how far the run got.
+
+An optimizer or EMA that is behind is normal after it was started again; otherwise its file is from an earlier
+checkpoint. A scheduler that is behind the optimizer would repeat part of the schedule. Steps that fp16 skipped are
+allowed for, and so is a scheduler that advanced once for each process.
+"""
+
+from collections.abc import Iterator
+
+from ckptfix.edits import PutFile
+from ckptfix.findings import Finding, Fix, Safety, Severity
+from ckptfix.rules import counters
+from ckptfix.target import Resume, WantedOptimizer
+
+CODE = "counters-differ"
+
+
+def check(resume: Resume) -> Iterator[Finding]:
+    checkpoint, loader = resume.checkpoint, resume.loader
+    if len(loader.optimizers) == 1:  # Several may take turns.
+        yield from _of_optimizer(resume, loader.optimizers[0])
+    averaged = checkpoint.average.settings.get("optimization_step") if checkpoint.average else None
+    if checkpoint.average and averaged and checkpoint.step is not None and averaged < checkpoint.step:
+        message = f"the name says step {checkpoint.step}, and the EMA has taken {averaged}"
+        yield Finding(CODE, Severity.WARNING, message, checkpoint.average.file)
+
+
+def _of_optimizer(resume: Resume, wanted: WantedOptimizer) -> Iterator[Finding]:
+    checkpoint, named, file = resume.checkpoint, resume.checkpoint.step, wanted.scheduler_file
+    saved, state = checkpoint.optimizers.get(wanted.file), checkpoint.schedulers.get(file or "")
+    taken = counters.optimizer_steps(saved) if saved else None
+    fewest = max((named or 0) - counters.most_skipped(checkpoint), 0)
+    is_behind = taken is not None and taken < fewest
+    if is_behind:
+        message = (
+            f"the name says step {named}, and the optimizer has taken {taken}: "
+            "it was started again since, or is from an earlier checkpoint"
+        )
+        yield Finding(CODE, Severity.WARNING, message, wanted.file)
+    if not (file and state and resume.loader.counts_steps):
+        return
+    position = state["last_epoch"]
+    if taken and position < taken and not resume.loader.choice.is_custom:
+        processes = (resume.target.command and resume.target.command.launch.processes) or 1
+        steps = (counters.steps_taken(checkpoint, wanted) or taken) * processes
+        edit = PutFile(file, {**state, "last_epoch": steps, "_step_count": steps + 1})
+        fix = Fix(Safety.LOSSY, f"set the scheduler to {steps}", (edit,))
+        message = f"the optimizer has taken {taken} steps, but the scheduler is at {position}"
+        yield Finding(CODE, Severity.ERROR, message, file, fix, is_silent=True)
+    elif (
+        named and not is_behind and (position < fewest or (taken and not _is_multiple(position, taken, fewest, named)))
+    ):
+        yield Finding(CODE, Severity.WARNING, f"the name says step {named}, but the scheduler is at {position}", file)
+
+
+def _is_multiple(position: int, taken: int, fewest: int, named: int) -> bool:
+    return position % taken == 0 or -(-position // named) * fewest <= position

@@ -1,0 +1,34 @@
+"""The index of a sharded model is missing, or doesn't say which shard holds each key.
+
+The shards' own headers say that, so nothing is lost.
+"""
+
+from collections.abc import Iterator
+from pathlib import PurePosixPath
+
+from ckptfix.findings import Finding, Safety, Severity
+from ckptfix.rules import replacements
+from ckptfix.target import Resume
+from ckptfix.wording import count, listed
+
+CODE = "index-outdated"
+
+
+def check(resume: Resume) -> Iterator[Finding]:
+    for file, index in resume.checkpoint.indexes.items():
+        held = {w.key: PurePosixPath(w.file).name for w, place in resume.placed() if place.file in index.shards}
+        if not held:
+            continue
+        stated = index.saved.get("weight_map", held)
+        if file not in resume.checkpoint.listing:
+            yield Finding(
+                CODE, Severity.ERROR, f"there is no {file}", file, replacements.new_index(file, Safety.REBUILT)
+            )
+        elif len(stated) > len(held) and (
+            absent := stated.keys() - {w.key for w in resume.checkpoint.weights if w.file in index.shards}
+        ):
+            message = f"{file} lists {count(len(absent), 'tensor')} that no shard holds"
+            yield Finding(CODE, Severity.ERROR, message, file, wanted=listed(sorted(absent), 1))
+        elif wrong := [key for key, shard in held.items() if stated.get(key) != shard]:
+            message = f"{file} doesn't say where to find {count(len(wrong), 'tensor')}"
+            yield Finding(CODE, Severity.ERROR, message, file, replacements.new_index(file, Safety.EXACT))

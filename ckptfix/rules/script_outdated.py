@@ -1,0 +1,21 @@
+"""The target has a release of diffusers, before 0.26, whose own LoRA scripts ckptfix doesn't repair for.
+
+From 0.17 to 0.25 their load hook makes new parameters, which the optimizer doesn't hold. The run then stops learning
+without a word, or fails with "No inf checks were recorded". No change to the files can cure that, and files repaired
+for today's scripts would not load there at all.
+"""
+
+from collections.abc import Iterator
+
+from ckptfix.findings import Finding, Severity
+from ckptfix.target import Resume
+
+CODE = "script-outdated"
+
+
+def check(resume: Resume) -> Iterator[Finding]:
+    libraries = resume.target.libraries
+    if resume.loader.casts_trained and resume.loader.weights and not libraries.at_least("diffusers", 0, 26):
+        message = f"the LoRA scripts of {libraries.describe('diffusers')} can't resume this correctly"
+        needs = "upgrade diffusers and the script, or give --python with the environment that you will resume in"
+        yield Finding(CODE, Severity.ERROR, message, needs=needs, is_silent=True)

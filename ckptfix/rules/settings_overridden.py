@@ -1,0 +1,42 @@
+"""The command sets a hyperparameter, and the checkpoint holds another value, which wins.
+
+A loaded optimizer replaces the script's own, `--learning_rate` included. If ckptfix made this optimizer, `undo` and
+repair again with the command.
+"""
+
+import math
+from collections.abc import Iterator
+
+from ckptfix.findings import Finding, Severity
+from ckptfix.formats import values
+from ckptfix.rules import counters, state_fixes
+from ckptfix.target import Resume
+
+CODE = "settings-overridden"
+
+
+def check(resume: Resume) -> Iterator[Finding]:
+    command = resume.target.command
+    for saved, wanted in list(state_fixes.fitting_optimizers(resume))[:1] if command else ():
+        if not (command and wanted.settings and saved.kind is wanted.kind):
+            continue
+        own, fresh = saved.groups[0].settings, wanted.settings[0]
+        rates, betas = counters.scheduler(resume.checkpoint, wanted).get("base_lrs"), own.get("betas")
+        pairs = {
+            "adam_weight_decay": (own.get("weight_decay"), fresh["weight_decay"]),
+            "adam_epsilon": (own.get("eps"), fresh.get("eps")),
+        }
+        if isinstance(rates, list) and rates and not ("scale_lr" in command.flags and command.launch.processes is None):
+            pairs["learning_rate"] = (rates[0], fresh["lr"])
+        if isinstance(betas, tuple | list):
+            pairs |= {
+                f"adam_beta{i}": pair for i, pair in enumerate(zip(betas, fresh.get("betas", ()), strict=False), 1)
+            }
+        lost = [
+            f"{held:g} in place of --{flag} {asked:g}"
+            for flag, pair in pairs.items()
+            for held, asked in [map(values.number, pair)]
+            if flag in command.flags and held is not None and asked is not None and not math.isclose(held, asked)
+        ]
+        if lost:
+            yield Finding(CODE, Severity.WARNING, f"the run would go on with the saved {', '.join(lost)}", wanted.file)
