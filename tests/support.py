@@ -3,6 +3,8 @@
 import hashlib
 import json
 import shutil
+import subprocess
+import sys
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,9 +38,20 @@ class Sample:
 
 
 def samples(**facts):
-    """The SD and SDXL ones whose case.json has one of the given values for each fact."""
-    every = [Sample(path.name) for path in sorted(CASES.iterdir()) if path.name != "sd3-lora"]
+    """The SD and SDXL LoRA runs whose case.json has one of the given values for each fact."""
+    every = [Sample(path.name) for path in sorted(CASES.iterdir()) if "lora" in path.name and "flux" not in path.name]
+    every += [Sample("sdxl-dora-te")]
     return [s.name for s in every if all(s.facts[fact] in allowed for fact, allowed in facts.items())]
+
+
+def environment(folder, **versions):
+    """A Python whose only packages are the records of these libraries, which is all that --python reads."""
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
+    for name, version in versions.items():
+        record = next(folder.glob("lib/*/site-packages")) / f"{name}-{version}.dist-info"
+        record.mkdir()
+        (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
+    return ["--python", folder / "bin/python"]
 
 
 def cli(*words):
@@ -80,8 +93,19 @@ def editing(path, metadata=None):
         torch.save(value, path)
 
 
-def rename_keys(folder, rename):
-    with editing(folder / WEIGHTS) as weights:
+@contextmanager
+def editing_json(path):
+    value = json.loads(path.read_text())
+    yield value
+    path.write_text(json.dumps(value))
+
+
+def load(path):
+    return safetensors.torch.load(path.read_bytes()) if path.suffix == ".safetensors" else torch.load(path)
+
+
+def rename_keys(folder, rename, file=WEIGHTS):
+    with editing(folder / file) as weights:
         renamed = {rename(key): weights.pop(key) for key in list(weights)}
         weights.update(renamed)
 

@@ -17,6 +17,7 @@ from ckptfix.layouts import model_keys
 from ckptfix.layouts.folder import Folder
 
 BY_ACCELERATE = r"(?:pytorch_)?model(?:_([0-9]{1,3}))?(?:-\d+-of-\d+)?\.(?:safetensors|bin)(?:\.index\.json)?"
+_STATISTICS = ("running_mean", "running_var")
 _PRETRAINED = (
     *("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin"),
     *("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin"),
@@ -53,7 +54,11 @@ class Model:
     def parameters(self) -> Mapping[Name, Tensor]:
         """Of a model that is not known, all that could be."""
         known = self.architecture
-        return {n: t for n, t in self.tensors.items() if t.dtype.is_float and not (known and known.is_buffer(n))}
+        return {
+            name: tensor
+            for name, tensor in self.tensors.items()
+            if tensor.dtype.is_float and not (known.is_buffer(name) if known else name.part in _STATISTICS)
+        }
 
     def called(self, component: str) -> "Model":
         weights = tuple(replace(w, name=w.name and replace(w.name, component=component)) for w in self.weights)

@@ -7,7 +7,7 @@ from ckptfix.checkpoint import Checkpoint, Name, Weight
 from ckptfix.formats import derived
 from ckptfix.identity.architectures import CLIP
 from ckptfix.layouts import accelerate_state as state
-from ckptfix.layouts import averages, choice, model_keys, model_order, models, script_flags
+from ckptfix.layouts import averages, choice, lora_files, model_keys, model_order, models, script_flags
 from ckptfix.layouts import diffusers_scripts as stock
 from ckptfix.layouts.choice import Clues
 from ckptfix.layouts.folder import Folder
@@ -21,6 +21,8 @@ SCRIPTS = (choice.generic(_BIN), choice.generic("accelerate"))
 
 
 def read(folder: Folder, target: Target) -> Resume | None:
+    if not target.layout and any(name in folder.files for name in lora_files.OWN_FILES):
+        return None
     found = saved_models(folder, target)
     has_average_folder = False
     if not found and target.layout:

@@ -59,14 +59,16 @@ def read(folder: Folder, target: Target) -> Resume | None:
     checkpoint = replace(checkpoint, average=average, indexes=models.indexes(found))
     chosen = choice.choose(SCRIPTS, _clues(checkpoint, trained, family), target)
 
-    places = {model.component: places_of(model, target.libraries) for model in held}
+    places = {model.component: _places(model, target.libraries) for model in held}
     configs = {m.component: _config(m, in_folder if m is main else None, target) for m in held if _has_config(m)}
     wanted_average = _average(main, average, configs.get(main.component), chosen, target)
-    if average and wanted_average:
+    if in_folder:
+        places[in_folder.component] = _places(in_folder, target.libraries)
+    elif average and wanted_average:
         own = {
             weight.name: WantedWeight(weight.file, weight.key) for weight in wanted_average.fresh_weights if weight.name
         }
-        places[average.component] = places_of(in_folder, target.libraries) if in_folder else own
+        places[average.component] = own
     weights = {name: place for own in places.values() for name, place in own.items()}
     lacking = {f"{m.component}/config.json": configs[m.component] for m in held if _has_config(m) and not m.config}
     if in_folder and in_folder.weights and in_folder.config is None and wanted_average:
@@ -150,7 +152,7 @@ def _clues(checkpoint: Checkpoint, trained: Sequence[Model], family: str) -> Clu
     )
 
 
-def places_of(model: Model, libraries: Libraries) -> dict[Name, WantedWeight]:
+def _places(model: Model, libraries: Libraries) -> dict[Name, WantedWeight]:
     """`from_pretrained` converts some old spellings, and a file that it can load is left as it is."""
     spellings = model_keys.spellings(model.tensors, libraries)
     old = model_keys.spellings(model.tensors, Libraries({"diffusers": "0", "transformers": "0"}))

@@ -89,7 +89,7 @@ def _settings(script: Script, command: Command | None, kind: OptimizerKind, is_t
     settings: dict[str, object] = {
         "weight_decay": number("adam_weight_decay_text_encoder" if has_own_flags else "adam_weight_decay")
     }
-    if command:
+    if command and (not script.is_generic or "learning_rate" in command.flags):
         rate = number("learning_rate")
         if "scale_lr" in command.flags:
             batch = number("train_batch_size") * command.number("gradient_accumulation_steps", 1)

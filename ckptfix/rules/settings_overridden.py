@@ -27,7 +27,7 @@ def check(resume: Resume) -> Iterator[Finding]:
             "adam_epsilon": (own.get("eps"), fresh.get("eps")),
         }
         if isinstance(rates, list) and rates and not ("scale_lr" in command.flags and command.launch.processes is None):
-            pairs["learning_rate"] = (rates[0], fresh["lr"])
+            pairs["learning_rate"] = (rates[0], fresh.get("lr"))
         if isinstance(betas, tuple | list):
             pairs |= {
                 f"adam_beta{i}": pair for i, pair in enumerate(zip(betas, fresh.get("betas", ()), strict=False), 1)

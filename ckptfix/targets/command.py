@@ -21,7 +21,7 @@ _READ_FLAGS = (
     *("use_ema", "use_rslora", "use_adafactor", "lora_layers", "lora_blocks", "model_config_name_or_path"),
     *("prodigy_beta3", "prodigy_decouple", "prodigy_use_bias_correction", "prodigy_safeguard_warmup"),
 )
-_ALIASES = {"lora_rank": "rank"}
+_ALIASES = {"lora_rank": "rank", "lr": "learning_rate"}
 
 
 def parse(typed: Sequence[str]) -> Command:

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support import CASES, WEIGHTS, Report, cli, contents, editing, samples
+from ckptfix.cli.main import main
+from tests.support import WEIGHTS, Report, cli, contents, editing, samples
 
 TRANSCRIPT = Path(__file__).with_name("transcript.txt")
 
@@ -45,7 +46,7 @@ def test_text_from_a_checkpoint_stays_text(healthy):
     assert "\x1b" not in output
 
 
-@pytest.mark.parametrize("verb", ["inspect", "repair", "verify", "undo", "clean"])
+@pytest.mark.parametrize("verb", main.commands)
 @pytest.mark.parametrize("exists", [True, False])
 def test_json_is_one_object_with_the_promised_keys(broken, verb, exists):
     report = Report(verb, broken if exists else broken / "gone")
@@ -57,11 +58,12 @@ def test_a_weights_file_stands_for_its_checkpoint(broken):
     assert Report("inspect", broken / "pytorch_lora_weights.bin") == Report("inspect", broken)
 
 
-@pytest.mark.parametrize("verb", ["inspect", "repair", "verify"])
+@pytest.mark.parametrize("verb", ["inspect", "repair", "verify", "rename-keys", "upcast", "rebuild"])
 def test_bad_input_gets_its_cause_and_changes_nothing(tmp_path, healthy, verb):
     (tmp_path / "empty").mkdir()
     (tmp_path / "notes.txt").touch()
-    (tmp_path / "lone.safetensors").touch()
+    (tmp_path / "trainer").mkdir()
+    (tmp_path / "trainer/optimizer.pt").touch()
     (tmp_path / "legacy").mkdir()
     torch.save({}, tmp_path / "legacy/pytorch_lora_weights.bin", _use_new_zipfile_serialization=False)
     before = contents(tmp_path)
@@ -69,10 +71,13 @@ def test_bad_input_gets_its_cause_and_changes_nothing(tmp_path, healthy, verb):
         ([tmp_path / "gone"], "gone doesn't exist"),
         ([tmp_path / "empty"], "empty is not a checkpoint"),
         ([tmp_path / "notes.txt"], "notes.txt is neither"),
-        ([tmp_path / "lone.safetensors"], "lone.safetensors is a file outside any checkpoint"),
         ([tmp_path / "legacy"], "pytorch_lora_weights.bin is a bare pickle or in torch's format from before 1.6"),
         ([healthy.parent], f"name one of them: {healthy}"),
-        ([CASES / "sd3-lora/checkpoint-2", *["--dry-run"] * (verb == "repair")], "can't judge"),
+        ([tmp_path / "trainer"], "was saved by transformers' Trainer"),
+        ([healthy, "--layout", "dreambooth-lora-sdxl"], "is for a run of SDXL LoRA, and this is SD LoRA"),
+        ([healthy, "--layout", "dreambooth"], "has no weights that --layout dreambooth can be given"),
+        ([healthy, "--lora-alpha", "nan"], "--lora-alpha needs a number"),
+        ([healthy, "--", "python", "t.py", "--adam_beta1", "7"], "--adam_beta1 is 7, which no optimizer accepts"),
         ([healthy, "--layout", "mine"], "--layout mine is none of"),
         ([healthy, "--python", tmp_path / "gone"], "gone can't be run"),
         ([healthy, "--", "python", "t.py", "--rank", "four"], "--rank needs a number"),
@@ -83,11 +88,11 @@ def test_bad_input_gets_its_cause_and_changes_nothing(tmp_path, healthy, verb):
     assert contents(tmp_path) == before
 
 
-def test_inspect_repair_and_undo_import_no_training_library(broken):
+def test_only_verify_imports_a_training_library(broken):
     program = f"""
 import sys
 from ckptfix.cli.main import main
-for verb in ("inspect", "repair", "undo"):
+for verb in ("inspect", "repair", "rename-keys", "upcast", "rebuild", "undo"):
     try:
         main([verb, {str(broken)!r}])
     except SystemExit as end:
@@ -95,4 +100,4 @@ for verb in ("inspect", "repair", "undo"):
 print(sorted({{"torch", "diffusers", "peft", "transformers", "accelerate"}} & sys.modules.keys()), file=sys.stderr)
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
-    assert done.stderr.splitlines() == ["exit 1", "exit 0", "exit 0", "[]"]
+    assert done.stderr.splitlines() == ["exit 1", *["exit 0"] * 5, "[]"]

@@ -1,6 +1,7 @@
 """Who owns each optimizer slot, on real runs whose true order is known."""
 
 import random
+from functools import partial
 
 import prodigyopt
 import pytest
@@ -35,6 +36,7 @@ def evidence(folder, *options):
         (20, {"r": 16, "lora_dropout": 0.1}),
         (10, {"optimizer": prodigyopt.Prodigy, "lr": 1.0}),
         (10, {"dtype": torch.bfloat16}),
+        (10, {"optimizer": partial(torch.optim.SGD, momentum=0.9)}),
     ],
 )
 def test_the_numbers_alone_tell_the_two_clip_orders_apart(tmp_path, steps, options):
@@ -108,4 +110,18 @@ def test_an_optimizer_from_another_run_is_not_accepted(tmp_path, healthy):
 def test_a_run_that_went_on_from_a_warm_start_is_healthy(tmp_path, copy_of):
     folder = copy_of("dblora-0.17.0.dev0-apr28")
     Report("repair", folder)
-    assert Report("inspect", Trainer(SD).resume(folder).train(2).save(tmp_path / "checkpoint-4")).codes == set()
+    report = Report("inspect", Trainer(SD).resume(folder).train(2).save(tmp_path / "checkpoint-4"))
+    assert (report["verdict"], report.codes) == ("resumes", {"counters-differ"})
+
+
+def test_an_optimizer_of_an_unknown_kind_is_reordered_whole_or_not_at_all(copy_of):
+    folder = copy_of("dblora-0.19.3-te")
+    with editing(folder / "optimizer.bin") as saved:
+        for slot, state in saved["state"].items():
+            state["mine"] = [slot, {"history": state.pop("exp_avg")}]
+    assert Report("repair", folder)["checkpoint"]["optimizers"][0]["kind"] == "an unknown optimizer"
+    moved = torch.load(folder / "optimizer.bin")["state"]
+    assert [moved[slot]["mine"][0] for slot in range(64, 72)] == [66, 67, 68, 69, 64, 65, 70, 71]
+    assert all(
+        torch.equal(s["mine"][1]["history"], saved["state"][s["mine"][0]]["mine"][1]["history"]) for s in moved.values()
+    )

@@ -10,7 +10,10 @@ import safetensors.torch
 import torch
 
 from ckptfix.rules import all_rules
-from tests.support import BASES, WEIGHTS, Report, contents, editing, rename_keys, swap_layers
+from tests import models
+from tests.runs import FolderRun, PlainRun
+from tests.support import BASES, WEIGHTS, Report, contents, editing, editing_json, environment, rename_keys, swap_layers
+from tests.trainer import Trainer
 
 FIRST = "unet.down_blocks.0.attentions.0.transformer_blocks.0.attn1.to_q.lora"
 SCRIPT = "-- python train_dreambooth_lora.py --train_text_encoder"
@@ -21,9 +24,10 @@ class Defect:
     code: str
     verdict: str
     cause: object = None  # Breaks a folder, and may return its new path.
-    sample: str = "sd-lora-te"
+    sample: object = "sd-lora-te"  # A name, or what saves a run in a folder.
     target: str = ""
     safety: str | None = None
+    libraries: dict | None = None
 
 
 def remove(*names):
@@ -83,13 +87,86 @@ def drop_keys(part):
     return edit(WEIGHTS, lambda weights: [weights.pop(key) for key in list(weights) if part in key])
 
 
+def write(name, text):
+    return lambda folder: (folder / name).write_text(text) and None
+
+
+def edit_json(name, **changes):
+    def cause(folder):
+        with editing_json(folder / name) as value:
+            value.update(changes)
+
+    return cause
+
+
+def leak(prefix):
+    return lambda folder: rename_keys(folder, lambda key: prefix + key, "model.safetensors")
+
+
+def repair(folder):
+    Report("repair", folder)
+    Report("clean", folder)
+
+
+def spoil(weights):
+    weights["conv_in.bias"][0] = torch.nan
+
+
+def drop_ema(folder):
+    shutil.rmtree(folder / "unet_ema")
+
+
+def drop_from_a_shard(folder):
+    with editing(max(folder.glob("unet/*-of-*"))) as weights:
+        weights.popitem()
+
+
+def zero_the_tail(folder):
+    data = (folder / WEIGHTS).read_bytes()
+    (folder / WEIGHTS).write_bytes(data[:-2000] + bytes(2000))
+
+
+def full(folder):
+    return FolderRun({"unet": models.unet()}).with_ema().train().save(folder)
+
+
+def sharded(folder):
+    run = FolderRun({"unet": models.unet()})
+    run.shard_size = "80KB"
+    return run.train().save(folder)
+
+
+def plain(folder):
+    return PlainRun({"model": models.small()}).train().save(folder)
+
+
+def inversion(folder):
+    encoder = models.clip()
+    return PlainRun({"encoder": encoder}, trained=[encoder.get_input_embeddings().weight]).train().save(folder)
+
+
+def flux_with_text_encoder(folder):
+    run = FolderRun({"transformer": models.flux(), "text_encoder": models.clip()})
+    run.optimizers = [torch.optim.AdamW([{"params": model.parameters()} for model in run.models.values()])]
+    run.schedulers = [torch.optim.lr_scheduler.LambdaLR(run.optimizers[0], lambda _: 1)]
+    return run.train().save(folder)
+
+
+def attached(folder):
+    shutil.copytree(BASES / "tiny-sd", folder)
+    Trainer(BASES / "tiny-sd").train(1).models["unet"].save_pretrained(folder / "unet")
+    return folder
+
+
+UNET, EMA = (f"{home}/diffusion_pytorch_model.safetensors" for home in ("unet", "unet_ema"))
+INDEX, BASE = f"{UNET}.index.json", f"--base {BASES / 'tiny-sd'}"
 ALPHA_16 = {"lora_adapter_metadata": json.dumps({"unet.r": 4, "unet.lora_alpha": 16})}
 RSLORA = {"lora_adapter_metadata": json.dumps({"unet.r": 4, "unet.lora_alpha": 4, "unet.use_rslora": True})}
 DEFECTS = [
     Defect("adapter-untrained", "resumes", sample="sd-lora-fp16-overflow", target="--mixed-precision no"),
-    Defect("alpha-differs", "resumes-if", target="--lora-alpha 8"),
-    Defect("alpha-differs", "resumes-if", edit(WEIGHTS, len, ALPHA_16)),
-    Defect("alpha-differs", "resumes-if", edit(WEIGHTS, len, RSLORA), target=SCRIPT),
+    Defect("alpha-differs", "resumes-if", target="--lora-alpha 8", safety="lossy"),
+    Defect("alpha-differs", "resumes-if", edit(WEIGHTS, len, ALPHA_16), safety="lossy"),
+    Defect("alpha-differs", "resumes-if", edit(WEIGHTS, len, RSLORA), target=SCRIPT, safety="lossy"),
     Defect("base-differs", "resumes-if", target=f"--base {BASES / 'tiny-sdxl'}"),
     Defect("command-differs", "resumes-if", target=f"{SCRIPT} --rank 8"),
     Defect("custom-leftover", "repairable", sample="dblora-0.14.0", safety="exact"),
@@ -114,7 +191,6 @@ DEFECTS = [
     Defect("file-damaged", "lost", edit(WEIGHTS, dict.clear)),
     Defect("folder-name", "resumes-if", renamed("best")),
     Defect("folder-name", "resumes-if", renamed("checkpoint-1")),
-    Defect("folder-name", "resumes", renamed("checkpoint-900")),
     Defect(
         "fp16-not-upcast",
         "resumes-if",
@@ -180,7 +256,7 @@ DEFECTS = [
     Defect(
         "script-custom",
         "resumes-if",
-        both(drop_keys(".to_k."), both(remove("optimizer.bin"), lambda f: Report("repair", f) and None)),
+        both(drop_keys(".to_k."), both(remove("optimizer.bin"), repair)),
     ),
     Defect("warm-start", "resumes", edit("optimizer.bin", lambda o: o["state"].clear())),
     Defect("weights-ambiguous", "repairable", copy("scheduler.bin", f"._{WEIGHTS}"), safety="exact"),
@@ -204,12 +280,70 @@ DEFECTS = [
     Defect("weights-missing", "lost", drop_keys(f"{FIRST}.up")),
     Defect("weights-missing", "lost", both(drop_keys(FIRST), remove("optimizer.bin"))),
     Defect("weights-not-finite", "lost", edit(WEIGHTS, lambda w: w[f"{FIRST}.up.weight"].fill_(torch.nan))),
+    Defect("weights-not-finite", "lost", edit(UNET, spoil), full),
+    Defect("weights-not-finite", "needs-decision", edit(EMA, spoil), full, safety="lossy"),
+    Defect("weights-zeroed", "lost", zero_the_tail),
+    Defect("buffer-outdated", "repairable", sample="ti-0.11.1", safety="exact"),
+    Defect("buffer-outdated", "repairable", sample=inversion, safety="exact", libraries={"transformers": "4.28.1"}),
+    Defect("command-differs", "resumes-if", target="-- python train_dreambooth.py --train_text_encoder"),
+    Defect("command-differs", "resumes-if", target=f"{SCRIPT} --use_dora"),
+    Defect("command-differs", "resumes-if", sample=full, target="-- python train_text_to_image.py"),
+    Defect("config-missing", "needs-decision", sample="t2i-0.12.1-ema"),
+    Defect("config-missing", "needs-decision", sample="t2i-0.12.1-ema", target=f"--base {BASES / 'tiny-sdxl'}"),
+    Defect("config-missing", "repairable", sample="t2i-0.12.1-ema", target=BASE, safety="rebuilt"),
+    Defect("config-missing", "repairable", remove("unet/config.json"), full, safety="rebuilt"),
+    Defect("config-missing", "repairable", remove("unet_ema/config.json"), full, safety="rebuilt"),
+    Defect("copy-missing", "repairable", None, "dblora-0.17.0.dev0-apr28", "--layout attn-procs", "rebuilt"),
+    Defect("counters-differ", "resumes", both(remove("scheduler.bin"), both(repair, renamed("checkpoint-900")))),
+    Defect("counters-differ", "resumes", edit("scheduler.bin", lambda s: s.update(last_epoch=5))),
+    Defect(
+        "counters-differ", "needs-decision", edit("scheduler.bin", lambda s: s.update(last_epoch=1)), safety="lossy"
+    ),
+    Defect("counters-differ", "resumes", edit_json("unet_ema/config.json", optimization_step=1), full),
+    Defect("ema-mismatch", "needs-decision", edit(EMA, dict.popitem), full, safety="lossy"),
+    Defect("ema-mismatch", "lost", both(edit(UNET, dict.popitem), remove("optimizer.bin")), full),
+    Defect("ema-missing", "repairable", drop_ema, full, "-- python train_text_to_image.py --use_ema", "rebuilt"),
+    Defect("ema-outdated", "repairable", sample="t2i-0.12.1-ema", target=BASE, safety="exact"),
+    Defect("ema-outdated", "repairable", sample="t2i-0.12.1-ema", target="--layout accelerate", safety="exact"),
+    Defect(
+        "ema-outdated",
+        "repairable",
+        edit_json("unet_ema/config.json", _diffusers_version="0.13.0.dev0", min_decay=0.9999),
+        full,
+        safety="exact",
+    ),
+    Defect("file-damaged", "lost", cut(UNET), full),
+    Defect("file-damaged", "lost", remove(UNET), full),
+    Defect("file-damaged", "needs-decision", cut(EMA), full, safety="lossy"),
+    Defect("file-damaged", "needs-decision", remove(EMA), full, safety="lossy"),
+    Defect("file-damaged", "needs-decision", cut("unet/config.json"), full, safety="lossy"),
+    Defect("file-damaged", "needs-decision", cut("unet_ema/config.json"), full, safety="lossy"),
+    Defect("file-damaged", "needs-decision", both(drop_ema, cut("unet/config.json")), full),
+    Defect("file-damaged", "needs-decision", write("optimizer.bin", "version https://git-lfs.github.com/spec/v1")),
+    Defect("file-damaged", "lost", lambda folder: next(folder.glob("unet/*-00002-of-*")).unlink(), sharded),
+    Defect("file-damaged", "repairable", cut(INDEX), sharded, safety="exact"),
+    Defect("file-damaged", "repairable", edit_json(INDEX, weight_map={"a": "../../b"}), sharded, safety="exact"),
+    Defect("index-outdated", "repairable", remove(INDEX), sharded, safety="rebuilt"),
+    Defect("index-outdated", "lost", both(drop_from_a_shard, remove("optimizer.bin")), sharded),
+    Defect("keys-leaked", "resumes-if", leak("module."), plain, safety="exact"),
+    Defect("keys-leaked", "repairable", leak("_orig_mod."), inversion, safety="exact"),
+    Defect("lone-file", "needs-decision", lambda folder: (folder / WEIGHTS).rename(folder.parent / WEIGHTS)),
+    Defect("lora-attached", "repairable", sample=attached, safety="exact"),
+    Defect(
+        "lora-attached", "needs-decision", copy("text_encoder/model.safetensors", WEIGHTS), attached, safety="lossy"
+    ),
+    Defect("optimizer-mismatch", "needs-decision", drop_keys("mid_block")),
+    Defect("optimizer-mismatch", "needs-decision", both(drop_ema, edit(UNET, dict.popitem)), full),
+    Defect("script-broken", "resumes-if", sample=flux_with_text_encoder),
+    Defect("script-outdated", "needs-decision", sample="dblora-0.19.3-te", libraries={"diffusers": "0.19.3"}),
+    Defect("settings-overridden", "resumes", target=f"{SCRIPT} --learning_rate 1e-6"),
 ]
 
 
 @pytest.mark.parametrize("defect", DEFECTS, ids=lambda defect: defect.code)
-def test_a_defect_is_found_and_its_fix_obeys_the_laws(copy_of, defect):
-    folder, target = copy_of(defect.sample), defect.target.split()
+def test_a_defect_is_found_and_its_fix_obeys_the_laws(tmp_path, copy_of, defect):
+    folder = defect.sample(tmp_path / "checkpoint-2") if callable(defect.sample) else copy_of(defect.sample)
+    target = [*(environment(tmp_path / "env", **defect.libraries) if defect.libraries else []), *defect.target.split()]
     folder = (defect.cause and defect.cause(folder)) or folder
     original = contents(folder)
     report = Report("inspect", folder, *target)
@@ -221,7 +355,7 @@ def test_a_defect_is_found_and_its_fix_obeys_the_laws(copy_of, defect):
     if defect.safety == "lossy":
         Report("repair", folder, *target)
         assert contents(folder) == original
-    repaired = Report("repair", folder, "--lossy", *target)
+    repaired = Report("repair", folder, "--lossy", "--allow", defect.code, *target)
     if not fix:
         assert (repaired.exit_code, contents(folder)) == (report.exit_code, original)
         return

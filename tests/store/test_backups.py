@@ -8,7 +8,7 @@ import pytest
 
 from ckptfix import plan
 from ckptfix.store import disk
-from tests.support import WEIGHTS, Report, cli, contents
+from tests.support import WEIGHTS, Report, cli, contents, editing_json
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs links, modes and locks")
 
@@ -208,3 +208,25 @@ def test_backups_never_go_through_a_link(broken, tmp_path):
     (broken / ".ckptfix").symlink_to(tmp_path / "elsewhere")
     assert Report("repair", broken).exit_code == 2
     assert contents(tmp_path / "elsewhere") == {}
+
+
+@pytest.mark.parametrize("harm", [lambda path: path.write_bytes(b"x"), Path.unlink])
+def test_backups_that_are_the_only_sound_copy_are_pointed_to_and_kept(broken, harm):
+    original = contents(broken)
+    Report("repair", broken)
+    harm(broken / WEIGHTS)
+    assert "ckptfix undo" in cli("inspect", broken).output.splitlines()[-1]
+    assert "only sound copy" in Report("clean", broken)["error"]
+    (broken / WEIGHTS).unlink(missing_ok=True)
+    assert (Report("undo", broken).exit_code, contents(broken)) == (0, original)
+
+
+def test_a_lone_file_that_a_kill_left_in_the_backups_comes_back(tmp_path, healthy):
+    lone = (healthy / WEIGHTS).rename(tmp_path / WEIGHTS)
+    original = lone.read_bytes()
+    Report("rename-keys", lone, "--to", "peft")
+    lone.unlink()
+    with editing_json(tmp_path / ".ckptfix/0001/journal.json") as record:
+        record["state"] = "moving"
+    assert Report("inspect", lone).codes == {"interrupted"}
+    assert (Report("undo", lone).exit_code, lone.read_bytes()) == (0, original)

@@ -1,0 +1,33 @@
+import numpy as np
+import pytest
+import torch
+
+from ckptfix.formats import derived, detect, values
+from ckptfix.formats.dtypes import FLOAT32
+from ckptfix.formats.tensor import CHUNK
+
+
+def lazy(tmp_path, *tensors):
+    torch.save(tensors, tmp_path / "tensors.bin")
+    return detect.read(tmp_path / "tensors.bin").value
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_every_16_bit_number_is_widened_and_scaled_as_torch_does(tmp_path, dtype):
+    every = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
+    every = every[every.isfinite()]
+    (saved,) = lazy(tmp_path, every)
+    np.testing.assert_array_equal(values.to_array(derived.widened(saved, FLOAT32)), every.float())
+    np.testing.assert_array_equal(values.to_array(derived.scaled(saved, 1.5)), (every.float() * 1.5).to(dtype).float())
+
+
+def test_large_tensors_are_converted_compared_and_searched_in_bounded_pieces(tmp_path):
+    dense = torch.randn(3000, 1100).half()
+    dense[[0, 2999], 7] = torch.inf
+    first, second = lazy(tmp_path, dense, dense.T.contiguous().T)
+    wide = derived.widened(second, FLOAT32)
+    assert max(map(len, wide.chunks())) <= CHUNK
+    pairs = list(values.paired(first, wide))
+    assert sum(len(one) for one, _ in pairs) == dense.numel()
+    assert all(np.array_equal(one, other) for one, other in pairs)
+    assert values.rows_not_finite(second) == [0, 2999]

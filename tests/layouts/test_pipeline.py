@@ -1,0 +1,52 @@
+"""Pipelines that were saved with a LoRA attached."""
+
+import shutil
+
+import pytest
+import torch
+from diffusers import StableDiffusionPipeline
+
+from tests.models import SD
+from tests.support import WEIGHTS, Report, contents, editing, load
+from tests.trainer import Trainer
+
+UNET = "unet/diffusion_pytorch_model.safetensors"
+
+
+def as_processors(weights):
+    """As diffusers up to 0.20 had them, in place of PEFT's."""
+    for key in list(weights):
+        old = key.replace("to_out.0.lora", "to_out.lora").replace(".base_layer", "")
+        if ".lora_" in old:
+            owner, projection, part = old.removesuffix(".default.weight").rsplit(".", 2)
+            old = f"{owner}.processor.{projection}_lora.{'down' if part == 'lora_A' else 'up'}.weight"
+        weights[old] = weights.pop(key)
+
+
+@pytest.mark.parametrize("respell", [as_processors, len])
+def test_the_model_comes_out_clean_and_the_lora_gives_the_same_output(tmp_path, respell):
+    folder = shutil.copytree(SD, tmp_path / "pipeline")
+    trained = Trainer(SD).train(3).models["unet"]
+    trained.save_pretrained(folder / "unet")
+    with editing(folder / UNET, {"format": "pt"}) as weights:
+        respell(weights)
+    before = contents(folder)
+    assert Report("repair", folder)["written"] == [WEIGHTS, UNET]
+    torch.testing.assert_close(load(folder / UNET), load(SD / UNET), rtol=0, atol=0)
+
+    pipeline = StableDiffusionPipeline.from_pretrained(folder, safety_checker=None, feature_extractor=None)
+    inputs = torch.randn(1, 4, 8, 8), 500, torch.randn(1, 7, trained.config.cross_attention_dim)
+    assert not torch.allclose(pipeline.unet(*inputs).sample, trained(*inputs).sample)
+    pipeline.load_lora_weights(folder, weight_name=WEIGHTS)
+    torch.testing.assert_close(pipeline.unet(*inputs).sample, trained(*inputs).sample)
+    Report("undo", folder)
+    assert contents(folder) == before
+
+
+def test_a_sound_pipeline_or_model_is_left_alone_and_a_lost_component_is_found(tmp_path):
+    folder = shutil.copytree(SD, tmp_path / "pipeline")
+    for path in (folder, folder / "unet"):
+        report = Report("repair", path)
+        assert (report["verdict"], report.codes, report["written"]) == ("resumes", set(), [])
+    shutil.rmtree(folder / "vae")
+    assert Report("inspect", folder).finding("file-damaged")["message"] == "vae/config.json is missing"
