@@ -134,7 +134,6 @@ class Script:
     defaults: Mapping[str, float] = field(default_factory=dict)
     group_per_component: bool = False
     twins: tuple[str, ...] = ()  # Other scripts that save and load alike.
-    flaws: Mapping[str, str] = field(default_factory=dict)  # By option: how its load hook fails with that.
     is_generic: bool = False  # It stands for any script that saves this way.
 
     @property
@@ -163,7 +162,8 @@ class Loader:
     reception: Mapping[Weight, Reception] = field(default_factory=dict)  # Absent for those that are current.
     is_strict: bool = False  # A key that it doesn't know stops the load.
     opens: frozenset[str] = frozenset()  # The files that it would guess, if it guesses, to be the weights.
-    vital: frozenset[str] = frozenset()  # Weights files that nothing can stand in for.
+    vital: frozenset[str] = frozenset()  # The files that nothing can stand in for.
+    unread: frozenset[str] = frozenset()  # Those that tell of the run, and that it loads without.
     redundant: frozenset[Name] = frozenset()  # Buffers that it computes itself, and refuses to load.
     derived: tuple[Weight, ...] = ()  # What it wants besides, which follows from the saved weights.
     configs: Mapping[str, State | None] = field(default_factory=dict)  # Those that it lacks. None with no source.

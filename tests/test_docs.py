@@ -2,6 +2,7 @@ import re
 import runpy
 
 from ckptfix.cli.main import main
+from ckptfix.layouts import NAMES
 from tests.support import ROOT
 
 
@@ -14,3 +15,8 @@ def test_every_option_is_in_the_manual():
     manual = (ROOT / "docs/commands.md").read_text(encoding="utf-8")
     options = {name for command in main.commands.values() for option in command.params for name in option.opts}
     assert {name for name in options if name.startswith("--")} - set(re.findall(r"--[a-z-]+", manual)) == set()
+
+
+def test_every_layout_is_in_the_table():
+    table = (ROOT / "docs/checkpoints.md").read_text(encoding="utf-8")
+    assert [name for name in NAMES if f"`{name}`" not in table] == []

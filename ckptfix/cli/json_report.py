@@ -94,7 +94,7 @@ def _findings(findings: Iterable[Finding], fixed: bool = False) -> list[dict[str
             "fix": finding.fix and {"safety": finding.fix.safety.value, "description": finding.fix.description},
             "found": finding.found,
             "wanted": finding.wanted,
-            "needs": finding.needs,
+            "needs": None if fixed else finding.needs,
             "fixed": fixed,
         }
         for finding in findings

@@ -55,6 +55,6 @@ class Screen:
             elif fix:
                 details.append((fix.safety.value, fix.description, "yellow" if fix.safety is Safety.LOSSY else "green"))
             self.hanging([(f" {label:<8}", _STYLES[label]), (f"{finding.code}  ", "bold")], message, indent=11)
-            for name, text, style in [*details, ("needs", finding.needs, "bold")]:
+            for name, text, style in [*details, ("needs", None if label == "fixed" else finding.needs, "bold")]:
                 if text:
                     self.hanging([(f"{'':11}{name:<9}", style)], text)

@@ -16,7 +16,7 @@ from ckptfix.operations.backups import Clean, Undo
 from ckptfix.operations.changing import Change
 from ckptfix.operations.inspection import Inspection
 from ckptfix.operations.verification import Outcome, Verification, can_build
-from ckptfix.rules import moments_underflowed
+from ckptfix.rules import lone_file, moments_underflowed
 from ckptfix.target import Precision
 from ckptfix.wording import count, listed
 
@@ -63,14 +63,18 @@ def change(result: Change, call: Call, words: Sequence[str], dry_run: bool) -> N
         _close(screen, before, call.line(*words) if selection.fixes else next_step(before, replace(call, output=None)))
     else:
         verdict, style = _verdict(after) if after else ("ckptfix can't judge the result.", _MIXED)
+        remaining = after.findings if after else ()
+        if [finding.code for finding in remaining if finding.is_error] == [lone_file.CODE]:  # No news to the user.
+            verdict, style, after, remaining = "", _GOOD, None, ()
         screen.hanging((), f"{done if selection.fixes else f'Copied. {idle}'} {verdict}", style)
-        screen.findings([*(after.findings if after else ()), *selection.notes], fixed=selection.fixes)
+        screen.findings([*remaining, *selection.notes], fixed=selection.fixes)
         _files(screen, ("Wrote", result.written), ("Set aside" if result.is_in_place else "Left out", result.removed))
         if result.is_in_place:
             undo_line = shlex.join(["ckptfix", "undo", typed(result.result)])
             screen.line("The originals are kept. To restore them: ", undo_line)
         if after:
-            _close(screen, after, next_step(after, Call(after.path, call.target)), show_assumptions=False)
+            is_model = bool(after.resume and after.resume.checkpoint.form is Form.MODEL)
+            _close(screen, after, next_step(after, Call(after.path, call.target)), show_assumptions=is_model)
 
 
 def verification(result: Verification, call: Call) -> None:

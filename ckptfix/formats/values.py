@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ckptfix.formats.dtypes import BFLOAT16, DType
+from ckptfix.formats.dtypes import BFLOAT16, FLOAT16, DType
 from ckptfix.formats.errors import UnknownFormatError
 from ckptfix.formats.tensor import Tensor
+
+_INFINITY_BITS = {FLOAT16: 0x7C00, BFLOAT16: 0x7F80}
 
 
 def _decode(data: bytes, dtype: DType) -> NDArray[Any]:
@@ -52,7 +54,18 @@ def number(value: object) -> float | None:
 
 
 def is_finite(tensor: Tensor) -> bool:
+    if infinity := _INFINITY_BITS.get(tensor.dtype):
+        return all(magnitudes.max() < infinity for magnitudes in _magnitudes(tensor))
     return not tensor.dtype.is_float or all(np.isfinite(piece).all() for piece in pieces(tensor))
+
+
+def has_zero(tensor: Tensor) -> bool:
+    return not all(piece.all() for piece in (_magnitudes if tensor.dtype in _INFINITY_BITS else pieces)(tensor))
+
+
+def _magnitudes(tensor: Tensor) -> Iterator[NDArray[np.uint16]]:
+    """16-bit floats without their sign, as integers, which keep their order and which numpy is far faster with."""
+    return (np.frombuffer(chunk, "<u2") & np.uint16(0x7FFF) for chunk in tensor.chunks())
 
 
 def has_nan(tensor: Tensor) -> bool:

@@ -92,7 +92,7 @@ def read(folder: Folder, kind: str, weights: tuple[Weight, ...], naming: Naming)
         listing=frozenset(folder.files),
         weights=weights,
         optimizers={file: naming(saved) for file, saved in state.use_all(OPTIMIZERS, _optimizer).items()},
-        schedulers=state.use_all(SCHEDULERS, _holding("a scheduler", last_epoch=int)),
+        schedulers=state.use_all(SCHEDULERS, _scheduler),
         scalers=state.use_all(r"scaler\.pt", scaler),
         random_states=state.use_all(r"random_states_\d+\.pkl", seeds),
         custom_objects=state.use_all(CUSTOM, lambda value: value),
@@ -119,6 +119,12 @@ def _holding(what: str, **types: type) -> Callable[[Any], State]:
         return dict(value)
 
     return check
+
+
+def _scheduler(value: Any) -> State:
+    """A chain of schedulers keeps no position of its own."""
+    is_chain = isinstance(value, dict) and "_schedulers" in value
+    return _holding("a scheduler", **({"_schedulers": list} if is_chain else {"last_epoch": int}))(value)
 
 
 def _optimizer(value: Any) -> SavedOptimizer:

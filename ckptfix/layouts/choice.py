@@ -54,7 +54,7 @@ def choose(scripts: Sequence[Script], clues: Clues, target: Target) -> Choice:
         script = replace(script, group_per_component=(clues.groups or 1) > 1, is_generic=not choice.is_unusual)
     if is_own_script(target) or not fitting:
         file = command.script if command and is_own_script(target) else UNNAMED
-        custom = replace(script, file=file, options=script.options | _EVERY_OPTION, twins=(), flaws={})
+        custom = replace(script, file=file, options=script.options | _EVERY_OPTION, twins=())
         return replace(choice, script=custom, alike=(), is_custom=True)
     return choice
 

@@ -6,6 +6,8 @@ SD, SDXL, FLUX, SD3, PIXART = "SD LoRA", "SDXL LoRA", "Flux LoRA", "SD3 LoRA", "
 UNET, UNCONDITIONAL = "UNet fine-tune", "unconditional model"
 TEXT, DORA, RSLORA, EMA, OPTIMIZER = "train_text_encoder", "use_dora", "use_rslora", "use_ema", "optimizer"
 
+KONTEXT = "train_dreambooth_lora_flux_kontext.py"
+
 DEFAULTS = {"rank": 4, "learning_rate": 1e-4, "adam_weight_decay": 1e-2, "train_batch_size": 16}
 _SMALL_BATCH = DEFAULTS | {"train_batch_size": 4, "learning_rate": 5e-6}
 _GROUPED = DEFAULTS | {
@@ -14,7 +16,6 @@ _GROUPED = DEFAULTS | {
     "text_encoder_lr": 5e-6,
     "adam_weight_decay_text_encoder": 1e-3,
 }
-_CALLS_THE_MODEL = {TEXT: "fails on any text encoder"}
 
 LORA = (
     Script(
@@ -37,7 +38,7 @@ LORA = (
         frozenset({TEXT, OPTIMIZER, "lora_alpha", "lora_layers"}),
         _GROUPED | {"lora_alpha": 4},
         group_per_component=True,
-        twins=("train_dreambooth_lora_flux_kontext.py",),
+        twins=(KONTEXT,),
     ),
     Script(
         "dreambooth-lora-sd3",
@@ -46,7 +47,6 @@ LORA = (
         frozenset({TEXT, OPTIMIZER, "lora_layers"}),
         _GROUPED,
         group_per_component=True,
-        flaws={TEXT: "can't tell the two text encoders apart, and stops on 'NoneType' and 'peft_config'"},
     ),
 )
 PEFT = (
@@ -87,6 +87,8 @@ PRETRAINED = (
     Script(
         "controlnet-flux", "train_controlnet_flux.py", "Flux ControlNet", frozenset({"use_adafactor"}), _SMALL_BATCH
     ),
+    Script("control-flux", "train_control_flux.py", "Flux Control fine-tune", defaults=_SMALL_BATCH),
+    Script("t2i-adapter", "train_t2i_adapter_sdxl.py", "T2I-Adapter", defaults=_SMALL_BATCH),
     *(
         Script(
             f"dreambooth-{name.lower()}",
@@ -95,7 +97,6 @@ PRETRAINED = (
             frozenset({TEXT, OPTIMIZER}),
             _GROUPED,
             group_per_component=True,
-            flaws=_CALLS_THE_MODEL,
         )
         for name in ("Flux", "SD3")
     ),

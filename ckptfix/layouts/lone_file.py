@@ -18,7 +18,7 @@ def read(folder: Folder, target: Target) -> Resume:
     else:
         model = models.read(folder, "model", [file])
         checkpoint = Checkpoint(
-            folder.path, "weights", None, frozenset([file]), folder.used, model.weights if model else ()
+            folder.path, "weights file", None, frozenset([file]), folder.used, model.weights if model else ()
         )
         places = {weight.name: WantedWeight(file, weight.key) for weight in checkpoint.weights if weight.name}
     adapted = frozenset(name for name in places if "lora" in str(name))

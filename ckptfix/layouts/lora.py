@@ -1,11 +1,13 @@
 """LoRA and DoRA runs of any release that keep their adapter in `pytorch_lora_weights`, as today's scripts want."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
 from ckptfix.checkpoint import Checkpoint, Name
+from ckptfix.errors import UnsupportedError
 from ckptfix.layouts import accelerate_state as state
-from ckptfix.layouts import choice, lora_adapters, lora_files, lora_order, script_flags
+from ckptfix.layouts import choice, lora_adapters, lora_files, lora_order, models, script_flags
 from ckptfix.layouts import diffusers_scripts as stock
 from ckptfix.layouts.choice import Clues
 from ckptfix.layouts.folder import Folder
@@ -13,7 +15,7 @@ from ckptfix.layouts.layout import Layout
 from ckptfix.layouts.lora_files import SavedLora
 from ckptfix.layouts.lora_order import OTHER, Model
 from ckptfix.lora import adapter, keys
-from ckptfix.target import Choice, Loader, Resume, Target, WantedWeight
+from ckptfix.target import Choice, Loader, Reception, Resume, Target, WantedWeight
 
 SCRIPTS = (*stock.LORA, choice.generic("lora"))
 
@@ -23,14 +25,24 @@ def read(folder: Folder, target: Target) -> Resume | None:
     if lora is None or (lora.weights and not lora.keys):
         return None
     model = lora_order.recognise(list(lora.tensors), target)
-    # Without a save hook it is accelerate that loads, unless this is what an old stock script left.
-    is_hookless = lora.is_by_accelerate and (choice.is_own_script(target) or model.family not in (stock.SD, stock.SDXL))
-    if is_hookless and not target.layout:
-        return None
+    if lora.is_by_accelerate and not (target.layout or folder.is_lone or _is_left_by_stock_script(lora, model, target)):
+        return None  # Without a hook, it is accelerate that loads it.
+    if not (folder.is_lone or target.libraries.at_least("diffusers", 0, 19)) and lora.weights:
+        raise UnsupportedError(
+            f"ckptfix can't judge {folder.path} for the LoRA scripts of {target.libraries.describe('diffusers')}; "
+            "upgrade, or give --python with a newer environment"
+        )
     if not model.is_certain and lora_adapters.has_default_layers(lora.tensors, model.family):
         model = replace(model, is_certain=True)
     checkpoint = saved(folder, lora, model, target)
     return Resume(checkpoint, target, _loader(checkpoint, lora, model, target), folder.reads_values)
+
+
+def _is_left_by_stock_script(lora: SavedLora, model: Model, target: Target) -> bool:
+    if target.command or model.family not in (stock.SD, stock.SDXL):
+        return choice.named(target) in stock.LORA
+    is_wrapped = any(key.prefix for key in lora.keys.values())
+    return not is_wrapped and lora_adapters.is_stock(adapter.describe(lora.tensors, {}), model.family)
 
 
 def saved(
@@ -75,7 +87,6 @@ def _loader(checkpoint: Checkpoint, lora: SavedLora, model: Model, target: Targe
     chosen = choice.choose(
         SCRIPTS, clues(checkpoint, lora, model.family), target if placed else Target(target.libraries)
     )
-    as_saved = {weight.name: weight.key for weight in lora.weights}
     flattened = {key.name.component for key in lora.keys.values() if not key.has_text_model}
 
     def has_text_model(name: Name) -> bool:
@@ -84,7 +95,7 @@ def _loader(checkpoint: Checkpoint, lora: SavedLora, model: Model, target: Targe
         return lora_files.wants_text_model(name.component, model.family, target.libraries)
 
     def key(name: Name) -> str:
-        return keys.spell(name, text_model=has_text_model(name)) if name.part in keys.PARTS else as_saved[name]
+        return keys.spell(name, text_model=has_text_model(name)) if name.part in keys.PARTS else str(name)
 
     return Loader(
         choice=chosen,
@@ -95,7 +106,8 @@ def _loader(checkpoint: Checkpoint, lora: SavedLora, model: Model, target: Targe
             weight: lora_files.reception(parsed, has_text_model(parsed.name), target.libraries)
             for weight in lora.weights
             if (parsed := lora.keys.get(weight.key))
-        },
+        }
+        | {w: Reception.IGNORED for w in lora.weights if w.name and w.key not in lora.keys and w.key != key(w.name)},
         opens=lora_files.opened_by_loader(checkpoint.listing),
         adapters=lora_adapters.wanted(checkpoint.adapter, chosen, target) if checkpoint.adapter else {},
         optimizers=(script_flags.wanted_optimizer(checkpoint, order, chosen, target),) if order else (),
@@ -115,7 +127,10 @@ def _assumptions(checkpoint: Checkpoint, model: Model, chosen: Choice, target: T
     ):
         yield f"The model is {model.family.split()[0]}, as its layers' names suggest (else give --layout lora)."
     if checkpoint.adapter and target.lora_alpha is None and not checkpoint.adapter.alphas:
-        yield "It was trained with alpha = rank, which no file records (else give --lora-alpha)."
+        alpha = "the script's alpha" if chosen.is_custom else "alpha = rank"
+        yield f"It was trained with {alpha}, which no file records (else give --lora-alpha)."
+    if target.command is None and any(re.fullmatch(models.BY_ACCELERATE, w.file) for w in checkpoint.weights):
+        yield "It is not from a script of your own that has no load hook (else give --layout accelerate)."
 
 
 LAYOUT = Layout("LoRA and DoRA runs", SCRIPTS, read)

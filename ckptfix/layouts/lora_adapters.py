@@ -28,6 +28,7 @@ def is_stock(saved: Adapter, family: str) -> bool:
         and texts in ([], encoders(family))
         and len(saved.ranks) == len(texts) + 1
         and all(set(saved.modules[component]) == set(CLIP_MODULES) for component in texts)
+        and (family != stock.PIXART or {*UNET_MODULES, "net.2"} <= set(saved.modules["transformer"]))
         and set(saved.modules.get("unet", UNET_MODULES)) - set(_ADDED) == set(UNET_MODULES)
     )
 
@@ -52,8 +53,8 @@ def wanted(saved: Adapter, choice: Choice, target: Target) -> dict[str, WantedAd
             or saved.ranks[main or min(saved.ranks)]
         )
         rank = max(own)
-        if command:  # Nothing is known of a generic script's defaults.
-            rank = int(command.number("rank", rank if script.is_generic else script.defaults["rank"]))
+        if command:  # Nothing is known of another script's defaults.
+            rank = int(command.number("rank", rank if choice.is_custom else script.defaults["rank"]))
         alpha = _alpha(saved, component, rank, choice, target, has(stock.RSLORA))
         return WantedAdapter(rank, alpha, has(stock.DORA), _modules(saved, component, choice, target))
 
@@ -70,7 +71,7 @@ def _alpha(saved: Adapter, component: str, rank: int, choice: Choice, target: Ta
     default = rank if is_before_flag else script.defaults.get("lora_alpha", rank)
     if command and "lora_alpha" in command.flags:
         default = command.number("lora_alpha", default)
-    elif script.is_generic or (command is None and "lora_alpha" in script.options and not is_before_flag):
+    elif choice.is_custom or (command is None and "lora_alpha" in script.options and not is_before_flag):
         return recorded or (rank if choice.is_custom else default)
     return default * math.sqrt(max(rank, 0)) if is_stabilized else default
 
@@ -86,6 +87,7 @@ def _modules(saved: Adapter, component: str, choice: Choice, target: Target) -> 
     if target.command is None:
         return own
     flags = target.command.flags
-    modules = [word.strip() for word in (flags.get("lora_layers") or "").split(",") if word] or _MODULES[script.family]
+    default = (*_MODULES[script.family], *["proj_mlp"] * (target.command.script == stock.KONTEXT))
+    modules = [word.strip() for word in (flags.get("lora_layers") or "").split(",") if word] or default
     blocks = [word.strip() for word in (flags.get("lora_blocks") or "").split(",") if word]
     return tuple(f"transformer_blocks.{block}.{module}" for block in blocks for module in modules) or tuple(modules)

@@ -145,6 +145,6 @@ def _merged(folder: Folder, files: Mapping[str, tuple[Mapping[str, Tensor], Stat
 
 
 def _trained_beside(key: str) -> Name | None:
-    """Flux's control LoRA may also train the norms, and a bias for each B."""
-    match = re.fullmatch(r"transformer\.(.*\.(?:lora_B|norm\w*))\.(weight|bias)", key)
+    """Flux's control LoRA may also train the norms, and a bias for each B. It gives the norms two prefixes."""
+    match = re.fullmatch(r"(?:transformer\.)+(.*\.(?:lora_B|norm\w*))\.(weight|bias)", key)
     return Name("transformer", match[1], match[2]) if match else None

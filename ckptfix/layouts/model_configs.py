@@ -1,11 +1,13 @@
-"""A config for a model that was saved without one."""
+"""Whether a config is that of some weights, and a config for a model that was saved without one."""
 
 import re
+from collections.abc import Mapping
 
 from ckptfix.checkpoint import Name, State
+from ckptfix.formats.errors import DamagedFileError
+from ckptfix.formats.tensor import Tensor
 from ckptfix.identity.architectures import CLIP, UNET
-from ckptfix.layouts.model_keys import TOKENS
-from ckptfix.layouts.models import Model
+from ckptfix.identity.model_keys import TOKENS, recognise
 from ckptfix.target import Target
 from ckptfix.targets import base_model
 
@@ -21,38 +23,46 @@ _UNCONDITIONAL = {
 }
 
 
-def find(model: Model, target: Target) -> State | None:
+def find(component: str, tensors: Mapping[Name, Tensor], target: Target) -> State | None:
     """The base's, if it fits the weights."""
     config: State | None = None
     if target.base:
-        config = base_model.read_config(target.base, model.component)
+        config = base_model.read_config(target.base, component)
     elif target.command and target.command.script == "train_unconditional.py":
         config = _UNCONDITIONAL | {"sample_size": int(target.command.number("resolution", 64))}
-    return config if config and _fits(config, model) else None
+    return config if config and _fits(config, tensors) else None
 
 
-def _fits(config: State, model: Model) -> bool:
+def check(tensors: Mapping[Name, Tensor], config: State) -> None:
+    if not config.keys() & {"_class_name", "architectures", "model_type"}:
+        raise DamagedFileError("is not the config of a model: it names no class")
+    if recognise(tensors) and not _fits(config, tensors):
+        raise DamagedFileError("describes a model of other sizes than the weights beside it")
+
+
+def _fits(config: State, tensors: Mapping[Name, Tensor]) -> bool:
     """As far as the shapes tell. They don't tell the number of attention heads, for one."""
+    architecture = recognise(tensors)
+    shapes = {name.module: tensor.shape for name, tensor in tensors.items() if name.part == "weight"}
 
     def shape(module: str) -> tuple[int, ...]:
-        tensor = model.tensors.get(Name(model.component, module, "weight"))
-        return tensor.shape if tensor else ()
+        return shapes.get(module, ())
 
     def depth(pattern: str) -> int:
-        return len({match[0] for name in model.tensors if (match := re.match(pattern, name.module))})
+        return len({match[0] for name in tensors if (match := re.match(pattern, name.module))})
 
-    if model.architecture is CLIP:
+    if architecture is CLIP:
         sizes = (config.get("vocab_size"), config.get("hidden_size"))
         return shape(TOKENS) == sizes and depth(r"encoder\.layers\.\d+") == config.get("num_hidden_layers")
-    if model.architecture is not UNET:
+    if architecture is not UNET:
         return "block_out_channels" not in config or bool(depth(r"(\w+\.)?down_blocks"))
     widths = [shape(f"down_blocks.{index}.resnets.0.conv2")[:1] for index in range(depth(r"down_blocks\.\d+"))]
-    crossing = {t.shape[1:] for n, t in model.tensors.items() if n.module.endswith("attn2.to_k") and n.part == "weight"}
-    stated = config.get("cross_attention_dim")
+    crossing = {t.shape[1:] for n, t in tensors.items() if n.module.endswith("attn2.to_k") and n.part == "weight"}
+    stated, layers = config.get("cross_attention_dim"), config.get("layers_per_block", 2)
     return (
         [width for own in widths for width in own] == config.get("block_out_channels")
         and shape("conv_in")[1:2] == (config.get("in_channels"),)
-        and depth(r"down_blocks\.0\.resnets\.\d+") == config.get("layers_per_block", 2)
+        and (not isinstance(layers, int) or depth(r"down_blocks\.0\.resnets\.\d+") == layers)
         and (not isinstance(stated, int) or crossing <= {(stated,)})
-        and bool(shape("controlnet_mid_block")) == (config.get("_class_name") == "ControlNetModel")
+        and (config.get("_class_name") != "UNet2DConditionModel" or not shape("controlnet_mid_block"))
     )

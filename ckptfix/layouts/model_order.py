@@ -54,7 +54,7 @@ def _unordered(saved: SavedOptimizer, models: Sequence[Model], others: Sequence[
     if saved.kind is OptimizerKind.OTHER:
         return Identity(Certainty.UNCHECKED, "ckptfix doesn't know this kind of optimizer")
     tensors: Mapping[Name, Tensor] = parameters(models)
-    reason = "it doesn't hold just these parameters in their own order"
+    reason = "the script chose its own parameters or groups for it"
     if order(models, Libraries({})) is None:
         reason = "ckptfix doesn't know this model's order"
     if others is not None:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import PurePosixPath
 
 from ckptfix.checkpoint import Index, Name, State, Weight
@@ -11,9 +11,9 @@ from ckptfix.formats.detect import Content, state_dict
 from ckptfix.formats.errors import DamagedFileError
 from ckptfix.formats.safetensors import Safetensors
 from ckptfix.formats.tensor import Tensor
-from ckptfix.identity import architectures
+from ckptfix.identity import architectures, model_keys
 from ckptfix.identity.architectures import Architecture
-from ckptfix.layouts import model_keys
+from ckptfix.layouts import model_configs
 from ckptfix.layouts.folder import Folder
 
 BY_ACCELERATE = r"(?:pytorch_)?model(?:_([0-9]{1,3}))?(?:-\d+-of-\d+)?\.(?:safetensors|bin)(?:\.index\.json)?"
@@ -101,8 +101,18 @@ def in_folder(folder: Folder, component: str, home: str, *, variants: bool = Fal
     has_config = f"{home}config.json" in folder.files
     model = read(folder, component, files)
     if model is None and has_config:
-        model = _model(folder, component, (f"{home}{usual_file(component)}",))
-    return replace(model, config=folder.use_json(f"{home}config.json")) if model and has_config else model
+        model = absent(folder, component, home)
+    return with_config(folder, model, f"{home}config.json") if model else None
+
+
+def absent(folder: Folder, component: str, home: str) -> Model:
+    return _model(folder, component, (f"{home}{usual_file(component)}",))
+
+
+def with_config(folder: Folder, model: Model, file: str) -> Model:
+    if file not in folder.files:
+        return model
+    return replace(model, config=folder.use_json(file, partial(model_configs.check, model.tensors)))
 
 
 def indexes(found: Sequence[Model]) -> dict[str, Index]:

@@ -21,8 +21,7 @@ def read(folder: Folder, target: Target) -> Resume | None:
     present = [name for name in _FILES if name in folder.files]
     if not present and _CONFIG not in folder.files:
         return None
-    # An adapter that the model already has is loaded without its config, so that may even be damaged.
-    config = folder.again().use_json(_CONFIG) or {}
+    config = (folder.use_json(_CONFIG) if _CONFIG in folder.files else None) or {}
     if config.get("peft_type", "LORA") != "LORA":
         raise UnsupportedError(f"{folder.path} holds a PEFT adapter that is no LoRA, which ckptfix can't judge")
     file = (present or _FILES)[0]
@@ -52,7 +51,8 @@ def read(folder: Folder, target: Target) -> Resume | None:
         weights={weight.name: WantedWeight(file, wanted[weight.key]) for weight in weights if weight.name},
         trained=frozenset(order),
         reception={weight: Reception.IGNORED for weight in weights if weight.key != wanted[weight.key]},
-        vital=frozenset([file]),
+        vital=frozenset([file, _CONFIG]),
+        unread=frozenset([_CONFIG]),  # The model has its adapter already.
         adapters=lora_adapters.wanted(checkpoint.adapter, chosen, target) if checkpoint.adapter else {},
         optimizers=(script_flags.wanted_optimizer(checkpoint, order, chosen, target),) if order else (),
         precision=script_flags.precision(checkpoint, target),

@@ -13,6 +13,10 @@ from ckptfix.lora import adapter, keys, leaks
 from ckptfix.target import Choice, Loader, Resume, Target, WantedWeight
 
 INDEX = "model_index.json"
+_ASSUMPTION = (
+    "Its LoRA has alpha = rank, which no file records, and was not fused before saving "
+    "(if it was, the model has it already: don't load it again)."
+)
 _SCRIPT = replace(choice.generic("pipeline"), file="from_pretrained", options=frozenset())
 
 
@@ -20,7 +24,7 @@ def read(folder: Folder, target: Target) -> Resume | None:
     if INDEX in folder.files:
         index = folder.use_json(INDEX) or {}
         kind, found, gate = (
-            f"saved {index.get('_class_name', 'pipeline')}",
+            f"saved {index.get('_class_name') or 'pipeline'}",
             models.pretrained(folder, variants=True),
             INDEX,
         )
@@ -61,7 +65,7 @@ def read(folder: Folder, target: Target) -> Resume | None:
         weights={weight.name: place(weight, weight.name) for weight in weights if weight.name},
         trained=frozenset(attached or (checkpoint.tensors if len(found) == 1 else ())),
         vital=frozenset(folder.used) - checkpoint.indexes.keys(),
-        assumptions=("Its LoRA was trained with alpha = rank, which no file records.",) * bool(attached),
+        assumptions=(_ASSUMPTION,) if lora_files.WEIGHTS in folder.files or attached else (),
     )
     return Resume(checkpoint, target, loader, folder.reads_values)
 
@@ -72,12 +76,14 @@ def _absent(folder: Folder, index: dict[str, object]) -> list[str]:
     is_model = {
         home for home, name in classes.items() if isinstance(name, str) and ("Model" in name or "Autoencoder" in name)
     }
-    return [home for home in sorted(is_model) if home.isidentifier() and f"{home}/config.json" not in folder.files]
+    saved = {name.partition("/")[0] for name in folder.names(r"\w+/(adapter_)?config\.json")}
+    return sorted(home for home in is_model - saved if home.isidentifier())
 
 
 def _named(model: Model, weight: Weight) -> Weight:
     key = keys.parse(f"{model.component}.{weight.key}")
-    is_attached = key and key.name.component == model.component
+    # transformers saves only the adapter of a model that has one, and loads it again.
+    is_attached = key and key.name.component == model.component and "adapter_model" not in weight.file
     return replace(weight, name=key.name) if key and is_attached else weight
 
 

@@ -5,9 +5,10 @@ from dataclasses import replace
 
 from ckptfix.checkpoint import Checkpoint, Name, Weight
 from ckptfix.formats import derived
+from ckptfix.identity import model_keys
 from ckptfix.identity.architectures import CLIP
 from ckptfix.layouts import accelerate_state as state
-from ckptfix.layouts import averages, choice, lora_files, model_keys, model_order, models, script_flags
+from ckptfix.layouts import averages, choice, lora_files, model_order, models, script_flags
 from ckptfix.layouts import diffusers_scripts as stock
 from ckptfix.layouts.choice import Clues
 from ckptfix.layouts.folder import Folder
@@ -15,6 +16,7 @@ from ckptfix.layouts.layout import Layout
 from ckptfix.layouts.models import Model
 from ckptfix.lora import leaks
 from ckptfix.target import Choice, Libraries, Loader, Reception, Resume, Target, WantedAverage, WantedWeight
+from ckptfix.wording import count
 
 _BIN = "accelerate-bin"
 SCRIPTS = (choice.generic(_BIN), choice.generic("accelerate"))
@@ -33,10 +35,9 @@ def read(folder: Folder, target: Target) -> Resume | None:
         return None
     listed = averages.of_list(folder, found, "ema")
     others = state.loose_tensors(folder)
-    classes = [{CLIP: "CLIP", None: "model"}.get(m.architecture, m.class_name or "UNet") for m in found]
     checkpoint = state.read(
         folder,
-        f"accelerate state of {' and '.join(classes) if len(found) < 3 else f'{len(found)} models'}",
+        f"accelerate state of {count(len(found), 'model')}",
         tuple(weight for model in [*found, *(listed[1:] if listed else ())] for weight in model.weights),
         lambda saved: model_order.with_names(saved, found, others, is_stock=False),
     )
@@ -89,8 +90,10 @@ def strict_loader(checkpoint: Checkpoint, found: Sequence[Model], chosen: Choice
             weights.pop(positions, None)
         elif is_clip and positions not in model.tensors:
             table = model.tensors.get(Name(model.component, model_keys.POSITIONS, "weight"))
-            count = table.shape[0] if table and table.shape else 0
-            wanted_buffers.append(Weight(file, spellings[positions], derived.positions(min(count, 1 << 20)), positions))
+            length = table.shape[0] if table and table.shape else 0
+            wanted_buffers.append(
+                Weight(file, spellings[positions], derived.positions(min(length, 1 << 20)), positions)
+            )
     return Loader(
         choice=chosen,
         gate=state.OPTIMIZER,

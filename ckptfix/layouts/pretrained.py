@@ -8,9 +8,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from ckptfix.checkpoint import Average, Checkpoint, Name, State, Weight
+from ckptfix.identity import model_keys
 from ckptfix.identity.architectures import CLIP, UNET
 from ckptfix.layouts import accelerate_state as state
-from ckptfix.layouts import averages, choice, lora_files, model_configs, model_keys, model_order, models, script_flags
+from ckptfix.layouts import averages, choice, lora_files, model_configs, model_order, models, script_flags
 from ckptfix.layouts import diffusers_scripts as stock
 from ckptfix.layouts.choice import Clues
 from ckptfix.layouts.folder import Folder
@@ -28,6 +29,7 @@ _FAMILIES = {
     ("flux_controlnet", "FluxControlNetModel"): "Flux ControlNet",
     ("transformer", "FluxTransformer2DModel"): "Flux fine-tune",
     ("transformer", "SD3Transformer2DModel"): "SD3 fine-tune",
+    ("t2iadapter", "T2IAdapter"): "T2I-Adapter",
 }
 
 
@@ -37,8 +39,11 @@ def read(folder: Folder, target: Target) -> Resume | None:
     found = _models(folder, target)
     in_folder = next(filter(averages.is_average, found), None)
     held = [model for model in found if model is not in_folder]
-    # Distillation keeps a slowly following copy, which no optimizer trains.
-    trained = [model for model in held if not re.search(r"_(target|teacher)$", model.component)]
+    if not held and in_folder:
+        home = in_folder.component.removesuffix("_ema")
+        found = [models.absent(folder, home, f"{home}/"), *found]
+        held = found[:1]
+    trained = [model for model in held if not re.search(r"_(target|teacher)$", model.component)]  # As in distillation.
     if not trained:
         return None
     main, family = trained[0], _family(trained)
@@ -110,10 +115,7 @@ def _models(folder: Folder, target: Target) -> list[Model]:
     is_control = Name("model", "controlnet_mid_block", "weight") in loose[0].tensors
     components = ("controlnet" if is_control else "unet", "text_encoder")
     renamed = [model.called(component) for model, component in zip(loose, components, strict=False)]
-    configs = [f"{model.component}/config.json" for model in renamed]
-    found = [
-        replace(m, config=folder.use_json(c)) if c in folder.files else m for m, c in zip(renamed, configs, strict=True)
-    ]
+    found = [models.with_config(folder, model, f"{model.component}/config.json") for model in renamed]
     homes = [model.component for model in subfolders if averages.is_average(model)]
     return found + [model for home in homes if (model := models.in_folder(folder, home, f"{home}/"))]
 
@@ -134,6 +136,9 @@ def _family(trained: Sequence[Model]) -> str:
         is_conditional = any(re.search("attn2|add_k_proj", own.module) for own in main.tensors)
         name = {"controlnet": "ControlNetModel"}.get(main.component, f"UNet2D{'Condition' * is_conditional}Model")
     family = _FAMILIES.get((main.component, name or ""))
+    sizes = [(main.config or {}).get(f"{side}_channels") for side in ("in", "out")]
+    if family == "Flux fine-tune" and isinstance(sizes[1], int) and sizes[0] == 2 * sizes[1]:
+        family = "Flux Control fine-tune"  # It takes the control image beside the latents.
     has_only_encoders = all(is_text_encoder(model.component) for model in trained[1:])
     return family if family and has_only_encoders else f"{name or main.component} fine-tune"
 
@@ -183,7 +188,7 @@ def _has_config(model: Model) -> bool:
 def _config(model: Model, its_average: Model | None, target: Target) -> State | None:
     if model.config is None and its_average and its_average.config:
         return averages.without_settings(its_average.config)
-    return model.config or model_configs.find(model, target)
+    return model.config or model_configs.find(model.component, model.tensors, target)
 
 
 def _average(

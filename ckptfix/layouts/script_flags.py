@@ -144,8 +144,9 @@ def assumptions(checkpoint: Checkpoint, choice: Choice, target: Target, loads: s
     if choice.is_custom:
         yield f"It is resumed by {choice.script.file}, which loads {loads}."
     elif target.command is None:
-        files = [script.file for script in choice.rivals or (choice.script, *(() if target.layout else choice.alike))]
-        scripts = listed(files, conjunction="or")
+        fitting = choice.rivals or (choice.script, *(() if target.layout else choice.alike))
+        siblings = ["a sibling"] * any(script.twins for script in fitting)
+        scripts = listed([*(script.file for script in fitting), *siblings], conjunction="or")
         yield f"It is resumed by {scripts} with the original flags (to check yours, add -- COMMAND)."
     yield from precision_assumption(checkpoint, target)
 

@@ -5,13 +5,13 @@ from dataclasses import replace
 from ckptfix.checkpoint import Name
 from ckptfix.identity.architectures import CLIP
 from ckptfix.identity.decide import Candidate, identify
+from ckptfix.identity.model_keys import TOKENS
 from ckptfix.layouts import accelerate_state as state
 from ckptfix.layouts import choice, models, plain_accelerate, script_flags
 from ckptfix.layouts import diffusers_scripts as stock
 from ckptfix.layouts.choice import Clues
 from ckptfix.layouts.folder import Folder
 from ckptfix.layouts.layout import Layout
-from ckptfix.layouts.model_keys import TOKENS
 from ckptfix.target import Resume, Target
 
 

@@ -150,6 +150,8 @@ def _blaming_the_checkpoint(proof: Proof, code: str, doing: str) -> Iterator[Non
     except Exception as error:
         if isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", str(error)):
             raise UnverifiableError(f"{proof.device} ran out of memory; free some, or try another --device") from error
+        if "offline mode" in str(error):
+            raise UnverifiableError("this diffusers can't load a LoRA folder offline; unset HF_HUB_OFFLINE") from error
         if isinstance(error, ImportError) or "not implemented for" in str(error):
             raise UnverifiableError(f"{doing} can't be done with these libraries: {_summary(error)}") from error
         proof.fail(code, f"{doing} stopped with {type(error).__name__}: {_summary(error)}")

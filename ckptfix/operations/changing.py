@@ -8,6 +8,7 @@ from pathlib import Path
 from ckptfix import plan
 from ckptfix.errors import CkptfixError, UnsupportedError
 from ckptfix.findings import Finding
+from ckptfix.layouts.folder import TENSOR_SUFFIXES
 from ckptfix.operations.inspection import Inspection, inspect_files, inspect_place
 from ckptfix.operations.paths import Place
 from ckptfix.store import commit, copy, disk, rollback
@@ -42,6 +43,8 @@ Select = Callable[[Resume, tuple[Finding, ...]], Selection]
 def change(
     place: Place, target: Target, select: Select, *, dry_run: bool, output: Path | None, step: int | None = None
 ) -> Change:
+    if output and output.name.endswith(TENSOR_SUFFIXES):
+        raise CkptfixError(f"--output {output} is a file's name; give a folder, in which files keep their names")
     if output:
         copy.check_destination(place.path, output)
     is_in_place = not dry_run and output is None

@@ -48,11 +48,11 @@ def verify(
     try:
         _require_environment(inspection.resume)
         from ckptfix.live.prove import prove
-    except (UnverifiableError, ImportError) as error:
-        obstacle = (
-            f"the training libraries can't be imported: {error}" if isinstance(error, ImportError) else str(error)
-        )
-        return Verification(inspection, Proof(obstacle=obstacle))
+    except UnverifiableError as error:
+        return Verification(inspection, Proof(obstacle=str(error)))
+    except (ImportError, RuntimeError) as error:  # diffusers imports lazily, and wraps what goes wrong then.
+        cause = str(error).strip().rpartition("\n")[2]
+        return Verification(inspection, Proof(obstacle=f"the training libraries can't be imported: {cause}"))
     return Verification(inspection, prove(inspection.resume, device, precision))
 
 

@@ -34,7 +34,7 @@ def check(resume: Resume) -> Iterator[Finding]:
         return
     trained = {}
     for component, wanted in loader.adapters.items():
-        unrecorded = wanted.rank if loader.script.family == stock.FLUX else None
+        unrecorded = wanted.rank if loader.script.family == stock.FLUX and not loader.choice.is_custom else None
         alpha = saved.alphas.get(component, resume.target.lora_alpha) or unrecorded
         is_comparable = saved.ranks.get(component) == frozenset([wanted.rank]) and wanted.alpha > 0
         if alpha and is_comparable and not math.isclose(alpha, wanted.alpha):

@@ -1,4 +1,4 @@
-"""The base model's layers are not those that the adapter was trained on.
+"""The base model's layers are not those that were trained.
 
 This is checked when the base is a local folder of safetensors. It compares names and shapes, so it can't tell two
 fine-tunes of one architecture apart.
@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from ckptfix.checkpoint import Name
 from ckptfix.findings import Finding, Severity
 from ckptfix.lora.keys import A, B
-from ckptfix.target import Resume
+from ckptfix.target import Base, Resume
 from ckptfix.wording import count
 
 CODE = "base-differs"
@@ -17,9 +17,13 @@ CODE = "base-differs"
 
 def check(resume: Resume) -> Iterator[Finding]:
     base, tensors = resume.target.base, resume.checkpoint.tensors
-    if base is None or not resume.loader.adapters:
+    if base is None:
         return
     known = {name.component for name in base.shapes} & {name.component for name in tensors}
+    if not resume.loader.adapters:
+        yield from _of_whole_models(resume, base, known)
+        return
+    known -= {"transformer"}  # Its scripts adapt any layers, and may widen the first.
     saved = {
         name.sibling("weight"): b.shape[:1] + tensors[name].shape[1:]
         for name in resume.loader.weights
@@ -36,6 +40,16 @@ def check(resume: Resume) -> Iterator[Finding]:
             wanted=f"{list(base.shapes[name]) if name in base.shapes else 'absent'} in the base",
             needs="use the base model that the run was trained on",
         )
+
+
+def _of_whole_models(resume: Resume, base: Base, components: set[str]) -> Iterator[Finding]:
+    """Only names, since scripts widen the first layer; and no text encoder, whose tied weights may be saved once."""
+    denoisers = components & {"unet", "transformer"}
+    own = [name for name in base.shapes if name.component in denoisers and name.part in ("weight", "bias")]
+    if absent := [name for name in own if name not in resume.checkpoint.tensors]:
+        message = f"the checkpoint lacks {count(len(absent), 'tensor')} that {base.location} has"
+        needs = "use the base model that the run was trained on; if this is it, the weights are incomplete"
+        yield Finding(CODE, Severity.ERROR, message, wanted=str(absent[0]), needs=needs)
 
 
 def _is_adapted(resume: Resume, name: Name) -> bool:

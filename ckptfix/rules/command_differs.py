@@ -45,6 +45,8 @@ def check(resume: Resume) -> Iterator[Finding]:
         advice, option = difference.advice, difference.option
         if option and option not in script.options:
             advice = f"resume with a script that has --{option}; {script.file} doesn't"
+        elif option and resume.loader.choice.is_custom:
+            advice += ", unless your script does that without a flag"
         yield Finding(CODE, Severity.WARNING, difference.message, needs=advice, is_silent=difference.is_silent)
 
 

@@ -43,4 +43,11 @@ def processes(checkpoint: Checkpoint, wanted: WantedOptimizer) -> int | None:
     """accelerate advances the scheduler once for each process."""
     position = scheduler(checkpoint, wanted).get("last_epoch")
     counts = (checkpoint.step, steps_taken(checkpoint, wanted))
-    return next((position // steps for steps in counts if steps and position and position % steps == 0), None)
+    return next(
+        (
+            position // steps
+            for steps in counts
+            if steps and isinstance(position, int) and position and position % steps == 0
+        ),
+        None,
+    )

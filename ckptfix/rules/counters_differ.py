@@ -39,7 +39,8 @@ def _of_optimizer(resume: Resume, wanted: WantedOptimizer) -> Iterator[Finding]:
         yield Finding(CODE, Severity.WARNING, message, wanted.file)
     if not (file and state and resume.loader.counts_steps):
         return
-    position = state["last_epoch"]
+    if not isinstance(position := state.get("last_epoch"), int):
+        return
     if taken and position < taken and not resume.loader.choice.is_custom:
         processes = (resume.target.command and resume.target.command.launch.processes) or 1
         steps = (counters.steps_taken(checkpoint, wanted) or taken) * processes

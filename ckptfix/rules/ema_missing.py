@@ -6,7 +6,7 @@ diffusers 0.11 never saved it. It starts again from the weights, with its decay 
 from collections.abc import Iterator
 
 from ckptfix.findings import Finding, Safety, Severity
-from ckptfix.rules import replacements, weight_fixes
+from ckptfix.rules import weight_fixes
 from ckptfix.target import Resume
 
 CODE = "ema-missing"
@@ -16,6 +16,6 @@ def check(resume: Resume) -> Iterator[Finding]:
     wanted = resume.loader.average
     if wanted and resume.checkpoint.average is None:
         fix = weight_fixes.new_average(resume, Safety.REBUILT)
-        needs = None if fix else replacements.config_advice("config.json")
+        needs = None if fix else "the model's config, from --base"
         message = f"there is no {wanted.component}/, which --use_ema needs"
         yield Finding(CODE, Severity.ERROR, message, wanted.file, fix, needs=needs)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from ckptfix.edits import Edit, PutFile, PutJson
 from ckptfix.findings import Finding, Fix, Safety, Severity
 from ckptfix.layouts import averages
-from ckptfix.rules import replacements, weight_fixes
+from ckptfix.rules import weight_fixes
 from ckptfix.target import Resume
 
 CODE = "ema-outdated"
@@ -27,7 +27,7 @@ def check(resume: Resume) -> Iterator[Finding]:
         return
     message = f"the EMA {' and '.join(faults)}"
     if wanted.settings is None:
-        yield Finding(CODE, Severity.ERROR, message, saved.file, needs=replacements.config_advice("config.json"))
+        yield Finding(CODE, Severity.ERROR, message, saved.file, needs="the model's config, from --base")
         return
     edits: tuple[Edit, ...] = (PutJson(wanted.file, wanted.settings),)
     if is_moved:

@@ -18,10 +18,12 @@ def check(resume: Resume) -> Iterator[Finding]:
     loader = resume.loader
     for file in resume.checkpoint.files.values():
         if file.damage:
-            is_optional = file.name.startswith("random_states") or (
-                file.name == loader.scaler_file and loader.precision is not Precision.FP16
-            )
+            is_spare_scaler = file.name == loader.scaler_file and loader.precision is not Precision.FP16
+            is_optional = file.name.startswith("random_states") or file.name in loader.unread or is_spare_scaler
             severity = Severity.WARNING if is_optional else Severity.ERROR
             fix = None if file.remedy and not is_optional else replacements.of(resume, file.name)
-            needs = replacements.config_advice(file.name) if file.name in loader.configs else file.remedy
+            needs = file.remedy
+            if file.name.endswith(".json") and not (needs or is_optional):
+                needs = "correct it, or put back a sound copy"
+                needs += f"; or {replacements.config_advice(file.name)}" * (file.name in loader.configs)
             yield Finding(CODE, severity, f"{file.name} {file.damage}", file.name, fix, needs=None if fix else needs)

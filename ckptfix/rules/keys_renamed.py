@@ -18,12 +18,12 @@ CODE = "keys-renamed"
 def renaming(keys: Mapping[Weight, str]) -> Finding:
     weight, key = next(iter(keys.items()))
     edit = PlaceWeights({weight: WantedWeight(weight.file, key) for weight, key in keys.items()})
-    fix = Fix(Safety.EXACT, f"as from {weight.key} to {key}", (edit,))
-    return Finding(CODE, Severity.INFO, f"rename {count(len(keys), 'key')}", weight.file, fix, weight.key, key)
+    fix = Fix(Safety.EXACT, f"rename it to {key}, and so on", (edit,))
+    return Finding(CODE, Severity.INFO, f"{count(len(keys), 'key')}, such as {weight.key}", weight.file, fix)
 
 
 def collision(first: Weight, second: Weight, key: str, number: int) -> Finding:
-    message = f"{count(number, 'key')} would collide with another, and one tensor would be lost"
+    message = f"{count(number, 'key')} would collide with others, whose tensors would be lost"
     needs = "give each a key of its own, or remove the one that you don't want from the file"
     return Finding(CODE, Severity.ERROR, message, first.file, None, f"{first.key} and {second.key}", key, needs)
 

@@ -1,7 +1,8 @@
 """A pipeline was saved with its LoRA still attached, so the LoRA's keys are among the model's own.
 
 `from_pretrained` drops them with a warning. Old releases stop with `KeyError: '….to_q_lora.down.weight'`. The fix
-leaves a clean model, and puts the LoRA in `pytorch_lora_weights.safetensors` for `load_lora_weights`.
+leaves a clean model, and puts the LoRA in `pytorch_lora_weights.safetensors` for `load_lora_weights`. If `fuse_lora`
+was called before saving, which the files don't show, the model has the LoRA already and must not load it again.
 """
 
 from collections.abc import Iterator

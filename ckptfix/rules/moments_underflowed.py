@@ -44,7 +44,7 @@ def _largest_unbraked_step(state: State, settings: State) -> float:
     first, second = moment(state, 1), moment(state, 2)
     if not (first and second and first.dtype.is_float and (first.dtype, first.shape) == (second.dtype, second.shape)):
         return 0.0
-    if all(piece.all() for piece in values.pieces(second)):
+    if not values.has_zero(second):
         return 0.0
     momenta = (own[(squares == 0) & np.isfinite(own)] for own, squares in values.paired(first, second))
     largest = max(float(np.abs(momentum).max(initial=0)) for momentum in momenta)

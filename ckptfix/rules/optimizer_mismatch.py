@@ -2,7 +2,7 @@
 
 It may come from another run, or hold parameters whose weights were not saved. If you have the right file, put it back.
 Otherwise a warm start keeps the weights and drops the optimizer's history. That is not offered where it is the weights
-that look incomplete.
+that look incomplete, as when the advanced DreamBooth scripts have trained token embeddings beside the LoRA.
 """
 
 from collections import Counter
@@ -25,7 +25,11 @@ def check(resume: Resume) -> Iterator[Finding]:
             continue
         names = [name for group in wanted.groups for name in group]
         message = f"{wanted.file} doesn't match the weights: {saved.evidence}"
-        if _lacks_weights(resume, saved, names):
+        if tables := _embeddings(resume, saved, names):
+            message = f"the optimizer also trains {count(tables, 'token embedding')} that the folder doesn't hold"
+            needs = "mend the script: with --train_text_encoder_ti it saves them outside, and never loads them again"
+            yield Finding(CODE, Severity.ERROR, message, wanted.file, needs=needs, is_silent=True)
+        elif _lacks_weights(resume, saved, names):
             missing = count(len(saved.names) - len(names), "weight")
             message = f"{wanted.file} has {count(len(saved.names), 'slot')}, so the folder seems to lack {missing}"
             needs = f"put the complete weights back; or, if these are all that was trained, delete {wanted.file}"
@@ -35,6 +39,15 @@ def check(resume: Resume) -> Iterator[Finding]:
             needs_file = None if fix else f"put back the {wanted.file} of this run"
             is_silent = len(saved.names) == len(names)
             yield Finding(CODE, Severity.ERROR, message, wanted.file, fix, needs=needs_file, is_silent=is_silent)
+
+
+def _embeddings(resume: Resume, saved: Optimizer, names: list[Name]) -> int:
+    """How many slots there are beyond a LoRA's, if all are for tables with a row for each token."""
+    tensors, surplus = resume.checkpoint.tensors, len(saved.names) - len(names)
+    shapes = Counter(moments.shape(state) or () for state in saved.state.values())
+    others = list((shapes - Counter(tensors[name].shape for name in names)).elements())
+    are_tables = all(len(shape) == 2 and shape[0] > shape[1] for shape in others)
+    return surplus if resume.checkpoint.adapter and len(others) == surplus <= 3 and are_tables else 0
 
 
 def _lacks_weights(resume: Resume, saved: Optimizer, names: list[Name]) -> bool:

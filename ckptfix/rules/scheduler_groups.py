@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from ckptfix.edits import PutFile
 from ckptfix.findings import Finding, Fix, Safety, Severity
-from ckptfix.rules import state_fixes
+from ckptfix.rules import optimizer_mismatch, state_fixes
 from ckptfix.target import Resume
 from ckptfix.wording import count
 
@@ -17,6 +17,8 @@ _BY_GROUP = ("base_lrs", "_last_lr", "lr_lambdas")
 
 
 def check(resume: Resume) -> Iterator[Finding]:
+    if any(finding.fix is None for finding in optimizer_mismatch.check(resume)):
+        return  # Then the script's groups are not known.
     for wanted in resume.loader.optimizers:
         if not (wanted.scheduler_file and wanted.groups):
             continue

@@ -6,6 +6,7 @@ The files are sound for the script that wrote them, if it loads a checkpoint as 
 from collections.abc import Iterator
 
 from ckptfix.findings import Finding, Severity
+from ckptfix.layouts import choice
 from ckptfix.target import Resume
 from ckptfix.wording import listed
 
@@ -14,7 +15,7 @@ CODE = "script-custom"
 
 def check(resume: Resume) -> Iterator[Finding]:
     checkpoint = resume.checkpoint
-    if not (resume.loader.choice.is_unusual and resume.loader.optimizers):
+    if not (resume.loader.choice.is_unusual and resume.loader.optimizers) or choice.is_own_script(resume.target):
         return
     parts = [
         f"{component} at rank {listed(sorted(ranks))}: {', '.join(checkpoint.adapter.modules[component])}"
@@ -26,4 +27,10 @@ def check(resume: Resume) -> Iterator[Finding]:
         for saved in checkpoint.optimizers.values()
     ]
     needs = f"resume with a script that builds the same {checkpoint.kind} and optimizer"
-    yield Finding(CODE, Severity.WARNING, "no stock script trains this", found="; ".join(parts), needs=needs)
+    yield Finding(
+        CODE,
+        Severity.WARNING,
+        "none of the scripts that ckptfix knows trains this",
+        found="; ".join(parts),
+        needs=needs,
+    )

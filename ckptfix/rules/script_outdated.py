@@ -1,8 +1,8 @@
-"""The target has a release of diffusers, before 0.26, whose own LoRA scripts ckptfix doesn't repair for.
+"""The target has diffusers 0.19 to 0.25, whose LoRA scripts can't resume any checkpoint correctly.
 
-From 0.17 to 0.25 their load hook makes new parameters, which the optimizer doesn't hold. The run then stops learning
-without a word, or fails with "No inf checks were recorded". No change to the files can cure that, and files repaired
-for today's scripts would not load there at all.
+Their load hook puts the weights into new parameters, which the optimizer doesn't hold. The run then starts from scratch
+or stops learning without a word, or fails with "No inf checks were recorded". No change to the files can cure that,
+and files repaired for today's scripts would not load there at all.
 """
 
 from collections.abc import Iterator

@@ -7,24 +7,24 @@ from ckptfix.checkpoint import Name, State
 from ckptfix.errors import CkptfixError
 from ckptfix.formats import detect, jsonfile
 from ckptfix.formats.errors import DamagedFileError, UnknownFormatError
-from ckptfix.formats.safetensors import Safetensors
-from ckptfix.lora.keys import TEXT_MODEL
+from ckptfix.identity import model_keys
 from ckptfix.target import Base
 
-_STEMS = {"unet": "diffusion_pytorch_model", "text_encoder": "model", "text_encoder_2": "model"}
+_COMPONENTS = ("unet", "transformer", "text_encoder", "text_encoder_2")
+_WEIGHTS = r"(diffusion_pytorch_)?model{variant}(-\d+-of-\d+)?\.safetensors"
 
 
 def read_shapes(location: str, variant: str | None) -> dict[Name, tuple[int, ...]]:
-    """Components that aren't in one sound safetensors file are left out."""
-    shapes = {}
-    for component, stem in _STEMS.items():
+    """Components that aren't in sound safetensors files are left out."""
+    pattern = _WEIGHTS.format(variant=re.escape(f".{variant}") if variant else "")
+    shapes: dict[Name, tuple[int, ...]] = {}
+    for component in _COMPONENTS:
         try:
-            content = detect.read(Path(location, component, f"{stem}{f'.{variant}' if variant else ''}.safetensors"))
+            files = [file for file in Path(location, component).iterdir() if re.fullmatch(pattern, file.name)]
+            tensors = {k: t for file in sorted(files) for k, t in (detect.state_dict(detect.read(file)) or {}).items()}
         except (OSError, DamagedFileError, UnknownFormatError):
             continue
-        for key, tensor in content.tensors.items() if isinstance(content, Safetensors) else ():
-            module, _, part = key.removeprefix(TEXT_MODEL).rpartition(".")
-            shapes[Name(component, module, part)] = tensor.shape
+        shapes |= {name: tensors[key].shape for key, name in model_keys.names(component, tensors).items()}
     return shapes
 
 

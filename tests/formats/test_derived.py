@@ -21,6 +21,15 @@ def test_every_16_bit_number_is_widened_and_scaled_as_torch_does(tmp_path, dtype
     np.testing.assert_array_equal(values.to_array(derived.scaled(saved, 1.5)), (every.float() * 1.5).to(dtype).float())
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_the_edges_of_each_type_are_told_apart(tmp_path, dtype):
+    limits = torch.finfo(dtype)
+    numbers = [limits.max, limits.min, limits.tiny / 4, 0.0, -0.0, torch.inf, -torch.inf, torch.nan]
+    saved = lazy(tmp_path, *(torch.tensor([1, number], dtype=dtype) for number in numbers))
+    assert list(map(values.is_finite, saved)) == [True] * 5 + [False] * 3
+    assert list(map(values.has_zero, saved)) == [number == 0 for number in numbers]
+
+
 def test_large_tensors_are_converted_compared_and_searched_in_bounded_pieces(tmp_path):
     dense = torch.randn(3000, 1100).half()
     dense[[0, 2999], 7] = torch.inf

@@ -38,3 +38,8 @@ def test_a_text_encoder_is_refused(healthy):
     before = contents(healthy)
     assert "no text encoder" in Report("repair", healthy, "--layout", "attn-procs")["error"]
     assert contents(healthy) == before
+
+
+def test_a_release_whose_loader_is_not_known_gets_no_verdict(tmp_path, broken):
+    report = Report("repair", broken, *environment(tmp_path / "env", diffusers="0.18.2"))
+    assert (report.exit_code, "LoRA scripts of diffusers 0.18" in report["error"]) == (2, True)

@@ -50,3 +50,12 @@ def test_a_sound_pipeline_or_model_is_left_alone_and_a_lost_component_is_found(t
         assert (report["verdict"], report.codes, report["written"]) == ("resumes", set(), [])
     shutil.rmtree(folder / "vae")
     assert Report("inspect", folder).finding("file-damaged")["message"] == "vae/config.json is missing"
+
+
+def test_a_text_encoder_that_was_saved_as_its_adapter_is_left_so(tmp_path):
+    folder = shutil.copytree(SD, tmp_path / "pipeline")
+    for name, model in Trainer(SD, text=True).train(1).models.items():
+        shutil.rmtree(folder / name)
+        model.save_pretrained(folder / name)
+    assert Report("repair", folder)["written"] == [WEIGHTS, UNET]
+    assert all(key.startswith("unet.") for key in load(folder / WEIGHTS))

@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 import transformers
+from peft import LoraConfig
 
 from tests import models
 from tests.runs import PlainRun
@@ -79,6 +80,30 @@ def test_a_wrappers_prefix_is_taken_out(tmp_path, prefix):
         gan().resume(folder)
     assert Report("repair", folder)["written"] == ["model_1.safetensors"]
     assert gan().resume(folder).digests() == run.digests()
+
+
+def test_a_script_of_ones_own_may_still_wrap_its_model(tmp_path):
+    folder = PlainRun({"model": torch.compile(models.small(), backend="eager")}).train().save(tmp_path / "checkpoint-2")
+    report = Report("repair", folder, "--", "python", "mine.py")
+    assert (report["verdict"], report["written"]) == ("resumes-if", [])
+    assert Report("rename-keys", folder).exit_code == 0
+    assert PlainRun({"model": models.small()}).resume(folder).optimizers[0].state
+
+
+def test_chained_and_registered_schedulers_are_healthy(tmp_path):
+    run = PlainRun({"model": models.small()})
+    run.schedulers = [torch.optim.lr_scheduler.ChainedScheduler(run.schedulers)]
+    for name in ("chained", "registered"):
+        report = Report("repair", run.train().save(tmp_path / name), "--lossy")
+        assert (report["verdict"], report["written"]) == ("resumes", [])
+        run.schedulers, run.registered = [], run.schedulers
+
+
+def test_a_unet_with_its_own_kind_of_lora_and_no_hooks_is_healthy(tmp_path):
+    unet = models.unet().requires_grad_(False)
+    unet.add_adapter(LoraConfig(target_modules=["to_q", "to_v"]))
+    report = Report("repair", PlainRun({"unet": unet}).train().save(tmp_path / "checkpoint-2"), "--lossy")
+    assert (report["verdict"], report["written"]) == ("resumes", [])
 
 
 def test_layers_that_only_look_like_old_or_leaked_names_are_left(tmp_path):

@@ -61,7 +61,9 @@ def test_a_healthy_run_is_recognised_and_left_alone(tmp_path, build, layers, lor
     assert_untouched(folder)
 
 
-@pytest.mark.parametrize("lora", [{"use_dora": True}, {"use_rslora": True}, {"lora_bias": True, "init_lora_weights": True}])
+@pytest.mark.parametrize(
+    "lora", [{"use_dora": True}, {"use_rslora": True}, {"lora_bias": True, "init_lora_weights": True}]
+)
 def test_variants_that_the_stock_script_lacks_are_sound_for_their_own(tmp_path, lora):
     run = LoraRun(models.flux(), FLUX_LAYERS, records=True, **lora).train(3)
     folder = run.save(tmp_path / "checkpoint-3")
@@ -132,7 +134,10 @@ def test_pixart_is_repaired_and_keeps_its_variant(tmp_path, flag, kind):
     assert report.finding("command-differs")["needs"] == f"add --{flag}"
     rename_keys(folder, lambda key: f"module.{key}", "adapter_model.safetensors")
     (folder / "scheduler.bin").unlink()
-    assert Report("repair", folder)["written"] == ["adapter_model.safetensors", "scheduler.bin"]
+    (folder / "adapter_config.json").write_text("{")
+    report = Report("repair", folder, "--lossy")
+    assert report["written"] == ["adapter_model.safetensors", "scheduler.bin"]
+    assert (report["removed"], report.finding("file-damaged")["severity"]) == ([], "warning")
     assert start().resume(folder).digests() == run.digests()
 
 

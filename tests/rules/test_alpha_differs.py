@@ -18,7 +18,9 @@ def start(alpha, **lora):
     return LoraRun(models.flux(), FLUX_LAYERS, records=True, lora_alpha=alpha, **lora)
 
 
-@pytest.mark.parametrize(("alpha", "lora", "tolerance"), [(16, {}, 0), (1, {"lora_bias": True, "init_lora_weights": True}, 0), (6, {}, 1e-5)])
+@pytest.mark.parametrize(
+    ("alpha", "lora", "tolerance"), [(16, {}, 0), (1, {"lora_bias": True, "init_lora_weights": True}, 0), (6, {}, 1e-5)]
+)
 def test_outputs_and_next_moments_are_as_with_the_old_alpha(tmp_path, alpha, lora, tolerance):
     run = start(alpha, **lora).train(3)
     folder = run.save(tmp_path / "checkpoint-3")

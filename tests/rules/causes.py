@@ -1,0 +1,153 @@
+"""Ways to break a folder, and runs to break."""
+
+import os
+import shutil
+
+import safetensors.torch
+import torch
+
+from tests import models
+from tests.runs import FolderRun, PlainRun
+from tests.support import BASES, WEIGHTS, Report, editing, editing_json, rename_keys
+from tests.trainer import Trainer
+
+
+def remove(*names):
+    def cause(folder):
+        for name in names:
+            (folder / name).unlink()
+
+    return cause
+
+
+def edit(name, change, metadata=None):
+    def cause(folder):
+        with editing(folder / name, metadata) as value:
+            change(value)
+
+    return cause
+
+
+def cut(name):
+    return lambda folder: os.truncate(folder / name, 300)
+
+
+def copy(source, destination):
+    def cause(folder):
+        shutil.copy(folder / source, folder / destination)
+
+    return cause
+
+
+def save(name, value, **options):
+    return lambda folder: torch.save(value, folder / name, **options)
+
+
+def both(first, second):
+    def cause(folder):
+        first(folder)
+        return second(folder)
+
+    return cause
+
+
+def renamed(name):
+    return lambda folder: folder.rename(folder.with_name(name))
+
+
+def flip_a_bit(folder):
+    moment = torch.load(folder / "optimizer.bin")["state"][3]["exp_avg"].numpy().tobytes()
+    data = (folder / "optimizer.bin").read_bytes()
+    (folder / "optimizer.bin").write_bytes(data.replace(moment, bytes([moment[0] ^ 1]) + moment[1:]))
+
+
+def as_torch_file(name):
+    return lambda folder: torch.save(safetensors.torch.load((folder / WEIGHTS).read_bytes()), folder / name)
+
+
+def drop_keys(part):
+    return edit(WEIGHTS, lambda weights: [weights.pop(key) for key in list(weights) if part in key])
+
+
+def write(name, text):
+    return lambda folder: (folder / name).write_text(text) and None
+
+
+def edit_json(name, **changes):
+    def cause(folder):
+        with editing_json(folder / name) as value:
+            value.update(changes)
+
+    return cause
+
+
+def leak(prefix):
+    return lambda folder: rename_keys(folder, lambda key: prefix + key, "model.safetensors")
+
+
+def repair(folder):
+    Report("repair", folder)
+    Report("clean", folder)
+
+
+def spoil(weights):
+    weights["conv_in.bias"][0] = torch.nan
+
+
+def drop_ema(folder):
+    shutil.rmtree(folder / "unet_ema")
+
+
+def drop_from_a_shard(folder):
+    with editing(max(folder.glob("unet/*-of-*"))) as weights:
+        weights.popitem()
+
+
+def zero_the_tail(folder):
+    data = (folder / WEIGHTS).read_bytes()
+    (folder / WEIGHTS).write_bytes(data[:-2000] + bytes(2000))
+
+
+def full(folder):
+    return FolderRun({"unet": models.unet()}).with_ema().train().save(folder)
+
+
+def sharded(folder):
+    run = FolderRun({"unet": models.unet()})
+    run.shard_size = "80KB"
+    return run.train().save(folder)
+
+
+def plain(folder):
+    return PlainRun({"model": models.small()}).train().save(folder)
+
+
+def inversion(folder):
+    encoder = models.clip()
+    return PlainRun({"encoder": encoder}, trained=[encoder.get_input_embeddings().weight]).train().save(folder)
+
+
+def flux_with_text_encoder(folder):
+    run = FolderRun({"transformer": models.flux(), "text_encoder": models.clip()})
+    run.optimizers = [torch.optim.AdamW([{"params": model.parameters()} for model in run.models.values()])]
+    run.schedulers = [torch.optim.lr_scheduler.LambdaLR(run.optimizers[0], lambda _: 1)]
+    return run.train().save(folder)
+
+
+def control_flux(folder):
+    return FolderRun({"transformer": models.flux(in_channels=8, out_channels=4)}).train().save(folder)
+
+
+def train_tokens(saved):
+    saved["param_groups"][0]["params"].append(80)
+    saved["state"][80] = saved["state"][0] | dict.fromkeys(("exp_avg", "exp_avg_sq"), torch.ones(199, 12))
+
+
+def attached(folder):
+    shutil.copytree(BASES / "tiny-sd", folder)
+    Trainer(BASES / "tiny-sd").train(1).models["unet"].save_pretrained(folder / "unet")
+    return folder
+
+
+UNET, EMA = (f"{home}/diffusion_pytorch_model.safetensors" for home in ("unet", "unet_ema"))
+INDEX, BASE = f"{UNET}.index.json", f"--base {BASES / 'tiny-sd'}"
