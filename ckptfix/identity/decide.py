@@ -21,6 +21,7 @@ FEWEST_LAYERS = 3  # Means over fewer decide nothing.
 STRAY = 0.6  # A single layer that fits worse than this may have its state elsewhere.
 TRADE_FIT = 0.7  # To trade states, in an order that no release had, each layer must reach this fit,
 TRADE_GAIN = 0.8  # and they must gain this on average.
+DOUBT_GAIN = 0.4  # A swap that would gain this on average leaves the order in doubt.
 NUMBERS = "how the moments fit the weights"
 
 
@@ -62,7 +63,7 @@ def identify(
     reason = evidence.get(order) or ("the shapes, which fit no other known order" if len(evidence) == 1 else None)
 
     if use_numbers:
-        fits, prior = Fits(weights, slots), order
+        fits, prior, is_doubtful = Fits(weights, slots), order, False
         for rival in evidence:
             order = rival if _beats(fits, rival, order) else order
         if may_trade and all(tensor.shape[:1] >= (RANKS,) for name, tensor in weights.items() if name.part == A):
@@ -70,12 +71,17 @@ def identify(
             moved = [slot for slot, name in enumerate(traded) if name != order[slot]]
             # Trades that are all part of a known order speak for the whole of it.
             order = next((o for o in evidence if moved and all(o[slot] == traded[slot] for slot in moved)), traded)
+            is_doubtful = _is_doubtful(fits, order)
+        if is_doubtful and order not in evidence:
+            return Identity(Certainty.UNKNOWN, "its states are out of order, and the numbers don't place them all")
         scores = scores_by_component(fits, order)
         if foreign := [component for component, own in scores.items() if fmean(own) + _error(own) < FOREIGN]:
             return Identity(Certainty.UNKNOWN, f"its moments don't fit the {foreign[0]} weights in any order found")
         beats_all = all(_beats(fits, order, rival) for rival in evidence if rival != order)
         if order != prior or (scores and min(map(fmean, scores.values())) >= FITS and beats_all):
             reason = NUMBERS if order != prior or not evidence.get(order) else f"{reason}, and {NUMBERS}"
+        if is_doubtful and order == prior and not evidence.get(order):
+            reason = None
     if not _shapes_fit(order, slots, weights):
         return Identity(Certainty.UNKNOWN, "the shapes of its moments fit the weights in no order found")
     return Identity(Certainty.DECIDED, reason, order) if reason else Identity(Certainty.ASSUMED, "nothing", order)
@@ -114,6 +120,19 @@ def scores_by_component(fits: Fits, order: Order) -> dict[str, list[float]]:
         if (score := fits.score(layer, slot)) is not None:
             scores.setdefault(layer.component, []).append(score)
     return {component: own for component, own in scores.items() if len(own) >= FEWEST_LAYERS}
+
+
+def _is_doubtful(fits: Fits, order: Order) -> bool:
+    """Some ill-fitting layer would gain by a swap, though too little to act on."""
+    slots = _layer_slots(order)
+    own = {layer: score for layer, slot in slots.items() if (score := fits.score(layer, slot)) is not None}
+    return any(
+        (fits.score(layer, slots[other]) or 0.0) + (fits.score(other, slots[layer]) or 0.0) - own[layer] - own[other]
+        >= 2 * DOUBT_GAIN
+        for layer in own
+        if own[layer] < STRAY
+        for other in own
+    )
 
 
 def _trade(fits: Fits, order: Order) -> Order:
