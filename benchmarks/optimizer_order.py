@@ -15,8 +15,9 @@ from pathlib import Path
 import numpy as np
 import safetensors.torch
 import torch
-from diffusers import FluxTransformer2DModel
+from diffusers import DDPMScheduler, FluxTransformer2DModel, UNet2DConditionModel
 from peft import LoraConfig
+from transformers import CLIPTextModel
 
 from ckptfix.checkpoint import Certainty
 from ckptfix.formats import detect
@@ -26,11 +27,10 @@ from ckptfix.identity.fit import Fits, Slot
 from ckptfix.layouts.diffusers_scripts import FLUX, SD
 from ckptfix.layouts.lora_adapters import CLIP_MODULES, FLUX_MODULES, UNET_MODULES
 from ckptfix.layouts.lora_order import Model
-from ckptfix.live.unet_lora import UnetLora
 from ckptfix.lora import keys
-from ckptfix.target import Base, Libraries, WantedAdapter
+from ckptfix.target import Libraries
 
-BASE = Base(str(Path(__file__).parent.parent / "samples/bases/tiny-sd"))
+BASE = Path(__file__).parent.parent / "samples/bases/tiny-sd"
 WEIGHTS = "pytorch_lora_weights.safetensors"
 RANKS, RATES, SEEDS = (1, 4, 16, 64), (1e-4, 1e-3, 1e-2), range(8)
 STEPS = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000, 2000, 5000)
@@ -38,11 +38,29 @@ IMAGES = 4
 TRIALS = ("As saved", "In the old order", "All shuffled", "Two layers swapped", "From another run")
 
 
+def lora(rank, layers):
+    return LoraConfig(r=rank, lora_alpha=rank, target_modules=list(layers), init_lora_weights="gaussian")
+
+
+def trained(model):
+    return {keys.parse(name).name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
 def sd_run(rank):
-    run = UnetLora.from_base(BASE, True, torch.float32)
-    modules = {"unet": UNET_MODULES, "text_encoder": CLIP_MODULES}
-    run.add_adapters({component: WantedAdapter(rank, rank, False, names) for component, names in modules.items()})
-    return run.trained(), run.loss
+    unet = UNet2DConditionModel.from_pretrained(BASE, subfolder="unet")
+    encoder = CLIPTextModel.from_pretrained(BASE, subfolder="text_encoder")
+    scheduler = DDPMScheduler.from_pretrained(BASE, subfolder="scheduler")
+    for model, layers in ((unet, UNET_MODULES), (encoder, CLIP_MODULES)):
+        model.requires_grad_(False).add_adapter(lora(rank, layers))
+
+    def loss(sample, noise_seed):
+        data, chance = torch.Generator().manual_seed(sample), torch.Generator().manual_seed(noise_seed + 2**32)
+        latents, noise = (torch.randn(1, 4, 16, 16, generator=source) for source in (data, chance))
+        time = torch.randint(scheduler.config.num_train_timesteps, (1,), generator=chance)
+        states = encoder(torch.randint(encoder.config.vocab_size, (1, 77), generator=data)).last_hidden_state
+        return torch.nn.functional.mse_loss(unet(scheduler.add_noise(latents, noise, time), time, states).sample, noise)
+
+    return trained(unet) | trained(encoder), loss
 
 
 def flux_run(rank):
@@ -52,8 +70,7 @@ def flux_run(rank):
         model = FluxTransformer2DModel(
             num_layers=2, num_single_layers=2, joint_attention_dim=32, pooled_projection_dim=16, **sizes
         )
-    config = LoraConfig(r=rank, lora_alpha=rank, target_modules=list(FLUX_MODULES), init_lora_weights="gaussian")
-    model.requires_grad_(False).add_adapter(config)
+    model.requires_grad_(False).add_adapter(lora(rank, FLUX_MODULES))
     image_ids, text_ids = torch.cartesian_prod(torch.zeros(1), torch.arange(4.0), torch.arange(4.0)), torch.zeros(8, 3)
 
     def loss(sample, noise_seed):
@@ -63,7 +80,7 @@ def flux_run(rank):
         flow = model(torch.lerp(latents, noise, time), text, pooled, time, image_ids, text_ids).sample
         return torch.nn.functional.mse_loss(flow, noise - latents)
 
-    return {keys.parse(name).name: p for name, p in model.named_parameters() if p.requires_grad}, loss
+    return trained(model), loss
 
 
 def steps_of(seed):

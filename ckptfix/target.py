@@ -47,6 +47,8 @@ class Command:
     script: str  # Without its folder.
     flags: Mapping[str, str | None]  # Without the dashes. None for a flag that has no value.
     launch: Launch
+    words: tuple[str, ...]
+    script_at: int  # Among the words.
 
     def number(self, flag: str, default: float) -> float:
         if flag not in self.flags:
@@ -77,6 +79,15 @@ class Target:
     precision: Precision | None = None
     layout: str | None = None
     lora_alpha: float | None = None  # What the checkpoint was trained with.
+
+
+class Method(Enum):
+    """How a loader gets the weights."""
+
+    LORA = "lora_state_dict"
+    PEFT = "load_adapter"
+    FOLDERS = "from_pretrained"
+    ACCELERATE = "load_state"
 
 
 class Reception(Enum):
@@ -158,6 +169,7 @@ class Loader:
     choice: Choice
     gate: str  # The file without which loading fails.
     weights: Mapping[Name, WantedWeight]  # For each saved weight that it has a place for.
+    method: Method = Method.ACCELERATE
     trained: frozenset[Name] = frozenset()
     reception: Mapping[Weight, Reception] = field(default_factory=dict)  # Absent for those that are current.
     is_strict: bool = False  # A key that it doesn't know stops the load.

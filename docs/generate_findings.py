@@ -8,7 +8,7 @@ PAGE = Path(__file__).with_name("findings.md")
 INTRODUCTION = """<!-- Written by `make docs` from ckptfix/rules/. Edit the rules, not this page. -->
 # Findings
 
-Codes are stable. `repair --allow CODE` permits one finding's lossy fix. [verify](verify.md#failures) has five more.
+Codes are stable. `repair --allow CODE` permits one finding's lossy fix. [verify](verify.md#what-is-proved) has its own.
 """
 
 

@@ -43,7 +43,9 @@ def sd3(kind=diffusers.SD3Transformer2DModel, **changes):
 
 
 def pixart():
-    return diffusers.PixArtTransformer2DModel(**_HEADS, cross_attention_dim=16, caption_channels=8, norm_num_groups=4)
+    return diffusers.PixArtTransformer2DModel(
+        sample_size=16, **_HEADS, cross_attention_dim=16, caption_channels=8, norm_num_groups=4
+    )
 
 
 def wan():

@@ -7,7 +7,6 @@ from pathlib import Path
 from ckptfix.checkpoint import Form
 from ckptfix.findings import Safety, Verdict
 from ckptfix.layouts import lora_files
-from ckptfix.operations import verification
 from ckptfix.operations.inspection import Inspection
 from ckptfix.rules import backups_remain
 from ckptfix.targets import TargetOptions
@@ -55,9 +54,8 @@ def next_step(result: Inspection, call: Call) -> str:
     if result.resume and result.resume.checkpoint.form is Form.MODEL:
         has_lora = lora_files.WEIGHTS in result.resume.checkpoint.listing
         return "load it with from_pretrained" + f", then load_lora_weights({str(result.path)!r})" * has_lora
-    if result.resume and not verification.can_build(result.resume):
-        return resume_step(result)
-    return call.line("verify", *([] if result.target.base else ["--base", "MODEL"]))
+    wants_base = result.resume and result.resume.loader.adapters and not (result.target.base or result.target.command)
+    return call.line("verify", *(["--base", "MODEL"] if wants_base else []))
 
 
 def resume_step(result: Inspection) -> str:

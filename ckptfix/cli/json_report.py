@@ -20,7 +20,7 @@ def inspection(result: Inspection) -> None:
     _print(result.path, **_inspection(result))
 
 
-def change(result: Change, dry_run: bool, output: Path | None) -> None:
+def change(result: Change, dry_run: bool, output: Path | None, proof: Verification | None = None) -> None:
     selection = result.selection
     report = _inspection(result.after or result.before)
     if result.result and not result.after:
@@ -28,22 +28,28 @@ def change(result: Change, dry_run: bool, output: Path | None) -> None:
     own = [f for f in (*selection.blockers, *selection.fixes) if result.result or f not in result.before.findings]
     report["findings"] = _findings(own, fixed=bool(result.result)) + report["findings"] + _findings(selection.notes)
     changes = {"written": result.written, "removed": result.removed, "unmapped": selection.unmapped}
+    report["verification"] = proof and _verification(proof)
     _print(result.before.path, **report, **changes, dry_run=dry_run, output=output and str(output))
 
 
 def verification(result: Verification) -> None:
+    _print(result.inspection.path, **_verification(result))
+
+
+def _verification(result: Verification) -> dict[str, Any]:
     proof = result.proof
-    report = _inspection(result.inspection) | {"verdict": result.outcome.value, "findings": _findings(result.findings)}
-    _print(
-        result.inspection.path,
-        **report,
-        device=proof.device,
-        load_precision=proof.load_precision and proof.load_precision.value,
-        step_precision=proof.step_precision and proof.step_precision.value,
-        proved=proof.proved,
-        not_proved=proof.not_proved,
-        obstacle=proof.obstacle,
-    )
+    return _inspection(result.inspection) | {
+        "verdict": result.outcome.value,
+        "findings": _findings(result.findings),
+        "strength": proof.strength and proof.strength.value,
+        "device": proof.device,
+        "load_precision": proof.load_precision and proof.load_precision.value,
+        "step_precision": proof.step_precision and proof.step_precision.value,
+        "peak_memory": proof.peak_memory,
+        "proved": proof.proved,
+        "not_proved": proof.not_proved,
+        "obstacle": proof.obstacle,
+    }
 
 
 def undo(result: Undo, dry_run: bool, output: Path | None) -> None:

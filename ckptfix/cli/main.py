@@ -20,11 +20,12 @@ from ckptfix.operations import rebuild as rebuilding
 from ckptfix.operations import repair as repairing
 from ckptfix.operations import upcast as upcasting
 from ckptfix.operations.changing import Change
-from ckptfix.operations.verification import Outcome
+from ckptfix.operations.verification import Outcome, Verification
 from ckptfix.target import Precision
 from ckptfix.targets import TargetOptions
 
 DONE, DOES_NOT_RESUME, TROUBLE, UNVERIFIED = 0, 1, 2, 3
+_EXIT_CODES = {Outcome.PROVED: DONE, Outcome.FAILED: DOES_NOT_RESUME, Outcome.UNVERIFIED: UNVERIFIED}
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -63,15 +64,32 @@ def inspect(path: Path, as_json: bool, quick: bool, strict: bool, **stated: Any)
 @options.report
 @click.option("--lossy", is_flag=True, help="Also apply fixes that drop or alter stored state.")
 @click.option("--allow", multiple=True, metavar="CODE", help="Apply the lossy fix for this finding. Repeatable.")
+@click.option("--verify", "then_verify", is_flag=True, help="Then verify the result, and exit as verify does.")
+@options.device
 @options.dry_run
 @options.output
 @options.target
 def repair(
-    path: Path, as_json: bool, lossy: bool, allow: tuple[str, ...], dry_run: bool, output: Path | None, **stated: Any
+    path: Path,
+    as_json: bool,
+    lossy: bool,
+    allow: tuple[str, ...],
+    then_verify: bool,
+    device: str | None,
+    dry_run: bool,
+    output: Path | None,
+    **stated: Any,
 ) -> None:
     """Fix a checkpoint in place, keeping the originals. If an error would remain, nothing changes."""
+    if (then_verify and dry_run) or (device and not then_verify):
+        raise click.UsageError(
+            "--verify needs a real repair, not --dry-run" if then_verify else "--device is for --verify"
+        )
     words = ["repair", *["--lossy"] * lossy, *(word for code in allow for word in ("--allow", code))]
-    _change(partial(repairing.repair, lossy=lossy, allow=allow), words, path, as_json, dry_run, output, stated)
+    follow_up = partial(_verified, device=device) if then_verify else None
+    _change(
+        partial(repairing.repair, lossy=lossy, allow=allow), words, path, as_json, dry_run, output, stated, follow_up
+    )
 
 
 @main.command("rename-keys")
@@ -123,22 +141,22 @@ def rebuild(path: Path, as_json: bool, step: int | None, dry_run: bool, output: 
 
 @main.command()
 @options.report
-@click.option("--device", metavar="D", help="cpu, cuda or cuda:N. The default is CUDA where there is one.")
+@options.device
 @options.target
 def verify(path: Path, as_json: bool, device: str | None, **stated: Any) -> None:
     """Load a checkpoint for real, compare it with its files, and take one training step.
 
-    The step is fp16 unless --mixed-precision says otherwise. The folder is never changed.
+    With a training command, that is run up to its first step. Otherwise the step is fp16, unless --mixed-precision
+    says otherwise, on the model of --base or on stand-ins. The folder is never changed.
     """
     target = TargetOptions(**stated)
-    precision = Precision(target.mixed_precision or Precision.FP16)
-    with _troubles(path, as_json), redirect_stdout(sys.stderr):  # Some optimizers print.
-        result = verification.verify(path, targets.resolve(target), device=device, precision=precision)
+    with _troubles(path, as_json):
+        result = _verified(path, target, device)
     if as_json:
         json_report.verification(result)
     else:
         text_report.verification(result, Call(result.inspection.path, target))
-    sys.exit({Outcome.PROVED: DONE, Outcome.FAILED: DOES_NOT_RESUME, Outcome.UNVERIFIED: UNVERIFIED}[result.outcome])
+    sys.exit(_EXIT_CODES[result.outcome])
 
 
 @main.command()
@@ -170,15 +188,28 @@ def _change(
     dry_run: bool,
     output: Path | None,
     stated: Mapping[str, Any],
+    follow_up: Callable[[Path, TargetOptions], Verification] | None = None,
 ) -> None:
     target = TargetOptions(**stated)
     with _troubles(path, as_json):
         result = operation(path, targets.resolve(target), dry_run=dry_run, output=output)
+    follow_up = None if result.selection.blockers else follow_up
+    if not as_json:
+        text_report.change(result, Call(path, target, output), words, dry_run, is_last=follow_up is None)
+    with _troubles(path, as_json):
+        proof = follow_up(result.result or path, target) if follow_up else None
     if as_json:
-        json_report.change(result, dry_run, output)
-    else:
-        text_report.change(result, Call(path, target, output), words, dry_run)
-    sys.exit(DOES_NOT_RESUME if result.selection.blockers else DONE)
+        json_report.change(result, dry_run, output, proof)
+    elif proof:
+        click.echo()
+        text_report.verification(proof, Call(proof.inspection.path, target))
+    sys.exit(_EXIT_CODES[proof.outcome] if proof else DOES_NOT_RESUME if result.selection.blockers else DONE)
+
+
+def _verified(path: Path, target: TargetOptions, device: str | None) -> Verification:
+    precision = Precision(target.mixed_precision or Precision.FP16)
+    with redirect_stdout(sys.stderr):  # Some optimizers print.
+        return verification.verify(path, targets.resolve(target), device=device, precision=precision)
 
 
 @contextmanager

@@ -33,6 +33,11 @@ def dry_run(function: F) -> F:
     return click.option("--dry-run", is_flag=True, help="Say what would change, and change nothing.")(function)
 
 
+def device(function: F) -> F:
+    text = "cpu, cuda, cuda:N or mps. The default is CUDA where there is one."
+    return click.option("--device", metavar="D", help=text)(function)
+
+
 def output(function: F) -> F:
     text = "Leave PATH alone, and make this new folder the result."
     return click.option("--output", type=PATH, metavar="DIR", help=text)(function)

@@ -15,12 +15,19 @@ from ckptfix.lora.keys import is_text_encoder
 from ckptfix.operations.backups import Clean, Undo
 from ckptfix.operations.changing import Change
 from ckptfix.operations.inspection import Inspection
-from ckptfix.operations.verification import Outcome, Verification, can_build
+from ckptfix.operations.verification import Outcome, Verification
+from ckptfix.proof import Strength
 from ckptfix.rules import lone_file, moments_underflowed
 from ckptfix.target import Precision
 from ckptfix.wording import count, listed
 
 _GOOD, _MIXED, _BAD = "bold green", "bold yellow", "bold red"
+_PRECISIONS: dict[Precision | None, str] = {Precision.NO: "fp32", Precision.FP16: "fp16", Precision.BF16: "bf16"}
+_STRENGTHS = {
+    Strength.STAND_IN: "with stand-ins",
+    Strength.MODEL: "with the real model",
+    Strength.SCRIPT: "by your script",
+}
 _OUTCOMES = {  # Done, refused, and not needed.
     "repair": ("Repaired.", "Not repaired", "Nothing to repair."),
     "rename-keys": ("Renamed.", "Not renamed", "Nothing to rename."),
@@ -36,7 +43,7 @@ def inspection(result: Inspection, call: Call) -> None:
     _close(screen, result, next_step(result, call))
 
 
-def change(result: Change, call: Call, words: Sequence[str], dry_run: bool) -> None:
+def change(result: Change, call: Call, words: Sequence[str], dry_run: bool, *, is_last: bool = True) -> None:
     """`words` are the command and its own options, as they would be typed again."""
     before, after, selection = result.before, result.after, result.selection
     done, undone, idle = _OUTCOMES[words[0]]
@@ -60,7 +67,9 @@ def change(result: Change, call: Call, words: Sequence[str], dry_run: bool) -> N
         screen.hanging((), f"{'Dry run: nothing was changed.' if selection.fixes else idle} {verdict}", style)
         screen.findings([*before.findings, *own, *selection.notes])
         _files(screen, ("Would write", result.written), ("Would set aside", result.removed))
-        _close(screen, before, call.line(*words) if selection.fixes else next_step(before, replace(call, output=None)))
+        if is_last:
+            advice = call.line(*words) if selection.fixes else next_step(before, replace(call, output=None))
+            _close(screen, before, advice)
     else:
         verdict, style = _verdict(after) if after else ("ckptfix can't judge the result.", _MIXED)
         remaining = after.findings if after else ()
@@ -72,7 +81,7 @@ def change(result: Change, call: Call, words: Sequence[str], dry_run: bool) -> N
         if result.is_in_place:
             undo_line = shlex.join(["ckptfix", "undo", typed(result.result)])
             screen.line("The originals are kept. To restore them: ", undo_line)
-        if after:
+        if after and is_last:
             is_model = bool(after.resume and after.resume.checkpoint.form is Form.MODEL)
             _close(screen, after, next_step(after, Call(after.path, call.target)), show_assumptions=is_model)
 
@@ -80,29 +89,37 @@ def change(result: Change, call: Call, words: Sequence[str], dry_run: bool) -> N
 def verification(result: Verification, call: Call) -> None:
     checked, proof = result.inspection, result.proof
     screen = _titled(checked)
+    where = f" on {proof.device}" * bool(proof.device) + (f", {_STRENGTHS[proof.strength]}" if proof.strength else "")
     if result.outcome is Outcome.PROVED:
-        names = {p: "fp32" if p is Precision.NO else p.value for p in Precision}
-        load, step = (names[precision or Precision.NO] for precision in (proof.load_precision, proof.step_precision))
-        screen.hanging((), f"PROVED on {proof.device}: it loads in {load} and trains a step in {step}.", _GOOD)
-    elif result.outcome is Outcome.FAILED:
-        screen.hanging(
-            (), f"FAILED{f' on {proof.device}' if proof.device else ''}: it would not resume correctly.", _BAD
+        load, step = (
+            _PRECISIONS.get(precision, "its own precision")
+            for precision in (proof.load_precision, proof.step_precision)
         )
+        screen.hanging((), f"PROVED{where}: it loads in {load} and trains a step in {step}.", _GOOD)
+    elif result.outcome is Outcome.FAILED:
+        screen.hanging((), f"FAILED{where}: it would not resume correctly.", _BAD)
     else:
         screen.hanging((), f"NOT VERIFIED: {proof.obstacle}", _MIXED)
     screen.findings(result.findings)
     obstacles = [f"the rest: {proof.obstacle}"] if proof.obstacle and result.outcome is Outcome.FAILED else []
     rows = [(" proved      ", "green", text) for text in proof.proved]
     rows += [(" not proved  ", "yellow", text) for text in [*proof.not_proved, *obstacles]]
+    if proof.peak_memory:
+        precision = f"{_PRECISIONS[proof.step_precision]}, " if proof.step_precision else ""
+        rows += [(" ran with    ", "dim", f"{precision}a peak of {wording.size(proof.peak_memory)} of memory")]
     if rows:
         screen.line()
     for label, style, text in rows:
         screen.hanging([(label, style)], text)
-    has_advice = not checked.verdict.resumes or any(finding.needs for finding in checked.findings)
-    if has_advice or (checked.target.base is None and checked.resume and can_build(checked.resume)):
-        _close(screen, checked, next_step(checked, call))
+    is_run = proof.strength is Strength.SCRIPT
+    if not checked.verdict.resumes or any(finding.needs for finding in checked.findings):
+        _close(screen, checked, next_step(checked, call), show_assumptions=not is_run)
+    elif needs := [finding.needs for finding in proof.failures if finding.needs]:
+        _close(screen, checked, needs[0], show_assumptions=not is_run)
     elif result.outcome is Outcome.PROVED:
-        _close(screen, checked, resume_step(checked))
+        _close(screen, checked, resume_step(checked), show_assumptions=not is_run)
+    elif any(finding.fix for finding in checked.findings):
+        _close(screen, checked, next_step(checked, call), show_assumptions=not is_run)
 
 
 def undo(result: Undo, dry_run: bool, output: Path | None) -> None:

@@ -126,13 +126,12 @@ def _is_doubtful(fits: Fits, order: Order) -> bool:
     """Some ill-fitting layer would gain by a swap, though too little to act on."""
     slots = _layer_slots(order)
     own = {layer: score for layer, slot in slots.items() if (score := fits.score(layer, slot)) is not None}
-    return any(
-        (fits.score(layer, slots[other]) or 0.0) + (fits.score(other, slots[layer]) or 0.0) - own[layer] - own[other]
-        >= 2 * DOUBT_GAIN
-        for layer in own
-        if own[layer] < STRAY
-        for other in own
-    )
+
+    def is_better_swapped(layer: Name, other: Name) -> bool:
+        swapped = fmean([fits.score(layer, slots[other]) or 0.0, fits.score(other, slots[layer]) or 0.0])
+        return swapped >= max(FITS, fmean([own[layer], own[other]]) + DOUBT_GAIN)
+
+    return any(is_better_swapped(layer, other) for layer in own if own[layer] < STRAY for other in own)
 
 
 def _trade(fits: Fits, order: Order) -> Order:

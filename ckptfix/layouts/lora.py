@@ -15,7 +15,7 @@ from ckptfix.layouts.layout import Layout
 from ckptfix.layouts.lora_files import SavedLora
 from ckptfix.layouts.lora_order import OTHER, Model
 from ckptfix.lora import adapter, keys
-from ckptfix.target import Choice, Loader, Reception, Resume, Target, WantedWeight
+from ckptfix.target import Choice, Loader, Method, Reception, Resume, Target, WantedWeight
 
 SCRIPTS = (*stock.LORA, choice.generic("lora"))
 
@@ -100,6 +100,7 @@ def _loader(checkpoint: Checkpoint, lora: SavedLora, model: Model, target: Targe
     return Loader(
         choice=chosen,
         gate=state.OPTIMIZER,
+        method=Method.LORA,
         weights={name: WantedWeight(lora_files.WEIGHTS, key(name)) for name in order},
         trained=frozenset(order),
         reception={

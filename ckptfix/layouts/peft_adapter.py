@@ -10,7 +10,7 @@ from ckptfix.layouts.layout import Layout
 from ckptfix.layouts.lora_files import SavedLora
 from ckptfix.layouts.lora_order import OTHER, Model
 from ckptfix.lora import keys, leaks
-from ckptfix.target import Loader, Reception, Resume, Target, WantedWeight
+from ckptfix.target import Loader, Method, Reception, Resume, Target, WantedWeight
 
 SCRIPTS = (*stock.PEFT, choice.generic("peft"))
 _CONFIG, _PREFIX, _COMPONENT = "adapter_config.json", "base_model.model.", "transformer"
@@ -48,6 +48,7 @@ def read(folder: Folder, target: Target) -> Resume | None:
     loader = Loader(
         choice=chosen,
         gate=state.OPTIMIZER,
+        method=Method.PEFT,
         weights={weight.name: WantedWeight(file, wanted[weight.key]) for weight in weights if weight.name},
         trained=frozenset(order),
         reception={weight: Reception.IGNORED for weight in weights if weight.key != wanted[weight.key]},

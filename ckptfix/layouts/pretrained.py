@@ -18,7 +18,7 @@ from ckptfix.layouts.folder import Folder
 from ckptfix.layouts.layout import Layout
 from ckptfix.layouts.models import Model
 from ckptfix.lora.keys import TEXT_MODEL, is_text_encoder
-from ckptfix.target import Choice, Libraries, Loader, Reception, Resume, Target, WantedAverage, WantedWeight
+from ckptfix.target import Choice, Libraries, Loader, Method, Reception, Resume, Target, WantedAverage, WantedWeight
 
 SCRIPTS = (*stock.PRETRAINED, choice.generic("pretrained"))
 _FAMILIES = {
@@ -82,6 +82,7 @@ def read(folder: Folder, target: Target) -> Resume | None:
     loader = Loader(
         choice=chosen,
         gate=state.OPTIMIZER,
+        method=Method.FOLDERS,
         weights=weights,
         trained=frozenset(model_order.parameters([*trained, *filter(None, [in_folder])])),
         reception=dict(_receptions(checkpoint, weights)),

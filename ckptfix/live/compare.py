@@ -1,72 +1,221 @@
-"""Compare what the process holds with what the files hold, as ckptfix's own readers see them."""
+"""Compare what the process holds with what the files hold. It is the same whoever built the process."""
 
-from collections.abc import Mapping
+import math
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from ckptfix.checkpoint import Certainty, Name, Optimizer, State
+from ckptfix.checkpoint import Certainty, Name, Optimizer, OptimizerKind, State
 from ckptfix.formats.tensor import Tensor
-from ckptfix.identity.moments import flattened
+from ckptfix.identity import moments
+from ckptfix.identity.decide import Candidate, identify
+from ckptfix.identity.fit import Slot
+from ckptfix.layouts.accelerate_state import SCALER
+from ckptfix.live import naming
+from ckptfix.live.tensors import digest, equals
+from ckptfix.lora.keys import A
 from ckptfix.proof import Proof
+from ckptfix.target import Resume
 from ckptfix.wording import count, listed
 
-
-def equals(live: Any, saved: Any) -> bool:
-    """Exactly, once the saved value has the live one's dtype, as loading gives it."""
-    if isinstance(saved, Tensor):
-        data, dtype = bytearray(b"".join(saved.chunks())), getattr(torch, saved.dtype.name)
-        saved = (torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype)).reshape(saved.shape)
-    if not isinstance(live, torch.Tensor):
-        return bool(live == saved)
-    return saved is not None and torch.equal(live.detach().cpu(), torch.as_tensor(saved).to(live.dtype))
+_GLANCE = 4096  # So many numbers of a parameter tell whether loading has touched it.
 
 
-def weights(proof: Proof, live: Mapping[Name, torch.nn.Parameter], saved: Mapping[Name, Tensor]) -> None:
-    wrong = [name for name in {**saved, **live} if name not in live or not equals(live[name], saved.get(name))]
-    if wrong:
-        message = f"after loading, {len(wrong):,} of {count(len({**saved, **live}), 'weight')} differ from the file"
-        proof.fail("weights-not-restored", message, listed(wrong, 1))
+@dataclass
+class Process:
+    """The objects of a training process, without accelerate's wrappers."""
+
+    models: Sequence[torch.nn.Module]
+    optimizers: Sequence[Any]
+    schedulers: Sequence[Any]
+    scaler: Any = None
+    average: Any = None  # Anything with `shadow_params`.
+    is_foreign: bool = False  # A script built it, and may have models besides these.
+    has_true_order: bool = True  # Its optimizers' order is the script's, and not one that ckptfix made up.
+    initial: dict[int, str] = field(default_factory=dict)
+
+    @property
+    def held(self) -> dict[int, torch.Tensor]:
+        return {id(p): p for optimizer in self.optimizers for group in optimizer.param_groups for p in group["params"]}
+
+    def note_initial_values(self) -> None:
+        self.initial = {id(parameter): digest([parameter], _GLANCE) for parameter in self.held.values()}
+
+    def is_initial(self, tensor: torch.Tensor) -> bool:
+        return self.initial.get(id(tensor)) == digest([tensor], _GLANCE)
+
+
+def saved_weights(resume: Resume) -> dict[Name, Tensor]:
+    checkpoint = resume.checkpoint
+    average = checkpoint.average and checkpoint.average.component
+    # A text encoder computes its `position_ids`.
+    return {n: t for n, t in checkpoint.tensors.items() if n.component != average and n.part != "position_ids"}
+
+
+def just_loaded(proof: Proof, process: Process, resume: Resume, rank: int = 0) -> None:
+    """What the first forward pass would change: buffers, and the random state."""
+    saved = saved_weights(resume)
+    live = naming.match(process.models, saved, process.held)
+    buffers = [name for name, tensor in live.items() if not isinstance(tensor, torch.nn.Parameter)]
+    if wrong := [name for name in buffers if not equals(live[name], saved[name])]:
+        proof.fail("weights-not-restored", f"after loading, {count(len(wrong), 'buffer')} differ", listed(wrong, 1))
+    file = f"random_states_{rank}.pkl"
+    state = resume.checkpoint.random_states.get(file)
+    if state is None:
+        proof.not_proved.append(f"the random state{f' of rank {rank}' * bool(rank)}: there is no sound {file}")
+    elif equals(torch.get_rng_state(), state["torch_manual_seed"]) and equals(random.getstate(), state["random_state"]):
+        proof.proved.append("the random state equals the file's")
     else:
-        proof.proved.append(f"all {count(len(live), 'weight')} in the model equal the file's")
+        proof.fail("state-not-restored", f"after loading, the random state differs from {file}")
 
 
-def optimizer(proof: Proof, live: Any, parameters: Mapping[Name, torch.nn.Parameter], saved: Optimizer) -> None:
-    if not saved.certainty.has_names:
-        proof.not_proved.append("that each optimizer state sits on its owner: the owners are unknown")
+def before_step(proof: Proof, process: Process, resume: Resume) -> None:
+    checkpoint, saved = resume.checkpoint, saved_weights(resume)
+    live = naming.match(process.models, saved, process.held, searches=process.is_foreign)
+    _weights(proof, process, live, saved)
+    _strength(proof, process, live, resume)
+    for index, optimizer in enumerate(process.optimizers):
+        file = f"optimizer{f'_{index}' * bool(index)}.bin"
+        if file in checkpoint.optimizers:
+            _optimizer(proof, optimizer, live, checkpoint.optimizers[file], saved if process.has_true_order else {})
+    if (unloaded := len(checkpoint.optimizers) - len(process.optimizers)) > 0:
+        proof.fail("moments-not-restored", f"the process lacks {unloaded} of the saved optimizers")
+    for index, scheduler in enumerate(process.schedulers):
+        state = checkpoint.schedulers.get(f"scheduler{f'_{index}' * bool(index)}.bin", {})
+        _state(proof, "scheduler", scheduler.state_dict(), {k: v for k, v in state.items() if k != "lr_lambdas"})
+    if process.scaler:
+        _state(proof, "scaler", process.scaler.state_dict(), checkpoint.scalers.get(SCALER, {}))
+    if checkpoint.average:
+        _average(proof, process, live, resume)
+
+
+def _weights(proof: Proof, process: Process, live: Mapping[Name, torch.Tensor], saved: Mapping[Name, Tensor]) -> None:
+    absent = [name for name in saved if name not in live]
+    parameters = {name: tensor for name, tensor in live.items() if isinstance(tensor, torch.nn.Parameter)}
+    wrong = [name for name, tensor in parameters.items() if not equals(tensor, saved[name])]
+    named = set(map(id, live.values()))
+    untouched = [str(name) for name in wrong if process.is_initial(live[name])]
+    untouched += [
+        name
+        for model in process.models
+        for name, parameter in model.named_parameters()
+        if id(parameter) not in named and parameter.requires_grad and process.is_initial(parameter)
+    ]
+    if untouched:
+        message = f"after loading, {count(len(untouched), 'trained weight')} still have their initial values"
+        proof.fail("weights-left-initial", message, listed(untouched, 1))
+    if others := [*absent, *(name for name in wrong if not process.is_initial(live[name]))]:
+        message = f"{len(others):,} of {count(len(saved), 'saved tensor')} did not arrive in their parameters"
+        proof.fail("weights-not-restored", message, listed(others, 1))
+    if not (untouched or others):
+        proof.proved.append(f"all {count(len(saved), 'saved tensor')} are in place, and no weight was left as it began")
+
+
+def _strength(proof: Proof, process: Process, live: Mapping[Name, torch.Tensor], resume: Resume) -> None:
+    """Only a script chooses its own alpha."""
+    adapter = resume.checkpoint.adapter
+    if adapter is None or not process.is_foreign:
         return
-    groups = {id(parameter): group for group in live.param_groups for parameter in group["params"]}
-    settings = {name: group.settings for group in saved.groups for name in group.names}
+    owners = {id(tensor): name for name, tensor in live.items() if name.part == A}
+    for layer in (module for model in process.models for module in model.modules()):
+        downs, scales = getattr(layer, A, None), getattr(layer, "scaling", None)
+        for key, down in downs.items() if isinstance(downs, torch.nn.ModuleDict) and isinstance(scales, dict) else ():
+            name = owners.get(id(down.weight))
+            alpha = name and adapter.alphas.get(name.component, resume.target.lora_alpha)
+            if name and alpha and scales and len(adapter.ranks[name.component]) == 1:
+                ratio = scales[key] * max(adapter.ranks[name.component]) / alpha
+                if not math.isclose(ratio, 1):
+                    message = f"the script runs the adapter at {ratio:.3g} x the strength that it was trained with"
+                    proof.fail("strength-not-restored", message, str(name))
+                    return
+
+
+def _optimizer(
+    proof: Proof, optimizer: Any, live: Mapping[Name, torch.Tensor], saved: Optimizer, weights: Mapping[Name, Tensor]
+) -> None:
+    slots = [(parameter, group) for group in optimizer.param_groups for parameter in group["params"]]
+    groups = {id(parameter): group for parameter, group in slots}
+    if saved.certainty.has_names:
+        parameters = {name: live[name] for name in saved.names if name in live}
+        if loose := [name for name, parameter in parameters.items() if id(parameter) not in groups]:
+            message = f"the optimizer doesn't hold {count(len(loose), 'live parameter')}, which would stop learning"
+            proof.fail("optimizer-detached", message, listed(loose, 1), "load by copying into the existing parameters")
+            return
+    else:
+        parameters = dict(zip(saved.names, (parameter for parameter, _ in slots), strict=False))
     wrong = [
         name
-        for name in {**settings, **parameters}
+        for group in saved.groups
+        for name in group.names
         if (parameter := parameters.get(name)) is None
-        or name not in settings
-        or not _holds(groups.get(id(parameter), {}), settings[name])
-        or not _is_same_state(live.state.get(parameter, {}), saved.state.get(name, {}))
+        or not equals(groups[id(parameter)], dict(group.settings))
+        or not _is_same_state(optimizer.state.get(parameter, {}), saved.state.get(name, {}))
+        or (
+            saved.kind is not OptimizerKind.OTHER
+            and moments.shape(saved.state.get(name, {})) not in (None, tuple(parameter.shape))
+        )
     ]
+    names = {id(tensor): name for name, tensor in live.items()}
+    certainty = saved.certainty
+    if not wrong and certainty is Certainty.UNCHECKED and all(id(parameter) in names for parameter, _ in slots):
+        certainty, wrong = _by_numbers(saved, tuple(names[id(parameter)] for parameter, _ in slots), weights)
+    states = count(len(saved.state), "optimizer state")
     if wrong:
-        message = f"after loading, the optimizer holds other than the saved state for {count(len(wrong), 'parameter')}"
+        message = f"after loading, the optimizer holds other than their own state for {count(len(wrong), 'parameter')}"
         proof.fail("moments-not-restored", message, listed(wrong, 1))
     elif not saved.state:
         proof.proved.append("the optimizer has the file's settings and no history: a warm start")
-    elif saved.certainty is Certainty.ASSUMED:
-        proof.proved.append(f"all {count(len(saved.state), 'optimizer state')} equal the file's")
-        proof.not_proved.append("that each optimizer state sits on its owner: the order is assumed")
+    elif certainty is Certainty.DECIDED:
+        proof.proved.append(f"the optimizer holds the live parameters, and each of {states} is on its owner")
     else:
-        proof.proved.append(f"all {count(len(saved.state), 'optimizer state')} equal the file's, each on its owner")
+        proof.proved.append(f"all {states} equal the file's, on parameters of their shapes")
+        proof.not_proved.append("that each optimizer state is on its owner: nothing tells the owners")
 
 
-def state(proof: Proof, what: str, live: State, saved: State) -> None:
-    if _holds(live, {key: value for key, value in saved.items() if key != "lr_lambdas"}):  # Those are the script's.
+def _by_numbers(
+    saved: Optimizer, order: tuple[Name, ...], weights: Mapping[Name, Tensor]
+) -> tuple[Certainty, list[Name]]:
+    """The live model gives the order that the files alone could not, and a LoRA's numbers can then test it."""
+    if saved.kind is OptimizerKind.OTHER or not (weights and any(name.part == A for name in order)):
+        return saved.certainty, []
+    slots = [Slot(saved.state.get(name, {}), group.settings) for group in saved.groups for name in group.names]
+    found = identify(slots, {name: weights[name] for name in order}, [Candidate(order)], use_numbers=True)
+    if not found.certainty.has_names:
+        return found.certainty, list(order)
+    certainty = found.certainty if "moments" in found.evidence else Certainty.ASSUMED
+    return certainty, [name for name, owner in zip(order, found.order, strict=True) if name != owner]
+
+
+def _is_same_state(live: State, saved: State) -> bool:
+    """A newer optimizer may add entries, but not to a parameter that had none."""
+    return bool(live) == bool(saved) and equals(moments.flattened(live), moments.flattened(saved))
+
+
+def _state(proof: Proof, what: str, live: State, saved: State) -> None:
+    if saved and equals(dict(live), dict(saved)):
         proof.proved.append(f"the {what} equals the file's")
     else:
         proof.fail("state-not-restored", f"after loading, the {what} differs from the file")
 
 
-def _holds(live: State, saved: State) -> bool:
-    return all(key in live and equals(live[key], value) for key, value in saved.items())
-
-
-def _is_same_state(live: State, saved: State) -> bool:
-    return flattened(live).keys() == flattened(saved).keys() and _holds(flattened(live), flattened(saved))
+def _average(proof: Proof, process: Process, live: Mapping[Name, torch.Tensor], resume: Resume) -> None:
+    saved, average, tensors = resume.checkpoint.average, process.average, resume.checkpoint.tensors
+    assert saved
+    if average is None:
+        proof.fail("ema-not-restored", "the checkpoint has an EMA, and the process has none")
+        return
+    own = [name for name in tensors if name.component == saved.component]
+    names = {id(tensor): Name(saved.component, name.module, name.part) for name, tensor in live.items()}
+    # It goes by position, so each shadow belongs to the parameter that has its position in the model.
+    orders = ([names.get(id(parameter)) for parameter in model.parameters()] for model in process.models)
+    order = next((order for order in orders if order and set(order) <= set(own)), own)
+    shadows = dict(zip(order, average.shadow_params, strict=False))
+    wrong = [str(name) for name in order if not (name and equals(shadows.get(name), tensors[name]))]
+    wrong += [key for key, value in saved.settings.items() if getattr(average, key, value) != value]
+    if wrong:
+        proof.fail("ema-not-restored", "after loading, the EMA differs from the file", listed(wrong, 1))
+    else:
+        proof.proved.append(f"the EMA's {count(len(order), 'tensor')} and its settings equal the file's")

@@ -1,11 +1,9 @@
 """Build a run as its script would, load it through accelerate, compare, and step."""
 
-import importlib
-import re
+import gc
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import diffusers
@@ -13,152 +11,171 @@ import torch
 import transformers
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState, GradientState
-from diffusers.optimization import get_scheduler
+from diffusers.training_utils import EMAModel
 
-from ckptfix.checkpoint import OptimizerKind
-from ckptfix.errors import CkptfixError
-from ckptfix.layouts.accelerate_state import RANDOM_STATE, SCALER, SCHEDULER
-from ckptfix.live import compare, step
-from ckptfix.live.unet_lora import UnetLora
-from ckptfix.lora.keys import is_text_encoder
-from ckptfix.proof import Proof, UnverifiableError
-from ckptfix.target import Precision, Resume, WantedOptimizer
-from ckptfix.targets import base_model
+from ckptfix.formats.tensor import tensors_in
+from ckptfix.live import compare, devices, naming, optimizers, runs
+from ckptfix.live.compare import Process
+from ckptfix.live.cpu_half import rounded_products
+from ckptfix.live.devices import DTYPES
+from ckptfix.live.diagnoses import StoppedError, stage
+from ckptfix.live.overflow import Watch
+from ckptfix.live.runs import Run
+from ckptfix.live.steps import Steps
+from ckptfix.proof import Proof, Strength, UnverifiableError
+from ckptfix.target import Precision, Resume
 
-_OPTIMIZERS = {
-    OptimizerKind.ADAMW: ("torch.optim", "AdamW"),
-    OptimizerKind.ADAMW_8BIT: ("bitsandbytes.optim", "AdamW8bit"),
-    OptimizerKind.PRODIGY: ("prodigyopt", "Prodigy"),
-}
+
+class _Registered:
+    """Stands for an object that the script registers, and that ckptfix knows nothing of."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: Any) -> None:
+        pass
 
 
 def prove(resume: Resume, device: str | None, precision: Precision) -> Proof:
+    """The load is at the run's own precision, and the step at this one."""
     proof = Proof(load_precision=resume.loader.precision, step_precision=precision)
     try:
-        chosen = _device(device)
-        proof.device = f"{chosen} ({torch.cuda.get_device_name(chosen)})" if chosen.type == "cuda" else "cpu"
-        with _quiet_and_fresh():
-            _prove(proof, resume, chosen, precision)
+        chosen = devices.choose(device)
     except UnverifiableError as error:
         proof.obstacle = str(error)
+        return proof
+    proof.device = devices.describe(chosen)
+    with _quiet_and_fresh(), suppress(StoppedError):
+        _prove(proof, resume, chosen, precision)
+    proof.peak_memory = devices.peak_memory(chosen)
     return proof
 
 
 def _prove(proof: Proof, resume: Resume, device: torch.device, precision: Precision) -> None:
-    checkpoint, loader = resume.checkpoint, resume.loader
-    (wanted,) = loader.optimizers
-    accelerator = Accelerator(mixed_precision=loader.precision.value, cpu=device.type == "cpu", device_placement=False)
-    if loader.precision is Precision.FP16 and accelerator.scaler is None:  # accelerate makes none on a CPU.
-        accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler(device.type)
-    run = _base(resume, device)
-
-    with _blaming_the_checkpoint(proof, "load-failed", "loading"):
-        run.add_adapters(loader.adapters)
-        parameters = run.trained()
-        if loader.precision is Precision.FP16 and resume.upcasts:
-            for parameter in parameters.values():
-                parameter.data = parameter.data.float()
-        optimizer = _optimizer(resume, wanted, run)
-        scheduler = get_scheduler("constant", optimizer)
-        trained = [run.models[component] for component in loader.adapters]
-        accelerator.register_load_state_pre_hook(run.load_hook)
-        accelerator.prepare(*trained, optimizer, scheduler)
-        accelerator.load_state(str(checkpoint.path))
-    if proof.failures:
-        return
-
-    parameters = run.trained()
-    compare.weights(proof, parameters, checkpoint.tensors)
-    compare.optimizer(proof, optimizer, parameters, checkpoint.optimizers[wanted.file])
-    compare.state(proof, "scheduler", scheduler.state_dict(), checkpoint.schedulers[SCHEDULER])
-    if accelerator.scaler:
-        compare.state(proof, "scaler", accelerator.scaler.state_dict(), checkpoint.scalers[SCALER])
-    seed = checkpoint.random_states.get(RANDOM_STATE, {}).get("torch_manual_seed")
-    if compare.equals(torch.get_rng_state(), seed):
-        proof.proved.append("torch's random state equals the file's")
-    else:
-        proof.not_proved.append("the random state, which was not restored")
-    proof.not_proved.append("your script and data: the load is that of diffusers' scripts, and the batch is synthetic")
-    if proof.failures:
-        return
-
-    with _blaming_the_checkpoint(proof, "step-failed", "the step"):
-        for model in trained:
-            accelerator.unwrap_model(
-                model, keep_fp32_wrapper=False
-            ).train()  # Drops the autocast of the load's precision.
-        if (loader.precision, precision) != (Precision.FP16, Precision.FP16):  # Else it is as the script has it.
-            step.recast(list(run.models.values()), optimizer, precision)
-        scaler = accelerator.scaler if precision is Precision.FP16 else None
-        scaler = scaler or torch.amp.GradScaler(device.type, enabled=precision is Precision.FP16)
-        step.take(proof, lambda attempt: run.loss(0, attempt), optimizer, scheduler, scaler)
-
-
-def _device(name: str | None) -> torch.device:
-    if name and not re.fullmatch(r"cpu|cuda(:[0-9]{1,2})?", name):
-        raise CkptfixError(f"--device {name} is none of cpu, cuda and cuda:N")
-    if name == "cpu" or not (name or torch.cuda.is_available()):
-        return torch.device("cpu")
-    device = torch.device("cuda", int((name or "").partition(":")[2] or 0))
-    if not torch.cuda.is_available() or device.index >= torch.cuda.device_count():
-        raise UnverifiableError(f"torch finds no {device} on this machine; try --device cpu")
-    torch.cuda.set_device(device)
-    return device
-
-
-def _base(resume: Resume, device: torch.device) -> UnetLora:
-    base = resume.target.base
-    assert base
-    if not Path(base.location).is_dir() and not base_model.is_hub_id(base.location):
-        raise UnverifiableError(f"the base model {base.location} is neither a folder nor a Hub id")
-    try:
-        with_encoders = any(map(is_text_encoder, resume.loader.adapters))
-        run = UnetLora.from_base(base, with_encoders, step.DTYPES[resume.loader.precision])
-        for model in run.models.values():
+    checkpoint, loader, base = resume.checkpoint, resume.loader, resume.target.base
+    with stage(proof, None, f"building the model{f' from {base.location}' if base else ''}"):
+        devices.require_memory(_memory(resume, device, precision))
+        run = runs.build(resume, DTYPES[precision])
+        for model in run.bare.values():
             model.to(device)
-    except Exception as error:  # The libraries raise all kinds here, and none is about the checkpoint.
-        raise UnverifiableError(f"the base model {base.location} can't be loaded: {_summary(error)}") from error
-    return run
+        _describe(proof, run)
+        process = _process(run, device)
+        accelerator = Accelerator(
+            mixed_precision=loader.precision.value, cpu=device.type == "cpu", device_placement=False
+        )
+        if loader.precision is Precision.FP16 and accelerator.scaler is None:  # accelerate makes none on a CPU.
+            accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler(device.type)
+        process.scaler = accelerator.scaler
+        accelerator.register_load_state_pre_hook(run.load_hook)
+        accelerator.prepare(*process.models, *process.optimizers, *process.schedulers)
+        listed = checkpoint.average and checkpoint.average.file
+        files = sorted(loader.registered, key=lambda file: (len(file), file))
+        accelerator.register_for_checkpointing(*(run.average if f == listed else _Registered() for f in files))
+        if set(files) - {listed}:
+            proof.not_proved.append("that the script's own objects take the custom checkpoints")
+
+    process.note_initial_values()
+    with stage(proof, "load-failed", "loading"):
+        accelerator.load_state(str(checkpoint.path))
+    compare.just_loaded(proof, process, resume)
+    compare.before_step(proof, process, resume)
+    if not proof.failures:
+        for model in process.models:
+            accelerator.unwrap_model(model, keep_fp32_wrapper=False).train()  # Drops the load's own autocast.
+        _step(proof, run, process, device, precision)
 
 
-def _optimizer(resume: Resume, wanted: WantedOptimizer, run: UnetLora) -> Any:
-    """Over the live parameters in the live order, which is the point: ckptfix's idea of that order isn't used."""
-    if wanted.kind not in _OPTIMIZERS:
-        raise UnverifiableError(f"{wanted.file} is from an optimizer that ckptfix can't build")
-    module, name = _OPTIMIZERS[wanted.kind]
+def _memory(resume: Resume, device: torch.device, precision: Precision) -> int:
+    """The least that it takes of the main memory: what is loaded, and on a CPU the gradients and the frozen model."""
+    checkpoint, base = resume.checkpoint, resume.target.base
+    saved = sum(4 * tensor.numel for tensor in checkpoint.tensors.values())
+    states = sum(tensor.nbytes for own in checkpoint.optimizers.values() for tensor in tensors_in(own.state))
+    components = {name.component for name in checkpoint.tensors} if base and resume.loader.adapters else set()
+    frozen = sum(torch.Size(s).numel() for n, s in (base.shapes if base else {}).items() if n.component in components)
+    return saved + states + (saved + frozen * DTYPES[precision].itemsize if device.type == "cpu" else 0)
+
+
+def _describe(proof: Proof, run: Run) -> None:
+    proof.strength = Strength.MODEL if run.denoiser is not None else Strength.STAND_IN
+    can_have_base = run.resume.target.base is None and (run.resume.loader.adapters or run.resume.loader.counts_steps)
+    if run.denoiser is None and run.is_real:
+        proof.not_proved.append("the model's forward pass, which ckptfix doesn't know: give the training command")
+    elif run.denoiser is None:
+        remedy = "--base or the training command" if can_have_base else "the training command"
+        proof.not_proved.append(
+            f"the base model's forward pass and its own order of parameters: stand-ins were used; give {remedy}"
+        )
+    elif hasattr(run.denoiser, "controlnet_blocks") or (
+        hasattr(run.denoiser, "controlnet_mid_block") and not run.frozen
+    ):
+        proof.not_proved.append("the forward pass of the model that the ControlNet steers")
+    proof.not_proved.append("your script and data: the load is that of diffusers' scripts, and the batch is synthetic")
+
+
+def _process(run: Run, device: torch.device) -> Process:
+    resume, loader, models = run.resume, run.resume.loader, list(run.models.values())
+    is_narrow = loader.casts_trained and (loader.precision is Precision.BF16 or not resume.upcasts)
+    dtype = DTYPES[loader.precision] if is_narrow else torch.float32
+    every = [parameter for model in models for parameter in model.parameters()]
+    for parameter in every:
+        if parameter.requires_grad and parameter.dtype != torch.float64:
+            parameter.data = parameter.data.to(dtype)
+    live = naming.match(models, compare.saved_weights(resume))
+    built = [optimizers.build(resume, wanted, every, live, is_real=run.is_real) for wanted in loader.optimizers]
+    schedulers = [
+        optimizers.scheduler(built[i], state)
+        for i, state in zip(range(len(built)), resume.checkpoint.schedulers.values(), strict=False)
+    ]
+    if resume.checkpoint.average:
+        run.average = EMAModel(models[0].parameters())
+    if device.type != "cpu":  # On a CPU, time is short and the activations of so small a batch are not large.
+        run.save_memory()
+    is_ungrouped = all(len(optimizer.param_groups) == 1 for optimizer in built)
+    return Process(models, built, schedulers, average=run.average, has_true_order=run.is_real and is_ungrouped)
+
+
+def _step(proof: Proof, run: Run, process: Process, device: torch.device, precision: Precision) -> None:
+    optimizer, is_fp16 = process.optimizers[0], precision is Precision.FP16
+    if run.resume.loader.precision is Precision.BF16 and precision is not Precision.BF16:
+        _widen(process)
+    scaler = (process.scaler if is_fp16 else None) or torch.amp.GradScaler(device.type, enabled=is_fp16)
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+    def step() -> None:
+        scaler.unscale_(optimizer)
+        torch.nn.utils.clip_grad_norm_(parameters, 1.0)
+        scaler.step(optimizer)
+        scaler.update()
+
+    watch = Watch({id(model): component for component, model in run.bare.items()})
+    steps = Steps(proof, watch, is_scaled=is_fp16)
     try:
-        optimizer_class = getattr(importlib.import_module(module), name)
-    except ImportError as error:
-        raise UnverifiableError(f"{wanted.kind.value} needs the {module.partition('.')[0]} package: {error}") from error
-    group_of = {name: index for index, names in enumerate(wanted.groups) for name in names}
-    groups: dict[int, list[torch.nn.Parameter]] = {}
-    for owner, parameter in run.trained().items():
-        groups.setdefault(group_of.get(owner, 0), []).append(parameter)
-    default = resume.loader.script.defaults["learning_rate"]
-    return optimizer_class(
-        [{"params": held, "lr": wanted.settings[index].get("lr", default)} for index, held in sorted(groups.items())]
-    )
+        for seed in range(1000):  # `Steps` decides long before.
+            with rounded_products(device, is_half=precision is not Precision.NO):
+                autocast = torch.autocast(device.type, DTYPES[precision], enabled=precision is not Precision.NO)
+                with stage(proof, None, "the forward pass, on a synthetic batch,"), autocast:
+                    loss = run.loss(seed, device, DTYPES[precision])
+                if steps.saw_loss(loss):
+                    return
+                with stage(proof, "step-failed", "the backward pass"):
+                    torch.autograd.backward(scaler.scale(loss))
+            with stage(proof, "step-failed", "the step"):
+                if steps.take(optimizer, step):
+                    return
+                for stepper in process.schedulers[:1]:
+                    stepper.step()
+            for model in process.models:
+                model.zero_grad()
+    finally:
+        watch.stop()
 
 
-@contextmanager
-def _blaming_the_checkpoint(proof: Proof, code: str, doing: str) -> Iterator[None]:
-    """What crashes here would crash the training script, unless it is this machine that falls short."""
-    try:
-        yield
-    except UnverifiableError:
-        raise
-    except Exception as error:
-        if isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", str(error)):
-            raise UnverifiableError(f"{proof.device} ran out of memory; free some, or try another --device") from error
-        if "offline mode" in str(error):
-            raise UnverifiableError("this diffusers can't load a LoRA folder offline; unset HF_HUB_OFFLINE") from error
-        if isinstance(error, ImportError) or "not implemented for" in str(error):
-            raise UnverifiableError(f"{doing} can't be done with these libraries: {_summary(error)}") from error
-        proof.fail(code, f"{doing} stopped with {type(error).__name__}: {_summary(error)}")
-
-
-def _summary(error: Exception) -> str:
-    return " ".join(" ".join(str(error).splitlines()[:2]).split())[:400]
+def _widen(process: Process) -> None:
+    """In place, so that the optimizers keep hold of their parameters."""
+    for parameter in process.held.values():
+        parameter.data = parameter.data.float() if parameter.requires_grad else parameter.data
+    for state in (state for optimizer in process.optimizers for state in optimizer.state.values()):
+        state.update({k: v.float() for k, v in state.items() if torch.is_tensor(v) and v.is_floating_point()})
 
 
 @contextmanager
@@ -174,3 +191,4 @@ def _quiet_and_fresh() -> Iterator[None]:
     finally:
         AcceleratorState._reset_state(reset_partial_state=True)
         GradientState._reset_state()
+        gc.collect()

@@ -45,7 +45,8 @@ def inspect_place(place: Place, target: Target, *, quick: bool = False, step: in
         return Inspection(place.path, target, (interrupted.copy(),))
     if not all(record.is_done for record in journals):
         return Inspection(place.path, target, (interrupted.in_place(),))
-    inspection = inspect_files(place.path, place.files(), target, quick=quick, is_lone=place.is_lone, step=step)
+    files = {name: file.absolute() for name, file in place.files().items()}  # A watched script may change folder.
+    inspection = inspect_files(place.path, files, target, quick=quick, is_lone=place.is_lone, step=step)
     return inspection.with_backups() if journals else inspection
 
 

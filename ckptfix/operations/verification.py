@@ -1,18 +1,29 @@
 """Inspect, then load the checkpoint for real and take a step. The folder is only read."""
 
-from dataclasses import dataclass
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from enum import Enum
+from functools import partial
 from pathlib import Path
 
-from ckptfix.findings import Finding
-from ckptfix.layouts import diffusers_scripts as stock
+from ckptfix.checkpoint import Form
+from ckptfix.errors import CkptfixError
+from ckptfix.findings import Finding, Severity
 from ckptfix.operations.inspection import Inspection, inspect
 from ckptfix.proof import Proof, UnverifiableError
+from ckptfix.rules import file_damaged, pickle_unsafe, weights_not_finite
+from ckptfix.script import rehearsal
 from ckptfix.target import Precision, Resume, Target
 from ckptfix.targets import libraries
 
 # The oldest releases that have everything that `live` calls.
 _OLDEST = {"torch": (2, 3), "diffusers": (0, 30), "peft": (0, 9), "accelerate": (0, 25), "transformers": (4, 36)}
+# These findings only foretell what a script will do. Once it has been seen to resume, they were wrong.
+_FORECASTS = re.compile(
+    r"(keys-(not-loaded|outdated|leaked)|weights-misnamed|custom-leftover|config-missing|copy-missing|buffer-outdated"
+    r"|(optimizer|scheduler)-groups|moments-misplaced|scaler-missing|command-differs|fp16-not-upcast|script-.*)"
+)
 
 
 class Outcome(Enum):
@@ -28,7 +39,8 @@ class Verification:
 
     @property
     def findings(self) -> tuple[Finding, ...]:
-        return (*self.proof.failures, *self.inspection.findings)
+        every = (*self.proof.findings, *self.inspection.findings)
+        return tuple(sorted(every, key=lambda finding: list(Severity).index(finding.severity)))
 
     @property
     def outcome(self) -> Outcome:
@@ -41,36 +53,83 @@ class Verification:
 def verify(
     path: Path, target: Target, *, device: str | None = None, precision: Precision = Precision.FP16
 ) -> Verification:
+    """`precision` is that of the step, unless the training command is run, which has its own."""
+    if device and not re.fullmatch(r"cpu|mps|cuda(:[0-9]{1,2})?", device):
+        raise CkptfixError(f"--device {device} is none of cpu, cuda, cuda:N and mps")
     inspection = inspect(path, target)
-    if inspection.resume is None or any(f.is_error and not f.is_silent for f in inspection.findings):
-        # It is known to crash, and a pickle that asks for code must never reach torch.
-        return Verification(inspection, Proof(not_proved=["it was not loaded, since the errors above would stop that"]))
+    resume, command = inspection.resume, target.command
+    is_run = command is not None and rehearsal.can_run(command)
+    errors = [finding for finding in inspection.findings if finding.is_error]
+    # A script may cope where diffusers' own would crash. But a pickle that asks for code must never reach torch.
+    is_unsafe = any(
+        finding.code in (pickle_unsafe.CODE, file_damaged.CODE, weights_not_finite.CODE) for finding in errors
+    )
+    if resume is None or is_unsafe or not resume.checkpoint.weights or not (is_run or all(f.is_silent for f in errors)):
+        return Verification(inspection, Proof(not_proved=["it was not loaded, since the errors above decide"]))
+    if resume.checkpoint.form is not Form.CHECKPOINT:
+        return Verification(inspection, Proof(obstacle="it has no training state, so there is no step to take"))
+    if is_run:
+        return _by_script(inspection, resume, device)
     try:
-        _require_environment(inspection.resume)
-        from ckptfix.live.prove import prove
+        attempt = partial(_prover(inspection, resume), resume, device)
     except UnverifiableError as error:
         return Verification(inspection, Proof(obstacle=str(error)))
-    except (ImportError, RuntimeError) as error:  # diffusers imports lazily, and wraps what goes wrong then.
-        cause = str(error).strip().rpartition("\n")[2]
-        return Verification(inspection, Proof(obstacle=f"the training libraries can't be imported: {cause}"))
-    return Verification(inspection, prove(inspection.resume, device, precision))
+    proof, own = attempt(precision), resume.loader.precision
+    if overflow := proof.overflow:
+        proof = (
+            _explained(proof, overflow, attempt(Precision.BF16))
+            if own is precision
+            else _excused(overflow, attempt(own))
+        )
+    if command:
+        proof.not_proved.append(f"that {command.script} resumes: there is no {command.words[command.script_at]} to run")
+    return Verification(inspection, proof)
 
 
-def can_build(resume: Resume) -> bool:
-    return resume.loader.script.family in (stock.SD, stock.SDXL) and resume.loader.casts_trained
+def _by_script(inspection: Inspection, resume: Resume, device: str | None) -> Verification:
+    proof, command = rehearsal.rehearse(resume, device), resume.target.command
+    if overflow := proof.overflow:
+        can_change = command and "mixed_precision" in command.flags
+        proof = _explained(proof, overflow, rehearsal.rehearse(resume, device, Precision.BF16) if can_change else None)
+    if proof.holds:
+        kept = tuple(finding for finding in inspection.findings if not _FORECASTS.fullmatch(finding.code))
+        inspection = replace(inspection, findings=kept)
+    return Verification(inspection, proof)
 
 
-def _require_environment(resume: Resume) -> None:
-    if not can_build(resume):
-        raise UnverifiableError("it can build only SD and SDXL LoRA runs, as today's scripts load them")
-    if resume.target.base is None:
-        raise UnverifiableError("it needs the base model: add --base with a folder or a Hub id")
+def _explained(proof: Proof, overflow: Finding, in_bf16: Proof | None) -> Proof:
+    if in_bf16 and in_bf16.holds:
+        needs = "train with --mixed_precision bf16, in which the same step succeeds"
+    elif in_bf16 and in_bf16.failures:
+        needs = "look at the base model and the weights: the step fails in bf16 too"
+    else:
+        needs = "try bf16, which could not be tried here, or keep that module in fp32"
+    return replace(proof, findings=[replace(f, needs=needs) if f is overflow else f for f in proof.findings])
+
+
+def _excused(overflow: Finding, in_own: Proof) -> Proof:
+    """The run doesn't use fp16, so its own precision decides."""
+    message = "a step in fp16 would overflow, so don't resume this run in fp16"
+    return replace(in_own, findings=[*in_own.findings, replace(overflow, severity=Severity.WARNING, message=message)])
+
+
+def _prover(inspection: Inspection, resume: Resume) -> Callable[[Resume, str | None, Precision], Proof]:
+    if unsafe := next((finding for finding in inspection.findings if finding.code == pickle_unsafe.CODE), None):
+        raise UnverifiableError(
+            f"accelerate would run the code in {unsafe.file}; to trust it, give your training command"
+        )
     installed = libraries.read()
     if installed != resume.target.libraries:
         raise UnverifiableError(
-            "--python has other library versions than these; install ckptfix there, and verify there"
+            "--python has other library versions than these; give a training command that uses it, or verify there"
         )
     for library, oldest in _OLDEST.items():
         if library not in installed.versions or not installed.at_least(library, *oldest):
             found = installed.versions.get(library, "none")
             raise UnverifiableError(f"it needs {library} {'.'.join(map(str, oldest))} or later, and found {found}")
+    try:
+        from ckptfix.live.prove import prove
+    except (ImportError, RuntimeError) as error:  # diffusers imports lazily, and wraps what goes wrong then.
+        cause = str(error).strip().rpartition("\n")[2]
+        raise UnverifiableError(f"the training libraries can't be imported: {cause}") from error
+    return prove

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from ckptfix.checkpoint import Weight
 from ckptfix.findings import Finding, Safety, Severity
 from ckptfix.formats import values
+from ckptfix.formats.dtypes import FLOAT16
+from ckptfix.formats.tensor import tensors_in
 from ckptfix.rules import not_finite, weight_fixes
 from ckptfix.target import Resume
 from ckptfix.wording import count
@@ -27,6 +29,9 @@ def check(resume: Resume) -> Iterator[Finding]:
         if bad := [weight for weight in weights if _has_diverged(weight)]:
             noun = "EMA tensor" if is_average else "weight tensor"
             message = f"there is NaN or infinity in {len(bad):,} of {count(len(weights), noun)}"
+            states = (tensor for saved in checkpoint.optimizers.values() for tensor in tensors_in(saved.state))
+            if any(tensor.dtype == FLOAT16 for tensor in states):
+                message += ". They were trained in pure fp16, where Adam's eps rounds to zero: keep them in fp32"
             fix = weight_fixes.new_average(resume, Safety.LOSSY) if is_average else None
             found = not_finite.named([weight.key for weight in bad], bad[0].tensor)
             yield Finding(CODE, Severity.ERROR, message, bad[0].file, fix, found, is_silent=True)

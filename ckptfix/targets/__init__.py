@@ -1,4 +1,4 @@
-"""Reading a `Target` from options, a training command and the environment. The command is never run."""
+"""Reading a `Target` from options, a training command and the environment. Nothing here runs the command."""
 
 import math
 from collections.abc import Sequence

@@ -10,7 +10,7 @@ from ckptfix.errors import CkptfixError
 from ckptfix.target import Command
 from ckptfix.targets import launcher
 
-_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
+ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _SECRET = re.compile(r"(--[\w-]*token|[A-Z_]*(TOKEN|KEY|SECRET|PASSWORD))(=.*)?", re.DOTALL)
 # argparse accepts any unambiguous start of a flag. These are the flags that ckptfix reads.
 _READ_FLAGS = (
@@ -32,10 +32,10 @@ def parse(typed: Sequence[str]) -> Command:
             f"the training command `{shlex.join(without_secrets(words))}` names no .py script. Give one PATH, then "
             "`--` and the line that starts the training, such as: accelerate launch train_dreambooth_lora.py --rank 4"
         )
-    environment = dict(os.environ) | {m[1]: m[2] for word in words[:at] if (m := _ASSIGNMENT.fullmatch(word))}
+    environment = dict(os.environ) | {m[1]: m[2] for word in words[:at] if (m := ASSIGNMENT.fullmatch(word))}
     launch = launcher.read(words[:at], _flags(words[:at]), environment)
     flags = {_full_name(flag): value for flag, value in _flags(words[at + 1 :]).items()}
-    return Command(PurePath(words[at]).name, flags, launch)
+    return Command(PurePath(words[at]).name, flags, launch, tuple(words), at)
 
 
 def without_secrets(typed: Sequence[str]) -> list[str]:

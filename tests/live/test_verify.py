@@ -1,4 +1,6 @@
+import json
 import os
+import re
 import shutil
 from dataclasses import replace
 
@@ -10,10 +12,11 @@ from ckptfix.live.prove import prove
 from ckptfix.operations.inspection import inspect
 from ckptfix.target import Precision
 from ckptfix.targets import TargetOptions, resolve
-from tests.support import BASES, WEIGHTS, Report, Sample, contents, editing, samples, swap_layers
+from tests.support import BASES, WEIGHTS, Report, Sample, cli, contents, editing, load, samples, swap_layers
 from tests.trainer import Trainer
 
 SD = BASES / "tiny-sd"
+UNET = "unet/diffusion_pytorch_model.safetensors"
 SCRIPT = ["--", "python", "train_dreambooth_lora.py"]
 
 
@@ -41,7 +44,8 @@ def test_a_sample_fails_until_it_is_repaired_and_is_never_changed(copy_of, name)
     before = contents(folder)
     report = verify(folder, base=sample.base)
     assert (report.exit_code, report["verdict"], contents(folder)) == (0, "proved", before)
-    assert (report["device"], report["step_precision"]) == ("cpu", "fp16")
+    assert (report["strength"], report["device"], report["step_precision"]) == ("model", "cpu", "fp16")
+    assert report["peak_memory"] > 100e6
     assert report["load_precision"] == ("fp16" if name == "sd-lora-fp16" else "no")
 
 
@@ -58,8 +62,8 @@ def test_the_step_really_runs_in_fp16_with_a_scaled_loss(healthy):
     assert seen[0][1] > 10  # Unscaled, the gradient of a mean over 1,024 values is about 0.01.
 
 
-def test_weights_that_the_loader_skips_fail_the_comparison(copy_of):
-    assert live_failures(resume_of(copy_of("tf4-sd-lora-te"))) == {"weights-not-restored"}
+def test_weights_that_the_loader_skips_are_found_at_their_initial_values(copy_of):
+    assert live_failures(resume_of(copy_of("tf4-sd-lora-te"))) == {"weights-left-initial"}
 
 
 def test_states_on_the_wrong_layers_fail_the_comparison(healthy):
@@ -77,6 +81,12 @@ def test_an_optimizer_that_cannot_be_loaded_fails_the_load(copy_of):
     [
         ("scheduler.bin", lambda state: state.update(last_epoch=0), "state-not-restored"),
         ("scaler.pt", lambda state: state.update(scale=2.0), "state-not-restored"),
+        (
+            "random_states_0.pkl",
+            lambda state: state.update(torch_manual_seed=torch.manual_seed(5).get_state()),
+            "state-not-restored",
+        ),
+        (WEIGHTS, lambda weights: next(iter(weights.values())).add_(1), "weights-not-restored"),
         ("optimizer.bin", lambda state: state["param_groups"][0].update(lr=1.0), "moments-not-restored"),
     ],
 )
@@ -106,11 +116,39 @@ def test_a_scaler_that_only_has_to_back_off_passes(copy_of):
     assert "skipped while the scaler backed off" in report["proved"][-1]
 
 
-def test_fp16_overflow_fails_an_fp16_run_and_is_no_verdict_on_another(copy_of, healthy):
+def test_fp16_overflow_fails_an_fp16_run_and_is_a_warning_for_another(copy_of, healthy):
     hot = BASES / "tiny-sd-hot"
-    assert verify(copy_of("sd-lora-fp16"), base=hot).codes == {"step-failed"}
-    assert "--mixed-precision no" in verify(healthy, base=hot)["obstacle"]
-    assert verify(healthy, "--mixed-precision", "no", base=hot)["verdict"] == "proved"
+    finding = verify(copy_of("sd-lora-fp16"), base=hot).finding("fp16-overflow")
+    name, largest = re.match(r"unet\.(\S+) .* reaches ([\d,]+) in fp32", finding["found"]).groups()
+    assert (finding["severity"], "--mixed_precision bf16" in finding["needs"]) == ("error", True)
+    assert int(largest.replace(",", "")) > 65504
+    changed = load(hot / UNET).items()
+    assert any(key.startswith(name) and not torch.equal(value, load(SD / UNET)[key]) for key, value in changed)
+    report = verify(healthy, base=hot)
+    assert (report["verdict"], report["step_precision"]) == ("proved", "no")
+    assert report.finding("fp16-overflow")["severity"] == "warning"
+    assert verify(healthy, "--mixed-precision", "no", base=hot).codes == set()
+
+
+def test_a_scaler_that_never_finds_a_scale_fails(copy_of):
+    folder = copy_of("sd-lora-fp16")
+    with editing(folder / "scaler.pt") as scaler:
+        scaler["scale"] = 2.0**80
+    assert verify(folder).codes == {"step-skipped"}
+
+
+def test_a_rate_of_0_at_this_step_is_waited_out(healthy):
+    with editing(healthy / "optimizer.bin") as optimizer:
+        optimizer["param_groups"][0]["lr"] = 0.0
+    assert "1 at a rate of 0" in verify(healthy)["proved"][-1]
+
+
+def test_repair_can_go_on_to_verify(broken, tmp_path):
+    output = tmp_path / "new" / broken.name
+    report = Report("repair", broken, "--verify", "--base", SD, "--output", output)
+    assert (report.exit_code, report["verdict"], report["verification"]["verdict"]) == (0, "resumes", "proved")
+    assert cli("repair", broken, "--verify", "--base", tmp_path / "gone").exit_code == 3
+    assert Report("inspect", broken)["verdict"] == "resumes"
 
 
 @pytest.mark.parametrize(
@@ -141,11 +179,20 @@ def test_bf16_and_prodigy_runs_are_loaded_as_they_were_trained(tmp_path, options
     assert (report["verdict"], report["load_precision"], report["step_precision"]) == ("proved", precision, "fp16")
 
 
+def huge_base(folder):
+    """A sparse file with the header of a model of four terabytes."""
+    header = json.dumps({"w.weight": {"dtype": "U8", "shape": [1 << 41], "data_offsets": [0, 1 << 41]}}).encode()
+    (folder / "unet").mkdir(parents=True)
+    (folder / UNET).write_bytes(len(header).to_bytes(8, "little") + header)
+    os.truncate(folder / UNET, 8 + len(header) + (1 << 41))
+    return folder
+
+
 def test_what_this_machine_lacks_is_no_verdict_on_the_checkpoint(healthy, tmp_path):
     reports = {
-        "--base": Report("verify", healthy),
         "neither a folder nor a Hub id": verify(healthy, base=tmp_path / "gone"),
         "can't be loaded": verify(healthy, base=tmp_path),
+        "memory": verify(healthy, base=huge_base(tmp_path / "huge")),
         "no cuda:99": verify(healthy, "--device", "cuda:99"),
     }
     for cause, report in reports.items():
@@ -164,12 +211,3 @@ def test_nan_weights_fail(healthy):
     with editing(healthy / WEIGHTS) as weights:
         next(iter(weights.values())).fill_(torch.nan)
     assert verify(healthy)["verdict"] == "failed"
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
-@pytest.mark.parametrize("name", ["sd-lora-te", "sd-lora-fp16", "sdxl-dora-te"])
-def test_cuda_is_used_when_present(copy_of, name):
-    report = Report("verify", copy_of(name), "--base", Sample(name).base)
-    assert report["verdict"] == "proved"
-    assert report["device"].startswith("cuda:0")

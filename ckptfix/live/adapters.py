@@ -1,0 +1,46 @@
+"""Add the LoRA that the target script would, with PEFT."""
+
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model, inject_adapter_in_model
+
+from ckptfix.lora.keys import TEXT_MODEL, A, B
+from ckptfix.target import Method, Resume
+
+
+def add(model: Any, component: str, resume: Resume, *, is_stand_in: bool) -> Any:
+    loader, wanted = resume.loader, resume.loader.adapters[component]
+    saved = {name: resume.checkpoint.tensors[name] for name in loader.weights if name.component == component}
+    ranks = {name.module: tensor.shape[0] for name, tensor in saved.items() if name.part == A}
+    # Without the command, a transformer's script is taken to be given the layers that were saved.
+    is_as_saved = loader.choice.is_custom or (component == "transformer" and "lora_layers" not in loader.script.options)
+    is_as_saved |= is_stand_in or (component == "transformer" and resume.target.command is None)
+    options: dict[str, Any] = {"use_dora": True} if wanted.is_dora else {}
+    if any(name.module.endswith(B) for name in saved):
+        options["lora_bias"] = True
+    if loader.choice.is_custom and len(set(ranks.values())) > 1:
+        options["rank_pattern"] = ranks
+    if not is_stand_in:
+        _widen_input(model, {name.module: t.shape[1] for name, t in saved.items() if name.part == A})
+    modules = list(ranks) if is_as_saved and ranks else list(wanted.modules)
+    if is_as_saved and ranks:  # PEFT matches a list by endings, and `proj_out` is the end of many.
+        paths = [path for path, _ in model.named_modules() if path.removeprefix(TEXT_MODEL) in ranks]
+        modules = "|".join(path.replace(".", r"\.") for path in paths) or modules  # type: ignore[assignment]
+    config = LoraConfig(r=wanted.rank, lora_alpha=wanted.alpha, target_modules=modules, **options)
+    if loader.method is Method.PEFT:
+        return get_peft_model(model, config)
+    inject_adapter_in_model(config, model)
+    beside = {f"{name.module}.{name.part}" for name in saved if "lora_" not in str(name)}
+    for path, parameter in model.named_parameters():
+        parameter.requires_grad_(parameter.requires_grad or path in beside)
+    return model
+
+
+def _widen_input(model: Any, inputs: dict[str, int]) -> None:
+    """Flux's control scripts double the first layer, to take the control image beside the latents."""
+    layer = getattr(model, "x_embedder", None)
+    if isinstance(layer, torch.nn.Linear) and inputs.get("x_embedder") == 2 * layer.in_features:
+        layer.weight.data = torch.nn.functional.pad(layer.weight.data, (0, layer.in_features))
+        layer.in_features *= 2
+        model.register_to_config(in_channels=layer.in_features)

@@ -1,0 +1,47 @@
+"""Live tensors beside those that ckptfix's own readers see in the files."""
+
+import hashlib
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from ckptfix.formats.inert import Call, Global
+from ckptfix.formats.tensor import Tensor
+
+
+def equals(live: Any, saved: Any) -> bool:
+    """Exactly, once the saved value has the live one's dtype, as loading gives it."""
+    if isinstance(saved, Tensor):
+        return _equals_tensor(torch.as_tensor(live), saved) if isinstance(live, torch.Tensor | int | float) else False
+    if isinstance(saved, dict):
+        return isinstance(live, dict) and all(key in live and equals(live[key], item) for key, item in saved.items())
+    if isinstance(saved, list | tuple):
+        return isinstance(live, list | tuple) and len(live) == len(saved) and all(map(equals, live, saved))
+    if isinstance(saved, Call | Global):
+        return True  # An object that only its own class could compare, such as a numpy number.
+    if isinstance(live, torch.Tensor):
+        return isinstance(saved, int | float) and live.numel() == 1 and live.item() == saved
+    return bool(live == saved)
+
+
+def _equals_tensor(live: torch.Tensor, saved: Tensor) -> bool:
+    if live.shape != saved.shape or live.is_meta:
+        return False
+    flat, dtype, start = live.detach().reshape(-1), getattr(torch, saved.dtype.name), 0
+    for chunk in saved.chunks():
+        piece = torch.frombuffer(bytearray(chunk), dtype=dtype).to(live.dtype)
+        own = flat[start : start + len(piece)].cpu()
+        if not torch.equal(own.view(torch.uint8), piece.view(torch.uint8)):  # By bits, so that NaN equals NaN.
+            return False
+        start += len(piece)
+    return True
+
+
+def digest(tensors: Iterable[torch.Tensor], limit: int | None = None) -> str:
+    """Of the first `limit` numbers of each, or of all."""
+    hashed = hashlib.sha256()
+    for tensor in tensors:
+        if not tensor.is_meta:
+            hashed.update(tensor.detach().reshape(-1)[:limit].cpu().float().numpy().tobytes())
+    return hashed.hexdigest()

@@ -1,0 +1,145 @@
+"""Watch a script load its checkpoint and take a step, leave a testimony, and end the process."""
+
+import gc
+import multiprocessing
+import os
+import pickle
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+from ckptfix.live import compare, devices, diagnoses
+from ckptfix.live.compare import Process
+from ckptfix.live.cpu_half import rounded_products
+from ckptfix.live.overflow import Watch
+from ckptfix.live.steps import Steps
+from ckptfix.live.tensors import digest
+from ckptfix.proof import Proof, Strength
+from ckptfix.script.rehearsal import RESUME, Testimony
+from ckptfix.target import Precision, Resume
+
+
+class Witness:
+    def __init__(self, work: Path) -> None:
+        self._work, self._proof = work, Proof(Strength.SCRIPT)
+        self._resume: Resume = pickle.loads((work / RESUME).read_bytes())
+        self._accelerator: Any = None
+        self._initial: dict[int, str] = {}
+        self._watch: Watch | None = None
+        self._steps: Steps | None = None
+        self._has_loaded = self._is_stepping = False
+
+    def started(self, accelerator: Any) -> None:
+        proof, self._accelerator = self._proof, accelerator
+        proof.device = devices.describe(accelerator.device)
+        if accelerator.distributed_type.value in ("DEEPSPEED", "FSDP", "MEGATRON_LM", "XLA", "TPU"):
+            self._give_up(f"ckptfix can't compare a run under {accelerator.distributed_type.value} with its files")
+        known = {precision.value: precision for precision in Precision}
+        proof.load_precision = proof.step_precision = known.get(accelerator.mixed_precision)
+        if accelerator.mixed_precision == "fp16" and accelerator.scaler is None:  # accelerate makes none on a CPU.
+            accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler(accelerator.device.type)
+
+    def loading(self, load: Callable[[], Any]) -> Any:
+        process = self._process()
+        process.note_initial_values()
+        self._initial = process.initial
+        try:
+            result = load()
+        except Exception as error:
+            diagnoses.record(self._proof, error, "load-failed", "loading")
+            self._end()
+        self._has_loaded = True
+        compare.just_loaded(self._proof, self._process(), self._resume, self._accelerator.process_index)
+        self._start_watching()
+        return result
+
+    def backward(self, loss: torch.Tensor, backward: Callable[[], Any]) -> Any:
+        if self._judge().saw_loss(loss):
+            self._end()
+        with rounded_products(loss.device, is_half=self._accelerator.native_amp):
+            return backward()
+
+    def stepping(self, optimizer: Any, step: Callable[[], Any]) -> None:
+        if not optimizer.gradient_state.sync_gradients:  # With accumulation, only some calls are steps.
+            step()
+            return
+        steps, self._is_stepping = self._judge(), True
+        try:
+            is_decided = steps.take(optimizer.optimizer, step)
+        except Exception as error:
+            diagnoses.record(self._proof, error, "step-failed", "the step")
+            self._end()
+        self._is_stepping = False
+        if is_decided:
+            self._end(digest(p for model in self._process().models for p in model.parameters() if p.requires_grad))
+
+    def stepping_unprepared(self) -> None:
+        if not self._is_stepping:
+            self._give_up("the script steps an optimizer that it never gave to accelerate's `prepare`")
+
+    def crashed(self, error: BaseException) -> NoReturn:
+        diagnoses.record(self._proof, error, None, "the script")
+        self._end()
+
+    def exited(self) -> NoReturn:
+        if self._steps is None:
+            self._give_up("the script ended before its first step; it may need a higher --max_train_steps")
+        self._steps.ran_out()
+        self._end()
+
+    def _process(self) -> Process:
+        accelerator = self._accelerator
+        has_average = self._resume.checkpoint.average is not None
+        averages = (o for o in gc.get_objects() if "shadow_params" in _attributes(o)) if has_average else ()
+        return Process(
+            [
+                model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model
+                for model in accelerator._models
+            ],
+            [optimizer.optimizer for optimizer in accelerator._optimizers],
+            [scheduler.scheduler for scheduler in accelerator._schedulers],
+            accelerator.scaler,
+            next(iter(averages), None),
+            is_foreign=True,
+            initial=self._initial,
+        )
+
+    def _start_watching(self) -> Watch:
+        self._watch = self._watch or Watch({})
+        return self._watch
+
+    def _judge(self) -> Steps:
+        """The comparison waits for the first backward pass, since a script may go on loading after `load_state`."""
+        if self._steps is None:
+            gc.collect()  # A hook's temporary copy of a model or an EMA must not be taken for the real one.
+            compare.before_step(self._proof, self._process(), self._resume)
+            if not self._has_loaded:
+                self._proof.not_proved.append("the random state: the script never called load_state")
+            self._steps = Steps(self._proof, self._start_watching(), is_scaled=self._accelerator.scaler is not None)
+        return self._steps
+
+    def _give_up(self, obstacle: str) -> NoReturn:
+        self._proof.obstacle = obstacle
+        self._end()
+
+    def _end(self, weights: str | None = None) -> NoReturn:
+        """With status 0, or a launcher would kill the other ranks before they have testified."""
+        accelerator = self._accelerator
+        rank, ranks = (accelerator.process_index, accelerator.num_processes) if accelerator else (0, 1)
+        self._proof.peak_memory = devices.peak_memory(accelerator.device if accelerator else torch.device("cpu"))
+        testimony = pickle.dumps(Testimony(self._proof, rank, ranks, weights))
+        (self._work / f"testimony-{rank}.pickle").write_bytes(testimony)
+        for worker in multiprocessing.active_children():
+            worker.kill()
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(0)
+
+
+def _attributes(item: object) -> Any:
+    """Without running any code of the object's."""
+    is_candidate = "EMA" in type(item).__name__.upper() and type(item).__dictoffset__
+    return object.__getattribute__(item, "__dict__") if is_candidate else ()

@@ -1,0 +1,94 @@
+"""Keep a watched script from leaving traces: its writes to the user's folders go elsewhere, and nothing is pushed.
+
+This guards against what training scripts do, not against a script that means harm.
+"""
+
+import builtins
+import io
+import os
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+NO_TRACKERS = {
+    "WANDB_MODE": "disabled",
+    "SWANLAB_MODE": "disabled",
+    "COMET_MODE": "DISABLED",
+    "COMET_START_ONLINE": "0",
+    "CLEARML_OFFLINE_MODE": "1",
+    "NEPTUNE_MODE": "debug",
+}
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
+_CHANGES = {"os.mkdir": 1, "os.remove": 1, "os.rmdir": 1, "os.truncate": 1, "shutil.rmtree": 1, "os.rename": 2}
+
+
+class Confinement:
+    def __init__(self, protected: Sequence[Path], shadow: Path) -> None:
+        self._protected, self._shadow = protected, shadow
+
+    def enforce(self) -> None:
+        real_open, real_mkdir = io.open, os.mkdir
+
+        def opened(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+            return real_open(self._moved(file) if set(mode) & set("wax+") else file, mode, *args, **kwargs)
+
+        def mkdir(path: Any, *args: Any, **kwargs: Any) -> None:
+            if self._inside(path) is None:
+                real_mkdir(path, *args, **kwargs)
+            elif Path(os.fsdecode(path)).exists():
+                raise FileExistsError(path)
+
+        builtins.open = io.open = opened
+        os.mkdir = mkdir
+        sys.addaudithook(self._audit)
+
+    def redirect(self, module: ModuleType, function: str, position: int, keyword: str) -> None:
+        """For a function that writes in native code, where Python doesn't see it."""
+        real: Callable[..., Any] = getattr(module, function)
+
+        def redirected(*args: Any, **kwargs: Any) -> Any:
+            moved = [self._moved(arg) if index == position else arg for index, arg in enumerate(args)]
+            return real(*moved, **{key: self._moved(arg) if key == keyword else arg for key, arg in kwargs.items()})
+
+        setattr(module, function, redirected)
+
+    def _inside(self, path: Any, *, follows: bool = True) -> Path | None:
+        """The real path, if it is protected."""
+        if not isinstance(path, str | bytes | os.PathLike):
+            return None
+        given = Path(os.fsdecode(path))
+        # A checkpoint's file may itself be a link to elsewhere, and is then protected under its own name.
+        candidates = [given.parent.resolve() / given.name, *[given.resolve()] * follows]
+        if follows and given.is_symlink():
+            candidates.append(given.parent / given.readlink())
+        return next((real for real in candidates if any(map(real.is_relative_to, self._protected))), None)
+
+    def _moved(self, path: Any) -> Any:
+        if (real := self._inside(path)) is None:
+            return path
+        moved = self._shadow / real.relative_to(real.anchor)
+        moved.parent.mkdir(parents=True, exist_ok=True)
+        return str(moved)
+
+    def _audit(self, event: str, args: tuple[Any, ...]) -> None:
+        """Whatever gets past the redirection is stopped."""
+        is_write = event == "open" and bool(args[2] & _WRITING)
+        is_relative = event in ("os.remove", "os.rmdir") and args[1] not in (None, -1)  # To an open folder.
+        for path in args[:1] if is_write else args[: 0 if is_relative else _CHANGES.get(event, 0)]:
+            if self._inside(path, follows=is_write or event == "os.truncate"):
+                raise PermissionError(f"ckptfix verify lets the script change nothing in {os.fsdecode(path)}")
+
+
+def forbid_pushing(api: ModuleType) -> None:
+    """The module's own functions are methods of one instance, bound when it was imported."""
+
+    def nothing(*args: Any, **kwargs: Any) -> Any:
+        return SimpleNamespace(repo_id=kwargs.get("repo_id") or next((a for a in args if isinstance(a, str)), ""))
+
+    for name in dir(api.HfApi):
+        if name.startswith(("create_", "upload_", "delete_", "update_", "preupload_")):
+            setattr(api.HfApi, name, nothing)
+            if hasattr(api, name):
+                setattr(api, name, nothing)

@@ -1,0 +1,168 @@
+"""Each kind of run, on its real model and on stand-ins."""
+
+import shutil
+from dataclasses import replace
+from functools import partial
+
+import diffusers
+import pytest
+import torch
+import transformers
+
+from ckptfix.live import runs
+from ckptfix.live.cpu_half import rounded_products
+from ckptfix.live.prove import prove
+from ckptfix.operations.inspection import inspect
+from ckptfix.target import Precision
+from ckptfix.targets import TargetOptions, resolve
+from tests import models
+from tests.models import ATTENTION, FLUX_LAYERS, JOINT, SD
+from tests.runs import FolderRun, LoraRun, PeftRun, PlainRun
+from tests.support import BASES, Report, contents, editing, editing_json, swap_layers
+
+PIXART_LAYERS = [*ATTENTION, "proj_out", "proj", "linear", "ff.net.2"]
+ADAPTED = {
+    "Flux": (LoraRun, models.flux, FLUX_LAYERS, {"records": True}),
+    "Flux, some layers": (LoraRun, partial(models.flux, guidance_embeds=True), ["attn.to_k", "proj_out"], {}),
+    "SD3": (LoraRun, models.sd3, JOINT, {}),
+    "PixArt": (PeftRun, models.pixart, PIXART_LAYERS, {"lora_alpha": 8, "use_dora": True}),
+    "Wan": (LoraRun, models.wan, ATTENTION, {}),
+}
+WHOLE = {
+    "UNet and text encoder": lambda: FolderRun({"unet": models.unet(), "text_encoder": models.clip()}),
+    "UNet and EMA": lambda: FolderRun({"unet": models.unet()}).with_ema(),
+    "SD 2": lambda: FolderRun({"unet": models.unet(use_linear_projection=True, upcast_attention=True)}),
+    "SDXL": lambda: FolderRun({"unet": diffusers.UNet2DConditionModel.from_pretrained(BASES / "tiny-sdxl/unet")}),
+    "unconditional": lambda: FolderRun({"unet": models.unconditional()}).with_ema(),
+    "ControlNet": lambda: FolderRun({"controlnet": models.controlnet()}),
+    "Flux": lambda: FolderRun(
+        {"transformer": models.flux(), "text_encoder": models.clip(hidden_size=8, num_attention_heads=2)}
+    ),
+    "Flux ControlNet": lambda: FolderRun({"flux_controlnet": models.flux(diffusers.FluxControlNetModel)}),
+    "SD3": lambda: FolderRun({"transformer": models.sd3(), **sd3_encoders()}),
+    "SD3 ControlNet": lambda: FolderRun({"controlnet": models.sd3(diffusers.SD3ControlNetModel)}),
+}
+gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
+mps = [pytest.mark.gpu, pytest.mark.skipif(not torch.backends.mps.is_available(), reason="no mps device")]
+DEVICES = ["cpu", pytest.param("cuda", marks=gpu), pytest.param("mps", marks=mps)]
+
+
+def sd3_encoders():
+    sizes = {"hidden_size": 4, "projection_dim": 4, "num_attention_heads": 2}
+    return {
+        name: models.clip(transformers.CLIPTextModelWithProjection, **sizes)
+        for name in ("text_encoder", "text_encoder_2")
+    }
+
+
+def proved(folder, *options):
+    before = contents(folder)
+    report = Report("verify", folder, *options)
+    assert (report["verdict"], report["obstacle"], contents(folder)) == ("proved", None, before), report["findings"]
+    return report
+
+
+def adapted(tmp_path, kind):
+    run, build, layers, options = ADAPTED[kind]
+    model = build()
+    model.save_pretrained(tmp_path / "base/transformer")
+    return run(model, layers, **options).train(3).save(tmp_path / "checkpoint-3"), tmp_path / "base"
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("kind", ADAPTED)
+def test_an_adapter_is_proved_on_its_base_and_less_so_without(tmp_path, kind, device):
+    folder, base = adapted(tmp_path, kind)
+    alone, real = proved(folder, "--device", device), proved(folder, "--base", base, "--device", device)
+    assert (alone["strength"], real["strength"]) == ("stand-in", "stand-in" if kind == "Wan" else "model")
+    assert "base model's forward pass" in alone["not_proved"][0]
+    assert any("is on its owner" in text for text in real["proved"])
+    assert (real["step_precision"], real["device"].startswith(device)) == ("fp16", True)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("kind", WHOLE)
+def test_a_whole_model_needs_no_base(tmp_path, kind, device):
+    report = proved(WHOLE[kind]().train().save(tmp_path / "checkpoint-2"), "--device", device)
+    assert (report["strength"], report["step_precision"]) == ("model", "fp16")
+
+
+def test_with_a_base_a_controlnet_steers_it_and_an_inversion_prompts_it(tmp_path, copy_of):
+    control = WHOLE["ControlNet"]().train().save(tmp_path / "checkpoint-2")
+    inversion = copy_of("ti-0.11.1")
+    Report("repair", inversion)
+    for folder in (control, inversion):
+        assert len(proved(folder)["not_proved"]) == len(proved(folder, "--base", SD)["not_proved"]) + 1
+        assert "fp16-overflow" in proved(folder, "--base", BASES / "tiny-sd-hot").codes
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.AdamW, torch.optim.SGD, torch.optim.Adafactor])
+def test_any_models_are_proved_on_stand_ins(tmp_path, optimizer):
+    run = PlainRun({"a": models.small(), "b": models.small(9)}, separate=True, optimizer=optimizer).train()
+    run.schedulers[1] = torch.optim.lr_scheduler.StepLR(run.optimizers[1], 1)
+    run.registered = [models.small()]
+    report = proved(run.save(tmp_path / "checkpoint_0"))
+    assert (report["strength"], report["proved"].count("the scheduler equals the file's")) == ("stand-in", 2)
+
+
+def test_the_base_gives_an_unknown_models_order_and_so_finds_misplaced_states(tmp_path):
+    folder, base = adapted(tmp_path, "Wan")
+    swap_layers(folder, 0, 1)
+    assert any("nothing tells the owners" in text for text in proved(folder)["not_proved"])
+    assert "moments-not-restored" in Report("verify", folder, "--base", base).codes
+
+
+@pytest.mark.parametrize("file", ["diffusion_pytorch_model.safetensors", "config.json"])
+def test_an_ema_that_differs_from_its_file_fails(tmp_path, file):
+    folder = WHOLE["UNet and EMA"]().train().save(tmp_path / "checkpoint-2")
+    resume, other = inspect(folder, resolve(TargetOptions())).resume, shutil.copytree(folder, tmp_path / "other")
+    with (editing_json if file == "config.json" else editing)(other / "unet_ema" / file) as value:
+        value.update({"decay": 0.5} if file == "config.json" else {"conv_in.bias": value["conv_in.bias"] + 1})
+    proof = prove(replace(resume, checkpoint=replace(resume.checkpoint, path=other)), "cpu", Precision.FP16)
+    assert [failure.code for failure in proof.failures] == ["ema-not-restored"]
+
+
+def test_an_overflowing_pixart_has_its_module_named(tmp_path):
+    folder, base = adapted(tmp_path, "PixArt")
+    with editing(base / "transformer/diffusion_pytorch_model.safetensors") as weights:
+        for layer in ("linear_1", "linear_2"):
+            weights[f"caption_projection.{layer}.weight"] *= 2000
+    report = Report("verify", folder, "--base", base, "--mixed-precision", "fp16")
+    assert "scaler-missing" in report.codes
+    Report("repair", folder, "--mixed-precision", "fp16")
+    finding = Report("verify", folder, "--base", base).finding("fp16-overflow")
+    assert finding["found"].startswith("transformer.caption_projection.linear_2 (Linear), whose output reaches")
+    assert (finding["severity"], finding["needs"]) == (
+        "error",
+        "train with --mixed_precision bf16, in which the same step succeeds",
+    )
+    assert proved(folder, "--base", base, "--mixed-precision", "bf16")["step_precision"] == "bf16"
+
+
+def test_gradient_checkpointing_gives_the_same_gradients(healthy):
+    run = runs.build(inspect(healthy, resolve(TargetOptions(base=str(SD)))).resume, torch.float32)
+    trained = [p for model in run.models.values() for p in model.train().parameters() if p.requires_grad]
+    plain = torch.autograd.grad(run.loss(0, torch.device("cpu"), torch.float32), trained)
+    run.save_memory()
+    assert run.denoiser.is_gradient_checkpointing
+    torch.testing.assert_close(torch.autograd.grad(run.loss(0, torch.device("cpu"), torch.float32), trained), plain)
+
+
+def test_products_on_a_cpu_round_and_overflow_as_native_fp16_does():
+    layer, inputs = torch.nn.Conv2d(3, 4, 3).half(), torch.randn(2, 3, 8, 8).half().requires_grad_()
+
+    def results():
+        output = layer(inputs).flatten(1)
+        return (
+            output,
+            torch.autograd.grad((output @ output.T).sum(), [inputs, layer.weight]),
+            (output * 900) @ (output.T * 900),
+        )
+
+    native = results()
+    with rounded_products(torch.device("cpu"), is_half=True):
+        rounded = results()
+        with pytest.raises(RuntimeError):
+            inputs[0, 0] @ inputs[0, 0].float()
+    assert rounded[2].isinf().any()
+    torch.testing.assert_close(rounded, native, rtol=1e-2, atol=5e-2)

@@ -1,0 +1,132 @@
+"""verify with the user's own script, in real processes."""
+
+import os
+import socket
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests import models
+from tests.runs import PlainRun
+from tests.support import Report, contents, editing
+
+SCRIPT = Path(__file__).with_name("train.py")
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folder = PlainRun({"model": models.small()}).train().save(tmp_path / "out/checkpoint-2")
+    Report("repair", folder, "--mixed-precision", "fp16")
+    return folder
+
+
+def verify(folder, *flags, launcher=(sys.executable,)):
+    before = contents(folder.parent)
+    report = Report("verify", folder, "--device", "cpu", "--", *launcher, SCRIPT, "--output_dir", "out", *flags)
+    assert contents(folder.parent) == before
+    return report
+
+
+def two_ranks():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        port = listener.getsockname()[1]
+    options = f"--multi_gpu --num_processes 2 --main_process_ip 127.0.0.1 --main_process_port {port}"
+    return ["ACCELERATE_USE_CPU=true", sys.executable, "-m", "accelerate.commands.launch", *options.split()]
+
+
+def test_a_sound_script_is_proved_and_leaves_no_trace(folder, tmp_path, monkeypatch):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site/sitecustomize.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"), prepend=os.pathsep)
+    report = verify(folder, "--mixed_precision=fp16", "--accumulation=3", "--notes", "out", "--push_to_hub")
+    assert (report.exit_code, report["strength"], report["step_precision"]) == (0, "script", "fp16"), report
+    assert len(report["proved"]) == 6
+    assert (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("fault", "precision", "code", "text"),
+    [
+        ("half parameters", "fp16", "fp16-gradients", "Attempting to unscale FP16 gradients"),
+        ("replaces parameters", "fp16", "optimizer-detached", "No inf checks were recorded"),
+        ("replaces parameters", "no", "optimizer-detached", "stop learning"),
+        ("pure fp16", "no", "fp16-adam", "round to zero"),
+        ("large inputs", "fp16", "fp16-overflow", "Sequential.0 (Linear), whose output reaches"),
+        ("skips the weights", "no", "weights-left-initial", "initial values"),
+        ("never loads", "no", "moments-not-restored", "other than their own"),
+        ("new scheduler state", "no", "state-not-restored", "scheduler"),
+        ("no gradient", "no", "step-failed", "every gradient is zero"),
+    ],
+)
+def test_each_fault_of_a_script_gets_its_own_diagnosis(folder, fault, precision, code, text):
+    if fault == "pure fp16":  # As at the start of a run, or for a token that is new.
+        with editing(folder / "optimizer.bin") as saved:
+            saved["state"].clear()
+    report = verify(folder, "--fault", fault, "--mixed_precision", precision)
+    assert (report.exit_code, report["verdict"]) == (1, "failed"), report
+    assert text in str(report.finding(code))
+    assert code != "fp16-overflow" or "same step succeeds" in report.finding(code)["needs"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--unknown"], "unrecognized arguments"),
+        (["--steps=0"], "ended before its first step"),
+        (["--fault", "out of memory"], "ran out of memory"),
+        (["--fault", "raw optimizer"], "never gave to accelerate"),
+        (["--fault", "deletes"], "lets the script change nothing"),
+    ],
+)
+def test_what_stops_the_script_is_no_verdict_on_the_checkpoint(folder, flags, cause):
+    report = verify(folder, *flags)
+    assert (report.exit_code, cause in report["obstacle"]) == (3, True), report
+
+
+def test_a_rate_that_stays_at_0_is_not_a_failure(folder):
+    with editing(folder / "optimizer.bin") as saved:
+        saved["param_groups"][0]["lr"] = 0.0
+    report = verify(folder, "--fault", "rate of 0")
+    assert (report["verdict"], any("stays at 0" in text for text in report["not_proved"])) == ("proved", True)
+
+
+def test_two_processes_must_hold_the_same_weights_afterwards(folder):
+    assert "all 2 processes hold the same weights after the step" in verify(folder, launcher=two_ranks())["proved"]
+    assert "ranks-differ" in verify(folder, "--fault", "changes dtype after prepare", launcher=two_ranks()).codes
+
+
+def test_a_lora_script_with_another_alpha_fails(tmp_path, healthy):
+    script = tmp_path / "mine.py"
+    script.write_text(f"""
+import sys
+sys.path.insert(0, {str(SCRIPT.parents[2])!r})
+import torch
+from accelerate import Accelerator
+from tests.models import SD
+from tests.trainer import Trainer
+run, accelerator = Trainer(SD, text=True), Accelerator()
+accelerator.register_load_state_pre_hook(lambda models, folder: (models.clear(), run.load_weights(folder)))
+unet, _, optimizer, _ = accelerator.prepare(*run.models.values(), run.optimizer, run.scheduler)
+accelerator.load_state({str(healthy)!r})
+accelerator.backward(unet(torch.randn(1, 4, 8, 8), 5, torch.randn(1, 7, 12)).sample.square().mean())
+optimizer.step()
+""")
+    assert Report("verify", healthy, "--", sys.executable, script).codes == set()
+    assert "strength-not-restored" in Report("verify", healthy, "--lora-alpha", 8, "--", sys.executable, script).codes
+
+
+def test_a_script_that_is_not_there_is_said_not_to_have_been_run(folder):
+    report = Report("verify", folder, "--", "python", "gone.py")
+    assert (report["strength"], "there is no gone.py to run" in report["not_proved"][-1]) == ("stand-in", True)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+def test_a_script_runs_on_cuda(tmp_path):
+    folder = PlainRun({"model": models.small()}).train().save(tmp_path / "out/checkpoint-2")
+    report = Report("verify", folder, "--device", "cuda:0", "--", sys.executable, SCRIPT)
+    assert (report["verdict"], report["device"][:4]) == ("proved", "cuda")
