@@ -1,6 +1,7 @@
 """`--json`: one object on stdout. Keys may be added; none is removed or changed while `schema` stays the same."""
 
 import json
+import math
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -8,9 +9,11 @@ from typing import Any
 import click
 
 from ckptfix.findings import Finding
+from ckptfix.layouts import run_folder
 from ckptfix.operations.backups import Clean, Undo
 from ckptfix.operations.changing import Change
 from ckptfix.operations.inspection import Inspection
+from ckptfix.operations.survey import Survey
 from ckptfix.operations.verification import Verification
 
 SCHEMA = 1
@@ -30,6 +33,38 @@ def change(result: Change, dry_run: bool, output: Path | None, proof: Verificati
     changes = {"written": result.written, "removed": result.removed, "unmapped": selection.unmapped}
     report["verification"] = proof and _verification(proof)
     _print(result.before.path, **report, **changes, dry_run=dry_run, output=output and str(output))
+
+
+def survey(result: Survey, **more: Any) -> None:
+    good = result.newest_good
+    rows = [
+        {
+            "path": str(row.path),
+            "step": run_folder.number(row.path),
+            "verdict": row.verdict and row.verdict.value,
+            "findings": _findings(row.inspection.findings if row.inspection and row.verdict else ()),
+            "weight_norm": _finite(row.weight_norm),
+            "loss_scale": _finite(row.loss_scale),
+            "being_written": row.is_being_written,
+            "error": row.trouble,
+        }
+        for row in result.rows
+    ]
+    _print(
+        result.path,
+        verdict=result.verdict.value,
+        assumptions=good.inspection.assumptions if good and good.inspection else [],
+        findings=_findings(result.findings),
+        checkpoints=rows,
+        latest=str(result.picks[0]) if len(result.picks) == 1 else None,
+        newest_good=good and str(good.path),
+        **more,
+    )
+
+
+def _finite(number: float | None) -> float | None:
+    """JSON has no NaN."""
+    return number if number is not None and math.isfinite(number) else None
 
 
 def verification(result: Verification) -> None:

@@ -1,8 +1,6 @@
 """The commands and their exit codes."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stdout
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,22 +8,15 @@ from typing import Any
 import click
 
 from ckptfix import __version__, targets
-from ckptfix.cli import json_report, options, text_report
+from ckptfix.cli import json_report, options, running, text_report
 from ckptfix.cli.advice import Call
-from ckptfix.errors import CkptfixError
+from ckptfix.cli.running import DOES_NOT_RESUME, DONE, EXIT_CODES, troubles
 from ckptfix.findings import Severity
-from ckptfix.formats.errors import DamagedFileError, UnknownFormatError
-from ckptfix.operations import backups, inspection, renaming, verification
+from ckptfix.operations import backups, inspection, renaming, run_changes
 from ckptfix.operations import rebuild as rebuilding
 from ckptfix.operations import repair as repairing
 from ckptfix.operations import upcast as upcasting
-from ckptfix.operations.changing import Change
-from ckptfix.operations.verification import Outcome, Verification
-from ckptfix.target import Precision
 from ckptfix.targets import TargetOptions
-
-DONE, DOES_NOT_RESUME, TROUBLE, UNVERIFIED = 0, 1, 2, 3
-_EXIT_CODES = {Outcome.PROVED: DONE, Outcome.FAILED: DOES_NOT_RESUME, Outcome.UNVERIFIED: UNVERIFIED}
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -48,9 +39,11 @@ def main() -> None:
 @click.option("--strict", is_flag=True, help="Exit 1 on warnings too.")
 @options.target
 def inspect(path: Path, as_json: bool, quick: bool, strict: bool, **stated: Any) -> None:
-    """Say whether a checkpoint resumes, and why not. It changes nothing."""
+    """Say whether a checkpoint resumes, and why not. For a folder of checkpoints, show a row for each."""
     target = TargetOptions(**stated)
-    with _troubles(path, as_json):
+    if running.is_run(path, as_json, target.layout):
+        running.inspect_run(path, target, as_json, quick, strict)
+    with troubles(path, as_json):
         result = inspection.inspect(path, targets.resolve(target), quick=quick)
     if as_json:
         json_report.inspection(result)
@@ -86,8 +79,12 @@ def repair(
             "--verify needs a real repair, not --dry-run" if then_verify else "--device is for --verify"
         )
     words = ["repair", *["--lossy"] * lossy, *(word for code in allow for word in ("--allow", code))]
-    follow_up = partial(_verified, device=device) if then_verify else None
-    _change(
+    if not (output or then_verify) and running.is_run(path, as_json, stated["layout"]):
+        running.repair_run(
+            Call(path, TargetOptions(**stated)), words, as_json, lossy=lossy, allow=allow, dry_run=dry_run
+        )
+    follow_up = partial(running.verified, device=device) if then_verify else None
+    running.change(
         partial(repairing.repair, lossy=lossy, allow=allow), words, path, as_json, dry_run, output, stated, follow_up
     )
 
@@ -110,7 +107,7 @@ def rename_keys(
 ) -> None:
     """Respell the keys. With no option, take out a leaked module., _orig_mod. or .default."""
     words = ["rename-keys", *(["--to", to] if to else []), *(word for text in maps for word in ("--map", text))]
-    _change(partial(renaming.rename_keys, to=to, maps=maps), words, path, as_json, dry_run, output, stated)
+    running.change(partial(renaming.rename_keys, to=to, maps=maps), words, path, as_json, dry_run, output, stated)
 
 
 @main.command()
@@ -124,7 +121,7 @@ def rename_keys(
 def upcast(path: Path, as_json: bool, lossy: bool, dry_run: bool, output: Path | None, **stated: Any) -> None:
     """Widen trained weights and optimizer state to fp32."""
     words = ["upcast", *["--lossy"] * lossy]
-    _change(partial(upcasting.upcast, lossy=lossy), words, path, as_json, dry_run, output, stated)
+    running.change(partial(upcasting.upcast, lossy=lossy), words, path, as_json, dry_run, output, stated)
 
 
 @main.command()
@@ -136,7 +133,7 @@ def upcast(path: Path, as_json: bool, lossy: bool, dry_run: bool, output: Path |
 def rebuild(path: Path, as_json: bool, step: int | None, dry_run: bool, output: Path | None, **stated: Any) -> None:
     """Create a checkpoint's missing files. A lone LoRA file becomes a folder, checkpoint-N, beside it."""
     words = ["rebuild", *([] if step is None else ["--step", str(step)])]
-    _change(partial(rebuilding.rebuild, step=step), words, path, as_json, dry_run, output, stated)
+    running.change(partial(rebuilding.rebuild, step=step), words, path, as_json, dry_run, output, stated)
 
 
 @main.command()
@@ -150,13 +147,24 @@ def verify(path: Path, as_json: bool, device: str | None, **stated: Any) -> None
     says otherwise, on the model of --base or on stand-ins. The folder is never changed.
     """
     target = TargetOptions(**stated)
-    with _troubles(path, as_json):
-        result = _verified(path, target, device)
+    with troubles(path, as_json):
+        result = running.verified(path, target, device)
     if as_json:
         json_report.verification(result)
     else:
         text_report.verification(result, Call(result.inspection.path, target))
-    sys.exit(_EXIT_CODES[result.outcome])
+    sys.exit(EXIT_CODES[result.outcome])
+
+
+@main.command()
+@click.argument("run", type=options.PATH)
+@options.target
+def latest(run: Path, **stated: Any) -> None:
+    """Print the newest checkpoint in RUN that resumes, or nothing if it has none yet.
+
+    If all are broken, print a path that doesn't exist and exit 1, so that a script given it fails.
+    """
+    running.latest(run, TargetOptions(**stated))
 
 
 @main.command()
@@ -165,8 +173,11 @@ def verify(path: Path, as_json: bool, device: str | None, **stated: Any) -> None
 @options.output
 def undo(path: Path, as_json: bool, dry_run: bool, output: Path | None) -> None:
     """Take back every repair, restoring the original files to the byte."""
-    with _troubles(path, as_json):
-        result = backups.undo(path, dry_run=dry_run, output=output)
+    with troubles(path, as_json):
+        if output is None and run_changes.is_run(path):
+            result = run_changes.undo_run(path, dry_run=dry_run)
+        else:
+            result = backups.undo(path, dry_run=dry_run, output=output)
     (json_report if as_json else text_report).undo(result, dry_run, output)
 
 
@@ -175,58 +186,6 @@ def undo(path: Path, as_json: bool, dry_run: bool, output: Path | None) -> None:
 @options.dry_run
 def clean(path: Path, as_json: bool, dry_run: bool) -> None:
     """Delete the backups that repairs made. They can't be undone after that."""
-    with _troubles(path, as_json):
-        result = backups.clean(path, dry_run=dry_run)
+    with troubles(path, as_json):
+        result = (run_changes.clean_run if run_changes.is_run(path) else backups.clean)(path, dry_run=dry_run)
     (json_report if as_json else text_report).clean(result, dry_run)
-
-
-def _change(
-    operation: Callable[..., Change],
-    words: Sequence[str],
-    path: Path,
-    as_json: bool,
-    dry_run: bool,
-    output: Path | None,
-    stated: Mapping[str, Any],
-    follow_up: Callable[[Path, TargetOptions], Verification] | None = None,
-) -> None:
-    target = TargetOptions(**stated)
-    with _troubles(path, as_json):
-        result = operation(path, targets.resolve(target), dry_run=dry_run, output=output)
-    follow_up = None if result.selection.blockers else follow_up
-    if not as_json:
-        text_report.change(result, Call(path, target, output), words, dry_run, is_last=follow_up is None)
-    with _troubles(path, as_json):
-        proof = follow_up(result.result or path, target) if follow_up else None
-    if as_json:
-        json_report.change(result, dry_run, output, proof)
-    elif proof:
-        click.echo()
-        text_report.verification(proof, Call(proof.inspection.path, target))
-    sys.exit(_EXIT_CODES[proof.outcome] if proof else DOES_NOT_RESUME if result.selection.blockers else DONE)
-
-
-def _verified(path: Path, target: TargetOptions, device: str | None) -> Verification:
-    precision = Precision(target.mixed_precision or Precision.FP16)
-    with redirect_stdout(sys.stderr):  # Some optimizers print.
-        return verification.verify(path, targets.resolve(target), device=device, precision=precision)
-
-
-@contextmanager
-def _troubles(path: Path, as_json: bool) -> Iterator[None]:
-    try:
-        yield
-    except CkptfixError as error:
-        message = str(error)
-    except OSError as error:
-        message = f"{error.filename or path}: {error.strerror or error}"
-    except (DamagedFileError, UnknownFormatError) as error:  # Met while copying or computing, after the headers.
-        message = f"a file in {path} {error}"
-    except (MemoryError, RecursionError):
-        message = f"a file in {path} claims more data, or deeper nesting, than can be held in memory"
-    else:
-        return
-    if as_json:
-        json_report.trouble(path, message)
-    text_report.trouble(message)
-    sys.exit(TROUBLE)

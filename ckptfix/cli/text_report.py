@@ -143,6 +143,10 @@ def clean(result: Clean, dry_run: bool) -> None:
     Screen().line(f"{result.path}{deleted if result.repairs or result.size else ' has no backups.'}")
 
 
+def aside(message: str) -> None:
+    Screen(stderr=True).line((message, "yellow"))
+
+
 def trouble(message: str) -> None:
     Screen(stderr=True).line(("Error: ", _BAD), message)
 

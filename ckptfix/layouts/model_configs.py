@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from ckptfix.checkpoint import Name, State
 from ckptfix.formats.errors import DamagedFileError
 from ckptfix.formats.tensor import Tensor
-from ckptfix.identity.architectures import CLIP, UNET
+from ckptfix.identity.architectures import BY_CLASS, CLIP, UNET
 from ckptfix.identity.model_keys import TOKENS, recognise
 from ckptfix.target import Target
 from ckptfix.targets import base_model
@@ -36,6 +36,11 @@ def find(component: str, tensors: Mapping[Name, Tensor], target: Target) -> Stat
 def check(tensors: Mapping[Name, Tensor], config: State) -> None:
     if not config.keys() & {"_class_name", "architectures", "model_type"}:
         raise DamagedFileError("is not the config of a model: it names no class")
+    known = BY_CLASS.get(str(config.get("_class_name")))
+    if known and tensors and not any(name.module.partition(".")[0] in known.siblings[0].split() for name in tensors):
+        raise DamagedFileError(
+            f"describes a {config['_class_name']}, and the weights beside it have none of its layers"
+        )
     if recognise(tensors) and not _fits(config, tensors):
         raise DamagedFileError("describes a model of other sizes than the weights beside it")
 

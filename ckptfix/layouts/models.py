@@ -87,7 +87,8 @@ def by_accelerate(folder: Folder, *, prefers_bin: bool = False) -> list[Model]:
 
 def pretrained(folder: Folder, *, variants: bool = False) -> list[Model]:
     """Those in subfolders, the denoiser first. A config without weights is a model whose weights are missing."""
-    homes = sorted({name.partition("/")[0] for name in folder.files if name.count("/") == 1 and name[0] != "."})
+    inner = (name for name in folder.files if name.count("/") == 1 and not name.startswith((".", "checkpoint")))
+    homes = sorted({name.partition("/")[0] for name in inner})
     found = [model for home in homes if (model := in_folder(folder, home, f"{home}/", variants=variants))]
     return sorted(found, key=lambda model: model.component.startswith("text_encoder"))
 

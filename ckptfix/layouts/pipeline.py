@@ -28,6 +28,7 @@ def read(folder: Folder, target: Target) -> Resume | None:
             models.pretrained(folder, variants=True),
             INDEX,
         )
+        found = [model for model in found if model.component in index or not index]
         for home in _absent(folder, index):
             folder.use_json(f"{home}/config.json")
     elif "config.json" in folder.files and not folder.names(state.STATE_FILES):

@@ -97,7 +97,7 @@ def _memory(resume: Resume, device: torch.device, precision: Precision) -> int:
 
 def _describe(proof: Proof, run: Run) -> None:
     proof.strength = Strength.MODEL if run.denoiser is not None else Strength.STAND_IN
-    can_have_base = run.resume.target.base is None and (run.resume.loader.adapters or run.resume.loader.counts_steps)
+    can_have_base = run.resume.target.base is None and runs.uses_base(run.resume)
     if run.denoiser is None and run.is_real:
         proof.not_proved.append("the model's forward pass, which ckptfix doesn't know: give the training command")
     elif run.denoiser is None:

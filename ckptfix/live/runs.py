@@ -112,13 +112,19 @@ def build(resume: Resume, dtype: torch.dtype) -> Run:
         run = _adapted(resume, dtype)
     elif method is Method.FOLDERS:
         run = _from_configs(resume, dtype)
-    elif base and resume.loader.script.family in (script.family for script in stock.TEXTUAL_INVERSION):
+    elif base and uses_base(resume):
         run = _inversion(resume, dtype)
     else:
         run = Run(resume, stand_ins.for_models(resume, _components(resume)), is_real=False)
     if run.denoiser is not None:
         run.noise_scheduler = real_models.noise_scheduler(base)
     return run
+
+
+def uses_base(resume: Resume) -> bool:
+    """Whether the real model can be built only from a base."""
+    is_inversion = resume.loader.script.family in (script.family for script in stock.TEXTUAL_INVERSION)
+    return is_inversion or resume.loader.method in (Method.LORA, Method.PEFT)
 
 
 def _components(resume: Resume) -> list[str]:

@@ -6,8 +6,9 @@ from itertools import chain
 from pathlib import Path
 
 from ckptfix.errors import CkptfixError
+from ckptfix.layouts import run_folder
 from ckptfix.layouts.accelerate_state import OPTIMIZER
-from ckptfix.layouts.folder import TENSOR_SUFFIXES, step_in_name
+from ckptfix.layouts.folder import TENSOR_SUFFIXES
 from ckptfix.layouts.pipeline import INDEX
 from ckptfix.store import disk, journal
 from ckptfix.store.journal import Journal
@@ -50,10 +51,9 @@ def locate(path: Path) -> Place:
             if _is_checkpoint(home.parent) or (home.parent / INDEX).exists():
                 return Place(path.parent.parent if path.parent.name else home.parent, f"{home.name}/{path.name}")
         return Place(path.parent, path.name, is_lone=True)
-    inside = [child for child in path.iterdir() if _is_checkpoint(child) and re.match(r"checkpoint[-_]\d", child.name)]
-    if inside and not ((path / OPTIMIZER).exists() or (path / INDEX).exists()):
-        inside.sort(key=lambda child: (-(step_in_name(child) or 0), child))
-        raise CkptfixError(f"{path} is a folder of checkpoints; name one of them: {listed(inside, conjunction='or')}")
+    if run_folder.is_run(path) and not (path / INDEX).exists():
+        names = listed(reversed(run_folder.read(path).checkpoints), conjunction="or")
+        raise CkptfixError(f"{path} is a folder of checkpoints; name one of them: {names}")
     nearby = chain(path.iterdir(), path.glob("*/*"))  # Look before walking all of what may be a home folder.
     if not any(file.name.endswith(TENSOR_SUFFIXES) or file.name == disk.HOME for file in nearby):
         raise CkptfixError(f"{path} is not a checkpoint: it holds no weights and no optimizer")

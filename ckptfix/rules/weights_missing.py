@@ -23,7 +23,7 @@ def check(resume: Resume) -> Iterator[Finding]:
             checkpoint.files[name].damage
             for name in (resume.loader.opens | resume.loader.vital) & checkpoint.files.keys()
         ):
-            yield Finding(CODE, Severity.ERROR, "there are no trained weights in the folder")
+            yield none_at_all()
     elif checkpoint.adapter:
         placed = {name: checkpoint.tensors[name] for name in resume.loader.weights if name.part in PARTS}
         parts = (A, B, MAGNITUDE) if checkpoint.adapter.is_dora else (A, B)
@@ -32,6 +32,10 @@ def check(resume: Resume) -> Iterator[Finding]:
             yield Finding(
                 CODE, Severity.ERROR, message, checkpoint.weights[0].file, wanted=listed(absent, 1), is_silent=True
             )
+
+
+def none_at_all() -> Finding:
+    return Finding(CODE, Severity.ERROR, "there are no trained weights in the folder")
 
 
 def _expected(saved: Mapping[Name, Tensor], parts: tuple[str, ...]) -> Iterator[Name]:

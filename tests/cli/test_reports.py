@@ -46,7 +46,7 @@ def test_text_from_a_checkpoint_stays_text(healthy):
     assert "\x1b" not in output
 
 
-@pytest.mark.parametrize("verb", main.commands)
+@pytest.mark.parametrize("verb", sorted(main.commands.keys() - {"latest"}))
 @pytest.mark.parametrize("exists", [True, False])
 def test_json_is_one_object_with_the_promised_keys(broken, verb, exists):
     report = Report(verb, broken if exists else broken / "gone")
@@ -72,7 +72,7 @@ def test_bad_input_gets_its_cause_and_changes_nothing(tmp_path, healthy, verb):
         ([tmp_path / "empty"], "empty is not a checkpoint"),
         ([tmp_path / "notes.txt"], "notes.txt is neither"),
         ([tmp_path / "legacy"], "pytorch_lora_weights.bin is a bare pickle or in torch's format from before 1.6"),
-        ([healthy.parent], f"name one of them: {healthy}"),
+        *[([healthy.parent], f"name one of them: {healthy}")] * (verb not in ("inspect", "repair")),
         ([tmp_path / "trainer"], "was saved by transformers' Trainer"),
         ([healthy, "--layout", "dreambooth-lora-sdxl"], "is for a run of SDXL LoRA, and this is SD LoRA"),
         ([healthy, "--layout", "dreambooth"], "has no weights that --layout dreambooth can be given"),

@@ -59,3 +59,15 @@ def test_a_text_encoder_that_was_saved_as_its_adapter_is_left_so(tmp_path):
         model.save_pretrained(folder / name)
     assert Report("repair", folder)["written"] == [WEIGHTS, UNET]
     assert all(key.startswith("unet.") for key in load(folder / WEIGHTS))
+
+
+def test_a_pipeline_among_its_checkpoints_is_repaired_apart_from_them(tmp_path, copy_of):
+    folder = shutil.copytree(SD, tmp_path / "out")
+    Trainer(SD).train(1).models["unet"].save_pretrained(folder / "unet")
+    copy_of("dblora-0.14.0").rename(folder / "checkpoint-2")
+    before = contents(folder)
+    assert "--layout pipeline" in Report("inspect", folder).finding("lora-attached")["message"]
+    report = Report("repair", folder, "--layout", "pipeline")
+    assert (report["written"], report["removed"]) == ([WEIGHTS, UNET], [])
+    assert Report("repair", folder)["repaired"] == ["checkpoint-2"]
+    assert (Report("undo", folder)["repairs"], contents(folder)) == (2, before)

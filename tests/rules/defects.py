@@ -211,6 +211,7 @@ DEFECTS = [
         safety="exact",
     ),
     Defect("file-damaged", "lost", cut(UNET), full),
+    Defect("file-damaged", "needs-decision", both(drop_ema, lambda f: rename_keys(f, "x.{}".format, UNET)), full),
     Defect("file-damaged", "needs-decision", write("unet/config.json", "{}"), full, safety="lossy"),
     Defect("file-damaged", "needs-decision", edit_json("unet/config.json", in_channels=9), full, safety="lossy"),
     Defect("file-damaged", "lost", remove(UNET), full),

@@ -59,6 +59,8 @@ def test_a_sound_script_is_proved_and_leaves_no_trace(folder, tmp_path, monkeypa
         ("skips the weights", "no", "weights-left-initial", "initial values"),
         ("never loads", "no", "moments-not-restored", "other than their own"),
         ("new scheduler state", "no", "state-not-restored", "scheduler"),
+        ("gradient not finite", "no", "step-failed", "gradients are not finite"),
+        ("undoes the step", "no", "step-failed", "moved the weights by 0"),
         ("no gradient", "no", "step-failed", "every gradient is zero"),
     ],
 )

@@ -63,6 +63,11 @@ if args.fault == "changes dtype after prepare":
     for parameter in bare.parameters():
         parameter.data = parameter.data.double()
         parameter.data = parameter.data.float()
+if args.fault == "gradient not finite":
+    bare[0].weight.register_hook(lambda gradient: gradient / 0)
+if args.fault == "undoes the step":
+    optimizer.optimizer.register_step_post_hook(lambda *_: bare.load_state_dict(loaded))
+    loaded = {key: value.clone() for key, value in bare.state_dict().items()}
 if args.fault == "out of memory":
     torch.empty(1 << 50)
 if args.fault == "raw optimizer":

@@ -1,0 +1,113 @@
+"""The report on a folder of checkpoints: a row for each, and what `latest` would do."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ckptfix.cli.advice import Call
+from ckptfix.cli.screen import Screen
+from ckptfix.findings import Safety, Verdict
+from ckptfix.layouts import run_folder
+from ckptfix.operations.run_changes import RunRepair
+from ckptfix.operations.survey import Row, Survey
+from ckptfix.wording import count, listed
+
+_WIDTH = 8
+_STYLES = {Verdict.RESUMES: "green", Verdict.RESUMES_IF: "yellow", None: "dim"}
+
+
+def survey(result: Survey, call: Call, done: str = "", advice: str | None = None) -> None:
+    screen, good = Screen(), result.newest_good
+    kinds = listed(r.inspection.resume.checkpoint.kind for r in result.rows[:1] if r.inspection and r.inspection.resume)
+    screen.line((str(result.path), "bold"), f"   {count(len(result.rows), 'checkpoint')}{f', {kinds}' * bool(kinds)}")
+    if result.verdict.resumes and good:
+        screen.hanging(
+            (),
+            f"{done}`latest` would take {good.path.name}, which {good.verdict and good.verdict.value}.",
+            "bold green",
+        )
+    else:
+        later = [row for row in result.rows[result.rows.index(good) + 1 :] if row.verdict] if good else []
+        story = f"The newest that resumes is {good.path.name}" if good else "None of them resumes as it is"
+        story += f"; the run went bad by {later[0].path.name}" if later else ""
+        screen.hanging((), f"{done}Resuming from `latest` would go WRONG. {story}.", "bold red")
+    _table(screen, result.rows)
+    screen.findings(result.findings)
+    screen.line()
+    screen.line(("Next: ", "bold"), advice or _next_step(result, call))
+
+
+def repair(result: RunRepair, call: Call, words: Sequence[str], dry_run: bool) -> None:
+    verbs = ("Would repair", "Would set aside") if dry_run else ("Repaired", "Set aside")
+    told = [
+        f"{verb} {listed(names, 5)}. "
+        for verb, names in zip(verbs, (result.repaired, result.set_aside), strict=True)
+        if names
+    ]
+    undoing = f"To take that back: {replace(call, target=type(call.target)()).line('undo')}. " * (
+        bool(told) and not dry_run
+    )
+    survey(
+        result.survey,
+        call,
+        "".join(told) + undoing or "Nothing was changed. ",
+        call.line(*words) if told and dry_run else None,
+    )
+
+
+def _next_step(result: Survey, call: Call) -> str:
+    errors, good = [finding for finding in result.findings if finding.is_error], result.newest_good
+    if needs := [finding.needs for finding in errors if finding.needs]:
+        return needs[0]
+    if fixes := [finding.fix for finding in errors if finding.fix]:
+        return call.line("repair", *["--lossy"] * (fixes[0].safety is Safety.LOSSY))
+    if good is None:
+        return "go back to another copy of the run"
+    return replace(call, path=good.path).line("verify" if good.verdict is Verdict.RESUMES else "inspect")
+
+
+def _table(screen: Screen, rows: Sequence[Row]) -> None:
+    norms, scales = [row.weight_norm for row in rows], [row.loss_scale for row in rows]
+    columns = [
+        ["", *(row.path.name for row in rows)],
+        ["step", *(str(run_folder.number(row.path)) for row in rows)],
+        ["verdict", *(_verdict(row) for row in rows)],
+        ["weight norm", *_plotted(norms, norms)],
+        ["loss scale", *_plotted(scales, [math.log2(s) + 24 if s and s > 0 else s for s in scales])],
+        [
+            "",
+            *(
+                listed(
+                    (
+                        f.code
+                        for f in (r.inspection.findings if r.inspection and r.verdict else ())
+                        if f.is_error or f.is_condition
+                    ),
+                    2,
+                )
+                for r in rows
+            ),
+        ],
+    ]
+    shown = [column for column in columns if any(column[1:])]
+    screen.line()
+    for index, style in enumerate(["dim", *(_STYLES.get(row.verdict, "red") for row in rows)]):
+        cells = (column[index].ljust(max(map(len, column))) for column in shown)
+        screen.line((f" {'  '.join(cells)}".rstrip(), style))
+
+
+def _verdict(row: Row) -> str:
+    return row.verdict.value if row.verdict else "being written" if row.is_being_written else "not judged"
+
+
+def _plotted(numbers: Sequence[float | None], lengths: Sequence[float | None]) -> list[str]:
+    """Each number after a bar. A scale's bar is as long as its logarithm."""
+    longest = max((length for length in lengths if length is not None and math.isfinite(length)), default=0)
+
+    def cell(number: float | None, length: float | None) -> str:
+        if number is None or length is None:
+            return ""
+        filled = round(_WIDTH * max(length, 0) / longest) if longest > 0 and math.isfinite(length) else 0
+        return f"{'#' * filled:.<{_WIDTH}} {number:.5g}"
+
+    return list(map(cell, numbers, lengths))

@@ -1,0 +1,125 @@
+"""From a command's options to its report and its exit code."""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Any, NoReturn
+
+import click
+
+from ckptfix import targets
+from ckptfix.cli import json_report, run_report, text_report
+from ckptfix.cli.advice import Call
+from ckptfix.errors import CkptfixError
+from ckptfix.findings import Severity
+from ckptfix.formats.errors import DamagedFileError, UnknownFormatError
+from ckptfix.operations import run_changes, survey, verification
+from ckptfix.operations.changing import Change
+from ckptfix.operations.verification import Outcome, Verification
+from ckptfix.target import Precision
+from ckptfix.targets import TargetOptions
+
+DONE, DOES_NOT_RESUME, TROUBLE, UNVERIFIED = 0, 1, 2, 3
+EXIT_CODES = {Outcome.PROVED: DONE, Outcome.FAILED: DOES_NOT_RESUME, Outcome.UNVERIFIED: UNVERIFIED}
+
+
+def change(
+    operation: Callable[..., Change],
+    words: Sequence[str],
+    path: Path,
+    as_json: bool,
+    dry_run: bool,
+    output: Path | None,
+    stated: Mapping[str, Any],
+    follow_up: Callable[[Path, TargetOptions], Verification] | None = None,
+) -> None:
+    target = TargetOptions(**stated)
+    with troubles(path, as_json):
+        result = operation(path, targets.resolve(target), dry_run=dry_run, output=output)
+    follow_up = None if result.selection.blockers else follow_up
+    if not as_json:
+        text_report.change(result, Call(path, target, output), words, dry_run, is_last=follow_up is None)
+    with troubles(path, as_json):
+        proof = follow_up(result.result or path, target) if follow_up else None
+    if as_json:
+        json_report.change(result, dry_run, output, proof)
+    elif proof:
+        click.echo()
+        text_report.verification(proof, Call(proof.inspection.path, target))
+    sys.exit(EXIT_CODES[proof.outcome] if proof else DOES_NOT_RESUME if result.selection.blockers else DONE)
+
+
+def verified(path: Path, target: TargetOptions, device: str | None) -> Verification:
+    precision = Precision(target.mixed_precision or Precision.FP16)
+    with redirect_stdout(sys.stderr):  # Some optimizers print.
+        return verification.verify(path, targets.resolve(target), device=device, precision=precision)
+
+
+@contextmanager
+def troubles(path: Path, as_json: bool) -> Iterator[None]:
+    try:
+        yield
+    except CkptfixError as error:
+        message = str(error)
+    except OSError as error:
+        message = f"{error.filename or path}: {error.strerror or error}"
+    except (DamagedFileError, UnknownFormatError) as error:  # Met while copying or computing, after the headers.
+        message = f"a file in {path} {error}"
+    except (MemoryError, RecursionError):
+        message = f"a file in {path} claims more data, or deeper nesting, than can be held in memory"
+    else:
+        return
+    if as_json:
+        json_report.trouble(path, message)
+    text_report.trouble(message)
+    sys.exit(TROUBLE)
+
+
+def is_run(path: Path, as_json: bool, layout: str | None) -> bool:
+    with troubles(path, as_json):
+        return run_changes.is_run(path, layout)
+
+
+def inspect_run(path: Path, target: TargetOptions, as_json: bool, quick: bool, strict: bool) -> NoReturn:
+    with troubles(path, as_json):
+        result = survey.survey(path, targets.resolve(target), quick=quick)
+    if as_json:
+        json_report.survey(result)
+    else:
+        run_report.survey(result, Call(path, target))
+    good = result.newest_good
+    findings = (*result.findings, *(good.inspection.findings if good and good.inspection else ()))
+    has_warnings = any(finding.severity is Severity.WARNING for finding in findings)
+    sys.exit(DONE if result.verdict.resumes and not (strict and has_warnings) else DOES_NOT_RESUME)
+
+
+def repair_run(
+    call: Call, words: Sequence[str], as_json: bool, *, lossy: bool, allow: Sequence[str], dry_run: bool
+) -> NoReturn:
+    with troubles(call.path, as_json):
+        result = run_changes.repair_run(
+            call.path, targets.resolve(call.target), lossy=lossy, allow=allow, dry_run=dry_run
+        )
+    if as_json:
+        json_report.survey(result.survey, repaired=result.repaired, set_aside=result.set_aside, dry_run=dry_run)
+    else:
+        run_report.repair(result, call, words, dry_run)
+    sys.exit(DONE if result.resumes else DOES_NOT_RESUME)
+
+
+def latest(run: Path, target: TargetOptions) -> NoReturn:
+    """A script that is given an empty path trains from the start, so every failure prints one that doesn't exist."""
+    nowhere = run / "no-checkpoint-resumes" / "checkpoint-none"
+    try:
+        with troubles(run, as_json=False):
+            found, skipped = survey.latest(run, targets.resolve(target))
+    except SystemExit:
+        click.echo(nowhere)
+        raise
+    for row in skipped:
+        errors = [f.message for f in row.inspection.findings if f.is_error] if row.inspection and row.verdict else []
+        text_report.aside(f"Skipped {row.path}: {(errors or ['it is still being written'])[0]}")
+    if found or skipped:
+        click.echo(found or nowhere)
+    sys.exit(DONE if found or not skipped else DOES_NOT_RESUME)

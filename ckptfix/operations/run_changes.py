@@ -1,0 +1,89 @@
+"""Repair, undo and clean for a whole folder of checkpoints."""
+
+from collections.abc import Collection
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+from ckptfix.findings import Safety, Verdict
+from ckptfix.layouts import pipeline, run_folder
+from ckptfix.operations import backups
+from ckptfix.operations.backups import Clean, Undo
+from ckptfix.operations.repair import repair
+from ckptfix.operations.survey import Row, Survey, survey
+from ckptfix.rules import latest_fails
+from ckptfix.store import aside, disk, journal
+from ckptfix.target import Target
+
+
+@dataclass(frozen=True)
+class RunRepair:
+    survey: Survey  # Of the result, or in a dry run, of the folder as it is.
+    repaired: tuple[str, ...]
+    set_aside: tuple[str, ...]
+    resumes: bool  # From `latest`, once this is done.
+
+
+def is_run(path: Path, layout: str | None = None) -> bool:
+    """A finished run's folder holds its pipeline too, which `--layout pipeline` asks for."""
+    return layout != "pipeline" and run_folder.is_run(path)
+
+
+def repair_run(run: Path, target: Target, *, lossy: bool, allow: Collection[str], dry_run: bool) -> RunRepair:
+    """Lossy fixes are for the checkpoint that the run will go on from. Older ones lose nothing."""
+    with nullcontext() if dry_run else disk.locked(run):
+        before = survey(run, target)
+        hopeless = before.hopeless if lossy or latest_fails.CODE in allow else []
+        kept = before.rows[: len(before.rows) - len(hopeless)]
+        repaired, does_last_resume = [], bool(kept and kept[-1].resumes)
+        for row in filter(_has_fixes, kept):
+            is_last = row is kept[-1]
+            change = repair(row.path, target, lossy=lossy and is_last, allow=allow if is_last else (), dry_run=dry_run)
+            repaired += [row.path.name] if change.selection.fixes or change.has_settled else []
+            does_last_resume = not change.selection.blockers if is_last else does_last_resume
+        hopeless = hopeless if does_last_resume else []
+        for row in () if dry_run else hopeless:
+            aside.put(row.path)
+        after = before if dry_run or not (repaired or hopeless) else survey(run, target)
+    is_named_well = not any(latest_fails.of_names(run_folder.read(run)))
+    resumes = does_last_resume and is_named_well if dry_run else after.verdict.resumes
+    return RunRepair(after, tuple(repaired), tuple(row.path.name for row in hopeless), resumes)
+
+
+def _has_fixes(row: Row) -> bool:
+    if row.inspection is None or row.verdict in (None, Verdict.LOST):
+        return False
+    return any(f.fix and (f.is_error or f.fix.safety is not Safety.LOSSY) for f in row.inspection.findings)
+
+
+def _changed(run: Path) -> list[Path]:
+    """A finished run's pipeline is in the folder itself."""
+    own = [run] if (run / pipeline.INDEX).exists() and journal.read_all(run) else []
+    return [*own, *(path for path in run_folder.read(run).checkpoints if (path / disk.HOME).exists())]
+
+
+def undo_run(run: Path, *, dry_run: bool) -> Undo:
+    aside.check_restorable(run)
+    set_aside, homes = aside.listing(run), _changed(run)
+    undone = [backups.undo(path, dry_run=True) for path in homes]  # All can be, or none is.
+    if not dry_run:
+        for path in homes:
+            backups.undo(path)
+        with disk.locked(run):
+            aside.restore(run)
+    restored = [f"{own.path.name}/{name}" for own in undone for name in own.restored]
+    removed = tuple(f"{own.path.name}/{name}" for own in undone for name in own.removed)
+    repairs = sum(own.repairs for own in undone) + len(set_aside)
+    return Undo(run, repairs, (*(folder.name for folder in set_aside), *restored), removed)
+
+
+def clean_run(run: Path, *, dry_run: bool) -> Clean:
+    set_aside, homes = aside.listing(run), _changed(run)
+    size = sum(file.lstat().st_size for folder in set_aside for file in folder.rglob("*") if not file.is_dir())
+    cleaned = [backups.clean(path, dry_run=True) for path in homes]
+    if not dry_run:
+        for path in homes:
+            backups.clean(path)
+        with disk.locked(run):
+            aside.delete(run)
+    return Clean(run, sum(own.repairs for own in cleaned) + len(set_aside), size + sum(own.size for own in cleaned))

@@ -1,0 +1,37 @@
+"""`--resume_from_checkpoint latest` would crash, or take a checkpoint that doesn't resume.
+
+The scripts list everything in the output folder that starts with `checkpoint`, and sort it by the number after the
+first hyphen. So `checkpoint-500.bak` or `checkpoint-500.zip` crashes them, and `checkpoint-500-fixed` ties with the
+original.
+
+With `--lossy`, `repair` sets aside the newer checkpoints that are lost, and `latest` then finds the last good one.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from ckptfix.findings import Finding, Fix, Safety, Severity
+from ckptfix.layouts.run_folder import Listing
+from ckptfix.wording import listed
+
+CODE = "latest-fails"
+
+
+def of_names(listing: Listing) -> Iterator[Finding]:
+    strays = [*listing.unparsable, *(path for path in listing.picks if not path.is_dir())]
+    if strays:
+        names = listed(path.name for path in strays)
+        needs = f"move {names} out of the folder, or to a name that doesn't start with `checkpoint`"
+        yield Finding(CODE, Severity.ERROR, f"`latest` would crash on {names}", strays[0].name, needs=needs)
+    elif len(listing.picks) > 1:
+        message = f"`latest` may take {listed((path.name for path in listing.picks), conjunction='or')}"
+        needs = "move all but one of them out of the folder"
+        yield Finding(CODE, Severity.ERROR, message, listing.picks[0].name, needs=needs, is_silent=True)
+
+
+def of_pick(pick: Path, why: str, fix: Fix | None, needs: str | None) -> Finding:
+    return Finding(CODE, Severity.ERROR, f"`latest` would take {pick.name}, {why}", pick.name, fix, needs=needs)
+
+
+def setting_aside(lost: list[Path], kept: Path) -> Fix:
+    return Fix(Safety.LOSSY, f"set {listed(path.name for path in lost)} aside, and go on from {kept.name}", ())
