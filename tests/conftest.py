@@ -33,3 +33,11 @@ def healthy(copy_of):
 def broken(copy_of):
     """Its repair replaces, adds and removes files."""
     return copy_of("dblora-0.19.3-te")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """So that no test's random model depends on the tests before it."""
+    import torch
+
+    torch.manual_seed(0)

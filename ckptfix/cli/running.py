@@ -118,7 +118,8 @@ def latest(run: Path, target: TargetOptions) -> NoReturn:
         click.echo(nowhere)
         raise
     for row in skipped:
-        errors = [f.message for f in row.inspection.findings if f.is_error] if row.inspection and row.verdict else []
+        findings = row.inspection.findings if row.inspection and row.verdict else ()
+        errors = [finding.message for finding in sorted(findings, key=lambda f: bool(f.fix)) if finding.is_error]
         text_report.aside(f"Skipped {row.path}: {(errors or ['it is still being written'])[0]}")
     if found or skipped:
         click.echo(found or nowhere)

@@ -95,7 +95,13 @@ def verification(result: Verification, call: Call) -> None:
             _PRECISIONS.get(precision, "its own precision")
             for precision in (proof.load_precision, proof.step_precision)
         )
-        screen.hanging((), f"PROVED{where}: it loads in {load} and trains a step in {step}.", _GOOD)
+        is_conditional = any(finding.is_condition for finding in result.findings)
+        caveat = ' Your own run will resume ONLY IF you do what "needs" says below.' * is_conditional
+        screen.hanging(
+            (), f"PROVED{where}: it loads in {load} and trains a step in {step}.{caveat}", _MIXED if caveat else _GOOD
+        )
+    elif result.outcome is Outcome.FAILED and not any(finding.is_error for finding in result.findings):
+        screen.hanging((), 'FAILED: it would resume wrongly, unless you do what "needs" says below.', _BAD)
     elif result.outcome is Outcome.FAILED:
         screen.hanging((), f"FAILED{where}: it would not resume correctly.", _BAD)
     else:
@@ -114,7 +120,7 @@ def verification(result: Verification, call: Call) -> None:
     is_run = proof.strength is Strength.SCRIPT
     if not checked.verdict.resumes or any(finding.needs for finding in checked.findings):
         _close(screen, checked, next_step(checked, call), show_assumptions=not is_run)
-    elif needs := [finding.needs for finding in proof.failures if finding.needs]:
+    elif needs := [finding.needs for finding in proof.findings if finding.needs]:
         _close(screen, checked, needs[0], show_assumptions=not is_run)
     elif result.outcome is Outcome.PROVED:
         _close(screen, checked, resume_step(checked), show_assumptions=not is_run)

@@ -67,7 +67,7 @@ def just_loaded(proof: Proof, process: Process, resume: Resume, rank: int = 0) -
     if state is None:
         proof.not_proved.append(f"the random state{f' of rank {rank}' * bool(rank)}: there is no sound {file}")
     elif equals(torch.get_rng_state(), state["torch_manual_seed"]) and equals(random.getstate(), state["random_state"]):
-        proof.proved.append("the random state equals the file's")
+        proof.proved.append("right after the load, the random state equals the file's")
     else:
         proof.fail("state-not-restored", f"after loading, the random state differs from {file}")
 
@@ -80,12 +80,16 @@ def before_step(proof: Proof, process: Process, resume: Resume) -> None:
     for index, optimizer in enumerate(process.optimizers):
         file = f"optimizer{f'_{index}' * bool(index)}.bin"
         if file in checkpoint.optimizers:
-            _optimizer(proof, optimizer, live, checkpoint.optimizers[file], saved if process.has_true_order else {})
+            weights, label = saved if process.has_true_order else {}, f" of {file}" * (len(checkpoint.optimizers) > 1)
+            _optimizer(proof, optimizer, live, checkpoint.optimizers[file], weights, label)
     if (unloaded := len(checkpoint.optimizers) - len(process.optimizers)) > 0:
         proof.fail("moments-not-restored", f"the process lacks {unloaded} of the saved optimizers")
-    for index, scheduler in enumerate(process.schedulers):
-        state = checkpoint.schedulers.get(f"scheduler{f'_{index}' * bool(index)}.bin", {})
-        _state(proof, "scheduler", scheduler.state_dict(), {k: v for k, v in state.items() if k != "lr_lambdas"})
+    for index, (file, state) in enumerate(checkpoint.schedulers.items()):
+        if index < len(process.schedulers):
+            own = {key: value for key, value in state.items() if key != "lr_lambdas"}  # Those are the script's.
+            _state(proof, "scheduler" + f" of {file}" * bool(index), process.schedulers[index].state_dict(), own)
+        else:
+            proof.not_proved.append(f"{file}: the process has no scheduler for it")
     if process.scaler:
         _state(proof, "scaler", process.scaler.state_dict(), checkpoint.scalers.get(SCALER, {}))
     if checkpoint.average:
@@ -105,7 +109,7 @@ def _weights(proof: Proof, process: Process, live: Mapping[Name, torch.Tensor], 
         if id(parameter) not in named and parameter.requires_grad and process.is_initial(parameter)
     ]
     if untouched:
-        message = f"after loading, {count(len(untouched), 'trained weight')} still have their initial values"
+        message = f"{count(len(untouched), 'trained weight')} still have their initial values"
         proof.fail("weights-left-initial", message, listed(untouched, 1))
     if others := [*absent, *(name for name in wrong if not process.is_initial(live[name]))]:
         message = f"{len(others):,} of {count(len(saved), 'saved tensor')} did not arrive in their parameters"
@@ -134,7 +138,12 @@ def _strength(proof: Proof, process: Process, live: Mapping[Name, torch.Tensor],
 
 
 def _optimizer(
-    proof: Proof, optimizer: Any, live: Mapping[Name, torch.Tensor], saved: Optimizer, weights: Mapping[Name, Tensor]
+    proof: Proof,
+    optimizer: Any,
+    live: Mapping[Name, torch.Tensor],
+    saved: Optimizer,
+    weights: Mapping[Name, Tensor],
+    label: str,
 ) -> None:
     slots = [(parameter, group) for group in optimizer.param_groups for parameter in group["params"]]
     groups = {id(parameter): group for parameter, group in slots}
@@ -162,9 +171,9 @@ def _optimizer(
     certainty = saved.certainty
     if not wrong and certainty is Certainty.UNCHECKED and all(id(parameter) in names for parameter, _ in slots):
         certainty, wrong = _by_numbers(saved, tuple(names[id(parameter)] for parameter, _ in slots), weights)
-    states = count(len(saved.state), "optimizer state")
+    states = count(len(saved.state), "optimizer state") + label
     if wrong:
-        message = f"after loading, the optimizer holds other than their own state for {count(len(wrong), 'parameter')}"
+        message = f"in the process, {count(len(wrong), 'parameter')} lack their own saved optimizer state"
         proof.fail("moments-not-restored", message, listed(wrong, 1))
     elif not saved.state:
         proof.proved.append("the optimizer has the file's settings and no history: a warm start")
@@ -172,7 +181,7 @@ def _optimizer(
         proof.proved.append(f"the optimizer holds the live parameters, and each of {states} is on its owner")
     else:
         proof.proved.append(f"all {states} equal the file's, on parameters of their shapes")
-        proof.not_proved.append("that each optimizer state is on its owner: nothing tells the owners")
+        proof.not_proved.append(f"that each optimizer state{label} is on its owner: the owners are not known")
 
 
 def _by_numbers(

@@ -10,7 +10,7 @@ _KNOWN = {
     "Attempting to unscale FP16 gradients": (
         "fp16-gradients",
         "the live trained parameters are fp16, whatever the file's are",
-        "keep them in fp32, as diffusers' scripts do when given their own --mixed_precision fp16",
+        "keep the trained parameters in fp32: give the script its own --mixed_precision fp16, or if it has, update it",
     ),
     "No inf checks were recorded": (
         "optimizer-detached",

@@ -34,8 +34,12 @@ def build(
     saved = resume.checkpoint.optimizers[wanted.file]
     if wanted.kind not in _CLASSES:
         raise UnverifiableError(f"{wanted.file} is of a kind that ckptfix can't build; give the training command")
-    is_of_transformers = wanted.kind is OptimizerKind.ADAFACTOR and "relative_step" in saved.groups[0].settings
-    module, _, name = ("transformers.Adafactor" if is_of_transformers else _CLASSES[wanted.kind]).rpartition(".")
+    settings, path = saved.groups[0].settings, _CLASSES[wanted.kind]
+    if wanted.kind is OptimizerKind.ADAFACTOR and "relative_step" in settings:
+        path = "transformers.Adafactor"
+    elif wanted.kind is OptimizerKind.ADAMW and settings.get("decoupled_weight_decay") is False:
+        path = "torch.optim.Adam"
+    module, _, name = path.rpartition(".")
     try:
         kind = getattr(importlib.import_module(module), name)
     except (ImportError, AttributeError) as error:

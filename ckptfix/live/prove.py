@@ -102,8 +102,9 @@ def _describe(proof: Proof, run: Run) -> None:
         proof.not_proved.append("the model's forward pass, which ckptfix doesn't know: give the training command")
     elif run.denoiser is None:
         remedy = "--base or the training command" if can_have_base else "the training command"
+        reason = "stand-ins were used" + ", as --base can't serve this kind of run" * bool(run.resume.target.base)
         proof.not_proved.append(
-            f"the base model's forward pass and its own order of parameters: stand-ins were used; give {remedy}"
+            f"the base model's forward pass and its own order of parameters: {reason}; give {remedy}"
         )
     elif hasattr(run.denoiser, "controlnet_blocks") or (
         hasattr(run.denoiser, "controlnet_mid_block") and not run.frozen

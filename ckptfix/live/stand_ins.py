@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from peft.tuners.lora import LoraLayer
 
+from ckptfix.formats import values
 from ckptfix.formats.tensor import Tensor
 from ckptfix.lora.keys import TEXT_MODEL, A, B
 from ckptfix.target import Method, Resume
@@ -47,11 +48,8 @@ def for_models(resume: Resume, components: Iterable[str]) -> dict[str, torch.nn.
     for name in dict.fromkeys([*filter(places.__contains__, optimized), *places]):
         if name.component in models:
             value = _unlike(tensors[name])
-            _put(
-                models[name.component],
-                places[name].key,
-                torch.nn.Parameter(value) if name in resume.loader.trained else value,
-            )
+            is_parameter = name in resume.loader.trained and values.is_finite(tensors[name])  # Else it is a mask.
+            _put(models[name.component], places[name].key, torch.nn.Parameter(value) if is_parameter else value)
     return models
 
 

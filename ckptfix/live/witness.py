@@ -28,6 +28,8 @@ class Witness:
         self._resume: Resume = pickle.loads((work / RESUME).read_bytes())
         self._accelerator: Any = None
         self._initial: dict[int, str] = {}
+        self._at_load: tuple[list[Any], ...] = ([], [], [])
+        self._stepped: list[Any] = []  # An optimizer that took the place of the one that was loaded.
         self._watch: Watch | None = None
         self._steps: Steps | None = None
         self._has_loaded = self._is_stepping = False
@@ -53,6 +55,7 @@ class Witness:
             self._end()
         self._has_loaded = True
         compare.just_loaded(self._proof, self._process(), self._resume, self._accelerator.process_index)
+        self._at_load = self._proof.proved, self._proof.not_proved, self._proof.findings
         self._start_watching()
         return result
 
@@ -67,6 +70,10 @@ class Witness:
             step()
             return
         steps, self._is_stepping = self._judge(), True
+        loaded = self._accelerator._optimizers[: len(self._resume.checkpoint.optimizers)]
+        if not (self._stepped or any(optimizer is own for own in loaded)):
+            self._stepped = [optimizer.optimizer]
+            self._compare()
         try:
             is_decided = steps.take(optimizer.optimizer, step)
         except Exception as error:
@@ -91,18 +98,21 @@ class Witness:
         self._end()
 
     def _process(self) -> Process:
-        accelerator = self._accelerator
-        has_average = self._resume.checkpoint.average is not None
-        averages = (o for o in gc.get_objects() if "shadow_params" in _attributes(o)) if has_average else ()
+        accelerator, wrapper = self._accelerator, torch.nn.parallel.DistributedDataParallel
+        optimizers = self._stepped or [optimizer.optimizer for optimizer in accelerator._optimizers]
+        schedulers = [scheduler.scheduler for scheduler in accelerator._schedulers]
+        if self._stepped or len(schedulers) < len(self._resume.checkpoint.schedulers):
+            # Those that accelerate wasn't given were not loaded, unless the script did that itself.
+            others = (item for item in gc.get_objects() if issubclass(type(item), torch.optim.lr_scheduler.LRScheduler))
+            every = {id(scheduler): scheduler for scheduler in (*schedulers, *others)}.values()
+            schedulers = [own for own in every if any(_bare(own.optimizer) is bare for bare in optimizers)]
+        objects = gc.get_objects() if self._resume.checkpoint.average else []
         return Process(
-            [
-                model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model
-                for model in accelerator._models
-            ],
-            [optimizer.optimizer for optimizer in accelerator._optimizers],
-            [scheduler.scheduler for scheduler in accelerator._schedulers],
+            [model.module if isinstance(model, wrapper) else model for model in accelerator._models],
+            optimizers,
+            schedulers,
             accelerator.scaler,
-            next(iter(averages), None),
+            next((item for item in objects if "shadow_params" in _attributes(item)), None),
             is_foreign=True,
             initial=self._initial,
         )
@@ -114,12 +124,25 @@ class Witness:
     def _judge(self) -> Steps:
         """The comparison waits for the first backward pass, since a script may go on loading after `load_state`."""
         if self._steps is None:
-            gc.collect()  # A hook's temporary copy of a model or an EMA must not be taken for the real one.
-            compare.before_step(self._proof, self._process(), self._resume)
-            if not self._has_loaded:
-                self._proof.not_proved.append("the random state: the script never called load_state")
+            self._compare()
             self._steps = Steps(self._proof, self._start_watching(), is_scaled=self._accelerator.scaler is not None)
         return self._steps
+
+    def _compare(self) -> None:
+        """In place of any earlier comparison."""
+        proof = self._proof
+        proof.proved, proof.not_proved, proof.findings = map(list, self._at_load)
+        gc.collect()  # A hook's temporary copy of a model or an EMA must not be taken for the real one.
+        compare.before_step(proof, self._process(), self._resume)
+        average = self._resume.checkpoint.average
+        if self._resume.checkpoint.custom_objects.keys() - {average and average.file}:
+            proof.not_proved.append("what the script's own objects made of the custom checkpoints")
+        if not self._has_loaded and proof.failures:
+            proof.findings = []
+            needs = "give the command whatever flag makes the script resume from this checkpoint"
+            proof.fail("load-failed", "the script never called load_state, and trains from the start", needs=needs)
+        elif not self._has_loaded:
+            proof.not_proved.append("the random state: the script never called load_state")
 
     def _give_up(self, obstacle: str) -> NoReturn:
         self._proof.obstacle = obstacle
@@ -137,6 +160,10 @@ class Witness:
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(0)
+
+
+def _bare(optimizer: Any) -> Any:
+    return getattr(optimizer, "optimizer", optimizer)
 
 
 def _attributes(item: object) -> Any:

@@ -10,6 +10,7 @@ from pathlib import Path
 from ckptfix.checkpoint import Form
 from ckptfix.errors import CkptfixError
 from ckptfix.findings import Finding, Severity
+from ckptfix.layouts import choice
 from ckptfix.operations.inspection import Inspection, inspect
 from ckptfix.proof import Proof, UnverifiableError
 from ckptfix.rules import file_damaged, pickle_unsafe, weights_not_finite
@@ -70,6 +71,8 @@ def verify(
         return Verification(inspection, Proof(obstacle="it has no training state, so there is no step to take"))
     if is_run:
         return _by_script(inspection, resume, device)
+    if command and choice.is_own_script(target):
+        return Verification(inspection, Proof(obstacle=f"there is no {command.words[command.script_at]} to run"))
     try:
         attempt = partial(_prover(inspection, resume), resume, device)
     except UnverifiableError as error:

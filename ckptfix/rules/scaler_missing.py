@@ -17,7 +17,7 @@ def check(resume: Resume) -> Iterator[Finding]:
     checkpoint, loader = resume.checkpoint, resume.loader
     if loader.scaler_file is None or loader.scaler_file in checkpoint.listing or not checkpoint.weights:
         return
-    fix = state_fixes.new_scaler(loader.scaler_file, Safety.REBUILT)
+    fix = state_fixes.new_scaler(loader.scaler_file, Safety.REBUILT, is_spare=loader.precision is not Precision.FP16)
     # accelerate writes the scaler before the random states, so with those in place none was lost.
     may_be_lost = not checkpoint.random_states and not (checkpoint.optimizers and checkpoint.schedulers)
     if loader.precision is Precision.FP16:

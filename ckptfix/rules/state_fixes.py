@@ -106,6 +106,7 @@ def new_scheduler(resume: Resume, wanted: WantedOptimizer, safety: Safety) -> Fi
     return Fix(safety, description, (PutFile(wanted.scheduler_file, state),))
 
 
-def new_scaler(file: str, safety: Safety) -> Fix:
-    edit = PutFile(file, UNUSED_SCALER)
+def new_scaler(file: str, safety: Safety, *, is_spare: bool = False) -> Fix:
+    """One for a run that is known to be fp16 has counted a step, so that it is not taken for a spare later."""
+    edit = PutFile(file, UNUSED_SCALER | {"_growth_tracker": int(not is_spare)})
     return Fix(safety, "a default scaler, which finds its scale again in a few steps", (edit,))

@@ -11,7 +11,7 @@ from typing import Any
 
 from ckptfix.script import sandbox
 
-ORDERS = "orders.json"
+ORDERS, ARMED = "orders.json", "armed"
 
 
 class _AfterImport:
@@ -58,5 +58,7 @@ def arm(work: Path) -> None:
         "accelerate": watching("of_accelerate"),
         "safetensors.torch": lambda module: confinement.redirect(module, "save_file", 1, "filename"),
         "huggingface_hub.hf_api": sandbox.forbid_pushing,
+        "torch.utils.tensorboard.writer": lambda module: sandbox.divert_events(module, work / "events"),
     }
     sys.meta_path.insert(0, _AfterImport(actions))
+    (work / ARMED).touch()

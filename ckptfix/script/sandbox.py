@@ -6,8 +6,10 @@ This guards against what training scripts do, not against a script that means ha
 import builtins
 import io
 import os
+import shutil
 import sys
 from collections.abc import Callable, Sequence
+from functools import wraps
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -32,7 +34,8 @@ class Confinement:
         real_open, real_mkdir = io.open, os.mkdir
 
         def opened(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-            return real_open(self._moved(file) if set(mode) & set("wax+") else file, mode, *args, **kwargs)
+            is_moved = set(mode) & set("wax+") or self._was_written(file)
+            return real_open(self._moved(file) if is_moved else file, mode, *args, **kwargs)
 
         def mkdir(path: Any, *args: Any, **kwargs: Any) -> None:
             if self._inside(path) is None:
@@ -42,7 +45,30 @@ class Confinement:
 
         builtins.open = io.open = opened
         os.mkdir = mkdir
+        for module, name in ((os, "remove"), (os, "unlink"), (os, "rmdir"), (shutil, "rmtree")):
+            setattr(module, name, self._sparing(getattr(module, name)))
+        for name in ("rename", "replace"):
+            setattr(os, name, self._renaming(getattr(os, name)))
         sys.addaudithook(self._audit)
+
+    def _sparing(self, delete: Callable[..., None]) -> Callable[..., None]:
+        @wraps(delete)
+        def spared(path: Any, *args: Any, **kwargs: Any) -> None:
+            if kwargs.get("dir_fd") is not None or not self._inside(path, follows=False):
+                delete(path, *args, **kwargs)
+
+        return spared
+
+    def _renaming(self, rename: Callable[..., None]) -> Callable[..., None]:
+        def renamed(src: Any, dst: Any, **kwargs: Any) -> None:
+            if self._was_written(src) or not self._inside(src, follows=False):
+                rename(self._moved(src), self._moved(dst), **kwargs)
+
+        return renamed
+
+    def _was_written(self, path: Any) -> bool:
+        real = self._inside(path) if self._shadow.exists() else None
+        return real is not None and (self._shadow / real.relative_to(real.anchor)).is_file()
 
     def redirect(self, module: ModuleType, function: str, position: int, keyword: str) -> None:
         """For a function that writes in native code, where Python doesn't see it."""
@@ -79,6 +105,16 @@ class Confinement:
         for path in args[:1] if is_write else args[: 0 if is_relative else _CHANGES.get(event, 0)]:
             if self._inside(path, follows=is_write or event == "os.truncate"):
                 raise PermissionError(f"ckptfix verify lets the script change nothing in {os.fsdecode(path)}")
+
+
+def divert_events(writer: ModuleType, shadow: Path) -> None:
+    """TensorBoard's, for a script that opens its writer without accelerate."""
+    real_init = writer.FileWriter.__init__
+
+    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+        real_init(self, str(shadow), *args[1:], **{key: value for key, value in kwargs.items() if key != "log_dir"})
+
+    writer.FileWriter.__init__ = init
 
 
 def forbid_pushing(api: ModuleType) -> None:

@@ -96,19 +96,20 @@ def test_with_a_base_a_controlnet_steers_it_and_an_inversion_prompts_it(tmp_path
         assert "fp16-overflow" in proved(folder, "--base", BASES / "tiny-sd-hot").codes
 
 
-@pytest.mark.parametrize("optimizer", [torch.optim.AdamW, torch.optim.SGD, torch.optim.Adafactor])
+@pytest.mark.parametrize("optimizer", [torch.optim.Adam, torch.optim.SGD, torch.optim.Adafactor])
 def test_any_models_are_proved_on_stand_ins(tmp_path, optimizer):
     run = PlainRun({"a": models.small(), "b": models.small(9)}, separate=True, optimizer=optimizer).train()
     run.schedulers[1] = torch.optim.lr_scheduler.StepLR(run.optimizers[1], 1)
     run.registered = [models.small()]
+    run.main.register_buffer("mask", torch.full((6, 5), -torch.inf))
     report = proved(run.save(tmp_path / "checkpoint_0"))
-    assert (report["strength"], report["proved"].count("the scheduler equals the file's")) == ("stand-in", 2)
+    assert (report["strength"], sum("scheduler" in text for text in report["proved"])) == ("stand-in", 2)
 
 
 def test_the_base_gives_an_unknown_models_order_and_so_finds_misplaced_states(tmp_path):
     folder, base = adapted(tmp_path, "Wan")
     swap_layers(folder, 0, 1)
-    assert any("nothing tells the owners" in text for text in proved(folder)["not_proved"])
+    assert any("the owners are not known" in text for text in proved(folder)["not_proved"])
     assert "moments-not-restored" in Report("verify", folder, "--base", base).codes
 
 
@@ -125,13 +126,13 @@ def test_an_ema_that_differs_from_its_file_fails(tmp_path, file):
 def test_an_overflowing_pixart_has_its_module_named(tmp_path):
     folder, base = adapted(tmp_path, "PixArt")
     with editing(base / "transformer/diffusion_pytorch_model.safetensors") as weights:
-        for layer in ("linear_1", "linear_2"):
-            weights[f"caption_projection.{layer}.weight"] *= 2000
+        for layer in ("0.proj", "2"):
+            weights[f"transformer_blocks.1.ff.net.{layer}.weight"] *= 2000
     report = Report("verify", folder, "--base", base, "--mixed-precision", "fp16")
     assert "scaler-missing" in report.codes
     Report("repair", folder, "--mixed-precision", "fp16")
     finding = Report("verify", folder, "--base", base).finding("fp16-overflow")
-    assert finding["found"].startswith("transformer.caption_projection.linear_2 (Linear), whose output reaches")
+    assert finding["found"].startswith("transformer.transformer_blocks.1.ff.net.2.base_layer (Linear), whose output")
     assert (finding["severity"], finding["needs"]) == (
         "error",
         "train with --mixed_precision bf16, in which the same step succeeds",

@@ -130,6 +130,11 @@ def test_fp16_overflow_fails_an_fp16_run_and_is_a_warning_for_another(copy_of, h
     assert verify(healthy, "--mixed-precision", "no", base=hot).codes == set()
 
 
+def test_a_new_scaler_does_not_hide_the_overflow_that_collapsed_the_old_one(copy_of):
+    report = Report("repair", copy_of("sd-lora-fp16-overflow"), "--lossy", "--verify", "--base", BASES / "tiny-sd-hot")
+    assert (report.exit_code, report["verification"]["findings"][0]["code"]) == (1, "fp16-overflow")
+
+
 def test_a_scaler_that_never_finds_a_scale_fails(copy_of):
     folder = copy_of("sd-lora-fp16")
     with editing(folder / "scaler.pt") as scaler:

@@ -1,8 +1,11 @@
 """verify with the user's own script, in real processes."""
 
 import os
+import signal
 import socket
+import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -57,7 +60,9 @@ def test_a_sound_script_is_proved_and_leaves_no_trace(folder, tmp_path, monkeypa
         ("pure fp16", "no", "fp16-adam", "round to zero"),
         ("large inputs", "fp16", "fp16-overflow", "Sequential.0 (Linear), whose output reaches"),
         ("skips the weights", "no", "weights-left-initial", "initial values"),
-        ("never loads", "no", "moments-not-restored", "other than their own"),
+        ("never loads", "no", "load-failed", "never called load_state"),
+        ("new optimizer", "no", "moments-not-restored", "lack their own"),
+        ("unprepared scheduler", "no", "state-not-restored", "scheduler"),
         ("new scheduler state", "no", "state-not-restored", "scheduler"),
         ("gradient not finite", "no", "step-failed", "gradients are not finite"),
         ("undoes the step", "no", "step-failed", "moved the weights by 0"),
@@ -81,7 +86,7 @@ def test_each_fault_of_a_script_gets_its_own_diagnosis(folder, fault, precision,
         (["--steps=0"], "ended before its first step"),
         (["--fault", "out of memory"], "ran out of memory"),
         (["--fault", "raw optimizer"], "never gave to accelerate"),
-        (["--fault", "deletes"], "lets the script change nothing"),
+        (["--fault", "truncates"], "lets the script change nothing"),
     ],
 )
 def test_what_stops_the_script_is_no_verdict_on_the_checkpoint(folder, flags, cause):
@@ -97,7 +102,7 @@ def test_a_rate_that_stays_at_0_is_not_a_failure(folder):
 
 
 def test_two_processes_must_hold_the_same_weights_afterwards(folder):
-    assert "all 2 processes hold the same weights after the step" in verify(folder, launcher=two_ranks())["proved"]
+    assert "the 2 processes hold the same weights after the step" in verify(folder, launcher=two_ranks())["proved"]
     assert "ranks-differ" in verify(folder, "--fault", "changes dtype after prepare", launcher=two_ranks()).codes
 
 
@@ -121,9 +126,24 @@ optimizer.step()
     assert "strength-not-restored" in Report("verify", healthy, "--lora-alpha", 8, "--", sys.executable, script).codes
 
 
-def test_a_script_that_is_not_there_is_said_not_to_have_been_run(folder):
-    report = Report("verify", folder, "--", "python", "gone.py")
-    assert (report["strength"], "there is no gone.py to run" in report["not_proved"][-1]) == ("stand-in", True)
+def test_a_script_that_is_not_there_or_cannot_be_watched_is_not_run(folder):
+    assert Report("verify", folder, "--", "python", "gone.py")["obstacle"] == "there is no gone.py to run"
+    assert "can't be watched" in verify(folder, launcher=[sys.executable, "-E"])["obstacle"]
+
+
+def test_a_command_that_leads_to_another_checkpoint_is_warned_of(folder):
+    assert verify(folder, "--resume_from_checkpoint", "checkpoint-9").finding("resumes-elsewhere")["needs"]
+
+
+def test_the_script_ends_with_ckptfix(folder, tmp_path):
+    command = [sys.executable, "-m", "ckptfix", "verify", folder, "--", sys.executable, SCRIPT, "--fault", "hangs"]
+    with subprocess.Popen(command) as process:
+        while process.poll() is None and not ((tmp_path / "pid").exists() and (tmp_path / "pid").read_text()):
+            time.sleep(0.1)
+        process.terminate()
+    assert process.returncode == 128 + signal.SIGTERM
+    with pytest.raises(ProcessLookupError):
+        os.kill(int((tmp_path / "pid").read_text()), 0)
 
 
 @pytest.mark.gpu

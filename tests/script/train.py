@@ -2,6 +2,9 @@
 
 import argparse
 import json
+import os
+import shutil
+import time
 from pathlib import Path
 
 import torch
@@ -43,6 +46,9 @@ if args.notes:
     accelerator.init_trackers("run")
     (args.notes / "logs").mkdir(parents=True, exist_ok=True)
     (args.notes / "logs/args.json").write_text(json.dumps(vars(args), default=str))
+    (args.notes / "logs/args.json").replace(args.notes / "args.json")
+    assert json.loads((args.notes / "args.json").read_text())
+    shutil.rmtree(args.notes / "checkpoint-2")
     (args.output_dir / "log.txt").write_text("started")
     torch.save({}, str(args.notes / "initial.pt"))
     accelerator.save_state(args.notes / "checkpoint-0")
@@ -51,12 +57,19 @@ assert not args.push_to_hub
 
 if args.fault == "skips the weights":
     accelerator.register_load_state_pre_hook(lambda models, _: models.clear())
-if args.fault == "deletes":
-    Path("out/checkpoint-2/optimizer.bin").unlink()
+if args.fault == "truncates":
+    os.truncate("out/checkpoint-2/optimizer.bin", 0)
+if args.fault == "hangs":
+    Path("pid").write_text(str(os.getpid()))
+    time.sleep(600)
+if args.fault == "unprepared scheduler":
+    accelerator._schedulers.clear()
 if args.fault != "never loads":
     accelerator.load_state(args.output_dir / Path(args.resume_from_checkpoint).name)
 if args.fault == "replaces parameters":
     bare.load_state_dict({key: value.clone() for key, value in bare.state_dict().items()}, assign=True)
+if args.fault == "new optimizer":
+    optimizer = accelerator.prepare(torch.optim.AdamW(model.parameters(), lr=1e-3))
 if args.fault == "new scheduler state":
     scheduler.scheduler.last_epoch = 0
 if args.fault == "changes dtype after prepare":
