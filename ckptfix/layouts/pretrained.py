@@ -5,7 +5,7 @@ Before 0.13 those scripts had no hooks, and left the same models in accelerate's
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from ckptfix.checkpoint import Average, Checkpoint, Name, State, Weight
 from ckptfix.identity import model_keys
@@ -33,25 +33,45 @@ _FAMILIES = {
 }
 
 
+@dataclass(frozen=True)
+class _Roles:
+    held: Sequence[Model]  # All but the EMA. The one that it follows is first.
+    averaged: Model | None  # The EMA, if it is in a folder.
+
+    @property
+    def trained(self) -> list[Model]:
+        """Distillation keeps a slowly following copy, which no optimizer trains."""
+        return [model for model in self.held if not re.search(r"_(target|teacher)$", model.component)]
+
+
 def read(folder: Folder, target: Target) -> Resume | None:
     if not target.layout and any(name in folder.files for name in lora_files.OWN_FILES):
         return None
-    found = _models(folder, target)
-    in_folder = next(filter(averages.is_average, found), None)
-    held = [model for model in found if model is not in_folder]
-    if not held and in_folder:
-        home = in_folder.component.removesuffix("_ema")
-        found = [models.absent(folder, home, f"{home}/"), *found]
-        held = found[:1]
-    trained = [model for model in held if not re.search(r"_(target|teacher)$", model.component)]  # As in distillation.
-    if not trained:
+    roles = _roles(folder, _models(folder, target))
+    if not roles.trained:
         return None
-    main, family = trained[0], _family(trained)
-    average = averages.of_folder(in_folder) if in_folder else None
-    listed = averages.of_list(folder, [main], f"{main.component}_ema")
-    if in_folder is None and listed and listed[0].listed and not choice.is_own_script(target):
-        average, found = listed[0], [*found, listed[1]]
+    checkpoint = _saved(folder, roles, target)
+    return Resume(checkpoint, target, _loader(checkpoint, roles, target), folder.reads_values)
 
+
+def _roles(folder: Folder, found: Sequence[Model]) -> _Roles:
+    averaged = next(filter(averages.is_average, found), None)
+    held = [model for model in found if model is not averaged]
+    if averaged is None:
+        return _Roles(held, None)
+    followed = averaged.component.removesuffix("_ema")
+    if followed != averaged.component and all(model.component != followed for model in held):
+        held.append(models.absent(folder, followed, f"{followed}/"))
+    return _Roles(sorted(held, key=lambda model: model.component != followed), averaged)
+
+
+def _saved(folder: Folder, roles: _Roles, target: Target) -> Checkpoint:
+    trained, family = roles.trained, _family(roles.trained)
+    average, averaged = averages.of_folder(roles.averaged) if roles.averaged else None, roles.averaged
+    listed = averages.of_list(folder, trained[:1], f"{trained[0].component}_ema")
+    if averaged is None and listed and listed[0].listed and not choice.is_own_script(target):
+        average, averaged = listed
+    found = [*roles.held, *filter(None, [averaged])]
     is_stock = family in _FAMILIES.values() and len(folder.names(state.OPTIMIZERS)) < 2
     is_stock &= not choice.is_own_script(target)
     others = None if is_stock else state.loose_tensors(folder)
@@ -61,30 +81,27 @@ def read(folder: Folder, target: Target) -> Resume | None:
         tuple(weight for model in found for weight in model.weights),
         lambda saved: model_order.with_names(saved, trained, others, is_stock=is_stock),
     )
-    checkpoint = replace(checkpoint, average=average, indexes=models.indexes(found))
-    chosen = choice.choose(SCRIPTS, _clues(checkpoint, trained, family), target)
+    return replace(checkpoint, average=average, indexes=models.indexes(found))
 
-    places = {model.component: _places(model, target.libraries) for model in held}
-    configs = {m.component: _config(m, in_folder if m is main else None, target) for m in held if _has_config(m)}
-    wanted_average = _average(main, average, configs.get(main.component), chosen, target)
-    if in_folder:
-        places[in_folder.component] = _places(in_folder, target.libraries)
-    elif average and wanted_average:
-        own = {
-            weight.name: WantedWeight(weight.file, weight.key) for weight in wanted_average.fresh_weights if weight.name
-        }
-        places[average.component] = own
-    weights = {name: place for own in places.values() for name, place in own.items()}
+
+def _loader(checkpoint: Checkpoint, roles: _Roles, target: Target) -> Loader:
+    held, trained, averaged, main = roles.held, roles.trained, roles.averaged, roles.trained[0]
+    chosen = choice.choose(SCRIPTS, _clues(checkpoint, trained, checkpoint.kind), target)
+    configs = {m.component: _config(m, averaged if m is main else None, target) for m in held if _has_config(m)}
+    wanted_average = _average(main, checkpoint.average, configs.get(main.component), chosen, target)
+    in_folders = [*held, *filter(None, [averaged])]
+    weights = {name: place for model in in_folders for name, place in _places(model, target.libraries).items()}
+    if wanted_average and checkpoint.average and averaged is None:
+        weights |= {w.name: WantedWeight(w.file, w.key) for w in wanted_average.fresh_weights if w.name}
     lacking = {f"{m.component}/config.json": configs[m.component] for m in held if _has_config(m) and not m.config}
-    if in_folder and in_folder.weights and in_folder.config is None and wanted_average:
+    if averaged and averaged.weights and averaged.config is None and wanted_average:
         lacking[wanted_average.file] = wanted_average.settings
-
-    loader = Loader(
+    return Loader(
         choice=chosen,
         gate=state.OPTIMIZER,
         method=Method.FOLDERS,
         weights=weights,
-        trained=frozenset(model_order.parameters([*trained, *filter(None, [in_folder])])),
+        trained=frozenset(model_order.parameters([*trained, *filter(None, [averaged])])),
         reception=dict(_receptions(checkpoint, weights)),
         vital=frozenset(file for model in held for file in model.files),
         configs=lacking,
@@ -100,7 +117,6 @@ def read(folder: Folder, target: Target) -> Resume | None:
             *model_order.assumptions(checkpoint, trained),
         ),
     )
-    return Resume(checkpoint, target, loader, folder.reads_values)
 
 
 def _models(folder: Folder, target: Target) -> list[Model]:

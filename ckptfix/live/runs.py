@@ -40,7 +40,8 @@ class Run:
     @property
     def denoiser(self) -> Any:
         """The real model whose loss is known, if there is one."""
-        return next((model for model in self.bare.values() if type(model).__name__ in families.LOSSES), None)
+        model = next((model for component, model in self.bare.items() if not is_text_encoder(component)), None)
+        return model if type(model).__name__ in families.LOSSES else None
 
     def loss(self, seed: int, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
         if (model := self.denoiser) is None:

@@ -26,6 +26,7 @@ ADAPTED = {
     "Flux, some layers": (LoraRun, partial(models.flux, guidance_embeds=True), ["attn.to_k", "proj_out"], {}),
     "SD3": (LoraRun, models.sd3, JOINT, {}),
     "PixArt": (PeftRun, models.pixart, PIXART_LAYERS, {"lora_alpha": 8, "use_dora": True}),
+    "PixArt, plain": (PeftRun, models.pixart, PIXART_LAYERS, {"lora_alpha": 8}),
     "Wan": (LoraRun, models.wan, ATTENTION, {}),
 }
 WHOLE = {
@@ -106,9 +107,20 @@ def test_any_models_are_proved_on_stand_ins(tmp_path, optimizer):
     assert (report["strength"], sum("scheduler" in text for text in report["proved"])) == ("stand-in", 2)
 
 
+def test_an_autoencoder_with_its_ema_and_its_critic_is_healthy_and_proved(tmp_path):
+    pair = {
+        "vqmodel": diffusers.VQModel(block_out_channels=(8,), norm_num_groups=4),
+        "discriminator": models.unconditional(),
+    }
+    folder = FolderRun(pair, separate=True).with_ema().train().save(tmp_path / "checkpoint-2")
+    assert Report("repair", folder, "--lossy")["written"] == []
+    assert any("EMA" in text for text in proved(folder)["proved"])
+
+
 def test_the_base_gives_an_unknown_models_order_and_so_finds_misplaced_states(tmp_path):
     folder, base = adapted(tmp_path, "Wan")
-    swap_layers(folder, 0, 1)
+    for first in range(0, 16, 2):
+        swap_layers(folder, first, first + 1)
     assert any("the owners are not known" in text for text in proved(folder)["not_proved"])
     assert "moments-not-restored" in Report("verify", folder, "--base", base).codes
 
@@ -124,7 +136,7 @@ def test_an_ema_that_differs_from_its_file_fails(tmp_path, file):
 
 
 def test_an_overflowing_pixart_has_its_module_named(tmp_path):
-    folder, base = adapted(tmp_path, "PixArt")
+    folder, base = adapted(tmp_path, "PixArt, plain")
     with editing(base / "transformer/diffusion_pytorch_model.safetensors") as weights:
         for layer in ("0.proj", "2"):
             weights[f"transformer_blocks.1.ff.net.{layer}.weight"] *= 2000
