@@ -13,13 +13,15 @@ from ckptfix.findings import Finding, Severity
 from ckptfix.layouts import choice
 from ckptfix.operations.inspection import Inspection, inspect
 from ckptfix.proof import Proof, UnverifiableError
-from ckptfix.rules import file_damaged, pickle_unsafe, weights_not_finite
+from ckptfix.rules import file_damaged, optimizer_mismatch, pickle_unsafe, weights_not_finite
 from ckptfix.script import rehearsal
 from ckptfix.target import Precision, Resume, Target
 from ckptfix.targets import libraries
 
 # The oldest releases that have everything that `live` calls.
 _OLDEST = {"torch": (2, 3), "diffusers": (0, 30), "peft": (0, 9), "accelerate": (0, 25), "transformers": (4, 36)}
+# No load can make up for these, and a pickle that asks for code must never reach torch.
+_DECISIVE = {rule.CODE for rule in (file_damaged, optimizer_mismatch, pickle_unsafe, weights_not_finite)}
 # These findings only foretell what a script will do. Once it has been seen to resume, they were wrong.
 _FORECASTS = re.compile(
     r"(keys-(not-loaded|outdated|leaked)|weights-misnamed|custom-leftover|config-missing|copy-missing|buffer-outdated"
@@ -61,11 +63,14 @@ def verify(
     resume, command = inspection.resume, target.command
     is_run = command is not None and rehearsal.can_run(command)
     errors = [finding for finding in inspection.findings if finding.is_error]
-    # A script may cope where diffusers' own would crash. But a pickle that asks for code must never reach torch.
-    is_unsafe = any(
-        finding.code in (pickle_unsafe.CODE, file_damaged.CODE, weights_not_finite.CODE) for finding in errors
-    )
-    if resume is None or is_unsafe or not resume.checkpoint.weights or not (is_run or all(f.is_silent for f in errors)):
+    # A script of one's own may cope where diffusers' would crash.
+    is_decided = any(finding.code in _DECISIVE for finding in errors)
+    if (
+        resume is None
+        or is_decided
+        or not resume.checkpoint.weights
+        or not (is_run or all(f.is_silent for f in errors))
+    ):
         return Verification(inspection, Proof(not_proved=["it was not loaded, since the errors above decide"]))
     if resume.checkpoint.form is not Form.CHECKPOINT:
         return Verification(inspection, Proof(obstacle="it has no training state, so there is no step to take"))
