@@ -13,6 +13,7 @@ from ckptfix.findings import Finding, Severity
 from ckptfix.proof import Proof, Strength, UnverifiableError
 from ckptfix.script import arming, launch
 from ckptfix.target import Command, Precision, Resume
+from ckptfix.targets.command import redacted
 
 RESUME = "resume.pickle"
 
@@ -46,7 +47,9 @@ def rehearse(resume: Resume, device: str | None, precision: Precision | None = N
         except UnverifiableError as error:
             return Proof(obstacle=str(error))
         testimonies = [pickle.loads(path.read_bytes()) for path in work.glob("testimony-*.pickle")]
-    proof = _joined(sorted(testimonies, key=lambda testimony: testimony.rank), status, tail)
+    proof = _joined(
+        sorted(testimonies, key=lambda testimony: testimony.rank), status, [redacted(line, command) for line in tail]
+    )
     return replace(proof, findings=[*proof.findings, *_misdirection(command, folder)])
 
 

@@ -49,6 +49,14 @@ def without_secrets(typed: Sequence[str]) -> list[str]:
     return kept
 
 
+def redacted(text: str, command: Command) -> str:
+    """For what the script printed, which may repeat its flags."""
+    for word in set(command.words) - set(without_secrets(command.words)):
+        if (secret := word.rpartition("=")[2]) and not secret.startswith("--"):
+            text = text.replace(secret, "***")
+    return text
+
+
 def _words(typed: Sequence[str]) -> list[str]:
     if len(typed) != 1:
         return list(typed)

@@ -123,16 +123,16 @@ def test_fp16_that_is_only_in_the_config_is_named(config, copy_of):
     assert Report("inspect", folder, *command, "--mixed_precision", "fp16").codes == set()
 
 
-def test_the_command_is_never_run_and_its_tokens_never_printed(broken, tmp_path):
+def test_only_verify_runs_the_command_and_its_tokens_are_never_printed(broken, tmp_path):
     script = tmp_path / "train.py"
-    script.write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    script.write_text(f"open({str(tmp_path / 'ran')!r}, 'w'); import sys; print(sys.argv)")
     command = ["--", "HF_TOKEN=hf_one", sys.executable, script, "--hub_token", "hf_two", "--train_text_encoder"]
     for verb in ("inspect", "repair", "verify"):
         output = cli(verb, broken, *command).output
         assert "--train_text_encoder" in output
         assert "hf_one" not in output
         assert "hf_two" not in output
-    assert not (tmp_path / "ran").exists()
+        assert (tmp_path / "ran").exists() == (verb == "verify")
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="a venv has another layout there")
