@@ -42,7 +42,7 @@ def survey(result: Survey, **more: Any) -> None:
             "path": str(row.path),
             "step": run_folder.number(row.path),
             "verdict": row.verdict and row.verdict.value,
-            "findings": _findings(row.inspection.findings if row.inspection and row.verdict else ()),
+            "findings": _findings(row.findings),
             "weight_norm": _finite(row.weight_norm),
             "loss_scale": _finite(row.loss_scale),
             "being_written": row.is_being_written,

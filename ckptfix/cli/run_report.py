@@ -74,20 +74,7 @@ def _table(screen: Screen, rows: Sequence[Row]) -> None:
         ["verdict", *(_verdict(row) for row in rows)],
         ["weight norm", *_plotted(norms, norms)],
         ["loss scale", *_plotted(scales, [math.log2(s) + 24 if s and s > 0 else s for s in scales])],
-        [
-            "",
-            *(
-                listed(
-                    (
-                        f.code
-                        for f in (r.inspection.findings if r.inspection and r.verdict else ())
-                        if f.is_error or f.is_condition
-                    ),
-                    2,
-                )
-                for r in rows
-            ),
-        ],
+        ["", *(listed((f.code for f in row.findings if f.is_error or f.is_condition), 2) for row in rows)],
     ]
     shown = [column for column in columns if any(column[1:])]
     screen.line()

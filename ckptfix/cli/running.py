@@ -118,8 +118,7 @@ def latest(run: Path, target: TargetOptions) -> NoReturn:
         click.echo(nowhere)
         raise
     for row in skipped:
-        findings = row.inspection.findings if row.inspection and row.verdict else ()
-        errors = [finding.message for finding in sorted(findings, key=lambda f: bool(f.fix)) if finding.is_error]
+        errors = [finding.message for finding in sorted(row.findings, key=lambda f: bool(f.fix)) if finding.is_error]
         text_report.aside(f"Skipped {row.path}: {(errors or ['it is still being written'])[0]}")
     if found or skipped:
         click.echo(found or nowhere)

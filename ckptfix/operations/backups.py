@@ -51,7 +51,7 @@ def clean(path: Path, *, dry_run: bool = False) -> Clean:
     place = locate(path)
     with nullcontext() if dry_run else disk.locked(place.folder):
         records = place.journals()
-        if not all(record.is_done for record in records):
+        if rollback.is_interrupted(records):
             raise CkptfixError(
                 f"a change to {place.path} was interrupted and its backups are needed; repair or undo it first"
             )

@@ -49,7 +49,7 @@ def change(
         copy.check_destination(place.path, output)
     is_in_place = not dry_run and output is None
     with disk.locked(place.folder) if is_in_place else nullcontext():
-        has_settled = is_in_place and any(not record.is_done for record in place.journals())
+        has_settled = is_in_place and rollback.is_interrupted(place.journals())
         if is_in_place:
             rollback.settle(place.folder)
         stamps = disk.stamps(place.files())

@@ -8,7 +8,7 @@ from ckptfix import layouts, rules
 from ckptfix.findings import Finding, Verdict, verdict_of
 from ckptfix.operations.paths import Place, locate
 from ckptfix.rules import backups_remain, backups_uploaded, interrupted
-from ckptfix.store import copy
+from ckptfix.store import copy, rollback
 from ckptfix.target import Resume, Target
 
 
@@ -43,7 +43,7 @@ def inspect_place(place: Place, target: Target, *, quick: bool = False, step: in
     journals = place.journals()
     if copy.is_incomplete(place.folder):
         return Inspection(place.path, target, (interrupted.copy(),))
-    if not all(record.is_done for record in journals):
+    if rollback.is_interrupted(journals):
         return Inspection(place.path, target, (interrupted.in_place(),))
     files = {name: file.absolute() for name, file in place.files().items()}  # A watched script may change folder.
     inspection = inspect_files(place.path, files, target, quick=quick, is_lone=place.is_lone, step=step)

@@ -51,9 +51,9 @@ def repair_run(run: Path, target: Target, *, lossy: bool, allow: Collection[str]
 
 
 def _has_fixes(row: Row) -> bool:
-    if row.inspection is None or row.verdict in (None, Verdict.LOST):
+    if row.verdict is Verdict.LOST:
         return False
-    return any(f.fix and (f.is_error or f.fix.safety is not Safety.LOSSY) for f in row.inspection.findings)
+    return any(f.fix and (f.is_error or f.fix.safety is not Safety.LOSSY) for f in row.findings)
 
 
 def _changed(run: Path) -> list[Path]:

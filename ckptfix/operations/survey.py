@@ -34,6 +34,11 @@ class Row:
         return self.inspection.verdict if self.inspection and not self.is_being_written else None
 
     @property
+    def findings(self) -> tuple[Finding, ...]:
+        """Those behind the verdict, so none while there is no verdict."""
+        return self.inspection.findings if self.inspection and self.verdict else ()
+
+    @property
     def resumes(self) -> bool:
         return bool(self.verdict and self.verdict.resumes)
 
@@ -134,7 +139,7 @@ def _of_pick(run: Survey) -> Iterator[Finding]:
         fix = latest_fails.setting_aside(lost, run.rows[-len(lost) - 1].path) if lost else None
         yield latest_fails.of_pick(row.path, "which is lost", fix, None)
     else:
-        errors = [finding for finding in row.inspection.findings if finding.is_error]
+        errors = [finding for finding in row.findings if finding.is_error]
         needs = next((finding.needs for finding in errors if finding.needs and not finding.fix), None)
         fix = None if needs else Fix(Safety.LOSSY, "repair it; inspect it to see what would be lost", ())
         yield latest_fails.of_pick(row.path, "whose repair needs a decision", fix, needs)

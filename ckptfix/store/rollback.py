@@ -10,8 +10,8 @@ from ckptfix.store import disk, journal
 from ckptfix.store.journal import Entry, Journal
 
 
-def is_interrupted(folder: Path) -> bool:
-    return any(not record.is_done for record in journal.read_all(folder))
+def is_interrupted(records: Sequence[Journal]) -> bool:
+    return any(not record.is_done for record in records)
 
 
 def settle(folder: Path) -> None:

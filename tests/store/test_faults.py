@@ -94,7 +94,7 @@ def test_no_stop_leaves_a_mix_that_loads_or_loses_a_byte(tmp_path, stopped, gate
             break
         if files(folder) not in (old, new):
             assert "gate" not in files(folder)
-            assert rollback.is_interrupted(folder)
+            assert rollback.is_interrupted(journal.read_all(folder))
         rollback.settle(folder)
         assert files(folder) in (old, new)
         undo(folder)
