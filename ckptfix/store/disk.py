@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO
 
 from ckptfix import wording
-from ckptfix.errors import CkptfixError
+from ckptfix.errors import BusyError, CkptfixError
 
 HOME = ".ckptfix"
 
@@ -101,8 +101,11 @@ def require_space(folder: Path, needed: int) -> None:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Keep other ckptfix processes out. The lock is on the folder itself, so it leaves no file and can't go stale."""
+def locked(folder: Path, *, shared: bool = False) -> Iterator[None]:
+    """Keep other ckptfix processes out, or if `shared`, only those that would change the folder.
+
+    The lock is on the folder itself, so it leaves no file and can't go stale.
+    """
     if sys.platform == "win32":
         yield
         return
@@ -111,9 +114,9 @@ def locked(folder: Path) -> Iterator[None]:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise CkptfixError(f"{folder} is being changed by another ckptfix; try again when it ends") from None
+            raise BusyError(f"{folder} is in use by another ckptfix; try again when it ends") from None
         except OSError:
             pass  # The filesystem has no locks.
         yield
