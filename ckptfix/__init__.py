@@ -1,3 +1,34 @@
-"""ckptfix: the fsck of training checkpoints. The command line is its interface; every submodule is internal."""
+"""ckptfix: the fsck of training checkpoints. The names in `__all__` are public, and every submodule is internal."""
 
 __version__ = "0.1.0"
+__all__ = [
+    "CkptfixError",
+    "Finding",
+    "Report",
+    "ResumeError",
+    "Verification",
+    "guard",
+    "inspect",
+    "prepare_resume",
+    "repair",
+    "verify",
+]
+
+TYPE_CHECKING = False  # Importing `typing` would take longer than all the rest.
+if TYPE_CHECKING:
+    from ckptfix.api import Finding, Report, Verification, inspect, repair, verify
+    from ckptfix.errors import CkptfixError, ResumeError
+    from ckptfix.hook.api import guard, prepare_resume
+else:
+
+    def __getattr__(name):
+        """Each is imported when it is first used."""
+        from importlib import import_module
+
+        if name not in __all__:
+            raise AttributeError(f"module 'ckptfix' has no attribute {name!r}")
+        home = "errors" if name.endswith("Error") else "hook.api" if name in ("guard", "prepare_resume") else "api"
+        return getattr(import_module(f"ckptfix.{home}"), name)
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

@@ -145,7 +145,17 @@ class Checkpoint:
     scalers: Mapping[str, State] = field(default_factory=dict)
     random_states: Mapping[str, State] = field(default_factory=dict)
     custom_objects: Mapping[str, Any] = field(default_factory=dict)
+    # These are known only from the hook's record.
+    base: str | None = None
+    processes: int | None = None
+    overwritten: frozenset[str] = frozenset()  # Files from a later save, which never finished.
 
     @cached_property
     def tensors(self) -> Mapping[Name, Tensor]:
         return {weight.name: weight.tensor for weight in self.weights if weight.name}
+
+    @cached_property
+    def model_tensors(self) -> Mapping[Name, Tensor]:
+        """Those that belong in a model: not the EMA's, nor the `position_ids` that a text encoder computes."""
+        average = self.average and self.average.component
+        return {n: tensor for n, tensor in self.tensors.items() if n.component != average and n.part != "position_ids"}

@@ -1,4 +1,4 @@
-"""Failures that are no verdict on a checkpoint. Each message names the file or option, and the cause."""
+"""Failures that end a call. Each message names the file or option, and the cause."""
 
 
 class CkptfixError(Exception):
@@ -11,3 +11,7 @@ class BusyError(CkptfixError):
 
 class UnsupportedError(CkptfixError):
     """The input may well be sound, but ckptfix can't judge it."""
+
+
+class ResumeError(CkptfixError):
+    """Training must not go on: the run would resume wrongly, or has gone bad."""

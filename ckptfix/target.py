@@ -8,6 +8,7 @@ from enum import Enum
 
 from ckptfix.checkpoint import Checkpoint, Name, OptimizerKind, State, Weight
 from ckptfix.errors import CkptfixError
+from ckptfix.process import Parameter, Setup
 
 
 class Precision(Enum):
@@ -79,6 +80,7 @@ class Target:
     precision: Precision | None = None
     layout: str | None = None
     lora_alpha: float | None = None  # What the checkpoint was trained with.
+    setup: Setup | None = None  # The running process, when the hook asks.
 
 
 class Method(Enum):
@@ -189,6 +191,7 @@ class Loader:
     scaler_file: str | None = None
     random_state_file: str | None = None
     assumptions: tuple[str, ...] = ()
+    places: Mapping[Name, Parameter] = field(default_factory=dict)  # In a running process, where names tell.
 
     @property
     def script(self) -> Script:

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from ckptfix import __version__, targets
-from ckptfix.cli import json_report, options, running, text_report
+from ckptfix.cli import hook_command, json_report, options, running, text_report
 from ckptfix.cli.advice import Call
 from ckptfix.cli.running import DOES_NOT_RESUME, DONE, EXIT_CODES, troubles
 from ckptfix.findings import Severity
@@ -189,3 +189,6 @@ def clean(path: Path, as_json: bool, dry_run: bool) -> None:
     with troubles(path, as_json):
         result = (run_changes.clean_run if run_changes.is_run(path) else backups.clean)(path, dry_run=dry_run)
     (json_report if as_json else text_report).clean(result, dry_run)
+
+
+main.add_command(hook_command.run)

@@ -22,6 +22,7 @@ STRAY = 0.6  # A single layer that fits worse than this may have its state elsew
 TRADE_FIT = 0.7  # To trade states, in an order that no release had, each layer must reach this fit,
 TRADE_GAIN = 0.8  # and they must gain this on average.
 DOUBT_GAIN = 0.4  # A swap that would gain this on average leaves the order in doubt.
+SHAPES = "the shapes, which fit no other known order"
 NUMBERS = "how the moments fit the weights"
 
 
@@ -60,7 +61,7 @@ def identify(
         if _shapes_fit(candidate.order, slots, weights):
             evidence[candidate.order] = evidence.get(candidate.order) or candidate.evidence
     order = next(iter(evidence), candidates[0].order)
-    reason = evidence.get(order) or ("the shapes, which fit no other known order" if len(evidence) == 1 else None)
+    reason = evidence.get(order) or (SHAPES if len(evidence) == 1 else None)
 
     if use_numbers:
         fits, prior, is_doubtful = Fits(weights, slots), order, False

@@ -1,17 +1,21 @@
 """A file per trainer: what its folder holds and what its loader wants. The rest is what they share. Nothing writes."""
 
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from ckptfix.errors import CkptfixError, UnsupportedError
 from ckptfix.layouts import (
     attention_processors,
+    live_loader,
     lone_file,
     lora,
     peft_adapter,
     pipeline,
     plain_accelerate,
     pretrained,
+    recorded,
     textual_inversion,
 )
 from ckptfix.layouts.folder import Folder
@@ -52,7 +56,8 @@ def read(path: Path, files: Mapping[str, Path], target: Target, *, reads_values:
     for layout in LAYOUTS:
         is_open = target.layout in (None, *(script.layout for script in layout.scripts))
         if is_open and (resume := layout.read(folder.again(), target)):
-            return resume
+            resume = recorded.applied(resume, folder, partial(_for_other, layout, folder))
+            return live_loader.applied(resume, target.setup) if target.setup else resume
     holds = f"it holds {listed(files, 5) or 'nothing'}"
     if target.layout:
         raise UnsupportedError(f"{path} has no weights that --layout {target.layout} can be given ({holds})")
@@ -60,3 +65,9 @@ def read(path: Path, files: Mapping[str, Path], target: Target, *, reads_values:
         f"{path} is a kind of checkpoint that ckptfix can't judge ({holds}). "
         f"It knows {listed((layout.title for layout in LAYOUTS if layout.title), len(LAYOUTS))}"
     )
+
+
+def _for_other(layout: Layout, folder: Folder, target: Target) -> Resume | None:
+    with suppress(CkptfixError):
+        return layout.read(folder.again(), target)
+    return None

@@ -1,5 +1,6 @@
 """The files that `Accelerator.save_state` writes beside the weights, whatever the script."""
 
+import re
 from collections.abc import Callable, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass
@@ -74,6 +75,23 @@ class SavedOptimizer:
         if {"dampening", "nesterov"} <= settings:
             return OptimizerKind.SGD
         return OptimizerKind.ADAMW if _is_adam(self.groups[0], state) else OptimizerKind.OTHER
+
+
+def renamed(optimizer: Optimizer, identity: Identity) -> Optimizer:
+    """The same slots, with other owners."""
+    groups = tuple({**own.settings, "params": own.names, "param_names": list(own.labels)} for own in optimizer.groups)
+    slots = tuple(Slot(optimizer.state.get(name, {}), own.settings) for own in optimizer.groups for name in own.names)
+    return SavedOptimizer(groups, slots, optimizer.extra).named(identity)
+
+
+def numbered(stem: str, index: int) -> str:
+    return f"{stem}_{index}.bin" if index else f"{stem}.bin"
+
+
+def unread(checkpoint: Checkpoint) -> list[str]:
+    """Files that ckptfix made nothing of, and that a script's own hook may load."""
+    harmless = r"(.*/)?(\.[^/]*|[^/]*\.(md|txt|log|png|jpe?g)|(adapter_|generation_)?config\.json)|(sampler|dl_state).*"
+    return sorted(name for name in checkpoint.listing - checkpoint.files.keys() if not re.fullmatch(harmless, name))
 
 
 Naming = Callable[[SavedOptimizer], Optimizer]

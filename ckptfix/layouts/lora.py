@@ -39,6 +39,8 @@ def read(folder: Folder, target: Target) -> Resume | None:
 
 
 def _is_left_by_stock_script(lora: SavedLora, model: Model, target: Target) -> bool:
+    if target.setup:
+        return target.setup.has_load_hook and not any(key.prefix for key in lora.keys.values())
     if target.command or model.family not in (stock.SD, stock.SDXL):
         return choice.named(target) in stock.LORA
     is_wrapped = any(key.prefix for key in lora.keys.values())

@@ -8,7 +8,7 @@ from ckptfix.formats.tensor import Tensor
 from ckptfix.identity import architectures, unordered
 from ckptfix.identity.decide import Candidate, Identity, identify
 from ckptfix.layouts import script_flags
-from ckptfix.layouts.accelerate_state import SavedOptimizer
+from ckptfix.layouts.accelerate_state import SavedOptimizer, numbered
 from ckptfix.layouts.models import Model
 from ckptfix.target import Choice, Libraries, Target, WantedOptimizer
 from ckptfix.wording import count
@@ -88,7 +88,7 @@ def wanted_optimizers(
     schedulers = sum(bool(re.fullmatch(r"scheduler(_\d+)?\.bin", name)) for name in checkpoint.listing)
     wanted = []
     for index in range(number):
-        file, scheduler = (f"{stem}{f'_{index}' if index else ''}.bin" for stem in ("optimizer", "scheduler"))
+        file, scheduler = numbered("optimizer", index), numbered("scheduler", index)
         saved = checkpoint.optimizers.get(file)
         if saved and saved.certainty.has_names:
             own = [model for model in models if not model.parameters.keys().isdisjoint(saved.names)]

@@ -69,7 +69,7 @@ def _saved(folder: Folder, roles: _Roles, target: Target) -> Checkpoint:
     trained, family = roles.trained, _family(roles.trained)
     average, averaged = averages.of_folder(roles.averaged) if roles.averaged else None, roles.averaged
     listed = averages.of_list(folder, trained[:1], f"{trained[0].component}_ema")
-    if averaged is None and listed and listed[0].listed and not choice.is_own_script(target):
+    if averaged is None and listed and listed[0].listed and not _registers(target):
         average, averaged = listed
     found = [*roles.held, *filter(None, [averaged])]
     is_stock = family in _FAMILIES.values() and len(folder.names(state.OPTIMIZERS)) < 2
@@ -82,6 +82,10 @@ def _saved(folder: Folder, roles: _Roles, target: Target) -> Checkpoint:
         lambda saved: model_order.with_names(saved, trained, others, is_stock=is_stock),
     )
     return replace(checkpoint, average=average, indexes=models.indexes(found))
+
+
+def _registers(target: Target) -> bool:
+    return bool(target.setup.registered) if target.setup else choice.is_own_script(target)
 
 
 def _loader(checkpoint: Checkpoint, roles: _Roles, target: Target) -> Loader:
@@ -141,7 +145,9 @@ def _is_for_hooks(unet: Model, target: Target) -> bool:
     """Whether a UNet in accelerate's file is for a script that wants folders."""
     if target.layout or not target.libraries.at_least("diffusers", 0, 13):
         return bool(target.layout)
-    if target.command:
+    if target.setup and not target.setup.has_load_hook:
+        return False
+    if target.command and not (target.setup and choice.is_own_script(target)):
         return choice.named(target) in stock.PRETRAINED
     return model_order.is_in_old_order(unet) or model_keys.has_old_attention([weight.key for weight in unet.weights])
 

@@ -4,6 +4,7 @@ import math
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain, repeat
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from ckptfix.formats.tensor import Tensor
 from ckptfix.identity import moments
 from ckptfix.identity.decide import Candidate, identify
 from ckptfix.identity.fit import Slot
-from ckptfix.layouts.accelerate_state import SCALER
+from ckptfix.layouts.accelerate_state import SCALER, numbered
 from ckptfix.live import naming
 from ckptfix.live.tensors import digest, equals
 from ckptfix.lora.keys import A
@@ -21,7 +22,7 @@ from ckptfix.proof import Proof
 from ckptfix.target import Resume
 from ckptfix.wording import count, listed
 
-_GLANCE = 4096  # So many numbers of a parameter tell whether loading has touched it.
+GLANCE = 4096  # So many numbers of a parameter tell whether loading has touched it.
 
 
 @dataclass
@@ -42,22 +43,15 @@ class Process:
         return {id(p): p for optimizer in self.optimizers for group in optimizer.param_groups for p in group["params"]}
 
     def note_initial_values(self) -> None:
-        self.initial = {id(parameter): digest([parameter], _GLANCE) for parameter in self.held.values()}
+        self.initial = {id(parameter): digest([parameter], GLANCE) for parameter in self.held.values()}
 
     def is_initial(self, tensor: torch.Tensor) -> bool:
-        return self.initial.get(id(tensor)) == digest([tensor], _GLANCE)
-
-
-def saved_weights(resume: Resume) -> dict[Name, Tensor]:
-    checkpoint = resume.checkpoint
-    average = checkpoint.average and checkpoint.average.component
-    # A text encoder computes its `position_ids`.
-    return {n: t for n, t in checkpoint.tensors.items() if n.component != average and n.part != "position_ids"}
+        return self.initial.get(id(tensor)) == digest([tensor], GLANCE)
 
 
 def just_loaded(proof: Proof, process: Process, resume: Resume, rank: int = 0) -> None:
     """What the first forward pass would change: buffers, and the random state."""
-    saved = saved_weights(resume)
+    saved = resume.checkpoint.model_tensors
     live = naming.match(process.models, saved, process.held)
     buffers = [name for name, tensor in live.items() if not isinstance(tensor, torch.nn.Parameter)]
     if wrong := [name for name in buffers if not equals(live[name], saved[name])]:
@@ -73,12 +67,12 @@ def just_loaded(proof: Proof, process: Process, resume: Resume, rank: int = 0) -
 
 
 def before_step(proof: Proof, process: Process, resume: Resume) -> None:
-    checkpoint, saved = resume.checkpoint, saved_weights(resume)
+    checkpoint, saved = resume.checkpoint, resume.checkpoint.model_tensors
     live = naming.match(process.models, saved, process.held, searches=process.is_foreign)
     _weights(proof, process, live, saved)
     _strength(proof, process, live, resume)
     for index, optimizer in enumerate(process.optimizers):
-        file = f"optimizer{f'_{index}' * bool(index)}.bin"
+        file = numbered("optimizer", index)
         if file in checkpoint.optimizers:
             weights, label = saved if process.has_true_order else {}, f" of {file}" * (len(checkpoint.optimizers) > 1)
             _optimizer(proof, optimizer, live, checkpoint.optimizers[file], weights, label)
@@ -124,17 +118,15 @@ def _strength(proof: Proof, process: Process, live: Mapping[Name, torch.Tensor],
     if adapter is None or not process.is_foreign:
         return
     owners = {id(tensor): name for name, tensor in live.items() if name.part == A}
-    for layer in (module for model in process.models for module in model.modules()):
-        downs, scales = getattr(layer, A, None), getattr(layer, "scaling", None)
-        for key, down in downs.items() if isinstance(downs, torch.nn.ModuleDict) and isinstance(scales, dict) else ():
-            name = owners.get(id(down.weight))
-            alpha = name and adapter.alphas.get(name.component, resume.target.lora_alpha)
-            if name and alpha and scales and len(adapter.ranks[name.component]) == 1:
-                ratio = scales[key] * max(adapter.ranks[name.component]) / alpha
-                if not math.isclose(ratio, 1):
-                    message = f"the script runs the adapter at {ratio:.3g} x the strength that it was trained with"
-                    proof.fail("strength-not-restored", message, str(name))
-                    return
+    for _, down, scale in (layer for model in process.models for layer in naming.lora_layers(model)):
+        name = owners.get(id(down))
+        alpha = name and adapter.alphas.get(name.component, resume.target.lora_alpha)
+        if name and alpha and len(adapter.ranks[name.component]) == 1:
+            ratio = scale * max(adapter.ranks[name.component]) / alpha
+            if not math.isclose(ratio, 1):
+                message = f"the script runs the adapter at {ratio:.3g} x the strength that it was trained with"
+                proof.fail("strength-not-restored", message, str(name))
+                return
 
 
 def _optimizer(
@@ -210,21 +202,31 @@ def _state(proof: Proof, what: str, live: State, saved: State) -> None:
         proof.fail("state-not-restored", f"after loading, the {what} differs from the file")
 
 
-def _average(proof: Proof, process: Process, live: Mapping[Name, torch.Tensor], resume: Resume) -> None:
-    saved, average, tensors = resume.checkpoint.average, process.average, resume.checkpoint.tensors
+def shadows(process: Process, live: Mapping[Name, torch.Tensor], resume: Resume) -> dict[Name, torch.Tensor | None]:
+    """The live EMA's tensor for each saved one. A script may keep its EMA as a second model instead."""
+    saved, tensors = resume.checkpoint.average, resume.checkpoint.tensors
     assert saved
-    if average is None:
-        proof.fail("ema-not-restored", "the checkpoint has an EMA, and the process has none")
-        return
-    own = [name for name in tensors if name.component == saved.component]
+    own = {name: tensor for name, tensor in tensors.items() if name.component == saved.component}
+    if process.average is None:
+        others = [model for model in naming.roots() if process.held.keys().isdisjoint(map(id, model.parameters()))]
+        found = naming.match(others, own) if process.is_foreign else {}
+        return {name: found.get(name) for name in own} if found else {}
     names = {id(tensor): Name(saved.component, name.module, name.part) for name, tensor in live.items()}
     # It goes by position, so each shadow belongs to the parameter that has its position in the model.
     orders = ([names.get(id(parameter)) for parameter in model.parameters()] for model in process.models)
-    order = next((order for order in orders if order and set(order) <= set(own)), own)
-    shadows = dict(zip(order, average.shadow_params, strict=False))
-    wrong = [str(name) for name in order if not (name and equals(shadows.get(name), tensors[name]))]
-    wrong += [key for key, value in saved.settings.items() if getattr(average, key, value) != value]
+    order = [name for name in next((o for o in orders if o and set(o) <= own.keys()), own) if name]
+    return dict(zip(order, chain(process.average.shadow_params, repeat(None)), strict=False))
+
+
+def _average(proof: Proof, process: Process, live: Mapping[Name, torch.Tensor], resume: Resume) -> None:
+    saved, tensors, own = resume.checkpoint.average, resume.checkpoint.tensors, shadows(process, live, resume)
+    assert saved
+    if not own:
+        proof.fail("ema-not-restored", "the checkpoint has an EMA, and the process has none")
+        return
+    wrong = [str(name) for name, shadow in own.items() if not equals(shadow, tensors[name])]
+    wrong += [key for key, value in saved.settings.items() if getattr(process.average, key, value) != value]
     if wrong:
         proof.fail("ema-not-restored", "after loading, the EMA differs from the file", listed(wrong, 1))
     else:
-        proof.proved.append(f"the EMA's {count(len(order), 'tensor')} and its settings equal the file's")
+        proof.proved.append(f"the EMA's {count(len(own), 'tensor')} and its settings equal the file's")

@@ -1,4 +1,4 @@
-"""Which live tensor each saved name stands for, in models that ckptfix may never have seen."""
+"""Finding a process's objects, and which live tensor each saved name stands for."""
 
 import gc
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -8,11 +8,10 @@ import torch
 
 from ckptfix.checkpoint import Name
 from ckptfix.formats.tensor import Tensor
-from ckptfix.identity import model_keys
+from ckptfix.identity import matching
+from ckptfix.identity.matching import Local, Wanted
 from ckptfix.live.tensors import equals
-from ckptfix.lora import keys, leaks
-
-Local = tuple[str, str]  # A name without its component.
+from ckptfix.lora.keys import A
 
 
 def match(
@@ -22,57 +21,54 @@ def match(
     *,
     searches: bool = False,
 ) -> dict[Name, torch.Tensor]:
-    """Each component goes to the model with most of its names, and the first of equals.
-
-    `held` has the ids of the optimizers' parameters. With `searches`, any model in the process may be used.
-    """
-    components: dict[str, dict[Local, Tensor]] = {}
-    for name, tensor in saved.items():
-        components.setdefault(name.component, {})[name.module, name.part] = tensor
-    free = [_aliases(model, held) for model in models]
-    live: dict[Name, torch.Tensor] = {}
-    for component, wanted in components.items():
-        best = max(free, key=lambda own: _overlap(own, wanted), default={})
-        if _overlap(best, wanted):
-            free = [own for own in free if own is not best]
-        elif searches:  # Of a teacher and its copies, only the values tell which was meant.
-            others = [_aliases(model, held) for model in roots() if not any(model is known for known in models)]
-            best = max(others, key=lambda own: (_overlap(own, wanted), _agrees(own, wanted)), default={})
+    """`held` has the ids of the optimizers' parameters. With `searches`, any model in the process may be used."""
+    live = matching.match([aliases(model, held) for model in models], saved, _agrees)
+    placed = {name.component for name in live}
+    rest = {c: wanted for c, wanted in matching.by_component(saved).items() if searches and c not in placed}
+    others = [aliases(model, held) for model in (roots() if rest else ()) if all(model is not own for own in models)]
+    for component, wanted in rest.items():  # Of a teacher and its copies, only the values tell which was meant.
+        best = max(others, key=lambda own: (matching.overlap(own, wanted), _agrees(own, wanted)), default={})
         live |= {Name(component, *local): best[local] for local in wanted if local in best}
     return live
 
 
+def aliases(model: torch.nn.Module, held: Collection[int] = ()) -> dict[Local, torch.Tensor]:
+    return matching.aliases(state(model), lambda tensor: id(tensor) in held)
+
+
+def state(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    return {key: value for key, value in model.state_dict(keep_vars=True).items() if isinstance(value, torch.Tensor)}
+
+
+def instances(kind: type) -> list[Any]:
+    """Without running any code of the process's objects, some of which are lazy."""
+    return [item for item in gc.get_objects() if issubclass(type(item), kind)]
+
+
 def roots() -> list[torch.nn.Module]:
     """Every model in the process that is no part of another."""
-    modules = [item for item in gc.get_objects() if issubclass(type(item), torch.nn.Module)]
+    modules = instances(torch.nn.Module)
     children = {id(child) for module in modules for child in vars(module).get("_modules", {}).values()}
-    return [module for module in modules if id(module) not in children and "_modules" in vars(module)]
+    return [bare(module) for module in modules if id(module) not in children and "_modules" in vars(module)]
 
 
-def _aliases(model: torch.nn.Module, held: Collection[int]) -> dict[Local, torch.Tensor]:
-    state: Mapping[str, Any] = model.state_dict(keep_vars=True)
-    names = model_keys.names("", state)
-    aliases: dict[Local, torch.Tensor] = {}
-    for key, tensor in state.items():
-        for local in _locals(key, names[key]) if isinstance(tensor, torch.Tensor) else ():
-            if local not in aliases or id(tensor) in held:  # Of two adapters on a layer, the one that trains.
-                aliases[local] = tensor
-    return aliases
+def bare(model: torch.nn.Module) -> torch.nn.Module:
+    return model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model
 
 
-def _locals(key: str, whole: Name) -> Iterator[Local]:
-    yield whole.module, whole.part
-    bare = leaks.stripped(key, adapter_name=True).removeprefix("base_model.model.")
-    yield bare.rpartition(".")[::2]
-    if parsed := keys.parse(key, "unet"):
-        yield parsed.name.module, parsed.name.part
-    if parsed := keys.parse(f"unet.x.{bare}"):  # As PEFT's own files have it.
-        yield parsed.name.module.removeprefix("x."), parsed.name.part
+def lora_layers(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor, float]]:
+    """For each of PEFT's adapters on each layer: its name, its A, and its scale."""
+    for layer in model.modules():
+        downs, scales = getattr(layer, A, None), getattr(layer, "scaling", None)
+        if isinstance(downs, torch.nn.ModuleDict) and isinstance(scales, dict):
+            yield from ((name, down.get_parameter("weight"), scales[name]) for name, down in downs.items())
 
 
-def _overlap(own: Mapping[Local, torch.Tensor], wanted: Mapping[Local, Tensor]) -> int:
-    return sum(1 + (own[local].shape == tensor.shape) for local, tensor in wanted.items() if local in own)
+def average() -> Any:
+    """The process's EMA, if it has one with `shadow_params`."""
+    named = (item for item in gc.get_objects() if "EMA" in type(item).__name__.upper() and type(item).__dictoffset__)
+    return next((item for item in named if "shadow_params" in object.__getattribute__(item, "__dict__")), None)
 
 
-def _agrees(own: Mapping[Local, torch.Tensor], wanted: Mapping[Local, Tensor]) -> bool:
+def _agrees(own: Mapping[Local, torch.Tensor], wanted: Wanted) -> bool:
     return all(equals(own[local], wanted[local]) for local in list(wanted)[:8] if local in own)

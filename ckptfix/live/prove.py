@@ -121,7 +121,7 @@ def _process(run: Run, device: torch.device) -> Process:
     for parameter in every:
         if parameter.requires_grad and parameter.dtype != torch.float64:
             parameter.data = parameter.data.to(dtype)
-    live = naming.match(models, compare.saved_weights(resume))
+    live = naming.match(models, resume.checkpoint.model_tensors)
     built = [optimizers.build(resume, wanted, every, live, is_real=run.is_real) for wanted in loader.optimizers]
     schedulers = [
         optimizers.scheduler(built[i], state)

@@ -1,7 +1,7 @@
 """Live tensors beside those that ckptfix's own readers see in the files."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -28,9 +28,8 @@ def equals(live: Any, saved: Any) -> bool:
 def _equals_tensor(live: torch.Tensor, saved: Tensor) -> bool:
     if live.shape != saved.shape or live.is_meta:
         return False
-    flat, dtype, start = live.detach().reshape(-1), getattr(torch, saved.dtype.name), 0
-    for chunk in saved.chunks():
-        piece = torch.frombuffer(bytearray(chunk), dtype=dtype).to(live.dtype)
+    flat, start = live.detach().reshape(-1), 0
+    for piece in (piece.to(live.dtype) for piece in pieces(saved)):
         own = flat[start : start + len(piece)].cpu()
         if not torch.equal(own.view(torch.uint8), piece.view(torch.uint8)):  # By bits, so that NaN equals NaN.
             return False
@@ -45,3 +44,17 @@ def digest(tensors: Iterable[torch.Tensor], limit: int | None = None) -> str:
         if not tensor.is_meta:
             hashed.update(tensor.detach().reshape(-1)[:limit].cpu().float().numpy().tobytes())
     return hashed.hexdigest()
+
+
+def fill(live: torch.Tensor, saved: Tensor) -> None:
+    """In place, so that whatever holds the live tensor goes on holding it."""
+    dense, start = live.detach().contiguous(), 0
+    for piece in pieces(saved):
+        dense.view(-1)[start : start + len(piece)] = piece
+        start += len(piece)
+    if not live.is_contiguous():
+        live.detach().copy_(dense)
+
+
+def pieces(saved: Tensor) -> Iterator[torch.Tensor]:
+    return (torch.frombuffer(bytearray(chunk), dtype=getattr(torch, saved.dtype.name)) for chunk in saved.chunks())

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from ckptfix.live import compare, devices, diagnoses
+from ckptfix.live import compare, devices, diagnoses, naming
 from ckptfix.live.compare import Process
 from ckptfix.live.cpu_half import rounded_products
 from ckptfix.live.overflow import Watch
@@ -98,21 +98,20 @@ class Witness:
         self._end()
 
     def _process(self) -> Process:
-        accelerator, wrapper = self._accelerator, torch.nn.parallel.DistributedDataParallel
+        accelerator = self._accelerator
         optimizers = self._stepped or [optimizer.optimizer for optimizer in accelerator._optimizers]
         schedulers = [scheduler.scheduler for scheduler in accelerator._schedulers]
         if self._stepped or len(schedulers) < len(self._resume.checkpoint.schedulers):
             # Those that accelerate wasn't given were not loaded, unless the script did that itself.
-            others = (item for item in gc.get_objects() if issubclass(type(item), torch.optim.lr_scheduler.LRScheduler))
+            others = naming.instances(torch.optim.lr_scheduler.LRScheduler)
             every = {id(scheduler): scheduler for scheduler in (*schedulers, *others)}.values()
             schedulers = [own for own in every if any(_bare(own.optimizer) is bare for bare in optimizers)]
-        objects = gc.get_objects() if self._resume.checkpoint.average else []
         return Process(
-            [model.module if isinstance(model, wrapper) else model for model in accelerator._models],
+            [naming.bare(model) for model in accelerator._models],
             optimizers,
             schedulers,
             accelerator.scaler,
-            next((item for item in objects if "shadow_params" in _attributes(item)), None),
+            naming.average() if self._resume.checkpoint.average else None,
             is_foreign=True,
             initial=self._initial,
         )
@@ -164,9 +163,3 @@ class Witness:
 
 def _bare(optimizer: Any) -> Any:
     return getattr(optimizer, "optimizer", optimizer)
-
-
-def _attributes(item: object) -> Any:
-    """Without running any code of the object's."""
-    is_candidate = "EMA" in type(item).__name__.upper() and type(item).__dictoffset__
-    return object.__getattribute__(item, "__dict__") if is_candidate else ()

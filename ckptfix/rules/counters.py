@@ -41,6 +41,8 @@ def most_skipped(checkpoint: Checkpoint) -> int:
 
 def processes(checkpoint: Checkpoint, wanted: WantedOptimizer) -> int | None:
     """accelerate advances the scheduler once for each process."""
+    if checkpoint.processes:
+        return checkpoint.processes
     position = scheduler(checkpoint, wanted).get("last_epoch")
     counts = (checkpoint.step, steps_taken(checkpoint, wanted))
     return next(

@@ -15,7 +15,7 @@ CODE = "processes-differ"
 
 def check(resume: Resume) -> Iterator[Finding]:
     command = resume.target.command
-    for wanted in resume.loader.optimizers[:1] if resume.loader.counts_steps else ():
+    for wanted in resume.loader.optimizers[:1] if resume.loader.counts_steps or resume.checkpoint.processes else ():
         saved = counters.processes(resume.checkpoint, wanted)
         if command and saved and command.launch.processes not in (None, saved):
             message = f"the number of processes was {saved}, and the command has {command.launch.processes}"

@@ -15,9 +15,13 @@ CODE = "scaler-collapsed"
 _LOWEST_SCALE = 2**-8  # 24 halvings from the default. A scale under 1 already makes gradients smaller.
 
 
+def is_collapsed(scale: float) -> bool:
+    return not _LOWEST_SCALE <= scale < math.inf
+
+
 def check(resume: Resume) -> Iterator[Finding]:
     for file, state in resume.checkpoint.scalers.items():
-        if resume.loader.precision is Precision.FP16 and not _LOWEST_SCALE <= state["scale"] < math.inf:
+        if resume.loader.precision is Precision.FP16 and is_collapsed(state["scale"]):
             cause = (
                 "fp16 overflowed step after step" if math.isfinite(state["scale"]) else "every step would be skipped"
             )

@@ -16,27 +16,34 @@ CODE = "settings-overridden"
 
 
 def check(resume: Resume) -> Iterator[Finding]:
-    command = resume.target.command
+    command, is_live = resume.target.command, resume.target.setup is not None
     for saved, wanted in list(state_fixes.fitting_optimizers(resume))[:1] if command else ():
         if not (command and wanted.settings and saved.kind is wanted.kind):
             continue
         own, fresh = saved.groups[0].settings, wanted.settings[0]
         rates, betas = counters.scheduler(resume.checkpoint, wanted).get("base_lrs"), own.get("betas")
         pairs = {
-            "adam_weight_decay": (own.get("weight_decay"), fresh["weight_decay"]),
+            "adam_weight_decay": (own.get("weight_decay"), fresh.get("weight_decay")),
             "adam_epsilon": (own.get("eps"), fresh.get("eps")),
         }
         if isinstance(rates, list) and rates and not ("scale_lr" in command.flags and command.launch.processes is None):
             pairs["learning_rate"] = (rates[0], fresh.get("lr"))
+        elif is_live and not rates:
+            pairs["learning_rate"] = (own.get("initial_lr", own.get("lr")), fresh.get("lr"))
         if isinstance(betas, tuple | list):
             pairs |= {
                 f"adam_beta{i}": pair for i, pair in enumerate(zip(betas, fresh.get("betas", ()), strict=False), 1)
             }
         lost = [
             f"{held:g} in place of --{flag} {asked:g}"
+            if flag in command.flags
+            else f"{flag.removeprefix('adam_').replace('_', ' ')} {held:g} in place of the script's {asked:g}"
             for flag, pair in pairs.items()
             for held, asked in [map(values.number, pair)]
-            if flag in command.flags and held is not None and asked is not None and not math.isclose(held, asked)
+            if (flag in command.flags or is_live)
+            and held is not None
+            and asked is not None
+            and not math.isclose(held, asked)
         ]
         if lost:
             yield Finding(CODE, Severity.WARNING, f"the run would go on with the saved {', '.join(lost)}", wanted.file)

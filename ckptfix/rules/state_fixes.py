@@ -49,6 +49,8 @@ def warm_start(resume: Resume, wanted: WantedOptimizer, safety: Safety) -> Fix |
         start += len(names)
     if saved and saved.kind is wanted.kind:
         source = "as saved"
+    elif resume.target.setup:
+        source = "the script's own"
     elif resume.target.command:
         source = "from the training command"
     else:
@@ -88,7 +90,7 @@ def new_scheduler(resume: Resume, wanted: WantedOptimizer, safety: Safety) -> Fi
     steps = counters.steps_taken(checkpoint, wanted)
     if steps is None or wanted.scheduler_file is None:
         return None
-    processes = (command and command.launch.processes) or len(checkpoint.random_states) or 1
+    processes = (command and command.launch.processes) or checkpoint.processes or len(checkpoint.random_states) or 1
     position = steps * processes
     state: dict[str, object] = {
         "last_epoch": position,

@@ -1,7 +1,6 @@
 """Start the training command with ckptfix's watcher in it, and make sure that it ends."""
 
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -12,9 +11,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ckptfix.proof import UnverifiableError
-from ckptfix.script import arming, sandbox
+from ckptfix.script import arming, environment, sandbox
 from ckptfix.target import Command, Precision
-from ckptfix.targets.command import ASSIGNMENT
 
 _RESUME_FLAG = "--resume_from_checkpoint"
 _PATIENCE = 20  # Seconds until the watcher has started. Without it, the script would train on, and write.
@@ -25,10 +23,7 @@ def prepared(
     command: Command, work: Path, name: str, device: str | None, precision: Precision | None
 ) -> tuple[list[str], dict[str, str]]:
     launcher, flags = list(command.words[: command.script_at + 1]), list(command.words[command.script_at + 1 :])
-    environment = dict(os.environ)
-    environment |= {match[1]: match[2] for word in launcher if (match := ASSIGNMENT.fullmatch(word))}
-    launcher = [word for word in launcher if not ASSIGNMENT.fullmatch(word)]
-    if any(re.fullmatch(r"-[a-zA-Z]*[EISi][a-zA-Z]*", word) for word in launcher):  # Python's, and `env -i`.
+    if environment.keeps_out(launcher):
         raise UnverifiableError(_UNWATCHED)
     source = Path(command.words[command.script_at]).read_text(encoding="utf-8", errors="replace")
     values: dict[str, str | None] = {"--push_to_hub": None}
@@ -41,16 +36,15 @@ def prepared(
     if precision and "mixed_precision" in command.flags:
         values["--mixed_precision"] = precision.value
 
-    boot = str(Path(__file__).with_name("boot"))
-    environment |= sandbox.NO_TRACKERS | {"CKPTFIX_WATCH": str(work), "PYTHONDONTWRITEBYTECODE": "1"}
-    environment["PYTHONPATH"] = os.pathsep.join(filter(None, (boot, environment.get("PYTHONPATH"))))
+    orders = sandbox.NO_TRACKERS | {"CKPTFIX_WATCH": str(work), "PYTHONDONTWRITEBYTECODE": "1"}
+    launcher, variables = environment.of(launcher, orders)
     if device == "cpu":
-        environment |= {"ACCELERATE_USE_CPU": "true", "CUDA_VISIBLE_DEVICES": ""}
+        variables |= {"ACCELERATE_USE_CPU": "true", "CUDA_VISIBLE_DEVICES": ""}
     elif device and ":" in device:
-        visible = environment.get("CUDA_VISIBLE_DEVICES", "").split(",")
+        visible = variables.get("CUDA_VISIBLE_DEVICES", "").split(",")
         index = int(device.partition(":")[2])
-        environment["CUDA_VISIBLE_DEVICES"] = visible[index] if any(visible) and index < len(visible) else str(index)
-    return [*launcher, *_with_flags(flags, values)], environment
+        variables["CUDA_VISIBLE_DEVICES"] = visible[index] if any(visible) and index < len(visible) else str(index)
+    return [*launcher, *_with_flags(flags, values)], variables
 
 
 def _with_flags(words: Sequence[str], values: Mapping[str, str | None]) -> list[str]:
@@ -66,13 +60,13 @@ def _with_flags(words: Sequence[str], values: Mapping[str, str | None]) -> list[
     return kept + [f"{spellings.get(flag, flag)}={value}" for flag, value in values.items() if value is not None]
 
 
-def run(words: Sequence[str], environment: Mapping[str, str], work: Path) -> tuple[int, list[str]]:
+def run(words: Sequence[str], variables: Mapping[str, str], work: Path) -> tuple[int, list[str]]:
     """Its exit status and last lines. They are all shown on a terminal, where a long load would look like a hang."""
     tail: deque[str] = deque(maxlen=2)
     try:
         process = subprocess.Popen(
             words,
-            env=environment,
+            env=variables,
             start_new_session=True,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,

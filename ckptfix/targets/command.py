@@ -25,7 +25,7 @@ _ALIASES = {"lora_rank": "rank", "lr": "learning_rate"}
 
 
 def parse(typed: Sequence[str]) -> Command:
-    words = _words(typed)
+    words = split(typed)
     at = next((i for i, word in enumerate(words) if word.endswith(".py") and not word.startswith("-")), None)
     if at is None:
         raise CkptfixError(
@@ -34,13 +34,17 @@ def parse(typed: Sequence[str]) -> Command:
         )
     environment = dict(os.environ) | {m[1]: m[2] for word in words[:at] if (m := ASSIGNMENT.fullmatch(word))}
     launch = launcher.read(words[:at], _flags(words[:at]), environment)
-    flags = {_full_name(flag): value for flag, value in _flags(words[at + 1 :]).items()}
+    flags = script_flags(words[at + 1 :])
     return Command(PurePath(words[at]).name, flags, launch, tuple(words), at)
+
+
+def script_flags(words: Sequence[str]) -> dict[str, str | None]:
+    return {_full_name(flag): value for flag, value in _flags(words).items()}
 
 
 def without_secrets(typed: Sequence[str]) -> list[str]:
     """The command less its tokens, for printing. ckptfix reads the same from it."""
-    words, kept = iter(_words(typed)), []
+    words, kept = iter(split(typed)), []
     for word in words:
         if not (match := _SECRET.fullmatch(word)):
             kept.append(word)
@@ -57,7 +61,7 @@ def redacted(text: str, command: Command) -> str:
     return text
 
 
-def _words(typed: Sequence[str]) -> list[str]:
+def split(typed: Sequence[str]) -> list[str]:
     if len(typed) != 1:
         return list(typed)
     try:  # The whole command in quotes.

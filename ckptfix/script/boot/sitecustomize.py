@@ -27,13 +27,30 @@ def _start() -> None:
     assert spec.loader
     sys.modules["ckptfix"] = util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules["ckptfix"])
-    import_module("ckptfix.script.arming").arm(Path(os.environ["CKPTFIX_WATCH"]))
+    if "CKPTFIX_WATCH" in os.environ:
+        import_module("ckptfix.script.arming").arm(Path(os.environ["CKPTFIX_WATCH"]))
+    else:
+        import_module("ckptfix.hook.arming").arm(lossy=os.environ["CKPTFIX_RUN"] == "lossy")
 
 
-_run_the_shadowed_one()
-if "CKPTFIX_WATCH" in os.environ:
-    try:
-        _start()
-    except Exception as error:  # Unwatched, the script would train on, and write.
-        print(f"ckptfix can't watch {sys.executable}, which must be Python 3.10 or later: {error!r}", file=sys.stderr)
-        os._exit(1)
+class _Refusal:
+    """A helper program on an older Python may run. A training script may not."""
+
+    def find_spec(self, name: str, *_: object) -> None:
+        if name == "accelerate":
+            sys.exit(f"ckptfix can't guard {sys.executable}, which must be Python 3.10 or later")
+
+
+try:
+    _run_the_shadowed_one()
+finally:
+    if "CKPTFIX_RUN" in os.environ and sys.version_info < (3, 10):
+        sys.meta_path.insert(0, _Refusal())
+    elif os.environ.keys() & {"CKPTFIX_WATCH", "CKPTFIX_RUN"}:
+        try:
+            _start()
+        except Exception as error:  # Unwatched, the script would train on, and write.
+            print(
+                f"ckptfix can't watch {sys.executable}, which must be Python 3.10 or later: {error!r}", file=sys.stderr
+            )
+            os._exit(1)

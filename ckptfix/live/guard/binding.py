@@ -1,0 +1,117 @@
+"""Keep trained parameters in fp32, in their models, in their optimizers and in DDP's reach, whatever a loader does."""
+
+from collections.abc import Iterable, Sequence
+from copy import copy
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from ckptfix.errors import ResumeError
+from ckptfix.live import naming
+from ckptfix.live.guard.describing import parameters
+from ckptfix.wording import count
+
+
+def widen(optimizers: Sequence[Any], *, has_autocast: bool) -> int:
+    """In place, so that the optimizers go on holding them. Returns how many were fp16."""
+    halves = [p for p in parameters(optimizers) if p.requires_grad and p.dtype == torch.float16]
+    if halves and not has_autocast:
+        raise ResumeError(
+            f"{count(len(halves), 'trained parameter')} are fp16 and there is no autocast, so Adam would turn them to "
+            "NaN, and fp32 ones would not fit the rest of the model. Train with --mixed_precision fp16 on a GPU, or "
+            "keep the model in fp32 or bf16."
+        )
+    states = [own.state[p] for own in optimizers for p in halves if p in own.state]
+    if any("exp_avg_sq" in own and ((own["exp_avg_sq"] == 0) & (own["exp_avg"] != 0)).any() for own in states):
+        raise ResumeError(
+            "the optimizer's state was loaded while its parameters were fp16, and its second moments rounded to zero. "
+            "Cast the trained parameters to fp32 before loading it."
+        )
+    for parameter in halves:
+        parameter.data, parameter.grad = parameter.data.float(), None
+    for state in states:
+        state |= {key: own.float() for key, own in state.items() if getattr(own, "dtype", None) == torch.float16}
+    return len(halves)
+
+
+class Snapshot:
+    """The models as they are now: their modules, and which tensor is where. No values are copied."""
+
+    def __init__(self, models: Sequence[torch.nn.Module], held: Iterable[torch.Tensor]) -> None:
+        ids = set(map(id, held))
+        self._models = models
+        self._held = [{key: p for key, p in model.named_parameters() if id(p) in ids} for model in models]
+        self._kinds = [(p, p.requires_grad, p.dtype) for model in models for p in model.parameters()]
+        self._modules = [(module, _shallow(vars(module))) for model in models for module in model.modules()]
+
+    def rebind(self) -> int:
+        """Where a loader put a new parameter in place of a held one, the held one takes its value and its place."""
+        moved = 0
+        for model, held in zip(self._models, self._held, strict=True):
+            now = dict(model.named_parameters(remove_duplicate=False))
+            olds = {id(now[k]): p for k, p in held.items() if k in now and now[k] is not p and now[k].shape == p.shape}
+            for key, new in now.items():
+                if (old := olds.get(id(new))) is not None:
+                    old.detach().copy_(new.detach())
+                    setattr(model.get_submodule(key.rpartition(".")[0]), key.rpartition(".")[2], old)
+            moved += len(olds)
+        return moved
+
+    def has_lost_held(self) -> bool:
+        """As when a loader adds a second adapter, and makes that the active one."""
+        before = {id(p) for p, is_trained, _ in self._kinds if is_trained}
+        now = {id(p) for model in self._models for p in model.parameters() if p.requires_grad}
+        return any(id(p) in before and id(p) not in now for held in self._held for p in held.values())
+
+    def restore(self) -> None:
+        for module, attributes in self._modules:
+            vars(module).clear()
+            vars(module).update(_shallow(attributes))
+        for parameter, is_trained, _ in self._kinds:
+            parameter.requires_grad_(is_trained)
+
+    def restore_dtypes(self) -> None:
+        """Of the held ones, before the optimizer casts its state to theirs."""
+        held = {id(p) for own in self._held for p in own.values()}
+        for parameter, _, dtype in self._kinds:
+            if id(parameter) in held and parameter.dtype.itemsize < dtype.itemsize:
+                parameter.data = parameter.data.to(dtype)
+
+
+def _shallow(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Hooks' tables stay the same objects, since their handles refer to them."""
+    return {k: copy(v) if isinstance(v, dict | list | set) and "hooks" not in k else v for k, v in attributes.items()}
+
+
+def wrappers(models: Sequence[torch.nn.Module]) -> list[DistributedDataParallel]:
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return []
+    own = {id(module) for model in models for module in model.modules()}
+    return [ddp for ddp in naming.instances(DistributedDataParallel) if id(getattr(ddp, "module", None)) in own]
+
+
+def resync(wrapper: DistributedDataParallel) -> bool:
+    """DDP hooks each parameter's gradient accumulator, and a change of dtype makes a new one. True if it had to act."""
+    ddp: Any = wrapper
+    named = ddp.module.named_parameters()
+    if all(_is_hooked(p) for key, p in named if p.requires_grad and key not in ddp.parameters_to_ignore):
+        return False
+    state, hooks = ddp.__getstate__(), list(getattr(ddp, "_comm_hooks", ()))
+    getattr(ddp, "_remove_autograd_hooks", bool)()
+    ddp.__setstate__(state | {"_comm_hooks": []})
+    for hook, hook_state in hooks:
+        ddp.register_comm_hook(hook_state, hook)
+    return True
+
+
+def _is_hooked(parameter: torch.Tensor) -> bool:
+    """A parameter holds its accumulator only weakly, so a mark on it lasts only if DDP holds it."""
+
+    def marks() -> Any:
+        with torch.enable_grad():
+            function: Any = parameter.view_as(parameter).grad_fn
+        return function.next_functions[0][0].metadata
+
+    marks()["ckptfix"] = True
+    return bool(marks().pop("ckptfix", False))

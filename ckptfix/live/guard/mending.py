@@ -1,0 +1,74 @@
+"""Load what a script's own hook dropped or misplaced, straight from the files into the live tensors."""
+
+import random
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cache
+
+import numpy as np
+import torch
+
+from ckptfix.checkpoint import Name
+from ckptfix.formats.tensor import Tensor
+from ckptfix.identity import matching
+from ckptfix.live import compare, naming, tensors
+from ckptfix.live.compare import GLANCE, Process
+from ckptfix.target import Resume
+
+
+def note_initial_values(process: Process, resume: Resume | None) -> None:
+    process.note_initial_values()
+    live = naming.match(process.models, resume.checkpoint.model_tensors, process.held) if resume else {}
+    process.initial |= {id(tensor): tensors.digest([tensor], GLANCE) for tensor in live.values()}
+
+
+def weights(process: Process, resume: Resume, *, trusts_script: bool) -> int:
+    """Returns how many were loaded. A value that the script made itself is left for the comparison to find."""
+    saved = resume.checkpoint.model_tensors
+    doubtful = matching.twins([naming.aliases(model, process.held) for model in process.models], saved)
+    live = naming.match(process.models, saved, process.held, searches=True)
+
+    @cache
+    def glances() -> set[str]:
+        return {_rounded(next(tensors.pieces(tensor))) for tensor in saved.values() if tensor.numel}
+
+    wrong = {
+        name: tensor
+        for name, tensor in _differing(live, saved).items()
+        if name.component not in doubtful
+        and (not trusts_script or process.is_initial(tensor) or _rounded(tensor) in glances())
+    }
+    if average := resume.checkpoint.average:
+        shadows = compare.shadows(process, live, resume) if process.average else {}
+        wrong |= _differing({name: own for name, own in shadows.items() if own is not None}, resume.checkpoint.tensors)
+        for key, value in average.settings.items():
+            if hasattr(process.average, key):
+                setattr(process.average, key, value)
+    for name, tensor in wrong.items():
+        tensors.fill(tensor, resume.checkpoint.tensors[name])
+    return len(wrong)
+
+
+def _differing(live: Mapping[Name, torch.Tensor], saved: Mapping[Name, Tensor]) -> dict[Name, torch.Tensor]:
+    return {n: own for n, own in live.items() if own.shape == saved[n].shape and not tensors.equals(own, saved[n])}
+
+
+def _rounded(tensor: torch.Tensor) -> str:
+    """The same for a saved tensor that has been through fp16."""
+    return tensors.digest([tensor.detach().reshape(-1)[:GLANCE].half()])
+
+
+def random_state(resume: Resume, rank: int) -> None:
+    """accelerate before 1.0 can't load it beside torch 2.6 or later, and says so only at INFO."""
+    file = f"random_states_{rank}.pkl"
+    saved = resume.checkpoint.random_states.get(file)
+    if saved is None or tensors.equals(torch.get_rng_state(), saved["torch_manual_seed"]):
+        return
+    with suppress(Exception):  # The comparison will tell.
+        # `pickle-unsafe` has found that it asks for no code.
+        state = torch.load(resume.checkpoint.path / file, map_location="cpu", weights_only=False)
+        random.setstate(state["random_state"])
+        np.random.set_state(state["numpy_random_seed"])
+        torch.set_rng_state(state["torch_manual_seed"])
+        if torch.cuda.is_available() and "torch_cuda_manual_seed" in state:
+            torch.cuda.set_rng_state_all(state["torch_cuda_manual_seed"][: torch.cuda.device_count()])

@@ -1,0 +1,130 @@
+"""Which checkpoint a restarted run goes on from: the newest that loses nothing, once it is repaired."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from ckptfix.errors import ResumeError, UnsupportedError
+from ckptfix.findings import Safety
+from ckptfix.layouts import accelerate_state as state
+from ckptfix.layouts import run_folder
+from ckptfix.layouts.folder import Folder
+from ckptfix.operations import settling
+from ckptfix.operations.inspection import Inspection
+from ckptfix.operations.paths import Place
+from ckptfix.rules import custom_leftover, file_damaged, keys_surplus, optimizer_groups, scheduler_groups
+from ckptfix.store import activity, record
+from ckptfix.target import Target
+from ckptfix.wording import count
+
+_UNFINISHED, _BEING_WRITTEN = "its save never finished", "it is still being written"
+# These depend on what the script builds, which is only guessed until it runs.
+_FORESEEN = {rule.CODE for rule in (custom_leftover, keys_surplus, optimizer_groups, scheduler_groups)}
+
+
+@dataclass(frozen=True)
+class Skip:
+    path: Path
+    reason: str
+
+    @property
+    def is_whole(self) -> bool:
+        return self.reason not in (_UNFINISHED, _BEING_WRITTEN)
+
+
+@dataclass(frozen=True)
+class Pick:
+    path: Path | None  # None if there is no checkpoint yet.
+    skipped: tuple[Skip, ...] = ()  # The newer ones, newest first.
+
+    def told(self) -> list[str]:
+        if not (self.path and self.skipped):
+            return []
+        lost = loss(self.skipped[0].path, self.path)
+        return [
+            *(f"skipping {own.path}: {own.reason}" for own in self.skipped),
+            f"going on from {self.path}: {lost} lost",
+        ]
+
+
+def loss(newer: Path, older: Path) -> str:
+    lost = (run_folder.number(newer) or 0) - (run_folder.number(older) or 0)
+    return count(lost, "step" if older.name.startswith("checkpoint-") else "save")
+
+
+def pick(run: Path, target: Target, *, lossy: bool) -> Pick:
+    """A save that was cut short could be made a warm start, but the one before it gives the same run to the bit."""
+    checkpoints = run_folder.read(run).checkpoints if run.is_dir() else ()
+    skipped: list[Skip] = []
+    last_resort = None
+    for index, path in reversed(list(enumerate(checkpoints))):
+        with settling.reading(path):
+            inspection = settling.judged(path, target)
+            flaw, is_cut = _flaw(inspection, lossy), is_unfinished(path, checkpoints[:index])
+            is_empty = inspection is None and not any(path.iterdir())
+            if (flaw or is_cut or is_empty) and activity.is_being_written(path):
+                skipped.append(Skip(path, _BEING_WRITTEN))
+            elif is_cut or is_empty:
+                last_resort = last_resort or (Pick(path, tuple(skipped)) if inspection and not flaw else None)
+                skipped.append(Skip(path, _UNFINISHED))
+            elif flaw:
+                skipped.append(Skip(path, flaw))
+            else:
+                return Pick(path, tuple(skipped))
+    if skipped and not last_resort:
+        reasons = "".join(f"\n  {own.path.name}: {own.reason}" for own in skipped)
+        advice = f"See `ckptfix inspect {run}`. To train from the start, move them away."
+        raise ResumeError(
+            f"no checkpoint in {run} resumes, and ckptfix won't start again from step 0.{reasons}\n{advice}"
+        )
+    return last_resort or Pick(None)
+
+
+def instead_of(folder: Path, target: Target, *, lossy: bool) -> Path | None:
+    """The newest checkpoint before this one that the process could go on from."""
+    older = before(folder)
+    for index, path in reversed(list(enumerate(older))):
+        with settling.reading(path):
+            inspection = settling.judged(path, target)
+        resume = inspection and inspection.resume
+        is_blocked = inspection and resume and settling.selected(resume, inspection.findings, lossy=lossy).blockers
+        if resume and not (is_blocked or is_unfinished(path, older[:index])):
+            return path
+    return None
+
+
+def before(folder: Path) -> list[Path]:
+    number = run_folder.number(folder)
+    return (
+        [own for own in run_folder.read(folder.parent).checkpoints if (run_folder.number(own) or 0) < number]
+        if number
+        else []
+    )
+
+
+def is_unfinished(path: Path, older: Sequence[Path]) -> bool:
+    """accelerate writes the random states and the custom objects last. One that was repaired is wanted as it is."""
+    whole = next((own for own in reversed(older) if (own / state.RANDOM_STATE).exists()), None)
+    if whole is None or Place(path).journals() or record.read(path):
+        return False
+    folder = Folder(path, Place(path).files(), reads_values=False)
+    last = [state.RANDOM_STATE, *(file.name for file in whole.iterdir() if re.fullmatch(state.CUSTOM, file.name))]
+    # An earlier script may have registered more objects than the one that wrote this.
+    expected = [name for name in last if name == state.RANDOM_STATE or name in folder.files or record.read(whole)]
+    with suppress(UnsupportedError):
+        return any(folder.peek(name).damage for name in expected)
+    return False
+
+
+def _flaw(inspection: Inspection | None, lossy: bool) -> str | None:
+    """What the running process may yet decide is none."""
+    for finding in sorted(inspection.findings, key=lambda own: bool(own.fix)) if inspection else ():
+        if not finding.is_error:
+            continue
+        if finding.fix is None and (not finding.needs or finding.code == file_damaged.CODE):
+            return finding.message
+        if finding.fix and finding.fix.safety is Safety.LOSSY and not lossy and finding.code not in _FORESEEN:
+            return f"{finding.message} (--lossy would repair that)"
+    return None

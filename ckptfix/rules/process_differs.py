@@ -1,0 +1,64 @@
+"""The running script built another model or optimizer than the one that was saved. Only the hook can see that.
+
+The rank, the trained layers, the kind of optimizer and the registered objects can't change in the middle of a run. The
+files may well be sound: restore the flags or the code of the original run.
+"""
+
+from collections.abc import Iterator
+
+from ckptfix.checkpoint import Certainty, OptimizerKind
+from ckptfix.findings import Finding, Severity
+from ckptfix.identity import moments
+from ckptfix.layouts import accelerate_state as state
+from ckptfix.lora import keys
+from ckptfix.process import Setup
+from ckptfix.target import Resume
+from ckptfix.wording import count
+
+CODE = "process-differs"
+
+
+def given_process(resume: Resume, setup: Setup) -> Iterator[Finding]:
+    if resume.checkpoint.weights:
+        for message, found in [*_of_weights(resume, setup), *_of_optimizers(resume, setup)][:1]:
+            yield Finding(
+                CODE, Severity.ERROR, message, found=found, needs="resume with the original run's flags and code"
+            )
+
+
+def _of_weights(resume: Resume, setup: Setup) -> Iterator[tuple[str, str | None]]:
+    checkpoint, loader = resume.checkpoint, resume.loader
+    tensors, places = checkpoint.model_tensors, loader.places
+    if wrong := [name for name, place in places.items() if place.shape != tensors[name].shape]:
+        shapes = f"{list(tensors[wrong[0]].shape)}, and the process has {list(places[wrong[0]].shape)}"
+        yield f"{count(len(wrong), 'saved tensor')} have other shapes in the process", f"{wrong[0]} is {shapes}"
+    trained = [name for name in tensors if name in loader.trained and not keys.is_surplus(name)]
+    if places and (homeless := [name for name in trained if name not in places and name.part in keys.PARTS]):
+        yield f"the process has no place for {count(len(homeless), 'trained tensor')}", str(homeless[0])
+    placed = set(places.values())
+    held = (parameter for optimizer in setup.optimizers for parameter in optimizer.parameters)
+    unsaved = [p for p in held if p.is_trained and p.model is not None and p not in placed]
+    if places and unsaved and not (setup.registered or state.unread(checkpoint)):
+        yield f"the process trains {count(len(unsaved), 'weight')} that the checkpoint lacks", unsaved[0].key
+    written = {weight.file for weight in loader.derived}
+    if absent := sorted(loader.registered - checkpoint.listing - written):
+        yield f"the script has registered an object that would be loaded from {absent[0]}, which is missing", None
+
+
+def _of_optimizers(resume: Resume, setup: Setup) -> Iterator[tuple[str, str | None]]:
+    for live, wanted in zip(setup.optimizers, resume.loader.optimizers, strict=True):
+        saved = resume.checkpoint.optimizers.get(wanted.file)
+        if saved is None:
+            continue
+        if saved.state and saved.kind is not wanted.kind:
+            yield f"it was trained with {saved.kind.value}, and the process has {wanted.kind.value}", None
+        if saved.certainty is not Certainty.UNCHECKED:
+            continue
+        sizes, live_sizes = [len(g.names) for g in saved.groups], [len(g.parameters) for g in live.groups]
+        if sizes != live_sizes:
+            yield f"{wanted.file} has groups of {sizes} parameters, and the process has {live_sizes}", None
+        for name, parameter in zip(saved.names, live.parameters, strict=False):
+            shape = moments.shape(saved.state.get(name, {}))
+            if saved.kind is not OptimizerKind.OTHER and shape not in (None, parameter.shape):
+                yield f"the states in {wanted.file} don't fit the process's parameters", parameter.key
+                break

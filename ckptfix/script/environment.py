@@ -1,0 +1,21 @@
+"""The environment in which each Python process of a command starts by importing ckptfix."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from ckptfix.targets.command import ASSIGNMENT
+
+
+def of(launcher: Sequence[str], orders: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
+    """The words before the script, less their assignments, which could otherwise replace `PYTHONPATH`."""
+    variables = dict(os.environ) | {match[1]: match[2] for word in launcher if (match := ASSIGNMENT.fullmatch(word))}
+    boot = str(Path(__file__).with_name("boot"))
+    variables["PYTHONPATH"] = os.pathsep.join(filter(None, (boot, variables.get("PYTHONPATH"))))
+    return [word for word in launcher if not ASSIGNMENT.fullmatch(word)], variables | dict(orders)
+
+
+def keeps_out(launcher: Sequence[str]) -> bool:
+    """By Python's own options, or by `env -i`."""
+    return any(re.fullmatch(r"-[a-zA-Z]*[EISi][a-zA-Z]*", word) for word in launcher)

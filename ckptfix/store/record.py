@@ -1,0 +1,105 @@
+"""The hook's record of a save, in `.ckptfix/record-v1/`. docs/hook.md describes the format, which is a released one."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ckptfix import __version__
+from ckptfix.process import LiveGroup, LiveModel, LiveOptimizer, Parameter, Record, Setup
+from ckptfix.store import disk
+
+T = TypeVar("T")
+VERSION = 1
+FILE = f"{disk.HOME}/record-v{VERSION}/record.json"
+_LARGEST = 100_000_000
+_END, _SAMPLE, _SAMPLES = 1 << 20, 4096, 256
+
+
+def fingerprint(path: Path) -> str:
+    """Of both ends and of samples between, since a save must not wait for a second pass. A zip ends with its CRCs."""
+    size, digest = path.stat().st_size, hashlib.sha256()
+    pieces = [(0, _END), *((size * n // _SAMPLES, _SAMPLE) for n in range(_SAMPLES)), (size - _END, _END)]
+    with path.open("rb") as stream:
+        for start, length in pieces if size > 4 * _END else [(0, size)]:
+            stream.seek(start)
+            digest.update(stream.read(length))
+    return f"{size}:{digest.hexdigest()}"
+
+
+def is_unchanged(record: Record, name: str, files: Mapping[str, Path]) -> bool:
+    return (
+        name in record.files
+        and name in files
+        and files[name].is_file()
+        and fingerprint(files[name]) == record.files[name]
+    )
+
+
+def write(folder: Path, record: Record) -> None:
+    setup = record.setup
+    value = {
+        "version": VERSION,
+        "written_by": f"ckptfix {__version__}",
+        "script": record.script,
+        "base": record.base,
+        "libraries": record.libraries,
+        "processes": record.processes,
+        "models": [{"class": model.kind, "lora": model.lora, "alpha": model.alpha} for model in setup.models],
+        "optimizers": [
+            [[{"model": p.model, "key": p.key, "shape": p.shape} for p in group.parameters] for group in own.groups]
+            for own in setup.optimizers
+        ],
+        "files": record.files,
+        "overwritten": record.is_overwritten,
+    }
+    path = folder / FILE
+    if path.parent.resolve() != folder.resolve() / Path(FILE).parent:
+        raise OSError(f"{path.parent} is a link")
+    path.unlink(missing_ok=True)  # One that is cut short reads as none, so no rename is needed.
+    disk.create(path, lambda stream: stream.write(json.dumps(value).encode()))
+
+
+def read(folder: Path) -> Record | None:
+    """None if there is none that is sound. A checkpoint is whole without it."""
+    path = folder / FILE
+    with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
+        if path.is_file() and path.stat().st_size < _LARGEST:
+            value = json.loads(path.read_bytes())
+            return _parsed(value) if value["version"] == VERSION else None
+    return None
+
+
+def _parsed(value: Any) -> Record:
+    def parameter(slot: Any) -> Parameter:
+        model = None if slot["model"] is None else _as(int, slot["model"])
+        return Parameter(model, _as(str, slot["key"]), tuple(_as(int, size) for size in slot["shape"]), is_trained=True)
+
+    optimizers = tuple(
+        LiveOptimizer(tuple(LiveGroup({}, tuple(map(parameter, group))) for group in groups))
+        for groups in value["optimizers"]
+    )
+    held = [parameter for optimizer in optimizers for parameter in optimizer.parameters]
+    models = tuple(
+        LiveModel(
+            _as(str, model["class"]),
+            {parameter.key: parameter for parameter in held if parameter.model == index},
+            _as(dict, model["lora"]),
+            model["alpha"] if isinstance(model["alpha"], int | float) and 0 < model["alpha"] < 1e18 else None,
+        )
+        for index, model in enumerate(value["models"])
+    )
+    libraries, files = ({k: _as(str, v) for k, v in _as(dict, value[key]).items()} for key in ("libraries", "files"))
+    base = None if value["base"] is None else _as(str, value["base"])
+    processes, is_overwritten = max(_as(int, value["processes"]), 1), _as(bool, value["overwritten"])
+    return Record(
+        Setup(models, optimizers), _as(str, value["script"]), base, libraries, processes, files, is_overwritten
+    )
+
+
+def _as(kind: type[T], value: Any) -> T:
+    if not isinstance(value, kind):
+        raise TypeError(value)
+    return value
