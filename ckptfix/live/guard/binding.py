@@ -1,6 +1,6 @@
 """Keep trained parameters in fp32, in their models, in their optimizers and in DDP's reach, whatever a loader does."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from copy import copy
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ckptfix.errors import ResumeError
 from ckptfix.live import naming
 from ckptfix.live.guard.describing import parameters
+from ckptfix.lora.keys import A
 from ckptfix.wording import count
 
 
@@ -62,7 +63,8 @@ class Snapshot:
         """As when a loader adds a second adapter, and makes that the active one."""
         before = {id(p) for p, is_trained, _ in self._kinds if is_trained}
         now = {id(p) for model in self._models for p in model.parameters() if p.requires_grad}
-        return any(id(p) in before and id(p) not in now for held in self._held for p in held.values())
+        held = {id(p) for own in self._held for p in own.values()}
+        return bool((held & before) - now) or has_idle_adapter(self._models, held)
 
     def restore(self) -> None:
         for module, attributes in self._modules:
@@ -77,6 +79,17 @@ class Snapshot:
         for parameter, _, dtype in self._kinds:
             if id(parameter) in held and parameter.dtype.itemsize < dtype.itemsize:
                 parameter.data = parameter.data.to(dtype)
+
+
+def has_idle_adapter(models: Sequence[torch.nn.Module], held: Collection[int]) -> bool:
+    """Some layer runs an adapter that no optimizer holds, in place of one that an optimizer does."""
+    for layer in (module for model in models for module in model.modules()):
+        downs = getattr(layer, A, None)
+        if isinstance(downs, torch.nn.ModuleDict):
+            trained = {name for name, down in downs.items() if id(down.weight) in held}
+            if trained and trained.isdisjoint(getattr(layer, "active_adapters", trained)):
+                return True
+    return False
 
 
 def _shallow(attributes: dict[str, Any]) -> dict[str, Any]:

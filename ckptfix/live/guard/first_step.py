@@ -31,6 +31,7 @@ class FirstStep:
         self._accelerator, self._process, self._stopping = accelerator, process, stopping
         self._handles: list[Any] = []
         self._snapshot: Snapshot | None = None
+        self._parameters: set[int] = set()
         self._resume: Resume | None = None
         self._copy: Path | None = None
         self._as_loaded: str | None = None  # None until something has been loaded or compared.
@@ -41,6 +42,7 @@ class FirstStep:
         if not self._accelerator._optimizers:
             return
         process, self._has_run = self._process(), False
+        self._parameters = {id(parameter) for model in process.models for parameter in model.parameters()}
         self._snapshot = Snapshot(process.models, process.held.values())
 
         # A function, since a copy of a model would copy a method's object too.
@@ -59,12 +61,18 @@ class FirstStep:
 
     def stepping(self, optimizer: Any) -> None:
         with self._stopping():
-            self._before_step(describing.bare(optimizer))
+            self._before_step(optimizer)
+
+    def has(self, optimizer: Any) -> bool:
+        return any(describing.bare(own) is optimizer for own in self._accelerator._optimizers)
+
+    def is_trained_by(self, optimizer: Any) -> bool:
+        return not self._parameters.isdisjoint(map(id, describing.parameters([optimizer])))
 
     def disarm(self) -> None:
         for handle in self._handles:
             handle.remove()
-        self._handles, self._snapshot = [], None
+        self._handles, self._snapshot, self._parameters = [], None, set()
         _armed.discard(self)
 
     def widen(self, optimizers: Sequence[Any]) -> int:
@@ -89,14 +97,16 @@ class FirstStep:
         was_changed, process = self.secure(), self._process()
         if any([binding.resync(wrapper) for wrapper in binding.wrappers(process.models)]):  # noqa: C419
             voice.say("the parameters had changed since `prepare`, so DDP was made to share their gradients again")
+        if binding.has_idle_adapter(process.models, process.held):
+            raise ResumeError(
+                "the model runs another adapter than the one that the optimizer holds, so it would learn nothing. "
+                "Load by copying into the existing adapter, as PEFT's set_peft_model_state_dict does."
+            )
         self._compare(process, may_mend=was_changed)
 
     def _before_step(self, optimizer: Any) -> None:
         process = self._process()
         own = describing.parameters([optimizer])
-        in_models = {id(parameter) for model in process.models for parameter in model.parameters()}
-        if not any(id(parameter) in in_models or id(parameter) in process.held for parameter in own):
-            return  # Another part of the program's.
         if not any(parameter.grad is not None for parameter in own) and not self._has_stepped:
             raise ResumeError(
                 "none of the optimizer's parameters got a gradient, so the run would stop learning without a word. "
@@ -156,8 +166,10 @@ def _watch_steps() -> None:
     """torch's hook can't be removed while it runs, so it stays, with nothing to do."""
 
     def step(optimizer: Any, *_: Any) -> None:
-        for own in list(_armed):
-            own.stepping(optimizer)
+        if _armed:
+            armed, bare = list(_armed), describing.bare(optimizer)
+            for own in [own for own in armed if own.has(bare)] or [own for own in armed if own.is_trained_by(bare)]:
+                own.stepping(bare)
 
     register_optimizer_step_pre_hook(step)
 

@@ -27,7 +27,7 @@ class Guard:
     def __init__(self, accelerator: Any, *, lossy: bool, on_end: Callable[[], object]) -> None:
         self.lossy = lossy
         self._accelerator = weakref.proxy(accelerator)  # A notebook frees its models by dropping it.
-        self._stop: ResumeError | None = None
+        self._stop: str | None = None
         self._is_busy = False
         self._unprepared: list[weakref.ref[torch.nn.Module]] = []
         self._deferred: list[Callable[[], None]] = []
@@ -40,7 +40,7 @@ class Guard:
 
     def passing(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._stop:  # The script caught it, and would train on.
-            raise self._stop
+            raise ResumeError(self._stop)
         return call(*args, **kwargs)
 
     def preparing(self, prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -96,7 +96,7 @@ class Guard:
     def deleting(self, delete: Callable[[], None], path: Any) -> None:
         """The scripts rotate before they save, and count the checkpoints that were skipped as good ones."""
         folder = Path(os.fsdecode(path)) if isinstance(path, str | bytes | os.PathLike) else None
-        if self._is_busy or folder is None or not (folder / OPTIMIZER).exists() or not self._accelerator._optimizers:
+        if self._is_busy or folder is None or not (folder / OPTIMIZER).exists() or self._stop:
             return delete()
         with self._stopping():
             saving.require_health(self._accelerator)
@@ -138,12 +138,12 @@ class Guard:
     @contextmanager
     def _stopping(self) -> Iterator[None]:
         if self._stop:
-            raise self._stop
+            raise ResumeError(self._stop)
         try:
             yield
         except (CkptfixError, OSError) as error:
-            self._stop = self._stop or voice.stopping(error)
-            raise self._stop from error.__cause__
+            self._stop = self._stop or str(voice.stopping(error))
+            raise ResumeError(self._stop) from error.__cause__
 
     @contextmanager
     def _busy(self) -> Iterator[None]:

@@ -70,9 +70,8 @@ def _patch(kind: type) -> None:
     @wraps(real_rmtree)
     def rmtree(path: Any, *args: Any, **kwargs: Any) -> None:
         delete = partial(real_rmtree, path, *args, **kwargs)
-        for own in list(_guards.values()):
-            delete = partial(own.deleting, delete, path)
-        delete()
+        newest = next(reversed(_guards.values()), None)  # A notebook may still hold those of earlier runs.
+        return newest.deleting(delete, path) if newest else delete()
 
     for module in (shutil, sys.modules["__main__"]):
         if getattr(module, "rmtree", None) is real_rmtree:
