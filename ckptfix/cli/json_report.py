@@ -23,7 +23,15 @@ def inspection(result: Inspection) -> None:
     _print(result.path, **_inspection(result))
 
 
-def change(result: Change, dry_run: bool, output: Path | None, proof: Verification | None = None) -> None:
+def judged(path: Path, result: Inspection | None, **more: Any) -> None:
+    _print(path, **(_inspection(result) if result else {"libraries": None, "checkpoint": None}), **more)
+
+
+def upload(path: Path, result: Inspection | None, proof: Verification | None, **more: Any) -> None:
+    judged(path, result, verification=proof and _verification(proof), **more)
+
+
+def change(result: Change, dry_run: bool, output: Path | None, proof: Verification | None = None, **more: Any) -> None:
     selection = result.selection
     report = _inspection(result.after or result.before)
     if result.result and not result.after:
@@ -32,7 +40,7 @@ def change(result: Change, dry_run: bool, output: Path | None, proof: Verificati
     report["findings"] = _findings(own, fixed=bool(result.result)) + report["findings"] + _findings(selection.notes)
     changes = {"written": result.written, "removed": result.removed, "unmapped": selection.unmapped}
     report["verification"] = proof and _verification(proof)
-    _print(result.before.path, **report, **changes, dry_run=dry_run, output=output and str(output))
+    _print(result.before.path, **report, **changes, dry_run=dry_run, output=output and str(output), **more)
 
 
 def survey(result: Survey, **more: Any) -> None:

@@ -8,10 +8,10 @@ from typing import Any
 import click
 
 from ckptfix import __version__, targets
-from ckptfix.cli import hook_command, json_report, options, running, text_report
+from ckptfix.cli import hook_command, hub_commands, json_report, options, running, text_report
 from ckptfix.cli.advice import Call
-from ckptfix.cli.running import DOES_NOT_RESUME, DONE, EXIT_CODES, troubles
-from ckptfix.findings import Severity
+from ckptfix.cli.running import EXIT_CODES, troubles
+from ckptfix.hub.address import is_address
 from ckptfix.operations import backups, inspection, renaming, run_changes
 from ckptfix.operations import rebuild as rebuilding
 from ckptfix.operations import repair as repairing
@@ -39,8 +39,13 @@ def main() -> None:
 @click.option("--strict", is_flag=True, help="Exit 1 on warnings too.")
 @options.target
 def inspect(path: Path, as_json: bool, quick: bool, strict: bool, **stated: Any) -> None:
-    """Say whether a checkpoint resumes, and why not. For a folder of checkpoints, show a row for each."""
+    """Say whether a checkpoint resumes, and why not. For a folder of checkpoints, show a row for each.
+
+    PATH may be on the Hub, as hf://USER/NAME/checkpoint-500. Only its headers are fetched.
+    """
     target = TargetOptions(**stated)
+    if is_address(path):
+        hub_commands.inspect(path, target, as_json, strict)
     if running.is_run(path, as_json, target.layout):
         running.inspect_run(path, target, as_json, quick, strict)
     with troubles(path, as_json):
@@ -49,8 +54,7 @@ def inspect(path: Path, as_json: bool, quick: bool, strict: bool, **stated: Any)
         json_report.inspection(result)
     else:
         text_report.inspection(result, Call(result.path, target))
-    has_warnings = any(finding.severity is Severity.WARNING for finding in result.findings)
-    sys.exit(DONE if result.verdict.resumes and not (strict and has_warnings) else DOES_NOT_RESUME)
+    sys.exit(running.inspection_code(result, strict))
 
 
 @main.command()
@@ -59,6 +63,8 @@ def inspect(path: Path, as_json: bool, quick: bool, strict: bool, **stated: Any)
 @click.option("--allow", multiple=True, metavar="CODE", help="Apply the lossy fix for this finding. Repeatable.")
 @click.option("--verify", "then_verify", is_flag=True, help="Then verify the result, and exit as verify does.")
 @options.device
+@click.option("--push-to-hub", metavar="REPO", help="Then upload the result, as the upload command does.")
+@options.publishing
 @options.dry_run
 @options.output
 @options.target
@@ -78,15 +84,19 @@ def repair(
         raise click.UsageError(
             "--verify needs a real repair, not --dry-run" if then_verify else "--device is for --verify"
         )
+    push = hub_commands.push_of(stated, dry_run)
     words = ["repair", *["--lossy"] * lossy, *(word for code in allow for word in ("--allow", code))]
+    operation = partial(repairing.repair, lossy=lossy, allow=allow)
+    if push:
+        hub_commands.repair(
+            operation, words, Call(path, TargetOptions(**stated), output), push, as_json, then_verify, device
+        )
     if not (output or then_verify) and running.is_run(path, as_json, stated["layout"]):
         running.repair_run(
             Call(path, TargetOptions(**stated)), words, as_json, lossy=lossy, allow=allow, dry_run=dry_run
         )
     follow_up = partial(running.verified, device=device) if then_verify else None
-    running.change(
-        partial(repairing.repair, lossy=lossy, allow=allow), words, path, as_json, dry_run, output, stated, follow_up
-    )
+    running.change(operation, words, path, as_json, dry_run, output, stated, follow_up)
 
 
 @main.command("rename-keys")
@@ -192,3 +202,5 @@ def clean(path: Path, as_json: bool, dry_run: bool) -> None:
 
 
 main.add_command(hook_command.run)
+main.add_command(hub_commands.upload)
+main.add_command(hub_commands.download)

@@ -23,10 +23,13 @@ def _together(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
 
 
 def report(function: F) -> F:
-    return _together(
-        click.argument("path", type=PATH),
-        click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of the report."),
-    )(function)
+    return _together(click.argument("path", type=PATH), as_json)(function)
+
+
+def as_json(function: F) -> F:
+    return click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of the report.")(
+        function
+    )
 
 
 def dry_run(function: F) -> F:
@@ -41,6 +44,15 @@ def device(function: F) -> F:
 def output(function: F) -> F:
     text = "Leave PATH alone, and make this new folder the result."
     return click.option("--output", type=PATH, metavar="DIR", help=text)(function)
+
+
+def publishing(function: F) -> F:
+    return _together(
+        click.option("--public", is_flag=True, help="If the repo is new, make it public."),
+        click.option("--revision", metavar="BRANCH", help="The branch to commit to. It is made if need be."),
+        click.option("--create-pr", is_flag=True, help="Open a pull request, and leave the branch alone."),
+        click.option("--path-in-repo", metavar="FOLDER", help="The folder of the repo to put checkpoint-N in."),
+    )(function)
 
 
 def target(function: F) -> F:

@@ -14,8 +14,10 @@ from ckptfix.cli.advice import Call
 from ckptfix.errors import CkptfixError
 from ckptfix.findings import Severity
 from ckptfix.formats.errors import DamagedFileError, UnknownFormatError
+from ckptfix.hub.address import Label, is_address
 from ckptfix.operations import run_changes, survey, verification
 from ckptfix.operations.changing import Change
+from ckptfix.operations.inspection import Inspection
 from ckptfix.operations.verification import Outcome, Verification
 from ckptfix.target import Precision
 from ckptfix.targets import TargetOptions
@@ -57,7 +59,8 @@ def verified(path: Path, target: TargetOptions, device: str | None) -> Verificat
 
 
 @contextmanager
-def troubles(path: Path, as_json: bool) -> Iterator[None]:
+def troubles(path: Path, as_json: bool, report: Callable[[str], None] | None = None) -> Iterator[None]:
+    """`report` tells the message in its own way, for a command that has done part of its work."""
     try:
         yield
     except CkptfixError as error:
@@ -70,10 +73,20 @@ def troubles(path: Path, as_json: bool) -> Iterator[None]:
         message = f"a file in {path} claims more data, or deeper nesting, than can be held in memory"
     else:
         return
-    if as_json:
-        json_report.trouble(path, message)
-    text_report.trouble(message)
+    if is_address(path) and not isinstance(path, Label):
+        message = "only inspect reads from the Hub; fetch the checkpoint with `ckptfix download` first"
+    if report:
+        report(message)
+    else:
+        if as_json:
+            json_report.trouble(path, message)
+        text_report.trouble(message)
     sys.exit(TROUBLE)
+
+
+def inspection_code(result: Inspection, strict: bool) -> int:
+    has_warnings = any(finding.severity is Severity.WARNING for finding in result.findings)
+    return DONE if result.verdict.resumes and not (strict and has_warnings) else DOES_NOT_RESUME
 
 
 def is_run(path: Path, as_json: bool, layout: str | None) -> bool:

@@ -36,11 +36,15 @@ _OUTCOMES = {  # Done, refused, and not needed.
 }
 
 
-def inspection(result: Inspection, call: Call) -> None:
+def inspection(result: Inspection, call: Call, advice: str | None = None) -> None:
+    _close(judgement(result), result, advice or next_step(result, call))
+
+
+def judgement(result: Inspection) -> Screen:
     screen = _titled(result)
     screen.hanging((), *_verdict(result))
     screen.findings(result.findings)
-    _close(screen, result, next_step(result, call))
+    return screen
 
 
 def change(result: Change, call: Call, words: Sequence[str], dry_run: bool, *, is_last: bool = True) -> None:
@@ -86,7 +90,7 @@ def change(result: Change, call: Call, words: Sequence[str], dry_run: bool, *, i
             _close(screen, after, next_step(after, Call(after.path, call.target)), show_assumptions=is_model)
 
 
-def verification(result: Verification, call: Call) -> None:
+def verification(result: Verification, call: Call, *, is_last: bool = True) -> None:
     checked, proof = result.inspection, result.proof
     screen = _titled(checked)
     where = f" on {proof.device}" * bool(proof.device) + (f", {_STRENGTHS[proof.strength]}" if proof.strength else "")
@@ -117,6 +121,8 @@ def verification(result: Verification, call: Call) -> None:
         screen.line()
     for label, style, text in rows:
         screen.hanging([(label, style)], text)
+    if not is_last:
+        return
     is_run = proof.strength is Strength.SCRIPT
     if not checked.verdict.resumes or any(finding.needs for finding in checked.findings):
         _close(screen, checked, next_step(checked, call), show_assumptions=not is_run)

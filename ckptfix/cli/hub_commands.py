@@ -1,0 +1,213 @@
+"""The commands that use the Hub, and their exit codes."""
+
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+import click
+
+from ckptfix import targets
+from ckptfix.cli import hub_report, json_report, options, running, text_report
+from ckptfix.cli.advice import Call, typed
+from ckptfix.cli.running import DOES_NOT_RESUME, DONE, EXIT_CODES, TROUBLE, troubles
+from ckptfix.hub import address as addresses
+from ckptfix.hub.address import Label
+from ckptfix.operations import download as downloading
+from ckptfix.operations import upload as uploading
+from ckptfix.operations.changing import Change
+from ckptfix.operations.upload import Upload
+from ckptfix.operations.verification import Verification
+from ckptfix.targets import TargetOptions
+
+_THE_HUB = Label("hf:")  # The path of a report on an address that makes no sense.
+
+
+@dataclass(frozen=True)
+class Push:
+    """As typed."""
+
+    repo: str
+    public: bool
+    revision: str | None
+    create_pr: bool
+    path_in_repo: str | None
+
+    @classmethod
+    def take(cls, repo: str, stated: dict[str, Any]) -> "Push":
+        return cls(repo, *map(stated.pop, ("public", "revision", "create_pr", "path_in_repo")))
+
+    @property
+    def flags(self) -> list[str]:
+        return [
+            *["--public"] * self.public,
+            *(["--revision", self.revision] if self.revision else []),
+            *["--create-pr"] * self.create_pr,
+            *(["--path-in-repo", self.path_in_repo] if self.path_in_repo else []),
+        ]
+
+    def parsed(self) -> uploading.Options:
+        address = addresses.parse(self.repo, self.revision, self.path_in_repo)
+        return uploading.Options(address, self.public, self.create_pr)
+
+
+@click.command()
+@options.report
+@click.argument("repo")
+@click.option("--verify", "verifies", is_flag=True, help="Verify it first, and upload only after a pass.")
+@options.device
+@click.option("--force", is_flag=True, help="Upload it even if it would not resume, or can't be judged.")
+@options.publishing
+@options.dry_run
+@options.target
+def upload(
+    path: Path, repo: str, as_json: bool, verifies: bool, device: str | None, force: bool, dry_run: bool, **stated: Any
+) -> None:
+    """Put a checkpoint that resumes in checkpoint-N/ of REPO, USER/NAME on the Hub, in one commit.
+
+    A new repo is private. The token is that of `hf auth login`, or HF_TOKEN.
+    """
+    if (verifies and force) or (device and not verifies):
+        raise click.UsageError("--force and --verify contradict each other" if verifies else "--device is for --verify")
+    push = Push.take(repo, stated)
+    call = Call(path, TargetOptions(**stated))
+    with troubles(path, as_json):
+        chosen = replace(push.parsed(), force=force, dry_run=dry_run)
+        verify = _verifier(call, device, as_json) if verifies else None
+        result = uploading.upload(path, targets.resolve(call.target), chosen, text_report.aside, verify)
+    if as_json:
+        keys = hub_report.upload_keys(result, chosen.address, dry_run)
+        json_report.upload(
+            result.path, result.inspection, result.verification, hub=keys, dry_run=dry_run, **_error(result)
+        )
+    else:
+        again = call.line("upload", repo, *push.flags, *["--force"] * force, *_verify_flags(verifies, device))
+        hub_report.upload(result, replace(call, path=result.path), again, dry_run, is_judged_above=verifies)
+    _finish(result)
+
+
+@click.command()
+@click.argument("repo")
+@click.argument("folder", metavar="DIR", type=options.PATH)
+@options.as_json
+@click.option("--checkpoint", metavar="N", help="Its step or its name. The default is the newest.")
+@click.option("--revision", metavar="R", help="The branch, tag, commit or refs/pr/N to take it from.")
+@click.option("--path-in-repo", metavar="FOLDER", help="The folder of the repo to look in, or . for its top.")
+@options.dry_run
+@options.target
+def download(
+    repo: str,
+    folder: Path,
+    as_json: bool,
+    checkpoint: str | None,
+    revision: str | None,
+    path_in_repo: str | None,
+    dry_run: bool,
+    **stated: Any,
+) -> None:
+    """Fetch the newest checkpoint of REPO to DIR/checkpoint-N, check its hashes, and inspect it.
+
+    REPO is USER/NAME on the Hub, or hf://USER/NAME/checkpoint-500.
+    """
+    target = TargetOptions(**stated)
+    with troubles(folder, as_json):
+        address = addresses.parse(repo, revision, path_in_repo)
+        result = downloading.download(
+            address, folder, targets.resolve(target), text_report.aside, wanted=checkpoint, dry_run=dry_run
+        )
+    if as_json:
+        hub_report.download_json(result, dry_run)
+    else:
+        source = result.found.address
+        again = Call(source.label, target).line("download", *source.into(typed(folder))) if dry_run else None
+        hub_report.download(result, Call(result.path, target), again)
+    sys.exit(running.inspection_code(result.inspection, strict=False) if result.inspection else DONE)
+
+
+def inspect(path: Path, target: TargetOptions, as_json: bool, strict: bool) -> NoReturn:
+    with troubles(_THE_HUB, as_json):
+        address = addresses.parse(path.as_posix())
+    with troubles(address.label, as_json):
+        result = downloading.inspect(address, targets.resolve(target), text_report.aside)
+    hub_report.inspection(result, Call(result.inspection.path, target), as_json)
+    sys.exit(running.inspection_code(result.inspection, strict))
+
+
+def push_of(stated: dict[str, Any], dry_run: bool) -> Push | None:
+    """Takes repair's options for the Hub out of `stated`."""
+    repo = stated.pop("push_to_hub")
+    push = Push.take(repo or "", stated)
+    if repo is None and push.flags:
+        raise click.UsageError(f"{push.flags[0]} is for --push-to-hub")
+    if repo is not None and dry_run:
+        raise click.UsageError("--push-to-hub needs a real repair, not --dry-run")
+    return None if repo is None else push
+
+
+def repair(
+    operation: Callable[..., Change],
+    words: Sequence[str],
+    call: Call,
+    push: Push,
+    as_json: bool,
+    verifies: bool,
+    device: str | None,
+) -> NoReturn:
+    """The repair is finished and reported whatever becomes of the upload."""
+    with troubles(call.path, as_json):
+        chosen, target = push.parsed(), targets.resolve(call.target)
+        change = operation(call.path, target, dry_run=False, output=call.output)
+    if not as_json:
+        text_report.change(change, call, words, False, is_last=bool(change.selection.blockers))
+    if change.selection.blockers:
+        if as_json:
+            json_report.change(change, False, call.output, hub=None)
+        sys.exit(DOES_NOT_RESUME)
+
+    repaired = Call(change.result or call.path, call.target)
+    again = repaired.line("upload", push.repo, *push.flags, *_verify_flags(verifies, device))
+
+    def report(result: Upload) -> None:
+        if as_json:
+            keys = hub_report.upload_keys(result, chosen.address, dry_run=False)
+            json_report.change(change, False, call.output, result.verification, hub=keys, **_error(result))
+        else:
+            hub_report.upload(result, repaired, again, dry_run=False, is_judged_above=True)
+
+    with troubles(repaired.path, as_json, lambda message: report(Upload(repaired.path, None, trouble=message))):
+        if verifies and not as_json:
+            click.echo()
+        verify = _verifier(repaired, device, as_json) if verifies else None
+        fixed = [finding.code for finding in change.selection.fixes]
+        result = uploading.upload(repaired.path, target, chosen, text_report.aside, verify, fixed)
+    report(result)
+    _finish(result)
+
+
+def _verifier(call: Call, device: str | None, as_json: bool) -> Callable[[Path], Verification]:
+    def verify(path: Path) -> Verification:
+        result = running.verified(path, call.target, device)
+        if not as_json:
+            text_report.verification(result, call, is_last=False)
+        return result
+
+    return verify
+
+
+def _verify_flags(verifies: bool, device: str | None) -> list[str]:
+    return [*["--verify"] * verifies, *(["--device", device] if device else [])]
+
+
+def _error(result: Upload) -> dict[str, Any]:
+    """For JSON. The message goes to stderr as well."""
+    if result.trouble:
+        text_report.trouble(result.trouble)
+    return {"error": result.trouble} if result.trouble else {}
+
+
+def _finish(result: Upload) -> NoReturn:
+    if result.trouble:
+        sys.exit(TROUBLE)
+    refusal = (result.verification and EXIT_CODES[result.verification.outcome]) or DOES_NOT_RESUME
+    sys.exit(DONE if result.publication else refusal)

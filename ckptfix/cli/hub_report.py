@@ -1,0 +1,146 @@
+"""What upload, download and an inspection on the Hub say, as text and as JSON keys."""
+
+import shlex
+from typing import Any
+
+from ckptfix import wording
+from ckptfix.checkpoint import Form
+from ckptfix.cli import json_report, text_report
+from ckptfix.cli.advice import Call, next_step, resume_step, typed
+from ckptfix.cli.screen import Screen
+from ckptfix.findings import Verdict
+from ckptfix.hub.address import Address
+from ckptfix.hub.finding import Found
+from ckptfix.hub.publishing import Publication
+from ckptfix.operations.download import Download, RemoteInspection
+from ckptfix.operations.upload import Upload
+from ckptfix.wording import count, listed
+
+_GOOD, _BAD = "bold green", "bold red"
+
+
+def upload(result: Upload, call: Call, again: str, dry_run: bool, *, is_judged_above: bool) -> None:
+    """`again` is the command that would upload it for real."""
+    screen, inspection, published = Screen(), result.inspection, result.publication
+    if is_judged_above:
+        screen.line()
+    elif inspection:
+        text_report.judgement(inspection)
+        screen.line()
+    if published:
+        _publication(screen, result, published, dry_run)
+        advice = (
+            again
+            if dry_run
+            else shlex.join(["ckptfix", "download", str(published.address.label), *published.address.into("out")])
+        )
+    elif result.trouble:
+        screen.hanging((), "The upload failed. Your own files, and any repair, are untouched by it.", _BAD)
+        text_report.trouble(result.trouble)
+        advice = again
+    else:
+        can_force = inspection and inspection.resume and not result.verification
+        why = "only a pass lets it go up" if result.verification else "it does not resume"
+        screen.hanging((), f"Not uploaded: {why}." + " --force uploads it as it is." * bool(can_force), _BAD)
+        advice = next_step(inspection, call) if inspection and not inspection.verdict.resumes else _remedy(result)
+    if advice:
+        screen.line()
+        screen.line(("Next: ", "bold"), advice)
+
+
+def _remedy(result: Upload) -> str:
+    return next((f.needs for f in result.verification.findings if f.needs), "") if result.verification else ""
+
+
+def _publication(screen: Screen, result: Upload, published: Publication, dry_run: bool) -> None:
+    plan = published.plan
+    kind = f"{'new, ' * published.is_new_repo}{'private' if published.is_private else 'PUBLIC'} repo"
+    how = ", on a new branch" * published.is_new_branch + ", as a pull request" * (published.is_pr and bool(plan))
+    where = f"{published.address.label} (a {kind}{how})"
+    files = f"{count(len(plan.writes), 'file')}, {wording.size(sum(file.size for file in plan.writes.values()))},"
+    if not plan:
+        screen.hanging((), f"Nothing to upload: {where} has these files already.", _GOOD)
+    elif dry_run:
+        screen.hanging((), f"Dry run: nothing was sent. Would upload {files} to {where}.", _GOOD)
+    else:
+        screen.hanging((), f"Uploaded {files} to {where}. The Hub's hashes match.", _GOOD)
+    rows = [
+        ("to send" if dry_run else "sent", listed(plan.writes, 8)),
+        ("unchanged", plan.unchanged and plan and count(len(plan.unchanged), "file")),
+        ("to delete" if dry_run else "deleted", plan.deletions and f"{listed(plan.deletions, 8)}, as stale"),
+        ("left out", listed(result.left_out, 5)),
+        ("paths cut", result.scrubbed and f"in the Hub's copy of {listed(result.scrubbed, 5)}"),
+        ("page", published.url),
+    ]
+    for label, text in rows:
+        if text:
+            screen.hanging([(f" {label:<11}", "dim")], str(text))
+
+
+def upload_keys(result: Upload, address: Address, dry_run: bool) -> dict[str, Any]:
+    published = result.publication
+    plan = published.plan if published else None
+    return _place(published.address if published else address, published.commit if published else None) | {
+        "uploaded": bool(published) and not dry_run,
+        "url": published and published.url,
+        "private": published and published.is_private,
+        "new_repo": published and published.is_new_repo,
+        "sent": list(plan.writes) if plan else [],
+        "unchanged": [] if plan is None else list(plan.unchanged),
+        "deleted": list(plan.deletions) if plan else [],
+        "card": None if plan is None else plan.card,
+        "left_out": result.left_out,
+        "scrubbed": result.scrubbed,
+    }
+
+
+def download(result: Download, call: Call, again: str | None) -> None:
+    """`again` is given for a dry run."""
+    screen, found, inspection = Screen(), result.found, result.inspection
+    what = f"{found.address.label} ({count(len(found.files), 'file')}, {wording.size(_size(found))})"
+    if result.was_there:
+        screen.hanging((), f"Nothing to download: {result.path} is {what} already.", _GOOD)
+    elif again:
+        screen.hanging((), f"Dry run: nothing was written. Would download {what} to {result.path}.", _GOOD)
+    else:
+        screen.hanging((), f"Downloaded {what} to {result.path}. The hashes match.", _GOOD)
+    screen.line()
+    if inspection:
+        resume = inspection.resume
+        is_ready = inspection.verdict.resumes and not any(f.needs or f.fix for f in inspection.findings)
+        advice = None
+        if is_ready and resume and resume.checkpoint.form is Form.CHECKPOINT:
+            folder = f" --output_dir {shlex.quote(typed(result.path.parent))}" * resume.loader.counts_steps
+            advice = resume_step(inspection) + folder
+        text_report.inspection(inspection, call, advice)
+    elif again:
+        screen.line(("Next: ", "bold"), again)
+    else:
+        screen.hanging((), f"It was not inspected: {result.unjudged}", "yellow")
+
+
+def download_json(result: Download, dry_run: bool) -> None:
+    keys = _found(result.found) | {"downloaded": not (dry_run or result.was_there)}
+    json_report.judged(result.path, result.inspection, hub=keys, dry_run=dry_run)
+
+
+def inspection(result: RemoteInspection, call: Call, as_json: bool) -> None:
+    found = result.found
+    if as_json:
+        json_report.judged(result.inspection.path, result.inspection, hub=_found(found) | {"fetched": result.fetched})
+        return
+    text_report.aside(f"Read {wording.size(result.fetched)} of {wording.size(_size(found))}: only headers, as --quick.")
+    advice = None if result.inspection.verdict is Verdict.LOST else call.line("download", *found.address.into("out"))
+    text_report.inspection(result.inspection, call, advice)
+
+
+def _size(found: Found) -> int:
+    return sum(entry.size for entry in found.files.values())
+
+
+def _found(found: Found) -> dict[str, Any]:
+    return _place(found.address, found.commit) | {"files": list(found.files), "bytes": _size(found)}
+
+
+def _place(address: Address, commit: str | None) -> dict[str, Any]:
+    return {"repo": address.repo, "revision": address.revision or "main", "path": address.path, "commit": commit}

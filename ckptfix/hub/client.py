@@ -1,0 +1,179 @@
+"""One model repo, and every request that ckptfix makes about it. Each is tried once: see `Repo.retried`."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ckptfix.errors import CkptfixError
+from ckptfix.hub import failures
+from ckptfix.hub.entries import Content, Entry, Tree
+from ckptfix.hub.failures import HubError
+from ckptfix.wording import listed
+
+T = TypeVar("T")
+Tell = Callable[[str], None]  # Takes a line of progress.
+SILENCE = 120.0  # Seconds without a byte. The client would wait for ever.
+_WHOLE = 16 << 20  # Up to this size, a server may answer a range with the whole file.
+
+
+@dataclass(frozen=True)
+class Head:
+    commit: str
+    is_private: bool
+
+
+class Repo:
+    def __init__(self, name: str, tell: Tell) -> None:
+        try:
+            import huggingface_hub.utils
+        except ImportError as error:
+            raise CkptfixError(f"huggingface_hub can't be imported: {error}") from error
+        self._hub: Any = huggingface_hub
+        if not hasattr(self._hub, "get_token"):
+            raise CkptfixError(f"the Hub needs huggingface_hub 0.20 or later, and this is {self._hub.__version__}")
+        self.name, self.tell, self._api = name, tell, self._hub.HfApi(library_name="ckptfix")
+        self._additions: dict[tuple[str, Content], Any] = {}
+
+    def retried(self, attempt: Callable[[], T]) -> T:
+        return failures.retried(attempt, self.tell)
+
+    def page(self, *parts: str) -> str:
+        return "/".join([self._api.endpoint, self.name, *filter(None, parts)])
+
+    def head(self, revision: str | None) -> Head:
+        with self._asking():
+            info = self._api.model_info(self.name, revision=revision or "main", timeout=SILENCE)
+        return Head(info.sha, bool(info.private))
+
+    def tree(self, commit: str, folder: str, *, recursive: bool) -> Tree:
+        """Empty if there is no such folder."""
+        try:
+            with self._asking():
+                found = list(self._api.list_repo_tree(self.name, folder or None, recursive=recursive, revision=commit))
+        except HubError as error:
+            if error.code != "EntryNotFound":
+                raise
+            return Tree()
+        files, folders, prefix = {}, [], folder and f"{folder}/"
+        for item in (item for item in found if item.path != folder):
+            if not item.path.startswith(prefix):
+                raise HubError(f"the Hub lists {item.path} in {folder}, where it doesn't belong")
+            if hasattr(item, "blob_id"):
+                oid = item.lfs["sha256"] if item.lfs else item.blob_id
+                files[item.path.removeprefix(prefix)] = Entry(item.path, item.size, oid, bool(item.lfs))
+            else:
+                folders.append(item.path.removeprefix(prefix))
+        return Tree(files, tuple(folders))
+
+    def check_login(self) -> None:
+        with self._asking():
+            self._api.whoami(token=self._hub.get_token() or True)
+
+    def create(self, *, is_private: bool) -> None:
+        with self._asking():
+            self._api.create_repo(self.name, private=is_private, exist_ok=True)
+
+    def create_branch(self, branch: str) -> None:
+        with self._asking():
+            self._api.create_branch(self.name, branch=branch, exist_ok=True)
+
+    def open_pull_requests(self, title: str) -> list[str]:
+        """Their revisions."""
+        with self._asking():
+            found = self._api.get_repo_discussions(self.name, discussion_type="pull_request", discussion_status="open")
+            return [f"refs/pr/{request.num}" for request in found if request.title == title]
+
+    def send(self, files: Mapping[str, Content], revision: str | None, *, as_pr: bool) -> None:
+        """Transfer the large ones, of which nothing shows in the repo until they are committed."""
+        with self._asking():
+            for path, content in files.items():
+                if (path, content) not in self._additions:
+                    source = content.source if isinstance(content.source, bytes) else str(content.source.resolve())
+                    self._additions[path, content] = self._hub.CommitOperationAdd(path, source)
+            additions = [self._additions[item] for item in files.items()]
+            self._api.preupload_lfs_files(self.name, additions, revision=revision, create_pr=as_pr, free_memory=False)
+        if ignored := [addition.path_in_repo for addition in additions if getattr(addition, "_should_ignore", False)]:
+            raise HubError(f"the .gitignore of {self.name} would drop {listed(ignored)} from the commit; change it")
+
+    def commit(
+        self,
+        files: Mapping[str, Content],
+        deletions: Sequence[str],
+        title: str,
+        *,
+        revision: str | None,
+        parent: str,
+        as_pr: bool,
+    ) -> tuple[str, str | None]:
+        """Of files that were sent. Returns the commit, and its pull request's revision."""
+        with self._asking():
+            operations = [self._additions[item] for item in files.items()]
+            operations += [self._hub.CommitOperationDelete(path, is_folder=False) for path in deletions]
+            made = self._api.create_commit(
+                self.name, operations, commit_message=title, revision=revision, parent_commit=parent, create_pr=as_pr
+            )
+        return made.oid, made.pr_revision
+
+    def download(self, commit: str, entry: Entry, folder: Path, *, skips_cache: bool) -> Path:
+        options: dict[str, Any] = {"revision": commit, "local_dir": folder, "force_download": skips_cache}
+        linking = inspect.signature(self._hub.hf_hub_download).parameters.get("local_dir_use_symlinks")
+        if linking and tuple(map(int, self._hub.__version__.split(".")[:2])) < (0, 23):
+            options[linking.name] = False  # Those releases would link large files to the cache.
+        with self._asking():
+            return Path(self._api.hf_hub_download(self.name, entry.path, **options))
+
+    def storage_url(self, commit: str, entry: Entry) -> str | None:
+        """The signed address that a large file's requests are sent on to. They count against no rate limit there."""
+        url = self._hub.hf_hub_url(self.name, entry.path, revision=commit)
+        with self._asking(), self._stream("HEAD", url, self._hub.utils.build_hf_headers()) as (response, _):
+            location = response.headers.get("Location", "")
+        return location if "://" in location and not location.startswith(f"{self._api.endpoint}/") else None
+
+    def read(self, commit: str, entry: Entry, start: int, stop: int, storage_url: str | None = None) -> bytes:
+        if start >= stop:
+            return b""
+        url = storage_url or self._hub.hf_hub_url(self.name, entry.path, revision=commit)
+        with self._asking():
+            headers = {} if storage_url else self._hub.utils.build_hf_headers()  # The token is for the Hub alone.
+            headers |= {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+            with self._stream("GET", url, headers) as (response, body):
+                is_whole = response.status_code != 206
+                if is_whole and entry.size > max(_WHOLE, stop - start):
+                    raise HubError(f"the server won't send parts of {entry.path}; download it instead")
+                data = body()[start:stop] if is_whole else body()
+        if len(data) != stop - start:
+            raise HubError(f"the Hub's answer for {entry.path} was incomplete", wait=0)
+        return data
+
+    @contextmanager
+    def _stream(self, method: str, url: str, headers: Mapping[str, str]) -> Iterator[tuple[Any, Callable[[], bytes]]]:
+        """The response, and a way to read its body. Only a GET follows redirects."""
+        session, options = self._hub.utils.get_session(), {"headers": headers, "timeout": SILENCE}
+        if is_httpx := hasattr(session, "event_hooks"):
+            opened = session.stream(method, url, follow_redirects=method == "GET", **options)
+        else:
+            opened = closing(session.request(method, url, allow_redirects=method == "GET", stream=True, **options))
+        with opened as response:
+            if response.status_code >= 400:
+                self._hub.utils.hf_raise_for_status(response)
+            yield response, response.read if is_httpx else lambda: response.content
+
+    @contextmanager
+    def _asking(self) -> Iterator[None]:
+        try:
+            hooks = getattr(self._hub.utils.get_session(), "event_hooks", None)
+            if hooks is not None and _with_timeout not in hooks["request"]:
+                hooks["request"].append(_with_timeout)
+            yield
+        except CkptfixError:
+            raise
+        except Exception as error:
+            raise failures.translated(error, self.name, self._hub.get_token()) from None
+
+
+def _with_timeout(request: Any) -> None:
+    own = request.extensions.get("timeout", {})
+    request.extensions["timeout"] = {phase: own.get(phase) or SILENCE for phase in ("connect", "read", "write", "pool")}

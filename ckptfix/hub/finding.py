@@ -1,0 +1,80 @@
+"""From an address to the files of one checkpoint, all at one commit."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from ckptfix.errors import CkptfixError
+from ckptfix.hub.address import Address, is_hidden, is_plain
+from ckptfix.hub.client import Repo
+from ckptfix.hub.entries import Entry, Tree
+from ckptfix.layouts import pipeline, run_folder
+from ckptfix.layouts.accelerate_state import OPTIMIZER
+from ckptfix.layouts.folder import TENSOR_SUFFIXES
+from ckptfix.wording import listed
+
+
+@dataclass(frozen=True)
+class Found:
+    address: Address  # Of the checkpoint itself.
+    commit: str
+    files: Mapping[str, Entry]  # Every name is safe to join to a local folder.
+    is_lone: bool = False
+
+    @property
+    def name(self) -> str:
+        return (self.address.path or self.address.repo).rpartition("/")[2]
+
+
+def find(repo: Repo, address: Address, wanted: str | None = None, *, takes_top: bool = False) -> Found:
+    """In a folder of checkpoints, the newest, unless one is `wanted` by its name or its step.
+
+    A repo with none may hold a model of many gigabytes, which is taken only if it is asked for, or `takes_top`.
+    """
+    commit = repo.retried(lambda: repo.head(address.revision)).commit
+
+    def tree(place: Address, recursive: bool = False) -> Tree:
+        return repo.retried(lambda: repo.tree(commit, place.path or "", recursive=recursive))
+
+    if address.path and address.path.endswith(TENSOR_SUFFIXES):
+        parent, _, name = address.path.rpartition("/")
+        siblings = tree(address.at(parent)).files
+        if name in siblings and OPTIMIZER not in siblings and run_folder.number(Path(parent)) is None:
+            return Found(address, commit, {name: siblings[name]}, is_lone=True)
+        address = address.at(parent) if name in siblings else address
+    top = tree(address)
+    if not (top.files or top.folders) and address.path:
+        others = _checkpoints(tree(address.at(address.path.rpartition("/")[0])))
+        raise CkptfixError(f"{address.label} doesn't exist" + f"; the repo has {listed(others, 5)}" * bool(others))
+    checkpoints = _checkpoints(top)
+    if wanted:
+        named = [name for name in checkpoints if wanted in (name, str(run_folder.number(Path(name))))]
+        if not named:
+            raise CkptfixError(f"{address.label} has no checkpoint {wanted}; it has {listed(checkpoints, 5) or 'none'}")
+        address = address.at(address.child(wanted if wanted in named else named[0]))
+    elif checkpoints and OPTIMIZER not in top.files and not (address.path == "" and pipeline.INDEX in top.files):
+        address = address.at(address.child(checkpoints[0]))
+    elif address.path is None and not (takes_top or OPTIMIZER in top.files):
+        holds = listed([*top.folders, *(name for name in top.files if not is_hidden(name))], 5) or "nothing"
+        raise CkptfixError(
+            f"{address.label} has no checkpoint-N folder (it holds {holds}). Add a folder or file to the address, "
+            "or give --path-in-repo . for the whole repo"
+        )
+    files = {name: entry for name, entry in tree(address, recursive=True).files.items() if not is_nested(name)}
+    if odd := [entry.path for name, entry in files.items() if not (is_plain(name) and is_plain(entry.path))]:
+        raise CkptfixError(f"{address.repo} lists {odd[0]}, a name that could lead outside a folder; nothing was read")
+    files = {name: entry for name, entry in files.items() if not is_hidden(name)}
+    if not any(name.endswith(TENSOR_SUFFIXES) for name in files):
+        raise CkptfixError(f"{address.label} is not a checkpoint: it holds no weights and no optimizer")
+    return Found(address, commit, files)
+
+
+def is_nested(name: str) -> bool:
+    """Whether the file is in another checkpoint, as those of a run are beside its finished pipeline."""
+    return any(run_folder.number(Path(part)) is not None for part in name.split("/")[:-1])
+
+
+def _checkpoints(tree: Tree) -> list[str]:
+    """Newest first. Of two at one step, `checkpoint-500` comes before `checkpoint-500-old`."""
+    steps = {name: step for name in tree.folders if (step := run_folder.number(Path(name))) is not None}
+    return sorted(steps, key=lambda name: (-steps[name], name))

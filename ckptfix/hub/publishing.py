@@ -1,0 +1,216 @@
+"""Make a folder of a repo hold some files, in one commit, and check that it does.
+
+A commit whose answer was lost may have landed. So each try starts by looking at what the repo holds, and names the
+commit that it saw as its parent: nothing lands twice, and no file is deleted on the word of an old listing.
+"""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from urllib.parse import quote
+
+from ckptfix.hub import card
+from ckptfix.hub.address import Address, is_hidden, is_plain
+from ckptfix.hub.client import Head, Repo
+from ckptfix.hub.entries import Content, Entry, Tree
+from ckptfix.hub.failures import HubError
+from ckptfix.hub.finding import is_nested
+from ckptfix.hub.outgoing import SETTINGS
+from ckptfix.layouts.folder import TENSOR_SUFFIXES
+from ckptfix.store import disk
+from ckptfix.wording import listed
+
+
+@dataclass(frozen=True)
+class Request:
+    address: Address  # Of the folder, or of a lone file.
+    files: Mapping[str, Content]  # By their names in the folder.
+    facts: card.Facts
+    is_lone: bool = False
+    is_public: bool = False
+    as_pr: bool = False
+
+    @property
+    def folder(self) -> Address:
+        return self.address.at((self.address.path or "").rpartition("/")[0]) if self.is_lone else self.address
+
+    @property
+    def title(self) -> str:
+        return f"Upload {self.address.path or 'the model'} with ckptfix"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Names are from the top of the repo."""
+
+    writes: Mapping[str, Content]
+    unchanged: Mapping[str, Content]
+    deletions: tuple[str, ...]
+    card: str
+
+    def __bool__(self) -> bool:
+        return bool(self.writes or self.deletions)
+
+
+@dataclass(frozen=True)
+class Publication:
+    plan: Plan
+    address: Address  # With the revision that holds the files.
+    is_private: bool
+    is_new_repo: bool
+    is_new_branch: bool
+    is_pr: bool
+    commit: str | None = None  # None, as is the page, in a dry run.
+    url: str | None = None
+
+
+def publish(repo: Repo, request: Request, check_files: Callable[[], None], *, dry_run: bool) -> Publication:
+    """`check_files` raises if the local files are no longer those that were judged."""
+    head, is_new_repo, is_new_branch = _prepare(repo, request, dry_run)
+    plan = repo.retried(lambda: _plan(repo, request, head.commit if head else None))
+    is_private = head.is_private if head else not request.is_public
+    result = Publication(plan, request.address, is_private, is_new_repo, is_new_branch, request.as_pr)
+    if dry_run or head is None:
+        return result
+    commit, revision, plan = _land(repo, request, plan, check_files) if plan else (head.commit, None, plan)
+    try:
+        wrong = repo.retried(lambda: _differences(repo, request, plan, commit))
+    except HubError as error:
+        raise HubError(f"commit {commit[:8]} was made, but its hashes could not be checked: {error}") from error
+    if wrong:
+        raise HubError(f"commit {commit[:8]} was made, but it has {listed(wrong)} wrong. Don't use it; upload again")
+    address = replace(request.address, revision=revision or request.address.revision)
+    page = ("tree", quote(address.revision or "main", safe=""), quote(request.folder.path or ""))
+    url = repo.page(*(("discussions", revision.rpartition("/")[2]) if revision else page))
+    return replace(result, plan=plan, address=address, commit=commit, url=url)
+
+
+def _prepare(repo: Repo, request: Request, dry_run: bool) -> tuple[Head | None, bool, bool]:
+    """The commit to build on, and whether the repo and the branch are new. A dry run makes neither."""
+    revision = request.address.revision
+
+    def look(revision: str | None) -> Head:
+        return repo.retried(lambda: repo.head(revision))
+
+    is_branch = revision not in (None, "main") and not re.fullmatch(r"refs/.*|[0-9a-f]{40}", revision or "")
+    can_branch = is_branch and not request.as_pr
+    try:
+        return look(revision), False, False
+    except HubError as error:
+        is_new_repo = error.code == "RepoNotFound" or (error.status in (401, 404) and not error.code)
+        if not (is_new_repo or (error.code == "RevisionNotFound" and can_branch)):
+            raise
+    if is_new_repo:
+        repo.retried(repo.check_login)
+        if not (can_branch or revision in (None, "main")):
+            raise HubError(f"there is no repo {repo.name}, and so no revision {revision}")
+    if dry_run:
+        return None if is_new_repo else look(None), is_new_repo, can_branch
+    if is_new_repo:
+        repo.retried(lambda: repo.create(is_private=not request.is_public))
+    if can_branch:
+        repo.retried(lambda: repo.create_branch(revision or ""))
+    return look(revision), is_new_repo, can_branch
+
+
+def _land(repo: Repo, request: Request, first: Plan, check_files: Callable[[], None]) -> tuple[str, str | None, Plan]:
+    """The commit that holds the files, its pull request's revision, and what it changed."""
+    revision, sent = request.address.revision, list[Plan]()
+
+    def landed() -> tuple[str, str | None, Plan] | None:
+        plan = sent[-1] if sent else first
+        for own in repo.open_pull_requests(request.title) if request.as_pr else [None]:
+            commit = repo.head(own or revision).commit
+            if (sent or own) and not _differences(repo, request, plan, commit):
+                return commit, own, plan
+        return None
+
+    def attempt() -> tuple[str, str | None, Plan]:
+        if (sent or request.as_pr) and (found := landed()):
+            return found
+        parent = repo.head(revision).commit
+        if not (plan := _plan(repo, request, parent)):
+            return parent, None, plan
+        repo.send(plan.writes, revision, as_pr=request.as_pr)
+        check_files()
+        sent.append(plan)
+        made = repo.commit(
+            plan.writes, plan.deletions, request.title, revision=revision, parent=parent, as_pr=request.as_pr
+        )
+        return *made, plan
+
+    try:
+        return repo.retried(attempt)
+    except HubError as error:
+        if not sent:
+            raise
+        try:
+            if found := landed():
+                return found
+        except HubError:
+            raise HubError(f"{error}. The commit may have landed: the same command finds out") from error
+        raise
+
+
+def _plan(repo: Repo, request: Request, commit: str | None) -> Plan:
+    """`commit` is None for a repo that doesn't exist yet."""
+    top, held = _look(repo, request, commit) if commit else ({}, {})
+    files = {request.folder.child(name): content for name, content in request.files.items()}
+    for name in {card.CARD, card.BESIDE} & top.keys():
+        files.pop(name, None)
+    writes = {path: content for path, content in files.items() if not content.is_at(held.get(path))}
+    unchanged = {path: content for path, content in files.items() if path not in writes}
+    deletions = tuple(path for path in held if path not in files and _is_stale(path, request))
+
+    def text(name: str) -> str | None:
+        if name in files:  # A saved model brings its own.
+            source = files[name].source
+            return (source if isinstance(source, bytes) else source.read_bytes()).decode(errors="surrogateescape")
+        if not (commit and name in top):
+            return None
+        return repo.read(commit, top[name], 0, top[name].size).decode(errors="surrogateescape")
+
+    name, old = card.BESIDE, text(card.BESIDE)
+    if old is None and ((own := text(card.CARD)) is None or card.is_ours(own)):
+        name, old = card.CARD, own
+    new = card.with_section(old, name, request.address, request.facts)
+    # An earlier proof of the same bytes is worth more than an upload that has none.
+    is_told = old and card.has_section(old, request.address) and not (writes or deletions or request.facts.proof)
+    if new != old and not is_told:
+        writes[name] = Content(new.encode(errors="surrogateescape"))
+    return Plan(writes, unchanged, deletions, name)
+
+
+def _look(repo: Repo, request: Request, commit: str) -> tuple[Mapping[str, Entry], dict[str, Entry]]:
+    """The files at the top of the repo, and those with the folder's own."""
+    top = repo.tree(commit, "", recursive=False)
+    is_top = request.is_lone and not request.folder.path
+    own = Tree() if is_top else repo.tree(commit, request.folder.path or "", recursive=not request.is_lone)
+    return top.files, {**top.files, **{entry.path: entry for entry in own.files.values()}}
+
+
+def _differences(repo: Repo, request: Request, plan: Plan, commit: str) -> list[str]:
+    held = _look(repo, request, commit)[1]
+    wanted = {**plan.unchanged, **plan.writes}
+    wrong = [path for path, content in wanted.items() if not content.is_at(held.get(path))]
+    return wrong + [path for path in held if path not in wanted and _is_stale(path, request)]
+
+
+def _is_stale(path: str, request: Request) -> bool:
+    """For a file that the local folder lacks: whether a loader could take it, or it is a backup. Notes are kept."""
+    prefix = request.folder.child("")
+    name = path.removeprefix(prefix)
+    if request.is_lone or not path.startswith(prefix) or is_nested(name) or not is_plain(name):
+        return False
+    if name.startswith(f"{disk.HOME}/"):
+        return True
+    if is_hidden(name) or not (name.endswith(TENSOR_SUFFIXES) or SETTINGS.fullmatch(name)):
+        return False
+    # The top of a repo is shared. There, only another form of one of these files is stale.
+    return bool(prefix) or _stem(name) in map(_stem, request.files)
+
+
+def _stem(name: str) -> str:
+    """The same for a model's .bin and .safetensors, shards and index, and not for a variant such as fp16."""
+    stem = re.sub(r"(-[0-9]+-of-[0-9]+)?\.(bin|safetensors)(\.index\.json)?$", "", name)
+    return re.sub(r"(^|/)pytorch_model$", r"\1model", stem)
