@@ -58,9 +58,7 @@ class Repo:
                 raise
             return Tree()
         files, folders, prefix = {}, [], folder and f"{folder}/"
-        for item in (item for item in found if item.path != folder):
-            if not item.path.startswith(prefix):
-                raise HubError(f"the Hub lists {item.path} in {folder}, where it doesn't belong")
+        for item in (item for item in found if item.path.startswith(prefix)):
             if hasattr(item, "blob_id"):
                 oid = item.lfs["sha256"] if item.lfs else item.blob_id
                 files[item.path.removeprefix(prefix)] = Entry(item.path, item.size, oid, bool(item.lfs))

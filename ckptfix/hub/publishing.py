@@ -100,10 +100,10 @@ def _prepare(repo: Repo, request: Request, dry_run: bool) -> tuple[Head | None, 
         is_new_repo = error.code == "RepoNotFound" or (error.status in (401, 404) and not error.code)
         if not (is_new_repo or (error.code == "RevisionNotFound" and can_branch)):
             raise
-    if is_new_repo:
+    if is_new_repo and not (can_branch or revision in (None, "main")):
+        raise HubError(f"there is no repo {repo.name} that you may see, and so no revision {revision}")
+    if is_new_repo and dry_run:  # Without a good token, a private repo looks like none.
         repo.retried(repo.check_login)
-        if not (can_branch or revision in (None, "main")):
-            raise HubError(f"there is no repo {repo.name}, and so no revision {revision}")
     if dry_run:
         return None if is_new_repo else look(None), is_new_repo, can_branch
     if is_new_repo:

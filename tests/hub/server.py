@@ -287,3 +287,14 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+def files_of(folder, prefix=None):
+    """What a repo would hold of this folder."""
+    prefix = f"{folder.name}/" if prefix is None else prefix
+    files = (path for path in folder.rglob("*") if path.is_file() and ".ckptfix" not in path.relative_to(folder).parts)
+    return {prefix + path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
+def below(files, prefix):
+    return {path: data for path, data in files.items() if path.startswith(prefix)}
