@@ -108,6 +108,7 @@ class Hub:
             "POST /api/repos/create": self._create,
             "POST /api/validate-yaml": lambda _: (200, {}),
             f"GET /api/models/{_REPO}/revision/([^/]+)": self._info,
+            f"GET /api/models/{_REPO}": lambda r, name: self._info(r, name, "main"),
             f"GET /api/models/{_REPO}/tree/([^/]+)/?(.*)": self._tree,
             f"GET /api/models/{_REPO}/discussions": self._discussions,
             f"POST /api/models/{_REPO}/branch/([^/]+)": self._branch,
