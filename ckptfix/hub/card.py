@@ -3,13 +3,14 @@
 import hashlib
 import re
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ckptfix import __version__, rules
 from ckptfix.checkpoint import Form
 from ckptfix.findings import Finding, Verdict
 from ckptfix.hub.address import Address
+from ckptfix.hub.entries import Content
 from ckptfix.proof import Proof, Strength
 from ckptfix.target import Resume
 from ckptfix.targets.base_model import is_hub_id
@@ -37,17 +38,23 @@ def is_ours(card: str) -> bool:
     return bool(re.search(f"^{_MARK}", card, re.MULTILINE))
 
 
-def has_section(card: str, address: Address) -> bool:
-    return bool(_place(address).search(card))
+def describes(card: str, address: Address, files: Mapping[str, Content]) -> bool:
+    """Whether it has a section that was written for these very bytes."""
+    return _opening(address, files) in card.splitlines()
 
 
-def with_section(card: str | None, file: str, address: Address, facts: Facts) -> str:
+def with_section(card: str | None, file: str, address: Address, files: Mapping[str, Content], facts: Facts) -> str:
     """All that is outside this checkpoint's section stays as it is."""
     if card is None:
         card = f"{_TOP * (file == CARD)}# Training checkpoints\n"
-    section = "\n".join([f"{_MARK}{_key(address)} -->", *_lines(address, facts), f"{_MARK}end -->"])
+    section = "\n".join([_opening(address, files), *_lines(address, facts), f"{_MARK}end -->"])
     replaced, found = _place(address).subn(lambda _: section, card, count=1)
     return replaced if found else f"{card}\n{section}\n"
+
+
+def _opening(address: Address, files: Mapping[str, Content]) -> str:
+    listing = repr(sorted((name, content.digest()) for name, content in files.items()))
+    return f"{_MARK}{_key(address)} {hashlib.sha256(listing.encode()).hexdigest()[:16]} -->"
 
 
 def _key(address: Address) -> str:
@@ -55,7 +62,7 @@ def _key(address: Address) -> str:
 
 
 def _place(address: Address) -> re.Pattern[str]:
-    return re.compile(rf"^{_MARK}{_key(address)} -->(?:(?!^{_MARK}).)*^{_MARK}end -->", re.MULTILINE | re.DOTALL)
+    return re.compile(rf"^{_MARK}{_key(address)} (?:(?!^{_MARK}).)*^{_MARK}end -->", re.MULTILINE | re.DOTALL)
 
 
 def _lines(address: Address, facts: Facts) -> list[str]:

@@ -173,9 +173,9 @@ def _plan(repo: Repo, request: Request, commit: str | None) -> Plan:
     name, old = card.BESIDE, text(card.BESIDE)
     if old is None and ((own := text(card.CARD)) is None or card.is_ours(own)):
         name, old = card.CARD, own
-    new = card.with_section(old, name, request.address, request.facts)
+    new = card.with_section(old, name, request.address, request.files, request.facts)
     # An earlier proof of the same bytes is worth more than an upload that has none.
-    is_told = old and card.has_section(old, request.address) and not (writes or deletions or request.facts.proof)
+    is_told = old and card.describes(old, request.address, request.files) and not request.facts.proof
     if new != old and not is_told:
         writes[name] = Content(new.encode(errors="surrogateescape"))
     return Plan(writes, unchanged, deletions, name)

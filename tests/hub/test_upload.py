@@ -92,6 +92,7 @@ def test_the_card_tells_of_a_repair_only_while_the_files_are_its_result(hub, bro
     assert "Repaired:" in card(hub)
     with editing(broken / WEIGHTS) as weights:
         next(iter(weights.values())).mul_(1.01)
+    hub.seed("me/run", files_of(broken))  # As a script's own --push_to_hub would, which leaves the card behind.
     assert cli("upload", broken, "me/run").exit_code == 0
     assert "Repaired:" not in card(hub)
 
