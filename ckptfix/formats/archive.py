@@ -1,34 +1,46 @@
-"""The zip container of `torch.save`: one inner folder of records, which are stored aligned and uncompressed."""
+"""Reading the zip container of `torch.save`: one inner folder of records, which are stored uncompressed.
+
+`zipfile` would do, but it holds whatever directory a file claims, and takes several times as long over each record.
+"""
 
 import struct
-import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
+from ckptfix import bulk
+from ckptfix.formats import impostors, limits
 from ckptfix.formats.errors import DamagedFileError, UnknownFormatError
-from ckptfix.formats.tensor import FileRange, Source, read_chunks
+from ckptfix.formats.tensor import CHUNK, FileRange, Source
 
-_LOCAL_HEADER = struct.Struct("<4s22xHH")
-_ZIP64_FIELD = 20
-_ALIGNMENT = 64
+LOCAL_SIGNATURE = b"PK\x03\x04"
+_LOCAL = struct.Struct("<4s22xHH")
+_ENTRY = struct.Struct("<4s4xHH4xIIIHHH8xI")
+_END = struct.Struct("<4s6xHII2x")
+_LOCATOR = struct.Struct("<4s4xQ4x")
+_END64 = struct.Struct("<4s28xQQQ")
+_IN_EXTRA = 0xFFFFFFFF  # In place of a number that needs 64 bits.
+_STORED, _DEFLATED = 0, 8
+_MALFORMED = "has a zip directory that is damaged"
+
+
+class NoDirectoryError(DamagedFileError):
+    """The file's end is gone."""
 
 
 @dataclass(frozen=True)
 class Record:
     source: Source
-    crc: int
+    crc: int  # `torch.load` never checks it. 0 means that the writer computed none.
 
     def is_intact(self) -> bool:
-        """`torch.load` never checks this. A CRC of 0 means that the writer computed none."""
         if not self.crc:
             return True
         crc = 0
         for chunk in self.source.chunks(0, self.source.size):
-            crc = zlib.crc32(chunk, crc)
+            crc = bulk.crc32(chunk, crc)
         return crc == self.crc
 
 
@@ -36,61 +48,107 @@ class Record:
 class _Deflated:
     """A record of a file that was unpacked and zipped again. torch still loads those."""
 
-    path: Path
-    member: str
+    packed: FileRange
     size: int
 
     def chunks(self, start: int, stop: int) -> Iterator[bytes]:
-        with _as_damage("has a compressed record that is damaged"), zipfile.ZipFile(self.path) as archive:
-            stream = archive.open(self.member)
-            stream.seek(start)
-            yield from read_chunks(stream, stop - start)
+        inflater, inputs = zlib.decompressobj(-zlib.MAX_WBITS), self.packed.chunks(0, self.packed.size)
 
+        def take(count: int) -> bytes:
+            data = bytearray()
+            while len(data) < count:
+                packed = inflater.unconsumed_tail or next(inputs, b"")
+                try:
+                    piece = inflater.decompress(packed, count - len(data))
+                except zlib.error as error:
+                    raise DamagedFileError("has a compressed record that is damaged") from error
+                if not piece and (inflater.eof or not packed):
+                    raise DamagedFileError("has a compressed record that is cut short")
+                data += piece
+            return bytes(data)
 
-@contextmanager
-def _as_damage(cause: str) -> Iterator[None]:
-    try:
-        yield
-    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, ValueError, struct.error) as error:
-        raise DamagedFileError(cause) from error
+        for position in range(0, start, CHUNK):
+            take(min(CHUNK, start - position))
+        for position in range(start, stop, CHUNK):
+            yield take(min(CHUNK, stop - position))
 
 
 def read(path: Path) -> dict[str, Record]:
     """Each record by its name below the inner folder, which keeps the name that the file was first saved under."""
     size = path.stat().st_size
+    records, names, total = {}, [], 0
     with path.open("rb") as stream:
-        with _as_damage(f"is cut short or overwritten: no zip directory ends its {size:,} bytes"):
-            members = zipfile.ZipFile(stream).infolist()
-        return {
-            member.filename.partition("/")[2]: Record(_source(path, stream, size, member), member.CRC)
-            for member in members
-            if not member.filename.endswith("/")
-        }
+        try:
+            entries = list(_entries(*_directory(stream, size)))
+        except struct.error as error:
+            raise DamagedFileError(_MALFORMED) from error
+        for name, method, crc, packed, length, offset in entries:
+            start = data_start(stream, offset) if offset < size else None
+            if start is None or start + packed > size or (method == _STORED and packed != length):
+                raise DamagedFileError(f"has lost the record {name}: its zip directory points at other bytes")
+            source = FileRange(path, start, packed, crc if method == _STORED else 0)
+            records[name.partition("/")[2]] = Record(source if method == _STORED else _Deflated(source, length), crc)
+            names.append(name)
+            total += packed
+    if total > size:
+        raise DamagedFileError("has records that overlap")
+    if "data.pkl" not in records:
+        raise impostors.packed(names[0] if names else "nothing")
+    return records
 
 
-def _source(path: Path, stream: IO[bytes], size: int, member: zipfile.ZipInfo) -> Source:
-    if member.flag_bits & 1 or member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-        raise UnknownFormatError("is a zip that is encrypted, or compressed in a way that torch doesn't read")
-    if member.compress_type == zipfile.ZIP_DEFLATED:
-        return _Deflated(path, member.filename, member.file_size)
-    if 0 <= member.header_offset <= size - _LOCAL_HEADER.size:
-        stream.seek(member.header_offset)
-        signature, name_length, extra_length = _LOCAL_HEADER.unpack(stream.read(_LOCAL_HEADER.size))
-        start = member.header_offset + _LOCAL_HEADER.size + name_length + extra_length
-        if signature == b"PK\x03\x04" and start + member.file_size <= size:
-            return FileRange(path, start, member.file_size)
-    raise DamagedFileError(f"has lost the record {member.filename}: its zip directory points at other bytes")
+def data_start(stream: IO[bytes], offset: int) -> int | None:
+    """Of the record whose header is at `offset`, if one is."""
+    stream.seek(offset)
+    header = stream.read(_LOCAL.size)
+    if len(header) < _LOCAL.size or not header.startswith(LOCAL_SIGNATURE):
+        return None
+    return offset + _LOCAL.size + int(sum(_LOCAL.unpack(header)[1:]))
 
 
-def write(stream: IO[bytes], records: Iterable[tuple[str, int, Iterable[bytes]]]) -> None:
-    """Write (name, size, pieces) records. The same records always give the same bytes."""
-    with zipfile.ZipFile(stream, "w") as archive:
-        for name, size, pieces in records:
-            member = zipfile.ZipInfo(f"archive/{name}")
-            is_large = size > zipfile.ZIP64_LIMIT
-            header = _LOCAL_HEADER.size + len(member.filename) + 4 + _ZIP64_FIELD * is_large
-            padding = -(stream.tell() + header) % _ALIGNMENT  # For `torch.load(mmap=True)`.
-            member.extra = b"FB" + struct.pack("<H", padding) + bytes(padding)
-            with archive.open(member, "w", force_zip64=is_large) as record:
-                for piece in pieces:
-                    record.write(piece)
+def _directory(stream: IO[bytes], size: int) -> tuple[bytes, int]:
+    """Its bytes and its number of entries, from the record that ends the file but for a comment."""
+    stream.seek(max(size - (1 << 16) - _END.size - _LOCATOR.size, 0))
+    tail = stream.read((1 << 16) + _END.size + _LOCATOR.size)
+    at = tail.rfind(b"PK\x05\x06", 0, max(len(tail) - _END.size + 4, 0))
+    if at < _LOCATOR.size:
+        raise NoDirectoryError(f"is cut short or overwritten: no zip directory ends its {size:,} bytes")
+    _, count, length, offset = _END.unpack_from(tail, at)
+    signature, where = _LOCATOR.unpack_from(tail, at - _LOCATOR.size)
+    if signature == b"PK\x06\x07":
+        stream.seek(min(where, size))
+        signature, count, length, offset = _END64.unpack(stream.read(_END64.size))
+        if signature != b"PK\x06\x06":
+            raise DamagedFileError(_MALFORMED)
+    if offset + length > size or count * _ENTRY.size > length:
+        raise DamagedFileError(_MALFORMED)
+    limits.check(count - 16, limits.TENSORS, "tensors")  # A few records hold none.
+    limits.check(length, limits.HEADER, "bytes of zip directory")
+    stream.seek(offset)
+    return stream.read(length), count
+
+
+def _entries(directory: bytes, count: int) -> Iterator[tuple[str, int, int, int, int, int]]:
+    at = 0
+    for _ in range(count):
+        signature, flags, method, crc, packed, length, *lengths, offset = _ENTRY.unpack_from(directory, at)
+        if signature != b"PK\x01\x02":
+            raise DamagedFileError(_MALFORMED)
+        if flags & 1 or method not in (_STORED, _DEFLATED):
+            raise UnknownFormatError("is a zip that is encrypted, or compressed in a way that torch doesn't read")
+        at += _ENTRY.size
+        name = directory[at : at + lengths[0]].decode(errors="replace")
+        if _IN_EXTRA in (length, packed, offset):
+            extra = directory[at + lengths[0] : at + lengths[0] + lengths[1]]
+            length, packed, offset = _widened(extra, [length, packed, offset])
+        at += sum(lengths)
+        if not name.endswith("/"):
+            yield name, method, crc, packed, length, offset
+
+
+def _widened(extra: bytes, numbers: list[int]) -> list[int]:
+    at = 0
+    while (field := struct.unpack_from("<HH", extra, at))[0] != 1:
+        at += 4 + field[1]
+    wide = iter(struct.unpack_from(f"<{numbers.count(_IN_EXTRA)}Q", extra, at + 4))
+    return [next(wide) if number == _IN_EXTRA else number for number in numbers]

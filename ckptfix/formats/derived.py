@@ -8,8 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ckptfix.formats import values
-from ckptfix.formats.dtypes import BFLOAT16, BY_NAME, DType
-from ckptfix.formats.tensor import CHUNK, Tensor
+from ckptfix.formats.dtypes import BFLOAT16, BY_NAME, FLOAT16, FLOAT32, DType
+from ckptfix.formats.tensor import CHUNK, Held, Tensor
+
+_STEP = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -42,19 +44,29 @@ class _Converted:
 
 
 @dataclass(frozen=True)
-class _Held:
-    data: bytes
+class _Widened:
+    """16-bit floats as fp32, without decoding them first."""
+
+    tensor: Tensor
 
     @property
     def size(self) -> int:
-        return len(self.data)
+        return self.tensor.numel * 4
 
     def chunks(self, start: int, stop: int) -> Iterator[bytes]:
-        yield self.data[start:stop]
+        position = 0
+        for chunk in self.tensor.chunks():
+            bits = np.frombuffer(chunk, "<u2")
+            for first in range(0, len(bits), _STEP):
+                data = values.as_float32(bits[first : first + _STEP], self.tensor.dtype).tobytes()
+                if wanted := data[max(start - position, 0) : max(stop - position, 0)]:
+                    yield wanted
+                position += len(data)
 
 
 def widened(tensor: Tensor, dtype: DType) -> Tensor:
-    return Tensor.dense(dtype, tensor.shape, _Converted(tensor, dtype, 1))
+    is_usual = dtype == FLOAT32 and tensor.dtype in (FLOAT16, BFLOAT16)
+    return Tensor.dense(dtype, tensor.shape, _Widened(tensor) if is_usual else _Converted(tensor, dtype, 1))
 
 
 def scaled(tensor: Tensor, factor: float) -> Tensor:
@@ -63,4 +75,4 @@ def scaled(tensor: Tensor, factor: float) -> Tensor:
 
 def positions(count: int) -> Tensor:
     """`torch.arange(count)[None]`."""
-    return Tensor.dense(BY_NAME["int64"], (1, count), _Held(np.arange(count, dtype="<i8").tobytes()))
+    return Tensor.dense(BY_NAME["int64"], (1, count), Held(np.arange(count, dtype="<i8").tobytes()))

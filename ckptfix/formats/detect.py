@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from ckptfix.formats import safetensors, torchzip
+from ckptfix.formats import archive, impostors, legacy, safetensors, torchzip
 from ckptfix.formats.errors import DamagedFileError, UnknownFormatError
 from ckptfix.formats.tensor import Tensor
 
@@ -13,22 +13,17 @@ Content = safetensors.Safetensors | torchzip.TorchZip
 def read(path: Path) -> Content:
     with path.open("rb") as stream:
         head = stream.read(256)
-    if head.startswith(b"PK\x03\x04"):
+    if head.startswith(archive.LOCAL_SIGNATURE):
         return torchzip.read(path)
     if head[8:9] == b"{" and not any(head[4:8]):
         return safetensors.read(path)
-    if not head:
-        raise DamagedFileError("is empty")
-    if not any(head):
-        raise DamagedFileError("starts with zeros where its header should be, as after a crash in mid-save")
-    if head.startswith(b"version https://git-lfs"):
-        raise DamagedFileError("is a Git LFS pointer, not the file itself", "run `git lfs pull` in its repository")
-    if head.lstrip().lower().startswith((b"<!doctype html", b"<html")):
-        raise DamagedFileError("is a web page, probably from a failed download", "download it again")
-    if head[0] == 0x80 and head[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05"):
-        raise UnknownFormatError("is a bare pickle or in torch's format from before 1.6, which ckptfix doesn't read")
+    if legacy.is_legacy(head):
+        return legacy.read(path)
+    impostors.check(head)
     if len(head) <= 8:
         raise DamagedFileError(f"is cut short after {len(head)} bytes")
+    if head[0] == 0x80 and head[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05"):
+        raise UnknownFormatError("is a bare pickle, not one that torch.save wrote, and ckptfix doesn't read those")
     raise DamagedFileError("is neither a safetensors file nor one that torch.save wrote")
 
 

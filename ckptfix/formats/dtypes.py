@@ -14,7 +14,7 @@ class DType:
     @property
     def is_float(self) -> bool:
         """Whether weights are trained in this type."""
-        return self in _SHORT_NAMES
+        return self.name in ("float32", "float16", "bfloat16", "float64")
 
     def __str__(self) -> str:
         return _SHORT_NAMES.get(self, self.name)

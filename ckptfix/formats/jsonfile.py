@@ -1,26 +1,30 @@
 """Configs and indexes, read as strictly as diffusers and transformers read them."""
 
 import codecs
-import json
 from pathlib import Path
 from typing import Any
 
-from ckptfix.formats.errors import DamagedFileError
-
-_LARGEST = 100_000_000
+from ckptfix.formats import impostors, limits
+from ckptfix.formats.errors import DamagedFileError, UnknownFormatError
 
 
 def read(path: Path) -> dict[str, Any]:
-    if path.stat().st_size > _LARGEST:
+    if path.stat().st_size > limits.HEADER:
         raise DamagedFileError("is far too large to be a config")
-    data = path.read_bytes()
-    if not data:
-        raise DamagedFileError("is empty")
+    with path.open("rb") as stream:
+        data = stream.read()
+    impostors.check(data[:256])
     if data.startswith(codecs.BOM_UTF8):
         raise DamagedFileError("starts with a byte-order mark, which its loader refuses; save it as plain UTF-8")
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise DamagedFileError("is in UTF-16, with a byte-order mark, which its loader refuses; save it as plain UTF-8")
+    if data.endswith(b"\0"):
+        raise DamagedFileError("ends in zeros, as after a crash or a download that stopped")
     try:
-        value = json.loads(data.decode())
-    except (ValueError, RecursionError) as error:
+        value = limits.parse_json(data)
+    except UnknownFormatError as error:
+        raise DamagedFileError(f"is no config: it {error}") from error
+    except ValueError as error:
         raise DamagedFileError(f"is not valid JSON ({error})") from error
     if not isinstance(value, dict):
         raise DamagedFileError("is JSON, but not a table of settings")

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+from ckptfix import bulk
+from ckptfix.formats import impostors, limits
 from ckptfix.formats.dtypes import BY_SAFETENSORS, FLOAT4_PAIR
 from ckptfix.formats.errors import DamagedFileError, UnknownFormatError
-from ckptfix.formats.tensor import FileRange, Tensor
-
-MAX_HEADER = 100_000_000  # The safetensors library's own limit.
+from ckptfix.formats.tensor import LARGE, FileRange, Tensor
 
 
 @dataclass(frozen=True)
@@ -24,15 +24,19 @@ def read(path: Path) -> Safetensors:
     size = path.stat().st_size
     with path.open("rb") as stream:
         length = int.from_bytes(stream.read(8), "little")
-        if length > MAX_HEADER:
+        if length > limits.HEADER:
             raise DamagedFileError(f"claims a header of {length:,} bytes, more than safetensors allows")
         if 8 + length > size:
             raise DamagedFileError(f"is cut short inside its header, after {size:,} bytes")
-        header = _parse_header(stream.read(length))
+        data = stream.read(length)
+        if data.endswith(b"\0") and (zeros := impostors.zero_tail(stream, size)):
+            raise zeros
+    header = _parse_header(data)
     metadata = header.pop("__metadata__", None)
     if metadata is not None and not (isinstance(metadata, dict) and all(type(v) is str for v in metadata.values())):
         raise DamagedFileError("has header metadata that is not text")
 
+    limits.check(len(header), limits.TENSORS, "tensors")
     start = 8 + length
     tensors = {key: _tensor(path, start, key, entry) for key, entry in header.items()}
     end = 0
@@ -41,7 +45,7 @@ def read(path: Path) -> Safetensors:
             raise DamagedFileError("has tensors that overlap or leave gaps")
         end = last
     if start + end > size:
-        raise DamagedFileError(f"is cut short: {start + end - size:,} of its {start + end:,} bytes are missing")
+        raise impostors.cut_short(size, start + end)
     if start + end < size:
         raise DamagedFileError(f"has {size - start - end:,} stray bytes after its last tensor")
     return Safetensors(tensors, metadata)
@@ -49,8 +53,8 @@ def read(path: Path) -> Safetensors:
 
 def _parse_header(data: bytes) -> dict[str, Any]:
     try:
-        header = json.loads(data.decode())
-    except (ValueError, RecursionError) as error:
+        header = limits.parse_json(data)
+    except ValueError as error:
         raise DamagedFileError("has a header that is not valid JSON") from error
     if not isinstance(header, dict):
         raise DamagedFileError("has a header that is not a table of tensors")
@@ -60,11 +64,12 @@ def _parse_header(data: bytes) -> dict[str, Any]:
 def _tensor(path: Path, start: int, key: str, entry: Any) -> Tensor:
     match entry:
         case {"dtype": str(code), "shape": list(shape), "data_offsets": [int(first), int(last)]} if all(
-            type(n) is int and n >= 0 for n in shape
+            type(n) is int and 0 <= n < 1 << 63 for n in (*shape, first, last)
         ):
             pass
         case _:
             raise DamagedFileError(f"has a malformed header entry for {key}")
+    limits.check(len(shape), limits.DIMENSIONS, "dimensions in a tensor")
     dtype = BY_SAFETENSORS.get(code)
     if dtype is None or (dtype == FLOAT4_PAIR and (not shape or shape[-1] % 2)):
         raise UnknownFormatError(f"stores {key} as {code}, a type that torch doesn't have")
@@ -76,20 +81,36 @@ def _tensor(path: Path, start: int, key: str, entry: Any) -> Tensor:
 
 
 def write(stream: IO[bytes], content: Safetensors) -> None:
-    # Widest type first, so that every tensor is aligned for a loader that maps the file.
-    tensors = sorted(content.tensors.items(), key=lambda item: (-item[1].dtype.size, item[0]))
+    """Tensors that are only copied keep their order and their place in a block, so that files can share them."""
+    places = {key: tensor.in_file for key, tensor in content.tensors.items()}
+
+    def position(key: str) -> tuple[int, str, int, str]:
+        # Widest type first, so that every tensor is aligned for a loader that maps the file.
+        place = places[key]
+        return -content.tensors[key].dtype.size, place.path.name if place else "", place.offset if place else 0, key
+
+    starts, end = {}, 0
+    for key in sorted(places, key=position):
+        starts[key], end = end, end + content.tensors[key].nbytes
     header: dict[str, Any] = {} if content.metadata is None else {"__metadata__": dict(content.metadata)}
-    end = 0
-    for key, tensor in tensors:
-        shape = list(tensor.shape)
-        if tensor.dtype.safetensors is None or (tensor.dtype == FLOAT4_PAIR and not shape):
-            raise UnknownFormatError(f"can't hold {key}: safetensors has no {tensor.dtype}")
-        if tensor.dtype == FLOAT4_PAIR:
-            shape[-1] *= 2
-        header[key] = {"dtype": tensor.dtype.safetensors, "shape": shape, "data_offsets": [end, end + tensor.nbytes]}
-        end += tensor.nbytes
+    for key in sorted(starts, key=lambda key: (-content.tensors[key].dtype.size, key)):
+        header[key] = _entry(key, content.tensors[key], starts[key])
     text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
+    shifts = (place.offset - start for key, start in starts.items() if (place := places[key]) and place.size >= LARGE)
+    shift = next((shift for shift in shifts if shift % 8 == 0), None)
+    text += b" " * (-len(text) % 8 if shift is None else (shift - 8 - len(text)) % bulk.BLOCK)
     stream.write(len(text).to_bytes(8, "little") + text)
-    for _, tensor in tensors:
-        stream.writelines(tensor.chunks())
+    for key in starts:
+        if place := places[key]:
+            place.copy_to(stream, 0, place.size)
+        else:
+            stream.writelines(content.tensors[key].chunks())
+
+
+def _entry(key: str, tensor: Tensor, start: int) -> dict[str, Any]:
+    shape = list(tensor.shape)
+    if tensor.dtype.safetensors is None or (tensor.dtype == FLOAT4_PAIR and not shape):
+        raise UnknownFormatError(f"can't hold {key}: safetensors has no {tensor.dtype}")
+    if tensor.dtype == FLOAT4_PAIR:
+        shape[-1] *= 2
+    return {"dtype": tensor.dtype.safetensors, "shape": shape, "data_offsets": [start, start + tensor.nbytes]}

@@ -6,12 +6,13 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO, Protocol
+from typing import IO, NamedTuple, Protocol
 
 from ckptfix.formats.dtypes import DType
 from ckptfix.formats.errors import DamagedFileError
 
 CHUNK = 4 << 20  # A multiple of every element size, so no piece splits an element.
+LARGE = 1 << 18  # From this size up, bytes that are only copied are left to the filesystem, which may share them.
 
 
 class Source(Protocol):
@@ -38,20 +39,48 @@ class FileRange:
     path: Path
     offset: int
     size: int
+    crc: int = 0  # As its file records it, if it does.
 
     def chunks(self, start: int, stop: int) -> Iterator[bytes]:
         with self.path.open("rb") as stream:
             stream.seek(self.offset + start)
             yield from read_chunks(stream, stop - start)
 
+    def copy_to(self, stream: IO[bytes], start: int, stop: int) -> None:
+        """A stream may have `copy_from`, which takes as many of the bytes as it can without reading them."""
+        if stop - start >= LARGE and (copy_from := getattr(stream, "copy_from", None)):
+            start += copy_from(self.path, self.offset + start, stop - start)
+        if start < stop:
+            stream.writelines(self.chunks(start, stop))
 
-@dataclass(frozen=True, eq=False)
+
+@dataclass(frozen=True)
+class Held:
+    data: bytes
+
+    @property
+    def size(self) -> int:
+        return len(self.data)
+
+    def chunks(self, start: int, stop: int) -> Iterator[bytes]:
+        yield self.data[start:stop]
+
+
+class Extremes(NamedTuple):
+    """Among the bits of floats without their sign, which as integers keep their order, with NaN above infinity."""
+
+    smallest: int
+    largest: int
+
+
+@dataclass(eq=False)
 class Storage:
     """A run of bytes that one or more tensors view. Tensors share memory when they hold the same object."""
 
     source: Source
     dtype: DType | None  # None for torch's untyped storage.
     device: str = "cpu"
+    extremes: Extremes | None = None  # Once its file has been scanned.
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,8 +95,10 @@ class Tensor:
 
     @classmethod
     def dense(cls, dtype: DType, shape: tuple[int, ...], source: Source) -> Tensor:
-        strides = tuple(math.prod(max(n, 1) for n in shape[axis + 1 :]) for axis in range(len(shape)))
-        return cls(dtype, shape, Storage(source, dtype if dtype.storage else None), 0, strides)
+        strides = [1] * len(shape)
+        for axis in range(len(shape) - 1, 0, -1):
+            strides[axis - 1] = strides[axis] * max(shape[axis], 1)
+        return cls(dtype, shape, Storage(source, dtype if dtype.storage else None), 0, tuple(strides))
 
     @property
     def numel(self) -> int:
@@ -96,6 +127,18 @@ class Tensor:
             outermost = next(axis for axis, n in enumerate(self.shape) if n > 1)
             for half in self._halves(outermost):
                 yield from half.chunks()
+
+    @property
+    def in_file(self) -> FileRange | None:
+        """Where its elements lie in row-major order, if anywhere."""
+        source = self.storage.source
+        if not (isinstance(source, FileRange) and self._is_dense()):
+            return None
+        return FileRange(source.path, source.offset + self.offset * self.dtype.size, self.nbytes)
+
+    def narrowed(self, axis: int, length: int) -> Tensor:
+        """The view of at most the first `length` along one axis."""
+        return replace(self, shape=(*self.shape[:axis], min(length, self.shape[axis]), *self.shape[axis + 1 :]))
 
     def _is_dense(self) -> bool:
         expected = 1

@@ -7,21 +7,29 @@ for, and can't represent an object without making a class for it.
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import IO, Any
 
+from ckptfix.formats import limits
 from ckptfix.formats.errors import DamagedFileError, UnknownFormatError
 from ckptfix.formats.inert import ORDERED_DICT, Call, Global, StateDict
+from ckptfix.formats.rebuilding import Rebuilder
 
 _CONSTANTS: dict[bytes, Any] = {b"N": None, b"\x88": True, b"\x89": False, b")": ()}
-_NUMBERS = {op: struct.Struct(code) for op, code in {b"J": "<i", b"K": "B", b"M": "<H", b"G": ">d"}.items()}
+_NUMBERS = {op: struct.Struct(code) for op, code in {b"J": "<i", b"M": "<H", b"G": ">d"}.items()}
+_INDEX = struct.Struct("<I")
 # For each of these opcodes, the width of the number that follows it.
-_PUT = {b"q": 1, b"r": 4}
-_GET = {b"h": 1, b"j": 4}
 _TEXT = {b"X": 4, b"\x8c": 1, b"\x8d": 8, b"U": 1, b"T": 4}
 _BYTES = {b"B": 4, b"C": 1, b"\x8e": 8}
 _LONG = {b"\x8a": 1, b"\x8b": 4}
 _TUPLE_LENGTH = {b"\x85": 1, b"\x86": 2, b"\x87": 3}
-_SET = Global("builtins", "set")
+_SET, _ENCODE = Global("builtins", "set"), Global("_codecs", "encode")
+_MOST_CALLS = 5 * limits.TENSORS  # A parameter takes four.
+_LONGEST_INTEGER = 1024  # Bytes.
+
+
+class _CutShortError(DamagedFileError):
+    def __init__(self) -> None:
+        super().__init__("has a pickle that is cut short")
 
 
 @dataclass(frozen=True)
@@ -29,65 +37,104 @@ class Unpickled:
     value: Any
     globals: frozenset[Global]
     protocol: int
+    length: int
 
 
-def loads(data: bytes, persistent: Callable[[Any], Any], reduce: Callable[[Call], Any]) -> Unpickled:
-    """`persistent` resolves references to data outside the pickle, and `reduce` may replace a call by a value."""
-    machine = _Machine(data, persistent, reduce)
+def loads(data: bytes, rebuilder: Rebuilder) -> Unpickled:
+    machine = _Machine(data, rebuilder)
     try:
-        return Unpickled(machine.run(), frozenset(machine.globals), machine.protocol)
-    except (IndexError, KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        value = machine.run()
+    except (IndexError, KeyError, TypeError, ValueError, AttributeError, OverflowError, struct.error) as error:
+        if machine.position > len(data):
+            raise _CutShortError from error
         raise DamagedFileError(f"has a malformed pickle, near its byte {machine.position:,}") from error
+    limits.check_structure(value)
+    return Unpickled(value, frozenset(machine.globals), machine.protocol, machine.position)
+
+
+def load_at(stream: IO[bytes], start: int, begin: Callable[[], Rebuilder]) -> tuple[Unpickled, Rebuilder]:
+    """For a pickle whose length is not known, in a file that may be huge."""
+    for length in (1 << 12, 1 << 18, 1 << 22, limits.HEADER):
+        stream.seek(start)
+        data, rebuilder = stream.read(length), begin()
+        try:
+            return loads(data, rebuilder), rebuilder
+        except _CutShortError:
+            if len(data) < length:
+                raise
+    raise limits.exceeded(limits.HEADER, "bytes of pickle")
 
 
 class _Machine:
-    def __init__(self, data: bytes, persistent: Callable[[Any], Any], reduce: Callable[[Call], Any]) -> None:
-        self.data, self.persistent, self.reduce = data, persistent, reduce
-        self.position = self.protocol = 0
+    def __init__(self, data: bytes, rebuilder: Rebuilder) -> None:
+        self.data, self.rebuilder = data, rebuilder
+        self.position = self.protocol = self.calls = 0
         self.stack: list[Any] = []
         self.marks: list[int] = []
         self.memo: dict[int, Any] = {}
         self.globals: set[Global] = set()
 
     def run(self) -> Any:
-        stack = self.stack
-        while (op := self._take(1)) != b".":
-            if op in _PUT:
-                self.memo[self._unsigned(_PUT[op])] = stack[-1]
-            elif op in _GET:
-                stack.append(self.memo[self._unsigned(_GET[op])])
-            elif op in _NUMBERS:
-                stack.append(_NUMBERS[op].unpack(self._take(_NUMBERS[op].size))[0])
-            elif op in _CONSTANTS:
-                stack.append(_CONSTANTS[op])
-            elif op in _TEXT:
-                stack.append(self._take(self._unsigned(_TEXT[op])).decode("utf-8", "surrogatepass"))
-            elif op in _TUPLE_LENGTH:
-                stack.append(tuple(reversed([stack.pop() for _ in range(_TUPLE_LENGTH[op])])))
-            elif op in _LONG:
-                stack.append(int.from_bytes(self._take(self._unsigned(_LONG[op])), "little", signed=True))
-            elif op in _BYTES:  # Held as protocol 2 spells them, the one that `weights_only` reads.
-                text = self._take(self._unsigned(_BYTES[op])).decode("latin1")
-                stack.append(Call(Global("_codecs", "encode"), (text, "latin1")))
+        """The opcodes that make up most of a state dict are here, where they cost no call."""
+        data, stack, memo, index = self.data, self.stack, self.memo, _INDEX.unpack_from
+        for _ in range(limits.PICKLE_STEPS):
+            at = self.position
+            self.position = at + 1
+            op = data[at]
+            if op == 0x72:  # LONG_BINPUT
+                self.position = at + 5
+                memo[index(data, at + 1)[0]] = stack[-1]
+            elif op == 0x68:  # BINGET
+                self.position = at + 2
+                stack.append(memo[data[at + 1]])
+            elif op == 0x4B:  # BININT1
+                self.position = at + 2
+                stack.append(data[at + 1])
+            elif op == 0x28:  # MARK
+                self.marks.append(len(stack))
+            elif op == 0x74:  # TUPLE
+                stack.append(tuple(self._since_mark()))
+            elif op == 0x2E:  # STOP
+                return stack.pop()
             else:
-                self._build(op)
-        return stack.pop()
+                self._push(data[at : at + 1])
+        raise limits.exceeded(limits.PICKLE_STEPS, "steps in its pickle")
+
+    def _push(self, op: bytes) -> None:
+        stack = self.stack
+        if op in _CONSTANTS:
+            stack.append(_CONSTANTS[op])
+        elif op in _TEXT:
+            stack.append(self._take(self._unsigned(_TEXT[op])).decode("utf-8", "surrogatepass"))
+        elif op in _NUMBERS:
+            stack.append(_NUMBERS[op].unpack(self._take(_NUMBERS[op].size))[0])
+        elif length := _TUPLE_LENGTH.get(op):
+            if len(stack) < length:
+                raise IndexError
+            stack[-length:] = [tuple(stack[-length:])]
+        elif op in _LONG:
+            data = self._take(self._unsigned(_LONG[op]))
+            limits.check(len(data), _LONGEST_INTEGER, "bytes in an integer")
+            stack.append(int.from_bytes(data, "little", signed=True))
+        elif op in _BYTES:  # Held as protocol 2 spells them, the one that `weights_only` reads.
+            stack.append(self._call(_ENCODE, (self._take(self._unsigned(_BYTES[op])).decode("latin1"), "latin1")))
+        else:
+            self._build(op)
 
     def _build(self, op: bytes) -> None:
         stack = self.stack
         match op:
-            case b"(":
-                self.marks.append(len(stack))
-            case b"t":
-                stack.append(tuple(self._since_mark()))
             case b"R" | b"\x81":
                 args, function = stack.pop(), stack.pop()
                 if type(args) is not tuple:
                     raise TypeError
-                call = Call(function, args, is_new=op != b"R")
-                stack.append(StateDict() if function == ORDERED_DICT and not args else self.reduce(call))
+                stack.append(self._call(function, args, is_new=op != b"R"))
             case b"Q":
-                stack.append(self.persistent(stack.pop()))
+                stack.append(self.rebuilder.storage(stack.pop()))
+            case b"q":
+                self.memo[self._unsigned(1)] = stack[-1]
+            case b"j":
+                stack.append(self.memo[self._unsigned(4)])
             case b"}":
                 stack.append({})
             case b"]":
@@ -107,7 +154,7 @@ class _Machine:
             case b"\x93":
                 self._push_global(stack.pop(-2), stack.pop())
             case b"\x8f":
-                stack.append(Call(_SET, ([],)))
+                stack.append(self._call(_SET, ([],)))
             case b"\x90":
                 members = self._since_mark()
                 stack[-1].args[0].extend(members)
@@ -120,17 +167,29 @@ class _Machine:
             case _:
                 raise UnknownFormatError(f"uses pickle opcode 0x{op.hex()}, which ckptfix doesn't read")
 
+    def _call(self, function: Any, args: tuple[Any, ...], *, is_new: bool = False) -> Any:
+        self._count_object()
+        if not args and function == ORDERED_DICT:
+            return StateDict()
+        call = Call(function, args, is_new)
+        return self.rebuilder.tensor(call) if len(args) < 9 else call
+
+    def _count_object(self) -> None:
+        self.calls += 1
+        limits.check(self.calls, _MOST_CALLS, "objects in its pickle")
+
     def _take(self, count: int) -> bytes:
         start, self.position = self.position, self.position + count
         if self.position > len(self.data):
-            raise DamagedFileError("has a pickle that is cut short")
+            raise _CutShortError
         return self.data[start : self.position]
 
     def _unsigned(self, width: int) -> int:
         return int.from_bytes(self._take(width), "little")
 
     def _line(self) -> str:
-        return self._take(self.data.index(b"\n", self.position) + 1 - self.position)[:-1].decode()
+        end = self.data.find(b"\n", self.position)
+        return self._take((len(self.data) if end < 0 else end) + 1 - self.position)[:-1].decode()
 
     def _since_mark(self) -> list[Any]:
         mark = self.marks.pop()
@@ -139,14 +198,15 @@ class _Machine:
         return values
 
     def _push_global(self, module: Any, name: Any) -> None:
-        if "\n" in module + name:
+        if not (isinstance(module, str) and isinstance(name, str)) or len(module + name) > 999 or "\n" in module + name:
             raise ValueError
+        self._count_object()
         self.stack.append(Global(module, name))
         self.globals.add(self.stack[-1])
 
 
 def _flat_key(key: Any) -> Any:
     """Hashing a tuple recurses in C, so a deeply nested key would end the process."""
-    if type(key) is tuple and any(type(part) is tuple for part in key):
-        raise UnknownFormatError("has nested tuples as dictionary keys, which ckptfix doesn't read")
+    if type(key) is tuple and (len(key) > limits.DIMENSIONS or any(type(part) is tuple for part in key)):
+        raise UnknownFormatError("has long or nested tuples as dictionary keys, which ckptfix doesn't read")
     return key

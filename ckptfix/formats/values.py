@@ -2,21 +2,34 @@
 
 import hashlib
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ckptfix.formats.dtypes import BFLOAT16, FLOAT16, DType
+from ckptfix.formats.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
 from ckptfix.formats.errors import UnknownFormatError
-from ckptfix.formats.tensor import Tensor
+from ckptfix.formats.tensor import CHUNK, Extremes, Tensor
 
-_INFINITY_BITS = {FLOAT16: 0x7C00, BFLOAT16: 0x7F80}
+_INFINITY_BITS = {FLOAT16: 0x7C00, BFLOAT16: 0x7F80, FLOAT32: 0x7F8 << 20, FLOAT64: 0x7FF << 52}
+
+
+def as_float32(bits: NDArray[np.uint16], dtype: DType) -> NDArray[np.float32]:
+    if dtype == BFLOAT16:  # The upper half of an fp32.
+        return np.asarray(bits.astype("<u4") << np.uint32(16)).view(np.float32)
+    return _every_float16().take(bits, mode="wrap")  # Twice as fast as numpy's cast.
+
+
+@cache
+def _every_float16() -> NDArray[np.float32]:
+    with np.errstate(invalid="ignore"):
+        return np.arange(1 << 16, dtype="<u2").view("<f2").astype("<f4")
 
 
 def _decode(data: bytes, dtype: DType) -> NDArray[Any]:
-    if dtype == BFLOAT16:  # The upper half of an fp32.
-        return (np.frombuffer(data, "<u2").astype(np.uint32) << np.uint32(16)).view(np.float32)
+    if dtype == BFLOAT16:
+        return as_float32(np.frombuffer(data, "<u2"), dtype)
     if dtype.numpy is None:
         raise UnknownFormatError(f"holds {dtype} numbers, which ckptfix can copy but not compute with")
     return np.frombuffer(data, dtype.numpy)
@@ -29,9 +42,14 @@ def pieces(tensor: Tensor) -> Iterator[NDArray[Any]]:
 
 def paired(first: Tensor, second: Tensor) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
     """Pieces that cover the same elements of two tensors of one shape, whatever their strides and types."""
-    others = pieces(second)
+    return _aligned(pieces(first), pieces(second))
+
+
+def _aligned(
+    firsts: Iterator[NDArray[Any]], others: Iterator[NDArray[Any]]
+) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
     other: NDArray[Any] = np.empty(0)
-    for piece in pieces(first):
+    for piece in firsts:
         while len(piece):
             other = other if len(other) else next(others)
             length = min(len(piece), len(other))
@@ -54,18 +72,37 @@ def number(value: object) -> float | None:
 
 
 def is_finite(tensor: Tensor) -> bool:
-    if infinity := _INFINITY_BITS.get(tensor.dtype):
-        return all(magnitudes.max() < infinity for magnitudes in _magnitudes(tensor))
-    return not tensor.dtype.is_float or all(np.isfinite(piece).all() for piece in pieces(tensor))
+    infinity, known = _INFINITY_BITS.get(tensor.dtype), _extremes(tensor)
+    if infinity is None or (known and known.largest < infinity):
+        return True
+    return all(int(magnitudes.max()) < infinity for magnitudes in _magnitudes(tensor))
 
 
 def has_zero(tensor: Tensor) -> bool:
-    return not all(piece.all() for piece in (_magnitudes if tensor.dtype in _INFINITY_BITS else pieces)(tensor))
+    if (known := _extremes(tensor)) and known.smallest:
+        return False
+    return not all(piece.all() for piece in (_magnitudes if tensor.dtype.is_float else pieces)(tensor))
 
 
-def _magnitudes(tensor: Tensor) -> Iterator[NDArray[np.uint16]]:
-    """16-bit floats without their sign, as integers, which keep their order and which numpy is far faster with."""
-    return (np.frombuffer(chunk, "<u2") & np.uint16(0x7FFF) for chunk in tensor.chunks())
+def largest_where_zero(tensor: Tensor, other: Tensor) -> float:
+    """The largest finite magnitude in `tensor` at the places where `other`, of the same type and shape, is zero."""
+    largest, width = 0, tensor.dtype.size
+    for own, theirs in _aligned(_magnitudes(tensor), _magnitudes(other)):
+        largest = max(largest, int((own * ((theirs == 0) & (own < _INFINITY_BITS[tensor.dtype]))).max()))
+    return float(_decode(largest.to_bytes(width, "little"), tensor.dtype).item())
+
+
+def _extremes(tensor: Tensor) -> Extremes | None:
+    """Those of its whole storage. They settle most questions about a sound tensor without reading it again."""
+    storage = tensor.storage
+    return storage.extremes if storage.dtype is tensor.dtype and tensor.numel else None
+
+
+def _magnitudes(tensor: Tensor) -> Iterator[NDArray[Any]]:
+    """Floats without their sign, as integers, which keep their order and which numpy is far faster with."""
+    kind = np.dtype(f"<u{tensor.dtype.size}")
+    mask = kind.type((1 << 8 * kind.itemsize - 1) - 1)
+    return (np.frombuffer(chunk, kind) & mask for chunk in tensor.chunks())
 
 
 def has_nan(tensor: Tensor) -> bool:
@@ -82,7 +119,24 @@ def rows_not_finite(tensor: Tensor) -> list[int]:
 
 
 def is_zero(tensor: Tensor) -> bool:
-    return not any(piece.any() for piece in pieces(tensor))
+    known = _extremes(tensor)
+    if known and (known.smallest or not known.largest):
+        return not known.largest
+    return not any(piece.any() for piece in (_magnitudes if tensor.dtype.is_float else pieces)(tensor))
+
+
+def trailing_zeros(tensor: Tensor) -> int:
+    """How many bytes at its end are zero, in whole elements. For a tensor that is `in_file`."""
+    place, known = tensor.in_file, _extremes(tensor)
+    if place is None or (known and known.smallest):
+        return 0
+    stop, step = place.size, 1 << 12
+    while stop:
+        start = max(stop - step, 0)
+        if rest := len(b"".join(place.chunks(start, stop)).rstrip(b"\0")):
+            return (place.size - start - rest) // tensor.dtype.size * tensor.dtype.size
+        stop, step = start, CHUNK
+    return place.size
 
 
 def identical(first: Tensor, second: Tensor) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 
 from ckptfix.checkpoint import File
 from ckptfix.errors import UnsupportedError
-from ckptfix.formats import detect, jsonfile
+from ckptfix.formats import detect, jsonfile, scan
 from ckptfix.formats.errors import DamagedFileError, UnknownFormatError
 from ckptfix.formats.torchzip import TorchZip
 
@@ -78,13 +78,13 @@ class Folder:
         return value
 
     def _intact(self, name: str) -> File:
-        def check(content: TorchZip) -> TorchZip:
-            content.check_crcs()
+        def check(content: detect.Content) -> detect.Content:
+            scan.check(self.files[name], content)
             return content
 
         if name not in self._checked:
             content = self.peek(name).content
-            if self.reads_values and isinstance(content, TorchZip):
+            if self.reads_values and content:
                 self._checked[name] = self._attempt(name, lambda: check(content))
         return self._checked.get(name) or self.peek(name)
 

@@ -46,6 +46,5 @@ def _largest_unbraked_step(state: State, settings: State) -> float:
         return 0.0
     if not values.has_zero(second):
         return 0.0
-    momenta = (own[(squares == 0) & np.isfinite(own)] for own, squares in values.paired(first, second))
-    largest = max(float(np.abs(momentum).max(initial=0)) for momentum in momenta)
+    largest = values.largest_where_zero(first, second)
     return float(adam_step(np.array([largest]), np.zeros(1), state, settings).item())

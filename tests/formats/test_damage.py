@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import pickle
 import zipfile
 
 import pytest
@@ -11,7 +12,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ckptfix.formats import detect
+from ckptfix.formats import detect, scan
 from ckptfix.formats.errors import DamagedFileError, UnknownFormatError
 from ckptfix.formats.inert import Call
 
@@ -27,9 +28,9 @@ def entry(first, last, shape=(1,), dtype="U8"):
     return {"dtype": dtype, "shape": shape, "data_offsets": [first, last]}
 
 
-def zipped(path, pickle):
+def zipped(path, data):
     with zipfile.ZipFile(path, "w") as archive:
-        archive.writestr("x/data.pkl", pickle)
+        archive.writestr("x/data.pkl", data)
         archive.writestr("x/data/0", bytes(16))
     return path
 
@@ -67,8 +68,8 @@ def test_the_cause_is_named(tmp_path, data, cause):
 
 
 def test_a_zip_that_was_cut_short_is_damaged(saved):
-    saved.write_bytes(saved.read_bytes()[:700])
-    with pytest.raises(DamagedFileError, match=r"cut short.* 700 bytes"):
+    saved.write_bytes(saved.read_bytes()[:100])
+    with pytest.raises(DamagedFileError, match=r"cut short.* 100 bytes"):
         detect.read(saved)
 
 
@@ -77,7 +78,7 @@ def test_a_flipped_bit_that_torch_loads_fails_the_crc(saved):
     saved.write_bytes(saved.read_bytes().replace(seven, b"\x01" + seven[1:], 1))
     assert torch.load(saved)["weight"][0] != 7
     with pytest.raises(DamagedFileError, match="CRC fails for 1 "):
-        detect.read(saved).check_crcs()
+        scan.check(saved, detect.read(saved))
 
 
 def test_a_file_saved_without_crcs_is_not_called_damaged(tmp_path):
@@ -87,14 +88,14 @@ def test_a_file_saved_without_crcs_is_not_called_damaged(tmp_path):
     finally:
         torch.serialization.set_crc32_options(True)
     content = detect.read(tmp_path / "file")
-    content.check_crcs()
+    scan.check(tmp_path / "file", content)
     assert content.records["data/0"].crc == 0
 
 
 def test_a_sound_file_in_a_format_we_lack_is_not_called_damaged(tmp_path):
-    torch.save(torch.ones(3), tmp_path / "legacy", _use_new_zipfile_serialization=False)
+    (tmp_path / "bare").write_bytes(pickle.dumps({"step": 500}))
     (tmp_path / "future").write_bytes(with_header({"a": entry(0, 1, dtype="F3")}, b"x"))
-    for name in ("legacy", "future"):
+    for name in ("bare", "future"):
         with pytest.raises(UnknownFormatError):
             detect.read(tmp_path / name)
 

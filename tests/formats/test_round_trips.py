@@ -12,7 +12,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ckptfix.formats import detect, dtypes, torchzip, values
+from ckptfix.formats import detect, dtypes, scan, torchzip, values
 from ckptfix.formats import safetensors as our_safetensors
 from ckptfix.formats import tensor as tensor_module
 from ckptfix.formats.tensor import FileRange, Tensor
@@ -84,7 +84,8 @@ def test_strided_views_of_a_shared_storage_survive_in_both_directions(tmp_path, 
     loaded = torch.load(ours, weights_only=True)
     assert [(described(t), t.stride()) for t in loaded] == [(described(t), t.stride()) for t in views]
     assert len({t.untyped_storage().data_ptr() for t in loaded}) == 1
-    detect.read(ours).check_crcs()
+    scan.check(ours, detect.read(ours))
+    assert zipfile.ZipFile(ours).testzip() is None
 
 
 @given(views=views_of_one_storage(dtypes.FLOAT32), chunk=st.sampled_from([4, 16, 64]))

@@ -1,0 +1,45 @@
+"""The format of `torch.save` before 1.6: five pickles, then each storage after its length. It is only read."""
+
+import re
+from pathlib import Path
+
+from ckptfix.formats import impostors, unpickling
+from ckptfix.formats.errors import DamagedFileError, UnknownFormatError
+from ckptfix.formats.rebuilding import Rebuilder
+from ckptfix.formats.tensor import FileRange
+from ckptfix.formats.torchzip import TorchZip
+
+_MAGIC = re.compile(rb"(?s)\x80[\x02-\x05](\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19\.")
+
+
+def is_legacy(head: bytes) -> bool:
+    return bool(_MAGIC.match(head))
+
+
+def read(path: Path) -> TorchZip:
+    size, position, parts = path.stat().st_size, 0, []
+    with path.open("rb") as stream:
+        for _ in range(5):
+            parts.append(unpickling.load_at(stream, position, lambda: Rebuilder(lambda _, n: FileRange(path, 0, n))))
+            position += parts[-1][0].length
+        _, (version, _), (system, _), (pickle, rebuilder), (keys, _) = parts
+        if version.value != 1001 or not isinstance(system.value, dict):
+            raise DamagedFileError("has a malformed header for torch's format from before 1.6")
+        if system.value.get("little_endian") is False:
+            raise UnknownFormatError("was saved on a big-endian machine")
+        storages = rebuilder.storages
+        is_list = isinstance(keys.value, list) and all(isinstance(key, str) for key in keys.value)
+        if not is_list or sorted(keys.value) != sorted(storages):
+            raise DamagedFileError("lists other storages than its tensors use")
+        whole = position + sum(8 + storage.source.size for storage in storages.values())
+        if whole > size:
+            raise impostors.cut_short(size, whole)
+        for key in keys.value:
+            storage, length = storages[key], storages[key].source.size
+            stream.seek(position)
+            if int.from_bytes(stream.read(8), "little") * (storage.dtype.size if storage.dtype else 1) != length:
+                raise impostors.zero_tail(stream, size) or DamagedFileError(f"lacks all or part of its storage {key}")
+            storage.source = FileRange(path, position + 8, length)
+            position += 8 + length
+    names = frozenset(name for own, _ in parts for name in own.globals)  # A real unpickler would run all five.
+    return TorchZip(pickle.value, names, pickle.protocol, {}, tuple(storages.values()))

@@ -1,0 +1,90 @@
+"""The calls by which torch's pickles make tensors, to lazy tensors and back."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from ckptfix.formats import dtypes, limits
+from ckptfix.formats.errors import DamagedFileError, UnknownFormatError
+from ckptfix.formats.inert import Call, Global, StateDict
+from ckptfix.formats.tensor import Source, Storage, Tensor
+
+_REBUILD_V2 = Global("torch._utils", "_rebuild_tensor_v2")
+_REBUILD_V3 = Global("torch._utils", "_rebuild_tensor_v3")
+_REBUILD_PARAMETER = Global("torch._utils", "_rebuild_parameter")
+_UNTYPED = Global("torch.storage", "UntypedStorage")
+
+
+class Rebuilder:
+    """For one pickle. `find` gives the bytes of a storage, by its key and size."""
+
+    def __init__(self, find: Callable[[str, int], Source]) -> None:
+        self._find, self._count = find, 0
+        self.storages: dict[str, Storage] = {}
+
+    def storage(self, reference: Any) -> Any:
+        match reference:
+            case ("storage", Global() as kind, str(key), str(device), int(count), *view) if 0 <= count < 1 << 63:
+                pass
+            case ("module", Global() as kind, _, _):  # Before 1.6, a model's class came with its source text.
+                return kind
+            case _:
+                raise DamagedFileError("has a malformed reference to a storage")
+        if any(part is not None for part in view):
+            raise UnknownFormatError("holds a view of a storage, as torch wrote before 0.4")
+        dtype = dtypes.BY_STORAGE.get(kind.name)
+        if dtype is None and kind != _UNTYPED:
+            raise UnknownFormatError(f"holds a {kind}, a storage type that ckptfix doesn't know")
+        size = count * (dtype.size if dtype else 1)
+        if key not in self.storages:
+            limits.check(len(self.storages) + 1, limits.TENSORS, "tensors")
+            self.storages[key] = Storage(self._find(key, size), dtype, device)
+        if self.storages[key].source.size != size:
+            raise DamagedFileError(f"lacks all or part of its storage {key}")
+        return self.storages[key]
+
+    def tensor(self, call: Call) -> Any:
+        """Plain tensors become lazy ones. Others (sparse, quantized, with hooks) stay calls, and are written so."""
+        match call.args:
+            case (Storage() as storage, offset, tuple(shape), tuple(strides), bool(grad), StateDict() | None, *rest):
+                dtype = None
+                if call.function == _REBUILD_V2 and not rest:
+                    dtype = storage.dtype
+                elif call.function == _REBUILD_V3 and len(rest) == 1:
+                    dtype = dtypes.BY_NAME.get(rest[0].name)
+                if dtype:
+                    self._count += 1
+                    limits.check(self._count, limits.TENSORS, "tensors")
+                    return _checked(Tensor(dtype, shape, storage, offset, strides, grad))
+            case (Tensor() as data, bool(grad), StateDict() as hooks):
+                if call.function == _REBUILD_PARAMETER and not hooks:
+                    return replace(data, requires_grad=grad, is_parameter=True)
+        return call
+
+
+def _checked(tensor: Tensor) -> Tensor:
+    limits.check(len(tensor.shape), limits.DIMENSIONS, "dimensions in a tensor")
+    numbers = (tensor.offset, *tensor.shape, *tensor.strides)
+    if len(tensor.shape) != len(tensor.strides) or not all(type(n) is int and 0 <= n < 1 << 63 for n in numbers):
+        raise DamagedFileError("has a tensor with a malformed shape")
+    size = tensor.storage.source.size
+    if nbytes := tensor.nbytes:
+        if (tensor.offset + tensor.extent) * tensor.dtype.size > size:
+            raise DamagedFileError("has a tensor that reaches past the end of its storage")
+        limits.check(nbytes - size, limits.REPEATED, "bytes in a tensor that only repeat its storage")
+    return tensor
+
+
+def reference_to(storage: Storage, key: str) -> tuple[Any, ...]:
+    kind = Global("torch", storage.dtype.storage) if storage.dtype and storage.dtype.storage else _UNTYPED
+    return "storage", kind, key, storage.device, storage.source.size // (storage.dtype.size if storage.dtype else 1)
+
+
+def call_of(tensor: Tensor) -> Call:
+    if tensor.is_parameter:
+        data = replace(tensor, requires_grad=False, is_parameter=False)
+        return Call(_REBUILD_PARAMETER, (data, tensor.requires_grad, StateDict()))
+    args = (tensor.storage, tensor.offset, tensor.shape, tensor.strides, tensor.requires_grad, StateDict())
+    if tensor.storage.dtype == tensor.dtype:
+        return Call(_REBUILD_V2, args)
+    return Call(_REBUILD_V3, (*args, Global("torch", tensor.dtype.name)))

@@ -1,0 +1,62 @@
+"""Writing the zip container of `torch.save`, from start to end, since some mounts can't seek in a new file."""
+
+import struct
+from collections.abc import Iterable
+from typing import IO
+
+from ckptfix import bulk
+from ckptfix.formats.archive import LOCAL_SIGNATURE
+from ckptfix.formats.tensor import LARGE, FileRange, Source
+
+_ALIGNMENT = 64  # For `torch.load(mmap=True)`.
+_IN_EXTRA = 0xFFFFFFFF
+_COMMON = struct.pack("<5H", 45, 0x808, 0, 0, 0x21)  # Zip64; UTF-8, with the CRC after the data; stored; 1980-01-01.
+
+
+def write(stream: IO[bytes], records: Iterable[tuple[str, Source]]) -> None:
+    """The same records always give the same bytes."""
+    directory, count, position = bytearray(), 0, 0
+    for record, source in records:
+        name, size = f"archive/{record}".encode(), source.size
+        header = _local_header(name, source, position)
+        stream.write(header)
+        crc = _write_data(stream, source)
+        descriptor = struct.pack("<4sIQQ" if size >= _IN_EXTRA else "<4sIII", b"PK\x07\x08", crc, size, size)
+        stream.write(descriptor)
+        directory += _entry(name, crc, size, position)
+        count, position = count + 1, position + len(header) + size + len(descriptor)
+    length = len(directory)
+    directory += struct.pack("<4sQHHIIQQQQ", b"PK\x06\x06", 44, 45, 45, 0, 0, count, count, length, position)
+    directory += struct.pack("<4sIQI", b"PK\x06\x07", 0, position + length, 1)
+    short = [*[min(count, 0xFFFF)] * 2, min(length, _IN_EXTRA), min(position, _IN_EXTRA)]
+    stream.write(directory + struct.pack("<4s4xHHII2x", b"PK\x05\x06", *short))
+
+
+def _local_header(name: bytes, source: Source, position: int) -> bytes:
+    extra = struct.pack("<HH16x", 1, 16) if source.size >= _IN_EXTRA else b""
+    start = position + 30 + len(name) + len(extra) + 4
+    padding = -start % _ALIGNMENT
+    if isinstance(source, FileRange) and source.size >= LARGE and source.offset % _ALIGNMENT == 0:
+        padding = (source.offset - start) % bulk.BLOCK
+    extra += b"FB" + struct.pack("<H", padding) + bytes(padding)
+    return LOCAL_SIGNATURE + _COMMON + struct.pack("<12xHH", len(name), len(extra)) + name + extra
+
+
+def _write_data(stream: IO[bytes], source: Source) -> int:
+    """A record that is only copied keeps its CRC, which then vouches for the copy too."""
+    if isinstance(source, FileRange) and source.crc:
+        source.copy_to(stream, 0, source.size)
+        return source.crc
+    crc = 0
+    for chunk in source.chunks(0, source.size):
+        crc = bulk.crc32(chunk, crc)
+        stream.write(chunk)
+    return crc
+
+
+def _entry(name: bytes, crc: int, size: int, offset: int) -> bytes:
+    wide = [number for number in (size, size, offset) if number >= _IN_EXTRA]
+    extra = struct.pack(f"<HH{len(wide)}Q", 1, 8 * len(wide), *wide) if wide else b""
+    size, offset = min(size, _IN_EXTRA), min(offset, _IN_EXTRA)
+    numbers = struct.pack("<IIIHH10xI", crc, size, size, len(name), len(extra), offset)
+    return b"PK\x01\x02" + struct.pack("<H", 45) + _COMMON + numbers + name + extra
