@@ -8,10 +8,11 @@ from pathlib import Path
 from ckptfix import plan
 from ckptfix.errors import CkptfixError, UnsupportedError
 from ckptfix.findings import Finding
+from ckptfix.formats import scan
 from ckptfix.layouts.folder import TENSOR_SUFFIXES
 from ckptfix.operations.inspection import Inspection, inspect_files, inspect_place
 from ckptfix.operations.paths import Place
-from ckptfix.store import commit, copy, disk, rollback
+from ckptfix.store import commit, copy, disk, journal, rollback
 from ckptfix.target import Resume, Target
 
 
@@ -48,8 +49,10 @@ def change(
     if output:
         copy.check_destination(place.path, output)
     is_in_place = not dry_run and output is None
-    with disk.locked(place.folder) if is_in_place else nullcontext():
-        has_settled = is_in_place and rollback.is_interrupted(place.journals())
+    with disk.locked(place.folder) if is_in_place else nullcontext(), scan.remembering():
+        has_settled = is_in_place and (
+            rollback.is_interrupted(place.journals()) or bool(journal.leftovers(place.folder))
+        )
         if is_in_place:
             rollback.settle(place.folder)
         stamps = disk.stamps(place.files())
@@ -83,6 +86,8 @@ def apply(
     reviewed: list[Inspection] = []
 
     def review(staged: Mapping[str, Path]) -> None:
+        if output and in_place and not disk.stamps(in_place[0].files()).items() >= in_place[1].items():
+            raise CkptfixError(f"{before.path} changed while it was being copied; try again when nothing writes to it")
         try:
             reviewed.append(inspect_files(result, staged, before.target, is_lone=is_lone))
         except UnsupportedError:

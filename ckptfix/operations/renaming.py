@@ -43,7 +43,8 @@ def rename_keys(
         named = {file for file in checkpoint.files if state_dict(checkpoint.files[file].content)}
         typed = {place.file} & {weight.file for weight in checkpoint.weights}
         weights = [weight for weight in checkpoint.weights if weight.file in (typed or named)]
-        spelled = {w: w.key if maps and not to else _respelled(resume, w, to) for w in weights}
+        is_whole = checkpoint.adapter is None and not all("lora" in weight.key for weight in checkpoint.weights)
+        spelled = {w: w.key if maps and not to else _respelled(resume, w, to, is_whole) for w in weights}
         new = _mapped({weight: key or leaks.stripped(weight.key) for weight, key in spelled.items()}, replacements)
         unmapped = [w for w in weights if (spelled[w] is None if to else bool(maps) and new[w] == w.key)]
         notes = (
@@ -71,7 +72,7 @@ def _parse_map(text: str) -> tuple[str, str]:
     return old, new
 
 
-def _respelled(resume: Resume, weight: Weight, to: str | None) -> str | None:
+def _respelled(resume: Resume, weight: Weight, to: str | None, is_whole: bool) -> str | None:
     """None for a key that should have this spelling and can't."""
     name, wanted = weight.name, resume.loader.weights.get(weight.name) if weight.name else None
     if (
@@ -85,7 +86,6 @@ def _respelled(resume: Resume, weight: Weight, to: str | None) -> str | None:
             return wanted.key
         return SPELLINGS[to](name, text_model=keys.TEXT_MODEL in wanted.key)
     # Inside a whole model an adapter's name belongs in the key, and a frozen weight has no other spelling.
-    is_whole = resume.checkpoint.adapter is None and not all("lora" in other.key for other in resume.checkpoint.weights)
     return (
         None if to and (not is_whole or "lora" in weight.key) else leaks.stripped(weight.key, adapter_name=not is_whole)
     )

@@ -22,12 +22,16 @@ def repair(
     dry_run: bool = False,
     output: Path | None = None,
 ) -> Change:
+    check_codes(allow)
     codes = {rule.code for rule in rules.all_rules()}
-    if unknown := set(allow) - codes:
-        raise CkptfixError(f"--allow {min(unknown)} is not the code of any finding")
     # A flag of the script does as well as a rescale and alters nothing, so that one must be asked for by name.
     allowed = {*allow, *(codes - {alpha_differs.CODE} if lossy else ())}
     return change(locate(path), target, partial(every_fix, allowed=allowed), dry_run=dry_run, output=output)
+
+
+def check_codes(allow: Collection[str]) -> None:
+    if unknown := set(allow) - {rule.code for rule in rules.all_rules()}:
+        raise CkptfixError(f"--allow {min(unknown)} is not the code of any finding")
 
 
 def every_fix(_: Resume, findings: tuple[Finding, ...], allowed: Collection[str] = ()) -> Selection:

@@ -6,13 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ckptfix.findings import Safety, Verdict
+from ckptfix.formats import scan
 from ckptfix.layouts import pipeline, run_folder
 from ckptfix.operations import backups
 from ckptfix.operations.backups import Clean, Undo
-from ckptfix.operations.repair import repair
+from ckptfix.operations.repair import check_codes, repair
 from ckptfix.operations.survey import Row, Survey, survey
 from ckptfix.rules import latest_fails
 from ckptfix.store import aside, disk, journal
+from ckptfix.store.fingerprints import Known
 from ckptfix.target import Target
 
 
@@ -31,7 +33,8 @@ def is_run(path: Path, layout: str | None = None) -> bool:
 
 def repair_run(run: Path, target: Target, *, lossy: bool, allow: Collection[str], dry_run: bool) -> RunRepair:
     """Lossy fixes are for the checkpoint that the run will go on from. Older ones lose nothing."""
-    with nullcontext() if dry_run else disk.locked(run):
+    check_codes(allow)
+    with nullcontext() if dry_run else disk.locked(run), scan.remembering():
         before = survey(run, target)
         hopeless = before.hopeless if lossy or latest_fails.CODE in allow else []
         kept = before.rows[: len(before.rows) - len(hopeless)]
@@ -65,10 +68,11 @@ def _changed(run: Path) -> list[Path]:
 def undo_run(run: Path, *, dry_run: bool) -> Undo:
     aside.check_restorable(run)
     set_aside, homes = aside.listing(run), _changed(run)
-    undone = [backups.undo(path, dry_run=True) for path in homes]  # All can be, or none is.
+    known: Known = {}
+    undone = [backups.undo(path, dry_run=True, known=known) for path in homes]  # All can be, or none is.
     if not dry_run:
         for path in homes:
-            backups.undo(path)
+            backups.undo(path, known=known)
         with disk.locked(run):
             aside.restore(run)
     restored = [f"{own.path.name}/{name}" for own in undone for name in own.restored]
@@ -80,10 +84,11 @@ def undo_run(run: Path, *, dry_run: bool) -> Undo:
 def clean_run(run: Path, *, dry_run: bool) -> Clean:
     set_aside, homes = aside.listing(run), _changed(run)
     size = sum(file.lstat().st_size for folder in set_aside for file in folder.rglob("*") if not file.is_dir())
-    cleaned = [backups.clean(path, dry_run=True) for path in homes]
+    known: Known = {}
+    cleaned = [backups.clean(path, dry_run=True, known=known) for path in homes]
     if not dry_run:
         for path in homes:
-            backups.clean(path)
+            backups.clean(path, known=known)
         with disk.locked(run):
             aside.delete(run)
     return Clean(run, sum(own.repairs for own in cleaned) + len(set_aside), size + sum(own.size for own in cleaned))

@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from ckptfix import progress
 from ckptfix.errors import CkptfixError
-from ckptfix.store import disk, journal, rollback
+from ckptfix.store import disk, fingerprints, journal, rollback, writing
 from ckptfix.store.changes import Changes, Review
 from ckptfix.store.journal import Entry, Journal
 
@@ -18,22 +19,30 @@ def commit(
     listing: Callable[[], Mapping[str, Path]],
 ) -> None:
     """`stamps` are those of the `listing` from before it was read, since the changes hold only for what was read."""
-    disk.require_space(folder, sum(new.size for new in changes.writes.values()))
+    size = sum(new.size for new in changes.writes.values())
+    disk.require_space(folder, size)
     number = max((int(home.name) for home in journal.homes(folder)), default=0) + 1
     home = folder / disk.HOME / f"{number:04}"
+    names = sorted({*changes.writes, *changes.removals})
+    for name in [*names, changes.gate]:
+        disk.check_inside(folder, (folder / name).parent)
     try:
-        disk.make_folder(home)
         staged = {name: home / "new" / name for name in changes.writes}
-        for name, new in changes.writes.items():
-            disk.create(staged[name], new.write, like=folder / new.like)
-        review({name: path for name, path in listing().items() if name not in changes.removals} | staged)
-        entries = tuple(
-            Entry(name, disk.fingerprint(folder / name), disk.fingerprint(home / "new" / name))
-            for name in sorted({*changes.writes, *changes.removals})
-        )
+        for parent in sorted({home, *(path.parent for path in staged.values())}):
+            disk.make_folder(parent)
+        with writing.writer() as writer:  # The disk catches up while the result is looked at.
+            with progress.task("Writing", size) as advance:
+                for name, new in changes.writes.items():
+                    writer.create(staged[name], new.write, folder / new.like, advance)
+            review({name: path for name, path in listing().items() if name not in changes.removals} | staged)
+            entries = tuple(Entry(n, fingerprints.of(folder / n), fingerprints.of(home / "new" / n)) for n in names)
+        for parent in sorted({path.parent for path in staged.values()}):
+            disk.sync_folder(parent)
+        record = Journal(home, False, changes.gate, entries, changes.reasons)
+        record.reserve()
         if disk.stamps(listing()) != stamps:
             raise CkptfixError(f"{folder} changed while it was being read. Is the training run still writing to it?")
-        record = Journal(home, False, changes.gate, entries, changes.reasons).saved(is_done=False)
+        record.saved(is_done=False).reserve()  # Again, for the undo.
         _swap(record, staged)
         record.saved(is_done=True)
     except BaseException:
@@ -48,6 +57,7 @@ def _swap(record: Journal, staged: Mapping[str, Path]) -> None:
     if disk.exists(gate):
         disk.move(gate, record.backup(record.gate) if is_gate_changed else record.held_gate)
     for entry in record.entries:
+        disk.check_still_locked(folder)
         if entry.name != record.gate:
             if entry.before:
                 disk.move(folder / entry.name, record.backup(entry.name))

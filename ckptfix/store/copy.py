@@ -1,14 +1,12 @@
 """Write a result to a new folder and leave the source alone. Nothing is renamed, since some mounts can't."""
 
-import shutil
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
-from typing import IO
 
+from ckptfix import progress
 from ckptfix.errors import CkptfixError
-from ckptfix.store import disk
+from ckptfix.store import disk, writing
 from ckptfix.store.changes import Changes, Review
 
 MARKER = f"{disk.HOME}/incomplete-copy"
@@ -37,13 +35,17 @@ def write_copy(files: Mapping[str, Path], changes: Changes, output: Path, review
     disk.require_space(created[-1].parent if created else output, needed)
     names = sorted({*kept, *changes.writes}, key=lambda name: name == changes.gate)
 
+    for name in names:
+        disk.check_inside(output, output / name)
     disk.create(output / MARKER, lambda _: None)  # It is exclusive, so from here on the folder is ours.
     try:
-        for name in names:
-            if name in kept:
-                disk.create(output / name, partial(_copy, kept[name]), like=kept[name])
-            else:
-                disk.create(output / name, changes.writes[name].write, like=files.get(changes.writes[name].like))
+        with progress.task("Writing", needed) as advance:
+            for name in names:
+                if name in kept:
+                    disk.create(output / name, writing.copy_of(kept[name]), kept[name], advance)
+                else:
+                    new = changes.writes[name]
+                    disk.create(output / name, new.write, files.get(new.like), advance)
         if review:
             review(disk.listing(output))
     except BaseException:
@@ -55,9 +57,5 @@ def write_copy(files: Mapping[str, Path], changes: Changes, output: Path, review
                 folder.rmdir()
         raise
     disk.delete(output / MARKER)
-    (output / disk.HOME).rmdir()
-
-
-def _copy(source: Path, destination: IO[bytes]) -> None:
-    with source.open("rb") as stream:
-        shutil.copyfileobj(stream, destination, 1 << 20)
+    with suppress(OSError):  # It may hold a record, and on an object store it went with its last file.
+        (output / disk.HOME).rmdir()

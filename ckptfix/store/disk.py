@@ -5,12 +5,13 @@ import os
 import shutil
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import IO
 
-from ckptfix import wording
+from ckptfix import progress, wording
 from ckptfix.errors import BusyError, CkptfixError
+from ckptfix.store import claims, writing
 
 HOME = ".ckptfix"
 
@@ -33,6 +34,7 @@ def exists(path: Path) -> bool:
 
 
 def fingerprint(path: Path) -> str | None:
+    """With the SHA-256 of the bytes. `fingerprints` has a cheaper kind."""
     if path.is_symlink():
         return f"link:{path.readlink()}"
     if not path.exists():
@@ -40,9 +42,10 @@ def fingerprint(path: Path) -> str | None:
     if not path.is_file():
         raise CkptfixError(f"{path} is not a plain file")
     digest = hashlib.sha256()
-    with path.open("rb") as stream:
+    with path.open("rb") as stream, progress.task(f"Reading {path.name}", path.stat().st_size) as advance:
         while chunk := stream.read(1 << 20):
             digest.update(chunk)
+            advance(len(chunk))
     return f"sha256:{digest.hexdigest()}"
 
 
@@ -51,16 +54,22 @@ def stamps(files: Mapping[str, Path]) -> dict[str, tuple[int, int]]:
     return {name: (stat.st_size, stat.st_mtime_ns) for name, path in files.items() for stat in [path.lstat()]}
 
 
-def create(path: Path, write: Callable[[IO[bytes]], object], like: Path | None = None) -> None:
+def create(
+    path: Path,
+    write: Callable[[IO[bytes]], object],
+    like: Path | None = None,
+    advance: progress.Advance = progress.unseen,
+) -> None:
     make_folder(path.parent)
-    with path.open("xb") as stream:
-        if like is not None:
-            with suppress(OSError):  # Mounted drives often have no modes.
-                shutil.copymode(like, path)
-        write(stream)
-        stream.flush()
-        os.fsync(stream.fileno())
+    with writing.writer() as writer:
+        writer.create(path, write, like, advance)
     sync_folder(path.parent)
+
+
+def check_inside(folder: Path, path: Path) -> Path:
+    if not path.resolve().is_relative_to(folder.resolve()):
+        raise CkptfixError(f"{path} is a link that leads out of the checkpoint; ckptfix won't move files through it")
+    return path
 
 
 def move(source: Path, destination: Path) -> None:
@@ -100,12 +109,43 @@ def require_space(folder: Path, needed: int) -> None:
         )
 
 
+def home_of(folder: Path) -> Path:
+    root = folder / HOME
+    if root.is_symlink() or root.is_file():
+        raise CkptfixError(f"{root} is not a real folder, and ckptfix keeps its backups there; move it away")
+    return root
+
+
 @contextmanager
 def locked(folder: Path, *, shared: bool = False) -> Iterator[None]:
-    """Keep other ckptfix processes out, or if `shared`, only those that would change the folder.
+    """Keep other ckptfix processes out, or if `shared`, only those that would change the folder. It never waits.
 
-    The lock is on the folder itself, so it leaves no file and can't go stale.
+    A shared lock writes nothing. So where `flock` doesn't reach, it yields to a change that has begun, and can't keep
+    out one that begins later.
     """
+    stem = _claim_stem(folder)
+    with _flocked(folder, shared), nullcontext() if shared else claims.claimed(folder, stem):
+        if shared:
+            claims.check_free(folder, stem)
+        yield
+
+
+def check_still_locked(folder: Path) -> None:
+    claims.check_held(_claim_stem(folder))
+
+
+def is_locked_by_another(folder: Path) -> bool:
+    return claims.is_held_by_another(_claim_stem(folder))
+
+
+def _claim_stem(folder: Path) -> Path:
+    """accelerate's automatic naming takes everything in its `checkpoints/` for a checkpoint, so that one's is above."""
+    real = folder.resolve()
+    return home_of(real.parent) / "checkpoints-lock" if real.name == "checkpoints" else home_of(real) / "lock"
+
+
+@contextmanager
+def _flocked(folder: Path, shared: bool) -> Iterator[None]:
     if sys.platform == "win32":
         yield
         return

@@ -9,9 +9,11 @@ from typing import Any
 
 from ckptfix import __version__
 from ckptfix.errors import CkptfixError
+from ckptfix.formats import jsonfile
+from ckptfix.formats.errors import DamagedFileError
 from ckptfix.store import disk
 
-VERSION = 1
+VERSION = 2  # It differs from 1 only in the kind of its fingerprints.
 FILE = "journal.json"
 
 
@@ -29,6 +31,7 @@ class Journal:
     gate: str
     entries: tuple[Entry, ...]
     reasons: tuple[str, ...]
+    version: int = VERSION
 
     @property
     def folder(self) -> Path:
@@ -42,38 +45,53 @@ class Journal:
         """Where a gate that doesn't itself change waits while other files move."""
         return self.home / "held" / self.gate
 
+    def reserve(self) -> None:
+        """Take the space that moving the files will need, in either direction, so that a full disk can't stop it."""
+        for path in [self.held_gate, *(self.backup(entry.name) for entry in self.entries if entry.before)]:
+            disk.make_folder(path.parent)
+        self._draft(is_done=True)
+        self._draft(is_done=False)
+
     def saved(self, *, is_done: bool) -> "Journal":
+        disk.check_still_locked(self.folder)
+        disk.move(self._draft(is_done=is_done), self.home / FILE)
+        return replace(self, is_done=is_done)
+
+    def _draft(self, *, is_done: bool) -> Path:
         record = {
-            "version": VERSION,
+            "version": self.version,
             "written_by": f"ckptfix {__version__}",
             "state": "done" if is_done else "moving",
             "gate": self.gate,
             "reasons": self.reasons,
             "files": [asdict(entry) for entry in self.entries],
         }
-        draft = self.home / f"{FILE}.new"
-        draft.unlink(missing_ok=True)
-        disk.create(draft, lambda stream: stream.write(json.dumps(record, indent=1).encode()))
-        disk.move(draft, self.home / FILE)
-        return replace(self, is_done=is_done)
+        draft, data = self.home / f"{FILE}.{record['state']}", json.dumps(record, indent=1).encode()
+        if draft.is_symlink() or not (
+            draft.is_file() and draft.stat().st_size == len(data) and draft.read_bytes() == data
+        ):
+            draft.unlink(missing_ok=True)
+            disk.create(draft, lambda stream: stream.write(data))
+        return draft
 
 
 def homes(folder: Path) -> list[Path]:
     """One for each change, oldest first."""
-    root = folder / disk.HOME
-    if not disk.exists(root):
-        return []
-    if root.is_symlink() or not root.is_dir():
-        raise CkptfixError(f"{root} is not a real folder, and ckptfix keeps its backups there; move it away")
-    numbered = [path for path in root.iterdir() if path.name.isdecimal()]
-    return sorted((_inside(folder, path) for path in numbered), key=lambda path: int(path.name))
+    numbered = [path for path in disk.home_of(folder).glob("[0-9]*") if path.name.isdecimal()]
+    return sorted((disk.check_inside(folder, path) for path in numbered), key=lambda path: int(path.name))
+
+
+def leftovers(folder: Path) -> list[Path]:
+    """What a kill left that holds no originals: files that never moved in, and backups that were being deleted."""
+    unused = [home for home in homes(folder) if not (home / FILE).is_file()]
+    return unused + [path for path in disk.home_of(folder).glob("[0-9]*.deleting") if not path.is_symlink()]
 
 
 def read_all(folder: Path) -> list[Journal]:
     """Oldest first. A home without a journal is from a change that stopped before it moved anything."""
     journals = []
     for home in homes(folder):
-        if (home / FILE).exists():
+        if (home / FILE).is_file():
             journals.append(_read(home))
         elif any((home / side).is_dir() and disk.listing(home / side) for side in ("old", "held")):
             raise CkptfixError(f"{home / FILE} is missing, but the originals beside it are not; move them back by hand")
@@ -82,6 +100,7 @@ def read_all(folder: Path) -> list[Journal]:
 
 def discard(home: Path) -> None:
     """For a home that holds no originals."""
+    disk.check_still_locked(home.parent.parent)
     (home / FILE).unlink(missing_ok=True)
     shutil.rmtree(home)
     with suppress(OSError):
@@ -91,17 +110,19 @@ def discard(home: Path) -> None:
 def _read(home: Path) -> Journal:
     path = home / FILE
     try:
-        record = json.loads(path.read_bytes())
-        if record["version"] != VERSION:
+        record = jsonfile.read(path)
+        if record["version"] not in (1, VERSION):
             raise CkptfixError(f"{path} has format version {record['version']!r}; upgrade ckptfix to read it")
         entries = tuple(Entry(_name(item["name"]), item["before"], item["after"]) for item in record["files"])
+        if not all(isinstance(own, str | None) for entry in entries for own in (entry.before, entry.after)):
+            raise ValueError("a fingerprint is not text")
         is_done = {"done": True, "moving": False}[record["state"]]
-        journal = Journal(home, is_done, _name(record["gate"]), entries, tuple(record["reasons"]))
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        journal = Journal(home, is_done, _name(record["gate"]), entries, tuple(record["reasons"]), record["version"])
+    except (ValueError, KeyError, TypeError, DamagedFileError) as error:
         raise CkptfixError(f"{path} is damaged ({error}). The originals are in {home / 'old'}") from error
     for name in [journal.gate, *(entry.name for entry in entries)]:
         for place in (journal.folder / name, journal.backup(name), journal.held_gate):
-            _inside(journal.folder, place.parent)
+            disk.check_inside(journal.folder, place.parent)
     return journal
 
 
@@ -110,9 +131,3 @@ def _name(name: Any) -> str:
         if path.anchor or not path.parts or {"..", disk.HOME} & set(path.parts) or "\0" in name:
             raise ValueError(f"{name!r} is not a file in the checkpoint")
     return str(name)
-
-
-def _inside(folder: Path, path: Path) -> Path:
-    if not path.resolve().is_relative_to(folder.resolve()):
-        raise CkptfixError(f"{path} is a link that leads out of the checkpoint; ckptfix won't move files through it")
-    return path

@@ -6,7 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from ckptfix.errors import CkptfixError
-from ckptfix.store import disk, journal
+from ckptfix.store import disk, fingerprints, journal
+from ckptfix.store.fingerprints import Known
 from ckptfix.store.journal import Entry, Journal
 
 
@@ -19,7 +20,9 @@ def settle(folder: Path) -> None:
     undo(folder, [record for record in journal.read_all(folder) if not record.is_done])
 
 
-def originals(folder: Path, records: Sequence[Journal], present_files: Mapping[str, Path]) -> dict[str, Path]:
+def originals(
+    folder: Path, records: Sequence[Journal], present_files: Mapping[str, Path], known: Known
+) -> dict[str, Path]:
     """Where each file from before these changes lies now. Raises unless they can all be taken back without loss."""
     files = dict(present_files)
     for record in reversed(records):
@@ -28,17 +31,16 @@ def originals(folder: Path, records: Sequence[Journal], present_files: Mapping[s
                 raise _changed_since(folder / record.gate, record)
             files[record.gate] = record.held_gate
         for entry in record.entries:
-            present = disk.fingerprint(files[entry.name]) if entry.name in files else None
-            backup = record.backup(entry.name)
+            present, backup = files.get(entry.name), record.backup(entry.name)
             if entry.before and not disk.exists(backup):
-                if present != entry.before:
+                if not (present and fingerprints.matches(present, entry.before, known)):
                     raise CkptfixError(f"the backup {backup} is missing, so nothing was restored")
                 continue  # It never left, or is back already.
-            if present not in (None, entry.after, entry.before):
+            if present and not any(fingerprints.matches(present, own, known) for own in (entry.after, entry.before)):
                 raise _changed_since(folder / entry.name, record)
             files.pop(entry.name, None)
             if entry.before:
-                if disk.fingerprint(backup) != entry.before:
+                if not fingerprints.matches(backup, entry.before, known):
                     raise CkptfixError(f"the backup {backup} has changed since it was made, so nothing was restored")
                 files[entry.name] = backup
     return files
@@ -48,7 +50,7 @@ def delete_backups(folder: Path, homes: Sequence[Path]) -> None:
     for home in homes:  # Oldest first: what a crash leaves can still be undone.
         gone = home.with_name(f"{home.name}.deleting")
         disk.move(home, gone)
-    for gone in (folder / disk.HOME).glob("*.deleting"):
+    for gone in (folder / disk.HOME).glob("[0-9]*.deleting"):
         shutil.rmtree(gone)
     with suppress(OSError):
         (folder / disk.HOME).rmdir()
@@ -61,15 +63,15 @@ def _changed_since(path: Path, record: Journal) -> CkptfixError:
     )
 
 
-def undo(folder: Path, records: Sequence[Journal]) -> None:
+def undo(folder: Path, records: Sequence[Journal], known: Known | None = None) -> None:
+    disk.check_still_locked(folder)
     names = {name for record in records for name in (record.gate, *(entry.name for entry in record.entries))}
-    originals(folder, records, {name: folder / name for name in names if disk.exists(folder / name)})
+    originals(folder, records, {name: folder / name for name in names if disk.exists(folder / name)}, known or {})
     for record in reversed(records):
         _restore(record.saved(is_done=False) if record.is_done else record)
         journal.discard(record.home)
-    for home in journal.homes(folder):
-        if not (home / journal.FILE).exists():
-            journal.discard(home)
+    for home in journal.leftovers(folder):
+        journal.discard(home)
     with suppress(OSError):
         (folder / disk.HOME).rmdir()
 
@@ -82,6 +84,7 @@ def _restore(record: Journal) -> None:
     elif disk.exists(gate):
         disk.move(gate, record.held_gate)
     for entry in record.entries:
+        disk.check_still_locked(record.folder)
         if entry is not gate_entry:
             _take_out(record, entry)
             _put_back(record.backup(entry.name), record.folder / entry.name)

@@ -127,7 +127,7 @@ def test_a_journal_of_format_1_is_undone(tmp_path):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"version": 2}, "upgrade ckptfix"),
+        ({"version": 3}, "upgrade ckptfix"),
         ({"files": None}, "damaged"),
         ({"gate": "../outside"}, "not a file in the checkpoint"),
         ({"files": [{"name": "/outside", "before": None, "after": "x"}]}, "not a file in the checkpoint"),

@@ -1,0 +1,157 @@
+"""New files, written as fast as the disk takes them: the kernel copies what it can, and the disk starts at once."""
+
+import ctypes
+import errno
+import io
+import os
+import shutil
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from queue import SimpleQueue
+from typing import IO, Any
+
+from ckptfix import bulk, progress
+
+_STRIDE = 1 << 24
+_CANNOT_SYNC = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
+
+
+class Writer:
+    """Its files can be read as soon as they are written, and are on the disk when `writer` ends."""
+
+    def __init__(self) -> None:
+        self.streams: list[_Stream] = []
+        self._ranges: SimpleQueue[tuple[int, int, int] | None] = SimpleQueue()
+        self._thread: threading.Thread | None = None
+        self._is_stopping = False
+
+    def create(
+        self,
+        path: Path,
+        write: Callable[[IO[bytes]], object],
+        like: Path | None = None,
+        advance: progress.Advance = progress.unseen,
+    ) -> None:
+        if len(self.streams) >= 64:  # A process may have only so many files open.
+            self.sync()
+        self.streams.append(stream := _Stream(io.FileIO(path, "xb"), advance, self._hasten))
+        if like is not None:
+            _take_access(like, path)
+        with _naming(path):
+            write(stream)
+            stream.flush()
+
+    def sync(self) -> None:
+        self.stop()
+        while self.streams:
+            with _naming(self.streams[-1].name), self.streams.pop() as stream:
+                try:
+                    os.fsync(stream.fileno())
+                except OSError as error:
+                    if error.errno not in _CANNOT_SYNC:
+                        raise
+
+    def stop(self) -> None:
+        if self._thread and self._thread.is_alive():
+            self._is_stopping = True
+            self._ranges.put(None)
+            self._thread.join()
+        self._thread, self._is_stopping = None, False
+
+    def _hasten(self, descriptor: int, start: int, count: int) -> None:
+        """Linux lets gigabytes wait in memory until the sync. Asking it to begin can block, so a thread asks."""
+        if sys.platform == "linux":
+            self._ranges.put((descriptor, start, count))
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._write_back)
+                with suppress(RuntimeError):  # The process may start no more threads.
+                    self._thread.start()
+
+    def _write_back(self) -> None:
+        begin = getattr(ctypes.CDLL(None), "sync_file_range", None)
+        while work := self._ranges.get():
+            if begin and not self._is_stopping:  # Any error is the sync's to report.
+                begin(work[0], ctypes.c_int64(work[1]), ctypes.c_int64(work[2]), 2)  # SYNC_FILE_RANGE_WRITE
+
+
+@contextmanager
+def writer() -> Iterator[Writer]:
+    own = Writer()
+    try:
+        yield own
+        own.sync()
+    finally:
+        own.stop()
+        for stream in own.streams:
+            with suppress(OSError):
+                stream.close()
+
+
+class _Stream(io.BufferedWriter):
+    """It is written from start to end, with no seek, which is all that some mounts allow."""
+
+    def __init__(self, raw: io.FileIO, advance: progress.Advance, hasten: Callable[[int, int, int], None]) -> None:
+        super().__init__(raw, 1 << 18)
+        self._advance, self._hasten = advance, hasten
+        self._size = self._hastened = 0
+
+    def write(self, data: Any, /) -> int:
+        count = super().write(data)
+        self._count(count)
+        return count
+
+    def copy_from(self, path: Path, start: int, count: int) -> int:
+        """How many of the bytes it took. Where the filesystem has reflinks, whole blocks are shared and not copied."""
+        if not hasattr(os, "copy_file_range") or not isinstance(path, Path):
+            return 0
+        self.flush()
+        done = 0
+        with path.open("rb", buffering=0) as source, suppress(OSError):  # A plain write says if the trouble is real.
+            while done < count:
+                left = count - done
+                length = min(-(start + done) % bulk.BLOCK or min(left - left % bulk.BLOCK, _STRIDE) or left, left)
+                if not (taken := os.copy_file_range(source.fileno(), self.fileno(), length, start + done)):
+                    break
+                done += taken
+                self._count(taken)
+        return done
+
+    def _count(self, count: int) -> None:
+        self._size += count
+        self._advance(count)
+        if self._size - self._hastened >= 2 * _STRIDE:  # The last part is left, since its pages may not be full.
+            self._hasten(self.fileno(), self._hastened, _STRIDE)
+            self._hastened += _STRIDE
+
+
+def copy_of(path: Path) -> Callable[[IO[bytes]], None]:
+    def write(stream: IO[bytes]) -> None:
+        done = stream.copy_from(path, 0, path.stat().st_size) if isinstance(stream, _Stream) else 0
+        with path.open("rb") as source:
+            source.seek(done)
+            shutil.copyfileobj(source, stream, 1 << 20)
+
+    return write
+
+
+def _take_access(like: Path, path: Path) -> None:
+    """Mounted drives often have no modes, and only root may give a file away."""
+    with suppress(OSError):
+        stat = like.stat()
+        if hasattr(os, "chown"):
+            with suppress(OSError):
+                os.chown(path, stat.st_uid if os.geteuid() == 0 else -1, stat.st_gid)
+        path.chmod(stat.st_mode & 0o777)
+
+
+@contextmanager
+def _naming(path: Path | str) -> Iterator[None]:
+    """A failed write doesn't say which file it was to."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = error.filename or str(path)
+        raise
