@@ -1,11 +1,13 @@
 """Fixes compose into one set of changes, in which each file is written once."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
+from ckptfix import bulk
 from ckptfix.checkpoint import Checkpoint, Name, Optimizer, State, Weight
 from ckptfix.edits import (
     AddWeights,
@@ -24,7 +26,8 @@ from ckptfix.findings import Finding
 from ckptfix.formats import safetensors, torchzip
 from ckptfix.formats.detect import state_dict
 from ckptfix.formats.safetensors import Safetensors
-from ckptfix.formats.tensor import Tensor, tensors_in
+from ckptfix.formats.tensor import LARGE, Tensor, tensors_in
+from ckptfix.store import writing
 from ckptfix.store.changes import Changes, NewFile
 from ckptfix.target import Resume
 
@@ -51,6 +54,18 @@ def changes_for(resume: Resume, findings: Sequence[Finding]) -> Changes:
             writes[edit.file] = _json_file(checkpoint, edit.file, edit.value)
     reasons = tuple(dict.fromkeys(finding.code for finding in findings))
     return Changes(writes, removed - writes.keys(), resume.loader.gate, reasons)
+
+
+def unaliased(changes: Changes, aliases: Mapping[str, str], files: Mapping[str, Path]) -> Changes:
+    """For files that were read under the name that they should have. One that is touched at all gets that name."""
+    writes, removals = dict(changes.writes), set(changes.removals)
+    for meant, actual in aliases.items():
+        if actual in removals and meant not in removals and meant not in writes:
+            writes[meant] = NewFile(writing.copy_of(files[actual]), files[actual].stat().st_size, actual)
+        if meant in writes or meant in removals:
+            removals = removals - {meant} | {actual}
+    writes = {name: replace(new, like=aliases.get(new.like, new.like)) for name, new in writes.items()}
+    return replace(changes, writes=writes, removals=frozenset(removals))
 
 
 def _future(checkpoint: Checkpoint, edits: Sequence[Edit], replaced: Mapping[Tensor, Tensor]) -> dict[Weight, Weight]:
@@ -98,8 +113,9 @@ def _weight_file(checkpoint: Checkpoint, file: str, held: Mapping[Weight, Weight
     for edit in edits:
         if isinstance(edit, PutMetadata) and edit.file == file:
             metadata = {**(metadata or {}), **edit.entries}
+    size = _size(tensor.nbytes for tensor in tensors.values())
     like = source.name if source and content else _like(checkpoint, file)
-    return NewFile(partial(safetensors.write, content=Safetensors(tensors, metadata)), _size(tensors), like)
+    return NewFile(partial(safetensors.write, content=Safetensors(tensors, metadata)), size, like)
 
 
 def _index(saved: State, weights: Sequence[Weight]) -> State:
@@ -136,8 +152,8 @@ def _with(replaced: Mapping[Tensor, Tensor], value: Any) -> Any:
     return replaced.get(value, value) if isinstance(value, Tensor) else value
 
 
-def _size(value: Any) -> int:
-    return _OVERHEAD + sum(tensor.nbytes + _PER_TENSOR for tensor in tensors_in(value))
+def _size(sizes: Iterable[int]) -> int:
+    return _OVERHEAD + sum(size + _PER_TENSOR + bulk.BLOCK * (size >= LARGE) for size in sizes)
 
 
 def _like(checkpoint: Checkpoint, file: str) -> str:
@@ -145,7 +161,9 @@ def _like(checkpoint: Checkpoint, file: str) -> str:
 
 
 def _torch_file(checkpoint: Checkpoint, file: str, value: Any) -> NewFile:
-    return NewFile(partial(torchzip.write, value=value), _size(value), _like(checkpoint, file))
+    storages = {tensor.storage for tensor in tensors_in(value)}  # Each is written once and whole, however it is viewed.
+    size = _size(storage.source.size for storage in storages)
+    return NewFile(partial(torchzip.write, value=value), size, _like(checkpoint, file))
 
 
 def _json_file(checkpoint: Checkpoint, file: str, value: State) -> NewFile:

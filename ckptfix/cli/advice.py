@@ -1,10 +1,13 @@
 """The last line of a report: what to type next."""
 
+import os
 import shlex
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from ckptfix.checkpoint import Form
+from ckptfix.cli.screen import printable
 from ckptfix.findings import Safety, Verdict
 from ckptfix.layouts import lora_files
 from ckptfix.operations.inspection import Inspection
@@ -30,7 +33,19 @@ class Call:
                 words += [f"--{option.replace('_', '-')}", str(value)]
         if self.target.command:
             words += ["--", *without_secrets(self.target.command)]
-        return shlex.join(words)
+        return pasteable(words)
+
+
+def pasteable(words: Iterable[str]) -> str:
+    """For a shell. What can't be shown as it is goes as `$'\\xNN'`, which bash and zsh turn back into the same bytes."""
+
+    def quoted(word: str) -> str:
+        if printable(word) == word:
+            return shlex.quote(word)
+        plain = {char for char in word if printable(char) == char} - set("\\'!")
+        return "$'" + "".join(c if c in plain else "".join(f"\\x{b:02x}" for b in os.fsencode(c)) for c in word) + "'"
+
+    return " ".join(map(quoted, words))
 
 
 def typed(path: Path) -> str:
@@ -61,4 +76,4 @@ def next_step(result: Inspection, call: Call) -> str:
 def resume_step(result: Inspection) -> str:
     if result.resume and not result.resume.loader.counts_steps:
         return "resume your training from this folder"
-    return f"train with --resume_from_checkpoint {shlex.quote(result.path.absolute().name)}"
+    return f"train with --resume_from_checkpoint {pasteable([result.path.absolute().name])}"

@@ -1,41 +1,61 @@
 """Putting text on the terminal. Whatever came from a checkpoint stays text: no markup, no control characters."""
 
+import os
+import shutil
+import sys
 import textwrap
+import unicodedata
 from collections.abc import Sequence
 
-from rich.console import Console
-from rich.text import Text
+import click
 
 from ckptfix.findings import Finding, Safety
 
 _STYLES = {"error": "bold red", "warning": "yellow", "info": "cyan", "fixed": "green"}
 _WIDTH_IN_A_PIPE = 120
+_JOINERS = "\u200c\u200d"  # Persian and the Indic scripts spell with them.
 
 
-def _printable(text: str) -> str:
-    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+def printable(text: str) -> str:
+    if text.isprintable():
+        return text
+    return "".join(char if _is_plain(char) else char.encode("unicode_escape").decode() for char in text)
+
+
+def _is_plain(char: str) -> bool:
+    return char.isprintable() or char in _JOINERS or unicodedata.category(char) == "Zs"
+
+
+def _styled(text: str, style: str) -> str:
+    """`style` is a colour, `bold` and `dim`, in any mix."""
+    words = style.split()
+    colour = next((word for word in words if word not in ("bold", "dim")), None)
+    return click.style(text, colour, bold="bold" in words or None, dim="dim" in words or None) if words else text
 
 
 class Screen:
+    """It does without rich, whose import would be a fifth of the time that a small checkpoint takes."""
+
     def __init__(self, *, stderr: bool = False) -> None:
-        self._console = Console(stderr=stderr, soft_wrap=True)
-        self._width = max(self._console.width, 60) if self._console.is_terminal else _WIDTH_IN_A_PIPE
+        stream = sys.stderr if stderr else sys.stdout
+        is_terminal = stream is not None and stream.isatty()
+        is_wanted = not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+        self._has_colour = is_wanted and (is_terminal or bool(os.environ.get("FORCE_COLOR")))
+        self._stderr, self._encoding = stderr, getattr(stream, "encoding", None) or "utf-8"
+        self._width = max(shutil.get_terminal_size().columns, 60) if is_terminal else _WIDTH_IN_A_PIPE
 
     def line(self, *parts: str | tuple[str, str]) -> None:
         """Never wrapped, so that a command can be pasted."""
         styled = [(part, "") if isinstance(part, str) else part for part in parts]
-        encoding = self._console.encoding
-        self._console.print(
-            Text.assemble(
-                *((_printable(t).encode(encoding, "backslashreplace").decode(encoding), s) for t, s in styled)
-            )
-        )
+        text = "".join(_styled(printable(own), style * self._has_colour) for own, style in styled)
+        text = text.encode(self._encoding, "backslashreplace").decode(self._encoding)
+        click.echo(text, err=self._stderr, color=self._has_colour)
 
     def hanging(self, head: Sequence[tuple[str, str]], text: str, style: str = "", indent: int | None = None) -> None:
         start = sum(len(part) for part, _ in head)
         wrapper = textwrap.TextWrapper(self._width, " " * start, " " * (start if indent is None else indent))
         wrapper.break_long_words = wrapper.break_on_hyphens = False
-        first, *rest = wrapper.wrap(_printable(text)) or [""]
+        first, *rest = wrapper.wrap(printable(text)) or [""]
         self.line(*head, (first[start:], style))
         for line in rest:
             self.line((line, style))

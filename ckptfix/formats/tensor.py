@@ -136,10 +136,6 @@ class Tensor:
             return None
         return FileRange(source.path, source.offset + self.offset * self.dtype.size, self.nbytes)
 
-    def narrowed(self, axis: int, length: int) -> Tensor:
-        """The view of at most the first `length` along one axis."""
-        return replace(self, shape=(*self.shape[:axis], min(length, self.shape[axis]), *self.shape[axis + 1 :]))
-
     def _is_dense(self) -> bool:
         expected = 1
         for n, stride in zip(reversed(self.shape), reversed(self.strides), strict=True):

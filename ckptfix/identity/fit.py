@@ -20,10 +20,11 @@ from numpy.typing import NDArray
 from ckptfix.checkpoint import Name, State
 from ckptfix.formats import values
 from ckptfix.formats.tensor import Tensor
-from ckptfix.identity.moments import adam_rate, adam_step, moment_values
+from ckptfix.identity.moments import adam_rate, adam_step, moment, moment_values
 from ckptfix.lora.keys import B
 
 RANKS = 4  # Both laws hold for any subset of the ranks, so memory need not grow with the rank.
+_LARGEST = 1 << 24  # Elements. Rank 512 on the widest layer of Flux has fewer.
 Array = NDArray[np.float32]
 
 
@@ -43,7 +44,7 @@ class _Pair:
 
     @classmethod
     def of(cls, a: NDArray[Any] | None, b: NDArray[Any] | None) -> "_Pair | None":
-        if a is None or b is None or min(a.ndim, b.ndim) < 2 or not (a.size and b.size) or b.size != len(b) * len(a):
+        if a is None or b is None:
             return None
         rows, columns = a.reshape(len(a), -1)[:RANKS].astype("f4"), b.reshape(len(b), -1).T[:RANKS].astype("f4")
         return (
@@ -70,11 +71,8 @@ class Fits:
         """None where there is nothing to compare: no state, or a B that is still zero."""
         if layer not in self._layers:
             a, b = self._weights[layer], self._weights.get(layer.sibling(B))
-            pair = (
-                _Pair.of(values.to_array(a), values.to_array(b))
-                if b and a.dtype.is_float and b.dtype.is_float
-                else None
-            )
+            is_pair = b and a.dtype.is_float and b.dtype.is_float and _are_paired(a, b)
+            pair = _Pair.of(values.to_array(a), values.to_array(b)) if b and is_pair else None
             self._layers[layer] = pair if pair and pair.b.any() else None
         if slot not in self._motions:
             self._motions[slot] = _motion(*self._slots[slot : slot + 2]) if slot + 1 < len(self._slots) else None
@@ -92,11 +90,24 @@ def _fit(weights: _Pair, motion: _Motion) -> float:
     return float(balance + max(direction, 0))
 
 
+def _are_paired(a: Tensor | None, b: Tensor | None) -> bool:
+    """By shape, so that nothing as large as an embedding that is trained beside the LoRA is ever read whole."""
+    if not (a and b and a.numel and b.numel) or min(len(a.shape), len(b.shape)) < 2:
+        return False
+    return b.numel == b.shape[0] * a.shape[0] and max(a.numel, b.numel) <= _LARGEST
+
+
+def _moments(of_a: Slot, of_b: Slot, order: int) -> _Pair | None:
+    if not _are_paired(moment(of_a.state, order), moment(of_b.state, order)):
+        return None
+    return _Pair.of(moment_values(of_a.state, order), moment_values(of_b.state, order))
+
+
 def _motion(of_a: Slot, of_b: Slot) -> _Motion | None:
-    first = _Pair.of(moment_values(of_a.state, 1), moment_values(of_b.state, 1))
+    first = _moments(of_a, of_b, 1)
     if first is None or not first.b.any():
         return None
-    second = _Pair.of(moment_values(of_a.state, 2), moment_values(of_b.state, 2))
+    second = _moments(of_a, of_b, 2)
     if second is None or second.shapes != first.shapes:
         return _Motion(first, first.b, (np.zeros(()), np.zeros(())))
     step_a, step_b = (

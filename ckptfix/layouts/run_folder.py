@@ -33,4 +33,7 @@ def read(run: Path) -> Listing:
 
 
 def is_run(path: Path) -> bool:
-    return path.is_dir() and not (path / OPTIMIZER).exists() and bool(read(path).checkpoints)
+    """`checkpoint-500/checkpoint-500` is no run, but one checkpoint that was unpacked a level too deep."""
+    if not path.is_dir() or (path / OPTIMIZER).exists():
+        return False
+    return [entry.name for entry in read(path).checkpoints] not in ([], [path.resolve().name])

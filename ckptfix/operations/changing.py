@@ -76,7 +76,7 @@ def apply(
     selection = select(before.resume, before.findings)
     if selection.blockers:
         return Change(before, replace(selection, fixes=()))
-    changes = plan.changes_for(before.resume, selection.fixes)
+    changes = plan.unaliased(plan.changes_for(before.resume, selection.fixes), before.aliases, files)
     planned = Change(before, selection, tuple(sorted(changes.writes)), tuple(sorted(changes.removals)))
     if dry_run or not (changes or output):
         return planned

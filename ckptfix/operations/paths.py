@@ -6,13 +6,15 @@ from itertools import chain
 from pathlib import Path
 
 from ckptfix.errors import CkptfixError
-from ckptfix.layouts import run_folder
+from ckptfix.layouts import misplaced, run_folder
 from ckptfix.layouts.accelerate_state import OPTIMIZER
 from ckptfix.layouts.folder import TENSOR_SUFFIXES
 from ckptfix.layouts.pipeline import INDEX
 from ckptfix.store import disk, journal
 from ckptfix.store.journal import Journal
 from ckptfix.wording import listed
+
+_CONFIGS = ("config.json", "adapter_config.json", "tokenizer_config.json", "scheduler_config.json")
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,13 @@ class Place:
     def files(self) -> dict[str, Path]:
         if self.is_lone:
             return {self.path.name: self.path} if disk.exists(self.path) else {}
-        return disk.listing(self.folder)
+        files = disk.listing(self.folder)
+        # A model's folder may be a link, as a pipeline's shared VAE is. It is read, and the store won't write through it.
+        for name, path in list(files.items()):
+            if "/" not in name and path.is_symlink() and any((path / config).is_file() for config in _CONFIGS):
+                del files[name]
+                files |= {f"{name}/{file.name}": file for file in sorted(path.iterdir()) if not file.is_dir()}
+        return files
 
     def journals(self) -> list[Journal]:
         """A lone file is its own gate, which tells its records from those of its neighbours."""
@@ -42,6 +50,8 @@ def locate(path: Path) -> Place:
             return lone  # A change to it was interrupted.
         raise CkptfixError(f"{path} is a link to nothing" if path.is_symlink() else f"{path} doesn't exist")
     if not path.is_dir():
+        if misplaced.is_archive(path):
+            raise CkptfixError(f"{path} is an archive; unpack it, and name the folder that comes out")
         if not path.name.endswith(TENSOR_SUFFIXES):
             raise CkptfixError(f"{path} is neither a checkpoint folder nor a weights file")
         if _is_checkpoint(path.parent):
@@ -54,6 +64,11 @@ def locate(path: Path) -> Place:
     if run_folder.is_run(path) and not (path / INDEX).exists():
         names = listed(reversed(run_folder.read(path).checkpoints), conjunction="or")
         raise CkptfixError(f"{path} is a folder of checkpoints; name one of them: {names}")
+    run = next(filter(run_folder.is_run, misplaced.only_way_down(path)), None)
+    if run and not _is_checkpoint(path):
+        raise CkptfixError(f"{path} is nested: its checkpoints are further down, in {run}")
+    if misplaced.nested(path) or misplaced.packed(path):
+        return Place(path)
     nearby = chain(path.iterdir(), path.glob("*/*"))  # Look before walking all of what may be a home folder.
     if not any(file.name.endswith(TENSOR_SUFFIXES) or file.name == disk.HOME for file in nearby):
         raise CkptfixError(f"{path} is not a checkpoint: it holds no weights and no optimizer")
