@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import click
 
 from ckptfix import targets
-from ckptfix.cli import json_report, run_report, text_report
+from ckptfix.cli import json_report, progress_bar, run_report, text_report
 from ckptfix.cli.advice import Call
 from ckptfix.errors import CkptfixError
 from ckptfix.findings import Severity
@@ -62,7 +62,8 @@ def verified(path: Path, target: TargetOptions, device: str | None) -> Verificat
 def troubles(path: Path, as_json: bool, report: Callable[[str], None] | None = None) -> Iterator[None]:
     """`report` tells the message in its own way, for a command that has done part of its work."""
     try:
-        yield
+        with progress_bar.shown():
+            yield
     except CkptfixError as error:
         message = str(error)
     except OSError as error:
