@@ -1,7 +1,8 @@
 """What `upcast` was asked for: trained weights, their EMA and optimizer state in fp32. `repair` never does it.
 
 A wider file holds the same numbers. It can't cure "Attempting to unscale FP16 gradients": loading copies values into
-the live parameters, which keep the dtype that the script gave them. Nor can it bring back what fp16 has rounded away.
+the live parameters, which keep the dtype that the script gave them. `ckptfix run` cures that. Nothing can bring back
+what fp16 has rounded away.
 """
 
 from collections.abc import Collection

@@ -1,7 +1,8 @@
 """fp16 is set through accelerate's config, launcher or environment, and not by the script's own flag.
 
 The LoRA scripts keep trained parameters in fp32 only when they see their own `--mixed_precision fp16`. Without it
-the first step stops with "Attempting to unscale FP16 gradients". No change to the files can cure that.
+the first step stops with "Attempting to unscale FP16 gradients". No change to the files can cure that; the flag does,
+and so does `ckptfix run`.
 """
 
 from collections.abc import Iterator

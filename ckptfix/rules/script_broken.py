@@ -3,7 +3,7 @@
 With `--train_text_encoder`, today's `train_dreambooth_lora_sd3.py`, `train_dreambooth_sd3.py`,
 `train_dreambooth_flux.py` and `train_dreambooth_lora_sd15_advanced.py` crash while loading. So does
 `train_t2i_adapter_sdxl.py`, always. `train_control_flux.py` and `train_control_cogview4.py` load no weights, and say
-nothing. No change to the files can cure that: the hook must be mended.
+nothing. No change to the files can cure that. `ckptfix run` loads the weights in that hook's place.
 """
 
 from collections.abc import Iterator
@@ -31,5 +31,5 @@ def check(resume: Resume) -> Iterator[Finding]:
         option, flaw = _FLAWS[file]
         if option is None or option in resume.loader.choice.used:
             message = f"{f'with --{option}, ' if option else ''}the load hook of {file} {flaw}"
-            needs = "mend the script's load_model_hook, so that it copies the saved weights into each model"
+            needs = "put `ckptfix run --` before the training command, or mend the script's load_model_hook"
             yield Finding(CODE, Severity.WARNING, message, needs=needs, is_silent=flaw == _LOADS_NOTHING)

@@ -2,7 +2,8 @@
 
 Their load hook puts the weights into new parameters, which the optimizer doesn't hold. The run then starts from scratch
 or stops learning without a word, or fails with "No inf checks were recorded". No change to the files can cure that,
-and files repaired for today's scripts would not load there at all.
+and files repaired for today's scripts would not load there at all. `ckptfix run` cures it in the scripts that use PEFT,
+which is from 0.25 on.
 """
 
 from collections.abc import Iterator

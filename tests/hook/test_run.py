@@ -116,11 +116,8 @@ def test_two_processes_repair_once_and_hold_equal_weights_after_a_step(train, ki
         saved = {key: value.tolist() for key, value in weights.items()}
     flags = [*LATEST, "--steps", 3, "--hooks", "--mixed_precision", "fp16", "--fault", fault]
     told = run("--", sys.executable, *launcher(kind), SCRIPT, *flags, ACCELERATE_USE_CPU="true")
-    assert (told.count("repaired "), told.count("step 2: 4 of 4"), "share their gradients again" in told) == (
-        1,
-        1,
-        True,
-    )
+    assert (told.count("repaired "), told.count("step 2: 4 of 4")) == (1, 1)
+    assert "share their gradients again" in told
     assert saved != result(0)["weights"] == result(1)["weights"]
 
 

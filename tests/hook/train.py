@@ -38,7 +38,7 @@ def add_hooks(accelerator, bare, fault):
 
     def load(models, folder):
         models.clear()
-        saved = safetensors.torch.load_file(Path(folder) / "net/model.safetensors", device=str(accelerator.device))
+        saved = safetensors.torch.load_file(Path(folder) / "net/model.safetensors", device=accelerator.device.type)
         if fault == "hook drops":
             del saved["0.weight"]
         if fault == "hook swaps":
@@ -80,7 +80,7 @@ def resume(args, accelerator, bare, optimizer):
     if not name or args.fault == "never loads":
         return 0
     if args.fault == "loads by hand":
-        saved = safetensors.torch.load_file(folder / "model.safetensors", device=str(accelerator.device))
+        saved = safetensors.torch.load_file(folder / "model.safetensors", device=accelerator.device.type)
         bare.load_state_dict(saved, assign=True)
         optimizer.load_state_dict(torch.load(folder / "optimizer.bin"))
         accelerator._schedulers[0].load_state_dict(torch.load(folder / "scheduler.bin"))

@@ -6,6 +6,8 @@ import shutil
 import safetensors.torch
 import torch
 
+from ckptfix.process import Record, Setup
+from ckptfix.store import record
 from tests import models
 from tests.runs import FolderRun, PlainRun
 from tests.support import BASES, WEIGHTS, Report, editing, editing_json, rename_keys
@@ -53,6 +55,14 @@ def both(first, second):
 
 def renamed(name):
     return lambda folder: folder.rename(folder.with_name(name))
+
+
+def recorded(base=None, is_overwritten=False):
+    def cause(folder):
+        files = {path.name: record.fingerprint(path) for path in folder.iterdir()}
+        record.write(folder, Record(Setup((), ()), "train.py", base, {}, 1, files, is_overwritten))
+
+    return cause
 
 
 def flip_a_bit(folder):
