@@ -52,22 +52,23 @@ def test_real_checkpoints_resume_to_the_bit_under_any_scripts_name(copy_of, name
     assert trainer.digests() == json.loads((CASES / name / "truth.json").read_text())["parameters"]
 
 
-def test_a_second_adapter_that_the_hook_adds_is_taken_out_again(healthy):
-    """As the SDXL script of diffusers 0.25 does."""
-    reference, trainer = Trainer(SD, text=True).resume(healthy), Trainer(SD, text=True)
+@pytest.mark.parametrize("active", ["default", "second"])
+def test_a_second_adapter_that_the_hook_adds_is_taken_out_again(healthy, active):
+    """The SDXL script of diffusers 0.25 adds one, and leaves the first active."""
+    reference, trainer = Trainer(SD, text=True), Trainer(SD, text=True)
+    reference.models["unet"].half().float()
+    reference.resume(healthy)
     unet = trainer.models["unet"]
 
     def load(folder):
         unet.load_lora_adapter(folder, weight_name=WEIGHTS, prefix="unet", adapter_name="second")
+        unet.set_adapter(active)
         unet.half().float()
 
-    unet.half().float()
-    reference.models["unet"].load_state_dict(
-        {k: v for k, v in unet.state_dict().items() if "lora" not in k}, strict=False
-    )
     accelerator = guarded(trainer, load)
     accelerator.load_state(healthy)
     assert (list(unet.peft_config), unet.active_adapters()) == (["default"], ["default"])
+    assert trainer.digests() == reference.digests()
     for own in (trainer, reference):
         torch.manual_seed(0)
         own.train(1)

@@ -1,6 +1,6 @@
 """Keep trained parameters in fp32, in their models, in their optimizers and in DDP's reach, whatever a loader does."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from copy import copy
 from typing import Any
 
@@ -44,6 +44,7 @@ class Snapshot:
         self._models = models
         self._held = [{key: p for key, p in model.named_parameters() if id(p) in ids} for model in models]
         self._kinds = [(p, p.requires_grad, p.dtype) for model in models for p in model.parameters()]
+        self._adapters = {id(down) for _, downs in _downs(models) for down in downs.values()}
         self._modules = [(module, _shallow(vars(module))) for model in models for module in model.modules()]
 
     def rebind(self) -> int:
@@ -59,12 +60,13 @@ class Snapshot:
             moved += len(olds)
         return moved
 
-    def has_lost_held(self) -> bool:
-        """As when a loader adds a second adapter, and makes that the active one."""
+    def was_rebuilt(self) -> bool:
+        """A loader froze held parameters, or added a second adapter, which the next save would hold too."""
         before = {id(p) for p, is_trained, _ in self._kinds if is_trained}
         now = {id(p) for model in self._models for p in model.parameters() if p.requires_grad}
         held = {id(p) for own in self._held for p in own.values()}
-        return bool((held & before) - now) or has_idle_adapter(self._models, held)
+        trained = (downs.values() for _, downs in _downs(self._models) if _held_names(downs, held))
+        return bool((held & before) - now) or any(id(down) not in self._adapters for own in trained for down in own)
 
     def restore(self) -> None:
         for module, attributes in self._modules:
@@ -83,13 +85,19 @@ class Snapshot:
 
 def has_idle_adapter(models: Sequence[torch.nn.Module], held: Collection[int]) -> bool:
     """Some layer runs an adapter that no optimizer holds, in place of one that an optimizer does."""
+    trained = ((layer, _held_names(downs, held)) for layer, downs in _downs(models))
+    return any(names and names.isdisjoint(getattr(layer, "active_adapters", names)) for layer, names in trained)
+
+
+def _downs(models: Sequence[torch.nn.Module]) -> Iterator[tuple[torch.nn.Module, torch.nn.ModuleDict]]:
+    """Each of PEFT's layers, with its adapters' A."""
     for layer in (module for model in models for module in model.modules()):
-        downs = getattr(layer, A, None)
-        if isinstance(downs, torch.nn.ModuleDict):
-            trained = {name for name, down in downs.items() if id(down.weight) in held}
-            if trained and trained.isdisjoint(getattr(layer, "active_adapters", trained)):
-                return True
-    return False
+        if isinstance(downs := getattr(layer, A, None), torch.nn.ModuleDict):
+            yield layer, downs
+
+
+def _held_names(downs: torch.nn.ModuleDict, held: Collection[int]) -> set[str]:
+    return {name for name, down in downs.items() if id(down.weight) in held}
 
 
 def _shallow(attributes: dict[str, Any]) -> dict[str, Any]:

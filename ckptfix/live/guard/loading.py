@@ -83,7 +83,7 @@ def _contained_hooks(accelerator: Any, process: Process, resume: Resume | None, 
             mishaps.crash = diagnoses.summary(error)
             models.clear()
         mishaps.rebound = snapshot.rebind()
-        if snapshot.has_lost_held():
+        if snapshot.was_rebuilt():
             snapshot.restore()
             mishaps.was_restored = True
         snapshot.restore_dtypes()
@@ -113,9 +113,7 @@ def _told(mishaps: _Mishaps, mended: int) -> list[str]:
     if mishaps.crash:
         told.append(f"the script's load hook stopped with {mishaps.crash}")
     if mishaps.was_restored:
-        told.append(
-            "the script's load hook added parameters in place of those that the optimizer holds; that was undone"
-        )
+        told.append("the script's load hook added parameters that the optimizer doesn't hold; that was undone")
     if mishaps.rebound:
         told.append(reports.rebound(mishaps.rebound))
     return told + [f"loaded {count(mended, 'tensor')} that the script had dropped or misplaced"] * bool(mended)
