@@ -2,8 +2,7 @@
 
 Their load hook puts the weights into new parameters, which the optimizer doesn't hold. The run then starts from scratch
 or stops learning without a word, or fails with "No inf checks were recorded". No change to the files can cure that,
-and files repaired for today's scripts would not load there at all. `ckptfix run` cures it in the scripts that use PEFT,
-which is from 0.25 on.
+and files repaired for today's scripts would not load there at all. `ckptfix run` cures it in the process.
 """
 
 from collections.abc import Iterator
@@ -18,5 +17,8 @@ def check(resume: Resume) -> Iterator[Finding]:
     libraries = resume.target.libraries
     if resume.loader.casts_trained and resume.loader.weights and not libraries.at_least("diffusers", 0, 26):
         message = f"the LoRA scripts of {libraries.describe('diffusers')} can't resume this correctly"
-        needs = "upgrade diffusers and the script, or give --python with the environment that you will resume in"
+        needs = (
+            "put `ckptfix run --` before the training command, or upgrade diffusers and the script, or give --python "
+            "with the environment that you will resume in"
+        )
         yield Finding(CODE, Severity.ERROR, message, needs=needs, is_silent=True)
