@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from ckptfix import __version__, targets
-from ckptfix.cli import hook_command, hub_commands, json_report, options, running, text_report
+from ckptfix.cli import diffing, exporting, hook_command, hub_commands, json_report, options, running, text_report
 from ckptfix.cli.advice import Call
 from ckptfix.cli.running import EXIT_CODES, troubles
 from ckptfix.hub.address import is_address
@@ -204,3 +204,5 @@ def clean(path: Path, as_json: bool, dry_run: bool) -> None:
 main.add_command(hook_command.run)
 main.add_command(hub_commands.upload)
 main.add_command(hub_commands.download)
+main.add_command(exporting.export)
+main.add_command(diffing.diff)

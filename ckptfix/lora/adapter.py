@@ -31,7 +31,7 @@ def _ending(module: str) -> str:
     return ".".join(words[-2:] if words[-1].isdecimal() or words[-1] in ("proj", "conv") else words[-1:])
 
 
-def settings_in(metadata: Mapping[str, str] | None) -> dict[str, Any]:
+def header_settings(metadata: Mapping[str, str] | None) -> dict[str, Any]:
     """PEFT's settings, each under its component's prefix."""
     try:
         settings = json.loads((metadata or {}).get(METADATA_KEY) or "{}")
@@ -39,6 +39,12 @@ def settings_in(metadata: Mapping[str, str] | None) -> dict[str, Any]:
         settings = None
     if not isinstance(settings, dict):
         raise DamagedFileError(f"has a {METADATA_KEY} in its header that is not a JSON object")
+    return settings
+
+
+def settings_in(metadata: Mapping[str, str] | None) -> dict[str, Any]:
+    """The same, for a resume, which compares one alpha for each component."""
+    settings = header_settings(metadata)
     if any(key.endswith(".alpha_pattern") and pattern for key, pattern in settings.items()):
         raise UnknownFormatError("records a different alpha for some layers, which ckptfix can't compare")
     return settings
