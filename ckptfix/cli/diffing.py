@@ -43,17 +43,19 @@ def diff(first: Path, second: Path, as_json: bool, weights_only: bool, strict: b
 
 
 def _as_json(result: Diff) -> None:
-    findings = json_report._findings(difference.finding for difference in result.differences)
-    for finding, difference in zip(findings, result.differences, strict=True):
-        finding["items"] = [
+    items = [
+        [
             {"name": gap.name, "detail": gap.detail, "size": gap.size if math.isfinite(gap.size) else None}
             for gap in difference.gaps
         ]
-    json_report._print(
+        for difference in result.differences
+    ]
+    json_report.other(
         result.paths[0],
+        [difference.finding for difference in result.differences],
+        items,
         verdict=result.likeness.value,
         assumptions=result.assumptions,
-        findings=findings,
         other=str(result.paths[1]),
         compared=result.compared,
     )

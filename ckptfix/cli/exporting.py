@@ -57,11 +57,11 @@ def export(
 
 def _as_json(result: Export, dry_run: bool) -> None:
     lora = result.lora
-    json_report._print(
+    json_report.other(
         result.path,
+        result.findings,
         verdict="refused" if result.is_refused else "proved",
         assumptions=result.assumptions,
-        findings=json_report._findings(result.findings),
         to=result.tool,
         model=result.family and result.family.value,
         read=result.sources,
@@ -94,6 +94,8 @@ def _as_text(result: Export, dry_run: bool) -> None:
         screen.line()
     for assumption in result.assumptions:
         screen.hanging([("Assumed: ", "dim")], assumption)
+    if result.written and result.path.is_dir():
+        screen.hanging([("Read: ", "")], ", ".join(result.sources))
     for name in result.written:
         screen.line("Would write: " if dry_run else "Wrote: ", (str(result.output / name), "bold"))
 

@@ -27,6 +27,14 @@ def judged(path: Path, result: Inspection | None, **more: Any) -> None:
     _print(path, **(_inspection(result) if result else {"libraries": None, "checkpoint": None}), **more)
 
 
+def other(path: Path, findings: Iterable[Finding], items: Iterable[object] = (), **more: Any) -> None:
+    """For a command that doesn't judge a resume. `items` has, for each finding, the things that it stands for."""
+    rows = _findings(findings)
+    for row, own in zip(rows, items, strict=False):
+        row["items"] = own
+    _print(path, findings=rows, **more)
+
+
 def upload(path: Path, result: Inspection | None, proof: Verification | None, **more: Any) -> None:
     judged(path, result, verification=proof and _verification(proof), **more)
 

@@ -141,6 +141,15 @@ def without_component(side: Side) -> Side:
     return replace(side, weights={replace(name, component=""): weight for name, weight in side.weights.items()})
 
 
+def is_only_lora(side: Side) -> bool:
+    return bool(side.lora) and not (side.has_state or side.frozen or side.weights)
+
+
+def without_model(side: Side) -> Side:
+    """For a pipeline, of which an export takes only the LoRA."""
+    return replace(side, weights={name: own for name, own in side.weights.items() if stems.is_lora(own.key)}, copies=())
+
+
 def with_state_as_files(side: Side) -> Side:
     """For a comparison with a folder whose optimizer can't be matched by parameter."""
     own = side.checkpoint

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ckptfix.errors import UnsupportedError
 from ckptfix.formats import values
@@ -42,19 +43,27 @@ def between_tensors(name: str, first: Tensor, second: Tensor) -> Gap | None:
         return (
             None if values.identical(first, second) else Gap(name, f"other bits, as {first.dtype} and {second.dtype}")
         )
-    unequal, largest, squares = 0, 0.0, np.zeros(3)
+    unequal, largest, squares = 0, 0.0, 0.0
     with np.errstate(all="ignore"):
         for one, other in values.paired(first, second):
-            differs = (one != other) & ((one == one) | (other == other))
+            differs = one != other
+            if not differs.any():
+                continue
+            differs &= (one == one) | (other == other)
             unequal += int(np.count_nonzero(differs))
             gap = np.abs(one[differs].astype(np.result_type(one, np.float64)) - other[differs])
             largest = float(np.max(gap, initial=largest))
-            squares += [np.sum(np.square(np.abs(part), dtype=np.float64)) for part in (gap, one, other)]
-    if not unequal:
-        return None
-    size = math.sqrt(squares[0] / max(squares[1:])) if max(squares[1:]) else math.inf
+            squares += _squares(gap)
+        if not unequal:
+            return None
+        whole = max(sum(map(_squares, values.pieces(tensor))) for tensor in (first, second))
+    size = math.sqrt(squares / whole) if whole else math.inf
     amount = f"by up to {largest:.3g}" if math.isfinite(largest) else "with NaN or infinity on one side"
     return Gap(name, f"{unequal:,} of {first.numel:,} values, {amount}", math.inf if math.isnan(size) else size)
+
+
+def _squares(numbers: NDArray[Any]) -> float:
+    return float(np.sum(np.square(np.abs(numbers), dtype=np.float64)))
 
 
 def between(first: Any, second: Any, name: str = "") -> list[Gap]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ckptfix.checkpoint import Name
 from ckptfix.differences import trees
@@ -29,9 +30,12 @@ def compare(first: Side, second: Side) -> Iterator[Difference]:
         name: (one.get(name) or other[name]).tensor for name in {**one, **other} if (name in one) != (name in other)
     }
     counters = {name for name, tensor in lone.items() if _only_counts(name, tensor)}
-    missing = [only_in(name, name in one) for name in lone if name not in counters]
+    restarted = (_restarted_average(first) | _restarted_average(second)) & lone.keys() if lone else set()
+    fresh = [only_in(name, name in one) for name in lone if name in restarted]
+    yield from in_form("fresh-state", "an EMA on one side only, whose {} are those of its model", fresh, "weight")
+    missing = [only_in(name, name in one) for name in lone if name not in counters and name not in restarted]
     yield from in_numbers("weights-unmatched", "{} on one side only", missing, "weight")
-    spare = [only_in(name, name in one) for name in counters]
+    spare = [only_in(name, name in one) for name in lone if name in counters]
     spare += [only_in(key, key in first.frozen) for key in sorted(first.frozen.keys() ^ second.frozen.keys())]
     yield from in_form("untrained-unmatched", "{} that training doesn't change, on one side only", spare, "tensor")
 
@@ -56,6 +60,18 @@ def _headers(first: Side, second: Side) -> Iterator[Difference]:
     yield from in_form(
         "headers-differ", "other text for {} in the header", trees.between(first.header, second.header), "key"
     )
+
+
+def _restarted_average(side: Side) -> set[Name]:
+    """The weights of an EMA that is a plain copy of its model, as `repair` makes one where none was saved."""
+    if not (side.checkpoint and (average := side.checkpoint.average)):
+        return set()
+    own = {name: weight.tensor for name, weight in side.weights.items() if name.component == average.component}
+    for component in {name.component for name in side.weights} - {average.component}:
+        pairs = ((tensor, side.weights.get(replace(name, component=component))) for name, tensor in own.items())
+        if all(weight and not trees.between_tensors("", tensor, weight.tensor) for tensor, weight in pairs):
+            return set(own)
+    return set()
 
 
 def _only_counts(name: Name, tensor: Tensor) -> bool:
@@ -120,5 +136,5 @@ def _how(one: Layer, other: Layer, gap: float) -> str:
         return "DoRA's magnitudes are on one side only, or on another axis"
     if not math.isfinite(gap):
         return "with NaN or infinity"
-    amount = f"its effect differs by {100 * gap:.3g}%"
+    amount = f"its effect differs by {100 * gap:.3g}%" if gap else "other numbers, with the same effect for now"
     return amount if (one.rank, one.scale) == (other.rank, other.scale) else f"{amount}, with {_factors(one, other)}"

@@ -1,7 +1,7 @@
 """Where any tool leaves a LoRA: a file, a checkpoint, a pipeline, a PEFT adapter, or a folder of adapters."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 from ckptfix.checkpoint import State
@@ -10,6 +10,7 @@ from ckptfix.formats import jsonfile
 from ckptfix.formats.detect import Content, state_dict
 from ckptfix.formats.errors import DamagedFileError
 from ckptfix.formats.safetensors import Safetensors
+from ckptfix.formats.tensor import Tensor
 from ckptfix.layouts import lora_files, models, run_folder
 from ckptfix.layouts.accelerate_state import CUSTOM
 from ckptfix.layouts.folder import Folder
@@ -19,6 +20,7 @@ from ckptfix.lora.writing import COMPONENT_KEY, PEFT_CONFIG, PEFT_FILE
 from ckptfix.wording import listed
 
 _COMPONENT = r"(unet|transformer|controlnet|text_encoder(?:_[23])?)(?:_lora)?"
+_CLIP_G_WIDTH = 1280
 _STATE = r"\._.*|(optimizer|scheduler|sampler|dl_state|training_args|scaler|rng_state).*"
 
 
@@ -41,24 +43,27 @@ def find(folder: Folder) -> list[str]:
     for name in (PEFT_FILE, "adapter_model.bin", *lora_files.OWN_FILES):
         if name in folder.files:
             return [name]
-    for pattern in (rf"{_COMPONENT}/adapter_model\.safetensors", rf"{_COMPONENT}/adapter_model\.bin"):
-        if names := folder.names(pattern):
-            return names
-    places = (
-        r"model(_\d+)?\.safetensors",
-        r"pytorch_model(_\d+)?\.bin",
-        rf"{_COMPONENT}/[^/]*\.safetensors",
-        rf"{_COMPONENT}/[^/]*\.bin",
-        CUSTOM,
-    )
-    for pattern in places:
-        names = folder.names(pattern)
+    inner = _in_components(folder)
+    if any(PurePosixPath(name).stem == "adapter_model" for name in inner):
+        return inner
+    by_accelerate = folder.names(r"model(_\d+)?\.safetensors"), folder.names(r"pytorch_model(_\d+)?\.bin")
+    for names in (*by_accelerate, inner, folder.names(CUSTOM)):
         if any(_may_hold(folder, name) and not folder.peek(name).damage for name in names):
             return [name for name in names if _may_hold(folder, name)]
     others = folder.names(rf"(?!{_STATE})[^/]*\.(safetensors|bin|pt|ckpt)")
     if len(holders := [name for name in others if _may_hold(folder, name)]) > 1:
         raise CkptfixError(f"{folder.path} holds several LoRAs; name one of them: {listed(holders, conjunction='or')}")
     return holders
+
+
+def _in_components(folder: Folder) -> list[str]:
+    """Each component's folder may use another format."""
+    found: list[str] = []
+    for home in sorted({name.partition("/")[0] for name in folder.names(rf"{_COMPONENT}/.*")}):
+        patterns = r"adapter_model\.safetensors", r"adapter_model\.bin", r"[^/]*\.safetensors", r"[^/]*\.bin"
+        copies = ([name for name in folder.names(f"{home}/{own}") if _may_hold(folder, name)] for own in patterns)
+        found += next(filter(None, copies), [])
+    return found
 
 
 def load(folder: Folder, names: Sequence[str]) -> list[Saved]:
@@ -77,7 +82,15 @@ def saved(name: str, content: Content, config: State | None = None, home: str = 
     settings, origin = (
         (adapter.header_settings(metadata), f"the header of {name}") if config is None else (config, PEFT_CONFIG)
     )
-    return Saved(name, models.tensors_of(content), settings, origin, match and match[1], metadata)
+    tensors = models.tensors_of(content)
+    return Saved(name, tensors, settings, origin, match[1] if match else _by_width(tensors), metadata)
+
+
+def _by_width(tensors: Mapping[str, Tensor]) -> str | None:
+    """The two text encoders of SDXL and SD3 have the same keys."""
+    downs = [tensor for key, tensor in tensors.items() if ".self_attn." in key and ".lora_A." in key]
+    is_clip = all("encoder.layers." in key for key in tensors if "text_projection" not in key)
+    return "text_encoder_2" if is_clip and {tensor.shape[1:] for tensor in downs} == {(_CLIP_G_WIDTH,)} else None
 
 
 def _load(folder: Folder, name: str) -> Saved:

@@ -20,12 +20,14 @@ _NETWORKS = {Family.FLUX: "networks.lora_flux", Family.SD3: "networks.lora_sd3"}
 _ENCODERS = {"text_encoder": "lora_te1", "text_encoder_2": "lora_te2", T5: "lora_te3"}
 _NO_NAME = "{} has no name for"
 _SKIPPED_BY_KOHYA = re.compile(r"conv_in|conv_out|(time|add)_embedding\..*|text_projection")
-_DORA = {
-    "kohya": "kohya's own networks, and diffusers when it loads a kohya file, drop DoRA's magnitudes and so change "
-    "its effect; load this file with a current ComfyUI",
-    "ComfyUI": "it needs a current ComfyUI: older ones divide DoRA's magnitudes by the norms of the base weight, not "
-    "of the adapted one, and so change its effect",
-}
+_DORA_IN_KOHYA = (
+    "kohya's own networks, and diffusers when it loads a kohya file, drop DoRA's magnitudes and so change its effect; "
+    "ComfyUI reads them"
+)
+_DORA_IN_COMFYUI = (
+    "ComfyUI (as of 0.3.64) divides DoRA's magnitudes by the norms of the base weight, and PEFT by those of the "
+    "adapted one, so the effect is not quite the same in both"
+)
 
 
 def for_kohya(lora: Lora, model: Model, name: str) -> Written:
@@ -51,7 +53,9 @@ def for_kohya(lora: Lora, model: Model, name: str) -> Written:
             except MisfitError as error:
                 left_out[site] = str(error)
 
-    notes = _dora_note(layers, "kohya")
+    notes = _dora_note(layers)
+    if any(layer.magnitude for layer in layers.values()):
+        notes = (Finding("loader-differs", Severity.WARNING, _DORA_IN_KOHYA), *notes)
     final = ("proj_out", "norm_out.linear") if family is Family.FLUX else ()
     if skipped := [module for _, module in lora.layers if module in final or _SKIPPED_BY_KOHYA.fullmatch(module)]:
         message = f"kohya's own networks skip {count(len(skipped), 'layer')} that ComfyUI loads: {listed(skipped)}"
@@ -87,7 +91,7 @@ def for_comfyui(lora: Lora, model: Model, name: str) -> Written:
         else:
             left_out[component, module] = _NO_NAME.format("ComfyUI")
     content = Safetensors(tensors, {})
-    return Written({f"{name}.safetensors": content}, left_out=left_out, notes=_dora_note(layers, "ComfyUI"))
+    return Written({f"{name}.safetensors": content}, left_out=left_out, notes=_dora_note(layers))
 
 
 def _family(model: Model, tool: str) -> Family:
@@ -140,6 +144,6 @@ def _keyed(stem: str, layer: Layer) -> dict[str, Tensor]:
     return tensors
 
 
-def _dora_note(layers: Mapping[str, Layer], tool: str) -> tuple[Finding, ...]:
-    is_affected = any(layer.magnitude and (tool == "kohya" or not layer.is_by_input) for layer in layers.values())
-    return (Finding("loader-differs", Severity.WARNING, _DORA[tool]),) if is_affected else ()
+def _dora_note(layers: Mapping[str, Layer]) -> tuple[Finding, ...]:
+    is_affected = any(layer.magnitude and not layer.is_by_input for layer in layers.values())
+    return (Finding("loader-differs", Severity.WARNING, _DORA_IN_COMFYUI),) if is_affected else ()

@@ -3,13 +3,14 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from ckptfix.checkpoint import Name, State
 from ckptfix.formats import assembled, values
+from ckptfix.formats.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from ckptfix.formats.tensor import Tensor
-from ckptfix.lora import families, fusing, keys, paths, peft_settings, stems
+from ckptfix.lora import families, fusing, keys, leaks, paths, peft_settings, stems
 from ckptfix.lora.fusing import MisfitError
 from ckptfix.lora.keys import MAGNITUDE, A, B
 from ckptfix.lora.layers import Family, Layer, Lora, RefusalError, Site
@@ -17,7 +18,7 @@ from ckptfix.lora.peft_settings import Scales
 from ckptfix.lora.stems import ALPHA, DORA_SCALE, MID, ORIGINAL, Stem
 from ckptfix.wording import count, listed
 
-_WHOLE_MODEL = re.compile(r"conv_in\.weight|embeddings\.position_|\.base_layer\.weight")
+_COMPUTABLE = (FLOAT16, BFLOAT16, FLOAT32, FLOAT64)
 _IN_BLOCKS = re.compile(r"(input_blocks_[1-9]|output_blocks_)")
 
 
@@ -60,13 +61,13 @@ class _Reader:
 
     def collect(self, file: Saved) -> None:
         found = stems.parse_all(file.tensors, file.component)
-        is_whole_model = any(_WHOLE_MODEL.search(key) for key in file.tensors if not stems.is_lora(key))
+        is_whole_model = bool(found) and _is_whole_model(file, {stem for stem, _ in found.values()})
         for key, tensor in file.tensors.items():
             if is_whole_model and not stems.is_lora(key):
                 self.frozen.append(key)
             elif not (parsed := found.get(key)):
-                self.strays[key] = "is no part of a plain LoRA or DoRA layer that ckptfix can place"
-            elif keys.is_surplus(Name(parsed[0].component, parsed[0].path, A)):
+                self.strays[key] = "is no part of a plain LoRA or DoRA layer of a diffusion model"
+            elif _is_surplus(parsed[0]):
                 self.strays[key] = "is in one of the surplus pairs that a faulty script hung on CLIP's projections"
             else:
                 own = self.parts.setdefault(parsed[0], _Parts(file))
@@ -145,6 +146,17 @@ class _Reader:
         return self.alpha / rank
 
 
+def _is_surplus(stem: Stem) -> bool:
+    return keys.is_surplus(Name(stem.component, stem.path, A))
+
+
+def _is_whole_model(file: Saved, layers: Collection[Stem]) -> bool:
+    """It has each layer's own weight too. A few weights beside a LoRA are ones that were trained with it."""
+    own = [leaks.unwrapped(key).split(".") for key in file.tensors if not stems.is_lora(key)]
+    endings = {"_".join(words[start:]) for words in own for start in range(len(words))}
+    return all(f"{stem.path.replace('.', '_')}_weight" in endings for stem in layers if not _is_surplus(stem))
+
+
 def _dotted(own: _Parts) -> str:
     """The path that PEFT's settings would know an original model's layer by."""
     return own.keys[0].removeprefix("base_model.model.").partition(".lora_")[0]
@@ -170,6 +182,6 @@ def _layer(own: _Parts) -> Layer:
         if magnitude.numel != (inputs if is_by_input else outputs):
             raise MisfitError(f"has DoRA magnitudes that don't fit it: {magnitude.shape}")
         layer = replace(layer, magnitude=assembled.reshaped(magnitude, (magnitude.numel,)), is_by_input=is_by_input)
-    if odd := next((tensor.dtype for tensor in layer.tensors if not tensor.dtype.is_float), None):
+    if odd := next((tensor.dtype for tensor in layer.tensors if tensor.dtype not in _COMPUTABLE), None):
         raise MisfitError(f"is stored as {odd}")
     return layer

@@ -22,6 +22,10 @@ DIFFUSERS_FILE, PEFT_FILE, PEFT_CONFIG = (
     "adapter_config.json",
 )
 COMPONENT_KEY = "ckptfix.component"  # In the header of a PEFT adapter, whose keys don't say it.
+_DOUBLED = (
+    "the text_encoder has each key with and without `text_model.`, to load on any transformers; PEFT may warn of "
+    "the unused half"
+)
 _IN_PIPELINES = ("unet", "transformer", "text_encoder", "text_encoder_2")
 
 
@@ -37,7 +41,7 @@ class Written:
 
 def for_diffusers(lora: Lora, model: Model, name: str) -> Written:
     """The scale goes into B. Only `load_lora_weights` of a path reads the header, and only from diffusers 0.34 on."""
-    unloaded = "is in {}, which diffusers' pipelines load no LoRA into"
+    unloaded = "diffusers' pipelines don't load, since it belongs to {}"
     left_out = {
         site: unloaded.format("the T5 encoder" if site[0] == T5 else f"the {site[0]}")
         for site in lora.layers
@@ -68,14 +72,16 @@ def for_diffusers(lora: Lora, model: Model, name: str) -> Written:
 
 def for_peft(lora: Lora, model: Model, name: str) -> Written:
     """An adapter is for one model, so each component has its own: in a folder named for it, if there are several."""
-    weights, configs = {}, {}
+    weights, configs, notes = {}, {}, []
     for component in lora.components:
         layers = _for_peft(lora, component)
         own_name = "text_encoder_2" if component == T5 and model.family is Family.FLUX else component
         folder = f"{own_name}/" if len(lora.components) > 1 else ""
         # transformers 5.6 took `text_model.` out of CLIPTextModel, and PEFT skips the keys that a model lacks.
         nestings = [component != T5 and keys.is_text_encoder(component)]
-        nestings += [False] if component == "text_encoder" and model.family is not Family.SD3 else []
+        if component == "text_encoder" and model.family is not Family.SD3:
+            nestings.append(False)
+            notes.append(Finding("keys-doubled", Severity.INFO, _DOUBLED))
         tensors = {
             "base_model.model." + keys.spell(own, text_model=is_nested).removeprefix(f"{component}."): tensor
             for own, tensor in _named(component, layers).items()
@@ -83,7 +89,7 @@ def for_peft(lora: Lora, model: Model, name: str) -> Written:
         }
         weights[folder + PEFT_FILE] = Safetensors(tensors, {COMPONENT_KEY: component})
         configs[folder + PEFT_CONFIG] = peft_settings.describing(layers, component in lora.stabilized)
-    return Written(weights, configs)
+    return Written(weights, configs, notes=tuple(notes))
 
 
 def _for_peft(lora: Lora, component: str) -> dict[str, Layer]:

@@ -9,6 +9,7 @@ from ckptfix.differences import files, side, state, weights
 from ckptfix.differences.report import Difference
 from ckptfix.differences.side import Side
 from ckptfix.errors import CkptfixError
+from ckptfix.layouts.pipeline import INDEX
 from ckptfix.operations.export_source import settled
 from ckptfix.operations.paths import locate
 from ckptfix.target import Target
@@ -46,6 +47,9 @@ def diff(first: Path, second: Path, target: Target, *, weights_only: bool = Fals
                 f"only weights can be compared here, and ckptfix finds none that it can read in {empty[0]}"
             )
         assumptions = list(_assumptions(one, other))
+        if any(map(side.is_only_lora, (one, other))) and any(INDEX in own.folder.files for own in (one, other)):
+            one, other, weights_only = side.without_model(one), side.without_model(other), True
+            assumptions.append("Only the pipeline's LoRA matters, since the other side has nothing else.")
         is_export = any(
             own.lora and not own.has_state and not own.path.resolve().name.startswith("checkpoint")
             for own in (one, other)

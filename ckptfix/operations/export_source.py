@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ckptfix.checkpoint import Name
 from ckptfix.errors import CkptfixError
+from ckptfix.findings import Finding, Severity
 from ckptfix.layouts import lora_sources
 from ckptfix.layouts.accelerate_state import OPTIMIZER
 from ckptfix.lora import families
@@ -21,6 +22,7 @@ from ckptfix.targets import base_model
 from ckptfix.wording import listed
 
 _GENERIC = re.compile(r"pytorch_lora_weights|adapter_model|(diffusion_)?(pytorch_)?model(_\d+)?|custom_checkpoint_\d+")
+_EMBEDDINGS = r"(.*_emb|learned_embeds.*)\.(safetensors|bin)"
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Source:
     paths: Mapping[str, Path]
     stamps: Mapping[str, tuple[int, int]]
     title: str  # What to call a file whose name is free.
+    embeddings: tuple[str, ...]  # The files of the tokens that were trained with it.
 
     @property
     def metadata(self) -> dict[str, str]:
@@ -74,7 +77,7 @@ def opened(path: Path, output: Path) -> Iterator[Source]:
         title = (
             (path if path.is_dir() else first.parent).resolve().name if _GENERIC.fullmatch(first.stem) else first.stem
         )
-        yield Source(files, paths, stamps, title or "lora")
+        yield Source(files, paths, stamps, title or "lora", tuple(folder.names(_EMBEDDINGS)))
 
 
 def stated_model(family: Family | None, base: str | None) -> Model:
@@ -111,6 +114,12 @@ def model_of(lora: Lora, source: Source, stated: Model) -> Model:
         if isinstance(mapping, dict) and "Transformer" in (name := str(mapping.get("base_model_class"))):
             return families.of_class(name)
     return families.recognise(lora, source.metadata)
+
+
+def notes(source: Source) -> Iterator[Finding]:
+    if source.embeddings:
+        message = f"the token embeddings in {listed(source.embeddings)} are not exported; load them beside the LoRA"
+        yield Finding("embeddings-left-out", Severity.WARNING, message)
 
 
 def assumptions(lora: Lora, source: Source) -> Iterator[str]:

@@ -34,6 +34,7 @@ TOOLS: Mapping[str, Callable[[Lora, Model, str], Written]] = {
 }
 # These describe the old tensors. The rest of a header, such as the trigger words, still holds.
 _STALE = re.compile(rf"{METADATA_KEY}|ckptfix\..*|sshs_.*|modelspec\.hash.*|ss_network_(module|dim|alpha|args)")
+_NAMED = 3
 _PER_TENSOR = 512  # For the estimate of a header's size.
 
 
@@ -80,6 +81,7 @@ def export(
             result = replace(result, lora=lora, family=model.family, assumptions=assumptions)
             _check(lora, base)
             written = _with_header(TOOLS[tool](lora, model, source.title), source.metadata, model)
+            written = replace(written, notes=(*written.notes, *export_source.notes(source)))
             result = _planned(result, written, model, lossy, alpha)
             if result.is_refused:
                 return result
@@ -93,7 +95,7 @@ def export(
 
 def _check(lora: Lora, base: str | None) -> None:
     if not lora.layers:
-        key, reason = next(iter(lora.strays.items()), ("its file", "holds only a model's own weights"))
+        key, reason = next(iter(lora.strays.items()), ("its file", "holds no tensors"))
         raise RefusalError("not-plain-lora", f"none of its layers can be exported: {key} {reason}")
     if bad := [own.keys[0] for own in lora.layers.values() if not all(map(values.is_finite, own.tensors))]:
         message = f"there is NaN or infinity in {count(len(bad), 'layer')}, such as that of {bad[0]}"
@@ -142,7 +144,8 @@ def _leaving_out(reasons: Mapping[str, str], severity: Severity, needs: str | No
         keys = [key for key, own in reasons.items() if own == reason]
         fate = "would be" if severity is Severity.ERROR else "is" if len(keys) == 1 else "are"
         message = f"{count(len(keys), 'key')} {fate} left out; {'it' if len(keys) == 1 else 'each'} {reason}"
-        yield Finding("keys-left-out", severity, message, found=listed(keys, 2), needs=needs)
+        found = listed(keys, _NAMED) + (" (--json lists them all)" if len(keys) > _NAMED else "")
+        yield Finding("keys-left-out", severity, message, found=found, needs=needs)
 
 
 def _write(lora: Lora, written: Written, output: Path, dry_run: bool, check_source: Callable[[], None]) -> float:

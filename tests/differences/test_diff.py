@@ -133,17 +133,40 @@ def test_an_adapter_of_an_unknown_model_is_compared_by_key_with_its_alpha(tmp_pa
     assert list(numbers(Report("diff", *files))) == ["hyperparameters-differ"]
 
 
-def test_folders_of_other_trainers_are_compared_file_by_file(healthy, twin):
-    for folder in (healthy, twin):
-        (folder / "train_state.json").write_text('{"current_step": 2}')
-    assert Report("diff", healthy, twin)["verdict"] == "identical"
-    (twin / "train_state.json").write_text('{"current_step": 3}')
-    with editing(twin / "optimizer.bin") as optimizer:
+def test_folders_of_unknown_trainers_are_compared_file_by_file(healthy, tmp_path):
+    one, other = tmp_path / "a", tmp_path / "b"
+    for folder in (one, other):
+        folder.mkdir()
+        shutil.copy(healthy / "optimizer.bin", folder / "optimizer.pt")
+        (folder / "progress.json").write_text('{"current_step": 2}')
+    assert Report("diff", one, other)["verdict"] == "identical"
+    (other / "progress.json").write_text('{"current_step": 3}')
+    with editing(other / "optimizer.pt") as optimizer:
         optimizer["state"][5]["exp_avg"] += 1
-    report = Report("diff", healthy, twin)
+    report = Report("diff", one, other)
     assert {item["name"] for own in report["findings"] for item in own["items"]} == {"current_step", "state.5.exp_avg"}
     assert "positions" in report["assumptions"][0]
-    assert "contents-differ" in numbers(Report("diff", healthy / "optimizer.bin", twin / "optimizer.bin"))
+    assert "contents-differ" in numbers(Report("diff", one / "optimizer.pt", other / "optimizer.pt"))
+
+
+def test_an_ema_on_one_side_counts_unless_it_is_a_copy_of_its_model(tmp_path):
+    sample = Sample("t2i-0.12.1-ema")
+    averaged = sample.copy(tmp_path / "averaged")
+    assert Report("repair", averaged, "--base", sample.base, *sample.target).exit_code == 0
+    plain = shutil.copytree(averaged, tmp_path / averaged.name, ignore=shutil.ignore_patterns("unet_ema", ".ckptfix"))
+    assert "weights-unmatched" in numbers(Report("diff", plain, averaged))
+    shutil.copy(*(next((averaged / name).glob("diffusion_pytorch_model.*")) for name in ("unet", "unet_ema")))
+    report = Report("diff", plain, averaged)
+    assert (numbers(report), "fresh-state" in report.codes) == ({}, True)
+
+
+def test_a_pipeline_and_its_export_are_compared_by_their_lora(tmp_path):
+    pipeline = shutil.copytree(BASES / "tiny-sd", tmp_path / "pipeline")
+    save(pipeline / WEIGHTS, pair(LAYER, parts=("lora_A", "lora_B")))
+    kohya = export(pipeline, "kohya", tmp_path / "kohya", "--model", "sd").parent
+    assert numbers(Report("diff", pipeline, kohya)) == {}
+    save(pipeline / WEIGHTS, pair(LAYER, parts=("lora_A", "lora_B")))
+    assert list(numbers(Report("diff", pipeline, kohya))) == ["weights-differ"]
 
 
 def test_whole_models_are_compared_across_formats_with_their_configs(tmp_path):

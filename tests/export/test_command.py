@@ -19,6 +19,7 @@ from tests.support import BASES, CASES, ROOT, WEIGHTS, Report, cli, contents, lo
 PEFT = ("lora_A", "lora_B")
 ATTENTION = "down_blocks.0.attentions.0.transformer_blocks.0.attn1"
 Q, K = (f"lora_unet_{ATTENTION.replace('.', '_')}_to_{layer}" for layer in "qk")
+CLIP = "base_model.model.text_model.encoder.layers.0.self_attn.q_proj"
 JOINT = "transformer.transformer_blocks.0.attn"
 T5 = "lora_te3_encoder_block_11_layer_1_DenseReluDense_wi_0"
 
@@ -29,7 +30,7 @@ def attempt(tmp_path):
         source = save(tmp_path / "in/style.safetensors", tensors, metadata)
         report = Report("export", source, "--to", tool, "--output", tmp_path / "out", *words)
         assert (tmp_path / "out").exists() == (report.exit_code == 0 and "--dry-run" not in words)
-        report.tensors = load(tmp_path / "out" / report["written"][0]) if (tmp_path / "out").exists() else None
+        report.tensors = next(map(load, (tmp_path / "out").glob("*.safetensors")), None)
         return report
 
     return run
@@ -102,6 +103,8 @@ def test_half_precision_is_widened_rather_than_rounded(attempt, dtype, alpha, wa
         (pair("lora_unet_blocks_0_self_attn_q"), "diffusers"),
         (pair("unet.class_embedding.linear_1", parts=PEFT), "kohya"),
         (pair(f"controlnet.{ATTENTION}.to_q", parts=PEFT), "diffusers"),
+        (pair(K, dtype=torch.float8_e4m3fn), "comfyui"),
+        ({"unet.conv_in.weight": torch.ones(8, 8, 3, 3), "unet.conv_in.bias": torch.ones(8)}, "diffusers"),
         ({"clip_l": torch.ones(2, 8)}, "diffusers"),
     ],
 )
@@ -112,6 +115,29 @@ def test_no_key_is_left_out_without_consent_and_a_name(attempt, more, tool):
     report = attempt(pair(Q) | more, tool, "--lossy")
     assert report["left_out"].keys() == more.keys()
     assert (report["layers_proved"], report.finding("keys-left-out")["severity"]) == (1, "warning")
+
+
+def test_a_lora_is_taken_out_of_the_model_that_it_was_saved_inside(attempt):
+    model = {f"{ATTENTION}.to_q.base_layer.weight": torch.ones(8, 8), "conv_in.weight": torch.ones(8, 4, 3, 3)}
+    report = attempt(pair(f"{ATTENTION}.to_q", parts=PEFT) | model, "diffusers")
+    assert (report.exit_code, report["layers_proved"], report["left_out"].keys()) == (0, 1, model.keys())
+
+
+def test_each_component_is_found_in_its_own_format_and_embeddings_are_named(tmp_path):
+    save(tmp_path / "in/unet/adapter_model.safetensors", pair(f"base_model.model.{ATTENTION}.to_q", parts=PEFT))
+    save(tmp_path / "in/in_emb.safetensors", {"clip_l": torch.ones(2, 8)})
+    (tmp_path / "in/text_encoder").mkdir()
+    torch.save(pair(CLIP, parts=PEFT), tmp_path / "in/text_encoder/adapter_model.bin")
+    report = Report("export", tmp_path / "in", "--to", "diffusers", "--output", tmp_path / "out")
+    assert list(report["ranks"]) == ["unet", "text_encoder"]
+    assert "in_emb.safetensors" in report.finding("embeddings-left-out")["message"]
+
+
+@pytest.mark.parametrize(("width", "prefix"), [(768, "lora_te1_"), (1280, "lora_te2_")])
+def test_the_width_of_a_bare_text_encoder_tells_which_it_is(attempt, width, prefix):
+    report = attempt(pair(CLIP, width, width, parts=PEFT), "kohya", "--model", "sdxl")
+    assert all(key.startswith(prefix) for key in report.tensors)
+    assert any("first text encoder" in text for text in report["assumptions"]) == (width == 768)
 
 
 def test_t5_goes_to_each_tool_but_diffusers_which_would_ignore_it(attempt, tmp_path):
@@ -149,7 +175,7 @@ def test_a_dora_on_part_of_a_fused_layer_is_for_comfyui_and_not_for_kohya(attemp
     assert attempt(tensors, "kohya", "--model", "flux", "--lossy").exit_code == 1
     report = attempt(tensors, "comfyui", "--model", "flux")
     assert torch.equal(report.tensors[f"{JOINT}.to_q.dora_scale"], magnitude[:, None])
-    assert "older" in report.finding("loader-differs")["message"]
+    assert "base weight" in report.finding("loader-differs")["message"]
 
 
 def test_a_dora_by_input_keeps_its_axis(attempt):
@@ -205,6 +231,10 @@ def test_a_source_that_cannot_be_trusted_is_named(healthy, tmp_path):
 
     assert "name one of them" in error(healthy.parent)
     assert "holds no LoRA" in error(BASES / "tiny-sd")
+    save(tmp_path / "empty/adapter_model.safetensors", {})
+    assert Report("export", tmp_path / "empty", "--to", "kohya", "--output", tmp_path / "out").codes == {
+        "not-plain-lora"
+    }
     (healthy / WEIGHTS).write_bytes((healthy / WEIGHTS).read_bytes()[:-9])
     assert "cut short" in error(healthy)
     (healthy / copy.MARKER).parent.mkdir()
@@ -217,7 +247,8 @@ def test_the_report_gives_the_proof_the_assumptions_and_the_file(tmp_path):
     lines = cli("export", CASES / "sdxl-dora-te/checkpoint-2", "--to", "peft", "--output", tmp_path).stdout.splitlines()
     assert lines[0].endswith("SDXL DoRA of the unet, text_encoder and text_encoder_2, rank 4, scale 1")
     assert lines[1] == "Exported for peft. In 48 layers, scale x B x A and the magnitudes are the same, exactly."
-    assert lines[3].startswith("Assumed: It had alpha = rank")
+    assert any(line.startswith("Assumed: It had alpha = rank") for line in lines)
+    assert f"Read: {WEIGHTS}" in lines
     assert lines[-1] == f"Wrote: {tmp_path}/unet/adapter_model.safetensors"
 
 

@@ -18,6 +18,10 @@ FAMILIES = list(loras.PIPELINES)
 MIXED = {"rank_pattern": {"to_k": 2, "fc1": 3, "^proj_out": 5}, "alpha_pattern": {"to_v": 1, "q_proj": 20}}
 VARIANTS = {"mixed-rslora": MIXED | {"use_rslora": True}, "dora": {"use_dora": True}}
 PEFT = ("lora_A", "lora_B")
+# One set of patterns serves all the components, and the first text encoder's keys come in two spellings.
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:The following .*_pattern keys did not match", "ignore:Found unexpected adapter keys.*text_model"
+)
 
 
 def with_peft(family, folder):
