@@ -11,6 +11,7 @@ from ckptfix.cli import json_report, options
 from ckptfix.cli.exporting import lora_alpha
 from ckptfix.cli.running import DOES_NOT_RESUME, DONE, troubles
 from ckptfix.cli.screen import Screen
+from ckptfix.hub.address import is_address
 from ckptfix.operations import diffing
 from ckptfix.operations.diffing import Diff, Likeness
 from ckptfix.targets import TargetOptions
@@ -34,7 +35,7 @@ _EXAMPLES = 3
 @lora_alpha
 def diff(first: Path, second: Path, as_json: bool, weights_only: bool, strict: bool, lora_alpha: float | None) -> None:
     """Compare two checkpoints, LoRAs or files, parameter by parameter. Exit 0 if they hold the same numbers."""
-    with troubles(first, as_json):
+    with troubles(second if is_address(second) else first, as_json):
         target = targets.resolve(TargetOptions(lora_alpha=lora_alpha))
         result = diffing.diff(first, second, target, weights_only=weights_only)
     (_as_json if as_json else _as_text)(result)

@@ -42,7 +42,8 @@ def compare(first: Side, second: Side) -> Iterator[Difference]:
     yield from in_numbers("file-damaged", "{} can't be compared", damaged, "file")
     yield from in_numbers("contents-differ", "other contents in {}", unlike, "file")
     yield from in_numbers("state-unmatched", "{} with numbers on one side only", lone, "file")
-    yield from in_form("files-differ", "{} with no numbers of the run's own", spare + texts, "file")
+    yield from in_form("files-differ", "{} on one side only, with no new tensors", spare, "file")
+    yield from in_form("notes-differ", "other text in {}", texts, "file")
 
 
 def _matched(first: Side, second: Side) -> list[tuple[str, str]]:

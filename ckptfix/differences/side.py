@@ -124,7 +124,7 @@ def _lora(folder: Folder, checkpoint: Checkpoint | None, alpha: float | None) ->
 
 
 def _of_lone_model(folder: Folder) -> list[Weight]:
-    if not folder.is_lone:
+    if not (folder.is_lone and folder.path.name.endswith(TENSOR_SUFFIXES)):
         return []
     (file,) = folder.files
     tensors = None

@@ -13,13 +13,14 @@ from ckptfix.formats.safetensors import Safetensors
 from ckptfix.formats.tensor import Tensor
 from ckptfix.layouts import lora_files, models, run_folder
 from ckptfix.layouts.accelerate_state import CUSTOM
-from ckptfix.layouts.folder import Folder
+from ckptfix.layouts.folder import TENSOR_SUFFIXES, Folder
 from ckptfix.lora import adapter, stems
 from ckptfix.lora.reading import Saved
 from ckptfix.lora.writing import COMPONENT_KEY, PEFT_CONFIG, PEFT_FILE
 from ckptfix.wording import listed
 
 _COMPONENT = r"(unet|transformer|controlnet|text_encoder(?:_[23])?)(?:_lora)?"
+_SUFFIXES = (*TENSOR_SUFFIXES, ".sft")
 _CLIP_G_WIDTH = 1280
 _STATE = r"\._.*|(optimizer|scheduler|sampler|dl_state|training_args|scaler|rng_state).*"
 
@@ -39,7 +40,7 @@ def nearby(path: Path) -> Folder:
 def find(folder: Folder) -> list[str]:
     """The files of the most trusted copy, which may be damaged. Empty if there is none."""
     if folder.is_lone:
-        return [name for name in folder.files if _may_hold(folder, name)]
+        return [name for name in folder.files if name.endswith(_SUFFIXES) and _may_hold(folder, name)]
     for name in (PEFT_FILE, "adapter_model.bin", *lora_files.OWN_FILES):
         if name in folder.files:
             return [name]

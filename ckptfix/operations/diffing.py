@@ -41,11 +41,9 @@ def diff(first: Path, second: Path, target: Target, *, weights_only: bool = Fals
         is_mixed = one.folder.is_lone != other.folder.is_lone
         if is_mixed:
             one, other = side.without_component(one), side.without_component(other)
-        empty = [own.path for own in (one, other) if not (own.lora or own.weights)]
+        empty = [own for own in (one, other) if not (own.lora or own.weights)]
         if empty and (weights_only or is_mixed):
-            raise CkptfixError(
-                f"only weights can be compared here, and ckptfix finds none that it can read in {empty[0]}"
-            )
+            raise CkptfixError(_lack_of_weights(empty[0]))
         assumptions = list(_assumptions(one, other))
         if any(map(side.is_only_lora, (one, other))) and any(INDEX in own.folder.files for own in (one, other)):
             one, other, weights_only = side.without_model(one), side.without_model(other), True
@@ -66,6 +64,12 @@ def diff(first: Path, second: Path, target: Target, *, weights_only: bool = Fals
         result = Diff((first, second), tuple(weights.compare(one, other)), compared, tuple(assumptions))
         result = result if weights_only else _with_state(result, one, other)
     return replace(result, differences=tuple(sorted(result.differences, key=lambda own: not own.finding.is_error)))
+
+
+def _lack_of_weights(own: Side) -> str:
+    message = f"only weights can be compared here, and ckptfix finds none that it can read in {own.path}"
+    causes = (f": {name} {damage}" for name in sorted(own.rest) if (damage := own.content(name)[1]))
+    return message + next(causes, "")
 
 
 def _with_state(result: Diff, one: Side, other: Side) -> Diff:

@@ -98,6 +98,7 @@ def test_each_kind_of_state_counts_unless_only_weights_are_asked_for(healthy, tw
 def test_a_damaged_or_missing_file_is_a_difference(healthy, twin, file):
     (twin / file).write_bytes((twin / file).read_bytes()[:-50])
     assert "file-damaged" in numbers(Report("diff", healthy, twin))
+    assert "cut short" in Report("diff", healthy, twin / file)["error"]
     (twin / file).unlink()
     assert numbers(Report("diff", twin, healthy)).keys() & {"state-unmatched", "weights-unmatched"}
 
@@ -201,3 +202,4 @@ def test_the_report_puts_the_verdict_first_and_then_found_beside_found(healthy, 
         "           weight_decay: 0.01 and 0.5",
     ]
     assert Report("diff", healthy, twin / "nothing").exit_code == 2
+    assert "ckptfix download" in Report("diff", healthy, "hf://me/run")["error"]
