@@ -95,7 +95,7 @@ def export(
 
 def _check(lora: Lora, base: str | None) -> None:
     if not lora.layers:
-        key, reason = next(iter(lora.strays.items()), ("its file", "holds no tensors"))
+        key, reason = next(iter(lora.strays.items()))
         raise RefusalError("not-plain-lora", f"none of its layers can be exported: {key} {reason}")
     if bad := [own.keys[0] for own in lora.layers.values() if not all(map(values.is_finite, own.tensors))]:
         message = f"there is NaN or infinity in {count(len(bad), 'layer')}, such as that of {bad[0]}"

@@ -41,7 +41,6 @@ def test_a_copy_is_identical_and_nothing_is_changed(healthy, twin, tmp_path):
         ("dblora-0.19.3-te", {"keys-differ", "order-differs"}),
         ("sdxllora-0.21.4-te", {"order-differs", "groups-differ"}),
         ("tf4-flux-lora", {"order-differs"}),
-        ("t2i-0.12.1-ema", {"order-differs"}),
         ("ti-0.11.1", {"keys-differ", "untrained-unmatched"}),
     ],
 )
@@ -154,6 +153,7 @@ def test_an_ema_on_one_side_counts_unless_it_is_a_copy_of_its_model(tmp_path):
     sample = Sample("t2i-0.12.1-ema")
     averaged = sample.copy(tmp_path / "averaged")
     assert Report("repair", averaged, "--base", sample.base, *sample.target).exit_code == 0
+    assert Report("diff", sample.copy(tmp_path / "original"), averaged)["verdict"] == "same-numbers"
     plain = shutil.copytree(averaged, tmp_path / averaged.name, ignore=shutil.ignore_patterns("unet_ema", ".ckptfix"))
     assert "weights-unmatched" in numbers(Report("diff", plain, averaged))
     shutil.copy(*(next((averaged / name).glob("diffusion_pytorch_model.*")) for name in ("unet", "unet_ema")))

@@ -232,9 +232,7 @@ def test_a_source_that_cannot_be_trusted_is_named(healthy, tmp_path):
     assert "name one of them" in error(healthy.parent)
     assert "holds no LoRA" in error(BASES / "tiny-sd")
     save(tmp_path / "empty/adapter_model.safetensors", {})
-    assert Report("export", tmp_path / "empty", "--to", "kohya", "--output", tmp_path / "out").codes == {
-        "not-plain-lora"
-    }
+    assert "holds no tensors" in error(tmp_path / "empty")
     (healthy / WEIGHTS).write_bytes((healthy / WEIGHTS).read_bytes()[:-9])
     assert "cut short" in error(healthy)
     (healthy / copy.MARKER).parent.mkdir()

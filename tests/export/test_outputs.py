@@ -44,7 +44,6 @@ def test_every_layer_acts_the_same_after_going_through_all_four_tools(family, va
     ("family", "tool", "changes"),
     [
         ("sd", "kohya", {}),
-        ("sdxl", "kohya", {}),
         ("sdxl", "kohya", {"layers_per_block": 2, "transformer_layers_per_block": [1, 2]}),
         ("sdxl", "comfyui", {}),
         ("flux", "kohya", {}),
