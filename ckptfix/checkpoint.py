@@ -145,7 +145,8 @@ class Checkpoint:
     scalers: Mapping[str, State] = field(default_factory=dict)
     random_states: Mapping[str, State] = field(default_factory=dict)
     custom_objects: Mapping[str, Any] = field(default_factory=dict)
-    # These are known only from the hook's record.
+    settings: Mapping[str, State] = field(default_factory=dict)  # A trainer's state and arguments, and configs.
+    # These are known from the hook's record, if at all.
     base: str | None = None
     processes: int | None = None
     overwritten: frozenset[str] = frozenset()  # Files from a later save, which never finished.

@@ -71,6 +71,15 @@ class PutJson:
 
 
 @dataclass(frozen=True)
+class AmendJson:
+    """Set and drop entries in one of the checkpoint's `settings`, which is taken as empty if it can't be read."""
+
+    file: str
+    entries: State
+    dropped: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
 class RemoveFile:
     """Move a file to the backups. A new one is written if weights remain in it, or if another edit writes one."""
 
@@ -78,4 +87,4 @@ class RemoveFile:
 
 
 WeightEdit = PlaceWeights | DropWeights | AddWeights | ReplaceTensors | PutMetadata | Reindex
-Edit = WeightEdit | ArrangeOptimizer | PutFile | PutJson | RemoveFile
+Edit = WeightEdit | ArrangeOptimizer | PutFile | PutJson | AmendJson | RemoveFile

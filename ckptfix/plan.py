@@ -11,6 +11,7 @@ from ckptfix import bulk
 from ckptfix.checkpoint import Checkpoint, Name, Optimizer, State, Weight
 from ckptfix.edits import (
     AddWeights,
+    AmendJson,
     ArrangeOptimizer,
     DropWeights,
     Edit,
@@ -47,8 +48,13 @@ def changes_for(resume: Resume, findings: Sequence[Finding]) -> Changes:
         if file in arrangements or not replaced.keys().isdisjoint(tensors_in(optimizer.state)):
             groups = arrangements.get(file) or tuple(group.names for group in optimizer.groups)
             writes[file] = _torch_file(checkpoint, file, _arranged(optimizer, groups, replaced))
+    settings = dict(checkpoint.settings)
     for edit in edits:
-        if isinstance(edit, PutFile):
+        if isinstance(edit, AmendJson):
+            amended = {**settings.get(edit.file, {}), **edit.entries}
+            settings[edit.file] = {key: value for key, value in amended.items() if key not in edit.dropped}
+            writes[edit.file] = _json_file(checkpoint, edit.file, settings[edit.file])
+        elif isinstance(edit, PutFile):
             writes[edit.file] = _torch_file(checkpoint, edit.file, edit.value)
         elif isinstance(edit, PutJson):
             writes[edit.file] = _json_file(checkpoint, edit.file, edit.value)

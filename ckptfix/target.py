@@ -90,6 +90,7 @@ class Method(Enum):
     PEFT = "load_adapter"
     FOLDERS = "from_pretrained"
     ACCELERATE = "load_state"
+    TRAINER = "resume_from_checkpoint"
 
 
 class Reception(Enum):
@@ -124,6 +125,16 @@ class WantedOptimizer:
     kind: OptimizerKind
     groups: tuple[tuple[Name, ...], ...]  # Empty if nothing tells which parameters it has.
     settings: tuple[State, ...]  # For each group, what the script would start with. No `lr` without a command.
+    source: str | None = None  # Where those come from, if a file tells.
+
+
+@dataclass(frozen=True)
+class WantedProgress:
+    """The JSON file that a trainer takes its step from."""
+
+    file: str
+    key: str
+    fresh: State | None  # What else a new one must hold. None if nothing supplies that.
 
 
 @dataclass(frozen=True)
@@ -148,6 +159,10 @@ class Script:
     group_per_component: bool = False
     twins: tuple[str, ...] = ()  # Other scripts that save and load alike.
     is_generic: bool = False  # It stands for any script that saves this way.
+    spellings: Mapping[str, str] = field(default_factory=dict)  # Its own names for the flags of diffusers' scripts.
+
+    def flag(self, name: str) -> str:
+        return f"--{self.spellings.get(name, name)}"
 
     @property
     def files(self) -> tuple[str, ...]:
@@ -178,6 +193,8 @@ class Loader:
     opens: frozenset[str] = frozenset()  # The files that it would guess, if it guesses, to be the weights.
     vital: frozenset[str] = frozenset()  # The files that nothing can stand in for.
     unread: frozenset[str] = frozenset()  # Those that tell of the run, and that it loads without.
+    shadows: frozenset[str] = frozenset()  # Those that it would load in place of the weights.
+    lacking: tuple[str, ...] = ()  # The keys that its model is known to have, and that were not saved.
     redundant: frozenset[Name] = frozenset()  # Buffers that it computes itself, and refuses to load.
     derived: tuple[Weight, ...] = ()  # What it wants besides, which follows from the saved weights.
     configs: Mapping[str, State | None] = field(default_factory=dict)  # Those that it lacks. None with no source.
@@ -188,6 +205,7 @@ class Loader:
     precision: Precision = Precision.NO
     casts_trained: bool = False  # Trained parameters take the frozen ones' dtype, unless its own flag says fp16.
     counts_steps: bool = False  # It takes the step from the folder's name, and advances its scheduler at each step.
+    progress: WantedProgress | None = None
     scaler_file: str | None = None
     random_state_file: str | None = None
     assumptions: tuple[str, ...] = ()
@@ -196,6 +214,15 @@ class Loader:
     @property
     def script(self) -> Script:
         return self.choice.script
+
+    @property
+    def schedules_each_process(self) -> bool:
+        """accelerate advances a scheduler once for each process, and transformers' Trainer once for all."""
+        return self.method is not Method.TRAINER
+
+    def state_file(self, stem: str, index: int) -> str:
+        """That of the process's `optimizer` or `scheduler` at this position."""
+        return f"{stem}{f'_{index}' * bool(index)}.{'pt' if self.method is Method.TRAINER else 'bin'}"
 
     def received(self, weight: Weight) -> Reception:
         return self.reception.get(weight, Reception.CURRENT)
@@ -216,6 +243,13 @@ class Resume:
         command = self.target.command
         has_flag = command is None or command.flags.get("mixed_precision") == Precision.FP16.value
         return has_flag or not self.loader.casts_trained
+
+    @property
+    def libraries(self) -> tuple[str, ...]:
+        """Those that the verdict depends on most."""
+        if self.loader.method is Method.TRAINER:
+            return ("transformers", "peft") if self.loader.adapters else ("transformers",)
+        return ("accelerate", "torch") if self.loader.progress else ("diffusers", "transformers")
 
     def placed(self) -> Iterator[tuple[Weight, WantedWeight]]:
         """Each saved weight that the loader has a place for, and that place."""

@@ -9,9 +9,10 @@ from pathlib import Path
 from ckptfix.checkpoint import Form
 from ckptfix.cli.screen import printable
 from ckptfix.findings import Safety, Verdict
-from ckptfix.layouts import lora_files
+from ckptfix.layouts import kohya, lora_files
 from ckptfix.operations.inspection import Inspection
 from ckptfix.rules import backups_remain
+from ckptfix.target import Method
 from ckptfix.targets import TargetOptions
 from ckptfix.targets.command import without_secrets
 
@@ -69,11 +70,17 @@ def next_step(result: Inspection, call: Call) -> str:
     if result.resume and result.resume.checkpoint.form is Form.MODEL:
         has_lora = lora_files.WEIGHTS in result.resume.checkpoint.listing
         return "load it with from_pretrained" + f", then load_lora_weights({str(result.path)!r})" * has_lora
-    wants_base = result.resume and result.resume.loader.adapters and not (result.target.base or result.target.command)
+    loader = result.resume and result.resume.loader
+    can_use_base = loader and loader.adapters and loader.method is not Method.ACCELERATE
+    wants_base = can_use_base and not (result.target.base or result.target.command)
     return call.line("verify", *(["--base", "MODEL"] if wants_base else []))
 
 
 def resume_step(result: Inspection) -> str:
+    if result.resume and result.resume.loader.method is Method.TRAINER:
+        return f"resume with trainer.train(resume_from_checkpoint={str(result.path)!r})"
+    if result.resume and result.resume.loader.script.layout == kohya.NAME:
+        return f"train with --resume {pasteable([typed(result.path)])}"
     if result.resume and not result.resume.loader.counts_steps:
         return "resume your training from this folder"
     return f"train with --resume_from_checkpoint {pasteable([result.path.absolute().name])}"

@@ -188,7 +188,8 @@ def _titled(result: Inspection) -> Screen:
 
 
 def _verdict(result: Inspection) -> tuple[str, str]:
-    on = f"on {result.target.libraries.describe('diffusers', 'transformers')}"
+    names = result.resume.libraries if result.resume else ("diffusers", "transformers")
+    on = f"on {result.target.libraries.describe(*names)}"
     form = result.resume.checkpoint.form if result.resume else Form.CHECKPOINT
     verb = "load" if form is Form.MODEL else "resume"
     match result.verdict:

@@ -11,8 +11,9 @@ from ckptfix.checkpoint import Form
 from ckptfix.findings import Finding, Verdict
 from ckptfix.hub.address import Address
 from ckptfix.hub.entries import Content
+from ckptfix.layouts import kohya
 from ckptfix.proof import Proof, Strength
-from ckptfix.target import Resume
+from ckptfix.target import Method, Resume
 from ckptfix.targets.base_model import is_hub_id
 
 CARD, BESIDE = "README.md", "ckptfix.md"  # The second is for a repo whose card is someone else's.
@@ -72,7 +73,7 @@ def _lines(address: Address, facts: Facts) -> list[str]:
         lines += [f"ckptfix {__version__} could not judge it, and it was uploaded with `--force`."]
     else:
         step, base = resume.checkpoint.step, resume.target.base
-        libraries = _literal(resume.target.libraries.describe("diffusers", "transformers"))
+        libraries = _literal(resume.target.libraries.describe(*resume.libraries))
         lines += [
             _literal(resume.checkpoint.kind)
             + f" at step {step}" * (step is not None)
@@ -98,6 +99,18 @@ def _usage(address: Address, facts: Facts) -> list[str]:
     if not (resume and facts.verdict and facts.verdict.resumes and resume.checkpoint.form is Form.CHECKPOINT):
         return ["To fetch it:", "", f"    {shlex.join(words)}"]
     name = (address.path or "").rpartition("/")[2]
+    if resume.loader.method is Method.TRAINER:
+        call = f"trainer.train(resume_from_checkpoint={f'out/{name}'!r})"
+        lines = [f"    {shlex.join(words)}", "", "Then, in the original run's script:", "", f"    {call}"]
+        return ["To resume, fetch it:", "", *lines]
+    if resume.loader.script.layout == kohya.NAME:
+        launch = shlex.join(["accelerate", "launch", "train_network.py", "--resume", f"out/{name}"])
+        return [
+            "To resume, with the original run's script and flags:",
+            "",
+            f"    {shlex.join(words)}",
+            f"    {launch} ...",
+        ]
     if not resume.loader.counts_steps:
         return ["To resume, fetch it and have your script load the folder:", "", f"    {shlex.join(words)}"]
     script = "your_script.py" if resume.loader.choice.is_custom else resume.loader.script.file

@@ -21,6 +21,12 @@ def unmatched(slots: Sequence[Slot], tensors: Iterable[Tensor]) -> int:
     return (shapes - Counter(tensor.shape for tensor in tensors)).total()
 
 
+def has_pairs(slots: Sequence[Slot]) -> bool:
+    """Whether most states come as an A and then its B. LoRA+ keeps them apart, and then their numbers tell nothing."""
+    shapes = [own for slot in slots if len(own := shape(slot.state) or ()) > 1]
+    return 4 * sum(a[0] == b[1] and a[0] <= b[0] for a, b in zip(shapes[::2], shapes[1::2], strict=False)) > len(shapes)
+
+
 def check(slots: Sequence[Slot], weights: Mapping[Name, Tensor], reason: str, *, use_numbers: bool) -> Identity:
     """`reason` says why the order is not known."""
     if left := unmatched(slots, weights.values()):

@@ -8,6 +8,7 @@ from pathlib import Path
 from ckptfix.errors import CkptfixError, UnsupportedError
 from ckptfix.layouts import (
     attention_processors,
+    kohya,
     live_loader,
     lone_file,
     lora,
@@ -17,6 +18,7 @@ from ckptfix.layouts import (
     pretrained,
     recorded,
     textual_inversion,
+    trainer,
 )
 from ckptfix.layouts.folder import Folder
 from ckptfix.layouts.layout import Layout
@@ -25,6 +27,8 @@ from ckptfix.wording import listed
 
 # The first to recognise a folder has it.
 LAYOUTS: tuple[Layout, ...] = (
+    trainer.LAYOUT,
+    kohya.LAYOUT,
     pipeline.LAYOUT,
     peft_adapter.LAYOUT,
     pretrained.LAYOUT,
@@ -36,8 +40,6 @@ LAYOUTS: tuple[Layout, ...] = (
 NAMES = tuple(script.layout for layout in LAYOUTS for script in layout.scripts)
 # These trainers' folders look like accelerate's, but are loaded by other rules.
 _FOREIGN = {
-    "transformers' Trainer": r"trainer_state\.json|training_args\.bin|optimizer\.pt",
-    "kohya": r"train_state\.json",
     "FSDP": r".*\.distcp|pytorch_model_fsdp.*",
     "DeepSpeed": r"zero_to_fp32\.py|.*_(model|optim)_states\.pt",
 }
@@ -50,9 +52,9 @@ def read(path: Path, files: Mapping[str, Path], target: Target, *, reads_values:
     folder = Folder(path, files, reads_values, is_lone)
     if is_lone:
         return lone_file.read(folder, target)
-    for trainer, pattern in _FOREIGN.items():
+    for engine, pattern in _FOREIGN.items():
         if folder.names(pattern):
-            raise UnsupportedError(f"{path} was saved by {trainer}, whose checkpoints ckptfix can't judge")
+            raise UnsupportedError(f"{path} was saved by {engine}, whose checkpoints ckptfix can't judge")
     for layout in LAYOUTS:
         is_open = target.layout in (None, *(script.layout for script in layout.scripts))
         if is_open and (resume := layout.read(folder.again(), target)):

@@ -99,9 +99,7 @@ Naming = Callable[[SavedOptimizer], Optimizer]
 
 def read(folder: Folder, kind: str, weights: tuple[Weight, ...], naming: Naming) -> Checkpoint:
     """The weights have been read, and `naming` finds the owners of an optimizer's slots among them."""
-    factors = {"scale": float, "growth_factor": float, "backoff_factor": float}
-    scaler = _holding("a gradient scaler", **factors, growth_interval=int, _growth_tracker=int)
-    seeds = _holding("random states", random_state=tuple, numpy_random_seed=tuple, torch_manual_seed=object)
+    seeds = holding("random states", random_state=tuple, numpy_random_seed=tuple, torch_manual_seed=object)
     state = folder if not folder.is_lone else Folder(folder.path, {}, False)
     return Checkpoint(
         path=folder.path,
@@ -109,8 +107,8 @@ def read(folder: Folder, kind: str, weights: tuple[Weight, ...], naming: Naming)
         step=step_in_name(folder.path),
         listing=frozenset(folder.files),
         weights=weights,
-        optimizers={file: naming(saved) for file, saved in state.use_all(OPTIMIZERS, _optimizer).items()},
-        schedulers=state.use_all(SCHEDULERS, _scheduler),
+        optimizers={file: naming(saved) for file, saved in state.use_all(OPTIMIZERS, optimizer).items()},
+        schedulers=state.use_all(SCHEDULERS, scheduler),
         scalers=state.use_all(r"scaler\.pt", scaler),
         random_states=state.use_all(r"random_states_\d+\.pkl", seeds),
         custom_objects=state.use_all(CUSTOM, lambda value: value),
@@ -128,7 +126,7 @@ def loose_tensors(folder: Folder) -> list[Tensor]:
     return tensors
 
 
-def _holding(what: str, **types: type) -> Callable[[Any], State]:
+def holding(what: str, **types: type) -> Callable[[Any], State]:
     def check(value: Any) -> State:
         for key, kind in types.items():
             accepted = (int, float) if kind is float else kind
@@ -139,15 +137,20 @@ def _holding(what: str, **types: type) -> Callable[[Any], State]:
     return check
 
 
-def _scheduler(value: Any) -> State:
+def scaler(value: Any) -> State:
+    factors = {"scale": float, "growth_factor": float, "backoff_factor": float}
+    return holding("a gradient scaler", **factors, growth_interval=int, _growth_tracker=int)(value)
+
+
+def scheduler(value: Any) -> State:
     """A chain of schedulers keeps no position of its own."""
     is_chain = isinstance(value, dict) and "_schedulers" in value
-    return _holding("a scheduler", **({"_schedulers": list} if is_chain else {"last_epoch": int}))(value)
+    return holding("a scheduler", **({"_schedulers": list} if is_chain else {"last_epoch": int}))(value)
 
 
-def _optimizer(value: Any) -> SavedOptimizer:
-    value = _holding("an optimizer", state=dict, param_groups=list)(value)
-    groups = [_holding("an optimizer", params=list)(group) for group in value["param_groups"]]
+def optimizer(value: Any) -> SavedOptimizer:
+    value = holding("an optimizer", state=dict, param_groups=list)(value)
+    groups = [holding("an optimizer", params=list)(group) for group in value["param_groups"]]
     indices = [index for group in groups for index in group["params"]]
     if not groups or not all(isinstance(index, int) for index in indices) or len(set(indices)) < len(indices):
         raise DamagedFileError("has parameter groups that are malformed")

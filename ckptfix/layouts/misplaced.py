@@ -9,10 +9,11 @@ from pathlib import Path
 ARCHIVE = r"\.(zip|tar|tgz|7z|rar|(tar\.)?(gz|zst|xz|bz2))"
 _LOADED = re.compile(
     r"((optimizer|scheduler|sampler)(_\d+)?\.bin|scaler\.pt|(random_states|custom_checkpoint)_\d+\.pkl"
+    r"|(optimizer|scheduler)\.pt|rng_state(_\d+)?\.pth|train(er)?_state\.json"
     r"|(adapter_)?config\.json|model_index\.json"
     r"|(pytorch_lora_weights|(adapter_|(diffusion_)?pytorch_)?model(_\d+)?(-\d+-of-\d+)?)\.(safetensors|bin)(\.index\.json)?)"
 )
-_GATES = ("optimizer.bin", "model_index.json")
+_GATES = ("optimizer.bin", "trainer_state.json", "model_index.json")
 _DEEPEST = 12
 
 
@@ -40,11 +41,12 @@ class Stray:
 
 
 def strays(names: Collection[str]) -> Iterator[Stray]:
+    optimizer = "optimizer.pt" if "trainer_state.json" in names else "optimizer.bin"
     for name in sorted(names):
-        if match := re.fullmatch(r"(optimizer(?:\.bin)?)/(?:[^/]+/)?data\.pkl", name):
-            yield Stray(match[1], "optimizer.bin", Mishap.UNPACKED)
+        if match := re.fullmatch(r"(optimizer(?:\.bin|\.pt)?)/(?:[^/]+/)?data\.pkl", name):
+            yield Stray(match[1], optimizer, Mishap.UNPACKED)
         elif name == "optimizer.zip":
-            yield Stray(name, "optimizer.bin", Mishap.PACKED)
+            yield Stray(name, optimizer, Mishap.PACKED)
         elif name.count("/") < 2 and not name.startswith((".", "__MACOSX", "checkpoint")):
             home, slash, own = name.rpartition("/")
             for mishap, mark in _MARKS:

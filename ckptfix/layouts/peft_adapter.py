@@ -1,5 +1,7 @@
 """Runs whose hooks call PEFT's own `save_pretrained` and `load_adapter`: PixArt's LoRA script, and LCM distillation."""
 
+from dataclasses import replace
+
 from ckptfix.checkpoint import Name, Optimizer, Weight
 from ckptfix.errors import UnsupportedError
 from ckptfix.layouts import accelerate_state as state
@@ -13,22 +15,22 @@ from ckptfix.lora import keys, leaks
 from ckptfix.target import Loader, Method, Reception, Resume, Target, WantedWeight
 
 SCRIPTS = (*stock.PEFT, choice.generic("peft"))
-_CONFIG, _PREFIX, _COMPONENT = "adapter_config.json", "base_model.model.", "transformer"
-_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+CONFIG, PREFIX, COMPONENT = "adapter_config.json", "base_model.model.", "transformer"
+FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 def read(folder: Folder, target: Target) -> Resume | None:
-    present = [name for name in _FILES if name in folder.files]
-    if not present and _CONFIG not in folder.files:
+    present = [name for name in FILES if name in folder.files]
+    if not present and CONFIG not in folder.files:
         return None
-    config = (folder.use_json(_CONFIG) if _CONFIG in folder.files else None) or {}
+    config = (folder.use_json(CONFIG) if CONFIG in folder.files else None) or {}
     if config.get("peft_type", "LORA") != "LORA":
         raise UnsupportedError(f"{folder.path} holds a PEFT adapter that is no LoRA, which ckptfix can't judge")
-    file = (present or _FILES)[0]
+    file = (present or FILES)[0]
     tensors = folder.use(file, models.tensors_of) or {}
-    wanted = {text: _PREFIX + leaks.stripped(text, adapter_name=True).removeprefix(_PREFIX) for text in tensors}
-    weights = tuple(Weight(file, text, tensor, _name(wanted[text])) for text, tensor in tensors.items())
-    settings = {} if config.get("alpha_pattern") else {f"{_COMPONENT}.{key}": value for key, value in config.items()}
+    wanted = {text: PREFIX + leaks.stripped(text, adapter_name=True).removeprefix(PREFIX) for text in tensors}
+    weights = tuple(Weight(file, text, tensor, name_of(wanted[text])) for text, tensor in tensors.items())
+    settings = {} if config.get("alpha_pattern") else {f"{COMPONENT}.{key}": value for key, value in config.items()}
     saved = SavedLora(weights, {}, settings, keeps_order=False)
 
     mapping = config.get("auto_mapping")
@@ -43,6 +45,7 @@ def read(folder: Folder, target: Target) -> Resume | None:
         return lora_order.with_names(optimizer, saved, model, target.libraries, folder.reads_values)
 
     checkpoint = lora.saved(folder, saved, model, target, name)
+    checkpoint = replace(checkpoint, settings={CONFIG: config} if config else {})
     order = model.order(saved.tensors, target.libraries) or tuple(saved.tensors)
     chosen = choice.choose(SCRIPTS, lora.clues(checkpoint, saved, model.family), target)
     loader = Loader(
@@ -52,8 +55,8 @@ def read(folder: Folder, target: Target) -> Resume | None:
         weights={weight.name: WantedWeight(file, wanted[weight.key]) for weight in weights if weight.name},
         trained=frozenset(order),
         reception={weight: Reception.IGNORED for weight in weights if weight.key != wanted[weight.key]},
-        vital=frozenset([file, _CONFIG]),
-        unread=frozenset([_CONFIG]),  # The model has its adapter already.
+        vital=frozenset([file, CONFIG]),
+        unread=frozenset([CONFIG]),  # The model has its adapter already.
         adapters=lora_adapters.wanted(checkpoint.adapter, chosen, target) if checkpoint.adapter else {},
         optimizers=(script_flags.wanted_optimizer(checkpoint, order, chosen, target),) if order else (),
         precision=script_flags.precision(checkpoint, target),
@@ -65,13 +68,13 @@ def read(folder: Folder, target: Target) -> Resume | None:
     return Resume(checkpoint, target, loader, folder.reads_values)
 
 
-def _name(key: str) -> Name:
+def name_of(key: str) -> Name:
     """The path is the wrapped model's own, whatever it starts with."""
-    path = key.removeprefix(_PREFIX)
-    parsed = keys.parse(f"{_COMPONENT}.x.{path}")
+    path = key.removeprefix(PREFIX)
+    parsed = keys.parse(f"{COMPONENT}.x.{path}")
     if parsed and parsed.dialect is keys.Dialect.PEFT:
-        return Name(_COMPONENT, parsed.name.module.removeprefix("x."), parsed.name.part)
-    return Name(_COMPONENT, *path.rpartition(".")[::2])
+        return Name(COMPONENT, parsed.name.module.removeprefix("x."), parsed.name.part)
+    return Name(COMPONENT, *path.rpartition(".")[::2])
 
 
 LAYOUT = Layout("PEFT adapters", SCRIPTS, read)

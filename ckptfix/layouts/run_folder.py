@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from ckptfix.layouts import trainer_state
 from ckptfix.layouts.accelerate_state import OPTIMIZER
 
 
@@ -25,6 +26,9 @@ def read(run: Path) -> Listing:
     entries = sorted(entry for entry in run.iterdir() if entry.name.startswith("checkpoint"))
     numbered = {entry: own for entry in entries if (own := number(entry)) is not None}
     checkpoints = tuple(sorted((entry for entry in numbered if entry.is_dir()), key=numbered.__getitem__))
+    if trainer_state.is_in_run(run):  # transformers' Trainer sees only folders that have just the number.
+        checkpoints = tuple(entry for entry in checkpoints if re.fullmatch(r"checkpoint-[0-9]+", entry.name))
+        return Listing(checkpoints, checkpoints[-1:], (), is_automatic=False)
     is_automatic = bool(checkpoints) and all(entry.name.startswith("checkpoint_") for entry in checkpoints)
     listed = {entry: own for entry, own in numbered.items() if is_automatic or entry.name.startswith("checkpoint-")}
     picks = tuple(entry for entry, own in listed.items() if own == max(listed.values()))

@@ -57,7 +57,7 @@ def wanted_optimizer(
     elif choice.script.group_per_component:
         components = dict.fromkeys(name.component for name in order)
         groups = tuple(tuple(name for name in order if name.component == component) for component in components)
-    settings = tuple(_settings(choice.script, target.command, kind, index > 0) for index in range(len(groups)))
+    settings = tuple(group_settings(choice.script, target.command, kind, index > 0) for index in range(len(groups)))
     return WantedOptimizer(file, scheduler_file, kind, groups, settings)
 
 
@@ -75,7 +75,7 @@ def _kind(choice: Choice, command: Command | None, saved: Optimizer | None) -> O
     return saved.kind if saved and is_unstated else OptimizerKind.ADAMW
 
 
-def _settings(script: Script, command: Command | None, kind: OptimizerKind, is_text_group: bool) -> State:
+def group_settings(script: Script, command: Command | None, kind: OptimizerKind, is_text_group: bool = False) -> State:
     """All that a group needs, since a loaded group replaces the script's own. Only a command tells the rate."""
     defaults: Mapping[str, float] = {**_ADAM_DEFAULTS, "momentum": 0.0, **script.defaults}
 

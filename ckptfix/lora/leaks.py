@@ -16,6 +16,11 @@ def stripped(key: str, *, adapter_name: bool = False) -> str:
     return _ADAPTER_NAME.sub(r"\1\2", key) if adapter_name else key
 
 
+def unnamed(key: str) -> str:
+    """A live key as PEFT saves it, without the name of its default adapter."""
+    return re.sub(r"\.(modules_to_save\.)?default(?=\.|$)", "", _ADAPTER_NAME.sub(r"\1\2", key))
+
+
 def unwrapped(key: str) -> str:
     """A frozen weight's key as it was before a LoRA was put on its layer."""
     return _WRAPPED_LAYER.sub("", key)

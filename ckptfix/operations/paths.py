@@ -6,7 +6,7 @@ from itertools import chain
 from pathlib import Path
 
 from ckptfix.errors import CkptfixError
-from ckptfix.layouts import misplaced, run_folder
+from ckptfix.layouts import misplaced, run_folder, trainer_state
 from ckptfix.layouts.accelerate_state import OPTIMIZER
 from ckptfix.layouts.folder import TENSOR_SUFFIXES
 from ckptfix.layouts.pipeline import INDEX
@@ -64,6 +64,9 @@ def locate(path: Path) -> Place:
     if run_folder.is_run(path) and not (path / INDEX).exists():
         names = listed(reversed(run_folder.read(path).checkpoints), conjunction="or")
         raise CkptfixError(f"{path} is a folder of checkpoints; name one of them: {names}")
+    if not _is_checkpoint(path) and (states := sorted(file.parent for file in path.glob(f"*-state/{OPTIMIZER}"))):
+        names = listed(reversed(states), conjunction="or")
+        raise CkptfixError(f"{path} is a folder of kohya's states; name one of them: {names}")
     run = next(filter(run_folder.is_run, misplaced.only_way_down(path)), None)
     if run and not _is_checkpoint(path):
         raise CkptfixError(f"{path} is nested: its checkpoints are further down, in {run}")
@@ -77,4 +80,4 @@ def locate(path: Path) -> Place:
 
 def _is_checkpoint(path: Path) -> bool:
     is_named = bool(re.match(r"checkpoint-[0-9]", path.resolve().name))
-    return path.is_dir() and (is_named or (path / OPTIMIZER).exists())
+    return path.is_dir() and (is_named or any((path / name).exists() for name in (OPTIMIZER, trainer_state.OPTIMIZER)))

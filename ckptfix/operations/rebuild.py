@@ -20,6 +20,7 @@ from ckptfix.rules import (
     optimizer_missing,
     scaler_missing,
     scheduler_missing,
+    step_missing,
 )
 from ckptfix.store import copy
 from ckptfix.target import Resume, Target
@@ -34,6 +35,7 @@ _ABSENCES = frozenset(
         optimizer_missing,
         scaler_missing,
         scheduler_missing,
+        step_missing,
     )
 )
 

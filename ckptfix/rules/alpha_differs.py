@@ -45,8 +45,10 @@ def check(resume: Resume) -> Iterator[Finding]:
     used = loader.adapters[component].alpha
     message = f"it was trained with alpha {alpha:g} and the script uses {used:g}, "
     message += f"so it would go on at {used / alpha:.3g} x its strength"
-    if "lora_alpha" in loader.script.options and not loader.choice.is_custom:
-        needs = f"pass --lora_alpha {alpha:g}"
+    if "lora_alpha" in loader.script.spellings or (
+        "lora_alpha" in loader.script.options and not loader.choice.is_custom
+    ):
+        needs = f"pass {loader.script.flag('lora_alpha')} {alpha:g}"
     else:
         needs = f"set lora_alpha={alpha:g} in the script's LoraConfig, or pass --lora_alpha {alpha:g} if it has that"
     if not (saved.is_stabilized and stock.RSLORA in loader.script.options and not loader.choice.is_custom):

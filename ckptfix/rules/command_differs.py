@@ -55,7 +55,7 @@ def _of_rank(resume: Resume) -> Iterator[_Difference]:
     ranks = frozenset[int]().union(*saved.ranks.values()) if saved else frozenset()
     if wanted and len(ranks) == 1 and wanted.rank not in ranks:
         message = f"it was trained at rank {min(ranks)}, and the command has {wanted.rank}"
-        yield _Difference(message, f"pass --rank {min(ranks)}")
+        yield _Difference(message, f"pass {resume.loader.script.flag('rank')} {min(ranks)}")
 
 
 def _of_options(resume: Resume) -> Iterator[_Difference]:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from ckptfix.findings import Finding, Safety, Severity
 from ckptfix.rules import state_fixes
-from ckptfix.target import Resume
+from ckptfix.target import Method, Resume
 
 CODE = "optimizer-missing"
 
@@ -17,8 +17,9 @@ CODE = "optimizer-missing"
 def check(resume: Resume) -> Iterator[Finding]:
     for wanted in resume.loader.optimizers:
         saved = resume.checkpoint.optimizers.get(wanted.file)
+        is_silent = resume.loader.method is Method.TRAINER and saved is None
         if wanted.file not in resume.checkpoint.listing:
-            message = f"there is no {wanted.file}"
+            message = f"there is no {wanted.file}" + ", so the Trainer would start its schedule again" * is_silent
         elif saved and not saved.state and saved.kind is not wanted.kind:
             message = f"{wanted.file} is an unused {saved.kind.value}, and the command uses {wanted.kind.value}"
         else:
@@ -27,4 +28,6 @@ def check(resume: Resume) -> Iterator[Finding]:
         needs = "give your training command after --, with its --learning_rate"
         if not wanted.groups:
             needs = f"put {wanted.file} back: nothing says which parameters it had"
-        yield Finding(CODE, Severity.ERROR, message, wanted.file, fix, needs=None if fix else needs)
+        yield Finding(
+            CODE, Severity.ERROR, message, wanted.file, fix, needs=None if fix else needs, is_silent=is_silent
+        )

@@ -2,8 +2,8 @@
 
 from ckptfix.edits import PutJson, Reindex, RemoveFile
 from ckptfix.findings import Fix, Safety
-from ckptfix.rules import state_fixes, weight_fixes
-from ckptfix.target import Resume
+from ckptfix.rules import state_fixes, step_fixes, weight_fixes
+from ckptfix.target import Method, Resume
 
 
 def of(resume: Resume, file: str) -> Fix | None:
@@ -16,7 +16,9 @@ def of(resume: Resume, file: str) -> Fix | None:
             return state_fixes.warm_start(resume, wanted, Safety.LOSSY)
         if file == wanted.scheduler_file and (fix := state_fixes.new_scheduler(resume, wanted, Safety.LOSSY)):
             return fix
-    if file == loader.scaler_file:
+    if loader.progress and file == loader.progress.file:
+        return step_fixes.new_progress(resume, Safety.LOSSY)
+    if file == loader.scaler_file and loader.method is not Method.TRAINER:  # That does without one.
         return state_fixes.new_scaler(file, Safety.LOSSY)
     if file in loader.configs:
         return new_config(resume, file, Safety.LOSSY)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from ckptfix.findings import Finding, Safety, Severity
 from ckptfix.rules import state_fixes
-from ckptfix.target import Precision, Resume
+from ckptfix.target import Method, Precision, Resume
 
 CODE = "scaler-missing"
 
@@ -16,6 +16,8 @@ CODE = "scaler-missing"
 def check(resume: Resume) -> Iterator[Finding]:
     checkpoint, loader = resume.checkpoint, resume.loader
     if loader.scaler_file is None or loader.scaler_file in checkpoint.listing or not checkpoint.weights:
+        return
+    if loader.method is Method.TRAINER:  # It goes on with a default one.
         return
     fix = state_fixes.new_scaler(loader.scaler_file, Safety.REBUILT, is_spare=loader.precision is not Precision.FP16)
     # accelerate writes the scaler before the random states, so with those in place none was lost.

@@ -49,6 +49,8 @@ def warm_start(resume: Resume, wanted: WantedOptimizer, safety: Safety) -> Fix |
         start += len(names)
     if saved and saved.kind is wanted.kind:
         source = "as saved"
+    elif wanted.source:
+        source = wanted.source
     elif resume.target.setup:
         source = "the script's own"
     elif resume.target.command:
@@ -91,7 +93,7 @@ def new_scheduler(resume: Resume, wanted: WantedOptimizer, safety: Safety) -> Fi
     if steps is None or wanted.scheduler_file is None:
         return None
     processes = (command and command.launch.processes) or checkpoint.processes or len(checkpoint.random_states) or 1
-    position = steps * processes
+    position = steps * processes if resume.loader.schedules_each_process else steps
     state: dict[str, object] = {
         "last_epoch": position,
         "_step_count": position + 1,

@@ -24,6 +24,9 @@ def check(resume: Resume) -> Iterator[Finding]:
             for name in (resume.loader.opens | resume.loader.vital) & checkpoint.files.keys()
         ):
             yield none_at_all()
+    elif lacking := resume.loader.lacking:
+        message = f"the model lacks {count(len(lacking), 'tensor')}, which would keep the values that it starts with"
+        yield Finding(CODE, Severity.ERROR, message, checkpoint.weights[0].file, wanted=lacking[0], is_silent=True)
     elif checkpoint.adapter:
         placed = {name: checkpoint.tensors[name] for name in resume.loader.weights if name.part in PARTS}
         parts = (A, B, MAGNITUDE) if checkpoint.adapter.is_dora else (A, B)

@@ -73,7 +73,7 @@ def test_bad_input_gets_its_cause_and_changes_nothing(tmp_path, healthy, verb):
         ([tmp_path / "notes.txt"], "notes.txt is neither"),
         ([tmp_path / "legacy"], "pytorch_lora_weights.bin is a bare pickle or in torch's format from before 1.6"),
         *[([healthy.parent], f"name one of them: {healthy}")] * (verb not in ("inspect", "repair")),
-        ([tmp_path / "trainer"], "was saved by transformers' Trainer"),
+        ([tmp_path / "trainer"], "with its own way of loading"),
         ([healthy, "--layout", "dreambooth-lora-sdxl"], "is for a run of SDXL LoRA, and this is SD LoRA"),
         ([healthy, "--layout", "dreambooth"], "has no weights that --layout dreambooth can be given"),
         ([healthy, "--lora-alpha", "nan"], "--lora-alpha needs a number"),

@@ -1,0 +1,76 @@
+"""The language models whose order of parameters is known, and how transformers' Trainer groups any model's."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
+
+from ckptfix.checkpoint import Name, State
+from ckptfix.formats.tensor import Tensor
+from ckptfix.identity.architectures import Architecture
+from ckptfix.target import Libraries
+
+_LLAMA = Architecture(
+    (
+        *("model lm_head score", "embed_tokens layers norm"),
+        "self_attn mlp input_layernorm post_attention_layernorm pre_feedforward_layernorm post_feedforward_layernorm",
+        *("q_proj k_proj v_proj o_proj q_norm k_norm", "gate_proj up_proj down_proj"),
+        *("o_proj qkv_proj", "gate_up_proj down_proj"),  # Phi-3.
+    )
+)
+_GPT2 = Architecture(
+    ("transformer lm_head score", "wte wpe h ln_f", "ln_1 attn ln_2 mlp", "c_attn c_proj", "c_fc c_proj")
+)
+BY_TYPE = {
+    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3"), _LLAMA),
+    "gpt2": _GPT2,
+}
+_CAUSAL = re.compile(r"(Llama|Mistral|Qwen[23]|Gemma[23]?|Phi3)ForCausalLM")
+
+
+def order(names: Iterable[Name], model_type: str | None) -> tuple[Name, ...] | None:
+    """An adapter's files name no type, so for it any model with such layers serves."""
+    own = list(names)
+    known = [_LLAMA, _GPT2] if model_type is None else [BY_TYPE[model_type]] if model_type in BY_TYPE else []
+    return next(filter(None, (architecture.sort(own) for architecture in known)), None)
+
+
+def is_stock(config: State) -> bool:
+    """Then the config tells which keys the model has."""
+    classes = config.get("architectures")
+    is_named = isinstance(classes, list) and len(classes) == 1 and bool(_CAUSAL.fullmatch(str(classes[0])))
+    return is_named and "auto_map" not in config and "quantization_config" not in config
+
+
+def rooted(name: Name) -> Name:
+    """Of a stock model's weight, whatever it was wrapped in or taken out of."""
+    match = re.search(r"(?:^|\.)(layers\.\d+\..*|embed_tokens|norm|lm_head)$", name.module)
+    return replace(name, module=f"{'model.' * (match[1] != 'lm_head')}{match[1]}") if match else name
+
+
+def lacking(names: Collection[Name], config: State) -> tuple[str, ...]:
+    """The keys that a stock model has besides these."""
+    keys = {f"{name.module}.{name.part}" for name in names}
+    parts = {match[1] for key in keys if (match := re.fullmatch(r"model\.layers\.\d+\.(.*)", key))}
+    depth = config.get("num_hidden_layers")
+    layers = range(depth) if isinstance(depth, int) and depth < 1000 else ()
+    expected = ["model.embed_tokens.weight", *(f"model.layers.{n}.{part}" for n in layers for part in sorted(parts))]
+    expected += ["model.norm.weight", *["lm_head.weight"] * (config.get("tie_word_embeddings") is False)]
+    return tuple(key for key in expected if key not in keys)
+
+
+def grouped(
+    names: Iterable[Name], tensors: Mapping[Name, Tensor], model_type: str | None, libraries: Libraries
+) -> tuple[tuple[Name, ...], ...]:
+    """Those that the Trainer decays, then the rest. It goes by names, and by the classes that it takes for norms."""
+    words = "bias"
+    words += "|layernorm|rmsnorm" * libraries.at_least("transformers", 4, 49)
+    words += r"|(^|\.|_)norm(\.|$)" * libraries.at_least("transformers", 4, 53)
+    # Until the names sufficed, these models' RMSNorm was not among the classes.
+    has_own_norm = model_type in BY_TYPE and model_type not in ("llama", "gemma", "gpt2")
+
+    def is_spared(name: Name) -> bool:
+        is_norm = name.part == "weight" and len(tensors[name].shape) == 1 and not has_own_norm
+        return is_norm or bool(re.search(words, f"{name.module}.{name.part}".lower()))
+
+    own = list(names)
+    return tuple(name for name in own if not is_spared(name)), tuple(filter(is_spared, own))

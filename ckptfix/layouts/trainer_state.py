@@ -1,0 +1,145 @@
+"""The files that transformers' Trainer writes beside the weights, and the arguments that it was given."""
+
+import math
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ckptfix.checkpoint import Checkpoint, OptimizerKind, State, Weight
+from ckptfix.errors import UnsupportedError
+from ckptfix.formats.inert import Call
+from ckptfix.formats.torchzip import TorchZip
+from ckptfix.layouts import accelerate_state as state
+from ckptfix.layouts import progress
+from ckptfix.layouts.folder import Folder
+from ckptfix.target import Precision, Target
+
+STATE, ARGUMENTS, STEP = "trainer_state.json", "training_args.bin", "global_step"
+OPTIMIZER, SCHEDULER, RANDOM_STATE = "optimizer.pt", "scheduler.pt", "rng_state.pth"
+RANDOM_STATES, RANKED_RANDOM_STATE = r"rng_state(_\d+)?\.pth", "rng_state_{}.pth"
+OWN_FILES = rf"trainer_state\.json|training_args\.bin|{RANDOM_STATES}"
+BATCH, CALLBACKS = "per_device_train_batch_size", "stateful_callbacks"
+_FLAGS = {"optim": "optimizer"}  # As `Command` completes them.
+
+
+def is_in_run(run: Path) -> bool:
+    return any(next(run.glob(f"checkpoint-*/{name}"), None) for name in (STATE, ARGUMENTS))
+
+
+def read(folder: Folder, kind: str, weights: tuple[Weight, ...], naming: state.Naming) -> Checkpoint:
+    seeds = state.holding("random states", python=tuple, numpy=tuple, cpu=object)
+    checkpoint = Checkpoint(
+        path=folder.path,
+        kind=kind,
+        step=None,
+        listing=frozenset(folder.files),
+        files=folder.used,
+        weights=weights,
+        optimizers={file: naming(saved) for file, saved in folder.use_all(OPTIMIZER, state.optimizer).items()},
+        schedulers=folder.use_all(SCHEDULER, state.scheduler),
+        scalers=folder.use_all(state.SCALER, state.scaler),
+        random_states=folder.use_all(RANDOM_STATES, seeds),
+        settings=_arguments(folder),
+    )
+    if STATE in folder.files and (saved := folder.use_json(STATE)) is not None:
+        checkpoint = replace(checkpoint, settings={**checkpoint.settings, STATE: saved})
+    match = re.match(r"checkpoint-([0-9]{1,18})\b", folder.path.name or folder.path.resolve().name)
+    arguments = checkpoint.settings.get(ARGUMENTS, {})
+    step = progress.decide(
+        progress.count_in(checkpoint.settings.get(STATE, {}), STEP),
+        int(match[1]) if match else None,
+        progress.optimizer_steps(checkpoint),
+        progress.scheduler_steps(checkpoint),
+        is_fp16=state.SCALER in folder.files or arguments.get("fp16") is True,
+    )
+    ranks = len(folder.names(r"rng_state_\d+\.pth")) or int(RANDOM_STATE in folder.files)
+    return replace(checkpoint, step=step, processes=progress.count_in(arguments, "world_size") or ranks or None)
+
+
+def _arguments(folder: Folder) -> dict[str, State]:
+    """Those that are plain values. The Trainer never loads this file, so what its pickle asks for doesn't matter."""
+    with suppress(UnsupportedError):
+        file = folder.peek(ARGUMENTS)
+        if file.damage and ARGUMENTS in folder.files:
+            folder.used[ARGUMENTS] = file
+        saved = file.content.value if isinstance(file.content, TorchZip) else None
+        if isinstance(saved, Call) and isinstance(saved.state, dict):
+            plain = {key: _plain(value) for key, value in saved.state.items() if "_token" not in str(key)}
+            launch = getattr(saved.state.get("distributed_state"), "state", None)
+            return {
+                ARGUMENTS: plain | {"world_size": launch.get("num_processes") if isinstance(launch, dict) else None}
+            }
+    return {}
+
+
+def _plain(value: Any) -> Any:
+    value = value.args[0] if isinstance(value, Call) and len(value.args) == 1 else value  # An enum.
+    return value if isinstance(value, int | float | str) else None
+
+
+def stated(target: Target, argument: str) -> str | None:
+    """What the command gives for one of the Trainer's arguments."""
+    return target.command.flags.get(_FLAGS.get(argument, argument)) if target.command else None
+
+
+def number(checkpoint: Checkpoint, target: Target, argument: str) -> float | None:
+    """The command's, or else the saved run's."""
+    if target.command and stated(target, argument) is not None:
+        return target.command.number(argument, 0)
+    value = checkpoint.settings.get(ARGUMENTS, {}).get(argument)
+    return value if isinstance(value, int | float) and 0 <= value < 2**53 else None
+
+
+def optimizer_kind(name: str) -> OptimizerKind:
+    """For a value of `optim`."""
+    if re.fullmatch(r"(paged_)?adamw(_bnb)?_(8|32)bit", name):
+        return OptimizerKind.ADAMW_8BIT
+    kinds: Mapping[str, OptimizerKind] = {
+        **dict.fromkeys(("adamw_torch", "adamw_torch_fused"), OptimizerKind.ADAMW),
+        "adafactor": OptimizerKind.ADAFACTOR,
+        "sgd": OptimizerKind.SGD,
+    }
+    return kinds.get(name, OptimizerKind.OTHER)
+
+
+def precision(checkpoint: Checkpoint, target: Target) -> Precision:
+    """A command without a flag for it says nothing, since most scripts set it in their code."""
+    if target.precision and (target.precision is not Precision.NO or target.setup or not target.command):
+        return target.precision
+    flags, halves = target.command.flags if target.command else {}, (Precision.FP16, Precision.BF16)
+    if given := [half for half in halves if half.value in flags]:
+        is_on = [half for half in given if (flags[half.value] or "true").lower() in ("true", "t", "yes", "y", "1")]
+        return is_on[0] if is_on else Precision.NO
+    if state.SCALER in checkpoint.listing:
+        return Precision.FP16
+    arguments = checkpoint.settings.get(ARGUMENTS, {})
+    return next((half for half in halves if arguments.get(half.value) is True), Precision.NO)
+
+
+def fresh(checkpoint: Checkpoint, target: Target) -> State | None:
+    """All that a new trainer_state.json needs but the step. None without the batch size, which the Trainer requires.
+
+    Its intervals override the arguments, so they must be the run's.
+    """
+    arguments, batch = checkpoint.settings.get(ARGUMENTS, {}), number(checkpoint, target, BATCH)
+    if not batch:
+        return None
+    saved: dict[str, Any] = {"train_batch_size": int(batch) * (progress.count_in(arguments, "_n_gpu") or 1)}
+    for key in ("logging_steps", "eval_steps", "save_steps"):
+        interval = number(checkpoint, target, key) or 0
+        if steps := math.ceil(interval if interval >= 1 else interval * (number(checkpoint, target, "max_steps") or 0)):
+            saved[key] = steps
+    if target.libraries.at_least("transformers", 4, 41):
+        saved[CALLBACKS] = fresh_callbacks(checkpoint)
+    return saved
+
+
+def fresh_callbacks(checkpoint: Checkpoint) -> State:
+    """A save fails on any callback with state that has no entry. From an empty list, nothing is restored."""
+    arguments = checkpoint.settings.get(ARGUMENTS, {})
+    is_restored = arguments.get("restore_callback_states_from_checkpoint") is True
+    names = ["TrainerControl", *["EarlyStoppingCallback"] * bool(arguments.get("metric_for_best_model"))]
+    return {name: [] if is_restored else {"args": {}, "attributes": {}} for name in names}
