@@ -6,6 +6,7 @@ __all__ = [
     "Finding",
     "Report",
     "ResumeError",
+    "TrainerCallback",
     "Verification",
     "guard",
     "inspect",
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from ckptfix.api import Finding, Report, Verification, inspect, repair, verify
     from ckptfix.errors import CkptfixError, ResumeError
     from ckptfix.hook.api import guard, prepare_resume
+    from ckptfix.live.guard.callback import TrainerCallback
 else:
 
     def __getattr__(name):
@@ -28,6 +30,7 @@ else:
         if name not in __all__:
             raise AttributeError(f"module 'ckptfix' has no attribute {name!r}")
         home = "errors" if name.endswith("Error") else "hook.api" if name in ("guard", "prepare_resume") else "api"
+        home = "live.guard.callback" if name == "TrainerCallback" else home
         return getattr(import_module(f"ckptfix.{home}"), name)
 
     def __dir__():

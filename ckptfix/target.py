@@ -99,6 +99,7 @@ class Reception(Enum):
     CURRENT = "current"
     OUTDATED = "outdated"  # It loads, through a conversion kept for old files.
     LEAKED = "leaked"  # It loads only into a model that is wrapped as the saved one was.
+    UNCONVERTED = "unconverted"  # It is right, for a conversion that this loader leaves out.
     IGNORED = "ignored"
 
 
@@ -223,6 +224,9 @@ class Loader:
     def state_file(self, stem: str, index: int) -> str:
         """That of the process's `optimizer` or `scheduler` at this position."""
         return f"{stem}{f'_{index}' * bool(index)}.{'pt' if self.method is Method.TRAINER else 'bin'}"
+
+    def random_state_of(self, rank: int) -> str:
+        return (self.random_state_file or "random_states_0.pkl").replace("_0.", f"_{rank}.")
 
     def received(self, weight: Weight) -> Reception:
         return self.reception.get(weight, Reception.CURRENT)

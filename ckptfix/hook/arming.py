@@ -3,6 +3,7 @@
 import importlib
 import os
 import sys
+from functools import partial
 from types import ModuleType, TracebackType
 
 from ckptfix.errors import ResumeError
@@ -14,7 +15,8 @@ def arm(*, lossy: bool) -> None:
     def guarding(what: str, module: ModuleType) -> None:
         getattr(importlib.import_module("ckptfix.live.guard.patches"), what)(module, lossy=lossy)
 
-    after_import({"accelerate": lambda own: guarding("guard_all", own), "torch": lambda own: guarding("watch", own)})
+    actions = {"accelerate": "guard_all", "torch": "watch", "transformers.trainer": "guard_trainers"}
+    after_import({module: partial(guarding, what) for module, what in actions.items()})
     report = sys.excepthook
 
     def excepthook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:

@@ -10,12 +10,20 @@ from ckptfix.hook import voice
 from ckptfix.layouts import choice
 from ckptfix.operations.settling import Settled
 from ckptfix.proof import Proof
-from ckptfix.rules import alpha_differs, command_differs, counters, folder_name, order_unconfirmed, script_broken
+from ckptfix.rules import (
+    alpha_differs,
+    command_differs,
+    counters,
+    folder_name,
+    keys_unconverted,
+    order_unconfirmed,
+    script_broken,
+)
 from ckptfix.target import Resume
 from ckptfix.wording import count
 
-# The first two only foretell what the process has now shown, and the line on the load tells the third.
-_SUPERSEDED = {command_differs.CODE, script_broken.CODE, order_unconfirmed.CODE}
+# The first two only foretell what the process has now shown, and the lines on the load tell the others.
+_SUPERSEDED = {command_differs.CODE, script_broken.CODE, order_unconfirmed.CODE, keys_unconverted.CODE}
 
 
 def of_repair(folder: Path, settled: Settled) -> list[str]:

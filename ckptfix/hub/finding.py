@@ -8,7 +8,7 @@ from ckptfix.errors import CkptfixError
 from ckptfix.hub.address import Address, is_hidden, is_plain
 from ckptfix.hub.client import Repo
 from ckptfix.hub.entries import Entry, Tree
-from ckptfix.layouts import pipeline, run_folder
+from ckptfix.layouts import pipeline, run_folder, trainer_state
 from ckptfix.layouts.accelerate_state import OPTIMIZER
 from ckptfix.layouts.folder import TENSOR_SUFFIXES
 from ckptfix.wording import listed
@@ -54,7 +54,7 @@ def find(repo: Repo, address: Address, wanted: str | None = None, *, takes_top: 
         address = address.at(address.child(wanted if wanted in named else named[0]))
     elif checkpoints and OPTIMIZER not in top.files and not (address.path == "" and pipeline.INDEX in top.files):
         address = address.at(address.child(checkpoints[0]))
-    elif address.path is None and not (takes_top or OPTIMIZER in top.files):
+    elif address.path is None and not (takes_top or OPTIMIZER in top.files or trainer_state.OPTIMIZER in top.files):
         holds = listed([*top.folders, *(name for name in top.files if not is_hidden(name))], 5) or "nothing"
         raise CkptfixError(
             f"{address.label} has no checkpoint-N folder (it holds {holds}). Add a folder or file to the address, "

@@ -7,11 +7,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ckptfix.errors import CkptfixError
-from ckptfix.formats import detect, safetensors
+from ckptfix.formats import detect, safetensors, torchzip
 from ckptfix.formats.errors import DamagedFileError, UnknownFormatError
+from ckptfix.formats.inert import Call
 from ckptfix.hub.address import is_hidden, is_plain
 from ckptfix.hub.entries import Content
 from ckptfix.hub.finding import is_nested
+from ckptfix.layouts import trainer_state
 from ckptfix.layouts.folder import TENSOR_SUFFIXES
 from ckptfix.store import disk
 
@@ -44,6 +46,7 @@ def select(folder: Path, files: Mapping[str, Path], read: Collection[str], scrat
     for name, path in kept.items():
         _check(folder, name, path, is_read=name in read)
         altered = _weights(path, scratch / name) if name.endswith(".safetensors") else _text(name, path)
+        altered = _arguments(path, scratch / name) if path.name == trainer_state.ARGUMENTS else altered
         contents[name] = Content(altered or path)
         scrubbed += [name] * bool(altered)
     if not any(name.endswith(TENSOR_SUFFIXES) for name in kept):
@@ -83,6 +86,28 @@ def _weights(path: Path, copy: Path) -> Path | None:
     if metadata == content.metadata:
         return None
     disk.create(copy, lambda stream: safetensors.write(stream, replace(content, metadata=metadata)))
+    return copy
+
+
+def _arguments(path: Path, copy: Path) -> Path | None:
+    """transformers' Trainer pickles its arguments, with the Hub token if it was given one. It never loads them."""
+    try:
+        content = detect.read(path)
+    except (DamagedFileError, UnknownFormatError) as error:
+        raise CkptfixError(f"{path} {error}, and may hold a token; move it away, since no resume needs it") from error
+    saved = content.value if isinstance(content, torchzip.TorchZip) else None
+    if not (isinstance(saved, Call) and isinstance(saved.state, dict)):
+        return None
+
+    def scrubbed(key: object, value: object) -> object:
+        if isinstance(value, str) and re.search(r"(hub|auth|access|api|hf)_(token|key)$|^token$", str(key)):
+            return None
+        return _last_name(value) if isinstance(value, str) and re.match(_LOCAL, value) else value
+
+    state = {key: scrubbed(key, value) for key, value in saved.state.items()}
+    if all(state[key] is value for key, value in saved.state.items()):
+        return None
+    disk.create(copy, lambda stream: torchzip.write(stream, replace(saved, state=state)))
     return copy
 
 

@@ -6,7 +6,7 @@ from typing import Protocol, TypeVar
 
 from ckptfix.checkpoint import Name
 from ckptfix.formats.tensor import Tensor
-from ckptfix.identity import model_keys
+from ckptfix.identity import kohya_keys, model_keys
 from ckptfix.lora import keys, leaks
 from ckptfix.process import Parameter, Setup
 
@@ -95,6 +95,11 @@ def _locals(key: str, whole: Name) -> Iterator[Local]:
     bare = leaks.stripped(key, adapter_name=True).removeprefix("base_model.model.")
     yield bare.rpartition(".")[::2]
     yield bare.removeprefix(keys.TEXT_MODEL).rpartition(".")[::2]
+    yield leaks.unnamed(bare).rpartition(".")[::2]
+    if re.fullmatch(r"prompt_encoder\.[^.]+\.embedding\.weight", bare):
+        yield "", "prompt_embeddings"
+    if kohya_keys.KEY.fullmatch(key):
+        yield kohya_keys.name(key).module, kohya_keys.name(key).part
     if parsed := keys.parse(key, "unet"):
         yield parsed.name.module, parsed.name.part
     if parsed := keys.parse(f"unet.x.{bare}"):  # As PEFT's own files have it.

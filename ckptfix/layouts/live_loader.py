@@ -37,7 +37,7 @@ def applied(resume: Resume, setup: Setup) -> Resume:
 
     optimizers, wanted = dict(checkpoint.optimizers), []
     for index, live in enumerate(setup.optimizers):
-        file = state.numbered("optimizer", index)
+        file = loader.state_file("optimizer", index)
         foreseen = next((own.groups for own in loader.optimizers if own.file == file), ())
         order = tuple(names[parameter] for parameter in live.parameters if parameter in names)
         is_named = len(order) == len(live.parameters)
@@ -50,7 +50,8 @@ def applied(resume: Resume, setup: Setup) -> Resume:
             ):
                 own = optimizers[file] = state.renamed(own, _identity(own, live, order, names, resume, checkpoint))
             is_named &= own.certainty is not Certainty.UNCHECKED
-        wanted.append(_wanted(file, live, names if is_named else None, own))
+        scheduler = None if live.scheduler is None else loader.state_file("scheduler", live.scheduler)
+        wanted.append(_wanted(file, scheduler, live, names if is_named else None, own))
 
     checkpoint = replace(checkpoint, optimizers=optimizers)
     alphas = {n.component: setup.models[p.model].alpha for n, p in places.items() if p.model is not None}
@@ -68,9 +69,14 @@ def applied(resume: Resume, setup: Setup) -> Resume:
     if is_opaque and not _is_from_before_hooks(checkpoint, loader):
         weights = {w.name: _as_saved(w) for w in checkpoint.weights if w.name and w.name in loader.weights}
         loader = replace(loader, weights=weights, reception={}, opens=frozenset(), configs={})
-    elif loader.method is Method.ACCELERATE and not setup.has_load_hook:
+    elif loader.method in (Method.ACCELERATE, Method.TRAINER) and not (setup.has_load_hook or _is_peft(checkpoint)):
         loader = _with_live_keys(checkpoint, loader, setup)
     return replace(resume, checkpoint=checkpoint, loader=loader)
+
+
+def _is_peft(checkpoint: Checkpoint) -> bool:
+    """PEFT's own file has other keys than the live model."""
+    return any("adapter_model." in weight.file for weight in checkpoint.weights)
 
 
 def _as_saved(weight: Weight) -> WantedWeight:
@@ -153,7 +159,11 @@ def _identity(
 
 
 def _wanted(
-    file: str, live: LiveOptimizer, names: Mapping[Parameter, Name] | None, saved: Optimizer | None
+    file: str,
+    scheduler: str | None,
+    live: LiveOptimizer,
+    names: Mapping[Parameter, Name] | None,
+    saved: Optimizer | None,
 ) -> WantedOptimizer:
     """Without `names`, it is loaded by position."""
     if names is not None:
@@ -166,7 +176,6 @@ def _wanted(
         {**group.settings, "lr": group.settings.get("initial_lr", group.settings.get("lr"))} for group in live.groups
     ]
     settings += settings[-1:] * (len(groups) - len(settings))
-    scheduler = None if live.scheduler is None else state.numbered("scheduler", live.scheduler)
     kind = state.SavedOptimizer(tuple(settings), (), {}).kind
     if saved and saved.groups[0].settings.keys() - {"initial_lr"} == settings[0].keys() - {"initial_lr"}:
         kind = saved.kind  # Some kinds show only in their state, which the process has none of yet.

@@ -12,7 +12,7 @@ from ckptfix.layouts import diffusers_scripts as stock
 from ckptfix.layouts.folder import Folder
 from ckptfix.process import Parameter, Record
 from ckptfix.store import record as store
-from ckptfix.target import Libraries, Resume, Target, WantedOptimizer
+from ckptfix.target import Libraries, Method, Resume, Target, WantedOptimizer
 
 EVIDENCE = "the names that were recorded at the save"
 
@@ -23,7 +23,8 @@ def applied(resume: Resume, folder: Folder, read: Callable[[Target], Resume | No
     if record is None:
         return resume
     unchanged = {name for name in record.files if store.is_unchanged(record, name, folder.files)}
-    if record.is_overwritten and state.RANDOM_STATE in unchanged:  # That is written last.
+    last = resume.loader.gate if resume.loader.method is Method.TRAINER else state.RANDOM_STATE
+    if record.is_overwritten and last in unchanged:  # That is written last.
         checkpoint = replace(checkpoint, overwritten=frozenset(record.files.keys() - unchanged))
     models, saved = matching.of_setup(record.setup), checkpoint.model_tensors
     places = {} if matching.twins(models, saved) else matching.match(models, saved)
@@ -32,7 +33,7 @@ def applied(resume: Resume, folder: Folder, read: Callable[[Target], Resume | No
     resume = replace(resume, checkpoint=checkpoint)
     names = {place: name for name, place in places.items() if place.shape == saved[name].shape}
     for index, optimizer in enumerate(record.setup.optimizers):
-        file = state.numbered("optimizer", index)
+        file = resume.loader.state_file("optimizer", index)
         order = tuple(names[parameter] for parameter in optimizer.parameters if parameter in names)
         own = checkpoint.optimizers.get(file)
         if own and file in unchanged and len(set(order)) == len(optimizer.parameters) == len(own.names):

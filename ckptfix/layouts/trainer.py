@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from ckptfix.checkpoint import Checkpoint
+from ckptfix.checkpoint import Checkpoint, Weight
 from ckptfix.errors import UnsupportedError
 from ckptfix.identity import decoders
 from ckptfix.layouts import accelerate_state as state
@@ -67,7 +67,8 @@ def read(folder: Folder, target: Target) -> Resume | None:
             weight: leak if re.search(r"\b(_orig_mod|module)\.", weight.key) else Reception.IGNORED
             for weight, key in saved.keys.items()
             if weight.key != key
-        },
+        }
+        | dict.fromkeys(_unconverted(checkpoint, saved, target), Reception.UNCONVERTED),
         vital=frozenset([*saved.files, *[saved.config_file] * saved.is_adapter]),
         unread=frozenset([files.ARGUMENTS, *[saved.config_file] * saved.is_adapter]),
         lacking=saved.lacking,
@@ -77,7 +78,7 @@ def read(folder: Folder, target: Target) -> Resume | None:
         precision=files.precision(checkpoint, target),
         progress=WantedProgress(files.STATE, files.STEP, files.fresh(checkpoint, target)),
         scaler_file=state.SCALER if target.libraries.at_least("transformers", 4, 49) else None,
-        random_state_file=files.RANKED_RANDOM_STATE.format(0) if processes > 1 else files.RANDOM_STATE,
+        random_state_file=files.FIRST_RANDOM_STATE if processes > 1 else files.RANDOM_STATE,
         assumptions=tuple(_assumptions(checkpoint, saved, target)),
     )
     return Resume(checkpoint, target, loader, folder.reads_values)
@@ -109,6 +110,13 @@ def _is_by_transformers(folder: Folder) -> bool:
         model, adapter = (folder.use_json(name) or {} for name in (MODEL_CONFIG, CONFIG))
         return bool(("transformers_version" in model and "_class_name" not in model) or adapter.get("task_type"))
     return False
+
+
+def _unconverted(checkpoint: Checkpoint, saved: Saved, target: Target) -> list[Weight]:
+    states = (state for own in checkpoint.optimizers.values() for state in own.state.values())
+    if target.libraries.at_least("transformers", 5) and trainer_order.has_fused_experts(states, saved):
+        return [weight for weight in saved.weights if ".experts." in weight.key]
+    return []
 
 
 def _adapters(saved: Saved, target: Target) -> dict[str, WantedAdapter]:

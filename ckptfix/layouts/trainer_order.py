@@ -1,8 +1,9 @@
 """Which weight owns each slot of a Trainer's optimizer, and the optimizer that the target's Trainer would make."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
-from ckptfix.checkpoint import Certainty, Checkpoint, Name, Optimizer, OptimizerKind
+from ckptfix.checkpoint import Certainty, Checkpoint, Name, Optimizer, OptimizerKind, State
 from ckptfix.identity import decoders, moments, unordered
 from ckptfix.identity.decide import Candidate, Identity, identify
 from ckptfix.layouts import script_flags
@@ -31,7 +32,7 @@ def _identity(optimizer: SavedOptimizer, saved: Saved, use_numbers: bool, is_who
         return Identity(Certainty.UNCHECKED, "ckptfix doesn't know this kind of optimizer")
     if saved.is_adapter and saved.adapter is None:
         return Identity(Certainty.UNCHECKED, "ckptfix doesn't know this kind of adapter")
-    if has_fused_experts(optimizer, saved):
+    if has_fused_experts((slot.state for slot in slots), saved):
         return Identity(Certainty.UNCHECKED, "it is for fused experts, and the weights file has them one by one")
     order, sizes = decoders.order(tensors, saved.model_type), [len(group["params"]) for group in optimizer.groups]
     eras = [decoders.grouped(order, tensors, saved.model_type, era) for era in _ERAS] if order else []
@@ -51,9 +52,13 @@ def _identity(optimizer: SavedOptimizer, saved: Saved, use_numbers: bool, is_who
     return unordered.check(slots, every, reason, use_numbers=use_numbers and unordered.has_pairs(slots))
 
 
-def has_fused_experts(optimizer: SavedOptimizer, saved: Saved) -> bool:
+def has_fused_experts(states: Iterable[State], saved: Saved) -> bool:
     is_split = not saved.is_adapter and any(".experts.0." in weight.key for weight in saved.weights)
-    return is_split and any(len(moments.shape(slot.state) or ()) == 3 for slot in optimizer.slots)
+    return (
+        is_split
+        and all(len(tensor.shape) != 3 for tensor in saved.tensors.values())
+        and any(len(moments.shape(state) or ()) == 3 for state in states)
+    )
 
 
 def _may_be_other_model(identity: Identity, expected: tuple[Name, ...]) -> bool:

@@ -19,8 +19,7 @@ from ckptfix.target import Precision, Target
 
 STATE, ARGUMENTS, STEP = "trainer_state.json", "training_args.bin", "global_step"
 OPTIMIZER, SCHEDULER, RANDOM_STATE = "optimizer.pt", "scheduler.pt", "rng_state.pth"
-RANDOM_STATES, RANKED_RANDOM_STATE = r"rng_state(_\d+)?\.pth", "rng_state_{}.pth"
-OWN_FILES = rf"trainer_state\.json|training_args\.bin|{RANDOM_STATES}"
+RANDOM_STATES, FIRST_RANDOM_STATE = r"rng_state(_\d+)?\.pth", "rng_state_0.pth"  # With several processes.
 BATCH, CALLBACKS = "per_device_train_batch_size", "stateful_callbacks"
 _FLAGS = {"optim": "optimizer"}  # As `Command` completes them.
 

@@ -67,9 +67,8 @@ def _whole(folder: Folder, target: Target) -> Saved:
     config = folder.use_json(MODEL_CONFIG) if MODEL_CONFIG in folder.files else None
     lacking: tuple[str, ...] = ()
     if config and decoders.is_stock(config) and model.weights and not any("lora_" in w.key for w in model.weights):
-        rooted = replace(
-            model, weights=tuple(replace(w, name=w.name and decoders.rooted(w.name)) for w in model.weights)
-        )
+        weights = tuple(replace(weight, name=weight.name and decoders.rooted(weight.name)) for weight in model.weights)
+        rooted = replace(model, weights=weights)
         if len(rooted.tensors) == len(model.tensors) and decoders.order(rooted.tensors, None):
             model, lacking = rooted, decoders.lacking(rooted.tensors, config)
     spellings = model_keys.spellings(model.tensors, target.libraries)

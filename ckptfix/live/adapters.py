@@ -9,7 +9,7 @@ from ckptfix.lora.keys import TEXT_MODEL, A, B
 from ckptfix.target import Method, Resume
 
 
-def add(model: Any, component: str, resume: Resume, *, is_stand_in: bool) -> Any:
+def add(model: Any, component: str, resume: Resume, *, is_stand_in: bool, adapter_name: str = "default") -> Any:
     loader, wanted = resume.loader, resume.loader.adapters[component]
     saved = {name: resume.checkpoint.tensors[name] for name in loader.weights if name.component == component}
     ranks = {name.module: tensor.shape[0] for name, tensor in saved.items() if name.part == A}
@@ -28,8 +28,8 @@ def add(model: Any, component: str, resume: Resume, *, is_stand_in: bool) -> Any
         paths = [path for path, _ in model.named_modules() if path.removeprefix(TEXT_MODEL) in ranks]
         modules = "|".join(path.replace(".", r"\.") for path in paths) or modules  # type: ignore[assignment]
     config = LoraConfig(r=wanted.rank, lora_alpha=wanted.alpha, target_modules=modules, **options)
-    if loader.method is Method.PEFT:
-        return get_peft_model(model, config)
+    if loader.method in (Method.PEFT, Method.TRAINER):
+        return get_peft_model(model, config, adapter_name)
     inject_adapter_in_model(config, model)
     beside = {f"{name.module}.{name.part}" for name in saved if "lora_" not in str(name)}
     for path, parameter in model.named_parameters():

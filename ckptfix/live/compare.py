@@ -14,7 +14,7 @@ from ckptfix.formats.tensor import Tensor
 from ckptfix.identity import moments
 from ckptfix.identity.decide import Candidate, identify
 from ckptfix.identity.fit import Slot
-from ckptfix.layouts.accelerate_state import SCALER, numbered
+from ckptfix.layouts.accelerate_state import SCALER
 from ckptfix.live import naming
 from ckptfix.live.tensors import digest, equals
 from ckptfix.lora.keys import A
@@ -56,14 +56,25 @@ def just_loaded(proof: Proof, process: Process, resume: Resume, rank: int = 0) -
     buffers = [name for name, tensor in live.items() if not isinstance(tensor, torch.nn.Parameter)]
     if wrong := [name for name in buffers if not equals(live[name], saved[name])]:
         proof.fail("weights-not-restored", f"after loading, {count(len(wrong), 'buffer')} differ", listed(wrong, 1))
-    file = f"random_states_{rank}.pkl"
+    file = resume.loader.random_state_of(rank)
     state = resume.checkpoint.random_states.get(file)
+    of_torch, of_python = ("cpu", "python") if state and "cpu" in state else ("torch_manual_seed", "random_state")
     if state is None:
         proof.not_proved.append(f"the random state{f' of rank {rank}' * bool(rank)}: there is no sound {file}")
-    elif equals(torch.get_rng_state(), state["torch_manual_seed"]) and equals(random.getstate(), state["random_state"]):
+    elif equals(torch.get_rng_state(), state[of_torch]) and equals(random.getstate(), state[of_python]):
         proof.proved.append("right after the load, the random state equals the file's")
     else:
         proof.fail("state-not-restored", f"after loading, the random state differs from {file}")
+
+
+def at_step(proof: Proof, step: int, resume: Resume) -> None:
+    """For a trainer that counts its steps where they can be seen."""
+    if step == resume.checkpoint.step:
+        proof.proved.append(f"the Trainer goes on from step {step}")
+    else:
+        proof.fail(
+            "state-not-restored", f"the Trainer is at step {step}, and the run had reached {resume.checkpoint.step}"
+        )
 
 
 def before_step(proof: Proof, process: Process, resume: Resume) -> None:
@@ -72,7 +83,7 @@ def before_step(proof: Proof, process: Process, resume: Resume) -> None:
     _weights(proof, process, live, saved)
     _strength(proof, process, live, resume)
     for index, optimizer in enumerate(process.optimizers):
-        file = numbered("optimizer", index)
+        file = resume.loader.state_file("optimizer", index)
         if file in checkpoint.optimizers:
             weights, label = saved if process.has_true_order else {}, f" of {file}" * (len(checkpoint.optimizers) > 1)
             _optimizer(proof, optimizer, live, checkpoint.optimizers[file], weights, label)

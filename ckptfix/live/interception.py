@@ -40,6 +40,26 @@ def of_torch(_: ModuleType, work: Path) -> None:
     register_optimizer_step_pre_hook(lambda *_: _witness(work).stepping_unprepared())
 
 
+def of_trainer(module: Any, work: Path) -> None:
+    """transformers' Trainer loads by itself, in several calls, of which that for the random state is the last."""
+    trainer, real_train = module.Trainer, module.Trainer.train
+
+    @wraps(real_train)
+    def train(self: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """Most scripts name their folders in code, where no flag can point them at the checkpoint."""
+        folder = _witness(work).training(self) if resume_from_checkpoint else None
+        return real_train(self, folder, *args, **kwargs)
+
+    def last(_: Any, call: Callable[[], Any], checkpoint: Any = None) -> Any:
+        return _witness(work).loading(call) if checkpoint else call()
+
+    trainer.train = train
+    for name in vars(trainer).keys() & {"_load_from_checkpoint", "_load_optimizer_and_scheduler", "_load_scaler"}:
+        _around(trainer, name, lambda _, call, *__, **___: _witness(work).attempting(call))
+    _around(trainer, "_load_rng_state", last)
+    _around(trainer, "_save_checkpoint", lambda *_, **__: None)
+
+
 def of_accelerate(accelerate: Any, work: Path) -> None:
     accelerator, real_init = accelerate.Accelerator, accelerate.Accelerator.__init__
 

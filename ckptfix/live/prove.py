@@ -45,7 +45,7 @@ def prove(resume: Resume, device: str | None, precision: Precision) -> Proof:
         proof.obstacle = str(error)
         return proof
     proof.device = devices.describe(chosen)
-    with _quiet_and_fresh(), suppress(StoppedError):
+    with quiet_and_fresh(), suppress(StoppedError):
         _prove(proof, resume, chosen, precision)
     proof.peak_memory = devices.peak_memory(chosen)
     return proof
@@ -54,7 +54,7 @@ def prove(resume: Resume, device: str | None, precision: Precision) -> Proof:
 def _prove(proof: Proof, resume: Resume, device: torch.device, precision: Precision) -> None:
     checkpoint, loader, base = resume.checkpoint, resume.loader, resume.target.base
     with stage(proof, None, f"building the model{f' from {base.location}' if base else ''}"):
-        devices.require_memory(_memory(resume, device, precision))
+        devices.require_memory(memory(resume, device, precision))
         run = runs.build(resume, DTYPES[precision])
         for model in run.bare.values():
             model.to(device)
@@ -85,7 +85,7 @@ def _prove(proof: Proof, resume: Resume, device: torch.device, precision: Precis
         _step(proof, run, process, device, precision)
 
 
-def _memory(resume: Resume, device: torch.device, precision: Precision) -> int:
+def memory(resume: Resume, device: torch.device, precision: Precision) -> int:
     """The least that it takes of the main memory: what is loaded, and on a CPU the gradients and the frozen model."""
     checkpoint, base = resume.checkpoint, resume.target.base
     saved = sum(4 * tensor.numel for tensor in checkpoint.tensors.values())
@@ -180,7 +180,7 @@ def _widen(process: Process) -> None:
 
 
 @contextmanager
-def _quiet_and_fresh() -> Iterator[None]:
+def quiet_and_fresh() -> Iterator[None]:
     """accelerate keeps its precision and device in singletons, which would outlive one proof."""
     for library in (diffusers, transformers):
         library.utils.logging.set_verbosity_error()

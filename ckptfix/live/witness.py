@@ -14,12 +14,13 @@ import torch
 from ckptfix.live import compare, devices, diagnoses, naming
 from ckptfix.live.compare import Process
 from ckptfix.live.cpu_half import rounded_products
+from ckptfix.live.guard.trainer_process import initial_values
 from ckptfix.live.overflow import Watch
 from ckptfix.live.steps import Steps
 from ckptfix.live.tensors import digest
 from ckptfix.proof import Proof, Strength
 from ckptfix.script.rehearsal import RESUME, Testimony
-from ckptfix.target import Precision, Resume
+from ckptfix.target import Method, Precision, Resume
 
 
 class Witness:
@@ -27,6 +28,10 @@ class Witness:
         self._work, self._proof = work, Proof(Strength.SCRIPT)
         self._resume: Resume = pickle.loads((work / RESUME).read_bytes())
         self._accelerator: Any = None
+        self._trainer: Any = None
+        self._call = (
+            "told the Trainer to resume" if self._resume.loader.method is Method.TRAINER else "called load_state"
+        )
         self._initial: dict[int, str] = {}
         self._at_load: tuple[list[Any], ...] = ([], [], [])
         self._stepped: list[Any] = []  # An optimizer that took the place of the one that was loaded.
@@ -44,16 +49,26 @@ class Witness:
         if accelerator.mixed_precision == "fp16" and accelerator.scaler is None:  # accelerate makes none on a CPU.
             accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler(accelerator.device.type)
 
-    def loading(self, load: Callable[[], Any]) -> Any:
-        process = self._process()
-        process.note_initial_values()
-        self._initial = process.initial
+    def training(self, trainer: Any) -> str:
+        """transformers' Trainer is about to resume. Returns the folder that it is to load."""
+        self._trainer, self._initial = trainer, initial_values(trainer.model)
+        return str(self._work / "out" / self._resume.checkpoint.path.resolve().name)
+
+    def attempting(self, load: Callable[[], Any]) -> Any:
         try:
-            result = load()
+            return load()
         except Exception as error:
             diagnoses.record(self._proof, error, "load-failed", "loading")
             self._end()
+
+    def loading(self, load: Callable[[], Any]) -> Any:
+        process = self._process()
+        process.note_initial_values()
+        self._initial = process.initial | self._initial
+        result = self.attempting(load)
         self._has_loaded = True
+        if self._trainer:
+            compare.at_step(self._proof, self._trainer.state.global_step, self._resume)
         compare.just_loaded(self._proof, self._process(), self._resume, self._accelerator.process_index)
         self._at_load = self._proof.proved, self._proof.not_proved, self._proof.findings
         self._start_watching()
@@ -110,7 +125,7 @@ class Witness:
             [naming.bare(model) for model in accelerator._models],
             optimizers,
             schedulers,
-            accelerator.scaler,
+            accelerator.scaler if self._resume.checkpoint.scalers or not self._trainer else None,
             naming.average() if self._resume.checkpoint.average else None,
             is_foreign=True,
             initial=self._initial,
@@ -139,7 +154,7 @@ class Witness:
         if not self._has_loaded and proof.failures:
             proof.findings = []
             needs = "give the command whatever flag makes the script resume from this checkpoint"
-            proof.fail("load-failed", "the script never called load_state, and trains from the start", needs=needs)
+            proof.fail("load-failed", f"the script never {self._call}, and trains from the start", needs=needs)
         elif not self._has_loaded:
             proof.not_proved.append("the random state: the script never called load_state")
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from ckptfix.errors import ResumeError, UnsupportedError
 from ckptfix.findings import Safety
 from ckptfix.layouts import accelerate_state as state
-from ckptfix.layouts import run_folder
+from ckptfix.layouts import run_folder, trainer_state
 from ckptfix.layouts.folder import Folder
 from ckptfix.operations import settling
 from ckptfix.operations.inspection import Inspection
@@ -106,10 +106,13 @@ def before(folder: Path) -> list[Path]:
 
 def is_unfinished(path: Path, older: Sequence[Path]) -> bool:
     """accelerate writes the random states and the custom objects last. One that was repaired is wanted as it is."""
-    whole = next((own for own in reversed(older) if (own / state.RANDOM_STATE).exists()), None)
+    ends = (state.RANDOM_STATE, trainer_state.STATE)
+    whole = next((own for own in reversed(older) if any((own / name).exists() for name in ends)), None)
     if whole is None or Place(path).journals() or record.read(path):
         return False
     folder = Folder(path, Place(path).files(), reads_values=False)
+    if (whole / trainer_state.STATE).exists():  # What transformers' Trainer writes last.
+        return folder.use_json(trainer_state.STATE) is None
     last = [state.RANDOM_STATE, *(file.name for file in whole.iterdir() if re.fullmatch(state.CUSTOM, file.name))]
     # An earlier script may have registered more objects than the one that wrote this.
     expected = [name for name in last if name == state.RANDOM_STATE or name in folder.files or record.read(whole)]

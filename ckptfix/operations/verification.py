@@ -15,7 +15,7 @@ from ckptfix.operations.inspection import Inspection, inspect
 from ckptfix.proof import Proof, UnverifiableError
 from ckptfix.rules import file_damaged, optimizer_mismatch, pickle_unsafe, weights_not_finite
 from ckptfix.script import rehearsal
-from ckptfix.target import Precision, Resume, Target
+from ckptfix.target import Method, Precision, Resume, Target
 from ckptfix.targets import libraries
 
 # The oldest releases that have everything that `live` calls.
@@ -24,8 +24,8 @@ _OLDEST = {"torch": (2, 3), "diffusers": (0, 30), "peft": (0, 9), "accelerate": 
 _DECISIVE = {rule.CODE for rule in (file_damaged, optimizer_mismatch, pickle_unsafe, weights_not_finite)}
 # These findings only foretell what a script will do. Once it has been seen to resume, they were wrong.
 _FORECASTS = re.compile(
-    r"(keys-(not-loaded|outdated|leaked)|weights-misnamed|custom-leftover|config-missing|copy-missing|buffer-outdated"
-    r"|(optimizer|scheduler)-groups|moments-misplaced|scaler-missing|command-differs|fp16-not-upcast|script-.*)"
+    r"(keys-(not-loaded|outdated|leaked|unconverted)|weights-misnamed|custom-leftover|config-missing|copy-missing|buffer-outdated"
+    r"|(optimizer|scheduler)-groups|moments-misplaced|scaler-(missing|unwanted)|command-differs|fp16-not-upcast|script-.*)"
 )
 
 
@@ -136,7 +136,10 @@ def _prover(inspection: Inspection, resume: Resume) -> Callable[[Resume, str | N
             found = installed.versions.get(library, "none")
             raise UnverifiableError(f"it needs {library} {'.'.join(map(str, oldest))} or later, and found {found}")
     try:
-        from ckptfix.live.prove import prove
+        if resume.loader.method is Method.TRAINER:
+            from ckptfix.live.prove_trainer import prove_trainer as prove
+        else:
+            from ckptfix.live.prove import prove
     except (ImportError, RuntimeError) as error:  # diffusers imports lazily, and wraps what goes wrong then.
         cause = str(error).strip().rpartition("\n")[2]
         raise UnverifiableError(f"the training libraries can't be imported: {cause}") from error

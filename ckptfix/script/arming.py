@@ -27,6 +27,7 @@ def arm(work: Path) -> None:
     actions = {
         "torch": on_torch,
         "accelerate": watching("of_accelerate"),
+        "transformers.trainer": watching("of_trainer"),
         "safetensors.torch": lambda module: confinement.redirect(module, "save_file", 1, "filename"),
         "huggingface_hub.hf_api": sandbox.forbid_pushing,
         "torch.utils.tensorboard.writer": lambda module: sandbox.divert_events(module, work / "events"),

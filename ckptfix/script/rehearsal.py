@@ -50,7 +50,9 @@ def rehearse(resume: Resume, device: str | None, precision: Precision | None = N
     proof = _joined(
         sorted(testimonies, key=lambda testimony: testimony.rank), status, [redacted(line, command) for line in tail]
     )
-    return replace(proof, findings=[*proof.findings, *_misdirection(command, folder)])
+    return replace(
+        proof, findings=[*proof.findings, *(() if resume.loader.progress else _misdirection(command, folder))]
+    )
 
 
 def _mirror(source: Path, names: frozenset[str], destination: Path) -> None:

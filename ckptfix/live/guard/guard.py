@@ -19,6 +19,7 @@ from ckptfix.live.compare import Process
 from ckptfix.live.guard import describing, loading, saving
 from ckptfix.live.guard.first_step import FirstStep
 from ckptfix.operations import fallback, settling
+from ckptfix.operations.settling import Settled
 from ckptfix.store import aside
 from ckptfix.target import Target
 
@@ -76,6 +77,10 @@ class Guard:
                 result = loading.load(accelerator, process, own, lambda path: load_state(path, *args, **kwargs))
             self._first.loaded(own, is_copy=own.folder != folder)
         return result
+
+    def loaded(self, settled: Settled, *, is_copy: bool) -> None:
+        """For a trainer that loads without `load_state`."""
+        self._first.loaded(settled, is_copy=is_copy)
 
     def saving(self, save_state: Callable[..., Any], output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
         accelerator, settings = self._accelerator, self._accelerator.project_configuration

@@ -22,7 +22,7 @@ _METHODS = {
 _guards: dict[int, "Guard"] = {}  # By their accelerators' ids. Kept off those, which scripts may pickle.
 
 
-def guard(accelerator: Any, *, lossy: bool) -> None:
+def guard(accelerator: Any, *, lossy: bool) -> "Guard | None":
     from ckptfix.live.guard.guard import Guard
 
     if id(accelerator) in _guards:
@@ -32,6 +32,7 @@ def guard(accelerator: Any, *, lossy: bool) -> None:
     else:
         _patch(next(kind for kind in type(accelerator).__mro__ if kind.__module__ == "accelerate.accelerator"))
         _guards[id(accelerator)] = Guard(accelerator, lossy=lossy, on_end=partial(_guards.pop, id(accelerator), None))
+    return _guards.get(id(accelerator))
 
 
 def guard_all(accelerate: ModuleType, *, lossy: bool) -> None:
@@ -43,6 +44,12 @@ def guard_all(accelerate: ModuleType, *, lossy: bool) -> None:
         guard(self, lossy=lossy)
 
     accelerate.Accelerator.__init__ = init
+
+
+def guard_trainers(module: ModuleType, *, lossy: bool) -> None:
+    from ckptfix.live.guard import trainer
+
+    trainer.patch(module.Trainer, lossy=lossy)
 
 
 def watch(torch: ModuleType, *, lossy: bool) -> None:

@@ -36,11 +36,11 @@ def _is_finite(tensor: torch.Tensor) -> bool:
     return bool(torch.stack(torch.aminmax(tensor.detach())).isfinite().all())
 
 
-def note_overwriting(folder: Path) -> None:
-    """If the save stops half-way, the folder holds a mix that would load."""
-    if (folder / RANDOM_STATE).is_file():
+def note_overwriting(folder: Path, last: str = RANDOM_STATE) -> None:
+    """If the save stops half-way, the folder holds a mix that would load. `last` is what a save writes last."""
+    if (folder / last).is_file():
         old = record.read(folder) or Record(Setup((), ()), "", None, {}, 1, {})
-        if not (old.is_overwritten and record.is_unchanged(old, RANDOM_STATE, disk.listing(folder))):
+        if not (old.is_overwritten and record.is_unchanged(old, last, disk.listing(folder))):
             is_current = old.files == (files := _fingerprints(folder))
             _write(
                 folder,
@@ -68,7 +68,11 @@ def _base_of(process: Process) -> str | None:
 def _fingerprints(folder: Path) -> dict[str, str]:
     """Other ranks may still be writing their random states."""
     files = disk.listing(folder).items()
-    own = {name: path for name, path in files if name == RANDOM_STATE or not name.startswith("random_states")}
+    own = {
+        name: path
+        for name, path in files
+        if name == RANDOM_STATE or not name.startswith(("random_states", "rng_state_"))
+    }
     return {name: record.fingerprint(path) for name, path in own.items() if path.is_file()}
 
 

@@ -1,0 +1,47 @@
+"""Real runs of transformers' Trainer, each made once, and a real state of kohya's."""
+
+import atexit
+import shutil
+import tempfile
+from functools import cache
+from pathlib import Path
+
+from tests.support import ROOT
+from tests.trainers import train
+
+ADAPTER, MODEL, STATE = "adapter_model.safetensors", "model.safetensors", "trainer_state.json"
+KOHYA = ROOT / "samples/trainers/lora-step00000002-state"
+KINDS = {"full": None, "lora": {}}
+
+
+@cache
+def _saved(kind):
+    run = Path(tempfile.mkdtemp(prefix="ckptfix-test-"))
+    atexit.register(shutil.rmtree, run)
+    return run, train.finish(run, train.model(KINDS[kind]))
+
+
+def ending(kind):
+    """That of the run that was never stopped."""
+    return _saved(kind)[1]
+
+
+def stopped(kind, into, *steps):
+    """Its checkpoints at these steps. Returns the last."""
+    return [Path(shutil.copytree(_saved(kind)[0] / f"checkpoint-{n}", into / f"checkpoint-{n}")) for n in steps][-1]
+
+
+def resumed(kind, folder, resume=None, **options):
+    return train.finish(folder.parent, train.model(KINDS[kind], seed=1), resume or str(folder), **options)
+
+
+def whole(folder):
+    return stopped("full", folder.parent, 2)
+
+
+def adapted(folder):
+    return stopped("lora", folder.parent, 2)
+
+
+def kohya(folder):
+    return Path(shutil.copytree(KOHYA, folder.with_name(KOHYA.name)))

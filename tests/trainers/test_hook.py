@@ -1,0 +1,145 @@
+"""The hook and `verify -- COMMAND` around a real Trainer."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import ckptfix
+from tests.support import ROOT, Report, contents, editing, rename_keys
+from tests.trainers import train
+from tests.trainers.runs import ADAPTER, MODEL, STATE, ending, resumed, stopped
+
+OUT = Path("out")
+
+
+def guarded(**options):
+    return {"callbacks": [ckptfix.TrainerCallback(**options)]}
+
+
+def long_ago(folder):
+    for path in (folder, *folder.iterdir()):
+        os.utime(path, (0, 0))
+
+
+def cut_short(folder):
+    for name in (STATE, "rng_state.pth", "scheduler.pt"):
+        (folder / name).unlink()
+    (folder / "optimizer.pt").write_bytes((folder / "optimizer.pt").read_bytes()[:999])
+    long_ago(folder)
+
+
+def test_run_falls_back_repairs_and_ends_as_the_run_that_never_stopped():
+    cut_short(stopped("lora", OUT, 2, 4))
+    rename_keys(OUT / "checkpoint-2", "module.{}".format, ADAPTER)
+    command = [sys.executable, "-m", "ckptfix", "run", "--", sys.executable, train.__file__, "--resume"]
+    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(Path("result.json").read_text()) == ending("lora")
+    for line in ("checkpoint-4: its save never finished", "2 steps lost", "step 2: 8 of 8 tensors and their optimizer"):
+        assert done.stderr.count(line) == 1
+    assert "recorded at the save" in Report("inspect", OUT / "checkpoint-6")["checkpoint"]["optimizers"][0]["evidence"]
+
+
+def test_verify_runs_the_script_on_the_checkpoint_that_was_named():
+    stopped("lora", OUT, 2, 4)
+    before = contents(Path())
+    report = Report("verify", OUT / "checkpoint-2", "--", sys.executable, train.__file__, "--resume")
+    assert (report["verdict"], report["strength"], report["not_proved"]) == ("proved", "script", [])
+    assert "the Trainer goes on from step 2" in report["proved"]
+    assert contents(Path()) == before
+
+
+@pytest.mark.parametrize("resume", [True, "out/checkpoint-4"])
+def test_the_newest_checkpoint_is_passed_over_and_kept_if_it_has_gone_bad(resume, capsys):
+    folder = stopped("full", OUT, 2, 4)
+    with editing(folder / MODEL) as weights:
+        weights["lm_head.weight"][0, 0] = torch.nan
+    long_ago(folder)
+    assert resumed("full", folder, resume, **guarded()) == ending("full")
+    assert "the checkpoint-4 that was skipped is kept in" in capsys.readouterr().err
+
+
+def test_a_run_never_starts_from_zero_in_silence(capsys):
+    folder = stopped("full", OUT, 2)
+    train.finish(OUT, train.model(), max_steps=1, save_strategy="no", **guarded())
+    assert "training starts at step 0, although there is a" in capsys.readouterr().err
+    (folder / MODEL).write_bytes(b"")
+    long_ago(folder)
+    with pytest.raises(ckptfix.ResumeError, match="won't start again from step 0"):
+        resumed("full", folder, True, **guarded())
+    with pytest.raises(ckptfix.ResumeError, match="there is no folder"):
+        resumed("full", OUT / "checkpoint-3", **guarded())
+
+
+@pytest.mark.parametrize("lora", [{"r": 2}, {"target_modules": ["q_proj"]}, {"target_modules": "all-linear"}])
+def test_another_adapter_stops_the_run_and_changes_nothing(lora):
+    folder = stopped("lora", OUT, 2)
+    before = contents(OUT)
+    with pytest.raises(ckptfix.ResumeError):
+        train.finish(OUT, train.model(lora), str(folder), **guarded())
+    assert contents(OUT) == before
+
+
+def test_another_alpha_and_batch_size_are_said(capsys):
+    folder = stopped("lora", OUT, 2)
+    train.finish(OUT, train.model({"lora_alpha": 4}), str(folder), gradient_accumulation_steps=2, **guarded())
+    said = capsys.readouterr().err
+    assert ("0.5 x its strength" in said, "gradient_accumulation_steps was 1 and is 2" in said) == (True, True)
+
+
+def test_a_lost_optimizer_is_rebuilt_for_what_the_script_trains(capsys):
+    folder, model = stopped("full", OUT, 2), train.model(seed=1)
+    (folder / "optimizer.pt").unlink()
+    model.model.layers[0].requires_grad_(False)
+    trainer = train.trainer(OUT, model)
+    trainer.add_callback(ckptfix.TrainerCallback)
+    trainer.train(True)
+    assert (trainer.lr_scheduler.last_epoch, "warm start" in capsys.readouterr().err) == (train.STEPS, True)
+
+
+def test_a_read_only_checkpoint_is_repaired_in_a_copy():
+    folder = stopped("full", Path("input"), 2)
+    (folder / "scheduler.pt").unlink()
+    folder.chmod(0o555)
+    before = contents(folder)
+    assert train.finish(OUT, train.model(seed=1), str(folder), **guarded()) == ending("full")
+    assert contents(folder) == before
+
+
+def test_a_model_that_is_saved_under_other_keys_is_restored():
+    """transformers 5 does that to a mixture of experts, and its Trainer then loads none of them."""
+
+    def mixture(seed):
+        return train.base("MixtralForCausalLM", seed, num_local_experts=2, num_hidden_layers=1)
+
+    ended, folder = train.finish("first", mixture(0), max_steps=3), OUT / "checkpoint-2"
+    shutil.copytree("first/checkpoint-2", folder)
+    is_sound = train.finish("plain", mixture(1), str(folder), max_steps=3) == ended
+    assert Report("inspect", folder)["verdict"] == ("resumes" if is_sound else "resumes-if")
+    assert Report("verify", folder, "--mixed-precision", "no")["verdict"] == ("proved" if is_sound else "failed")
+    assert train.finish(OUT, mixture(1), True, max_steps=3, **guarded()) == ended
+
+
+def test_weights_that_turn_to_nan_are_not_saved_over_the_last_good_checkpoint():
+    class Spoil(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **_):
+            model.lm_head.weight.data[0, 0] *= torch.nan if state.global_step == 4 else 1
+
+    with pytest.raises(ckptfix.ResumeError, match="NaN"):
+        train.finish(OUT, train.model(), save_total_limit=1, callbacks=[Spoil(), ckptfix.TrainerCallback()])
+    assert [path.name for path in OUT.iterdir()] == ["checkpoint-2"]
+
+
+def test_a_trainer_without_the_callback_is_left_as_it_is():
+    ckptfix.TrainerCallback()
+    folder = stopped("full", OUT, 2)
+    (folder / "scheduler.pt").unlink()
+    assert resumed("full", folder) != ending("full")
+    assert not list(OUT.glob("*/.ckptfix"))
