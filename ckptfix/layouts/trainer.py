@@ -55,19 +55,13 @@ def read(folder: Folder, target: Target) -> Resume | None:
         checkpoint, adapter=saved.adapter, indexes=saved.indexes, settings={**checkpoint.settings, **config}
     )
     processes = (target.command and target.command.launch.processes) or checkpoint.processes or 1
-    # Only a script that is named may wrap its model as the saved one was. In the process, its keys tell.
-    leak = Reception.LEAKED if target.command and not target.setup else Reception.IGNORED
     loader = Loader(
         choice=Choice(SCRIPT, is_custom=True),
         gate=files.STATE,
         method=Method.TRAINER,
         weights={w.name: WantedWeight(w.file, key) for w, key in saved.keys.items() if w.name},
         trained=frozenset(saved.trainable),
-        reception={
-            weight: leak if re.search(r"\b(_orig_mod|module)\.", weight.key) else Reception.IGNORED
-            for weight, key in saved.keys.items()
-            if weight.key != key
-        }
+        reception={w: _reception(w, key, saved, target) for w, key in saved.keys.items() if w.key != key}
         | dict.fromkeys(_unconverted(checkpoint, saved, target), Reception.UNCONVERTED),
         vital=frozenset([*saved.files, *[saved.config_file] * saved.is_adapter]),
         unread=frozenset([files.ARGUMENTS, *[saved.config_file] * saved.is_adapter]),
@@ -112,10 +106,20 @@ def _is_by_transformers(folder: Folder) -> bool:
     return False
 
 
+def _reception(weight: Weight, wanted: str, saved: Saved, target: Target) -> Reception:
+    if saved.is_adapter and weight.key.replace(".default.", ".") == wanted and target.libraries.at_least("peft", 0, 21):
+        return Reception.OUTDATED  # It is the live model's own key, which is let through.
+    # Only a script that is named may wrap its model as the saved one was. In the process, its keys tell.
+    is_wrapped = re.search(r"\b(_orig_mod|module)\.", weight.key) and target.command and not target.setup
+    return Reception.LEAKED if is_wrapped else Reception.IGNORED
+
+
 def _unconverted(checkpoint: Checkpoint, saved: Saved, target: Target) -> list[Weight]:
     states = (state for own in checkpoint.optimizers.values() for state in own.state.values())
     if target.libraries.at_least("transformers", 5) and trainer_order.has_fused_experts(states, saved):
         return [weight for weight in saved.weights if ".experts." in weight.key]
+    if target.libraries.at_least("transformers", 5, 9) and saved.model_type in ("vit", "deit", "beit"):
+        return [weight for weight in saved.weights if "encoder.layer." in weight.key]
     return []
 
 

@@ -1,11 +1,13 @@
 """Which weight owns each slot of a Trainer's optimizer, and the optimizer that the target's Trainer would make."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from ckptfix.checkpoint import Certainty, Checkpoint, Name, Optimizer, OptimizerKind, State
 from ckptfix.identity import decoders, moments, unordered
 from ckptfix.identity.decide import Candidate, Identity, identify
+from ckptfix.identity.fit import Slot
 from ckptfix.layouts import script_flags
 from ckptfix.layouts import trainer_state as files
 from ckptfix.layouts.accelerate_state import SavedOptimizer
@@ -38,7 +40,7 @@ def _identity(optimizer: SavedOptimizer, saved: Saved, use_numbers: bool, is_who
     eras = [decoders.grouped(order, tensors, saved.model_type, era) for era in _ERAS] if order else []
     if fitting := [Candidate(sum(groups, ())) for groups in eras if list(map(len, groups)) == sizes]:
         identity = identify(slots, tensors, fitting, use_numbers=use_numbers)
-        if not (saved.is_adapter and _may_be_other_model(identity, fitting[0].order)):
+        if not (saved.is_adapter and _may_be_other_model(identity, fitting[0].order, slots, saved)):
             return identity
     reason = (
         "the script chose its own parameters or groups" if order and not fitting else "its model's order is not known"
@@ -61,20 +63,23 @@ def has_fused_experts(states: Iterable[State], saved: Saved) -> bool:
     )
 
 
-def _may_be_other_model(identity: Identity, expected: tuple[Name, ...]) -> bool:
+def _may_be_other_model(identity: Identity, expected: tuple[Name, ...], slots: Sequence[Slot], saved: Saved) -> bool:
     """Another model may have these layers in another order, but then in every block."""
-    if not identity.certainty.has_names:
-        return True
-    blocks: dict[str, list[tuple[str, ...]]] = {}
-    for owner, place in zip(identity.order, expected, strict=True):
-        if _block(owner) != _block(place):
-            return False
-        blocks.setdefault(_block(owner), []).append((owner.module.removeprefix(_block(owner)), owner.part))
-    return identity.order != expected and len({tuple(own) for own in blocks.values()}) == 1
+    blocks: dict[str, list[int]] = {}
+    for slot, name in enumerate(expected):
+        blocks.setdefault(_block(name), []).append(slot)
+    if identity.certainty.has_names:
+        orders = {tuple(str(identity.order[n]).replace(block, "", 1) for n in own) for block, own in blocks.items()}
+        return identity.order != expected and len(orders) == 1
+    found: dict[tuple[object, ...], set[tuple[object, ...]]] = {}
+    for own in (own for own in blocks.values() if all(slots[n].state for n in own)):
+        shapes = tuple(saved.tensors[expected[n]].shape for n in own)
+        found.setdefault(shapes, set()).add(tuple(moments.shape(slots[n].state) for n in own))
+    return all(len(orders) == 1 for orders in found.values())
 
 
 def _block(name: Name) -> str:
-    return name.module[: max((at + 1 for at, char in enumerate(name.module[:-1]) if char.isdigit()), default=0)]
+    return "".join(re.findall(r"^.*?\.\d+\.", name.module))
 
 
 def wanted(checkpoint: Checkpoint, saved: Saved, script: Script, target: Target) -> WantedOptimizer:

@@ -119,11 +119,13 @@ def precision(checkpoint: Checkpoint, target: Target) -> Precision:
 
 
 def fresh(checkpoint: Checkpoint, target: Target) -> State | None:
-    """All that a new trainer_state.json needs but the step. None without the batch size, which the Trainer requires.
+    """All that a new trainer_state.json needs but the step. None if the batch size matters, and is not known.
 
     Its intervals override the arguments, so they must be the run's.
     """
     arguments, batch = checkpoint.settings.get(ARGUMENTS, {}), number(checkpoint, target, BATCH)
+    if not batch and target.libraries.at_least("transformers", 5, 3):  # Until then it overrode the argument.
+        batch = 8
     if not batch:
         return None
     saved: dict[str, Any] = {"train_batch_size": int(batch) * (progress.count_in(arguments, "_n_gpu") or 1)}

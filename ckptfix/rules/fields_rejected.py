@@ -41,9 +41,12 @@ _LORA: Releases = {
     (0, 16): "qalora_group_size use_qalora",
     (0, 17): "target_parameters",
     (0, 18): "alora_invocation_tokens arrow_config ensure_weight_tying peft_version",
+    (0, 19): "lora_ga_config use_bdlora",
+    (0, 20): "monteclora_config velora_config",
+    (0, 21): "kasa_config",
 }
 # These have no bearing on an adapter that has been trained, or none without a switch of their own.
-_INERT = {"peft_version", "qalora_group_size", "eva_config", "corda_config", "runtime_config"}
+_INERT = {"peft_version", "qalora_group_size", "eva_config", "corda_config", "lora_ga_config", "runtime_config"}
 
 
 def check(resume: Resume) -> Iterator[Finding]:

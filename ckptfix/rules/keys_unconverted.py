@@ -1,8 +1,8 @@
 """transformers 5 saved this model under its older keys, and its own Trainer doesn't convert them back.
 
-`save_pretrained` writes some models, such as mixtures of experts, as transformers 4 did. `from_pretrained` converts
-that. The Trainer only logs the keys that don't fit, and those layers keep the values that the script started with. The
-files are sound. Resume under `ckptfix run`, or have the script load its model from this checkpoint with
+`save_pretrained` writes some models, such as ViT and mixtures of experts, as transformers 4 did. `from_pretrained`
+converts that. The Trainer only logs the keys that don't fit, and those layers keep the values that the script started
+with. The files are sound. Resume under `ckptfix run`, or have the script load its model from this checkpoint with
 `from_pretrained`. The files show it only for some models; `verify` shows it for any.
 """
 

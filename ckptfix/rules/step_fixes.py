@@ -2,7 +2,7 @@
 
 from ckptfix.edits import AmendJson
 from ckptfix.findings import Fix, Safety
-from ckptfix.target import Resume
+from ckptfix.target import Method, Resume
 
 NEEDS_BATCH = "give your training command after --, with its --per_device_train_batch_size"
 
@@ -28,4 +28,7 @@ def recording(resume: Resume, step: int) -> tuple[AmendJson, ...]:
 def new_progress(resume: Resume, safety: Safety) -> Fix | None:
     step = resume.checkpoint.step
     edits = () if step is None else recording(resume, step)
-    return Fix(safety, f"a new one, at step {step}", edits) if edits else None
+    description = f"a new one, at step {step}"
+    if edits and resume.loader.method is Method.TRAINER and "save_steps" not in edits[0].entries:
+        description += "; it saves and logs every 500 steps, unless you give the training command"
+    return Fix(safety, description, edits) if edits else None

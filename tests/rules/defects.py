@@ -60,6 +60,7 @@ class Defect:
 
 ALPHA_16 = {"lora_adapter_metadata": json.dumps({"unet.r": 4, "unet.lora_alpha": 16})}
 RSLORA = {"lora_adapter_metadata": json.dumps({"unet.r": 4, "unet.lora_alpha": 4, "unet.use_rslora": True})}
+FRAGILE = {"diffusers": "0.30.3", "accelerate": "0.33.0"}
 DEFECTS = [
     Defect("adapter-untrained", "resumes", sample="sd-lora-fp16-overflow", target="--mixed-precision no"),
     Defect("alpha-differs", "resumes-if", target="--lora-alpha 8", safety="lossy"),
@@ -137,7 +138,8 @@ DEFECTS = [
     Defect("processes-differ", "resumes", sample="sd-lora-ddp", target=SCRIPT),
     Defect("processes-differ", "resumes-if", sample="sd-lora-ddp", target=f"{SCRIPT} --lr_scheduler cosine"),
     Defect("random-state-missing", "resumes", remove("random_states_0.pkl")),
-    Defect("random-state-missing", "resumes-if", libraries={"diffusers": "0.30.3", "accelerate": "0.33.0"}),
+    Defect("random-state-missing", "resumes-if", remove("random_states_0.pkl"), libraries=FRAGILE),
+    Defect("random-state-outdated", "repairable", safety="exact", libraries=FRAGILE),
     Defect("random-state-outdated", "resumes", sample="t2ilora-0.25.0", safety="exact"),
     Defect("scaler-collapsed", "needs-decision", sample="sd-lora-fp16-overflow", safety="lossy"),
     Defect("scaler-missing", "repairable", target="--mixed-precision fp16", safety="rebuilt"),

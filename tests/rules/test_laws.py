@@ -3,13 +3,15 @@
 import pytest
 
 from ckptfix.rules import all_rules
+from tests.rules import defects, trainer_defects
 from tests.rules.causes import (
     both,
     cut,
     save,
 )
-from tests.rules.defects import DEFECTS
 from tests.support import WEIGHTS, Report, contents, editing, environment
+
+DEFECTS = [*defects.DEFECTS, *trainer_defects.DEFECTS]
 
 
 @pytest.mark.parametrize("defect", DEFECTS, ids=lambda defect: defect.code)

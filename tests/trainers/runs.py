@@ -1,12 +1,15 @@
 """Real runs of transformers' Trainer, each made once, and a real state of kohya's."""
 
 import atexit
+import os
 import shutil
 import tempfile
 from functools import cache
 from pathlib import Path
 
-from tests.support import ROOT
+import torch
+
+from tests.support import ROOT, editing_json
 from tests.trainers import train
 
 ADAPTER, MODEL, STATE = "adapter_model.safetensors", "model.safetensors", "trainer_state.json"
@@ -45,3 +48,25 @@ def adapted(folder):
 
 def kohya(folder):
     return Path(shutil.copytree(KOHYA, folder.with_name(KOHYA.name)))
+
+
+def vit(folder):
+    """With the keys that transformers 4 has, and that 5 saves."""
+    trainer = train.trainer(folder.parent, train.base("ViTModel", image_size=8, patch_size=4), max_steps=2)
+    trainer.compute_loss = lambda model, *_, **__: model(torch.ones(1, 3, 8, 8)).pooler_output.sum()
+    trainer.train()
+    return folder
+
+
+def stating(file=STATE, **entries):
+    def cause(folder):
+        with editing_json(folder / file) as saved:
+            saved.update(entries)
+
+    return cause
+
+
+def long_ago(folder):
+    """So that it is not watched for a writer."""
+    for path in (folder, *folder.iterdir()):
+        os.utime(path, (0, 0))

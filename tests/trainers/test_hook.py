@@ -14,18 +14,13 @@ import transformers
 import ckptfix
 from tests.support import ROOT, Report, contents, editing, rename_keys
 from tests.trainers import train
-from tests.trainers.runs import ADAPTER, MODEL, STATE, ending, resumed, stopped
+from tests.trainers.runs import ADAPTER, MODEL, STATE, ending, long_ago, resumed, stopped
 
 OUT = Path("out")
 
 
 def guarded(**options):
     return {"callbacks": [ckptfix.TrainerCallback(**options)]}
-
-
-def long_ago(folder):
-    for path in (folder, *folder.iterdir()):
-        os.utime(path, (0, 0))
 
 
 def cut_short(folder):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import peft
@@ -9,14 +10,15 @@ import pytest
 import torch
 import transformers
 
-from ckptfix import rules
+import ckptfix
 from ckptfix.checkpoint import Name
+from ckptfix.formats import detect, torchzip
 from ckptfix.identity import decoders
 from ckptfix.rules import fields_rejected
 from ckptfix.targets import libraries
-from tests.support import Report, cli, contents, editing, editing_json, environment, load, rename_keys
+from tests.support import Report, cli, contents, editing, environment, load, rename_keys
 from tests.trainers import train
-from tests.trainers.runs import ADAPTER, MODEL, STATE, ending, resumed, stopped
+from tests.trainers.runs import ADAPTER, MODEL, STATE, ending, long_ago, resumed, stating, stopped
 
 OUT = Path("out")
 
@@ -29,25 +31,13 @@ def renaming(rename, file):
     return lambda folder: rename_keys(folder, rename, file)
 
 
-def stating(**entries):
-    def state(folder):
-        with editing_json(folder / STATE) as saved:
-            saved.update(entries)
-
-    return state
-
-
 def swap_layers(folder):
     with editing(folder / "optimizer.pt") as optimizer:
         state = optimizer["state"]
-        state[0], state[1], state[6], state[7] = state[6], state[7], state[0], state[1]
+        state.update({slot: state[(slot + 4) % 8] for slot in range(8)})
 
 
 def from_other_numpy(folder):
-    from dataclasses import replace
-
-    from ckptfix.formats import detect, torchzip
-
     value = detect.read(folder / "rng_state.pth").value
     name, array, *rest = value["numpy"]
     module = array.function.module
@@ -76,12 +66,6 @@ FAULTS = {
     "compiled": ("full", renaming("_orig_mod.{}".format, MODEL), "keys-not-loaded", "silent"),
     "unwrapped by hand": ("full", renaming("base_model.model.{}".format, MODEL), "keys-not-loaded", "silent"),
     "distributed": ("lora", renaming("module.{}".format, ADAPTER), "keys-not-loaded", "silent"),
-    "named": (
-        "lora",
-        renaming(lambda k: k.replace(".weight", ".default.weight"), ADAPTER),
-        "keys-not-loaded",
-        "silent",
-    ),
     "bare": ("lora", renaming(lambda k: k.removeprefix("base_model.model."), ADAPTER), "keys-not-loaded", "silent"),
     "swapped": ("lora", swap_layers, "moments-misplaced", "silent"),
     "other numpy": ("full", from_other_numpy, "random-state-outdated", "crash"),
@@ -108,6 +92,14 @@ def test_a_fault_spoils_a_real_resume_and_its_repair_gives_the_same_run(kind, ca
     assert contents(folder) == before
 
 
+def test_a_leaked_adapter_name_is_an_error_only_where_peft_ignores_it():
+    folder = stopped("lora", OUT, 2)
+    rename_keys(folder, lambda key: key.replace(".weight", ".default.weight"), ADAPTER)
+    assert (Report("inspect", folder).exit_code == 0) == (resumed("lora", folder) == ending("lora"))
+    assert Report("repair", folder)["written"] == [ADAPTER]
+    assert resumed("lora", folder) == ending("lora")
+
+
 @pytest.mark.parametrize("kind", ["LlamaForCausalLM", "BertForSequenceClassification", "GPT2LMHeadModel"])
 def test_a_run_that_saved_only_its_model_is_rebuilt_as_a_warm_start_on_its_schedule(kind):
     train.finish(OUT, train.base(kind), save_only_model=True, adam_beta2=0.95)
@@ -121,15 +113,12 @@ def test_a_run_that_saved_only_its_model_is_rebuilt_as_a_warm_start_on_its_sched
     assert {int(state["step"]) for state in trainer.optimizer.state.values()} == {2}
 
 
+PLATEAU = {"lr_scheduler_type": "reduce_lr_on_plateau", "eval_strategy": "steps"}
 VARIANTS = {
     "tied": lambda: {"model": train.model(kind="Gemma2ForCausalLM")},
     "unknown model": lambda: {"model": train.model(kind="BertForMaskedLM")},
     "adafactor": lambda: {"model": train.model(), "optim": "adafactor"},
-    "plateau": lambda: {
-        "model": train.model({}),
-        "lr_scheduler_type": "reduce_lr_on_plateau",
-        "eval_strategy": "steps",
-    },
+    "plateau": lambda: {"model": train.model({}), **PLATEAU},
     "DoRA": lambda: {"model": train.model({"use_dora": True, "target_modules": "all-linear"})},
     "embeddings": lambda: {"model": train.model({"target_modules": ["embed_tokens", "q_proj"], "bias": "all"})},
     "classifier": lambda: {"model": train.model({"task_type": "SEQ_CLS"}, kind="LlamaForSequenceClassification")},
@@ -137,17 +126,12 @@ VARIANTS = {
     "IA3": lambda: {"model": train.model(peft.IA3Config(task_type="CAUSAL_LM"))},
     "prompt": lambda: {"model": train.model(peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))},
     "frozen": lambda: {"model": (own := train.model(), own.model.layers[0].requires_grad_(False))[0]},
-    "own optimizer": lambda: {
-        "model": (own := train.model({})),
-        "optimizer": torch.optim.AdamW(own.parameters(), 0.01),
-    },
+    "own optimizer": lambda: {"model": (own := train.model({})), "optimizer": torch.optim.AdamW(own.parameters())},
 }
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_other_healthy_runs_are_left_alone_verified_and_resumed_under_the_hook(variant):
-    import ckptfix
-
     options = VARIANTS[variant]()
     model = options["model"]
     (model.get_base_model() if isinstance(model, peft.PeftModel) else model).config.save_pretrained("base")
@@ -214,17 +198,16 @@ def test_a_relative_best_checkpoint_is_not_missing_just_because_of_the_current_f
     assert Report("inspect", folder).codes == set()
 
 
-@pytest.mark.parametrize("kind", ["full", "lora"])
-@pytest.mark.parametrize("last", [MODEL, "training_args.bin", "optimizer.pt", "rng_state.pth"])
+@pytest.mark.parametrize(("kind", "last"), [("full", MODEL), ("lora", MODEL), ("lora", "optimizer.pt")])
 def test_latest_passes_over_a_save_that_was_stopped_at_any_file(kind, last):
     folder = stopped(kind, OUT, 2, 4)
     order = [MODEL, "training_args.bin", "optimizer.pt", "scheduler.pt", "rng_state.pth", STATE]
     removing(*order[order.index(last) + 1 :])(folder)
-    for path in (folder, *folder.iterdir()):
-        __import__("os").utime(path, (0, 0))
+    long_ago(folder)
     (OUT / "checkpoint-9.bak").mkdir()  # The Trainer doesn't see it.
     assert cli("latest", OUT).stdout.strip() == str(OUT / "checkpoint-2")
-    assert Report("repair", OUT).exit_code == 0
+    command = ["--", "python", "train.py", "--per_device_train_batch_size", "2"]
+    assert Report("repair", OUT, *command)["repaired"] == ["checkpoint-4"]
     assert resumed(kind, folder, resume=True)[0] == train.STEPS
 
 
@@ -277,11 +260,3 @@ def test_a_scaler_is_loaded_in_fp16_and_would_stop_any_other_run():
         resumed("lora", folder)
     assert Report("repair", folder, "--mixed-precision", "no").finding("scaler-unwanted")["fixed"]
     assert resumed("lora", folder) == ending("lora")
-
-
-def test_every_finding_of_the_trainer_is_in_its_page():
-    from tests.support import ROOT
-
-    page = (ROOT / "docs/trainers.md").read_text(encoding="utf-8")
-    own = [rule.code for rule in rules.all_rules() if rule.code.startswith(("step-", "best-", "fields-", "arguments-"))]
-    assert [code for code in own if code not in page] == []

@@ -49,9 +49,8 @@ def trainer(output, model, callbacks=(), optimizer=None, **arguments):
     data = [{"input_ids": row, "labels": row[0] % 2 if is_classifier else row} for row in tokens]
     usual = {"max_steps": STEPS, "save_steps": 2, "learning_rate": 0.01, "weight_decay": 0.01, "logging_steps": 1}
     quiet = {"report_to": [], "disable_tqdm": True, "use_cpu": True, "remove_unused_columns": False}
-    arguments = transformers.TrainingArguments(
-        str(output), **usual | quiet | {"per_device_train_batch_size": 2} | arguments
-    )
+    arguments = {"per_device_train_batch_size": 2, **usual, **quiet, **arguments}
+    arguments = transformers.TrainingArguments(str(output), **arguments)
     own = {"callbacks": list(callbacks), "optimizers": (optimizer, None)}
     return transformers.Trainer(model, arguments, train_dataset=data, eval_dataset=data, **own)
 

@@ -1,0 +1,110 @@
+"""Folders of transformers' Trainer and of kohya that have each rule's defect."""
+
+import shutil
+
+import torch
+
+from tests.rules.causes import both, cut, edit, remove, save, write
+from tests.rules.defects import Defect
+from tests.support import rename_keys
+from tests.trainers.runs import ADAPTER, MODEL, STATE, adapted, kohya, stating, stopped, vit, whole
+
+NOTE, CONFIG, TRAIN = "train_state.json", "adapter_config.json", "-- python train.py"
+SCALER = torch.amp.GradScaler("cpu").state_dict()
+
+
+def taking(file, kind, step):
+    """From another checkpoint."""
+
+    def cause(folder):
+        shutil.copy(stopped(kind, folder.parent / "other", step) / file, folder / file)
+
+    return cause
+
+
+def dropping(file, word):
+    return edit(file, lambda weights: [weights.pop(key) for key in list(weights) if word in key])
+
+
+def spoiling(file):
+    return edit(file, lambda weights: weights[min(key for key in weights if "weight" in key)].fill_(torch.nan))
+
+
+def as_named(rename):
+    return lambda folder: rename_keys(folder, rename, MODEL)
+
+
+def as_old_network(folder):
+    """Until 2024 the frozen models were saved ahead of it."""
+    (folder / MODEL).rename(folder / "model_1.safetensors")
+    shutil.copy(stopped("full", folder.parent / "other", 2) / MODEL, folder / MODEL)
+
+
+def with_reference(folder):
+    (folder / "ref").mkdir()
+    shutil.copy(folder / ADAPTER, folder / "ref")
+
+
+DEFECTS = [
+    Defect("adapter-shadowed", "needs-decision", taking(MODEL, "full", 2), adapted, safety="lossy"),
+    Defect("adapter-shadowed", "needs-decision", with_reference, adapted, "", "lossy", {"transformers": "4.54.1"}),
+    Defect("alpha-differs", "resumes-if", None, adapted, f"{TRAIN} --lora_alpha 16"),
+    Defect("arguments-differ", "resumes", None, whole, f"{TRAIN} --per_device_train_batch_size 4"),
+    Defect("arguments-differ", "resumes-if", None, whole, f"{TRAIN} --optim adafactor"),
+    Defect("best-missing", "resumes", stating(best_model_checkpoint="/gone/checkpoint-1"), whole, safety="exact"),
+    Defect(
+        "best-missing",
+        "repairable",
+        stating(best_model_checkpoint="/gone/checkpoint-1"),
+        whole,
+        f"{TRAIN} --save_total_limit 1",
+        "exact",
+        {"transformers": "4.54.1"},
+    ),
+    Defect("command-differs", "resumes-if", None, adapted, f"{TRAIN} --lora_r 8"),
+    Defect("fields-rejected", "needs-decision", stating(added_later=3), whole, safety="lossy"),
+    Defect("fields-rejected", "repairable", stating(train_batch_size=None), whole, safety="rebuilt"),
+    Defect("fields-rejected", "resumes-if", None, adapted, "", "exact", {"transformers": "4.54", "peft": "0.13.2"}),
+    Defect(
+        "fields-rejected",
+        "needs-decision",
+        stating(CONFIG, use_rslora=True),
+        adapted,
+        libraries={"transformers": "4.54", "peft": "0.7.1"},
+    ),
+    Defect("file-damaged", "needs-decision", cut(STATE), whole, safety="lossy"),
+    Defect("file-damaged", "needs-decision", cut("optimizer.pt"), adapted, safety="lossy"),
+    Defect("file-damaged", "needs-decision", cut("rng_state.pth"), adapted, safety="lossy"),
+    Defect("file-damaged", "needs-decision", cut("config.json"), whole, safety="lossy"),
+    Defect("file-damaged", "resumes", cut("training_args.bin"), whole, safety="lossy"),
+    Defect("file-damaged", "resumes", remove(CONFIG), adapted),
+    Defect("file-damaged", "lost", edit(ADAPTER, dict.clear), adapted),
+    Defect("file-damaged", "lost", remove(ADAPTER), adapted),
+    Defect("keys-leaked", "resumes-if", as_named("_orig_mod.{}".format), whole, TRAIN),
+    Defect("keys-unconverted", "resumes-if", None, vit, libraries={"transformers": "5.9"}),
+    Defect("optimizer-mismatch", "needs-decision", taking("optimizer.pt", "full", 2), adapted, safety="lossy"),
+    Defect("optimizer-mismatch", "needs-decision", dropping(ADAPTER, "layers.1"), adapted),
+    Defect("optimizer-missing", "repairable", remove("optimizer.pt"), adapted, safety="rebuilt"),
+    Defect("scaler-unwanted", "repairable", save("scaler.pt", SCALER), whole, f"{TRAIN} --bf16", "exact"),
+    Defect("step-disputed", "needs-decision", taking("scheduler.pt", "full", 4), whole, safety="lossy"),
+    Defect("step-disputed", "needs-decision", taking("optimizer.pt", "full", 4), whole),
+    Defect("step-misrecorded", "repairable", taking(STATE, "full", 4), whole, safety="exact"),
+    Defect("step-misrecorded", "repairable", write(STATE, "{}"), whole, safety="exact"),
+    Defect("step-misrecorded", "repairable", stating(global_step="2"), whole, safety="exact"),
+    Defect("step-missing", "repairable", remove(STATE), adapted, safety="rebuilt"),
+    Defect("weights-missing", "lost", both(dropping(MODEL, "1.mlp.up"), remove("optimizer.pt")), whole),
+    Defect("weights-missing", "lost", remove(MODEL), whole),
+    Defect("weights-not-finite", "lost", spoiling(ADAPTER), adapted),
+    # kohya
+    Defect("alpha-differs", "resumes-if", None, kohya, f"{TRAIN} --network_alpha 16"),
+    Defect("command-differs", "resumes-if", None, kohya, f"{TRAIN} --network_dim 8"),
+    Defect("file-damaged", "needs-decision", write(NOTE, ""), kohya, safety="lossy"),
+    Defect("file-damaged", "lost", cut(MODEL), kohya),
+    Defect("keys-not-loaded", "repairable", as_named("module.{}".format), kohya, safety="exact"),
+    Defect("optimizer-mismatch", "needs-decision", dropping(MODEL, "mid_block"), kohya),
+    Defect("optimizer-missing", "repairable", remove("optimizer.bin"), kohya, safety="rebuilt"),
+    Defect("scheduler-missing", "repairable", remove("scheduler.bin"), kohya, safety="rebuilt"),
+    Defect("step-misrecorded", "repairable", stating(NOTE, current_step=1), kohya, safety="exact"),
+    Defect("step-missing", "repairable", remove(NOTE), kohya, safety="rebuilt"),
+    Defect("weights-misnamed", "repairable", as_old_network, kohya, safety="exact"),
+]
