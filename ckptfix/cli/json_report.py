@@ -56,7 +56,7 @@ def survey(result: Survey, **more: Any) -> None:
     rows = [
         {
             "path": str(row.path),
-            "step": run_folder.number(row.path),
+            "step": run_folder.position(row.path),
             "verdict": row.verdict and row.verdict.value,
             "findings": _findings(row.findings),
             "weight_norm": _finite(row.weight_norm),

@@ -70,7 +70,7 @@ def _table(screen: Screen, rows: Sequence[Row]) -> None:
     norms, scales = [row.weight_norm for row in rows], [row.loss_scale for row in rows]
     columns = [
         ["", *(row.path.name for row in rows)],
-        ["step", *(str(run_folder.number(row.path)) for row in rows)],
+        ["step", *(str(run_folder.position(row.path)) for row in rows)],
         ["verdict", *(_verdict(row) for row in rows)],
         ["weight norm", *_plotted(norms, norms)],
         ["loss scale", *_plotted(scales, [math.log2(s) + 24 if s and s > 0 else s for s in scales])],

@@ -91,6 +91,10 @@ def _in_place_of_latest(run: Path, lossy: bool) -> str:
     """An absolute path serves scripts that keep only its name, those that join it to their folder, and all others."""
     from ckptfix.layouts import run_folder
 
+    try:
+        run_folder.to_resume(run)
+    except run_folder.UnorderedError:  # The script knows which it means, and its load is checked like any other.
+        return "latest"
     path = pick(run, lossy=lossy)
-    listing = run_folder.read(run) if path else None
-    return str(path) if listing and (listing.picks != (path,) or listing.unparsable) else "latest"
+    listing = run_folder.read(path.parent) if path else None
+    return str(path) if listing and (listing.picks not in ((), (path,)) or listing.unparsable) else "latest"

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from ckptfix.checkpoint import Certainty
+from ckptfix.checkpoint import Certainty, OptimizerKind
 from ckptfix.findings import Finding, Safety, Severity
 from ckptfix.hook import voice
 from ckptfix.layouts import choice
@@ -59,8 +59,11 @@ def _restored(resume: Resume) -> str:
     number = len(checkpoint.model_tensors)
     line = f"{checkpoint.path.name if step is None else f'step {step}'}: {number} of {number} tensors"
     loaded = [checkpoint.optimizers[own.file] for own in wanted if own.file in checkpoint.optimizers]
+    if checkpoint.optimizers and not wanted:
+        return f"{line} restored; no optimizer has been prepared, so its state was NOT loaded"
     if not any(saved.state for saved in loaded):
-        return f"{line} restored" + "; the optimizer has no history, so this is a warm start" * bool(loaded)
+        keeps_any = any(own.kind is not OptimizerKind.SGD or own.groups[0].settings.get("momentum") for own in loaded)
+        return f"{line} restored" + "; the optimizer has no history, so this is a warm start" * keeps_any
     is_confirmed = all(saved.certainty is Certainty.DECIDED for saved in loaded)
     return f"{line} and their optimizer state restored" + " (in the saved order, which nothing confirms)" * (
         not is_confirmed

@@ -44,7 +44,8 @@ def match(
 ) -> dict[Name, T]:
     """Each component goes to the model with most of its names, and the first of equals, unless the values tell."""
     components, doubtful = by_component(saved), twins(models, saved)
-    free, owners = list(models), {}
+    owners = _by_number(models, components)
+    free = [own for own in models if all(own is not taken for taken in owners.values())]
     for by_values in (True, False):
         for component, wanted in components.items():
             if component in owners or (by_values and component not in doubtful):
@@ -85,6 +86,14 @@ def overlap(own: Mapping[Local, Shaped], wanted: Wanted) -> int:
     return sum(1 + (own[local].shape == tensor.shape) for local, tensor in wanted.items() if local in own)
 
 
+def _by_number(models: Sequence[Mapping[Local, T]], components: Mapping[str, Wanted]) -> dict[str, Mapping[Local, T]]:
+    """accelerate numbers its files as the models were prepared. Of a frozen one, a record knows no tensors."""
+    owners = {f"model_{index}" if index else "model": own for index, own in enumerate(models[: len(components)])}
+    if len(owners) < 2 or owners.keys() != components.keys():
+        return {}
+    return owners if all(not own or overlap(own, components[name]) for name, own in owners.items()) else {}
+
+
 def _best(models: Sequence[Mapping[Local, T]], wanted: Wanted) -> list[Mapping[Local, T]]:
     scores = [overlap(own, wanted) for own in models]
     return [own for own, score in zip(models, scores, strict=True) if score and score == max(scores)]
@@ -96,6 +105,7 @@ def _locals(key: str, whole: Name) -> Iterator[Local]:
     yield bare.rpartition(".")[::2]
     yield bare.removeprefix(keys.TEXT_MODEL).rpartition(".")[::2]
     yield leaks.unnamed(bare).rpartition(".")[::2]
+    yield leaks.unnamed(leaks.stripped(key)).rpartition(".")[::2]
     if re.fullmatch(r"prompt_encoder\.[^.]+\.embedding\.weight", bare):
         yield "", "prompt_embeddings"
     if kohya_keys.KEY.fullmatch(key):

@@ -15,6 +15,7 @@ from ckptfix.identity import architectures, model_keys
 from ckptfix.identity.architectures import Architecture
 from ckptfix.layouts import model_configs
 from ckptfix.layouts.folder import Folder
+from ckptfix.target import Target
 
 BY_ACCELERATE = r"(?:pytorch_)?model(?:_([0-9]{1,3}))?(?:-\d+-of-\d+)?\.(?:safetensors|bin)(?:\.index\.json)?"
 _STATISTICS = ("running_mean", "running_var")
@@ -83,6 +84,11 @@ def by_accelerate(folder: Folder, *, prefers_bin: bool = False) -> list[Model]:
         files = [f"{stem}.safetensors", f"pytorch_{stem}.bin"]
         found.append(read(folder, stem, files[::-1] if prefers_bin else files) or _model(folder, stem, (files[0],)))
     return found
+
+
+def are_all_it_loads(folder: Folder, target: Target) -> bool:
+    """A process with no load hook reads only accelerate's own files. Any other weights are exports."""
+    return bool(target.setup and not target.setup.has_load_hook and folder.names(BY_ACCELERATE))
 
 
 def pretrained(folder: Folder, *, variants: bool = False) -> list[Model]:

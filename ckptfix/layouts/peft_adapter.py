@@ -21,7 +21,7 @@ FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 def read(folder: Folder, target: Target) -> Resume | None:
     present = [name for name in FILES if name in folder.files]
-    if not present and CONFIG not in folder.files:
+    if (not present and CONFIG not in folder.files) or models.are_all_it_loads(folder, target):
         return None
     config = (folder.use_json(CONFIG) if CONFIG in folder.files else None) or {}
     if config.get("peft_type", "LORA") != "LORA":
@@ -39,14 +39,19 @@ def read(folder: Folder, target: Target) -> Resume | None:
     model = Model(stock.PIXART if is_pixart and target.layout != "peft" else OTHER)
     model = model if model.order(saved.tensors) else Model(OTHER)
 
+    # PEFT saves the frozen weight of an embedding that has an adapter.
+    trained = replace(saved, weights=tuple(weight for weight in weights if ".base_layer." not in weight.key))
+
     def name(optimizer: state.SavedOptimizer) -> Optimizer:
         if len(optimizer.slots) > len(weights):  # LCM's scripts give it the frozen parameters too.
             return optimizer.named(lora_order.unordered_identity(optimizer, saved.tensors, folder.reads_values))
-        return lora_order.with_names(optimizer, saved, model, target.libraries, folder.reads_values)
+        own = saved if len(optimizer.slots) == len(weights) else trained
+        return lora_order.with_names(optimizer, own, model, target.libraries, folder.reads_values)
 
     checkpoint = lora.saved(folder, saved, model, target, name)
     checkpoint = replace(checkpoint, settings={CONFIG: config} if config else {})
-    order = model.order(saved.tensors, target.libraries) or tuple(saved.tensors)
+    own = saved if any(len(o.names) >= len(weights) for o in checkpoint.optimizers.values()) else trained
+    order = model.order(own.tensors, target.libraries) or tuple(own.tensors)
     chosen = choice.choose(SCRIPTS, lora.clues(checkpoint, saved, model.family), target)
     loader = Loader(
         choice=chosen,

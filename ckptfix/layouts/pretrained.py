@@ -126,6 +126,8 @@ def _loader(checkpoint: Checkpoint, roles: _Roles, target: Target) -> Loader:
 def _models(folder: Folder, target: Target) -> list[Model]:
     if not folder.names(models.BY_ACCELERATE):
         return models.pretrained(folder)
+    if models.are_all_it_loads(folder, target):
+        return []
     subfolders = models.pretrained(folder.again())
     if any(model.weights and not averages.is_average(model) for model in subfolders):
         return models.pretrained(folder)

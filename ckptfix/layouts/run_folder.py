@@ -1,11 +1,16 @@
 """A folder of checkpoints, and what `--resume_from_checkpoint latest` makes of it."""
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from ckptfix.errors import CkptfixError
 from ckptfix.layouts import trainer_state
 from ckptfix.layouts.accelerate_state import OPTIMIZER
+from ckptfix.wording import listed
+
+_OWN_NAME = re.compile(r"(|.*(?:step|epoch|ckpt|checkpoint|iter|state|save).*?)([0-9]{1,18})([^0-9]*)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -21,19 +26,60 @@ def number(path: Path) -> int | None:
     return int(match[1]) if match else None
 
 
+def position(path: Path) -> int | None:
+    """Also in the names that other scripts choose, such as `step_500`."""
+    match = _OWN_NAME.fullmatch(path.name)
+    return number(path) if number(path) is not None or match is None else int(match[2])
+
+
 def read(run: Path) -> Listing:
     """The diffusers scripts list all that starts with `checkpoint`, files too, and sort by what follows a hyphen."""
     entries = sorted(entry for entry in run.iterdir() if entry.name.startswith("checkpoint"))
     numbered = {entry: own for entry in entries if (own := number(entry)) is not None}
     checkpoints = tuple(sorted((entry for entry in numbered if entry.is_dir()), key=numbered.__getitem__))
+    if not checkpoints and (series := _own_series(run)):
+        return Listing(series, series[-1:], (), is_automatic=False)
     if trainer_state.is_in_run(run):  # transformers' Trainer sees only folders that have just the number.
         checkpoints = tuple(entry for entry in checkpoints if re.fullmatch(r"checkpoint-[0-9]+", entry.name))
         return Listing(checkpoints, checkpoints[-1:], (), is_automatic=False)
     is_automatic = bool(checkpoints) and all(entry.name.startswith("checkpoint_") for entry in checkpoints)
-    listed = {entry: own for entry, own in numbered.items() if is_automatic or entry.name.startswith("checkpoint-")}
-    picks = tuple(entry for entry, own in listed.items() if own == max(listed.values()))
-    unparsable = () if is_automatic else tuple(entry for entry in entries if entry not in listed)
+    taken = {entry: own for entry, own in numbered.items() if is_automatic or entry.name.startswith("checkpoint-")}
+    picks = tuple(entry for entry, own in taken.items() if own == max(taken.values()))
+    unparsable = () if is_automatic else tuple(entry for entry in entries if entry not in taken)
     return Listing(checkpoints, picks, unparsable, is_automatic)
+
+
+def to_resume(run: Path) -> tuple[Path, ...]:
+    """Oldest first, and none only if there is nothing to resume. accelerate's own names lie one folder down."""
+    homes = [home for home in (run, run / "checkpoints") if home.is_dir()]
+    if found := next(filter(None, (read(home).checkpoints for home in homes)), ()):
+        return found
+    others = tuple(entry for home in homes for entry in _saves(home))
+    if len(others) > 1:
+        raise UnorderedError(f"{run} holds {listed(own.name for own in others)}, and their names don't tell the newest")
+    return others
+
+
+class UnorderedError(CkptfixError):
+    """A folder has checkpoints, such as `best` and `last`, that are in no series."""
+
+
+def _saves(run: Path) -> list[Path]:
+    """`os.path` is silent about folders that may not be entered, such as `lost+found`."""
+    entries = (entry for entry in run.iterdir() if not entry.name.startswith("."))
+    return sorted(entry for entry in entries if os.path.isfile(entry / OPTIMIZER))  # noqa: PTH113
+
+
+def _own_series(run: Path) -> tuple[Path, ...]:
+    """Those that are named like the finished saves, if those differ only in a number."""
+
+    def pattern(path: Path) -> tuple[str, str] | None:
+        match = _OWN_NAME.fullmatch(path.name)
+        return (match[1], match[3]) if match else None
+
+    patterns = set(filter(None, map(pattern, _saves(run)))) if number(run) is None else set()
+    series = [entry for entry in run.iterdir() if {pattern(entry)} == patterns and entry.is_dir()]
+    return tuple(sorted(series, key=lambda entry: position(entry) or 0))
 
 
 def is_run(path: Path) -> bool:

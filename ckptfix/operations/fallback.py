@@ -50,13 +50,15 @@ class Pick:
 
 
 def loss(newer: Path, older: Path) -> str:
-    lost = (run_folder.number(newer) or 0) - (run_folder.number(older) or 0)
-    return count(lost, "step" if older.name.startswith("checkpoint-") else "save")
+    lost = (run_folder.position(newer) or 0) - (run_folder.position(older) or 0)
+    if older.name.startswith("checkpoint_"):
+        return count(lost, "save")
+    return count(lost, "epoch" if "epoch" in older.name.lower() else "step")
 
 
 def pick(run: Path, target: Target, *, lossy: bool) -> Pick:
     """A save that was cut short could be made a warm start, but the one before it gives the same run to the bit."""
-    checkpoints = run_folder.read(run).checkpoints if run.is_dir() else ()
+    checkpoints = run_folder.to_resume(run)
     skipped: list[Skip] = []
     last_resort = None
     for index, path in reversed(list(enumerate(checkpoints))):
@@ -96,9 +98,9 @@ def instead_of(folder: Path, target: Target, *, lossy: bool) -> Path | None:
 
 
 def before(folder: Path) -> list[Path]:
-    number = run_folder.number(folder)
+    number = run_folder.position(folder)
     return (
-        [own for own in run_folder.read(folder.parent).checkpoints if (run_folder.number(own) or 0) < number]
+        [own for own in run_folder.read(folder.parent).checkpoints if (run_folder.position(own) or 0) < number]
         if number
         else []
     )

@@ -26,7 +26,7 @@ from ckptfix.operations.changing import Selection, change
 from ckptfix.operations.inspection import Inspection, inspect_place
 from ckptfix.operations.paths import Place
 from ckptfix.operations.repair import every_fix
-from ckptfix.rules import alpha_differs, process_differs
+from ckptfix.rules import alpha_differs, process_differs, scheduler_missing
 from ckptfix.store import activity, copy, disk
 from ckptfix.target import Resume, Target
 
@@ -74,6 +74,9 @@ def selected(resume: Resume, findings: tuple[Finding, ...], *, lossy: bool) -> S
     setup = resume.target.setup
     if setup and (differences := tuple(process_differs.given_process(resume, setup))):
         return Selection(blockers=differences)
+    if not setup and choice.is_own_script(resume.target) and resume.checkpoint.random_states:
+        # The save went on past the scheduler, so a script of unknown habits gave accelerate none.
+        findings = tuple(own for own in findings if own.code != scheduler_missing.CODE or own.is_error)
     return every_fix(resume, findings, {f.code for f in findings if lossy} - {alpha_differs.CODE})
 
 

@@ -87,7 +87,7 @@ def latest(run: Path, target: Target) -> tuple[Path | None, list[Row]]:
     if run.exists() and not run.is_dir():
         raise CkptfixError(f"{run} is not a folder of checkpoints")
     skipped: list[Row] = []
-    for path in reversed(run_folder.read(run).checkpoints if run.exists() else ()):
+    for path in reversed(run_folder.to_resume(run)):
         row = row_of(path, target)
         if row.resumes:
             return path, skipped
@@ -157,5 +157,5 @@ def _of_pipeline(run: Path, target: Target) -> Iterator[Finding]:
 def _stalls(rows: Sequence[Row]) -> Iterator[Finding]:
     for digest, group in groupby(rows, key=lambda row: row.weight_digest):
         same = list(group)
-        if digest and run_folder.number(same[0].path) != run_folder.number(same[-1].path):
+        if digest and run_folder.position(same[0].path) != run_folder.position(same[-1].path):
             yield run_stalled.between(same[0].path.name, same[-1].path.name)

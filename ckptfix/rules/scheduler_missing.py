@@ -23,6 +23,11 @@ def check(resume: Resume) -> Iterator[Finding]:
         file = wanted.scheduler_file
         if file is None or file in checkpoint.listing:
             continue
+        saved = checkpoint.optimizers.get(wanted.file)
+        # torch marks the groups of an optimizer that has a scheduler.
+        had_none = saved and saved.state and checkpoint.random_states and "initial_lr" not in saved.groups[0].settings
+        if had_none and loader.choice.is_custom and not resume.target.setup and not loader.choice.is_unusual:
+            continue
         fix = state_fixes.new_scheduler(resume, wanted, Safety.REBUILT)
         is_needed = loader.counts_steps or loader.progress is not None
         if fix and not is_needed:

@@ -30,7 +30,7 @@ def check(resume: Resume) -> Iterator[Finding]:
             pairs["learning_rate"] = (rates[0], fresh.get("lr"))
         elif is_live and not rates:
             pairs["learning_rate"] = (own.get("initial_lr", own.get("lr")), fresh.get("lr"))
-        if isinstance(betas, tuple | list):
+        if isinstance(betas, tuple | list) and "max_momentum" not in own:  # A cyclic schedule moves them.
             pairs |= {
                 f"adam_beta{i}": pair for i, pair in enumerate(zip(betas, fresh.get("betas", ()), strict=False), 1)
             }

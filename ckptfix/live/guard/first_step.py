@@ -1,7 +1,9 @@
 """From `prepare` or a load until the first optimizer step: catch what the script does to its parameters in between."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -15,7 +17,7 @@ from ckptfix.hook.latest import INTENT
 from ckptfix.layouts import run_folder
 from ckptfix.live import naming, tensors
 from ckptfix.live.compare import GLANCE, Process
-from ckptfix.live.guard import binding, describing, loading, mending
+from ckptfix.live.guard import binding, describing, loading, mending, suspicions
 from ckptfix.live.guard.binding import Snapshot
 from ckptfix.operations import settling
 from ckptfix.operations.settling import Settled
@@ -33,6 +35,8 @@ class FirstStep:
         self._snapshot: Snapshot | None = None
         self._parameters: set[int] = set()
         self._resume: Resume | None = None
+        self._loaded: list[weakref.ref[torch.nn.Module]] = []  # The models that it was loaded into.
+        self._initial: dict[int, str] = {}
         self._copy: Path | None = None
         self._as_loaded: str | None = None  # None until something has been loaded or compared.
         self._has_run = self._has_stepped = False
@@ -43,6 +47,8 @@ class FirstStep:
             return
         process, self._has_run = self._process(), False
         self._parameters = {id(parameter) for model in process.models for parameter in model.parameters()}
+        if self._loaded and not any(model() in process.models for model in self._loaded):  # As after `free_memory`.
+            self._resume = None
         self._snapshot = Snapshot(process.models, process.held.values())
 
         # A function, since a copy of a model would copy a method's object too.
@@ -87,10 +93,13 @@ class FirstStep:
             voice.say(reports.rebound(rebound))
         return bool(self.widen(self._accelerator._optimizers) or rebound)
 
-    def loaded(self, settled: Settled, *, is_copy: bool) -> None:
-        self._resume = settled.resume
+    def loaded(self, settled: Settled, *, is_copy: bool, initial: dict[int, str] | None = None) -> None:
+        """A run that goes back to a checkpoint after it has trained is no resume, and may do what it likes next."""
+        process = self._process()
+        self._resume, self._initial = None if self._has_stepped else settled.resume, initial or {}
+        self._loaded = [weakref.ref(model) for model in process.models]
         self._copy = settled.folder if is_copy else None
-        self._as_loaded = _glance(self._process())
+        self._as_loaded = _glance(process)
         self.arm()
 
     def _before_forward(self) -> None:
@@ -105,19 +114,21 @@ class FirstStep:
         self._compare(process, may_mend=was_changed)
 
     def _before_step(self, optimizer: Any) -> None:
-        process = self._process()
-        own = describing.parameters([optimizer])
-        if not any(parameter.grad is not None for parameter in own) and not self._has_stepped:
+        process, own = self._process(), describing.parameters([optimizer])
+        has_gradients = any(parameter.grad is not None for parameter in own)
+        if not has_gradients and not self._has_stepped and suspicions.others_got_the_gradients(own):
             raise ResumeError(
                 "none of the optimizer's parameters got a gradient, so the run would stop learning without a word. "
                 "Load by copying into the existing parameters."
             )
-        if not self._has_run:  # The script calls its models' parts itself.
+        if not self._has_run and has_gradients:  # The script calls its models' parts itself.
             self._compare(process, may_mend=False)
-        loaded = process.optimizers[: len(self._resume.checkpoint.optimizers)] if self._resume else []
-        if any(other.state for other in loaded) and not optimizer.state and all(optimizer is not o for o in loaded):
-            raise ResumeError("the script steps a new optimizer, and not the one whose state was loaded")
+        elif not self._has_run:  # The step's closure has yet to call them.
+            self._before_forward()
+        if self._resume:
+            suspicions.of_optimizer(optimizer, process, self._resume)
         self._has_stepped, self._resume = True, None
+        INTENT.asked = INTENT.picked = None  # A notebook's next run may well start afresh.
         self.disarm()
         if self._copy:
             settling.discard_copy(self._copy)
@@ -132,7 +143,10 @@ class FirstStep:
             process.average = naming.average() if self._resume.checkpoint.average else None
             if may_mend:
                 mending.weights(process, self._resume, trusts_script=True)
-            loading.require_equal(process, self._resume, Proof())
+            adjusted = mending.adjusted(replace(process, initial=self._initial), self._resume)
+            loading.require_equal(process, self._resume, Proof(), "weights-not-restored" if adjusted else None)
+            if adjusted:
+                voice.say(f"warning: the script has altered {count(adjusted, 'restored weight')} before its first step")
 
     def _compare_unloaded(self, process: Process) -> None:
         """The script never called `load_state`. It may have loaded some other way, or not at all."""

@@ -20,7 +20,7 @@ from ckptfix.live.guard import describing, loading, saving
 from ckptfix.live.guard.first_step import FirstStep
 from ckptfix.operations import fallback, settling
 from ckptfix.operations.settling import Settled
-from ckptfix.store import aside
+from ckptfix.store import activity, aside
 from ckptfix.target import Target
 
 
@@ -75,7 +75,7 @@ class Guard:
                 for line in reports.of_repair(folder, own):
                     voice.say(line, on_any_rank=True)
                 result = loading.load(accelerator, process, own, lambda path: load_state(path, *args, **kwargs))
-            self._first.loaded(own, is_copy=own.folder != folder)
+            self._first.loaded(own, is_copy=own.folder != folder, initial=process.initial)
         return result
 
     def loaded(self, settled: Settled, *, is_copy: bool) -> None:
@@ -90,6 +90,10 @@ class Guard:
             saving.require_health(accelerator)
             if writes and output_dir and not settings.automatic_checkpoint_naming:
                 self._make_room(Path(output_dir))
+            if settings.automatic_checkpoint_naming:
+                if writes:
+                    _vacate(Path(accelerator.project_dir, "checkpoints", f"checkpoint_{settings.iteration}"))
+                accelerator.wait_for_everyone()  # As accelerate's own naming does.
         location = save_state(output_dir, *args, **kwargs)
         if writes and (location or output_dir):
             saving.note_save(Path(location or output_dir), accelerator, self._process())
@@ -157,3 +161,10 @@ class Guard:
             yield
         finally:
             self._is_busy = was
+
+
+def _vacate(folder: Path) -> None:
+    """accelerate refuses to save under one of its own names twice."""
+    if folder.resolve() in INTENT.skipped and folder.is_dir() and not activity.is_being_written(folder):
+        del INTENT.skipped[folder.resolve()]
+        voice.say(f"the {folder.name} that was skipped is kept in {aside.put(folder)}")

@@ -15,6 +15,8 @@ from ckptfix.live import compare, naming, tensors
 from ckptfix.live.compare import GLANCE, Process
 from ckptfix.target import Resume
 
+_ALIKE = 0.7  # Keeping only the signs of normal numbers leaves a cosine of 0.8.
+
 
 def note_initial_values(process: Process, resume: Resume | None) -> None:
     process.note_initial_values()
@@ -47,6 +49,21 @@ def weights(process: Process, resume: Resume, *, trusts_script: bool) -> int:
     for name, tensor in wrong.items():
         tensors.fill(tensor, resume.checkpoint.tensors[name])
     return len(wrong)
+
+
+def adjusted(process: Process, resume: Resume) -> int:
+    """How many the script has since clipped or rescaled. 0 if it has replaced any with something else."""
+    saved = resume.checkpoint.model_tensors
+    live = naming.match(process.models, saved, process.held, searches=True)
+    changed = {name: own for name, own in _differing(live, saved).items() if isinstance(own, torch.nn.Parameter)}
+
+    def is_alike(own: torch.Tensor, tensor: Tensor) -> bool:
+        then = next(tensors.pieces(tensor))[:GLANCE].double()
+        now = own.detach().reshape(-1)[: len(then)].cpu().double()
+        return not process.is_initial(own) and bool(torch.cosine_similarity(now, then, dim=0) > _ALIKE)
+
+    is_whole = live.keys() == saved.keys() and all(own.shape == saved[name].shape for name, own in live.items())
+    return len(changed) if is_whole and all(is_alike(own, saved[name]) for name, own in changed.items()) else 0
 
 
 def _differing(live: Mapping[Name, torch.Tensor], saved: Mapping[Name, Tensor]) -> dict[Name, torch.Tensor]:

@@ -1,5 +1,6 @@
 """Around a save: refuse to save a run that has gone bad, and record what the files leave out."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,9 @@ def require_health(accelerator: Any) -> None:
     kept = "Nothing was saved or deleted, so the last good checkpoint is still there."
     if spoiled := sum(not _is_finite(parameter) for parameter in trained):
         raise ResumeError(f"{spoiled:,} of {count(len(trained), 'trained weight')} have become NaN or infinite. {kept}")
+    buffers = filter(_has_numbers, _saved_buffers(accelerator._models))
+    if spoiled := sum(bool(buffer.isnan().any()) for buffer in buffers):  # A mask may hold infinity.
+        raise ResumeError(f"NaN has got into {count(spoiled, 'buffer')}, such as a batch norm's statistics. {kept}")
     if accelerator.scaler and scaler_collapsed.is_collapsed(scale := accelerator.scaler.get_scale()):
         raise ResumeError(
             f"the fp16 loss scale has fallen to {scale:.3g}: step after step overflows and is skipped. {kept} "
@@ -29,11 +33,20 @@ def require_health(accelerator: Any) -> None:
         )
 
 
+def _saved_buffers(models: Iterable[torch.nn.Module]) -> Iterator[torch.Tensor]:
+    for module in (module for model in models for module in model.modules()):
+        buffers = module.named_buffers(recurse=False)
+        yield from (buffer for key, buffer in buffers if key not in module._non_persistent_buffers_set)
+
+
 def _is_finite(tensor: torch.Tensor) -> bool:
     """NaN and infinity show in the extremes, which take no memory to find."""
-    if not (tensor.is_floating_point() and tensor.numel()):
-        return True
-    return bool(torch.stack(torch.aminmax(tensor.detach())).isfinite().all())
+    return not _has_numbers(tensor) or bool(torch.stack(torch.aminmax(tensor.detach())).isfinite().all())
+
+
+def _has_numbers(tensor: torch.Tensor) -> bool:
+    is_plain = tensor.layout is torch.strided and not tensor.is_meta and tensor.element_size() > 1
+    return is_plain and tensor.is_floating_point() and tensor.numel() > 0
 
 
 def note_overwriting(folder: Path, last: str = RANDOM_STATE) -> None:

@@ -1,0 +1,252 @@
+"""Scripts with other habits than diffusers'. A healthy one must end as it does without the hook."""
+
+import copy
+import json
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from accelerate import Accelerator
+from accelerate.utils import ProjectConfiguration
+from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
+from torch import nn
+
+import ckptfix
+from ckptfix import ResumeError
+from tests.support import cli, contents
+
+
+def start(is_guarded=True, **options):
+    torch.manual_seed(0)
+    accelerator = Accelerator(cpu=True, **options)
+    if is_guarded:
+        ckptfix.guard(accelerator)
+    return accelerator, nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))
+
+
+def adam(*models):
+    return torch.optim.Adam([p for model in models for p in model.parameters() if p.requires_grad], lr=0.1)
+
+
+def steps(accelerator, model, optimizer):
+    for _ in range(2):
+        accelerator.backward(model(torch.randn(3, 4)).square().mean())
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def session(accelerator, model, optimizer, folder, after_load=lambda: None):
+    """Resumes if it can, and saves if it couldn't."""
+    if is_resumed := folder.exists():
+        accelerator.load_state(folder)
+        after_load()
+    steps(accelerator, model, optimizer)
+    if not is_resumed:
+        accelerator.save_state(folder)
+    return model
+
+
+def teacher_first(accelerator, model, folder):
+    teacher = copy.deepcopy(model).requires_grad_(False)
+    return session(accelerator, *accelerator.prepare(teacher, model, adam(model))[1:], folder)
+
+
+def clips_its_weights(accelerator, model, folder):
+    def clip():
+        model[0].weight.data.clamp_(-0.1, 0.1)
+
+    return session(accelerator, *accelerator.prepare(model, adam(model)), folder, clip)
+
+
+def steps_with_a_closure(accelerator, model, folder):
+    model, optimizer = accelerator.prepare(model, torch.optim.LBFGS(model.parameters(), max_iter=2))
+
+    def closure():
+        optimizer.zero_grad()
+        accelerator.backward(loss := model(torch.ones(4)).square().mean())
+        return loss
+
+    optimizer.step(closure)
+    return model
+
+
+def has_an_idle_optimizer(accelerator, model, folder):
+    critic = copy.deepcopy(model)
+    model, _, optimizer, idle = accelerator.prepare(model, critic, adam(model), adam(critic))
+    accelerator.backward(model(torch.ones(4)).sum())
+    idle.step()
+    optimizer.step()
+    return model
+
+
+def goes_back_to_its_best(accelerator, model, folder):
+    model, optimizer = accelerator.prepare(model, adam(model[2]))
+    steps(accelerator, model, optimizer)
+    accelerator.load_state(accelerator.save_state(folder.with_name(f"best-{folder.exists()}")))
+    steps(accelerator, model, accelerator.prepare(adam(model)))
+    return model
+
+
+def only_evaluates(accelerator, model, folder):
+    if not folder.exists():
+        return session(accelerator, *accelerator.prepare(model, adam(model)), folder)
+    accelerator.prepare(model)
+    accelerator.load_state(folder)
+    return model
+
+
+def keeps_a_head_in_its_own_file(accelerator, model, folder):
+    head, file = nn.Linear(4, 4), folder / "head.pt"
+    _, optimizer = accelerator.prepare(model, adam(model, head))
+    whole = session(
+        accelerator, nn.Sequential(model, head), optimizer, folder, lambda: head.load_state_dict(torch.load(file))
+    )
+    if not file.exists():
+        torch.save(head.state_dict(), file)
+    return whole
+
+
+def exports_a_narrow_copy(accelerator, model, folder):
+    session(accelerator, *accelerator.prepare(model, adam(model)), folder)
+    if not (folder / "export").exists():
+        (folder / "export").mkdir()
+        safetensors.torch.save_file(copy.deepcopy(model).bfloat16().state_dict(), folder / "export/model.safetensors")
+    return model
+
+
+def with_peft_hooks(home, **settings):
+    def script(accelerator, model, folder):
+        model = get_peft_model(model, LoraConfig(r=2, target_modules=["0"], **settings))
+
+        def load(models, path):
+            saved = safetensors.torch.load_file(Path(path, home, "adapter_model.safetensors"))
+            set_peft_model_state_dict(models.pop(), saved)
+
+        def save(models, weights, path):
+            weights.clear()
+            model.save_pretrained(Path(path, home))
+
+        accelerator.register_save_state_pre_hook(save)
+        accelerator.register_load_state_pre_hook(load)
+        return session(accelerator, *accelerator.prepare(model, adam(model)), folder)
+
+    return script
+
+
+HEALTHY = {
+    script.__name__: script
+    for script in (
+        *(teacher_first, clips_its_weights, steps_with_a_closure, has_an_idle_optimizer, goes_back_to_its_best),
+        *(only_evaluates, keeps_a_head_in_its_own_file, exports_a_narrow_copy),
+    )
+} | {"adapter_in_a_folder": with_peft_hooks("lora"), "modules_to_save": with_peft_hooks("", modules_to_save=["2"])}
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_a_healthy_script_ends_as_it_does_unguarded_and_its_checkpoint_is_untouched(name):
+    ends = []
+    for is_guarded in (False, True):
+        folder = Path(str(is_guarded), "checkpoint-2")
+        HEALTHY[name](*start(is_guarded), folder)
+        before = contents(folder)
+        if before and is_guarded:
+            assert ckptfix.prepare_resume(folder.parent) == folder
+        ends.append([own.tolist() for own in HEALTHY[name](*start(is_guarded), folder).state_dict().values()])
+        assert contents(folder) == before
+    assert ends[0] == ends[1]
+
+
+def plain(folder, is_guarded=True, **options):
+    accelerator, model = start(is_guarded, **options)
+    model, optimizer = accelerator.prepare(model, adam(model))
+    if folder:
+        session(accelerator, model, optimizer, Path(folder))
+    return accelerator, model, optimizer
+
+
+@pytest.mark.parametrize("name", ["step_{}", "epoch_{}", "ckpt-{}", "{}", "checkpoints/checkpoint_{}"])
+def test_any_series_of_names_is_resumed_from_its_last_good_one(name):
+    good, cut = (Path("out", name.format(number)) for number in (9, 10))
+    for folder in (Path("out", name.format(8)), good, cut):
+        plain(folder, is_guarded=False)
+    assert cli("latest", "out").output.strip() == str(cut)
+    for file in ("optimizer.bin", "random_states_0.pkl"):
+        (cut / file).unlink()
+    assert ckptfix.prepare_resume("out") == good
+    with pytest.raises(ResumeError, match=f"Resume from .*{good} instead"):
+        plain(cut)
+
+
+def test_names_that_tell_no_order_never_mean_a_fresh_start():
+    plain("out/last")
+    assert ckptfix.prepare_resume("out") == Path("out/last")
+    plain("out/last")
+    plain("out/best")
+    with pytest.raises(ResumeError, match="best and last, and their names don't tell the newest"):
+        ckptfix.prepare_resume("out")
+    assert cli("latest", "out").exit_code == 2
+
+
+def test_a_skipped_save_makes_way_for_accelerates_own_naming():
+    def named(iteration):
+        settings = ProjectConfiguration("out", automatic_checkpoint_naming=True, iteration=iteration)
+        return plain(None, project_config=settings)
+
+    steps(*(first := named(0)))
+    first[0].save_state()
+    Path("out/checkpoints/checkpoint_1").mkdir()
+    accelerator = named(1)[0]
+    accelerator.load_state()
+    assert Path(accelerator.save_state(), "optimizer.bin").exists()
+
+
+def test_a_hook_that_misses_a_file_is_not_replaced():
+    accelerator, *_ = plain("checkpoint-2")
+    accelerator.register_load_state_pre_hook(lambda _, folder: json.loads(Path(folder, "step.json").read_text()))
+    with pytest.raises(ResumeError, match=r"step\.json"):
+        accelerator.load_state("checkpoint-2")
+
+
+def test_nan_in_a_buffer_is_not_saved():
+    accelerator, model = start()
+    model, _ = accelerator.prepare(model.append(nn.BatchNorm1d(4)), adam(model))
+    model(torch.full((2, 4), torch.nan))
+    with pytest.raises(ResumeError, match="NaN has got into 2 buffers"):
+        accelerator.save_state("checkpoint-1")
+
+
+def test_a_trained_weight_that_no_file_holds_stops_the_resume():
+    def script():
+        (accelerator, model), loose = start(), nn.Parameter(torch.ones(1))
+        model, optimizer = accelerator.prepare(model, torch.optim.Adam([*model.parameters(), loose]))
+        session(accelerator, lambda inputs: model(inputs) * loose, optimizer, Path("checkpoint-2"))
+
+    script()
+    with pytest.raises(ResumeError, match="lacks 1 trained weight outside the prepared models"):
+        script()
+
+
+def test_a_scheduler_that_was_never_saved_is_said_to_start_again(capsys):
+    plain("checkpoint-2")
+    accelerator, model, optimizer = plain(None)
+    scheduler = torch.optim.lr_scheduler.LinearLR(optimizer)
+    session(accelerator, model, optimizer, Path("checkpoint-2"))
+    assert (scheduler.last_epoch, "the scheduler starts again" in capsys.readouterr().err) == (0, True)
+
+
+def test_a_model_that_takes_the_place_of_the_prepared_one_stops_the_run():
+    accelerator, model, optimizer = plain(None)
+    with pytest.raises(ResumeError, match="none of the optimizer's parameters got a gradient"):
+        steps(accelerator, start(is_guarded=False)[1], optimizer)
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_going_back_to_the_initial_weights_is_no_adjustment():
+    accelerator, model = start()
+    model, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters(), lr=1e-4))
+    initial = copy.deepcopy(model.state_dict())
+    session(accelerator, model, optimizer, Path("checkpoint-2"))
+    accelerator, model, optimizer = plain(None)
+    with pytest.raises(ResumeError, match="weights-not-restored"):
+        session(accelerator, model, optimizer, Path("checkpoint-2"), lambda: model.load_state_dict(initial))
