@@ -37,6 +37,7 @@ class Finding:
     wanted: str | None = None
     needs: str | None = None  # What the user must supply or change, where no file can.
     is_silent: bool = False  # The script would go on without an error, but wrongly.
+    command: str | None = None  # One to paste, for a user who meant the run to change.
 
     @property
     def is_error(self) -> bool:

@@ -153,6 +153,7 @@ def _findings(findings: Iterable[Finding], fixed: bool = False) -> list[dict[str
             "wanted": finding.wanted,
             "needs": None if fixed else finding.needs,
             "fixed": fixed,
+            "command": None if fixed else finding.command,
         }
         for finding in findings
     ]

@@ -8,7 +8,17 @@ from typing import Any
 import click
 
 from ckptfix import __version__, targets
-from ckptfix.cli import diffing, exporting, hook_command, hub_commands, json_report, options, running, text_report
+from ckptfix.cli import (
+    diffing,
+    exporting,
+    hook_command,
+    hub_commands,
+    json_report,
+    options,
+    running,
+    setting,
+    text_report,
+)
 from ckptfix.cli.advice import Call
 from ckptfix.cli.running import EXIT_CODES, troubles
 from ckptfix.hub.address import is_address
@@ -201,6 +211,7 @@ def clean(path: Path, as_json: bool, dry_run: bool) -> None:
     (json_report if as_json else text_report).clean(result, dry_run)
 
 
+main.add_command(setting.set_run)
 main.add_command(hook_command.run)
 main.add_command(hub_commands.upload)
 main.add_command(hub_commands.download)

@@ -78,3 +78,5 @@ class Screen:
             for name, text, style in [*details, ("needs", None if label == "fixed" else finding.needs, "bold")]:
                 if text:
                     self.hanging([(f"{'':11}{name:<9}", style)], text)
+            if finding.command and label != "fixed":
+                self.line((f"{'':11}{'or type' if finding.needs or fix else 'to set':<9}", "bold"), finding.command)

@@ -49,8 +49,12 @@ def of_load(settled: Settled, resume: Resume, proof: Proof, mishaps: Sequence[st
     unheard = _SUPERSEDED | ({folder_name.CODE} if choice.is_own_script(resume.target) else set())
     warnings = [own for own in found if own.severity is Severity.WARNING and own.code not in unheard]
     warnings += [own for own in proof.failures if not own.code.startswith("strength")]
-    told = (f"warning: {own.message}" + f"; {own.needs}" * bool(own.needs) for own in warnings)
+    told = (f"warning: {own.message}" + f"; {own.needs}" * bool(own.needs) + _offer(own) for own in warnings)
     return [*mishaps, *told, _restored(resume)]
+
+
+def _offer(finding: Finding) -> str:
+    return f" (to change the checkpoint: {finding.command})" * bool(finding.command)
 
 
 def _restored(resume: Resume) -> str:

@@ -7,6 +7,16 @@ UNET, UNCONDITIONAL = "UNet fine-tune", "unconditional model"
 TEXT, DORA, RSLORA, EMA, OPTIMIZER = "train_text_encoder", "use_dora", "use_rslora", "use_ema", "optimizer"
 
 KONTEXT = "train_dreambooth_lora_flux_kontext.py"
+# The others multiply their schedule's length by the number of processes.
+FIXED_SCHEDULE = frozenset(
+    {
+        "train_instruct_pix2pix_sdxl.py",
+        "train_t2i_adapter_sdxl.py",
+        "train_text_to_image_lora_sdxl.py",
+        "train_text_to_image_sdxl.py",
+        "train_unconditional.py",
+    }
+)
 
 DEFAULTS = {"rank": 4, "learning_rate": 1e-4, "adam_weight_decay": 1e-2, "train_batch_size": 16}
 _SMALL_BATCH = DEFAULTS | {"train_batch_size": 4, "learning_rate": 5e-6}

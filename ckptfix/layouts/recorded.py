@@ -11,6 +11,7 @@ from ckptfix.layouts import choice, script_flags
 from ckptfix.layouts import diffusers_scripts as stock
 from ckptfix.layouts.folder import Folder
 from ckptfix.process import Parameter, Record
+from ckptfix.store import heirs
 from ckptfix.store import record as store
 from ckptfix.target import Libraries, Method, Resume, Target, WantedOptimizer
 
@@ -30,15 +31,25 @@ def applied(resume: Resume, folder: Folder, read: Callable[[Target], Resume | No
     places = {} if matching.twins(models, saved) else matching.match(models, saved)
     if checkpoint.weights and unchanged.issuperset(weight.file for weight in checkpoint.weights):
         checkpoint = _with_facts(checkpoint, record, places)
+        if not _has_its_processes(checkpoint, record, folder):
+            checkpoint = replace(checkpoint, processes=None)
     resume = replace(resume, checkpoint=checkpoint)
     names = {place: name for name, place in places.items() if place.shape == saved[name].shape}
     for index, optimizer in enumerate(record.setup.optimizers):
         file = resume.loader.state_file("optimizer", index)
         order = tuple(names[parameter] for parameter in optimizer.parameters if parameter in names)
         own = checkpoint.optimizers.get(file)
-        if own and file in unchanged and len(set(order)) == len(optimizer.parameters) == len(own.names):
+        is_recorded = file in unchanged or heirs.descends(folder.path, record, file, folder.files)
+        if own and is_recorded and len(set(order)) == len(optimizer.parameters) == len(own.names):
             resume = _with_order(resume, file, order, record, read)
     return _with_alphas(resume)
+
+
+def _has_its_processes(checkpoint: Checkpoint, record: Record, folder: Folder) -> bool:
+    """`set --num-processes` moves the scheduler, or adds random states."""
+    schedulers = record.files.keys() & checkpoint.schedulers.keys()
+    is_unmoved = all(heirs.descends(folder.path, record, file, folder.files) for file in schedulers)
+    return is_unmoved and len(checkpoint.random_states) <= record.processes
 
 
 def _with_facts(checkpoint: Checkpoint, record: Record, places: Mapping[Name, Parameter]) -> Checkpoint:

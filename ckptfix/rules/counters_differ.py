@@ -2,20 +2,30 @@
 
 An optimizer or EMA that is behind is normal after it was started again; otherwise its file is from an earlier
 checkpoint. A scheduler that is behind the optimizer would repeat part of the schedule. Steps that fp16 skipped are
-allowed for, and so is a scheduler that advanced once for each process.
+allowed for, and so is a scheduler that advanced once for each process. `ckptfix set PATH --step N` makes them agree.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ckptfix.edits import PutFile
 from ckptfix.findings import Finding, Fix, Safety, Severity
-from ckptfix.rules import counters
+from ckptfix.rules import counters, settings_changed
 from ckptfix.target import Resume, WantedOptimizer
 
 CODE = "counters-differ"
 
 
 def check(resume: Resume) -> Iterator[Finding]:
+    step = resume.checkpoint.step
+    is_single = len(resume.loader.optimizers) <= 1
+    offer = settings_changed.command(resume, "--step", step) if step is not None and is_single else None
+    for finding in _differences(resume):
+        yield finding if finding.fix else replace(finding, command=offer)
+        offer = offer if finding.fix else None  # It settles them all.
+
+
+def _differences(resume: Resume) -> Iterator[Finding]:
     checkpoint, loader = resume.checkpoint, resume.loader
     if len(loader.optimizers) == 1:  # Several may take turns.
         yield from _of_optimizer(resume, loader.optimizers[0])

@@ -1,13 +1,15 @@
 """The command starts another number of processes than the run had.
 
 The effective batch size changes. accelerate also advances the scheduler once for each process, so unless the rate is
-constant, the run would go on from the wrong point of its schedule.
+constant, the run would go on from the wrong point of its schedule. `ckptfix set PATH --num-processes N` moves the
+scheduler, gives each new process a random state of its own, and says which accumulation keeps the batch size.
 """
 
 from collections.abc import Iterator
 
 from ckptfix.findings import Finding, Severity
-from ckptfix.rules import counters
+from ckptfix.layouts.diffusers_scripts import FIXED_SCHEDULE
+from ckptfix.rules import counters, settings_changed
 from ckptfix.target import Resume
 
 CODE = "processes-differ"
@@ -17,12 +19,14 @@ def check(resume: Resume) -> Iterator[Finding]:
     command = resume.target.command
     for wanted in resume.loader.optimizers[:1] if resume.loader.counts_steps or resume.checkpoint.processes else ():
         saved = counters.processes(resume.checkpoint, wanted)
-        if command and saved and command.launch.processes not in (None, saved):
-            message = f"the number of processes was {saved}, and the command has {command.launch.processes}"
+        if command and saved and (number := command.launch.processes) and number != saved:
+            message = f"the number of processes was {saved}, and the command has {number}"
+            is_fixed = command.script in FIXED_SCHEDULE  # Then there is nothing to move.
+            offer = None if is_fixed else settings_changed.command(resume, "--num-processes", number, names_script=True)
             if command.flags.get("lr_scheduler", "constant") == "constant":
-                yield Finding(CODE, Severity.WARNING, f"{message}, which changes the effective batch size")
+                message += ", which changes the effective batch size"
+                yield Finding(CODE, Severity.WARNING, message, command=offer)
             else:
+                message += f", so the schedule would {'go on at another pace' if is_fixed else 'jump'}"
                 needs = f"launch with --num_processes {saved}"
-                yield Finding(
-                    CODE, Severity.WARNING, f"{message}, so the schedule would jump", needs=needs, is_silent=True
-                )
+                yield Finding(CODE, Severity.WARNING, message, needs=needs, is_silent=True, command=offer)

@@ -1,7 +1,8 @@
 """The command sets a hyperparameter, and the checkpoint holds another value, which wins.
 
-A loaded optimizer replaces the script's own, `--learning_rate` included. If ckptfix made this optimizer, `undo` and
-repair again with the command.
+A loaded optimizer replaces the script's own, `--learning_rate` included. `ckptfix set PATH --lr X` changes the saved
+rate, and keeps the moments. For the other settings: if ckptfix made this optimizer, `undo` and repair again with the
+command.
 """
 
 import math
@@ -9,7 +10,7 @@ from collections.abc import Iterator
 
 from ckptfix.findings import Finding, Severity
 from ckptfix.formats import values
-from ckptfix.rules import counters, state_fixes
+from ckptfix.rules import counters, settings_changed, state_fixes
 from ckptfix.target import Resume
 
 CODE = "settings-overridden"
@@ -34,8 +35,8 @@ def check(resume: Resume) -> Iterator[Finding]:
             pairs |= {
                 f"adam_beta{i}": pair for i, pair in enumerate(zip(betas, fresh.get("betas", ()), strict=False), 1)
             }
-        lost = [
-            f"{held:g} in place of --{flag} {asked:g}"
+        lost = {
+            flag: f"{held:g} in place of --{flag} {asked:g}"
             if flag in command.flags
             else f"{flag.removeprefix('adam_').replace('_', ' ')} {held:g} in place of the script's {asked:g}"
             for flag, pair in pairs.items()
@@ -44,6 +45,9 @@ def check(resume: Resume) -> Iterator[Finding]:
             and held is not None
             and asked is not None
             and not math.isclose(held, asked)
-        ]
+        }
         if lost:
-            yield Finding(CODE, Severity.WARNING, f"the run would go on with the saved {', '.join(lost)}", wanted.file)
+            rate = values.number(fresh.get("lr")) if "learning_rate" in lost else None
+            offer = settings_changed.command(resume, "--lr", rate) if rate else None
+            message = f"the run would go on with the saved {', '.join(lost.values())}"
+            yield Finding(CODE, Severity.WARNING, message, wanted.file, command=offer)
