@@ -1,0 +1,49 @@
+"""The examples at the end of each command's help. A test checks that every command has one, and that each parses."""
+
+import click
+
+EXAMPLES = """
+ckptfix inspect out/checkpoint-500
+ckptfix inspect out
+ckptfix inspect out/checkpoint-500 -- accelerate launch train_dreambooth_lora.py --rank 8
+ckptfix repair out/checkpoint-500
+ckptfix repair out/checkpoint-500 --lossy --dry-run
+ckptfix repair out/checkpoint-500 --output fixed/checkpoint-500 --verify
+ckptfix verify out/checkpoint-500 --base stabilityai/stable-diffusion-xl-base-1.0
+ckptfix verify out/checkpoint-500 -- accelerate launch train.py --output_dir out
+ckptfix run -- accelerate launch train.py --output_dir out --resume_from_checkpoint latest
+python train.py --resume_from_checkpoint "$(ckptfix latest out)"
+ckptfix undo out/checkpoint-500
+ckptfix clean out
+ckptfix rename-keys my-lora.safetensors --to peft
+ckptfix rename-keys my-lora.safetensors --map '^base_model.model.=unet.'
+ckptfix upcast out/checkpoint-500
+ckptfix rebuild my-lora.safetensors --step 500
+ckptfix set out/checkpoint-500 --lr 5e-5
+ckptfix set out/checkpoint-500 --num-processes 4 --dry-run
+ckptfix set out/checkpoint-500 --step 0 --output again/checkpoint-0
+ckptfix export out/checkpoint-500 --to comfyui --output for-comfyui
+ckptfix diff out/checkpoint-500 out/checkpoint-1000
+ckptfix consolidate out/checkpoint-500 --output plain/checkpoint-500
+ckptfix upload out/checkpoint-500 me/my-run --verify
+ckptfix download me/my-run out
+ckptfix explain moments-misplaced
+ckptfix explain "Attempting to unscale FP16 gradients"
+python train.py 2>&1 | ckptfix explain
+eval "$(ckptfix completion bash)"  # in ~/.bashrc
+eval "$(ckptfix completion zsh)"  # in ~/.zshrc, after compinit
+ckptfix completion fish > ~/.config/fish/completions/ckptfix.fish
+"""
+
+
+def of(name: str) -> list[str]:
+    return [line for line in EXAMPLES.splitlines() if f"ckptfix {name} " in f"{line} "]
+
+
+class Commands(click.Group):
+    """Gives each command its examples."""
+
+    def add_command(self, cmd: click.Command, name: str | None = None) -> None:
+        if lines := of(name or cmd.name or ""):
+            cmd.epilog = "\n  ".join([f"\b\nExample{'s' * (len(lines) > 1)}:", *lines])
+        super().add_command(cmd, name)

@@ -1,0 +1,83 @@
+"""The explanations, as data."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ckptfix.rules import all_rules
+
+
+class Fault(Enum):
+    FILES = "files"
+    SCRIPT = "script"
+    EITHER = "either"
+    ENVIRONMENT = "environment"
+    NOTHING = "nothing"
+
+    @property
+    def told(self) -> str:
+        return {
+            Fault.FILES: "The files.",
+            Fault.SCRIPT: "The script or its flags, and not the files.",
+            Fault.EITHER: "The files or the script. The first command tells which.",
+            Fault.ENVIRONMENT: "The machine or its libraries.",
+            Fault.NOTHING: "Nothing. It is for your information.",
+        }[self]
+
+
+@dataclass(frozen=True)
+class Explanation:
+    title: str  # The message, or the finding's code.
+    happened: str
+    fault: Fault
+    commands: tuple[str, ...]
+    findings: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Message:
+    """messages.yaml says what each field means."""
+
+    section: str
+    texts: tuple[str, ...]
+    phrases: tuple[str, ...]
+    near: tuple[str, ...]
+    kind: str | None
+    explanation: Explanation
+
+
+def _read(name: str) -> Any:
+    return yaml.load(Path(__file__).with_name(name).read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+
+
+@cache
+def messages() -> tuple[Message, ...]:
+    def message(section: str, own: Mapping[str, Any]) -> Message:
+        findings = tuple(own.get("findings", ()))
+        explanation = Explanation(own["texts"][0], own["happened"], Fault(own["fault"]), tuple(own["type"]), findings)
+        phrases, near = tuple(own["match"]), tuple(own.get("near", ()))
+        return Message(section, tuple(own["texts"]), phrases, near, own.get("kind"), explanation)
+
+    return tuple(message(section, own) for section, entries in _read("messages.yaml").items() for own in entries)
+
+
+@cache
+def codes() -> Mapping[str, Explanation]:
+    saved = _read("codes.yaml")
+    faults = {code: Fault(fault) for fault, own in saved["faults"].items() for code in own}
+    texts = {**saved["proofs"], **{rule.code: rule.explanation.strip() for rule in all_rules()}}
+
+    def explanation(code: str, text: str) -> Explanation:
+        fault = faults.get(code, Fault.EITHER)
+        verb = "verify" if code in saved["proofs"] else "inspect"
+        first = f"ckptfix {verb} PATH" + " -- COMMAND" * (fault in (Fault.SCRIPT, Fault.EITHER))
+        named = re.findall(r"`(ckptfix [a-z-]+ [^`]+)`", " ".join(text.split()))
+        return Explanation(code, text, fault, tuple(dict.fromkeys([first, *named])), (code,))
+
+    return {code: explanation(code, text) for code, text in sorted(texts.items())}

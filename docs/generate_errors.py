@@ -1,0 +1,53 @@
+"""Write docs/errors.md from the messages that `ckptfix explain` knows."""
+
+from itertools import groupby
+from pathlib import Path
+
+from ckptfix.explaining.catalogue import messages
+from ckptfix.rules import all_rules
+
+PAGE = Path(__file__).with_name("errors.md")
+INTRODUCTION = """<!-- Written by `make docs` from ckptfix/explaining/messages.yaml. Edit that, not this page. -->
+# Error messages
+
+What goes wrong when training resumes from a checkpoint, by the text that you see. `ckptfix explain` finds the same
+answers from a [finding's code](findings.md), an error, a whole traceback or a log:
+
+```sh
+ckptfix explain "Attempting to unscale FP16 gradients"
+ckptfix explain train.log                    # or on stdin; the last megabyte is read
+```
+
+It exits 0 if it knows the text, and 1 if not. `--json` gives `explanations`, the last error first, each with `title`,
+`happened`, `fault` (`files`, `script`, `either`, `environment` or `nothing`), `commands` and `codes`; and `similar`, the
+codes that a mistyped one may mean. Below, PATH is the checkpoint, RUN the output folder, and COMMAND your training command.
+"""
+
+
+def escaped(text):
+    return "".join(f"\\{char}" if char in "\\`*_[]<>" else char for char in text)
+
+
+def link(code):
+    is_rule = any(rule.code == code for rule in all_rules())
+    return f"[{code}](findings.md#{code})" if is_rule else f"[{code}](verify.md#what-is-proved)"
+
+
+def entry(message):
+    own = message.explanation
+    parts = [f"### {escaped(own.title)}"]
+    if others := message.texts[1:]:
+        parts.append("Also:\n\n```text\n" + "\n".join(others) + "\n```")
+    parts.append("`".join(part if i % 2 else escaped(part) for i, part in enumerate(own.happened.split("`"))))
+    findings = f" Findings: {', '.join(map(link, own.findings))}." * bool(own.findings)
+    parts += [f"**At fault:** {own.fault.told}{findings}", "```sh\n" + "\n".join(own.commands) + "\n```"]
+    return "".join(f"\n{part}\n" for part in parts)
+
+
+def page():
+    sections = groupby(messages(), lambda message: message.section)
+    return INTRODUCTION + "".join(f"\n## {title}\n{''.join(map(entry, own))}" for title, own in sections)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
