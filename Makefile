@@ -22,6 +22,8 @@ test: $(VENV)/installed
 
 docs: $(VENV)/installed
 	$(BIN)/python docs/generate_findings.py
+	$(BIN)/python docs/generate_errors.py
+	$(BIN)/python docs/generate_picture.py
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

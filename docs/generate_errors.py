@@ -19,8 +19,10 @@ ckptfix explain train.log                    # or on stdin; the last megabyte is
 ```
 
 It exits 0 if it knows the text, and 1 if not. `--json` gives `explanations`, the last error first, each with `title`,
-`happened`, `fault` (`files`, `script`, `either`, `environment` or `nothing`), `commands` and `codes`; and `similar`, the
-codes that a mistyped one may mean. Below, PATH is the checkpoint, RUN the output folder, and COMMAND your training command.
+`happened`, `fault` (`files`, `script`, `either`, `environment` or `nothing`), `commands` and `codes`; and `similar`,
+the codes that a mistyped one may mean.
+
+Below, PATH is the checkpoint, RUN the output folder, and COMMAND your training command.
 """
 
 

@@ -11,6 +11,11 @@ def test_the_page_of_findings_is_what_the_rules_say():
     assert generator["PAGE"].read_text(encoding="utf-8") == generator["page"](), "run `make docs`"
 
 
+def test_the_index_of_errors_is_what_explain_knows():
+    generator = runpy.run_path(ROOT / "docs/generate_errors.py")
+    assert generator["PAGE"].read_text(encoding="utf-8") == generator["page"](), "run `make docs`"
+
+
 def test_every_option_is_in_the_manual():
     manual = (ROOT / "docs/commands.md").read_text(encoding="utf-8")
     options = {name for command in main.commands.values() for option in command.params for name in option.opts}

@@ -41,9 +41,10 @@ def of(name: str) -> list[str]:
 
 
 class Commands(click.Group):
-    """Gives each command its examples."""
+    """Gives each command its examples, and its whole first sentence in the list of commands."""
 
     def add_command(self, cmd: click.Command, name: str | None = None) -> None:
         if lines := of(name or cmd.name or ""):
             cmd.epilog = "\n  ".join([f"\b\nExample{'s' * (len(lines) > 1)}:", *lines])
+        cmd.short_help = cmd.get_short_help_str(200)
         super().add_command(cmd, name)

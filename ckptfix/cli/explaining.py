@@ -1,6 +1,7 @@
 """`explain`: its input and its reports."""
 
 import json
+import os
 import re
 import sys
 from contextlib import suppress
@@ -45,9 +46,9 @@ def explain(words: tuple[str, ...], as_json: bool) -> None:
     found, folder = matching.explanations(text), _checkpoint_in(text)
     similar = [] if found else matching.similar_codes(text)
     if as_json:
-        report = {"schema": json_report.SCHEMA, "path": folder and str(folder), "verdict": None}
-        report |= {"assumptions": [], "findings": [], "explanations": [_as_json(own, folder) for own in found]}
-        click.echo(json.dumps(report | {"similar": similar}, indent=2))
+        always = {"schema": json_report.SCHEMA, "path": folder and str(folder), "verdict": None}
+        own = {"explanations": [_as_json(own, folder) for own in found], "similar": similar}
+        click.echo(json.dumps({**always, "assumptions": [], "findings": [], **own}, indent=2))
     elif found:
         _as_text(found, folder)
     else:
@@ -69,10 +70,7 @@ def _text(words: tuple[str, ...]) -> str:
                 break
         return data.decode(errors="replace")
     text = " ".join(words)
-    with suppress(OSError, ValueError):  # Most text is no file's name.
-        is_log = False
-        is_log = Path(text).is_file()
-    if not is_log:
+    if not os.path.isfile(text):  # noqa: PTH113  (pathlib raises for text that is too long to be a name)
         return text
     with Path(text).open("rb") as log:
         log.seek(max(Path(text).stat().st_size - _TAIL, 0))

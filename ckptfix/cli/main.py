@@ -9,7 +9,10 @@ import click
 
 from ckptfix import __version__, targets
 from ckptfix.cli import (
+    completion,
     diffing,
+    examples,
+    explaining,
     exporting,
     hook_command,
     hub_commands,
@@ -29,7 +32,7 @@ from ckptfix.operations import upcast as upcasting
 from ckptfix.targets import TargetOptions
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.group(cls=examples.Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(__version__, prog_name="ckptfix")
 def main() -> None:
     """Inspect, repair and verify training checkpoints that won't resume.
@@ -38,6 +41,7 @@ def main() -> None:
       ckptfix inspect out/checkpoint-500
       ckptfix repair out/checkpoint-500 -- accelerate launch train_dreambooth_lora.py ...
       ckptfix verify out/checkpoint-500 --base MODEL
+      ckptfix explain "Attempting to unscale FP16 gradients"
 
     Exit codes: 0 resumes, or done; 1 does not resume correctly; 2 wrong call or I/O trouble; 3 could not be verified.
     """
@@ -70,7 +74,13 @@ def inspect(path: Path, as_json: bool, quick: bool, strict: bool, **stated: Any)
 @main.command()
 @options.report
 @click.option("--lossy", is_flag=True, help="Also apply fixes that drop or alter stored state.")
-@click.option("--allow", multiple=True, metavar="CODE", help="Apply the lossy fix for this finding. Repeatable.")
+@click.option(
+    "--allow",
+    multiple=True,
+    metavar="CODE",
+    shell_complete=completion.rule,
+    help="Apply the lossy fix for this finding. Repeatable.",
+)
 @click.option("--verify", "then_verify", is_flag=True, help="Then verify the result, and exit as verify does.")
 @options.device
 @click.option("--push-to-hub", metavar="REPO", help="Then upload the result, as the upload command does.")
@@ -212,6 +222,8 @@ def clean(path: Path, as_json: bool, dry_run: bool) -> None:
 
 
 main.add_command(setting.set_run)
+main.add_command(explaining.explain)
+main.add_command(completion.completion)
 main.add_command(hook_command.run)
 main.add_command(hub_commands.upload)
 main.add_command(hub_commands.download)

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import click
 
+from ckptfix.cli import completion
 from ckptfix.layouts import NAMES
 from ckptfix.target import Precision
 
@@ -38,7 +39,9 @@ def dry_run(function: F) -> F:
 
 def device(function: F) -> F:
     text = "cpu, cuda, cuda:N or mps. The default is CUDA where there is one."
-    return click.option("--device", metavar="D", help=text)(function)
+    return click.option("--device", metavar="D", help=text, shell_complete=completion.one_of(["cpu", "cuda", "mps"]))(
+        function
+    )
 
 
 def output(function: F) -> F:
@@ -58,7 +61,9 @@ def publishing(function: F) -> F:
 def target(function: F) -> F:
     """Their names are those of `TargetOptions`."""
     return _together(
-        click.option("--base", metavar="MODEL", help="The base model: a folder or a Hub id."),
+        click.option(
+            "--base", metavar="MODEL", shell_complete=completion.file, help="The base model: a folder or a Hub id."
+        ),
         click.option("--base-revision", metavar="R", help="The base model's branch, tag or commit."),
         click.option("--base-variant", metavar="V", help="The base model's variant, such as fp16."),
         click.option(
@@ -66,13 +71,25 @@ def target(function: F) -> F:
             type=click.Choice([precision.value for precision in Precision]),
             help="The precision that the run will resume in.",
         ),
-        click.option("--layout", metavar="NAME", help=f"The loader that will resume it: {', '.join(NAMES)}."),
-        click.option("--python", metavar="EXE", help="Judge for the library versions of this Python."),
+        click.option(
+            "--layout",
+            metavar="NAME",
+            shell_complete=completion.one_of(NAMES),
+            help=f"The loader that will resume it: {', '.join(NAMES)}.",
+        ),
+        click.option(
+            "--python",
+            metavar="EXE",
+            shell_complete=completion.file,
+            help="Judge for the library versions of this Python.",
+        ),
         click.option(
             "--lora-alpha",
             type=click.FloatRange(0, min_open=True),
             metavar="X",
             help="The alpha that the LoRA was trained with, where no file records it.",
         ),
-        click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="[-- TRAINING COMMAND]"),
+        click.argument(
+            "command", nargs=-1, type=click.UNPROCESSED, metavar="[-- TRAINING COMMAND]", shell_complete=completion.file
+        ),
     )(function)

@@ -51,7 +51,9 @@ def _place(message: Message, squeezed: str) -> int | None:
     is_traceback = "traceback" in squeezed or ".py,line" in squeezed
     if message.near and is_traceback and not any(_squeezed(word) in squeezed for word in message.near):
         return None
-    return max((match.end() for phrase in message.phrases for match in _pattern(phrase).finditer(squeezed)), default=None)
+    return max(
+        (match.end() for phrase in message.phrases for match in _pattern(phrase).finditer(squeezed)), default=None
+    )
 
 
 def _pattern(phrase: str) -> re.Pattern[str]:
