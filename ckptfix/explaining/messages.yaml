@@ -412,9 +412,9 @@ Optimizer, scheduler and random state:
     match: ['KeyError: step']
     fault: environment
     happened: >-
-      From load_state, this is accelerate 0.33 failing to load the random states, which beside torch 2.6 or later it
-      always does. That "step" counts accumulated batches, and is not the training step.
-    type: [pip install "accelerate>=0.34"]
+      From load_state, this is accelerate 0.32 or 0.33 failing to load the random states, which are absent or in another
+      release's form. That "step" counts accumulated batches, and is not the training step.
+    type: [ckptfix inspect PATH, pip install "accelerate>=0.34"]
     findings: [random-state-missing]
   - texts:
       - "Could not load random states"
@@ -457,8 +457,10 @@ Trainer and PEFT:
       checkpoint's, or the save stopped early. Under DeepSpeed it wants a global_stepN folder, which a run without
       DeepSpeed, or with save_only_model, doesn't write.
     type: [ckptfix inspect PATH]
-  - texts: ["Could not locate the best model at out/checkpoint-500/pytorch_model.bin"]
-    match: [Could not locate the best model at]
+  - texts:
+      - "Could not locate the best model at out/checkpoint-500/pytorch_model.bin"
+      - "The best checkpoint out/checkpoint-500 recorded in the resumed state does not exist anymore."
+    match: [Could not locate the best model at, recorded in the resumed state does not exist]
     fault: files
     happened: >-
       best_model_checkpoint in trainer_state.json names a folder that was moved or deleted. The run ends with its last
@@ -576,7 +578,7 @@ Trouble with no error message:
       and keep the trained parameters in fp32, as the hook does.
     type: [ckptfix inspect RUN, ckptfix run -- COMMAND]
     findings: [weights-not-finite, scaler-collapsed, fp16-adam]
-  - texts: [Black images, The run stops learning]
+  - texts: [Black images or a run that stops learning]
     match: [black image, stops learning, stopped learning, not learning, silent-no-progress, step was skipped, exploding variance, loss scale already at minimum]
     kind: symptom
     fault: script

@@ -8,7 +8,7 @@ from pathlib import Path
 from ckptfix.checkpoint import Form
 from ckptfix.errors import CkptfixError, UnsupportedError
 from ckptfix.findings import Finding, Fix, Safety, Severity, Verdict, verdict_of
-from ckptfix.layouts import accelerate_state, run_folder
+from ckptfix.layouts import run_folder
 from ckptfix.layouts.folder import step_in_name
 from ckptfix.operations.changing import Change, Selection, change
 from ckptfix.operations.inspection import inspect_place
@@ -23,7 +23,7 @@ from ckptfix.rules import (
     scheduler_groups,
     scheduler_missing,
 )
-from ckptfix.rules.settings_changed import CODE
+from ckptfix.rules.settings_changed import CODE, can_set
 from ckptfix.settings import processes as by_processes
 from ckptfix.settings import rate as by_rate
 from ckptfix.settings import step as by_step
@@ -80,8 +80,10 @@ def set_run(
             raise CkptfixError(
                 f"{path} holds only weights, and no run to change; `ckptfix rebuild` makes one of a LoRA"
             )
-        if resume.loader.random_state_file != accelerate_state.RANDOM_STATE:
-            raise UnsupportedError(f"set doesn't know how {resume.loader.script.file} counts its steps and processes")
+        if not can_set(resume):
+            raise UnsupportedError(
+                f"set can't change this kind of checkpoint ({resume.checkpoint.kind}); shards must be consolidated first"
+            )
         try:
             draft = _drafted(resume, settings)
         except RefusedError as refusal:

@@ -6,14 +6,23 @@ in these files.
 
 import shlex
 
+from ckptfix.layouts import attention_processors, lora, peft_adapter, plain_accelerate, pretrained, textual_inversion
 from ckptfix.target import Resume
 from ckptfix.targets.command import without_secrets
 
 CODE = "settings-changed"
+_KNOWN = (attention_processors, lora, peft_adapter, plain_accelerate, pretrained, textual_inversion)
 
 
-def command(resume: Resume, option: str, value: float, *, names_script: bool = False) -> str:
+def can_set(resume: Resume) -> bool:
+    """Whether `set` knows every place where this trainer keeps its rates and counts."""
+    return any(script.layout == resume.loader.script.layout for own in _KNOWN for script in own.LAYOUT.scripts)
+
+
+def command(resume: Resume, option: str, value: float, *, names_script: bool = False) -> str | None:
     """The `set` command for another rule to offer."""
+    if not can_set(resume):
+        return None
     path, given = str(resume.checkpoint.path), resume.target.command
     words = ["ckptfix", "set", f"./{path}" if path.startswith("-") else path, option, f"{value:.12g}"]
     if names_script and given and not resume.target.setup:

@@ -94,12 +94,12 @@ def test_only_verify_imports_a_training_library(broken):
     program = f"""
 import sys
 from ckptfix.cli.main import main
-for verb in ("inspect", "repair", "rename-keys", "upcast", "rebuild", "undo"):
+for verb in ("inspect", "repair", "rename-keys", "upcast", "rebuild", "set --lr 1 --num-processes 2 --step 2", "undo"):
     try:
-        main([verb, {str(broken)!r}])
+        main([*verb.split(), {str(broken)!r}])
     except SystemExit as end:
         print("exit", end.code, file=sys.stderr)
 print(sorted({{"torch", "diffusers", "peft", "transformers", "accelerate"}} & sys.modules.keys()), file=sys.stderr)
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
-    assert done.stderr.splitlines() == ["exit 1", *["exit 0"] * 5, "[]"]
+    assert done.stderr.splitlines() == ["exit 1", *["exit 0"] * 6, "[]"]
