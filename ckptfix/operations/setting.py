@@ -81,9 +81,7 @@ def set_run(
                 f"{path} holds only weights, and no run to change; `ckptfix rebuild` makes one of a LoRA"
             )
         if not can_set(resume):
-            raise UnsupportedError(
-                f"set can't change this kind of checkpoint ({resume.checkpoint.kind}); shards must be consolidated first"
-            )
+            raise UnsupportedError(f"set can't change this ({resume.checkpoint.kind}); consolidate shards first")
         try:
             draft = _drafted(resume, settings)
         except RefusedError as refusal:
@@ -121,7 +119,8 @@ def _destination(
 ) -> tuple[Path | None, tuple[Finding, ...]]:
     """Where the name gives the step, another step is another folder. The source stays, so nothing is renamed."""
     resume = None if step is None or place.is_lone else inspect_place(place, target, quick=True).resume
-    if step is None or resume is None or (resume.checkpoint.step is None and not resume.loader.counts_steps):
+    is_named = place.folder.name.startswith("checkpoint-") and step_in_name(place.folder) is not None
+    if step is None or resume is None or not (is_named or resume.loader.counts_steps):
         return output, ()
     if output and step_in_name(output) not in (None, step):
         raise CkptfixError(f"--step {step} contradicts the name of {output}, which the scripts take the step from")

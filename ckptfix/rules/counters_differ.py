@@ -18,11 +18,14 @@ CODE = "counters-differ"
 
 def check(resume: Resume) -> Iterator[Finding]:
     step = resume.checkpoint.step
-    is_single = len(resume.loader.optimizers) <= 1
+    kinds = [saved.kind for saved in resume.checkpoint.optimizers.values()]
+    is_single = len(kinds) == 1
     offer = settings_changed.command(resume, "--step", step) if step is not None and is_single else None
     for finding in _differences(resume):
-        yield finding if finding.fix else replace(finding, command=offer)
-        offer = offer if finding.fix else None  # It settles them all.
+        is_stuck = finding.file in resume.checkpoint.optimizers and kinds[0] not in settings_changed.RAISABLE
+        if offer and not (finding.fix or is_stuck):
+            finding, offer = replace(finding, command=offer), None  # Once, since it settles them all.
+        yield finding
 
 
 def _differences(resume: Resume) -> Iterator[Finding]:

@@ -73,7 +73,7 @@ def _accumulation(draft: Draft, old: int, number: int, command: Command | None) 
     if not rest:
         draft.note(f"{keep}, resume with --{_ACCUMULATION} {new}, if the run had {steps}")
         return
-    flag = next((flag for flag in ("train_batch_size", "per_device_train_batch_size") if flag in command.flags), None)
+    flag = "train_batch_size" if "train_batch_size" in command.flags else None
     batch = max(int(command.number(flag, 1)), 1) if flag else 1
     each, rest = divmod(batch * steps * old, number)
     if flag and not rest:

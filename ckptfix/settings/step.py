@@ -10,7 +10,7 @@ from ckptfix.edits import PutJson
 from ckptfix.formats import derived, values
 from ckptfix.formats.dtypes import FLOAT32
 from ckptfix.formats.tensor import Held, Tensor
-from ckptfix.rules import counters
+from ckptfix.rules import counters, settings_changed
 from ckptfix.settings import schedule
 from ckptfix.settings.draft import Draft, RefusedError
 
@@ -40,7 +40,7 @@ def _optimizer(draft: Draft, file: str, old: int, new: int) -> None:
     """Adam divides its moments by 1 - beta^step. A higher count beside young moments would make wild steps."""
     kind, value = draft.resume.checkpoint.optimizers[file].kind, draft.value(file)
     is_adam = kind is OptimizerKind.ADAMW
-    if new > old and not (is_adam or kind is OptimizerKind.PRODIGY):  # Prodigy corrects by a count of its own.
+    if new > old and kind not in settings_changed.RAISABLE:
         draft.note(f"the count of {kind.value} stays at {old}: it sets the size of the steps, and can't be raised")
         new = old
     draft.show("optimizer's steps", old, new, file)
