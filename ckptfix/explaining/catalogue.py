@@ -12,6 +12,8 @@ import yaml
 
 from ckptfix.rules import all_rules
 
+_ARGUMENTS = {"inspect": "PATH", "verify": "PATH", "export": "PATH --to TOOL --output DIR", "diff": "A B --json"}
+
 
 class Fault(Enum):
     FILES = "files"
@@ -71,13 +73,13 @@ def messages() -> tuple[Message, ...]:
 def codes() -> Mapping[str, Explanation]:
     saved = _read("codes.yaml")
     faults = {code: Fault(fault) for fault, own in saved["faults"].items() for code in own}
-    texts = {**saved["proofs"], **{rule.code: rule.explanation.strip() for rule in all_rules()}}
+    texts = {code: (verb, text) for verb in ("verify", "export", "diff") for code, text in saved[verb].items()}
+    texts |= {rule.code: ("inspect", rule.explanation.strip()) for rule in all_rules()}
 
-    def explanation(code: str, text: str) -> Explanation:
-        fault = faults.get(code, Fault.EITHER)
-        verb = "verify" if code in saved["proofs"] else "inspect"
-        first = f"ckptfix {verb} PATH" + " -- COMMAND" * (fault in (Fault.SCRIPT, Fault.EITHER))
+    def explanation(code: str, verb: str, text: str) -> Explanation:
+        fault = faults.get(code, Fault.NOTHING if verb == "diff" else Fault.EITHER)
+        first = f"ckptfix {verb} {_ARGUMENTS[verb]}" + " -- COMMAND" * (fault in (Fault.SCRIPT, Fault.EITHER))
         named = re.findall(r"`(ckptfix [a-z-]+ [^`]+)`", " ".join(text.split()))
         return Explanation(code, text, fault, tuple(dict.fromkeys([first, *named])), (code,))
 
-    return {code: explanation(code, text) for code, text in sorted(texts.items())}
+    return {code: explanation(code, *own) for code, own in sorted(texts.items())}

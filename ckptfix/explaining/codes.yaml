@@ -1,4 +1,5 @@
 # What is at fault for each finding. A rule's explanation is its docstring, and one that is not listed is `either`.
+# diff's findings are `nothing`.
 faults:
   files:
     [buffer-outdated, config-missing, copy-missing, counters-differ, custom-leftover, ema-mismatch, ema-missing,
@@ -7,17 +8,20 @@ faults:
      moments-not-finite, moments-underflowed, optimizer-groups, optimizer-mismatch, optimizer-missing, pickle-unsafe,
      random-state-missing, random-state-outdated, save-unfinished, scaler-collapsed, scaler-missing, scheduler-groups,
      scheduler-missing, settings-overridden, weights-ambiguous, weights-malformed, weights-misnamed, weights-missing,
-     weights-not-finite, weights-zeroed, backups-remain]
+     weights-not-finite, weights-zeroed, backups-remain, adapter-shadowed, best-missing, keys-unconverted, step-disputed,
+     step-misrecorded, step-missing, adapter-empty, latest-wrong, settings-absent, shards-damaged, shards-missing,
+     shards-mixed, keys-left-out, not-plain-lora, dora-differs, settings-malformed, proof-failed]
   script:
     [alpha-differs, base-changed, base-differs, command-differs, fp16-not-upcast, precision-narrowed, process-differs,
      processes-differ, run-stalled, script-broken, script-outdated, fp16-adam, fp16-gradients, fp16-overflow,
-     optimizer-detached, ranks-differ, resumes-elsewhere, strength-not-restored]
+     optimizer-detached, ranks-differ, resumes-elsewhere, strength-not-restored, arguments-differ, world-size-differs]
   nothing:
     [backups-uploaded, dtype-widened, keys-renamed, order-unconfirmed, script-ambiguous, script-custom, settings-changed,
-     warm-start]
+     warm-start, consolidated, model-unknown, loader-differs, embeddings-left-out, alpha-recorded, scale-folded,
+     keys-doubled]
 
-# The findings of `verify`, which come from a real process and have no rule.
-proofs:
+# The findings that have no rule, by the command that makes them.
+verify:
   load-failed: >-
     Loading the checkpoint raised an error, or the script never loaded it. Give the error's own text to `ckptfix explain`.
   weights-not-restored: >-
@@ -55,3 +59,44 @@ proofs:
   resumes-elsewhere: >-
     As typed, the command leads to another checkpoint than the one that was verified. The scripts keep only the last
     part of --resume_from_checkpoint, and look for it in --output_dir.
+
+export:
+  keys-left-out: >-
+    Some tensors have no place in the other tool: LoHa, LoKr, Tucker or fp8 layers, trained biases or whole weights, or
+    layers that it has no name for. --lossy exports the rest.
+  model-unknown: The other tool's names depend on the model, and the layers don't tell which it is. Give --model or --base.
+  not-plain-lora: >-
+    No layer can be exported, or PEFT's settings describe another method, or one that changed the base model, such as
+    PiSSA.
+  dora-differs: PEFT can't hold this DoRA. Its magnitudes are by input, or only some layers have them.
+  settings-malformed: The adapter's recorded settings contradict its tensors, or each other.
+  proof-failed: The exported LoRA would act differently from the source, so nothing was written.
+  loader-differs: The exported file is right, and a loader has a limit that the finding names.
+  embeddings-left-out: The folder also holds trained token embeddings. Load that file beside the LoRA.
+  alpha-recorded: The files record the alpha, so --lora-alpha was not used.
+  scale-folded: The other tool reads no alpha here, so the scale has been multiplied into each lora_B.
+  keys-doubled: >-
+    The first text encoder's keys are written with and without "text_model.", so that they load before and after
+    transformers 5.6.
+
+diff:
+  weights-differ: A weight or a LoRA layer has other values or another shape.
+  scales-differ: The two LoRAs have the same matrices, at another alpha.
+  weights-unmatched: Some weights are on one side only.
+  state-unmatched: Optimizer state, or a file of tensors, is on one side only.
+  optimizer-differs: A parameter's moments or step differ, or the kind of optimizer.
+  hyperparameters-differ: The rate, betas or decay of a parameter's group differ, or the adapter's settings.
+  scheduler-differs: The schedulers stand at other positions, or have other rates.
+  settings-differ: The EMA's settings differ.
+  step-differs: The folders' names give other steps.
+  contents-differ: Another file differs, such as a random state, the scaler or a config.
+  keys-differ: The same values are under other keys.
+  dtypes-differ: The same values have other types.
+  order-differs: The same optimizer states are at other positions.
+  groups-differ: The same optimizer states are in other groups.
+  factors-differ: The LoRAs have the same scale x B x A, from another rank or scale.
+  fresh-state: One side alone has an empty optimizer, a rebuilt scheduler, or an EMA that is a copy of its model.
+  untrained-unmatched: One side alone has frozen weights, position_ids, or a layer whose B is zero.
+  files-differ: One side alone has a file, which holds no tensors or only copies.
+  headers-differ: A safetensors header has other text.
+  notes-differ: A .md file or a log has other text.

@@ -44,8 +44,11 @@ def test_every_code_is_explained_and_every_code_that_is_named_exists():
     assert all(explanations(rule.code)[0].happened == rule.explanation.strip() for rule in all_rules())
     in_verify = re.findall(r"\| `([a-z0-9]+-[a-z-]+)` \|$", (ROOT / "docs/verify.md").read_text(), re.MULTILINE)
     named = {code for message in messages() for code in message.explanation.findings}
+    cells = re.findall(r"^\| (`[a-z].*?) \|", (ROOT / "docs/export.md").read_text(), re.MULTILINE)
+    in_export = set(re.findall(r"`([a-z]+-[a-z-]+)`", " ".join(cells))) - {"same-numbers"}  # That is a verdict.
     assert in_verify
-    assert {*in_verify, *named} - codes().keys() == set()
+    assert in_export
+    assert {*in_verify, *in_export, *named} - codes().keys() == set()
 
 
 def resumed_after(change, *, width=6, **options):
