@@ -7,12 +7,12 @@ from dataclasses import replace
 from ckptfix.checkpoint import Certainty, Checkpoint, Name, Optimizer, OptimizerKind, State
 from ckptfix.identity import decoders, moments, unordered
 from ckptfix.identity.decide import Candidate, Identity, identify
-from ckptfix.identity.fit import Slot
+from ckptfix.identity.fit import Fits, Slot
 from ckptfix.layouts import script_flags
 from ckptfix.layouts import trainer_state as files
 from ckptfix.layouts.accelerate_state import SavedOptimizer
 from ckptfix.layouts.trainer_weights import Saved
-from ckptfix.lora.keys import PARTS
+from ckptfix.lora.keys import PARTS, A
 from ckptfix.target import Libraries, Script, Target, WantedOptimizer
 from ckptfix.wording import count
 
@@ -41,6 +41,8 @@ def _identity(optimizer: SavedOptimizer, saved: Saved, use_numbers: bool, is_who
     if fitting := [Candidate(sum(groups, ())) for groups in eras if list(map(len, groups)) == sizes]:
         identity = identify(slots, tensors, fitting, use_numbers=use_numbers)
         if not (saved.is_adapter and _may_be_other_model(identity, fitting[0].order, slots, saved)):
+            return identity
+        if use_numbers and _have_left_their_blocks(fitting[0].order, slots, saved):
             return identity
     reason = (
         "the script chose its own parameters or groups" if order and not fitting else "its model's order is not known"
@@ -76,6 +78,14 @@ def _may_be_other_model(identity: Identity, expected: tuple[Name, ...], slots: S
         shapes = tuple(saved.tensors[expected[n]].shape for n in own)
         found.setdefault(shapes, set()).add(tuple(moments.shape(slots[n].state) for n in own))
     return all(len(orders) == 1 for orders in found.values())
+
+
+def _have_left_their_blocks(expected: tuple[Name, ...], slots: Sequence[Slot], saved: Saved) -> bool:
+    fits, downs = Fits(saved.tensors, slots), {slot: name for slot, name in enumerate(expected) if name.part == A}
+    sample = list(downs.values())[:: len(downs) // unordered.SAMPLE + 1]
+    best = {layer: max(downs, key=lambda slot: fits.score(layer, slot) or 0.0) for layer in sample}
+    strays = [_block(downs[slot]) != _block(layer) for layer, slot in best.items() if fits.score(layer, slot)]
+    return 2 * sum(strays) > len(strays)
 
 
 def _block(name: Name) -> str:
