@@ -1,5 +1,6 @@
 """Whether an optimizer can belong to weights whose order is not known. It names no owner, so nothing is reordered."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import median
@@ -25,6 +26,17 @@ def has_pairs(slots: Sequence[Slot]) -> bool:
     """Whether most states come as an A and then its B. LoRA+ keeps them apart, and then their numbers tell nothing."""
     shapes = [own for slot in slots if len(own := shape(slot.state) or ()) > 1]
     return 4 * sum(a[0] == b[1] and a[0] <= b[0] for a, b in zip(shapes[::2], shapes[1::2], strict=False)) > len(shapes)
+
+
+def is_systematic(found: Sequence[Name], expected: Sequence[Name]) -> bool:
+    """Whether layers have changed places alike in many blocks, as they would in a model that is built another way."""
+
+    def kind(name: Name) -> str:
+        return re.sub(r"(?<=[._])[0-9]+(?=[._])", "", str(name))
+
+    moved = Counter(kind(place) for owner, place in zip(found, expected, strict=True) if kind(owner) != kind(place))
+    places = Counter(map(kind, expected))
+    return any(2 * number >= places[own] for own, number in moved.items())
 
 
 def check(slots: Sequence[Slot], weights: Mapping[Name, Tensor], reason: str, *, use_numbers: bool) -> Identity:

@@ -124,7 +124,7 @@ def _identity(saved: state.SavedOptimizer, trained: Mapping[Name, Tensor], use_n
     is_usual = len(saved.groups) <= len(set(map(kohya_keys.owner, trained))) and len(slots) == len(trained)
     if order and is_usual and (has_pairs or not any(slot.state for slot in slots)):
         identity = identify(slots, trained, [Candidate(order)], use_numbers=use_numbers)
-        if identity.certainty.has_names:
+        if identity.certainty.has_names and not unordered.is_systematic(identity.order, order):  # A fork's own.
             return identity
     reason = "ckptfix doesn't know the order of this network, or of these groups"
     return unordered.check(slots, trained, reason, use_numbers=use_numbers and has_pairs)

@@ -67,12 +67,11 @@ def has_fused_experts(states: Iterable[State], saved: Saved) -> bool:
 
 def _may_be_other_model(identity: Identity, expected: tuple[Name, ...], slots: Sequence[Slot], saved: Saved) -> bool:
     """Another model may have these layers in another order, but then in every block."""
+    if identity.certainty.has_names:
+        return unordered.is_systematic(identity.order, expected)
     blocks: dict[str, list[int]] = {}
     for slot, name in enumerate(expected):
         blocks.setdefault(_block(name), []).append(slot)
-    if identity.certainty.has_names:
-        orders = {tuple(str(identity.order[n]).replace(block, "", 1) for n in own) for block, own in blocks.items()}
-        return identity.order != expected and len(orders) == 1
     found: dict[tuple[object, ...], set[tuple[object, ...]]] = {}
     for own in (own for own in blocks.values() if all(slots[n].state for n in own)):
         shapes = tuple(saved.tensors[expected[n]].shape for n in own)

@@ -85,7 +85,7 @@ def _of_trainer(resume: Resume, saved: State) -> Iterator[Finding]:
     if absent:
         added = Fix(Safety.REBUILT, "add that", (AmendJson(file, absent),)) if all(absent.values()) else None
         needs = None if added else f"set train_batch_size in {file} to the run's"
-        message = f"{libraries.describe('transformers')} would stop without {listed(absent)} in {file}"
+        message = f"{libraries.describe('transformers')} would stop without a valid {listed(absent)} in {file}"
         yield Finding(CODE, Severity.ERROR, message, file, added, needs=needs)
 
 

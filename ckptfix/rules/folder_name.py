@@ -1,20 +1,24 @@
 """The folder's name doesn't give the script the right step.
 
 The scripts take the step from the number after the first hyphen, and crash if there is none. `latest` only finds names
-that start with `checkpoint`.
+that start with `checkpoint`. transformers' Trainer needs the name only to find the newest checkpoint.
 """
 
 from collections.abc import Iterator
 
 from ckptfix.findings import Finding, Severity
 from ckptfix.rules import counters
-from ckptfix.target import Resume
+from ckptfix.target import Method, Resume
 
 CODE = "folder-name"
 
 
 def check(resume: Resume) -> Iterator[Finding]:
     checkpoint = resume.checkpoint
+    name = checkpoint.path.name or checkpoint.path.resolve().name
+    if resume.loader.method is Method.TRAINER and checkpoint.step is not None and name != f"checkpoint-{checkpoint.step}":
+        message = f"it is at step {checkpoint.step}, and resume_from_checkpoint=True goes by the name, so give its path"
+        yield Finding(CODE, Severity.WARNING if name.startswith("checkpoint-") else Severity.INFO, message)
     if not (checkpoint.weights and resume.loader.counts_steps):
         return
     counted = max((counters.optimizer_steps(saved) or 0 for saved in checkpoint.optimizers.values()), default=0)

@@ -106,7 +106,8 @@ def new_scheduler(resume: Resume, wanted: WantedOptimizer, safety: Safety) -> Fi
         state |= {"base_lrs": [s["initial_lr"] for s in sources], "_last_lr": [s.get("lr") for s in sources]}
     rate = "the optimizer's saved rate" if "base_lrs" in state else "the rate that you resume with"
     ranks = "1 process" if processes == 1 else f"{processes} processes"
-    description = f"a new scheduler, {count(steps, 'step')} in, for {ranks} and {rate}"
+    ranks = f"{ranks} and " * resume.loader.schedules_each_process
+    description = f"a new scheduler, {count(steps, 'step')} in, for {ranks}{rate}"
     return Fix(safety, description, (PutFile(wanted.scheduler_file, state),))
 
 

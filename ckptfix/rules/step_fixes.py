@@ -30,5 +30,5 @@ def new_progress(resume: Resume, safety: Safety) -> Fix | None:
     edits = () if step is None else recording(resume, step)
     description = f"a new one, at step {step}"
     if edits and resume.loader.method is Method.TRAINER and "save_steps" not in edits[0].entries:
-        description += "; it saves and logs every 500 steps, unless you give the training command"
+        description += "; it saves and logs every 500 steps, unless the training command has --save_steps"
     return Fix(safety, description, edits) if edits else None

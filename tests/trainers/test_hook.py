@@ -34,7 +34,8 @@ def test_run_falls_back_repairs_and_ends_as_the_run_that_never_stopped():
     cut_short(stopped("lora", OUT, 2, 4))
     rename_keys(OUT / "checkpoint-2", "module.{}".format, ADAPTER)
     command = [sys.executable, "-m", "ckptfix", "run", "--", sys.executable, train.__file__, "--resume"]
-    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True, text=True)
+    path = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
+    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert json.loads(Path("result.json").read_text()) == ending("lora")
     for line in ("checkpoint-4: its save never finished", "2 steps lost", "step 2: 8 of 8 tensors and their optimizer"):

@@ -76,6 +76,16 @@ def test_lora_plus_groups_are_left_alone(folder):
     assert (report["verdict"], report.codes) == ("resumes", {"order-unconfirmed"})
 
 
+@pytest.mark.parametrize(("blocks", "verdict"), [(slice(1), "repairable"), (slice(None), "resumes")])
+def test_states_that_changed_places_in_every_block_are_taken_for_a_forks_own_order(folder, blocks, verdict):
+    keys = KOHYA.with_name("kohya-order.txt").read_text().split()
+    with editing(folder / "optimizer.bin") as optimizer:
+        state = optimizer["state"]
+        for first in [slot for slot, key in enumerate(keys) if "attn1_to_v.lora_down" in key][blocks]:
+            state.update({first + n: state[first + (n + 2) % 4] for n in range(4)})
+    assert Report("inspect", folder)["verdict"] == verdict
+
+
 def test_a_rebuilt_state_has_kohyas_groups_and_loads_through_accelerate(folder):
     for name in ("optimizer.bin", NOTE):
         (folder / name).unlink()
