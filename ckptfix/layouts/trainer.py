@@ -15,6 +15,8 @@ from ckptfix.layouts.folder import Folder
 from ckptfix.layouts.layout import Layout
 from ckptfix.layouts.peft_adapter import CONFIG, FILES
 from ckptfix.layouts.trainer_weights import MODEL_CONFIG, WHOLE, Saved
+from ckptfix.lora import leaks
+from ckptfix.store import record
 from ckptfix.target import (
     Choice,
     Loader,
@@ -43,6 +45,8 @@ def read(folder: Folder, target: Target) -> Resume | None:
     if not _is_own(folder, target):
         return None
     saved = trainer_weights.read(folder, target)
+    if not target.setup and _was_wrapped_by_script(folder, saved):
+        saved = replace(saved, keys={weight: weight.key for weight in saved.weights})
     others = set(folder.names(r"[^.].*\.(safetensors|bin)")) - {*saved.files, *saved.rivals, files.ARGUMENTS}
     checkpoint = files.read(
         folder,
@@ -104,6 +108,17 @@ def _is_by_transformers(folder: Folder) -> bool:
         model, adapter = (folder.use_json(name) or {} for name in (MODEL_CONFIG, CONFIG))
         return bool(("transformers_version" in model and "_class_name" not in model) or adapter.get("task_type"))
     return False
+
+
+def _was_wrapped_by_script(folder: Folder, saved: Saved) -> bool:
+    """The hook's record shows that the saved keys, prefixes and all, were the model's own."""
+    leaked = {weight.key for weight, key in saved.keys.items() if weight.key != key}
+    own = record.read(folder.path) if leaked else None
+    if own is None or not all(record.is_unchanged(own, file, folder.files) for file in saved.files):
+        return False
+    return any(
+        leaks.unnamed(key).removeprefix("module.") in leaked for model in own.setup.models for key in model.tensors
+    )
 
 
 def _reception(weight: Weight, wanted: str, saved: Saved, target: Target) -> Reception:

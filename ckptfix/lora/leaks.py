@@ -18,7 +18,7 @@ def stripped(key: str, *, adapter_name: bool = False) -> str:
 
 def unnamed(key: str) -> str:
     """A live key as PEFT saves it, without the name of its default adapter."""
-    return re.sub(r"\.(modules_to_save\.)?default(?=\.|$)", "", _ADAPTER_NAME.sub(r"\1\2", key))
+    return re.sub(r"\.(modules_to_save\.[^.]+|default)(?=\.|$)", "", _ADAPTER_NAME.sub(r"\1\2", key))
 
 
 def unwrapped(key: str) -> str:

@@ -16,7 +16,11 @@ CODE = "folder-name"
 def check(resume: Resume) -> Iterator[Finding]:
     checkpoint = resume.checkpoint
     name = checkpoint.path.name or checkpoint.path.resolve().name
-    if resume.loader.method is Method.TRAINER and checkpoint.step is not None and name != f"checkpoint-{checkpoint.step}":
+    if (
+        resume.loader.method is Method.TRAINER
+        and checkpoint.step is not None
+        and name != f"checkpoint-{checkpoint.step}"
+    ):
         message = f"it is at step {checkpoint.step}, and resume_from_checkpoint=True goes by the name, so give its path"
         yield Finding(CODE, Severity.WARNING if name.startswith("checkpoint-") else Severity.INFO, message)
     if not (checkpoint.weights and resume.loader.counts_steps):

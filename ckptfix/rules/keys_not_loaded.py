@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from ckptfix.findings import Finding, Severity
 from ckptfix.rules import weight_fixes
-from ckptfix.target import Reception, Resume
+from ckptfix.target import Method, Reception, Resume
 from ckptfix.wording import count, listed
 
 CODE = "keys-not-loaded"
@@ -23,7 +23,9 @@ def check(resume: Resume) -> Iterator[Finding]:
         weight, wanted = next(iter(ignored.values()))
         tensors = count(len(ignored), f"{listed(name.component for name in ignored)} tensor")
         message = f"the keys of {tensors} would stop the load" if loader.is_strict else f"{tensors} would be ignored"
-        fix = weight_fixes.in_place_for_loader(resume, "rename the keys")
+        may_wrap = loader.method is Method.TRAINER and "_orig_mod." in weight.key and not resume.target.setup
+        caveat = "; don't, if your script calls torch.compile on the model itself" * may_wrap
+        fix = weight_fixes.in_place_for_loader(resume, f"rename the keys{caveat}")
         yield Finding(
             CODE, Severity.ERROR, message, weight.file, fix, weight.key, wanted.key, is_silent=not loader.is_strict
         )

@@ -6,7 +6,7 @@ import torch
 
 from tests.support import Report, cli, editing
 from tests.trainers import train
-from tests.trainers.conftest import in_own_folder  # noqa: F401
+from tests.trainers.conftest import in_own_folder, quick_collections  # noqa: F401
 from tests.trainers.runs import KOHYA, ending, stopped
 
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 import transformers
@@ -131,6 +132,43 @@ def test_weights_that_turn_to_nan_are_not_saved_over_the_last_good_checkpoint():
     with pytest.raises(ckptfix.ResumeError, match="NaN"):
         train.finish(OUT, train.model(), save_total_limit=1, callbacks=[Spoil(), ckptfix.TrainerCallback()])
     assert [path.name for path in OUT.iterdir()] == ["checkpoint-2"]
+
+
+def test_an_adapter_that_was_added_in_place_is_resumed_though_the_trainer_cannot():
+    def adapted(seed):
+        model = train.base()
+        torch.manual_seed(seed)
+        model.add_adapter(peft.LoraConfig(**train.LORA))
+        return model
+
+    ended = train.finish(OUT, adapted(0), max_steps=3)
+    assert train.finish(OUT, adapted(1), str(OUT / "checkpoint-2"), max_steps=3, **guarded()) == ended
+
+
+def test_the_record_shows_that_a_prefix_is_the_scripts_own():
+    class Wrapper(torch.nn.Module):
+        """As torch.compile's."""
+
+        def __init__(self):
+            super().__init__()
+            self._orig_mod = train.model()
+
+        def forward(self, input_ids, labels):
+            return self._orig_mod(input_ids, labels=labels)
+
+    train.finish(OUT, Wrapper(), max_steps=2, **guarded())
+    assert Report("inspect", OUT / "checkpoint-2")["verdict"] == "resumes"
+    shutil.rmtree(OUT / "checkpoint-2/.ckptfix")
+    assert "torch.compile" in Report("inspect", OUT / "checkpoint-2").finding("keys-not-loaded")["fix"]["description"]
+
+
+def test_a_save_that_stops_half_way_over_an_older_one_is_found():
+    stopped("full", OUT, 2)
+    trainer = train.trainer(OUT, train.model(seed=1), **guarded())
+    trainer._save_optimizer_and_scheduler = sys.exit
+    with pytest.raises(SystemExit):
+        trainer.train()
+    assert "save-unfinished" in Report("inspect", OUT / "checkpoint-2").codes
 
 
 def test_a_trainer_without_the_callback_is_left_as_it_is():

@@ -38,9 +38,7 @@ def test_a_real_state_is_healthy_and_its_order_is_that_of_the_live_run():
         (2, 500, 700, "needs-decision", 2),
     ],
 )
-def test_the_step_is_corrected_only_where_the_counters_agree(
-    folder, recorded, taken, position, verdict, step
-):
+def test_the_step_is_corrected_only_where_the_counters_agree(folder, recorded, taken, position, verdict, step):
     stating(NOTE, current_step=recorded)(folder)
     with editing(folder / "optimizer.bin") as optimizer, editing(folder / "scheduler.bin") as scheduler:
         scheduler["last_epoch"] = position

@@ -115,6 +115,7 @@ def test_a_run_that_saved_only_its_model_is_rebuilt_as_a_warm_start_on_its_sched
 
 
 PLATEAU = {"lr_scheduler_type": "reduce_lr_on_plateau", "eval_strategy": "steps"}
+KEPT = {**train.LORA, "modules_to_save": ["lm_head"]}
 VARIANTS = {
     "tied": lambda: {"model": train.model(kind="Gemma2ForCausalLM")},
     "unknown model": lambda: {"model": train.model(kind="BertForMaskedLM")},
@@ -123,6 +124,7 @@ VARIANTS = {
     "DoRA": lambda: {"model": train.model({"use_dora": True, "target_modules": "all-linear"})},
     "embeddings": lambda: {"model": train.model({"target_modules": ["embed_tokens", "q_proj"], "bias": "all"})},
     "classifier": lambda: {"model": train.model({"task_type": "SEQ_CLS"}, kind="LlamaForSequenceClassification")},
+    "named": lambda: {"model": peft.get_peft_model(train.base(), peft.LoraConfig(**KEPT), "mine")},
     "another order": lambda: {"model": train.model({}, kind="XGLMForCausalLM", ffn_dim=8)},
     "IA3": lambda: {"model": train.model(peft.IA3Config(task_type="CAUSAL_LM"))},
     "prompt": lambda: {"model": train.model(peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))},

@@ -67,7 +67,7 @@ class _Training:
     def __init__(self, trainer: Any, guard: "Guard") -> None:
         self._trainer, self._guard = trainer, guard
         self._lock = ExitStack()  # On the checkpoint, until it has been loaded.
-        self._skipped: set[Path] = set()
+        self._skipped = {path for path, is_whole in INTENT.skipped.items() if is_whole}
         self._folder: Path | None = None
         self._settled: Settled | None = None
         self._initial: dict[int, str] = {}
@@ -103,11 +103,11 @@ class _Training:
             if is_typed or not is_ours or run_folder.read(output).checkpoints[-1:] != (output / folder.name,):
                 return folder
         found = fallback.pick(output, trainer_process.target(self._trainer), lossy=self._guard.lossy)
-        if found.path is None and asked == "latest":
+        if found.path is None and asked == "latest" and output not in INTENT.chosen:
             voice.say(f"{output} has no checkpoint yet, so training starts at step 0")
         for line in found.told():
             voice.say(line)
-        self._skipped = {skip.path.resolve() for skip in found.skipped if skip.is_whole}
+        self._skipped |= {skip.path.resolve() for skip in found.skipped if skip.is_whole}
         return found.path
 
     def _settle(self, folder: Path) -> Path:
@@ -128,7 +128,9 @@ class _Training:
     def _loading_weights(self, load: Call, *args: Any, **kwargs: Any) -> None:
         model, resume = self._trainer.model, self._settled and self._settled.resume
         self._initial = trainer_process.initial_values(model)
-        _attempt(load, *args, **kwargs)
+        # The Trainer can't load an adapter that `add_adapter` put on. That is then loaded by name, as if dropped.
+        if not (resume and resume.checkpoint.adapter and vars(model).get("_hf_peft_config_loaded")):
+            _attempt(load, *args, **kwargs)
         if resume and conversions.are_needed(model, resume.checkpoint):
             _attempt(conversions.load, model, resume.checkpoint.path)
             self._was_converted = True
@@ -170,6 +172,7 @@ class _Training:
             if trainer.args.should_save:
                 if folder.resolve() in self._skipped and folder.is_dir():
                     self._skipped.discard(folder.resolve())
+                    INTENT.skipped.pop(folder.resolve(), None)
                     voice.say(f"the {folder.name} that was skipped is kept in {aside.put(folder)}")
                 saving.note_overwriting(folder, STATE)
         if trainer.args.world_size > 1:  # No rank may write into the folder before that is done.
