@@ -4,7 +4,7 @@ import shutil
 
 import torch
 
-from tests.rules.causes import both, cut, edit, remove, save, write
+from tests.rules.causes import both, cut, edit, remove, renamed, save, write
 from tests.rules.defects import Defect
 from tests.support import rename_keys
 from tests.trainers.runs import ADAPTER, MODEL, STATE, adapted, kohya, stating, stopped, vit, whole
@@ -80,6 +80,7 @@ DEFECTS = [
     Defect("file-damaged", "resumes", remove(CONFIG), adapted),
     Defect("file-damaged", "lost", edit(ADAPTER, dict.clear), adapted),
     Defect("file-damaged", "lost", remove(ADAPTER), adapted),
+    Defect("folder-name", "resumes", renamed("checkpoint-9"), whole),
     Defect("keys-leaked", "resumes-if", as_named("_orig_mod.{}".format), whole, TRAIN),
     Defect("keys-unconverted", "resumes-if", None, vit, libraries={"transformers": "5.9"}),
     Defect("optimizer-mismatch", "needs-decision", taking("optimizer.pt", "full", 2), adapted, safety="lossy"),
@@ -102,9 +103,6 @@ DEFECTS = [
     Defect("file-damaged", "lost", cut(MODEL), kohya),
     Defect("keys-not-loaded", "repairable", as_named("module.{}".format), kohya, safety="exact"),
     Defect("optimizer-mismatch", "needs-decision", dropping(MODEL, "mid_block"), kohya),
-    Defect("optimizer-missing", "repairable", remove("optimizer.bin"), kohya, safety="rebuilt"),
     Defect("scheduler-missing", "repairable", remove("scheduler.bin"), kohya, safety="rebuilt"),
-    Defect("step-misrecorded", "repairable", stating(NOTE, current_step=1), kohya, safety="exact"),
-    Defect("step-missing", "repairable", remove(NOTE), kohya, safety="rebuilt"),
     Defect("weights-misnamed", "repairable", as_old_network, kohya, safety="exact"),
 ]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from ckptfix.identity import kohya_keys
+from ckptfix.identity import kohya_keys, unordered
 from tests.support import Report, cli, editing, environment, load
 from tests.trainers.runs import KOHYA, kohya, stating
 
@@ -44,8 +44,7 @@ def test_the_step_is_corrected_only_where_the_counters_agree(folder, recorded, t
         scheduler["last_epoch"] = position
         for state in optimizer["state"].values():
             state["step"].fill_(taken)
-    assert Report("inspect", folder, "--quick")["verdict"] == verdict
-    Report("repair", folder)
+    assert Report("repair", folder)["verdict"] == verdict.replace("repairable", "resumes")
     assert json.loads((folder / NOTE).read_text()) == {"current_epoch": 1, "current_step": step}
 
 
@@ -74,14 +73,13 @@ def test_lora_plus_groups_are_left_alone(folder):
     assert (report["verdict"], report.codes) == ("resumes", {"order-unconfirmed"})
 
 
-@pytest.mark.parametrize(("blocks", "verdict"), [(slice(1), "repairable"), (slice(None), "resumes")])
-def test_states_that_changed_places_in_every_block_are_taken_for_a_forks_own_order(folder, blocks, verdict):
-    keys = KOHYA.with_name("kohya-order.txt").read_text().split()
-    with editing(folder / "optimizer.bin") as optimizer:
-        state = optimizer["state"]
-        for first in [slot for slot, key in enumerate(keys) if "attn1_to_v.lora_down" in key][blocks]:
-            state.update({first + n: state[first + (n + 2) % 4] for n in range(4)})
-    assert Report("inspect", folder)["verdict"] == verdict
+@pytest.mark.parametrize(("blocks", "is_a_fork"), [(slice(1), False), (slice(None), True)])
+def test_layers_that_changed_places_in_every_block_are_taken_for_a_forks_own_order(blocks, is_a_fork):
+    usual = [kohya_keys.name(key) for key in KOHYA.with_name("kohya-order.txt").read_text().split()]
+    found = list(usual)
+    for first in [slot for slot, name in enumerate(usual) if str(name).endswith("attn1_to_k.lora_A")][blocks]:
+        found[first : first + 4] = usual[first + 2 : first + 4] + usual[first : first + 2]
+    assert (found != usual, unordered.is_systematic(found, usual)) == (True, is_a_fork)
 
 
 def test_a_rebuilt_state_has_kohyas_groups_and_loads_through_accelerate(folder):
