@@ -58,7 +58,8 @@ def read(folder: Folder, target: Target) -> Resume | None:
     checkpoint = replace(
         checkpoint, adapter=saved.adapter, indexes=saved.indexes, settings={**checkpoint.settings, **config}
     )
-    processes = (target.command and target.command.launch.processes) or checkpoint.processes or 1
+    ranks = 2 if "rng_state_0.pth" in folder.files else int(files.RANDOM_STATE in folder.files)  # 2 or more.
+    processes = (target.command and target.command.launch.processes) or ranks or checkpoint.processes or 1
     loader = Loader(
         choice=Choice(SCRIPT, is_custom=True),
         gate=files.STATE,
@@ -124,7 +125,6 @@ def _was_wrapped_by_script(folder: Folder, saved: Saved) -> bool:
 def _reception(weight: Weight, wanted: str, saved: Saved, target: Target) -> Reception:
     if saved.is_adapter and weight.key.replace(".default.", ".") == wanted and target.libraries.at_least("peft", 0, 21):
         return Reception.OUTDATED  # It is the live model's own key, which is let through.
-    # Only a script that is named may wrap its model as the saved one was. In the process, its keys tell.
     is_wrapped = re.search(r"\b(_orig_mod|module)\.", weight.key) and target.command and not target.setup
     return Reception.LEAKED if is_wrapped else Reception.IGNORED
 

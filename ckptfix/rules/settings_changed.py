@@ -7,14 +7,23 @@ in these files.
 import shlex
 
 from ckptfix.checkpoint import OptimizerKind
-from ckptfix.layouts import attention_processors, lora, peft_adapter, plain_accelerate, pretrained, textual_inversion
+from ckptfix.layouts import (
+    attention_processors,
+    kohya,
+    lora,
+    peft_adapter,
+    plain_accelerate,
+    pretrained,
+    textual_inversion,
+    trainer,
+)
 from ckptfix.target import Resume
 from ckptfix.targets.command import without_secrets
 
 CODE = "settings-changed"
 # Those whose count of steps can go up. Adam's moments can be rescaled, and Prodigy corrects by a count of its own.
 RAISABLE = (OptimizerKind.ADAMW, OptimizerKind.PRODIGY)
-_KNOWN = (attention_processors, lora, peft_adapter, plain_accelerate, pretrained, textual_inversion)
+_KNOWN = (attention_processors, kohya, lora, peft_adapter, plain_accelerate, pretrained, textual_inversion, trainer)
 
 
 def can_set(resume: Resume) -> bool:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from ckptfix.edits import PutFile
 from ckptfix.findings import Finding, Fix, Safety, Severity
 from ckptfix.layouts import progress
+from ckptfix.rules import settings_changed
 from ckptfix.target import Precision, Resume
 
 CODE = "step-disputed"
@@ -24,7 +25,8 @@ def check(resume: Resume) -> Iterator[Finding]:
     if taken is not None and taken > step:
         message = f"it is at step {step}, but the optimizer has taken {taken}"
         needs = f"put back the files of one save; or if {taken} is right, run `ckptfix set` with --step {taken}"
-        yield Finding(CODE, Severity.ERROR, message, wanted.file, needs=needs, is_silent=True)
+        offer = settings_changed.command(resume, "--step", taken)
+        yield Finding(CODE, Severity.ERROR, message, wanted.file, needs=needs, is_silent=True, command=offer)
         return
     if file is None or position is None or position == taken:
         return  # Where both are behind alike, they were started again together, which `counters-differ` tells.

@@ -5,9 +5,10 @@ import re
 
 from ckptfix.edits import PutFile, RemoveFile
 from ckptfix.findings import Severity
+from ckptfix.layouts import progress, trainer_state
 from ckptfix.settings import random_states, schedule
 from ckptfix.settings.draft import Draft, RefusedError
-from ckptfix.target import Command
+from ckptfix.target import Command, Method
 from ckptfix.wording import count
 
 _ACCUMULATION = "gradient_accumulation_steps"
@@ -17,7 +18,7 @@ def apply(draft: Draft, number: int, *, moves_schedule: bool) -> None:
     """With `--step`, that moves the schedule."""
     old = schedule.processes(draft.resume)
     draft.show("processes", old, number)
-    if moves_schedule:
+    if moves_schedule and draft.resume.loader.schedules_each_process:
         _rescale(draft, old, number)
     _random_states(draft, number)
     if old and old != number:
@@ -30,10 +31,10 @@ def _rescale(draft: Draft, old: int | None, number: int) -> None:
     if not files or old == number:
         return
     pace = schedule.pace(resume)
-    if old is None or (pace is None and resume.loader.counts_steps and not resume.checkpoint.processes):
+    if old is None or (pace is None and schedule.steps_each_time(resume) and not resume.checkpoint.processes):
         message = "the scheduler's position is no multiple of the step, so it doesn't tell the old number of processes"
         raise RefusedError(message, "give --step too", files[0])
-    if pace != old and not (pace is None and resume.loader.counts_steps):
+    if pace != old and not (pace is None and schedule.steps_each_time(resume)):
         draft.note("the scheduler did not advance once for each process, so it stays where it is")
     elif not schedule.grows_with_processes(draft):
         message = (
@@ -52,29 +53,34 @@ def _random_states(draft: Draft, number: int) -> None:
     if 0 not in saved:
         draft.note("there is no random state to derive others from, so each process starts from the script's seed")
         return
-    for rank in range(number):
-        if rank not in saved:
-            file = f"random_states_{rank}.pkl"
-            draft.edits[file] = PutFile(file, random_states.for_rank(draft.value(saved[0]), rank))
-    draft.edits |= {file: RemoveFile(file) for rank, file in saved.items() if rank >= number}
+    first, is_trainer = draft.value(saved[0]), draft.resume.loader.method is Method.TRAINER
+    files = [f"rng_state_{rank}.pth" if is_trainer else f"random_states_{rank}.pkl" for rank in range(number)]
+    if is_trainer:
+        first = random_states.for_trainer(first, is_distributed=number > 1)
+        files = files if number > 1 else [trainer_state.RANDOM_STATE]
+    for rank, file in enumerate(files):
+        if file not in checkpoint.random_states:
+            draft.edits[file] = PutFile(file, random_states.for_rank(first, rank) if rank else first)
+    draft.edits |= {file: RemoveFile(file) for file in checkpoint.random_states if file not in files}
     draft.show("random states", len(saved), number)
 
 
 def _accumulation(draft: Draft, old: int, number: int, command: Command | None) -> None:
     keep = "to keep the effective batch size"
-    if command is None:
+    recorded = progress.count_in(draft.resume.checkpoint.settings.get(trainer_state.ARGUMENTS, {}), _ACCUMULATION)
+    steps = recorded or (command and max(int(command.number(_ACCUMULATION, 1)), 1))
+    if not steps:
         up, down = old // math.gcd(old, number), number // math.gcd(old, number)
         how = "multiply" if down == 1 else "divide" if up == 1 else "scale"
         factor = up if down == 1 else down if up == 1 else f"{up}/{down}"
         draft.note(f"{keep}, {how} --{_ACCUMULATION}, or else the batch size, by {factor}")
         return
-    steps = max(int(command.number(_ACCUMULATION, 1)), 1)
     new, rest = divmod(steps * old, number)
     if not rest:
-        draft.note(f"{keep}, resume with --{_ACCUMULATION} {new}, if the run had {steps}")
+        draft.note(f"{keep}, resume with --{_ACCUMULATION} {new}" + f", if the run had {steps}" * (not recorded))
         return
-    flag = "train_batch_size" if "train_batch_size" in command.flags else None
-    batch = max(int(command.number(flag, 1)), 1) if flag else 1
+    flag = "train_batch_size" if command and "train_batch_size" in command.flags else None
+    batch = max(int(command.number(flag, 1)), 1) if command and flag else 1
     each, rest = divmod(batch * steps * old, number)
     if flag and not rest:
         smaller = math.gcd(each, batch)

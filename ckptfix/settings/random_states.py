@@ -37,15 +37,29 @@ def for_rank(first: State, rank: int) -> State:
     return {key: seeded(key, value) for key, value in first.items()}
 
 
+def for_trainer(first: State, *, is_distributed: bool) -> State:
+    """transformers' Trainer keeps its own device's state for one process, and a list of all for several."""
+
+    def shaped(key: str, value: Any) -> Any:
+        if is_distributed and isinstance(value, Tensor) and key not in _TORCH:
+            return [value]
+        return value[0] if not is_distributed and isinstance(value, list) and value else value
+
+    return {key: shaped(key, value) for key, value in first.items()}
+
+
 def _words(seed: int) -> Any:
     return np.random.RandomState(seed).get_state(legacy=False)["state"]["key"]
 
 
 def _numpy(state: Any, seed: int) -> tuple[Any, ...]:
     """It gets other words than torch, whose generator is the same."""
+    words = _words(seed ^ 0xFFFFFFFF)
     match state:
+        case ("MT19937", list(), *_):  # As `repair` writes it for old libraries.
+            return "MT19937", words.tolist(), 624, 0, 0.0
         case ("MT19937", Call(state=(version, (624,), dtype, is_fortran, saved)) as array, *_):
-            data = _words(seed ^ 0xFFFFFFFF).astype("<u4").tobytes()
+            data = words.astype("<u4").tobytes()
             held = replace(saved, args=(data.decode("latin1"), "latin1")) if isinstance(saved, Call) else data
             return "MT19937", replace(array, state=(version, (624,), dtype, is_fortran, held)), 624, 0, 0.0
     raise _unknown("numpy's")

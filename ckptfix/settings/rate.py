@@ -4,10 +4,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ckptfix.checkpoint import Optimizer, OptimizerKind, State
+from ckptfix.checkpoint import Name, Optimizer, OptimizerKind, State
 from ckptfix.findings import Severity
 from ckptfix.formats import derived, values
 from ckptfix.formats.tensor import Tensor
+from ckptfix.identity import kohya_keys
 from ckptfix.lora.keys import is_text_encoder
 from ckptfix.rules import counters
 from ckptfix.settings.draft import Draft, RefusedError
@@ -77,7 +78,11 @@ def _main_group(saved: Optimizer, peaks: Sequence[float]) -> int:
 
     def standing(index: int) -> tuple[bool, bool, bool]:
         names = saved.groups[index].names
-        return not peaks[index], not names, all(is_text_encoder(name.component) for name in names)
+        return (
+            not peaks[index],
+            not names,
+            all(is_text_encoder(n.component) or n.module.startswith("lora_te") for n in names),
+        )
 
     return min(range(len(peaks)), key=standing)
 
@@ -110,9 +115,13 @@ def _multiply(draft: Draft, scale: Scale, peaks: dict[str, list[float]]) -> None
 
 def _group_name(draft: Draft, file: str, index: int) -> str:
     groups = draft.resume.checkpoint.optimizers[file].groups
-    components = [{name.component for name in group.names} for group in groups]
-    is_telling = len(components[index]) == 1 and components.count(components[index]) == 1
+    components = [{_owner(name) for name in group.names} for group in groups]
+    is_telling = len(components[index]) == 1 and components.count(components[index]) == 1 and all(components)
     return (is_telling and min(components[index])) or f"group {index + 1}"
+
+
+def _owner(name: Name) -> str:
+    return kohya_keys.owner(name) if name.module.startswith("lora_") else name.component
 
 
 def _scheduled(state: State, scale: Scale, file: str) -> State:

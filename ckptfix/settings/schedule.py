@@ -6,6 +6,11 @@ from ckptfix.settings.draft import Draft, RefusedError
 from ckptfix.target import Resume
 
 
+def steps_each_time(resume: Resume) -> bool:
+    """Whether the scheduler is known to advance at each step, and not at each epoch, say."""
+    return resume.loader.counts_steps or resume.loader.progress is not None
+
+
 def pace(resume: Resume) -> int | None:
     """How far the scheduler has moved in each step. Either the name or the optimizer may be off."""
     checkpoint = resume.checkpoint
@@ -24,7 +29,7 @@ def pace(resume: Resume) -> int | None:
 def processes(resume: Resume) -> int | None:
     """Of the saved run. The diffusers scripts save only the first one's random states."""
     ranks = len(resume.checkpoint.random_states)
-    if resume.checkpoint.processes or resume.loader.counts_steps:
+    if resume.checkpoint.processes or steps_each_time(resume):
         return resume.checkpoint.processes or pace(resume) or (ranks if ranks > 1 else None)
     return ranks if ranks > 1 else pace(resume) or ranks or None
 
@@ -33,6 +38,8 @@ def grows_with_processes(draft: Draft) -> bool:
     """Whether the script makes its schedule longer for more processes, as it must for a step to keep its rate."""
     resume = draft.resume
     choice, command = resume.loader.choice, resume.target.command
+    if resume.loader.progress:  # kohya.
+        return True
     if choice.is_custom or choice.script.is_generic:
         draft.note("your script is taken to multiply its schedule's length by the number of processes, as most do")
         return True
@@ -50,6 +57,8 @@ def grows_with_processes(draft: Draft) -> bool:
 
 def move(draft: Draft, file: str, position: int) -> None:
     state = draft.value(file)
+    if "patience" in state:  # It waits for a plateau, and counts evaluations.
+        return
     if position != state.get("last_epoch"):
         if "lr_lambdas" not in state:
             message = (

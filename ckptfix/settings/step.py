@@ -10,9 +10,11 @@ from ckptfix.edits import PutJson
 from ckptfix.formats import derived, values
 from ckptfix.formats.dtypes import FLOAT32
 from ckptfix.formats.tensor import Held, Tensor
-from ckptfix.rules import counters, settings_changed
+from ckptfix.layouts import progress
+from ckptfix.rules import counters, settings_changed, step_fixes
 from ckptfix.settings import schedule
 from ckptfix.settings.draft import Draft, RefusedError
+from ckptfix.target import WantedProgress
 
 _MOMENTS = {"exp_avg": 0, "exp_avg_sq": 1, "max_exp_avg_sq": 1}  # Each with the index of its beta.
 
@@ -22,7 +24,9 @@ def apply(draft: Draft, step: int, processes: int | None) -> None:
     if len(checkpoint.optimizers) > 1:
         message = "it has several optimizers, which may take turns, so their counts needn't agree"
         raise RefusedError(message, "set the step in your script")
-    if checkpoint.step is not None or draft.resume.loader.counts_steps:
+    if draft.resume.loader.progress:
+        _progress(draft, step, draft.resume.loader.progress)
+    elif checkpoint.step is not None or draft.resume.loader.counts_steps:
         draft.show("step", checkpoint.step, step)
     taken = step
     for file, saved in checkpoint.optimizers.items():
@@ -34,6 +38,15 @@ def apply(draft: Draft, step: int, processes: int | None) -> None:
         _optimizer(draft, file, counted, taken)
     _schedulers(draft, taken, processes)
     _average(draft, step)
+
+
+def _progress(draft: Draft, step: int, wanted: WantedProgress) -> None:
+    old = progress.count_in(draft.resume.checkpoint.settings.get(wanted.file, {}), wanted.key)
+    draft.show("step", old, step, wanted.file)
+    if old != step:
+        if not (edits := step_fixes.recording(draft.resume, step)):
+            raise RefusedError(f"there is no {wanted.file} to put the step in", step_fixes.NEEDS_BATCH, wanted.file)
+        draft.edits |= {edit.file: edit for edit in edits}
 
 
 def _optimizer(draft: Draft, file: str, old: int, new: int) -> None:
@@ -94,7 +107,9 @@ def _schedulers(draft: Draft, steps: int, processes: int | None) -> None:
     if not files:
         return
     pace, old = schedule.pace(resume), schedule.processes(resume)
-    if resume.loader.counts_steps:
+    if not resume.loader.schedules_each_process:
+        pace = 1
+    elif schedule.steps_each_time(resume):
         stated = resume.target.command and resume.target.command.launch.processes
         pace = processes or old or stated or 1
         if not processes:
