@@ -9,6 +9,7 @@ from typing import Any
 
 from ckptfix.formats.detect import Content
 from ckptfix.formats.tensor import Tensor
+from ckptfix.sharding import Sharding
 
 State = Mapping[str, Any]
 
@@ -138,6 +139,7 @@ class Checkpoint:
     spare_weights: frozenset[str] = frozenset()  # Files with as good a claim to be the weights as those read.
     adapter: Adapter | None = None
     average: Average | None = None
+    sharding: Sharding | None = None
     indexes: Mapping[str, Index] = field(default_factory=dict)
     # Each of these is by file name, and lacks the files that are damaged.
     optimizers: Mapping[str, Optimizer] = field(default_factory=dict)

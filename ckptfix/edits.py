@@ -80,6 +80,12 @@ class AmendJson:
 
 
 @dataclass(frozen=True)
+class PutText:
+    file: str
+    text: str
+
+
+@dataclass(frozen=True)
 class RemoveFile:
     """Move a file to the backups. A new one is written if weights remain in it, or if another edit writes one."""
 
@@ -87,4 +93,4 @@ class RemoveFile:
 
 
 WeightEdit = PlaceWeights | DropWeights | AddWeights | ReplaceTensors | PutMetadata | Reindex
-Edit = WeightEdit | ArrangeOptimizer | PutFile | PutJson | AmendJson | RemoveFile
+Edit = WeightEdit | ArrangeOptimizer | PutFile | PutJson | PutText | AmendJson | RemoveFile

@@ -19,10 +19,12 @@ from ckptfix.edits import (
     PutFile,
     PutJson,
     PutMetadata,
+    PutText,
     Reindex,
     RemoveFile,
     ReplaceTensors,
 )
+from ckptfix.errors import CkptfixError
 from ckptfix.findings import Finding
 from ckptfix.formats import safetensors, torchzip
 from ckptfix.formats.detect import state_dict
@@ -58,6 +60,13 @@ def changes_for(resume: Resume, findings: Sequence[Finding]) -> Changes:
             writes[edit.file] = _torch_file(checkpoint, edit.file, edit.value)
         elif isinstance(edit, PutJson):
             writes[edit.file] = _json_file(checkpoint, edit.file, edit.value)
+        elif isinstance(edit, PutText):
+            writes[edit.file] = _text_file(checkpoint, edit.file, edit.text)
+    if checkpoint.sharding and (own := checkpoint.sharding.files & {*writes, *removed}):
+        engine = checkpoint.sharding.engine.value
+        raise CkptfixError(
+            f"{min(own)} is {engine}'s, and ckptfix doesn't change those; run `ckptfix consolidate` first"
+        )
     reasons = tuple(dict.fromkeys(finding.code for finding in findings))
     return Changes(writes, removed - writes.keys(), resume.loader.gate, reasons)
 
@@ -173,7 +182,11 @@ def _torch_file(checkpoint: Checkpoint, file: str, value: Any) -> NewFile:
 
 
 def _json_file(checkpoint: Checkpoint, file: str, value: State) -> NewFile:
-    data = f"{json.dumps(value, indent=2, sort_keys=True)}\n".encode()
+    return _text_file(checkpoint, file, f"{json.dumps(value, indent=2, sort_keys=True)}\n")
+
+
+def _text_file(checkpoint: Checkpoint, file: str, text: str) -> NewFile:
+    data = text.encode(errors="surrogateescape")
 
     def write(stream: IO[bytes]) -> None:
         stream.write(data)

@@ -12,6 +12,7 @@ from ckptfix.findings import Safety, Verdict
 from ckptfix.layouts import kohya, lora_files
 from ckptfix.operations.inspection import Inspection
 from ckptfix.rules import backups_remain
+from ckptfix.sharding import Engine
 from ckptfix.target import Method
 from ckptfix.targets import TargetOptions
 from ckptfix.targets.command import without_secrets
@@ -67,6 +68,11 @@ def next_step(result: Inspection, call: Call) -> str:
         return call.line("repair")
     if needs := [finding.needs for finding in result.findings if finding.needs]:
         return "; ".join(needs)
+    if sharding := result.resume and result.resume.checkpoint.sharding:
+        if sharding.hollow:
+            return Call(call.path, TargetOptions()).line("consolidate", "--output", "DIR")
+        if sharding.engine is Engine.ZERO:
+            return resume_step(result)
     if result.resume and result.resume.checkpoint.form is Form.MODEL:
         has_lora = lora_files.WEIGHTS in result.resume.checkpoint.listing
         return "load it with from_pretrained" + f", then load_lora_weights({str(result.path)!r})" * has_lora

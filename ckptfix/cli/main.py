@@ -10,6 +10,7 @@ import click
 from ckptfix import __version__, targets
 from ckptfix.cli import (
     completion,
+    consolidating,
     diffing,
     examples,
     explaining,
@@ -224,6 +225,7 @@ def clean(path: Path, as_json: bool, dry_run: bool) -> None:
 main.add_command(setting.set_run)
 main.add_command(explaining.explain)
 main.add_command(completion.completion)
+main.add_command(consolidating.consolidate)
 main.add_command(hook_command.run)
 main.add_command(hub_commands.upload)
 main.add_command(hub_commands.download)

@@ -32,6 +32,7 @@ _OUTCOMES = {  # Done, refused, and not needed.
     "repair": ("Repaired.", "Not repaired", "Nothing to repair."),
     "rename-keys": ("Renamed.", "Not renamed", "Nothing to rename."),
     "upcast": ("Widened to fp32.", "Not widened", "Nothing to widen."),
+    "consolidate": ("Consolidated.", "Not consolidated", "Nothing to consolidate."),
     "rebuild": ("Rebuilt.", "Not rebuilt", "No file is missing."),
 }
 
@@ -190,6 +191,8 @@ def _titled(result: Inspection) -> Screen:
 def _verdict(result: Inspection) -> tuple[str, str]:
     names = result.resume.libraries if result.resume else ("diffusers", "transformers")
     on = f"on {result.target.libraries.describe(*names)}"
+    if sharding := result.resume and result.resume.checkpoint.sharding:
+        on = f"under {sharding.engine.value}"
     form = result.resume.checkpoint.form if result.resume else Form.CHECKPOINT
     verb = "load" if form is Form.MODEL else "resume"
     match result.verdict:

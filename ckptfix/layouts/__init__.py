@@ -8,6 +8,7 @@ from pathlib import Path
 from ckptfix.errors import CkptfixError, UnsupportedError
 from ckptfix.layouts import (
     attention_processors,
+    fsdp,
     kohya,
     live_loader,
     lone_file,
@@ -19,12 +20,15 @@ from ckptfix.layouts import (
     recorded,
     textual_inversion,
     trainer,
+    zero,
 )
 from ckptfix.layouts.folder import Folder
 from ckptfix.layouts.layout import Layout
 from ckptfix.target import Resume, Target
 from ckptfix.wording import listed
 
+# These are asked first, whatever else is in the folder: a trainer's own files may lie beside the shards.
+SHARDED: tuple[Layout, ...] = (fsdp.LAYOUT, zero.LAYOUT)
 # The first to recognise a folder has it.
 LAYOUTS: tuple[Layout, ...] = (
     trainer.LAYOUT,
@@ -37,8 +41,8 @@ LAYOUTS: tuple[Layout, ...] = (
     textual_inversion.LAYOUT,
     plain_accelerate.LAYOUT,
 )
-NAMES = tuple(script.layout for layout in LAYOUTS for script in layout.scripts)
-# These trainers' folders look like accelerate's, but are loaded by other rules.
+NAMES = tuple(script.layout for layout in (*LAYOUTS, *SHARDED) for script in layout.scripts)
+# What is left of these engines' files once their own layouts have passed: no other layout may have the folder.
 _FOREIGN = {
     "FSDP": r".*\.distcp|pytorch_model_fsdp.*",
     "DeepSpeed": r"zero_to_fp32\.py|.*_(model|optim)_states\.pt",
@@ -52,9 +56,11 @@ def read(path: Path, files: Mapping[str, Path], target: Target, *, reads_values:
     folder = Folder(path, files, reads_values, is_lone)
     if is_lone:
         return lone_file.read(folder, target)
+    if sharded := _sharded(folder, target):
+        return sharded
     for engine, pattern in _FOREIGN.items():
         if folder.names(pattern):
-            raise UnsupportedError(f"{path} was saved by {engine}, whose checkpoints ckptfix can't judge")
+            raise UnsupportedError(f"{path} holds files of {engine} in an arrangement that ckptfix can't judge")
     for layout in LAYOUTS:
         is_open = target.layout in (None, *(script.layout for script in layout.scripts))
         if is_open and (resume := layout.read(folder.again(), target)):
@@ -65,8 +71,17 @@ def read(path: Path, files: Mapping[str, Path], target: Target, *, reads_values:
         raise UnsupportedError(f"{path} has no weights that --layout {target.layout} can be given ({holds})")
     raise UnsupportedError(
         f"{path} is a kind of checkpoint that ckptfix can't judge ({holds}). "
-        f"It knows {listed((layout.title for layout in LAYOUTS if layout.title), len(LAYOUTS))}"
+        f"It knows {listed((layout.title for layout in (*LAYOUTS, *SHARDED) if layout.title), len(NAMES))}"
     )
+
+
+def _sharded(folder: Folder, target: Target) -> Resume | None:
+    for layout in SHARDED:
+        if resume := layout.read(folder.again(), target):
+            if target.setup or target.layout not in (None, resume.loader.script.layout):
+                raise UnsupportedError(f"{folder.path} holds {layout.title}; `ckptfix consolidate` makes it plain")
+            return resume
+    return None
 
 
 def _for_other(layout: Layout, folder: Folder, target: Target) -> Resume | None:

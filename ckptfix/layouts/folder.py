@@ -40,7 +40,7 @@ class Folder:
     def peek(self, name: str) -> File:
         """Read only the header, of a file that may turn out not to matter."""
         if name not in self._headers:
-            self._headers[name] = self._attempt(name, lambda: detect.read(self._plain_file(name)))
+            self._headers[name] = self._attempt(name, lambda: detect.read(self.plain_file(name)))
         return self._headers[name]
 
     def use(self, name: str, interpret: Callable[[detect.Content], T]) -> T | None:
@@ -69,7 +69,7 @@ class Folder:
 
     def use_json(self, name: str, check: Callable[[dict[str, Any]], None] = lambda _: None) -> dict[str, Any] | None:
         try:
-            value = jsonfile.read(self._plain_file(name))
+            value = jsonfile.read(self.plain_file(name))
             check(value)
         except DamagedFileError as error:
             self.used[name] = File(name, None, str(error), error.remedy)
@@ -96,7 +96,7 @@ class Folder:
         except UnknownFormatError as error:
             raise UnsupportedError(f"{self.path if self.is_lone else self.path / name} {error}") from error
 
-    def _plain_file(self, name: str) -> Path:
+    def plain_file(self, name: str) -> Path:
         path = self.files.get(name)
         if path is None:
             raise DamagedFileError("is missing")

@@ -13,7 +13,7 @@ _LOADED = re.compile(
     r"|(adapter_)?config\.json|model_index\.json"
     r"|(pytorch_lora_weights|(adapter_|(diffusion_)?pytorch_)?model(_\d+)?(-\d+-of-\d+)?)\.(safetensors|bin)(\.index\.json)?)"
 )
-_GATES = ("optimizer.bin", "trainer_state.json", "model_index.json")
+_GATES = ("optimizer.bin", "trainer_state.json", "model_index.json", "pytorch_model_fsdp_0", "latest")
 _DEEPEST = 12
 
 

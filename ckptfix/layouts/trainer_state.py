@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ckptfix.checkpoint import Checkpoint, OptimizerKind, State, Weight
+from ckptfix.checkpoint import Checkpoint, Optimizer, OptimizerKind, State, Weight
 from ckptfix.errors import UnsupportedError
 from ckptfix.formats.inert import Call
 from ckptfix.formats.torchzip import TorchZip
@@ -28,7 +28,11 @@ def is_in_run(run: Path) -> bool:
     return any(next(run.glob(f"checkpoint-*/{name}"), None) for name in (STATE, ARGUMENTS))
 
 
-def read(folder: Folder, kind: str, weights: tuple[Weight, ...], naming: state.Naming) -> Checkpoint:
+def read(
+    folder: Folder, kind: str, weights: tuple[Weight, ...], naming: state.Naming, sharded: Mapping[str, Optimizer] = {}
+) -> Checkpoint:
+    """`sharded` has the optimizers that an engine saved in place of the Trainer's own file."""
+    own = {file: naming(saved) for file, saved in folder.use_all(OPTIMIZER, state.optimizer).items()}
     seeds = state.holding("random states", python=tuple, numpy=tuple, cpu=object)
     checkpoint = Checkpoint(
         path=folder.path,
@@ -37,7 +41,7 @@ def read(folder: Folder, kind: str, weights: tuple[Weight, ...], naming: state.N
         listing=frozenset(folder.files),
         files=folder.used,
         weights=weights,
-        optimizers={file: naming(saved) for file, saved in folder.use_all(OPTIMIZER, state.optimizer).items()},
+        optimizers=sharded or own,
         schedulers=folder.use_all(SCHEDULER, state.scheduler),
         scalers=folder.use_all(state.SCALER, state.scaler),
         random_states=folder.use_all(RANDOM_STATES, seeds),

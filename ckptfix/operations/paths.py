@@ -49,6 +49,8 @@ def locate(path: Path) -> Place:
         if path.parent.is_dir() and not _is_checkpoint(path.parent) and lone.journals():
             return lone  # A change to it was interrupted.
         raise CkptfixError(f"{path} is a link to nothing" if path.is_symlink() else f"{path} doesn't exist")
+    if owner := _owner_of_shards(path):
+        return Place(owner)
     if not path.is_dir():
         if misplaced.is_archive(path):
             raise CkptfixError(f"{path} is an archive; unpack it, and name the folder that comes out")
@@ -76,6 +78,17 @@ def locate(path: Path) -> Place:
     if not any(file.name.endswith(TENSOR_SUFFIXES) or file.name == disk.HOME for file in nearby):
         raise CkptfixError(f"{path} is not a checkpoint: it holds no weights and no optimizer")
     return Place(path)
+
+
+def _owner_of_shards(path: Path) -> Path | None:
+    """One rank's file, or one folder of shards, stands for the checkpoint that it is part of."""
+    is_shard = path.is_file() and bool(re.fullmatch(r".*(\.distcp|_(model|optim)_states\.pt)|\.metadata", path.name))
+    home = path.parent if is_shard else path
+    name, above = home.absolute().name, home.parent if home.name else home.absolute().parent
+    is_part = re.fullmatch(r"(pytorch_model_fsdp|optimizer)_\d+", name) or (
+        re.fullmatch(r"global_step\d+|pytorch_model(_\d+)?", name) and _is_checkpoint(above)
+    )
+    return above if is_part and home.is_dir() else home if is_shard else None
 
 
 def _is_checkpoint(path: Path) -> bool:

@@ -38,6 +38,8 @@ def rename_keys(
 
     def select(resume: Resume, findings: tuple[Finding, ...]) -> Selection:
         checkpoint = resume.checkpoint
+        if checkpoint.sharding:
+            raise CkptfixError(f"the keys of {checkpoint.path} are in shards; run `ckptfix consolidate` first")
         if damage := tuple(finding for finding in findings if finding.is_error and finding.code == file_damaged.CODE):
             return Selection(blockers=damage)
         named = {file for file in checkpoint.files if state_dict(checkpoint.files[file].content)}

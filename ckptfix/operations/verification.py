@@ -61,6 +61,12 @@ def verify(
         raise CkptfixError(f"--device {device} is none of cpu, cuda, cuda:N and mps")
     inspection = inspect(path, target)
     resume, command = inspection.resume, target.command
+    if resume and resume.checkpoint.sharding:
+        from ckptfix.operations import shard_proof
+
+        return Verification(
+            inspection, shard_proof.prove(resume, resume.checkpoint.sharding, inspection.findings, device)
+        )
     is_run = command is not None and rehearsal.can_run(command)
     errors = [finding for finding in inspection.findings if finding.is_error]
     # A script of one's own may cope where diffusers' would crash.

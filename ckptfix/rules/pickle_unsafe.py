@@ -26,6 +26,7 @@ _ACCEPTED = re.compile(
 
 
 def check(resume: Resume) -> Iterator[Finding]:
+    yield from _of_shards(resume)
     for file in resume.checkpoint.files.values():
         if not isinstance(file.content, TorchZip):
             continue
@@ -42,6 +43,16 @@ def check(resume: Resume) -> Iterator[Finding]:
             yield Finding(CODE, Severity.ERROR, message, file.name, fix)
         else:
             yield Finding(CODE, Severity.ERROR, message, file.name, replacements.of(resume, file.name))
+
+
+def _of_shards(resume: Resume) -> Iterator[Finding]:
+    """The engines run whatever their own files ask for. A script may well keep its own objects in DeepSpeed's."""
+    sharding = resume.checkpoint.sharding
+    for file, names in list(sharding.imports.items())[:1] if sharding else ():
+        is_usual = file.endswith("_states.pt")
+        needs = None if is_usual else f"get {file} from a source that you trust"
+        message = f"{file} asks for {listed(names)} to be run when it is loaded"
+        yield Finding(CODE, Severity.WARNING if is_usual else Severity.ERROR, message, file, needs=needs)
 
 
 def _is_accepted(name: Global) -> bool:

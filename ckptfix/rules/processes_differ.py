@@ -10,13 +10,16 @@ from collections.abc import Iterator
 from ckptfix.findings import Finding, Severity
 from ckptfix.layouts.diffusers_scripts import FIXED_SCHEDULE
 from ckptfix.rules import counters, settings_changed
+from ckptfix.sharding import Engine
 from ckptfix.target import Resume
 
 CODE = "processes-differ"
 
 
 def check(resume: Resume) -> Iterator[Finding]:
-    command = resume.target.command
+    command, sharding = resume.target.command, resume.checkpoint.sharding
+    if sharding and sharding.engine is Engine.ZERO:
+        return  # That is `world-size-differs`.
     for wanted in resume.loader.optimizers[:1] if resume.loader.counts_steps or resume.checkpoint.processes else ():
         saved = counters.processes(resume.checkpoint, wanted)
         if command and saved and (number := command.launch.processes) and number != saved:

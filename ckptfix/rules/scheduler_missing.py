@@ -12,6 +12,7 @@ from dataclasses import replace
 from ckptfix.edits import PutFile
 from ckptfix.findings import Finding, Fix, Safety, Severity
 from ckptfix.rules import counters, state_fixes
+from ckptfix.sharding import Engine
 from ckptfix.target import Method, Resume
 
 CODE = "scheduler-missing"
@@ -36,7 +37,8 @@ def check(resume: Resume) -> Iterator[Finding]:
             fix = Fix(Safety.EXACT, "take it from the custom checkpoint", (PutFile(file, state),))
         if is_needed or not checkpoint.random_states:
             needs = None if fix else "rename the folder to checkpoint-N, where N is the step that it was saved at"
-            is_silent = loader.method is Method.TRAINER
+            is_zero = checkpoint.sharding and checkpoint.sharding.engine is Engine.ZERO  # There it stops instead.
+            is_silent = loader.method is Method.TRAINER and not is_zero
             message = f"there is no {file}" + ", so the Trainer would skip the optimizer too" * is_silent
             yield Finding(CODE, Severity.ERROR, message, file, fix, needs=needs, is_silent=is_silent)
         elif not any(isinstance(value, dict) and "_last_lr" in value for value in checkpoint.custom_objects.values()):

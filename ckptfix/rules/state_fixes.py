@@ -41,6 +41,8 @@ def source_groups(saved: Optimizer | None, wanted: WantedOptimizer, available: i
 def warm_start(resume: Resume, wanted: WantedOptimizer, safety: Safety) -> Fix | None:
     """An optimizer with no history. Its step counts go too: zeroed moments with old counts make wild first steps."""
     saved = resume.checkpoint.optimizers.get(wanted.file)
+    if resume.checkpoint.sharding:
+        return None  # Only its engine writes an optimizer in shards.
     if not wanted.groups or not (wanted.scheduler_file or saved or "lr" in wanted.settings[0]):
         return None  # With no scheduler, a rate that was made up would hold for the rest of the run.
     groups, start = [], 0

@@ -18,6 +18,8 @@ CODE = "weights-missing"
 
 def check(resume: Resume) -> Iterator[Finding]:
     checkpoint = resume.checkpoint
+    if checkpoint.sharding and checkpoint.sharding.faults:
+        return  # Those say what is gone.
     if not checkpoint.weights:
         if not any(
             checkpoint.files[name].damage

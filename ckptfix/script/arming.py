@@ -18,7 +18,14 @@ def arm(work: Path) -> None:
     confinement.enforce()
 
     def watching(what: str) -> Callable[[ModuleType], None]:
-        return lambda module: getattr(importlib.import_module("ckptfix.live.interception"), what)(module, work)
+        def watch(module: ModuleType) -> None:
+            watcher = importlib.import_module(
+                f"ckptfix.live.{'shard_witness' if orders['sharded'] else 'interception'}"
+            )
+            if not orders["sharded"] or hasattr(watcher, what):  # Under FSDP, most libraries need no watching.
+                getattr(watcher, what)(module, work)
+
+        return watch
 
     def on_torch(module: ModuleType) -> None:
         confinement.redirect(module, "save", 1, "f")

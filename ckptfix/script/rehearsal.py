@@ -40,7 +40,8 @@ def rehearse(resume: Resume, device: str | None, precision: Precision | None = N
         work = Path(temporary).resolve()
         _mirror(folder, resume.checkpoint.listing, work / "out" / folder.name)
         protected = [str(path) for path in _protected(command, folder, work)]
-        (work / arming.ORDERS).write_text(json.dumps({"protected": protected}), encoding="utf-8")
+        orders = {"protected": protected, "sharded": resume.checkpoint.sharding is not None}
+        (work / arming.ORDERS).write_text(json.dumps(orders), encoding="utf-8")
         (work / RESUME).write_bytes(pickle.dumps(resume))
         try:
             status, tail = launch.run(*launch.prepared(command, work, folder.name, device, precision), work)

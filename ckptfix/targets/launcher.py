@@ -25,6 +25,12 @@ def read(words: Sequence[str], flags: Flags, environment: Mapping[str, str]) -> 
     if programs & {"torchrun", "torch.distributed.run", "torch.distributed.launch"}:
         per_node, nodes = _count(flags.get("nproc_per_node", 1)), _count(flags.get("nnodes", 1))
         processes = per_node * nodes if per_node and nodes else None
+    elif "deepspeed" in programs:  # By default it takes every GPU, and every machine in its host file.
+        nodes = _count(flags.get("num_nodes", None if flags.keys() & {"hostfile", "H"} else 1))
+        per_node = _count(flags.get("num_gpus") or flags.get("num_accelerators"))
+        processes = per_node * nodes if per_node and nodes else None
+    if programs & {"srun", "mpirun", "mpiexec"} and processes == 1:
+        processes = None
     source = "ACCELERATE_MIXED_PRECISION"
     precision = parse_precision(environment[source].lower(), source) if environment.get(source) else None
     return Launch(precision, source, processes)

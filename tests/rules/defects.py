@@ -41,6 +41,7 @@ from tests.rules.causes import (
     write,
     zero_the_tail,
 )
+from tests.sharded.defects import cases as sharded_cases
 from tests.support import BASES, WEIGHTS, rename_keys, swap_layers
 
 FIRST = "unet.down_blocks.0.attentions.0.transformer_blocks.0.attn1.to_q.lora"
@@ -254,3 +255,4 @@ DEFECTS = [
     Defect("script-outdated", "needs-decision", sample="dblora-0.19.3-te", libraries={"diffusers": "0.19.3"}),
     Defect("settings-overridden", "resumes", target=f"{SCRIPT} --learning_rate 1e-6"),
 ]
+DEFECTS += [Defect(*case) for case in sharded_cases()]

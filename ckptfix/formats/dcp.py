@@ -1,0 +1,137 @@
+"""The shards of torch.distributed.checkpoint: files of `torch.save`, back to back, where an index says."""
+
+import io
+import math
+import os
+import stat
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, cast
+
+from ckptfix.formats import archive, impostors, joined, scan, torchzip
+from ckptfix.formats.dcp_index import Entry, Piece
+from ckptfix.formats.dtypes import DType
+from ckptfix.formats.errors import DamagedFileError
+from ckptfix.formats.inert import Global
+from ckptfix.formats.tensor import FileRange, Tensor
+from ckptfix.formats.torchzip import TorchZip
+
+
+@dataclass(frozen=True)
+class Shard:
+    values: Mapping[Piece, Any]
+    globals: frozenset[Global]
+
+
+def by_file(entries: Sequence[Entry]) -> dict[str, dict[Piece, DType | None]]:
+    files: dict[str, dict[Piece, DType | None]] = {}
+    for entry in entries:
+        for piece in entry.pieces:
+            files.setdefault(piece.file, {})[piece] = entry.dtype
+    return files
+
+
+def read_shard(path: Path, pieces: Mapping[Piece, DType | None], *, reads_values: bool) -> Shard:
+    """Without `reads_values`, only single numbers and what is no tensor are opened now."""
+    size, whole = path.stat().st_size, max(piece.offset + piece.length for piece in pieces)
+    with path.open("rb") as stream:
+        impostors.check(stream.read(256))
+        if size < whole:
+            raise impostors.cut_short(size, whole)
+        if zeros := impostors.zero_tail(stream, whole):
+            raise zeros
+    values, opened = {}, []
+    for piece, dtype in pieces.items():
+        if dtype and piece.shape and not reads_values:
+            values[piece] = Tensor.dense(dtype, piece.shape, _Unopened(path, piece, dtype))
+        else:
+            opened.append(_open(path, piece, dtype))
+            values[piece] = opened[-1].value
+    names = frozenset(name for content in opened for name in content.globals)
+    if reads_values:
+        records = {f"{n}/{name}": record for n, own in enumerate(opened) for name, record in own.records.items()}
+        scan.check(path, TorchZip(None, names, 2, records, tuple(s for own in opened for s in own.storages)))
+    return Shard(values, names)
+
+
+def assembled(entries: Sequence[Entry], shards: Mapping[str, Shard]) -> dict[tuple[str | int, ...], Any]:
+    """Each value by its path, but those with a piece in a shard that is not among these."""
+    whole = {}
+    for entry in entries:
+        if all(piece.file in shards for piece in entry.pieces):
+            boxes = [joined.Box(piece.corner, shards[piece.file].values[piece]) for piece in entry.pieces]
+            whole[entry.path] = joined.tiled(entry.dtype, entry.shape, boxes) if entry.dtype else boxes[0].tensor
+    return whole
+
+
+def _open(path: Path, piece: Piece, dtype: DType | None) -> TorchZip:
+    try:
+        content = torchzip.read(cast(Path, _Window(path, piece.offset, piece.length)))
+    except DamagedFileError as error:
+        raise DamagedFileError(
+            f"doesn't hold at byte {piece.offset:,} what its index lists: it is damaged, or from another save"
+        ) from error
+    value = content.value
+    if dtype and not (isinstance(value, Tensor) and (value.dtype, value.shape) == (dtype, piece.shape)):
+        raise DamagedFileError("holds other tensors than its index lists: it is from another rank or another save")
+
+    def in_shard(source: Any) -> Any:
+        return replace(source, path=path, offset=piece.offset + source.offset) if type(source) is FileRange else source
+
+    for storage in content.storages:
+        storage.source = in_shard(storage.source)
+    records = {name: archive.Record(in_shard(record.source), record.crc) for name, record in content.records.items()}
+    return replace(content, records=records)
+
+
+@dataclass(frozen=True)
+class _Unopened:
+    path: Path
+    piece: Piece
+    dtype: DType
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.piece.shape) * self.dtype.size
+
+    def chunks(self, start: int, stop: int) -> Iterator[bytes]:
+        tensor = _open(self.path, self.piece, self.dtype).value
+        return joined.end_to_end(self.dtype, tensor.shape, [tensor]).storage.source.chunks(start, stop)
+
+
+@dataclass(frozen=True)
+class _Window:
+    """A stretch of a file, which the readers take for a file of its own."""
+
+    path: Path
+    start: int
+    size: int
+
+    def stat(self) -> os.stat_result:
+        return os.stat_result((stat.S_IFREG, 0, 0, 1, 0, 0, self.size, 0, 0, 0))
+
+    def open(self, mode: str = "rb", buffering: int = -1) -> io.RawIOBase:
+        return _WindowStream(self)
+
+
+class _WindowStream(io.RawIOBase):
+    def __init__(self, window: _Window) -> None:
+        self._window, self._position = window, 0
+        self._stream = window.path.open("rb")
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max(offset + (0, self._position, self._window.size)[whence], 0)
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        self._stream.seek(self._window.start + self._position)
+        data = self._stream.read(max(min(len(buffer), self._window.size - self._position), 0))
+        memoryview(buffer)[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+    def close(self) -> None:
+        if hasattr(self, "_stream"):
+            self._stream.close()
+        super().close()

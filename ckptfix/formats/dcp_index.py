@@ -1,0 +1,112 @@
+"""The `.metadata` of torch.distributed.checkpoint: a bare pickle that says where each piece of each value lies."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ckptfix.formats import dtypes, impostors, joined, limits, unpickling
+from ckptfix.formats.dtypes import DType
+from ckptfix.formats.errors import DamagedFileError, UnknownFormatError
+from ckptfix.formats.inert import Call, Global
+from ckptfix.formats.joined import Shape
+from ckptfix.formats.rebuilding import Rebuilder
+from ckptfix.formats.tensor import Source
+
+NAME = ".metadata"
+
+
+@dataclass(frozen=True)
+class Piece:
+    """What one rank wrote of one value: a whole file of `torch.save`, somewhere inside a shard."""
+
+    file: str
+    offset: int
+    length: int
+    corner: Shape = ()
+    shape: Shape = ()
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: tuple[str | int, ...]  # In the nested state that was saved.
+    pieces: tuple[Piece, ...]
+    dtype: DType | None = None  # None for a value that is no tensor.
+    shape: Shape = ()
+
+
+@dataclass(frozen=True)
+class Index:
+    entries: tuple[Entry, ...]
+    globals: frozenset[Global]  # torch reads it with the plain unpickler, which would import all of these.
+
+
+def read(path: Path) -> Index:
+    limits.check(path.stat().st_size, limits.HEADER, "bytes of pickle")
+    data = path.read_bytes()
+    if not data.startswith(b"\x80"):
+        impostors.check(data[:256])
+        raise DamagedFileError("is not the index that torch.distributed.checkpoint writes")
+    if not data.endswith(b"."):
+        raise DamagedFileError("is cut short or overwritten at its end")
+    pickle = unpickling.loads(data, Rebuilder(_no_storage))
+    try:
+        return Index(_entries(pickle.value.state), pickle.globals)
+    except (AttributeError, KeyError, IndexError, TypeError, ValueError) as error:
+        raise DamagedFileError("is not a sound index of torch.distributed.checkpoint") from error
+
+
+def size_of(value: Any) -> Shape:
+    """Of a pickled `torch.Size`. Raises TypeError for anything else."""
+    numbers = value.args[0] if isinstance(value, Call) and value.args else value
+    if not (isinstance(numbers, tuple | list) and all(type(n) is int and 0 <= n < 1 << 63 for n in numbers)):
+        raise TypeError
+    limits.check(len(numbers), limits.DIMENSIONS, "dimensions in a tensor")
+    return tuple(numbers)
+
+
+def _no_storage(key: str, size: int) -> Source:
+    raise DamagedFileError("holds a tensor, which no index does")
+
+
+def _entries(state: Mapping[str, Any]) -> tuple[Entry, ...]:
+    places = {}
+    for index, place in state["storage_data"].items():
+        corner = index.state.get("offset")
+        places[index.state["fqn"], None if corner is None else size_of(corner)] = _place(place.state)
+    described = state["state_dict_metadata"]
+    paths = state.get("planner_data") if isinstance(state.get("planner_data"), dict) else None
+    entries = []
+    for key in dict.fromkeys([*filter(described.__contains__, paths or ()), *described]):  # The former has the order.
+        path, own = tuple((paths or {}).get(key) or (key,)), described[key].state
+        if not all(type(part) is str or (type(part) is int and 0 <= part < limits.TENSORS) for part in path):
+            raise TypeError
+        limits.check(len(path), limits.NESTING, "levels of nesting")
+        if not (own and "chunks" in own):
+            entries.append(Entry(path, (Piece(*places[key, None]),)))
+            continue
+        shape = size_of(own["size"])
+        boxes = [(size_of(chunk.state["offsets"]), size_of(chunk.state["sizes"])) for chunk in own["chunks"]]
+        if not joined.is_covered(shape, boxes):
+            raise DamagedFileError(f"lists pieces of {key} that don't add up to the whole tensor")
+        pieces = tuple(Piece(*places[key, corner], corner, sizes) for corner, sizes in boxes if 0 not in sizes)
+        entries.append(Entry(path, pieces, _dtype(own["properties"].state), shape))
+    return tuple(entries)
+
+
+def _place(state: Mapping[str, Any]) -> tuple[str, int, int]:
+    file = state["relative_path"]
+    if not re.fullmatch(r"\w[^/\\:\0]*", file):
+        raise DamagedFileError("names a shard that is not in its own folder")
+    if state.get("transform_descriptors") or file.endswith(".safetensors"):
+        raise UnknownFormatError("lists shards that are compressed or in safetensors, which ckptfix doesn't read")
+    offset, length = size_of((state["offset"], state["length"]))
+    return file, offset, length
+
+
+def _dtype(properties: Any) -> DType:
+    name = (properties["dtype"] if isinstance(properties, dict) else properties[0]).name
+    if name not in dtypes.BY_NAME:
+        raise UnknownFormatError(f"lists a tensor of {name}, a type that ckptfix doesn't know")
+    return dtypes.BY_NAME[name]

@@ -1,0 +1,18 @@
+"""What the findings about an engine's own files share."""
+
+import shlex
+
+from ckptfix.sharding import Fault
+from ckptfix.target import Resume
+
+
+def consolidating(resume: Resume, *flags: str) -> str:
+    return shlex.join(["ckptfix", "consolidate", str(resume.checkpoint.path), "--output", "DIR", *flags])
+
+
+def needs(resume: Resume, fault: Fault) -> str | None:
+    """None when the weights are lost."""
+    if fault.remedy or not resume.checkpoint.weights:
+        return fault.remedy
+    rescue = consolidating(resume, "--lossy")
+    return f"put back a sound {fault.file}; or keep the weights, which are sound: {rescue}"

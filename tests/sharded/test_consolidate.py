@@ -1,0 +1,133 @@
+"""A consolidated checkpoint goes on, in one plain process, as the sharded run did."""
+
+import runpy
+import tracemalloc
+from importlib.util import find_spec
+
+import peft
+import pytest
+import torch
+
+from tests.sharded.support import (
+    MODEL,
+    NAMES,
+    OPTIMIZER,
+    PARTITION,
+    SAMPLES,
+    age_a_shard,
+    edit_store,
+    load_store,
+    resumed_plainly,
+    sample,
+    save_store,
+    source,
+    truth,
+)
+from tests.support import CASES, Report, contents, load
+
+
+@pytest.fixture
+def plain(tmp_path):
+    return tmp_path / "plain/checkpoint-2"
+
+
+@pytest.fixture
+def fsdp(tmp_path):
+    return sample("fsdp")(tmp_path / "checkpoint-2")
+
+
+def weights_in(folder):
+    names = ("adapter_model.safetensors", "model.safetensors", "pytorch_model.bin")
+    return load(next(folder / name for name in names if (folder / name).exists()))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_weights_are_those_that_the_engine_held(plain, name):
+    before = contents(source(name))
+    assert Report("consolidate", source(name), "--output", plain).exit_code == 0
+    written = weights_in(plain)
+    assert all(torch.equal(written[key.replace(".default", "")], held) for key, held in truth(name, 2).items())
+    assert contents(source(name)) == before
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name != "zero3-lora"])
+def test_a_plain_run_takes_the_step_that_the_sharded_run_took(plain, name):
+    """A step moves a weight by about 0.003 or more, and bf16 has other gradients than this fp32 run."""
+    Report("consolidate", source(name), "--output", plain)
+    torch.testing.assert_close(
+        resumed_plainly(name, plain), truth(name, 3), rtol=0, atol=2e-3 if "bf16" in name else 1e-6
+    )
+
+
+def test_the_optimizer_is_the_one_that_torch_reads(fsdp, plain):
+    Report("consolidate", fsdp, "--output", plain)
+    written, saved = load(plain / "optimizer.bin"), load_store(fsdp / OPTIMIZER)["optimizer"]
+    names = [name for group in saved["param_groups"] for name in group["params"]]
+    torch.testing.assert_close(
+        {names[slot]: own for slot, own in written["state"].items()}, saved["state"], rtol=0, atol=0
+    )
+
+
+def test_an_order_of_the_engines_own_becomes_the_models(fsdp, plain):
+    edit_store(OPTIMIZER, lambda own: own["param_groups"][0]["params"].reverse())(fsdp)
+    report = Report("consolidate", fsdp, "--output", plain)
+    assert any("another order" in finding["message"] for finding in report["findings"])
+    torch.testing.assert_close(resumed_plainly("fsdp", plain), truth("fsdp", 3), rtol=0, atol=1e-6)
+
+
+def test_the_empty_adapter_is_recovered_for_peft(plain):
+    report = Report("consolidate", source("zero3-lora"), "--output", plain)
+    base = runpy.run_path(SAMPLES / "train.py")["build"](lora=False)
+    loaded = peft.PeftModel.from_pretrained(base, plain).state_dict()
+    assert all(torch.equal(loaded[key], held) for key, held in truth("zero3-lora", 2).items())
+    told = "from DeepSpeed's converter" if find_spec("deepspeed") else "ckptfix[deepspeed]"
+    assert any(told in finding["message"] for finding in report["findings"])
+
+
+@pytest.mark.parametrize(
+    ("name", "gone"),
+    [
+        ("fsdp", f"{OPTIMIZER}/__1_0.distcp"),
+        ("zero3-trainer-lora", PARTITION.format(1)),
+        ("zero2-bf16", "pytorch_model/bf16_zero_pp_rank_1_mp_rank_00_optim_states.pt"),
+    ],
+)
+def test_weights_without_their_optimizer_are_kept_only_on_request(tmp_path, plain, name, gone):
+    folder = sample(name)(tmp_path / "checkpoint-2")
+    (folder / gone).unlink()
+    assert (Report("consolidate", folder, "--output", plain).exit_code, plain.exists()) == (1, False)
+    assert Report("consolidate", folder, "--output", plain, "--lossy").exit_code == 0
+    written = weights_in(plain)
+    for key, held in truth(name, 2).items():
+        own = written[key.replace(".default", "")]
+        assert torch.equal(own, held.to(own.dtype))
+    assert not list(plain.glob("optimizer*"))
+
+
+@pytest.mark.parametrize("cause", [age_a_shard, lambda folder: (folder / MODEL / "__0_0.distcp").unlink()])
+def test_nothing_is_written_from_lost_or_mixed_shards(fsdp, plain, cause):
+    cause(fsdp)
+    assert (Report("consolidate", fsdp, "--output", plain, "--lossy").exit_code, plain.exists()) == (1, False)
+
+
+def test_a_dry_run_and_wrong_calls_write_nothing(fsdp, plain):
+    assert "optimizer.bin" in Report("consolidate", fsdp, "--output", plain, "--dry-run")["written"]
+    assert Report("consolidate", fsdp, "--output", fsdp / "inner").exit_code == 2
+    assert "no shards" in Report("consolidate", CASES / "sd-lora-te/checkpoint-2", "--output", plain)["error"]
+    assert not plain.parent.exists()
+
+
+def test_a_scripts_own_save_is_consolidated_in_little_memory(tmp_path, plain):
+    weight = torch.arange(12 << 20, dtype=torch.float32).reshape(3 << 10, -1)
+    optimizer = {"state": {"weight": {"sum": weight}}, "param_groups": [{"params": ["weight"], "lr": 0.1}]}
+    folder = save_store({"app": {"model": {"weight": weight}, "optim": optimizer}, "epoch": 7}, tmp_path / "step-9")
+    tracemalloc.start()
+    try:
+        assert Report("consolidate", folder, "--output", plain).exit_code == 0
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < weight.nbytes / 2
+    assert torch.equal(weights_in(plain)["weight"], weight)
+    assert torch.equal(load(plain / "optimizer.bin")["state"][0]["sum"], weight)
+    assert load(plain / "extra_state.pt") == {"epoch": 7}
