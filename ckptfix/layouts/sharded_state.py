@@ -24,6 +24,7 @@ from ckptfix.wording import count
 # Whole weights that a trainer or a hook saves beside the shards, for other uses than resuming.
 COPIES = r"(adapter_model|pytorch_lora_weights|model|pytorch_model)\.(safetensors|bin)"
 EVIDENCE = "the names that it records"
+_OF_TRAINER = rf"trainer_state\.json|training_args\.bin|{trainer_state.RANDOM_STATES}"
 _FOR_DATA = (
     r"collections\.(OrderedDict|Counter|defaultdict)|_codecs\.encode|(builtins|__builtin__)\.(set|slice|dict|list)"
     r"|torch\.(Size|Tensor|device|\w+Storage|storage\.UntypedStorage|b?float\w+|u?int\d+|bool|complex\d+)"
@@ -60,7 +61,7 @@ class Notes:
 
 
 def trainer_of(folder: Folder, *, has_accelerates_names: bool) -> Trainer:
-    if folder.names(trainer_state.OWN_FILES):
+    if folder.names(_OF_TRAINER):
         return Trainer.TRANSFORMERS
     return Trainer.ACCELERATE if has_accelerates_names else Trainer.SCRIPT
 

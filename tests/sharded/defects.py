@@ -1,6 +1,6 @@
 """Sharded folders for the harness in tests/rules, as the fields of a `Defect`."""
 
-from tests.rules.causes import copy, remove, write
+from tests.rules.causes import copy, edit_json, remove, write
 from tests.sharded.support import (
     MODEL,
     OPTIMIZER,
@@ -63,5 +63,7 @@ def cases():
         ("weights-not-finite", "lost", edit_store(MODEL, _spoil), FSDP),
         ("optimizer-mismatch", "needs-decision", edit_store(MODEL, lambda own: own.pop("model.norm.weight")), FSDP),
         ("scheduler-missing", "repairable", remove("scheduler.bin"), FSDP, "", "rebuilt"),
+        ("step-missing", "repairable", remove("trainer_state.json"), TRAINER, "", "rebuilt"),
+        ("step-misrecorded", "repairable", edit_json("trainer_state.json", global_step=9), TRAINER, "", "exact"),
         ("scheduler-missing", "repairable", remove("scheduler.pt"), TRAINER, "", "rebuilt"),
     ]
