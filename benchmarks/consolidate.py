@@ -39,5 +39,8 @@ for megabytes in sys.argv[1:] or ["100", "1000"]:
         (work / "save.py").write_text(SAVE)
         subprocess.run([sys.executable, *TORCHRUN, work / "save.py", work / "shards", megabytes], check=True)
         size = sum(file.stat().st_size for file in work.glob("shards/*/*"))
-        inspect, consolidate = measured("inspect", work / "shards"), ("consolidate", work / "shards", "--output", work / "plain")
+        inspect, consolidate = (
+            measured("inspect", work / "shards"),
+            ("consolidate", work / "shards", "--output", work / "plain"),
+        )
         print(f"{size / 1e9:.1f} GB of shards: {inspect}; {measured(*consolidate)}")

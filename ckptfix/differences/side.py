@@ -14,7 +14,7 @@ from ckptfix.formats.safetensors import Safetensors
 from ckptfix.formats.tensor import Tensor
 from ckptfix.formats.torchzip import TorchZip
 from ckptfix.identity import model_keys
-from ckptfix.layouts import lora_files, lora_sources
+from ckptfix.layouts import lora_files, lora_sources, unsharded
 from ckptfix.layouts.accelerate_state import STATE_FILES
 from ckptfix.layouts.folder import TENSOR_SUFFIXES, Folder
 from ckptfix.lora import leaks, reading, stems
@@ -59,14 +59,19 @@ def read(path: Path, files: Mapping[str, Path], target: Target) -> Side:
     if not folder.is_lone:
         with suppress(UnsupportedError):
             checkpoint = layouts.read(path, files, target, reads_values=True).checkpoint
-    lora, saved = _lora(folder, checkpoint, target.lora_alpha)
+    sharding = checkpoint.sharding if checkpoint else None
+    shards = sharding.files if sharding else frozenset()
+    if checkpoint and sharding:  # So that they meet those of a plain checkpoint.
+        optimizers = {unsharded.optimizer_file(sharding, file): own for file, own in checkpoint.optimizers.items()}
+        checkpoint = replace(checkpoint, optimizers=optimizers)
+    lora, saved = (None, []) if sharding else _lora(folder, checkpoint, target.lora_alpha)
     weights = list(checkpoint.weights if checkpoint else ())
     held, base = {weight.file for weight in weights}, frozenset(lora.frozen if lora else ())
     for file in (file for file in saved if file.name not in held):
         weights += [Weight(file.name, key, tensor, None) for key, tensor in file.tensors.items() if key not in base]
     weights = weights or _of_lone_model(folder)
     taken, known = {weight.file for weight in weights}, {(weight.file, weight.key) for weight in weights}
-    contents = {file: folder.peek(file).content for file in sorted(taken)}
+    contents = {file: folder.peek(file).content for file in sorted(taken - shards)}
     frozen = {
         key if folder.is_lone else f"{file}: {key}": tensor
         for file, content in contents.items()
@@ -83,6 +88,8 @@ def read(path: Path, files: Mapping[str, Path], target: Target) -> Side:
         taken |= {name for name in files if name.endswith(PEFT_CONFIG) and _beside(name, taken)}
     if checkpoint:
         taken |= {*checkpoint.optimizers, *checkpoint.schedulers, *checkpoint.indexes}
+    if sharding and not sharding.faults:
+        taken |= shards
     return Side(
         path=path,
         checkpoint=checkpoint,
@@ -153,4 +160,6 @@ def without_model(side: Side) -> Side:
 def with_state_as_files(side: Side) -> Side:
     """For a comparison with a folder whose optimizer can't be matched by parameter."""
     own = side.checkpoint
+    if own and own.sharding:
+        return replace(side, rest=side.rest | own.sharding.files | {*own.schedulers})
     return replace(side, rest=side.rest | {*own.optimizers, *own.schedulers, *own.indexes}) if own else side

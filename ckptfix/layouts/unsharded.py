@@ -41,12 +41,10 @@ def of(checkpoint: Checkpoint, optimizers: Mapping[str, Optimizer], libraries: L
         own = [weight for weight in checkpoint.weights if weight.name and weight.name.component == component]
         plain.weights += _placed(checkpoint, sharding, component, own)
     for file, optimizer in optimizers.items():
-        match = re.search(r"^(?:optimizer|pytorch_model)_(\d+)\b", file)
         groups = _in_model_order(checkpoint, optimizer, plain)
         if is_trainers and sharding.engine is Engine.ZERO:
             groups = _as_trainers(checkpoint, groups, plain, libraries)
-        name = plain.gate if is_trainers else state.numbered("optimizer", int(match[1]) if match else 0)
-        plain.saved[name] = _by_position(optimizer, groups)
+        plain.saved[optimizer_file(sharding, file)] = _by_position(optimizer, groups)
 
     written = {weight.file for weight in plain.weights}
     stale = rf"{zero.LATEST}|{models.BY_ACCELERATE}" + r"|adapter_model\.\w+" * (ADAPTER in written)
@@ -58,6 +56,14 @@ def of(checkpoint: Checkpoint, optimizers: Mapping[str, Optimizer], libraries: L
         plain.kept.setdefault(trainer_state.RANDOM_STATE, "rng_state_0.pth")
     plain.caveats += _caveats(checkpoint, sharding, written)
     return plain
+
+
+def optimizer_file(sharding: Sharding, file: str) -> str:
+    """The plain file for the optimizer that the engine saved in this one."""
+    if sharding.trainer is Trainer.TRANSFORMERS:
+        return trainer_state.OPTIMIZER
+    match = re.match(r"(?:optimizer|pytorch_model)_(\d+)\b", file)
+    return state.numbered("optimizer", int(match[1]) if match else 0)
 
 
 def _placed(checkpoint: Checkpoint, sharding: Sharding, component: str, weights: Sequence[Weight]) -> Iterator[Weight]:
@@ -72,7 +78,15 @@ def _placed(checkpoint: Checkpoint, sharding: Sharding, component: str, weights:
     # accelerate refuses a safetensors file that has both keys of a tied weight, and no file says which FSDP tied.
     is_pickled = not is_trainers and (bool(sharding.ties) or _may_be_tied(checkpoint, weights))
     file = f"pytorch_{component}.bin" if is_pickled else f"{component}.safetensors"
-    yield from (replace(weight, file=file) for weight in weights)
+    yield from (replace(w, file=file) for w in weights if not (is_trainers and _is_tied_head(checkpoint, w)))
+
+
+def _is_tied_head(checkpoint: Checkpoint, weight: Weight) -> bool:
+    """transformers saves it only as the embeddings."""
+    if weight.key != "lm_head.weight":
+        return False
+    held = [name for saved in checkpoint.optimizers.values() for name in saved.state if name in checkpoint.tensors]
+    return weight.name not in held and any(values.identical(weight.tensor, checkpoint.tensors[n]) for n in held)
 
 
 def _adapter(weights: Sequence[Weight]) -> list[Weight]:

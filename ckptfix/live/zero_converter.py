@@ -9,10 +9,13 @@ from typing import Any
 
 import torch
 
-from ckptfix.errors import CkptfixError
 from ckptfix.formats.dtypes import BY_NAME
 from ckptfix.formats.tensor import CHUNK, Tensor
 from ckptfix.live.diagnoses import summary
+
+
+class ConverterError(Exception):
+    """It can't be imported, or doesn't take these files."""
 
 
 def weights(folder: Path, tag: str) -> dict[str, Tensor]:
@@ -21,12 +24,12 @@ def weights(folder: Path, tag: str) -> dict[str, Tensor]:
         try:
             from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint as convert
         except Exception as error:  # It looks for devices and compilers when it is imported.
-            raise ImportError(summary(error)) from error
+            raise ConverterError(f"can't be imported: {summary(error)}") from error
         try:
             lazy = {"lazy_mode": True} if "lazy_mode" in convert.__code__.co_varnames else {}
             converted: Mapping[str, Any] = convert(str(folder), tag, **lazy)
         except Exception as error:
-            raise CkptfixError(f"DeepSpeed's converter stopped on {folder / tag} with {summary(error)}") from error
+            raise ConverterError(f"stopped with {summary(error)}") from error
     tensors = {}
     for key, value in converted.items():
         dtype = BY_NAME[str(value.dtype).removeprefix("torch.")]

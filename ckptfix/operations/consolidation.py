@@ -92,10 +92,10 @@ def _by_converter(checkpoint: Checkpoint, sharding: Sharding) -> tuple[Checkpoin
         return checkpoint, consolidated.remark(
             f"{own}; with the extra ckptfix[deepspeed], DeepSpeed's converter does it"
         )
+    from ckptfix.live import zero_converter
+
     converted: list[Weight] = []
     try:
-        from ckptfix.live import zero_converter
-
         for file in dict.fromkeys(weight.file for weight in checkpoint.weights):
             theirs = zero_converter.weights(checkpoint.path, file.rpartition("/")[0])
             for weight in (weight for weight in checkpoint.weights if weight.file == file):
@@ -106,8 +106,8 @@ def _by_converter(checkpoint: Checkpoint, sharding: Sharding) -> tuple[Checkpoin
                         f"DeepSpeed's converter and ckptfix disagree on {weight.key}; use zero_to_fp32.py"
                     )
                 converted.append(replace(weight, tensor=tensor) if tensor and is_comparable else weight)
-    except ImportError as error:
-        return checkpoint, consolidated.caveat(f"{own}: deepspeed can't be imported ({error})")
+    except zero_converter.ConverterError as error:
+        return checkpoint, consolidated.caveat(f"{own}: DeepSpeed's converter {error}")
     message = "the weights are from DeepSpeed's converter, which unpickled the shards, and held "
     message += "one weight at a time" if "ZeRO-3" in checkpoint.kind else "the whole model in memory"
     return replace(checkpoint, weights=tuple(converted)), consolidated.remark(message)

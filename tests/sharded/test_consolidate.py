@@ -53,7 +53,7 @@ def test_the_weights_are_those_that_the_engine_held(plain, name):
 @pytest.mark.parametrize("name", [name for name in NAMES if name != "zero3-lora"])
 def test_a_plain_run_takes_the_step_that_the_sharded_run_took(plain, name):
     """A step moves a weight by about 0.003 or more, and bf16 has other gradients than this fp32 run."""
-    Report("consolidate", source(name), "--output", plain)
+    assert Report("consolidate", source(name), "--output", plain)["verdict"] == "resumes"
     torch.testing.assert_close(
         resumed_plainly(name, plain), truth(name, 3), rtol=0, atol=2e-3 if "bf16" in name else 1e-6
     )
@@ -131,3 +131,10 @@ def test_a_scripts_own_save_is_consolidated_in_little_memory(tmp_path, plain):
     assert torch.equal(weights_in(plain)["weight"], weight)
     assert torch.equal(load(plain / "optimizer.bin")["state"][0]["sum"], weight)
     assert load(plain / "extra_state.pt") == {"epoch": 7}
+
+
+def test_diff_compares_shards_by_parameter(fsdp, plain):
+    Report("consolidate", fsdp, "--output", plain)
+    assert Report("diff", fsdp, plain).exit_code == 0
+    edit_store(OPTIMIZER, lambda own: own["state"]["model.norm.weight"]["exp_avg"].mul_(2))(fsdp)
+    assert Report("diff", source("fsdp"), fsdp).exit_code == 1
