@@ -46,9 +46,10 @@ def test_text_from_a_checkpoint_stays_text(healthy):
     assert "\x1b" not in output
 
 
-@pytest.mark.parametrize(
-    "verb", sorted(main.commands.keys() - {"completion", "latest", "run", "set", "upload", "download"})
-)
+NEED_MORE_THAN_A_PATH = {"completion", "consolidate", "diff", "download", "export", "run", "set", "upload"}
+
+
+@pytest.mark.parametrize("verb", sorted(main.commands.keys() - NEED_MORE_THAN_A_PATH - {"latest"}))
 @pytest.mark.parametrize("exists", [True, False])
 def test_json_is_one_object_with_the_promised_keys(broken, verb, exists):
     report = Report(verb, broken if exists else broken / "gone")
