@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Literal, TypedDict
 from ckptfix import findings, targets
 from ckptfix.errors import CkptfixError
 from ckptfix.formats.errors import DamagedFileError, UnknownFormatError
-from ckptfix.operations import inspection, run_changes, survey, verification
+from ckptfix.operations import inspection, paths, run_changes, survey, verification
 from ckptfix.operations import repair as repairing
 from ckptfix.target import Precision, Target
 
@@ -75,7 +75,7 @@ class Verification:
 def inspect(path: str | os.PathLike[str], *, quick: bool = False, **target: "Unpack[TargetOptions]") -> Report:
     """Say whether a checkpoint resumes, and why not. For a run folder, whether its `latest` does."""
     with _troubles(path):
-        if run_changes.is_run(Path(path), target.get("layout")):
+        if paths.is_run(Path(path), target.get("layout")):
             return _of_run(survey.survey(Path(path), _target(target), quick=quick))
         return _report(inspection.inspect(Path(path), _target(target), quick=quick))
 
@@ -92,7 +92,7 @@ def repair(
     """Fix a checkpoint, keeping the originals. The report is of the result, or of the folder if nothing was written."""
     codes, destination = [allow] if isinstance(allow, str) else list(allow), Path(output) if output else None
     with _troubles(path):
-        if destination is None and run_changes.is_run(Path(path), target.get("layout")):
+        if destination is None and paths.is_run(Path(path), target.get("layout")):
             done = run_changes.repair_run(Path(path), _target(target), lossy=lossy, allow=codes, dry_run=dry_run)
             return _of_run(done.survey)
         change = repairing.repair(

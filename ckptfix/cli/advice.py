@@ -39,7 +39,7 @@ class Call:
 
 
 def pasteable(words: Iterable[str]) -> str:
-    """For a shell. What can't be shown as it is goes as `$'\\xNN'`, which bash and zsh turn back into the same bytes."""
+    """For a shell. What can't be shown goes as `$'\\xNN'`, which bash and zsh turn back into the same bytes."""
 
     def quoted(word: str) -> str:
         if printable(word) == word:

@@ -40,11 +40,14 @@ def of(name: str) -> list[str]:
     return [line for line in EXAMPLES.splitlines() if f"ckptfix {name} " in f"{line} "]
 
 
-class Commands(click.Group):
-    """Gives each command its examples, and its whole first sentence in the list of commands."""
+def described(command: click.Command) -> click.Command:
+    """With its examples, and its whole first sentence in the list of commands."""
+    if lines := of(command.name or ""):
+        command.epilog = "\n  ".join([f"\b\nExample{'s' * (len(lines) > 1)}:", *lines])
+    command.short_help = command.get_short_help_str(200)
+    return command
 
+
+class Commands(click.Group):
     def add_command(self, cmd: click.Command, name: str | None = None) -> None:
-        if lines := of(name or cmd.name or ""):
-            cmd.epilog = "\n  ".join([f"\b\nExample{'s' * (len(lines) > 1)}:", *lines])
-        cmd.short_help = cmd.get_short_help_str(200)
-        super().add_command(cmd, name)
+        super().add_command(described(cmd), name)

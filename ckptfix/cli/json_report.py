@@ -1,20 +1,24 @@
 """`--json`: one object on stdout. Keys may be added; none is removed or changed while `schema` stays the same."""
 
+from __future__ import annotations
+
 import json
 import math
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from ckptfix.findings import Finding
 from ckptfix.layouts import run_folder
-from ckptfix.operations.backups import Clean, Undo
-from ckptfix.operations.changing import Change
 from ckptfix.operations.inspection import Inspection
-from ckptfix.operations.survey import Survey
 from ckptfix.operations.verification import Verification
+
+if TYPE_CHECKING:
+    from ckptfix.operations.backups import Clean, Undo
+    from ckptfix.operations.changing import Change
+    from ckptfix.operations.survey import Survey
 
 SCHEMA = 1
 

@@ -1,4 +1,4 @@
-"""The commands and their exit codes."""
+"""The commands and their exit codes. What `inspect` doesn't need is imported only by the command that does."""
 
 import sys
 from functools import partial
@@ -8,32 +8,32 @@ from typing import Any
 import click
 
 from ckptfix import __version__, targets
-from ckptfix.cli import (
-    completion,
-    consolidating,
-    diffing,
-    examples,
-    explaining,
-    exporting,
-    hook_command,
-    hub_commands,
-    json_report,
-    options,
-    running,
-    setting,
-    text_report,
-)
+from ckptfix.cli import completion, examples, json_report, lazy, options, running, text_report
 from ckptfix.cli.advice import Call
 from ckptfix.cli.running import EXIT_CODES, troubles
 from ckptfix.hub.address import is_address
-from ckptfix.operations import backups, inspection, renaming, run_changes
-from ckptfix.operations import rebuild as rebuilding
-from ckptfix.operations import repair as repairing
-from ckptfix.operations import upcast as upcasting
+from ckptfix.lora.keys import SPELLINGS
+from ckptfix.operations import inspection, paths
 from ckptfix.targets import TargetOptions
 
+_ELSEWHERE = {
+    "completion": "completion.completion",
+    "consolidate": "consolidating.consolidate",
+    "diff": "diffing.diff",
+    "download": "hub_commands.download",
+    "explain": "explaining.explain",
+    "export": "exporting.export",
+    "run": "hook_command.run",
+    "set": "setting.set_run",
+    "upload": "hub_commands.upload",
+}
 
-@click.group(cls=examples.Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+
+@click.group(
+    cls=examples.Commands,
+    commands=lazy.Commands(_ELSEWHERE, examples.described),
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
 @click.version_option(__version__, prog_name="ckptfix")
 def main() -> None:
     """Inspect, repair and verify training checkpoints that won't resume.
@@ -60,6 +60,8 @@ def inspect(path: Path, as_json: bool, quick: bool, strict: bool, **stated: Any)
     """
     target = TargetOptions(**stated)
     if is_address(path):
+        from ckptfix.cli import hub_commands
+
         hub_commands.inspect(path, target, as_json, strict)
     if running.is_run(path, as_json, target.layout):
         running.inspect_run(path, target, as_json, quick, strict)
@@ -101,6 +103,9 @@ def repair(
     **stated: Any,
 ) -> None:
     """Fix a checkpoint in place, keeping the originals. If an error would remain, nothing changes."""
+    from ckptfix.cli import hub_commands
+    from ckptfix.operations import repair as repairing
+
     if (then_verify and dry_run) or (device and not then_verify):
         raise click.UsageError(
             "--verify needs a real repair, not --dry-run" if then_verify else "--device is for --verify"
@@ -122,7 +127,7 @@ def repair(
 
 @main.command("rename-keys")
 @options.report
-@click.option("--to", type=click.Choice(list(renaming.SPELLINGS)), help="The spelling to give a LoRA's keys.")
+@click.option("--to", type=click.Choice(list(SPELLINGS)), help="The spelling to give a LoRA's keys.")
 @click.option(
     "--map",
     "maps",
@@ -137,6 +142,8 @@ def rename_keys(
     path: Path, as_json: bool, to: str | None, maps: tuple[str, ...], dry_run: bool, output: Path | None, **stated: Any
 ) -> None:
     """Respell the keys. With no option, take out a leaked module., _orig_mod. or .default."""
+    from ckptfix.operations import renaming
+
     words = ["rename-keys", *(["--to", to] if to else []), *(word for text in maps for word in ("--map", text))]
     running.change(partial(renaming.rename_keys, to=to, maps=maps), words, path, as_json, dry_run, output, stated)
 
@@ -151,6 +158,8 @@ def rename_keys(
 @options.target
 def upcast(path: Path, as_json: bool, lossy: bool, dry_run: bool, output: Path | None, **stated: Any) -> None:
     """Widen trained weights and optimizer state to fp32."""
+    from ckptfix.operations import upcast as upcasting
+
     words = ["upcast", *["--lossy"] * lossy]
     running.change(partial(upcasting.upcast, lossy=lossy), words, path, as_json, dry_run, output, stated)
 
@@ -163,6 +172,8 @@ def upcast(path: Path, as_json: bool, lossy: bool, dry_run: bool, output: Path |
 @options.target
 def rebuild(path: Path, as_json: bool, step: int | None, dry_run: bool, output: Path | None, **stated: Any) -> None:
     """Create a checkpoint's missing files. A lone LoRA file becomes a folder, checkpoint-N, beside it."""
+    from ckptfix.operations import rebuild as rebuilding
+
     words = ["rebuild", *([] if step is None else ["--step", str(step)])]
     running.change(partial(rebuilding.rebuild, step=step), words, path, as_json, dry_run, output, stated)
 
@@ -204,8 +215,10 @@ def latest(run: Path, **stated: Any) -> None:
 @options.output
 def undo(path: Path, as_json: bool, dry_run: bool, output: Path | None) -> None:
     """Take back every repair, restoring the original files to the byte."""
+    from ckptfix.operations import backups, run_changes
+
     with troubles(path, as_json):
-        if output is None and run_changes.is_run(path):
+        if output is None and paths.is_run(path):
             result = run_changes.undo_run(path, dry_run=dry_run)
         else:
             result = backups.undo(path, dry_run=dry_run, output=output)
@@ -217,17 +230,8 @@ def undo(path: Path, as_json: bool, dry_run: bool, output: Path | None) -> None:
 @options.dry_run
 def clean(path: Path, as_json: bool, dry_run: bool) -> None:
     """Delete the backups that repairs made. They can't be undone after that."""
+    from ckptfix.operations import backups, run_changes
+
     with troubles(path, as_json):
-        result = (run_changes.clean_run if run_changes.is_run(path) else backups.clean)(path, dry_run=dry_run)
+        result = (run_changes.clean_run if paths.is_run(path) else backups.clean)(path, dry_run=dry_run)
     (json_report if as_json else text_report).clean(result, dry_run)
-
-
-main.add_command(setting.set_run)
-main.add_command(explaining.explain)
-main.add_command(completion.completion)
-main.add_command(consolidating.consolidate)
-main.add_command(hook_command.run)
-main.add_command(hub_commands.upload)
-main.add_command(hub_commands.download)
-main.add_command(exporting.export)
-main.add_command(diffing.diff)

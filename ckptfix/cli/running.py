@@ -1,28 +1,33 @@
 """From a command's options to its report and its exit code."""
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
 from ckptfix import targets
-from ckptfix.cli import json_report, progress_bar, run_report, text_report
+from ckptfix.cli import json_report, progress_bar, text_report
 from ckptfix.cli.advice import Call
 from ckptfix.errors import CkptfixError
 from ckptfix.findings import Severity
 from ckptfix.formats.errors import DamagedFileError, UnknownFormatError
 from ckptfix.hub.address import Label, is_address
-from ckptfix.operations import run_changes, survey, verification
-from ckptfix.operations.changing import Change
+from ckptfix.operations import paths, verification
 from ckptfix.operations.inspection import Inspection
 from ckptfix.operations.verification import Outcome, Verification
 from ckptfix.target import Precision
 from ckptfix.targets import TargetOptions
 
+if TYPE_CHECKING:
+    from ckptfix.operations.changing import Change
+
 DONE, DOES_NOT_RESUME, TROUBLE, UNVERIFIED = 0, 1, 2, 3
+STOPPED = 130  # As a shell reports Ctrl-C.
 EXIT_CODES = {Outcome.PROVED: DONE, Outcome.FAILED: DOES_NOT_RESUME, Outcome.UNVERIFIED: UNVERIFIED}
 
 
@@ -61,6 +66,7 @@ def verified(path: Path, target: TargetOptions, device: str | None) -> Verificat
 @contextmanager
 def troubles(path: Path, as_json: bool, report: Callable[[str], None] | None = None) -> Iterator[None]:
     """`report` tells the message in its own way, for a command that has done part of its work."""
+    code = TROUBLE
     try:
         with progress_bar.shown():
             yield
@@ -72,9 +78,11 @@ def troubles(path: Path, as_json: bool, report: Callable[[str], None] | None = N
         message = f"a file in {path} {error}"
     except (MemoryError, RecursionError):
         message = f"a file in {path} claims more data, or deeper nesting, than can be held in memory"
+    except KeyboardInterrupt:
+        message, code = "stopped by Ctrl-C", STOPPED
     else:
         return
-    if is_address(path) and not isinstance(path, Label):
+    if code == TROUBLE and is_address(path) and not isinstance(path, Label):
         message = "only inspect reads from the Hub; fetch the checkpoint with `ckptfix download` first"
     if report:
         report(message)
@@ -82,7 +90,7 @@ def troubles(path: Path, as_json: bool, report: Callable[[str], None] | None = N
         if as_json:
             json_report.trouble(path, message)
         text_report.trouble(message)
-    sys.exit(TROUBLE)
+    sys.exit(code)
 
 
 def inspection_code(result: Inspection, strict: bool) -> int:
@@ -92,10 +100,13 @@ def inspection_code(result: Inspection, strict: bool) -> int:
 
 def is_run(path: Path, as_json: bool, layout: str | None) -> bool:
     with troubles(path, as_json):
-        return run_changes.is_run(path, layout)
+        return paths.is_run(path, layout)
 
 
 def inspect_run(path: Path, target: TargetOptions, as_json: bool, quick: bool, strict: bool) -> NoReturn:
+    from ckptfix.cli import run_report
+    from ckptfix.operations import survey
+
     with troubles(path, as_json):
         result = survey.survey(path, targets.resolve(target), quick=quick)
     if as_json:
@@ -111,6 +122,9 @@ def inspect_run(path: Path, target: TargetOptions, as_json: bool, quick: bool, s
 def repair_run(
     call: Call, words: Sequence[str], as_json: bool, *, lossy: bool, allow: Sequence[str], dry_run: bool
 ) -> NoReturn:
+    from ckptfix.cli import run_report
+    from ckptfix.operations import run_changes
+
     with troubles(call.path, as_json):
         result = run_changes.repair_run(
             call.path, targets.resolve(call.target), lossy=lossy, allow=allow, dry_run=dry_run
@@ -124,6 +138,8 @@ def repair_run(
 
 def latest(run: Path, target: TargetOptions) -> NoReturn:
     """A script that is given an empty path trains from the start, so every failure prints one that doesn't exist."""
+    from ckptfix.operations import survey
+
     nowhere = run / "no-checkpoint-resumes" / "checkpoint-none"
     try:
         with troubles(run, as_json=False):

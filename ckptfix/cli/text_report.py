@@ -1,25 +1,29 @@
 """The reports that people read: what it is, the verdict, the findings, and what to type next."""
 
-import shlex
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ckptfix import wording
 from ckptfix.checkpoint import Form
-from ckptfix.cli.advice import Call, next_step, resume_step, typed
+from ckptfix.cli.advice import Call, next_step, pasteable, resume_step, typed
 from ckptfix.cli.screen import Screen
 from ckptfix.findings import Verdict
 from ckptfix.layouts import diffusers_scripts as stock
 from ckptfix.lora.keys import is_text_encoder
-from ckptfix.operations.backups import Clean, Undo
-from ckptfix.operations.changing import Change
 from ckptfix.operations.inspection import Inspection
 from ckptfix.operations.verification import Outcome, Verification
 from ckptfix.proof import Strength
 from ckptfix.rules import lone_file, moments_underflowed
 from ckptfix.target import Precision
 from ckptfix.wording import count, listed
+
+if TYPE_CHECKING:
+    from ckptfix.operations.backups import Clean, Undo
+    from ckptfix.operations.changing import Change
 
 _GOOD, _MIXED, _BAD = "bold green", "bold yellow", "bold red"
 _PRECISIONS: dict[Precision | None, str] = {Precision.NO: "fp32", Precision.FP16: "fp16", Precision.BF16: "bf16"}
@@ -84,7 +88,7 @@ def change(result: Change, call: Call, words: Sequence[str], dry_run: bool, *, i
         screen.findings([*remaining, *selection.notes], fixed=selection.fixes)
         _files(screen, ("Wrote", result.written), ("Set aside" if result.is_in_place else "Left out", result.removed))
         if result.is_in_place:
-            undo_line = shlex.join(["ckptfix", "undo", typed(result.result)])
+            undo_line = pasteable(["ckptfix", "undo", typed(result.result)])
             screen.line("The originals are kept. To restore them: ", undo_line)
         if after and is_last:
             is_model = bool(after.resume and after.resume.checkpoint.form is Form.MODEL)

@@ -1,7 +1,7 @@
 """Each spelling of a LoRA key to one `Name`, and back. No dialect is ever converted directly to another."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from enum import Enum
 
@@ -142,3 +142,10 @@ def _processor_layer(component: str, owner: str, projection: str) -> tuple[str, 
     if not owner.endswith("_proj"):
         return f"{owner}.{clip_name}", Dialect.PROCESSOR
     return owner if owner.endswith(f".{clip_name}") else f"{owner}.{projection}", Dialect.PROCESSOR_PER_PROJECTION
+
+
+SPELLINGS: Mapping[str, Callable[..., str | None]] = {
+    "peft": spell,
+    "diffusers": spell_for_diffusers,
+    "attn-procs": spell_for_processor,
+}

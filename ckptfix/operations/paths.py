@@ -31,7 +31,7 @@ class Place:
         if self.is_lone:
             return {self.path.name: self.path} if disk.exists(self.path) else {}
         files = disk.listing(self.folder)
-        # A model's folder may be a link, as a pipeline's shared VAE is. It is read, and the store won't write through it.
+        # A model's folder may be a link, as a pipeline's shared VAE is. The store won't write through it.
         for name, path in list(files.items()):
             if "/" not in name and path.is_symlink() and any((path / config).is_file() for config in _CONFIGS):
                 del files[name]
@@ -41,6 +41,11 @@ class Place:
     def journals(self) -> list[Journal]:
         """A lone file is its own gate, which tells its records from those of its neighbours."""
         return [record for record in journal.read_all(self.folder) if not self.is_lone or record.gate == self.file]
+
+
+def is_run(path: Path, layout: str | None = None) -> bool:
+    """A finished run's folder holds its pipeline too, which `--layout pipeline` asks for."""
+    return layout != "pipeline" and run_folder.is_run(path)
 
 
 def locate(path: Path) -> Place:

@@ -1,7 +1,7 @@
 """Respell keys. An optimizer that is out of order is put right too, since the old keys are the evidence of that."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,12 +16,6 @@ from ckptfix.operations.changing import Change, Selection, change
 from ckptfix.operations.paths import locate
 from ckptfix.rules import file_damaged, keys_renamed, moments_misplaced, state_fixes
 from ckptfix.target import Resume, Target
-
-SPELLINGS: Mapping[str, Callable[..., str | None]] = {
-    "peft": keys.spell,
-    "diffusers": keys.spell_for_diffusers,
-    "attn-procs": keys.spell_for_processor,
-}
 
 
 def rename_keys(
@@ -86,7 +80,7 @@ def _respelled(resume: Resume, weight: Weight, to: str | None, is_whole: bool) -
     ):
         if to == "peft" and wanted.key.startswith("base_model."):  # PEFT's own file has no components.
             return wanted.key
-        return SPELLINGS[to](name, text_model=keys.TEXT_MODEL in wanted.key)
+        return keys.SPELLINGS[to](name, text_model=keys.TEXT_MODEL in wanted.key)
     # Inside a whole model an adapter's name belongs in the key, and a frozen weight has no other spelling.
     return (
         None if to and (not is_whole or "lora" in weight.key) else leaks.stripped(weight.key, adapter_name=not is_whole)

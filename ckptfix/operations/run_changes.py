@@ -26,11 +26,6 @@ class RunRepair:
     resumes: bool  # From `latest`, once this is done.
 
 
-def is_run(path: Path, layout: str | None = None) -> bool:
-    """A finished run's folder holds its pipeline too, which `--layout pipeline` asks for."""
-    return layout != "pipeline" and run_folder.is_run(path)
-
-
 def repair_run(run: Path, target: Target, *, lossy: bool, allow: Collection[str], dry_run: bool) -> RunRepair:
     """Lossy fixes are for the checkpoint that the run will go on from. Older ones lose nothing."""
     check_codes(allow)

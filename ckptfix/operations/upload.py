@@ -15,7 +15,7 @@ from ckptfix.hub.failures import HubError
 from ckptfix.hub.publishing import Publication, Request
 from ckptfix.layouts import run_folder
 from ckptfix.layouts.folder import step_in_name
-from ckptfix.operations import run_changes
+from ckptfix.operations import paths
 from ckptfix.operations.inspection import Inspection, inspect_place
 from ckptfix.operations.paths import Place, locate
 from ckptfix.operations.verification import Outcome, Verification
@@ -53,7 +53,7 @@ def upload(
     repairs: Sequence[str] = (),
 ) -> Upload:
     """`repairs` are the codes of fixes that left no journal, because they were made in a copy."""
-    if run_changes.is_run(path, target.layout):
+    if paths.is_run(path, target.layout):
         names = listed(reversed(run_folder.read(path).checkpoints), conjunction="or")
         raise CkptfixError(f"{path} is a folder of checkpoints; name one of them: {names}")
     place = locate(path)

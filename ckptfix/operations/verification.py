@@ -14,7 +14,6 @@ from ckptfix.layouts import choice
 from ckptfix.operations.inspection import Inspection, inspect
 from ckptfix.proof import Proof, UnverifiableError
 from ckptfix.rules import file_damaged, optimizer_mismatch, pickle_unsafe, weights_not_finite
-from ckptfix.script import rehearsal
 from ckptfix.target import Method, Precision, Resume, Target
 from ckptfix.targets import libraries
 
@@ -57,6 +56,8 @@ def verify(
     path: Path, target: Target, *, device: str | None = None, precision: Precision = Precision.FP16
 ) -> Verification:
     """`precision` is that of the step, unless the training command is run, which has its own."""
+    from ckptfix.script import rehearsal
+
     if device and not re.fullmatch(r"cpu|mps|cuda(:[0-9]{1,2})?", device):
         raise CkptfixError(f"--device {device} is none of cpu, cuda, cuda:N and mps")
     inspection = inspect(path, target)
@@ -101,6 +102,8 @@ def verify(
 
 
 def _by_script(inspection: Inspection, resume: Resume, device: str | None) -> Verification:
+    from ckptfix.script import rehearsal
+
     proof, command = rehearsal.rehearse(resume, device), resume.target.command
     if overflow := proof.overflow:
         can_change = command and "mixed_precision" in command.flags
