@@ -1,0 +1,175 @@
+"""Time ckptfix beside `cat`, `cp` and the scripts that people write, and print the table of docs/speed.md.
+
+python benchmarks/speed.py [--work DIR] [--rounds N] [--scale X] [--full]
+
+It needs Linux or macOS, 20 GB of disk (40 with --full) and 12 GB of memory. It exits 1 if a target is missed.
+"""
+
+import argparse
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+from statistics import median
+
+HERE = Path(__file__).resolve().parent
+CKPTFIX, BY_HAND = [sys.executable, "-m", "ckptfix"], [sys.executable, HERE / "speed_inputs.py"]
+MOST_MEMORY = 200  # MiB.
+SAME_TIME = 1.2  # What "independent of data size" allows, for a thousand times the data.
+
+
+class Bench:
+    """Every command is a whole process. Those that are compared take turns, so that they share the machine's noise."""
+
+    def __init__(self, work):
+        self.work, self.times, self.peaks = work, defaultdict(list), defaultdict(float)
+        # An installed package has its bytecode, whatever this environment says.
+        self.env = os.environ | {"PYTHONPYCACHEPREFIX": str(work / "bytecode"), "PYTHONDONTWRITEBYTECODE": ""}
+        self.env["PYTHONPATH"] = str(HERE.parent)
+
+    def input(self, name):
+        """It is read first, so that it is in the page cache."""
+        (folder,) = (self.work / name).iterdir()
+        subprocess.run(["cat", *files(folder)], stdout=subprocess.DEVNULL, check=True)
+        return folder
+
+    def scratch(self, like=None):
+        """With `like`, a checkpoint of hard links to change in place. ckptfix never writes to an original."""
+        shutil.rmtree(self.work / "scratch", ignore_errors=True)
+        (self.work / "scratch").mkdir()
+        result = self.work / "scratch" / (like.name if like else "checkpoint-2")
+        if like:
+            shutil.copytree(like, result, copy_function=os.link)
+        os.sync()
+        return result
+
+    def run(self, name, command, code=0, then_sync=None):
+        began = time.perf_counter()
+        process = subprocess.Popen(command, stdout=subprocess.DEVNULL, env=self.env)
+        _, status, usage = os.wait4(process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(status)
+        if process.returncode != code:
+            sys.exit(f"{' '.join(map(str, command))} exited {process.returncode}, not {code}")
+        for path in files(then_sync) if then_sync else ():
+            with path.open("rb") as stream:
+                os.fsync(stream.fileno())
+        self.times[name].append(time.perf_counter() - began)
+        self.peaks[name] = max(self.peaks[name], usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10))
+        print(f"{name}: {self.times[name][-1]:.2f} s, {self.peaks[name]:.0f} MiB", file=sys.stderr)
+
+    def change(self, name, verb, source):
+        folder = self.scratch(self.input(source))
+        self.run(name, [*CKPTFIX, verb, folder])
+        if not (changed := [folder / path.name for path in files(folder / ".ckptfix/0001/old")]):
+            sys.exit(f"{verb} changed nothing in {folder}")
+        return folder, changed
+
+    def copy(self, name, paths):
+        (into := self.work / "scratch/copy").mkdir()
+        os.sync()
+        self.run(name, ["cp", *paths, into], then_sync=into)
+
+    def many_times(self, folder, count):
+        """A checkpoint of several models that are one file on the disk."""
+        model = folder / "model.safetensors"
+        for index in range(1, count):
+            os.link(model, folder / f"model_{index}.safetensors")
+        return folder
+
+
+def files(folder):
+    return sorted(path for path in folder.iterdir() if path.is_file())
+
+
+def measure(bench, rounds, is_full):
+    inspect, small = [*CKPTFIX, "inspect"], bench.input("small")
+    bench.run("warm-up", [*inspect, small])
+    bench.change("warm-up", "repair", "2000")
+    for _ in range(2 * rounds + 1):
+        bench.run("small", [*inspect, small])
+        bench.run("torch", [sys.executable, "-c", "import torch"])
+    large, tiny = bench.input("fp16"), bench.input("tiny")
+    for turn in range(2 * rounds + 1):
+        bench.run("inspect", [*inspect, large])
+        bench.run("cat", ["cat", *files(large)])
+        bench.run("quick", [*inspect, large, "--quick"])
+        bench.run("quick, tiny", [*inspect, tiny, "--quick"])
+        if turn < rounds:
+            bench.run("inspect by hand", [*BY_HAND, "check", large])
+    for _ in range(rounds):
+        for tensors in ("2000", "20000"):
+            bench.run(f"inspect {tensors}", [*inspect, bench.input(tensors)], code=1)
+            bench.change(f"repair {tensors}", "repair", tensors)
+    for _ in range(rounds):
+        bench.copy("cp of the repair", bench.change("repair", "repair", "lora")[1])
+    for _ in range(rounds):
+        bench.copy("cp of the upcast", bench.change("upcast", "upcast", "fp16")[1])
+        output = bench.scratch()
+        bench.run("upcast by hand", [*BY_HAND, "upcast", bench.input("fp16"), output], then_sync=output)
+    widened, _ = bench.change("upcast of one tensor", "upcast", "one")
+    bench.run("inspect of one tensor", [*inspect, widened])
+    bench.run("inspect of 20 GB", [*inspect, bench.many_times(widened, 4)])
+    if is_full:
+        bench.run("upcast to 20 GB", [*CKPTFIX, "upcast", bench.many_times(bench.scratch(bench.input("one")), 4)])
+
+
+def rows(bench):
+    """Each is the work, what was measured, the target, and whether that is met."""
+
+    def seconds(name):
+        own = bench.times[name]
+        return f"{median(own):.2f} s ({min(own):.2f} to {max(own):.2f})"
+
+    for work, ours, rival, theirs, most in [
+        ("`inspect`, small LoRA", "small", '`python -c "import torch"`', "torch", 0.2),
+        ("`inspect`, 2 GB, every value and CRC", "inspect", "`cat`", "cat", 3.5),
+        ("`inspect`, 2 GB, every value and CRC", "inspect", "the script", "inspect by hand", 0.1),
+        ("`inspect --quick`, 2 GB", "quick", "the same at 2 MB", "quick, tiny", SAME_TIME),
+        ("`upcast`, 2 GB, synced", "upcast", "`cp` + sync of the output", "cp of the upcast", 1.1),
+        ("`upcast`, 2 GB, synced", "upcast", "the script + sync", "upcast by hand", 0.6),
+        ("`repair`, rename and reorder, 2 GB", "repair", "`cp` + sync of the changed files", "cp of the repair", 1.1),
+        ("`inspect`, 20,000 tensors", "inspect 20000", "2,000 tensors", "inspect 2000", 12),
+        ("`repair`, 20,000 tensors", "repair 20000", "2,000 tensors", "repair 2000", 12),
+    ]:
+        ratio = median(bench.times[ours]) / median(bench.times[theirs])
+        yield work, seconds(ours), f"{rival}: {seconds(theirs)}", f"{ratio:.3g} x", f"{most} x", ratio <= most
+    usual = ["small", "inspect", "quick", "upcast", "repair", "inspect 20000", "repair 20000"]
+    for work, names in [
+        ("Peak memory, largest of the above", usual),
+        ("Peak memory, `upcast` to one 5 GB tensor, and `inspect`", ["upcast of one tensor", "inspect of one tensor"]),
+        ("Peak memory, `inspect`, 20 GB", ["inspect of 20 GB"]),
+        ("Peak memory, `upcast` to 20 GB", ["upcast to 20 GB"]),
+    ]:
+        if peak := max(bench.peaks[name] for name in names):
+            yield work, f"{peak:.0f} MiB", "", "", f"{MOST_MEMORY} MiB", peak <= MOST_MEMORY
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--work", type=Path, help="a folder on the disk to measure; the default is the temporary one")
+    parser.add_argument("--rounds", type=int, default=3, help="of each long command; short ones get 2N + 1")
+    parser.add_argument("--scale", type=float, default=1, help="times the sizes, for a trial")
+    parser.add_argument("--full", action="store_true", help="also measure the memory of an upcast that writes 20 GB")
+    options, began = parser.parse_args(), time.perf_counter()
+    with tempfile.TemporaryDirectory(dir=options.work) as work:
+        bench = Bench(Path(work).resolve())
+        bench.run("inputs", [*BY_HAND, "make", work, str(options.scale)])
+        os.sync()
+        measure(bench, options.rounds, options.full)
+    table = list(rows(bench))
+    print("| Work | ckptfix | Beside | Ratio | Target | Result |\n|---|---|---|---|---|---|")
+    for *cells, is_met in table:
+        print(f"| {' | '.join(cells)} | {'pass' if is_met else 'FAIL'} |")
+    machine = f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}"
+    scaled = f" Sizes were {options.scale} x those named." * (options.scale != 1)
+    print(f"\n{machine}; {options.rounds} rounds, {time.perf_counter() - began:.0f} s in all.{scaled}")
+    sys.exit(not all(row[-1] for row in table))
+
+
+if __name__ == "__main__":
+    main()
