@@ -93,8 +93,8 @@ def measure(bench, rounds, is_full):
     for _ in range(2 * rounds + 1):
         bench.run("small", [*inspect, small])
         bench.run("torch", [sys.executable, "-c", "import torch"])
-    large, tiny = bench.input("fp16"), bench.input("tiny")
     for turn in range(2 * rounds + 1):
+        large, tiny = bench.input("fp16"), bench.input("tiny")
         bench.run("inspect", [*inspect, large])
         bench.run("cat", ["cat", *files(large)])
         bench.run("quick", [*inspect, large, "--quick"])

@@ -14,6 +14,8 @@ DIMENSIONS = 64
 NESTING = 100
 JSON_VALUES = 3_000_000
 PICKLE_STEPS = 8_000_000
+PICKLE_PENDING = 1_000_000  # Values that are not yet in a container.
+PICKLE_OBJECTS = 3_000_000  # Containers, or entries in its memo. A tensor takes up to twelve.
 REPEATED = 1 << 28  # Bytes by which a view may exceed its storage, as one made by `expand` does.
 
 _STEPS = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}

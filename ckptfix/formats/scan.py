@@ -18,7 +18,7 @@ _PIECE = 1 << 19  # It stays in the processor's cache from the read to the last 
 _JOB = 1 << 24
 
 _Span = tuple[FileRange, int]  # With the size of its floats, or 0.
-_Found = dict[int, tuple[bool, Extremes | None]]  # By offset: whether the CRC holds, and the extremes.
+_Found = dict[int, tuple[bool, Extremes | None, bytes | None]]  # By offset: whether the CRC holds, and what it is.
 _memory: ContextVar[dict[tuple[object, ...], _Found] | None] = ContextVar("memory", default=None)
 
 
@@ -44,13 +44,13 @@ def check(path: Path, content: Content) -> None:
     spans = {r.source.offset: (r.source, 0) for r in records if isinstance(r.source, FileRange) and r.source.size}
     spans |= {source.offset: (source, width) for _, source, width in floats if isinstance(source, FileRange)}
     found = _found(path, [spans[offset] for offset in sorted(spans)])
-    damaged = sum(not is_intact for is_intact, _ in found.values())
+    damaged = sum(not is_intact for is_intact, *_ in found.values())
     damaged += sum(not record.is_intact() for record in records if not isinstance(record.source, FileRange))
     if damaged:
         raise DamagedFileError(f"has changed since it was saved: the CRC fails for {damaged} of its records")
     for storage, source, width in floats:
         if isinstance(source, FileRange) and spans[source.offset] == (source, width):
-            storage.extremes = found[source.offset][1]
+            _, storage.extremes, storage.scalar = found[source.offset]
 
 
 def _found(path: Path, spans: Sequence[_Span]) -> _Found:
@@ -82,18 +82,21 @@ def _job(path: Path, spans: Sequence[_Span], found: _Found) -> bulk.Job:
     with path.open("rb", buffering=0) as stream:
         for source, width in spans:
             stream.seek(source.offset)
-            crc, smallest, largest = 0, 1 << 64, 0
+            crc, smallest, largest, scalar = 0, 1 << 64, 0, None
             for start in range(0, source.size, _PIECE):
                 piece = raw[: min(_PIECE, source.size - start)]
                 _fill(stream, piece)
                 if source.crc:
                     crc = bulk.crc32(piece, crc)
-                if width:
+                if width == source.size:
+                    scalar = bytes(piece)
+                    smallest = largest = int.from_bytes(scalar, "little") & int(masks[width])
+                elif width:
                     bits = views[width][: len(piece) // width]
                     bits &= masks[width]
                     smallest, largest = min(smallest, int(bits.min())), max(largest, int(bits.max()))
                 yield len(piece)
-            found[source.offset] = (crc == source.crc, Extremes(smallest, largest) if width else None)
+            found[source.offset] = (crc == source.crc, Extremes(smallest, largest) if width else None, scalar)
 
 
 def _fill(stream: RawIOBase, piece: memoryview) -> None:

@@ -81,6 +81,7 @@ class Storage:
     dtype: DType | None  # None for torch's untyped storage.
     device: str = "cpu"
     extremes: Extremes | None = None  # Once its file has been scanned.
+    scalar: bytes | None = None  # Likewise, if it is a single float, such as each of Adam's steps.
 
 
 @dataclass(frozen=True, eq=False)

@@ -68,7 +68,7 @@ def load_at(stream: IO[bytes], start: int, begin: Callable[[], Rebuilder]) -> tu
 class _Machine:
     def __init__(self, data: bytes, rebuilder: Rebuilder) -> None:
         self.data, self.rebuilder = data, rebuilder
-        self.position = self.protocol = self.calls = 0
+        self.position = self.protocol = self.calls = self.containers = 0
         self.stack: list[Any] = []
         self.marks: list[int] = []
         self.memo: dict[int, Any] = {}
@@ -77,7 +77,10 @@ class _Machine:
     def run(self) -> Any:
         """The opcodes that make up most of a state dict are here, where they cost no call."""
         data, stack, memo, index = self.data, self.stack, self.memo, _INDEX.unpack_from
-        for _ in range(limits.PICKLE_STEPS):
+        for step in range(limits.PICKLE_STEPS):
+            if not step & 0xFFF:
+                limits.check(len(stack) + len(self.marks), limits.PICKLE_PENDING, "loose values in its pickle")
+                limits.check(max(len(memo), self.containers), limits.PICKLE_OBJECTS, "objects in its pickle")
             at = self.position
             self.position = at + 1
             op = data[at]
@@ -93,6 +96,7 @@ class _Machine:
             elif op == 0x28:  # MARK
                 self.marks.append(len(stack))
             elif op == 0x74:  # TUPLE
+                self.containers += 1
                 stack.append(tuple(self._since_mark()))
             elif op == 0x2E:  # STOP
                 return stack.pop()
@@ -111,6 +115,7 @@ class _Machine:
         elif length := _TUPLE_LENGTH.get(op):
             if len(stack) < length:
                 raise IndexError
+            self.containers += 1
             stack[-length:] = [tuple(stack[-length:])]
         elif op in _LONG:
             data = self._take(self._unsigned(_LONG[op]))
@@ -135,10 +140,9 @@ class _Machine:
                 self.memo[self._unsigned(1)] = stack[-1]
             case b"j":
                 stack.append(self.memo[self._unsigned(4)])
-            case b"}":
-                stack.append({})
-            case b"]":
-                stack.append([])
+            case b"}" | b"]":
+                self.containers += 1
+                stack.append({} if op == b"}" else [])
             case b"s" | b"u":
                 flat = self._since_mark() if op == b"u" else [stack.pop(-2), stack.pop()]
                 entries = stack[-1] if isinstance(stack[-1], dict) else stack[-1].entries

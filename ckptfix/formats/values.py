@@ -65,7 +65,8 @@ def to_array(tensor: Tensor) -> NDArray[Any]:
 def number(value: object) -> float | None:
     """A plain number, whether it was saved as one or as a tensor of one element."""
     if isinstance(value, Tensor) and value.numel == 1 and value.dtype.is_float:
-        return float(to_array(value).item())
+        known = value.storage.scalar if value.storage.dtype is value.dtype else None
+        return float((_decode(known, value.dtype) if known else to_array(value)).item())
     if isinstance(value, float) or (isinstance(value, int) and value.bit_length() < 64):
         return float(value)
     return None

@@ -22,6 +22,7 @@ STRAY = 0.6  # A single layer that fits worse than this may have its state elsew
 TRADE_FIT = 0.7  # To trade states, in an order that no release had, each layer must reach this fit,
 TRADE_GAIN = 0.8  # and they must gain this on average.
 DOUBT_GAIN = 0.4  # A swap that would gain this on average leaves the order in doubt.
+LONGEST_SEARCH = 1 << 20  # Pairs of layer and slot to try, for an optimizer that seems to be of other weights.
 SHAPES = "the shapes, which fit no other known order"
 NUMBERS = "how the moments fit the weights"
 
@@ -67,6 +68,7 @@ def identify(
         fits, prior, is_doubtful = Fits(weights, slots), order, False
         for rival in evidence:
             order = rival if _beats(fits, rival, order) else order
+        may_trade = may_trade and not _is_too_long(fits, order)
         if may_trade and all(tensor.shape[:1] >= (RANKS,) for name, tensor in weights.items() if name.part == A):
             traded = _trade(fits, order)  # At lower ranks, single layers fit by chance too often.
             moved = [slot for slot, name in enumerate(traded) if name != order[slot]]
@@ -121,6 +123,12 @@ def scores_by_component(fits: Fits, order: Order) -> dict[str, list[float]]:
         if (score := fits.score(layer, slot)) is not None:
             scores.setdefault(layer.component, []).append(score)
     return {component: own for component, own in scores.items() if len(own) >= FEWEST_LAYERS}
+
+
+def _is_too_long(fits: Fits, order: Order) -> bool:
+    """Only for a foreign component, so that giving up the search always ends in an error, never in a pass."""
+    foreign = [own for own in scores_by_component(fits, order).values() if fmean(own) + _error(own) < FOREIGN]
+    return sum(map(len, foreign)) * len(_layer_slots(order)) > LONGEST_SEARCH
 
 
 def _is_doubtful(fits: Fits, order: Order) -> bool:

@@ -11,8 +11,8 @@ So a layer's own state scores about 1 or more at any step, and another layer's a
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,8 +34,7 @@ class Slot:
     settings: State  # Those of its group.
 
 
-@dataclass(frozen=True)
-class _Pair:
+class _Pair(NamedTuple):
     """The first RANKS rows of something shaped like A, and as many columns of its B, transposed."""
 
     shapes: tuple[tuple[int, ...], ...]
@@ -43,19 +42,38 @@ class _Pair:
     b: Array
 
     @classmethod
-    def of(cls, a: NDArray[Any] | None, b: NDArray[Any] | None) -> "_Pair | None":
+    def of(cls, shapes: tuple[tuple[int, ...], ...], a: NDArray[Any] | None, b: NDArray[Any] | None) -> "_Pair | None":
         if a is None or b is None:
             return None
         rows, columns = a.reshape(len(a), -1)[:RANKS].astype("f4"), b.reshape(len(b), -1).T[:RANKS].astype("f4")
-        return (
-            cls((a.shape, b.shape), rows, columns) if np.isfinite(rows).all() and np.isfinite(columns).all() else None
-        )
+        return cls(shapes, rows, columns) if np.isfinite(rows).all() and np.isfinite(columns).all() else None
 
 
-@dataclass(frozen=True)
-class _Motion:
-    first: _Pair
-    uphill: Array  # The opposite of the way that the optimizer moves B.
+class _Kept(NamedTuple):
+    """An array in 16 bits, which is ample for a score. Every layer's are held at once."""
+
+    steps: NDArray[np.int16]
+    step: float
+
+    @classmethod
+    def of(cls, array: NDArray[Any]) -> "_Kept":
+        step = float(np.abs(array).max()) / 32767 or 1.0
+        return cls(np.rint(np.divide(array, step, dtype="f8")).astype("i2"), step)
+
+
+class _Layer(NamedTuple):
+    shapes: tuple[tuple[int, ...], ...]
+    a: _Kept
+    b: _Kept
+
+    @classmethod
+    def of(cls, pair: _Pair) -> "_Layer":
+        return cls(pair.shapes, _Kept.of(pair.a), _Kept.of(pair.b))
+
+
+class _Motion(NamedTuple):
+    first: _Layer
+    uphill: _Kept  # The opposite of the way that the optimizer moves B.
     rewind: tuple[NDArray[Any], NDArray[Any]]  # What taking the last step back adds to each side of the balance.
 
 
@@ -64,30 +82,45 @@ class Fits:
 
     def __init__(self, weights: Mapping[Name, Tensor], slots: Sequence[Slot]) -> None:
         self._weights, self._slots = weights, slots
-        self._layers: dict[Name, _Pair | None] = {}
+        self._layers: dict[Name, _Layer | None] = {}
         self._motions: dict[int, _Motion | None] = {}
+        self._last: dict[Name, tuple[int, float | None]] = {}
 
     def score(self, layer: Name, slot: int) -> float | None:
         """None where there is nothing to compare: no state, or a B that is still zero."""
+        last = self._last.get(layer)
+        if last is None or last[0] != slot:
+            last = self._last[layer] = slot, self._score(layer, slot)
+        return last[1]
+
+    def _score(self, layer: Name, slot: int) -> float | None:
         if layer not in self._layers:
             a, b = self._weights[layer], self._weights.get(layer.sibling(B))
             is_pair = b and a.dtype.is_float and b.dtype.is_float and _are_paired(a, b)
-            pair = _Pair.of(values.to_array(a), values.to_array(b)) if b and is_pair else None
-            self._layers[layer] = pair if pair and pair.b.any() else None
+            pair = _Pair.of((a.shape, b.shape), _first_rows(a), values.to_array(b)) if b and is_pair else None
+            self._layers[layer] = _Layer.of(pair) if pair and pair.b.any() else None
         if slot not in self._motions:
             self._motions[slot] = _motion(*self._slots[slot : slot + 2]) if slot + 1 < len(self._slots) else None
         weights, motion = self._layers[layer], self._motions[slot]
         return _fit(weights, motion) if weights and motion else None
 
 
-def _fit(weights: _Pair, motion: _Motion) -> float:
+def _fit(weights: _Layer, motion: _Motion) -> float:
     if weights.shapes != motion.first.shapes:
         return -2.0
-    a, b, uphill = (array.astype("f8") for array in (weights.a, weights.b, motion.uphill))
-    x, y = motion.first.a @ a.T + motion.rewind[0], b @ motion.first.b.T + motion.rewind[1]
+    first = motion.first
+    a, b, first_a, first_b, uphill = (
+        kept.steps.astype("f8") for kept in (weights.a, weights.b, first.a, first.b, motion.uphill)
+    )
+    x = first_a @ a.T * (first.a.step * weights.a.step) + motion.rewind[0]
+    y = b @ first_b.T * (first.b.step * weights.b.step) + motion.rewind[1]
     balance = 2 * np.vdot(x, y) / (np.vdot(x, x) + np.vdot(y, y) or 1)
     direction = -np.vdot(b, uphill) / (np.linalg.norm(b) * np.linalg.norm(uphill) or 1)
     return float(balance + max(direction, 0))
+
+
+def _first_rows(a: Tensor) -> NDArray[Any]:
+    return values.to_array(replace(a, shape=(min(a.shape[0], RANKS), *a.shape[1:])))
 
 
 def _are_paired(a: Tensor | None, b: Tensor | None) -> bool:
@@ -98,9 +131,11 @@ def _are_paired(a: Tensor | None, b: Tensor | None) -> bool:
 
 
 def _moments(of_a: Slot, of_b: Slot, order: int) -> _Pair | None:
-    if not _are_paired(moment(of_a.state, order), moment(of_b.state, order)):
+    a, b = moment(of_a.state, order), moment(of_b.state, order)
+    if not (a and b and _are_paired(a, b)):
         return None
-    return _Pair.of(moment_values(of_a.state, order), moment_values(of_b.state, order))
+    rows = _first_rows(a) if a.dtype.is_float else moment_values(of_a.state, order)
+    return _Pair.of((a.shape, b.shape), rows, moment_values(of_b.state, order))
 
 
 def _motion(of_a: Slot, of_b: Slot) -> _Motion | None:
@@ -109,10 +144,10 @@ def _motion(of_a: Slot, of_b: Slot) -> _Motion | None:
         return None
     second = _moments(of_a, of_b, 2)
     if second is None or second.shapes != first.shapes:
-        return _Motion(first, first.b, (np.zeros(()), np.zeros(())))
+        return _Motion(_Layer.of(first), _Kept.of(first.b), (np.zeros(()), np.zeros(())))
     step_a, step_b = (
         adam_step(*moments, of_b.state, of_b.settings).clip(-3, 3)  # Only underflow gives more.
         for moments in ((first.a, second.a), (first.b, second.b))
     )
     rate = adam_rate(of_b.settings)
-    return _Motion(first, step_b.astype("f4"), (rate * first.a @ step_a.T, rate * step_b @ first.b.T))
+    return _Motion(_Layer.of(first), _Kept.of(step_b), (rate * first.a @ step_a.T, rate * step_b @ first.b.T))

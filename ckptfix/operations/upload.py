@@ -1,6 +1,6 @@
 """Judge a checkpoint, and publish it if it resumes. The local folder is only read."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -10,7 +10,6 @@ from ckptfix.errors import CkptfixError, UnsupportedError
 from ckptfix.hub import card, outgoing, publishing
 from ckptfix.hub.address import Address, is_hidden, is_plain
 from ckptfix.hub.client import Repo, Tell
-from ckptfix.hub.entries import Content
 from ckptfix.hub.failures import HubError
 from ckptfix.hub.publishing import Publication, Request
 from ckptfix.layouts import run_folder
@@ -19,7 +18,7 @@ from ckptfix.operations import paths
 from ckptfix.operations.inspection import Inspection, inspect_place
 from ckptfix.operations.paths import Place, locate
 from ckptfix.operations.verification import Outcome, Verification
-from ckptfix.store import activity, disk
+from ckptfix.store import activity, disk, fingerprints
 from ckptfix.target import Resume, Target
 from ckptfix.wording import listed
 
@@ -84,7 +83,7 @@ def upload(
             resume,
             inspection.verdict if inspection else None,
             verification.findings if verification else inspection.findings if inspection else (),
-            [*_repairs(place, going.files), *repairs],
+            [*_repairs(place), *repairs],
             verification.proof if verification else None,
         )
         address, files = _destination(options.address, place, resume), going.files
@@ -133,14 +132,11 @@ def _destination(address: Address, place: Place, resume: Resume | None) -> Addre
     return address
 
 
-def _repairs(place: Place, files: Mapping[str, Content]) -> list[str]:
+def _repairs(place: Place) -> list[str]:
     """A journal holds only while the files are as it left them, or as a later one did."""
     journals = place.journals()
     after = {entry.name: entry.after for record in journals for entry in record.entries}
     for name, fingerprint in after.items():
-        path, content = place.folder / name, files.get(name)
-        # The upload needs this hash too, and a large file is slow to read.
-        now = f"sha256:{content.digest()}" if content and content.source == path else disk.fingerprint(path)
-        if now != fingerprint:
+        if not fingerprints.matches(place.folder / name, fingerprint, {}):
             return []
     return [str(reason) for record in journals for reason in record.reasons]

@@ -22,6 +22,7 @@ LEASE = 60.0  # Seconds for which the claim of a process that can't be seen outl
 _RENEWAL = 5.0
 _TRIES = 4
 _held: dict[Path, Path] = {}  # This process's claims, by their stem.
+_given_up: set[Path] = set()  # Its earlier ones, where a failing disk kept them from being removed.
 
 
 @contextmanager
@@ -43,8 +44,10 @@ def claimed(folder: Path, stem: Path) -> Iterator[None]:
                 del _held[stem]
             if renewer.is_alive():
                 renewer.join()
+            _given_up.add(mine)
             with suppress(OSError):
-                mine.unlink()
+                mine.unlink(missing_ok=True)
+                _given_up.remove(mine)
 
 
 def check_free(folder: Path, stem: Path) -> None:
@@ -103,7 +106,7 @@ def _live(stem: Path, now: float) -> list[Path]:
 
 def _is_alive(claim: Path, now: float) -> bool:
     _, machine, process, _ = claim.name.rsplit(".", 3)
-    if machine == _machine() and not _is_running(int(process)):
+    if claim in _given_up or (machine == _machine() and not _is_running(int(process))):
         return False
     try:
         with suppress(PermissionError):

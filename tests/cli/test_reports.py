@@ -1,3 +1,4 @@
+import pickle
 import re
 import shlex
 import subprocess
@@ -67,14 +68,14 @@ def test_bad_input_gets_its_cause_and_changes_nothing(tmp_path, healthy, verb):
     (tmp_path / "notes.txt").touch()
     (tmp_path / "trainer").mkdir()
     (tmp_path / "trainer/optimizer.pt").touch()
-    (tmp_path / "legacy").mkdir()
-    torch.save({}, tmp_path / "legacy/pytorch_lora_weights.bin", _use_new_zipfile_serialization=False)
+    (tmp_path / "bare").mkdir()
+    (tmp_path / "bare/pytorch_lora_weights.bin").write_bytes(pickle.dumps({"step": 500}))
     before = contents(tmp_path)
     for words, cause in [
         ([tmp_path / "gone"], "gone doesn't exist"),
         ([tmp_path / "empty"], "empty is not a checkpoint"),
         ([tmp_path / "notes.txt"], "notes.txt is neither"),
-        ([tmp_path / "legacy"], "pytorch_lora_weights.bin is a bare pickle or in torch's format from before 1.6"),
+        ([tmp_path / "bare"], "pytorch_lora_weights.bin is a bare pickle"),
         *[([healthy.parent], f"name one of them: {healthy}")] * (verb not in ("inspect", "repair")),
         ([tmp_path / "trainer"], "with its own way of loading"),
         ([healthy, "--layout", "dreambooth-lora-sdxl"], "is for a run of SDXL LoRA, and this is SD LoRA"),

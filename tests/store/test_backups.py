@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import stat
 import sys
@@ -7,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from ckptfix import plan
-from ckptfix.store import disk
-from tests.support import WEIGHTS, Report, cli, contents, editing_json
+from ckptfix.store import disk, record
+from tests.support import ROOT, WEIGHTS, Report, cli, contents, editing_json
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs links, modes and locks")
 
@@ -108,6 +109,35 @@ def test_an_unfinished_copy_is_not_repaired_into_a_warm_start(healthy):
     (healthy / ".ckptfix/incomplete-copy").touch()
     report = Report("repair", healthy)
     assert (report.exit_code, report.codes) == (1, {"interrupted"})
+
+
+@pytest.mark.parametrize("state", ["done", "killed"])
+def test_what_an_earlier_ckptfix_left_is_undone_even_under_a_later_change(tmp_path, state):
+    folder = shutil.copytree(ROOT / "samples/journal-1" / state, tmp_path / "checkpoint-2")
+    assert json.loads(journal_of(folder).read_text())["version"] == 1
+    assert ("interrupted" in Report("inspect", folder).codes) == (state == "killed")
+    if state == "done":
+        assert Report("repair", folder, "--mixed-precision", "fp16")["written"] == ["scaler.pt"]
+    assert Report("undo", folder).exit_code == 0
+    assert contents(folder) == json.loads((ROOT / "samples/journal-1/original.json").read_text())
+
+
+def test_undo_and_clean_leave_the_hooks_record_alone(broken):
+    (broken / record.FILE).parent.mkdir(parents=True)
+    (broken / record.FILE).write_text("{}")
+    for verb in ("repair", "undo", "repair", "clean"):
+        assert Report(verb, broken).exit_code == 0
+        assert (broken / record.FILE).read_text() == "{}"
+    assert [path.name for path in (broken / disk.HOME).iterdir()] == ["record-v1"]
+
+
+def test_undo_notices_one_changed_bit_under_the_same_size_and_time(broken):
+    Report("repair", broken)
+    data, before = bytearray((broken / WEIGHTS).read_bytes()), (broken / WEIGHTS).stat()
+    data[-99] ^= 1
+    (broken / WEIGHTS).write_bytes(data)
+    os.utime(broken / WEIGHTS, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert "has changed" in Report("undo", broken)["error"]
 
 
 def test_a_journal_of_format_1_is_undone(tmp_path):
@@ -226,7 +256,7 @@ def test_a_lone_file_that_a_kill_left_in_the_backups_comes_back(tmp_path, health
     original = lone.read_bytes()
     Report("rename-keys", lone, "--to", "peft")
     lone.unlink()
-    with editing_json(tmp_path / ".ckptfix/0001/journal.json") as record:
-        record["state"] = "moving"
+    with editing_json(tmp_path / ".ckptfix/0001/journal.json") as saved:
+        saved["state"] = "moving"
     assert Report("inspect", lone).codes == {"interrupted"}
     assert (Report("undo", lone).exit_code, lone.read_bytes()) == (0, original)

@@ -1,0 +1,82 @@
+"""Seeded properties of the readers, with torch as the reference."""
+
+import io
+
+import pytest
+import safetensors.torch
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ckptfix.formats import derived, detect, scan, values
+from ckptfix.formats.dtypes import FLOAT32
+from ckptfix.formats.errors import DamagedFileError
+from tests.formats import fuzzing
+
+SEEDS = [*fuzzing.seeds("torch"), *fuzzing.seeds("safetensors")]
+FOUND = []  # Inputs that the fuzzer has broken a reader with.
+FLOATS = st.sampled_from([torch.float16, torch.bfloat16, torch.float32, torch.float64])
+EDGES = st.sampled_from([0.0, -0.0, 1.0, -2.5, 6e-8, 1e-40, 65504.0, 3e38, float("inf"), -float("inf"), float("nan")])
+
+
+def saved(tensor, form):
+    if form == "safetensors":
+        return safetensors.torch.save({"x": tensor.contiguous()})
+    torch.save({"x": tensor}, stream := io.BytesIO(), _use_new_zipfile_serialization=form == "zip")
+    return stream.getvalue()
+
+
+@settings(max_examples=300)
+@given(
+    seed=st.sampled_from(SEEDS),
+    edits=st.lists(st.tuples(st.integers(0, 9999), st.integers(0, 3), st.binary(max_size=3)), max_size=3),
+)
+def test_any_bytes_are_refused_or_are_read_and_written_back_the_same(tmp_path, seed, edits):
+    data = bytearray(seed)
+    for position, length, new in edits:
+        data[position % len(data) : position % len(data) + length] = new
+    fuzzing.exercise(tmp_path / "file", bytes(data))
+
+
+@settings(max_examples=200)
+@given(
+    numbers=st.lists(EDGES, min_size=1, max_size=6),
+    dtype=FLOATS,
+    view=st.slices(6).filter(lambda view: (view.step or 1) > 0),
+    form=st.sampled_from(["safetensors", "zip", "legacy"]),
+)
+def test_what_the_scan_says_of_a_tensor_is_what_torch_says(tmp_path, numbers, dtype, view, form):
+    real = torch.tensor(numbers, dtype=torch.float64).to(dtype)[view]
+    (tmp_path / "file").write_bytes(saved(real, form))
+    scan.check(tmp_path / "file", content := detect.read(tmp_path / "file"))
+    lazy = detect.state_dict(content)["x"]
+    assert values.is_finite(lazy) == bool(real.isfinite().all())
+    assert (values.has_zero(lazy), values.is_zero(lazy)) == (bool((real == 0).any()), bool((real == 0).all()))
+    assert repr(values.number(lazy)) == repr(real.item() if real.numel() == 1 else None)
+
+
+@pytest.mark.parametrize("form", ["safetensors", "zip", "legacy"])
+def test_a_file_that_is_cut_anywhere_is_damaged(tmp_path, form):
+    data = saved(torch.arange(1.0, 30.0), form)
+    for length in range(0, len(data), 3):
+        (tmp_path / "file").write_bytes(data[:length])
+        with pytest.raises(DamagedFileError):
+            detect.read(tmp_path / "file")
+
+
+@pytest.mark.parametrize("position", [0, (1 << 18) - 1, 1 << 18, (1 << 23) + 4])
+def test_one_nan_is_found_in_any_piece_by_any_thread(tmp_path, position):
+    tensors = {name: torch.ones((1 << 23) + 5, dtype=torch.float16) for name in "ab"}
+    tensors["b"][position] = float("nan")
+    torch.save(tensors, tmp_path / "file")
+    scan.check(tmp_path / "file", content := detect.read(tmp_path / "file"))
+    assert [values.is_finite(tensor) for tensor in content.value.values()] == [True, False]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_every_16_bit_float_is_widened_as_torch_widens_it(tmp_path, dtype):
+    real = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int16).view(dtype).repeat(3)
+    (tmp_path / "file").write_bytes(saved(real, "zip"))
+    wide = torch.tensor(values.to_array(derived.widened(detect.read(tmp_path / "file").value["x"], FLOAT32)))
+    assert torch.equal(wide.isnan(), real.isnan())
+    assert torch.equal(wide.view(torch.int32)[~real.isnan()], real.float().view(torch.int32)[~real.isnan()])

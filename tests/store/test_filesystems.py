@@ -1,0 +1,151 @@
+"""Filesystems that lack something, and what is asked of those that don't."""
+
+import errno
+import io
+import os
+import stat
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+from ckptfix import bulk
+from ckptfix.errors import BusyError
+from ckptfix.formats import detect, torchzip
+from ckptfix.formats import safetensors as ours
+from ckptfix.store import claims, disk, writing
+from tests.support import ROOT, Report, contents
+
+fcntl = pytest.importorskip("fcntl")
+
+
+def refusal(code):
+    def refuse(*_, **__):
+        raise OSError(code, os.strerror(code))
+
+    return refuse
+
+
+@pytest.fixture
+def poor_mount(monkeypatch):
+    """As Colab's Drive: no links, locks, modes, owners, copies in the kernel or syncs of a folder."""
+    for name in ("symlink", "link", "chmod", "chown", "copy_file_range"):
+        monkeypatch.setattr(os, name, refusal(errno.ENOTSUP), raising=False)
+    monkeypatch.setattr(fcntl, "flock", refusal(errno.ENOLCK))
+    monkeypatch.setattr(os, "fsync", lambda fd: stat.S_ISDIR(os.fstat(fd).st_mode) and refusal(errno.EINVAL)())
+
+
+def test_repair_undo_and_clean_work_on_a_mount_that_has_only_files_and_renames(small, poor_mount):
+    original = contents(small)
+    assert Report("repair", small)["written"]
+    repaired = contents(small, backups=False)
+    assert (Report("undo", small).exit_code, contents(small)) == (0, original)
+    assert [Report(verb, small).exit_code for verb in ("repair", "clean")] == [0, 0]
+    assert contents(small) == repaired != original
+
+
+def test_an_object_store_takes_output_and_is_not_harmed_by_a_repair_in_place(small, poor_mount, tmp_path, monkeypatch):
+    Report("repair", small, "--output", tmp_path / "expected")
+    for name in ("rename", "replace"):
+        monkeypatch.setattr(os, name, refusal(errno.ENOSYS))
+    monkeypatch.setattr(writing._Stream, "seek", refusal(errno.ESPIPE))
+    assert Report("repair", small, "--output", tmp_path / "bucket/checkpoint-2").exit_code == 0
+    assert contents(tmp_path / "bucket/checkpoint-2") == contents(tmp_path / "expected")
+    original, report = contents(small), Report("repair", small)
+    assert (report.exit_code, contents(small)) == (2, original)
+    assert "--output" in report["error"]
+
+
+def test_no_file_is_open_while_it_is_moved_or_deleted_as_windows_demands(small, monkeypatch):
+    import psutil
+
+    def checked(real):
+        def operation(path, *args, **kwargs):
+            assert str(path) not in {file.path for file in psutil.Process().open_files()}
+            return real(path, *args, **kwargs)
+
+        return operation
+
+    for name in ("replace", "unlink"):
+        monkeypatch.setattr(Path, name, checked(getattr(Path, name)))
+    assert [Report(verb, small).exit_code for verb in ("repair", "undo")] == [0, 0]
+
+
+def test_each_step_is_on_the_disk_before_the_next_as_a_power_cut_demands(small, monkeypatch):
+    originals, synced, owed, moves = {path.stat().st_ino for path in small.iterdir()}, set(), set(), []
+    real = Path.replace
+
+    def sync(descriptor):
+        synced.add(inode := os.fstat(descriptor).st_ino)
+        owed.discard(inode)
+
+    def replace(source, destination):
+        assert source.stat().st_ino in originals | synced
+        assert not owed
+        owed.update(path.parent.stat().st_ino for path in (source, destination))
+        moves.append(destination.name)
+        return real(source, destination)
+
+    monkeypatch.setattr(os, "fsync", sync)
+    monkeypatch.setattr(Path, "replace", replace)
+    assert Report("repair", small).exit_code == 0
+    assert not owed
+    assert moves[:2] == moves[:-3:-1] == ["journal.json", "optimizer.bin"]
+
+
+def test_files_that_a_repair_does_not_change_are_not_copied(small):
+    before = {path.name: path.stat().st_ino for path in small.iterdir()}
+    Report("repair", small)
+    assert all((small / name).stat().st_ino == before[name] for name in ("optimizer.bin", "scheduler.bin"))
+    assert {path.stat().st_ino for path in small.rglob("*")} >= set(before.values())
+
+
+@pytest.mark.parametrize("name", ["a.safetensors", "a.bin"])
+@pytest.mark.parametrize("kernel", ["copies", "stops half-way", "refuses"])
+def test_copied_tensors_keep_their_place_in_a_block_so_that_reflinks_can_share_them(
+    tmp_path, monkeypatch, name, kernel
+):
+    tensors, is_zip = {"small": torch.randn(3), "x": torch.randn(70_001), "y": torch.randn(99_999)}, ".bin" in name
+    (torch.save if is_zip else safetensors.torch.save_file)(tensors, tmp_path / name)
+    old = detect.state_dict(detect.read(tmp_path / name))
+    renamed = {f"longer.{key}": tensor for key, tensor in old.items()}
+    if kernel != "copies" and hasattr(os, "copy_file_range"):
+        tries = [os.copy_file_range] * (kernel == "stops half-way")
+        monkeypatch.setattr(
+            os, "copy_file_range", lambda *args: (tries.pop() if tries else refusal(errno.EXDEV))(*args)
+        )
+
+    def write(stream):
+        return torchzip.write(stream, renamed) if is_zip else ours.write(stream, ours.Safetensors(renamed, None))
+
+    disk.create(path := tmp_path / f"new-{name}", write)
+    write(plain := io.BytesIO())
+    assert path.read_bytes() == plain.getvalue()
+    loaded, new = (torch.load if is_zip else safetensors.torch.load_file)(path), detect.state_dict(detect.read(path))
+    assert all(torch.equal(loaded[f"longer.{key}"], tensor) for key, tensor in tensors.items())
+    assert all((new[f"longer.{key}"].in_file.offset - old[key].in_file.offset) % bulk.BLOCK == 0 for key in "xy")
+
+
+def test_of_real_repairs_started_together_one_does_the_work(small):
+    original = contents(small)
+    command = [sys.executable, "-m", "ckptfix", "repair", small]
+    processes = [subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) for _ in "123"]
+    outputs = [process.communicate()[0] for process in processes]
+    assert sum(b"Repaired." in output for output in outputs) == 1
+    assert all(any(word in out for word in (b"Repaired.", b"another ckptfix", b"Nothing to")) for out in outputs)
+    assert (Report("undo", small)["repairs"], contents(small)) == (1, original)
+
+
+def test_the_claim_of_another_machine_holds_until_its_lease_ends(small):
+    (claim := small / disk.HOME / "lock.abc.1.def").parent.mkdir()
+    claim.touch()
+    assert "on another machine" in Report("repair", small)["error"]
+    with pytest.raises(BusyError), disk.locked(small, shared=True):
+        pass
+    os.utime(claim, (time.time() - claims.LEASE - 1,) * 2)
+    assert Report("repair", small).exit_code == 0
+    assert not claim.exists()
