@@ -60,7 +60,8 @@ class Bench:
                 os.fsync(stream.fileno())
         self.times[name].append(time.perf_counter() - began)
         self.peaks[name] = max(self.peaks[name], usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10))
-        print(f"{name}: {self.times[name][-1]:.2f} s, {self.peaks[name]:.0f} MiB", file=sys.stderr)
+        cpu = f"{usage.ru_utime:.2f} user, {usage.ru_stime:.2f} system"
+        print(f"{name}: {self.times[name][-1]:.2f} s ({cpu}), {self.peaks[name]:.0f} MiB", file=sys.stderr)
 
     def change(self, name, verb, source):
         folder = self.scratch(self.input(source))

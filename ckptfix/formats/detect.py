@@ -20,7 +20,7 @@ def read(path: Path) -> Content:
     if legacy.is_legacy(head):
         return legacy.read(path)
     impostors.check(head)
-    if len(head) <= 8:
+    if len(head) <= 8 or legacy.MAGIC.startswith(head):
         raise DamagedFileError(f"is cut short after {len(head)} bytes")
     if head[0] == 0x80 and head[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05"):
         raise UnknownFormatError("is a bare pickle, not one that torch.save wrote, and ckptfix doesn't read those")

@@ -9,11 +9,12 @@ from ckptfix.formats.rebuilding import Rebuilder
 from ckptfix.formats.tensor import FileRange
 from ckptfix.formats.torchzip import TorchZip
 
-_MAGIC = re.compile(rb"(?s)\x80[\x02-\x05](\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19\.")
+MAGIC = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19."  # In the usual protocol.
+_START = re.compile(rb"(?s)\x80[\x02-\x05](\x95.{8})?" + re.escape(MAGIC[2:]))
 
 
 def is_legacy(head: bytes) -> bool:
-    return bool(_MAGIC.match(head))
+    return bool(_START.match(head))
 
 
 def read(path: Path) -> TorchZip:

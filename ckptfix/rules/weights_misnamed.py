@@ -31,7 +31,8 @@ def check(resume: Resume) -> Iterator[Finding]:
     files, wanted_files = listed(sorted(moves)), listed(moves.values() or disguised)
     is_found = len(moves) == 1 and loader.opens == moves.keys() and not disguised
     if disguised:
-        message = f"{disguised[0]} is not in the format that its name says"
+        really = "one that torch.save wrote" if disguised[0].endswith(".safetensors") else "a safetensors file"
+        message = f"{disguised[0]} is not in the format that its name says: it is really {really}"
     elif is_found:
         message = f"the weights are in {files}, which the script finds only by guessing"
     else:

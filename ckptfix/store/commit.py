@@ -30,6 +30,7 @@ def commit(
         staged = {name: home / "new" / name for name in changes.writes}
         for parent in sorted({home, *(path.parent for path in staged.values())}):
             disk.make_folder(parent)
+        disk.require_renames(home)
         with writing.writer() as writer:  # The disk catches up while the result is looked at.
             with progress.task("Writing", size) as advance:
                 for name, new in changes.writes.items():

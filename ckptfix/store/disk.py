@@ -1,5 +1,6 @@
 """File operations that survive a crash, on filesystems that may lack locks and directory syncs."""
 
+import errno
 import hashlib
 import os
 import shutil
@@ -107,6 +108,20 @@ def require_space(folder: Path, needed: int) -> None:
             f"{folder} has {wording.size(usage.free)} free, and the new files need {wording.size(needed)}. "
             "Free some space, or write the result to another disk with --output"
         )
+
+
+def require_renames(folder: Path) -> None:
+    """So that an object store's refusal doesn't come after gigabytes have been written to it."""
+    (probe := folder / "probe").open("xb").close()
+    try:
+        probe.replace(folder / "probed").unlink()
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM, errno.EXDEV):
+            raise
+        raise CkptfixError(
+            f"this filesystem can't rename files ({error.strerror}), which a safe change in place needs. "
+            "Write the result to a new folder with --output"
+        ) from error
 
 
 def home_of(folder: Path) -> Path:

@@ -126,7 +126,8 @@ def test_json_may_have_crlf_but_its_loader_refuses_a_bom(sharded, file):
     (sharded / file).write_bytes(codecs.BOM_UTF8 + data)
     with pytest.raises(json.JSONDecodeError):
         json.loads((sharded / file).read_text(encoding="utf-8"))  # As diffusers and transformers do.
-    assert is_refused(sharded, "byte-order mark")
+    report = Report("inspect", sharded)
+    assert (report.exit_code, f"{file} starts with a byte-order mark" in said(report)) == (1, True)
 
 
 def test_a_zip_that_was_never_extracted(healthy, tmp_path):
@@ -163,7 +164,7 @@ def test_an_unfinished_download_is_not_replaced_by_a_new_optimizer(healthy):
 
 def test_litter_changes_no_verdict_and_is_left_where_it_is(broken, sharded):
     for folder, home in ((broken, broken), (sharded, sharded / "unet")):
-        clean, files = Report("inspect", folder), list(home.iterdir())
+        clean, files = Report("inspect", folder), [file for file in home.iterdir() if "lora" not in file.name]
         for litter in (".ipynb_checkpoints", "__MACOSX"):
             (home / litter).mkdir()
         for file in files:
@@ -177,6 +178,13 @@ def test_litter_changes_no_verdict_and_is_left_where_it_is(broken, sharded):
     (broken.parent / ".ipynb_checkpoints").mkdir()
     (broken.parent / f"._{broken.name}").write_bytes(b"\x00\x05\x16\x07")
     assert cli("latest", broken.parent).stdout.strip() == str(broken)
+
+
+def test_litter_that_the_lora_loader_could_pick_is_named_and_set_aside(healthy):
+    original = contents(healthy)
+    (healthy / f"._{WEIGHTS}").write_bytes(b"\x00\x05\x16\x07\x00\x02\x00\x00Mac OS X")
+    assert f"._{WEIGHTS}" in said(Report("inspect", healthy))
+    assert (Report("repair", healthy).exit_code, contents(healthy, backups=False)) == (0, original)
 
 
 def test_a_doubly_nested_folder(healthy, tmp_path):

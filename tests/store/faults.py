@@ -203,7 +203,8 @@ def clean(injector, folder):
     old, repaired = states(folder)
     for how in ("error", "death"):
         for _ in injector.sweep(lambda: lay_out(folder, repaired), lambda: cli("clean", folder), how):
-            assert loadable(left := tree(folder)) == loadable(repaired)
+            left = tree(folder)
+            assert loadable(left) == loadable(repaired)
             assert cli("undo", folder) == 0
             assert tree(folder) in (old, loadable(repaired))
             lay_out(folder, left)

@@ -84,6 +84,8 @@ def test_each_step_is_on_the_disk_before_the_next_as_a_power_cut_demands(small, 
         owed.discard(inode)
 
     def replace(source, destination):
+        if not source.stat().st_size:  # The check that renames work at all.
+            return real(source, destination)
         assert source.stat().st_ino in originals | synced
         assert not owed
         owed.update(path.parent.stat().st_ino for path in (source, destination))
@@ -116,7 +118,7 @@ def test_copied_tensors_keep_their_place_in_a_block_so_that_reflinks_can_share_t
     if kernel != "copies" and hasattr(os, "copy_file_range"):
         tries = [os.copy_file_range] * (kernel == "stops half-way")
         monkeypatch.setattr(
-            os, "copy_file_range", lambda *args: (tries.pop() if tries else refusal(errno.EXDEV))(*args)
+            os, "copy_file_range", lambda *a: (tries.pop() if tries else refusal(errno.EXDEV))(*a)
         )
 
     def write(stream):
