@@ -1,8 +1,8 @@
 """Time ckptfix beside `cat`, `cp` and the scripts that people write, and print the table of docs/speed.md.
 
-python benchmarks/speed.py [--work DIR] [--rounds N] [--scale X] [--full]
+python benchmarks/speed.py [--work DIR] [--rounds N] [--minutes M] [--scale X] [--full]
 
-It needs Linux or macOS, 20 GB of disk (40 with --full) and 12 GB of memory. It exits 1 if a target is missed.
+It needs Linux or macOS, 20 GB of disk (30 with --full) and 16 GB of memory. It exits 1 if a target is missed.
 """
 
 import argparse
@@ -87,7 +87,7 @@ def files(folder):
     return sorted(path for path in folder.iterdir() if path.is_file())
 
 
-def measure(bench, rounds, is_full):
+def measure(bench, rounds, deadline, is_full):
     inspect, small = [*CKPTFIX, "inspect"], bench.input("small")
     bench.run("warm-up", [*inspect, small])
     bench.change("warm-up", "repair", "2000")
@@ -106,15 +106,17 @@ def measure(bench, rounds, is_full):
         for tensors in ("2000", "20000"):
             bench.run(f"inspect {tensors}", [*inspect, bench.input(tensors)], code=1)
             bench.change(f"repair {tensors}", "repair", tensors)
-    for _ in range(rounds):
-        bench.copy("cp of the repair", bench.change("repair", "repair", "lora")[1])
-    for _ in range(rounds):
-        bench.copy("cp of the upcast", bench.change("upcast", "upcast", "fp16")[1])
-        output = bench.scratch()
-        bench.run("upcast by hand", [*BY_HAND, "upcast", bench.input("fp16"), output], then_sync=output)
     widened, _ = bench.change("upcast of one tensor", "upcast", "one")
     bench.run("inspect of one tensor", [*inspect, widened])
     bench.run("inspect of 20 GB", [*inspect, bench.many_times(widened, 4)])
+    for _ in range(rounds):
+        began = time.perf_counter()
+        bench.copy("cp of the repair", bench.change("repair", "repair", "lora")[1])
+        bench.copy("cp of the upcast", bench.change("upcast", "upcast", "fp16")[1])
+        output = bench.scratch()
+        bench.run("upcast by hand", [*BY_HAND, "upcast", bench.input("fp16"), output], then_sync=output)
+        if 2 * time.perf_counter() - began > deadline:
+            break
     if is_full:
         bench.run("upcast to 20 GB", [*CKPTFIX, "upcast", bench.many_times(bench.scratch(bench.input("one")), 4)])
 
@@ -154,6 +156,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--work", type=Path, help="a folder on the disk to measure; the default is the temporary one")
     parser.add_argument("--rounds", type=int, default=3, help="of each long command; short ones get 2N + 1")
+    parser.add_argument("--minutes", type=float, default=7.5, help="on a slow disk, write fewer rounds to end by then")
     parser.add_argument("--scale", type=float, default=1, help="times the sizes, for a trial")
     parser.add_argument("--full", action="store_true", help="also measure the memory of an upcast that writes 20 GB")
     options, began = parser.parse_args(), time.perf_counter()
@@ -161,14 +164,15 @@ def main():
         bench = Bench(Path(work).resolve())
         bench.run("inputs", [*BY_HAND, "make", work, str(options.scale)])
         os.sync()
-        measure(bench, options.rounds, options.full)
+        measure(bench, options.rounds, began + 60 * options.minutes, options.full)
     table = list(rows(bench))
     print("| Work | ckptfix | Beside | Ratio | Target | Result |\n|---|---|---|---|---|---|")
     for *cells, is_met in table:
         print(f"| {' | '.join(cells)} | {'pass' if is_met else 'FAIL'} |")
     machine = f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}"
     scaled = f" Sizes were {options.scale} x those named." * (options.scale != 1)
-    print(f"\n{machine}; {options.rounds} rounds, {time.perf_counter() - began:.0f} s in all.{scaled}")
+    rounds = f"{options.rounds} rounds ({len(bench.times['upcast'])} of those that write gigabytes)"
+    print(f"\n{machine}; {rounds}, {time.perf_counter() - began:.0f} s in all.{scaled}")
     sys.exit(not all(row[-1] for row in table))
 
 

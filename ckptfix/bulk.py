@@ -6,6 +6,7 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing, suppress
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -23,37 +24,51 @@ except ImportError:  # The same numbers, several times slower.
     crc32 = zlib.crc32
 
 
+class _StoppedError(Exception):
+    """Other work has failed."""
+
+
 def run(title: str, size: int, jobs: Sequence[Job]) -> None:
-    """After an error in any job, or Ctrl-C, the others stop at their next piece."""
-    pending = deque(jobs)
+    def drain(job: Job, advance: progress.Advance) -> None:
+        with closing(job):
+            for count in job:
+                advance(count)
+
+    with progress.task(title, size) as advance:
+        share([partial(drain, job) for job in jobs], advance, len(jobs))
+
+
+def share(works: Sequence[Callable[[progress.Advance], None]], advance: progress.Advance, most: int) -> None:
+    """Among at most so many threads. After an error in any, or Ctrl-C, the others stop when they next advance."""
+    pending = deque(works)
     errors: list[BaseException] = []
 
-    def work(advance: progress.Advance) -> None:
+    def advance_or_stop(count: int) -> None:
+        if errors:
+            raise _StoppedError
+        advance(count)
+
+    def work() -> None:
         try:
             while not errors:
                 try:
-                    job = pending.popleft()
+                    own = pending.popleft()
                 except IndexError:
                     return
-                with closing(job):
-                    for count in job:
-                        advance(count)
-                        if errors:
-                            return
+                own(advance_or_stop)
         except BaseException as error:
             errors.append(error)
 
-    with progress.task(title, size) as advance:
-        threads = [threading.Thread(target=work, args=[advance]) for _ in range(min(len(jobs), _cores()) - 1)]
-        try:
-            with suppress(RuntimeError):  # The process may start no more threads.
-                for thread in threads:
-                    thread.start()
-            work(advance)
-            _join(threads)
-        except BaseException as error:
-            errors.insert(0, error)
-            _join(threads)
+    threads = [threading.Thread(target=work) for _ in range(min(most, _cores()) - 1)]
+    try:
+        with suppress(RuntimeError):  # The process may start no more threads.
+            for thread in threads:
+                thread.start()
+        work()
+        _join(threads)
+    except BaseException as error:
+        errors.insert(0, error)
+        _join(threads)
     if errors:
         raise errors[0]
 

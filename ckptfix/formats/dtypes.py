@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class DType:
+    """There is one object for each, below."""
+
     name: str  # As an attribute of `torch`.
     size: int
     safetensors: str | None = None

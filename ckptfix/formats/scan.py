@@ -14,7 +14,7 @@ from ckptfix.formats.errors import DamagedFileError
 from ckptfix.formats.tensor import Extremes, FileRange, Storage
 from ckptfix.formats.torchzip import TorchZip
 
-_PIECE = 1 << 19  # It stays in the processor's cache from the read to the last look at it.
+_PIECE = 1 << 20  # It stays in the processor's cache from the read to the last look at it.
 _JOB = 1 << 24
 
 _Span = tuple[FileRange, int]  # With the size of its floats, or 0.

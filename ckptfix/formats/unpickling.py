@@ -14,7 +14,7 @@ from ckptfix.formats.errors import DamagedFileError, UnknownFormatError
 from ckptfix.formats.inert import ORDERED_DICT, Call, Global, StateDict
 from ckptfix.formats.rebuilding import Rebuilder
 
-_CONSTANTS: dict[bytes, Any] = {b"N": None, b"\x88": True, b"\x89": False, b")": ()}
+_CONSTANTS: dict[bytes, Any] = {b"N": None, b"\x88": True, b"\x89": False}
 _NUMBERS = {op: struct.Struct(code) for op, code in {b"J": "<i", b"M": "<H", b"G": ">d"}.items()}
 _INDEX = struct.Struct("<I")
 # For each of these opcodes, the width of the number that follows it.
@@ -98,6 +98,13 @@ class _Machine:
             elif op == 0x74:  # TUPLE
                 self.containers += 1
                 stack.append(tuple(self._since_mark()))
+            elif op == 0x52 and type(stack[-1]) is tuple:  # REDUCE
+                args = stack.pop()
+                stack[-1] = self._call(stack[-1], args)
+            elif op == 0x51:  # BINPERSID
+                stack[-1] = self.rebuilder.storage(stack[-1])
+            elif op == 0x29:  # EMPTY_TUPLE
+                stack.append(())
             elif op == 0x2E:  # STOP
                 return stack.pop()
             else:
@@ -134,8 +141,6 @@ class _Machine:
                 if type(args) is not tuple:
                     raise TypeError
                 stack.append(self._call(function, args, is_new=op != b"R"))
-            case b"Q":
-                stack.append(self.rebuilder.storage(stack.pop()))
             case b"q":
                 self.memo[self._unsigned(1)] = stack[-1]
             case b"j":

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from ckptfix.checkpoint import Name
 
@@ -121,6 +122,9 @@ BY_CLASS = {
 }
 
 
+_sorted = lru_cache(maxsize=8)(Architecture.sort)  # One inspection asks for the same order several times.
+
+
 def order(names: Iterable[Name], architectures: Mapping[str, Architecture | None]) -> tuple[Name, ...] | None:
     """The components go as `architectures` lists them. None unless each is known and has only what is known."""
     components: dict[str, list[Name]] = {component: [] for component in architectures}
@@ -129,7 +133,7 @@ def order(names: Iterable[Name], architectures: Mapping[str, Architecture | None
     ordered: list[Name] = []
     for component, own in components.items():
         architecture = architectures.get(component)
-        part = architecture.sort(own) if architecture else None
+        part = _sorted(architecture, tuple(own)) if architecture else None
         if own and part is None:
             return None
         ordered += part or ()

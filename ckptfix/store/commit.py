@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from ckptfix import progress
 from ckptfix.errors import CkptfixError
 from ckptfix.store import disk, fingerprints, journal, rollback, writing
 from ckptfix.store.changes import Changes, Review
@@ -32,9 +31,7 @@ def commit(
             disk.make_folder(parent)
         disk.require_renames(home)
         with writing.writer() as writer:  # The disk catches up while the result is looked at.
-            with progress.task("Writing", size) as advance:
-                for name, new in changes.writes.items():
-                    writer.create(staged[name], new.write, folder / new.like, advance)
+            writer.create_all([(staged[name], new, folder / new.like) for name, new in changes.writes.items()])
             review({name: path for name, path in listing().items() if name not in changes.removals} | staged)
             entries = tuple(Entry(n, fingerprints.of(folder / n), fingerprints.of(home / "new" / n)) for n in names)
         for parent in sorted({path.parent for path in staged.values()}):

@@ -7,15 +7,18 @@ import os
 import shutil
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
 from typing import IO, Any
 
 from ckptfix import bulk, progress
+from ckptfix.store.changes import NewFile
 
 _STRIDE = 1 << 24
+_MOST_OPEN = 64  # A process may have only so many files open.
 _CANNOT_SYNC = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
 
 
@@ -26,7 +29,7 @@ class Writer:
         self.streams: list[_Stream] = []
         self._ranges: SimpleQueue[tuple[int, int, int] | None] = SimpleQueue()
         self._thread: threading.Thread | None = None
-        self._is_stopping = False
+        self._starting, self._is_stopping = threading.Lock(), False
 
     def create(
         self,
@@ -35,14 +38,22 @@ class Writer:
         like: Path | None = None,
         advance: progress.Advance = progress.unseen,
     ) -> None:
-        if len(self.streams) >= 64:  # A process may have only so many files open.
-            self.sync()
         self.streams.append(stream := _Stream(io.FileIO(path, "xb"), advance, self._hasten))
         if like is not None:
             _take_access(like, path)
         with _naming(path):
             write(stream)
             stream.flush()
+
+    def create_all(self, files: Sequence[tuple[Path, NewFile, Path]]) -> None:
+        """Each with the file whose mode it takes. Large ones go side by side: one core is slower than a good disk."""
+        files = sorted(files, key=lambda file: -file[1].size)
+        with progress.task("Writing", sum(new.size for _, new, _ in files)) as advance:
+            for first in range(0, len(files), _MOST_OPEN):
+                self.sync()
+                batch = files[first : first + _MOST_OPEN]
+                works = [partial(self.create, path, new.write, like) for path, new, like in batch]
+                bulk.share(works, advance, most=sum(new.size >= _STRIDE for _, new, _ in batch))
 
     def sync(self) -> None:
         self.stop()
@@ -65,10 +76,11 @@ class Writer:
         """Linux lets gigabytes wait in memory until the sync. Asking it to begin can block, so a thread asks."""
         if sys.platform == "linux":
             self._ranges.put((descriptor, start, count))
-            if self._thread is None:
-                self._thread = threading.Thread(target=self._write_back)
-                with suppress(RuntimeError):  # The process may start no more threads.
-                    self._thread.start()
+            with self._starting:
+                if self._thread is None:
+                    self._thread = threading.Thread(target=self._write_back)
+                    with suppress(RuntimeError):  # The process may start no more threads.
+                        self._thread.start()
 
     def _write_back(self) -> None:
         begin = getattr(ctypes.CDLL(None), "sync_file_range", None)

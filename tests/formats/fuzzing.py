@@ -2,7 +2,7 @@
 
     python -m tests.formats.fuzzing torch|safetensors CORPUS -max_total_time=600
 
-That needs `pip install atheris`. An input that fails is saved as `crash-*`; add it to `FOUND` in `test_limits.py`.
+That needs `pip install atheris`. An input that fails is saved as `crash-*`; make it a case in `test_damage.py`.
 """
 
 import contextlib

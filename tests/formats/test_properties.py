@@ -14,7 +14,6 @@ from ckptfix.formats.errors import DamagedFileError
 from tests.formats import fuzzing
 
 SEEDS = [*fuzzing.seeds("torch"), *fuzzing.seeds("safetensors")]
-FOUND = []  # Inputs that the fuzzer has broken a reader with.
 FLOATS = st.sampled_from([torch.float16, torch.bfloat16, torch.float32, torch.float64])
 EDGES = st.sampled_from([0.0, -0.0, 1.0, -2.5, 6e-8, 1e-40, 65504.0, 3e38, float("inf"), -float("inf"), float("nan")])
 
@@ -64,7 +63,7 @@ def test_a_file_that_is_cut_anywhere_is_damaged(tmp_path, form):
             detect.read(tmp_path / "file")
 
 
-@pytest.mark.parametrize("position", [0, (1 << 18) - 1, 1 << 18, (1 << 23) + 4])
+@pytest.mark.parametrize("position", [0, (1 << 19) - 1, 1 << 19, (1 << 23) + 4])
 def test_one_nan_is_found_in_any_piece_by_any_thread(tmp_path, position):
     tensors = {name: torch.ones((1 << 23) + 5, dtype=torch.float16) for name in "ab"}
     tensors["b"][position] = float("nan")

@@ -8,6 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 
+from ckptfix.identity import decide
 from tests.support import BASES, WEIGHTS, Report, Sample, contents, editing, rename_keys, swap_layers
 from tests.trainer import Trainer
 
@@ -20,6 +21,17 @@ def to_old_clip_order(folder):
     for first in (UNET_LAYERS, UNET_LAYERS + 4):
         swap_layers(folder, first, first + 2)
         swap_layers(folder, first + 1, first + 2)
+
+
+def test_giving_up_a_long_search_ends_in_an_error(healthy, monkeypatch):
+    """Whether each of thousands of layers fits any other's state would take quadratic time."""
+    with editing(healthy / "optimizer.bin") as optimizer:
+        for state in optimizer["state"].values():
+            state["exp_avg"] = torch.randn_like(state["exp_avg"]) * state["exp_avg"].std()
+    searched = Report("inspect", healthy)
+    monkeypatch.setattr(decide, "LONGEST_SEARCH", 100)
+    monkeypatch.delattr(decide, "_trade")
+    assert Report("inspect", healthy).codes == searched.codes == {"optimizer-mismatch"}
 
 
 def evidence(folder, *options):

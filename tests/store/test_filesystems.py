@@ -6,6 +6,7 @@ import os
 import stat
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from ckptfix.errors import BusyError
 from ckptfix.formats import detect, torchzip
 from ckptfix.formats import safetensors as ours
 from ckptfix.store import claims, disk, writing
+from ckptfix.store.changes import NewFile
 from tests.support import ROOT, Report, contents
 
 fcntl = pytest.importorskip("fcntl")
@@ -151,3 +153,23 @@ def test_the_claim_of_another_machine_holds_until_its_lease_ends(small):
     os.utime(claim, (time.time() - claims.LEASE - 1,) * 2)
     assert Report("repair", small).exit_code == 0
     assert not claim.exists()
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt(), OSError(errno.ENOSPC, "full")], ids=["ctrl-c", "error"])
+def test_when_one_large_file_fails_those_being_written_beside_it_stop(tmp_path, monkeypatch, error):
+    together, threads = threading.Barrier(2, timeout=60), threading.active_count()
+
+    def failing(_):
+        together.wait()
+        raise error
+
+    def endless(stream):
+        together.wait()
+        while True:
+            stream.write(b"x")
+
+    monkeypatch.setattr(bulk, "_cores", lambda: 2)
+    files = [(tmp_path / write.__name__, NewFile(write, 1 << 30, ""), tmp_path) for write in (failing, endless)]
+    with pytest.raises(type(error)), writing.writer() as writer:
+        writer.create_all(files)
+    assert threading.active_count() == threads
