@@ -119,9 +119,7 @@ def test_copied_tensors_keep_their_place_in_a_block_so_that_reflinks_can_share_t
     renamed = {f"longer.{key}": tensor for key, tensor in old.items()}
     if kernel != "copies" and hasattr(os, "copy_file_range"):
         tries = [os.copy_file_range] * (kernel == "stops half-way")
-        monkeypatch.setattr(
-            os, "copy_file_range", lambda *a: (tries.pop() if tries else refusal(errno.EXDEV))(*a)
-        )
+        monkeypatch.setattr(os, "copy_file_range", lambda *a: (tries.pop() if tries else refusal(errno.EXDEV))(*a))
 
     def write(stream):
         return torchzip.write(stream, renamed) if is_zip else ours.write(stream, ours.Safetensors(renamed, None))
