@@ -1,6 +1,7 @@
 """Which checkpoint a restarted run goes on from: the newest that loses nothing, once it is repaired."""
 
 import re
+import shlex
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -77,7 +78,7 @@ def pick(run: Path, target: Target, *, lossy: bool) -> Pick:
                 return Pick(path, tuple(skipped))
     if skipped and not last_resort:
         reasons = "".join(f"\n  {own.path.name}: {own.reason}" for own in skipped)
-        advice = f"See `ckptfix inspect {run}`. To train from the start, move them away."
+        advice = f"See `ckptfix inspect {shlex.quote(str(run))}`. To train from the start, move them away."
         raise ResumeError(
             f"no checkpoint in {run} resumes, and ckptfix won't start again from step 0.{reasons}\n{advice}"
         )

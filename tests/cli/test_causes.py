@@ -84,7 +84,11 @@ def test_weights_in_the_other_format_than_their_name_says(healthy, name, save, c
     report = Report("inspect", healthy)
     assert re.search(f"(is|holds) [^.]*{cause}", said(report)), said(report)
     assert Report("repair", healthy).exit_code == 0
-    assert all(torch.equal(tensor, weights[key]) for key, tensor in load(healthy / WEIGHTS).items())
+    respelled = {
+        re.sub(r"lora\w*\.(down|up)", lambda match: "lora_A" if match[1] == "down" else "lora_B", key): tensor
+        for key, tensor in weights.items()
+    }
+    torch.testing.assert_close(load(healthy / WEIGHTS), respelled, rtol=0, atol=0)
 
 
 def test_torchs_format_from_before_1_6_is_read_and_repaired(broken, tmp_path):
