@@ -14,7 +14,7 @@ ONLY_FOR_OTHERS = (
     "ckptfix.hook ckptfix.live ckptfix.script ckptfix.plan ckptfix.hub.client ckptfix.operations.changing"
     " ckptfix.operations.survey importlib.metadata rich yaml subprocess"
 )
-INSPECTS_WITH = {"advice", "json_report", "lazy", "main", "options", "progress_bar", "running", "screen", "text_report"}
+INSPECTS_WITH = "advice completion examples json_report lazy main options progress_bar running screen text_report"
 
 
 def run(before, *words, **options):
@@ -27,7 +27,7 @@ def test_inspect_loads_no_other_command(healthy):
     done = run("atexit.register(lambda: print(*sys.modules))", "inspect", healthy, text=True, check=True)
     loaded = set(done.stdout.splitlines()[-1].split())
     assert loaded.isdisjoint(ONLY_FOR_OTHERS.split()), loaded.intersection(ONLY_FOR_OTHERS.split())
-    assert {name.split(".")[2] for name in loaded if name.startswith("ckptfix.cli.")} == INSPECTS_WITH
+    assert {name.split(".")[2] for name in loaded if name.startswith("ckptfix.cli.")} == set(INSPECTS_WITH.split())
 
 
 @pytest.mark.parametrize("verb", ["inspect", "repair"])
