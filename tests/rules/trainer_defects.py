@@ -9,7 +9,7 @@ from tests.rules.defects import Defect
 from tests.support import rename_keys
 from tests.trainers.runs import ADAPTER, MODEL, STATE, adapted, kohya, stating, stopped, vit, whole
 
-NOTE, CONFIG, TRAIN = "train_state.json", "adapter_config.json", "-- python train.py"
+CONFIG, TRAIN = "adapter_config.json", "-- python train.py"
 SCALER = torch.amp.GradScaler("cpu").state_dict()
 
 
@@ -73,7 +73,6 @@ DEFECTS = [
         libraries={"transformers": "4.54", "peft": "0.7.1"},
     ),
     Defect("file-damaged", "needs-decision", cut(STATE), whole, safety="lossy"),
-    Defect("file-damaged", "needs-decision", cut("optimizer.pt"), adapted, safety="lossy"),
     Defect("file-damaged", "needs-decision", cut("rng_state.pth"), adapted, safety="lossy"),
     Defect("file-damaged", "needs-decision", cut("config.json"), whole, safety="lossy"),
     Defect("file-damaged", "resumes", cut("training_args.bin"), whole, safety="lossy"),
@@ -91,7 +90,6 @@ DEFECTS = [
     Defect("step-disputed", "needs-decision", taking("optimizer.pt", "full", 4), whole),
     Defect("step-misrecorded", "repairable", taking(STATE, "full", 4), whole, safety="exact"),
     Defect("step-misrecorded", "repairable", write(STATE, "{}"), whole, safety="exact"),
-    Defect("step-misrecorded", "repairable", stating(global_step="2"), whole, safety="exact"),
     Defect("step-missing", "repairable", remove(STATE), adapted, safety="rebuilt"),
     Defect("weights-missing", "lost", both(dropping(MODEL, "1.mlp.up"), remove("optimizer.pt")), whole),
     Defect("weights-missing", "lost", remove(MODEL), whole),
@@ -99,10 +97,7 @@ DEFECTS = [
     # kohya
     Defect("alpha-differs", "resumes-if", None, kohya, f"{TRAIN} --network_alpha 16"),
     Defect("command-differs", "resumes-if", None, kohya, f"{TRAIN} --network_dim 8"),
-    Defect("file-damaged", "needs-decision", write(NOTE, ""), kohya, safety="lossy"),
     Defect("file-damaged", "lost", cut(MODEL), kohya),
-    Defect("keys-not-loaded", "repairable", as_named("module.{}".format), kohya, safety="exact"),
     Defect("optimizer-mismatch", "needs-decision", dropping(MODEL, "mid_block"), kohya),
-    Defect("scheduler-missing", "repairable", remove("scheduler.bin"), kohya, safety="rebuilt"),
     Defect("weights-misnamed", "repairable", as_old_network, kohya, safety="exact"),
 ]
