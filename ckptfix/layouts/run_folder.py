@@ -75,7 +75,8 @@ def _own_series(run: Path) -> tuple[Path, ...]:
 
     def pattern(path: Path) -> tuple[str, str] | None:
         match = _OWN_NAME.fullmatch(path.name)
-        return (match[1], match[3]) if match else None
+        # kohya numbers its states from the last resume, so the highest may well not be the newest.
+        return (match[1], match[3]) if match and not path.name.endswith("-state") else None
 
     patterns = set(filter(None, map(pattern, _saves(run)))) if number(run) is None else set()
     series = [entry for entry in run.iterdir() if {pattern(entry)} == patterns and entry.is_dir()]
