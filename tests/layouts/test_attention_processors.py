@@ -5,7 +5,13 @@ import torch
 
 from tests.support import WEIGHTS, Report, contents, environment, load
 
-SPRING = {"torch": "2.0.0", "diffusers": "0.17.0.dev0", "transformers": "4.28.1", "accelerate": "0.18.0", "numpy": "1.26.4"}
+SPRING = {
+    "torch": "2.0.0",
+    "diffusers": "0.17.0.dev0",
+    "transformers": "4.28.1",
+    "accelerate": "0.18.0",
+    "numpy": "1.26.4",
+}
 
 
 @pytest.mark.parametrize("by_environment", [True, False])
