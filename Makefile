@@ -5,8 +5,9 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 DEMO := .demo/checkpoint-2
+OLDER := "diffusers==0.32.*" "transformers==4.54.*" "accelerate==1.6.*" "peft==0.15.*"
 
-.PHONY: demo test docs
+.PHONY: demo test test-older docs
 
 demo: $(VENV)/installed
 	rm -rf .demo && mkdir .demo && cp -R samples/cases/dblora-0.19.3-te/checkpoint-2 .demo
@@ -20,6 +21,10 @@ test: $(VENV)/installed
 	$(BIN)/mypy
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2
 
+test-older:
+	$(MAKE) VENV=$(VENV)-older PINS='$(OLDER)' $(VENV)-older/installed
+	OMP_NUM_THREADS=1 $(VENV)-older/bin/pytest -q -n 2
+
 docs: $(VENV)/installed
 	$(BIN)/python docs/generate_findings.py
 	$(BIN)/python docs/generate_errors.py
@@ -28,5 +33,5 @@ docs: $(VENV)/installed
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet "$(TORCH)"
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet --editable ".[dev]" $(PINS)
 	touch $@
