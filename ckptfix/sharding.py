@@ -57,3 +57,5 @@ class Sharding:
     ties: Mapping[str, str] = field(default_factory=dict)  # For a key that shares its tensor, the key that owns it.
     inner: Mapping[str, Any] = field(default_factory=dict)  # What else is in the shards, by its plain file's name.
     has_own_scheduler: bool = False  # The engine's, which no plain run can load.
+    mixes: tuple[tuple[str, str], ...] = ()  # Each file that is not its rank's of this save, and what shows that.
+    trusts_names: bool = False  # Nothing confirms that each of ZeRO's files is from the rank that it is named for.

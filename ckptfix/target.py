@@ -9,6 +9,7 @@ from enum import Enum
 from ckptfix.checkpoint import Checkpoint, Name, OptimizerKind, State, Weight
 from ckptfix.errors import CkptfixError
 from ckptfix.process import Parameter, Setup
+from ckptfix.sharding import Engine
 
 
 class Precision(Enum):
@@ -41,6 +42,7 @@ class Launch:
     precision: Precision | None = None
     precision_source: str = ""
     processes: int | None = None  # None when it depends on the machine.
+    engine: Engine | None = None
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,14 @@ class Command:
     launch: Launch
     words: tuple[str, ...]
     script_at: int  # Among the words.
+
+    @property
+    def engine(self) -> Engine | None:
+        """The one that the Trainer's flags or the launcher turn on."""
+        for flag, engine in (("deepspeed", Engine.ZERO), ("fsdp", Engine.FSDP)):
+            if flag in self.flags and (self.flags[flag] is None or str(self.flags[flag]).lower() not in ("", "false")):
+                return engine
+        return self.launch.engine
 
     def number(self, flag: str, default: float) -> float:
         if flag not in self.flags:
@@ -253,6 +263,10 @@ class Resume:
         """Those that the verdict depends on most."""
         if self.loader.method is Method.TRAINER:
             return ("transformers", "peft") if self.loader.adapters else ("transformers",)
+        components = {name.component for name in self.checkpoint.tensors}
+        is_any_model = self.loader.method is Method.ACCELERATE and self.loader.script.is_generic and bool(components)
+        if is_any_model and all(re.fullmatch(r"model(_\d+)?", own) for own in components):
+            return "accelerate", "torch"
         return ("accelerate", "torch") if self.loader.progress else ("diffusers", "transformers")
 
     def placed(self) -> Iterator[tuple[Weight, WantedWeight]]:

@@ -47,6 +47,17 @@ class Partition:
         return max((int(n) for n in numbers if n is not None and 0 <= n < 2**53), default=None)
 
 
+@dataclass(frozen=True)
+class Share:
+    """The stretch of one parameter that a rank holds."""
+
+    key: str
+    start: int  # In the parameter.
+    size: int
+    vector: int
+    place: int  # In the rank's part of that vector.
+
+
 def model_states(saved: Mapping[str, Any]) -> ModelStates:
     try:
         if saved["mp_world_size"] != 1 or saved.get("num_experts") or saved["module"] is None:
@@ -157,6 +168,25 @@ def frozen(models: Sequence[ModelStates]) -> dict[str, Tensor]:
             raise DamagedFileError(f"and the other ranks' files don't add up to {key}")
         whole[key] = joined.end_to_end(first.dtype, shape, parts)
     return whole
+
+
+def shares(vectors: Sequence[Vector], parts: Sequence[Partition]) -> list[list[Share]]:
+    """By rank."""
+    held: list[list[Share]] = [[] for _ in parts]
+    for index, vector in enumerate(vectors):
+        firsts = [0, *accumulate(part.weights[index].numel for part in parts)]
+        for (key, shape), start in zip(vector.items(), _starts(vector, parts, index), strict=False):
+            size = math.prod(shape)
+            each = -(-size // len(parts))
+            for rank, own in enumerate(held):
+                if parts[0].stage == 3:
+                    first, stop, place = rank * each, (rank + 1) * each, start
+                else:
+                    first, stop = max(firsts[rank] - start, 0), firsts[rank + 1] - start
+                    place = max(start - firsts[rank], 0)
+                if first < min(stop, size):
+                    own.append(Share(key, first, min(stop, size) - first, index, place))
+    return held
 
 
 def _starts(vector: Vector, parts: Sequence[Partition], index: int) -> list[int]:

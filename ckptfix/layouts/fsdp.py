@@ -12,7 +12,7 @@ from ckptfix.formats import dcp, dcp_index, values
 from ckptfix.formats.errors import DamagedFileError, UnknownFormatError
 from ckptfix.formats.tensor import Tensor
 from ckptfix.layouts import accelerate_state as state
-from ckptfix.layouts import choice, sharded_state
+from ckptfix.layouts import choice, lost_engine, sharded_state, trainer_state
 from ckptfix.layouts.folder import Folder
 from ckptfix.layouts.layout import Layout
 from ckptfix.layouts.sharded_state import Notes
@@ -64,11 +64,14 @@ def read(folder: Folder, target: Target) -> Resume | None:
         raise UnsupportedError(f"{folder.path / by_rank[0]} is one rank's own state dict, which ckptfix can't judge")
     stored = {name: match[1] for name in folder.files if (match := re.fullmatch(_IN_STORE, name))}
     homes, gathered = set(stored.values()), folder.names(_GATHERED)
-    is_accelerates = bool(gathered) or any(re.fullmatch(rf"({_MODEL}|{_OPTIMIZER})_\d+/", home) for home in homes)
+    is_lost = lost_engine.of(folder, target) is Engine.FSDP
+    is_accelerates = (
+        is_lost or bool(gathered) or any(re.fullmatch(rf"({_MODEL}|{_OPTIMIZER})_\d+/", home) for home in homes)
+    )
     if not (is_accelerates or any(name.endswith(".distcp") for name in stored)):
         return None
     saved, files = _Saved(), set(stored)
-    if gathered and not any(home.startswith(_MODEL) for home in homes):
+    if (gathered or is_lost) and not any(home.startswith(_MODEL) for home in homes):
         files, gate = {*gathered, *folder.names(state.OPTIMIZERS)}, f"{_MODEL}.bin"
         _read_gathered(folder, saved)
     elif is_accelerates:
@@ -81,6 +84,8 @@ def read(folder: Folder, target: Target) -> Resume | None:
     # A rank that holds no piece writes an empty shard, and a gathered file tells nothing of the ranks.
     numbered = (re.fullmatch(r"(?:random_states|rng_state)_(\d{1,6})\.\w+", name) for name in folder.files)
     ranks = saved.ranks or {int(match[1]) for match in numbered if match}
+    if ranks and not saved.ranks and trainer is Trainer.TRANSFORMERS:  # It numbers them only if there are several.
+        ranks.add((trainer_state.saved_processes(folder) or 2) - 1)
     sharding = Sharding(
         Engine.FSDP,
         trainer if is_accelerates else Trainer.SCRIPT,

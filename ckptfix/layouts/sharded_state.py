@@ -2,11 +2,17 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ckptfix.checkpoint import Certainty, Checkpoint, File, Name, Optimizer, Weight
+from ckptfix.errors import UnsupportedError
 from ckptfix.formats.detect import state_dict
+from ckptfix.formats.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from ckptfix.formats.errors import DamagedFileError
 from ckptfix.formats.inert import Global
 from ckptfix.formats.tensor import Tensor
@@ -14,7 +20,7 @@ from ckptfix.formats.torchzip import TorchZip
 from ckptfix.identity import model_keys, moments
 from ckptfix.identity.decide import Identity
 from ckptfix.layouts import accelerate_state as state
-from ckptfix.layouts import choice, script_flags, trainer_state
+from ckptfix.layouts import choice, models, script_flags, trainer_state
 from ckptfix.layouts.folder import Folder
 from ckptfix.lora import leaks
 from ckptfix.sharding import Engine, Fault, Sharding, Trainer
@@ -23,6 +29,9 @@ from ckptfix.wording import count
 
 # Whole weights that a trainer or a hook saves beside the shards, for other uses than resuming.
 COPIES = r"(adapter_model|pytorch_lora_weights|model|pytorch_model)\.(safetensors|bin)"
+_PARTED_COPY = r"(pytorch_)?model-\d+-of-\d+\.(safetensors|bin)"
+FLOATS = (FLOAT32, BFLOAT16, FLOAT16)
+TRUSTED_NAMES = "Each of ZeRO's files is from the rank that it is named for; nothing in these confirms that."
 EVIDENCE = "the names that it records"
 _OF_TRAINER = rf"trainer_state\.json|training_args\.bin|{trainer_state.RANDOM_STATES}"
 _FOR_DATA = (
@@ -123,11 +132,34 @@ def hollow_copies(folder: Folder) -> dict[str, int]:
     }
 
 
+def copies(folder: Folder) -> dict[str, Mapping[str, Tensor]]:
+    """What the files of whole weights hold, by their headers alone."""
+    held = {}
+    for name in folder.names(f"{COPIES}|{_PARTED_COPY}"):
+        with suppress(UnsupportedError):
+            if tensors := state_dict(folder.peek(name).content):
+                held[name] = tensors
+    return dict(held)
+
+
+def are_rounded(first: NDArray[Any], second: NDArray[Any]) -> NDArray[np.bool_]:
+    """Where two numbers are one, but for a rounding to bf16 or fp16. NaN has a finding of its own."""
+    one, other = first.astype(np.float64), second.astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        return np.asarray(~(np.abs(one - other) > np.abs(one) * 2**-7 + 2**-24))
+
+
 def copied_weights(folder: Folder, sharding: Sharding) -> tuple[Weight, ...]:
     """For when the shards' own are lost."""
     for name in folder.names(COPIES):
         if name not in sharding.hollow and "pytorch_lora" not in name and (tensors := folder.use(name, state_dict)):
             return weights_of(name, 0, tensors)
+    if folder.names(_PARTED_COPY):
+        own = folder.again()
+        model = models.read(own, component(0), ("model.safetensors", "pytorch_model.bin"))
+        is_sound = not any(file.damage for file in own.used.values())
+        if model and is_sound and all(weight.tensor.shape != (0,) for weight in model.weights):
+            return model.weights
     return ()
 
 
@@ -239,5 +271,7 @@ def _assumptions(sharding: Sharding, target: Target) -> Iterator[str]:
         yield f"It is resumed by {choice.UNNAMED}, under {engine} on {ranks} (to check yours, add -- COMMAND)."
     else:
         yield f"It is resumed by {choice.UNNAMED}, under {engine} (to check yours, add -- COMMAND)."
+    if sharding.trusts_names and not sharding.mixes:
+        yield TRUSTED_NAMES
     if any(file.endswith(".distcp") for file in sharding.files):
         yield "Each shard of weights is from this save and under its own name; nothing in one tells its step or rank."

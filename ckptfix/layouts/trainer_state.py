@@ -78,6 +78,11 @@ def _arguments(folder: Folder) -> dict[str, State]:
     return {}
 
 
+def saved_processes(folder: Folder) -> int | None:
+    number = progress.count_in(_arguments(folder.again()).get(ARGUMENTS, {}), "world_size")
+    return number if number and number < 1 << 17 else None
+
+
 def _plain(value: Any) -> Any:
     value = value.args[0] if isinstance(value, Call) and len(value.args) == 1 else value  # An enum.
     return value if isinstance(value, int | float | str) else None

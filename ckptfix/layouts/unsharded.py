@@ -39,7 +39,7 @@ def of(checkpoint: Checkpoint, optimizers: Mapping[str, Optimizer], libraries: L
     components = list(dict.fromkeys(weight.name.component for weight in checkpoint.weights if weight.name))
     for component in components:
         own = [weight for weight in checkpoint.weights if weight.name and weight.name.component == component]
-        plain.weights += _placed(checkpoint, sharding, component, own)
+        plain.weights += placed(checkpoint, sharding, component, own)
     for file, optimizer in optimizers.items():
         groups = _in_model_order(checkpoint, optimizer, plain)
         if is_trainers and sharding.engine is Engine.ZERO:
@@ -66,7 +66,7 @@ def optimizer_file(sharding: Sharding, file: str) -> str:
     return state.numbered("optimizer", int(match[1]) if match else 0)
 
 
-def _placed(checkpoint: Checkpoint, sharding: Sharding, component: str, weights: Sequence[Weight]) -> Iterator[Weight]:
+def placed(checkpoint: Checkpoint, sharding: Sharding, component: str, weights: Sequence[Weight]) -> Iterator[Weight]:
     is_trainers = sharding.trainer is Trainer.TRANSFORMERS
     adapter = _adapter(weights) if component == "model" else []
     has_more = any(".base_layer." in weight.key for weight in weights)
@@ -169,7 +169,10 @@ def _by_position(optimizer: Optimizer, groups: Sequence[Group]) -> State:
 
 
 def _caveats(checkpoint: Checkpoint, sharding: Sharding, written: set[str]) -> Iterator[str]:
-    if ADAPTER in written and ADAPTER_CONFIG not in checkpoint.listing:
+    if sharding.trusts_names:
+        yield "nothing confirms that each of ZeRO's files is from the rank that it is named for, so that is assumed"
+    # The Trainer's own layout tells of that.
+    if ADAPTER in written and ADAPTER_CONFIG not in checkpoint.listing and sharding.trainer is not Trainer.TRANSFORMERS:
         yield f"there is no {ADAPTER_CONFIG}: resuming doesn't need it, but from_pretrained does"
     for name in sorted(sharding.hollow.keys() - written):
         if not name.startswith(("model.", "pytorch_model.") + ("adapter_",) * (ADAPTER in written)):

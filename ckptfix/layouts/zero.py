@@ -11,7 +11,7 @@ from ckptfix.formats import zero
 from ckptfix.formats.errors import DamagedFileError, UnknownFormatError
 from ckptfix.formats.tensor import Tensor
 from ckptfix.layouts import accelerate_state as state
-from ckptfix.layouts import choice, progress, sharded_state, trainer_state
+from ckptfix.layouts import choice, lost_engine, progress, sharded_state, trainer_state, zero_ranks
 from ckptfix.layouts.folder import Folder
 from ckptfix.layouts.layout import Layout
 from ckptfix.layouts.sharded_state import Notes
@@ -22,7 +22,6 @@ T = TypeVar("T")
 SCRIPT = choice.generic("deepspeed")
 LATEST = "latest"
 _STATES = r"(?:([^/]+)/)?[^/.][^/]*_(?:model|optim)_states\.pt"
-_CONVERTERS = r"zero_to_\w+\.py"
 _BY_ACCELERATE = r"pytorch_model(?:_(\d{1,3}))?"
 _OWN_IMPORTS = (
     r"deepspeed\.(runtime\.(fp16\.loss_scaler\.(Dynamic)?LossScaler|zero\.config\.ZeroStageEnum)"
@@ -42,13 +41,15 @@ class _Save:
     loss_scale: float | None = None
     weights: tuple[Weight, ...] = ()
     optimizers: dict[str, Optimizer] = field(default_factory=dict)
+    evidence: list[zero_ranks.Evidence] = field(default_factory=list)
 
 
 def read(folder: Folder, target: Target) -> Resume | None:
     tagged = {name: match[1] or "" for name in folder.files if (match := re.fullmatch(_STATES, name))}
     present = sorted(set(tagged.values()), key=lambda tag: [(len(n), n) for n in re.findall(r"\d+", tag)] + [(0, tag)])
     named = _named(folder)
-    if not (present or re.fullmatch(rf"global_step\d+|{_BY_ACCELERATE}", named or "")):
+    is_named = re.fullmatch(rf"global_step\d+|{_BY_ACCELERATE}", named or "")
+    if not (present or is_named or lost_engine.of(folder, target) is Engine.ZERO):
         return None
     numbers = [int(match[1] or 0) for tag in present or [named] if (match := re.fullmatch(_BY_ACCELERATE, tag or ""))]
     trainer = sharded_state.trainer_of(folder, has_accelerates_names=bool(numbers))
@@ -69,7 +70,7 @@ def read(folder: Folder, target: Target) -> Resume | None:
         Engine.ZERO,
         trainer,
         first.ranks,
-        frozenset([*tagged, *folder.names(_CONVERTERS)]),
+        frozenset([*tagged, *folder.names(lost_engine.CONVERTERS)]),
         tuple(fault for save in saves for fault in save.notes.faults),
         tuple(steps for save in saves for steps in save.notes.steps),
         {file: names for save in saves for file, names in save.notes.imports.items()},
@@ -77,6 +78,8 @@ def read(folder: Folder, target: Target) -> Resume | None:
         ties={key: owner for save in saves if save.model for key, owner in save.model.ties.items()},
         inner={state.SCALER: scaler} if scaler else {},
         has_own_scheduler=bool(first.model and first.model.scheduler is not None),
+        mixes=tuple(own.mix for save in saves for own in save.evidence if own.mix),
+        trusts_names=any(save.evidence and not any(own.is_confirmed for own in save.evidence) for save in saves),
     )
     return sharded_state.resume(
         folder,
@@ -104,7 +107,7 @@ def _chosen(folder: Folder, named: str | None, present: tuple[str, ...], step: i
     """`step` is that of the trainer's own files, which go with one tag only."""
     meant = f"global_step{step}"
     if meant in present or len(present) < 2:
-        tag = meant if meant in present else present[0] if present else named or meant
+        tag = meant if meant in present else present[0] if present else named or (meant if step else "global_stepN")
         return _read_save(folder, tag, 0), Tags(named, tag, present)
     own = _read_save(folder, named, 0) if named and named in present else None
     later = present[present.index(named) + 1 :] if own and not own.notes.faults else present
@@ -120,6 +123,10 @@ def _chosen(folder: Folder, named: str | None, present: tuple[str, ...], step: i
 def _read_save(folder: Folder, tag: str, index: int) -> _Save:
     save, home = _Save(), f"{tag}/" if tag else ""
     names = [name[len(home) :] for name in folder.names(rf"{re.escape(home)}[^/]*_states\.pt")]
+    if not names:
+        save.gate = home
+        save.notes.faults.append(Fault(home))
+        return save
     if any(re.search(r"mp_rank_(?!00_)|^layer_|expp?_rank|expert", name) for name in names):
         raise UnsupportedError(f"{folder.path} is of a model that is split by layers, tensors or experts")
 
@@ -164,6 +171,13 @@ def _read_save(folder: Folder, tag: str, index: int) -> _Save:
     whole_models = [model for model in models.values() if model]
     if save.model and len(sound) == save.ranks:
         _attempt(folder, save, save.gate, lambda: _join(save, whole_models, sound, index, part_file(0)))
+    if (save.ranks or 0) > 1:
+        ranked = {part_file(rank): rank for rank, part in parts.items() if part}
+        ranked |= {model_file(rank): rank for rank, model in models.items() if model and is_split}
+        save.evidence.append(zero_ranks.of_names(folder, ranked))
+        if save.model and save.optimizers and folder.reads_values and not save.evidence[0].mix:
+            files = [part_file(rank) for rank in range(len(sound))]
+            save.evidence.append(zero_ranks.of_numbers(folder, save.model, save.gate, sound, files))
     if save.model and not (is_split or save.weights):  # Before ZeRO-3, one file has them all, as the model held them.
         save.weights = sharded_state.weights_of(save.gate, index, save.model.module)
     return save

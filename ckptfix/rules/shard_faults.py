@@ -4,6 +4,7 @@ import shlex
 
 from ckptfix.sharding import Fault
 from ckptfix.target import Resume
+from ckptfix.wording import listed
 
 
 def consolidating(resume: Resume, *flags: str) -> str:
@@ -15,4 +16,8 @@ def needs(resume: Resume, fault: Fault) -> str | None:
     if fault.remedy or not resume.checkpoint.weights:
         return fault.remedy
     rescue = consolidating(resume, "--lossy")
-    return f"put back a sound {fault.file}; or keep the weights, which are sound: {rescue}"
+    checkpoint = resume.checkpoint
+    kept = "the weights, which are sound"
+    if checkpoint.sharding and (file := checkpoint.weights[0].file) not in checkpoint.sharding.files:
+        kept = f"the weights in {file}" + f", and {listed(checkpoint.optimizers)}" * bool(checkpoint.optimizers)
+    return f"put back a sound {fault.file}; or keep {kept}: {rescue}"

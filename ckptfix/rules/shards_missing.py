@@ -2,7 +2,8 @@
 
 Each rank writes its own files, so on several machines without a shared disk they must be copied into one folder.
 `.metadata` is written last, and is hidden, so `cp *` and some uploads leave it out. No other rank has the same numbers.
-If only optimizer state is gone, `ckptfix consolidate --lossy` keeps the weights.
+If only optimizer state is gone, `ckptfix consolidate --lossy` keeps the weights, as it does those of a model or
+adapter file beside the shards. A plain checkpoint has no shards, so the Trainer can't resume it under either engine.
 """
 
 import re
@@ -10,7 +11,7 @@ from collections.abc import Iterator
 
 from ckptfix.findings import Finding, Severity
 from ckptfix.rules import shard_faults
-from ckptfix.target import Resume
+from ckptfix.target import Method, Resume
 from ckptfix.wording import listed
 
 CODE = "shards-missing"
@@ -19,6 +20,11 @@ CODE = "shards-missing"
 def check(resume: Resume) -> Iterator[Finding]:
     checkpoint, sharding = resume.checkpoint, resume.checkpoint.sharding
     if sharding is None:
+        command, is_trainers = resume.target.command, resume.loader.method is Method.TRAINER
+        if is_trainers and command and command.engine and not resume.target.setup:
+            engine = command.engine.value
+            message = f"the command uses {engine}, under which the Trainer loads only that engine's own files"
+            yield Finding(CODE, Severity.WARNING, message, needs=f"launch without {engine}")
         return
     if absent := [fault for fault in sharding.faults if fault.damage is None]:
         message = f"{listed(fault.file for fault in absent)} {'is' if len(absent) == 1 else 'are'} missing"

@@ -1,7 +1,9 @@
-"""The ranks' files are from different saves, as when a save into the same folder stopped, or two copies were merged.
+"""The ranks' files are from different saves, or one is under another rank's name.
 
-They have the same sizes, so the engine loads them without a word. The step counts in them give it away. FSDP's shards
-of weights hold no count, so a mix of those alone can't be seen.
+A save into the same folder stopped, two copies were merged, or files were renamed. They have the same sizes, so the
+engine loads them without a word. The step counts in them give it away; for ZeRO, so do the name that each file was
+first saved under, and any whole copy of the weights. FSDP's shards of weights hold none of these, so a mix of those
+alone can't be seen.
 """
 
 from collections.abc import Iterator
@@ -24,6 +26,10 @@ def check(resume: Resume) -> Iterator[Finding]:
             message = f"{old} was saved at step {steps[old]}, and {new} at step {steps[new]}"
             yield Finding(CODE, Severity.ERROR, message, old, needs=needs, is_silent=True)
             return
+    for file, message in sharding.mixes[:1]:
+        own = "put each rank's own file of this save under its name"
+        yield Finding(CODE, Severity.ERROR, message, file, needs=own, is_silent=True)
+        return
     saved = {file: step for steps in sharding.steps for file, step in steps.items()}
     # Then the step is the engine's own count. An optimizer may be behind that, by the steps that fp16 skipped.
     if sharding.trainer is Trainer.SCRIPT and checkpoint.step is not None:

@@ -5,9 +5,11 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from ckptfix.errors import CkptfixError
+from ckptfix.sharding import Engine
 from ckptfix.target import Launch, Precision
 
 Flags = Mapping[str, str | None]
+_ENGINES = {"DEEPSPEED": Engine.ZERO, "FSDP": Engine.FSDP}
 
 
 def parse_precision(value: object, source: str) -> Precision:
@@ -52,7 +54,9 @@ def _accelerate(flags: Flags, environment: Mapping[str, str]) -> Launch:
     )
     is_single = "cpu" in flags or (has_config and not is_distributed)
     processes = 1 if is_single else _count(flags.get("num_processes") or config.get("num_processes"))
-    return Launch(None if value is None else parse_precision(value, source), source, processes)
+    stated = [kind for kind in _ENGINES if f"use_{kind.lower()}" in flags] or [str(config.get("distributed_type"))]
+    engine = None if flags.keys() & {"cpu", "multi_gpu"} else _ENGINES.get(stated[0])
+    return Launch(None if value is None else parse_precision(value, source), source, processes, engine)
 
 
 def _read_config(path: Path) -> Mapping[str, Any]:
