@@ -5,12 +5,12 @@ import hashlib
 from collections.abc import Iterator
 from typing import Any
 
-from ckptfix.differences import state, trees
+from ckptfix.differences import sharded, state, trees
 from ckptfix.differences.report import Difference, in_form, in_numbers, only_in
 from ckptfix.differences.side import Side
 from ckptfix.differences.trees import Gap
 from ckptfix.formats.tensor import Tensor
-from ckptfix.layouts import averages
+from ckptfix.layouts import averages, trainer_state
 from ckptfix.layouts.accelerate_state import SCALER, UNUSED_SCALER
 from ckptfix.layouts.folder import TENSOR_SUFFIXES
 
@@ -78,6 +78,10 @@ def _adds_nothing(side: Side, name: str, value: Any) -> bool:
     """It is a scaler as `repair` makes them, or repeats what other files of its side hold."""
     if value is None:
         return False
+    if side.checkpoint and sharded.is_copy(side.checkpoint, name, value):
+        return True
+    if name == trainer_state.RANDOM_STATE and trainer_state.FIRST_RANDOM_STATE in side.folder.files:
+        return _are_same_bytes(side, name, side, trainer_state.FIRST_RANDOM_STATE)
     if name == SCALER:
         return any(not trees.between(value, UNUSED_SCALER | {"_growth_tracker": steps}) for steps in (0, 1))
     if side.checkpoint and state.is_scheduler(value):

@@ -8,13 +8,14 @@ from typing import Any
 
 from ckptfix import layouts
 from ckptfix.checkpoint import Checkpoint, Name, State, Weight
+from ckptfix.differences import sharded
 from ckptfix.errors import CkptfixError, UnsupportedError
 from ckptfix.formats.detect import state_dict
 from ckptfix.formats.safetensors import Safetensors
 from ckptfix.formats.tensor import Tensor
 from ckptfix.formats.torchzip import TorchZip
 from ckptfix.identity import model_keys
-from ckptfix.layouts import lora_files, lora_sources, unsharded
+from ckptfix.layouts import lora_files, lora_sources
 from ckptfix.layouts.accelerate_state import STATE_FILES
 from ckptfix.layouts.folder import TENSOR_SUFFIXES, Folder
 from ckptfix.lora import leaks, reading, stems
@@ -61,13 +62,15 @@ def read(path: Path, files: Mapping[str, Path], target: Target) -> Side:
             checkpoint = layouts.read(path, files, target, reads_values=True).checkpoint
     sharding = checkpoint.sharding if checkpoint else None
     shards = sharding.files if sharding else frozenset()
-    if checkpoint and sharding:  # So that they meet those of a plain checkpoint.
-        optimizers = {unsharded.optimizer_file(sharding, file): own for file, own in checkpoint.optimizers.items()}
-        checkpoint = replace(checkpoint, optimizers=optimizers)
-    lora, saved = (None, []) if sharding else _lora(folder, checkpoint, target.lora_alpha)
+    left: dict[str, Tensor] = {}
+    if checkpoint and sharding:
+        checkpoint, left = sharded.as_plain(checkpoint)
+        lora, saved = sharded.lora(folder, checkpoint, target.lora_alpha)
+    else:
+        lora, saved = _lora(folder, checkpoint, target.lora_alpha)
     weights = list(checkpoint.weights if checkpoint else ())
     held, base = {weight.file for weight in weights}, frozenset(lora.frozen if lora else ())
-    for file in (file for file in saved if file.name not in held):
+    for file in (file for file in saved if file.name not in held and not sharding):
         weights += [Weight(file.name, key, tensor, None) for key, tensor in file.tensors.items() if key not in base]
     weights = weights or _of_lone_model(folder)
     taken, known = {weight.file for weight in weights}, {(weight.file, weight.key) for weight in weights}
@@ -85,6 +88,7 @@ def read(path: Path, files: Mapping[str, Path], target: Target) -> Side:
     named: dict[Name, Weight] = {}
     copies = [w for w in weights if w.key not in placed and named.setdefault(name_of(w), w) is not w]
     if lora and not lora.strays:
+        taken |= {PEFT_CONFIG} if sharding else set()
         taken |= {name for name in files if name.endswith(PEFT_CONFIG) and _beside(name, taken)}
     if checkpoint:
         taken |= {*checkpoint.optimizers, *checkpoint.schedulers, *checkpoint.indexes}
@@ -95,7 +99,7 @@ def read(path: Path, files: Mapping[str, Path], target: Target) -> Side:
         checkpoint=checkpoint,
         lora=lora,
         weights=named,
-        frozen=frozen,
+        frozen=frozen | left,
         folder=folder,
         rest=frozenset(files) - taken,
         has_state=not folder.is_lone and bool(folder.names(_TRAINING_STATE)),

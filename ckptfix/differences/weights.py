@@ -9,7 +9,7 @@ from ckptfix.differences import trees
 from ckptfix.differences.report import Difference, in_form, in_numbers, only_in
 from ckptfix.differences.side import Side, name_of
 from ckptfix.differences.trees import Gap
-from ckptfix.formats import derived
+from ckptfix.formats import derived, values
 from ckptfix.formats.tensor import Tensor
 from ckptfix.lora.layers import TOLERANCE, Layer, Lora, distance
 
@@ -33,7 +33,12 @@ def compare(first: Side, second: Side) -> Iterator[Difference]:
     restarted = (_restarted_average(first) | _restarted_average(second)) & lone.keys() if lone else set()
     fresh = [only_in(name, name in one) for name in lone if name in restarted]
     yield from in_form("fresh-state", "an EMA on one side only, whose {} are those of its model", fresh, "weight")
-    missing = [only_in(name, name in one) for name in lone if name not in counters and name not in restarted]
+    tied = {name for name in lone if _is_tied_head(name, *((first, second) if name in one else (second, first)))}
+    heads = [only_in(name, name in one) for name in tied]
+    yield from in_form("keys-differ", "a second key for the embeddings on one side only", heads)
+    missing = [
+        only_in(name, name in one) for name in lone if not any(name in own for own in (counters, restarted, tied))
+    ]
     yield from in_numbers("weights-unmatched", "{} on one side only", missing, "weight")
     spare = [only_in(name, name in one) for name in lone if name in counters]
     spare += [only_in(key, key in first.frozen) for key in sorted(first.frozen.keys() ^ second.frozen.keys())]
@@ -72,6 +77,14 @@ def _restarted_average(side: Side) -> set[Name]:
         if all(weight and not trees.between_tensors("", tensor, weight.tensor) for tensor, weight in pairs):
             return set(own)
     return set()
+
+
+def _is_tied_head(name: Name, side: Side, other: Side) -> bool:
+    """transformers saves it only as the embeddings, and the engines under both keys."""
+    if (name.module, name.part) != ("lm_head", "weight"):
+        return False
+    head = side.weights[name].tensor
+    return any(values.identical(head, weight.tensor) for own, weight in side.weights.items() if own in other.weights)
 
 
 def _only_counts(name: Name, tensor: Tensor) -> bool:
