@@ -15,10 +15,6 @@ from ckptfix.operations import consolidation
 @click.option("--lossy", is_flag=True, help="Write the weights even if optimizer state is lost.")
 @options.dry_run
 def consolidate(path: Path, as_json: bool, output: Path, lossy: bool, dry_run: bool) -> None:
-    """Join the shards of FSDP or DeepSpeed into a plain checkpoint, optimizer included. PATH is left alone.
-
-    \b
-      ckptfix consolidate out/checkpoint-500 --output plain/checkpoint-500
-    """
+    """Join the shards of FSDP or DeepSpeed into a plain checkpoint, optimizer included. PATH is left alone."""
     operation = partial(consolidation.consolidate, lossy=lossy)
     running.change(operation, ["consolidate", *["--lossy"] * lossy], path, as_json, dry_run, output, {})

@@ -22,6 +22,7 @@ from ckptfix.wording import listed
 _COMPONENT = r"(unet|transformer|controlnet|text_encoder(?:_[23])?)(?:_lora)?"
 _SUFFIXES = (*TENSOR_SUFFIXES, ".sft")
 _CLIP_G_WIDTH = 1280
+_SHARDS = ("*.distcp", "*/*.distcp", "*_states.pt", "*/*_states.pt", "pytorch_model_fsdp.bin")
 _STATE = r"\._.*|(optimizer|scheduler|sampler|dl_state|training_args|scaler|rng_state).*"
 
 
@@ -72,6 +73,11 @@ def load(folder: Folder, names: Sequence[str]) -> list[Saved]:
         if run_folder.is_run(folder.path):
             newest = listed(reversed(run_folder.read(folder.path).checkpoints), conjunction="or")
             raise CkptfixError(f"{folder.path} is a folder of checkpoints; name one of them: {newest}")
+        if any(next(folder.path.glob(pattern), None) for pattern in _SHARDS):
+            raise CkptfixError(
+                f"{folder.path} has its weights in the files of FSDP or DeepSpeed; first run "
+                f"`ckptfix consolidate {folder.path} --output DIR`, and export DIR"
+            )
         raise CkptfixError(f"{folder.path} holds no LoRA")
     return [_load(folder, name) for name in names]
 

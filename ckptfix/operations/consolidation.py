@@ -34,6 +34,8 @@ _LOSSES = {rule.CODE for rule in (shards_missing, shards_damaged, optimizer_mism
 def consolidate(path: Path, target: Target, *, output: Path, lossy: bool = False, dry_run: bool = False) -> Change:
     """With `lossy`, sound weights are written even if optimizer state is lost."""
     place = locate(path)
+    if output.resolve().is_relative_to(place.path.resolve()):
+        raise CkptfixError(f"--output {output} is inside {place.path}, which is left as it is; name another folder")
     copy.check_destination(place.path, output)
     files = place.files()
     stamps, before = disk.stamps(files), inspect_place(place, target)

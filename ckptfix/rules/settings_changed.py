@@ -32,7 +32,12 @@ def can_set(resume: Resume) -> bool:
 
 
 def command(resume: Resume, option: str, value: float, *, names_script: bool = False) -> str | None:
-    """The `set` command for another rule to offer."""
+    """The `set` command for another rule to offer. Shards must be consolidated first."""
+    if resume.checkpoint.sharding:
+        source = resume.checkpoint.path.absolute()
+        plain = str(source.parent / "plain" / source.name)
+        first = shlex.join(["ckptfix", "consolidate", str(source), "--output", plain])
+        return f"{first} && {shlex.join(['ckptfix', 'set', plain, option, f'{value:.12g}'])}"
     if not can_set(resume):
         return None
     path, given = str(resume.checkpoint.path), resume.target.command

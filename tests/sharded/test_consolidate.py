@@ -1,6 +1,8 @@
 """A consolidated checkpoint goes on, in one plain process, as the sharded run did."""
 
 import runpy
+import shlex
+import shutil
 import tracemalloc
 from importlib.util import find_spec
 
@@ -23,7 +25,7 @@ from tests.sharded.support import (
     source,
     truth,
 )
-from tests.support import CASES, Report, contents, load
+from tests.support import CASES, Report, cli, contents, editing, load
 
 
 @pytest.fixture
@@ -138,3 +140,43 @@ def test_diff_compares_shards_by_parameter(fsdp, plain):
     assert Report("diff", fsdp, plain).exit_code == 0
     edit_store(OPTIMIZER, lambda own: own["state"]["model.norm.weight"]["exp_avg"].mul_(2))(fsdp)
     assert Report("diff", source("fsdp"), fsdp).exit_code == 1
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_diff_finds_the_same_numbers_in_the_result(plain, name):
+    Report("consolidate", source(name), "--output", plain)
+    assert (Report("diff", source(name), plain).exit_code, Report("diff", plain, source(name)).exit_code) == (0, 0)
+    file = next(file for file in (*plain.glob("*.safetensors"), plain / "pytorch_model.bin"))
+    with editing(file) as weights:
+        weights[max(weights)] = weights[max(weights)] + 1
+    assert "weights-differ" in Report("diff", source(name), plain).codes
+
+
+def test_diff_passes_over_a_rounded_copy_but_no_other(tmp_path, plain):
+    folder = sample("zero3-trainer-lora")(tmp_path / "checkpoint-2")
+    Report("consolidate", folder, "--output", plain)
+    for change, exit_code in ((torch.Tensor.bfloat16, 0), (torch.Tensor.neg, 1)):
+        with editing(folder / "adapter_model.safetensors") as adapter:
+            adapter.update({key: change(own) for key, own in adapter.items()})
+        assert Report("diff", folder, plain).exit_code == exit_code
+
+
+def test_what_needs_a_plain_checkpoint_says_how_to_get_one(fsdp, plain):
+    assert "consolidate" in Report("export", source("fsdp-trainer-lora"), "--to", "peft", "--output", plain)["error"]
+    for code, words in (
+        ("processes-differ", "torchrun --nproc_per_node 4 train.py"),
+        ("settings-overridden", "torchrun --nproc_per_node 2 train.py --learning_rate 0.5"),
+    ):
+        offered = Report("inspect", fsdp, "--", words).finding(code)["command"].split(" && ")
+        assert [cli(*shlex.split(line)[1:]).exit_code for line in offered] == [0, 0]
+        shutil.rmtree(plain)
+
+
+def test_the_report_names_what_bears_on_the_result_once(fsdp, plain, tmp_path):
+    assert "another folder" in Report("consolidate", fsdp, "--output", fsdp / "inner")["error"]
+    assert "It resumes on accelerate" in cli("consolidate", fsdp, "--output", plain).stdout
+    findings = Report("consolidate", source("fsdp-trainer-lora"), "--output", tmp_path / "lora/checkpoint-2")[
+        "findings"
+    ]
+    assert sum("adapter_config.json" in finding["message"] for finding in findings) == 1
+    assert cli("consolidate", "--help").stdout.count("--output plain/") == 1
