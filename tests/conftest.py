@@ -17,6 +17,14 @@ def no_accelerate_settings(tmp_path, monkeypatch):
     monkeypatch.delenv("ACCELERATE_MIXED_PRECISION", raising=False)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def local_loras_load_offline():
+    """In offline mode, older diffusers won't look for a LoRA's file even in a local folder."""
+    from diffusers.loaders import lora_base
+
+    lora_base.HF_HUB_OFFLINE = False
+
+
 @pytest.fixture
 def copy_of(tmp_path):
     from tests.support import Sample

@@ -4,10 +4,10 @@ import diffusers
 import safetensors.torch
 import torch
 import transformers
-from diffusers.training_utils import _collate_lora_metadata
 from peft import LoraConfig, get_peft_model_state_dict
 
 from tests import models
+from tests.stack import lora_metadata
 from tests.support import BASES, Report
 
 PIPELINES = {
@@ -65,7 +65,7 @@ def trained(family, folder, keep=lambda layer: True, changes=None, **settings):
         model.add_adapter(LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": "|".join(layers)} | settings))
         randomise(model)
     weights = {f"{name}_lora_layers": get_peft_model_state_dict(model) for name, model in parts.items()}
-    PIPELINES[family].save_lora_weights(folder, **weights, **_collate_lora_metadata(parts))
+    PIPELINES[family].save_lora_weights(folder, **weights, **lora_metadata(parts))
     return parts
 
 

@@ -8,11 +8,12 @@ from accelerate import Accelerator
 from accelerate.state import AcceleratorState, GradientState
 from diffusers import FluxPipeline
 from diffusers.optimization import get_scheduler
-from diffusers.training_utils import EMAModel, _collate_lora_metadata
+from diffusers.training_utils import EMAModel
 from diffusers.utils import convert_unet_state_dict_to_peft
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 from peft.tuners.lora import LoraLayer
 
+from tests.stack import lora_metadata
 from tests.trainer import digest
 
 
@@ -135,7 +136,7 @@ class LoraRun(PlainRun):
 
     def save_hook(self, weights, folder):
         weights.clear()
-        metadata = _collate_lora_metadata(self.models) if self.records else {}
+        metadata = lora_metadata(self.models) if self.records else {}
         FluxPipeline.save_lora_weights(folder, get_peft_model_state_dict(self.main), **metadata)
 
     def load_hook(self, models, folder):

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -14,6 +15,7 @@ import torch
 from click.testing import CliRunner
 
 from ckptfix.cli.main import main
+from tests.stack import TEXT_MODEL
 
 ROOT = Path(__file__).parent.parent
 CASES = ROOT / "samples/cases"
@@ -34,7 +36,15 @@ class Sample:
         self.lossy = ["--lossy"] * self.facts["lossy"]
 
     def copy(self, into):
-        return Path(shutil.copytree(CASES / self.name / self.facts["checkpoint"], into / self.facts["checkpoint"]))
+        """One of transformers 5 gets the keys that the installed transformers would have saved."""
+        folder = Path(shutil.copytree(CASES / self.name / self.facts["checkpoint"], into / self.facts["checkpoint"]))
+        if TEXT_MODEL and self.facts["libraries"]["transformers"] >= "5" and "--train_text_encoder" in self.flags:
+            with safetensors.safe_open(folder / WEIGHTS, "pt") as file:
+                metadata = file.metadata()
+            old = load(folder / WEIGHTS)
+            new = {re.sub(r"^text_encoder\.(?=encoder)", f"text_encoder.{TEXT_MODEL}", k): v for k, v in old.items()}
+            safetensors.torch.save_file(new, folder / WEIGHTS, metadata)
+        return folder
 
 
 def samples(**facts):

@@ -1,6 +1,8 @@
 """The models of a run, as real as what was given allows, and the scripts' way of loading them."""
 
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -67,7 +69,10 @@ class Run:
         family = self.resume.loader.script.family
         loader = FluxLoraLoaderMixin if family == stock.FLUX else SD3LoraLoaderMixin
         is_unet = "unet" in self.models
-        saved = StableDiffusionLoraLoaderMixin.lora_state_dict(folder)[0] if is_unet else loader.lora_state_dict(folder)
+        with _guessing_files():
+            saved = (
+                StableDiffusionLoraLoaderMixin.lora_state_dict(folder)[0] if is_unet else loader.lora_state_dict(folder)
+            )
         for component in self.resume.loader.adapters:
             prefix, model = f"{component}.", self.models[component]
             if is_text_encoder(component):
@@ -183,3 +188,14 @@ def _inversion(resume: Resume, dtype: torch.dtype) -> Run:
         models[component] = real_models.untrained(config, kind).float().requires_grad_(False)
         models[component].get_input_embeddings().requires_grad_(True)
     return Run(resume, models, is_real=True, frozen={"unet": real_models.pretrained(base, "unet", dtype)})
+
+
+@contextmanager
+def _guessing_files() -> Iterator[None]:
+    """In offline mode, older diffusers won't look for a LoRA's file even in a local folder."""
+    flags = vars(sys.modules["diffusers.loaders.lora_base"])
+    was, flags["HF_HUB_OFFLINE"] = flags.get("HF_HUB_OFFLINE", False), False
+    try:
+        yield
+    finally:
+        flags["HF_HUB_OFFLINE"] = was

@@ -216,3 +216,8 @@ def test_nan_weights_fail(healthy):
     with editing(healthy / WEIGHTS) as weights:
         next(iter(weights.values())).fill_(torch.nan)
     assert verify(healthy)["verdict"] == "failed"
+
+
+def test_a_lora_is_loaded_in_offline_mode(healthy, monkeypatch):
+    monkeypatch.setattr("diffusers.loaders.lora_base.HF_HUB_OFFLINE", True)
+    assert Report("verify", healthy)["verdict"] == "proved"
