@@ -80,6 +80,7 @@ class Base:
     variant: str | None = None
     shapes: Mapping[Name, tuple[int, ...]] = field(default_factory=dict)  # Empty unless it is a local folder.
     transformer: str | None = None  # Its class, likewise.
+    decoder: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # A stock language model's layers, likewise.
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,10 @@ from ckptfix.formats.safetensors import Safetensors
 from ckptfix.formats.tensor import Tensor
 from ckptfix.formats.torchzip import TorchZip
 from ckptfix.identity import model_keys
-from ckptfix.layouts import lora_files, lora_sources
+from ckptfix.layouts import lora_files, lora_sources, peft_adapter
 from ckptfix.layouts.accelerate_state import STATE_FILES
 from ckptfix.layouts.folder import TENSOR_SUFFIXES, Folder
-from ckptfix.lora import leaks, reading, stems
+from ckptfix.lora import leaks, peft_keys, reading, stems
 from ckptfix.lora.adapter import METADATA_KEY
 from ckptfix.lora.layers import Lora
 from ckptfix.lora.reading import Saved
@@ -73,6 +73,9 @@ def read(path: Path, files: Mapping[str, Path], target: Target) -> Side:
     for file in (file for file in saved if file.name not in held and not sharding):
         weights += [Weight(file.name, key, tensor, None) for key, tensor in file.tensors.items() if key not in base]
     weights = weights or _of_lone_model(folder)
+    if folder.is_lone and path.stem == "adapter_model":  # By the names that they have in its folder.
+        spelled = peft_keys.spellings([weight.key for weight in weights])
+        weights = [replace(weight, name=peft_adapter.name_of(spelled[weight.key])) for weight in weights]
     taken, known = {weight.file for weight in weights}, {(weight.file, weight.key) for weight in weights}
     contents = {file: folder.peek(file).content for file in sorted(taken - shards)}
     frozen = {

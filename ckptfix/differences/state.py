@@ -19,9 +19,7 @@ _REBUILT = {"last_epoch", "_step_count", *_PER_GROUP}
 
 def compare(first: Checkpoint, second: Checkpoint) -> Iterator[Difference]:
     if None not in (first.step, second.step) and first.step != second.step:
-        yield from in_numbers(
-            "step-differs", "they are named for other steps", trees.between(first.step, second.step, "step")
-        )
+        yield from in_numbers("step-differs", "they are at other steps", trees.between(first.step, second.step, "step"))
     lone, fresh = list[Gap](), list[Gap]()
     for file in {**first.optimizers, **second.optimizers}:
         one, other = first.optimizers.get(file), second.optimizers.get(file)
@@ -124,6 +122,9 @@ def _settings(first: State, second: State) -> list[Gap]:
 def _regrouped(first: State, second: State) -> tuple[State, State]:
     """A value that all groups share is the same, however many groups there are."""
     one, other = dict(first), dict(second)
+    for saved in (one, other):  # torch saves None for a plain function, and {} for a partial one.
+        if isinstance(saved.get("lr_lambdas"), list):
+            saved["lr_lambdas"] = [None if item == {} else item for item in saved["lr_lambdas"]]
     for key in _PER_GROUP:
         lists = [own[key] for own in (one, other) if isinstance(own.get(key), list) and own[key]]
         if len(lists) == 2 and not any(trees.between(item, own[0]) for own in lists for item in own):

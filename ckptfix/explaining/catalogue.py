@@ -13,6 +13,7 @@ import yaml
 from ckptfix.rules import all_rules
 
 _ARGUMENTS = {"inspect": "PATH", "verify": "PATH", "export": "PATH --to TOOL --output DIR", "diff": "A B --json"}
+_FINAL = ("not-plain-lora", "settings-malformed")  # Another export would be refused alike.
 
 
 class Fault(Enum):
@@ -20,6 +21,7 @@ class Fault(Enum):
     SCRIPT = "script"
     EITHER = "either"
     ENVIRONMENT = "environment"
+    NEITHER = "neither"
     NOTHING = "nothing"
 
     @property
@@ -29,6 +31,7 @@ class Fault(Enum):
             Fault.SCRIPT: "The script or its flags, and not the files.",
             Fault.EITHER: "The files or the script. The first command tells which.",
             Fault.ENVIRONMENT: "The machine or its libraries.",
+            Fault.NEITHER: "Neither side need be. Their numbers differ, so diff exits 1.",
             Fault.NOTHING: "Nothing. It is for your information.",
         }[self]
 
@@ -78,6 +81,7 @@ def codes() -> Mapping[str, Explanation]:
 
     def explanation(code: str, verb: str, text: str) -> Explanation:
         fault = faults.get(code, Fault.NOTHING if verb == "diff" else Fault.EITHER)
+        verb = "inspect" if code in _FINAL else verb
         first = f"ckptfix {verb} {_ARGUMENTS[verb]}" + " -- COMMAND" * (fault in (Fault.SCRIPT, Fault.EITHER))
         named = re.findall(r"`(ckptfix [a-z-]+ [^`]+)`", " ".join(text.split()))
         return Explanation(code, text, fault, tuple(dict.fromkeys([first, *named])), (code,))

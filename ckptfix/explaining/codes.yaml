@@ -1,5 +1,5 @@
 # What is at fault for each finding. A rule's explanation is its docstring, and one that is not listed is `either`.
-# diff's findings are `nothing`.
+# diff's findings are `neither` if they are in the numbers, and else `nothing`.
 faults:
   files:
     [buffer-outdated, config-missing, copy-missing, counters-differ, custom-leftover, ema-mismatch, ema-missing,
@@ -10,11 +10,14 @@ faults:
      scheduler-missing, settings-overridden, weights-ambiguous, weights-malformed, weights-misnamed, weights-missing,
      weights-not-finite, weights-zeroed, backups-remain, adapter-shadowed, best-missing, keys-unconverted, step-disputed,
      step-misrecorded, step-missing, adapter-empty, latest-wrong, settings-absent, shards-damaged, shards-missing,
-     shards-mixed, keys-left-out, not-plain-lora, dora-differs, settings-malformed, proof-failed]
+     adapter-differs, shards-mixed, keys-left-out, not-plain-lora, dora-differs, settings-malformed, proof-failed]
   script:
     [alpha-differs, base-changed, base-differs, command-differs, fp16-not-upcast, precision-narrowed, process-differs,
      processes-differ, run-stalled, script-broken, script-outdated, fp16-adam, fp16-gradients, fp16-overflow,
      optimizer-detached, ranks-differ, resumes-elsewhere, strength-not-restored, arguments-differ, world-size-differs]
+  neither:
+    [weights-differ, scales-differ, weights-unmatched, state-unmatched, optimizer-differs, hyperparameters-differ,
+     scheduler-differs, settings-differ, step-differs, contents-differ]
   nothing:
     [backups-uploaded, dtype-widened, keys-renamed, order-unconfirmed, script-ambiguous, script-custom, settings-changed,
      warm-start, consolidated, model-unknown, loader-differs, embeddings-left-out, alpha-recorded, scale-folded,
@@ -67,7 +70,7 @@ export:
   model-unknown: The other tool's names depend on the model, and the layers don't tell which it is. Give --model or --base.
   not-plain-lora: >-
     No layer can be exported, or PEFT's settings describe another method, or one that changed the base model, such as
-    PiSSA.
+    PiSSA. A language model's LoRA goes only to `peft`. The refusal names the cause, and no flag overrides it.
   dora-differs: PEFT can't hold this DoRA. Its magnitudes are by input, or only some layers have them.
   settings-malformed: The adapter's recorded settings contradict its tensors, or each other.
   proof-failed: The exported LoRA would act differently from the source, so nothing was written.
@@ -88,7 +91,7 @@ diff:
   hyperparameters-differ: The rate, betas or decay of a parameter's group differ, or the adapter's settings.
   scheduler-differs: The schedulers stand at other positions, or have other rates.
   settings-differ: The EMA's settings differ.
-  step-differs: The folders' names give other steps.
+  step-differs: They are at other steps, by the trainer's own record or else by the folders' names.
   contents-differ: Another file differs, such as a random state, the scaler or a config.
   keys-differ: The same values are under other keys.
   dtypes-differ: The same values have other types.

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ckptfix.checkpoint import Name, Optimizer, Weight
+from ckptfix.checkpoint import Checkpoint, Name, Optimizer, State, Weight
 from ckptfix.errors import UnsupportedError
 from ckptfix.layouts import accelerate_state as state
 from ckptfix.layouts import choice, lora, lora_adapters, lora_order, models, script_flags
@@ -11,11 +11,11 @@ from ckptfix.layouts.folder import Folder
 from ckptfix.layouts.layout import Layout
 from ckptfix.layouts.lora_files import SavedLora
 from ckptfix.layouts.lora_order import OTHER, Model
-from ckptfix.lora import keys, leaks
+from ckptfix.lora import keys, peft_keys, peft_settings
 from ckptfix.target import Loader, Method, Reception, Resume, Target, WantedWeight
 
 SCRIPTS = (*stock.PEFT, choice.generic("peft"))
-CONFIG, PREFIX, COMPONENT = "adapter_config.json", "base_model.model.", "transformer"
+CONFIG, PREFIX, COMPONENT = "adapter_config.json", peft_keys.PREFIX, "transformer"
 FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 
@@ -28,7 +28,7 @@ def read(folder: Folder, target: Target) -> Resume | None:
         raise UnsupportedError(f"{folder.path} holds a PEFT adapter that is no LoRA, which ckptfix can't judge")
     file = (present or FILES)[0]
     tensors = folder.use(file, models.tensors_of) or {}
-    wanted = {text: PREFIX + leaks.stripped(text, adapter_name=True).removeprefix(PREFIX) for text in tensors}
+    wanted = peft_keys.spellings(tensors)
     weights = tuple(Weight(file, text, tensor, name_of(wanted[text])) for text, tensor in tensors.items())
     settings = {} if config.get("alpha_pattern") else {f"{COMPONENT}.{key}": value for key, value in config.items()}
     saved = SavedLora(weights, {}, settings, keeps_order=False)
@@ -76,10 +76,21 @@ def read(folder: Folder, target: Target) -> Resume | None:
 def name_of(key: str) -> Name:
     """The path is the wrapped model's own, whatever it starts with."""
     path = key.removeprefix(PREFIX)
-    parsed = keys.parse(f"{COMPONENT}.x.{path}")
+    parsed = peft_keys.parse(path)
     if parsed and parsed.dialect is keys.Dialect.PEFT:
         return Name(COMPONENT, parsed.name.module.removeprefix("x."), parsed.name.part)
     return Name(COMPONENT, *path.rpartition(".")[::2])
+
+
+def config_of(checkpoint: Checkpoint) -> tuple[str, State]:
+    """PEFT's config and its file, in this layout or in the Trainer's. Empty if there is none."""
+    return next(((file, own) for file, own in checkpoint.settings.items() if file.endswith(CONFIG)), (CONFIG, {}))
+
+
+def has_plain_layers(config: State) -> bool:
+    """Then each pair of matrices is named for a layer of the base model, and has its sizes and the config's rank."""
+    others = {*peft_settings.VARIANTS, "megatron_config"} - {"fan_in_fan_out"}
+    return config.get("peft_type") == "LORA" and not any(map(config.get, others))
 
 
 LAYOUT = Layout("PEFT adapters", SCRIPTS, read)

@@ -31,7 +31,11 @@ def applied(resume: Resume, folder: Folder, read: Callable[[Target], Resume | No
     places = {} if matching.twins(models, saved) else matching.match(models, saved)
     if checkpoint.weights and unchanged.issuperset(weight.file for weight in checkpoint.weights):
         checkpoint = _with_facts(checkpoint, record, places)
-        if not _has_its_processes(checkpoint, record, folder):
+        if (
+            resume.loader.method is Method.TRAINER and resume.checkpoint.processes
+        ):  # Its own files tell, after `set` too.
+            checkpoint = replace(checkpoint, processes=resume.checkpoint.processes)
+        elif not _has_its_processes(checkpoint, record, folder):
             checkpoint = replace(checkpoint, processes=None)
     resume = replace(resume, checkpoint=checkpoint)
     names = {place: name for name, place in places.items() if place.shape == saved[name].shape}

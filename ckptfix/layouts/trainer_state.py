@@ -58,8 +58,15 @@ def read(
         progress.scheduler_steps(checkpoint),
         is_fp16=state.SCALER in folder.files or arguments.get("fp16") is True,
     )
-    ranks = len(folder.names(r"rng_state_\d+\.pth")) or int(RANDOM_STATE in folder.files)
-    return replace(checkpoint, step=step, processes=progress.count_in(arguments, "world_size") or ranks or None)
+    return replace(checkpoint, step=step, processes=_processes(folder, arguments))
+
+
+def _processes(folder: Folder, arguments: State) -> int | None:
+    """`set` changes the random states and not the arguments. Too few of them may be lost, or on another machine."""
+    ranks = len(folder.names(r"rng_state_\d+\.pth"))
+    if not ranks and RANDOM_STATE in folder.files:
+        return 1
+    return max(ranks, progress.count_in(arguments, "world_size") or 0) or None
 
 
 def _arguments(folder: Folder) -> dict[str, State]:

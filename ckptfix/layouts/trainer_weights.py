@@ -1,7 +1,6 @@
 """The weights that transformers' Trainer would load: a whole model, or a PEFT adapter."""
 
-import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -12,7 +11,7 @@ from ckptfix.identity import decoders, model_keys
 from ckptfix.layouts import models, peft_adapter
 from ckptfix.layouts.folder import Folder
 from ckptfix.layouts.peft_adapter import COMPONENT, CONFIG, FILES, PREFIX
-from ckptfix.lora import adapter, leaks
+from ckptfix.lora import adapter, leaks, peft_keys
 from ckptfix.target import Target
 
 MODEL_CONFIG = "config.json"
@@ -94,8 +93,12 @@ def _adapter(folder: Folder, target: Target, home: str, rivals: frozenset[str]) 
     file = next((home + name for name in FILES if home + name in folder.files), home + FILES[0])
     config = folder.use_json(home + CONFIG)
     tensors = folder.use(file, models.tensors_of) or {}
-    # Learned prompts are no part of the wrapped model.
-    bare = {key: key if key.startswith("prompt_") else PREFIX + _path(key) for key in tensors}
+    bare = peft_keys.spellings(tensors)
+    if target.base and target.base.decoder and headless(map(peft_adapter.name_of, bare.values()), config or {}):
+        roots = tuple(f"{PREFIX}{root}." for root in ("layers", "embed_tokens", "norm"))
+        bare = {
+            k: own.replace(PREFIX, f"{PREFIX}model.", 1) if own.startswith(roots) else own for k, own in bare.items()
+        }
     weights = tuple(Weight(file, key, tensor, peft_adapter.name_of(bare[key])) for key, tensor in tensors.items())
     live = {leaks.unnamed(key) for model in (target.setup.models if target.setup else ()) for key in model.tensors}
     named = {weight.name: weight.tensor for weight in weights if weight.name}
@@ -118,8 +121,11 @@ def _adapter(folder: Folder, target: Target, home: str, rivals: frozenset[str]) 
     )
 
 
-def _path(key: str) -> str:
-    return re.sub(r"^(base_model\.model\.)+", "", leaks.stripped(key, adapter_name=True))
+def headless(names: Iterable[Name], config: State) -> list[Name]:
+    """Those of a causal language model's adapter that lack the `model.` which its head puts before them."""
+    own = [name for name in names if name.module.startswith("layers.")]
+    is_known = own and decoders.order(map(decoders.rooted, own), None)
+    return own if is_known and config.get("task_type") == "CAUSAL_LM" else []
 
 
 def _is_frozen(name: Name, config: State | None) -> bool:

@@ -1,9 +1,9 @@
-"""What wrappers and PEFT leave in a model's keys: DDP's `module.`, torch.compile's `_orig_mod.`, an adapter's name."""
+"""What wrappers and PEFT leave in a model's keys: DDP's `module.`, `_orig_mod.` and the like, an adapter's name."""
 
 import re
 
 _COMPONENT = r"(?:unet|transformer|controlnet|text_encoder(?:_\d+)?|base_model\.model)\."
-_COMPILED = re.compile(r"(?:^|(?<=\.))_orig_mod\.")
+_WRAPPER = re.compile(r"(?:^|(?<=\.))(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _DISTRIBUTED = re.compile(rf"^((?:{_COMPONENT})*)(?:module\.)+")
 _ADAPTER_NAME = re.compile(
     r"(\.lora_(?:embedding_)?[AB])\.default(?=\.|$)|(\.lora_magnitude_vector)\.default(?:\.weight)?$"
@@ -12,7 +12,7 @@ _WRAPPED_LAYER = re.compile(r"\.(base_layer|regular_linear_layer)(?=\.)")
 
 
 def stripped(key: str, *, adapter_name: bool = False) -> str:
-    key = _DISTRIBUTED.sub(r"\1", _COMPILED.sub("", key))
+    key = _DISTRIBUTED.sub(r"\1", _WRAPPER.sub("", key))
     return _ADAPTER_NAME.sub(r"\1\2", key) if adapter_name else key
 
 

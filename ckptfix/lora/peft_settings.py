@@ -11,7 +11,7 @@ from ckptfix.lora.keys import TEXT_MODEL
 from ckptfix.lora.layers import Layer, RefusalError
 
 # With any of these, a layer does more than add scale x B x A to the base model's weight.
-_VARIANTS = (
+VARIANTS = (
     *("alora_invocation_tokens", "arrow_config", "fan_in_fan_out", "kasa_config", "layer_replication"),
     *("target_parameters", "use_bdlora", "use_qalora"),
 )
@@ -31,7 +31,7 @@ class Scales:
         self.is_stabilized = bool(settings.get("use_rslora"))
         if (kind := settings.get("peft_type") or "LORA") != "LORA":
             raise RefusalError("not-plain-lora", f"{origin} describes an adapter of the type {kind}, not a LoRA")
-        if variant := next((name for name in _VARIANTS if settings.get(name)), None):
+        if variant := next((name for name in VARIANTS if settings.get(name)), None):
             raise RefusalError("not-plain-lora", f"{origin} sets {variant}, which changes what a layer computes")
         if _CHANGES_BASE.match(start := str(settings.get("init_lora_weights"))):
             raise RefusalError(

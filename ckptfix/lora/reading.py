@@ -60,13 +60,15 @@ class _Reader:
         self.doubts: dict[str, int] = defaultdict(int)  # How many layers each assumption is made for.
 
     def collect(self, file: Saved) -> None:
-        found = stems.parse_all(file.tensors, file.component)
+        is_adapter = not file.component and file.name.rpartition("/")[2].startswith("adapter_model.")
+        found = stems.of_other_model(file.tensors, file.settings.get("task_type")) if is_adapter else {}
+        found = found or stems.parse_all(file.tensors, file.component)
         is_whole_model = bool(found) and _is_whole_model(file, {stem for stem, _ in found.values()})
         for key, tensor in file.tensors.items():
             if is_whole_model and not stems.is_lora(key):
                 self.frozen.append(key)
             elif not (parsed := found.get(key)):
-                self.strays[key] = "is no part of a plain LoRA or DoRA layer of a diffusion model"
+                self.strays[key] = "is no part of a plain LoRA or DoRA layer of a known model"
             elif _is_surplus(parsed[0]):
                 self.strays[key] = "is in one of the surplus pairs that a faulty script hung on CLIP's projections"
             else:
@@ -127,6 +129,8 @@ class _Reader:
         file = own.file
         if (file.name, stem.component) not in self.scales:
             settings = peft_settings.of_component(file.settings, stem.component)
+            if stem.component == stems.OTHER:  # GPT-2 has it, and it goes only to PEFT, which knows it.
+                settings = {**settings, "fan_in_fan_out": False}
             self.scales[file.name, stem.component] = Scales(settings, file.origin)
         scales = self.scales[file.name, stem.component]
         if (tensor := own.tensors.get(ALPHA)) is not None:

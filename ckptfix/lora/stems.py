@@ -4,12 +4,13 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from ckptfix.lora import keys, paths
+from ckptfix.lora import keys, paths, peft_keys
 from ckptfix.lora.keys import A, B
 from ckptfix.lora.layers import T5, Family
 
 ALPHA, DORA_SCALE, MID = "alpha", "dora_scale", "lora_mid"
 ORIGINAL = "original"  # In place of a component: the path is the original model's, and is not yet translated.
+OTHER = "model"  # Likewise, for what is no part of a diffusion model. The path is as PEFT has it.
 
 _PART = re.compile(r"(.+)\.(?:(lora_down|lora_up|lora_mid|lora_A|lora_B)(?:\.default)?\.weight|(alpha|dora_scale))")
 _PARTS = {"lora_down": A, "lora_up": B}
@@ -54,6 +55,17 @@ def parse_all(texts: Collection[str], component: str | None = None) -> dict[str,
             is_mislabelled = is_transformer and own[0].component == "unet"  # As PixArt's script saves it.
             parsed[text] = (Stem("transformer", own[0].path), own[1]) if is_mislabelled else own
     return parsed
+
+
+def of_other_model(texts: Collection[str], task: object) -> dict[str, tuple[Stem, str]]:
+    """The layers of a PEFT adapter, if it is for a language model or the like. `task` is its `task_type`."""
+    spelled = peft_keys.spellings(texts)
+    own = {text: key.removeprefix(peft_keys.PREFIX) for text, key in spelled.items()}
+    is_other = task not in (None, "FEATURE_EXTRACTION") or any(p.startswith("transformer.h.") for p in own.values())
+    if not is_other and (parse_all(spelled.values()) or any(map(_FOREIGN.match, texts))):
+        return {}
+    parsed = {text: key.name for text, path in own.items() if (key := peft_keys.parse(path))}
+    return {text: (Stem(OTHER, name.module.removeprefix("x.")), name.part) for text, name in parsed.items()}
 
 
 def _parse(key: str, component: str | None, is_original: bool) -> tuple[Stem, str] | None:

@@ -15,7 +15,7 @@ from ckptfix.findings import Finding, Severity
 from ckptfix.formats import safetensors, values
 from ckptfix.layouts import lora_sources
 from ckptfix.layouts.folder import Folder
-from ckptfix.lora import families, kohya, reading, writing
+from ckptfix.lora import families, kohya, reading, stems, writing
 from ckptfix.lora.adapter import METADATA_KEY
 from ckptfix.lora.families import Model
 from ckptfix.lora.layers import TOLERANCE, Family, Lora, RefusalError, distance
@@ -34,6 +34,7 @@ TOOLS: Mapping[str, Callable[[Lora, Model, str], Written]] = {
 }
 # These describe the old tensors. The rest of a header, such as the trigger words, still holds.
 _STALE = re.compile(rf"{METADATA_KEY}|ckptfix\..*|sshs_.*|modelspec\.hash.*|ss_network_(module|dim|alpha|args)")
+_OF_MODEL = ("task_type", "base_model_name_or_path", "revision", "auto_mapping", "fan_in_fan_out")
 _NAMED = 3
 _PER_TENSOR = 512  # For the estimate of a header's size.
 
@@ -80,7 +81,13 @@ def export(
             assumptions = (*lora.assumptions, *export_source.assumptions(lora, source))
             result = replace(result, lora=lora, family=model.family, assumptions=assumptions)
             _check(lora, base)
+            if stems.OTHER in lora.components and tool != "peft":
+                message = "its layers are those of a language model, or of no diffusion model that ckptfix knows"
+                raise RefusalError("not-plain-lora", message, "export it --to peft")
             written = _with_header(TOOLS[tool](lora, model, source.title), source.metadata, model)
+            if stems.OTHER in lora.components:
+                kept = {key: value for key, value in source.files[0].settings.items() if key in _OF_MODEL and value}
+                written = replace(written, configs={name: {**own, **kept} for name, own in written.configs.items()})
             written = replace(written, notes=(*written.notes, *export_source.notes(source)))
             result = _planned(result, written, model, lossy, alpha)
             if result.is_refused:

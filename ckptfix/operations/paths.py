@@ -71,7 +71,7 @@ def locate(path: Path) -> Place:
     if run_folder.is_run(path) and not (path / INDEX).exists():
         names = listed(reversed(run_folder.read(path).checkpoints), conjunction="or")
         raise CkptfixError(f"{path} is a folder of checkpoints; name one of them: {names}")
-    if not _is_checkpoint(path) and (states := sorted(file.parent for file in path.glob(f"*-state/{OPTIMIZER}"))):
+    if not _is_checkpoint(path) and (states := run_folder.kohya_states(path)):
         names = listed(reversed(states), conjunction="or")
         raise CkptfixError(f"{path} is a folder of kohya's states; name one of them: {names}")
     run = next(filter(run_folder.is_run, misplaced.only_way_down(path)), None)

@@ -1,7 +1,6 @@
 """Apply every fix that is allowed, or none if an error would remain."""
 
 from collections.abc import Collection
-from functools import partial
 from pathlib import Path
 
 from ckptfix import rules
@@ -9,7 +8,7 @@ from ckptfix.errors import CkptfixError
 from ckptfix.findings import Finding, Safety
 from ckptfix.operations.changing import Change, Selection, change
 from ckptfix.operations.paths import locate
-from ckptfix.rules import alpha_differs
+from ckptfix.rules import alpha_differs, best_missing
 from ckptfix.target import Resume, Target
 
 
@@ -26,7 +25,13 @@ def repair(
     codes = {rule.code for rule in rules.all_rules()}
     # A flag of the script does as well as a rescale and alters nothing, so that one must be asked for by name.
     allowed = {*allow, *(codes - {alpha_differs.CODE} if lossy else ())}
-    return change(locate(path), target, partial(every_fix, allowed=allowed), dry_run=dry_run, output=output)
+
+    def select(resume: Resume, findings: tuple[Finding, ...]) -> Selection:
+        # That fix writes a path, which depends on where the result will be.
+        placed = (next(best_missing.check(resume, output), f) if f.code == best_missing.CODE else f for f in findings)
+        return every_fix(resume, tuple(placed), allowed)
+
+    return change(locate(path), target, select, dry_run=dry_run, output=output)
 
 
 def check_codes(allow: Collection[str]) -> None:

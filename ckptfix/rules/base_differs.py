@@ -1,13 +1,15 @@
 """The base model's layers are not those that were trained.
 
 This is checked when the base is a local folder of safetensors. It compares names and shapes, so it can't tell two
-fine-tunes of one architecture apart.
+fine-tunes of one architecture apart. Of language models, it knows Llama, Mistral, Qwen, Gemma and Phi-3.
 """
 
 from collections.abc import Iterator
 
 from ckptfix.checkpoint import Name
 from ckptfix.findings import Finding, Severity
+from ckptfix.identity import decoders
+from ckptfix.layouts import peft_adapter
 from ckptfix.lora.keys import A, B
 from ckptfix.target import Base, Resume
 from ckptfix.wording import count
@@ -19,6 +21,7 @@ def check(resume: Resume) -> Iterator[Finding]:
     base, tensors = resume.target.base, resume.checkpoint.tensors
     if base is None:
         return
+    yield from _of_decoder(resume, base)
     known = {name.component for name in base.shapes} & {name.component for name in tensors}
     if not resume.loader.adapters:
         yield from _of_whole_models(resume, base, known)
@@ -39,6 +42,28 @@ def check(resume: Resume) -> Iterator[Finding]:
             found=f"{name} is {list(saved[name]) if name in saved else 'absent'} in the adapter",
             wanted=f"{list(base.shapes[name]) if name in base.shapes else 'absent'} in the base",
             needs="use the base model that the run was trained on",
+        )
+
+
+def _of_decoder(resume: Resume, base: Base) -> Iterator[Finding]:
+    """Only its blocks, since scripts resize the embeddings. For another task, the script may have wrapped the model."""
+    tensors, (_, config) = resume.checkpoint.tensors, peft_adapter.config_of(resume.checkpoint)
+    if not (base.decoder and peft_adapter.has_plain_layers(config)):
+        return
+    is_causal = config.get("task_type") == "CAUSAL_LM"
+    saved = {
+        (name if is_causal else decoders.rooted(name)).module: b.shape[:1] + a.shape[1:]
+        for name, a in tensors.items()
+        if name.part == A and any(map(str.isdecimal, name.module.split("."))) and (b := tensors.get(name.sibling(B)))
+    }
+    if wrong := [module for module, shape in saved.items() if base.decoder.get(module) != shape]:
+        yield Finding(
+            CODE,
+            Severity.WARNING,
+            f"the adapter and {base.location} disagree on {count(len(wrong), 'layer')}",
+            found=f"{wrong[0]} is {list(saved[wrong[0]])} in the adapter",
+            wanted=f"{list(base.decoder.get(wrong[0], ())) or 'absent'} in the base",
+            needs="use the base model that the run was trained on; if this is it, correct the keys with `rename-keys`",
         )
 
 

@@ -3,7 +3,7 @@
 The run was moved, or that checkpoint was deleted or not copied. `load_best_model_at_end` then keeps the last model
 unless a later one beats the old metric, and rotation may delete the real best one. With `save_total_limit=1`, older
 releases stop with `FileNotFoundError` when training ends. If a folder of that name is beside this one, the fix points
-there. Otherwise it clears the path, and keeps the metric.
+there. Otherwise it clears the path, and keeps the metric. With `--output`, the copy and its neighbours come first.
 """
 
 import os
@@ -19,16 +19,25 @@ CODE = "best-missing"
 _KEY = "best_model_checkpoint"
 
 
-def check(resume: Resume) -> Iterator[Finding]:
+def check(resume: Resume, output: Path | None = None) -> Iterator[Finding]:
     checkpoint = resume.checkpoint
     best = checkpoint.settings.get(files.STATE, {}).get(_KEY)
     if best is None or (isinstance(best, str) and os.path.isdir(best)):  # noqa: PTH112  It never raises.
         return
     recorded, own = PureWindowsPath(str(best)), Path(os.path.abspath(checkpoint.path))  # noqa: PTH100
+    if str(own) == best:  # A copy that is about to be written.
+        return
     beside = own.parent / recorded.name
     is_beside = recorded.name.startswith("checkpoint") and (beside == own or os.path.isdir(beside))  # noqa: PTH112
     if is_beside and "/" in str(best) and beside.parts[-len(recorded.parts) :] == recorded.parts:
         return  # It is relative, and leads there from the folder that the run was started in.
+    if output:
+        copy = Path(os.path.abspath(output))  # noqa: PTH100
+        near = copy.parent / recorded.name
+        if beside == own:
+            beside = copy
+        elif recorded.name.startswith("checkpoint") and os.path.isdir(near):  # noqa: PTH112
+            beside, is_beside = near, True
     edit = AmendJson(files.STATE, {_KEY: str(beside) if is_beside else None})
     fix = Fix(Safety.EXACT, f"point it at {beside}" if is_beside else "clear it", (edit,))
     crashes = files.number(checkpoint, resume.target, "save_total_limit") == 1

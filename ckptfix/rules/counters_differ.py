@@ -3,6 +3,7 @@
 An optimizer or EMA that is behind is normal after it was started again; otherwise its file is from an earlier
 checkpoint. A scheduler that is behind the optimizer would repeat part of the schedule. Steps that fp16 skipped are
 allowed for, and so is a scheduler that advanced once for each process. `ckptfix set PATH --step N` makes them agree.
+It can't bring back the right optimizer, so it is not offered where the trainer records the step in a file.
 """
 
 from collections.abc import Iterator
@@ -19,8 +20,8 @@ CODE = "counters-differ"
 def check(resume: Resume) -> Iterator[Finding]:
     step = resume.checkpoint.step
     kinds = [saved.kind for saved in resume.checkpoint.optimizers.values()]
-    is_single = len(kinds) == 1
-    offer = settings_changed.command(resume, "--step", step) if step is not None and is_single else None
+    can_offer = len(kinds) == 1 and not resume.loader.progress
+    offer = settings_changed.command(resume, "--step", step) if step is not None and can_offer else None
     for finding in _differences(resume):
         is_stuck = finding.file in resume.checkpoint.optimizers and kinds[0] not in settings_changed.RAISABLE
         if offer and not (finding.fix or is_stuck):
@@ -44,7 +45,13 @@ def _of_optimizer(resume: Resume, wanted: WantedOptimizer) -> Iterator[Finding]:
     taken = counters.optimizer_steps(saved) if saved else None
     fewest = max((named or 0) - counters.most_skipped(checkpoint), 0)
     is_behind = taken is not None and taken < fewest
-    if is_behind:
+    if is_behind and resume.loader.progress:
+        message = (
+            f"it is at step {named}, and the optimizer has taken {taken}: that is right only if the optimizer was "
+            "started again since; if not, it is from an earlier checkpoint, so put the right one back"
+        )
+        yield Finding(CODE, Severity.WARNING, message, wanted.file)
+    elif is_behind:
         message = (
             f"the name says step {named}, and the optimizer has taken {taken}: "
             "it was started again since, or is from an earlier checkpoint"

@@ -1,16 +1,24 @@
 """The optimizer or the scheduler is not at the step that the trainer has recorded, and they don't agree on another.
 
 One of the files is from another checkpoint. Put the right one back if you have it. A scheduler that alone is off can be
-set to the step, which is lossy.
+set to the step, which is lossy. An optimizer that is behind is also what a warm start leaves, so it is disputed only if
+its rate is not the scheduler's, or if it is the very file of an earlier checkpoint beside this one. Otherwise it is
+`counters-differ`.
 """
 
+import filecmp
+import math
 from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 
 from ckptfix.edits import PutFile
 from ckptfix.findings import Finding, Fix, Safety, Severity
+from ckptfix.formats import jsonfile, values
+from ckptfix.formats.errors import DamagedFileError
 from ckptfix.layouts import progress
-from ckptfix.rules import settings_changed
-from ckptfix.target import Precision, Resume
+from ckptfix.rules import counters, settings_changed
+from ckptfix.target import Precision, Resume, WantedOptimizer, WantedProgress
 
 CODE = "step-disputed"
 
@@ -28,6 +36,11 @@ def check(resume: Resume) -> Iterator[Finding]:
         offer = settings_changed.command(resume, "--step", taken)
         yield Finding(CODE, Severity.ERROR, message, wanted.file, needs=needs, is_silent=True, command=offer)
         return
+    if taken and taken < fewest and (sign := _sign_of_mix(resume, wanted, loader.progress, taken)):
+        message = f"it is at step {step}, but the optimizer has taken {taken}, and {sign}"
+        needs = "put back the files of one save, or resume from another checkpoint"
+        yield Finding(CODE, Severity.ERROR, message, wanted.file, needs=needs, is_silent=True)
+        return
     if file is None or position is None or position == taken:
         return  # Where both are behind alike, they were started again together, which `counters-differ` tells.
     if position < fewest or (position > step and not loader.schedules_each_process):
@@ -36,3 +49,28 @@ def check(resume: Resume) -> Iterator[Finding]:
         fix = Fix(Safety.LOSSY, f"set the scheduler to {due}", (edit,))
         message = f"it is at step {step}, but the scheduler is at {position}"
         yield Finding(CODE, Severity.ERROR, message, file, fix, is_silent=True)
+
+
+def _sign_of_mix(resume: Resume, wanted: WantedOptimizer, note: WantedProgress, taken: int) -> str | None:
+    """What no warm start would show. A scheduler puts the rates that it records into the optimizer of the same save."""
+    checkpoint = resume.checkpoint
+    if twin := _origin(checkpoint.path.resolve(), wanted.file, note, taken):
+        return f"is the same file as {twin.name}'s"
+    saved, rates = checkpoint.optimizers.get(wanted.file), counters.scheduler(checkpoint, wanted).get("_last_lr")
+    if saved and isinstance(rates, list) and len(rates) == len(saved.groups):
+        own, due = values.number(saved.groups[0].settings.get("lr")), values.number(rates[0])
+        if own is not None and due is not None and not math.isclose(own, due, rel_tol=1e-6):
+            return f"has the rate {own:g} where the scheduler has {due:g}"
+    return None
+
+
+def _origin(folder: Path, file: str, note: WantedProgress, taken: int) -> Path | None:
+    """The checkpoint beside it that is at the optimizer's own step, and has the same bytes."""
+    for other in sorted(own.parent for own in folder.parent.glob(f"*/{note.file}")):
+        with suppress(OSError, DamagedFileError):
+            is_due = (
+                other.resolve() != folder and progress.count_in(jsonfile.read(other / note.file), note.key) == taken
+            )
+            if is_due and filecmp.cmp(other / file, folder / file, shallow=False):
+                return other
+    return None

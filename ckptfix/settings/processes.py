@@ -67,7 +67,9 @@ def _random_states(draft: Draft, number: int) -> None:
 
 def _accumulation(draft: Draft, old: int, number: int, command: Command | None) -> None:
     keep = "to keep the effective batch size"
-    recorded = progress.count_in(draft.resume.checkpoint.settings.get(trainer_state.ARGUMENTS, {}), _ACCUMULATION)
+    arguments = draft.resume.checkpoint.settings.get(trainer_state.ARGUMENTS, {})
+    recorded = progress.count_in(arguments, _ACCUMULATION)
+    old = (recorded and progress.count_in(arguments, "world_size")) or old  # Both are from before any `set`.
     steps = recorded or (command and max(int(command.number(_ACCUMULATION, 1)), 1))
     if not steps:
         up, down = old // math.gcd(old, number), number // math.gcd(old, number)

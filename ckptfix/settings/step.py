@@ -7,10 +7,11 @@ import numpy as np
 
 from ckptfix.checkpoint import OptimizerKind, State
 from ckptfix.edits import PutJson
+from ckptfix.findings import Severity
 from ckptfix.formats import derived, values
 from ckptfix.formats.dtypes import FLOAT32
 from ckptfix.formats.tensor import Held, Tensor
-from ckptfix.layouts import progress
+from ckptfix.layouts import progress, trainer_state
 from ckptfix.rules import counters, settings_changed, step_fixes
 from ckptfix.settings import schedule
 from ckptfix.settings.draft import Draft, RefusedError
@@ -38,6 +39,16 @@ def apply(draft: Draft, step: int, processes: int | None) -> None:
         _optimizer(draft, file, counted, taken)
     _schedulers(draft, taken, processes)
     _average(draft, step)
+    _end(draft, step)
+
+
+def _end(draft: Draft, step: int) -> None:
+    command, saved = draft.resume.target.command, draft.resume.checkpoint.settings.get(trainer_state.STATE, {})
+    flag = next((own for own in ("max_steps", "max_train_steps") if command and own in command.flags), None)
+    last = command.number(flag, 0) if command and flag else progress.count_in(saved, "max_steps")
+    if last and 0 < last <= step:
+        message = f"the run ends at step {last:.0f}, so to train on from {step}, raise --{flag or 'max_steps'}"
+        draft.note(message, Severity.WARNING)
 
 
 def _progress(draft: Draft, step: int, wanted: WantedProgress) -> None:

@@ -34,7 +34,12 @@ def resolve(options: TargetOptions) -> Target:
         variant = options.base_variant or flags.get("variant")
         revision = options.base_revision or flags.get("revision")
         base = Base(
-            location, revision, variant, base_model.read_shapes(location, variant), base_model.transformer(location)
+            location,
+            revision,
+            variant,
+            base_model.read_shapes(location, variant),
+            base_model.transformer(location),
+            base_model.decoder(location),
         )
 
     precision = None

@@ -7,7 +7,7 @@ from ckptfix.checkpoint import Name, State
 from ckptfix.errors import CkptfixError
 from ckptfix.formats import detect, jsonfile
 from ckptfix.formats.errors import DamagedFileError, UnknownFormatError
-from ckptfix.identity import model_keys
+from ckptfix.identity import decoders, model_keys
 from ckptfix.target import Base
 
 _COMPONENTS = ("unet", "transformer", "text_encoder", "text_encoder_2")
@@ -16,16 +16,28 @@ _WEIGHTS = r"(diffusion_pytorch_)?model{variant}(-\d+-of-\d+)?\.safetensors"
 
 def read_shapes(location: str, variant: str | None) -> dict[Name, tuple[int, ...]]:
     """Components that aren't in sound safetensors files are left out."""
-    pattern = _WEIGHTS.format(variant=re.escape(f".{variant}") if variant else "")
     shapes: dict[Name, tuple[int, ...]] = {}
     for component in _COMPONENTS:
-        try:
-            files = [file for file in Path(location, component).iterdir() if re.fullmatch(pattern, file.name)]
-            tensors = {k: t for file in sorted(files) for k, t in (detect.state_dict(detect.read(file)) or {}).items()}
-        except (OSError, DamagedFileError, UnknownFormatError):
-            continue
-        shapes |= {name: tensors[key].shape for key, name in model_keys.names(component, tensors).items()}
+        shapes |= _shapes_in(Path(location, component), component, variant)
     return shapes
+
+
+def decoder(location: str) -> dict[str, tuple[int, ...]]:
+    """By path in the model with its head. Other models may be saved under keys that they don't have once loaded."""
+    config = _config_at(Path(location, "config.json")) or {}
+    shapes = _shapes_in(Path(location), "model", None) if decoders.is_stock(config) else {}
+    own = {decoders.rooted(name): shape for name, shape in shapes.items()}
+    return {} if decoders.lacking(own, config) else {n.module: shape for n, shape in own.items() if n.part == "weight"}
+
+
+def _shapes_in(folder: Path, component: str, variant: str | None) -> dict[Name, tuple[int, ...]]:
+    pattern = _WEIGHTS.format(variant=re.escape(f".{variant}") if variant else "")
+    try:
+        files = [file for file in folder.iterdir() if re.fullmatch(pattern, file.name)]
+        tensors = {k: t for file in sorted(files) for k, t in (detect.state_dict(detect.read(file)) or {}).items()}
+    except (OSError, DamagedFileError, UnknownFormatError):
+        return {}
+    return {name: tensors[key].shape for key, name in model_keys.names(component, tensors).items()}
 
 
 def is_hub_id(location: str) -> bool:
