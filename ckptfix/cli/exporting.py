@@ -103,7 +103,7 @@ def _as_text(result: Export, dry_run: bool) -> None:
 def _described(lora: Lora, family: Family | None) -> str:
     layers = lora.layers.values()
     if not layers:
-        return ""
+        return "no layer was read"
     kind = "DoRA" if any(layer.magnitude for layer in layers) else "rsLoRA" if lora.stabilized else "LoRA"
     ranks = listed(sorted({layer.rank for layer in layers}))
     scales = listed(f"{scale:.4g}" for scale in sorted({layer.scale for layer in layers}))

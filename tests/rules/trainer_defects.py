@@ -46,6 +46,7 @@ def with_reference(folder):
 
 
 DEFECTS = [
+    Defect("adapter-differs", "resumes-if", stating(CONFIG, r=8), adapted),
     Defect("adapter-shadowed", "needs-decision", taking(MODEL, "full", 2), adapted, safety="lossy"),
     Defect("adapter-shadowed", "needs-decision", with_reference, adapted, "", "lossy", {"transformers": "4.54.1"}),
     Defect("alpha-differs", "resumes-if", None, adapted, f"{TRAIN} --lora_alpha 16"),
