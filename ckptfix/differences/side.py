@@ -73,8 +73,9 @@ def read(path: Path, files: Mapping[str, Path], target: Target) -> Side:
     for file in (file for file in saved if file.name not in held and not sharding):
         weights += [Weight(file.name, key, tensor, None) for key, tensor in file.tensors.items() if key not in base]
     weights = weights or _of_lone_model(folder)
-    if folder.is_lone and path.stem == "adapter_model":  # By the names that they have in its folder.
-        spelled = peft_keys.spellings([weight.key for weight in weights])
+    texts = [weight.key for weight in weights]
+    if folder.is_lone and peft_keys.is_own_file(path.name, texts):  # By the names that they have in its folder.
+        spelled = peft_keys.spellings(texts)
         weights = [replace(weight, name=peft_adapter.name_of(spelled[weight.key])) for weight in weights]
     taken, known = {weight.file for weight in weights}, {(weight.file, weight.key) for weight in weights}
     contents = {file: folder.peek(file).content for file in sorted(taken - shards)}

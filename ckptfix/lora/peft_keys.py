@@ -17,6 +17,12 @@ def parse(path: str) -> keys.Key | None:
     return keys.parse(f"transformer.x.{path}")
 
 
+def is_own_file(name: str, texts: Collection[str]) -> bool:
+    """By its name, or else by its keys. Those of a whole model have the adapter's name in them."""
+    is_spelled = all(text.startswith(PREFIX) and ".default." not in text for text in texts)
+    return name.rpartition("/")[2].startswith("adapter_model.") or is_spelled
+
+
 def spellings(texts: Collection[str]) -> dict[str, str]:
     """For each key of one file, the key that PEFT loads that tensor by."""
     paths = {text: re.sub(r"^(base_model\.model\.)+", "", leaks.stripped(text, adapter_name=True)) for text in texts}

@@ -10,7 +10,7 @@ from ckptfix.checkpoint import Name, State
 from ckptfix.formats import assembled, values
 from ckptfix.formats.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from ckptfix.formats.tensor import Tensor
-from ckptfix.lora import families, fusing, keys, leaks, paths, peft_settings, stems
+from ckptfix.lora import families, fusing, keys, leaks, paths, peft_keys, peft_settings, stems
 from ckptfix.lora.fusing import MisfitError
 from ckptfix.lora.keys import MAGNITUDE, A, B
 from ckptfix.lora.layers import Family, Layer, Lora, RefusalError, Site
@@ -60,7 +60,7 @@ class _Reader:
         self.doubts: dict[str, int] = defaultdict(int)  # How many layers each assumption is made for.
 
     def collect(self, file: Saved) -> None:
-        is_adapter = not file.component and file.name.rpartition("/")[2].startswith("adapter_model.")
+        is_adapter = not file.component and peft_keys.is_own_file(file.name, file.tensors)
         found = stems.of_other_model(file.tensors, file.settings.get("task_type")) if is_adapter else {}
         found = found or stems.parse_all(file.tensors, file.component)
         is_whole_model = bool(found) and _is_whole_model(file, {stem for stem, _ in found.values()})

@@ -21,6 +21,7 @@ from ckptfix.rules import counters, settings_changed
 from ckptfix.target import Precision, Resume, WantedOptimizer, WantedProgress
 
 CODE = "step-disputed"
+_ONE_SAVE = "put back the files of one save, or resume from another checkpoint"
 
 
 def check(resume: Resume) -> Iterator[Finding]:
@@ -38,9 +39,16 @@ def check(resume: Resume) -> Iterator[Finding]:
         return
     if taken and taken < fewest and (sign := _sign_of_mix(resume, wanted, loader.progress, taken)):
         message = f"it is at step {step}, but the optimizer has taken {taken}, and {sign}"
-        needs = "put back the files of one save, or resume from another checkpoint"
-        yield Finding(CODE, Severity.ERROR, message, wanted.file, needs=needs, is_silent=True)
+        yield Finding(CODE, Severity.ERROR, message, wanted.file, needs=_ONE_SAVE, is_silent=True)
         return
+    recorded = progress.count_in(checkpoint.settings.get(loader.progress.file, {}), loader.progress.key) or 0
+    if taken and step < recorded and (twin := _origin(checkpoint.path.resolve(), wanted.file, loader.progress, taken)):
+        # The optimizer and the scheduler outvoted the record. Beside other weights, it is they that are wrong.
+        files = sorted({weight.file for weight in checkpoint.weights})
+        if filecmp.cmpfiles(twin, checkpoint.path, files, shallow=False)[1]:
+            message = f"it says step {recorded}, but has the optimizer of {twin.name}, whose weights are others"
+            yield Finding(CODE, Severity.ERROR, message, wanted.file, needs=_ONE_SAVE, is_silent=True)
+            return
     if file is None or position is None or position == taken:
         return  # Where both are behind alike, they were started again together, which `counters-differ` tells.
     if position < fewest or (position > step and not loader.schedules_each_process):

@@ -109,7 +109,9 @@ def test_healthy_adapters_raise_no_alarm_and_are_the_same_as_their_file(kind, co
     folder = saved(train.model(config, kind=kind), Path("checkpoint-2"))
     codes = Report("inspect", folder, "--base", "base").codes
     assert not codes & {"adapter-differs", "base-differs", "keys-not-loaded", "keys-conflict"}
-    assert Report("diff", folder, shutil.copytree(folder, Path("copy")) / ADAPTER).exit_code == 0
+    file = shutil.copytree(folder, Path("copy")) / ADAPTER
+    assert Report("diff", folder, file).exit_code == 0
+    assert Report("diff", folder, file.rename(file.with_name("renamed.safetensors"))).exit_code == 0
 
 
 @pytest.mark.parametrize(

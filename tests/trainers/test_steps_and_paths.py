@@ -42,6 +42,16 @@ def test_the_optimizer_of_the_checkpoint_beside_it_is_disputed(files):
     assert (report.exit_code, report.finding("counters-differ").get("command")) == (1, None)
 
 
+def test_an_older_optimizer_and_scheduler_do_not_outvote_kohyas_record():
+    folder = Path(shutil.copytree(kohya(OUT / "any"), OUT / "s4-state"))
+    stating("train_state.json", current_step=4)(folder)
+    assert Report("inspect", folder).codes == {"step-misrecorded"}
+    with editing(folder / "model.safetensors") as weights:
+        weights[min(key for key in weights if "lora_up" in key)].mul_(1.01)
+    report = Report("repair", folder)
+    assert (report.exit_code, "step-disputed" in report.codes) == (1, True)
+
+
 def test_an_older_optimizer_from_elsewhere_is_told_by_its_rate():
     folder = stopped("full", OUT, 4)
     shutil.copy(stopped("full", Path("other"), 2) / "optimizer.pt", folder)
