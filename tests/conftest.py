@@ -26,6 +26,15 @@ def local_loras_load_offline():
 
 
 @pytest.fixture
+def for_newer_libraries(monkeypatch):
+    """ckptfix judges for these, whatever is installed. So it is only for tests that load nothing."""
+    from ckptfix.targets import libraries
+
+    versions = libraries.read().versions | {"diffusers": "0.43.0", "transformers": "5.27.1"}
+    monkeypatch.setattr(libraries, "_in_folder_names", lambda: versions)
+
+
+@pytest.fixture
 def copy_of(tmp_path):
     from tests.support import Sample
 

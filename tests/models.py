@@ -1,6 +1,7 @@
 """Tiny real models of each kind, with random weights."""
 
 import diffusers
+import pytest
 import torch
 import transformers
 
@@ -48,13 +49,17 @@ def pixart():
     )
 
 
+def _newer(name):
+    return getattr(diffusers, name, None) or pytest.skip(f"this diffusers has no {name}")
+
+
 def wan():
-    return diffusers.WanTransformer3DModel(**_HEADS, text_dim=8, freq_dim=8, ffn_dim=16, rope_max_seq_len=8)
+    return _newer("WanTransformer3DModel")(**_HEADS, text_dim=8, freq_dim=8, ffn_dim=16, rope_max_seq_len=8)
 
 
 def qwen():
     """Its attention layers have Flux's names, in the order that Flux had before 0.35."""
-    return diffusers.QwenImageTransformer2DModel(**_HEADS, joint_attention_dim=8, axes_dims_rope=(2, 2, 4))
+    return _newer("QwenImageTransformer2DModel")(**_HEADS, joint_attention_dim=8, axes_dims_rope=(2, 2, 4))
 
 
 def hunyuan():

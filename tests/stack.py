@@ -24,3 +24,4 @@ def lora_metadata(models):
 
 
 TEXT_MODEL = "" if has("transformers", "5.6") else "text_model."  # What a CLIPTextModel's keys start with.
+needs_bare_clip_keys = needs("transformers", "5.6", "a CLIP without `text_model.`")

@@ -34,6 +34,8 @@ class Sample:
         self.command = ["--", "python", self.facts["script"], *self.flags]
         self.target = self.command if self.facts["needs_command"] else []
         self.lossy = ["--lossy"] * self.facts["lossy"]
+        # Its only fault is that it is from the older libraries, and those are installed.
+        self.is_native = bool(TEXT_MODEL) and self.name.startswith("tf4-")
 
     def copy(self, into):
         """One of transformers 5 gets the keys that the installed transformers would have saved."""

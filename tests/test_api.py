@@ -21,7 +21,7 @@ def test_every_public_name_is_there_and_in_the_manual():
 def test_inspect_repair_and_verify_return_typed_results(broken):
     before, report = contents(broken), ckptfix.inspect(str(broken))
     assert (type(report), report.verdict, report.resumes) == (ckptfix.Report, "repairable", False)
-    assert (report.findings[0].code, report.findings[0].safety) == ("keys-not-loaded", "exact")
+    assert ("moments-misplaced", "exact") in {(finding.code, finding.safety) for finding in report.findings}
     assert ckptfix.repair(broken, dry_run=True).fixed
     assert contents(broken) == before
     repaired = ckptfix.repair(broken, command="python train_dreambooth_lora.py --train_text_encoder")

@@ -34,8 +34,8 @@ def test_after_repair_a_trainer_holds_what_the_original_run_held(copy_of, name):
 @pytest.mark.parametrize("name", samples(unrepaired=["resumes wrongly, with no error"]))
 def test_what_is_said_to_resume_wrongly_in_silence_does(copy_of, name):
     sample, folder = Sample(name), copy_of(name)
-    assert Report("inspect", folder, *sample.target)["verdict"] == "repairable"
-    assert Trainer.for_sample(sample).resume(folder).digests() != truth(name)["parameters"]
+    assert Report("inspect", folder, *sample.target)["verdict"] == ("resumes" if sample.is_native else "repairable")
+    assert (Trainer.for_sample(sample).resume(folder).digests() == truth(name)["parameters"]) is sample.is_native
 
 
 @pytest.mark.parametrize("name", samples(state=["healthy"]))

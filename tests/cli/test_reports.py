@@ -14,6 +14,7 @@ from tests.support import WEIGHTS, Report, cli, contents, editing, samples
 TRANSCRIPT = Path(__file__).with_name("transcript.txt")
 
 
+@pytest.mark.usefixtures("for_newer_libraries")
 def test_the_wording_is_that_of_the_transcript(broken, monkeypatch):
     monkeypatch.chdir(broken.parent)
     lines = re.findall(r"^\$ ckptfix (.*)$", TRANSCRIPT.read_text(), re.MULTILINE)

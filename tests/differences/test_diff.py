@@ -44,6 +44,7 @@ def test_a_copy_is_identical_and_nothing_is_changed(healthy, twin, tmp_path):
         ("ti-0.11.1", {"keys-differ", "untrained-unmatched"}),
     ],
 )
+@pytest.mark.usefixtures("for_newer_libraries")
 def test_a_repaired_checkpoint_holds_the_same_numbers_as_its_original(name, codes, tmp_path):
     sample = Sample(name)
     original, repaired = sample.copy(tmp_path / "original"), sample.copy(tmp_path / "repaired")

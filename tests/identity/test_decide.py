@@ -66,6 +66,7 @@ def test_the_numbers_overrule_the_spelling_of_the_keys(healthy):
     assert Report("repair", healthy)["written"] == [WEIGHTS]
 
 
+@pytest.mark.usefixtures("for_newer_libraries")
 def test_keys_renamed_by_hand_do_not_hide_the_old_order(copy_of):
     folder = copy_of("dblora-0.24.0-te-long")
     rename_keys(folder, lambda key: key.replace("unet.unet.", "unet.").replace("text_model.", ""))

@@ -17,6 +17,7 @@ from ckptfix.layouts.lora_order import Model
 from ckptfix.lora import keys
 from ckptfix.target import Libraries, Reception
 from ckptfix.targets import libraries
+from tests.stack import needs
 from tests.support import BASES, WEIGHTS, Report, editing
 from tests.trainer import UNET_LAYERS, Trainer
 
@@ -102,7 +103,7 @@ def test_only_the_first_encoder_lost_its_prefix(version, wanted):
         ["pytorch_lora_weights.bin", "model.safetensors"],
         ["pytorch_lora_weights.bin", "pytorch_model.bin", "optimizer.bin"],
         ["pytorch_model.bin", "optimizer.bin", "scheduler.bin"],
-        [WEIGHTS, f"._{WEIGHTS}"],
+        pytest.param([WEIGHTS, f"._{WEIGHTS}"], marks=needs("diffusers", "0.43", "this guess among several files")),
     ],
 )
 def test_the_file_that_diffusers_guesses_is_foreseen(tmp_path, names):
@@ -123,6 +124,7 @@ def test_repaired_weights_also_load_into_a_pipeline(broken):
     assert all(up.any() for up in ups)
 
 
+@pytest.mark.usefixtures("for_newer_libraries")
 def test_header_metadata_survives_a_repair(copy_of):
     folder = copy_of("tf4-sd-lora-te")
     with editing(folder / WEIGHTS, {"format": "pt", "note": "mine"}):

@@ -10,6 +10,7 @@ from peft import LoraConfig
 
 from tests import models
 from tests.runs import PlainRun
+from tests.stack import TEXT_MODEL, needs_bare_clip_keys
 from tests.support import CASES, Report, contents, editing, environment, load, rename_keys
 
 
@@ -122,6 +123,7 @@ def test_textual_inversion_of_diffusers_0_11_comes_back_to_the_bit(copy_of):
     assert live[:2] == truth
 
 
+@needs_bare_clip_keys
 def test_only_sdxls_first_encoder_changes_its_keys_for_transformers_4(tmp_path):
     start = partial(inversion, transformers.CLIPTextModel, transformers.CLIPTextModelWithProjection)
     run = start().train()
@@ -134,10 +136,11 @@ def test_only_sdxls_first_encoder_changes_its_keys_for_transformers_4(tmp_path):
 
 
 def test_nan_in_an_embedding_is_named_by_row_and_never_zeroed(tmp_path):
+    table = f"{TEXT_MODEL}embeddings.token_embedding.weight"
     folder = inversion(transformers.CLIPTextModel).train().save(tmp_path / "checkpoint-2")
     with editing(folder / "model.safetensors") as weights:
-        weights["embeddings.token_embedding.weight"][[5, 197], 3] = torch.nan
+        weights[table][[5, 197], 3] = torch.nan
     before = contents(folder)
     report = Report("repair", folder, "--lossy")
     assert (report.exit_code, report["verdict"], contents(folder)) == (1, "lost", before)
-    assert report.finding("weights-not-finite")["found"] == "embeddings.token_embedding.weight (rows 5 and 197)"
+    assert report.finding("weights-not-finite")["found"] == f"{table} (rows 5 and 197)"

@@ -8,6 +8,7 @@ import torch
 from tests import models
 from tests.models import ATTENTION, FLUX_LAYERS, JOINT
 from tests.runs import LoraRun, PeftRun
+from tests.stack import needs
 from tests.support import CASES, WEIGHTS, Report, contents, editing, environment, rename_keys, swap_layers
 
 FLUX = ["--", "python", "train_dreambooth_lora_flux.py"]
@@ -25,6 +26,7 @@ def assert_untouched(folder, *target, codes=frozenset()):
     assert (report.exit_code, report["verdict"], report.codes, contents(folder)) == (0, "resumes", codes, before)
 
 
+@needs("diffusers", "0.35", "Flux's new order")
 def test_flux_of_diffusers_0_32_resumes_wrongly_until_it_is_repaired(copy_of):
     folder = copy_of("tf4-flux-lora")
     truth = json.loads((CASES / "tf4-flux-lora/truth.json").read_text())["parameters"]
@@ -37,6 +39,7 @@ def test_flux_of_diffusers_0_32_resumes_wrongly_until_it_is_repaired(copy_of):
     assert is_exact()
 
 
+@pytest.mark.usefixtures("for_newer_libraries")
 def test_flux_goes_back_to_the_order_of_an_old_environment(tmp_path, copy_of):
     folder, old = copy_of("tf4-flux-lora"), environment(tmp_path / "env", diffusers="0.32.1")
     original = torch.load(folder / "optimizer.bin")["state"]
@@ -108,6 +111,7 @@ def test_the_user_or_the_base_can_say_that_it_is_not_flux(tmp_path, copy_of):
     assert_untouched(folder, "--base", tmp_path / "base", codes={"order-unconfirmed"})
 
 
+@needs("diffusers", "0.35", "a Flux script whose alpha is not its rank")
 def test_flux_with_no_recorded_alpha_needs_the_flag_unless_its_rank_is_the_default(tmp_path):
     folder = LoraRun(models.flux(), FLUX_LAYERS, r=8).train(3).save(tmp_path / "checkpoint-3")
     assert Report("inspect", folder, *FLUX, "--rank=8").finding("alpha-differs")["needs"] == "pass --lora_alpha 8"

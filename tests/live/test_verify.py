@@ -12,6 +12,7 @@ from ckptfix.live.prove import prove
 from ckptfix.operations.inspection import inspect
 from ckptfix.target import Precision
 from ckptfix.targets import TargetOptions, resolve
+from tests.stack import needs_bare_clip_keys
 from tests.support import BASES, WEIGHTS, Report, Sample, cli, contents, editing, load, samples, swap_layers
 from tests.trainer import Trainer
 
@@ -36,7 +37,7 @@ def live_failures(resume):
 @pytest.mark.parametrize("name", samples(expect=["exact", "warm"], state=["healthy", "broken"]))
 def test_a_sample_fails_until_it_is_repaired_and_is_never_changed(copy_of, name):
     sample, folder = Sample(name), copy_of(name)
-    if sample.facts["state"] == "broken":
+    if sample.facts["state"] == "broken" and not sample.is_native:
         before = contents(folder)
         report = verify(folder, base=sample.base)
         assert (report.exit_code, report["verdict"], contents(folder)) == (1, "failed", before)
@@ -62,6 +63,7 @@ def test_the_step_really_runs_in_fp16_with_a_scaled_loss(healthy):
     assert seen[0][1] > 10  # Unscaled, the gradient of a mean over 1,024 values is about 0.01.
 
 
+@needs_bare_clip_keys
 def test_weights_that_the_loader_skips_are_found_at_their_initial_values(copy_of):
     assert live_failures(resume_of(copy_of("tf4-sd-lora-te"))) == {"weights-left-initial"}
 

@@ -38,6 +38,7 @@ def test_the_step_comes_from_the_output_or_is_said_to_be_unknown(tmp_path, monke
     assert (weights_of(resumed), resumed.schedulers[0].last_epoch) == (weights_of(run), step)
 
 
+@pytest.mark.usefixtures("for_newer_libraries")
 def test_in_a_folder_only_absent_files_are_made(broken):
     for name in ("optimizer.bin", "scheduler.bin"):
         (broken / name).unlink()

@@ -6,6 +6,7 @@ import torch
 from tests import models
 from tests.models import SD
 from tests.runs import FolderRun, PlainRun
+from tests.stack import TEXT_MODEL
 from tests.support import WEIGHTS, Report, contents, editing, load
 from tests.trainer import Trainer
 
@@ -37,7 +38,7 @@ def test_frozen_weights_keep_their_dtype(tmp_path, copy_of):
     )
     Report("upcast", folder)
     wide = [key for key, tensor in load(folder / "model.safetensors").items() if tensor.dtype == torch.float32]
-    assert wide == ["embeddings.token_embedding.weight"]
+    assert wide == [f"{TEXT_MODEL}embeddings.token_embedding.weight"]
 
     folder = copy_of("t2ilora-0.25.0")
     (folder / WEIGHTS).unlink()

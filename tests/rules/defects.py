@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from dataclasses import dataclass
+from importlib.metadata import version
 
 import safetensors.torch
 import torch
@@ -61,7 +62,7 @@ class Defect:
 
 ALPHA_16 = {"lora_adapter_metadata": json.dumps({"unet.r": 4, "unet.lora_alpha": 16})}
 RSLORA = {"lora_adapter_metadata": json.dumps({"unet.r": 4, "unet.lora_alpha": 4, "unet.use_rslora": True})}
-FRAGILE = {"diffusers": "0.30.3", "accelerate": "0.33.0"}
+FRAGILE = {"transformers": version("transformers"), "diffusers": "0.30.3", "accelerate": "0.33.0"}
 DEFECTS = [
     Defect("adapter-untrained", "resumes", sample="sd-lora-fp16-overflow", target="--mixed-precision no"),
     Defect("alpha-differs", "resumes-if", target="--lora-alpha 8", safety="lossy"),
@@ -105,7 +106,7 @@ DEFECTS = [
         "needs-decision",
         edit(WEIGHTS, lambda w: w.update({f"{FIRST}_B.weight": w[f"{FIRST}.up.weight"] * 2})),
     ),
-    Defect("keys-not-loaded", "repairable", sample="tf4-sd-lora-te", safety="exact"),
+    Defect("keys-not-loaded", "repairable", sample="tf4-sd-lora-te", safety="exact", libraries={"transformers": "5.6"}),
     Defect(
         "keys-not-loaded", "repairable", lambda f: rename_keys(f, lambda key: key.removeprefix("unet.")), safety="exact"
     ),

@@ -53,8 +53,12 @@ def test_allow_permits_only_the_fix_that_it_names(healthy):
     assert Report("repair", healthy, "--allow", "file-damaged", "--allow", "custom-leftover").exit_code == 0
 
 
+def other_spelling(key):
+    return key.replace("text_model.", "") if "text_model." in key else key.replace(".encoder.", ".text_model.encoder.")
+
+
 def test_two_spellings_with_the_same_numbers_are_healthy(healthy):
     with editing(healthy / WEIGHTS) as weights:
-        weights.update({key.replace(".encoder.", ".text_model.encoder."): weights[key] for key in list(weights)})
+        weights.update({other_spelling(key): weights[key] for key in list(weights)})
     assert len(weights) == 96
     assert Report("inspect", healthy).codes == set()

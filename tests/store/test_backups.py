@@ -199,6 +199,7 @@ def test_a_folder_that_is_still_being_written_is_left_alone(broken, monkeypatch)
     assert contents(broken).keys() - before.keys() == {"sampler.bin"}
 
 
+@pytest.mark.usefixtures("for_newer_libraries")
 def test_a_result_that_would_not_resume_never_goes_in(broken, monkeypatch):
     planner, before = plan.changes_for, contents(broken)
     monkeypatch.setattr(plan, "changes_for", lambda resume, fixes: planner(resume, fixes[:1]))

@@ -8,6 +8,7 @@ import pytest
 from ckptfix.errors import CkptfixError
 from ckptfix.target import Precision
 from ckptfix.targets import TargetOptions, resolve
+from tests.stack import needs_bare_clip_keys
 from tests.support import WEIGHTS, Report, cli
 
 
@@ -136,6 +137,7 @@ def test_only_verify_runs_the_command_and_its_tokens_are_never_printed(broken, t
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="a venv has another layout there")
+@needs_bare_clip_keys
 def test_a_checkpoint_can_be_repaired_for_an_older_environment(healthy, tmp_path):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "old"], check=True)
     (packages,) = (tmp_path / "old").glob("lib/*/site-packages")
