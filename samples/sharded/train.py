@@ -141,7 +141,9 @@ def with_trainer(args):
         disable_tqdm=True,
         **engine,
     )
-    rows = [{"input_ids": BATCH[0], "labels": BATCH[0]}] * 64
+    labels = BATCH[0].clone()
+    labels[0] = -100  # It is never predicted, but an older Trainer counts it when it averages the loss.
+    rows = [{"input_ids": BATCH[0], "labels": labels}] * 64
     trainer = Trainer(build(args.lora), arguments, train_dataset=rows, callbacks=[Recorder()])
     trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)
 

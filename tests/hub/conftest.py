@@ -1,7 +1,7 @@
 import time
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, utils
 
 from tests.hub.server import TOKEN, Hub
 
@@ -26,7 +26,10 @@ def hub(tmp_path, monkeypatch):
     }
     for name, value in settings.items():
         monkeypatch.setattr(constants, name, value)
+    forget_sessions = getattr(utils, "reset_sessions", lambda: None)  # Before 1.0, one keeps its offline mode.
+    forget_sessions()
     yield server
+    forget_sessions()
     server.close()
 
 

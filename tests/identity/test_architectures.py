@@ -11,6 +11,7 @@ from ckptfix.identity import architectures
 from tests import models
 from tests.support import Sample
 
+RELEASE = tuple(map(int, diffusers.__version__.split(".")[:2]))
 ADDED_ATTENTION = {
     "down_block_types": ["ResnetDownsampleBlock2D", "SimpleCrossAttnDownBlock2D"],
     "up_block_types": ["SimpleCrossAttnUpBlock2D", "ResnetUpsampleBlock2D"],
@@ -39,6 +40,8 @@ def names(keys):
 def test_the_order_is_the_real_models(kind):
     model = MODELS[kind]()
     architecture = architectures.BY_CLASS[type(model).__name__]
+    if architecture.changed and RELEASE < architecture.changed:
+        architecture = architecture.old
     saved = [name for name in names(model.state_dict()) if not architecture.is_buffer(name)]
     assert architecture.sort(random.Random(0).sample(saved, len(saved))) == names(dict(model.named_parameters()))
 
@@ -50,7 +53,11 @@ def test_the_old_orders_are_those_that_real_runs_recorded():
         assert architecture.old.sort(sorted(order, key=str)) == order != architecture.sort(order)
 
 
-@pytest.mark.parametrize("build", [models.wan, models.qwen, models.hunyuan])
-def test_another_model_is_given_no_order(build):
+@pytest.mark.parametrize(
+    ("build", "since"), [(models.wan, (0, 33)), (models.qwen, (0, 35)), (models.hunyuan, (0, 32))]
+)
+def test_another_model_is_given_no_order(build, since):
+    if since > RELEASE:
+        pytest.skip(f"diffusers {diffusers.__version__} does not have this model yet")
     own = names(dict(build().named_parameters()))
     assert all(architecture.sort(own) is None for architecture in architectures.BY_CLASS.values())

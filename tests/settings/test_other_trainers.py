@@ -36,6 +36,12 @@ def train(run, resume=None, accumulation=2):
     return watch.rates, watch.noise
 
 
+def train_as_a_rank(run, resume):
+    """transformers 4 loads a rank's optimizer to its device, and torch.load knows no "cpu:0" unless it is told."""
+    torch.serialization.register_package(11, lambda _: None, lambda data, place: data if place == "cpu:0" else None)
+    return train(run, resume, accumulation=1)
+
+
 def test_a_trainer_goes_on_with_the_new_rate_and_step(tmp_path, run):
     rates, _ = train(tmp_path / "first")
     folder = tmp_path / "again/checkpoint-4"
@@ -52,7 +58,7 @@ def test_a_trainer_on_two_processes_keeps_its_schedule_and_each_has_its_own_nois
     assert (report["written"], report.codes) == (["rng_state_0.pth", "rng_state_1.pth"], {"settings-changed"})
     assert report["findings"][-1]["message"].endswith("--gradient_accumulation_steps 1")
     assert Report("inspect", folder, "--", "torchrun", "--nproc_per_node", 2, "train.py").codes == set()
-    ranks = on_ranks(2, lambda: train(tmp_path / "again", folder, accumulation=1))
+    ranks = on_ranks(2, lambda: train_as_a_rank(tmp_path / "again", folder))
     assert ranks[0][0] == ranks[1][0] == {step: rates[step] for step in range(2, 6)}
     assert ranks[0][1] == noise[2:]
     assert not {*ranks[0][1]} & {*ranks[1][1]}
