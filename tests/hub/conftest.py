@@ -1,7 +1,8 @@
+import socket
 import time
 
 import pytest
-from huggingface_hub import constants, utils
+from huggingface_hub import constants, file_download, utils
 
 from tests.hub.server import TOKEN, Hub
 
@@ -26,6 +27,8 @@ def hub(tmp_path, monkeypatch):
     }
     for name, value in settings.items():
         monkeypatch.setattr(constants, name, value)
+    template = "HUGGINGFACE_CO_URL_TEMPLATE"  # Before 1.0, downloads go by a copy of it.
+    monkeypatch.setattr(file_download, template, settings[template], raising=False)
     forget_sessions = getattr(utils, "reset_sessions", lambda: None)  # Before 1.0, one keeps its offline mode.
     forget_sessions()
     yield server
@@ -39,3 +42,19 @@ def waits(monkeypatch):
     noted = []
     monkeypatch.setattr(time, "sleep", noted.append)
     return noted
+
+
+@pytest.fixture(autouse=True)
+def _only_loopback(monkeypatch):
+    """A setting that `hub` has missed fails the test, and no request goes to the real Hub."""
+    resolve, others = socket.getaddrinfo, []
+
+    def guarded(host, *args, **kwargs):
+        if host != "127.0.0.1":
+            others.append(host)
+            raise socket.gaierror(f"{host} is not the tests' Hub")
+        return resolve(host, *args, **kwargs)
+
+    monkeypatch.setattr(socket, "getaddrinfo", guarded)
+    yield
+    assert not others
