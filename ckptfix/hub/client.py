@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -162,14 +163,30 @@ class Repo:
     @contextmanager
     def _asking(self) -> Iterator[None]:
         try:
-            hooks = getattr(self._hub.utils.get_session(), "event_hooks", None)
-            if hooks is not None and _with_timeout not in hooks["request"]:
-                hooks["request"].append(_with_timeout)
+            _limit_silence(self._hub.utils)
             yield
         except CkptfixError:
             raise
         except Exception as error:
             raise failures.translated(error, self.name, self._hub.get_token()) from None
+
+
+def _limit_silence(utils: Any) -> None:
+    """In every request that has no timeout of its own. The rest of the user's HTTP settings are kept."""
+    if hooks := getattr(utils.get_session(), "event_hooks", None):
+        if _with_timeout not in hooks["request"]:
+            hooks["request"].append(_with_timeout)
+        return
+    factory = utils._http._GLOBAL_BACKEND_FACTORY  # Before 1.0, it makes a requests session for each thread.
+    if getattr(factory, "func", None) is not _session_with_timeout:
+        utils.configure_http_backend(partial(_session_with_timeout, factory))
+
+
+def _session_with_timeout(factory: Callable[[], Any]) -> Any:
+    session = factory()
+    send = session.send
+    session.send = lambda request, timeout=None, **options: send(request, timeout=timeout or SILENCE, **options)
+    return session
 
 
 def _with_timeout(request: Any) -> None:

@@ -49,6 +49,14 @@ def test_a_commit_that_landed_without_an_answer_is_not_made_twice(hub, healthy, 
     assert set(report["hub"]["sent"]) == {"README.md", *files_of(healthy)}
 
 
+def test_a_silent_transfer_is_given_up_and_made_again(hub, healthy, monkeypatch):
+    """Large files go up in threads of the client's own."""
+    monkeypatch.setattr(client, "SILENCE", 1.0)
+    hub.fail("PUT", "hang")
+    assert (cli("upload", healthy, "me/run").exit_code, hub.faults[0].times) == (0, 0)
+    assert below(hub.repos["me/run"].files(), "check") == files_of(healthy)
+
+
 def test_the_last_try_too_may_have_landed(hub, healthy):
     hub.fail(COMMIT, 503, times=4)
     hub.fail(COMMIT, 504, lands=True)
