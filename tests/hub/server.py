@@ -208,7 +208,10 @@ class Hub:
 
     def _batch(self, request, name):
         self._repo(request, name)
-        objects = json.loads(request.body)["objects"]
+        asked = json.loads(request.body)
+        objects = asked["objects"]
+        if "xet" in asked["transfers"]:  # 0.36 asks here. Later clients go straight to Xet.
+            return 200, {"transfer": "xet", "objects": objects}
         for item in (item for item in objects if item["oid"] not in self.blobs):
             item["actions"] = {"upload": {"href": f"{self.storage}/blobs/{item['oid']}?Signature=secret"}}
         return 200, {"transfer": "basic", "objects": objects}

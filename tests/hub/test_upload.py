@@ -80,6 +80,7 @@ def test_a_refused_repair_uploads_nothing(hub, copy_of):
     assert (report.exit_code, report["hub"], hub.log) == (1, None, [])
 
 
+@pytest.mark.usefixtures("for_newer_libraries")
 def test_a_repaired_copy_goes_up_under_its_step_with_its_repairs(hub, broken, tmp_path):
     assert cli("repair", broken, "--output", tmp_path / "checkpoint-2-fixed", "--push-to-hub", "me/run").exit_code == 0
     assert below(hub.repos["me/run"].files(), "check") == files_of(tmp_path / "checkpoint-2-fixed", "checkpoint-2/")
@@ -231,5 +232,6 @@ def test_xet_uploads_and_says_how_to_do_without_it_when_it_fails(hub, healthy):
     failed = subprocess.run(command, env=env, cwd=ROOT, capture_output=True, text=True)
     assert (failed.returncode, "HF_HUB_DISABLE_XET=1" in failed.stderr, hub.requests(COMMIT)) == (2, True, [])
     subprocess.run(command, env=env, cwd=ROOT, capture_output=True, check=True)
-    assert (bool(hub.requests("shards")), hub.requests("lfs/objects")) == (True, [])
+    for_lfs = [request for request in hub.requests("lfs/objects") if "xet" not in json.loads(request.body)["transfers"]]
+    assert (bool(hub.requests("shards")), for_lfs, hub.requests("PUT")) == (True, [], [])
     assert below(hub.repos["me/run"].files(), "check") == files_of(healthy)
