@@ -40,7 +40,7 @@ def names(keys):
 def test_the_order_is_the_real_models(kind):
     model = MODELS[kind]()
     architecture = architectures.BY_CLASS[type(model).__name__]
-    if architecture.changed and RELEASE < architecture.changed:
+    if architecture.changed and architecture.changed > RELEASE:
         architecture = architecture.old
     saved = [name for name in names(model.state_dict()) if not architecture.is_buffer(name)]
     assert architecture.sort(random.Random(0).sample(saved, len(saved))) == names(dict(model.named_parameters()))
@@ -53,9 +53,7 @@ def test_the_old_orders_are_those_that_real_runs_recorded():
         assert architecture.old.sort(sorted(order, key=str)) == order != architecture.sort(order)
 
 
-@pytest.mark.parametrize(
-    ("build", "since"), [(models.wan, (0, 33)), (models.qwen, (0, 35)), (models.hunyuan, (0, 32))]
-)
+@pytest.mark.parametrize(("build", "since"), [(models.wan, (0, 33)), (models.qwen, (0, 35)), (models.hunyuan, (0, 32))])
 def test_another_model_is_given_no_order(build, since):
     if since > RELEASE:
         pytest.skip(f"diffusers {diffusers.__version__} does not have this model yet")
