@@ -113,8 +113,10 @@ import sys
 sys.path.insert(0, {str(SCRIPT.parents[2])!r})
 import torch
 from accelerate import Accelerator
+from diffusers.loaders import lora_base
 from tests.models import SD
 from tests.trainer import Trainer
+lora_base.HF_HUB_OFFLINE = False  # As in conftest.py.
 run, accelerator = Trainer(SD, text=True), Accelerator()
 accelerator.register_load_state_pre_hook(lambda models, folder: (models.clear(), run.load_weights(folder)))
 unet, _, optimizer, _ = accelerator.prepare(*run.models.values(), run.optimizer, run.scheduler)
@@ -122,7 +124,8 @@ accelerator.load_state({str(healthy)!r})
 accelerator.backward(unet(torch.randn(1, 4, 8, 8), 5, torch.randn(1, 7, 12)).sample.square().mean())
 optimizer.step()
 """)
-    assert Report("verify", healthy, "--", sys.executable, script).codes == set()
+    report = Report("verify", healthy, "--", sys.executable, script)
+    assert (report["verdict"], report.codes) == ("proved", set())
     assert "strength-not-restored" in Report("verify", healthy, "--lora-alpha", 8, "--", sys.executable, script).codes
 
 
