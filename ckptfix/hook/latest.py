@@ -28,6 +28,11 @@ class Intent:
 INTENT = Intent()
 
 
+def is_typed(folder: Path) -> bool:
+    """The command line names it, so the user wants this very one."""
+    return any(Path(word.rpartition("=")[2]).name == folder.name for word in sys.argv[1:])
+
+
 def pick(run: Path, *, lossy: bool) -> Path | None:
     from ckptfix.operations import fallback
     from ckptfix.targets import running

@@ -2,7 +2,7 @@
 
 import gc
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -37,6 +37,15 @@ class _Registered:
 
 
 def prove(resume: Resume, device: str | None, precision: Precision) -> Proof:
+    return by(_prove, resume, device, precision)
+
+
+def by(
+    action: Callable[[Proof, Resume, torch.device, Precision], None],
+    resume: Resume,
+    device: str | None,
+    precision: Precision,
+) -> Proof:
     """The load is at the run's own precision, and the step at this one."""
     proof = Proof(load_precision=resume.loader.precision, step_precision=precision)
     try:
@@ -46,7 +55,7 @@ def prove(resume: Resume, device: str | None, precision: Precision) -> Proof:
         return proof
     proof.device = devices.describe(chosen)
     with quiet_and_fresh(), suppress(StoppedError):
-        _prove(proof, resume, chosen, precision)
+        action(proof, resume, chosen, precision)
     proof.peak_memory = devices.peak_memory(chosen)
     return proof
 

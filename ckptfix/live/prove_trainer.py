@@ -1,6 +1,5 @@
 """Resume a checkpoint in a real Trainer, compare, and let it take a step."""
 
-from contextlib import suppress
 from dataclasses import replace
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -18,7 +17,7 @@ from ckptfix.live.guard import trainer_process
 from ckptfix.live.overflow import Watch
 from ckptfix.live.steps import Steps
 from ckptfix.live.trainer_models import Built
-from ckptfix.proof import Proof, Strength, UnverifiableError
+from ckptfix.proof import Proof, Strength
 from ckptfix.target import Precision, Resume
 
 _OPTIMS = {OptimizerKind.ADAMW: "adamw_torch", OptimizerKind.ADAFACTOR: "adafactor", OptimizerKind.SGD: "sgd"}
@@ -26,15 +25,12 @@ _ATTEMPTS = 100  # `Steps` decides long before.
 
 
 def prove_trainer(resume: Resume, device: str | None, precision: Precision) -> Proof:
-    """The load is at the run's own precision, and the step at this one."""
-    proof = Proof(load_precision=resume.loader.precision, step_precision=precision)
-    try:
-        chosen = devices.choose(device)
-    except UnverifiableError as error:
-        proof.obstacle = str(error)
-        return proof
-    proof.device, base = devices.describe(chosen), resume.target.base
-    with prove.quiet_and_fresh(), TemporaryDirectory(prefix="ckptfix-") as output, suppress(StoppedError):
+    return prove.by(_prove, resume, device, precision)
+
+
+def _prove(proof: Proof, resume: Resume, chosen: torch.device, precision: Precision) -> None:
+    base = resume.target.base
+    with TemporaryDirectory(prefix="ckptfix-") as output:
         with stage(proof, None, f"building the model{f' from {base.location}' if base else ''}"):
             devices.require_memory(prove.memory(resume, chosen, precision))
             built = trainer_models.build(resume, DTYPES[precision])
@@ -45,8 +41,6 @@ def prove_trainer(resume: Resume, device: str | None, precision: Precision) -> P
                 trainer.train(str(resume.checkpoint.path))
         finally:
             trainer.watch.stop()
-    proof.peak_memory = devices.peak_memory(chosen)
-    return proof
 
 
 def _describe(proof: Proof, built: Built, resume: Resume) -> None:

@@ -1,6 +1,5 @@
 """Watch a script under FSDP up to its first step, whatever loads its checkpoint. This runs in its own processes."""
 
-import multiprocessing
 import os
 import pickle
 import sys
@@ -17,6 +16,7 @@ import torch
 from ckptfix.checkpoint import Name, Optimizer
 from ckptfix.layouts.sharded_state import plain_key
 from ckptfix.live import devices, diagnoses, naming
+from ckptfix.live.leaving import leave
 from ckptfix.live.overflow import Watch
 from ckptfix.live.steps import Steps
 from ckptfix.live.tensors import equals
@@ -141,18 +141,13 @@ class Witness:
             self._proof.fail("state-not-restored", f"after loading, the scheduler differs from {name}")
 
     def _end(self, *, waits: bool = False) -> NoReturn:
-        """With status 0, or a launcher would kill the other ranks before they have testified."""
         rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
         self._proof.peak_memory = devices.peak_memory(self._device)
         (self._work / f"testimony-{rank}.pickle").write_bytes(pickle.dumps(Testimony(self._proof, rank, ranks, None)))
         if waits and torch.distributed.is_initialized():  # Another rank may still be receiving from this one.
             with suppress(RuntimeError):
                 torch.distributed.barrier()
-        for worker in multiprocessing.active_children():
-            worker.kill()
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(0)
+        leave()
 
 
 def _plain(key: str) -> str:

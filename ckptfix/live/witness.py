@@ -1,10 +1,7 @@
 """Watch a script load its checkpoint and take a step, leave a testimony, and end the process."""
 
 import gc
-import multiprocessing
-import os
 import pickle
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
@@ -15,6 +12,7 @@ from ckptfix.live import compare, devices, diagnoses, naming
 from ckptfix.live.compare import Process
 from ckptfix.live.cpu_half import rounded_products
 from ckptfix.live.guard.trainer_process import initial_values
+from ckptfix.live.leaving import leave
 from ckptfix.live.overflow import Watch
 from ckptfix.live.steps import Steps
 from ckptfix.live.tensors import digest
@@ -163,17 +161,12 @@ class Witness:
         self._end()
 
     def _end(self, weights: str | None = None) -> NoReturn:
-        """With status 0, or a launcher would kill the other ranks before they have testified."""
         accelerator = self._accelerator
         rank, ranks = (accelerator.process_index, accelerator.num_processes) if accelerator else (0, 1)
         self._proof.peak_memory = devices.peak_memory(accelerator.device if accelerator else torch.device("cpu"))
         testimony = pickle.dumps(Testimony(self._proof, rank, ranks, weights))
         (self._work / f"testimony-{rank}.pickle").write_bytes(testimony)
-        for worker in multiprocessing.active_children():
-            worker.kill()
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(0)
+        leave()
 
 
 def _bare(optimizer: Any) -> Any:

@@ -2,8 +2,8 @@
 
 import re
 import shlex
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -85,7 +85,18 @@ def pick(run: Path, target: Target, *, lossy: bool) -> Pick:
     return last_resort or Pick(None)
 
 
-def instead_of(folder: Path, target: Target, *, lossy: bool) -> Path | None:
+@contextmanager
+def naming_another(folder: Path, target: Target, *, lossy: bool) -> Iterator[None]:
+    """A refusal of this checkpoint inside the block goes on to name the one to use."""
+    try:
+        yield
+    except ResumeError as error:
+        if other := _instead_of(folder, target, lossy=lossy):
+            error.args = (f"{error}\nResume from {other} instead: {loss(folder, other)} would be lost.",)
+        raise
+
+
+def _instead_of(folder: Path, target: Target, *, lossy: bool) -> Path | None:
     """The newest checkpoint before this one that the process could go on from."""
     older = before(folder)
     for index, path in reversed(list(enumerate(older))):

@@ -80,6 +80,11 @@ def selected(resume: Resume, findings: tuple[Finding, ...], *, lossy: bool) -> S
     return every_fix(resume, findings, {f.code for f in findings if lossy} - {alpha_differs.CODE})
 
 
+def job_of(processes: int) -> str:
+    """What the ranks of one launch have in common, for `settled`."""
+    return f"{os.getppid()} {os.environ.get('MASTER_PORT')}" if processes > 1 else ""
+
+
 @contextmanager
 def settled(folder: Path, target: Target, *, lossy: bool, job: str = "") -> Iterator[Settled]:
     """No other ckptfix changes the folder inside the block. Processes with one `job` share a temporary copy."""

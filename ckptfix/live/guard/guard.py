@@ -1,7 +1,6 @@
 """What the hook does at each of an accelerator's calls. Between the first step and a save, that is nothing."""
 
 import os
-import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -20,8 +19,7 @@ from ckptfix.live.guard import describing, loading, saving
 from ckptfix.live.guard.first_step import FirstStep
 from ckptfix.operations import fallback, settling
 from ckptfix.operations.settling import Settled
-from ckptfix.store import activity, aside
-from ckptfix.target import Target
+from ckptfix.store import activity
 
 
 class Guard:
@@ -63,13 +61,13 @@ class Guard:
         if input_dir is None or not Path(input_dir).expanduser().is_dir():
             return load_state(input_dir, *args, **kwargs)
         folder = Path(input_dir).expanduser().absolute()
-        job = f"{os.getppid()} {os.environ.get('MASTER_PORT')}" if accelerator.num_processes > 1 else ""
+        job = settling.job_of(accelerator.num_processes)
         with self._stopping(), self._busy():
             self._first.secure()
             process = self._process()
             target = describing.target(accelerator, process)
             with ExitStack() as stack:
-                with self._naming_another(folder, target):
+                with fallback.naming_another(folder, target, lossy=self.lossy):
                     self._refuse_unfinished(folder)
                     own = stack.enter_context(settling.settled(folder, target, lossy=self.lossy, job=job))
                 for line in reports.of_repair(folder, own):
@@ -116,28 +114,18 @@ class Guard:
 
     def _make_room(self, folder: Path) -> None:
         if INTENT.skipped.pop(folder.resolve(), False) and folder.is_dir():
-            voice.say(f"the {folder.name} that was skipped is kept in {aside.put(folder)}")
+            saving.set_aside(folder)
             folder.mkdir(exist_ok=True)
         saving.note_overwriting(folder)
 
     def _refuse_unfinished(self, folder: Path) -> None:
         """Unless the user named it, who then gets a warm start."""
-        is_named = any(Path(word.rpartition("=")[2]).name == folder.name for word in sys.argv[1:])
         if (
-            not is_named
+            not latest.is_typed(folder)
             and folder.resolve() != INTENT.picked
             and fallback.is_unfinished(folder, fallback.before(folder))
         ):
             raise ResumeError(f"the save of {folder} never finished; `ckptfix repair` can make a warm start of it.")
-
-    @contextmanager
-    def _naming_another(self, folder: Path, target: Target) -> Iterator[None]:
-        try:
-            yield
-        except ResumeError as error:
-            if other := fallback.instead_of(folder, target, lossy=self.lossy):
-                error.args = (f"{error}\nResume from {other} instead: {fallback.loss(folder, other)} would be lost.",)
-            raise
 
     def _process(self) -> Process:
         process = describing.process(self._accelerator, [model for own in self._unprepared if (model := own())])
@@ -167,4 +155,4 @@ def _vacate(folder: Path) -> None:
     """accelerate refuses to save under one of its own names twice."""
     if folder.resolve() in INTENT.skipped and folder.is_dir() and not activity.is_being_written(folder):
         del INTENT.skipped[folder.resolve()]
-        voice.say(f"the {folder.name} that was skipped is kept in {aside.put(folder)}")
+        saving.set_aside(folder)

@@ -14,7 +14,7 @@ from ckptfix.live.compare import Process
 from ckptfix.live.guard import describing
 from ckptfix.process import Record, Setup
 from ckptfix.rules import scaler_collapsed
-from ckptfix.store import disk, record
+from ckptfix.store import aside, disk, record
 from ckptfix.wording import count
 
 
@@ -47,6 +47,11 @@ def _is_finite(tensor: torch.Tensor) -> bool:
 def _has_numbers(tensor: torch.Tensor) -> bool:
     is_plain = tensor.layout is torch.strided and not tensor.is_meta and tensor.element_size() > 1
     return is_plain and tensor.is_floating_point() and tensor.numel() > 0
+
+
+def set_aside(folder: Path) -> None:
+    """One that was skipped, before a save takes its name."""
+    voice.say(f"the {folder.name} that was skipped is kept in {aside.put(folder)}")
 
 
 def note_overwriting(folder: Path, last: str = RANDOM_STATE) -> None:

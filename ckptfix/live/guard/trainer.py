@@ -3,8 +3,6 @@
 Its accelerator has a `Guard` as well, which keeps trained parameters in fp32 and watches the first step.
 """
 
-import os
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -13,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ckptfix.errors import CkptfixError, ResumeError
-from ckptfix.hook import reports, voice
+from ckptfix.hook import latest, reports, voice
 from ckptfix.hook.latest import INTENT
 from ckptfix.layouts import run_folder
 from ckptfix.layouts.trainer_state import STATE
@@ -22,7 +20,6 @@ from ckptfix.live.guard import loading, mending, patches, saving, trainer_proces
 from ckptfix.operations import fallback, settling
 from ckptfix.operations.settling import Settled
 from ckptfix.proof import Proof
-from ckptfix.store import aside
 from ckptfix.target import Resume
 from ckptfix.wording import count
 
@@ -98,7 +95,7 @@ class _Training:
             if not folder.is_dir():
                 raise ResumeError(f"there is no folder {asked} to resume from")
             # Many scripts call `get_last_checkpoint` themselves. One that the user has typed is wanted as it is.
-            is_typed = any(Path(word.rpartition("=")[2]).name == folder.name for word in sys.argv[1:])
+            is_typed = latest.is_typed(folder)
             is_ours = folder.parent.resolve() == output.resolve()
             if is_typed or not is_ours or run_folder.read(output).checkpoints[-1:] != (output / folder.name,):
                 return folder
@@ -113,13 +110,9 @@ class _Training:
     def _settle(self, folder: Path) -> Path:
         trainer, lossy = self._trainer, self._guard.lossy
         target = trainer_process.target(trainer, trainer_process.foreseen(trainer))
-        job = f"{os.getppid()} {os.environ.get('MASTER_PORT')}" if trainer.args.world_size > 1 else ""
-        try:
+        job = settling.job_of(trainer.args.world_size)
+        with fallback.naming_another(folder, target, lossy=lossy):
             settled = self._lock.enter_context(settling.settled(folder, target, lossy=lossy, job=job))
-        except ResumeError as error:
-            if other := fallback.instead_of(folder, target, lossy=lossy):
-                error.args = (f"{error}\nResume from {other} instead: {fallback.loss(folder, other)} would be lost.",)
-            raise
         for line in reports.of_repair(folder, settled):
             voice.say(line, on_any_rank=True)
         self._folder, self._settled = folder, settled
@@ -173,7 +166,7 @@ class _Training:
                 if folder.resolve() in self._skipped and folder.is_dir():
                     self._skipped.discard(folder.resolve())
                     INTENT.skipped.pop(folder.resolve(), None)
-                    voice.say(f"the {folder.name} that was skipped is kept in {aside.put(folder)}")
+                    saving.set_aside(folder)
                 saving.note_overwriting(folder, STATE)
         if trainer.args.world_size > 1:  # No rank may write into the folder before that is done.
             trainer.accelerator.wait_for_everyone()
