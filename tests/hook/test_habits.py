@@ -2,6 +2,7 @@
 
 import copy
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -250,3 +251,15 @@ def test_going_back_to_the_initial_weights_is_no_adjustment():
     accelerator, model, optimizer = plain(None)
     with pytest.raises(ResumeError, match="weights-not-restored"):
         session(accelerator, model, optimizer, Path("checkpoint-2"), lambda: model.load_state_dict(initial))
+
+
+@pytest.mark.parametrize("is_resumed", [False, True])
+def test_a_script_that_catches_the_stop_still_cannot_rotate_its_last_good_checkpoint_away(is_resumed):
+    if is_resumed:
+        plain("out/checkpoint-2", is_guarded=False)
+    _accelerator, model, _ = plain("out/checkpoint-2")
+    model[0].weight.data.fill_(torch.nan)
+    for _ in range(2):
+        with pytest.raises(ResumeError, match="NaN or infinite"):
+            shutil.rmtree("out/checkpoint-2")
+    assert Path("out/checkpoint-2/optimizer.bin").exists()

@@ -27,6 +27,7 @@ class Guard:
         self.lossy = lossy
         self._accelerator = weakref.proxy(accelerator)  # A notebook frees its models by dropping it.
         self._stop: str | None = None
+        self._last_good: Path | None = None  # The checkpoint that was last loaded or saved.
         self._is_busy = False
         self._unprepared: list[weakref.ref[torch.nn.Module]] = []
         self._deferred: list[Callable[[], None]] = []
@@ -74,6 +75,7 @@ class Guard:
                     voice.say(line, on_any_rank=True)
                 result = loading.load(accelerator, process, own, lambda path: load_state(path, *args, **kwargs))
             self._first.loaded(own, is_copy=own.folder != folder, initial=process.initial)
+        self._last_good = folder.resolve()
         return result
 
     def loaded(self, settled: Settled, *, is_copy: bool) -> None:
@@ -95,6 +97,7 @@ class Guard:
         location = save_state(output_dir, *args, **kwargs)
         if writes and (location or output_dir):
             saving.note_save(Path(location or output_dir), accelerator, self._process())
+            self._last_good = Path(location or output_dir).resolve()
         with self._busy():
             while self._deferred:
                 self._deferred.pop()()
@@ -103,7 +106,9 @@ class Guard:
     def deleting(self, delete: Callable[[], None], path: Any) -> None:
         """The scripts rotate before they save, and count the checkpoints that were skipped as good ones."""
         folder = Path(os.fsdecode(path)) if isinstance(path, str | bytes | os.PathLike) else None
-        if self._is_busy or folder is None or not (folder / OPTIMIZER).exists() or self._stop:
+        if self._is_busy or folder is None or not (folder / OPTIMIZER).exists():
+            return delete()
+        if self._stop and folder.resolve() != self._last_good:  # A notebook may go on to other runs.
             return delete()
         with self._stopping():
             saving.require_health(self._accelerator)
