@@ -1,7 +1,7 @@
 """What was saved, in terms that hold for every trainer. Optimizer state is held by parameter, never by position."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import Enum
 from functools import cached_property
 from pathlib import Path
@@ -9,12 +9,13 @@ from typing import Any
 
 from ckptfix.formats.detect import Content
 from ckptfix.formats.tensor import Tensor
+from ckptfix.immutable import immutable
 from ckptfix.sharding import Sharding
 
 State = Mapping[str, Any]
 
 
-@dataclass(frozen=True)
+@immutable
 class Name:
     """A parameter, apart from any release's way of spelling it."""
 
@@ -33,7 +34,7 @@ class Name:
         return ".".join(filter(None, (self.component, self.module, self.part)))
 
 
-@dataclass(frozen=True)
+@immutable
 class File:
     """A file that bears on resuming: what it holds, or why that can't be trusted."""
 
@@ -43,7 +44,7 @@ class File:
     remedy: str | None = None  # How the user can get the real file.
 
 
-@dataclass(frozen=True)
+@immutable
 class Weight:
     file: str
     key: str
@@ -72,14 +73,14 @@ class Certainty(Enum):
         return self in (Certainty.DECIDED, Certainty.ASSUMED)
 
 
-@dataclass(frozen=True)
+@immutable
 class Group:
     settings: State
     names: tuple[Name, ...]
     labels: tuple[str, ...] = ()  # torch's `param_names`, if it was given named parameters.
 
 
-@dataclass(frozen=True)
+@immutable
 class Optimizer:
     kind: OptimizerKind
     groups: tuple[Group, ...]
@@ -93,7 +94,7 @@ class Optimizer:
         return tuple(name for group in self.groups for name in group.names)
 
 
-@dataclass(frozen=True)
+@immutable
 class Adapter:
     ranks: Mapping[str, frozenset[int]]  # By component.
     modules: Mapping[str, tuple[str, ...]]  # By component, as PEFT's `target_modules` would name them.
@@ -102,7 +103,7 @@ class Adapter:
     is_stabilized: bool = False  # rsLoRA. The alphas are those that give a plain LoRA the same scale.
 
 
-@dataclass(frozen=True)
+@immutable
 class Average:
     """An EMA. Its tensors are among the checkpoint's weights, as a component of their own."""
 
@@ -113,7 +114,7 @@ class Average:
     listed: tuple[Name, ...] = ()  # The owners of its tensors, if it was saved as a bare list.
 
 
-@dataclass(frozen=True)
+@immutable
 class Index:
     """The table of which shard holds each key."""
 
@@ -127,7 +128,7 @@ class Form(Enum):
     FILE = "file"  # One weights file, outside any checkpoint.
 
 
-@dataclass(frozen=True)
+@immutable
 class Checkpoint:
     path: Path
     kind: str  # In the user's words, such as "SDXL LoRA".

@@ -1,39 +1,39 @@
 """The changes that a fix is made of, as plain data. `plan` composes them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from ckptfix.checkpoint import Name, State, Weight
 from ckptfix.formats.tensor import Tensor
+from ckptfix.immutable import immutable
 from ckptfix.target import WantedWeight
 
 
-@dataclass(frozen=True)
+@immutable
 class PlaceWeights:
     """Give weights another key or file. A file is written in the format that its name calls for."""
 
     places: Mapping[Weight, WantedWeight]
 
 
-@dataclass(frozen=True)
+@immutable
 class DropWeights:
     weights: frozenset[Weight]
 
 
-@dataclass(frozen=True)
+@immutable
 class AddWeights:
     weights: tuple[Weight, ...]
 
 
-@dataclass(frozen=True)
+@immutable
 class ReplaceTensors:
     """Wherever one of these tensors was saved, as a weight or in an optimizer's state, write the other."""
 
     tensors: Mapping[Tensor, Tensor]
 
 
-@dataclass(frozen=True)
+@immutable
 class PutMetadata:
     """Set entries in the header of a safetensors file."""
 
@@ -41,14 +41,14 @@ class PutMetadata:
     entries: Mapping[str, str]
 
 
-@dataclass(frozen=True)
+@immutable
 class Reindex:
     """Write an index from what its shards will hold. That also happens whenever one of them changes."""
 
     file: str
 
 
-@dataclass(frozen=True)
+@immutable
 class ArrangeOptimizer:
     """Give each parameter's state the position that it has in these groups."""
 
@@ -56,7 +56,7 @@ class ArrangeOptimizer:
     groups: tuple[tuple[Name, ...], ...]
 
 
-@dataclass(frozen=True)
+@immutable
 class PutFile:
     """Write a value as `torch.save` would. It overrides other edits of that file."""
 
@@ -64,13 +64,13 @@ class PutFile:
     value: Any
 
 
-@dataclass(frozen=True)
+@immutable
 class PutJson:
     file: str
     value: State
 
 
-@dataclass(frozen=True)
+@immutable
 class AmendJson:
     """Set and drop entries in one of the checkpoint's `settings`, which is taken as empty if it can't be read."""
 
@@ -79,13 +79,13 @@ class AmendJson:
     dropped: frozenset[str] = frozenset()
 
 
-@dataclass(frozen=True)
+@immutable
 class PutText:
     file: str
     text: str
 
 
-@dataclass(frozen=True)
+@immutable
 class RemoveFile:
     """Move a file to the backups. A new one is written if weights remain in it, or if another edit writes one."""
 

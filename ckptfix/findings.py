@@ -1,10 +1,10 @@
 """What a check found, the fix for it as plain data, and the verdict that the findings add up to."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from enum import Enum
 
 from ckptfix.edits import Edit
+from ckptfix.immutable import immutable
 
 
 class Safety(Enum):
@@ -13,7 +13,7 @@ class Safety(Enum):
     LOSSY = "lossy"
 
 
-@dataclass(frozen=True)
+@immutable
 class Fix:
     safety: Safety
     description: str
@@ -26,7 +26,7 @@ class Severity(Enum):
     INFO = "info"
 
 
-@dataclass(frozen=True)
+@immutable
 class Finding:
     code: str
     severity: Severity

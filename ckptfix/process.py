@@ -1,11 +1,13 @@
 """A training process as plain data: the one that is about to load a checkpoint, or the one that saved it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
+from ckptfix.immutable import immutable
 
-@dataclass(frozen=True)
+
+@immutable
 class Parameter:
     """Or a buffer."""
 
@@ -15,7 +17,7 @@ class Parameter:
     is_trained: bool = False
 
 
-@dataclass(frozen=True)
+@immutable
 class LiveModel:
     kind: str  # Its class.
     tensors: Mapping[str, Parameter]
@@ -23,13 +25,13 @@ class LiveModel:
     alpha: float | None = None  # That which gives a plain LoRA its scale, if all layers have the same.
 
 
-@dataclass(frozen=True)
+@immutable
 class LiveGroup:
     settings: Mapping[str, Any]
     parameters: tuple[Parameter, ...]
 
 
-@dataclass(frozen=True)
+@immutable
 class LiveOptimizer:
     groups: tuple[LiveGroup, ...]
     scheduler: int | None = None  # Its position among those that accelerate saves.
@@ -39,7 +41,7 @@ class LiveOptimizer:
         return tuple(parameter for group in self.groups for parameter in group.parameters)
 
 
-@dataclass(frozen=True)
+@immutable
 class Setup:
     models: tuple[LiveModel, ...]
     optimizers: tuple[LiveOptimizer, ...]
@@ -47,7 +49,7 @@ class Setup:
     has_load_hook: bool = False
 
 
-@dataclass(frozen=True)
+@immutable
 class Record:
     """What the hook noted at a save, since the files leave it out."""
 

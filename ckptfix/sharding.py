@@ -1,9 +1,11 @@
 """What a checkpoint has besides when an engine saved it in shards. Its tensors are whole, wherever their pieces lie."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import Enum
 from typing import Any
+
+from ckptfix.immutable import immutable
 
 
 class Engine(Enum):
@@ -19,7 +21,7 @@ class Trainer(Enum):
     SCRIPT = "script"
 
 
-@dataclass(frozen=True)
+@immutable
 class Fault:
     """One of the engine's files that can't be used."""
 
@@ -29,7 +31,7 @@ class Fault:
     rank: int | None = None
 
 
-@dataclass(frozen=True)
+@immutable
 class Tags:
     """DeepSpeed keeps each save in a folder named by a tag, and the tag to load in the file `latest`."""
 
@@ -42,7 +44,7 @@ class Tags:
     newer: str | None = None  # A later save that is whole.
 
 
-@dataclass(frozen=True)
+@immutable
 class Sharding:
     engine: Engine
     trainer: Trainer

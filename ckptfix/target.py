@@ -3,11 +3,12 @@
 import math
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import Enum
 
 from ckptfix.checkpoint import Checkpoint, Name, OptimizerKind, State, Weight
 from ckptfix.errors import CkptfixError
+from ckptfix.immutable import immutable
 from ckptfix.process import Parameter, Setup
 from ckptfix.sharding import Engine
 
@@ -18,7 +19,7 @@ class Precision(Enum):
     BF16 = "bf16"
 
 
-@dataclass(frozen=True)
+@immutable
 class Libraries:
     versions: Mapping[str, str]  # Those that are installed.
 
@@ -35,7 +36,7 @@ class Libraries:
         )
 
 
-@dataclass(frozen=True)
+@immutable
 class Launch:
     """What a launcher's flags, config file and environment add to the script's own flags."""
 
@@ -45,7 +46,7 @@ class Launch:
     engine: Engine | None = None
 
 
-@dataclass(frozen=True)
+@immutable
 class Command:
     script: str  # Without its folder.
     flags: Mapping[str, str | None]  # Without the dashes. None for a flag that has no value.
@@ -73,7 +74,7 @@ class Command:
         return value
 
 
-@dataclass(frozen=True)
+@immutable
 class Base:
     location: str  # A folder or a Hub id.
     revision: str | None = None
@@ -83,7 +84,7 @@ class Base:
     decoder: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # A stock language model's layers, likewise.
 
 
-@dataclass(frozen=True)
+@immutable
 class Target:
     libraries: Libraries
     command: Command | None = None
@@ -114,13 +115,13 @@ class Reception(Enum):
     IGNORED = "ignored"
 
 
-@dataclass(frozen=True)
+@immutable
 class WantedWeight:
     file: str
     key: str
 
 
-@dataclass(frozen=True)
+@immutable
 class WantedAdapter:
     """The adapter that the script adds to one component."""
 
@@ -130,7 +131,7 @@ class WantedAdapter:
     modules: tuple[str, ...]  # PEFT's `target_modules`.
 
 
-@dataclass(frozen=True)
+@immutable
 class WantedOptimizer:
     file: str
     scheduler_file: str | None  # None if the script has no scheduler for it.
@@ -140,7 +141,7 @@ class WantedOptimizer:
     source: str | None = None  # Where those come from, if a file tells.
 
 
-@dataclass(frozen=True)
+@immutable
 class WantedProgress:
     """The JSON file that a trainer takes its step from."""
 
@@ -149,7 +150,7 @@ class WantedProgress:
     fresh: State | None  # What else a new one must hold. None if nothing supplies that.
 
 
-@dataclass(frozen=True)
+@immutable
 class WantedAverage:
     component: str
     file: str  # The one that holds its settings.
@@ -159,7 +160,7 @@ class WantedAverage:
     listed: tuple[Name, ...] = ()  # The order of its tensors, if it is loaded as a bare list.
 
 
-@dataclass(frozen=True)
+@immutable
 class Script:
     """A training script, and how it differs from the others of its layout."""
 
@@ -181,7 +182,7 @@ class Script:
         return self.file, *self.twins
 
 
-@dataclass(frozen=True)
+@immutable
 class Choice:
     """The script that will load a checkpoint."""
 
@@ -193,7 +194,7 @@ class Choice:
     is_unusual: bool = False  # No stock script of this family builds what was saved, whatever its flags.
 
 
-@dataclass(frozen=True)
+@immutable
 class Loader:
     choice: Choice
     gate: str  # The file without which loading fails.
@@ -243,7 +244,7 @@ class Loader:
         return self.reception.get(weight, Reception.CURRENT)
 
 
-@dataclass(frozen=True)
+@immutable
 class Resume:
     """A checkpoint and what would load it. Whether it resumes is a fact about the pair."""
 

@@ -3,12 +3,13 @@
 import os
 import shlex
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 
 from ckptfix.checkpoint import Form
 from ckptfix.cli.screen import printable
 from ckptfix.findings import Safety, Verdict
+from ckptfix.immutable import immutable
 from ckptfix.layouts import kohya, lora_files
 from ckptfix.operations.inspection import Inspection
 from ckptfix.rules import backups_remain
@@ -18,7 +19,7 @@ from ckptfix.targets import TargetOptions
 from ckptfix.targets.command import without_secrets
 
 
-@dataclass(frozen=True)
+@immutable
 class Call:
     """What the user typed, so that the next command keeps it."""
 

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -14,6 +14,7 @@ from ckptfix.cli.advice import Call, typed
 from ckptfix.cli.running import DOES_NOT_RESUME, DONE, EXIT_CODES, TROUBLE, troubles
 from ckptfix.hub import address as addresses
 from ckptfix.hub.address import Label
+from ckptfix.immutable import immutable
 from ckptfix.operations import download as downloading
 from ckptfix.operations import upload as uploading
 from ckptfix.operations.changing import Change
@@ -24,7 +25,7 @@ from ckptfix.targets import TargetOptions
 _THE_HUB = Label("hf:")  # The path of a report on an address that makes no sense.
 
 
-@dataclass(frozen=True)
+@immutable
 class Push:
     """As typed."""
 

@@ -1,14 +1,14 @@
 """A difference: one finding for any number of things that differ in one way."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
 from ckptfix.differences.trees import Gap
 from ckptfix.findings import Finding, Severity
+from ckptfix.immutable import immutable
 from ckptfix.wording import count
 
 
-@dataclass(frozen=True)
+@immutable
 class Difference:
     finding: Finding
     gaps: tuple[Gap, ...]  # The largest first.

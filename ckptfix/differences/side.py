@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from ckptfix.formats.safetensors import Safetensors
 from ckptfix.formats.tensor import Tensor
 from ckptfix.formats.torchzip import TorchZip
 from ckptfix.identity import model_keys
+from ckptfix.immutable import immutable
 from ckptfix.layouts import lora_files, lora_sources, peft_adapter
 from ckptfix.layouts.accelerate_state import STATE_FILES
 from ckptfix.layouts.folder import TENSOR_SUFFIXES, Folder
@@ -28,7 +29,7 @@ from ckptfix.target import Target
 _TRAINING_STATE = rf"{STATE_FILES}|optimizer\.pt|trainer_state\.json"
 
 
-@dataclass(frozen=True)
+@immutable
 class Side:
     path: Path
     checkpoint: Checkpoint | None  # None for a file, and for a folder of no known layout.

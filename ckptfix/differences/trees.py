@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from ckptfix.formats import values
 from ckptfix.formats.dtypes import BFLOAT16
 from ckptfix.formats.inert import Call, Global
 from ckptfix.formats.tensor import Tensor
+from ckptfix.immutable import immutable
 
 _MOST_LEAVES = 5_000_000  # A small pickle can hold one list in itself many times over.
 _LONGEST = 60
@@ -26,7 +26,7 @@ class _Absent:
 ABSENT = _Absent()
 
 
-@dataclass(frozen=True)
+@immutable
 class Gap:
     """One thing that differs."""
 

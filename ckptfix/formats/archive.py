@@ -6,7 +6,6 @@
 import struct
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
@@ -14,6 +13,7 @@ from ckptfix import bulk
 from ckptfix.formats import impostors, limits
 from ckptfix.formats.errors import DamagedFileError, UnknownFormatError
 from ckptfix.formats.tensor import CHUNK, FileRange, Source
+from ckptfix.immutable import immutable
 
 LOCAL_SIGNATURE = b"PK\x03\x04"
 _LOCAL = struct.Struct("<4s22xHH")
@@ -30,7 +30,7 @@ class NoDirectoryError(DamagedFileError):
     """The file's end is gone."""
 
 
-@dataclass(frozen=True)
+@immutable
 class Record:
     source: Source
     crc: int  # `torch.load` never checks it. 0 means that the writer computed none.
@@ -44,7 +44,7 @@ class Record:
         return crc == self.crc
 
 
-@dataclass(frozen=True)
+@immutable
 class _Deflated:
     """A record of a file that was unpacked and zipped again. torch still loads those."""
 

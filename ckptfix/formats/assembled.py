@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 from ckptfix.formats import values
 from ckptfix.formats.dtypes import BFLOAT16, FLOAT32, FLOAT64, DType
 from ckptfix.formats.tensor import CHUNK, Tensor
+from ckptfix.immutable import immutable
 
 
-@dataclass(frozen=True)
+@immutable
 class _Computed:
     compute: Callable[[], NDArray[Any]]
     dtype: DType

@@ -5,7 +5,7 @@ import math
 import os
 import stat
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -16,9 +16,10 @@ from ckptfix.formats.errors import DamagedFileError
 from ckptfix.formats.inert import Global
 from ckptfix.formats.tensor import FileRange, Tensor
 from ckptfix.formats.torchzip import TorchZip
+from ckptfix.immutable import immutable
 
 
-@dataclass(frozen=True)
+@immutable
 class Shard:
     values: Mapping[Piece, Any]
     globals: frozenset[Global]
@@ -85,7 +86,7 @@ def _open(path: Path, piece: Piece, dtype: DType | None) -> TorchZip:
     return replace(content, records=records)
 
 
-@dataclass(frozen=True)
+@immutable
 class _Unopened:
     path: Path
     piece: Piece
@@ -100,7 +101,7 @@ class _Unopened:
         return joined.end_to_end(self.dtype, tensor.shape, [tensor]).storage.source.chunks(start, stop)
 
 
-@dataclass(frozen=True)
+@immutable
 class _Window:
     """A stretch of a file, which the readers take for a file of its own."""
 

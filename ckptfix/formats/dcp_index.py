@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +12,12 @@ from ckptfix.formats.inert import Call, Global
 from ckptfix.formats.joined import Shape
 from ckptfix.formats.rebuilding import Rebuilder
 from ckptfix.formats.tensor import Source
+from ckptfix.immutable import immutable
 
 NAME = ".metadata"
 
 
-@dataclass(frozen=True)
+@immutable
 class Piece:
     """What one rank wrote of one value: a whole file of `torch.save`, somewhere inside a shard."""
 
@@ -28,7 +28,7 @@ class Piece:
     shape: Shape = ()
 
 
-@dataclass(frozen=True)
+@immutable
 class Entry:
     path: tuple[str | int, ...]  # In the nested state that was saved.
     pieces: tuple[Piece, ...]
@@ -36,7 +36,7 @@ class Entry:
     shape: Shape = ()
 
 
-@dataclass(frozen=True)
+@immutable
 class Index:
     entries: tuple[Entry, ...]
     globals: frozenset[Global]  # torch reads it with the plain unpickler, which would import all of these.

@@ -1,9 +1,9 @@
 """Every element type, under the names that torch, safetensors and numpy give it."""
 
-from dataclasses import dataclass
+from ckptfix.immutable import immutable_by_identity
 
 
-@dataclass(frozen=True, eq=False)
+@immutable_by_identity
 class DType:
     """There is one object for each, below."""
 

@@ -3,8 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from ckptfix.immutable import immutable
 
-@dataclass(frozen=True)
+
+@immutable
 class Global:
     """A class or function that the pickle names."""
 

@@ -3,19 +3,20 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
 
 from ckptfix.formats.dtypes import DType
 from ckptfix.formats.tensor import CHUNK, Extremes, Tensor
+from ckptfix.immutable import immutable
 
 Shape = tuple[int, ...]
 _MOST_AXES = 8  # That one tensor is split along.
 
 
-@dataclass(frozen=True)
+@immutable
 class Box:
     """A piece, and where its first element lies in the whole."""
 
@@ -73,7 +74,7 @@ def _view(tensor: Tensor, corner: Shape, shape: Shape) -> Tensor:
     return replace(tensor, shape=shape, offset=offset)
 
 
-@dataclass(frozen=True)
+@immutable
 class _EndToEnd:
     parts: tuple[Tensor, ...]
 
@@ -91,7 +92,7 @@ class _EndToEnd:
                 position += len(chunk)
 
 
-@dataclass(frozen=True)
+@immutable
 class _Tiled:
     dtype: DType
     shape: Shape

@@ -2,14 +2,14 @@
 
 import struct
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from ckptfix.formats.errors import UnknownFormatError
 from ckptfix.formats.inert import ORDERED_DICT, Call, Global, StateDict
+from ckptfix.immutable import immutable
 
 
-@dataclass(frozen=True)
+@immutable
 class Persistent:
     """A reference to data outside the pickle."""
 

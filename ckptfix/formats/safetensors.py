@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
@@ -12,9 +11,10 @@ from ckptfix.formats import impostors, limits
 from ckptfix.formats.dtypes import BY_SAFETENSORS, FLOAT4_PAIR
 from ckptfix.formats.errors import DamagedFileError, UnknownFormatError
 from ckptfix.formats.tensor import LARGE, FileRange, Tensor
+from ckptfix.immutable import immutable
 
 
-@dataclass(frozen=True)
+@immutable
 class Safetensors:
     tensors: Mapping[str, Tensor]
     metadata: Mapping[str, str] | None

@@ -10,6 +10,7 @@ from typing import IO, NamedTuple, Protocol
 
 from ckptfix.formats.dtypes import DType
 from ckptfix.formats.errors import DamagedFileError
+from ckptfix.immutable import immutable, immutable_by_identity
 
 CHUNK = 4 << 20  # A multiple of every element size, so no piece splits an element.
 LARGE = 1 << 18  # From this size up, bytes that are only copied are left to the filesystem, which may share them.
@@ -34,7 +35,7 @@ def read_chunks(stream: IO[bytes], count: int) -> Iterator[bytes]:
         yield chunk
 
 
-@dataclass(frozen=True)
+@immutable
 class FileRange:
     path: Path
     offset: int
@@ -54,7 +55,7 @@ class FileRange:
             stream.writelines(self.chunks(start, stop))
 
 
-@dataclass(frozen=True)
+@immutable
 class Held:
     data: bytes
 
@@ -84,7 +85,7 @@ class Storage:
     scalar: bytes | None = None  # Likewise, if it is a single float, such as each of Adam's steps.
 
 
-@dataclass(frozen=True, eq=False)
+@immutable_by_identity
 class Tensor:
     dtype: DType
     shape: tuple[int, ...]

@@ -1,7 +1,6 @@
 """The format of `torch.save` since 1.6: a pickle whose tensors view storages, which are records of a zip."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
@@ -9,11 +8,12 @@ from ckptfix.formats import archive, impostors, limits, pickling, rebuilding, un
 from ckptfix.formats.errors import DamagedFileError, UnknownFormatError
 from ckptfix.formats.inert import Call, Global
 from ckptfix.formats.tensor import FileRange, Held, Source, Storage, Tensor
+from ckptfix.immutable import immutable
 
 _SMALL_RECORDS = 1000  # About what the version, the byte order and the like take, with the end of the directory.
 
 
-@dataclass(frozen=True)
+@immutable
 class TorchZip:
     value: Any
     globals: frozenset[Global]  # All that a real unpickler would import.

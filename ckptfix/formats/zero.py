@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
@@ -12,13 +11,14 @@ from ckptfix.formats.errors import DamagedFileError, UnknownFormatError
 from ckptfix.formats.inert import Call, Global
 from ckptfix.formats.joined import Shape
 from ckptfix.formats.tensor import Held, Tensor
+from ckptfix.immutable import immutable
 
 _WITH_ATTRIBUTES = Global("torch._tensor", "_rebuild_from_type_v2")
 _MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError)
 Vector = Mapping[str, Shape]  # The parameters that lie in one flat vector, in order.
 
 
-@dataclass(frozen=True)
+@immutable
 class ModelStates:
     module: Mapping[str, Tensor]  # Under ZeRO-3, the parameters in it are empty.
     vectors: tuple[Vector, ...]
@@ -29,7 +29,7 @@ class ModelStates:
     scheduler: Any
 
 
-@dataclass(frozen=True)
+@immutable
 class Partition:
     """What one rank holds of each vector."""
 
@@ -47,7 +47,7 @@ class Partition:
         return max((int(n) for n in numbers if n is not None and 0 <= n < 2**53), default=None)
 
 
-@dataclass(frozen=True)
+@immutable
 class Share:
     """The stretch of one parameter that a rank holds."""
 

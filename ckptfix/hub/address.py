@@ -1,12 +1,13 @@
 """A place on the Hub, as the user types it: `[hf://]USER/NAME[@REVISION][/PATH]`."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 from typing import TYPE_CHECKING
 from urllib.parse import quote, unquote
 
 from ckptfix.errors import CkptfixError
+from ckptfix.immutable import immutable
 
 _ADDRESS = re.compile(
     r"(?:hf:/+)?(?:models/(?=[^/]+/[^/]))?(?P<repo>\w[\w.-]*/\w[\w.-]*)"
@@ -26,7 +27,7 @@ class Label(_LocalPath):
         return "hf://" + super().__str__().replace("\\", "/").partition("/")[2]
 
 
-@dataclass(frozen=True)
+@immutable
 class Address:
     repo: str
     revision: str | None = None

@@ -4,13 +4,13 @@ import hashlib
 import re
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 
 from ckptfix import __version__, rules
 from ckptfix.checkpoint import Form
 from ckptfix.findings import Finding, Verdict
 from ckptfix.hub.address import Address
 from ckptfix.hub.entries import Content
+from ckptfix.immutable import immutable
 from ckptfix.layouts import kohya
 from ckptfix.proof import Proof, Strength
 from ckptfix.target import Method, Resume
@@ -26,7 +26,7 @@ _STRENGTHS = {
 }
 
 
-@dataclass(frozen=True)
+@immutable
 class Facts:
     resume: Resume | None  # None, as is the verdict, for a kind of checkpoint that can't be judged.
     verdict: Verdict | None

@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,6 +11,7 @@ from ckptfix.errors import CkptfixError
 from ckptfix.hub import failures
 from ckptfix.hub.entries import Content, Entry, Tree
 from ckptfix.hub.failures import HubError
+from ckptfix.immutable import immutable
 from ckptfix.wording import listed
 
 T = TypeVar("T")
@@ -20,7 +20,7 @@ SILENCE = 120.0  # Seconds without a byte. The client would wait for ever.
 _WHOLE = 16 << 20  # Up to this size, a server may answer a range with the whole file.
 
 
-@dataclass(frozen=True)
+@immutable
 class Head:
     commit: str
     is_private: bool

@@ -4,13 +4,14 @@ import hashlib
 import io
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 
 from ckptfix.hub.failures import HubError
+from ckptfix.immutable import immutable
 
 
-@dataclass(frozen=True)
+@immutable
 class Entry:
     path: str  # From the top of the repo.
     size: int
@@ -18,7 +19,7 @@ class Entry:
     is_large: bool  # Kept in LFS or Xet. Then `oid` is the SHA-256 of its bytes, and otherwise git's id for them.
 
 
-@dataclass(frozen=True)
+@immutable
 class Tree:
     """By their names below one folder."""
 

@@ -1,20 +1,20 @@
 """From an address to the files of one checkpoint, all at one commit."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 from ckptfix.errors import CkptfixError
 from ckptfix.hub.address import Address, is_hidden, is_plain
 from ckptfix.hub.client import Repo
 from ckptfix.hub.entries import Entry, Tree
+from ckptfix.immutable import immutable
 from ckptfix.layouts import pipeline, run_folder, trainer_state
 from ckptfix.layouts.accelerate_state import OPTIMIZER
 from ckptfix.layouts.folder import TENSOR_SUFFIXES
 from ckptfix.wording import listed
 
 
-@dataclass(frozen=True)
+@immutable
 class Found:
     address: Address  # Of the checkpoint itself.
     commit: str

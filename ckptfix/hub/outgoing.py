@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from ckptfix.errors import CkptfixError
@@ -13,6 +13,7 @@ from ckptfix.formats.inert import Call
 from ckptfix.hub.address import is_hidden, is_plain
 from ckptfix.hub.entries import Content
 from ckptfix.hub.finding import is_nested
+from ckptfix.immutable import immutable
 from ckptfix.layouts import trainer_state
 from ckptfix.layouts.folder import TENSOR_SUFFIXES
 from ckptfix.store import disk
@@ -27,7 +28,7 @@ _IN_A_CARD = re.compile(rf"^((?:- )?['\"]?base_model:(?: |adapter:)['\"]?)({_LOC
 _LARGEST_TEXT = 16 << 20
 
 
-@dataclass(frozen=True)
+@immutable
 class Outgoing:
     files: Mapping[str, Content]
     left_out: tuple[str, ...]

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from statistics import fmean, stdev
 
 from ckptfix.checkpoint import Certainty, Name
 from ckptfix.formats.tensor import Tensor
 from ckptfix.identity.fit import RANKS, Fits, Slot
 from ckptfix.identity.moments import shape
+from ckptfix.immutable import immutable
 from ckptfix.lora.keys import A
 from ckptfix.wording import count
 
@@ -27,13 +27,13 @@ SHAPES = "the shapes, which fit no other known order"
 NUMBERS = "how the moments fit the weights"
 
 
-@dataclass(frozen=True)
+@immutable
 class Candidate:
     order: Order
     evidence: str | None = None  # What speaks for it, apart from shapes and numbers.
 
 
-@dataclass(frozen=True)
+@immutable
 class Identity:
     certainty: Certainty
     evidence: str

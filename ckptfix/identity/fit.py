@@ -11,7 +11,7 @@ So a layer's own state scores about 1 or more at any step, and another layer's a
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,7 @@ from ckptfix.checkpoint import Name, State
 from ckptfix.formats import values
 from ckptfix.formats.tensor import Tensor
 from ckptfix.identity.moments import adam_rate, adam_step, moment, moment_values
+from ckptfix.immutable import immutable
 from ckptfix.lora.keys import B
 
 RANKS = 4  # Both laws hold for any subset of the ranks, so memory need not grow with the rank.
@@ -28,7 +29,7 @@ _LARGEST = 1 << 24  # Elements. Rank 512 on the widest layer of Flux has fewer.
 Array = NDArray[np.float32]
 
 
-@dataclass(frozen=True)
+@immutable
 class Slot:
     state: State
     settings: State  # Those of its group.

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Sequence, Set
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
@@ -16,6 +15,7 @@ from ckptfix.formats.torchzip import TorchZip
 from ckptfix.identity import moments
 from ckptfix.identity.decide import Identity
 from ckptfix.identity.fit import Slot
+from ckptfix.immutable import immutable
 from ckptfix.layouts.folder import Folder, step_in_name
 
 OPTIMIZER, SCHEDULER, SCALER, RANDOM_STATE = "optimizer.bin", "scheduler.bin", "scaler.pt", "random_states_0.pkl"
@@ -32,7 +32,7 @@ UNUSED_SCALER = {
 _BITSANDBYTES_SETTINGS = {"params", "lr", "initial_lr", "betas", "eps", "weight_decay", "alpha", "t_alpha", "t_beta3"}
 
 
-@dataclass(frozen=True)
+@immutable
 class SavedOptimizer:
     """An optimizer as its file has it, by position."""
 

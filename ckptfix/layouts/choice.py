@@ -1,9 +1,10 @@
 """Which of a layout's scripts will load a checkpoint."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from ckptfix.errors import CkptfixError
+from ckptfix.immutable import immutable
 from ckptfix.layouts import diffusers_scripts as stock
 from ckptfix.target import Choice, Script, Target
 
@@ -11,7 +12,7 @@ UNNAMED = "the script that wrote it"
 _EVERY_OPTION = frozenset({stock.TEXT, stock.DORA, stock.RSLORA, stock.EMA, stock.OPTIMIZER, "lora_alpha"})
 
 
-@dataclass(frozen=True)
+@immutable
 class Clues:
     """What a folder tells of the script that wrote it."""
 

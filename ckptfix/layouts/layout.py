@@ -1,13 +1,13 @@
 """What each trainer's file provides."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
+from ckptfix.immutable import immutable
 from ckptfix.layouts.folder import Folder
 from ckptfix.target import Resume, Script, Target
 
 
-@dataclass(frozen=True)
+@immutable
 class Layout:
     title: str  # Empty for one that is only another target for the same folders.
     scripts: tuple[Script, ...]

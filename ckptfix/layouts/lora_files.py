@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
 from ckptfix.checkpoint import Name, State, Weight
 from ckptfix.formats.detect import Content, state_dict
 from ckptfix.formats.safetensors import Safetensors
 from ckptfix.formats.tensor import Tensor
+from ckptfix.immutable import immutable
 from ckptfix.layouts import diffusers_scripts as stock
 from ckptfix.layouts.accelerate_state import CUSTOM, STATE_FILES
 from ckptfix.layouts.folder import TENSOR_SUFFIXES, Folder
@@ -24,7 +25,7 @@ OWN_FILES = (WEIGHTS, _OLD_WEIGHTS)
 _BY_ACCELERATE = (r"model(_\d+)?\.safetensors", r"pytorch_model(_\d+)?\.bin")
 
 
-@dataclass(frozen=True)
+@immutable
 class SavedLora:
     weights: tuple[Weight, ...]
     keys: Mapping[str, Key]  # For those keys that parse.

@@ -1,13 +1,13 @@
 """Whose LoRA a set of keys is, and the orders that its optimizer may have."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
 from ckptfix.checkpoint import Certainty, Name, Optimizer, OptimizerKind
 from ckptfix.formats.tensor import Tensor
 from ckptfix.identity import architectures, unordered
 from ckptfix.identity.architectures import CLIP_LORA, Architecture
 from ckptfix.identity.decide import Candidate, Identity, identify
+from ckptfix.immutable import immutable
 from ckptfix.layouts import choice
 from ckptfix.layouts import diffusers_scripts as stock
 from ckptfix.layouts.accelerate_state import SavedOptimizer
@@ -29,7 +29,7 @@ _BY_CLASS = {"FluxTransformer2DModel": stock.FLUX, "SD3Transformer2DModel": stoc
 _OWN_PAIR = {"q_proj": "to_q", "k_proj": "to_k", "v_proj": "to_v", "out_proj": "to_out"}
 
 
-@dataclass(frozen=True)
+@immutable
 class Model:
     family: str
     is_certain: bool = True  # If not, another model with the same layer names may have another order.

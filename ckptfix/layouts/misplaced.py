@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
+
+from ckptfix.immutable import immutable
 
 ARCHIVE = r"\.(zip|tar|tgz|7z|rar|(tar\.)?(gz|zst|xz|bz2))"
 _LOADED = re.compile(
@@ -33,7 +34,7 @@ _MARKS = (
 )
 
 
-@dataclass(frozen=True)
+@immutable
 class Stray:
     name: str
     meant: str  # The name that a loader opens.

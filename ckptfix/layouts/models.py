@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import cached_property, partial
 from pathlib import PurePosixPath
 
@@ -13,6 +13,7 @@ from ckptfix.formats.safetensors import Safetensors
 from ckptfix.formats.tensor import Tensor
 from ckptfix.identity import architectures, model_keys
 from ckptfix.identity.architectures import Architecture
+from ckptfix.immutable import immutable
 from ckptfix.layouts import model_configs
 from ckptfix.layouts.folder import Folder
 from ckptfix.target import Target
@@ -25,7 +26,7 @@ _PRETRAINED = (
 )
 
 
-@dataclass(frozen=True)
+@immutable
 class Model:
     component: str
     files: tuple[str, ...]  # Of its weights.

@@ -5,11 +5,12 @@ Before 0.13 those scripts had no hooks, and left the same models in accelerate's
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from ckptfix.checkpoint import Average, Checkpoint, Name, State, Weight
 from ckptfix.identity import model_keys
 from ckptfix.identity.architectures import CLIP, UNET
+from ckptfix.immutable import immutable
 from ckptfix.layouts import accelerate_state as state
 from ckptfix.layouts import averages, choice, lora_files, model_configs, model_order, models, script_flags
 from ckptfix.layouts import diffusers_scripts as stock
@@ -33,7 +34,7 @@ _FAMILIES = {
 }
 
 
-@dataclass(frozen=True)
+@immutable
 class _Roles:
     held: Sequence[Model]  # All but the EMA. The one that it follows is first.
     averaged: Model | None  # The EMA, if it is in a folder.

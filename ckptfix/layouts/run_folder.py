@@ -3,10 +3,10 @@
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 
 from ckptfix.errors import CkptfixError
+from ckptfix.immutable import immutable
 from ckptfix.layouts import trainer_state
 from ckptfix.layouts.accelerate_state import OPTIMIZER, STATE_FILES
 from ckptfix.wording import listed
@@ -17,7 +17,7 @@ _PART_OF_SAVE = re.compile(
 )
 
 
-@dataclass(frozen=True)
+@immutable
 class Listing:
     checkpoints: tuple[Path, ...]  # Oldest first.
     picks: tuple[Path, ...]  # What `latest` takes. Of several, the directory's order decides.

@@ -1,13 +1,14 @@
 """The weights that transformers' Trainer would load: a whole model, or a PEFT adapter."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import cached_property
 
 from ckptfix.checkpoint import Adapter, Index, Name, State, Weight
 from ckptfix.formats.detect import state_dict
 from ckptfix.formats.tensor import Tensor
 from ckptfix.identity import decoders, model_keys
+from ckptfix.immutable import immutable
 from ckptfix.layouts import models, peft_adapter
 from ckptfix.layouts.folder import Folder
 from ckptfix.layouts.peft_adapter import COMPONENT, CONFIG, FILES, PREFIX
@@ -19,7 +20,7 @@ WHOLE = ("model.safetensors", "pytorch_model.bin")
 _ADAPTER = r"([^./][^/]*/)?adapter_model\.(safetensors|bin)"
 
 
-@dataclass(frozen=True)
+@immutable
 class Saved:
     kind: str
     files: tuple[str, ...]

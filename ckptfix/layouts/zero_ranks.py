@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import combinations
 
 import numpy as np
 
 from ckptfix.formats import joined, values, zero
 from ckptfix.formats.tensor import Tensor
+from ckptfix.immutable import immutable
 from ckptfix.layouts import sharded_state
 from ckptfix.layouts.folder import Folder
 
@@ -19,7 +20,7 @@ _MOST_RIVALS = 8
 Sample = tuple[int, int, Tensor]  # A vector, a place in one rank's part of it, and what a copy has for that place.
 
 
-@dataclass(frozen=True)
+@immutable
 class Evidence:
     mix: tuple[str, str] | None = None  # A file that doesn't belong where it is, and what shows that.
     is_confirmed: bool = False

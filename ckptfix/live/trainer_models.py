@@ -1,7 +1,7 @@
 """The model of a Trainer's run, as real as what was given allows, and a loss for it. No code is taken from a folder."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 import transformers
 from torch.nn.functional import mse_loss
 
+from ckptfix.immutable import immutable
 from ckptfix.layouts.peft_adapter import CONFIG
 from ckptfix.layouts.trainer_weights import MODEL_CONFIG
 from ckptfix.live import adapters, real_models, stand_ins
@@ -28,7 +29,7 @@ _BY_TASK = {
 }
 
 
-@dataclass(frozen=True)
+@immutable
 class Built:
     model: Any
     is_real: bool

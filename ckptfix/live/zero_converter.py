@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import redirect_stdout
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 
 from ckptfix.formats.dtypes import BY_NAME
 from ckptfix.formats.tensor import CHUNK, Tensor
+from ckptfix.immutable import immutable
 from ckptfix.live.diagnoses import summary
 
 
@@ -38,7 +38,7 @@ def weights(folder: Path, tag: str) -> dict[str, Tensor]:
     return tensors
 
 
-@dataclass(frozen=True)
+@immutable
 class _Gathered:
     value: Any  # A tensor, or what gathers one when it is asked to be contiguous.
     size: int

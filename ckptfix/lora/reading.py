@@ -10,6 +10,7 @@ from ckptfix.checkpoint import Name, State
 from ckptfix.formats import assembled, values
 from ckptfix.formats.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from ckptfix.formats.tensor import Tensor
+from ckptfix.immutable import immutable
 from ckptfix.lora import families, fusing, keys, leaks, paths, peft_keys, peft_settings, stems
 from ckptfix.lora.fusing import MisfitError
 from ckptfix.lora.keys import MAGNITUDE, A, B
@@ -22,7 +23,7 @@ _COMPUTABLE = (FLOAT16, BFLOAT16, FLOAT32, FLOAT64)
 _IN_BLOCKS = re.compile(r"(input_blocks_[1-9]|output_blocks_)")
 
 
-@dataclass(frozen=True)
+@immutable
 class Saved:
     """One weights file."""
 

@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 from ckptfix.checkpoint import Name, State
 from ckptfix.findings import Finding, Severity
 from ckptfix.formats import assembled
 from ckptfix.formats.safetensors import Safetensors
 from ckptfix.formats.tensor import Tensor
+from ckptfix.immutable import immutable
 from ckptfix.lora import keys, peft_settings
 from ckptfix.lora.adapter import METADATA_KEY
 from ckptfix.lora.families import Model
@@ -29,7 +30,7 @@ _DOUBLED = (
 _IN_PIPELINES = ("unet", "transformer", "text_encoder", "text_encoder_2")
 
 
-@dataclass(frozen=True)
+@immutable
 class Written:
     weights: Mapping[str, Safetensors]
     configs: Mapping[str, State] = field(default_factory=dict)

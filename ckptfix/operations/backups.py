@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from ckptfix.errors import CkptfixError, UnsupportedError
+from ckptfix.immutable import immutable
 from ckptfix.operations.inspection import inspect_place
 from ckptfix.operations.paths import Place, locate
 from ckptfix.rules import backups_remain
@@ -17,7 +17,7 @@ from ckptfix.target import Target
 from ckptfix.targets import libraries
 
 
-@dataclass(frozen=True)
+@immutable
 class Undo:
     path: Path
     repairs: int
@@ -25,7 +25,7 @@ class Undo:
     removed: tuple[str, ...]
 
 
-@dataclass(frozen=True)
+@immutable
 class Clean:
     path: Path
     repairs: int

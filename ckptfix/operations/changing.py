@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from ckptfix import plan
 from ckptfix.errors import CkptfixError, UnsupportedError
 from ckptfix.findings import Finding
 from ckptfix.formats import scan
+from ckptfix.immutable import immutable
 from ckptfix.layouts.folder import TENSOR_SUFFIXES
 from ckptfix.operations.inspection import Inspection, inspect_files, inspect_place
 from ckptfix.operations.paths import Place
@@ -16,7 +17,7 @@ from ckptfix.store import commit, copy, disk, journal, rollback
 from ckptfix.target import Resume, Target
 
 
-@dataclass(frozen=True)
+@immutable
 class Selection:
     fixes: tuple[Finding, ...] = ()  # Applied, or in a dry run, to be applied.
     blockers: tuple[Finding, ...] = ()  # With any, nothing is changed.
@@ -26,7 +27,7 @@ class Selection:
     forbidden: frozenset[str] | None = None
 
 
-@dataclass(frozen=True)
+@immutable
 class Change:
     before: Inspection
     selection: Selection

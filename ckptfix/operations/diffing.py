@@ -1,7 +1,7 @@
 """Compare two checkpoints, LoRAs or files by parameter. Nothing is changed."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from enum import Enum
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from ckptfix.differences import files, side, state, weights
 from ckptfix.differences.report import Difference
 from ckptfix.differences.side import Side
 from ckptfix.errors import CkptfixError
+from ckptfix.immutable import immutable
 from ckptfix.layouts.pipeline import INDEX
 from ckptfix.operations.export_source import settled
 from ckptfix.operations.paths import locate
@@ -21,7 +22,7 @@ class Likeness(Enum):
     DIFFERENT = "different"
 
 
-@dataclass(frozen=True)
+@immutable
 class Diff:
     paths: tuple[Path, Path]
     differences: tuple[Difference, ...]  # Those in the numbers first.

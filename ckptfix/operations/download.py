@@ -1,6 +1,5 @@
 """Fetch a checkpoint from the Hub, or judge it where it is."""
 
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import cast
@@ -13,13 +12,14 @@ from ckptfix.hub.entries import Content, Entry
 from ckptfix.hub.failures import HubError
 from ckptfix.hub.finding import Found
 from ckptfix.hub.ranges import RemoteFile
+from ckptfix.immutable import immutable
 from ckptfix.operations.inspection import Inspection, inspect_files, inspect_place
 from ckptfix.operations.paths import Place
 from ckptfix.store import arrival, disk
 from ckptfix.target import Target
 
 
-@dataclass(frozen=True)
+@immutable
 class Download:
     found: Found
     path: Path
@@ -28,7 +28,7 @@ class Download:
     unjudged: str | None = None  # Why not.
 
 
-@dataclass(frozen=True)
+@immutable
 class RemoteInspection:
     found: Found
     inspection: Inspection

@@ -3,12 +3,13 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from ckptfix.checkpoint import Name
 from ckptfix.errors import CkptfixError
 from ckptfix.findings import Finding, Severity
+from ckptfix.immutable import immutable
 from ckptfix.layouts import lora_sources
 from ckptfix.layouts.accelerate_state import OPTIMIZER
 from ckptfix.lora import families
@@ -25,7 +26,7 @@ _GENERIC = re.compile(r"pytorch_lora_weights|adapter_model|(diffusion_)?(pytorch
 _EMBEDDINGS = r"(.*_emb|learned_embeds.*)\.(safetensors|bin)"
 
 
-@dataclass(frozen=True)
+@immutable
 class Source:
     files: tuple[Saved, ...]
     paths: Mapping[str, Path]

@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import partial
 from pathlib import Path
 from typing import IO
@@ -13,6 +13,7 @@ from ckptfix.checkpoint import Name, State
 from ckptfix.errors import CkptfixError
 from ckptfix.findings import Finding, Severity
 from ckptfix.formats import safetensors, values
+from ckptfix.immutable import immutable
 from ckptfix.layouts import lora_sources
 from ckptfix.layouts.folder import Folder
 from ckptfix.lora import families, kohya, reading, stems, writing
@@ -39,7 +40,7 @@ _NAMED = 3
 _PER_TENSOR = 512  # For the estimate of a header's size.
 
 
-@dataclass(frozen=True)
+@immutable
 class Export:
     path: Path
     tool: str

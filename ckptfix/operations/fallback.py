@@ -4,11 +4,11 @@ import re
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from ckptfix.errors import ResumeError, UnsupportedError
 from ckptfix.findings import Safety
+from ckptfix.immutable import immutable
 from ckptfix.layouts import accelerate_state as state
 from ckptfix.layouts import run_folder, trainer_state
 from ckptfix.layouts.folder import Folder
@@ -25,7 +25,7 @@ _UNFINISHED, _BEING_WRITTEN = "its save never finished", "it is still being writ
 _FORESEEN = {rule.CODE for rule in (custom_leftover, keys_surplus, optimizer_groups, scheduler_groups)}
 
 
-@dataclass(frozen=True)
+@immutable
 class Skip:
     path: Path
     reason: str
@@ -35,7 +35,7 @@ class Skip:
         return self.reason not in (_UNFINISHED, _BEING_WRITTEN)
 
 
-@dataclass(frozen=True)
+@immutable
 class Pick:
     path: Path | None  # None if there is no checkpoint yet.
     skipped: tuple[Skip, ...] = ()  # The newer ones, newest first.

@@ -1,11 +1,12 @@
 """Read a folder and check it. Nothing is changed."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from pathlib import Path
 
 from ckptfix import layouts, rules
 from ckptfix.findings import Finding, Severity, Verdict, verdict_of
+from ckptfix.immutable import immutable
 from ckptfix.layouts import misplaced
 from ckptfix.operations.paths import Place, locate
 from ckptfix.rules import backups_remain, backups_uploaded, file_misnamed, files_misplaced, interrupted
@@ -13,7 +14,7 @@ from ckptfix.store import copy, disk, journal, rollback
 from ckptfix.target import Resume, Target
 
 
-@dataclass(frozen=True)
+@immutable
 class Inspection:
     path: Path
     target: Target

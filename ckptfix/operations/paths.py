@@ -1,11 +1,11 @@
 """From the path that the user typed to one checkpoint folder, or one file."""
 
 import re
-from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
 from ckptfix.errors import CkptfixError
+from ckptfix.immutable import immutable
 from ckptfix.layouts import misplaced, run_folder, trainer_state
 from ckptfix.layouts.accelerate_state import OPTIMIZER
 from ckptfix.layouts.folder import TENSOR_SUFFIXES
@@ -17,7 +17,7 @@ from ckptfix.wording import listed
 _CONFIGS = ("config.json", "adapter_config.json", "tokenizer_config.json", "scheduler_config.json")
 
 
-@dataclass(frozen=True)
+@immutable
 class Place:
     folder: Path
     file: str | None = None  # The one that was typed.

@@ -2,11 +2,11 @@
 
 from collections.abc import Collection
 from contextlib import nullcontext
-from dataclasses import dataclass
 from pathlib import Path
 
 from ckptfix.findings import Safety, Verdict
 from ckptfix.formats import scan
+from ckptfix.immutable import immutable
 from ckptfix.layouts import pipeline, run_folder
 from ckptfix.operations import backups
 from ckptfix.operations.backups import Clean, Undo
@@ -18,7 +18,7 @@ from ckptfix.store.fingerprints import Known
 from ckptfix.target import Target
 
 
-@dataclass(frozen=True)
+@immutable
 class RunRepair:
     survey: Survey  # Of the result, or in a dry run, of the folder as it is.
     repaired: tuple[str, ...]

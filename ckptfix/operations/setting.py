@@ -2,12 +2,13 @@
 
 import math
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from ckptfix.checkpoint import Form
 from ckptfix.errors import CkptfixError, UnsupportedError
 from ckptfix.findings import Finding, Fix, Safety, Severity, Verdict, verdict_of
+from ckptfix.immutable import immutable
 from ckptfix.layouts import run_folder
 from ckptfix.layouts.folder import step_in_name
 from ckptfix.operations.changing import Change, Selection, change
@@ -47,14 +48,14 @@ _FIRST = frozenset(
 )
 
 
-@dataclass(frozen=True)
+@immutable
 class Settings:
     rate: float | None = None
     processes: int | None = None
     step: int | None = None
 
 
-@dataclass(frozen=True)
+@immutable
 class Setting:
     change: Change
     rows: tuple[Row, ...]

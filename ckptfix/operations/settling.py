@@ -14,12 +14,13 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from ckptfix.errors import BusyError, CkptfixError, ResumeError, UnsupportedError
 from ckptfix.findings import Finding, Safety
+from ckptfix.immutable import immutable
 from ckptfix.layouts import accelerate_state as state
 from ckptfix.layouts import choice
 from ckptfix.operations.changing import Selection, change
@@ -34,7 +35,7 @@ _ATTEMPTS = 5  # Jobs that want different files take turns, and one may lose its
 _JITTER = random.SystemRandom()  # The process's own generator is part of what is resumed.
 
 
-@dataclass(frozen=True)
+@immutable
 class Settled:
     folder: Path  # The one to load, which may be a temporary copy.
     inspection: Inspection | None  # None if it can't be judged.

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 
@@ -12,6 +12,7 @@ import numpy as np
 from ckptfix.errors import CkptfixError, UnsupportedError
 from ckptfix.findings import Finding, Fix, Safety, Severity, Verdict, verdict_of
 from ckptfix.formats import values
+from ckptfix.immutable import immutable
 from ckptfix.layouts import pipeline, run_folder
 from ckptfix.operations.inspection import Inspection, inspect_place
 from ckptfix.operations.paths import Place
@@ -20,7 +21,7 @@ from ckptfix.store import activity
 from ckptfix.target import Resume, Target
 
 
-@dataclass(frozen=True)
+@immutable
 class Row:
     path: Path
     inspection: Inspection | None  # None if it can't be judged.
@@ -48,7 +49,7 @@ class Row:
         return next((float(state["scale"]) for state in (resume.checkpoint.scalers.values() if resume else ())), None)
 
 
-@dataclass(frozen=True)
+@immutable
 class Survey:
     path: Path
     rows: tuple[Row, ...]  # Oldest first.

@@ -1,7 +1,7 @@
 """Judge a checkpoint, and publish it if it resumes. The local folder is only read."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -12,6 +12,7 @@ from ckptfix.hub.address import Address, is_hidden, is_plain
 from ckptfix.hub.client import Repo, Tell
 from ckptfix.hub.failures import HubError
 from ckptfix.hub.publishing import Publication, Request
+from ckptfix.immutable import immutable
 from ckptfix.layouts import run_folder
 from ckptfix.layouts.folder import step_in_name
 from ckptfix.operations import paths
@@ -23,7 +24,7 @@ from ckptfix.target import Resume, Target
 from ckptfix.wording import listed
 
 
-@dataclass(frozen=True)
+@immutable
 class Options:
     address: Address
     is_public: bool = False
@@ -32,7 +33,7 @@ class Options:
     dry_run: bool = False
 
 
-@dataclass(frozen=True)
+@immutable
 class Upload:
     path: Path
     inspection: Inspection | None  # None if it can't be judged, which only --force lets through.

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from enum import Enum
 from functools import partial
 from pathlib import Path
@@ -10,6 +10,7 @@ from pathlib import Path
 from ckptfix.checkpoint import Form
 from ckptfix.errors import CkptfixError
 from ckptfix.findings import Finding, Severity
+from ckptfix.immutable import immutable
 from ckptfix.layouts import choice
 from ckptfix.operations.inspection import Inspection, inspect
 from ckptfix.proof import Proof, UnverifiableError
@@ -34,7 +35,7 @@ class Outcome(Enum):
     UNVERIFIED = "unverified"
 
 
-@dataclass(frozen=True)
+@immutable
 class Verification:
     inspection: Inspection
     proof: Proof

@@ -6,14 +6,14 @@ Rules neither write nor print: a fix is plain data. Modules without a `CODE` hol
 import importlib
 import pkgutil
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from functools import cache
 
 from ckptfix.findings import Finding, Severity
+from ckptfix.immutable import immutable
 from ckptfix.target import Resume
 
 
-@dataclass(frozen=True)
+@immutable
 class Rule:
     code: str
     explanation: str

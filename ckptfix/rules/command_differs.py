@@ -6,10 +6,10 @@ and `--use_ema` can't change in the middle of a run. The files are sound: restor
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from ckptfix.checkpoint import Form, OptimizerKind
 from ckptfix.findings import Finding, Severity
+from ckptfix.immutable import immutable
 from ckptfix.layouts import choice
 from ckptfix.layouts import diffusers_scripts as stock
 from ckptfix.lora.keys import A
@@ -25,7 +25,7 @@ _OPTIMIZER_FLAGS = {
 }
 
 
-@dataclass(frozen=True)
+@immutable
 class _Difference:
     message: str
     advice: str

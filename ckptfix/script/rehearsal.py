@@ -6,10 +6,11 @@ import re
 import shutil
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from ckptfix.findings import Finding, Severity
+from ckptfix.immutable import immutable
 from ckptfix.proof import Proof, Strength, UnverifiableError
 from ckptfix.script import arming, launch
 from ckptfix.target import Command, Precision, Resume
@@ -18,7 +19,7 @@ from ckptfix.targets.command import redacted
 RESUME = "resume.pickle"
 
 
-@dataclass(frozen=True)
+@immutable
 class Testimony:
     """What one process leaves in the work folder."""
 

@@ -7,6 +7,7 @@ from ckptfix.checkpoint import State
 from ckptfix.edits import Edit, PutFile
 from ckptfix.findings import Finding, Severity
 from ckptfix.formats.torchzip import TorchZip
+from ckptfix.immutable import immutable
 from ckptfix.rules.settings_changed import CODE
 from ckptfix.target import Resume
 
@@ -18,7 +19,7 @@ class RefusedError(Exception):
         self.finding = Finding(CODE, Severity.ERROR, message, file, needs=needs)
 
 
-@dataclass(frozen=True)
+@immutable
 class Row:
     """One number, before and after. None where the files don't hold it."""
 

@@ -7,14 +7,14 @@ import hashlib
 import shutil
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from ckptfix.errors import CkptfixError
+from ckptfix.immutable import immutable
 from ckptfix.store import disk
 
 
-@dataclass(frozen=True)
+@immutable
 class Expected:
     size: int
     fetch: Callable[[Path], Path]  # Puts the checked file somewhere in the given scratch folder, and says where.

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from ckptfix.errors import CkptfixError
+from ckptfix.immutable import immutable
 from ckptfix.target import Base, Precision, Target
 from ckptfix.targets import base_model, command, launcher, libraries
 
 
-@dataclass(frozen=True)
+@immutable
 class TargetOptions:
     """As typed. Each option overrides what the command says."""
 
