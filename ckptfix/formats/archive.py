@@ -101,9 +101,10 @@ def data_start(stream: IO[bytes], offset: int) -> int | None:
     """Of the record whose header is at `offset`, if one is."""
     stream.seek(offset)
     header = stream.read(_LOCAL.size)
-    if len(header) < _LOCAL.size or not header.startswith(LOCAL_SIGNATURE):
+    if len(header) < _LOCAL.size:
         return None
-    return offset + _LOCAL.size + int(sum(_LOCAL.unpack(header)[1:]))
+    signature, name, extra = _LOCAL.unpack(header)
+    return offset + _LOCAL.size + name + extra if signature == LOCAL_SIGNATURE else None
 
 
 def _directory(stream: IO[bytes], size: int) -> tuple[bytes, int]:

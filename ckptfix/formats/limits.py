@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from itertools import accumulate
 from typing import Any
 
@@ -30,6 +31,14 @@ def check(number: int, limit: int, what: str) -> None:
 
 def exceeded(limit: int, what: str) -> UnknownFormatError:
     return UnknownFormatError(f"has more than {limit:,} {what}, which is past what ckptfix reads")
+
+
+def are_sizes(numbers: Iterable[Any]) -> bool:
+    """Whether torch could hold each as a size, a stride or an offset."""
+    for number in numbers:  # noqa: SIM110  A generator would take three times as long, for each tensor.
+        if type(number) is not int or number >> 63:
+            return False
+    return True
 
 
 def parse_json(data: bytes) -> Any:

@@ -30,55 +30,54 @@ class _Writer:
     def __init__(self, substitute: Callable[[Any], Call | Persistent]) -> None:
         self.substitute = substitute
         self.out = bytearray()
-        self.memo: dict[Any, tuple[int, Any]] = {}  # Holds each object too, so that its id is not reused.
+        self.memo: dict[Any, tuple[bytes, Any]] = {}  # How to get each, and the object, so that its id is not reused.
 
     def write(self, value: Any) -> None:
-        if value is None:
-            self.out += b"N"
-        elif isinstance(value, bool):
-            self.out += b"\x88" if value else b"\x89"
-        elif isinstance(value, int):
+        if isinstance(value, int):
             self._integer(value)
+        elif value is None:
+            self.out += b"N"
         elif isinstance(value, float):
             self.out += b"G" + struct.pack(">d", value)
+        elif type(value) is tuple and not value:
+            self.out += b")"
         elif (known := self.memo.get(_identity(value))) is not None:
-            self.out += b"j" + struct.pack("<I", known[0])
+            self.out += known[0]
         else:
             self._object(value, value)
 
     def _object(self, value: Any, original: Any) -> None:
         if isinstance(value, StateDict):
             value = Call(ORDERED_DICT, (), state=value.state, entries=value)
-        match value:
-            case str():
-                data = value.encode("utf-8", "surrogatepass")
-                self.out += b"X" + struct.pack("<I", len(data)) + data
-                self._remember(original)
-            case Global():
-                self.out += f"c{value.module}\n{value.name}\n".encode()
-                self._remember(original)
-            case tuple():
-                self._marked(value, b"t")
-                self._remember(original)
-            case list():
-                self.out += b"]"
-                self._fill(original, value, {})
-            case dict():
-                self.out += b"}"
-                self._fill(original, [], value)
-            case Call():
-                self.write(value.function)
-                self.write(value.args)
-                self.out += b"\x81" if value.is_new else b"R"
-                self._fill(original, value.elements, value.entries)
-                if value.state is not None:
-                    self.write(value.state)
-                    self.out += b"b"
-            case Persistent():
-                self.write(value.reference)
-                self.out += b"Q"
-            case _:
-                self._object(self.substitute(value), original)
+        if isinstance(value, tuple):
+            self._marked(value, b"t")
+            self._remember(original)
+        elif isinstance(value, Call):
+            self.write(value.function)
+            self.write(value.args)
+            self.out += b"\x81" if value.is_new else b"R"
+            self._fill(original, value.elements, value.entries)
+            if value.state is not None:
+                self.write(value.state)
+                self.out += b"b"
+        elif isinstance(value, str):
+            data = value.encode("utf-8", "surrogatepass")
+            self.out += b"X" + struct.pack("<I", len(data)) + data
+            self._remember(original)
+        elif isinstance(value, Persistent):
+            self.write(value.reference)
+            self.out += b"Q"
+        elif isinstance(value, dict):
+            self.out += b"}"
+            self._fill(original, [], value)
+        elif isinstance(value, list):
+            self.out += b"]"
+            self._fill(original, value, {})
+        elif isinstance(value, Global):
+            self.out += f"c{value.module}\n{value.name}\n".encode()
+            self._remember(original)
+        else:
+            self._object(self.substitute(value), original)
 
     def _fill(self, original: Any, elements: list[Any], entries: Mapping[Any, Any]) -> None:
         self._remember(original)  # Before its contents, which may refer to it.
@@ -94,13 +93,20 @@ class _Writer:
         self.out += op
 
     def _remember(self, value: Any) -> None:
-        index = len(self.memo)
-        if self.memo.setdefault(_identity(value), (index, value))[0] == index:
-            self.out += b"r" + struct.pack("<I", index)
+        """The first 256 have the short form, as in torch's own files. They are what every tensor names."""
+        if (identity := _identity(value)) not in self.memo:
+            index = len(self.memo)
+            put, get, number = (b"q", b"h", bytes([index])) if index < 256 else (b"r", b"j", struct.pack("<I", index))
+            self.memo[identity] = get + number, value
+            self.out += put + number
 
     def _integer(self, value: int) -> None:
-        if 0 <= value < 256:
+        if isinstance(value, bool):
+            self.out += b"\x88" if value else b"\x89"
+        elif 0 <= value < 256:
             self.out += b"K" + bytes([value])
+        elif 0 <= value < 1 << 16:
+            self.out += b"M" + struct.pack("<H", value)
         elif -(2**31) <= value < 2**31:
             self.out += b"J" + struct.pack("<i", value)
         elif (size := value.bit_length() // 8 + 1) < 256:
@@ -110,4 +116,4 @@ class _Writer:
 
 
 def _identity(value: Any) -> Any:
-    return value if isinstance(value, str | Global) else id(value)
+    return value if isinstance(value, (str, Global)) else id(value)

@@ -23,30 +23,38 @@ class Rebuilder:
         self.storages: dict[str, Storage] = {}
 
     def storage(self, reference: Any) -> Any:
+        """Here and in `tensor`, types are tested by hand: class patterns would take most of a pickle's time."""
         match reference:
-            case ("storage", Global() as kind, str(key), str(device), int(count), *view) if 0 <= count < 1 << 63:
+            case ("storage", kind, key, device, count, *view) if (
+                type(kind) is Global and type(key) is type(device) is str and limits.are_sizes((count,))
+            ):
                 pass
             case ("module", Global() as kind, _, _):  # Before 1.6, a model's class came with its source text.
                 return kind
             case _:
                 raise DamagedFileError("has a malformed reference to a storage")
-        if any(part is not None for part in view):
+        if view.count(None) < len(view):
             raise UnknownFormatError("holds a view of a storage, as torch wrote before 0.4")
         dtype = dtypes.BY_STORAGE.get(kind.name)
         if dtype is None and kind != _UNTYPED:
             raise UnknownFormatError(f"holds a {kind}, a storage type that ckptfix doesn't know")
         size = count * (dtype.size if dtype else 1)
-        if key not in self.storages:
+        if (storage := self.storages.get(key)) is None:
             limits.check(len(self.storages) + 1, limits.TENSORS, "tensors")
-            self.storages[key] = Storage(self._find(key, size), dtype, device)
-        if self.storages[key].source.size != size:
+            storage = self.storages[key] = Storage(self._find(key, size), dtype, device)
+        if storage.source.size != size:
             raise DamagedFileError(f"lacks all or part of its storage {key}")
-        return self.storages[key]
+        return storage
 
     def tensor(self, call: Call) -> Any:
         """Plain tensors become lazy ones. Others (sparse, quantized, with hooks) stay calls, and are written so."""
         match call.args:
-            case (Storage() as storage, offset, tuple(shape), tuple(strides), bool(grad), StateDict() | None, *rest):
+            case (storage, offset, shape, strides, grad, hooks, *rest) if (
+                type(storage) is Storage
+                and type(shape) is type(strides) is tuple
+                and type(grad) is bool
+                and (hooks is None or type(hooks) is StateDict)
+            ):
                 dtype = None
                 if call.function == _REBUILD_V2 and not rest:
                     dtype = storage.dtype
@@ -65,7 +73,7 @@ class Rebuilder:
 def _checked(tensor: Tensor) -> Tensor:
     limits.check(len(tensor.shape), limits.DIMENSIONS, "dimensions in a tensor")
     numbers = (tensor.offset, *tensor.shape, *tensor.strides)
-    if len(tensor.shape) != len(tensor.strides) or not all(type(n) is int and 0 <= n < 1 << 63 for n in numbers):
+    if len(tensor.shape) != len(tensor.strides) or not limits.are_sizes(numbers):
         raise DamagedFileError("has a tensor with a malformed shape")
     size = tensor.storage.source.size
     if nbytes := tensor.nbytes:

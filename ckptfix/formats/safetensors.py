@@ -63,8 +63,8 @@ def _parse_header(data: bytes) -> dict[str, Any]:
 
 def _tensor(path: Path, start: int, key: str, entry: Any) -> Tensor:
     match entry:
-        case {"dtype": str(code), "shape": list(shape), "data_offsets": [int(first), int(last)]} if all(
-            type(n) is int and 0 <= n < 1 << 63 for n in (*shape, first, last)
+        case {"dtype": code, "shape": shape, "data_offsets": [first, last]} if (
+            type(code) is str and type(shape) is list and limits.are_sizes((*shape, first, last))
         ):
             pass
         case _:

@@ -14,16 +14,17 @@ from ckptfix.formats.inert import ORDERED_DICT, Call, Global, StateDict
 from ckptfix.formats.rebuilding import Rebuilder
 from ckptfix.immutable import immutable
 
-_CONSTANTS: dict[bytes, Any] = {b"N": None, b"\x88": True, b"\x89": False}
-_NUMBERS = {op: struct.Struct(code) for op, code in {b"J": "<i", b"M": "<H", b"G": ">d"}.items()}
+_CONSTANTS: dict[bytes, Any] = {b"N": None, b"\x88": True}
+_NUMBERS = {op: struct.Struct(code) for op, code in {b"J": "<i", b"G": ">d"}.items()}
 _INDEX = struct.Struct("<I")
 # For each of these opcodes, the width of the number that follows it.
-_TEXT = {b"X": 4, b"\x8c": 1, b"\x8d": 8, b"U": 1, b"T": 4}
+_TEXT = {b"\x8c": 1, b"\x8d": 8, b"U": 1, b"T": 4}
 _BYTES = {b"B": 4, b"C": 1, b"\x8e": 8}
 _LONG = {b"\x8a": 1, b"\x8b": 4}
-_TUPLE_LENGTH = {b"\x85": 1, b"\x86": 2, b"\x87": 3}
+_TUPLE_LENGTH = {b"\x85": 1, b"\x87": 3}
 _SET, _ENCODE = Global("builtins", "set"), Global("_codecs", "encode")
 _MOST_CALLS = 5 * limits.TENSORS  # A parameter takes four.
+_UNCHECKED_STEPS = 1 << 12  # Between two looks at how much it holds.
 _LONGEST_INTEGER = 1024  # Bytes.
 
 
@@ -76,39 +77,60 @@ class _Machine:
 
     def run(self) -> Any:
         """The opcodes that make up most of a state dict are here, where they cost no call."""
-        data, stack, memo, index = self.data, self.stack, self.memo, _INDEX.unpack_from
-        for step in range(limits.PICKLE_STEPS):
-            if not step & 0xFFF:
-                limits.check(len(stack) + len(self.marks), limits.PICKLE_PENDING, "loose values in its pickle")
+        data, stack, marks, memo, index = self.data, self.stack, self.marks, self.memo, _INDEX.unpack_from
+        at = 0  # Ahead of `position`, which is set when another method needs it.
+        try:
+            for first in range(0, limits.PICKLE_STEPS, _UNCHECKED_STEPS):
+                limits.check(len(stack) + len(marks), limits.PICKLE_PENDING, "loose values in its pickle")
                 limits.check(max(len(memo), self.containers), limits.PICKLE_OBJECTS, "objects in its pickle")
-            at = self.position
-            self.position = at + 1
-            op = data[at]
-            if op == 0x72:  # LONG_BINPUT
-                self.position = at + 5
-                memo[index(data, at + 1)[0]] = stack[-1]
-            elif op == 0x68:  # BINGET
-                self.position = at + 2
-                stack.append(memo[data[at + 1]])
-            elif op == 0x4B:  # BININT1
-                self.position = at + 2
-                stack.append(data[at + 1])
-            elif op == 0x28:  # MARK
-                self.marks.append(len(stack))
-            elif op == 0x74:  # TUPLE
-                self.containers += 1
-                stack.append(tuple(self._since_mark()))
-            elif op == 0x52 and type(stack[-1]) is tuple:  # REDUCE
-                args = stack.pop()
-                stack[-1] = self._call(stack[-1], args)
-            elif op == 0x51:  # BINPERSID
-                stack[-1] = self.rebuilder.storage(stack[-1])
-            elif op == 0x29:  # EMPTY_TUPLE
-                stack.append(())
-            elif op == 0x2E:  # STOP
-                return stack.pop()
-            else:
-                self._push(data[at : at + 1])
+                for _ in range(min(_UNCHECKED_STEPS, limits.PICKLE_STEPS - first)):
+                    at += 1
+                    op = data[at - 1]
+                    if op == 0x72:  # LONG_BINPUT
+                        at += 4
+                        memo[index(data, at - 4)[0]] = stack[-1]
+                    elif op == 0x68:  # BINGET
+                        at += 1
+                        stack.append(memo[data[at - 1]])
+                    elif op == 0x4B:  # BININT1
+                        at += 1
+                        stack.append(data[at - 1])
+                    elif op == 0x28:  # MARK
+                        marks.append(len(stack))
+                    elif op == 0x74:  # TUPLE
+                        self.containers += 1
+                        mark = marks.pop()
+                        stack[mark:] = [tuple(stack[mark:])]
+                    elif op == 0x52 and type(stack[-1]) is tuple:  # REDUCE
+                        args = stack.pop()
+                        stack[-1] = self._call(stack[-1], args)
+                    elif op == 0x29:  # EMPTY_TUPLE
+                        stack.append(())
+                    elif op == 0x51:  # BINPERSID
+                        stack[-1] = self.rebuilder.storage(stack[-1])
+                    elif op == 0x89:  # NEWFALSE
+                        stack.append(False)
+                    elif op == 0x58:  # BINUNICODE
+                        start = at = at + 4
+                        at += index(data, start - 4)[0]
+                        if at > len(data):
+                            raise _CutShortError
+                        stack.append(data[start:at].decode("utf-8", "surrogatepass"))
+                    elif op == 0x86:  # TUPLE2
+                        self.containers += 1
+                        last = stack.pop()
+                        stack[-1] = stack[-1], last
+                    elif op == 0x4D:  # BININT2
+                        at += 2
+                        stack.append(data[at - 2] | data[at - 1] << 8)
+                    elif op == 0x2E:  # STOP
+                        return stack.pop()
+                    else:
+                        self.position = at
+                        self._push(data[at - 1 : at])
+                        at = self.position
+        finally:
+            self.position = max(self.position, at)
         raise limits.exceeded(limits.PICKLE_STEPS, "steps in its pickle")
 
     def _push(self, op: bytes) -> None:
@@ -185,7 +207,8 @@ class _Machine:
 
     def _count_object(self) -> None:
         self.calls += 1
-        limits.check(self.calls, _MOST_CALLS, "objects in its pickle")
+        if self.calls > _MOST_CALLS:
+            raise limits.exceeded(_MOST_CALLS, "objects in its pickle")
 
     def _take(self, count: int) -> bytes:
         start, self.position = self.position, self.position + count
