@@ -54,6 +54,29 @@ def test_what_the_scan_says_of_a_tensor_is_what_torch_says(tmp_path, numbers, dt
     assert repr(values.number(lazy)) == repr(real.item() if real.numel() == 1 else None)
 
 
+@settings(max_examples=200)
+@given(
+    tensors=st.lists(st.tuples(st.lists(EDGES, max_size=9), FLOATS | st.just(torch.bool)), min_size=1, max_size=8),
+    piece=st.sampled_from([8, 24, 256, 4096]),
+    form=st.sampled_from(["safetensors", "zip", "legacy"]),
+)
+def test_tensors_that_are_read_together_keep_their_own_extremes(tmp_path, monkeypatch, tensors, piece, form):
+    """In the format from before 1.6, a tensor may start at any byte."""
+    real = {str(n): torch.tensor(numbers, dtype=torch.float64).to(dtype) for n, (numbers, dtype) in enumerate(tensors)}
+    if form == "safetensors":
+        safetensors.torch.save_file(real, tmp_path / "file")
+    else:
+        torch.save(real, tmp_path / "file", _use_new_zipfile_serialization=form == "zip")
+    monkeypatch.setattr(scan, "_PIECE", piece)
+    scan.check(tmp_path / "file", content := detect.read(tmp_path / "file"))
+    for key, lazy in detect.state_dict(content).items():
+        bits = [
+            int.from_bytes(one[None].view(torch.uint8).tolist(), "little") % (1 << 8 * one.itemsize - 1)
+            for one in real[key]
+        ]
+        assert lazy.storage.extremes == ((min(bits), max(bits)) if bits and lazy.dtype.is_float else None)
+
+
 @pytest.mark.parametrize("form", ["safetensors", "zip", "legacy"])
 def test_a_file_that_is_cut_anywhere_is_damaged(tmp_path, form):
     data = saved(torch.arange(1.0, 30.0), form)
@@ -63,9 +86,9 @@ def test_a_file_that_is_cut_anywhere_is_damaged(tmp_path, form):
             detect.read(tmp_path / "file")
 
 
-@pytest.mark.parametrize("position", [0, (1 << 19) - 1, 1 << 19, (1 << 23) + 4])
+@pytest.mark.parametrize("position", [0, scan._PIECE // 2 - 1, scan._PIECE // 2, scan._JOB // 2 + 4])
 def test_one_nan_is_found_in_any_piece_by_any_thread(tmp_path, position):
-    tensors = {name: torch.ones((1 << 23) + 5, dtype=torch.float16) for name in "ab"}
+    tensors = {name: torch.ones(scan._JOB // 2 + 5, dtype=torch.float16) for name in "ab"}
     tensors["b"][position] = float("nan")
     torch.save(tensors, tmp_path / "file")
     scan.check(tmp_path / "file", content := detect.read(tmp_path / "file"))
