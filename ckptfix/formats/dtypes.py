@@ -1,5 +1,7 @@
 """Every element type, under the names that torch, safetensors and numpy give it."""
 
+from functools import cached_property
+
 from ckptfix.immutable import immutable_by_identity
 
 
@@ -13,7 +15,7 @@ class DType:
     storage: str | None = None  # torch's typed storage class. Newer dtypes have none, and are saved untyped.
     numpy: str | None = None
 
-    @property
+    @cached_property
     def is_float(self) -> bool:
         """Whether weights are trained in this type."""
         return self.name in ("float32", "float16", "bfloat16", "float64")

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import operator
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -43,9 +45,22 @@ class FileRange:
     crc: int = 0  # As its file records it, if it does.
 
     def chunks(self, start: int, stop: int) -> Iterator[bytes]:
+        if 0 < stop - start <= CHUNK and len(data := self._at_once(start, stop)) == stop - start:
+            yield data
+            return
         with self.path.open("rb") as stream:
             stream.seek(self.offset + start)
             yield from read_chunks(stream, stop - start)
+
+    def _at_once(self, start: int, stop: int) -> bytes:
+        """As much as one call gives. For a small tensor, making a stream would take longer than reading it."""
+        if not (isinstance(self.path, Path) and hasattr(os, "pread")):
+            return b""
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            return os.pread(descriptor, stop - start, self.offset + start)
+        finally:
+            os.close(descriptor)
 
     def copy_to(self, stream: IO[bytes], start: int, stop: int) -> None:
         """A stream may have `copy_from`, which takes as many of the bytes as it can without reading them."""
@@ -115,7 +130,7 @@ class Tensor:
         """How many elements of the storage lie from the first that this tensor views to the last."""
         if not self.numel:
             return 0
-        return 1 + sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
+        return 1 + sum(map(operator.mul, self.shape, self.strides)) - sum(self.strides)
 
     def chunks(self) -> Iterator[bytes]:
         """The elements in row-major order, in pieces of at most CHUNK bytes."""

@@ -62,8 +62,25 @@ def to_array(tensor: Tensor) -> NDArray[Any]:
     return _decode(b"".join(tensor.chunks()), tensor.dtype).reshape(tensor.shape)
 
 
+def first_rows(tensor: Tensor, count: int) -> NDArray[np.float32]:
+    """Of a small tensor of floats, as a matrix. The other rows are not read."""
+    shape = (min(tensor.shape[0], count), *tensor.shape[1:])
+    rows = to_array(Tensor(tensor.dtype, shape, tensor.storage, tensor.offset, tensor.strides))
+    return rows.reshape(len(rows), -1).astype("f4", copy=False)
+
+
+def first_columns(tensor: Tensor, count: int) -> NDArray[np.float32]:
+    """Likewise, each as a row. The other columns lie between them, so they are read, but never decoded."""
+    width = tensor.numel // tensor.shape[0] * tensor.dtype.size
+    kept = min(count * tensor.dtype.size, width)
+    rows = np.ndarray(tensor.shape[:1], f"V{kept}", b"".join(tensor.chunks()), strides=(width,))
+    return _decode(rows.tobytes(), tensor.dtype).reshape(len(rows), -1).T.astype("f4", order="C")
+
+
 def number(value: object) -> float | None:
     """A plain number, whether it was saved as one or as a tensor of one element."""
+    if type(value) is float:
+        return value
     if isinstance(value, Tensor) and value.numel == 1 and value.dtype.is_float:
         known = value.storage.scalar if value.storage.dtype is value.dtype else None
         return float((_decode(known, value.dtype) if known else to_array(value)).item())

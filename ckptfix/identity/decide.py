@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from statistics import fmean, stdev
+from statistics import fmean
 
 from ckptfix.checkpoint import Certainty, Name
 from ckptfix.formats.tensor import Tensor
@@ -114,7 +114,9 @@ def _beats(fits: Fits, order: Order, rival: Order) -> bool:
 
 
 def _error(sample: Sequence[float]) -> float:
-    return stdev(sample) / math.sqrt(len(sample))
+    """The standard error of the mean. `statistics` would work it out in exact fractions."""
+    mean = fmean(sample)
+    return math.sqrt(math.fsum((own - mean) ** 2 for own in sample) / (len(sample) - 1) / len(sample))
 
 
 def scores_by_component(fits: Fits, order: Order) -> dict[str, list[float]]:

@@ -10,8 +10,8 @@ well point against it, so only agreement counts.
 So a layer's own state scores about 1 or more at any step, and another layer's about 0.
 """
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,7 +26,6 @@ from ckptfix.lora.keys import B
 
 RANKS = 4  # Both laws hold for any subset of the ranks, so memory need not grow with the rank.
 _LARGEST = 1 << 24  # Elements. Rank 512 on the widest layer of Flux has fewer.
-Array = NDArray[np.float32]
 
 
 @immutable
@@ -36,18 +35,24 @@ class Slot:
 
 
 class _Pair(NamedTuple):
-    """The first RANKS rows of something shaped like A, and as many columns of its B, transposed."""
+    """The first RANKS rows of something shaped like A, and beside them as many columns of its B, transposed."""
 
     shapes: tuple[tuple[int, ...], ...]
-    a: Array
-    b: Array
+    both: NDArray[Any]
+    width: int  # That of A's part.
 
     @classmethod
-    def of(cls, shapes: tuple[tuple[int, ...], ...], a: NDArray[Any] | None, b: NDArray[Any] | None) -> "_Pair | None":
-        if a is None or b is None:
-            return None
-        rows, columns = a.reshape(len(a), -1)[:RANKS].astype("f4"), b.reshape(len(b), -1).T[:RANKS].astype("f4")
-        return cls(shapes, rows, columns) if np.isfinite(rows).all() and np.isfinite(columns).all() else None
+    def of(cls, shapes: tuple[tuple[int, ...], ...], a: NDArray[Any], b: NDArray[Any]) -> "_Pair | None":
+        both = np.concatenate((a, b), axis=1, dtype="f4")
+        return cls(shapes, both, a.shape[1]) if np.isfinite(both).all() else None
+
+    @property
+    def a(self) -> NDArray[Any]:
+        return self.both[:, : self.width]
+
+    @property
+    def b(self) -> NDArray[Any]:
+        return self.both[:, self.width :]
 
 
 class _Kept(NamedTuple):
@@ -96,9 +101,7 @@ class Fits:
 
     def _score(self, layer: Name, slot: int) -> float | None:
         if layer not in self._layers:
-            a, b = self._weights[layer], self._weights.get(layer.sibling(B))
-            is_pair = b and a.dtype.is_float and b.dtype.is_float and _are_paired(a, b)
-            pair = _Pair.of((a.shape, b.shape), _first_rows(a), values.to_array(b)) if b and is_pair else None
+            pair = _of_floats(self._weights[layer], self._weights.get(layer.sibling(B)))
             self._layers[layer] = _Layer.of(pair) if pair and pair.b.any() else None
         if slot not in self._motions:
             self._motions[slot] = _motion(*self._slots[slot : slot + 2]) if slot + 1 < len(self._slots) else None
@@ -116,27 +119,34 @@ def _fit(weights: _Layer, motion: _Motion) -> float:
     x = first_a @ a.T * (first.a.step * weights.a.step) + motion.rewind[0]
     y = b @ first_b.T * (first.b.step * weights.b.step) + motion.rewind[1]
     balance = 2 * np.vdot(x, y) / (np.vdot(x, x) + np.vdot(y, y) or 1)
-    direction = -np.vdot(b, uphill) / (np.linalg.norm(b) * np.linalg.norm(uphill) or 1)
+    direction = -np.vdot(b, uphill) / (math.sqrt(np.vdot(b, b) * np.vdot(uphill, uphill)) or 1)
     return float(balance + max(direction, 0))
 
 
-def _first_rows(a: Tensor) -> NDArray[Any]:
-    return values.to_array(replace(a, shape=(min(a.shape[0], RANKS), *a.shape[1:])))
+def _of_floats(a: Tensor, b: Tensor | None) -> _Pair | None:
+    if not (b and a.dtype.is_float and b.dtype.is_float and _are_paired(a, b)):
+        return None
+    return _Pair.of((a.shape, b.shape), values.first_rows(a, RANKS), values.first_columns(b, RANKS))
 
 
-def _are_paired(a: Tensor | None, b: Tensor | None) -> bool:
+def _are_paired(a: Tensor, b: Tensor) -> bool:
     """By shape, so that nothing as large as an embedding that is trained beside the LoRA is ever read whole."""
-    if not (a and b and a.numel and b.numel) or min(len(a.shape), len(b.shape)) < 2:
+    if not (a.numel and b.numel) or min(len(a.shape), len(b.shape)) < 2:
         return False
     return b.numel == b.shape[0] * a.shape[0] and max(a.numel, b.numel) <= _LARGEST
 
 
 def _moments(of_a: Slot, of_b: Slot, order: int) -> _Pair | None:
     a, b = moment(of_a.state, order), moment(of_b.state, order)
-    if not (a and b and _are_paired(a, b)):
+    if not (a and b):
         return None
-    rows = _first_rows(a) if a.dtype.is_float else moment_values(of_a.state, order)
-    return _Pair.of((a.shape, b.shape), rows, moment_values(of_b.state, order))
+    if (a.dtype.is_float and b.dtype.is_float) or not _are_paired(a, b):
+        return _of_floats(a, b)
+    rows, columns = moment_values(of_a.state, order), moment_values(of_b.state, order)  # 8-bit state.
+    if rows is None or columns is None:
+        return None
+    rows, columns = rows.reshape(len(rows), -1), columns.reshape(len(columns), -1).T
+    return _Pair.of((a.shape, b.shape), rows[:RANKS], columns[:RANKS])
 
 
 def _motion(of_a: Slot, of_b: Slot) -> _Motion | None:
@@ -146,9 +156,6 @@ def _motion(of_a: Slot, of_b: Slot) -> _Motion | None:
     second = _moments(of_a, of_b, 2)
     if second is None or second.shapes != first.shapes:
         return _Motion(_Layer.of(first), _Kept.of(first.b), (np.zeros(()), np.zeros(())))
-    step_a, step_b = (
-        adam_step(*moments, of_b.state, of_b.settings).clip(-3, 3)  # Only underflow gives more.
-        for moments in ((first.a, second.a), (first.b, second.b))
-    )
-    rate = adam_rate(of_b.settings)
-    return _Motion(_Layer.of(first), _Kept.of(step_b), (rate * first.a @ step_a.T, rate * step_b @ first.b.T))
+    both = adam_step(first.both, second.both, of_b.state, of_b.settings).clip(-3, 3)  # Only underflow gives more.
+    step, rate = _Pair(first.shapes, both, first.width), adam_rate(of_b.settings)
+    return _Motion(_Layer.of(first), _Kept.of(step.b), (rate * (first.a @ step.a.T), rate * (step.b @ first.b.T)))

@@ -15,15 +15,20 @@ _BITSANDBYTES = "__bnb_optimizer_quant_state__"
 _KEYS = {1: ("exp_avg", "state1", "momentum_buffer"), 2: ("exp_avg_sq", "state2", "variance")}
 
 
-def flattened(state: State) -> dict[str, Any]:
-    nested = state.get(_BITSANDBYTES)
+def flattened(state: State) -> State:
+    if _BITSANDBYTES not in state:
+        return state
+    nested = state[_BITSANDBYTES]
     return {k: v for k, v in state.items() if k != _BITSANDBYTES} | (nested if isinstance(nested, dict) else {})
 
 
 def moment(state: State, order: int) -> Tensor | None:
     """The first or second moment, which has its parameter's shape."""
     flat = flattened(state)
-    return next((flat[key] for key in _KEYS[order] if isinstance(flat.get(key), Tensor)), None)
+    for key in _KEYS[order]:
+        if isinstance(tensor := flat.get(key), Tensor):
+            return tensor
+    return None
 
 
 def shape(state: State) -> tuple[int, ...] | None:
@@ -74,8 +79,8 @@ def adam_step(first: NDArray[Any], second: NDArray[Any], state: State, settings:
         beta1, beta2 = (min(_setting(beta, 0), 0.999999) for beta in betas[:2])
     steps = max(_setting(state.get("step"), 1e9), 1)
     eps = _setting(settings.get("eps"), 0) * _setting(settings.get("d"), 1) or 1e-30
-    root = np.sqrt(np.abs(second.astype(np.float64)) / (1 - beta2**steps))
-    return np.asarray(first.astype(np.float64) / (1 - beta1**steps) / (root + eps))
+    root = np.sqrt(np.abs(second, dtype=np.float64) / (1 - beta2**steps))
+    return np.asarray(first / ((root + eps) * (1 - beta1**steps)))
 
 
 def _setting(value: object, default: float) -> float:

@@ -92,8 +92,10 @@ def parse(key: str, component: str | None = None) -> Key | None:
 
 def parse_all(keys: Collection[str]) -> dict[str, Key]:
     """Those that parse. In a transformer's own state dict, the blocks tell whose the other layers are."""
-    is_transformer = any((key := parse(text)) and key.name.component == "transformer" for text in keys)
-    return {text: key for text in keys if (key := parse(text, "transformer" if is_transformer else None))}
+    parsed = {text: key for text in keys if (key := parse(text))}
+    if not any(key.name.component == "transformer" for key in parsed.values()):
+        return parsed
+    return {text: key for text in keys if (key := parsed.get(text) or parse(text, "transformer"))}
 
 
 def spell(name: Name, *, text_model: bool = False) -> str:

@@ -12,7 +12,8 @@ _WRAPPED_LAYER = re.compile(r"\.(base_layer|regular_linear_layer)(?=\.)")
 
 
 def stripped(key: str, *, adapter_name: bool = False) -> str:
-    key = _DISTRIBUTED.sub(r"\1", _WRAPPER.sub("", key))
+    if "mod" in key:  # As each wrapper's name has it. Few keys do, and the patterns are slow.
+        key = _DISTRIBUTED.sub(r"\1", _WRAPPER.sub("", key))
     return _ADAPTER_NAME.sub(r"\1\2", key) if adapter_name else key
 
 
