@@ -29,13 +29,14 @@ class _StoppedError(Exception):
 
 
 def run(title: str, size: int, jobs: Sequence[Job]) -> None:
-    def drain(job: Job, advance: progress.Advance) -> None:
-        with closing(job):
-            for count in job:
-                advance(count)
-
     with progress.task(title, size) as advance:
         share([partial(drain, job) for job in jobs], advance, len(jobs))
+
+
+def drain(job: Job, advance: progress.Advance) -> None:
+    with closing(job):
+        for count in job:
+            advance(count)
 
 
 def share(works: Sequence[Callable[[progress.Advance], None]], advance: progress.Advance, most: int) -> None:

@@ -31,9 +31,11 @@ def commit(
             disk.make_folder(parent)
         disk.require_renames(home)
         with writing.writer() as writer:  # The disk catches up while the result is looked at.
-            writer.create_all([(staged[name], new, folder / new.like) for name, new in changes.writes.items()])
+            old = {name: fingerprints.Reading(folder / name) for name in names}
+            files = [(staged[name], new, folder / new.like) for name, new in changes.writes.items()]
+            writer.create_all(files, spare=[job for reading in old.values() for job in reading.jobs])
             review({name: path for name, path in listing().items() if name not in changes.removals} | staged)
-            entries = tuple(Entry(n, fingerprints.of(folder / n), fingerprints.of(home / "new" / n)) for n in names)
+            entries = tuple(Entry(n, old[n].result(), fingerprints.of(home / "new" / n)) for n in names)
         for parent in sorted({path.parent for path in staged.values()}):
             disk.sync_folder(parent)
         record = Journal(home, False, changes.gate, entries, changes.reasons)

@@ -1,6 +1,7 @@
 """What a journal records of a file, to tell later whether it is still the same."""
 
 import hashlib
+import struct
 from pathlib import Path
 
 from ckptfix import bulk
@@ -8,30 +9,45 @@ from ckptfix.store import disk
 
 _KIND = "crcs"
 _PIECE = 1 << 20  # Part of the stored format.
-_PER_JOB = 16
+_PER_JOB = 32
 
 # What has been worked out during one command, so that no file is read twice.
 Known = dict[tuple[object, ...], str | None]
 
 
-def of(path: Path) -> str | None:
-    """The SHA-256 of the size and of each MiB's CRC-32. That of the bytes would take longer than copying them."""
-    if path.is_symlink() or not path.is_file():
-        return disk.fingerprint(path)
-    size = path.stat().st_size
-    crcs = bytearray(4 * -(-size // _PIECE))
+class Reading:
+    """A fingerprint in the making, for a caller that has threads to spare for its jobs.
 
-    def job(first: int) -> bulk.Job:
-        buffer = memoryview(bytearray(min(_PIECE, size)))
-        with path.open("rb") as stream:
+    It is the SHA-256 of the size and of each MiB's CRC-32. That of the bytes would take longer than copying them.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._is_plain = path, path.is_file() and not path.is_symlink()
+        self.size = path.stat().st_size if self._is_plain else 0
+        self._crcs = [0] * -(-self.size // _PIECE)
+        self.jobs = [self._job(first) for first in range(0, len(self._crcs), _PER_JOB)]
+
+    def result(self) -> str | None:
+        """Once every job has run."""
+        if not self._is_plain:
+            return disk.fingerprint(self._path)
+        summed = struct.pack(f"<Q{len(self._crcs)}I", self.size, *self._crcs)
+        return f"{_KIND}:{hashlib.sha256(summed).hexdigest()}"
+
+    def _job(self, first: int) -> bulk.Job:
+        buffer = memoryview(bytearray(min(_PIECE, self.size)))
+        with self._path.open("rb") as stream:
             stream.seek(first * _PIECE)
-            for index in range(first, min(first + _PER_JOB, len(crcs) // 4)):
+            for index in range(first, min(first + _PER_JOB, len(self._crcs))):
                 count = stream.readinto(buffer)
-                crcs[4 * index : 4 * index + 4] = bulk.crc32(buffer[:count], 0).to_bytes(4, "little")
+                self._crcs[index] = bulk.crc32(buffer[:count], 0)
                 yield count
 
-    bulk.run(f"Reading {path.name}", size, [job(first) for first in range(0, len(crcs) // 4, _PER_JOB)])
-    return f"{_KIND}:{hashlib.sha256(size.to_bytes(8, 'little') + crcs).hexdigest()}"
+
+def of(path: Path) -> str | None:
+    reading = Reading(path)
+    bulk.run(f"Reading {path.name}", reading.size, reading.jobs)
+    return reading.result()
 
 
 def matches(path: Path, recorded: str | None, known: Known) -> bool:

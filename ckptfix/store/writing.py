@@ -45,15 +45,20 @@ class Writer:
             write(stream)
             stream.flush()
 
-    def create_all(self, files: Sequence[tuple[Path, NewFile, Path]]) -> None:
-        """Each with the file whose mode it takes. Large ones go side by side: one core is slower than a good disk."""
+    def create_all(self, files: Sequence[tuple[Path, NewFile, Path]], spare: Sequence[bulk.Job] = ()) -> None:
+        """Each with the file whose mode it takes. Large ones go side by side: one core is slower than a good disk.
+
+        A file has only one writer, so the threads that are left without one take the `spare` jobs.
+        """
         files = sorted(files, key=lambda file: -file[1].size)
         with progress.task("Writing", sum(new.size for _, new, _ in files)) as advance:
-            for first in range(0, len(files), _MOST_OPEN):
+            for first in range(0, len(files) or 1, _MOST_OPEN):
                 self.sync()
                 batch = files[first : first + _MOST_OPEN]
                 works = [partial(self.create, path, new.write, like) for path, new, like in batch]
-                bulk.share(works, advance, most=sum(new.size >= _STRIDE for _, new, _ in batch))
+                works += [partial(_uncounted, job) for job in spare if not first]
+                large = sum(new.size >= _STRIDE for _, new, _ in batch)
+                bulk.share(works, advance, most=large and large + 1)
 
     def sync(self) -> None:
         self.stop()
@@ -87,6 +92,10 @@ class Writer:
         while work := self._ranges.get():
             if begin and not self._is_stopping:  # Any error is the sync's to report.
                 begin(work[0], ctypes.c_int64(work[1]), ctypes.c_int64(work[2]), 2)  # SYNC_FILE_RANGE_WRITE
+
+
+def _uncounted(job: bulk.Job, advance: progress.Advance) -> None:
+    bulk.drain(job, lambda _: advance(0))
 
 
 @contextmanager

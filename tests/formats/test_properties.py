@@ -70,10 +70,8 @@ def test_tensors_that_are_read_together_keep_their_own_extremes(tmp_path, monkey
     monkeypatch.setattr(scan, "_PIECE", piece)
     scan.check(tmp_path / "file", content := detect.read(tmp_path / "file"))
     for key, lazy in detect.state_dict(content).items():
-        bits = [
-            int.from_bytes(one[None].view(torch.uint8).tolist(), "little") % (1 << 8 * one.itemsize - 1)
-            for one in real[key]
-        ]
+        signed = [int.from_bytes(one[None].view(torch.uint8).tolist(), "little") for one in real[key]]
+        bits = [own % (1 << 8 * lazy.dtype.size - 1) for own in signed]
         assert lazy.storage.extremes == ((min(bits), max(bits)) if bits and lazy.dtype.is_float else None)
 
 
