@@ -21,6 +21,7 @@ HERE = Path(__file__).resolve().parent
 CKPTFIX, BY_HAND = [sys.executable, "-m", "ckptfix"], [sys.executable, HERE / "speed_inputs.py"]
 MOST_MEMORY = 200  # MiB.
 SAME_TIME = 1.2  # What "independent of data size" allows, for a thousand times the data.
+REST = 5  # Seconds before each large write.
 
 
 class Bench:
@@ -33,9 +34,8 @@ class Bench:
         self.env["PYTHONPATH"] = str(HERE.parent)
 
     def input(self, name):
-        """It is read first, so that it is in the page cache."""
         (folder,) = (self.work / name).iterdir()
-        subprocess.run(["cat", *files(folder)], stdout=subprocess.DEVNULL, check=True)
+        cache(files(folder))
         return folder
 
     def scratch(self, like=None):
@@ -63,8 +63,19 @@ class Bench:
         cpu = f"{usage.ru_utime:.2f} user, {usage.ru_stime:.2f} system"
         print(f"{name}: {self.times[name][-1]:.2f} s ({cpu}), {self.peaks[name]:.0f} MiB", file=sys.stderr)
 
-    def change(self, name, verb, source):
+    def rest(self, paths):
+        """Before a large write, so that none gains by its place in the round. `paths` are what it will read.
+
+        A virtual machine gives freed memory back within seconds, and until then writes are several times faster.
+        """
+        os.sync()
+        time.sleep(REST)
+        cache(paths)
+
+    def change(self, name, verb, source, is_large=False):
         folder = self.scratch(self.input(source))
+        if is_large:
+            self.rest(files(folder))
         self.run(name, [*CKPTFIX, verb, folder])
         if not (changed := [folder / path.name for path in files(folder / ".ckptfix/0001/old")]):
             sys.exit(f"{verb} changed nothing in {folder}")
@@ -72,7 +83,7 @@ class Bench:
 
     def copy(self, name, paths):
         (into := self.work / "scratch/copy").mkdir()
-        os.sync()
+        self.rest(paths)
         self.run(name, ["cp", *paths, into], then_sync=into)
 
     def many_times(self, folder, count):
@@ -87,6 +98,10 @@ def files(folder):
     return sorted(path for path in folder.iterdir() if path.is_file())
 
 
+def cache(paths):
+    subprocess.run(["cat", *paths], stdout=subprocess.DEVNULL, check=True)
+
+
 def measure(bench, rounds, deadline, is_full):
     inspect, small = [*CKPTFIX, "inspect"], bench.input("small")
     bench.run("warm-up", [*inspect, small])
@@ -94,14 +109,13 @@ def measure(bench, rounds, deadline, is_full):
     for _ in range(2 * rounds + 1):
         bench.run("small", [*inspect, small])
         bench.run("torch", [sys.executable, "-c", "import torch"])
-    for turn in range(2 * rounds + 1):
+    for _ in range(2 * rounds + 1):
         large, tiny = bench.input("fp16"), bench.input("tiny")
         bench.run("inspect", [*inspect, large])
         bench.run("cat", ["cat", *files(large)])
         bench.run("quick", [*inspect, large, "--quick"])
         bench.run("quick, tiny", [*inspect, tiny, "--quick"])
-        if turn < rounds:
-            bench.run("inspect by hand", [*BY_HAND, "check", large])
+        bench.run("inspect by hand", [*BY_HAND, "check", large])
     for _ in range(rounds):
         for tensors in ("2000", "20000"):
             bench.run(f"inspect {tensors}", [*inspect, bench.input(tensors)], code=1)
@@ -111,10 +125,12 @@ def measure(bench, rounds, deadline, is_full):
     bench.run("inspect of 20 GB", [*inspect, bench.many_times(widened, 4)])
     for _ in range(rounds):
         began = time.perf_counter()
-        bench.copy("cp of the repair", bench.change("repair", "repair", "lora")[1])
-        bench.copy("cp of the upcast", bench.change("upcast", "upcast", "fp16")[1])
-        output = bench.scratch()
-        bench.run("upcast by hand", [*BY_HAND, "upcast", bench.input("fp16"), output], then_sync=output)
+        for _ in range(2):
+            bench.copy("cp of the repair", bench.change("repair", "repair", "lora", is_large=True)[1])
+        bench.copy("cp of the upcast", bench.change("upcast", "upcast", "fp16", is_large=True)[1])
+        output, source = bench.scratch(), bench.input("fp16")
+        bench.rest(files(source))
+        bench.run("upcast by hand", [*BY_HAND, "upcast", source, output], then_sync=output)
         if 2 * time.perf_counter() - began > deadline:
             break
     if is_full:
@@ -155,8 +171,8 @@ def rows(bench):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--work", type=Path, help="a folder on the disk to measure; the default is the temporary one")
-    parser.add_argument("--rounds", type=int, default=3, help="of each long command; short ones get 2N + 1")
-    parser.add_argument("--minutes", type=float, default=7.5, help="on a slow disk, write fewer rounds to end by then")
+    parser.add_argument("--rounds", type=int, default=3, help="of upcast; repair gets 2N, and inspect 2N + 1")
+    parser.add_argument("--minutes", type=float, default=15, help="on a slow disk, write fewer rounds to end by then")
     parser.add_argument("--scale", type=float, default=1, help="times the sizes, for a trial")
     parser.add_argument("--full", action="store_true", help="also measure the memory of an upcast that writes 20 GB")
     options, began = parser.parse_args(), time.perf_counter()
