@@ -1,4 +1,4 @@
-"""New files, written as fast as the disk takes them: the kernel copies what it can, and the disk starts at once."""
+"""New files, written as fast as the disk takes them: side by side, and the disk starts at once."""
 
 import ctypes
 import errno
@@ -12,12 +12,12 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
-from typing import IO, Any
+from typing import IO
 
 from ckptfix import bulk, progress
 from ckptfix.store.changes import NewFile
+from ckptfix.store.stream import STRIDE, Stream
 
-_STRIDE = 1 << 24
 _MOST_OPEN = 64  # A process may have only so many files open.
 _CANNOT_SYNC = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
 
@@ -26,7 +26,7 @@ class Writer:
     """Its files can be read as soon as they are written, and are on the disk when `writer` ends."""
 
     def __init__(self) -> None:
-        self.streams: list[_Stream] = []
+        self.streams: list[Stream] = []
         self._ranges: SimpleQueue[tuple[int, int, int] | None] = SimpleQueue()
         self._thread: threading.Thread | None = None
         self._starting, self._is_stopping = threading.Lock(), False
@@ -38,7 +38,7 @@ class Writer:
         like: Path | None = None,
         advance: progress.Advance = progress.unseen,
     ) -> None:
-        self.streams.append(stream := _Stream(io.FileIO(path, "xb"), advance, self._hasten))
+        self.streams.append(stream := Stream(io.FileIO(path, "xb"), advance, self._hasten))
         if like is not None:
             _take_access(like, path)
         with _naming(path):
@@ -57,7 +57,7 @@ class Writer:
                 batch = files[first : first + _MOST_OPEN]
                 works = [partial(self.create, path, new.write, like) for path, new, like in batch]
                 works += [partial(_uncounted, job) for job in spare if not first]
-                large = sum(new.size >= _STRIDE for _, new, _ in batch)
+                large = sum(new.size >= STRIDE for _, new, _ in batch)
                 bulk.share(works, advance, most=large and large + 1)
 
     def sync(self) -> None:
@@ -111,46 +111,9 @@ def writer() -> Iterator[Writer]:
                 stream.close()
 
 
-class _Stream(io.BufferedWriter):
-    """It is written from start to end, with no seek, which is all that some mounts allow."""
-
-    def __init__(self, raw: io.FileIO, advance: progress.Advance, hasten: Callable[[int, int, int], None]) -> None:
-        super().__init__(raw, 1 << 18)
-        self._advance, self._hasten = advance, hasten
-        self._size = self._hastened = 0
-
-    def write(self, data: Any, /) -> int:
-        count = super().write(data)
-        self._count(count)
-        return count
-
-    def copy_from(self, path: Path, start: int, count: int) -> int:
-        """How many of the bytes it took. Where the filesystem has reflinks, whole blocks are shared and not copied."""
-        if not hasattr(os, "copy_file_range") or not isinstance(path, Path):
-            return 0
-        self.flush()
-        done = 0
-        with path.open("rb", buffering=0) as source, suppress(OSError):  # A plain write says if the trouble is real.
-            while done < count:
-                left = count - done
-                length = min(-(start + done) % bulk.BLOCK or min(left - left % bulk.BLOCK, _STRIDE) or left, left)
-                if not (taken := os.copy_file_range(source.fileno(), self.fileno(), length, start + done)):
-                    break
-                done += taken
-                self._count(taken)
-        return done
-
-    def _count(self, count: int) -> None:
-        self._size += count
-        self._advance(count)
-        if self._size - self._hastened >= 2 * _STRIDE:  # The last part is left, since its pages may not be full.
-            self._hasten(self.fileno(), self._hastened, _STRIDE)
-            self._hastened += _STRIDE
-
-
 def copy_of(path: Path) -> Callable[[IO[bytes]], None]:
     def write(stream: IO[bytes]) -> None:
-        done = stream.copy_from(path, 0, path.stat().st_size) if isinstance(stream, _Stream) else 0
+        done = stream.copy_from(path, 0, path.stat().st_size) if isinstance(stream, Stream) else 0
         with path.open("rb") as source:
             source.seek(done)
             shutil.copyfileobj(source, stream, 1 << 20)

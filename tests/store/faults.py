@@ -19,8 +19,9 @@ from pathlib import Path
 
 from ckptfix.cli.main import main
 from ckptfix.errors import CkptfixError
-from ckptfix.store import commit, copy, disk, journal, rollback, writing
+from ckptfix.store import commit, copy, disk, journal, rollback
 from ckptfix.store.changes import Changes, NewFile
+from ckptfix.store.stream import Stream
 
 AUDITED = {
     "open",
@@ -37,7 +38,7 @@ class Injector:
         self.root, self.on_operation = str(root), None
         sys.addaudithook(self._audited)
         os.fsync = lambda _: self._operation("sync")  # Only a power cut would show that the real one is left out.
-        real_write = writing._Stream.write
+        real_write = Stream.write
 
         def write(stream, data):
             half = real_write(stream, data[: len(data) // 2])
@@ -45,7 +46,7 @@ class Injector:
             self._operation("write")
             return half + real_write(stream, data[half:])
 
-        writing._Stream.write = write
+        Stream.write = write
 
     def _audited(self, event, args):
         if self.on_operation and event in AUDITED:

@@ -1,6 +1,7 @@
 """Filesystems that lack something, and what is asked of those that don't."""
 
 import errno
+import hashlib
 import io
 import os
 import stat
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+import zlib
 from pathlib import Path
 
 import pytest
@@ -18,8 +20,9 @@ from ckptfix import bulk
 from ckptfix.errors import BusyError
 from ckptfix.formats import detect, torchzip
 from ckptfix.formats import safetensors as ours
-from ckptfix.store import claims, disk, writing
-from ckptfix.store.changes import NewFile
+from ckptfix.store import claims, commit, disk, journal, writing
+from ckptfix.store.changes import Changes, NewFile
+from ckptfix.store.stream import Stream
 from tests.support import ROOT, Report, contents
 
 fcntl = pytest.importorskip("fcntl")
@@ -54,7 +57,7 @@ def test_an_object_store_takes_output_and_is_not_harmed_by_a_repair_in_place(sma
     Report("repair", small, "--output", tmp_path / "expected")
     for name in ("rename", "replace"):
         monkeypatch.setattr(os, name, refusal(errno.ENOSYS))
-    monkeypatch.setattr(writing._Stream, "seek", refusal(errno.ESPIPE))
+    monkeypatch.setattr(Stream, "seek", refusal(errno.ESPIPE))
     assert Report("repair", small, "--output", tmp_path / "bucket/checkpoint-2").exit_code == 0
     assert contents(tmp_path / "bucket/checkpoint-2") == contents(tmp_path / "expected")
     original, report = contents(small), Report("repair", small)
@@ -171,3 +174,63 @@ def test_when_one_large_file_fails_those_being_written_beside_it_stop(tmp_path, 
     with pytest.raises(type(error)), writing.writer() as writer:
         writer.create_all(files)
     assert threading.active_count() == threads
+
+
+@pytest.mark.parametrize("threads", ["start", "are refused"])
+def test_what_is_written_behind_the_caller_and_what_is_copied_arrive_in_order(tmp_path, monkeypatch, threads):
+    (source := tmp_path / "source").write_bytes(os.urandom(1 << 19))
+    pieces = [os.urandom(size) for size in (5, 3 << 20, 3 << 20, 7, 9 << 20, 1 << 20)]
+
+    def write(stream):
+        for _ in range(2):
+            for piece in pieces:
+                stream.write(reused := bytearray(piece))
+                reused[0] ^= 1
+            writing.copy_of(source)(stream)
+
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    if threads == "are refused":
+        monkeypatch.setattr(threading.Thread, "start", refuse)
+    disk.create(tmp_path / "new", write)
+    assert (tmp_path / "new").read_bytes() == 2 * b"".join([*pieces, source.read_bytes()])
+
+
+@pytest.mark.parametrize("later", [0, 1, 3], ids=["the last", "one before the last", "an early one"])
+def test_a_write_that_fails_behind_the_caller_is_raised_and_none_follows_it(tmp_path, later):
+    class FullOnce(io.FileIO):
+        errors = iter([OSError(errno.ENOSPC, "full")])
+
+        def write(self, data):
+            if error := next(self.errors, None):
+                raise error
+            return super().write(data)
+
+    def write():
+        with Stream(FullOnce(tmp_path / "new", "xb"), lambda _: None, lambda *_: None) as stream:
+            stream.writelines([bytes(4 << 20)] * (1 + later))
+
+    threads = threading.active_count()
+    with pytest.raises(OSError, match="full"):
+        write()
+    assert ((tmp_path / "new").stat().st_size, threading.active_count()) == (0, threads)
+
+
+def test_a_large_original_is_fingerprinted_whole_while_its_successor_is_written(tmp_path):
+    data = os.urandom(1 << 20) * 70 + b"end"
+    (file := tmp_path / "big").write_bytes(data)
+    new = NewFile(lambda stream: stream.write(data[1:]), len(data), "big")
+    files = {"big": file}
+    with disk.locked(tmp_path):
+        changes = Changes({"big": new}, frozenset(), "big", ())
+        commit.commit(tmp_path, changes, lambda _: None, disk.stamps(files), lambda: files)
+
+    def as_the_manual_says(own):
+        crcs = b"".join(
+            zlib.crc32(own[at : at + (1 << 20)]).to_bytes(4, "little") for at in range(0, len(own), 1 << 20)
+        )
+        return "crcs:" + hashlib.sha256(len(own).to_bytes(8, "little") + crcs).hexdigest()
+
+    ((entry,),) = (record.entries for record in journal.read_all(tmp_path))
+    assert (entry.before, entry.after) == (as_the_manual_says(data), as_the_manual_says(data[1:]))

@@ -1,0 +1,87 @@
+"""One new file's bytes on their way out: the kernel copies what it can, and the rest is written while more is made."""
+
+import io
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ckptfix import bulk, progress
+
+STRIDE = 1 << 24
+_BATCH = 1 << 22
+
+
+class Stream(io.BufferedWriter):
+    """It is written from start to end, with no seek, which is all that some mounts allow.
+
+    A write that fails raises from a later one, or from `flush`, and nothing is written after it.
+    """
+
+    def __init__(self, raw: io.FileIO, advance: progress.Advance, hasten: Callable[[int, int, int], None]) -> None:
+        super().__init__(raw, 1 << 18)
+        self._advance, self._hasten = advance, hasten
+        self._size = self._hastened = self._waiting = 0
+        self._batch: list[bytes] = []
+        self._behind: threading.Thread | None = None
+        self._error: BaseException | None = None
+
+    def write(self, data: Any, /) -> int:
+        self._batch.append(own := bytes(data))  # The caller may reuse anything but `bytes`, which is not copied.
+        self._waiting += len(own)
+        if self._waiting >= _BATCH:
+            batch = self._next_batch()
+            self._behind = threading.Thread(target=self._write_all, args=[batch])
+            try:
+                self._behind.start()
+            except RuntimeError:  # The process may start no more threads.
+                self._write_all(batch)
+        self._count(len(own))
+        return len(own)
+
+    def flush(self) -> None:
+        self._write_all(self._next_batch())
+        if self._error:
+            raise self._error
+        super().flush()
+
+    def _next_batch(self) -> list[bytes]:
+        """Once the one before it is written."""
+        if self._behind and self._behind.is_alive():
+            self._behind.join()
+        if self._error:
+            raise self._error
+        batch, self._batch, self._waiting = self._batch, [], 0
+        return batch
+
+    def _write_all(self, batch: list[bytes]) -> None:
+        try:
+            for data in batch:
+                super().write(data)
+        except BaseException as error:
+            self._error = error
+
+    def copy_from(self, path: Path, start: int, count: int) -> int:
+        """How many of the bytes it took. Where the filesystem has reflinks, whole blocks are shared and not copied."""
+        if not hasattr(os, "copy_file_range") or not isinstance(path, Path):
+            return 0
+        self.flush()
+        done = 0
+        with path.open("rb", buffering=0) as source, suppress(OSError):  # A plain write says if the trouble is real.
+            while done < count:
+                left = count - done
+                length = min(-(start + done) % bulk.BLOCK or min(left - left % bulk.BLOCK, STRIDE) or left, left)
+                if not (taken := os.copy_file_range(source.fileno(), self.fileno(), length, start + done)):
+                    break
+                done += taken
+                self._count(taken)
+        return done
+
+    def _count(self, count: int) -> None:
+        self._size += count
+        self._advance(count)
+        if self._size - self._hastened >= 2 * STRIDE:  # The last part is left, since its pages may not be full.
+            self._hasten(self.fileno(), self._hastened, STRIDE)
+            self._hastened += STRIDE
