@@ -111,8 +111,9 @@ def measure(bench, rounds, deadline, is_full):
         bench.run("torch", [sys.executable, "-c", "import torch"])
     for _ in range(2 * rounds + 1):
         large, tiny = bench.input("fp16"), bench.input("tiny")
-        bench.run("inspect", [*inspect, large])
-        bench.run("cat", ["cat", *files(large)])
+        for _ in range(3):  # They are the shortest, and so the noisiest.
+            bench.run("inspect", [*inspect, large])
+            bench.run("cat", ["cat", *files(large)])
         bench.run("quick", [*inspect, large, "--quick"])
         bench.run("quick, tiny", [*inspect, tiny, "--quick"])
         bench.run("inspect by hand", [*BY_HAND, "check", large])

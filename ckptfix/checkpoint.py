@@ -5,7 +5,7 @@ from dataclasses import field
 from enum import Enum
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckptfix.formats.detect import Content
 from ckptfix.formats.tensor import Tensor
@@ -15,9 +15,8 @@ from ckptfix.sharding import Sharding
 State = Mapping[str, Any]
 
 
-@immutable
-class Name:
-    """A parameter, apart from any release's way of spelling it."""
+class Name(NamedTuple):
+    """A parameter, apart from any release's way of spelling it. It is a tuple since it is hashed all the time."""
 
     component: str  # unet, text_encoder, ...
     module: str  # The layer's path in that component.

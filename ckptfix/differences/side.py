@@ -117,7 +117,7 @@ def read(path: Path, files: Mapping[str, Path], target: Target) -> Side:
 def name_of(weight: Weight) -> Name:
     """A LoRA that is attached to a model moves the model's own weights one level down."""
     name = weight.name or Name("", "", weight.key)
-    return replace(name, module=leaks.unwrapped(f"{name.module}.")[:-1])
+    return name._replace(module=leaks.unwrapped(f"{name.module}.")[:-1])
 
 
 def _beside(config: str, files: set[str]) -> bool:
@@ -154,7 +154,7 @@ def without_component(side: Side) -> Side:
     """A lone file doesn't say which component it is, so it is compared with a folder that has only one."""
     if len({name.component for name in side.weights}) != 1:
         return side
-    return replace(side, weights={replace(name, component=""): weight for name, weight in side.weights.items()})
+    return replace(side, weights={name._replace(component=""): weight for name, weight in side.weights.items()})
 
 
 def is_only_lora(side: Side) -> bool:

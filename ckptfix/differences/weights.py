@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 
 from ckptfix.checkpoint import Name
 from ckptfix.differences import trees
@@ -73,7 +72,7 @@ def _restarted_average(side: Side) -> set[Name]:
         return set()
     own = {name: weight.tensor for name, weight in side.weights.items() if name.component == average.component}
     for component in {name.component for name in side.weights} - {average.component}:
-        pairs = ((tensor, side.weights.get(replace(name, component=component))) for name, tensor in own.items())
+        pairs = ((tensor, side.weights.get(name._replace(component=component))) for name, tensor in own.items())
         if all(weight and not trees.between_tensors("", tensor, weight.tensor) for tensor, weight in pairs):
             return set(own)
     return set()

@@ -15,8 +15,7 @@ from ckptfix.formats.rebuilding import Rebuilder
 from ckptfix.immutable import immutable
 
 _CONSTANTS: dict[bytes, Any] = {b"N": None, b"\x88": True}
-_NUMBERS = {op: struct.Struct(code) for op, code in {b"J": "<i", b"G": ">d"}.items()}
-_INDEX = struct.Struct("<I")
+_INDEX, _INTEGER, _FLOAT = map(struct.Struct, ("<I", "<i", ">d"))
 # For each of these opcodes, the width of the number that follows it.
 _TEXT = {b"\x8c": 1, b"\x8d": 8, b"U": 1, b"T": 4}
 _BYTES = {b"B": 4, b"C": 1, b"\x8e": 8}
@@ -123,6 +122,9 @@ class _Machine:
                     elif op == 0x4D:  # BININT2
                         at += 2
                         stack.append(data[at - 2] | data[at - 1] << 8)
+                    elif op == 0x4A:  # BININT
+                        at += 4
+                        stack.append(_INTEGER.unpack_from(data, at - 4)[0])
                     elif op == 0x2E:  # STOP
                         return stack.pop()
                     else:
@@ -139,8 +141,8 @@ class _Machine:
             stack.append(_CONSTANTS[op])
         elif op in _TEXT:
             stack.append(self._take(self._unsigned(_TEXT[op])).decode("utf-8", "surrogatepass"))
-        elif op in _NUMBERS:
-            stack.append(_NUMBERS[op].unpack(self._take(_NUMBERS[op].size))[0])
+        elif op == b"G":
+            stack.append(_FLOAT.unpack(self._take(_FLOAT.size))[0])
         elif length := _TUPLE_LENGTH.get(op):
             if len(stack) < length:
                 raise IndexError

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import replace
 
 from ckptfix.checkpoint import Name, State
 from ckptfix.formats.tensor import Tensor
@@ -44,7 +43,7 @@ def is_stock(config: State) -> bool:
 def rooted(name: Name) -> Name:
     """Of a stock model's weight, whatever it was wrapped in or taken out of."""
     match = re.search(r"(?:^|\.)(layers\.\d+\..*|embed_tokens|norm|lm_head)$", name.module)
-    return replace(name, module=f"{'model.' * (match[1] != 'lm_head')}{match[1]}") if match else name
+    return name._replace(module=f"{'model.' * (match[1] != 'lm_head')}{match[1]}") if match else name
 
 
 def lacking(names: Collection[Name], config: State) -> tuple[str, ...]:

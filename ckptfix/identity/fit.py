@@ -43,7 +43,7 @@ class _Pair(NamedTuple):
 
     @classmethod
     def of(cls, shapes: tuple[tuple[int, ...], ...], a: NDArray[Any], b: NDArray[Any]) -> "_Pair | None":
-        both = np.concatenate((a, b), axis=1, dtype="f4")
+        both = np.concatenate((a, b), axis=1, dtype="f8")
         return cls(shapes, both, a.shape[1]) if np.isfinite(both).all() else None
 
     @property
@@ -64,7 +64,7 @@ class _Kept(NamedTuple):
     @classmethod
     def of(cls, array: NDArray[Any]) -> "_Kept":
         step = float(np.abs(array).max()) / 32767 or 1.0
-        return cls(np.rint(np.divide(array, step, dtype="f8")).astype("i2"), step)
+        return cls(np.rint(array * (1 / step)).astype("i2"), step)
 
 
 class _Layer(NamedTuple):

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import replace
 
 from ckptfix.checkpoint import Name
 from ckptfix.identity.architectures import CLIP, UNET, Architecture
@@ -47,7 +46,7 @@ def order(names: Iterable[Name]) -> tuple[Name, ...] | None:
     paths: dict[str, dict[Name, Name]] = {}
     for own in names:
         path = own.module.split("_", 2)[-1].removeprefix("text_model_")
-        paths.setdefault(owner(own), {})[replace(own, module=".".join(_WORD.findall(path)))] = own
+        paths.setdefault(owner(own), {})[own._replace(module=".".join(_WORD.findall(path)))] = own
     ordered: list[Name] = []
     for _, dotted in sorted(paths.items()):
         part = next(filter(None, (known.sort(dotted) for known in _KNOWN)), None)

@@ -3,7 +3,8 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from statistics import median
+
+import numpy as np
 
 from ckptfix.checkpoint import Certainty, Name
 from ckptfix.formats.tensor import Tensor
@@ -50,6 +51,6 @@ def check(slots: Sequence[Slot], weights: Mapping[Name, Tensor], reason: str, *,
             for layer in layers[:: len(layers) // SAMPLE + 1]
             if (scores := [score for slot in range(len(slots)) if (score := fits.score(layer, slot)) is not None])
         ]
-        if len(best) >= FEWEST_LAYERS and -2 < median(best) < FITS:  # -2 is for slots that don't come in pairs.
+        if len(best) >= FEWEST_LAYERS and -2 < np.median(best) < FITS:  # -2 is for slots that don't come in pairs.
             return Identity(Certainty.UNKNOWN, "its moments fit the weights in no order")
     return Identity(Certainty.UNCHECKED, reason)

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 
 from ckptfix.checkpoint import Average, Name, State, Weight
 from ckptfix.formats.tensor import Tensor
@@ -83,5 +82,5 @@ def _owners(tensors: Sequence[Tensor], models: Sequence[Model], component: str) 
         for release in ({}, {"diffusers": "0"}):
             order = model_order.order([model], Libraries(release)) or ()
             if [model.tensors[name].shape for name in order] == [tensor.shape for tensor in tensors]:
-                return tuple(replace(name, component=component) for name in order)
+                return tuple(name._replace(component=component) for name in order)
     return ()

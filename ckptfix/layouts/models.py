@@ -63,7 +63,7 @@ class Model:
         }
 
     def called(self, component: str) -> "Model":
-        weights = tuple(replace(w, name=w.name and replace(w.name, component=component)) for w in self.weights)
+        weights = tuple(replace(w, name=w.name and w.name._replace(component=component)) for w in self.weights)
         return replace(self, component=component, weights=weights)
 
 

@@ -129,7 +129,7 @@ def _average(checkpoint: Checkpoint, found: Sequence[Model], libraries: Librarie
     if saved is None:
         return None
     orders = (
-        tuple(replace(n, component=saved.component) for n in model_order.order([m], libraries) or ()) for m in found
+        tuple(n._replace(component=saved.component) for n in model_order.order([m], libraries) or ()) for m in found
     )
     order = next((order for order in orders if order and set(order) == set(saved.listed)), ())
     return WantedAverage(saved.component, saved.file, averages.corrected(saved), None, (), order)

@@ -227,9 +227,8 @@ def test_a_large_original_is_fingerprinted_whole_while_its_successor_is_written(
         commit.commit(tmp_path, changes, lambda _: None, disk.stamps(files), lambda: files)
 
     def as_the_manual_says(own):
-        crcs = b"".join(
-            zlib.crc32(own[at : at + (1 << 20)]).to_bytes(4, "little") for at in range(0, len(own), 1 << 20)
-        )
+        mibs = (own[at : at + (1 << 20)] for at in range(0, len(own), 1 << 20))
+        crcs = b"".join(zlib.crc32(mib).to_bytes(4, "little") for mib in mibs)
         return "crcs:" + hashlib.sha256(len(own).to_bytes(8, "little") + crcs).hexdigest()
 
     ((entry,),) = (record.entries for record in journal.read_all(tmp_path))
