@@ -181,6 +181,8 @@ class _Machine:
                 (stack[-1] if isinstance(stack[-1], list) else stack[-1].elements).extend(elements)
             case b"b":
                 state = stack.pop()
+                if not isinstance(stack[-1], Call | StateDict):  # Nothing else would be written back with it.
+                    raise TypeError
                 stack[-1].state = state
             case b"c":
                 self._push_global(self._line(), self._line())

@@ -116,6 +116,16 @@ def test_a_huge_memo_index_allocates_nothing(tmp_path):
     assert detect.read(zipped(tmp_path / "file", b"\x80\x02K\x07r\xff\xff\xff\xff.")).value == 7
 
 
+@pytest.mark.parametrize("value", [torch.ones(2), torch.float16], ids=["a tensor", "a global"])
+def test_state_that_could_not_be_written_back_is_refused(tmp_path, value):
+    torch.save(value, tmp_path / "saved")
+    with zipfile.ZipFile(tmp_path / "saved") as old, zipfile.ZipFile(tmp_path / "file", "w") as new:
+        for name in old.namelist():
+            new.writestr(name, old.read(name)[:-1] + b"}b." if name.endswith(".pkl") else old.read(name))
+    with pytest.raises(DamagedFileError, match="malformed pickle"):
+        detect.read(tmp_path / "file")
+
+
 def test_a_deeply_nested_key_is_refused(tmp_path):
     with pytest.raises(UnknownFormatError, match="nested"):
         detect.read(zipped(tmp_path / "file", b"\x80\x02})" + b"\x85" * 500_000 + b"Ns."))
