@@ -1,7 +1,8 @@
 """Each release's spelling of a whole model's keys to one `Name`, and back."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from functools import lru_cache
 
 from ckptfix.checkpoint import Name
 from ckptfix.identity.architectures import CLIP, UNET, Architecture
@@ -17,8 +18,13 @@ _OLD_ATTENTION = re.compile(rf"(?<=attentions\.)(\d+\.)({'|'.join(_RENAMED)})(?=
 _NEW_ATTENTION = re.compile(r"(?<=attentions\.)(\d+\.)(to_q|to_k|to_v|to_out\.0)$")
 
 
-def names(component: str, keys: Collection[str]) -> dict[str, Name]:
+def names(component: str, keys: Collection[str]) -> Mapping[str, Name]:
     """Only a model that is recognised by it is respelled: another may have a layer that is really called `query`."""
+    return _names(component, tuple(keys))
+
+
+@lru_cache(maxsize=4)  # Several layouts may look at one model.
+def _names(component: str, keys: tuple[str, ...]) -> Mapping[str, Name]:
     # `module` may be a layer's name too, unless every key starts with it.
     is_wrapped = all(key.replace("_orig_mod.", "").startswith("module.") for key in keys)
     clean = {key: leaks.stripped(key) if is_wrapped else leaks.stripped(f"x.{key}")[2:] for key in keys}
