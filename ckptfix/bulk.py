@@ -60,7 +60,7 @@ def share(works: Sequence[Callable[[progress.Advance], None]], advance: progress
         except BaseException as error:
             errors.append(error)
 
-    threads = [threading.Thread(target=work) for _ in range(min(most, _cores()) - 1)]
+    threads = [threading.Thread(target=work) for _ in range(min(most, cores()) - 1)]
     try:
         with suppress(RuntimeError):  # The process may start no more threads.
             for thread in threads:
@@ -80,6 +80,6 @@ def _join(threads: Sequence[threading.Thread]) -> None:
             thread.join()
 
 
-def _cores() -> int:
+def cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(cores or 1, _MOST_THREADS)

@@ -6,6 +6,7 @@
 import struct
 import zlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
@@ -30,13 +31,14 @@ class NoDirectoryError(DamagedFileError):
     """The file's end is gone."""
 
 
-@immutable
+@dataclass(eq=False)
 class Record:
     source: Source
     crc: int  # `torch.load` never checks it. 0 means that the writer computed none.
+    is_known_intact: bool = False  # By `head_start`.
 
     def is_intact(self) -> bool:
-        if not self.crc:
+        if self.is_known_intact or not self.crc:
             return True
         crc = 0
         for chunk in self.source.chunks(0, self.source.size):

@@ -20,6 +20,9 @@ class DType:
         """Whether weights are trained in this type."""
         return self.name in ("float32", "float16", "bfloat16", "float64")
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return _named, (self.name,)
+
     def __str__(self) -> str:
         return _SHORT_NAMES.get(self, self.name)
 
@@ -69,3 +72,7 @@ ALL = (
 BY_NAME = {dtype.name: dtype for dtype in ALL}
 BY_SAFETENSORS = {dtype.safetensors: dtype for dtype in ALL if dtype.safetensors}
 BY_STORAGE = {dtype.storage: dtype for dtype in ALL if dtype.storage}
+
+
+def _named(name: str) -> DType:
+    return BY_NAME[name]

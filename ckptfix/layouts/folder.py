@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 
 from ckptfix.checkpoint import File
 from ckptfix.errors import UnsupportedError
-from ckptfix.formats import detect, jsonfile, scan
+from ckptfix.formats import detect, head_start, jsonfile, scan
 from ckptfix.formats.errors import DamagedFileError, UnknownFormatError
 from ckptfix.formats.torchzip import TorchZip
 
@@ -40,7 +40,7 @@ class Folder:
     def peek(self, name: str) -> File:
         """Read only the header, of a file that may turn out not to matter."""
         if name not in self._headers:
-            self._headers[name] = self._attempt(name, lambda: detect.read(self.plain_file(name)))
+            self._headers[name] = self._attempt(name, lambda: self._header(name))
         return self._headers[name]
 
     def use(self, name: str, interpret: Callable[[detect.Content], T]) -> T | None:
@@ -76,6 +76,10 @@ class Folder:
             return None
         self.used[name] = File(name, None)
         return value
+
+    def _header(self, name: str) -> detect.Content:
+        path = self.plain_file(name)
+        return head_start.take(path) or detect.read(path)
 
     def _intact(self, name: str) -> File:
         def check(content: detect.Content) -> detect.Content:

@@ -169,7 +169,7 @@ def test_when_one_large_file_fails_those_being_written_beside_it_stop(tmp_path, 
         while True:
             stream.write(b"x")
 
-    monkeypatch.setattr(bulk, "_cores", lambda: 2)
+    monkeypatch.setattr(bulk, "cores", lambda: 2)
     files = [(tmp_path / write.__name__, NewFile(write, 1 << 30, ""), tmp_path) for write in (failing, endless)]
     with pytest.raises(type(error)), writing.writer() as writer:
         writer.create_all(files)
