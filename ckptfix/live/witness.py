@@ -11,6 +11,7 @@ import torch
 from ckptfix.live import compare, devices, diagnoses, naming
 from ckptfix.live.compare import Process
 from ckptfix.live.cpu_half import rounded_products
+from ckptfix.live.guard import describing
 from ckptfix.live.guard.trainer_process import initial_values
 from ckptfix.live.leaving import leave
 from ckptfix.live.overflow import Watch
@@ -118,7 +119,7 @@ class Witness:
             # Those that accelerate wasn't given were not loaded, unless the script did that itself.
             others = naming.instances(torch.optim.lr_scheduler.LRScheduler)
             every = {id(scheduler): scheduler for scheduler in (*schedulers, *others)}.values()
-            schedulers = [own for own in every if any(_bare(own.optimizer) is bare for bare in optimizers)]
+            schedulers = [own for own in every if any(describing.bare(own.optimizer) is bare for bare in optimizers)]
         return Process(
             [naming.bare(model) for model in accelerator._models],
             optimizers,
@@ -167,7 +168,3 @@ class Witness:
         testimony = pickle.dumps(Testimony(self._proof, rank, ranks, weights))
         (self._work / f"testimony-{rank}.pickle").write_bytes(testimony)
         leave()
-
-
-def _bare(optimizer: Any) -> Any:
-    return getattr(optimizer, "optimizer", optimizer)

@@ -22,9 +22,7 @@ class Expected:
 
 
 def waiting_room(destination: Path) -> Path:
-    """accelerate's automatic naming takes everything in its `checkpoints/` for a checkpoint, so that one's is above."""
-    run = destination.parent
-    root = (run.resolve().parent if run.resolve().name == "checkpoints" else run) / disk.HOME
+    root = disk.keeper(destination.parent) / disk.HOME
     room = root / f"download-{destination.name}"
     if root.is_symlink() or room.is_symlink():
         raise CkptfixError(f"{root} is or holds a link, and ckptfix keeps unfinished downloads there; move it away")

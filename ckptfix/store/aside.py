@@ -14,12 +14,11 @@ _FOLDER = "aside-v1"
 
 
 def _home(run: Path) -> Path:
-    """accelerate's automatic naming takes everything in its `checkpoints/` for a checkpoint, so that one's is above."""
-    real = run.resolve()
-    root = (real.parent if real.name == "checkpoints" else run) / disk.HOME
+    keeper = disk.keeper(run)
+    root = keeper / disk.HOME
     if root.is_symlink() or (root / _FOLDER).is_symlink():
         raise CkptfixError(f"{root} is or holds a link, and ckptfix keeps its backups there; move it away")
-    return root / _FOLDER / ("checkpoints" if real.name == "checkpoints" else "here")
+    return root / _FOLDER / ("here" if keeper == run else "checkpoints")
 
 
 def listing(run: Path) -> list[Path]:

@@ -153,10 +153,18 @@ def is_locked_by_another(folder: Path) -> bool:
     return claims.is_held_by_another(_claim_stem(folder))
 
 
-def _claim_stem(folder: Path) -> Path:
-    """accelerate's automatic naming takes everything in its `checkpoints/` for a checkpoint, so that one's is above."""
+def keeper(folder: Path) -> Path:
+    """The folder whose `.ckptfix/` holds what belongs to this one.
+
+    accelerate's automatic naming takes everything in its `checkpoints/` for a checkpoint, so that one's is above.
+    """
     real = folder.resolve()
-    return home_of(real.parent) / "checkpoints-lock" if real.name == "checkpoints" else home_of(real) / "lock"
+    return real.parent if real.name == "checkpoints" else folder
+
+
+def _claim_stem(folder: Path) -> Path:
+    real = folder.resolve()
+    return home_of(keeper(real)) / ("lock" if keeper(real) == real else "checkpoints-lock")
 
 
 @contextmanager
