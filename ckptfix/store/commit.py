@@ -33,7 +33,7 @@ def commit(
         with writing.writer() as writer:  # The disk catches up while the result is looked at.
             old = {name: fingerprints.Reading(folder / name) for name in names}
             files = [(staged[name], new, folder / new.like) for name, new in changes.writes.items()]
-            writer.create_all(files, spare=[job for reading in old.values() for job in reading.jobs])
+            writer.create_all(files, spare=(job for reading in old.values() for job in reading.jobs))
             review({name: path for name, path in listing().items() if name not in changes.removals} | staged)
             entries = tuple(Entry(n, old[n].result(), fingerprints.of(home / "new" / n)) for n in names)
         for parent in sorted({path.parent for path in staged.values()}):

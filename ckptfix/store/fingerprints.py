@@ -16,26 +16,28 @@ Known = dict[tuple[object, ...], str | None]
 
 
 class Reading:
-    """A fingerprint in the making, for a caller that has threads to spare for its jobs.
+    """A fingerprint in the making. A caller with a thread to spare may take some of its jobs, and run each to its end.
 
     It is the SHA-256 of the size and of each MiB's CRC-32. That of the bytes would take longer than copying them.
     """
 
     def __init__(self, path: Path) -> None:
         self._path, self._is_plain = path, path.is_file() and not path.is_symlink()
-        self.size = path.stat().st_size if self._is_plain else 0
-        self._crcs = [0] * -(-self.size // _PIECE)
-        self.jobs = [self._job(first) for first in range(0, len(self._crcs), _PER_JOB)]
+        self._size = path.stat().st_size if self._is_plain else 0
+        self._crcs = [0] * -(-self._size // _PIECE)
+        self._firsts = iter(range(0, len(self._crcs), _PER_JOB))
+        self.jobs = map(self._job, self._firsts)
 
     def result(self) -> str | None:
-        """Once every job has run."""
         if not self._is_plain:
             return disk.fingerprint(self._path)
-        summed = struct.pack(f"<Q{len(self._crcs)}I", self.size, *self._crcs)
+        if left := list(self._firsts):
+            bulk.run(f"Reading {self._path.name}", self._size - left[0] * _PIECE, [self._job(own) for own in left])
+        summed = struct.pack(f"<Q{len(self._crcs)}I", self._size, *self._crcs)
         return f"{_KIND}:{hashlib.sha256(summed).hexdigest()}"
 
     def _job(self, first: int) -> bulk.Job:
-        buffer = memoryview(bytearray(min(_PIECE, self.size)))
+        buffer = memoryview(bytearray(min(_PIECE, self._size)))
         with self._path.open("rb") as stream:
             stream.seek(first * _PIECE)
             for index in range(first, min(first + _PER_JOB, len(self._crcs))):
@@ -45,9 +47,7 @@ class Reading:
 
 
 def of(path: Path) -> str | None:
-    reading = Reading(path)
-    bulk.run(f"Reading {path.name}", reading.size, reading.jobs)
-    return reading.result()
+    return Reading(path).result()
 
 
 def matches(path: Path, recorded: str | None, known: Known) -> bool:

@@ -7,7 +7,7 @@ import os
 import shutil
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -45,20 +45,32 @@ class Writer:
             write(stream)
             stream.flush()
 
-    def create_all(self, files: Sequence[tuple[Path, NewFile, Path]], spare: Sequence[bulk.Job] = ()) -> None:
+    def create_all(self, files: Sequence[tuple[Path, NewFile, Path]], spare: Iterable[bulk.Job] = ()) -> None:
         """Each with the file whose mode it takes. Large ones go side by side: one core is slower than a good disk.
 
-        A file has only one writer, so the threads that are left without one take the `spare` jobs.
+        A file has only one writer, so a thread that is left without one takes `spare` jobs until the others are done.
         """
-        files = sorted(files, key=lambda file: -file[1].size)
+        files, jobs = sorted(files, key=lambda file: -file[1].size), iter(spare)
         with progress.task("Writing", sum(new.size for _, new, _ in files)) as advance:
-            for first in range(0, len(files) or 1, _MOST_OPEN):
+            for first in range(0, len(files), _MOST_OPEN):
                 self.sync()
-                batch = files[first : first + _MOST_OPEN]
-                works = [partial(self.create, path, new.write, like) for path, new, like in batch]
-                works += [partial(_uncounted, job) for job in spare if not first]
-                large = sum(new.size >= STRIDE for _, new, _ in batch)
-                bulk.share(works, advance, most=large and large + 1)
+                self._create_batch(files[first : first + _MOST_OPEN], jobs, advance)
+
+    def _create_batch(
+        self, files: Sequence[tuple[Path, NewFile, Path]], spare: Iterator[bulk.Job], advance: progress.Advance
+    ) -> None:
+        unfinished = {path for path, _, _ in files}
+
+        def create(path: Path, new: NewFile, like: Path, advance: progress.Advance) -> None:
+            self.create(path, new.write, like, advance)
+            unfinished.remove(path)
+
+        def fill_in(advance: progress.Advance) -> None:
+            while unfinished and (job := next(spare, None)):
+                bulk.drain(job, lambda _: advance(0))
+
+        large = sum(new.size >= STRIDE for _, new, _ in files)
+        bulk.share([*(partial(create, *file) for file in files), fill_in], advance, most=large and large + 1)
 
     def sync(self) -> None:
         self.stop()
@@ -92,10 +104,6 @@ class Writer:
         while work := self._ranges.get():
             if begin and not self._is_stopping:  # Any error is the sync's to report.
                 begin(work[0], ctypes.c_int64(work[1]), ctypes.c_int64(work[2]), 2)  # SYNC_FILE_RANGE_WRITE
-
-
-def _uncounted(job: bulk.Job, advance: progress.Advance) -> None:
-    bulk.drain(job, lambda _: advance(0))
 
 
 @contextmanager

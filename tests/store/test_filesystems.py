@@ -3,6 +3,7 @@
 import errno
 import hashlib
 import io
+import itertools
 import os
 import stat
 import subprocess
@@ -217,8 +218,18 @@ def test_a_write_that_fails_behind_the_caller_is_raised_and_none_follows_it(tmp_
     assert ((tmp_path / "new").stat().st_size, threading.active_count()) == (0, threads)
 
 
-def test_a_large_original_is_fingerprinted_whole_while_its_successor_is_written(tmp_path):
-    data = os.urandom(1 << 20) * 70 + b"end"
+@pytest.mark.parametrize("jobs", [0, 1, 3])
+def test_an_original_is_fingerprinted_whole_however_much_is_read_while_its_successor_is_written(
+    tmp_path, monkeypatch, jobs
+):
+    data, create_all = os.urandom((70 << 20) + 3), writing.Writer.create_all
+
+    def with_so_many(writer, files, spare):
+        for job in itertools.islice(spare, jobs):
+            list(job)
+        create_all(writer, files, spare if jobs else ())
+
+    monkeypatch.setattr(writing.Writer, "create_all", with_so_many)
     (file := tmp_path / "big").write_bytes(data)
     new = NewFile(lambda stream: stream.write(data[1:]), len(data), "big")
     files = {"big": file}
