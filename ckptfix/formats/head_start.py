@@ -92,7 +92,7 @@ def _records(content: "Content") -> "list[Record]":
 
 def _end(path: Path) -> _Child | None:
     if child := _children.pop(path, None):
-        with suppress(ChildProcessError):  # It has ended, in a process that was started with SIGCHLD ignored.
+        with suppress(ChildProcessError, ProcessLookupError):  # It has ended, and SIGCHLD is ignored.
             if not os.waitpid(child.pid, os.WNOHANG)[0]:
                 os.kill(child.pid, signal.SIGKILL)
                 os.waitpid(child.pid, 0)

@@ -26,7 +26,7 @@ class Stream(io.BufferedWriter):
         self._size = self._hastened = self._waiting = 0
         self._batch: list[bytes] = []
         self._behind: threading.Thread | None = None
-        self._error: BaseException | None = None
+        self._error: Exception | None = None
 
     def write(self, data: Any, /) -> int:
         self._batch.append(own := bytes(data))  # The caller may reuse anything but `bytes`, which is not copied.
@@ -60,7 +60,7 @@ class Stream(io.BufferedWriter):
         try:
             for data in batch:
                 super().write(data)
-        except BaseException as error:
+        except Exception as error:
             self._error = error
 
     def copy_from(self, path: Path, start: int, count: int) -> int:
