@@ -111,11 +111,11 @@ def measure(bench, rounds, deadline, is_full):
         bench.run("torch", [sys.executable, "-c", "import torch"])
     for _ in range(2 * rounds + 1):
         large, tiny = bench.input("fp16"), bench.input("tiny")
-        for _ in range(3):  # They are the shortest, and so the noisiest.
+        for _ in range(5):  # They are the shortest, and so the noisiest.
             bench.run("inspect", [*inspect, large])
             bench.run("cat", ["cat", *files(large)])
-        bench.run("quick", [*inspect, large, "--quick"])
-        bench.run("quick, tiny", [*inspect, tiny, "--quick"])
+            bench.run("quick", [*inspect, large, "--quick"])
+            bench.run("quick, tiny", [*inspect, tiny, "--quick"])
         bench.run("inspect by hand", [*BY_HAND, "check", large])
     for _ in range(rounds):
         for tensors in ("2000", "20000"):
@@ -172,7 +172,7 @@ def rows(bench):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--work", type=Path, help="a folder on the disk to measure; the default is the temporary one")
-    parser.add_argument("--rounds", type=int, default=3, help="of upcast; repair gets 2N, and inspect 2N + 1")
+    parser.add_argument("--rounds", type=int, default=3, help="of upcast; the shorter a command, the more it gets")
     parser.add_argument("--minutes", type=float, default=15, help="on a slow disk, write fewer rounds to end by then")
     parser.add_argument("--scale", type=float, default=1, help="times the sizes, for a trial")
     parser.add_argument("--full", action="store_true", help="also measure the memory of an upcast that writes 20 GB")

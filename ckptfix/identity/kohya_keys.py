@@ -26,7 +26,7 @@ _FLUX = Architecture(
 _KNOWN = (UNET.old, _SDXL, _FLUX, CLIP)
 _WORDS = {word for known in _KNOWN for siblings in known.siblings for word in siblings.split()}
 # kohya turns every dot into an underscore, so only the known names tell which were which.
-_WORD = re.compile(rf"({'|'.join(sorted(_WORDS, key=lambda word: (-len(word), word)))}|[^_]+)(?:_|$)")
+_WORD = rf"({'|'.join(sorted(_WORDS, key=lambda word: (-len(word), word)))}|[^_]+)(?:_|$)"  # Slow to compile.
 
 
 def name(key: str) -> Name:
@@ -46,7 +46,7 @@ def order(names: Iterable[Name]) -> tuple[Name, ...] | None:
     paths: dict[str, dict[Name, Name]] = {}
     for own in names:
         path = own.module.split("_", 2)[-1].removeprefix("text_model_")
-        paths.setdefault(owner(own), {})[own._replace(module=".".join(_WORD.findall(path)))] = own
+        paths.setdefault(owner(own), {})[own._replace(module=".".join(re.findall(_WORD, path)))] = own
     ordered: list[Name] = []
     for _, dotted in sorted(paths.items()):
         part = next(filter(None, (known.sort(dotted) for known in _KNOWN)), None)
