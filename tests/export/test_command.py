@@ -251,8 +251,9 @@ def test_the_report_gives_the_proof_the_assumptions_and_the_file(tmp_path):
 
 
 def test_memory_is_that_of_a_layer_and_not_of_the_file(tmp_path):
+    """The file is 100 MiB, well above the fixed buffers: 4 MiB for each thread that scans, and 8 to write."""
     stems = [f"transformer.transformer_blocks.{n}.attn.to_{layer}" for n in range(100) for layer in "qv"]
-    source = save(tmp_path / "a.safetensors", {k: t for s in stems for k, t in pair(s, 1024, 1024, 16, PEFT).items()})
+    source = save(tmp_path / "a.safetensors", {k: t for s in stems for k, t in pair(s, 1024, 1024, 64, PEFT).items()})
     tracemalloc.start()
     export(source, "kohya", tmp_path / "out", "--model", "flux")
     peak = tracemalloc.get_traced_memory()[1]
