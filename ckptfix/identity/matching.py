@@ -7,7 +7,7 @@ from typing import Protocol, TypeVar
 from ckptfix.checkpoint import Name
 from ckptfix.formats.tensor import Tensor
 from ckptfix.identity import kohya_keys, model_keys
-from ckptfix.lora import keys, leaks
+from ckptfix.lora import keys, leaks, peft_keys
 from ckptfix.process import Parameter, Setup
 
 
@@ -101,7 +101,7 @@ def _best(models: Sequence[Mapping[Local, T]], wanted: Wanted) -> list[Mapping[L
 
 def _locals(key: str, whole: Name) -> Iterator[Local]:
     yield whole.module, whole.part
-    bare = leaks.stripped(key, adapter_name=True).removeprefix("base_model.model.")
+    bare = leaks.stripped(key, adapter_name=True).removeprefix(peft_keys.PREFIX)
     yield bare.rpartition(".")[::2]
     yield bare.removeprefix(keys.TEXT_MODEL).rpartition(".")[::2]
     yield leaks.unnamed(bare).rpartition(".")[::2]

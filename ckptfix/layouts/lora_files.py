@@ -14,7 +14,7 @@ from ckptfix.layouts import diffusers_scripts as stock
 from ckptfix.layouts.accelerate_state import CUSTOM, STATE_FILES
 from ckptfix.layouts.folder import TENSOR_SUFFIXES, Folder
 from ckptfix.layouts.models import tensors_of
-from ckptfix.lora import adapter, keys
+from ckptfix.lora import adapter, keys, peft_keys
 from ckptfix.lora.keys import Dialect, Key
 from ckptfix.target import Libraries, Reception
 
@@ -96,7 +96,7 @@ def reception(key: Key, text_model: bool, libraries: Libraries) -> Reception:
     # Flux's loader takes a file with this prefix, or with processors, for another tool's, and converts it wrongly.
     is_converted = component != "transformer"
     strips_prefix = is_converted and libraries.at_least("peft", 0, 20)
-    prefix = key.prefix.removesuffix("base_model.model.") if strips_prefix else key.prefix
+    prefix = key.prefix.removesuffix(peft_keys.PREFIX) if strips_prefix else key.prefix
     if keys.is_text_encoder(component):
         current = (Dialect.PEFT, Dialect.LINEAR_LAYER)
     else:

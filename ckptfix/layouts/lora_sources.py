@@ -14,7 +14,7 @@ from ckptfix.formats.tensor import Tensor
 from ckptfix.layouts import lora_files, models, run_folder
 from ckptfix.layouts.accelerate_state import CUSTOM
 from ckptfix.layouts.folder import TENSOR_SUFFIXES, Folder
-from ckptfix.lora import adapter, stems
+from ckptfix.lora import adapter, peft_keys, stems
 from ckptfix.lora.reading import Saved
 from ckptfix.lora.writing import COMPONENT_KEY, PEFT_CONFIG, PEFT_FILE
 from ckptfix.wording import listed
@@ -104,7 +104,7 @@ def _load(folder: Folder, name: str) -> Saved:
     path = folder.files[name]
     tensors = state_dict(folder.peek(name).content) or {}
     # A folder may keep another copy beside PEFT's own, which PEFT's prefix gives away.
-    is_peft = path.stem == "adapter_model" or any("base_model.model." in key for key in tensors)
+    is_peft = path.stem == "adapter_model" or any(peft_keys.PREFIX in key for key in tensors)
     config, config_path = None, path.with_name(PEFT_CONFIG)
     if is_peft and config_path.exists():
         try:

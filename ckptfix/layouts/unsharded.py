@@ -11,6 +11,7 @@ from ckptfix.formats import values
 from ckptfix.identity import decoders
 from ckptfix.layouts import accelerate_state as state
 from ckptfix.layouts import models, sharded_state, trainer_state, zero
+from ckptfix.lora import peft_keys
 from ckptfix.sharding import Engine, Sharding, Trainer
 from ckptfix.target import Libraries
 from ckptfix.wording import count
@@ -91,7 +92,7 @@ def _is_tied_head(checkpoint: Checkpoint, weight: Weight) -> bool:
 
 def _adapter(weights: Sequence[Weight]) -> list[Weight]:
     """As PEFT would save it. Empty unless they are a PEFT model's, with one adapter."""
-    if not all(sharded_state.plain_key(weight.key).startswith("base_model.model.") for weight in weights):
+    if not all(sharded_state.plain_key(weight.key).startswith(peft_keys.PREFIX) for weight in weights):
         return []
     named = {weight: match for weight in weights if (match := _ADAPTER_NAME.search(weight.key))}
     if len({match[2] for match in named.values()}) > 1:

@@ -164,7 +164,7 @@ def _is_whole_model(file: Saved, layers: Collection[Stem]) -> bool:
 
 def _dotted(own: _Parts) -> str:
     """The path that PEFT's settings would know an original model's layer by."""
-    return own.keys[0].removeprefix("base_model.model.").partition(".lora_")[0]
+    return own.keys[0].removeprefix(peft_keys.PREFIX).partition(".lora_")[0]
 
 
 def _conflict(key: str) -> RefusalError:

@@ -82,7 +82,7 @@ def _parse(key: str, component: str | None, is_original: bool) -> tuple[Stem, st
     elif encoder := _TEXT.fullmatch(text):
         stem = _of_encoder(encoder[1] or encoder[2], encoder[3])
     elif is_original and not text.startswith("text_encoder"):
-        stem = Stem(ORIGINAL, text.removeprefix("base_model.model.").replace(".", "_"))
+        stem = Stem(ORIGINAL, text.removeprefix(peft_keys.PREFIX).replace(".", "_"))
     elif not _FOREIGN.match(text):
         # An alpha may be named for its layer, for a processor's pair, or for one of the pair's weights.
         spellings = text, f"{text}.down.weight", f"{text}{'_lora.down' if '.processor.' in text else '.lora_A'}.weight"

@@ -10,7 +10,7 @@ from ckptfix.formats import assembled
 from ckptfix.formats.safetensors import Safetensors
 from ckptfix.formats.tensor import Tensor
 from ckptfix.immutable import immutable
-from ckptfix.lora import keys, peft_settings
+from ckptfix.lora import keys, peft_keys, peft_settings
 from ckptfix.lora.adapter import METADATA_KEY
 from ckptfix.lora.families import Model
 from ckptfix.lora.keys import MAGNITUDE, A, B
@@ -84,7 +84,7 @@ def for_peft(lora: Lora, model: Model, name: str) -> Written:
             nestings.append(False)
             notes.append(Finding("keys-doubled", Severity.INFO, _DOUBLED))
         tensors = {
-            "base_model.model." + keys.spell(own, text_model=is_nested).removeprefix(f"{component}."): tensor
+            peft_keys.PREFIX + keys.spell(own, text_model=is_nested).removeprefix(f"{component}."): tensor
             for own, tensor in _named(component, layers).items()
             for is_nested in nestings
         }
