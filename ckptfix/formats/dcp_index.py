@@ -60,7 +60,7 @@ def read(path: Path) -> Index:
 def size_of(value: Any) -> Shape:
     """Of a pickled `torch.Size`. Raises TypeError for anything else."""
     numbers = value.args[0] if isinstance(value, Call) and value.args else value
-    if not (isinstance(numbers, tuple | list) and all(type(n) is int and 0 <= n < 1 << 63 for n in numbers)):
+    if not (isinstance(numbers, tuple | list) and limits.are_sizes(numbers)):
         raise TypeError
     limits.check(len(numbers), limits.DIMENSIONS, "dimensions in a tensor")
     return tuple(numbers)

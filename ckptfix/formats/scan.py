@@ -15,10 +15,10 @@ from ckptfix.formats.detect import Content
 from ckptfix.formats.errors import DamagedFileError
 from ckptfix.formats.tensor import Extremes, FileRange, Storage
 from ckptfix.formats.torchzip import TorchZip
+from ckptfix.formats.values import magnitude_mask
 
 _PIECE = 1 << 22  # It stays in the processor's cache from the read to the last look at it.
 _JOB = 1 << 25
-_MAGNITUDE = {width: (1 << 8 * width - 1) - 1 for width in (2, 4, 8)}  # All of a float's bits but its sign.
 
 
 @dataclass(eq=False)
@@ -140,13 +140,13 @@ def _count(window: _Window, buffer: NDArray[np.uint8]) -> None:
             span.crc = bulk.crc32(raw[start:stop], span.crc)
         if span.width == span.source.size:
             span.scalar = bytes(raw[start:stop])
-            span.smallest = span.largest = int.from_bytes(span.scalar, "little") & _MAGNITUDE[span.width]
+            span.smallest = span.largest = int.from_bytes(span.scalar, "little") & magnitude_mask(span.width)
         elif span.width:
             floats.append(span)
             edges += [start // width, stop // width]
     if floats:
         bits = buffer.view(f"<u{width}")[: max(edges) + 1]
-        bits &= bits.dtype.type(_MAGNITUDE[width])
+        bits &= bits.dtype.type(magnitude_mask(width))
         # Every other result is of the gap between two parts.
         least, most = (kind.reduceat(bits, edges)[::2].tolist() for kind in (np.minimum, np.maximum))
         for span, smallest, largest in zip(floats, least, most, strict=True):

@@ -116,10 +116,15 @@ def _extremes(tensor: Tensor) -> Extremes | None:
     return storage.extremes if storage.dtype is tensor.dtype and tensor.numel else None
 
 
+def magnitude_mask(width: int) -> int:
+    """All of the bits but the sign, of a float of so many bytes."""
+    return (1 << 8 * width - 1) - 1
+
+
 def _magnitudes(tensor: Tensor) -> Iterator[NDArray[Any]]:
     """Floats without their sign, as integers, which keep their order and which numpy is far faster with."""
     kind = np.dtype(f"<u{tensor.dtype.size}")
-    mask = kind.type((1 << 8 * kind.itemsize - 1) - 1)
+    mask = kind.type(magnitude_mask(kind.itemsize))
     return (np.frombuffer(chunk, kind) & mask for chunk in tensor.chunks())
 
 
