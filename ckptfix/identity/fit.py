@@ -140,8 +140,10 @@ def _moments(of_a: Slot, of_b: Slot, order: int) -> _Pair | None:
     a, b = moment(of_a.state, order), moment(of_b.state, order)
     if not (a and b):
         return None
-    if (a.dtype.is_float and b.dtype.is_float) or not _are_paired(a, b):
+    if a.dtype.is_float and b.dtype.is_float:
         return _of_floats(a, b)
+    if not _are_paired(a, b):
+        return None
     rows, columns = moment_values(of_a.state, order), moment_values(of_b.state, order)  # 8-bit state.
     if rows is None or columns is None:
         return None

@@ -164,7 +164,8 @@ def keeper(folder: Path) -> Path:
 
 def _claim_stem(folder: Path) -> Path:
     real = folder.resolve()
-    return home_of(keeper(real)) / ("lock" if keeper(real) == real else "checkpoints-lock")
+    owner = keeper(real)
+    return home_of(owner) / ("lock" if owner == real else "checkpoints-lock")
 
 
 @contextmanager
