@@ -1,10 +1,12 @@
 """One new file's bytes on their way out: the kernel copies what it can, and the rest is written while more is made."""
 
+import errno
 import io
 import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +14,13 @@ from ckptfix import bulk, progress
 
 STRIDE = 1 << 24
 _BATCH = 1 << 22
+_CANNOT_SYNC = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
 
 
 class Stream(io.BufferedWriter):
     """It is written from start to end, with no seek, which is all that some mounts allow.
 
-    A write that fails raises from a later one, or from `flush`, and nothing is written after it.
+    What fails behind the caller raises from a later call, and nothing is written after it.
     """
 
     def __init__(self, raw: io.FileIO, advance: progress.Advance, hasten: Callable[[int, int, int], None]) -> None:
@@ -32,12 +35,7 @@ class Stream(io.BufferedWriter):
         self._batch.append(own := bytes(data))  # The caller may reuse anything but `bytes`, which is not copied.
         self._waiting += len(own)
         if self._waiting >= _BATCH:
-            batch = self._next_batch()
-            self._behind = threading.Thread(target=self._write_all, args=[batch])
-            try:
-                self._behind.start()
-            except RuntimeError:  # The process may start no more threads.
-                self._write_all(batch)
+            self._begin(partial(self._write_all, self._next_batch()))
         self._count(len(own))
         return len(own)
 
@@ -46,6 +44,33 @@ class Stream(io.BufferedWriter):
         if self._error:
             raise self._error
         super().flush()
+
+    def begin_sync(self) -> None:
+        """For a large file, after its last byte: on an object store, a sync ends the upload."""
+        self.flush()
+        if self._size >= STRIDE:
+            self._begin(self._sync)
+
+    def sync(self) -> None:
+        self.flush()
+        self._sync()
+        if self._error:
+            raise self._error
+
+    def _begin(self, work: Callable[[], None]) -> None:
+        self._behind = threading.Thread(target=work)
+        try:
+            self._behind.start()
+        except RuntimeError:  # The process may start no more threads.
+            work()
+
+    def _sync(self) -> None:
+        """The error is kept, since Linux reports it only once: the next sync would succeed."""
+        try:
+            os.fsync(self.fileno())
+        except OSError as error:
+            if error.errno not in _CANNOT_SYNC:
+                self._error = error
 
     def _next_batch(self) -> list[bytes]:
         """Once the one before it is written."""

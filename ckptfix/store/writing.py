@@ -1,7 +1,6 @@
 """New files, written as fast as the disk takes them: side by side, and the disk starts at once."""
 
 import ctypes
-import errno
 import io
 import os
 import shutil
@@ -19,7 +18,6 @@ from ckptfix.store.changes import NewFile
 from ckptfix.store.stream import STRIDE, Stream
 
 _MOST_OPEN = 64  # A process may have only so many files open.
-_CANNOT_SYNC = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
 
 
 class Writer:
@@ -55,6 +53,10 @@ class Writer:
             for first in range(0, len(files), _MOST_OPEN):
                 self.sync()
                 self._create_batch(files[first : first + _MOST_OPEN], jobs, advance)
+        # A disk may take seconds to empty its own cache. Asked any earlier, it would hold up the files still to write.
+        for stream in self.streams:
+            with _naming(stream.name):
+                stream.begin_sync()
 
     def _create_batch(
         self, files: Sequence[tuple[Path, NewFile, Path]], spare: Iterator[bulk.Job], advance: progress.Advance
@@ -76,11 +78,7 @@ class Writer:
         self.stop()
         while self.streams:
             with _naming(self.streams[-1].name), self.streams.pop() as stream:
-                try:
-                    os.fsync(stream.fileno())
-                except OSError as error:
-                    if error.errno not in _CANNOT_SYNC:
-                        raise
+                stream.sync()
 
     def stop(self) -> None:
         if self._thread and self._thread.is_alive():

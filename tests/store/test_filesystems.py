@@ -23,7 +23,7 @@ from ckptfix.formats import detect, torchzip
 from ckptfix.formats import safetensors as ours
 from ckptfix.store import claims, commit, disk, journal, writing
 from ckptfix.store.changes import Changes, NewFile
-from ckptfix.store.stream import Stream
+from ckptfix.store.stream import STRIDE, Stream
 from tests.support import ROOT, Report, contents
 
 fcntl = pytest.importorskip("fcntl")
@@ -216,6 +216,44 @@ def test_a_write_that_fails_behind_the_caller_is_raised_and_none_follows_it(tmp_
     with pytest.raises(OSError, match="full"):
         write()
     assert ((tmp_path / "new").stat().st_size, threading.active_count()) == (0, threads)
+
+
+def commit_large_files(folder, review):
+    names = ("a", "b")
+    for name in names:
+        (folder / name).write_bytes(b"old")
+    new = {name: NewFile(lambda stream: stream.write(bytes(STRIDE + 1)), STRIDE + 1, name) for name in names}
+    files = {name: folder / name for name in names}
+    with disk.locked(folder):
+        commit.commit(folder, Changes(new, frozenset(), "a", ()), review, disk.stamps(files), lambda: files)
+
+
+def test_large_files_are_synced_whole_while_the_result_is_looked_at(tmp_path, monkeypatch):
+    real, sizes, met = os.fsync, [], threading.Barrier(3, timeout=60)
+
+    def sync(descriptor):
+        if threading.current_thread() is not threading.main_thread():
+            sizes.extend(path.stat().st_size for path in (tmp_path / disk.HOME / "0001/new").iterdir())
+            met.wait()
+        real(descriptor)
+
+    monkeypatch.setattr(os, "fsync", sync)
+    commit_large_files(tmp_path, lambda _: met.wait())
+    assert sizes == [STRIDE + 1] * 4
+
+
+@pytest.mark.parametrize("code", [errno.EIO, errno.ENOSPC])
+def test_a_sync_that_fails_only_once_as_on_linux_stops_the_change(tmp_path, monkeypatch, code):
+    real, first, running = os.fsync, iter([refusal(code)]), threading.active_count()
+
+    def sync(descriptor):
+        (next(first, real) if os.fstat(descriptor).st_size > STRIDE else real)(descriptor)
+
+    monkeypatch.setattr(os, "fsync", sync)
+    with pytest.raises(OSError, match=r"0001/new/[ab]") as raised:
+        commit_large_files(tmp_path, lambda _: None)
+    assert (raised.value.errno, threading.active_count()) == (code, running)
+    assert contents(tmp_path) == dict.fromkeys("ab", hashlib.sha256(b"old").hexdigest())
 
 
 @pytest.mark.parametrize("jobs", [0, 1, 3])
