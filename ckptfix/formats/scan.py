@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from io import RawIOBase
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +20,7 @@ from ckptfix.formats.values import magnitude_mask
 
 _PIECE = 1 << 22  # It stays in the processor's cache from the read to the last look at it.
 _JOB = 1 << 25
+_FEW = 8  # With more tensors in a piece, calls would cost more than a pass.
 
 
 @dataclass(eq=False)
@@ -146,11 +148,28 @@ def _count(window: _Window, buffer: NDArray[np.uint8]) -> None:
             edges += [start // width, stop // width]
     if floats:
         bits = buffer.view(f"<u{width}")[: max(edges) + 1]
-        bits &= bits.dtype.type(magnitude_mask(width))
-        # Every other result is of the gap between two parts.
-        least, most = (kind.reduceat(bits, edges)[::2].tolist() for kind in (np.minimum, np.maximum))
-        for span, smallest, largest in zip(floats, least, most, strict=True):
+        measure = _each_alone if len(floats) <= _FEW else _together
+        for span, (smallest, largest) in zip(floats, measure(bits, edges), strict=True):
             span.smallest, span.largest = min(span.smallest, smallest), max(span.largest, largest)
+
+
+def _each_alone(bits: NDArray[Any], edges: Sequence[int]) -> Iterator[tuple[int, int]]:
+    """Most take one pass: no magnitude is above all of their bits together, and below 2 that bound is close enough."""
+    mask = magnitude_mask(bits.itemsize)
+    unions = np.bitwise_or.reduceat(bits, edges)[::2].tolist()
+    for start, stop, united in zip(edges[::2], edges[1::2], unions, strict=True):
+        own = bits[start:stop]
+        if (largest := united & mask) > mask >> 1:
+            # As unsigned integers the negative floats come last, and as signed ones the positive.
+            largest = max(int(own.max()) & mask, int(own.view(f"<i{bits.itemsize}").max()))
+        yield 0 if united > mask else int(np.minimum.reduce(own)), largest
+
+
+def _together(bits: NDArray[Any], edges: Sequence[int]) -> Iterator[tuple[int, int]]:
+    """In three passes, but as few calls. Every other result of `reduceat` is of the gap between two parts."""
+    bits &= bits.dtype.type(magnitude_mask(bits.itemsize))
+    least, most = (kind.reduceat(bits, edges)[::2].tolist() for kind in (np.minimum, np.maximum))
+    return zip(least, most, strict=True)
 
 
 def _fill(stream: RawIOBase, piece: memoryview) -> None:

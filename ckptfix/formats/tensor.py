@@ -83,10 +83,10 @@ class Held:
 
 
 class Extremes(NamedTuple):
-    """Among the bits of floats without their sign, which as integers keep their order, with NaN above infinity."""
+    """Bounds on the bits of floats without their sign, which as integers keep their order, with NaN above infinity."""
 
-    smallest: int
-    largest: int
+    smallest: int  # It may be 0 if any number is negative.
+    largest: int  # It is exact at 0, and from 2.0 up.
 
 
 @dataclass(eq=False)

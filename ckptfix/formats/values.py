@@ -145,6 +145,8 @@ def is_zero(tensor: Tensor) -> bool:
     known = _extremes(tensor)
     if known and (known.smallest or not known.largest):
         return not known.largest
+    if known and next(_magnitudes(Tensor(tensor.dtype, (), tensor.storage, tensor.offset, ()))).any():
+        return False  # Its first element nearly always tells.
     return not any(piece.any() for piece in (_magnitudes if tensor.dtype.is_float else pieces)(tensor))
 
 

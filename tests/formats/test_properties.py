@@ -1,6 +1,7 @@
 """Seeded properties of the readers, with torch as the reference."""
 
 import io
+from math import inf, nan
 
 import pytest
 import safetensors.torch
@@ -15,7 +16,9 @@ from tests.formats import fuzzing
 
 SEEDS = [*fuzzing.seeds("torch"), *fuzzing.seeds("safetensors")]
 FLOATS = st.sampled_from([torch.float16, torch.bfloat16, torch.float32, torch.float64])
-EDGES = st.sampled_from([0.0, -0.0, 1.0, -2.5, 6e-8, 1e-40, 65504.0, 3e38, float("inf"), -float("inf"), float("nan")])
+EDGES = st.sampled_from(
+    [sign * size for size in (0.0, 1e-40, 6e-8, 0.3, 1.0, 2.0, 2.5, 65504.0, 3e38, inf, nan) for sign in (1, -1)]
+)
 
 
 def saved(tensor, form):
@@ -58,9 +61,10 @@ def test_what_the_scan_says_of_a_tensor_is_what_torch_says(tmp_path, numbers, dt
 @given(
     tensors=st.lists(st.tuples(st.lists(EDGES, max_size=9), FLOATS | st.just(torch.bool)), min_size=1, max_size=8),
     piece=st.sampled_from([8, 24, 256, 4096]),
+    few=st.sampled_from([0, 2, 8]),
     form=st.sampled_from(["safetensors", "zip", "legacy"]),
 )
-def test_tensors_that_are_read_together_keep_their_own_extremes(tmp_path, monkeypatch, tensors, piece, form):
+def test_tensors_that_are_read_together_keep_their_own_extremes(tmp_path, monkeypatch, tensors, piece, few, form):
     """In the format from before 1.6, a tensor may start at any byte."""
     real = {str(n): torch.tensor(numbers, dtype=torch.float64).to(dtype) for n, (numbers, dtype) in enumerate(tensors)}
     if form == "safetensors":
@@ -68,11 +72,32 @@ def test_tensors_that_are_read_together_keep_their_own_extremes(tmp_path, monkey
     else:
         torch.save(real, tmp_path / "file", _use_new_zipfile_serialization=form == "zip")
     monkeypatch.setattr(scan, "_PIECE", piece)
+    monkeypatch.setattr(scan, "_FEW", few)
     scan.check(tmp_path / "file", content := detect.read(tmp_path / "file"))
     for key, lazy in detect.state_dict(content).items():
         signed = [int.from_bytes(one[None].view(torch.uint8).tolist(), "little") for one in real[key]]
         bits = [own % (1 << 8 * lazy.dtype.size - 1) for own in signed]
-        assert lazy.storage.extremes == ((min(bits), max(bits)) if bits and lazy.dtype.is_float else None)
+        if not (bits and lazy.dtype.is_float):
+            assert lazy.storage.extremes is None
+            continue
+        (smallest, largest), two = lazy.storage.extremes, 1 << 8 * lazy.dtype.size - 2
+        assert smallest == min(bits) or (few and smallest == 0 and signed != bits)
+        assert largest == max(bits) or (few and 0 < max(bits) < largest < two)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("beside", [0.0, 1.0, -1.0, -3.0])
+def test_each_exponent_of_each_sign_is_judged_as_torch_does(tmp_path, monkeypatch, dtype, beside):
+    patterns = torch.tensor([high + low for high in range(-(1 << 15), 1 << 15, 128) for low in (0, 1, 127)])
+    real = {
+        str(n): torch.stack([torch.tensor(beside, dtype=dtype), one])
+        for n, one in enumerate(patterns.short().view(dtype))
+    }
+    safetensors.torch.save_file(real, tmp_path / "file")
+    monkeypatch.setattr(scan, "_FEW", len(real))
+    scan.check(tmp_path / "file", content := detect.read(tmp_path / "file"))
+    said = {key: (values.is_finite(t), values.has_zero(t), values.is_zero(t)) for key, t in content.tensors.items()}
+    assert said == {key: (t.isfinite().all(), (t == 0).any(), (t == 0).all()) for key, t in real.items()}
 
 
 @pytest.mark.parametrize("form", ["safetensors", "zip", "legacy"])
