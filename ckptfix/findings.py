@@ -5,6 +5,7 @@ from enum import Enum
 
 from ckptfix.edits import Edit
 from ckptfix.immutable import immutable
+from ckptfix.sources import Fact
 
 
 class Safety(Enum):
@@ -38,6 +39,7 @@ class Finding:
     needs: str | None = None  # What the user must supply or change, where no file can.
     is_silent: bool = False  # The script would go on without an error, but wrongly.
     command: str | None = None  # One to paste, for a user who meant the run to change.
+    premise: Fact | None = None  # It is a defect only if this fact about the target is as the loader states it.
 
     @property
     def is_error(self) -> bool:

@@ -11,6 +11,7 @@ from ckptfix.errors import CkptfixError
 from ckptfix.immutable import immutable
 from ckptfix.process import Parameter, Setup
 from ckptfix.sharding import Engine
+from ckptfix.sources import Fact, Source
 
 
 class Precision(Enum):
@@ -223,6 +224,8 @@ class Loader:
     random_state_file: str | None = None
     assumptions: tuple[str, ...] = ()
     places: Mapping[Name, Parameter] = field(default_factory=dict)  # In a running process, where names tell.
+    sources: Mapping[Fact, Source] = field(default_factory=dict)  # A fact that is not listed is a guess.
+    unchecked: tuple[str, ...] = ()  # A sentence for each part that is carried along without being understood.
 
     @property
     def script(self) -> Script:
@@ -232,6 +235,9 @@ class Loader:
     def schedules_each_process(self) -> bool:
         """accelerate advances a scheduler once for each process, and transformers' Trainer once for all."""
         return self.method is not Method.TRAINER
+
+    def source_of(self, fact: Fact) -> Source:
+        return self.sources.get(fact, Source.GUESS)
 
     def state_file(self, stem: str, index: int) -> str:
         """That of the process's `optimizer` or `scheduler` at this position."""

@@ -1,0 +1,25 @@
+"""Where each fact about the target comes from. `laws` decides from that what may be reported and changed."""
+
+from enum import Enum, IntEnum
+
+
+class Source(IntEnum):
+    """Where a fact was learned. A lower number is more trusted."""
+
+    PROCESS = 1  # The running process, or the hook's record of it.
+    USER = 2  # An option, the training command, its config files, or the base model's config.
+    RUN = 3  # The checkpoints beside this one, or a copy of the arguments that the run left.
+    FILES = 4  # What the files prove, such as a spelling that only one release wrote.
+    GUESS = 5  # The stock script for this kind of run, with its default flags.
+
+
+class Fact(Enum):
+    """Something about the target that a finding or a fix can depend on."""
+
+    KEYS = "keys"  # Which files the script loads its weights from, and under which keys.
+    WRAPPERS = "wrappers"  # Whether the script compiles or wraps its model before it loads.
+    ORDER = "order"  # The model's class, and so the order and the groups of the optimizer's parameters.
+    ALPHA = "alpha"  # The alpha that the script gives its LoRA.
+    OPTIMIZER = "optimizer"  # The kind of optimizer, and its settings.
+    SCHEDULE = "schedule"  # The kind of scheduler, and how often it advances.
+    REGISTERED = "registered"  # The objects that the script registers for checkpointing.
