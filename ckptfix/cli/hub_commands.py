@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import click
 
 from ckptfix import targets
-from ckptfix.cli import hub_report, json_report, options, running, text_report
+from ckptfix.cli import hub_report, json_report, options, running, text_report, verify_report
 from ckptfix.cli.advice import Call, typed
 from ckptfix.cli.running import DOES_NOT_RESUME, DONE, EXIT_CODES, TROUBLE, troubles
 from ckptfix.hub import address as addresses
@@ -190,7 +190,7 @@ def _verifier(call: Call, device: str | None, as_json: bool) -> Callable[[Path],
     def verify(path: Path) -> Verification:
         result = running.verified(path, call.target, device)
         if not as_json:
-            text_report.verification(result, call, is_last=False)
+            verify_report.verification(result, call, is_last=False)
         return result
 
     return verify

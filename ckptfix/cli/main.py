@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from ckptfix import __version__, targets
-from ckptfix.cli import completion, examples, json_report, lazy, options, running, text_report
+from ckptfix.cli import completion, examples, json_report, lazy, options, running, text_report, verify_report
 from ckptfix.cli.advice import Call
 from ckptfix.cli.running import EXIT_CODES, troubles
 from ckptfix.hub.address import is_address
@@ -194,7 +194,7 @@ def verify(path: Path, as_json: bool, device: str | None, **stated: Any) -> None
     if as_json:
         json_report.verification(result)
     else:
-        text_report.verification(result, Call(result.inspection.path, target))
+        verify_report.verification(result, Call(result.inspection.path, target))
     sys.exit(EXIT_CODES[result.outcome])
 
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import click
 
 from ckptfix import targets
-from ckptfix.cli import json_report, progress_bar, text_report
+from ckptfix.cli import json_report, progress_bar, text_report, verify_report
 from ckptfix.cli.advice import Call
 from ckptfix.errors import CkptfixError
 from ckptfix.findings import Severity
@@ -53,7 +53,7 @@ def change(
         json_report.change(result, dry_run, output, proof)
     elif proof:
         click.echo()
-        text_report.verification(proof, Call(proof.inspection.path, target))
+        verify_report.verification(proof, Call(proof.inspection.path, target))
     sys.exit(EXIT_CODES[proof.outcome] if proof else DOES_NOT_RESUME if result.selection.blockers else DONE)
 
 

@@ -9,16 +9,13 @@ from typing import TYPE_CHECKING
 
 from ckptfix import wording
 from ckptfix.checkpoint import Form
-from ckptfix.cli.advice import Call, next_step, pasteable, resume_step, typed
+from ckptfix.cli.advice import Call, next_step, pasteable, typed
 from ckptfix.cli.screen import Screen
 from ckptfix.findings import Verdict
 from ckptfix.layouts import diffusers_scripts as stock
 from ckptfix.lora.keys import is_text_encoder
 from ckptfix.operations.inspection import Inspection
-from ckptfix.operations.verification import Outcome, Verification
-from ckptfix.proof import Strength
 from ckptfix.rules import lone_file, moments_underflowed
-from ckptfix.target import Precision
 from ckptfix.wording import count, listed
 
 if TYPE_CHECKING:
@@ -26,12 +23,6 @@ if TYPE_CHECKING:
     from ckptfix.operations.changing import Change
 
 _GOOD, _MIXED, _BAD = "bold green", "bold yellow", "bold red"
-_PRECISIONS: dict[Precision | None, str] = {Precision.NO: "fp32", Precision.FP16: "fp16", Precision.BF16: "bf16"}
-_STRENGTHS = {
-    Strength.STAND_IN: "with stand-ins",
-    Strength.MODEL: "with the real model",
-    Strength.SCRIPT: "by your script",
-}
 _OUTCOMES = {  # Done, refused, and not needed.
     "repair": ("Repaired.", "Not repaired", "Nothing to repair."),
     "rename-keys": ("Renamed.", "Not renamed", "Nothing to rename."),
@@ -93,50 +84,6 @@ def change(result: Change, call: Call, words: Sequence[str], dry_run: bool, *, i
         if after and is_last:
             is_model = bool(after.resume and after.resume.checkpoint.form is Form.MODEL)
             _close(screen, after, next_step(after, Call(after.path, call.target)), show_assumptions=is_model)
-
-
-def verification(result: Verification, call: Call, *, is_last: bool = True) -> None:
-    checked, proof = result.inspection, result.proof
-    screen = _titled(checked)
-    where = f" on {proof.device}" * bool(proof.device) + (f", {_STRENGTHS[proof.strength]}" if proof.strength else "")
-    if result.outcome is Outcome.PROVED:
-        load, step = (
-            _PRECISIONS.get(precision, "its own precision")
-            for precision in (proof.load_precision, proof.step_precision)
-        )
-        is_conditional = any(finding.is_condition for finding in result.findings)
-        caveat = ' Your own run will resume ONLY IF you do what "needs" says below.' * is_conditional
-        screen.hanging(
-            (), f"PROVED{where}: it loads in {load} and trains a step in {step}.{caveat}", _MIXED if caveat else _GOOD
-        )
-    elif result.outcome is Outcome.FAILED and not any(finding.is_error for finding in result.findings):
-        screen.hanging((), 'FAILED: it would resume wrongly, unless you do what "needs" says below.', _BAD)
-    elif result.outcome is Outcome.FAILED:
-        screen.hanging((), f"FAILED{where}: it would not resume correctly.", _BAD)
-    else:
-        screen.hanging((), f"NOT VERIFIED: {proof.obstacle}", _MIXED)
-    screen.findings(result.findings)
-    obstacles = [f"the rest: {proof.obstacle}"] if proof.obstacle and result.outcome is Outcome.FAILED else []
-    rows = [(" proved      ", "green", text) for text in proof.proved]
-    rows += [(" not proved  ", "yellow", text) for text in [*proof.not_proved, *obstacles]]
-    if proof.peak_memory:
-        precision = f"{_PRECISIONS[proof.step_precision]}, " if proof.step_precision else ""
-        rows += [(" ran with    ", "dim", f"{precision}a peak of {wording.size(proof.peak_memory)} of memory")]
-    if rows:
-        screen.line()
-    for label, style, text in rows:
-        screen.hanging([(label, style)], text)
-    if not is_last:
-        return
-    is_run = proof.strength is Strength.SCRIPT
-    if not checked.verdict.resumes or any(finding.needs for finding in checked.findings):
-        _close(screen, checked, next_step(checked, call), show_assumptions=not is_run)
-    elif needs := [finding.needs for finding in proof.findings if finding.needs]:
-        _close(screen, checked, needs[0], show_assumptions=not is_run)
-    elif result.outcome is Outcome.PROVED:
-        _close(screen, checked, resume_step(checked), show_assumptions=not is_run)
-    elif any(finding.fix for finding in checked.findings):
-        _close(screen, checked, next_step(checked, call), show_assumptions=not is_run)
 
 
 def undo(result: Undo, dry_run: bool, output: Path | None) -> None:

@@ -14,7 +14,9 @@ ONLY_FOR_OTHERS = (
     "ckptfix.hook ckptfix.live ckptfix.script ckptfix.plan ckptfix.hub.client ckptfix.operations.changing"
     " ckptfix.operations.survey importlib.metadata rich yaml subprocess"
 )
-INSPECTS_WITH = "advice completion examples json_report lazy main options progress_bar running screen text_report"
+INSPECTS_WITH = (
+    "advice completion examples json_report lazy main options progress_bar running screen text_report verify_report"
+)
 
 
 def run(before, *words, **options):
