@@ -11,24 +11,22 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import click
 
 from ckptfix import targets
-from ckptfix.cli import json_report, progress_bar, text_report, verify_report
+from ckptfix.cli import exit_codes, json_report, progress_bar, text_report, verify_report
 from ckptfix.cli.advice import Call
+from ckptfix.cli.exit_codes import DOES_NOT_RESUME, DONE, EXIT_CODES, STOPPED, TROUBLE
 from ckptfix.errors import CkptfixError
-from ckptfix.findings import Severity
 from ckptfix.formats.errors import DamagedFileError, UnknownFormatError
 from ckptfix.hub.address import Label, is_address
 from ckptfix.operations import paths, verification
 from ckptfix.operations.inspection import Inspection
-from ckptfix.operations.verification import Outcome, Verification
+from ckptfix.operations.verification import Verification
 from ckptfix.target import Precision
 from ckptfix.targets import TargetOptions
 
 if TYPE_CHECKING:
     from ckptfix.operations.changing import Change
 
-DONE, DOES_NOT_RESUME, TROUBLE, UNVERIFIED = 0, 1, 2, 3
-STOPPED = 130  # As a shell reports Ctrl-C.
-EXIT_CODES = {Outcome.PROVED: DONE, Outcome.FAILED: DOES_NOT_RESUME, Outcome.UNVERIFIED: UNVERIFIED}
+__all__ = ["DOES_NOT_RESUME", "DONE", "EXIT_CODES", "TROUBLE"]  # The commands import these from here.
 
 
 def change(
@@ -54,7 +52,7 @@ def change(
     elif proof:
         click.echo()
         verify_report.verification(proof, Call(proof.inspection.path, target))
-    sys.exit(EXIT_CODES[proof.outcome] if proof else DOES_NOT_RESUME if result.selection.blockers else DONE)
+    sys.exit(exit_codes.of_verification(proof) if proof else exit_codes.of_change(result))
 
 
 def verified(path: Path, target: TargetOptions, device: str | None) -> Verification:
@@ -94,8 +92,7 @@ def troubles(path: Path, as_json: bool, report: Callable[[str], None] | None = N
 
 
 def inspection_code(result: Inspection, strict: bool) -> int:
-    has_warnings = any(finding.severity is Severity.WARNING for finding in result.findings)
-    return DONE if result.verdict.resumes and not (strict and has_warnings) else DOES_NOT_RESUME
+    return exit_codes.of_inspection(result, strict)
 
 
 def is_run(path: Path, as_json: bool, layout: str | None) -> bool:
@@ -108,15 +105,13 @@ def inspect_run(path: Path, target: TargetOptions, as_json: bool, quick: bool, s
     from ckptfix.operations import survey
 
     with troubles(path, as_json):
-        result = survey.survey(path, targets.resolve(target), quick=quick)
+        resolved = targets.resolve(target)
+        result = survey.survey(path, resolved, quick=quick)
     if as_json:
         json_report.survey(result)
     else:
         run_report.survey(result, Call(path, target))
-    good = result.newest_good
-    findings = (*result.findings, *(good.inspection.findings if good and good.inspection else ()))
-    has_warnings = any(finding.severity is Severity.WARNING for finding in findings)
-    sys.exit(DONE if result.verdict.resumes and not (strict and has_warnings) else DOES_NOT_RESUME)
+    sys.exit(exit_codes.of_findings(result.all_findings, resolved, strict=strict))
 
 
 def repair_run(
@@ -126,14 +121,13 @@ def repair_run(
     from ckptfix.operations import run_changes
 
     with troubles(call.path, as_json):
-        result = run_changes.repair_run(
-            call.path, targets.resolve(call.target), lossy=lossy, allow=allow, dry_run=dry_run
-        )
+        resolved = targets.resolve(call.target)
+        result = run_changes.repair_run(call.path, resolved, lossy=lossy, allow=allow, dry_run=dry_run)
     if as_json:
         json_report.survey(result.survey, repaired=result.repaired, set_aside=result.set_aside, dry_run=dry_run)
     else:
         run_report.repair(result, call, words, dry_run)
-    sys.exit(DONE if result.resumes else DOES_NOT_RESUME)
+    sys.exit(exit_codes.of_findings(result.conditions, resolved) if result.resumes else DOES_NOT_RESUME)
 
 
 def latest(run: Path, target: TargetOptions) -> NoReturn:

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from contextlib import nullcontext
 from pathlib import Path
 
-from ckptfix.findings import Safety, Verdict
+from ckptfix.findings import Finding, Safety, Verdict
 from ckptfix.formats import scan
 from ckptfix.immutable import immutable
 from ckptfix.layouts import pipeline, run_folder
@@ -24,6 +24,7 @@ class RunRepair:
     repaired: tuple[str, ...]
     set_aside: tuple[str, ...]
     resumes: bool  # From `latest`, once this is done.
+    conditions: tuple[Finding, ...]  # What the checkpoint that the run goes on from still needs.
 
 
 def repair_run(run: Path, target: Target, *, lossy: bool, allow: Collection[str], dry_run: bool) -> RunRepair:
@@ -45,7 +46,9 @@ def repair_run(run: Path, target: Target, *, lossy: bool, allow: Collection[str]
         after = before if dry_run or not (repaired or hopeless) else survey(run, target)
     is_named_well = not any(latest_fails.of_names(run_folder.read(run)))
     resumes = does_last_resume and is_named_well if dry_run else after.verdict.resumes
-    return RunRepair(after, tuple(repaired), tuple(row.path.name for row in hopeless), resumes)
+    last = [row for row in after.rows if kept and row.path == kept[-1].path]
+    conditions = tuple(finding for row in last for finding in row.findings if finding.is_condition)
+    return RunRepair(after, tuple(repaired), tuple(row.path.name for row in hopeless), resumes, conditions)
 
 
 def _has_fixes(row: Row) -> bool:

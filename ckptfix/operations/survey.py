@@ -63,6 +63,12 @@ class Survey:
         return max([verdict_of(self.findings), *own], key=list(Verdict).index)
 
     @property
+    def all_findings(self) -> tuple[Finding, ...]:
+        """Those of the run, and those of the checkpoint that it would go on from."""
+        picked = (finding for row in self.rows if row.path in self.picks for finding in row.findings)
+        return (*self.findings, *picked)
+
+    @property
     def newest_good(self) -> Row | None:
         return next((row for row in reversed(self.rows) if row.resumes), None)
 

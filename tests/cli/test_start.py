@@ -15,7 +15,8 @@ ONLY_FOR_OTHERS = (
     " ckptfix.operations.survey importlib.metadata rich yaml subprocess"
 )
 INSPECTS_WITH = (
-    "advice completion examples json_report lazy main options progress_bar running screen text_report verify_report"
+    "advice completion examples exit_codes json_report lazy main options progress_bar running screen text_report"
+    " verify_report"
 )
 
 

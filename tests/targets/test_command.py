@@ -110,9 +110,9 @@ def test_a_command_that_cannot_be_read_is_refused(line, cause):
 def test_a_contradicting_command_is_told_the_flag_to_restore(copy_of, sample, flags, needs):
     folder, command = copy_of(sample), ["--", "python", *flags.split()]
     report = Report("inspect", folder, *command)
-    assert (report["verdict"], report.exit_code) == ("resumes-if", 0)
+    assert (report["verdict"], report.exit_code) == ("resumes-if", 1)
     assert needs in report.finding("command-differs")["needs"]
-    assert Report("inspect", folder, "--strict", *command).exit_code == 1
+    assert Report("repair", folder, "--dry-run", *command).exit_code == 1
 
 
 def test_fp16_that_is_only_in_the_config_is_named(config, copy_of):

@@ -1,0 +1,54 @@
+"""The exit codes. Exit 0 means go ahead: a training command that was given would resume correctly as it is."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from ckptfix.findings import Finding, Severity
+from ckptfix.operations.inspection import Inspection
+from ckptfix.operations.verification import Outcome, Verification
+from ckptfix.target import Target
+
+if TYPE_CHECKING:
+    from ckptfix.operations.changing import Change
+
+DONE, DOES_NOT_RESUME, TROUBLE, UNVERIFIED = 0, 1, 2, 3
+STOPPED = 130  # As a shell reports Ctrl-C.
+EXIT_CODES = {Outcome.PROVED: DONE, Outcome.FAILED: DOES_NOT_RESUME, Outcome.UNVERIFIED: UNVERIFIED}
+
+
+def of_findings(findings: Iterable[Finding], target: Target, *, strict: bool = False) -> int:
+    """An error always exits 1. So does a condition if there is a command, since that command doesn't meet it."""
+    for finding in findings:
+        is_unmet = finding.is_condition and target.command is not None
+        if finding.is_error or is_unmet or (strict and finding.severity is Severity.WARNING):
+            return DOES_NOT_RESUME
+    return DONE
+
+
+def of_inspection(result: Inspection, strict: bool = False) -> int:
+    return of_findings(result.findings, result.target, strict=strict)
+
+
+def of_change(result: Change) -> int:
+    """Without a command it is enough that the change was made. With one, the result must resume under it."""
+    before, selection = result.before, result.selection
+    if selection.blockers:
+        return DOES_NOT_RESUME
+    if before.target.command is None:
+        return DONE
+    if result.result:
+        return of_inspection(result.after) if result.after else DONE
+    if not selection.fixes:
+        return of_inspection(before)
+    fixed = {finding.code for finding in selection.fixes}  # This is a dry run, so there is no result to inspect.
+    remaining = [finding for finding in before.findings if finding.is_condition and finding.code not in fixed]
+    return of_findings(remaining, before.target)
+
+
+def of_verification(result: Verification) -> int:
+    """A proof that holds only once a condition is met doesn't clear the command as it was typed."""
+    if result.outcome is Outcome.PROVED:
+        return of_findings(result.findings, result.inspection.target)
+    return EXIT_CODES[result.outcome]
