@@ -65,6 +65,15 @@ class PutFile:
 
 
 @immutable
+class MakePlain:
+    """Write a file of `torch.save` in a form that torch's safe loader takes, after any other edits of it."""
+
+    file: str
+    keeps_arrays: bool
+    makes_lists: bool
+
+
+@immutable
 class PutJson:
     file: str
     value: State
@@ -93,4 +102,4 @@ class RemoveFile:
 
 
 WeightEdit = PlaceWeights | DropWeights | AddWeights | ReplaceTensors | PutMetadata | Reindex
-Edit = WeightEdit | ArrangeOptimizer | PutFile | PutJson | PutText | AmendJson | RemoveFile
+Edit = WeightEdit | ArrangeOptimizer | PutFile | MakePlain | PutJson | PutText | AmendJson | RemoveFile

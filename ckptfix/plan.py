@@ -15,6 +15,7 @@ from ckptfix.edits import (
     ArrangeOptimizer,
     DropWeights,
     Edit,
+    MakePlain,
     PlaceWeights,
     PutFile,
     PutJson,
@@ -26,10 +27,12 @@ from ckptfix.edits import (
 )
 from ckptfix.errors import CkptfixError
 from ckptfix.findings import Finding
-from ckptfix.formats import safetensors, torchzip
+from ckptfix.formats import plain, safe_loading, safetensors, torchzip
 from ckptfix.formats.detect import state_dict
+from ckptfix.formats.inert import StateDict
 from ckptfix.formats.safetensors import Safetensors
-from ckptfix.formats.tensor import LARGE, Tensor, tensors_in
+from ckptfix.formats.tensor import LARGE, Storage, Tensor, tensors_in
+from ckptfix.formats.torchzip import TorchZip
 from ckptfix.store import writing
 from ckptfix.store.changes import Changes, NewFile
 from ckptfix.target import Resume
@@ -42,22 +45,21 @@ def changes_for(resume: Resume, findings: Sequence[Finding]) -> Changes:
     checkpoint = resume.checkpoint
     edits = [edit for finding in findings if finding.fix for edit in finding.fix.edits]
     removed = frozenset(edit.file for edit in edits if isinstance(edit, RemoveFile))
-    replaced = {old: new for edit in edits if isinstance(edit, ReplaceTensors) for old, new in edit.tensors.items()}
+    replaced = {
+        old: replace(new, attributes=old.attributes) if old.attributes else new
+        for edit in edits
+        if isinstance(edit, ReplaceTensors)
+        for old, new in edit.tensors.items()
+    }
     writes = dict(_weight_files(resume, edits, replaced, removed))
-
-    arrangements = {edit.file: edit.groups for edit in edits if isinstance(edit, ArrangeOptimizer)}
-    for file, optimizer in checkpoint.optimizers.items():
-        if file in arrangements or not replaced.keys().isdisjoint(tensors_in(optimizer.state)):
-            groups = arrangements.get(file) or tuple(group.names for group in optimizer.groups)
-            writes[file] = _torch_file(checkpoint, file, _arranged(optimizer, groups, replaced))
+    for file, value in _state_files(checkpoint, edits, replaced, removed | writes.keys()).items():
+        writes[file] = _torch_file(checkpoint, file, value)
     settings = dict(checkpoint.settings)
     for edit in edits:
         if isinstance(edit, AmendJson):
             amended = {**settings.get(edit.file, {}), **edit.entries}
             settings[edit.file] = {key: value for key, value in amended.items() if key not in edit.dropped}
             writes[edit.file] = _json_file(checkpoint, edit.file, settings[edit.file])
-        elif isinstance(edit, PutFile):
-            writes[edit.file] = _torch_file(checkpoint, edit.file, edit.value)
         elif isinstance(edit, PutJson):
             writes[edit.file] = _json_file(checkpoint, edit.file, edit.value)
         elif isinstance(edit, PutText):
@@ -81,6 +83,30 @@ def unaliased(changes: Changes, aliases: Mapping[str, str], files: Mapping[str, 
             removals = removals - {meant} | {actual}
     writes = {name: replace(new, like=aliases.get(new.like, new.like)) for name, new in writes.items()}
     return replace(changes, writes=writes, removals=frozenset(removals))
+
+
+def _state_files(
+    checkpoint: Checkpoint, edits: Sequence[Edit], replaced: Mapping[Tensor, Tensor], settled: frozenset[str]
+) -> dict[str, Any]:
+    """Return the new value of each file of `torch.save` that changes. The `settled` ones are rewritten or removed."""
+    values: dict[str, Any] = {}
+    arrangements = {edit.file: edit.groups for edit in edits if isinstance(edit, ArrangeOptimizer)}
+    for file, optimizer in checkpoint.optimizers.items():
+        if file in arrangements:
+            values[file] = _arranged(optimizer, arrangements[file], replaced, _saved(checkpoint, file))
+        elif not replaced.keys().isdisjoint(tensors_in(optimizer.state)):
+            values[file] = _with(replaced, plain.converted(_saved(checkpoint, file)))
+    values |= {edit.file: edit.value for edit in edits if isinstance(edit, PutFile)}
+    for edit in edits:
+        if isinstance(edit, MakePlain) and (edit.file in values or edit.file not in settled):
+            value = values.get(edit.file, _saved(checkpoint, edit.file))
+            values[edit.file] = plain.converted(value, keeps_arrays=edit.keeps_arrays, makes_lists=edit.makes_lists)
+    return values
+
+
+def _saved(checkpoint: Checkpoint, file: str) -> Any:
+    content = checkpoint.files[file].content if file in checkpoint.files else None
+    return content.value if isinstance(content, TorchZip) else None
 
 
 def _future(checkpoint: Checkpoint, edits: Sequence[Edit], replaced: Mapping[Tensor, Tensor]) -> dict[Weight, Weight]:
@@ -143,7 +169,7 @@ def _index(saved: State, weights: Sequence[Weight]) -> State:
 
 
 def _arranged(
-    optimizer: Optimizer, groups: tuple[tuple[Name, ...], ...], replaced: Mapping[Tensor, Tensor]
+    optimizer: Optimizer, groups: tuple[tuple[Name, ...], ...], replaced: Mapping[Tensor, Tensor], saved: Any
 ) -> dict[str, Any]:
     settings = {name: group.settings for group in optimizer.groups for name in group.names}
     slots = {name: slot for slot, name in enumerate(name for names in groups for name in names)}
@@ -154,17 +180,29 @@ def _arranged(
         recorded = {"param_names": [labels[name] for name in names]} if labels.keys() >= slots.keys() else {}
         return {**own, "params": [slots[name] for name in names], **recorded}
 
+    state = {slot: optimizer.state[name] for name, slot in slots.items() if name in optimizer.state}
+    saved_state = plain.converted(saved)["state"] if saved else {}
+    unowned = {key: item for key, item in saved_state.items() if Name("", "", key) in optimizer.state}
     return {
         **optimizer.extra,
-        "state": {slot: _with(replaced, optimizer.state[n]) for n, slot in slots.items() if n in optimizer.state},
+        "state": _with(replaced, state | unowned),
         "param_groups": [group(index, names) for index, names in enumerate(groups)],
     }
 
 
-def _with(replaced: Mapping[Tensor, Tensor], value: Any) -> Any:
-    if type(value) is dict:
-        return {key: _with(replaced, item) for key, item in value.items()}
-    return replaced.get(value, value) if isinstance(value, Tensor) else value
+def _with(replaced: Mapping[Tensor, Tensor], value: Any, holders: tuple[int, ...] = ()) -> Any:
+    """Return a copy with the tensors replaced. `holders` are the containers around it, since one may hold itself."""
+    if isinstance(value, Tensor):
+        return replaced.get(value, value)
+    if not isinstance(value, dict | list | tuple) or id(value) in holders:
+        return value
+    holders = (*holders, id(value))
+    if not isinstance(value, dict):
+        return type(value)(_with(replaced, item, holders) for item in value)
+    copy = type(value)((key, _with(replaced, item, holders)) for key, item in value.items())
+    if isinstance(value, StateDict) and isinstance(copy, StateDict):
+        copy.state = value.state
+    return copy
 
 
 def _size(sizes: Iterable[int]) -> int:
@@ -176,7 +214,9 @@ def _like(checkpoint: Checkpoint, file: str) -> str:
 
 
 def _torch_file(checkpoint: Checkpoint, file: str, value: Any) -> NewFile:
-    storages = {tensor.storage for tensor in tensors_in(value)}  # Each is written once and whole, however it is viewed.
+    # Each storage is written once and whole, however it is viewed.
+    parts = [part for part in safe_loading.parts(value) if isinstance(part, Tensor | Storage)]
+    storages = {part.storage if isinstance(part, Tensor) else part for part in parts}
     size = _size(storage.source.size for storage in storages)
     return NewFile(partial(torchzip.write, value=value), size, _like(checkpoint, file))
 

@@ -42,5 +42,5 @@ def read(path: Path) -> TorchZip:
                 raise impostors.zero_tail(stream, size) or DamagedFileError(f"lacks all or part of its storage {key}")
             storage.source = FileRange(path, position + 8, length)
             position += 8 + length
-    names = frozenset(name for own, _ in parts for name in own.globals)  # A real unpickler would run all five.
-    return TorchZip(pickle.value, names, pickle.protocol, {}, tuple(storages.values()))
+    names = frozenset(name for part, _ in parts for name in part.globals)  # A real unpickler would run all five.
+    return TorchZip(pickle.value, names, pickle.protocol, {}, tuple(storages.values()), pickle.has_safe_opcodes)

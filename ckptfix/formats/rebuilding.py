@@ -12,6 +12,9 @@ from ckptfix.formats.tensor import Source, Storage, Tensor
 _REBUILD_V2 = Global("torch._utils", "_rebuild_tensor_v2")
 _REBUILD_V3 = Global("torch._utils", "_rebuild_tensor_v3")
 _REBUILD_PARAMETER = Global("torch._utils", "_rebuild_parameter")
+_REBUILD_PARAMETER_WITH_STATE = Global("torch._utils", "_rebuild_parameter_with_state")
+REBUILD_WITH_TYPE = Global("torch._tensor", "_rebuild_from_type_v2")
+_TENSOR = Global("torch", "Tensor")
 _UNTYPED = Global("torch.storage", "UntypedStorage")
 
 
@@ -47,7 +50,7 @@ class Rebuilder:
         return storage
 
     def tensor(self, call: Call) -> Any:
-        """Plain tensors become lazy ones. Others (sparse, quantized, with hooks) stay calls, and are written so."""
+        """Plain tensors become lazy ones. Others (sparse, quantized, subclasses) stay calls, and are written so."""
         match call.args:
             case (storage, offset, shape, strides, grad, hooks, *rest) if (
                 type(storage) is Storage
@@ -58,7 +61,7 @@ class Rebuilder:
                 dtype = None
                 if call.function == _REBUILD_V2 and not rest:
                     dtype = storage.dtype
-                elif call.function == _REBUILD_V3 and len(rest) == 1:
+                elif call.function == _REBUILD_V3 and len(rest) == 1 and type(rest[0]) is Global:
                     dtype = dtypes.BY_NAME.get(rest[0].name)
                 if dtype:
                     self._count += 1
@@ -67,7 +70,19 @@ class Rebuilder:
             case (Tensor() as data, bool(grad), StateDict() as hooks):
                 if call.function == _REBUILD_PARAMETER and not hooks:
                     return replace(data, requires_grad=grad, is_parameter=True)
+            case (Tensor() as data, bool(grad), StateDict() as hooks, attributes):
+                if call.function == _REBUILD_PARAMETER_WITH_STATE and not hooks and _are_plain(attributes):
+                    return replace(data, requires_grad=grad, is_parameter=True, attributes=attributes)
+            case (function, kind, tuple(args), attributes) if call.function == REBUILD_WITH_TYPE:
+                if function in (_REBUILD_V2, _REBUILD_V3) and kind == _TENSOR and _are_plain(attributes):
+                    data = self.tensor(Call(function, args))
+                    if isinstance(data, Tensor):
+                        return replace(data, attributes=attributes)
         return call
+
+
+def _are_plain(attributes: Any) -> bool:
+    return type(attributes) is dict and all(isinstance(item, int | float | str | None) for item in attributes.values())
 
 
 def _checked(tensor: Tensor) -> Tensor:
@@ -90,8 +105,13 @@ def reference_to(storage: Storage, key: str) -> tuple[Any, ...]:
 
 def call_of(tensor: Tensor) -> Call:
     if tensor.is_parameter:
-        data = replace(tensor, requires_grad=False, is_parameter=False)
-        return Call(_REBUILD_PARAMETER, (data, tensor.requires_grad, StateDict()))
+        data = replace(tensor, requires_grad=False, is_parameter=False, attributes=None)
+        if tensor.attributes is None:
+            return Call(_REBUILD_PARAMETER, (data, tensor.requires_grad, StateDict()))
+        return Call(_REBUILD_PARAMETER_WITH_STATE, (data, tensor.requires_grad, StateDict(), tensor.attributes))
+    if tensor.attributes is not None:
+        bare = call_of(replace(tensor, attributes=None))
+        return Call(REBUILD_WITH_TYPE, (bare.function, _TENSOR, bare.args, tensor.attributes))
     args = (tensor.storage, tensor.offset, tensor.shape, tensor.strides, tensor.requires_grad, StateDict())
     if tensor.storage.dtype == tensor.dtype:
         return Call(_REBUILD_V2, args)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, NamedTuple, Protocol
@@ -109,6 +109,7 @@ class Tensor:
     strides: tuple[int, ...]
     requires_grad: bool = False
     is_parameter: bool = False
+    attributes: Mapping[str, object] | None = None  # Python attributes, as paged and compiled optimizers set them.
 
     @classmethod
     def dense(cls, dtype: DType, shape: tuple[int, ...], source: Source) -> Tensor:

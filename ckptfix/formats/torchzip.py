@@ -20,6 +20,7 @@ class TorchZip:
     protocol: int
     records: Mapping[str, archive.Record]  # The format from before 1.6 has none.
     storages: tuple[Storage, ...] = ()
+    has_safe_opcodes: bool = True  # Whether torch's safe loader knows all of its pickle's opcodes.
 
 
 def read(path: Path) -> TorchZip:
@@ -37,7 +38,16 @@ def read(path: Path) -> TorchZip:
 
     rebuilder = rebuilding.Rebuilder(find)
     pickle = unpickling.loads(_whole(records["data.pkl"]), rebuilder)
-    return TorchZip(pickle.value, pickle.globals, pickle.protocol, records, tuple(rebuilder.storages.values()))
+    storages = tuple(rebuilder.storages.values())
+    return TorchZip(pickle.value, pickle.globals, pickle.protocol, records, storages, pickle.has_safe_opcodes)
+
+
+def unparsed(path: Path) -> TorchZip | None:
+    """Return only the records of a file whose pickle can't be read, so that their CRCs can still be checked."""
+    try:
+        return TorchZip(None, frozenset(), 2, archive.read(path))
+    except (DamagedFileError, UnknownFormatError):
+        return None
 
 
 def _whole(record: archive.Record) -> bytes:

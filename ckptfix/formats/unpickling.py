@@ -12,16 +12,19 @@ from ckptfix.formats import limits
 from ckptfix.formats.errors import DamagedFileError, UnknownFormatError
 from ckptfix.formats.inert import ORDERED_DICT, Call, Global, StateDict
 from ckptfix.formats.rebuilding import Rebuilder
+from ckptfix.formats.tensor import Tensor
 from ckptfix.immutable import immutable
 
 _CONSTANTS: dict[bytes, Any] = {b"N": None, b"\x88": True}
 _INDEX, _INTEGER, _FLOAT = map(struct.Struct, ("<I", "<i", ">d"))
 # For each of these opcodes, the width of the number that follows it.
-_TEXT = {b"\x8c": 1, b"\x8d": 8, b"U": 1, b"T": 4}
+_TEXT = {b"\x8c": 1, b"\x8d": 8}
+_PYTHON_2_TEXT = {b"U": 1, b"T": 4}
 _BYTES = {b"B": 4, b"C": 1, b"\x8e": 8}
 _LONG = {b"\x8a": 1, b"\x8b": 4}
 _TUPLE_LENGTH = {b"\x85": 1, b"\x87": 3}
 _SET, _ENCODE = Global("builtins", "set"), Global("_codecs", "encode")
+_FROZENSET, _BYTEARRAY = Global("builtins", "frozenset"), Global("builtins", "bytearray")
 _MOST_CALLS = 5 * limits.TENSORS  # A parameter takes four.
 _UNCHECKED_STEPS = 1 << 12  # Between two looks at how much it holds.
 _LONGEST_INTEGER = 1024  # Bytes.
@@ -38,6 +41,7 @@ class Unpickled:
     globals: frozenset[Global]
     protocol: int
     length: int
+    has_safe_opcodes: bool  # Whether torch's safe loader knows all of its opcodes.
 
 
 def loads(data: bytes, rebuilder: Rebuilder) -> Unpickled:
@@ -49,7 +53,8 @@ def loads(data: bytes, rebuilder: Rebuilder) -> Unpickled:
             raise _CutShortError from error
         raise DamagedFileError(f"has a malformed pickle, near its byte {machine.position:,}") from error
     limits.check_structure(value)
-    return Unpickled(value, frozenset(machine.globals), machine.protocol, machine.position)
+    has_safe_opcodes = machine.protocol <= 3 and not machine.has_raw_bytes
+    return Unpickled(value, frozenset(machine.globals), machine.protocol, machine.position, has_safe_opcodes)
 
 
 def load_at(stream: IO[bytes], start: int, begin: Callable[[], Rebuilder]) -> tuple[Unpickled, Rebuilder]:
@@ -69,6 +74,7 @@ class _Machine:
     def __init__(self, data: bytes, rebuilder: Rebuilder) -> None:
         self.data, self.rebuilder = data, rebuilder
         self.position = self.protocol = self.calls = self.containers = 0
+        self.has_raw_bytes = False
         self.stack: list[Any] = []
         self.marks: list[int] = []
         self.memo: dict[int, Any] = {}
@@ -139,6 +145,11 @@ class _Machine:
         stack = self.stack
         if op in _CONSTANTS:
             stack.append(_CONSTANTS[op])
+        elif op in _PYTHON_2_TEXT:
+            try:
+                stack.append(self._take(self._unsigned(_PYTHON_2_TEXT[op])).decode())
+            except UnicodeDecodeError as error:
+                raise UnknownFormatError("holds Python 2's binary strings, which ckptfix doesn't read") from error
         elif op in _TEXT:
             stack.append(self._take(self._unsigned(_TEXT[op])).decode("utf-8", "surrogatepass"))
         elif op == b"G":
@@ -153,9 +164,15 @@ class _Machine:
             limits.check(len(data), _LONGEST_INTEGER, "bytes in an integer")
             stack.append(int.from_bytes(data, "little", signed=True))
         elif op in _BYTES:  # Held as protocol 2 spells them, the one that `weights_only` reads.
-            stack.append(self._call(_ENCODE, (self._take(self._unsigned(_BYTES[op])).decode("latin1"), "latin1")))
+            stack.append(self._bytes(_BYTES[op]))
+        elif op == b"\x96":
+            stack.append(self._call(_BYTEARRAY, (self._bytes(8),)))
         else:
             self._build(op)
+
+    def _bytes(self, width: int) -> Any:
+        self.has_raw_bytes = True
+        return self._call(_ENCODE, (self._take(self._unsigned(width)).decode("latin1"), "latin1"))
 
     def _build(self, op: bytes) -> None:
         stack = self.stack
@@ -181,6 +198,8 @@ class _Machine:
                 (stack[-1] if isinstance(stack[-1], list) else stack[-1].elements).extend(elements)
             case b"b":
                 state = stack.pop()
+                if isinstance(stack[-1], Tensor):
+                    raise UnknownFormatError("sets the state of a tensor, which ckptfix doesn't read")
                 if not isinstance(stack[-1], Call | StateDict):  # Nothing else would be written back with it.
                     raise TypeError
                 stack[-1].state = state
@@ -193,6 +212,8 @@ class _Machine:
             case b"\x90":
                 members = self._since_mark()
                 stack[-1].args[0].extend(members)
+            case b"\x91":
+                stack.append(self._call(_FROZENSET, (self._since_mark(),)))
             case b"\x94":
                 self.memo[len(self.memo)] = stack[-1]
             case b"\x95":  # A frame's length, which is only a hint for buffering.

@@ -23,7 +23,7 @@ def flattened(state: State) -> State:
 
 
 def moment(state: State, order: int) -> Tensor | None:
-    """The first or second moment, which has its parameter's shape."""
+    """The first or second moment, which in most optimizers has its parameter's shape."""
     flat = flattened(state)
     for key in _KEYS[order]:
         if isinstance(tensor := flat.get(key), Tensor):
@@ -33,7 +33,12 @@ def moment(state: State, order: int) -> Tensor | None:
 
 def shape(state: State) -> tuple[int, ...] | None:
     """That of the parameter, if the state tells. Adafactor keeps only the means of its rows and columns."""
-    if whole := moment(state, 1) or moment(state, 2):
+    if "projector" in state:  # GaLore and its relatives keep the moments of a smaller matrix.
+        return None
+    first, second = moment(state, 1), moment(state, 2)
+    if first and second and first.shape != second.shape:  # AdEMAMix stacks a fast and a slow first moment.
+        return second.shape if first.shape == (2, *second.shape) else None
+    if whole := first or second:
         return whole.shape
     rows, columns = (state.get(key) for key in ("exp_avg_sq_row", "exp_avg_sq_col"))
     if isinstance(rows, Tensor) and isinstance(columns, Tensor):
@@ -61,6 +66,8 @@ def moment_values(state: State, order: int) -> NDArray[Any] | None:
     # 8-bit state indexes a table of 256 values, and is scaled in blocks whose size is a power of two.
     table, scales = (flattened(state).get(f"{key}{order}") for key in ("qmap", "absmax"))
     if not (isinstance(table, Tensor) and table.shape == (256,) and isinstance(scales, Tensor) and scales.numel):
+        return None
+    if len(scales.shape) != 1:  # AdEMAMix scales each of its two first moments by itself.
         return None
     block = 1 << (-(-tensor.numel // scales.numel) - 1).bit_length()
     scale = np.repeat(values.to_array(scales), max(block, 256))[: tensor.numel].reshape(tensor.shape)

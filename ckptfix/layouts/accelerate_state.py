@@ -1,18 +1,19 @@
 """The files that `Accelerator.save_state` writes beside the weights, whatever the script."""
 
 import re
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import field
 from itertools import islice
 from typing import Any
 
 from ckptfix.checkpoint import Checkpoint, Group, Name, Optimizer, OptimizerKind, State, Weight
 from ckptfix.errors import UnsupportedError
 from ckptfix.formats import values
-from ckptfix.formats.errors import DamagedFileError
+from ckptfix.formats.errors import DamagedFileError, UnknownFormatError
 from ckptfix.formats.tensor import Tensor, tensors_in
 from ckptfix.formats.torchzip import TorchZip
-from ckptfix.identity import moments
+from ckptfix.identity import optimizer_kinds
 from ckptfix.identity.decide import Identity
 from ckptfix.identity.fit import Slot
 from ckptfix.immutable import immutable
@@ -29,7 +30,13 @@ UNUSED_SCALER = {
     "growth_interval": 2000,
     "_growth_tracker": 0,
 }
-_BITSANDBYTES_SETTINGS = {"params", "lr", "initial_lr", "betas", "eps", "weight_decay", "alpha", "t_alpha", "t_beta3"}
+# The keys by which one of a checkpoint's files shows that it is another.
+_SIGNS = {
+    "an optimizer": {"state", "param_groups"},
+    "a scheduler": {"last_epoch", "base_lrs"},
+    "a gradient scaler": {"scale", "growth_factor"},
+    "random states": {"random_state", "numpy_random_seed"},
+}
 
 
 @immutable
@@ -39,6 +46,8 @@ class SavedOptimizer:
     groups: tuple[State, ...]
     slots: tuple[Slot, ...]
     extra: State
+    # State that is kept under a string and not a position, as by LoRA-FA. Its names are in no group.
+    unowned: Mapping[Name, State] = field(default_factory=dict)
 
     @property
     def recorded_names(self) -> list[str]:
@@ -60,28 +69,22 @@ class SavedOptimizer:
             for group in self.groups
         )
         state = {name: slot.state for name, slot in zip(order, self.slots, strict=True) if slot.state}
-        return Optimizer(self.kind, groups, state, identity.certainty, identity.evidence, self.extra)
+        return Optimizer(
+            self.kind, groups, {**state, **self.unowned}, identity.certainty, identity.evidence, self.extra
+        )
 
     @property
     def kind(self) -> OptimizerKind:
-        settings = self.groups[0].keys()
-        state = moments.flattened(next((slot.state for slot in self.slots if slot.state), {})).keys()
-        if {"d0", "d_numerator"} <= settings:
-            return OptimizerKind.PRODIGY
-        if "state2" in state or (not state and "betas" in settings and settings <= _BITSANDBYTES_SETTINGS):
-            return OptimizerKind.ADAMW_8BIT
-        if "relative_step" in settings or "beta2_decay" in settings:  # transformers' and torch's.
-            return OptimizerKind.ADAFACTOR
-        if {"dampening", "nesterov"} <= settings:
-            return OptimizerKind.SGD
-        return OptimizerKind.ADAMW if _is_adam(self.groups[0], state) else OptimizerKind.OTHER
+        return optimizer_kinds.kind_of(self.groups, [*(slot.state for slot in self.slots), *self.unowned.values()])
 
 
 def renamed(optimizer: Optimizer, identity: Identity) -> Optimizer:
-    """The same slots, with other owners."""
-    groups = tuple({**own.settings, "params": own.names, "param_names": list(own.labels)} for own in optimizer.groups)
-    slots = tuple(Slot(optimizer.state.get(name, {}), own.settings) for own in optimizer.groups for name in own.names)
-    return SavedOptimizer(groups, slots, optimizer.extra).named(identity)
+    """Return the same slots, with other owners."""
+    groups = tuple({**g.settings, "params": g.names, "param_names": list(g.labels)} for g in optimizer.groups)
+    slots = tuple(Slot(optimizer.state.get(name, {}), g.settings) for g in optimizer.groups for name in g.names)
+    owners = set(optimizer.names)
+    unowned = {name: state for name, state in optimizer.state.items() if name not in owners}
+    return SavedOptimizer(groups, slots, optimizer.extra, unowned).named(identity)
 
 
 def numbered(stem: str, index: int) -> str:
@@ -111,7 +114,7 @@ def read(folder: Folder, kind: str, weights: tuple[Weight, ...], naming: Naming)
         schedulers=state.use_all(SCHEDULERS, scheduler),
         scalers=state.use_all(r"scaler\.pt", scaler),
         random_states=state.use_all(r"random_states_\d+\.pkl", seeds),
-        custom_objects=state.use_all(CUSTOM, lambda value: value),
+        custom_objects=state.use_all(CUSTOM, lambda value: value, as_saved=True),
         files=folder.used,
     )
 
@@ -138,30 +141,73 @@ def holding(what: str, **types: type) -> Callable[[Any], State]:
 
 
 def scaler(value: Any) -> State:
+    _check_is_no_other("a gradient scaler", value)
+    if value == {}:
+        raise UnknownFormatError("is empty, as that of a gradient scaler that is turned off")
+    if isinstance(value, dict) and value.keys().isdisjoint(UNUSED_SCALER):
+        raise UnknownFormatError("holds a gradient scaler of a kind that ckptfix doesn't know")
     factors = {"scale": float, "growth_factor": float, "backoff_factor": float}
     return holding("a gradient scaler", **factors, growth_interval=int, _growth_tracker=int)(value)
 
 
 def scheduler(value: Any) -> State:
-    """A chain of schedulers keeps no position of its own."""
-    is_chain = isinstance(value, dict) and "_schedulers" in value
-    return holding("a scheduler", **({"_schedulers": list} if is_chain else {"last_epoch": int}))(value)
+    """Only torch's own schedulers need a `last_epoch`. timm's, a chain, and those written by hand may have none."""
+    _check_is_no_other("a scheduler", value)
+    if not isinstance(value, dict):
+        raise UnknownFormatError("holds a scheduler of a kind that ckptfix doesn't know")
+    if {"base_lrs", "_step_count"} <= value.keys() and values.number(value.get("last_epoch")) is None:
+        raise DamagedFileError("doesn't hold a scheduler: it has no valid `last_epoch`")
+    return dict(value)
 
 
 def optimizer(value: Any) -> SavedOptimizer:
-    value = holding("an optimizer", state=dict, param_groups=list)(value)
-    groups = [holding("an optimizer", params=list)(group) for group in value["param_groups"]]
-    indices = [index for group in groups for index in group["params"]]
-    if not groups or not all(isinstance(index, int) for index in indices) or len(set(indices)) < len(indices):
+    _check_is_no_other("an optimizer", value)
+    unknown = UnknownFormatError("holds an optimizer whose state dict has a form that ckptfix doesn't know")
+    if not _has_torchs_form(value):
+        is_wrapper = isinstance(value, dict) and bool(value.keys() - _SIGNS["an optimizer"])
+        if is_wrapper or (value and not isinstance(value, dict | str | int | float | Tensor)):
+            raise unknown
+        holding("an optimizer", state=dict, param_groups=list)(value)
         raise DamagedFileError("has parameter groups that are malformed")
-    if not value["state"].keys() <= set(indices) or not all(isinstance(s, dict) for s in value["state"].values()):
-        raise DamagedFileError("holds state that belongs to none of its parameter groups")
-    extra = {key: item for key, item in value.items() if key not in ("state", "param_groups")}
-    slots = tuple(Slot(value["state"].get(index, {}), group) for group in groups for index in group["params"])
-    for slot in slots:
-        if _is_adam(slot.settings, slot.state.keys()):
+    groups, states = value["param_groups"], value["state"]
+    indices = {index for group in groups for index in group["params"]}
+    owned = [(states.get(index, {}), group) for group in groups for index in group["params"]]
+    if len(indices) < len(owned):
+        raise UnknownFormatError("holds an optimizer that was given some parameters twice")
+    others = {key: state for key, state in states.items() if key not in indices}
+    if not all(isinstance(state, dict) for state, _ in owned) or not all(isinstance(key, str) for key in others):
+        if optimizer_kinds.is_torchs_adam(groups[0]):
+            raise DamagedFileError("holds state that belongs to none of its parameter groups")
+        raise unknown
+    saved = SavedOptimizer(
+        groups=tuple(map(dict, groups)),
+        slots=tuple(Slot(state, group) for state, group in owned),
+        extra={key: item for key, item in value.items() if key not in ("state", "param_groups")},
+        unowned={Name("", "", key): item if isinstance(item, dict) else {key: item} for key, item in others.items()},
+    )
+    if optimizer_kinds.is_torchs_adam(groups[0]) and saved.kind is OptimizerKind.ADAMW:
+        for slot in saved.slots:
             _check_adam(slot)
-    return SavedOptimizer(tuple(groups), slots, extra)
+    return saved
+
+
+def _has_torchs_form(value: Any) -> bool:
+    match value:
+        case {"state": dict(), "param_groups": [_, *_] as groups}:
+            lists = [group.get("params") if isinstance(group, dict) else None for group in groups]
+            return all(isinstance(ids, list | tuple) and all(isinstance(i, int | str) for i in ids) for ids in lists)
+    return False
+
+
+def _check_is_no_other(what: str, value: Any) -> None:
+    """Raise if a file holds what belongs in another, as after a copy to the wrong name."""
+    if not isinstance(value, dict) or value.keys() >= _SIGNS[what]:
+        return
+    for other, keys in _SIGNS.items():
+        if value.keys() >= keys:
+            raise DamagedFileError(f"doesn't hold {what}, but {other}")
+    if value and all(isinstance(item, Tensor) and "." in str(key) for key, item in value.items()):
+        raise DamagedFileError(f"doesn't hold {what}, but weights")
 
 
 def _check_adam(slot: Slot) -> None:
@@ -175,8 +221,3 @@ def _check_adam(slot: Slot) -> None:
             absent.append("exp_avg_sq")
     if absent:
         raise DamagedFileError(f"holds an Adam optimizer with no valid `{absent[0]}`")
-
-
-def _is_adam(settings: State, state: Set[str]) -> bool:
-    """Other optimizers borrow its settings, and keep other state."""
-    return "amsgrad" in settings and state <= {"step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"}

@@ -3,16 +3,24 @@
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from ckptfix.checkpoint import File
 from ckptfix.errors import UnsupportedError
-from ckptfix.formats import detect, head_start, jsonfile, scan
+from ckptfix.formats import detect, head_start, jsonfile, plain, safe_loading, scan, torchzip
 from ckptfix.formats.errors import DamagedFileError, UnknownFormatError
 from ckptfix.formats.torchzip import TorchZip
+from ckptfix.immutable import immutable
 
 T = TypeVar("T")
 TENSOR_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".pkl", ".ckpt", ".distcp")
+
+
+@immutable
+class UncheckedFile(File):
+    """A file whose bytes are sound as far as can be told, and that ckptfix doesn't fully understand."""
+
+    reason: str = ""  # It continues a sentence that starts with the file's name.
 
 
 def step_in_name(path: Path) -> int | None:
@@ -51,21 +59,40 @@ class Folder:
             meaning.append(interpret(content))
             return content
 
-        file = self._intact(name)
+        try:
+            file = self._intact(name)
+        except UnsupportedError:
+            file = self._unparsed(name)
+            if not file.damage:
+                raise
         content = file.content
         self.used[name] = self._attempt(name, lambda: check(content)) if content else file
         return meaning[0] if meaning else None
 
-    def use_all(self, pattern: str, interpret: Callable[[Any], T]) -> dict[str, T]:
-        """The sound files among those of `torch.save` whose names match."""
+    def use_all(self, pattern: str, interpret: Callable[[Any], T], *, as_saved: bool = False) -> dict[str, T]:
+        """Return the meaning of each sound file of `torch.save` whose name matches. These hold state, not weights.
 
-        def of_value(content: detect.Content) -> T:
+        A file that is not understood is left out, and noted as unchecked. Unless it is wanted `as_saved`, `interpret`
+        gets plain numbers and dicts in place of numpy's numbers and the like.
+        """
+
+        def of_value(content: detect.Content) -> tuple[T]:
             if not isinstance(content, TorchZip):
                 raise DamagedFileError("is a safetensors file, where its loader needs one that torch.save wrote")
-            return interpret(content.value)
+            is_plain = as_saved or all(map(safe_loading.is_accepted, content.globals))
+            return (interpret(content.value if is_plain else plain.converted(content.value)),)
 
-        meanings = {name: self.use(name, of_value) for name in self.names(pattern)}
-        return {name: cast(T, meaning) for name, meaning in meanings.items() if not self.used[name].damage}
+        meanings = {}
+        for name in self.names(pattern):
+            try:
+                if meaning := self.use(name, of_value):
+                    (meanings[name],) = meaning
+            except UnsupportedError as error:
+                content = self._headers[name].content if name in self._headers else None
+                if content is None and torchzip.unparsed(self.files[name]) is None:
+                    raise
+                self.used[name] = UncheckedFile(name, content, reason=str(error.__cause__))
+        return meanings
 
     def use_json(self, name: str, check: Callable[[dict[str, Any]], None] = lambda _: None) -> dict[str, Any] | None:
         try:
@@ -91,6 +118,16 @@ class Folder:
             if self.reads_values and content:
                 self._checked[name] = self._attempt(name, lambda: check(content))
         return self._checked.get(name) or self.peek(name)
+
+    def _unparsed(self, name: str) -> File:
+        """Check the CRCs of a file whose pickle ckptfix can't read."""
+        content = torchzip.unparsed(self.files[name]) if self.reads_values else None
+        try:
+            if content:
+                scan.check(self.files[name], content)
+        except DamagedFileError as error:
+            return File(name, None, str(error))
+        return File(name, None)
 
     def _attempt(self, name: str, read: Callable[[], detect.Content]) -> File:
         try:

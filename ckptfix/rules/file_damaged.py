@@ -2,13 +2,15 @@
 
 `torch.load` doesn't check CRCs, so a flipped bit would load. A damaged optimizer, scheduler, scaler, EMA or config
 can be replaced, which is lossy. Damaged weights are lost, unless the folder holds another copy. A file that only stands
-for the real one, such as a Git LFS pointer, is never replaced.
+for the real one, such as a Git LFS pointer, is never replaced. A sound file that ckptfix doesn't understand is not
+damaged: it is listed as unchecked.
 """
 
 from collections.abc import Iterator
 
 from ckptfix.findings import Finding, Severity
-from ckptfix.rules import replacements
+from ckptfix.layouts.folder import UncheckedFile
+from ckptfix.rules import replacements, unchecked
 from ckptfix.target import Precision, Resume
 
 CODE = "file-damaged"
@@ -17,6 +19,8 @@ CODE = "file-damaged"
 def check(resume: Resume) -> Iterator[Finding]:
     loader = resume.loader
     for file in resume.checkpoint.files.values():
+        if isinstance(file, UncheckedFile):
+            yield unchecked.finding(f"{file.name} {file.reason}", file.name)
         if file.damage:
             is_spare_scaler = file.name == loader.scaler_file and loader.precision is not Precision.FP16
             is_optional = file.name.startswith("random_states") or file.name in loader.unread or is_spare_scaler
@@ -25,5 +29,6 @@ def check(resume: Resume) -> Iterator[Finding]:
             needs = file.remedy
             if file.name.endswith(".json") and not (needs or is_optional):
                 needs = "correct it, or put back a sound copy"
-                needs += f"; or {replacements.config_advice(file.name)}" * (file.name in loader.configs)
+                if file.name in loader.configs:
+                    needs += f"; or {replacements.config_advice(file.name)}"
             yield Finding(CODE, severity, f"{file.name} {file.damage}", file.name, fix, needs=None if fix else needs)

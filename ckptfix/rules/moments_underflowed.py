@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ckptfix.checkpoint import State
+from ckptfix.checkpoint import OptimizerKind, State
 from ckptfix.findings import Finding, Safety, Severity
 from ckptfix.formats import values
 from ckptfix.formats.dtypes import FLOAT16
@@ -26,6 +26,8 @@ _WILDEST_STEP = 10  # In learning rates. With default betas, healthy Adam stays 
 def check(resume: Resume) -> Iterator[Finding]:
     for saved, wanted in state_fixes.fitting_optimizers(resume) if resume.reads_values else ():
         states = [(saved.state[n], group.settings) for group in saved.groups for n in group.names if n in saved.state]
+        if saved.kind is OptimizerKind.OTHER:  # Its step may not divide by the second moment, so only fp16 is suspect.
+            states = [pair for pair in states if any(tensor.dtype == FLOAT16 for tensor in tensors_in(pair[0]))]
         steps = [(_largest_unbraked_step(state, settings), state) for state, settings in states]
         wild = [step for step, _ in steps if step > _WILDEST_STEP]
         braked = [step for step, state in steps if step and any(t.dtype == FLOAT16 for t in tensors_in(state))]
