@@ -12,7 +12,6 @@ from ckptfix.formats import limits
 from ckptfix.formats.errors import DamagedFileError, UnknownFormatError
 from ckptfix.formats.inert import ORDERED_DICT, Call, Global, StateDict
 from ckptfix.formats.rebuilding import Rebuilder
-from ckptfix.formats.tensor import Tensor
 from ckptfix.immutable import immutable
 
 _CONSTANTS: dict[bytes, Any] = {b"N": None, b"\x88": True}
@@ -198,8 +197,6 @@ class _Machine:
                 (stack[-1] if isinstance(stack[-1], list) else stack[-1].elements).extend(elements)
             case b"b":
                 state = stack.pop()
-                if isinstance(stack[-1], Tensor):
-                    raise UnknownFormatError("sets the state of a tensor, which ckptfix doesn't read")
                 if not isinstance(stack[-1], Call | StateDict):  # Nothing else would be written back with it.
                     raise TypeError
                 stack[-1].state = state

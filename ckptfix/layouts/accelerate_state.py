@@ -69,9 +69,8 @@ class SavedOptimizer:
             for group in self.groups
         )
         state = {name: slot.state for name, slot in zip(order, self.slots, strict=True) if slot.state}
-        return Optimizer(
-            self.kind, groups, {**state, **self.unowned}, identity.certainty, identity.evidence, self.extra
-        )
+        state.update(self.unowned)
+        return Optimizer(self.kind, groups, state, identity.certainty, identity.evidence, self.extra)
 
     @property
     def kind(self) -> OptimizerKind:

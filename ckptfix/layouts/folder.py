@@ -46,9 +46,14 @@ class Folder:
         return sorted(name for name in self.files if re.fullmatch(pattern, name))
 
     def peek(self, name: str) -> File:
-        """Read only the header, of a file that may turn out not to matter."""
+        """Read only the header, of a file that may turn out not to matter. It has no content if its pickle is odd."""
         if name not in self._headers:
-            self._headers[name] = self._attempt(name, lambda: self._header(name))
+            try:
+                self._headers[name] = self._attempt(name, lambda: self._header(name))
+            except UnsupportedError as error:
+                if torchzip.unparsed(self.files[name]) is None:
+                    raise
+                self._headers[name] = UncheckedFile(name, None, reason=str(error.__cause__))
         return self._headers[name]
 
     def use(self, name: str, interpret: Callable[[detect.Content], T]) -> T | None:
@@ -59,12 +64,9 @@ class Folder:
             meaning.append(interpret(content))
             return content
 
-        try:
-            file = self._intact(name)
-        except UnsupportedError:
-            file = self._unparsed(name)
-            if not file.damage:
-                raise
+        file = self._intact(name)
+        if isinstance(file, UncheckedFile):
+            raise self._unsupported(name, file.reason) from UnknownFormatError(file.reason)
         content = file.content
         self.used[name] = self._attempt(name, lambda: check(content)) if content else file
         return meaning[0] if meaning else None
@@ -88,10 +90,9 @@ class Folder:
                 if meaning := self.use(name, of_value):
                     (meanings[name],) = meaning
             except UnsupportedError as error:
-                content = self._headers[name].content if name in self._headers else None
-                if content is None and torchzip.unparsed(self.files[name]) is None:
+                if name not in self._headers:  # It is no file of `torch.save` at all.
                     raise
-                self.used[name] = UncheckedFile(name, content, reason=str(error.__cause__))
+                self.used[name] = UncheckedFile(name, self.peek(name).content, reason=str(error.__cause__))
         return meanings
 
     def use_json(self, name: str, check: Callable[[dict[str, Any]], None] = lambda _: None) -> dict[str, Any] | None:
@@ -113,21 +114,12 @@ class Folder:
             scan.check(self.files[name], content)
             return content
 
-        if name not in self._checked:
-            content = self.peek(name).content
-            if self.reads_values and content:
-                self._checked[name] = self._attempt(name, lambda: check(content))
+        if name not in self._checked and self.reads_values:
+            file = self.peek(name)
+            content = torchzip.unparsed(self.files[name]) if isinstance(file, UncheckedFile) else file.content
+            checked = self._attempt(name, lambda: check(content)) if content else file
+            self._checked[name] = checked if checked.damage else file
         return self._checked.get(name) or self.peek(name)
-
-    def _unparsed(self, name: str) -> File:
-        """Check the CRCs of a file whose pickle ckptfix can't read."""
-        content = torchzip.unparsed(self.files[name]) if self.reads_values else None
-        try:
-            if content:
-                scan.check(self.files[name], content)
-        except DamagedFileError as error:
-            return File(name, None, str(error))
-        return File(name, None)
 
     def _attempt(self, name: str, read: Callable[[], detect.Content]) -> File:
         try:
@@ -135,7 +127,10 @@ class Folder:
         except DamagedFileError as error:
             return File(name, None, str(error), error.remedy)
         except UnknownFormatError as error:
-            raise UnsupportedError(f"{self.path if self.is_lone else self.path / name} {error}") from error
+            raise self._unsupported(name, str(error)) from error
+
+    def _unsupported(self, name: str, reason: str) -> UnsupportedError:
+        return UnsupportedError(f"{self.path if self.is_lone else self.path / name} {reason}")
 
     def plain_file(self, name: str) -> Path:
         path = self.files.get(name)

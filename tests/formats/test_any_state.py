@@ -60,8 +60,10 @@ def saved_run(home, build=torch.optim.AdamW, *, is_sparse=False):
 
 
 def complaints(folder, *words):
+    """Return the errors and warnings, but for the note that the order of an unknown model is not checked."""
     report = Report("inspect", folder, *words)
-    return [finding["message"] for finding in report["findings"] if finding["severity"] != "info"]
+    assert report["verdict"], report["error"]
+    return [f["message"] for f in report["findings"] if f["severity"] != "info" and f["code"] != "order-unconfirmed"]
 
 
 def pickled(value):
