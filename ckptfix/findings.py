@@ -40,6 +40,7 @@ class Finding:
     is_silent: bool = False  # The script would go on without an error, but wrongly.
     command: str | None = None  # One to paste, for a user who meant the run to change.
     premise: Fact | None = None  # It is a defect only if this fact about the target is as the loader states it.
+    is_guess: bool = False  # Its premise is not known, so the checkpoint may well be sound.
 
     @property
     def is_error(self) -> bool:

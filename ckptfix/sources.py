@@ -16,9 +16,10 @@ class Source(IntEnum):
 class Fact(Enum):
     """Something about the target that a finding or a fix can depend on."""
 
+    SCRIPT = "script"  # Which script it is, and so what its flags mean and how it groups its parameters.
     KEYS = "keys"  # Which files the script loads its weights from, and under which keys.
     WRAPPERS = "wrappers"  # Whether the script compiles or wraps its model before it loads.
-    ORDER = "order"  # The model's class, and so the order and the groups of the optimizer's parameters.
+    ORDER = "order"  # The model's class, and so the order of the optimizer's parameters.
     ALPHA = "alpha"  # The alpha that the script gives its LoRA.
     OPTIMIZER = "optimizer"  # The kind of optimizer, and its settings.
     SCHEDULE = "schedule"  # The kind of scheduler, and how often it advances.

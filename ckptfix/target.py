@@ -76,6 +76,16 @@ class Command:
 
 
 @immutable
+class ScriptText:
+    """What the source of the training script shows."""
+
+    names: frozenset[str]  # The variables, attributes and keyword arguments that it uses.
+    flags: frozenset[str]  # Those that it declares with argparse.
+    defaults: Mapping[str, str]  # As a command line would give them, for the flags whose default is certain.
+    prepared: frozenset[str]  # The expressions that it gives to `Accelerator.prepare`.
+
+
+@immutable
 class Base:
     location: str  # A folder or a Hub id.
     revision: str | None = None
@@ -94,6 +104,8 @@ class Target:
     layout: str | None = None
     lora_alpha: float | None = None  # What the checkpoint was trained with.
     setup: Setup | None = None  # The running process, when the hook asks.
+    script_text: ScriptText | None = None  # None if the command's script was not found.
+    transformer: str | None = None  # Its class, if the base, the record or the script's source names one.
 
 
 class Method(Enum):
@@ -140,6 +152,8 @@ class WantedOptimizer:
     groups: tuple[tuple[Name, ...], ...]  # Empty if nothing tells which parameters it has.
     settings: tuple[State, ...]  # For each group, what the script would start with. No `lr` without a command.
     source: str | None = None  # Where those come from, if a file tells.
+    scheduler: State | None = None  # That of another checkpoint of the run, if this one's is lost.
+    scheduler_pace: int = 1  # How far that one advances at each step.
 
 
 @immutable
@@ -225,6 +239,7 @@ class Loader:
     assumptions: tuple[str, ...] = ()
     places: Mapping[Name, Parameter] = field(default_factory=dict)  # In a running process, where names tell.
     sources: Mapping[Fact, Source] = field(default_factory=dict)  # A fact that is not listed is a guess.
+    may_be_stock: bool = False  # The folder looks like a stock script's, and no clue speaks against that.
     unchecked: tuple[str, ...] = ()  # A sentence for each part that is carried along without being understood.
 
     @property

@@ -80,7 +80,8 @@ def next_step(result: Inspection, call: Call) -> str:
     loader = result.resume and result.resume.loader
     can_use_base = loader and loader.adapters and loader.method is not Method.ACCELERATE
     wants_base = can_use_base and not (result.target.base or result.target.command)
-    return call.line("verify", *(["--base", "MODEL"] if wants_base else []))
+    logged_base = result.resume and result.resume.checkpoint.logged_base
+    return call.line("verify", *(["--base", logged_base or "MODEL"] if wants_base else []))
 
 
 def resume_step(result: Inspection) -> str:

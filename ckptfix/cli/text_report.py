@@ -155,6 +155,8 @@ def _verdict(result: Inspection) -> tuple[str, str]:
             return "It is a weights file, and not a checkpoint that can be resumed.", _MIXED
         case Verdict.LOST:
             return "It is LOST: no repair can bring this checkpoint back.", _BAD
+    if all(finding.is_guess for finding in result.findings if finding.is_error):
+        return f"It may {verb} wrongly, with no error, {on}. The files don't tell, so it needs your answer.", _MIXED
     is_silent = all(finding.is_silent for finding in result.findings if finding.is_error)
     problem = f"It would {verb} WRONGLY, with no error, {on}" if is_silent else f"It would FAIL to {verb} {on}"
     outlook = "It can be repaired" if result.verdict is Verdict.REPAIRABLE else "Repair needs a decision from you"

@@ -151,7 +151,21 @@ def _moments(of_a: Slot, of_b: Slot, order: int) -> _Pair | None:
     return _Pair.of((a.shape, b.shape), rows[:RANKS], columns[:RANKS])
 
 
+def has_coupled_decay(settings: State) -> bool:
+    """Return whether the weight decay is added to the gradients, whose moments then obey neither law."""
+    is_coupled = "dampening" in settings or False in (settings.get("decoupled_weight_decay"), settings.get("decouple"))
+    return is_coupled and bool(values.number(settings.get("weight_decay")))
+
+
+def may_have_coupled_decay(settings: State) -> bool:
+    """Before torch 2.7, the files of Adam and AdamW looked the same."""
+    is_unmarked = "amsgrad" in settings and "decoupled_weight_decay" not in settings
+    return is_unmarked and bool(values.number(settings.get("weight_decay")))
+
+
 def _motion(of_a: Slot, of_b: Slot) -> _Motion | None:
+    if has_coupled_decay(of_a.settings) or has_coupled_decay(of_b.settings):
+        return None
     first = _moments(of_a, of_b, 1)
     if first is None or not first.b.any():
         return None

@@ -4,17 +4,16 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-import numpy as np
-
 from ckptfix.checkpoint import Certainty, Name
 from ckptfix.formats.tensor import Tensor
 from ckptfix.identity.decide import FEWEST_LAYERS, FITS, Identity
 from ckptfix.identity.fit import Fits, Slot
 from ckptfix.identity.moments import shape
-from ckptfix.lora.keys import A
+from ckptfix.lora.keys import A, B
 from ckptfix.wording import count
 
 SAMPLE = 16  # Each layer is tried against every slot, so trying all would take quadratic time.
+CLOSE_FIT, CLEAR_LEAD = 0.9, 0.3
 
 
 def unmatched(slots: Sequence[Slot], tensors: Iterable[Tensor]) -> int:
@@ -44,13 +43,30 @@ def check(slots: Sequence[Slot], weights: Mapping[Name, Tensor], reason: str, *,
     """`reason` says why the order is not known."""
     if left := unmatched(slots, weights.values()):
         return Identity(Certainty.UNKNOWN, f"no weight has the shape of {count(left, 'state')} in it")
-    if use_numbers:
-        fits, layers = Fits(weights, slots), [name for name in weights if name.part == A]
-        best = [
-            max(scores)
-            for layer in layers[:: len(layers) // SAMPLE + 1]
-            if (scores := [score for slot in range(len(slots)) if (score := fits.score(layer, slot)) is not None])
-        ]
-        if len(best) >= FEWEST_LAYERS and -2 < np.median(best) < FITS:  # -2 is for slots that don't come in pairs.
-            return Identity(Certainty.UNKNOWN, "its moments fit the weights in no order")
+    if use_numbers and _fits_no_layer(_in_pairs(slots, weights), weights):
+        return Identity(Certainty.UNKNOWN, "its moments fit the weights in no order")
     return Identity(Certainty.UNCHECKED, reason)
+
+
+def _in_pairs(slots: Sequence[Slot], weights: Mapping[Name, Tensor]) -> list[Slot]:
+    """Return each A's state followed by its B's, or nothing if the shapes don't tell which those are.
+
+    However a script groups its parameters, it lists the As and the Bs in the same order of layers.
+    """
+    of_a, of_b = ({tensor.shape for name, tensor in weights.items() if name.part == part} for part in (A, B))
+    downs, ups = ([slot for slot in slots if shape(slot.state) in shapes] for shapes in (of_a, of_b))
+    if of_a & of_b or len(downs) != len(ups):
+        return []
+    return [slot for pair in zip(downs, ups, strict=True) for slot in pair]
+
+
+def _fits_no_layer(pairs: Sequence[Slot], weights: Mapping[Name, Tensor]) -> bool:
+    """Among many states, some fit a layer by chance. Its own fits closely, or far better than all the others."""
+    fits, layers = Fits(weights, pairs), [name for name in weights if name.part == A]
+    has_own_state = []
+    for layer in layers[:: len(layers) // SAMPLE + 1]:
+        scores = (fits.score(layer, slot) for slot in range(0, len(pairs), 2))
+        best, second, *_ = sorted([-2.0, -2.0, *(score for score in scores if score is not None)], reverse=True)
+        if best > -2:  # That is the score of a state with other shapes.
+            has_own_state.append(best >= CLOSE_FIT or best >= max(FITS, second + CLEAR_LEAD))
+    return len(has_own_state) >= FEWEST_LAYERS and 3 * sum(has_own_state) < len(has_own_state)

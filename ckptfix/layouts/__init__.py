@@ -2,13 +2,16 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from ckptfix.errors import CkptfixError, UnsupportedError
 from ckptfix.layouts import (
     attention_processors,
+    briefing,
     fsdp,
+    knowledge,
     kohya,
     live_loader,
     lone_file,
@@ -19,11 +22,13 @@ from ckptfix.layouts import (
     pretrained,
     recorded,
     textual_inversion,
+    tracker_logs,
     trainer,
     zero,
 )
 from ckptfix.layouts.folder import Folder
 from ckptfix.layouts.layout import Layout
+from ckptfix.sources import Source
 from ckptfix.target import Resume, Target
 from ckptfix.wording import listed
 
@@ -56,6 +61,35 @@ def read(path: Path, files: Mapping[str, Path], target: Target, *, reads_values:
     folder = Folder(path, files, reads_values, is_lone)
     if is_lone:
         return lone_file.read(folder, target)
+    briefed = briefing.with_script(target, path)
+    resume, command_source = _recognised(folder, briefed), Source.USER
+    if start := tracker_logs.start_that_wrote(resume.checkpoint):
+        resume = _with_logs(folder, briefed, start)
+        command_source = Source.USER if target.command or target.layout else Source.RUN
+    resume = knowledge.applied(resume, start, command_source)
+    # Rules judge the command that the user gave, without the defaults and logs that were read into it.
+    return replace(resume, target=replace(resume.target, command=target.command))
+
+
+def _with_logs(folder: Folder, target: Target, start: tracker_logs.Start) -> Resume:
+    """Read the folder again. If the user named no script, the logs may name a stock one and its flags."""
+    target = briefing.with_start(target, start)
+    resume = _recognised(folder, target)
+    for logged_target in () if target.command or target.layout else briefing.logged_targets(target, start):
+        with suppress(CkptfixError):
+            logged = _recognised(folder, logged_target)
+            if briefing.bears_out(logged, resume):
+                assumption = f"It is resumed by {logged.loader.script.file}, with the arguments in {start.label}."
+                resume = replace(
+                    logged, loader=replace(logged.loader, assumptions=(assumption, *logged.loader.assumptions))
+                )
+                break
+    base = briefing.logged_base(start)
+    return replace(resume, checkpoint=replace(resume.checkpoint, base=resume.checkpoint.base or base, logged_base=base))
+
+
+def _recognised(folder: Folder, target: Target) -> Resume:
+    path, files = folder.path, folder.files
     if sharded := _sharded(folder, target):
         return sharded
     for engine, pattern in _FOREIGN.items():

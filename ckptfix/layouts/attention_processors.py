@@ -13,6 +13,7 @@ from ckptfix.layouts.folder import Folder
 from ckptfix.layouts.layout import Layout
 from ckptfix.layouts.lora_order import Model
 from ckptfix.lora import keys
+from ckptfix.sources import Fact, Source
 from ckptfix.target import Choice, Loader, Reception, Resume, Target, WantedWeight
 
 WEIGHTS, COPY = "pytorch_model.bin", "custom_checkpoint_0.pkl"
@@ -59,6 +60,9 @@ def read(folder: Folder, target: Target) -> Resume | None:
         scaler_file=state.SCALER,
         random_state_file=state.RANDOM_STATE,
         assumptions=(assumption, *script_flags.precision_assumption(checkpoint, target)),
+        # Before hooks, a UNet's attention processors could be saved and loaded in only this way.
+        sources=dict.fromkeys((Fact.SCRIPT, Fact.KEYS, Fact.WRAPPERS, Fact.ORDER, Fact.REGISTERED), Source.FILES),
+        may_be_stock=True,
     )
     return Resume(checkpoint, target, loader, folder.reads_values)
 

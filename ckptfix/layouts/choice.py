@@ -35,6 +35,11 @@ def named(target: Target) -> Script | None:
     return _of_command(target)
 
 
+def knows_script(target: Target) -> bool:
+    """Return whether it is known which parameters the script gives its optimizer, and in what order."""
+    return named(target) is not None
+
+
 def is_own_script(target: Target) -> bool:
     return target.command is not None and _of_command(target) is None
 

@@ -19,6 +19,8 @@ FIXED_SCHEDULE = frozenset(
 )
 
 DEFAULTS = {"rank": 4, "learning_rate": 1e-4, "adam_weight_decay": 1e-2, "train_batch_size": 16}
+# The DreamBooth LoRA scripts of all newer models.
+RECENT_LORA = DEFAULTS | {"adam_weight_decay": 1e-4, "train_batch_size": 4}
 _SMALL_BATCH = DEFAULTS | {"train_batch_size": 4, "learning_rate": 5e-6}
 _GROUPED = DEFAULTS | {
     "adam_weight_decay": 1e-4,
@@ -115,4 +117,23 @@ TEXTUAL_INVERSION = (
     Script("textual-inversion", "textual_inversion.py", "textual inversion", defaults=DEFAULTS),
     Script("textual-inversion-sdxl", "textual_inversion_sdxl.py", "SDXL textual inversion", defaults=DEFAULTS),
 )
+# For each layout, the names that its scripts give their tracker by default.
+TRACKERS = {
+    "dreambooth-lora": ("dreambooth-lora",),
+    "text-to-image-lora": ("text2image-fine-tune",),
+    "dreambooth-lora-sdxl": ("dreambooth-lora-sd-xl", "dreambooth-lora-playground"),
+    "text-to-image-lora-sdxl": ("text2image-fine-tune",),
+    "dreambooth-lora-flux": ("dreambooth-flux-dev-lora",),
+    "dreambooth-lora-sd3": ("dreambooth-sd3-lora",),
+    "dreambooth": ("dreambooth",),
+    "text-to-image": ("text2image-fine-tune", "text2image-fine-tune-sdxl", "instruct-pix2pix", "instruct-pix2pix-xl"),
+    "controlnet": ("train_controlnet", "sd_xl_train_controlnet"),
+    "controlnet-flux": ("flux_train_controlnet",),
+    "control-flux": ("flux_train_control",),
+    "t2i-adapter": ("sd_xl_train_t2iadapter",),
+    "dreambooth-flux": ("dreambooth-flux-dev-lora",),
+    "dreambooth-sd3": ("dreambooth-sd3",),
+    "textual-inversion": ("textual_inversion",),
+    "textual-inversion-sdxl": ("textual_inversion",),
+}
 ALL = (*LORA, *PEFT, *PRETRAINED, *TEXTUAL_INVERSION)

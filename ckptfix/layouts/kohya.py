@@ -1,7 +1,7 @@
 """The `*-state` folders of kohya's network scripts: accelerate's own files, with only the network, and a step."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from ckptfix.checkpoint import Adapter, Certainty, Checkpoint, Name, Optimizer, OptimizerKind, Weight
@@ -16,6 +16,7 @@ from ckptfix.layouts import choice, models, progress, script_flags
 from ckptfix.layouts.folder import Folder
 from ckptfix.layouts.layout import Layout
 from ckptfix.lora import adapter, leaks
+from ckptfix.sources import Fact, Source
 from ckptfix.target import (
     Choice,
     Loader,
@@ -84,10 +85,24 @@ def read(folder: Folder, target: Target) -> Resume | None:
             f"It is resumed by {SCRIPT.file} or a sibling, with --resume and the original flags.",
             *script_flags.precision_assumption(checkpoint, target),
         ),
+        sources=dict(_sources(target)),
+        may_be_stock=not _has_unread_settings(target),
     )
     # kohya's layers have names of their own, which can't be compared with a base's.
     base = target.base and replace(target.base, shapes={})
     return Resume(checkpoint, replace(target, base=base), loader, folder.reads_values)
+
+
+def _sources(target: Target) -> Iterator[tuple[Fact, Source]]:
+    """Only kohya and its forks write these keys, and they all build and load a network in the same way."""
+    yield from ((fact, Source.FILES) for fact in Fact if fact not in (Fact.OPTIMIZER, Fact.SCHEDULE))
+    if target.command and not _has_unread_settings(target):
+        yield from ((Fact.OPTIMIZER, Source.USER), (Fact.SCHEDULE, Source.USER))
+
+
+def _has_unread_settings(target: Target) -> bool:
+    unread = {"config_file", "optimizer_args", "lr_scheduler_type", "network_args"}
+    return target.command is not None and not unread.isdisjoint(target.command.flags)
 
 
 def _holds_network(folder: Folder, name: str) -> bool:

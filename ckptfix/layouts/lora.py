@@ -1,7 +1,7 @@
 """LoRA and DoRA runs of any release that keep their adapter in `pytorch_lora_weights`, as today's scripts want."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from ckptfix.checkpoint import Checkpoint, Name
@@ -15,16 +15,17 @@ from ckptfix.layouts.layout import Layout
 from ckptfix.layouts.lora_files import SavedLora
 from ckptfix.layouts.lora_order import OTHER, Model
 from ckptfix.lora import adapter, keys
-from ckptfix.target import Choice, Loader, Method, Reception, Resume, Target, WantedWeight
+from ckptfix.sources import Fact, Source
+from ckptfix.target import Choice, Libraries, Loader, Method, Reception, Resume, Target, WantedWeight
 
-SCRIPTS = (*stock.LORA, choice.generic("lora"))
+SCRIPTS = (*stock.LORA, replace(choice.generic("lora"), defaults=stock.RECENT_LORA))
 
 
 def read(folder: Folder, target: Target) -> Resume | None:
     lora = lora_files.find(folder)
     if lora is None or (lora.weights and not lora.keys):
         return None
-    model = lora_order.recognise(list(lora.tensors), target)
+    model = lora_order.recognise(lora.tensors, target)
     if lora.is_by_accelerate and not (target.layout or folder.is_lone or _is_left_by_stock_script(lora, model, target)):
         return None  # Without a hook, it is accelerate that loads it.
     if not (folder.is_lone or target.libraries.at_least("diffusers", 0, 19)) and lora.weights:
@@ -32,8 +33,6 @@ def read(folder: Folder, target: Target) -> Resume | None:
             f"ckptfix can't judge {folder.path} for the LoRA scripts of {target.libraries.describe('diffusers')}; "
             "upgrade, or give --python with a newer environment"
         )
-    if not model.is_certain and lora_adapters.has_default_layers(lora.tensors, model.family):
-        model = replace(model, is_certain=True)
     checkpoint = saved(folder, lora, model, target)
     return Resume(checkpoint, target, _loader(checkpoint, lora, model, target), folder.reads_values)
 
@@ -43,8 +42,9 @@ def _is_left_by_stock_script(lora: SavedLora, model: Model, target: Target) -> b
         return target.setup.has_load_hook and not any(key.prefix for key in lora.keys.values())
     if target.command or model.family not in (stock.SD, stock.SDXL):
         return choice.named(target) in stock.LORA
-    is_wrapped = any(key.prefix for key in lora.keys.values())
-    return not is_wrapped and lora_adapters.is_stock(adapter.describe(lora.tensors, {}), model.family)
+    # With PEFT's keys, it is what any script saves that adds an adapter and has no hooks.
+    is_from_before_peft = all(lora_order.predates_peft(key) and not key.prefix for key in lora.keys.values())
+    return is_from_before_peft and lora_adapters.is_stock(adapter.describe(lora.tensors, {}), model.family)
 
 
 def saved(
@@ -57,7 +57,11 @@ def saved(
         model.family.replace("LoRA", variant) if lora.weights else "no usable weights",
         lora.weights,
         naming
-        or (lambda optimizer: lora_order.with_names(optimizer, lora, model, target.libraries, folder.reads_values)),
+        or (
+            lambda optimizer: lora_order.with_names(
+                optimizer, lora, model, target.libraries, folder.reads_values, choice.knows_script(target)
+            )
+        ),
     )
     return replace(checkpoint, spare_weights=lora.spares, adapter=described if described.ranks else None)
 
@@ -120,14 +124,37 @@ def _loader(checkpoint: Checkpoint, lora: SavedLora, model: Model, target: Targe
         scaler_file=state.SCALER,
         random_state_file=state.RANDOM_STATE,
         assumptions=tuple(_assumptions(checkpoint, model, chosen, target)) if order else (),
+        sources=dict.fromkeys(_proved(checkpoint, lora, model, has_text_model, target), Source.FILES),
+        may_be_stock=_is_dated(lora) or all(weight.file in lora_files.OWN_FILES for weight in lora.weights),
     )
+
+
+def _is_dated(lora: SavedLora) -> bool:
+    """Return whether the keys are in a spelling that only diffusers' releases before PEFT wrote."""
+    return any(map(lora_order.predates_peft, lora.keys.values()))
+
+
+def _proved(
+    checkpoint: Checkpoint, lora: SavedLora, model: Model, has_text_model: Callable[[Name], bool], target: Target
+) -> Iterator[Fact]:
+    """Yield the facts that hold for any script on the target's libraries."""
+    if _is_dated(lora):
+        yield from (Fact.KEYS, Fact.WRAPPERS)
+        if not choice.is_own_script(target):
+            yield from (Fact.SCRIPT, Fact.REGISTERED)
+    in_encoders = (key for key in lora.keys.values() if key.name.module.startswith("encoder."))
+    is_as_diffusers_saves = all(key.prefix == f"{key.name.component}." for key in lora.keys.values())
+    if is_as_diffusers_saves and any(key.has_text_model != has_text_model(key.name) for key in in_encoders):
+        yield Fact.KEYS
+    # Other models have the order that Flux had before diffusers 0.35, but none has its order of today.
+    saved = checkpoint.optimizers.get(state.OPTIMIZER)
+    if model.is_certain or (saved and saved.names == model.order(lora.tensors, Libraries({}))):
+        yield Fact.ORDER
 
 
 def _assumptions(checkpoint: Checkpoint, model: Model, chosen: Choice, target: Target) -> Iterator[str]:
     yield from script_flags.assumptions(checkpoint, chosen, target, "as diffusers' own LoRA scripts do")
-    if model.family in (stock.FLUX, stock.SD3) and not (
-        choice.named(target) or (target.base and target.base.transformer)
-    ):
+    if model.family in (stock.FLUX, stock.SD3) and not model.is_certain:
         yield f"The model is {model.family.split()[0]}, as its layers' names suggest (else give --layout lora)."
     if checkpoint.adapter and target.lora_alpha is None and not checkpoint.adapter.alphas:
         alpha = "the script's alpha" if chosen.is_custom else "alpha = rank"

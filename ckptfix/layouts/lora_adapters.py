@@ -1,9 +1,8 @@
 """The adapters that a LoRA script would add, given its flags."""
 
 import math
-from collections.abc import Iterable
 
-from ckptfix.checkpoint import Adapter, Name
+from ckptfix.checkpoint import Adapter
 from ckptfix.layouts import diffusers_scripts as stock
 from ckptfix.lora.keys import is_text_encoder
 from ckptfix.target import Choice, Target, WantedAdapter
@@ -31,13 +30,6 @@ def is_stock(saved: Adapter, family: str) -> bool:
         and (family != stock.PIXART or {*UNET_MODULES, "net.2"} <= set(saved.modules["transformer"]))
         and set(saved.modules.get("unet", UNET_MODULES)) - set(_ADDED) == set(UNET_MODULES)
     )
-
-
-def has_default_layers(names: Iterable[Name], family: str) -> bool:
-    layers = {name.module for name in names if not is_text_encoder(name.component)}
-    targets = _MODULES.get(family, ())
-    matched = {target: {layer for layer in layers if layer.endswith(f".{target}")} for target in targets}
-    return bool(targets) and all(matched.values()) and set[str]().union(*matched.values()) == layers
 
 
 def wanted(saved: Adapter, choice: Choice, target: Target) -> dict[str, WantedAdapter]:

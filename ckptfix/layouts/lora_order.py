@@ -1,5 +1,6 @@
 """Whose LoRA a set of keys is, and the orders that its optimizer may have."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from ckptfix.checkpoint import Certainty, Name, Optimizer, OptimizerKind
@@ -60,7 +61,7 @@ def _among_surplus(names: Sequence[Name]) -> dict[Name, Name]:
     return {place(name): name for name in names}
 
 
-def recognise(names: Sequence[Name], target: Target) -> Model:
+def recognise(names: Mapping[Name, Tensor], target: Target) -> Model:
     """Many transformers share their layer names, so only a sure sign, or the user's word, makes one known."""
     modules = {name.module for name in names if not keys.is_text_encoder(name.component)}
     if any(name.component == "unet" for name in names):
@@ -68,13 +69,25 @@ def recognise(names: Sequence[Name], target: Target) -> Model:
         is_sd = any(module.startswith("down_blocks.0.attentions") or "add_k_proj" in module for module in modules)
         has_second = any(name.component == "text_encoder_2" for name in names)
         model = Model(stock.SD if is_sd and not has_second else stock.SDXL)
+    elif target.transformer and not target.layout:
+        model = Model(_BY_CLASS.get(target.transformer, OTHER))
     elif (script := choice.named(target)) and script.family in _BY_CLASS.values():
         model = Model(script.family) if _sign(modules) in (OTHER, script.family) else Model(_sign(modules))
-    elif target.base and target.base.transformer:
-        model = Model(_BY_CLASS.get(target.base.transformer, OTHER))
     else:
-        model = Model(_sign(modules), is_certain=False)
+        model = Model(_sign(modules), is_certain=_has_sizes_of_flux(names))
     return model if model.order(names) and target.layout != "lora" else Model(OTHER)
+
+
+def _has_sizes_of_flux(tensors: Mapping[Name, Tensor]) -> bool:
+    """FLUX.1 is 3072 wide, with 19 double and 38 single blocks. HunyuanVideo is as wide, and has 20 and 40."""
+    depths: dict[str, int] = {}
+    for name in tensors:
+        if match := re.match(r"((?:single_)?transformer_blocks)\.([0-9]{1,9})\.", name.module):
+            depths[match[1]] = max(depths.get(match[1], 0), int(match[2]) + 1)
+    widths = {
+        tensor.shape[1:] for name, tensor in tensors.items() if name.part == keys.A and name.module.endswith(".to_q")
+    }
+    return depths == {"transformer_blocks": 19, "single_transformer_blocks": 38} and widths == {(3072,)}
 
 
 def _sign(modules: set[str]) -> str:
@@ -92,25 +105,37 @@ def predates_peft(key: Key) -> bool:
 
 
 def with_names(
-    saved: SavedOptimizer, lora: SavedLora, model: Model, libraries: Libraries, use_numbers: bool
+    saved: SavedOptimizer,
+    lora: SavedLora,
+    model: Model,
+    libraries: Libraries,
+    use_numbers: bool,
+    knows_script: bool = False,
 ) -> Optimizer:
+    """Find the owner of each slot. Unless the script is known, an order that no release had is the script's own."""
     tensors, slots = lora.tensors, saved.slots
     use_numbers &= saved.kind is not OptimizerKind.OTHER
-    if len(slots) != len(tensors):
+    today = model.order(tensors, Libraries({}))
+    if len(slots) != len(tensors) and knows_script:
         evidence = f"it has {count(len(slots), 'slot')} for {count(len(tensors), 'weight')}"
         return saved.named(Identity(Certainty.UNKNOWN, evidence))
-    if today := model.order(tensors, Libraries({})):
-        candidates = list(
-            _candidates(saved, lora, today, model.order(tensors) or today, model.order(tensors, libraries) or today)
-        )
-        identity = identify(slots, tensors, candidates, use_numbers=use_numbers, may_trade=model.is_certain)
-        if identity.certainty.has_names or (model.is_certain and saved.kind is not OptimizerKind.OTHER):
+    if today and len(slots) == len(tensors):
+        releases = today, model.order(tensors) or today, model.order(tensors, libraries) or today
+        identity = identify(slots, tensors, list(_candidates(saved, lora, *releases)), use_numbers=use_numbers)
+        if identity.order in releases or (knows_script and saved.kind is not OptimizerKind.OTHER):
             return saved.named(identity)
-    return saved.named(unordered_identity(saved, tensors, use_numbers))
+    # The optimizer may also train what the file holds beside the LoRA.
+    every = {weight.name or Name("", weight.key, ""): weight.tensor for weight in lora.weights}
+    reason = "it is in an order of the script's own" if today else "ckptfix doesn't know this model's order"
+    return saved.named(unordered_identity(saved, every, use_numbers, reason))
 
 
-def unordered_identity(saved: SavedOptimizer, tensors: Mapping[Name, Tensor], use_numbers: bool) -> Identity:
-    reason = "ckptfix doesn't know this model's order"
+def unordered_identity(
+    saved: SavedOptimizer,
+    tensors: Mapping[Name, Tensor],
+    use_numbers: bool,
+    reason: str = "ckptfix doesn't know this model's order",
+) -> Identity:
     if saved.kind is OptimizerKind.OTHER:
         return Identity(Certainty.UNCHECKED, "ckptfix doesn't know this kind of optimizer")
     return unordered.check(saved.slots, tensors, reason, use_numbers=use_numbers)

@@ -45,7 +45,8 @@ def with_names(
         if len(tensors) == len(saved.slots) and order(trained, Libraries({})):
             identity = identify(saved.slots, tensors, list(_candidates(saved, trained)), use_numbers=False)
             is_unusual = not is_stock or len(saved.groups) not in (1, len(models)) or saved.kind is OptimizerKind.OTHER
-            if identity.certainty.has_names or not is_unusual:
+            releases = [order(trained, Libraries(versions)) for versions in ({}, {"diffusers": "0"})]
+            if identity.order in releases or not is_unusual:
                 return saved.named(identity)
     return saved.named(_unordered(saved, models, others))
 

@@ -15,6 +15,7 @@ from ckptfix.layouts.folder import Folder
 from ckptfix.layouts.layout import Layout
 from ckptfix.layouts.models import Model
 from ckptfix.lora import leaks
+from ckptfix.sources import Fact, Source
 from ckptfix.target import Choice, Libraries, Loader, Reception, Resume, Target, WantedAverage, WantedWeight
 from ckptfix.wording import count
 
@@ -111,6 +112,8 @@ def strict_loader(checkpoint: Checkpoint, found: Sequence[Model], chosen: Choice
         scaler_file=state.SCALER,
         random_state_file=state.RANDOM_STATE,
         assumptions=tuple(script_flags.assumptions(checkpoint, chosen, target, "with accelerate's load_state alone")),
+        # The model's own keys are the only ones that load, and slots have names only in an order that a release had.
+        sources={Fact.KEYS: Source.FILES, Fact.ORDER: Source.FILES},
     )
 
 

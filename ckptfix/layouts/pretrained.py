@@ -19,6 +19,7 @@ from ckptfix.layouts.folder import Folder
 from ckptfix.layouts.layout import Layout
 from ckptfix.layouts.models import Model
 from ckptfix.lora.keys import TEXT_MODEL, is_text_encoder
+from ckptfix.sources import Fact, Source
 from ckptfix.target import Choice, Libraries, Loader, Method, Reception, Resume, Target, WantedAverage, WantedWeight
 
 SCRIPTS = (*stock.PRETRAINED, choice.generic("pretrained"))
@@ -74,7 +75,7 @@ def _saved(folder: Folder, roles: _Roles, target: Target) -> Checkpoint:
         average, averaged = listed
     found = [*roles.held, *filter(None, [averaged])]
     is_stock = family in _FAMILIES.values() and len(folder.names(state.OPTIMIZERS)) < 2
-    is_stock &= not choice.is_own_script(target)
+    is_stock &= choice.knows_script(target)
     others = None if is_stock else state.loose_tensors(folder)
     checkpoint = state.read(
         folder,
@@ -121,7 +122,20 @@ def _loader(checkpoint: Checkpoint, roles: _Roles, target: Target) -> Loader:
             *script_flags.assumptions(checkpoint, chosen, target, "each model from its folder"),
             *model_order.assumptions(checkpoint, trained),
         ),
+        sources=dict.fromkeys(_proved(held, target), Source.FILES),
+        may_be_stock=checkpoint.kind in {script.family for script in stock.PRETRAINED},
     )
+
+
+def _proved(held: Sequence[Model], target: Target) -> Iterator[Fact]:
+    """Yield the facts that hold for any script on the target's libraries."""
+    yield Fact.ORDER  # Slots have names only for a model of a known class, and in an order that a release had.
+    main = held[0]
+    is_from_before_hooks = any(re.fullmatch(models.BY_ACCELERATE, file) for file in main.files)
+    if is_from_before_hooks or any("diffusion_pytorch_model" in file for file in main.files) or main.config:
+        yield Fact.KEYS
+    if is_from_before_hooks and not choice.is_own_script(target):
+        yield from (Fact.SCRIPT, Fact.REGISTERED)
 
 
 def _models(folder: Folder, target: Target) -> list[Model]:

@@ -11,6 +11,7 @@ from ckptfix.layouts import choice, script_flags
 from ckptfix.layouts import diffusers_scripts as stock
 from ckptfix.layouts.folder import Folder
 from ckptfix.process import Parameter, Record
+from ckptfix.sources import Fact, Source
 from ckptfix.store import heirs
 from ckptfix.store import record as store
 from ckptfix.target import Libraries, Method, Resume, Target, WantedOptimizer
@@ -100,7 +101,10 @@ def _with_order(
         wanted = replace(wanted, settings=settings[:1] * len(groups))
     optimizers = tuple(replace(wanted, groups=groups) if own.file == file else own for own in loader.optimizers)
     chosen = loader.choice if is_stock else replace(loader.choice, rivals=())
-    return replace(resume, checkpoint=checkpoint, loader=replace(loader, optimizers=optimizers, choice=chosen))
+    sources = {**loader.sources, Fact.ORDER: Source.PROCESS}
+    return replace(
+        resume, checkpoint=checkpoint, loader=replace(loader, optimizers=optimizers, choice=chosen, sources=sources)
+    )
 
 
 def _order_then(record: Record, target: Target, file: str, read: Callable[[Target], Resume | None]) -> tuple[Name, ...]:

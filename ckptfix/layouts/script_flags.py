@@ -47,7 +47,7 @@ def wanted_optimizer(
 ) -> WantedOptimizer:
     """For the weights that were saved. Where the command would train others, it is the command that must change."""
     saved = checkpoint.optimizers.get(file)
-    kind = _kind(choice, target.command, saved)
+    kind = optimizer_kind(choice, target.command, saved)
     keeps_groups = choice.rivals or choice.script.is_generic or (choice.is_custom and not target.layout)
     groups: tuple[tuple[Name, ...], ...] = (order,) if order else ()
     if saved and saved.certainty is Certainty.UNCHECKED:
@@ -61,7 +61,7 @@ def wanted_optimizer(
     return WantedOptimizer(file, scheduler_file, kind, groups, settings)
 
 
-def _kind(choice: Choice, command: Command | None, saved: Optimizer | None) -> OptimizerKind:
+def optimizer_kind(choice: Choice, command: Command | None, saved: Optimizer | None) -> OptimizerKind:
     flags, options = command.flags if command else {}, choice.script.options
     chosen = _KINDS.get((flags.get("optimizer") or "").lower()) if stock.OPTIMIZER in options else None
     if chosen and (choice.is_custom or chosen is OptimizerKind.PRODIGY):

@@ -12,6 +12,7 @@ from ckptfix.layouts import diffusers_scripts as stock
 from ckptfix.layouts.choice import Clues
 from ckptfix.layouts.folder import Folder
 from ckptfix.layouts.layout import Layout
+from ckptfix.sources import Fact, Source
 from ckptfix.target import Resume, Target
 
 
@@ -32,12 +33,18 @@ def read(folder: Folder, target: Target) -> Resume | None:
     )
     optimizer = checkpoint.optimizers.get(state.OPTIMIZER)
     is_stated = choice.named(target) in stock.TEXTUAL_INVERSION
-    if len(tables) < len(found) or (optimizer and len(optimizer.names) != len(order) and not is_stated):
+    is_other_run = optimizer and (len(optimizer.names) != len(order) or not optimizer.certainty.has_names)
+    if len(tables) < len(found) or (is_other_run and not is_stated):
         return None
     checkpoint = replace(checkpoint, indexes=models.indexes(found))
     chosen = choice.choose(stock.TEXTUAL_INVERSION, Clues(family, script_flags.optimizer_options(optimizer)), target)
+    loader = plain_accelerate.strict_loader(checkpoint, found, chosen, target)
+    # No script can load it as it is, and the stock script of that time registered its scheduler.
+    is_dated = not loader.redundant.isdisjoint(checkpoint.tensors) and not choice.is_own_script(target)
     loader = replace(
-        plain_accelerate.strict_loader(checkpoint, found, chosen, target),
+        loader,
+        sources={**loader.sources, **({Fact.REGISTERED: Source.FILES} if is_dated else {})},
+        may_be_stock=True,
         trained=frozenset(order),
         registered=frozenset(checkpoint.custom_objects if chosen.is_custom else ()),
         optimizers=(script_flags.wanted_optimizer(checkpoint, order, chosen, target),),

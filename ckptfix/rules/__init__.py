@@ -8,6 +8,7 @@ import pkgutil
 from collections.abc import Callable, Iterable
 from functools import cache
 
+from ckptfix import laws
 from ckptfix.findings import Finding, Severity
 from ckptfix.immutable import immutable
 from ckptfix.target import Resume
@@ -27,6 +28,6 @@ def all_rules() -> tuple[Rule, ...]:
 
 
 def check_all(resume: Resume) -> tuple[Finding, ...]:
-    """The gravest first."""
-    findings = [finding for rule in all_rules() if rule.check for finding in rule.check(resume)]
+    """Return every rule's findings as the laws allow them, the gravest first."""
+    findings = [laws.applied(resume, finding) for rule in all_rules() if rule.check for finding in rule.check(resume)]
     return tuple(sorted(findings, key=lambda f: (list(Severity).index(f.severity), not f.is_condition)))

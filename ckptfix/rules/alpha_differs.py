@@ -23,6 +23,7 @@ from ckptfix.layouts import lora_files
 from ckptfix.lora import adapter
 from ckptfix.lora.keys import B
 from ckptfix.rules import weight_fixes
+from ckptfix.sources import Fact
 from ckptfix.target import Resume
 
 CODE = "alpha-differs"
@@ -34,7 +35,7 @@ def check(resume: Resume) -> Iterator[Finding]:
         return
     trained = {}
     for component, wanted in loader.adapters.items():
-        unrecorded = wanted.rank if loader.script.family == stock.FLUX and not loader.choice.is_custom else None
+        unrecorded = wanted.rank if _may_predate_alpha_flag(resume) else None
         alpha = saved.alphas.get(component, resume.target.lora_alpha) or unrecorded
         is_comparable = saved.ranks.get(component) == frozenset([wanted.rank]) and wanted.alpha > 0
         if alpha and is_comparable and not math.isclose(alpha, wanted.alpha):
@@ -45,14 +46,30 @@ def check(resume: Resume) -> Iterator[Finding]:
     used = loader.adapters[component].alpha
     message = f"it was trained with alpha {alpha:g} and the script uses {used:g}, "
     message += f"so it would go on at {used / alpha:.3g} x its strength"
-    if "lora_alpha" in loader.script.spellings or (
+    text = resume.target.script_text
+    if "lora_alpha" in (text.flags if text else loader.script.spellings) or (
         "lora_alpha" in loader.script.options and not loader.choice.is_custom
     ):
         needs = f"pass {loader.script.flag('lora_alpha')} {alpha:g}"
     else:
         needs = f"set lora_alpha={alpha:g} in the script's LoraConfig, or pass --lora_alpha {alpha:g} if it has that"
     if not (saved.is_stabilized and stock.RSLORA in loader.script.options and not loader.choice.is_custom):
-        yield Finding(CODE, Severity.WARNING, message, fix=_rescaled(resume, trained), needs=needs, is_silent=True)
+        yield Finding(
+            CODE,
+            Severity.WARNING,
+            message,
+            fix=_rescaled(resume, trained),
+            needs=needs,
+            is_silent=True,
+            premise=Fact.ALPHA,
+        )
+
+
+def _may_predate_alpha_flag(resume: Resume) -> bool:
+    """Flux's script trained at alpha = rank, and recorded none, until it got a flag. Whoever passes that flag knows."""
+    command, loader = resume.target.command, resume.loader
+    has_flag = command is not None and "lora_alpha" in command.flags
+    return loader.script.family == stock.FLUX and not (loader.choice.is_custom or has_flag)
 
 
 def _rescaled(resume: Resume, trained: Mapping[str, float]) -> Fix | None:

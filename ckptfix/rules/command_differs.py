@@ -13,6 +13,7 @@ from ckptfix.immutable import immutable
 from ckptfix.layouts import choice
 from ckptfix.layouts import diffusers_scripts as stock
 from ckptfix.lora.keys import A
+from ckptfix.sources import Fact
 from ckptfix.target import Resume
 from ckptfix.wording import count
 
@@ -45,9 +46,12 @@ def check(resume: Resume) -> Iterator[Finding]:
         advice, option = difference.advice, difference.option
         if option and option not in script.options:
             advice = f"resume with a script that has --{option}; {script.file} doesn't"
-        elif option and resume.loader.choice.is_custom:
-            advice += ", unless your script does that without a flag"
-        yield Finding(CODE, Severity.WARNING, difference.message, needs=advice, is_silent=difference.is_silent)
+        # A script of one's own may do that without a flag, unless its source declares one.
+        text = resume.target.script_text
+        premise = Fact.SCRIPT if option and not (text and option in text.flags) else None
+        yield Finding(
+            CODE, Severity.WARNING, difference.message, needs=advice, is_silent=difference.is_silent, premise=premise
+        )
 
 
 def _of_rank(resume: Resume) -> Iterator[_Difference]:

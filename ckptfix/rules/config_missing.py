@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 from ckptfix.findings import Finding, Safety, Severity
 from ckptfix.rules import replacements
+from ckptfix.sources import Fact
 from ckptfix.target import Resume
 
 CODE = "config-missing"
@@ -21,4 +22,6 @@ def check(resume: Resume) -> Iterator[Finding]:
         needs = replacements.config_advice(file)
         if resume.target.command is None and not any("/" in weight.file for weight in resume.checkpoint.weights):
             needs = "give your training command after --, or the run's base model as --base"
-        yield Finding(CODE, Severity.ERROR, f"there is no {file}", file, fix, needs=None if fix else needs)
+        yield Finding(
+            CODE, Severity.ERROR, f"there is no {file}", file, fix, needs=None if fix else needs, premise=Fact.KEYS
+        )

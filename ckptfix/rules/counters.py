@@ -14,7 +14,7 @@ def scheduler(checkpoint: Checkpoint, wanted: WantedOptimizer) -> State:
         (
             value
             for value in objects
-            if isinstance(value.get("last_epoch"), int) and isinstance(value.get("lr_lambdas"), list)
+            if isinstance(value.get("last_epoch"), int) and value.keys() & {"lr_lambdas", "_last_lr"}
         ),
         {},
     )

@@ -12,6 +12,7 @@ from dataclasses import replace
 from ckptfix.edits import PutFile
 from ckptfix.findings import Finding, Fix, Safety, Severity
 from ckptfix.rules import counters, settings_changed
+from ckptfix.sources import Fact, Source
 from ckptfix.target import Resume, WantedOptimizer
 
 CODE = "counters-differ"
@@ -57,8 +58,8 @@ def _of_optimizer(resume: Resume, wanted: WantedOptimizer) -> Iterator[Finding]:
             "it was started again since, or is from an earlier checkpoint"
         )
         yield Finding(CODE, Severity.WARNING, message, wanted.file)
-    if not (file and state and resume.loader.counts_steps):
-        return
+    if not (file and state and resume.loader.counts_steps) or resume.loader.source_of(Fact.SCHEDULE) is Source.GUESS:
+        return  # A script may advance its scheduler at any pace. Files of two saves are `state-mixed`.
     if not isinstance(position := state.get("last_epoch"), int):
         return
     if taken and position < taken and not resume.loader.choice.is_custom:

@@ -13,6 +13,7 @@ from ckptfix.formats import values
 from ckptfix.formats.detect import state_dict
 from ckptfix.lora import keys
 from ckptfix.rules import counters
+from ckptfix.sources import Fact
 from ckptfix.target import Resume
 
 CODE = "custom-leftover"
@@ -35,7 +36,9 @@ def check(resume: Resume) -> Iterator[Finding]:
         else:
             safety, holds = Safety.LOSSY, "something that no other file does"
         fix = Fix(safety, "set it aside", (RemoveFile(file),))
-        yield Finding(CODE, Severity.ERROR, f"{file} would stop the load; it holds {holds}", file, fix)
+        yield Finding(
+            CODE, Severity.ERROR, f"{file} would stop the load; it holds {holds}", file, fix, premise=Fact.REGISTERED
+        )
 
 
 def _repeats_weights(resume: Resume, file: str) -> bool:

@@ -8,6 +8,7 @@ and so does `ckptfix run`.
 from collections.abc import Iterator
 
 from ckptfix.findings import Finding, Severity
+from ckptfix.sources import Fact
 from ckptfix.target import Precision, Resume
 
 CODE = "fp16-not-upcast"
@@ -19,4 +20,10 @@ def check(resume: Resume) -> Iterator[Finding]:
         is_from_launcher = command.launch.precision is Precision.FP16
         source = f"only by {command.launch.precision_source}" if is_from_launcher else "outside the script"
         message = f'fp16 is set {source}, so the first step would fail with "Attempting to unscale FP16 gradients"'
-        yield Finding(CODE, Severity.WARNING, message, needs=f"add --mixed_precision fp16 after {command.script}")
+        yield Finding(
+            CODE,
+            Severity.WARNING,
+            message,
+            needs=f"add --mixed_precision fp16 after {command.script}",
+            premise=Fact.SCRIPT,
+        )

@@ -1,16 +1,15 @@
 """Keys carry a wrapper's prefix: `module.` from DDP, or `_orig_mod.` from torch.compile.
 
-They load only if the script wraps the model in the same way before it gives it to accelerate. Otherwise it stops with
-"Missing key(s) in state_dict". After the fix they load into the bare model; `undo` it if your script does wrap.
-Given a script of your own as the command, `repair` leaves the keys, and `rename-keys` takes the prefix out.
+They load only if the script wraps the model in the same way before it gives it to accelerate, as the script that saved
+them did. Otherwise it stops with "Missing key(s) in state_dict". `repair` takes the prefix out only if the script is
+known not to wrap. `ckptfix rename-keys` takes it out in any case.
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from ckptfix.findings import Finding, Severity
-from ckptfix.layouts import choice
 from ckptfix.rules import weight_fixes
+from ckptfix.sources import Fact
 from ckptfix.target import Reception, Resume
 from ckptfix.wording import count
 
@@ -20,14 +19,17 @@ CODE = "keys-leaked"
 def check(resume: Resume) -> Iterator[Finding]:
     if leaked := [(w, wanted) for w, wanted in resume.placed() if resume.loader.received(w) is Reception.LEAKED]:
         weight, wanted = leaked[0]
-        message = f"{count(len(leaked), 'key')} would load only into a model that is wrapped as the saved one was"
-        finding = Finding(CODE, Severity.WARNING, message, weight.file, found=weight.key, wanted=wanted.key)
-        if choice.is_own_script(resume.target):
-            yield replace(finding, needs="if your script no longer wraps the model itself, run `ckptfix rename-keys`")
-        elif resume.loader.choice.is_custom:
-            fix = weight_fixes.in_place_for_loader(
-                resume, "rename them; undo that if your script wraps the model itself"
-            )
-            yield replace(finding, fix=fix, needs="wrap the model as before, or repair")
-        else:
-            yield replace(finding, severity=Severity.ERROR, fix=weight_fixes.in_place_for_loader(resume, "rename them"))
+        message = f"{count(len(leaked), 'key')} with a wrapper's prefix would not load"
+        fix = weight_fixes.in_place_for_loader(resume, "rename them")
+        is_silent = not resume.loader.is_strict
+        yield Finding(
+            CODE,
+            Severity.ERROR,
+            message,
+            weight.file,
+            fix,
+            weight.key,
+            wanted.key,
+            is_silent=is_silent,
+            premise=Fact.WRAPPERS,
+        )

@@ -9,8 +9,10 @@ and both of SD3's always have it.
 from collections.abc import Iterator
 
 from ckptfix.findings import Finding, Severity
+from ckptfix.lora import leaks
 from ckptfix.rules import weight_fixes
-from ckptfix.target import Method, Reception, Resume
+from ckptfix.sources import Fact
+from ckptfix.target import Reception, Resume
 from ckptfix.wording import count, listed
 
 CODE = "keys-not-loaded"
@@ -23,9 +25,17 @@ def check(resume: Resume) -> Iterator[Finding]:
         weight, wanted = next(iter(ignored.values()))
         tensors = count(len(ignored), f"{listed(name.component for name in ignored)} tensor")
         message = f"the keys of {tensors} would stop the load" if loader.is_strict else f"{tensors} would be ignored"
-        may_wrap = loader.method is Method.TRAINER and "_orig_mod." in weight.key and not resume.target.setup
-        caveat = "; don't, if your script calls torch.compile on the model itself" * may_wrap
-        fix = weight_fixes.in_place_for_loader(resume, f"rename the keys{caveat}")
+        is_only_wrapped = all(leaks.stripped(saved.key) == place.key for saved, place in ignored.values())
+        premise = Fact.WRAPPERS if is_only_wrapped else Fact.KEYS
+        fix = weight_fixes.in_place_for_loader(resume, "rename the keys")
         yield Finding(
-            CODE, Severity.ERROR, message, weight.file, fix, weight.key, wanted.key, is_silent=not loader.is_strict
+            CODE,
+            Severity.ERROR,
+            message,
+            weight.file,
+            fix,
+            weight.key,
+            wanted.key,
+            is_silent=not loader.is_strict,
+            premise=premise,
         )

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from ckptfix.findings import Finding, Severity
 from ckptfix.rules import weight_fixes
+from ckptfix.sources import Fact
 from ckptfix.target import Reception, Resume
 from ckptfix.wording import count
 
@@ -19,4 +20,4 @@ def check(resume: Resume) -> Iterator[Finding]:
         weight, wanted = old[0]
         message = f"{count(len(old), 'key')} in an old spelling, which still loads"
         fix = weight_fixes.in_place_for_loader(resume, "rename the keys")
-        yield Finding(CODE, Severity.WARNING, message, weight.file, fix, weight.key, wanted.key)
+        yield Finding(CODE, Severity.WARNING, message, weight.file, fix, weight.key, wanted.key, premise=Fact.KEYS)

@@ -6,13 +6,15 @@ surplus tensors, such as `.alpha`, come from converters. Dropping either kind is
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ckptfix.edits import ArrangeOptimizer, DropWeights, Edit
 from ckptfix.findings import Finding, Fix, Safety, Severity
 from ckptfix.lora import keys
-from ckptfix.rules import state_fixes
+from ckptfix.rules import state_fixes, unchecked
+from ckptfix.sources import Fact, Source
 from ckptfix.target import Resume
-from ckptfix.wording import count
+from ckptfix.wording import count, listed
 
 CODE = "keys-surplus"
 
@@ -32,4 +34,10 @@ def check(resume: Resume) -> Iterator[Finding]:
     )
     edits: tuple[Edit, ...] = (DropWeights(frozenset(surplus)), *arrangements)
     fix = Fix(Safety.LOSSY, "drop them, and any optimizer state of theirs", edits)
-    yield Finding(CODE, Severity.ERROR, message, surplus[0].file, fix, surplus[0].key, is_silent=len(edits) == 1)
+    finding = Finding(CODE, Severity.ERROR, message, surplus[0].file, fix, surplus[0].key, is_silent=len(edits) == 1)
+    if any("lora" in weight.key for weight in surplus) or loader.source_of(Fact.SCRIPT) is not Source.GUESS:
+        yield replace(finding, premise=Fact.KEYS)
+    else:  # Scripts of one's own keep other tensors beside a LoRA.
+        yield unchecked.finding(
+            f"ckptfix doesn't know how the script loads {listed(w.key for w in surplus)}", surplus[0].file
+        )

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from ckptfix.edits import ArrangeOptimizer
 from ckptfix.findings import Finding, Fix, Safety, Severity
 from ckptfix.rules import state_fixes
+from ckptfix.sources import Fact
 from ckptfix.target import Resume
 from ckptfix.wording import count
 
@@ -33,4 +34,5 @@ def check(resume: Resume) -> Iterator[Finding]:
                 found=f"slot {saved.names.index(owner)} holds {owner}",
                 wanted=str(place),
                 is_silent=all(tensors[owner].shape == tensors[place].shape for owner, place in moved),
+                premise=Fact.ORDER,
             )

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from ckptfix.edits import ArrangeOptimizer
 from ckptfix.findings import Finding, Fix, Safety, Severity
 from ckptfix.rules import state_fixes
+from ckptfix.sources import Fact
 from ckptfix.target import Resume
 from ckptfix.wording import count
 
@@ -36,4 +37,5 @@ def check(resume: Resume) -> Iterator[Finding]:
             message,
             wanted.file,
             Fix(safety, description, (ArrangeOptimizer(wanted.file, wanted.groups),)),
+            premise=Fact.SCRIPT,
         )

@@ -10,10 +10,15 @@ from collections.abc import Iterator
 
 from ckptfix.checkpoint import Certainty, Name, Optimizer
 from ckptfix.findings import Finding, Safety, Severity
+from ckptfix.formats.tensor import tensors_in
 from ckptfix.identity import moments
-from ckptfix.rules import state_fixes
+from ckptfix.identity.fit import may_have_coupled_decay
+from ckptfix.layouts import accelerate_state, choice
+from ckptfix.layouts.folder import TENSOR_SUFFIXES
+from ckptfix.rules import state_fixes, unchecked
+from ckptfix.sources import Fact
 from ckptfix.target import Resume
-from ckptfix.wording import count
+from ckptfix.wording import count, listed
 
 CODE = "optimizer-mismatch"
 
@@ -25,7 +30,9 @@ def check(resume: Resume) -> Iterator[Finding]:
             continue
         names = [name for group in wanted.groups for name in group]
         message = f"{wanted.file} doesn't match the weights: {saved.evidence}"
-        if tables := _embeddings(resume, saved, names):
+        if others := _other_homes(resume, saved):
+            yield unchecked.finding(f"{wanted.file} also trains weights that may be in {listed(others)}", wanted.file)
+        elif tables := _embeddings(resume, saved, names):
             message = f"the optimizer also trains {count(tables, 'token embedding')} that the folder doesn't hold"
             needs = "mend the script: with --train_text_encoder_ti it saves them outside, and never loads them again"
             yield Finding(CODE, Severity.ERROR, message, wanted.file, needs=needs, is_silent=True)
@@ -38,7 +45,27 @@ def check(resume: Resume) -> Iterator[Finding]:
             fix = state_fixes.warm_start(resume, wanted, Safety.LOSSY)
             needs_file = None if fix else f"put back the {wanted.file} of this run"
             is_silent = len(saved.names) == len(names)
-            yield Finding(CODE, Severity.ERROR, message, wanted.file, fix, needs=needs_file, is_silent=is_silent)
+            # Under Adam with L2 decay a run's own moments don't fit its weights either.
+            may_be_sound = _has_their_shapes(resume, saved) and may_have_coupled_decay(saved.groups[0].settings)
+            premise = Fact.SCRIPT if may_be_sound else None
+            yield Finding(
+                CODE, Severity.ERROR, message, wanted.file, fix, needs=needs_file, is_silent=is_silent, premise=premise
+            )
+
+
+def _has_their_shapes(resume: Resume, saved: Optimizer) -> bool:
+    shapes = Counter(filter(None, map(moments.shape, saved.state.values())))
+    return not shapes - Counter(weight.tensor.shape for weight in resume.checkpoint.weights)
+
+
+def _other_homes(resume: Resume, saved: Optimizer) -> list[str]:
+    """Return the files in which a script of one's own may keep the weights that the optimizer has more states for."""
+    checkpoint = resume.checkpoint
+    is_own_script = resume.target.setup is None and not choice.knows_script(resume.target)
+    if not is_own_script or len(saved.state) <= len(checkpoint.weights):
+        return []
+    holders = [file for file, value in checkpoint.custom_objects.items() if any(True for _ in tensors_in(value))]
+    return [*holders, *(file for file in accelerate_state.unread(checkpoint) if file.endswith(TENSOR_SUFFIXES))]
 
 
 def _embeddings(resume: Resume, saved: Optimizer, names: list[Name]) -> int:

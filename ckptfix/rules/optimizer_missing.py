@@ -1,8 +1,9 @@
 """There is no optimizer file, or one with no history for another optimizer than the command's.
 
 Scripts of spring 2023 saved only the weights. The fix is a warm start: the weights go on and the moments begin at zero.
-Give the training command, so that the optimizer's kind and settings are yours; the default, AdamW, would crash a
-Prodigy run. A folder with no scheduler needs the command, for the rate.
+The new optimizer's settings replace the script's, so they are never made up. They come from the running process, the
+training command, a checkpoint beside this one or the tracker's logs. Only a folder that looks like a stock script's
+gets that script's defaults, and the report says so.
 """
 
 from collections.abc import Iterator
@@ -25,7 +26,7 @@ def check(resume: Resume) -> Iterator[Finding]:
         else:
             continue
         fix = state_fixes.warm_start(resume, wanted, Safety.REBUILT)
-        needs = "give your training command after --, with its --learning_rate"
+        needs = "resume under `ckptfix run`, or give your training command after --, with its --learning_rate"
         if not wanted.groups:
             needs = f"put {wanted.file} back: nothing says which parameters it had"
         yield Finding(

@@ -24,4 +24,4 @@ def check(resume: Resume) -> Iterator[Finding]:
             message = f"the order of {wanted.file} is not checked, and is left alone: {saved.evidence}"
         else:
             continue
-        yield Finding(CODE, Severity.WARNING, message, wanted.file)
+        yield Finding(CODE, Severity.INFO, message, wanted.file)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from ckptfix.findings import Finding, Severity
 from ckptfix.formats.dtypes import BFLOAT16
+from ckptfix.sources import Fact
 from ckptfix.target import Precision, Resume
 
 CODE = "precision-narrowed"
@@ -16,4 +17,4 @@ def check(resume: Resume) -> Iterator[Finding]:
     wider = [weight for weight in resume.checkpoint.weights if weight.name and weight.tensor.dtype != BFLOAT16]
     if wider and resume.loader.casts_trained and resume.loader.precision is Precision.BF16:
         message = f"under bf16 the script rounds these {wider[0].tensor.dtype} weights, and their moments, to bf16"
-        yield Finding(CODE, Severity.WARNING, message, wider[0].file)
+        yield Finding(CODE, Severity.WARNING, message, wider[0].file, premise=Fact.SCRIPT)

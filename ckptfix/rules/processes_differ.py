@@ -11,6 +11,7 @@ from ckptfix.findings import Finding, Severity
 from ckptfix.layouts.diffusers_scripts import FIXED_SCHEDULE
 from ckptfix.rules import counters, settings_changed
 from ckptfix.sharding import Engine
+from ckptfix.sources import Fact
 from ckptfix.target import Resume
 
 CODE = "processes-differ"
@@ -26,12 +27,15 @@ def check(resume: Resume) -> Iterator[Finding]:
             if not resume.loader.schedules_each_process and len(resume.checkpoint.random_states) == number:
                 return  # `set` has been here. The count is from the Trainer's arguments, which stay the first run's.
             message = f"the number of processes was {saved}, and the command has {number}"
+            premise = None if resume.checkpoint.processes else Fact.SCHEDULE  # The count is from the scheduler.
             is_fixed = command.script in FIXED_SCHEDULE  # Then there is nothing to move.
             offer = None if is_fixed else settings_changed.command(resume, "--num-processes", number, names_script=True)
             if command.flags.get("lr_scheduler", "constant") == "constant":
                 message += ", which changes the effective batch size"
-                yield Finding(CODE, Severity.WARNING, message, command=offer)
+                yield Finding(CODE, Severity.WARNING, message, command=offer, premise=premise)
             else:
                 message += f", so the schedule would {'go on at another pace' if is_fixed else 'jump'}"
                 needs = f"launch with --num_processes {saved}"
-                yield Finding(CODE, Severity.WARNING, message, needs=needs, is_silent=True, command=offer)
+                yield Finding(
+                    CODE, Severity.WARNING, message, needs=needs, is_silent=True, command=offer, premise=premise
+                )

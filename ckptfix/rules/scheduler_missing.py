@@ -1,46 +1,65 @@
-"""There is no scheduler file.
+"""There is no scheduler file, and the script loads one.
 
-accelerate before 0.17 didn't recognise torch 2's schedulers, and saved none. A new one is set to the step that the run
-had reached, times the number of processes; the shape of the schedule comes from the command line as always.
-
-transformers' Trainer skips both the optimizer and the scheduler, without a word, if either file is missing.
+accelerate before 0.17 didn't recognise torch 2's schedulers, and saved none. transformers' Trainer skips both the
+optimizer and the scheduler, without a word, if either file is missing. A new scheduler is written only if its kind and
+its position are known: from the running process, the command, the tracker's logs or a checkpoint beside this one. In a
+stock script's folder it is that script's, at the step that the run had reached times the number of processes.
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from ckptfix.edits import PutFile
 from ckptfix.findings import Finding, Fix, Safety, Severity
 from ckptfix.rules import counters, state_fixes
 from ckptfix.sharding import Engine
-from ckptfix.target import Method, Resume
+from ckptfix.sources import Fact, Source
+from ckptfix.target import Method, Resume, WantedOptimizer
 
 CODE = "scheduler-missing"
 
 
 def check(resume: Resume) -> Iterator[Finding]:
-    checkpoint, loader = resume.checkpoint, resume.loader
-    for wanted in loader.optimizers:
+    for wanted in resume.loader.optimizers:
         file = wanted.scheduler_file
-        if file is None or file in checkpoint.listing:
+        if file is None or file in resume.checkpoint.listing:
             continue
-        saved = checkpoint.optimizers.get(wanted.file)
-        # torch marks the groups of an optimizer that has a scheduler.
-        had_none = saved and saved.state and checkpoint.random_states and "initial_lr" not in saved.groups[0].settings
-        if had_none and loader.choice.is_custom and not resume.target.setup and not loader.choice.is_unusual:
-            continue
-        fix = state_fixes.new_scheduler(resume, wanted, Safety.REBUILT)
-        is_needed = loader.counts_steps or loader.progress is not None
-        if fix and not is_needed:
-            fix = replace(fix, description=f"{fix.description}; a SequentialLR or ChainedScheduler can't load it")
-        if (state := counters.scheduler(checkpoint, wanted)) and len(state["lr_lambdas"]) == len(wanted.groups):
-            fix = Fix(Safety.EXACT, "take it from the custom checkpoint", (PutFile(file, state),))
-        if is_needed or not checkpoint.random_states:
-            needs = None if fix else "rename the folder to checkpoint-N, where N is the step that it was saved at"
-            is_zero = checkpoint.sharding and checkpoint.sharding.engine is Engine.ZERO  # There it stops instead.
-            is_silent = loader.method is Method.TRAINER and not is_zero
-            message = f"there is no {file}" + ", so the Trainer would skip the optimizer too" * is_silent
-            yield Finding(CODE, Severity.ERROR, message, file, fix, needs=needs, is_silent=is_silent)
-        elif not any(isinstance(value, dict) and "_last_lr" in value for value in checkpoint.custom_objects.values()):
-            message = f"there is no {file}, which it needs if the script gives its scheduler to accelerate"
-            yield Finding(CODE, Severity.WARNING, message, file, fix)
+        loads_file = _loads_file(resume, wanted)
+        if loads_file:
+            yield _absence(resume, wanted, file)
+        elif loads_file is None:
+            message = f"the run had a scheduler and there is no {file}, so the load stops or the schedule starts again"
+            needs = "resume under `ckptfix run`, unless the script brings its scheduler to the right step by itself"
+            yield Finding(CODE, Severity.WARNING, message, file, needs=needs)
+
+
+def _loads_file(resume: Resume, wanted: WantedOptimizer) -> bool | None:
+    """Return whether the script gives its scheduler to accelerate, or None if nothing tells."""
+    checkpoint, loader, text = resume.checkpoint, resume.loader, resume.target.script_text
+    if resume.target.setup or loader.progress:
+        return True
+    if counters.scheduler(checkpoint, wanted) and loader.registered:
+        return False  # It registers its scheduler instead.
+    if text and text.prepared and not any(word.startswith("*") for word in text.prepared):
+        return any("sched" in word.lower() for word in text.prepared)
+    saved = checkpoint.optimizers.get(wanted.file)
+    if loader.source_of(Fact.SCRIPT) is Source.USER:
+        return True
+    if saved and saved.state and "initial_lr" not in saved.groups[0].settings:
+        return False  # torch marks the groups of an optimizer that has a scheduler.
+    # accelerate writes the random states after the scheduler, so without them the save was cut short.
+    if loader.may_be_stock or loader.source_of(Fact.SCHEDULE) is not Source.GUESS or not checkpoint.random_states:
+        return True
+    return None if saved else False
+
+
+def _absence(resume: Resume, wanted: WantedOptimizer, file: str) -> Finding:
+    checkpoint, loader = resume.checkpoint, resume.loader
+    fix = state_fixes.new_scheduler(resume, wanted, Safety.REBUILT)
+    registered = counters.scheduler(checkpoint, wanted)
+    if isinstance(lambdas := registered.get("lr_lambdas"), list) and len(lambdas) == len(wanted.groups):
+        fix = Fix(Safety.EXACT, "take it from the custom checkpoint", (PutFile(file, registered),))
+    needs = None if fix else "rename the folder to checkpoint-N, where N is the step that it was saved at"
+    is_zero = checkpoint.sharding and checkpoint.sharding.engine is Engine.ZERO  # There it stops instead.
+    is_silent = loader.method is Method.TRAINER and not is_zero
+    message = f"there is no {file}, so the Trainer would skip the optimizer too" if is_silent else f"there is no {file}"
+    return Finding(CODE, Severity.ERROR, message, file, fix, needs=needs, is_silent=is_silent)

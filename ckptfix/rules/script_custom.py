@@ -1,4 +1,4 @@
-"""None of the scripts that ckptfix knows for this model builds this adapter or optimizer, whatever its flags.
+"""You named a stock script, and none of those for this model builds this adapter or optimizer, whatever its flags.
 
 The files are sound for the script that wrote them, if it loads a checkpoint as those scripts do.
 """
@@ -17,6 +17,8 @@ def check(resume: Resume) -> Iterator[Finding]:
     checkpoint = resume.checkpoint
     if not (resume.loader.choice.is_unusual and resume.loader.optimizers) or choice.is_own_script(resume.target):
         return
+    if not choice.named(resume.target):
+        return  # It is then taken to be resumed by the script that wrote it.
     parts = [
         f"{component} at rank {listed(sorted(ranks))}: {', '.join(checkpoint.adapter.modules[component])}"
         for component, ranks in (checkpoint.adapter.ranks.items() if checkpoint.adapter else ())

@@ -8,6 +8,7 @@ and files repaired for today's scripts would not load there at all. `ckptfix run
 from collections.abc import Iterator
 
 from ckptfix.findings import Finding, Severity
+from ckptfix.sources import Fact
 from ckptfix.target import Resume
 
 CODE = "script-outdated"
@@ -21,4 +22,4 @@ def check(resume: Resume) -> Iterator[Finding]:
             "put `ckptfix run --` before the training command, or upgrade diffusers and the script, or give --python "
             "with the environment that you will resume in"
         )
-        yield Finding(CODE, Severity.ERROR, message, needs=needs, is_silent=True)
+        yield Finding(CODE, Severity.ERROR, message, needs=needs, is_silent=True, premise=Fact.KEYS)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from ckptfix.edits import RemoveFile
 from ckptfix.findings import Finding, Fix, Safety, Severity
+from ckptfix.sources import Fact
 from ckptfix.target import Resume
 from ckptfix.wording import listed
 
@@ -30,4 +31,12 @@ def check(resume: Resume) -> Iterator[Finding]:
         if checkpoint.spare_weights:
             files = listed(sorted(saved | checkpoint.spare_weights))
             needs = f"rename the one that belongs to this checkpoint to {usual}"
-            yield Finding(CODE, Severity.ERROR, f"{files} each hold weights", min(saved), needs=needs, is_silent=True)
+            yield Finding(
+                CODE,
+                Severity.ERROR,
+                f"{files} each hold weights",
+                min(saved),
+                needs=needs,
+                is_silent=True,
+                premise=Fact.KEYS,
+            )

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from ckptfix.checkpoint import Form
 from ckptfix.findings import Finding, Severity
 from ckptfix.rules import weight_fixes
+from ckptfix.sources import Fact
 from ckptfix.target import Resume
 from ckptfix.wording import listed
 
@@ -40,4 +41,6 @@ def check(resume: Resume) -> Iterator[Finding]:
             f"the weights are in {files}, but the script would open {listed(sorted(loader.opens)) or wanted_files}"
         )
     fix = weight_fixes.in_place_for_loader(resume, f"write them to {wanted_files}")
-    yield Finding(CODE, Severity.WARNING if is_found else Severity.ERROR, message, min(disguised or moves), fix)
+    severity = Severity.WARNING if is_found else Severity.ERROR
+    opens_another = bool(loader.opens) and not (is_found or disguised)
+    yield Finding(CODE, severity, message, min(disguised or moves), fix, is_silent=opens_another, premise=Fact.KEYS)

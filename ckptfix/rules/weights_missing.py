@@ -9,7 +9,9 @@ from collections.abc import Iterator, Mapping
 from ckptfix.checkpoint import Name
 from ckptfix.findings import Finding, Severity
 from ckptfix.formats.tensor import Tensor
+from ckptfix.layouts import accelerate_state
 from ckptfix.lora.keys import MAGNITUDE, PARTS, A, B
+from ckptfix.sources import Fact
 from ckptfix.target import Resume
 from ckptfix.wording import count, listed
 
@@ -25,18 +27,33 @@ def check(resume: Resume) -> Iterator[Finding]:
             checkpoint.files[name].damage
             for name in (resume.loader.opens | resume.loader.vital) & checkpoint.files.keys()
         ):
-            yield none_at_all()
+            yield _without_weights(resume)
     elif lacking := resume.loader.lacking:
         message = f"the model lacks {count(len(lacking), 'tensor')}, which would keep the values that it starts with"
         yield Finding(CODE, Severity.ERROR, message, checkpoint.weights[0].file, wanted=lacking[0], is_silent=True)
     elif checkpoint.adapter:
-        placed = {name: checkpoint.tensors[name] for name in resume.loader.weights if name.part in PARTS}
-        parts = (A, B, MAGNITUDE) if checkpoint.adapter.is_dora else (A, B)
-        if absent := [name for name in _expected(placed, parts) if name not in placed]:
-            message = f"the adapter lacks {count(len(absent), 'tensor')}, which would start again from scratch"
-            yield Finding(
-                CODE, Severity.ERROR, message, checkpoint.weights[0].file, wanted=listed(absent, 1), is_silent=True
-            )
+        yield from _of_adapter(resume)
+
+
+def _without_weights(resume: Resume) -> Finding:
+    if others := accelerate_state.unread(resume.checkpoint):
+        needs = f"if the script loads its weights from {listed(others)}, resume as usual; ckptfix can't read that"
+        return Finding(CODE, Severity.ERROR, "there are no weights in any file that ckptfix knows", needs=needs)
+    return none_at_all()
+
+
+def _of_adapter(resume: Resume) -> Iterator[Finding]:
+    checkpoint = resume.checkpoint
+    placed = {name: checkpoint.tensors[name] for name in resume.loader.weights if name.part in PARTS}
+    halves = [name.sibling(part) for name in placed for part in (A, B) if name.sibling(part) not in placed]
+    # A script may adapt any layers. An optimizer with history shows which, and `optimizer-mismatch` compares that.
+    has_witness = any(saved.state for saved in checkpoint.optimizers.values())
+    parts = (A, B, MAGNITUDE) if checkpoint.adapter and checkpoint.adapter.is_dora else (A, B)
+    gaps = [] if has_witness else [name for name in _expected(placed, parts) if name not in placed]
+    if absent := list(dict.fromkeys(halves)) or gaps:
+        message = f"the adapter lacks {count(len(absent), 'tensor')}, which would start again from scratch"
+        file, premise = checkpoint.weights[0].file, None if halves else Fact.SCRIPT
+        yield Finding(CODE, Severity.ERROR, message, file, wanted=listed(absent, 1), is_silent=True, premise=premise)
 
 
 def none_at_all() -> Finding:

@@ -1,0 +1,63 @@
+"""The other checkpoints of the same run, which lie beside the one that is being read."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ckptfix.checkpoint import Checkpoint
+from ckptfix.errors import UnsupportedError
+from ckptfix.formats.detect import state_dict
+from ckptfix.immutable import immutable
+from ckptfix.layouts.folder import Folder
+
+T = TypeVar("T")
+_NUMBERED = re.compile(r"(.*?)([0-9]{1,18})([^0-9]*)")
+
+
+@immutable
+class Sibling:
+    path: Path
+    number: int  # The one in its name, which may count steps, epochs or saves.
+
+    def read(self, file: str, interpret: Callable[[Any], T]) -> T | None:
+        """Return what one of its `torch.save` files holds, or None if that is absent or damaged."""
+        with suppress(UnsupportedError, OSError):
+            folder = Folder(self.path, {file: self.path / file}, reads_values=False)
+            return folder.use_all(re.escape(file), interpret).get(file)
+        return None
+
+
+def number_in_name(path: Path) -> int | None:
+    match = _NUMBERED.fullmatch(path.absolute().name)
+    return int(match[2]) if match else None
+
+
+def named_alike(checkpoint: Checkpoint) -> list[Sibling]:
+    """Return the folders whose names differ from this one's only in their number, the nearest earlier one first."""
+    path = checkpoint.path.absolute()
+    name = _NUMBERED.fullmatch(path.name)
+    if name is None:
+        return []
+    found = []
+    with suppress(OSError):
+        for entry in path.parent.iterdir():
+            other = _NUMBERED.fullmatch(entry.name)
+            if other and (other[1], other[3]) == (name[1], name[3]) and other[2] != name[2] and entry.is_dir():
+                found.append(Sibling(entry, int(other[2])))
+    return sorted(found, key=lambda sibling: (sibling.number > int(name[2]), abs(sibling.number - int(name[2]))))
+
+
+def of_same_run(checkpoint: Checkpoint) -> Iterator[Sibling]:
+    """Yield those whose weights have the same keys and shapes. Another run may have used the same output folder."""
+    files = sorted({weight.file for weight in checkpoint.weights})
+    for sibling in named_alike(checkpoint) if files else ():
+        folder = Folder(sibling.path, {file: sibling.path / file for file in files}, reads_values=False)
+        with suppress(UnsupportedError, OSError):
+            held = {file: state_dict(folder.peek(file).content) or {} for file in files}
+            if all(
+                (tensor := held[weight.file].get(weight.key)) and tensor.shape == weight.tensor.shape
+                for weight in checkpoint.weights
+            ):
+                yield sibling

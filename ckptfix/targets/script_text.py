@@ -1,0 +1,60 @@
+"""What a training script's source says about it. The script is parsed, and never run."""
+
+import ast
+import re
+import warnings
+from pathlib import Path
+
+from ckptfix.target import Command, ScriptText
+
+_LARGEST = 2_000_000
+# With any of these, the arguments may come from somewhere else than the command line and the defaults.
+_OTHER_ARGUMENTS = re.compile(r"set_defaults|fromfile_prefix_chars|Namespace\(|setattr\(\s*args|args\.__dict__\.update")
+
+
+def read(command: Command) -> ScriptText | None:
+    """Return None if the script can't be found or parsed."""
+    path = Path(command.words[command.script_at])
+    try:
+        if not path.is_file() or path.stat().st_size > _LARGEST:
+            return None
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # The parser warns of the script's own escape sequences.
+            source = path.read_bytes()
+            nodes = list(ast.walk(ast.parse(source)))
+    except (OSError, SyntaxError, ValueError, RecursionError):
+        return None
+    calls = [node for node in nodes if isinstance(node, ast.Call)]
+    declared = dict(filter(None, map(_declaration, calls)))
+    assigned = {node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
+    has_other_arguments = _OTHER_ARGUMENTS.search(source.decode(errors="replace"))
+    return ScriptText(
+        names=frozenset(filter(None, map(_name, nodes))),
+        flags=frozenset(declared),
+        defaults={
+            flag: str(default)
+            for flag, default in declared.items()
+            if type(default) in (int, float, str) and flag not in assigned and not has_other_arguments
+        },
+        prepared=frozenset(
+            ast.unparse(argument) for call in calls if _name(call.func) == "prepare" for argument in call.args
+        ),
+    )
+
+
+def _name(node: ast.AST) -> str | None:
+    if isinstance(node, ast.Name):
+        return node.id
+    if isinstance(node, ast.Attribute):
+        return node.attr
+    return node.arg if isinstance(node, ast.keyword) else None
+
+
+def _declaration(call: ast.Call) -> tuple[str, object] | None:
+    """Return the flag and the default of a call to `add_argument`. A default that is computed counts as none."""
+    if _name(call.func) != "add_argument":
+        return None
+    spellings = [str(argument.value) for argument in call.args if isinstance(argument, ast.Constant)]
+    flag = next((spelling[2:].replace("-", "_") for spelling in spellings if spelling.startswith("--")), None)
+    default = next((keyword.value for keyword in call.keywords if keyword.arg == "default"), None)
+    return (flag, default.value if isinstance(default, ast.Constant) else None) if flag else None
