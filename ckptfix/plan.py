@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from ckptfix import bulk
-from ckptfix.checkpoint import Checkpoint, Name, Optimizer, State, Weight
+from ckptfix.checkpoint import Checkpoint, Index, Name, Optimizer, State, Weight
 from ckptfix.edits import (
     AddWeights,
     AmendJson,
@@ -28,7 +28,7 @@ from ckptfix.edits import (
 from ckptfix.errors import CkptfixError
 from ckptfix.findings import Finding
 from ckptfix.formats import plain, safe_loading, safetensors, torchzip
-from ckptfix.formats.detect import state_dict
+from ckptfix.formats.detect import entries, other_entries
 from ckptfix.formats.inert import StateDict
 from ckptfix.formats.safetensors import Safetensors
 from ckptfix.formats.tensor import LARGE, Storage, Tensor, tensors_in
@@ -64,10 +64,10 @@ def changes_for(resume: Resume, findings: Sequence[Finding]) -> Changes:
             writes[edit.file] = _json_file(checkpoint, edit.file, edit.value)
         elif isinstance(edit, PutText):
             writes[edit.file] = _text_file(checkpoint, edit.file, edit.text)
-    if checkpoint.sharding and (own := checkpoint.sharding.files & {*writes, *removed}):
+    if checkpoint.sharding and (shards := checkpoint.sharding.files & {*writes, *removed}):
         engine = checkpoint.sharding.engine.value
         raise CkptfixError(
-            f"{min(own)} is {engine}'s, and ckptfix doesn't change those; run `ckptfix consolidate` first"
+            f"{min(shards)} is {engine}'s, and ckptfix doesn't change those; run `ckptfix consolidate` first"
         )
     reasons = tuple(dict.fromkeys(finding.code for finding in findings))
     return Changes(writes, removed - writes.keys(), resume.loader.gate, reasons)
@@ -138,16 +138,21 @@ def _weight_files(
     for file, index in checkpoint.indexes.items():
         sharded = [weight for weight in future.values() if weight.file in index.shards]
         if sharded and (Reindex(file) in edits or changed.intersection(index.shards)):
-            yield file, _json_file(checkpoint, file, _index(index.saved, sharded))
+            yield file, _json_file(checkpoint, file, _index(checkpoint, index, sharded))
 
 
 def _weight_file(checkpoint: Checkpoint, file: str, held: Mapping[Weight, Weight], edits: Sequence[Edit]) -> NewFile:
-    own = {weight.key for weight in checkpoint.weights if weight.file == file}
-    source = checkpoint.files.get(file if own else next(iter(held)).file)
+    old_keys = {weight.key for weight in checkpoint.weights if weight.file == file}
+    source = checkpoint.files.get(file if old_keys else next(iter(held)).file)
     content = source.content if source else None
-    tensors = {key: tensor for key, tensor in (state_dict(content) or {}).items() if own and key not in own}
+    saved = (entries(content) or {}) if old_keys else {}
+    tensors = {key: item for key, item in saved.items() if key not in old_keys and isinstance(item, Tensor)}
     # Keys collapse here only where they name one parameter, and `keys-conflict` refuses those that differ.
     tensors |= {weight.key: weight.tensor for weight in held.values()}
+    if source and (others := other_entries(content)):
+        if file.endswith(".safetensors"):
+            raise CkptfixError(f"{source.name} holds {min(others)}, which is no plain tensor and can't go in {file}")
+        return _torch_file(checkpoint, file, tensors | {_respelled(key, held): item for key, item in others.items()})
     if not file.endswith(".safetensors"):
         return _torch_file(checkpoint, file, tensors)
     metadata = content.metadata if isinstance(content, Safetensors) else {"format": "pt"}
@@ -159,12 +164,27 @@ def _weight_file(checkpoint: Checkpoint, file: str, held: Mapping[Weight, Weight
     return NewFile(partial(safetensors.write, content=Safetensors(tensors, metadata)), size, like)
 
 
-def _index(saved: State, weights: Sequence[Weight]) -> State:
-    metadata = saved["metadata"] if isinstance(saved.get("metadata"), dict) else {}
+def _respelled(key: str, held: Mapping[Weight, Weight]) -> str:
+    """Return the new key of an entry that is no tensor. It follows the tensors of the nearest module around it."""
+    words = key.split(".")
+    for depth in range(len(words) - 1, -1, -1):
+        prefix = "".join(f"{word}." for word in words[:depth])
+        for old, new in held.items():
+            tail = old.key.removeprefix(prefix)
+            if old.key.startswith(prefix) and new.key.endswith(tail):
+                return new.key.removesuffix(tail) + key.removeprefix(prefix)
+    return key
+
+
+def _index(checkpoint: Checkpoint, index: Index, weights: Sequence[Weight]) -> State:
+    metadata = index.saved["metadata"] if isinstance(index.saved.get("metadata"), dict) else {}
+    shards = [checkpoint.files[file] for file in index.shards if file in checkpoint.files]
+    homes = {key: shard.name for shard in shards for key in other_entries(shard.content)}
+    homes |= {weight.key: weight.file for weight in weights}
     return {
-        **saved,
+        **index.saved,
         "metadata": {**metadata, "total_size": sum(weight.tensor.nbytes for weight in weights)},
-        "weight_map": {weight.key: PurePosixPath(weight.file).name for weight in weights},
+        "weight_map": {key: PurePosixPath(file).name for key, file in homes.items()},
     }
 
 
@@ -176,9 +196,9 @@ def _arranged(
     labels = {name: label for group in optimizer.groups for name, label in zip(group.names, group.labels, strict=False)}
 
     def group(index: int, names: tuple[Name, ...]) -> dict[str, Any]:
-        own = settings[names[0]] if names else optimizer.groups[min(index, len(optimizer.groups) - 1)].settings
+        kept = settings[names[0]] if names else optimizer.groups[min(index, len(optimizer.groups) - 1)].settings
         recorded = {"param_names": [labels[name] for name in names]} if labels.keys() >= slots.keys() else {}
-        return {**own, "params": [slots[name] for name in names], **recorded}
+        return {**kept, "params": [slots[name] for name in names], **recorded}
 
     state = {slot: optimizer.state[name] for name, slot in slots.items() if name in optimizer.state}
     saved_state = plain.converted(saved)["state"] if saved else {}

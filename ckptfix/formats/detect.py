@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from ckptfix.formats import archive, impostors, legacy, safetensors, torchzip
-from ckptfix.formats.errors import DamagedFileError, UnknownFormatError
+from ckptfix.formats.errors import DamagedFileError, UnknownFormatError, UnrecognisedFileError
+from ckptfix.formats.inert import Call
 from ckptfix.formats.tensor import Tensor
 
 Content = safetensors.Safetensors | torchzip.TorchZip
@@ -24,12 +26,31 @@ def read(path: Path) -> Content:
         raise DamagedFileError(f"is cut short after {len(head)} bytes")
     if head[0] == 0x80 and head[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05"):
         raise UnknownFormatError("is a bare pickle, not one that torch.save wrote, and ckptfix doesn't read those")
-    raise DamagedFileError("is neither a safetensors file nor one that torch.save wrote")
+    raise UnrecognisedFileError("is neither a safetensors file nor one that torch.save wrote")
+
+
+def entries(content: Content | None) -> Mapping[str, Any] | None:
+    """Return the dict with string keys that a file holds, whatever its values are."""
+    value = content and (content.value if isinstance(content, torchzip.TorchZip) else content.tensors)
+    return value if isinstance(value, dict) and all(isinstance(key, str) for key in value) else None
 
 
 def state_dict(content: Content | None) -> Mapping[str, Tensor] | None:
-    """None unless it holds named tensors and nothing else."""
-    value = content and (content.value if isinstance(content, torchzip.TorchZip) else content.tensors)
-    if isinstance(value, dict) and all(isinstance(k, str) and isinstance(v, Tensor) for k, v in value.items()):
-        return value
-    return None
+    """Return a model's named tensors, or None if the file holds anything that a model's state dict would not."""
+    held, others = entries(content), other_entries(content)
+    if held is None or not others:
+        return held
+    if len(others) == len(held) or not all(_belongs_to_a_model(key, item) for key, item in others.items()):
+        return None
+    return {key: item for key, item in held.items() if key not in others}
+
+
+def _belongs_to_a_model(key: str, item: Any) -> bool:
+    """Return whether this is a module's extra state, a quantized layer's, or a tensor that is not plain."""
+    is_tensor = isinstance(item, Call) and getattr(item.function, "module", None) in ("torch._utils", "torch._tensor")
+    return is_tensor or item is None or key.endswith("_extra_state") or "_packed_params" in key
+
+
+def other_entries(content: Content | None) -> dict[str, Any]:
+    """Return what a model's file holds besides plain tensors, such as `_extra_state` and sparse buffers."""
+    return {key: item for key, item in (entries(content) or {}).items() if not isinstance(item, Tensor)}

@@ -9,5 +9,9 @@ class DamagedFileError(Exception):
         self.remedy = remedy  # How to get the real file, where this one only stands for it.
 
 
+class UnrecognisedFileError(DamagedFileError):
+    """It starts like no format that these readers know. That is damage only if its name promises one of them."""
+
+
 class UnknownFormatError(Exception):
     """The file may be sound, but uses something that these readers lack. It must never be treated as damaged."""

@@ -1,15 +1,25 @@
 """One weights file, outside any checkpoint. There is nothing to resume, but it can be checked and converted."""
 
+import re
+from contextlib import suppress
 from dataclasses import replace
 
 from ckptfix.checkpoint import Checkpoint, Form
+from ckptfix.errors import UnsupportedError
+from ckptfix.formats import detect
+from ckptfix.formats.errors import DamagedFileError, UnrecognisedFileError
 from ckptfix.layouts import choice, lora, models
 from ckptfix.layouts.folder import Folder
 from ckptfix.target import Choice, Loader, Resume, Target, WantedWeight
 
+# Other programs use `.bin` and `.ckpt` too, so only these names promise one of the formats that ckptfix reads.
+_PROMISING = r".*\.(safetensors|pth?)|.*(pytorch_model|pytorch_lora_weights|adapter_model|learned_embeds).*\.bin"
+_OTHER_ZIPS = (".npz", ".keras", ".pt2")
+
 
 def read(folder: Folder, target: Target) -> Resume:
     (file,) = folder.files
+    _refuse_other_formats(folder, file)
     is_lora = not (model := models.read(folder.again(), "model", [file])) or all(
         "lora" in weight.key or weight.key.endswith(".alpha") for weight in model.weights
     )
@@ -30,3 +40,19 @@ def read(folder: Folder, target: Target) -> Resume:
         vital=frozenset([file]),
     )
     return Resume(replace(checkpoint, form=Form.FILE, step=None), target, loader, folder.reads_values)
+
+
+def _refuse_other_formats(folder: Folder, file: str) -> None:
+    """A GGUF, ONNX or HDF5 file is not damaged for being what it is."""
+    if not folder.peek(file).damage or re.fullmatch(_PROMISING, file):
+        return
+    unsupported = UnsupportedError(
+        f"{folder.path} is neither a safetensors file nor one that torch.save wrote, so ckptfix can't judge it"
+    )
+    if file.endswith(_OTHER_ZIPS):
+        raise unsupported
+    with suppress(DamagedFileError):
+        try:
+            detect.read(folder.plain_file(file))
+        except UnrecognisedFileError:
+            raise unsupported from None

@@ -21,6 +21,7 @@ _UNCONDITIONAL = {
     "down_block_types": ["DownBlock2D"] * 4 + ["AttnDownBlock2D", "DownBlock2D"],
     "up_block_types": ["UpBlock2D", "AttnUpBlock2D"] + ["UpBlock2D"] * 4,
 }
+_SIZES = ("block_out_channels", "hidden_size")
 
 
 def find(component: str, tensors: Mapping[Name, Tensor], target: Target) -> State | None:
@@ -34,14 +35,18 @@ def find(component: str, tensors: Mapping[Name, Tensor], target: Target) -> Stat
 
 
 def check(tensors: Mapping[Name, Tensor], config: State) -> None:
-    if not config.keys() & {"_class_name", "architectures", "model_type"}:
+    """Raise if the config can't be that of these weights. A model of the user's own may have any config."""
+    names_class = bool(config.keys() & {"_class_name", "architectures", "model_type"})
+    architecture = recognise(tensors)
+    if not config or (architecture and not names_class and config.keys().isdisjoint(_SIZES)):
         raise DamagedFileError("is not the config of a model: it names no class")
     known = BY_CLASS.get(str(config.get("_class_name")))
     if known and tensors and not any(name.module.partition(".")[0] in known.siblings[0].split() for name in tensors):
         raise DamagedFileError(
             f"describes a {config['_class_name']}, and the weights beside it have none of its layers"
         )
-    if recognise(tensors) and not _fits(config, tensors):
+    is_stock = known or "_class_name" not in config  # Another class may give the same settings another meaning.
+    if architecture and is_stock and not config.keys().isdisjoint(_SIZES) and not _fits(config, tensors):
         raise DamagedFileError("describes a model of other sizes than the weights beside it")
 
 

@@ -7,18 +7,20 @@ from functools import cached_property, partial
 from pathlib import PurePosixPath
 
 from ckptfix.checkpoint import Index, Name, State, Weight
-from ckptfix.formats.detect import Content, state_dict
-from ckptfix.formats.errors import DamagedFileError
+from ckptfix.formats.detect import Content, other_entries, state_dict
+from ckptfix.formats.errors import DamagedFileError, UnknownFormatError
 from ckptfix.formats.safetensors import Safetensors
 from ckptfix.formats.tensor import Tensor
 from ckptfix.identity import architectures, model_keys
 from ckptfix.identity.architectures import Architecture
 from ckptfix.immutable import immutable
 from ckptfix.layouts import model_configs
-from ckptfix.layouts.folder import Folder
+from ckptfix.layouts.folder import Folder, UncheckedFile
 from ckptfix.target import Target
+from ckptfix.wording import listed
 
 BY_ACCELERATE = r"(?:pytorch_)?model(?:_([0-9]{1,3}))?(?:-\d+-of-\d+)?\.(?:safetensors|bin)(?:\.index\.json)?"
+_OTHER_FORMATS = "onnx|msgpack|h5|gguf|flashpack|npz|pt|pth|ckpt|bin|safetensors"
 _STATISTICS = ("running_mean", "running_var")
 _PRETRAINED = (
     *("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin"),
@@ -68,12 +70,24 @@ class Model:
 
 
 def tensors_of(content: Content) -> Mapping[str, Tensor]:
+    """Return the tensors of a file that must hold nothing else, as an adapter's."""
+    if others := other_entries(content):
+        raise _unknown_kind(others)
+    return _tensors_of_model(content)
+
+
+def _tensors_of_model(content: Content) -> Mapping[str, Tensor]:
     tensors = state_dict(content)
     if tensors is None:
-        raise DamagedFileError("holds something other than named tensors")
+        raise _unknown_kind(other_entries(content))
     if not tensors:
         raise DamagedFileError("is a valid file that holds no tensors")
     return tensors
+
+
+def _unknown_kind(others: Mapping[str, object]) -> UnknownFormatError:
+    held = f"holds {listed(others, 5)} instead of only named tensors" if others else "holds no state dict"
+    return UnknownFormatError(f"{held}. That is no damage, but ckptfix can't judge this kind of file")
 
 
 def by_accelerate(folder: Folder, *, prefers_bin: bool = False) -> list[Model]:
@@ -84,6 +98,13 @@ def by_accelerate(folder: Folder, *, prefers_bin: bool = False) -> list[Model]:
         stem = f"model_{number}" if number else "model"
         files = [f"{stem}.safetensors", f"pytorch_{stem}.bin"]
         found.append(read(folder, stem, files[::-1] if prefers_bin else files) or _model(folder, stem, (files[0],)))
+    empty = [model for model in found if all(state_dict(folder.peek(file).content) == {} for file in model.files)]
+    if any(model.weights for model in found):  # A loss module that was prepared beside the model has no tensors.
+        for file in (file for model in empty for file in model.files):
+            reason = "holds no tensors, which is right only for a module that has none"
+            folder.used[file] = UncheckedFile(file, folder.peek(file).content, reason=reason)
+        while found[-1] in empty:  # The others keep their places, which number the files.
+            found.pop()
     return found
 
 
@@ -108,9 +129,15 @@ def in_folder(folder: Folder, component: str, home: str, *, variants: bool = Fal
         files += [re.sub(r"(?=\.\w+$)", f".{kind}", file) for kind in kinds for file in files]
     has_config = f"{home}config.json" in folder.files
     model = read(folder, component, files)
-    if model is None and has_config:
+    if model is None and has_config and not (variants and in_other_format(folder, home)):
         model = absent(folder, component, home)
     return with_config(folder, model, f"{home}config.json") if model else None
+
+
+def in_other_format(folder: Folder, home: str) -> list[str]:
+    """Return the files that may hold a saved model's weights for another library, or under a name of its own."""
+    names = folder.names(rf"{re.escape(home)}[^./][^/]*\.({_OTHER_FORMATS})")
+    return [name for name in names if name != f"{home}training_args.bin"]
 
 
 def absent(folder: Folder, component: str, home: str) -> Model:
@@ -166,7 +193,12 @@ def _shards(index: str, saved: State, present: Sequence[str]) -> tuple[str, ...]
 
 
 def _model(folder: Folder, component: str, files: tuple[str, ...]) -> Model:
-    held = {file: folder.use(file, tensors_of) for file in files}
+    held = {file: folder.use(file, _tensors_of_model) for file in files}
+    for file in files:
+        content = folder.used[file].content
+        if others := other_entries(content):
+            reason = f"also holds {listed(others)}, which ckptfix carries along without checking"
+            folder.used[file] = UncheckedFile(file, content, reason=reason)
     if not all(held.values()):
         return Model(component, files, ())
     saved = [(file, key, tensor) for file, tensors in held.items() for key, tensor in (tensors or {}).items()]

@@ -1,6 +1,7 @@
 """A saved pipeline or model. It is loaded and not resumed, and may have been saved with a LoRA still attached."""
 
 from dataclasses import replace
+from typing import Any
 
 from ckptfix.checkpoint import Checkpoint, Form, Name, Weight
 from ckptfix.layouts import accelerate_state as state
@@ -11,6 +12,7 @@ from ckptfix.layouts.layout import Layout
 from ckptfix.layouts.models import Model
 from ckptfix.lora import adapter, keys, leaks
 from ckptfix.target import Choice, Loader, Resume, Target, WantedWeight
+from ckptfix.wording import listed
 
 INDEX = "model_index.json"
 _ASSUMPTION = (
@@ -21,19 +23,25 @@ _SCRIPT = replace(choice.generic("pipeline"), file="from_pretrained", options=fr
 
 
 def read(folder: Folder, target: Target) -> Resume | None:
+    unchecked: list[str] = []
     if INDEX in folder.files:
         index = folder.use_json(INDEX) or {}
-        kind, found, gate = (
-            f"saved {index.get('_class_name') or 'pipeline'}",
-            models.pretrained(folder, variants=True),
-            INDEX,
-        )
-        found = [model for model in found if model.component in index or not index]
-        for home in _absent(folder, index):
-            folder.use_json(f"{home}/config.json")
+        kind, gate = f"saved {index.get('_class_name') or 'pipeline'}", INDEX
+        found = [model for model in models.pretrained(folder, variants=True) if model.component in index or not index]
+        for component in _other_models(folder, index, found):
+            files = models.in_other_format(folder, f"{component}/")
+            is_flat = "config.json" in folder.files and not folder.names(f"{component}/.*")
+            if is_flat and (flat := _flat_model(folder, component, index)):
+                found.append(flat)
+            elif files and all(model.component != component for model in found):
+                unchecked.append(f"{component} is in {listed(files)}, which ckptfix doesn't read")
+            else:
+                folder.use_json(f"{component}/config.json")
     elif "config.json" in folder.files and not folder.names(state.STATE_FILES):
         alone = models.in_folder(folder, "model", "", variants=True)
-        kind, found, gate = f"saved {(alone and alone.class_name) or 'model'}", [alone] if alone else [], "config.json"
+        if alone is None or not (_names_a_model(alone) or folder.files.keys() & alone.files):
+            return None  # Many programs keep a config.json, with weights in a form of their own or none.
+        kind, found, gate = f"saved {alone.class_name or 'model'}", [alone], "config.json"
     else:
         return None
 
@@ -67,18 +75,31 @@ def read(folder: Folder, target: Target) -> Resume | None:
         trained=frozenset(attached or (checkpoint.tensors if len(found) == 1 else ())),
         vital=frozenset(folder.used) - checkpoint.indexes.keys(),
         assumptions=(_ASSUMPTION,) if lora_files.WEIGHTS in folder.files or attached else (),
+        unchecked=tuple(unchecked),
     )
     return Resume(checkpoint, target, loader, folder.reads_values)
 
 
-def _absent(folder: Folder, index: dict[str, object]) -> list[str]:
-    """The models that the index lists, and that have no config. Other components have no weights."""
+def _other_models(folder: Folder, index: dict[str, object], found: list[Model]) -> list[str]:
+    """Return the models that the index lists, and that have no config beside weights that were found."""
     classes = {home: entry[-1] for home, entry in index.items() if isinstance(entry, list) and entry}
-    is_model = {
+    listed_models = {
         home for home, name in classes.items() if isinstance(name, str) and ("Model" in name or "Autoencoder" in name)
     }
-    saved = {name.partition("/")[0] for name in folder.names(r"\w+/(adapter_)?config\.json")}
-    return sorted(home for home in is_model - saved if home.isidentifier())
+    configured = {name.partition("/")[0] for name in folder.names(r"\w+/(adapter_)?config\.json")}
+    complete = configured & {model.component for model in found}
+    return sorted(home for home in listed_models - complete if home.isidentifier())
+
+
+def _flat_model(folder: Folder, component: str, index: dict[str, Any]) -> Model | None:
+    """Early pipelines keep their one model at the top, where diffusers looks if a component has no subfolder."""
+    model = models.in_folder(folder, component, "", variants=True)
+    return model if model and model.class_name in (None, index[component][-1]) else None
+
+
+def _names_a_model(model: Model) -> bool:
+    """Return whether its config is damaged, or one that diffusers or transformers wrote."""
+    return model.config is None or model.class_name is not None or "model_type" in model.config
 
 
 def _named(model: Model, weight: Weight) -> Weight:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ckptfix.checkpoint import Adapter, Name, State
-from ckptfix.formats.errors import DamagedFileError, UnknownFormatError
+from ckptfix.formats.errors import DamagedFileError
 from ckptfix.formats.tensor import Tensor
 from ckptfix.lora.keys import MAGNITUDE, PARTS, A
 
@@ -38,16 +38,31 @@ def header_settings(metadata: Mapping[str, str] | None) -> dict[str, Any]:
     except (ValueError, RecursionError):
         settings = None
     if not isinstance(settings, dict):
-        raise DamagedFileError(f"has a {METADATA_KEY} in its header that is not a JSON object")
+        remedy = f"save the same tensors again without {METADATA_KEY}, which diffusers can't parse"
+        raise DamagedFileError(f"has a {METADATA_KEY} in its header that is not a JSON object", remedy)
     return settings
 
 
-def settings_in(metadata: Mapping[str, str] | None) -> dict[str, Any]:
-    """The same, for a resume, which compares one alpha for each component."""
-    settings = header_settings(metadata)
-    if any(key.endswith(".alpha_pattern") and pattern for key, pattern in settings.items()):
-        raise UnknownFormatError("records a different alpha for some layers, which ckptfix can't compare")
-    return settings
+settings_in = header_settings
+
+
+def readable_settings(metadata: Mapping[str, str] | None) -> dict[str, Any]:
+    """Return the same, or no settings if the header's entry is damaged."""
+    try:
+        return header_settings(metadata)
+    except DamagedFileError:
+        return {}
+
+
+def alpha_patterns(settings: State) -> dict[str, dict[str, Any]]:
+    """Return, by component, the patterns of the layers whose alpha is not the component's `lora_alpha`."""
+    patterns = {}
+    for key, pattern in settings.items():
+        component, _, setting = key.partition(".")
+        if setting == "alpha_pattern" and isinstance(pattern, dict):
+            usual = settings.get(f"{component}.lora_alpha")
+            patterns[component] = {layers: alpha for layers, alpha in pattern.items() if alpha != usual}
+    return {component: pattern for component, pattern in patterns.items() if pattern}
 
 
 def _alphas(settings: State) -> dict[str, float]:
@@ -59,7 +74,8 @@ def _alphas(settings: State) -> dict[str, float]:
             rank = settings.get(f"{component}.r")
             is_stabilized = settings.get(f"{component}.use_rslora") and isinstance(rank, int) and 0 < rank < 1e18
             alphas[component] = alpha * math.sqrt(rank or 1) if is_stabilized else float(alpha)
-    return alphas
+    varying = alpha_patterns(settings)  # No one alpha stands for those, and `alpha-varies` judges them.
+    return {component: alpha for component, alpha in alphas.items() if component not in varying}
 
 
 def recording(settings: State, tensors: Mapping[Name, Tensor], alphas: Mapping[str, float]) -> dict[str, str]:
@@ -67,8 +83,8 @@ def recording(settings: State, tensors: Mapping[Name, Tensor], alphas: Mapping[s
     adapter, recorded = describe(tensors, settings), dict(settings)
     for component, alpha in alphas.items():
         layers = sorted({name.module for name in tensors if name.component == component and name.part == A})
-        own = {"r": max(adapter.ranks[component]), "target_modules": layers, "use_dora": adapter.is_dora}
-        recorded = {f"{component}.{key}": value for key, value in own.items()} | recorded
+        needed = {"r": max(adapter.ranks[component]), "target_modules": layers, "use_dora": adapter.is_dora}
+        recorded = {f"{component}.{key}": value for key, value in needed.items()} | recorded
         recorded[f"{component}.lora_alpha"] = int(alpha) if alpha == int(alpha) else alpha
         recorded[f"{component}.use_rslora"] = False
     return {METADATA_KEY: json.dumps(recorded, sort_keys=True)}

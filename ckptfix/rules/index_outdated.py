@@ -6,7 +6,9 @@ The shards' own headers say that, so nothing is lost.
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 
+from ckptfix.checkpoint import Checkpoint, Index
 from ckptfix.findings import Finding, Safety, Severity
+from ckptfix.formats.detect import entries
 from ckptfix.rules import replacements
 from ckptfix.target import Resume
 from ckptfix.wording import count, listed
@@ -24,11 +26,15 @@ def check(resume: Resume) -> Iterator[Finding]:
             yield Finding(
                 CODE, Severity.ERROR, f"there is no {file}", file, replacements.new_index(file, Safety.REBUILT)
             )
-        elif len(stated) > len(held) and (
-            absent := stated.keys() - {w.key for w in resume.checkpoint.weights if w.file in index.shards}
-        ):
+        elif len(stated) > len(held) and (absent := stated.keys() - _saved_keys(resume.checkpoint, index)):
             message = f"{file} lists {count(len(absent), 'tensor')} that no shard holds"
-            yield Finding(CODE, Severity.ERROR, message, file, wanted=listed(sorted(absent), 1))
+            needs = "put back the shards that hold them; or, if they were removed on purpose, delete the index"
+            yield Finding(CODE, Severity.ERROR, message, file, wanted=listed(sorted(absent), 1), needs=needs)
         elif wrong := [key for key, shard in held.items() if stated.get(key) != shard]:
             message = f"{file} doesn't say where to find {count(len(wrong), 'tensor')}"
             yield Finding(CODE, Severity.ERROR, message, file, replacements.new_index(file, Safety.EXACT))
+
+
+def _saved_keys(checkpoint: Checkpoint, index: Index) -> set[str]:
+    shards = (checkpoint.files[file] for file in index.shards if file in checkpoint.files)
+    return {key for shard in shards for key in entries(shard.content) or ()}

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Set
 from ckptfix.edits import MakePlain
 from ckptfix.findings import Finding, Fix, Safety, Severity
 from ckptfix.formats import plain, safe_loading
-from ckptfix.formats.detect import state_dict
+from ckptfix.formats.detect import other_entries, state_dict
 from ckptfix.formats.inert import Global
 from ckptfix.formats.torchzip import TorchZip
 from ckptfix.rules import replacements, unchecked, weight_fixes
@@ -60,7 +60,7 @@ def _of_unusual_file(resume: Resume, file: str, content: TorchZip) -> Iterator[F
         yield Finding(CODE, Severity.ERROR, message, file, fix)
     elif resume.target.setup:  # The script may have allowed them. If not, its own load stops and says so.
         yield unchecked.finding(f"{message} unless the script allows it", file)
-    elif state_dict(content) or (resume.target.command and not resume.loader.choice.is_custom):
+    elif _holds_only_weights(resume, file) or (resume.target.command and not resume.loader.choice.is_custom):
         fix = _without_objects(resume, file)
         yield Finding(CODE, Severity.ERROR, message, file, fix, needs=None if fix else _allowing(refused))
     else:
@@ -88,8 +88,14 @@ def _plain_copy(file: str, content: TorchZip, registered: Set[Global], takes_arr
     return None
 
 
+def _holds_only_weights(resume: Resume, file: str) -> bool:
+    content = resume.checkpoint.files[file].content
+    is_placed = any(weight.file == file for weight, _ in resume.placed())
+    return is_placed and bool(state_dict(content)) and not other_entries(content)
+
+
 def _without_objects(resume: Resume, file: str) -> Fix | None:
-    if state_dict(resume.checkpoint.files[file].content) and any(weight.file == file for weight, _ in resume.placed()):
+    if _holds_only_weights(resume, file):
         return weight_fixes.in_place_for_loader(resume, "write only its tensors", rewritten=file)
     return replacements.of(resume, file)
 

@@ -4,7 +4,8 @@ numpy 2 renamed `numpy.core` to `numpy._core`, and safe loading accepts only the
 later, accelerate before 1.1 and transformers before 4.48 can't load a numpy array at all. accelerate logs the failure
 at INFO and goes on with other noise and another data order. Its 0.32 and 0.33, which old kohya installations have, stop
 with `KeyError: 'step'` instead, as they do for any file of an earlier release. transformers' Trainer stops with
-"Weights only load failed". The fix writes the same numbers in a form that loads.
+"Weights only load failed". CUDA's states were 816 bytes up to torch 2.0, of which later releases take only the
+last 16. The fix writes the same numbers in a form that loads.
 """
 
 import struct
@@ -15,6 +16,7 @@ from typing import Any
 from ckptfix.edits import PutFile
 from ckptfix.findings import Finding, Fix, Safety, Severity
 from ckptfix.formats.inert import Call, Global
+from ckptfix.formats.tensor import Held, Tensor
 from ckptfix.target import Libraries, Method, Resume
 
 CODE = "random-state-outdated"
@@ -40,21 +42,37 @@ def check(resume: Resume) -> Iterator[Finding]:
 
     # `step` counts accumulated batches, and saves follow a full step.
     key, counter = ("numpy", {}) if is_trainer else ("numpy_random_seed", {"step": 0})
-    edits = tuple(
-        PutFile(file, {**counter, **state, key: seed})
-        for file, state in resume.checkpoint.random_states.items()
-        if (seed := tuple(map(converted, state[key]))) != state[key] or (is_fragile and "step" not in state)
-    )
+    cuda_key = "cuda" if is_trainer else "torch_cuda_manual_seed"
+    edits, is_only_cuda = [], True
+    for file, state in resume.checkpoint.random_states.items():
+        seed = tuple(map(converted, state[key]))
+        is_outdated = seed != state[key] or (is_fragile and "step" not in state)
+        cuda = _short_cuda_state(state.get(cuda_key)) if libraries.at_least("torch", 2, 1) else state.get(cuda_key)
+        changes = {cuda_key: cuda} if cuda != state.get(cuda_key) else {}
+        if is_outdated or changes:
+            edits.append(PutFile(file, {**counter, **state, key: seed, **changes}))
+            is_only_cuda = is_only_cuda and not is_outdated
     if not edits:
         return
-    if is_fragile or not takes_arrays:
+    if is_only_cuda:
+        cause = "of CUDA is from torch 2.0 or older"
+    elif is_fragile or not takes_arrays:
         cause = f"is in a form that {libraries.describe('transformers' if is_trainer else 'accelerate')} can't load"
     else:
         cause = f"is from numpy {1 if is_numpy_2 else 2}"
-    stops = is_trainer or is_fragile
+    stops = is_fragile or (is_trainer and not is_only_cuda)
     message = f"the random state {cause}, and would {'stop the load' if stops else 'be skipped without a word'}"
-    fix = Fix(Safety.EXACT, "convert it", edits)
+    fix = Fix(Safety.EXACT, "convert it", tuple(edits))
     yield Finding(CODE, Severity.ERROR if stops else Severity.WARNING, message, edits[0].file, fix)
+
+
+def _short_cuda_state(state: Any) -> Any:
+    """Return the seed and the offset alone, for one device or for a list of them."""
+    if isinstance(state, list):
+        return [_short_cuda_state(part) if isinstance(part, Tensor) else part for part in state]
+    if isinstance(state, Tensor) and state.shape == (816,):
+        return Tensor.dense(state.dtype, (16,), Held(b"".join(state.chunks())[-16 * state.dtype.size :]))
+    return state
 
 
 def _words(array: Call) -> list[int] | None:

@@ -1,18 +1,21 @@
 """Trained weights are NaN or infinite.
 
 The run had diverged before this save. Zeroing the values would only hide that, so go back to an earlier checkpoint.
-If only the EMA has them, it can start again from the weights, which is lossy.
+If only the EMA has them, it can start again from the weights, which is lossy. Infinity in a mask or another buffer
+is by design, and is not reported.
 """
 
 import re
 from collections.abc import Iterator
 
-from ckptfix.checkpoint import Weight
+import numpy as np
+
+from ckptfix.checkpoint import Checkpoint, Weight
 from ckptfix.findings import Finding, Safety, Severity
 from ckptfix.formats import values
 from ckptfix.formats.dtypes import FLOAT16
-from ckptfix.formats.tensor import tensors_in
-from ckptfix.rules import not_finite, weight_fixes
+from ckptfix.formats.tensor import Tensor, tensors_in
+from ckptfix.rules import not_finite, optimizer_evidence, weight_fixes
 from ckptfix.target import Resume
 from ckptfix.wording import count
 
@@ -26,7 +29,7 @@ def check(resume: Resume) -> Iterator[Finding]:
     for weight in checkpoint.weights if resume.reads_values else ():
         groups.setdefault(bool(weight.name and weight.name.component == averaged), []).append(weight)
     for is_average, weights in groups.items():
-        if bad := [weight for weight in weights if _has_diverged(weight)]:
+        if bad := [weight for weight in weights if _has_diverged(weight, checkpoint)]:
             noun = "EMA tensor" if is_average else "weight tensor"
             message = f"there is NaN or infinity in {len(bad):,} of {count(len(weights), noun)}"
             states = (tensor for saved in checkpoint.optimizers.values() for tensor in tensors_in(saved.state))
@@ -37,9 +40,34 @@ def check(resume: Resume) -> Iterator[Finding]:
             yield Finding(CODE, Severity.ERROR, message, bad[0].file, fix, found, is_silent=True)
 
 
-def _has_diverged(weight: Weight) -> bool:
-    """A buffer may be infinite by design, as an attention mask is. Those have other names than parameters."""
-    if values.is_finite(weight.tensor):
+def _has_diverged(weight: Weight, checkpoint: Checkpoint) -> bool:
+    """A buffer may be infinite by design: an attention mask, or the lowest value seen so far."""
+    tensor = weight.tensor
+    if values.is_finite(tensor):
         return False
-    is_parameter = bool(re.search(r"weight|bias$|lora|embed|shadow_params", weight.key))
-    return is_parameter or values.has_nan(weight.tensor)
+    last_word = weight.key.rpartition(".")[2]
+    is_layers_weight = re.search(r"^weight|_proj_weight$", last_word) and "mask" not in last_word
+    if values.has_nan(tensor) or is_layers_weight or re.search(r"lora_|shadow_params", weight.key):
+        return True
+    is_only_negative = not any(np.isposinf(piece).any() for piece in values.pieces(tensor))
+    if is_only_negative and _is_constant_mask(tensor):
+        return False
+    held = optimizer_evidence.held_shapes(checkpoint)
+    alike = sum(other.shape == tensor.shape and other.dtype.is_float for other in checkpoint.model_tensors.values())
+    if held[tensor.shape] >= max(alike, 1):  # Every tensor of its shape is trained.
+        return True
+    is_frozen = bool(held) and not held[tensor.shape]
+    if is_only_negative and (is_frozen or (len(tensor.shape) > 1 and "embed" not in weight.key)):
+        return False  # A mask over position biases, as ALiBi's is.
+    return bool(re.search(r"weight|bias$|embed", weight.key))
+
+
+def _is_constant_mask(tensor: Tensor) -> bool:
+    """Return whether it has finite values, and all of them are 0 or 1. Training would not have left them so."""
+    has_finite = False
+    for piece in values.pieces(tensor):
+        finite = piece[np.isfinite(piece)]
+        if ((finite != 0) & (finite != 1)).any():
+            return False
+        has_finite = has_finite or bool(finite.size)
+    return has_finite

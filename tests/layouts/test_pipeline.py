@@ -4,7 +4,8 @@ import shutil
 
 import pytest
 import torch
-from diffusers import StableDiffusionPipeline
+from diffusers import DDPMPipeline, DDPMScheduler, StableDiffusionPipeline, UNet2DModel
+from safetensors.torch import save_file
 
 from tests.models import SD
 from tests.support import WEIGHTS, Report, contents, editing, load
@@ -71,3 +72,34 @@ def test_a_pipeline_among_its_checkpoints_is_repaired_apart_from_them(tmp_path, 
     assert (report["written"], report["removed"]) == ([WEIGHTS, UNET], [])
     assert Report("repair", folder)["repaired"] == ["checkpoint-2"]
     assert (Report("undo", folder)["repairs"], contents(folder)) == (2, before)
+
+
+def test_a_flat_pipeline_is_read_from_the_top_as_diffusers_reads_it(tmp_path):
+    blocks = {"down_block_types": ("DownBlock2D",), "up_block_types": ("UpBlock2D",)}
+    unet = UNet2DModel(8, block_out_channels=(8,), norm_num_groups=4, **blocks)
+    DDPMPipeline(unet, DDPMScheduler()).save_pretrained(tmp_path)
+    for part in ("unet", "scheduler"):
+        for file in list((tmp_path / part).iterdir()):
+            shutil.move(file, tmp_path)
+        (tmp_path / part).rmdir()
+    DDPMPipeline.from_pretrained(tmp_path)
+    report = Report("inspect", tmp_path)
+    assert (report["verdict"], report.codes) == ("resumes", set())
+
+    (tmp_path / "diffusion_pytorch_model.safetensors").write_bytes(b"")
+    assert Report("inspect", tmp_path).finding("file-damaged")["file"] == "diffusion_pytorch_model.safetensors"
+
+
+def test_a_component_or_a_model_in_another_format_is_not_called_missing(tmp_path):
+    folder = shutil.copytree(SD, tmp_path / "pipeline")
+    (weights,) = (folder / "vae").glob("diffusion_pytorch_model.*")
+    weights.rename(folder / "vae/diffusion_flax_model.msgpack")
+    report = Report("inspect", folder)
+    assert (report["verdict"], report.codes) == ("resumes", {"unchecked"})
+    assert "can't judge" in Report("inspect", folder / "vae")["error"]
+
+
+def test_a_model_of_the_users_own_may_have_any_config(tmp_path):
+    save_file({"layer.weight": torch.ones(2, 2)}, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text('{"width": 2}')
+    assert Report("inspect", tmp_path).codes == set()

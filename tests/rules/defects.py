@@ -232,7 +232,7 @@ DEFECTS = [
     Defect("file-damaged", "repairable", cut(INDEX), sharded, safety="exact"),
     Defect("file-damaged", "repairable", edit_json(INDEX, weight_map={"a": "../../b"}), sharded, safety="exact"),
     Defect("index-outdated", "repairable", remove(INDEX), sharded, safety="rebuilt"),
-    Defect("index-outdated", "lost", both(drop_from_a_shard, remove("optimizer.bin")), sharded),
+    Defect("index-outdated", "needs-decision", both(drop_from_a_shard, remove("optimizer.bin")), sharded),
     Defect("keys-leaked", "resumes-if", leak("module."), plain, safety="exact"),
     Defect("keys-leaked", "repairable", leak("_orig_mod."), inversion, safety="exact"),
     Defect("lone-file", "needs-decision", lambda folder: (folder / WEIGHTS).rename(folder.parent / WEIGHTS)),
