@@ -102,9 +102,8 @@ def _zero_tail(resume: Resume, file: str, last_first: Sequence[tuple[FileRange, 
         return
     is_certain = is_certain or _were_trained(resume.checkpoint, layers)
     if not is_certain and total - sum(w.tensor.nbytes for w in covered) < 8:  # The zeros start where a tensor does.
-        yield unchecked.finding(
-            f"{file} ends in {count(len(layers), 'layer')} of zeros, which may have started so", file
-        )
+        message = f"{file} ends in {count(len(layers), 'layer')} of zeros, which may have started so"
+        yield unchecked.finding(message, file)
     else:
         message = f"{file} ends in {total:,} bytes of zeros, as after a crash or a download that stopped"
         average = resume.checkpoint.average

@@ -96,7 +96,7 @@ def test_a_component_or_a_model_in_another_format_is_not_called_missing(tmp_path
     weights.rename(folder / "vae/diffusion_flax_model.msgpack")
     report = Report("inspect", folder)
     assert (report["verdict"], report.codes) == ("resumes", {"unchecked"})
-    assert "can't judge" in Report("inspect", folder / "vae")["error"]
+    assert Report("inspect", folder / "vae")["verdict"] is None
 
 
 def test_a_model_of_the_users_own_may_have_any_config(tmp_path):
