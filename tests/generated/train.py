@@ -65,7 +65,7 @@ def add_cpu_scaler(accelerator, args):
 
 def register_hooks(accelerator, model, args):
     """Save and load the weights in place of accelerate, the way that diffusers' and PEFT's example scripts do."""
-    component = {"unet": "unet", "llama": "text_encoder"}.get(args.model, "transformer")
+    component = {"unet": "unet", "llama": "language_model"}.get(args.model, "transformer")
 
     def save(_, weights, folder):
         weights.clear()
