@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ckptfix.findings import Finding, Severity
 from ckptfix.operations.inspection import Inspection
 from ckptfix.operations.verification import Outcome, Verification
+from ckptfix.rules import resumes_elsewhere
 from ckptfix.target import Target
 
 if TYPE_CHECKING:
@@ -31,7 +34,7 @@ def of_inspection(result: Inspection, strict: bool = False) -> int:
     return of_findings(result.findings, result.target, strict=strict)
 
 
-def of_change(result: Change) -> int:
+def of_change(result: Change, output: Path | None = None) -> int:
     """Without a command it is enough that the change was made. With one, the result must resume under it."""
     before, selection = result.before, result.selection
     if selection.blockers:
@@ -40,11 +43,15 @@ def of_change(result: Change) -> int:
         return DONE
     if result.result:
         return of_inspection(result.after) if result.after else DONE
-    if not selection.fixes:
-        return of_inspection(before)
-    fixed = {finding.code for finding in selection.fixes}  # This is a dry run, so there is no result to inspect.
-    remaining = [finding for finding in before.findings if finding.is_condition and finding.code not in fixed]
-    return of_findings(remaining, before.target)
+    findings = list(before.findings)  # This is a dry run, or there was nothing to do.
+    if output and before.resume:
+        moved = replace(before.resume, checkpoint=replace(before.resume.checkpoint, path=output))
+        findings = [finding for finding in findings if finding.code != resumes_elsewhere.CODE]
+        findings += resumes_elsewhere.check(moved)
+    if selection.fixes:
+        fixed = {finding.code for finding in selection.fixes}
+        findings = [finding for finding in findings if finding.is_condition and finding.code not in fixed]
+    return of_findings(findings, before.target)
 
 
 def of_verification(result: Verification) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,7 @@ from ckptfix.findings import Finding
 from ckptfix.layouts import run_folder
 from ckptfix.operations.inspection import Inspection
 from ckptfix.operations.verification import Verification
+from ckptfix.targets import secrets
 
 if TYPE_CHECKING:
     from ckptfix.operations.backups import Clean, Undo
@@ -117,12 +119,14 @@ def clean(result: Clean, dry_run: bool) -> None:
 
 
 def trouble(path: Path, message: str) -> None:
-    _print(path, error=message)
+    """If PATH was forgotten, the quoted training command is in its place."""
+    shown = str(path) if os.path.lexists(path) else secrets.redacted(str(path))
+    _print(shown, error=message)
 
 
-def _print(path: Path, **fields: Any) -> None:
+def _print(path: Path | str, **fields: Any) -> None:
     always = {"schema": SCHEMA, "path": str(path), "verdict": None, "assumptions": [], "findings": []}
-    click.echo(json.dumps(always | fields, indent=2))
+    click.echo(secrets.without_tokens(json.dumps(always | fields, indent=2)))
 
 
 def _inspection(result: Inspection) -> dict[str, Any]:

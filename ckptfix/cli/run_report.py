@@ -20,19 +20,19 @@ def survey(result: Survey, call: Call, done: str = "", advice: str | None = None
     screen, good = Screen(), result.newest_good
     kinds = listed(r.inspection.resume.checkpoint.kind for r in result.rows[:1] if r.inspection and r.inspection.resume)
     screen.line((str(result.path), "bold"), f"   {count(len(result.rows), 'checkpoint')}{f', {kinds}' * bool(kinds)}")
-    if result.verdict.resumes and good:
-        screen.hanging(
-            (),
-            f"{done}`latest` would take {good.path.name}, which {good.verdict and good.verdict.value}.",
-            "bold green",
-        )
+    picked = result.picked
+    if result.verdict.resumes and picked and picked.verdict:
+        story = f"{result.chooser} would take {picked.path.name}, which {picked.verdict.value}."
+        screen.hanging((), done + story[0].upper() + story[1:], f"bold {_STYLES[picked.verdict]}")
     else:
         later = [row for row in result.rows[result.rows.index(good) + 1 :] if row.verdict] if good else []
         story = f"The newest that resumes is {good.path.name}" if good else "None of them resumes as it is"
         story += f"; the run went bad by {later[0].path.name}" if later else ""
-        screen.hanging((), f"{done}Resuming from `latest` would go WRONG. {story}.", "bold red")
+        way = "with this command" if result.is_named else "from `latest`"
+        screen.hanging((), f"{done}Resuming {way} would go WRONG. {story}.", "bold red")
     _table(screen, result.rows)
-    screen.findings(result.findings)
+    conditions = [finding for finding in picked.findings if finding.is_condition] if picked and picked.resumes else []
+    screen.findings([*result.findings, *conditions])
     screen.line()
     screen.line(("Next: ", "bold"), advice or _next_step(result, call))
 
@@ -57,6 +57,8 @@ def repair(result: RunRepair, call: Call, words: Sequence[str], dry_run: bool) -
 
 def _next_step(result: Survey, call: Call) -> str:
     errors, good = [finding for finding in result.findings if finding.is_error], result.newest_good
+    if result.is_named and result.picked and result.picked.resumes:
+        good = result.picked
     if needs := [finding.needs for finding in errors if finding.needs]:
         return needs[0]
     if fixes := [finding.fix for finding in errors if finding.fix]:

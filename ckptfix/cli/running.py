@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
@@ -14,6 +15,7 @@ from ckptfix import targets
 from ckptfix.cli import exit_codes, json_report, progress_bar, text_report, verify_report
 from ckptfix.cli.advice import Call
 from ckptfix.cli.exit_codes import DOES_NOT_RESUME, DONE, EXIT_CODES, STOPPED, TROUBLE
+from ckptfix.cli.screen import Screen
 from ckptfix.errors import CkptfixError
 from ckptfix.formats.errors import DamagedFileError, UnknownFormatError
 from ckptfix.hub.address import Label, is_address
@@ -21,7 +23,7 @@ from ckptfix.operations import paths, verification
 from ckptfix.operations.inspection import Inspection
 from ckptfix.operations.verification import Verification
 from ckptfix.target import Precision
-from ckptfix.targets import TargetOptions
+from ckptfix.targets import TargetOptions, secrets
 
 if TYPE_CHECKING:
     from ckptfix.operations.changing import Change
@@ -52,7 +54,7 @@ def change(
     elif proof:
         click.echo()
         verify_report.verification(proof, Call(proof.inspection.path, target))
-    sys.exit(exit_codes.of_verification(proof) if proof else exit_codes.of_change(result))
+    sys.exit(exit_codes.of_verification(proof) if proof else exit_codes.of_change(result, output))
 
 
 def verified(path: Path, target: TargetOptions, device: str | None) -> Verification:
@@ -82,6 +84,8 @@ def troubles(path: Path, as_json: bool, report: Callable[[str], None] | None = N
         return
     if code == TROUBLE and is_address(path) and not isinstance(path, Label):
         message = "only inspect reads from the Hub; fetch the checkpoint with `ckptfix download` first"
+    if not os.path.lexists(path):  # If PATH was forgotten, the quoted training command is in its place.
+        message = secrets.redacted(message)
     if report:
         report(message)
     else:
@@ -132,18 +136,47 @@ def repair_run(
 
 def latest(run: Path, target: TargetOptions) -> NoReturn:
     """A script that is given an empty path trains from the start, so every failure prints one that doesn't exist."""
-    from ckptfix.operations import survey
-
-    nowhere = run / "no-checkpoint-resumes" / "checkpoint-none"
+    answer: Path | None = nowhere(run)
     try:
+        from ckptfix.operations import newest
+
         with troubles(run, as_json=False):
-            found, skipped = survey.latest(run, targets.resolve(target))
-    except SystemExit:
-        click.echo(nowhere)
-        raise
-    for row in skipped:
-        errors = [finding.message for finding in sorted(row.findings, key=lambda f: bool(f.fix)) if finding.is_error]
-        text_report.aside(f"Skipped {row.path}: {(errors or ['it is still being written'])[0]}")
-    if found or skipped:
-        click.echo(found or nowhere)
-    sys.exit(DONE if found or not skipped else DOES_NOT_RESUME)
+            resolved = targets.resolve(target)
+            found = newest.find(run, resolved)
+        for row in found.skipped:
+            reasons = [finding.message for finding in newest.obstacles(row, resolved)]
+            text_report.aside(f"Skipped {row.path}: {(reasons or ['it is still being written'])[0]}")
+        if row_refused := found.refused:
+            text_report.aside(f"{row_refused.path} would not resume correctly, and an older one would lose training.")
+            screen = Screen(stderr=True)
+            screen.findings(newest.obstacles(row_refused, resolved))
+            screen.line(("Next: ", "bold"), Call(row_refused.path, target).line("inspect"))
+        if found.path or found.is_none_yet:
+            answer = found.path
+    finally:
+        if answer:
+            print_path(answer)
+    sys.exit(DONE if found.path or found.is_none_yet else DOES_NOT_RESUME)
+
+
+def nowhere(run: Path) -> Path:
+    """Return a path that makes a script fail, also one that keeps only its last part."""
+    return run / "no-checkpoint-resumes" / "checkpoint-none"
+
+
+def print_path(path: Path) -> None:
+    """Write the name's own bytes, which a shell hands on unchanged whatever the encoding of stdout is."""
+    click.echo(os.fsencode(path))
+
+
+class LatestCommand(click.Command):
+    """`latest` prints a path that doesn't exist after a mistake in its own arguments too."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            if args[:1] == [""]:  # A variable was not set, and the current folder is not what was meant.
+                raise click.UsageError("RUN is empty", ctx)
+            return super().parse_args(ctx, args)
+        except click.UsageError:
+            print_path(nowhere(Path()))
+            raise

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import click
 
 from ckptfix.findings import Finding, Safety
+from ckptfix.targets.secrets import without_tokens
 
 _STYLES = {"error": "bold red", "warning": "yellow", "info": "cyan", "fixed": "green"}
 _WIDTH_IN_A_PIPE = 120
@@ -47,7 +48,8 @@ class Screen:
     def line(self, *parts: str | tuple[str, str]) -> None:
         """Never wrapped, so that a command can be pasted."""
         styled = [(part, "") if isinstance(part, str) else part for part in parts]
-        text = "".join(_styled(printable(own), style * self._has_colour) for own, style in styled)
+        shown = ((printable(without_tokens(part)), style if self._has_colour else "") for part, style in styled)
+        text = "".join(_styled(part, style) for part, style in shown)
         text = text.encode(self._encoding, "backslashreplace").decode(self._encoding)
         click.echo(text, err=self._stderr, color=self._has_colour)
 

@@ -1,17 +1,19 @@
 """A folder of checkpoints, and what `--resume_from_checkpoint latest` makes of it."""
 
+import math
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from ckptfix.errors import CkptfixError
 from ckptfix.immutable import immutable
-from ckptfix.layouts import trainer_state
+from ckptfix.layouts import other_saves, save_order, trainer_state
 from ckptfix.layouts.accelerate_state import OPTIMIZER, STATE_FILES
+from ckptfix.layouts.save_order import UnorderedError as UnorderedError
 from ckptfix.wording import listed
 
 _OWN_NAME = re.compile(r"(|.*(?:step|epoch|ckpt|checkpoint|iter|state|save).*?)([0-9]{1,18})([^0-9]*)", re.IGNORECASE)
+_KOHYA_STATE = re.compile(r"(.*?)(?:-(?:step)?([0-9]{6,8}))?-state")
 _PART_OF_SAVE = re.compile(
     rf"{STATE_FILES}|{trainer_state.RANDOM_STATES}|(optimizer|scheduler)\.pt|train(er)?_state\.json"
 )
@@ -19,7 +21,7 @@ _PART_OF_SAVE = re.compile(
 
 @immutable
 class Listing:
-    checkpoints: tuple[Path, ...]  # Oldest first.
+    checkpoints: tuple[Path, ...]  # In the order of their names. `in_order` gives that of their training.
     picks: tuple[Path, ...]  # What `latest` takes. Of several, the directory's order decides.
     unparsable: tuple[Path, ...]  # With any, `latest` crashes.
     is_automatic: bool  # accelerate named them, `checkpoint_N`, and counts saves and not steps.
@@ -37,37 +39,97 @@ def position(path: Path) -> int | None:
 
 
 def read(run: Path) -> Listing:
-    """The diffusers scripts list all that starts with `checkpoint`, files too, and sort by what follows a hyphen."""
     entries = sorted(entry for entry in run.iterdir() if entry.name.startswith("checkpoint"))
-    numbered = {entry: own for entry in entries if (own := number(entry)) is not None}
+    numbered = {entry: found for entry in entries if (found := number(entry)) is not None}
     checkpoints = tuple(sorted((entry for entry in numbered if entry.is_dir()), key=numbered.__getitem__))
     if not checkpoints and (series := _own_series(run, _with_optimizer(run))):
         return Listing(series, series[-1:], (), is_automatic=False)
     if trainer_state.is_in_run(run):  # transformers' Trainer sees only folders that have just the number.
         checkpoints = tuple(entry for entry in checkpoints if re.fullmatch(r"checkpoint-[0-9]+", entry.name))
         return Listing(checkpoints, checkpoints[-1:], (), is_automatic=False)
-    is_automatic = bool(checkpoints) and all(entry.name.startswith("checkpoint_") for entry in checkpoints)
-    taken = {entry: own for entry, own in numbered.items() if is_automatic or entry.name.startswith("checkpoint-")}
-    picks = tuple(entry for entry, own in taken.items() if own == max(taken.values()))
-    unparsable = () if is_automatic else tuple(entry for entry in entries if entry not in taken)
-    return Listing(checkpoints, picks, unparsable, is_automatic)
+    if checkpoints and all(entry.name.startswith("checkpoint_") for entry in checkpoints):
+        return Listing(checkpoints, _highest(numbered), (), is_automatic=True)
+    return Listing(checkpoints, *as_diffusers_lists(entries), is_automatic=False)
+
+
+def as_diffusers_lists(entries: Iterable[Path]) -> tuple[tuple[Path, ...], tuple[Path, ...]]:
+    """Return what the diffusers scripts' `latest` takes, and the names that crash it.
+
+    They list all that starts with `checkpoint`, files too, and sort it by what follows the first hyphen.
+    """
+    seen = sorted(entry for entry in entries if entry.name.startswith("checkpoint"))
+    hyphenated = (entry for entry in seen if entry.name.startswith("checkpoint-"))
+    numbered = {entry: found for entry in hyphenated if (found := number(entry)) is not None}
+    return _highest(numbered), tuple(entry for entry in seen if entry not in numbered)
+
+
+def _highest(numbered: Mapping[Path, int]) -> tuple[Path, ...]:
+    highest = max(numbered.values(), default=None)
+    return tuple(entry for entry, found in numbered.items() if found == highest)
+
+
+def in_order(listing: Listing) -> tuple[Path, ...]:
+    """Return the checkpoints, the one that has trained furthest last."""
+    checkpoints = listing.checkpoints
+    if any(entry.name.startswith("checkpoint-") for entry in checkpoints):
+        # These names are steps, unless a script counted from 0 again and its optimizer has passed them all.
+        highest = number(checkpoints[-1]) or 0
+        if not any((save_order.optimizer_steps(entry) or 0) > highest for entry in save_order.later(checkpoints)):
+            return checkpoints
+    return save_order.by_progress(checkpoints, names_tell=not listing.is_automatic)
 
 
 def to_resume(run: Path) -> tuple[Path, ...]:
-    """Oldest first, and none only if there is nothing to resume. accelerate's own names lie one folder down."""
+    """Return a run's saves, oldest first. There are none only if the folder holds nothing that may be one.
+
+    accelerate's automatic names lie one folder down.
+    """
     homes = [home for home in (run, run / "checkpoints") if home.is_dir()]
-    if found := next(filter(None, (read(home).checkpoints for home in homes)), ()):
-        return found
-    others = tuple(entry for home in homes for entry in _saves(home))
+    for home in homes:
+        if (listing := read(home)).checkpoints:
+            return in_order(listing)
+    others = tuple(entry for home in homes for entry in _saves(home) if not _holds_several(entry))
     if others and set(series := _own_series(others[0].parent, others)) >= set(others):
-        return series
+        return save_order.by_progress(series, names_tell=True)
+    if len(others) > 1 and _are_one_kohya_run(others):
+        return save_order.by_progress(sorted(others, key=_kohya_position), names_tell=False)
     if len(others) > 1:
-        raise UnorderedError(f"{run} holds {listed(own.name for own in others)}, and their names don't tell the newest")
+        names = listed(entry.name for entry in others)
+        raise UnorderedError(f"{run} holds {names}, and their names don't tell the newest")
+    if not others and (found := next(other_saves.find(run), None)):
+        raise UnorderedError(
+            f"{run} holds saves that ckptfix can't choose among, such as {found.relative_to(run)}. "
+            "Name the folder that holds the checkpoints, or give the script the one to resume from"
+        )
     return others
 
 
-class UnorderedError(CkptfixError):
-    """A folder has checkpoints, such as `best` and `last`, that are in no series."""
+def newer_stray(checkpoints: Sequence[Path]) -> Path | None:
+    """Return a save outside the series that is further on, such as `checkpoint-900.zip` or `last`."""
+    run, highest = checkpoints[-1].parent, max(position(entry) or 0 for entry in checkpoints)
+    for entry in sorted(run.glob("checkpoint*")):
+        match = re.match(r"checkpoint[-_]([0-9]{1,18})", entry.name)
+        if match and int(match[1]) > highest and not entry.is_dir() and entry.suffix not in (".json", ".log", ".txt"):
+            return entry
+    strays = [entry for entry in _saves(run) if entry.resolve() not in {known.resolve() for known in checkpoints}]
+    furthest = max(save_order.optimizer_steps(entry) or 0 for entry in checkpoints) if strays else 0
+    return next((entry for entry in strays if (save_order.optimizer_steps(entry) or 0) > furthest), None)
+
+
+def _holds_several(folder: Path) -> bool:
+    """ai-toolkit keeps one optimizer beside the weights of every save, so that folder is a run and not a save."""
+    return any(re.search(r"_[0-9]{9}\.safetensors$", file.name) for file in folder.iterdir())
+
+
+def _are_one_kohya_run(states: Sequence[Path]) -> bool:
+    matches = [_KOHYA_STATE.fullmatch(state.name) for state in states]
+    return all(matches) and len({match[1] for match in matches if match}) == 1
+
+
+def _kohya_position(state: Path) -> float:
+    """The state at the end of training has no number."""
+    match = _KOHYA_STATE.fullmatch(state.name)
+    return int(match[2]) if match and match[2] else math.inf
 
 
 def kohya_states(run: Path) -> list[Path]:

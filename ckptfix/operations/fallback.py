@@ -12,17 +12,15 @@ from ckptfix.immutable import immutable
 from ckptfix.layouts import accelerate_state as state
 from ckptfix.layouts import run_folder, trainer_state
 from ckptfix.layouts.folder import Folder
-from ckptfix.operations import settling
+from ckptfix.operations import flaws, settling
 from ckptfix.operations.inspection import Inspection
 from ckptfix.operations.paths import Place
-from ckptfix.rules import custom_leftover, file_damaged, keys_surplus, optimizer_groups, scheduler_groups
+from ckptfix.rules import file_damaged
 from ckptfix.store import activity, record
 from ckptfix.target import Target
 from ckptfix.wording import count
 
 _UNFINISHED, _BEING_WRITTEN = "its save never finished", "it is still being written"
-# These depend on what the script builds, which is only guessed until it runs.
-_FORESEEN = {rule.CODE for rule in (custom_leftover, keys_surplus, optimizer_groups, scheduler_groups)}
 
 
 @immutable
@@ -52,13 +50,18 @@ class Pick:
 
 def loss(newer: Path, older: Path) -> str:
     lost = (run_folder.position(newer) or 0) - (run_folder.position(older) or 0)
+    if lost <= 0:  # The names started to count again.
+        return "some training"
     if older.name.startswith("checkpoint_"):
         return count(lost, "save")
     return count(lost, "epoch" if "epoch" in older.name.lower() else "step")
 
 
 def pick(run: Path, target: Target, *, lossy: bool) -> Pick:
-    """A save that was cut short could be made a warm start, but the one before it gives the same run to the bit."""
+    """A save that lost its optimizer could be made a warm start, but a whole older one gives the same run to the bit.
+
+    A checkpoint that can't be judged, or that raises a question, is not skipped: the running process decides.
+    """
     checkpoints = run_folder.to_resume(run)
     skipped: list[Skip] = []
     last_resort = None
@@ -67,11 +70,16 @@ def pick(run: Path, target: Target, *, lossy: bool) -> Pick:
             inspection = settling.judged(path, target)
             flaw, is_cut = _flaw(inspection, lossy), is_unfinished(path, checkpoints[:index])
             is_empty = inspection is None and not any(path.iterdir())
+            # Another trainer's save has other files than its neighbours, so it can't be told to be unfinished.
+            is_cut = is_cut and not (inspection is None and _has_own_state(path))
+            cold = flaws.lost_optimizer(inspection)
             if (flaw or is_cut or is_empty) and activity.is_being_written(path):
                 skipped.append(Skip(path, _BEING_WRITTEN))
             elif is_cut or is_empty:
                 last_resort = last_resort or (Pick(path, tuple(skipped)) if inspection and not flaw else None)
                 skipped.append(Skip(path, _UNFINISHED))
+            elif cold and not flaw and any(_is_whole(older, target) for older in reversed(checkpoints[:index])):
+                skipped.append(Skip(path, cold.message))
             elif flaw:
                 skipped.append(Skip(path, flaw))
             else:
@@ -83,6 +91,17 @@ def pick(run: Path, target: Target, *, lossy: bool) -> Pick:
             f"no checkpoint in {run} resumes, and ckptfix won't start again from step 0.{reasons}\n{advice}"
         )
     return last_resort or Pick(None)
+
+
+def _is_whole(path: Path, target: Target) -> bool:
+    with settling.reading(path):
+        return flaws.is_whole(settling.judged(path, target))
+
+
+def _has_own_state(path: Path) -> bool:
+    """Tell whether a folder has a file of state under a name that accelerate and the Trainer don't write."""
+    files = (file for file in path.iterdir() if file.suffix in (".pt", ".pth", ".ckpt", ".msgpack", ".distcp"))
+    return any(file.stem not in ("optimizer", "scheduler", "scaler") and "rng_state" not in file.stem for file in files)
 
 
 @contextmanager
@@ -136,12 +155,11 @@ def is_unfinished(path: Path, older: Sequence[Path]) -> bool:
 
 
 def _flaw(inspection: Inspection | None, lossy: bool) -> str | None:
-    """What the running process may yet decide is none."""
-    for finding in sorted(inspection.findings, key=lambda own: bool(own.fix)) if inspection else ():
-        if not finding.is_error:
-            continue
+    """Return the damage that keeps this checkpoint from being resumed, if there is any."""
+    damage = filter(flaws.is_damage, inspection.findings if inspection else ())
+    for finding in sorted(damage, key=lambda finding: bool(finding.fix)):
         if finding.fix is None and (not finding.needs or finding.code == file_damaged.CODE):
             return finding.message
-        if finding.fix and finding.fix.safety is Safety.LOSSY and not lossy and finding.code not in _FORESEEN:
+        if finding.fix and finding.fix.safety is Safety.LOSSY and not lossy:
             return f"{finding.message} (--lossy would repair that)"
     return None

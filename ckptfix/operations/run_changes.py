@@ -12,7 +12,7 @@ from ckptfix.operations import backups
 from ckptfix.operations.backups import Clean, Undo
 from ckptfix.operations.repair import check_codes, repair
 from ckptfix.operations.survey import Row, Survey, survey
-from ckptfix.rules import latest_fails
+from ckptfix.rules import latest_fails, resumes_elsewhere
 from ckptfix.store import aside, disk, journal
 from ckptfix.store.fingerprints import Known
 from ckptfix.target import Target
@@ -28,27 +28,42 @@ class RunRepair:
 
 
 def repair_run(run: Path, target: Target, *, lossy: bool, allow: Collection[str], dry_run: bool) -> RunRepair:
-    """Lossy fixes are for the checkpoint that the run will go on from. Older ones lose nothing."""
+    """Lossy fixes are for the checkpoint that the run will go on from. Older ones lose nothing.
+
+    No checkpoint is made a warm start while an older one is whole, unless the command names it.
+    """
     check_codes(allow)
     with nullcontext() if dry_run else disk.locked(run), scan.remembering():
         before = survey(run, target)
         hopeless = before.hopeless if lossy or latest_fails.CODE in allow else []
         kept = before.rows[: len(before.rows) - len(hopeless)]
-        repaired, does_last_resume = [], bool(kept and kept[-1].resumes)
+        last = before.picked if before.is_named else kept[-1] if kept else None
+        repaired, does_last_resume = [], bool(last and last.resumes)
         for row in filter(_has_fixes, kept):
-            is_last = row is kept[-1]
-            change = repair(row.path, target, lossy=lossy and is_last, allow=allow if is_last else (), dry_run=dry_run)
+            is_last = row is last
+            if before.is_outdone(row) and not (is_last and before.is_named):
+                continue
+            change = repair(
+                row.path,
+                resumes_elsewhere.pointed_at(target, row.path),
+                lossy=lossy and is_last,
+                allow=allow if is_last else (),
+                dry_run=dry_run,
+            )
             repaired += [row.path.name] if change.selection.fixes or change.has_settled else []
             does_last_resume = not change.selection.blockers if is_last else does_last_resume
         hopeless = hopeless if does_last_resume else []
         for row in () if dry_run else hopeless:
             aside.put(row.path)
         after = before if dry_run or not (repaired or hopeless) else survey(run, target)
-    is_named_well = not any(latest_fails.of_names(run_folder.read(run)))
-    resumes = does_last_resume and is_named_well if dry_run else after.verdict.resumes
-    last = [row for row in after.rows if kept and row.path == kept[-1].path]
-    conditions = tuple(finding for row in last for finding in row.findings if finding.is_condition)
-    return RunRepair(after, tuple(repaired), tuple(row.path.name for row in hopeless), resumes, conditions)
+    set_aside = tuple(row.path.name for row in hopeless)
+    if not dry_run:
+        conditions = tuple(finding for finding in after.all_findings if finding.is_condition)
+        return RunRepair(after, tuple(repaired), set_aside, after.verdict.resumes, conditions)
+    is_picked = last is not None and (bool(hopeless) or last.path in before.picks)
+    is_named_well = before.is_named or not any(latest_fails.of_names(run_folder.read(run)))
+    conditions = tuple(finding for finding in (last.findings if last else ()) if finding.is_condition)
+    return RunRepair(after, tuple(repaired), set_aside, does_last_resume and is_picked and is_named_well, conditions)
 
 
 def _has_fixes(row: Row) -> bool:

@@ -9,16 +9,20 @@ from pathlib import Path
 
 import numpy as np
 
-from ckptfix.errors import CkptfixError, UnsupportedError
+from ckptfix.errors import UnsupportedError
 from ckptfix.findings import Finding, Fix, Safety, Severity, Verdict, verdict_of
 from ckptfix.formats import values
 from ckptfix.immutable import immutable
 from ckptfix.layouts import pipeline, run_folder
+from ckptfix.operations import flaws
 from ckptfix.operations.inspection import Inspection, inspect_place
 from ckptfix.operations.paths import Place
-from ckptfix.rules import latest_fails, run_stalled, weights_missing
+from ckptfix.rules import latest_fails, resumes_elsewhere, run_stalled, unchecked, weights_missing
 from ckptfix.store import activity
 from ckptfix.target import Resume, Target
+
+# A folder with only these, or with empty files, is a save that had only begun.
+_NOTES = (".json", ".txt", ".md", ".yaml", ".yml", ".jinja", ".log", ".tmp")
 
 
 @immutable
@@ -55,12 +59,21 @@ class Survey:
     rows: tuple[Row, ...]  # Oldest first.
     picks: tuple[Path, ...]
     findings: tuple[Finding, ...]
+    is_named: bool = False  # The command names the checkpoint to take, and doesn't leave that to `latest`.
+
+    @property
+    def chooser(self) -> str:
+        return "the command" if self.is_named else "`latest`"
+
+    @property
+    def picked(self) -> Row | None:
+        return next((row for row in self.rows if row.path in self.picks), None)
 
     @property
     def verdict(self) -> Verdict:
         """Of resuming from `latest`."""
-        own = [row.verdict for row in self.rows if row.path in self.picks and row.verdict and row.resumes]
-        return max([verdict_of(self.findings), *own], key=list(Verdict).index)
+        verdicts = [row.verdict for row in self.rows if row.path in self.picks and row.verdict and row.resumes]
+        return max([verdict_of(self.findings), *verdicts], key=list(Verdict).index)
 
     @property
     def all_findings(self) -> tuple[Finding, ...]:
@@ -72,43 +85,46 @@ class Survey:
     def newest_good(self) -> Row | None:
         return next((row for row in reversed(self.rows) if row.resumes), None)
 
+    def is_outdone(self, row: Row) -> bool:
+        """Tell whether only a warm start could go on from this row, while an older checkpoint is whole."""
+        older = self.rows[: self.rows.index(row)]
+        has_whole = any(other.verdict and flaws.is_whole(other.inspection) for other in older)
+        return bool(row.verdict and flaws.lost_optimizer(row.inspection)) and has_whole
+
     @property
     def hopeless(self) -> list[Row]:
-        """The lost ones after the last that is not. Nothing is hopeless while there is nothing to fall back to."""
-        kept = [index for index, row in enumerate(self.rows) if row.verdict is not Verdict.LOST]
-        return list(self.rows[kept[-1] + 1 :]) if kept and self.rows[kept[-1]].verdict else []
+        """The last rows, which are lost or outdone. Nothing is hopeless while there is nothing to fall back to."""
+        kept = [at for at, row in enumerate(self.rows) if row.verdict is not Verdict.LOST and not self.is_outdone(row)]
+        if self.is_named or not (kept and self.rows[kept[-1]].verdict):
+            return []
+        return list(self.rows[kept[-1] + 1 :])
 
 
 def survey(run: Path, target: Target, *, quick: bool = False) -> Survey:
     listing = run_folder.read(run)
-    rows = tuple(row_of(path, target, quick=quick, measures=not quick) for path in listing.checkpoints)
+    try:
+        checkpoints, doubts = run_folder.in_order(listing), []
+    except run_folder.UnorderedError as error:
+        checkpoints, doubts = listing.checkpoints, [unchecked.finding(str(error))]
+    wanted = resumes_elsewhere.named_folder(target)
+    named = tuple(path for path in checkpoints if wanted and path.resolve() == wanted.resolve())[-1:]
+    picks = named or listing.picks
+    rows = []
+    for path in checkpoints:  # Only the checkpoint that the run goes on from needs a command that leads to it.
+        judged_for = target if path in picks else resumes_elsewhere.pointed_at(target, path)
+        rows.append(row_of(path, judged_for, quick=quick, measures=not quick))
     if rows and all(row.trouble for row in rows):
         raise UnsupportedError(rows[-1].trouble)
-    partial = Survey(run, rows, listing.picks, ())
-    findings = (*latest_fails.of_names(listing), *_of_pick(partial), *_stalls(rows), *_of_pipeline(run, target))
-    return Survey(run, rows, listing.picks, findings)
-
-
-def latest(run: Path, target: Target) -> tuple[Path | None, list[Row]]:
-    """The newest checkpoint that resumes, and the newer ones that don't. Older ones are not read."""
-    if run.exists() and not run.is_dir():
-        raise CkptfixError(f"{run} is not a folder of checkpoints")
-    skipped: list[Row] = []
-    for path in reversed(run_folder.to_resume(run)):
-        row = row_of(path, target)
-        if row.resumes:
-            return path, skipped
-        if row.trouble:  # It may be sound, so falling back could throw work away.
-            raise UnsupportedError(row.trouble)
-        skipped.append(row)
-    return None, skipped
+    partial = Survey(run, tuple(rows), picks, (), is_named=bool(named))
+    of_names = () if named else (*latest_fails.of_names(listing), *_of_order(partial), *doubts)
+    return replace(partial, findings=(*of_names, *_of_pick(partial), *_stalls(rows), *_of_pipeline(run, target)))
 
 
 def row_of(path: Path, target: Target, *, quick: bool = False, measures: bool = False) -> Row:
     try:
         inspection = inspect_place(Place(path), target, quick=quick)
     except UnsupportedError as error:
-        if any(file.is_file() and file.stat().st_size > 1 << 16 for file in Place(path).files().values()):
+        if holds_data(path):
             return Row(path, None, str(error), activity.is_being_written(path))
         inspection = Inspection(path, target, (weights_missing.none_at_all(),))  # A save that had only begun.
     resume = inspection.resume
@@ -117,6 +133,12 @@ def row_of(path: Path, target: Target, *, quick: bool = False, measures: bool = 
     if not is_whole and activity.is_being_written(path):
         return Row(path, inspection, is_being_written=True)
     return Row(path, inspection, None, False, *(_measured(resume) if resume and measures else ()))
+
+
+def holds_data(folder: Path) -> bool:
+    """Tell a save that ckptfix can't judge from one that had only begun."""
+    files = Place(folder).files().values()
+    return any(file.is_file() and file.stat().st_size > (1 << 16 if file.suffix in _NOTES else 0) for file in files)
 
 
 def _measured(resume: Resume) -> tuple[float | None, bytes | None]:
@@ -131,25 +153,34 @@ def _measured(resume: Resume) -> tuple[float | None, bytes | None]:
     return (math.sqrt(squares), digest.digest() if math.isfinite(squares) else None) if names else (None, None)
 
 
+def _of_order(run: Survey) -> Iterator[Finding]:
+    picked, good = run.picked, run.newest_good
+    if picked and good and len(run.picks) == 1 and run.rows.index(good) > run.rows.index(picked):
+        yield latest_fails.of_order(picked.path, good.path)
+
+
 def _of_pick(run: Survey) -> Iterator[Finding]:
     row = next((row for row in run.rows if row.path in run.picks and not row.resumes), None)
     if row is None:
         return
+    fix, needs = None, None
     if row.is_being_written:
-        yield latest_fails.of_pick(row.path, "which is still being written", None, "wait for the save to end")
+        why, needs = "which is still being written", "wait for the save to end"
     elif row.inspection is None:
-        yield latest_fails.of_pick(row.path, "which ckptfix can't judge", None, "name the checkpoint to resume from")
-    elif row.verdict is Verdict.REPAIRABLE:
-        yield latest_fails.of_pick(row.path, "which needs repair", Fix(Safety.EXACT, "repair it", ()), None)
+        why, needs = "which ckptfix can't judge", "name the checkpoint to resume from"
+    elif row in run.hopeless:
+        lost = [other.path for other in run.hopeless]
+        why = "which is lost" if row.verdict is Verdict.LOST else "whose optimizer state is lost"
+        fix = latest_fails.setting_aside(lost, run.rows[-len(lost) - 1].path)
     elif row.verdict is Verdict.LOST:
-        lost = [own.path for own in run.hopeless]
-        fix = latest_fails.setting_aside(lost, run.rows[-len(lost) - 1].path) if lost else None
-        yield latest_fails.of_pick(row.path, "which is lost", fix, None)
+        why = "which is lost"
+    elif row.verdict is Verdict.REPAIRABLE:
+        why, fix = "which needs repair", Fix(Safety.EXACT, "repair it", ())
     else:
-        errors = [finding for finding in row.findings if finding.is_error]
-        needs = next((finding.needs for finding in errors if finding.needs and not finding.fix), None)
+        why = "whose repair needs a decision"
+        needs = next((error.needs for error in row.findings if error.is_error and error.needs and not error.fix), None)
         fix = None if needs else Fix(Safety.LOSSY, "repair it; inspect it to see what would be lost", ())
-        yield latest_fails.of_pick(row.path, "whose repair needs a decision", fix, needs)
+    yield latest_fails.of_pick(run.chooser, row.path, why, fix, needs)
 
 
 def _of_pipeline(run: Path, target: Target) -> Iterator[Finding]:

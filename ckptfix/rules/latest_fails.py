@@ -4,7 +4,10 @@ The scripts list everything in the output folder that starts with `checkpoint`, 
 first hyphen. So `checkpoint-500.bak` or `checkpoint-500.zip` crashes them, and `checkpoint-500-fixed` ties with the
 original.
 
-With `--lossy`, `repair` sets aside the newer checkpoints that are lost, and `latest` then finds the last good one.
+accelerate's automatic names count from 0 again after a resume, so the highest name can be an old save.
+
+With `--lossy`, `repair` sets aside the newer checkpoints that are lost, or that have lost their optimizer while an
+older one is whole. `latest` then finds the last good one.
 """
 
 from collections.abc import Iterator
@@ -29,8 +32,14 @@ def of_names(listing: Listing) -> Iterator[Finding]:
         yield Finding(CODE, Severity.ERROR, message, listing.picks[0].name, needs=needs, is_silent=True)
 
 
-def of_pick(pick: Path, why: str, fix: Fix | None, needs: str | None) -> Finding:
-    return Finding(CODE, Severity.ERROR, f"`latest` would take {pick.name}, {why}", pick.name, fix, needs=needs)
+def of_pick(chooser: str, pick: Path, why: str, fix: Fix | None, needs: str | None) -> Finding:
+    return Finding(CODE, Severity.ERROR, f"{chooser} would take {pick.name}, {why}", pick.name, fix, needs=needs)
+
+
+def of_order(pick: Path, furthest: Path) -> Finding:
+    message = f"`latest` would take {pick.name}, but {furthest.name} has trained further"
+    needs = f"resume from {furthest} by name, or move {pick.name} out of the folder"
+    return Finding(CODE, Severity.ERROR, message, pick.name, needs=needs, is_silent=True)
 
 
 def setting_aside(lost: list[Path], kept: Path) -> Fix:

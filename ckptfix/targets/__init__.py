@@ -1,12 +1,21 @@
 """Reading a `Target` from options, a training command and the environment. Nothing here runs the command."""
 
 import math
+import re
 from collections.abc import Sequence
 
 from ckptfix.errors import CkptfixError
 from ckptfix.immutable import immutable
-from ckptfix.target import Base, Precision, Target
-from ckptfix.targets import base_model, command, launcher, libraries
+from ckptfix.target import Base, Command, Precision, Target
+from ckptfix.targets import base_model, command, launcher, libraries, secrets, shell
+from ckptfix.targets.shell_syntax import unresolved
+from ckptfix.wording import listed
+
+# Without the value of one of these flags the others can still be judged, since no default takes its place.
+_INDEPENDENT = (
+    r".*(path|dir|folder|root|name|prompt|token|key|_id|column|url|image|data|dataset|seed|workers|port)s?"
+    r"|revision|variant|report_to|resume|resume_from_checkpoint|resolution|validation_.*|checkpoint(ing|s)_.*"
+)
 
 
 @immutable
@@ -23,14 +32,23 @@ class TargetOptions:
     command: Sequence[str] = ()
 
 
+@immutable
+class TypedTarget(Target):
+    """A target for which the user typed a command. If too little of that is known, `command` is None."""
+
+    unchecked: tuple[str, ...] = ()  # A sentence for each part of the command that could not be read.
+
+
 def resolve(options: TargetOptions) -> Target:
     if options.lora_alpha is not None and not math.isfinite(options.lora_alpha):
         raise CkptfixError(f"--lora-alpha needs a number, not {options.lora_alpha}")
-    parsed = command.parse(options.command) if options.command else None
+    parsed, unchecked = _read(options.command) if options.command else (None, [])
     flags = parsed.flags if parsed else {}
 
     base = None
     if location := options.base or flags.get("pretrained_model_name_or_path", flags.get("model_config_name_or_path")):
+        if parsed and not options.base and (there := command.directory(parsed)).parts and (there / location).is_dir():
+            location = str(there / location)
         variant = options.base_variant or flags.get("variant")
         revision = options.base_revision or flags.get("revision")
         base = Base(
@@ -45,6 +63,36 @@ def resolve(options: TargetOptions) -> Target:
     precision = None
     if stated := options.mixed_precision or flags.get("mixed_precision"):
         precision = launcher.parse_precision(stated, "the training command's --mixed_precision")
-    elif parsed:
+    elif parsed and parsed.launch.precision_source != launcher.UNKNOWN:
         precision = parsed.launch.precision or Precision.NO
-    return Target(libraries.read(options.python), parsed, base, precision, options.layout, options.lora_alpha)
+    versions = libraries.read(options.python)
+    if not options.command:
+        return Target(versions, None, base, precision, options.layout, options.lora_alpha)
+    if parsed and precision is None:
+        unchecked.append("the command's precision is not checked; to state it, give --mixed-precision")
+    return TypedTarget(versions, parsed, base, precision, options.layout, options.lora_alpha, unchecked=(*unchecked,))
+
+
+def _read(typed: Sequence[str]) -> tuple[Command | None, list[str]]:
+    """Return the command and what could not be read of it. A default never stands in for a value that is unknown."""
+    line = shell.read(typed)
+    if shell.script_at(line.words) is None and (variables := list(filter(None, map(unresolved, line.words)))):
+        return None, [_not_checked("the command", variables)]
+    parsed = command.parse(typed)
+    unknown = {flag: found for flag, found in command.unknown_flags(parsed).items() if not secrets.is_secret(flag)}
+    if deciding := [found for flag, found in unknown.items() if not re.fullmatch(_INDEPENDENT, flag)]:
+        return None, [_not_checked("the command", deciding)]
+    unchecked = []
+    if unknown:
+        unchecked.append(_not_checked(f"the value of {listed(f'--{flag}' for flag in unknown)}", [*unknown.values()]))
+    if line.cut_off:
+        unchecked.append(
+            f"a shell ends the command before {line.cut_off}, so the flags from there on don't count; "
+            "look for a comment or a missing backslash in the line above it"
+        )
+    return parsed, unchecked
+
+
+def _not_checked(part: str, variables: Sequence[str]) -> str:
+    names = secrets.redacted(listed(variables))
+    return f"{part} is not checked, because ckptfix can't resolve {names}; export it, or write the value in its place"

@@ -3,15 +3,15 @@
 import os
 import re
 import shlex
-from collections.abc import Sequence
-from pathlib import PurePath
+from collections.abc import Iterator, Sequence
+from pathlib import Path, PurePath
 
 from ckptfix.errors import CkptfixError
 from ckptfix.target import Command
-from ckptfix.targets import launcher
+from ckptfix.targets import launcher, secrets, shell
+from ckptfix.targets.shell_syntax import needs_shell, unresolved
 
-ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
-_SECRET = re.compile(r"(--[\w-]*token|[A-Z_]*(TOKEN|KEY|SECRET|PASSWORD))(=.*)?", re.DOTALL)
+ASSIGNMENT = shell.ASSIGNMENT
 # argparse accepts any unambiguous start of a flag. These are the flags that ckptfix reads.
 _READ_FLAGS = (
     *("pretrained_model_name_or_path", "revision", "variant", "mixed_precision", "push_to_hub"),
@@ -22,63 +22,94 @@ _READ_FLAGS = (
     *("prodigy_beta3", "prodigy_decouple", "prodigy_use_bias_correction", "prodigy_safeguard_warmup"),
 )
 _ALIASES = {"lora_rank": "rank", "lr": "learning_rate"}
+# Other trainers have flags of these names, so they are not taken for abbreviations.
+_WHOLE_FLAGS = ("text_encoder", "model", "model_config", "scale")
+# These take no value, so a variable that follows one of them holds more flags.
+_SWITCH = r"^--(use_|enable_|allow_|with_|train_text|push_to_hub|gradient_checkpointing|scale_lr|center_crop|random_)"
 
 
 def parse(typed: Sequence[str]) -> Command:
-    words = split(typed)
-    at = next((i for i, word in enumerate(words) if word.endswith(".py") and not word.startswith("-")), None)
+    """A flag whose value can't be resolved is left out of `flags`. `unknown_flags` lists those."""
+    words = shell.read(typed).words
+    at = shell.script_at(words)
     if at is None:
         raise CkptfixError(
-            f"the training command `{shlex.join(without_secrets(words))}` names no .py script. Give one PATH, then "
+            f"the training command `{shlex.join(without_secrets(typed))}` names no .py script. Give one PATH, then "
             "`--` and the line that starts the training, such as: accelerate launch train_dreambooth_lora.py --rank 4"
         )
-    environment = dict(os.environ) | {m[1]: m[2] for word in words[:at] if (m := ASSIGNMENT.fullmatch(word))}
-    launch = launcher.read(words[:at], _flags(words[:at]), environment)
-    flags = script_flags(words[at + 1 :])
-    return Command(PurePath(words[at]).name, flags, launch, tuple(words), at)
+    environment = {**os.environ, **dict(shell.assignments(words[:at]))}
+    launch = launcher.read(words[:at], dict(_flags(words[:at])), environment)
+    flags = {flag: value for flag, value in script_flags(words[at + 1 :]).items() if not unresolved(value or "")}
+    return Command(PurePath(words[at]).name, flags, launch, words, at)
 
 
 def script_flags(words: Sequence[str]) -> dict[str, str | None]:
-    return {_full_name(flag): value for flag, value in _flags(words).items()}
+    """As in argparse, the last of a repeated flag counts."""
+    return {_full_name(flag): value for flag, value in _flags(words)}
+
+
+def unknown_flags(command: Command) -> dict[str, str]:
+    """Map each of the script's flags whose value can't be resolved to the variable that is at fault.
+
+    A variable that is not the value of a flag may hold any flags at all. It is listed under the empty name.
+    """
+    words = command.words[command.script_at + 1 :]
+    unknown = {flag: found for flag, value in script_flags(words).items() if (found := unresolved(value or ""))}
+    for previous, word in zip(("", *words), words, strict=False):
+        takes_value = previous.startswith("--") and "=" not in previous and not re.search(_SWITCH, previous)
+        if (found := unresolved(word)) and word == found and (not takes_value or "@" in word):
+            unknown[""] = found
+    return unknown
+
+
+def directory(command: Command) -> Path:
+    """Return the folder that the command's relative paths start from. It may not exist on this machine."""
+    return shell.directory(command.words[: command.script_at])
+
+
+def script_path(command: Command) -> Path:
+    return directory(command) / command.words[command.script_at]
 
 
 def without_secrets(typed: Sequence[str]) -> list[str]:
-    """The command less its tokens, for printing. ckptfix reads the same from it."""
-    words, kept = iter(split(typed)), []
-    for word in words:
-        if not (match := _SECRET.fullmatch(word)):
-            kept.append(word)
-        elif word.startswith("--") and not match[3]:
-            next(words, None)
-    return kept
+    """Return the command without its keys, tokens and passwords, for printing. ckptfix reads the same from it."""
+    line = shell.read(typed)
+    return secrets.removed(line.words, line.assigned)
 
 
 def redacted(text: str, command: Command) -> str:
-    """For what the script printed, which may repeat its flags."""
-    for word in set(command.words) - set(without_secrets(command.words)):
-        if (secret := word.rpartition("=")[2]) and not secret.startswith("--"):
-            text = text.replace(secret, "***")
-    return text
+    """Mask the secrets in what the script printed or raised, which may repeat its flags."""
+    return secrets.redacted(text, command.words)
 
 
 def split(typed: Sequence[str]) -> list[str]:
+    """Return the words to start the command with. Text that only a shell could run is refused."""
     if len(typed) != 1:
         return list(typed)
-    try:  # The whole command in quotes.
-        return shlex.split(typed[0].replace("\\\n", " "))
-    except ValueError as error:
-        raise CkptfixError(f"the training command can't be split into words: {error}") from error
+    line = shell.read(typed)
+    outside_quotes = re.sub(r"'[^']*'|\\.", "", typed[0])
+    has_unknown = any(found in outside_quotes for word in line.words if (found := unresolved(word)))
+    if has_unknown or not line.is_alone or needs_shell(typed[0]):
+        raise CkptfixError(
+            "the quoted command has several programs, a redirection or a variable that is not exported. "
+            "Let your shell read it: put `ckptfix run --` directly before the training command, without the quotes"
+        )
+    return list(line.words)
 
 
-def _flags(words: Sequence[str]) -> dict[str, str | None]:
-    flags: dict[str, str | None] = {}
+def _flags(words: Sequence[str]) -> Iterator[tuple[str, str | None]]:
     for word, following in zip(words, [*words[1:], "--"], strict=False):
-        if word.startswith("--"):
+        if word.startswith("--") and " " not in word.partition("=")[0]:
             flag, equals, value = word[2:].partition("=")
-            flags[flag.replace("-", "_")] = value if equals else None if following.startswith("--") else following
-    return flags
+            yield flag.replace("-", "_"), value if equals else None if _is_option(following) else following
+
+
+def _is_option(word: str) -> bool:
+    """A negative number is a value, and so is text with a space in it."""
+    return bool(re.match(r"--|-[A-Za-z]", word)) and " " not in word.partition("=")[0]
 
 
 def _full_name(flag: str) -> str:
     completions = [known for known in _READ_FLAGS if known.startswith(flag)]
-    return completions[0] if len(completions) == 1 and len(flag) > 3 else _ALIASES.get(flag, flag)
+    is_abbreviation = len(completions) == 1 and len(flag) > 3 and flag not in _WHOLE_FLAGS
+    return completions[0] if is_abbreviation else _ALIASES.get(flag, flag)

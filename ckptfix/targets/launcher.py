@@ -1,5 +1,6 @@
-"""The precision and process count that a launcher gives a script, with `accelerate launch`'s own precedence."""
+"""The precision, process count and engine that a launcher gives a script, with `accelerate launch`'s own precedence."""
 
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any
@@ -7,12 +8,18 @@ from typing import Any
 from ckptfix.errors import CkptfixError
 from ckptfix.sharding import Engine
 from ckptfix.target import Launch, Precision
+from ckptfix.targets import shell
+from ckptfix.targets.shell_syntax import unresolved
 
 Flags = Mapping[str, str | None]
+UNKNOWN = "unknown"  # The source of a precision that can't be told from here.
 _ENGINES = {"DEEPSPEED": Engine.ZERO, "FSDP": Engine.FSDP}
 
 
-def parse_precision(value: object, source: str) -> Precision:
+def parse_precision(value: object, source: str) -> Precision | None:
+    """Return None for fp8, which accelerate accepts and ckptfix has no rules for."""
+    if value == "fp8" or unresolved(str(value)):
+        return None
     try:
         return Precision("no" if value is False else value)  # YAML reads an unquoted `no` as false.
     except ValueError:
@@ -20,9 +27,11 @@ def parse_precision(value: object, source: str) -> Precision:
 
 
 def read(words: Sequence[str], flags: Flags, environment: Mapping[str, str]) -> Launch:
-    programs = {PurePath(word).name.removesuffix(".exe") for word in words}
+    programs = {PurePath(word).name.removesuffix(".exe") for word in words if not shell.ASSIGNMENT.fullmatch(word)}
+    if _has_unknown_options(words):
+        return Launch(precision_source=UNKNOWN)
     if {"accelerate", "launch"} <= programs or programs & {"accelerate-launch", "accelerate.commands.launch"}:
-        return _accelerate(flags, environment)  # It overwrites the variable below, even with its default.
+        return _accelerate(flags, environment, shell.directory(words))  # It overwrites ACCELERATE_MIXED_PRECISION.
     processes: int | None = 1
     if programs & {"torchrun", "torch.distributed.run", "torch.distributed.launch"}:
         per_node, nodes = _count(flags.get("nproc_per_node", 1)), _count(flags.get("nnodes", 1))
@@ -33,22 +42,45 @@ def read(words: Sequence[str], flags: Flags, environment: Mapping[str, str]) -> 
         processes = per_node * nodes if per_node and nodes else None
     if programs & {"srun", "mpirun", "mpiexec"} and processes == 1:
         processes = None
+    engine = _engine_of(environment, is_distributed=processes != 1 or "torchrun" in programs)
     source = "ACCELERATE_MIXED_PRECISION"
-    precision = parse_precision(environment[source].lower(), source) if environment.get(source) else None
-    return Launch(precision, source, processes)
+    value = environment.get(source, "")
+    return _launch(value.lower() or None, source, processes, engine)
 
 
-def _accelerate(flags: Flags, environment: Mapping[str, str]) -> Launch:
+def _has_unknown_options(words: Sequence[str]) -> bool:
+    """A variable that is no option's value may hold a launcher, or any of its options."""
+    for previous, word in zip(("", *words), words, strict=False):
+        is_value = previous.startswith("-") and "=" not in previous
+        if word == unresolved(word) and not is_value:
+            return True
+    return False
+
+
+def _launch(precision: object, source: str, processes: int | None, engine: Engine | None) -> Launch:
+    if precision is None:
+        return Launch(None, source, processes, engine)
+    parsed = parse_precision(precision, source)
+    return Launch(parsed, source if parsed else UNKNOWN, processes, engine)
+
+
+def _engine_of(environment: Mapping[str, str], *, is_distributed: bool) -> Engine | None:
+    """accelerate heeds the variable for FSDP only in a distributed launch."""
+    for kind, engine in _ENGINES.items():
+        is_on = environment.get(f"ACCELERATE_USE_{kind}", "").lower() == "true"
+        if is_on and (is_distributed or engine is Engine.ZERO):
+            return engine
+    return None
+
+
+def _accelerate(flags: Flags, environment: Mapping[str, str], directory: Path) -> Launch:
     cache = environment.get("XDG_CACHE_HOME", "~/.cache")
     default = Path(environment.get("HF_HOME", f"{cache}/huggingface"), "accelerate/default_config.yaml")
-    path = Path(flags.get("config_file") or default).expanduser()
-    has_config = "config_file" in flags or (path.is_file() and "cpu" not in flags)
+    path = directory / Path(os.path.expanduser(flags.get("config_file") or default))  # noqa: PTH111
+    is_unknown = bool(unresolved(str(path))) or not (path.is_file() or directory.is_dir())
+    has_config = not is_unknown and ("config_file" in flags or (path.is_file() and "cpu" not in flags))
     config = _read_config(path) if has_config else {}
 
-    if flags.get("mixed_precision"):
-        value, source = flags["mixed_precision"], "accelerate launch's own --mixed_precision"
-    else:
-        value, source = config.get("mixed_precision"), f"mixed_precision in {path}"
     is_distributed = config.get("distributed_type", "NO") not in ("NO", False) or bool(
         flags.keys() & {"multi_gpu", "use_deepspeed", "use_fsdp"}
     )
@@ -56,7 +88,15 @@ def _accelerate(flags: Flags, environment: Mapping[str, str]) -> Launch:
     processes = 1 if is_single else _count(flags.get("num_processes") or config.get("num_processes"))
     stated = [kind for kind in _ENGINES if f"use_{kind.lower()}" in flags] or [str(config.get("distributed_type"))]
     engine = None if flags.keys() & {"cpu", "multi_gpu"} else _ENGINES.get(stated[0])
-    return Launch(None if value is None else parse_precision(value, source), source, processes, engine)
+    if engine is None and "cpu" not in flags:
+        engine = _engine_of(environment, is_distributed=is_distributed)
+
+    if flags.get("mixed_precision"):
+        return _launch(flags["mixed_precision"], "accelerate launch's own --mixed_precision", processes, engine)
+    if is_unknown:
+        return Launch(None, UNKNOWN, processes, engine)
+    outdated = "fp16" if config.get("fp16") else None  # Early releases wrote `fp16: true`.
+    return _launch(config.get("mixed_precision", outdated), f"mixed_precision in {path}", processes, engine)
 
 
 def _read_config(path: Path) -> Mapping[str, Any]:
@@ -66,8 +106,10 @@ def _read_config(path: Path) -> Mapping[str, Any]:
         config = yaml.safe_load(path.read_bytes())
     except OSError as error:
         raise CkptfixError(f"accelerate's config {path} can't be read: {error.strerror}") from error
-    except yaml.YAMLError as error:
-        raise CkptfixError(f"accelerate's config {path} is not valid YAML: {' '.join(str(error).split())}") from error
+    except yaml.YAMLError as error:  # Its text quotes the line, which may hold a secret.
+        mark = getattr(error, "problem_mark", None)
+        where = f" in line {mark.line + 1}" if mark else ""
+        raise CkptfixError(f"accelerate's config {path} is not valid YAML{where}") from None
     if not isinstance(config, dict):
         raise CkptfixError(f"accelerate's config {path} holds no settings")
     return config

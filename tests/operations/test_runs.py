@@ -6,10 +6,15 @@ from pathlib import Path
 
 import pytest
 import torch
+from click.testing import CliRunner
 
+import ckptfix
+from ckptfix.cli import running
+from ckptfix.cli.main import main
+from ckptfix.operations import newest
 from ckptfix.store import activity
 from tests.models import SD
-from tests.support import WEIGHTS, Report, cli, contents, editing
+from tests.support import WEIGHTS, Report, cli, contents, editing, load
 from tests.trainer import Trainer
 
 
@@ -33,8 +38,8 @@ def spoil(*folders):
             next(iter(weights.values())).fill_(torch.nan)
 
 
-def latest(run):
-    result = cli("latest", run)
+def latest(run, *more):
+    result = cli("latest", run, *more)
     return result.exit_code, result.stdout.strip()
 
 
@@ -81,13 +86,106 @@ def test_undo_never_overwrites_a_checkpoint_that_was_saved_again_and_clean_keeps
 
 
 def test_only_the_checkpoint_to_go_on_from_gets_a_lossy_fix(run):
-    for step in (9, 10):
-        os.truncate(run / f"checkpoint-{step}/optimizer.bin", 100)
+    for folder in run.iterdir():
+        os.truncate(folder / "optimizer.bin", 100)
     assert Report("repair", run, "--lossy")["repaired"] == ["checkpoint-10"]
 
 
+@pytest.mark.parametrize("kept", [[WEIGHTS], [WEIGHTS, "scheduler.bin", "random_states_0.pkl"]])
+def test_a_whole_older_checkpoint_beats_a_warm_start(run, kept):
+    for file in (run / "checkpoint-10").iterdir():
+        if file.name not in kept:
+            file.unlink()
+    before = contents(run)
+    result = cli("repair", run)
+    assert (result.exit_code, contents(run)) == (1, before)
+    assert f"Next: ckptfix repair {run} --lossy" in result.output
+    assert latest(run) == (0, str(run / "checkpoint-9"))
+    assert ckptfix.prepare_resume(run, lossy=True) == run / "checkpoint-9"
+    assert (Report("repair", run, "--lossy").exit_code, as_the_scripts_pick(run)) == (0, "checkpoint-9")
+
+
+def test_a_wrong_flag_stops_latest_and_the_run_and_never_causes_a_fallback(run):
+    command = ["--", "python", "train_dreambooth_lora.py", "--output_dir", run, "--resume_from_checkpoint=latest"]
+    command += ["--train_text_encoder"] * any("text_encoder" in key for key in load(run / "checkpoint-2" / WEIGHTS))
+    assert latest(run, *command) == (0, str(run / "checkpoint-10"))
+    assert [Report(verb, run, *command).exit_code for verb in ("inspect", "repair")] == [0, 0]
+    for verb in (["inspect"], ["repair"], ["repair", "--dry-run"]):
+        assert Report(*verb, run, *command, "--rank=64").exit_code == 1
+    torch.save(torch.amp.GradScaler("cpu").state_dict(), run / "checkpoint-9/scaler.pt")
+    for flag in ("--rank=64", "--mixed_precision=fp16", f"--output_dir={run.parent}"):
+        exit_code, path = latest(run, *command, flag)
+        assert (exit_code, Path(path).name) == (1, "checkpoint-none")
+
+
+def test_a_run_is_judged_by_the_checkpoint_that_the_command_names(run):
+    spoil(run / "checkpoint-10")
+    command = ["--", "python", "train_dreambooth_lora.py", "--output_dir", run, "--resume_from_checkpoint"]
+    command[3:3] = ["--train_text_encoder"] * any("text_encoder" in key for key in load(run / "checkpoint-2" / WEIGHTS))
+    names = ("checkpoint-9", "checkpoint-10", "checkpoint-9/", "checkpoint-8")
+    assert [Report("inspect", run, *command, name).exit_code for name in names] == [0, 1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["checkpoint_3", "checkpoint_4", "checkpoint_0"],
+        ["a-000002-state", "a-000009-state", "a-000001-state"],
+        ["epoch_2", "epoch_3", "epoch_1"],
+        ["checkpoint-2", "checkpoint-9", "checkpoint-1"],
+    ],
+)
+def test_the_save_that_has_trained_furthest_beats_the_highest_name(run, names):
+    for name, step in zip(names, (2, 9, 10), strict=True):
+        (run / f"checkpoint-{step}").rename(run / name)
+    assert latest(run) == (0, str(run / names[-1]))
+    assert ckptfix.prepare_resume(run) == run / names[-1]
+    if "state" not in names[0]:
+        assert "trained further" in Report("inspect", run).finding("latest-fails")["message"]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "ckpt_4.pt",
+        "checkpoints/epoch=0-step=4.ckpt",
+        "backup/2026-08-20-backup-4-0-4/optimizer/optimizer.pt",
+        "first-try/checkpoint-4/model.safetensors",
+        "optimizer.pt",
+        "checkpoint-500.zip",
+    ],
+)
+def test_saves_of_other_trainers_are_never_taken_for_none_yet(tmp_path, name):
+    (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+    torch.save({"step": 4}, tmp_path / name)
+    exit_code, path = latest(tmp_path)
+    assert (exit_code, Path(path).name) == (2, "checkpoint-none")
+
+
+@pytest.mark.parametrize("name", ["checkpoint-11/state.msgpack", "checkpoint-11.zip"])
+def test_a_newer_save_that_cannot_be_judged_is_not_skipped(run, name):
+    (run / name).parent.mkdir(exist_ok=True)
+    (run / name).write_bytes(b"small")
+    assert latest(run)[0] == 2
+    assert Report("repair", run, "--lossy")["set_aside"] == []
+
+
+def test_latest_prints_a_path_in_any_encoding_and_after_any_failure(run, monkeypatch):
+    run = run.rename(run.with_name("\u732b"))
+    result = CliRunner(charset="cp1252").invoke(main, ["latest", str(run)])
+    assert result.stdout_bytes.strip() == os.fsencode(run / "checkpoint-10")
+    strict = running.LatestCommand("latest", params=main.commands["latest"].params)
+    for words in ([], [""], [str(run), "--typo"]):
+        assert "checkpoint-none" in CliRunner().invoke(strict, words).stdout
+    monkeypatch.setattr(newest, "find", lambda *_: 1 / 0)
+    assert "checkpoint-none" in CliRunner().invoke(main, ["latest", str(run)]).stdout
+
+
 def test_with_none_yet_latest_prints_nothing_and_with_none_sound_a_path_that_fails(run, tmp_path):
-    assert latest(tmp_path / "not-yet") == latest(tmp_path) == (0, "")
+    for name in ("logs/events", "latent_cache/0.pt", "learned_embeds-steps-5.safetensors"):
+        (tmp_path / "new" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "new" / name).touch()
+    assert latest(tmp_path / "not-yet") == latest(tmp_path / "new") == (0, "")
     spoil(*run.iterdir())
     before = contents(run)
     exit_code, path = latest(run)

@@ -121,7 +121,7 @@ def test_fp16_that_is_only_in_the_config_is_named(config, copy_of):
     finding = Report("inspect", folder, *command).finding("fp16-not-upcast")
     assert str(config) in finding["message"]
     assert "--mixed_precision fp16" in finding["needs"]
-    assert Report("inspect", folder, *command, "--mixed_precision", "fp16").codes == set()
+    assert Report("inspect", folder, *command, "--mixed_precision", "fp16").codes == {"unchecked"}
 
 
 def test_only_verify_runs_the_command_and_its_tokens_are_never_printed(broken, tmp_path):

@@ -1,0 +1,117 @@
+"""Order saves by how far they have trained, where their names may not tell.
+
+accelerate's automatic names count from 0 again after a resume, and kohya counts from its last resume. So the highest
+name can be an old save that rotation never reached.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from ckptfix.errors import CkptfixError, UnsupportedError
+from ckptfix.formats import values
+from ckptfix.formats.errors import DamagedFileError
+from ckptfix.formats.torchzip import TorchZip
+from ckptfix.layouts.folder import Folder
+from ckptfix.wording import listed
+
+_COPYING = 60  # Seconds. A copy gives saves times in any order, but close together.
+
+
+class UnorderedError(CkptfixError):
+    """A folder has saves, and ckptfix can't tell which of them to go on from."""
+
+
+def by_progress(saves: Sequence[Path], *, names_tell: bool) -> tuple[Path, ...]:
+    """Reorder saves that are sorted by name, so that the last has trained furthest.
+
+    With `names_tell`, the names stand unless the files' times speak against them too.
+    """
+    if len(saves) < 2 or (names_tell and not later(saves)):
+        return tuple(saves)
+    by_optimizer = {save: steps for save in saves if (steps := optimizer_steps(save)) is not None}
+    by_scheduler = {save: steps for save in saves if (steps := _scheduler_steps(save))}
+    # An optimizer that was started again counts from 0, while the scheduler goes on.
+    if _rises(list(by_scheduler.values())) and by_scheduler.keys() >= by_optimizer.keys():
+        return _with_uncounted(list(by_scheduler), saves)
+    counts = by_optimizer if len(set(by_optimizer.values())) > 1 else by_scheduler or by_optimizer
+    if not counts:
+        return _by_name_alone(saves, names_tell)
+    counted = sorted(counts, key=counts.__getitem__)
+    recent = [save for save in counts if _written(save) > _written(counted[-1]) + _COPYING]
+    if recent and counted[-1] != list(counts)[-1] and counts[recent[-1]] < counts[counted[-1]]:
+        raise UnorderedError(
+            f"{counted[-1]} has trained furthest, but {recent[-1].name} was saved later; name the one to resume from"
+        )
+    return _with_uncounted(counted, saves)
+
+
+def later(saves: Sequence[Path]) -> list[Path]:
+    """Return those that were written after the one with the highest name."""
+    last = _written(saves[-1])
+    return [save for save in saves[:-1] if _written(save) > last]
+
+
+def optimizer_steps(save: Path) -> int | None:
+    states = _saved(save, "optimizer").get("state")
+    slots = states.values() if isinstance(states, dict) else ()
+    with suppress(DamagedFileError):
+        steps = [values.number(slot.get("step")) for slot in slots if isinstance(slot, dict)]
+        return max((int(step) for step in steps if step is not None and 0 <= step < 2**53), default=None)
+    return None
+
+
+def _scheduler_steps(save: Path) -> int | None:
+    position = _saved(save, "scheduler").get("last_epoch")
+    return position if isinstance(position, int) else None
+
+
+def _saved(save: Path, stem: str) -> dict[str, object]:
+    """Read only the file's header. One that is absent, damaged or unfamiliar tells nothing."""
+    for name in (f"{stem}.bin", f"{stem}.pt"):
+        with suppress(UnsupportedError):
+            content = Folder(save, {name: save / name}, reads_values=False).peek(name).content
+            if isinstance(content, TorchZip) and isinstance(content.value, dict):
+                return content.value
+    return {}
+
+
+def _rises(counts: Sequence[int]) -> bool:
+    return len(set(counts)) > 1 and list(counts) == sorted(counts)
+
+
+def _with_uncounted(counted: Sequence[Path], saves: Sequence[Path]) -> tuple[Path, ...]:
+    """A save without counters, as after a kill, is the newer if both its name and its time don't say otherwise."""
+    last = counted[-1]
+    others = [save for save in saves if save not in counted]
+    is_in_name_order = list(counted) == [save for save in saves if save in counted]
+    newer = [
+        save
+        for save in others
+        if (saves.index(save) > saves.index(last) and is_in_name_order) or _written(save) > _written(last) + _COPYING
+    ]
+    return (*(save for save in others if save not in newer), *counted, *newer)
+
+
+def _by_name_alone(saves: Sequence[Path], names_tell: bool) -> tuple[Path, ...]:
+    """Plain SGD without a scheduler counts nothing, so only the times can contradict the names."""
+    newest = max(reversed(saves), key=_written)
+    if not names_tell and _written(newest) > _written(saves[-1]) + (0 if _has_gap(saves) else _COPYING):
+        names = listed(save.name for save in (newest, saves[-1]))
+        raise UnorderedError(f"{newest.parent} holds {names}, and their names and times disagree on the newest")
+    return tuple(saves)
+
+
+def _has_gap(saves: Sequence[Path]) -> bool:
+    """accelerate's rotation leaves consecutive numbers, unless the count started again."""
+    numbers = [save.name.rpartition("_")[2] for save in saves]
+    return not all(map(str.isdecimal, numbers)) or int(numbers[-1]) - int(numbers[0]) >= len(saves)
+
+
+def _written(save: Path) -> float:
+    """A repair adds files and changes the folder's own time, so this takes the time of its oldest file."""
+    try:
+        files = [entry for entry in save.iterdir() if entry.is_file()]
+        return min(entry.stat().st_mtime for entry in files or [save])
+    except OSError:  # The trainer is rotating it away, or it may not be entered.
+        return 0

@@ -1,0 +1,125 @@
+"""Keep keys, tokens and passwords out of what ckptfix prints. People paste its reports into public issues."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+MASK = "***"
+_SECRET_WORD = r".*(token|secrets?|password|passwd|passphrase|credentials?)|(api|access|private|secret|wandb)?key|pass"
+# In training, a token is more often part of a text, and a key is more often a column or the name of a tensor.
+_HARMLESS_BEFORE = frozenset(
+    "placeholder initializer modifier trigger special pad eos bos eot unk sep cls mask class instance concept new "  # noqa: SIM905
+    "start end stop per max min num image video audio prompt caption text label input target data dataset column "
+    "metric monitor sort model state dict cache first second single two forward backward".split()
+)
+_HARMLESS_AFTER = frozenset(
+    "length len count abstraction warmup string dropout drop merging merge dim size type ids weight weights loss "  # noqa: SIM905
+    "level ratio path file dir name prefix column error frame frames".split()
+)
+_URL_LOGIN = r"(?<=://)[^/\s'\"]+@"
+_HUB_TOKEN = r"\bhf_(?:oauth_[\w.-]+|[A-Za-z0-9]{30,})"
+_SHORT_HUB_TOKEN = r"\bhf_(?:[A-Za-z0-9]{20,}|(?=[a-z0-9]*[A-Z])[A-Za-z0-9]{8,})\b"
+_NAMED_VALUE = (
+    r"""(?<![\w.-])(?P<name>[\w.-]{1,80})(?:=(?!=)|(?<=\w)["']\s*[:,]\s*(?=["'])|(?P<blank> +))"""
+    r"""(?=(?P<value>"[^"]*"|'[^']*'|[^\s,&'")]+))"""
+)
+
+
+def is_secret(name: str) -> bool:
+    """Tell whether a flag or a variable of this name holds a secret, as `--wandb_api_key` and `HF_TOKEN` do."""
+    if name.lstrip("-") == "id_token":  # This is the trigger word of the CogVideoX scripts.
+        return False
+    parts = ["", *re.split(r"[^a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z0-9])", "_", name).lower()), ""]
+    for before, part, after in zip(parts, parts[1:], parts[2:], strict=False):
+        if not (re.fullmatch(_SECRET_WORD, part) or (before, part) == ("api", "keys")):
+            continue
+        is_training_term = part in ("token", "key", "pass") and before in _HARMLESS_BEFORE
+        if not is_training_term and after not in _HARMLESS_AFTER:
+            return True
+    return False
+
+
+def without_tokens(text: str) -> str:
+    """Mask what can only be a secret, whatever surrounds it. Everything that is printed goes through this."""
+    if "hf_" in text:
+        text = re.sub(_HUB_TOKEN, MASK, text)
+    if "://" in text:
+        text = re.sub(r"(?<=://)[^/\s:'\"]*:[^/\s'\"]+@", f"{MASK}@", text)
+    return text
+
+
+def redacted(text: str, words: Sequence[str] = ()) -> str:
+    """Mask the secrets in an exception's text or a script's output, with those of this command and the environment."""
+    # A short value such as `1` would be found in every number, so it is masked only where it stands alone.
+    for value in sorted({*values(words), *_of_environment()}, key=len, reverse=True):
+        pattern = re.escape(value) if len(value) >= 6 else rf"(?<![\w.]){re.escape(value)}(?![\w.])"
+        text = re.sub(pattern, MASK, text)
+    text = re.sub(r"(?i)(\bBearer |\bauthorization\W+(?:basic|token) )[\w.~+/=-]{8,}", rf"\1{MASK}", text)
+    return _masked(re.sub(_SHORT_HUB_TOKEN, MASK, without_tokens(text)))
+
+
+def removed(words: Sequence[str], assigned: Sequence[str] = ()) -> list[str]:
+    """Return a command without its secrets, so that it can be printed and still be run.
+
+    `assigned` has the variables that were expanded in it, as NAME=VALUE.
+    """
+    copies = [value for value in (*values(assigned), *_of_environment()) if len(value) >= 8]
+    dropped = {at for places, _ in _secret_arguments(words) for at in places}
+    kept = []
+    for at, word in enumerate(words):
+        if at not in dropped:
+            shown = re.sub(_URL_LOGIN, "", word)
+            for value in copies if not os.path.exists(word) else ():  # noqa: PTH110
+                shown = re.sub(rf"(?<![\w/-]){re.escape(value)}(?![\w/-])", MASK, shown)
+            kept.append(_masked(without_tokens(shown)))
+    return kept
+
+
+def values(words: Sequence[str]) -> set[str]:
+    """Return the secrets that a command holds."""
+    found = {value for _, value in _secret_arguments(words)}
+    for word in words:
+        found |= {match["value"].strip("'\"") for match in _named_secrets(word)}
+        found |= {login[:-1].rpartition(":")[2] for login in re.findall(_URL_LOGIN, word) if ":" in login}
+    return found - {"", MASK}
+
+
+def _secret_arguments(words: Sequence[str]) -> Iterator[tuple[Iterable[int], str]]:
+    """Yield the positions of each flag or assignment that gives a secret, and that secret."""
+    for at, word in enumerate(words):
+        name, equals, value = word.partition("=")
+        following = words[at + 1] if at + 1 < len(words) else "--"
+        if equals and re.fullmatch(r"[\w.+-]+", name) and _gives_secret(name, value):
+            is_option_value = at > 0 and words[at - 1] in ("-e", "--env", "-x", "--export")
+            yield (at - 1, at) if is_option_value else (at,), value
+        elif re.fullmatch(r"--?[\w.-]+", word) and not following.startswith("--") and not following.endswith(".py"):
+            if _gives_secret(word, following):
+                yield (at, at + 1), following
+        elif re.fullmatch(_SHORT_HUB_TOKEN, word) and _gives_secret("", word):
+            yield (at,), word
+
+
+def _gives_secret(name: str, value: str) -> bool:
+    if re.fullmatch(_SHORT_HUB_TOKEN, value):
+        return not os.path.exists(value)  # noqa: PTH110
+    return is_secret(name) and value.lower() not in ("true", "false", "none")
+
+
+def _named_secrets(text: str) -> Iterator[re.Match[str]]:
+    """Find `token=X`, `"token": "X"` and `--token X`."""
+    for match in re.finditer(_NAMED_VALUE, text):
+        is_plain_word = match["blank"] and not match["name"].startswith("--")
+        value = match["value"].strip("'\"")
+        if not is_plain_word and not value.startswith("--") and _gives_secret(match["name"], value):
+            yield match
+
+
+def _masked(text: str) -> str:
+    for match in reversed(list(_named_secrets(text))):
+        quote = match["value"][0] if match["value"][0] in "'\"" else ""
+        text = f"{text[: match.start('value')]}{quote}{MASK}{quote}{text[match.end('value') :]}"
+    return text
+
+
+def _of_environment() -> set[str]:
+    return {value for name, value in os.environ.items() if len(value) >= 8 and is_secret(name)}

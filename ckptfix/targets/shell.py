@@ -1,0 +1,175 @@
+"""Find the training command in what the user typed, as a shell would start it.
+
+The result is a flat list of words. Exported variables become assignments in front of it, and `cd` becomes `env -C`.
+"""
+
+import os
+import re
+import shlex
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PurePath
+
+from ckptfix.immutable import immutable
+from ckptfix.targets import shell_syntax
+
+ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
+_KEYWORDS = ("if", "then", "elif", "else", "while", "until", "do", "{", "!", "time", "exec")
+_OPENERS, _CLOSERS = ("if", "case", "for", "while", "until"), ("fi", "esac", "done")
+_SHELLS = ("sh", "bash", "zsh", "dash")
+# These may name a script without running it.
+_TOOLS = ("echo", "cat", "cp", "mv", "ln", "ls", "rm", "wget", "curl", "chmod", "sed", "git", "test", "[", "[[")
+_LAUNCHERS = ("accelerate", "torchrun", "deepspeed")
+
+
+@immutable
+class Line:
+    words: tuple[str, ...]  # Those of the training command.
+    is_alone: bool = True  # The text runs no other program.
+    cut_off: str | None = None  # The first of the flags that the shell would run as a command of their own.
+    assigned: tuple[str, ...] = ()  # Every NAME=VALUE before the command, whether or not it was exported.
+
+
+@dataclass
+class _Shell:
+    """What earlier commands have changed."""
+
+    variables: dict[str, str] = field(default_factory=dict)
+    exported: set[str] = field(default_factory=set)
+    directory: str = ""
+
+    def expand(self, word: str, *, splits: bool = True) -> list[str]:
+        here = {"PWD": str(Path(self.directory).absolute())}
+        return shell_syntax.expand(word, {**os.environ, **here, **self.variables}, splits=splits)
+
+    def assignment(self, word: str) -> tuple[str, str]:
+        name, _, value = word.partition("=")
+        if value.startswith("(") or name.endswith("+"):  # Arrays and appending are not followed.
+            return name.rstrip("+"), f"${name.rstrip('+')}"
+        return name, "".join(self.expand(value, splits=False))
+
+    def prefix(self) -> list[str]:
+        names = [name for name in self.variables if name in self.exported or name in os.environ]
+        assignments = [f"{name}={self.variables[name]}" for name in names]
+        return [*assignments, "env", "-C", self.directory] if self.directory else assignments
+
+
+def read(typed: Sequence[str]) -> Line:
+    """One word is shell text. Several have been through the user's shell already, and are taken as they are."""
+    if len(typed) == 1:
+        line = _of_text(typed[0])
+    elif any(word in ("&&", "||", "2>&1") for word in typed):  # No shell has seen these, as in a list from Python.
+        line = _of_text(" ".join(map(_as_text, typed)))
+    else:
+        line = Line(tuple(typed))
+    words = line.words
+    for at in range(len(words) - 2):
+        if PurePath(words[at]).name in _SHELLS and re.fullmatch(r"-[a-z]*c", words[at + 1]):
+            inner = _of_text(words[at + 2], _Shell(dict(assignments(words[:at]))))
+            return replace(inner, words=(*words[:at], *inner.words), assigned=(*line.assigned, *inner.assigned))
+    return line
+
+
+def script_at(words: Sequence[str]) -> int | None:
+    for at, word in enumerate(words):
+        if word.endswith(".py") and not word.startswith("-") and not ASSIGNMENT.fullmatch(word):
+            return at
+    return None
+
+
+def assignments(words: Iterable[str]) -> Iterator[tuple[str, str]]:
+    return ((match[1], match[2]) for word in words if (match := ASSIGNMENT.fullmatch(word)))
+
+
+def directory(launcher: Sequence[str]) -> Path:
+    """Return the folder that the words before the script make it start in."""
+    folder = Path()
+    for at, word in enumerate(launcher):
+        option, equals, value = word.partition("=")
+        if option in ("--chdir", "--directory") or (word == "-C" and "env" in launcher[:at]):
+            folder /= value if equals else "".join(launcher[at + 1 : at + 2])
+    return folder
+
+
+def _as_text(word: str) -> str:
+    if match := ASSIGNMENT.fullmatch(word):
+        return f"{match[1]}={shlex.quote(match[2])}"
+    return word if re.fullmatch(r"&&?|\|\|?|;|[0-9&]?>>?|2>&1", word) else shlex.quote(word)
+
+
+def _of_text(text: str, shell: _Shell | None = None) -> Line:
+    lines = list(_programs(text, shell or _Shell()))
+    if not lines:
+        return Line(())
+    at = max(range(len(lines)), key=lambda index: (_likeness(lines[index]), index))
+    flags = (word for line in lines[at + 1 : at + 2] for word in _program(line)[:1] if word.startswith("--"))
+    cut_off = next((flag.partition("=")[0] for flag in flags), None)
+    return replace(lines[at], is_alone=len(lines) == 1, cut_off=cut_off)
+
+
+def _program(line: Line) -> list[str]:
+    words = [word for word in line.words if not ASSIGNMENT.fullmatch(word)]
+    return words[3:] if words[:2] == ["env", "-C"] else words
+
+
+def _likeness(line: Line) -> tuple[bool, ...]:
+    """Rank the programs of one text by how much each looks like the training."""
+    words = _program(line)
+    at = script_at(words)
+    return (
+        bool(words) and words[0] not in _TOOLS and not words[0].startswith("--"),
+        any(word.startswith("--resume") for word in words),
+        any(PurePath(word).name in _LAUNCHERS for word in words[:at]) and (at is not None or "launch" in words),
+        at is not None and "train" in PurePath(words[at]).name,
+        at is not None,
+        any(".py" in word for word in words),
+    )
+
+
+def _programs(text: str, shell: _Shell) -> Iterator[Line]:
+    """Yield each program that the text starts, and follow the commands that only change the shell."""
+    outer: list[_Shell] = []
+    depth, previous = 0, "\n"
+    for written, operator in shell_syntax.commands(text):
+        words = list(written)
+        while words and words[0] in (*_KEYWORDS, *_OPENERS, *_CLOSERS):
+            keyword = words.pop(0)
+            depth += (keyword in _OPENERS) - (keyword in _CLOSERS)
+            if keyword in ("for", "case"):
+                shell.variables |= {name: f"${name}" for name in words[:1] if keyword == "for"}
+                words = []
+        is_certain = depth <= 0 and previous not in ("||", "test &&")
+        if words and not _changes_shell(words, shell, is_certain):
+            yield _line(words, shell)
+        if operator == "(":
+            outer.append(replace(shell, variables=dict(shell.variables), exported=set(shell.exported)))
+        elif operator == ")" and outer:
+            shell = outer.pop()
+        previous = f"test {operator}" if operator == "&&" and words[:1] in (["["], ["[["], ["test"]) else operator
+
+
+def _changes_shell(words: list[str], shell: _Shell, is_certain: bool) -> bool:
+    """Apply an assignment, `export` or `cd`. One that runs only under some condition leaves its result unknown."""
+    if words[0] in ("cd", "pushd"):
+        places = [place for word in words[1:] or ["~"] for place in shell.expand(word)]
+        is_known = is_certain and places and places[-1] != "-"
+        shell.directory = str(Path(shell.directory, places[-1] if is_known else "$OLDPWD"))
+        return True
+    is_declaration = words[0] in ("export", "declare", "local", "readonly")
+    assigned = [word for word in words if re.match(r"[A-Za-z_]\w*\+?=", word)]
+    if not is_declaration and assigned != words:
+        return False
+    for word in assigned:
+        name, value = shell.assignment(word)
+        shell.variables[name] = value if is_certain else f"${name}"
+    if words[0] == "export":
+        shell.exported |= {word.partition("=")[0] for word in words[1:]}
+    return True
+
+
+def _line(written: list[str], shell: _Shell) -> Line:
+    start = next(at for at, word in enumerate(written) if not re.match(r"[A-Za-z_]\w*\+?=", word))
+    local = ["=".join(shell.assignment(word)) for word in written[:start]]
+    arguments = [argument for word in written[start:] for argument in shell.expand(word)]
+    assigned = tuple(f"{name}={value}" for name, value in shell.variables.items())
+    return Line((*shell.prefix(), *local, *arguments), assigned=assigned)

@@ -1,0 +1,123 @@
+"""Whether the command would load this checkpoint, and with the engine that saved it."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from ckptfix.targets import command, resuming
+from tests.sharded.support import source
+from tests.support import Report, Sample
+
+STOCK = "python train_dreambooth_lora.py --train_text_encoder"
+BY_NAME = """
+path = os.path.basename(args.resume_from_checkpoint)
+accelerator.load_state(os.path.join(args.output_dir, path))
+"""
+BY_PATH = """
+accelerator.load_state(args.resume_from_checkpoint)
+path = os.path.basename(args.resume_from_checkpoint)
+"""
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return Sample("sd-lora-te").copy(Path("out"))
+
+
+def judged(folder, text, verb="inspect"):
+    return Report(*verb.split(), folder, "--", text)
+
+
+@pytest.mark.parametrize(
+    ("flags", "exit_code"),
+    [
+        ("--output_dir out --resume_from_checkpoint checkpoint-2", 0),
+        ("--output_dir ./out/ --resume_from_checkpoint anywhere/checkpoint-2", 0),
+        ("--output_dir out --resume_from_checkpoint latest", 0),
+        ("--output_dir out", 0),
+        ("--resume_from_checkpoint checkpoint-2", 0),
+        ("--output_dir on/another/machine --resume_from_checkpoint checkpoint-2", 0),
+        ("--output_dir out --resume_from_checkpoint out/checkpoint-2/", 1),
+        ("--output_dir out --resume checkpoint-4", 1),
+        ("--output_dir . --resume_from_checkpoint out/checkpoint-2", 1),
+        ("--output_dir . --resume_from_checkpoint latest", 1),
+    ],
+)
+def test_a_stock_script_looks_for_the_name_in_its_output_folder(folder, flags, exit_code):
+    report = judged(folder, f"{STOCK} {flags}")
+    assert (report.exit_code, "resumes-elsewhere" in report.codes) == (exit_code, bool(exit_code))
+    if exit_code:
+        offered = report.finding("resumes-elsewhere")["needs"].removeprefix("pass ")
+        assert judged(folder, f"{STOCK} {flags} {offered}").codes == set()
+
+
+@pytest.mark.parametrize("name", ["checkpoint-4", "checkpoint-2-fixed", "checkpoint-2.bak"])
+def test_latest_must_take_this_very_checkpoint(folder, name):
+    shutil.copytree(folder, folder.with_name(name))
+    assert "resumes-elsewhere" in judged(folder, f"{STOCK} --output_dir out --resume_from_checkpoint latest").codes
+
+
+@pytest.mark.parametrize("verb", ["repair --dry-run", "repair"])
+def test_a_copy_counts_only_if_the_command_leads_to_it(folder, verb):
+    text = f"{STOCK} --resume_from_checkpoint checkpoint-2 --output_dir"
+    assert judged(folder, f"{text} out", f"{verb} --output a/checkpoint-2").exit_code == 1
+    Path("b").mkdir()
+    assert judged(folder, f"{text} b", f"{verb} --output b/checkpoint-2").exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("code", "keeps_only_name"),
+    [
+        (BY_NAME, True),
+        (BY_PATH, False),
+        ("last = None\nlast = training.resume_from_checkpoint\ntrainer.train(resume_from_checkpoint=last)", False),
+        (BY_NAME.replace("checkpoint)", "checkpoint.rstrip('/'))"), None),
+        (f"args.output_dir = os.path.join(args.output_dir, name){BY_NAME}", None),
+        ("# accelerator.load_state(args.resume_from_checkpoint)", None),
+        ("resume_from_checkpoint is no Python", None),
+    ],
+)
+def test_the_source_counts_before_a_stock_name(folder, code, keeps_only_name):
+    Path("train_dreambooth_lora.py").write_text(code)
+    way = resuming.of(command.parse([STOCK]))
+    assert (way and way.keeps_only_name) == keeps_only_name
+    for path, is_wrong in (("out/checkpoint-2/", keeps_only_name is True), ("checkpoint-2", keeps_only_name is False)):
+        assert judged(folder, f"{STOCK} --output_dir out --resume_from_checkpoint {path}").exit_code == is_wrong
+
+
+def test_a_script_of_ones_own_need_not_take_its_step_from_the_name(folder):
+    folder = folder.rename("out/best")
+    assert "folder-name" not in judged(folder, "python mine.py --train_text_encoder").codes
+    assert "folder-name" in judged(folder, STOCK).codes
+
+
+@pytest.mark.parametrize(
+    ("launcher", "exit_code"),
+    [
+        ("accelerate launch --use_fsdp", 1),
+        ("accelerate launch --config_file launch.yaml", 1),
+        ("export ACCELERATE_USE_DEEPSPEED=true; python", 1),
+        ("ACCELERATE_USE_FSDP=true torchrun", 1),
+        ("ACCELERATE_USE_FSDP=true python", 0),
+        ("accelerate launch --cpu --config_file launch.yaml", 0),
+    ],
+)
+def test_a_plain_folder_does_not_resume_under_an_engine(folder, launcher, exit_code):
+    Path("launch.yaml").write_text("distributed_type: DEEPSPEED\nnum_processes: 1\n")
+    report = judged(folder, STOCK.replace("python", launcher))
+    assert (report.exit_code, "shards-missing" in report.codes) == (exit_code, bool(exit_code))
+
+
+@pytest.mark.parametrize(
+    ("text", "is_other"),
+    [
+        ("accelerate launch --use_fsdp mine.py", True),
+        ("accelerate launch --multi_gpu train_text_to_image.py", True),
+        ("accelerate launch --multi_gpu mine.py", False),
+        ("accelerate launch --use_deepspeed train_text_to_image.py", False),
+    ],
+)
+def test_shards_resume_only_under_their_own_engine(text, is_other):
+    assert ("shards-missing" in judged(source("zero2-bf16"), text).codes) == is_other

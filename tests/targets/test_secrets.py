@@ -1,0 +1,57 @@
+import shlex
+
+import pytest
+
+from ckptfix.targets import command
+from tests.support import cli
+
+SECRET = "0123abcd0123abcd"
+TOKEN = "hf_" + "aB" * 17
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "python t.py --wandb_api_key {}",
+        "python t.py --API-KEY={} --huggingface_token {}",
+        "python t.py --db.password {} --clientSecret {} --credentials {}",
+        "wandb_api_key={} AWS_SECRET_ACCESS_KEY={} python t.py",
+        'export MY_TOKEN={}; python t.py --header "Auth $MY_TOKEN"',
+        "wandb login {} && python t.py # --hub_token {}",
+        "python t.py logger.api_key={}",
+        'python t.py --tracker \'{{"api_key": "{}"}}\'',
+        "https_proxy=http://me:{}@proxy:80 python t.py --data 'https://host/a?b=1&token={}'",
+        "srun --export=ALL,HF_TOKEN={} python t.py",
+        f"python t.py --hub_tok {TOKEN}",
+    ],
+)
+def test_no_secret_is_printed_back(healthy, text):
+    text = text.format(*[SECRET] * 3)
+    forms = [[text], [text.replace("t.py", "t.sh")]] + ([] if "&&" in text or ";" in text else [shlex.split(text)])
+    for typed in forms:
+        for options in ([], ["--json"]):
+            output = cli("inspect", healthy, *options, "--", *typed).output
+            assert SECRET not in output
+            assert TOKEN not in output
+
+
+def test_flags_that_only_sound_like_secrets_are_kept():
+    words = shlex.split(
+        "TOKENIZERS_PARALLELISM=false python t.py --placeholder_token '<cat>' --initializer_token toy --id_token TOK"
+        " --tokenizer_name gpt2 --max_token_length 225 --keep_tokens 1 --image_key jpg --token_abstraction TOK"
+        " --use_auth_token --output_dir hf_checkpoints --instance_prompt 'a key on a secret door' --pad_token_id 0"
+    )
+    assert command.without_secrets(words) == words
+    assert command.without_secrets([*words, "--data", "https://me:pw@host/a"]) == [*words, "--data", "https://host/a"]
+
+
+def test_an_exceptions_text_loses_the_secrets_of_the_command_and_the_environment(monkeypatch):
+    monkeypatch.setenv("WANDB_API_KEY", "from-the-environment")
+    parsed = command.parse(["python", "t.py", "--password", SECRET])
+    text = f"KeyError: 'unet.a' {SECRET} from-the-environment {TOKEN} Namespace(hub_token='x y', rank=4) ftp://a:b@c"
+    expected = "KeyError: 'unet.a' *** *** *** Namespace(hub_token='***', rank=4) ftp://***@c"
+    assert command.redacted(text, parsed) == expected
+
+
+def test_a_command_in_the_place_of_the_path_is_not_printed_back():
+    assert SECRET not in cli("inspect", "--json", "--", f"python t.py --hub_token {SECRET}").output
