@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -17,13 +18,15 @@ from ckptfix.cli.advice import Call
 from ckptfix.cli.exit_codes import DOES_NOT_RESUME, DONE, EXIT_CODES, STOPPED, TROUBLE
 from ckptfix.cli.screen import Screen
 from ckptfix.errors import CkptfixError
+from ckptfix.findings import Verdict
 from ckptfix.formats.errors import DamagedFileError, UnknownFormatError
 from ckptfix.hub.address import Label, is_address
 from ckptfix.operations import paths, verification
 from ckptfix.operations.inspection import Inspection
 from ckptfix.operations.verification import Verification
+from ckptfix.proof import Proof
 from ckptfix.target import Precision
-from ckptfix.targets import TargetOptions, secrets
+from ckptfix.targets import TargetOptions, secrets, shell
 
 if TYPE_CHECKING:
     from ckptfix.operations.changing import Change
@@ -60,7 +63,14 @@ def change(
 def verified(path: Path, target: TargetOptions, device: str | None) -> Verification:
     precision = Precision(target.mixed_precision or Precision.FP16)
     with redirect_stdout(sys.stderr):  # Some optimizers print.
-        return verification.verify(path, targets.resolve(target), device=device, precision=precision)
+        result = verification.verify(path, targets.resolve(target), device=device, precision=precision)
+    return replace(result, proof=_without_secrets(result.proof, shell.read(target.command).words))
+
+
+def _without_secrets(proof: Proof, words: Sequence[str]) -> Proof:
+    """A proof quotes the exceptions that it met, and those may repeat the command's flags or a request's headers."""
+    findings = [replace(finding, message=secrets.redacted(finding.message, words)) for finding in proof.findings]
+    return replace(proof, findings=findings, obstacle=proof.obstacle and secrets.redacted(proof.obstacle, words))
 
 
 @contextmanager
@@ -146,11 +156,12 @@ def latest(run: Path, target: TargetOptions) -> NoReturn:
         for row in found.skipped:
             reasons = [finding.message for finding in newest.obstacles(row, resolved)]
             text_report.aside(f"Skipped {row.path}: {(reasons or ['it is still being written'])[0]}")
-        if row_refused := found.refused:
-            text_report.aside(f"{row_refused.path} would not resume correctly, and an older one would lose training.")
+        if refused := found.refused:
+            text_report.aside(f"{refused.path} would not resume correctly, and an older one would lose training.")
             screen = Screen(stderr=True)
-            screen.findings(newest.obstacles(row_refused, resolved))
-            screen.line(("Next: ", "bold"), Call(row_refused.path, target).line("inspect"))
+            screen.findings(newest.obstacles(refused, resolved))
+            verb = "repair" if refused.verdict is Verdict.REPAIRABLE else "inspect"
+            screen.line(("Next: ", "bold"), Call(refused.path, target).line(verb))
         if found.path or found.is_none_yet:
             answer = found.path
     finally:

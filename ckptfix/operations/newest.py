@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ckptfix.errors import CkptfixError, UnsupportedError
-from ckptfix.findings import Finding, Verdict
+from ckptfix.findings import Finding
 from ckptfix.immutable import immutable
 from ckptfix.layouts import run_folder
 from ckptfix.operations import fallback, flaws
@@ -53,13 +53,14 @@ def obstacles(row: Row, target: Target) -> list[Finding]:
 
 
 def _may_skip(row: Row, older: Sequence[Path], target: Target) -> bool:
+    """Only damage justifies losing training. One that needs a repair or an answer is refused, and not skipped."""
     if row.is_being_written:
         return True
     if target.command or target.base or target.precision or target.lora_alpha:
         by_itself = row_of(row.path, Target(target.libraries, layout=target.layout))
         if by_itself.resumes:  # A flag is at fault, and not the checkpoint.
             return False
-    if row.verdict is Verdict.REPAIRABLE or flaws.lost_optimizer(row.inspection):
+    if flaws.lost_optimizer(row.inspection):
         return True
     is_unfinished = fallback.is_unfinished(row.path, older)
     return any(map(flaws.is_damage, row.findings)) or is_unfinished

@@ -132,7 +132,8 @@ class _Flow:
     def _is_name(self, node: ast.expr) -> bool:
         if not (isinstance(node, ast.Call) and _called(node) == "basename" and node.args):
             return False
-        return all(_is_argument(origin, FLAG) for origin in self._origins(node.args[0]))
+        origins = [origin for origin in self._origins(node.args[0]) if self._mentions_flag(origin)]
+        return bool(origins) and all(_is_argument(origin, FLAG) for origin in origins)
 
     def _mentions_flag(self, node: ast.expr) -> bool:
         names = (inner for inner in ast.walk(node) if isinstance(inner, ast.Name | ast.Attribute))

@@ -118,6 +118,13 @@ def test_a_wrong_flag_stops_latest_and_the_run_and_never_causes_a_fallback(run):
         assert (exit_code, Path(path).name) == (1, "checkpoint-none")
 
 
+def test_latest_does_not_go_back_past_a_checkpoint_that_only_needs_repair(run):
+    (run / "checkpoint-10" / WEIGHTS).rename(run / "checkpoint-10" / WEIGHTS.replace(".", " (1)."))
+    result = cli("latest", run)
+    assert (result.exit_code, f"Next: ckptfix repair {run / 'checkpoint-10'}" in result.stderr) == (1, True)
+    assert (Report("repair", run).exit_code, latest(run)) == (0, (0, str(run / "checkpoint-10")))
+
+
 def test_a_run_is_judged_by_the_checkpoint_that_the_command_names(run):
     spoil(run / "checkpoint-10")
     command = ["--", "python", "train_dreambooth_lora.py", "--output_dir", run, "--resume_from_checkpoint"]

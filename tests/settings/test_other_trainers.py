@@ -57,7 +57,7 @@ def test_a_trainer_on_two_processes_keeps_its_schedule_and_each_has_its_own_nois
     report = Report("set", folder, "--num-processes", 2)
     assert (report["written"], report.codes) == (["rng_state_0.pth", "rng_state_1.pth"], {"settings-changed"})
     assert report["findings"][-1]["message"].endswith("--gradient_accumulation_steps 1")
-    assert Report("inspect", folder, "--", "torchrun", "--nproc_per_node", 2, "train.py").codes == set()
+    assert Report("inspect", folder, "--", "torchrun", "--nproc_per_node", 2, "train.py").codes == {"unchecked"}
     ranks = on_ranks(2, lambda: train_as_a_rank(tmp_path / "again", folder))
     assert ranks[0][0] == ranks[1][0] == {step: rates[step] for step in range(2, 6)}
     assert ranks[0][1] == noise[2:]

@@ -69,7 +69,10 @@ def test_the_finding_of_another_count_names_a_command_that_cures_it(copy_of):
     report = Report("inspect", folder, *command)
     assert report["verdict"] == "resumes-if"
     assert cli(*shlex.split(report.finding("processes-differ")["command"])[1:]).exit_code == 0
-    assert (Report("inspect", folder, *command).codes, load(folder / "scheduler.bin")["last_epoch"]) == (set(), 6)
+    assert (Report("inspect", folder, *command).codes, load(folder / "scheduler.bin")["last_epoch"]) == (
+        {"unchecked"},
+        6,
+    )
     Report("undo", folder)
     assert contents(folder) == before
 

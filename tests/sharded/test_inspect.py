@@ -143,7 +143,7 @@ def test_no_command_rewrites_a_shard(tmp_path, words):
 )
 def test_zero_needs_its_own_number_of_ranks(launcher, differs):
     report = Report("inspect", source("zero2-bf16"), "--", *launcher.split(), "train.py")
-    assert report.codes == ({"world-size-differs"} if differs else set())
+    assert report.codes - {"unchecked"} == ({"world-size-differs"} if differs else set())
 
 
 def test_a_partition_from_a_larger_run_is_named(tmp_path):

@@ -210,7 +210,9 @@ def test_latest_passes_over_a_save_that_was_stopped_at_any_file(kind, last):
     (OUT / "checkpoint-9.bak").mkdir()  # The Trainer doesn't see it.
     assert cli("latest", OUT).stdout.strip() == str(OUT / "checkpoint-2")
     command = ["--", "python", "train.py", "--per_device_train_batch_size", "2"]
-    assert Report("repair", OUT, *command)["repaired"] == ["checkpoint-4"]
+    is_torn = last != "optimizer.pt"  # A whole older checkpoint beats a warm start, unless that is asked for by path.
+    assert Report("repair", OUT, *command)["repaired"] == ([] if is_torn else ["checkpoint-4"])
+    assert Report("repair", folder, *command).exit_code == 0
     assert resumed(kind, folder, resume=True)[0] == train.STEPS
 
 
