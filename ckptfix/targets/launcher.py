@@ -1,6 +1,7 @@
 """The precision, process count and engine that a launcher gives a script, with `accelerate launch`'s own precedence."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any
@@ -109,9 +110,13 @@ def _read_config(path: Path) -> Mapping[str, Any]:
     except yaml.YAMLError as error:  # Its text quotes the line, which may hold a secret.
         mark = getattr(error, "problem_mark", None)
         where = f" in line {mark.line + 1}" if mark else ""
+        where += f": {problem}" if (problem := getattr(error, "problem", None)) else ""
         raise CkptfixError(f"accelerate's config {path} is not valid YAML{where}") from None
     if not isinstance(config, dict):
         raise CkptfixError(f"accelerate's config {path} holds no settings")
+    kind = config.get("distributed_type", "NO")
+    if kind is not False and not re.fullmatch(r"[A-Z_]+", str(kind)):
+        raise CkptfixError(f"accelerate's config {path} has distributed_type {kind!r}, which accelerate refuses")
     return config
 
 

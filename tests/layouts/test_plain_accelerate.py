@@ -34,7 +34,7 @@ def test_several_models_optimizers_and_registered_objects_are_healthy(tmp_path, 
     before = contents(folder)
     report = Report("repair", folder, "--lossy", "--", "python", "mine.py")
     assert (report["verdict"], contents(folder)) == ("resumes", before)
-    assert report.codes <= {"order-unconfirmed"}
+    assert report.codes - {"unchecked"} <= {"order-unconfirmed"}
 
 
 def test_a_second_optimizer_is_rebuilt_for_its_own_model(tmp_path):

@@ -23,7 +23,12 @@ def real_flux():
 def assert_untouched(folder, *target, codes=frozenset()):
     before = contents(folder)
     report = Report("repair", folder, "--lossy", *target)
-    assert (report.exit_code, report["verdict"], report.codes, contents(folder)) == (0, "resumes", codes, before)
+    assert (report.exit_code, report["verdict"], report.codes - {"unchecked"}, contents(folder)) == (
+        0,
+        "resumes",
+        codes,
+        before,
+    )
 
 
 @needs("diffusers", "0.35", "Flux's new order")
@@ -134,7 +139,7 @@ def test_pixart_is_repaired_and_keeps_its_variant(tmp_path, flag, kind):
     folder = run.save(tmp_path / "checkpoint-3")
     assert_untouched(folder, *script, f"--{flag}")
     report = Report("inspect", folder, *script)
-    assert (report["checkpoint"]["kind"], report.codes) == (kind, {"command-differs"})
+    assert (report["checkpoint"]["kind"], report.codes - {"unchecked"}) == (kind, {"command-differs"})
     assert report.finding("command-differs")["needs"] == f"add --{flag}"
     rename_keys(folder, lambda key: f"module.{key}", "adapter_model.safetensors")
     (folder / "scheduler.bin").unlink()

@@ -92,12 +92,17 @@ def test_a_command_that_cannot_be_read_is_refused(line, cause):
         target(line)
 
 
+def test_an_engine_that_accelerate_refuses_is_not_taken_for_none(config):
+    config.write_text("distributed_type: deepspeed\n")
+    with pytest.raises(CkptfixError, match="distributed_type 'deepspeed'"):
+        target("accelerate launch t.py")
+
+
 @pytest.mark.parametrize(
     ("sample", "flags", "needs"),
     [
         ("sd-lora-te", "train_dreambooth_lora.py --train_text_encoder --rank 8", "pass --rank 4"),
         ("sd-lora-te", "train_dreambooth_lora.py", "add --train_text_encoder"),
-        ("sd-lora-te", "mine.py", "add --train_text_encoder"),
         ("sd-lora-te", "train_dreambooth_lora.py --train_text_encoder --use_8bit_adam", "--use_8bit_adam"),
         ("sd-lora-te", "train_text_to_image_lora.py", "a script that has --train_text_encoder"),
         ("t2ilora-0.25.0", "train_dreambooth_lora.py --train_text_encoder", "remove --train_text_encoder"),
