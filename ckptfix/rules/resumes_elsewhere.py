@@ -34,7 +34,8 @@ def check(resume: Resume) -> Iterator[Finding]:
     if not isinstance(target, TypedTarget):
         return
     yield from map(unchecked.finding, target.unchecked)
-    if target.command and resume.checkpoint.form is Form.CHECKPOINT and not isinstance(folder, Label):
+    is_local_checkpoint = resume.checkpoint.form is Form.CHECKPOINT and not isinstance(folder, Label)
+    if target.command and target.is_read and is_local_checkpoint:
         yield from _of_command(target.command, folder)
 
 

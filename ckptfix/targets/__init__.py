@@ -37,6 +37,7 @@ class TypedTarget(Target):
     """A target for which the user typed a command. If too little of that is known, `command` is None."""
 
     unchecked: tuple[str, ...] = ()  # A sentence for each part of the command that could not be read.
+    is_read: bool = True  # If not, a later `command` comes from the run's logs, and is not the user's.
 
 
 def resolve(options: TargetOptions) -> Target:
@@ -70,7 +71,8 @@ def resolve(options: TargetOptions) -> Target:
         return Target(versions, None, base, precision, options.layout, options.lora_alpha)
     if parsed and precision is None:
         unchecked.append("the command's precision is not checked; to state it, give --mixed-precision")
-    return TypedTarget(versions, parsed, base, precision, options.layout, options.lora_alpha, unchecked=(*unchecked,))
+    stated_target = (versions, parsed, base, precision, options.layout, options.lora_alpha)
+    return TypedTarget(*stated_target, unchecked=tuple(unchecked), is_read=parsed is not None)
 
 
 def _read(typed: Sequence[str]) -> tuple[Command | None, list[str]]:
