@@ -157,7 +157,12 @@ def is_unfinished(path: Path, older: Sequence[Path]) -> bool:
 def _flaw(inspection: Inspection | None, lossy: bool) -> str | None:
     """Return the damage that keeps this checkpoint from being resumed, if there is any."""
     damage = filter(flaws.is_damage, inspection.findings if inspection else ())
+    optimizers = inspection.resume.loader.optimizers if inspection and inspection.resume else ()
+    # The running process knows what to put in these, even where nothing tells that yet.
+    replaceable = {file for wanted in optimizers for file in (wanted.file, wanted.scheduler_file) if file}
     for finding in sorted(damage, key=lambda finding: bool(finding.fix)):
+        if lossy and finding.code == file_damaged.CODE and finding.file in replaceable:
+            continue
         if finding.fix is None and (not finding.needs or finding.code == file_damaged.CODE):
             return finding.message
         if finding.fix and finding.fix.safety is Safety.LOSSY and not lossy:
