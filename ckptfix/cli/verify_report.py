@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ckptfix import wording
-from ckptfix.cli.advice import Call, next_step, resume_step
+from ckptfix.cli.advice import Call, next_step, pasteable, resume_step, typed
 from ckptfix.cli.text_report import _BAD, _GOOD, _MIXED, _close, _titled
 from ckptfix.operations.verification import Outcome, Verification
 from ckptfix.proof import Strength
@@ -17,26 +17,31 @@ _STRENGTHS = {
 }
 
 
+def _headline(result: Verification) -> tuple[str, str]:
+    """Return the first line and its style. It names every part of the run that was guessed."""
+    proof = result.proof
+    where = f" on {proof.device}" if proof.device else ""
+    where += f", {_STRENGTHS[proof.strength]}" if proof.strength else ""
+    if result.outcome is Outcome.UNVERIFIED:
+        return f"NOT VERIFIED: {proof.obstacle}", _MIXED
+    if result.outcome is Outcome.FAILED:
+        if any(finding.is_error for finding in result.findings):
+            return f"FAILED{where}: it would not resume correctly.", _BAD
+        return 'FAILED: your command would not resume it correctly, unless you do what "needs" says below.', _BAD
+    load, step = (_PRECISIONS.get(one, "its own precision") for one in (proof.load_precision, proof.step_precision))
+    claim = f"loads in {load} and trains a step in {step}."
+    if is_conditional := any(finding.is_condition for finding in result.findings):
+        claim += ' Your own run will resume ONLY IF you do what "needs" says below.'
+    if not proof.guessed:
+        return f"PROVED{where}: it {claim}", _MIXED if is_conditional else _GOOD
+    guessed = wording.listed(proof.guessed, len(proof.guessed))
+    return f"PROVED IN PART (not proved: {guessed}){where}: it {claim}", _MIXED
+
+
 def verification(result: Verification, call: Call, *, is_last: bool = True) -> None:
     checked, proof = result.inspection, result.proof
     screen = _titled(checked)
-    where = f" on {proof.device}" * bool(proof.device) + (f", {_STRENGTHS[proof.strength]}" if proof.strength else "")
-    if result.outcome is Outcome.PROVED:
-        load, step = (
-            _PRECISIONS.get(precision, "its own precision")
-            for precision in (proof.load_precision, proof.step_precision)
-        )
-        is_conditional = any(finding.is_condition for finding in result.findings)
-        caveat = ' Your own run will resume ONLY IF you do what "needs" says below.' * is_conditional
-        screen.hanging(
-            (), f"PROVED{where}: it loads in {load} and trains a step in {step}.{caveat}", _MIXED if caveat else _GOOD
-        )
-    elif result.outcome is Outcome.FAILED and not any(finding.is_error for finding in result.findings):
-        screen.hanging((), 'FAILED: it would resume wrongly, unless you do what "needs" says below.', _BAD)
-    elif result.outcome is Outcome.FAILED:
-        screen.hanging((), f"FAILED{where}: it would not resume correctly.", _BAD)
-    else:
-        screen.hanging((), f"NOT VERIFIED: {proof.obstacle}", _MIXED)
+    screen.hanging((), *_headline(result))
     screen.findings(result.findings)
     obstacles = [f"the rest: {proof.obstacle}"] if proof.obstacle and result.outcome is Outcome.FAILED else []
     rows = [(" proved      ", "green", text) for text in proof.proved]
@@ -51,7 +56,10 @@ def verification(result: Verification, call: Call, *, is_last: bool = True) -> N
     if not is_last:
         return
     is_run = proof.strength is Strength.SCRIPT
-    if not checked.verdict.resumes or any(finding.needs for finding in checked.findings):
+    if result.outcome is Outcome.UNVERIFIED and proof.is_asking:
+        advice = f"{pasteable(['ckptfix', 'verify', typed(checked.path)])} -- YOUR TRAINING COMMAND"
+        _close(screen, checked, advice)
+    elif not checked.verdict.resumes or any(finding.needs for finding in checked.findings):
         _close(screen, checked, next_step(checked, call), show_assumptions=not is_run)
     elif needs := [finding.needs for finding in proof.findings if finding.needs]:
         _close(screen, checked, needs[0], show_assumptions=not is_run)

@@ -1,12 +1,33 @@
-"""Add the LoRA that the target script would, with PEFT."""
+"""Add the adapter that the target script would, with PEFT."""
 
+from dataclasses import fields
 from typing import Any
 
 import torch
-from peft import LoraConfig, get_peft_model, inject_adapter_in_model
+from peft import PEFT_TYPE_TO_CONFIG_MAPPING, LoraConfig, get_peft_model, inject_adapter_in_model
 
+from ckptfix.checkpoint import State
 from ckptfix.lora.keys import TEXT_MODEL, A, B
 from ckptfix.target import Method, Resume
+
+# These settings only choose the values that an adapter starts from, and may need data, a tokenizer or the network.
+_STARTS = {"init_lora_weights": True, "prompt_tuning_init": "RANDOM"}
+# PEFT would import the module that the first names, and read the adapters that the second names.
+_OUTSIDE = ("megatron_config", "adapters")
+
+
+def can_build(saved: State) -> bool:
+    """Return whether the installed PEFT can build the adapter of this `adapter_config.json` from that alone."""
+    is_known = str(saved.get("peft_type", "LORA")) in PEFT_TYPE_TO_CONFIG_MAPPING
+    return bool(saved) and is_known and not any(map(saved.get, _OUTSIDE))
+
+
+def add_as_saved(model: Any, saved: State, adapter_name: str = "default") -> Any:
+    """Add the adapter that an `adapter_config.json` describes, of any of PEFT's methods."""
+    kind: Any = PEFT_TYPE_TO_CONFIG_MAPPING[saved.get("peft_type", "LORA")]
+    known = {field.name for field in fields(kind) if field.init}
+    settings = {key: _STARTS.get(key, value) for key, value in saved.items() if key in known}
+    return get_peft_model(model, kind(**settings | {"inference_mode": False}), adapter_name)
 
 
 def add(model: Any, component: str, resume: Resume, *, is_stand_in: bool, adapter_name: str = "default") -> Any:

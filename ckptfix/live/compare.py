@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, repeat
@@ -12,17 +13,20 @@ import torch
 from ckptfix.checkpoint import Certainty, Name, Optimizer, OptimizerKind, State
 from ckptfix.formats.tensor import Tensor
 from ckptfix.identity import moments
-from ckptfix.identity.decide import Candidate, identify
+from ckptfix.identity.decide import SHAPES, Candidate, identify
 from ckptfix.identity.fit import Slot
+from ckptfix.layouts import accelerate_state
 from ckptfix.layouts.accelerate_state import SCALER
-from ckptfix.live import naming
+from ckptfix.live import conversions, naming
+from ckptfix.live.optimizer_classes import parameter_shape
 from ckptfix.live.tensors import digest, equals
 from ckptfix.lora.keys import A
-from ckptfix.proof import Proof
-from ckptfix.target import Resume
+from ckptfix.proof import ORDER, Proof
+from ckptfix.target import Method, Resume
 from ckptfix.wording import count, listed
 
 GLANCE = 4096  # So many numbers of a parameter tell whether loading has touched it.
+_HOLDS_WEIGHTS = re.compile(r"(?!training_args|sampler).*\.(safetensors|bin|pth?)")
 
 
 @dataclass
@@ -37,6 +41,9 @@ class Process:
     is_foreign: bool = False  # A script built it, and may have models besides these.
     has_true_order: bool = True  # Its optimizers' order is the script's, and not one that ckptfix made up.
     initial: dict[int, str] = field(default_factory=dict)
+    # By the id of each optimizer and scheduler, what it held right after the load, where a script has run on since.
+    loaded_groups: Mapping[int, Sequence[State]] = field(default_factory=dict)
+    loaded_schedules: Mapping[int, State] = field(default_factory=dict)
 
     @property
     def held(self) -> dict[int, torch.Tensor]:
@@ -80,19 +87,23 @@ def at_step(proof: Proof, step: int, resume: Resume) -> None:
 def before_step(proof: Proof, process: Process, resume: Resume) -> None:
     checkpoint, saved = resume.checkpoint, resume.checkpoint.model_tensors
     live = naming.match(process.models, saved, process.held, searches=process.is_foreign)
-    _weights(proof, process, live, saved)
+    if (converted := _converted(process, live, resume)) is not None:
+        conversions.compare(proof, converted, checkpoint)
+    else:
+        _weights(proof, process, live, resume)
     _strength(proof, process, live, resume)
     for index, optimizer in enumerate(process.optimizers):
         file = resume.loader.state_file("optimizer", index)
         if file in checkpoint.optimizers:
-            weights, label = saved if process.has_true_order else {}, f" of {file}" * (len(checkpoint.optimizers) > 1)
-            _optimizer(proof, optimizer, live, checkpoint.optimizers[file], weights, label)
+            label = f" of {file}" if len(checkpoint.optimizers) > 1 else ""
+            _optimizer(proof, process, optimizer, live, checkpoint.optimizers[file], saved, label)
     if (unloaded := len(checkpoint.optimizers) - len(process.optimizers)) > 0:
         proof.fail("moments-not-restored", f"the process lacks {unloaded} of the saved optimizers")
     for index, (file, state) in enumerate(checkpoint.schedulers.items()):
         if index < len(process.schedulers):
-            own = {key: value for key, value in state.items() if key != "lr_lambdas"}  # Those are the script's.
-            _state(proof, "scheduler" + f" of {file}" * bool(index), process.schedulers[index].state_dict(), own)
+            plain = {key: value for key, value in state.items() if key != "lr_lambdas"}  # Those are the script's.
+            what = f"scheduler of {file}" if index else "scheduler"
+            _state(proof, what, _schedule(process, process.schedulers[index]), plain)
         else:
             proof.not_proved.append(f"{file}: the process has no scheduler for it")
     if process.scaler:
@@ -101,18 +112,43 @@ def before_step(proof: Proof, process: Process, resume: Resume) -> None:
         _average(proof, process, live, resume)
 
 
-def _weights(proof: Proof, process: Process, live: Mapping[Name, torch.Tensor], saved: Mapping[Name, Tensor]) -> None:
+def _schedule(process: Process, scheduler: Any) -> State:
+    """Some scripts advance their scheduler before each batch. For those, what was loaded is what counts."""
+    now: State = scheduler.state_dict()
+    loaded = process.loaded_schedules.get(id(scheduler), now)
+    processes = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
+    has_advanced = 0 < now.get("last_epoch", 0) - loaded.get("last_epoch", 0) <= processes
+    return loaded if has_advanced else now
+
+
+def _converted(process: Process, live: Mapping[Name, torch.Tensor], resume: Resume) -> Any:
+    """Return the script's model if transformers saves it under other keys than it has, and otherwise None."""
+    if not process.is_foreign or all(name in live for name in resume.checkpoint.model_tensors):
+        return None
+    is_trainer = resume.loader.method is Method.TRAINER and len(process.models) == 1
+    return process.models[0] if is_trainer and conversions.are_needed(process.models[0], resume.checkpoint) else None
+
+
+def _weights(proof: Proof, process: Process, live: Mapping[Name, torch.Tensor], resume: Resume) -> None:
+    saved = resume.checkpoint.model_tensors
     absent = [name for name in saved if name not in live]
     parameters = {name: tensor for name, tensor in live.items() if isinstance(tensor, torch.nn.Parameter)}
     wrong = [name for name, tensor in parameters.items() if not equals(tensor, saved[name])]
     named = set(map(id, live.values()))
     untouched = [str(name) for name in wrong if process.is_initial(live[name])]
-    untouched += [
+    unsaved = [
         name
         for model in process.models
         for name, parameter in model.named_parameters()
         if id(parameter) not in named and parameter.requires_grad and process.is_initial(parameter)
     ]
+    other_files = [file for file in accelerate_state.unread(resume.checkpoint) if _HOLDS_WEIGHTS.fullmatch(file)]
+    if unsaved and other_files and process.is_foreign and not absent:
+        # The script may have read those before it told its trainer to resume.
+        text = f"that {listed(unsaved, 1)} came from {listed(other_files, 1)}, which ckptfix doesn't compare"
+        proof.guess("some weights", text)
+    else:
+        untouched += unsaved
     if untouched:
         message = f"{count(len(untouched), 'trained weight')} still have their initial values"
         proof.fail("weights-left-initial", message, listed(untouched, 1))
@@ -120,7 +156,8 @@ def _weights(proof: Proof, process: Process, live: Mapping[Name, torch.Tensor], 
         message = f"{len(others):,} of {count(len(saved), 'saved tensor')} did not arrive in their parameters"
         proof.fail("weights-not-restored", message, listed(others, 1))
     if not (untouched or others):
-        proof.proved.append(f"all {count(len(saved), 'saved tensor')} are in place, and no weight was left as it began")
+        rest = "" if unsaved else ", and no weight was left as it began"
+        proof.proved.append(f"all {count(len(saved), 'saved tensor')} are in place{rest}")
 
 
 def _strength(proof: Proof, process: Process, live: Mapping[Name, torch.Tensor], resume: Resume) -> None:
@@ -142,49 +179,63 @@ def _strength(proof: Proof, process: Process, live: Mapping[Name, torch.Tensor],
 
 def _optimizer(
     proof: Proof,
+    process: Process,
     optimizer: Any,
     live: Mapping[Name, torch.Tensor],
     saved: Optimizer,
     weights: Mapping[Name, Tensor],
     label: str,
 ) -> None:
-    slots = [(parameter, group) for group in optimizer.param_groups for parameter in group["params"]]
-    groups = {id(parameter): group for parameter, group in slots}
-    if saved.certainty.has_names:
-        parameters = {name: live[name] for name in saved.names if name in live}
+    held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    settings = process.loaded_groups.get(id(optimizer), optimizer.param_groups)
+    groups = {
+        id(p): kept for group, kept in zip(optimizer.param_groups, settings, strict=False) for p in group["params"]
+    }
+    by_position = dict(zip(saved.names, held, strict=False))
+    parameters, certainty = by_position, saved.certainty
+    if certainty.has_names:
+        # A slot whose weight was not saved, such as a frozen one, can be told only by its position.
+        parameters = {name: parameter for name, parameter in by_position.items() if name not in weights}
+        parameters |= {name: live[name] for name in saved.names if name in live}
         if loose := [name for name, parameter in parameters.items() if id(parameter) not in groups]:
             message = f"the optimizer doesn't hold {count(len(loose), 'live parameter')}, which would stop learning"
             proof.fail("optimizer-detached", message, listed(loose, 1), "load by copying into the existing parameters")
             return
-    else:
-        parameters = dict(zip(saved.names, (parameter for parameter, _ in slots), strict=False))
-    wrong = [
-        name
-        for group in saved.groups
-        for name in group.names
-        if (parameter := parameters.get(name)) is None
-        or not equals(groups[id(parameter)], dict(group.settings))
-        or not _is_same_state(optimizer.state.get(parameter, {}), saved.state.get(name, {}))
-        or (
-            saved.kind is not OptimizerKind.OTHER
-            and moments.shape(saved.state.get(name, {})) not in (None, tuple(parameter.shape))
-        )
-    ]
+    wrong = _without_their_state(optimizer, groups, saved, parameters)
+    is_belief = certainty is Certainty.ASSUMED or (certainty is Certainty.DECIDED and saved.evidence == SHAPES)
+    if wrong and is_belief and process.is_foreign:  # The script's order is better evidence than ckptfix's names.
+        wrong, certainty = _without_their_state(optimizer, groups, saved, by_position), Certainty.UNCHECKED
     names = {id(tensor): name for name, tensor in live.items()}
-    certainty = saved.certainty
-    if not wrong and certainty is Certainty.UNCHECKED and all(id(parameter) in names for parameter, _ in slots):
-        certainty, wrong = _by_numbers(saved, tuple(names[id(parameter)] for parameter, _ in slots), weights)
+    is_testable = process.has_true_order and all(id(parameter) in names for parameter in held)
+    if not wrong and certainty is Certainty.UNCHECKED and is_testable:
+        certainty, wrong = _by_numbers(saved, tuple(names[id(parameter)] for parameter in held), weights)
     states = count(len(saved.state), "optimizer state") + label
     if wrong:
         message = f"in the process, {count(len(wrong), 'parameter')} lack their own saved optimizer state"
         proof.fail("moments-not-restored", message, listed(wrong, 1))
     elif not saved.state:
-        proof.proved.append("the optimizer has the file's settings and no history: a warm start")
-    elif certainty is Certainty.DECIDED:
+        proof.proved.append("the optimizer has the file's settings, and the file has no history for its parameters")
+    elif certainty is Certainty.DECIDED and process.has_true_order:
         proof.proved.append(f"the optimizer holds the live parameters, and each of {states} is on its owner")
     else:
-        proof.proved.append(f"all {states} equal the file's, on parameters of their shapes")
-        proof.not_proved.append(f"that each optimizer state{label} is on its owner: the owners are not known")
+        proof.proved.append(f"all {states} equal the file's")
+        if certainty is not Certainty.DECIDED:
+            proof.guess(ORDER, f"that each optimizer state{label} is on its owner: the owners are not known")
+
+
+def _without_their_state(
+    optimizer: Any, groups: Mapping[int, State], saved: Optimizer, parameters: Mapping[Name, torch.Tensor]
+) -> list[Name]:
+    """Return the names whose parameter lacks the saved settings or state. `groups` has the live settings by id."""
+
+    def is_restored(name: Name, settings: State) -> bool:
+        parameter, state = parameters.get(name), saved.state.get(name, {})
+        if parameter is None or not equals(groups.get(id(parameter)), dict(settings)):
+            return False
+        fits = saved.kind is OptimizerKind.OTHER or parameter_shape(state) in (None, tuple(parameter.shape))
+        return fits and _is_same_state(optimizer.state.get(parameter, {}), state)
+
+    return [name for group in saved.groups for name in group.names if not is_restored(name, group.settings)]
 
 
 def _by_numbers(
@@ -192,7 +243,7 @@ def _by_numbers(
 ) -> tuple[Certainty, list[Name]]:
     """The live model gives the order that the files alone could not, and a LoRA's numbers can then test it."""
     if saved.kind is OptimizerKind.OTHER or not (weights and any(name.part == A for name in order)):
-        return saved.certainty, []
+        return Certainty.UNCHECKED, []
     slots = [Slot(saved.state.get(name, {}), group.settings) for group in saved.groups for name in group.names]
     found = identify(slots, {name: weights[name] for name in order}, [Candidate(order)], use_numbers=True)
     if not found.certainty.has_names:

@@ -47,3 +47,5 @@ def compare(proof: Proof, model: Any, checkpoint: Checkpoint) -> None:
     wrong += [key for key, tensor in live.items() if key not in saved and tensor.data_ptr() not in tied]
     if wrong:
         proof.fail("weights-not-restored", f"after loading, {count(len(wrong), 'tensor')} differ", listed(wrong, 1))
+    else:
+        proof.proved.append(f"all {count(len(saved), 'saved tensor')} are in place, under the model's newer keys")

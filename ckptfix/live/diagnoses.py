@@ -1,7 +1,7 @@
 """What an exception means: a known fault, a fault of the resume, or a limit of this machine."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from ckptfix.proof import Proof, UnverifiableError
@@ -20,13 +20,17 @@ _KNOWN = {
 }
 
 
-def summary(error: BaseException) -> str:
-    return f"{type(error).__name__}: {' '.join(' '.join(str(error).splitlines()[:2]).split())[:400]}"
+def summary(error: BaseException, redact: Callable[[str], str] = str) -> str:
+    """Secrets are taken out before the text is shortened, since a part of one could not be recognised."""
+    words = " ".join(redact(str(error)).splitlines()[:2]).split()
+    return f"{type(error).__name__}: {' '.join(words)[:400]}"
 
 
-def record(proof: Proof, error: BaseException, code: str | None, doing: str) -> None:
+def record(
+    proof: Proof, error: BaseException, code: str | None, doing: str, redact: Callable[[str], str] = str
+) -> None:
     """`code` is for an error that would stop any resume. Without one, an unknown error is no verdict."""
-    text = str(error)
+    text, told = redact(str(error)), summary(error, redact)
     known = next((message for message in _KNOWN if message in text), None)
     if isinstance(error, UnverifiableError):
         proof.obstacle = text
@@ -39,11 +43,11 @@ def record(proof: Proof, error: BaseException, code: str | None, doing: str) -> 
     elif "offline mode" in text and "weight_name" in text:
         proof.obstacle = "this diffusers can't load a LoRA folder offline; unset HF_HUB_OFFLINE"
     elif isinstance(error, ImportError) or "not implemented for" in text:
-        proof.obstacle = f"{doing} can't be done with these libraries: {summary(error)}"
+        proof.obstacle = f"{doing} can't be done with these libraries: {told}"
     elif code:
-        proof.fail(code, f"{doing} stopped with {summary(error)}")
+        proof.fail(code, f"{doing} stopped with {told}")
     else:
-        proof.obstacle = f"{doing} stopped with {summary(error)}"
+        proof.obstacle = f"{doing} stopped with {told}"
 
 
 class StoppedError(Exception):

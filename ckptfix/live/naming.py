@@ -11,6 +11,7 @@ from ckptfix.formats.tensor import Tensor
 from ckptfix.identity import matching
 from ckptfix.identity.matching import Local, Wanted
 from ckptfix.live.tensors import equals
+from ckptfix.lora import leaks
 from ckptfix.lora.keys import A
 
 
@@ -27,13 +28,38 @@ def match(
     rest = {c: wanted for c, wanted in matching.by_component(saved).items() if searches and c not in placed}
     others = [aliases(model, held) for model in (roots() if rest else ()) if all(model is not own for own in models)]
     for component, wanted in rest.items():  # Of a teacher and its copies, only the values tell which was meant.
-        best = max(others, key=lambda own: (matching.overlap(own, wanted), _agrees(own, wanted)), default={})
+        inner = [part for model in models for part in _inner(model, wanted, held) if _agrees(part, wanted)]
+        best = max([*inner, *others], key=lambda own: (matching.overlap(own, wanted), _agrees(own, wanted)), default={})
         live |= {Name(component, *local): best[local] for local in wanted if local in best}
     return live
 
 
+def _inner(model: torch.nn.Module, wanted: Wanted, held: Collection[int]) -> Iterator[dict[Local, torch.Tensor]]:
+    """Yield the parts of a model that may have been saved by themselves, as sentence-transformers saves its encoder."""
+    ending = "." + ".".join(filter(None, next(iter(wanted))))
+    tensors = state(model)
+    for key in tensors:
+        plain = leaks.unnamed(key)
+        if plain.endswith(ending):
+            prefix = plain.removesuffix(ending) + "."
+            part = {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+            yield matching.aliases(part, lambda tensor: id(tensor) in held)
+
+
 def aliases(model: torch.nn.Module, held: Collection[int] = ()) -> dict[Local, torch.Tensor]:
-    return matching.aliases(state(model), lambda tensor: id(tensor) in held)
+    tensors = state(model)
+    found = matching.aliases(tensors, lambda tensor: id(tensor) in held)
+    return matching.aliases(_as_peft_saves(model, tensors), lambda tensor: id(tensor) in held) | found
+
+
+def _as_peft_saves(model: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Return the active adapter's tensors under the keys that PEFT writes, which lack the adapter's name."""
+    name = getattr(model, "active_adapter", None) if hasattr(model, "peft_config") else None
+    if not isinstance(name, str):
+        return {}
+    # `matching` already knows the default name, except in the second copy that PEFT saves of resized embeddings.
+    marker = f".modules_to_save.{name}." if name == "default" else f".{name}."
+    return {f"{key}.".replace(f".{name}.", ".")[:-1]: value for key, value in tensors.items() if marker in f"{key}."}
 
 
 def state(model: torch.nn.Module) -> dict[str, torch.Tensor]:

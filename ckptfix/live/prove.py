@@ -1,10 +1,10 @@
 """Build a run as its script would, load it through accelerate, compare, and step."""
 
 import gc
+import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
 import diffusers
 import torch
@@ -14,7 +14,8 @@ from accelerate.state import AcceleratorState, GradientState
 from diffusers.training_utils import EMAModel
 
 from ckptfix.formats.tensor import tensors_in
-from ckptfix.live import compare, devices, naming, optimizers, runs
+from ckptfix.layouts import accelerate_state
+from ckptfix.live import compare, devices, guesses, naming, optimizers, runs, stand_ins, trust
 from ckptfix.live.compare import Process
 from ckptfix.live.cpu_half import rounded_products
 from ckptfix.live.devices import DTYPES
@@ -24,16 +25,6 @@ from ckptfix.live.runs import Run
 from ckptfix.live.steps import Steps
 from ckptfix.proof import Proof, Strength, UnverifiableError
 from ckptfix.target import Precision, Resume
-
-
-class _Registered:
-    """Stands for an object that the script registers, and that ckptfix knows nothing of."""
-
-    def state_dict(self) -> dict[str, Any]:
-        return {}
-
-    def load_state_dict(self, state: Any) -> None:
-        pass
 
 
 def prove(resume: Resume, device: str | None, precision: Precision) -> Proof:
@@ -49,6 +40,7 @@ def by(
     """The load is at the run's own precision, and the step at this one."""
     proof = Proof(load_precision=resume.loader.precision, step_precision=precision)
     try:
+        trust.require_safe_loads(resume)
         chosen = devices.choose(device)
     except UnverifiableError as error:
         proof.obstacle = str(error)
@@ -68,7 +60,7 @@ def _prove(proof: Proof, resume: Resume, device: torch.device, precision: Precis
         for model in run.bare.values():
             model.to(device)
         _describe(proof, run)
-        process = _process(run, device)
+        process = _process(proof, run, device)
         accelerator = Accelerator(
             mixed_precision=loader.precision.value, cpu=device.type == "cpu", device_placement=False
         )
@@ -78,13 +70,14 @@ def _prove(proof: Proof, resume: Resume, device: torch.device, precision: Precis
         accelerator.register_load_state_pre_hook(run.load_hook)
         accelerator.prepare(*process.models, *process.optimizers, *process.schedulers)
         listed = checkpoint.average and checkpoint.average.file
-        files = sorted(loader.registered, key=lambda file: (len(file), file))
-        accelerator.register_for_checkpointing(*(run.average if f == listed else _Registered() for f in files))
+        files = [file for file in checkpoint.listing if re.fullmatch(accelerate_state.CUSTOM, file)]
+        files.sort(key=lambda file: (len(file), file))
+        accelerator.register_for_checkpointing(*(run.average if f == listed else trust.Registered() for f in files))
         if set(files) - {listed}:
-            proof.not_proved.append("that the script's own objects take the custom checkpoints")
+            guesses.registered(proof)
 
     process.note_initial_values()
-    with stage(proof, "load-failed", "loading"):
+    with guesses.loading(proof, "loading"), trust.unopened_objects():
         accelerator.load_state(str(checkpoint.path))
     compare.just_loaded(proof, process, resume)
     compare.before_step(proof, process, resume)
@@ -108,21 +101,27 @@ def _describe(proof: Proof, run: Run) -> None:
     proof.strength = Strength.MODEL if run.denoiser is not None else Strength.STAND_IN
     can_have_base = run.resume.target.base is None and runs.uses_base(run.resume)
     if run.denoiser is None and run.is_real:
-        proof.not_proved.append("the model's forward pass, which ckptfix doesn't know: give the training command")
+        guesses.forward_pass(proof, "the model's forward pass, which ckptfix doesn't know: give the training command")
     elif run.denoiser is None:
         remedy = "--base or the training command" if can_have_base else "the training command"
-        reason = "stand-ins were used" + ", as --base can't serve this kind of run" * bool(run.resume.target.base)
-        proof.not_proved.append(
-            f"the base model's forward pass and its own order of parameters: {reason}; give {remedy}"
+        why = ", as --base can't serve this kind of run" if run.resume.target.base else ""
+        reason = f"stand-ins were used{why}"
+        guesses.stand_in_model(
+            proof, f"the base model's forward pass and its own order of parameters: {reason}; give {remedy}"
         )
     elif hasattr(run.denoiser, "controlnet_blocks") or (
         hasattr(run.denoiser, "controlnet_mid_block") and not run.frozen
     ):
         proof.not_proved.append("the forward pass of the model that the ControlNet steers")
-    proof.not_proved.append("your script and data: the load is that of diffusers' scripts, and the batch is synthetic")
+    if run.is_copied:
+        guesses.adapter(proof)
+    if stand_ins.has_wrapped_keys(run.resume):
+        guesses.wrappers(proof)
+    text = "your script and data: the load is that of diffusers' scripts, and the batch is synthetic"
+    guesses.loader(proof, run.resume, text, is_likely=not run.resume.loader.choice.is_custom)
 
 
-def _process(run: Run, device: torch.device) -> Process:
+def _process(proof: Proof, run: Run, device: torch.device) -> Process:
     resume, loader, models = run.resume, run.resume.loader, list(run.models.values())
     is_narrow = loader.casts_trained and (loader.precision is Precision.BF16 or not resume.upcasts)
     dtype = DTYPES[loader.precision] if is_narrow else torch.float32
@@ -131,17 +130,21 @@ def _process(run: Run, device: torch.device) -> Process:
         if parameter.requires_grad and parameter.dtype != torch.float64:
             parameter.data = parameter.data.to(dtype)
     live = naming.match(models, resume.checkpoint.model_tensors)
-    built = [optimizers.build(resume, wanted, every, live, is_real=run.is_real) for wanted in loader.optimizers]
-    schedulers = [
-        optimizers.scheduler(built[i], state)
-        for i, state in zip(range(len(built)), resume.checkpoint.schedulers.values(), strict=False)
-    ]
+    if not loader.optimizers:
+        raise UnverifiableError("it has no optimizer, so there is no step to take")
+    built, has_true_order = [], True
+    for wanted in loader.optimizers:
+        arranged = optimizers.arrange(resume, wanted, models, live, is_real=run.is_real)
+        built.append(optimizers.build(proof, resume, wanted, arranged.groups))
+        has_true_order &= arranged.has_true_order
+    guesses.order(proof, resume, has_true_order=has_true_order)
+    saved_schedulers = enumerate(resume.checkpoint.schedulers.values())
+    schedulers = [optimizers.scheduler(proof, built, index, state) for index, state in saved_schedulers]
     if resume.checkpoint.average:
         run.average = EMAModel(models[0].parameters())
     if device.type != "cpu":  # On a CPU, time is short and the activations of so small a batch are not large.
         run.save_memory()
-    is_ungrouped = all(len(optimizer.param_groups) == 1 for optimizer in built)
-    return Process(models, built, schedulers, average=run.average, has_true_order=run.is_real and is_ungrouped)
+    return Process(models, built, schedulers, average=run.average, has_true_order=has_true_order)
 
 
 def _step(proof: Proof, run: Run, process: Process, device: torch.device, precision: Precision) -> None:
@@ -154,7 +157,7 @@ def _step(proof: Proof, run: Run, process: Process, device: torch.device, precis
     def step() -> None:
         scaler.unscale_(optimizer)
         torch.nn.utils.clip_grad_norm_(parameters, 1.0)
-        scaler.step(optimizer)
+        optimizers.step(optimizer, lambda: scaler.step(optimizer), loss)
         scaler.update()
 
     watch = Watch({id(model): component for component, model in run.bare.items()})
@@ -165,6 +168,7 @@ def _step(proof: Proof, run: Run, process: Process, device: torch.device, precis
                 autocast = torch.autocast(device.type, DTYPES[precision], enabled=precision is not Precision.NO)
                 with stage(proof, None, "the forward pass, on a synthetic batch,"), autocast:
                     loss = run.loss(seed, device, DTYPES[precision])
+                    loss = loss + stand_ins.loss_of_spares(process.models, optimizer, seed, DTYPES[precision])
                 if steps.saw_loss(loss):
                     return
                 with stage(proof, "step-failed", "the backward pass"):

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 import transformers
 
-from ckptfix.checkpoint import OptimizerKind
-from ckptfix.layouts.trainer_state import OPTIMIZER, RANDOM_STATE, SCHEDULER
-from ckptfix.live import compare, devices, naming, optimizers, prove, trainer_models
+from ckptfix.layouts import trainer_state
+from ckptfix.layouts.trainer_state import ARGUMENTS, RANDOM_STATE, SCHEDULER
+from ckptfix.live import compare, devices, guesses, naming, optimizers, prove, stand_ins, trainer_models
 from ckptfix.live.cpu_half import rounded_products
 from ckptfix.live.devices import DTYPES
 from ckptfix.live.diagnoses import StoppedError, stage
@@ -17,10 +17,10 @@ from ckptfix.live.guard import trainer_process
 from ckptfix.live.overflow import Watch
 from ckptfix.live.steps import Steps
 from ckptfix.live.trainer_models import Built
-from ckptfix.proof import Proof, Strength
+from ckptfix.proof import ORDER, Proof, Strength
 from ckptfix.target import Precision, Resume
 
-_OPTIMS = {OptimizerKind.ADAMW: "adamw_torch", OptimizerKind.ADAFACTOR: "adafactor", OptimizerKind.SGD: "sgd"}
+_MODULES = "modules.json"  # sentence-transformers writes it, and its Trainer loads each module that it lists.
 _ATTEMPTS = 100  # `Steps` decides long before.
 
 
@@ -37,7 +37,7 @@ def _prove(proof: Proof, resume: Resume, chosen: torch.device, precision: Precis
             _describe(proof, built, resume)
             trainer = _Rehearsal(proof, resume, built, chosen, output)
         try:
-            with stage(proof, "load-failed", "the Trainer's load"):
+            with guesses.loading(proof, "the Trainer's load"):
                 trainer.train(str(resume.checkpoint.path))
         finally:
             trainer.watch.stop()
@@ -46,16 +46,32 @@ def _prove(proof: Proof, resume: Resume, chosen: torch.device, precision: Precis
 def _describe(proof: Proof, built: Built, resume: Resume) -> None:
     proof.strength = Strength.MODEL if built.has_inputs else Strength.STAND_IN
     if not built.is_real:
-        remedy = "--base or " * bool(resume.checkpoint.adapter and not resume.target.base)
-        proof.not_proved.append(
-            f"the model's forward pass and its own order of parameters: stand-ins were used; give {remedy}"
-            "the training command"
-        )
+        is_adapter = bool(resume.checkpoint.adapter) or built.is_copied
+        remedy = "--base or the training command" if is_adapter and not resume.target.base else "the training command"
+        text = f"the model's forward pass and its own order of parameters: stand-ins were used; give {remedy}"
+        guesses.stand_in_model(proof, text)
     elif not built.has_inputs:
-        proof.not_proved.append(
-            "the model's forward pass, whose inputs ckptfix doesn't know: give the training command"
-        )
-    proof.not_proved.append("your script and data: the Trainer was real, and its batch synthetic")
+        text = "the model's forward pass, whose inputs ckptfix doesn't know: give the training command"
+        guesses.forward_pass(proof, text)
+    if built.is_copied:
+        guesses.adapter(proof)
+    if stand_ins.has_wrapped_keys(resume):
+        guesses.wrappers(proof)
+    if _MODULES in resume.checkpoint.listing:
+        text = f"your Trainer's own load, which {_MODULES} is for: transformers' Trainer loaded only the main model"
+        guesses.loader(proof, resume, text, is_likely=False)
+    else:
+        text = "your script and data: the Trainer was transformers' own, and its batch synthetic"
+        guesses.loader(proof, resume, text, is_likely=True)
+
+
+def _is_fused(resume: Resume) -> bool:
+    """A group that torch saved says whether it was fused. The Trainer's arguments decide for one that doesn't."""
+    checkpoint, optim = resume.checkpoint, trainer_state.stated(resume.target, "optim")
+    groups = (group for saved in checkpoint.optimizers.values() for group in saved.groups)
+    if optim is None and not any("fused" in group.settings for group in groups):
+        optim = checkpoint.settings.get(ARGUMENTS, {}).get("optim")
+    return optim == "adamw_torch_fused"
 
 
 class _Rehearsal(transformers.Trainer):  # type: ignore[misc]
@@ -67,7 +83,7 @@ class _Rehearsal(transformers.Trainer):  # type: ignore[misc]
         arguments = transformers.TrainingArguments(
             output,
             max_steps=(resume.checkpoint.step or 0) + _ATTEMPTS,
-            optim=_OPTIMS.get(resume.loader.optimizers[0].kind, "adamw_torch"),
+            optim="sgd",  # `create_optimizer` keeps only its groups.
             use_cpu=device.type == "cpu",
             per_device_train_batch_size=1,
             max_grad_norm=0.0,  # It can't unscale with a scaler that it didn't make.
@@ -85,7 +101,7 @@ class _Rehearsal(transformers.Trainer):  # type: ignore[misc]
         data = range(1 << 16)
         super().__init__(built.model, arguments, lambda _: {"seed": torch.zeros(1)}, data)
         self.remove_callback(transformers.PrinterCallback)
-        self._has_true_order = False
+        self._has_true_order, self._loss = False, torch.zeros(())
         if (
             resume.loader.scaler_file in resume.checkpoint.listing or self._precision is Precision.FP16
         ):  # accelerate makes none on a CPU.
@@ -95,24 +111,35 @@ class _Rehearsal(transformers.Trainer):  # type: ignore[misc]
         self._steps = Steps(proof, self.watch, is_scaled=self.accelerator.scaler is not None)
 
     def create_optimizer(self, *args: Any) -> Any:
-        """The Trainer's own, unless the run had other groups, or the model's order is one that ckptfix made up."""
-        resume, (wanted,) = self._resume, self._resume.loader.optimizers
-        own, saved = super().create_optimizer(*args), resume.checkpoint.optimizers.get(OPTIMIZER)
-        is_grouped_alike = [len(group["params"]) for group in own.param_groups] == list(map(len, wanted.groups))
-        self._has_true_order = self._built.is_real and wanted.kind in _OPTIMS
-        self._has_true_order &= is_grouped_alike or bool(saved and saved.certainty.has_names)
-        if saved and not self._has_true_order:
-            live = naming.match([self.model], resume.checkpoint.model_tensors)
-            every = list(self.model.parameters())
-            self.optimizer = optimizers.build(resume, wanted, every, live, is_real=self._built.is_real)
-            if self._built.is_real and not is_grouped_alike:
-                self._proof.not_proved.append("that your script makes the saved groups: they are not the Trainer's own")
+        """Build the run's optimizer, on the Trainer's own groups if the model is real and the run had those."""
+        proof, resume, (wanted,) = self._proof, self._resume, self._resume.loader.optimizers
+        stock = super().create_optimizer(*args)
+        if (saved := resume.checkpoint.optimizers.get(wanted.file)) is None:
+            return stock
+        groups = [group["params"] for group in stock.param_groups]
+        is_grouped_alike = list(map(len, groups)) == [len(group.names) for group in saved.groups]
+        with stage(proof, None, "building the optimizer"):
+            arranged = optimizers.Arrangement(groups, has_true_order=True)
+            if not (self._built.is_real and is_grouped_alike):
+                live = naming.match([self.model], resume.checkpoint.model_tensors)
+                arranged = optimizers.arrange(resume, wanted, [self.model], live, is_real=self._built.is_real)
+            self.optimizer = optimizers.build(proof, resume, wanted, arranged.groups, is_fused=_is_fused(resume))
+        self._has_true_order = arranged.has_true_order
+        guesses.order(proof, resume, has_true_order=arranged.has_true_order)
+        if self._built.is_real and not is_grouped_alike:
+            proof.guess(ORDER, "that your script makes the saved groups: they are not the Trainer's own")
         return self.optimizer
 
     def create_scheduler(self, *_: Any, **__: Any) -> Any:
         saved = self._resume.checkpoint.schedulers.get(SCHEDULER, {"lr_lambdas": None})
-        self.lr_scheduler = optimizers.scheduler(self.optimizer, saved)
+        self.lr_scheduler = optimizers.scheduler(self._proof, [self.optimizer], 0, saved)
         return self.lr_scheduler
+
+    def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        if self._built.is_copied:
+            stand_ins.copy_into([self.model], self._resume)
+        else:
+            super()._load_from_checkpoint(*args, **kwargs)
 
     def _load_rng_state(self, checkpoint: str) -> None:
         """That comes last, just before the first forward pass."""
@@ -127,11 +154,11 @@ class _Rehearsal(transformers.Trainer):  # type: ignore[misc]
         compare.before_step(proof, process, resume)
         if proof.failures:
             raise StoppedError
-        real_step = optimizer.step
+        bare, real_step = optimizer.optimizer, optimizer.step
 
         def step() -> None:
             with stage(proof, "step-failed", "the step"):
-                if self._steps.take(optimizer.optimizer, real_step):
+                if self._steps.take(bare, lambda: optimizers.step(bare, real_step, self._loss)):
                     raise StoppedError
 
         optimizer.step = step
@@ -146,6 +173,8 @@ class _Rehearsal(transformers.Trainer):  # type: ignore[misc]
         autocast = torch.autocast(device.type, dtype, enabled=self._precision is not Precision.NO)
         with stage(self._proof, None, "the forward pass, on a synthetic batch,"), autocast:
             loss = self._built.loss(self.state.global_step, device, dtype)
+            loss = loss + stand_ins.loss_of_spares([self.model], self.optimizer, self.state.global_step, dtype)
+        self._loss = loss.detach()
         if self._steps.saw_loss(loss):
             raise StoppedError
         return loss

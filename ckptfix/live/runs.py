@@ -18,6 +18,7 @@ from safetensors.torch import load_file
 from ckptfix.checkpoint import Name
 from ckptfix.identity.model_keys import TOKENS
 from ckptfix.layouts import diffusers_scripts as stock
+from ckptfix.layouts import peft_adapter
 from ckptfix.live import adapters, families, real_models, stand_ins
 from ckptfix.lora.keys import is_text_encoder
 from ckptfix.target import Method, Resume
@@ -31,6 +32,7 @@ class Run:
     frozen: dict[str, Any] = field(default_factory=dict)  # Those of the base that the loss goes through besides.
     average: Any = None
     noise_scheduler: Any = None
+    is_copied: bool = False  # No library can load these stand-ins, so the saved tensors are copied in.
 
     @property
     def bare(self) -> dict[str, Any]:
@@ -59,7 +61,10 @@ class Run:
     def load_hook(self, models: list[Any], folder: str) -> None:
         """Through the library calls that the scripts' hooks make, with all their silence about what is missed."""
         method = self.resume.loader.method
-        if method is not Method.ACCELERATE:
+        if self.is_copied:
+            models.clear()
+            stand_ins.copy_into(self.models.values(), self.resume)
+        elif method is not Method.ACCELERATE:
             models.clear()  # Else accelerate would look for its own files too.
             {Method.LORA: self._load_lora, Method.PEFT: self._load_peft, Method.FOLDERS: self._load_folders}[method](
                 folder
@@ -118,7 +123,7 @@ def build(resume: Resume, dtype: torch.dtype) -> Run:
         run = _adapted(resume, dtype)
     elif method is Method.FOLDERS:
         run = _from_configs(resume, dtype)
-    elif base and uses_base(resume):
+    elif base and uses_base(resume) and not stand_ins.has_wrapped_keys(resume):
         run = _inversion(resume, dtype)
     else:
         run = Run(resume, stand_ins.for_models(resume, _components(resume)), is_real=False)
@@ -144,6 +149,10 @@ def _components(resume: Resume) -> list[str]:
 
 def _adapted(resume: Resume, dtype: torch.dtype) -> Run:
     base, wanted = resume.target.base, resume.loader.adapters
+    is_plain, config = stand_ins.is_plain_lora(resume), peft_adapter.config_of(resume.checkpoint)[1]
+    is_by_config = base is not None and resume.loader.method is Method.PEFT and adapters.can_build(config)
+    if stand_ins.has_wrapped_keys(resume) or not (is_plain or is_by_config):
+        return Run(resume, stand_ins.for_copying(resume), is_real=False, is_copied=True)
     if base is None:
         models = stand_ins.for_adapter(resume, dtype)
     else:
@@ -153,6 +162,8 @@ def _adapted(resume: Resume, dtype: torch.dtype) -> Run:
         )
         homes = {c: "unet" if is_unet and not is_text_encoder(c) else c for c in (*wanted, *_components(resume))}
         models = {component: real_models.pretrained(base, home, dtype) for component, home in homes.items()}
+    if is_by_config and (not is_plain or config.get("modules_to_save")):
+        return Run(resume, {c: adapters.add_as_saved(model, config) for c, model in models.items()}, is_real=True)
     adapted = {
         component: adapters.add(model, component, resume, is_stand_in=base is None) if component in wanted else model
         for component, model in models.items()

@@ -1,5 +1,6 @@
 """Judge attempts at a training step, until one decides. It is the same whoever makes them."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ from ckptfix.wording import count
 _BACKOFFS = 25  # A healthy scaler may skip a few steps, each of which halves its scale.
 _BAD_BATCHES = 3  # One batch that overflows is only skipped.
 _IDLE_STEPS = 3  # A schedule may be at a rate of 0.
+_ZERO_BATCHES = 3  # A batch whose labels are all masked gives no gradient.
 _WILDEST_MOVE = 10  # In learning rates. Healthy Adam moves a weight by about one.
 
 
@@ -21,7 +23,7 @@ class Steps:
     def __init__(self, proof: Proof, watch: Watch, *, is_scaled: bool) -> None:
         self._proof, self._watch, self._is_scaled = proof, watch, is_scaled
         self._loss: float | None = None
-        self._bad_batches = self._skipped = self._idle = 0
+        self._bad_batches = self._skipped = self._idle = self._zero_batches = 0
 
     def saw_loss(self, loss: torch.Tensor) -> bool:
         """True once the proof is decided."""
@@ -38,6 +40,8 @@ class Steps:
         """There will be no more attempts."""
         if self._bad_batches:
             self._overflow()
+        elif self._zero_batches:
+            self._proof.fail("step-failed", "every gradient is zero")
         elif self._idle:
             self._stay_idle()
         else:
@@ -50,15 +54,20 @@ class Steps:
 
     def _stay_idle(self) -> None:
         self._proof.proved.append(self._told(""))
-        self._proof.not_proved.append("that the weights move: the schedule's rate stays at 0")
+        self._proof.guess("the step", "that the weights move: the schedule's rate stays at 0")
 
     def take(self, optimizer: Any, step: Callable[[], object]) -> bool:
         """Call `step`, which is to step this optimizer. True once the proof is decided."""
-        parameters = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-        gradients = [p.grad.coalesce().values() if p.grad.is_sparse else p.grad for p in parameters]
-        is_finite, is_zero = all(g.isfinite().all() for g in gradients), not any(g.any() for g in gradients)
+        held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        parameters = [parameter for parameter in held if parameter.grad is not None]
+        is_by_closure = not parameters  # Then the backward pass may yet run, inside the step.
+        parameters = parameters or [parameter for parameter in held if parameter.requires_grad]
+        is_finite, is_zero = _judge_gradients(parameters)
         before, rate = [parameter.detach().to("cpu", copy=True) for parameter in parameters], _rate(optimizer)
         step()
+        if is_by_closure:
+            is_finite, is_zero = _judge_gradients(parameters)
+            parameters = parameters if any(parameter.grad is not None for parameter in parameters) else []
         if not parameters:
             message = "none of the optimizer's parameters got a gradient, so the run would stop learning without a word"
             self._proof.fail("optimizer-detached", message, needs="load by copying into the existing parameters")
@@ -72,6 +81,9 @@ class Steps:
         elif not is_finite:
             self._proof.fail("step-failed", "the gradients are not finite, and there is no scaler to skip the step")
         elif is_zero:
+            self._zero_batches += 1
+            if self._zero_batches < _ZERO_BATCHES and all(parameter.isfinite().all() for parameter in parameters):
+                return False
             self._proof.fail("step-failed", "every gradient is zero")
         else:
             return self._judge_move(optimizer, parameters, before, max(rate, _rate(optimizer)))
@@ -79,7 +91,8 @@ class Steps:
 
     def _judge_move(self, optimizer: Any, now: list[torch.Tensor], before: list[torch.Tensor], rate: float) -> bool:
         proof = self._proof
-        if spoiled := [parameter for parameter in now if not parameter.isfinite().all()]:
+        pairs = [(new, old) for new, old in zip(now, before, strict=True) if old.numel()]
+        if spoiled := [new for new, old in pairs if (old.isfinite() & ~new.detach().isfinite().cpu()).any()]:
             message = f"finite gradients turned {count(len(spoiled), 'weight')} to NaN or infinity"
             if any(parameter.dtype == torch.float16 for parameter in spoiled):
                 message += ": they are fp16, in which Adam's eps and its second moments round to zero"
@@ -89,21 +102,27 @@ class Steps:
             else:
                 proof.fail("step-failed", message)
             return True
-        moves = [(new.detach().cpu().float() - old.float()).abs() for new, old in zip(now, before, strict=True)]
-        moved = max(float(move.max()) for move in moves if move.numel())
+        # A mask of -inf stays as it is, and the difference is then NaN.
+        moved = max(float((new.detach().cpu() - old).nan_to_num().abs().max()) for new, old in pairs)
         if moved == 0 and rate == 0:
             self._idle += 1
             if self._idle < _IDLE_STEPS:
                 return False
             self._stay_idle()
             return True
-        # Rounding may add a unit in the last place. SGD and Adafactor don't move by about their rate at all.
-        slack = max(torch.finfo(old.dtype).eps * float(old.abs().max()) for old in before if old.numel())
-        is_bounded = "betas" in optimizer.param_groups[0]
-        if moved == 0 or (is_bounded and moved > _WILDEST_MOVE * rate + slack):
+        limit = _adam_limit(optimizer)
+        sizes = [old.abs().nan_to_num(posinf=0) for _, old in pairs]
+        is_above_rounding = any(rate > 10 * torch.finfo(size.dtype).eps * float(size.min()) for size in sizes)
+        # Rounding may add a unit in the last place, and weight decay its share of the weight.
+        decay = rate * max(float(group.get("weight_decay", 0)) for group in optimizer.param_groups) if limit else 0
+        slack = max((torch.finfo(size.dtype).eps + decay) * float(size.max()) for size in sizes)
+        if limit and (moved > limit * rate + slack or (moved == 0 and is_above_rounding)):
             proof.fail("step-failed", f"a step at rate {rate:.3g} moved the weights by {moved:.3g}")
+        elif moved == 0:
+            proof.proved.append(self._told(""))
+            proof.guess("the step", "that the weights move: this step left them as they were")
         else:
-            amount = f"{moved / rate:.2g} x the rate" if is_bounded and rate else f"{moved:.2g}"
+            amount = f"{moved / rate:.2g} x the rate" if limit and rate else f"{moved:.2g}"
             proof.proved.append(self._told(f", was not skipped, and moved the weights by up to {amount}"))
         return True
 
@@ -117,6 +136,29 @@ class Steps:
         return f"a step gave {loss}finite gradients{move}" + f" (after {' and '.join(asides)})" * bool(asides)
 
 
+def _judge_gradients(parameters: list[torch.Tensor]) -> tuple[bool, bool]:
+    """Return whether all gradients are finite, and whether all are zero."""
+    every = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    gradients = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in every]
+    return all(gradient.isfinite().all() for gradient in gradients), not any(gradient.any() for gradient in gradients)
+
+
+def _adam_limit(optimizer: Any) -> float | None:
+    """Return the most that healthy Adam can move a weight, in learning rates. Other optimizers have no such limit."""
+    if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW):
+        return None
+    limits = [float(_WILDEST_MOVE)]
+    for group in optimizer.param_groups:
+        first, second = map(float, group["betas"])
+        if first**2 >= second:
+            return math.inf
+        # By the Cauchy-Schwarz inequality, the first moment is at most this many times the root of the second.
+        limits.append(1.25 * (1 - first) / math.sqrt((1 - second) * (1 - first**2 / second)))
+    return max(limits)
+
+
 def _rate(optimizer: Any) -> float:
-    """Prodigy's `lr` multiplies its own estimate, `d`."""
-    return max(float(group["lr"] or 0) * float(group.get("d", 1)) for group in optimizer.param_groups)
+    """Return the highest rate of the groups that have a gradient. Prodigy's `lr` multiplies its own estimate, `d`."""
+    groups = [group for group in optimizer.param_groups if any(p.grad is not None for p in group["params"])]
+    rates = (float(group.get("lr") or 0) * float(group["d"] if "d0" in group else 1) for group in groups)
+    return max(rates, default=0.0)

@@ -1,7 +1,6 @@
 """The model of a Trainer's run, as real as what was given allows, and a loss for it. No code is taken from a folder."""
 
-from collections.abc import Callable
-from dataclasses import fields
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +9,12 @@ import torch
 import transformers
 from torch.nn.functional import mse_loss
 
+from ckptfix.checkpoint import State
 from ckptfix.immutable import immutable
-from ckptfix.layouts.peft_adapter import CONFIG
+from ckptfix.layouts import peft_adapter
 from ckptfix.layouts.trainer_weights import MODEL_CONFIG
-from ckptfix.live import adapters, real_models, stand_ins
+from ckptfix.live import adapters, naming, real_models, stand_ins
+from ckptfix.lora.keys import B
 from ckptfix.proof import UnverifiableError
 from ckptfix.target import Base, Resume
 from ckptfix.targets import base_model
@@ -33,6 +34,7 @@ _BY_TASK = {
 class Built:
     model: Any
     is_real: bool
+    is_copied: bool = False  # No library can load this stand-in, so the saved tensors are copied in.
 
     @property
     def has_inputs(self) -> bool:
@@ -61,38 +63,51 @@ def build(resume: Resume, dtype: torch.dtype) -> Built:
     """What is to be loaded starts from other values. `dtype` is that of a frozen base."""
     checkpoint, base = resume.checkpoint, resume.target.base
     if not any(Path(weight.file).name.startswith("adapter_model") for weight in checkpoint.weights):
-        config = checkpoint.settings.get(MODEL_CONFIG) or {}
-        is_plain = config.get("architectures") and not any("lora_" in weight.key for weight in checkpoint.weights)
-        if is_plain and real_models.class_of(config):
-            return Built(real_models.untrained(config).float(), is_real=True)
+        if (model := _whole(resume)) is not None:
+            return Built(model, is_real=True)
         return Built(stand_ins.for_models(resume, ["model"])["model"], is_real=False)
-    name = Path(checkpoint.weights[0].file).parent.name or "default"
-    saved = next((own for file, own in checkpoint.settings.items() if file.endswith(CONFIG)), None)
-    if base and saved:
-        model = peft.get_peft_model(_base(base, saved, resume, dtype), _config(saved), name)
-    elif checkpoint.adapter:
+    name, saved = Path(checkpoint.weights[0].file).parent.name or "default", peft_adapter.config_of(checkpoint)[1]
+    is_bare, is_real = not stand_ins.has_wrapped_keys(resume), False
+    if is_bare and base and adapters.can_build(saved):
+        model, is_real = adapters.add_as_saved(_base(base, saved, resume, dtype), saved, name), True
+    elif is_bare and stand_ins.is_plain_lora(resume):
         ((component, stand_in),) = stand_ins.for_adapter(resume, dtype).items()
         model = adapters.add(stand_in, component, resume, is_stand_in=True, adapter_name=name)
-        trained = {place.key for own, place in resume.loader.weights.items() if own in resume.loader.trained}
+        trained = {place.key for held, place in resume.loader.weights.items() if held in resume.loader.trained}
         for key, parameter in model.named_parameters():
             parameter.requires_grad_(parameter.requires_grad or key in trained)
     else:
-        raise UnverifiableError("this kind of adapter can be built only on its base model; give --base")
+        (model,) = stand_ins.for_copying(resume).values()
+        return Built(model, is_real=False, is_copied=True)
     for parameter in model.parameters():
         parameter.data = parameter.data.float() if parameter.requires_grad else parameter.data
-    return Built(model, is_real=bool(base and saved))
+    return Built(model, is_real)
 
 
-def _config(saved: Any) -> Any:
-    kind: Callable[..., Any] = peft.PEFT_TYPE_TO_CONFIG_MAPPING[saved.get("peft_type", "LORA")]
-    known = {field.name for field in fields(kind) if field.init}  # type: ignore[arg-type]
-    own = {key: value for key, value in saved.items() if key in known and key != "megatron_config"}
-    if "init_lora_weights" in own:  # The others need data, or change the base.
-        own["init_lora_weights"] = True
-    return kind(**own | {"inference_mode": False})
+def _whole(resume: Resume) -> Any:
+    """Build the model of the checkpoint's config. Return None if the run's model was not just that."""
+    checkpoint = resume.checkpoint
+    config = checkpoint.settings.get(MODEL_CONFIG) or {}
+    is_stock = config.get("architectures") and not (config.get("auto_map") or config.get("quantization_config"))
+    has_lora = any("lora_" in weight.key for weight in checkpoint.weights)
+    if not is_stock or has_lora or stand_ins.has_wrapped_keys(resume) or real_models.class_of(config) is None:
+        return None
+    model = real_models.untrained(config).float()
+    shapes = {key: tuple(tensor.shape) for key, tensor in naming.state(model).items()}
+    if any(shapes.get(place.key, weight.tensor.shape) != weight.tensor.shape for weight, place in resume.placed()):
+        return None  # The script replaced a layer with one of another size.
+    if all(place.key in shapes for _, place in resume.placed()) or _are_old_names(model, checkpoint.path):
+        return model
+    return None  # The script added layers.
 
 
-def _base(base: Base, saved: Any, resume: Resume, dtype: torch.dtype) -> Any:
+def _are_old_names(model: Any, folder: Path) -> bool:
+    """Return whether `from_pretrained` has a place for every saved tensor, as it has for BERT's gamma and beta."""
+    _, outcome = type(model).from_pretrained(folder, config=model.config, output_loading_info=True)
+    return not outcome["unexpected_keys"]
+
+
+def _base(base: Base, saved: State, resume: Resume, dtype: torch.dtype) -> Any:
     if not Path(base.location).is_dir() and not base_model.is_hub_id(base.location):
         raise UnverifiableError(f"the base model {base.location} is neither a folder nor a Hub id")
     options = {"revision": base.revision, "trust_remote_code": False}
@@ -101,12 +116,29 @@ def _base(base: Base, saved: Any, resume: Resume, dtype: torch.dtype) -> Any:
     if head := shapes.get("score") or shapes.get("classifier"):
         config.num_labels = head[0]
     mapping = saved.get("auto_mapping") or {}
-    name = _BY_TASK.get(saved.get("task_type")) or mapping.get("base_model_class")
+    name = _BY_TASK.get(str(saved.get("task_type"))) or mapping.get("base_model_class")
     kind = getattr(transformers, str(name), None) or real_models.class_of(config.to_dict()) or transformers.AutoModel
     model = kind.from_pretrained(
         base.location, config=config, variant=base.variant, torch_dtype=dtype, ignore_mismatched_sizes=True, **options
     )
-    table = next((t for n, t in resume.checkpoint.tensors.items() if str(n).endswith("embed_tokens.weight")), None)
-    if table and table.shape[0] != model.get_input_embeddings().num_embeddings:  # The run had added tokens.
-        model.resize_token_embeddings(table.shape[0])
+    if rows := _vocabulary(model, saved, resume):
+        model.resize_token_embeddings(rows)
     return model
+
+
+def _vocabulary(model: Any, saved: State, resume: Resume) -> int | None:
+    """Return the size that the script gave the vocabulary, if the adapter shows that it is not the base's."""
+    table = model.get_input_embeddings() if model.main_input_name == "input_ids" else None
+    if not isinstance(table, torch.nn.Embedding):
+        return None
+    head = model.get_output_embeddings()
+    paths = {path for path, module in model.named_modules(remove_duplicate=False) if module is table or module is head}
+    for name, tensor in resume.checkpoint.tensors.items():
+        layer = re.sub(r"\.(base_layer|modules_to_save|original_module|token_adapter)\b", "", name.module)
+        if layer in paths and name.part in ("weight", B, "lora_embedding_A"):
+            rows = tensor.shape[-1 if name.part == "lora_embedding_A" else 0]
+            return rows if rows != table.num_embeddings else None
+    tokens = saved.get("trainable_token_indices") or saved.get("token_indices") or []
+    lists = tokens.values() if isinstance(tokens, dict) else [tokens]
+    rows = max((index + 1 for indices in lists for index in indices), default=0)
+    return rows if rows > table.num_embeddings else None

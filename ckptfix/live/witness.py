@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from ckptfix.checkpoint import State
 from ckptfix.live import compare, devices, diagnoses, naming
 from ckptfix.live.compare import Process
 from ckptfix.live.cpu_half import rounded_products
@@ -20,6 +21,12 @@ from ckptfix.live.tensors import digest
 from ckptfix.proof import Proof, Strength
 from ckptfix.script.rehearsal import RESUME, Testimony
 from ckptfix.target import Method, Precision, Resume
+from ckptfix.targets.command import redacted
+
+
+def _settings(group: State) -> State:
+    """Copy a group's settings. A scheduler changes a rate that is a tensor in place."""
+    return {key: value.clone() if torch.is_tensor(value) else value for key, value in group.items()}
 
 
 class Witness:
@@ -32,7 +39,9 @@ class Witness:
             "told the Trainer to resume" if self._resume.loader.method is Method.TRAINER else "called load_state"
         )
         self._initial: dict[int, str] = {}
-        self._at_load: tuple[list[Any], ...] = ([], [], [])
+        self._at_load: tuple[list[Any], ...] = ([], [], [], [])
+        self._loaded_groups: dict[int, list[State]] = {}
+        self._loaded_schedules: dict[int, State] = {}
         self._stepped: list[Any] = []  # An optimizer that took the place of the one that was loaded.
         self._watch: Watch | None = None
         self._steps: Steps | None = None
@@ -57,7 +66,7 @@ class Witness:
         try:
             return load()
         except Exception as error:
-            diagnoses.record(self._proof, error, "load-failed", "loading")
+            diagnoses.record(self._proof, error, "load-failed", "loading", self._redacted)
             self._end()
 
     def loading(self, load: Callable[[], Any]) -> Any:
@@ -68,9 +77,15 @@ class Witness:
         self._has_loaded = True
         if self._trainer:
             compare.at_step(self._proof, self._trainer.state.global_step, self._resume)
-        compare.just_loaded(self._proof, self._process(), self._resume, self._accelerator.process_index)
-        self._at_load = self._proof.proved, self._proof.not_proved, self._proof.findings
+        proof, process = self._proof, self._process()
+        compare.just_loaded(proof, process, self._resume, self._accelerator.process_index)
+        self._at_load = proof.proved, proof.not_proved, proof.findings, proof.guesses
+        # A script may set the rate itself before each batch, and that is no fault of the load.
+        self._loaded_groups = {id(one): list(map(_settings, one.param_groups)) for one in process.optimizers}
+        self._loaded_schedules = {id(one): dict(one.state_dict()) for one in process.schedulers}
         self._start_watching()
+        if any("train_mode" in group for one in process.optimizers for group in one.param_groups):
+            self._judge()  # A schedule-free optimizer changes the weights as soon as training starts.
         return result
 
     def backward(self, loss: torch.Tensor, backward: Callable[[], Any]) -> Any:
@@ -91,7 +106,7 @@ class Witness:
         try:
             is_decided = steps.take(optimizer.optimizer, step)
         except Exception as error:
-            diagnoses.record(self._proof, error, "step-failed", "the step")
+            diagnoses.record(self._proof, error, "step-failed", "the step", self._redacted)
             self._end()
         self._is_stepping = False
         if is_decided:
@@ -102,7 +117,7 @@ class Witness:
             self._give_up("the script steps an optimizer that it never gave to accelerate's `prepare`")
 
     def crashed(self, error: BaseException) -> NoReturn:
-        diagnoses.record(self._proof, error, None, "the script")
+        diagnoses.record(self._proof, error, None, "the script", self._redacted)
         self._end()
 
     def exited(self) -> NoReturn:
@@ -128,7 +143,13 @@ class Witness:
             naming.average() if self._resume.checkpoint.average else None,
             is_foreign=True,
             initial=self._initial,
+            loaded_groups=self._loaded_groups,
+            loaded_schedules=self._loaded_schedules,
         )
+
+    def _redacted(self, text: str) -> str:
+        command = self._resume.target.command
+        return redacted(text, command) if command else text
 
     def _start_watching(self) -> Watch:
         self._watch = self._watch or Watch({})
@@ -144,12 +165,12 @@ class Witness:
     def _compare(self) -> None:
         """In place of any earlier comparison."""
         proof = self._proof
-        proof.proved, proof.not_proved, proof.findings = map(list, self._at_load)
+        proof.proved, proof.not_proved, proof.findings, proof.guesses = map(list, self._at_load)
         gc.collect()  # A hook's temporary copy of a model or an EMA must not be taken for the real one.
         compare.before_step(proof, self._process(), self._resume)
         average = self._resume.checkpoint.average
         if self._resume.checkpoint.custom_objects.keys() - {average and average.file}:
-            proof.not_proved.append("what the script's own objects made of the custom checkpoints")
+            proof.guess("the registered objects", "what the script's own objects made of the custom checkpoints")
         if not self._has_loaded and proof.failures:
             proof.findings = []
             needs = "give the command whatever flag makes the script resume from this checkpoint"

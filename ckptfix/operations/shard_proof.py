@@ -46,7 +46,7 @@ def prove(resume: Resume, sharding: Sharding, findings: tuple[Finding, ...], dev
     proof = rehearsal.rehearse(replace(resume, target=replace(resume.target, command=own)), "cpu")
     if proof.holds:
         proof.proved.insert(0, f"torch loads it under FSDP, on {RANKS} processes of torchrun")
-        proof.not_proved.append("that your model has these keys, or steps in its own precision: give your command")
+        proof.guess("the model", "that your model has these keys, or steps in its own precision: give your command")
     return replace(proof, strength=Strength.STAND_IN, load_precision=Precision.NO, step_precision=Precision.NO)
 
 

@@ -11,17 +11,20 @@ from ckptfix.checkpoint import Form
 from ckptfix.errors import CkptfixError
 from ckptfix.findings import Finding, Severity
 from ckptfix.immutable import immutable
-from ckptfix.layouts import choice
+from ckptfix.layouts import choice, peft_adapter
 from ckptfix.operations.inspection import Inspection, inspect
-from ckptfix.proof import Proof, UnverifiableError
-from ckptfix.rules import file_damaged, optimizer_mismatch, pickle_unsafe, weights_not_finite
+from ckptfix.proof import LOAD_FAILURES, ORDER, Guess, Proof, UnverifiableError
+from ckptfix.rules import file_damaged, optimizer_mismatch, pickle_unsafe, unchecked, weights_not_finite
+from ckptfix.sources import Fact, Source
 from ckptfix.target import Method, Precision, Resume, Target
 from ckptfix.targets import libraries
+from ckptfix.wording import listed
 
 # The oldest releases that have everything that `live` calls.
 _OLDEST = {"torch": (2, 3), "diffusers": (0, 30), "peft": (0, 9), "accelerate": (0, 25), "transformers": (4, 36)}
 # No load can make up for these, and a pickle that asks for code must never reach torch.
 _DECISIVE = {rule.CODE for rule in (file_damaged, optimizer_mismatch, pickle_unsafe, weights_not_finite)}
+_STEP_FAILURES = {"step-failed", "step-skipped"}
 # These findings only foretell what a script will do. Once it has been seen to resume, they were wrong.
 _FORECASTS = re.compile(
     r"(keys-(not-loaded|outdated|leaked|unconverted)|weights-misnamed|custom-leftover|config-missing|copy-missing|buffer-outdated"
@@ -47,10 +50,19 @@ class Verification:
 
     @property
     def outcome(self) -> Outcome:
-        # One step can't show that the alpha or the schedule is not the run's, so those conditions count as they are.
-        if any(finding.is_error or (finding.is_condition and finding.is_silent) for finding in self.findings):
+        if self.proof.failures or any(_is_decisive(finding, self.inspection) for finding in self.inspection.findings):
+            return Outcome.FAILED
+        if self.inspection.target.command and any(finding.is_condition for finding in self.proof.findings):
             return Outcome.FAILED
         return Outcome.UNVERIFIED if self.proof.obstacle else Outcome.PROVED
+
+
+def _is_decisive(finding: Finding, inspection: Inspection) -> bool:
+    """Return whether this finding of inspect's fails the checkpoint, with no evidence from a real load."""
+    if finding.is_guess:
+        return False
+    # One step can't show that the alpha or the schedule is not the run's, so a command's conditions count as they are.
+    return finding.is_error or (finding.is_condition and inspection.target.command is not None)
 
 
 def verify(
@@ -72,12 +84,12 @@ def verify(
     is_run = command is not None and rehearsal.can_run(command)
     errors = [finding for finding in inspection.findings if finding.is_error]
     # A script of one's own may cope where diffusers' would crash.
-    is_decided = any(finding.code in _DECISIVE for finding in errors)
+    is_decided = any(finding.code in _DECISIVE and not finding.is_guess for finding in errors)
     if (
         resume is None
         or is_decided
         or not resume.checkpoint.weights
-        or not (is_run or all(f.is_silent for f in errors))
+        or not (is_run or all(f.is_silent or f.is_guess for f in errors))
     ):
         return Verification(inspection, Proof(not_proved=["it was not loaded, since the errors above decide"]))
     if resume.checkpoint.form is not Form.CHECKPOINT:
@@ -87,19 +99,61 @@ def verify(
     if command and choice.is_own_script(target):
         return Verification(inspection, Proof(obstacle=f"there is no {command.words[command.script_at]} to run"))
     try:
-        attempt = partial(_prover(inspection, resume), resume, device)
+        attempt = partial(_prover(resume), resume, device)
     except UnverifiableError as error:
         return Verification(inspection, Proof(obstacle=str(error)))
-    proof, own = attempt(precision), resume.loader.precision
-    if overflow := proof.overflow:
-        proof = (
-            _explained(proof, overflow, attempt(Precision.BF16))
-            if own is precision
-            else _excused(overflow, attempt(own))
-        )
+    proof = _in_either_precision(attempt, precision, resume.loader.precision)
+    if not any(_is_decisive(finding, inspection) for finding in errors):
+        proof = _without_guessed_failures(proof, [finding for finding in inspection.findings if finding.is_guess])
     if command:
-        proof.not_proved.append(f"that {command.script} resumes: there is no {command.words[command.script_at]} to run")
+        missing = command.words[command.script_at]
+        proof.guess("your script", f"that {command.script} resumes: there is no {missing} to run")
+    if any(finding.code == unchecked.CODE for finding in inspection.findings):
+        proof.guess("the unchecked parts", "what is listed above as unchecked")
+    _note_alpha(proof, resume)
     return Verification(inspection, proof)
+
+
+def _in_either_precision(attempt: Callable[[Precision], Proof], asked: Precision, trained: Precision) -> Proof:
+    """Step in the precision that was asked for. If that fails and the run doesn't use it, the run's own decides."""
+    proof = attempt(asked)
+    if overflow := proof.overflow:
+        if asked is trained:
+            return _explained(proof, overflow, attempt(Precision.BF16))
+        return _excused(overflow, attempt(trained))
+    if asked is not trained and any(failure.code in _STEP_FAILURES for failure in proof.failures):
+        return attempt(trained)
+    return proof
+
+
+def _without_guessed_failures(proof: Proof, doubts: list[Finding]) -> Proof:
+    """Turn each failure that a wrong guess would explain into a question. So do inspect's errors that rest on one."""
+    guesses = [*proof.guesses]
+    if any(finding.needs for finding in doubts):  # The run was built on the same guess, so its failure is no further evidence.
+        guesses.append(Guess("how your script loads it", LOAD_FAILURES | {"moments-not-restored"}))
+    kept, questions = [], []
+    for finding in proof.findings:
+        causes = [guess.subject for guess in guesses if finding.is_error and finding.code in guess.explains]
+        if causes:
+            found = f" ({finding.found})" if finding.found else ""
+            questions.append(f"{finding.message}{found}, but ckptfix had to guess {listed(causes)}")
+        else:
+            kept.append(finding)
+    questions += [f"{finding.code} rests on a guess about your script" for finding in doubts if finding.is_error]
+    if not questions:
+        return proof
+    return replace(
+        proof, findings=kept, obstacle=f"{questions[0]}. Only your training command can tell", is_asking=True
+    )
+
+
+def _note_alpha(proof: Proof, resume: Resume) -> None:
+    adapter = resume.checkpoint.adapter
+    is_recorded = adapter is None or bool(adapter.alphas) or resume.target.lora_alpha is not None
+    # A command tells only what alpha the resumed run will have.
+    is_known = resume.loader.source_of(Fact.ALPHA) in (Source.PROCESS, Source.RUN)
+    if not (is_recorded or is_known or peft_adapter.config_of(resume.checkpoint)[1]):
+        proof.guess("alpha", "that the LoRA resumes with the alpha that it was trained with: no file records that")
 
 
 def _by_script(inspection: Inspection, resume: Resume, device: str | None) -> Verification:
@@ -110,9 +164,23 @@ def _by_script(inspection: Inspection, resume: Resume, device: str | None) -> Ve
         can_change = command and "mixed_precision" in command.flags
         proof = _explained(proof, overflow, rehearsal.rehearse(resume, device, Precision.BF16) if can_change else None)
     if proof.holds:
-        kept = tuple(finding for finding in inspection.findings if not _FORECASTS.fullmatch(finding.code))
+        kept = tuple(finding for finding in inspection.findings if not _is_refuted(finding, proof))
         inspection = replace(inspection, findings=kept)
+        open_errors = [finding for finding in kept if finding.is_error and finding.is_guess]
+        proof.obstacle = (
+            f"the script ran, but doesn't show whether {open_errors[0].code} applies" if open_errors else None
+        )
+    _note_alpha(proof, resume)
     return Verification(inspection, proof)
+
+
+def _is_refuted(finding: Finding, proof: Proof) -> bool:
+    """Return whether a script that was seen to resume has shown this finding to be wrong."""
+    if finding.premise is Fact.ORDER and finding.is_silent:
+        return ORDER not in proof.guessed
+    is_observed = finding.premise in (Fact.KEYS, Fact.WRAPPERS, Fact.ORDER, Fact.REGISTERED)
+    is_observed |= finding.is_guess and not finding.is_silent  # It foretold an exception, and none came.
+    return is_observed or bool(_FORECASTS.fullmatch(finding.code))
 
 
 def _explained(proof: Proof, overflow: Finding, in_bf16: Proof | None) -> Proof:
@@ -131,11 +199,7 @@ def _excused(overflow: Finding, in_own: Proof) -> Proof:
     return replace(in_own, findings=[*in_own.findings, replace(overflow, severity=Severity.WARNING, message=message)])
 
 
-def _prover(inspection: Inspection, resume: Resume) -> Callable[[Resume, str | None, Precision], Proof]:
-    if unsafe := next((finding for finding in inspection.findings if finding.code == pickle_unsafe.CODE), None):
-        raise UnverifiableError(
-            f"accelerate would run the code in {unsafe.file}; to trust it, give your training command"
-        )
+def _prover(resume: Resume) -> Callable[[Resume, str | None, Precision], Proof]:
     installed = libraries.read()
     if installed != resume.target.libraries:
         raise UnverifiableError(

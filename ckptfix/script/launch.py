@@ -6,7 +6,7 @@ import subprocess
 import sys
 import threading
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -60,7 +60,9 @@ def _with_flags(words: Sequence[str], values: Mapping[str, str | None]) -> list[
     return kept + [f"{spellings.get(flag, flag)}={value}" for flag, value in values.items() if value is not None]
 
 
-def run(words: Sequence[str], variables: Mapping[str, str], work: Path) -> tuple[int, list[str]]:
+def run(
+    words: Sequence[str], variables: Mapping[str, str], work: Path, redact: Callable[[str], str]
+) -> tuple[int, list[str]]:
     """Its exit status and last lines. They are all shown on a terminal, where a long load would look like a hang."""
     tail: deque[str] = deque(maxlen=2)
     try:
@@ -84,7 +86,7 @@ def run(words: Sequence[str], variables: Mapping[str, str], work: Path) -> tuple
         watchdog.start()
         try:
             for data in process.stdout or ():
-                line = data.decode(errors="replace")
+                line = redact(data.decode(errors="replace"))
                 tail.extend(line.strip().splitlines()[-1:])  # A progress bar's last state.
                 if sys.stderr.isatty():
                     sys.stderr.write(line)

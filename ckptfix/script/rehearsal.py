@@ -45,13 +45,12 @@ def rehearse(resume: Resume, device: str | None, precision: Precision | None = N
         (work / arming.ORDERS).write_text(json.dumps(orders), encoding="utf-8")
         (work / RESUME).write_bytes(pickle.dumps(resume))
         try:
-            status, tail = launch.run(*launch.prepared(command, work, folder.name, device, precision), work)
+            words, variables = launch.prepared(command, work, folder.name, device, precision)
+            status, tail = launch.run(words, variables, work, lambda text: redacted(text, command))
         except UnverifiableError as error:
             return Proof(obstacle=str(error))
         testimonies = [pickle.loads(path.read_bytes()) for path in work.glob("testimony-*.pickle")]
-    proof = _joined(
-        sorted(testimonies, key=lambda testimony: testimony.rank), status, [redacted(line, command) for line in tail]
-    )
+    proof = _joined(sorted(testimonies, key=lambda testimony: testimony.rank), status, tail)
     return replace(
         proof, findings=[*proof.findings, *(() if resume.loader.progress else _misdirection(command, folder))]
     )
@@ -109,6 +108,7 @@ def _joined(testimonies: Sequence[Testimony], status: int, tail: Sequence[str]) 
             if finding.code not in known
         ]
         proof.not_proved += [text for text in other.proof.not_proved if text not in proof.not_proved]
+        proof.guesses += other.proof.guesses
         proof.peak_memory = max(proof.peak_memory or 0, other.proof.peak_memory or 0)
     if len(testimonies) > 1 and not obstacle and all(testimony.weights for testimony in testimonies):
         if len({testimony.weights for testimony in testimonies}) == 1:

@@ -93,7 +93,8 @@ def test_with_a_base_a_controlnet_steers_it_and_an_inversion_prompts_it(tmp_path
     inversion = copy_of("ti-0.11.1")
     Report("repair", inversion)
     for folder in (control, inversion):
-        assert len(proved(folder)["not_proved"]) == len(proved(folder, "--base", SD)["not_proved"]) + 1
+        assert "forward pass" in proved(folder)["not_proved"][0]
+        assert not any("forward pass" in text for text in proved(folder, "--base", SD)["not_proved"])
         assert "fp16-overflow" in proved(folder, "--base", BASES / "tiny-sd-hot").codes
 
 
@@ -117,12 +118,13 @@ def test_an_autoencoder_with_its_ema_and_its_critic_is_healthy_and_proved(tmp_pa
     assert any("EMA" in text for text in proved(folder)["proved"])
 
 
-def test_the_base_gives_an_unknown_models_order_and_so_finds_misplaced_states(tmp_path):
+def test_states_that_are_not_in_the_bases_order_are_neither_proved_nor_failed(tmp_path):
     folder, base = adapted(tmp_path, "Wan")
     for first in range(0, 16, 2):
         swap_layers(folder, first, first + 1)
     assert any("the owners are not known" in text for text in proved(folder)["not_proved"])
-    assert "moments-not-restored" in Report("verify", folder, "--base", base).codes
+    report = Report("verify", folder, "--base", base)  # A script of one's own may have chosen that order.
+    assert (report.exit_code, "lack their own saved optimizer state" in report["obstacle"]) == (3, True)
 
 
 @pytest.mark.parametrize("file", ["diffusion_pytorch_model.safetensors", "config.json"])

@@ -168,7 +168,7 @@ def test_repair_can_go_on_to_verify(broken, tmp_path):
             ["--", "ACCELERATE_MIXED_PRECISION=fp16", *SCRIPT[1:], "--train_text_encoder"],
             "Attempting to unscale FP16 gradients",
         ),
-        ("sd-lora-te", ["--lora-alpha", "8"], "0.5 x its strength"),
+        ("sd-lora-te", ["--lora-alpha", "8", *SCRIPT, "--train_text_encoder"], "0.5 x its strength"),
     ],
 )
 def test_a_contradicting_target_fails_as_the_script_would(copy_of, sample, target, error):

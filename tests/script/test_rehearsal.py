@@ -45,7 +45,8 @@ def test_a_sound_script_is_proved_and_leaves_no_trace(folder, tmp_path, monkeypa
     (tmp_path / "site").mkdir()
     (tmp_path / "site/sitecustomize.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"), prepend=os.pathsep)
-    report = verify(folder, "--mixed_precision=fp16", "--accumulation=3", "--notes", "out", "--push_to_hub")
+    flags = ["--mixed_precision=fp16", "--accumulation=3", "--fault=own schedule", "--notes", "out", "--push_to_hub"]
+    report = verify(folder, *flags)
     assert (report.exit_code, report["strength"], report["step_precision"]) == (0, "script", "fp16"), report
     assert len(report["proved"]) == 6
     assert (tmp_path / "ran").exists()
@@ -92,6 +93,11 @@ def test_each_fault_of_a_script_gets_its_own_diagnosis(folder, fault, precision,
 def test_what_stops_the_script_is_no_verdict_on_the_checkpoint(folder, flags, cause):
     report = verify(folder, *flags)
     assert (report.exit_code, cause in report["obstacle"]) == (3, True), report
+
+
+def test_no_part_of_a_secret_in_an_exception_is_printed_back(folder):
+    report = verify(folder, "--fault", "leaks", "--hub_token", "swordfish-0123456789-0123456789")
+    assert ("ValueError" in report["obstacle"], "swordfish" in str(report)) == (True, False)
 
 
 def test_a_rate_that_stays_at_0_is_not_a_failure(folder):

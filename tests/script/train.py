@@ -19,6 +19,7 @@ parser.add_argument("--mixed_precision", default="no")
 parser.add_argument("--accumulation", type=int, default=1)
 parser.add_argument("--steps", type=int, default=1000)
 parser.add_argument("--fault", default="")
+parser.add_argument("--hub_token")
 parser.add_argument("--notes", type=Path)
 parser.add_argument("--push_to_hub", action="store_true")
 args = parser.parse_args()
@@ -83,12 +84,17 @@ if args.fault == "undoes the step":
     loaded = {key: value.clone() for key, value in bare.state_dict().items()}
 if args.fault == "out of memory":
     torch.empty(1 << 50)
+if args.fault == "leaks":
+    raise ValueError(f"{'-' * 385} {args.hub_token}")
 if args.fault == "raw optimizer":
     optimizer = optimizer.optimizer
 
 torch.manual_seed(accelerator.process_index)
 for _ in range(args.steps):
     with accelerator.accumulate(model):
+        if args.fault == "own schedule":  # No fault at all.
+            scheduler.step()
+            optimizer.param_groups[0]["lr"] = 5e-4
         inputs = torch.randn(4, 5).to(accelerator.device, torch.float16 if is_half else torch.float32)
         outputs = model(inputs * (1e6 if args.fault == "large inputs" else 1))
         accelerator.backward(outputs.float().square().mean() * {"pure fp16": 1e-3, "no gradient": 0}.get(args.fault, 1))
