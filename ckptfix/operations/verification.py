@@ -52,8 +52,6 @@ class Verification:
     def outcome(self) -> Outcome:
         if self.proof.failures or any(_is_decisive(finding, self.inspection) for finding in self.inspection.findings):
             return Outcome.FAILED
-        if self.inspection.target.command and any(finding.is_condition for finding in self.proof.findings):
-            return Outcome.FAILED
         return Outcome.UNVERIFIED if self.proof.obstacle else Outcome.PROVED
 
 
@@ -129,7 +127,7 @@ def _in_either_precision(attempt: Callable[[Precision], Proof], asked: Precision
 def _without_guessed_failures(proof: Proof, doubts: list[Finding]) -> Proof:
     """Turn each failure that a wrong guess would explain into a question. So do inspect's errors that rest on one."""
     guesses = [*proof.guesses]
-    if any(finding.needs for finding in doubts):  # The run was built on the same guess, so its failure is no further evidence.
+    if any(finding.needs for finding in doubts):  # The run was built on that guess too, so its failure adds nothing.
         guesses.append(Guess("how your script loads it", LOAD_FAILURES | {"moments-not-restored"}))
     kept, questions = [], []
     for finding in proof.findings:

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ckptfix.findings import Finding, Severity
 from ckptfix.immutable import immutable
 from ckptfix.proof import Proof, Strength, UnverifiableError
 from ckptfix.script import arming, launch
@@ -50,10 +49,7 @@ def rehearse(resume: Resume, device: str | None, precision: Precision | None = N
         except UnverifiableError as error:
             return Proof(obstacle=str(error))
         testimonies = [pickle.loads(path.read_bytes()) for path in work.glob("testimony-*.pickle")]
-    proof = _joined(sorted(testimonies, key=lambda testimony: testimony.rank), status, tail)
-    return replace(
-        proof, findings=[*proof.findings, *(() if resume.loader.progress else _misdirection(command, folder))]
-    )
+    return _joined(sorted(testimonies, key=lambda testimony: testimony.rank), status, tail)
 
 
 def _mirror(source: Path, names: frozenset[str], destination: Path) -> None:
@@ -71,19 +67,6 @@ def _protected(command: Command, folder: Path, work: Path) -> list[Path]:
     outputs = [folder.parent, *(Path(value).resolve() for value in [command.flags.get("output_dir")] if value)]
     needed = (work, Path.home())
     return [folder, *(output for output in outputs if not any(path.is_relative_to(output) for path in needed))]
-
-
-def _misdirection(command: Command, folder: Path) -> list[Finding]:
-    """The rehearsal points the script at the checkpoint. The command as typed may not."""
-    resumes, output = command.flags.get("resume_from_checkpoint"), command.flags.get("output_dir")
-    if resumes and resumes != "latest" and resumes.rpartition("/")[2] != folder.name:
-        found, needs = f"--resume_from_checkpoint {resumes}", f"pass --resume_from_checkpoint {folder.name}"
-    elif resumes and output and Path(output).resolve() != folder.parent:
-        found, needs = f"--output_dir {output}", f"pass --output_dir {folder.parent}"
-    else:
-        return []
-    message = "as typed, the command doesn't lead to this checkpoint"
-    return [Finding("resumes-elsewhere", Severity.WARNING, message, found=found, needs=needs)]
 
 
 def _joined(testimonies: Sequence[Testimony], status: int, tail: Sequence[str]) -> Proof:
