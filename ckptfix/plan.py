@@ -28,7 +28,7 @@ from ckptfix.edits import (
 from ckptfix.errors import CkptfixError
 from ckptfix.findings import Finding
 from ckptfix.formats import plain, safe_loading, safetensors, torchzip
-from ckptfix.formats.detect import entries, other_entries
+from ckptfix.formats.detect import other_entries, state_dict
 from ckptfix.formats.inert import StateDict
 from ckptfix.formats.safetensors import Safetensors
 from ckptfix.formats.tensor import LARGE, Storage, Tensor, tensors_in
@@ -145,11 +145,12 @@ def _weight_file(checkpoint: Checkpoint, file: str, held: Mapping[Weight, Weight
     old_keys = {weight.key for weight in checkpoint.weights if weight.file == file}
     source = checkpoint.files.get(file if old_keys else next(iter(held)).file)
     content = source.content if source else None
-    saved = (entries(content) or {}) if old_keys else {}
-    tensors = {key: item for key, item in saved.items() if key not in old_keys and isinstance(item, Tensor)}
+    saved = state_dict(content) or {}
+    tensors = {key: tensor for key, tensor in saved.items() if old_keys and key not in old_keys}
     # Keys collapse here only where they name one parameter, and `keys-conflict` refuses those that differ.
     tensors |= {weight.key: weight.tensor for weight in held.values()}
-    if source and (others := other_entries(content)):
+    takes_its_place = bool(saved) and (bool(old_keys) or len(held) >= len(saved))
+    if source and takes_its_place and (others := other_entries(content)):
         if file.endswith(".safetensors"):
             raise CkptfixError(f"{source.name} holds {min(others)}, which is no plain tensor and can't go in {file}")
         return _torch_file(checkpoint, file, tensors | {_respelled(key, held): item for key, item in others.items()})

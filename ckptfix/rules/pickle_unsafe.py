@@ -56,7 +56,9 @@ def _of_unusual_file(resume: Resume, file: str, content: TorchZip) -> Iterator[F
     reason = f"holds {_listed(refused)}" if refused else f"is in pickle protocol {content.protocol}"
     message = f"{file} {reason}, which torch's safe loader refuses"
     fix = _plain_copy(file, content, registered, takes_arrays)
-    if fix and (fix.safety is Safety.EXACT or not resume.target.setup):
+    if _may_allow_more(resume):
+        yield unchecked.finding(f"{message} unless the script allows it, as it seems to", file)
+    elif fix and (fix.safety is Safety.EXACT or not resume.target.setup):
         yield Finding(CODE, Severity.ERROR, message, file, fix)
     elif resume.target.setup:  # The script may have allowed them. If not, its own load stops and says so.
         yield unchecked.finding(f"{message} unless the script allows it", file)
@@ -65,6 +67,12 @@ def _of_unusual_file(resume: Resume, file: str, content: TorchZip) -> Iterator[F
         yield Finding(CODE, Severity.ERROR, message, file, fix, needs=None if fix else _allowing(refused))
     else:
         yield Finding(CODE, Severity.WARNING, message, file, needs=_allowing(refused))
+
+
+def _may_allow_more(resume: Resume) -> bool:
+    """Return whether the script's source allows classes of its own, or tells accelerate how to load."""
+    text = resume.target.script_text
+    return text is not None and not text.names.isdisjoint({"add_safe_globals", "safe_globals", "load_kwargs"})
 
 
 def _refused(value: object, takes_arrays: bool) -> set[Global]:

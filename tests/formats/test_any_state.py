@@ -274,6 +274,10 @@ def test_a_class_of_the_scripts_own_is_a_condition_and_a_deque_needs_consent(tmp
         scheduler["args"] = argparse.Namespace()
     report = Report("inspect", folder)
     assert (report["verdict"], report.finding("pickle-unsafe")["fix"]) == ("resumes-if", None)
+    script = tmp_path / "train.py"
+    for source, codes in (("pass", {"pickle-unsafe"}), ("torch.serialization.add_safe_globals([Namespace])", set())):
+        script.write_text(source)
+        assert Report("inspect", folder, "--", "python", script).codes & {"pickle-unsafe"} == codes
 
     with editing(folder / "scheduler.bin") as scheduler:
         scheduler["args"] = collections.deque([1.0], 5)
