@@ -33,6 +33,7 @@ def parse_args():
     parser.add_argument("--runs", type=int, default=1000, help="how many runs to check, not counting excluded ones")
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--seeds", type=int, nargs="+", help="check exactly these seeds")
+    parser.add_argument("--sample", action="store_true", help="check the quick sample that the tests run")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--damages", type=int, metavar="N", help="apply N damages to each run instead of all")
     parser.add_argument("--only", nargs="+", choices=DAMAGES, default=list(DAMAGES), metavar="DAMAGE")
@@ -42,6 +43,17 @@ def parse_args():
     if args.keep and any(args.keep.glob("seed-*")):
         parser.error(f"{args.keep} already holds the files of a seed")
     return args
+
+
+def sample_outcomes(args):
+    """Yield the outcomes of a few seeds that have every value of every axis, and get each damage once between them."""
+    pending = args.only
+    # The most usual run comes last, and takes every damage that the others have left.
+    *others, usual = recipes.covering_seeds()
+    for seed in (*others, usual):
+        outcome = trial.try_seed(seed, keep=args.keep, damages=pending, limit=None if seed == usual else 4)
+        pending = [name for name in pending if not outcome.counts[f"damage {name}"]]
+        yield outcome
 
 
 def outcomes(args):
@@ -69,7 +81,7 @@ def main():
         os.environ[processes.COLD] = "1"
 
     counts = Counter()
-    for outcome in outcomes(args):
+    for outcome in sample_outcomes(args) if args.sample else outcomes(args):
         counts += outcome.counts
         counts["excluded" if outcome.excluded else "runs"] += 1
         counts["failures"] += len(outcome.failures)

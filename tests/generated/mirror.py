@@ -7,7 +7,7 @@ import shutil
 from tests.generated.damages import DAMAGES
 from tests.generated.outcome import call_name, summary
 from tests.generated.recipes import RESUME_STEP
-from tests.generated.victim import Victim
+from tests.generated.victim import RANDOM_STATE_FILES, Victim
 
 
 def check(run, twin, later_checkpoint, outcome, *, names, limit):
@@ -61,7 +61,8 @@ def what_goes_wrong(training, twin, report, recipe):
     """
     codes = {finding["code"] for finding in report["findings"]}
     has_scaler = recipe.precision == "fp16"
-    has_new_random_state = "random-state-missing" in codes
+    damaged_files = {finding["file"] for finding in report["findings"] if finding["code"] == "file-damaged"}
+    has_new_random_state = "random-state-missing" in codes or not damaged_files.isdisjoint(RANDOM_STATE_FILES)
     if not (has_new_random_state or "warm-start" in codes or (has_scaler and "scaler-missing" in codes)):
         return training.difference_from(twin)
 

@@ -33,10 +33,10 @@ class MaskedAttention(torch.nn.Module):
         super().__init__()
         self.query = torch.nn.Linear(WIDTH, WIDTH)
         self.value = torch.nn.Linear(WIDTH, WIDTH, bias=False)
-        self.register_buffer("mask", torch.full((LENGTH, LENGTH), -torch.inf).triu(1))
+        self.register_buffer("attn_bias", torch.full((LENGTH, LENGTH), -torch.inf).triu(1))
 
     def forward(self, hidden):
-        scores = self.query(hidden) @ hidden.transpose(1, 2) / WIDTH + self.mask
+        scores = self.query(hidden) @ hidden.transpose(1, 2) / WIDTH + self.attn_bias
         return hidden + scores.softmax(-1) @ self.value(hidden)
 
 
@@ -48,7 +48,7 @@ class PlainModel(torch.nn.Module):
         self.dropout = torch.nn.Dropout(0.1)
         self.head = torch.nn.Linear(WIDTH, TOKENS)
 
-    def forward(self, input_ids, labels):
+    def forward(self, input_ids, labels, num_items_in_batch=None):
         logits = self.head(self.blocks(self.dropout(self.embedding(input_ids))))
         return {"loss": torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), labels.flatten())}
 

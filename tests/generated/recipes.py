@@ -95,6 +95,11 @@ IMPOSSIBLE = {
     "the Trainer's optimizer is grouped by decay": {"saving": {"trainer"}, "grouping": _all_but("grouping", {"decay"})},
     "the Trainer steps a scheduler at each step": {"saving": TRAINERS, "scheduler": {"none", "plateau", "by_epoch"}},
     "the Trainer saves its scheduler by itself": {"saving": TRAINERS, "scheduler_saving": {"registered"}},
+    "the Trainer can't load an adapter into a wrapped model": {
+        "saving": TRAINERS,
+        "adapter": ADAPTERS,
+        "wrapping": {"compile", "module"},
+    },
     "there is no scheduler to register": {"scheduler": {"none"}, "scheduler_saving": {"registered"}},
     "only a LoRA's alpha is varied": {"adapter": _all_but("adapter", LORAS), "alpha": {16}},
     "LoRA+ needs a LoRA": {"adapter": _all_but("adapter", LORAS), "grouping": {"lora_plus"}},
@@ -174,10 +179,14 @@ def covering_seeds():
     recipes = [recipe for recipe in map(draw, range(400)) if recipe.optimizer not in BITSANDBYTES]
     values = {recipe: recipe.values() for recipe in recipes}
     missing = set().union(*values.values())
-    seeds = []
+    # The most usual run is always the last of them. Some damages leave evidence only in such a run.
+    usual = {("adapter", "lora"), ("optimizer", "adamw"), ("precision", "fp32"), ("saving", "lora_hooks_with_metadata")}
+    first = next(recipe for recipe in recipes if usual <= values[recipe])
+    seeds = [first.seed]
+    missing -= values[first]
     while missing:
         # Among recipes that add as much, the one with the cheapest model is taken.
         best = max(recipes, key=lambda recipe: (len(values[recipe] & missing), AXES["model"][recipe.model]))
         seeds.append(best.seed)
         missing -= values[best]
-    return sorted(seeds)
+    return seeds[::-1]

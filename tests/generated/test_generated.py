@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from tests.generated import recipes
+from tests.generated.damages import DAMAGES
 from tests.generated.mirror import what_goes_wrong
 from tests.generated.runs import Training
 from tests.stack import needs
@@ -47,8 +48,8 @@ def test_a_resume_may_differ_from_its_twin_only_as_reported(training, reported, 
 @pytest.mark.skipif(sys.platform != "linux", reason="the runs are forks of a process that has imported torch")
 def test_ckptfix_harms_no_healthy_run_and_passes_no_damaged_one():
     """The runs are forked from a process of their own, since other tests leave the hook's patches in this one."""
-    seeds = [str(seed) for seed in recipes.covering_seeds()]
-    benchmark = [sys.executable, ROOT / "benchmarks/generated_runs.py", "--jobs", "1", "--damages", "4"]
-    result = subprocess.run([*benchmark, "--seeds", *seeds], capture_output=True, text=True)
+    command = [sys.executable, ROOT / "benchmarks/generated_runs.py", "--sample"]
+    result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert f"runs: {len(seeds)}, excluded: 0," in result.stdout, result.stdout
+    assert f"runs: {len(recipes.covering_seeds())}, excluded: 0," in result.stdout, result.stdout
+    assert [name for name in DAMAGES if f" damage {name}\n" not in result.stdout] == []

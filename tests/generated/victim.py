@@ -12,12 +12,13 @@ import torch
 from tests.generated.recipes import EARLIER_STEP
 from tests.generated.runs import Run
 
+RANDOM_STATE_FILES = ("random_states_0.pkl", "rng_state.pth")
 _FILE_PATTERNS = {
     "weights": ("*.safetensors", "*/*.safetensors", "pytorch_model.bin"),
     "optimizer": ("optimizer.*",),
     "scheduler": ("scheduler.*", "custom_checkpoint_0.pkl"),
     "scaler": ("scaler.pt",),
-    "random-state": ("random_states_0.pkl", "rng_state.pth"),
+    "random-state": RANDOM_STATE_FILES,
     "trainer-state": ("trainer_state.json",),
     "config": ("adapter_config.json", "config.json", "*/config.json"),
 }
