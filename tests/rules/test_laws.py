@@ -23,7 +23,8 @@ def test_a_defect_is_found_and_its_fix_obeys_the_laws(tmp_path, copy_of, defect)
     report = Report("inspect", folder, *target)
     fix = report.finding(defect.code)["fix"]
     assert (report["verdict"], fix and fix["safety"]) == (defect.verdict, defect.safety)
-    assert report.exit_code == (0 if defect.verdict.startswith("resumes") else 1)
+    passing = ("resumes",) if "--" in target else ("resumes", "resumes-if")
+    assert report.exit_code == (0 if defect.verdict in passing else 1)
     assert contents(folder) == original
 
     if defect.safety == "lossy":
