@@ -152,7 +152,8 @@ class WantedOptimizer:
     groups: tuple[tuple[Name, ...], ...]  # Empty if nothing tells which parameters it has.
     settings: tuple[State, ...]  # For each group, what the script would start with. No `lr` without a command.
     source: str | None = None  # Where those come from, if a file tells.
-    scheduler: State | None = None  # That of another checkpoint of the run, if this one's is lost.
+    is_scheduler_lost: bool = False  # Another checkpoint of the run has the scheduler file that this one lacks.
+    scheduler: State | None = None  # What that file holds, if it can be moved to this step.
     scheduler_pace: int = 1  # How far that one advances at each step.
 
 

@@ -43,6 +43,8 @@ def _stated(resume: Resume, start: Start | None, command_source: Source) -> Iter
         yield from ((fact, Source.PROCESS) for fact in Fact if fact is not Fact.SCHEDULE)
     if target.layout:
         yield Fact.KEYS, Source.USER
+    if target.layout and loader.method in (Method.LORA, Method.PEFT):  # Those loaders are given the bare model.
+        yield Fact.WRAPPERS, Source.USER
     if target.transformer:
         yield Fact.ORDER, command_source if target.command and not target.base else Source.USER
     if target.command and "lora_alpha" in target.command.flags:

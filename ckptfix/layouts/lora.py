@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from ckptfix.checkpoint import Checkpoint, Name
 from ckptfix.errors import UnsupportedError
+from ckptfix.formats.safetensors import Safetensors
 from ckptfix.layouts import accelerate_state as state
 from ckptfix.layouts import choice, lora_adapters, lora_files, lora_order, models, script_flags
 from ckptfix.layouts import diffusers_scripts as stock
@@ -26,7 +27,8 @@ def read(folder: Folder, target: Target) -> Resume | None:
     if lora is None or (lora.weights and not lora.keys):
         return None
     model = lora_order.recognise(lora.tensors, target)
-    if lora.is_by_accelerate and not (target.layout or folder.is_lone or _is_left_by_stock_script(lora, model, target)):
+    is_hooked = target.layout or folder.is_lone or any(name in folder.files for name in lora_files.OWN_FILES)
+    if lora.is_by_accelerate and not (is_hooked or _is_left_by_stock_script(lora, model, target)):
         return None  # Without a hook, it is accelerate that loads it.
     if not (folder.is_lone or target.libraries.at_least("diffusers", 0, 19)) and lora.weights:
         raise UnsupportedError(
@@ -146,6 +148,9 @@ def _proved(
     is_as_diffusers_saves = all(key.prefix == f"{key.name.component}." for key in lora.keys.values())
     if is_as_diffusers_saves and any(key.has_text_model != has_text_model(key.name) for key in in_encoders):
         yield Fact.KEYS
+    usual = checkpoint.files.get(lora_files.WEIGHTS)
+    if usual and not isinstance(usual.content, Safetensors):
+        yield Fact.KEYS  # The script's own file is damaged, or a pickle, which no loader takes under that name.
     # Other models have the order that Flux had before diffusers 0.35, but none has its order of today.
     saved = checkpoint.optimizers.get(state.OPTIMIZER)
     if model.is_certain or (saved and saved.names == model.order(lora.tensors, Libraries({}))):

@@ -90,7 +90,7 @@ def scheduler_from_run(resume: Resume, wanted: WantedOptimizer) -> tuple[WantedO
         scheduler = sibling.read(wanted.scheduler_file or "", state.scheduler)
         if scheduler is None:
             continue
-        source = Source.FILES
+        wanted, source = replace(wanted, is_scheduler_lost=True), Source.FILES
         optimizer = sibling.read(wanted.file, state.optimizer)
         steps = [values.number(slot.state.get("step")) or 0 for slot in optimizer.slots] if optimizer else []
         taken = int(max(steps, default=0)) or sibling.number

@@ -11,7 +11,6 @@ from ckptfix.layouts import script_flags
 from ckptfix.layouts.accelerate_state import SavedOptimizer, numbered
 from ckptfix.layouts.models import Model
 from ckptfix.target import Choice, Libraries, Target, WantedOptimizer
-from ckptfix.wording import count
 
 
 def order(models: Sequence[Model], libraries: Libraries) -> tuple[Name, ...] | None:
@@ -58,11 +57,8 @@ def _unordered(saved: SavedOptimizer, models: Sequence[Model], others: Sequence[
     reason = "the script chose its own parameters or groups for it"
     if order(models, Libraries({})) is None:
         reason = "ckptfix doesn't know this model's order"
-    if others is not None:
-        left = unordered.unmatched(saved.slots, [*tensors.values(), *others])
-        if 2 * left < len(saved.slots):  # A script may train a few parameters that are in none of its models.
-            reason = f"{count(left, 'state')} in it fit no saved weight" if left else reason
-            return Identity(Certainty.UNCHECKED, reason)
+    if others and not unordered.unmatched(saved.slots, [*tensors.values(), *others]):
+        return Identity(Certainty.UNCHECKED, reason)
     return unordered.check(saved.slots, tensors, reason, use_numbers=False)
 
 

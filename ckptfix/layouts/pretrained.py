@@ -132,8 +132,10 @@ def _proved(held: Sequence[Model], target: Target) -> Iterator[Fact]:
     yield Fact.ORDER  # Slots have names only for a model of a known class, and in an order that a release had.
     main = held[0]
     is_from_before_hooks = any(re.fullmatch(models.BY_ACCELERATE, file) for file in main.files)
-    if is_from_before_hooks or any("diffusion_pytorch_model" in file for file in main.files) or main.config:
+    if is_from_before_hooks:
         yield Fact.KEYS
+    elif main.config or any("diffusion_pytorch_model" in file for file in main.files):
+        yield from (Fact.KEYS, Fact.WRAPPERS)  # `from_pretrained` builds a bare model.
     if is_from_before_hooks and not choice.is_own_script(target):
         yield from (Fact.SCRIPT, Fact.REGISTERED)
 

@@ -44,7 +44,7 @@ def start_that_wrote(checkpoint: Checkpoint) -> Start | None:
     if step is None or not (every := _starts(checkpoint.path.absolute().parent)):
         return None
     times = [path.stat().st_mtime for name in checkpoint.files if (path := checkpoint.path / name).is_file()]
-    starts = [start for start in every if times and start.began <= min(times) + 1 and _fits(start, checkpoint, step)]
+    starts = [start for start in every if times and start.began <= min(times) and _fits(start, checkpoint, step)]
     steps = {start.file: _logged_steps(start, every) for start in starts}
     # A script logs a step after it has saved it.
     witnesses = [start for start in starts if {step - 1, step} & steps[start.file]]

@@ -6,15 +6,14 @@ that look incomplete, as when the advanced DreamBooth scripts have trained token
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from ckptfix.checkpoint import Certainty, Name, Optimizer
 from ckptfix.findings import Finding, Safety, Severity
-from ckptfix.formats.tensor import tensors_in
+from ckptfix.formats.tensor import Tensor, tensors_in
 from ckptfix.identity import moments
 from ckptfix.identity.fit import may_have_coupled_decay
 from ckptfix.layouts import accelerate_state, choice
-from ckptfix.layouts.folder import TENSOR_SUFFIXES
 from ckptfix.rules import state_fixes, unchecked
 from ckptfix.sources import Fact
 from ckptfix.target import Resume
@@ -39,33 +38,39 @@ def check(resume: Resume) -> Iterator[Finding]:
         elif _lacks_weights(resume, saved, names):
             missing = count(len(saved.names) - len(names), "weight")
             message = f"{wanted.file} has {count(len(saved.names), 'slot')}, so the folder seems to lack {missing}"
-            needs = f"put the complete weights back; or, if these are all that was trained, delete {wanted.file}"
+            needs = (
+                "put the complete weights back. If the script trains parameters outside its models, it must register "
+                f"them for checkpointing. If these are all that was trained, delete {wanted.file}"
+            )
             yield Finding(CODE, Severity.ERROR, message, wanted.file, needs=needs)
         else:
             fix = state_fixes.warm_start(resume, wanted, Safety.LOSSY)
             needs_file = None if fix else f"put back the {wanted.file} of this run"
             is_silent = len(saved.names) == len(names)
             # Under Adam with L2 decay a run's own moments don't fit its weights either.
-            may_be_sound = _has_their_shapes(resume, saved) and may_have_coupled_decay(saved.groups[0].settings)
+            has_their_shapes = not _homeless(saved, resume.checkpoint.tensors.values())
+            may_be_sound = has_their_shapes and may_have_coupled_decay(saved.groups[0].settings)
             premise = Fact.SCRIPT if may_be_sound else None
             yield Finding(
                 CODE, Severity.ERROR, message, wanted.file, fix, needs=needs_file, is_silent=is_silent, premise=premise
             )
 
 
-def _has_their_shapes(resume: Resume, saved: Optimizer) -> bool:
-    shapes = Counter(filter(None, map(moments.shape, saved.state.values())))
-    return not shapes - Counter(weight.tensor.shape for weight in resume.checkpoint.weights)
+def _homeless(saved: Optimizer, tensors: Iterable[Tensor]) -> int:
+    """Return how many states are left when each has taken a tensor of its shape."""
+    shapes = Counter(shape for state in saved.state.values() if (shape := moments.shape(state)) is not None)
+    return (shapes - Counter(tensor.shape for tensor in tensors)).total()
 
 
 def _other_homes(resume: Resume, saved: Optimizer) -> list[str]:
-    """Return the files in which a script of one's own may keep the weights that the optimizer has more states for."""
-    checkpoint = resume.checkpoint
-    is_own_script = resume.target.setup is None and not choice.knows_script(resume.target)
-    if not is_own_script or len(saved.state) <= len(checkpoint.weights):
+    """Return the files in which a script of one's own may keep the few weights that only the optimizer shows."""
+    checkpoint, weights = resume.checkpoint, [weight.tensor for weight in resume.checkpoint.weights]
+    is_known = resume.loader.progress or resume.target.setup or choice.knows_script(resume.target)
+    if is_known or not 0 < _homeless(saved, weights) < len(saved.state):
         return []
-    holders = [file for file, value in checkpoint.custom_objects.items() if any(True for _ in tensors_in(value))]
-    return [*holders, *(file for file in accelerate_state.unread(checkpoint) if file.endswith(TENSOR_SUFFIXES))]
+    if not _homeless(saved, [*weights, *tensors_in(checkpoint.custom_objects)]):
+        return list(checkpoint.custom_objects)
+    return accelerate_state.unread(checkpoint)
 
 
 def _embeddings(resume: Resume, saved: Optimizer, names: list[Name]) -> int:

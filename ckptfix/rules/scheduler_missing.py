@@ -37,6 +37,8 @@ def _loads_file(resume: Resume, wanted: WantedOptimizer) -> bool | None:
     checkpoint, loader, text = resume.checkpoint, resume.loader, resume.target.script_text
     if resume.target.setup or loader.progress:
         return True
+    if wanted.is_scheduler_lost:
+        return True
     if counters.scheduler(checkpoint, wanted) and loader.registered:
         return False  # It registers its scheduler instead.
     if text and text.prepared and not any(word.startswith("*") for word in text.prepared):
@@ -47,9 +49,11 @@ def _loads_file(resume: Resume, wanted: WantedOptimizer) -> bool | None:
     if saved and saved.state and "initial_lr" not in saved.groups[0].settings:
         return False  # torch marks the groups of an optimizer that has a scheduler.
     # accelerate writes the random states after the scheduler, so without them the save was cut short.
-    if loader.may_be_stock or loader.source_of(Fact.SCHEDULE) is not Source.GUESS or not checkpoint.random_states:
+    if loader.may_be_stock or not checkpoint.random_states:
         return True
-    return None if saved else False
+    if loader.registered or not saved:
+        return False  # Any registered object may hold a scheduler.
+    return True if loader.source_of(Fact.SCHEDULE) <= Source.RUN else None
 
 
 def _absence(resume: Resume, wanted: WantedOptimizer, file: str) -> Finding:

@@ -12,6 +12,7 @@ from ckptfix.identity import decide
 from tests.support import BASES, WEIGHTS, Report, Sample, contents, editing, rename_keys, swap_layers
 from tests.trainer import Trainer
 
+STOCK = ["--layout", "dreambooth-lora"]
 SD = BASES / "tiny-sd"
 UNET_LAYERS = 32
 
@@ -86,10 +87,10 @@ def test_the_sorted_keys_of_a_converted_bin_are_no_evidence(healthy):
     weights = safetensors.torch.load((healthy / WEIGHTS).read_bytes())
     (healthy / WEIGHTS).unlink()
     torch.save(dict(sorted(weights.items())), healthy / "pytorch_lora_weights.bin")
-    assert Report("repair", healthy)["written"] == [WEIGHTS]
+    assert Report("repair", healthy, *STOCK)["written"] == [WEIGHTS]
 
 
-def test_where_nothing_decides_the_order_is_left_alone_with_a_warning(tmp_path):
+def test_where_nothing_decides_the_order_is_left_alone_with_a_note(tmp_path):
     folder = Trainer(SD, text=True, lr=0.0).train(1).save(tmp_path / "checkpoint-1")
     before = contents(folder)
     report = Report("repair", folder)
@@ -98,19 +99,21 @@ def test_where_nothing_decides_the_order_is_left_alone_with_a_warning(tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_an_order_that_no_release_had_is_found(tmp_path, seed):
+def test_an_order_that_no_release_had_is_the_scripts_own_until_the_script_is_known(tmp_path, seed):
     run = Trainer(SD, text=True, lr=1e-4, seed=seed).train(20)
     folder = run.save(tmp_path / "checkpoint-20")
     layers = random.Random(seed).sample(range(40), 40)
     with editing(folder / "optimizer.bin") as saved:
         saved["state"] = {2 * i + part: saved["state"][2 * j + part] for i, j in enumerate(layers) for part in (0, 1)}
-    assert Report("repair", folder).exit_code == 0
+    report = Report("repair", folder)
+    assert (report["verdict"], report.codes, report["written"]) == ("resumes", {"order-unconfirmed"}, [])
+    assert Report("repair", folder, *STOCK).exit_code == 0
     assert Trainer(SD, text=True).resume(folder).digests() == run.digests()
 
 
 def test_two_layers_that_traded_states_are_found(healthy):
     swap_layers(healthy, 0, 1)
-    assert Report("inspect", healthy).finding("moments-misplaced")["message"].startswith("4 optimizer states")
+    assert Report("inspect", healthy, *STOCK).finding("moments-misplaced")["message"].startswith("4 optimizer states")
 
 
 def test_an_optimizer_from_another_run_is_not_accepted(tmp_path, healthy):

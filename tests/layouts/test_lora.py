@@ -139,7 +139,8 @@ def test_the_lora_is_taken_out_of_a_whole_model_which_is_left_in_place(copy_of):
     folder = copy_of("t2ilora-0.25.0")
     expected = Trainer(SD).resume(folder).digests()
     (folder / WEIGHTS).unlink()
-    assert Report("repair", folder)["removed"] == []
+    assert Report("repair", folder)["written"] == ["random_states_0.pkl"]  # Any script without hooks saves this.
+    assert Report("repair", folder, "--layout", "text-to-image-lora")["removed"] == []
     assert Trainer(SD).resume(folder).digests() == expected
 
 
@@ -150,7 +151,7 @@ def test_an_adapter_on_other_layers_is_sound_but_needs_its_own_script(tmp_path):
         .save(tmp_path / "checkpoint-3")
     )
     report = Report("inspect", folder)
-    assert (report["verdict"], report.codes) == ("resumes-if", {"script-custom"})
+    assert (report["verdict"], report.codes) == ("resumes", set())
     assert Report("verify", folder, "--base", SD)["verdict"] == "proved"
     assert Report("verify", folder, "--base", SD, "--", "python", "train_dreambooth_lora.py")["verdict"] == "failed"
 

@@ -13,6 +13,16 @@ from tests.runs import PlainRun
 from tests.stack import TEXT_MODEL, needs_bare_clip_keys
 from tests.support import CASES, Report, contents, editing, environment, load, rename_keys
 
+MINE = [
+    "--",
+    "python",
+    "mine.py",
+    "--adam_beta1=0.9",
+    "--adam_beta2=0.999",
+    "--adam_epsilon=1e-8",
+    "--adam_weight_decay=0",
+]
+
 
 def gan(**options):
     return PlainRun({"generator": models.small(), "critic": models.small(9)}, separate=True, **options)
@@ -41,7 +51,7 @@ def test_a_second_optimizer_is_rebuilt_for_its_own_model(tmp_path):
     run = PlainRun({"unet": models.unet(), "encoder": models.clip()}, separate=True).train()
     folder = run.save(tmp_path / "checkpoint-2")
     (folder / "optimizer_1.bin").unlink()
-    assert Report("repair", folder)["written"] == ["optimizer_1.bin"]
+    assert Report("repair", folder, *MINE)["written"] == ["optimizer_1.bin"]
     resumed = PlainRun({"unet": models.unet(), "encoder": models.clip()}, separate=True).resume(folder)
     assert [bool(optimizer.state) for optimizer in resumed.optimizers] == [True, False]
 
@@ -49,16 +59,16 @@ def test_a_second_optimizer_is_rebuilt_for_its_own_model(tmp_path):
 def test_buffers_are_not_counted_into_a_rebuilt_optimizer(tmp_path):
     folder = PlainRun({"model": models.small()}).train().save(tmp_path / "checkpoint-2")
     (folder / "optimizer.bin").unlink()
-    assert Report("repair", folder).exit_code == 0
+    assert Report("repair", folder, *MINE).exit_code == 0
     assert PlainRun({"model": models.small()}).resume(folder).train().optimizers[0].state
 
 
 def test_with_no_scheduler_a_new_optimizer_needs_the_rate(tmp_path):
     folder = PlainRun({"unet": models.unet()}, scheduled=False).train().save(tmp_path / "checkpoint-2")
     (folder / "optimizer.bin").unlink()
-    for target in ([], ["--", "python", "mine.py"]):
+    for target in ([], MINE, ["--", "python", "mine.py", "--learning_rate=0.003"]):
         assert Report("repair", folder, *target)["verdict"] == "needs-decision"
-    assert Report("repair", folder, "--", "python", "mine.py", "--learning_rate=0.003").exit_code == 0
+    assert Report("repair", folder, *MINE, "--learning_rate=0.003").exit_code == 0
     assert load(folder / "optimizer.bin")["param_groups"][0]["lr"] == 0.003
 
 
@@ -73,20 +83,23 @@ def test_a_missing_model_and_a_swapped_optimizer_are_found(tmp_path):
 
 
 @pytest.mark.parametrize("prefix", ["module.", "_orig_mod.", "module._orig_mod."])
-def test_a_wrappers_prefix_is_taken_out(tmp_path, prefix):
+def test_a_wrappers_prefix_is_taken_out_only_on_request(tmp_path, prefix):
     run = gan().train()
     folder = run.save(tmp_path / "checkpoint-2")
     rename_keys(folder, lambda key: prefix + key, "model_1.safetensors")
     with pytest.raises(RuntimeError, match="Missing key"):
         gan().resume(folder)
-    assert Report("repair", folder)["written"] == ["model_1.safetensors"]
+    report = Report("repair", folder, "--lossy")
+    assert (report["verdict"], report["written"]) == ("resumes-if", [])
+    assert f"ckptfix rename-keys {folder}" in report.finding("keys-leaked")["needs"]
+    assert Report("rename-keys", folder)["written"] == ["model_1.safetensors"]
     assert gan().resume(folder).digests() == run.digests()
 
 
 def test_a_script_of_ones_own_may_still_wrap_its_model(tmp_path):
     folder = PlainRun({"model": torch.compile(models.small(), backend="eager")}).train().save(tmp_path / "checkpoint-2")
     report = Report("repair", folder, "--", "python", "mine.py")
-    assert (report["verdict"], report["written"]) == ("resumes-if", [])
+    assert (report["verdict"], report["written"]) == ("resumes", [])
     assert Report("rename-keys", folder).exit_code == 0
     assert PlainRun({"model": models.small()}).resume(folder).optimizers[0].state
 

@@ -40,6 +40,9 @@ def test_a_healthy_run_is_left_alone_and_one_without_its_optimizer_goes_on_warm(
     assert (report["checkpoint"]["kind"], report["verdict"], contents(folder)) == (kind, "resumes", before)
     assert report.codes == ({"order-unconfirmed"} if "Wan" in kind else set())
     (folder / "optimizer.bin").unlink()
+    if "Wan" in kind:  # No stock script trains it, so its settings must come from the run.
+        assert Report("repair", folder)["verdict"] == "needs-decision"
+        run.save(tmp_path / "checkpoint-1")
     assert Report("repair", folder)["written"] == ["optimizer.bin"]
     resumed = FolderRun(RUNS[kind]()).resume(folder)
     assert weights_of(resumed) == weights_of(run) != weights_of(resumed.train())
@@ -165,8 +168,4 @@ def test_an_optimizer_of_only_some_parameters_is_sound_for_its_own_script(tmp_pa
     model = models.unet()
     run = FolderRun({"unet": model}, trained=list(model.mid_block.parameters())).train()
     report = Report("repair", run.save(tmp_path / "checkpoint-2"), "--lossy")
-    assert (report["verdict"], report.codes, report["written"]) == (
-        "resumes-if",
-        {"script-custom", "order-unconfirmed"},
-        [],
-    )
+    assert (report["verdict"], report.codes, report["written"]) == ("resumes", {"order-unconfirmed"}, [])

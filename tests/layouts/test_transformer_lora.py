@@ -40,7 +40,8 @@ def test_flux_of_diffusers_0_32_resumes_wrongly_until_it_is_repaired(copy_of):
         return {n.replace(".default", ""): d[:2] for n, d in real_flux().resume(folder).digests().items()} == truth
 
     assert not is_exact()
-    assert Report("repair", folder).finding("moments-misplaced")["fixed"]
+    assert Report("repair", folder)["verdict"] == "needs-decision"  # HunyuanVideo has this order today.
+    assert Report("repair", folder, "--layout", "dreambooth-lora-flux").finding("moments-misplaced")["fixed"]
     assert is_exact()
 
 
@@ -49,7 +50,7 @@ def test_flux_goes_back_to_the_order_of_an_old_environment(tmp_path, copy_of):
     folder, old = copy_of("tf4-flux-lora"), environment(tmp_path / "env", diffusers="0.32.1")
     original = torch.load(folder / "optimizer.bin")["state"]
     assert_untouched(folder, *old)
-    Report("repair", folder)
+    Report("repair", folder, "--layout", "dreambooth-lora-flux")
     assert Report("repair", folder, *old).finding("moments-misplaced")["fixed"]
     torch.testing.assert_close(torch.load(folder / "optimizer.bin")["state"], original, rtol=0, atol=0)
 
@@ -76,7 +77,7 @@ def test_variants_that_the_stock_script_lacks_are_sound_for_their_own(tmp_path, 
     run = LoraRun(models.flux(), FLUX_LAYERS, records=True, **lora).train(3)
     folder = run.save(tmp_path / "checkpoint-3")
     report = Report("repair", folder, "--lossy")
-    assert (report["verdict"], report.codes, report["written"]) == ("resumes-if", {"script-custom"}, [])
+    assert (report["verdict"], report.codes, report["written"]) == ("resumes", set(), [])
 
 
 @pytest.mark.parametrize(("build", "layers"), [(models.wan, ATTENTION), (models.qwen, JOINT), (models.hunyuan, JOINT)])
@@ -105,7 +106,8 @@ def test_an_unknown_models_keys_get_their_prefix(tmp_path):
     run = LoraRun(models.qwen(), JOINT).train(3)
     folder = run.save(tmp_path / "checkpoint-3")
     rename_keys(folder, lambda key: key.replace("transformer.", "_orig_mod.", 1))
-    assert Report("repair", folder)["written"] == [WEIGHTS]
+    assert Report("repair", folder)["verdict"] == "needs-decision"
+    assert Report("repair", folder, "--layout", "lora")["written"] == [WEIGHTS]
     assert LoraRun(models.qwen(), JOINT).resume(folder).digests() == run.digests()
 
 
@@ -144,7 +146,7 @@ def test_pixart_is_repaired_and_keeps_its_variant(tmp_path, flag, kind):
     rename_keys(folder, lambda key: f"module.{key}", "adapter_model.safetensors")
     (folder / "scheduler.bin").unlink()
     (folder / "adapter_config.json").write_text("{")
-    report = Report("repair", folder, "--lossy")
+    report = Report("repair", folder, "--lossy", *script, f"--{flag}")
     assert report["written"] == ["adapter_model.safetensors", "scheduler.bin"]
     assert (report["removed"], report.finding("file-damaged")["severity"]) == ([], "warning")
     assert start().resume(folder).digests() == run.digests()

@@ -44,8 +44,10 @@ from tests.rules.causes import (
 )
 from tests.sharded.defects import cases as sharded_cases
 from tests.support import BASES, WEIGHTS, rename_keys, swap_layers
+from tests.trainer import Trainer
 
 FIRST = "unet.down_blocks.0.attentions.0.transformer_blocks.0.attn1.to_q.lora"
+SD = BASES / "tiny-sd"
 SCRIPT = "-- python train_dreambooth_lora.py --train_text_encoder"
 
 
@@ -73,9 +75,17 @@ DEFECTS = [
     Defect("base-differs", "resumes-if", target=f"--base {BASES / 'tiny-sdxl'}"),
     Defect("command-differs", "resumes-if", target=f"{SCRIPT} --rank 8"),
     Defect("custom-leftover", "repairable", sample="dblora-0.14.0", safety="exact"),
-    Defect("custom-leftover", "repairable", copy("scheduler.bin", "custom_checkpoint_0.pkl"), safety="exact"),
-    Defect("custom-leftover", "needs-decision", save("custom_checkpoint_0.pkl", {"shadow": [1]}), safety="lossy"),
-    Defect("custom-leftover", "needs-decision", save("custom_checkpoint_0.pkl", None), safety="lossy"),
+    Defect(
+        "custom-leftover", "repairable", copy("scheduler.bin", "custom_checkpoint_0.pkl"), target=SCRIPT, safety="exact"
+    ),
+    Defect(
+        "custom-leftover",
+        "needs-decision",
+        save("custom_checkpoint_0.pkl", {"shadow": [1]}),
+        target=SCRIPT,
+        safety="lossy",
+    ),
+    Defect("custom-leftover", "needs-decision", save("custom_checkpoint_0.pkl", None), target=SCRIPT, safety="lossy"),
     Defect("file-damaged", "needs-decision", sample="sd-lora-disk-full", safety="lossy"),
     Defect("file-damaged", "needs-decision", flip_a_bit, safety="lossy"),
     Defect("file-damaged", "needs-decision", cut("scheduler.bin"), safety="lossy"),
@@ -108,8 +118,13 @@ DEFECTS = [
     ),
     Defect("keys-not-loaded", "repairable", sample="tf4-sd-lora-te", safety="exact", libraries={"transformers": "5.6"}),
     Defect(
-        "keys-not-loaded", "repairable", lambda f: rename_keys(f, lambda key: key.removeprefix("unet.")), safety="exact"
+        "keys-not-loaded",
+        "repairable",
+        lambda f: rename_keys(f, lambda key: key.removeprefix("unet.")),
+        target=SCRIPT,
+        safety="exact",
     ),
+    Defect("keys-not-loaded", "needs-decision", lambda f: rename_keys(f, lambda key: key.removeprefix("unet."))),
     Defect(
         "keys-outdated", "resumes", lambda f: rename_keys(f, lambda k: k.replace("unet.", "unet.unet.")), safety="exact"
     ),
@@ -118,9 +133,10 @@ DEFECTS = [
         "keys-surplus",
         "needs-decision",
         edit(WEIGHTS, lambda w: w.update({"unet.x.alpha": torch.ones(())})),
+        target=SCRIPT,
         safety="lossy",
     ),
-    Defect("moments-misplaced", "repairable", lambda folder: swap_layers(folder, 1, 2), safety="exact"),
+    Defect("moments-misplaced", "repairable", lambda folder: swap_layers(folder, 1, 2), target=SCRIPT, safety="exact"),
     Defect(
         "moments-not-finite",
         "needs-decision",
@@ -154,6 +170,7 @@ DEFECTS = [
         "scheduler-missing",
         "repairable",
         both(copy("scheduler.bin", "custom_checkpoint_0.pkl"), remove("scheduler.bin")),
+        target=SCRIPT,
         safety="exact",
     ),
     Defect("scheduler-missing", "needs-decision", renamed("mine"), "dblora-0.17.0.dev0-apr28"),
@@ -161,7 +178,8 @@ DEFECTS = [
     Defect(
         "script-custom",
         "resumes-if",
-        both(drop_keys(".to_k."), both(remove("optimizer.bin"), repair)),
+        sample=lambda folder: Trainer(SD, layers=["to_q", "to_v"]).train(2).save(folder),
+        target="--layout dreambooth-lora",
     ),
     Defect("warm-start", "resumes", edit("optimizer.bin", lambda o: o["state"].clear())),
     Defect("weights-ambiguous", "repairable", copy("scheduler.bin", f"._{WEIGHTS}"), safety="exact"),
@@ -172,7 +190,13 @@ DEFECTS = [
         both(both(copy(WEIGHTS, "a.safetensors"), as_torch_file("b.bin")), remove(WEIGHTS)),
     ),
     Defect("weights-malformed", "lost", edit(WEIGHTS, lambda w: w.update({f"{FIRST}.up.weight": torch.ones(8, 3)}))),
-    Defect("weights-misnamed", "resumes", both(copy(WEIGHTS, "mine.safetensors"), remove(WEIGHTS)), safety="exact"),
+    Defect(
+        "weights-misnamed",
+        "resumes",
+        both(copy(WEIGHTS, "mine.safetensors"), remove(WEIGHTS)),
+        target=SCRIPT,
+        safety="exact",
+    ),
     Defect("weights-misnamed", "repairable", as_torch_file(WEIGHTS), safety="exact"),
     Defect(
         "weights-misnamed",
@@ -184,6 +208,7 @@ DEFECTS = [
     Defect("weights-missing", "lost", sample="t2ilora-0.24.0"),
     Defect("weights-missing", "lost", drop_keys(f"{FIRST}.up")),
     Defect("weights-missing", "lost", both(drop_keys(FIRST), remove("optimizer.bin"))),
+    Defect("state-mixed", "needs-decision", edit("scheduler.bin", lambda s: s.update(last_epoch=7, _last_lr=[1.0]))),
     Defect("weights-not-finite", "lost", edit(WEIGHTS, lambda w: w[f"{FIRST}.up.weight"].fill_(torch.nan))),
     Defect("weights-not-finite", "lost", edit(UNET, spoil), full),
     Defect("weights-not-finite", "needs-decision", edit(EMA, spoil), full, safety="lossy"),
@@ -200,9 +225,13 @@ DEFECTS = [
     Defect("config-missing", "repairable", remove("unet_ema/config.json"), full, safety="rebuilt"),
     Defect("copy-missing", "repairable", None, "dblora-0.17.0.dev0-apr28", "--layout attn-procs", "rebuilt"),
     Defect("counters-differ", "resumes", both(remove("scheduler.bin"), both(repair, renamed("checkpoint-900")))),
-    Defect("counters-differ", "resumes", edit("scheduler.bin", lambda s: s.update(last_epoch=5))),
+    Defect("counters-differ", "resumes", edit("scheduler.bin", lambda s: s.update(last_epoch=5)), target=SCRIPT),
     Defect(
-        "counters-differ", "needs-decision", edit("scheduler.bin", lambda s: s.update(last_epoch=1)), safety="lossy"
+        "counters-differ",
+        "needs-decision",
+        edit("scheduler.bin", lambda s: s.update(last_epoch=1)),
+        target=SCRIPT,
+        safety="lossy",
     ),
     Defect("counters-differ", "resumes", edit_json("unet_ema/config.json", optimization_step=1), full),
     Defect("ema-mismatch", "needs-decision", edit(EMA, dict.popitem), full, safety="lossy"),
@@ -233,8 +262,8 @@ DEFECTS = [
     Defect("file-damaged", "repairable", edit_json(INDEX, weight_map={"a": "../../b"}), sharded, safety="exact"),
     Defect("index-outdated", "repairable", remove(INDEX), sharded, safety="rebuilt"),
     Defect("index-outdated", "needs-decision", both(drop_from_a_shard, remove("optimizer.bin")), sharded),
-    Defect("keys-leaked", "resumes-if", leak("module."), plain, safety="exact"),
-    Defect("keys-leaked", "repairable", leak("_orig_mod."), inversion, safety="exact"),
+    Defect("keys-leaked", "resumes-if", leak("module."), plain),
+    Defect("keys-leaked", "repairable", leak("_orig_mod."), inversion, "-- python textual_inversion.py", "exact"),
     Defect("lone-file", "needs-decision", lambda folder: (folder / WEIGHTS).rename(folder.parent / WEIGHTS)),
     Defect("lora-attached", "repairable", sample=attached, safety="exact"),
     Defect(

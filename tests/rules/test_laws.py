@@ -50,8 +50,9 @@ def test_every_rule_that_checks_has_a_defect_here():
 
 def test_allow_permits_only_the_fix_that_it_names(healthy):
     both(cut("optimizer.bin"), save("custom_checkpoint_0.pkl", {"shadow": [1]}))(healthy)
-    assert Report("repair", healthy, "--allow", "file-damaged").exit_code == 1
-    assert Report("repair", healthy, "--allow", "file-damaged", "--allow", "custom-leftover").exit_code == 0
+    script = defects.SCRIPT.split()
+    assert Report("repair", healthy, "--allow", "file-damaged", *script).exit_code == 1
+    assert Report("repair", healthy, "--allow", "file-damaged", "--allow", "custom-leftover", *script).exit_code == 0
 
 
 def other_spelling(key):

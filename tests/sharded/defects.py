@@ -62,7 +62,7 @@ def cases():
         ("settings-absent", "resumes-if", edit_store(OPTIMIZER, _drop_a_setting), FSDP),
         ("weights-not-finite", "lost", edit_store(MODEL, _spoil), FSDP),
         ("optimizer-mismatch", "needs-decision", edit_store(MODEL, lambda own: own.pop("model.norm.weight")), FSDP),
-        ("scheduler-missing", "repairable", remove("scheduler.bin"), FSDP, "", "rebuilt"),
+        ("scheduler-missing", "resumes-if", remove("scheduler.bin"), FSDP, "", None),
         ("step-missing", "repairable", remove("trainer_state.json"), TRAINER, "", "rebuilt"),
         ("step-misrecorded", "repairable", edit_json("trainer_state.json", global_step=9), TRAINER, "", "exact"),
         ("scheduler-missing", "repairable", remove("scheduler.pt"), TRAINER, "", "rebuilt"),

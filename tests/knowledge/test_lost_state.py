@@ -1,0 +1,120 @@
+"""A lost optimizer or scheduler is rebuilt from what is known, or not at all. Files of two saves are found."""
+
+import shutil
+from functools import partial
+
+import pytest
+import torch
+from prodigyopt import Prodigy
+from torch.optim import lr_scheduler as kinds
+
+from tests import models
+from tests.models import ATTENTION
+from tests.runs import LoraRun, PlainRun
+from tests.support import Report, contents, load
+
+ADAM = partial(torch.optim.AdamW, betas=(0.8, 0.95), weight_decay=0.0, fused=True)
+
+
+def start(optimizer=ADAM, schedule=lambda optimizer: kinds.LambdaLR(optimizer, lambda step: 1 - step / 40)):
+    torch.manual_seed(0)
+    run = PlainRun({"model": models.small()}, optimizer=optimizer, scheduled=False)
+    run.schedulers = [schedule(run.optimizers[0])]
+    return run
+
+
+def saved_at(run, out, *steps):
+    done = 0
+    for step in steps:
+        folder, done = run.train(step - done).save(out / f"checkpoint-{step}"), step
+    return folder
+
+
+def settings(run):
+    return {key: value for key, value in run.optimizers[0].param_groups[0].items() if key != "params"}
+
+
+def rates(run):
+    return [run.train(1).optimizers[0].param_groups[0]["lr"] for _ in range(8)]
+
+
+@pytest.mark.parametrize("lost", ["optimizer.bin", "scheduler.bin"])
+@pytest.mark.parametrize("target", [[], ["--", "python", "mine.py", "--learning_rate", "0.1"]])
+def test_nothing_is_made_up_for_a_script_that_is_not_known(tmp_path, lost, target):
+    folder = saved_at(start(), tmp_path, 4)
+    (folder / lost).unlink()
+    before = contents(folder)
+    report = Report("repair", folder, "--lossy", *target)
+    assert contents(folder) == before
+    assert report["verdict"] != "resumes"
+    assert any("ckptfix run" in (finding["needs"] or "") for finding in report["findings"])
+
+
+@pytest.mark.parametrize("optimizer", [ADAM, partial(torch.optim.RMSprop, alpha=0.5), partial(Prodigy, d_coef=2)])
+def test_a_lost_optimizer_takes_its_settings_from_the_checkpoint_beside_it(tmp_path, optimizer):
+    run = start(optimizer)
+    folder = saved_at(run, tmp_path, 2, 4)
+    (folder / "optimizer.bin").unlink()
+    assert "checkpoint-2" in Report("repair", folder).finding("optimizer-missing")["fix"]["description"]
+    resumed = start(optimizer).resume(folder)
+    assert settings(resumed) == settings(start(optimizer)) | {"lr": settings(run)["lr"]}
+    assert resumed.train().optimizers[0].state
+
+
+def test_another_run_in_the_same_folder_is_no_evidence(tmp_path):
+    PlainRun({"model": models.small(9)}).train().save(tmp_path / "checkpoint-2")
+    folder = saved_at(start(), tmp_path, 4)
+    (folder / "optimizer.bin").unlink()
+    assert Report("repair", folder)["verdict"] == "needs-decision"
+
+
+@pytest.mark.parametrize(
+    ("schedule", "is_rebuilt"),
+    [
+        (lambda optimizer: kinds.LambdaLR(optimizer, lambda step: 1 - step / 40), True),
+        (lambda optimizer: kinds.CosineAnnealingLR(optimizer, 30), True),
+        (lambda optimizer: kinds.StepLR(optimizer, 3), True),
+        (lambda optimizer: kinds.OneCycleLR(optimizer, 0.1, 30), True),
+        (lambda optimizer: kinds.CosineAnnealingWarmRestarts(optimizer, 5), False),
+        (lambda o: kinds.SequentialLR(o, [kinds.LinearLR(o), kinds.StepLR(o, 3)], [5]), False),
+    ],
+)
+def test_a_lost_scheduler_is_moved_from_the_checkpoint_beside_it_if_its_kind_allows(tmp_path, schedule, is_rebuilt):
+    run = start(schedule=schedule)
+    folder = saved_at(run, tmp_path, 2, 4)
+    (folder / "scheduler.bin").unlink()
+    report = Report("repair", folder)
+    assert (report.exit_code, report["written"]) == ((0, ["scheduler.bin"]) if is_rebuilt else (1, []))
+    if is_rebuilt:
+        assert rates(start(schedule=schedule).resume(folder)) == rates(run)
+
+
+def test_a_stock_scripts_folder_gets_its_defaults_unless_a_clue_speaks_against_them(tmp_path):
+    run = LoraRun(models.qwen(), ATTENTION).train(2)
+    folder = run.save(tmp_path / "adam/checkpoint-2")
+    (folder / "optimizer.bin").unlink()
+    assert Report("repair", folder, "--", "python", "mine.py")["verdict"] == "needs-decision"
+    assert "This is a guess" in Report("repair", folder).finding("optimizer-missing")["fix"]["description"]
+    assert load(folder / "optimizer.bin")["param_groups"][0]["weight_decay"] == 1e-4
+    run.schedulers[0].base_lrs = [1.0]  # As under Prodigy.
+    folder = run.save(tmp_path / "prodigy/checkpoint-2")
+    (folder / "optimizer.bin").unlink()
+    assert Report("repair", folder)["verdict"] == "needs-decision"
+
+
+@pytest.mark.parametrize("other", [2, 6])
+@pytest.mark.parametrize("files", [["optimizer.bin"], ["scheduler.bin"], ["optimizer.bin", "scheduler.bin"]])
+@pytest.mark.parametrize("optimizer", [ADAM, partial(torch.optim.SGD, momentum=0.9)])
+def test_state_of_another_checkpoint_is_found_and_that_one_stays_healthy(tmp_path, optimizer, files, other):
+    saved_at(start(optimizer), tmp_path, 2, 4, 6)
+    for file in files:
+        shutil.copy(tmp_path / f"checkpoint-{other}" / file, tmp_path / "checkpoint-4")
+    assert "state-mixed" in Report("inspect", tmp_path / "checkpoint-4").codes
+    assert Report("inspect", tmp_path / f"checkpoint-{other}").exit_code == 0
+
+
+def test_an_optimizer_with_another_step_and_rate_than_the_scheduler_is_found_alone(tmp_path):
+    folder = saved_at(start(), tmp_path, 2, 4)
+    (tmp_path / "checkpoint-2/optimizer.bin").replace(folder / "optimizer.bin")
+    report = Report("inspect", folder)
+    assert (report.exit_code, report.finding("state-mixed")["severity"]) == (1, "error")
