@@ -2,6 +2,8 @@
 
 import click
 
+from ckptfix.targets import secrets
+
 EXAMPLES = """
 ckptfix inspect out/checkpoint-500
 ckptfix inspect out
@@ -51,3 +53,11 @@ def described(command: click.Command) -> click.Command:
 class Commands(click.Group):
     def add_command(self, cmd: click.Command, name: str | None = None) -> None:
         super().add_command(described(cmd), name)
+
+    def invoke(self, ctx: click.Context) -> object:
+        words = list(ctx.args)
+        try:
+            return super().invoke(ctx)
+        except click.UsageError as error:  # click quotes the words that it can't place, secrets among them.
+            error.message = secrets.redacted(error.message, words)
+            raise

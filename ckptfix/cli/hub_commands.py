@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import click
 
 from ckptfix import targets
-from ckptfix.cli import hub_report, json_report, options, running, text_report, verify_report
+from ckptfix.cli import exit_codes, hub_report, json_report, options, running, text_report, verify_report
 from ckptfix.cli.advice import Call, typed
 from ckptfix.cli.running import DOES_NOT_RESUME, DONE, EXIT_CODES, TROUBLE, troubles
 from ckptfix.hub import address as addresses
@@ -211,4 +211,8 @@ def _finish(result: Upload) -> NoReturn:
     if result.trouble:
         sys.exit(TROUBLE)
     refusal = (result.verification and EXIT_CODES[result.verification.outcome]) or DOES_NOT_RESUME
-    sys.exit(DONE if result.publication else refusal)
+    if not result.publication:
+        sys.exit(refusal)
+    # `--force` publishes a checkpoint that has errors. A command that would resume wrongly still exits 1.
+    is_judged = result.inspection is not None and result.inspection.verdict.resumes
+    sys.exit(exit_codes.of_inspection(result.inspection) if result.inspection and is_judged else DONE)

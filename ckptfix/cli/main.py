@@ -8,9 +8,19 @@ from typing import Any
 import click
 
 from ckptfix import __version__, targets
-from ckptfix.cli import completion, examples, json_report, lazy, options, running, text_report, verify_report
+from ckptfix.cli import (
+    completion,
+    examples,
+    exit_codes,
+    json_report,
+    lazy,
+    options,
+    running,
+    text_report,
+    verify_report,
+)
 from ckptfix.cli.advice import Call
-from ckptfix.cli.running import EXIT_CODES, troubles
+from ckptfix.cli.running import troubles
 from ckptfix.hub.address import is_address
 from ckptfix.lora.keys import SPELLINGS
 from ckptfix.operations import inspection, paths
@@ -195,10 +205,10 @@ def verify(path: Path, as_json: bool, device: str | None, **stated: Any) -> None
         json_report.verification(result)
     else:
         verify_report.verification(result, Call(result.inspection.path, target))
-    sys.exit(EXIT_CODES[result.outcome])
+    sys.exit(exit_codes.of_verification(result))
 
 
-@main.command()
+@main.command(cls=running.LatestCommand)
 @click.argument("run", type=options.PATH)
 @options.target
 def latest(run: Path, **stated: Any) -> None:

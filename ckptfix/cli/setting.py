@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ckptfix import targets
-from ckptfix.cli import json_report, options, text_report
+from ckptfix.cli import exit_codes, json_report, options, text_report
 from ckptfix.cli.advice import Call, next_step, pasteable, typed
-from ckptfix.cli.running import DOES_NOT_RESUME, DONE, troubles
+from ckptfix.cli.running import troubles
 from ckptfix.cli.screen import Screen
 from ckptfix.targets import TargetOptions
 
@@ -55,7 +55,7 @@ def set_run(
         json_report.change(result.change, dry_run, result.output, settings=[asdict(row) for row in result.rows])
     else:
         _as_text(result, Call(path, target, output), words)
-    sys.exit(DOES_NOT_RESUME if result.change.selection.blockers else DONE)
+    sys.exit(exit_codes.of_change(result.change, result.output))
 
 
 def _as_text(result: "Setting", call: Call, words: list[str]) -> None:

@@ -3,7 +3,6 @@
 A layout states what the files prove. This adds what the process, the user and the rest of the run tell.
 """
 
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -14,11 +13,10 @@ from ckptfix.layouts.tracker_logs import Start
 from ckptfix.lora import leaks, peft_keys
 from ckptfix.sources import Fact, Source
 from ckptfix.target import Method, Resume, WantedOptimizer
+from ckptfix.targets import resuming
 
 _STOCK_LORA_CALLS = {"add_adapter", "save_lora_weights", "lora_state_dict"}
 _WRAPPING_CALLS = {"compile", "DistributedDataParallel", "DataParallel", "DDP"}
-# diffusers' DreamBooth scripts for newer models, which are built like those that ckptfix knows by name.
-_STOCK_NAME = re.compile(r"train_dreambooth_lora_\w+\.py")
 _LARGEST_ADAM_RATE = 0.1  # Prodigy and its kin are given a rate near 1.
 
 
@@ -88,7 +86,7 @@ def _settled_by_own_script(resume: Resume) -> Iterator[Fact]:
 def _has_clue_against_stock(resume: Resume) -> bool:
     checkpoint, loader, command = resume.checkpoint, resume.loader, resume.target.command
     is_named_otherwise = loader.counts_steps and choice.is_own_script(resume.target) and not resume.target.layout
-    if command and is_named_otherwise and not _STOCK_NAME.fullmatch(command.script):
+    if command and is_named_otherwise and not resuming.is_diffusers(command):
         return True
     if checkpoint.custom_objects and loader.source_of(Fact.REGISTERED) is Source.GUESS:
         return True

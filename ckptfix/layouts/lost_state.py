@@ -71,7 +71,7 @@ def _like(saved: state.SavedOptimizer, wanted: WantedOptimizer, source: str) -> 
         groups = tuple(tuple(Name("", "", f"slot {slot}") for slot in group["params"]) for group in saved.groups)
     settings = []
     for group in saved.groups:
-        copied = {key: value for key, value in group.items() if key != "params"}
+        copied = {key: value for key, value in group.items() if key not in ("params", "d_hat", "d_denom")}
         if saved.kind is OptimizerKind.PRODIGY:
             copied |= {"d": copied["d0"], "d_max": copied["d0"], "d_numerator": 0.0, "k": 0}
         settings.append(copied)

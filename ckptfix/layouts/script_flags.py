@@ -50,7 +50,8 @@ def wanted_optimizer(
     kind = optimizer_kind(choice, target.command, saved)
     keeps_groups = choice.rivals or choice.script.is_generic or (choice.is_custom and not target.layout)
     groups: tuple[tuple[Name, ...], ...] = (order,) if order else ()
-    if saved and saved.certainty is Certainty.UNCHECKED:
+    has_own_groups = saved and keeps_groups and not saved.certainty.has_names and len(saved.names) == len(order)
+    if saved and (saved.certainty is Certainty.UNCHECKED or has_own_groups):
         groups = tuple(group.names for group in saved.groups)
     elif saved and set(order) <= set(saved.names) and keeps_groups:
         groups = tuple(tuple(filter(set(group.names).__contains__, order)) for group in saved.groups)

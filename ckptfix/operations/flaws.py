@@ -14,6 +14,7 @@ from ckptfix.rules import (
     shards_damaged,
     shards_missing,
     shards_mixed,
+    state_mixed,
     weights_missing,
     weights_not_finite,
     weights_zeroed,
@@ -24,7 +25,7 @@ _DAMAGE = {
     for rule in (
         *(file_damaged, weights_missing, weights_not_finite, weights_zeroed),
         *(moments_not_finite, moments_underflowed, scaler_collapsed),
-        *(shards_damaged, shards_missing, shards_mixed),
+        *(shards_damaged, shards_missing, shards_mixed, state_mixed),
     )
 }
 

@@ -27,7 +27,7 @@ def check(resume: Resume) -> Iterator[Finding]:
         saved = resume.checkpoint.optimizers.get(wanted.file)
         if saved is None or saved.certainty is not Certainty.UNKNOWN:
             continue
-        names = [name for group in wanted.groups for name in group]
+        names = [name for group in wanted.groups for name in group if name in resume.checkpoint.tensors]
         message = f"{wanted.file} doesn't match the weights: {saved.evidence}"
         if others := _other_homes(resume, saved):
             yield unchecked.finding(f"{wanted.file} also trains weights that may be in {listed(others)}", wanted.file)
@@ -46,7 +46,7 @@ def check(resume: Resume) -> Iterator[Finding]:
         else:
             fix = state_fixes.warm_start(resume, wanted, Safety.LOSSY)
             needs_file = None if fix else f"put back the {wanted.file} of this run"
-            is_silent = len(saved.names) == len(names)
+            is_silent = len(saved.names) == sum(map(len, wanted.groups))
             # Under Adam with L2 decay a run's own moments don't fit its weights either.
             has_their_shapes = not _homeless(saved, resume.checkpoint.tensors.values())
             may_be_sound = has_their_shapes and may_have_coupled_decay(saved.groups[0].settings)

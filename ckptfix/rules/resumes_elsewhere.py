@@ -19,7 +19,7 @@ from ckptfix.hub.address import Label
 from ckptfix.layouts import run_folder
 from ckptfix.rules import unchecked
 from ckptfix.target import Command, Resume, Target
-from ckptfix.targets import TypedTarget, resuming
+from ckptfix.targets import TypedTarget, resuming, script_text
 from ckptfix.targets.command import directory, unknown_flags
 from ckptfix.targets.resuming import Resuming
 from ckptfix.wording import listed
@@ -66,7 +66,7 @@ def named_folder(target: Target) -> Path | None:
 def _of_command(command: Command, folder: Path) -> Iterator[Finding]:
     way = resuming.of(command)
     if way is None:
-        is_found = resuming.source(command) is not None
+        is_found = script_text.source(command) is not None
         yield _not_checked(f"ckptfix can't tell from {command.script}" if is_found else f"{command.script} is not here")
         return
     asked = resuming.value(command, way.flag)
@@ -127,7 +127,7 @@ def _of_latest(run: Path, folder: Path) -> str | None:
 
 def _starts_elsewhere(command: Command, needed: Path) -> bool:
     """If neither the script nor the folder is here, the command is meant for another directory or machine."""
-    return resuming.source(command) is None and not os.path.isdir(directory(command) / needed)  # noqa: PTH112
+    return script_text.source(command) is None and not os.path.isdir(directory(command) / needed)  # noqa: PTH112
 
 
 def _last_part(path: str) -> str:

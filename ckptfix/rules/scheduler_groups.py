@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from ckptfix.edits import PutFile
 from ckptfix.findings import Finding, Fix, Safety, Severity
 from ckptfix.rules import optimizer_mismatch, state_fixes
+from ckptfix.sources import Fact
 from ckptfix.target import Resume
 from ckptfix.wording import count
 
@@ -39,4 +40,6 @@ def check(resume: Resume) -> Iterator[Finding]:
             fix = Fix(Safety.EXACT if keeps_all else Safety.LOSSY, "give it one rate for each group", (edit,))
             groups = count(len(next(iter(lists.values()))), "group")
             message = f"the scheduler is for {groups}, and the script makes {len(wanted.groups)}"
-            yield Finding(CODE, Severity.ERROR, message, wanted.scheduler_file, fix)
+            is_as_optimizer = saved is not None and len(saved.groups) == len(wanted.groups)
+            premise = None if is_as_optimizer else Fact.SCRIPT
+            yield Finding(CODE, Severity.ERROR, message, wanted.scheduler_file, fix, premise=premise)

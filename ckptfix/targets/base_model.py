@@ -9,6 +9,7 @@ from ckptfix.formats import detect, jsonfile
 from ckptfix.formats.errors import DamagedFileError, UnknownFormatError
 from ckptfix.identity import decoders, model_keys
 from ckptfix.target import Base
+from ckptfix.targets import secrets
 
 _COMPONENTS = ("unet", "transformer", "text_encoder", "text_encoder_2")
 _WEIGHTS = r"(diffusion_pytorch_)?model{variant}(-\d+-of-\d+)?\.safetensors"
@@ -64,7 +65,7 @@ def read_config(base: Base, component: str) -> State | None:
         try:
             return _config_at(Path(hf_hub_download(base.location, name, revision=base.revision)))
         except Exception as error:  # Each release of the client has its own kinds.
-            failure = failure or " ".join(str(error).split())[:200]
+            failure = failure or " ".join(secrets.redacted(str(error)).split())[:200]
     raise CkptfixError(f"{names[0]} of {base.location} can't be fetched; give a local folder as --base ({failure})")
 
 

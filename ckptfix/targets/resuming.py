@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import re
-import warnings
 from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
@@ -12,13 +11,12 @@ from pathlib import Path
 from ckptfix.immutable import immutable
 from ckptfix.layouts import diffusers_scripts as stock
 from ckptfix.target import Command
-from ckptfix.targets.command import script_path
+from ckptfix.targets.script_text import source, syntax_tree
 
 FLAG, OUTPUT = "resume_from_checkpoint", "output_dir"
-_DIFFUSERS = r"train_dreambooth_lora_(flux2\w*|hidream|lumina2|qwen_image|sana|z_image|(flux|sdxl|sd15)_advanced)\.py"
+_DIFFUSERS = r"train_dreambooth_lora_(flux2\w*|hidream|ideogram4|krea2|lumina2|qwen_image|sana|z_image|(flux|sdxl|sd15)_advanced)\.py"
 _TRANSFORMERS = r"run_(clm|mlm|plm|fim|glue|ner|qa|swag|summarization|translation|(image_|audio_)?classification)\.py"
 _KOHYA = r"(\w+_)?train_network\.py"
-_LARGEST_SOURCE = 1 << 20
 
 
 @immutable
@@ -35,7 +33,7 @@ def of(command: Command) -> Resuming | None:
     text = source(command)
     if text is not None:
         return _of_source(text)
-    if _is_diffusers(command):
+    if is_diffusers(command):
         return Resuming(keeps_only_name=True, knows_latest=True)
     return Resuming() if re.fullmatch(_TRANSFORMERS, command.script) else None
 
@@ -44,7 +42,7 @@ def takes_step_from_name(command: Command) -> bool:
     """Tell whether the script is known to take its step from the number after the first hyphen of the name."""
     text = source(command)
     if text is None:
-        return _is_diffusers(command)
+        return is_diffusers(command)
     return bool(re.search(r"""(?m)^[^#\n]*step\w* = int\(.*\.split\(["']-["']\)\[1\]\)""", text))
 
 
@@ -52,19 +50,9 @@ def leaves_engine_to_launcher(command: Command) -> bool:
     """Tell whether the script is known not to turn on DeepSpeed or FSDP in its own code."""
     text = source(command)
     if text is None:
-        return _is_diffusers(command)
+        return is_diffusers(command)
     chooses = re.search(r"(?i)(deepspeed|fsdp|parallel)_?plugin|\b(deepspeed|fsdp)\s*=|ACCELERATE_USE_", text)
     return not chooses and bool(re.search(r"\bAccelerator\((?![^)]*\*\*)", text))
-
-
-def source(command: Command) -> str | None:
-    try:
-        path = script_path(command)
-        if path.is_file() and path.stat().st_size <= _LARGEST_SOURCE:
-            return path.read_text(encoding="utf-8-sig", errors="replace")
-    except (OSError, IndexError):
-        return None
-    return None
 
 
 def value(command: Command, flag: str) -> str | None:
@@ -73,22 +61,18 @@ def value(command: Command, flag: str) -> str | None:
     return command.flags.get(flag if flag in command.flags or not typed else typed[-1])
 
 
-def _is_diffusers(command: Command) -> bool:
+def is_diffusers(command: Command) -> bool:
+    """Tell whether the script has the name of one of diffusers' examples."""
     name = Path(command.script).name
     return any(name in script.files for script in stock.ALL) or bool(re.fullmatch(_DIFFUSERS, name))
 
 
 @lru_cache(maxsize=2)
 def _of_source(text: str) -> Resuming | None:
-    if FLAG not in text:
+    if FLAG not in text or (tree := syntax_tree(text)) is None:
         return None
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # The script's invalid escapes are not ckptfix's to report.
-            flow = _Flow(ast.parse(text))
-        ways = {flow.way_of(argument) for argument in flow.loaded}
-    except (SyntaxError, ValueError, RecursionError):
-        return None
+    flow = _Flow(tree)
+    ways = {flow.way_of(argument) for argument in flow.loaded}
     if ways == {"name"} and not flow.is_changed(OUTPUT) and not flow.is_changed(FLAG):
         knows_latest = all(re.search(mark, text) for mark in (r"[\"']latest[\"']", r"startswith\(.checkpoint.\)"))
         return Resuming(keeps_only_name=True, knows_latest=knows_latest and "int(x.split(" in text)

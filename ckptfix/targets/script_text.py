@@ -3,31 +3,52 @@
 import ast
 import re
 import warnings
-from pathlib import Path
+from functools import lru_cache
 
 from ckptfix.target import Command, ScriptText
+from ckptfix.targets.command import script_path
 
 _LARGEST = 2_000_000
 # With any of these, the arguments may come from somewhere else than the command line and the defaults.
 _OTHER_ARGUMENTS = re.compile(r"set_defaults|fromfile_prefix_chars|Namespace\(|setattr\(\s*args|args\.__dict__\.update")
 
 
+def source(command: Command) -> str | None:
+    """Return None if the script is not on this machine."""
+    try:
+        path = script_path(command)
+        if path.is_file() and path.stat().st_size <= _LARGEST:
+            return path.read_text(encoding="utf-8-sig", errors="replace")
+    except (OSError, IndexError):
+        return None
+    return None
+
+
+@lru_cache(maxsize=2)
+def syntax_tree(text: str) -> ast.Module | None:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # The script's invalid escapes are not ckptfix's to report.
+            return ast.parse(text)
+    except (SyntaxError, ValueError, RecursionError):
+        return None
+
+
 def read(command: Command) -> ScriptText | None:
     """Return None if the script can't be found or parsed."""
-    path = Path(command.words[command.script_at])
-    try:
-        if not path.is_file() or path.stat().st_size > _LARGEST:
-            return None
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # The parser warns of the script's own escape sequences.
-            source = path.read_bytes()
-            nodes = list(ast.walk(ast.parse(source)))
-    except (OSError, SyntaxError, ValueError, RecursionError):
+    text = source(command)
+    return _of_source(text) if text else None
+
+
+@lru_cache(maxsize=2)  # Every checkpoint of a run is judged for the same script.
+def _of_source(text: str) -> ScriptText | None:
+    if (tree := syntax_tree(text)) is None:
         return None
+    nodes = list(ast.walk(tree))
     calls = [node for node in nodes if isinstance(node, ast.Call)]
     declared = dict(filter(None, map(_declaration, calls)))
     assigned = {node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
-    has_other_arguments = _OTHER_ARGUMENTS.search(source.decode(errors="replace"))
+    has_other_arguments = _OTHER_ARGUMENTS.search(text)
     return ScriptText(
         names=frozenset(filter(None, map(_name, nodes))),
         flags=frozenset(declared),

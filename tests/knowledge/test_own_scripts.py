@@ -37,7 +37,7 @@ def by_words(*words):
 
 GROUPINGS = {
     "LoRA+": by_words("lora_A", "lora_B"),
-    "by layer": by_words("to_out", "to_v", "to_k", "to_q", "add_", "to_add", "ff"),
+    "by layer": by_words("to_out", "to_v", "to_k", "to_q", ".add_", "to_add", "ff"),
     "all parameters": lambda _, model: model.parameters(),
     "reversed": lambda trained, _: list(trained.values())[::-1],
     "named and sorted": lambda trained, _: sorted(trained.items()),
