@@ -1,11 +1,12 @@
 """The hook from Python. `ckptfix` exports both of these."""
 
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
-from ckptfix.errors import CkptfixError
-from ckptfix.hook import latest, reports, voice
+from ckptfix.errors import CkptfixError, ResumeError
+from ckptfix.hook import keeping, latest, reports, voice
 from ckptfix.layouts import run_folder
 from ckptfix.layouts.accelerate_state import OPTIMIZER
 from ckptfix.operations import settling
@@ -43,4 +44,15 @@ def prepare_resume(run_dir: str | os.PathLike[str], *, lossy: bool = False) -> P
             latest.INTENT.picked = settled.folder.resolve()
             return settled.folder
     except (CkptfixError, OSError) as error:
-        raise voice.stopping(error) from None
+        is_damaged = isinstance(error, settling.DamagedCheckpointError)
+        if isinstance(error, ResumeError) and not is_damaged and _has_guard():
+            latest.INTENT.picked = folder.resolve()
+            return folder  # The load is judged with the live optimizer and scheduler, which may settle it.
+        stop = voice.stopping(error)
+        keeping.keep(stop, folder, is_refused=True, damaged=[folder] if is_damaged else [])
+        raise stop from None
+
+
+def _has_guard() -> bool:
+    patches = sys.modules.get("ckptfix.live.guard.patches")
+    return bool(patches and patches.guards())

@@ -3,11 +3,12 @@
 import argparse
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ckptfix.errors import CkptfixError
+from ckptfix.errors import CkptfixError, ResumeError
 from ckptfix.hook import voice
 
 RESUME_FLAGS = ("resume_from_checkpoint", "resume_from", "resume")
@@ -21,6 +22,7 @@ class Intent:
     run: Path | None = None
     asked: str | None = None
     picked: Path | None = None
+    was_loaded: bool = False  # Some Accelerator of this process has loaded a checkpoint.
     skipped: dict[Path, bool] = field(default_factory=dict)  # True for those whose save had finished.
     chosen: dict[Path, str] = field(default_factory=dict)  # By run, the value that stands for `latest`.
 
@@ -40,12 +42,24 @@ def pick(run: Path, *, lossy: bool) -> Path | None:
     try:
         found = fallback.pick(run, running.target(), lossy=lossy)
     except (CkptfixError, OSError) as error:
-        raise voice.stopping(error) from None
+        stop = voice.stopping(error)
+        keep_all(stop, run)
+        raise stop from None
     for line in found.told() if found.path else [f"{run} has no checkpoint yet, so training starts at step 0"]:
         voice.say(line)
     INTENT.picked = found.path and found.path.resolve()
     INTENT.skipped |= {skip.path.resolve(): skip.is_whole for skip in found.skipped}
     return found.path
+
+
+def keep_all(stop: ResumeError, run: Path) -> None:
+    """None of the run's checkpoints resumes as it is. A lossy repair may yet save one, so none may be lost."""
+    from ckptfix.hook import keeping
+    from ckptfix.layouts import run_folder
+
+    with suppress(CkptfixError, OSError):
+        if checkpoints := run_folder.to_resume(run):
+            keeping.keep(stop, checkpoints[-1], is_refused=True, damaged=checkpoints)
 
 
 def intercept(*, lossy: bool) -> None:
@@ -98,7 +112,7 @@ def _in_place_of_latest(run: Path, lossy: bool) -> str:
 
     try:
         run_folder.to_resume(run)
-    except run_folder.UnorderedError:  # The script knows which it means, and its load is checked like any other.
+    except CkptfixError:  # The script knows which it means, and its load is checked like any other.
         return "latest"
     path = pick(run, lossy=lossy)
     listing = run_folder.read(path.parent) if path else None

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import suppress
 
 from ckptfix.errors import ResumeError
 
@@ -11,15 +12,26 @@ def is_main() -> bool:
 
 
 def say(text: str, *, on_any_rank: bool = False) -> None:
-    """Text from a checkpoint stays text."""
+    """Control characters from a checkpoint are escaped, and the command's secrets are masked."""
     if on_any_rank or is_main():
+        text = redacted(text)
         plain = "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
         rank = "" if is_main() else f" (rank {os.environ['RANK']})"
-        sys.stderr.write(f"ckptfix{rank}: {plain}\n")
-        sys.stderr.flush()
+        with suppress(AttributeError, OSError, ValueError):  # The script may have closed it.
+            sys.stderr.write(f"ckptfix{rank}: {plain}\n")
+            sys.stderr.flush()
+
+
+def redacted(text: str) -> str:
+    from ckptfix.target import Command, Launch
+    from ckptfix.targets import command
+
+    return command.redacted(text, Command("", {}, Launch(), tuple(sys.argv), 0))
 
 
 def stopping(error: Exception) -> ResumeError:
-    """It is said at once, since a script may catch what is raised."""
-    say(f"STOPPED. {error}", on_any_rank=True)
-    return error if isinstance(error, ResumeError) else ResumeError(str(error))
+    """Say the error at once, since a script may catch it, and return what to raise."""
+    stop = error if isinstance(error, ResumeError) else ResumeError(str(error))
+    stop.args = (redacted(str(error)),)
+    say(f"STOPPED. {stop}", on_any_rank=True)
+    return stop

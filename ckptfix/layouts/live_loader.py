@@ -4,14 +4,14 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
-from ckptfix.checkpoint import Certainty, Checkpoint, Name, Optimizer, OptimizerKind, Weight
+from ckptfix.checkpoint import Certainty, Checkpoint, Name, Optimizer, OptimizerKind, State, Weight
 from ckptfix.identity import matching
 from ckptfix.identity.decide import SHAPES, Candidate, Identity, identify
 from ckptfix.identity.fit import Slot
 from ckptfix.layouts import accelerate_state as state
-from ckptfix.layouts import choice, models, recorded
+from ckptfix.layouts import choice, live_schedule, live_setup, models, recorded
 from ckptfix.process import LiveOptimizer, Parameter, Setup
-from ckptfix.target import Loader, Method, Precision, Reception, Resume, WantedOptimizer, WantedWeight
+from ckptfix.target import Loader, Method, Precision, Reception, Resume, WantedAdapter, WantedOptimizer, WantedWeight
 
 Order = tuple[Name, ...]
 
@@ -27,6 +27,8 @@ def applied(resume: Resume, setup: Setup) -> Resume:
     checkpoint = _with_other_weights(resume.checkpoint, aliases) if is_opaque else resume.checkpoint
     saved = checkpoint.model_tensors
     places = {} if matching.twins(aliases, saved) else matching.match(aliases, saved)
+    if live_setup.loads_weights_itself(resume.target) and places.keys() != saved.keys():
+        places = {}  # The files are those of some part of the model, and names that match do so by chance.
     names = {place: name for name, place in reversed(places.items())}
     loader = resume.loader
     if is_opaque:
@@ -41,27 +43,31 @@ def applied(resume: Resume, setup: Setup) -> Resume:
         foreseen = next((own.groups for own in loader.optimizers if own.file == file), ())
         order = tuple(names[parameter] for parameter in live.parameters if parameter in names)
         is_named = len(order) == len(live.parameters)
-        if own := optimizers.get(file):
-            held = {name for name in own.names if name in loader.weights}
-            is_known = is_named and own.certainty.has_names and held == set(order)
+        if stored := optimizers.get(file):
+            held = {name for name in stored.names if name in loader.weights}
+            is_known = is_named and stored.certainty.has_names and held == set(order)
             if not (
                 is_known
-                and (own.evidence == recorded.EVIDENCE or order == sum(foreseen, ()) or len(own.names) > len(order))
+                and (
+                    stored.evidence == recorded.EVIDENCE or order == sum(foreseen, ()) or len(stored.names) > len(order)
+                )
             ):
-                own = optimizers[file] = state.renamed(own, _identity(own, live, order, names, resume, checkpoint))
-            is_named &= own.certainty is not Certainty.UNCHECKED
+                stored = optimizers[file] = state.renamed(
+                    stored, _identity(stored, live, order, names, resume, checkpoint)
+                )
+            is_named &= stored.certainty is not Certainty.UNCHECKED
         scheduler = None if live.scheduler is None else loader.state_file("scheduler", live.scheduler)
-        wanted.append(_wanted(file, scheduler, live, names if is_named else None, own))
+        is_from_torch = not isinstance(setup, live_setup.LiveSetup) or setup.from_torch[index]
+        wanted.append(_wanted(file, scheduler, live, names if is_named else None, stored, is_from_torch=is_from_torch))
 
     checkpoint = replace(checkpoint, optimizers=optimizers)
-    alphas = {n.component: setup.models[p.model].alpha for n, p in places.items() if p.model is not None}
     loader = replace(
         loader,
         choice=replace(loader.choice, rivals=(), is_unusual=False),
         places=places,
         optimizers=tuple(wanted),
         registered=frozenset(f"custom_checkpoint_{index}.pkl" for index in range(setup.registered)),
-        adapters={c: replace(own, alpha=alphas.get(c) or own.alpha) for c, own in loader.adapters.items()},
+        adapters=_with_live_alphas(resume, setup, places),
         precision=resume.target.precision or Precision.NO,
         casts_trained=False,
         assumptions=(),
@@ -71,7 +77,17 @@ def applied(resume: Resume, setup: Setup) -> Resume:
         loader = replace(loader, weights=weights, reception={}, opens=frozenset(), configs={})
     elif loader.method in (Method.ACCELERATE, Method.TRAINER) and not (setup.has_load_hook or _is_peft(checkpoint)):
         loader = _with_live_keys(checkpoint, loader, setup)
-    return replace(resume, checkpoint=checkpoint, loader=loader)
+    return live_schedule.applied(replace(resume, checkpoint=checkpoint, loader=loader))
+
+
+def _with_live_alphas(resume: Resume, setup: Setup, places: Mapping[Name, Parameter]) -> dict[str, WantedAdapter]:
+    """Where the process has no single alpha, only the comparison after the load may say that it differs."""
+    live = {name.component: setup.models[p.model].alpha for name, p in places.items() if p.model is not None}
+    saved = resume.checkpoint.adapter.alphas if resume.checkpoint.adapter else {}
+    return {
+        component: replace(adapter, alpha=live.get(component) or saved.get(component) or adapter.rank)
+        for component, adapter in resume.loader.adapters.items()
+    }
 
 
 def _is_peft(checkpoint: Checkpoint) -> bool:
@@ -164,6 +180,8 @@ def _wanted(
     live: LiveOptimizer,
     names: Mapping[Parameter, Name] | None,
     saved: Optimizer | None,
+    *,
+    is_from_torch: bool,
 ) -> WantedOptimizer:
     """Without `names`, it is loaded by position."""
     if names is not None:
@@ -177,6 +195,14 @@ def _wanted(
     ]
     settings += settings[-1:] * (len(groups) - len(settings))
     kind = state.SavedOptimizer(tuple(settings), (), {}).kind
-    if saved and saved.groups[0].settings.keys() - {"initial_lr"} == settings[0].keys() - {"initial_lr"}:
-        kind = saved.kind  # Some kinds show only in their state, which the process has none of yet.
+    if saved and _may_be_same_kind(saved, settings[0], is_from_torch=is_from_torch):
+        kind = saved.kind
     return WantedOptimizer(file, scheduler, kind, groups, tuple(settings[: len(groups)]))
+
+
+def _may_be_same_kind(saved: Optimizer, live: State, *, is_from_torch: bool) -> bool:
+    """Some kinds show only in their state, and the process has none yet. A new release may add or drop a setting."""
+    saved_keys, live_keys = saved.groups[0].settings.keys() - {"initial_lr"}, live.keys() - {"initial_lr"}
+    if saved.kind is OptimizerKind.OTHER and not is_from_torch:
+        return saved_keys <= live_keys or live_keys <= saved_keys
+    return saved_keys == live_keys

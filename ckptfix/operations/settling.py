@@ -9,6 +9,7 @@ import errno
 import hashlib
 import os
 import random
+import shlex
 import shutil
 import tempfile
 import time
@@ -22,7 +23,8 @@ from ckptfix.errors import BusyError, CkptfixError, ResumeError, UnsupportedErro
 from ckptfix.findings import Finding, Safety
 from ckptfix.immutable import immutable
 from ckptfix.layouts import accelerate_state as state
-from ckptfix.layouts import choice
+from ckptfix.layouts import choice, live_setup, trainer_state
+from ckptfix.operations import live_findings
 from ckptfix.operations.changing import Selection, change
 from ckptfix.operations.inspection import Inspection, inspect_place
 from ckptfix.operations.paths import Place
@@ -33,6 +35,10 @@ from ckptfix.target import Resume, Target
 
 _ATTEMPTS = 5  # Jobs that want different files take turns, and one may lose its turn.
 _JITTER = random.SystemRandom()  # The process's own generator is part of what is resumed.
+
+
+class DamagedCheckpointError(ResumeError):
+    """The files are at fault, whatever script loads them."""
 
 
 @immutable
@@ -59,11 +65,15 @@ def reading(folder: Path) -> Iterator[None]:
 
 
 def judged(folder: Path, target: Target) -> Inspection | None:
-    """None if the weights may be in files that only the script understands."""
+    """Return None if the state may be in files that only the script understands."""
+    if live_setup.loads_optimizer_itself(target) and not (folder / trainer_state.OPTIMIZER).exists():
+        return None
     try:
         inspection = inspect_place(Place(folder), target)
     except UnsupportedError:
         return None
+    if inspection.resume:
+        inspection = replace(inspection, findings=live_findings.relevant(inspection.resume, inspection.findings))
     checkpoint = inspection.resume and inspection.resume.checkpoint
     if checkpoint and not checkpoint.weights and choice.is_own_script(target):
         is_sound = checkpoint.random_states and not any(file.damage for file in checkpoint.files.values())
@@ -77,8 +87,16 @@ def selected(resume: Resume, findings: tuple[Finding, ...], *, lossy: bool) -> S
         return Selection(blockers=differences)
     if not setup and choice.is_own_script(resume.target) and resume.checkpoint.random_states:
         # The save went on past the scheduler, so a script of unknown habits gave accelerate none.
-        findings = tuple(own for own in findings if own.code != scheduler_missing.CODE or own.is_error)
-    return every_fix(resume, findings, {f.code for f in findings if lossy} - {alpha_differs.CODE})
+        findings = tuple(found for found in findings if found.code != scheduler_missing.CODE or found.is_error)
+    relevant = live_findings.relevant(resume, findings)
+    allowed = {finding.code for finding in relevant} - {alpha_differs.CODE} if lossy else set()
+    selection = every_fix(resume, relevant, allowed)
+    conditions = live_findings.unmet_conditions(resume, relevant, would_repair=bool(selection.fixes))
+    # An error that doesn't count for this process is still there after the repair.
+    ignored = {finding.code for finding in findings if finding.is_error} - {finding.code for finding in relevant}
+    forbidden = frozenset(finding.code for finding in selection.fixes) if ignored else None
+    blockers = (*selection.blockers, *(finding for finding in conditions if not finding.is_error))
+    return replace(selection, blockers=blockers, forbidden=forbidden)
 
 
 def job_of(processes: int) -> str:
@@ -101,7 +119,7 @@ def settled(folder: Path, target: Target, *, lossy: bool, job: str = "") -> Iter
             if not _is_whole(inspection) and activity.is_being_written(folder):
                 raise ResumeError(f"{folder} is still being written. Is another run using the same output folder?")
             if selection and selection.blockers:
-                raise ResumeError(_refusal(folder, selection.blockers))
+                raise _refusal(folder, selection.blockers)
         try:
             result = _changed(place, target, select, stamps) if _is_writable(folder) else None
         except OSError as error:
@@ -109,8 +127,8 @@ def settled(folder: Path, target: Target, *, lossy: bool, job: str = "") -> Iter
                 raise
             result = None
         if result is None:
-            with _copied(place, target, select, f"{job or os.getpid()} {stamps}") as own:
-                yield own
+            with _copied(place, target, select, f"{job or os.getpid()} {stamps}") as copied:
+                yield copied
             return
         done = replace(done, fixes=done.fixes + result, before=inspection.findings)
     raise ResumeError(f"{folder} keeps being changed, as by another job that repairs it for another script")
@@ -152,7 +170,7 @@ def _changed(
                     continue
             return ()
         if result.before.resume is None:
-            raise ResumeError(_refusal(place.folder, result.selection.blockers))
+            raise _refusal(place.folder, result.selection.blockers)
         return result.selection.fixes
 
 
@@ -173,7 +191,7 @@ def _copied(place: Place, target: Target, select: partial[Selection], identity: 
             if not folder.exists():
                 result = change(place, target, select, dry_run=False, output=folder)
                 if result.selection.blockers:
-                    raise ResumeError(_refusal(place.folder, result.selection.blockers))
+                    raise _refusal(place.folder, result.selection.blockers)
                 fixes = result.selection.fixes
             break
         _pause()
@@ -186,15 +204,22 @@ def discard_copy(folder: Path) -> None:
         shutil.rmtree(folder.parent)
 
 
-def _refusal(folder: Path, blockers: tuple[Finding, ...]) -> str:
+def _refusal(folder: Path, blockers: tuple[Finding, ...]) -> ResumeError:
     lines = [f"{folder} would not resume correctly, and was not changed."]
     for finding in blockers:
-        lines.append(f"  {finding.code}: {finding.message}" + f" ({finding.found})" * bool(finding.found))
-        if finding.fix and finding.fix.safety is Safety.LOSSY:
+        found = f" ({finding.found})" if finding.found else ""
+        lines.append(f"  {finding.code}: {finding.message}{found}")
+        if finding.is_error and finding.fix and finding.fix.safety is Safety.LOSSY:
             lines.append(f"    with --lossy (in Python, lossy=True): {finding.fix.description}")
         elif finding.needs:
             lines.append(f"    needs: {finding.needs}")
-    return "\n".join(lines)
+        if finding.command:
+            lines.append(f"    or, to change the checkpoint: {finding.command}")
+        elif finding.code == alpha_differs.CODE and finding.fix:
+            repair = f"ckptfix repair {shlex.quote(str(folder))} --allow {finding.code} -- COMMAND"
+            lines.append(f"    or, to change the checkpoint: {repair}")
+    is_damaged = any(finding.code in live_findings.DAMAGE for finding in blockers)
+    return (DamagedCheckpointError if is_damaged else ResumeError)("\n".join(lines))
 
 
 def _pause() -> None:

@@ -5,9 +5,9 @@ base loads without a word, and has learned nothing about it.
 """
 
 from collections.abc import Iterator
-from pathlib import PureWindowsPath
 
 from ckptfix.findings import Finding, Severity
+from ckptfix.store.record import last_part
 from ckptfix.target import Resume
 
 CODE = "base-changed"
@@ -15,5 +15,6 @@ CODE = "base-changed"
 
 def check(resume: Resume) -> Iterator[Finding]:
     then, now = resume.checkpoint.base, resume.target.base
-    if then and now and PureWindowsPath(then).name != PureWindowsPath(now.location).name:  # It takes both slashes.
-        yield Finding(CODE, Severity.WARNING, f"it was trained on {then}, and the base is now {now.location}")
+    if then and now and last_part(then) != last_part(now.location):
+        message = f"it was trained on {last_part(then)}, and the base is now {last_part(now.location)}"
+        yield Finding(CODE, Severity.WARNING, message)

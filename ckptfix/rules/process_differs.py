@@ -10,6 +10,7 @@ from ckptfix.checkpoint import Certainty, OptimizerKind
 from ckptfix.findings import Finding, Severity
 from ckptfix.identity import moments
 from ckptfix.layouts import accelerate_state as state
+from ckptfix.layouts import live_setup
 from ckptfix.lora import keys
 from ckptfix.process import Setup
 from ckptfix.target import Resume
@@ -37,8 +38,11 @@ def _of_weights(resume: Resume, setup: Setup) -> Iterator[tuple[str, str | None]
         yield f"the process has no place for {count(len(homeless), 'trained tensor')}", str(homeless[0])
     placed = set(places.values())
     held = (parameter for optimizer in setup.optimizers for parameter in optimizer.parameters)
-    unsaved = [p for p in held if p.is_trained and p.model is not None and p not in placed]
-    if places and unsaved and not (setup.registered or state.unread(checkpoint)):
+    # A script may load a model that it never prepared from anywhere. The first step shows whether it did.
+    prepared = setup.prepared if isinstance(setup, live_setup.LiveSetup) else len(setup.models)
+    unsaved = [p for p in held if p.is_trained and p.model is not None and p.model < prepared and p not in placed]
+    may_load_more = setup.registered or state.unread(checkpoint) or live_setup.loads_weights_itself(resume.target)
+    if places and unsaved and not may_load_more:
         yield f"the process trains {count(len(unsaved), 'weight')} that the checkpoint lacks", unsaved[0].key
     written = {weight.file for weight in loader.derived}
     if absent := sorted(loader.registered - checkpoint.listing - written):

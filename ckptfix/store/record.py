@@ -2,10 +2,13 @@
 
 import hashlib
 import json
+import os
+import re
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 from ckptfix import __version__
 from ckptfix.process import LiveGroup, LiveModel, LiveOptimizer, Parameter, Record, Setup
@@ -38,13 +41,27 @@ def is_unchanged(record: Record, name: str, files: Mapping[str, Path]) -> bool:
     )
 
 
+def last_part(location: str) -> str:
+    """Return the name that ends a path with either kind of slash, a Hub id, or a URL without its query."""
+    is_url = "://" in location
+    return PureWindowsPath(urlsplit(location).path if is_url else location).name
+
+
+def _publishable(base: str | None) -> str | None:
+    """A script's --push_to_hub uploads the record. So a Hub id is kept, and of anything else only the last part."""
+    if base is None:
+        return None
+    is_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", base) and not os.path.lexists(base.partition("/")[0])
+    return base if is_hub_id else last_part(base) or None
+
+
 def write(folder: Path, record: Record) -> None:
     setup = record.setup
     value = {
         "version": VERSION,
         "written_by": f"ckptfix {__version__}",
-        "script": record.script,
-        "base": record.base,
+        "script": last_part(record.script),
+        "base": _publishable(record.base),
         "libraries": record.libraries,
         "processes": record.processes,
         "models": [{"class": model.kind, "lora": model.lora, "alpha": model.alpha} for model in setup.models],

@@ -4,7 +4,7 @@ import pytest
 from accelerate.state import AcceleratorState, GradientState
 
 import ckptfix
-from ckptfix.hook import latest
+from ckptfix.hook import keeping, latest
 from tests.hook import train as script
 
 
@@ -14,6 +14,7 @@ def in_own_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["train.py"])
     yield
     vars(latest.INTENT).update(vars(latest.Intent()))
+    vars(keeping.KEPT).update(vars(keeping.Kept()))
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
 

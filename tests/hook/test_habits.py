@@ -2,7 +2,9 @@
 
 import copy
 import json
+import pickle
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -116,6 +118,108 @@ def exports_a_narrow_copy(accelerator, model, folder):
     return model
 
 
+def pickles_itself(accelerator, model, folder):
+    model, optimizer = accelerator.prepare(model, adam(model))
+    average = copy.deepcopy(model)
+    assert b"ckptfix" not in pickle.dumps([model, average, optimizer.optimizer])
+    session(accelerator, model, optimizer, folder)
+    torch.save(average, "average.pt")
+    return model
+
+
+def is_scripted(accelerator, model, folder):
+    model = torch.jit.script(model)
+    return session(accelerator, *accelerator.prepare(model, adam(model)), folder)
+
+
+def is_scripted_and_traced_after_prepare(accelerator, model, folder):
+    model, optimizer = accelerator.prepare(model, adam(model))
+    torch.jit.trace(model, torch.ones(3, 4))
+    session(accelerator, torch.jit.script(model), optimizer, folder)
+    return model
+
+
+def is_compiled_whole(accelerator, model, folder):
+    model, optimizer = accelerator.prepare(model, adam(model))
+    compiled = torch.compile(lambda inputs: model(inputs), backend="eager", fullgraph=True)
+    session(accelerator, compiled, optimizer, folder)
+    return model
+
+
+def is_compiled_before_prepare(accelerator, model, folder):
+    model = torch.compile(model, backend="eager", fullgraph=True)
+    return session(accelerator, *accelerator.prepare(model, adam(model)), folder)
+
+
+def runs_with_a_teachers_parameters(accelerator, model, folder):
+    model, optimizer = accelerator.prepare(model, adam(model))
+    teacher = {key: nn.Parameter(torch.ones_like(value)) for key, value in model.named_parameters()}
+
+    def distil(inputs):
+        return torch.func.functional_call(model, teacher, inputs).detach() - model(inputs)
+
+    session(accelerator, distil, optimizer, folder)
+    return model
+
+
+def has_a_lazy_layer(accelerator, model, folder):
+    model, optimizer = accelerator.prepare(model.append(nn.LazyLinear(2)), adam(model))
+    steps(accelerator, model, optimizer)
+    return model
+
+
+def has_sparse_gradients(accelerator, _, folder):
+    table = nn.Embedding(4, 4, sparse=True)
+    table, optimizer = accelerator.prepare(table, torch.optim.SGD(table.parameters(), lr=0.1, momentum=0.9))
+    session(accelerator, lambda _: table(torch.tensor([1])), optimizer, folder)
+    return table
+
+
+def has_masks(accelerator, model, folder):
+    model.register_buffer("attn_bias", torch.full((3, 4), -torch.inf).triu(1))
+    model.transitions = nn.Parameter(torch.full((3, 4), -torch.inf).triu(2))
+    model, optimizer = accelerator.prepare(model, adam(model))
+    session(accelerator, lambda x: (model(x) + model.attn_bias + model.transitions).softmax(-1), optimizer, folder)
+    return model
+
+
+def trains_fp16_with_sgd(accelerator, model, folder):
+    model, optimizer = accelerator.prepare(model.half(), torch.optim.SGD(model.parameters(), lr=0.1))
+    session(accelerator, lambda inputs: model(inputs.half()), optimizer, folder)
+    return model
+
+
+def has_two_accelerators(accelerator, model, folder):
+    second, critic = Accelerator(cpu=True), nn.Linear(4, 2)
+    if folder.parent.name == "True":
+        ckptfix.guard(second)
+    critic, other = second.prepare(critic, adam(critic))
+    session(accelerator, *accelerator.prepare(model, adam(model)), folder, lambda: steps(second, critic, other))
+    return nn.Sequential(model, critic)
+
+
+def keeps_master_weights(accelerator, model, folder):
+    masters = [nn.Parameter(parameter.detach().clone()) for parameter in model.parameters()]
+    model, optimizer = accelerator.prepare(model, torch.optim.Adam(masters, lr=0.1))
+    if is_resumed := folder.exists():
+        accelerator.load_state(folder)
+    accelerator.backward(model(torch.ones(4)).sum())
+    for master, parameter in zip(masters, model.parameters(), strict=True):
+        master.data, master.grad = parameter.data, parameter.grad
+    optimizer.step()
+    if not is_resumed:
+        accelerator.save_state(folder)
+    return model
+
+
+def evaluates_a_part(accelerator, model, folder):
+    if not folder.exists():
+        return session(accelerator, *accelerator.prepare(model, adam(model)), folder)
+    part = accelerator.prepare(model[:1])
+    accelerator.load_state(folder, strict=False)
+    return part
+
+
 def with_peft_hooks(home, **settings):
     def script(accelerator, model, folder):
         model = get_peft_model(model, LoraConfig(r=2, target_modules=["0"], **settings))
@@ -139,13 +243,24 @@ HEALTHY = {
     script.__name__: script
     for script in (
         *(teacher_first, clips_its_weights, steps_with_a_closure, has_an_idle_optimizer, goes_back_to_its_best),
-        *(only_evaluates, keeps_a_head_in_its_own_file, exports_a_narrow_copy),
+        *(only_evaluates, keeps_a_head_in_its_own_file, exports_a_narrow_copy, pickles_itself, is_scripted),
+        *(is_scripted_and_traced_after_prepare, is_compiled_whole, is_compiled_before_prepare, has_a_lazy_layer),
+        *(runs_with_a_teachers_parameters, has_sparse_gradients, has_masks, trains_fp16_with_sgd),
+        *(has_two_accelerators, keeps_master_weights, evaluates_a_part),
     )
 } | {"adapter_in_a_folder": with_peft_hooks("lora"), "modules_to_save": with_peft_hooks("", modules_to_save=["2"])}
 
 
+@pytest.fixture
+def unoptimized_torchscript():
+    """Its executor changes its arithmetic after the first few calls."""
+    with torch.jit.optimized_execution(False):
+        yield
+
+
+@pytest.mark.usefixtures("unoptimized_torchscript")
 @pytest.mark.parametrize("name", HEALTHY)
-def test_a_healthy_script_ends_as_it_does_unguarded_and_its_checkpoint_is_untouched(name):
+def test_a_healthy_script_ends_as_it_does_unguarded_and_its_checkpoint_is_untouched(name, capsys):
     ends = []
     for is_guarded in (False, True):
         folder = Path(str(is_guarded), "checkpoint-2")
@@ -156,6 +271,7 @@ def test_a_healthy_script_ends_as_it_does_unguarded_and_its_checkpoint_is_untouc
         ends.append([own.tolist() for own in HEALTHY[name](*start(is_guarded), folder).state_dict().values()])
         assert contents(folder) == before
     assert ends[0] == ends[1]
+    assert "could not check" not in capsys.readouterr().err
 
 
 def plain(folder, is_guarded=True, **options):
@@ -263,3 +379,25 @@ def test_a_script_that_catches_the_stop_still_cannot_rotate_its_last_good_checkp
         with pytest.raises(ResumeError, match="NaN or infinite"):
             shutil.rmtree("out/checkpoint-2")
     assert Path("out/checkpoint-2/optimizer.bin").exists()
+
+
+def test_a_script_that_only_evaluates_needs_no_sound_optimizer():
+    plain("checkpoint-2")
+    Path("checkpoint-2/optimizer.bin").write_bytes(b"")
+    accelerator, model = start()
+    accelerator.prepare(model)
+    accelerator.load_state("checkpoint-2")
+
+
+@pytest.mark.parametrize("save", [torch.save, safetensors.torch.save_file, None])
+def test_a_script_that_saves_by_itself_is_told_once_that_this_is_not_guarded(save, capsys):
+    accelerator, model, optimizer = plain(None)
+    torch.save({"latents": torch.ones(7)}, "cache.pt")
+    for _ in range(2):
+        steps(accelerator, model, optimizer)
+        if save:
+            getattr(sys.modules[save.__module__], save.__name__)(model.state_dict(), "job.weights")
+        else:
+            torch.save(model.state_dict(), "export.pt")
+            accelerator.save_state("checkpoint-2")
+    assert capsys.readouterr().err.count("saves are NOT guarded") == (1 if save else 0)

@@ -89,7 +89,7 @@ def test_another_trained_set_stops(saved, told):
         guarded(Trainer(SD, text=not saved)).load_state(folder)
 
 
-def test_the_record_tells_later_commands_the_alpha_the_base_and_the_order(capsys):
+def test_the_record_tells_later_commands_the_alpha_the_base_and_the_order():
     sys.argv[1:] = ["--pretrained_model_name_or_path", str(SD)]
     trainer, folder = Trainer(SD, lora_alpha=16), Path("checkpoint-1")
     trainer.optimizer.param_groups[0]["params"].reverse()
@@ -98,10 +98,21 @@ def test_the_record_tells_later_commands_the_alpha_the_base_and_the_order(capsys
 
     stock = ["--", "python", "train_dreambooth_lora.py", "--pretrained_model_name_or_path", "other"]
     assert {"alpha-differs", "base-changed", "moments-misplaced"} <= Report("inspect", folder, *stock).codes
-    resumed = Trainer(SD)
+    before = contents(folder)
+    with pytest.raises(ckptfix.ResumeError, match="trained with alpha 16 and the script uses 4"):
+        guarded(Trainer(SD)).load_state(folder)
+    assert contents(folder) == before
+    resumed = Trainer(SD, lora_alpha=16)
     guarded(resumed).load_state(folder)
     assert resumed.digests() == trainer.digests()
-    assert "trained with alpha 16 and the script uses 4" in capsys.readouterr().err
+    assert str(SD.parent) not in (folder / ".ckptfix/record-v1/record.json").read_text()
+
+
+def test_another_alpha_stops_the_run_after_a_load_hook_that_could_have_set_it():
+    folder = Path("checkpoint-1")
+    guarded(Trainer(SD, lora_alpha=16).train(1)).save_state(folder)
+    with pytest.raises(ckptfix.ResumeError, match=r"0\.25 x"):
+        guarded(Trainer(SD)).load_state(folder)
 
 
 def test_a_second_adapter_that_is_added_some_other_way_stops_the_run(healthy):

@@ -133,3 +133,20 @@ def test_jobs_that_share_a_folder_repair_it_once(train):
 def test_a_script_without_accelerate_is_told_that_it_is_not_guarded():
     code = "import torch; torch.optim.SGD([torch.ones(1, requires_grad=True)]).step()"
     assert "NOT guarded" in run("--", sys.executable, "-c", code)
+
+
+def test_nodes_that_would_resume_from_different_steps_stop(train, tmp_path):
+    for node in "01":
+        train("--output_dir", f"{node}/out", guard=None)
+    spoil("1/out/checkpoint-4")
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = str(probe.getsockname()[1])
+    world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": "2", "LOCAL_RANK": "0"}
+    nodes = [
+        start("--", sys.executable, SCRIPT, *LATEST, "--steps", 6, f"--output_dir={node}/out", RANK=node, **world)
+        for node in "01"
+    ]
+    told = "".join(node.communicate(timeout=300)[1] for node in nodes)
+    assert "the ranks would go on from different states" in told
+    assert (all(node.returncode for node in nodes), list(tmp_path.glob("result-*"))) == (True, [])

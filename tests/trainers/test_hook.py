@@ -6,9 +6,11 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import peft
 import pytest
+import safetensors.torch
 import torch
 import transformers
 
@@ -84,11 +86,71 @@ def test_another_adapter_stops_the_run_and_changes_nothing(lora):
     assert contents(OUT) == before
 
 
-def test_another_alpha_and_batch_size_are_said(capsys):
+def test_another_alpha_stops_the_run_and_a_script_that_catches_that_can_do_no_harm():
+    folder = stopped("lora", OUT, 2, 4)
+    before = contents(OUT)
+    trainer = train.trainer(OUT, train.model({"lora_alpha": 4}), save_total_limit=1, **guarded())
+    with pytest.raises(ckptfix.ResumeError, match=r"0\.5 x its strength"):
+        trainer.train(True)
+    shutil.rmtree(folder)
+    for again in (trainer, train.trainer(OUT, train.model({"lora_alpha": 4}), save_total_limit=1, **guarded())):
+        with pytest.raises(ckptfix.ResumeError, match=r"0\.5 x its strength"):
+            again.train()
+    assert contents(OUT) == before
+
+
+def test_another_batch_size_is_said(capsys):
     folder = stopped("lora", OUT, 2)
-    train.finish(OUT, train.model({"lora_alpha": 4}), str(folder), gradient_accumulation_steps=2, **guarded())
-    said = capsys.readouterr().err
-    assert ("0.5 x its strength" in said, "gradient_accumulation_steps was 1 and is 2" in said) == (True, True)
+    train.finish(OUT, train.model({}), str(folder), gradient_accumulation_steps=2, **guarded())
+    assert "gradient_accumulation_steps was 1 and is 2" in capsys.readouterr().err
+
+
+def test_a_new_run_may_catch_the_error_of_a_missing_folder_and_start():
+    trainer = train.trainer(OUT, train.model(), max_steps=1, **guarded())
+    with pytest.raises(ValueError, match="there is no folder"):
+        trainer.train("out/checkpoint-2")
+    assert trainer.train().global_step == 1
+
+
+class Embedder(torch.nn.Sequential):
+    def forward(self, input_ids, labels):
+        return {"loss": self[1](self[0](input_ids).last_hidden_state).square().mean()}
+
+
+class ModuleTrainer(transformers.Trainer):
+    """Like sentence-transformers', it saves the model inside its model, and each further module in a subfolder."""
+
+    def _save(self, output_dir=None, state_dict=None):
+        self.model[0].save_pretrained(output_dir)
+        Path(output_dir, "1_Dense").mkdir(exist_ok=True)
+        safetensors.torch.save_file(self.model[1].state_dict(), Path(output_dir, "1_Dense", MODEL))
+
+    def _load_from_checkpoint(self, folder, model=None):
+        with torch.random.fork_rng():
+            self.model[0].load_state_dict(type(self.model[0]).from_pretrained(folder).state_dict())
+        self.model[1].load_state_dict(safetensors.torch.load_file(Path(folder, "1_Dense", MODEL)))
+
+
+@pytest.mark.parametrize("kind", ["BertModel", "LlamaModel"])
+def test_a_trainer_with_its_own_loader_resumes_untouched(kind, monkeypatch, capsys):
+    def embedder(seed):
+        return Embedder(train.base(kind, seed, num_hidden_layers=1), torch.nn.Linear(16, 4))
+
+    monkeypatch.setattr(
+        train,
+        "transformers",
+        SimpleNamespace(
+            Trainer=ModuleTrainer,
+            TrainingArguments=transformers.TrainingArguments,
+            **{kind: getattr(transformers, kind)},
+        ),
+    )
+    ended, folder = train.finish("first", embedder(0), max_steps=3), OUT / "checkpoint-2"
+    shutil.copytree("first/checkpoint-2", folder)
+    before = contents(folder)
+    assert train.finish(OUT, embedder(1), True, max_steps=3, **guarded()) == ended
+    said = [line for line in capsys.readouterr().err.splitlines() if "ckptfix" in line]
+    assert (contents(folder), len(said)) == (before, 1), said
 
 
 def test_a_lost_optimizer_is_rebuilt_for_what_the_script_trains(capsys):

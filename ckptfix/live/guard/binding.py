@@ -9,14 +9,21 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ckptfix.errors import ResumeError
 from ckptfix.live import naming
-from ckptfix.live.guard.describing import parameters
+from ckptfix.live.guard.describing import bare
 from ckptfix.lora.keys import A
 from ckptfix.wording import count
 
 
-def widen(optimizers: Sequence[Any], *, has_autocast: bool) -> int:
-    """In place, so that the optimizers go on holding them. Returns how many were fp16."""
-    halves = [p for p in parameters(optimizers) if p.requires_grad and p.dtype == torch.float16]
+def widen(optimizers: Sequence[Any], *, has_autocast: bool, has_scaler: bool) -> int:
+    """Cast in place those fp16 parameters that can't be trained in fp16, and return how many there were."""
+    halves = [
+        parameter
+        for optimizer in optimizers
+        for group in optimizer.param_groups
+        if has_scaler or _divides_by_zero(bare(optimizer), group)  # A scaler refuses fp16 gradients.
+        for parameter in group["params"]
+        if parameter.requires_grad and parameter.dtype == torch.float16
+    ]
     if halves and not has_autocast:
         raise ResumeError(
             f"{count(len(halves), 'trained parameter')} are fp16 and there is no autocast, so Adam would turn them to "
@@ -36,6 +43,12 @@ def widen(optimizers: Sequence[Any], *, has_autocast: bool) -> int:
     return len(halves)
 
 
+def _divides_by_zero(optimizer: Any, group: dict[str, Any]) -> bool:
+    """torch's Adam keeps its moments in the parameters' dtype, and in fp16 its usual eps is 0."""
+    is_plain_adam = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
+    return is_plain_adam and float(torch.tensor(float(group["eps"]), dtype=torch.float16, device="cpu")) == 0
+
+
 class Snapshot:
     """The models as they are now: their modules, and which tensor is where. No values are copied."""
 
@@ -52,7 +65,8 @@ class Snapshot:
         moved = 0
         for model, held in zip(self._models, self._held, strict=True):
             now = dict(model.named_parameters(remove_duplicate=False))
-            olds = {id(now[k]): p for k, p in held.items() if k in now and now[k] is not p and now[k].shape == p.shape}
+            replaced = {key: old for key, old in held.items() if now.get(key, old) is not old}
+            olds = {id(now[key]): old for key, old in replaced.items() if now[key].shape == old.shape}
             for key, new in now.items():
                 if (old := olds.get(id(new))) is not None:
                     old.detach().copy_(new.detach())
@@ -84,9 +98,13 @@ class Snapshot:
 
 
 def has_idle_adapter(models: Sequence[torch.nn.Module], held: Collection[int]) -> bool:
-    """Some layer runs an adapter that no optimizer holds, in place of one that an optimizer does."""
-    trained = ((layer, _held_names(downs, held)) for layer, downs in _downs(models))
-    return any(names and names.isdisjoint(getattr(layer, "active_adapters", names)) for layer, names in trained)
+    """Return whether some layer has run an adapter that no optimizer holds, in place of one that an optimizer does."""
+    for layer, downs in _downs(models):
+        names = _held_names(downs, held)
+        is_inactive = names and names.isdisjoint(getattr(layer, "active_adapters", names))
+        if is_inactive and all(downs[name].weight.grad is None for name in names):
+            return True
+    return False
 
 
 def _downs(models: Sequence[torch.nn.Module]) -> Iterator[tuple[torch.nn.Module, torch.nn.ModuleDict]]:

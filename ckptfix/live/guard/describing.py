@@ -1,14 +1,17 @@
 """An accelerator's objects, and the same as plain data."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
+from ckptfix.layouts.live_setup import LiveSetup
 from ckptfix.live import naming
 from ckptfix.live.compare import Process
-from ckptfix.process import LiveGroup, LiveModel, LiveOptimizer, Parameter, Setup
+from ckptfix.live.guard import schedules
+from ckptfix.process import LiveGroup, LiveModel, LiveOptimizer, Parameter
 from ckptfix.target import Precision, Target
 from ckptfix.targets import running
 
@@ -21,6 +24,14 @@ def bare(optimizer: Any) -> Any:
 
 def parameters(optimizers: Iterable[Any]) -> list[torch.Tensor]:
     return [parameter for own in optimizers for group in own.param_groups for parameter in group["params"]]
+
+
+def is_plain(value: Any) -> bool:
+    """Return whether it is a dense tensor of real numbers, with values that can be read as they are."""
+    if not isinstance(value, torch.Tensor) or torch.nn.parameter.is_lazy(value):
+        return False
+    has_own_operations = type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return value.layout is torch.strided and not (has_own_operations or value.is_meta or value.is_complex())
 
 
 def process(accelerator: Any, others: Sequence[torch.nn.Module] = ()) -> Process:
@@ -36,23 +47,23 @@ def process(accelerator: Any, others: Sequence[torch.nn.Module] = ()) -> Process
     return Process(models, optimizers, schedulers, accelerator.scaler, is_foreign=True)
 
 
-def target(accelerator: Any, own: Process) -> Target:
+def target(accelerator: Any, live: Process, masks: Collection[int] = ()) -> Target:
     precision = Precision.BF16 if accelerator.mixed_precision == "bf16" else Precision.NO
-    return running.target(
-        setup(accelerator, own), Precision.FP16 if own.scaler else precision, accelerator.num_processes
-    )
+    described = setup(accelerator, live, masks)
+    return running.target(described, Precision.FP16 if live.scaler else precision, accelerator.num_processes)
 
 
-def setup(accelerator: Any, own: Process) -> Setup:
-    held, described, models = own.held, dict[int, Parameter](), []
+def setup(accelerator: Any, live: Process, masks: Collection[int] = ()) -> LiveSetup:
+    """`masks` has the ids of the tensors that were built with NaN or infinity."""
+    held, described, models = live.held, dict[int, Parameter](), []
     # accelerate loads the keys of what it was given, wrappers and all.
-    for index, model in enumerate([*accelerator._models, *own.models[len(accelerator._models) :]]):
+    for index, model in enumerate([*accelerator._models, *live.models[len(accelerator._models) :]]):
         tensors = {}
         for key, tensor in naming.state(model).items():
             parameter = Parameter(index, key, tuple(tensor.shape), tensor.requires_grad and id(tensor) in held)
             first = described.setdefault(id(tensor), parameter)
             tensors[key] = first if first.model == index else parameter
-        models.append(LiveModel(type(own.models[index]).__name__, tensors, *_adapter(own.models[index], held)))
+        models.append(LiveModel(type(live.models[index]).__name__, tensors, *_adapter(live.models[index], held)))
 
     def group(settings: Mapping[str, Any]) -> LiveGroup:
         plain = {key: _plain(value) for key, value in settings.items() if key not in ("params", "param_names")}
@@ -60,16 +71,30 @@ def setup(accelerator: Any, own: Process) -> Setup:
             described.setdefault(id(tensor), Parameter(None, str(len(described)), tuple(tensor.shape), True))
         return LiveGroup(plain, tuple(described[id(tensor)] for tensor in settings["params"]))
 
-    optimizers = tuple(
-        LiveOptimizer(
-            tuple(map(group, optimizer.param_groups)),
-            next((i for i, scheduler in enumerate(own.schedulers) if bare(scheduler.optimizer) is optimizer), None),
-        )
-        for optimizer in own.optimizers
+    optimizers, replays = [], []
+    for optimizer in live.optimizers:
+        drives = [bare(getattr(scheduler, "optimizer", None)) is optimizer for scheduler in live.schedulers]
+        at = drives.index(True) if any(drives) else None
+        optimizers.append(LiveOptimizer(tuple(map(group, optimizer.param_groups)), at))
+        replays.append(None if at is None else schedules.replay(live.schedulers[at], _pace(accelerator, at)))
+    return LiveSetup(
+        tuple(models),
+        tuple(optimizers),
+        registered=len(accelerator._custom_objects),
+        has_load_hook=bool(accelerator._load_model_state_pre_hook),
+        prepared=len(accelerator._models),
+        non_finite=frozenset(described[key] for key in masks if key in described),
+        replays=tuple(replays),
+        from_torch=tuple(type(optimizer).__module__.startswith("torch.") for optimizer in live.optimizers),
     )
-    return Setup(
-        tuple(models), optimizers, len(accelerator._custom_objects), bool(accelerator._load_model_state_pre_hook)
-    )
+
+
+def _pace(accelerator: Any, index: int) -> int:
+    """Return how far one call advances the prepared scheduler at this position."""
+    if index >= len(accelerator._schedulers):  # transformers' Trainer doesn't prepare its own.
+        return 1
+    wrapper = accelerator._schedulers[index]
+    return int(accelerator.num_processes) if wrapper.step_with_optimizer and not wrapper.split_batches else 1
 
 
 def _adapter(model: torch.nn.Module, held: Mapping[int, torch.Tensor]) -> tuple[dict[str, Any], float | None]:
@@ -96,4 +121,6 @@ def _plain(value: Any) -> Any:
         return tuple(map(_plain, sorted(value) if isinstance(value, set) else value))
     if isinstance(value, dict):
         return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, np.generic):
+        return value.item()
     return value if isinstance(value, int | float | str) else None

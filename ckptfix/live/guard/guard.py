@@ -9,143 +9,185 @@ from typing import Any
 
 import torch
 
-from ckptfix.errors import CkptfixError, ResumeError
-from ckptfix.hook import latest, reports, voice
+from ckptfix.errors import CkptfixError
+from ckptfix.hook import keeping, latest, reports, voice
 from ckptfix.hook.latest import INTENT
 from ckptfix.layouts import run_folder
 from ckptfix.layouts.accelerate_state import OPTIMIZER
 from ckptfix.live.compare import Process
-from ckptfix.live.guard import describing, loading, saving
+from ckptfix.live.guard import describing, saving, stops
 from ckptfix.live.guard.first_step import FirstStep
+from ckptfix.live.guard.health import Health
+from ckptfix.live.guard.loading import Load, Loaded, attempt
+from ckptfix.live.guard.own_saves import OwnSaves
 from ckptfix.operations import fallback, settling
-from ckptfix.operations.settling import Settled
 from ckptfix.store import activity
 
 
 class Guard:
     def __init__(self, accelerator: Any, *, lossy: bool, on_end: Callable[[], object]) -> None:
         self.lossy = lossy
+        self.stop, self.health, self.own_saves = stops.Stop(), Health(), OwnSaves()
         self._accelerator = weakref.proxy(accelerator)  # A notebook frees its models by dropping it.
-        self._stop: str | None = None
-        self._last_good: Path | None = None  # The checkpoint that was last loaded or saved.
         self._is_busy = False
+        self._is_untouched = True  # It has not trained, loaded or saved.
+        self._has_trained = False
         self._unprepared: list[weakref.ref[torch.nn.Module]] = []
         self._deferred: list[Callable[[], None]] = []
-        self._first = FirstStep(self._accelerator, self._process, self._stopping)
+        self._first = FirstStep(self._accelerator, self._process, self.stop)
         for action in (on_end, self._first.disarm):
             weakref.finalize(accelerator, action).atexit = False
-        with self._stopping():
-            self._first.widen(accelerator._optimizers)
-            self._first.arm()
+        self._widen(accelerator._optimizers)
+        self._note_prepared()
 
-    def passing(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._stop:  # The script caught it, and would train on.
-            raise ResumeError(self._stop)
-        return call(*args, **kwargs)
+    @property
+    def has_prepared(self) -> bool:
+        return bool(self._accelerator._models or self._accelerator._optimizers)
+
+    def passing(self, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.stop.repeat()  # The script caught it, and would train on.
+        self.own_saves.training_goes_on()
+        self._is_untouched, self._has_trained = False, True
+        return backward(*args, **kwargs)
 
     def preparing(self, prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Dtypes change before DDP takes hold of the parameters."""
         if self._is_busy:
             return prepare(*args, **kwargs)
-        with self._stopping():
-            self._first.widen([own for own in args if isinstance(own, torch.optim.Optimizer)])
+        self._widen([given for given in args if isinstance(given, torch.optim.Optimizer)])
         with self._busy():
             result = prepare(*args, **kwargs)
-        self._first.arm()
+        self._note_prepared()
         return result
 
     def loading(self, load_state: Callable[..., Any], input_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
         accelerator = self._accelerator
         if input_dir is None and accelerator.project_configuration.automatic_checkpoint_naming:
-            # The script can't have taken its step from a name that it never saw.
-            input_dir = latest.pick(Path(accelerator.project_dir, "checkpoints"), lossy=self.lossy)
+            input_dir = self._pick(Path(accelerator.project_dir, "checkpoints"))
         if input_dir is None or not Path(input_dir).expanduser().is_dir():
             return load_state(input_dir, *args, **kwargs)
         folder = Path(input_dir).expanduser().absolute()
-        job = settling.job_of(accelerator.num_processes)
-        with self._stopping(), self._busy():
-            self._first.secure()
-            process = self._process()
-            target = describing.target(accelerator, process)
-            with ExitStack() as stack:
-                with fallback.naming_another(folder, target, lossy=self.lossy):
-                    self._refuse_unfinished(folder)
-                    own = stack.enter_context(settling.settled(folder, target, lossy=self.lossy, job=job))
-                for line in reports.of_repair(folder, own):
-                    voice.say(line, on_any_rank=True)
-                result = loading.load(accelerator, process, own, lambda path: load_state(path, *args, **kwargs))
-            self._first.loaded(own, is_copy=own.folder != folder, initial=process.initial)
-        self._last_good = folder.resolve()
+        is_first, self._is_untouched = self._is_untouched and not self._first.has_stepped, False
+        with self._busy(), ExitStack() as lock:
+            load = self._begin_load(folder, lock)
+            with self.stop.loading(folder):
+                if load is None:
+                    result = attempt(f"loading {folder}", lambda: load_state(input_dir, *args, **kwargs))
+                else:
+                    result = load.run(lambda path: load_state(path, *args, **kwargs))
+                    with stops.attempting(f"the comparison with {folder}"):
+                        load.check(is_first=is_first, is_strict=bool(kwargs.get("strict", True)))
+        self.loaded(load.loaded if load else Loaded(folder))
         return result
 
-    def loaded(self, settled: Settled, *, is_copy: bool) -> None:
-        """For a trainer that loads without `load_state`."""
-        self._first.loaded(settled, is_copy=is_copy)
+    def loaded(self, load: Loaded) -> None:
+        self.stop.loaded(load.folder)
+        with stops.attempting("the first step"):
+            self._first.loaded(load)
 
     def saving(self, save_state: Callable[..., Any], output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
         accelerator, settings = self._accelerator, self._accelerator.project_configuration
         on_each_node = getattr(settings, "save_on_each_node", False)
         writes = accelerator.is_local_main_process if on_each_node else accelerator.is_main_process
-        with self._stopping():
-            saving.require_health(accelerator)
-            if writes and output_dir and not settings.automatic_checkpoint_naming:
-                self._make_room(Path(output_dir))
-            if settings.automatic_checkpoint_naming:
-                if writes:
-                    _vacate(Path(accelerator.project_dir, "checkpoints", f"checkpoint_{settings.iteration}"))
-                accelerator.wait_for_everyone()  # As accelerate's own naming does.
+        folder = Path(output_dir) if output_dir else None
+        if settings.automatic_checkpoint_naming:
+            folder = Path(accelerator.project_dir, "checkpoints", f"checkpoint_{settings.iteration}")
+        self.before_save(folder)
+        if writes and folder:
+            with self.stop.catching(folder), stops.attempting(f"the save to {folder}"):
+                if settings.automatic_checkpoint_naming:
+                    _vacate(folder)
+                else:
+                    saving.make_room(folder)
+        if settings.automatic_checkpoint_naming:
+            accelerator.wait_for_everyone()  # As accelerate's own naming does.
         location = save_state(output_dir, *args, **kwargs)
-        if writes and (location or output_dir):
-            saving.note_save(Path(location or output_dir), accelerator, self._process())
-            self._last_good = Path(location or output_dir).resolve()
+        if writes and folder:
+            self.after_save(folder, self._process)
         with self._busy():
             while self._deferred:
                 self._deferred.pop()()
         return location
 
-    def deleting(self, delete: Callable[[], None], path: Any) -> None:
+    def before_save(self, folder: Path | None) -> None:
+        self._is_untouched, self.own_saves.is_settled = False, True
+        self._require_health(folder)
+        if folder:
+            keeping.refuse_saving_beside(folder)
+
+    def after_save(self, folder: Path, process: Callable[[], Process]) -> None:
+        saving.note_save(folder, self._accelerator, process)
+        self.stop.last_good = folder.resolve()
+
+    def writing(self, value: Any, file: str) -> bool:
+        """The script is about to write something with `torch.save` or safetensors. Return whether it trains."""
+        accelerator = self._accelerator
+        if not (self._has_trained or accelerator._optimizers):
+            return False
+        in_models = [p for model in accelerator._models for p in model.parameters() if p.requires_grad]
+        self.own_saves.writing(value, file, [*describing.parameters(accelerator._optimizers), *in_models])
+        return True
+
+    def deleting(self, delete: Callable[[], None], folder: Path) -> None:
         """The scripts rotate before they save, and count the checkpoints that were skipped as good ones."""
-        folder = Path(os.fsdecode(path)) if isinstance(path, str | bytes | os.PathLike) else None
-        if self._is_busy or folder is None or not (folder / OPTIMIZER).exists():
+        if self._is_busy or not os.path.isfile(folder / OPTIMIZER):  # noqa: PTH113
             return delete()
-        if self._stop and folder.resolve() != self._last_good:  # A notebook may go on to other runs.
+        if keeping.was_shown() and folder.resolve() != self.stop.last_good:  # A notebook may go on to other runs.
             return delete()
-        with self._stopping():
-            saving.require_health(self._accelerator)
-        others = [own.resolve() for own in run_folder.read(folder.parent).checkpoints if own.name != folder.name]
-        if others and all(own in INTENT.skipped for own in others) and folder.resolve() not in INTENT.skipped:
+        self._require_health(folder)
+        others = [path.resolve() for path in run_folder.read(folder.parent).checkpoints if path.name != folder.name]
+        if others and all(path in INTENT.skipped for path in others) and folder.resolve() not in INTENT.skipped:
             return self._deferred.append(lambda: delete() if folder.exists() else None)
         return delete()
 
-    def _make_room(self, folder: Path) -> None:
-        if INTENT.skipped.pop(folder.resolve(), False) and folder.is_dir():
-            saving.set_aside(folder)
-            folder.mkdir(exist_ok=True)
-        saving.note_overwriting(folder)
+    def _require_health(self, near: Path | None) -> None:
+        accelerator = self._accelerator
+        with self.stop.catching(near, lambda: self.health.is_good(accelerator)), stops.attempting("the run's health"):
+            self.health.require(accelerator)
 
-    def _refuse_unfinished(self, folder: Path) -> None:
-        """Unless the user named it, who then gets a warm start."""
-        if (
-            not latest.is_typed(folder)
-            and folder.resolve() != INTENT.picked
-            and fallback.is_unfinished(folder, fallback.before(folder))
-        ):
-            raise ResumeError(f"the save of {folder} never finished; `ckptfix repair` can make a warm start of it.")
+    def _widen(self, optimizers: list[Any]) -> None:
+        """A script that catches this stop may prepare other parameters. The first forward pass checks them again."""
+        try:
+            with stops.attempting("the precision of the trained parameters"):
+                self._first.widen(optimizers)
+        except CkptfixError as error:
+            raise voice.stopping(error) from None
+
+    def _note_prepared(self) -> None:
+        with stops.attempting("the first step"):
+            self.health.note_as_built(self._accelerator._models, self._accelerator._optimizers)
+            self._first.arm()
+
+    def _pick(self, run: Path) -> Path | None:
+        """The script can't have taken its step from a name that it never saw."""
+        try:
+            return latest.pick(run, lossy=self.lossy)
+        except CkptfixError as error:
+            self.stop.hold(error)
+            raise
+
+    def _begin_load(self, folder: Path, lock: ExitStack) -> Load | None:
+        """Repair the folder for this process, and hold it still. Return None if ckptfix can't describe the process."""
+        accelerator, job = self._accelerator, settling.job_of(self._accelerator.num_processes)
+        # Nothing has been loaded yet, so a run that is under way can go on as it was.
+        with self.stop.loading(folder, is_final=not self._first.has_stepped), stops.attempting(f"the load of {folder}"):
+            self._first.secure()
+            process = self._process()
+            target = describing.target(accelerator, process, self.health.masks(process.models))
+            with fallback.naming_another(folder, target, lossy=self.lossy):
+                if process.optimizers:
+                    _refuse_unfinished(folder)
+                settled = lock.enter_context(settling.settled(folder, target, lossy=self.lossy, job=job))
+            for line in reports.of_repair(folder, settled):
+                voice.say(line, on_any_rank=True)
+            return Load(accelerator, process, folder, settled)
+        return None
 
     def _process(self) -> Process:
-        process = describing.process(self._accelerator, [model for own in self._unprepared if (model := own())])
+        known = [model for reference in self._unprepared if (model := reference()) is not None]
+        process = describing.process(self._accelerator, known)
         self._unprepared = [weakref.ref(model) for model in process.models[len(self._accelerator._models) :]]
         return process
-
-    @contextmanager
-    def _stopping(self) -> Iterator[None]:
-        if self._stop:
-            raise ResumeError(self._stop)
-        try:
-            yield
-        except (CkptfixError, OSError) as error:
-            self._stop = self._stop or str(voice.stopping(error))
-            raise ResumeError(self._stop) from error.__cause__
 
     @contextmanager
     def _busy(self) -> Iterator[None]:
@@ -156,8 +198,17 @@ class Guard:
             self._is_busy = was
 
 
+def _refuse_unfinished(folder: Path) -> None:
+    """Unless the user named it, who then gets a warm start."""
+    is_wanted = latest.is_typed(folder) or folder.resolve() == INTENT.picked
+    if not is_wanted and fallback.is_unfinished(folder, fallback.before(folder)):
+        message = f"the save of {folder} never finished; `ckptfix repair` can make a warm start of it."
+        raise settling.DamagedCheckpointError(message)
+
+
 def _vacate(folder: Path) -> None:
     """accelerate refuses to save under one of its own names twice."""
-    if folder.resolve() in INTENT.skipped and folder.is_dir() and not activity.is_being_written(folder):
-        del INTENT.skipped[folder.resolve()]
+    was_passed_over = folder.resolve() in INTENT.skipped or keeping.take_refused(folder)
+    if was_passed_over and folder.is_dir() and not activity.is_being_written(folder):
+        INTENT.skipped.pop(folder.resolve(), None)
         saving.set_aside(folder)

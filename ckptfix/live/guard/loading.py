@@ -3,142 +3,188 @@
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from ckptfix.errors import ResumeError
 from ckptfix.hook import reports, voice
 from ckptfix.layouts import accelerate_state as state
 from ckptfix.layouts import choice
-from ckptfix.live import compare, diagnoses, naming
+from ckptfix.live import diagnoses, naming
 from ckptfix.live.compare import Process
-from ckptfix.live.guard import mending
+from ckptfix.live.guard import comparing, mending, stops
 from ckptfix.live.guard.binding import Snapshot
 from ckptfix.operations.settling import Settled
-from ckptfix.proof import Proof
 from ckptfix.target import Resume
 from ckptfix.wording import count, listed
 
 
 @dataclass
-class _Mishaps:
+class Loaded:
+    """What the checks at the first step need to know of a load."""
+
+    folder: Path
+    copy: Path | None = None  # The temporary one that was loaded in its place.
+    resume: Resume | None = None  # None if the process is not to be compared with the files again.
+    initial: dict[int, str] = field(default_factory=dict)  # By a tensor's id, its digest from before the load.
+    # The same, for trained weights that are in no file that ckptfix understands. The script may yet load those.
+    unsaved: dict[int, str] = field(default_factory=dict)
+    is_understood: bool = True
+
+
+@dataclass
+class _HookFaults:
     crash: str | None = None
     rebound: int = 0
     was_restored: bool = False
 
 
-def load(accelerator: Any, process: Process, settled: Settled, load_state: Callable[[str], Any]) -> Any:
-    resume, mishaps = settled.resume, _Mishaps()
-    mending.note_initial_values(process, resume)
-    with _contained_hooks(accelerator, process, resume, mishaps):
-        try:
-            result = load_state(str(settled.folder))
-        except ResumeError:
+class Load:
+    def __init__(self, accelerator: Any, process: Process, folder: Path, settled: Settled) -> None:
+        self._accelerator, self._process, self._settled = accelerator, process, settled
+        self._faults = _HookFaults()
+        self.loaded = Loaded(folder, settled.folder if settled.folder != folder else None)
+        self._settings = [dict(group) for optimizer in process.optimizers for group in optimizer.param_groups]
+        with stops.attempting(f"the comparison with {folder}"):
+            mending.note_initial_values(process, settled.resume)
+
+    def run(self, load_state: Callable[[str], Any]) -> Any:
+        with _contained_hooks(self._accelerator, self._process, self._settled.resume, self._faults):
+            return attempt(f"loading {self._settled.folder}", lambda: load_state(str(self._settled.folder)))
+
+    def check(self, *, is_first: bool, is_strict: bool) -> None:
+        """Only in a process's first load does a weight that keeps its value show that it was not loaded."""
+        process, resume, faults, rank = (
+            self._process,
+            self._settled.resume,
+            self._faults,
+            self._accelerator.process_index,
+        )
+        if resume is None:
+            return self._check_blindly(is_first=is_first)
+        if resume.checkpoint.average:
+            gc.collect()  # A hook's temporary copy must not be taken for the real one.
+            process.average = naming.average()
+        trusts_script = choice.is_own_script(resume.target) and not (faults.crash or faults.was_restored)
+        notes = _told(faults, mending.weights(process, resume, trusts_script=trusts_script))
+        mending.random_state(resume, rank)
+
+        saved = resume.checkpoint.model_tensors
+        live = naming.match(process.models, saved, process.held, searches=True)
+        if not is_strict and live:
+            live = {name: tensor for name, tensor in live.items() if tensor.shape == saved[name].shape}
+            if len(live) < len(saved):
+                notes.append(
+                    f"warning: with strict=False, {count(len(saved) - len(live), 'saved tensor')} were left out"
+                )
+                resume = comparing.with_only(resume, live)
+        if is_first and is_strict:
+            notes += self._of_unsaved(resume, set(map(id, live.values())))
+        else:
+            process.initial = {id(t): process.initial[id(t)] for t in live.values() if id(t) in process.initial}
+        differences = comparing.after_load(process, resume, rank)
+        mending.settings_of_warm_start(process.optimizers, self._settings)
+        self.loaded.resume, self.loaded.initial = resume, process.initial
+        for line in reports.of_load(self._settled, resume, differences, notes):
+            voice.say(line)
+        return None
+
+    def _of_unsaved(self, resume: Resume, saved: set[int]) -> list[str]:
+        """Take the trained weights that are in no prepared model and in no known file out of the comparison."""
+        process, checkpoint = self._process, resume.checkpoint
+        known = saved | {id(parameter) for model in self._accelerator._models for parameter in model.parameters()}
+        unsaved = [key for key, parameter in process.held.items() if key not in known and parameter.requires_grad]
+        initial = {key: process.initial.pop(key) for key in unsaved if key in process.initial}
+        if not (state.unread(checkpoint) or checkpoint.custom_objects):
+            self.loaded.unsaved = initial
+        if not unsaved:
+            return []
+        weights = count(len(unsaved), "trained weight")
+        return [f"warning: NOT compared: {weights} outside the prepared models, which only the script can load"]
+
+    def _check_blindly(self, *, is_first: bool) -> None:
+        process = self._process
+        trained = [parameter for parameter in process.held.values() if parameter.requires_grad]
+        changed = sum(not process.is_initial(parameter) for parameter in trained)
+        self.loaded.is_understood = False
+        if is_first and not changed:
+            self.loaded.unsaved = {id(parameter): process.initial[id(parameter)] for parameter in trained}
+        voice.say(
+            f"{self._settled.folder} was NOT compared with the process, since ckptfix can't read this kind of "
+            f"checkpoint. Loading it changed {changed:,} of {count(len(trained), 'trained weight')}"
+        )
+
+
+def attempt(doing: str, load: Callable[[], Any]) -> Any:
+    """Run a part of the real loader. Its error is a stop, unless the script may try again with less memory."""
+    try:
+        return load()
+    except Exception as error:
+        if isinstance(error, ResumeError) or stops.is_out_of_memory(error):
             raise
-        except Exception as error:
-            raise ResumeError(f"loading {settled.folder} stopped with {diagnoses.summary(error)}") from error
-    if resume is None:
-        _check_blindly(process, settled)
-        return result
-
-    if resume.checkpoint.average:
-        gc.collect()  # A hook's temporary copy must not be taken for the real one.
-        process.average = naming.average()
-    trusts_script = choice.is_own_script(resume.target) and not (mishaps.crash or mishaps.was_restored)
-    mended = mending.weights(process, resume, trusts_script=trusts_script)
-    mending.random_state(resume, accelerator.process_index)
-    proof, told = Proof(), [*_told(mishaps, mended), *_of_unsaved(accelerator, process, resume)]
-    compare.just_loaded(proof, process, resume, accelerator.process_index)
-    require_equal(process, resume, proof)
-    for line in reports.of_load(settled, resume, proof, told):
-        voice.say(line)
-    return result
-
-
-def require_equal(process: Process, resume: Resume, proof: Proof, excused: str | None = None) -> None:
-    if not process.optimizers:  # It only evaluates, or has yet to make one.
-        resume = replace(resume, checkpoint=replace(resume.checkpoint, optimizers={}))
-    compare.before_step(proof, process, resume)
-    has_average = bool(process.average)
-    failures = [f for f in proof.failures if f.code != excused and reports.is_fatal(f, has_average=has_average)]
-    if failures:
-        raise ResumeError(reports.of_differences(resume, failures))
+        raise ResumeError(f"{doing} stopped with {diagnoses.summary(error)}") from error
 
 
 @contextmanager
-def _contained_hooks(accelerator: Any, process: Process, resume: Resume | None, mishaps: _Mishaps) -> Iterator[None]:
+def _contained_hooks(accelerator: Any, process: Process, resume: Resume | None, faults: _HookFaults) -> Iterator[None]:
     """They run before accelerate loads the optimizer, which casts its state to whatever dtype they leave."""
     table = accelerator._load_model_state_pre_hook
-    hooks, is_own_script = dict(table), resume is None or choice.is_own_script(resume.target)
+    hooks = dict(table)
 
     def contained(models: list[Any], folder: str) -> None:
-        snapshot = Snapshot(process.models, process.held.values())
+        snapshot = None
+        with stops.attempting("the script's load hook"):
+            snapshot = Snapshot(process.models, process.held.values())
         try:
             for hook in hooks.values():
                 hook(models, folder)
         except Exception as error:
-            unread = state.unread(resume.checkpoint) if resume else ["its files"]
-            # A file that such a script misses may hold its step counter.
-            if isinstance(error, MemoryError) or (isinstance(error, OSError) and is_own_script):
-                raise ResumeError(f"the script's load hook stopped with {diagnoses.summary(error)}") from error
-            if unread:
-                raise ResumeError(
-                    f"the script's load hook stopped with {diagnoses.summary(error)}. ckptfix can't load in its place, "
-                    f"since it doesn't know what to do with {listed(unread)}"
-                ) from error
-            mishaps.crash = diagnoses.summary(error)
+            _require_replaceable(error, resume)
+            faults.crash = diagnoses.summary(error)
             models.clear()
-        mishaps.rebound = snapshot.rebind()
-        if snapshot.was_rebuilt():
-            snapshot.restore()
-            mishaps.was_restored = True
-        snapshot.restore_dtypes()
+        if snapshot:
+            with stops.attempting("the script's load hook"):
+                faults.rebound = snapshot.rebind()
+                if snapshot.was_rebuilt():
+                    snapshot.restore()
+                    faults.was_restored = True
+                snapshot.restore_dtypes()
 
+    if not hooks:
+        yield
+        return
+    first = next(iter(hooks))
     table.clear()
-    table[next(iter(hooks), -1)] = contained
+    table[first] = contained
     try:
         yield
     finally:
+        added = {key: hook for key, hook in table.items() if key != first}
         table.clear()
-        table.update(hooks)
+        table.update(hooks | added)
 
 
-def _of_unsaved(accelerator: Any, process: Process, resume: Resume) -> list[str]:
-    """Trained weights that are in no prepared model and in no known file. The script may load those before or after."""
-    checkpoint = resume.checkpoint
-    known = set(map(id, naming.match(process.models, checkpoint.model_tensors, process.held).values()))
-    known.update(id(parameter) for model in accelerator._models for parameter in model.parameters())
-    unsaved = [own for own in process.held.values() if id(own) not in known and own.requires_grad]
-    if not unsaved:
-        return []
-    weights, places = count(len(unsaved), "trained weight"), [*state.unread(checkpoint), *checkpoint.custom_objects]
-    if not places and any(map(process.is_initial, unsaved)):
-        raise ResumeError(
-            f"{checkpoint.path} lacks {weights} outside the prepared models, and training would start there again. "
-            "Keep all that is trained in a model that is given to `prepare`."
-        )
-    for parameter in unsaved:
-        process.initial.pop(id(parameter), None)
-    return [f"warning: NOT compared: {weights} outside the prepared models, which only the script can load"]
+def _require_replaceable(error: Exception, resume: Resume | None) -> None:
+    """Raise unless ckptfix can do all that the script's load hook, which has crashed, was to do."""
+    if stops.is_out_of_memory(error):
+        raise error
+    message = f"the script's load hook stopped with {diagnoses.summary(error)}"
+    if isinstance(error, OSError) and (resume is None or choice.is_own_script(resume.target)):
+        raise ResumeError(message) from error  # A file that such a script misses may hold its step counter.
+    if unread := state.unread(resume.checkpoint) if resume else ["its files"]:
+        reason = f"ckptfix can't load in its place, since it doesn't know what to do with {listed(unread)}"
+        raise ResumeError(f"{message}. {reason}") from error
 
 
-def _check_blindly(process: Process, settled: Settled) -> None:
-    trained = [parameter for parameter in process.held.values() if parameter.requires_grad]
-    changed = sum(not process.is_initial(parameter) for parameter in trained)
-    if trained and not changed:
-        raise ResumeError(f"loading {settled.folder} left all {count(len(trained), 'trained weight')} as they began")
-    voice.say(
-        f"{settled.folder} was NOT compared with the process, since ckptfix can't read this kind of checkpoint. "
-        f"Loading it changed {changed:,} of {count(len(trained), 'trained weight')}"
-    )
-
-
-def _told(mishaps: _Mishaps, mended: int) -> list[str]:
+def _told(faults: _HookFaults, mended: int) -> list[str]:
     told = []
-    if mishaps.crash:
-        told.append(f"the script's load hook stopped with {mishaps.crash}, so ckptfix loads in its place")
-    if mishaps.was_restored:
+    if faults.crash:
+        told.append(f"the script's load hook stopped with {faults.crash}, so ckptfix loads in its place")
+    if faults.was_restored:
         told.append("the script's load hook added parameters that the optimizer doesn't hold; that was undone")
-    if mishaps.rebound:
-        told.append(reports.rebound(mishaps.rebound))
-    return told + [f"loaded {count(mended, 'tensor')} that the script had dropped or misplaced"] * bool(mended)
+    if faults.rebound:
+        told.append(reports.rebound(faults.rebound))
+    if mended:
+        told.append(f"loaded {count(mended, 'tensor')} that the script had dropped or misplaced")
+    return told

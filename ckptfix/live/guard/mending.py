@@ -1,9 +1,10 @@
 """Load what a script's own hook dropped or misplaced, straight from the files into the live tensors."""
 
 import random
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -73,6 +74,15 @@ def _differing(live: Mapping[Name, torch.Tensor], saved: Mapping[Name, Tensor]) 
 def _rounded(tensor: torch.Tensor) -> str:
     """The same for a saved tensor that has been through fp16."""
     return tensors.digest([tensor.detach().reshape(-1)[:GLANCE].half()])
+
+
+def settings_of_warm_start(optimizers: Sequence[Any], before: Sequence[Mapping[str, Any]]) -> None:
+    """A rebuilt file has None for each setting that is no plain data, such as a dtype. Put the script's own back."""
+    groups = [(optimizer, group) for optimizer in optimizers for group in optimizer.param_groups]
+    for (optimizer, group), settings in zip(groups, before, strict=False):
+        for key, value in settings.items() if not optimizer.state else ():
+            if group.get(key) is None and not isinstance(value, int | float | str | tuple | list):
+                group[key] = value
 
 
 def random_state(resume: Resume, rank: int) -> None:

@@ -1,13 +1,15 @@
 """Put a `Guard` between a training script and accelerate. Accelerators that have none are left as they are."""
 
-import shutil
 import sys
 from collections.abc import Callable
 from functools import cache, partial, wraps
+from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from ckptfix.errors import ResumeError
 from ckptfix.hook import voice
+from ckptfix.hook.latest import INTENT
 
 if TYPE_CHECKING:
     from ckptfix.live.guard.guard import Guard
@@ -20,6 +22,12 @@ _METHODS = {
     "backward": "passing",
 }
 _guards: dict[int, "Guard"] = {}  # By their accelerators' ids. Kept off those, which scripts may pickle.
+_unguarded: set[str] = set()  # The engines that this process has been told are not guarded.
+
+
+def guards() -> list["Guard"]:
+    """Return those whose Accelerators are alive, oldest first."""
+    return list(_guards.values())
 
 
 def guard(accelerator: Any, *, lossy: bool) -> "Guard | None":
@@ -29,10 +37,24 @@ def guard(accelerator: Any, *, lossy: bool) -> "Guard | None":
         _guards[id(accelerator)].lossy |= lossy
     elif (engine := accelerator.distributed_type.value) in ("DEEPSPEED", "FSDP", "MEGATRON_LM", "XLA", "TPU"):
         voice.say(f"this run is NOT guarded: the hook can't compare a run under {engine} with its files")
+        _unguarded.add(engine)
+        _require_same_pick()
     else:
         _patch(next(kind for kind in type(accelerator).__mro__ if kind.__module__ == "accelerate.accelerator"))
         _guards[id(accelerator)] = Guard(accelerator, lossy=lossy, on_end=partial(_guards.pop, id(accelerator), None))
     return _guards.get(id(accelerator))
+
+
+def _require_same_pick() -> None:
+    """The hook chose what `latest` means before it knew of the engine, and each node chose for itself."""
+    from ckptfix.live.guard import ranks, stops
+
+    if INTENT.chosen:
+        try:
+            with stops.attempting("the ranks' agreement on a checkpoint"):
+                ranks.require_agreement(INTENT.picked)
+        except ResumeError as error:
+            raise voice.stopping(error) from None
 
 
 def guard_all(accelerate: ModuleType, *, lossy: bool) -> None:
@@ -57,38 +79,58 @@ def watch(torch: ModuleType, *, lossy: bool) -> None:
     register = getattr(sys.modules.get("torch.optim.optimizer"), "register_optimizer_step_pre_hook", None)
     if register is None:
         return
-    is_first = True
+    has_stepped: list[bool] = []
 
     def first_step(*_: Any) -> None:
-        nonlocal is_first
-        if is_first and not _guards and not getattr(sys.modules.get("accelerate.state"), "is_initialized", bool)():
-            voice.say("this run is NOT guarded: it steps an optimizer, and has made no accelerate Accelerator")
-        is_first = False
+        if not has_stepped:
+            has_stepped.append(True)
+            disable = getattr(getattr(torch, "compiler", None), "disable", None)
+            (disable(_tell_if_unguarded) if disable else _tell_if_unguarded)()
 
     register(first_step)
 
 
+def _tell_if_unguarded() -> None:
+    if not _unguarded and not any(guard.has_prepared for guard in guards()):
+        voice.say("this run is NOT guarded: it steps an optimizer, and has given nothing to an accelerate Accelerator")
+
+
 @cache
 def _patch(kind: type) -> None:
+    from ckptfix.hook import keeping
+    from ckptfix.live.guard import own_saves
+
     for method, action in _METHODS.items():
         setattr(kind, method, _through_guard(getattr(kind, method), action))
-    real_rmtree = shutil.rmtree
+    keeping.reviewers.append(_deleting)
+    keeping.watch_deletions()
+    own_saves.listeners.append(_writing)
+    own_saves.watch()
 
-    @wraps(real_rmtree)
-    def rmtree(path: Any, *args: Any, **kwargs: Any) -> None:
-        delete = partial(real_rmtree, path, *args, **kwargs)
-        newest = next(reversed(_guards.values()), None)  # A notebook may still hold those of earlier runs.
-        return newest.deleting(delete, path) if newest else delete()
 
-    for module in (shutil, sys.modules["__main__"]):
-        if getattr(module, "rmtree", None) is real_rmtree:
-            module.rmtree = rmtree  # type: ignore[attr-defined]
+def _deleting(delete: Callable[[], None], folder: Path) -> None:
+    """Ask the guard of the run that the folder belongs to, or else the newest. A notebook may hold earlier ones."""
+    run = folder.resolve().parent
+    owners = [guard for guard in guards() if guard.stop.last_good and guard.stop.last_good.parent == run]
+    if candidates := owners or guards():
+        candidates[-1].deleting(delete, folder)
+    else:
+        delete()
+
+
+def _writing(value: Any, file: str) -> None:
+    """A script that has saved through one of its Accelerators is taken to save that way."""
+    if not any(guard.own_saves.is_settled for guard in guards()):
+        for guard in reversed(guards()):
+            if guard.writing(value, file):
+                return
 
 
 def _through_guard(real: Callable[..., Any], action: str) -> Callable[..., Any]:
     @wraps(real)
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        own = _guards.get(id(self))
-        return getattr(own, action)(partial(real, self), *args, **kwargs) if own else real(self, *args, **kwargs)
+        if found := _guards.get(id(self)):
+            return getattr(found, action)(partial(real, self), *args, **kwargs)
+        return real(self, *args, **kwargs)
 
     return method

@@ -1,26 +1,83 @@
 """Signs, at the first step, that a script trains something other than what it loaded."""
 
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from ckptfix.errors import ResumeError
+from ckptfix.errors import ResumeError, UnsupportedError
+from ckptfix.formats.tensor import tensors_in
+from ckptfix.formats.torchzip import TorchZip
 from ckptfix.hook import voice
 from ckptfix.hook.latest import INTENT
-from ckptfix.live import naming
+from ckptfix.layouts import accelerate_state as state
+from ckptfix.layouts.folder import TENSOR_SUFFIXES, Folder
+from ckptfix.live import naming, tensors
 from ckptfix.live.compare import Process
-from ckptfix.live.guard import describing
+from ckptfix.live.guard import binding, describing
+from ckptfix.live.guard.loading import Loaded
+from ckptfix.store import disk
 from ckptfix.target import Resume
+from ckptfix.wording import count
 
 
-def others_got_the_gradients(own: Sequence[torch.Tensor]) -> bool:
+def of_gradients(process: Process, held: Sequence[torch.Tensor]) -> None:
+    if binding.has_idle_adapter(process.models, set(map(id, held))):
+        raise ResumeError(
+            "the model runs another adapter than the one that the optimizer holds, so it would learn nothing. "
+            "Load by copying into the existing adapter, as PEFT's set_peft_model_state_dict does."
+        )
+    if all(parameter.grad is None for parameter in held) and _others_got_the_gradients(held):
+        raise ResumeError(
+            "none of the optimizer's parameters got a gradient, so the run would stop learning without a word. "
+            "Load by copying into the existing parameters."
+        )
+
+
+def of_unloaded_weights(process: Process, load: Loaded) -> None:
+    """The script has had until now to load, by its own means, the weights that ckptfix found no file for."""
+    process = replace(process, initial=load.unsaved)
+    left = [
+        parameter for key, parameter in process.held.items() if key in load.unsaved and process.is_initial(parameter)
+    ]
+    weights = count(len(left), "trained weight")
+    if left and load.is_understood:
+        raise ResumeError(
+            f"{load.folder} lacks {weights} outside the prepared models, and training would start there again. "
+            "Keep all that is trained in a model that is given to `prepare`."
+        )
+    if left and len(left) == len(load.unsaved) and _has_other_values(load.copy or load.folder, left):
+        raise ResumeError(f"loading {load.folder} left all {weights} as they began")
+
+
+def _has_other_values(folder: Path, parameters: Sequence[torch.Tensor]) -> bool:
+    """Return whether the folder has tensors for these, and none is equal. The script may have loaded them earlier."""
+    files, by_shape = Folder(folder, disk.listing(folder), reads_values=False), defaultdict(list)
+    for name in files.files:
+        if name.endswith(TENSOR_SUFFIXES) and not re.fullmatch(f"{state.OPTIMIZERS}|random_states.*", name):
+            with suppress(UnsupportedError):
+                content = files.peek(name).content
+                for tensor in tensors_in(
+                    content and (content.value if isinstance(content, TorchZip) else content.tensors)
+                ):
+                    by_shape[tensor.shape].append(tensor)
+    if not all(tuple(parameter.shape) in by_shape for parameter in parameters):
+        return False
+    largest = max(parameters, key=torch.numel)
+    return not any(tensors.equals(largest, tensor) for tensor in by_shape[tuple(largest.shape)])
+
+
+def _others_got_the_gradients(trained: Sequence[torch.Tensor]) -> bool:
     """Parameters of the same shapes, which no optimizer holds. A step with no gradients at all may be meant."""
     optimizers = (describing.bare(each) for each in naming.instances(torch.optim.Optimizer))
     held = set(map(id, describing.parameters(each for each in optimizers if "param_groups" in vars(each))))
     others = Counter(p.shape for p in naming.instances(torch.nn.Parameter) if id(p) not in held and p.grad is not None)
-    return 2 * (Counter(parameter.shape for parameter in own) & others).total() > len(own)
+    return 2 * (Counter(parameter.shape for parameter in trained) & others).total() > len(trained)
 
 
 def of_optimizer(optimizer: Any, process: Process, resume: Resume) -> None:
@@ -28,7 +85,9 @@ def of_optimizer(optimizer: Any, process: Process, resume: Resume) -> None:
     if not any(own.state for own in saved.values()):
         return
     loaded = process.optimizers[: min(len(saved), len(resume.loader.optimizers))]
-    if not optimizer.state and all(optimizer is not own for own in loaded):
+    late = process.optimizers[len(loaded) : len(saved)]  # These were prepared after the load, and have files.
+    is_new = not optimizer.state and all(optimizer is not other for other in loaded)
+    if is_new or (loaded and any(not other.state for other in late)):
         message = "the script steps a new optimizer, and not one with the saved state"
         if loaded or INTENT.asked or INTENT.picked:
             raise ResumeError(f"{message}. Give it to `prepare` before `load_state`.")

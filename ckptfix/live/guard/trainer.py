@@ -5,18 +5,18 @@ Its accelerator has a `Guard` as well, which keeps trained parameters in fp32 an
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from functools import cache, partial, wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ckptfix.errors import CkptfixError, ResumeError
-from ckptfix.hook import latest, reports, voice
+from ckptfix.hook import keeping, latest, reports, voice
 from ckptfix.hook.latest import INTENT
 from ckptfix.layouts import run_folder
 from ckptfix.layouts.trainer_state import STATE
-from ckptfix.live import compare, conversions, diagnoses
-from ckptfix.live.guard import loading, mending, patches, saving, trainer_process
+from ckptfix.live import compare, conversions, naming, tensors
+from ckptfix.live.compare import Process
+from ckptfix.live.guard import comparing, custom_loader, loading, mending, patches, saving, stops, trainer_process
 from ckptfix.operations import fallback, settling
 from ckptfix.operations.settling import Settled
 from ckptfix.proof import Proof
@@ -39,7 +39,7 @@ def patch(kind: type, *, lossy: bool | None = None) -> None:
         def call(path: Any) -> Any:
             return real(self, path, *args, **kwargs)
 
-        asked = [getattr(own, "ckptfix_lossy", None) for own in self.callback_handler.callbacks]
+        asked = [getattr(callback, "ckptfix_lossy", None) for callback in self.callback_handler.callbacks]
         modes = [mode for mode in (lossy, *asked) if mode is not None]
         if not modes or id(self) in _training:
             return call(resume_from_checkpoint)
@@ -64,22 +64,22 @@ class _Training:
     def __init__(self, trainer: Any, guard: "Guard") -> None:
         self._trainer, self._guard = trainer, guard
         self._lock = ExitStack()  # On the checkpoint, until it has been loaded.
-        self._skipped = {path for path, is_whole in INTENT.skipped.items() if is_whole}
-        self._folder: Path | None = None
+        self._loads_weights_itself = custom_loader.overrides(trainer, "_load_from_checkpoint")
+        self._folder = Path()
         self._settled: Settled | None = None
         self._initial: dict[int, str] = {}
         self._was_converted = False
 
     def run(self, asked: Any, train: Call) -> Any:
         output = Path(self._trainer.args.output_dir).absolute()
-        INTENT.run, INTENT.picked = output, None
+        INTENT.run, INTENT.picked, INTENT.was_loaded = output, None, False
+        if keeping.was_shown():  # The user of a notebook has read the stop, and calls `train` again.
+            self._guard.stop.lift()
         with self._lock, ExitStack() as patched:
-            with _stopping():
-                folder = self._chosen(asked, output)
-                asked = str(self._settle(folder)) if folder else asked
-            if folder:
+            if folder := self._chosen(asked, output):
+                asked = str(self._settle(folder))
                 patched.enter_context(self._around("_load_from_checkpoint", self._loading_weights))
-                patched.enter_context(self._around("_load_optimizer_and_scheduler", _attempt))
+                patched.enter_context(self._around("_load_optimizer_and_scheduler", self._attempt))
                 patched.enter_context(self._around("_load_rng_state", self._loaded))
             elif asked == "latest":
                 asked = INTENT.asked = None
@@ -90,94 +90,129 @@ class _Training:
         """The Trainer takes its step from the folder, so another folder can simply take its place."""
         if not asked:
             return None
+        saved = run_folder.read(output).checkpoints if output.is_dir() else ()
         if asked is not True and asked != "latest":
             folder = Path(asked).absolute()
             if not folder.is_dir():
-                raise ResumeError(f"there is no folder {asked} to resume from")
+                self._refuse_missing(asked, saved)
+                return None
             # Many scripts call `get_last_checkpoint` themselves. One that the user has typed is wanted as it is.
-            is_typed = latest.is_typed(folder)
             is_ours = folder.parent.resolve() == output.resolve()
-            if is_typed or not is_ours or run_folder.read(output).checkpoints[-1:] != (output / folder.name,):
+            if latest.is_typed(folder) or not is_ours or saved[-1:] != (output / folder.name,):
                 return folder
-        found = fallback.pick(output, trainer_process.target(self._trainer), lossy=self._guard.lossy)
-        if found.path is None and asked == "latest" and output not in INTENT.chosen:
+        with stops.attempting(f"the choice among the checkpoints in {output}"):
+            return self._pick(output, tells_of_none=asked == "latest" and output not in INTENT.chosen)
+        return saved[-1] if saved else None
+
+    def _refuse_missing(self, asked: Any, saved: tuple[Path, ...]) -> None:
+        """A script may catch the Trainer's own error and start at step 0, which is right only for a new run."""
+        if self._loads_weights_itself:  # It may know where else to look.
+            return
+        stop = voice.stopping(ResumeError(f"there is no folder {asked} to resume from"))
+        if saved:
+            self._guard.stop.hold(stop)
+            keeping.keep(stop, saved[-1], is_refused=False)
+        raise stops.as_loaders_error(stop, None, is_damaged=True)
+
+    def _pick(self, output: Path, *, tells_of_none: bool) -> Path | None:
+        try:
+            found = fallback.pick(output, trainer_process.target(self._trainer), lossy=self._guard.lossy)
+        except (CkptfixError, OSError) as error:
+            stop = voice.stopping(error)
+            self._guard.stop.hold(stop)
+            latest.keep_all(stop, output)
+            raise stops.as_loaders_error(stop, None, is_damaged=True) from None
+        if found.path is None and tells_of_none:
             voice.say(f"{output} has no checkpoint yet, so training starts at step 0")
         for line in found.told():
             voice.say(line)
-        self._skipped |= {skip.path.resolve() for skip in found.skipped if skip.is_whole}
+        INTENT.skipped |= {skip.path.resolve(): skip.is_whole for skip in found.skipped}
         return found.path
 
     def _settle(self, folder: Path) -> Path:
-        trainer, lossy = self._trainer, self._guard.lossy
-        target = trainer_process.target(trainer, trainer_process.foreseen(trainer))
-        job = settling.job_of(trainer.args.world_size)
-        with fallback.naming_another(folder, target, lossy=lossy):
-            settled = self._lock.enter_context(settling.settled(folder, target, lossy=lossy, job=job))
-        for line in reports.of_repair(folder, settled):
-            voice.say(line, on_any_rank=True)
-        self._folder, self._settled = folder, settled
-        return settled.folder
+        trainer, guard = self._trainer, self._guard
+        self._folder, self._settled = folder, Settled(folder, None)
+        with guard.stop.loading(folder), stops.attempting(f"the load of {folder}"):
+            guard.health.note_as_built([trainer.model], [])
+            setup = trainer_process.foreseen(trainer, guard.health.masks([trainer.model]))
+            target, job = trainer_process.target(trainer, setup), settling.job_of(trainer.args.world_size)
+            with fallback.naming_another(folder, target, lossy=guard.lossy):
+                self._settled = self._lock.enter_context(settling.settled(folder, target, lossy=guard.lossy, job=job))
+            for line in reports.of_repair(folder, self._settled):
+                voice.say(line, on_any_rank=True)
+        guard.stop.lift()  # An earlier stop must not keep the Trainer from getting as far as this load.
+        return self._settled.folder
+
+    def _attempt(self, load: Call, *args: Any, **kwargs: Any) -> Any:
+        with self._guard.stop.loading(self._folder):
+            return loading.attempt("the Trainer's load", lambda: load(*args, **kwargs))
 
     def _loading_weights(self, load: Call, *args: Any, **kwargs: Any) -> None:
-        model, resume = self._trainer.model, self._settled and self._settled.resume
-        self._initial = trainer_process.initial_values(model)
+        model, resume = self._trainer.model, self._settled.resume if self._settled else None
+        with stops.attempting(f"the comparison with {self._folder}"):
+            self._initial = trainer_process.initial_values(model)
+        if resume is None or self._loads_weights_itself:
+            self._attempt(load, *args, **kwargs)
+            return
         # The Trainer can't load an adapter that `add_adapter` put on. That is then loaded by name, as if dropped.
-        if not (resume and resume.checkpoint.adapter and vars(model).get("_hf_peft_config_loaded")):
-            _attempt(load, *args, **kwargs)
-        if resume and conversions.are_needed(model, resume.checkpoint):
-            _attempt(conversions.load, model, resume.checkpoint.path)
-            self._was_converted = True
+        if not (resume.checkpoint.adapter and vars(model).get("_hf_peft_config_loaded")):
+            self._attempt(load, *args, **kwargs)
+        with stops.attempting(f"the conversion of the keys in {self._folder}"):
+            if conversions.are_needed(model, resume.checkpoint):
+                self._attempt(conversions.load, model, resume.checkpoint.path)
+                self._was_converted = True
 
     def _loaded(self, load_random_state: Call, *args: Any, **kwargs: Any) -> None:
         """That comes last, after the data has been skipped, and just before the first forward pass."""
-        _attempt(load_random_state, *args, **kwargs)
+        self._attempt(load_random_state, *args, **kwargs)
         settled, self._settled = self._settled, None
         if settled is None:  # `auto_find_batch_size` is trying again.
             return
-        with _stopping(), self._lock:
+        with (
+            self._guard.stop.loading(self._folder),
+            self._lock,
+            stops.attempting(f"the comparison with {self._folder}"),
+        ):
             if settled.resume is None:
                 voice.say(f"{settled.folder} was NOT compared with the process: ckptfix can't read this kind")
             else:
                 self._compare(settled, settled.resume)
-        self._guard.loaded(replace(settled, inspection=None), is_copy=settled.folder != self._folder)
+        self._guard.loaded(loading.Loaded(self._folder, settled.folder if settled.folder != self._folder else None))
 
-    def _compare(self, settled: Settled, resume: Resume) -> None:
-        trainer, proof, told, whole = self._trainer, Proof(), [], resume
-        process = trainer_process.process(trainer, resume, self._initial)
+    def _compare(self, settled: Settled, whole: Resume) -> None:
+        trainer, proof, notes, resume = self._trainer, Proof(), [], whole
+        process, are_weights_compared = trainer_process.process(trainer, resume, self._initial), True
         if self._was_converted:
             conversions.compare(proof, trainer.model, resume.checkpoint)
-            resume = replace(resume, checkpoint=replace(resume.checkpoint, weights=()))
-            process.initial = {}
-            told.append("transformers saves this model under other names than the Trainer loads; they were converted")
-        elif mended := mending.weights(process, resume, trusts_script=False):
-            told.append(f"loaded {count(mended, 'tensor')} that the Trainer had dropped or rounded")
-        compare.just_loaded(proof, process, resume, trainer.args.process_index)
+            resume, process.initial = comparing.with_only(resume, ()), {}
+            notes.append("transformers saves this model under other names than the Trainer loads; they were converted")
+        elif self._loads_weights_itself:
+            resume = _narrowed_to_saved_part(process, resume)
+            are_weights_compared = bool(resume.checkpoint.weights)
+        if mended := mending.weights(process, resume, trusts_script=self._loads_weights_itself):
+            notes.append(f"loaded {count(mended, 'tensor')} that the Trainer had dropped or rounded")
         compare.at_step(proof, trainer.state.global_step, resume)
-        loading.require_equal(process, resume, proof)
-        for line in reports.of_load(settled, whole, proof, told):
+        differences = comparing.after_load(process, resume, trainer.args.process_index, proof)
+        for line in reports.of_load(settled, whole, differences, notes, are_weights_compared=are_weights_compared):
             voice.say(line)
 
     def _saving(self, save: Call, model: Any, trial: Any = None, *args: Any, **kwargs: Any) -> Any:
-        trainer = self._trainer
+        trainer, guard = self._trainer, self._guard
         folder = Path(trainer._get_output_dir(trial), f"checkpoint-{trainer.state.global_step}")
-        with _stopping():
-            saving.require_health(trainer.accelerator)
-            if trainer.args.should_save:
-                if folder.resolve() in self._skipped and folder.is_dir():
-                    self._skipped.discard(folder.resolve())
-                    INTENT.skipped.pop(folder.resolve(), None)
-                    saving.set_aside(folder)
-                saving.note_overwriting(folder, STATE)
+        guard.before_save(folder)
+        if trainer.args.should_save:
+            with guard.stop.catching(folder), stops.attempting(f"the save to {folder}"):
+                saving.make_room(folder, STATE)
         if trainer.args.world_size > 1:  # No rank may write into the folder before that is done.
             trainer.accelerator.wait_for_everyone()
         result = save(model, trial, *args, **kwargs)
         if trainer.args.should_save and folder.is_dir():
-            saving.note_save(folder, trainer.accelerator, trainer_process.process(trainer))
+            guard.after_save(folder, lambda: trainer_process.process(trainer))
         return result
 
     @contextmanager
     def _around(self, name: str, action: Call) -> Iterator[None]:
-        """On the object, so that it goes around a subclass's own method too."""
+        """Wrap the method on the object, so that this goes around a subclass's own method too."""
         attributes = vars(self._trainer)
         had = {name: attributes[name]} if name in attributes else {}
         attributes[name] = partial(action, getattr(self._trainer, name))
@@ -188,18 +223,14 @@ class _Training:
             attributes.update(had)
 
 
-@contextmanager
-def _stopping() -> Iterator[None]:
-    try:
-        yield
-    except (CkptfixError, OSError) as error:
-        raise voice.stopping(error) from error.__cause__
-
-
-def _attempt(load: Call, *args: Any, **kwargs: Any) -> None:
-    try:
-        load(*args, **kwargs)
-    except Exception as error:
-        if "out of memory" in str(error):  # `auto_find_batch_size` waits for that.
-            raise
-        raise voice.stopping(ResumeError(f"the Trainer's load stopped with {diagnoses.summary(error)}")) from error
+def _narrowed_to_saved_part(process: Process, resume: Resume) -> Resume:
+    """Compare only the part of the model that the files plainly hold. The Trainer's loader knows where the rest is."""
+    saved = resume.checkpoint.model_tensors
+    part = custom_loader.saved_part(process.models[0], saved) if saved else None
+    live = naming.match([part], saved) if part is not None else {}
+    # Values that are neither the file's nor the initial ones were made by the loader, on purpose.
+    if not all(process.is_initial(t) or tensors.equals(t, saved[name]) for name, t in live.items() if t.requires_grad):
+        part, live = None, {}
+    process.models = [] if part is None else [part]
+    process.initial = {id(t): process.initial[id(t)] for t in live.values() if id(t) in process.initial}
+    return comparing.with_only(resume, live)

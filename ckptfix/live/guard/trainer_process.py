@@ -1,7 +1,7 @@
 """A Trainer's objects, and the `Target` that it is."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Collection, Mapping
+from dataclasses import fields, replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,11 +9,12 @@ import torch
 
 from ckptfix.layouts import trainer as layout
 from ckptfix.layouts import trainer_state as files
+from ckptfix.layouts.live_setup import CustomLoaderTarget, LiveSetup, Replay
 from ckptfix.live import conversions, tensors
 from ckptfix.live.compare import GLANCE, Process
-from ckptfix.live.guard import describing
+from ckptfix.live.guard import custom_loader, describing, schedules
 from ckptfix.process import Setup
-from ckptfix.target import Precision, Resume, Target
+from ckptfix.target import Precision, Resume
 from ckptfix.targets import command, running
 
 _ARGUMENTS = (
@@ -23,7 +24,7 @@ _ARGUMENTS = (
 )
 
 
-def target(trainer: Any, setup: Setup | None = None) -> Target:
+def target(trainer: Any, setup: Setup | None = None) -> CustomLoaderTarget:
     """Its arguments stand as the command's flags, wherever the script got them from."""
     args, accelerator = trainer.args, trainer.accelerator
     precision = Precision.BF16 if accelerator.mixed_precision == "bf16" else Precision.NO
@@ -31,34 +32,50 @@ def target(trainer: Any, setup: Setup | None = None) -> Target:
     values = {name: value for name in _ARGUMENTS if (value := getattr(args, name, None)) is not None}
     flags = command.script_flags([f"--{name}={getattr(value, 'value', value)}" for name, value in values.items()])
     assert found.command
-    return replace(found, command=replace(found.command, flags=flags), layout=layout.NAME)
+    found = replace(found, command=replace(found.command, flags=flags), layout=layout.NAME)
+    return CustomLoaderTarget(
+        **{field.name: getattr(found, field.name) for field in fields(found)},
+        loads_weights=custom_loader.overrides(trainer, "_load_from_checkpoint"),
+        loads_optimizer=custom_loader.overrides(trainer, "_load_optimizer_and_scheduler"),
+    )
 
 
-def foreseen(trainer: Any) -> Setup | None:
+def foreseen(trainer: Any, masks: Collection[int] = ()) -> LiveSetup | None:
     """The Trainer makes its optimizer only after it has loaded the weights, so here it makes one for a moment.
 
-    None where that can't be done without a trace, or where the model's own keys are not those that are saved.
+    Return None where that can't be done without a trace, or where the model's own keys are not those that are saved.
     """
-    own = trainer.optimizer
-    is_custom = any("create_optimizer_and_scheduler" in vars(kind) for kind in _subclasses(trainer))
+    given = trainer.optimizer
+    is_custom = custom_loader.overrides(trainer, "create_optimizer_and_scheduler")
     has_hooks = any(word in str(trainer.args.optim).lower() for word in ("layerwise", "lomo"))
-    if (own is None and (is_custom or has_hooks)) or conversions.may_be_needed(trainer.model):
+    if (given is None and (is_custom or has_hooks)) or conversions.may_be_needed(trainer.model):
         return None
     try:
         trainer.create_optimizer()
         optimizer = describing.bare(trainer.optimizer)
     finally:
-        trainer.optimizer = own
-    given = SimpleNamespace(_models=[trainer.model], _custom_objects=(), _load_model_state_pre_hook=())
-    return describing.setup(given, Process([trainer.model], [optimizer], [SimpleNamespace(optimizer=optimizer)]))
+        trainer.optimizer = given
+    parts = SimpleNamespace(_models=[trainer.model], _schedulers=(), _custom_objects=(), _load_model_state_pre_hook=())
+    live = Process([trainer.model], [optimizer], [SimpleNamespace(optimizer=optimizer)])
+    return replace(describing.setup(parts, live, masks), replays=(_replay(trainer),))
 
 
-def _subclasses(trainer: Any) -> list[type]:
-    return [kind for kind in type(trainer).__mro__ if kind.__module__ != "transformers.trainer"]
+def _replay(trainer: Any) -> Replay | None:
+    """Return None if the Trainer will build a LambdaLR, whose position is all of its state."""
+    if trainer.lr_scheduler is not None and not getattr(trainer, "_created_lr_scheduler", False):
+        return schedules.replay(getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler), pace=1)
+    is_custom = any(
+        custom_loader.overrides(trainer, name) for name in ("create_scheduler", "create_optimizer_and_scheduler")
+    )
+    kind = str(getattr(trainer.args.lr_scheduler_type, "value", trainer.args.lr_scheduler_type))
+    follows_metric = kind in ("reduce_lr_on_plateau", "greedy")
+    return (lambda _: None) if is_custom or follows_metric else None
 
 
 def initial_values(model: torch.nn.Module) -> dict[int, str]:
-    return {id(own): tensors.digest([own], GLANCE) for own in model.parameters() if own.requires_grad}
+    return {
+        id(p): tensors.digest([p], GLANCE) for p in model.parameters() if p.requires_grad and describing.is_plain(p)
+    }
 
 
 def process(trainer: Any, resume: Resume | None = None, initial: Mapping[int, str] | None = None) -> Process:

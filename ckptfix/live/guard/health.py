@@ -1,0 +1,89 @@
+"""Tell whether a run has gone bad. A tensor that the script built with NaN or infinity, such as a mask, is no sign."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from ckptfix.errors import ResumeError
+from ckptfix.live.guard import describing
+from ckptfix.rules import scaler_collapsed
+from ckptfix.wording import count
+
+_KEPT = "Nothing was saved or deleted, so the last good checkpoint is still there."
+
+
+class Health:
+    def __init__(self) -> None:
+        # A parameter is known by its id. A buffer is known by its module and name, since scripts assign new ones.
+        self._seen: set[object] = set()
+        self._built_non_finite: set[object] = set()
+
+    def note_as_built(self, models: Sequence[torch.nn.Module], optimizers: Sequence[Any]) -> None:
+        """Look at each tensor once, when it is first prepared."""
+        tensors: dict[object, torch.Tensor] = {id(tensor): tensor for tensor in _trained(models, optimizers)}
+        for key, tensor in [*tensors.items(), *_saved_buffers(models)]:
+            if key not in self._seen and not _is_finite(tensor):
+                self._built_non_finite.add(key)
+            self._seen.add(key)
+
+    def masks(self, models: Sequence[torch.nn.Module]) -> set[int]:
+        """Return the ids of the tensors that were built with NaN or infinity."""
+        buffers = {id(buffer) for key, buffer in _saved_buffers(models) if key in self._built_non_finite}
+        return buffers | {key for key in self._built_non_finite if isinstance(key, int)}
+
+    def require(self, accelerator: Any) -> None:
+        trained = _trained(accelerator._models, accelerator._optimizers)
+        if spoiled := sum(map(self._has_diverged, trained)):
+            weights = count(len(trained), "trained weight")
+            raise ResumeError(f"{spoiled:,} of {weights} have become NaN or infinite. {_KEPT}")
+        buffers = (buffer for key, buffer in _saved_buffers(accelerator._models) if key not in self._built_non_finite)
+        if spoiled := sum(map(_has_nan, buffers)):  # A mask may get its infinities only in the first forward pass.
+            raise ResumeError(
+                f"NaN has got into {count(spoiled, 'buffer')}, such as a batch norm's statistics. {_KEPT}"
+            )
+        if accelerator.scaler and scaler_collapsed.is_collapsed(scale := accelerator.scaler.get_scale()):
+            raise ResumeError(
+                f"the fp16 loss scale has fallen to {scale:.3g}: step after step overflows and is skipped. {_KEPT} "
+                "Try --mixed_precision bf16."
+            )
+
+    def is_good(self, accelerator: Any) -> bool:
+        try:
+            self.require(accelerator)
+        except ResumeError:
+            return False
+        return True
+
+    def _has_diverged(self, parameter: torch.Tensor) -> bool:
+        if id(parameter) not in self._built_non_finite:
+            return not _is_finite(parameter)
+        return parameter.requires_grad and _has_nan(parameter)
+
+
+def _trained(models: Iterable[torch.nn.Module], optimizers: Iterable[Any]) -> list[torch.Tensor]:
+    """A script may prepare its model and keep its optimizer to itself."""
+    held = describing.parameters(optimizers)
+    return held or [parameter for model in models for parameter in model.parameters() if parameter.requires_grad]
+
+
+def _saved_buffers(models: Iterable[torch.nn.Module]) -> Iterator[tuple[object, torch.Tensor]]:
+    for module in (module for model in models for module in model.modules()):
+        unsaved = getattr(module, "_non_persistent_buffers_set", ())
+        for name, buffer in module.named_buffers(recurse=False):
+            if name not in unsaved:
+                yield (id(module), name), buffer
+
+
+def _is_finite(tensor: torch.Tensor) -> bool:
+    """NaN and infinity show in the extremes, which take no memory to find."""
+    return not _has_numbers(tensor) or bool(torch.stack(torch.aminmax(tensor.detach())).isfinite().all())
+
+
+def _has_nan(tensor: torch.Tensor) -> bool:
+    return _has_numbers(tensor) and bool(tensor.detach().amax().isnan())
+
+
+def _has_numbers(tensor: torch.Tensor) -> bool:
+    is_float = describing.is_plain(tensor) and tensor.is_floating_point()
+    return is_float and tensor.element_size() > 1 and tensor.numel() > 0

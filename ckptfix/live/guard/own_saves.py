@@ -1,0 +1,97 @@
+"""Notice when a script writes its trained state without `save_state`, where the hook guards nothing."""
+
+import linecache
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from functools import cache, wraps
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ckptfix.hook import aliases, voice
+
+_DEPTH = 4  # How deep in dicts and lists a state dict is looked for.
+
+# Each is told of an object that is about to be written, and of the file's name.
+listeners: list[Callable[[Any, str], None]] = []
+
+
+class OwnSaves:
+    """What one Accelerator's script is told. It is told once, and not at all once it has used `save_state`."""
+
+    def __init__(self) -> None:
+        self.is_settled = False
+        self._pending: str | None = None
+
+    def writing(self, value: Any, file: str, trained: list[torch.Tensor]) -> None:
+        if self.is_settled or self._pending or not _holds_state(value, {tuple(tensor.shape) for tensor in trained}):
+            return
+        self._pending = file
+        if not _may_call_save_state():
+            self.training_goes_on()
+
+    def training_goes_on(self) -> None:
+        """Until now, the file may have been a final export, or the first part of a save that uses `save_state`."""
+        if self._pending and not self.is_settled:
+            self.is_settled = True
+            voice.say(
+                f"this script's saves are NOT guarded: it writes {self._pending} by itself, and not with accelerate's "
+                "save_state. Nothing keeps it from saving a run that has gone NaN, or from deleting the last good file",
+                on_any_rank=True,
+            )
+
+
+@cache
+def watch() -> None:
+    writers: list[Callable[..., Any]] = [torch.save]
+    with suppress(ImportError):
+        import safetensors.torch
+
+        writers.append(safetensors.torch.save_file)
+    aliases.replace_everywhere({writer: _watched(writer) for writer in writers})
+
+
+def _watched(write: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(write)
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        with suppress(Exception):  # Whatever is being saved, the save itself comes first.
+            value = args[0] if args else kwargs.get("obj", kwargs.get("tensors"))
+            file = args[1] if args[1:] else kwargs.get("f", kwargs.get("filename"))
+            name = file if isinstance(file, str | os.PathLike) else getattr(file, "name", None)
+            if isinstance(name, str | os.PathLike):  # Anything else is in memory.
+                for listener in listeners:
+                    listener(value, Path(name).name)
+        return write(*args, **kwargs)
+
+    return watched
+
+
+def _holds_state(value: Any, shapes: set[tuple[int, ...]]) -> bool:
+    """Tell a model or an optimizer from a script's cached latents and samples."""
+    return any(
+        isinstance(item, torch.nn.Module | torch.optim.Optimizer)
+        or (isinstance(item, Mapping) and "param_groups" in item)
+        or (isinstance(item, torch.Tensor) and item is not value and tuple(item.shape) in shapes)
+        for item in _nested(value, _DEPTH)
+    )
+
+
+def _nested(value: Any, depth: int) -> Iterator[Any]:
+    yield value
+    if depth and isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _nested(item, depth - 1)
+
+
+def _may_call_save_state() -> bool:
+    """Return whether any of the files that are now running mentions it, but for accelerate's and ckptfix's."""
+    files = {
+        frame.f_code.co_filename
+        for frame, _ in traceback.walk_stack(sys._getframe())
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in ("accelerate", "ckptfix")
+    }
+    return any("save_state(" in line for file in files for line in linecache.getlines(file))

@@ -1,0 +1,84 @@
+"""Check that all ranks go on from the same step.
+
+They compare notes in the process group's store. No rank waits for another, so a rank that never trains holds nobody
+up. A rank that finds another's note to differ from its own stops, and that ends the job.
+"""
+
+import json
+import os
+from collections.abc import Sequence
+from itertools import count
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from ckptfix.errors import ResumeError
+from ckptfix.layouts import run_folder
+from ckptfix.live import tensors
+from ckptfix.live.compare import GLANCE
+
+_rounds = count()
+
+
+class Note(NamedTuple):
+    rank: int
+    checkpoint: str | None  # The name of the folder that it resumed from.
+    optimizer_steps: int | None
+    weights: str | None  # A digest of those that DDP takes to be equal on all ranks.
+
+
+def require_agreement(folder: Path | None, optimizers: Sequence[Any] = (), wrappers: Sequence[Any] = ()) -> None:
+    distributed: Any = torch.distributed
+    if not (distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1):
+        return
+    shared = [
+        parameter
+        for wrapper in wrappers
+        for key, parameter in wrapper.module.named_parameters()
+        if parameter.requires_grad and key not in wrapper.parameters_to_ignore
+    ]
+    weights = tensors.digest(shared, GLANCE) if shared else None
+    mine = Note(distributed.get_rank(), folder.name if folder else None, _steps(optimizers), weights)
+
+    store = distributed.distributed_c10d._get_default_store()
+    key = f"ckptfix/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{next(_rounds)}"
+    first = Note(*json.loads(store.compare_set(key, "", json.dumps(mine))))
+    if store.add(f"{key}/readers", 1) == distributed.get_world_size():  # A launcher's store outlasts a restart.
+        store.delete_key(key)
+        store.delete_key(f"{key}/readers")
+    if _differ(mine, first):
+        raise ResumeError(
+            f"the ranks would go on from different states: {_told(first)}, and {_told(mine)}. "
+            "Resume from a checkpoint that is whole on every node, and give its name in place of `latest`."
+        )
+
+
+def _differ(one: Note, other: Note) -> bool:
+    """A script may load on one rank and share what it loaded, and may keep a folder for each rank."""
+    if not (one.checkpoint or other.checkpoint):
+        return False
+    pairs = [
+        (_position(one), _position(other)),
+        (one.optimizer_steps, other.optimizer_steps),
+        (one.weights, other.weights),
+    ]
+    return any(first is not None and second is not None and first != second for first, second in pairs)
+
+
+def _position(note: Note) -> int | None:
+    is_by_rank = note.checkpoint is None or "rank" in note.checkpoint.lower()
+    return None if is_by_rank else run_folder.position(Path(note.checkpoint or ""))
+
+
+def _steps(optimizers: Sequence[Any]) -> int | None:
+    """Return None for optimizers that don't count their steps, and 0 for those that have no state yet."""
+    states = [state for optimizer in optimizers for state in optimizer.state.values() if isinstance(state, dict)]
+    steps = [int(state["step"]) for state in states if isinstance(state.get("step"), int | float | torch.Tensor)]
+    if steps:
+        return max(steps)
+    return None if any(states) or not optimizers else 0
+
+
+def _told(note: Note) -> str:
+    return f"rank {note.rank} resumed from {note.checkpoint}" if note.checkpoint else f"rank {note.rank} loaded nothing"

@@ -1,0 +1,118 @@
+"""How the hook stops a run, and how it keeps its own failures from stopping one."""
+
+import pickle
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from ckptfix.errors import CkptfixError, ResumeError, UnsupportedError
+from ckptfix.hook import keeping, voice
+from ckptfix.live import diagnoses
+from ckptfix.operations.settling import DamagedCheckpointError
+
+_MOST_REPEATS = 20  # A loop that skips each batch that raises would otherwise run to its end, and save at last.
+
+
+class Stop:
+    """Whether one Accelerator's run is stopped. A script that catches a stop may load again, but may not train on."""
+
+    def __init__(self) -> None:
+        self.last_good: Path | None = None  # The checkpoint that was last loaded or saved.
+        self._message: str | None = None
+        self._has_recovered: Callable[[], bool] | None = None
+        self._repeats = 0
+
+    def repeat(self) -> None:
+        """Raise the stop again, if there is one."""
+        if self._message is None:
+            return
+        if self._has_recovered and self._has_recovered():
+            self.lift()
+            keeping.release()
+            return
+        self._repeats += 1
+        if self._repeats > _MOST_REPEATS:
+            voice.say("the script keeps catching the stop, so the process ends here", on_any_rank=True)
+            raise SystemExit(1)
+        raise ResumeError(self._message)
+
+    def hold(self, stop: Exception) -> None:
+        """Make a stop that has been said already this run's own."""
+        self.lift()
+        self._message = str(stop)
+
+    def lift(self) -> None:
+        self._message, self._has_recovered, self._repeats = None, None, 0
+
+    @contextmanager
+    def catching(self, near: Path | None = None, has_recovered: Callable[[], bool] | None = None) -> Iterator[None]:
+        """An error of ckptfix's inside the block stops the run. `near` is one of the checkpoints to protect."""
+        self.repeat()
+        try:
+            yield
+        except (CkptfixError, OSError) as error:
+            stop = voice.stopping(error)
+            self._message, self._has_recovered = str(stop), has_recovered
+            if folder := self.last_good or near:
+                keeping.keep(stop, folder, is_refused=False)
+            raise stop from error.__cause__
+
+    @contextmanager
+    def loading(self, folder: Path, *, is_final: bool = True) -> Iterator[None]:
+        """The same for a load, which is judged afresh whatever came before it."""
+        try:
+            yield
+        except (CkptfixError, OSError) as error:
+            is_damaged = isinstance(error, DamagedCheckpointError)
+            stop = voice.stopping(error)
+            keeping.keep(stop, folder, is_refused=True, damaged=[folder] if is_damaged else [], lift=self.lift)
+            if is_final or self._message:
+                self.hold(stop)
+            else:
+                keeping.release()
+            raise as_loaders_error(stop, error.__cause__, is_damaged=is_damaged) from error.__cause__
+
+    def loaded(self, folder: Path) -> None:
+        self.lift()
+        self.last_good = folder.resolve()
+        keeping.release(folder)
+
+
+def as_loaders_error(stop: ResumeError, cause: BaseException | None, *, is_damaged: bool) -> ResumeError:
+    """Return the stop as an instance of what the loader would have raised too, so that the same `except` takes it."""
+    kinds: list[type] = [RuntimeError, ValueError]  # torch's, for other shapes and other groups.
+    if cause:
+        kinds = [type(cause)]
+    elif is_damaged:
+        kinds += [FileNotFoundError, EOFError, pickle.UnpicklingError]
+        if safetensors := getattr(sys.modules.get("safetensors"), "SafetensorError", None):
+            kinds.append(safetensors)
+    members = {
+        "__module__": ResumeError.__module__,
+        "__init__": Exception.__init__,
+        "__str__": Exception.__str__,
+        "__reduce__": lambda self: (ResumeError, self.args),
+    }
+    with suppress(TypeError):  # Not every exception can be derived from.
+        both: ResumeError = type(ResumeError.__name__, (ResumeError, *kinds), members)(str(stop))
+        both.args = stop.args
+        return both
+    return stop
+
+
+@contextmanager
+def attempting(what: str) -> Iterator[None]:
+    """If ckptfix's own code can't cope with the script's objects, say so and go on after the block."""
+    try:
+        yield
+    except Exception as error:
+        is_stop = isinstance(error, CkptfixError | OSError) and not isinstance(error, UnsupportedError)
+        if is_stop or is_out_of_memory(error):
+            raise
+        voice.say(f"{what} is NOT guarded: ckptfix could not check it ({diagnoses.summary(error)})", on_any_rank=True)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Scripts wait for this one, to try again with a smaller batch. They too have only its text to go by."""
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and "out of memory" in str(error))
