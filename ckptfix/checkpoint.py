@@ -154,6 +154,10 @@ class Checkpoint:
     processes: int | None = None
     overwritten: frozenset[str] = frozenset()  # Files from a later save, which never finished.
 
+    def has_lost(self, file: str) -> bool:
+        """Return whether a file is absent or damaged. One that is only not understood is not lost."""
+        return file not in self.listing or bool(file in self.files and self.files[file].damage)
+
     @cached_property
     def tensors(self) -> Mapping[Name, Tensor]:
         return {weight.name: weight.tensor for weight in self.weights if weight.name}

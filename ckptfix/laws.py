@@ -57,7 +57,7 @@ def _is_guess(resume: Resume, fact: Fact) -> bool:
     if resume.checkpoint.form is not Form.CHECKPOINT:
         return False  # A saved model is loaded by its library, and not by a script.
     # No script can load a folder that has lost its optimizer, so there a guess can't spoil a right resume.
-    cannot_load = any(wanted.file not in resume.checkpoint.optimizers for wanted in loader.optimizers)
+    cannot_load = any(resume.checkpoint.has_lost(wanted.file) for wanted in loader.optimizers)
     return loader.source_of(fact) is Source.GUESS and not (loader.may_be_stock and cannot_load)
 
 

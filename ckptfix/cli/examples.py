@@ -59,5 +59,6 @@ class Commands(click.Group):
         try:
             return super().invoke(ctx)
         except click.UsageError as error:  # click quotes the words that it can't place, secrets among them.
-            error.message = secrets.redacted(error.message, words)
+            if (masked := secrets.redacted(error.message, words)) != error.message:
+                raise click.UsageError(masked, error.ctx) from None
             raise

@@ -10,7 +10,7 @@ from ckptfix import layouts
 from ckptfix.checkpoint import Checkpoint, Name, State, Weight
 from ckptfix.differences import sharded
 from ckptfix.errors import CkptfixError, UnsupportedError
-from ckptfix.formats.detect import state_dict
+from ckptfix.formats.detect import other_entries, state_dict
 from ckptfix.formats.safetensors import Safetensors
 from ckptfix.formats.tensor import Tensor
 from ckptfix.formats.torchzip import TorchZip
@@ -97,6 +97,7 @@ def read(path: Path, files: Mapping[str, Path], target: Target) -> Side:
         taken |= {name for name in files if name.endswith(PEFT_CONFIG) and _beside(name, taken)}
     if checkpoint:
         taken |= {*checkpoint.optimizers, *checkpoint.schedulers, *checkpoint.indexes}
+    taken -= {name for name, content in contents.items() if other_entries(content)}  # Those are no weights.
     if sharding and not sharding.faults:
         taken |= shards
     return Side(

@@ -115,12 +115,12 @@ def _with_lost_state(resume: Resume, start: Start | None) -> Resume:
     checkpoint, loader = resume.checkpoint, resume.loader
     optimizers, optimizer_sources, schedule_sources = [], [], []
     for wanted in loader.optimizers:
-        if wanted.file not in checkpoint.optimizers and loader.source_of(Fact.OPTIMIZER) > Source.USER:
+        if checkpoint.has_lost(wanted.file) and loader.source_of(Fact.OPTIMIZER) > Source.USER:
             logs = start if loader.method is not Method.TRAINER else None
             found = lost_state.optimizer_from_run(resume, wanted, logs)
             wanted = found or wanted
             optimizer_sources.append(Source.RUN if found else loader.source_of(Fact.OPTIMIZER))
-        is_lost = wanted.scheduler_file and wanted.scheduler_file not in checkpoint.schedulers
+        is_lost = wanted.scheduler_file and checkpoint.has_lost(wanted.scheduler_file)
         if is_lost and loader.source_of(Fact.SCHEDULE) > Source.USER:
             wanted, source = lost_state.scheduler_from_run(resume, wanted)
             # A scheduler that can't be moved to this step outweighs what the logs or a stock script suggest.

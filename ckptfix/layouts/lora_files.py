@@ -125,7 +125,7 @@ def _holds_lora(folder: Folder, name: str) -> bool:
 
 
 def _lora_of(content: Content) -> tuple[Mapping[str, Tensor], State]:
-    return tensors_of(content), adapter.settings_in(content.metadata if isinstance(content, Safetensors) else None)
+    return tensors_of(content), adapter.header_settings(content.metadata if isinstance(content, Safetensors) else None)
 
 
 def _merged(folder: Folder, files: Mapping[str, tuple[Mapping[str, Tensor], State]]) -> SavedLora:

@@ -103,8 +103,7 @@ def by_accelerate(folder: Folder, *, prefers_bin: bool = False) -> list[Model]:
         for file in (file for model in empty for file in model.files):
             reason = "holds no tensors, which is right only for a module that has none"
             folder.used[file] = UncheckedFile(file, folder.peek(file).content, reason=reason)
-        while found[-1] in empty:  # The others keep their places, which number the files.
-            found.pop()
+        return [model for model in found if model not in empty]
     return found
 
 

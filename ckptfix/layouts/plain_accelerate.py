@@ -1,5 +1,6 @@
 """What `Accelerator.save_state` writes with no hooks: any number of models, optimizers and registered objects."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -79,7 +80,8 @@ def strict_loader(checkpoint: Checkpoint, found: Sequence[Model], chosen: Choice
     weights: dict[Name, WantedWeight] = {}
     redundant, wanted_buffers = set(), []
     for number, model in enumerate(found):
-        stem = f"model_{number}" if number else "model"
+        is_numbered = re.fullmatch(r"model(_\d+)?", model.component)  # Modules with no tensors leave gaps.
+        stem = model.component if is_numbered else f"model_{number}" if number else "model"
         usable = [f"{stem}.safetensors"] * (not _needs_bin(target)) + [f"pytorch_{stem}.bin"]
         file = model.files[0] if model.files[0] in usable else usable[0]
         positions = Name(model.component, "embeddings", "position_ids")

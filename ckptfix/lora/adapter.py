@@ -43,9 +43,6 @@ def header_settings(metadata: Mapping[str, str] | None) -> dict[str, Any]:
     return settings
 
 
-settings_in = header_settings
-
-
 def readable_settings(metadata: Mapping[str, str] | None) -> dict[str, Any]:
     """Return the same, or no settings if the header's entry is damaged."""
     try:

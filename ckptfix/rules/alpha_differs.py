@@ -93,7 +93,7 @@ def _rescaled(resume: Resume, trained: Mapping[str, float]) -> Fix | None:
                 for tensor, factor in moments.rescaling(saved.state.get(name, {}), 1 / ratios[name.component]):
                     tensors[tensor] = derived.scaled(tensor, factor)
     content = checkpoint.files[checkpoint.weights[0].file].content
-    settings = adapter.settings_in(content.metadata if isinstance(content, Safetensors) else None)
+    settings = adapter.header_settings(content.metadata if isinstance(content, Safetensors) else None)
     placed = {name: checkpoint.tensors[name] for name in loader.weights}
     header = adapter.recording(settings, placed, {c: loader.adapters[c].alpha for c in trained})
     description = (

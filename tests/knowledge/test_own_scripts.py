@@ -55,7 +55,7 @@ def test_an_optimizer_in_its_own_groups_from_another_run_is_found(tmp_path):
     runs = (with_optimizer(LoraRun(models.flux(), FLUX_LAYERS), GROUPINGS["LoRA+"]).train(5) for _ in "ab")
     folder, other = (run.save(tmp_path / name / "checkpoint-5") for run, name in zip(runs, "ab", strict=True))
     (other / "optimizer.bin").replace(folder / "optimizer.bin")
-    assert Report("inspect", folder, *MINE).codes == {"optimizer-mismatch"}
+    assert Report("inspect", folder, *MINE).codes == {"optimizer-mismatch", "unchecked"}
 
 
 def test_adam_with_l2_decay_is_healthy_and_on_an_older_torch_only_in_doubt(tmp_path):
@@ -144,7 +144,10 @@ def test_a_trained_parameter_outside_the_models_must_be_saved_somewhere(tmp_path
     model, scale = models.small(), torch.nn.ParameterList([torch.ones(7, 3)])
     run = PlainRun({"model": model}, trained=[*model.parameters(), *scale])
     run.loss = partial(lambda loss: loss() + scale[0].sum(), run.loss)
-    assert Report("inspect", run.train().save(tmp_path / "a/checkpoint-2"), *MINE).codes == {"optimizer-mismatch"}
+    assert Report("inspect", run.train().save(tmp_path / "a/checkpoint-2"), *MINE).codes == {
+        "optimizer-mismatch",
+        "unchecked",
+    }
     run.registered = [scale]
     assert_resumes_untouched(run.save(tmp_path / "b/checkpoint-2"))
 
