@@ -10,18 +10,13 @@ from typing import Any
 
 import torch
 
-from ckptfix.checkpoint import Certainty, Name, Optimizer, OptimizerKind, State
-from ckptfix.formats.tensor import Tensor
-from ckptfix.identity import moments
-from ckptfix.identity.decide import SHAPES, Candidate, identify
-from ckptfix.identity.fit import Slot
+from ckptfix.checkpoint import Name, State
 from ckptfix.layouts import accelerate_state
 from ckptfix.layouts.accelerate_state import SCALER
-from ckptfix.live import conversions, naming
-from ckptfix.live.optimizer_classes import parameter_shape
+from ckptfix.live import compare_optimizer, conversions, naming
 from ckptfix.live.tensors import digest, equals
 from ckptfix.lora.keys import A
-from ckptfix.proof import ORDER, Proof
+from ckptfix.proof import Proof
 from ckptfix.target import Method, Resume
 from ckptfix.wording import count, listed
 
@@ -96,7 +91,9 @@ def before_step(proof: Proof, process: Process, resume: Resume) -> None:
         file = resume.loader.state_file("optimizer", index)
         if file in checkpoint.optimizers:
             label = f" of {file}" if len(checkpoint.optimizers) > 1 else ""
-            _optimizer(proof, process, optimizer, live, checkpoint.optimizers[file], saved, label)
+            settings = process.loaded_groups.get(id(optimizer), optimizer.param_groups)
+            loaded = compare_optimizer.Loaded(optimizer, settings, process.has_true_order, process.is_foreign)
+            compare_optimizer.compare(proof, loaded, checkpoint.optimizers[file], live, saved, label)
     if (unloaded := len(checkpoint.optimizers) - len(process.optimizers)) > 0:
         proof.fail("moments-not-restored", f"the process lacks {unloaded} of the saved optimizers")
     for index, (file, state) in enumerate(checkpoint.schedulers.items()):
@@ -175,86 +172,6 @@ def _strength(proof: Proof, process: Process, live: Mapping[Name, torch.Tensor],
                 message = f"the script runs the adapter at {ratio:.3g} x the strength that it was trained with"
                 proof.fail("strength-not-restored", message, str(name))
                 return
-
-
-def _optimizer(
-    proof: Proof,
-    process: Process,
-    optimizer: Any,
-    live: Mapping[Name, torch.Tensor],
-    saved: Optimizer,
-    weights: Mapping[Name, Tensor],
-    label: str,
-) -> None:
-    held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    settings = process.loaded_groups.get(id(optimizer), optimizer.param_groups)
-    groups = {
-        id(p): kept for group, kept in zip(optimizer.param_groups, settings, strict=False) for p in group["params"]
-    }
-    by_position = dict(zip(saved.names, held, strict=False))
-    parameters, certainty = by_position, saved.certainty
-    if certainty.has_names:
-        # A slot whose weight was not saved, such as a frozen one, can be told only by its position.
-        parameters = {name: parameter for name, parameter in by_position.items() if name not in weights}
-        parameters |= {name: live[name] for name in saved.names if name in live}
-        if loose := [name for name, parameter in parameters.items() if id(parameter) not in groups]:
-            message = f"the optimizer doesn't hold {count(len(loose), 'live parameter')}, which would stop learning"
-            proof.fail("optimizer-detached", message, listed(loose, 1), "load by copying into the existing parameters")
-            return
-    wrong = _without_their_state(optimizer, groups, saved, parameters)
-    is_belief = certainty is Certainty.ASSUMED or (certainty is Certainty.DECIDED and saved.evidence == SHAPES)
-    if wrong and is_belief and process.is_foreign:  # The script's order is better evidence than ckptfix's names.
-        wrong, certainty = _without_their_state(optimizer, groups, saved, by_position), Certainty.UNCHECKED
-    names = {id(tensor): name for name, tensor in live.items()}
-    is_testable = process.has_true_order and all(id(parameter) in names for parameter in held)
-    if not wrong and certainty is Certainty.UNCHECKED and is_testable:
-        certainty, wrong = _by_numbers(saved, tuple(names[id(parameter)] for parameter in held), weights)
-    states = count(len(saved.state), "optimizer state") + label
-    if wrong:
-        message = f"in the process, {count(len(wrong), 'parameter')} lack their own saved optimizer state"
-        proof.fail("moments-not-restored", message, listed(wrong, 1))
-    elif not saved.state:
-        proof.proved.append("the optimizer has the file's settings, and the file has no history for its parameters")
-    elif certainty is Certainty.DECIDED and process.has_true_order:
-        proof.proved.append(f"the optimizer holds the live parameters, and each of {states} is on its owner")
-    else:
-        proof.proved.append(f"all {states} equal the file's")
-        if certainty is not Certainty.DECIDED:
-            proof.guess(ORDER, f"that each optimizer state{label} is on its owner: the owners are not known")
-
-
-def _without_their_state(
-    optimizer: Any, groups: Mapping[int, State], saved: Optimizer, parameters: Mapping[Name, torch.Tensor]
-) -> list[Name]:
-    """Return the names whose parameter lacks the saved settings or state. `groups` has the live settings by id."""
-
-    def is_restored(name: Name, settings: State) -> bool:
-        parameter, state = parameters.get(name), saved.state.get(name, {})
-        if parameter is None or not equals(groups.get(id(parameter)), dict(settings)):
-            return False
-        fits = saved.kind is OptimizerKind.OTHER or parameter_shape(state) in (None, tuple(parameter.shape))
-        return fits and _is_same_state(optimizer.state.get(parameter, {}), state)
-
-    return [name for group in saved.groups for name in group.names if not is_restored(name, group.settings)]
-
-
-def _by_numbers(
-    saved: Optimizer, order: tuple[Name, ...], weights: Mapping[Name, Tensor]
-) -> tuple[Certainty, list[Name]]:
-    """The live model gives the order that the files alone could not, and a LoRA's numbers can then test it."""
-    if saved.kind is OptimizerKind.OTHER or not (weights and any(name.part == A for name in order)):
-        return Certainty.UNCHECKED, []
-    slots = [Slot(saved.state.get(name, {}), group.settings) for group in saved.groups for name in group.names]
-    found = identify(slots, {name: weights[name] for name in order}, [Candidate(order)], use_numbers=True)
-    if not found.certainty.has_names:
-        return found.certainty, list(order)
-    certainty = found.certainty if "moments" in found.evidence else Certainty.ASSUMED
-    return certainty, [name for name, owner in zip(order, found.order, strict=True) if name != owner]
-
-
-def _is_same_state(live: State, saved: State) -> bool:
-    """A newer optimizer may add entries, but not to a parameter that had none."""
-    return bool(live) == bool(saved) and equals(moments.flattened(live), moments.flattened(saved))
 
 
 def _state(proof: Proof, what: str, live: State, saved: State) -> None:

@@ -1,11 +1,12 @@
 """Which class wrote an optimizer's file. No file names it, but each class has its own settings and state."""
 
 import importlib
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from ckptfix.checkpoint import Optimizer, OptimizerKind, State
+from ckptfix.checkpoint import Name, Optimizer, OptimizerKind, State
 from ckptfix.formats.tensor import Tensor
 from ckptfix.identity import moments
 from ckptfix.immutable import immutable
@@ -116,3 +117,9 @@ def parameter_shape(state: State) -> tuple[int, ...] | None:
         if isinstance(tensor := flat.get(key), Tensor):
             return tensor.shape
     return moments.shape(state)
+
+
+def names_fit(saved: Optimizer, weights: Mapping[Name, Tensor]) -> bool:
+    """Return whether each state has the shape of the weight that it was named after."""
+    named = (name for name in saved.state if name in weights)
+    return all(parameter_shape(saved.state[name]) in (None, weights[name].shape) for name in named)

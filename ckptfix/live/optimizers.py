@@ -11,7 +11,7 @@ from ckptfix.checkpoint import Name, Optimizer, OptimizerKind, State
 from ckptfix.formats import values
 from ckptfix.immutable import immutable
 from ckptfix.live import guesses, optimizer_classes
-from ckptfix.live.optimizer_classes import StandIn, parameter_shape
+from ckptfix.live.optimizer_classes import StandIn, names_fit, parameter_shape
 from ckptfix.proof import Proof, UnverifiableError
 from ckptfix.target import Resume, WantedOptimizer
 
@@ -43,7 +43,7 @@ def arrange(
     """Use a real model's own order where a script would have, and otherwise arrange the parameters as the file has."""
     saved, every = saved_optimizer(resume, wanted), [p for model in models for p in model.parameters()]
     sizes = [len(group.names) for group in saved.groups]
-    if saved.certainty.has_names:
+    if saved.certainty.has_names and names_fit(saved, resume.checkpoint.tensors):
         has_saved_sizes = list(map(len, wanted.groups)) == sizes and all(name in live for name in saved.names)
         if is_real and (has_saved_sizes or not resume.loader.choice.is_custom):
             is_only = len(resume.loader.optimizers) == 1 and not resume.loader.choice.is_custom
@@ -53,11 +53,17 @@ def arrange(
         slots = recorded
     else:
         for parameters in ([parameter for parameter in every if parameter.requires_grad], every):
-            if is_real and sizes == [len(parameters)]:
+            if is_real and sizes == [len(parameters)] and shapes_fit(saved, parameters):
                 return Arrangement([list(parameters)], has_true_order=True)
         slots = _by_shape(saved, every)
     remaining = iter(slots)
     return Arrangement([list(islice(remaining, size)) for size in sizes], has_true_order=False)
+
+
+def shapes_fit(saved: Optimizer, parameters: Sequence[torch.Tensor]) -> bool:
+    """If they don't, this order would stop at the first step, so the run had another."""
+    shapes = (parameter_shape(saved.state.get(name, {})) for name in saved.names)
+    return all(shape in (None, tuple(parameter.shape)) for shape, parameter in zip(shapes, parameters, strict=True))
 
 
 def _in_model_order(

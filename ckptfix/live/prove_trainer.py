@@ -1,6 +1,7 @@
 """Resume a checkpoint in a real Trainer, compare, and let it take a step."""
 
 from dataclasses import replace
+from itertools import chain
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -118,6 +119,7 @@ class _Rehearsal(transformers.Trainer):  # type: ignore[misc]
             return stock
         groups = [group["params"] for group in stock.param_groups]
         is_grouped_alike = list(map(len, groups)) == [len(group.names) for group in saved.groups]
+        is_grouped_alike = is_grouped_alike and optimizers.shapes_fit(saved, list(chain(*groups)))
         with stage(proof, None, "building the optimizer"):
             arranged = optimizers.Arrangement(groups, has_true_order=True)
             if not (self._built.is_real and is_grouped_alike):

@@ -19,9 +19,10 @@ from ckptfix.checkpoint import Name
 from ckptfix.identity.model_keys import TOKENS
 from ckptfix.layouts import diffusers_scripts as stock
 from ckptfix.layouts import peft_adapter
-from ckptfix.live import adapters, families, real_models, stand_ins
+from ckptfix.live import adapters, families, real_models, stand_ins, trainer_models
 from ckptfix.lora.keys import is_text_encoder
 from ckptfix.target import Method, Resume
+from ckptfix.targets import base_model
 
 
 @dataclass
@@ -153,6 +154,9 @@ def _adapted(resume: Resume, dtype: torch.dtype) -> Run:
     is_by_config = base is not None and resume.loader.method is Method.PEFT and adapters.can_build(config)
     if stand_ins.has_wrapped_keys(resume) or not (is_plain or is_by_config):
         return Run(resume, stand_ins.for_copying(resume), is_real=False, is_copied=True)
+    if base and is_by_config and "model_type" in (base_model.read_config(base, peft_adapter.COMPONENT) or {}):
+        language_model = trainer_models.base_of_adapter(base, config, resume, dtype)
+        return Run(resume, {peft_adapter.COMPONENT: adapters.add_as_saved(language_model, config)}, is_real=True)
     if base is None:
         models = stand_ins.for_adapter(resume, dtype)
     else:

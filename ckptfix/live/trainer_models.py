@@ -65,14 +65,16 @@ def build(resume: Resume, dtype: torch.dtype) -> Built:
     if not any(Path(weight.file).name.startswith("adapter_model") for weight in checkpoint.weights):
         if (model := _whole(resume)) is not None:
             return Built(model, is_real=True)
-        return Built(stand_ins.for_models(resume, ["model"])["model"], is_real=False)
+        stand_in: Any = stand_ins.for_models(resume, ["model"])["model"]
+        stand_in._keys_to_ignore_on_save = None  # The Trainer reads it if a key is missing.
+        return Built(stand_in, is_real=False)
     name, saved = Path(checkpoint.weights[0].file).parent.name or "default", peft_adapter.config_of(checkpoint)[1]
     is_bare, is_real = not stand_ins.has_wrapped_keys(resume), False
     if is_bare and base and adapters.can_build(saved):
-        model, is_real = adapters.add_as_saved(_base(base, saved, resume, dtype), saved, name), True
+        model, is_real = adapters.add_as_saved(base_of_adapter(base, saved, resume, dtype), saved, name), True
     elif is_bare and stand_ins.is_plain_lora(resume):
-        ((component, stand_in),) = stand_ins.for_adapter(resume, dtype).items()
-        model = adapters.add(stand_in, component, resume, is_stand_in=True, adapter_name=name)
+        ((component, layers),) = stand_ins.for_adapter(resume, dtype).items()
+        model = adapters.add(layers, component, resume, is_stand_in=True, adapter_name=name)
         trained = {place.key for held, place in resume.loader.weights.items() if held in resume.loader.trained}
         for key, parameter in model.named_parameters():
             parameter.requires_grad_(parameter.requires_grad or key in trained)
@@ -107,7 +109,8 @@ def _are_old_names(model: Any, folder: Path) -> bool:
     return not outcome["unexpected_keys"]
 
 
-def _base(base: Base, saved: State, resume: Resume, dtype: torch.dtype) -> Any:
+def base_of_adapter(base: Base, saved: State, resume: Resume, dtype: torch.dtype) -> Any:
+    """Load a transformers model, with the head and the vocabulary that this `adapter_config.json` was made for."""
     if not Path(base.location).is_dir() and not base_model.is_hub_id(base.location):
         raise UnverifiableError(f"the base model {base.location} is neither a folder nor a Hub id")
     options = {"revision": base.revision, "trust_remote_code": False}

@@ -14,7 +14,14 @@ from ckptfix.immutable import immutable
 from ckptfix.layouts import choice, peft_adapter
 from ckptfix.operations.inspection import Inspection, inspect
 from ckptfix.proof import LOAD_FAILURES, ORDER, Guess, Proof, UnverifiableError
-from ckptfix.rules import file_damaged, optimizer_mismatch, pickle_unsafe, unchecked, weights_not_finite
+from ckptfix.rules import (
+    file_damaged,
+    optimizer_mismatch,
+    pickle_unsafe,
+    scheduler_missing,
+    unchecked,
+    weights_not_finite,
+)
 from ckptfix.sources import Fact, Source
 from ckptfix.target import Method, Precision, Resume, Target
 from ckptfix.targets import libraries
@@ -178,6 +185,7 @@ def _is_refuted(finding: Finding, proof: Proof) -> bool:
         return ORDER not in proof.guessed
     is_observed = finding.premise in (Fact.KEYS, Fact.WRAPPERS, Fact.ORDER, Fact.REGISTERED)
     is_observed |= finding.is_guess and not finding.is_silent  # It foretold an exception, and none came.
+    is_observed |= finding.code == scheduler_missing.CODE and not finding.is_silent
     return is_observed or bool(_FORECASTS.fullmatch(finding.code))
 
 

@@ -125,6 +125,16 @@ def test_a_scripts_own_groups_are_built_with_and_without_the_base(tmp_path, part
     stepped(folder, "--base", tmp_path / "base")
 
 
+@pytest.mark.parametrize("kind", [optim.AdamW, optim.Adadelta])
+def test_a_scripts_own_order_is_never_failed(tmp_path, kind):
+    model = models.flux()
+    model.save_pretrained(tmp_path / "base/transformer")
+    run = LoraRun(model, models.FLUX_LAYERS, optimizer=lambda parameters, lr: kind(parameters[::-1], lr))
+    folder = run.train(3).save(tmp_path / "checkpoint-3")
+    assert Report("verify", folder)["verdict"] != "failed"
+    assert Report("verify", folder, "--base", tmp_path / "base")["verdict"] != "failed"
+
+
 def test_the_code_in_a_registered_objects_file_is_never_run(tmp_path):
     class Trap:
         def __reduce__(self):

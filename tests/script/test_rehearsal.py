@@ -140,8 +140,9 @@ def test_a_script_that_is_not_there_or_cannot_be_watched_is_not_run(folder):
     assert "can't be watched" in verify(folder, launcher=[sys.executable, "-E"])["obstacle"]
 
 
-def test_a_command_that_leads_to_another_checkpoint_is_warned_of(folder):
-    assert verify(folder, "--resume_from_checkpoint", "checkpoint-9").finding("resumes-elsewhere")["needs"]
+def test_a_command_that_leads_to_another_checkpoint_fails(folder):
+    report = verify(folder, "--resume_from_checkpoint", "checkpoint-9")
+    assert (report["verdict"], report.exit_code, report.codes) == ("failed", 1, {"resumes-elsewhere"})
 
 
 def test_the_script_ends_with_ckptfix(folder, tmp_path):
