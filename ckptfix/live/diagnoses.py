@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from ckptfix.proof import Proof, UnverifiableError
+from ckptfix.targets.secrets import redacted
 
 _KNOWN = {
     "Attempting to unscale FP16 gradients": (
@@ -20,14 +21,14 @@ _KNOWN = {
 }
 
 
-def summary(error: BaseException, redact: Callable[[str], str] = str) -> str:
+def summary(error: BaseException, redact: Callable[[str], str] = redacted) -> str:
     """Secrets are taken out before the text is shortened, since a part of one could not be recognised."""
     words = " ".join(redact(str(error)).splitlines()[:2]).split()
     return f"{type(error).__name__}: {' '.join(words)[:400]}"
 
 
 def record(
-    proof: Proof, error: BaseException, code: str | None, doing: str, redact: Callable[[str], str] = str
+    proof: Proof, error: BaseException, code: str | None, doing: str, redact: Callable[[str], str] = redacted
 ) -> None:
     """`code` is for an error that would stop any resume. Without one, an unknown error is no verdict."""
     text, told = redact(str(error)), summary(error, redact)

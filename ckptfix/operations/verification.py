@@ -1,6 +1,7 @@
 """Inspect, then load the checkpoint for real and take a step. The folder is only read."""
 
 import re
+import shlex
 from collections.abc import Callable
 from dataclasses import replace
 from enum import Enum
@@ -18,6 +19,7 @@ from ckptfix.rules import (
     file_damaged,
     optimizer_mismatch,
     pickle_unsafe,
+    resumes_elsewhere,
     scheduler_missing,
     unchecked,
     weights_not_finite,
@@ -176,6 +178,12 @@ def _by_script(inspection: Inspection, resume: Resume, device: str | None) -> Ve
             f"the script ran, but doesn't show whether {open_errors[0].code} applies" if open_errors else None
         )
     _note_alpha(proof, resume)
+    is_told = any(finding.code == resumes_elsewhere.CODE for finding in inspection.findings)
+    if command and not is_told and (asked := rehearsal.misdirection(command, resume.checkpoint.path)):
+        message = "as typed, the command doesn't lead to this checkpoint"
+        needs = f"pass --resume_from_checkpoint {shlex.quote(str(resume.checkpoint.path))}"
+        elsewhere = Finding(resumes_elsewhere.CODE, Severity.WARNING, message, found=asked, needs=needs)
+        inspection = replace(inspection, findings=(*inspection.findings, elsewhere))
     return Verification(inspection, proof)
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from ckptfix.proof import UnverifiableError
 from ckptfix.script import arming, environment, sandbox
 from ckptfix.target import Command, Precision
+from ckptfix.targets.command import script_path
 
 _RESUME_FLAG = "--resume_from_checkpoint"
 _PATIENCE = 20  # Seconds until the watcher has started. Without it, the script would train on, and write.
@@ -25,7 +26,7 @@ def prepared(
     launcher, flags = list(command.words[: command.script_at + 1]), list(command.words[command.script_at + 1 :])
     if environment.keeps_out(launcher):
         raise UnverifiableError(_UNWATCHED)
-    source = Path(command.words[command.script_at]).read_text(encoding="utf-8", errors="replace")
+    source = script_path(command).read_text(encoding="utf-8", errors="replace")
     values: dict[str, str | None] = {"--push_to_hub": None}
     if "output_dir" in command.flags or "--output_dir" in source:
         values["--output_dir"] = str(work / "out")

@@ -13,7 +13,7 @@ from ckptfix.immutable import immutable
 from ckptfix.proof import Proof, Strength, UnverifiableError
 from ckptfix.script import arming, launch
 from ckptfix.target import Command, Precision, Resume
-from ckptfix.targets.command import redacted
+from ckptfix.targets.command import directory, redacted, script_path
 
 RESUME = "resume.pickle"
 
@@ -29,7 +29,7 @@ class Testimony:
 
 
 def can_run(command: Command) -> bool:
-    return Path(command.words[command.script_at]).is_file()
+    return script_path(command).is_file()
 
 
 def rehearse(resume: Resume, device: str | None, precision: Precision | None = None) -> Proof:
@@ -64,9 +64,25 @@ def _mirror(source: Path, names: frozenset[str], destination: Path) -> None:
 
 def _protected(command: Command, folder: Path, work: Path) -> list[Path]:
     """Not a folder that holds the caches or ckptfix's own work, as a home folder does."""
-    outputs = [folder.parent, *(Path(value).resolve() for value in [command.flags.get("output_dir")] if value)]
+    typed = command.flags.get("output_dir")
+    outputs = [folder.parent, (directory(command) / typed).resolve()] if typed else [folder.parent]
     needed = (work, Path.home())
     return [folder, *(output for output in outputs if not any(path.is_relative_to(output) for path in needed))]
+
+
+def misdirection(command: Command, folder: Path) -> str | None:
+    """Return the command's resume path if it names a checkpoint, and no way of reading it leads to this one.
+
+    A rehearsal can't show that, since it points the script at the checkpoint.
+    """
+    asked, output = command.flags.get("resume_from_checkpoint"), command.flags.get("output_dir")
+    folder, start = folder.resolve(), directory(command)
+    if not asked or re.sub(r"[0-9]+", "0", Path(asked).name) != re.sub(r"[0-9]+", "0", folder.name):
+        return None
+    if not output and Path(asked).name == folder.name:  # The script may have its own output folder.
+        return None
+    readings = (start / asked, start / (output or "") / asked, start / (output or "") / Path(asked).name)
+    return None if any(reading.resolve() == folder for reading in readings) else asked
 
 
 def _joined(testimonies: Sequence[Testimony], status: int, tail: Sequence[str]) -> Proof:

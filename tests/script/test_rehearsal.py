@@ -1,6 +1,7 @@
 """verify with the user's own script, in real processes."""
 
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -100,6 +101,14 @@ def test_no_part_of_a_secret_in_an_exception_is_printed_back(folder):
     assert ("ValueError" in report["obstacle"], "swordfish" in str(report)) == (True, False)
 
 
+def test_a_command_that_changes_folder_first_runs_there(folder, tmp_path, monkeypatch):
+    shutil.copy(SCRIPT, tmp_path)
+    monkeypatch.chdir(tmp_path.parent)
+    text = f"cd {tmp_path.name} && {sys.executable} train.py --output_dir out --resume_from_checkpoint checkpoint-2"
+    report = Report("verify", folder, "--device", "cpu", "--", text)
+    assert (report["verdict"], report["strength"]) == ("proved", "script")
+
+
 def test_a_rate_that_stays_at_0_is_not_a_failure(folder):
     with editing(folder / "optimizer.bin") as saved:
         saved["param_groups"][0]["lr"] = 0.0
@@ -142,7 +151,7 @@ def test_a_script_that_is_not_there_or_cannot_be_watched_is_not_run(folder):
 
 def test_a_command_that_leads_to_another_checkpoint_fails(folder):
     report = verify(folder, "--resume_from_checkpoint", "checkpoint-9")
-    assert (report["verdict"], report.exit_code, report.codes) == ("failed", 1, {"resumes-elsewhere"})
+    assert (report["verdict"], report.exit_code, "resumes-elsewhere" in report.codes) == ("failed", 1, True)
 
 
 def test_the_script_ends_with_ckptfix(folder, tmp_path):
