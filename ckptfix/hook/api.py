@@ -45,7 +45,7 @@ def prepare_resume(run_dir: str | os.PathLike[str], *, lossy: bool = False) -> P
             return settled.folder
     except (CkptfixError, OSError) as error:
         is_damaged = isinstance(error, settling.DamagedCheckpointError)
-        if isinstance(error, ResumeError) and not is_damaged and _has_guard():
+        if isinstance(error, ResumeError) and (lossy or not is_damaged) and _has_guard():
             latest.INTENT.picked = folder.resolve()
             return folder  # The load is judged with the live optimizer and scheduler, which may settle it.
         stop = voice.stopping(error)
@@ -55,4 +55,4 @@ def prepare_resume(run_dir: str | os.PathLike[str], *, lossy: bool = False) -> P
 
 def _has_guard() -> bool:
     patches = sys.modules.get("ckptfix.live.guard.patches")
-    return bool(patches and patches.guards())
+    return "CKPTFIX_RUN" in os.environ or bool(patches and patches.guards())

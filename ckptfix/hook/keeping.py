@@ -142,7 +142,9 @@ def _audit_deletions() -> None:
         if event not in ("os.remove", "os.system", "subprocess.Popen") or not _is_in_force():
             return
         if event == "os.remove":
-            paths = [args[0]] if args[1] in (None, -1) else []
+            file = _as_path(args[0]) if args[1] in (None, -1) else None  # Else it is a part of an allowed `rmtree`.
+            is_marker = file is None or file.name.startswith(".") or file.suffix in (".lock", ".tmp")
+            paths = [] if is_marker else [str(file)]
         else:
             paths = _removed_by(args[0] if event == "os.system" else args[1])
         is_kept = any((path := _as_path(word)) and _touches(path.resolve(), KEPT.sound) for word in paths)

@@ -71,7 +71,7 @@ def intercept(*, lossy: bool) -> None:
     def parse_known_args(*args: Any, **kwargs: Any) -> Any:
         namespace, rest = parse(*args, **kwargs)
         for flag, value in _changes(getattr(namespace, "__dict__", {}), lossy).items():
-            setattr(namespace, flag, value)
+            setattr(namespace, flag, Path(value) if isinstance(getattr(namespace, flag), Path) else value)
         return namespace, rest
 
     argparse.ArgumentParser.parse_known_args = parse_known_args  # type: ignore[method-assign]
@@ -111,9 +111,18 @@ def _in_place_of_latest(run: Path, lossy: bool) -> str:
     from ckptfix.layouts import run_folder
 
     try:
+        # With a save of that very name, or saves that ckptfix can't put in order, the script knows which it means.
+        if (run / "latest").is_dir():
+            return "latest"
         run_folder.to_resume(run)
-    except CkptfixError:  # The script knows which it means, and its load is checked like any other.
+    except (CkptfixError, OSError):
         return "latest"
-    path = pick(run, lossy=lossy)
-    listing = run_folder.read(path.parent) if path else None
+    try:
+        path = pick(run, lossy=lossy)
+        listing = run_folder.read(path.parent) if path else None
+    except ResumeError:
+        raise
+    except Exception as error:  # Its load is still checked like any other.
+        voice.say(f"the choice of the latest checkpoint is NOT guarded: ckptfix could not check it ({error!r})")
+        return "latest"
     return str(path) if listing and (listing.picks not in ((), (path,)) or listing.unparsable) else "latest"

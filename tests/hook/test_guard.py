@@ -150,11 +150,22 @@ def test_guard_names_the_checkpoint_to_use_and_prepare_resume_returns_it(train, 
 
 def test_prepare_resume_repairs_what_it_returns_and_never_starts_again(train):
     train("--steps", 2, guard=None)
+    (FIRST / "optimizer.bin").rename(FIRST / "optimizer (1).bin")
+    assert ckptfix.prepare_resume("out") == FIRST
+    assert (FIRST / "optimizer.bin").exists()
     (FIRST / "scheduler.bin").write_bytes(b"")
     with pytest.raises(ResumeError, match="won't start again from step 0"):
         ckptfix.prepare_resume("out")
-    assert ckptfix.prepare_resume("out", lossy=True) == FIRST
-    assert train(*RESUME, guard=None)["start"] == 2
+
+
+def test_prepare_resume_leaves_to_the_guard_what_only_the_process_can_rebuild(train):
+    def prepared(accelerator):
+        ckptfix.guard(accelerator, lossy=True)
+        assert ckptfix.prepare_resume("out", lossy=True) == FIRST
+
+    train("--steps", 2, guard=None)
+    (FIRST / "scheduler.bin").write_bytes(b"")
+    assert main(RESUME, prepared)[1]["weights"] == unbroken(train)
 
 
 def test_a_read_only_folder_is_resumed_from_a_copy_that_then_goes(train, tmp_path, monkeypatch, capsys):

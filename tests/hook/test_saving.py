@@ -47,10 +47,10 @@ def test_the_record_names_each_slot_while_the_optimizer_is_unchanged(train):
 
 def test_the_record_outlasts_undo_and_clean(train):
     train("--steps", 2)
-    (FIRST / "scheduler.bin").unlink()
+    (FIRST / "optimizer.bin").rename(FIRST / "optimizer (1).bin")
     before = contents(FIRST)
     for verb in ("undo", "clean"):
-        assert Report("repair", FIRST)["written"] == ["scheduler.bin"]
+        assert Report("repair", FIRST)["written"] == ["optimizer.bin"]
         assert cli(verb, FIRST).exit_code == 0
         assert verb == "clean" or contents(FIRST) == before
     assert RECORD.exists()

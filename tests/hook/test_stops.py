@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from ckptfix import ResumeError
+from ckptfix.hook.latest import INTENT
 from tests.hook.test_habits import adam, plain, start, steps
 from tests.support import contents
 
@@ -153,3 +154,23 @@ def test_a_secret_in_a_loaders_error_is_not_printed_back(capsys):
     with pytest.raises(OSError, match="401") as stop:
         accelerator.load_state(OUT / "checkpoint-2")
     assert "0123abcd" not in str(stop.value) + capsys.readouterr().err
+
+
+def test_a_refused_checkpoint_is_kept_when_the_run_saves_under_its_name_and_the_new_one_is_whole():
+    saved_run(saves=2)
+    cut(OUT / "checkpoint-4")
+    accelerator, *_ = plain(None)
+    with pytest.raises(ResumeError):
+        accelerator.load_state(OUT / "checkpoint-4")
+    accelerator.load_state(OUT / "checkpoint-2")
+    (OUT / "checkpoint-4/step.json").write_text("4")
+    accelerator.save_state(OUT / "checkpoint-4")
+    assert (OUT / "checkpoint-4/step.json").exists()
+    assert next(OUT.glob(".ckptfix/**/checkpoint-4/optimizer.bin")).stat().st_size == 500
+
+
+def test_a_checkpoint_that_does_not_exist_is_no_reason_to_start_again():
+    saved_run(saves=1)
+    INTENT.run, INTENT.asked = OUT.absolute(), "checkpoint-20"
+    with pytest.raises(ResumeError, match="would start again at step 0"):
+        steps(*plain(None))

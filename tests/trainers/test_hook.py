@@ -221,7 +221,7 @@ def test_the_record_shows_that_a_prefix_is_the_scripts_own():
     train.finish(OUT, Wrapper(), max_steps=2, **guarded())
     assert Report("inspect", OUT / "checkpoint-2")["verdict"] == "resumes"
     shutil.rmtree(OUT / "checkpoint-2/.ckptfix")
-    assert "torch.compile" in Report("inspect", OUT / "checkpoint-2").finding("keys-not-loaded")["fix"]["description"]
+    assert Report("repair", OUT / "checkpoint-2")["written"] == []
 
 
 def test_a_save_that_stops_half_way_over_an_older_one_is_found():

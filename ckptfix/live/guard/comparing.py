@@ -51,6 +51,8 @@ def _is_fatal(finding: Finding, process: Process, resume: Resume) -> bool:
     is_own_script = choice.is_own_script(resume.target)
     if finding.code == "strength-not-restored":  # A script that only evaluates may choose any.
         return bool(process.optimizers)
+    if finding.code == "weights-not-restored" and is_own_script:  # And it may choose other weights.
+        return bool(process.optimizers)
     if finding.code == "ema-not-restored" and not _has_average(process, resume):
         # Only the main process may have one, and a script of its own may keep it in a way that ckptfix can't find.
         return voice.is_main() and not is_own_script

@@ -1,6 +1,7 @@
 """What the hook does at each of an accelerator's calls. Between the first step and a save, that is nothing."""
 
 import os
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -26,7 +27,7 @@ from ckptfix.store import activity
 
 class Guard:
     def __init__(self, accelerator: Any, *, lossy: bool, on_end: Callable[[], object]) -> None:
-        self.lossy = lossy
+        self.lossy, self.began_at = lossy, time.time()
         self.stop, self.health, self.own_saves = stops.Stop(), Health(), OwnSaves()
         self._accelerator = weakref.proxy(accelerator)  # A notebook frees its models by dropping it.
         self._is_busy = False
@@ -98,7 +99,7 @@ class Guard:
                 if settings.automatic_checkpoint_naming:
                     _vacate(folder)
                 else:
-                    saving.make_room(folder)
+                    saving.make_room(folder, self.began_at)
         if settings.automatic_checkpoint_naming:
             accelerator.wait_for_everyone()  # As accelerate's own naming does.
         location = save_state(output_dir, *args, **kwargs)

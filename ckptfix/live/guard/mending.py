@@ -35,11 +35,14 @@ def weights(process: Process, resume: Resume, *, trusts_script: bool) -> int:
     def glances() -> set[str]:
         return {_rounded(next(tensors.pieces(tensor))) for tensor in saved.values() if tensor.numel}
 
+    def was_dropped_or_misplaced(tensor: torch.Tensor) -> bool:
+        # A script that only evaluates may put other saved weights there on purpose, such as the EMA's.
+        return process.is_initial(tensor) or (bool(process.optimizers) and _rounded(tensor) in glances())
+
     wrong = {
         name: tensor
         for name, tensor in _differing(live, saved).items()
-        if name.component not in doubtful
-        and (not trusts_script or process.is_initial(tensor) or _rounded(tensor) in glances())
+        if name.component not in doubtful and (not trusts_script or was_dropped_or_misplaced(tensor))
     }
     if average := resume.checkpoint.average:
         shadows = compare.shadows(process, live, resume) if process.average else {}

@@ -39,7 +39,10 @@ def require_agreement(folder: Path | None, optimizers: Sequence[Any] = (), wrapp
         if parameter.requires_grad and key not in wrapper.parameters_to_ignore
     ]
     weights = tensors.digest(shared, GLANCE) if shared else None
-    mine = Note(distributed.get_rank(), folder.name if folder else None, _steps(optimizers), weights)
+    steps = _steps(optimizers)
+    if folder and not steps:  # An optimizer may keep each parameter's state on one rank only.
+        steps = None
+    mine = Note(distributed.get_rank(), folder.name if folder else None, steps, weights)
 
     store = distributed.distributed_c10d._get_default_store()
     key = f"ckptfix/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{next(_rounds)}"

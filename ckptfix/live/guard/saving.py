@@ -1,5 +1,6 @@
 """Around a save: keep a checkpoint that it would overwrite, and record what the files leave out."""
 
+import shutil
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -15,18 +16,24 @@ from ckptfix.process import Record, Setup
 from ckptfix.store import aside, disk, record
 
 
-def make_room(folder: Path, last: str = RANDOM_STATE) -> None:
-    """`last` is the file that a save writes last."""
+def make_room(folder: Path, since: float, last: str = RANDOM_STATE) -> None:
+    """`since` is the time at which this run began, and `last` is the file that a save writes last."""
     was_refused = keeping.take_refused(folder)
     if (INTENT.skipped.pop(folder.resolve(), False) or was_refused) and folder.is_dir():
-        set_aside(folder)
+        kept = set_aside(folder)
         folder.mkdir(exist_ok=True)
+        for name, file in disk.listing(kept).items():
+            if file.is_file() and file.stat().st_mtime > since:  # The script has begun its save with its own files.
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy2(file, folder / name)
     _note_overwriting(folder, last)
 
 
-def set_aside(folder: Path) -> None:
-    """One that was skipped, before a save takes its name."""
-    voice.say(f"the {folder.name} that was skipped is kept in {aside.put(folder)}")
+def set_aside(folder: Path) -> Path:
+    """Move a checkpoint that was skipped, before a save takes its name, and return where it now is."""
+    kept = aside.put(folder)
+    voice.say(f"the {folder.name} that was skipped is kept in {kept}")
+    return kept
 
 
 def _note_overwriting(folder: Path, last: str) -> None:

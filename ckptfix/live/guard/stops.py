@@ -8,8 +8,10 @@ from pathlib import Path
 
 from ckptfix.errors import CkptfixError, ResumeError, UnsupportedError
 from ckptfix.hook import keeping, voice
+from ckptfix.layouts.folder import Folder
 from ckptfix.live import diagnoses
 from ckptfix.operations.settling import DamagedCheckpointError
+from ckptfix.store import disk
 
 _MOST_REPEATS = 20  # A loop that skips each batch that raises would otherwise run to its end, and save at last.
 
@@ -64,7 +66,7 @@ class Stop:
         try:
             yield
         except (CkptfixError, OSError) as error:
-            is_damaged = isinstance(error, DamagedCheckpointError)
+            is_damaged = isinstance(error, DamagedCheckpointError) or bool(error.__cause__ and _has_cut_file(folder))
             stop = voice.stopping(error)
             keeping.keep(stop, folder, is_refused=True, damaged=[folder] if is_damaged else [], lift=self.lift)
             if is_final or self._message:
@@ -77,6 +79,16 @@ class Stop:
         self.lift()
         self.last_good = folder.resolve()
         keeping.release(folder)
+
+
+def _has_cut_file(folder: Path) -> bool:
+    """Tell whether a checkpoint that the script's own loader refused is damaged, whatever its layout."""
+    files = Folder(folder, disk.listing(folder) if folder.is_dir() else {}, reads_values=False)
+    for name in files.names(r".*\.(safetensors|pt|pth|ckpt)"):
+        with suppress(CkptfixError, OSError):
+            if files.peek(name).damage:
+                return True
+    return False
 
 
 def as_loaders_error(stop: ResumeError, cause: BaseException | None, *, is_damaged: bool) -> ResumeError:

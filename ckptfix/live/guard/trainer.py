@@ -202,7 +202,7 @@ class _Training:
         guard.before_save(folder)
         if trainer.args.should_save:
             with guard.stop.catching(folder), stops.attempting(f"the save to {folder}"):
-                saving.make_room(folder, STATE)
+                saving.make_room(folder, guard.began_at, STATE)
         if trainer.args.world_size > 1:  # No rank may write into the folder before that is done.
             trainer.accelerator.wait_for_everyone()
         result = save(model, trial, *args, **kwargs)
