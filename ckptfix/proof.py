@@ -10,7 +10,7 @@ from ckptfix.target import Precision
 
 OVERFLOW = "fp16-overflow"
 LOAD_FAILURES = frozenset({"load-failed", "weights-not-restored", "weights-left-initial"})
-ORDER = "the optimizer's order"
+ORDER, UNCHECKED = "the optimizer's order", "the unchecked files"  # Subjects of guesses that several modules make.
 
 
 class UnverifiableError(Exception):

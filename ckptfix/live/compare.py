@@ -13,10 +13,11 @@ import torch
 from ckptfix.checkpoint import Name, State
 from ckptfix.layouts import accelerate_state
 from ckptfix.layouts.accelerate_state import SCALER
+from ckptfix.layouts.folder import UncheckedFile
 from ckptfix.live import compare_optimizer, conversions, naming
 from ckptfix.live.tensors import digest, equals
 from ckptfix.lora.keys import A
-from ckptfix.proof import Proof
+from ckptfix.proof import UNCHECKED, Proof
 from ckptfix.target import Method, Resume
 from ckptfix.wording import count, listed
 
@@ -103,7 +104,10 @@ def before_step(proof: Proof, process: Process, resume: Resume) -> None:
             _state(proof, what, _schedule(process, process.schedulers[index]), plain)
         else:
             proof.not_proved.append(f"{file}: the process has no scheduler for it")
-    if process.scaler:
+    unchecked = [file.name for file in checkpoint.files.values() if isinstance(file, UncheckedFile)]
+    if unchecked:
+        proof.guess(UNCHECKED, f"what the process made of {listed(unchecked)}, which ckptfix doesn't understand")
+    if process.scaler and SCALER not in unchecked:
         _state(proof, "scaler", process.scaler.state_dict(), checkpoint.scalers.get(SCALER, {}))
     if checkpoint.average:
         _average(proof, process, live, resume)

@@ -23,8 +23,8 @@ _STAND_IN = Path(__file__).parent.parent / "live/shard_stand_in.py"
 
 def prove(resume: Resume, sharding: Sharding, findings: tuple[Finding, ...], device: str | None) -> Proof:
     typed, plain = resume.target.command, f"run `{shard_faults.consolidating(resume)}`, and verify that"
-    if any(finding.is_error for finding in findings):
-        return Proof(not_proved=["it was not loaded, since the errors above decide"])
+    if doubt := next((finding for finding in findings if finding.is_error), None):
+        return Proof(obstacle=f"{doubt.code} rests on a guess about your script")
     if sharding.engine is not Engine.FSDP:
         return Proof(obstacle=f"ckptfix can't compare a run under {sharding.engine.value} with its files; {plain}")
     if typed and rehearsal.can_run(typed):

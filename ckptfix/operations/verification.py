@@ -82,41 +82,46 @@ def verify(
         raise CkptfixError(f"--device {device} is none of cpu, cuda, cuda:N and mps")
     inspection = inspect(path, target)
     resume, command = inspection.resume, target.command
+    errors = [finding for finding in inspection.findings if finding.is_error and not finding.is_guess]
+    is_run = command is not None and rehearsal.can_run(command)
+    # A script of one's own may cope where diffusers' would crash. Verify's own run shows only what is silent.
+    is_decided = any(finding.code in _DECISIVE or not (is_run or finding.is_silent) for finding in errors)
+    if is_decided or (errors and (resume is None or resume.checkpoint.sharding or not resume.checkpoint.weights)):
+        return Verification(inspection, Proof(not_proved=["it was not loaded, since the errors above decide"]))
     if resume and resume.checkpoint.sharding:
         from ckptfix.operations import shard_proof
 
-        return Verification(
-            inspection, shard_proof.prove(resume, resume.checkpoint.sharding, inspection.findings, device)
-        )
-    is_run = command is not None and rehearsal.can_run(command)
-    errors = [finding for finding in inspection.findings if finding.is_error]
-    # A script of one's own may cope where diffusers' would crash.
-    is_decided = any(finding.code in _DECISIVE and not finding.is_guess for finding in errors)
-    if (
-        resume is None
-        or is_decided
-        or not resume.checkpoint.weights
-        or not (is_run or all(f.is_silent or f.is_guess for f in errors))
-    ):
-        return Verification(inspection, Proof(not_proved=["it was not loaded, since the errors above decide"]))
+        proof = shard_proof.prove(resume, resume.checkpoint.sharding, inspection.findings, device)
+        return Verification(inspection, proof)
+    if resume is None or not resume.checkpoint.weights:
+        return Verification(inspection, Proof(obstacle="ckptfix found no weights that it could compare"))
     if resume.checkpoint.form is not Form.CHECKPOINT:
         return Verification(inspection, Proof(obstacle="it has no training state, so there is no step to take"))
     if is_run:
         return _by_script(inspection, resume, device)
     if command and choice.is_own_script(target):
         return Verification(inspection, Proof(obstacle=f"there is no {command.words[command.script_at]} to run"))
+    return _by_building(inspection, resume, device, precision)
+
+
+def _by_building(inspection: Inspection, resume: Resume, device: str | None, precision: Precision) -> Verification:
+    """Build the run from the files, since there is no script to run."""
     try:
         attempt = partial(_prover(resume), resume, device)
     except UnverifiableError as error:
         return Verification(inspection, Proof(obstacle=str(error)))
     proof = _in_either_precision(attempt, precision, resume.loader.precision)
-    if not any(_is_decisive(finding, inspection) for finding in errors):
+    unusual = (finding for finding in inspection.findings if finding.code in (unchecked.CODE, pickle_unsafe.CODE))
+    if files := [finding.file for finding in unusual if finding.file]:  # The script may allow or know what is in them.
+        proof.may_explain(f"how your script loads {listed(files)}", {"load-failed"})
+    if proof.holds and ORDER not in proof.guessed:  # The real model has shown what its class was guessed for.
+        kept = (finding for finding in inspection.findings if not (finding.is_guess and finding.premise is Fact.ORDER))
+        inspection = replace(inspection, findings=tuple(kept))
+    if not any(finding.is_error and not finding.is_guess for finding in inspection.findings):
         proof = _without_guessed_failures(proof, [finding for finding in inspection.findings if finding.is_guess])
-    if command:
+    if command := resume.target.command:
         missing = command.words[command.script_at]
         proof.guess("your script", f"that {command.script} resumes: there is no {missing} to run")
-    if any(finding.code == unchecked.CODE for finding in inspection.findings):
-        proof.guess("the unchecked parts", "what is listed above as unchecked")
     _note_alpha(proof, resume)
     return Verification(inspection, proof)
 
@@ -194,6 +199,7 @@ def _is_refuted(finding: Finding, proof: Proof) -> bool:
     is_observed = finding.premise in (Fact.KEYS, Fact.WRAPPERS, Fact.ORDER, Fact.REGISTERED)
     is_observed |= finding.is_guess and not finding.is_silent  # It foretold an exception, and none came.
     is_observed |= finding.code == scheduler_missing.CODE and not finding.is_silent
+    is_observed |= finding.code == pickle_unsafe.CODE and finding.is_condition
     return is_observed or bool(_FORECASTS.fullmatch(finding.code))
 
 

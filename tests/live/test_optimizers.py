@@ -1,6 +1,7 @@
 """verify builds the optimizer that a run used, and says so where it can't."""
 
 import logging
+from fractions import Fraction
 from functools import partial
 
 import prodigyopt
@@ -133,6 +134,13 @@ def test_a_scripts_own_order_is_never_failed(tmp_path, kind):
     folder = run.train(3).save(tmp_path / "checkpoint-3")
     assert Report("verify", folder)["verdict"] != "failed"
     assert Report("verify", folder, "--base", tmp_path / "base")["verdict"] != "failed"
+
+
+def test_a_class_that_only_the_script_may_allow_is_a_question(tmp_path):
+    run = PlainRun({"model": matrices()}).train()
+    run.schedulers[0].shape = Fraction(1, 3)
+    report = Report("verify", run.save(tmp_path / "checkpoint-2"))
+    assert (report["verdict"], "how your script loads scheduler.bin" in report["obstacle"]) == ("unverified", True)
 
 
 def test_the_code_in_a_registered_objects_file_is_never_run(tmp_path):

@@ -1,12 +1,17 @@
 """verify on the Trainer's runs of each kind of adapter and model, with and without the base."""
 
 import json
+import shutil
+from pathlib import Path
 
 import peft
 import pytest
 import torch
 import transformers
 
+from ckptfix.live import naming
+from ckptfix.operations.inspection import inspect
+from ckptfix.targets import TargetOptions, resolve
 from tests.support import Report, editing
 from tests.trainers import train
 
@@ -61,6 +66,16 @@ def test_lora_fa_takes_the_step_with_its_own_optimizer():
     folder = saved(model, optimizer=create(model, r=4, lora_alpha=8, lr=1e-3))
     for words in ([], ["--base", "base"]):
         assert "moved the weights" in proved(folder, *words)["proved"][-1]
+
+
+def test_a_scripts_model_is_found_inside_the_one_that_its_own_trainer_saves_in_parts():
+    inner = train.base("BertModel")
+    inner.save_pretrained("out/checkpoint-2")
+    train.finish("first", train.base(), max_steps=2)
+    shutil.copy("first/checkpoint-2/trainer_state.json", "out/checkpoint-2")
+    saved = inspect(Path("out/checkpoint-2"), resolve(TargetOptions())).resume.checkpoint.model_tensors
+    outer = torch.nn.Sequential(torch.nn.ModuleDict({"auto_model": inner}), torch.nn.Linear(2, 2))
+    assert naming.match([outer], saved, searches=True).keys() == saved.keys()
 
 
 def test_a_model_to_which_the_script_added_a_layer_is_not_taken_for_that_of_its_config():
