@@ -72,7 +72,9 @@ def optimizer_kind(choice: Choice, command: Command | None, saved: Optimizer | N
     if "use_adafactor" in flags:
         return OptimizerKind.ADAFACTOR
     # A script of one's own needs no flag for its optimizer.
-    is_unstated = command is None or (choice.is_custom and "adam" not in (flags.get("optimizer") or "").lower())
+    is_unstated = command is None or (
+        choice.is_custom and (flags.get("optimizer") or "").lower() not in ("adam", "adamw")
+    )
     return saved.kind if saved and is_unstated else OptimizerKind.ADAMW
 
 

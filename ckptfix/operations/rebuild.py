@@ -38,6 +38,7 @@ _ABSENCES = frozenset(
         step_missing,
     )
 )
+_FROM_THE_HOOK = (optimizer_missing.CODE, scheduler_missing.CODE)
 
 
 def rebuild(
@@ -86,7 +87,9 @@ def _from_file(place: Place, target: Target, step: int | None, dry_run: bool, ou
     notes = (Finding(lone_file.CODE, Severity.WARNING, message),) if step is None else ()
 
     def select(resume: Resume, findings: tuple[Finding, ...]) -> Selection:
+        # If nothing tells the optimizer's settings, the folder is still made, and the hook can supply them.
         selection = every_fix(resume, findings)
-        return Selection(selection.fixes, selection.blockers, notes)
+        blockers = tuple(finding for finding in selection.blockers if finding.code not in _FROM_THE_HOOK)
+        return Selection(selection.fixes, blockers, notes, forbidden=frozenset() if selection.blockers else None)
 
     return apply(inspect_files(folder, files, target, step=step or 0), files, select, dry_run=dry_run, output=folder)

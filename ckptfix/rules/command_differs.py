@@ -15,6 +15,7 @@ from ckptfix.layouts import diffusers_scripts as stock
 from ckptfix.lora.keys import A
 from ckptfix.sources import Fact
 from ckptfix.target import Resume
+from ckptfix.targets import resuming
 from ckptfix.wording import count
 
 CODE = "command-differs"
@@ -101,10 +102,23 @@ def _of_layers(resume: Resume) -> Iterator[_Difference]:
         yield _Difference(message, "pass the --lora_layers, and any --lora_blocks, of the original run")
 
 
+def _states_kind(resume: Resume, saved: OptimizerKind) -> bool:
+    """A script of one's own may have other flags for its optimizer, or its own version of a well-known one."""
+    command = resume.target.command
+    if command is None or not resume.loader.choice.is_custom:
+        return True
+    is_typed = not command.flags.keys().isdisjoint({"optimizer", "use_8bit_adam", "use_adafactor"})
+    text = resume.target.script_text
+    has_8bit_flag = text is not None and "use_8bit_adam" in text.flags
+    if saved is OptimizerKind.ADAMW_8BIT:
+        return has_8bit_flag
+    return saved is not OptimizerKind.OTHER and (is_typed or resuming.is_diffusers(command))
+
+
 def _of_optimizer(resume: Resume) -> Iterator[_Difference]:
     for wanted in resume.loader.optimizers:
         saved = resume.checkpoint.optimizers.get(wanted.file)
-        if saved and saved.state and saved.kind is not wanted.kind:
+        if saved and saved.state and saved.kind is not wanted.kind and _states_kind(resume, saved.kind):
             yield _Difference(
                 f"it was trained with {saved.kind.value}, and the command has {wanted.kind.value}",
                 _OPTIMIZER_FLAGS.get(saved.kind, "resume with the optimizer of the original run"),

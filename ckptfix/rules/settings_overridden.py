@@ -35,6 +35,8 @@ def check(resume: Resume) -> Iterator[Finding]:
             pairs |= {
                 f"adam_beta{i}": pair for i, pair in enumerate(zip(betas, fresh.get("betas", ()), strict=False), 1)
             }
+        if not is_live and resume.loader.choice.is_custom and len(saved.groups) > 1:
+            continue  # Nothing tells which of a script's own groups a flag is for.
         lost = {
             flag: f"{held:g} in place of --{flag} {asked:g}"
             if flag in command.flags

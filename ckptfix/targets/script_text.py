@@ -47,7 +47,9 @@ def _of_source(text: str) -> ScriptText | None:
     nodes = list(ast.walk(tree))
     calls = [node for node in nodes if isinstance(node, ast.Call)]
     declared = dict(filter(None, map(_declaration, calls)))
-    assigned = {node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
+    attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+    assigned = {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
+    only_read = {node.attr for node in attributes} - assigned
     has_other_arguments = _OTHER_ARGUMENTS.search(text)
     return ScriptText(
         names=frozenset(filter(None, map(_name, nodes))),
@@ -55,7 +57,7 @@ def _of_source(text: str) -> ScriptText | None:
         defaults={
             flag: str(default)
             for flag, default in declared.items()
-            if type(default) in (int, float, str) and flag not in assigned and not has_other_arguments
+            if type(default) in (int, float, str) and flag in only_read and not has_other_arguments
         },
         prepared=frozenset(
             ast.unparse(argument) for call in calls if _name(call.func) == "prepare" for argument in call.args

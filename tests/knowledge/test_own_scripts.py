@@ -155,11 +155,12 @@ def test_a_trained_parameter_outside_the_models_must_be_saved_somewhere(tmp_path
 @pytest.mark.parametrize(
     ("source", "code"),
     [
-        ("p.add_argument('--lora_alpha', default=4)", 1),
-        ("p.add_argument('--lora_alpha', default=16)", 0),
+        ("p.add_argument('--lora_alpha', default=4); f(args.lora_alpha)", 1),
+        ("p.add_argument('--lora_alpha', default=4); f(lora_alpha=16)", 0),
+        ("p.add_argument('--lora_alpha', default=16); f(args.lora_alpha)", 0),
         ("p.add_argument('--lora_alpha', default=4); args.lora_alpha = 4 * args.rank", 0),
-        ("p.add_argument('--lora_alpha', default=4); p.set_defaults(**config)", 0),
-        ("p.add_argument('--rank', default=8)", 1),
+        ("p.add_argument('--lora_alpha', default=4); p.set_defaults(**config); f(args.lora_alpha)", 0),
+        ("p.add_argument('--rank', default=8); f(args.rank)", 1),
         ("not Python at all (", 0),
     ],
 )
@@ -167,3 +168,23 @@ def test_the_defaults_in_the_scripts_source_count_where_they_are_certain(tmp_pat
     folder = LoraRun(models.wan(), ATTENTION, records=True, lora_alpha=16).train(3).save(tmp_path / "checkpoint-3")
     (tmp_path / "mine.py").write_text(source)
     assert Report("inspect", folder, "--lora-alpha", 16, "--", "python", tmp_path / "mine.py").exit_code == code
+
+
+@pytest.mark.parametrize("flag", ["adamax", "adamw", "prodigy"])
+def test_a_flag_cannot_be_held_against_an_optimizer_that_is_not_known(tmp_path, flag):
+    folder = LoraRun(models.wan(), ATTENTION, optimizer=torch.optim.Adamax).train().save(tmp_path / "checkpoint-2")
+    assert Report("inspect", folder, *MINE, "--optimizer", flag).exit_code == 0
+
+
+def test_a_flag_for_another_known_optimizer_fails_the_command(tmp_path):
+    folder = LoraRun(models.wan(), ATTENTION).train().save(tmp_path / "checkpoint-2")
+    assert Report("inspect", folder, *MINE, "--optimizer", "prodigy").exit_code == 1
+
+
+def test_a_lone_lora_that_no_stock_script_trains_gets_a_folder_and_no_optimizer(tmp_path):
+    run = LoraRun(models.unet(), ["to_q"]).train()
+    save_for_unet(run, tmp_path)
+    report = Report("rebuild", tmp_path / WEIGHTS, "--step", 2)
+    assert (report.exit_code, report["verdict"]) == (0, "needs-decision")
+    assert "ckptfix run" in report.finding("optimizer-missing")["needs"]
+    assert {file.name for file in (tmp_path / "checkpoint-2").iterdir()} <= {WEIGHTS, "scaler.pt"}
