@@ -23,14 +23,16 @@ BY_TYPE = {
     **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3"), _LLAMA),
     "gpt2": _GPT2,
 }
+# In these, as in those above, every saved float is a parameter that is trained by default, and each norm is named so.
+_PLAIN_TYPES = ("bert", "roberta", "xlm-roberta", "electra", "gpt_neox", "opt", "t5")
 _CAUSAL = re.compile(r"(Llama|Mistral|Qwen[23]|Gemma[23]?|Phi3)ForCausalLM")
 
 
 def order(names: Iterable[Name], model_type: str | None) -> tuple[Name, ...] | None:
     """An adapter's files name no type, so for it any model with such layers serves."""
-    own = list(names)
+    listed = list(names)
     known = [_LLAMA, _GPT2] if model_type is None else [BY_TYPE[model_type]] if model_type in BY_TYPE else []
-    return next(filter(None, (architecture.sort(own) for architecture in known)), None)
+    return next(filter(None, (architecture.sort(listed) for architecture in known)), None)
 
 
 def is_stock(config: State) -> bool:
@@ -40,10 +42,22 @@ def is_stock(config: State) -> bool:
     return is_named and "auto_map" not in config and "quantization_config" not in config
 
 
+def has_known_groups(config: State, names: Collection[Name]) -> bool:
+    """Say whether the names of a whole model's tensors tell which of the Trainer's groups each is in."""
+    model_type = config.get("model_type")
+    if "auto_map" in config or "quantization_config" in config or not isinstance(model_type, str):
+        return False
+    if model_type in BY_TYPE:
+        return order(names, model_type) is not None
+    return model_type in _PLAIN_TYPES and all(name.part in ("weight", "bias") for name in names)
+
+
 def rooted(name: Name) -> Name:
     """Of a stock model's weight, whatever it was wrapped in or taken out of."""
     match = re.search(r"(?:^|\.)(layers\.\d+\..*|embed_tokens|norm|lm_head)$", name.module)
-    return name._replace(module=f"{'model.' * (match[1] != 'lm_head')}{match[1]}") if match else name
+    if match is None:
+        return name
+    return name._replace(module=match[1] if match[1] == "lm_head" else f"model.{match[1]}")
 
 
 def lacking(names: Collection[Name], config: State) -> tuple[str, ...]:
@@ -53,7 +67,9 @@ def lacking(names: Collection[Name], config: State) -> tuple[str, ...]:
     depth = config.get("num_hidden_layers")
     layers = range(depth) if isinstance(depth, int) and depth < 1000 else ()
     expected = ["model.embed_tokens.weight", *(f"model.layers.{n}.{part}" for n in layers for part in sorted(parts))]
-    expected += ["model.norm.weight", *["lm_head.weight"] * (config.get("tie_word_embeddings") is False)]
+    expected.append("model.norm.weight")
+    if config.get("tie_word_embeddings") is False:
+        expected.append("lm_head.weight")
     return tuple(key for key in expected if key not in keys)
 
 
@@ -62,8 +78,10 @@ def grouped(
 ) -> tuple[tuple[Name, ...], ...]:
     """Those that the Trainer decays, then the rest. It goes by names, and by the classes that it takes for norms."""
     words = "bias"
-    words += "|layernorm|rmsnorm" * libraries.at_least("transformers", 4, 49)
-    words += r"|(^|\.|_)norm(\.|$)" * libraries.at_least("transformers", 4, 53)
+    if libraries.at_least("transformers", 4, 49):
+        words += "|layernorm|rmsnorm"
+    if libraries.at_least("transformers", 4, 53):
+        words += r"|(^|\.|_)norm(\.|$)"
     # Until the names sufficed, these models' RMSNorm was not among the classes.
     has_own_norm = model_type in BY_TYPE and model_type not in ("llama", "gemma", "gpt2")
 
@@ -71,5 +89,5 @@ def grouped(
         is_norm = name.part == "weight" and len(tensors[name].shape) == 1 and not has_own_norm
         return is_norm or bool(re.search(words, f"{name.module}.{name.part}".lower()))
 
-    own = list(names)
-    return tuple(name for name in own if not is_spared(name)), tuple(filter(is_spared, own))
+    listed = list(names)
+    return tuple(name for name in listed if not is_spared(name)), tuple(filter(is_spared, listed))

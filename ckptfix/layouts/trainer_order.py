@@ -1,59 +1,110 @@
-"""Which weight owns each slot of a Trainer's optimizer, and the optimizer that the target's Trainer would make."""
+"""Which weight owns each slot of a Trainer's optimizer."""
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 
-from ckptfix.checkpoint import Certainty, Checkpoint, Name, Optimizer, OptimizerKind, State
+from ckptfix.checkpoint import Certainty, Name, Optimizer, OptimizerKind, State, Weight
+from ckptfix.formats import values
 from ckptfix.identity import decoders, moments, unordered
 from ckptfix.identity.decide import Candidate, Identity, identify
 from ckptfix.identity.fit import Fits, Slot
-from ckptfix.layouts import script_flags
 from ckptfix.layouts import trainer_state as files
 from ckptfix.layouts.accelerate_state import SavedOptimizer
 from ckptfix.layouts.trainer_weights import Saved
-from ckptfix.lora.keys import PARTS, A
-from ckptfix.target import Libraries, Script, Target, WantedOptimizer
+from ckptfix.lora import peft_losses
+from ckptfix.lora.keys import A, B
+from ckptfix.target import Libraries
 from ckptfix.wording import count
 
-Groups = tuple[tuple[Name, ...], ...]
+# Each of these releases changed which parameters the Trainer decays.
 _ERAS = [Libraries({"transformers": release}) for release in ("4.53", "4.49", "4.0")]
-_ARGUMENTS = ("learning_rate", "adam_beta1", "adam_beta2", "adam_epsilon")
 
 
-def with_names(optimizer: SavedOptimizer, saved: Saved, *, use_numbers: bool, is_whole: bool) -> Optimizer:
-    """Unless it `is_whole`, other files may hold more of what was trained."""
-    return optimizer.named(_identity(optimizer, saved, use_numbers, is_whole))
+def with_names(optimizer: SavedOptimizer, saved: Saved, arguments: State, *, use_numbers: bool) -> Optimizer:
+    is_stock = is_made_by_trainer(optimizer.groups, arguments)
+    return optimizer.named(_identity(optimizer, saved, is_stock, use_numbers))
 
 
-def _identity(optimizer: SavedOptimizer, saved: Saved, use_numbers: bool, is_whole: bool) -> Identity:
+def is_made_by_trainer(groups: Sequence[State], arguments: State) -> bool:
+    """Say whether these groups could be the Trainer's: two that differ only in decay, as `optim` would make them."""
+    if len(groups) != 2 or values.number(groups[1].get("weight_decay")):
+        return False
+    first, second = groups
+    if values.number(first.get("initial_lr")) != values.number(second.get("initial_lr")):
+        return False
+    if "optim" not in arguments:
+        return True
+    kind = files.optimizer_kind(str(arguments["optim"]))
+    if kind is OptimizerKind.ADAMW:
+        return "amsgrad" in first and first.get("decoupled_weight_decay") is not False and not first["amsgrad"]
+    return kind is SavedOptimizer(tuple(groups), (), {}).kind or kind is OptimizerKind.ADAMW_8BIT
+
+
+def _identity(optimizer: SavedOptimizer, saved: Saved, is_stock: bool, use_numbers: bool) -> Identity:
     slots, tensors = optimizer.slots, saved.tensors
     if not tensors:
         return Identity(Certainty.UNCHECKED, "the weights can't be read")
     if optimizer.kind is OptimizerKind.OTHER:
         return Identity(Certainty.UNCHECKED, "ckptfix doesn't know this kind of optimizer")
-    if saved.is_adapter and saved.adapter is None:
-        return Identity(Certainty.UNCHECKED, "ckptfix doesn't know this kind of adapter")
-    if has_fused_experts((slot.state for slot in slots), saved):
-        return Identity(Certainty.UNCHECKED, "it is for fused experts, and the weights file has them one by one")
-    order, sizes = decoders.order(tensors, saved.model_type), [len(group["params"]) for group in optimizer.groups]
-    eras = [decoders.grouped(order, tensors, saved.model_type, era) for era in _ERAS] if order else []
+    if saved.is_adapter and peft_losses.find(saved.config or {}, saved.weights):
+        return Identity(Certainty.UNCHECKED, "PEFT didn't save the weights that it trains")
+    if has_converted_shapes((slot.state for slot in slots), saved):
+        return Identity(Certainty.UNCHECKED, "the weights were merged or split when they were saved")
+    order = None if saved.is_adapter and saved.adapter is None else decoders.order(tensors, saved.model_type)
+    sizes = [len(group["params"]) for group in optimizer.groups]
+    eras = [decoders.grouped(order, tensors, saved.model_type, era) for era in _eras(saved)] if order else []
     if fitting := [Candidate(sum(groups, ())) for groups in eras if list(map(len, groups)) == sizes]:
         identity = identify(slots, tensors, fitting, use_numbers=use_numbers)
-        if not (saved.is_adapter and _may_be_other_model(identity, fitting[0].order, slots, saved)):
+        if identity.certainty.has_names and identity.order == fitting[0].order:
             return identity
-        if use_numbers and _have_left_their_blocks(fitting[0].order, slots, saved):
+        if is_stock and _is_disorder(identity, fitting[0].order, slots, saved, use_numbers):
             return identity
-    reason = (
-        "the script chose its own parameters or groups" if order and not fitting else "its model's order is not known"
-    )
-    if saved.adapter and unordered.has_pairs(slots) and len(slots) < (due := sum(n.part in PARTS for n in tensors)):
-        return Identity(Certainty.UNKNOWN, f"it has {count(len(slots), 'slot')} for {count(due, 'weight')}")
+    reason = "the script chose its own parameters, groups or order" if order else "its model's order is not known"
+    return _without_order(slots, saved, reason, is_stock, use_numbers)
+
+
+def _eras(saved: Saved) -> list[Libraries]:
+    """Return the releases whose groups the optimizer may have. Those of a release before the save are a script's."""
+    if saved.libraries is None or not saved.libraries.at_least("transformers", 4, 53):
+        return _ERAS
+    return _ERAS[:1]
+
+
+def _is_disorder(
+    identity: Identity, expected: tuple[Name, ...], slots: Sequence[Slot], saved: Saved, use_numbers: bool
+) -> bool:
+    """Say whether states that are not in the expected order have no innocent explanation."""
+    if not saved.is_adapter:
+        return identity.certainty.has_names  # If not, they are still held to the shapes of the weights.
+    if not _may_be_other_model(identity, expected, slots, saved):
+        return True
+    return use_numbers and unordered.has_pairs(slots) and _have_left_their_blocks(expected, slots, saved)
+
+
+def _without_order(slots: Sequence[Slot], saved: Saved, reason: str, is_stock: bool, use_numbers: bool) -> Identity:
+    has_pairs = saved.adapter is not None and unordered.has_pairs(slots)
+    if has_pairs and is_stock and use_numbers:
+        ups = [tensor for name, tensor in saved.tensors.items() if name.part == B]
+        due = 2 * sum(not values.is_zero(tensor) for tensor in ups)  # A layer that is frozen keeps its zeros.
+        if len(slots) < due:
+            return Identity(Certainty.UNKNOWN, f"it has {count(len(slots), 'slot')} for {count(due, 'weight')}")
     every = {weight.name: weight.tensor for weight in saved.weights if weight.name}
-    if not is_whole and unordered.unmatched(slots, every.values()):
+    if (saved.other_files or saved.other_adapters) and unordered.unmatched(slots, every.values()):
         return Identity(Certainty.UNCHECKED, "it also trains weights that are in other files")
     # A slot without state is normal for a frozen weight, which a script of its own may hand over by the hundred.
-    return unordered.check(slots, every, reason, use_numbers=use_numbers and unordered.has_pairs(slots))
+    return unordered.check(slots, every, reason, use_numbers=use_numbers and has_pairs)
+
+
+def unmatched(optimizer: Optimizer, weights: Iterable[Weight]) -> int:
+    """Return how many of the optimizer's states have no weight of their shape."""
+    slots = [Slot(state, {}) for state in optimizer.state.values()]
+    return unordered.unmatched(slots, (weight.tensor for weight in weights))
+
+
+def has_converted_shapes(states: Iterable[State], saved: Saved) -> bool:
+    """Say whether the save changed the weights' shapes, so that the optimizer's can't be compared with them."""
+    is_converted = bool(saved.old.keys) and saved.old.renamed is None
+    return is_converted or has_fused_experts(states, saved)
 
 
 def has_fused_experts(states: Iterable[State], saved: Saved) -> bool:
@@ -89,36 +140,3 @@ def _have_left_their_blocks(expected: tuple[Name, ...], slots: Sequence[Slot], s
 
 def _block(name: Name) -> str:
     return "".join(re.findall(r"^.*?\.\d+\.", name.module))
-
-
-def wanted(checkpoint: Checkpoint, saved: Saved, script: Script, target: Target) -> WantedOptimizer:
-    own, arguments = checkpoint.optimizers.get(files.OPTIMIZER), checkpoint.settings.get(files.ARGUMENTS, {})
-    optim = files.stated(target, "optim")
-    if own and (own.state or not optim):
-        kind = own.kind
-    else:
-        kind = files.optimizer_kind(str(optim or arguments.get("optim") or "adamw_torch"))
-    order = decoders.order(saved.tensors, saved.model_type) or saved.trainable
-    groups: Groups = decoders.grouped(order, saved.tensors, saved.model_type, target.libraries)
-    rates = checkpoint.schedulers.get(files.SCHEDULER, {}).get("base_lrs")
-    if own and own.certainty is Certainty.UNCHECKED:
-        groups = tuple(group.names for group in own.groups)
-    elif own is None and isinstance(rates, list) and len(rates) != len(groups):  # The script made its own.
-        groups = (tuple(order),) if len(rates) == 1 else ()
-    elif own is None and (kind is OptimizerKind.OTHER or (saved.is_adapter and saved.adapter is None)):
-        groups = ()
-    numbers = {key: value for key in _ARGUMENTS if (value := files.number(checkpoint, target, key)) is not None}
-    settings = script_flags.group_settings(
-        replace(script, defaults={**script.defaults, **numbers}), target.command, kind
-    )
-    decay = float(files.number(checkpoint, target, "weight_decay") or 0)
-    return WantedOptimizer(
-        files.OPTIMIZER,
-        files.SCHEDULER,
-        kind,
-        groups,
-        tuple({**settings, "weight_decay": 0.0 if index else decay} for index in range(len(groups))),
-        f"from {'the command and ' * bool(target.command)}{files.ARGUMENTS}"
-        if arguments and not target.setup
-        else None,
-    )

@@ -13,7 +13,7 @@ from ckptfix.errors import UnsupportedError
 from ckptfix.formats.inert import Call
 from ckptfix.formats.torchzip import TorchZip
 from ckptfix.layouts import accelerate_state as state
-from ckptfix.layouts import progress
+from ckptfix.layouts import choice, progress
 from ckptfix.layouts.folder import Folder
 from ckptfix.target import Precision, Target
 
@@ -21,7 +21,21 @@ STATE, ARGUMENTS, STEP = "trainer_state.json", "training_args.bin", "global_step
 OPTIMIZER, SCHEDULER, RANDOM_STATE = "optimizer.pt", "scheduler.pt", "rng_state.pth"
 RANDOM_STATES, FIRST_RANDOM_STATE = r"rng_state(_\d+)?\.pth", "rng_state_0.pth"  # With several processes.
 BATCH, CALLBACKS = "per_device_train_batch_size", "stateful_callbacks"
-_FLAGS = {"optim": "optimizer"}  # As `Command` completes them.
+ADAM_ARGUMENTS = ("adam_beta1", "adam_beta2", "adam_epsilon")
+SCRIPT = replace(
+    choice.generic("trainer"),
+    file="transformers' Trainer",
+    family="trainer",
+    options=frozenset(),
+    defaults={"learning_rate": 5e-5, "adam_weight_decay": 0.0},
+    spellings={"rank": "lora_r"},
+)
+_INTERVALS = ("logging_steps", "eval_steps", "save_steps")
+# The Trainer's names for the optimizers that ckptfix has no kind for.
+_OTHER_OPTIMIZERS = (
+    r"(paged_)?(lion|ademamix|rmsprop|adagrad|galore|apollo|(ada)?lomo|grokadamw|schedule_free|stable_adamw)\w*"
+    r"|adamw_(torch|apex|anyprecision)\w*"
+)
 
 
 def is_in_run(run: Path) -> bool:
@@ -45,7 +59,7 @@ def read(
         schedulers=folder.use_all(SCHEDULER, state.scheduler),
         scalers=folder.use_all(state.SCALER, state.scaler),
         random_states=folder.use_all(RANDOM_STATES, seeds),
-        settings=_arguments(folder),
+        settings=arguments_in(folder),
     )
     if STATE in folder.files and (saved := folder.use_json(STATE)) is not None:
         checkpoint = replace(checkpoint, settings={**checkpoint.settings, STATE: saved})
@@ -69,7 +83,7 @@ def _processes(folder: Folder, arguments: State) -> int | None:
     return max(ranks, progress.count_in(arguments, "world_size") or 0) or None
 
 
-def _arguments(folder: Folder) -> dict[str, State]:
+def arguments_in(folder: Folder) -> dict[str, State]:
     """Those that are plain values. The Trainer never loads this file, so what its pickle asks for doesn't matter."""
     with suppress(UnsupportedError):
         file = folder.peek(ARGUMENTS)
@@ -86,18 +100,41 @@ def _arguments(folder: Folder) -> dict[str, State]:
 
 
 def saved_processes(folder: Folder) -> int | None:
-    number = progress.count_in(_arguments(folder.again()).get(ARGUMENTS, {}), "world_size")
+    number = progress.count_in(arguments_in(folder.again()).get(ARGUMENTS, {}), "world_size")
     return number if number and number < 1 << 17 else None
 
 
 def _plain(value: Any) -> Any:
     value = value.args[0] if isinstance(value, Call) and len(value.args) == 1 else value  # An enum.
+    if isinstance(value, dict):  # Such as `lr_scheduler_kwargs`, of which only the presence matters.
+        return bool(value) or None
     return value if isinstance(value, int | float | str) else None
 
 
 def stated(target: Target, argument: str) -> str | None:
     """What the command gives for one of the Trainer's arguments."""
-    return target.command.flags.get(_FLAGS.get(argument, argument)) if target.command else None
+    return target.command.flags.get(argument) if target.command else None
+
+
+def stated_optimizer(target: Target) -> str | None:
+    """Return the command's `--optim`. A script's own `--optimizer` counts only with one of the Trainer's values."""
+    name = stated(target, "optim") or stated(target, "optimizer")
+    if name and (optimizer_kind(name) is not OptimizerKind.OTHER or re.fullmatch(_OTHER_OPTIMIZERS, name)):
+        return name
+    return None
+
+
+def stated_switch(target: Target, argument: str) -> bool | None:
+    """Return whether the command turns a switch on, as `HfArgumentParser` reads it, or None if it doesn't say."""
+    if target.command is None or argument not in target.command.flags:
+        return None
+    return (target.command.flags[argument] or "true").lower() in ("true", "t", "yes", "y", "1")
+
+
+def is_on(checkpoint: Checkpoint, target: Target, argument: str) -> bool:
+    """Say whether a switch is on in the command, or else was in the saved run."""
+    given = stated_switch(target, argument)
+    return checkpoint.settings.get(ARGUMENTS, {}).get(argument) is True if given is None else given
 
 
 def number(checkpoint: Checkpoint, target: Target, argument: str) -> float | None:
@@ -122,32 +159,40 @@ def optimizer_kind(name: str) -> OptimizerKind:
 
 def precision(checkpoint: Checkpoint, target: Target) -> Precision:
     """A command without a flag for it says nothing, since most scripts set it in their code."""
-    if target.precision and (target.precision is not Precision.NO or target.setup or not target.command):
+    command, halves = target.command, (Precision.FP16, Precision.BF16)
+    if target.precision and (target.setup or command is None):
         return target.precision
-    flags, halves = target.command.flags if target.command else {}, (Precision.FP16, Precision.BF16)
-    if given := [half for half in halves if half.value in flags]:
-        is_on = [half for half in given if (flags[half.value] or "true").lower() in ("true", "t", "yes", "y", "1")]
-        return is_on[0] if is_on else Precision.NO
-    if state.SCALER in checkpoint.listing:
-        return Precision.FP16
-    arguments = checkpoint.settings.get(ARGUMENTS, {})
-    return next((half for half in halves if arguments.get(half.value) is True), Precision.NO)
+    if target.precision in halves and target.precision and command and command.launch.precision is not target.precision:
+        return target.precision  # The user gave it as an option.
+    # The Trainer's own arguments outrank the launcher.
+    if given := [half for half in halves if stated_switch(target, half.value)]:
+        return given[0]
+    if saved := [half for half in halves if is_on(checkpoint, target, half.value)]:
+        return saved[0]
+    if target.precision in halves and target.precision:
+        return target.precision
+    is_scaled = state.SCALER in checkpoint.listing and stated_switch(target, "fp16") is None
+    return Precision.FP16 if is_scaled else Precision.NO
 
 
-def fresh(checkpoint: Checkpoint, target: Target) -> State | None:
-    """All that a new trainer_state.json needs but the step. None if the batch size matters, and is not known.
+def fresh(checkpoint: Checkpoint, target: Target, sibling: State | None = None) -> State | None:
+    """Return all that a new trainer_state.json needs but the step, or None if nothing tells the batch size.
 
-    Its intervals override the arguments, so they must be the run's.
+    Its intervals override the arguments, so they must be the run's. `sibling` is another checkpoint's state.
     """
-    arguments, batch = checkpoint.settings.get(ARGUMENTS, {}), number(checkpoint, target, BATCH)
-    if not batch and target.libraries.at_least("transformers", 5, 3):  # Until then it overrode the argument.
-        batch = 8
-    if not batch:
+    sibling = sibling or {}
+    saved: dict[str, Any] = {
+        key: value for key in ("train_batch_size", *_INTERVALS) if (value := progress.count_in(sibling, key))
+    }
+    if batch := number(checkpoint, target, BATCH):
+        devices = progress.count_in(checkpoint.settings.get(ARGUMENTS, {}), "_n_gpu") or 1
+        saved["train_batch_size"] = int(batch) * devices
+    if "train_batch_size" not in saved:
         return None
-    saved: dict[str, Any] = {"train_batch_size": int(batch) * (progress.count_in(arguments, "_n_gpu") or 1)}
-    for key in ("logging_steps", "eval_steps", "save_steps"):
+    total = number(checkpoint, target, "max_steps") or progress.count_in(sibling, "max_steps") or 0
+    for key in _INTERVALS:
         interval = number(checkpoint, target, key) or 0
-        if steps := math.ceil(interval if interval >= 1 else interval * (number(checkpoint, target, "max_steps") or 0)):
+        if steps := math.ceil(interval if interval >= 1 else interval * total):  # Below 1 it is a share of the run.
             saved[key] = steps
     if target.libraries.at_least("transformers", 4, 41):
         saved[CALLBACKS] = fresh_callbacks(checkpoint)
@@ -158,5 +203,7 @@ def fresh_callbacks(checkpoint: Checkpoint) -> State:
     """A save fails on any callback with state that has no entry. From an empty list, nothing is restored."""
     arguments = checkpoint.settings.get(ARGUMENTS, {})
     is_restored = arguments.get("restore_callback_states_from_checkpoint") is True
-    names = ["TrainerControl", *["EarlyStoppingCallback"] * bool(arguments.get("metric_for_best_model"))]
+    names = ["TrainerControl"]
+    if arguments.get("metric_for_best_model"):
+        names.append("EarlyStoppingCallback")
     return {name: [] if is_restored else {"args": {}, "attributes": {}} for name in names}

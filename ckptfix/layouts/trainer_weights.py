@@ -1,23 +1,32 @@
 """The weights that transformers' Trainer would load: a whole model, or a PEFT adapter."""
 
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import field, replace
 from functools import cached_property
 
 from ckptfix.checkpoint import Adapter, Index, Name, State, Weight
+from ckptfix.errors import UnsupportedError
+from ckptfix.formats import values
 from ckptfix.formats.detect import state_dict
 from ckptfix.formats.tensor import Tensor
-from ckptfix.identity import decoders, model_keys
+from ckptfix.identity import decoders, model_keys, old_keys
+from ckptfix.identity.old_keys import OldKeys
 from ckptfix.immutable import immutable
 from ckptfix.layouts import models, peft_adapter
 from ckptfix.layouts.folder import Folder
-from ckptfix.layouts.peft_adapter import COMPONENT, CONFIG, FILES, PREFIX
+from ckptfix.layouts.peft_adapter import CONFIG, FILES, PREFIX
 from ckptfix.lora import adapter, leaks, peft_keys
-from ckptfix.target import Target
+from ckptfix.lora.keys import B
+from ckptfix.target import Libraries, Target
 
 MODEL_CONFIG = "config.json"
 WHOLE = ("model.safetensors", "pytorch_model.bin")
 _ADAPTER = r"([^./][^/]*/)?adapter_model\.(safetensors|bin)"
+MODULES = "modules.json"  # sentence-transformers lists its model's parts in this file, and loads them itself.
+_TENSOR_FILES = r"[^.].*\.(safetensors|bin|pth?|ckpt)"
+_TRAINING_STATE = r"training_args\.bin|(optimizer|scheduler|scaler|rng_state|random_states)[^/]*"
 
 
 @immutable
@@ -34,6 +43,16 @@ class Saved:
     indexes: Mapping[str, Index] = field(default_factory=dict)
     rivals: frozenset[str] = frozenset()  # What the Trainer would load in its place.
     lacking: tuple[str, ...] = ()
+    old: OldKeys = field(default_factory=OldKeys)  # The keys that only `from_pretrained` converts.
+    other_adapters: tuple[str, ...] = ()  # Their files, which the Trainer loads as well.
+    other_files: tuple[str, ...] = ()  # These hold tensors too, which only a subclass of the Trainer would load.
+    has_own_loader: bool = False  # The files show that the script doesn't load as the Trainer does.
+
+    @property
+    def libraries(self) -> Libraries | None:
+        """The release of transformers that saved a whole model, if its config tells."""
+        version = (self.config or {}).get("transformers_version")
+        return Libraries({"transformers": version}) if isinstance(version, str) else None
 
     @cached_property
     def tensors(self) -> Mapping[Name, Tensor]:
@@ -45,25 +64,76 @@ class Saved:
         return None if self.is_adapter else str((self.config or {}).get("model_type"))
 
 
-def read(folder: Folder, target: Target) -> Saved:
+def read(folder: Folder, target: Target, home: str | None = None) -> Saved:
+    """`home` is the subfolder of the adapter to read, if there are several."""
     adapters = folder.names(_ADAPTER)
     whole = [name for name in WHOLE if name in folder.files]
     # Early releases saved a PEFT model whole, and a callback often put the adapter beside it.
-    has_lora = adapters and whole and any("lora_" in key for key in state_dict(folder.peek(whole[0]).content) or ())
-    if has_lora or not (adapters or (CONFIG in folder.files and not whole)):
-        return _whole(folder, target)
-    homes = sorted({name[: name.rfind("/") + 1] for name in adapters})
-    home = next((own for own in homes if own != "ref/"), "")  # TRL keeps its frozen reference there.
-    hides_root = not home and not target.libraries.at_least("transformers", 5, 27)
-    return _adapter(
-        folder, target, home, frozenset([*whole, *(name for name in adapters if hides_root and "/" in name)])
-    )
+    holds_adapter = bool(adapters and whole) and _holds_adapter(folder, whole[0])
+    if holds_adapter or not (adapters or (CONFIG in folder.files and not whole)):
+        saved = _whole(folder, target)
+    else:
+        home = adapter_homes(folder)[0] if home is None else home
+        hides_root = not home and not target.libraries.at_least("transformers", 5, 27)
+        rivals = [*whole, *(name for name in adapters if hides_root and "/" in name)]
+        others = tuple(name for name in adapters if _home_of(name) != home and name not in rivals)
+        for name in others:
+            folder.use(name, models.tensors_of)
+        saved = replace(_adapter(folder, target, home), rivals=frozenset(rivals), other_adapters=others)
+    known = {*saved.files, *saved.rivals, *(adapters if saved.is_adapter else ())}
+    other_files = tuple(name for name in _tensor_files(folder) if name not in known)
+    saved = replace(saved, other_files=other_files)
+    if MODULES not in folder.files and not saved.has_own_loader:
+        return saved
+    if MODULES in folder.files:
+        for name in other_files:
+            if re.fullmatch(r"\d+_\w+/(model\.safetensors|pytorch_model\.bin)", name):
+                folder.use(name, models.tensors_of)
+    keys = {weight: weight.key for weight in saved.weights if weight.name}
+    return replace(saved, keys=keys, rivals=frozenset(), lacking=(), old=OldKeys(), has_own_loader=True)
+
+
+def adapter_homes(folder: Folder) -> list[str]:
+    """Return the subfolder of each adapter, with the one that is most likely being trained first."""
+    files = {_home_of(name): name for name in reversed(folder.names(_ADAPTER))}
+    if len(files) < 2:
+        return list(files) or [""]
+    # TRL keeps its frozen reference in `ref`.
+    return sorted(files, key=lambda home: (home == "ref/", _is_untrained(folder, files[home]), home))
+
+
+def _home_of(name: str) -> str:
+    return name[: name.rfind("/") + 1]
+
+
+def _is_untrained(folder: Folder, file: str) -> bool:
+    ups = [tensor for key, tensor in _peek(folder, file).items() if f".{B}." in key]
+    return folder.reads_values and bool(ups) and all(map(values.is_zero, ups))
+
+
+def _holds_adapter(folder: Folder, file: str) -> bool:
+    return any("lora_" in key or ".base_layer." in key or "prompt_encoder." in key for key in _peek(folder, file))
+
+
+def _peek(folder: Folder, file: str) -> Mapping[str, Tensor]:
+    with suppress(UnsupportedError):
+        return state_dict(folder.peek(file).content) or {}
+    return {}
+
+
+def _tensor_files(folder: Folder) -> Iterator[str]:
+    return (name for name in folder.names(_TENSOR_FILES) if not re.fullmatch(_TRAINING_STATE, name))
 
 
 def _whole(folder: Folder, target: Target) -> Saved:
     # The Trainer takes one file of either format before any shards.
-    choices = sorted(WHOLE, key=lambda name: name not in folder.files)
-    model = models.read(folder, "model", choices) or models.Model("model", (WHOLE[0],), ())
+    model = models.read(folder, "model", sorted(WHOLE, key=lambda name: name not in folder.files))
+    has_own_loader = False
+    if model is None and (MODULES in folder.files or MODEL_CONFIG not in folder.files):
+        # The Trainer would have written its config first, so a subclass has put the weights elsewhere.
+        model = models.read(folder, "model", [name for name in _tensor_files(folder) if _peek(folder, name)])
+        has_own_loader = model is not None
+    model = model or models.Model("model", (WHOLE[0],), ())
     config = folder.use_json(MODEL_CONFIG) if MODEL_CONFIG in folder.files else None
     lacking: tuple[str, ...] = ()
     if config and decoders.is_stock(config) and model.weights and not any("lora_" in w.key for w in model.weights):
@@ -71,67 +141,67 @@ def _whole(folder: Folder, target: Target) -> Saved:
         rooted = replace(model, weights=weights)
         if len(rooted.tensors) == len(model.tensors) and decoders.order(rooted.tensors, None):
             model, lacking = rooted, decoders.lacking(rooted.tensors, config)
+    old = OldKeys()
+    if config and MODULES not in folder.files:
+        old = old_keys.find([weight.key for weight in model.weights], config, target.libraries)
+    if old.renamed:
+        names = model_keys.names(model.component, list(old.renamed.values()))
+        weights = tuple(
+            replace(w, name=names[old.renamed[w.key]]) if w.key in old.renamed else w for w in model.weights
+        )
+        model = replace(model, weights=weights)
     spellings = model_keys.spellings(model.tensors, target.libraries)
+    keys = {weight: spellings[weight.name] for weight in model.weights if weight.name}
     # A pickle has a tied weight under each of its keys.
-    names = list(
-        {(t.storage, t.offset, t.shape): name for name, t in reversed(list(model.parameters.items()))}.values()
-    )
+    distinct = {(t.storage, t.offset, t.shape): name for name, t in reversed(list(model.parameters.items()))}
+    parameters = list(reversed(distinct.values()))
     classes = (config or {}).get("architectures")
     return Saved(
         kind=f"Trainer run of {classes[0] if isinstance(classes, list) and classes else 'a whole model'}",
         files=model.files,
         weights=model.weights,
-        keys={weight: spellings[weight.name] for weight in model.weights if weight.name},
-        trainable=tuple([name for name in reversed(names) if "lora_" in name.module] or reversed(names)),
+        keys={weight: (old.renamed or {}).get(weight.key, key) for weight, key in keys.items()},
+        trainable=tuple([name for name in parameters if "lora_" in name.module] or parameters),
         config_file=MODEL_CONFIG,
         config=config,
         indexes=model.indexes,
         lacking=lacking,
+        old=old,
+        has_own_loader=has_own_loader,
     )
 
 
-def _adapter(folder: Folder, target: Target, home: str, rivals: frozenset[str]) -> Saved:
+def _adapter(folder: Folder, target: Target, home: str) -> Saved:
     file = next((home + name for name in FILES if home + name in folder.files), home + FILES[0])
     config = folder.use_json(home + CONFIG)
     tensors = folder.use(file, models.tensors_of) or {}
-    bare = peft_keys.spellings(tensors)
-    if target.base and target.base.decoder and headless(map(peft_adapter.name_of, bare.values()), config or {}):
+    keys = peft_keys.loaded_keys(tensors)
+    if target.base and target.base.decoder and headless(map(peft_adapter.name_of, keys.values()), config or {}):
         roots = tuple(f"{PREFIX}{root}." for root in ("layers", "embed_tokens", "norm"))
-        bare = {
-            k: own.replace(PREFIX, f"{PREFIX}model.", 1) if own.startswith(roots) else own for k, own in bare.items()
-        }
-    weights = tuple(Weight(file, key, tensor, peft_adapter.name_of(bare[key])) for key, tensor in tensors.items())
+        keys |= {text: key.replace(PREFIX, f"{PREFIX}model.", 1) for text, key in keys.items() if key.startswith(roots)}
+    weights = peft_adapter.weights_of(file, tensors, keys, config or {})
     live = {leaks.unnamed(key) for model in (target.setup.models if target.setup else ()) for key in model.tensors}
     named = {weight.name: weight.tensor for weight in weights if weight.name}
     method = str((config or {}).get("peft_type") or "LORA")
-    settings = {} if not config or config.get("alpha_pattern") else {f"{COMPONENT}.{k}": v for k, v in config.items()}
-    described = adapter.describe(named, settings)
+    described = adapter.describe(named, peft_adapter.settings_of(config or {}))
     is_lora = method == "LORA" and bool(described.ranks)
     variant = "DoRA" if described.is_dora else "rsLoRA" if described.is_stabilized else "LoRA"
+    frozen = {name for name in named if is_lora and peft_adapter.is_frozen(name, config or {})}
     return Saved(
         kind=f"Trainer run of a PEFT {variant if method == 'LORA' else f'{method} adapter'}",
         files=(file,),
         weights=weights,
-        keys={weight: weight.key if weight.key in live else bare[weight.key] for weight in weights},
-        trainable=tuple(n for n, t in named.items() if t.dtype.is_float and not (is_lora and _is_frozen(n, config))),
+        keys={weight: weight.key if weight.key in live else keys[weight.key] for weight in weights},
+        trainable=tuple(name for name, tensor in named.items() if tensor.dtype.is_float and name not in frozen),
         config_file=home + CONFIG,
         config=config,
         adapter=described if is_lora else None,
         is_adapter=True,
-        rivals=rivals,
     )
 
 
 def headless(names: Iterable[Name], config: State) -> list[Name]:
     """Those of a causal language model's adapter that lack the `model.` which its head puts before them."""
-    own = [name for name in names if name.module.startswith("layers.")]
-    is_known = own and decoders.order(map(decoders.rooted, own), None)
-    return own if is_known and config.get("task_type") == "CAUSAL_LM" else []
-
-
-def _is_frozen(name: Name, config: State | None) -> bool:
-    """PEFT saves the embeddings too if they are adapted, or were resized."""
-    kept = (config or {}).get("modules_to_save")
-    words = name.module.split(".")
-    is_kept = isinstance(kept, list) and any(f".{own}." in f".{name.module}." for own in kept)
-    return name.part == "weight" and not is_kept and not any(word.startswith("lora_") for word in words)
+    bare = [name for name in names if name.module.startswith("layers.")]
+    is_known = bare and decoders.order(map(decoders.rooted, bare), None)
+    return bare if is_known and config.get("task_type") == "CAUSAL_LM" else []

@@ -1,4 +1,4 @@
-"""A PEFT LoRA's keys or shapes are not those that its `adapter_config.json` describes.
+"""A PEFT adapter's keys or shapes are not those that its `adapter_config.json` describes.
 
 As an error, its matrices are under keys that PEFT doesn't know, so no script loads them. `ckptfix rename-keys PATH
 --map OLD=NEW` can put that right. As a warning, the config has another rank or other layers than the weights. A resume
@@ -15,26 +15,34 @@ from ckptfix.checkpoint import Name, State
 from ckptfix.findings import Finding, Severity
 from ckptfix.formats.tensor import Tensor
 from ckptfix.layouts import peft_adapter, trainer_weights
-from ckptfix.lora import leaks
+from ckptfix.lora import leaks, peft_keys
 from ckptfix.lora.keys import A, B
-from ckptfix.target import Resume
+from ckptfix.sources import Fact
+from ckptfix.target import Method, Resume
 from ckptfix.wording import count
 
 CODE = "adapter-differs"
 _NEEDS = f"put back the run's own {peft_adapter.CONFIG}, unless your script builds the adapter without it"
+_RENAME = "put back the original file, or give the keys PEFT's names with `ckptfix rename-keys --map`"
 
 
 def check(resume: Resume) -> Iterator[Finding]:
     checkpoint = resume.checkpoint
     file, config = peft_adapter.config_of(checkpoint)
-    if not checkpoint.weights or config.get("peft_type") != "LORA":
+    if not (checkpoint.weights and config):
+        return
+    if foreign := _foreign_keys(resume):
+        message = f"PEFT has no place for {count(len(foreign), 'key')}, so those weights would start again from scratch"
+        file = checkpoint.weights[0].file
+        yield Finding(CODE, Severity.ERROR, message, file, None, foreign[0], None, _RENAME, True, premise=Fact.KEYS)
+        return
+    if config.get("peft_type") != "LORA" or config.get("use_bdlora"):
         return
     tensors, weights = checkpoint.tensors, checkpoint.weights
     if not any(name.part in (A, "lora_embedding_A") for name in tensors):
         found = next((w.key for w in weights if not (w.name and w.name.part == B)), weights[0].key)
         message = "it has no `lora_A` under any key that PEFT knows, so the adapter would start again from scratch"
-        needs = "put back the original file, or give the keys PEFT's names with `ckptfix rename-keys --map`"
-        yield Finding(CODE, Severity.ERROR, message, weights[0].file, found=found, needs=needs, is_silent=True)
+        yield Finding(CODE, Severity.ERROR, message, weights[0].file, found=found, needs=_RENAME, is_silent=True)
         return
     if resume.target.setup:  # The running process has its adapter, and is compared with the weights itself.
         return
@@ -49,13 +57,22 @@ def check(resume: Resume) -> Iterator[Finding]:
             yield from _of_config(file, config, downs)
 
 
+def _foreign_keys(resume: Resume) -> list[str]:
+    """Return the keys that no `PeftModel` has, and that are in no spelling which ckptfix can convert."""
+    if resume.loader.method is not Method.TRAINER or resume.checkpoint.sharding or resume.target.setup:
+        return []
+    if Fact.KEYS not in resume.loader.sources:  # A subclass loads the weights.
+        return []
+    return [wanted.key for _, wanted in resume.placed() if not peft_keys.is_loadable(wanted.key)]
+
+
 def _of_config(file: str, config: State, downs: Mapping[Name, Tensor]) -> Iterator[Finding]:
     targets = config.get("target_modules")
     if left_out := [name for name in downs if not _is_target(name.module, targets)]:
         message = f"its target_modules leave out {count(len(left_out), 'trained layer')}"
         yield Finding(CODE, Severity.WARNING, message, file, wanted=left_out[0].module, needs=_NEEDS)
     ranks = {name: _ranks(name.module, config) for name in downs}
-    if wrong := [name for name, own in ranks.items() if own and downs[name].shape[0] not in own]:
+    if wrong := [name for name, allowed in ranks.items() if allowed and downs[name].shape[0] not in allowed]:
         name, message = wrong[0], f"it gives {count(len(wrong), 'layer')} another rank than the weights have"
         found, wanted = f"{ranks[name][0]} for {name.module}", str(downs[name].shape[0])
         yield Finding(CODE, Severity.WARNING, message, file, found=found, wanted=wanted, needs=_NEEDS)

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from ckptfix.edits import RemoveFile
 from ckptfix.findings import Finding, Fix, Safety, Severity
+from ckptfix.sources import Fact
 from ckptfix.target import Resume
 from ckptfix.wording import listed
 
@@ -19,4 +20,4 @@ def check(resume: Resume) -> Iterator[Finding]:
     if (others := sorted(resume.loader.shadows)) and resume.checkpoint.weights:
         message = f"the Trainer would load {listed(others)}, and not {resume.checkpoint.weights[0].file}"
         fix = Fix(Safety.LOSSY, f"set {listed(others)} aside", tuple(map(RemoveFile, others)))
-        yield Finding(CODE, Severity.ERROR, message, others[0], fix, is_silent=True)
+        yield Finding(CODE, Severity.ERROR, message, others[0], fix, is_silent=True, premise=Fact.KEYS)

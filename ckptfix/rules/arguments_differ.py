@@ -1,35 +1,121 @@
-"""The command gives transformers' Trainer another argument than the saved run had, by its `training_args.bin`.
+"""The command gives transformers' Trainer other arguments than the saved run had.
 
-The Trainer finds its place in the data from the step alone, so with another batch size, accumulation or seed it repeats
-some examples and skips others. With another schedule or length, the rate jumps. Another kind of optimizer can't take
-the saved state at all.
+They are compared with `training_args.bin` and `adapter_config.json`. The Trainer finds its place in the data from the
+step alone, so with another seed, or another number of examples in a step, it repeats some examples and skips others. To
+change those on purpose, pass `--ignore_data_skip`, which starts the epoch again. Another kind of optimizer or scheduler
+can't take the saved state, and an adapter with another rank or scale can't take the saved weights. Another length or
+shape of the schedule is only a warning, since runs are often extended.
 """
 
+import re
 from collections.abc import Iterator
 
+from ckptfix.checkpoint import OptimizerKind, State
 from ckptfix.findings import Finding, Severity
+from ckptfix.layouts import peft_adapter, progress, trainer_optimizer, trainer_order, trainer_schedule
 from ckptfix.layouts import trainer_state as files
-from ckptfix.target import Resume
+from ckptfix.target import Method, Precision, Resume
 from ckptfix.wording import listed
 
 CODE = "arguments-differ"
-_EFFECTS = {
-    "it goes on from another place in the data": (files.BATCH, "gradient_accumulation_steps", "seed"),
-    "the rate may jump": ("lr_scheduler_type", "warmup_steps", "max_steps", "num_train_epochs"),
-}
+_ACCUMULATION = "gradient_accumulation_steps"
+_SCHEDULE = (trainer_schedule.KIND, "warmup_steps", "warmup_ratio", "max_steps", "num_train_epochs")
 
 
 def check(resume: Resume) -> Iterator[Finding]:
-    saved, target = resume.checkpoint.settings.get(files.ARGUMENTS, {}), resume.target
-    then, now = saved.get("optim"), files.stated(target, "optim")
-    has_state = any(own.state for own in resume.checkpoint.optimizers.values())
-    if has_state and then and now and files.optimizer_kind(str(then)) is not files.optimizer_kind(now):
-        message = f"it was trained with the optimizer {then}, and would be given to {now}"
-        yield Finding(CODE, Severity.WARNING, message, files.OPTIMIZER, needs=f"pass --optim {then}")
-    for effect, keys in _EFFECTS.items():
-        pairs = ((key, saved.get(key), files.stated(target, key)) for key in keys)
-        if changed := [f"{key} was {old} and is {new}" for key, old, new in pairs if _differ(old, new)]:
-            yield Finding(CODE, Severity.WARNING, f"{listed(changed)}, so {effect}")
+    if resume.loader.method is not Method.TRAINER or resume.target.command is None:
+        return
+    saved = resume.checkpoint.settings.get(files.ARGUMENTS, {})
+    yield from _of_optimizer(resume, saved)
+    yield from _of_data(resume, saved)
+    yield from _of_schedule(resume, saved)
+    yield from _of_adapter(resume)
+
+
+def _of_optimizer(resume: Resume, saved: State) -> Iterator[Finding]:
+    now = files.stated_optimizer(resume.target)
+    optimizer = next(iter(resume.checkpoint.optimizers.values()), None)
+    if now is None or optimizer is None:
+        return
+    groups, then = [group.settings for group in optimizer.groups], saved.get("optim")
+    if len(groups) != 2 or (
+        optimizer.kind is not OptimizerKind.OTHER and not trainer_order.is_made_by_trainer(groups, saved)
+    ):
+        return  # The script makes its own optimizer, whatever this argument says.
+    kind = files.optimizer_kind(now)
+    is_other = _family(str(then)) != _family(now) if then else kind not in (optimizer.kind, OptimizerKind.OTHER)
+    if optimizer.state and is_other:
+        message = f"it was trained with the optimizer {then or optimizer.kind.value}, and would be given to {now}"
+        needs = f"pass --optim {then}" if then else "pass the --optim of the original run"
+        yield Finding(CODE, Severity.WARNING, message, files.OPTIMIZER, needs=needs)
+        return
+    is_unfused = optimizer.kind is OptimizerKind.ADAMW and not groups[0].get("fused") and then != now
+    if is_unfused and now == trainer_optimizer.FUSED and resume.loader.precision is Precision.FP16:
+        message = "it was trained with an AdamW that is not fused, whose settings stop a fused one in fp16"
+        yield Finding(CODE, Severity.WARNING, message, files.OPTIMIZER, needs="pass --optim adamw_torch")
+
+
+def _family(name: str) -> object:
+    """Return what the optimizers that can take each other's state have in common."""
+    kind = files.optimizer_kind(name)
+    return re.sub(r"^paged_|_bnb|_(8|32)bit$", "", name) if kind is OptimizerKind.OTHER else kind
+
+
+def _of_data(resume: Resume, saved: State) -> Iterator[Finding]:
+    checkpoint, target = resume.checkpoint, resume.target
+    if files.is_on(checkpoint, target, "ignore_data_skip"):
+        return
+    changed = _changed(resume, saved, ("data_seed",) if saved.get("data_seed") is not None else ("seed",))
+    # Before 5.3, and whenever it searches for one, the Trainer takes the batch size from trainer_state.json.
+    is_restored = files.is_on(checkpoint, target, "auto_find_batch_size")
+    is_restored |= not target.libraries.at_least("transformers", 5, 3)
+    factors = (_ACCUMULATION,) if is_restored else (files.BATCH, _ACCUMULATION)
+    then = float(progress.count_in(saved, "world_size") or 1)
+    now = float((target.command and target.command.launch.processes) or checkpoint.processes or then)
+    for key in factors:
+        then *= progress.count_in(saved, key) or 1
+        now *= files.number(checkpoint, target, key) or 1
+    if then != now:
+        changed |= _changed(resume, saved, factors)
+    if changed:
+        flags = " ".join(f"--{key} {saved[key]}" for key in changed)
+        message = f"{listed(changed.values())}, so it goes on from another place in the data"
+        needs = f"pass {flags}; or to keep the change, add --ignore_data_skip, which starts the epoch again"
+        yield Finding(CODE, Severity.WARNING, message, needs=needs, is_silent=True)
+
+
+def _of_schedule(resume: Resume, saved: State) -> Iterator[Finding]:
+    changed = _changed(resume, saved, _SCHEDULE)
+    kinds = saved.get(trainer_schedule.KIND), files.stated(resume.target, trainer_schedule.KIND)
+    if trainer_schedule.KIND in changed and not all(map(trainer_schedule.is_by_position, kinds)):
+        message = f"{changed[trainer_schedule.KIND]}, which can't take the saved scheduler's state"
+        needs = f"pass --{trainer_schedule.KIND} {kinds[0]}"
+        yield Finding(CODE, Severity.WARNING, message, files.SCHEDULER, needs=needs, is_silent=True)
+    elif changed:
+        yield Finding(CODE, Severity.WARNING, f"{listed(changed.values())}, so the rate may jump")
+
+
+def _of_adapter(resume: Resume) -> Iterator[Finding]:
+    """`command-differs` and `alpha-differs` compare the rank and alpha of a LoRA whose layers all have the same."""
+    adapter, target = resume.checkpoint.adapter, resume.target
+    file, config = peft_adapter.config_of(resume.checkpoint)
+    flags = {}
+    if not (adapter and peft_adapter.is_uniform(adapter, config)) and config.get("peft_type") != "ADALORA":
+        flags = {"lora_r": config.get("r"), "lora_alpha": config.get("lora_alpha", config.get("alpha"))}
+    changed = {flag: old for flag, old in flags.items() if _differ(old, files.stated(target, flag))}
+    for flag in ("use_rslora", "use_dora"):
+        if flag in config and files.stated_switch(target, flag) not in (None, bool(config[flag])):
+            changed[flag] = bool(config[flag])
+    if changed:
+        message = f"the command has another {listed(changed)} than the adapter was trained with"
+        needs = "resume with " + listed(f"{flag} {old}" for flag, old in changed.items())
+        yield Finding(CODE, Severity.WARNING, message, file, needs=needs, is_silent="lora_r" not in changed)
+
+
+def _changed(resume: Resume, saved: State, keys: tuple[str, ...]) -> dict[str, str]:
+    """Return a phrase for each of these arguments that the command changes."""
+    pairs = ((key, saved.get(key), files.stated(resume.target, key)) for key in keys)
+    return {key: f"{key} was {old} and is {new}" for key, old, new in pairs if _differ(old, new)}
 
 
 def _differ(old: object, new: str | None) -> bool:

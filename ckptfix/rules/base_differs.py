@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from ckptfix.checkpoint import Name
 from ckptfix.findings import Finding, Severity
 from ckptfix.identity import decoders
-from ckptfix.layouts import peft_adapter
+from ckptfix.layouts import choice, peft_adapter
 from ckptfix.lora.keys import A, B
 from ckptfix.target import Base, Resume
 from ckptfix.wording import count
@@ -24,6 +24,8 @@ def check(resume: Resume) -> Iterator[Finding]:
     yield from _of_decoder(resume, base)
     known = {name.component for name in base.shapes} & {name.component for name in tensors}
     if not resume.loader.adapters:
+        if peft_adapter.config_of(resume.checkpoint)[1]:  # Another kind of adapter has none of the base's tensors.
+            return
         yield from _of_whole_models(resume, base, known)
         return
     known -= {"transformer"}  # Its scripts adapt any layers, and may widen the first.
@@ -70,11 +72,14 @@ def _of_decoder(resume: Resume, base: Base) -> Iterator[Finding]:
 def _of_whole_models(resume: Resume, base: Base, components: set[str]) -> Iterator[Finding]:
     """Only names, since scripts widen the first layer; and no text encoder, whose tied weights may be saved once."""
     denoisers = components & {"unet", "transformer"}
-    own = [name for name in base.shapes if name.component in denoisers and name.part in ("weight", "bias")]
-    if absent := [name for name in own if name not in resume.checkpoint.tensors]:
+    expected = [name for name in base.shapes if name.component in denoisers and name.part in ("weight", "bias")]
+    if absent := [name for name in expected if name not in resume.checkpoint.tensors]:
         message = f"the checkpoint lacks {count(len(absent), 'tensor')} that {base.location} has"
         needs = "use the base model that the run was trained on; if this is it, the weights are incomplete"
-        yield Finding(CODE, Severity.ERROR, message, wanted=str(absent[0]), needs=needs)
+        if choice.is_own_script(resume.target):  # It may prune the base, as distillation does.
+            yield Finding(CODE, Severity.WARNING, message, wanted=str(absent[0]))
+        else:
+            yield Finding(CODE, Severity.ERROR, message, wanted=str(absent[0]), needs=needs)
 
 
 def _is_adapted(resume: Resume, name: Name) -> bool:

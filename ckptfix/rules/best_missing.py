@@ -24,17 +24,18 @@ def check(resume: Resume, output: Path | None = None) -> Iterator[Finding]:
     best = checkpoint.settings.get(files.STATE, {}).get(_KEY)
     if best is None or (isinstance(best, str) and os.path.isdir(best)):  # noqa: PTH112  It never raises.
         return
-    recorded, own = PureWindowsPath(str(best)), Path(os.path.abspath(checkpoint.path))  # noqa: PTH100
-    if str(own) == best:  # A copy that is about to be written.
+    recorded, folder = PureWindowsPath(str(best)), Path(os.path.abspath(checkpoint.path))  # noqa: PTH100
+    if str(folder) == best:  # A copy that is about to be written.
         return
-    beside = own.parent / recorded.name
-    is_beside = recorded.name.startswith("checkpoint") and (beside == own or os.path.isdir(beside))  # noqa: PTH112
-    if is_beside and "/" in str(best) and beside.parts[-len(recorded.parts) :] == recorded.parts:
+    beside = folder.parent / recorded.name
+    is_beside = recorded.name.startswith("checkpoint") and (beside == folder or os.path.isdir(beside))  # noqa: PTH112
+    downward = tuple(part for part in recorded.parts if part != "..")
+    if is_beside and "/" in str(best) and beside.parts[-len(downward) :] == downward:
         return  # It is relative, and leads there from the folder that the run was started in.
     if output:
         copy = Path(os.path.abspath(output))  # noqa: PTH100
         near = copy.parent / recorded.name
-        if beside == own:
+        if beside == folder:
             beside = copy
         elif recorded.name.startswith("checkpoint") and os.path.isdir(near):  # noqa: PTH112
             beside, is_beside = near, True

@@ -15,7 +15,7 @@ from ckptfix.findings import Finding, Fix, Safety, Severity
 from ckptfix.layouts import progress
 from ckptfix.layouts import trainer_state as files
 from ckptfix.layouts.peft_adapter import CONFIG
-from ckptfix.target import Libraries, Resume
+from ckptfix.target import Libraries, Resume, Target
 from ckptfix.wording import listed
 
 CODE = "fields-rejected"
@@ -54,14 +54,17 @@ def check(resume: Resume) -> Iterator[Finding]:
         if file == files.STATE:
             yield from _of_trainer(resume, saved)
         elif file.endswith(CONFIG) and saved.get("peft_type") == "LORA":
-            yield from _of_adapter(file, saved, resume.target.libraries)
+            yield from _of_adapter(file, saved, resume.target)
 
 
 def _unknown(saved: State, releases: Releases, library: str, libraries: Libraries) -> list[str]:
     major, minor = max(releases)
     if libraries.at_least(library, major, minor + 1):
         return []
-    known = {field for own, fields in releases.items() if libraries.at_least(library, *own) for field in fields.split()}
+    known = set[str]()
+    for release, fields in releases.items():
+        if libraries.at_least(library, *release):
+            known.update(fields.split())
     return sorted(saved.keys() - known)
 
 
@@ -89,7 +92,8 @@ def _of_trainer(resume: Resume, saved: State) -> Iterator[Finding]:
         yield Finding(CODE, Severity.ERROR, message, file, added, needs=needs)
 
 
-def _of_adapter(file: str, saved: State, libraries: Libraries) -> Iterator[Finding]:
+def _of_adapter(file: str, saved: State, target: Target) -> Iterator[Finding]:
+    libraries = target.libraries
     unknown, peft = _unknown(saved, _LORA, "peft", libraries), libraries.describe("peft")
     if used := [key for key in unknown if saved[key] and key not in _INERT]:
         message = f"the adapter was trained with {listed(used)}, which {peft} doesn't have"
@@ -98,5 +102,6 @@ def _of_adapter(file: str, saved: State, libraries: Libraries) -> Iterator[Findi
     elif unknown and not libraries.at_least("peft", 0, 14):
         fix = Fix(Safety.EXACT, "drop them; none is in use", (AmendJson(file, {}, frozenset(unknown)),))
         message = f"{peft} can't read {file}, because of {listed(unknown)}"
+        # The Trainer's own load doesn't read the config, so this is no reason to stop a command.
         needs = "repair it, if your script loads the adapter with from_pretrained"
-        yield Finding(CODE, Severity.WARNING, message, file, fix, needs=needs)
+        yield Finding(CODE, Severity.WARNING, message, file, fix, needs=None if target.command else needs)

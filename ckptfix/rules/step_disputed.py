@@ -2,8 +2,8 @@
 
 One of the files is from another checkpoint. Put the right one back if you have it. A scheduler that alone is off can be
 set to the step, which is lossy. An optimizer that is behind is also what a warm start leaves, so it is disputed only if
-its rate is not the scheduler's, or if it is the very file of an earlier checkpoint beside this one. Otherwise it is
-`counters-differ`.
+its rate is not the scheduler's, if it is the very file of an earlier checkpoint beside this one, or if the Trainer's
+log shows that the schedule went on. Otherwise it is `counters-differ`.
 """
 
 import filecmp
@@ -16,7 +16,7 @@ from ckptfix.edits import PutFile
 from ckptfix.findings import Finding, Fix, Safety, Severity
 from ckptfix.formats import jsonfile, values
 from ckptfix.formats.errors import DamagedFileError
-from ckptfix.layouts import progress
+from ckptfix.layouts import progress, trainer_schedule
 from ckptfix.rules import counters, settings_changed
 from ckptfix.target import Precision, Resume, WantedOptimizer, WantedProgress
 
@@ -31,7 +31,7 @@ def check(resume: Resume) -> Iterator[Finding]:
     wanted, file = loader.optimizers[0], loader.optimizers[0].scheduler_file
     taken, position = progress.optimizer_steps(checkpoint), progress.scheduler_steps(checkpoint)
     fewest = step - progress.most_skipped(step, is_fp16=loader.precision is Precision.FP16 or bool(checkpoint.scalers))
-    if taken is not None and taken > step:
+    if taken is not None and taken > step and not _was_trained_before(resume, wanted, position):
         message = f"it is at step {step}, but the optimizer has taken {taken}"
         needs = f"put back the files of one save; or if {taken} is right, run `ckptfix set` with --step {taken}"
         offer = settings_changed.command(resume, "--step", taken)
@@ -66,15 +66,35 @@ def _sign_of_mix(resume: Resume, wanted: WantedOptimizer, note: WantedProgress, 
         return f"is the same file as {twin.name}'s"
     saved, rates = checkpoint.optimizers.get(wanted.file), counters.scheduler(checkpoint, wanted).get("_last_lr")
     if saved and isinstance(rates, list) and len(rates) == len(saved.groups):
-        own, due = values.number(saved.groups[0].settings.get("lr")), values.number(rates[0])
-        if own is not None and due is not None and not math.isclose(own, due, rel_tol=1e-6):
-            return f"has the rate {own:g} where the scheduler has {due:g}"
+        rate, due = values.number(saved.groups[0].settings.get("lr")), values.number(rates[0])
+        if rate is not None and due is not None and not math.isclose(rate, due, rel_tol=1e-6):
+            return f"has the rate {rate:g} where the scheduler has {due:g}"
+    is_schedule_unbroken = (
+        progress.scheduler_steps(checkpoint) == taken
+        and trainer_schedule.follows_to_the_end(checkpoint)
+        and trainer_schedule.follows_to_the_end(checkpoint, behind=(checkpoint.step or 0) - taken) is False
+    )
+    if is_schedule_unbroken:
+        return "the logged learning rate shows that the run never started again"
     return None
+
+
+def _was_trained_before(resume: Resume, wanted: WantedOptimizer, position: int | None) -> bool:
+    """Say whether an optimizer that is ahead is of this save all the same, as after a second call of `train`.
+
+    Then it has the scheduler's rate. That proves nothing while the rate is still the one that the run began with.
+    """
+    saved = resume.checkpoint.optimizers.get(wanted.file)
+    rates = counters.scheduler(resume.checkpoint, wanted).get("_last_lr")
+    if saved is None or position != resume.checkpoint.step or not (isinstance(rates, list) and rates):
+        return False
+    rate, initial = (values.number(saved.groups[0].settings.get(key)) for key in ("lr", "initial_lr"))
+    return bool(rate) and rate != initial and rate == values.number(rates[0])
 
 
 def _origin(folder: Path, file: str, note: WantedProgress, taken: int) -> Path | None:
     """The checkpoint beside it that is at the optimizer's own step, and has the same bytes."""
-    for other in sorted(own.parent for own in folder.parent.glob(f"*/{note.file}")):
+    for other in sorted(path.parent for path in folder.parent.glob(f"*/{note.file}")):
         with suppress(OSError, DamagedFileError):
             is_due = (
                 other.resolve() != folder and progress.count_in(jsonfile.read(other / note.file), note.key) == taken

@@ -22,7 +22,9 @@ def check(resume: Resume) -> Iterator[Finding]:
     recorded = progress.count_in(checkpoint.settings[wanted.file], wanted.key)
     if recorded is None or recorded != step:
         said = f"has no valid `{wanted.key}`" if recorded is None else f"says step {recorded}"
-        message = f"{wanted.file} {said}" + f", and the run had reached {step}" * (step is not None)
+        message = f"{wanted.file} {said}"
+        if step is not None:
+            message += f", and the run had reached {step}"
         fix = None if step is None else Fix(Safety.EXACT, f"set it to {step}", step_fixes.recording(resume, step))
         needs = None if fix else f"set `{wanted.key}` to the step that it was saved at"
         yield Finding(CODE, Severity.ERROR, message, wanted.file, fix, needs=needs, is_silent=recorded is not None)

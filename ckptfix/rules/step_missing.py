@@ -2,7 +2,8 @@
 
 transformers' Trainer stops with `FileNotFoundError`. kohya says nothing, and counts its epochs from the start again. A
 new file gets the step that the optimizer, the scheduler and the folder's name give. The Trainer's log of losses and
-its best checkpoint can't be brought back; its batch size and intervals come from `training_args.bin` or the command.
+its best checkpoint can't be brought back; its batch size and intervals come from the command, `training_args.bin`
+or a checkpoint beside it.
 """
 
 from collections.abc import Iterator
@@ -20,7 +21,9 @@ def check(resume: Resume) -> Iterator[Finding]:
         fix = step_fixes.new_progress(resume, Safety.REBUILT)
         needs = "run `ckptfix rebuild` with --step N" if checkpoint.step is None else step_fixes.NEEDS_BATCH
         is_silent = resume.loader.method is not Method.TRAINER
-        message = f"there is no {wanted.file}" + ", so the epochs would be counted from the start" * is_silent
+        message = f"there is no {wanted.file}"
+        if is_silent:
+            message += ", so the epochs would be counted from the start"
         yield Finding(
             CODE, Severity.ERROR, message, wanted.file, fix, needs=None if fix else needs, is_silent=is_silent
         )

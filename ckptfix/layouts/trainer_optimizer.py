@@ -1,0 +1,158 @@
+"""The optimizer that the target's Trainer would have, and how much of that is known."""
+
+import math
+import re
+from contextlib import suppress
+from dataclasses import replace
+from itertools import count, islice
+
+from ckptfix.checkpoint import Certainty, Checkpoint, Name, Optimizer, OptimizerKind, State
+from ckptfix.formats import values
+from ckptfix.formats.errors import DamagedFileError
+from ckptfix.identity import decoders
+from ckptfix.immutable import immutable
+from ckptfix.layouts import accelerate_state as state
+from ckptfix.layouts import peft_adapter, script_flags, trainer_order, trainer_schedule, trainer_siblings
+from ckptfix.layouts import trainer_state as files
+from ckptfix.layouts.trainer_weights import Saved
+from ckptfix.sources import Source
+from ckptfix.target import Libraries, Script, Target, WantedOptimizer
+
+Groups = tuple[tuple[Name, ...], ...]
+FUSED = "adamw_torch_fused"
+# These start from an empty state, and keep no history among their settings.
+_RESTARTABLE = (OptimizerKind.ADAMW, OptimizerKind.ADAMW_8BIT, OptimizerKind.ADAFACTOR, OptimizerKind.SGD)
+
+
+@immutable
+class Foreseen:
+    wanted: WantedOptimizer
+    source: Source  # Of its kind and settings.
+    order_source: Source  # Of its groups and their order.
+
+
+def foresee(checkpoint: Checkpoint, saved: Saved, script: Script, target: Target, *, reads_values: bool) -> Foreseen:
+    """Without a saved optimizer the result has groups only if they are known, so that no other is ever rebuilt."""
+    optimizer = checkpoint.optimizers.get(files.OPTIMIZER)
+    if optimizer is None and (sibling := _of_sibling(checkpoint, target)):
+        return Foreseen(sibling, Source.RUN, Source.RUN)
+    order = decoders.order(saved.tensors, saved.model_type) or saved.trainable
+    groups: Groups = decoders.grouped(order, saved.tensors, saved.model_type, target.libraries)
+    wanted, source = _of_arguments(checkpoint, script, target, optimizer)
+    arguments = checkpoint.settings.get(files.ARGUMENTS, {})
+    if optimizer is None:
+        is_known = wanted.kind in _RESTARTABLE and _are_groups_known(checkpoint, saved, reads_values)
+        if not is_known:
+            return Foreseen(replace(wanted, groups=(), settings=()), Source.GUESS, Source.GUESS)
+        return Foreseen(replace(wanted, groups=groups), source, source)
+
+    is_stock = trainer_order.is_made_by_trainer([group.settings for group in optimizer.groups], arguments)
+    if optimizer.certainty is Certainty.UNKNOWN:
+        is_known = is_stock and _are_groups_known(checkpoint, saved, reads_values)
+        return Foreseen(replace(wanted, groups=groups), source if is_known else Source.GUESS, Source.GUESS)
+    if optimizer.certainty is Certainty.UNCHECKED or not is_stock:  # The script that saved it will build it again.
+        settings = wanted.settings if is_stock else tuple(group.settings for group in optimizer.groups)
+        kept = replace(wanted, groups=tuple(group.names for group in optimizer.groups), settings=settings)
+        return Foreseen(kept, Source.RUN, Source.GUESS)
+    # The groups of the release that saved a whole model are proved by its config. Any other order may be the script's.
+    then = saved.libraries and decoders.grouped(order, saved.tensors, saved.model_type, saved.libraries)
+    is_proved = tuple(group.names for group in optimizer.groups) in (groups, then)
+    return Foreseen(replace(wanted, groups=groups), Source.RUN, Source.FILES if is_proved else Source.GUESS)
+
+
+def default_name(libraries: Libraries) -> str:
+    """Return the default of `optim`."""
+    is_fused = libraries.at_least("transformers", 4, 55) and libraries.at_least("torch", 2, 8)
+    return FUSED if is_fused else "adamw_torch"
+
+
+def _of_arguments(
+    checkpoint: Checkpoint, script: Script, target: Target, optimizer: Optimizer | None
+) -> tuple[WantedOptimizer, Source]:
+    """Return the settings of the Trainer's two groups, from the command and then from training_args.bin."""
+    arguments, stated = checkpoint.settings.get(files.ARGUMENTS, {}), files.stated_optimizer(target)
+    name = str(stated or arguments.get("optim") or default_name(target.libraries))
+    kind = optimizer.kind if optimizer and (optimizer.state or not stated) else files.optimizer_kind(name)
+    numbers = {key: files.number(checkpoint, target, key) for key in ("learning_rate", *files.ADAM_ARGUMENTS)}
+    defaults = {**script.defaults, **{key: value for key, value in numbers.items() if value is not None}}
+    settings = dict(script_flags.group_settings(replace(script, defaults=defaults), target.command, kind))
+    if numbers["learning_rate"] is not None:
+        settings["lr"] = numbers["learning_rate"]
+    if kind is OptimizerKind.ADAMW and name == FUSED:
+        settings["fused"] = True
+    if kind is OptimizerKind.SGD:
+        settings |= _of_sgd(str(files.stated(target, "optim_args") or arguments.get("optim_args") or ""))
+    decay = float(files.number(checkpoint, target, "weight_decay") or 0)
+    both = ({**settings, "weight_decay": decay}, {**settings, "weight_decay": 0.0})
+
+    origin = None
+    if arguments and not target.setup:
+        origin = f"from the command and {files.ARGUMENTS}" if target.command else f"from {files.ARGUMENTS}"
+    has_flags = stated is not None or files.stated(target, "learning_rate") is not None
+    source = Source.RUN if "optim" in arguments else Source.USER if has_flags else Source.GUESS
+    return WantedOptimizer(files.OPTIMIZER, files.SCHEDULER, kind, (), both, origin), source
+
+
+def _of_sgd(text: str) -> State:
+    """Return the settings that `optim_args` gives SGD, as in "momentum=0.9, nesterov=true"."""
+    given = dict(re.findall(r"(\w+)=([^,]*)", text.replace(" ", "")))
+    settings: dict[str, object] = {"nesterov": given.get("nesterov", "").lower() in ("true", "1", "yes")}
+    for key in ("momentum", "dampening"):
+        with suppress(ValueError):
+            settings[key] = float(given.get(key, 0))
+    return settings
+
+
+def _of_sibling(checkpoint: Checkpoint, target: Target) -> WantedOptimizer | None:
+    """Return the groups and settings of the same run's optimizer. Only the groups' sizes matter to a new one."""
+    arguments = checkpoint.settings.get(files.ARGUMENTS, {})
+    for folder in trainer_siblings.of(checkpoint):
+        try:
+            optimizer = state.optimizer(trainer_siblings.saved_value(folder, files.OPTIMIZER))
+        except DamagedFileError:
+            continue
+        rates = checkpoint.schedulers.get(files.SCHEDULER, {}).get("base_lrs")
+        if isinstance(rates, list) and len(rates) != len(optimizer.groups):
+            continue
+        if optimizer.kind not in _RESTARTABLE:
+            return WantedOptimizer(files.OPTIMIZER, files.SCHEDULER, optimizer.kind, (), ())
+        slots = (Name("", "", f"slot {slot}") for slot in count())
+        groups = tuple(tuple(islice(slots, len(group["params"]))) for group in optimizer.groups)
+        settings = tuple(_restarted(group) for group in optimizer.groups)
+        origin = f"from {folder.path.name}"
+        wanted = WantedOptimizer(files.OPTIMIZER, files.SCHEDULER, optimizer.kind, groups, settings, origin)
+        if target.command and trainer_order.is_made_by_trainer(optimizer.groups, arguments):
+            # The Trainer will build this one from the arguments, which the command may have changed.
+            stated, _ = _of_arguments(checkpoint, files.SCRIPT, target, None)
+            return replace(stated, groups=groups) if stated.kind in _RESTARTABLE else None
+        return wanted
+    return None
+
+
+def _restarted(group: State) -> State:
+    """Return a sibling's settings without its parameters, and with the rate that the run began with."""
+    settings = {key: value for key, value in group.items() if key not in ("params", "param_names")}
+    return {**settings, "lr": values.number(settings.get("initial_lr", settings.get("lr"))) or 0.0}
+
+
+def _are_groups_known(checkpoint: Checkpoint, saved: Saved, reads_values: bool) -> bool:
+    """Say whether the Trainer makes the optimizer itself, and the files show which parameters go in which group."""
+    if saved.other_files or saved.other_adapters or not _has_trainers_rates(checkpoint):
+        return False
+    if saved.is_adapter:
+        is_known = saved.adapter is not None and peft_adapter.trains_all_it_saves(saved.config or {})
+    else:
+        is_known = decoders.has_known_groups(saved.config or {}, saved.tensors)
+    if not (is_known and reads_values):
+        return is_known
+    trained = [weight for weight in saved.weights if weight.name in saved.tensors]
+    return not trainer_siblings.shows_frozen(checkpoint, [w for w in trained if len(w.tensor.shape) > 1])
+
+
+def _has_trainers_rates(checkpoint: Checkpoint) -> bool:
+    """The Trainer makes two groups with the same rate. The scheduler or the log may show that the script did not."""
+    rates = checkpoint.schedulers.get(files.SCHEDULER, {}).get("base_lrs")
+    if not isinstance(rates, list):
+        return trainer_schedule.follows_to_the_end(checkpoint) is not False
+    numbers = [values.number(rate) for rate in rates]
+    return len(numbers) == 2 and math.isclose(numbers[0] or 0, numbers[1] or 0)
