@@ -88,7 +88,8 @@ def _of_other_method(folder: Folder, target: Target, config: State, file: str, w
 
     def name(optimizer: state.SavedOptimizer) -> Optimizer:
         has_more = bool(state.loose_tensors(folder)) or len(folder.names(r".*\.safetensors")) > 1
-        if has_more or not tensors or optimizer.kind is OptimizerKind.OTHER or peft_losses.find(config, weights):
+        is_comparable = optimizer.kind is not OptimizerKind.OTHER and peft_losses.keeps_shapes(config, weights)
+        if has_more or not (tensors and is_comparable):
             return optimizer.named(Identity(Certainty.UNCHECKED, reason))
         return optimizer.named(unordered.check(optimizer.slots, tensors, reason, use_numbers=False))
 

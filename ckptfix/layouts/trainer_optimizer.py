@@ -4,14 +4,11 @@ import math
 import re
 from contextlib import suppress
 from dataclasses import replace
-from itertools import count, islice
 
 from ckptfix.checkpoint import Certainty, Checkpoint, Name, Optimizer, OptimizerKind, State
 from ckptfix.formats import values
-from ckptfix.formats.errors import DamagedFileError
 from ckptfix.identity import decoders
 from ckptfix.immutable import immutable
-from ckptfix.layouts import accelerate_state as state
 from ckptfix.layouts import peft_adapter, script_flags, trainer_order, trainer_schedule, trainer_siblings
 from ckptfix.layouts import trainer_state as files
 from ckptfix.layouts.trainer_weights import Saved
@@ -32,10 +29,11 @@ class Foreseen:
 
 
 def foresee(checkpoint: Checkpoint, saved: Saved, script: Script, target: Target, *, reads_values: bool) -> Foreseen:
-    """Without a saved optimizer the result has groups only if they are known, so that no other is ever rebuilt."""
+    """Without a saved optimizer that fits, the result has groups only if they are known, so no other is ever rebuilt.
+
+    `lost_state` may then find them in a checkpoint beside this one.
+    """
     optimizer = checkpoint.optimizers.get(files.OPTIMIZER)
-    if optimizer is None and (sibling := _of_sibling(checkpoint, target)):
-        return Foreseen(sibling, Source.RUN, Source.RUN)
     order = decoders.order(saved.tensors, saved.model_type) or saved.trainable
     groups: Groups = decoders.grouped(order, saved.tensors, saved.model_type, target.libraries)
     wanted, source = _of_arguments(checkpoint, script, target, optimizer)
@@ -44,12 +42,12 @@ def foresee(checkpoint: Checkpoint, saved: Saved, script: Script, target: Target
         is_known = wanted.kind in _RESTARTABLE and _are_groups_known(checkpoint, saved, reads_values)
         if not is_known:
             return Foreseen(replace(wanted, groups=(), settings=()), Source.GUESS, Source.GUESS)
-        return Foreseen(replace(wanted, groups=groups), source, source)
+        return Foreseen(replace(wanted, groups=groups), source, Source.FILES)
 
     is_stock = trainer_order.is_made_by_trainer([group.settings for group in optimizer.groups], arguments)
     if optimizer.certainty is Certainty.UNKNOWN:
         is_known = is_stock and _are_groups_known(checkpoint, saved, reads_values)
-        return Foreseen(replace(wanted, groups=groups), source if is_known else Source.GUESS, Source.GUESS)
+        return Foreseen(replace(wanted, groups=groups if is_known else ()), source, Source.GUESS)
     if optimizer.certainty is Certainty.UNCHECKED or not is_stock:  # The script that saved it will build it again.
         settings = wanted.settings if is_stock else tuple(group.settings for group in optimizer.groups)
         kept = replace(wanted, groups=tuple(group.names for group in optimizer.groups), settings=settings)
@@ -90,6 +88,8 @@ def _of_arguments(
         origin = f"from the command and {files.ARGUMENTS}" if target.command else f"from {files.ARGUMENTS}"
     has_flags = stated is not None or files.stated(target, "learning_rate") is not None
     source = Source.RUN if "optim" in arguments else Source.USER if has_flags else Source.GUESS
+    if stated and "optim" in arguments and stated != arguments["optim"]:
+        source = Source.USER  # That outranks the optimizer of a checkpoint beside this one.
     return WantedOptimizer(files.OPTIMIZER, files.SCHEDULER, kind, (), both, origin), source
 
 
@@ -101,38 +101,6 @@ def _of_sgd(text: str) -> State:
         with suppress(ValueError):
             settings[key] = float(given.get(key, 0))
     return settings
-
-
-def _of_sibling(checkpoint: Checkpoint, target: Target) -> WantedOptimizer | None:
-    """Return the groups and settings of the same run's optimizer. Only the groups' sizes matter to a new one."""
-    arguments = checkpoint.settings.get(files.ARGUMENTS, {})
-    for folder in trainer_siblings.of(checkpoint):
-        try:
-            optimizer = state.optimizer(trainer_siblings.saved_value(folder, files.OPTIMIZER))
-        except DamagedFileError:
-            continue
-        rates = checkpoint.schedulers.get(files.SCHEDULER, {}).get("base_lrs")
-        if isinstance(rates, list) and len(rates) != len(optimizer.groups):
-            continue
-        if optimizer.kind not in _RESTARTABLE:
-            return WantedOptimizer(files.OPTIMIZER, files.SCHEDULER, optimizer.kind, (), ())
-        slots = (Name("", "", f"slot {slot}") for slot in count())
-        groups = tuple(tuple(islice(slots, len(group["params"]))) for group in optimizer.groups)
-        settings = tuple(_restarted(group) for group in optimizer.groups)
-        origin = f"from {folder.path.name}"
-        wanted = WantedOptimizer(files.OPTIMIZER, files.SCHEDULER, optimizer.kind, groups, settings, origin)
-        if target.command and trainer_order.is_made_by_trainer(optimizer.groups, arguments):
-            # The Trainer will build this one from the arguments, which the command may have changed.
-            stated, _ = _of_arguments(checkpoint, files.SCRIPT, target, None)
-            return replace(stated, groups=groups) if stated.kind in _RESTARTABLE else None
-        return wanted
-    return None
-
-
-def _restarted(group: State) -> State:
-    """Return a sibling's settings without its parameters, and with the rate that the run began with."""
-    settings = {key: value for key, value in group.items() if key not in ("params", "param_names")}
-    return {**settings, "lr": values.number(settings.get("initial_lr", settings.get("lr"))) or 0.0}
 
 
 def _are_groups_known(checkpoint: Checkpoint, saved: Saved, reads_values: bool) -> bool:

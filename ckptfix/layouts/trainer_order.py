@@ -46,8 +46,8 @@ def _identity(optimizer: SavedOptimizer, saved: Saved, is_stock: bool, use_numbe
         return Identity(Certainty.UNCHECKED, "the weights can't be read")
     if optimizer.kind is OptimizerKind.OTHER:
         return Identity(Certainty.UNCHECKED, "ckptfix doesn't know this kind of optimizer")
-    if saved.is_adapter and peft_losses.find(saved.config or {}, saved.weights):
-        return Identity(Certainty.UNCHECKED, "PEFT didn't save the weights that it trains")
+    if saved.is_adapter and not peft_losses.keeps_shapes(saved.config or {}, saved.weights):
+        return Identity(Certainty.UNCHECKED, "this kind of adapter is not saved as it is trained")
     if has_converted_shapes((slot.state for slot in slots), saved):
         return Identity(Certainty.UNCHECKED, "the weights were merged or split when they were saved")
     order = None if saved.is_adapter and saved.adapter is None else decoders.order(tensors, saved.model_type)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from ckptfix.checkpoint import Checkpoint
 from ckptfix.formats import values
-from ckptfix.layouts import progress, trainer_siblings
+from ckptfix.layouts import accelerate_state, progress, trainer_siblings
 from ckptfix.layouts import trainer_state as files
 from ckptfix.sources import Source
 from ckptfix.target import Target
@@ -39,8 +39,10 @@ def source(checkpoint: Checkpoint, target: Target) -> Source:
         return Source.GUESS
     saved = checkpoint.schedulers.get(files.SCHEDULER)
     if saved is None:
-        theirs = (trainer_siblings.saved_value(folder, files.SCHEDULER) for folder in trainer_siblings.of(checkpoint))
-        saved = next((value for value in theirs if isinstance(value, dict)), None)
+        theirs = (
+            sibling.read(files.SCHEDULER, accelerate_state.scheduler) for sibling in trainer_siblings.of(checkpoint)
+        )
+        saved = next(filter(None, theirs), None)
     if saved is not None:
         lambdas = saved.get("lr_lambdas")
         # A callable object keeps its attributes here, and a new state would lack them.

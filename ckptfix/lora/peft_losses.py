@@ -5,11 +5,22 @@ from collections.abc import Sequence
 from ckptfix.checkpoint import State, Weight
 from ckptfix.immutable import immutable
 
+# These save each tensor that they train in its own shape. Others may join or fold them, as cartridges do.
+_SAVED_AS_TRAINED = (
+    "ADALORA ADAPTION_PROMPT BEFT BOFT C3A DELORA FOURIERFT GRALORA HIRA HRA IA3 LN_TUNING LOHA LOKR LORA MISS OFT"
+    " PREFIX_TUNING PROMPT_TUNING PVERA RANDLORA ROAD SHIRA TRAINABLE_TOKENS VBLORA VERA WAVEFT"
+)
+
 
 @immutable
 class Loss:
     message: str
     is_silent: bool  # PEFT loads the file without an error.
+
+
+def keeps_shapes(config: State, weights: Sequence[Weight]) -> bool:
+    """Say whether each tensor that this adapter trains is in its file, with the shape that the optimizer has for it."""
+    return config.get("peft_type", "LORA") in _SAVED_AS_TRAINED.split() and find(config, weights) is None
 
 
 def find(config: State, weights: Sequence[Weight]) -> Loss | None:

@@ -7,7 +7,7 @@ import torch
 from tests.rules.causes import both, cut, edit, remove, renamed, save, write
 from tests.rules.defects import Defect
 from tests.support import rename_keys
-from tests.trainers.runs import ADAPTER, MODEL, STATE, adapted, kohya, stating, stopped, vit, whole
+from tests.trainers.runs import ADAPTER, MODEL, STATE, adapted, four_bit, kohya, p_tuned, stating, stopped, vit, whole
 
 CONFIG, TRAIN = "adapter_config.json", "-- python train.py"
 SCALER = torch.amp.GradScaler("cpu").state_dict()
@@ -47,10 +47,13 @@ def with_reference(folder):
 
 DEFECTS = [
     Defect("adapter-differs", "resumes-if", stating(CONFIG, r=8), adapted),
+    Defect("adapter-incomplete", "needs-decision", None, p_tuned),
+    Defect("adapter-unloadable", "resumes-if", stating(CONFIG, inference_mode=False), adapted),
     Defect("adapter-shadowed", "needs-decision", taking(MODEL, "full", 2), adapted, safety="lossy"),
     Defect("adapter-shadowed", "needs-decision", with_reference, adapted, "", "lossy", {"transformers": "4.54.1"}),
     Defect("alpha-differs", "resumes-if", None, adapted, f"{TRAIN} --lora_alpha 16"),
-    Defect("arguments-differ", "resumes", None, whole, f"{TRAIN} --per_device_train_batch_size 4"),
+    Defect("arguments-differ", "resumes", None, whole, f"{TRAIN} --max_steps 9"),
+    Defect("arguments-differ", "resumes-if", None, whole, f"{TRAIN} --gradient_accumulation_steps 2"),
     Defect("arguments-differ", "resumes-if", None, whole, f"{TRAIN} --optim adafactor"),
     Defect("best-missing", "resumes", stating(best_model_checkpoint="/gone/checkpoint-1"), whole, safety="exact"),
     Defect(
@@ -83,6 +86,8 @@ DEFECTS = [
     Defect("folder-name", "resumes", renamed("checkpoint-9"), whole),
     Defect("keys-leaked", "resumes-if", as_named("_orig_mod.{}".format), whole, TRAIN),
     Defect("keys-unconverted", "resumes-if", None, vit, libraries={"transformers": "5.9"}),
+    Defect("keys-unconverted", "repairable", None, vit, safety="exact", libraries={"transformers": "5.27"}),
+    Defect("quantization-refused", "resumes-if", None, four_bit, safety="lossy"),
     Defect("optimizer-mismatch", "needs-decision", taking("optimizer.pt", "full", 2), adapted, safety="lossy"),
     Defect("optimizer-mismatch", "needs-decision", dropping(ADAPTER, "layers.1"), adapted),
     Defect("optimizer-missing", "repairable", remove("optimizer.pt"), adapted, safety="rebuilt"),

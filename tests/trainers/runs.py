@@ -7,7 +7,10 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
+import accelerate
+import peft
 import torch
+from accelerate.state import AcceleratorState
 
 from tests.support import ROOT, editing_json
 from tests.trainers import train
@@ -55,6 +58,37 @@ def vit(folder):
     trainer = train.trainer(folder.parent, train.base("ViTModel", image_size=8, patch_size=4), max_steps=2)
     trainer.compute_loss = lambda model, *_, **__: model(torch.ones(1, 3, 8, 8)).pooler_output.sum()
     trainer.train()
+    return folder
+
+
+def p_tuned(folder):
+    config = peft.PromptEncoderConfig(task_type="CAUSAL_LM", num_virtual_tokens=2, encoder_hidden_size=4)
+    train.finish(folder.parent, train.model(config), max_steps=2)
+    return folder
+
+
+class FourBit(torch.nn.Linear):
+    """Like bitsandbytes' layer, which CI lacks, it saves keys that it doesn't take back."""
+
+    def _save_to_state_dict(self, destination, prefix, keep_vars):
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for part in ("absmax", "quant_map", "quant_state.bitsandbytes__nf4"):
+            destination[f"{prefix}weight.{part}"] = torch.ones(3, dtype=torch.uint8 if "state" in part else None)
+
+
+def four_bit_process():
+    AcceleratorState._reset_state(reset_partial_state=True)
+    model = torch.nn.Sequential(FourBit(4, 4).requires_grad_(False), torch.nn.Linear(4, 2))
+    accelerator = accelerate.Accelerator(cpu=True)
+    return accelerator, *accelerator.prepare(model, torch.optim.AdamW(model[1].parameters()))
+
+
+def four_bit(folder):
+    accelerator, model, optimizer = four_bit_process()
+    for _ in range(2):
+        model(torch.ones(1, 4)).sum().backward()
+        optimizer.step()
+    accelerator.save_state(folder)
     return folder
 
 

@@ -57,7 +57,6 @@ FAULTS = {
     "wrong step": ("lora", stating(global_step=3), "step-misrecorded", "silent"),
     "unknown field": ("full", stating(added_later=None), "fields-rejected", "crash"),
     "from before callbacks": ("lora", stating(stateful_callbacks=None), "fields-rejected", "crash"),
-    "compiled": ("full", renaming("_orig_mod.{}".format, MODEL), "keys-not-loaded", "silent"),
     "unwrapped by hand": ("full", renaming("base_model.model.{}".format, MODEL), "keys-not-loaded", "silent"),
     "distributed": ("lora", renaming("module.{}".format, ADAPTER), "keys-not-loaded", "silent"),
     "bare": ("lora", renaming(lambda k: k.removeprefix("base_model.model."), ADAPTER), "keys-not-loaded", "silent"),
@@ -164,6 +163,10 @@ def test_norms_that_an_old_release_decayed_are_regrouped_only_by_choice():
     groups = [[own for key, own in model.named_parameters() if ("bias" in key) == is_bias] for is_bias in (False, True)]
     old = torch.optim.AdamW([{"params": groups[0]}, {"params": groups[1], "weight_decay": 0.0}], 0.01)
     train.finish(OUT, model, optimizer=old, max_steps=2)
+    assert (
+        Report("repair", OUT / "checkpoint-2", "--lossy")["written"] == []
+    )  # A new release saved it, so they are the script's.
+    stating("config.json", transformers_version="4.48.0")(OUT / "checkpoint-2")
     moments = {key: old.state[own]["exp_avg"] for key, own in model.named_parameters()}
     assert Report("repair", OUT / "checkpoint-2").finding("optimizer-groups")["fix"]["safety"] == "lossy"
     assert Report("repair", OUT / "checkpoint-2", "--lossy").exit_code == 0
@@ -242,7 +245,7 @@ def test_shards_and_a_named_adapter_are_read_where_the_trainer_finds_them():
     ("kind", "cause", "code"),
     [
         ("full", removing("scheduler.pt"), "moments-not-restored"),
-        ("full", renaming("_orig_mod.{}".format, MODEL), "weights-left-initial"),
+        ("full", renaming("base_model.model.{}".format, MODEL), "weights-left-initial"),
         ("lora", renaming("module.{}".format, ADAPTER), "weights-left-initial"),
         ("lora", stating(global_step=3), "state-not-restored"),
     ],
