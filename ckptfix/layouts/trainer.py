@@ -211,6 +211,10 @@ def _sources(checkpoint: Checkpoint, saved: Saved, foreseen: Foreseen | None, ta
         sources[Fact.ALPHA] = Source.RUN
     if foreseen:
         sources |= {Fact.OPTIMIZER: foreseen.source, Fact.ORDER: foreseen.order_source}
+        optimizer = checkpoint.optimizers.get(files.OPTIMIZER)
+        has_own_groups = optimizer and optimizer.certainty.has_names and foreseen.order_source is Source.GUESS
+        if not (has_own_groups or saved.has_own_loader or saved.other_files):
+            sources[Fact.SCRIPT] = Source.FILES  # Nothing in the folder departs from what the Trainer does itself.
     return sources
 
 

@@ -163,9 +163,8 @@ def test_norms_that_an_old_release_decayed_are_regrouped_only_by_choice():
     groups = [[own for key, own in model.named_parameters() if ("bias" in key) == is_bias] for is_bias in (False, True)]
     old = torch.optim.AdamW([{"params": groups[0]}, {"params": groups[1], "weight_decay": 0.0}], 0.01)
     train.finish(OUT, model, optimizer=old, max_steps=2)
-    assert (
-        Report("repair", OUT / "checkpoint-2", "--lossy")["written"] == []
-    )  # A new release saved it, so they are the script's.
+    if libraries.read().at_least("transformers", 4, 53):  # Saved by a new release, these groups are the script's own.
+        assert Report("repair", OUT / "checkpoint-2", "--lossy")["written"] == []
     stating("config.json", transformers_version="4.48.0")(OUT / "checkpoint-2")
     moments = {key: old.state[own]["exp_avg"] for key, own in model.named_parameters()}
     assert Report("repair", OUT / "checkpoint-2").finding("optimizer-groups")["fix"]["safety"] == "lossy"
