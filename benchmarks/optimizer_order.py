@@ -146,8 +146,9 @@ def judge(family, folder, other_run):
             trial,
             outcome(identify(slots, weights, [Candidate(today), Candidate(old)], use_numbers=True), order, today),
         )
-    is_refused = unordered.check(slots_of(folder), weights, "", use_numbers=True).certainty is Certainty.UNKNOWN
-    yield None, "refused" if is_refused else "accepted"
+    for whose, source in (("its own", folder), ("another run's", other_run)):
+        is_refused = unordered.check(slots_of(source), weights, "", use_numbers=True).certainty is Certainty.UNKNOWN
+        yield None, f"{whose} {'refused' if is_refused else 'accepted'}"
 
 
 def fits_of(family, folder):
@@ -189,7 +190,7 @@ def main(runs):
     print_table(["Step", *(f"Rate {rate:g}" for rate in RATES)], [[s, *(spread(s, r) for r in RATES)] for s in steps])
     cells = {k: [", ".join(f"{n} {o}" for o, n in row[t].most_common()) for t in TRIALS] for k, row in table.items()}
     print_table(["Model", "Rank", "Steps", *TRIALS], [[*key, *row] for key, row in cells.items()])
-    print(f"As saved, and taken for an unknown model: {dict(unknown_model)}")
+    print(f"In an order that is not known: {dict(unknown_model)}")
 
 
 if __name__ == "__main__":
