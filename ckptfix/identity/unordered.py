@@ -43,7 +43,7 @@ def check(slots: Sequence[Slot], weights: Mapping[Name, Tensor], reason: str, *,
     """`reason` says why the order is not known."""
     if left := unmatched(slots, weights.values()):
         return Identity(Certainty.UNKNOWN, f"no weight has the shape of {count(left, 'state')} in it")
-    if use_numbers and _fits_no_layer(_in_pairs(slots, weights), weights):
+    if use_numbers and fits_no_layer(slots, weights):
         return Identity(Certainty.UNKNOWN, "its moments fit the weights in no order")
     return Identity(Certainty.UNCHECKED, reason)
 
@@ -60,8 +60,9 @@ def _in_pairs(slots: Sequence[Slot], weights: Mapping[Name, Tensor]) -> list[Slo
     return [slot for pair in zip(downs, ups, strict=True) for slot in pair]
 
 
-def _fits_no_layer(pairs: Sequence[Slot], weights: Mapping[Name, Tensor]) -> bool:
+def fits_no_layer(slots: Sequence[Slot], weights: Mapping[Name, Tensor]) -> bool:
     """Among many states, some fit a layer by chance. Its own fits closely, or far better than all the others."""
+    pairs = _in_pairs(slots, weights)
     fits, layers = Fits(weights, pairs), [name for name in weights if name.part == A]
     has_own_state = []
     for layer in layers[:: len(layers) // SAMPLE + 1]:

@@ -39,6 +39,10 @@ def wanted(saved: Adapter, choice: Choice, target: Target) -> dict[str, WantedAd
     def has(option: str) -> bool:
         return option in script.options and option in (command.flags if command else choice.used)
 
+    # A script of one's own needs no flag for that.
+    has_flag = command is not None and stock.RSLORA in command.flags
+    is_stabilized = has(stock.RSLORA) or (choice.is_custom and (saved.is_stabilized or has_flag))
+
     def adapter(component: str) -> WantedAdapter:
         own = (
             saved.ranks.get(component if choice.is_custom else main or component)
@@ -47,12 +51,17 @@ def wanted(saved: Adapter, choice: Choice, target: Target) -> dict[str, WantedAd
         rank = max(own)
         if command:  # Nothing is known of another script's defaults.
             rank = int(command.number("rank", rank if choice.is_custom else script.defaults["rank"]))
-        alpha = _alpha(saved, component, rank, choice, target, has(stock.RSLORA))
+        alpha = _alpha(saved, component, rank, choice, target, is_stabilized)
         return WantedAdapter(rank, alpha, has(stock.DORA), _modules(saved, component, choice, target))
 
     texts = [component for component in saved.ranks if component != main] or encoders(script.family)
     components = [*filter(None, [main]), *(texts if has(stock.TEXT) else ())]
     return {component: adapter(component) for component in components} if saved.ranks else {}
+
+
+def as_saved(saved: Adapter, choice: Choice, target: Target) -> dict[str, WantedAdapter]:
+    """Return the adapter of a script that is not known. If it has several, nothing tells which a flag is for."""
+    return wanted(saved, choice, target) if len(saved.ranks) == 1 else {}
 
 
 def _alpha(saved: Adapter, component: str, rank: int, choice: Choice, target: Target, is_stabilized: bool) -> float:

@@ -28,13 +28,28 @@ def parameters(models: Sequence[Model]) -> dict[Name, Tensor]:
     return {name: tensor for model in models for name, tensor in model.parameters.items()}
 
 
+def lora_tensors(models: Sequence[Model]) -> dict[Name, Tensor]:
+    """Return the LoRA that PEFT has put inside these models. A model with several adapters gives nothing."""
+    found = [
+        (Name(name.component, match[1], match[2]), match[3], tensor)
+        for name, tensor in parameters(models).items()
+        if name.part == "weight" and (match := re.fullmatch(r"(.+)\.(lora_[AB])\.([^.]+)", name.module))
+    ]
+    return {name: tensor for name, _, tensor in found} if len({adapter for _, adapter, _ in found}) == 1 else {}
+
+
 def is_in_old_order(model: Model) -> bool:
     today, oldest = order([model], Libraries({})), order([model], Libraries({"diffusers": "0"}))
     return model.keeps_order and tuple(model.parameters) == oldest != today
 
 
 def with_names(
-    saved: SavedOptimizer, models: Sequence[Model], others: Sequence[Tensor] | None = None, *, is_stock: bool
+    saved: SavedOptimizer,
+    models: Sequence[Model],
+    others: Sequence[Tensor] | None = None,
+    *,
+    is_stock: bool,
+    use_numbers: bool = False,
 ) -> Optimizer:
     """A stock script trains all of `models`. Any other may train some, in its own groups, and `others` besides."""
     if not all(model.weights for model in models):
@@ -47,18 +62,23 @@ def with_names(
             releases = [order(trained, Libraries(versions)) for versions in ({}, {"diffusers": "0"})]
             if identity.order in releases or not is_unusual:
                 return saved.named(identity)
-    return saved.named(_unordered(saved, models, others))
+    return saved.named(_unordered(saved, models, others, use_numbers))
 
 
-def _unordered(saved: SavedOptimizer, models: Sequence[Model], others: Sequence[Tensor] | None) -> Identity:
+def _unordered(
+    saved: SavedOptimizer, models: Sequence[Model], others: Sequence[Tensor] | None, use_numbers: bool
+) -> Identity:
     if saved.kind is OptimizerKind.OTHER:
         return Identity(Certainty.UNCHECKED, "ckptfix doesn't know this kind of optimizer")
     tensors: Mapping[Name, Tensor] = parameters(models)
     reason = "the script chose its own parameters or groups for it"
     if order(models, Libraries({})) is None:
         reason = "ckptfix doesn't know this model's order"
-    if others and not unordered.unmatched(saved.slots, [*tensors.values(), *others]):
-        return Identity(Certainty.UNCHECKED, reason)
+    if unordered.unmatched(saved.slots, tensors.values()):
+        if others and not unordered.unmatched(saved.slots, [*tensors.values(), *others]):
+            return Identity(Certainty.UNCHECKED, reason)
+    elif use_numbers and unordered.fits_no_layer(saved.slots, lora_tensors(models)):
+        return Identity(Certainty.UNKNOWN, "its moments fit the LoRA's weights in no order")
     return unordered.check(saved.slots, tensors, reason, use_numbers=False)
 
 

@@ -9,13 +9,13 @@ from ckptfix.formats import derived
 from ckptfix.identity import model_keys
 from ckptfix.identity.architectures import CLIP
 from ckptfix.layouts import accelerate_state as state
-from ckptfix.layouts import averages, choice, lora_files, model_order, models, script_flags
+from ckptfix.layouts import averages, choice, lora_adapters, lora_files, model_order, models, script_flags
 from ckptfix.layouts import diffusers_scripts as stock
 from ckptfix.layouts.choice import Clues
 from ckptfix.layouts.folder import Folder
 from ckptfix.layouts.layout import Layout
 from ckptfix.layouts.models import Model
-from ckptfix.lora import leaks
+from ckptfix.lora import adapter, leaks
 from ckptfix.sources import Fact, Source
 from ckptfix.target import Choice, Libraries, Loader, Reception, Resume, Target, WantedAverage, WantedWeight
 from ckptfix.wording import count
@@ -41,9 +41,15 @@ def read(folder: Folder, target: Target) -> Resume | None:
         folder,
         f"accelerate state of {count(len(found), 'model')}",
         tuple(weight for model in [*found, *(listed[1:] if listed else ())] for weight in model.weights),
-        lambda saved: model_order.with_names(saved, found, others, is_stock=False),
+        lambda saved: model_order.with_names(saved, found, others, is_stock=False, use_numbers=folder.reads_values),
     )
-    checkpoint = replace(checkpoint, average=listed and listed[0], indexes=models.indexes(found))
+    described = adapter.describe(model_order.lora_tensors(found), {})
+    checkpoint = replace(
+        checkpoint,
+        average=listed and listed[0],
+        indexes=models.indexes(found),
+        adapter=described if described.ranks else None,
+    )
     if not folder.path.name.startswith("checkpoint-"):  # accelerate's own names count saves, and others count epochs.
         checkpoint = replace(checkpoint, step=None)
 
@@ -66,6 +72,7 @@ def read(folder: Folder, target: Target) -> Resume | None:
         registered=frozenset(folder.names(state.CUSTOM)),
         average=_average(checkpoint, found, target.libraries),
         optimizers=optimizers,
+        adapters=lora_adapters.as_saved(described, chosen, target),
         assumptions=(*loader.assumptions, *model_order.assumptions(checkpoint, found)),
     )
     return Resume(checkpoint, target, loader, folder.reads_values)

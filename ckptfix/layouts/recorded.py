@@ -7,7 +7,7 @@ from ckptfix.checkpoint import Certainty, Checkpoint, Name
 from ckptfix.identity import matching
 from ckptfix.identity.decide import Identity
 from ckptfix.layouts import accelerate_state as state
-from ckptfix.layouts import choice, script_flags
+from ckptfix.layouts import choice, lora_adapters, script_flags
 from ckptfix.layouts import diffusers_scripts as stock
 from ckptfix.layouts.folder import Folder
 from ckptfix.process import Parameter, Record
@@ -60,7 +60,10 @@ def _has_its_processes(checkpoint: Checkpoint, record: Record, folder: Folder) -
 def _with_facts(checkpoint: Checkpoint, record: Record, places: Mapping[Name, Parameter]) -> Checkpoint:
     models = {name.component: record.setup.models[p.model] for name, p in places.items() if p.model is not None}
     alphas = {component: model.alpha for component, model in models.items() if model.alpha}
-    adapter = checkpoint.adapter and replace(checkpoint.adapter, alphas={**alphas, **checkpoint.adapter.alphas})
+    adapter = checkpoint.adapter
+    if adapter:
+        is_stabilized = adapter.is_stabilized or any(model.lora.get("use_rslora") for model in models.values())
+        adapter = replace(adapter, alphas={**alphas, **adapter.alphas}, is_stabilized=is_stabilized)
     return replace(checkpoint, adapter=adapter, base=record.base, processes=record.processes)
 
 
@@ -73,6 +76,8 @@ def _with_alphas(resume: Resume) -> Resume:
     adapters = dict(loader.adapters)
     if is_own and not (command and "lora_alpha" in command.flags):
         adapters = {c: replace(own, alpha=saved.alphas.get(c, own.alpha)) for c, own in adapters.items()}
+    elif loader.choice.is_custom and command and saved.is_stabilized and stock.RSLORA not in command.flags:
+        adapters = lora_adapters.wanted(saved, loader.choice, resume.target)  # Only the record showed rsLoRA.
     assumptions = tuple(text for text in loader.assumptions if "--lora-alpha" not in text)
     return replace(resume, loader=replace(loader, adapters=adapters, assumptions=assumptions))
 

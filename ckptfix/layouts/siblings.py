@@ -1,16 +1,18 @@
 """The other checkpoints of the same run, which lie beside the one that is being read."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 from ckptfix.checkpoint import Checkpoint
-from ckptfix.errors import UnsupportedError
+from ckptfix.errors import CkptfixError, UnsupportedError
 from ckptfix.formats.detect import state_dict
+from ckptfix.formats.tensor import Tensor
 from ckptfix.immutable import immutable
 from ckptfix.layouts.folder import Folder
+from ckptfix.store import journal
 
 T = TypeVar("T")
 _NUMBERED = re.compile(r"(.*?)([0-9]{1,18})([^0-9]*)")
@@ -27,6 +29,12 @@ class Sibling:
             folder = Folder(self.path, {file: self.path / file}, reads_values=False)
             return folder.use_all(re.escape(file), interpret).get(file)
         return None
+
+    def tensors_in(self, file: str) -> Mapping[str, Tensor]:
+        """Return the tensors in one of its weights files, or none if that is absent or damaged."""
+        with suppress(UnsupportedError, OSError):
+            return state_dict(Folder(self.path, {file: self.path / file}, reads_values=False).peek(file).content) or {}
+        return {}
 
 
 def number_in_name(path: Path) -> int | None:
@@ -53,11 +61,24 @@ def of_same_run(checkpoint: Checkpoint) -> Iterator[Sibling]:
     """Yield those whose weights have the same keys and shapes. Another run may have used the same output folder."""
     files = sorted({weight.file for weight in checkpoint.weights})
     for sibling in named_alike(checkpoint) if files else ():
-        folder = Folder(sibling.path, {file: sibling.path / file for file in files}, reads_values=False)
-        with suppress(UnsupportedError, OSError):
-            held = {file: state_dict(folder.peek(file).content) or {} for file in files}
-            if all(
-                (tensor := held[weight.file].get(weight.key)) and tensor.shape == weight.tensor.shape
-                for weight in checkpoint.weights
-            ):
-                yield sibling
+        held = {file: sibling.tensors_in(file) for file in files}
+        if all(
+            (tensor := held[weight.file].get(weight.key)) and tensor.shape == weight.tensor.shape
+            for weight in checkpoint.weights
+        ):
+            yield sibling
+
+
+def previous(checkpoint: Checkpoint) -> Sibling | None:
+    """Return the nearest earlier checkpoint, unless ckptfix has changed either, which would explain any difference."""
+    number, nearest = number_in_name(checkpoint.path), next(iter(named_alike(checkpoint)), None)
+    if nearest is None or number is None or nearest.number > number:
+        return None
+    return None if _is_repaired(checkpoint.path) or _is_repaired(nearest.path) else nearest
+
+
+def _is_repaired(path: Path) -> bool:
+    try:
+        return bool(journal.read_all(path))
+    except (CkptfixError, OSError):
+        return True

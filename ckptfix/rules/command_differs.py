@@ -70,6 +70,11 @@ def _of_options(resume: Resume) -> Iterator[_Difference]:
             yield _Difference(f"{command.script} has no --{option}", f"remove --{option}")
     for option, subject in _SUBJECTS.items():
         was = option in chosen.used
+        if option == stock.RSLORA:
+            adapter = resume.checkpoint.adapter
+            if not (adapter and adapter.alphas) or chosen.is_custom:
+                continue  # Only a record of alpha shows it, and `alpha-differs` compares the strength.
+            was = adapter.is_stabilized
         would = option in chosen.script.options and (option in command.flags if command else was)
         if was and not would:
             message = f"it was trained with {subject}, and the command has none"

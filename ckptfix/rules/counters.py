@@ -6,18 +6,23 @@ from ckptfix.target import WantedOptimizer
 
 
 def scheduler(checkpoint: Checkpoint, wanted: WantedOptimizer) -> State:
-    """The saved scheduler, or nothing. Scripts that registered it by hand may have it only as a custom object."""
-    if wanted.scheduler_file is None or wanted.scheduler_file in checkpoint.listing:
-        return checkpoint.schedulers.get(wanted.scheduler_file or "", {})
-    objects = (value for value in checkpoint.custom_objects.values() if isinstance(value, dict))
-    return next(
-        (
-            value
-            for value in objects
-            if isinstance(value.get("last_epoch"), int) and value.keys() & {"lr_lambdas", "_last_lr"}
-        ),
-        {},
-    )
+    """Return the saved scheduler, or nothing."""
+    file = scheduler_home(checkpoint, wanted) or ""
+    return checkpoint.schedulers.get(file) or checkpoint.custom_objects.get(file) or {}
+
+
+def scheduler_home(checkpoint: Checkpoint, wanted: WantedOptimizer) -> str | None:
+    """Return the file that holds the scheduler. A script that registers it has it only as a custom object."""
+    if wanted.scheduler_file in checkpoint.listing:
+        return wanted.scheduler_file
+    homes = [
+        file
+        for file, value in checkpoint.custom_objects.items()
+        if isinstance(value, dict)
+        and isinstance(value.get("last_epoch"), int)
+        and value.keys() & {"lr_lambdas", "_last_lr"}
+    ]
+    return homes[0] if len(homes) == 1 and len(checkpoint.optimizers) < 2 else None
 
 
 def optimizer_steps(optimizer: Optimizer) -> int | None:

@@ -41,13 +41,13 @@ def _loads_file(resume: Resume, wanted: WantedOptimizer) -> bool | None:
         return True
     if counters.scheduler(checkpoint, wanted) and loader.registered:
         return False  # It registers its scheduler instead.
-    if text and text.prepared and not any(word.startswith("*") for word in text.prepared):
-        return any("sched" in word.lower() for word in text.prepared)
     saved = checkpoint.optimizers.get(wanted.file)
     if loader.source_of(Fact.SCRIPT) is Source.USER:
         return True
-    if saved and saved.state and "initial_lr" not in saved.groups[0].settings:
+    if saved and checkpoint.random_states and "initial_lr" not in saved.groups[0].settings:
         return False  # torch marks the groups of an optimizer that has a scheduler.
+    if text and text.prepared and not any(word.startswith("*") for word in text.prepared):
+        return any("sched" in word.lower() for word in text.prepared)
     # accelerate writes the random states after the scheduler, so without them the save was cut short.
     if loader.may_be_stock or not checkpoint.random_states:
         return True

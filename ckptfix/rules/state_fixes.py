@@ -6,6 +6,7 @@ from ckptfix.checkpoint import Certainty, Checkpoint, Optimizer, OptimizerKind, 
 from ckptfix.edits import PutFile
 from ckptfix.findings import Fix, Safety
 from ckptfix.formats import values
+from ckptfix.identity.fit import Slot
 from ckptfix.layouts.accelerate_state import UNUSED_SCALER
 from ckptfix.rules import counters
 from ckptfix.target import Resume, WantedOptimizer
@@ -28,6 +29,11 @@ def fitting_optimizers(resume: Resume) -> Iterator[tuple[Optimizer, WantedOptimi
         saved = resume.checkpoint.optimizers.get(wanted.file)
         if saved and saved.certainty is not Certainty.UNKNOWN:
             yield saved, wanted
+
+
+def slots(optimizer: Optimizer) -> list[Slot]:
+    """Return its states by position, as its file has them."""
+    return [Slot(optimizer.state.get(name, {}), group.settings) for group in optimizer.groups for name in group.names]
 
 
 def source_groups(saved: Optimizer | None, wanted: WantedOptimizer, available: int) -> list[int]:

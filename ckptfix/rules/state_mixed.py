@@ -1,100 +1,174 @@
-"""The optimizer or the scheduler is from another save than the rest of the folder.
+"""The weights, the optimizer or the scheduler is from another save than the rest of the folder.
 
-It loads without a word, and the run goes on with another step's momentum or learning rate. Either it is the very file
-of a checkpoint beside this one, whose weights are different, or the two disagree on both the step and the learning
-rate. Put the right file back. If it is gone, resume from another checkpoint, or delete the wrong file and repair.
+It loads without a word, and the run goes on with another step's momentum or learning rate. The signs are these: a file
+is the very file of a checkpoint beside this one, the optimizer and the scheduler disagree on the learning rate, or the
+optimizer doesn't follow from that of the checkpoint before. Put the right file back. If it is gone, resume from another
+checkpoint, or delete the wrong optimizer or scheduler and repair.
 """
 
 import filecmp
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import cached_property
 
-from ckptfix.checkpoint import Checkpoint, Optimizer, State
+from ckptfix.checkpoint import Certainty, Optimizer, State
 from ckptfix.findings import Finding, Severity
 from ckptfix.formats import values
+from ckptfix.formats.dtypes import FLOAT32
+from ckptfix.formats.tensor import tensors_in
+from ckptfix.identity import lineage
+from ckptfix.identity.fit import Slot
+from ckptfix.layouts import accelerate_state as state
 from ckptfix.layouts import siblings
 from ckptfix.layouts.siblings import Sibling
-from ckptfix.rules import counters
+from ckptfix.rules import counters, state_fixes
 from ckptfix.target import Resume, WantedOptimizer
 
 CODE = "state-mixed"
 _NEEDS = "put back the files of one save, or resume from another checkpoint"
+Sign = tuple[str, str]  # A file, and what shows that it is from another save.
 
 
 def check(resume: Resume) -> Iterator[Finding]:
     checkpoint, loader = resume.checkpoint, resume.loader
-    if loader.progress or checkpoint.sharding or len(loader.optimizers) != 1:
-        return  # A trainer that records its step has `step-disputed`, and several optimizers may take turns.
-    wanted = loader.optimizers[0]
-    saved = checkpoint.optimizers.get(wanted.file)
-    if saved is None or not checkpoint.weights:
-        return
-    if sign := _copied_file(checkpoint, saved, wanted) or _other_rate(checkpoint, saved, wanted):
-        file, message = sign
-        yield Finding(CODE, Severity.ERROR, message, file, needs=_NEEDS, is_silent=True)
+    if checkpoint.sharding or not checkpoint.weights or len(loader.optimizers) != 1:
+        return  # Several optimizers may take turns.
+    saved = checkpoint.optimizers.get(loader.optimizers[0].file)
+    if saved and saved.certainty is not Certainty.UNKNOWN:
+        if sign := _Save(resume, saved, loader.optimizers[0]).first_sign():
+            file, message = sign
+            yield Finding(CODE, Severity.ERROR, message, file, needs=_NEEDS, is_silent=True)
 
 
-def _copied_file(checkpoint: Checkpoint, saved: Optimizer, wanted: WantedOptimizer) -> tuple[str, str] | None:
-    """Of two checkpoints with the same file, the one whose name fits the file's count is in the right."""
-    taken, number = counters.optimizer_steps(saved), siblings.number_in_name(checkpoint.path)
-    scheduler = checkpoint.schedulers.get(wanted.scheduler_file or "", {})
-    position = scheduler.get("last_epoch")
-    if taken == number and position in (None, number):
+class _Save:
+    """One checkpoint's optimizer and scheduler, beside those of the checkpoint before it."""
+
+    def __init__(self, resume: Resume, saved: Optimizer, wanted: WantedOptimizer) -> None:
+        self.resume, self.checkpoint, self.saved, self.wanted = resume, resume.checkpoint, saved, wanted
+        self.scheduler = counters.scheduler(resume.checkpoint, wanted)
+        self.scheduler_file = counters.scheduler_home(resume.checkpoint, wanted)
+        self.taken, self.position = counters.optimizer_steps(saved), self.scheduler.get("last_epoch")
+        self.number = siblings.number_in_name(resume.checkpoint.path)
+        self.previous = siblings.previous(resume.checkpoint)
+
+    def first_sign(self) -> Sign | None:
+        # Where a trainer records its step, `step-disputed` compares the counts.
+        is_recorded = self.resume.loader.progress is not None
+        if is_recorded and self.taken not in (None, self.checkpoint.step):
+            return None
+        return (
+            (None if is_recorded and self.taken else self._copied_state())
+            or self._other_rate()
+            or self._too_many_steps()
+            or self._other_slots()
+            or self._copied_weights()
+        )
+
+    @cached_property
+    def earlier(self) -> state.SavedOptimizer | None:
+        return self.previous.read(self.wanted.file, state.optimizer) if self.previous else None
+
+    def _copied_state(self) -> Sign | None:
+        """Of two checkpoints with the same file, the one whose name fits the file's count is in the right."""
+        if self.taken == self.number and self.position in (None, self.number):
+            return None
+        count = self.position if self.taken is None else self.taken
+        for sibling in siblings.named_alike(self.checkpoint):
+            if self.saved.state and self._is_copy(sibling, self.wanted.file):
+                is_ours = count == self.number and (self.taken is not None or not self._rates_differ())
+                # With no count at all, the earlier checkpoint is taken to be the original.
+                is_ours |= count is None and sibling.number > (self.number or 0)
+                file = None if is_ours else self.wanted.file
+            else:  # A scheduler that advances once an epoch is the same in several checkpoints.
+                is_theirs = self.position == sibling.number and self.taken in (None, self.number)
+                file = self.scheduler_file if is_theirs and self._is_copy(sibling, self.scheduler_file) else None
+            if file and not self._has_same_weights(sibling):
+                return file, f"{file} is the same file as that of {sibling.path.name}, whose weights are different"
         return None
-    for sibling in siblings.named_alike(checkpoint):
-        if saved.state and _is_copy(checkpoint, sibling, wanted.file):
-            file, count = wanted.file, taken if taken is not None else position
-            is_ours = count == number and (taken is not None or not _rates_differ(saved, scheduler))
-        # A scheduler that advances once an epoch is the same in several checkpoints.
-        elif wanted.scheduler_file and position == sibling.number and taken in (None, number):
-            file, is_ours = wanted.scheduler_file, False
-            if not _is_copy(checkpoint, sibling, file):
-                continue
-        else:
-            continue
-        if not is_ours and _has_other_weights(checkpoint, sibling):
-            return file, f"{file} is the same file as that of {sibling.path.name}, whose weights are different"
-    return None
 
-
-def _is_copy(checkpoint: Checkpoint, sibling: Sibling, file: str) -> bool:
-    with suppress(OSError):
-        return filecmp.cmp(checkpoint.path / file, sibling.path / file, shallow=False)
-    return False
-
-
-def _has_other_weights(checkpoint: Checkpoint, sibling: Sibling) -> bool:
-    """A run that has stalled saves the same optimizer again, but then the same weights too."""
-    trained = {weight.file for weight in checkpoint.weights if not _is_average(checkpoint, weight.file)}
-    return bool(filecmp.cmpfiles(checkpoint.path, sibling.path, sorted(trained), shallow=False)[1])
-
-
-def _is_average(checkpoint: Checkpoint, file: str) -> bool:
-    return checkpoint.average is not None and file.startswith(f"{checkpoint.average.component}/")
-
-
-def _other_rate(checkpoint: Checkpoint, saved: Optimizer, wanted: WantedOptimizer) -> tuple[str, str] | None:
-    """A script may set the rate by hand as well, so the rate alone proves nothing."""
-    scheduler = checkpoint.schedulers.get(wanted.scheduler_file or "", {})
-    taken, position = counters.optimizer_steps(saved), scheduler.get("last_epoch")
-    if not (taken and isinstance(position, int)) or position == taken or len(checkpoint.schedulers) > 1:
-        return None
-    # One that waits for a plateau, or that has not begun during a warm-up by hand, says nothing of the step.
-    is_waiting = "patience" in scheduler or (
-        position < taken and scheduler.get("_last_lr") == scheduler.get("base_lrs")
-    )
-    if is_waiting or not _rates_differ(saved, scheduler):
-        return None
-    rate, scheduled = values.number(saved.groups[0].settings["lr"]), values.number(scheduler["_last_lr"][0])
-    message = f"the optimizer has taken {taken} steps and has the rate {rate:g}, "
-    return wanted.file, f"{message}but the scheduler is at {position} with the rate {scheduled:g}"
-
-
-def _rates_differ(saved: Optimizer, scheduler: State) -> bool:
-    """A scheduler puts the rate that it records into the optimizer of the same save."""
-    rates = scheduler.get("_last_lr")
-    if not (isinstance(rates, list) and len(rates) == len(saved.groups)):
+    def _is_copy(self, sibling: Sibling, file: str | None) -> bool:
+        with suppress(OSError):
+            return file is not None and filecmp.cmp(self.checkpoint.path / file, sibling.path / file, shallow=False)
         return False
-    rate, scheduled = values.number(saved.groups[0].settings.get("lr")), values.number(rates[0])
+
+    def _has_same_weights(self, sibling: Sibling) -> bool:
+        average = self.checkpoint.average
+        files = {weight.file for weight in self.checkpoint.weights}
+        trained = [file for file in files if not (average and file.startswith(f"{average.component}/"))]
+        return all(self._is_copy(sibling, file) for file in trained)
+
+    def _rates_differ(self) -> bool:
+        return _differ([group.settings for group in self.saved.groups], "lr", self.scheduler.get("_last_lr"))
+
+    def _other_rate(self) -> Sign | None:
+        """A scheduler puts its rate into the optimizer of the same save. A script may set another by hand, though."""
+        if not self._rates_differ() or len(self.checkpoint.schedulers) > 1:
+            return None
+        groups, first_rates = [group.settings for group in self.saved.groups], self.scheduler.get("base_lrs")
+        # One that waits for a plateau, or has not begun during a warm-up by hand, says nothing of the step.
+        is_waiting = "patience" in self.scheduler or self.scheduler["_last_lr"] == first_rates
+        is_at_other_step = self.taken and self.position not in (None, self.taken) and not is_waiting
+        if not (is_at_other_step or _differ(groups, "initial_lr", first_rates) or self._rates_agreed_before()):
+            return None
+        rate, scheduled = values.number(groups[0]["lr"]), values.number(self.scheduler["_last_lr"][0])
+        return self.wanted.file, f"the optimizer has the learning rate {rate:g}, but the scheduler has {scheduled:g}"
+
+    def _rates_agreed_before(self) -> bool:
+        if not (self.previous and self.earlier and self.scheduler_file) or "patience" in self.scheduler:
+            return False
+        scheduler = self.previous.read(self.scheduler_file, state.scheduler) or {}
+        return "_last_lr" in scheduler and not _differ(self.earlier.groups, "lr", scheduler["_last_lr"])
+
+    def _too_many_steps(self) -> Sign | None:
+        """A name may count epochs. The checkpoint before shows whether it counts steps."""
+        step, previous = self.checkpoint.step, self.previous
+        if not (previous and step and self.taken and self.taken > step and self.earlier):
+            return None
+        steps = (values.number(slot.state.get("step")) or 0 for slot in self.earlier.slots)
+        if not 0 <= previous.number - max(steps, default=0) <= counters.most_skipped(self.checkpoint):
+            return None
+        return self.wanted.file, f"the name says step {step}, but the optimizer has taken {self.taken}"
+
+    def _other_slots(self) -> Sign | None:
+        """An optimizer whose order is known has been compared with the weights already."""
+        if self.saved.certainty.has_names or not (self.previous and self.earlier and self.saved.state):
+            return None
+        now, then, name = state_fixes.slots(self.saved), self.earlier.slots, self.previous.path.name
+        if self._fits_weights(then) and self._fits_weights(now) is False:
+            return self.wanted.file, f"its states have other shapes than the weights, and than those of {name}"
+        has_same_groups = [len(g.names) for g in self.saved.groups] == [len(g["params"]) for g in self.earlier.groups]
+        if has_same_groups and self.resume.reads_values and lineage.have_moved(now, then):
+            return self.wanted.file, f"some of the optimizer's states are in other slots than in {name}"
+        return None
+
+    def _fits_weights(self, slots: Sequence[Slot]) -> bool | None:
+        """Return whether each state with a matrix in it has one of a weight's shape, or None if none has a matrix."""
+        weights = {weight.tensor.shape for weight in self.checkpoint.weights}
+        matrices = [{shape for shape in lineage.shapes(slot) if len(shape) > 1} for slot in slots]
+        return all(shapes & weights for shapes in matrices if shapes) if any(matrices) else None
+
+    def _copied_weights(self) -> Sign | None:
+        """Weights can stay the same under a rate near 0, in half precision, or while fp16 skips every step."""
+        checkpoint, previous = self.checkpoint, self.previous
+        if not (previous and self.resume.reads_values and self._has_same_weights(previous) and self.earlier):
+            return None
+        is_fp32 = all(weight.tensor.dtype == FLOAT32 for weight in checkpoint.weights if weight.tensor.dtype.is_float)
+        rates = (
+            values.number(group.get("lr")) or 0 for group in (self.earlier.groups[0], self.saved.groups[0].settings)
+        )
+        has_stepped = not self._is_copy(previous, self.wanted.file) or not (self.saved.state or checkpoint.scalers)
+        has_other_weights = (
+            any(tensors_in(checkpoint.custom_objects)) or self._fits_weights(self.earlier.slots) is False
+        )
+        if not has_stepped or has_other_weights or min(rates) < (1e-6 if is_fp32 else 1e-3):
+            return None
+        return checkpoint.weights[0].file, f"the weights are those of {previous.path.name}, although training went on"
+
+
+def _differ(groups: Sequence[State], key: str, rates: object) -> bool:
+    """Return whether the first group and the scheduler's list both have a rate, and these differ."""
+    if not (isinstance(rates, list) and len(rates) == len(groups)):
+        return False
+    rate, scheduled = values.number(groups[0].get(key)), values.number(rates[0])
     return rate is not None and scheduled is not None and not math.isclose(rate, scheduled, rel_tol=1e-6)
