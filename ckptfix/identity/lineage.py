@@ -17,7 +17,8 @@ _MOST_SUSPECTS = 8
 
 def shapes(slot: Slot) -> tuple[tuple[int, ...], ...]:
     """Return the shapes of all that a slot holds, whatever the optimizer."""
-    return tuple(sorted(tensor.shape for tensor in tensors_in(slot.state) if tensor.numel > 1))
+    in_order = [slot.state[key] for key in sorted(slot.state, key=str)]
+    return tuple(tensor.shape for tensor in tensors_in(in_order) if tensor.numel > 1)
 
 
 def have_moved(now: Sequence[Slot], then: Sequence[Slot]) -> bool:

@@ -58,15 +58,16 @@ def named_alike(checkpoint: Checkpoint) -> list[Sibling]:
 
 
 def of_same_run(checkpoint: Checkpoint) -> Iterator[Sibling]:
-    """Yield those whose weights have the same keys and shapes. Another run may have used the same output folder."""
-    files = sorted({weight.file for weight in checkpoint.weights})
-    for sibling in named_alike(checkpoint) if files else ():
-        held = {file: sibling.tensors_in(file) for file in files}
-        if all(
-            (tensor := held[weight.file].get(weight.key)) and tensor.shape == weight.tensor.shape
-            for weight in checkpoint.weights
-        ):
-            yield sibling
+    return (sibling for sibling in named_alike(checkpoint) if is_of_same_run(sibling, checkpoint))
+
+
+def is_of_same_run(sibling: Sibling, checkpoint: Checkpoint) -> bool:
+    """Return whether its weights have the same keys and shapes. Another run may have used the same output folder."""
+    held = {file: sibling.tensors_in(file) for file in {weight.file for weight in checkpoint.weights}}
+    return bool(held) and all(
+        (tensor := held[weight.file].get(weight.key)) and tensor.shape == weight.tensor.shape
+        for weight in checkpoint.weights
+    )
 
 
 def previous(checkpoint: Checkpoint) -> Sibling | None:

@@ -57,7 +57,7 @@ def _lost_keys(saved: Collection[str], earlier: Collection[str]) -> tuple[str, s
 
 def _names(texts: Collection[str]) -> dict[str, object]:
     lora, whole = keys.parse_all(texts), model_keys.names("", texts)
-    return {text: lora[text].name if text in lora else whole[text] for text in texts}
+    return {text: (lora[text].name, lora[text].suffix) if text in lora else whole[text] for text in texts}
 
 
 def _is_buffer(key: str) -> bool:

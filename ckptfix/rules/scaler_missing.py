@@ -6,7 +6,10 @@ and its optimizer or scheduler, where the absence of a scaler says nothing about
 
 from collections.abc import Iterator
 
+from ckptfix.checkpoint import Checkpoint
 from ckptfix.findings import Finding, Safety, Severity
+from ckptfix.layouts import siblings
+from ckptfix.layouts.siblings import Sibling
 from ckptfix.rules import state_fixes
 from ckptfix.target import Method, Precision, Resume
 
@@ -29,3 +32,13 @@ def check(resume: Resume) -> Iterator[Finding]:
     elif may_be_lost and resume.target.precision is None and loader.precision is Precision.NO:
         message = f"there is no {loader.scaler_file}, which it needs if the run is fp16"
         yield Finding(CODE, Severity.WARNING, message, loader.scaler_file, fix)
+    elif resume.target.precision is None and (previous := _with_scaler(checkpoint, loader.scaler_file)):
+        message = f"there is no {loader.scaler_file}, which {previous.path.name} has"
+        needs = "if the run is still fp16, repair it with --mixed-precision fp16"
+        yield Finding(CODE, Severity.WARNING, message, loader.scaler_file, needs=needs)
+
+
+def _with_scaler(checkpoint: Checkpoint, file: str) -> Sibling | None:
+    """Return the checkpoint before this one, if that was fp16. People do change a run's precision."""
+    previous = siblings.previous(checkpoint)
+    return previous if previous and (previous.path / file).is_file() else None

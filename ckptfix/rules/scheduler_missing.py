@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from ckptfix.edits import PutFile
 from ckptfix.findings import Finding, Fix, Safety, Severity
-from ckptfix.rules import counters, state_fixes
+from ckptfix.rules import counters, file_missing, state_fixes
 from ckptfix.sharding import Engine
 from ckptfix.sources import Fact, Source
 from ckptfix.target import Method, Resume, WantedOptimizer
@@ -39,6 +39,8 @@ def _loads_file(resume: Resume, wanted: WantedOptimizer) -> bool | None:
         return True
     if wanted.is_scheduler_lost:
         return True
+    if any(file_missing.check(resume)):
+        return False  # The registered object that is gone may have been the scheduler.
     if counters.scheduler(checkpoint, wanted) and loader.registered:
         return False  # It registers its scheduler instead.
     saved = checkpoint.optimizers.get(wanted.file)

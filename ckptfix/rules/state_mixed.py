@@ -22,7 +22,7 @@ from ckptfix.identity.fit import Slot
 from ckptfix.layouts import accelerate_state as state
 from ckptfix.layouts import siblings
 from ckptfix.layouts.siblings import Sibling
-from ckptfix.rules import counters, state_fixes
+from ckptfix.rules import counters, state_fixes, step_disputed
 from ckptfix.target import Resume, WantedOptimizer
 
 CODE = "state-mixed"
@@ -35,10 +35,12 @@ def check(resume: Resume) -> Iterator[Finding]:
     if checkpoint.sharding or not checkpoint.weights or len(loader.optimizers) != 1:
         return  # Several optimizers may take turns.
     saved = checkpoint.optimizers.get(loader.optimizers[0].file)
-    if saved and saved.certainty is not Certainty.UNKNOWN:
-        if sign := _Save(resume, saved, loader.optimizers[0]).first_sign():
-            file, message = sign
-            yield Finding(CODE, Severity.ERROR, message, file, needs=_NEEDS, is_silent=True)
+    if saved is None or saved.certainty is Certainty.UNKNOWN:
+        return
+    sign = _Save(resume, saved, loader.optimizers[0]).first_sign()
+    if sign and not any(step_disputed.check(resume)):  # That says more, where a trainer records its step.
+        file, message = sign
+        yield Finding(CODE, Severity.ERROR, message, file, needs=_NEEDS, is_silent=True)
 
 
 class _Save:
@@ -53,12 +55,8 @@ class _Save:
         self.previous = siblings.previous(resume.checkpoint)
 
     def first_sign(self) -> Sign | None:
-        # Where a trainer records its step, `step-disputed` compares the counts.
-        is_recorded = self.resume.loader.progress is not None
-        if is_recorded and self.taken not in (None, self.checkpoint.step):
-            return None
         return (
-            (None if is_recorded and self.taken else self._copied_state())
+            self._copied_state()
             or self._other_rate()
             or self._too_many_steps()
             or self._other_slots()
@@ -76,7 +74,7 @@ class _Save:
         count = self.position if self.taken is None else self.taken
         for sibling in siblings.named_alike(self.checkpoint):
             if self.saved.state and self._is_copy(sibling, self.wanted.file):
-                is_ours = count == self.number and (self.taken is not None or not self._rates_differ())
+                is_ours = self._is_due(count) and (self.taken is not None or not self._rates_differ())
                 # With no count at all, the earlier checkpoint is taken to be the original.
                 is_ours |= count is None and sibling.number > (self.number or 0)
                 file = None if is_ours else self.wanted.file
@@ -86,6 +84,13 @@ class _Save:
             if file and not self._has_same_weights(sibling):
                 return file, f"{file} is the same file as that of {sibling.path.name}, whose weights are different"
         return None
+
+    def _is_due(self, count: object) -> bool:
+        """Return whether a count of steps is that of this checkpoint. fp16 skips some, so the nearest name wins."""
+        if not (isinstance(count, int) and self.number is not None and self.checkpoint.scalers):
+            return count == self.number
+        numbers = [self.number, *(sibling.number for sibling in siblings.named_alike(self.checkpoint))]
+        return self.number == min((number for number in numbers if number >= count), default=None)
 
     def _is_copy(self, sibling: Sibling, file: str | None) -> bool:
         with suppress(OSError):

@@ -15,6 +15,7 @@ from ckptfix.findings import Finding, Safety, Severity
 from ckptfix.formats import values
 from ckptfix.formats.tensor import FileRange
 from ckptfix.formats.torchzip import TorchZip
+from ckptfix.layouts import siblings
 from ckptfix.lora.keys import A, B
 from ckptfix.rules import optimizer_evidence, unchecked, weight_fixes
 from ckptfix.target import Resume
@@ -29,6 +30,9 @@ def check(resume: Resume) -> Iterator[Finding]:
     if not resume.reads_values:
         return
     checkpoint = resume.checkpoint
+    if file := _emptied_file(checkpoint):
+        yield Finding(CODE, Severity.ERROR, f"every number in {file} is zero", file, is_silent=True)
+        return
     downs = [w for w in checkpoint.weights if w.name and w.name.part == A and w.tensor.dtype.is_float]
     zeros = [w for w in downs if w.tensor.numel and values.is_zero(w.tensor)] if checkpoint.adapter else []
     zeroed = zeros if zeros and (_were_trained(checkpoint, zeros) or _are_torn(checkpoint, zeros)) else []
@@ -46,6 +50,24 @@ def check(resume: Resume) -> Iterator[Finding]:
     for file in sorted(placed.keys() - {weight.file for weight in zeroed}):
         if _lacks_checksums(checkpoint, file):
             yield from _zero_tail(resume, file, sorted(placed[file], key=lambda pair: -pair[0].offset))
+
+
+def _emptied_file(checkpoint: Checkpoint) -> str | None:
+    """Return a model's file that holds only zeros, if the run has trained. Some adapters start with only zeros."""
+    average = checkpoint.average.component if checkpoint.average else None
+    files: dict[str, list[Weight]] = {}
+    for weight in checkpoint.weights:
+        if weight.tensor.dtype.is_float and not (weight.name and weight.name.component == average):
+            files.setdefault(weight.file, []).append(weight)
+    for file, weights in files.items():
+        if not all(values.is_zero(weight.tensor) for weight in weights):
+            continue
+        previous = siblings.previous(checkpoint)
+        earlier = previous.tensors_in(file).values() if previous else ()
+        had_numbers = any(tensor.dtype.is_float and not values.is_zero(tensor) for tensor in earlier)
+        if had_numbers or (len(files) == 1 and _were_trained(checkpoint, weights)):
+            return file
+    return None
 
 
 def _lacks_checksums(checkpoint: Checkpoint, file: str) -> bool:

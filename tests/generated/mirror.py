@@ -47,10 +47,18 @@ def _check_damage(victim, twin, name, evidence, outcome):
             output = run.ask(action, with_command=with_command)
             if output.has_crashed:
                 faults[call] = summary(output)
+            elif name == "missing-scaler" and not with_command and _asks_for_the_precision(output.report):
+                outcome.counts["conditions that name a missing scaler"] += 1
             elif output.status == 0 and (wrong := what_goes_wrong(resume(), twin, output.report, run.recipe)):
                 faults[call] = f"{summary(output)}, though {evidence}; on resuming, {wrong}"
         run.restore(damaged)
     outcome.check(f"{name} ({', '.join(faults)})", next(iter(faults.values()), None))
+
+
+def _asks_for_the_precision(report):
+    """A run may have left fp16 since its last checkpoint, so the files alone give only a condition, which exits 0."""
+    conditions = {finding["code"] for finding in report.get("findings", ()) if finding["needs"]}
+    return report.get("verdict") == "resumes-if" and "scaler-missing" in conditions
 
 
 def what_goes_wrong(training, twin, report, recipe):
