@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 
-from ckptfix.checkpoint import Checkpoint
+from ckptfix.checkpoint import Checkpoint, State
 from ckptfix.formats import values
 from ckptfix.layouts import accelerate_state, progress, trainer_siblings
 from ckptfix.layouts import trainer_state as files
@@ -71,7 +71,7 @@ def follows_to_the_end(checkpoint: Checkpoint, behind: int = 0) -> bool | None:
     """
     history = checkpoint.settings.get(files.STATE, {}).get("log_history")
     logs = [log for log in history if isinstance(log, dict)] if isinstance(history, list) else []
-    last = next((log for log in reversed(logs) if "learning_rate" in log), {})
+    last: State = next((log for log in reversed(logs) if "learning_rate" in log), {})
     rate, step = values.number(last.get("learning_rate")), progress.count_in(last, "step")
     initial = values.number(checkpoint.settings.get(files.ARGUMENTS, {}).get("learning_rate"))
     if rate is None or step is None or initial is None or step < behind:
