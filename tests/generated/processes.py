@@ -45,6 +45,8 @@ class Output:
     @property
     def last_words(self):
         """Return the line that best says why it stopped."""
+        if self.status < 0:
+            return f"killed by {signal.Signals(-self.status).name}"
         lines = self.stderr.strip().splitlines() or [f"exit code {self.status}"]
         errors = [line for line in lines if line.startswith("ckptfix:") or "Error" in line.partition(":")[0]]
         return (errors or lines)[-1].strip()[:300]
@@ -113,8 +115,10 @@ def train(command):
     if COLD in os.environ:
         process = subprocess.run(command, capture_output=True, text=True)
         return Output(process.returncode, process.stdout, process.stderr)
+    # A fused optimizer doesn't check its state's shapes, so with damaged state it may corrupt its process's memory.
+    execute = in_a_fork if "adamw_fused" in command else in_this_process
     with mock.patch.object(sys, "argv", command[1:]), mock.patch.dict(os.environ):
-        output = in_this_process(partial(runpy.run_path, SCRIPT, run_name="__main__"))
+        output = execute(partial(runpy.run_path, SCRIPT, run_name="__main__"))
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
     return output

@@ -87,7 +87,9 @@ def register_hooks(accelerator, model, args):
         if args.saving == "peft_hooks":
             peft.set_peft_model_state_dict(model, peft.load_peft_weights(folder, device="cpu"))
         elif args.saving == "pretrained_hooks":
-            model.load_state_dict(type(model).from_pretrained(folder, subfolder=component).state_dict())
+            # Without a config.json, LlamaForCausalLM itself would build its default model of 7 billion weights.
+            model_class = transformers.AutoModelForCausalLM if args.model == "llama" else type(model)
+            model.load_state_dict(model_class.from_pretrained(folder, subfolder=component).state_dict())
         else:
             saved = getattr(diffusers.loaders, LORA_LOADERS[args.model]).lora_state_dict(folder)
             saved = saved[0] if args.model == "unet" else saved
