@@ -57,6 +57,8 @@ def _as_peft_saves(model: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) 
     name = getattr(model, "active_adapter", None) if hasattr(model, "peft_config") else None
     if not isinstance(name, str):
         return {}
+    if (cartridge := tensors.get(f"prompt_encoder.{name}.embedding")) is not None:
+        return {"prompt_embeddings": cartridge}
     # `matching` already knows the default name, except in the second copy that PEFT saves of resized embeddings.
     marker = f".modules_to_save.{name}." if name == "default" else f".{name}."
     return {f"{key}.".replace(f".{name}.", ".")[:-1]: value for key, value in tensors.items() if marker in f"{key}."}

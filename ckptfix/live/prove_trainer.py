@@ -21,7 +21,6 @@ from ckptfix.live.trainer_models import Built
 from ckptfix.proof import ORDER, Proof, Strength
 from ckptfix.target import Precision, Resume
 
-_MODULES = "modules.json"  # sentence-transformers writes it, and its Trainer loads each module that it lists.
 _ATTEMPTS = 100  # `Steps` decides long before.
 
 
@@ -47,19 +46,21 @@ def _prove(proof: Proof, resume: Resume, chosen: torch.device, precision: Precis
 def _describe(proof: Proof, built: Built, resume: Resume) -> None:
     proof.strength = Strength.MODEL if built.has_inputs else Strength.STAND_IN
     if not built.is_real:
-        is_adapter = bool(resume.checkpoint.adapter) or built.is_copied
+        is_adapter = trainer_models.is_adapter(resume)
         remedy = "--base or the training command" if is_adapter and not resume.target.base else "the training command"
         text = f"the model's forward pass and its own order of parameters: stand-ins were used; give {remedy}"
         guesses.stand_in_model(proof, text)
     elif not built.has_inputs:
         text = "the model's forward pass, whose inputs ckptfix doesn't know: give the training command"
         guesses.forward_pass(proof, text)
-    if built.is_copied:
+    if built.is_copied and trainer_models.is_adapter(resume):
         guesses.adapter(proof)
+    elif trainer_models.is_adapter(resume) and not stand_ins.is_plain_lora(resume):
+        proof.may_explain("which parameter each of this adapter's keys stands for", {"weights-not-restored"})
     if stand_ins.has_wrapped_keys(resume):
         guesses.wrappers(proof)
-    if _MODULES in resume.checkpoint.listing:
-        text = f"your Trainer's own load, which {_MODULES} is for: transformers' Trainer loaded only the main model"
+    if trainer_models.has_own_loader(resume):
+        text = "your Trainer's own load: only the main model was loaded, and not by your subclass"
         guesses.loader(proof, resume, text, is_likely=False)
     else:
         text = "your script and data: the Trainer was transformers' own, and its batch synthetic"

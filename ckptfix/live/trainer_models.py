@@ -16,6 +16,7 @@ from ckptfix.layouts.trainer_weights import MODEL_CONFIG
 from ckptfix.live import adapters, naming, real_models, stand_ins
 from ckptfix.lora.keys import B
 from ckptfix.proof import UnverifiableError
+from ckptfix.sources import Fact, Source
 from ckptfix.target import Base, Resume
 from ckptfix.targets import base_model
 
@@ -59,12 +60,23 @@ class Built:
         )
 
 
+def is_adapter(resume: Resume) -> bool:
+    return any(Path(weight.file).name.startswith("adapter_model") for weight in resume.checkpoint.weights)
+
+
+def has_own_loader(resume: Resume) -> bool:
+    """Return whether the files are not those that the Trainer itself writes, as with sentence-transformers."""
+    return resume.loader.source_of(Fact.KEYS) is Source.GUESS
+
+
 def build(resume: Resume, dtype: torch.dtype) -> Built:
     """What is to be loaded starts from other values. `dtype` is that of a frozen base."""
     checkpoint, base = resume.checkpoint, resume.target.base
-    if not any(Path(weight.file).name.startswith("adapter_model") for weight in checkpoint.weights):
+    if not is_adapter(resume):
         if (model := _whole(resume)) is not None:
             return Built(model, is_real=True)
+        if has_own_loader(resume):
+            return Built(stand_ins.for_copying(resume)["model"], is_real=False, is_copied=True)
         stand_in: Any = stand_ins.for_models(resume, ["model"])["model"]
         stand_in._keys_to_ignore_on_save = None  # The Trainer reads it if a key is missing.
         return Built(stand_in, is_real=False)

@@ -22,6 +22,7 @@ ADAPTERS = {
     "IA3": lambda: peft.IA3Config(feedforward_modules=[], **LAYERS),
     "LoHa": lambda: peft.LoHaConfig(r=4, **LAYERS),
     "prompt tuning": lambda: peft.PromptTuningConfig(num_virtual_tokens=2, task_type="CAUSAL_LM"),
+    "cartridge": lambda: peft.CartridgeConfig(num_virtual_tokens=2, task_type="CAUSAL_LM"),
     "target_parameters": lambda: peft.LoraConfig(target_modules=[], target_parameters=["q_proj.weight"]),
     "added tokens, whole": lambda: peft.LoraConfig(modules_to_save=["lm_head", "embed_tokens"], **LAYERS),
     "added tokens, rows": lambda: peft.LoraConfig(trainable_token_indices=[ADDED - 1], **LAYERS),
@@ -53,8 +54,8 @@ def test_any_adapter_is_loaded_by_peft_on_its_base_and_not_proved_without(kind):
         model.resize_token_embeddings(ADDED, mean_resizing=False)
     try:
         config = ADAPTERS[kind]()
-    except TypeError:
-        pytest.skip("this PEFT doesn't have that option")
+    except (AttributeError, TypeError):
+        pytest.skip("this PEFT doesn't have that method or option")
     folder = saved(peft.get_peft_model(model, config))
     assert proved(folder, "--base", "base")["strength"] == "model"
     assert any("stand-ins were used" in text for text in proved(folder)["not_proved"])
