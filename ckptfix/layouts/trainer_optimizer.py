@@ -49,7 +49,7 @@ def foresee(checkpoint: Checkpoint, saved: Saved, script: Script, target: Target
         is_known = is_stock and _are_groups_known(checkpoint, saved, reads_values)
         return Foreseen(replace(wanted, groups=groups if is_known else ()), source, Source.GUESS)
     if optimizer.certainty is Certainty.UNCHECKED or not is_stock:  # The script that saved it will build it again.
-        settings = wanted.settings if is_stock else tuple(group.settings for group in optimizer.groups)
+        settings = wanted.settings if is_stock else _of_script(optimizer, target)
         kept = replace(wanted, groups=tuple(group.names for group in optimizer.groups), settings=settings)
         return Foreseen(kept, Source.RUN, Source.GUESS)
     # The groups of the release that saved a whole model are proved by its config. Any other order may be the script's.
@@ -91,6 +91,14 @@ def _of_arguments(
     if stated and "optim" in arguments and stated != arguments["optim"]:
         source = Source.USER  # That outranks the optimizer of a checkpoint beside this one.
     return WantedOptimizer(files.OPTIMIZER, files.SCHEDULER, kind, (), both, origin), source
+
+
+def _of_script(optimizer: Optimizer, target: Target) -> tuple[State, ...]:
+    """Return the settings that a script's own optimizer began with. If it has one rate, the command may change that."""
+    rates = [values.number(group.settings.get("initial_lr", group.settings.get("lr"))) for group in optimizer.groups]
+    if target.command and len(set(rates)) == 1 and rates[0]:
+        rates = [target.command.number("learning_rate", rates[0])] * len(rates)
+    return tuple({**group.settings, "lr": rate} for group, rate in zip(optimizer.groups, rates, strict=True))
 
 
 def _of_sgd(text: str) -> State:

@@ -18,6 +18,7 @@ from ckptfix.wording import count
 
 # Each of these releases changed which parameters the Trainer decays.
 _ERAS = [Libraries({"transformers": release}) for release in ("4.53", "4.49", "4.0")]
+_TORCH_STATE = ("sum", "square_avg", "exp_avg", "ax", "prev")
 
 
 def with_names(optimizer: SavedOptimizer, saved: Saved, arguments: State, *, use_numbers: bool) -> Optimizer:
@@ -44,12 +45,13 @@ def _identity(optimizer: SavedOptimizer, saved: Saved, is_stock: bool, use_numbe
     slots, tensors = optimizer.slots, saved.tensors
     if not tensors:
         return Identity(Certainty.UNCHECKED, "the weights can't be read")
-    if optimizer.kind is OptimizerKind.OTHER:
-        return Identity(Certainty.UNCHECKED, "ckptfix doesn't know this kind of optimizer")
     if saved.is_adapter and not peft_losses.keeps_shapes(saved.config or {}, saved.weights):
         return Identity(Certainty.UNCHECKED, "this kind of adapter is not saved as it is trained")
     if has_converted_shapes((slot.state for slot in slots), saved):
         return Identity(Certainty.UNCHECKED, "the weights were merged or split when they were saved")
+    if optimizer.kind is OptimizerKind.OTHER:
+        reason = "ckptfix doesn't know this kind of optimizer"
+        return _without_order(_with_known_shapes(slots), saved, reason, is_stock=False, use_numbers=False)
     order = None if saved.is_adapter and saved.adapter is None else decoders.order(tensors, saved.model_type)
     sizes = [len(group["params"]) for group in optimizer.groups]
     eras = [decoders.grouped(order, tensors, saved.model_type, era) for era in _eras(saved)] if order else []
@@ -61,6 +63,17 @@ def _identity(optimizer: SavedOptimizer, saved: Saved, is_stock: bool, use_numbe
             return identity
     reason = "the script chose its own parameters, groups or order" if order else "its model's order is not known"
     return _without_order(slots, saved, reason, is_stock, use_numbers)
+
+
+def _with_known_shapes(slots: Sequence[Slot]) -> list[Slot]:
+    """Return a stand-in for each state of torch's other optimizers, which keep a tensor of the parameter's shape."""
+    stand_ins = []
+    for slot in slots:
+        is_torchs = {"differentiable", "maximize"} <= slot.settings.keys()
+        tensor = next((slot.state[key] for key in _TORCH_STATE if key in slot.state), None)
+        if is_torchs and tensor is not None:
+            stand_ins.append(Slot({"exp_avg": tensor}, slot.settings))
+    return stand_ins
 
 
 def _eras(saved: Saved) -> list[Libraries]:

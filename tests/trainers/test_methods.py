@@ -98,6 +98,8 @@ def test_a_run_that_resumes_to_the_bit_passes_and_is_left_alone(name):
     assert resumes_to_the_bit(HEALTHY[name])
     before, report = contents(FOLDER), Report("repair", FOLDER, "--lossy", "--", "python", "train.py")
     assert (report.exit_code, report["verdict"], contents(FOLDER)) == (0, "resumes", before)
+    findings = Report("inspect", FOLDER, "--", "python", "train.py", "--learning_rate", "0.01")["findings"]
+    assert [finding["code"] for finding in findings if finding["severity"] != "info"] == []
 
 
 BROKEN = {
@@ -140,6 +142,14 @@ def test_keys_in_a_spelling_that_is_not_understood_get_no_prefix():
     rename_keys(folder, lambda key: key.replace("base_model.model.", "diffusion_model."), ADAPTER)
     before, report = contents(folder), Report("repair", folder)
     assert (report.exit_code, "adapter-differs" in report.codes, contents(folder)) == (1, True, before)
+
+
+def test_torchs_other_optimizers_are_held_to_the_shapes_of_the_weights():
+    for output, rank in ((OUT, 4), ("other", 2)):
+        train.finish(output, train.model({"r": rank}), max_steps=2, optim="adagrad")
+    assert Report("inspect", FOLDER).exit_code == 0
+    shutil.copy("other/checkpoint-2/optimizer.pt", FOLDER)
+    assert "optimizer-mismatch" in Report("inspect", FOLDER).codes
 
 
 def test_the_optimizer_of_another_method_does_not_pass():
