@@ -57,8 +57,9 @@ def _as_peft_saves(model: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) 
     name = getattr(model, "active_adapter", None) if hasattr(model, "peft_config") else None
     if not isinstance(name, str):
         return {}
-    if (cartridge := tensors.get(f"prompt_encoder.{name}.embedding")) is not None:
-        return {"prompt_embeddings": cartridge}
+    keys = (f"prompt_encoder.{name}.{part}_embedding" for part in ("frozen", "trainable"))
+    if parts := [tensors[key] for key in keys if key in tensors]:  # A cartridge's two parts are saved as one tensor.
+        return {"prompt_embeddings": parts[0] if len(parts) == 1 else torch.cat(parts).detach()}
     # `matching` already knows the default name, except in the second copy that PEFT saves of resized embeddings.
     marker = f".modules_to_save.{name}." if name == "default" else f".{name}."
     return {f"{key}.".replace(f".{name}.", ".")[:-1]: value for key, value in tensors.items() if marker in f"{key}."}
