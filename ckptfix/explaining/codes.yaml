@@ -10,9 +10,11 @@ faults:
      scheduler-missing, settings-overridden, weights-ambiguous, weights-malformed, weights-misnamed, weights-missing,
      weights-not-finite, weights-zeroed, backups-remain, adapter-shadowed, best-missing, keys-unconverted, step-disputed,
      step-misrecorded, step-missing, adapter-empty, latest-wrong, settings-absent, shards-damaged, shards-missing,
-     adapter-differs, shards-mixed, state-mixed, file-missing, keys-changed, keys-left-out, not-plain-lora, dora-differs, settings-malformed, proof-failed]
+     adapter-differs, shards-mixed, state-mixed,
+     adapter-incomplete, adapter-unloadable, quantization-refused, file-missing, keys-changed, keys-left-out, not-plain-lora, dora-differs, settings-malformed, proof-failed]
   script:
-    [alpha-differs, base-changed, base-differs, command-differs, fp16-not-upcast, precision-narrowed, process-differs,
+    [alpha-varies,
+     alpha-differs, base-changed, base-differs, command-differs, fp16-not-upcast, precision-narrowed, process-differs,
      processes-differ, run-stalled, script-broken, script-outdated, fp16-adam, fp16-gradients, fp16-overflow,
      optimizer-detached, ranks-differ, resumes-elsewhere, strength-not-restored, arguments-differ, world-size-differs]
   neither:
@@ -21,7 +23,7 @@ faults:
   nothing:
     [backups-uploaded, dtype-widened, keys-renamed, order-unconfirmed, script-ambiguous, script-custom, settings-changed,
      warm-start, consolidated, model-unknown, loader-differs, embeddings-left-out, alpha-recorded, scale-folded,
-     keys-doubled]
+     keys-doubled, unchecked]
 
 # The findings that have no rule, by the command that makes them.
 verify:
@@ -59,9 +61,6 @@ verify:
   ranks-differ: >-
     After a step, the processes hold different weights. Not every rank loaded the checkpoint, or a parameter's dtype was
     changed after `prepare`, which stops DDP's gradient sync.
-  resumes-elsewhere: >-
-    As typed, the command leads to another checkpoint than the one that was verified. The scripts keep only the last
-    part of --resume_from_checkpoint, and look for it in --output_dir.
 
 export:
   keys-left-out: >-

@@ -1,15 +1,17 @@
 """Where a new optimizer or scheduler can take its contents from, when the saved one is absent or damaged."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 
 from ckptfix.checkpoint import Checkpoint, Name, OptimizerKind, State
 from ckptfix.formats import values
 from ckptfix.layouts import accelerate_state as state
-from ckptfix.layouts import script_flags, siblings
+from ckptfix.layouts import script_flags, siblings, trainer_siblings
+from ckptfix.layouts.siblings import Sibling
 from ckptfix.layouts.tracker_logs import Flags, Start
 from ckptfix.sources import Source
-from ckptfix.target import Command, Launch, Resume, WantedOptimizer
+from ckptfix.target import Command, Launch, Method, Resume, WantedOptimizer
 
 _ADAM_FLAGS = {"adam_beta1", "adam_beta2", "adam_epsilon", "adam_weight_decay"}
 _OPTIMIZERS = ("adam", "adamw", "prodigy")
@@ -39,7 +41,7 @@ def states_schedule(flags: Flags) -> bool:
 
 def optimizer_from_run(resume: Resume, wanted: WantedOptimizer, start: Start | None) -> WantedOptimizer | None:
     """Return the optimizer that a checkpoint beside this one has, or else the one that the logged arguments give."""
-    for sibling in siblings.of_same_run(resume.checkpoint):
+    for sibling in _siblings(resume):
         saved = sibling.read(wanted.file, state.optimizer)
         if saved and _can_be_copied(saved, resume.checkpoint, wanted):
             return _like(saved, wanted, f"as in {sibling.path.name}")
@@ -50,6 +52,12 @@ def optimizer_from_run(resume: Resume, wanted: WantedOptimizer, start: Start | N
     kind = script_flags.optimizer_kind(chosen, command, None)
     settings = (script_flags.group_settings(chosen.script, command, kind, i > 0) for i in range(len(wanted.groups)))
     return replace(wanted, kind=kind, settings=tuple(settings), source=f"from {start.label}")
+
+
+def _siblings(resume: Resume) -> Iterator[Sibling]:
+    """The Trainer's checkpoints record their arguments, which tell another attempt in the same folder."""
+    is_trainers = resume.loader.method is Method.TRAINER
+    return trainer_siblings.of(resume.checkpoint) if is_trainers else siblings.of_same_run(resume.checkpoint)
 
 
 def _can_be_copied(saved: state.SavedOptimizer, checkpoint: Checkpoint, wanted: WantedOptimizer) -> bool:
@@ -86,7 +94,7 @@ def scheduler_from_run(resume: Resume, wanted: WantedOptimizer) -> tuple[WantedO
     The source is RUN if that settles the schedule, and FILES if it only shows that the run saved a scheduler.
     """
     checkpoint, source = resume.checkpoint, Source.GUESS
-    for sibling in siblings.of_same_run(checkpoint):
+    for sibling in _siblings(resume):
         scheduler = sibling.read(wanted.scheduler_file or "", state.scheduler)
         if scheduler is None:
             continue

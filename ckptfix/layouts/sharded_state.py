@@ -20,10 +20,11 @@ from ckptfix.formats.torchzip import TorchZip
 from ckptfix.identity import model_keys, moments
 from ckptfix.identity.decide import Identity
 from ckptfix.layouts import accelerate_state as state
-from ckptfix.layouts import choice, models, script_flags, trainer_state
+from ckptfix.layouts import choice, models, script_flags, trainer_schedule, trainer_state
 from ckptfix.layouts.folder import Folder
 from ckptfix.lora import leaks
 from ckptfix.sharding import Engine, Fault, Sharding, Trainer
+from ckptfix.sources import Fact
 from ckptfix.target import Choice, Loader, Method, Resume, Script, Target, WantedOptimizer, WantedProgress, WantedWeight
 from ckptfix.wording import count
 
@@ -232,6 +233,7 @@ def resume(
             precision=trainer_state.precision(checkpoint, target),
             progress=WantedProgress(trainer_state.STATE, trainer_state.STEP, trainer_state.fresh(checkpoint, target)),
             scaler_file=state.SCALER if sharding.engine is Engine.FSDP else None,
+            sources={Fact.SCHEDULE: trainer_schedule.source(checkpoint, target)},
         )
     return Resume(checkpoint, target, loader, folder.reads_values)
 

@@ -102,6 +102,8 @@ def _of_adapter(resume: Resume) -> Iterator[Finding]:
     flags = {}
     if not (adapter and peft_adapter.is_uniform(adapter, config)) and config.get("peft_type") != "ADALORA":
         flags = {"lora_r": config.get("r"), "lora_alpha": config.get("lora_alpha", config.get("alpha"))}
+        if files.stated(target, "rank") != "0":  # That is a launcher's.
+            flags["rank"] = config.get("r")
     changed = {flag: old for flag, old in flags.items() if _differ(old, files.stated(target, flag))}
     for flag in ("use_rslora", "use_dora"):
         if flag in config and files.stated_switch(target, flag) not in (None, bool(config[flag])):
@@ -109,7 +111,9 @@ def _of_adapter(resume: Resume) -> Iterator[Finding]:
     if changed:
         message = f"the command has another {listed(changed)} than the adapter was trained with"
         needs = "resume with " + listed(f"{flag} {old}" for flag, old in changed.items())
-        yield Finding(CODE, Severity.WARNING, message, file, needs=needs, is_silent="lora_r" not in changed)
+        yield Finding(
+            CODE, Severity.WARNING, message, file, needs=needs, is_silent=not changed.keys() & {"lora_r", "rank"}
+        )
 
 
 def _changed(resume: Resume, saved: State, keys: tuple[str, ...]) -> dict[str, str]:

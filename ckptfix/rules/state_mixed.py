@@ -140,7 +140,7 @@ class _Save:
         if self.saved.certainty.has_names or not (self.previous and self.earlier and self.saved.state):
             return None
         now, then, name = state_fixes.slots(self.saved), self.earlier.slots, self.previous.path.name
-        if self._fits_weights(then) and self._fits_weights(now) is False:
+        if self._fits_weights(then) is not False and self._fits_weights(now) is False:
             return self.wanted.file, f"its states have other shapes than the weights, and than those of {name}"
         has_same_groups = [len(g.names) for g in self.saved.groups] == [len(g["params"]) for g in self.earlier.groups]
         if has_same_groups and self.resume.reads_values and lineage.have_moved(now, then):

@@ -36,7 +36,7 @@ def check(resume: Resume) -> Iterator[Finding]:
 
 
 def _without_weights(resume: Resume) -> Finding:
-    if others := accelerate_state.unread(resume.checkpoint):
+    if others := [file for file in accelerate_state.unread(resume.checkpoint) if file not in resume.loader.unread]:
         needs = f"if the script loads its weights from {listed(others)}, resume as usual; ckptfix can't read that"
         return Finding(CODE, Severity.ERROR, "there are no weights in any file that ckptfix knows", needs=needs)
     return none_at_all()

@@ -128,6 +128,13 @@ def sharded(folder):
     return run.train().save(folder)
 
 
+def second_of_two(folder):
+    run = PlainRun({"model": models.small()})
+    run.registered = [models.small()]
+    run.train(1).save(folder.with_name("checkpoint-1"))
+    return run.train(1).save(folder)
+
+
 def plain(folder):
     return PlainRun({"model": models.small()}).train().save(folder)
 

@@ -36,6 +36,7 @@ from tests.rules.causes import (
     renamed,
     repair,
     save,
+    second_of_two,
     sharded,
     spoil,
     train_tokens,
@@ -64,6 +65,7 @@ class Defect:
 
 ALPHA_16 = {"lora_adapter_metadata": json.dumps({"unet.r": 4, "unet.lora_alpha": 16})}
 RSLORA = {"lora_adapter_metadata": json.dumps({"unet.r": 4, "unet.lora_alpha": 4, "unet.use_rslora": True})}
+PATTERNED = {"lora_adapter_metadata": json.dumps({"unet.lora_alpha": 4, "unet.alpha_pattern": {"to_q": 8}})}
 FRAGILE = {"transformers": version("transformers"), "diffusers": "0.30.3", "accelerate": "0.33.0"}
 DEFECTS = [
     Defect("adapter-untrained", "resumes", sample="sd-lora-fp16-overflow", target="--mixed-precision no"),
@@ -284,5 +286,10 @@ DEFECTS = [
     Defect("script-broken", "resumes-if", sample=flux_with_text_encoder),
     Defect("script-outdated", "needs-decision", sample="dblora-0.19.3-te", libraries={"diffusers": "0.19.3"}),
     Defect("settings-overridden", "resumes", target=f"{SCRIPT} --learning_rate 1e-6"),
+    Defect("alpha-varies", "resumes-if", edit(WEIGHTS, len, PATTERNED), target=SCRIPT),
+    Defect("resumes-elsewhere", "resumes-if", target=f"{SCRIPT} --resume_from_checkpoint checkpoint-2/"),
+    Defect("unchecked", "resumes", target=SCRIPT),
+    Defect("file-missing", "needs-decision", remove("custom_checkpoint_0.pkl"), second_of_two),
+    Defect("keys-changed", "needs-decision", leak("module."), second_of_two),
 ]
 DEFECTS += [Defect(*case) for case in sharded_cases()]

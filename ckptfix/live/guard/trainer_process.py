@@ -19,6 +19,7 @@ from ckptfix.targets import command, running
 
 _ARGUMENTS = (
     *(files.BATCH, "gradient_accumulation_steps", "seed", "optim", "weight_decay", "save_total_limit"),
+    *("ignore_data_skip", "data_seed", "auto_find_batch_size"),
     *("lr_scheduler_type", "warmup_steps", "max_steps", "num_train_epochs"),
     *("logging_steps", "eval_steps", "save_steps", "learning_rate", "adam_beta1", "adam_beta2", "adam_epsilon"),
 )
