@@ -1,9 +1,10 @@
 """How often ckptfix decides an optimizer's order rightly from the numbers alone.
 
-    python benchmarks/optimizer_order.py RUNS
+    python benchmarks/optimizer_order.py RUNS [--short]
 
 Trains LoRAs on a tiny SD model and a tiny Flux, and keeps their checkpoints in the folder RUNS (about 45 minutes on one
 core; runs that are already there are reused). Each optimizer is then judged as saved, and disarranged in four ways.
+With --short every run stops at step 50, which takes about 5 minutes.
 """
 
 import itertools
@@ -35,6 +36,7 @@ WEIGHTS = "pytorch_lora_weights.safetensors"
 RANKS, RATES, SEEDS = (1, 4, 16, 64), (1e-4, 1e-3, 1e-2), range(8)
 STEPS = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000, 2000, 5000)
 IMAGES = 4
+IS_SHORT = "--short" in sys.argv
 TRIALS = ("As saved", "In the old order", "All shuffled", "Two layers swapped", "From another run")
 
 
@@ -84,7 +86,7 @@ def flux_run(rank):
 
 
 def steps_of(seed):
-    return STEPS if seed == 0 else STEPS[:6]
+    return STEPS if seed == 0 and not IS_SHORT else STEPS[:6]
 
 
 def folder_of(runs, family, rank, rate, seed, step):
@@ -146,9 +148,10 @@ def judge(family, folder, other_run):
             trial,
             outcome(identify(slots, weights, [Candidate(today), Candidate(old)], use_numbers=True), order, today),
         )
+    is_rank_1 = folder.parent.name.startswith("rank1-")
     for whose, source in (("its own", folder), ("another run's", other_run)):
         is_refused = unordered.check(slots_of(source), weights, "", use_numbers=True).certainty is Certainty.UNKNOWN
-        yield None, f"{whose} {'refused' if is_refused else 'accepted'}"
+        yield None, f"{whose} {'refused' if is_refused else 'accepted'} at rank {'1' if is_rank_1 else '4-64'}"
 
 
 def fits_of(family, folder):
@@ -194,6 +197,6 @@ def main(runs):
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 2:
+    if len(sys.argv) != 2 + IS_SHORT:
         sys.exit(__doc__)
     main(Path(sys.argv[1]))

@@ -8,7 +8,7 @@ from ckptfix.formats.tensor import Tensor
 from ckptfix.identity.fit import RANKS, Fits, Slot
 from ckptfix.identity.moments import shape
 from ckptfix.immutable import immutable
-from ckptfix.lora.keys import A
+from ckptfix.lora.keys import A, B
 from ckptfix.wording import count
 
 Order = tuple[Name, ...]
@@ -63,7 +63,7 @@ def identify(
     order = next(iter(evidence), candidates[0].order)
     reason = evidence.get(order) or (SHAPES if len(evidence) == 1 else None)
 
-    if use_numbers:
+    if use_numbers and _has_pairs(order):
         fits, prior, is_doubtful = Fits(weights, slots), order, False
         for rival in evidence:
             order = rival if _beats(fits, rival, order) else order
@@ -91,6 +91,11 @@ def identify(
 
 def _shapes_fit(order: Order, slots: Sequence[Slot], weights: Mapping[Name, Tensor]) -> bool:
     return all(shape(slot.state) in (None, weights[name].shape) for name, slot in zip(order, slots, strict=True))
+
+
+def _has_pairs(order: Order) -> bool:
+    """Return whether each A is followed by its B, which is where `Fits` looks for B's state."""
+    return all(order[slot + 1 : slot + 2] == (layer.sibling(B),) for layer, slot in _layer_slots(order).items())
 
 
 def _layer_slots(order: Order) -> dict[Name, int]:

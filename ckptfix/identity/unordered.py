@@ -6,13 +6,14 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from ckptfix.checkpoint import Certainty, Name
 from ckptfix.formats.tensor import Tensor
-from ckptfix.identity.decide import FEWEST_LAYERS, FITS, Identity
-from ckptfix.identity.fit import Fits, Slot
+from ckptfix.identity.decide import FITS, Identity
+from ckptfix.identity.fit import RANKS, Fits, Slot
 from ckptfix.identity.moments import shape
 from ckptfix.lora.keys import A, B
 from ckptfix.wording import count
 
 SAMPLE = 16  # Each layer is tried against every slot, so trying all would take quadratic time.
+FEWEST_LAYERS = 4
 CLOSE_FIT, CLEAR_LEAD = 0.9, 0.3
 
 
@@ -63,11 +64,13 @@ def _in_pairs(slots: Sequence[Slot], weights: Mapping[Name, Tensor]) -> list[Slo
 def fits_no_layer(slots: Sequence[Slot], weights: Mapping[Name, Tensor]) -> bool:
     """Among many states, some fit a layer by chance. Its own fits closely, or far better than all the others."""
     pairs = _in_pairs(slots, weights)
-    fits, layers = Fits(weights, pairs), [name for name in weights if name.part == A]
+    # At lower ranks, a layer's own state often fits no better than another does by chance.
+    layers = [name for name, tensor in weights.items() if name.part == A and tensor.shape[:1] >= (RANKS,)]
+    fits = Fits(weights, pairs)
     has_own_state = []
     for layer in layers[:: len(layers) // SAMPLE + 1]:
         scores = (fits.score(layer, slot) for slot in range(0, len(pairs), 2))
         best, second, *_ = sorted([-2.0, -2.0, *(score for score in scores if score is not None)], reverse=True)
         if best > -2:  # That is the score of a state with other shapes.
             has_own_state.append(best >= CLOSE_FIT or best >= max(FITS, second + CLEAR_LEAD))
-    return len(has_own_state) >= FEWEST_LAYERS and 3 * sum(has_own_state) < len(has_own_state)
+    return len(has_own_state) >= FEWEST_LAYERS and 4 * sum(has_own_state) < len(has_own_state)
