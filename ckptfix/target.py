@@ -83,6 +83,8 @@ class ScriptText:
     flags: frozenset[str]  # Those that it declares with argparse.
     defaults: Mapping[str, str]  # As a command line would give them, for the flags whose default is certain.
     prepared: frozenset[str]  # The expressions that it gives to `Accelerator.prepare`.
+    fixed: frozenset[str]  # The flags that it overrides with values of its own.
+    is_as_stock: bool  # It builds its adapter and its optimizer as diffusers' own scripts do.
 
 
 @immutable
@@ -153,8 +155,7 @@ class WantedOptimizer:
     settings: tuple[State, ...]  # For each group, what the script would start with. No `lr` without a command.
     source: str | None = None  # Where those come from, if a file tells.
     is_scheduler_lost: bool = False  # Another checkpoint of the run has the scheduler file that this one lacks.
-    scheduler: State | None = None  # What that file holds, if it can be moved to this step.
-    scheduler_pace: int = 1  # How far that one advances at each step.
+    scheduler: State | None = None  # What that file holds, moved to this step, if it can be moved.
 
 
 @immutable

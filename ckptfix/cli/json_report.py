@@ -105,6 +105,7 @@ def _verification(result: Verification) -> dict[str, Any]:
         "peak_memory": proof.peak_memory,
         "proved": proof.proved,
         "not_proved": proof.not_proved,
+        "guessed": proof.guessed,
         "obstacle": proof.obstacle,
     }
 

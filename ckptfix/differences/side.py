@@ -97,7 +97,9 @@ def read(path: Path, files: Mapping[str, Path], target: Target) -> Side:
         taken |= {name for name in files if name.endswith(PEFT_CONFIG) and _beside(name, taken)}
     if checkpoint:
         taken |= {*checkpoint.optimizers, *checkpoint.schedulers, *checkpoint.indexes}
-    taken -= {name for name, content in contents.items() if other_entries(content)}  # Those are no weights.
+    taken -= {
+        name for name, content in contents.items() if state_dict(content) and other_entries(content)
+    }  # Those are no weights.
     if sharding and not sharding.faults:
         taken |= shards
     return Side(

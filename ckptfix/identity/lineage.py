@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any
 
 from numpy.typing import NDArray
@@ -21,18 +22,29 @@ def shapes(slot: Slot) -> tuple[tuple[int, ...], ...]:
     return tuple(tensor.shape for tensor in tensors_in(in_order) if tensor.numel > 1)
 
 
-def have_moved(now: Sequence[Slot], then: Sequence[Slot]) -> bool:
-    """Return whether the same states are now in other slots. An optimizer of another run gives False."""
+def count_moved(now: Sequence[Slot], then: Sequence[Slot]) -> int:
+    """Return how many of the same states are now in other slots. An optimizer of another run gives 0."""
     if len(now) != len(then):
-        return False
+        return 0
     shapes_now, shapes_then = list(map(shapes, now)), list(map(shapes, then))
     if shapes_now != shapes_then:
         moved = [slot for slot in range(len(now)) if shapes_now[slot] != shapes_then[slot]]
-        return Counter(shapes_now) == Counter(shapes_then) and 2 * len(moved) <= max(len(now), 4)
-    return _have_traded_moments(now, then)
+        return len(moved) if Counter(shapes_now) == Counter(shapes_then) and 2 * len(moved) <= max(len(now), 4) else 0
+    return _count_traded(now, then)
 
 
-def _have_traded_moments(now: Sequence[Slot], then: Sequence[Slot]) -> bool:
+def has_turned(now: Sequence[Slot], then: Sequence[Slot]) -> bool:
+    """Return whether a state differs from the earlier one by more than a factor, as it does after any step."""
+    for new, old in islice(zip(now, then, strict=False), _MOST_SUSPECTS):
+        for ours, theirs in zip(map(_sample, tensors_in(new.state)), map(_sample, tensors_in(old.state)), strict=False):
+            if ours is not None and theirs is not None and ours.shape == theirs.shape:
+                ours, theirs = ours.astype("f8"), theirs.astype("f8")
+                if float(ours @ theirs) ** 2 < 0.9999 * float(ours @ ours) * float(theirs @ theirs):
+                    return True
+    return False
+
+
+def _count_traded(now: Sequence[Slot], then: Sequence[Slot]) -> int:
     """Adam's second moment can't shrink by more than beta2 in a step, so an earlier one is a floor for a later one."""
     moments, floors = {}, {}
     for slot, (new, old) in enumerate(zip(now, then, strict=True)):
@@ -44,11 +56,10 @@ def _have_traded_moments(now: Sequence[Slot], then: Sequence[Slot]) -> bool:
         return moments[slot].shape == floors[origin].shape and bool((moments[slot] >= floors[origin]).all())
 
     suspects = [slot for slot in moments if not descends(slot, slot)]
-    if not suspects or 2 * len(suspects) > max(len(moments), 4):
-        return False
-    return all(
+    have_partners = all(
         any(descends(slot, other) and descends(other, slot) for other in moments) for slot in suspects[:_MOST_SUSPECTS]
     )
+    return len(suspects) if have_partners and 2 * len(suspects) <= max(len(moments), 4) else 0
 
 
 def _decay(new: Slot, old: Slot) -> float:
@@ -63,7 +74,12 @@ def _decay(new: Slot, old: Slot) -> float:
 
 def _second_moment(slot: Slot) -> NDArray[Any] | None:
     tensor = slot.state.get("exp_avg_sq")
-    if not (isinstance(tensor, Tensor) and tensor.dtype == FLOAT32 and tensor.numel >= 8):
+    return _sample(tensor) if isinstance(tensor, Tensor) and tensor.dtype == FLOAT32 else None
+
+
+def _sample(tensor: Tensor) -> NDArray[Any] | None:
+    """Return the first numbers of a tensor of floats, unless it is too small to tell anything."""
+    length = min(tensor.numel, _SAMPLE, tensor.storage.source.size // tensor.dtype.size - tensor.offset)
+    if not tensor.dtype.is_float or length < 8:
         return None
-    length = min(tensor.numel, _SAMPLE, tensor.storage.source.size // FLOAT32.size - tensor.offset)
-    return values.to_array(Tensor(FLOAT32, (length,), tensor.storage, tensor.offset, (1,)))
+    return values.to_array(Tensor(tensor.dtype, (length,), tensor.storage, tensor.offset, (1,)))

@@ -40,6 +40,9 @@ def shape(state: State) -> tuple[int, ...] | None:
         return second.shape if first.shape == (2, *second.shape) else None
     if whole := first or second:
         return whole.shape
+    for key in ("square_avg", "sum", "ax", "prev"):  # Adadelta's and RMSprop's, Adagrad's, ASGD's and Rprop's.
+        if isinstance(tensor := state.get(key), Tensor):
+            return tensor.shape
     rows, columns = (state.get(key) for key in ("exp_avg_sq_row", "exp_avg_sq_col"))
     if isinstance(rows, Tensor) and isinstance(columns, Tensor):
         return rows.shape + columns.shape[-1:]

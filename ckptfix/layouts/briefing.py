@@ -22,14 +22,15 @@ _TRANSFORMER = re.compile(r"\w+Transformer\w*Model")
 def with_script(target: Target, folder: Path) -> Target:
     """Add the defaults in the script's source to its command, and name the transformer if anything tells its class."""
     command = target.command
-    text = script_text.read(command) if command and not target.setup else None
-    if command and text:
+    text = script_text.read(command) if command else None
+    if command and text and not target.setup:
         has_config = any(flag in ("config", "config_file", "config_path", "cfg") for flag in command.flags)
         defaults = {flag: value for flag, value in text.defaults.items() if _DEFAULTED.fullmatch(flag)}
         if "lora_rank" in text.defaults:  # Beside it, `rank` is that of the process.
             defaults["rank"] = text.defaults["lora_rank"]
         numbers = {flag: value for flag, value in defaults.items() if _is_usable(flag, value) and not has_config}
-        command = replace(command, flags={**numbers, **command.flags})
+        flags = {flag: value for flag, value in {**numbers, **command.flags}.items() if flag not in text.fixed}
+        command = replace(command, flags=flags)
     saved = record.read(folder)
     claims = (
         [target.base.transformer] if target.base and target.base.transformer else [],

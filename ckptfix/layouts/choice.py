@@ -66,6 +66,8 @@ def choose(scripts: Sequence[Script], clues: Clues, target: Target) -> Choice:
 
 
 def _of_command(target: Target) -> Script | None:
+    if target.script_text and not target.script_text.is_as_stock:
+        return None  # It is an edited copy, whatever its name.
     return next((script for script in stock.ALL if target.command and target.command.script in script.files), None)
 
 

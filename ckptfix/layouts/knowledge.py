@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from ckptfix.checkpoint import Checkpoint
 from ckptfix.formats import values
-from ckptfix.layouts import choice, lost_state
+from ckptfix.layouts import choice, lost_state, progress
 from ckptfix.layouts.tracker_logs import Start
 from ckptfix.lora import leaks, peft_keys
 from ckptfix.sources import Fact, Source
@@ -86,7 +86,8 @@ def _settled_by_own_script(resume: Resume) -> Iterator[Fact]:
 def _has_clue_against_stock(resume: Resume) -> bool:
     checkpoint, loader, command = resume.checkpoint, resume.loader, resume.target.command
     is_named_otherwise = loader.counts_steps and choice.is_own_script(resume.target) and not resume.target.layout
-    if command and is_named_otherwise and not resuming.is_diffusers(command):
+    is_edited = resume.target.script_text is not None and not resume.target.script_text.is_as_stock
+    if command and is_named_otherwise and (is_edited or not resuming.is_diffusers(command)):
         return True
     if checkpoint.custom_objects and loader.source_of(Fact.REGISTERED) is Source.GUESS:
         return True
@@ -110,9 +111,24 @@ def _is_scheduled_otherwise(checkpoint: Checkpoint, wanted: WantedOptimizer) -> 
     return False
 
 
+def _is_schedule_stated(resume: Resume, wanted: WantedOptimizer) -> bool:
+    return resume.loader.source_of(Fact.SCHEDULE) <= Source.USER and not _has_other_count(resume, wanted)
+
+
+def _has_other_count(resume: Resume, wanted: WantedOptimizer) -> bool:
+    """Return whether the name and the optimizer disagree on the step, for a script that may count otherwise."""
+    checkpoint = resume.checkpoint
+    if choice.knows_script(resume.target) or resume.loader.progress or wanted.file not in checkpoint.optimizers:
+        return False
+    taken, step = progress.optimizer_steps(checkpoint), checkpoint.step
+    skipped = progress.most_skipped(step, is_fp16=bool(checkpoint.scalers))
+    return taken is not None and step is not None and not 0 <= step - taken <= skipped
+
+
 def _with_lost_state(resume: Resume, start: Start | None) -> Resume:
     """Look in the rest of the run for what a lost optimizer or scheduler held, unless the user has said."""
     checkpoint, loader = resume.checkpoint, resume.loader
+    may_be_stock = loader.may_be_stock
     optimizers, optimizer_sources, schedule_sources = [], [], []
     for wanted in loader.optimizers:
         if checkpoint.has_lost(wanted.file) and loader.source_of(Fact.OPTIMIZER) > Source.USER:
@@ -121,15 +137,16 @@ def _with_lost_state(resume: Resume, start: Start | None) -> Resume:
             wanted = found or wanted
             optimizer_sources.append(Source.RUN if found else loader.source_of(Fact.OPTIMIZER))
         is_lost = wanted.scheduler_file and checkpoint.has_lost(wanted.scheduler_file)
-        if is_lost and loader.source_of(Fact.SCHEDULE) > Source.USER:
-            wanted, source = lost_state.scheduler_from_run(resume, wanted)
-            # A scheduler that can't be moved to this step outweighs what the logs or a stock script suggest.
-            schedule_sources.append(loader.source_of(Fact.SCHEDULE) if source is Source.GUESS else source)
+        if is_lost and not _is_schedule_stated(resume, wanted):
+            wanted, source = lost_state.scheduler_from_run(resume, wanted, start)
+            # A scheduler that can't be moved to this step outweighs what flags or a stock script suggest.
+            is_suggested = source is Source.GUESS and not _has_other_count(resume, wanted)
+            schedule_sources.append(loader.source_of(Fact.SCHEDULE) if is_suggested else source)
+            may_be_stock &= is_suggested or source is Source.RUN
         optimizers.append(wanted)
     sources = dict(loader.sources)
     sources |= {Fact.OPTIMIZER: max(optimizer_sources)} if optimizer_sources else {}
     sources |= {Fact.SCHEDULE: max(schedule_sources)} if schedule_sources else {}
-    may_be_stock = loader.may_be_stock and Source.FILES not in schedule_sources
     return replace(
         resume, loader=replace(loader, optimizers=tuple(optimizers), sources=sources, may_be_stock=may_be_stock)
     )

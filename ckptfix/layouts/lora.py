@@ -148,9 +148,9 @@ def _proved(
     is_as_diffusers_saves = all(key.prefix == f"{key.name.component}." for key in lora.keys.values())
     if is_as_diffusers_saves and any(key.has_text_model != has_text_model(key.name) for key in in_encoders):
         yield Fact.KEYS
-    usual = checkpoint.files.get(lora_files.WEIGHTS)
-    if usual and not isinstance(usual.content, Safetensors):
-        yield Fact.KEYS  # The script's own file is damaged, or a pickle, which no loader takes under that name.
+    for name in checkpoint.files.keys() & set(lora_files.OWN_FILES):
+        if isinstance(checkpoint.files[name].content, Safetensors) != (name == lora_files.WEIGHTS):
+            yield Fact.KEYS  # The script's own file is damaged, or in a format that no loader takes under that name.
     # Other models have the order that Flux had before diffusers 0.35, but none has its order of today.
     saved = checkpoint.optimizers.get(state.OPTIMIZER)
     if model.is_certain or (saved and saved.names == model.order(lora.tensors, Libraries({}))):

@@ -1,18 +1,20 @@
 """Where a new optimizer or scheduler can take its contents from, when the saved one is absent or damaged."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 
 from ckptfix.checkpoint import Checkpoint, Name, OptimizerKind, State
 from ckptfix.formats import values
 from ckptfix.layouts import accelerate_state as state
-from ckptfix.layouts import script_flags, siblings, trainer_siblings
+from ckptfix.layouts import save_order, script_flags, siblings, trainer_siblings
 from ckptfix.layouts.siblings import Sibling
 from ckptfix.layouts.tracker_logs import Flags, Start
 from ckptfix.sources import Source
 from ckptfix.target import Command, Launch, Method, Resume, WantedOptimizer
 
+_NEAREST = 3  # A run may have hundreds of checkpoints.
 _ADAM_FLAGS = {"adam_beta1", "adam_beta2", "adam_epsilon", "adam_weight_decay"}
 _OPTIMIZERS = ("adam", "adamw", "prodigy")
 # Some optimizers keep part of their history among their settings. Only Prodigy's is known well enough to start again.
@@ -41,10 +43,15 @@ def states_schedule(flags: Flags) -> bool:
 
 def optimizer_from_run(resume: Resume, wanted: WantedOptimizer, start: Start | None) -> WantedOptimizer | None:
     """Return the optimizer that a checkpoint beside this one has, or else the one that the logged arguments give."""
-    for sibling in _siblings(resume):
-        saved = sibling.read(wanted.file, state.optimizer)
-        if saved and _can_be_copied(saved, resume.checkpoint, wanted):
-            return _like(saved, wanted, f"as in {sibling.path.name}")
+    usable = (
+        (sibling, saved)
+        for sibling in _siblings(resume, start)
+        if (saved := sibling.read(wanted.file, state.optimizer)) and _can_be_copied(saved, resume.checkpoint, wanted)
+    )
+    nearest = list(islice(usable, _NEAREST))
+    # Checkpoints that disagree are of several runs, and nothing tells which is this one's.
+    if nearest and all(_lasting(saved) == _lasting(nearest[0][1]) for _, saved in nearest):
+        return _like(nearest[0][1], wanted, f"as in {nearest[0][0].path.name}")
     if start is None or not states_optimizer(resume, wanted, start.flags):
         return None
     command = Command(resume.loader.script.file, start.flags, Launch(), (), 0)
@@ -54,10 +61,20 @@ def optimizer_from_run(resume: Resume, wanted: WantedOptimizer, start: Start | N
     return replace(wanted, kind=kind, settings=tuple(settings), source=f"from {start.label}")
 
 
-def _siblings(resume: Resume) -> Iterator[Sibling]:
-    """The Trainer's checkpoints record their arguments, which tell another attempt in the same folder."""
+def _siblings(resume: Resume, start: Start | None) -> Iterator[Sibling]:
+    """The Trainer's arguments tell another attempt in the same folder, and so does the time of a fresh start."""
     is_trainers = resume.loader.method is Method.TRAINER
-    return trainer_siblings.of(resume.checkpoint) if is_trainers else siblings.of_same_run(resume.checkpoint)
+    began = start.began if start and start.is_fresh else 0.0
+    every = trainer_siblings.of(resume.checkpoint) if is_trainers else siblings.of_same_run(resume.checkpoint)
+    return (sibling for sibling in every if save_order.written(sibling.path) >= began)
+
+
+def _lasting(saved: state.SavedOptimizer) -> list[object]:
+    """Return the settings that no schedule changes."""
+    keys = ("initial_lr", "weight_decay", "eps")
+    numbers = [values.number(group.get(key)) for group in saved.groups for key in keys]
+    betas = [group.get("betas") for group in saved.groups if "max_momentum" not in group]
+    return [saved.kind, *numbers, *(list(map(values.number, pair)) for pair in betas if isinstance(pair, tuple | list))]
 
 
 def _can_be_copied(saved: state.SavedOptimizer, checkpoint: Checkpoint, wanted: WantedOptimizer) -> bool:
@@ -88,29 +105,53 @@ def _like(saved: state.SavedOptimizer, wanted: WantedOptimizer, source: str) -> 
     return WantedOptimizer(wanted.file, scheduler_file, saved.kind, groups, tuple(settings), source)
 
 
-def scheduler_from_run(resume: Resume, wanted: WantedOptimizer) -> tuple[WantedOptimizer, Source]:
-    """Take the scheduler of a checkpoint beside this one, if it is of a kind that can be moved to another step.
+def scheduler_from_run(resume: Resume, wanted: WantedOptimizer, start: Start | None) -> tuple[WantedOptimizer, Source]:
+    """Take the scheduler of a checkpoint beside this one, if it is of a kind that can be moved to this step.
 
     The source is RUN if that settles the schedule, and FILES if it only shows that the run saved a scheduler.
     """
     checkpoint, source = resume.checkpoint, Source.GUESS
-    for sibling in _siblings(resume):
+    saved = checkpoint.optimizers.get(wanted.file)
+    # A rebuilt optimizer has the settings in `wanted`.
+    groups = [group.settings for group in saved.groups] if saved else wanted.settings
+    for sibling in islice(_siblings(resume, start), _NEAREST):
         scheduler = sibling.read(wanted.scheduler_file or "", state.scheduler)
-        if scheduler is None:
+        if scheduler is None or _has_other_rates(scheduler, groups):
             continue
         wanted, source = replace(wanted, is_scheduler_lost=True), Source.FILES
-        optimizer = sibling.read(wanted.file, state.optimizer)
-        steps = [values.number(slot.state.get("step")) or 0 for slot in optimizer.slots] if optimizer else []
-        taken = int(max(steps, default=0)) or sibling.number
-        if _advances_each_step(scheduler, taken) and (
-            "lr_lambdas" in scheduler or wanted.file in checkpoint.optimizers
-        ):
-            pace = scheduler["last_epoch"] // taken
-            return replace(wanted, scheduler=scheduler, scheduler_pace=pace), Source.RUN
+        is_positional = not _POSITIONAL.isdisjoint(scheduler) and "_schedulers" not in scheduler
+        position = _position(checkpoint, sibling, scheduler, wanted)
+        if is_positional and position and ("lr_lambdas" in scheduler or saved):
+            moved = {**scheduler, "last_epoch": position, "_step_count": position + 1}
+            rates = {"_last_lr": [group.get("lr") for group in groups]} if saved else {}
+            return replace(wanted, scheduler=moved | rates), Source.RUN
     return wanted, source
 
 
-def _advances_each_step(scheduler: State, steps: int) -> bool:
-    position = scheduler.get("last_epoch")
-    is_positional = not _POSITIONAL.isdisjoint(scheduler) and "_schedulers" not in scheduler
-    return is_positional and isinstance(position, int) and 0 < steps <= position and position % steps == 0
+def _has_other_rates(scheduler: State, groups: Sequence[State]) -> bool:
+    rates, first_rates = scheduler.get("base_lrs"), [values.number(group.get("initial_lr")) for group in groups]
+    return isinstance(rates, list) and None not in first_rates and list(map(values.number, rates)) != first_rates
+
+
+def _position(checkpoint: Checkpoint, sibling: Sibling, scheduler: State, wanted: WantedOptimizer) -> int | None:
+    """Return where the sibling's scheduler would be at this checkpoint, if it advances at every step.
+
+    A name may count steps, batches or epochs, and an optimizer may have been started again. So the position is carried
+    over by both, and is known where they agree.
+    """
+    position, number = scheduler.get("last_epoch"), siblings.number_in_name(checkpoint.path)
+    taken, theirs = save_order.optimizer_steps(checkpoint.path), save_order.optimizer_steps(sibling.path)
+    if wanted.file not in checkpoint.optimizers:
+        taken = None
+    if not (isinstance(position, int) and number and sibling.number):
+        return None
+    steps = theirs or sibling.number
+    if position < steps or position % steps:
+        return None
+    if taken and theirs == position:
+        return taken
+    by_name, rest = divmod(number * position, sibling.number)
+    if taken is None:  # Then only a name that counts steps can tell.
+        return by_name if not rest and steps == sibling.number else None
+    has_same_lag = position == sibling.number and number - taken == position - steps
+    return by_name if not rest and (by_name * steps == taken * position or has_same_lag) else None

@@ -103,6 +103,9 @@ def wanted_optimizers(
     traces = (re.fullmatch(r"(?:optimizer|scheduler)_([0-9]{1,3})\.bin", name) for name in checkpoint.listing)
     number = max((int(trace[1]) for trace in traces if trace), default=0) + 1
     schedulers = sum(bool(re.fullmatch(r"scheduler(_\d+)?\.bin", name)) for name in checkpoint.listing)
+    are_all_marked = len(checkpoint.optimizers) == number and all(
+        "initial_lr" in saved.groups[0].settings for saved in checkpoint.optimizers.values()
+    )
     wanted = []
     for index in range(number):
         file, scheduler = numbered("optimizer", index), numbered("scheduler", index)
@@ -114,7 +117,9 @@ def wanted_optimizers(
             own = list(models) if number == 1 else [models[index]] if is_paired else []
         # torch marks the groups of an optimizer that has a scheduler. With fewer than one each, whose is whose is open.
         is_marked = bool(saved and "initial_lr" in saved.groups[0].settings)
-        is_scheduled = (counts_steps and number == 1) or schedulers == number or (is_marked and not schedulers)
+        is_scheduled = (
+            (counts_steps and number == 1) or schedulers == number or (is_marked and not schedulers) or are_all_marked
+        )
         names = (order(own, target.libraries) or tuple(parameters(own))) if own else ()
         wanted.append(
             script_flags.wanted_optimizer(checkpoint, names, choice, target, file, scheduler if is_scheduled else None)

@@ -74,6 +74,11 @@ def in_order(listing: Listing) -> tuple[Path, ...]:
     if any(entry.name.startswith("checkpoint-") for entry in checkpoints):
         # These names are steps, unless a script counted from 0 again and its optimizer has passed them all.
         highest = number(checkpoints[-1]) or 0
+        if newest := save_order.restarted(checkpoints):
+            raise save_order.RestartedError(
+                f"{newest.name} was saved after {checkpoints[-1].name}, by a run with other settings. "
+                f"Name the one to resume from, or move the other run's checkpoints out of {newest.parent}"
+            )
         if not any((save_order.optimizer_steps(entry) or 0) > highest for entry in save_order.later(checkpoints)):
             return checkpoints
     return save_order.by_progress(checkpoints, names_tell=not listing.is_automatic)

@@ -11,6 +11,7 @@ from pathlib import Path
 from ckptfix.errors import CkptfixError, UnsupportedError
 from ckptfix.formats import values
 from ckptfix.formats.errors import DamagedFileError
+from ckptfix.formats.tensor import tensors_in
 from ckptfix.formats.torchzip import TorchZip
 from ckptfix.layouts.folder import Folder
 from ckptfix.wording import listed
@@ -20,6 +21,10 @@ _COPYING = 60  # Seconds. A copy gives saves times in any order, but close toget
 
 class UnorderedError(CkptfixError):
     """A folder has saves, and ckptfix can't tell which of them to go on from."""
+
+
+class RestartedError(UnorderedError):
+    """The highest name was left by an earlier run in the same folder."""
 
 
 def by_progress(saves: Sequence[Path], *, names_tell: bool) -> tuple[Path, ...]:
@@ -38,7 +43,7 @@ def by_progress(saves: Sequence[Path], *, names_tell: bool) -> tuple[Path, ...]:
     if not counts:
         return _by_name_alone(saves, names_tell)
     counted = sorted(counts, key=counts.__getitem__)
-    recent = [save for save in counts if _written(save) > _written(counted[-1]) + _COPYING]
+    recent = [save for save in counts if written(save) > written(counted[-1]) + _COPYING]
     if recent and counted[-1] != list(counts)[-1] and counts[recent[-1]] < counts[counted[-1]]:
         raise UnorderedError(
             f"{counted[-1]} has trained furthest, but {recent[-1].name} was saved later; name the one to resume from"
@@ -48,8 +53,28 @@ def by_progress(saves: Sequence[Path], *, names_tell: bool) -> tuple[Path, ...]:
 
 def later(saves: Sequence[Path]) -> list[Path]:
     """Return those that were written after the one with the highest name."""
-    last = _written(saves[-1])
-    return [save for save in saves[:-1] if _written(save) > last]
+    last = written(saves[-1])
+    return [save for save in saves[:-1] if written(save) > last]
+
+
+def restarted(saves: Sequence[Path]) -> Path | None:
+    """Return the newest save, if it is of a run that began again with other settings below the highest name."""
+    newest = max(later(saves), key=written, default=None)
+    if newest is None:
+        return None
+    ours, theirs = _settings(newest), _settings(saves[-1])
+    return newest if ours and theirs and ours != theirs else None
+
+
+def _settings(save: Path) -> list[object]:
+    """Return what stays the same in an optimizer throughout a run."""
+    saved = _saved(save, "optimizer")
+    groups, states = saved.get("param_groups"), saved.get("state")
+    if not (isinstance(groups, list) and isinstance(states, dict) and states):
+        return []
+    keys = ("initial_lr", "weight_decay", "eps")
+    settings = [values.number(group.get(key)) for group in groups if isinstance(group, dict) for key in keys]
+    return [*settings, {tensor.shape for tensor in tensors_in(states) if len(tensor.shape) > 1}]
 
 
 def optimizer_steps(save: Path) -> int | None:
@@ -88,15 +113,15 @@ def _with_uncounted(counted: Sequence[Path], saves: Sequence[Path]) -> tuple[Pat
     newer = [
         save
         for save in others
-        if (saves.index(save) > saves.index(last) and is_in_name_order) or _written(save) > _written(last) + _COPYING
+        if (saves.index(save) > saves.index(last) and is_in_name_order) or written(save) > written(last) + _COPYING
     ]
     return (*(save for save in others if save not in newer), *counted, *newer)
 
 
 def _by_name_alone(saves: Sequence[Path], names_tell: bool) -> tuple[Path, ...]:
     """Plain SGD without a scheduler counts nothing, so only the times can contradict the names."""
-    newest = max(reversed(saves), key=_written)
-    if not names_tell and _written(newest) > _written(saves[-1]) + (0 if _has_gap(saves) else _COPYING):
+    newest = max(reversed(saves), key=written)
+    if not names_tell and written(newest) > written(saves[-1]) + (0 if _has_gap(saves) else _COPYING):
         names = listed(save.name for save in (newest, saves[-1]))
         raise UnorderedError(f"{newest.parent} holds {names}, and their names and times disagree on the newest")
     return tuple(saves)
@@ -108,7 +133,7 @@ def _has_gap(saves: Sequence[Path]) -> bool:
     return not all(map(str.isdecimal, numbers)) or int(numbers[-1]) - int(numbers[0]) >= len(saves)
 
 
-def _written(save: Path) -> float:
+def written(save: Path) -> float:
     """A repair adds files and changes the folder's own time, so this takes the time of its oldest file."""
     try:
         files = [entry for entry in save.iterdir() if entry.is_file()]

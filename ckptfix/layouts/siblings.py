@@ -11,10 +11,12 @@ from ckptfix.errors import CkptfixError, UnsupportedError
 from ckptfix.formats.detect import state_dict
 from ckptfix.formats.tensor import Tensor
 from ckptfix.immutable import immutable
+from ckptfix.layouts import save_order
 from ckptfix.layouts.folder import Folder
 from ckptfix.store import journal
 
 T = TypeVar("T")
+_SAME_TIME = 2  # Seconds. Some file systems keep times no finer.
 _NUMBERED = re.compile(r"(.*?)([0-9]{1,18})([^0-9]*)")
 
 
@@ -58,7 +60,13 @@ def named_alike(checkpoint: Checkpoint) -> list[Sibling]:
 
 
 def of_same_run(checkpoint: Checkpoint) -> Iterator[Sibling]:
-    return (sibling for sibling in named_alike(checkpoint) if is_of_same_run(sibling, checkpoint))
+    """Yield those that may be of the same run. One with an earlier step and a later time is of a later attempt."""
+    number, written = number_in_name(checkpoint.path) or 0, save_order.written(checkpoint.path)
+    for sibling in named_alike(checkpoint):
+        gap = save_order.written(sibling.path) - written
+        is_out_of_turn = bool(written) and (gap > _SAME_TIME if sibling.number < number else gap < -_SAME_TIME)
+        if not is_out_of_turn and is_of_same_run(sibling, checkpoint):
+            yield sibling
 
 
 def is_of_same_run(sibling: Sibling, checkpoint: Checkpoint) -> bool:

@@ -34,6 +34,10 @@ class Start:
         return self.file.parent.parent.name
 
     @property
+    def is_fresh(self) -> bool:
+        return _RESUME not in self.flags
+
+    @property
     def label(self) -> str:
         return "/".join(self.file.parts[-4:])
 
@@ -48,9 +52,7 @@ def start_that_wrote(checkpoint: Checkpoint) -> Start | None:
     steps = {start.file: _logged_steps(start, every) for start in starts}
     # A script logs a step after it has saved it.
     witnesses = [start for start in starts if {step - 1, step} & steps[start.file]]
-    possible = [
-        start for start in starts if _RESUME not in start.flags or min(steps[start.file], default=step + 1) <= step
-    ]
+    possible = [start for start in starts if start.is_fresh or min(steps[start.file], default=step + 1) <= step]
     if not possible:
         return None
     # A kill loses the last minutes of the log. The times then tell, unless a copy or a repair has changed them.

@@ -13,7 +13,7 @@ from ckptfix.errors import UnsupportedError
 from ckptfix.findings import Finding, Fix, Safety, Severity, Verdict, verdict_of
 from ckptfix.formats import values
 from ckptfix.immutable import immutable
-from ckptfix.layouts import pipeline, run_folder
+from ckptfix.layouts import pipeline, run_folder, save_order
 from ckptfix.operations import flaws
 from ckptfix.operations.inspection import Inspection, inspect_place
 from ckptfix.operations.paths import Place
@@ -104,6 +104,8 @@ def survey(run: Path, target: Target, *, quick: bool = False) -> Survey:
     listing = run_folder.read(run)
     try:
         checkpoints, doubts = run_folder.in_order(listing), []
+    except save_order.RestartedError as error:
+        checkpoints, doubts = listing.checkpoints, [latest_fails.of_restart(listing.checkpoints[-1], str(error))]
     except run_folder.UnorderedError as error:
         checkpoints, doubts = listing.checkpoints, [unchecked.finding(str(error))]
     wanted = resumes_elsewhere.named_folder(target)

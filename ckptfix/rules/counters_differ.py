@@ -57,7 +57,10 @@ def _of_optimizer(resume: Resume, wanted: WantedOptimizer) -> Iterator[Finding]:
             f"the name says step {named}, and the optimizer has taken {taken}: "
             "it was started again since, or is from an earlier checkpoint"
         )
-        yield Finding(CODE, Severity.WARNING, message, wanted.file)
+        # Unless the scheduler bears the name out, the name may count batches.
+        position = counters.scheduler(checkpoint, wanted).get("last_epoch")
+        is_borne_out = isinstance(position, int) and position >= fewest
+        yield Finding(CODE, Severity.WARNING, message, wanted.file, premise=None if is_borne_out else Fact.SCRIPT)
     if not (file and state and resume.loader.counts_steps) or resume.loader.source_of(Fact.SCHEDULE) is Source.GUESS:
         return  # A script may advance its scheduler at any pace. Files of two saves are `state-mixed`.
     if not isinstance(position := state.get("last_epoch"), int):

@@ -4,7 +4,8 @@ The scripts list everything in the output folder that starts with `checkpoint`, 
 first hyphen. So `checkpoint-500.bak` or `checkpoint-500.zip` crashes them, and `checkpoint-500-fixed` ties with the
 original.
 
-accelerate's automatic names count from 0 again after a resume, so the highest name can be an old save.
+accelerate's automatic names count from 0 again after a resume, so the highest name can be an old save. So can that of
+a folder in which a run with other settings has begun again.
 
 With `--lossy`, `repair` sets aside the newer checkpoints that are lost, or that have lost their optimizer while an
 older one is whole. `latest` then finds the last good one.
@@ -40,6 +41,11 @@ def of_order(pick: Path, furthest: Path) -> Finding:
     message = f"`latest` would take {pick.name}, but {furthest.name} has trained further"
     needs = f"resume from {furthest} by name, or move {pick.name} out of the folder"
     return Finding(CODE, Severity.ERROR, message, pick.name, needs=needs, is_silent=True)
+
+
+def of_restart(pick: Path, advice: str) -> Finding:
+    message = f"`latest` would take {pick.name}, which an earlier run has left"
+    return Finding(CODE, Severity.ERROR, message, pick.name, needs=advice, is_silent=True)
 
 
 def setting_aside(lost: list[Path], kept: Path) -> Fix:

@@ -8,8 +8,10 @@ stock script's folder it is that script's, at the step that the run had reached 
 
 from collections.abc import Iterator
 
+from ckptfix.checkpoint import Checkpoint
 from ckptfix.edits import PutFile
 from ckptfix.findings import Finding, Fix, Safety, Severity
+from ckptfix.layouts import siblings
 from ckptfix.rules import counters, file_missing, state_fixes
 from ckptfix.sharding import Engine
 from ckptfix.sources import Fact, Source
@@ -51,11 +53,18 @@ def _loads_file(resume: Resume, wanted: WantedOptimizer) -> bool | None:
     if text and text.prepared and not any(word.startswith("*") for word in text.prepared):
         return any("sched" in word.lower() for word in text.prepared)
     # accelerate writes the random states after the scheduler, so without them the save was cut short.
-    if loader.may_be_stock or not checkpoint.random_states:
+    if (loader.may_be_stock and not _is_as_saved(checkpoint, wanted)) or not checkpoint.random_states:
         return True
     if loader.registered or not saved:
         return False  # Any registered object may hold a scheduler.
-    return True if loader.source_of(Fact.SCHEDULE) <= Source.RUN else None
+    return True if loader.source_of(Fact.SCHEDULE) <= Source.RUN and not _is_as_saved(checkpoint, wanted) else None
+
+
+def _is_as_saved(checkpoint: Checkpoint, wanted: WantedOptimizer) -> bool:
+    """Return whether the checkpoint before has none either, although this accelerate saves any that it is given."""
+    previous = siblings.previous(checkpoint)
+    is_recent = any("step" in random_state for random_state in checkpoint.random_states.values())  # From 0.32 on.
+    return is_recent and previous is not None and not (previous.path / (wanted.scheduler_file or "")).exists()
 
 
 def _absence(resume: Resume, wanted: WantedOptimizer, file: str) -> Finding:

@@ -8,12 +8,14 @@ command.
 import math
 from collections.abc import Iterator
 
+from ckptfix.checkpoint import Optimizer
 from ckptfix.findings import Finding, Severity
 from ckptfix.formats import values
 from ckptfix.rules import counters, settings_changed, state_fixes
-from ckptfix.target import Resume
+from ckptfix.target import Command, Resume
 
 CODE = "settings-overridden"
+Pairs = dict[str, tuple[object, object]]  # By flag: the saved value, and the one that the command asks for.
 
 
 def check(resume: Resume) -> Iterator[Finding]:
@@ -23,7 +25,7 @@ def check(resume: Resume) -> Iterator[Finding]:
             continue
         own, fresh = saved.groups[0].settings, wanted.settings[0]
         rates, betas = counters.scheduler(resume.checkpoint, wanted).get("base_lrs"), own.get("betas")
-        pairs = {
+        pairs: Pairs = {
             "adam_weight_decay": (own.get("weight_decay"), fresh.get("weight_decay")),
             "adam_epsilon": (own.get("eps"), fresh.get("eps")),
         }
@@ -35,8 +37,8 @@ def check(resume: Resume) -> Iterator[Finding]:
             pairs |= {
                 f"adam_beta{i}": pair for i, pair in enumerate(zip(betas, fresh.get("betas", ()), strict=False), 1)
             }
-        if not is_live and resume.loader.choice.is_custom and len(saved.groups) > 1:
-            continue  # Nothing tells which of a script's own groups a flag is for.
+        if resume.loader.choice.is_custom and not is_live:
+            pairs = _for_own_script(pairs, saved, command)
         lost = {
             flag: f"{held:g} in place of --{flag} {asked:g}"
             if flag in command.flags
@@ -49,7 +51,20 @@ def check(resume: Resume) -> Iterator[Finding]:
             and not math.isclose(held, asked)
         }
         if lost:
-            rate = values.number(fresh.get("lr")) if "learning_rate" in lost else None
+            rate = values.number(pairs["learning_rate"][1]) if "learning_rate" in lost else None
             offer = settings_changed.command(resume, "--lr", rate) if rate else None
             message = f"the run would go on with the saved {', '.join(lost.values())}"
             yield Finding(CODE, Severity.WARNING, message, wanted.file, command=offer)
+
+
+def _for_own_script(pairs: Pairs, saved: Optimizer, command: Command) -> Pairs:
+    """Nothing tells which of a script's own groups a flag is for, so a rate counts only if no group has it."""
+    kept = dict(pairs) if len(saved.groups) == 1 else {}
+    kept.pop("learning_rate", None)
+    is_given = "learning_rate" in pairs and "learning_rate" in command.flags and "scale_lr" not in command.flags
+    if is_given:
+        asked = command.number("learning_rate", 0)
+        rates = (values.number(group.settings.get(key)) for group in saved.groups for key in ("initial_lr", "max_lr"))
+        if not any(rate is not None and math.isclose(rate, asked) for rate in rates):
+            kept["learning_rate"] = (pairs["learning_rate"][0], asked)
+    return kept

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ckptfix.checkpoint import Certainty, Checkpoint, Optimizer, OptimizerKind, State
+from ckptfix.checkpoint import Certainty, Optimizer, OptimizerKind, State
 from ckptfix.edits import PutFile
 from ckptfix.findings import Fix, Safety
 from ckptfix.formats import values
@@ -97,13 +97,12 @@ def _warm_settings(resume: Resume, saved: Optimizer | None, wanted: WantedOptimi
 def new_scheduler(resume: Resume, wanted: WantedOptimizer, safety: Safety) -> Fix | None:
     """None when nothing says which step the run had reached."""
     checkpoint, command = resume.checkpoint, resume.target.command
+    if wanted.scheduler and wanted.scheduler_file:
+        description = f"the scheduler of a checkpoint beside it, moved to {wanted.scheduler['last_epoch']}"
+        return Fix(safety, description, (PutFile(wanted.scheduler_file, wanted.scheduler),))
     steps = counters.steps_taken(checkpoint, wanted)
-    if wanted.scheduler and (optimizer := checkpoint.optimizers.get(wanted.file)) and not resume.loader.counts_steps:
-        steps = counters.optimizer_steps(optimizer) or steps  # The folder's name may count epochs.
     if steps is None or wanted.scheduler_file is None:
         return None
-    if wanted.scheduler:
-        return _moved_scheduler(checkpoint, wanted, steps, safety)
     processes = (command and command.launch.processes) or checkpoint.processes or len(checkpoint.random_states) or 1
     position = steps * processes if resume.loader.schedules_each_process else steps
     state: dict[str, object] = {
@@ -121,16 +120,6 @@ def new_scheduler(resume: Resume, wanted: WantedOptimizer, safety: Safety) -> Fi
     ranks = f"{ranks} and " * resume.loader.schedules_each_process
     description = f"a new scheduler, {count(steps, 'step')} in, for {ranks}{rate}"
     return Fix(safety, description, (PutFile(wanted.scheduler_file, state),))
-
-
-def _moved_scheduler(checkpoint: Checkpoint, wanted: WantedOptimizer, steps: int, safety: Safety) -> Fix:
-    """Return the fix that writes the scheduler of another checkpoint of the run, moved to this step."""
-    position = steps * wanted.scheduler_pace
-    state = {**(wanted.scheduler or {}), "last_epoch": position, "_step_count": position + 1}
-    if saved := checkpoint.optimizers.get(wanted.file):
-        state["_last_lr"] = [group.settings.get("lr") for group in saved.groups]
-    description = f"the scheduler of a checkpoint beside it, moved to {count(steps, 'step')} in"
-    return Fix(safety, description, (PutFile(wanted.scheduler_file or "", state),))
 
 
 def new_scaler(file: str, safety: Safety, *, is_spare: bool = False) -> Fix:

@@ -22,11 +22,14 @@ from ckptfix.identity.fit import Slot
 from ckptfix.layouts import accelerate_state as state
 from ckptfix.layouts import siblings
 from ckptfix.layouts.siblings import Sibling
-from ckptfix.rules import counters, state_fixes, step_disputed
+from ckptfix.rules import counters, moments_misplaced, state_fixes, step_disputed
+from ckptfix.store.record import fingerprint
 from ckptfix.target import Resume, WantedOptimizer
 
 CODE = "state-mixed"
 _NEEDS = "put back the files of one save, or resume from another checkpoint"
+_ONE_SWAP = 4  # Slots, for two layers of a LoRA.
+_NEAREST = 3  # A run may have hundreds of checkpoints.
 Sign = tuple[str, str]  # A file, and what shows that it is from another save.
 
 
@@ -93,8 +96,11 @@ class _Save:
         return self.number == min((number for number in numbers if number >= count), default=None)
 
     def _is_copy(self, sibling: Sibling, file: str | None) -> bool:
+        """Large files that are mostly frozen differ only late, so a sample of each is compared first."""
+        ours, theirs = self.checkpoint.path / (file or ""), sibling.path / (file or "")
         with suppress(OSError):
-            return file is not None and filecmp.cmp(self.checkpoint.path / file, sibling.path / file, shallow=False)
+            are_files = ours.is_file() and theirs.is_file()
+            return are_files and fingerprint(ours) == fingerprint(theirs) and filecmp.cmp(ours, theirs, shallow=False)
         return False
 
     def _has_same_weights(self, sibling: Sibling) -> bool:
@@ -120,7 +126,7 @@ class _Save:
         return self.wanted.file, f"the optimizer has the learning rate {rate:g}, but the scheduler has {scheduled:g}"
 
     def _rates_agreed_before(self) -> bool:
-        if not (self.previous and self.earlier and self.scheduler_file) or "patience" in self.scheduler:
+        if not (self.previous and self.earlier and self.scheduler_file):
             return False
         scheduler = self.previous.read(self.scheduler_file, state.scheduler) or {}
         return "_last_lr" in scheduler and not _differ(self.earlier.groups, "lr", scheduler["_last_lr"])
@@ -136,14 +142,15 @@ class _Save:
         return self.wanted.file, f"the name says step {step}, but the optimizer has taken {self.taken}"
 
     def _other_slots(self) -> Sign | None:
-        """An optimizer whose order is known has been compared with the weights already."""
-        if self.saved.certainty.has_names or not (self.previous and self.earlier and self.saved.state):
+        if not (self.previous and self.earlier and self.saved.state) or any(moments_misplaced.check(self.resume)):
             return None
         now, then, name = state_fixes.slots(self.saved), self.earlier.slots, self.previous.path.name
         if self._fits_weights(then) is not False and self._fits_weights(now) is False:
             return self.wanted.file, f"its states have other shapes than the weights, and than those of {name}"
         has_same_groups = [len(g.names) for g in self.saved.groups] == [len(g["params"]) for g in self.earlier.groups]
-        if has_same_groups and self.resume.reads_values and lineage.have_moved(now, then):
+        moved = lineage.count_moved(now, then) if has_same_groups and self.resume.reads_values else 0
+        # If this order is a known one, many moves mean that the earlier checkpoint is in another release's.
+        if moved and (moved <= _ONE_SWAP or self.saved.certainty is not Certainty.DECIDED):
             return self.wanted.file, f"some of the optimizer's states are in other slots than in {name}"
         return None
 
@@ -154,21 +161,34 @@ class _Save:
         return all(shapes & weights for shapes in matrices if shapes) if any(matrices) else None
 
     def _copied_weights(self) -> Sign | None:
-        """Weights can stay the same under a rate near 0, in half precision, or while fp16 skips every step."""
-        checkpoint, previous = self.checkpoint, self.previous
-        if not (previous and self.resume.reads_values and self._has_same_weights(previous) and self.earlier):
-            return None
-        is_fp32 = all(weight.tensor.dtype == FLOAT32 for weight in checkpoint.weights if weight.tensor.dtype.is_float)
-        rates = (
-            values.number(group.get("lr")) or 0 for group in (self.earlier.groups[0], self.saved.groups[0].settings)
-        )
-        has_stepped = not self._is_copy(previous, self.wanted.file) or not (self.saved.state or checkpoint.scalers)
+        checkpoint = self.checkpoint
         has_other_weights = (
-            any(tensors_in(checkpoint.custom_objects)) or self._fits_weights(self.earlier.slots) is False
+            any(tensors_in(checkpoint.custom_objects)) or set(state.unread(checkpoint)) - self.resume.loader.unread
         )
-        if not has_stepped or has_other_weights or min(rates) < (1e-6 if is_fp32 else 1e-3):
+        if not (self.previous and self.resume.reads_values) or has_other_weights:
             return None
-        return checkpoint.weights[0].file, f"the weights are those of {previous.path.name}, although training went on"
+        earlier = [sibling for sibling in siblings.named_alike(checkpoint) if sibling.number <= self.previous.number]
+        for sibling in earlier[:_NEAREST]:
+            if self._has_same_weights(sibling) and self._has_trained_since(sibling):
+                message = f"the weights are those of {sibling.path.name}, although training went on"
+                return checkpoint.weights[0].file, message
+        return None
+
+    def _has_trained_since(self, sibling: Sibling) -> bool:
+        """Weights can stay the same under a rate near 0, in half precision, or while fp16 skips every step."""
+        checkpoint, earlier = self.checkpoint, sibling.read(self.wanted.file, state.optimizer)
+        if earlier is None:
+            return False
+        is_fp32 = all(weight.tensor.dtype == FLOAT32 for weight in checkpoint.weights if weight.tensor.dtype.is_float)
+        rates = (values.number(group.get("lr")) or 0 for group in (earlier.groups[0], self.saved.groups[0].settings))
+        has_stepped = not self._is_copy(sibling, self.wanted.file) or not (self.saved.state or checkpoint.scalers)
+        # `set --step` and `rebuild` give the same weights a new name, with no new RNG state or direction.
+        has_drawn = any(
+            not self._is_copy(sibling, file) for file in checkpoint.random_states if (sibling.path / file).exists()
+        )
+        if not has_drawn and not lineage.has_turned(state_fixes.slots(self.saved), earlier.slots):
+            return False
+        return has_stepped and min(rates) >= (1e-6 if is_fp32 else 1e-3)
 
 
 def _differ(groups: Sequence[State], key: str, rates: object) -> bool:

@@ -7,6 +7,7 @@ from functools import lru_cache
 
 from ckptfix.target import Command, ScriptText
 from ckptfix.targets.command import script_path
+from ckptfix.targets.script_edits import Building, name_of
 
 _LARGEST = 2_000_000
 # With any of these, the arguments may come from somewhere else than the command line and the defaults.
@@ -51,8 +52,11 @@ def _of_source(text: str) -> ScriptText | None:
     assigned = {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
     only_read = {node.attr for node in attributes} - assigned
     has_other_arguments = _OTHER_ARGUMENTS.search(text)
+    building = Building(nodes)
     return ScriptText(
-        names=frozenset(filter(None, map(_name, nodes))),
+        is_as_stock=building.is_as_stock(),
+        fixed=building.fixed_flags(),
+        names=frozenset(filter(None, map(name_of, nodes))),
         flags=frozenset(declared),
         defaults={
             flag: str(default)
@@ -60,22 +64,14 @@ def _of_source(text: str) -> ScriptText | None:
             if type(default) in (int, float, str) and flag in only_read and not has_other_arguments
         },
         prepared=frozenset(
-            ast.unparse(argument) for call in calls if _name(call.func) == "prepare" for argument in call.args
+            ast.unparse(argument) for call in calls if name_of(call.func) == "prepare" for argument in call.args
         ),
     )
 
 
-def _name(node: ast.AST) -> str | None:
-    if isinstance(node, ast.Name):
-        return node.id
-    if isinstance(node, ast.Attribute):
-        return node.attr
-    return node.arg if isinstance(node, ast.keyword) else None
-
-
 def _declaration(call: ast.Call) -> tuple[str, object] | None:
     """Return the flag and the default of a call to `add_argument`. A default that is computed counts as none."""
-    if _name(call.func) != "add_argument":
+    if name_of(call.func) != "add_argument":
         return None
     spellings = [str(argument.value) for argument in call.args if isinstance(argument, ast.Constant)]
     flag = next((spelling[2:].replace("-", "_") for spelling in spellings if spelling.startswith("--")), None)

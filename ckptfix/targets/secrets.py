@@ -5,7 +5,9 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 MASK = "***"
-_SECRET_WORD = r".*(token|secrets?|password|passwd|passphrase|credentials?)|(api|access|private|secret|wandb)?key|pass"
+_SECRET_WORD = (
+    r".*(token|secrets?|password|passwd|passphrase|credentials?)|(api|access|private|secret|wandb)?key|pass|auth"
+)
 # In training, a token is more often part of a text, and a key is more often a column or the name of a tensor.
 _HARMLESS_BEFORE = frozenset(
     "placeholder initializer modifier trigger special pad eos bos eot unk sep cls mask class instance concept new "  # noqa: SIM905
@@ -16,6 +18,7 @@ _HARMLESS_AFTER = frozenset(
     "length len count abstraction warmup string dropout drop merging merge dim size type ids weight weights loss "  # noqa: SIM905
     "level ratio path file dir name prefix column error frame frames".split()
 )
+_ABBREVIATED = ("--hub_token", "--hf_token")  # argparse accepts any unambiguous start of a flag.
 _URL_LOGIN = r"(?<=://)[^/\s'\"]+@"
 _HUB_TOKEN = r"\bhf_(?:oauth_[\w.-]+|[A-Za-z0-9]{30,})"
 _SHORT_HUB_TOKEN = r"\bhf_(?:[A-Za-z0-9]{20,}|(?=[a-z0-9]*[A-Z])[A-Za-z0-9]{8,})\b"
@@ -29,6 +32,8 @@ def is_secret(name: str) -> bool:
     """Tell whether a flag or a variable of this name holds a secret, as `--wandb_api_key` and `HF_TOKEN` do."""
     if name.lstrip("-") == "id_token":  # This is the trigger word of the CogVideoX scripts.
         return False
+    if name.startswith("--") and len(name) > 6 and any(flag.startswith(name) for flag in _ABBREVIATED):
+        return True
     parts = ["", *re.split(r"[^a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z0-9])", "_", name).lower()), ""]
     for before, part, after in zip(parts, parts[1:], parts[2:], strict=False):
         if not (re.fullmatch(_SECRET_WORD, part) or (before, part) == ("api", "keys")):

@@ -32,7 +32,7 @@ def test_the_version_is_the_package_s():
     [
         ("up", ["upcast", "upload"]),
         ("explain fp16-", ["fp16-adam", "fp16-gradients", "fp16-not-upcast", "fp16-overflow"]),
-        ("repair P --allow alpha", ["alpha-differs"]),
+        ("repair P --allow alpha", ["alpha-differs", "alpha-varies"]),
         ("inspect P --layout textual", ["textual-inversion", "textual-inversion-sdxl"]),
         ("set P --mixed-precision b", ["bf16"]),
         ("set P --nu", ["--num-processes"]),

@@ -48,7 +48,12 @@ def test_a_copy_is_identical_and_nothing_is_changed(healthy, twin, tmp_path):
 def test_a_repaired_checkpoint_holds_the_same_numbers_as_its_original(name, codes, tmp_path):
     sample = Sample(name)
     original, repaired = sample.copy(tmp_path / "original"), sample.copy(tmp_path / "repaired")
-    assert Report("repair", repaired, "--base", sample.base, *sample.target).exit_code == 0
+    assert (
+        Report(
+            "repair", repaired, "--base", sample.base, *(sample.command if "flux" in name else sample.target)
+        ).exit_code
+        == 0
+    )
     report = Report("diff", original, repaired)
     assert (numbers(report), report["verdict"]) == ({}, "same-numbers")
     assert report.codes >= codes

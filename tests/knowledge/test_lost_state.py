@@ -1,5 +1,6 @@
 """A lost optimizer or scheduler is rebuilt from what is known, or not at all. Files of two saves are found."""
 
+import os
 import shutil
 from functools import partial
 
@@ -10,8 +11,8 @@ from torch.optim import lr_scheduler as kinds
 
 from tests import models
 from tests.models import ATTENTION
-from tests.runs import LoraRun, PlainRun
-from tests.support import Report, contents, load
+from tests.runs import FolderRun, LoraRun, PlainRun
+from tests.support import Report, cli, contents, load
 
 ADAM = partial(torch.optim.AdamW, betas=(0.8, 0.95), weight_decay=0.0, fused=True)
 
@@ -118,3 +119,54 @@ def test_an_optimizer_with_another_step_and_rate_than_the_scheduler_is_found_alo
     (tmp_path / "checkpoint-2/optimizer.bin").replace(folder / "optimizer.bin")
     report = Report("inspect", folder)
     assert (report.exit_code, report.finding("state-mixed")["severity"]) == (1, "error")
+
+
+@pytest.mark.parametrize("names", [(1, 2), (6, 12)])
+def test_a_lost_scheduler_is_placed_by_the_optimizer_where_names_count_epochs_or_batches(tmp_path, names):
+    run = start()
+    for name in names:
+        folder = run.train(2).save(tmp_path / f"checkpoint-{name}")
+    (folder / "scheduler.bin").unlink()
+    command = ["--", "python", "mine.py", "--lr_scheduler", "linear", "--lr_warmup_steps", "0"]
+    assert Report("repair", folder, *command)["written"] == ["scheduler.bin"]
+    assert rates(start().resume(folder)) == rates(run)
+
+
+def test_nothing_is_borrowed_from_a_run_that_began_again_with_another_rate(tmp_path):
+    folder = saved_at(start(), tmp_path, 2, 4)
+    for file in folder.iterdir():
+        os.utime(file, (1e9, 1e9))
+    again = start(schedule=lambda optimizer: kinds.LambdaLR(with_rate(optimizer, 0.5), lambda _: 1))
+    saved_at(again, tmp_path, 2)
+    report = Report("inspect", tmp_path)
+    assert (report.exit_code, cli("latest", tmp_path).exit_code) == (1, 2)
+    assert "checkpoint-2 was saved after checkpoint-4" in report.finding("latest-fails")["needs"]
+    for file in ("scheduler.bin", "optimizer.bin"):
+        (folder / file).unlink()
+        assert Report("repair", folder)["written"] == []
+
+
+def with_rate(optimizer, rate):
+    optimizer.param_groups[0]["lr"] = rate
+    return optimizer
+
+
+@pytest.mark.parametrize("lost", ["scheduler.bin", "scheduler_1.bin"])
+def test_one_of_two_schedulers_is_missed_and_rebuilt(tmp_path, lost):
+    run = PlainRun({"generator": models.small(), "critic": models.small(9)}, separate=True)
+    folder = saved_at(run, tmp_path, 2, 4)
+    (folder / lost).unlink()
+    assert Report("repair", folder)["written"] == [lost]
+
+
+def test_an_ema_that_the_checkpoint_before_has_is_missed(tmp_path):
+    folder = saved_at(FolderRun({"unet": models.unet()}).with_ema(), tmp_path, 1, 2)
+    shutil.rmtree(folder / "unet_ema")
+    assert Report("inspect", folder).finding("file-missing")["severity"] == "error"
+
+
+def test_weights_of_an_earlier_checkpoint_are_found_but_not_those_that_set_has_renamed(tmp_path):
+    folder = saved_at(start(), tmp_path, 2, 4, 6)
+    assert Report("set", folder, "--step", 8)["verdict"] == "resumes"
+    shutil.copy(tmp_path / "checkpoint-2/model.safetensors", folder)
+    assert "state-mixed" in Report("inspect", folder).codes

@@ -42,7 +42,7 @@ def test_a_healthy_run_is_left_alone_and_one_without_its_optimizer_goes_on_warm(
     (folder / "optimizer.bin").unlink()
     if "Wan" in kind:  # No stock script trains it, so its settings must come from the run.
         assert Report("repair", folder)["verdict"] == "needs-decision"
-        run.save(tmp_path / "checkpoint-1")
+        FolderRun(RUNS[kind]()).train(1).save(tmp_path / "checkpoint-1")
     assert Report("repair", folder)["written"] == ["optimizer.bin"]
     resumed = FolderRun(RUNS[kind]()).resume(folder)
     assert weights_of(resumed) == weights_of(run) != weights_of(resumed.train())

@@ -140,7 +140,7 @@ accelerator.backward(unet(torch.randn(1, 4, 8, 8), 5, torch.randn(1, 7, 12)).sam
 optimizer.step()
 """)
     report = Report("verify", healthy, "--", sys.executable, script)
-    assert (report["verdict"], report.codes) == ("proved", set())
+    assert (report["verdict"], report.codes) == ("proved", {"unchecked"})
     assert "strength-not-restored" in Report("verify", healthy, "--lora-alpha", 8, "--", sys.executable, script).codes
 
 

@@ -70,7 +70,7 @@ def test_the_finding_of_an_overridden_rate_names_a_command_that_cures_it(healthy
     offer = Report("inspect", healthy, *command).finding("settings-overridden")["command"]
     assert offer in cli("inspect", healthy, *command).output
     assert cli(*shlex.split(offer)[1:]).exit_code == 0
-    assert Report("inspect", healthy, *command).codes == set()
+    assert Report("inspect", healthy, *command).codes == {"unchecked"}
     assert Trainer(SD, text=True).resume(healthy).train(1).scheduler.get_last_lr() == [3e-5]
 
 

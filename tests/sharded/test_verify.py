@@ -43,7 +43,7 @@ def test_a_script_that_leaves_the_optimizer_unloaded_fails(tmp_path):
     )
     (tmp_path / "train.py").write_text(FORGETFUL)
     report = Report("verify", folder, "--", sys.executable, tmp_path / "train.py", folder)
-    assert (report.exit_code, report.codes) == (1, {"moments-not-restored"})
+    assert (report.exit_code, report.codes) == (1, {"moments-not-restored", "unchecked"})
     assert any("all 2 saved parameters" in text for text in report["proved"])
 
 

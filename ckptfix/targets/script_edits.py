@@ -1,0 +1,125 @@
+"""Whether a script builds its adapter and its optimizer as diffusers' own scripts do.
+
+People edit those scripts and keep their names. A name then says nothing of the layers, the order or the settings, and a
+flag says nothing of a value that the script has fixed.
+"""
+
+import ast
+from collections.abc import Iterator, Sequence
+
+# The keyword arguments of an optimizer or a `LoraConfig`, and the flags that give them in diffusers' scripts.
+_FLAGS = {
+    "r": ("rank",),
+    "lora_alpha": ("lora_alpha",),
+    "use_dora": ("use_dora",),
+    "betas": ("adam_beta1", "adam_beta2"),
+    "eps": ("adam_epsilon",),
+    "weight_decay": ("adam_weight_decay",),
+}
+_OTHER_KEYWORDS = {"fused", "amsgrad", "rank_pattern", "alpha_pattern", "modules_to_save", "exclude_modules"}
+_STOCK_OPTIMIZERS = {"AdamW", "AdamW8bit"}
+_PLAIN_CALLS = {"list", "filter", "chain", "parameters", "get_input_embeddings", "append", "extend"}
+_UNET_LAYERS = {"to_q", "to_k", "to_v", "to_out.0"}
+_ADDED_LAYERS = {"add_k_proj", "add_v_proj"}
+
+
+def name_of(node: ast.AST) -> str | None:
+    """Return the name of a variable, an attribute or a keyword argument."""
+    if isinstance(node, ast.Name):
+        return node.id
+    if isinstance(node, ast.Attribute):
+        return node.attr
+    return node.arg if isinstance(node, ast.keyword) else None
+
+
+class Building:
+    """The calls with which a script builds its optimizer and its LoRA."""
+
+    def __init__(self, nodes: Sequence[ast.AST]) -> None:
+        self._nodes = nodes
+        assignments = [node for node in nodes if isinstance(node, ast.Assign) and isinstance(node.value, ast.Call)]
+        self._optimizers = [
+            node.value
+            for node in assignments
+            if isinstance(node.value, ast.Call) and [name_of(target) for target in node.targets] == ["optimizer"]
+            if name_of(node.value.func) != "prepare"
+        ]
+        self._adapters = [node for node in nodes if isinstance(node, ast.Call) and name_of(node.func) == "LoraConfig"]
+        self._keywords = [keyword for call in (*self._optimizers, *self._adapters) for keyword in call.keywords]
+
+    def fixed_flags(self) -> frozenset[str]:
+        """Return the flags that can't be taken at their word, because the script has a number or a formula there."""
+        return frozenset(
+            flag
+            for keyword in self._keywords
+            if keyword.arg in _FLAGS and not _is_passed_on(keyword.value)
+            for flag in _FLAGS[keyword.arg]
+        )
+
+    def is_as_stock(self) -> bool:
+        classes = {
+            node.attr for node in self._nodes if isinstance(node, ast.Attribute) and name_of(node.value) == "optim"
+        }
+        return (
+            not self.fixed_flags()
+            and _OTHER_KEYWORDS.isdisjoint(keyword.arg for keyword in self._keywords)
+            and classes <= _STOCK_OPTIMIZERS
+            and self._has_stock_layers()
+            and all(self._has_plain_parameters(call) for call in self._optimizers)
+        )
+
+    def _has_stock_layers(self) -> bool:
+        """Only a UNet's layers are fixed in the stock scripts. A transformer's are given by a flag."""
+        lists = (
+            {element.value for element in node.elts if isinstance(element, ast.Constant)}
+            for node in self._nodes
+            if isinstance(node, ast.List)
+        )
+        has_unet = any(name_of(node) == "UNet2DConditionModel" for node in self._nodes)
+        return not has_unet or all(names - _ADDED_LAYERS == _UNET_LAYERS for names in lists if names & _UNET_LAYERS)
+
+    def _has_plain_parameters(self, call: ast.Call) -> bool:
+        """Return whether the optimizer gets each model's parameters in the model's order, and the denoiser's first."""
+        given = [*call.args[:1], *(keyword.value for keyword in call.keywords if keyword.arg == "params")]
+        parts = [part for expression in given for part in self._expanded(expression, set())]
+        variables = {part.id for part in parts if isinstance(part, ast.Name)}
+        return (
+            all(name_of(part.func) in _PLAIN_CALLS for part in parts if isinstance(part, ast.Call))
+            and not any(isinstance(part, ast.Slice | ast.Compare) for part in parts)
+            and not any(map(self._has_text_first, [*given, *(v for name in variables for v in self._values(name))]))
+        )
+
+    def _has_text_first(self, expression: ast.expr) -> bool:
+        calls = (part for part in self._expanded(expression, set()) if isinstance(part, ast.Call))
+        is_text = ["text" in ast.unparse(call.func) for call in calls if name_of(call.func) == "parameters"]
+        return not all(is_text) and is_text[0]
+
+    def _expanded(self, node: ast.AST, seen: set[str]) -> Iterator[ast.AST]:
+        """Yield the parts of an expression from left to right, with all that the script puts into its variables."""
+        yield node
+        if isinstance(node, ast.Name) and node.id not in seen:
+            seen.add(node.id)
+            for value in self._values(node.id):
+                yield from self._expanded(value, seen)
+        elif not isinstance(node, ast.Attribute):  # What stands before `.parameters()` is a model.
+            for child in ast.iter_child_nodes(node):
+                yield from self._expanded(child, seen)
+
+    def _values(self, variable: str) -> list[ast.expr]:
+        """Return what is assigned to a variable, and the calls of its methods, in the order of the source."""
+        values: list[ast.expr] = []
+        for node in self._nodes:
+            if isinstance(node, ast.Assign | ast.AugAssign):
+                targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+                if any(isinstance(target, ast.Name) and target.id == variable for target in targets):
+                    values.append(node.value)
+            elif isinstance(node, ast.Expr) and isinstance(call := node.value, ast.Call):
+                owner = call.func.value if isinstance(call.func, ast.Attribute) else None
+                if isinstance(owner, ast.Name) and owner.id == variable:
+                    values.append(call)
+        return sorted(values, key=lambda value: value.lineno)
+
+
+def _is_passed_on(value: ast.expr) -> bool:
+    parts = value.elts if isinstance(value, ast.Tuple | ast.List) else [value]
+    return all(isinstance(part, ast.Name | ast.Attribute) for part in parts)
