@@ -121,6 +121,8 @@ def _question(resume: Resume, fact: Fact) -> str:
     under_hook = f"`ckptfix run -- {shlex.join(without_secrets(command.words)) if command else 'COMMAND'}`"
     if resume.target.setup:
         return "put the file back, or resume from an earlier checkpoint"
+    if resume.checkpoint.sharding:  # The hook doesn't guard those.
+        return f"put the file back, or give the command with its rate and its schedule's flags, as in {with_command}"
     if fact is Fact.ORDER and not script.is_generic:
         return (
             f"if it is a {script.family}, run `ckptfix repair {path} --layout {script.layout}`; "

@@ -1,6 +1,7 @@
 """Scripts with other habits than diffusers'. A healthy one must end as it does without the hook."""
 
 import copy
+import gc
 import json
 import pickle
 import shutil
@@ -391,6 +392,7 @@ def test_a_script_that_only_evaluates_needs_no_sound_optimizer():
 
 @pytest.mark.parametrize("save", [torch.save, safetensors.torch.save_file, None])
 def test_a_script_that_saves_by_itself_is_told_once_that_this_is_not_guarded(save, capsys):
+    gc.collect()  # An Accelerator of an earlier test, which used save_state, would settle the matter.
     accelerator, model, optimizer = plain(None)
     torch.save({"latents": torch.ones(7)}, "cache.pt")
     for _ in range(2):

@@ -46,7 +46,9 @@ def test_the_finding_of_counters_that_differ_names_a_command_that_cures_it(copy_
     folder = copy_of("sd-lora-ddp")
     folder = folder.rename(folder.with_name("checkpoint-901"))
     before = contents(folder)
-    assert cli(*shlex.split(Report("inspect", folder).finding("counters-differ")["command"])[1:]).exit_code == 0
+    assert Report("inspect", folder).finding("counters-differ")["command"] is None  # The name may count batches.
+    offered = Report("inspect", folder, "--layout", "dreambooth-lora").finding("counters-differ")["command"]
+    assert cli(*shlex.split(offered)[1:]).exit_code == 0
     assert Report("inspect", folder).codes == set()
     assert Trainer(SD, text=True).resume(folder).scheduler.last_epoch == 2 * 901
     assert Report("set", folder, "--step", 901)["written"] == []

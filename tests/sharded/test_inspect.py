@@ -169,7 +169,9 @@ def test_a_new_scheduler_counts_the_ranks_only_under_accelerate(tmp_path):
     for name, file in (("fsdp", "scheduler.bin"), ("fsdp-trainer-lora", "scheduler.pt")):
         folder = sample(name)(tmp_path / name / "checkpoint-2")
         (folder / file).unlink()
-        command = "torchrun --nproc_per_node 2 train.py --lr_scheduler constant --lr_warmup_steps 0"
+        command = (
+            "torchrun --nproc_per_node 2 train.py --lr_scheduler constant --lr_warmup_steps 0 --learning_rate 0.01"
+        )
         assert Report("repair", folder, "--", command).exit_code == 0
         assert torch.load(folder / file)["last_epoch"] == torch.load(source(name) / file)["last_epoch"]
 

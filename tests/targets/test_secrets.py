@@ -13,6 +13,7 @@ TOKEN = "hf_" + "aB" * 17
     "text",
     [
         "python t.py --wandb_api_key {}",
+        "python t.py --hub_tok {} --hf_auth {}",
         "python t.py --API-KEY={} --huggingface_token {}",
         "python t.py --db.password {} --clientSecret {} --credentials {}",
         "wandb_api_key={} AWS_SECRET_ACCESS_KEY={} python t.py",
