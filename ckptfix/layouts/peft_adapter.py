@@ -149,6 +149,8 @@ def is_frozen(name: Name, config: State) -> bool:
 
 def trains_all_it_saves(config: State) -> bool:
     """Say whether a LoRA with this config trains each saved tensor that `is_frozen` doesn't rule out."""
+    if config.get("bias") == "all":  # PEFT then also saves biases that are tied, frozen, or copies of others.
+        return False
     return bool(config) and not any(map(config.get, _OWN_PARAMETERS)) and config.get("init_lora_weights") != "mica"
 
 

@@ -97,11 +97,14 @@ def _reading(folder: Folder, target: Target, home: str) -> tuple[Checkpoint, Sav
     if not target.setup and _was_wrapped_by_script(folder, saved):
         saved = replace(saved, keys={weight: weight.key for weight in saved.weights})
     arguments = files.arguments_in(folder).get(files.ARGUMENTS, {})
+    is_scripts = trainer_order.script_builds_optimizer(target)
     checkpoint = files.read(
         folder,
         saved.kind,
         saved.weights,
-        lambda optimizer: trainer_order.with_names(optimizer, saved, arguments, use_numbers=folder.reads_values),
+        lambda optimizer: trainer_order.with_names(
+            optimizer, saved, arguments, use_numbers=folder.reads_values, is_scripts=is_scripts
+        ),
     )
     config = {} if saved.config is None else {saved.config_file: saved.config}
     settings = {**checkpoint.settings, **config}

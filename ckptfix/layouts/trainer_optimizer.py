@@ -39,14 +39,14 @@ def foresee(checkpoint: Checkpoint, saved: Saved, script: Script, target: Target
     wanted, source = _of_arguments(checkpoint, script, target, optimizer)
     arguments = checkpoint.settings.get(files.ARGUMENTS, {})
     if optimizer is None:
-        is_known = wanted.kind in _RESTARTABLE and _are_groups_known(checkpoint, saved, reads_values)
+        is_known = wanted.kind in _RESTARTABLE and _are_groups_known(checkpoint, saved, target, reads_values)
         if not is_known:
             return Foreseen(replace(wanted, groups=(), settings=()), Source.GUESS, Source.GUESS)
         return Foreseen(replace(wanted, groups=groups), source, Source.FILES)
 
     is_stock = trainer_order.is_made_by_trainer([group.settings for group in optimizer.groups], arguments)
     if optimizer.certainty is Certainty.UNKNOWN:
-        is_known = is_stock and _are_groups_known(checkpoint, saved, reads_values)
+        is_known = is_stock and _are_groups_known(checkpoint, saved, target, reads_values)
         return Foreseen(replace(wanted, groups=groups if is_known else ()), source, Source.GUESS)
     if optimizer.certainty is Certainty.UNCHECKED or not is_stock:  # The script that saved it will build it again.
         settings = wanted.settings if is_stock else _of_script(optimizer, target)
@@ -111,10 +111,14 @@ def _of_sgd(text: str) -> State:
     return settings
 
 
-def _are_groups_known(checkpoint: Checkpoint, saved: Saved, reads_values: bool) -> bool:
+def _are_groups_known(checkpoint: Checkpoint, saved: Saved, target: Target, reads_values: bool) -> bool:
     """Say whether the Trainer makes the optimizer itself, and the files show which parameters go in which group."""
-    if saved.other_files or saved.other_adapters or not _has_trainers_rates(checkpoint):
+    if saved.other_files or saved.other_adapters or not _has_trainers_rates(checkpoint, target):
         return False
+    if trainer_order.script_builds_optimizer(target):
+        return False
+    if any(re.search(r"\b(modules_to_save|original_module)\b", name.module) for name in saved.trainable):
+        return False  # These are further copies of a layer, and only one copy is trained.
     if saved.is_adapter:
         is_known = saved.adapter is not None and peft_adapter.trains_all_it_saves(saved.config or {})
     else:
@@ -125,10 +129,14 @@ def _are_groups_known(checkpoint: Checkpoint, saved: Saved, reads_values: bool) 
     return not trainer_siblings.shows_frozen(checkpoint, [w for w in trained if len(w.tensor.shape) > 1])
 
 
-def _has_trainers_rates(checkpoint: Checkpoint) -> bool:
-    """The Trainer makes two groups with the same rate. The scheduler or the log may show that the script did not."""
+def _has_trainers_rates(checkpoint: Checkpoint, target: Target) -> bool:
+    """The Trainer makes two groups with the arguments' rate. The scheduler or the log may show that it did not."""
     rates = checkpoint.schedulers.get(files.SCHEDULER, {}).get("base_lrs")
     if not isinstance(rates, list):
         return trainer_schedule.follows_to_the_end(checkpoint) is not False
-    numbers = [values.number(rate) for rate in rates]
-    return len(numbers) == 2 and math.isclose(numbers[0] or 0, numbers[1] or 0)
+    numbers = [values.number(rate) or 0 for rate in rates]
+    if len(numbers) != 2 or not math.isclose(*numbers):
+        return False
+    saved = values.number(checkpoint.settings.get(files.ARGUMENTS, {}).get("learning_rate"))
+    asked = [rate for rate in (saved, files.number(checkpoint, target, "learning_rate")) if rate is not None]
+    return not asked or any(math.isclose(numbers[0], rate) for rate in asked)

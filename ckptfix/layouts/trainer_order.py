@@ -13,17 +13,25 @@ from ckptfix.layouts.accelerate_state import SavedOptimizer
 from ckptfix.layouts.trainer_weights import Saved
 from ckptfix.lora import peft_losses
 from ckptfix.lora.keys import A, B
-from ckptfix.target import Libraries
+from ckptfix.target import Libraries, Target
 from ckptfix.wording import count
 
 # Each of these releases changed which parameters the Trainer decays.
 _ERAS = [Libraries({"transformers": release}) for release in ("4.53", "4.49", "4.0")]
+_OWN_OPTIMIZER = ("optimizers", "optimizer_cls_and_kwargs", "create_optimizer", "AdamW", "Adam")
 _TORCH_STATE = ("sum", "square_avg", "exp_avg", "ax", "prev")
 
 
-def with_names(optimizer: SavedOptimizer, saved: Saved, arguments: State, *, use_numbers: bool) -> Optimizer:
-    is_stock = is_made_by_trainer(optimizer.groups, arguments)
+def with_names(
+    optimizer: SavedOptimizer, saved: Saved, arguments: State, *, use_numbers: bool, is_scripts: bool = False
+) -> Optimizer:
+    """With `is_scripts`, the script's source shows that it may build the optimizer itself."""
+    is_stock = is_made_by_trainer(optimizer.groups, arguments) and not is_scripts
     return optimizer.named(_identity(optimizer, saved, is_stock, use_numbers))
+
+
+def script_builds_optimizer(target: Target) -> bool:
+    return target.script_text is not None and not target.script_text.names.isdisjoint(_OWN_OPTIMIZER)
 
 
 def is_made_by_trainer(groups: Sequence[State], arguments: State) -> bool:

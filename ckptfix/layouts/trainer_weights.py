@@ -4,25 +4,27 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import field, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from ckptfix.checkpoint import Adapter, Index, Name, State, Weight
 from ckptfix.errors import UnsupportedError
 from ckptfix.formats import values
 from ckptfix.formats.detect import state_dict
 from ckptfix.formats.tensor import Tensor
-from ckptfix.identity import decoders, model_keys, old_keys
+from ckptfix.identity import decoders, model_keys, old_keys, unordered
 from ckptfix.identity.old_keys import OldKeys
 from ckptfix.immutable import immutable
-from ckptfix.layouts import models, peft_adapter
+from ckptfix.layouts import accelerate_state, models, peft_adapter
 from ckptfix.layouts.folder import Folder
 from ckptfix.layouts.peft_adapter import CONFIG, FILES, PREFIX
+from ckptfix.layouts.trainer_state import OPTIMIZER
 from ckptfix.lora import adapter, leaks, peft_keys
 from ckptfix.lora.keys import B
 from ckptfix.target import Libraries, Target
 
 MODEL_CONFIG = "config.json"
 WHOLE = ("model.safetensors", "pytorch_model.bin")
+_MODEL_FILES = r"model(-\d+-of-\d+)?\.safetensors|pytorch_model(-\d+-of-\d+)?\.bin"
 _ADAPTER = r"([^./][^/]*/)?adapter_model\.(safetensors|bin)"
 MODULES = "modules.json"  # sentence-transformers lists its model's parts in this file, and loads them itself.
 _TENSOR_FILES = r"[^.].*\.(safetensors|bin|pth?|ckpt)"
@@ -70,7 +72,8 @@ def read(folder: Folder, target: Target, home: str | None = None) -> Saved:
     whole = [name for name in WHOLE if name in folder.files]
     # Early releases saved a PEFT model whole, and a callback often put the adapter beside it.
     holds_adapter = bool(adapters and whole) and _holds_adapter(folder, whole[0])
-    if holds_adapter or not (adapters or (CONFIG in folder.files and not whole)):
+    is_left_over = bool(adapters) and _is_adapter_left_over(folder, target, adapters)
+    if holds_adapter or is_left_over or not (adapters or (CONFIG in folder.files and not whole)):
         saved = _whole(folder, target)
     else:
         home = adapter_homes(folder)[0] if home is None else home
@@ -112,7 +115,27 @@ def _is_untrained(folder: Folder, file: str) -> bool:
 
 
 def _holds_adapter(folder: Folder, file: str) -> bool:
-    return any("lora_" in key or ".base_layer." in key or "prompt_encoder." in key for key in _peek(folder, file))
+    return any(map(_is_adapters, _peek(folder, file)))
+
+
+def _is_adapters(key: str) -> bool:
+    return "lora_" in key or ".base_layer." in key or "prompt_encoder." in key
+
+
+def _is_adapter_left_over(folder: Folder, target: Target, adapters: Iterable[str]) -> bool:
+    """Say whether the run trained the whole model, and saved it into the folder of an earlier run's adapter."""
+    model_files = folder.names(_MODEL_FILES)
+    if not model_files:
+        return False
+    optimizer = folder.again().use_all(OPTIMIZER, accelerate_state.optimizer).get(OPTIMIZER)
+    if optimizer is None or not any(slot.state for slot in optimizer.slots):
+        live = [key for model in (target.setup.models if target.setup else ()) for key in model.tensors]
+        return bool(live) and not any(_is_adapters(key) or key.startswith("base_model.") for key in live)
+    of_model = [tensor for file in model_files for tensor in _peek(folder, file).values()]
+    of_adapter = [tensor for file in adapters for tensor in _peek(folder, file).values()]
+    # The model accounts for more of the optimizer's states than the adapter does, and the adapter for none besides.
+    homeless = partial(unordered.unmatched, optimizer.slots)
+    return homeless([*of_model, *of_adapter]) == homeless(of_model) < homeless(of_adapter)
 
 
 def _peek(folder: Folder, file: str) -> Mapping[str, Tensor]:

@@ -19,13 +19,19 @@ from ckptfix.live.overflow import Watch
 from ckptfix.live.steps import Steps
 from ckptfix.live.trainer_models import Built
 from ckptfix.proof import ORDER, Proof, Strength
+from ckptfix.rules import adapter_unloadable
 from ckptfix.target import Precision, Resume
+from ckptfix.wording import count
 
 _ATTEMPTS = 100  # `Steps` decides long before.
 
 
 def prove_trainer(resume: Resume, device: str | None, precision: Precision) -> Proof:
-    return prove.by(_prove, resume, device, precision)
+    proof = prove.by(_prove, resume, device, precision)
+    # The model that was built here is one that the Trainer can load, and the run's was not.
+    if proof.holds and (unloadable := next(adapter_unloadable.check(resume), None)):
+        proof.obstacle = f"the files are sound, but the run won't resume as it is: {unloadable.message}"
+    return proof
 
 
 def _prove(proof: Proof, resume: Resume, chosen: torch.device, precision: Precision) -> None:
@@ -53,6 +59,9 @@ def _describe(proof: Proof, built: Built, resume: Resume) -> None:
     elif not built.has_inputs:
         text = "the model's forward pass, whose inputs ckptfix doesn't know: give the training command"
         guesses.forward_pass(proof, text)
+    if built.unsaved:
+        text = f"the {count(built.unsaved, 'weight')} that the run neither trained nor saved: random ones were used"
+        proof.guess("the frozen weights", text)
     if built.is_copied and trainer_models.is_adapter(resume):
         guesses.adapter(proof)
     elif trainer_models.is_adapter(resume) and not stand_ins.is_plain_lora(resume):

@@ -12,6 +12,7 @@ from torch.nn.functional import mse_loss
 from ckptfix.checkpoint import State
 from ckptfix.immutable import immutable
 from ckptfix.layouts import peft_adapter
+from ckptfix.layouts.trainer_state import OPTIMIZER
 from ckptfix.layouts.trainer_weights import MODEL_CONFIG
 from ckptfix.live import adapters, naming, real_models, stand_ins
 from ckptfix.lora.keys import B
@@ -36,6 +37,7 @@ class Built:
     model: Any
     is_real: bool
     is_copied: bool = False  # No library can load this stand-in, so the saved tensors are copied in.
+    unsaved: int = 0  # How many of its weights the run neither trained nor saved.
 
     @property
     def has_inputs(self) -> bool:
@@ -74,7 +76,7 @@ def build(resume: Resume, dtype: torch.dtype) -> Built:
     checkpoint, base = resume.checkpoint, resume.target.base
     if not is_adapter(resume):
         if (model := _whole(resume)) is not None:
-            return Built(model, is_real=True)
+            return Built(model, is_real=True, unsaved=_freeze_unsaved(model, resume))
         if has_own_loader(resume):
             return Built(stand_ins.for_copying(resume)["model"], is_real=False, is_copied=True)
         stand_in: Any = stand_ins.for_models(resume, ["model"])["model"]
@@ -93,9 +95,31 @@ def build(resume: Resume, dtype: torch.dtype) -> Built:
     else:
         (model,) = stand_ins.for_copying(resume).values()
         return Built(model, is_real=False, is_copied=True)
-    for parameter in model.parameters():
-        parameter.data = parameter.data.float() if parameter.requires_grad else parameter.data
+    _widen_trained(model)
     return Built(model, is_real)
+
+
+def _widen_trained(model: Any) -> None:
+    """Keep what is trained in fp32. A norm needs its weight and bias in one dtype, even if only one is trained."""
+    for module in model.modules():
+        parameters = list(module.parameters(recurse=False))
+        is_trained_norm = all(p.ndim == 1 for p in parameters) and any(p.requires_grad for p in parameters)
+        for parameter in parameters:
+            if parameter.requires_grad or is_trained_norm:
+                parameter.data = parameter.data.float()
+
+
+def _freeze_unsaved(model: Any, resume: Resume) -> int:
+    """A script may save only what it trains. Then its optimizer has a slot for each saved weight, and no other."""
+    saved, optimizer = resume.checkpoint.model_tensors, resume.checkpoint.optimizers.get(OPTIMIZER)
+    live = naming.match([model], saved)
+    held = {id(tensor) for tensor in live.values() if isinstance(tensor, torch.nn.Parameter)}
+    if optimizer is None or len(live) != len(saved) or len(optimizer.names) != len(held):
+        return 0
+    unsaved = [parameter for parameter in model.parameters() if id(parameter) not in held]
+    for parameter in unsaved:
+        parameter.requires_grad_(False)
+    return len(unsaved)
 
 
 def _whole(resume: Resume) -> Any:

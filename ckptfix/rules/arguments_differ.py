@@ -5,26 +5,36 @@ step alone, so with another seed, or another number of examples in a step, it re
 change those on purpose, pass `--ignore_data_skip`, which starts the epoch again. Another kind of optimizer or scheduler
 can't take the saved state, and an adapter with another rank or scale can't take the saved weights. Another length or
 shape of the schedule is only a warning, since runs are often extended.
+
+If the script takes its arguments from `HfArgumentParser`, a flag that the command leaves out has its default.
 """
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ckptfix.checkpoint import OptimizerKind, State
 from ckptfix.findings import Finding, Severity
 from ckptfix.layouts import peft_adapter, progress, trainer_optimizer, trainer_order, trainer_schedule
 from ckptfix.layouts import trainer_state as files
 from ckptfix.target import Method, Precision, Resume
+from ckptfix.targets import TypedTarget, trainer_arguments
+from ckptfix.targets.trainer_arguments import UNSET
 from ckptfix.wording import listed
 
 CODE = "arguments-differ"
 _ACCUMULATION = "gradient_accumulation_steps"
+_SAMPLER = "train_sampling_strategy"
 _SCHEDULE = (trainer_schedule.KIND, "warmup_steps", "warmup_ratio", "max_steps", "num_train_epochs")
 
 
 def check(resume: Resume) -> Iterator[Finding]:
     if resume.loader.method is not Method.TRAINER or resume.target.command is None:
         return
+    if isinstance(resume.target, TypedTarget):
+        command = resume.target.command
+        command = replace(command, flags={**trainer_arguments.defaults(command), **command.flags})
+        resume = replace(resume, target=replace(resume.target, command=command))
     saved = resume.checkpoint.settings.get(files.ARGUMENTS, {})
     yield from _of_optimizer(resume, saved)
     yield from _of_data(resume, saved)
@@ -65,7 +75,7 @@ def _of_data(resume: Resume, saved: State) -> Iterator[Finding]:
     checkpoint, target = resume.checkpoint, resume.target
     if files.is_on(checkpoint, target, "ignore_data_skip"):
         return
-    changed = _changed(resume, saved, ("data_seed",) if saved.get("data_seed") is not None else ("seed",))
+    changed = _changed_order(resume, saved)
     # Before 5.3, and whenever it searches for one, the Trainer takes the batch size from trainer_state.json.
     is_restored = files.is_on(checkpoint, target, "auto_find_batch_size")
     is_restored |= not target.libraries.at_least("transformers", 5, 3)
@@ -78,10 +88,32 @@ def _of_data(resume: Resume, saved: State) -> Iterator[Finding]:
     if then != now:
         changed |= _changed(resume, saved, factors)
     if changed:
-        flags = " ".join(f"--{key} {saved[key]}" for key in changed)
+        # Without a `data_seed`, the data was shuffled by `seed`.
+        flags = " ".join(f"--{key} {saved.get('seed') if saved.get(key) is None else saved[key]}" for key in changed)
         message = f"{listed(changed.values())}, so it goes on from another place in the data"
         needs = f"pass {flags}; or to keep the change, add --ignore_data_skip, which starts the epoch again"
+        if target.command and (file := trainer_arguments.file_of(target.command)):
+            needs += f". This command takes its arguments from {file}, so make the change there"
         yield Finding(CODE, Severity.WARNING, message, needs=needs, is_silent=True)
+
+
+def _changed_order(resume: Resume, saved: State) -> dict[str, str]:
+    """Return a phrase for each change that gives the batches in another order."""
+    target, changed = resume.target, _changed(resume, saved, (_SAMPLER,))
+    for key in ("group_by_length", "dataloader_drop_last"):
+        now = files.stated_switch(target, key)
+        if isinstance(saved.get(key), bool) and now not in (None, saved[key]):
+            changed[key] = f"{key} was {saved[key]} and is {now}"
+    if saved.get(_SAMPLER) == "sequential":
+        return changed
+    old, new = saved.get("data_seed"), files.stated(target, "data_seed")
+    if old is None and new in (None, UNSET):
+        return changed | _changed(resume, saved, ("seed",))
+    then_seed = saved.get("seed") if old is None else old
+    now_seed = (files.stated(target, "seed") or str(saved.get("seed"))) if new == UNSET else new
+    if _differ(then_seed, now_seed):
+        changed["data_seed"] = f"the seed of the data was {then_seed} and is {now_seed}"
+    return changed
 
 
 def _of_schedule(resume: Resume, saved: State) -> Iterator[Finding]:

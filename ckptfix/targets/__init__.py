@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ckptfix.errors import CkptfixError
 from ckptfix.immutable import immutable
 from ckptfix.target import Base, Command, Precision, Target
-from ckptfix.targets import base_model, command, launcher, libraries, secrets, shell
+from ckptfix.targets import base_model, command, launcher, libraries, secrets, shell, trainer_arguments
 from ckptfix.targets.shell_syntax import unresolved
 from ckptfix.wording import listed
 
@@ -80,7 +80,9 @@ def _read(typed: Sequence[str]) -> tuple[Command | None, list[str]]:
     line = shell.read(typed)
     if shell.script_at(line.words) is None and (variables := list(filter(None, map(unresolved, line.words)))):
         return None, [_not_checked("the command", variables)]
-    parsed = command.parse(typed)
+    bare = command.parse(typed)
+    if (parsed := trainer_arguments.with_file(bare)) is None:
+        return None, [f"the command is not checked, because ckptfix can't read {trainer_arguments.file_of(bare)}"]
     unknown = {flag: found for flag, found in command.unknown_flags(parsed).items() if not secrets.is_secret(flag)}
     if deciding := [found for flag, found in unknown.items() if not re.fullmatch(_INDEPENDENT, flag)]:
         return None, [_not_checked("the command", deciding)]

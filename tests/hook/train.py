@@ -129,7 +129,8 @@ def main(words=None, before_prepare=lambda _: None, after_prepare=lambda _: None
     if args.fault == "halves":
         bare.half()
     if args.fault == "starts again":
-        bare[0].reset_parameters()
+        for layer in bare[::2]:
+            layer.reset_parameters()
     if args.fault == "new optimizer":
         optimizer = accelerator.prepare(torch.optim.AdamW(model.parameters(), lr=1e-3))
     if args.fault == "sets the rate":

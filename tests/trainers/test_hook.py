@@ -99,10 +99,9 @@ def test_another_alpha_stops_the_run_and_a_script_that_catches_that_can_do_no_ha
     assert contents(OUT) == before
 
 
-def test_another_batch_size_is_said(capsys):
-    folder = stopped("lora", OUT, 2)
-    train.finish(OUT, train.model({}), str(folder), gradient_accumulation_steps=2, **guarded())
-    assert "gradient_accumulation_steps was 1 and is 2" in capsys.readouterr().err
+def test_another_batch_size_is_accepted_if_the_epoch_starts_again():
+    folder, changes = stopped("lora", OUT, 2), {"gradient_accumulation_steps": 2, "ignore_data_skip": True}
+    assert train.finish(OUT, train.model({}), str(folder), **changes, **guarded())[0] == train.STEPS
 
 
 def test_a_new_run_may_catch_the_error_of_a_missing_folder_and_start():

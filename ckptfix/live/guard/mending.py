@@ -56,7 +56,10 @@ def weights(process: Process, resume: Resume, *, trusts_script: bool) -> int:
 
 
 def adjusted(process: Process, resume: Resume) -> int:
-    """How many the script has since clipped or rescaled. 0 if it has replaced any with something else."""
+    """Return how many weights the script has changed on purpose since the load, or 0 if it looks like an accident.
+
+    It is an accident if a weight is back at its value from before the load, or if most of them have been replaced.
+    """
     saved = resume.checkpoint.model_tensors
     live = naming.match(process.models, saved, process.held, searches=True)
     changed = {name: own for name, own in _differing(live, saved).items() if isinstance(own, torch.nn.Parameter)}
@@ -67,7 +70,13 @@ def adjusted(process: Process, resume: Resume) -> int:
         return not process.is_initial(own) and bool(torch.cosine_similarity(now, then, dim=0) > _ALIKE)
 
     is_whole = live.keys() == saved.keys() and all(own.shape == saved[name].shape for name, own in live.items())
-    return len(changed) if is_whole and all(is_alike(own, saved[name]) for name, own in changed.items()) else 0
+    if not is_whole:
+        return 0
+    replaced = [tensor for name, tensor in changed.items() if not is_alike(tensor, saved[name])]
+    # A layer that is initialised anew gets the same zeros or ones as it began with.
+    is_reloaded = any(process.is_initial(tensor) and bool(tensor.min() != tensor.max()) for tensor in replaced)
+    trained = sum(tensor.requires_grad for tensor in live.values())
+    return 0 if is_reloaded or 2 * len(replaced) > trained else len(changed)
 
 
 def _differing(live: Mapping[Name, torch.Tensor], saved: Mapping[Name, Tensor]) -> dict[Name, torch.Tensor]:

@@ -87,13 +87,20 @@ def of_optimizer(optimizer: Any, process: Process, resume: Resume) -> None:
     loaded = process.optimizers[: min(len(saved), len(resume.loader.optimizers))]
     late = process.optimizers[len(loaded) : len(saved)]  # These were prepared after the load, and have files.
     is_new = not optimizer.state and all(optimizer is not other for other in loaded)
-    if is_new or (loaded and any(not other.state for other in late)):
+    if is_new and loaded and not late and all(_kind(other) is not _kind(optimizer) for other in loaded):
+        # Nobody builds another kind by accident. The run has come to a new phase.
+        voice.say(f"warning: the script steps a new {_kind(optimizer).__name__}, so the restored state is not used")
+    elif is_new or (loaded and any(not other.state for other in late)):
         message = "the script steps a new optimizer, and not one with the saved state"
         if loaded or INTENT.asked or INTENT.picked:
             raise ResumeError(f"{message}. Give it to `prepare` before `load_state`.")
         voice.say(f"warning: {message}")  # It may only have wanted the weights.
     elif _has_new_scheduler(optimizer, process):
         voice.say("warning: the scheduler starts again from step 0. Give it to `prepare`, so that it is saved too")
+
+
+def _kind(optimizer: Any) -> type:
+    return type(describing.bare(optimizer))
 
 
 def _has_new_scheduler(optimizer: Any, process: Process) -> bool:

@@ -20,6 +20,7 @@ from ckptfix.live.guard import comparing, custom_loader, loading, mending, patch
 from ckptfix.operations import fallback, settling
 from ckptfix.operations.settling import Settled
 from ckptfix.proof import Proof
+from ckptfix.rules import arguments_differ
 from ckptfix.target import Resume
 from ckptfix.wording import count
 
@@ -140,6 +141,7 @@ class _Training:
                 self._settled = self._lock.enter_context(settling.settled(folder, target, lossy=guard.lossy, job=job))
             for line in reports.of_repair(folder, self._settled):
                 voice.say(line, on_any_rank=True)
+            _require_same_arguments(self._settled)
         guard.stop.lift()  # An earlier stop must not keep the Trainer from getting as far as this load.
         return self._settled.folder
 
@@ -221,6 +223,16 @@ class _Training:
         finally:
             del attributes[name]
             attributes.update(had)
+
+
+def _require_same_arguments(settled: Settled) -> None:
+    """With other arguments than the saved run's, the Trainer may lose its place in the data without a word."""
+    for finding in settled.inspection.findings if settled.inspection else ():
+        if finding.code == arguments_differ.CODE and finding.needs and finding.is_silent:
+            raise ResumeError(
+                f"{settled.folder} would not resume correctly.\n"
+                f"  {finding.code}: {finding.message}\n    needs: {finding.needs}"
+            )
 
 
 def _narrowed_to_saved_part(process: Process, resume: Resume) -> Resume:

@@ -15,11 +15,12 @@ from ckptfix.live.compare import GLANCE, Process
 from ckptfix.live.guard import custom_loader, describing, schedules
 from ckptfix.process import Setup
 from ckptfix.target import Precision, Resume
-from ckptfix.targets import command, running
+from ckptfix.targets import command, running, trainer_arguments
 
 _ARGUMENTS = (
     *(files.BATCH, "gradient_accumulation_steps", "seed", "optim", "weight_decay", "save_total_limit"),
     *("ignore_data_skip", "data_seed", "auto_find_batch_size"),
+    *("train_sampling_strategy", "group_by_length", "dataloader_drop_last"),
     *("lr_scheduler_type", "warmup_steps", "max_steps", "num_train_epochs"),
     *("logging_steps", "eval_steps", "save_steps", "learning_rate", "adam_beta1", "adam_beta2", "adam_epsilon"),
 )
@@ -31,6 +32,7 @@ def target(trainer: Any, setup: Setup | None = None) -> CustomLoaderTarget:
     precision = Precision.BF16 if accelerator.mixed_precision == "bf16" else Precision.NO
     found = running.target(setup, Precision.FP16 if accelerator.scaler else precision, args.world_size)
     values = {name: value for name in _ARGUMENTS if (value := getattr(args, name, None)) is not None}
+    values.setdefault("data_seed", trainer_arguments.UNSET)
     flags = command.script_flags([f"--{name}={getattr(value, 'value', value)}" for name, value in values.items()])
     assert found.command
     found = replace(found, command=replace(found.command, flags=flags), layout=layout.NAME)

@@ -1,0 +1,64 @@
+"""Arguments that move the Trainer's place in the data, wherever the script takes them from."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import ckptfix
+from tests.support import Report
+from tests.trainers.runs import ending, resumed, stopped
+
+OUT, FOLDER = Path("out"), Path("out/checkpoint-2")
+SCRIPT = """
+from transformers import HfArgumentParser, Trainer, TrainingArguments
+parser = HfArgumentParser(TrainingArguments)
+(args,) = parser.parse_json_file(sys.argv[1]) if len(sys.argv) == 2 else parser.parse_args_into_dataclasses()
+{}
+Trainer(model, args).train(resume_from_checkpoint=args.resume_from_checkpoint)
+"""
+BATCH = "--per_device_train_batch_size 2"
+
+
+def inspected(words, line=""):
+    stopped("lora", OUT, 2)
+    Path("train.py").write_text(SCRIPT.format(line))
+    return Report("inspect", FOLDER, "--", "python", "train.py", *words.split())
+
+
+@pytest.mark.parametrize(
+    ("flags", "line", "exit_code"),
+    [
+        (BATCH, "", 0),
+        (f"{BATCH} --data_seed 42", "", 0),
+        (f"{BATCH} --data_seed 7", "", 1),
+        (f"{BATCH} --dataloader_drop_last", "", 1),
+        (f"{BATCH} --train_sampling_strategy sequential", "", 1),
+        ("", "", 1),
+        ("--ignore_data_skip", "", 0),
+        ("--per_device_train_batch 2", "", 0),
+        ("", "args.per_device_train_batch_size = 2", 0),
+        ("", "parser.set_defaults(**mine)", 0),
+    ],
+)
+def test_a_flag_that_is_left_out_has_the_parsers_default(flags, line, exit_code):
+    assert inspected(f"--resume_from_checkpoint {FOLDER} {flags}", line).exit_code == exit_code
+
+
+@pytest.mark.parametrize(
+    ("entries", "code"),
+    [({}, None), ({"seed": 3}, "arguments-differ"), ({"resume_from_checkpoint": "other"}, "resumes-elsewhere")],
+)
+def test_a_json_file_of_arguments_is_read(entries, code):
+    usual = {"per_device_train_batch_size": 2, "resume_from_checkpoint": str(FOLDER)}
+    Path("run.json").write_text(json.dumps(usual | entries))
+    needed = [finding["code"] for finding in inspected("run.json")["findings"] if finding["needs"]]
+    assert needed == ([code] if code else [])
+
+
+@pytest.mark.parametrize("change", [{"per_device_train_batch_size": 1}, {"data_seed": 7}])
+def test_the_hook_stops_a_trainer_that_would_lose_its_place(change):
+    stopped("lora", OUT, 2)
+    assert resumed("lora", FOLDER, **change) != ending("lora")
+    with pytest.raises(ckptfix.ResumeError, match="another place in the data"):
+        resumed("lora", FOLDER, callbacks=[ckptfix.TrainerCallback()], **change)
