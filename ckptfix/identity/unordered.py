@@ -73,4 +73,6 @@ def fits_no_layer(slots: Sequence[Slot], weights: Mapping[Name, Tensor]) -> bool
         best, second, *_ = sorted([-2.0, -2.0, *(score for score in scores if score is not None)], reverse=True)
         if best > -2:  # That is the score of a state with other shapes.
             has_own_state.append(best >= CLOSE_FIT or best >= max(FITS, second + CLEAR_LEAD))
-    return len(has_own_state) >= FEWEST_LAYERS and 4 * sum(has_own_state) < len(has_own_state)
+    # A run's own states stand out for 70% of the layers or more. Among few layers, chance plays a larger part.
+    least_share = 0.4 if len(has_own_state) >= 2 * FEWEST_LAYERS else 0.25
+    return len(has_own_state) >= FEWEST_LAYERS and sum(has_own_state) < least_share * len(has_own_state)
