@@ -6,15 +6,20 @@ stops with "Can't find a checkpoint index". Such a save shows in `adapter_config
 
 Of several adapters that were trained together, the Trainer makes only the first active again, and then the optimizer no
 longer fits.
+
+PEFT 0.22 loads a 16-bit adapter into new fp32 parameters. An optimizer that the script gave the Trainer still holds the
+old ones, so the run learns nothing more. `ckptfix run` puts those back in the model.
 """
 
 from collections.abc import Iterator
 
 from ckptfix.findings import Finding, Severity
 from ckptfix.formats.detect import state_dict
+from ckptfix.formats.dtypes import BFLOAT16, FLOAT16
+from ckptfix.formats.tensor import tensors_in
 from ckptfix.identity import unordered
 from ckptfix.identity.fit import Slot
-from ckptfix.layouts import peft_adapter, trainer_order
+from ckptfix.layouts import peft_adapter, trainer_order, trainer_state
 from ckptfix.sources import Fact, Source
 from ckptfix.target import Method, Resume
 
@@ -36,6 +41,25 @@ def check(resume: Resume) -> Iterator[Finding]:
         message = "several adapters were trained together, and the Trainer makes only the first active again"
         needs = "have the script activate them all again after the Trainer's _load_from_checkpoint"
         yield Finding(CODE, Severity.WARNING, message, file, needs=needs)
+    elif _detaches_optimizer(resume):
+        message = "PEFT loads this 16-bit adapter into new parameters, which the script's optimizer doesn't hold"
+        needs = "resume under `ckptfix run`, or have the script keep the adapter in fp32"
+        yield Finding(CODE, Severity.WARNING, message, file, needs=needs, is_silent=True)
+
+
+def _detaches_optimizer(resume: Resume) -> bool:
+    """The script passes an optimizer to the Trainer, and the moments show that it trains the adapter in 16 bits."""
+    checkpoint, text = resume.checkpoint, resume.target.script_text
+    saved = checkpoint.optimizers.get(trainer_state.OPTIMIZER)
+    if not (saved and text and checkpoint.adapter and resume.target.libraries.at_least("peft", 0, 22)):
+        return False
+    if "optimizers" not in text.names or "create_optimizer" in text.names:
+        return False
+    arguments = checkpoint.settings.get(trainer_state.ARGUMENTS, {})
+    if trainer_order.is_made_by_trainer([group.settings for group in saved.groups], arguments):
+        return False
+    matrices = [tensor for tensor in tensors_in([*saved.state.values(), *checkpoint.tensors.values()]) if tensor.shape]
+    return bool(saved.state) and all(tensor.dtype in (FLOAT16, BFLOAT16) for tensor in matrices)
 
 
 def _trains_several(resume: Resume) -> bool:

@@ -6,6 +6,7 @@ import peft
 import pytest
 import torch
 
+import ckptfix
 from tests.support import Report
 from tests.trainers import train
 from tests.trainers.runs import stating, stopped
@@ -63,3 +64,16 @@ def test_verify_freezes_what_was_neither_trained_nor_saved():
 def test_verify_does_not_prove_an_adapter_that_the_trainer_cannot_load():
     stating("adapter_config.json", inference_mode=False)(stopped("lora", OUT, 2))
     assert Report("verify", FOLDER, "--device", "cpu")["verdict"] == "unverified"
+
+
+def test_a_16_bit_adapter_stays_in_the_optimizer_that_the_script_gave():
+    def finish(resume=None, **options):
+        model = train.model({}).bfloat16()
+        optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 0.01)
+        return train.finish(OUT, model, resume, optimizer=optimizer, max_steps=3, **options)
+
+    ended = finish()
+    Path("mine.py").write_text("Trainer(model, args, optimizers=(optimizer, None)).train()")
+    is_sound = finish(str(FOLDER)) == ended
+    assert Report("inspect", FOLDER, "--", "python", "mine.py").exit_code == (0 if is_sound else 1)
+    assert finish(str(FOLDER), callbacks=[ckptfix.TrainerCallback()]) == ended

@@ -16,7 +16,18 @@ from ckptfix.layouts import run_folder
 from ckptfix.layouts.trainer_state import STATE
 from ckptfix.live import compare, conversions, naming, tensors
 from ckptfix.live.compare import Process
-from ckptfix.live.guard import comparing, custom_loader, loading, mending, patches, saving, stops, trainer_process
+from ckptfix.live.guard import (
+    comparing,
+    custom_loader,
+    describing,
+    loading,
+    mending,
+    patches,
+    saving,
+    stops,
+    trainer_process,
+)
+from ckptfix.live.guard.binding import Snapshot
 from ckptfix.operations import fallback, settling
 from ckptfix.operations.settling import Settled
 from ckptfix.proof import Proof
@@ -158,11 +169,24 @@ class _Training:
             return
         # The Trainer can't load an adapter that `add_adapter` put on. That is then loaded by name, as if dropped.
         if not (resume.checkpoint.adapter and vars(model).get("_hf_peft_config_loaded")):
-            self._attempt(load, *args, **kwargs)
+            with self._keeping_parameters():
+                self._attempt(load, *args, **kwargs)
         with stops.attempting(f"the conversion of the keys in {self._folder}"):
             if conversions.are_needed(model, resume.checkpoint):
                 self._attempt(conversions.load, model, resume.checkpoint.path)
                 self._was_converted = True
+
+    @contextmanager
+    def _keeping_parameters(self) -> Iterator[None]:
+        """PEFT loads a 16-bit adapter into new parameters, which an optimizer from the script doesn't hold."""
+        optimizer, snapshot = self._trainer.optimizer, None
+        with stops.attempting(f"the load of {self._folder}"):
+            if optimizer is not None:
+                snapshot = Snapshot([self._trainer.model], describing.parameters([optimizer]))
+        yield
+        with stops.attempting(f"the load of {self._folder}"):
+            if snapshot and (rebound := snapshot.rebind()):
+                voice.say(reports.rebound(rebound))
 
     def _loaded(self, load_random_state: Call, *args: Any, **kwargs: Any) -> None:
         """That comes last, after the data has been skipped, and just before the first forward pass."""
