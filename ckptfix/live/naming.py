@@ -29,7 +29,9 @@ def match(
     others = [aliases(model, held) for model in (roots() if rest else ()) if all(model is not own for own in models)]
     for component, wanted in rest.items():  # Of a teacher and its copies, only the values tell which was meant.
         inner = [part for model in models for part in _inner(model, wanted, held) if _agrees(part, wanted)]
-        best = max([*inner, *others], key=lambda own: (matching.overlap(own, wanted), _agrees(own, wanted)), default={})
+        best = max(
+            [*inner, *others], key=lambda live: (matching.overlap(live, wanted), _agrees(live, wanted)), default={}
+        )
         live |= {Name(component, *local): best[local] for local in wanted if local in best}
     return live
 

@@ -28,7 +28,7 @@ def check(resume: Resume) -> Iterator[Finding]:
         fix = state_fixes.warm_start(resume, wanted, Safety.REBUILT)
         needs = "resume under `ckptfix run`, or give your training command after --, with its --learning_rate"
         if not wanted.groups:
-            needs = f"put {wanted.file} back: nothing says which parameters it had"
+            needs = f"resume under `ckptfix run`, which sees the script's optimizer, or put {wanted.file} back"
         yield Finding(
             CODE, Severity.ERROR, message, wanted.file, fix, needs=None if fix else needs, is_silent=is_silent
         )

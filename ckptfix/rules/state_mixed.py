@@ -145,7 +145,9 @@ class _Save:
         if not (self.previous and self.earlier and self.saved.state) or any(moments_misplaced.check(self.resume)):
             return None
         now, then, name = state_fixes.slots(self.saved), self.earlier.slots, self.previous.path.name
-        if self._fits_weights(then) is not False and self._fits_weights(now) is False:
+        # Some optimizers keep state for frozen parameters too, which an adapter's file doesn't hold.
+        share, earlier_share = self._share_fitting(now), self._share_fitting(then)
+        if share is not None and ((share < 1 and earlier_share in (None, 1)) or (share == 0 and earlier_share)):
             return self.wanted.file, f"its states have other shapes than the weights, and than those of {name}"
         has_same_groups = [len(g.names) for g in self.saved.groups] == [len(g["params"]) for g in self.earlier.groups]
         moved = lineage.count_moved(now, then) if has_same_groups and self.resume.reads_values else 0
@@ -154,11 +156,12 @@ class _Save:
             return self.wanted.file, f"some of the optimizer's states are in other slots than in {name}"
         return None
 
-    def _fits_weights(self, slots: Sequence[Slot]) -> bool | None:
-        """Return whether each state with a matrix in it has one of a weight's shape, or None if none has a matrix."""
+    def _share_fitting(self, slots: Sequence[Slot]) -> float | None:
+        """Return the share of states with a matrix that have one of a weight's shape, or None if none has a matrix."""
         weights = {weight.tensor.shape for weight in self.checkpoint.weights}
-        matrices = [{shape for shape in lineage.shapes(slot) if len(shape) > 1} for slot in slots]
-        return all(shapes & weights for shapes in matrices if shapes) if any(matrices) else None
+        matrices = ({shape for shape in lineage.shapes(slot) if len(shape) > 1} for slot in slots)
+        fitting = [not shapes.isdisjoint(weights) for shapes in matrices if shapes]
+        return sum(fitting) / len(fitting) if fitting else None
 
     def _copied_weights(self) -> Sign | None:
         checkpoint = self.checkpoint

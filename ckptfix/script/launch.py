@@ -13,6 +13,7 @@ from pathlib import Path
 from ckptfix.proof import UnverifiableError
 from ckptfix.script import arming, environment, sandbox
 from ckptfix.target import Command, Precision
+from ckptfix.targets import trainer_arguments
 from ckptfix.targets.command import script_path
 
 _RESUME_FLAG = "--resume_from_checkpoint"
@@ -36,6 +37,8 @@ def prepared(
         values["--logging_dir"] = str(work / "logs")
     if precision and "mixed_precision" in command.flags:
         values["--mixed_precision"] = precision.value
+    if trainer_arguments.file_of(command):  # Such a script takes the file as its only argument.
+        values = {}
 
     orders = sandbox.NO_TRACKERS | {"CKPTFIX_WATCH": str(work), "PYTHONDONTWRITEBYTECODE": "1"}
     launcher, variables = environment.of(launcher, orders)

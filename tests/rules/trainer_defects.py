@@ -22,6 +22,13 @@ def taking(file, kind, step):
     return cause
 
 
+def saved_alone(folder):
+    """As if a later run with save_only_model had written into it."""
+    arguments = torch.load(folder / "training_args.bin", weights_only=False)
+    arguments.save_only_model = True
+    torch.save(arguments, folder / "training_args.bin")
+
+
 def dropping(file, word):
     return edit(file, lambda weights: [weights.pop(key) for key in list(weights) if word in key])
 
@@ -93,6 +100,7 @@ DEFECTS = [
     Defect("optimizer-mismatch", "needs-decision", dropping(ADAPTER, "layers.1"), adapted),
     Defect("optimizer-missing", "repairable", remove("optimizer.pt"), adapted, safety="rebuilt"),
     Defect("scaler-unwanted", "repairable", save("scaler.pt", SCALER), whole, f"{TRAIN} --bf16", "exact"),
+    Defect("state-leftover", "needs-decision", saved_alone, whole),
     Defect("step-disputed", "needs-decision", taking("scheduler.pt", "full", 4), whole, safety="lossy"),
     Defect("step-disputed", "needs-decision", taking("optimizer.pt", "full", 4), whole),
     Defect("step-misrecorded", "repairable", taking(STATE, "full", 4), whole, safety="exact"),
