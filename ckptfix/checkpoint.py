@@ -149,6 +149,7 @@ class Checkpoint:
     custom_objects: Mapping[str, Any] = field(default_factory=dict)
     settings: Mapping[str, State] = field(default_factory=dict)  # A trainer's state and arguments, and configs.
     logged_base: str | None = None  # The base model that the tracker's logs name.
+    logged_flags: Mapping[str, str | None] = field(default_factory=dict)  # The arguments that those logs hold.
     # These are known from the hook's record, if at all.
     base: str | None = None
     processes: int | None = None

@@ -83,6 +83,7 @@ class ScriptText:
     flags: frozenset[str]  # Those that it declares with argparse.
     defaults: Mapping[str, str]  # As a command line would give them, for the flags whose default is certain.
     prepared: frozenset[str]  # The expressions that it gives to `Accelerator.prepare`.
+    takes_only_flags: bool  # Nothing suggests that its arguments also come from a file.
     fixed: frozenset[str]  # The flags that it overrides with values of its own.
     is_as_stock: bool  # It builds its adapter and its optimizer as diffusers' own scripts do.
 

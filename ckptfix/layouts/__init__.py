@@ -85,7 +85,12 @@ def _with_logs(folder: Folder, target: Target, start: tracker_logs.Start) -> Res
                 )
                 break
     base = briefing.logged_base(start)
-    return replace(resume, checkpoint=replace(resume.checkpoint, base=resume.checkpoint.base or base, logged_base=base))
+    return replace(
+        resume,
+        checkpoint=replace(
+            resume.checkpoint, base=resume.checkpoint.base or base, logged_base=base, logged_flags=start.flags
+        ),
+    )
 
 
 def _recognised(folder: Folder, target: Target) -> Resume:

@@ -8,7 +8,7 @@ from itertools import islice
 from ckptfix.checkpoint import Checkpoint, Name, OptimizerKind, State
 from ckptfix.formats import values
 from ckptfix.layouts import accelerate_state as state
-from ckptfix.layouts import save_order, script_flags, siblings, trainer_siblings
+from ckptfix.layouts import progress, save_order, script_flags, siblings, trainer_siblings
 from ckptfix.layouts.siblings import Sibling
 from ckptfix.layouts.tracker_logs import Flags, Start
 from ckptfix.sources import Source
@@ -51,7 +51,7 @@ def optimizer_from_run(resume: Resume, wanted: WantedOptimizer, start: Start | N
     nearest = list(islice(usable, _NEAREST))
     # Checkpoints that disagree are of several runs, and nothing tells which is this one's.
     if nearest and all(_lasting(saved) == _lasting(nearest[0][1]) for _, saved in nearest):
-        return _like(nearest[0][1], wanted, f"as in {nearest[0][0].path.name}")
+        return _like(*nearest[0], wanted)
     if start is None or not states_optimizer(resume, wanted, start.flags):
         return None
     command = Command(resume.loader.script.file, start.flags, Launch(), (), 0)
@@ -89,7 +89,7 @@ def _can_be_copied(saved: state.SavedOptimizer, checkpoint: Checkpoint, wanted: 
     )
 
 
-def _like(saved: state.SavedOptimizer, wanted: WantedOptimizer, source: str) -> WantedOptimizer:
+def _like(sibling: Sibling, saved: state.SavedOptimizer, wanted: WantedOptimizer) -> WantedOptimizer:
     sizes = [len(group["params"]) for group in saved.groups]
     groups = wanted.groups
     if sizes != [len(group) for group in groups]:
@@ -100,9 +100,12 @@ def _like(saved: state.SavedOptimizer, wanted: WantedOptimizer, source: str) -> 
         if saved.kind is OptimizerKind.PRODIGY:
             copied |= {"d": copied["d0"], "d_max": copied["d0"], "d_numerator": 0.0, "k": 0}
         settings.append(copied)
-    has_scheduler = "initial_lr" in saved.groups[0]
-    scheduler_file = wanted.scheduler_file if has_scheduler else None
-    return WantedOptimizer(wanted.file, scheduler_file, saved.kind, groups, tuple(settings), source)
+    scheduler_file: str | None = wanted.scheduler_file or wanted.file.replace("optimizer", "scheduler")
+    if not (sibling.path / (scheduler_file or "")).exists():
+        scheduler_file = wanted.scheduler_file if "initial_lr" in saved.groups[0] else None
+    return WantedOptimizer(
+        wanted.file, scheduler_file, saved.kind, groups, tuple(settings), f"as in {sibling.path.name}"
+    )
 
 
 def scheduler_from_run(resume: Resume, wanted: WantedOptimizer, start: Start | None) -> tuple[WantedOptimizer, Source]:
@@ -146,12 +149,14 @@ def _position(checkpoint: Checkpoint, sibling: Sibling, scheduler: State, wanted
     if not (isinstance(position, int) and number and sibling.number):
         return None
     steps = theirs or sibling.number
-    if position < steps or position % steps:
+    if position != sibling.number and (position < steps or position % steps):
         return None
-    if taken and theirs == position:
-        return taken
     by_name, rest = divmod(number * position, sibling.number)
+    skipped = progress.most_skipped(number, is_fp16=bool(checkpoint.scalers))
+    if taken and theirs == position and abs(by_name - taken) <= skipped:
+        return taken
+    if position == sibling.number >= steps and (taken or 0) <= number:
+        return number  # The name counts the scheduler's steps, whatever has become of the optimizer since.
     if taken is None:  # Then only a name that counts steps can tell.
         return by_name if not rest and steps == sibling.number else None
-    has_same_lag = position == sibling.number and number - taken == position - steps
-    return by_name if not rest and (by_name * steps == taken * position or has_same_lag) else None
+    return by_name if not rest and by_name * steps == taken * position else None

@@ -29,6 +29,8 @@ _SCHEDULE = (trainer_schedule.KIND, "warmup_steps", "warmup_ratio", "max_steps",
 
 
 def check(resume: Resume) -> Iterator[Finding]:
+    if resume.loader.method is Method.PEFT and resume.target.command and not resume.checkpoint.adapter:
+        yield from _of_adapter(resume)  # A script that saves another kind of adapter with PEFT has such flags too.
     if resume.loader.method is not Method.TRAINER or resume.target.command is None:
         return
     if isinstance(resume.target, TypedTarget):
@@ -48,9 +50,11 @@ def _of_optimizer(resume: Resume, saved: State) -> Iterator[Finding]:
     if now is None or optimizer is None:
         return
     groups, then = [group.settings for group in optimizer.groups], saved.get("optim")
-    if len(groups) != 2 or (
-        optimizer.kind is not OptimizerKind.OTHER and not trainer_order.is_made_by_trainer(groups, saved)
-    ):
+    if optimizer.kind is OptimizerKind.OTHER:
+        may_be_trainers = not then or files.optimizer_kind(str(then)) is OptimizerKind.OTHER
+    else:
+        may_be_trainers = trainer_order.is_made_by_trainer(groups, saved)
+    if len(groups) != 2 or not may_be_trainers:
         return  # The script makes its own optimizer, whatever this argument says.
     kind = files.optimizer_kind(now)
     is_other = _family(str(then)) != _family(now) if then else kind not in (optimizer.kind, OptimizerKind.OTHER)

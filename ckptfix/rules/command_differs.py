@@ -14,7 +14,7 @@ from ckptfix.layouts import choice
 from ckptfix.layouts import diffusers_scripts as stock
 from ckptfix.lora.keys import A
 from ckptfix.sources import Fact
-from ckptfix.target import Resume
+from ckptfix.target import Command, Resume
 from ckptfix.targets import resuming
 from ckptfix.wording import count
 
@@ -87,6 +87,8 @@ def _of_options(resume: Resume) -> Iterator[_Difference]:
 def _of_layers(resume: Resume) -> Iterator[_Difference]:
     command, loader = resume.target.command, resume.loader
     wanted = loader.adapters.get("transformer")
+    if command and wanted and loader.choice.is_custom and resuming.is_diffusers(command):
+        yield from _of_typed_layers(resume, command)
     if not (command and wanted and "lora_layers" in loader.script.options) or loader.choice.is_custom:
         return
     layers = [name.module for name in loader.weights if name.component == "transformer" and name.part == A]
@@ -105,6 +107,16 @@ def _of_layers(resume: Resume) -> Iterator[_Difference]:
             else "the command adapts more layers than were trained"
         )
         yield _Difference(message, "pass the --lora_layers, and any --lora_blocks, of the original run")
+
+
+def _of_typed_layers(resume: Resume, command: Command) -> Iterator[_Difference]:
+    """The newer scripts' default layers are not known, but `--lora_layers` means the same in all of them."""
+    endings = tuple(f".{word.strip()}" for word in (command.flags.get("lora_layers") or "").split(",") if word)
+    layers = [name.module for name in resume.loader.weights if name.component == "transformer" and name.part == A]
+    left_out = [layer for layer in layers if endings and not f".{layer}".endswith(endings)]
+    if left_out and not resume.checkpoint.logged_flags.get("lora_layers"):  # With logs, `logs-differ` names them.
+        message = f"the command leaves out {count(len(left_out), 'trained layer')}, such as {left_out[0]}"
+        yield _Difference(message, "pass the --lora_layers of the original run")
 
 
 def _states_kind(resume: Resume, saved: OptimizerKind) -> bool:

@@ -25,7 +25,7 @@ def check(resume: Resume) -> Iterator[Finding]:
     offer = settings_changed.command(resume, "--step", step) if step is not None and can_offer else None
     for finding in _differences(resume):
         is_stuck = finding.file in resume.checkpoint.optimizers and kinds[0] not in settings_changed.RAISABLE
-        if offer and not (finding.fix or is_stuck):
+        if offer and not (finding.fix or is_stuck or finding.severity is Severity.INFO):
             finding, offer = replace(finding, command=offer), None  # Once, since it settles them all.
         yield finding
 
@@ -57,10 +57,12 @@ def _of_optimizer(resume: Resume, wanted: WantedOptimizer) -> Iterator[Finding]:
             f"the name says step {named}, and the optimizer has taken {taken}: "
             "it was started again since, or is from an earlier checkpoint"
         )
-        # Unless the scheduler bears the name out, the name may count batches.
+        # If the scheduler bears the name out, this is what any reset leaves. If not, the name may count batches.
         position = counters.scheduler(checkpoint, wanted).get("last_epoch")
-        is_borne_out = isinstance(position, int) and position >= fewest
-        yield Finding(CODE, Severity.WARNING, message, wanted.file, premise=None if is_borne_out else Fact.SCRIPT)
+        if isinstance(position, int) and position >= fewest:
+            yield Finding(CODE, Severity.INFO, message, wanted.file)
+        else:
+            yield Finding(CODE, Severity.WARNING, message, wanted.file, premise=Fact.SCRIPT)
     if not (file and state and resume.loader.counts_steps) or resume.loader.source_of(Fact.SCHEDULE) is Source.GUESS:
         return  # A script may advance its scheduler at any pace. Files of two saves are `state-mixed`.
     if not isinstance(position := state.get("last_epoch"), int):

@@ -13,7 +13,7 @@ from ckptfix.checkpoint import OptimizerKind, State
 from ckptfix.findings import Finding, Safety, Severity
 from ckptfix.formats import values
 from ckptfix.formats.dtypes import FLOAT16
-from ckptfix.formats.tensor import tensors_in
+from ckptfix.formats.tensor import Tensor, tensors_in
 from ckptfix.identity.moments import adam_step, moment
 from ckptfix.rules import state_fixes
 from ckptfix.target import Resume
@@ -46,7 +46,14 @@ def _largest_unbraked_step(state: State, settings: State) -> float:
     first, second = moment(state, 1), moment(state, 2)
     if not (first and second and first.dtype.is_float and (first.dtype, first.shape) == (second.dtype, second.shape)):
         return 0.0
-    if not values.has_zero(second):
+    if not values.has_zero(second) or not _was_half(first):
         return 0.0
     largest = values.largest_where_zero(first, second)
     return float(adam_step(np.array([largest]), np.zeros(1), state, settings).item())
+
+
+def _was_half(moment: Tensor) -> bool:
+    """Return whether fp16 could hold these numbers. Zeros among wider ones were put there, as by ReLoRA's pruning."""
+    numbers = next(values.pieces(moment))
+    with np.errstate(over="ignore"):
+        return moment.dtype.size == 2 or bool((numbers.astype(np.float16) == numbers).all())

@@ -177,6 +177,11 @@ class _Save:
                 return checkpoint.weights[0].file, message
         return None
 
+    def _has_backed_off(self, sibling: Sibling) -> bool:
+        """Return whether fp16 may have skipped every step since that checkpoint, which resets the scaler's count."""
+        scaler, earlier = self.checkpoint.scalers.get(state.SCALER), sibling.read(state.SCALER, state.scaler)
+        return scaler is not None and not (scaler["_growth_tracker"] and earlier != scaler)
+
     def _has_trained_since(self, sibling: Sibling) -> bool:
         """Weights can stay the same under a rate near 0, in half precision, or while fp16 skips every step."""
         checkpoint, earlier = self.checkpoint, sibling.read(self.wanted.file, state.optimizer)
@@ -184,7 +189,9 @@ class _Save:
             return False
         is_fp32 = all(weight.tensor.dtype == FLOAT32 for weight in checkpoint.weights if weight.tensor.dtype.is_float)
         rates = (values.number(group.get("lr")) or 0 for group in (earlier.groups[0], self.saved.groups[0].settings))
-        has_stepped = not self._is_copy(sibling, self.wanted.file) or not (self.saved.state or checkpoint.scalers)
+        has_stepped = not self._is_copy(sibling, self.wanted.file) or not (
+            self.saved.state or self._has_backed_off(sibling)
+        )
         # `set --step` and `rebuild` give the same weights a new name, with no new RNG state or direction.
         has_drawn = any(
             not self._is_copy(sibling, file) for file in checkpoint.random_states if (sibling.path / file).exists()

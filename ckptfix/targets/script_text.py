@@ -55,6 +55,7 @@ def _of_source(text: str) -> ScriptText | None:
     building = Building(nodes)
     return ScriptText(
         is_as_stock=building.is_as_stock(),
+        takes_only_flags=not has_other_arguments,
         fixed=building.fixed_flags(),
         names=frozenset(filter(None, map(name_of, nodes))),
         flags=frozenset(declared),

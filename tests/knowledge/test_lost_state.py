@@ -170,3 +170,43 @@ def test_weights_of_an_earlier_checkpoint_are_found_but_not_those_that_set_has_r
     assert Report("set", folder, "--step", 8)["verdict"] == "resumes"
     shutil.copy(tmp_path / "checkpoint-2/model.safetensors", folder)
     assert "state-mixed" in Report("inspect", folder).codes
+
+
+def test_a_reset_optimizer_gets_no_warning_and_does_not_rewind_a_lost_scheduler(tmp_path):
+    run = start()
+    saved_at(run, tmp_path, 4)
+    run.train(3).optimizers[0].state.clear()
+    folder = run.train(1).save(tmp_path / "checkpoint-8")
+    assert Report("inspect", folder, "--strict").exit_code == 0
+    (folder / "scheduler.bin").unlink()
+    assert Report("repair", folder)["written"] == ["scheduler.bin"]
+    assert rates(start().resume(folder)) == rates(run)
+
+
+def test_an_optimizer_and_a_scheduler_are_rebuilt_together(tmp_path):
+    run = start()
+    folder = saved_at(run, tmp_path, 2, 4)
+    for file in ("optimizer.bin", "scheduler.bin"):
+        (folder / file).unlink()
+    assert Report("repair", folder)["written"] == ["optimizer.bin", "scheduler.bin"]
+    assert rates(start().resume(folder)) == rates(run)
+
+
+def test_a_rebuilt_optimizer_has_the_rate_that_a_plateau_has_led_to(tmp_path):
+    run = start(schedule=lambda optimizer: kinds.ReduceLROnPlateau(optimizer, patience=0))
+    plateau = run.schedulers.pop()
+    for step in (1, 2):
+        run.train(1).schedulers = [plateau]
+        plateau.step(float(step))
+        folder = run.save(tmp_path / f"checkpoint-{step}")
+        run.schedulers = []
+    (folder / "optimizer.bin").unlink()
+    assert Report("repair", folder).exit_code == 0
+    assert load(folder / "optimizer.bin")["param_groups"][0]["lr"] == pytest.approx(1e-4)
+
+
+def test_moments_that_the_script_has_pruned_have_not_underflowed(tmp_path):
+    run = start().train(4)
+    for state in run.optimizers[0].state.values():
+        state["exp_avg_sq"].view(-1)[::2] = 0
+    assert Report("inspect", run.save(tmp_path / "checkpoint-4"), "--strict").exit_code == 0

@@ -113,6 +113,25 @@ def test_logs_that_cannot_be_read_are_passed_over(healthy, text):
     assert (Report("repair", healthy)["verdict"], contents(healthy)) == ("resumes", before)
 
 
+@pytest.mark.parametrize(
+    ("flags", "code"),
+    [
+        ("--lora_layers to_k,to_q --lr_scheduler cosine", 0),
+        ("--lora_layers to_q,to_k --lr_scheduler linear", 0),
+        ("--lr_scheduler cosine", 1),
+        ("--lora_layers to_q --lr_scheduler cosine", 1),
+        ("--lora_layers to_q,to_k", 1),
+    ],
+)
+def test_other_layers_or_a_forgotten_schedule_fail_the_command(tmp_path, flags, code):
+    log_start(tmp_path, lora_layers="to_q,to_k", lr_scheduler="cosine")
+    folder = LoraRun(models.wan(), ["to_q", "to_k"]).train(2).save(tmp_path / "checkpoint-2")
+    script = tmp_path / "mine.py"
+    script.write_text("p.add_argument('--lora_layers'); p.add_argument('--lr_scheduler', default='constant')\n")
+    script.write_text(script.read_text() + "f(args.lora_layers, args.lr_scheduler)")
+    assert Report("inspect", folder, "--", "python", script, *flags.split()).exit_code == code
+
+
 def dated_now(folder, out):
     folder = folder.rename(out / folder.name)
     for file in folder.rglob("*"):

@@ -128,6 +128,12 @@ def sharded(folder):
     return run.train().save(folder)
 
 
+def logged(folder):
+    file = folder.parent / "logs/mine/1000000000.5/hparams.yml"
+    file.parent.mkdir(parents=True)
+    file.write_text("lr_scheduler: cosine")
+
+
 def second_of_two(folder):
     run = PlainRun({"model": models.small()})
     run.registered = [models.small()]
