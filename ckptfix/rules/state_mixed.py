@@ -145,9 +145,7 @@ class _Save:
         if not (self.previous and self.earlier and self.saved.state) or any(moments_misplaced.check(self.resume)):
             return None
         now, then, name = state_fixes.slots(self.saved), self.earlier.slots, self.previous.path.name
-        # Some optimizers keep state for frozen parameters too, which an adapter's file doesn't hold.
-        share, earlier_share = self._share_fitting(now), self._share_fitting(then)
-        if share is not None and ((share < 1 and earlier_share in (None, 1)) or (share == 0 and earlier_share)):
+        if self._is_for_other_weights(now, then):
             return self.wanted.file, f"its states have other shapes than the weights, and than those of {name}"
         has_same_groups = [len(g.names) for g in self.saved.groups] == [len(g["params"]) for g in self.earlier.groups]
         moved = lineage.count_moved(now, then) if has_same_groups and self.resume.reads_values else 0
@@ -156,12 +154,13 @@ class _Save:
             return self.wanted.file, f"some of the optimizer's states are in other slots than in {name}"
         return None
 
-    def _share_fitting(self, slots: Sequence[Slot]) -> float | None:
-        """Return the share of states with a matrix that have one of a weight's shape, or None if none has a matrix."""
+    def _is_for_other_weights(self, now: Sequence[Slot], then: Sequence[Slot]) -> bool:
+        """Return whether the same kind of optimizer now has shapes that no weight has, and lacks some that it had."""
+        keys_now, keys_then = ({key for slot in slots for key in slot.state} for slots in (now, then))
+        shapes_now, shapes_then = ({shape for slot in slots for shape in lineage.shapes(slot)} for slots in (now, then))
         weights = {weight.tensor.shape for weight in self.checkpoint.weights}
-        matrices = ({shape for shape in lineage.shapes(slot) if len(shape) > 1} for slot in slots)
-        fitting = [not shapes.isdisjoint(weights) for shapes in matrices if shapes]
-        return sum(fitting) / len(fitting) if fitting else None
+        is_same_kind = keys_now == keys_then
+        return is_same_kind and bool(shapes_now - shapes_then - weights) and bool((shapes_then & weights) - shapes_now)
 
     def _copied_weights(self) -> Sign | None:
         checkpoint = self.checkpoint
