@@ -8,6 +8,7 @@ checkpoint, or delete the wrong optimizer or scheduler and repair.
 
 import filecmp
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -157,10 +158,10 @@ class _Save:
     def _is_for_other_weights(self, now: Sequence[Slot], then: Sequence[Slot]) -> bool:
         """Return whether the same kind of optimizer now has shapes that no weight has, and lacks some that it had."""
         keys_now, keys_then = ({key for slot in slots for key in slot.state} for slots in (now, then))
-        shapes_now, shapes_then = ({shape for slot in slots for shape in lineage.shapes(slot)} for slots in (now, then))
+        held, earlier = (Counter(shape for slot in slots for shape in lineage.shapes(slot)) for slots in (now, then))
         weights = {weight.tensor.shape for weight in self.checkpoint.weights}
-        is_same_kind = keys_now == keys_then
-        return is_same_kind and bool(shapes_now - shapes_then - weights) and bool((shapes_then & weights) - shapes_now)
+        has_strangers, has_lost = not weights.issuperset(held - earlier), not weights.isdisjoint(earlier - held)
+        return keys_now == keys_then and has_strangers and has_lost
 
     def _copied_weights(self) -> Sign | None:
         checkpoint = self.checkpoint
