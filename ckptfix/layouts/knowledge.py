@@ -111,8 +111,10 @@ def _is_scheduled_otherwise(checkpoint: Checkpoint, wanted: WantedOptimizer) -> 
     return False
 
 
-def _is_schedule_stated(resume: Resume, wanted: WantedOptimizer) -> bool:
-    return resume.loader.source_of(Fact.SCHEDULE) <= Source.USER and not _has_other_count(resume, wanted)
+def _is_schedule_stated(resume: Resume) -> bool:
+    """The flags of a script of one's own give the kind of schedule, but not how often it advances."""
+    is_known = choice.knows_script(resume.target) or resume.loader.progress is not None
+    return is_known and resume.loader.source_of(Fact.SCHEDULE) <= Source.USER
 
 
 def _has_other_count(resume: Resume, wanted: WantedOptimizer) -> bool:
@@ -137,7 +139,7 @@ def _with_lost_state(resume: Resume, start: Start | None) -> Resume:
             wanted = found or wanted
             optimizer_sources.append(Source.RUN if found else loader.source_of(Fact.OPTIMIZER))
         is_lost = wanted.scheduler_file and checkpoint.has_lost(wanted.scheduler_file)
-        if is_lost and not _is_schedule_stated(resume, wanted):
+        if is_lost and not _is_schedule_stated(resume):
             wanted, source = lost_state.scheduler_from_run(resume, wanted, start)
             # A scheduler that can't be moved to this step outweighs what flags or a stock script suggest.
             is_suggested = source is Source.GUESS and not _has_other_count(resume, wanted)

@@ -17,6 +17,7 @@ from ckptfix.target import Command, Launch, Method, Resume, WantedOptimizer
 _NEAREST = 3  # A run may have hundreds of checkpoints.
 _ADAM_FLAGS = {"adam_beta1", "adam_beta2", "adam_epsilon", "adam_weight_decay"}
 _OPTIMIZERS = ("adam", "adamw", "prodigy")
+_OTHER_OPTIMIZERS = {"RAdam", "NAdam", "Adamax", "Adafactor", "AdEMAMix", "Lion", "SGD", "RMSprop", "AdamWScheduleFree"}
 # Some optimizers keep part of their history among their settings. Only Prodigy's is known well enough to start again.
 _HISTORY = {"k", "step", "d", "weight_sum", "lr_max", "train_mode"}
 # The schedulers that keep nothing but their position and their settings, each by a key that it has.
@@ -27,9 +28,11 @@ _DIFFUSERS_SCHEDULES = re.compile(r"linear|cosine(_with_restarts)?|polynomial|(p
 def states_optimizer(resume: Resume, wanted: WantedOptimizer, flags: Flags) -> bool:
     """Return whether the flags of a script that ckptfix doesn't know give all that its optimizer was built with."""
     rates = resume.checkpoint.schedulers.get(wanted.scheduler_file or "", {}).get("base_lrs")
-    names = resume.target.script_text.names if resume.target.script_text else frozenset()
+    text = resume.target.script_text
+    names, fixed = (text.names, text.fixed) if text else (frozenset[str](), frozenset[str]())
     return (
-        flags.keys() >= _ADAM_FLAGS
+        flags.keys() - fixed >= _ADAM_FLAGS
+        and ("optimizer" in flags or names.isdisjoint(_OTHER_OPTIMIZERS))
         and (flags.get("optimizer") or "adamw").lower() in _OPTIMIZERS
         and not any(re.search("fused|amsgrad|lora_?plus", word) for word in (*flags, *names))
         and (not isinstance(rates, list) or len(rates) == len(wanted.groups))

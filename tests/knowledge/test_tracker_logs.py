@@ -132,6 +132,14 @@ def test_other_layers_or_a_forgotten_schedule_fail_the_command(tmp_path, flags, 
     assert Report("inspect", folder, "--", "python", script, *flags.split()).exit_code == code
 
 
+@pytest.mark.parametrize("source", ["optimizer = AdamW(p, betas=(0.5, 0.9))", "optimizer = torch.optim.RAdam(p)"])
+def test_logged_settings_do_not_count_where_the_script_has_its_own(tmp_path, source):
+    log_start(tmp_path)
+    (tmp_path / "mine.py").write_text(source)
+    report = Report("repair", without_optimizer(tmp_path), "--", "python", tmp_path / "mine.py")
+    assert (report["verdict"], report["written"]) == ("needs-decision", [])
+
+
 def dated_now(folder, out):
     folder = folder.rename(out / folder.name)
     for file in folder.rglob("*"):
