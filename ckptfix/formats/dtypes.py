@@ -17,8 +17,12 @@ class DType:
 
     @cached_property
     def is_float(self) -> bool:
-        """Whether weights are trained in this type."""
+        """Whether this is a real floating-point type that weights are trained in."""
         return self.name in ("float32", "float16", "bfloat16", "float64")
+
+    @cached_property
+    def can_be_trained(self) -> bool:
+        return self.is_float or self.name.startswith("complex")
 
     def __reduce__(self) -> tuple[object, ...]:
         return _named, (self.name,)

@@ -3,20 +3,21 @@
 import re
 from collections.abc import Sequence
 
-from ckptfix.checkpoint import Average, Name, State, Weight
+from ckptfix.checkpoint import Average, Checkpoint, Name, State, Weight
 from ckptfix.formats.tensor import Tensor
 from ckptfix.formats.torchzip import TorchZip
-from ckptfix.layouts import model_order
+from ckptfix.layouts import model_order, siblings
 from ckptfix.layouts.accelerate_state import CUSTOM
 from ckptfix.layouts.folder import Folder
 from ckptfix.layouts.models import Model
 from ckptfix.target import Command, Libraries, Script
 
 LIST = "shadow_params"
+_STEP = "optimization_step"
 _FRESH = {
     "decay": 0.9999,
     "min_decay": 0.0,
-    "optimization_step": 0,
+    _STEP: 0,
     "update_after_step": 0,
     "use_ema_warmup": False,
     "inv_gamma": 1.0,
@@ -55,6 +56,15 @@ def of_folder(model: Model) -> Average:
     return Average(
         model.component, f"{model.component}/config.json", settings_in(config), is_early and _is_stuck(config)
     )
+
+
+def settings_beside(checkpoint: Checkpoint, average: Average) -> State:
+    """Return the settings of a lost config, from a checkpoint of the same run whose EMA counted the run's steps."""
+    for sibling in siblings.of_same_run(checkpoint):
+        config = Folder(sibling.path, {average.file: sibling.path / average.file}, False).use_json(average.file) or {}
+        if checkpoint.step is not None and config.get(_STEP) == sibling.number:
+            return {**corrected(of_folder(Model(average.component, (), (), config=config))), _STEP: checkpoint.step}
+    return {}
 
 
 def of_list(folder: Folder, models: Sequence[Model], component: str) -> tuple[Average, Model] | None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from ckptfix.checkpoint import Certainty, Checkpoint, Name, Optimizer, OptimizerKind
 from ckptfix.formats.tensor import Tensor
-from ckptfix.identity import architectures, unordered
+from ckptfix.identity import architectures, moments, unordered
 from ckptfix.identity.decide import Candidate, Identity, identify
 from ckptfix.layouts import script_flags
 from ckptfix.layouts.accelerate_state import SavedOptimizer, numbered
@@ -54,13 +54,15 @@ def with_names(
     """A stock script trains all of `models`. Any other may train some, in its own groups, and `others` besides."""
     if not all(model.weights for model in models):
         return saved.named(Identity(Certainty.UNCHECKED, "the weights can't be read"))
+    states = [slot.state for slot in saved.slots if slot.state]
+    fits_any_order = bool(states) and all(moments.shape(state) is None for state in states)
     for trained in [models] if is_stock else [models, *([model] for model in models)]:
         tensors = parameters(trained)
         if len(tensors) == len(saved.slots) and order(trained, Libraries({})):
             identity = identify(saved.slots, tensors, list(_candidates(saved, trained)), use_numbers=False)
             is_unusual = not is_stock or len(saved.groups) not in (1, len(models)) or saved.kind is OptimizerKind.OTHER
             releases = [order(trained, Libraries(versions)) for versions in ({}, {"diffusers": "0"})]
-            if identity.order in releases or not is_unusual:
+            if (identity.order in releases and not fits_any_order) or not is_unusual:
                 return saved.named(identity)
     return saved.named(_unordered(saved, models, others, use_numbers))
 

@@ -61,7 +61,7 @@ class Model:
         return {
             name: tensor
             for name, tensor in self.tensors.items()
-            if tensor.dtype.is_float and not (known.is_buffer(name) if known else name.part in _STATISTICS)
+            if tensor.dtype.can_be_trained and not (known.is_buffer(name) if known else name.part in _STATISTICS)
         }
 
     def called(self, component: str) -> "Model":

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from ckptfix.checkpoint import Average, Checkpoint, Name, State, Weight
+from ckptfix.checkpoint import Checkpoint, Name, State, Weight
 from ckptfix.identity import model_keys
 from ckptfix.identity.architectures import CLIP, UNET
 from ckptfix.immutable import immutable
@@ -94,7 +94,7 @@ def _loader(checkpoint: Checkpoint, roles: _Roles, target: Target) -> Loader:
     held, trained, averaged, main = roles.held, roles.trained, roles.averaged, roles.trained[0]
     chosen = choice.choose(SCRIPTS, _clues(checkpoint, trained, checkpoint.kind), target)
     configs = {m.component: _config(m, averaged if m is main else None, target) for m in held if _has_config(m)}
-    wanted_average = _average(main, checkpoint.average, configs.get(main.component), chosen, target)
+    wanted_average = _average(main, checkpoint, configs.get(main.component), chosen, target)
     in_folders = [*held, *filter(None, [averaged])]
     weights = {name: place for model in in_folders for name, place in _places(model, target.libraries).items()}
     if wanted_average and checkpoint.average and averaged is None:
@@ -234,8 +234,9 @@ def _config(model: Model, its_average: Model | None, target: Target) -> State | 
 
 
 def _average(
-    main: Model, saved: Average | None, config: State | None, chosen: Choice, target: Target
+    main: Model, checkpoint: Checkpoint, config: State | None, chosen: Choice, target: Target
 ) -> WantedAverage | None:
+    saved = checkpoint.average
     is_asked_for = target.command and stock.EMA in target.command.flags.keys() & chosen.script.options
     if not main.weights or not (saved or (is_asked_for and not chosen.is_custom)):
         return None
@@ -244,10 +245,11 @@ def _average(
     spellings = model_keys.spellings(copy.tensors, target.libraries)
     file = f"{component}/{models.usual_file(component)}"
     fresh = averages.fresh_settings(chosen.script, target.command)
+    own = (averages.corrected(saved) or averages.settings_beside(checkpoint, saved)) if saved else {}
     return WantedAverage(
         component,
         f"{component}/config.json",
-        config and {**config, **fresh, **(averages.corrected(saved) if saved else {})},
+        config and {**config, **fresh, **own},
         config and {**config, **fresh},
         tuple(Weight(file, spellings[name], tensor, name) for name, tensor in copy.tensors.items()),
     )

@@ -215,7 +215,7 @@ def _adapter(folder: Folder, target: Target, home: str) -> Saved:
         files=(file,),
         weights=weights,
         keys={weight: weight.key if weight.key in live else keys[weight.key] for weight in weights},
-        trainable=tuple(name for name, tensor in named.items() if tensor.dtype.is_float and name not in frozen),
+        trainable=tuple(name for name, tensor in named.items() if tensor.dtype.can_be_trained and name not in frozen),
         config_file=home + CONFIG,
         config=config,
         adapter=described if is_lora else None,

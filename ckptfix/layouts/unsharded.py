@@ -104,7 +104,7 @@ def _adapter(weights: Sequence[Weight]) -> list[Weight]:
 def _may_be_tied(checkpoint: Checkpoint, weights: Sequence[Weight]) -> bool:
     alike: dict[tuple[object, ...], list[Weight]] = {}
     for weight in weights:
-        if weight.tensor.numel and weight.tensor.dtype.is_float:
+        if weight.tensor.numel and weight.tensor.dtype.can_be_trained:
             alike.setdefault((weight.tensor.shape, hash(next(weight.tensor.chunks()))), []).append(weight)
     states = {name: own for saved in checkpoint.optimizers.values() for name, own in saved.state.items()}
     pairs = (pair for own in alike.values() for pair in combinations(own, 2))

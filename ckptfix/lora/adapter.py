@@ -21,6 +21,8 @@ def describe(tensors: Mapping[Name, Tensor], settings: State) -> Adapter:
     layers = [name for name in tensors if name.part in PARTS]
     modules = {c: tuple(sorted({_ending(name.module) for name in layers if name.component == c})) for c in ranks}
     is_dora = any(name.part == MAGNITUDE for name in tensors)
+    # A model's own `save_lora_adapter` records its settings without a component's prefix.
+    settings = {**{f"{c}.{key}": value for c in ranks for key, value in settings.items() if "." not in key}, **settings}
     is_stabilized = any(key.endswith(".use_rslora") and value for key, value in settings.items())
     return Adapter(dict(sorted(ranks.items())), modules, is_dora, _alphas(settings), is_stabilized)
 

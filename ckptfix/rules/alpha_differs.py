@@ -94,6 +94,8 @@ def _rescaled(resume: Resume, trained: Mapping[str, float]) -> Fix | None:
                     tensors[tensor] = derived.scaled(tensor, factor)
     content = checkpoint.files[checkpoint.weights[0].file].content
     settings = adapter.header_settings(content.metadata if isinstance(content, Safetensors) else None)
+    if "lora_alpha" in settings:
+        return None  # The script's own loader may read that entry, which has no component's prefix.
     placed = {name: checkpoint.tensors[name] for name in loader.weights}
     header = adapter.recording(settings, placed, {c: loader.adapters[c].alpha for c in trained})
     description = (

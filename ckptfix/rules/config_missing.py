@@ -4,6 +4,9 @@ Scripts before diffusers 0.13 saved none. It is copied from the base model, once
 don't tell everything, such as the number of attention heads, so name the base that the run was trained on. For
 `train_unconditional.py`, which has no base, give the command. If a script of your own loads the folder as it is, give
 that command or `--layout accelerate`.
+
+An EMA's config also holds its decay and its step. They are taken from another checkpoint of the run. Without one, the
+EMA would start again at its step 0, which is lossy.
 """
 
 from collections.abc import Iterator

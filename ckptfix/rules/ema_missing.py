@@ -1,13 +1,18 @@
 """The command has `--use_ema`, and no EMA was saved.
 
 diffusers 0.11 never saved it. It starts again from the weights, with its decay warming up as at the start of a run.
+The settings of an EMA in a script of your own are not known, so none is made for it.
 """
 
+import re
 from collections.abc import Iterator
 
 from ckptfix.findings import Finding, Safety, Severity
+from ckptfix.layouts import accelerate_state
+from ckptfix.layouts import diffusers_scripts as stock
 from ckptfix.rules import weight_fixes
-from ckptfix.target import Resume
+from ckptfix.target import Method, Resume
+from ckptfix.targets import script_text
 
 CODE = "ema-missing"
 
@@ -19,3 +24,19 @@ def check(resume: Resume) -> Iterator[Finding]:
         needs = None if fix else "the model's config, from --base"
         message = f"there is no {wanted.component}/, which --use_ema needs"
         yield Finding(CODE, Severity.ERROR, message, wanted.file, fix, needs=needs)
+    elif wanted is None and (home := _folder_in_script(resume)):
+        message = f"there is no {home}/, which the script names and --use_ema asks for"
+        needs = "put it back, or leave out --use_ema. If the script keeps its EMA elsewhere, resume under `ckptfix run`"
+        yield Finding(CODE, Severity.ERROR, message, f"{home}/config.json", needs=needs)
+
+
+def _folder_in_script(resume: Resume) -> str | None:
+    """Return the EMA's folder, if the user's own script has its name and nothing in the checkpoint can be the EMA."""
+    checkpoint, command = resume.checkpoint, resume.target.command
+    if resume.target.setup or command is None or command.flags.get(stock.EMA, "") is not None:
+        return None
+    if resume.loader.method is not Method.FOLDERS or checkpoint.custom_objects or accelerate_state.unread(checkpoint):
+        return None
+    homes = {f"{name.component}_ema" for name in checkpoint.tensors}
+    home = homes.pop() if len(homes) == 1 else None
+    return home if home and re.search(rf"[\"'/]{re.escape(home)}[\"'/]", script_text.source(command) or "") else None

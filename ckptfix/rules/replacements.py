@@ -38,8 +38,11 @@ def new_config(resume: Resume, file: str, safety: Safety) -> Fix | None:
     config, base, average = resume.loader.configs[file], resume.target.base, resume.loader.average
     if config is None:
         return None
-    if average and file == average.file:
-        description = "the model's config, with the EMA's settings as at its step 0"
+    if average and file == average.file and config == average.fresh_settings:
+        safety = Safety.LOSSY
+        description = "the model's config, with the EMA at its step 0, so that the next step overwrites the average"
+    elif average and file == average.file:
+        description = "the model's config, with the EMA's settings from the checkpoint beside it"
     elif resume.checkpoint.average and f"{resume.checkpoint.average.component}/config.json" in resume.checkpoint.files:
         description = "take it from the EMA's"
     else:

@@ -1,4 +1,4 @@
-"""The arguments that a script gets from `HfArgumentParser` without a flag: those in a file, and the defaults."""
+"""The arguments that a script gives the Trainer without a flag: those in a file, and the defaults."""
 
 import ast
 import json
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ckptfix.target import Command
-from ckptfix.targets import secrets
+from ckptfix.targets import script_text, secrets
 from ckptfix.targets.command import directory, script_path, unknown_flags
 from ckptfix.targets.script_text import source, syntax_tree
 
@@ -80,14 +80,30 @@ def _entries(command: Command, name: str) -> dict[str, object] | None:
 
 def defaults(command: Command) -> dict[str, str]:
     """Return the value of each argument that the command leaves out, where the script's source makes it certain."""
+    declared = script.defaults if (script := script_text.read(command)) else {}
+    passed_on = set(_passed_on(syntax_tree(source(command) or ""))) & _DEFAULTS.keys()
+    known = _of_stock_class(command) | {name: value for name, value in declared.items() if name in passed_on}
+    typed = {*command.flags, *unknown_flags(command)}
+    # argparse accepts the start of a flag.
+    return {name: value for name, value in known.items() if not name.startswith((*typed,))}
+
+
+def _of_stock_class(command: Command) -> dict[str, str]:
     text = source(command) or ""
     tree = syntax_tree(text) if "HfArgumentParser" in text and not re.search(_OTHER_ORIGINS, text) else None
     if tree is None or _may_have_unread_file(command, text) or not _parses_stock_class(tree):
         return {}
     touched = set(_set_in(tree))
-    typed = {*command.flags, *unknown_flags(command)}
-    # argparse accepts the start of a flag.
-    return {name: value for name, value in _DEFAULTS.items() if name not in touched and not name.startswith((*typed,))}
+    return {name: value for name, value in _DEFAULTS.items() if name not in touched}
+
+
+def _passed_on(tree: ast.Module | None) -> Iterator[str]:
+    """Yield each flag that is only ever given, as it is, to an argument of its own name, as in `seed=args.seed`."""
+    keywords = [node for node in ast.walk(tree) if isinstance(node, ast.keyword)] if tree else []
+    others = {
+        node.arg for node in keywords if not (isinstance(node.value, ast.Attribute) and node.value.attr == node.arg)
+    }
+    yield from (node.arg for node in keywords if node.arg and node.arg not in others)
 
 
 def _may_have_unread_file(command: Command, text: str) -> bool:

@@ -225,7 +225,7 @@ DEFECTS = [
     Defect("config-missing", "needs-decision", sample="t2i-0.12.1-ema", target=f"--base {BASES / 'tiny-sdxl'}"),
     Defect("config-missing", "repairable", sample="t2i-0.12.1-ema", target=BASE, safety="rebuilt"),
     Defect("config-missing", "repairable", remove("unet/config.json"), full, safety="rebuilt"),
-    Defect("config-missing", "repairable", remove("unet_ema/config.json"), full, safety="rebuilt"),
+    Defect("config-missing", "needs-decision", remove("unet_ema/config.json"), full, safety="lossy"),
     Defect("copy-missing", "repairable", None, "dblora-0.17.0.dev0-apr28", "--layout attn-procs", "rebuilt"),
     Defect("counters-differ", "resumes", both(remove("scheduler.bin"), both(repair, renamed("checkpoint-900")))),
     Defect("counters-differ", "resumes", edit("scheduler.bin", lambda s: s.update(last_epoch=5)), target=SCRIPT),

@@ -62,3 +62,15 @@ def test_the_hook_stops_a_trainer_that_would_lose_its_place(change):
     assert resumed("lora", FOLDER, **change) != ending("lora")
     with pytest.raises(ckptfix.ResumeError, match="another place in the data"):
         resumed("lora", FOLDER, callbacks=[ckptfix.TrainerCallback()], **change)
+
+
+@pytest.mark.parametrize(
+    ("default", "given", "exit_code"), [(42, "args.seed", 0), (7, "args.seed", 1), (7, "args.seed + 35", 0)]
+)
+def test_a_default_of_the_scripts_own_parser_counts_where_it_is_passed_on(default, given, exit_code):
+    stopped("lora", OUT, 2)
+    Path("train.py").write_text(
+        f"parser.add_argument('--seed', type=int, default={default})\n"
+        f"Trainer(model, TrainingArguments(seed={given})).train(resume_from_checkpoint=True)"
+    )
+    assert Report("inspect", FOLDER, "--", "python", "train.py").exit_code == exit_code

@@ -1,0 +1,82 @@
+"""Parts that only a script of one's own saves: its EMA, its other files, and weights of unusual types."""
+
+import json
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from diffusers.training_utils import EMAModel
+
+from tests import models
+from tests.generated.optimizers import SignMomentum
+from tests.models import ATTENTION
+from tests.runs import FolderRun, LoraRun, PlainRun
+from tests.support import Report, contents
+
+MINE = ["--", "python", "mine.py"]
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_a_lost_ema_config_is_taken_from_the_run_and_never_guessed():
+    run = FolderRun({"unet": models.unconditional()})
+    run.ema = EMAModel(run.main.parameters(), decay=0.5, model_cls=type(run.main), model_config=run.main.config)
+    earlier, folder = (run.train().save(Path(f"checkpoint-{step}")) for step in (2, 4))
+    saved = run.ema.state_dict()
+    config = folder / "unet_ema/config.json"
+    config.unlink()
+    earlier.rename("elsewhere")
+    assert (Report("repair", folder)["verdict"], config.exists()) == ("needs-decision", False)
+    Path("elsewhere").rename(earlier)
+    assert Report("repair", folder).exit_code == 0
+    rebuilt = json.loads(config.read_text())
+    assert (rebuilt["decay"], rebuilt["optimization_step"]) == (saved["decay"], saved["optimization_step"]) == (0.5, 4)
+
+
+@pytest.mark.parametrize(("home", "flags", "exit_code"), [("unet_ema", 1, 1), ("unet_ema", 0, 0), ("other", 1, 0)])
+def test_the_ema_folder_that_a_script_names_is_missed(home, flags, exit_code):
+    folder = FolderRun({"unet": models.unconditional()}).train().save(Path("checkpoint-2"))
+    Path("mine.py").write_text(f"EMAModel.from_pretrained(folder / '{home}')")
+    before = contents(folder)
+    assert Report("repair", folder, "--lossy", *MINE, *["--use_ema"] * flags).exit_code == exit_code
+    assert contents(folder) == before
+
+
+@pytest.mark.parametrize(("name", "save"), [("extra.pt", torch.save), ("ema.safetensors", safetensors.torch.save_file)])
+def test_a_scripts_own_file_that_is_cut_short_is_found_and_left_alone(name, save):
+    folder = PlainRun({"model": torch.nn.Linear(2, 2)}).train().save(Path("checkpoint-2"))
+    save({"weight": torch.ones(99)}, folder / name)
+    (folder / "step.bin").write_bytes(b"2")
+    Path("mine.py").write_text(f"load(folder / '{name}')")
+    assert Report("inspect", folder, *MINE)["verdict"] == "resumes"
+    (folder / name).write_bytes((folder / name).read_bytes()[:-40])
+    before = contents(folder)
+    assert Report("inspect", folder)["verdict"] == "resumes-if"
+    assert (Report("repair", folder, "--lossy", *MINE)["verdict"], contents(folder)) == ("needs-decision", before)
+
+
+def test_complex_weights_are_parameters():
+    run = PlainRun({"model": torch.nn.Sequential(torch.nn.Linear(2, 3, dtype=torch.complex64), torch.nn.Linear(4, 5))})
+    run.loss = lambda: sum(parameter.abs().sum() for parameter in run.main.parameters())
+    assert Report("inspect", run.train().save(Path("checkpoint-2")))["verdict"] == "resumes"
+
+
+def test_a_state_of_unknown_shapes_in_the_scripts_own_groups_gets_no_order():
+    def by_size(parameters, lr):
+        return SignMomentum([{"params": [p for p in parameters if (p.ndim > 1) == big]} for big in (True, False)], lr)
+
+    folder = FolderRun({"transformer": models.flux()}, optimizer=by_size).train().save(Path("checkpoint-2"))
+    report = Report("inspect", folder)
+    assert (report["verdict"], report.codes) == ("resumes", {"order-unconfirmed"})
+
+
+@pytest.mark.parametrize(("alpha", "exit_code"), [(8, 0), (4, 1)])
+def test_the_alpha_that_a_models_own_save_lora_adapter_records_is_compared(alpha, exit_code):
+    run = LoraRun(models.unet(), ATTENTION, lora_alpha=8)
+    run.save_hook = lambda weights, folder: (weights.clear(), run.main.save_lora_adapter(folder))
+    folder = run.train().save(Path("checkpoint-2"))
+    assert Report("inspect", folder, *MINE, "--lora_alpha", str(alpha)).exit_code == exit_code
