@@ -35,6 +35,7 @@ Replay = Callable[[ScheduleClues], Schedule | None]
 class LiveSetup(Setup):
     prepared: int = 0  # How many of the models were given to accelerate. The others come after those.
     non_finite: frozenset[Parameter] = frozenset()  # Tensors that were built with NaN or infinity, such as masks.
+    buffers: frozenset[Parameter] = frozenset()  # A load may resize these, as it does a quantization observer's.
     # By optimizer. None stands for a scheduler that transformers' Trainer has yet to build from its arguments.
     replays: tuple[Replay | None, ...] = ()
     from_torch: tuple[bool, ...] = ()  # By optimizer, whether its class is one of torch's.

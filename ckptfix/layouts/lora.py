@@ -23,6 +23,8 @@ SCRIPTS = (*stock.LORA, replace(choice.generic("lora"), defaults=stock.RECENT_LO
 
 
 def read(folder: Folder, target: Target) -> Resume | None:
+    if models.are_all_it_loads(folder, target):
+        return None
     lora = lora_files.find(folder)
     if lora is None or (lora.weights and not lora.keys):
         return None

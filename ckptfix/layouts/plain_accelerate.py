@@ -25,7 +25,8 @@ SCRIPTS = (choice.generic(_BIN), choice.generic("accelerate"))
 
 
 def read(folder: Folder, target: Target) -> Resume | None:
-    if not target.layout and any(name in folder.files for name in lora_files.OWN_FILES):
+    has_lora_file = any(name in folder.files for name in lora_files.OWN_FILES)
+    if has_lora_file and not (target.layout or models.are_all_it_loads(folder, target)):
         return None
     found = saved_models(folder, target)
     has_average_folder = False

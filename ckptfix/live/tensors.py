@@ -42,7 +42,9 @@ def digest(tensors: Iterable[torch.Tensor], limit: int | None = None) -> str:
     hashed = hashlib.sha256()
     for tensor in tensors:
         if not tensor.is_meta:
-            hashed.update(tensor.detach().reshape(-1)[:limit].cpu().float().numpy().tobytes())
+            # It is copied, since a storage that numpy has seen can never be resized again.
+            numbers = tensor.detach().reshape(-1)[:limit].to("cpu", torch.float32, copy=True)
+            hashed.update(numbers.numpy().tobytes())
     return hashed.hexdigest()
 
 

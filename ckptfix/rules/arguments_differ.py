@@ -17,8 +17,9 @@ from ckptfix.checkpoint import OptimizerKind, State
 from ckptfix.findings import Finding, Severity
 from ckptfix.layouts import peft_adapter, progress, trainer_optimizer, trainer_order, trainer_schedule
 from ckptfix.layouts import trainer_state as files
+from ckptfix.layouts.live_setup import CustomLoaderTarget
 from ckptfix.target import Method, Precision, Resume
-from ckptfix.targets import TypedTarget, trainer_arguments
+from ckptfix.targets import TypedTarget, script_text, trainer_arguments
 from ckptfix.targets.trainer_arguments import UNSET
 from ckptfix.wording import listed
 
@@ -60,13 +61,14 @@ def _of_optimizer(resume: Resume, saved: State) -> Iterator[Finding]:
     is_other = _family(str(then)) != _family(now) if then else kind not in (optimizer.kind, OptimizerKind.OTHER)
     if optimizer.state and is_other:
         message = f"it was trained with the optimizer {then or optimizer.kind.value}, and would be given to {now}"
-        needs = f"pass --optim {then}" if then else "pass the --optim of the original run"
+        needs = _advice(resume, {"optim": then}) if then else "use the optimizer of the original run"
         yield Finding(CODE, Severity.WARNING, message, files.OPTIMIZER, needs=needs)
         return
     is_unfused = optimizer.kind is OptimizerKind.ADAMW and not groups[0].get("fused") and then != now
     if is_unfused and now == trainer_optimizer.FUSED and resume.loader.precision is Precision.FP16:
         message = "it was trained with an AdamW that is not fused, whose settings stop a fused one in fp16"
-        yield Finding(CODE, Severity.WARNING, message, files.OPTIMIZER, needs="pass --optim adamw_torch")
+        needs = _advice(resume, {"optim": "adamw_torch"})
+        yield Finding(CODE, Severity.WARNING, message, files.OPTIMIZER, needs=needs)
 
 
 def _family(name: str) -> object:
@@ -93,9 +95,11 @@ def _of_data(resume: Resume, saved: State) -> Iterator[Finding]:
         changed |= _changed(resume, saved, factors)
     if changed:
         # Without a `data_seed`, the data was shuffled by `seed`.
-        flags = " ".join(f"--{key} {saved.get('seed') if saved.get(key) is None else saved[key]}" for key in changed)
+        original = {key: saved.get("seed") if saved.get(key) is None else saved[key] for key in changed}
+        has_switch = _takes_flag(resume, "ignore_data_skip")
+        keep = "add --ignore_data_skip" if has_switch else _advice(resume, {"ignore_data_skip": True})
         message = f"{listed(changed.values())}, so it goes on from another place in the data"
-        needs = f"pass {flags}; or to keep the change, add --ignore_data_skip, which starts the epoch again"
+        needs = f"{_advice(resume, original)}; or to keep the change, {keep}, which starts the epoch again"
         if target.command and (file := trainer_arguments.file_of(target.command)):
             needs += f". This command takes its arguments from {file}, so make the change there"
         yield Finding(CODE, Severity.WARNING, message, needs=needs, is_silent=True)
@@ -125,7 +129,7 @@ def _of_schedule(resume: Resume, saved: State) -> Iterator[Finding]:
     kinds = saved.get(trainer_schedule.KIND), files.stated(resume.target, trainer_schedule.KIND)
     if trainer_schedule.KIND in changed and not all(map(trainer_schedule.is_by_position, kinds)):
         message = f"{changed[trainer_schedule.KIND]}, which can't take the saved scheduler's state"
-        needs = f"pass --{trainer_schedule.KIND} {kinds[0]}"
+        needs = _advice(resume, {trainer_schedule.KIND: kinds[0]})
         yield Finding(CODE, Severity.WARNING, message, files.SCHEDULER, needs=needs, is_silent=True)
     elif changed:
         yield Finding(CODE, Severity.WARNING, f"{listed(changed.values())}, so the rate may jump")
@@ -150,6 +154,26 @@ def _of_adapter(resume: Resume) -> Iterator[Finding]:
         yield Finding(
             CODE, Severity.WARNING, message, file, needs=needs, is_silent=not changed.keys() & {"lora_r", "rank"}
         )
+
+
+def _advice(resume: Resume, arguments: State) -> str:
+    """Say how to give the Trainer these arguments: as flags if the script takes them, and otherwise in its code."""
+    if all(_takes_flag(resume, key) for key in arguments):
+        return "pass " + " ".join(f"--{key} {value}" for key, value in arguments.items())
+    return f"give TrainingArguments {listed(f'{key}={value!r}' for key, value in arguments.items())}"
+
+
+def _takes_flag(resume: Resume, key: str) -> bool:
+    """Under the hook the command's `flags` are the Trainer's arguments, so only its words show what was typed."""
+    command = resume.target.command
+    if command is None:
+        return False
+    if any(word.partition("=")[0].replace("-", "_") == f"__{key}" for word in command.words[command.script_at :]):
+        return True
+    text = script_text.read(command)
+    if text is None:
+        return not isinstance(resume.target, CustomLoaderTarget)
+    return key in text.flags or not text.names.isdisjoint({"HfArgumentParser", "TrlParser"})
 
 
 def _changed(resume: Resume, saved: State, keys: tuple[str, ...]) -> dict[str, str]:

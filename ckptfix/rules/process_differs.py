@@ -30,7 +30,9 @@ def given_process(resume: Resume, setup: Setup) -> Iterator[Finding]:
 def _of_weights(resume: Resume, setup: Setup) -> Iterator[tuple[str, str | None]]:
     checkpoint, loader = resume.checkpoint, resume.loader
     tensors, places = checkpoint.model_tensors, loader.places
-    if wrong := [name for name, place in places.items() if place.shape != tensors[name].shape]:
+    # A buffer may take the saved shape as it is loaded, so only the load can tell whether it fits.
+    buffers = setup.buffers if isinstance(setup, live_setup.LiveSetup) else frozenset()
+    if wrong := [name for name, place in places.items() if place.shape != tensors[name].shape and place not in buffers]:
         shapes = f"{list(tensors[wrong[0]].shape)}, and the process has {list(places[wrong[0]].shape)}"
         yield f"{count(len(wrong), 'saved tensor')} have other shapes in the process", f"{wrong[0]} is {shapes}"
     trained = [name for name in tensors if name in loader.trained and not keys.is_surplus(name)]

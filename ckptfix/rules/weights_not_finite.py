@@ -2,7 +2,7 @@
 
 The run had diverged before this save. Zeroing the values would only hide that, so go back to an earlier checkpoint.
 If only the EMA has them, it can start again from the weights, which is lossy. Infinity in a mask or another buffer
-is by design, and is not reported.
+is by design, and is not reported. Neither is NaN in a buffer that only keeps records, such as a history of the loss.
 """
 
 import re
@@ -10,16 +10,20 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ckptfix.checkpoint import Checkpoint, Weight
+from ckptfix.checkpoint import Weight
 from ckptfix.findings import Finding, Safety, Severity
 from ckptfix.formats import values
 from ckptfix.formats.dtypes import FLOAT16
 from ckptfix.formats.tensor import Tensor, tensors_in
+from ckptfix.layouts.models import BY_ACCELERATE
 from ckptfix.rules import not_finite, optimizer_evidence, weight_fixes
 from ckptfix.target import Resume
 from ckptfix.wording import count
 
 CODE = "weights-not-finite"
+_PART_OF_LAYER = re.compile(
+    r"(^|_)(weight|bias)$|^(weight|bias)_([guv]|orig|[ih][hr]_l\d+\w*)$|embed|codebook|^(running|moving)_(mean|var)"
+)
 
 
 def check(resume: Resume) -> Iterator[Finding]:
@@ -29,7 +33,7 @@ def check(resume: Resume) -> Iterator[Finding]:
     for weight in checkpoint.weights if resume.reads_values else ():
         groups.setdefault(bool(weight.name and weight.name.component == averaged), []).append(weight)
     for is_average, weights in groups.items():
-        if bad := [weight for weight in weights if _has_diverged(weight, checkpoint)]:
+        if bad := [weight for weight in weights if _has_diverged(weight, resume)]:
             noun = "EMA tensor" if is_average else "weight tensor"
             message = f"there is NaN or infinity in {len(bad):,} of {count(len(weights), noun)}"
             states = (tensor for saved in checkpoint.optimizers.values() for tensor in tensors_in(saved.state))
@@ -40,14 +44,23 @@ def check(resume: Resume) -> Iterator[Finding]:
             yield Finding(CODE, Severity.ERROR, message, bad[0].file, fix, found, is_silent=True)
 
 
-def _has_diverged(weight: Weight, checkpoint: Checkpoint) -> bool:
+def is_part_of_layer(key: str) -> bool:
+    """Return whether the name is that of a tensor which a layer computes with, whether or not it is trained."""
+    return bool(_PART_OF_LAYER.search(key.rpartition(".")[2]))
+
+
+def _has_diverged(weight: Weight, resume: Resume) -> bool:
     """A buffer may be infinite by design: an attention mask, or the lowest value seen so far."""
-    tensor = weight.tensor
+    tensor, checkpoint = weight.tensor, resume.checkpoint
     if values.is_finite(tensor):
         return False
     last_word = weight.key.rpartition(".")[2]
     is_layers_weight = re.search(r"^weight|_proj_weight$", last_word) and "mask" not in last_word
-    if values.has_nan(tensor) or is_layers_weight or re.search(r"lora_|shadow_params", weight.key):
+    if re.search(r"lora_|shadow_params", weight.key):
+        return True
+    if values.has_nan(tensor):
+        return is_part_of_layer(weight.key) or _is_trained(weight, resume)
+    if is_layers_weight:
         return True
     is_only_negative = not any(np.isposinf(piece).any() for piece in values.pieces(tensor))
     if is_only_negative and _is_constant_mask(tensor):
@@ -60,6 +73,26 @@ def _has_diverged(weight: Weight, checkpoint: Checkpoint) -> bool:
     if is_only_negative and (is_frozen or (len(tensor.shape) > 1 and "embed" not in weight.key)):
         return False  # A mask over position biases, as ALiBi's is.
     return bool(re.search(r"weight|bias$|embed", weight.key))
+
+
+def _is_trained(weight: Weight, resume: Resume) -> bool:
+    """Ask the running process, then the optimizer's names, and then the shapes of its states."""
+    checkpoint, shape = resume.checkpoint, weight.tensor.shape
+    if weight.name and (place := resume.loader.places.get(weight.name)) and resume.loader.optimizers:
+        return place.is_trained
+    if any(saved.certainty.has_names and weight.name in saved.names for saved in checkpoint.optimizers.values()):
+        return True
+    held = optimizer_evidence.held_shapes(checkpoint)
+    if not held:  # A whole model's file has its buffers too. An adapter's has only what is trained.
+        return not re.fullmatch(BY_ACCELERATE, weight.file)
+    return held[shape] > sum(_may_own_state(other, shape) for other in checkpoint.weights)
+
+
+def _may_own_state(weight: Weight, shape: tuple[int, ...]) -> bool:
+    """Return whether this is a finite tensor that an optimizer's state of this shape may belong to."""
+    tensor = weight.tensor
+    is_statistic = weight.key.endswith(("running_mean", "running_var"))
+    return tensor.shape == shape and tensor.dtype.is_float and not is_statistic and values.is_finite(tensor)
 
 
 def _is_constant_mask(tensor: Tensor) -> bool:

@@ -13,7 +13,7 @@ import safetensors.torch
 import torch
 from accelerate import Accelerator
 from accelerate.utils import ProjectConfiguration
-from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
+from peft import LoraConfig, get_peft_model, inject_adapter_in_model, set_peft_model_state_dict
 from torch import nn
 
 import ckptfix
@@ -184,6 +184,39 @@ def has_masks(accelerator, model, folder):
     return model
 
 
+def resizes_a_buffer_as_it_loads(accelerator, model, folder):
+    model.insert(1, torch.ao.quantization.PerChannelMinMaxObserver(ch_axis=1))
+    return session(accelerator, *accelerator.prepare(model, adam(model)), folder)
+
+
+def keeps_records_with_nan(accelerator, model, folder):
+    model.register_buffer("losses", torch.full((4,), torch.nan))  # The biases have this shape too.
+    model.register_buffer("accuracy", torch.zeros(3))
+    model, optimizer = accelerator.prepare(model, adam(model))
+    model.accuracy[0] = torch.nan
+    return session(accelerator, model, optimizer, folder)[:]
+
+
+def with_lora_export(load_hook):
+    def script(accelerator, model, folder):
+        model = inject_adapter_in_model(LoraConfig(r=2, target_modules=["0"]), model)
+
+        def export(models, weights, path):
+            average = {f"unet.{k.replace('.default', '')}": v / 2 for k, v in model.state_dict().items() if "lora" in k}
+            safetensors.torch.save_file(average, Path(path, "pytorch_lora_weights.safetensors"))
+
+        accelerator.register_save_state_pre_hook(export)
+        if load_hook:
+            accelerator.register_load_state_pre_hook(load_hook)
+        return session(accelerator, *accelerator.prepare(model, adam(model)), folder)
+
+    return script
+
+
+def load_accelerates_file(models, path):
+    safetensors.torch.load_model(models.pop(), Path(path, "model.safetensors"))
+
+
 def trains_fp16_with_sgd(accelerator, model, folder):
     model, optimizer = accelerator.prepare(model.half(), torch.optim.SGD(model.parameters(), lr=0.1))
     session(accelerator, lambda inputs: model(inputs.half()), optimizer, folder)
@@ -248,8 +281,14 @@ HEALTHY = {
         *(is_scripted_and_traced_after_prepare, is_compiled_whole, is_compiled_before_prepare, has_a_lazy_layer),
         *(runs_with_a_teachers_parameters, has_sparse_gradients, has_masks, trains_fp16_with_sgd),
         *(has_two_accelerators, keeps_master_weights, evaluates_a_part),
+        *(resizes_a_buffer_as_it_loads, keeps_records_with_nan),
     )
 } | {"adapter_in_a_folder": with_peft_hooks("lora"), "modules_to_save": with_peft_hooks("", modules_to_save=["2"])}
+HEALTHY |= {
+    "export_and_no_load_hook": with_lora_export(None),
+    "export_and_a_hook_that_takes_no_model": with_lora_export(lambda *_: None),
+    "export_and_a_hook_that_loads_accelerates_file": with_lora_export(load_accelerates_file),
+}
 
 
 @pytest.fixture
@@ -324,6 +363,28 @@ def test_a_hook_that_misses_a_file_is_not_replaced():
     accelerator.register_load_state_pre_hook(lambda _, folder: json.loads(Path(folder, "step.json").read_text()))
     with pytest.raises(ResumeError, match=r"step\.json"):
         accelerator.load_state("checkpoint-2")
+
+
+@pytest.mark.parametrize(("key", "exit_code"), [("losses", 0), ("gain", 1), ("3.running_var", 1)])
+def test_nan_in_a_file_counts_only_in_what_is_trained_or_computed_with(key, exit_code):
+    accelerator, model = start(is_guarded=False)
+    model.append(nn.BatchNorm1d(4)).register_buffer("losses", torch.zeros(4))
+    model.gain = nn.Parameter(torch.ones(5))
+    model, optimizer = accelerator.prepare(model, adam(model))
+    steps(accelerator, lambda inputs: model(inputs) * model.gain.sum(), optimizer)
+    model.state_dict()[key][0] = torch.nan
+    assert cli("inspect", accelerator.save_state("checkpoint-2")).exit_code == exit_code
+
+
+def test_a_buffer_that_keeps_another_shape_stops_in_the_load():
+    def script(size):
+        accelerator, model = start()
+        model.register_buffer("table", torch.ones(size))
+        session(accelerator, *accelerator.prepare(model, adam(model)), Path("checkpoint-2"))
+
+    script(2)
+    with pytest.raises(ResumeError, match="stopped with RuntimeError"):
+        script(3)
 
 
 def test_nan_in_a_buffer_is_not_saved():

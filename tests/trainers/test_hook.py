@@ -104,6 +104,19 @@ def test_another_batch_size_is_accepted_if_the_epoch_starts_again():
     assert train.finish(OUT, train.model({}), str(folder), **changes, **guarded())[0] == train.STEPS
 
 
+def test_advice_names_a_flag_only_if_the_script_takes_it(monkeypatch, tmp_path):
+    folder, script = stopped("lora", OUT, 2), tmp_path / "mine.py"
+    monkeypatch.setattr("sys.argv", [str(script)])
+    for source, advice in [
+        ("parser.add_argument('--batch_size')", r"give TrainingArguments seed=\d+; .* ignore_data_skip=True"),
+        ("parser.add_argument('--seed')", r"pass --seed \d+; .* ignore_data_skip=True"),
+        ("HfArgumentParser(TrainingArguments)", r"pass --seed \d+; .* add --ignore_data_skip"),
+    ]:
+        script.write_text(source)
+        with pytest.raises(ckptfix.ResumeError, match=advice):
+            train.finish(OUT, train.model({}), str(folder), seed=123, **guarded())
+
+
 def test_a_new_run_may_catch_the_error_of_a_missing_folder_and_start():
     trainer = train.trainer(OUT, train.model(), max_steps=1, **guarded())
     with pytest.raises(ValueError, match="there is no folder"):

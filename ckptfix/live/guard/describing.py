@@ -56,6 +56,7 @@ def target(accelerator: Any, live: Process, masks: Collection[int] = ()) -> Targ
 def setup(accelerator: Any, live: Process, masks: Collection[int] = ()) -> LiveSetup:
     """`masks` has the ids of the tensors that were built with NaN or infinity."""
     held, described, models = live.held, dict[int, Parameter](), []
+    buffers = set()
     # accelerate loads the keys of what it was given, wrappers and all.
     for index, model in enumerate([*accelerator._models, *live.models[len(accelerator._models) :]]):
         tensors = {}
@@ -63,6 +64,8 @@ def setup(accelerator: Any, live: Process, masks: Collection[int] = ()) -> LiveS
             parameter = Parameter(index, key, tuple(tensor.shape), tensor.requires_grad and id(tensor) in held)
             first = described.setdefault(id(tensor), parameter)
             tensors[key] = first if first.model == index else parameter
+            if not isinstance(tensor, torch.nn.Parameter) and id(tensor) not in held:
+                buffers.add(tensors[key])
         models.append(LiveModel(type(live.models[index]).__name__, tensors, *_adapter(live.models[index], held)))
 
     def group(settings: Mapping[str, Any]) -> LiveGroup:
@@ -84,6 +87,7 @@ def setup(accelerator: Any, live: Process, masks: Collection[int] = ()) -> LiveS
         has_load_hook=bool(accelerator._load_model_state_pre_hook),
         prepared=len(accelerator._models),
         non_finite=frozenset(described[key] for key in masks if key in described),
+        buffers=frozenset(buffers),
         replays=tuple(replays),
         from_torch=tuple(type(optimizer).__module__.startswith("torch.") for optimizer in live.optimizers),
     )

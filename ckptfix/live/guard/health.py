@@ -7,7 +7,7 @@ import torch
 
 from ckptfix.errors import ResumeError
 from ckptfix.live.guard import describing
-from ckptfix.rules import scaler_collapsed
+from ckptfix.rules import scaler_collapsed, weights_not_finite
 from ckptfix.wording import count
 
 _KEPT = "Nothing was saved or deleted, so the last good checkpoint is still there."
@@ -37,7 +37,11 @@ class Health:
         if spoiled := sum(map(self._has_diverged, trained)):
             weights = count(len(trained), "trained weight")
             raise ResumeError(f"{spoiled:,} of {weights} have become NaN or infinite. {_KEPT}")
-        buffers = (buffer for key, buffer in _saved_buffers(accelerator._models) if key not in self._built_non_finite)
+        buffers = (
+            buffer
+            for (module, name), buffer in _saved_buffers(accelerator._models)
+            if weights_not_finite.is_part_of_layer(name) and (module, name) not in self._built_non_finite
+        )
         if spoiled := sum(map(_has_nan, buffers)):  # A mask may get its infinities only in the first forward pass.
             raise ResumeError(
                 f"NaN has got into {count(spoiled, 'buffer')}, such as a batch norm's statistics. {_KEPT}"
@@ -67,7 +71,7 @@ def _trained(models: Iterable[torch.nn.Module], optimizers: Iterable[Any]) -> li
     return held or [parameter for model in models for parameter in model.parameters() if parameter.requires_grad]
 
 
-def _saved_buffers(models: Iterable[torch.nn.Module]) -> Iterator[tuple[object, torch.Tensor]]:
+def _saved_buffers(models: Iterable[torch.nn.Module]) -> Iterator[tuple[tuple[int, str], torch.Tensor]]:
     for module in (module for model in models for module in model.modules()):
         unsaved = getattr(module, "_non_persistent_buffers_set", ())
         for name, buffer in module.named_buffers(recurse=False):

@@ -13,7 +13,7 @@ from ckptfix.layouts import accelerate_state as state
 from ckptfix.layouts import choice
 from ckptfix.live import diagnoses, naming
 from ckptfix.live.compare import Process
-from ckptfix.live.guard import comparing, mending, stops
+from ckptfix.live.guard import comparing, exports, mending, stops
 from ckptfix.live.guard.binding import Snapshot
 from ckptfix.operations.settling import Settled
 from ckptfix.target import Resume
@@ -55,6 +55,7 @@ class Load:
 
     def check(self, *, is_first: bool, is_strict: bool) -> None:
         """Only in a process's first load does a weight that keeps its value show that it was not loaded."""
+        self._settled = exports.left_out(self._settled, self._process)
         process, resume, faults, rank = (
             self._process,
             self._settled.resume,

@@ -1,0 +1,41 @@
+"""Tell the weights that a script with a load hook has loaded from those that it only exports beside them."""
+
+import re
+from dataclasses import replace
+
+from ckptfix.layouts.models import BY_ACCELERATE
+from ckptfix.live import naming, tensors
+from ckptfix.live.compare import Process
+from ckptfix.operations import settling
+from ckptfix.operations.settling import Settled
+from ckptfix.target import Resume
+
+
+def left_out(settled: Settled, process: Process) -> Settled:
+    """Read the folder again without the other weights, if the load has left the process equal to accelerate's files."""
+    resume = settled.resume
+    if resume is None or not (resume.target.setup and resume.target.setup.has_load_hook):
+        return settled
+    unused = resume.checkpoint.listing - {weight.file for weight in resume.checkpoint.weights}
+    if not any(re.fullmatch(BY_ACCELERATE, file) for file in unused) or _has_arrived(resume, process):
+        return settled
+    without_hook = replace(resume.target, setup=replace(resume.target.setup, has_load_hook=False))
+    inspection = settling.judged(settled.folder, without_hook)
+    plain = inspection.resume if inspection else None
+    if plain is None or not _has_arrived(plain, process):
+        return settled
+    # accelerate's files may hold only some of the models. The other weights are then no export.
+    if not _placed(resume, process) <= _placed(plain, process):
+        return settled
+    return replace(settled, inspection=inspection)
+
+
+def _has_arrived(resume: Resume, process: Process) -> bool:
+    saved = resume.checkpoint.model_tensors
+    live = naming.match(process.models, saved, process.held)
+    return bool(saved) and all(name in live and tensors.equals(live[name], saved[name]) for name in saved)
+
+
+def _placed(resume: Resume, process: Process) -> set[int]:
+    """Return the ids of the live tensors that the weights stand for."""
+    return set(map(id, naming.match(process.models, resume.checkpoint.model_tensors, process.held).values()))
