@@ -136,6 +136,7 @@ def _with_lost_state(resume: Resume, start: Start | None) -> Resume:
         if checkpoint.has_lost(wanted.file) and loader.source_of(Fact.OPTIMIZER) > Source.USER:
             logs = start if loader.method is not Method.TRAINER else None
             found = lost_state.optimizer_from_run(resume, wanted, logs)
+            may_be_stock &= bool(found) or not lost_state.shows_other_optimizer(resume, wanted, logs)
             wanted = found or wanted
             optimizer_sources.append(Source.RUN if found else loader.source_of(Fact.OPTIMIZER))
         is_lost = wanted.scheduler_file and checkpoint.has_lost(wanted.scheduler_file)

@@ -19,7 +19,7 @@ _ADAM_FLAGS = {"adam_beta1", "adam_beta2", "adam_epsilon", "adam_weight_decay"}
 _OPTIMIZERS = ("adam", "adamw", "prodigy")
 _OTHER_OPTIMIZERS = {"RAdam", "NAdam", "Adamax", "Adafactor", "AdEMAMix", "Lion", "SGD", "RMSprop", "AdamWScheduleFree"}
 # Some optimizers keep part of their history among their settings. Only Prodigy's is known well enough to start again.
-_HISTORY = {"k", "step", "d", "weight_sum", "lr_max", "train_mode"}
+_HISTORY = {"k", "step", "weight_sum", "lr_max", "train_mode"}
 # The schedulers that keep nothing but their position and their settings, each by a key that it has.
 _POSITIONAL = {"lr_lambdas", "gamma", "T_max", "total_iters", "_schedule_phases"}
 _DIFFUSERS_SCHEDULES = re.compile(r"linear|cosine(_with_restarts)?|polynomial|(piecewise_)?constant(_with_warmup)?")
@@ -62,6 +62,12 @@ def optimizer_from_run(resume: Resume, wanted: WantedOptimizer, start: Start | N
     kind = script_flags.optimizer_kind(chosen, command, None)
     settings = (script_flags.group_settings(chosen.script, command, kind, i > 0) for i in range(len(wanted.groups)))
     return replace(wanted, kind=kind, settings=tuple(settings), source=f"from {start.label}")
+
+
+def shows_other_optimizer(resume: Resume, wanted: WantedOptimizer, start: Start | None) -> bool:
+    """Return whether a checkpoint beside this one was trained with another kind of optimizer than the wanted one."""
+    nearest = (sibling.read(wanted.file, state.optimizer) for sibling in islice(_siblings(resume, start), _NEAREST))
+    return any(saved and saved.kind is not wanted.kind and any(slot.state for slot in saved.slots) for saved in nearest)
 
 
 def _siblings(resume: Resume, start: Start | None) -> Iterator[Sibling]:

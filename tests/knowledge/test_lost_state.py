@@ -51,7 +51,19 @@ def test_nothing_is_made_up_for_a_script_that_is_not_known(tmp_path, lost, targe
     assert any("ckptfix run" in (finding["needs"] or "") for finding in report["findings"])
 
 
-@pytest.mark.parametrize("optimizer", [ADAM, partial(torch.optim.RMSprop, alpha=0.5), partial(Prodigy, d_coef=2)])
+def test_the_stock_optimizer_is_not_guessed_where_the_run_shows_another(tmp_path):
+    run = LoraRun(models.flux(), models.FLUX_LAYERS, optimizer=torch.optim.Adamax)
+    run.optimizers[0].param_groups[0]["k"] = 2  # As in an optimizer that keeps its history among its settings.
+    folder = saved_at(run, tmp_path, 2, 4)
+    (folder / "optimizer.bin").unlink()
+    assert (Report("repair", folder)["verdict"], (folder / "optimizer.bin").exists()) == ("needs-decision", False)
+    shutil.rmtree(tmp_path / "checkpoint-2")
+    assert "This is a guess" in Report("repair", folder).finding("optimizer-missing")["fix"]["description"]
+
+
+@pytest.mark.parametrize(
+    "optimizer", [ADAM, partial(torch.optim.RMSprop, alpha=0.5), partial(Prodigy, d_coef=2), torch.optim.Adafactor]
+)
 def test_a_lost_optimizer_takes_its_settings_from_the_checkpoint_beside_it(tmp_path, optimizer):
     run = start(optimizer)
     folder = saved_at(run, tmp_path, 2, 4)
