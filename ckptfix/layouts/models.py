@@ -108,8 +108,11 @@ def by_accelerate(folder: Folder, *, prefers_bin: bool = False) -> list[Model]:
 
 
 def are_all_it_loads(folder: Folder, target: Target) -> bool:
-    """A process with no load hook reads only accelerate's own files. Any other weights are exports."""
-    return bool(target.setup and not target.setup.has_load_hook and folder.names(BY_ACCELERATE))
+    """A script with no load hook reads only accelerate's own files. Any other weights are exports."""
+    names = target.script_text.names if target.script_text and not target.layout else frozenset()
+    only_saves = {"load_state", "register_save_state_pre_hook"} <= names and "register_load_state_pre_hook" not in names
+    has_no_hook = not target.setup.has_load_hook if target.setup else only_saves
+    return has_no_hook and bool(folder.names(BY_ACCELERATE))
 
 
 def pretrained(folder: Folder, *, variants: bool = False) -> list[Model]:

@@ -31,7 +31,8 @@ def check(resume: Resume) -> Iterator[Finding]:
         }
         if isinstance(rates, list) and rates and not ("scale_lr" in command.flags and command.launch.processes is None):
             pairs["learning_rate"] = (rates[0], fresh.get("lr"))
-        elif is_live and not rates:
+        elif is_live and not rates and ("initial_lr" in own or not resume.checkpoint.schedulers):
+            # A scheduler that keeps no first rate, such as `ReduceLROnPlateau`, may have lowered it.
             pairs["learning_rate"] = (own.get("initial_lr", own.get("lr")), fresh.get("lr"))
         if isinstance(betas, tuple | list) and "max_momentum" not in own:  # A cyclic schedule moves them.
             pairs |= {

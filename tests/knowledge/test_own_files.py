@@ -12,7 +12,7 @@ from tests import models
 from tests.generated.optimizers import SignMomentum
 from tests.models import ATTENTION
 from tests.runs import FolderRun, LoraRun, PlainRun
-from tests.support import Report, contents
+from tests.support import Report, contents, editing
 
 MINE = ["--", "python", "mine.py"]
 
@@ -80,3 +80,15 @@ def test_the_alpha_that_a_models_own_save_lora_adapter_records_is_compared(alpha
     run.save_hook = lambda weights, folder: (weights.clear(), run.main.save_lora_adapter(folder))
     folder = run.train().save(Path("checkpoint-2"))
     assert Report("inspect", folder, *MINE, "--lora_alpha", str(alpha)).exit_code == exit_code
+
+
+def test_a_script_with_only_a_save_hook_is_judged_by_accelerates_files():
+    run = LoraRun(models.flux(), models.FLUX_LAYERS)
+    export = run.save_hook
+    run.save_hook = lambda _, folder: export([], folder)
+    folder = run.train().save(Path("checkpoint-2"))
+    Path("mine.py").write_text("accelerator.register_save_state_pre_hook(export)\naccelerator.load_state(path)")
+    assert Report("inspect", folder, *MINE)["verdict"] == "resumes"
+    with editing(folder / "model.safetensors") as weights:
+        next(tensor for key, tensor in weights.items() if "lora_B" in key).fill_(torch.nan)
+    assert "weights-not-finite" in Report("inspect", folder, *MINE).codes
