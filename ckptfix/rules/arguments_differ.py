@@ -6,7 +6,8 @@ change those on purpose, pass `--ignore_data_skip`, which starts the epoch again
 can't take the saved state, and an adapter with another rank or scale can't take the saved weights. Another length or
 shape of the schedule is only a warning, since runs are often extended.
 
-If the script takes its arguments from `HfArgumentParser`, a flag that the command leaves out has its default.
+A flag that the command leaves out has its default, if the script takes its arguments from `HfArgumentParser` or passes
+that flag of its own parser on as it is.
 """
 
 import re
