@@ -15,7 +15,6 @@ from ckptfix.findings import Finding, Safety, Severity
 from ckptfix.formats import values
 from ckptfix.formats.dtypes import FLOAT16
 from ckptfix.formats.tensor import Tensor, tensors_in
-from ckptfix.layouts.models import BY_ACCELERATE
 from ckptfix.rules import not_finite, optimizer_evidence, weight_fixes
 from ckptfix.target import Resume
 from ckptfix.wording import count
@@ -24,6 +23,7 @@ CODE = "weights-not-finite"
 _PART_OF_LAYER = re.compile(
     r"(^|_)(weight|bias)$|^(weight|bias)_([guv]|orig|[ih][hr]_l\d+\w*)$|embed|codebook|^(running|moving)_(mean|var)"
 )
+_RECORD = re.compile(r"(^|_)(loss(es)?|hist(ory)?|recent|metrics?|accuracy|best|scores?)(_|$)")
 
 
 def check(resume: Resume) -> Iterator[Finding]:
@@ -59,7 +59,7 @@ def _has_diverged(weight: Weight, resume: Resume) -> bool:
     if re.search(r"lora_|shadow_params", weight.key):
         return True
     if values.has_nan(tensor):
-        return is_part_of_layer(weight.key) or _is_trained(weight, resume)
+        return not _is_record(weight, resume)
     if is_layers_weight:
         return True
     is_only_negative = not any(np.isposinf(piece).any() for piece in values.pieces(tensor))
@@ -75,24 +75,16 @@ def _has_diverged(weight: Weight, resume: Resume) -> bool:
     return bool(re.search(r"weight|bias$|embed", weight.key))
 
 
-def _is_trained(weight: Weight, resume: Resume) -> bool:
-    """Ask the running process, then the optimizer's names, and then the shapes of its states."""
+def _is_record(weight: Weight, resume: Resume) -> bool:
+    """Return whether this only keeps records: it has such a name, or it is a vector that nothing trains."""
     checkpoint, shape = resume.checkpoint, weight.tensor.shape
-    if weight.name and (place := resume.loader.places.get(weight.name)) and resume.loader.optimizers:
-        return place.is_trained
-    if any(saved.certainty.has_names and weight.name in saved.names for saved in checkpoint.optimizers.values()):
-        return True
+    place = resume.loader.places.get(weight.name) if weight.name and resume.loader.optimizers else None
+    is_named = any(saved.certainty.has_names and weight.name in saved.names for saved in checkpoint.optimizers.values())
+    if is_part_of_layer(weight.key) or (place.is_trained if place else is_named):
+        return False
     held = optimizer_evidence.held_shapes(checkpoint)
-    if not held:  # A whole model's file has its buffers too. An adapter's has only what is trained.
-        return not re.fullmatch(BY_ACCELERATE, weight.file)
-    return held[shape] > sum(_may_own_state(other, shape) for other in checkpoint.weights)
-
-
-def _may_own_state(weight: Weight, shape: tuple[int, ...]) -> bool:
-    """Return whether this is a finite tensor that an optimizer's state of this shape may belong to."""
-    tensor = weight.tensor
-    is_statistic = weight.key.endswith(("running_mean", "running_var"))
-    return tensor.shape == shape and tensor.dtype.is_float and not is_statistic and values.is_finite(tensor)
+    is_untrained = bool(place) or (bool(held) and not held[shape])
+    return bool(_RECORD.search(weight.key.rpartition(".")[2])) or (is_untrained and len(shape) < 2)
 
 
 def _is_constant_mask(tensor: Tensor) -> bool:

@@ -92,3 +92,16 @@ def test_a_script_with_only_a_save_hook_is_judged_by_accelerates_files():
     with editing(folder / "model.safetensors") as weights:
         next(tensor for key, tensor in weights.items() if "lora_B" in key).fill_(torch.nan)
     assert "weights-not-finite" in Report("inspect", folder, *MINE).codes
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.AdamW, torch.optim.SGD, SignMomentum])
+@pytest.mark.parametrize(("spoiled", "verdict"), [("gates.default", "lost"), ("table", "lost"), ("losses", "resumes")])
+def test_nan_counts_under_any_name_but_that_of_a_record(optimizer, spoiled, verdict):
+    model = torch.nn.Linear(3, 3)
+    model.gates = torch.nn.ParameterDict({"default": torch.nn.Parameter(torch.ones(3))})
+    model.register_buffer("table", torch.ones(2, 5))
+    model.register_buffer("losses", torch.ones(3))
+    folder = PlainRun({"model": model}, optimizer=optimizer).train().save(Path("checkpoint-2"))
+    with editing(folder / "model.safetensors") as weights:
+        weights[spoiled].view(-1)[0] = torch.nan
+    assert Report("inspect", folder)["verdict"] == verdict
