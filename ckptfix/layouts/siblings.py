@@ -71,10 +71,10 @@ def of_same_run(checkpoint: Checkpoint) -> Iterator[Sibling]:
 
 def is_of_same_run(sibling: Sibling, checkpoint: Checkpoint) -> bool:
     """Return whether its weights have the same keys and shapes. Another run may have used the same output folder."""
-    held = {file: sibling.tensors_in(file) for file in {weight.file for weight in checkpoint.weights}}
+    weights = [weight for weight in checkpoint.weights if weight.file not in checkpoint.custom_objects]
+    held = {file: sibling.tensors_in(file) for file in {weight.file for weight in weights}}
     return bool(held) and all(
-        (tensor := held[weight.file].get(weight.key)) and tensor.shape == weight.tensor.shape
-        for weight in checkpoint.weights
+        (tensor := held[weight.file].get(weight.key)) and tensor.shape == weight.tensor.shape for weight in weights
     )
 
 

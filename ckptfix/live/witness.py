@@ -3,6 +3,7 @@
 import gc
 import pickle
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -12,13 +13,13 @@ from ckptfix.checkpoint import State
 from ckptfix.live import compare, devices, diagnoses, naming
 from ckptfix.live.compare import Process
 from ckptfix.live.cpu_half import rounded_products
-from ckptfix.live.guard import describing
-from ckptfix.live.guard.trainer_process import initial_values
+from ckptfix.live.guard import describing, trainer_process
 from ckptfix.live.leaving import leave
 from ckptfix.live.overflow import Watch
 from ckptfix.live.steps import Steps
 from ckptfix.live.tensors import digest
 from ckptfix.proof import Proof, Strength
+from ckptfix.rules import arguments_differ
 from ckptfix.script.rehearsal import RESUME, Testimony
 from ckptfix.target import Method, Precision, Resume
 from ckptfix.targets.command import redacted
@@ -59,7 +60,10 @@ class Witness:
 
     def training(self, trainer: Any) -> str:
         """transformers' Trainer is about to resume. Returns the folder that it is to load."""
-        self._trainer, self._initial = trainer, initial_values(trainer.model)
+        self._trainer, self._initial = trainer, trainer_process.initial_values(trainer.model)
+        for finding in arguments_differ.check(replace(self._resume, target=trainer_process.target(trainer))):
+            if finding.needs:
+                self._proof.fail(finding.code, finding.message, needs=finding.needs)
         return str(self._work / "out" / self._resume.checkpoint.path.resolve().name)
 
     def attempting(self, load: Callable[[], Any]) -> Any:

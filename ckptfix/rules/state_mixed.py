@@ -1,4 +1,4 @@
-"""The weights, the optimizer or the scheduler is from another save than the rest of the folder.
+"""The weights, the EMA, the optimizer or the scheduler is from another save than the rest of the folder.
 
 It loads without a word, and the run goes on with another step's momentum or learning rate. The signs are these: a file
 is the very file of a checkpoint beside this one, the optimizer and the scheduler disagree on the learning rate, or the
@@ -22,6 +22,7 @@ from ckptfix.identity import lineage
 from ckptfix.identity.fit import Slot
 from ckptfix.layouts import accelerate_state as state
 from ckptfix.layouts import siblings
+from ckptfix.layouts.averages import LIST
 from ckptfix.layouts.siblings import Sibling
 from ckptfix.rules import counters, moments_misplaced, state_fixes, step_disputed
 from ckptfix.store.record import fingerprint
@@ -65,6 +66,7 @@ class _Save:
             or self._too_many_steps()
             or self._other_slots()
             or self._copied_weights()
+            or self._copied_average()
         )
 
     @cached_property
@@ -106,7 +108,7 @@ class _Save:
 
     def _has_same_weights(self, sibling: Sibling) -> bool:
         average = self.checkpoint.average
-        files = {weight.file for weight in self.checkpoint.weights}
+        files = {weight.file for weight in self.checkpoint.weights} - {average and average.file}
         trained = [file for file in files if not (average and file.startswith(f"{average.component}/"))]
         return all(self._is_copy(sibling, file) for file in trained)
 
@@ -165,9 +167,9 @@ class _Save:
 
     def _copied_weights(self) -> Sign | None:
         checkpoint = self.checkpoint
-        has_other_weights = (
-            any(tensors_in(checkpoint.custom_objects)) or set(state.unread(checkpoint)) - self.resume.loader.unread
-        )
+        # The optimizer may train what is in a registered object, unless that is an EMA.
+        others = [own for own in checkpoint.custom_objects.values() if not (isinstance(own, dict) and LIST in own)]
+        has_other_weights = any(tensors_in(others)) or set(state.unread(checkpoint)) - self.resume.loader.unread
         if not (self.previous and self.resume.reads_values) or has_other_weights:
             return None
         earlier = [sibling for sibling in siblings.named_alike(checkpoint) if sibling.number <= self.previous.number]
@@ -175,6 +177,16 @@ class _Save:
             if self._has_same_weights(sibling) and self._has_trained_since(sibling):
                 message = f"the weights are those of {sibling.path.name}, although training went on"
                 return checkpoint.weights[0].file, message
+        return None
+
+    def _copied_average(self) -> Sign | None:
+        """An EMA may be updated less often than it is saved, so its count must also be that of the other checkpoint."""
+        if (average := self.checkpoint.average) is None:
+            return None
+        for sibling in siblings.named_alike(self.checkpoint):
+            is_theirs = 0 < sibling.number == average.settings.get("optimization_step")
+            if is_theirs and self._is_copy(sibling, average.file) and not self._has_same_weights(sibling):
+                return average.file, f"the EMA is that of {sibling.path.name}, whose weights are different"
         return None
 
     def _has_backed_off(self, sibling: Sibling) -> bool:

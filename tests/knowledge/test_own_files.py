@@ -105,3 +105,23 @@ def test_nan_counts_under_any_name_but_that_of_a_record(optimizer, spoiled, verd
     with editing(folder / "model.safetensors") as weights:
         weights[spoiled].view(-1)[0] = torch.nan
     assert Report("inspect", folder)["verdict"] == verdict
+
+
+@pytest.mark.parametrize(
+    ("file", "is_lost", "code"),
+    [
+        ("model.safetensors", False, "state-mixed"),
+        ("custom_checkpoint_0.pkl", False, "state-mixed"),
+        ("scheduler.bin", True, "scheduler-missing"),
+    ],
+)
+def test_a_registered_ema_hides_no_file_that_is_lost_or_from_the_save_before(file, is_lost, code):
+    run = PlainRun({"model": models.unet()}).with_ema()
+    run.registered = [run.ema]
+    earlier, folder = (run.train().save(Path(f"checkpoint-{step}")) for step in (2, 4))
+    assert Report("inspect", folder)["verdict"] == "resumes"
+    (folder / file).unlink()
+    if not is_lost:
+        (folder / file).write_bytes((earlier / file).read_bytes())
+    report = Report("inspect", folder)
+    assert (report.exit_code, code in report.codes) == (1, True)

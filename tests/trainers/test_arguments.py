@@ -1,12 +1,14 @@
 """Arguments that move the Trainer's place in the data, wherever the script takes them from."""
 
 import json
+import sys
 from pathlib import Path
 
 import pytest
 
 import ckptfix
 from tests.support import Report
+from tests.trainers import train
 from tests.trainers.runs import ending, resumed, stopped
 
 OUT, FOLDER = Path("out"), Path("out/checkpoint-2")
@@ -74,3 +76,10 @@ def test_a_default_of_the_scripts_own_parser_counts_where_it_is_passed_on(defaul
         f"Trainer(model, TrainingArguments(seed={given})).train(resume_from_checkpoint=True)"
     )
     assert Report("inspect", FOLDER, "--", "python", "train.py").exit_code == exit_code
+
+
+def test_verify_compares_the_arguments_that_the_script_really_gives_the_trainer():
+    stopped("lora", OUT, 2)
+    Path("mine.py").write_text(Path(train.__file__).read_text().replace('batch_size": 2', 'batch_size": 1'))
+    report = Report("verify", FOLDER, "--", sys.executable, "mine.py", "--resume")
+    assert (report["verdict"], "arguments-differ" in report.codes) == ("failed", True)
