@@ -245,11 +245,11 @@ def _average(
     spellings = model_keys.spellings(copy.tensors, target.libraries)
     file = f"{component}/{models.usual_file(component)}"
     fresh = averages.fresh_settings(chosen.script, target.command)
-    own = (averages.corrected(saved) or averages.settings_beside(checkpoint, saved)) if saved else {}
+    recorded = (averages.corrected(saved) or averages.settings_beside(checkpoint, saved)) if saved else {}
     return WantedAverage(
         component,
         f"{component}/config.json",
-        config and {**config, **fresh, **own},
+        config and {**config, **fresh, **recorded},
         config and {**config, **fresh},
         tuple(Weight(file, spellings[name], tensor, name) for name, tensor in copy.tensors.items()),
     )

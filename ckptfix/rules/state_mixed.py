@@ -168,7 +168,8 @@ class _Save:
     def _copied_weights(self) -> Sign | None:
         checkpoint = self.checkpoint
         # The optimizer may train what is in a registered object, unless that is an EMA.
-        others = [own for own in checkpoint.custom_objects.values() if not (isinstance(own, dict) and LIST in own)]
+        registered = checkpoint.custom_objects.values()
+        others = [saved for saved in registered if not (isinstance(saved, dict) and LIST in saved)]
         has_other_weights = any(tensors_in(others)) or set(state.unread(checkpoint)) - self.resume.loader.unread
         if not (self.previous and self.resume.reads_values) or has_other_weights:
             return None

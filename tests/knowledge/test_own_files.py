@@ -37,12 +37,14 @@ def test_a_lost_ema_config_is_taken_from_the_run_and_never_guessed():
     assert (rebuilt["decay"], rebuilt["optimization_step"]) == (saved["decay"], saved["optimization_step"]) == (0.5, 4)
 
 
-@pytest.mark.parametrize(("home", "flags", "exit_code"), [("unet_ema", 1, 1), ("unet_ema", 0, 0), ("other", 1, 0)])
+@pytest.mark.parametrize(
+    ("home", "flags", "exit_code"), [("unet_ema", ["--use_ema"], 1), ("unet_ema", [], 0), ("other", ["--use_ema"], 0)]
+)
 def test_the_ema_folder_that_a_script_names_is_missed(home, flags, exit_code):
     folder = FolderRun({"unet": models.unconditional()}).train().save(Path("checkpoint-2"))
     Path("mine.py").write_text(f"EMAModel.from_pretrained(folder / '{home}')")
     before = contents(folder)
-    assert Report("repair", folder, "--lossy", *MINE, *["--use_ema"] * flags).exit_code == exit_code
+    assert Report("repair", folder, "--lossy", *MINE, *flags).exit_code == exit_code
     assert contents(folder) == before
 
 
