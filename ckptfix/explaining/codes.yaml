@@ -10,7 +10,7 @@ faults:
      scheduler-missing, settings-overridden, weights-ambiguous, weights-malformed, weights-misnamed, weights-missing,
      weights-not-finite, weights-zeroed, backups-remain, adapter-shadowed, best-missing, keys-unconverted, step-disputed,
      step-misrecorded, step-missing, adapter-empty, latest-wrong, settings-absent, shards-damaged, shards-missing,
-     adapter-differs, shards-mixed, state-mixed, state-leftover,
+     adapter-differs, shards-mixed, state-mixed, state-leftover, random-state-repeated, twin-differs,
      adapter-incomplete, adapter-unloadable, quantization-refused, file-missing, keys-changed, keys-left-out, not-plain-lora, dora-differs, settings-malformed, proof-failed]
   script:
     [alpha-varies, logs-differ,

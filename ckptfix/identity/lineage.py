@@ -36,12 +36,18 @@ def count_moved(now: Sequence[Slot], then: Sequence[Slot]) -> int:
 def has_turned(now: Sequence[Slot], then: Sequence[Slot]) -> bool:
     """Return whether a state differs from the earlier one by more than a factor, as it does after any step."""
     for new, old in islice(zip(now, then, strict=False), _MOST_SUSPECTS):
-        for ours, theirs in zip(map(_sample, tensors_in(new.state)), map(_sample, tensors_in(old.state)), strict=False):
+        for ours, theirs in zip(map(sample, tensors_in(new.state)), map(sample, tensors_in(old.state)), strict=False):
             if ours is not None and theirs is not None and ours.shape == theirs.shape:
                 ours, theirs = ours.astype("f8"), theirs.astype("f8")
                 if float(ours @ theirs) ** 2 < 0.9999 * float(ours @ ours) * float(theirs @ theirs):
                     return True
     return False
+
+
+def has_changed(now: Tensor, then: Tensor) -> bool:
+    """Return whether the first numbers of a tensor differ from those that it had."""
+    ours, theirs = sample(now), sample(then)
+    return ours is not None and theirs is not None and ours.tobytes() != theirs.tobytes()
 
 
 def _count_traded(now: Sequence[Slot], then: Sequence[Slot]) -> int:
@@ -74,10 +80,10 @@ def _decay(new: Slot, old: Slot) -> float:
 
 def _second_moment(slot: Slot) -> NDArray[Any] | None:
     tensor = slot.state.get("exp_avg_sq")
-    return _sample(tensor) if isinstance(tensor, Tensor) and tensor.dtype == FLOAT32 else None
+    return sample(tensor) if isinstance(tensor, Tensor) and tensor.dtype == FLOAT32 else None
 
 
-def _sample(tensor: Tensor) -> NDArray[Any] | None:
+def sample(tensor: Tensor) -> NDArray[Any] | None:
     """Return the first numbers of a tensor of floats, unless it is too small to tell anything."""
     length = min(tensor.numel, _SAMPLE, tensor.storage.source.size // tensor.dtype.size - tensor.offset)
     if not tensor.dtype.is_float or length < 8:

@@ -110,9 +110,14 @@ def by_accelerate(folder: Folder, *, prefers_bin: bool = False) -> list[Model]:
 def are_all_it_loads(folder: Folder, target: Target) -> bool:
     """A script with no load hook reads only accelerate's own files. Any other weights are exports."""
     names = target.script_text.names if target.script_text and not target.layout else frozenset()
-    only_saves = {"load_state", "register_save_state_pre_hook"} <= names and "register_load_state_pre_hook" not in names
-    has_no_hook = not target.setup.has_load_hook if target.setup else only_saves
-    return has_no_hook and bool(folder.names(BY_ACCELERATE))
+    files = folder.names(BY_ACCELERATE)
+    if target.setup:
+        return bool(files) and not target.setup.has_load_hook
+    if not files or "load_state" not in names or "register_load_state_pre_hook" in names:
+        return False
+    # Without a save hook, the other weights may be of a model that the script saves and loads by hand.
+    has_adapter = any("lora" in key for file in files for key in state_dict(folder.peek(file).content) or ())
+    return "register_save_state_pre_hook" in names or has_adapter or any(folder.peek(file).damage for file in files)
 
 
 def pretrained(folder: Folder, *, variants: bool = False) -> list[Model]:

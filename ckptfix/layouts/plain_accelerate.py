@@ -21,6 +21,7 @@ from ckptfix.target import Choice, Libraries, Loader, Reception, Resume, Target,
 from ckptfix.wording import count
 
 _BIN = "accelerate-bin"
+_EXPORTS = r"(pytorch_lora_weights|adapter_model)\.(safetensors|bin)"
 SCRIPTS = (choice.generic(_BIN), choice.generic("accelerate"))
 
 
@@ -71,6 +72,7 @@ def read(folder: Folder, target: Target) -> Resume | None:
         },
         trained=in_groups if is_named else _maybe_trained(found),
         registered=frozenset(folder.names(state.CUSTOM)),
+        unread=frozenset(folder.names(_EXPORTS) if described.ranks else ()),
         average=_average(checkpoint, found, target.libraries),
         optimizers=optimizers,
         adapters=lora_adapters.as_saved(described, chosen, target),

@@ -1,5 +1,6 @@
 """The other checkpoints of the same run, which lie beside the one that is being read."""
 
+import filecmp
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -14,6 +15,7 @@ from ckptfix.immutable import immutable
 from ckptfix.layouts import save_order
 from ckptfix.layouts.folder import Folder
 from ckptfix.store import journal
+from ckptfix.store.record import fingerprint
 
 T = TypeVar("T")
 _SAME_TIME = 2  # Seconds. Some file systems keep times no finer.
@@ -37,6 +39,17 @@ class Sibling:
         with suppress(UnsupportedError, OSError):
             return state_dict(Folder(self.path, {file: self.path / file}, reads_values=False).peek(file).content) or {}
         return {}
+
+    def has_copy(self, checkpoint: Checkpoint, file: str | None) -> bool:
+        """Return whether it has the checkpoint's very file.
+
+        Large files that are mostly frozen differ only late, so a sample of each is compared first.
+        """
+        ours, theirs = checkpoint.path / (file or ""), self.path / (file or "")
+        with suppress(OSError):
+            are_files = ours.is_file() and theirs.is_file()
+            return are_files and fingerprint(ours) == fingerprint(theirs) and filecmp.cmp(ours, theirs, shallow=False)
+        return False
 
 
 def number_in_name(path: Path) -> int | None:
@@ -84,6 +97,11 @@ def previous(checkpoint: Checkpoint) -> Sibling | None:
     if nearest is None or number is None or nearest.number > number:
         return None
     return None if _is_repaired(checkpoint.path) or _is_repaired(nearest.path) else nearest
+
+
+def before(checkpoint: Checkpoint, sibling: Sibling) -> Sibling | None:
+    """Return the checkpoint that comes just before one of the earlier ones."""
+    return next((other for other in named_alike(checkpoint) if other.number < sibling.number), None)
 
 
 def _is_repaired(path: Path) -> bool:

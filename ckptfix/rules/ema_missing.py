@@ -4,7 +4,6 @@ diffusers 0.11 never saved it. It starts again from the weights, with its decay 
 The settings of an EMA in a script of your own are not known, so none is made for it.
 """
 
-import re
 from collections.abc import Iterator
 
 from ckptfix.findings import Finding, Safety, Severity
@@ -39,4 +38,6 @@ def _folder_in_script(resume: Resume) -> str | None:
         return None
     homes = {f"{name.component}_ema" for name in checkpoint.tensors}
     home = homes.pop() if len(homes) == 1 else None
-    return home if home and re.search(rf"[\"'/]{re.escape(home)}[\"'/]", script_text.source(command) or "") else None
+    if home is None or not script_text.names_file(command, home):
+        return None
+    return None if (checkpoint.path.absolute().parent / home).exists() else home  # It may be kept beside the saves.

@@ -13,13 +13,14 @@ from pathlib import Path
 from ckptfix.findings import Finding, Severity
 from ckptfix.formats import archive, detect
 from ckptfix.formats.errors import DamagedFileError, UnknownFormatError, UnrecognisedFileError
-from ckptfix.layouts import accelerate_state, choice
+from ckptfix.layouts import accelerate_state, choice, siblings
 from ckptfix.layouts.folder import TENSOR_SUFFIXES, UncheckedFile
 from ckptfix.rules import replacements, unchecked
 from ckptfix.target import Precision, Resume
 from ckptfix.targets import script_text
 
 CODE = "file-damaged"
+_MARKER = re.compile(r"done|complete|finish|success|ready", re.IGNORECASE)
 
 
 def check(resume: Resume) -> Iterator[Finding]:
@@ -48,14 +49,21 @@ def _of_own_files(resume: Resume) -> Iterator[Finding]:
         return  # A running script loads them itself, and a stock one has none.
     for name in sorted(set(accelerate_state.unread(checkpoint)) - resume.loader.unread):
         path = checkpoint.path / name
-        if not (path.suffix in TENSOR_SUFFIXES and path.is_file() and _is_cut_short(path)):
+        if not (path.suffix in TENSOR_SUFFIXES and path.is_file() and _is_cut_short(path)) or _is_marker(resume, name):
             continue
         needs = "put back a sound copy, or resume from another checkpoint"
-        if command and re.search(rf"[\"'/]{re.escape(path.name)}[\"']", script_text.source(command) or ""):
+        if script_text.names_file(command, path.name):
             yield Finding(CODE, Severity.ERROR, f"{name}, which the script names, is cut short", name, needs=needs)
         else:
             needs += ". If the script doesn't load it, move it out of the folder"
             yield Finding(CODE, Severity.WARNING, f"{name} is cut short", name, needs=needs)
+
+
+def _is_marker(resume: Resume, name: str) -> bool:
+    """Return whether this is an empty file that only marks the save as finished, by its name or as in other saves."""
+    folders = [resume.checkpoint.path, *(sibling.path for sibling in siblings.named_alike(resume.checkpoint))]
+    sizes = [(folder / name).stat().st_size for folder in folders if (folder / name).is_file()]
+    return not any(sizes) and (len(sizes) > 1 or bool(_MARKER.search(name)))
 
 
 def _is_cut_short(path: Path) -> bool:

@@ -19,7 +19,7 @@ from ckptfix.wording import listed
 
 CODE = "file-missing"
 _LOADED = re.compile(
-    rf"{state.CUSTOM}|{state.SCHEDULERS}|(optimizer|pytorch_model)_\d+\.bin|model_\d+\.safetensors"
+    rf"{state.CUSTOM}|{state.SCHEDULERS}|optimizer_\d+\.bin|pytorch_model(_\d+)?\.bin|model(_\d+)?\.safetensors"
     r"|\w+/(config\.json|\w*model\.(safetensors|bin))"
 )
 

@@ -6,17 +6,14 @@ optimizer doesn't follow from that of the checkpoint before. Put the right file 
 checkpoint, or delete the wrong optimizer or scheduler and repair.
 """
 
-import filecmp
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from functools import cached_property
 
 from ckptfix.checkpoint import Certainty, Optimizer, State
 from ckptfix.findings import Finding, Severity
 from ckptfix.formats import values
-from ckptfix.formats.dtypes import FLOAT32
 from ckptfix.formats.tensor import tensors_in
 from ckptfix.identity import lineage
 from ckptfix.identity.fit import Slot
@@ -24,28 +21,38 @@ from ckptfix.layouts import accelerate_state as state
 from ckptfix.layouts import siblings
 from ckptfix.layouts.averages import LIST
 from ckptfix.layouts.siblings import Sibling
-from ckptfix.rules import counters, moments_misplaced, state_fixes, step_disputed
-from ckptfix.store.record import fingerprint
+from ckptfix.rules import counters, moments_misplaced, several_models, state_fixes, step_disputed
+from ckptfix.rules.several_models import Sign
 from ckptfix.target import Resume, WantedOptimizer
 
 CODE = "state-mixed"
 _NEEDS = "put back the files of one save, or resume from another checkpoint"
 _ONE_SWAP = 4  # Slots, for two layers of a LoRA.
 _NEAREST = 3  # A run may have hundreds of checkpoints.
-Sign = tuple[str, str]  # A file, and what shows that it is from another save.
 
 
 def check(resume: Resume) -> Iterator[Finding]:
-    checkpoint, loader = resume.checkpoint, resume.loader
-    if checkpoint.sharding or not checkpoint.weights or len(loader.optimizers) != 1:
-        return  # Several optimizers may take turns.
-    saved = checkpoint.optimizers.get(loader.optimizers[0].file)
-    if saved is None or saved.certainty is Certainty.UNKNOWN:
-        return
-    sign = _Save(resume, saved, loader.optimizers[0]).first_sign()
+    sign = next(filter(None, _signs(resume)), None)
     if sign and not any(step_disputed.check(resume)):  # That says more, where a trainer records its step.
         file, message = sign
         yield Finding(CODE, Severity.ERROR, message, file, needs=_NEEDS, is_silent=True)
+
+
+def _signs(resume: Resume) -> Iterator[Sign | None]:
+    checkpoint = resume.checkpoint
+    if checkpoint.sharding or not checkpoint.weights:
+        return
+    for saved, wanted in state_fixes.fitting_optimizers(resume):
+        yield _Save(resume, saved, wanted).first_sign()
+    if (previous := siblings.previous(checkpoint)) and resume.reads_values and not _has_other_weights(resume):
+        yield from several_models.signs(checkpoint, previous)
+
+
+def _has_other_weights(resume: Resume) -> bool:
+    """An optimizer may train what is in a file of the script's own, or in a registered object that is no EMA."""
+    registered = resume.checkpoint.custom_objects.values()
+    others = [saved for saved in registered if not (isinstance(saved, dict) and LIST in saved)]
+    return any(tensors_in(others)) or bool(set(state.unread(resume.checkpoint)) - resume.loader.unread)
 
 
 class _Save:
@@ -60,9 +67,12 @@ class _Save:
         self.previous = siblings.previous(resume.checkpoint)
 
     def first_sign(self) -> Sign | None:
+        if len(self.resume.loader.optimizers) > 1:  # They may take turns, so their counts and files prove less.
+            return (self._other_rate() if self._rates_agreed_before() else None) or self._other_slots()
         return (
             self._copied_state()
             or self._other_rate()
+            or self._other_schedule()
             or self._too_many_steps()
             or self._other_slots()
             or self._copied_weights()
@@ -79,17 +89,36 @@ class _Save:
             return None
         count = self.position if self.taken is None else self.taken
         for sibling in siblings.named_alike(self.checkpoint):
-            if self.saved.state and self._is_copy(sibling, self.wanted.file):
+            if self.saved.state and sibling.has_copy(self.checkpoint, self.wanted.file):
                 is_ours = self._is_due(count) and (self.taken is not None or not self._rates_differ())
                 # With no count at all, the earlier checkpoint is taken to be the original.
                 is_ours |= count is None and sibling.number > (self.number or 0)
                 file = None if is_ours else self.wanted.file
             else:  # A scheduler that advances once an epoch is the same in several checkpoints.
                 is_theirs = self.position == sibling.number and self.taken in (None, self.number)
-                file = self.scheduler_file if is_theirs and self._is_copy(sibling, self.scheduler_file) else None
+                is_theirs |= self._was_due_to_advance(sibling)
+                file = (
+                    self.scheduler_file
+                    if is_theirs and sibling.has_copy(self.checkpoint, self.scheduler_file)
+                    else None
+                )
             if file and not self._has_same_weights(sibling):
                 return file, f"{file} is the same file as that of {sibling.path.name}, whose weights are different"
         return None
+
+    def _was_due_to_advance(self, sibling: Sibling) -> bool:
+        """Return whether a scheduler that watches for a plateau has kept a pace that called for a step since then.
+
+        Other kinds are left out, since a script may stop advancing one at the end of a warm-up.
+        """
+        if not ("patience" in self.scheduler and sibling == self.previous and isinstance(self.position, int)):
+            return False
+        gap, before_that = (self.number or 0) - sibling.number, siblings.before(self.checkpoint, sibling)
+        if before_that is None:
+            return self.position > 0 and 0 < sibling.number <= gap
+        earlier = (before_that.read(self.scheduler_file or "", state.scheduler) or {}).get("last_epoch")
+        is_steady = isinstance(earlier, int) and earlier * sibling.number == self.position * before_that.number > 0
+        return is_steady and sibling.number - before_that.number <= gap
 
     def _is_due(self, count: object) -> bool:
         """Return whether a count of steps is that of this checkpoint. fp16 skips some, so the nearest name wins."""
@@ -98,26 +127,18 @@ class _Save:
         numbers = [self.number, *(sibling.number for sibling in siblings.named_alike(self.checkpoint))]
         return self.number == min((number for number in numbers if number >= count), default=None)
 
-    def _is_copy(self, sibling: Sibling, file: str | None) -> bool:
-        """Large files that are mostly frozen differ only late, so a sample of each is compared first."""
-        ours, theirs = self.checkpoint.path / (file or ""), sibling.path / (file or "")
-        with suppress(OSError):
-            are_files = ours.is_file() and theirs.is_file()
-            return are_files and fingerprint(ours) == fingerprint(theirs) and filecmp.cmp(ours, theirs, shallow=False)
-        return False
-
     def _has_same_weights(self, sibling: Sibling) -> bool:
         average = self.checkpoint.average
         files = {weight.file for weight in self.checkpoint.weights} - {average and average.file}
         trained = [file for file in files if not (average and file.startswith(f"{average.component}/"))]
-        return all(self._is_copy(sibling, file) for file in trained)
+        return all(sibling.has_copy(self.checkpoint, file) for file in trained)
 
     def _rates_differ(self) -> bool:
         return _differ([group.settings for group in self.saved.groups], "lr", self.scheduler.get("_last_lr"))
 
     def _other_rate(self) -> Sign | None:
         """A scheduler puts its rate into the optimizer of the same save. A script may set another by hand, though."""
-        if not self._rates_differ() or len(self.checkpoint.schedulers) > 1:
+        if not self._rates_differ() or len(self.checkpoint.schedulers) > len(self.resume.loader.optimizers):
             return None
         groups, first_rates = [group.settings for group in self.saved.groups], self.scheduler.get("base_lrs")
         # One that waits for a plateau, or has not begun during a warm-up by hand, says nothing of the step.
@@ -127,6 +148,23 @@ class _Save:
             return None
         rate, scheduled = values.number(groups[0]["lr"]), values.number(self.scheduler["_last_lr"][0])
         return self.wanted.file, f"the optimizer has the learning rate {rate:g}, but the scheduler has {scheduled:g}"
+
+    def _other_schedule(self) -> Sign | None:
+        """Two schedules may happen to reach one rate. A script may also change the base rate, but not the position."""
+        groups = [group.settings for group in self.saved.groups]
+        if not (
+            self.previous and self.scheduler_file and _differ(groups, "initial_lr", self.scheduler.get("base_lrs"))
+        ):
+            return None
+        earlier = self.previous.read(self.scheduler_file, state.scheduler) or {}
+        steps, steps_before = self.taken or self.number, self._steps_before() or self.previous.number
+        if self.position != steps and earlier.get("last_epoch") == steps_before:
+            return self.scheduler_file, "the scheduler has another base rate and another step than the optimizer"
+        return None
+
+    def _steps_before(self) -> float:
+        slots = self.earlier.slots if self.earlier else ()
+        return max((values.number(slot.state.get("step")) or 0 for slot in slots), default=0)
 
     def _rates_agreed_before(self) -> bool:
         if not (self.previous and self.earlier and self.scheduler_file):
@@ -139,8 +177,7 @@ class _Save:
         step, previous = self.checkpoint.step, self.previous
         if not (previous and step and self.taken and self.taken > step and self.earlier):
             return None
-        steps = (values.number(slot.state.get("step")) or 0 for slot in self.earlier.slots)
-        if not 0 <= previous.number - max(steps, default=0) <= counters.most_skipped(self.checkpoint):
+        if not 0 <= previous.number - self._steps_before() <= counters.most_skipped(self.checkpoint):
             return None
         return self.wanted.file, f"the name says step {step}, but the optimizer has taken {self.taken}"
 
@@ -167,11 +204,7 @@ class _Save:
 
     def _copied_weights(self) -> Sign | None:
         checkpoint = self.checkpoint
-        # The optimizer may train what is in a registered object, unless that is an EMA.
-        registered = checkpoint.custom_objects.values()
-        others = [saved for saved in registered if not (isinstance(saved, dict) and LIST in saved)]
-        has_other_weights = any(tensors_in(others)) or set(state.unread(checkpoint)) - self.resume.loader.unread
-        if not (self.previous and self.resume.reads_values) or has_other_weights:
+        if not (self.previous and self.resume.reads_values) or _has_other_weights(self.resume):
             return None
         earlier = [sibling for sibling in siblings.named_alike(checkpoint) if sibling.number <= self.previous.number]
         for sibling in earlier[:_NEAREST]:
@@ -186,7 +219,7 @@ class _Save:
             return None
         for sibling in siblings.named_alike(self.checkpoint):
             is_theirs = 0 < sibling.number == average.settings.get("optimization_step")
-            if is_theirs and self._is_copy(sibling, average.file) and not self._has_same_weights(sibling):
+            if is_theirs and sibling.has_copy(self.checkpoint, average.file) and not self._has_same_weights(sibling):
                 return average.file, f"the EMA is that of {sibling.path.name}, whose weights are different"
         return None
 
@@ -200,18 +233,19 @@ class _Save:
         checkpoint, earlier = self.checkpoint, sibling.read(self.wanted.file, state.optimizer)
         if earlier is None:
             return False
-        is_fp32 = all(weight.tensor.dtype == FLOAT32 for weight in checkpoint.weights if weight.tensor.dtype.is_float)
         rates = (values.number(group.get("lr")) or 0 for group in (earlier.groups[0], self.saved.groups[0].settings))
-        has_stepped = not self._is_copy(sibling, self.wanted.file) or not (
+        has_stepped = not sibling.has_copy(self.checkpoint, self.wanted.file) or not (
             self.saved.state or self._has_backed_off(sibling)
         )
         # `set --step` and `rebuild` give the same weights a new name, with no new RNG state or direction.
         has_drawn = any(
-            not self._is_copy(sibling, file) for file in checkpoint.random_states if (sibling.path / file).exists()
+            not sibling.has_copy(self.checkpoint, file)
+            for file in checkpoint.random_states
+            if (sibling.path / file).exists()
         )
         if not has_drawn and not lineage.has_turned(state_fixes.slots(self.saved), earlier.slots):
             return False
-        return has_stepped and min(rates) >= (1e-6 if is_fp32 else 1e-3)
+        return has_stepped and min(rates) >= several_models.least_visible_rate(checkpoint.weights)
 
 
 def _differ(groups: Sequence[State], key: str, rates: object) -> bool:

@@ -2,7 +2,8 @@
 
 The run had diverged before this save. Zeroing the values would only hide that, so go back to an earlier checkpoint.
 If only the EMA has them, it can start again from the weights, which is lossy. Infinity in a mask or another buffer
-is by design, and is not reported. Neither is NaN in a buffer that only keeps records, such as a history of the loss.
+is by design, and is not reported. Neither is NaN in a buffer that only keeps records, such as a history of the loss
+or a memory bank that is not yet full.
 """
 
 import re
@@ -15,6 +16,8 @@ from ckptfix.findings import Finding, Safety, Severity
 from ckptfix.formats import values
 from ckptfix.formats.dtypes import FLOAT16
 from ckptfix.formats.tensor import Tensor, tensors_in
+from ckptfix.identity import lineage
+from ckptfix.layouts import siblings
 from ckptfix.rules import not_finite, optimizer_evidence, weight_fixes
 from ckptfix.target import Resume
 from ckptfix.wording import count
@@ -76,7 +79,7 @@ def _has_diverged(weight: Weight, resume: Resume) -> bool:
 
 
 def _is_record(weight: Weight, resume: Resume) -> bool:
-    """Return whether this only keeps records: it has such a name, or it is a vector that nothing trains."""
+    """Return whether NaN is at home here: by the name, since nothing trains it, or since training went on past it."""
     checkpoint, shape = resume.checkpoint, weight.tensor.shape
     place = resume.loader.places.get(weight.name) if weight.name and resume.loader.optimizers else None
     is_named = any(saved.certainty.has_names and weight.name in saved.names for saved in checkpoint.optimizers.values())
@@ -84,7 +87,17 @@ def _is_record(weight: Weight, resume: Resume) -> bool:
         return False
     held = optimizer_evidence.held_shapes(checkpoint)
     is_untrained = bool(place) or (bool(held) and not held[shape])
-    return bool(_RECORD.search(weight.key.rpartition(".")[2])) or (is_untrained and len(shape) < 2)
+    if _RECORD.search(weight.key.rpartition(".")[2]) or (is_untrained and len(shape) < 2):
+        return True
+    previous = siblings.previous(checkpoint)
+    earlier = previous.tensors_in(weight.file) if previous else {}
+    if weight.key not in earlier:
+        # NaN that a layer computed with would have reached the trained weights, unless fp16 skipped those steps.
+        return is_untrained and not checkpoint.scalers
+    others = (other for other in checkpoint.weights if other.file == weight.file and other.key in earlier)
+    return values.has_nan(earlier[weight.key]) and any(
+        lineage.has_changed(other.tensor, earlier[other.key]) and values.is_finite(other.tensor) for other in others
+    )
 
 
 def _is_constant_mask(tensor: Tensor) -> bool:

@@ -25,6 +25,11 @@ def source(command: Command) -> str | None:
     return None
 
 
+def names_file(command: Command | None, name: str) -> bool:
+    """Return whether the script has this name of a file or folder in quotes, alone or as part of a path."""
+    return bool(command and re.search(rf"[\"'/]{re.escape(name)}[\"'/]", source(command) or ""))
+
+
 @lru_cache(maxsize=2)
 def syntax_tree(text: str) -> ast.Module | None:
     try:

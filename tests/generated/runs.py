@@ -19,6 +19,7 @@ class Training:
     weights: str = ""
     is_finite: bool = False
     settings: list[dict] | None = None  # Those of each parameter group.
+    optimizer_steps: int = 0
     error: str | None = None
 
     @classmethod
@@ -29,7 +30,7 @@ class Training:
         result = json.loads(text.splitlines()[0])
         losses = {int(step): loss for step, loss in result["losses"].items()}
         is_finite = result["is_finite"] and all(map(math.isfinite, losses.values()))
-        return cls(losses, result["weights"], is_finite, result["settings"])
+        return cls(losses, result["weights"], is_finite, result["settings"], result["optimizer_steps"])
 
     def trouble(self):
         """Return why this is no usable training, or None."""
@@ -46,6 +47,8 @@ class Training:
         for step, loss in self.losses.items():
             if loss != twin.losses.get(step):
                 return f"the loss of step {step} is {loss}, not {twin.losses.get(step)}"
+        if self.optimizer_steps != twin.optimizer_steps:  # In bf16, the missing updates may have rounded to nothing.
+            return f"its optimizer ends at step {self.optimizer_steps}, not {twin.optimizer_steps}"
         return None if self.weights == twin.weights else "it ends with other weights"
 
 

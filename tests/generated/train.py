@@ -196,7 +196,9 @@ def main():
     train = train_with_trainer if args.saving in recipes.TRAINERS else train_with_accelerate
     losses, optimizer = train(model, args)
     weights = torch.cat([parameter.detach().float().flatten() for parameter in model.parameters()])
+    counts = [int(state["step"]) for state in optimizer.state.values() if "step" in state]
     result = {
+        "optimizer_steps": max(counts, default=0),
         "losses": losses,
         "weights": hashlib.sha256(weights.numpy().tobytes()).hexdigest(),
         "is_finite": bool(weights.isfinite().all()),

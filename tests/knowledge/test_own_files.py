@@ -103,7 +103,8 @@ def test_nan_counts_under_any_name_but_that_of_a_record(optimizer, spoiled, verd
     model.gates = torch.nn.ParameterDict({"default": torch.nn.Parameter(torch.ones(3))})
     model.register_buffer("table", torch.ones(2, 5))
     model.register_buffer("losses", torch.ones(3))
-    folder = PlainRun({"model": model}, optimizer=optimizer).train().save(Path("checkpoint-2"))
+    run = PlainRun({"model": model}, optimizer=optimizer)
+    _, folder = (run.train().save(Path(f"checkpoint-{step}")) for step in (2, 4))
     with editing(folder / "model.safetensors") as weights:
         weights[spoiled].view(-1)[0] = torch.nan
     assert Report("inspect", folder)["verdict"] == verdict
@@ -127,3 +128,30 @@ def test_a_registered_ema_hides_no_file_that_is_lost_or_from_the_save_before(fil
         (folder / file).write_bytes((earlier / file).read_bytes())
     report = Report("inspect", folder)
     assert (report.exit_code, code in report.codes) == (1, True)
+
+
+@pytest.mark.parametrize(("shape", "steps"), [((2, 5), [2]), ((2, 5), [2, 4]), ((4, 4), [2, 4])])
+def test_a_memory_bank_that_starts_as_nan_is_no_divergence(shape, steps):
+    model = torch.nn.Linear(4, 4)
+    model.register_buffer("bank", torch.full(shape, torch.nan))
+    run = PlainRun({"model": model})
+    *_, folder = (run.train().save(Path(f"checkpoint-{step}")) for step in steps)
+    assert Report("inspect", folder)["verdict"] == "resumes"
+
+
+@pytest.mark.parametrize(("name", "steps", "code"), [("done.pt", [2], 0), ("x.pt", [2, 4], 0), ("x.pt", [2], 1)])
+def test_an_empty_marker_is_not_a_file_that_was_cut_short(name, steps, code):
+    run = PlainRun({"model": torch.nn.Linear(2, 2)})
+    for step in steps:
+        folder = run.train().save(Path(f"checkpoint-{step}"))
+        (folder / name).touch()
+    Path("mine.py").write_text(f"path = folder / '{name}'")
+    assert Report("inspect", folder, *MINE).exit_code == code
+
+
+def test_an_ema_that_is_kept_beside_the_checkpoints_is_not_missed():
+    run = FolderRun({"unet": models.unconditional()})
+    folder = run.train().save(Path("checkpoint-2"))
+    run.with_ema().ema.save_pretrained("unet_ema")
+    Path("mine.py").write_text("EMAModel.from_pretrained(output / 'unet_ema')")
+    assert Report("inspect", folder, *MINE, "--use_ema").exit_code == 0

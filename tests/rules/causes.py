@@ -174,3 +174,15 @@ def attached(folder):
 
 UNET, EMA = (f"{home}/diffusion_pytorch_model.safetensors" for home in ("unet", "unet_ema"))
 INDEX, BASE = f"{UNET}.index.json", f"--base {BASES / 'tiny-sd'}"
+
+
+def repeat_random_state(folder):
+    first, _ = (shutil.copytree(folder, folder.with_name(f"checkpoint-{step}")) for step in (0, 1))
+    with editing(first / "random_states_0.pkl") as states:
+        states["torch_manual_seed"] = torch.Generator().manual_seed(1).get_state()
+
+
+def add_twin_with_nan(folder):
+    shutil.copy(folder / WEIGHTS, folder / "model.safetensors")
+    with editing(folder / "model.safetensors") as weights:
+        next(iter(weights.values())).fill_(torch.nan)
