@@ -148,6 +148,7 @@ class Checkpoint:
     random_states: Mapping[str, State] = field(default_factory=dict)
     custom_objects: Mapping[str, Any] = field(default_factory=dict)
     settings: Mapping[str, State] = field(default_factory=dict)  # A trainer's state and arguments, and configs.
+    adapter_configs: Mapping[str, State] = field(default_factory=dict)  # Of PEFT adapters in folders of their own.
     logged_base: str | None = None  # The base model that the tracker's logs name.
     logged_flags: Mapping[str, str | None] = field(default_factory=dict)  # The arguments that those logs hold.
     # These are known from the hook's record, if at all.

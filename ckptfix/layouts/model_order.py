@@ -1,6 +1,7 @@
 """Which whole models an optimizer trains, and in what order."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from ckptfix.checkpoint import Certainty, Checkpoint, Name, Optimizer, OptimizerKind
@@ -56,7 +57,10 @@ def with_names(
         return saved.named(Identity(Certainty.UNCHECKED, "the weights can't be read"))
     states = [slot.state for slot in saved.slots if slot.state]
     fits_any_order = bool(states) and all(moments.shape(state) is None for state in states)
-    for trained in [models] if is_stock else [models, *([model] for model in models)]:
+    sizes = [Counter(tensor.shape for tensor in model.parameters.values()) for model in models]
+    # Of two models with the same shapes, nothing tells which one an optimizer trains.
+    alone = [[model] for model, size in zip(models, sizes, strict=True) if sizes.count(size) == 1]
+    for trained in [models] if is_stock else [models, *alone]:
         tensors = parameters(trained)
         if len(tensors) == len(saved.slots) and order(trained, Libraries({})):
             identity = identify(saved.slots, tensors, list(_candidates(saved, trained)), use_numbers=False)

@@ -12,7 +12,7 @@ from ckptfix.identity import model_keys
 from ckptfix.identity.architectures import CLIP, UNET
 from ckptfix.immutable import immutable
 from ckptfix.layouts import accelerate_state as state
-from ckptfix.layouts import averages, choice, lora_files, model_configs, model_order, models, script_flags
+from ckptfix.layouts import averages, choice, lora_files, model_configs, model_order, models, peft_adapter, script_flags
 from ckptfix.layouts import diffusers_scripts as stock
 from ckptfix.layouts.choice import Clues
 from ckptfix.layouts.folder import Folder
@@ -83,7 +83,9 @@ def _saved(folder: Folder, roles: _Roles, target: Target) -> Checkpoint:
         tuple(weight for model in found for weight in model.weights),
         lambda saved: model_order.with_names(saved, trained, others, is_stock=is_stock),
     )
-    return replace(checkpoint, average=average, indexes=models.indexes(found))
+    files = (f"{model.component}/{peft_adapter.CONFIG}" for model in trained)
+    configs = {file: config for file in files if file in folder.files and (config := folder.again().use_json(file))}
+    return replace(checkpoint, average=average, indexes=models.indexes(found), adapter_configs=configs)
 
 
 def _registers(target: Target) -> bool:

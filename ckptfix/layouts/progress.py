@@ -1,6 +1,8 @@
 """The step of a trainer that keeps it in a file of its own, weighed against the optimizer and the scheduler."""
 
-from ckptfix.checkpoint import Checkpoint, State
+from collections.abc import Iterable
+
+from ckptfix.checkpoint import Checkpoint, Optimizer, State
 from ckptfix.formats import values
 
 
@@ -10,9 +12,8 @@ def count_in(saved: State, key: str) -> int | None:
 
 
 def optimizer_steps(checkpoint: Checkpoint) -> int | None:
-    states = (state for saved in checkpoint.optimizers.values() for state in saved.state.values())
-    steps = (values.number(state.get("step")) for state in states)
-    return max((int(step) for step in steps if step is not None and 0 <= step < 2**53), default=None)
+    counts = map(steps_of, checkpoint.optimizers.values())
+    return max((count for count in counts if count is not None), default=None)
 
 
 def scheduler_steps(checkpoint: Checkpoint) -> int | None:
@@ -41,3 +42,17 @@ def decide(
     if taken is not None and taken == scheduled:
         return taken
     return next((step for step in (recorded, named) if step is not None), max(counts, default=None))
+
+
+def steps_in(states: Iterable[State], groups: Iterable[State]) -> int | None:
+    """Return the steps that an optimizer has taken. Some count them by group, and schedule-free ones call that `k`."""
+    counts = [state["step"] for state in states if "step" in state] or [
+        group.get("k" if "weight_sum" in group and "d0" not in group else "step") for group in groups
+    ]
+    steps = map(values.number, counts)
+    return max((int(step) for step in steps if step is not None and 0 <= step < 2**53), default=None)
+
+
+def steps_of(optimizer: Optimizer) -> int | None:
+    groups = [group.settings for group in optimizer.groups] if optimizer.state else []
+    return steps_in(optimizer.state.values(), groups)

@@ -13,6 +13,7 @@ from ckptfix.formats import values
 from ckptfix.formats.errors import DamagedFileError
 from ckptfix.formats.tensor import tensors_in
 from ckptfix.formats.torchzip import TorchZip
+from ckptfix.layouts import progress
 from ckptfix.layouts.folder import Folder
 from ckptfix.wording import listed
 
@@ -78,11 +79,12 @@ def _settings(save: Path) -> list[object]:
 
 
 def optimizer_steps(save: Path) -> int | None:
-    states = _saved(save, "optimizer").get("state")
-    slots = states.values() if isinstance(states, dict) else ()
+    saved = _saved(save, "optimizer")
+    states, groups = saved.get("state"), saved.get("param_groups")
+    slots = [slot for slot in states.values() if isinstance(slot, dict)] if isinstance(states, dict) else []
+    settings = [group for group in groups if isinstance(group, dict)] if slots and isinstance(groups, list) else []
     with suppress(DamagedFileError):
-        steps = [values.number(slot.get("step")) for slot in slots if isinstance(slot, dict)]
-        return max((int(step) for step in steps if step is not None and 0 <= step < 2**53), default=None)
+        return progress.steps_in(slots, settings)
     return None
 
 

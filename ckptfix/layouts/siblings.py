@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
+from statistics import median_low
 from typing import Any, TypeVar
 
 from ckptfix.checkpoint import Checkpoint
@@ -50,6 +51,28 @@ class Sibling:
             are_files = ours.is_file() and theirs.is_file()
             return are_files and fingerprint(ours) == fingerprint(theirs) and filecmp.cmp(ours, theirs, shallow=False)
         return False
+
+    def has_original(self, checkpoint: Checkpoint, file: str) -> bool:
+        """Return whether it has the checkpoint's very file, and that file is at home here.
+
+        The copy is the one whose time is far from those of its neighbours. If neither is, the earlier save has the
+        original.
+        """
+        if not self.has_copy(checkpoint, file):
+            return False
+        ours, theirs = _time_apart(checkpoint.path, file), _time_apart(self.path, file)
+        if max(ours, theirs) > max(_SAME_TIME, 5 * min(ours, theirs)):
+            return ours > theirs
+        return self.number < (number_in_name(checkpoint.path) or 0)
+
+
+def _time_apart(folder: Path, file: str) -> float:
+    """Return the seconds between the time of a file and the middle one of all the files that were saved with it."""
+    try:
+        times = [entry.stat().st_mtime for entry in folder.iterdir() if entry.is_file() and entry.name != file]
+        return abs((folder / file).stat().st_mtime - median_low(times)) if times else 0
+    except OSError:
+        return 0
 
 
 def number_in_name(path: Path) -> int | None:
@@ -97,6 +120,13 @@ def previous(checkpoint: Checkpoint) -> Sibling | None:
     if nearest is None or number is None or nearest.number > number:
         return None
     return None if _is_repaired(checkpoint.path) or _is_repaired(nearest.path) else nearest
+
+
+def following(checkpoint: Checkpoint) -> list[Sibling]:
+    """Return the later checkpoints, the nearest first, unless ckptfix has changed this one."""
+    number = number_in_name(checkpoint.path) or 0
+    later = [sibling for sibling in named_alike(checkpoint) if sibling.number > number]
+    return [] if later and _is_repaired(checkpoint.path) else later
 
 
 def before(checkpoint: Checkpoint, sibling: Sibling) -> Sibling | None:

@@ -207,3 +207,13 @@ def fresh_callbacks(checkpoint: Checkpoint) -> State:
     if arguments.get("metric_for_best_model"):
         names.append("EarlyStoppingCallback")
     return {name: [] if is_restored else {"args": {}, "attributes": {}} for name in names}
+
+
+def differs(saved: object, stated: str | None) -> bool:
+    """Return whether a saved argument and a flag's value are both known, and are not the same."""
+    if saved is None or stated is None:
+        return False
+    try:
+        return float(str(saved)) != float(stated)
+    except ValueError:
+        return str(saved) != stated

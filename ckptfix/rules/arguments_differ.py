@@ -7,7 +7,7 @@ can't take the saved state, and an adapter with another rank or scale can't take
 shape of the schedule is only a warning, since runs are often extended.
 
 A flag that the command leaves out has its default, if the script takes its arguments from `HfArgumentParser` or passes
-that flag of its own parser on as it is.
+that flag of its own parser on as it is. A flag that it passes straight on counts under any name.
 """
 
 import re
@@ -16,11 +16,12 @@ from dataclasses import replace
 
 from ckptfix.checkpoint import OptimizerKind, State
 from ckptfix.findings import Finding, Severity
-from ckptfix.layouts import peft_adapter, progress, trainer_optimizer, trainer_order, trainer_schedule
+from ckptfix.layouts import progress, trainer_optimizer, trainer_order, trainer_schedule
 from ckptfix.layouts import trainer_state as files
 from ckptfix.layouts.live_setup import CustomLoaderTarget
+from ckptfix.rules import adapter_flags
 from ckptfix.target import Method, Precision, Resume
-from ckptfix.targets import TypedTarget, script_text, trainer_arguments
+from ckptfix.targets import TypedTarget, passed_on, script_text, trainer_arguments
 from ckptfix.targets.trainer_arguments import UNSET
 from ckptfix.wording import listed
 
@@ -31,13 +32,16 @@ _SCHEDULE = (trainer_schedule.KIND, "warmup_steps", "warmup_ratio", "max_steps",
 
 
 def check(resume: Resume) -> Iterator[Finding]:
-    if resume.loader.method is Method.PEFT and resume.target.command and not resume.checkpoint.adapter:
-        yield from _of_adapter(resume)  # A script that saves another kind of adapter with PEFT has such flags too.
-    if resume.loader.method is not Method.TRAINER or resume.target.command is None:
+    if resume.target.command is None:
+        return
+    if resume.loader.method in (Method.PEFT, Method.FOLDERS):
+        yield from _of_adapter(resume)  # A script that saves its adapter with PEFT has such flags too.
+    if resume.loader.method is not Method.TRAINER:
         return
     if isinstance(resume.target, TypedTarget):
         command = resume.target.command
-        command = replace(command, flags={**trainer_arguments.defaults(command), **command.flags})
+        passed = {key: given.value for key, given in passed_on.to(passed_on.TRAINER, command).items()}
+        command = replace(command, flags={**trainer_arguments.defaults(command), **command.flags, **passed})
         resume = replace(resume, target=replace(resume.target, command=command))
     saved = resume.checkpoint.settings.get(files.ARGUMENTS, {})
     yield from _of_optimizer(resume, saved)
@@ -120,7 +124,7 @@ def _changed_order(resume: Resume, saved: State) -> dict[str, str]:
         return changed | _changed(resume, saved, ("seed",))
     then_seed = saved.get("seed") if old is None else old
     now_seed = (files.stated(target, "seed") or str(saved.get("seed"))) if new == UNSET else new
-    if _differ(then_seed, now_seed):
+    if files.differs(then_seed, now_seed):
         changed["data_seed"] = f"the seed of the data was {then_seed} and is {now_seed}"
     return changed
 
@@ -137,30 +141,22 @@ def _of_schedule(resume: Resume, saved: State) -> Iterator[Finding]:
 
 
 def _of_adapter(resume: Resume) -> Iterator[Finding]:
-    """`command-differs` and `alpha-differs` compare the rank and alpha of a LoRA whose layers all have the same."""
-    adapter, target = resume.checkpoint.adapter, resume.target
-    file, config = peft_adapter.config_of(resume.checkpoint)
-    flags = {}
-    if not (adapter and peft_adapter.is_uniform(adapter, config)) and config.get("peft_type") != "ADALORA":
-        flags = {"lora_r": config.get("r"), "lora_alpha": config.get("lora_alpha", config.get("alpha"))}
-        if files.stated(target, "rank") != "0":  # That is a launcher's.
-            flags["rank"] = config.get("r")
-    changed = {flag: old for flag, old in flags.items() if _differ(old, files.stated(target, flag))}
-    for flag in ("use_rslora", "use_dora"):
-        if flag in config and files.stated_switch(target, flag) not in (None, bool(config[flag])):
-            changed[flag] = bool(config[flag])
-    if changed:
-        message = f"the command has another {listed(changed)} than the adapter was trained with"
-        needs = "resume with " + listed(f"{flag} {old}" for flag, old in changed.items())
-        yield Finding(
-            CODE, Severity.WARNING, message, file, needs=needs, is_silent=not changed.keys() & {"lora_r", "rank"}
+    file, changes = adapter_flags.changes(resume)
+    if changes:
+        message = (
+            f"the command has another {listed(change.flag for change in changes)} than the adapter was trained with"
         )
+        needs = "resume with " + listed(f"{change.flag} {change.saved}" for change in changes)
+        is_silent = all(change.is_silent for change in changes)
+        yield Finding(CODE, Severity.WARNING, message, file, needs=needs, is_silent=is_silent)
 
 
 def _advice(resume: Resume, arguments: State) -> str:
     """Say how to give the Trainer these arguments: as flags if the script takes them, and otherwise in its code."""
-    if all(_takes_flag(resume, key) for key in arguments):
-        return "pass " + " ".join(f"--{key} {value}" for key, value in arguments.items())
+    flags = {key: f"--{key}" for key in arguments if _takes_flag(resume, key)}
+    flags |= {key: given.flag for key, given in passed_on.to(passed_on.TRAINER, resume.target.command).items()}
+    if flags.keys() >= arguments.keys():
+        return "pass " + " ".join(f"{flags[key]} {value}" for key, value in arguments.items())
     return f"give TrainingArguments {listed(f'{key}={value!r}' for key, value in arguments.items())}"
 
 
@@ -180,13 +176,4 @@ def _takes_flag(resume: Resume, key: str) -> bool:
 def _changed(resume: Resume, saved: State, keys: tuple[str, ...]) -> dict[str, str]:
     """Return a phrase for each of these arguments that the command changes."""
     pairs = ((key, saved.get(key), files.stated(resume.target, key)) for key in keys)
-    return {key: f"{key} was {old} and is {new}" for key, old, new in pairs if _differ(old, new)}
-
-
-def _differ(old: object, new: str | None) -> bool:
-    if old is None or new is None:
-        return False
-    try:
-        return float(str(old)) != float(new)
-    except ValueError:
-        return str(old) != new
+    return {key: f"{key} was {old} and is {new}" for key, old, new in pairs if files.differs(old, new)}

@@ -1,7 +1,7 @@
 """How far a run got, by the folder's name, the optimizer and the scheduler."""
 
-from ckptfix.checkpoint import Checkpoint, Optimizer, State
-from ckptfix.formats import values
+from ckptfix.checkpoint import Checkpoint, State
+from ckptfix.layouts import progress
 from ckptfix.target import WantedOptimizer
 
 
@@ -25,15 +25,10 @@ def scheduler_home(checkpoint: Checkpoint, wanted: WantedOptimizer) -> str | Non
     return homes[0] if len(homes) == 1 and len(checkpoint.optimizers) < 2 else None
 
 
-def optimizer_steps(optimizer: Optimizer) -> int | None:
-    steps = (values.number(state.get("step")) for state in optimizer.state.values())
-    return max((int(step) for step in steps if step is not None and 0 <= step < 2**53), default=None)
-
-
 def steps_taken(checkpoint: Checkpoint, wanted: WantedOptimizer) -> int | None:
     """Steps that fp16 skipped count in the folder's name, but advance neither the optimizer nor the scheduler."""
     optimizer = checkpoint.optimizers.get(wanted.file)
-    counted, named = optimizer_steps(optimizer) if optimizer else None, checkpoint.step
+    counted, named = progress.steps_of(optimizer) if optimizer else None, checkpoint.step
     if counted is None or named is None:
         return named if counted is None else counted
     return counted if 0 <= named - counted <= most_skipped(checkpoint) else named  # A wider gap is a warm start.

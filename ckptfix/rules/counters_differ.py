@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from ckptfix.edits import PutFile
 from ckptfix.findings import Finding, Fix, Safety, Severity
+from ckptfix.layouts.progress import steps_of
 from ckptfix.rules import counters, settings_changed
 from ckptfix.sources import Fact, Source
 from ckptfix.target import Resume, WantedOptimizer
@@ -43,7 +44,7 @@ def _differences(resume: Resume) -> Iterator[Finding]:
 def _of_optimizer(resume: Resume, wanted: WantedOptimizer) -> Iterator[Finding]:
     checkpoint, named, file = resume.checkpoint, resume.checkpoint.step, wanted.scheduler_file
     saved, state = checkpoint.optimizers.get(wanted.file), checkpoint.schedulers.get(file or "")
-    taken = counters.optimizer_steps(saved) if saved else None
+    taken = steps_of(saved) if saved else None
     fewest = max((named or 0) - counters.most_skipped(checkpoint), 0)
     is_behind = taken is not None and taken < fewest
     if is_behind and resume.loader.progress:

@@ -1,21 +1,22 @@
 """The checkpoint before this one has a registered object, a model, an EMA or another file that this one lacks.
 
-accelerate loads as many as the script has, and stops if one is absent. Nothing can rebuild a registered object or a
-model, so put the file back or resume from another checkpoint. If the script no longer has that part, `ckptfix run` sees
-so.
+The same is said if the script's source registers more objects than were saved. accelerate loads as many as the script
+has, and stops if one is absent. Nothing can rebuild a registered object or a model, so put the file back or resume from
+another checkpoint. If the script no longer has that part, `ckptfix run` sees so.
 """
 
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 
+from ckptfix.checkpoint import Form
 from ckptfix.findings import Finding, Severity
 from ckptfix.layouts import accelerate_state as state
-from ckptfix.layouts import siblings
+from ckptfix.layouts import choice, siblings
 from ckptfix.sources import Fact, Source
 from ckptfix.store import disk
 from ckptfix.target import Resume
-from ckptfix.wording import listed
+from ckptfix.wording import count, listed
 
 CODE = "file-missing"
 _LOADED = re.compile(
@@ -25,6 +26,23 @@ _LOADED = re.compile(
 
 
 def check(resume: Resume) -> Iterator[Finding]:
+    yield from [*_of_previous(resume)] or _of_script(resume)
+
+
+def _of_script(resume: Resume) -> Iterator[Finding]:
+    checkpoint, text = resume.checkpoint, resume.target.script_text
+    if text is None or resume.target.setup or checkpoint.sharding or checkpoint.form is not Form.CHECKPOINT:
+        return
+    if not checkpoint.weights or resume.loader.progress or choice.knows_script(resume.target):
+        return  # Other rules know what those load.
+    files = (f"custom_checkpoint_{index}.pkl" for index in range(text.registered))
+    if absent := [file for file in files if file not in checkpoint.listing]:
+        message = f"there is no {listed(absent)}, and the script registers {count(text.registered, 'object')}"
+        needs = "put it back, or resume from another checkpoint"
+        yield Finding(CODE, Severity.ERROR, message, absent[0], needs=needs)
+
+
+def _of_previous(resume: Resume) -> Iterator[Finding]:
     checkpoint, loader = resume.checkpoint, resume.loader
     previous = siblings.previous(checkpoint)
     if previous is None or checkpoint.sharding or loader.source_of(Fact.REGISTERED) <= Source.USER:

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from ckptfix.findings import Finding, Severity
 from ckptfix.layouts import run_folder
-from ckptfix.rules import counters, unchecked
+from ckptfix.layouts.progress import steps_of
+from ckptfix.rules import unchecked
 from ckptfix.target import Method, Resume
 from ckptfix.targets import resuming
 
@@ -29,7 +30,7 @@ def check(resume: Resume) -> Iterator[Finding]:
         yield Finding(CODE, Severity.WARNING if name.startswith("checkpoint-") else Severity.INFO, message)
     if not (checkpoint.weights and resume.loader.counts_steps):
         return
-    counted = max((counters.optimizer_steps(saved) or 0 for saved in checkpoint.optimizers.values()), default=0)
+    counted = max((steps_of(saved) or 0 for saved in checkpoint.optimizers.values()), default=0)
     needs = f"rename the folder to checkpoint-{counted or 'N, where N is the step that it was saved at'}"
     if checkpoint.step is not None and counted <= checkpoint.step:
         return

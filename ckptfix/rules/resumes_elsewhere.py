@@ -75,7 +75,7 @@ def _of_command(command: Command, folder: Path) -> Iterator[Finding]:
             yield _not_checked(f"it has no --{way.flag}")
     elif way.keeps_only_name and (asked != LATEST or way.knows_latest):
         yield from _by_name(command, asked, folder)
-    elif asked.lower() in _KEYWORDS or "resume_from_huggingface" in command.flags:
+    elif _is_keyword(command, asked) or "resume_from_huggingface" in command.flags:
         yield _not_checked(f"ckptfix doesn't know where {command.script} finds {asked}")
     elif not _is_same(directory(command) / asked, folder):
         if _starts_elsewhere(command, Path(asked).parent):
@@ -83,6 +83,10 @@ def _of_command(command: Command, folder: Path) -> Iterator[Finding]:
         else:
             message = f"{command.script} would {_attempt(directory(command) / asked)}"
             yield _finding(message, f"--{way.flag} {_typed(command, folder)}")
+
+
+def _is_keyword(command: Command, asked: str) -> bool:
+    return asked.lower() in _KEYWORDS and not resuming.takes_as_path(command, asked)
 
 
 def _by_name(command: Command, asked: str, folder: Path) -> Iterator[Finding]:

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
-from ckptfix.checkpoint import Certainty, Optimizer, State
+from ckptfix.checkpoint import Certainty, Checkpoint, Optimizer, State
 from ckptfix.findings import Finding, Severity
 from ckptfix.formats import values
 from ckptfix.formats.tensor import tensors_in
@@ -20,6 +20,7 @@ from ckptfix.identity.fit import Slot
 from ckptfix.layouts import accelerate_state as state
 from ckptfix.layouts import siblings
 from ckptfix.layouts.averages import LIST
+from ckptfix.layouts.progress import steps_in, steps_of
 from ckptfix.layouts.siblings import Sibling
 from ckptfix.rules import counters, moments_misplaced, several_models, state_fixes, step_disputed
 from ckptfix.rules.several_models import Sign
@@ -44,8 +45,14 @@ def _signs(resume: Resume) -> Iterator[Sign | None]:
         return
     for saved, wanted in state_fixes.fitting_optimizers(resume):
         yield _Save(resume, saved, wanted).first_sign()
-    if (previous := siblings.previous(checkpoint)) and resume.reads_values and not _has_other_weights(resume):
-        yield from several_models.signs(checkpoint, previous)
+    if resume.reads_values and not _has_other_weights(resume):
+        yield from several_models.signs(checkpoint)
+
+
+def _nearest(checkpoint: Checkpoint) -> list[Sibling]:
+    previous = siblings.previous(checkpoint)
+    earlier = [other for other in siblings.named_alike(checkpoint) if previous and other.number <= previous.number]
+    return [*earlier[:_NEAREST], *siblings.following(checkpoint)[:_NEAREST]]
 
 
 def _has_other_weights(resume: Resume) -> bool:
@@ -62,13 +69,14 @@ class _Save:
         self.resume, self.checkpoint, self.saved, self.wanted = resume, resume.checkpoint, saved, wanted
         self.scheduler = counters.scheduler(resume.checkpoint, wanted)
         self.scheduler_file = counters.scheduler_home(resume.checkpoint, wanted)
-        self.taken, self.position = counters.optimizer_steps(saved), self.scheduler.get("last_epoch")
+        self.taken, self.position = steps_of(saved), self.scheduler.get("last_epoch")
         self.number = siblings.number_in_name(resume.checkpoint.path)
         self.previous = siblings.previous(resume.checkpoint)
 
     def first_sign(self) -> Sign | None:
         if len(self.resume.loader.optimizers) > 1:  # They may take turns, so their counts and files prove less.
-            return (self._other_rate() if self._rates_agreed_before() else None) or self._other_slots()
+            other_rate = self._other_rate() if self._rates_agreed_before() else None
+            return other_rate or self._other_slots() or self._copied_average()
         return (
             self._copied_state()
             or self._other_rate()
@@ -87,13 +95,10 @@ class _Save:
         """Of two checkpoints with the same file, the one whose name fits the file's count is in the right."""
         if self.taken == self.number and self.position in (None, self.number):
             return None
-        count = self.position if self.taken is None else self.taken
         for sibling in siblings.named_alike(self.checkpoint):
             if self.saved.state and sibling.has_copy(self.checkpoint, self.wanted.file):
-                is_ours = self._is_due(count) and (self.taken is not None or not self._rates_differ())
-                # With no count at all, the earlier checkpoint is taken to be the original.
-                is_ours |= count is None and sibling.number > (self.number or 0)
-                file = None if is_ours else self.wanted.file
+                is_theirs = self._belongs_to(sibling) if self.taken is None else not self._is_due(self.taken)
+                file = self.wanted.file if is_theirs else None
             else:  # A scheduler that advances once an epoch is the same in several checkpoints.
                 is_theirs = self.position == sibling.number and self.taken in (None, self.number)
                 is_theirs |= self._was_due_to_advance(sibling)
@@ -105,6 +110,15 @@ class _Save:
             if file and not self._has_same_weights(sibling):
                 return file, f"{file} is the same file as that of {sibling.path.name}, whose weights are different"
         return None
+
+    def _belongs_to(self, sibling: Sibling) -> bool:
+        """Return whose an optimizer without a count is: by the schedulers that came with it, or else by its time."""
+        theirs = sibling.read(self.scheduler_file or "", state.scheduler) or {}
+        if self._rates_differ() or theirs.get("_last_lr") != self.scheduler.get("_last_lr"):
+            return self._rates_differ()
+        if self.position in (self.number, sibling.number) and self.position == theirs.get("last_epoch"):
+            return self.position != self.number  # The scheduler was copied too.
+        return sibling.has_original(self.checkpoint, self.wanted.file)
 
     def _was_due_to_advance(self, sibling: Sibling) -> bool:
         """Return whether a scheduler that watches for a plateau has kept a pace that called for a step since then.
@@ -127,11 +141,14 @@ class _Save:
         numbers = [self.number, *(sibling.number for sibling in siblings.named_alike(self.checkpoint))]
         return self.number == min((number for number in numbers if number >= count), default=None)
 
-    def _has_same_weights(self, sibling: Sibling) -> bool:
+    @cached_property
+    def trained_files(self) -> list[str]:
         average = self.checkpoint.average
         files = {weight.file for weight in self.checkpoint.weights} - {average and average.file}
-        trained = [file for file in files if not (average and file.startswith(f"{average.component}/"))]
-        return all(sibling.has_copy(self.checkpoint, file) for file in trained)
+        return sorted(file for file in files if not (average and file.startswith(f"{average.component}/")))
+
+    def _has_same_weights(self, sibling: Sibling) -> bool:
+        return all(sibling.has_copy(self.checkpoint, file) for file in self.trained_files)
 
     def _rates_differ(self) -> bool:
         return _differ([group.settings for group in self.saved.groups], "lr", self.scheduler.get("_last_lr"))
@@ -147,7 +164,9 @@ class _Save:
         if not (is_at_other_step or _differ(groups, "initial_lr", first_rates) or self._rates_agreed_before()):
             return None
         rate, scheduled = values.number(groups[0]["lr"]), values.number(self.scheduler["_last_lr"][0])
-        return self.wanted.file, f"the optimizer has the learning rate {rate:g}, but the scheduler has {scheduled:g}"
+        is_stale = self.previous and self.previous.has_copy(self.checkpoint, self.scheduler_file)
+        file = (is_stale and self.scheduler_file) or self.wanted.file
+        return file, f"the optimizer has the learning rate {rate:g}, but the scheduler has {scheduled:g}"
 
     def _other_schedule(self) -> Sign | None:
         """Two schedules may happen to reach one rate. A script may also change the base rate, but not the position."""
@@ -163,8 +182,7 @@ class _Save:
         return None
 
     def _steps_before(self) -> float:
-        slots = self.earlier.slots if self.earlier else ()
-        return max((values.number(slot.state.get("step")) or 0 for slot in slots), default=0)
+        return (self.earlier and steps_in((slot.state for slot in self.earlier.slots), self.earlier.groups)) or 0
 
     def _rates_agreed_before(self) -> bool:
         if not (self.previous and self.earlier and self.scheduler_file):
@@ -204,11 +222,11 @@ class _Save:
 
     def _copied_weights(self) -> Sign | None:
         checkpoint = self.checkpoint
-        if not (self.previous and self.resume.reads_values) or _has_other_weights(self.resume):
+        if not self.resume.reads_values or _has_other_weights(self.resume):
             return None
-        earlier = [sibling for sibling in siblings.named_alike(checkpoint) if sibling.number <= self.previous.number]
-        for sibling in earlier[:_NEAREST]:
-            if self._has_same_weights(sibling) and self._has_trained_since(sibling):
+        for sibling in _nearest(checkpoint):
+            is_theirs = all(sibling.has_original(checkpoint, file) for file in self.trained_files)
+            if is_theirs and self._has_trained_since(sibling):
                 message = f"the weights are those of {sibling.path.name}, although training went on"
                 return checkpoint.weights[0].file, message
         return None

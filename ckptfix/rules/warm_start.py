@@ -16,4 +16,7 @@ CODE = "warm-start"
 def check(resume: Resume) -> Iterator[Finding]:
     for saved, wanted in state_fixes.fitting_optimizers(resume):
         if not saved.state and saved.groups[0].settings.get("momentum") != 0:  # Plain SGD never has any.
-            yield Finding(CODE, Severity.INFO, "the optimizer has no history, so this is a warm start", wanted.file)
+            message = "the optimizer has no history, so this is a warm start"
+            if any(other.state for other in resume.checkpoint.optimizers.values()):
+                message = f"{wanted.file} has no history: it was rebuilt, or its first step is yet to come"
+            yield Finding(CODE, Severity.INFO, message, wanted.file)

@@ -1,6 +1,7 @@
 """Where the schedulers stand. accelerate advances them once for each process in each step."""
 
 from ckptfix.layouts import diffusers_scripts as stock
+from ckptfix.layouts.progress import steps_of
 from ckptfix.rules import counters
 from ckptfix.settings.draft import Draft, RefusedError
 from ckptfix.target import Resume
@@ -17,7 +18,7 @@ def pace(resume: Resume) -> int | None:
     for wanted in resume.loader.optimizers[:1]:
         position = counters.scheduler(checkpoint, wanted).get("last_epoch")
         saved = checkpoint.optimizers.get(wanted.file)
-        counts = [(saved and counters.optimizer_steps(saved)) or 0, checkpoint.step or 0]
+        counts = [(saved and steps_of(saved)) or 0, checkpoint.step or 0]
         if counters.steps_taken(checkpoint, wanted) != counts[0]:
             counts.sort(reverse=True)
         for steps in counts:

@@ -12,6 +12,7 @@ from ckptfix.formats import derived, values
 from ckptfix.formats.dtypes import FLOAT32
 from ckptfix.formats.tensor import Held, Tensor
 from ckptfix.layouts import progress, trainer_state
+from ckptfix.layouts.progress import steps_of
 from ckptfix.rules import counters, settings_changed, step_fixes
 from ckptfix.settings import schedule
 from ckptfix.settings.draft import Draft, RefusedError
@@ -31,7 +32,7 @@ def apply(draft: Draft, step: int, processes: int | None) -> None:
         draft.show("step", checkpoint.step, step)
     taken = step
     for file, saved in checkpoint.optimizers.items():
-        if (counted := counters.optimizer_steps(saved)) is None:
+        if (counted := steps_of(saved)) is None:
             continue
         if step == checkpoint.step and 0 < step - counted <= counters.most_skipped(checkpoint):
             draft.note(f"the optimizer is {step - counted} behind, as it is when fp16 has skipped steps, and stays so")

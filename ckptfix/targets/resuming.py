@@ -19,6 +19,7 @@ _DIFFUSERS = (
     r"(flux2\w*|hidream|ideogram4|krea2|lumina2|qwen_image|sana|z_image|(flux|sdxl|sd15)_advanced)\.py"
 )
 _TRANSFORMERS = r"run_(clm|mlm|plm|fim|glue|ner|qa|swag|summarization|translation|(image_|audio_)?classification)\.py"
+_LIBRARIES = ("accelerate", "transformers", "trl", "sentence_transformers")
 _KOHYA = r"(\w+_)?train_network\.py"
 
 
@@ -47,6 +48,34 @@ def takes_step_from_name(command: Command) -> bool:
     if text is None:
         return is_diffusers(command)
     return bool(re.search(r"""(?m)^[^#\n]*step\w* = int\(.*\.split\(["']-["']\)\[1\]\)""", text))
+
+
+def takes_as_path(command: Command, word: str) -> bool:
+    """Tell whether the script is known to take a word such as `latest` or `True` for the name of a folder."""
+    text = source(command) or ""
+    tree = syntax_tree(text)
+    if (
+        tree is None
+        or _of_source(text) != Resuming()
+        or re.search(rf"def (train|load_state)\(|setattr|{FLAG}\s*:", text)
+    ):
+        return False
+    nodes = list(ast.walk(tree))
+    texts = (node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str))
+    if word.lower() in map(str.lower, texts):
+        return False
+    calls = [node for node in nodes if isinstance(node, ast.Call)]
+    imports = (node for node in nodes if isinstance(node, ast.ImportFrom) and node.module in _LIBRARIES)
+    from_libraries = {alias.name for node in imports for alias in node.names}
+    makers = {name for call in calls if re.fullmatch(r"\w*Trainer|Accelerator", name := _called(call) or "")}
+    declarations = [call for call in calls if _called(call) == "add_argument" and FLAG in _spellings(call)]
+    types = {ast.unparse(kw.value) for call in declarations for kw in call.keywords if kw.arg in ("type", "action")}
+    is_text = types <= {"str", "Path"} and bool(declarations or "HfArgumentParser" in from_libraries)
+    return is_text and bool(makers) and makers <= from_libraries
+
+
+def _spellings(declaration: ast.Call) -> set[str]:
+    return {ast.unparse(argument).strip("'-").replace("-", "_") for argument in declaration.args}
 
 
 def leaves_engine_to_launcher(command: Command) -> bool:

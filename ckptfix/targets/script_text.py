@@ -3,6 +3,7 @@
 import ast
 import re
 import warnings
+from collections.abc import Sequence
 from functools import lru_cache
 
 from ckptfix.target import Command, ScriptText
@@ -59,6 +60,7 @@ def _of_source(text: str) -> ScriptText | None:
     has_other_arguments = _OTHER_ARGUMENTS.search(text)
     building = Building(nodes)
     return ScriptText(
+        registered=_registered(nodes),
         is_as_stock=building.is_as_stock(),
         takes_only_flags=not has_other_arguments,
         fixed=building.fixed_flags(),
@@ -73,6 +75,22 @@ def _of_source(text: str) -> ScriptText | None:
             ast.unparse(argument) for call in calls if name_of(call.func) == "prepare" for argument in call.args
         ),
     )
+
+
+def _registered(nodes: Sequence[ast.AST]) -> int:
+    """Count the objects that are registered by a statement before the one, in the same block, that loads."""
+
+    def loads(node: ast.AST) -> int:
+        return sum(isinstance(part, ast.Call) and name_of(part.func) == "load_state" for part in ast.walk(node))
+
+    total, all_loads = 0, loads(nodes[0])
+    for block in (node.body for node in nodes if isinstance(node, ast.Module | ast.FunctionDef | ast.If | ast.With)):
+        for at, statement in enumerate(block):
+            match statement:
+                case ast.Expr(ast.Call(ast.Attribute(attr="register_for_checkpointing"), args=objects)):
+                    if 0 < all_loads == sum(map(loads, block[at:])):
+                        total += sum(not isinstance(item, ast.Starred) for item in objects)
+    return total
 
 
 def _declaration(call: ast.Call) -> tuple[str, object] | None:

@@ -1,5 +1,6 @@
 """A file of the save before is found among several models and optimizers, and one that may rest is left alone."""
 
+import os
 import shutil
 
 import pytest
@@ -128,3 +129,91 @@ def test_another_base_rate_counts_only_at_another_position(tmp_path, position, e
     with editing(folder / "scheduler.bin") as scheduler:
         scheduler.update(base_lrs=[0.5], last_epoch=position)
     assert Report("inspect", folder).exit_code == exit_code
+
+
+def spaced_out(*folders):
+    """Give the saves the times of a real run, an hour apart."""
+    for hour, folder in enumerate(folders):
+        for file in folder.iterdir():
+            os.utime(file, (1e9 + 3600 * hour,) * 2)
+    return folders
+
+
+class Momentum(torch.optim.SGD):
+    """Its state has no count of steps, like Lion's."""
+
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, lr=lr, momentum=0.9)
+
+
+class CountsByGroup(Momentum):
+    def step(self):
+        for group in self.param_groups:
+            group.update(k=group.get("k", 0) + 1, weight_sum=1.0)
+        super().step()
+
+
+@pytest.mark.parametrize("copy", [shutil.copy, shutil.copy2])
+@pytest.mark.parametrize("direction", [1, -1])
+@pytest.mark.parametrize("optimizer", [torch.optim.AdamW, Momentum, CountsByGroup])
+@pytest.mark.parametrize("file", ["model.safetensors", "optimizer.bin"])
+def test_only_the_save_that_got_the_copy_is_blamed(tmp_path, file, optimizer, direction, copy):
+    run = PlainRun({"model": torch.nn.Linear(8, 12)}, optimizer=optimizer)
+    origin, damaged = spaced_out(*saves(run, tmp_path, 2, 4))[::direction]
+    copy(origin / file, damaged)
+    assert "state-mixed" in Report("inspect", damaged).codes
+    assert Report("inspect", origin).exit_code == 0
+
+
+@pytest.mark.parametrize("file", ["model_1.safetensors", "optimizer_1.bin"])
+def test_one_of_several_files_from_a_later_save_is_found(tmp_path, file):
+    run = gan(separate=True)
+    run.schedulers = []
+    damaged, origin = spaced_out(*saves(run, tmp_path, 2, 4))
+    shutil.copy(origin / file, damaged)
+    assert Report("inspect", damaged).finding("state-mixed")["file"] == file
+    assert Report("inspect", origin).exit_code == 0
+
+
+@pytest.mark.parametrize("owner", [0, 1])
+def test_the_one_scheduler_of_two_optimizers_is_found(tmp_path, owner):
+    run = gan(separate=True)
+    run.schedulers = [run.schedulers[owner]]
+    earlier, folder = saves(run, tmp_path, 2, 4)
+    assert Report("inspect", folder).exit_code == 0
+    shutil.copy(earlier / "scheduler.bin", folder)
+    assert Report("inspect", folder).finding("state-mixed")["file"] == "scheduler.bin"
+
+
+def twins(**options):
+    return PlainRun({"first": torch.nn.Linear(8, 12), "second": torch.nn.Linear(8, 12)}, **options)
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "model_1.safetensors"])
+def test_one_of_two_models_with_the_same_shapes_is_found(tmp_path, file):
+    _, earlier, folder = saves(twins(separate=True), tmp_path, 2, 4, 6)
+    shutil.copy(earlier / file, folder)
+    assert Report("inspect", folder).finding("state-mixed")["file"] == file
+
+
+@pytest.mark.parametrize("resting", ["first", "second"])
+def test_one_of_two_models_with_the_same_shapes_may_rest(tmp_path, resting):
+    run = twins(separate=True)
+    saves(run, tmp_path, 2, 4)
+    run.models[resting].requires_grad_(False)
+    (folder,) = saves(run, tmp_path, 6)
+    assert Report("inspect", folder).exit_code == 0
+
+
+def test_a_frozen_teacher_may_come_before_its_student(tmp_path):
+    teacher, student = models.unconditional().requires_grad_(False), models.unconditional()
+    *_, folder = saves(PlainRun({"teacher": teacher, "student": student}), tmp_path, 2, 4, 6)
+    assert (Report("inspect", folder).exit_code, Report("inspect", tmp_path).codes) == (0, set())
+
+
+def test_a_model_of_the_save_before_is_found_beside_its_ema(tmp_path):
+    run = PlainRun({"unet": models.unconditional(), "head": torch.nn.Linear(7, 13)}).with_ema()
+    run.registered = [run.ema]
+    earlier, folder = saves(run, tmp_path, 2, 4)
+    shutil.copy(earlier / "model.safetensors", folder)
+    assert Report("inspect", folder).finding("state-mixed")["file"] == "model.safetensors"

@@ -83,3 +83,53 @@ def test_verify_compares_the_arguments_that_the_script_really_gives_the_trainer(
     Path("mine.py").write_text(Path(train.__file__).read_text().replace('batch_size": 2', 'batch_size": 1'))
     report = Report("verify", FOLDER, "--", sys.executable, "mine.py", "--resume")
     assert (report["verdict"], "arguments-differ" in report.codes) == ("failed", True)
+
+
+RENAMING = """
+from peft import LoraConfig
+from transformers import Trainer, TrainingArguments
+parser.add_argument("-b", "--batch-size", type=int, default=2)
+parser.add_argument("--scale", type=int, default={alpha})
+parser.add_argument("--layers", nargs="+", default={layers})
+parser.add_argument("--resume_from_checkpoint")
+a = parser.parse_args()
+{line}
+config = LoraConfig(lora_alpha=a.scale, target_modules=a.layers)
+arguments = TrainingArguments("out", per_device_train_batch_size=a.batch_size)
+Trainer(model, arguments).train(resume_from_checkpoint=a.resume_from_checkpoint)
+"""
+
+
+def with_renaming_script(path, words, line=""):
+    stopped("lora", OUT, 2)
+    config = json.loads((FOLDER / "adapter_config.json").read_text())
+    Path("train.py").write_text(RENAMING.format(alpha=config["lora_alpha"], layers=config["target_modules"], line=line))
+    return Report("inspect", path, "--", "python", "train.py", *words.split())
+
+
+@pytest.mark.parametrize(
+    ("flags", "line", "advice"),
+    [
+        ("", "", None),
+        ("--batch-size 4", "", "pass --batch-size 2"),
+        ("-b 4", "", "pass --batch-size 2"),
+        ("--batch-size 4", "a.batch_size //= 2", None),
+        ("--scale 99", "", "resume with --scale"),
+        ("--layers nowhere", "", "resume with --layers"),
+    ],
+)
+def test_a_flag_counts_under_the_scripts_own_name_for_it(flags, line, advice):
+    report = with_renaming_script(FOLDER, f"--resume_from_checkpoint {FOLDER} {flags}", line)
+    assert report.exit_code == bool(advice)
+    assert advice is None or report.finding("arguments-differ")["needs"].startswith(advice)
+
+
+@pytest.mark.parametrize("path", [FOLDER, OUT])
+@pytest.mark.parametrize("word", ["latest", "True"])
+def test_the_trainer_takes_a_word_for_a_path_unless_the_script_knows_it(path, word):
+    assert with_renaming_script(path, f"--resume_from_checkpoint {word}").exit_code == 1
+
+
+def test_a_script_may_know_latest():
+    line = "found = find() if a.resume_from_checkpoint == 'latest' else None"
+    assert with_renaming_script(FOLDER, "--resume_from_checkpoint latest", line).exit_code == 0

@@ -1,0 +1,83 @@
+"""Scripts of one's own that have more parts than a stock one: registered objects, twins, adapters in folders."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.runs import PlainRun
+from tests.support import Report
+
+SCRIPT = """
+import argparse, torch, diffusers, peft
+from accelerate import Accelerator
+parser = argparse.ArgumentParser()
+parser.add_argument("--resume_from_checkpoint")
+parser.add_argument("--strength", type=int, default=8)
+args = parser.parse_args()
+accelerator = Accelerator(cpu=True)
+def unet():
+    blocks = {"down_block_types": ("DownBlock2D",), "up_block_types": ("UpBlock2D",), "block_out_channels": (8,)}
+    return diffusers.UNet2DModel(8, norm_num_groups=4, layers_per_block=1, **blocks)
+%s
+if args.resume_from_checkpoint:
+    accelerator.load_state(args.resume_from_checkpoint)
+for _ in range(2):
+    for model, optimizer in pairs:
+        accelerator.backward(model(torch.randn(1, 3, 8, 8), 1).sample.square().mean())
+        optimizer.step()
+        optimizer.zero_grad()
+accelerator.save_state("out/checkpoint-4" if args.resume_from_checkpoint else "out/checkpoint-2")
+"""
+TWINS = """
+models = accelerator.prepare(unet(), unet())
+pairs = [(model, accelerator.prepare(torch.optim.AdamW(model.parameters()))) for model in models[::-1]]
+"""
+ADAPTER_IN_FOLDER = """
+torch.manual_seed(0)
+model = peft.get_peft_model(unet(), peft.LoraConfig(r=2, lora_alpha=args.strength, target_modules=["to_q"]))
+pairs = [accelerator.prepare(model, torch.optim.AdamW([p for p in model.parameters() if p.requires_grad]))]
+def save(models, weights, folder):
+    weights.clear()
+    model.save_pretrained(f"{folder}/unet_lora")
+def load(models, folder):
+    models.clear()
+    peft.set_peft_model_state_dict(model, peft.load_peft_weights(f"{folder}/unet_lora"))
+accelerator.register_save_state_pre_hook(save)
+accelerator.register_load_state_pre_hook(load)
+"""
+FOLDER = "out/checkpoint-2"
+RESUME = (sys.executable, "train.py", "--resume_from_checkpoint", FOLDER)
+
+
+@pytest.fixture(autouse=True)
+def in_tmp_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def train(parts):
+    Path("train.py").write_text(SCRIPT % parts)
+    subprocess.run(RESUME[:2], check=True)
+
+
+def test_the_optimizers_of_two_models_with_the_same_shapes_may_come_in_any_order():
+    train(TWINS)
+    assert Report("verify", FOLDER, "--", *RESUME)["verdict"] == "proved"
+
+
+def test_another_alpha_is_found_for_an_adapter_in_a_folder():
+    train(ADAPTER_IN_FOLDER)
+    assert Report("inspect", FOLDER, "--", *RESUME).exit_code == 0
+    assert "arguments-differ" in Report("inspect", FOLDER, "--", *RESUME, "--strength", "4").codes
+    Path("train.py").write_text(SCRIPT % ADAPTER_IN_FOLDER.replace("args.strength", "4"))
+    guarded = subprocess.run([sys.executable, "-m", "ckptfix", "run", "--", *RESUME], capture_output=True, text=True)
+    assert (guarded.returncode, "0.5 x the strength" in guarded.stderr) == (1, True)
+
+
+@pytest.mark.parametrize(("condition", "exit_code"), [("", 1), ("if args.use_ema: ", 0)])
+def test_a_first_save_may_be_cut_short_before_a_registered_object(condition, exit_code):
+    PlainRun({"model": torch.nn.Linear(8, 12)}).train().save(Path(FOLDER))
+    Path("train.py").write_text(SCRIPT % f"{condition}accelerator.register_for_checkpointing(ema)")
+    assert Report("inspect", FOLDER, "--", *RESUME).exit_code == exit_code
