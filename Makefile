@@ -5,6 +5,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 DEMO := .demo/checkpoint-2
+DEVICE_TESTS := tests/live/test_devices.py tests/live/test_families.py tests/hook/test_guard.py
 OLDER := "diffusers==0.32.*" "transformers==4.54.*" "accelerate==1.6.*" "peft==0.15.*"
 
 .PHONY: demo test test-older docs
@@ -20,6 +21,7 @@ test: $(VENV)/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2
+	OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR)/tests/stand_in $(BIN)/pytest -q -n 2 -m gpu --device standin $(DEVICE_TESTS)
 
 test-older:
 	$(MAKE) VENV=$(VENV)-older PINS='$(OLDER)' $(VENV)-older/installed

@@ -17,6 +17,10 @@ class UnverifiableError(Exception):
     """Something about this machine stops the proof. It says nothing about the checkpoint."""
 
 
+class OutOfRoomError(UnverifiableError):
+    """The run, as it would be built here, doesn't fit in memory."""
+
+
 class Strength(Enum):
     STAND_IN = "stand-in"
     MODEL = "model"
@@ -44,6 +48,8 @@ class Proof:
     findings: list[Finding] = field(default_factory=list)
     obstacle: str | None = None
     is_asking: bool = False  # The obstacle is a guess, which the training command would settle.
+    is_out_of_memory: bool = False  # The obstacle is that.
+    has_lost_ranks: bool = False  # The obstacle is only that another process no longer answers.
     guesses: list[Guess] = field(default_factory=list)
 
     @property

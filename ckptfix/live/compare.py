@@ -11,10 +11,11 @@ from typing import Any
 import torch
 
 from ckptfix.checkpoint import Name, State
-from ckptfix.layouts import accelerate_state
+from ckptfix.formats import values
+from ckptfix.layouts import accelerate_state, peft_adapter
 from ckptfix.layouts.accelerate_state import SCALER
 from ckptfix.layouts.folder import UncheckedFile
-from ckptfix.live import compare_optimizer, conversions, naming
+from ckptfix.live import compare_optimizer, conversions, devices, naming
 from ckptfix.live.tensors import digest, equals
 from ckptfix.lora.keys import A
 from ckptfix.proof import UNCHECKED, Proof
@@ -45,6 +46,12 @@ class Process:
     def held(self) -> dict[int, torch.Tensor]:
         return {id(p): p for optimizer in self.optimizers for group in optimizer.param_groups for p in group["params"]}
 
+    @property
+    def device(self) -> torch.device:
+        """The device that it trains on, and so draws its noise on."""
+        parameters = chain(self.held.values(), *(model.parameters() for model in self.models))
+        return next((p.device for p in parameters if p.device.type not in ("cpu", "meta")), torch.device("cpu"))
+
     def note_initial_values(self) -> None:
         self.initial = {id(parameter): digest([parameter], GLANCE) for parameter in self.held.values()}
 
@@ -60,14 +67,25 @@ def just_loaded(proof: Proof, process: Process, resume: Resume, rank: int = 0) -
     if wrong := [name for name in buffers if not equals(live[name], saved[name])]:
         proof.fail("weights-not-restored", f"after loading, {count(len(wrong), 'buffer')} differ", listed(wrong, 1))
     file = resume.loader.random_state_of(rank)
-    state = resume.checkpoint.random_states.get(file)
-    of_torch, of_python = ("cpu", "python") if state and "cpu" in state else ("torch_manual_seed", "random_state")
-    if state is None:
-        proof.not_proved.append(f"the random state{f' of rank {rank}' * bool(rank)}: there is no sound {file}")
-    elif equals(torch.get_rng_state(), state[of_torch]) and equals(random.getstate(), state[of_python]):
-        proof.proved.append("right after the load, the random state equals the file's")
+    if state := resume.checkpoint.random_states.get(file):
+        _random_state(proof, state, file, process.device)
     else:
+        proof.not_proved.append(f"the random state{f' of rank {rank}' if rank else ''}: there is no sound {file}")
+
+
+def _random_state(proof: Proof, state: State, file: str, device: torch.device) -> None:
+    of_torch, of_python = ("cpu", "python") if "cpu" in state else ("torch_manual_seed", "random_state")
+    if not (equals(torch.get_rng_state(), state[of_torch]) and equals(random.getstate(), state[of_python])):
         proof.fail("state-not-restored", f"after loading, the random state differs from {file}")
+    elif device.type == "cpu":
+        proof.proved.append("right after the load, the random state equals the file's")
+    elif (saved := devices.saved_random_state(state, device)) is None:
+        proof.proved.append("right after the load, the CPU's random state equals the file's")
+        proof.not_proved.append(f"the random state of {device}: {file} has none for it")
+    elif equals(devices.backend(device).get_rng_state(device), saved):
+        proof.proved.append(f"right after the load, the random states of the CPU and of {device} equal the file's")
+    else:
+        proof.fail("state-not-restored", f"after loading, the random state of {device} differs from {file}")
 
 
 def at_step(proof: Proof, step: int, resume: Resume) -> None:
@@ -163,19 +181,31 @@ def _weights(proof: Proof, process: Process, live: Mapping[Name, torch.Tensor], 
 
 def _strength(proof: Proof, process: Process, live: Mapping[Name, torch.Tensor], resume: Resume) -> None:
     """Only a script chooses its own alpha."""
-    adapter = resume.checkpoint.adapter
-    if adapter is None or not process.is_foreign:
+    if not process.is_foreign:
         return
-    owners = {id(tensor): name for name, tensor in live.items() if name.part == A}
+    owners = {id(tensor): name for name, tensor in live.items()}
     for _, down, scale in (layer for model in process.models for layer in naming.lora_layers(model)):
         name = owners.get(id(down))
-        alpha = name and adapter.alphas.get(name.component, resume.target.lora_alpha)
-        if name and alpha and len(adapter.ranks[name.component]) == 1:
-            ratio = scale * max(adapter.ranks[name.component]) / alpha
-            if not math.isclose(ratio, 1):
-                message = f"the script runs the adapter at {ratio:.3g} x the strength that it was trained with"
-                proof.fail("strength-not-restored", message, str(name))
-                return
+        trained_with = name and _saved_scale(name, resume)
+        if trained_with and not math.isclose(scale, trained_with):
+            message = (
+                f"the script runs the adapter at {scale / trained_with:.3g} x the strength that it was trained with"
+            )
+            proof.fail("strength-not-restored", message, str(name))
+            return
+
+
+def _saved_scale(down: Name, resume: Resume) -> float | None:
+    """Return what a LoRA layer's output was multiplied by, if the checkpoint tells."""
+    adapter = resume.checkpoint.adapter
+    if adapter and down.part == A:
+        alpha, ranks = adapter.alphas.get(down.component, resume.target.lora_alpha), adapter.ranks[down.component]
+        return alpha / max(ranks) if alpha and len(ranks) == 1 else None
+    config = resume.checkpoint.adapter_configs.get(f"{down.component}/{peft_adapter.CONFIG}", {})
+    alpha, rank = values.number(config.get("lora_alpha")), values.number(config.get("r"))
+    if not (alpha and rank and rank > 0) or config.get("rank_pattern") or config.get("alpha_pattern"):
+        return None
+    return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
 
 
 def _state(proof: Proof, what: str, live: State, saved: State) -> None:

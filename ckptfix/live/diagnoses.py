@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from ckptfix.proof import Proof, UnverifiableError
+from ckptfix.proof import OutOfRoomError, Proof, UnverifiableError
 from ckptfix.targets.secrets import redacted
 
 _KNOWN = {
@@ -20,6 +20,40 @@ _KNOWN = {
     ),
 }
 
+# torch, bitsandbytes and the libraries under them raise most of these as a plain RuntimeError.
+_OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|CUBLAS_STATUS_ALLOC_FAILED|CUDNN_STATUS_ALLOC_FAILED")
+_OF_DEVICE = re.compile(
+    r"\b(CUDA|HIP|cuDNN|cuFFT|cusolver|cusparse|CUDA driver|Triton) (error|failure)|\bCU[A-Z]+_STATUS_"
+    r"|unable to find (an engine|a valid cuDNN)|no kernel image|invalid device ordinal|No CUDA GPUs|NVIDIA driver|NVML"
+    r"|not compiled with CUDA|on (a )?CUDA device|CUDA call failed lazily|MPS backend|No GPU found",
+    re.IGNORECASE,
+)
+_OF_RANKS = re.compile(r"\bNCCL |gloo/transport/|Gloo connect")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return any(isinstance(one, MemoryError) or _OUT_OF_MEMORY.search(str(one)) for one in _with_causes(error))
+
+
+def is_of_machine(error: BaseException) -> bool:
+    """Return whether the device, its memory or another rank has failed. That says nothing about a checkpoint."""
+    return is_out_of_memory(error) or _is_of_device(error) or _is_of_ranks(error)
+
+
+def _is_of_device(error: BaseException) -> bool:
+    return any(type(one).__name__ == "AcceleratorError" or _OF_DEVICE.search(str(one)) for one in _with_causes(error))
+
+
+def _is_of_ranks(error: BaseException) -> bool:
+    return any(type(one).__module__ == "torch.distributed" or _OF_RANKS.search(str(one)) for one in _with_causes(error))
+
+
+def _with_causes(error: BaseException | None) -> Iterator[BaseException]:
+    """A library may raise its own error from the device's."""
+    while error is not None:
+        yield error
+        error = error.__cause__
+
 
 def summary(error: BaseException, redact: Callable[[str], str] = redacted) -> str:
     """Secrets are taken out before the text is shortened, since a part of one could not be recognised."""
@@ -34,9 +68,14 @@ def record(
     text, told = redact(str(error)), summary(error, redact)
     known = next((message for message in _KNOWN if message in text), None)
     if isinstance(error, UnverifiableError):
-        proof.obstacle = text
-    elif isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", text):
+        proof.obstacle, proof.is_out_of_memory = text, isinstance(error, OutOfRoomError)
+    elif is_out_of_memory(error):
         proof.obstacle = f"{proof.device or 'the machine'} ran out of memory; free some, or try another --device"
+        proof.is_out_of_memory = True
+    elif _is_of_ranks(error):
+        proof.obstacle, proof.has_lost_ranks = f"{doing} lost touch with the other processes: {told}", True
+    elif _is_of_device(error):
+        proof.obstacle = f"{doing} stopped with an error of the device; try again, or another --device: {told}"
     elif known:
         code, cause, needs = _KNOWN[known]
         proof.findings[:] = [finding for finding in proof.findings if finding.code != code]
@@ -62,5 +101,6 @@ def stage(proof: Proof, code: str | None, doing: str) -> Iterator[None]:
     except StoppedError:
         raise
     except Exception as error:  # The libraries raise all kinds.
-        record(proof, error, code, doing)
+        # Where a tensor lies is verify's doing in its own runs, and not the checkpoint's.
+        record(proof, error, None if "on the same device" in str(error) else code, doing)
         raise StoppedError from error

@@ -5,26 +5,30 @@ import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from unittest import mock
 
 import diffusers
 import torch
 import transformers
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState, GradientState
+from accelerate.utils import patch_environment
 from diffusers.training_utils import EMAModel
 
 from ckptfix.formats.tensor import tensors_in
 from ckptfix.layouts import accelerate_state
-from ckptfix.live import compare, devices, guesses, naming, optimizers, runs, stand_ins, trust
+from ckptfix.live import compare, devices, guesses, naming, optimizers, runs, stand_ins, trainer_models, trust
 from ckptfix.live.compare import Process
 from ckptfix.live.cpu_half import rounded_products
 from ckptfix.live.devices import DTYPES
 from ckptfix.live.diagnoses import StoppedError, stage
 from ckptfix.live.overflow import Watch
+from ckptfix.live.placement import Placement
 from ckptfix.live.runs import Run
 from ckptfix.live.steps import Steps
 from ckptfix.proof import Proof, Strength, UnverifiableError
 from ckptfix.target import Precision, Resume
+from ckptfix.targets import base_model
 
 
 def prove(resume: Resume, device: str | None, precision: Precision) -> Proof:
@@ -39,28 +43,47 @@ def by(
 ) -> Proof:
     """The load is at the run's own precision, and the step at this one."""
     proof = Proof(load_precision=resume.loader.precision, step_precision=precision)
-    try:
+    with suppress(StoppedError), stage(proof, None, "verify"):
         trust.require_safe_loads(resume)
         chosen = devices.choose(device)
-    except UnverifiableError as error:
-        proof.obstacle = str(error)
-        return proof
-    proof.device = devices.describe(chosen)
-    with quiet_and_fresh(), suppress(StoppedError):
-        action(proof, resume, chosen, precision)
-    proof.peak_memory = devices.peak_memory(chosen)
+        proof.device = devices.describe(chosen)
+        try:
+            with quiet_and_fresh(), _placed_on(chosen):
+                action(proof, resume, chosen, _for_base(proof, resume, precision))
+        finally:
+            proof.peak_memory = devices.peak_memory(chosen)
     return proof
+
+
+def _for_base(proof: Proof, resume: Resume, precision: Precision) -> Precision:
+    """Return the step's precision. A base that is stored in 16 bits is never widened, since the run's may not be."""
+    base = resume.target.base
+    is_used = runs.uses_base(resume) or trainer_models.is_adapter(resume)
+    if precision is not Precision.NO or not (base and is_used and base_model.is_narrow(base)):
+        return precision
+    proof.step_precision = Precision.BF16  # It has the range of fp32, so nothing overflows that wouldn't there.
+    proof.not_proved.append("a step in fp32: the base is stored in 16 bits, and would take twice the memory")
+    return Precision.BF16
+
+
+@contextmanager
+def _placed_on(device: torch.device) -> Iterator[None]:
+    """Have accelerate use this device, and load tensors that were saved on any other, which may not be here."""
+    with (
+        patch_environment(accelerate_torch_device=str(device)),
+        mock.patch.object(torch.serialization, "default_restore_location", lambda storage, _: storage),
+    ):
+        yield
 
 
 def _prove(proof: Proof, resume: Resume, device: torch.device, precision: Precision) -> None:
     checkpoint, loader, base = resume.checkpoint, resume.loader, resume.target.base
     with stage(proof, None, f"building the model{f' from {base.location}' if base else ''}"):
-        devices.require_memory(memory(resume, device, precision))
-        run = runs.build(resume, DTYPES[precision])
-        for model in run.bare.values():
-            model.to(device)
+        placement = Placement.of(resume, device, precision)
+        devices.require_memory(memory(resume, placement))
+        run = runs.build(resume, placement)
         _describe(proof, run)
-        process = _process(proof, run, device)
+        process = _process(proof, run, placement)
         accelerator = Accelerator(
             mixed_precision=loader.precision.value, cpu=device.type == "cpu", device_placement=False
         )
@@ -87,14 +110,16 @@ def _prove(proof: Proof, resume: Resume, device: torch.device, precision: Precis
         _step(proof, run, process, device, precision)
 
 
-def memory(resume: Resume, device: torch.device, precision: Precision) -> int:
-    """The least that it takes of the main memory: what is loaded, and on a CPU the gradients and the frozen model."""
+def memory(resume: Resume, placement: Placement) -> int:
+    """The least that it takes of the main memory: the optimizer's file, and on a CPU the models and their gradients."""
     checkpoint, base = resume.checkpoint, resume.target.base
-    saved = sum(4 * tensor.numel for tensor in checkpoint.tensors.values())
-    states = sum(tensor.nbytes for own in checkpoint.optimizers.values() for tensor in tensors_in(own.state))
+    states = sum(tensor.nbytes for saved in checkpoint.optimizers.values() for tensor in tensors_in(saved.state))
+    if placement.device.type != "cpu":
+        return states
+    trained = sum(tensor.numel for tensor in checkpoint.tensors.values()) * placement.trained.itemsize
     components = {name.component for name in checkpoint.tensors} if base and resume.loader.adapters else set()
     frozen = sum(torch.Size(s).numel() for n, s in (base.shapes if base else {}).items() if n.component in components)
-    return saved + states + (saved + frozen * DTYPES[precision].itemsize if device.type == "cpu" else 0)
+    return states + 2 * trained + (0 if placement.quantization else frozen * placement.frozen.itemsize)
 
 
 def _describe(proof: Proof, run: Run) -> None:
@@ -121,10 +146,10 @@ def _describe(proof: Proof, run: Run) -> None:
     guesses.loader(proof, run.resume, text, is_likely=not run.resume.loader.choice.is_custom)
 
 
-def _process(proof: Proof, run: Run, device: torch.device) -> Process:
+def _process(proof: Proof, run: Run, placement: Placement) -> Process:
     resume, loader, models = run.resume, run.resume.loader, list(run.models.values())
     is_narrow = loader.casts_trained and (loader.precision is Precision.BF16 or not resume.upcasts)
-    dtype = DTYPES[loader.precision] if is_narrow else torch.float32
+    dtype = DTYPES[loader.precision] if is_narrow else placement.trained
     every = [parameter for model in models for parameter in model.parameters()]
     for parameter in every:
         if parameter.requires_grad and parameter.dtype != torch.float64:
@@ -142,8 +167,7 @@ def _process(proof: Proof, run: Run, device: torch.device) -> Process:
     schedulers = [optimizers.scheduler(proof, built, index, state) for index, state in saved_schedulers]
     if resume.checkpoint.average:
         run.average = EMAModel(models[0].parameters())
-    if device.type != "cpu":  # On a CPU, time is short and the activations of so small a batch are not large.
-        run.save_memory()
+    run.save_memory()
     return Process(models, built, schedulers, average=run.average, has_true_order=has_true_order)
 
 
@@ -198,11 +222,16 @@ def quiet_and_fresh() -> Iterator[None]:
     for library in (diffusers, transformers):
         library.utils.logging.set_verbosity_error()
         library.utils.logging.disable_progress_bar()
+    _reset_accelerate()
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             yield
     finally:
-        AcceleratorState._reset_state(reset_partial_state=True)
-        GradientState._reset_state()
+        _reset_accelerate()
         gc.collect()
+
+
+def _reset_accelerate() -> None:
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()

@@ -1,12 +1,14 @@
 """Resume a checkpoint in a real Trainer, compare, and let it take a step."""
 
 from dataclasses import replace
+from functools import cached_property
 from itertools import chain
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 import transformers
+from accelerate import PartialState
 
 from ckptfix.layouts import trainer_state
 from ckptfix.layouts.trainer_state import ARGUMENTS, RANDOM_STATE, SCHEDULER
@@ -16,6 +18,7 @@ from ckptfix.live.devices import DTYPES
 from ckptfix.live.diagnoses import StoppedError, stage
 from ckptfix.live.guard import trainer_process
 from ckptfix.live.overflow import Watch
+from ckptfix.live.placement import Placement
 from ckptfix.live.steps import Steps
 from ckptfix.live.trainer_models import Built
 from ckptfix.proof import ORDER, Proof, Strength
@@ -38,8 +41,10 @@ def _prove(proof: Proof, resume: Resume, chosen: torch.device, precision: Precis
     base = resume.target.base
     with TemporaryDirectory(prefix="ckptfix-") as output:
         with stage(proof, None, f"building the model{f' from {base.location}' if base else ''}"):
-            devices.require_memory(prove.memory(resume, chosen, precision))
-            built = trainer_models.build(resume, DTYPES[precision])
+            placement = Placement.of(resume, chosen, precision)
+            devices.require_memory(prove.memory(resume, placement))
+            built = trainer_models.build(resume, placement)
+            placement.move(built.model)
             _describe(proof, built, resume)
             trainer = _Rehearsal(proof, resume, built, chosen, output)
         try:
@@ -85,13 +90,23 @@ def _is_fused(resume: Resume) -> bool:
     return optim == "adamw_torch_fused"
 
 
+class _OnOneDevice(transformers.TrainingArguments):  # type: ignore[misc]
+    """These arguments keep to accelerate's device. The stock ones choose cuda:0, and spread over every GPU."""
+
+    @cached_property
+    def _setup_devices(self) -> torch.device:
+        self.distributed_state, self._n_gpu = PartialState(cpu=self.use_cpu), 0 if self.use_cpu else 1
+        device: torch.device = self.distributed_state.device
+        return device
+
+
 class _Rehearsal(transformers.Trainer):  # type: ignore[misc]
     """It loads and steps as any Trainer does. Only the loss is ckptfix's."""
 
     def __init__(self, proof: Proof, resume: Resume, built: Built, device: torch.device, output: str) -> None:
         self._proof, self._resume, self._built, self._device = proof, resume, built, device
         self._precision = proof.step_precision or Precision.NO
-        arguments = transformers.TrainingArguments(
+        arguments = _OnOneDevice(
             output,
             max_steps=(resume.checkpoint.step or 0) + _ATTEMPTS,
             optim="sgd",  # `create_optimizer` keeps only its groups.
@@ -106,9 +121,6 @@ class _Rehearsal(transformers.Trainer):  # type: ignore[misc]
             report_to=[],
             disable_tqdm=True,
         )
-        arguments._n_gpu = min(arguments.n_gpu, 1)
-        if device.type != "cpu":
-            arguments.__dict__["_setup_devices"] = device
         data = range(1 << 16)
         super().__init__(built.model, arguments, lambda _: {"seed": torch.zeros(1)}, data)
         self.remove_callback(transformers.PrinterCallback)

@@ -8,10 +8,14 @@ from typing import Any
 import diffusers
 import torch
 import transformers
+from accelerate import init_empty_weights
 
+from ckptfix.live.placement import Placement
 from ckptfix.proof import UnverifiableError
 from ckptfix.target import Base
 from ckptfix.targets import base_model
+
+_UNTRAINED = 0.004321
 
 
 def class_of(config: Mapping[str, Any]) -> Any:
@@ -21,9 +25,19 @@ def class_of(config: Mapping[str, Any]) -> Any:
     return found if isinstance(found, type) and issubclass(found, torch.nn.Module) else None
 
 
-def untrained(config: Mapping[str, Any], kind: Any = None) -> Any:
+def untrained(config: Mapping[str, Any], placement: Placement, kind: Any = None) -> Any:
+    """Build a model on the device, with weights unlike any that were trained, so that whatever is not loaded shows."""
     kind = kind or class_of(config)
-    return kind.from_config(config) if "_class_name" in config else kind(kind.config_class.from_dict(dict(config)))
+    if "_class_name" not in config:
+        with placement.device:
+            return kind._from_config(kind.config_class.from_dict(dict(config)), torch_dtype=placement.trained)
+    with init_empty_weights():  # Drawing random numbers would take as long as the load.
+        model = kind.from_config(config)
+    for module in model.modules():
+        for name, empty in list(module.named_parameters(recurse=False)):
+            filled = torch.full(empty.shape, _UNTRAINED, dtype=placement.trained, device=placement.device)
+            setattr(module, name, torch.nn.Parameter(filled, empty.requires_grad))
+    return model
 
 
 def saved_config(folder: Path, component: str) -> Mapping[str, Any] | None:
@@ -44,10 +58,14 @@ def base_config(base: Base, component: str) -> Mapping[str, Any]:
     return config
 
 
-def pretrained(base: Base, component: str, dtype: torch.dtype) -> Any:
-    kind = class_of(base_config(base, component))
-    model = kind.from_pretrained(
-        base.location, subfolder=component, revision=base.revision, variant=base.variant, torch_dtype=dtype
+def pretrained(base: Base, component: str, placement: Placement) -> Any:
+    """A base that was saved quantized says so in its config, and is loaded so."""
+    config, options = base_config(base, component), placement.loading
+    if placement.quantization and component == "transformer" and "quantization_config" not in config:
+        settings = {**placement.quantization, "bnb_4bit_compute_dtype": placement.frozen}
+        options["quantization_config"] = diffusers.BitsAndBytesConfig(**settings)
+    model = class_of(config).from_pretrained(
+        base.location, subfolder=component, revision=base.revision, variant=base.variant, **options
     )
     return model.requires_grad_(False)
 

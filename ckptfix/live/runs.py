@@ -20,6 +20,7 @@ from ckptfix.identity.model_keys import TOKENS
 from ckptfix.layouts import diffusers_scripts as stock
 from ckptfix.layouts import peft_adapter
 from ckptfix.live import adapters, families, real_models, stand_ins, trainer_models
+from ckptfix.live.placement import Placement
 from ckptfix.lora.keys import is_text_encoder
 from ckptfix.target import Method, Resume
 from ckptfix.targets import base_model
@@ -95,7 +96,9 @@ class Run:
         checkpoint = self.resume.checkpoint
         for component, model in self.models.items():
             if hasattr(model, "from_pretrained"):
-                model.load_state_dict(type(model).from_pretrained(folder, subfolder=component).state_dict())
+                model.load_state_dict(
+                    type(model).from_pretrained(folder, subfolder=component, torch_dtype=model.dtype).state_dict()
+                )
             else:
                 model.load_state_dict(_read(Path(folder), self.resume, component))
         if checkpoint.average and self.average:
@@ -117,17 +120,18 @@ def _read(folder: Path, resume: Resume, component: str) -> dict[str, torch.Tenso
     return {key: tensor for state in states for key, tensor in state.items()}
 
 
-def build(resume: Resume, dtype: torch.dtype) -> Run:
-    """`dtype` is that of the frozen models."""
+def build(resume: Resume, placement: Placement) -> Run:
     base, method = resume.target.base, resume.loader.method
     if method in (Method.LORA, Method.PEFT):
-        run = _adapted(resume, dtype)
+        run = _adapted(resume, placement)
     elif method is Method.FOLDERS:
-        run = _from_configs(resume, dtype)
+        run = _from_configs(resume, placement)
     elif base and uses_base(resume) and not stand_ins.has_wrapped_keys(resume):
-        run = _inversion(resume, dtype)
+        run = _inversion(resume, placement)
     else:
         run = Run(resume, stand_ins.for_models(resume, _components(resume)), is_real=False)
+    for model in (run.models | run.frozen).values():
+        placement.move(model)
     if run.denoiser is not None:
         run.noise_scheduler = real_models.noise_scheduler(base)
     return run
@@ -148,24 +152,24 @@ def _components(resume: Resume) -> list[str]:
     ]
 
 
-def _adapted(resume: Resume, dtype: torch.dtype) -> Run:
+def _adapted(resume: Resume, placement: Placement) -> Run:
     base, wanted = resume.target.base, resume.loader.adapters
     is_plain, config = stand_ins.is_plain_lora(resume), peft_adapter.config_of(resume.checkpoint)[1]
     is_by_config = base is not None and resume.loader.method is Method.PEFT and adapters.can_build(config)
     if stand_ins.has_wrapped_keys(resume) or not (is_plain or is_by_config):
         return Run(resume, stand_ins.for_copying(resume), is_real=False, is_copied=True)
     if base and is_by_config and "model_type" in (base_model.read_config(base, peft_adapter.COMPONENT) or {}):
-        language_model = trainer_models.base_of_adapter(base, config, resume, dtype)
+        language_model = trainer_models.base_of_adapter(base, config, resume, placement)
         return Run(resume, {peft_adapter.COMPONENT: adapters.add_as_saved(language_model, config)}, is_real=True)
     if base is None:
-        models = stand_ins.for_adapter(resume, dtype)
+        models = stand_ins.for_adapter(resume, placement.frozen)
     else:
         # PEFT's own files don't say which model they are for.
         is_unet = any(
             name.module.startswith(("down_blocks", "mid_block", "up_blocks")) for name in resume.loader.weights
         )
         homes = {c: "unet" if is_unet and not is_text_encoder(c) else c for c in (*wanted, *_components(resume))}
-        models = {component: real_models.pretrained(base, home, dtype) for component, home in homes.items()}
+        models = {component: real_models.pretrained(base, home, placement) for component, home in homes.items()}
     if is_by_config and (not is_plain or config.get("modules_to_save")):
         return Run(resume, {c: adapters.add_as_saved(model, config) for c, model in models.items()}, is_real=True)
     adapted = {
@@ -175,24 +179,23 @@ def _adapted(resume: Resume, dtype: torch.dtype) -> Run:
     return Run(resume, adapted, is_real=base is not None)
 
 
-def _from_configs(resume: Resume, dtype: torch.dtype) -> Run:
-    """They start from random weights, so that whatever is not loaded shows."""
+def _from_configs(resume: Resume, placement: Placement) -> Run:
     base, trained = resume.target.base, {name.component for name in resume.loader.trained}
     configs = {c: real_models.saved_config(resume.checkpoint.path, c) for c in _components(resume)}
     unknown = stand_ins.for_models(resume, [c for c, config in configs.items() if config is None])
     models = {
-        component: real_models.untrained(config).float().requires_grad_(component in trained)
+        component: real_models.untrained(config, placement).requires_grad_(component in trained)
         if config
         else unknown[component]
         for component, config in configs.items()
     }
     run = Run(resume, models, is_real=not unknown)
     if base and type(run.denoiser).__name__ == "ControlNetModel":
-        run.frozen["unet"] = real_models.pretrained(base, "unet", dtype)
+        run.frozen["unet"] = real_models.pretrained(base, "unet", placement)
     return run
 
 
-def _inversion(resume: Resume, dtype: torch.dtype) -> Run:
+def _inversion(resume: Resume, placement: Placement) -> Run:
     base, tensors, models = resume.target.base, resume.checkpoint.tensors, {}
     assert base
     for component in _components(resume):
@@ -200,9 +203,9 @@ def _inversion(resume: Resume, dtype: torch.dtype) -> Run:
         has_projection = Name(component, "text_projection", "weight") in tensors
         kind = transformers.CLIPTextModelWithProjection if has_projection else transformers.CLIPTextModel
         config: Mapping[str, Any] = {**real_models.base_config(base, component), "vocab_size": rows}
-        models[component] = real_models.untrained(config, kind).float().requires_grad_(False)
+        models[component] = real_models.untrained(config, placement, kind).requires_grad_(False)
         models[component].get_input_embeddings().requires_grad_(True)
-    return Run(resume, models, is_real=True, frozen={"unet": real_models.pretrained(base, "unet", dtype)})
+    return Run(resume, models, is_real=True, frozen={"unet": real_models.pretrained(base, "unet", placement)})
 
 
 @contextmanager

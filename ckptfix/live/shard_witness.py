@@ -15,8 +15,7 @@ import torch
 
 from ckptfix.checkpoint import Name, Optimizer
 from ckptfix.layouts.sharded_state import plain_key
-from ckptfix.live import devices, diagnoses, naming
-from ckptfix.live.leaving import leave
+from ckptfix.live import devices, diagnoses, leaving, naming
 from ckptfix.live.overflow import Watch
 from ckptfix.live.steps import Steps
 from ckptfix.live.tensors import equals
@@ -141,13 +140,13 @@ class Witness:
             self._proof.fail("state-not-restored", f"after loading, the scheduler differs from {name}")
 
     def _end(self, *, waits: bool = False) -> NoReturn:
-        rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
         self._proof.peak_memory = devices.peak_memory(self._device)
-        (self._work / f"testimony-{rank}.pickle").write_bytes(pickle.dumps(Testimony(self._proof, rank, ranks, None)))
+        testimony = Testimony(self._proof, *leaving.rank_and_ranks(), None)
+        leaving.testify(self._work, testimony)
         if waits and torch.distributed.is_initialized():  # Another rank may still be receiving from this one.
             with suppress(RuntimeError):
                 torch.distributed.barrier()
-        leave()
+        leaving.leave(self._work, testimony)
 
 
 def _plain(key: str) -> str:

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 
 from ckptfix.findings import Finding, Severity
+from ckptfix.live import tensors
+from ckptfix.live.moves import Sample
 from ckptfix.live.overflow import Watch
 from ckptfix.proof import OVERFLOW, Proof
 from ckptfix.target import Precision
@@ -50,7 +52,7 @@ class Steps:
     def _overflow(self) -> None:
         is_fp16 = self._proof.step_precision is Precision.FP16
         message = "the loss is not finite, so every step would be skipped or ruin the weights"
-        self._proof.fail(OVERFLOW if is_fp16 else "step-failed", message, self._watch.culprit)
+        self._proof.fail(OVERFLOW if is_fp16 else "step-failed", message, self._watch.culprit())
 
     def _stay_idle(self) -> None:
         self._proof.proved.append(self._told(""))
@@ -63,7 +65,8 @@ class Steps:
         is_by_closure = not parameters  # Then the backward pass may yet run, inside the step.
         parameters = parameters or [parameter for parameter in held if parameter.requires_grad]
         is_finite, is_zero = _judge_gradients(parameters)
-        before, rate = [parameter.detach().to("cpu", copy=True) for parameter in parameters], _rate(optimizer)
+        samples, rate = [Sample.of(parameter) for parameter in parameters if parameter.numel()], _rate(optimizer)
+        were_finite = list(filter(tensors.is_finite, parameters))
         step()
         if is_by_closure:
             is_finite, is_zero = _judge_gradients(parameters)
@@ -82,28 +85,26 @@ class Steps:
             self._proof.fail("step-failed", "the gradients are not finite, and there is no scaler to skip the step")
         elif is_zero:
             self._zero_batches += 1
-            if self._zero_batches < _ZERO_BATCHES and all(parameter.isfinite().all() for parameter in parameters):
+            if self._zero_batches < _ZERO_BATCHES and all(map(tensors.is_finite, parameters)):
                 return False
             self._proof.fail("step-failed", "every gradient is zero")
+        elif spoiled := [parameter for parameter in were_finite if not tensors.is_finite(parameter)]:
+            self._fail_as_spoiled(spoiled)
         else:
-            return self._judge_move(optimizer, parameters, before, max(rate, _rate(optimizer)))
+            return self._judge_move(optimizer, samples, max(rate, _rate(optimizer)))
         return True
 
-    def _judge_move(self, optimizer: Any, now: list[torch.Tensor], before: list[torch.Tensor], rate: float) -> bool:
-        proof = self._proof
-        pairs = [(new, old) for new, old in zip(now, before, strict=True) if old.numel()]
-        if spoiled := [new for new, old in pairs if (old.isfinite() & ~new.detach().isfinite().cpu()).any()]:
-            message = f"finite gradients turned {count(len(spoiled), 'weight')} to NaN or infinity"
-            if any(parameter.dtype == torch.float16 for parameter in spoiled):
-                message += ": they are fp16, in which Adam's eps and its second moments round to zero"
-                proof.fail(
-                    "fp16-adam", message, needs="keep the trained parameters in fp32, and use fp16 only for autocast"
-                )
-            else:
-                proof.fail("step-failed", message)
-            return True
-        # A mask of -inf stays as it is, and the difference is then NaN.
-        moved = max(float((new.detach().cpu() - old).nan_to_num().abs().max()) for new, old in pairs)
+    def _fail_as_spoiled(self, spoiled: list[torch.Tensor]) -> None:
+        message = f"finite gradients turned {count(len(spoiled), 'weight')} to NaN or infinity"
+        if any(parameter.dtype == torch.float16 for parameter in spoiled):
+            message += ": they are fp16, in which Adam's eps and its second moments round to zero"
+            needs = "keep the trained parameters in fp32, and use fp16 only for autocast"
+            self._proof.fail("fp16-adam", message, needs=needs)
+        else:
+            self._proof.fail("step-failed", message)
+
+    def _judge_move(self, optimizer: Any, samples: list[Sample], rate: float) -> bool:
+        proof, moved = self._proof, max(sample.largest_move() for sample in samples)
         if moved == 0 and rate == 0:
             self._idle += 1
             if self._idle < _IDLE_STEPS:
@@ -111,7 +112,7 @@ class Steps:
             self._stay_idle()
             return True
         limit = _adam_limit(optimizer)
-        sizes = [old.abs().nan_to_num(posinf=0) for _, old in pairs]
+        sizes = [torch.stack(sample.before.abs().nan_to_num(posinf=0).aminmax()) for sample in samples]
         is_above_rounding = any(rate > 10 * torch.finfo(size.dtype).eps * float(size.min()) for size in sizes)
         # Rounding may add a unit in the last place, and weight decay its share of the weight.
         decay = rate * max(float(group.get("weight_decay", 0)) for group in optimizer.param_groups) if limit else 0
@@ -129,7 +130,7 @@ class Steps:
     def _told(self, move: str) -> str:
         if self._bad_batches:
             message = f"{count(self._bad_batches, 'step')} of those tried overflowed, and would be skipped"
-            self._proof.findings.append(Finding(OVERFLOW, Severity.WARNING, message, found=self._watch.culprit))
+            self._proof.findings.append(Finding(OVERFLOW, Severity.WARNING, message, found=self._watch.culprit()))
         asides = [f"{self._skipped} skipped while the scaler backed off"] * bool(self._skipped)
         asides += [f"{self._idle} at a rate of 0"] * bool(self._idle and move)
         loss = "" if self._loss is None else f"loss {self._loss:.4g} and "
@@ -140,7 +141,7 @@ def _judge_gradients(parameters: list[torch.Tensor]) -> tuple[bool, bool]:
     """Return whether all gradients are finite, and whether all are zero."""
     every = [parameter.grad for parameter in parameters if parameter.grad is not None]
     gradients = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in every]
-    return all(gradient.isfinite().all() for gradient in gradients), not any(gradient.any() for gradient in gradients)
+    return all(map(tensors.is_finite, gradients)), not any(gradient.any() for gradient in gradients)
 
 
 def _adam_limit(optimizer: Any) -> float | None:

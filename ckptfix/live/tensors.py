@@ -37,6 +37,16 @@ def _equals_tensor(live: torch.Tensor, saved: Tensor) -> bool:
     return True
 
 
+def is_finite(tensor: torch.Tensor) -> bool:
+    """NaN and infinity show in the extremes, which take no memory to find."""
+    numbers = tensor.detach()
+    if numbers.is_sparse:
+        numbers = numbers.coalesce().values()
+    if numbers.is_complex() or numbers.element_size() == 1:  # torch finds no extremes of those, or of fp8.
+        numbers = numbers.abs() if numbers.is_complex() else numbers.bfloat16()
+    return not numbers.numel() or bool(torch.stack(torch.aminmax(numbers)).isfinite().all())
+
+
 def digest(tensors: Iterable[torch.Tensor], limit: int | None = None) -> str:
     """Of the first `limit` numbers of each, or of all."""
     hashed = hashlib.sha256()

@@ -15,6 +15,7 @@ from ckptfix.layouts import peft_adapter
 from ckptfix.layouts.trainer_state import OPTIMIZER
 from ckptfix.layouts.trainer_weights import MODEL_CONFIG
 from ckptfix.live import adapters, naming, real_models, stand_ins
+from ckptfix.live.placement import Placement
 from ckptfix.lora.keys import B
 from ckptfix.proof import UnverifiableError
 from ckptfix.sources import Fact, Source
@@ -71,11 +72,11 @@ def has_own_loader(resume: Resume) -> bool:
     return resume.loader.source_of(Fact.KEYS) is Source.GUESS
 
 
-def build(resume: Resume, dtype: torch.dtype) -> Built:
-    """What is to be loaded starts from other values. `dtype` is that of a frozen base."""
+def build(resume: Resume, placement: Placement) -> Built:
+    """What is to be loaded starts from other values."""
     checkpoint, base = resume.checkpoint, resume.target.base
     if not is_adapter(resume):
-        if (model := _whole(resume)) is not None:
+        if (model := _whole(resume, placement)) is not None:
             return Built(model, is_real=True, unsaved=_freeze_unsaved(model, resume))
         if has_own_loader(resume):
             return Built(stand_ins.for_copying(resume)["model"], is_real=False, is_copied=True)
@@ -85,9 +86,9 @@ def build(resume: Resume, dtype: torch.dtype) -> Built:
     name, saved = Path(checkpoint.weights[0].file).parent.name or "default", peft_adapter.config_of(checkpoint)[1]
     is_bare, is_real = not stand_ins.has_wrapped_keys(resume), False
     if is_bare and base and adapters.can_build(saved):
-        model, is_real = adapters.add_as_saved(base_of_adapter(base, saved, resume, dtype), saved, name), True
+        model, is_real = adapters.add_as_saved(base_of_adapter(base, saved, resume, placement), saved, name), True
     elif is_bare and stand_ins.is_plain_lora(resume):
-        ((component, layers),) = stand_ins.for_adapter(resume, dtype).items()
+        ((component, layers),) = stand_ins.for_adapter(resume, placement.frozen).items()
         model = adapters.add(layers, component, resume, is_stand_in=True, adapter_name=name)
         trained = {place.key for held, place in resume.loader.weights.items() if held in resume.loader.trained}
         for key, parameter in model.named_parameters():
@@ -122,7 +123,7 @@ def _freeze_unsaved(model: Any, resume: Resume) -> int:
     return len(unsaved)
 
 
-def _whole(resume: Resume) -> Any:
+def _whole(resume: Resume, placement: Placement) -> Any:
     """Build the model of the checkpoint's config. Return None if the run's model was not just that."""
     checkpoint = resume.checkpoint
     config = checkpoint.settings.get(MODEL_CONFIG) or {}
@@ -130,7 +131,7 @@ def _whole(resume: Resume) -> Any:
     has_lora = any("lora_" in weight.key for weight in checkpoint.weights)
     if not is_stock or has_lora or stand_ins.has_wrapped_keys(resume) or real_models.class_of(config) is None:
         return None
-    model = real_models.untrained(config).float()
+    model = real_models.untrained(config, placement)
     shapes = {key: tuple(tensor.shape) for key, tensor in naming.state(model).items()}
     if any(shapes.get(place.key, weight.tensor.shape) != weight.tensor.shape for weight, place in resume.placed()):
         return None  # The script replaced a layer with one of another size.
@@ -145,7 +146,7 @@ def _are_old_names(model: Any, folder: Path) -> bool:
     return not outcome["unexpected_keys"]
 
 
-def base_of_adapter(base: Base, saved: State, resume: Resume, dtype: torch.dtype) -> Any:
+def base_of_adapter(base: Base, saved: State, resume: Resume, placement: Placement) -> Any:
     """Load a transformers model, with the head and the vocabulary that this `adapter_config.json` was made for."""
     if not Path(base.location).is_dir() and not base_model.is_hub_id(base.location):
         raise UnverifiableError(f"the base model {base.location} is neither a folder nor a Hub id")
@@ -158,7 +159,7 @@ def base_of_adapter(base: Base, saved: State, resume: Resume, dtype: torch.dtype
     name = _BY_TASK.get(str(saved.get("task_type"))) or mapping.get("base_model_class")
     kind = getattr(transformers, str(name), None) or real_models.class_of(config.to_dict()) or transformers.AutoModel
     model = kind.from_pretrained(
-        base.location, config=config, variant=base.variant, torch_dtype=dtype, ignore_mismatched_sizes=True, **options
+        base.location, config=config, variant=base.variant, ignore_mismatched_sizes=True, **placement.loading, **options
     )
     if rows := _vocabulary(model, saved, resume):
         model.resize_token_embeddings(rows)

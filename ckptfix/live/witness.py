@@ -10,16 +10,16 @@ from typing import Any, NoReturn
 import torch
 
 from ckptfix.checkpoint import State
-from ckptfix.live import compare, devices, diagnoses, naming
+from ckptfix.live import compare, devices, diagnoses, leaving, naming
 from ckptfix.live.compare import Process
 from ckptfix.live.cpu_half import rounded_products
 from ckptfix.live.guard import describing, trainer_process
-from ckptfix.live.leaving import leave
 from ckptfix.live.overflow import Watch
 from ckptfix.live.steps import Steps
 from ckptfix.live.tensors import digest
 from ckptfix.proof import Proof, Strength
 from ckptfix.rules import arguments_differ
+from ckptfix.script import arming
 from ckptfix.script.rehearsal import RESUME, Testimony
 from ckptfix.target import Method, Precision, Resume
 from ckptfix.targets.command import redacted
@@ -34,6 +34,7 @@ class Witness:
     def __init__(self, work: Path) -> None:
         self._work, self._proof = work, Proof(Strength.SCRIPT)
         self._resume: Resume = pickle.loads((work / RESUME).read_bytes())
+        self._asked_device: str | None = arming.orders(work)["device"]
         self._accelerator: Any = None
         self._trainer: Any = None
         self._call = (
@@ -53,6 +54,10 @@ class Witness:
         proof.device = devices.describe(accelerator.device)
         if accelerator.distributed_type.value in ("DEEPSPEED", "FSDP", "MEGATRON_LM", "XLA", "TPU"):
             self._give_up(f"ckptfix can't compare a run under {accelerator.distributed_type.value} with its files")
+        if self._asked_device not in (None, accelerator.device.type):
+            self._give_up(
+                f"the script finds no {self._asked_device} device, or chooses {accelerator.device.type} itself"
+            )
         known = {precision.value: precision for precision in Precision}
         proof.load_precision = proof.step_precision = known.get(accelerator.mixed_precision)
         if accelerator.mixed_precision == "fp16" and accelerator.scaler is None:  # accelerate makes none on a CPU.
@@ -114,7 +119,8 @@ class Witness:
             self._end()
         self._is_stepping = False
         if is_decided:
-            self._end(digest(p for model in self._process().models for p in model.parameters() if p.requires_grad))
+            trained = (p for model in self._process().models for p in model.parameters() if p.requires_grad)
+            self._end(digest(trained) if self._accelerator.num_processes > 1 else None)
 
     def stepping_unprepared(self) -> None:
         if not self._is_stepping:
@@ -188,8 +194,10 @@ class Witness:
 
     def _end(self, weights: str | None = None) -> NoReturn:
         accelerator = self._accelerator
-        rank, ranks = (accelerator.process_index, accelerator.num_processes) if accelerator else (0, 1)
+        rank, ranks = (
+            (accelerator.process_index, accelerator.num_processes) if accelerator else leaving.rank_and_ranks()
+        )
         self._proof.peak_memory = devices.peak_memory(accelerator.device if accelerator else torch.device("cpu"))
-        testimony = pickle.dumps(Testimony(self._proof, rank, ranks, weights))
-        (self._work / f"testimony-{rank}.pickle").write_bytes(testimony)
-        leave()
+        testimony = Testimony(self._proof, rank, ranks, weights)
+        leaving.testify(self._work, testimony)
+        leaving.leave(self._work, testimony)

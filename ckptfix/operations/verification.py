@@ -78,7 +78,7 @@ def verify(
     """`precision` is that of the step, unless the training command is run, which has its own."""
     from ckptfix.script import rehearsal
 
-    if device and not re.fullmatch(r"cpu|mps|cuda(:[0-9]{1,2})?", device):
+    if device and not _is_device(device):
         raise CkptfixError(f"--device {device} is none of cpu, cuda, cuda:N and mps")
     inspection = inspect(path, target)
     resume, command = inspection.resume, target.command
@@ -102,6 +102,17 @@ def verify(
     if command and choice.is_own_script(target):
         return Verification(inspection, Proof(obstacle=f"there is no {command.words[command.script_at]} to run"))
     return _by_building(inspection, resume, device, precision)
+
+
+def _is_device(name: str) -> bool:
+    if re.fullmatch(r"cpu|mps|cuda(:[0-9]{1,2})?", name):
+        return True
+    match = re.fullmatch(r"([a-z_]+)(:[0-9]{1,2})?", name)
+    if match is None or "torch" not in libraries.read().versions:
+        return False
+    from ckptfix.live import devices
+
+    return devices.is_plug_in(match[1])
 
 
 def _by_building(inspection: Inspection, resume: Resume, device: str | None, precision: Precision) -> Verification:
@@ -133,6 +144,10 @@ def _in_either_precision(attempt: Callable[[Precision], Proof], asked: Precision
         if asked is trained:
             return _explained(proof, overflow, attempt(Precision.BF16))
         return _excused(overflow, attempt(trained))
+    if (
+        proof.is_out_of_memory and trained is Precision.BF16 and asked is not trained
+    ):  # Its weights may be half as wide.
+        return attempt(trained)
     if asked is not trained and any(failure.code in _STEP_FAILURES for failure in proof.failures):
         return attempt(trained)
     return proof

@@ -2,9 +2,11 @@
 
 import importlib
 import json
+import os
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from ckptfix.script import sandbox
 from ckptfix.script.imports import after_import
@@ -12,17 +14,20 @@ from ckptfix.script.imports import after_import
 ORDERS, ARMED = "orders.json", "armed"
 
 
+def orders(work: Path) -> Any:
+    return json.loads((work / ORDERS).read_text(encoding="utf-8"))
+
+
 def arm(work: Path) -> None:
-    orders = json.loads((work / ORDERS).read_text(encoding="utf-8"))
-    confinement = sandbox.Confinement([Path(folder) for folder in orders["protected"]], work / "shadow")
+    given = orders(work)
+    os.environ.update(given["variables"])  # A launcher may have put its own choice of devices there.
+    confinement = sandbox.Confinement([Path(folder) for folder in given["protected"]], work / "shadow")
     confinement.enforce()
 
     def watching(what: str) -> Callable[[ModuleType], None]:
         def watch(module: ModuleType) -> None:
-            watcher = importlib.import_module(
-                f"ckptfix.live.{'shard_witness' if orders['sharded'] else 'interception'}"
-            )
-            if not orders["sharded"] or hasattr(watcher, what):  # Under FSDP, most libraries need no watching.
+            watcher = importlib.import_module(f"ckptfix.live.{'shard_witness' if given['sharded'] else 'interception'}")
+            if not given["sharded"] or hasattr(watcher, what):  # Under FSDP, most libraries need no watching.
                 getattr(watcher, what)(module, work)
 
         return watch

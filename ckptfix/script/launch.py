@@ -1,6 +1,7 @@
 """Start the training command with ckptfix's watcher in it, and make sure that it ends."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -10,6 +11,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
+
+from ckptfix.immutable import immutable
 from ckptfix.proof import UnverifiableError
 from ckptfix.script import arming, environment, sandbox
 from ckptfix.target import Command, Precision
@@ -18,12 +22,11 @@ from ckptfix.targets.command import script_path
 
 _RESUME_FLAG = "--resume_from_checkpoint"
 _PATIENCE = 20  # Seconds until the watcher has started. Without it, the script would train on, and write.
+_SIGNALLED = re.compile(r"failed \(exitcode: -(\d+)\) local_rank: (\d+)")  # torchrun and accelerate log this.
 _UNWATCHED = "the command doesn't let its Python read PYTHONPATH and sitecustomize, so it can't be watched"
 
 
-def prepared(
-    command: Command, work: Path, name: str, device: str | None, precision: Precision | None
-) -> tuple[list[str], dict[str, str]]:
+def prepared(command: Command, work: Path, name: str, precision: Precision | None) -> tuple[list[str], dict[str, str]]:
     launcher, flags = list(command.words[: command.script_at + 1]), list(command.words[command.script_at + 1 :])
     if environment.keeps_out(launcher):
         raise UnverifiableError(_UNWATCHED)
@@ -42,13 +45,26 @@ def prepared(
 
     orders = sandbox.NO_TRACKERS | {"CKPTFIX_WATCH": str(work), "PYTHONDONTWRITEBYTECODE": "1"}
     launcher, variables = environment.of(launcher, orders)
-    if device == "cpu":
-        variables |= {"ACCELERATE_USE_CPU": "true", "CUDA_VISIBLE_DEVICES": ""}
-    elif device and ":" in device:
-        visible = variables.get("CUDA_VISIBLE_DEVICES", "").split(",")
-        index = int(device.partition(":")[2])
-        variables["CUDA_VISIBLE_DEVICES"] = visible[index] if any(visible) and index < len(visible) else str(index)
     return [*launcher, *_with_flags(flags, values)], variables
+
+
+def for_device(device: str | None, command: Command, variables: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables that keep the command to this device. `cuda:N` counts within CUDA_VISIBLE_DEVICES."""
+    kind, _, number = (device or "").partition(":")
+    if kind == "cpu":
+        return {"ACCELERATE_USE_CPU": "true", "CUDA_VISIBLE_DEVICES": ""}
+    if kind != "cuda" or not number:
+        return {}
+    if (processes := command.launch.processes or 1) > 1:
+        raise UnverifiableError(
+            f"{device} is one GPU, and the command starts {processes} processes; give --device cuda"
+        )
+    if (listed := variables.get("CUDA_VISIBLE_DEVICES")) is None:
+        return {"CUDA_VISIBLE_DEVICES": str(int(number))}
+    visible = [word.strip() for word in listed.split(",") if word.strip()]
+    if int(number) >= len(visible):
+        raise UnverifiableError(f"there is no {device} among CUDA_VISIBLE_DEVICES={listed}")
+    return {"CUDA_VISIBLE_DEVICES": visible[int(number)]}
 
 
 def _with_flags(words: Sequence[str], values: Mapping[str, str | None]) -> list[str]:
@@ -64,11 +80,17 @@ def _with_flags(words: Sequence[str], values: Mapping[str, str | None]) -> list[
     return kept + [f"{spellings.get(flag, flag)}={value}" for flag, value in values.items() if value is not None]
 
 
-def run(
-    words: Sequence[str], variables: Mapping[str, str], work: Path, redact: Callable[[str], str]
-) -> tuple[int, list[str]]:
-    """Its exit status and last lines. They are all shown on a terminal, where a long load would look like a hang."""
+@immutable
+class Ending:
+    status: int
+    last_lines: tuple[str, ...]
+    first_signal: tuple[int, int] | None  # The local rank that a signal ended first, and that signal.
+
+
+def run(words: Sequence[str], variables: Mapping[str, str], work: Path, redact: Callable[[str], str]) -> Ending:
+    """Its output is shown on a terminal, where a long load would look like a hang."""
     tail: deque[str] = deque(maxlen=2)
+    first_signal = None
     try:
         process = subprocess.Popen(
             words,
@@ -82,6 +104,10 @@ def run(
         raise UnverifiableError(f"{words[0]} can't be run: {error.strerror}") from error
 
     def kill() -> None:
+        with suppress(psutil.Error):  # torchrun gives each rank a session of its own.
+            for child in psutil.Process(process.pid).children(recursive=True) if process.returncode is None else ():
+                with suppress(psutil.Error):
+                    child.kill()
         with suppress(OSError):  # Its data loaders' workers too.
             os.killpg(process.pid, signal.SIGKILL) if sys.platform != "win32" else process.kill()
 
@@ -92,6 +118,8 @@ def run(
             for data in process.stdout or ():
                 line = redact(data.decode(errors="replace"))
                 tail.extend(line.strip().splitlines()[-1:])  # A progress bar's last state.
+                if first_signal is None and (match := _SIGNALLED.search(line)):
+                    first_signal = int(match[2]), int(match[1])
                 if sys.stderr.isatty():
                     sys.stderr.write(line)
             status = process.wait()
@@ -100,7 +128,7 @@ def run(
             kill()
     if not (work / arming.ARMED).exists() and status <= 0:
         raise UnverifiableError(_UNWATCHED)
-    return status, list(tail)
+    return Ending(status, tuple(tail), first_signal)
 
 
 @contextmanager

@@ -15,7 +15,8 @@ from ckptfix.script import arming, launch
 from ckptfix.target import Command, Precision, Resume
 from ckptfix.targets.command import directory, redacted, script_path
 
-RESUME = "resume.pickle"
+RESUME, TESTIMONIES = "resume.pickle", "testimony-*.pickle"
+_KILLED = "was killed, as when memory runs out,"
 
 
 @immutable
@@ -39,17 +40,22 @@ def rehearse(resume: Resume, device: str | None, precision: Precision | None = N
     with tempfile.TemporaryDirectory(prefix="ckptfix-") as temporary:
         work = Path(temporary).resolve()
         _mirror(folder, resume.checkpoint.listing, work / "out" / folder.name)
-        protected = [str(path) for path in _protected(command, folder, work)]
-        orders = {"protected": protected, "sharded": resume.checkpoint.sharding is not None}
-        (work / arming.ORDERS).write_text(json.dumps(orders), encoding="utf-8")
         (work / RESUME).write_bytes(pickle.dumps(resume))
         try:
-            words, variables = launch.prepared(command, work, folder.name, device, precision)
-            status, tail = launch.run(words, variables, work, lambda text: redacted(text, command))
+            words, variables = launch.prepared(command, work, folder.name, precision)
+            for_device = launch.for_device(device, command, variables)
+            orders = {
+                "protected": [str(path) for path in _protected(command, folder, work)],
+                "sharded": resume.checkpoint.sharding is not None,
+                "device": device and device.partition(":")[0],
+                "variables": for_device,
+            }
+            (work / arming.ORDERS).write_text(json.dumps(orders), encoding="utf-8")
+            ending = launch.run(words, variables | for_device, work, lambda text: redacted(text, command))
         except UnverifiableError as error:
             return Proof(obstacle=str(error))
-        testimonies = [pickle.loads(path.read_bytes()) for path in work.glob("testimony-*.pickle")]
-    return _joined(sorted(testimonies, key=lambda testimony: testimony.rank), status, tail)
+        testimonies = [pickle.loads(path.read_bytes()) for path in work.glob(TESTIMONIES)]
+    return _joined(sorted(testimonies, key=lambda testimony: testimony.rank), ending)
 
 
 def _mirror(source: Path, names: frozenset[str], destination: Path) -> None:
@@ -85,20 +91,29 @@ def misdirection(command: Command, folder: Path) -> str | None:
     return None if any(reading.resolve() == folder for reading in readings) else asked
 
 
-def _joined(testimonies: Sequence[Testimony], status: int, tail: Sequence[str]) -> Proof:
-    if not testimonies or len(testimonies) < testimonies[0].ranks:
-        how = "was killed, as when memory runs out" if status in (-9, 137) else f"ended with status {status}"
-        obstacle = f"the command {how} before its first step: {' | '.join(tail)[-400:] or 'it printed nothing'}"
-    else:
-        # When one process stops, the others only lose their connection.
-        stopped = sorted(
-            (testimony for testimony in testimonies if testimony.proof.obstacle),
-            key=lambda testimony: bool(re.search("gloo|NCCL|Connection", testimony.proof.obstacle or "")),
-        )
-        obstacle = next((f"on rank {own.rank}, " * (own.ranks > 1) + (own.proof.obstacle or "") for own in stopped), "")
+def _obstacle(testimonies: Sequence[Testimony], ending: launch.Ending) -> str | None:
+    """Return the first cause. When one process stops, the others only lose their connection or are killed."""
+    stopped = [testimony for testimony in testimonies if testimony.proof.obstacle]
+    cause = next((testimony for testimony in stopped if not testimony.proof.has_lost_ranks), None)
+    is_whole = bool(testimonies) and len(testimonies) >= testimonies[0].ranks
+    if cause is None and any(testimony.proof.failures for testimony in testimonies):
+        return None if is_whole and not stopped else "the other processes were ended when one had failed"
+    if cause is None and ending.first_signal:
+        rank, number = ending.first_signal
+        return f"rank {rank} {_KILLED if number == 9 else f'was ended by signal {number}'} before its first step"
+    if cause := cause or next(iter(stopped), None):
+        return f"on rank {cause.rank}, {cause.proof.obstacle}" if cause.ranks > 1 else cause.proof.obstacle
+    if is_whole:
+        return None
+    how = _KILLED if ending.status in (-9, 137) else f"ended with status {ending.status}"
+    return f"the command {how} before its first step: {' | '.join(ending.last_lines)[-400:] or 'it printed nothing'}"
+
+
+def _joined(testimonies: Sequence[Testimony], ending: launch.Ending) -> Proof:
+    obstacle = _obstacle(testimonies, ending)
     if not testimonies:
         return Proof(Strength.SCRIPT, obstacle=obstacle)
-    proof = replace(testimonies[0].proof, obstacle=obstacle or None)
+    proof = replace(testimonies[0].proof, obstacle=obstacle)
     for other in testimonies[1:]:
         known = {finding.code for finding in proof.findings}
         proof.findings += [

@@ -12,6 +12,7 @@ from ckptfix.target import Base
 from ckptfix.targets import secrets
 
 _COMPONENTS = ("unet", "transformer", "text_encoder", "text_encoder_2")
+_DIFFUSERS = "diffusion_pytorch_model"
 _WEIGHTS = r"(diffusion_pytorch_)?model{variant}(-\d+-of-\d+)?\.safetensors"
 
 
@@ -67,6 +68,30 @@ def read_config(base: Base, component: str) -> State | None:
         except Exception as error:  # Each release of the client has its own kinds.
             failure = failure or " ".join(secrets.redacted(str(error)).split())[:200]
     raise CkptfixError(f"{names[0]} of {base.location} can't be fetched; give a local folder as --base ({failure})")
+
+
+def is_narrow(base: Base) -> bool:
+    """Return whether the denoiser or the language model is stored in fewer than 32 bits."""
+    variant = f".{base.variant}" if base.variant else ""
+    for home, stem in (("unet/", _DIFFUSERS), ("transformer/", _DIFFUSERS), ("", "model"), ("", _DIFFUSERS)):
+        index = _fetched(base, f"{home}{stem}.safetensors.index{variant}.json")
+        shards = ((index and _config_at(index)) or {}).get("weight_map") or {"": f"{stem}{variant}.safetensors"}
+        if file := _fetched(base, home + Path(min(shards.values())).name):
+            tensors = (detect.state_dict(detect.read(file)) or {}).values()
+            return bool(tensors) and max(tensors, key=lambda tensor: tensor.numel).dtype.size < 4
+    return False
+
+
+def _fetched(base: Base, name: str) -> Path | None:
+    """Return one of the base's files, if it has it. For a Hub id it is downloaded, as the load is about to do."""
+    if not is_hub_id(base.location):
+        return path if (path := Path(base.location, name)).is_file() else None
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(base.location, name, revision=base.revision))
+    except Exception:  # Each release of the client has its own kinds, and the load will report a real failure.
+        return None
 
 
 def _config_at(path: Path) -> State | None:

@@ -14,9 +14,6 @@ from tests.support import cli, contents, load, rename_keys
 FIRST, RESUME = Path("out/checkpoint-2"), ["--resume_from_checkpoint", "latest"]
 FP16 = ["--mixed_precision", "fp16"]
 RESTORED = "ckptfix: step 2: 4 of 4 tensors and their optimizer state restored"
-CUDA = pytest.param(
-    "cuda", marks=[pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA")]
-)
 
 
 def unbroken(train, *flags):
@@ -31,7 +28,7 @@ def test_a_healthy_checkpoint_is_not_touched_and_gets_one_line(train, capsys, wh
     assert (capsys.readouterr().err, contents(FIRST)) == (f"{RESTORED}\n", before)
 
 
-@pytest.mark.parametrize("device", ["cpu", CUDA])
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     "fault",
     ["hook drops", "hook swaps", "hook crashes", "hook replaces", "hook halves", "replaces parameters", "halves"],
@@ -81,7 +78,7 @@ def test_a_script_may_set_its_own_rate_and_is_told_when_the_saved_one_wins(train
     assert "the saved learning rate 0.01 in place of the script's 0.5" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("device", ["cpu", CUDA])
+@pytest.mark.gpu
 @pytest.mark.parametrize("where", ["before_prepare", "after_prepare"])
 def test_fp16_parameters_become_fp32_on_a_fresh_start(train, capsys, where, device):
     flags = ["--half", *FP16, "--device", device, "--steps", 2]
@@ -202,3 +199,13 @@ def test_weights_that_ckptfix_cannot_read_are_not_called_restored(train, capsys)
         main(RESUME, lambda own: hooked(own, False))
     assert main(RESUME, lambda own: hooked(own, True))[1]["start"] == 2
     assert "was NOT compared" in capsys.readouterr().err
+
+
+@pytest.mark.gpu
+def test_the_noise_goes_on_where_accelerate_fails_to_load_the_random_state(train, device, monkeypatch):
+    flags = ["--device", device, "--noise"]
+    train("--steps", 2, *flags, guard=None)
+    reference = unbroken(train, *flags)
+    monkeypatch.setattr("accelerate.checkpointing.RNG_STATE_NAME", "absent")
+    assert train(*RESUME, *flags, "--steps", 3, guard=None)["weights"] != unbroken(train, *flags, "--steps", 3)
+    assert train(*RESUME, *flags)["weights"] == reference

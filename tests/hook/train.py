@@ -9,6 +9,7 @@ from pathlib import Path
 import safetensors.torch
 import torch
 from accelerate import Accelerator
+from accelerate.utils import send_to_device
 
 
 def parse(words=None):
@@ -25,6 +26,7 @@ def parse(words=None):
     parser.add_argument("--half", action="store_true")
     parser.add_argument("--fault", default="")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--noise", action="store_true")
     return parser.parse_args(words)
 
 
@@ -38,7 +40,7 @@ def add_hooks(accelerator, bare, fault):
 
     def load(models, folder):
         models.clear()
-        saved = safetensors.torch.load_file(Path(folder) / "net/model.safetensors", device=accelerator.device.type)
+        saved = send_to_device(safetensors.torch.load_file(Path(folder) / "net/model.safetensors"), accelerator.device)
         if fault == "hook drops":
             del saved["0.weight"]
         if fault == "hook swaps":
@@ -59,7 +61,7 @@ def build(args, before_prepare):
     torch.manual_seed(0)
     accelerator = Accelerator(mixed_precision=args.mixed_precision, cpu=args.device == "cpu")
     if args.mixed_precision == "fp16" and accelerator.scaler is None:  # accelerate makes none on a CPU.
-        accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler("cpu", init_scale=8.0)
+        accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler(args.device, init_scale=8.0)
     layers = [torch.nn.Linear(args.width, args.width) for _ in range(2)]
     bare = torch.nn.Sequential(layers[0], torch.nn.Tanh(), layers[1]).to(torch.float16 if args.half else torch.float32)
     every = list(bare.parameters())
@@ -80,7 +82,7 @@ def resume(args, accelerator, bare, optimizer):
     if not name or args.fault == "never loads":
         return 0
     if args.fault == "loads by hand":
-        saved = safetensors.torch.load_file(folder / "model.safetensors", device=accelerator.device.type)
+        saved = send_to_device(safetensors.torch.load_file(folder / "model.safetensors"), accelerator.device)
         bare.load_state_dict(saved, assign=True)
         optimizer.load_state_dict(torch.load(folder / "optimizer.bin"))
         accelerator._schedulers[0].load_state_dict(torch.load(folder / "scheduler.bin"))
@@ -138,6 +140,7 @@ def main(words=None, before_prepare=lambda _: None, after_prepare=lambda _: None
 
     for step in range(start + 1, args.steps + 1):
         inputs = torch.randn(4, args.width).to(accelerator.device) + accelerator.process_index
+        inputs = inputs + torch.randn_like(inputs) if args.noise else inputs
         loss = model(inputs.half() if args.half else inputs).float().square().mean()
         is_late = step > args.steps - 2
         accelerator.backward(loss * (torch.nan if args.fault == "goes NaN" and is_late else 1))

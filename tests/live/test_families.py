@@ -11,6 +11,7 @@ import transformers
 
 from ckptfix.live import runs
 from ckptfix.live.cpu_half import rounded_products
+from ckptfix.live.placement import Placement
 from ckptfix.live.prove import prove
 from ckptfix.operations.inspection import inspect
 from ckptfix.target import Precision
@@ -43,9 +44,6 @@ WHOLE = {
     "SD3": lambda: FolderRun({"transformer": models.sd3(), **sd3_encoders()}),
     "SD3 ControlNet": lambda: FolderRun({"controlnet": models.sd3(diffusers.SD3ControlNetModel)}),
 }
-gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
-mps = [pytest.mark.gpu, pytest.mark.skipif(not torch.backends.mps.is_available(), reason="no mps device")]
-DEVICES = ["cpu", pytest.param("cuda", marks=gpu), pytest.param("mps", marks=mps)]
 
 
 def sd3_encoders():
@@ -70,7 +68,7 @@ def adapted(tmp_path, kind):
     return run(model, layers, **options).train(3).save(tmp_path / "checkpoint-3"), tmp_path / "base"
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.gpu
 @pytest.mark.parametrize("kind", ADAPTED)
 def test_an_adapter_is_proved_on_its_base_and_less_so_without(tmp_path, kind, device):
     folder, base = adapted(tmp_path, kind)
@@ -81,7 +79,7 @@ def test_an_adapter_is_proved_on_its_base_and_less_so_without(tmp_path, kind, de
     assert (real["step_precision"], real["device"].startswith(device)) == ("fp16", True)
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.gpu
 @pytest.mark.parametrize("kind", WHOLE)
 def test_a_whole_model_needs_no_base(tmp_path, kind, device):
     report = proved(WHOLE[kind]().train().save(tmp_path / "checkpoint-2"), "--device", device)
@@ -155,7 +153,8 @@ def test_an_overflowing_pixart_has_its_module_named(tmp_path):
 
 
 def test_gradient_checkpointing_gives_the_same_gradients(healthy):
-    run = runs.build(inspect(healthy, resolve(TargetOptions(base=str(SD)))).resume, torch.float32)
+    resume = inspect(healthy, resolve(TargetOptions(base=str(SD)))).resume
+    run = runs.build(resume, Placement.of(resume, torch.device("cpu"), Precision.NO))
     trained = [p for model in run.models.values() for p in model.train().parameters() if p.requires_grad]
     plain = torch.autograd.grad(run.loss(0, torch.device("cpu"), torch.float32), trained)
     run.save_memory()

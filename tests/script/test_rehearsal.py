@@ -10,8 +10,9 @@ import time
 from pathlib import Path
 
 import pytest
-import torch
 
+from ckptfix.script import launch
+from ckptfix.targets import command
 from tests import models
 from tests.runs import PlainRun
 from tests.support import Report, contents, editing
@@ -165,9 +166,25 @@ def test_the_script_ends_with_ckptfix(folder, tmp_path):
         os.kill(int((tmp_path / "pid").read_text()), 0)
 
 
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
-def test_a_script_runs_on_cuda(tmp_path):
-    folder = PlainRun({"model": models.small()}).train().save(tmp_path / "out/checkpoint-2")
-    report = Report("verify", folder, "--device", "cuda:0", "--", sys.executable, SCRIPT)
-    assert (report["verdict"], report["device"][:4]) == ("proved", "cuda")
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [("rank 1 runs out of memory", "on rank 1, cpu ran out of memory"), ("rank 1 is killed", "rank 1 was killed")],
+)
+def test_the_ranks_that_wait_for_a_dead_one_are_ended(folder, fault, cause):
+    report = verify(folder, "--fault", fault, launcher=two_ranks())
+    assert (report.exit_code, cause in report["obstacle"], Path("waited").exists()) == (3, True, False), report
+
+
+@pytest.mark.parametrize(
+    ("visible", "device", "chosen"), [("4,6", "cuda:1", "6"), (None, "cuda:1", "1"), ("GPU-ab", "cuda:0", "GPU-ab")]
+)
+def test_a_gpu_is_counted_among_the_visible_ones(visible, device, chosen):
+    variables = {} if visible is None else {"CUDA_VISIBLE_DEVICES": visible}
+    assert launch.for_device(device, command.parse(["python", "a.py"]), variables) == {"CUDA_VISIBLE_DEVICES": chosen}
+
+
+@pytest.mark.parametrize(("visible", "device"), [("4,6", "cuda:2"), ("", "cuda:0"), ("", "cuda")])
+def test_a_script_is_not_run_on_another_device_than_the_one_named(folder, monkeypatch, visible, device):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    report = Report("verify", folder, "--device", device, "--", sys.executable, SCRIPT)
+    assert (report.exit_code, f"no {device}" in report["obstacle"]) == (3, True), report

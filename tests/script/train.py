@@ -84,6 +84,14 @@ if args.fault == "undoes the step":
     loaded = {key: value.clone() for key, value in bare.state_dict().items()}
 if args.fault == "out of memory":
     torch.empty(1 << 50)
+if args.fault.startswith("rank 1"):
+    accelerator.wait_for_everyone()
+    if accelerator.process_index == 0:  # It waits as it would in NCCL, which doesn't notice that a rank is gone.
+        time.sleep(100)
+        Path("waited").touch()
+    if args.fault == "rank 1 is killed":
+        os.kill(os.getpid(), 9)
+    torch.empty(1 << 50)
 if args.fault == "leaks":
     raise ValueError(f"{'-' * 385} {args.hub_token}")
 if args.fault == "raw optimizer":

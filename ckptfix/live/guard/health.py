@@ -7,6 +7,7 @@ import torch
 
 from ckptfix.errors import ResumeError
 from ckptfix.live.guard import describing
+from ckptfix.live.tensors import is_finite
 from ckptfix.rules import scaler_collapsed, weights_not_finite
 from ckptfix.wording import count
 
@@ -80,8 +81,7 @@ def _saved_buffers(models: Iterable[torch.nn.Module]) -> Iterator[tuple[tuple[in
 
 
 def _is_finite(tensor: torch.Tensor) -> bool:
-    """NaN and infinity show in the extremes, which take no memory to find."""
-    return not _has_numbers(tensor) or bool(torch.stack(torch.aminmax(tensor.detach())).isfinite().all())
+    return not _has_numbers(tensor) or is_finite(tensor)
 
 
 def _has_nan(tensor: torch.Tensor) -> bool:

@@ -69,7 +69,7 @@ class Load:
             process.average = naming.average()
         trusts_script = choice.is_own_script(resume.target) and not (faults.crash or faults.was_restored)
         notes = _told(faults, mending.weights(process, resume, trusts_script=trusts_script))
-        mending.random_state(resume, rank)
+        mending.random_state(resume, rank, process.device)
 
         saved = resume.checkpoint.model_tensors
         live = naming.match(process.models, saved, process.held, searches=True)
@@ -118,11 +118,11 @@ class Load:
 
 
 def attempt(doing: str, load: Callable[[], Any]) -> Any:
-    """Run a part of the real loader. Its error is a stop, unless the script may try again with less memory."""
+    """Run a part of the real loader. Its error is a stop, unless it is the machine's, as when memory runs out."""
     try:
         return load()
     except Exception as error:
-        if isinstance(error, ResumeError) or stops.is_out_of_memory(error):
+        if isinstance(error, ResumeError) or diagnoses.is_of_machine(error):
             raise
         raise ResumeError(f"{doing} stopped with {diagnoses.summary(error)}") from error
 
@@ -168,7 +168,7 @@ def _contained_hooks(accelerator: Any, process: Process, resume: Resume | None, 
 
 def _require_replaceable(error: Exception, resume: Resume | None) -> None:
     """Raise unless ckptfix can do all that the script's load hook, which has crashed, was to do."""
-    if stops.is_out_of_memory(error):
+    if diagnoses.is_of_machine(error):
         raise error
     message = f"the script's load hook stopped with {diagnoses.summary(error)}"
     if isinstance(error, OSError) and (resume is None or choice.is_own_script(resume.target)):

@@ -12,7 +12,7 @@ import torch
 from ckptfix.checkpoint import Name
 from ckptfix.formats.tensor import Tensor
 from ckptfix.identity import matching
-from ckptfix.live import compare, naming, tensors
+from ckptfix.live import compare, devices, naming, tensors
 from ckptfix.live.compare import GLANCE, Process
 from ckptfix.target import Resume
 
@@ -97,17 +97,18 @@ def settings_of_warm_start(optimizers: Sequence[Any], before: Sequence[Mapping[s
                 group[key] = value
 
 
-def random_state(resume: Resume, rank: int) -> None:
+def random_state(resume: Resume, rank: int, device: torch.device) -> None:
     """accelerate before 1.0 can't load it beside torch 2.6 or later, and says so only at INFO."""
     file = f"random_states_{rank}.pkl"
     saved = resume.checkpoint.random_states.get(file)
-    if saved is None or tensors.equals(torch.get_rng_state(), saved["torch_manual_seed"]):
+    if saved is None:
         return
     with suppress(Exception):  # The comparison will tell.
         # `pickle-unsafe` has found that it asks for no code.
         state = torch.load(resume.checkpoint.path / file, map_location="cpu", weights_only=False)
-        random.setstate(state["random_state"])
-        np.random.set_state(state["numpy_random_seed"])
-        torch.set_rng_state(state["torch_manual_seed"])
-        if torch.cuda.is_available() and "torch_cuda_manual_seed" in state:
-            torch.cuda.set_rng_state_all(state["torch_cuda_manual_seed"][: torch.cuda.device_count()])
+        if not torch.equal(torch.get_rng_state(), state["torch_manual_seed"]):
+            random.setstate(state["random_state"])
+            np.random.set_state(state["numpy_random_seed"])
+            torch.set_rng_state(state["torch_manual_seed"])
+        if (of_device := devices.saved_random_state(state, device)) is not None:
+            devices.backend(device).set_rng_state(of_device, device)

@@ -120,11 +120,6 @@ def attempting(what: str) -> Iterator[None]:
         yield
     except Exception as error:
         is_stop = isinstance(error, CkptfixError | OSError) and not isinstance(error, UnsupportedError)
-        if is_stop or is_out_of_memory(error):
+        if is_stop or diagnoses.is_out_of_memory(error):
             raise
         voice.say(f"{what} is NOT guarded: ckptfix could not check it ({diagnoses.summary(error)})", on_any_rank=True)
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """Scripts wait for this one, to try again with a smaller batch. They too have only its text to go by."""
-    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and "out of memory" in str(error))
