@@ -3,6 +3,7 @@
 import re
 import shlex
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from enum import Enum
 from functools import partial
@@ -245,6 +246,7 @@ def _prover(resume: Resume) -> Callable[[Resume, str | None, Precision], Proof]:
             found = installed.versions.get(library, "none")
             raise UnverifiableError(f"it needs {library} {'.'.join(map(str, oldest))} or later, and found {found}")
     try:
+        _import_bitsandbytes_offline()
         if resume.loader.method is Method.TRAINER:
             from ckptfix.live.prove_trainer import prove_trainer as prove
         else:
@@ -253,3 +255,16 @@ def _prover(resume: Resume) -> Callable[[Resume, str | None, Precision], Proof]:
         cause = str(error).strip().rpartition("\n")[2]
         raise UnverifiableError(f"the training libraries can't be imported: {cause}") from error
     return prove
+
+
+def _import_bitsandbytes_offline() -> None:
+    """PEFT imports bitsandbytes, which on some CPUs then asks the Hub for a kernel and complains if it gets none."""
+    import logging
+    from unittest import mock
+
+    with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True), suppress(ImportError, RuntimeError):
+        logging.disable(logging.WARNING)
+        try:
+            import bitsandbytes  # noqa: F401
+        finally:
+            logging.disable(logging.NOTSET)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ckptfix.errors import CkptfixError
 from ckptfix.immutable import immutable
 from ckptfix.target import Base, Command, Precision, Target
-from ckptfix.targets import base_model, command, launcher, libraries, secrets, shell, trainer_arguments
+from ckptfix.targets import base_model, command, launcher, libraries, passed_on, secrets, shell, trainer_arguments
 from ckptfix.targets.shell_syntax import unresolved
 from ckptfix.wording import listed
 
@@ -62,7 +62,7 @@ def resolve(options: TargetOptions) -> Target:
         )
 
     precision = None
-    if stated := options.mixed_precision or flags.get("mixed_precision"):
+    if stated := options.mixed_precision or flags.get("mixed_precision") or (parsed and passed_on.precision(parsed)):
         precision = launcher.parse_precision(stated, "the training command's --mixed_precision")
     elif parsed and parsed.launch.precision_source != launcher.UNKNOWN:
         precision = parsed.launch.precision or Precision.NO

@@ -1,4 +1,4 @@
-"""The flags that a script passes on to `TrainingArguments` and `LoraConfig`, under whatever names it has for them."""
+"""The flags that a script passes on to the libraries' classes, under whatever names it has for them."""
 
 import ast
 import re
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import takewhile
 
 from ckptfix.immutable import immutable
-from ckptfix.target import Command, ScriptText
+from ckptfix.target import Command, Precision, ScriptText
 from ckptfix.targets import script_text
 from ckptfix.targets.command import script_flags, unknown_flags
 from ckptfix.targets.script_edits import name_of
@@ -108,3 +108,17 @@ def _value(typed: Sequence[str] | None, options: Mapping[str, ast.expr]) -> str 
     items = default.elts if isinstance(default, ast.List | ast.Tuple) else [default]
     values = [item.value if isinstance(item, ast.Constant) else None for item in items]
     return None if None in values else ",".join(map(str, values)) or None
+
+
+def precision(command: Command) -> str | None:
+    """Return the precision that the script gives its one `Accelerator`, in its code or as a flag's default."""
+    text = script_text.source(command) or ""
+    tree = script_text.syntax_tree(text) if "mixed_precision" in text else None
+    calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)] if tree else []
+    built = [call for call in calls if name_of(call.func) == "Accelerator"]
+    given = [word.value for call in built for word in call.keywords if word.arg == "mixed_precision"]
+    if len(built) != 1 or not given:
+        return None
+    passed = to("Accelerator", command).get("mixed_precision")
+    value = given[0].value if isinstance(given[0], ast.Constant) else passed and passed.value
+    return next((known.value for known in Precision if known.value == value), None)

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from ckptfix.target import Precision
+from ckptfix.targets import TargetOptions, resolve
 from tests.runs import PlainRun
 from tests.support import Report
 
@@ -81,3 +83,18 @@ def test_a_first_save_may_be_cut_short_before_a_registered_object(condition, exi
     PlainRun({"model": torch.nn.Linear(8, 12)}).train().save(Path(FOLDER))
     Path("train.py").write_text(SCRIPT % f"{condition}accelerator.register_for_checkpointing(ema)")
     assert Report("inspect", FOLDER, "--", *RESUME).exit_code == exit_code
+
+
+@pytest.mark.parametrize(
+    ("given", "flags", "precision"),
+    [
+        ("'fp16'", "", Precision.FP16),
+        ("args.amp", "", Precision.FP16),
+        ("args.amp", "--amp bf16", Precision.BF16),
+        ("None", "", Precision.NO),
+    ],
+)
+def test_the_precision_may_be_set_in_the_scripts_code(given, flags, precision):
+    lines = ("parser.add_argument('--amp', default='fp16')", f"accelerator = Accelerator(mixed_precision={given})")
+    Path("train.py").write_text("\n".join(lines))
+    assert resolve(TargetOptions(command=["python", "train.py", *flags.split()])).precision is precision
