@@ -4,11 +4,13 @@ VENV ?= .venv
 # The torch that the tests run on. ckptfix itself takes whichever is installed.
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
+DEVICE ?= cuda
+REPORT ?= gpu-check.md
 DEMO := .demo/checkpoint-2
 DEVICE_TESTS := tests/live/test_devices.py tests/live/test_families.py tests/hook/test_guard.py
 OLDER := "diffusers==0.32.*" "transformers==4.54.*" "accelerate==1.6.*" "peft==0.15.*"
 
-.PHONY: demo test test-older docs
+.PHONY: demo test test-older gpu-check docs
 
 demo: $(VENV)/installed
 	rm -rf .demo && mkdir .demo && cp -R samples/cases/dblora-0.19.3-te/checkpoint-2 .demo
@@ -26,6 +28,10 @@ test: $(VENV)/installed
 test-older:
 	$(MAKE) VENV=$(VENV)-older PINS='$(OLDER)' $(VENV)-older/installed
 	OMP_NUM_THREADS=1 $(VENV)-older/bin/pytest -q -n 2
+
+# This installs nothing. It runs in $(VENV) if that is there, and otherwise with $(PYTHON), as you train.
+gpu-check:
+	$(if $(wildcard $(VENV)/installed),$(BIN)/python,$(PYTHON)) -m scripts.gpu_check --device $(DEVICE) --report $(REPORT)
 
 docs: $(VENV)/installed
 	$(BIN)/python docs/generate_findings.py

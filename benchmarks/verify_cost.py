@@ -1,9 +1,9 @@
-"""What verify's fp16 step costs on a CPU, beside the same load and step in fp32.
+"""What verify and the hook cost, beside the plain script that loads the same checkpoint and takes a step.
 
     python benchmarks/verify_cost.py WORK
 
-Makes a UNet of SD 1.5's size with random weights (3.4 GB) and a LoRA checkpoint in the folder WORK. Then it times whole
-processes, in turn, and reports medians.
+Fine-tunes a whole UNet of 2 GB in fp32 with AdamW, which leaves a checkpoint of 6 GB in the folder WORK. Then it times
+whole processes, in turn, and reports medians. It needs 12 GB of memory.
 """
 
 import json
@@ -14,28 +14,35 @@ import sys
 import time
 from pathlib import Path
 
-ROUNDS = 3
+ROUNDS = 5
+SIZES = {"sample_size": 64, "cross_attention_dim": 768, "block_out_channels": (256, 480, 960, 960)}
 
 
-def run_by_hand(work, resumes):
-    """The script that one would write: fp32, with no checks."""
+def train(folder, resumes):
+    """The script that one would write, with the hooks of diffusers' own and no checks."""
     import torch
     from accelerate import Accelerator
-    from diffusers import StableDiffusionPipeline, UNet2DConditionModel
+    from diffusers import UNet2DConditionModel
     from diffusers.optimization import get_scheduler
-    from peft import LoraConfig, get_peft_model_state_dict, set_peft_model_state_dict
 
+    def save(_, weights, out):
+        weights.clear()
+        unet.save_pretrained(Path(out, "unet"))
+
+    def load(models, source):
+        models.clear()
+        unet.load_state_dict(UNet2DConditionModel.from_pretrained(source, subfolder="unet").state_dict())
+
+    base = folder.with_name("base")
     if not resumes:
-        UNet2DConditionModel(sample_size=64, cross_attention_dim=768).save_pretrained(work / "base/unet")
-    unet = UNet2DConditionModel.from_pretrained(work / "base", subfolder="unet").requires_grad_(False)
-    unet.add_adapter(LoraConfig(r=4, lora_alpha=4, target_modules=["to_q", "to_k", "to_v", "to_out.0"]))
-    optimizer = torch.optim.AdamW([parameter for parameter in unet.parameters() if parameter.requires_grad], lr=1e-4)
-    accelerator, folder = Accelerator(cpu=True), str(work / "checkpoint-2")
-    optimizer, scheduler = accelerator.prepare(optimizer, get_scheduler("constant", optimizer))
+        UNet2DConditionModel(**SIZES).save_pretrained(base)
+    accelerator, unet = Accelerator(cpu=True), UNet2DConditionModel.from_pretrained(base).train()
+    accelerator.register_save_state_pre_hook(save)
+    accelerator.register_load_state_pre_hook(load)
+    optimizer = torch.optim.AdamW(unet.parameters(), lr=1e-5)
+    unet, optimizer, scheduler = accelerator.prepare(unet, optimizer, get_scheduler("constant", optimizer))
     if resumes:
-        saved = StableDiffusionPipeline.lora_state_dict(folder)[0]
-        set_peft_model_state_dict(unet, {key.removeprefix("unet."): value for key, value in saved.items()})
-        accelerator.load_state(folder)
+        accelerator.load_state(str(folder))
     for _ in range(1 if resumes else 2):
         noise = torch.randn(1, 4, 16, 16)
         accelerator.backward(torch.nn.functional.mse_loss(unet(noise, 500, torch.randn(1, 77, 768)).sample, noise))
@@ -43,8 +50,7 @@ def run_by_hand(work, resumes):
         scheduler.step()
         optimizer.zero_grad()
     if not resumes:
-        accelerator.save_state(folder)
-        StableDiffusionPipeline.save_lora_weights(folder, get_peft_model_state_dict(unet))
+        accelerator.save_state(str(folder))
 
 
 def measure(words):
@@ -57,28 +63,31 @@ def measure(words):
     return time.perf_counter() - start, usage.ru_maxrss * 1024
 
 
-def main(work):
-    if not (work / "checkpoint-2").exists():
-        subprocess.run([sys.executable, __file__, work, "prepare"], check=True)
-    verify = ["-m", "ckptfix", "verify", work / "checkpoint-2", "--json", "--device", "cpu"]
+def main(folder):
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    if not folder.exists():
+        subprocess.run([sys.executable, __file__, folder, "prepare"], check=True)
+    script = [__file__, folder, "resume"]
+    verify = ["-m", "ckptfix", "verify", folder, "--json", "--device", "cpu"]
     commands = {
-        "The load and step by hand, in fp32": [__file__, work, "resume"],
-        "`verify --base`, in fp32": [*verify, "--base", work / "base", "--mixed-precision", "no"],
-        "`verify --base`, in fp16": [*verify, "--base", work / "base"],
-        "`verify` on stand-ins, in fp16": verify,
+        "The plain script": script,
+        "The same script under `ckptfix run`": ["-m", "ckptfix", "run", "--", sys.executable, *script],
+        "`verify --mixed-precision no`": [*verify, "--mixed-precision", "no"],
+        "`verify`, whose step is fp16": verify,
     }
     rounds = [{label: measure(words) for label, words in commands.items()} for _ in range(ROUNDS)]
     medians = {label: [*map(statistics.median, zip(*(r[label] for r in rounds), strict=True))] for label in commands}
-    baseline = next(iter(medians.values()))[0]
-    print("| Process | Time | Against the first | Peak memory |\n|---|---|---|---|")
+    plain_seconds, plain_memory = medians["The plain script"]
+    print("| Process | Time | Against the first | Peak memory | Against the first |\n|---|---|---|---|---|")
     for label, (seconds, memory) in medians.items():
-        print(f"| {label} | {seconds:.1f} s | {seconds / baseline:.2f} x | {memory / 1e9:.1f} GB |")
+        time_cells = f"{seconds:.1f} s | {seconds / plain_seconds:.2f} x"
+        print(f"| {label} | {time_cells} | {memory / 1e9:.1f} GB | {memory / plain_memory:.2f} x |")
 
 
 if __name__ == "__main__":
     if len(sys.argv) == 3:
-        run_by_hand(Path(sys.argv[1]), sys.argv[2] == "resume")
+        train(Path(sys.argv[1]), sys.argv[2] == "resume")
     elif len(sys.argv) == 2:
-        main(Path(sys.argv[1]))
+        main(Path(sys.argv[1], "checkpoint-2"))
     else:
         sys.exit(__doc__)

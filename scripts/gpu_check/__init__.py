@@ -1,0 +1,1 @@
+"""`make gpu-check`: try ckptfix on this machine's GPU, and write a report."""
