@@ -86,7 +86,6 @@ class ScriptText:
     takes_only_flags: bool  # Nothing suggests that its arguments also come from a file.
     fixed: frozenset[str]  # The flags that it overrides with values of its own.
     is_as_stock: bool  # It builds its adapter and its optimizer as diffusers' own scripts do.
-    registered: int  # The objects that it registers on every way to `load_state`.
 
 
 @immutable

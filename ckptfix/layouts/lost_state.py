@@ -1,8 +1,9 @@
 """Where a new optimizer or scheduler can take its contents from, when the saved one is absent or damaged."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from fractions import Fraction
 from itertools import islice
 
 from ckptfix.checkpoint import Checkpoint, Name, OptimizerKind, State
@@ -126,13 +127,16 @@ def scheduler_from_run(resume: Resume, wanted: WantedOptimizer, start: Start | N
     saved = checkpoint.optimizers.get(wanted.file)
     # A rebuilt optimizer has the settings in `wanted`.
     groups = [group.settings for group in saved.groups] if saved else wanted.settings
-    for sibling in islice(_siblings(resume, start), _NEAREST):
-        scheduler = sibling.read(wanted.scheduler_file or "", state.scheduler)
-        if scheduler is None or _has_other_rates(scheduler, groups):
-            continue
+    nearest = islice(_siblings(resume, start), _NEAREST)
+    read = ((sibling, sibling.read(wanted.scheduler_file or "", state.scheduler)) for sibling in nearest)
+    found = [(sibling, one) for sibling, one in read if one is not None and not _has_other_rates(one, groups)]
+    for sibling, scheduler in found:
         wanted, source = replace(wanted, is_scheduler_lost=True), Source.FILES
         is_positional = not _POSITIONAL.isdisjoint(scheduler) and "_schedulers" not in scheduler
-        position = _position(checkpoint, sibling, scheduler, wanted)
+        if save_order.optimizer_steps(sibling.path):
+            position = _position(checkpoint, sibling, scheduler, wanted)
+        else:
+            position = _position_by_names(checkpoint, {other.number: one.get("last_epoch") for other, one in found})
         if is_positional and position and ("lr_lambdas" in scheduler or saved):
             moved = {**scheduler, "last_epoch": position, "_step_count": position + 1}
             rates = {"_last_lr": [group.get("lr") for group in groups]} if saved else {}
@@ -143,6 +147,27 @@ def scheduler_from_run(resume: Resume, wanted: WantedOptimizer, start: Start | N
 def _has_other_rates(scheduler: State, groups: Sequence[State]) -> bool:
     rates, first_rates = scheduler.get("base_lrs"), [values.number(group.get("initial_lr")) for group in groups]
     return isinstance(rates, list) and None not in first_rates and list(map(values.number, rates)) != first_rates
+
+
+def _position_by_names(checkpoint: Checkpoint, positions: Mapping[int, object]) -> int | None:
+    """Return the position for a run whose optimizer has no count, given the others' by the number in their names.
+
+    Names may count from 0 or from 1, so it takes two other saves to know the pace, unless the names are the position.
+    """
+    number = siblings.number_in_name(checkpoint.path)
+    known = [(name, position) for name, position in positions.items() if isinstance(position, int)]
+    if number is None or not known:
+        return None
+    for pace in (1, max(len(checkpoint.random_states), 1)):  # accelerate advances it once for each process.
+        if all(position == pace * name > 0 for name, position in known) and (pace == 1 or known[0][0] > 1):
+            return pace * number
+    if len(known) < 2:
+        return None
+    (first, start), (second, end) = known[:2]
+    slope = Fraction(end - start, second - first)
+    here, *others = (start + slope * (name - first) for name in (number, *(name for name, _ in known)))
+    is_steady = slope > 0 and others == [position for _, position in known]
+    return int(here) if is_steady and here.denominator == 1 and here > 0 else None
 
 
 def _position(checkpoint: Checkpoint, sibling: Sibling, scheduler: State, wanted: WantedOptimizer) -> int | None:

@@ -146,6 +146,8 @@ def assumptions(checkpoint: Checkpoint, choice: Choice, target: Target, loads: s
     """`loads` says how a script that ckptfix doesn't know is taken to load."""
     if choice.is_custom:
         yield f"It is resumed by {choice.script.file}, which loads {loads}."
+        if target.command:
+            yield "Its other flags build what they did before, which only `verify` and `run` can check."
     elif target.command is None:
         fitting = choice.rivals or (choice.script, *(() if target.layout else choice.alike))
         siblings = ["a sibling"] * any(script.twins for script in fitting)

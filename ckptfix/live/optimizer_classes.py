@@ -40,7 +40,7 @@ _BITSANDBYTES_ADAM = "bitsandbytes.optim.AdamW8bit"
 # Schedulers, scripts and LoRA-FA add these to a group, so they say nothing against a class.
 _BOOKKEEPING = {
     *("initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr", "weight_decay"),
-    *("name", "names", "scaling_factor", "scaling_factors"),
+    *("name", "names", "scaling_factor", "scaling_factors", "d_denom", "d_hat"),
 }
 
 

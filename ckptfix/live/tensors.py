@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from ckptfix.formats.inert import Call, Global
@@ -29,12 +30,20 @@ def _equals_tensor(live: torch.Tensor, saved: Tensor) -> bool:
     if live.shape != saved.shape or live.is_meta:
         return False
     flat, start = live.detach().reshape(-1), 0
-    for piece in (piece.to(live.dtype) for piece in pieces(saved)):
-        own = flat[start : start + len(piece)].cpu()
-        if not torch.equal(own.view(torch.uint8), piece.view(torch.uint8)):  # By bits, so that NaN equals NaN.
+    for chunk in saved.chunks():
+        stop = start + len(chunk) // saved.dtype.size
+        if live.dtype != getattr(torch, saved.dtype.name):
+            chunk = _bytes(_tensor(chunk, saved).to(live.dtype))
+        if _bytes(flat[start:stop]) != chunk:  # By bits, so that NaN equals NaN.
             return False
-        start += len(piece)
+        start = stop
     return True
+
+
+def _bytes(numbers: torch.Tensor) -> bytes:
+    """DLPack is used because a storage that `numpy()` has seen can never be resized again."""
+    dense = numbers.cpu() if numbers.stride() == (1,) else numbers.cpu().clone(memory_format=torch.contiguous_format)
+    return np.from_dlpack(dense.view(torch.uint8)).tobytes()
 
 
 def is_finite(tensor: torch.Tensor) -> bool:
@@ -69,4 +78,8 @@ def fill(live: torch.Tensor, saved: Tensor) -> None:
 
 
 def pieces(saved: Tensor) -> Iterator[torch.Tensor]:
-    return (torch.frombuffer(bytearray(chunk), dtype=getattr(torch, saved.dtype.name)) for chunk in saved.chunks())
+    return (_tensor(chunk, saved) for chunk in saved.chunks())
+
+
+def _tensor(chunk: bytes, saved: Tensor) -> torch.Tensor:
+    return torch.frombuffer(bytearray(chunk), dtype=getattr(torch, saved.dtype.name))

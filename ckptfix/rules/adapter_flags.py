@@ -8,7 +8,7 @@ from ckptfix.layouts import peft_adapter
 from ckptfix.layouts import trainer_state as files
 from ckptfix.target import Resume
 from ckptfix.targets import TypedTarget, passed_on
-from ckptfix.targets.passed_on import Passed
+from ckptfix.targets.flag_values import Flag
 
 _LONGEST_KEPT = 19  # PEFT shortens a longer list of target modules.
 
@@ -50,18 +50,24 @@ def _of_usual_flags(resume: Resume, config: State) -> Iterator[Change]:
             yield Change(flag, bool(config[flag]), True)
 
 
-def _of_passed_flags(resume: Resume, config: State, passed: Mapping[str, Passed]) -> Iterator[Change]:
+def _of_passed_flags(resume: Resume, config: State, passed: Mapping[str, Flag]) -> Iterator[Change]:
     if config.get("peft_type") != "LORA":
         return
-    compared_elsewhere = ("--rank", "--lora_r", "--lora_rank", "--lora_alpha") if resume.checkpoint.adapter else ()
     for key in ("r", "lora_alpha", "use_rslora", "use_dora"):
-        saved = str(config[key]).lower() if key in config else None
-        given = passed.get(key)
-        if given and given.flag.replace("a-", "a_") not in compared_elsewhere and files.differs(saved, given.value):
-            yield Change(given.flag, config[key], key != "r")
+        saved, given = str(config[key]).lower() if key in config else None, passed.get(key)
+        if given and not _is_compared_elsewhere(resume, given) and files.differs(saved, given.value):
+            yield Change(given.spelling, config[key], key != "r")
     layers, given = config.get("target_modules"), passed.get("target_modules")
     if given and isinstance(layers, list) and _adapts_other_layers(resume, layers, given.value.split(",")):
-        yield Change(given.flag, ",".join(sorted(map(str, layers))), False)
+        yield Change(given.spelling, ",".join(sorted(map(str, layers))), False)
+
+
+def _is_compared_elsewhere(resume: Resume, flag: Flag) -> bool:
+    """`command-differs` and `alpha-differs` know the usual names, and their defaults in argparse."""
+    name, text = flag.spelling[2:].replace("-", "_"), resume.target.script_text
+    has_known_default = name != "lora_r" and text is not None and name in text.defaults
+    is_usual = name in ("rank", "lora_r", "lora_rank", "lora_alpha")
+    return bool(resume.checkpoint.adapter) and is_usual and (flag.is_typed or has_known_default)
 
 
 def _adapts_other_layers(resume: Resume, saved: list[object], given: list[str]) -> bool:

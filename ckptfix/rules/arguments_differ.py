@@ -154,7 +154,7 @@ def _of_adapter(resume: Resume) -> Iterator[Finding]:
 def _advice(resume: Resume, arguments: State) -> str:
     """Say how to give the Trainer these arguments: as flags if the script takes them, and otherwise in its code."""
     flags = {key: f"--{key}" for key in arguments if _takes_flag(resume, key)}
-    flags |= {key: given.flag for key, given in passed_on.to(passed_on.TRAINER, resume.target.command).items()}
+    flags |= {key: given.spelling for key, given in passed_on.to(passed_on.TRAINER, resume.target.command).items()}
     if flags.keys() >= arguments.keys():
         return "pass " + " ".join(f"{flags[key]} {value}" for key, value in arguments.items())
     return f"give TrainingArguments {listed(f'{key}={value!r}' for key, value in arguments.items())}"

@@ -14,8 +14,8 @@ from ckptfix.layouts import choice
 from ckptfix.layouts import diffusers_scripts as stock
 from ckptfix.lora.keys import A
 from ckptfix.sources import Fact
-from ckptfix.target import Command, Resume
-from ckptfix.targets import resuming
+from ckptfix.target import Command, Method, Resume
+from ckptfix.targets import before_load, resuming
 from ckptfix.wording import count
 
 CODE = "command-differs"
@@ -43,7 +43,8 @@ def check(resume: Resume) -> Iterator[Finding]:
         message = f"{command.script} doesn't load this {resume.checkpoint.kind}"
         yield Finding(CODE, Severity.WARNING, message, needs=f"resume with {script.file}")
         return
-    for difference in [*_of_rank(resume), *_of_options(resume), *_of_layers(resume), *_of_optimizer(resume)]:
+    differences = [*_of_rank(resume), *_of_options(resume), *_of_layers(resume), *_of_optimizer(resume)]
+    for difference in differences or _of_source(resume):
         advice, option = difference.advice, difference.option
         if option and option not in script.options:
             advice = f"resume with a script that has --{option}; {script.file} doesn't"
@@ -53,6 +54,31 @@ def check(resume: Resume) -> Iterator[Finding]:
         yield Finding(
             CODE, Severity.WARNING, difference.message, needs=advice, is_silent=difference.is_silent, premise=premise
         )
+
+
+def is_for_plain_load_state(resume: Resume) -> bool:
+    """Return whether a script of the user's own, which was found and is not running, loads this with accelerate."""
+    checkpoint, target = resume.checkpoint, resume.target
+    is_plain = checkpoint.form is Form.CHECKPOINT and not (checkpoint.sharding or resume.loader.progress)
+    return (
+        is_plain
+        and bool(checkpoint.weights and target.script_text)
+        and not (target.setup or choice.knows_script(target))
+    )
+
+
+def _of_source(resume: Resume) -> Iterator[_Difference]:
+    checkpoint, command = resume.checkpoint, resume.target.command
+    if not is_for_plain_load_state(resume):
+        return
+    saved, registered = len(checkpoint.custom_objects), before_load.registered(command)
+    if registered.left_out_by and saved > registered.least:
+        message = f"it has {count(saved, 'registered object')}, and with these flags the script has {registered.least}"
+        yield _Difference(message, f"give {registered.left_out_by} as in the original run")
+    has_adapter = any("base_model." in weight.key or "prompt_" in weight.key for weight in checkpoint.weights)
+    if resume.loader.method is Method.ACCELERATE and not has_adapter and before_load.adds_adapter(command):
+        message = "it was trained without an adapter, and with these flags the script adds one"
+        yield _Difference(message, "resume with the flags of the original run")
 
 
 def _of_rank(resume: Resume) -> Iterator[_Difference]:

@@ -9,13 +9,14 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 
-from ckptfix.checkpoint import Form
 from ckptfix.findings import Finding, Severity
 from ckptfix.layouts import accelerate_state as state
-from ckptfix.layouts import choice, siblings
+from ckptfix.layouts import siblings
+from ckptfix.rules import command_differs
 from ckptfix.sources import Fact, Source
 from ckptfix.store import disk
 from ckptfix.target import Resume
+from ckptfix.targets import before_load
 from ckptfix.wording import count, listed
 
 CODE = "file-missing"
@@ -30,15 +31,16 @@ def check(resume: Resume) -> Iterator[Finding]:
 
 
 def _of_script(resume: Resume) -> Iterator[Finding]:
-    checkpoint, text = resume.checkpoint, resume.target.script_text
-    if text is None or resume.target.setup or checkpoint.sharding or checkpoint.form is not Form.CHECKPOINT:
+    checkpoint = resume.checkpoint
+    if not command_differs.is_for_plain_load_state(resume):
         return
-    if not checkpoint.weights or resume.loader.progress or choice.knows_script(resume.target):
-        return  # Other rules know what those load.
-    files = (f"custom_checkpoint_{index}.pkl" for index in range(text.registered))
+    registered = before_load.registered(resume.target.command).least
+    files = (f"custom_checkpoint_{index}.pkl" for index in range(registered))
     if absent := [file for file in files if file not in checkpoint.listing]:
-        message = f"there is no {listed(absent)}, and the script registers {count(text.registered, 'object')}"
-        needs = "put it back, or resume from another checkpoint"
+        message = (
+            f"there is no {listed(absent)}, and with these flags the script registers {count(registered, 'object')}"
+        )
+        needs = "resume with the original flags; or if the file was lost, put it back or resume from another checkpoint"
         yield Finding(CODE, Severity.ERROR, message, absent[0], needs=needs)
 
 

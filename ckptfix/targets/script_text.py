@@ -3,7 +3,7 @@
 import ast
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection
 from functools import lru_cache
 
 from ckptfix.target import Command, ScriptText
@@ -29,6 +29,27 @@ def source(command: Command) -> str | None:
 def names_file(command: Command | None, name: str) -> bool:
     """Return whether the script has this name of a file or folder in quotes, alone or as part of a path."""
     return bool(command and re.search(rf"[\"'/]{re.escape(name)}[\"'/]", source(command) or ""))
+
+
+def loads_file(command: Command | None, name: str) -> bool:
+    """Return whether the script gives a path with this name, or a variable that holds one, to a function that loads."""
+    tree = syntax_tree(source(command) or "") if command and names_file(command, name) else None
+    nodes = list(ast.walk(tree)) if tree else []
+
+    def has_name(expression: ast.AST, variables: Collection[str | None] = ()) -> bool:
+        return any(
+            str(part.value).rpartition("/")[2] == name if isinstance(part, ast.Constant) else name_of(part) in variables
+            for part in ast.walk(expression)
+        )
+
+    paths = {name_of(node.targets[0]) for node in nodes if isinstance(node, ast.Assign) and has_name(node.value)}
+    return any(_is_loading(node) and has_name(node, paths - {None}) for node in nodes if isinstance(node, ast.Call))
+
+
+def _is_loading(call: ast.Call) -> bool:
+    if name_of(call.func) == "open":
+        return not re.search(r"'[wax]b?\+?'", ast.unparse(call))
+    return name_of(call.func) in ("load", "load_file", "load_model", "safe_open", "read_text", "read_bytes")
 
 
 @lru_cache(maxsize=2)
@@ -60,7 +81,6 @@ def _of_source(text: str) -> ScriptText | None:
     has_other_arguments = _OTHER_ARGUMENTS.search(text)
     building = Building(nodes)
     return ScriptText(
-        registered=_registered(nodes),
         is_as_stock=building.is_as_stock(),
         takes_only_flags=not has_other_arguments,
         fixed=building.fixed_flags(),
@@ -75,22 +95,6 @@ def _of_source(text: str) -> ScriptText | None:
             ast.unparse(argument) for call in calls if name_of(call.func) == "prepare" for argument in call.args
         ),
     )
-
-
-def _registered(nodes: Sequence[ast.AST]) -> int:
-    """Count the objects that are registered by a statement before the one, in the same block, that loads."""
-
-    def loads(node: ast.AST) -> int:
-        return sum(isinstance(part, ast.Call) and name_of(part.func) == "load_state" for part in ast.walk(node))
-
-    total, all_loads = 0, loads(nodes[0])
-    for block in (node.body for node in nodes if isinstance(node, ast.Module | ast.FunctionDef | ast.If | ast.With)):
-        for at, statement in enumerate(block):
-            match statement:
-                case ast.Expr(ast.Call(ast.Attribute(attr="register_for_checkpointing"), args=objects)):
-                    if 0 < all_loads == sum(map(loads, block[at:])):
-                        total += sum(not isinstance(item, ast.Starred) for item in objects)
-    return total
 
 
 def _declaration(call: ast.Call) -> tuple[str, object] | None:

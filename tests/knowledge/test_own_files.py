@@ -155,3 +155,36 @@ def test_an_ema_that_is_kept_beside_the_checkpoints_is_not_missed():
     run.with_ema().ema.save_pretrained("unet_ema")
     Path("mine.py").write_text("EMAModel.from_pretrained(output / 'unet_ema')")
     assert Report("inspect", folder, *MINE, "--use_ema").exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("lines", "exit_code"),
+    [
+        ("path = folder / 'ema.pt'\nif path.exists(): ema.load_state_dict(torch.load(path))", 1),
+        ("ema.load_state_dict(torch.load(f'{folder}/ema.pt'))", 1),
+        ("torch.save(ema.state_dict(), folder / 'ema.pt')", 0),
+    ],
+)
+def test_a_file_that_the_saves_before_have_is_missed_if_the_script_loads_it(lines, exit_code):
+    run = PlainRun({"model": models.small()})
+    *earlier, folder = (run.train().save(Path(f"checkpoint-{step}")) for step in (2, 4, 6))
+    for save in earlier:
+        torch.save(run.main.state_dict(), save / "ema.pt")
+    Path("mine.py").write_text(lines)
+    assert Report("inspect", folder, *MINE).exit_code == exit_code
+    assert Report("inspect", folder)["verdict"] == "resumes-if"
+    (earlier[0] / "ema.pt").unlink()  # Then only some saves have it, as those with the best loss so far.
+    assert Report("inspect", folder, *MINE).exit_code == 0
+
+
+@pytest.mark.parametrize("first", [0, 1])
+@pytest.mark.parametrize("pace", [1, 2])
+@pytest.mark.parametrize("epochs", [2, 3, 4])
+def test_a_lost_scheduler_of_a_run_that_counts_nothing_is_rebuilt_right_or_not_at_all(first, pace, epochs):
+    run = PlainRun({"model": models.small()}, optimizer=lambda given, lr: torch.optim.SGD(given, lr, momentum=0.9))
+    run.schedulers = [torch.optim.lr_scheduler.CosineAnnealingLR(run.optimizers[0], 20)]
+    *_, folder = (run.train(pace).save(Path(f"epoch_{first + epoch}")) for epoch in range(epochs))
+    (folder / "scheduler.bin").unlink()
+    is_rebuilt = Report("repair", folder).exit_code == 0
+    assert is_rebuilt == (epochs > 2 or first == pace == 1)
+    assert not is_rebuilt or torch.load(folder / "scheduler.bin")["last_epoch"] == pace * epochs

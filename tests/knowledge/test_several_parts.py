@@ -78,11 +78,38 @@ def test_another_alpha_is_found_for_an_adapter_in_a_folder():
     assert (guarded.returncode, "0.5 x the strength" in guarded.stderr) == (1, True)
 
 
-@pytest.mark.parametrize(("condition", "exit_code"), [("", 1), ("if args.use_ema: ", 0)])
-def test_a_first_save_may_be_cut_short_before_a_registered_object(condition, exit_code):
+REGISTER = "accelerator.register_for_checkpointing(ema)"
+IF_EMA = f"parser.add_argument('--ema', action='store_true')\nif args.ema: {REGISTER}"
+
+
+@pytest.mark.parametrize(
+    ("lines", "flags", "was_saved", "exit_code"),
+    [
+        (REGISTER, [], False, 1),
+        (REGISTER, [], True, 0),
+        (f"if config.has_ema: {REGISTER}", [], False, 0),
+        (f"if config.has_ema: {REGISTER}", [], True, 0),
+        (f"def unused(): {REGISTER}", [], False, 0),
+        (IF_EMA, [], False, 0),
+        (IF_EMA, [], True, 1),
+        (IF_EMA, ["--ema"], False, 1),
+        (IF_EMA, ["--ema"], True, 0),
+    ],
+)
+def test_the_registered_objects_are_counted_where_the_source_leaves_no_doubt(lines, flags, was_saved, exit_code):
+    run = PlainRun({"model": torch.nn.Linear(8, 12)})
+    run.registered = [torch.nn.Linear(2, 2)] if was_saved else []
+    run.train().save(Path(FOLDER))
+    Path("train.py").write_text(SCRIPT % lines)
+    assert Report("inspect", FOLDER, "--", *RESUME, *flags).exit_code == exit_code
+
+
+@pytest.mark.parametrize(("flags", "exit_code"), [([], 1), (["--strength", "0"], 0)])
+def test_a_flag_may_add_an_adapter_to_a_run_that_had_none(flags, exit_code):
     PlainRun({"model": torch.nn.Linear(8, 12)}).train().save(Path(FOLDER))
-    Path("train.py").write_text(SCRIPT % f"{condition}accelerator.register_for_checkpointing(ema)")
-    assert Report("inspect", FOLDER, "--", *RESUME).exit_code == exit_code
+    lines = "if args.strength: model = peft.get_peft_model(model, config)\nmodel = accelerator.prepare(model)"
+    Path("train.py").write_text(SCRIPT % lines)
+    assert Report("inspect", FOLDER, "--", *RESUME, *flags).exit_code == exit_code
 
 
 @pytest.mark.parametrize(

@@ -159,3 +159,9 @@ def test_the_order_is_proved_only_by_a_real_model(healthy):
     assert not any("on its owner" in text for text in alone["proved"])
     assert any("saved order" in text for text in alone["not_proved"])
     assert any("on its owner" in text for text in real["proved"])
+
+
+def test_prodigy_with_sliced_state_is_proved_as_itself(tmp_path):
+    run = PlainRun({"model": torch.nn.Linear(8, 12)}, optimizer=partial(prodigyopt.Prodigy, slice_p=11), lr=1.0)
+    report = Report("verify", run.train().save(tmp_path / "checkpoint-2"))
+    assert (report["verdict"], "the optimizer" in report["guessed"]) == ("proved", False)

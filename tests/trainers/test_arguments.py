@@ -5,6 +5,8 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
 import ckptfix
 from tests.support import Report
@@ -133,3 +135,37 @@ def test_the_trainer_takes_a_word_for_a_path_unless_the_script_knows_it(path, wo
 def test_a_script_may_know_latest():
     line = "found = find() if a.resume_from_checkpoint == 'latest' else None"
     assert with_renaming_script(FOLDER, "--resume_from_checkpoint latest", line).exit_code == 0
+
+
+WITH_FIELDS = """
+@dataclass
+class Mine:
+    lora_alpha: int = field(default={alpha})
+    use_rslora: bool = False
+    layers: list[str] = None
+mine, args = HfArgumentParser((Mine, Other)).parse_args_into_dataclasses()
+config = LoraConfig(lora_alpha=mine.lora_alpha, use_rslora=mine.use_rslora, target_modules=mine.layers)
+"""
+
+
+@pytest.mark.parametrize(
+    ("factor", "flags", "exit_code"),
+    [(1, "", 0), (2, "", 1), (1, "--layers q_proj v_proj", 0), (1, "--layers q_proj k_proj", 1)],
+)
+def test_the_fields_of_a_dataclass_are_flags_with_defaults(factor, flags, exit_code):
+    stopped("lora", OUT, 2)
+    alpha = json.loads((FOLDER / "adapter_config.json").read_text())["lora_alpha"]
+    Path("train.py").write_text(WITH_FIELDS.format(alpha=factor * alpha))
+    assert Report("inspect", FOLDER, "--", "python", "train.py", *flags.split()).exit_code == exit_code
+
+
+@pytest.mark.parametrize(("name", "is_told", "exit_code"), [("base", 0, 0), ("copy", 1, 0), ("tuned", 1, 1)])
+def test_another_base_is_told_by_the_adapters_config(name, is_told, exit_code):
+    stopped("lora", OUT, 2)
+    file = FOLDER / "adapter_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"base_model_name_or_path": "base"}))
+    for folder, value in (("base", 0.0), ("copy", 0.0), ("tuned", 1.0)):
+        Path(folder).mkdir(exist_ok=True)
+        save_file({"weight": torch.full((4,), value)}, f"{folder}/model.safetensors")
+    report = Report("inspect", FOLDER, "--", "python", "absent.py", "--model_name_or_path", name)
+    assert ("base-changed" in report.codes, report.exit_code) == (is_told, exit_code)

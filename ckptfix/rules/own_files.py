@@ -1,0 +1,93 @@
+"""The files that a script saves by hand beside its trainer's, and that only its own code can load."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path, PurePath
+
+from ckptfix.checkpoint import Checkpoint
+from ckptfix.findings import Finding, Severity
+from ckptfix.formats import archive, detect
+from ckptfix.formats.errors import DamagedFileError, UnknownFormatError, UnrecognisedFileError
+from ckptfix.layouts import accelerate_state, choice, siblings
+from ckptfix.layouts.folder import TENSOR_SUFFIXES
+from ckptfix.rules import unchecked
+from ckptfix.store import disk
+from ckptfix.target import Resume
+from ckptfix.targets import script_text
+
+_MARKER = re.compile(r"done|complete|finish|success|ready", re.IGNORECASE)
+_OF_A_TRAINER = re.compile(
+    r"(.*/)?((diffusion_)?(pytorch_)?(model|lora_weights)|adapter_(model|config)|config|optimizer|scheduler|scaler|sampler"
+    r"|dl_state_dict|rng_state|random_states|custom_checkpoint|training_args|trainer_state|train_state)([_-]\d.*)?\..*"
+)
+_PUT_BACK = "put back a sound copy, or resume from another checkpoint"
+
+
+def faults(resume: Resume, code: str) -> Iterator[Finding]:
+    if resume.checkpoint.sharding or choice.knows_script(resume.target):
+        return  # A stock script has no such files.
+    if not resume.target.setup:  # A running script stops at those itself.
+        yield from _cut_short(resume, code)
+    yield from _absent(resume, code)
+
+
+def _cut_short(resume: Resume, code: str) -> Iterator[Finding]:
+    checkpoint, command = resume.checkpoint, resume.target.command
+    for name in sorted(set(accelerate_state.unread(checkpoint)) - resume.loader.unread):
+        path = checkpoint.path / name
+        if not (path.suffix in TENSOR_SUFFIXES and path.is_file() and _is_cut_short(path)) or _is_marker(resume, name):
+            continue
+        if script_text.names_file(command, path.name):
+            yield Finding(code, Severity.ERROR, f"{name}, which the script names, is cut short", name, needs=_PUT_BACK)
+        else:
+            needs = f"{_PUT_BACK}. If the script doesn't load it, move it out of the folder"
+            yield Finding(code, Severity.WARNING, f"{name} is cut short", name, needs=needs)
+
+
+def _absent(resume: Resume, code: str) -> Iterator[Finding]:
+    command = resume.target.command
+    for name in _only_in_saves_before(resume.checkpoint):
+        path, message = PurePath(name), f"there is no {name}, which the saves before have"
+        if script_text.loads_file(command, path.name):
+            yield Finding(code, Severity.ERROR, f"{message} and the script loads", name, needs=_PUT_BACK)
+        elif path.suffix in TENSOR_SUFFIXES and command is None:
+            needs = f"{_PUT_BACK}, unless the script doesn't load it; to check that, add -- COMMAND"
+            yield Finding(code, Severity.WARNING, message, name, needs=needs)
+        elif path.suffix in TENSOR_SUFFIXES:
+            yield unchecked.finding(f"{message}; ckptfix can't tell whether the script loads it")
+
+
+def _only_in_saves_before(checkpoint: Checkpoint) -> list[str]:
+    """Return the files that the two saves before this one have, or the one if there is no other, and it lacks."""
+    if (previous := siblings.previous(checkpoint)) is None:
+        return []
+    with suppress(OSError):
+        absent = {name for name in disk.listing(previous.path) if not _OF_A_TRAINER.fullmatch(name)}
+        absent -= {*checkpoint.listing, *checkpoint.files}
+        if absent and siblings.is_of_same_run(previous, checkpoint):
+            before_that = siblings.before(checkpoint, previous) or previous
+            return sorted(name for name in absent if (before_that.path / name).is_file())
+    return []
+
+
+def _is_marker(resume: Resume, name: str) -> bool:
+    """Return whether this is an empty file that only marks the save as finished, by its name or as in other saves."""
+    folders = [resume.checkpoint.path, *(sibling.path for sibling in siblings.named_alike(resume.checkpoint))]
+    sizes = [(folder / name).stat().st_size for folder in folders if (folder / name).is_file()]
+    return not any(sizes) and (len(sizes) > 1 or bool(_MARKER.search(name)))
+
+
+def _is_cut_short(path: Path) -> bool:
+    """A script may give these names to files of any format, so only an unfinished one of a known format counts."""
+    import zipfile
+
+    with path.open("rb") as stream:
+        head = stream.read(len(archive.LOCAL_SIGNATURE))
+    if path.suffix != ".safetensors":
+        return not head or (head == archive.LOCAL_SIGNATURE and not zipfile.is_zipfile(path))
+    try:
+        detect.read(path)
+    except (DamagedFileError, UnknownFormatError) as error:
+        return not isinstance(error, UnrecognisedFileError | UnknownFormatError)
+    return False
