@@ -138,6 +138,8 @@ def in_folder(folder: Folder, component: str, home: str, *, variants: bool = Fal
     model = read(folder, component, files)
     if model is None and has_config and not (variants and in_other_format(folder, home)):
         model = absent(folder, component, home)
+    elif model is None and f"{home}adapter_config.json" in folder.files and not in_other_format(folder, home):
+        model = _model(folder, component, (f"{home}adapter_model.safetensors",))
     return with_config(folder, model, f"{home}config.json") if model else None
 
 

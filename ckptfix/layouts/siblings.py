@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from ckptfix.checkpoint import Checkpoint
 from ckptfix.errors import CkptfixError, UnsupportedError
-from ckptfix.formats.detect import state_dict
+from ckptfix.formats.detect import Content, state_dict
 from ckptfix.formats.tensor import Tensor
 from ckptfix.immutable import immutable
 from ckptfix.layouts import save_order
@@ -37,9 +37,7 @@ class Sibling:
 
     def tensors_in(self, file: str) -> Mapping[str, Tensor]:
         """Return the tensors in one of its weights files, or none if that is absent or damaged."""
-        with suppress(UnsupportedError, OSError):
-            return state_dict(Folder(self.path, {file: self.path / file}, reads_values=False).peek(file).content) or {}
-        return {}
+        return state_dict(content_of(self.path, file)) or {}
 
     def has_copy(self, checkpoint: Checkpoint, file: str | None) -> bool:
         """Return whether it has the checkpoint's very file.
@@ -64,6 +62,13 @@ class Sibling:
         if max(ours, theirs) > max(_SAME_TIME, 5 * min(ours, theirs)):
             return ours > theirs
         return self.number < (number_in_name(checkpoint.path) or 0)
+
+
+def content_of(folder: Path, file: str) -> Content | None:
+    """Return a file's header, or None if it is absent, damaged or of no known format."""
+    with suppress(UnsupportedError, OSError):
+        return Folder(folder, {file: folder / file}, reads_values=False).peek(file).content
+    return None
 
 
 def _time_apart(folder: Path, file: str) -> float:

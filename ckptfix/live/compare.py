@@ -224,6 +224,9 @@ def shadows(process: Process, live: Mapping[Name, torch.Tensor], resume: Resume)
         others = [model for model in naming.roots() if process.held.keys().isdisjoint(map(id, model.parameters()))]
         found = naming.match(others, own) if process.is_foreign else {}
         return {name: found.get(name) for name in own} if found else {}
+    if saved.listed and resume.loader.method is Method.ACCELERATE and not process.is_foreign:
+        listed = resume.loader.average and resume.loader.average.listed  # Stand-ins have no order of their own.
+        return dict(zip(listed or saved.listed, chain(process.average.shadow_params, repeat(None)), strict=False))
     names = {id(tensor): Name(saved.component, name.module, name.part) for name, tensor in live.items()}
     # It goes by position, so each shadow belongs to the parameter that has its position in the model.
     orders = ([names.get(id(parameter)) for parameter in model.parameters()] for model in process.models)

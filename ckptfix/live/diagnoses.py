@@ -25,7 +25,8 @@ _OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|CUBLAS_STATUS_A
 _OF_DEVICE = re.compile(
     r"\b(CUDA|HIP|cuDNN|cuFFT|cusolver|cusparse|CUDA driver|Triton) (error|failure)|\bCU[A-Z]+_STATUS_"
     r"|unable to find (an engine|a valid cuDNN)|no kernel image|invalid device ordinal|No CUDA GPUs|NVIDIA driver|NVML"
-    r"|not compiled with CUDA|on (a )?CUDA device|CUDA call failed lazily|MPS backend|No GPU found",
+    r"|not compiled with CUDA|on (a )?CUDA device|CUDA call failed lazily|MPS backend|No GPU found"
+    r"|CPU-only version of bitsandbytes",
     re.IGNORECASE,
 )
 _OF_RANKS = re.compile(r"\bNCCL |gloo/transport/|Gloo connect")

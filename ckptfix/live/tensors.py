@@ -1,6 +1,7 @@
 """Live tensors beside those that ckptfix's own readers see in the files."""
 
 import hashlib
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -53,7 +54,7 @@ def is_finite(tensor: torch.Tensor) -> bool:
         numbers = numbers.coalesce().values()
     if numbers.is_complex() or numbers.element_size() == 1:  # torch finds no extremes of those, or of fp8.
         numbers = numbers.abs() if numbers.is_complex() else numbers.bfloat16()
-    return not numbers.numel() or bool(torch.stack(torch.aminmax(numbers)).isfinite().all())
+    return not numbers.numel() or all(map(math.isfinite, torch.aminmax(numbers)))
 
 
 def digest(tensors: Iterable[torch.Tensor], limit: int | None = None) -> str:

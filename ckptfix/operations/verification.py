@@ -145,13 +145,12 @@ def _in_either_precision(attempt: Callable[[Precision], Proof], asked: Precision
         if asked is trained:
             return _explained(proof, overflow, attempt(Precision.BF16))
         return _excused(overflow, attempt(trained))
-    if (
-        proof.is_out_of_memory and trained is Precision.BF16 and asked is not trained
-    ):  # Its weights may be half as wide.
-        return attempt(trained)
-    if asked is not trained and any(failure.code in _STEP_FAILURES for failure in proof.failures):
-        return attempt(trained)
-    return proof
+    if proof.is_out_of_memory:
+        may_be_precision = trained is Precision.BF16  # Its weights may be half as wide.
+    else:
+        has_stopped_in_step = bool(proof.obstacle and proof.proved)
+        may_be_precision = has_stopped_in_step or any(failure.code in _STEP_FAILURES for failure in proof.failures)
+    return attempt(trained) if may_be_precision and asked is not trained else proof
 
 
 def _without_guessed_failures(proof: Proof, doubts: list[Finding]) -> Proof:

@@ -1,5 +1,6 @@
 """The files that a script saves by hand beside its trainer's, and that only its own code can load."""
 
+import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -21,6 +22,7 @@ _OF_A_TRAINER = re.compile(
     r"(.*/)?((diffusion_)?(pytorch_)?(model|lora_weights)|adapter_(model|config)|config|optimizer|scheduler|scaler|sampler"
     r"|dl_state_dict|rng_state|random_states|custom_checkpoint|training_args|trainer_state|train_state)([_-]\d.*)?\..*"
 )
+_LARGEST_JSON = 100_000  # Bytes. A script keeps its step in a small one, and a tokenizer would be slow to parse.
 _PUT_BACK = "put back a sound copy, or resume from another checkpoint"
 
 
@@ -36,9 +38,15 @@ def _cut_short(resume: Resume, code: str) -> Iterator[Finding]:
     checkpoint, command = resume.checkpoint, resume.target.command
     for name in sorted(set(accelerate_state.unread(checkpoint)) - resume.loader.unread):
         path = checkpoint.path / name
-        if not (path.suffix in TENSOR_SUFFIXES and path.is_file() and _is_cut_short(path)) or _is_marker(resume, name):
+        if path.suffix == ".json" and path.is_file() and _is_unfinished_json(checkpoint, name):
+            is_needed = script_text.loads_file(command, path.name)
+            if _is_marker(resume, name) or (resume.target.script_text and not is_needed):
+                continue
+        elif path.suffix in TENSOR_SUFFIXES and path.is_file() and _is_cut_short(path) and not _is_marker(resume, name):
+            is_needed = script_text.names_file(command, path.name)
+        else:
             continue
-        if script_text.names_file(command, path.name):
+        if is_needed:
             yield Finding(code, Severity.ERROR, f"{name}, which the script names, is cut short", name, needs=_PUT_BACK)
         else:
             needs = f"{_PUT_BACK}. If the script doesn't load it, move it out of the folder"
@@ -54,7 +62,7 @@ def _absent(resume: Resume, code: str) -> Iterator[Finding]:
         elif path.suffix in TENSOR_SUFFIXES and command is None:
             needs = f"{_PUT_BACK}, unless the script doesn't load it; to check that, add -- COMMAND"
             yield Finding(code, Severity.WARNING, message, name, needs=needs)
-        elif path.suffix in TENSOR_SUFFIXES:
+        elif path.suffix in TENSOR_SUFFIXES or (path.suffix == ".json" and command is None):
             yield unchecked.finding(f"{message}; ckptfix can't tell whether the script loads it")
 
 
@@ -76,6 +84,23 @@ def _is_marker(resume: Resume, name: str) -> bool:
     folders = [resume.checkpoint.path, *(sibling.path for sibling in siblings.named_alike(resume.checkpoint))]
     sizes = [(folder / name).stat().st_size for folder in folders if (folder / name).is_file()]
     return not any(sizes) and (len(sizes) > 1 or bool(_MARKER.search(name)))
+
+
+def _is_unfinished_json(checkpoint: Checkpoint, name: str) -> bool:
+    """A file of JSON lines is no valid JSON either, so one that has any text must be valid in the save before."""
+    path = checkpoint.path / name
+    if path.stat().st_size > _LARGEST_JSON or _is_json(path):
+        return False
+    previous = siblings.previous(checkpoint)
+    return not path.stat().st_size or bool(previous and _is_json(previous.path / name))
+
+
+def _is_json(path: Path) -> bool:
+    try:
+        json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return False
+    return True
 
 
 def _is_cut_short(path: Path) -> bool:

@@ -15,7 +15,8 @@ from ckptfix.checkpoint import Certainty, Checkpoint, Optimizer, State
 from ckptfix.findings import Finding, Severity
 from ckptfix.formats import values
 from ckptfix.formats.tensor import tensors_in
-from ckptfix.identity import lineage
+from ckptfix.formats.torchzip import TorchZip
+from ckptfix.identity import lineage, moments
 from ckptfix.identity.fit import Slot
 from ckptfix.layouts import accelerate_state as state
 from ckptfix.layouts import siblings
@@ -56,10 +57,18 @@ def _nearest(checkpoint: Checkpoint) -> list[Sibling]:
 
 
 def _has_other_weights(resume: Resume) -> bool:
-    """An optimizer may train what is in a file of the script's own, or in a registered object that is no EMA."""
-    registered = resume.checkpoint.custom_objects.values()
-    others = [saved for saved in registered if not (isinstance(saved, dict) and LIST in saved)]
-    return any(tensors_in(others)) or bool(set(state.unread(resume.checkpoint)) - resume.loader.unread)
+    """Return whether an optimizer may train what is in a file of the script's own, or in a registered object."""
+    checkpoint = resume.checkpoint
+    others = [saved for saved in checkpoint.custom_objects.values() if not (isinstance(saved, dict) and LIST in saved)]
+    for name in set(state.unread(checkpoint)) - resume.loader.unread:
+        if not name.endswith((".json", ".jsonl", ".yaml", ".yml", ".csv")):
+            if (content := siblings.content_of(checkpoint.path, name)) is None:
+                return True
+            others.append(content.value if isinstance(content, TorchZip) else dict(content.tensors))
+    shapes = {tensor.shape for tensor in tensors_in(others)}
+    states = [slot for saved in checkpoint.optimizers.values() for slot in saved.state.values()]
+    trained = {moments.shape(slot) for slot in states}
+    return bool(shapes) and (not trained or None in trained or not shapes.isdisjoint(trained))
 
 
 class _Save:

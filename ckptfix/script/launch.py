@@ -53,12 +53,14 @@ def for_device(device: str | None, command: Command, variables: Mapping[str, str
     kind, _, number = (device or "").partition(":")
     if kind == "cpu":
         return {"ACCELERATE_USE_CPU": "true", "CUDA_VISIBLE_DEVICES": ""}
-    if kind != "cuda" or not number:
+    if not number:
         return {}
     if (processes := command.launch.processes or 1) > 1:
         raise UnverifiableError(
             f"{device} is one GPU, and the command starts {processes} processes; give --device cuda"
         )
+    if kind != "cuda":
+        return {"ACCELERATE_TORCH_DEVICE": f"{kind}:{number}"}
     if (listed := variables.get("CUDA_VISIBLE_DEVICES")) is None:
         return {"CUDA_VISIBLE_DEVICES": str(int(number))}
     visible = [word.strip() for word in listed.split(",") if word.strip()]

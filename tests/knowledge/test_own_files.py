@@ -188,3 +188,31 @@ def test_a_lost_scheduler_of_a_run_that_counts_nothing_is_rebuilt_right_or_not_a
     is_rebuilt = Report("repair", folder).exit_code == 0
     assert is_rebuilt == (epochs > 2 or first == pace == 1)
     assert not is_rebuilt or torch.load(folder / "scheduler.bin")["last_epoch"] == pace * epochs
+
+
+@pytest.mark.parametrize("text", ["", '{"st'])
+@pytest.mark.parametrize(("line", "exit_code"), [("json.load(open(path))", 1), ("json.dump(x, open(path, 'w'))", 0)])
+def test_a_json_file_that_the_script_loads_may_be_cut_short(text, line, exit_code):
+    run = PlainRun({"model": models.small()})
+    earlier, folder = (run.train().save(Path(f"checkpoint-{step}")) for step in (2, 4))
+    (earlier / "progress.json").write_text('{"step": 2}')
+    (folder / "progress.json").write_text(text)
+    Path("mine.py").write_text(f"path = folder / 'progress.json'\n{line}")
+    assert Report("inspect", folder, *MINE).exit_code == exit_code
+
+
+@pytest.mark.parametrize(("shape", "exit_code"), [((2, 3), 1), ((12, 8), 0)])
+def test_stale_weights_are_found_unless_the_optimizer_may_train_another_file(shape, exit_code):
+    run = PlainRun({"model": torch.nn.Linear(8, 12)})
+    earlier, folder = (run.train().save(Path(f"checkpoint-{step}")) for step in (2, 4))
+    torch.save(torch.ones(shape), folder / "other.pt")
+    (folder / "progress.json").write_text("{}")
+    (folder / "model.safetensors").write_bytes((earlier / "model.safetensors").read_bytes())
+    assert Report("inspect", folder).exit_code == exit_code
+
+
+def test_a_registered_ema_is_proved_beside_an_optimizer_with_the_scripts_own_order():
+    model = models.unconditional()
+    run = PlainRun({"unet": model}, trained=sorted(model.parameters(), key=torch.Tensor.dim)).with_ema()
+    run.registered = [run.ema]
+    assert Report("verify", run.train().save(Path("checkpoint-2")))["verdict"] == "proved"

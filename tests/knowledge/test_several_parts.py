@@ -76,6 +76,8 @@ def test_another_alpha_is_found_for_an_adapter_in_a_folder():
     Path("train.py").write_text(SCRIPT % ADAPTER_IN_FOLDER.replace("args.strength", "4"))
     guarded = subprocess.run([sys.executable, "-m", "ckptfix", "run", "--", *RESUME], capture_output=True, text=True)
     assert (guarded.returncode, "0.5 x the strength" in guarded.stderr) == (1, True)
+    Path(FOLDER, "unet_lora/adapter_model.safetensors").unlink()
+    assert Report("inspect", FOLDER)["verdict"] == "lost"
 
 
 REGISTER = "accelerator.register_for_checkpointing(ema)"

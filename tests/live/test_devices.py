@@ -28,6 +28,7 @@ DEVICE_ERRORS = [
     "CUDA error: invalid device ordinal",
     "Found no NVIDIA driver on your system.",
     "NCCL error in: ProcessGroupNCCL.cpp:1275, unhandled system error",
+    "Method 'cprefetch' not available in CPU-only version of bitsandbytes.",
     "CUDA out of memory. Tried to allocate 20.00 MiB",
 ]
 
@@ -227,3 +228,15 @@ def test_a_move_is_seen_in_the_one_row_that_has_a_gradient(device):
     sample = Sample.of(table)
     table.data -= table.grad
     assert (sample.largest_move(), sample.before.numel() < table.numel() / 10) == (1, True)
+
+
+@pytest.mark.gpu
+def test_the_overflow_watch_takes_bf16_outputs_under_fp16_autocast(device):
+    embedding = torch.nn.Embedding(4, 4).to(device, torch.bfloat16)
+    watch = Watch({})
+    try:
+        with torch.autocast(device, torch.float16):
+            embedding(torch.arange(4, device=device))
+    finally:
+        watch.stop()
+    assert watch.culprit() is None
