@@ -15,7 +15,7 @@ from ckptfix.findings import Verdict
 from ckptfix.layouts import diffusers_scripts as stock
 from ckptfix.lora.keys import is_text_encoder
 from ckptfix.operations.inspection import Inspection
-from ckptfix.rules import lone_file, moments_underflowed
+from ckptfix.rules import file_damaged, lone_file, moments_underflowed
 from ckptfix.wording import count, listed
 
 if TYPE_CHECKING:
@@ -149,6 +149,8 @@ def _verdict(result: Inspection) -> tuple[str, str]:
     match result.verdict:
         case Verdict.RESUMES:
             return f"It {verb}s {on}.", _GOOD
+        case Verdict.RESUMES_IF if any(finding.code == file_damaged.CODE for finding in result.findings):
+            return f'It {verb}s {on} ONLY IF you do what "needs" says below.', _MIXED
         case Verdict.RESUMES_IF:
             return f'The files are sound, but it {verb}s {on} ONLY IF you do what "needs" says below.', _MIXED
         case Verdict.NEEDS_DECISION if form is Form.FILE:

@@ -30,6 +30,14 @@ def trainer_state(checkpoint: Checkpoint) -> State:
     return next(filter(None, states), {})
 
 
+def arguments_before(checkpoint: Checkpoint) -> State:
+    """Return the arguments of the save before this one, or nothing."""
+    previous = siblings.previous(checkpoint)
+    if previous is None or not siblings.is_of_same_run(previous, checkpoint):
+        return {}
+    return files.arguments_in(_folder(previous, files.ARGUMENTS)).get(files.ARGUMENTS, {})
+
+
 def shows_frozen(checkpoint: Checkpoint, matrices: Sequence[Weight]) -> bool:
     """Say whether training changed some of these weights since a sibling, and left others exactly as they were."""
     sibling = next(of(checkpoint), None)

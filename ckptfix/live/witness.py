@@ -18,7 +18,7 @@ from ckptfix.live.overflow import Watch
 from ckptfix.live.steps import Steps
 from ckptfix.live.tensors import digest
 from ckptfix.proof import Proof, Strength
-from ckptfix.rules import arguments_differ
+from ckptfix.rules import arguments_differ, unchecked
 from ckptfix.script import arming
 from ckptfix.script.rehearsal import RESUME, Testimony
 from ckptfix.target import Method, Precision, Resume
@@ -69,6 +69,8 @@ class Witness:
         for finding in arguments_differ.check(replace(self._resume, target=trainer_process.target(trainer))):
             if finding.needs:
                 self._proof.fail(finding.code, finding.message, needs=finding.needs)
+            elif finding.code == unchecked.CODE:
+                self._proof.guess("the Trainer's arguments", f"the place in the data: {finding.message}")
         return str(self._work / "out" / self._resume.checkpoint.path.resolve().name)
 
     def attempting(self, load: Callable[[], Any]) -> Any:

@@ -1,10 +1,11 @@
 """The command gives transformers' Trainer other arguments than the saved run had.
 
-They are compared with `training_args.bin` and `adapter_config.json`. The Trainer finds its place in the data from the
-step alone, so with another seed, or another number of examples in a step, it repeats some examples and skips others. To
-change those on purpose, pass `--ignore_data_skip`, which starts the epoch again. Another kind of optimizer or scheduler
-can't take the saved state, and an adapter with another rank or scale can't take the saved weights. Another length or
-shape of the schedule is only a warning, since runs are often extended.
+They are compared with `training_args.bin`, or if that is lost with the save before's, and with `adapter_config.json`.
+The Trainer finds its place in the data from the step alone, so with another seed, or another number of examples in a
+step, it repeats some examples and skips others. To change those on purpose, pass `--ignore_data_skip`, which starts the
+epoch again. Another kind of optimizer or scheduler can't take the saved state, and an adapter with another rank or
+scale can't take the saved weights. Another length or shape of the schedule is only a warning, since runs are often
+extended.
 
 A flag that the command leaves out has its default, if the script takes its arguments from `HfArgumentParser` or passes
 that flag of its own parser on as it is. A flag that it passes straight on counts under any name.
@@ -14,12 +15,12 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ckptfix.checkpoint import OptimizerKind, State
+from ckptfix.checkpoint import Form, OptimizerKind, State
 from ckptfix.findings import Finding, Severity
-from ckptfix.layouts import progress, trainer_optimizer, trainer_order, trainer_schedule
+from ckptfix.layouts import progress, trainer_optimizer, trainer_order, trainer_schedule, trainer_siblings
 from ckptfix.layouts import trainer_state as files
 from ckptfix.layouts.live_setup import CustomLoaderTarget
-from ckptfix.rules import adapter_flags
+from ckptfix.rules import adapter_flags, unchecked
 from ckptfix.target import Method, Precision, Resume
 from ckptfix.targets import TypedTarget, passed_on, script_text, trainer_arguments
 from ckptfix.targets.trainer_arguments import UNSET
@@ -43,7 +44,9 @@ def check(resume: Resume) -> Iterator[Finding]:
         passed = {key: given.value for key, given in passed_on.to(passed_on.TRAINER, command).items()}
         command = replace(command, flags={**trainer_arguments.defaults(command), **command.flags, **passed})
         resume = replace(resume, target=replace(resume.target, command=command))
-    saved = resume.checkpoint.settings.get(files.ARGUMENTS, {})
+    saved = resume.checkpoint.settings.get(files.ARGUMENTS) or trainer_siblings.arguments_before(resume.checkpoint)
+    if not saved and resume.checkpoint.form is Form.CHECKPOINT and resume.checkpoint.weights:
+        yield unchecked.finding(f"the batch size and the seed are not compared, since no {files.ARGUMENTS} has them")
     yield from _of_optimizer(resume, saved)
     yield from _of_data(resume, saved)
     yield from _of_schedule(resume, saved)
@@ -95,7 +98,7 @@ def _of_data(resume: Resume, saved: State) -> Iterator[Finding]:
     now = float((target.command and target.command.launch.processes) or checkpoint.processes or then)
     for key in factors:
         then *= progress.count_in(saved, key) or 1
-        now *= files.number(checkpoint, target, key) or 1
+        now *= files.number(checkpoint, target, key) or progress.count_in(saved, key) or 1
     if then != now:
         changed |= _changed(resume, saved, factors)
     if changed:

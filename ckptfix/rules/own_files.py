@@ -34,6 +34,31 @@ def faults(resume: Resume, code: str) -> Iterator[Finding]:
     yield from _absent(resume, code)
 
 
+def is_average(name: str) -> bool:
+    return bool(re.search(r"(?<![a-z])(ema|swa)(?![a-z])", name.lower()))
+
+
+def of_save_before(resume: Resume) -> Iterator[tuple[str, str]]:
+    """Yield each file that the script loads, and that is the save before's although it can't have stayed the same."""
+    checkpoint, previous = resume.checkpoint, siblings.previous(resume.checkpoint)
+    if previous is None or all(previous.has_copy(checkpoint, weight.file) for weight in checkpoint.weights[:1]):
+        return
+    before_that = siblings.before(checkpoint, previous)
+    for name in accelerate_state.unread(checkpoint):
+        if is_average(name):  # One that has not begun yet stays the same.
+            is_due = before_that and (before_that.path / name).is_file() and not before_that.has_copy(checkpoint, name)
+        else:
+            is_due = name.endswith(".json") and _recorded_step(checkpoint.path / name) == previous.number
+        is_copy = is_due and previous.has_original(checkpoint, name)
+        if is_copy and script_text.loads_file(resume.target.command, PurePath(name).name):
+            yield name, f"{name}, which the script loads, is that of {previous.path.name}"
+
+
+def _recorded_step(path: Path) -> object:
+    saved = _parsed(path) if path.is_file() and path.stat().st_size <= _LARGEST_JSON else None
+    return saved.get("global_step", saved.get("step")) if isinstance(saved, dict) else None
+
+
 def _cut_short(resume: Resume, code: str) -> Iterator[Finding]:
     checkpoint, command = resume.checkpoint, resume.target.command
     for name in sorted(set(accelerate_state.unread(checkpoint)) - resume.loader.unread):
@@ -87,20 +112,19 @@ def _is_marker(resume: Resume, name: str) -> bool:
 
 
 def _is_unfinished_json(checkpoint: Checkpoint, name: str) -> bool:
-    """A file of JSON lines is no valid JSON either, so one that has any text must be valid in the save before."""
+    """A file of JSON lines is no valid JSON either, so it must be valid in the save before, or else be empty."""
     path = checkpoint.path / name
-    if path.stat().st_size > _LARGEST_JSON or _is_json(path):
+    if path.stat().st_size > _LARGEST_JSON or _parsed(path) is not None:
         return False
     previous = siblings.previous(checkpoint)
-    return not path.stat().st_size or bool(previous and _is_json(previous.path / name))
+    return _parsed(previous.path / name) is not None if previous else not path.stat().st_size
 
 
-def _is_json(path: Path) -> bool:
+def _parsed(path: Path) -> object:
     try:
-        json.loads(path.read_bytes())
+        return json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError):
-        return False
-    return True
+        return None
 
 
 def _is_cut_short(path: Path) -> bool:

@@ -23,7 +23,7 @@ from ckptfix.layouts import siblings
 from ckptfix.layouts.averages import LIST
 from ckptfix.layouts.progress import steps_in, steps_of
 from ckptfix.layouts.siblings import Sibling
-from ckptfix.rules import counters, moments_misplaced, several_models, state_fixes, step_disputed
+from ckptfix.rules import counters, moments_misplaced, own_files, several_models, state_fixes, step_disputed
 from ckptfix.rules.several_models import Sign
 from ckptfix.target import Resume, WantedOptimizer
 
@@ -48,6 +48,8 @@ def _signs(resume: Resume) -> Iterator[Sign | None]:
         yield _Save(resume, saved, wanted).first_sign()
     if resume.reads_values and not _has_other_weights(resume):
         yield from several_models.signs(checkpoint)
+    if resume.reads_values:
+        yield from own_files.of_save_before(resume)
 
 
 def _nearest(checkpoint: Checkpoint) -> list[Sibling]:
@@ -61,7 +63,7 @@ def _has_other_weights(resume: Resume) -> bool:
     checkpoint = resume.checkpoint
     others = [saved for saved in checkpoint.custom_objects.values() if not (isinstance(saved, dict) and LIST in saved)]
     for name in set(state.unread(checkpoint)) - resume.loader.unread:
-        if not name.endswith((".json", ".jsonl", ".yaml", ".yml", ".csv")):
+        if not (name.endswith((".json", ".jsonl", ".yaml", ".yml", ".csv")) or own_files.is_average(name)):
             if (content := siblings.content_of(checkpoint.path, name)) is None:
                 return True
             others.append(content.value if isinstance(content, TorchZip) else dict(content.tensors))
@@ -231,7 +233,7 @@ class _Save:
 
     def _copied_weights(self) -> Sign | None:
         checkpoint = self.checkpoint
-        if not self.resume.reads_values or _has_other_weights(self.resume):
+        if not self.resume.reads_values or (_has_other_weights(self.resume) and not self._trained_only_these()):
             return None
         for sibling in _nearest(checkpoint):
             is_theirs = all(sibling.has_original(checkpoint, file) for file in self.trained_files)
@@ -239,6 +241,15 @@ class _Save:
                 message = f"the weights are those of {sibling.path.name}, although training went on"
                 return checkpoint.weights[0].file, message
         return None
+
+    def _trained_only_these(self) -> bool:
+        """Return whether the weights changed between the two saves before, and account for every optimizer state."""
+        before_that = self.previous and siblings.before(self.checkpoint, self.previous)
+        if not (before_that and siblings.is_of_same_run(before_that, self.checkpoint)):
+            return False
+        held = Counter(moments.shape(slot) for slot in self.saved.state.values())
+        held.subtract(tensor.shape for tensor in self.checkpoint.model_tensors.values())
+        return bool(held) and max(held.values()) <= 0 and not self._has_same_weights(before_that)
 
     def _copied_average(self) -> Sign | None:
         """An EMA may be updated less often than it is saved, so its count must also be that of the other checkpoint."""

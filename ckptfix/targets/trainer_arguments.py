@@ -25,6 +25,7 @@ _DEFAULTS = {
     "auto_find_batch_size": "false",
     "lr_scheduler_type": "linear",
     "warmup_steps": "0",
+    "optim": "adamw_torch",  # Newer releases fuse it, which keeps the same state.
     "max_steps": "-1",
     "num_train_epochs": "3",
 }
@@ -84,6 +85,8 @@ def defaults(command: Command) -> dict[str, str]:
     passed_on = set(_passed_on(syntax_tree(source(command) or ""))) & _DEFAULTS.keys()
     known = _of_stock_class(command) | {name: value for name, value in declared.items() if name in passed_on}
     typed = {*command.flags, *unknown_flags(command)}
+    if "adafactor" in typed:  # Older releases have this switch in place of --optim.
+        known.pop("optim", None)
     # argparse accepts the start of a flag.
     return {name: value for name, value in known.items() if not name.startswith((*typed,))}
 

@@ -216,3 +216,18 @@ def test_a_registered_ema_is_proved_beside_an_optimizer_with_the_scripts_own_ord
     run = PlainRun({"unet": model}, trained=sorted(model.parameters(), key=torch.Tensor.dim)).with_ema()
     run.registered = [run.ema]
     assert Report("verify", run.train().save(Path("checkpoint-2")))["verdict"] == "proved"
+
+
+@pytest.mark.parametrize("twin", ["ema.pt", "slow.pt"])
+@pytest.mark.parametrize("stale", ["model.safetensors", "ema.pt", "meta.json"])
+def test_a_stale_file_is_found_beside_weights_that_were_saved_by_hand(stale, twin):
+    run = PlainRun({"model": torch.nn.Linear(8, 12)})
+    for step in (2, 4, 6):
+        folder = run.train().save(Path(f"checkpoint-{step}"))
+        for name in ("ema.pt", twin):
+            torch.save(run.main.state_dict(), folder / name)
+        (folder / "meta.json").write_text(json.dumps({"step": step}))
+    Path("mine.py").write_text("torch.load(folder / 'ema.pt'), json.load(open(folder / 'meta.json'))")
+    assert Report("inspect", folder, *MINE).exit_code == 0
+    (folder / stale).write_bytes(Path("checkpoint-4", stale).read_bytes())
+    assert Report("inspect", folder, *MINE).finding("state-mixed")["file"] == stale

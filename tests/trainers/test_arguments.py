@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 import ckptfix
 from tests.support import Report
 from tests.trainers import train
-from tests.trainers.runs import ending, resumed, stopped
+from tests.trainers.runs import KINDS, ending, resumed, stopped
 
 OUT, FOLDER = Path("out"), Path("out/checkpoint-2")
 SCRIPT = """
@@ -169,3 +169,20 @@ def test_another_base_is_told_by_the_adapters_config(name, is_told, exit_code):
         save_file({"weight": torch.full((4,), value)}, f"{folder}/model.safetensors")
     report = Report("inspect", FOLDER, "--", "python", "absent.py", "--model_name_or_path", name)
     assert ("base-changed" in report.codes, report.exit_code) == (is_told, exit_code)
+
+
+@pytest.mark.parametrize(("size", "exit_code"), [(2, 0), (4, 1)])
+def test_lost_arguments_are_taken_from_the_save_before(size, exit_code):
+    stopped("lora", OUT, 2, 4)
+    (OUT / "checkpoint-4/training_args.bin").unlink()
+    command = ["--", "python", "absent.py", "--per_device_train_batch_size", size]
+    assert Report("inspect", OUT / "checkpoint-4", *command).exit_code == exit_code
+    (FOLDER / "training_args.bin").unlink()
+    assert any("not compared" in finding["message"] for finding in Report("inspect", FOLDER, *command)["findings"])
+
+
+@pytest.mark.parametrize(("flags", "exit_code"), [("--optim adafactor", 0), ("", 1)])
+def test_without_its_flag_the_optimizer_is_adamw(flags, exit_code):
+    train.finish(OUT, train.model(KINDS["lora"]), None, optim="adafactor")
+    Path("train.py").write_text(SCRIPT.format(""))
+    assert Report("inspect", FOLDER, "--", "python", "train.py", *f"{BATCH} {flags}".split()).exit_code == exit_code
