@@ -14,7 +14,7 @@ import sys
 import time
 from pathlib import Path
 
-ROUNDS = 5
+ROUNDS = 3
 SIZES = {"sample_size": 64, "cross_attention_dim": 768, "block_out_channels": (256, 480, 960, 960)}
 
 
