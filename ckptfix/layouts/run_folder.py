@@ -41,7 +41,9 @@ def position(path: Path) -> int | None:
 def read(run: Path) -> Listing:
     entries = sorted(entry for entry in run.iterdir() if entry.name.startswith("checkpoint"))
     numbered = {entry: found for entry in entries if (found := number(entry)) is not None}
-    checkpoints = tuple(sorted((entry for entry in numbered if entry.is_dir()), key=numbered.__getitem__))
+    folders = (entry for entry in numbered if entry.is_dir())
+    # A copy such as `checkpoint-9-backup` comes before the script's own save of that step.
+    checkpoints = tuple(sorted(folders, key=lambda entry: (numbered[entry], -len(entry.name))))
     if not checkpoints and (series := _own_series(run, _with_optimizer(run))):
         return Listing(series, series[-1:], (), is_automatic=False)
     if trainer_state.is_in_run(run):  # transformers' Trainer sees only folders that have just the number.

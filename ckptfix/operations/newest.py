@@ -9,7 +9,7 @@ from ckptfix.immutable import immutable
 from ckptfix.layouts import run_folder
 from ckptfix.operations import fallback, flaws
 from ckptfix.operations.survey import Row, row_of
-from ckptfix.rules import resumes_elsewhere
+from ckptfix.rules import file_damaged, resumes_elsewhere
 from ckptfix.target import Target
 
 
@@ -54,7 +54,7 @@ def obstacles(row: Row, target: Target) -> list[Finding]:
 
 def _may_skip(row: Row, older: Sequence[Path], target: Target) -> bool:
     """Only damage justifies losing training. One that needs a repair or an answer is refused, and not skipped."""
-    if row.is_being_written:
+    if row.is_being_written or any(found.is_error and found.code == file_damaged.CODE for found in row.findings):
         return True
     if target.command or target.base or target.precision or target.lora_alpha:
         by_itself = row_of(row.path, Target(target.libraries, layout=target.layout))

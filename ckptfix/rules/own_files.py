@@ -10,8 +10,10 @@ from ckptfix.checkpoint import Checkpoint
 from ckptfix.findings import Finding, Severity
 from ckptfix.formats import archive, detect
 from ckptfix.formats.errors import DamagedFileError, UnknownFormatError, UnrecognisedFileError
+from ckptfix.formats.torchzip import TorchZip
 from ckptfix.layouts import accelerate_state, choice, siblings
 from ckptfix.layouts.folder import TENSOR_SUFFIXES
+from ckptfix.layouts.siblings import Sibling
 from ckptfix.rules import unchecked
 from ckptfix.store import disk
 from ckptfix.target import Resume
@@ -23,6 +25,7 @@ _OF_A_TRAINER = re.compile(
     r"|dl_state_dict|rng_state|random_states|custom_checkpoint|training_args|trainer_state|train_state)([_-]\d.*)?\..*"
 )
 _LARGEST_JSON = 100_000  # Bytes. A script keeps its step in a small one, and a tokenizer would be slow to parse.
+_COUNTERS = ("step", "global_step", "completed_steps", "epoch", "iteration")
 _PUT_BACK = "put back a sound copy, or resume from another checkpoint"
 
 
@@ -45,18 +48,33 @@ def of_save_before(resume: Resume) -> Iterator[tuple[str, str]]:
         return
     before_that = siblings.before(checkpoint, previous)
     for name in accelerate_state.unread(checkpoint):
+        if not script_text.loads_file(resume.target.command, PurePath(name).name):
+            continue
         if is_average(name):  # One that has not begun yet stays the same.
             is_due = before_that and (before_that.path / name).is_file() and not before_that.has_copy(checkpoint, name)
         else:
-            is_due = name.endswith(".json") and _recorded_step(checkpoint.path / name) == previous.number
-        is_copy = is_due and previous.has_original(checkpoint, name)
-        if is_copy and script_text.loads_file(resume.target.command, PurePath(name).name):
+            is_due = _counts_with_names(name, previous, before_that)
+        if is_due and previous.has_original(checkpoint, name):
             yield name, f"{name}, which the script loads, is that of {previous.path.name}"
 
 
-def _recorded_step(path: Path) -> object:
-    saved = _parsed(path) if path.is_file() and path.stat().st_size <= _LARGEST_JSON else None
-    return saved.get("global_step", saved.get("step")) if isinstance(saved, dict) else None
+def _counts_with_names(name: str, previous: Sibling, before_that: Sibling | None) -> bool:
+    """Return whether a file holds a step or an epoch that has kept pace with the names of the saves before."""
+    counts = _counts(previous, name)
+    if before_that is None:
+        return previous.number > 0 and previous.number in counts.values()
+    earlier, gap = _counts(before_that, name), previous.number - before_that.number
+    return any(earlier.get(key) == count - gap for key, count in counts.items())
+
+
+def _counts(save: Sibling, name: str) -> dict[str, int]:
+    path = save.path / name
+    if path.suffix == ".json":
+        saved = _parsed(path) if path.is_file() and path.stat().st_size <= _LARGEST_JSON else None
+    else:
+        saved = content.value if isinstance(content := siblings.content_of(save.path, name), TorchZip) else None
+    entries = saved.items() if isinstance(saved, dict) else ()
+    return {key: value for key, value in entries if key in _COUNTERS and type(value) is int}
 
 
 def _cut_short(resume: Resume, code: str) -> Iterator[Finding]:

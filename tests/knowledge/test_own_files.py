@@ -1,6 +1,7 @@
 """Parts that only a script of one's own saves: its EMA, its other files, and weights of unusual types."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ from tests import models
 from tests.generated.optimizers import SignMomentum
 from tests.models import ATTENTION
 from tests.runs import FolderRun, LoraRun, PlainRun
-from tests.support import Report, contents, editing
+from tests.support import Report, cli, contents, editing
 
 MINE = ["--", "python", "mine.py"]
 
@@ -231,3 +232,22 @@ def test_a_stale_file_is_found_beside_weights_that_were_saved_by_hand(stale, twi
     assert Report("inspect", folder, *MINE).exit_code == 0
     (folder / stale).write_bytes(Path("checkpoint-4", stale).read_bytes())
     assert Report("inspect", folder, *MINE).finding("state-mixed")["file"] == stale
+
+
+def test_a_torch_file_with_the_epoch_before_is_found_and_latest_goes_back_for_a_lost_one():
+    run = PlainRun({"model": torch.nn.Linear(8, 12)})
+    for epoch in range(3):
+        folder = run.train().save(Path(f"out/epoch_{epoch}"))
+        torch.save({"epoch": epoch + 1}, folder / "progress.pt")
+    Path("mine.py").write_text("torch.load(folder / 'progress.pt')")
+    assert Report("inspect", folder, *MINE).exit_code == 0
+    (folder / "progress.pt").write_bytes(Path("out/epoch_1/progress.pt").read_bytes())
+    assert Report("inspect", folder, *MINE).finding("state-mixed")["file"] == "progress.pt"
+    (folder / "progress.pt").unlink()
+    assert cli("latest", "out", *MINE).stdout.strip().endswith("epoch_1")
+
+
+def test_latest_takes_the_scripts_own_save_before_a_copy_of_it():
+    folder = PlainRun({"model": torch.nn.Linear(8, 12)}).train().save(Path("out/checkpoint-2"))
+    shutil.copytree(folder, "out/checkpoint-2-backup")
+    assert cli("latest", "out").stdout.strip().endswith("checkpoint-2")

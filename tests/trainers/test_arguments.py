@@ -186,3 +186,18 @@ def test_without_its_flag_the_optimizer_is_adamw(flags, exit_code):
     train.finish(OUT, train.model(KINDS["lora"]), None, optim="adafactor")
     Path("train.py").write_text(SCRIPT.format(""))
     assert Report("inspect", FOLDER, "--", "python", "train.py", *f"{BATCH} {flags}".split()).exit_code == exit_code
+
+
+@pytest.mark.parametrize(
+    ("lines", "exit_code"),
+    [
+        ("given = dict(per_device_train_batch_size=args.bs)", 1),
+        ("given = {'per_device_train_batch_size': args.bs}; given['seed'] = 42", 1),
+        ("given = dict(per_device_train_batch_size=args.bs); given['per_device_train_batch_size'] = 2", 0),
+        ("given = dict(per_device_train_batch_size=args.bs); given.update(overrides)", 0),
+    ],
+)
+def test_a_flag_is_followed_through_a_dict_of_arguments(lines, exit_code):
+    stopped("lora", OUT, 2)
+    Path("train.py").write_text(f"parser.add_argument('--bs', type=int)\n{lines}\nTrainingArguments(**given)")
+    assert Report("inspect", FOLDER, "--", "python", "train.py", "--bs", "4").exit_code == exit_code
