@@ -1,6 +1,7 @@
 """Watch a script load its checkpoint and take a step, leave a testimony, and end the process."""
 
 import gc
+import math
 import pickle
 from collections.abc import Callable
 from dataclasses import replace
@@ -30,6 +31,19 @@ def _settings(group: State) -> State:
     return {key: value.clone() if torch.is_tensor(value) else value for key, value in group.items()}
 
 
+def _jump_in_rate(scheduler: Any) -> str | None:
+    """Say so if the script's schedule has another rate at the saved step. A `LambdaLR` doesn't save its function."""
+    if type(scheduler) is not torch.optim.lr_scheduler.LambdaLR or scheduler.last_epoch < 1:
+        return None
+    then = float(scheduler.get_last_lr()[0])
+    now = float(scheduler.base_lrs[0] * scheduler.lr_lambdas[0](scheduler.last_epoch))
+    return (
+        None
+        if math.isclose(then, now, rel_tol=1e-6)
+        else f"it was at the rate {then:.3g}, where this one has {now:.3g}"
+    )
+
+
 class Witness:
     def __init__(self, work: Path) -> None:
         self._work, self._proof = work, Proof(Strength.SCRIPT)
@@ -45,6 +59,7 @@ class Witness:
         self._loaded_groups: dict[int, list[State]] = {}
         self._loaded_schedules: dict[int, State] = {}
         self._stepped: list[Any] = []  # An optimizer that took the place of the one that was loaded.
+        self._jump: str | None = None
         self._watch: Watch | None = None
         self._steps: Steps | None = None
         self._has_loaded = self._is_stepping = False
@@ -94,6 +109,7 @@ class Witness:
         # A script may set the rate itself before each batch, and that is no fault of the load.
         self._loaded_groups = {id(one): list(map(_settings, one.param_groups)) for one in process.optimizers}
         self._loaded_schedules = {id(one): dict(one.state_dict()) for one in process.schedulers}
+        self._jump = next(filter(None, map(_jump_in_rate, process.schedulers)), None)
         self._start_watching()
         if any("train_mode" in group for one in process.optimizers for group in one.param_groups):
             self._judge()  # A schedule-free optimizer changes the weights as soon as training starts.
@@ -180,6 +196,8 @@ class Witness:
         proof.proved, proof.not_proved, proof.findings, proof.guesses = map(list, self._at_load)
         gc.collect()  # A hook's temporary copy of a model or an EMA must not be taken for the real one.
         compare.before_step(proof, self._process(), self._resume)
+        if self._jump:
+            proof.guess("the schedule", f"that the schedule is the run's: {self._jump}")
         average = self._resume.checkpoint.average
         if self._resume.checkpoint.custom_objects.keys() - {average and average.file}:
             proof.guess("the registered objects", "what the script's own objects made of the custom checkpoints")

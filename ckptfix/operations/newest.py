@@ -18,6 +18,7 @@ class Newest:
     path: Path | None = None
     skipped: tuple[Row, ...] = ()  # The newer ones, newest first.
     refused: Row | None = None  # One that is too good to skip, and that would not resume correctly as things are.
+    doubts: tuple[Finding, ...] = ()  # Damaged files in the answer, which the script may or may not need.
 
     @property
     def is_none_yet(self) -> bool:
@@ -39,7 +40,8 @@ def find(run: Path, target: Target) -> Newest:
         if row.trouble and not row.is_being_written:  # It may be sound, so falling back could throw work away.
             raise UnsupportedError(row.trouble)
         if row.resumes and not obstacles(row, target):
-            return Newest(path, tuple(skipped))
+            doubts = tuple(found for found in row.findings if found.is_condition and found.code == file_damaged.CODE)
+            return Newest(path, tuple(skipped), doubts=doubts)
         if row.resumes or not _may_skip(row, checkpoints[: checkpoints.index(path)], target):
             return Newest(None, tuple(skipped), row)
         skipped.append(row)

@@ -17,7 +17,7 @@ from ckptfix.layouts.siblings import Sibling
 from ckptfix.rules import unchecked
 from ckptfix.store import disk
 from ckptfix.target import Resume
-from ckptfix.targets import script_text
+from ckptfix.targets import by_hand, script_text
 
 _MARKER = re.compile(r"done|complete|finish|success|ready", re.IGNORECASE)
 _OF_A_TRAINER = re.compile(
@@ -25,7 +25,7 @@ _OF_A_TRAINER = re.compile(
     r"|dl_state_dict|rng_state|random_states|custom_checkpoint|training_args|trainer_state|train_state)([_-]\d.*)?\..*"
 )
 _LARGEST_JSON = 100_000  # Bytes. A script keeps its step in a small one, and a tokenizer would be slow to parse.
-_COUNTERS = ("step", "global_step", "completed_steps", "epoch", "iteration")
+_COUNTERS = ("step", "global_step", "completed_steps", "optimization_step", "epoch", "iteration")
 _PUT_BACK = "put back a sound copy, or resume from another checkpoint"
 
 
@@ -46,25 +46,26 @@ def of_save_before(resume: Resume) -> Iterator[tuple[str, str]]:
     checkpoint, previous = resume.checkpoint, siblings.previous(resume.checkpoint)
     if previous is None or all(previous.has_copy(checkpoint, weight.file) for weight in checkpoint.weights[:1]):
         return
-    before_that = siblings.before(checkpoint, previous)
-    for name in accelerate_state.unread(checkpoint):
-        if not script_text.loads_file(resume.target.command, PurePath(name).name):
-            continue
+    before_that, command = siblings.before(checkpoint, previous), resume.target.command
+    loaded = [name for name in accelerate_state.unread(checkpoint) if by_hand.loads(command, PurePath(name).name)]
+    for name in (*loaded, *checkpoint.custom_objects):
         if is_average(name):  # One that has not begun yet stays the same.
             is_due = before_that and (before_that.path / name).is_file() and not before_that.has_copy(checkpoint, name)
         else:
-            is_due = _counts_with_names(name, previous, before_that)
+            is_due = _had_to_advance(checkpoint, name, previous, before_that)
         if is_due and previous.has_original(checkpoint, name):
             yield name, f"{name}, which the script loads, is that of {previous.path.name}"
 
 
-def _counts_with_names(name: str, previous: Sibling, before_that: Sibling | None) -> bool:
-    """Return whether a file holds a step or an epoch that has kept pace with the names of the saves before."""
+def _had_to_advance(checkpoint: Checkpoint, name: str, previous: Sibling, before_that: Sibling | None) -> bool:
+    """Return whether a file has a count of steps or epochs whose pace so far called for another since."""
     counts = _counts(previous, name)
     if before_that is None:
-        return previous.number > 0 and previous.number in counts.values()
+        return previous.number > 1 and previous.number in counts.values()
     earlier, gap = _counts(before_that, name), previous.number - before_that.number
-    return any(earlier.get(key) == count - gap for key, count in counts.items())
+    has_gone_as_far = (siblings.number_in_name(checkpoint.path) or 0) - previous.number >= gap
+    rises = [count - earlier[key] for key, count in counts.items() if key in earlier]
+    return any(rise == gap or (rise >= 2 and has_gone_as_far) for rise in rises)
 
 
 def _counts(save: Sibling, name: str) -> dict[str, int]:
@@ -82,7 +83,7 @@ def _cut_short(resume: Resume, code: str) -> Iterator[Finding]:
     for name in sorted(set(accelerate_state.unread(checkpoint)) - resume.loader.unread):
         path = checkpoint.path / name
         if path.suffix == ".json" and path.is_file() and _is_unfinished_json(checkpoint, name):
-            is_needed = script_text.loads_file(command, path.name)
+            is_needed = by_hand.loads(command, path.name)
             if _is_marker(resume, name) or (resume.target.script_text and not is_needed):
                 continue
         elif path.suffix in TENSOR_SUFFIXES and path.is_file() and _is_cut_short(path) and not _is_marker(resume, name):
@@ -100,7 +101,7 @@ def _absent(resume: Resume, code: str) -> Iterator[Finding]:
     command = resume.target.command
     for name in _only_in_saves_before(resume.checkpoint):
         path, message = PurePath(name), f"there is no {name}, which the saves before have"
-        if script_text.loads_file(command, path.name):
+        if by_hand.misses(command, path.name):
             yield Finding(code, Severity.ERROR, f"{message} and the script loads", name, needs=_PUT_BACK)
         elif path.suffix in TENSOR_SUFFIXES and command is None:
             needs = f"{_PUT_BACK}, unless the script doesn't load it; to check that, add -- COMMAND"

@@ -3,7 +3,6 @@
 import ast
 import re
 import warnings
-from collections.abc import Collection
 from functools import lru_cache
 
 from ckptfix.target import Command, ScriptText
@@ -29,27 +28,6 @@ def source(command: Command) -> str | None:
 def names_file(command: Command | None, name: str) -> bool:
     """Return whether the script has this name of a file or folder in quotes, alone or as part of a path."""
     return bool(command and re.search(rf"[\"'/]{re.escape(name)}[\"'/]", source(command) or ""))
-
-
-def loads_file(command: Command | None, name: str) -> bool:
-    """Return whether the script gives a path with this name, or a variable that holds one, to a function that loads."""
-    tree = syntax_tree(source(command) or "") if command and names_file(command, name) else None
-    nodes = list(ast.walk(tree)) if tree else []
-
-    def has_name(expression: ast.AST, variables: Collection[str | None] = ()) -> bool:
-        return any(
-            str(part.value).rpartition("/")[2] == name if isinstance(part, ast.Constant) else name_of(part) in variables
-            for part in ast.walk(expression)
-        )
-
-    paths = {name_of(node.targets[0]) for node in nodes if isinstance(node, ast.Assign) and has_name(node.value)}
-    return any(_is_loading(node) and has_name(node, paths - {None}) for node in nodes if isinstance(node, ast.Call))
-
-
-def _is_loading(call: ast.Call) -> bool:
-    if name_of(call.func) == "open":
-        return not re.search(r"'[wax]b?\+?'", ast.unparse(call))
-    return name_of(call.func) in ("load", "load_file", "load_model", "safe_open", "read_text", "read_bytes")
 
 
 @lru_cache(maxsize=2)

@@ -161,7 +161,13 @@ def test_an_ema_that_is_kept_beside_the_checkpoints_is_not_missed():
 @pytest.mark.parametrize(
     ("lines", "exit_code"),
     [
-        ("path = folder / 'ema.pt'\nif path.exists(): ema.load_state_dict(torch.load(path))", 1),
+        ("path = folder / 'ema.pt'\ntorch.save(ema, path)\nif path.exists(): torch.load(path)", 1),
+        ("path = folder / 'ema.pt'\nif is_best: torch.save(ema, path)\nif path.exists(): torch.load(path)", 0),
+        ("parser.add_argument('--ema', action='store_true')\nif args.ema: torch.load(folder / 'ema.pt')", 0),
+        ("parser.add_argument('--ema', type=int, default=1)\nif args.ema: torch.load(folder / 'ema.pt')", 1),
+        ("if ema is not None: torch.load(folder / 'ema.pt')", 0),
+        ("try: torch.load(folder / 'ema.pt')\nexcept OSError: pass", 0),
+        ("if folder:\n accelerator.load_state(folder)\n torch.load(folder / 'ema.pt')", 1),
         ("ema.load_state_dict(torch.load(f'{folder}/ema.pt'))", 1),
         ("torch.save(ema.state_dict(), folder / 'ema.pt')", 0),
     ],
@@ -245,9 +251,19 @@ def test_a_torch_file_with_the_epoch_before_is_found_and_latest_goes_back_for_a_
     assert Report("inspect", folder, *MINE).finding("state-mixed")["file"] == "progress.pt"
     (folder / "progress.pt").unlink()
     assert cli("latest", "out", *MINE).stdout.strip().endswith("epoch_1")
+    assert "no progress.pt" in cli("latest", "out").stderr
 
 
 def test_latest_takes_the_scripts_own_save_before_a_copy_of_it():
     folder = PlainRun({"model": torch.nn.Linear(8, 12)}).train().save(Path("out/checkpoint-2"))
     shutil.copytree(folder, "out/checkpoint-2-backup")
     assert cli("latest", "out").stdout.strip().endswith("checkpoint-2")
+
+
+def test_a_registered_ema_of_the_epoch_before_is_found():
+    run = PlainRun({"unet": models.unconditional()}).with_ema()
+    run.registered = [run.ema]
+    _, earlier, folder = (run.train(3).save(Path(f"epoch_{epoch}")) for epoch in range(3))
+    assert Report("inspect", folder).exit_code == 0
+    shutil.copy(earlier / "custom_checkpoint_0.pkl", folder)
+    assert Report("inspect", folder).finding("state-mixed")["file"] == "custom_checkpoint_0.pkl"

@@ -115,6 +115,7 @@ def test_a_rate_that_stays_at_0_is_not_a_failure(folder):
         saved["param_groups"][0]["lr"] = 0.0
     report = verify(folder, "--fault", "rate of 0")
     assert (report["verdict"], any("stays at 0" in text for text in report["not_proved"])) == ("proved", True)
+    assert "the schedule" in report["guessed"]  # The saved one was at another rate.
 
 
 def test_two_processes_must_hold_the_same_weights_afterwards(folder):
