@@ -14,7 +14,7 @@ import sys
 import time
 from pathlib import Path
 
-ROUNDS = 3
+ROUNDS = 4  # Each process takes each place in the order once, since fresh memory may cost more after some.
 SIZES = {"sample_size": 64, "cross_attention_dim": 768, "block_out_channels": (256, 480, 960, 960)}
 
 
@@ -75,12 +75,16 @@ def main(folder):
         "`verify --mixed-precision no`": [*verify, "--mixed-precision", "no"],
         "`verify`, whose step is fp16": verify,
     }
-    rounds = [{label: measure(words) for label, words in commands.items()} for _ in range(ROUNDS)]
+    orders = [[list(commands)[(place + turn) % 4] for place in (0, 1, 3, 2)] for turn in range(ROUNDS)]
+    rounds = [{label: measure(commands[label]) for label in order} for order in orders]
     medians = {label: [*map(statistics.median, zip(*(r[label] for r in rounds), strict=True))] for label in commands}
     plain_seconds, plain_memory = medians["The plain script"]
-    print("| Process | Time | Against the first | Peak memory | Against the first |\n|---|---|---|---|---|")
+    print(
+        "| Process | Time, and its range | Against the first | Peak memory | Against the first |\n|---|---|---|---|---|"
+    )
     for label, (seconds, memory) in medians.items():
-        time_cells = f"{seconds:.1f} s | {seconds / plain_seconds:.2f} x"
+        times = [measured[label][0] for measured in rounds]
+        time_cells = f"{seconds:.1f} s, {min(times):.0f} to {max(times):.0f} | {seconds / plain_seconds:.2f} x"
         print(f"| {label} | {time_cells} | {memory / 1e9:.1f} GB | {memory / plain_memory:.2f} x |")
 
 
