@@ -16,6 +16,7 @@ from ckptfix.layouts import accelerate_state as state
 from ckptfix.layouts import choice, progress
 from ckptfix.layouts.folder import Folder
 from ckptfix.target import Precision, Target
+from ckptfix.targets.flag_values import TRUE_WORDS
 
 STATE, ARGUMENTS, STEP = "trainer_state.json", "training_args.bin", "global_step"
 OPTIMIZER, SCHEDULER, RANDOM_STATE = "optimizer.pt", "scheduler.pt", "rng_state.pth"
@@ -128,7 +129,7 @@ def stated_switch(target: Target, argument: str) -> bool | None:
     """Return whether the command turns a switch on, as `HfArgumentParser` reads it, or None if it doesn't say."""
     if target.command is None or argument not in target.command.flags:
         return None
-    return (target.command.flags[argument] or "true").lower() in ("true", "t", "yes", "y", "1")
+    return (target.command.flags[argument] or "true").lower() in TRUE_WORDS
 
 
 def is_on(checkpoint: Checkpoint, target: Target, argument: str) -> bool:

@@ -26,8 +26,8 @@ def changes(resume: Resume) -> tuple[str, list[Change]]:
     builds_from_config = text is not None and not text.names.isdisjoint({"PeftModel", "AutoPeftModelForCausalLM"})
     configs = {} if builds_from_config or resume.target.setup else checkpoint.adapter_configs
     configs = configs or dict([peft_adapter.config_of(checkpoint)])
-    is_typed = isinstance(resume.target, TypedTarget) and not builds_from_config
-    passed = passed_on.to(passed_on.LORA, resume.target.command) if is_typed else {}
+    follows_flags = any(configs.values()) and isinstance(resume.target, TypedTarget) and not builds_from_config
+    passed = passed_on.to(passed_on.LORA, resume.target.command) if follows_flags else {}
     found = [
         (file, [*_of_usual_flags(resume, config)] or [*_of_passed_flags(resume, config, passed)])
         for file, config in configs.items()

@@ -49,11 +49,13 @@ def of_save_before(resume: Resume) -> Iterator[tuple[str, str]]:
     before_that, command = siblings.before(checkpoint, previous), resume.target.command
     loaded = [name for name in accelerate_state.unread(checkpoint) if by_hand.loads(command, PurePath(name).name)]
     for name in (*loaded, *checkpoint.custom_objects):
+        if not previous.has_original(checkpoint, name):
+            continue
         if is_average(name):  # One that has not begun yet stays the same.
             is_due = before_that and (before_that.path / name).is_file() and not before_that.has_copy(checkpoint, name)
         else:
             is_due = _had_to_advance(checkpoint, name, previous, before_that)
-        if is_due and previous.has_original(checkpoint, name):
+        if is_due:
             yield name, f"{name}, which the script loads, is that of {previous.path.name}"
 
 

@@ -11,7 +11,7 @@ from ckptfix.targets import script_text
 from ckptfix.targets.command import script_flags, unknown_flags
 from ckptfix.targets.script_edits import name_of
 
-_TRUE = ("true", "t", "yes", "y", "1")
+TRUE_WORDS = ("true", "t", "yes", "y", "1")  # As `HfArgumentParser` reads a switch.
 
 
 @immutable
@@ -142,7 +142,7 @@ def _typed(words: Sequence[str], spellings: Sequence[str]) -> list[str] | None:
 
 def _given(typed: Sequence[str], kind: str) -> str | None:
     if kind in ("switch", "bool"):
-        return "true" if kind == "switch" or not typed or typed[0].lower() in _TRUE else "false"
+        return "true" if kind == "switch" or not typed or typed[0].lower() in TRUE_WORDS else "false"
     return ",".join(typed if kind == "list" else typed[:1]) or None
 
 
