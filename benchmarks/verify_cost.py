@@ -14,7 +14,10 @@ import sys
 import time
 from pathlib import Path
 
-ROUNDS = 4  # Each process takes each place in the order once, since fresh memory may cost more after some.
+ROUNDS = 4  # Each process takes each place in the order once.
+# A virtual machine may hand freed memory back to its host within seconds, and it is then slow to use again. Without a
+# rest, the process that asks for its memory soonest after the last one has ended would look the fastest.
+REST_SECONDS = 20
 SIZES = {"sample_size": 64, "cross_attention_dim": 768, "block_out_channels": (256, 480, 960, 960)}
 
 
@@ -54,13 +57,14 @@ def train(folder, resumes):
 
 
 def measure(words):
+    time.sleep(REST_SECONDS)
     start = time.perf_counter()
     with subprocess.Popen([sys.executable, *words], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
         output = process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
     if status or (output and json.loads(output)["verdict"] != "proved"):
         sys.exit(f"{words} failed: {output.decode()}")
-    return time.perf_counter() - start, usage.ru_maxrss * 1024
+    return time.perf_counter() - start, usage.ru_utime, usage.ru_maxrss * 1024
 
 
 def main(folder):
@@ -78,14 +82,17 @@ def main(folder):
     orders = [[list(commands)[(place + turn) % 4] for place in (0, 1, 3, 2)] for turn in range(ROUNDS)]
     rounds = [{label: measure(commands[label]) for label in order} for order in orders]
     medians = {label: [*map(statistics.median, zip(*(r[label] for r in rounds), strict=True))] for label in commands}
-    plain_seconds, plain_memory = medians["The plain script"]
-    print(
-        "| Process | Time, and its range | Against the first | Peak memory | Against the first |\n|---|---|---|---|---|"
-    )
-    for label, (seconds, memory) in medians.items():
+    plain_seconds, plain_cpu, plain_memory = medians["The plain script"]
+    print("| Process | Time | Its range | User CPU time | Peak memory |\n|---|---|---|---|---|")
+    for label, (seconds, cpu, memory) in medians.items():
         times = [measured[label][0] for measured in rounds]
-        time_cells = f"{seconds:.1f} s, {min(times):.0f} to {max(times):.0f} | {seconds / plain_seconds:.2f} x"
-        print(f"| {label} | {time_cells} | {memory / 1e9:.1f} GB | {memory / plain_memory:.2f} x |")
+        cells = [
+            f"{seconds:.1f} s, {seconds / plain_seconds:.2f} x",
+            f"{min(times):.0f} to {max(times):.0f} s",
+            f"{cpu:.1f} s, {cpu / plain_cpu:.2f} x",
+            f"{memory / 1e9:.1f} GB, {memory / plain_memory:.2f} x",
+        ]
+        print(f"| {label} | {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":
