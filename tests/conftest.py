@@ -1,5 +1,8 @@
+import multiprocessing
 import os
+from concurrent.futures import ProcessPoolExecutor
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
@@ -72,3 +75,14 @@ def seeded():
     import torch
 
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def forks():
+    """Run `ckptfix run` or `ckptfix verify` in a fork of a clean process that has imported the libraries already."""
+    from tests.generated import processes
+
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), processes.import_for_forks) as clean:
+        yield lambda *words, **variables: clean.submit(
+            processes.ckptfix_in, Path.cwd(), os.environ | variables, *words
+        ).result()

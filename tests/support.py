@@ -77,7 +77,18 @@ class Report(dict):
         result = cli(verb, "--json", *words)
         super().__init__(json.loads(result.stdout))
         self.exit_code = result.exit_code
-        self.codes = {finding["code"] for finding in self["findings"]}
+
+    @classmethod
+    def of(cls, printed, exit_code):
+        """Return the report of a command that has run in another process."""
+        report = cls.__new__(cls)
+        report.update(printed)
+        report.exit_code = exit_code
+        return report
+
+    @property
+    def codes(self):
+        return {finding["code"] for finding in self["findings"]}
 
     def finding(self, code):
         (finding,) = (finding for finding in self["findings"] if finding["code"] == code)

@@ -5,6 +5,7 @@ they run in a fork. Where they would start a new Python for train.py, another fo
 """
 
 import atexit
+import importlib
 import io
 import json
 import os
@@ -136,7 +137,7 @@ def _become_python(command, environment):
         customizations = [Path(folder, "sitecustomize.py") for folder in folders]
         if first := next(filter(Path.exists, customizations), None):
             runpy.run_path(str(first), run_name="sitecustomize")
-        runpy.run_path(SCRIPT, run_name="__main__")
+        runpy.run_path(command[1], run_name="__main__")
 
     _end_process_with(start)
 
@@ -146,7 +147,7 @@ def _fork_in_place_of_new_pythons():
     real_exec, real_init = os.execvpe, subprocess.Popen.__init__
 
     def is_training(command):
-        return list(command[:2]) == [sys.executable, SCRIPT]
+        return len(command) > 1 and command[0] == sys.executable and Path(command[1]).name == "train.py"
 
     def execvpe(file, command, environment):
         if is_training(command):
@@ -177,3 +178,15 @@ def ckptfix(*words):
         call()
 
     return in_a_fork(call_with_forks)
+
+
+def import_for_forks():
+    for module in ("accelerate", "torch._dynamo", "ckptfix.live.interception", "ckptfix.live.guard.patches"):
+        importlib.import_module(module)
+
+
+def ckptfix_in(folder, variables, *words):
+    """Run a ckptfix command line for another process, in its folder and with its environment."""
+    os.chdir(folder)
+    with mock.patch.dict(os.environ, variables, clear=True):
+        return ckptfix(*words)

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 
 from ckptfix.script import launch
 from ckptfix.targets import command
@@ -33,6 +34,20 @@ def verify(folder, *flags, launcher=(sys.executable,)):
     report = Report("verify", folder, "--device", "cpu", "--", *launcher, SCRIPT, "--output_dir", "out", *flags)
     assert contents(folder.parent) == before
     return report
+
+
+@pytest.fixture
+def quick_verify(forks):
+    """`verify`, with a fork in place of the script's new Python, which would spend seconds on its imports."""
+
+    def run(folder, *flags):
+        before = contents(folder.parent)
+        command = [sys.executable, SCRIPT, "--output_dir", "out", *flags]
+        output = forks("verify", "--json", folder, "--device", "cpu", "--", *command)
+        assert contents(folder.parent) == before
+        return Report.of(output.report, output.status)
+
+    return run
 
 
 def two_ranks():
@@ -72,11 +87,11 @@ def test_a_sound_script_is_proved_and_leaves_no_trace(folder, tmp_path, monkeypa
         ("no gradient", "no", "step-failed", "every gradient is zero"),
     ],
 )
-def test_each_fault_of_a_script_gets_its_own_diagnosis(folder, fault, precision, code, text):
+def test_each_fault_of_a_script_gets_its_own_diagnosis(quick_verify, folder, fault, precision, code, text):
     if fault == "pure fp16":  # As at the start of a run, or for a token that is new.
         with editing(folder / "optimizer.bin") as saved:
             saved["state"].clear()
-    report = verify(folder, "--fault", fault, "--mixed_precision", precision)
+    report = quick_verify(folder, "--fault", fault, "--mixed_precision", precision)
     assert (report.exit_code, report["verdict"]) == (1, "failed"), report
     assert text in str(report.finding(code))
     assert code != "fp16-overflow" or "same step succeeds" in report.finding(code)["needs"]
@@ -92,13 +107,13 @@ def test_each_fault_of_a_script_gets_its_own_diagnosis(folder, fault, precision,
         (["--fault", "truncates"], "lets the script change nothing"),
     ],
 )
-def test_what_stops_the_script_is_no_verdict_on_the_checkpoint(folder, flags, cause):
-    report = verify(folder, *flags)
+def test_what_stops_the_script_is_no_verdict_on_the_checkpoint(quick_verify, folder, flags, cause):
+    report = quick_verify(folder, *flags)
     assert (report.exit_code, cause in report["obstacle"]) == (3, True), report
 
 
-def test_no_part_of_a_secret_in_an_exception_is_printed_back(folder):
-    report = verify(folder, "--fault", "leaks", "--hub_token", "swordfish-0123456789-0123456789")
+def test_no_part_of_a_secret_in_an_exception_is_printed_back(quick_verify, folder):
+    report = quick_verify(folder, "--fault", "leaks", "--hub_token", "swordfish-0123456789-0123456789")
     assert ("ValueError" in report["obstacle"], "swordfish" in str(report)) == (True, False)
 
 
@@ -110,10 +125,10 @@ def test_a_command_that_changes_folder_first_runs_there(folder, tmp_path, monkey
     assert (report["verdict"], report["strength"]) == ("proved", "script")
 
 
-def test_a_rate_that_stays_at_0_is_not_a_failure(folder):
+def test_a_rate_that_stays_at_0_is_not_a_failure(quick_verify, folder):
     with editing(folder / "optimizer.bin") as saved:
         saved["param_groups"][0]["lr"] = 0.0
-    report = verify(folder, "--fault", "rate of 0")
+    report = quick_verify(folder, "--fault", "rate of 0")
     assert (report["verdict"], any("stays at 0" in text for text in report["not_proved"])) == ("proved", True)
     assert "the schedule" in report["guessed"]  # The saved one was at another rate.
 
@@ -189,3 +204,12 @@ def test_a_script_is_not_run_on_another_device_than_the_one_named(folder, monkey
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     report = Report("verify", folder, "--device", device, "--", sys.executable, SCRIPT)
     assert (report.exit_code, f"no {device}" in report["obstacle"]) == (3, True), report
+
+
+@pytest.mark.gpu
+def test_a_script_runs_on_the_device_with_the_number_that_is_named(folder, device):
+    if device == "cpu":
+        pytest.skip("the CPU has no numbers")
+    last = getattr(torch, device).device_count() - 1
+    report = Report("verify", folder, "--device", f"{device}:{last}", "--", sys.executable, SCRIPT, "--output_dir=out")
+    assert (report["verdict"], report["device"]) == ("proved", f"{device}:{last}"), report
