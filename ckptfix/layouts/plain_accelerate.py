@@ -9,7 +9,7 @@ from ckptfix.formats import derived
 from ckptfix.identity import model_keys
 from ckptfix.identity.architectures import CLIP
 from ckptfix.layouts import accelerate_state as state
-from ckptfix.layouts import averages, choice, lora_adapters, lora_files, model_order, models, script_flags
+from ckptfix.layouts import averages, choice, lora_adapters, lora_files, model_order, models, script_flags, siblings
 from ckptfix.layouts import diffusers_scripts as stock
 from ckptfix.layouts.choice import Clues
 from ckptfix.layouts.folder import Folder
@@ -35,13 +35,13 @@ def read(folder: Folder, target: Target) -> Resume | None:
         subfolders = models.pretrained(folder)
         found = [model for model in subfolders if not averages.is_average(model)]
         has_average_folder = len(found) < len(subfolders)
-    if not found:
+    if not (found or siblings.lost_model(folder.path, folder.files)):
         return None
     listed = averages.of_list(folder, found, "ema")
     others = state.loose_tensors(folder)
     checkpoint = state.read(
         folder,
-        f"accelerate state of {count(len(found), 'model')}",
+        f"accelerate state of {count(len(found), 'model')}" if found else "accelerate state",
         tuple(weight for model in [*found, *(listed[1:] if listed else ())] for weight in model.weights),
         lambda saved: model_order.with_names(saved, found, others, is_stock=False, use_numbers=folder.reads_values),
     )

@@ -2,7 +2,7 @@
 
 import filecmp
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from statistics import median_low
@@ -15,7 +15,7 @@ from ckptfix.formats.tensor import Tensor
 from ckptfix.immutable import immutable
 from ckptfix.layouts import save_order
 from ckptfix.layouts.folder import Folder
-from ckptfix.store import journal
+from ckptfix.store import disk, journal
 from ckptfix.store.record import fingerprint
 
 T = TypeVar("T")
@@ -87,7 +87,20 @@ def number_in_name(path: Path) -> int | None:
 
 def named_alike(checkpoint: Checkpoint) -> list[Sibling]:
     """Return the folders whose names differ from this one's only in their number, the nearest earlier one first."""
-    path = checkpoint.path.absolute()
+    return _beside(checkpoint.path.absolute())
+
+
+def lost_model(path: Path, files: Collection[str]) -> str | None:
+    """Return the model file of accelerate's that the nearest other save has, if this one has no file in its place."""
+    for nearest in _beside(path.absolute())[:1]:
+        with suppress(OSError):
+            theirs = set(disk.listing(nearest.path))
+            if files and theirs.issuperset(files):
+                return min(theirs.difference(files) & {"model.safetensors", "pytorch_model.bin"}, default=None)
+    return None
+
+
+def _beside(path: Path) -> list[Sibling]:
     name = _NUMBERED.fullmatch(path.name)
     if name is None:
         return []

@@ -12,7 +12,8 @@ from pathlib import Path
 from ckptfix.findings import Finding, Severity
 from ckptfix.layouts import peft_adapter
 from ckptfix.store.record import fingerprint, last_part
-from ckptfix.target import Resume
+from ckptfix.target import Command, Resume
+from ckptfix.targets import script_text
 from ckptfix.targets.command import directory, script_flags
 from ckptfix.targets.shell_syntax import unresolved
 
@@ -27,7 +28,9 @@ def check(resume: Resume) -> Iterator[Finding]:
     flags = {**script_flags(command.words[command.script_at + 1 :]), **command.flags} if command else {}
     typed = next((name for flag in _FLAGS if (name := flags.get(flag)) and not unresolved(name)), None)
     then, now = resume.checkpoint.base, base and base.location
-    if isinstance(in_config, str) and typed:
+    if command and isinstance(in_config, str) and typed:
+        if _names(command, in_config):  # Then the flag is for another model, such as a teacher.
+            return
         then, now = in_config, typed
     if not (then and now) or last_part(then) == last_part(now):
         return
@@ -37,6 +40,14 @@ def check(resume: Resume) -> Iterator[Finding]:
         yield Finding(CODE, Severity.WARNING, f"{message}, whose weights differ", needs=needs, is_silent=True)
     else:
         yield Finding(CODE, Severity.WARNING, message)
+
+
+def _names(command: Command, model: str) -> bool:
+    """Return whether another flag gives this model, or the script names it and has no flag whose default it is."""
+    text = script_text.read(command)
+    is_default = text is not None and any(text.defaults.get(flag) == model for flag in _FLAGS)
+    is_in_source = text is not None and bool(text.flags) and script_text.names_file(command, model) and not is_default
+    return is_in_source or any(word.rpartition("=")[2] == model for word in command.words)
 
 
 def _have_other_weights(one: Path, other: Path) -> bool:

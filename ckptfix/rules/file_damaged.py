@@ -3,8 +3,8 @@
 `torch.load` doesn't check CRCs, so a flipped bit would load. A damaged optimizer, scheduler, scaler, EMA or config
 can be replaced, which is lossy. Damaged weights are lost, unless the folder holds another copy. A file that only stands
 for the real one, such as a Git LFS pointer, is never replaced. A sound file that ckptfix doesn't understand is not
-damaged: it is listed as unchecked. A file of the script's own is reported if it is cut short, or if only the saves
-before have it. It is never replaced.
+damaged: it is listed as unchecked. A file of the script's own is reported if it is cut short, if only the saves
+before have it, or if it is absent and the script always loads it. It is never replaced.
 """
 
 from collections.abc import Iterator

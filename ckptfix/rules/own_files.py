@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePath
 
-from ckptfix.checkpoint import Checkpoint
+from ckptfix.checkpoint import Checkpoint, Form
 from ckptfix.findings import Finding, Severity
 from ckptfix.formats import archive, detect
 from ckptfix.formats.errors import DamagedFileError, UnknownFormatError, UnrecognisedFileError
@@ -26,6 +26,7 @@ _OF_A_TRAINER = re.compile(
 )
 _LARGEST_JSON = 100_000  # Bytes. A script keeps its step in a small one, and a tokenizer would be slow to parse.
 _COUNTERS = ("step", "global_step", "completed_steps", "optimization_step", "epoch", "iteration")
+_MAY_REST = re.compile(r"best|warm|patience|early", re.IGNORECASE)  # Such a file's count stops on purpose.
 _PUT_BACK = "put back a sound copy, or resume from another checkpoint"
 
 
@@ -76,8 +77,11 @@ def _counts(save: Sibling, name: str) -> dict[str, int]:
         saved = _parsed(path) if path.is_file() and path.stat().st_size <= _LARGEST_JSON else None
     else:
         saved = content.value if isinstance(content := siblings.content_of(save.path, name), TorchZip) else None
-    entries = saved.items() if isinstance(saved, dict) else ()
-    return {key: value for key, value in entries if key in _COUNTERS and type(value) is int}
+    if not isinstance(saved, dict) or _MAY_REST.search(name):
+        return {}
+    if name.startswith("custom_checkpoint") and any(_MAY_REST.search(str(key)) for key in saved):
+        return {}
+    return {key: value for key, value in saved.items() if key in _COUNTERS and type(value) is int}
 
 
 def _cut_short(resume: Resume, code: str) -> Iterator[Finding]:
@@ -100,8 +104,13 @@ def _cut_short(resume: Resume, code: str) -> Iterator[Finding]:
 
 
 def _absent(resume: Resume, code: str) -> Iterator[Finding]:
-    command = resume.target.command
-    for name in _only_in_saves_before(resume.checkpoint):
+    checkpoint, command = resume.checkpoint, resume.target.command
+    lost = _only_in_saves_before(checkpoint)
+    for name in sorted(by_hand.named_in_checkpoint(command) - {*checkpoint.listing, *lost}):
+        if checkpoint.form is Form.CHECKPOINT and not _OF_A_TRAINER.fullmatch(name):
+            needs = f"{_PUT_BACK}. If the run never saved it, resume with the original flags"
+            yield Finding(code, Severity.ERROR, f"there is no {name}, which the script loads", name, needs=needs)
+    for name in lost:
         path, message = PurePath(name), f"there is no {name}, which the saves before have"
         if by_hand.misses(command, path.name):
             yield Finding(code, Severity.ERROR, f"{message} and the script loads", name, needs=_PUT_BACK)

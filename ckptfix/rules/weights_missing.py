@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from ckptfix.checkpoint import Name
 from ckptfix.findings import Finding, Severity
 from ckptfix.formats.tensor import Tensor
-from ckptfix.layouts import accelerate_state
+from ckptfix.layouts import accelerate_state, siblings
 from ckptfix.lora.keys import MAGNITUDE, PARTS, A, B
 from ckptfix.sources import Fact
 from ckptfix.target import Resume
@@ -36,6 +36,8 @@ def check(resume: Resume) -> Iterator[Finding]:
 
 
 def _without_weights(resume: Resume) -> Finding:
+    if lost := siblings.lost_model(resume.checkpoint.path, resume.checkpoint.listing):
+        return Finding(CODE, Severity.ERROR, f"there is no {lost}, where the run's other saves have the weights", lost)
     if others := [file for file in accelerate_state.unread(resume.checkpoint) if file not in resume.loader.unread]:
         needs = f"if the script loads its weights from {listed(others)}, resume as usual; ckptfix can't read that"
         return Finding(CODE, Severity.ERROR, "there are no weights in any file that ckptfix knows", needs=needs)

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 
 from ckptfix.target import Command
 from ckptfix.targets import flag_values, script_text
+from ckptfix.targets.branches import Branches
 from ckptfix.targets.flag_values import Flags
 from ckptfix.targets.script_edits import name_of
 
@@ -28,17 +29,42 @@ def misses(command: Command | None, name: str) -> bool:
     )
 
 
+def named_in_checkpoint(command: Command | None) -> set[str]:
+    """Return the file names that the script joins to the variable which it gives to `load_state`, and then loads."""
+    flags = flag_values.of(command)
+    match flags.calls("load_state"):
+        case [ast.Call(args=[folder]) as load]:
+            variable = re.sub(r"^(?:str|Path)\((.*)\)$", r"\1", ast.unparse(folder))
+        case _:
+            return set()
+    branches = Branches(flags.nodes, [load])
+    joined = re.compile(rf"(?<![\w.]){re.escape(variable)}(?:\)? / '|, '| \+ '/|\}}/)([\w-]+\.\w+)'(?! [+%/]|\.format)")
+    stores = [n for n in flags.nodes if isinstance(getattr(n, "ctx", None), ast.Store) and ast.unparse(n) == variable]
+    names: set[str] = set()
+    for call in _calls(flags, is_saving=False):
+        first, last = sorted((call.lineno, load.lineno))
+        is_reassigned = any(first <= getattr(store, "lineno", 0) <= last for store in stores)
+        is_always_run = any(all(_holds(test, flags) for test in tests) for tests in branches.ways_to(call))
+        if is_always_run and not is_reassigned and branches.function_of(call) is branches.function_of(load):
+            names.update(joined.findall(ast.unparse(call)))
+    return names
+
+
 def _ways(command: Command | None, name: str, *, is_saving: bool) -> Iterator[list[ast.expr]]:
-    """For each call that saves or loads the file, yield the conditions on it that are not known to hold."""
+    """For each way to a call that saves or loads the file, yield the conditions that are not known to hold."""
     if not script_text.names_file(command, name):
         return
     flags = flag_values.of(command)
     paths = {name_of(n.targets[0]) for n in flags.nodes if isinstance(n, ast.Assign) and _has_name(n.value, name, ())}
-    opened = [call for call in flags.calls("open") if bool(re.search(r"'[wax]b?\+?'", ast.unparse(call))) == is_saving]
-    trainers = set(flags.calls("save_state" if is_saving else "load_state"))
-    for call in (*opened, *flags.calls(_SAVES if is_saving else _LOADS)):
+    branches = Branches(flags.nodes, flags.calls("save_state" if is_saving else "load_state"))
+    for call in _calls(flags, is_saving=is_saving):
         if _has_name(call, name, paths - {None}):
-            yield [test for test in _conditions(call, flags, trainers) if not _holds(test, flags)]
+            yield from ([test for test in tests if not _holds(test, flags)] for tests in branches.ways_to(call))
+
+
+def _calls(flags: Flags, *, is_saving: bool) -> list[ast.Call]:
+    opened = [call for call in flags.calls("open") if bool(re.search(r"'[wax]b?\+?'", ast.unparse(call))) == is_saving]
+    return [*opened, *flags.calls(_SAVES if is_saving else _LOADS)]
 
 
 def _has_name(expression: ast.AST, name: str, variables: Collection[str | None]) -> bool:
@@ -46,23 +72,6 @@ def _has_name(expression: ast.AST, name: str, variables: Collection[str | None])
         str(part.value).rpartition("/")[2] == name if isinstance(part, ast.Constant) else name_of(part) in variables
         for part in ast.walk(expression)
     )
-
-
-def _conditions(call: ast.Call, flags: Flags, trainers: set[ast.Call]) -> Iterator[ast.expr]:
-    """Yield what must be true for the call to run, apart from what the trainer's own save or load needs too."""
-    for node in flags.nodes:
-        if not isinstance(node, ast.If | ast.IfExp | ast.Try):
-            continue
-        body = [node.body] if isinstance(node, ast.IfExp) else node.body
-        inside = {part for statement in body for part in ast.walk(statement)}
-        if call not in ast.walk(node) or (call in inside and not inside.isdisjoint(trainers)):
-            continue
-        if isinstance(node, ast.Try) or call not in inside:
-            yield ast.Constant(None)  # Nothing is known of an `else` or of what is caught.
-        elif isinstance(node.test, ast.BoolOp) and isinstance(node.test.op, ast.And):
-            yield from node.test.values
-        else:
-            yield node.test
 
 
 def _holds(test: ast.expr, flags: Flags) -> bool:

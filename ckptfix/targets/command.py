@@ -23,7 +23,7 @@ _READ_FLAGS = (
 )
 _ALIASES = {"lora_rank": "rank", "lr": "learning_rate"}
 # Other trainers have flags of these names, so they are not taken for abbreviations.
-_WHOLE_FLAGS = ("text_encoder", "model", "model_config", "scale")
+_WHOLE_FLAGS = ("text_encoder", "model", "model_config", "scale", "optim")
 # These take no value, so a variable that follows one of them holds more flags.
 _SWITCH = r"^--(use_|enable_|allow_|with_|train_text|push_to_hub|gradient_checkpointing|scale_lr|center_crop|random_)"
 

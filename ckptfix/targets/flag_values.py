@@ -12,6 +12,7 @@ from ckptfix.targets.command import script_flags, unknown_flags
 from ckptfix.targets.script_edits import name_of
 
 TRUE_WORDS = ("true", "t", "yes", "y", "1")  # As `HfArgumentParser` reads a switch.
+_SWITCHES = ("switch", "negatable", "bool")
 
 
 @immutable
@@ -25,7 +26,7 @@ class Flag:
 @immutable
 class _Declaration:
     spellings: Sequence[str]  # The first is a long one.
-    kind: str  # switch, bool, list, int, float or str.
+    kind: str  # switch, negatable, bool, list, int, float or str.
     default: ast.expr | None
 
 
@@ -88,7 +89,9 @@ def _of_argparse(nodes: Sequence[ast.AST]) -> Iterator[_Declaration]:
         if not (spellings and spellings[0].startswith("--")):
             continue
         kind = ast.unparse(options["type"]) if "type" in options else "str"
-        if "action" in options:
+        if name_of(options.get("action", call)) == "BooleanOptionalAction":
+            spellings, kind = [*spellings, f"--no-{spellings[0][2:]}"], "negatable"
+        elif "action" in options:
             is_switch = ast.unparse(options["action"]) == "'store_true'" and "default" not in options
             kind = "switch" if is_switch else "unknown"
         elif kind not in ("int", "float", "str"):
@@ -124,10 +127,12 @@ def _values(declarations: Sequence[_Declaration], command: Command) -> Iterator[
         if declared.kind == "unknown" or known.count(spelling) > 1 or is_abbreviated or is_negated or is_unresolved:
             continue
         typed = _typed(words, declared.spellings)
-        if (value := _default(declared) if typed is None else _given(typed, declared.kind)) is not None:
-            is_off = (
-                value == "false" if declared.kind in ("switch", "bool") else declared.kind == "int" and value == "0"
-            )
+        value = _default(declared) if typed is None else _given(typed, declared.kind)
+        if declared.kind == "negatable" and typed is not None:
+            last = [word for word in words if word in declared.spellings][-1:]
+            value = "false" if last == declared.spellings[-1:] else "true"
+        if value is not None:
+            is_off = value == ("false" if declared.kind in _SWITCHES else "0" if declared.kind == "int" else None)
             yield name, Flag(spelling, value, not is_off, typed is not None)
 
 
@@ -152,4 +157,4 @@ def _default(declared: _Declaration) -> str | None:
     items = declared.default.elts if isinstance(declared.default, ast.List | ast.Tuple) else [declared.default]
     values = [item.value if isinstance(item, ast.Constant) else None for item in items]
     text = None if None in values else ",".join(map(str, values))
-    return (text.lower() if text and declared.kind == "bool" else text) or None
+    return (text.lower() if text and declared.kind in _SWITCHES else text) or None

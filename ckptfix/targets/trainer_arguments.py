@@ -85,7 +85,7 @@ def defaults(command: Command) -> dict[str, str]:
     passed_on = set(_passed_on(syntax_tree(source(command) or ""))) & _DEFAULTS.keys()
     known = _of_stock_class(command) | {name: value for name, value in declared.items() if name in passed_on}
     typed = {*command.flags, *unknown_flags(command)}
-    if typed & {"optimizer", "adafactor"}:  # --optim is read as the first, and older releases have the second.
+    if typed & {"optimizer", "adafactor"}:  # A script may have the first, and older releases have the second.
         known.pop("optim", None)
     # argparse accepts the start of a flag.
     return {name: value for name, value in known.items() if not name.startswith((*typed,))}

@@ -9,6 +9,8 @@ import safetensors.torch
 import torch
 from diffusers.training_utils import EMAModel
 
+from ckptfix.operations import fallback
+from ckptfix.target import Libraries, Target
 from tests import models
 from tests.generated.optimizers import SignMomentum
 from tests.models import ATTENTION
@@ -170,6 +172,14 @@ def test_an_ema_that_is_kept_beside_the_checkpoints_is_not_missed():
         ("if folder:\n accelerator.load_state(folder)\n torch.load(folder / 'ema.pt')", 1),
         ("ema.load_state_dict(torch.load(f'{folder}/ema.pt'))", 1),
         ("torch.save(ema.state_dict(), folder / 'ema.pt')", 0),
+        ("def sample(): torch.load(folder / 'ema.pt')", 0),
+        ("def restore(): torch.load(folder / 'ema.pt')\nrestore()", 1),
+        ("def restore(): torch.load(folder / 'ema.pt')\nif evaluates: restore()", 0),
+        ("def restore(): torch.load(folder / 'ema.pt')\naccelerator.register_load_state_pre_hook(restore)", 1),
+        ("def restore():\n if not ema: return\n torch.load(folder / 'ema.pt')\nrestore()", 0),
+        ("def restore():\n if not folder: return\n a.load_state(folder)\n torch.load(folder / 'ema.pt')", 1),
+        ("with suppress(OSError): torch.load(folder / 'ema.pt')", 0),
+        ("ema and torch.load(folder / 'ema.pt')", 0),
     ],
 )
 def test_a_file_that_the_saves_before_have_is_missed_if_the_script_loads_it(lines, exit_code):
@@ -267,3 +277,46 @@ def test_a_registered_ema_of_the_epoch_before_is_found():
     assert Report("inspect", folder).exit_code == 0
     shutil.copy(earlier / "custom_checkpoint_0.pkl", folder)
     assert Report("inspect", folder).finding("state-mixed")["file"] == "custom_checkpoint_0.pkl"
+
+
+@pytest.mark.parametrize(
+    ("line", "flags", "exit_code"),
+    [
+        ("torch.load(os.path.join(args.resume, 'ema.pt'))", [], 1),
+        ("(Path(args.resume) / 'step.json').read_text()", [], 1),
+        ("open(f'{args.resume}/step.txt')", [], 1),
+        ("open(f'{args.resume}/log.txt', 'a')", [], 0),
+        ("torch.load(os.path.join(args.output, 'ema.pt'))", [], 0),
+        ("args.resume = parent; torch.load(args.resume + '/ema.pt')", [], 0),
+        ("if args.ema: torch.load(args.resume + '/ema.pt')", [], 1),
+        ("if args.ema: torch.load(args.resume + '/ema.pt')", ["--no-ema"], 0),
+        ("if args.ema: torch.load(args.resume + '/ema.pt')", ["--no-ema", "--ema"], 1),
+    ],
+)
+def test_a_lone_checkpoint_needs_the_files_that_its_script_always_loads(line, flags, exit_code):
+    folder = PlainRun({"model": models.small()}).train().save(Path("checkpoint-2"))
+    Path("mine.py").write_text(
+        "parser.add_argument('--ema', action=argparse.BooleanOptionalAction, default=True)\n"
+        f"if args.resume:\n accelerator.load_state(args.resume)\n {line}"
+    )
+    assert Report("inspect", folder, *MINE, *flags).exit_code == exit_code
+
+
+def test_the_step_of_the_best_loss_may_stay_the_same():
+    run = PlainRun({"model": torch.nn.Linear(8, 12)})
+    for step in (2, 4, 6):
+        folder = run.train().save(Path(f"checkpoint-{step}"))
+        (folder / "best.json").write_text(json.dumps({"step": min(step, 4)}))
+    Path("mine.py").write_text("json.load(open(folder / 'best.json'))")
+    assert Report("inspect", folder, *MINE).exit_code == 0
+
+
+def test_latest_goes_back_when_the_model_is_lost_beside_a_file_of_the_scripts_own():
+    run = PlainRun({"model": torch.nn.Linear(8, 12)})
+    for step in (2, 4):
+        folder = run.train().save(Path(f"out/checkpoint-{step}"))
+        torch.save(run.main.state_dict(), folder / "ema.pt")
+    (folder / "model.safetensors").unlink()
+    assert Report("inspect", folder).finding("weights-missing")["file"] == "model.safetensors"
+    assert cli("latest", "out").stdout.strip().endswith("checkpoint-2")
+    assert fallback.pick(Path("out"), Target(Libraries({})), lossy=False).path.name == "checkpoint-2"

@@ -169,6 +169,8 @@ def test_another_base_is_told_by_the_adapters_config(name, is_told, exit_code):
         save_file({"weight": torch.full((4,), value)}, f"{folder}/model.safetensors")
     report = Report("inspect", FOLDER, "--", "python", "absent.py", "--model_name_or_path", name)
     assert ("base-changed" in report.codes, report.exit_code) == (is_told, exit_code)
+    with_teacher = ["--model_name_or_path", name, "--student", "base"]
+    assert "base-changed" not in Report("inspect", FOLDER, "--", "python", "absent.py", *with_teacher).codes
 
 
 @pytest.mark.parametrize(("size", "exit_code"), [(2, 0), (4, 1)])
