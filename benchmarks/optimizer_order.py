@@ -20,16 +20,16 @@ from diffusers import DDPMScheduler, FluxTransformer2DModel, UNet2DConditionMode
 from peft import LoraConfig
 from transformers import CLIPTextModel
 
-from ckptfix.checkpoint import Certainty
+from ckptfix.core.checkpoint import Certainty
+from ckptfix.core.target import Libraries
 from ckptfix.formats import detect
-from ckptfix.identity import unordered
-from ckptfix.identity.decide import Candidate, identify
-from ckptfix.identity.fit import Fits, Slot
-from ckptfix.layouts.diffusers_scripts import FLUX, SD
-from ckptfix.layouts.lora_adapters import CLIP_MODULES, FLUX_MODULES, UNET_MODULES
-from ckptfix.layouts.lora_order import Model
-from ckptfix.lora import keys
-from ckptfix.target import Libraries
+from ckptfix.models.lora import keys
+from ckptfix.models.optimizers import unordered
+from ckptfix.models.optimizers.decide import Candidate, identify
+from ckptfix.models.optimizers.fit import Fits, Slot
+from ckptfix.saves.lora_adapters import CLIP_MODULES, FLUX_MODULES, UNET_MODULES
+from ckptfix.saves.lora_order import Model
+from ckptfix.targets.diffusers_scripts import FLUX, SD
 
 BASE = Path(__file__).parent.parent / "samples/bases/tiny-sd"
 WEIGHTS = "pytorch_lora_weights.safetensors"

@@ -1,4 +1,4 @@
-"""Record what inspect, repair and undo do with each case of a corpus, to show that a change of the code changes nothing.
+"""Record what inspect, repair and undo do with each case of a corpus, to show that new code does the same.
 
     python benchmarks/same_results.py RECORD CASES...
 

@@ -18,8 +18,8 @@ __all__ = [
 TYPE_CHECKING = False  # Importing `typing` would take longer than all the rest.
 if TYPE_CHECKING:
     from ckptfix.api import Finding, Report, Verification, inspect, repair, verify
-    from ckptfix.errors import CkptfixError, ResumeError
-    from ckptfix.hook.api import guard, prepare_resume
+    from ckptfix.core.errors import CkptfixError, ResumeError
+    from ckptfix.live.guard.api import guard, prepare_resume
     from ckptfix.live.guard.callback import TrainerCallback
 else:
 
@@ -29,7 +29,13 @@ else:
 
         if name not in __all__:
             raise AttributeError(f"module 'ckptfix' has no attribute {name!r}")
-        home = "errors" if name.endswith("Error") else "hook.api" if name in ("guard", "prepare_resume") else "api"
+        home = (
+            "core.errors"
+            if name.endswith("Error")
+            else "live.guard.api"
+            if name in ("guard", "prepare_resume")
+            else "api"
+        )
         home = "live.guard.callback" if name == "TrainerCallback" else home
         return getattr(import_module(f"ckptfix.{home}"), name)
 

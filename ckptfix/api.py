@@ -7,12 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, TypedDict
 
-from ckptfix import findings, targets
-from ckptfix.errors import CkptfixError
-from ckptfix.formats.errors import DamagedFileError, UnknownFormatError
-from ckptfix.operations import inspection, paths, run_changes, survey, verification
-from ckptfix.operations import repair as repairing
-from ckptfix.target import Precision, Target
+from ckptfix import targets
+from ckptfix.commands import inspect as inspection
+from ckptfix.commands import paths
+from ckptfix.commands import repair as repairing
+from ckptfix.commands.runs import run_changes, survey
+from ckptfix.core import findings
+from ckptfix.core.errors import CkptfixError
+from ckptfix.core.file_errors import DamagedFileError, UnknownFormatError
+from ckptfix.core.target import Precision, Target
+from ckptfix.live.verify import verification
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

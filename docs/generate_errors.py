@@ -3,7 +3,7 @@
 from itertools import groupby
 from pathlib import Path
 
-from ckptfix.explaining.catalogue import messages
+from ckptfix.commands.explain.catalogue import messages
 from ckptfix.rules import all_rules
 
 PAGE = Path(__file__).with_name("errors.md")

@@ -1,7 +1,7 @@
 """Write ckptfix/identity/old_keys.json.gz from the installed transformers. It takes about two minutes.
 
 Each model class that transformers converts is built on the `meta` device, and its keys are compared with those that
-`save_pretrained` would write. `ckptfix.identity.old_keys` describes the result.
+`save_pretrained` would write. `ckptfix.models.old_keys` describes the result.
 """
 
 import gzip
@@ -13,7 +13,7 @@ import torch
 import transformers
 from transformers import conversion_mapping, core_model_loading
 
-from ckptfix.identity.old_keys import DATA, INDEX, look_up, template_of
+from ckptfix.models.old_keys import DATA, INDEX, look_up, template_of
 
 # Deep enough to have each kind of layer, and far quicker to build than the published sizes.
 SMALL = {"num_hidden_layers": 6, "num_experts": 8, "num_local_experts": 8, "n_routed_experts": 8}

@@ -6,7 +6,7 @@ import torch
 import transformers
 from peft import LoraConfig, get_peft_model_state_dict
 
-from tests import models
+from tests import tiny_models
 from tests.stack import lora_metadata
 from tests.support import BASES, Report
 
@@ -26,12 +26,12 @@ def components(family, **changes):
         config = diffusers.UNet2DConditionModel.load_config(BASES / f"tiny-{family}/unet")
         parts = {"unet": diffusers.UNet2DConditionModel.from_config(config | changes)}
     elif family == "sd3":
-        parts = {"transformer": models.sd3(dual_attention_layers=(0,), **changes)}
+        parts = {"transformer": tiny_models.sd3(dual_attention_layers=(0,), **changes)}
     else:
-        parts = {"transformer": models.flux(guidance_embeds=True, **changes)}
-    parts["text_encoder"] = models.clip(projected) if family == "sd3" else models.clip()
+        parts = {"transformer": tiny_models.flux(guidance_embeds=True, **changes)}
+    parts["text_encoder"] = tiny_models.clip(projected) if family == "sd3" else tiny_models.clip()
     if family in ("sdxl", "sd3"):
-        parts["text_encoder_2"] = models.clip(projected)
+        parts["text_encoder_2"] = tiny_models.clip(projected)
     return {name: model.eval() for name, model in parts.items()}
 
 

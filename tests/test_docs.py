@@ -2,7 +2,7 @@ import re
 import runpy
 
 from ckptfix.cli.main import main
-from ckptfix.layouts import NAMES
+from ckptfix.trainers.reading import NAMES
 from tests.support import ROOT
 
 

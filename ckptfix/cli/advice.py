@@ -6,17 +6,18 @@ from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 
-from ckptfix.checkpoint import Form
 from ckptfix.cli.screen import printable
-from ckptfix.findings import Safety, Verdict
+from ckptfix.commands.inspect import Inspection
+from ckptfix.core.checkpoint import Form
+from ckptfix.core.findings import Safety, Verdict
+from ckptfix.core.sharding import Engine
+from ckptfix.core.target import Method
 from ckptfix.immutable import immutable
-from ckptfix.layouts import kohya, lora_files
-from ckptfix.operations.inspection import Inspection
-from ckptfix.rules import backups_remain
-from ckptfix.sharding import Engine
-from ckptfix.target import Method
+from ckptfix.rules.files import backups_remain
+from ckptfix.saves import lora_files
 from ckptfix.targets import TargetOptions
 from ckptfix.targets.command import without_secrets
+from ckptfix.trainers import kohya
 
 
 @immutable

@@ -43,6 +43,6 @@ def rule(_: click.Context, __: click.Parameter, start: str) -> list[str]:
 def code_or_file(context: click.Context, parameter: click.Parameter, start: str) -> "list[CompletionItem]":
     from click.shell_completion import CompletionItem
 
-    from ckptfix.explaining.catalogue import codes
+    from ckptfix.commands.explain.catalogue import codes
 
     return [CompletionItem(code) for code in codes() if code.startswith(start)] or file(context, parameter, start)

@@ -7,14 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ckptfix.findings import Finding, Severity
-from ckptfix.operations.inspection import Inspection
-from ckptfix.operations.verification import Outcome, Verification
-from ckptfix.rules import resumes_elsewhere
-from ckptfix.target import Target
+from ckptfix.commands.inspect import Inspection
+from ckptfix.core.findings import Finding, Severity
+from ckptfix.core.target import Target
+from ckptfix.live.verify.verification import Outcome, Verification
+from ckptfix.rules.run import resumes_elsewhere
 
 if TYPE_CHECKING:
-    from ckptfix.operations.changing import Change
+    from ckptfix.commands.apply_fixes import Change
 
 DONE, DOES_NOT_RESUME, TROUBLE, UNVERIFIED = 0, 1, 2, 3
 STOPPED = 130  # As a shell reports Ctrl-C.

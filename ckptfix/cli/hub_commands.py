@@ -9,17 +9,17 @@ from typing import Any, NoReturn
 import click
 
 from ckptfix import targets
-from ckptfix.cli import exit_codes, hub_report, json_report, options, running, text_report, verify_report
+from ckptfix.cli import dispatch, exit_codes, hub_report, json_report, options, text_report, verify_report
 from ckptfix.cli.advice import Call, typed
-from ckptfix.cli.running import DOES_NOT_RESUME, DONE, EXIT_CODES, TROUBLE, troubles
+from ckptfix.cli.dispatch import DOES_NOT_RESUME, DONE, EXIT_CODES, TROUBLE, troubles
+from ckptfix.commands import download as downloading
+from ckptfix.commands import upload as uploading
+from ckptfix.commands.apply_fixes import Change
+from ckptfix.commands.upload import Upload
 from ckptfix.hub import address as addresses
 from ckptfix.hub.address import Label
 from ckptfix.immutable import immutable
-from ckptfix.operations import download as downloading
-from ckptfix.operations import upload as uploading
-from ckptfix.operations.changing import Change
-from ckptfix.operations.upload import Upload
-from ckptfix.operations.verification import Verification
+from ckptfix.live.verify.verification import Verification
 from ckptfix.targets import TargetOptions
 
 _THE_HUB = Label("hf:")  # The path of a report on an address that makes no sense.
@@ -123,7 +123,7 @@ def download(
         source = result.found.address
         again = Call(source.label, target).line("download", *source.into(typed(folder))) if dry_run else None
         hub_report.download(result, Call(result.path, target), again)
-    sys.exit(running.inspection_code(result.inspection, strict=False) if result.inspection else DONE)
+    sys.exit(dispatch.inspection_code(result.inspection, strict=False) if result.inspection else DONE)
 
 
 def inspect(path: Path, target: TargetOptions, as_json: bool, strict: bool) -> NoReturn:
@@ -132,7 +132,7 @@ def inspect(path: Path, target: TargetOptions, as_json: bool, strict: bool) -> N
     with troubles(address.label, as_json):
         result = downloading.inspect(address, targets.resolve(target), text_report.aside)
     hub_report.inspection(result, Call(result.inspection.path, target), as_json)
-    sys.exit(running.inspection_code(result.inspection, strict))
+    sys.exit(dispatch.inspection_code(result.inspection, strict))
 
 
 def push_of(stated: dict[str, Any], dry_run: bool) -> Push | None:
@@ -188,7 +188,7 @@ def repair(
 
 def _verifier(call: Call, device: str | None, as_json: bool) -> Callable[[Path], Verification]:
     def verify(path: Path) -> Verification:
-        result = running.verified(path, call.target, device)
+        result = dispatch.verified(path, call.target, device)
         if not as_json:
             verify_report.verification(result, call, is_last=False)
         return result

@@ -3,18 +3,18 @@
 import shlex
 from typing import Any
 
-from ckptfix import wording
-from ckptfix.checkpoint import Form
 from ckptfix.cli import json_report, text_report
 from ckptfix.cli.advice import Call, next_step, resume_step, typed
 from ckptfix.cli.screen import Screen
-from ckptfix.findings import Verdict
+from ckptfix.commands.download import Download, RemoteInspection
+from ckptfix.commands.upload import Upload
+from ckptfix.core import wording
+from ckptfix.core.checkpoint import Form
+from ckptfix.core.findings import Verdict
+from ckptfix.core.wording import count, listed
 from ckptfix.hub.address import Address
 from ckptfix.hub.finding import Found
 from ckptfix.hub.publishing import Publication
-from ckptfix.operations.download import Download, RemoteInspection
-from ckptfix.operations.upload import Upload
-from ckptfix.wording import count, listed
 
 _GOOD, _BAD = "bold green", "bold red"
 

@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ckptfix.findings import Finding
-from ckptfix.layouts import run_folder
-from ckptfix.operations.inspection import Inspection
-from ckptfix.operations.verification import Verification
+from ckptfix.commands.inspect import Inspection
+from ckptfix.core.findings import Finding
+from ckptfix.live.verify.verification import Verification
 from ckptfix.targets import secrets
+from ckptfix.trainers import run_folder
 
 if TYPE_CHECKING:
-    from ckptfix.operations.backups import Clean, Undo
-    from ckptfix.operations.changing import Change
-    from ckptfix.operations.survey import Survey
+    from ckptfix.commands.apply_fixes import Change
+    from ckptfix.commands.runs.survey import Survey
+    from ckptfix.commands.undo import Clean, Undo
 
 SCHEMA = 1
 

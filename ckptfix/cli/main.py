@@ -10,31 +10,32 @@ import click
 from ckptfix import __version__, targets
 from ckptfix.cli import (
     completion,
+    dispatch,
     examples,
     exit_codes,
     json_report,
     lazy,
     options,
-    running,
     text_report,
     verify_report,
 )
 from ckptfix.cli.advice import Call
-from ckptfix.cli.running import troubles
+from ckptfix.cli.dispatch import troubles
+from ckptfix.commands import inspect as inspection
+from ckptfix.commands import paths
 from ckptfix.hub.address import is_address
-from ckptfix.lora.keys import SPELLINGS
-from ckptfix.operations import inspection, paths
+from ckptfix.models.lora.keys import SPELLINGS
 from ckptfix.targets import TargetOptions
 
 _ELSEWHERE = {
     "completion": "completion.completion",
-    "consolidate": "consolidating.consolidate",
-    "diff": "diffing.diff",
+    "consolidate": "consolidate.consolidate",
+    "diff": "diff.diff",
     "download": "hub_commands.download",
-    "explain": "explaining.explain",
-    "export": "exporting.export",
-    "run": "hook_command.run",
-    "set": "setting.set_run",
+    "explain": "explain.explain",
+    "export": "export.export",
+    "run": "run.run",
+    "set": "set_command.set_run",
     "upload": "hub_commands.upload",
 }
 
@@ -73,15 +74,15 @@ def inspect(path: Path, as_json: bool, quick: bool, strict: bool, **stated: Any)
         from ckptfix.cli import hub_commands
 
         hub_commands.inspect(path, target, as_json, strict)
-    if running.is_run(path, as_json, target.layout):
-        running.inspect_run(path, target, as_json, quick, strict)
+    if dispatch.is_run(path, as_json, target.layout):
+        dispatch.inspect_run(path, target, as_json, quick, strict)
     with troubles(path, as_json):
         result = inspection.inspect(path, targets.resolve(target), quick=quick)
     if as_json:
         json_report.inspection(result)
     else:
         text_report.inspection(result, Call(result.path, target))
-    sys.exit(running.inspection_code(result, strict))
+    sys.exit(dispatch.inspection_code(result, strict))
 
 
 @main.command()
@@ -114,7 +115,7 @@ def repair(
 ) -> None:
     """Fix a checkpoint in place, keeping the originals. If an error would remain, nothing changes."""
     from ckptfix.cli import hub_commands
-    from ckptfix.operations import repair as repairing
+    from ckptfix.commands import repair as repairing
 
     if (then_verify and dry_run) or (device and not then_verify):
         raise click.UsageError(
@@ -127,12 +128,12 @@ def repair(
         hub_commands.repair(
             operation, words, Call(path, TargetOptions(**stated), output), push, as_json, then_verify, device
         )
-    if not (output or then_verify) and running.is_run(path, as_json, stated["layout"]):
-        running.repair_run(
+    if not (output or then_verify) and dispatch.is_run(path, as_json, stated["layout"]):
+        dispatch.repair_run(
             Call(path, TargetOptions(**stated)), words, as_json, lossy=lossy, allow=allow, dry_run=dry_run
         )
-    follow_up = partial(running.verified, device=device) if then_verify else None
-    running.change(operation, words, path, as_json, dry_run, output, stated, follow_up)
+    follow_up = partial(dispatch.verified, device=device) if then_verify else None
+    dispatch.change(operation, words, path, as_json, dry_run, output, stated, follow_up)
 
 
 @main.command("rename-keys")
@@ -152,10 +153,10 @@ def rename_keys(
     path: Path, as_json: bool, to: str | None, maps: tuple[str, ...], dry_run: bool, output: Path | None, **stated: Any
 ) -> None:
     """Respell the keys. With no option, take out a leaked module., _orig_mod. or .default."""
-    from ckptfix.operations import renaming
+    from ckptfix.commands import rename_keys as renaming
 
     words = ["rename-keys", *(["--to", to] if to else []), *(word for text in maps for word in ("--map", text))]
-    running.change(partial(renaming.rename_keys, to=to, maps=maps), words, path, as_json, dry_run, output, stated)
+    dispatch.change(partial(renaming.rename_keys, to=to, maps=maps), words, path, as_json, dry_run, output, stated)
 
 
 @main.command()
@@ -168,10 +169,10 @@ def rename_keys(
 @options.target
 def upcast(path: Path, as_json: bool, lossy: bool, dry_run: bool, output: Path | None, **stated: Any) -> None:
     """Widen trained weights and optimizer state to fp32."""
-    from ckptfix.operations import upcast as upcasting
+    from ckptfix.commands import upcast as upcasting
 
     words = ["upcast", *["--lossy"] * lossy]
-    running.change(partial(upcasting.upcast, lossy=lossy), words, path, as_json, dry_run, output, stated)
+    dispatch.change(partial(upcasting.upcast, lossy=lossy), words, path, as_json, dry_run, output, stated)
 
 
 @main.command()
@@ -182,10 +183,10 @@ def upcast(path: Path, as_json: bool, lossy: bool, dry_run: bool, output: Path |
 @options.target
 def rebuild(path: Path, as_json: bool, step: int | None, dry_run: bool, output: Path | None, **stated: Any) -> None:
     """Create a checkpoint's missing files. A lone LoRA file becomes a folder, checkpoint-N, beside it."""
-    from ckptfix.operations import rebuild as rebuilding
+    from ckptfix.commands import rebuild as rebuilding
 
     words = ["rebuild", *([] if step is None else ["--step", str(step)])]
-    running.change(partial(rebuilding.rebuild, step=step), words, path, as_json, dry_run, output, stated)
+    dispatch.change(partial(rebuilding.rebuild, step=step), words, path, as_json, dry_run, output, stated)
 
 
 @main.command()
@@ -200,7 +201,7 @@ def verify(path: Path, as_json: bool, device: str | None, **stated: Any) -> None
     """
     target = TargetOptions(**stated)
     with troubles(path, as_json):
-        result = running.verified(path, target, device)
+        result = dispatch.verified(path, target, device)
     if as_json:
         json_report.verification(result)
     else:
@@ -208,7 +209,7 @@ def verify(path: Path, as_json: bool, device: str | None, **stated: Any) -> None
     sys.exit(exit_codes.of_verification(result))
 
 
-@main.command(cls=running.LatestCommand)
+@main.command(cls=dispatch.LatestCommand)
 @click.argument("run", type=options.PATH)
 @options.target
 def latest(run: Path, **stated: Any) -> None:
@@ -216,7 +217,7 @@ def latest(run: Path, **stated: Any) -> None:
 
     If all are broken, print a path that doesn't exist and exit 1, so that a script given it fails.
     """
-    running.latest(run, TargetOptions(**stated))
+    dispatch.latest(run, TargetOptions(**stated))
 
 
 @main.command()
@@ -225,7 +226,8 @@ def latest(run: Path, **stated: Any) -> None:
 @options.output
 def undo(path: Path, as_json: bool, dry_run: bool, output: Path | None) -> None:
     """Take back every repair, restoring the original files to the byte."""
-    from ckptfix.operations import backups, run_changes
+    from ckptfix.commands import undo as backups
+    from ckptfix.commands.runs import run_changes
 
     with troubles(path, as_json):
         if output is None and paths.is_run(path):
@@ -240,7 +242,8 @@ def undo(path: Path, as_json: bool, dry_run: bool, output: Path | None) -> None:
 @options.dry_run
 def clean(path: Path, as_json: bool, dry_run: bool) -> None:
     """Delete the backups that repairs made. They can't be undone after that."""
-    from ckptfix.operations import backups, run_changes
+    from ckptfix.commands import undo as backups
+    from ckptfix.commands.runs import run_changes
 
     with troubles(path, as_json):
         result = (run_changes.clean_run if paths.is_run(path) else backups.clean)(path, dry_run=dry_run)

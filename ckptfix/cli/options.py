@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import click
 
 from ckptfix.cli import completion
-from ckptfix.layouts import NAMES
-from ckptfix.target import Precision
+from ckptfix.core.target import Precision
+from ckptfix.trainers.reading import NAMES
 
 F = TypeVar("F", bound=Callable[..., Any])
 PATH = click.Path(path_type=Path, readable=False)

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING
 
-from ckptfix import progress
 from ckptfix.cli.screen import printable
+from ckptfix.core import progress
 
 if TYPE_CHECKING:
     from rich.progress import Progress

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from ckptfix.cli.advice import Call
 from ckptfix.cli.screen import Screen
-from ckptfix.findings import Safety, Verdict
-from ckptfix.layouts import run_folder
-from ckptfix.operations.run_changes import RunRepair
-from ckptfix.operations.survey import Row, Survey
-from ckptfix.wording import count, listed
+from ckptfix.commands.runs.run_changes import RunRepair
+from ckptfix.commands.runs.survey import Row, Survey
+from ckptfix.core.findings import Safety, Verdict
+from ckptfix.core.wording import count, listed
+from ckptfix.trainers import run_folder
 
 _WIDTH = 8
 _STYLES = {Verdict.RESUMES: "green", Verdict.RESUMES_IF: "yellow", None: "dim"}

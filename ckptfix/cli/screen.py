@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import click
 
-from ckptfix.findings import Finding, Safety
+from ckptfix.core.findings import Finding, Safety
 from ckptfix.targets.secrets import without_tokens
 
 _STYLES = {"error": "bold red", "warning": "yellow", "info": "cyan", "fixed": "green"}

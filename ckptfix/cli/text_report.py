@@ -7,20 +7,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ckptfix import wording
-from ckptfix.checkpoint import Form
 from ckptfix.cli.advice import Call, next_step, pasteable, typed
 from ckptfix.cli.screen import Screen
-from ckptfix.findings import Verdict
-from ckptfix.layouts import diffusers_scripts as stock
-from ckptfix.lora.keys import is_text_encoder
-from ckptfix.operations.inspection import Inspection
-from ckptfix.rules import file_damaged, lone_file, moments_underflowed
-from ckptfix.wording import count, listed
+from ckptfix.commands.inspect import Inspection
+from ckptfix.core import wording
+from ckptfix.core.checkpoint import Form
+from ckptfix.core.findings import Verdict
+from ckptfix.core.wording import count, listed
+from ckptfix.models.lora.keys import is_text_encoder
+from ckptfix.rules.files import file_damaged, lone_file
+from ckptfix.rules.optimizer import moments_underflowed
+from ckptfix.targets import diffusers_scripts as stock
 
 if TYPE_CHECKING:
-    from ckptfix.operations.backups import Clean, Undo
-    from ckptfix.operations.changing import Change
+    from ckptfix.commands.apply_fixes import Change
+    from ckptfix.commands.undo import Clean, Undo
 
 _GOOD, _MIXED, _BAD = "bold green", "bold yellow", "bold red"
 _OUTCOMES = {  # Done, refused, and not needed.

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from ckptfix import bulk
+from ckptfix.core import bulk
+from ckptfix.core.file_errors import DamagedFileError, UnknownFormatError
+from ckptfix.core.tensor import CHUNK, FileRange, Source
 from ckptfix.formats import impostors, limits
-from ckptfix.formats.errors import DamagedFileError, UnknownFormatError
-from ckptfix.formats.tensor import CHUNK, FileRange, Source
 from ckptfix.immutable import immutable
 
 LOCAL_SIGNATURE = b"PK\x03\x04"

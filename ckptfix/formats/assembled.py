@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ckptfix.core.dtypes import BFLOAT16, FLOAT32, FLOAT64, DType
+from ckptfix.core.tensor import CHUNK, Tensor
 from ckptfix.formats import values
-from ckptfix.formats.dtypes import BFLOAT16, FLOAT32, FLOAT64, DType
-from ckptfix.formats.tensor import CHUNK, Tensor
 from ckptfix.immutable import immutable
 
 

@@ -9,12 +9,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
+from ckptfix.core.dtypes import DType
+from ckptfix.core.file_errors import DamagedFileError
+from ckptfix.core.tensor import FileRange, Tensor
 from ckptfix.formats import archive, impostors, joined, scan, torchzip
 from ckptfix.formats.dcp_index import Entry, Piece
-from ckptfix.formats.dtypes import DType
-from ckptfix.formats.errors import DamagedFileError
 from ckptfix.formats.inert import Global
-from ckptfix.formats.tensor import FileRange, Tensor
 from ckptfix.formats.torchzip import TorchZip
 from ckptfix.immutable import immutable
 

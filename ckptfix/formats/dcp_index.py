@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ckptfix.formats import dtypes, impostors, joined, limits, unpickling
-from ckptfix.formats.dtypes import DType
-from ckptfix.formats.errors import DamagedFileError, UnknownFormatError
+from ckptfix.core import dtypes
+from ckptfix.core.dtypes import DType
+from ckptfix.core.file_errors import DamagedFileError, UnknownFormatError
+from ckptfix.core.tensor import Source
+from ckptfix.formats import impostors, joined, limits, unpickling
 from ckptfix.formats.inert import Call, Global
 from ckptfix.formats.joined import Shape
 from ckptfix.formats.rebuilding import Rebuilder
-from ckptfix.formats.tensor import Source
 from ckptfix.immutable import immutable
 
 NAME = ".metadata"

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ckptfix.core.dtypes import BFLOAT16, BY_NAME, FLOAT16, FLOAT32, DType
+from ckptfix.core.tensor import CHUNK, Held, Tensor
 from ckptfix.formats import values
-from ckptfix.formats.dtypes import BFLOAT16, BY_NAME, FLOAT16, FLOAT32, DType
-from ckptfix.formats.tensor import CHUNK, Held, Tensor
 from ckptfix.immutable import immutable
 
 _STEP = 1 << 17

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ckptfix.core.file_errors import DamagedFileError, UnknownFormatError, UnrecognisedFileError
+from ckptfix.core.tensor import Tensor
 from ckptfix.formats import archive, impostors, legacy, safetensors, torchzip
-from ckptfix.formats.errors import DamagedFileError, UnknownFormatError, UnrecognisedFileError
 from ckptfix.formats.inert import Call
-from ckptfix.formats.tensor import Tensor
 
 Content = safetensors.Safetensors | torchzip.TorchZip
 

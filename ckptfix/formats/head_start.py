@@ -17,7 +17,7 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, NamedTuple
 
-from ckptfix import bulk
+from ckptfix.core import bulk
 
 if TYPE_CHECKING:
     from ckptfix.formats.archive import Record

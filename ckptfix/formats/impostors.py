@@ -3,7 +3,7 @@
 import re
 from typing import IO
 
-from ckptfix.formats.errors import DamagedFileError
+from ckptfix.core.file_errors import DamagedFileError
 
 _AGAIN = "download it again"
 _UNPACK = "unpack it, and put the file that is inside in its place"

@@ -8,8 +8,8 @@ from itertools import product
 
 import numpy as np
 
-from ckptfix.formats.dtypes import DType
-from ckptfix.formats.tensor import CHUNK, Extremes, Tensor
+from ckptfix.core.dtypes import DType
+from ckptfix.core.tensor import CHUNK, Extremes, Tensor
 from ckptfix.immutable import immutable
 
 Shape = tuple[int, ...]

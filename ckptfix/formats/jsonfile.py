@@ -4,8 +4,8 @@ import codecs
 from pathlib import Path
 from typing import Any
 
+from ckptfix.core.file_errors import DamagedFileError, UnknownFormatError
 from ckptfix.formats import impostors, limits
-from ckptfix.formats.errors import DamagedFileError, UnknownFormatError
 
 
 def read(path: Path) -> dict[str, Any]:

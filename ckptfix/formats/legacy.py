@@ -3,10 +3,10 @@
 import re
 from pathlib import Path
 
+from ckptfix.core.file_errors import DamagedFileError, UnknownFormatError
+from ckptfix.core.tensor import FileRange
 from ckptfix.formats import impostors, unpickling
-from ckptfix.formats.errors import DamagedFileError, UnknownFormatError
 from ckptfix.formats.rebuilding import Rebuilder
-from ckptfix.formats.tensor import FileRange
 from ckptfix.formats.torchzip import TorchZip
 
 MAGIC = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19."  # In the usual protocol.

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from itertools import accumulate
 from typing import Any
 
-from ckptfix.formats.errors import UnknownFormatError
+from ckptfix.core.file_errors import UnknownFormatError
 from ckptfix.formats.inert import Call
 
 HEADER = 100_000_000  # Bytes of JSON, pickle or zip directory. It is the safetensors library's own limit.

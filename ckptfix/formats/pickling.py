@@ -4,7 +4,7 @@ import struct
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from ckptfix.formats.errors import UnknownFormatError
+from ckptfix.core.file_errors import UnknownFormatError
 from ckptfix.formats.inert import ORDERED_DICT, Call, Global, StateDict
 from ckptfix.immutable import immutable
 

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from ckptfix.formats import dtypes, limits
-from ckptfix.formats.errors import DamagedFileError, UnknownFormatError
+from ckptfix.core import dtypes
+from ckptfix.core.file_errors import DamagedFileError, UnknownFormatError
+from ckptfix.core.tensor import Source, Storage, Tensor
+from ckptfix.formats import limits
 from ckptfix.formats.inert import Call, Global, StateDict
-from ckptfix.formats.tensor import Source, Storage, Tensor
 
 _REBUILD_V2 = Global("torch._utils", "_rebuild_tensor_v2")
 _REBUILD_V3 = Global("torch._utils", "_rebuild_tensor_v3")

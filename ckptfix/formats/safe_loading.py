@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from ckptfix.formats.dtypes import BY_NAME
+from ckptfix.core.dtypes import BY_NAME
 from ckptfix.formats.inert import Call, Global
 from ckptfix.formats.rebuilding import REBUILD_WITH_TYPE
 

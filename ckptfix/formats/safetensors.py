@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any
 
-from ckptfix import bulk
+from ckptfix.core import bulk
+from ckptfix.core.dtypes import BY_SAFETENSORS, FLOAT4_PAIR
+from ckptfix.core.file_errors import DamagedFileError, UnknownFormatError
+from ckptfix.core.tensor import LARGE, FileRange, Tensor
 from ckptfix.formats import impostors, limits
-from ckptfix.formats.dtypes import BY_SAFETENSORS, FLOAT4_PAIR
-from ckptfix.formats.errors import DamagedFileError, UnknownFormatError
-from ckptfix.formats.tensor import LARGE, FileRange, Tensor
 from ckptfix.immutable import immutable
 
 

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ckptfix import bulk
+from ckptfix.core import bulk
+from ckptfix.core.file_errors import DamagedFileError
+from ckptfix.core.tensor import Extremes, FileRange, Storage
 from ckptfix.formats.detect import Content
-from ckptfix.formats.errors import DamagedFileError
-from ckptfix.formats.tensor import Extremes, FileRange, Storage
 from ckptfix.formats.torchzip import TorchZip
 from ckptfix.formats.values import magnitude_mask
 

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any
 
+from ckptfix.core.file_errors import DamagedFileError, UnknownFormatError
+from ckptfix.core.tensor import FileRange, Held, Source, Storage, Tensor
 from ckptfix.formats import archive, impostors, limits, pickling, rebuilding, unpickling, zipping
-from ckptfix.formats.errors import DamagedFileError, UnknownFormatError
 from ckptfix.formats.inert import Call, Global
-from ckptfix.formats.tensor import FileRange, Held, Source, Storage, Tensor
 from ckptfix.immutable import immutable
 
 _SMALL_RECORDS = 1000  # About what the version, the byte order and the like take, with the end of the directory.

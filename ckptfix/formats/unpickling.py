@@ -8,8 +8,8 @@ import struct
 from collections.abc import Callable
 from typing import IO, Any
 
+from ckptfix.core.file_errors import DamagedFileError, UnknownFormatError
 from ckptfix.formats import limits
-from ckptfix.formats.errors import DamagedFileError, UnknownFormatError
 from ckptfix.formats.inert import ORDERED_DICT, Call, Global, StateDict
 from ckptfix.formats.rebuilding import Rebuilder
 from ckptfix.immutable import immutable

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ckptfix.formats.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
-from ckptfix.formats.errors import UnknownFormatError
-from ckptfix.formats.tensor import CHUNK, Extremes, Tensor
+from ckptfix.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
+from ckptfix.core.file_errors import UnknownFormatError
+from ckptfix.core.tensor import CHUNK, Extremes, Tensor
 
 _INFINITY_BITS = {FLOAT16: 0x7C00, BFLOAT16: 0x7F80, FLOAT32: 0x7F8 << 20, FLOAT64: 0x7FF << 52}
 

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
+from ckptfix.core.file_errors import DamagedFileError, UnknownFormatError
+from ckptfix.core.tensor import Held, Tensor
 from ckptfix.formats import joined, rebuilding, values
 from ckptfix.formats.dcp_index import size_of
-from ckptfix.formats.errors import DamagedFileError, UnknownFormatError
 from ckptfix.formats.inert import Call, Global
 from ckptfix.formats.joined import Shape
-from ckptfix.formats.tensor import Held, Tensor
 from ckptfix.immutable import immutable
 
 _WITH_ATTRIBUTES = Global("torch._tensor", "_rebuild_from_type_v2")

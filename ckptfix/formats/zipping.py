@@ -4,9 +4,9 @@ import struct
 from collections.abc import Iterable
 from typing import IO
 
-from ckptfix import bulk
+from ckptfix.core import bulk
+from ckptfix.core.tensor import LARGE, FileRange, Source
 from ckptfix.formats.archive import LOCAL_SIGNATURE
-from ckptfix.formats.tensor import LARGE, FileRange, Source
 
 _ALIGNMENT = 64  # For `torch.load(mmap=True)`.
 _IN_EXTRA = 0xFFFFFFFF

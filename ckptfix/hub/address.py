@@ -6,7 +6,7 @@ from pathlib import Path, PureWindowsPath
 from typing import TYPE_CHECKING
 from urllib.parse import quote, unquote
 
-from ckptfix.errors import CkptfixError
+from ckptfix.core.errors import CkptfixError
 from ckptfix.immutable import immutable
 
 _ADDRESS = re.compile(

@@ -6,15 +6,15 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 
 from ckptfix import __version__, rules
-from ckptfix.checkpoint import Form
-from ckptfix.findings import Finding, Verdict
+from ckptfix.core.checkpoint import Form
+from ckptfix.core.findings import Finding, Verdict
+from ckptfix.core.proof import Proof, Strength
+from ckptfix.core.target import Method, Resume
 from ckptfix.hub.address import Address
 from ckptfix.hub.entries import Content
 from ckptfix.immutable import immutable
-from ckptfix.layouts import kohya
-from ckptfix.proof import Proof, Strength
-from ckptfix.target import Method, Resume
 from ckptfix.targets.base_model import is_hub_id
+from ckptfix.trainers import kohya
 
 CARD, BESIDE = "README.md", "ckptfix.md"  # The second is for a repo whose card is someone else's.
 _MARK = "<!-- ckptfix "

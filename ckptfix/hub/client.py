@@ -7,12 +7,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ckptfix.errors import CkptfixError
+from ckptfix.core.errors import CkptfixError
+from ckptfix.core.wording import listed
 from ckptfix.hub import failures
 from ckptfix.hub.entries import Content, Entry, Tree
 from ckptfix.hub.failures import HubError
 from ckptfix.immutable import immutable
-from ckptfix.wording import listed
 
 T = TypeVar("T")
 Tell = Callable[[str], None]  # Takes a line of progress.

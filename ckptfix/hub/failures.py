@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from ckptfix.errors import CkptfixError
+from ckptfix.core.errors import CkptfixError
 
 T = TypeVar("T")
 WAITS = (1, 2, 4, 8)  # Seconds before each further try.

@@ -3,15 +3,16 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from ckptfix.errors import CkptfixError
+from ckptfix.core.errors import CkptfixError
+from ckptfix.core.wording import listed
 from ckptfix.hub.address import Address, is_hidden, is_plain
 from ckptfix.hub.client import Repo
 from ckptfix.hub.entries import Entry, Tree
 from ckptfix.immutable import immutable
-from ckptfix.layouts import pipeline, run_folder, trainer_state
-from ckptfix.layouts.accelerate_state import OPTIMIZER
-from ckptfix.layouts.folder import TENSOR_SUFFIXES
-from ckptfix.wording import listed
+from ckptfix.saves.accelerate_state import OPTIMIZER
+from ckptfix.saves.folder import TENSOR_SUFFIXES
+from ckptfix.trainers import pipeline, run_folder
+from ckptfix.trainers.transformers import trainer_state
 
 
 @immutable

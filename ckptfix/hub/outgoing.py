@@ -6,17 +6,17 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from ckptfix.errors import CkptfixError
+from ckptfix.core.errors import CkptfixError
+from ckptfix.core.file_errors import DamagedFileError, UnknownFormatError
 from ckptfix.formats import detect, safetensors, torchzip
-from ckptfix.formats.errors import DamagedFileError, UnknownFormatError
 from ckptfix.formats.inert import Call
 from ckptfix.hub.address import is_hidden, is_plain
 from ckptfix.hub.entries import Content
 from ckptfix.hub.finding import is_nested
 from ckptfix.immutable import immutable
-from ckptfix.layouts import trainer_state
-from ckptfix.layouts.folder import TENSOR_SUFFIXES
+from ckptfix.saves.folder import TENSOR_SUFFIXES
 from ckptfix.store import disk
+from ckptfix.trainers.transformers import trainer_state
 
 # The JSON files that some loader reads.
 SETTINGS = re.compile(r"(.*/)?((.*_)?config|model_index|.*\.index(\.\w+)?|train(er)?_state)\.json")

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from urllib.parse import quote
 
+from ckptfix.core.wording import listed
 from ckptfix.hub import card
 from ckptfix.hub.address import Address, is_hidden, is_plain
 from ckptfix.hub.client import Head, Repo
@@ -17,9 +18,8 @@ from ckptfix.hub.failures import HubError
 from ckptfix.hub.finding import is_nested
 from ckptfix.hub.outgoing import SETTINGS
 from ckptfix.immutable import immutable
-from ckptfix.layouts.folder import TENSOR_SUFFIXES
+from ckptfix.saves.folder import TENSOR_SUFFIXES
 from ckptfix.store import disk
-from ckptfix.wording import listed
 
 
 @immutable

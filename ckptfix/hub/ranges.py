@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from ckptfix.formats.errors import UnknownFormatError
+from ckptfix.core.file_errors import UnknownFormatError
 from ckptfix.hub.client import Repo
 from ckptfix.hub.entries import Entry
 from ckptfix.hub.failures import HubError

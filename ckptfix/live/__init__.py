@@ -1,1 +1,1 @@
-"""The only code that imports torch: real models, loaded as the training scripts load them."""
+"""Real training processes: starting them, guarding them, and verifying a resume."""

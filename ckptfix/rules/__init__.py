@@ -8,10 +8,10 @@ import pkgutil
 from collections.abc import Callable, Iterable
 from functools import cache
 
-from ckptfix import laws
-from ckptfix.findings import Finding, Severity
+from ckptfix.core.findings import Finding, Severity
+from ckptfix.core.target import Resume
 from ckptfix.immutable import immutable
-from ckptfix.target import Resume
+from ckptfix.rules import laws
 
 
 @immutable
@@ -23,7 +23,13 @@ class Rule:
 
 @cache
 def all_rules() -> tuple[Rule, ...]:
-    modules = [importlib.import_module(f"{__name__}.{info.name}") for info in pkgutil.iter_modules(__path__)]
+    homes = [__name__, *(f"ckptfix.trainers.{name}.rules" for name in ("diffusers", "sharded", "transformers"))]
+    names = [
+        info.name
+        for home in homes
+        for info in pkgutil.walk_packages(importlib.import_module(home).__path__, f"{home}.")
+    ]
+    modules = [importlib.import_module(name) for name in sorted(names, key=lambda name: name.rpartition(".")[2])]
     return tuple(Rule(m.CODE, m.__doc__ or "", getattr(m, "check", None)) for m in modules if hasattr(m, "CODE"))
 
 

@@ -5,8 +5,8 @@ That is no sign of damage. `ckptfix verify PATH -- COMMAND` and `ckptfix run` se
 
 from collections.abc import Iterator
 
-from ckptfix.findings import Finding, Severity
-from ckptfix.target import Resume
+from ckptfix.core.findings import Finding, Severity
+from ckptfix.core.target import Resume
 
 CODE = "unchecked"
 

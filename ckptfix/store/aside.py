@@ -7,7 +7,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from ckptfix.errors import CkptfixError
+from ckptfix.core.errors import CkptfixError
 from ckptfix.store import disk
 
 _FOLDER = "aside-v1"

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ckptfix.errors import BusyError
+from ckptfix.core.errors import BusyError
 
 LEASE = 60.0  # Seconds for which the claim of a process that can't be seen outlasts its last sign of life.
 _RENEWAL = 5.0

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from ckptfix.errors import CkptfixError
+from ckptfix.core.errors import CkptfixError
 from ckptfix.store import disk, fingerprints, journal, rollback, writing
 from ckptfix.store.changes import Changes, Review
 from ckptfix.store.journal import Entry, Journal

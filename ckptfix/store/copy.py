@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from ckptfix import progress
-from ckptfix.errors import CkptfixError
+from ckptfix.core import progress
+from ckptfix.core.errors import CkptfixError
 from ckptfix.store import disk, writing
 from ckptfix.store.changes import Changes, Review
 

@@ -10,8 +10,8 @@ from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import IO
 
-from ckptfix import progress, wording
-from ckptfix.errors import BusyError, CkptfixError
+from ckptfix.core import progress, wording
+from ckptfix.core.errors import BusyError, CkptfixError
 from ckptfix.store import claims, writing
 
 HOME = ".ckptfix"

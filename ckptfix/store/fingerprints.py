@@ -4,7 +4,7 @@ import hashlib
 import struct
 from pathlib import Path
 
-from ckptfix import bulk
+from ckptfix.core import bulk
 from ckptfix.store import disk
 
 _KIND = "crcs"

@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from ckptfix.process import Record
+from ckptfix.core.process import Record
 from ckptfix.store import disk, record
 
 VERSION = 1

@@ -8,9 +8,9 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 from ckptfix import __version__
-from ckptfix.errors import CkptfixError
+from ckptfix.core.errors import CkptfixError
+from ckptfix.core.file_errors import DamagedFileError
 from ckptfix.formats import jsonfile
-from ckptfix.formats.errors import DamagedFileError
 from ckptfix.immutable import immutable
 from ckptfix.store import disk
 

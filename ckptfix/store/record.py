@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from ckptfix import __version__
-from ckptfix.process import LiveGroup, LiveModel, LiveOptimizer, Parameter, Record, Setup
+from ckptfix.core.process import LiveGroup, LiveModel, LiveOptimizer, Parameter, Record, Setup
 from ckptfix.store import disk
 
 T = TypeVar("T")

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ckptfix.errors import CkptfixError
+from ckptfix.core.errors import CkptfixError
 from ckptfix.store import disk, fingerprints, journal
 from ckptfix.store.fingerprints import Known
 from ckptfix.store.journal import Entry, Journal

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ckptfix import bulk, progress
+from ckptfix.core import bulk, progress
 
 STRIDE = 1 << 24
 _BATCH = 1 << 22

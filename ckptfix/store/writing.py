@@ -13,7 +13,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import IO
 
-from ckptfix import bulk, progress
+from ckptfix.core import bulk, progress
 from ckptfix.store.changes import NewFile
 from ckptfix.store.stream import STRIDE, Stream
 

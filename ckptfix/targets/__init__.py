@@ -4,12 +4,13 @@ import math
 import re
 from collections.abc import Sequence
 
-from ckptfix.errors import CkptfixError
+from ckptfix.core.errors import CkptfixError
+from ckptfix.core.target import Base, Command, Precision, Target
+from ckptfix.core.wording import listed
 from ckptfix.immutable import immutable
-from ckptfix.target import Base, Command, Precision, Target
-from ckptfix.targets import base_model, command, launcher, libraries, passed_on, secrets, shell, trainer_arguments
+from ckptfix.targets import base_model, command, launcher, libraries, secrets, shell
+from ckptfix.targets.scripts import passed_on, trainer_arguments
 from ckptfix.targets.shell_syntax import unresolved
-from ckptfix.wording import listed
 
 # Without the value of one of these flags the others can still be judged, since no default takes its place.
 _INDEPENDENT = (

@@ -3,12 +3,12 @@
 import re
 from pathlib import Path
 
-from ckptfix.checkpoint import Name, State
-from ckptfix.errors import CkptfixError
+from ckptfix.core.checkpoint import Name, State
+from ckptfix.core.errors import CkptfixError
+from ckptfix.core.file_errors import DamagedFileError, UnknownFormatError
+from ckptfix.core.target import Base
 from ckptfix.formats import detect, jsonfile
-from ckptfix.formats.errors import DamagedFileError, UnknownFormatError
-from ckptfix.identity import decoders, model_keys
-from ckptfix.target import Base
+from ckptfix.models import decoders, model_keys
 from ckptfix.targets import secrets
 
 _COMPONENTS = ("unet", "transformer", "text_encoder", "text_encoder_2")

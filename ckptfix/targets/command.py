@@ -6,8 +6,8 @@ import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePath
 
-from ckptfix.errors import CkptfixError
-from ckptfix.target import Command
+from ckptfix.core.errors import CkptfixError
+from ckptfix.core.target import Command
 from ckptfix.targets import launcher, secrets, shell
 from ckptfix.targets.shell_syntax import needs_shell, unresolved
 

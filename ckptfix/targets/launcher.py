@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any
 
-from ckptfix.errors import CkptfixError
-from ckptfix.sharding import Engine
-from ckptfix.target import Launch, Precision
+from ckptfix.core.errors import CkptfixError
+from ckptfix.core.sharding import Engine
+from ckptfix.core.target import Launch, Precision
 from ckptfix.targets import shell
 from ckptfix.targets.shell_syntax import unresolved
 

@@ -6,8 +6,8 @@ import re
 import sys
 from pathlib import Path
 
-from ckptfix.errors import CkptfixError
-from ckptfix.target import Libraries
+from ckptfix.core.errors import CkptfixError
+from ckptfix.core.target import Libraries
 
 NAMES = ("torch", "diffusers", "transformers", "accelerate", "peft", "numpy")
 _PROBE = """

@@ -4,10 +4,9 @@ import sys
 from dataclasses import replace
 from pathlib import PurePath
 
-from ckptfix.layouts import choice
-from ckptfix.process import Setup
-from ckptfix.target import Base, Command, Launch, Precision, Target
-from ckptfix.targets import command, libraries
+from ckptfix.core.process import Setup
+from ckptfix.core.target import Base, Command, Launch, Precision, Target
+from ckptfix.targets import choice, command, libraries
 
 _BASE = ("pretrained_model_name_or_path", "model_config_name_or_path")
 # Another script's other flags may mean anything, and the process shows what came of them.

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from ckptfix.errors import CkptfixError
+from ckptfix.core.errors import CkptfixError
 
 _PARENTHESES = r"\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)"
 _EXPANSION = rf"\${_PARENTHESES}|\$\{{(?:[^{{}}]|\{{[^{{}}]*\}})*\}}|\$[A-Za-z_]\w*(?!\w)|\$[0-9@*#?!$]|`[^`]*`"

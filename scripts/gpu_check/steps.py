@@ -20,7 +20,11 @@ Step = Callable[[Bench], str]
 CHECKPOINT = "out/checkpoint-4"
 RESUME = ("--resume_from_checkpoint", CHECKPOINT)
 UNDER_HOOK = (*CKPTFIX, "run", "--")
-DEVICE_TESTS = ("tests/live/test_devices.py", "tests/live/test_families.py", "tests/hook/test_guard.py")
+DEVICE_TESTS = (
+    "tests/live/verify/test_devices.py",
+    "tests/live/verify/test_families.py",
+    "tests/live/guard/test_guard.py",
+)
 _TOLERANCE = 1e-2  # A GPU's kernels need not give the same bits twice.
 _ROOM_FOR_WORK = 4e9  # Bytes, for a step's activations and for the small steps that run beside it.
 _ONE_LARGE_MODEL = threading.Lock()

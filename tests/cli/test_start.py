@@ -11,11 +11,11 @@ from ckptfix.targets import libraries
 from tests.support import ROOT
 
 ONLY_FOR_OTHERS = (
-    "ckptfix.hook ckptfix.live ckptfix.script ckptfix.plan ckptfix.hub.client ckptfix.operations.changing"
-    " ckptfix.operations.survey importlib.metadata rich yaml subprocess"
+    "ckptfix.live ckptfix.commands.plan ckptfix.hub.client ckptfix.commands.apply_fixes"
+    " ckptfix.commands.runs.survey importlib.metadata rich yaml subprocess"
 )
 INSPECTS_WITH = (
-    "advice completion examples exit_codes json_report lazy main options progress_bar running screen text_report"
+    "advice completion examples exit_codes json_report lazy main options progress_bar dispatch screen text_report"
     " verify_report"
 )
 

@@ -27,9 +27,9 @@ def as_file(data):
 
 def exercise(path, data):
     """What is read can be scanned and computed with, and is written as a file that reads the same."""
+    from ckptfix.core.file_errors import DamagedFileError, UnknownFormatError
+    from ckptfix.core.tensor import tensors_in
     from ckptfix.formats import detect, jsonfile, safetensors, scan, torchzip, values
-    from ckptfix.formats.errors import DamagedFileError, UnknownFormatError
-    from ckptfix.formats.tensor import tensors_in
 
     def described(content):
         tensors = tensors_in(content.value if is_torch else dict(sorted(content.tensors.items())))

@@ -14,12 +14,12 @@ from accelerate import Accelerator
 from accelerate.utils import load as accelerate_load
 from torch._weights_only_unpickler import _get_allowed_globals
 
-from ckptfix.checkpoint import OptimizerKind
+from ckptfix.core.checkpoint import OptimizerKind
+from ckptfix.core.tensor import Tensor
 from ckptfix.formats import detect, safe_loading, torchzip
 from ckptfix.formats.inert import Global
-from ckptfix.formats.tensor import Tensor
-from ckptfix.identity import moments
-from ckptfix.layouts import accelerate_state
+from ckptfix.models.optimizers import moments
+from ckptfix.saves import accelerate_state
 from tests.support import Report, contents, editing, environment
 
 TORCH_OPTIMIZERS = [

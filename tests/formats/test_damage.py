@@ -12,8 +12,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ckptfix.core.file_errors import DamagedFileError, UnknownFormatError
 from ckptfix.formats import detect, scan
-from ckptfix.formats.errors import DamagedFileError, UnknownFormatError
 from ckptfix.formats.inert import Call
 
 SAFETENSORS = safetensors.torch.save({"a": torch.ones(25), "b": torch.ones(2)})

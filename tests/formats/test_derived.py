@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import torch
 
+from ckptfix.core.dtypes import FLOAT32
+from ckptfix.core.tensor import CHUNK
 from ckptfix.formats import derived, detect, values
-from ckptfix.formats.dtypes import FLOAT32
-from ckptfix.formats.tensor import CHUNK
 
 
 def lazy(tmp_path, *tensors):

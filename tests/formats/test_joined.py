@@ -5,9 +5,9 @@ from itertools import pairwise, product
 import numpy as np
 import pytest
 
+from ckptfix.core.dtypes import FLOAT32
+from ckptfix.core.tensor import CHUNK, Held, Tensor
 from ckptfix.formats import joined, values
-from ckptfix.formats.dtypes import FLOAT32
-from ckptfix.formats.tensor import CHUNK, Held, Tensor
 
 
 @pytest.mark.parametrize(

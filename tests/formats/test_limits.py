@@ -9,8 +9,8 @@ import zipfile
 import pytest
 import torch
 
+from ckptfix.core.file_errors import UnknownFormatError
 from ckptfix.formats import detect, limits
-from ckptfix.formats.errors import UnknownFormatError
 from tests.formats.fuzzing import as_file
 from tests.support import ROOT
 

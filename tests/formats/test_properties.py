@@ -9,9 +9,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ckptfix.core.dtypes import FLOAT32
+from ckptfix.core.file_errors import DamagedFileError
 from ckptfix.formats import derived, detect, scan, values
-from ckptfix.formats.dtypes import FLOAT32
-from ckptfix.formats.errors import DamagedFileError
 from tests.formats import fuzzing
 
 SEEDS = [*fuzzing.seeds("torch"), *fuzzing.seeds("safetensors")]

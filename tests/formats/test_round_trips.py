@@ -12,10 +12,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ckptfix.formats import detect, dtypes, scan, torchzip, values
+from ckptfix.core import dtypes
+from ckptfix.core import tensor as tensor_module
+from ckptfix.core.tensor import FileRange, Tensor
+from ckptfix.formats import detect, scan, torchzip, values
 from ckptfix.formats import safetensors as our_safetensors
-from ckptfix.formats import tensor as tensor_module
-from ckptfix.formats.tensor import FileRange, Tensor
 
 TORCH_DTYPES = [d for d in dtypes.ALL if not d.name.startswith("q") and hasattr(torch, d.name)]
 SAFETENSORS_DTYPES = [d for d in TORCH_DTYPES if d.safetensors]

@@ -181,7 +181,7 @@ def ckptfix(*words):
 
 
 def import_for_forks():
-    for module in ("accelerate", "torch._dynamo", "ckptfix.live.interception", "ckptfix.live.guard.patches"):
+    for module in ("accelerate", "torch._dynamo", "ckptfix.live.verify.interception", "ckptfix.live.guard.patches"):
         importlib.import_module(module)
 
 

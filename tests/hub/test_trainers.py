@@ -5,9 +5,11 @@ import shlex
 import torch
 
 from tests.support import Report, cli, editing
-from tests.trainers import train
-from tests.trainers.conftest import in_own_folder, quick_collections  # noqa: F401
-from tests.trainers.runs import KOHYA, ending, stopped
+from tests.trainers.transformers import train
+from tests.trainers.transformers.conftest import (
+    quick_collections,  # noqa: F401
+)
+from tests.trainers.transformers.runs import KOHYA, ending, stopped
 
 
 def steps(hub):

@@ -6,9 +6,9 @@ import shutil
 import safetensors.torch
 import torch
 
-from ckptfix.process import Record, Setup
+from ckptfix.core.process import Record, Setup
 from ckptfix.store import record
-from tests import models
+from tests import tiny_models
 from tests.runs import FolderRun, PlainRun
 from tests.support import BASES, WEIGHTS, Report, editing, editing_json, rename_keys
 from tests.trainer import Trainer
@@ -119,11 +119,11 @@ def zero_the_tail(folder):
 
 
 def full(folder):
-    return FolderRun({"unet": models.unet()}).with_ema().train().save(folder)
+    return FolderRun({"unet": tiny_models.unet()}).with_ema().train().save(folder)
 
 
 def sharded(folder):
-    run = FolderRun({"unet": models.unet()})
+    run = FolderRun({"unet": tiny_models.unet()})
     run.shard_size = "80KB"
     return run.train().save(folder)
 
@@ -135,30 +135,30 @@ def logged(folder):
 
 
 def second_of_two(folder):
-    run = PlainRun({"model": models.small()})
-    run.registered = [models.small()]
+    run = PlainRun({"model": tiny_models.small()})
+    run.registered = [tiny_models.small()]
     run.train(1).save(folder.with_name("checkpoint-1"))
     return run.train(1).save(folder)
 
 
 def plain(folder):
-    return PlainRun({"model": models.small()}).train().save(folder)
+    return PlainRun({"model": tiny_models.small()}).train().save(folder)
 
 
 def inversion(folder):
-    encoder = models.clip()
+    encoder = tiny_models.clip()
     return PlainRun({"encoder": encoder}, trained=[encoder.get_input_embeddings().weight]).train().save(folder)
 
 
 def flux_with_text_encoder(folder):
-    run = FolderRun({"transformer": models.flux(), "text_encoder": models.clip()})
+    run = FolderRun({"transformer": tiny_models.flux(), "text_encoder": tiny_models.clip()})
     run.optimizers = [torch.optim.AdamW([{"params": model.parameters()} for model in run.models.values()])]
     run.schedulers = [torch.optim.lr_scheduler.LambdaLR(run.optimizers[0], lambda _: 1)]
     return run.train().save(folder)
 
 
 def control_flux(folder):
-    return FolderRun({"transformer": models.flux(in_channels=8, out_channels=4)}).train().save(folder)
+    return FolderRun({"transformer": tiny_models.flux(in_channels=8, out_channels=4)}).train().save(folder)
 
 
 def train_tokens(saved):

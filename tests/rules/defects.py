@@ -46,9 +46,9 @@ from tests.rules.causes import (
     write,
     zero_the_tail,
 )
-from tests.sharded.defects import cases as sharded_cases
 from tests.support import BASES, WEIGHTS, rename_keys, swap_layers
 from tests.trainer import Trainer
+from tests.trainers.sharded.defects import cases as sharded_cases
 
 FIRST = "unet.down_blocks.0.attentions.0.transformer_blocks.0.attn1.to_q.lora"
 SD = BASES / "tiny-sd"

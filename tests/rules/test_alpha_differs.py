@@ -4,10 +4,10 @@ import pytest
 import torch
 from diffusers import StableDiffusionPipeline
 
-from tests import models
-from tests.models import FLUX_LAYERS, SD
+from tests import tiny_models
 from tests.runs import LoraRun
 from tests.support import WEIGHTS, Report, contents
+from tests.tiny_models import FLUX_LAYERS, SD
 from tests.trainer import Trainer
 
 FLUX = ["--", "python", "train_dreambooth_lora_flux.py"]
@@ -15,7 +15,7 @@ FLUX = ["--", "python", "train_dreambooth_lora_flux.py"]
 
 def start(alpha, **lora):
     torch.manual_seed(0)
-    return LoraRun(models.flux(), FLUX_LAYERS, records=True, lora_alpha=alpha, **lora)
+    return LoraRun(tiny_models.flux(), FLUX_LAYERS, records=True, lora_alpha=alpha, **lora)
 
 
 @pytest.mark.parametrize(

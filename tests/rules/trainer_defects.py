@@ -7,7 +7,19 @@ import torch
 from tests.rules.causes import both, cut, edit, remove, renamed, save, write
 from tests.rules.defects import Defect
 from tests.support import rename_keys
-from tests.trainers.runs import ADAPTER, MODEL, STATE, adapted, four_bit, kohya, p_tuned, stating, stopped, vit, whole
+from tests.trainers.transformers.runs import (
+    ADAPTER,
+    MODEL,
+    STATE,
+    adapted,
+    four_bit,
+    kohya,
+    p_tuned,
+    stating,
+    stopped,
+    vit,
+    whole,
+)
 
 CONFIG, TRAIN = "adapter_config.json", "-- python train.py"
 SCALER = torch.amp.GradScaler("cpu").state_dict()

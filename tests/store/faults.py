@@ -18,7 +18,7 @@ from contextlib import redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 
 from ckptfix.cli.main import main
-from ckptfix.errors import CkptfixError
+from ckptfix.core.errors import CkptfixError
 from ckptfix.store import commit, copy, disk, journal, rollback
 from ckptfix.store.changes import Changes, NewFile
 from ckptfix.store.stream import Stream

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from ckptfix import plan
+from ckptfix.commands import plan
 from ckptfix.store import disk, record
 from tests.support import ROOT, WEIGHTS, Report, cli, contents, editing_json
 

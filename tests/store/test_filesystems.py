@@ -17,8 +17,8 @@ import pytest
 import safetensors.torch
 import torch
 
-from ckptfix import bulk
-from ckptfix.errors import BusyError
+from ckptfix.core import bulk
+from ckptfix.core.errors import BusyError
 from ckptfix.formats import detect, torchzip
 from ckptfix.formats import safetensors as ours
 from ckptfix.store import claims, commit, disk, journal, writing

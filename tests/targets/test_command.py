@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from ckptfix.errors import CkptfixError
-from ckptfix.target import Precision
+from ckptfix.core.errors import CkptfixError
+from ckptfix.core.target import Precision
 from ckptfix.targets import TargetOptions, resolve
 from tests.stack import needs_bare_clip_keys
 from tests.support import WEIGHTS, Report, cli

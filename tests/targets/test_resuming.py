@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from ckptfix.targets import command, resuming
-from tests.sharded.support import source
+from ckptfix.targets import command
+from ckptfix.targets.scripts import resuming
 from tests.support import Report, Sample
+from tests.trainers.sharded.support import source
 
 STOCK = "python train_dreambooth_lora.py --train_text_encoder"
 BY_NAME = """

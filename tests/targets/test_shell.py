@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from ckptfix.errors import CkptfixError
+from ckptfix.core.errors import CkptfixError
 from ckptfix.targets import TargetOptions, command, resolve
 from tests.support import Report
 

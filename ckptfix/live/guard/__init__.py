@@ -1,1 +1,1 @@
-"""The training hook inside the process: around each load, before the first step, and at each save."""
+"""The training hook: choose the checkpoint, check each load and the first step, and watch over the saves."""

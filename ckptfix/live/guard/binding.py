@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from ckptfix.errors import ResumeError
-from ckptfix.live import naming
-from ckptfix.live.guard.describing import bare
-from ckptfix.lora.keys import A
-from ckptfix.wording import count
+from ckptfix.core.errors import ResumeError
+from ckptfix.core.wording import count
+from ckptfix.live.process import naming
+from ckptfix.live.process.describing import bare
+from ckptfix.models.lora.keys import A
 
 
 def widen(optimizers: Sequence[Any], *, has_autocast: bool, has_scaler: bool) -> int:

@@ -3,18 +3,18 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from ckptfix.checkpoint import Certainty, Name, OptimizerKind
-from ckptfix.errors import ResumeError
-from ckptfix.findings import Finding, Severity
-from ckptfix.hook import reports, voice
-from ckptfix.identity.decide import Identity
-from ckptfix.layouts import accelerate_state as state
-from ckptfix.layouts import choice
-from ckptfix.live import compare, naming
-from ckptfix.live.compare import Process
-from ckptfix.proof import Proof
+from ckptfix.core.checkpoint import Certainty, Name, OptimizerKind
+from ckptfix.core.errors import ResumeError
+from ckptfix.core.findings import Finding, Severity
+from ckptfix.core.proof import Proof
+from ckptfix.core.target import Resume
+from ckptfix.live.guard import messages, reports
+from ckptfix.live.process import compare, naming
+from ckptfix.live.process.compare import Process
+from ckptfix.models.optimizers.decide import Identity
 from ckptfix.rules import unchecked
-from ckptfix.target import Resume
+from ckptfix.saves import accelerate_state as state
+from ckptfix.targets import choice
 
 
 def after_load(process: Process, resume: Resume, rank: int, proof: Proof | None = None) -> list[Finding]:
@@ -55,7 +55,7 @@ def _is_fatal(finding: Finding, process: Process, resume: Resume) -> bool:
         return bool(process.optimizers)
     if finding.code == "ema-not-restored" and not _has_average(process, resume):
         # Only the main process may have one, and a script of its own may keep it in a way that ckptfix can't find.
-        return voice.is_main() and not is_own_script
+        return messages.is_main() and not is_own_script
     if finding.code == "moments-not-restored":
         return not _may_have_converted_state(process, resume)
     return True

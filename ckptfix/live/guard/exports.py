@@ -3,12 +3,12 @@
 import re
 from dataclasses import replace
 
-from ckptfix.layouts.models import BY_ACCELERATE
-from ckptfix.live import naming, tensors
-from ckptfix.live.compare import Process
-from ckptfix.operations import settling
-from ckptfix.operations.settling import Settled
-from ckptfix.target import Resume
+from ckptfix.core.target import Resume
+from ckptfix.live.guard import preparation
+from ckptfix.live.guard.preparation import Settled
+from ckptfix.live.process import naming, tensors
+from ckptfix.live.process.compare import Process
+from ckptfix.saves.model_files import BY_ACCELERATE
 
 
 def left_out(settled: Settled, process: Process) -> Settled:
@@ -20,7 +20,7 @@ def left_out(settled: Settled, process: Process) -> Settled:
     if not any(re.fullmatch(BY_ACCELERATE, file) for file in unused) or _has_arrived(resume, process):
         return settled
     without_hook = replace(resume.target, setup=replace(resume.target.setup, has_load_hook=False))
-    inspection = settling.judged(settled.folder, without_hook)
+    inspection = preparation.judged(settled.folder, without_hook)
     plain = inspection.resume if inspection else None
     if plain is None or not _has_arrived(plain, process):
         return settled

@@ -10,19 +10,28 @@ from typing import Any
 
 import torch
 
-from ckptfix.errors import ResumeError
-from ckptfix.hook import reports, voice
-from ckptfix.hook.latest import INTENT
-from ckptfix.layouts import run_folder
-from ckptfix.live import naming, tensors
-from ckptfix.live.compare import GLANCE, Process
-from ckptfix.live.guard import binding, comparing, describing, mending, ranks, stops, suspicions, torch_hooks
+from ckptfix.core.errors import ResumeError
+from ckptfix.core.target import Resume
+from ckptfix.core.wording import count
+from ckptfix.live.guard import (
+    binding,
+    comparing,
+    mending,
+    messages,
+    preparation,
+    ranks,
+    reports,
+    stops,
+    suspicions,
+    torch_hooks,
+)
 from ckptfix.live.guard.binding import Snapshot
+from ckptfix.live.guard.latest import INTENT
 from ckptfix.live.guard.loading import Loaded
-from ckptfix.operations import settling
-from ckptfix.operations.settling import Settled
-from ckptfix.target import Resume
-from ckptfix.wording import count
+from ckptfix.live.guard.preparation import Settled
+from ckptfix.live.process import describing, naming, tensors
+from ckptfix.live.process.compare import GLANCE, Process
+from ckptfix.trainers import run_folder
 
 
 class FirstStep:
@@ -74,19 +83,19 @@ class FirstStep:
         INTENT.asked = INTENT.picked = None  # A notebook's next run may well start afresh.
         self.disarm()
         if load and load.copy:
-            settling.discard_copy(load.copy)
+            preparation.discard_copy(load.copy)
 
     def widen(self, optimizers: Sequence[Any]) -> int:
         accelerator = self._accelerator
         widened = binding.widen(optimizers, has_autocast=accelerator.native_amp, has_scaler=bool(accelerator.scaler))
         if widened:
-            voice.say(f"keeping {count(widened, 'trained parameter')} in fp32, which fp16 training needs")
+            messages.say(f"keeping {count(widened, 'trained parameter')} in fp32, which fp16 training needs")
         return widened
 
     def secure(self) -> bool:
         """Undo what would keep the optimizer from training the model. Return whether a parameter had to change."""
         if rebound := self._snapshot.rebind() if self._snapshot else 0:
-            voice.say(reports.rebound(rebound))
+            messages.say(reports.rebound(rebound))
         return bool(self.widen(self._accelerator._optimizers) or rebound)
 
     def loaded(self, load: Loaded) -> None:
@@ -101,7 +110,7 @@ class FirstStep:
         was_changed, process = self.secure(), self._process()
         wrappers = binding.wrappers(process.models)
         if any([binding.resync(wrapper) for wrapper in wrappers]):  # noqa: C419
-            voice.say("the parameters had changed since `prepare`, so DDP was made to share their gradients again")
+            messages.say("the parameters had changed since `prepare`, so DDP was made to share their gradients again")
         self._compare(process, may_mend=was_changed)
 
     def _before_step(self, optimizer: Any) -> None:
@@ -144,23 +153,23 @@ class FirstStep:
         resume = comparing.without_settings(resume)  # It may also set its own rate.
         comparing.require_equal(process, resume, excused="weights-not-restored" if adjusted else None)
         if adjusted:
-            voice.say(f"warning: the script has altered {count(adjusted, 'restored weight')} before its first step")
+            messages.say(f"warning: the script has altered {count(adjusted, 'restored weight')} before its first step")
 
     def _compare_unloaded(self, process: Process) -> None:
         """The script never called `load_state`. It may have loaded some other way, or not at all."""
         folder = self._asked_for()
         if folder is None:
             return _tell_of_fresh_start(process)
-        with settling.reading(folder):
-            inspection = settling.judged(folder, describing.target(self._accelerator, process))
+        with preparation.reading(folder):
+            inspection = preparation.judged(folder, describing.target(self._accelerator, process))
             resume = inspection and inspection.resume
             if not (inspection and resume and resume.checkpoint.weights):
                 message = f"{folder} was NOT compared with the process: the script loads it by its own means, if at all"
-                return voice.say(message)
+                return messages.say(message)
             process.average = naming.average() if resume.checkpoint.average else None
             differences = comparing.require_equal(process, resume)
         for line in reports.of_load(Settled(folder, inspection), resume, differences, []):
-            voice.say(line)
+            messages.say(line)
         return None
 
     def _asked_for(self) -> Path | None:
@@ -180,7 +189,7 @@ def _tell_of_fresh_start(process: Process) -> None:
             f"there is no {asked}, so the script would start again at step 0 and save over its checkpoints. "
             f"Resume from {older[-1]}, or leave the flag out to start again."
         )
-    voice.say(f"nothing was resumed: training starts at step 0, although there is a {older[-1]}")
+    messages.say(f"nothing was resumed: training starts at step 0, although there is a {older[-1]}")
 
 
 def _glance(process: Process) -> str:

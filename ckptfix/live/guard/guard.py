@@ -10,19 +10,18 @@ from typing import Any
 
 import torch
 
-from ckptfix.errors import CkptfixError
-from ckptfix.hook import keeping, latest, reports, voice
-from ckptfix.hook.latest import INTENT
-from ckptfix.layouts import run_folder
-from ckptfix.layouts.accelerate_state import OPTIMIZER
-from ckptfix.live.compare import Process
-from ckptfix.live.guard import describing, saving, stops
+from ckptfix.core.errors import CkptfixError
+from ckptfix.live.guard import deletions, fallback, latest, messages, preparation, reports, saving, stops
 from ckptfix.live.guard.first_step import FirstStep
 from ckptfix.live.guard.health import Health
+from ckptfix.live.guard.latest import INTENT
 from ckptfix.live.guard.loading import Load, Loaded, attempt
 from ckptfix.live.guard.own_saves import OwnSaves
-from ckptfix.operations import fallback, settling
+from ckptfix.live.process import describing
+from ckptfix.live.process.compare import Process
+from ckptfix.saves.accelerate_state import OPTIMIZER
 from ckptfix.store import activity
+from ckptfix.trainers import run_folder
 
 
 class Guard:
@@ -114,7 +113,7 @@ class Guard:
         self._is_untouched, self.own_saves.is_settled = False, True
         self._require_health(folder)
         if folder:
-            keeping.refuse_saving_beside(folder)
+            deletions.refuse_saving_beside(folder)
 
     def after_save(self, folder: Path, process: Callable[[], Process]) -> None:
         saving.note_save(folder, self._accelerator, process)
@@ -133,7 +132,7 @@ class Guard:
         """The scripts rotate before they save, and count the checkpoints that were skipped as good ones."""
         if self._is_busy or not os.path.isfile(folder / OPTIMIZER):  # noqa: PTH113
             return delete()
-        if keeping.was_shown() and folder.resolve() != self.stop.last_good:  # A notebook may go on to other runs.
+        if deletions.was_shown() and folder.resolve() != self.stop.last_good:  # A notebook may go on to other runs.
             return delete()
         self._require_health(folder)
         others = [path.resolve() for path in run_folder.read(folder.parent).checkpoints if path.name != folder.name]
@@ -152,7 +151,7 @@ class Guard:
             with stops.attempting("the precision of the trained parameters"):
                 self._first.widen(optimizers)
         except CkptfixError as error:
-            raise voice.stopping(error) from None
+            raise messages.stopping(error) from None
 
     def _note_prepared(self) -> None:
         with stops.attempting("the first step"):
@@ -169,7 +168,7 @@ class Guard:
 
     def _begin_load(self, folder: Path, lock: ExitStack) -> Load | None:
         """Repair the folder for this process, and hold it still. Return None if ckptfix can't describe the process."""
-        accelerator, job = self._accelerator, settling.job_of(self._accelerator.num_processes)
+        accelerator, job = self._accelerator, preparation.job_of(self._accelerator.num_processes)
         # Nothing has been loaded yet, so a run that is under way can go on as it was.
         with self.stop.loading(folder, is_final=not self._first.has_stepped), stops.attempting(f"the load of {folder}"):
             self._first.secure()
@@ -178,9 +177,9 @@ class Guard:
             with fallback.naming_another(folder, target, lossy=self.lossy):
                 if process.optimizers:
                     _refuse_unfinished(folder)
-                settled = lock.enter_context(settling.settled(folder, target, lossy=self.lossy, job=job))
+                settled = lock.enter_context(preparation.settled(folder, target, lossy=self.lossy, job=job))
             for line in reports.of_repair(folder, settled):
-                voice.say(line, on_any_rank=True)
+                messages.say(line, on_any_rank=True)
             return Load(accelerator, process, folder, settled)
         return None
 
@@ -204,12 +203,12 @@ def _refuse_unfinished(folder: Path) -> None:
     is_wanted = latest.is_typed(folder) or folder.resolve() == INTENT.picked
     if not is_wanted and fallback.is_unfinished(folder, fallback.before(folder)):
         message = f"the save of {folder} never finished; `ckptfix repair` can make a warm start of it."
-        raise settling.DamagedCheckpointError(message)
+        raise preparation.DamagedCheckpointError(message)
 
 
 def _vacate(folder: Path) -> None:
     """accelerate refuses to save under one of its own names twice."""
-    was_passed_over = folder.resolve() in INTENT.skipped or keeping.take_refused(folder)
+    was_passed_over = folder.resolve() in INTENT.skipped or deletions.take_refused(folder)
     if was_passed_over and folder.is_dir() and not activity.is_being_written(folder):
         INTENT.skipped.pop(folder.resolve(), None)
         saving.set_aside(folder)

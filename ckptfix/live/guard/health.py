@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 
-from ckptfix.errors import ResumeError
-from ckptfix.live.guard import describing
-from ckptfix.live.tensors import is_finite
-from ckptfix.rules import scaler_collapsed, weights_not_finite
-from ckptfix.wording import count
+from ckptfix.core.errors import ResumeError
+from ckptfix.core.wording import count
+from ckptfix.live.process import describing
+from ckptfix.live.process.tensors import is_finite
+from ckptfix.rules.state import scaler_collapsed
+from ckptfix.rules.weights import weights_not_finite
 
 _KEPT = "Nothing was saved or deleted, so the last good checkpoint is still there."
 

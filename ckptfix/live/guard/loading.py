@@ -7,17 +7,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ckptfix.errors import ResumeError
-from ckptfix.hook import reports, voice
-from ckptfix.layouts import accelerate_state as state
-from ckptfix.layouts import choice
-from ckptfix.live import diagnoses, naming
-from ckptfix.live.compare import Process
-from ckptfix.live.guard import comparing, exports, mending, stops
+from ckptfix.core.errors import ResumeError
+from ckptfix.core.target import Resume
+from ckptfix.core.wording import count, listed
+from ckptfix.live.guard import comparing, exports, mending, messages, reports, stops
 from ckptfix.live.guard.binding import Snapshot
-from ckptfix.operations.settling import Settled
-from ckptfix.target import Resume
-from ckptfix.wording import count, listed
+from ckptfix.live.guard.preparation import Settled
+from ckptfix.live.process import diagnoses, naming
+from ckptfix.live.process.compare import Process
+from ckptfix.saves import accelerate_state as state
+from ckptfix.targets import choice
 
 
 @dataclass
@@ -88,7 +87,7 @@ class Load:
         mending.settings_of_warm_start(process.optimizers, self._settings)
         self.loaded.resume, self.loaded.initial = resume, process.initial
         for line in reports.of_load(self._settled, resume, differences, notes):
-            voice.say(line)
+            messages.say(line)
         return None
 
     def _of_unsaved(self, resume: Resume, saved: set[int]) -> list[str]:
@@ -111,7 +110,7 @@ class Load:
         self.loaded.is_understood = False
         if is_first and not changed:
             self.loaded.unsaved = {id(parameter): process.initial[id(parameter)] for parameter in trained}
-        voice.say(
+        messages.say(
             f"{self._settled.folder} was NOT compared with the process, since ckptfix can't read this kind of "
             f"checkpoint. Loading it changed {changed:,} of {count(len(trained), 'trained weight')}"
         )

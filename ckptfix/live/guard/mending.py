@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from ckptfix.checkpoint import Name
-from ckptfix.formats.tensor import Tensor
-from ckptfix.identity import matching
-from ckptfix.live import compare, devices, naming, tensors
-from ckptfix.live.compare import GLANCE, Process
-from ckptfix.target import Resume
+from ckptfix.core.checkpoint import Name
+from ckptfix.core.target import Resume
+from ckptfix.core.tensor import Tensor
+from ckptfix.live.process import compare, devices, naming, tensors
+from ckptfix.live.process.compare import GLANCE, Process
+from ckptfix.models import matching
 
 _ALIKE = 0.7  # Keeping only the signs of normal numbers leaves a cosine of 0.8.
 

@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-from ckptfix.hook import aliases, voice
+from ckptfix.live.frameworks import aliases
+from ckptfix.live.guard import messages
 
 _DEPTH = 4  # How deep in dicts and lists a state dict is looked for.
 
@@ -38,7 +39,7 @@ class OwnSaves:
         """Until now, the file may have been a final export, or the first part of a save that uses `save_state`."""
         if self._pending and not self.is_settled:
             self.is_settled = True
-            voice.say(
+            messages.say(
                 f"this script's saves are NOT guarded: it writes {self._pending} by itself, and not with accelerate's "
                 "save_state. Nothing keeps it from saving a run that has gone NaN, or from deleting the last good file",
                 on_any_rank=True,

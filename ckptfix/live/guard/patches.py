@@ -7,9 +7,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from ckptfix.errors import ResumeError
-from ckptfix.hook import voice
-from ckptfix.hook.latest import INTENT
+from ckptfix.core.errors import ResumeError
+from ckptfix.live.guard import messages
+from ckptfix.live.guard.latest import INTENT
 
 if TYPE_CHECKING:
     from ckptfix.live.guard.guard import Guard
@@ -36,7 +36,7 @@ def guard(accelerator: Any, *, lossy: bool) -> "Guard | None":
     if id(accelerator) in _guards:
         _guards[id(accelerator)].lossy |= lossy
     elif (engine := accelerator.distributed_type.value) in ("DEEPSPEED", "FSDP", "MEGATRON_LM", "XLA", "TPU"):
-        voice.say(f"this run is NOT guarded: the hook can't compare a run under {engine} with its files")
+        messages.say(f"this run is NOT guarded: the hook can't compare a run under {engine} with its files")
         _unguarded.add(engine)
         _require_same_pick()
     else:
@@ -54,7 +54,7 @@ def _require_same_pick() -> None:
             with stops.attempting("the ranks' agreement on a checkpoint"):
                 ranks.require_agreement(INTENT.picked)
         except ResumeError as error:
-            raise voice.stopping(error) from None
+            raise messages.stopping(error) from None
 
 
 def guard_all(accelerate: ModuleType, *, lossy: bool) -> None:
@@ -92,18 +92,19 @@ def watch(torch: ModuleType, *, lossy: bool) -> None:
 
 def _tell_if_unguarded() -> None:
     if not _unguarded and not any(guard.has_prepared for guard in guards()):
-        voice.say("this run is NOT guarded: it steps an optimizer, and has given nothing to an accelerate Accelerator")
+        messages.say(
+            "this run is NOT guarded: it steps an optimizer, and has given nothing to an accelerate Accelerator"
+        )
 
 
 @cache
 def _patch(kind: type) -> None:
-    from ckptfix.hook import keeping
-    from ckptfix.live.guard import own_saves
+    from ckptfix.live.guard import deletions, own_saves
 
     for method, action in _METHODS.items():
         setattr(kind, method, _through_guard(getattr(kind, method), action))
-    keeping.reviewers.append(_deleting)
-    keeping.watch_deletions()
+    deletions.reviewers.append(_deleting)
+    deletions.watch_deletions()
     own_saves.listeners.append(_writing)
     own_saves.watch()
 

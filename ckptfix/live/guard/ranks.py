@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ckptfix.errors import ResumeError
-from ckptfix.layouts import run_folder
-from ckptfix.live import tensors
-from ckptfix.live.compare import GLANCE
+from ckptfix.core.errors import ResumeError
+from ckptfix.live.process import tensors
+from ckptfix.live.process.compare import GLANCE
+from ckptfix.trainers import run_folder
 
 _rounds = count()
 

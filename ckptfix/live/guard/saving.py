@@ -6,19 +6,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ckptfix.hook import keeping, voice
-from ckptfix.hook.latest import INTENT
-from ckptfix.layouts.accelerate_state import RANDOM_STATE
-from ckptfix.live import diagnoses
-from ckptfix.live.compare import Process
-from ckptfix.live.guard import describing
-from ckptfix.process import Record, Setup
+from ckptfix.core.process import Record, Setup
+from ckptfix.live.guard import deletions, messages
+from ckptfix.live.guard.latest import INTENT
+from ckptfix.live.process import describing, diagnoses
+from ckptfix.live.process.compare import Process
+from ckptfix.saves.accelerate_state import RANDOM_STATE
 from ckptfix.store import aside, disk, record
 
 
 def make_room(folder: Path, since: float, last: str = RANDOM_STATE) -> None:
     """`since` is the time at which this run began, and `last` is the file that a save writes last."""
-    was_refused = keeping.take_refused(folder)
+    was_refused = deletions.take_refused(folder)
     if (INTENT.skipped.pop(folder.resolve(), False) or was_refused) and folder.is_dir():
         kept = set_aside(folder)
         folder.mkdir(exist_ok=True)
@@ -32,7 +31,7 @@ def make_room(folder: Path, since: float, last: str = RANDOM_STATE) -> None:
 def set_aside(folder: Path) -> Path:
     """Move a checkpoint that was skipped, before a save takes its name, and return where it now is."""
     kept = aside.put(folder)
-    voice.say(f"the {folder.name} that was skipped is kept in {kept}")
+    messages.say(f"the {folder.name} that was skipped is kept in {kept}")
     return kept
 
 
@@ -59,7 +58,7 @@ def note_save(folder: Path, accelerator: Any, get_process: Callable[[], Process]
         note = Record(target.setup, target.command.script, base, versions, processes, _fingerprints(folder))
         record.write(folder, note)
     except Exception as error:  # The checkpoint is whole without it.
-        voice.say(f"the record of {folder} could not be written: {diagnoses.summary(error)}")
+        messages.say(f"the record of {folder} could not be written: {diagnoses.summary(error)}")
 
 
 def _base_of(process: Process) -> str | None:
@@ -82,4 +81,4 @@ def _write(folder: Path, note: Record) -> None:
     try:
         record.write(folder, note)
     except OSError as error:  # The checkpoint is whole without it.
-        voice.say(f"the record of {folder} could not be written: {error}")
+        messages.say(f"the record of {folder} could not be written: {error}")

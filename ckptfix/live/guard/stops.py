@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ckptfix.errors import CkptfixError, ResumeError, UnsupportedError
-from ckptfix.hook import keeping, voice
-from ckptfix.layouts.folder import Folder
-from ckptfix.live import diagnoses
-from ckptfix.operations.settling import DamagedCheckpointError
+from ckptfix.core.errors import CkptfixError, ResumeError, UnsupportedError
+from ckptfix.live.guard import deletions, messages
+from ckptfix.live.guard.preparation import DamagedCheckpointError
+from ckptfix.live.process import diagnoses
+from ckptfix.saves.folder import Folder
 from ckptfix.store import disk
 
 _MOST_REPEATS = 20  # A loop that skips each batch that raises would otherwise run to its end, and save at last.
@@ -31,11 +31,11 @@ class Stop:
             return
         if self._has_recovered and self._has_recovered():
             self.lift()
-            keeping.release()
+            deletions.release()
             return
         self._repeats += 1
         if self._repeats > _MOST_REPEATS:
-            voice.say("the script keeps catching the stop, so the process ends here", on_any_rank=True)
+            messages.say("the script keeps catching the stop, so the process ends here", on_any_rank=True)
             raise SystemExit(1)
         raise ResumeError(self._message)
 
@@ -54,10 +54,10 @@ class Stop:
         try:
             yield
         except (CkptfixError, OSError) as error:
-            stop = voice.stopping(error)
+            stop = messages.stopping(error)
             self._message, self._has_recovered = str(stop), has_recovered
             if folder := self.last_good or near:
-                keeping.keep(stop, folder, is_refused=False)
+                deletions.keep(stop, folder, is_refused=False)
             raise stop from error.__cause__
 
     @contextmanager
@@ -67,18 +67,18 @@ class Stop:
             yield
         except (CkptfixError, OSError) as error:
             is_damaged = isinstance(error, DamagedCheckpointError) or bool(error.__cause__ and _has_cut_file(folder))
-            stop = voice.stopping(error)
-            keeping.keep(stop, folder, is_refused=True, damaged=[folder] if is_damaged else [], lift=self.lift)
+            stop = messages.stopping(error)
+            deletions.keep(stop, folder, is_refused=True, damaged=[folder] if is_damaged else [], lift=self.lift)
             if is_final or self._message:
                 self.hold(stop)
             else:
-                keeping.release()
+                deletions.release()
             raise as_loaders_error(stop, error.__cause__, is_damaged=is_damaged) from error.__cause__
 
     def loaded(self, folder: Path) -> None:
         self.lift()
         self.last_good = folder.resolve()
-        keeping.release(folder)
+        deletions.release(folder)
 
 
 def _has_cut_file(folder: Path) -> bool:
@@ -122,4 +122,6 @@ def attempting(what: str) -> Iterator[None]:
         is_stop = isinstance(error, CkptfixError | OSError) and not isinstance(error, UnsupportedError)
         if is_stop or diagnoses.is_out_of_memory(error):
             raise
-        voice.say(f"{what} is NOT guarded: ckptfix could not check it ({diagnoses.summary(error)})", on_any_rank=True)
+        messages.say(
+            f"{what} is NOT guarded: ckptfix could not check it ({diagnoses.summary(error)})", on_any_rank=True
+        )

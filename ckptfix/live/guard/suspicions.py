@@ -10,20 +10,19 @@ from typing import Any
 
 import torch
 
-from ckptfix.errors import ResumeError, UnsupportedError
-from ckptfix.formats.tensor import tensors_in
+from ckptfix.core.errors import ResumeError, UnsupportedError
+from ckptfix.core.target import Resume
+from ckptfix.core.tensor import tensors_in
+from ckptfix.core.wording import count
 from ckptfix.formats.torchzip import TorchZip
-from ckptfix.hook import voice
-from ckptfix.hook.latest import INTENT
-from ckptfix.layouts import accelerate_state as state
-from ckptfix.layouts.folder import TENSOR_SUFFIXES, Folder
-from ckptfix.live import naming, tensors
-from ckptfix.live.compare import Process
-from ckptfix.live.guard import binding, describing
+from ckptfix.live.guard import binding, messages
+from ckptfix.live.guard.latest import INTENT
 from ckptfix.live.guard.loading import Loaded
+from ckptfix.live.process import describing, naming, tensors
+from ckptfix.live.process.compare import Process
+from ckptfix.saves import accelerate_state as state
+from ckptfix.saves.folder import TENSOR_SUFFIXES, Folder
 from ckptfix.store import disk
-from ckptfix.target import Resume
-from ckptfix.wording import count
 
 
 def of_gradients(process: Process, held: Sequence[torch.Tensor]) -> None:
@@ -89,14 +88,14 @@ def of_optimizer(optimizer: Any, process: Process, resume: Resume) -> None:
     is_new = not optimizer.state and all(optimizer is not other for other in loaded)
     if is_new and loaded and not late and all(_kind(other) is not _kind(optimizer) for other in loaded):
         # Nobody builds another kind by accident. The run has come to a new phase.
-        voice.say(f"warning: the script steps a new {_kind(optimizer).__name__}, so the restored state is not used")
+        messages.say(f"warning: the script steps a new {_kind(optimizer).__name__}, so the restored state is not used")
     elif is_new or (loaded and any(not other.state for other in late)):
         message = "the script steps a new optimizer, and not one with the saved state"
         if loaded or INTENT.asked or INTENT.picked:
             raise ResumeError(f"{message}. Give it to `prepare` before `load_state`.")
-        voice.say(f"warning: {message}")  # It may only have wanted the weights.
+        messages.say(f"warning: {message}")  # It may only have wanted the weights.
     elif _has_new_scheduler(optimizer, process):
-        voice.say("warning: the scheduler starts again from step 0. Give it to `prepare`, so that it is saved too")
+        messages.say("warning: the scheduler starts again from step 0. Give it to `prepare`, so that it is saved too")
 
 
 def _kind(optimizer: Any) -> type:

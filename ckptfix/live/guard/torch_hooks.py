@@ -15,7 +15,7 @@ import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ckptfix.live.guard import describing
+from ckptfix.live.process import describing
 
 
 class Listener(Protocol):

@@ -9,31 +9,32 @@ from functools import cache, partial, wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ckptfix.errors import CkptfixError, ResumeError
-from ckptfix.hook import keeping, latest, reports, voice
-from ckptfix.hook.latest import INTENT
-from ckptfix.layouts import run_folder
-from ckptfix.layouts.trainer_state import STATE
-from ckptfix.live import compare, conversions, naming, tensors
-from ckptfix.live.compare import Process
+from ckptfix.core.errors import CkptfixError, ResumeError
+from ckptfix.core.proof import Proof
+from ckptfix.core.target import Resume
+from ckptfix.core.wording import count
 from ckptfix.live.guard import (
     comparing,
-    custom_loader,
-    describing,
+    deletions,
+    fallback,
+    latest,
     loading,
     mending,
+    messages,
     patches,
+    preparation,
+    reports,
     saving,
     stops,
-    trainer_process,
 )
 from ckptfix.live.guard.binding import Snapshot
-from ckptfix.operations import fallback, settling
-from ckptfix.operations.settling import Settled
-from ckptfix.proof import Proof
-from ckptfix.rules import arguments_differ
-from ckptfix.target import Resume
-from ckptfix.wording import count
+from ckptfix.live.guard.latest import INTENT
+from ckptfix.live.guard.preparation import Settled
+from ckptfix.live.process import compare, conversions, custom_loader, describing, naming, tensors, trainer_process
+from ckptfix.live.process.compare import Process
+from ckptfix.trainers import run_folder
+from ckptfix.trainers.transformers.rules import arguments_differ
+from ckptfix.trainers.transformers.trainer_state import STATE
 
 if TYPE_CHECKING:
     from ckptfix.live.guard.guard import Guard
@@ -85,7 +86,7 @@ class _Training:
     def run(self, asked: Any, train: Call) -> Any:
         output = Path(self._trainer.args.output_dir).absolute()
         INTENT.run, INTENT.picked, INTENT.was_loaded = output, None, False
-        if keeping.was_shown():  # The user of a notebook has read the stop, and calls `train` again.
+        if deletions.was_shown():  # The user of a notebook has read the stop, and calls `train` again.
             self._guard.stop.lift()
         with self._lock, ExitStack() as patched:
             if folder := self._chosen(asked, output):
@@ -120,24 +121,24 @@ class _Training:
         """A script may catch the Trainer's own error and start at step 0, which is right only for a new run."""
         if self._loads_weights_itself:  # It may know where else to look.
             return
-        stop = voice.stopping(ResumeError(f"there is no folder {asked} to resume from"))
+        stop = messages.stopping(ResumeError(f"there is no folder {asked} to resume from"))
         if saved:
             self._guard.stop.hold(stop)
-            keeping.keep(stop, saved[-1], is_refused=False)
+            deletions.keep(stop, saved[-1], is_refused=False)
         raise stops.as_loaders_error(stop, None, is_damaged=True)
 
     def _pick(self, output: Path, *, tells_of_none: bool) -> Path | None:
         try:
             found = fallback.pick(output, trainer_process.target(self._trainer), lossy=self._guard.lossy)
         except (CkptfixError, OSError) as error:
-            stop = voice.stopping(error)
+            stop = messages.stopping(error)
             self._guard.stop.hold(stop)
             latest.keep_all(stop, output)
             raise stops.as_loaders_error(stop, None, is_damaged=True) from None
         if found.path is None and tells_of_none:
-            voice.say(f"{output} has no checkpoint yet, so training starts at step 0")
+            messages.say(f"{output} has no checkpoint yet, so training starts at step 0")
         for line in found.told():
-            voice.say(line)
+            messages.say(line)
         INTENT.skipped |= {skip.path.resolve(): skip.is_whole for skip in found.skipped}
         return found.path
 
@@ -147,11 +148,13 @@ class _Training:
         with guard.stop.loading(folder), stops.attempting(f"the load of {folder}"):
             guard.health.note_as_built([trainer.model], [])
             setup = trainer_process.foreseen(trainer, guard.health.masks([trainer.model]))
-            target, job = trainer_process.target(trainer, setup), settling.job_of(trainer.args.world_size)
+            target, job = trainer_process.target(trainer, setup), preparation.job_of(trainer.args.world_size)
             with fallback.naming_another(folder, target, lossy=guard.lossy):
-                self._settled = self._lock.enter_context(settling.settled(folder, target, lossy=guard.lossy, job=job))
+                self._settled = self._lock.enter_context(
+                    preparation.settled(folder, target, lossy=guard.lossy, job=job)
+                )
             for line in reports.of_repair(folder, self._settled):
-                voice.say(line, on_any_rank=True)
+                messages.say(line, on_any_rank=True)
             _require_same_arguments(self._settled)
         guard.stop.lift()  # An earlier stop must not keep the Trainer from getting as far as this load.
         return self._settled.folder
@@ -186,7 +189,7 @@ class _Training:
         yield
         with stops.attempting(f"the load of {self._folder}"):
             if snapshot and (rebound := snapshot.rebind()):
-                voice.say(reports.rebound(rebound))
+                messages.say(reports.rebound(rebound))
 
     def _loaded(self, load_random_state: Call, *args: Any, **kwargs: Any) -> None:
         """That comes last, after the data has been skipped, and just before the first forward pass."""
@@ -200,7 +203,7 @@ class _Training:
             stops.attempting(f"the comparison with {self._folder}"),
         ):
             if settled.resume is None:
-                voice.say(f"{settled.folder} was NOT compared with the process: ckptfix can't read this kind")
+                messages.say(f"{settled.folder} was NOT compared with the process: ckptfix can't read this kind")
             else:
                 self._compare(settled, settled.resume)
         self._guard.loaded(loading.Loaded(self._folder, settled.folder if settled.folder != self._folder else None))
@@ -220,7 +223,7 @@ class _Training:
         compare.at_step(proof, trainer.state.global_step, resume)
         differences = comparing.after_load(process, resume, trainer.args.process_index, proof)
         for line in reports.of_load(settled, whole, differences, notes, are_weights_compared=are_weights_compared):
-            voice.say(line)
+            messages.say(line)
 
     def _saving(self, save: Call, model: Any, trial: Any = None, *args: Any, **kwargs: Any) -> Any:
         trainer, guard = self._trainer, self._guard

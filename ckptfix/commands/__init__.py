@@ -1,0 +1,1 @@
+"""A module or folder for each command. They return data, and `cli` words it."""

@@ -1,0 +1,100 @@
+"""Fetch a checkpoint from the Hub, or judge it where it is."""
+
+from functools import partial
+from pathlib import Path
+from typing import cast
+
+from ckptfix.commands.inspect import Inspection, inspect_files, inspect_place
+from ckptfix.commands.paths import Place
+from ckptfix.core.errors import CkptfixError, UnsupportedError
+from ckptfix.core.target import Target
+from ckptfix.hub import entries, finding
+from ckptfix.hub.address import Address, is_hidden
+from ckptfix.hub.client import Repo, Tell
+from ckptfix.hub.entries import Content, Entry
+from ckptfix.hub.failures import HubError
+from ckptfix.hub.finding import Found
+from ckptfix.hub.ranges import RemoteFile
+from ckptfix.immutable import immutable
+from ckptfix.store import arrival, disk
+
+
+@immutable
+class Download:
+    found: Found
+    path: Path
+    was_there: bool  # The same bytes, so nothing was fetched.
+    inspection: Inspection | None = None  # None in a dry run, and if it can't be judged.
+    unjudged: str | None = None  # Why not.
+
+
+@immutable
+class RemoteInspection:
+    found: Found
+    inspection: Inspection
+    fetched: int  # Bytes.
+
+
+def download(
+    address: Address, folder: Path, target: Target, tell: Tell, *, wanted: str | None = None, dry_run: bool = False
+) -> Download:
+    if blocking := next((path for path in (folder, *folder.parents) if disk.exists(path) and not path.is_dir()), None):
+        raise CkptfixError(f"{blocking} is not a folder")
+    repo = Repo(address.repo, tell)
+    found = finding.find(repo, address, wanted)
+    for entry in found.files.values():
+        entries.check_hash(entry)
+    place = Place(folder, found.name, is_lone=True) if found.is_lone else Place(folder / found.name)
+    was_there = _is_there(place, found)
+    if dry_run:
+        return Download(found, place.path, was_there)
+    if not was_there:
+        expected = {
+            name: arrival.Expected(entry.size, partial(_fetch, repo, found.commit, entry), partial(_is_right, entry))
+            for name, entry in found.files.items()
+        }
+        try:
+            arrival.receive(place.path, expected, is_lone=found.is_lone)
+        except HubError as error:
+            room = arrival.waiting_room(place.path)
+            kept = f"; the files that did arrive wait in {room} for the next try" * room.exists()
+            raise HubError(f"{error}. {place.path} was not made{kept}") from error
+    try:
+        return Download(found, place.path, was_there, inspect_place(place, target))
+    except UnsupportedError as error:
+        return Download(found, place.path, was_there, unjudged=str(error))
+
+
+def inspect(address: Address, target: Target, tell: Tell) -> RemoteInspection:
+    repo = Repo(address.repo, tell)
+    found = finding.find(repo, address, takes_top=True)
+    files = {name: RemoteFile(repo, found.commit, entry) for name, entry in found.files.items()}
+    label = found.address.label
+    inspection = inspect_files(label, cast(dict[str, Path], files), target, quick=True, is_lone=found.is_lone)
+    return RemoteInspection(found, inspection, sum(file.fetched for file in files.values()))
+
+
+def _is_there(place: Place, found: Found) -> bool:
+    """Raises if something else is, since that may be the only copy of it."""
+    path = place.path
+    if not disk.exists(path) or (path.is_dir() and not (path.is_symlink() or any(path.iterdir()))):
+        return False
+    held = place.files() if path.is_dir() != found.is_lone else {}
+    held = {name: file for name, file in held.items() if not is_hidden(name)}
+    if held.keys() == found.files.keys() and all(_is_right(found.files[name], file) for name, file in held.items()):
+        return True
+    raise CkptfixError(f"{path} already exists, with other contents; move it away, or name another folder")
+
+
+def _is_right(entry: Entry, file: Path) -> bool:
+    return file.is_file() and Content(file).is_at(entry)
+
+
+def _fetch(repo: Repo, commit: str, entry: Entry, scratch: Path) -> Path:
+    """The client checks only sizes, and may copy from its cache."""
+    for skips_cache in (False, True):
+        file = repo.retried(partial(repo.download, commit, entry, scratch, skips_cache=skips_cache))
+        if _is_right(entry, file):
+            return file
+        file.unlink()
+    raise HubError(f"{entry.path} arrived twice with another hash than the Hub lists")

@@ -1,0 +1,199 @@
+"""Write a LoRA for another tool, and prove from the written files that every layer does what it did."""
+
+import json
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import field, replace
+from functools import partial
+from pathlib import Path
+from typing import IO
+
+from ckptfix.commands.export import source as export_source
+from ckptfix.core.checkpoint import Name, State
+from ckptfix.core.errors import CkptfixError
+from ckptfix.core.findings import Finding, Severity
+from ckptfix.core.wording import count, listed
+from ckptfix.formats import safetensors, values
+from ckptfix.immutable import immutable
+from ckptfix.models.lora import families, kohya, reading, stems, writing
+from ckptfix.models.lora.adapter import METADATA_KEY
+from ckptfix.models.lora.families import Model
+from ckptfix.models.lora.layers import TOLERANCE, Family, Lora, RefusalError, distance
+from ckptfix.models.lora.reading import Saved
+from ckptfix.models.lora.writing import PEFT_CONFIG, PEFT_FILE, Written
+from ckptfix.saves.folder import Folder
+from ckptfix.store import copy
+from ckptfix.store.changes import Changes, NewFile
+from ckptfix.trainers import lora_sources
+
+TOOLS: Mapping[str, Callable[[Lora, Model, str], Written]] = {
+    "kohya": kohya.for_kohya,
+    "comfyui": kohya.for_comfyui,
+    "diffusers": writing.for_diffusers,
+    "peft": writing.for_peft,
+}
+# These describe the old tensors. The rest of a header, such as the trigger words, still holds.
+_STALE = re.compile(rf"{METADATA_KEY}|ckptfix\..*|sshs_.*|modelspec\.hash.*|ss_network_(module|dim|alpha|args)")
+_OF_MODEL = ("task_type", "base_model_name_or_path", "revision", "auto_mapping", "fan_in_fan_out")
+_NAMED = 3
+_PER_TENSOR = 512  # For the estimate of a header's size.
+
+
+@immutable
+class Export:
+    path: Path
+    tool: str
+    output: Path
+    sources: tuple[str, ...] = ()
+    lora: Lora = field(default_factory=lambda: Lora({}))
+    family: Family | None = None
+    findings: tuple[Finding, ...] = ()
+    assumptions: tuple[str, ...] = ()
+    left_out: Mapping[str, str] = field(default_factory=dict)  # Each key with why.
+    written: tuple[str, ...] = ()
+    proved: int = 0  # Layers.
+    error: float | None = None  # The largest `distance` among them.
+
+    @property
+    def is_refused(self) -> bool:
+        return any(finding.is_error for finding in self.findings)
+
+
+def export(
+    path: Path,
+    tool: str,
+    output: Path,
+    *,
+    family: Family | None = None,
+    base: str | None = None,
+    alpha: float | None = None,
+    lossy: bool = False,
+    dry_run: bool = False,
+) -> Export:
+    if alpha is not None and not math.isfinite(alpha):
+        raise CkptfixError(f"--lora-alpha needs a number, not {alpha}")
+    with export_source.opened(path, output) as source:
+        result = Export(path, tool, output, tuple(file.name for file in source.files))
+        stated = export_source.stated_model(family, base)
+        try:
+            lora = reading.read(source.files, alpha, stated.layers_per_block)
+            model = export_source.model_of(lora, source, stated)
+            assumptions = (*lora.assumptions, *export_source.assumptions(lora, source))
+            result = replace(result, lora=lora, family=model.family, assumptions=assumptions)
+            _check(lora, base)
+            if stems.OTHER in lora.components and tool != "peft":
+                message = "its layers are those of a language model, or of no diffusion model that ckptfix knows"
+                raise RefusalError("not-plain-lora", message, "export it --to peft")
+            written = _with_header(TOOLS[tool](lora, model, source.title), source.metadata, model)
+            if stems.OTHER in lora.components:
+                kept = {key: value for key, value in source.files[0].settings.items() if key in _OF_MODEL and value}
+                written = replace(written, configs={name: {**own, **kept} for name, own in written.configs.items()})
+            written = replace(written, notes=(*written.notes, *export_source.notes(source)))
+            result = _planned(result, written, model, lossy, alpha)
+            if result.is_refused:
+                return result
+            error = _write(lora, written, output, dry_run, source.check_unchanged)
+        except RefusalError as refusal:
+            finding = Finding(refusal.code, Severity.ERROR, str(refusal), needs=refusal.needs)
+            return replace(result, findings=(finding, *result.findings))
+    files = tuple(sorted([*written.weights, *written.configs]))
+    return replace(result, written=files, proved=len(lora.layers) - len(written.left_out), error=error)
+
+
+def _check(lora: Lora, base: str | None) -> None:
+    if not lora.layers:
+        key, reason = next(iter(lora.strays.items()))
+        raise RefusalError("not-plain-lora", f"none of its layers can be exported: {key} {reason}")
+    if bad := [own.keys[0] for own in lora.layers.values() if not all(map(values.is_finite, own.tensors))]:
+        message = f"there is NaN or infinity in {count(len(bad), 'layer')}, such as that of {bad[0]}"
+        raise RefusalError("weights-not-finite", message, "export an earlier checkpoint")
+    shapes = export_source.base_shapes(base)
+    known = {name.component for name in shapes}
+    for (component, module), layer in lora.layers.items():
+        if component in known and (shape := shapes.get(Name(component, module, "weight"))) != layer.shape:
+            has = f"it has the shape {shape}" if shape else "there is no such layer"
+            message = f"it changes {component}.{module} of shape {layer.shape}, and in {base} {has}"
+            raise RefusalError("base-differs", message, "give the --base that it was trained on")
+
+
+def _with_header(written: Written, old: Mapping[str, str], model: Model) -> Written:
+    header = {key: text for key, text in old.items() if not _STALE.fullmatch(key)} | {"format": "pt"}
+    if model.family and not model.is_guess:
+        header[families.MODEL_KEY] = model.family.value
+    weights = {name: replace(own, metadata={**header, **(own.metadata or {})}) for name, own in written.weights.items()}
+    return replace(written, weights=weights)
+
+
+def _planned(result: Export, written: Written, model: Model, lossy: bool, alpha: float | None) -> Export:
+    lora = result.lora
+    lost = dict(lora.strays)
+    for site, reason in written.left_out.items():
+        lost |= dict.fromkeys(lora.layers[site].keys, f"is in a layer that {reason}")
+    frozen = dict.fromkeys(lora.frozen, "belongs to the model that the LoRA was saved inside")
+    can_go_on = len(written.left_out) < len(lora.layers)
+    if lossy and can_go_on:
+        findings = [*_leaving_out(lost, Severity.WARNING, None)]
+    else:
+        needs = "give --lossy to export the rest, which will act differently" if can_go_on else None
+        findings = [*_leaving_out(lost, Severity.ERROR, needs)]
+    if not any(finding.is_error for finding in findings):
+        findings += [*written.notes, *_leaving_out(frozen, Severity.INFO, None)]
+    if alpha is not None and not any("--lora-alpha" in text for text in lora.assumptions):
+        findings.append(Finding("alpha-recorded", Severity.WARNING, "--lora-alpha is not used: the files record alpha"))
+    assumptions = [*result.assumptions, *written.assumptions]
+    if model.is_guess and result.tool in ("kohya", "comfyui"):
+        assumptions.append(f"The model is {model.family}, as its layers suggest (else give --model).")
+    return replace(result, findings=tuple(findings), assumptions=tuple(assumptions), left_out={**lost, **frozen})
+
+
+def _leaving_out(reasons: Mapping[str, str], severity: Severity, needs: str | None) -> Iterator[Finding]:
+    for reason in dict.fromkeys(reasons.values()):
+        keys = [key for key, own in reasons.items() if own == reason]
+        fate = "would be" if severity is Severity.ERROR else "is" if len(keys) == 1 else "are"
+        message = f"{count(len(keys), 'key')} {fate} left out; {'it' if len(keys) == 1 else 'each'} {reason}"
+        found = listed(keys, _NAMED) + (" (--json lists them all)" if len(keys) > _NAMED else "")
+        yield Finding("keys-left-out", severity, message, found=found, needs=needs)
+
+
+def _write(lora: Lora, written: Written, output: Path, dry_run: bool, check_source: Callable[[], None]) -> float:
+    """A result that fails its proof is deleted again."""
+    if dry_run:
+        configs = {name: written.configs.get(name.replace(PEFT_FILE, PEFT_CONFIG)) for name in written.weights}
+        return _prove(lora, written, [lora_sources.saved(n, own, configs[n]) for n, own in written.weights.items()])
+    errors = []
+
+    def review(files: Mapping[str, Path]) -> None:
+        folder = Folder(output, files, reads_values=True)
+        errors.append(_prove(lora, written, lora_sources.load(folder, list(written.weights))))
+        check_source()
+
+    writes = {name: _json_file(config) for name, config in written.configs.items()}
+    for name, content in written.weights.items():
+        size = sum(tensor.nbytes + _PER_TENSOR for tensor in content.tensors.values())
+        writes[name] = NewFile(partial(safetensors.write, content=content), size, like="")
+    gate = next(iter(written.configs or written.weights))
+    copy.write_copy({}, Changes(writes, frozenset(), gate, ()), output, review)
+    return errors[0]
+
+
+def _json_file(config: State) -> NewFile:
+    data = f"{json.dumps(config, indent=2)}\n".encode()
+
+    def write(stream: IO[bytes]) -> None:
+        stream.write(data)
+
+    return NewFile(write, len(data), like="")
+
+
+def _prove(lora: Lora, written: Written, files: Sequence[Saved]) -> float:
+    result = reading.read(files, layers_per_block=written.layers_per_block)
+    wanted = {site: layer for site, layer in lora.layers.items() if site not in written.left_out}
+    gaps = {site: distance(wanted.get(site), result.layers.get(site)) for site in {**wanted, **result.layers}}
+    site = max(gaps, key=gaps.__getitem__)
+    if result.strays or gaps[site] > TOLERANCE:
+        cause = next(
+            (f"{key} {why}" for key, why in result.strays.items()), f"{'.'.join(site)} is off by {gaps[site]:.2g}"
+        )
+        raise RefusalError("proof-failed", f"the result doesn't act as the source does: {cause}")
+    return gaps[site]

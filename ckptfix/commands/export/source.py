@@ -1,0 +1,132 @@
+"""What an export starts from: the LoRA's files, held still while they are read, and the model that it is for."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from ckptfix.commands.paths import Place
+from ckptfix.core.checkpoint import Name
+from ckptfix.core.errors import CkptfixError
+from ckptfix.core.findings import Finding, Severity
+from ckptfix.core.target import Base
+from ckptfix.core.wording import listed
+from ckptfix.immutable import immutable
+from ckptfix.models.lora import families
+from ckptfix.models.lora.families import Model
+from ckptfix.models.lora.layers import Family, Lora, RefusalError
+from ckptfix.models.lora.reading import Saved
+from ckptfix.saves.accelerate_state import OPTIMIZER
+from ckptfix.store import copy, disk, rollback
+from ckptfix.targets import base_model
+from ckptfix.trainers import lora_sources
+
+_GENERIC = re.compile(r"pytorch_lora_weights|adapter_model|(diffusion_)?(pytorch_)?model(_\d+)?|custom_checkpoint_\d+")
+_EMBEDDINGS = r"(.*_emb|learned_embeds.*)\.(safetensors|bin)"
+
+
+@immutable
+class Source:
+    files: tuple[Saved, ...]
+    paths: Mapping[str, Path]
+    stamps: Mapping[str, tuple[int, int]]
+    title: str  # What to call a file whose name is free.
+    embeddings: tuple[str, ...]  # The files of the tokens that were trained with it.
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        return {key: text for file in self.files for key, text in file.metadata.items()}
+
+    def check_unchanged(self) -> None:
+        if disk.stamps(self.paths) != self.stamps:
+            raise CkptfixError(f"{listed(self.paths.values())} changed while it was read; try again")
+
+
+@contextmanager
+def settled(path: Path) -> Iterator[None]:
+    """No ckptfix is in the middle of changing it, and none starts to."""
+    if not path.exists():
+        raise CkptfixError(f"{path} is a link to nothing" if path.is_symlink() else f"{path} doesn't exist")
+    is_whole = path.is_dir() or _is_checkpoint(path.parent)
+    place = Place(path) if path.is_dir() else Place(path.parent, path.name, is_lone=not is_whole)
+    with disk.locked(place.folder, shared=True):
+        if copy.is_incomplete(place.folder):
+            raise CkptfixError(f"{place.folder} is a copy that was never finished; delete it and make it again")
+        if rollback.is_interrupted(place.journals()):
+            raise CkptfixError(f"a change to {place.path} was interrupted; `ckptfix repair` or `undo` settles it")
+        yield
+
+
+def _is_checkpoint(folder: Path) -> bool:
+    return (folder / OPTIMIZER).exists() or folder.resolve().name.startswith("checkpoint-")
+
+
+@contextmanager
+def opened(path: Path, output: Path) -> Iterator[Source]:
+    with settled(path):
+        home = path.parent if path.is_file() and _is_checkpoint(path.parent) else path
+        if home.is_dir() and output.resolve().is_relative_to(home.resolve()):
+            raise CkptfixError(f"--output {output} is inside {home}, which export leaves as it is; name another folder")
+        copy.check_destination(home, output)
+        folder = lora_sources.nearby(path)
+        names = lora_sources.find(folder)
+        paths = {name: folder.files[name] for name in names}
+        stamps = disk.stamps(paths)
+        files = tuple(lora_sources.load(folder, names))
+        first = paths[names[0]].absolute()
+        title = (
+            (path if path.is_dir() else first.parent).resolve().name if _GENERIC.fullmatch(first.stem) else first.stem
+        )
+        yield Source(files, paths, stamps, title or "lora", tuple(folder.names(_EMBEDDINGS)))
+
+
+def stated_model(family: Family | None, base: str | None) -> Model:
+    if base is None:
+        return Model(family)
+    if not (Path(base).exists() or base_model.is_hub_id(base)):
+        raise CkptfixError(f"--base {base} is neither a folder nor a Hub id")
+    trouble = CkptfixError(f"--base {base} has no unet/config.json or transformer/config.json")
+    for component in ("unet", "transformer"):
+        try:
+            config = base_model.read_config(Base(base), component)
+        except CkptfixError as error:  # A Hub repository has only one of the two.
+            config, trouble = None, error
+        if config and "_class_name" in config:
+            model = families.of_config(config)
+            if family and model.family not in (None, family):
+                raise CkptfixError(f"--model {family.value} contradicts --base {base}, which is {model.family}")
+            return replace(model, family=family, name=None) if family else model
+    raise trouble
+
+
+def base_shapes(base: str | None) -> Mapping[Name, tuple[int, ...]]:
+    return base_model.read_shapes(base, None) if base else {}
+
+
+def model_of(lora: Lora, source: Source, stated: Model) -> Model:
+    if stated.family and stated.family not in families.possible(lora):
+        message = f"it has layers for the {listed(lora.components)}, so it is not for {stated.family}"
+        raise RefusalError("base-differs", message, "correct --model or --base")
+    if stated.family or stated.name:
+        return stated
+    for file in source.files:  # PEFT records the class that it wrapped.
+        mapping = file.settings.get("auto_mapping")
+        if isinstance(mapping, dict) and "Transformer" in (name := str(mapping.get("base_model_class"))):
+            return families.of_class(name)
+    return families.recognise(lora, source.metadata)
+
+
+def notes(source: Source) -> Iterator[Finding]:
+    if source.embeddings:
+        message = f"the token embeddings in {listed(source.embeddings)} are not exported; load them beside the LoRA"
+        yield Finding("embeddings-left-out", Severity.WARNING, message)
+
+
+def assumptions(lora: Lora, source: Source) -> Iterator[str]:
+    is_bare = not any(
+        file.component or any("text_encoder" in key or "lora_te" in key for key in file.tensors)
+        for file in source.files
+    )
+    if is_bare and "text_encoder" in lora.components:
+        yield "Its CLIP layers are the first text encoder's (else put its files in a folder named text_encoder_2)."

@@ -1,0 +1,92 @@
+"""Read a folder and check it. Nothing is changed."""
+
+from collections.abc import Mapping
+from dataclasses import field, replace
+from pathlib import Path
+
+from ckptfix import rules
+from ckptfix.commands.paths import Place, locate
+from ckptfix.core.findings import Finding, Severity, Verdict, verdict_of
+from ckptfix.core.target import Resume, Target
+from ckptfix.immutable import immutable
+from ckptfix.rules.files import backups_remain, backups_uploaded, file_misnamed, files_misplaced, interrupted
+from ckptfix.saves import misplaced
+from ckptfix.store import copy, disk, journal, rollback
+from ckptfix.trainers import reading
+
+
+@immutable
+class Inspection:
+    path: Path
+    target: Target
+    findings: tuple[Finding, ...]
+    resume: Resume | None = None  # None while the folder is between two states, or its files are elsewhere.
+    aliases: Mapping[str, str] = field(default_factory=dict)  # For a name in `resume`, the one that the file has now.
+
+    @property
+    def verdict(self) -> Verdict:
+        return verdict_of(self.findings)
+
+    @property
+    def assumptions(self) -> tuple[str, ...]:
+        if self.resume is None:
+            return ()
+        quick = () if self.resume.reads_values else ("Nothing is wrong with the values, which --quick doesn't read.",)
+        return (*self.resume.loader.assumptions, *quick)
+
+    def with_backups(self) -> "Inspection":
+        more = (*backups_remain.given_backups(self.findings), *backups_uploaded.given_backups(self.target))
+        return replace(self, findings=(*self.findings, *more))
+
+
+def inspect(path: Path, target: Target, *, quick: bool = False) -> Inspection:
+    return inspect_place(locate(path), target, quick=quick)
+
+
+def inspect_place(place: Place, target: Target, *, quick: bool = False, step: int | None = None) -> Inspection:
+    journals = place.journals()
+    if copy.is_incomplete(place.folder):
+        return Inspection(place.path, target, (interrupted.copy(),))
+    if rollback.is_interrupted(journals):
+        return Inspection(place.path, target, (interrupted.in_place(),))
+    if not place.is_lone and (inner := misplaced.nested(place.folder)):
+        return Inspection(place.path, target, (files_misplaced.nested(place.folder, inner),))
+    if not place.is_lone and (archive := misplaced.packed(place.folder)):
+        return Inspection(place.path, target, (files_misplaced.packed(archive),))
+    files = {name: file.absolute() for name, file in place.files().items()}  # A watched script may change folder.
+    inspection = inspect_files(place.path, files, target, quick=quick, is_lone=place.is_lone, step=step)
+    if (left := journal.leftovers(place.folder)) and not disk.is_locked_by_another(place.folder):
+        size = sum(file.lstat().st_size for home in left if home.is_dir() for file in disk.listing(home).values())
+        inspection = replace(inspection, findings=_gravest_first(*inspection.findings, interrupted.leftovers(size)))
+    return inspection.with_backups() if journals else inspection
+
+
+def inspect_files(
+    path: Path,
+    files: Mapping[str, Path],
+    target: Target,
+    *,
+    quick: bool = False,
+    is_lone: bool = False,
+    step: int | None = None,
+) -> Inspection:
+    """`step` is the user's word for it, in place of the folder's name."""
+    strays = [] if is_lone else list(misplaced.strays(files))
+    aliases = {s.meant: s.name for s in strays if s.mishap is misplaced.Mishap.RENAMED and s.meant not in files}
+    named = {n: file for n, file in files.items() if n not in aliases.values()} | {
+        n: files[aliases[n]] for n in aliases
+    }
+    resume = reading.read(path, named, target, reads_values=not quick, is_lone=is_lone)
+    if step is not None:
+        resume = replace(resume, checkpoint=replace(resume.checkpoint, step=step))
+    damaged = {file.name for file in resume.checkpoint.files.values() if file.damage}
+    of_names = list(file_misnamed.of(strays, files, damaged))
+    # A file that is only packed, say, is not lost, and nothing may be built in its place.
+    awaited = {stray.meant for stray in strays} - named.keys()
+    are_weights_awaited = not resume.checkpoint.weights and awaited
+    found = [] if are_weights_awaited else [f for f in rules.check_all(resume) if f.file not in awaited]
+    return Inspection(path, target, _gravest_first(*of_names, *found), resume, aliases)
+
+
+def _gravest_first(*findings: Finding) -> tuple[Finding, ...]:
+    return tuple(sorted(findings, key=lambda finding: list(Severity).index(finding.severity)))

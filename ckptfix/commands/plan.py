@@ -1,0 +1,255 @@
+"""Fixes compose into one set of changes, in which each file is written once."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import IO, Any
+
+from ckptfix.core import bulk
+from ckptfix.core.checkpoint import Checkpoint, Index, Name, Optimizer, State, Weight
+from ckptfix.core.edits import (
+    AddWeights,
+    AmendJson,
+    ArrangeOptimizer,
+    DropWeights,
+    Edit,
+    MakePlain,
+    PlaceWeights,
+    PutFile,
+    PutJson,
+    PutMetadata,
+    PutText,
+    Reindex,
+    RemoveFile,
+    ReplaceTensors,
+)
+from ckptfix.core.errors import CkptfixError
+from ckptfix.core.findings import Finding
+from ckptfix.core.target import Resume
+from ckptfix.core.tensor import LARGE, Storage, Tensor, tensors_in
+from ckptfix.formats import plain, safe_loading, safetensors, torchzip
+from ckptfix.formats.detect import other_entries, state_dict
+from ckptfix.formats.inert import StateDict
+from ckptfix.formats.safetensors import Safetensors
+from ckptfix.formats.torchzip import TorchZip
+from ckptfix.store import writing
+from ckptfix.store.changes import Changes, NewFile
+
+_OVERHEAD = 1 << 16  # Per file, and a little more per tensor, for the estimate of size.
+_PER_TENSOR = 512
+
+
+def changes_for(resume: Resume, findings: Sequence[Finding]) -> Changes:
+    checkpoint = resume.checkpoint
+    edits = [edit for finding in findings if finding.fix for edit in finding.fix.edits]
+    removed = frozenset(edit.file for edit in edits if isinstance(edit, RemoveFile))
+    replaced = {
+        old: replace(new, attributes=old.attributes) if old.attributes else new
+        for edit in edits
+        if isinstance(edit, ReplaceTensors)
+        for old, new in edit.tensors.items()
+    }
+    writes = dict(_weight_files(resume, edits, replaced, removed))
+    for file, value in _state_files(checkpoint, edits, replaced, removed | writes.keys()).items():
+        writes[file] = _torch_file(checkpoint, file, value)
+    settings = dict(checkpoint.settings)
+    for edit in edits:
+        if isinstance(edit, AmendJson):
+            amended = {**settings.get(edit.file, {}), **edit.entries}
+            settings[edit.file] = {key: value for key, value in amended.items() if key not in edit.dropped}
+            writes[edit.file] = _json_file(checkpoint, edit.file, settings[edit.file])
+        elif isinstance(edit, PutJson):
+            writes[edit.file] = _json_file(checkpoint, edit.file, edit.value)
+        elif isinstance(edit, PutText):
+            writes[edit.file] = _text_file(checkpoint, edit.file, edit.text)
+    if checkpoint.sharding and (shards := checkpoint.sharding.files & {*writes, *removed}):
+        engine = checkpoint.sharding.engine.value
+        raise CkptfixError(
+            f"{min(shards)} is {engine}'s, and ckptfix doesn't change those; run `ckptfix consolidate` first"
+        )
+    reasons = tuple(dict.fromkeys(finding.code for finding in findings))
+    return Changes(writes, removed - writes.keys(), resume.loader.gate, reasons)
+
+
+def unaliased(changes: Changes, aliases: Mapping[str, str], files: Mapping[str, Path]) -> Changes:
+    """For files that were read under the name that they should have. One that is touched at all gets that name."""
+    writes, removals = dict(changes.writes), set(changes.removals)
+    for meant, actual in aliases.items():
+        if actual in removals and meant not in removals and meant not in writes:
+            writes[meant] = NewFile(writing.copy_of(files[actual]), files[actual].stat().st_size, actual)
+        if meant in writes or meant in removals:
+            removals = removals - {meant} | {actual}
+    writes = {name: replace(new, like=aliases.get(new.like, new.like)) for name, new in writes.items()}
+    return replace(changes, writes=writes, removals=frozenset(removals))
+
+
+def _state_files(
+    checkpoint: Checkpoint, edits: Sequence[Edit], replaced: Mapping[Tensor, Tensor], settled: frozenset[str]
+) -> dict[str, Any]:
+    """Return the new value of each file of `torch.save` that changes. The `settled` ones are rewritten or removed."""
+    values: dict[str, Any] = {}
+    arrangements = {edit.file: edit.groups for edit in edits if isinstance(edit, ArrangeOptimizer)}
+    for file, optimizer in checkpoint.optimizers.items():
+        if file in arrangements:
+            values[file] = _arranged(optimizer, arrangements[file], replaced, _saved(checkpoint, file))
+        elif not replaced.keys().isdisjoint(tensors_in(optimizer.state)):
+            values[file] = _with(replaced, plain.converted(_saved(checkpoint, file)))
+    values |= {edit.file: edit.value for edit in edits if isinstance(edit, PutFile)}
+    for edit in edits:
+        if isinstance(edit, MakePlain) and (edit.file in values or edit.file not in settled):
+            value = values.get(edit.file, _saved(checkpoint, edit.file))
+            values[edit.file] = plain.converted(value, keeps_arrays=edit.keeps_arrays, makes_lists=edit.makes_lists)
+    return values
+
+
+def _saved(checkpoint: Checkpoint, file: str) -> Any:
+    content = checkpoint.files[file].content if file in checkpoint.files else None
+    return content.value if isinstance(content, TorchZip) else None
+
+
+def _future(checkpoint: Checkpoint, edits: Sequence[Edit], replaced: Mapping[Tensor, Tensor]) -> dict[Weight, Weight]:
+    """Each weight that is kept or added: as it is, and as it will be."""
+    places = {old: place for edit in edits if isinstance(edit, PlaceWeights) for old, place in edit.places.items()}
+    dropped = {weight for edit in edits if isinstance(edit, DropWeights) for weight in edit.weights}
+    added = [weight for edit in edits if isinstance(edit, AddWeights) for weight in edit.weights]
+    return {
+        old: Weight(place.file, place.key, replaced.get(old.tensor, old.tensor), old.name)
+        for old in [*(weight for weight in checkpoint.weights if weight not in dropped), *added]
+        for place in [places.get(old, old)]
+    }
+
+
+def _weight_files(
+    resume: Resume, edits: Sequence[Edit], replaced: Mapping[Tensor, Tensor], removed: frozenset[str]
+) -> Iterator[tuple[str, NewFile]]:
+    checkpoint = resume.checkpoint
+    future, saved = _future(checkpoint, edits, replaced), set(checkpoint.weights)
+    changed = {weight.file for weight in saved ^ set(future.values())} | removed
+    changed |= {edit.file for edit in edits if isinstance(edit, PutMetadata)}
+    weights = list(future.items())
+    if any(isinstance(edit, ArrangeOptimizer) for edit in edits):  # The order of keys is evidence of the optimizer's.
+        position: dict[Name | None, int] = {name: index for index, name in enumerate(resume.loader.weights)}
+        weights.sort(key=lambda pair: position.get(pair[0].name, len(position)))
+    for file in sorted(changed):
+        if held := {old: new for old, new in weights if new.file == file}:
+            yield file, _weight_file(checkpoint, file, held, edits)
+    for file, index in checkpoint.indexes.items():
+        sharded = [weight for weight in future.values() if weight.file in index.shards]
+        if sharded and (Reindex(file) in edits or changed.intersection(index.shards)):
+            yield file, _json_file(checkpoint, file, _index(checkpoint, index, sharded))
+
+
+def _weight_file(checkpoint: Checkpoint, file: str, held: Mapping[Weight, Weight], edits: Sequence[Edit]) -> NewFile:
+    old_keys = {weight.key for weight in checkpoint.weights if weight.file == file}
+    source = checkpoint.files.get(file if old_keys else next(iter(held)).file)
+    content = source.content if source else None
+    saved = state_dict(content) or {}
+    tensors = {key: tensor for key, tensor in saved.items() if old_keys and key not in old_keys}
+    # Keys collapse here only where they name one parameter, and `keys-conflict` refuses those that differ.
+    tensors |= {weight.key: weight.tensor for weight in held.values()}
+    takes_its_place = bool(saved) and (bool(old_keys) or len(held) >= len(saved))
+    if source and takes_its_place and (others := other_entries(content)):
+        if file.endswith(".safetensors"):
+            raise CkptfixError(f"{source.name} holds {min(others)}, which is no plain tensor and can't go in {file}")
+        return _torch_file(checkpoint, file, tensors | {_respelled(key, held): item for key, item in others.items()})
+    if not file.endswith(".safetensors"):
+        return _torch_file(checkpoint, file, tensors)
+    metadata = content.metadata if isinstance(content, Safetensors) else {"format": "pt"}
+    for edit in edits:
+        if isinstance(edit, PutMetadata) and edit.file == file:
+            metadata = {**(metadata or {}), **edit.entries}
+    size = _size(tensor.nbytes for tensor in tensors.values())
+    like = source.name if source and content else _like(checkpoint, file)
+    return NewFile(partial(safetensors.write, content=Safetensors(tensors, metadata)), size, like)
+
+
+def _respelled(key: str, held: Mapping[Weight, Weight]) -> str:
+    """Return the new key of an entry that is no tensor. It follows the tensors of the nearest module around it."""
+    words = key.split(".")
+    for depth in range(len(words) - 1, -1, -1):
+        prefix = "".join(f"{word}." for word in words[:depth])
+        for old, new in held.items():
+            tail = old.key.removeprefix(prefix)
+            if old.key.startswith(prefix) and new.key.endswith(tail):
+                return new.key.removesuffix(tail) + key.removeprefix(prefix)
+    return key
+
+
+def _index(checkpoint: Checkpoint, index: Index, weights: Sequence[Weight]) -> State:
+    metadata = index.saved["metadata"] if isinstance(index.saved.get("metadata"), dict) else {}
+    shards = [checkpoint.files[file] for file in index.shards if file in checkpoint.files]
+    homes = {key: shard.name for shard in shards for key in other_entries(shard.content)}
+    homes |= {weight.key: weight.file for weight in weights}
+    return {
+        **index.saved,
+        "metadata": {**metadata, "total_size": sum(weight.tensor.nbytes for weight in weights)},
+        "weight_map": {key: PurePosixPath(file).name for key, file in homes.items()},
+    }
+
+
+def _arranged(
+    optimizer: Optimizer, groups: tuple[tuple[Name, ...], ...], replaced: Mapping[Tensor, Tensor], saved: Any
+) -> dict[str, Any]:
+    settings = {name: group.settings for group in optimizer.groups for name in group.names}
+    slots = {name: slot for slot, name in enumerate(name for names in groups for name in names)}
+    labels = {name: label for group in optimizer.groups for name, label in zip(group.names, group.labels, strict=False)}
+
+    def group(index: int, names: tuple[Name, ...]) -> dict[str, Any]:
+        kept = settings[names[0]] if names else optimizer.groups[min(index, len(optimizer.groups) - 1)].settings
+        recorded = {"param_names": [labels[name] for name in names]} if labels.keys() >= slots.keys() else {}
+        return {**kept, "params": [slots[name] for name in names], **recorded}
+
+    state = {slot: optimizer.state[name] for name, slot in slots.items() if name in optimizer.state}
+    saved_state = plain.converted(saved)["state"] if saved else {}
+    unowned = {key: item for key, item in saved_state.items() if Name("", "", key) in optimizer.state}
+    return {
+        **optimizer.extra,
+        "state": _with(replaced, state | unowned),
+        "param_groups": [group(index, names) for index, names in enumerate(groups)],
+    }
+
+
+def _with(replaced: Mapping[Tensor, Tensor], value: Any, holders: tuple[int, ...] = ()) -> Any:
+    """Return a copy with the tensors replaced. `holders` are the containers around it, since one may hold itself."""
+    if isinstance(value, Tensor):
+        return replaced.get(value, value)
+    if not isinstance(value, dict | list | tuple) or id(value) in holders:
+        return value
+    holders = (*holders, id(value))
+    if not isinstance(value, dict):
+        return type(value)(_with(replaced, item, holders) for item in value)
+    copy = type(value)((key, _with(replaced, item, holders)) for key, item in value.items())
+    if isinstance(value, StateDict) and isinstance(copy, StateDict):
+        copy.state = value.state
+    return copy
+
+
+def _size(sizes: Iterable[int]) -> int:
+    return _OVERHEAD + sum(size + _PER_TENSOR + bulk.BLOCK * (size >= LARGE) for size in sizes)
+
+
+def _like(checkpoint: Checkpoint, file: str) -> str:
+    return file if file in checkpoint.listing else min(checkpoint.files.keys() & checkpoint.listing)
+
+
+def _torch_file(checkpoint: Checkpoint, file: str, value: Any) -> NewFile:
+    # Each storage is written once and whole, however it is viewed.
+    parts = [part for part in safe_loading.parts(value) if isinstance(part, Tensor | Storage)]
+    storages = {part.storage if isinstance(part, Tensor) else part for part in parts}
+    size = _size(storage.source.size for storage in storages)
+    return NewFile(partial(torchzip.write, value=value), size, _like(checkpoint, file))
+
+
+def _json_file(checkpoint: Checkpoint, file: str, value: State) -> NewFile:
+    return _text_file(checkpoint, file, f"{json.dumps(value, indent=2, sort_keys=True)}\n")
+
+
+def _text_file(checkpoint: Checkpoint, file: str, text: str) -> NewFile:
+    data = text.encode(errors="surrogateescape")
+
+    def write(stream: IO[bytes]) -> None:
+        stream.write(data)
+
+    return NewFile(write, len(data), _like(checkpoint, file))

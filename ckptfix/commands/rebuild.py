@@ -1,0 +1,90 @@
+"""Create the files that are missing, or a whole checkpoint folder from a LoRA file."""
+
+from pathlib import Path
+
+from ckptfix.commands.apply_fixes import Change, Selection, apply, change
+from ckptfix.commands.inspect import inspect_files, inspect_place
+from ckptfix.commands.paths import Place, locate
+from ckptfix.commands.repair import every_fix
+from ckptfix.core.errors import CkptfixError
+from ckptfix.core.findings import Finding, Severity
+from ckptfix.core.target import Resume, Target
+from ckptfix.formats.safetensors import Safetensors
+from ckptfix.rules.files import config_missing, index_outdated, lone_file
+from ckptfix.rules.optimizer import optimizer_missing
+from ckptfix.rules.state import scaler_missing, scheduler_missing
+from ckptfix.rules.steps import step_missing
+from ckptfix.rules.weights import ema_missing
+from ckptfix.saves import lora_files
+from ckptfix.saves.folder import step_in_name
+from ckptfix.store import copy
+from ckptfix.trainers.diffusers.rules import copy_missing
+
+_ABSENCES = frozenset(
+    rule.CODE
+    for rule in (
+        config_missing,
+        copy_missing,
+        ema_missing,
+        index_outdated,
+        optimizer_missing,
+        scaler_missing,
+        scheduler_missing,
+        step_missing,
+    )
+)
+_FROM_THE_HOOK = (optimizer_missing.CODE, scheduler_missing.CODE)
+
+
+def rebuild(
+    path: Path, target: Target, *, step: int | None = None, dry_run: bool = False, output: Path | None = None
+) -> Change:
+    place = locate(path)
+    named = step_in_name(output or place.folder) if output or not place.is_lone else None
+    if None not in (step, named) and step != named:
+        raise CkptfixError(
+            f"--step {step} contradicts the name of {output or place.folder}, which the scripts take the step from"
+        )
+    step = named if step is None else step
+    if place.is_lone:
+        return _from_file(place, target, step, dry_run, output)
+    return change(place, target, _absent_files, dry_run=dry_run, output=output, step=step)
+
+
+def _absent_files(resume: Resume, findings: tuple[Finding, ...]) -> Selection:
+    absences = [
+        f
+        for f in findings
+        if f.code in _ABSENCES and (f.file not in resume.checkpoint.listing or f.code == optimizer_missing.CODE)
+    ]
+    # Nothing is built around weights that are lost, or for a script that is in doubt.
+    blockers = tuple(f for f in findings if f.is_error and not f.fix)
+    return Selection(
+        tuple(finding for finding in absences if finding.fix),
+        blockers,
+        forbidden=_ABSENCES - {copy_missing.CODE, index_outdated.CODE},
+    )
+
+
+def _from_file(place: Place, target: Target, step: int | None, dry_run: bool, output: Path | None) -> Change:
+    """The file is copied and stays as it is, so there is nothing to undo."""
+    alone = inspect_place(place, target)
+    checkpoint = alone.resume.checkpoint if alone.resume else None
+    if checkpoint is None or checkpoint.adapter is None:
+        return Change(alone, Selection(blockers=alone.findings))
+    folder = output or place.folder / f"checkpoint-{step or 0}"
+    if output is None and folder.exists():
+        raise CkptfixError(f"{folder} already exists; give another --step, or --output")
+    copy.check_destination(place.path, folder)
+    is_safetensors = isinstance(checkpoint.files[place.path.name].content, Safetensors)
+    files = {lora_files.OWN_FILES[not is_safetensors]: place.path}
+    message = "no file records the step, so training counts from 0 again (else give --step)"
+    notes = (Finding(lone_file.CODE, Severity.WARNING, message),) if step is None else ()
+
+    def select(resume: Resume, findings: tuple[Finding, ...]) -> Selection:
+        # If nothing tells the optimizer's settings, the folder is still made, and the hook can supply them.
+        selection = every_fix(resume, findings)
+        blockers = tuple(finding for finding in selection.blockers if finding.code not in _FROM_THE_HOOK)
+        return Selection(selection.fixes, blockers, notes, forbidden=frozenset() if selection.blockers else None)
+
+    return apply(inspect_files(folder, files, target, step=step or 0), files, select, dry_run=dry_run, output=folder)

@@ -1,0 +1,66 @@
+"""The files as they will be. Several settings may change one file, which is then written once."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ckptfix.core.checkpoint import State
+from ckptfix.core.edits import Edit, PutFile
+from ckptfix.core.findings import Finding, Severity
+from ckptfix.core.target import Resume
+from ckptfix.formats.torchzip import TorchZip
+from ckptfix.immutable import immutable
+from ckptfix.rules.command.settings_changed import CODE
+
+Value = float | int | None
+
+
+class RefusedError(Exception):
+    def __init__(self, message: str, needs: str, file: str | None = None) -> None:
+        self.finding = Finding(CODE, Severity.ERROR, message, file, needs=needs)
+
+
+@immutable
+class Row:
+    """One number, before and after. None where the files don't hold it."""
+
+    setting: str
+    before: Value
+    after: Value
+    file: str | None = None
+
+
+@dataclass
+class Draft:
+    resume: Resume
+    edits: dict[str, Edit] = field(default_factory=dict)
+    rows: list[Row] = field(default_factory=list)
+    notes: list[Finding] = field(default_factory=list)
+
+    def value(self, file: str) -> Any:
+        """All that a file of `torch.save` will hold, so far."""
+        if isinstance(edit := self.edits.get(file), PutFile):
+            return edit.value
+        content = self.resume.checkpoint.files[file].content
+        assert isinstance(content, TorchZip)
+        return content.value
+
+    def update(self, file: str, entries: State) -> None:
+        if any(self.value(file).get(key) != entry for key, entry in entries.items()):
+            self.edits[file] = PutFile(file, {**self.value(file), **entries})
+
+    def show(self, setting: str, before: Value, after: Value, file: str | None = None) -> None:
+        self.rows.append(Row(setting, before, after, file))
+
+    def note(self, message: str, severity: Severity = Severity.INFO) -> None:
+        if all(note.message != message for note in self.notes):
+            self.notes.append(Finding(CODE, severity, message))
+
+    def schedulers(self) -> list[str]:
+        """Those that a script registered by hand too, since they are loaded last."""
+        checkpoint = self.resume.checkpoint
+        registered = [
+            file
+            for file, value in checkpoint.custom_objects.items()
+            if isinstance(value, dict) and isinstance(value.get("last_epoch"), int) and "_last_lr" in value
+        ]
+        return [*checkpoint.schedulers, *registered]

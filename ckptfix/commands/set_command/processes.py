@@ -1,0 +1,97 @@
+"""`--num-processes`: the same point of the schedule, a random state for each rank, and the same batch size."""
+
+import math
+import re
+
+from ckptfix.commands.set_command import random_states, schedule
+from ckptfix.commands.set_command.draft import Draft, RefusedError
+from ckptfix.core.edits import PutFile, RemoveFile
+from ckptfix.core.findings import Severity
+from ckptfix.core.target import Command, Method
+from ckptfix.core.wording import count
+from ckptfix.saves import step_counts
+from ckptfix.trainers.transformers import trainer_state
+
+_ACCUMULATION = "gradient_accumulation_steps"
+
+
+def apply(draft: Draft, number: int, *, moves_schedule: bool) -> None:
+    """With `--step`, that moves the schedule."""
+    old = schedule.processes(draft.resume)
+    draft.show("processes", old, number)
+    if moves_schedule and draft.resume.loader.schedules_each_process:
+        _rescale(draft, old, number)
+    _random_states(draft, number)
+    if old and old != number:
+        _accumulation(draft, old, number, draft.resume.target.command)
+
+
+def _rescale(draft: Draft, old: int | None, number: int) -> None:
+    resume = draft.resume
+    files = [file for file in draft.schedulers() if draft.value(file).get("last_epoch") != 0]
+    if not files or old == number:
+        return
+    pace = schedule.pace(resume)
+    if old is None or (pace is None and schedule.steps_each_time(resume) and not resume.checkpoint.processes):
+        message = "the scheduler's position is no multiple of the step, so it doesn't tell the old number of processes"
+        raise RefusedError(message, "give --step too", files[0])
+    if pace != old and not (pace is None and schedule.steps_each_time(resume)):
+        draft.note("the scheduler did not advance once for each process, so it stays where it is")
+    elif not schedule.grows_with_processes(draft):
+        message = (
+            "this script's schedule has the same length for any number of processes, so the scheduler stays where it "
+            f"is; it will move {number / old:.3g} x as far in each step"
+        )
+        draft.note(message, Severity.WARNING)
+    else:
+        for file in files:
+            schedule.move(draft, file, draft.value(file).get("last_epoch", 0) * number // old)
+
+
+def _random_states(draft: Draft, number: int) -> None:
+    checkpoint = draft.resume.checkpoint
+    saved = {int(re.sub(r"\D", "", file) or 0): file for file in checkpoint.random_states}
+    if 0 not in saved:
+        draft.note("there is no random state to derive others from, so each process starts from the script's seed")
+        return
+    first, is_trainer = draft.value(saved[0]), draft.resume.loader.method is Method.TRAINER
+    files = [f"rng_state_{rank}.pth" if is_trainer else f"random_states_{rank}.pkl" for rank in range(number)]
+    if is_trainer:
+        first = random_states.for_trainer(first, is_distributed=number > 1)
+        files = files if number > 1 else [trainer_state.RANDOM_STATE]
+    for rank, file in enumerate(files):
+        if file not in checkpoint.random_states:
+            draft.edits[file] = PutFile(file, random_states.for_rank(first, rank) if rank else first)
+    draft.edits |= {file: RemoveFile(file) for file in checkpoint.random_states if file not in files}
+    draft.show("random states", len(saved), number)
+
+
+def _accumulation(draft: Draft, old: int, number: int, command: Command | None) -> None:
+    keep = "to keep the effective batch size"
+    arguments = draft.resume.checkpoint.settings.get(trainer_state.ARGUMENTS, {})
+    recorded = step_counts.count_in(arguments, _ACCUMULATION)
+    old = (recorded and step_counts.count_in(arguments, "world_size")) or old  # Both are from before any `set`.
+    steps = recorded or (command and max(int(command.number(_ACCUMULATION, 1)), 1))
+    if not steps:
+        up, down = old // math.gcd(old, number), number // math.gcd(old, number)
+        how = "multiply" if down == 1 else "divide" if up == 1 else "scale"
+        factor = up if down == 1 else down if up == 1 else f"{up}/{down}"
+        draft.note(f"{keep}, {how} --{_ACCUMULATION}, or else the batch size, by {factor}")
+        return
+    new, rest = divmod(steps * old, number)
+    if not rest:
+        draft.note(f"{keep}, resume with --{_ACCUMULATION} {new}" + f", if the run had {steps}" * (not recorded))
+        return
+    flag = "train_batch_size" if command and "train_batch_size" in command.flags else None
+    batch = max(int(command.number(flag, 1)), 1) if command and flag else 1
+    each, rest = divmod(batch * steps * old, number)
+    if flag and not rest:
+        smaller = math.gcd(each, batch)
+        draft.note(f"{keep}, resume with --{flag} {smaller} --{_ACCUMULATION} {each // smaller}")
+    else:
+        new = max(round(steps * old / number), 1)
+        message = (
+            f"no accumulation keeps the effective batch size on {count(number, 'rank')}: the nearest, "
+            f"--{_ACCUMULATION} {new}, makes it {new * number / (steps * old):.3g} x as large"
+        )
+        draft.note(message, Severity.WARNING)

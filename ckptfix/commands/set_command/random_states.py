@@ -1,0 +1,84 @@
+"""Random states for a new rank, in the form of the first rank's, and without torch."""
+
+import hashlib
+import random
+import struct
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ckptfix.commands.set_command.draft import RefusedError
+from ckptfix.core.checkpoint import State
+from ckptfix.core.tensor import Held, Tensor, tensors_in
+from ckptfix.formats.inert import Call
+
+_PYTHON, _NUMPY, _TORCH = ("random_state", "python"), ("numpy_random_seed", "numpy"), ("torch_manual_seed", "cpu")
+_CPU_BYTES = 5056  # The seed, three counters, the Mersenne Twister's 624 words, and spare normal samples.
+_DEVICE_BYTES = (16, 816)  # Philox's seed and offset. Before torch 2.1, 800 bytes of filler came first.
+
+
+def for_rank(first: State, rank: int) -> State:
+    """The same checkpoint always gives the same states, and no two ranks get the same seed."""
+    digest = hashlib.sha256(b"".join(chunk for tensor in tensors_in(dict(first)) for chunk in tensor.chunks()))
+    seed = (int.from_bytes(digest.digest()[:4], "little") + rank) % 2**32
+
+    def seeded(key: str, value: Any) -> Any:
+        if key in _PYTHON:
+            return random.Random(seed).getstate()
+        if key in _NUMPY:
+            return _numpy(value, seed)
+        if key in _TORCH:
+            return _cpu(value, seed)
+        if isinstance(value, list) and value:  # One for each device of the machine. The rank may be on a further one.
+            return [_device(value[0], seed)] * max(len(value), rank + 1)
+        return _device(value, seed) if isinstance(value, Tensor) else value
+
+    return {key: seeded(key, value) for key, value in first.items()}
+
+
+def for_trainer(first: State, *, is_distributed: bool) -> State:
+    """transformers' Trainer keeps its own device's state for one process, and a list of all for several."""
+
+    def shaped(key: str, value: Any) -> Any:
+        if is_distributed and isinstance(value, Tensor) and key not in _TORCH:
+            return [value]
+        return value[0] if not is_distributed and isinstance(value, list) and value else value
+
+    return {key: shaped(key, value) for key, value in first.items()}
+
+
+def _words(seed: int) -> Any:
+    return np.random.RandomState(seed).get_state(legacy=False)["state"]["key"]
+
+
+def _numpy(state: Any, seed: int) -> tuple[Any, ...]:
+    """It gets other words than torch, whose generator is the same."""
+    words = _words(seed ^ 0xFFFFFFFF)
+    match state:
+        case ("MT19937", list(), *_):  # As `repair` writes it for old libraries.
+            return "MT19937", words.tolist(), 624, 0, 0.0
+        case ("MT19937", Call(state=(version, (624,), dtype, is_fortran, saved)) as array, *_):
+            data = words.astype("<u4").tobytes()
+            held = replace(saved, args=(data.decode("latin1"), "latin1")) if isinstance(saved, Call) else data
+            return "MT19937", replace(array, state=(version, (624,), dtype, is_fortran, held)), 624, 0, 0.0
+    raise _unknown("numpy's")
+
+
+def _cpu(state: Any, seed: int) -> Tensor:
+    """What `torch.manual_seed(seed)` leaves."""
+    if not (isinstance(state, Tensor) and state.shape == (_CPU_BYTES,) and state.nbytes == _CPU_BYTES):
+        raise _unknown("torch's")
+    data = struct.pack("<QiiQ", seed, 1, 1, 0) + _words(seed).astype("<u8").tobytes()
+    return Tensor.dense(state.dtype, state.shape, Held(data.ljust(_CPU_BYTES, b"\0")))
+
+
+def _device(state: Any, seed: int) -> Tensor:
+    if not (isinstance(state, Tensor) and state.nbytes in _DEVICE_BYTES):
+        raise _unknown("the device's")
+    return Tensor.dense(state.dtype, state.shape, Held(b"".join(state.chunks())[:-16] + struct.pack("<QQ", seed, 0)))
+
+
+def _unknown(whose: str) -> RefusedError:
+    message = f"{whose} random state is in a form that ckptfix can't make another of"
+    return RefusedError(message, "move the random states' files away; each process then starts from the script's seed")

@@ -1,0 +1,83 @@
+"""Restore the originals, or delete them."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext, suppress
+from pathlib import Path
+
+from ckptfix.commands.inspect import inspect_place
+from ckptfix.commands.paths import Place, locate
+from ckptfix.core.errors import CkptfixError, UnsupportedError
+from ckptfix.core.target import Target
+from ckptfix.immutable import immutable
+from ckptfix.rules.files import backups_remain
+from ckptfix.store import copy, disk, fingerprints, journal, rollback
+from ckptfix.store.changes import Changes
+from ckptfix.store.fingerprints import Known
+from ckptfix.store.journal import Journal
+from ckptfix.targets import libraries
+
+
+@immutable
+class Undo:
+    path: Path
+    repairs: int
+    restored: tuple[str, ...]
+    removed: tuple[str, ...]
+
+
+@immutable
+class Clean:
+    path: Path
+    repairs: int
+    size: int
+
+
+def undo(path: Path, *, dry_run: bool = False, output: Path | None = None, known: Known | None = None) -> Undo:
+    """With the `known` of a dry run, files that have not changed since are not read again."""
+    place, known = locate(path), {} if known is None else known
+    folder = place.folder
+    if output:
+        copy.check_destination(place.path, output)
+    with nullcontext() if dry_run or output else disk.locked(folder):
+        records, present = place.journals(), place.files()
+        originals = rollback.originals(folder, records, present, known)
+        if output and not dry_run:
+            # A link in the backups may be relative to where it used to be.
+            files = {n: (folder / n).parent / p.readlink() if p.is_symlink() else p for n, p in originals.items()}
+            copy.write_copy(files, Changes({}, frozenset(), records[0].gate if records else "", ()), output)
+        elif not dry_run:
+            rollback.undo(folder, records, known)
+    restored = sorted(name for name, lying in originals.items() if present.get(name) != lying)
+    return Undo(place.path, len(records), tuple(restored), tuple(sorted(present.keys() - originals.keys())))
+
+
+def clean(path: Path, *, dry_run: bool = False, known: Known | None = None) -> Clean:
+    place = locate(path)
+    with nullcontext() if dry_run else disk.locked(place.folder):
+        records = place.journals()
+        if rollback.is_interrupted(records):
+            raise CkptfixError(
+                f"a change to {place.path} was interrupted and its backups are needed; repair or undo it first"
+            )
+        if records and (loss := _loss(place, records, {} if known is None else known)):
+            raise CkptfixError(f"the backups of {place.path} may be the only sound copy ({loss}); undo first")
+        homes = [record.home for record in records] if place.is_lone else journal.homes(place.folder)
+        size = sum(file.lstat().st_size for home in homes for file in disk.listing(home).values())
+        if not dry_run:
+            rollback.delete_backups(place.folder, homes)
+    return Clean(place.path, len(records), size)
+
+
+def _loss(place: Place, records: Sequence[Journal], known: Known) -> str | None:
+    """What has happened to a file that a change wrote, if it is gone or can't be read."""
+    last = {entry.name: entry.after for record in records for entry in record.entries}
+    written = {name: fingerprint for name, fingerprint in last.items() if fingerprint}
+    if gone := next((name for name in written if not disk.exists(place.folder / name)), None):
+        return f"{gone} is gone"
+    changed = next((n for n in written if not fingerprints.matches(place.folder / n, written[n], known)), None)
+    if changed:
+        with suppress(UnsupportedError):
+            findings = inspect_place(place, Target(libraries.read())).findings
+            if any(finding.code == backups_remain.CODE for finding in findings):
+                return f"{changed} has changed, and {findings[0].message}"
+    return None

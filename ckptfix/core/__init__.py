@@ -1,0 +1,1 @@
+"""The plain types that every other package shares: what was saved, what will load it, and what was found."""

@@ -1,0 +1,172 @@
+"""Which checkpoint a restarted run goes on from: the newest that loses nothing, once it is repaired."""
+
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from ckptfix.commands.inspect import Inspection
+from ckptfix.commands.paths import Place
+from ckptfix.commands.runs import damage as flaws
+from ckptfix.core.errors import ResumeError, UnsupportedError
+from ckptfix.core.findings import Safety
+from ckptfix.core.target import Target
+from ckptfix.core.wording import count
+from ckptfix.immutable import immutable
+from ckptfix.live.guard import preparation
+from ckptfix.rules.files import file_damaged
+from ckptfix.saves import accelerate_state as state
+from ckptfix.saves.folder import Folder
+from ckptfix.store import activity, record
+from ckptfix.trainers import run_folder
+from ckptfix.trainers.transformers import trainer_state
+
+_UNFINISHED, _BEING_WRITTEN = "its save never finished", "it is still being written"
+
+
+@immutable
+class Skip:
+    path: Path
+    reason: str
+
+    @property
+    def is_whole(self) -> bool:
+        return self.reason not in (_UNFINISHED, _BEING_WRITTEN)
+
+
+@immutable
+class Pick:
+    path: Path | None  # None if there is no checkpoint yet.
+    skipped: tuple[Skip, ...] = ()  # The newer ones, newest first.
+
+    def told(self) -> list[str]:
+        if not (self.path and self.skipped):
+            return []
+        lost = loss(self.skipped[0].path, self.path)
+        return [
+            *(f"skipping {own.path}: {own.reason}" for own in self.skipped),
+            f"going on from {self.path}: {lost} lost",
+        ]
+
+
+def loss(newer: Path, older: Path) -> str:
+    lost = (run_folder.position(newer) or 0) - (run_folder.position(older) or 0)
+    if lost <= 0:  # The names started to count again.
+        return "some training"
+    if older.name.startswith("checkpoint_"):
+        return count(lost, "save")
+    return count(lost, "epoch" if "epoch" in older.name.lower() else "step")
+
+
+def pick(run: Path, target: Target, *, lossy: bool) -> Pick:
+    """A save that lost its optimizer could be made a warm start, but a whole older one gives the same run to the bit.
+
+    A checkpoint that can't be judged, or that raises a question, is not skipped: the running process decides.
+    """
+    checkpoints = run_folder.to_resume(run)
+    skipped: list[Skip] = []
+    last_resort = None
+    for index, path in reversed(list(enumerate(checkpoints))):
+        with preparation.reading(path):
+            inspection = preparation.judged(path, target)
+            flaw, is_cut = _flaw(inspection, lossy), is_unfinished(path, checkpoints[:index])
+            is_empty = inspection is None and not any(path.iterdir())
+            # Another trainer's save has other files than its neighbours, so it can't be told to be unfinished.
+            is_cut = is_cut and not (inspection is None and _has_own_state(path))
+            cold = flaws.lost_optimizer(inspection)
+            if (flaw or is_cut or is_empty) and activity.is_being_written(path):
+                skipped.append(Skip(path, _BEING_WRITTEN))
+            elif is_cut or is_empty:
+                last_resort = last_resort or (Pick(path, tuple(skipped)) if inspection and not flaw else None)
+                skipped.append(Skip(path, _UNFINISHED))
+            elif cold and not flaw and any(_is_whole(older, target) for older in reversed(checkpoints[:index])):
+                skipped.append(Skip(path, cold.message))
+            elif flaw:
+                skipped.append(Skip(path, flaw))
+            else:
+                return Pick(path, tuple(skipped))
+    if skipped and not last_resort:
+        reasons = "".join(f"\n  {own.path.name}: {own.reason}" for own in skipped)
+        advice = f"See `ckptfix inspect {shlex.quote(str(run))}`. To train from the start, move them away."
+        raise ResumeError(
+            f"no checkpoint in {run} resumes, and ckptfix won't start again from step 0.{reasons}\n{advice}"
+        )
+    return last_resort or Pick(None)
+
+
+def _is_whole(path: Path, target: Target) -> bool:
+    with preparation.reading(path):
+        return flaws.is_whole(preparation.judged(path, target))
+
+
+def _has_own_state(path: Path) -> bool:
+    """Tell whether a folder has a file of state under a name that accelerate and the Trainer don't write."""
+    files = (file for file in path.iterdir() if file.suffix in (".pt", ".pth", ".ckpt", ".msgpack", ".distcp"))
+    return any(file.stem not in ("optimizer", "scheduler", "scaler") and "rng_state" not in file.stem for file in files)
+
+
+@contextmanager
+def naming_another(folder: Path, target: Target, *, lossy: bool) -> Iterator[None]:
+    """A refusal of this checkpoint inside the block goes on to name the one to use."""
+    try:
+        yield
+    except ResumeError as error:
+        if other := _instead_of(folder, target, lossy=lossy):
+            error.args = (f"{error}\nResume from {other} instead: {loss(folder, other)} would be lost.",)
+        raise
+
+
+def _instead_of(folder: Path, target: Target, *, lossy: bool) -> Path | None:
+    """The newest checkpoint before this one that the process could go on from."""
+    older = before(folder)
+    for index, path in reversed(list(enumerate(older))):
+        with preparation.reading(path):
+            inspection = preparation.judged(path, target)
+        resume = inspection and inspection.resume
+        is_blocked = inspection and resume and preparation.selected(resume, inspection.findings, lossy=lossy).blockers
+        if resume and not (is_blocked or is_unfinished(path, older[:index])):
+            return path
+    return None
+
+
+def before(folder: Path) -> list[Path]:
+    number = run_folder.position(folder)
+    return (
+        [own for own in run_folder.read(folder.parent).checkpoints if (run_folder.position(own) or 0) < number]
+        if number
+        else []
+    )
+
+
+def is_unfinished(path: Path, older: Sequence[Path]) -> bool:
+    """accelerate writes the random states and the custom objects last. One that was repaired is wanted as it is."""
+    ends = (state.RANDOM_STATE, trainer_state.STATE)
+    whole = next((own for own in reversed(older) if any((own / name).exists() for name in ends)), None)
+    if whole is None or Place(path).journals() or record.read(path):
+        return False
+    folder = Folder(path, Place(path).files(), reads_values=False)
+    if (whole / trainer_state.STATE).exists():  # What transformers' Trainer writes last.
+        return folder.use_json(trainer_state.STATE) is None
+    last = [state.RANDOM_STATE, *(file.name for file in whole.iterdir() if re.fullmatch(state.CUSTOM, file.name))]
+    # An earlier script may have registered more objects than the one that wrote this.
+    expected = [name for name in last if name == state.RANDOM_STATE or name in folder.files or record.read(whole)]
+    with suppress(UnsupportedError):
+        return any(folder.peek(name).damage for name in expected)
+    return False
+
+
+def _flaw(inspection: Inspection | None, lossy: bool) -> str | None:
+    """Return the damage that keeps this checkpoint from being resumed, if there is any."""
+    damage = filter(flaws.is_damage, inspection.findings if inspection else ())
+    optimizers = inspection.resume.loader.optimizers if inspection and inspection.resume else ()
+    # The running process knows what to put in these, even where nothing tells that yet.
+    replaceable = {file for wanted in optimizers for file in (wanted.file, wanted.scheduler_file) if file}
+    for finding in sorted(damage, key=lambda finding: bool(finding.fix)):
+        if lossy and finding.code == file_damaged.CODE and finding.file in replaceable:
+            continue
+        if finding.fix is None and (not finding.needs or finding.code == file_damaged.CODE):
+            return finding.message
+        if finding.fix and finding.fix.safety is Safety.LOSSY and not lossy:
+            return f"{finding.message} (--lossy would repair that)"
+    return None

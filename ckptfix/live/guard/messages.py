@@ -1,0 +1,37 @@
+"""The hook's lines, on the training process's stderr."""
+
+import os
+import sys
+from contextlib import suppress
+
+from ckptfix.core.errors import ResumeError
+
+
+def is_main() -> bool:
+    return os.environ.get("RANK", "0") in ("0", "-1")
+
+
+def say(text: str, *, on_any_rank: bool = False) -> None:
+    """Control characters from a checkpoint are escaped, and the command's secrets are masked."""
+    if on_any_rank or is_main():
+        text = redacted(text)
+        plain = "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
+        rank = "" if is_main() else f" (rank {os.environ['RANK']})"
+        with suppress(AttributeError, OSError, ValueError):  # The script may have closed it.
+            sys.stderr.write(f"ckptfix{rank}: {plain}\n")
+            sys.stderr.flush()
+
+
+def redacted(text: str) -> str:
+    from ckptfix.core.target import Command, Launch
+    from ckptfix.targets import command
+
+    return command.redacted(text, Command("", {}, Launch(), tuple(sys.argv), 0))
+
+
+def stopping(error: Exception) -> ResumeError:
+    """Say the error at once, since a script may catch it, and return what to raise."""
+    stop = error if isinstance(error, ResumeError) else ResumeError(str(error))
+    stop.args = (redacted(str(error)),)
+    say(f"STOPPED. {stop}", on_any_rank=True)
+    return stop

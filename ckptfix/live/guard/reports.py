@@ -1,0 +1,92 @@
+"""What the hook says of a repair and of a load."""
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from ckptfix.core.checkpoint import Certainty, OptimizerKind
+from ckptfix.core.findings import Finding, Safety, Severity
+from ckptfix.core.target import Resume
+from ckptfix.core.wording import count
+from ckptfix.live.guard.preparation import Settled
+from ckptfix.rules.adapters import alpha_differs
+from ckptfix.rules.command import command_differs
+from ckptfix.rules.optimizer import order_unconfirmed
+from ckptfix.rules.run import folder_name
+from ckptfix.rules.steps import counters
+from ckptfix.targets import choice
+from ckptfix.trainers.diffusers.rules import script_broken
+from ckptfix.trainers.transformers.rules import keys_unconverted
+
+# These only foretell what the process has now shown, or the lines on the load tell the same.
+_SUPERSEDED = {
+    rule.CODE for rule in (alpha_differs, command_differs, script_broken, order_unconfirmed, keys_unconverted)
+}
+
+
+def of_repair(folder: Path, settled: Settled) -> list[str]:
+    fixes: dict[str, Finding] = {finding.fix.description: finding for finding in settled.fixes if finding.fix}
+    lines = [
+        f"  {finding.code}: {finding.message} [{finding.fix.safety.value}: {finding.fix.description}]"
+        for finding in settled.fixes
+        if finding.fix and (finding.is_error or finding.fix.safety is not Safety.EXACT or finding in fixes.values())
+    ]
+    if settled.folder != folder:
+        head = f"{folder} is read-only, so a temporary copy of it was repaired"
+    else:
+        head = f"repaired {folder} (to take that back: ckptfix undo {shlex.quote(str(folder))})"
+    return ["\n".join([head, *lines])] if lines else []
+
+
+def of_load(
+    settled: Settled,
+    resume: Resume,
+    differences: Sequence[Finding],
+    notes: Sequence[str],
+    *,
+    are_weights_compared: bool = True,
+) -> list[str]:
+    """`differences` are those between the process and the files that are no reason to stop."""
+    found = settled.inspection.findings if settled.inspection else ()
+    unheard = _SUPERSEDED | ({folder_name.CODE} if choice.is_own_script(resume.target) else set())
+    warnings = [finding for finding in found if finding.severity is Severity.WARNING and finding.code not in unheard]
+    return [*notes, *map(_warning, [*warnings, *differences]), _restored(resume, are_weights_compared)]
+
+
+def _warning(finding: Finding) -> str:
+    needs = f"; {finding.needs}" if finding.needs else ""
+    offer = f" (to change the checkpoint: {finding.command})" if finding.command else ""
+    return f"warning: {finding.message}{needs}{offer}"
+
+
+def _restored(resume: Resume, are_weights_compared: bool) -> str:
+    checkpoint, wanted = resume.checkpoint, resume.loader.optimizers
+    step = checkpoint.step if checkpoint.step is not None or not wanted else counters.steps_taken(checkpoint, wanted[0])
+    where, number = checkpoint.path.name if step is None else f"step {step}", len(checkpoint.model_tensors)
+    if not are_weights_compared:
+        return f"{where}: the weights were NOT compared with the files, since the Trainer has a loader of its own"
+    line = f"{where}: {number} of {number} tensors"
+    loaded = [checkpoint.optimizers[one.file] for one in wanted if one.file in checkpoint.optimizers]
+    if checkpoint.optimizers and not wanted:
+        return f"{line} restored; no optimizer has been prepared, so its state was NOT loaded"
+    if not any(saved.state for saved in loaded):
+        if any(saved.kind is not OptimizerKind.SGD or saved.groups[0].settings.get("momentum") for saved in loaded):
+            return f"{line} restored; the optimizer has no history, so this is a warm start"
+        return f"{line} restored"
+    if all(saved.certainty is Certainty.DECIDED for saved in loaded):
+        return f"{line} and their optimizer state restored"
+    return f"{line} and their optimizer state restored (in the saved order, which nothing confirms)"
+
+
+def of_differences(resume: Resume, failures: Sequence[Finding]) -> str:
+    lines = [f"the process doesn't hold what {resume.checkpoint.path} holds, so no step was taken."]
+    for finding in failures:
+        found = f" ({finding.found})" if finding.found else ""
+        lines.append(f"  {finding.code}: {finding.message}{found}")
+        if finding.needs:
+            lines.append(f"    needs: {finding.needs}")
+    return "\n".join(lines)
+
+
+def rebound(number: int) -> str:
+    return f"loading had replaced {count(number, 'parameter')} that the optimizer holds; those took the loaded values"

@@ -1,0 +1,1 @@
+"""Start the user's training command with ckptfix inside each of its processes. Nothing here imports torch."""

@@ -1,0 +1,50 @@
+"""Inside each process of the command: confine it at once, and watch each library from when it is imported."""
+
+import importlib
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ckptfix.live.launch import sandbox
+from ckptfix.live.launch.imports import after_import
+
+ORDERS, ARMED = "orders.json", "armed"
+
+
+def orders(work: Path) -> Any:
+    return json.loads((work / ORDERS).read_text(encoding="utf-8"))
+
+
+def arm(work: Path) -> None:
+    given = orders(work)
+    os.environ.update(given["variables"])  # A launcher may have put its own choice of devices there.
+    confinement = sandbox.Confinement([Path(folder) for folder in given["protected"]], work / "shadow")
+    confinement.enforce()
+
+    def watching(what: str) -> Callable[[ModuleType], None]:
+        def watch(module: ModuleType) -> None:
+            watcher = importlib.import_module(
+                f"ckptfix.live.verify.{'shard_watcher' if given['sharded'] else 'interception'}"
+            )
+            if not given["sharded"] or hasattr(watcher, what):  # Under FSDP, most libraries need no watching.
+                getattr(watcher, what)(module, work)
+
+        return watch
+
+    def on_torch(module: ModuleType) -> None:
+        confinement.redirect(module, "save", 1, "f")
+        watching("of_torch")(module)
+
+    actions = {
+        "torch": on_torch,
+        "accelerate": watching("of_accelerate"),
+        "transformers.trainer": watching("of_trainer"),
+        "safetensors.torch": lambda module: confinement.redirect(module, "save_file", 1, "filename"),
+        "huggingface_hub.hf_api": sandbox.forbid_pushing,
+        "torch.utils.tensorboard.writer": lambda module: sandbox.divert_events(module, work / "events"),
+    }
+    after_import(actions)
+    (work / ARMED).touch()

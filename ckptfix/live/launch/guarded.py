@@ -1,0 +1,36 @@
+"""Become the training command, with the hook on its Python's path."""
+
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from ckptfix.core.errors import CkptfixError
+from ckptfix.live.launch import environment
+from ckptfix.targets import command
+
+
+def become(typed: Sequence[str], *, lossy: bool) -> NoReturn:
+    """With no process in between, the terminal, signals and the exit code are the command's own."""
+    words = command.split(typed)
+    start = next((index for index, word in enumerate(words) if not command.ASSIGNMENT.fullmatch(word)), None)
+    if start is None:
+        raise CkptfixError("give the training command after --, such as: ckptfix run -- accelerate launch train.py")
+    at = next((index for index, word in enumerate(words) if word.endswith(".py")), start)
+    if environment.keeps_out(words[:at]):
+        raise CkptfixError(
+            "the command doesn't let its Python read PYTHONPATH and sitecustomize, so it can't be guarded"
+        )
+    launcher, variables = environment.of(words[:at], {"CKPTFIX_RUN": "lossy" if lossy else "exact"})
+    words = [*launcher, *words[at:]]
+    try:
+        if sys.platform == "win32":  # Its exec returns to the shell at once.
+            signal.signal(signal.SIGINT, lambda *_: None)
+            sys.exit(subprocess.call(words, env=variables))
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and that would be inherited.
+            signal.signal(number, signal.SIG_DFL)
+        os.execvpe(words[0], words, variables)
+    except OSError as error:
+        raise CkptfixError(f"{words[0]} can't be run: {error.strerror}") from error

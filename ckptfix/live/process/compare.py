@@ -1,0 +1,249 @@
+"""Compare what the process holds with what the files hold. It is the same whoever built the process."""
+
+import math
+import random
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, repeat
+from typing import Any
+
+import torch
+
+from ckptfix.core.checkpoint import Name, State
+from ckptfix.core.proof import UNCHECKED, Proof
+from ckptfix.core.target import Method, Resume
+from ckptfix.core.wording import count, listed
+from ckptfix.formats import values
+from ckptfix.live.process import compare_optimizer, conversions, devices, naming
+from ckptfix.live.process.tensors import digest, equals
+from ckptfix.models.lora.keys import A
+from ckptfix.saves import accelerate_state
+from ckptfix.saves.accelerate_state import SCALER
+from ckptfix.saves.folder import UncheckedFile
+from ckptfix.trainers.diffusers import peft_adapter
+
+GLANCE = 4096  # So many numbers of a parameter tell whether loading has touched it.
+_HOLDS_WEIGHTS = re.compile(r"(?!training_args|sampler).*\.(safetensors|bin|pth?)")
+
+
+@dataclass
+class Process:
+    """The objects of a training process, without accelerate's wrappers."""
+
+    models: Sequence[torch.nn.Module]
+    optimizers: Sequence[Any]
+    schedulers: Sequence[Any]
+    scaler: Any = None
+    average: Any = None  # Anything with `shadow_params`.
+    is_foreign: bool = False  # A script built it, and may have models besides these.
+    has_true_order: bool = True  # Its optimizers' order is the script's, and not one that ckptfix made up.
+    initial: dict[int, str] = field(default_factory=dict)
+    # By the id of each optimizer and scheduler, what it held right after the load, where a script has run on since.
+    loaded_groups: Mapping[int, Sequence[State]] = field(default_factory=dict)
+    loaded_schedules: Mapping[int, State] = field(default_factory=dict)
+
+    @property
+    def held(self) -> dict[int, torch.Tensor]:
+        return {id(p): p for optimizer in self.optimizers for group in optimizer.param_groups for p in group["params"]}
+
+    @property
+    def device(self) -> torch.device:
+        """The device that it trains on, and so draws its noise on."""
+        parameters = chain(self.held.values(), *(model.parameters() for model in self.models))
+        return next((p.device for p in parameters if p.device.type not in ("cpu", "meta")), torch.device("cpu"))
+
+    def note_initial_values(self) -> None:
+        self.initial = {id(parameter): digest([parameter], GLANCE) for parameter in self.held.values()}
+
+    def is_initial(self, tensor: torch.Tensor) -> bool:
+        return self.initial.get(id(tensor)) == digest([tensor], GLANCE)
+
+
+def just_loaded(proof: Proof, process: Process, resume: Resume, rank: int = 0) -> None:
+    """What the first forward pass would change: buffers, and the random state."""
+    saved = resume.checkpoint.model_tensors
+    live = naming.match(process.models, saved, process.held)
+    buffers = [name for name, tensor in live.items() if not isinstance(tensor, torch.nn.Parameter)]
+    if wrong := [name for name in buffers if not equals(live[name], saved[name])]:
+        proof.fail("weights-not-restored", f"after loading, {count(len(wrong), 'buffer')} differ", listed(wrong, 1))
+    file = resume.loader.random_state_of(rank)
+    if state := resume.checkpoint.random_states.get(file):
+        _random_state(proof, state, file, process.device)
+    else:
+        proof.not_proved.append(f"the random state{f' of rank {rank}' if rank else ''}: there is no sound {file}")
+
+
+def _random_state(proof: Proof, state: State, file: str, device: torch.device) -> None:
+    of_torch, of_python = ("cpu", "python") if "cpu" in state else ("torch_manual_seed", "random_state")
+    if not (equals(torch.get_rng_state(), state[of_torch]) and equals(random.getstate(), state[of_python])):
+        proof.fail("state-not-restored", f"after loading, the random state differs from {file}")
+    elif device.type == "cpu":
+        proof.proved.append("right after the load, the random state equals the file's")
+    elif (saved := devices.saved_random_state(state, device)) is None:
+        proof.proved.append("right after the load, the CPU's random state equals the file's")
+        proof.not_proved.append(f"the random state of {device}: {file} has none for it")
+    elif equals(devices.backend(device).get_rng_state(device), saved):
+        proof.proved.append(f"right after the load, the random states of the CPU and of {device} equal the file's")
+    else:
+        proof.fail("state-not-restored", f"after loading, the random state of {device} differs from {file}")
+
+
+def at_step(proof: Proof, step: int, resume: Resume) -> None:
+    """For a trainer that counts its steps where they can be seen."""
+    if step == resume.checkpoint.step:
+        proof.proved.append(f"the Trainer goes on from step {step}")
+    else:
+        proof.fail(
+            "state-not-restored", f"the Trainer is at step {step}, and the run had reached {resume.checkpoint.step}"
+        )
+
+
+def before_step(proof: Proof, process: Process, resume: Resume) -> None:
+    checkpoint, saved = resume.checkpoint, resume.checkpoint.model_tensors
+    live = naming.match(process.models, saved, process.held, searches=process.is_foreign)
+    if (converted := _converted(process, live, resume)) is not None:
+        conversions.compare(proof, converted, checkpoint)
+    else:
+        _weights(proof, process, live, resume)
+    _strength(proof, process, live, resume)
+    for index, optimizer in enumerate(process.optimizers):
+        file = resume.loader.state_file("optimizer", index)
+        if file in checkpoint.optimizers:
+            label = f" of {file}" if len(checkpoint.optimizers) > 1 else ""
+            settings = process.loaded_groups.get(id(optimizer), optimizer.param_groups)
+            loaded = compare_optimizer.Loaded(optimizer, settings, process.has_true_order, process.is_foreign)
+            compare_optimizer.compare(proof, loaded, checkpoint.optimizers[file], live, saved, label)
+    if (unloaded := len(checkpoint.optimizers) - len(process.optimizers)) > 0:
+        proof.fail("moments-not-restored", f"the process lacks {unloaded} of the saved optimizers")
+    for index, (file, state) in enumerate(checkpoint.schedulers.items()):
+        if index < len(process.schedulers):
+            plain = {key: value for key, value in state.items() if key != "lr_lambdas"}  # Those are the script's.
+            what = f"scheduler of {file}" if index else "scheduler"
+            _state(proof, what, _schedule(process, process.schedulers[index]), plain)
+        else:
+            proof.not_proved.append(f"{file}: the process has no scheduler for it")
+    unchecked = [file.name for file in checkpoint.files.values() if isinstance(file, UncheckedFile)]
+    if unchecked:
+        proof.guess(UNCHECKED, f"what the process made of {listed(unchecked)}, which ckptfix doesn't understand")
+    if process.scaler and SCALER not in unchecked:
+        _state(proof, "scaler", process.scaler.state_dict(), checkpoint.scalers.get(SCALER, {}))
+    if checkpoint.average:
+        _average(proof, process, live, resume)
+
+
+def _schedule(process: Process, scheduler: Any) -> State:
+    """Some scripts advance their scheduler before each batch. For those, what was loaded is what counts."""
+    now: State = scheduler.state_dict()
+    loaded = process.loaded_schedules.get(id(scheduler), now)
+    processes = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
+    has_advanced = 0 < now.get("last_epoch", 0) - loaded.get("last_epoch", 0) <= processes
+    return loaded if has_advanced else now
+
+
+def _converted(process: Process, live: Mapping[Name, torch.Tensor], resume: Resume) -> Any:
+    """Return the script's model if transformers saves it under other keys than it has, and otherwise None."""
+    if not process.is_foreign or all(name in live for name in resume.checkpoint.model_tensors):
+        return None
+    is_trainer = resume.loader.method is Method.TRAINER and len(process.models) == 1
+    return process.models[0] if is_trainer and conversions.are_needed(process.models[0], resume.checkpoint) else None
+
+
+def _weights(proof: Proof, process: Process, live: Mapping[Name, torch.Tensor], resume: Resume) -> None:
+    saved = resume.checkpoint.model_tensors
+    absent = [name for name in saved if name not in live]
+    parameters = {name: tensor for name, tensor in live.items() if isinstance(tensor, torch.nn.Parameter)}
+    wrong = [name for name, tensor in parameters.items() if not equals(tensor, saved[name])]
+    named = set(map(id, live.values()))
+    untouched = [str(name) for name in wrong if process.is_initial(live[name])]
+    unsaved = [
+        name
+        for model in process.models
+        for name, parameter in model.named_parameters()
+        if id(parameter) not in named and parameter.requires_grad and process.is_initial(parameter)
+    ]
+    other_files = [file for file in accelerate_state.unread(resume.checkpoint) if _HOLDS_WEIGHTS.fullmatch(file)]
+    if unsaved and other_files and process.is_foreign and not absent:
+        # The script may have read those before it told its trainer to resume.
+        text = f"that {listed(unsaved, 1)} came from {listed(other_files, 1)}, which ckptfix doesn't compare"
+        proof.guess("some weights", text)
+    else:
+        untouched += unsaved
+    if untouched:
+        message = f"{count(len(untouched), 'trained weight')} still have their initial values"
+        proof.fail("weights-left-initial", message, listed(untouched, 1))
+    if others := [*absent, *(name for name in wrong if not process.is_initial(live[name]))]:
+        message = f"{len(others):,} of {count(len(saved), 'saved tensor')} did not arrive in their parameters"
+        proof.fail("weights-not-restored", message, listed(others, 1))
+    if not (untouched or others):
+        rest = "" if unsaved else ", and no weight was left as it began"
+        proof.proved.append(f"all {count(len(saved), 'saved tensor')} are in place{rest}")
+
+
+def _strength(proof: Proof, process: Process, live: Mapping[Name, torch.Tensor], resume: Resume) -> None:
+    """Only a script chooses its own alpha."""
+    if not process.is_foreign:
+        return
+    owners = {id(tensor): name for name, tensor in live.items()}
+    for _, down, scale in (layer for model in process.models for layer in naming.lora_layers(model)):
+        name = owners.get(id(down))
+        trained_with = name and _saved_scale(name, resume)
+        if trained_with and not math.isclose(scale, trained_with):
+            message = (
+                f"the script runs the adapter at {scale / trained_with:.3g} x the strength that it was trained with"
+            )
+            proof.fail("strength-not-restored", message, str(name))
+            return
+
+
+def _saved_scale(down: Name, resume: Resume) -> float | None:
+    """Return what a LoRA layer's output was multiplied by, if the checkpoint tells."""
+    adapter = resume.checkpoint.adapter
+    if adapter and down.part == A:
+        alpha, ranks = adapter.alphas.get(down.component, resume.target.lora_alpha), adapter.ranks[down.component]
+        return alpha / max(ranks) if alpha and len(ranks) == 1 else None
+    config = resume.checkpoint.adapter_configs.get(f"{down.component}/{peft_adapter.CONFIG}", {})
+    alpha, rank = values.number(config.get("lora_alpha")), values.number(config.get("r"))
+    if not (alpha and rank and rank > 0) or config.get("rank_pattern") or config.get("alpha_pattern"):
+        return None
+    return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+
+
+def _state(proof: Proof, what: str, live: State, saved: State) -> None:
+    if saved and equals(dict(live), dict(saved)):
+        proof.proved.append(f"the {what} equals the file's")
+    else:
+        proof.fail("state-not-restored", f"after loading, the {what} differs from the file")
+
+
+def shadows(process: Process, live: Mapping[Name, torch.Tensor], resume: Resume) -> dict[Name, torch.Tensor | None]:
+    """The live EMA's tensor for each saved one. A script may keep its EMA as a second model instead."""
+    saved, tensors = resume.checkpoint.average, resume.checkpoint.tensors
+    assert saved
+    own = {name: tensor for name, tensor in tensors.items() if name.component == saved.component}
+    if process.average is None:
+        others = [model for model in naming.roots() if process.held.keys().isdisjoint(map(id, model.parameters()))]
+        found = naming.match(others, own) if process.is_foreign else {}
+        return {name: found.get(name) for name in own} if found else {}
+    if saved.listed and resume.loader.method is Method.ACCELERATE and not process.is_foreign:
+        listed = resume.loader.average and resume.loader.average.listed  # Stand-ins have no order of their own.
+        return dict(zip(listed or saved.listed, chain(process.average.shadow_params, repeat(None)), strict=False))
+    names = {id(tensor): Name(saved.component, name.module, name.part) for name, tensor in live.items()}
+    # It goes by position, so each shadow belongs to the parameter that has its position in the model.
+    orders = ([names.get(id(parameter)) for parameter in model.parameters()] for model in process.models)
+    order = [name for name in next((o for o in orders if o and set(o) <= own.keys()), own) if name]
+    return dict(zip(order, chain(process.average.shadow_params, repeat(None)), strict=False))
+
+
+def _average(proof: Proof, process: Process, live: Mapping[Name, torch.Tensor], resume: Resume) -> None:
+    saved, tensors, own = resume.checkpoint.average, resume.checkpoint.tensors, shadows(process, live, resume)
+    assert saved
+    if not own:
+        proof.fail("ema-not-restored", "the checkpoint has an EMA, and the process has none")
+        return
+    wrong = [str(name) for name, shadow in own.items() if not equals(shadow, tensors[name])]
+    wrong += [key for key, value in saved.settings.items() if getattr(process.average, key, value) != value]
+    if wrong:
+        proof.fail("ema-not-restored", "after loading, the EMA differs from the file", listed(wrong, 1))
+    else:
+        proof.proved.append(f"the EMA's {count(len(own), 'tensor')} and its settings equal the file's")

@@ -1,0 +1,129 @@
+"""An accelerator's objects, and the same as plain data."""
+
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ckptfix.core.process import LiveGroup, LiveModel, LiveOptimizer, Parameter
+from ckptfix.core.target import Precision, Target
+from ckptfix.live.process import naming, schedules
+from ckptfix.live.process.compare import Process
+from ckptfix.targets import running
+from ckptfix.targets.live_setup import LiveSetup
+
+_LORA_SETTINGS = ("r", "lora_alpha", "use_rslora", "use_dora", "target_modules", "rank_pattern", "alpha_pattern")
+
+
+def bare(optimizer: Any) -> Any:
+    return getattr(optimizer, "optimizer", optimizer)
+
+
+def parameters(optimizers: Iterable[Any]) -> list[torch.Tensor]:
+    return [parameter for own in optimizers for group in own.param_groups for parameter in group["params"]]
+
+
+def is_plain(value: Any) -> bool:
+    """Return whether it is a dense tensor of real numbers, with values that can be read as they are."""
+    if not isinstance(value, torch.Tensor) or torch.nn.parameter.is_lazy(value):
+        return False
+    has_own_operations = type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return value.layout is torch.strided and not (has_own_operations or value.is_meta or value.is_complex())
+
+
+def process(accelerator: Any, others: Sequence[torch.nn.Module] = ()) -> Process:
+    """It includes models that are trained and were never prepared. `others` spares the search for those."""
+    models = [*(naming.bare(model) for model in accelerator._models), *others]
+    optimizers = [bare(optimizer) for optimizer in accelerator._optimizers]
+    loose = set(map(id, parameters(optimizers))).difference(*(map(id, model.parameters()) for model in models))
+    for root in naming.roots() if loose and not others else ():
+        if own := loose.intersection(map(id, root.parameters())):
+            models.append(root)
+            loose -= own
+    schedulers = [scheduler.scheduler for scheduler in accelerator._schedulers]
+    return Process(models, optimizers, schedulers, accelerator.scaler, is_foreign=True)
+
+
+def target(accelerator: Any, live: Process, masks: Collection[int] = ()) -> Target:
+    precision = Precision.BF16 if accelerator.mixed_precision == "bf16" else Precision.NO
+    described = setup(accelerator, live, masks)
+    return running.target(described, Precision.FP16 if live.scaler else precision, accelerator.num_processes)
+
+
+def setup(accelerator: Any, live: Process, masks: Collection[int] = ()) -> LiveSetup:
+    """`masks` has the ids of the tensors that were built with NaN or infinity."""
+    held, described, models = live.held, dict[int, Parameter](), []
+    buffers = set()
+    # accelerate loads the keys of what it was given, wrappers and all.
+    for index, model in enumerate([*accelerator._models, *live.models[len(accelerator._models) :]]):
+        tensors = {}
+        for key, tensor in naming.state(model).items():
+            parameter = Parameter(index, key, tuple(tensor.shape), tensor.requires_grad and id(tensor) in held)
+            first = described.setdefault(id(tensor), parameter)
+            tensors[key] = first if first.model == index else parameter
+            if not isinstance(tensor, torch.nn.Parameter) and id(tensor) not in held:
+                buffers.add(tensors[key])
+        models.append(LiveModel(type(live.models[index]).__name__, tensors, *_adapter(live.models[index], held)))
+
+    def group(settings: Mapping[str, Any]) -> LiveGroup:
+        plain = {key: _plain(value) for key, value in settings.items() if key not in ("params", "param_names")}
+        for tensor in settings["params"]:
+            described.setdefault(id(tensor), Parameter(None, str(len(described)), tuple(tensor.shape), True))
+        return LiveGroup(plain, tuple(described[id(tensor)] for tensor in settings["params"]))
+
+    optimizers, replays = [], []
+    for optimizer in live.optimizers:
+        drives = [bare(getattr(scheduler, "optimizer", None)) is optimizer for scheduler in live.schedulers]
+        at = drives.index(True) if any(drives) else None
+        optimizers.append(LiveOptimizer(tuple(map(group, optimizer.param_groups)), at))
+        replays.append(None if at is None else schedules.replay(live.schedulers[at], _pace(accelerator, at)))
+    return LiveSetup(
+        tuple(models),
+        tuple(optimizers),
+        registered=len(accelerator._custom_objects),
+        has_load_hook=bool(accelerator._load_model_state_pre_hook),
+        prepared=len(accelerator._models),
+        non_finite=frozenset(described[key] for key in masks if key in described),
+        buffers=frozenset(buffers),
+        replays=tuple(replays),
+        from_torch=tuple(type(optimizer).__module__.startswith("torch.") for optimizer in live.optimizers),
+    )
+
+
+def _pace(accelerator: Any, index: int) -> int:
+    """Return how far one call advances the prepared scheduler at this position."""
+    if index >= len(accelerator._schedulers):  # transformers' Trainer doesn't prepare its own.
+        return 1
+    wrapper = accelerator._schedulers[index]
+    return int(accelerator.num_processes) if wrapper.step_with_optimizer and not wrapper.split_batches else 1
+
+
+def _adapter(model: torch.nn.Module, held: Mapping[int, torch.Tensor]) -> tuple[dict[str, Any], float | None]:
+    layers = list(_trained_layers(model, held))
+    if not layers:
+        return {}, None
+    name, alpha = layers[0]
+    configs = (vars(module).get("peft_config") for module in model.modules())
+    config = next((own[name] for own in configs if isinstance(own, dict) and name in own), None)
+    settings = {key: _plain(getattr(config, key)) for key in _LORA_SETTINGS if hasattr(config, key)}
+    return settings, alpha if all(math.isclose(alpha, other) for _, other in layers) else None
+
+
+def _trained_layers(model: torch.nn.Module, held: Mapping[int, torch.Tensor]) -> Iterator[tuple[str, float]]:
+    for name, down, scale in naming.lora_layers(model):
+        if id(down) in held:
+            yield name, scale * len(down)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.item() if value.numel() == 1 else None
+    if isinstance(value, tuple | list | set):
+        return tuple(map(_plain, sorted(value) if isinstance(value, set) else value))
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, np.generic):
+        return value.item()
+    return value if isinstance(value, int | float | str) else None

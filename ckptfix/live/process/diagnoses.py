@@ -1,0 +1,107 @@
+"""What an exception means: a known fault, a fault of the resume, or a limit of this machine."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from ckptfix.core.proof import OutOfRoomError, Proof, UnverifiableError
+from ckptfix.targets.secrets import redacted
+
+_KNOWN = {
+    "Attempting to unscale FP16 gradients": (
+        "fp16-gradients",
+        "the live trained parameters are fp16, whatever the file's are",
+        "keep the trained parameters in fp32: give the script its own --mixed_precision fp16, or if it has, update it",
+    ),
+    "No inf checks were recorded": (
+        "optimizer-detached",
+        "none of the optimizer's parameters got a gradient, because loading replaced them in the model",
+        "load by copying into the existing parameters",
+    ),
+}
+
+# torch, bitsandbytes and the libraries under them raise most of these as a plain RuntimeError.
+_OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|CUBLAS_STATUS_ALLOC_FAILED|CUDNN_STATUS_ALLOC_FAILED")
+_OF_DEVICE = re.compile(
+    r"\b(CUDA|HIP|cuDNN|cuFFT|cusolver|cusparse|CUDA driver|Triton) (error|failure)|\bCU[A-Z]+_STATUS_"
+    r"|unable to find (an engine|a valid cuDNN)|no kernel image|invalid device ordinal|No CUDA GPUs|NVIDIA driver|NVML"
+    r"|not compiled with CUDA|on (a )?CUDA device|CUDA call failed lazily|MPS backend|No GPU found"
+    r"|CPU-only version of bitsandbytes",
+    re.IGNORECASE,
+)
+_OF_RANKS = re.compile(r"\bNCCL |gloo/transport/|Gloo connect")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return any(isinstance(one, MemoryError) or _OUT_OF_MEMORY.search(str(one)) for one in _with_causes(error))
+
+
+def is_of_machine(error: BaseException) -> bool:
+    """Return whether the device, its memory or another rank has failed. That says nothing about a checkpoint."""
+    return is_out_of_memory(error) or _is_of_device(error) or _is_of_ranks(error)
+
+
+def _is_of_device(error: BaseException) -> bool:
+    return any(type(one).__name__ == "AcceleratorError" or _OF_DEVICE.search(str(one)) for one in _with_causes(error))
+
+
+def _is_of_ranks(error: BaseException) -> bool:
+    return any(type(one).__module__ == "torch.distributed" or _OF_RANKS.search(str(one)) for one in _with_causes(error))
+
+
+def _with_causes(error: BaseException | None) -> Iterator[BaseException]:
+    """A library may raise its own error from the device's."""
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def summary(error: BaseException, redact: Callable[[str], str] = redacted) -> str:
+    """Secrets are taken out before the text is shortened, since a part of one could not be recognised."""
+    words = " ".join(redact(str(error)).splitlines()[:2]).split()
+    return f"{type(error).__name__}: {' '.join(words)[:400]}"
+
+
+def record(
+    proof: Proof, error: BaseException, code: str | None, doing: str, redact: Callable[[str], str] = redacted
+) -> None:
+    """`code` is for an error that would stop any resume. Without one, an unknown error is no verdict."""
+    text, told = redact(str(error)), summary(error, redact)
+    known = next((message for message in _KNOWN if message in text), None)
+    if isinstance(error, UnverifiableError):
+        proof.obstacle, proof.is_out_of_memory = text, isinstance(error, OutOfRoomError)
+    elif is_out_of_memory(error):
+        proof.obstacle = f"{proof.device or 'the machine'} ran out of memory; free some, or try another --device"
+        proof.is_out_of_memory = True
+    elif _is_of_ranks(error):
+        proof.obstacle, proof.has_lost_ranks = f"{doing} lost touch with the other processes: {told}", True
+    elif _is_of_device(error):
+        proof.obstacle = f"{doing} stopped with an error of the device; try again, or another --device: {told}"
+    elif known:
+        code, cause, needs = _KNOWN[known]
+        proof.findings[:] = [finding for finding in proof.findings if finding.code != code]
+        proof.fail(code, f'the step stopped with "{known}": {cause}', needs=needs)
+    elif "offline mode" in text and "weight_name" in text:
+        proof.obstacle = "this diffusers can't load a LoRA folder offline; unset HF_HUB_OFFLINE"
+    elif isinstance(error, ImportError) or "not implemented for" in text:
+        proof.obstacle = f"{doing} can't be done with these libraries: {told}"
+    elif code:
+        proof.fail(code, f"{doing} stopped with {told}")
+    else:
+        proof.obstacle = f"{doing} stopped with {told}"
+
+
+class StoppedError(Exception):
+    """The proof has been told why."""
+
+
+@contextmanager
+def stage(proof: Proof, code: str | None, doing: str) -> Iterator[None]:
+    try:
+        yield
+    except StoppedError:
+        raise
+    except Exception as error:  # The libraries raise all kinds.
+        # Where a tensor lies is verify's doing in its own runs, and not the checkpoint's.
+        record(proof, error, None if "on the same device" in str(error) else code, doing)
+        raise StoppedError from error

@@ -1,0 +1,105 @@
+"""Finding a process's objects, and which live tensor each saved name stands for."""
+
+import gc
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ckptfix.core.checkpoint import Name
+from ckptfix.core.tensor import Tensor
+from ckptfix.live.process.tensors import equals
+from ckptfix.models import matching
+from ckptfix.models.lora import leaks
+from ckptfix.models.lora.keys import A
+from ckptfix.models.matching import Local, Wanted
+
+
+def match(
+    models: Sequence[torch.nn.Module],
+    saved: Mapping[Name, Tensor],
+    held: Collection[int] = (),
+    *,
+    searches: bool = False,
+) -> dict[Name, torch.Tensor]:
+    """`held` has the ids of the optimizers' parameters. With `searches`, any model in the process may be used."""
+    live = matching.match([aliases(model, held) for model in models], saved, _agrees)
+    placed = {name.component for name in live}
+    rest = {c: wanted for c, wanted in matching.by_component(saved).items() if searches and c not in placed}
+    others = [aliases(model, held) for model in (roots() if rest else ()) if all(model is not own for own in models)]
+    for component, wanted in rest.items():  # Of a teacher and its copies, only the values tell which was meant.
+        inner = [part for model in models for part in _inner(model, wanted, held) if _agrees(part, wanted)]
+        best = max(
+            [*inner, *others], key=lambda live: (matching.overlap(live, wanted), _agrees(live, wanted)), default={}
+        )
+        live |= {Name(component, *local): best[local] for local in wanted if local in best}
+    return live
+
+
+def _inner(model: torch.nn.Module, wanted: Wanted, held: Collection[int]) -> Iterator[dict[Local, torch.Tensor]]:
+    """Yield the parts of a model that may have been saved by themselves, as sentence-transformers saves its encoder."""
+    ending = "." + ".".join(filter(None, next(iter(wanted))))
+    tensors = state(model)
+    for key in tensors:
+        plain = leaks.unnamed(key)
+        if plain.endswith(ending):
+            prefix = plain.removesuffix(ending) + "."
+            part = {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+            yield matching.aliases(part, lambda tensor: id(tensor) in held)
+
+
+def aliases(model: torch.nn.Module, held: Collection[int] = ()) -> dict[Local, torch.Tensor]:
+    tensors = state(model)
+    found = matching.aliases(tensors, lambda tensor: id(tensor) in held)
+    return matching.aliases(_as_peft_saves(model, tensors), lambda tensor: id(tensor) in held) | found
+
+
+def _as_peft_saves(model: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Return the active adapter's tensors under the keys that PEFT writes, which lack the adapter's name."""
+    name = getattr(model, "active_adapter", None) if hasattr(model, "peft_config") else None
+    if not isinstance(name, str):
+        return {}
+    keys = (f"prompt_encoder.{name}.{part}_embedding" for part in ("frozen", "trainable"))
+    if parts := [tensors[key] for key in keys if key in tensors]:  # A cartridge's two parts are saved as one tensor.
+        return {"prompt_embeddings": parts[0] if len(parts) == 1 else torch.cat(parts).detach()}
+    # `matching` already knows the default name, except in the second copy that PEFT saves of resized embeddings.
+    marker = f".modules_to_save.{name}." if name == "default" else f".{name}."
+    return {f"{key}.".replace(f".{name}.", ".")[:-1]: value for key, value in tensors.items() if marker in f"{key}."}
+
+
+def state(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    return {key: value for key, value in model.state_dict(keep_vars=True).items() if isinstance(value, torch.Tensor)}
+
+
+def instances(kind: type) -> list[Any]:
+    """Without running any code of the process's objects, some of which are lazy."""
+    return [item for item in gc.get_objects() if issubclass(type(item), kind)]
+
+
+def roots() -> list[torch.nn.Module]:
+    """Every model in the process that is no part of another."""
+    modules = instances(torch.nn.Module)
+    children = {id(child) for module in modules for child in vars(module).get("_modules", {}).values()}
+    return [bare(module) for module in modules if id(module) not in children and "_modules" in vars(module)]
+
+
+def bare(model: torch.nn.Module) -> torch.nn.Module:
+    return model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model
+
+
+def lora_layers(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor, float]]:
+    """For each of PEFT's adapters on each layer: its name, its A, and its scale."""
+    for layer in model.modules():
+        downs, scales = getattr(layer, A, None), getattr(layer, "scaling", None)
+        if isinstance(downs, torch.nn.ModuleDict) and isinstance(scales, dict):
+            yield from ((name, down.get_parameter("weight"), scales[name]) for name, down in downs.items())
+
+
+def average() -> Any:
+    """The process's EMA, if it has one with `shadow_params`."""
+    named = (item for item in gc.get_objects() if "EMA" in type(item).__name__.upper() and type(item).__dictoffset__)
+    return next((item for item in named if "shadow_params" in object.__getattribute__(item, "__dict__")), None)
+
+
+def _agrees(own: Mapping[Local, torch.Tensor], wanted: Wanted) -> bool:
+    return all(equals(own[local], wanted[local]) for local in list(wanted)[:8] if local in own)

@@ -1,0 +1,127 @@
+"""Find where a lost scheduler had got to, by stepping a copy of the live one until it gives the saved rate."""
+
+import copy
+import math
+import warnings
+from collections.abc import Sequence
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from ckptfix.targets.live_setup import Replay, Schedule, ScheduleClues
+
+_SHORTEST_LOOK_AHEAD = 1000  # Steps. Two positions count as one if the rates after them are the same for so long.
+_MOST_CANDIDATES = 64  # Of many positions that fit, so many are compared, evenly spread.
+
+
+def replay(scheduler: Any, pace: int) -> Replay:
+    """`pace` is how far one call of the prepared scheduler advances it: accelerate steps it once for each process."""
+    return cache(partial(_rebuilt, scheduler, pace))
+
+
+def _rebuilt(scheduler: Any, pace: int, clues: ScheduleClues) -> Schedule | None:
+    is_fresh = all(getattr(part, "last_epoch", 0) <= 0 for part in [scheduler, *_parts(scheduler)])
+    if not is_fresh or isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+        return None
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The copy is stepped without its optimizer.
+        try:
+            position = _position(_copied(scheduler, clues), clues.steps * pace, clues)
+            if position is None:
+                return None
+            result = _copied(scheduler, clues)
+            for _ in range(position):
+                result.step()
+            return Schedule(position, _plain_state(result.state_dict()), _rates(result))
+        except Exception:  # A scheduler of the script's own may need arguments, or anything else.
+            return None
+
+
+def _position(scheduler: Any, furthest: int, clues: ScheduleClues) -> int | None:
+    """A scheduler that is stepped by epoch is at some position before `furthest`."""
+    look_ahead = max(furthest, _SHORTEST_LOOK_AHEAD)
+    rates = [_rates(scheduler)[0]]
+    for _ in range(furthest if clues.is_stepped_each_time else furthest + look_ahead):
+        try:
+            scheduler.step()
+        except ValueError:  # A one-cycle schedule has come to its end.
+            break
+        rates.append(_rates(scheduler)[0])
+    if clues.is_stepped_each_time:
+        return furthest
+    positions = range(min(furthest + 1, len(rates)))
+    fitting = [at for at in positions if not clues.rates or math.isclose(rates[at], clues.rates[0], rel_tol=1e-9)]
+    if furthest in fitting and _counts_steps(scheduler):
+        return furthest
+    fitting = fitting or list(positions)  # It is another schedule, whose position may still make no difference.
+    future = rates[fitting[-1] : fitting[-1] + look_ahead]
+    others = fitting[:: max(len(fitting) // _MOST_CANDIDATES, 1)]
+    return fitting[-1] if all(_are_close(rates[at : at + look_ahead], future) for at in others) else None
+
+
+def _counts_steps(scheduler: Any) -> bool:
+    """The schedules of diffusers and transformers are defined in optimizer steps."""
+    functions = [getattr(function, "func", function) for function in getattr(scheduler, "lr_lambdas", ())]
+    modules = {getattr(function, "__module__", None) for function in functions}
+    return bool(modules) and modules <= {"diffusers.optimization", "transformers.optimization"}
+
+
+def _are_close(first: Sequence[float], second: Sequence[float]) -> bool:
+    return all(math.isclose(one, other, rel_tol=1e-9) for one, other in zip(first, second, strict=False))
+
+
+def _copied(scheduler: Any, clues: ScheduleClues) -> Any:
+    """Return a copy that drives a stand-in optimizer. It starts from the saved run's rates, as a loaded one would."""
+    groups = [{**group, "params": [torch.zeros(1)]} for group in scheduler.optimizer.param_groups]
+    starts = [float(group.get("initial_lr", group["lr"])) for group in groups]
+    saved = clues.initial_rates or starts
+    factors = [old / new if new else 1.0 for old, new in zip(saved, starts, strict=False)]
+    if len(saved) != len(groups):
+        factors = factors[:1] * len(groups)
+    for group, factor in zip(groups, factors, strict=True):
+        group["lr"] = float(group["lr"]) * factor
+        if "initial_lr" in group:
+            group["initial_lr"] = float(group["initial_lr"]) * factor
+    return _rebound(scheduler, torch.optim.SGD(groups, lr=1.0), factors)
+
+
+def _rebound(scheduler: Any, optimizer: torch.optim.Optimizer, factors: Sequence[float]) -> Any:
+    """Functions and their owners are shared with the live scheduler, since those may hold the whole run."""
+    result = copy.copy(scheduler)
+    vars(result).update({key: copy.copy(value) for key, value in vars(result).items() if type(value) in (list, dict)})
+    result.optimizer = optimizer
+    if hasattr(result, "base_lrs"):
+        result.base_lrs = [float(rate) * factor for rate, factor in zip(result.base_lrs, factors, strict=True)]
+    if _parts(scheduler):
+        result._schedulers = [_rebound(part, optimizer, factors) for part in _parts(scheduler)]
+    if any(isinstance(value, torch.optim.lr_scheduler.LRScheduler) for value in vars(result).values()):
+        raise TypeError("stepping the copy would step a scheduler that the live one holds")
+    return result
+
+
+def _parts(scheduler: Any) -> Sequence[Any]:
+    """Return the schedulers inside a SequentialLR or a ChainedScheduler."""
+    return list(getattr(scheduler, "_schedulers", ()))
+
+
+def _rates(scheduler: Any) -> tuple[float, ...]:
+    return tuple(float(group["lr"]) for group in scheduler.optimizer.param_groups)
+
+
+def _plain_state(state: dict[str, Any]) -> dict[str, Any]:
+    """A load only updates the entries that the file has, so the live scheduler keeps those that are not plain data."""
+    plain = {key: value for key, value in state.items() if _is_plain(value)}
+    if "_schedulers" in state:
+        plain["_schedulers"] = [_plain_state(part) for part in state["_schedulers"]]
+    if "lr_lambdas" in state:
+        plain["lr_lambdas"] = [None] * len(state["lr_lambdas"])
+    return plain
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return all(map(_is_plain, value))
+    if type(value) is dict:
+        return all(map(_is_plain, [*value, *value.values()]))
+    return value is None or type(value) in (bool, int, float, str)

@@ -1,0 +1,1 @@
+"""`ckptfix verify`: load the checkpoint for real, compare, and take a step."""

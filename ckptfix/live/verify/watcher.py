@@ -1,0 +1,224 @@
+"""Watch a script load its checkpoint and take a step, leave a testimony, and end the process."""
+
+import gc
+import math
+import pickle
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+from ckptfix.core.checkpoint import State
+from ckptfix.core.proof import Proof, Strength
+from ckptfix.core.target import Method, Precision, Resume
+from ckptfix.live.launch import arming
+from ckptfix.live.process import compare, describing, devices, diagnoses, naming, trainer_process
+from ckptfix.live.process.compare import Process
+from ckptfix.live.process.tensors import digest
+from ckptfix.live.verify import leaving
+from ckptfix.live.verify.cpu_half import rounded_products
+from ckptfix.live.verify.overflow import Watch
+from ckptfix.live.verify.script_run import RESUME, Testimony
+from ckptfix.live.verify.steps import Steps
+from ckptfix.rules import unchecked
+from ckptfix.targets.command import redacted
+from ckptfix.trainers.transformers.rules import arguments_differ
+
+
+def _settings(group: State) -> State:
+    """Copy a group's settings. A scheduler changes a rate that is a tensor in place."""
+    return {key: value.clone() if torch.is_tensor(value) else value for key, value in group.items()}
+
+
+def _jump_in_rate(scheduler: Any) -> str | None:
+    """Say so if the script's schedule has another rate at the saved step. A `LambdaLR` doesn't save its function."""
+    if type(scheduler) is not torch.optim.lr_scheduler.LambdaLR or scheduler.last_epoch < 1:
+        return None
+    then = float(scheduler.get_last_lr()[0])
+    now = float(scheduler.base_lrs[0] * scheduler.lr_lambdas[0](scheduler.last_epoch))
+    return (
+        None
+        if math.isclose(then, now, rel_tol=1e-6)
+        else f"it was at the rate {then:.3g}, where this one has {now:.3g}"
+    )
+
+
+class Witness:
+    def __init__(self, work: Path) -> None:
+        self._work, self._proof = work, Proof(Strength.SCRIPT)
+        self._resume: Resume = pickle.loads((work / RESUME).read_bytes())
+        self._asked_device: str | None = arming.orders(work)["device"]
+        self._accelerator: Any = None
+        self._trainer: Any = None
+        self._call = (
+            "told the Trainer to resume" if self._resume.loader.method is Method.TRAINER else "called load_state"
+        )
+        self._initial: dict[int, str] = {}
+        self._at_load: tuple[list[Any], ...] = ([], [], [], [])
+        self._loaded_groups: dict[int, list[State]] = {}
+        self._loaded_schedules: dict[int, State] = {}
+        self._stepped: list[Any] = []  # An optimizer that took the place of the one that was loaded.
+        self._jump: str | None = None
+        self._watch: Watch | None = None
+        self._steps: Steps | None = None
+        self._has_loaded = self._is_stepping = False
+
+    def started(self, accelerator: Any) -> None:
+        proof, self._accelerator = self._proof, accelerator
+        proof.device = devices.describe(accelerator.device)
+        if accelerator.distributed_type.value in ("DEEPSPEED", "FSDP", "MEGATRON_LM", "XLA", "TPU"):
+            self._give_up(f"ckptfix can't compare a run under {accelerator.distributed_type.value} with its files")
+        if self._asked_device not in (None, accelerator.device.type):
+            self._give_up(
+                f"the script finds no {self._asked_device} device, or chooses {accelerator.device.type} itself"
+            )
+        known = {precision.value: precision for precision in Precision}
+        proof.load_precision = proof.step_precision = known.get(accelerator.mixed_precision)
+        if accelerator.mixed_precision == "fp16" and accelerator.scaler is None:  # accelerate makes none on a CPU.
+            accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler(accelerator.device.type)
+
+    def training(self, trainer: Any) -> str:
+        """transformers' Trainer is about to resume. Returns the folder that it is to load."""
+        self._trainer, self._initial = trainer, trainer_process.initial_values(trainer.model)
+        for finding in arguments_differ.check(replace(self._resume, target=trainer_process.target(trainer))):
+            if finding.needs:
+                self._proof.fail(finding.code, finding.message, needs=finding.needs)
+            elif finding.code == unchecked.CODE:
+                self._proof.guess("the Trainer's arguments", f"the place in the data: {finding.message}")
+        return str(self._work / "out" / self._resume.checkpoint.path.resolve().name)
+
+    def attempting(self, load: Callable[[], Any]) -> Any:
+        try:
+            return load()
+        except Exception as error:
+            diagnoses.record(self._proof, error, "load-failed", "loading", self._redacted)
+            self._end()
+
+    def loading(self, load: Callable[[], Any]) -> Any:
+        process = self._process()
+        process.note_initial_values()
+        self._initial = process.initial | self._initial
+        result = self.attempting(load)
+        self._has_loaded = True
+        if self._trainer:
+            compare.at_step(self._proof, self._trainer.state.global_step, self._resume)
+        proof, process = self._proof, self._process()
+        compare.just_loaded(proof, process, self._resume, self._accelerator.process_index)
+        self._at_load = proof.proved, proof.not_proved, proof.findings, proof.guesses
+        # A script may set the rate itself before each batch, and that is no fault of the load.
+        self._loaded_groups = {id(one): list(map(_settings, one.param_groups)) for one in process.optimizers}
+        self._loaded_schedules = {id(one): dict(one.state_dict()) for one in process.schedulers}
+        self._jump = next(filter(None, map(_jump_in_rate, process.schedulers)), None)
+        self._start_watching()
+        if any("train_mode" in group for one in process.optimizers for group in one.param_groups):
+            self._judge()  # A schedule-free optimizer changes the weights as soon as training starts.
+        return result
+
+    def backward(self, loss: torch.Tensor, backward: Callable[[], Any]) -> Any:
+        if self._judge().saw_loss(loss):
+            self._end()
+        with rounded_products(loss.device, is_half=self._accelerator.native_amp):
+            return backward()
+
+    def stepping(self, optimizer: Any, step: Callable[[], Any]) -> None:
+        if not optimizer.gradient_state.sync_gradients:  # With accumulation, only some calls are steps.
+            step()
+            return
+        steps, self._is_stepping = self._judge(), True
+        loaded = self._accelerator._optimizers[: len(self._resume.checkpoint.optimizers)]
+        if not (self._stepped or any(optimizer is own for own in loaded)):
+            self._stepped = [optimizer.optimizer]
+            self._compare()
+        try:
+            is_decided = steps.take(optimizer.optimizer, step)
+        except Exception as error:
+            diagnoses.record(self._proof, error, "step-failed", "the step", self._redacted)
+            self._end()
+        self._is_stepping = False
+        if is_decided:
+            trained = (p for model in self._process().models for p in model.parameters() if p.requires_grad)
+            self._end(digest(trained) if self._accelerator.num_processes > 1 else None)
+
+    def stepping_unprepared(self) -> None:
+        if not self._is_stepping:
+            self._give_up("the script steps an optimizer that it never gave to accelerate's `prepare`")
+
+    def crashed(self, error: BaseException) -> NoReturn:
+        diagnoses.record(self._proof, error, None, "the script", self._redacted)
+        self._end()
+
+    def exited(self) -> NoReturn:
+        if self._steps is None:
+            self._give_up("the script ended before its first step; it may need a higher --max_train_steps")
+        self._steps.ran_out()
+        self._end()
+
+    def _process(self) -> Process:
+        accelerator = self._accelerator
+        optimizers = self._stepped or [optimizer.optimizer for optimizer in accelerator._optimizers]
+        schedulers = [scheduler.scheduler for scheduler in accelerator._schedulers]
+        if self._stepped or len(schedulers) < len(self._resume.checkpoint.schedulers):
+            # Those that accelerate wasn't given were not loaded, unless the script did that itself.
+            others = naming.instances(torch.optim.lr_scheduler.LRScheduler)
+            every = {id(scheduler): scheduler for scheduler in (*schedulers, *others)}.values()
+            schedulers = [own for own in every if any(describing.bare(own.optimizer) is bare for bare in optimizers)]
+        return Process(
+            [naming.bare(model) for model in accelerator._models],
+            optimizers,
+            schedulers,
+            accelerator.scaler if self._resume.checkpoint.scalers or not self._trainer else None,
+            naming.average() if self._resume.checkpoint.average else None,
+            is_foreign=True,
+            initial=self._initial,
+            loaded_groups=self._loaded_groups,
+            loaded_schedules=self._loaded_schedules,
+        )
+
+    def _redacted(self, text: str) -> str:
+        command = self._resume.target.command
+        return redacted(text, command) if command else text
+
+    def _start_watching(self) -> Watch:
+        self._watch = self._watch or Watch({})
+        return self._watch
+
+    def _judge(self) -> Steps:
+        """The comparison waits for the first backward pass, since a script may go on loading after `load_state`."""
+        if self._steps is None:
+            self._compare()
+            self._steps = Steps(self._proof, self._start_watching(), is_scaled=self._accelerator.scaler is not None)
+        return self._steps
+
+    def _compare(self) -> None:
+        """In place of any earlier comparison."""
+        proof = self._proof
+        proof.proved, proof.not_proved, proof.findings, proof.guesses = map(list, self._at_load)
+        gc.collect()  # A hook's temporary copy of a model or an EMA must not be taken for the real one.
+        compare.before_step(proof, self._process(), self._resume)
+        if self._jump:
+            proof.guess("the schedule", f"that the schedule is the run's: {self._jump}")
+        average = self._resume.checkpoint.average
+        if self._resume.checkpoint.custom_objects.keys() - {average and average.file}:
+            proof.guess("the registered objects", "what the script's own objects made of the custom checkpoints")
+        if not self._has_loaded and proof.failures:
+            proof.findings = []
+            needs = "give the command whatever flag makes the script resume from this checkpoint"
+            proof.fail("load-failed", f"the script never {self._call}, and trains from the start", needs=needs)
+        elif not self._has_loaded:
+            proof.not_proved.append("the random state: the script never called load_state")
+
+    def _give_up(self, obstacle: str) -> NoReturn:
+        self._proof.obstacle = obstacle
+        self._end()
+
+    def _end(self, weights: str | None = None) -> NoReturn:
+        accelerator = self._accelerator
+        rank, ranks = (
+            (accelerator.process_index, accelerator.num_processes) if accelerator else leaving.rank_and_ranks()
+        )
+        self._proof.peak_memory = devices.peak_memory(accelerator.device if accelerator else torch.device("cpu"))
+        testimony = Testimony(self._proof, rank, ranks, weights)
+        leaving.testify(self._work, testimony)
+        leaving.leave(self._work, testimony)

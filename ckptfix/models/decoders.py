@@ -1,0 +1,93 @@
+"""The language models whose order of parameters is known, and how transformers' Trainer groups any model's."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+
+from ckptfix.core.checkpoint import Name, State
+from ckptfix.core.target import Libraries
+from ckptfix.core.tensor import Tensor
+from ckptfix.models.architectures import Architecture
+
+_LLAMA = Architecture(
+    (
+        *("model lm_head score", "embed_tokens layers norm"),
+        "self_attn mlp input_layernorm post_attention_layernorm pre_feedforward_layernorm post_feedforward_layernorm",
+        *("q_proj k_proj v_proj o_proj q_norm k_norm", "gate_proj up_proj down_proj"),
+        *("o_proj qkv_proj", "gate_up_proj down_proj"),  # Phi-3.
+    )
+)
+_GPT2 = Architecture(
+    ("transformer lm_head score", "wte wpe h ln_f", "ln_1 attn ln_2 mlp", "c_attn c_proj", "c_fc c_proj")
+)
+BY_TYPE = {
+    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3"), _LLAMA),
+    "gpt2": _GPT2,
+}
+# In these, as in those above, every saved float is a parameter that is trained by default, and each norm is named so.
+_PLAIN_TYPES = ("bert", "roberta", "xlm-roberta", "electra", "gpt_neox", "opt", "t5")
+_CAUSAL = re.compile(r"(Llama|Mistral|Qwen[23]|Gemma[23]?|Phi3)ForCausalLM")
+
+
+def order(names: Iterable[Name], model_type: str | None) -> tuple[Name, ...] | None:
+    """An adapter's files name no type, so for it any model with such layers serves."""
+    listed = list(names)
+    known = [_LLAMA, _GPT2] if model_type is None else [BY_TYPE[model_type]] if model_type in BY_TYPE else []
+    return next(filter(None, (architecture.sort(listed) for architecture in known)), None)
+
+
+def is_stock(config: State) -> bool:
+    """Then the config tells which keys the model has."""
+    classes = config.get("architectures")
+    is_named = isinstance(classes, list) and len(classes) == 1 and bool(_CAUSAL.fullmatch(str(classes[0])))
+    return is_named and "auto_map" not in config and "quantization_config" not in config
+
+
+def has_known_groups(config: State, names: Collection[Name]) -> bool:
+    """Say whether the names of a whole model's tensors tell which of the Trainer's groups each is in."""
+    model_type = config.get("model_type")
+    if "auto_map" in config or "quantization_config" in config or not isinstance(model_type, str):
+        return False
+    if model_type in BY_TYPE:
+        return order(names, model_type) is not None
+    return model_type in _PLAIN_TYPES and all(name.part in ("weight", "bias") for name in names)
+
+
+def rooted(name: Name) -> Name:
+    """Of a stock model's weight, whatever it was wrapped in or taken out of."""
+    match = re.search(r"(?:^|\.)(layers\.\d+\..*|embed_tokens|norm|lm_head)$", name.module)
+    if match is None:
+        return name
+    return name._replace(module=match[1] if match[1] == "lm_head" else f"model.{match[1]}")
+
+
+def lacking(names: Collection[Name], config: State) -> tuple[str, ...]:
+    """The keys that a stock model has besides these."""
+    keys = {f"{name.module}.{name.part}" for name in names}
+    parts = {match[1] for key in keys if (match := re.fullmatch(r"model\.layers\.\d+\.(.*)", key))}
+    depth = config.get("num_hidden_layers")
+    layers = range(depth) if isinstance(depth, int) and depth < 1000 else ()
+    expected = ["model.embed_tokens.weight", *(f"model.layers.{n}.{part}" for n in layers for part in sorted(parts))]
+    expected.append("model.norm.weight")
+    if config.get("tie_word_embeddings") is False:
+        expected.append("lm_head.weight")
+    return tuple(key for key in expected if key not in keys)
+
+
+def grouped(
+    names: Iterable[Name], tensors: Mapping[Name, Tensor], model_type: str | None, libraries: Libraries
+) -> tuple[tuple[Name, ...], ...]:
+    """Those that the Trainer decays, then the rest. It goes by names, and by the classes that it takes for norms."""
+    words = "bias"
+    if libraries.at_least("transformers", 4, 49):
+        words += "|layernorm|rmsnorm"
+    if libraries.at_least("transformers", 4, 53):
+        words += r"|(^|\.|_)norm(\.|$)"
+    # Until the names sufficed, these models' RMSNorm was not among the classes.
+    has_own_norm = model_type in BY_TYPE and model_type not in ("llama", "gemma", "gpt2")
+
+    def is_spared(name: Name) -> bool:
+        is_norm = name.part == "weight" and len(tensors[name].shape) == 1 and not has_own_norm
+        return is_norm or bool(re.search(words, f"{name.module}.{name.part}".lower()))
+
+    listed = list(names)
+    return tuple(name for name in listed if not is_spared(name)), tuple(filter(is_spared, listed))

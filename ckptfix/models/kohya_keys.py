@@ -1,0 +1,56 @@
+"""The keys of a kohya network, and the order in which it gives them to its optimizer."""
+
+import re
+from collections.abc import Iterable
+
+from ckptfix.core.checkpoint import Name
+from ckptfix.models.architectures import CLIP, UNET, Architecture
+from ckptfix.models.lora.keys import A, B
+
+COMPONENT = "model"  # One module holds the layers for the UNet and for the text encoders.
+KEY = re.compile(r"(?:module\.|_orig_mod\.)*((?:lora|lycoris|oft)_(unet|te\d?)_([^.]+))\.(.+)")
+_PARTS = {"lora_down.weight": A, "lora_up.weight": B}
+_SDXL = Architecture(
+    (
+        *("input_blocks middle_block output_blocks", "in_layers emb_layers out_layers skip_connection"),
+        *("proj_in transformer_blocks proj_out", "attn1 ff attn2", "to_q to_k to_v to_out"),
+        *("net", "proj", "op", "conv"),
+    )
+)
+_FLUX = Architecture(
+    (
+        *("double_blocks single_blocks", "img_mod img_attn img_mlp txt_mod txt_attn txt_mlp"),
+        *("linear1 linear2 modulation", "qkv proj", "lin"),
+    )
+)
+_KNOWN = (UNET.old, _SDXL, _FLUX, CLIP)
+_WORDS = {word for known in _KNOWN for siblings in known.siblings for word in siblings.split()}
+# kohya turns every dot into an underscore, so only the known names tell which were which.
+_WORD = rf"({'|'.join(sorted(_WORDS, key=lambda word: (-len(word), word)))}|[^_]+)(?:_|$)"  # Slow to compile.
+
+
+def name(key: str) -> Name:
+    match = KEY.fullmatch(key)
+    if match is None:
+        return Name(COMPONENT, *key.rpartition(".")[::2])
+    return Name(COMPONENT, match[1], _PARTS.get(match[4], match[4]))
+
+
+def owner(own: Name) -> str:
+    """`unet`, `te`, `te1` and so on."""
+    return "".join(own.module.split("_")[1:2])
+
+
+def order(names: Iterable[Name]) -> tuple[Name, ...] | None:
+    """The text encoders come first. None for a network or a model that is not known."""
+    paths: dict[str, dict[Name, Name]] = {}
+    for own in names:
+        path = own.module.split("_", 2)[-1].removeprefix("text_model_")
+        paths.setdefault(owner(own), {})[own._replace(module=".".join(re.findall(_WORD, path)))] = own
+    ordered: list[Name] = []
+    for _, dotted in sorted(paths.items()):
+        part = next(filter(None, (known.sort(dotted) for known in _KNOWN)), None)
+        if part is None:
+            return None
+        ordered += [dotted[own] for own in part]
+    return tuple(ordered)

@@ -1,0 +1,125 @@
+"""Which model a LoRA is for, and how its UNet is built, as far as its layers tell."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+
+from ckptfix.core.checkpoint import State
+from ckptfix.immutable import immutable
+from ckptfix.models.lora import paths
+from ckptfix.models.lora.layers import Family, Lora, RefusalError
+
+MODEL_KEY = "ckptfix.model"  # In the header of a file that export wrote.
+NEEDS_MODEL = f"give --model {'|'.join(family.value for family in Family)}, or --base"
+_BY_CLASS = {"FluxTransformer2DModel": Family.FLUX, "SD3Transformer2DModel": Family.SD3}
+_BY_HEADER = {"sd_v": Family.SD, "sdxl": Family.SDXL, "sd3": Family.SD3, "flux1": Family.FLUX}
+_ONLY_IN = {
+    Family.SD: r"(down_blocks\.0|up_blocks\.2)\.attentions|(down|up)_blocks\.3\.",
+    Family.SDXL: r"add_embedding|up_blocks\.0\.attentions|.*transformer_blocks\.[1-9]",
+}
+_BY_TEXT_WIDTH = {768: Family.SD, 1024: Family.SD, 2048: Family.SDXL}
+_SD3_WIDTHS = (1536, 2432)
+_STOCK_UNIT, _STOCK_LAYERS = 320, 2  # Every width in SD's and SDXL's blocks is a multiple of the first.
+_NUMBERED = re.compile(r"(down|up)_blocks\.(\d+)\.(attentions|resnets)\.(\d+)\.")
+
+
+@immutable
+class Model:
+    family: Family | None = None
+    is_guess: bool = False
+    name: str | None = None  # Its class, if that is known and of no family.
+    layers_per_block: int | None = None
+    without_attention: frozenset[int] = frozenset()  # Among the UNet's up blocks.
+
+
+def of_config(config: State) -> Model:
+    name = str(config.get("_class_name"))
+    if name != "UNet2DConditionModel":
+        return of_class(name)
+    layers, kinds = config.get("layers_per_block", _STOCK_LAYERS), config.get("up_block_types")
+    return Model(
+        Family.SDXL if config.get("addition_embed_type") == "text_time" else Family.SD,
+        layers_per_block=layers if type(layers) is int and 0 < layers < 7 else None,
+        without_attention=frozenset(
+            index for index, kind in enumerate(kinds if isinstance(kinds, list) else ()) if "Attn" not in str(kind)
+        ),
+    )
+
+
+def of_class(name: str) -> Model:
+    return Model(_BY_CLASS[name]) if name in _BY_CLASS else Model(name=name)
+
+
+def recognise(lora: Lora, metadata: Mapping[str, str]) -> Model:
+    """Its family is None unless the signs agree."""
+    recorded = metadata.get("ss_base_model_version", "")
+    stated = {family for family in Family if family.value == metadata.get(MODEL_KEY)}
+    stated = stated or {family for start, family in _BY_HEADER.items() if recorded.startswith(start)}
+    if stated and (family := stated.pop()) in possible(lora):
+        return Model(family)
+    if "transformer" in lora.components and len(named := lora.hints & possible(lora)) == 1:
+        return Model(next(iter(named)))  # Its keys were those of the original model.
+    signs = (_of_unet(lora) if "unet" in lora.components else _of_transformer(lora)) or set(lora.hints)
+    signs &= possible(lora)
+    return Model(signs.pop(), is_guess=True) if len(signs) == 1 else Model()
+
+
+def possible(lora: Lora) -> set[Family]:
+    """Those that have all of its components."""
+    owners = {
+        "unet": {Family.SD, Family.SDXL},
+        "transformer": {Family.SD3, Family.FLUX},
+        "text_encoder_2": {Family.SDXL, Family.SD3},
+        "text_encoder_3": {Family.SD3, Family.FLUX},
+    }
+    return set(Family).intersection(*(owners[component] for component in lora.components if component in owners))
+
+
+def _of_unet(lora: Lora) -> set[Family]:
+    if "text_encoder_2" in lora.components:
+        return {Family.SDXL}
+    layers = lora.of("unet")
+    widths = {layer.shape[1] for module, layer in layers.items() if module.endswith(("attn2.to_k", "attn2.to_v"))}
+    by_name = {family for family, sign in _ONLY_IN.items() if any(re.match(sign, module) for module in layers)}
+    return {_BY_TEXT_WIDTH[width] for width in widths & _BY_TEXT_WIDTH.keys()} or by_name
+
+
+def _of_transformer(lora: Lora) -> set[Family]:
+    layers = lora.of("transformer")
+    fitting = {family for family, table in paths.TRANSFORMERS.items() if all(map(table.path, layers))}
+    if not layers or len(fitting & possible(lora)) == 1:
+        return fitting if layers else set()
+    if any(module.startswith("single_transformer_blocks.") for module in layers):
+        return {Family.FLUX}
+    # SD3's last block has no output for the text.
+    blocks = {module.rpartition(".")[0] for module in layers if module.endswith(".attn.add_q_proj")}
+    with_output = sum(f"{block}.to_add_out" in layers for block in blocks)
+    is_sd3 = 0 < with_output == len(blocks) - 1
+    is_sd3 |= any(layer.shape[1] in _SD3_WIDTHS for module, layer in layers.items() if module.endswith(".attn.to_q"))
+    return {Family.SD3} if is_sd3 else set()
+
+
+def layers_per_block(outputs: Mapping[str, int], modules_for: Callable[[int], list[str | None]]) -> tuple[int, str]:
+    """For a UNet with no config at hand; and the assumption, if it is one.
+
+    `outputs` has the widths of the layers inside its blocks. `modules_for` gives their paths in diffusers' model if it
+    had so many layers in a block, with None for those that it would lack.
+    """
+    if all(width % _STOCK_UNIT == 0 for width in outputs.values()) and all(modules_for(_STOCK_LAYERS)):
+        return _STOCK_LAYERS, ""
+    fitting = [count for count in range(1, 5) if _fills_blocks(modules_for(count), count)]
+    if len(fitting) != 1:
+        raise RefusalError(
+            "model-unknown",
+            "its UNet is not the stock one, and how the original names its layers depends on the size of its blocks",
+            "give --base",
+        )
+    return fitting[0], f"The UNet has layers_per_block = {fitting[0]}, as the LoRA's layers suggest (else give --base)."
+
+
+def _fills_blocks(modules: list[str | None], count: int) -> bool:
+    found = defaultdict(set)
+    for match in filter(None, (_NUMBERED.match(module or "") for module in modules)):
+        found[match[1], match[2], match[3]].add(int(match[4]))
+    is_full = all(indices == set(range(count + (side == "up"))) for (side, _, _), indices in found.items())
+    return all(modules) and is_full and {side for side, _, _ in found} == {"down", "up"}

@@ -1,0 +1,149 @@
+"""A `Lora` as the one file, with an alpha for each layer, that kohya's scripts or ComfyUI load."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+
+from ckptfix.core.findings import Finding, Severity
+from ckptfix.core.tensor import Tensor
+from ckptfix.core.wording import count, listed
+from ckptfix.formats import assembled
+from ckptfix.formats.safetensors import Safetensors
+from ckptfix.models.lora import families, fusing, keys, paths
+from ckptfix.models.lora.families import Model
+from ckptfix.models.lora.fusing import MisfitError
+from ckptfix.models.lora.layers import T5, Family, Layer, Lora, RefusalError, Site
+from ckptfix.models.lora.writing import Written
+
+_NETWORKS = {Family.FLUX: "networks.lora_flux", Family.SD3: "networks.lora_sd3"}
+_ENCODERS = {"text_encoder": "lora_te1", "text_encoder_2": "lora_te2", T5: "lora_te3"}
+_NO_NAME = "{} has no name for"
+_SKIPPED_BY_KOHYA = re.compile(r"conv_in|conv_out|(time|add)_embedding\..*|text_projection")
+_DORA_IN_KOHYA = (
+    "kohya's own networks, and diffusers when it loads a kohya file, drop DoRA's magnitudes and so change its effect; "
+    "ComfyUI reads them"
+)
+_DORA_IN_COMFYUI = (
+    "ComfyUI (as of 0.3.64) divides DoRA's magnitudes by the norms of the base weight, and PEFT by those of the "
+    "adapted one, so the effect is not quite the same in both"
+)
+
+
+def for_kohya(lora: Lora, model: Model, name: str) -> Written:
+    """kohya trains SD with diffusers' UNet, and the others with their original models."""
+    family, assumed = _family(model, "kohya"), ""
+    if family is Family.SDXL:
+        model, assumed = _with_blocks(lora, model)
+        table = paths.original_unet(model.layers_per_block or 2, model.without_attention)
+    else:
+        table = paths.ORIGINAL.get(family) or paths.unet()
+    main = "transformer" if family in paths.ORIGINAL else "unet"
+    own = lora.of(main)
+    layers: dict[str, Layer] = {}
+    left_out: dict[Site, str] = {}
+    for site, layer in lora.layers.items():
+        if stem := _encoder_stem(site, family):
+            layers[stem] = layer
+        elif site[0] != main or not (path := table.path(site[1])):
+            left_out[site] = _NO_NAME.format(f"kohya's {family}")
+        elif _stem(path) not in layers:
+            try:
+                layers[_stem(path)] = fusing.fuse(own, table.members(path))
+            except MisfitError as error:
+                left_out[site] = str(error)
+
+    notes = _dora_note(layers)
+    if any(layer.magnitude for layer in layers.values()):
+        notes = (Finding("loader-differs", Severity.WARNING, _DORA_IN_KOHYA), *notes)
+    final = ("proj_out", "norm_out.linear") if family is Family.FLUX else ()
+    if skipped := [module for _, module in lora.layers if module in final or _SKIPPED_BY_KOHYA.fullmatch(module)]:
+        message = f"kohya's own networks skip {count(len(skipped), 'layer')} that ComfyUI loads: {listed(skipped)}"
+        notes += (Finding("loader-differs", Severity.WARNING, message),)
+    header = {"ss_network_module": _NETWORKS.get(family, "networks.lora")}
+    for (rank, scale), _ in Counter((layer.rank, layer.scale) for layer in layers.values()).most_common(1):
+        header |= {"ss_network_dim": str(rank), "ss_network_alpha": f"{scale * rank:.7g}"}
+    content = Safetensors({key: t for stem, layer in layers.items() for key, t in _keyed(stem, layer).items()}, header)
+    assumptions = (assumed,) if assumed else ()
+    return Written({f"{name}.safetensors": content}, {}, left_out, notes, assumptions, model.layers_per_block)
+
+
+def for_comfyui(lora: Lora, model: Model, name: str) -> Written:
+    """ComfyUI knows diffusers' paths too, and applies a separate q, k or v to its rows, so nothing need be fused."""
+    family = _family(model, "ComfyUI") if "transformer" in lora.components or model.name else model.family
+    tensors: dict[str, Tensor] = {}
+    layers: dict[str, Layer] = {}
+    left_out: dict[Site, str] = {}
+    for (component, module), layer in lora.layers.items():
+        stem = _encoder_stem((component, module), family)
+        original = paths.ORIGINAL[family].path(module) if family in paths.ORIGINAL else None
+        if component == "unet" and paths.unet().path(module):
+            stem = _stem(module)
+        elif component == "transformer" and original:
+            stem = f"{component}.{module}"
+            if layer.magnitude and fusing.has_swapped_halves(module, layer):  # It would swap all but the magnitudes.
+                stem, layer = _stem(original), fusing.fuse({module: layer}, [module])
+        elif stem and family in paths.ORIGINAL and module.startswith("encoder.layers."):
+            stem = f"{component}.{keys.TEXT_MODEL}{module}"  # One key in kohya's style would mislead diffusers.
+        if stem:
+            layers[stem] = layer
+            tensors |= _keyed(stem, layer)
+        else:
+            left_out[component, module] = _NO_NAME.format("ComfyUI")
+    content = Safetensors(tensors, {})
+    return Written({f"{name}.safetensors": content}, left_out=left_out, notes=_dora_note(layers))
+
+
+def _family(model: Model, tool: str) -> Family:
+    if model.name:
+        message = f"it is for a {model.name}, and ckptfix knows {tool}'s names only for SD, SDXL, SD3 and Flux"
+        raise RefusalError("model-unknown", message, "export it for diffusers or peft")
+    if model.family is None:
+        message = f"{tool}'s names depend on the model, and its layers don't tell which it is for"
+        raise RefusalError("model-unknown", message, families.NEEDS_MODEL)
+    return model.family
+
+
+def _with_blocks(lora: Lora, model: Model) -> tuple[Model, str]:
+    outputs = {
+        module: layer.shape[0]
+        for module, layer in lora.of("unet").items()
+        if module.startswith(("down_blocks.", "up_blocks.")) and paths.unet().path(module)
+    }
+    if model.layers_per_block or lora.blocks:
+        return replace(model, layers_per_block=model.layers_per_block or lora.blocks), ""
+    size, assumed = families.layers_per_block(
+        outputs, lambda size: [paths.original_unet(size).path(module) and module for module in outputs]
+    )
+    return replace(model, layers_per_block=size), assumed
+
+
+def _stem(path: str) -> str:
+    return f"lora_unet_{path.replace('.', '_')}"
+
+
+def _encoder_stem(site: Site, family: Family | None) -> str | None:
+    component, module = site
+    if component not in _ENCODERS or not (paths.T5_ENCODER if component == T5 else paths.CLIP).path(module):
+        return None
+    nested = keys.TEXT_MODEL if module.startswith("encoder.layers.") else ""
+    return f"{'lora_te' if family is Family.SD else _ENCODERS[component]}.{nested}{module}".replace(".", "_")
+
+
+def _keyed(stem: str, layer: Layer) -> dict[str, Tensor]:
+    down, up = ("lora_A", "lora_B") if "." in stem else ("lora_down", "lora_up")
+    tensors = {
+        f"{stem}.{down}.weight": layer.down,
+        f"{stem}.{up}.weight": layer.up,
+        f"{stem}.alpha": assembled.scalar(layer.scale * layer.rank),
+    }
+    if magnitude := layer.magnitude:  # Its shape tells the axis, and has to broadcast over the weight.
+        shape = [1] * len(layer.shape)
+        shape[layer.is_by_input] = magnitude.numel
+        tensors[f"{stem}.dora_scale"] = assembled.reshaped(magnitude, tuple(shape))
+    return tensors
+
+
+def _dora_note(layers: Mapping[str, Layer]) -> tuple[Finding, ...]:
+    is_affected = any(layer.magnitude and not layer.is_by_input for layer in layers.values())
+    return (Finding("loader-differs", Severity.WARNING, _DORA_IN_COMFYUI),) if is_affected else ()

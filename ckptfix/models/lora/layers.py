@@ -1,0 +1,141 @@
+"""A LoRA as what it does to a model, whatever tool saved it: each layer adds scale x up x down to a weight."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import field, replace
+from enum import Enum
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ckptfix.core.dtypes import FLOAT16, FLOAT32
+from ckptfix.core.errors import CkptfixError
+from ckptfix.core.tensor import Tensor
+from ckptfix.formats import assembled, derived, values
+from ckptfix.immutable import immutable
+
+Site = tuple[str, str]  # The component, and the layer's path in diffusers' model.
+T5 = "text_encoder_3"  # In Flux too, whose pipeline has it as its second.
+TOLERANCE = 1e-6  # For `distance`. One rounding to fp32 gives up to 6e-8, and one to fp16 up to 5e-4.
+
+
+class Family(Enum):
+    SD = "sd"
+    SDXL = "sdxl"
+    SD3 = "sd3"
+    FLUX = "flux"
+
+    def __str__(self) -> str:
+        return "Flux" if self is Family.FLUX else self.name
+
+
+class RefusalError(CkptfixError):
+    """To go on would give a LoRA that acts differently, or rest on a guess."""
+
+    def __init__(self, code: str, message: str, needs: str | None = None) -> None:
+        super().__init__(message)
+        self.code, self.needs = code, needs
+
+
+@immutable
+class Layer:
+    down: Tensor  # (rank, inputs), and for a convolution its kernel.
+    up: Tensor  # (outputs, rank), and for a convolution ones.
+    scale: float
+    keys: tuple[str, ...]  # Those that it was read from.
+    magnitude: Tensor | None = None  # DoRA's, flat.
+    is_by_input: bool = False  # There is a magnitude for each input, as LyCORIS once had it, and not for each output.
+
+    @property
+    def rank(self) -> int:
+        return self.down.shape[0]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of the weight that it changes."""
+        return self.up.shape[0], *self.down.shape[1:]
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return (self.down, self.up, self.magnitude) if self.magnitude else (self.down, self.up)
+
+    @property
+    def is_idle(self) -> bool:
+        return self.magnitude is None and values.is_zero(self.up)
+
+    def with_scale(self, scale: float) -> "Layer":
+        """The same effect, with the rest of the scale in `up`. Half types widen, unless nothing is rounded."""
+        if scale == self.scale:
+            return self
+        factor, up = self.scale / scale, self.up
+        is_exact = abs(math.frexp(factor)[0]) == 0.5 and up.dtype != FLOAT16  # fp16 has too little range.
+        dtype = up.dtype if is_exact else assembled.holding([up.dtype, FLOAT32])
+        down = self.down if self.down.dtype.size >= dtype.size else derived.widened(self.down, dtype)
+        product = assembled.computed(dtype, up.shape, lambda: values.to_array(up).astype("f8") * factor)
+        return replace(self, down=down, up=product, scale=scale)
+
+
+@immutable
+class Lora:
+    layers: Mapping[Site, Layer]
+    stabilized: frozenset[str] = frozenset()  # The components that were trained as rsLoRA.
+    strays: Mapping[str, str] = field(default_factory=dict)  # Keys that may act and are in no layer, each with why.
+    frozen: tuple[str, ...] = ()  # The keys of the model that it was saved inside.
+    hints: frozenset[Family] = frozenset()  # What the keys' spelling says of the model.
+    blocks: int | None = None  # The UNet's `layers_per_block`, if the names were read with it.
+    assumptions: tuple[str, ...] = ()
+
+    @property
+    def components(self) -> list[str]:
+        return sorted({component for component, _ in self.layers}, key=lambda name: (name.startswith("text"), name))
+
+    def of(self, component: str) -> dict[str, Layer]:
+        return {module: layer for (owner, module), layer in self.layers.items() if owner == component}
+
+
+def distance(first: Layer | None, second: Layer | None) -> float:
+    """How far apart the two scale x up x down are, or the magnitudes if further, relative to the larger.
+
+    The products are never formed, since they are as large as the model's own weights.
+    """
+    if first is None or second is None:
+        return 0.0 if all(layer is None or layer.is_idle for layer in (first, second)) else 1.0
+    forms = [(layer.shape, len(layer.tensors), layer.is_by_input) for layer in (first, second)]
+    if forms[0] != forms[1]:
+        return math.inf
+    with np.errstate(all="ignore"):
+        gaps = [_products_apart(first, second)]
+        if first.magnitude and second.magnitude:
+            one, other = _matrix(first.magnitude), _matrix(second.magnitude)
+            gaps.append(_ratio(*(float(np.linalg.norm(vector)) for vector in (one - other, one, other))))
+    return max(gaps)
+
+
+def _products_apart(first: Layer, second: Layer) -> float:
+    downs = _matrix(first.down), _matrix(second.down)
+    ups = _matrix(first.up) * first.scale, _matrix(second.up) * second.scale
+    has_same_down = np.array_equal(*downs, equal_nan=True)
+    if has_same_down and np.array_equal(*ups, equal_nan=True):
+        return 0.0
+    if not all(np.isfinite(matrix).all() for matrix in (*downs, *ups)):
+        return math.inf
+    if has_same_down:
+        gap = _norm(ups[0] - ups[1], downs[0])
+    else:  # Squares would cancel here, and lose half of the digits.
+        sides = np.hstack([ups[0], -ups[1]]), np.vstack(downs).T
+        left, right = (np.asarray(np.linalg.qr(side, mode="r")) for side in sides)
+        gap = float(np.linalg.norm(left @ right.T))
+    return _ratio(gap, *map(_norm, ups, downs))
+
+
+def _norm(up: NDArray[np.float64], down: NDArray[np.float64]) -> float:
+    return math.sqrt(max(float(np.sum((up.T @ up) * (down @ down.T))), 0))
+
+
+def _ratio(gap: float, *sizes: float) -> float:
+    ratio = gap / max(sizes) if max(sizes) else 0.0
+    return math.inf if math.isnan(ratio) else ratio
+
+
+def _matrix(tensor: Tensor) -> NDArray[np.float64]:
+    return values.to_array(tensor).astype(np.float64).reshape(tensor.shape[0], -1)

@@ -1,0 +1,110 @@
+"""Any tool's key, as the layer that it belongs to and the part of that layer that it holds."""
+
+import re
+from collections.abc import Collection
+
+from ckptfix.immutable import immutable
+from ckptfix.models.lora import keys, paths, peft_keys
+from ckptfix.models.lora.keys import A, B
+from ckptfix.models.lora.layers import T5, Family
+
+ALPHA, DORA_SCALE, MID = "alpha", "dora_scale", "lora_mid"
+ORIGINAL = "original"  # In place of a component: the path is the original model's, and is not yet translated.
+OTHER = "model"  # Likewise, for what is no part of a diffusion model. The path is as PEFT has it.
+
+_PART = re.compile(r"(.+)\.(?:(lora_down|lora_up|lora_mid|lora_A|lora_B)(?:\.default)?\.weight|(alpha|dora_scale))")
+_PARTS = {"lora_down": A, "lora_up": B}
+_IN_ORIGINAL = re.compile(r"(?:lora_unet_|(?:model\.)?diffusion_model\.)(.+)")
+_FLATTENED = re.compile(r"(?:lora_transformer_|lycoris_)(.+)")
+_ORIGINAL_BLOCK = re.compile(r"(base_model\.model\.)?(double|single|joint)_blocks\.")
+_TEXT = re.compile(r"(?:lora_te([123]?)_|text_encoders\.(clip_[lgh]|t5xxl)\.transformer\.)(?:text_model[._])?(.+)")
+_FOREIGN = re.compile(r"lora_(unet|te|transformer|prior)|lycoris_|(model\.)?diffusion_model\.|text_encoders\.")
+
+
+@immutable
+class Stem:
+    component: str
+    path: str
+
+
+def is_lora(key: str) -> bool:
+    return "lora" in key or key.endswith((f".{ALPHA}", f".{DORA_SCALE}")) or bool(_FOREIGN.match(key))
+
+
+def hint(key: str) -> Family | None:
+    """kohya numbers the text encoders of every model but SD."""
+    return Family.SD if key.startswith("lora_te_") else None
+
+
+def parse_all(texts: Collection[str], component: str | None = None) -> dict[str, tuple[Stem, str]]:
+    """Those keys of one file that are a part of a LoRA layer. `component` is for a file whose keys name none."""
+    found = [key for text in texts if (key := keys.parse(text))]
+    is_transformer = any(
+        key.name.module.startswith(("transformer_blocks.", "single_transformer_blocks.")) for key in found
+    )
+    owners = {key.name.component for key in found}
+    if any(f"{key.name.component}." in key.prefix for key in found):
+        component = None
+    elif not component:  # In a model's own state dict, some layers tell whose the others are.
+        component = "transformer" if is_transformer else owners.pop() if len(owners) == 1 else None
+    # Only its blocks tell that a model is an original one: `img_in` is diffusers' own name in other models.
+    is_original = any(map(_ORIGINAL_BLOCK.match, texts))
+    parsed = {}
+    for text in texts:
+        if own := _parse(text, component, is_original):
+            is_mislabelled = is_transformer and own[0].component == "unet"  # As PixArt's script saves it.
+            parsed[text] = (Stem("transformer", own[0].path), own[1]) if is_mislabelled else own
+    return parsed
+
+
+def of_other_model(texts: Collection[str], task: object) -> dict[str, tuple[Stem, str]]:
+    """The layers of a PEFT adapter, if it is for a language model or the like. `task` is its `task_type`."""
+    spelled = peft_keys.spellings(texts)
+    own = {text: key.removeprefix(peft_keys.PREFIX) for text, key in spelled.items()}
+    is_other = task not in (None, "FEATURE_EXTRACTION") or any(p.startswith("transformer.h.") for p in own.values())
+    if not is_other and (parse_all(spelled.values()) or any(map(_FOREIGN.match, texts))):
+        return {}
+    parsed = {text: key.name for text, path in own.items() if (key := peft_keys.parse(path))}
+    return {text: (Stem(OTHER, name.module.removeprefix("x.")), name.part) for text, name in parsed.items()}
+
+
+def _parse(key: str, component: str | None, is_original: bool) -> tuple[Stem, str] | None:
+    if not (match := _PART.fullmatch(key)):
+        return _in_diffusers(key, component)
+    text, part = match[1], _PARTS.get(match[2], match[2] or match[3])
+    stem: Stem | None = None
+    if main := _IN_ORIGINAL.fullmatch(text):
+        members = paths.unet().members(main[1])
+        stem = Stem("unet", members[0]) if members else Stem(ORIGINAL, main[1].replace(".", "_"))
+    elif main := _FLATTENED.fullmatch(text):
+        tables = [("unet", paths.unet()), *(("transformer", table) for table in paths.TRANSFORMERS.values())]
+        stem = next((Stem(owner, members[0]) for owner, table in tables if (members := table.members(main[1]))), None)
+    elif encoder := _TEXT.fullmatch(text):
+        stem = _of_encoder(encoder[1] or encoder[2], encoder[3])
+    elif is_original and not text.startswith("text_encoder"):
+        stem = Stem(ORIGINAL, text.removeprefix(peft_keys.PREFIX).replace(".", "_"))
+    elif not _FOREIGN.match(text):
+        # An alpha may be named for its layer, for a processor's pair, or for one of the pair's weights.
+        spellings = text, f"{text}.down.weight", f"{text}{'_lora.down' if '.processor.' in text else '.lora_A'}.weight"
+        stem = next((found[0] for spelling in spellings if (found := _in_diffusers(spelling, component))), None)
+    return (stem, part) if stem else None
+
+
+def _of_encoder(which: str | None, path: str) -> Stem | None:
+    if members := paths.T5_ENCODER.members(path):
+        return Stem(T5, members[0])
+    if which in ("3", "t5xxl") or not (members := paths.CLIP.members(path)):
+        return None
+    return Stem("text_encoder_2" if which in ("2", "clip_g") else "text_encoder", members[0])
+
+
+def _in_diffusers(key: str, component: str | None) -> tuple[Stem, str] | None:
+    parsed = keys.parse(key, component or ("text_encoder" if "encoder.block." in key else None))
+    if parsed is None:
+        return None
+    owner, module = parsed.name.layer
+    if paths.T5_ENCODER.path(module):
+        owner = T5
+    elif component and keys.is_text_encoder(component) and keys.is_text_encoder(owner):
+        owner = component  # Nothing in a bare key says which CLIP it is.
+    return Stem(owner, module), parsed.name.part

@@ -1,0 +1,64 @@
+"""Each release's spelling of a whole model's keys to one `Name`, and back."""
+
+import re
+from collections.abc import Collection, Mapping
+from functools import lru_cache
+
+from ckptfix.core.checkpoint import Name
+from ckptfix.core.target import Libraries
+from ckptfix.models.architectures import CLIP, UNET, Architecture
+from ckptfix.models.lora import leaks
+from ckptfix.models.lora.keys import TEXT_MODEL
+
+TOKENS, POSITIONS = "embeddings.token_embedding", "embeddings.position_embedding"
+# The attention of unconditional UNets had its own names before diffusers 0.17.
+_RENAMED = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}
+_OLD_NAMES = {new: old for old, new in _RENAMED.items()}
+_OLD_ATTENTION = re.compile(rf"(?<=attentions\.)(\d+\.)({'|'.join(_RENAMED)})(?=\.)")
+_NEW_ATTENTION = re.compile(r"(?<=attentions\.)(\d+\.)(to_q|to_k|to_v|to_out\.0)$")
+
+
+def names(component: str, keys: Collection[str]) -> Mapping[str, Name]:
+    """Only a model that is recognised by it is respelled: another may have a layer that is really called `query`."""
+    return _names(component, tuple(keys))
+
+
+@lru_cache(maxsize=4)  # Several layouts may look at one model.
+def _names(component: str, keys: tuple[str, ...]) -> Mapping[str, Name]:
+    # `module` may be a layer's name too, unless every key starts with it.
+    is_wrapped = all(key.replace("_orig_mod.", "").startswith("module.") for key in keys)
+    clean = {key: leaks.stripped(key) if is_wrapped else leaks.stripped(f"x.{key}")[2:] for key in keys}
+    respelled = {
+        key: _name(component, _OLD_ATTENTION.sub(lambda m: m[1] + _RENAMED[m[2]], path.removeprefix(TEXT_MODEL)))
+        for key, path in clean.items()
+    }
+    return respelled if recognise(respelled.values()) else {key: _name(component, path) for key, path in clean.items()}
+
+
+def recognise(own: Collection[Name]) -> Architecture | None:
+    modules = {name.module for name in own}
+    known = CLIP if TOKENS in modules else UNET if {"conv_in", "time_embedding.linear_1"} <= modules else None
+    return known if known and known.sort(name for name in own if not known.is_buffer(name)) else None
+
+
+def has_old_attention(keys: Collection[str]) -> bool:
+    return any(map(_OLD_ATTENTION.search, keys))
+
+
+def spellings(own: Collection[Name], libraries: Libraries) -> dict[Name, str]:
+    """The keys of the model's `state_dict()` under these libraries."""
+    known, modules = recognise(own), {name.module for name in own}
+    # transformers 5.6 flattened CLIPTextModel, but not CLIPTextModelWithProjection.
+    is_nested = known is CLIP and ("text_projection" in modules or not libraries.at_least("transformers", 5, 6))
+    is_old = known is UNET and not libraries.at_least("diffusers", 0, 17) and not any("add_k" in m for m in modules)
+
+    def spell(name: Name) -> str:
+        module = _NEW_ATTENTION.sub(lambda m: m[1] + _OLD_NAMES[m[2]], name.module) if is_old else name.module
+        prefix = TEXT_MODEL if is_nested and module != "text_projection" else ""
+        return prefix + ".".join(filter(None, (module, name.part)))
+
+    return {name: spell(name) for name in own}
+
+
+def _name(component: str, path: str) -> Name:
+    return Name(component, *path.rpartition(".")[::2])

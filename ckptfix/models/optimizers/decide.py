@@ -1,0 +1,183 @@
+"""Weigh the evidence for an optimizer's order. docs/optimizer-order.md has the measurements behind the thresholds."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from ckptfix.core.checkpoint import Certainty, Name
+from ckptfix.core.tensor import Tensor
+from ckptfix.core.wording import count
+from ckptfix.immutable import immutable
+from ckptfix.models.lora.keys import A, B
+from ckptfix.models.optimizers.fit import RANKS, Fits, Slot
+from ckptfix.models.optimizers.moments import shape
+
+Order = tuple[Name, ...]
+
+FITS = 0.5  # From this mean fit up, layers hold their own states.
+FOREIGN = 0.35  # A component whose mean fit is below this, by a standard error, holds the states of other weights.
+MARGIN = 0.4  # By this much, and by two standard errors, one order must fit better than another where they differ.
+FEWEST_LAYERS = 3  # Means over fewer decide nothing.
+STRAY = 0.6  # A single layer that fits worse than this may have its state elsewhere.
+TRADE_FIT = 0.7  # To trade states, in an order that no release had, each layer must reach this fit,
+TRADE_GAIN = 0.8  # and they must gain this on average.
+DOUBT_GAIN = 0.4  # A swap that would gain this on average leaves the order in doubt.
+LONGEST_SEARCH = 1 << 20  # Pairs of layer and slot to try, for an optimizer that seems to be of other weights.
+SHAPES = "the shapes, which fit no other known order"
+NUMBERS = "how the moments fit the weights"
+
+
+@immutable
+class Candidate:
+    order: Order
+    evidence: str | None = None  # What speaks for it, apart from shapes and numbers.
+
+
+@immutable
+class Identity:
+    certainty: Certainty
+    evidence: str
+    order: Order = ()
+
+
+def identify(
+    slots: Sequence[Slot],
+    weights: Mapping[Name, Tensor],
+    candidates: Sequence[Candidate],
+    *,
+    use_numbers: bool,
+    may_trade: bool = True,
+) -> Identity:
+    """`candidates` come most trusted first. Where the numbers are decisive, they overrule that.
+
+    With `may_trade` they can also show an order that is no candidate.
+    """
+    candidates = [c for c in candidates if len(c.order) == len(weights) and set(c.order) == weights.keys()]
+    if len(slots) != len(weights):
+        return Identity(Certainty.UNKNOWN, f"it has {count(len(slots), 'slot')} for {count(len(weights), 'weight')}")
+    if not any(slot.state for slot in slots):
+        return Identity(Certainty.DECIDED, "it holds no state", candidates[0].order)
+    evidence: dict[Order, str | None] = {}
+    for candidate in candidates:
+        if _shapes_fit(candidate.order, slots, weights):
+            evidence[candidate.order] = evidence.get(candidate.order) or candidate.evidence
+    order = next(iter(evidence), candidates[0].order)
+    reason = evidence.get(order) or (SHAPES if len(evidence) == 1 else None)
+
+    if use_numbers and _has_pairs(order):
+        fits, prior, is_doubtful = Fits(weights, slots), order, False
+        for rival in evidence:
+            order = rival if _beats(fits, rival, order) else order
+        may_trade = may_trade and not _is_too_long(fits, order)
+        if may_trade and all(tensor.shape[:1] >= (RANKS,) for name, tensor in weights.items() if name.part == A):
+            traded = _trade(fits, order)  # At lower ranks, single layers fit by chance too often.
+            moved = [slot for slot, name in enumerate(traded) if name != order[slot]]
+            # Trades that are all part of a known order speak for the whole of it.
+            order = next((o for o in evidence if moved and all(o[slot] == traded[slot] for slot in moved)), traded)
+            is_doubtful = _is_doubtful(fits, order)
+        if is_doubtful and order not in evidence:
+            return Identity(Certainty.UNKNOWN, "its states are out of order, and the numbers don't place them all")
+        scores = scores_by_component(fits, order)
+        if foreign := [component for component, own in scores.items() if _mean(own) + _error(own) < FOREIGN]:
+            return Identity(Certainty.UNKNOWN, f"its moments don't fit the {foreign[0]} weights in any order found")
+        beats_all = all(_beats(fits, order, rival) for rival in evidence if rival != order)
+        if order != prior or (scores and min(map(_mean, scores.values())) >= FITS and beats_all):
+            reason = NUMBERS if order != prior or not evidence.get(order) else f"{reason}, and {NUMBERS}"
+        if is_doubtful and order == prior and not evidence.get(order):
+            reason = None
+    if not _shapes_fit(order, slots, weights):
+        return Identity(Certainty.UNKNOWN, "the shapes of its moments fit the weights in no order found")
+    return Identity(Certainty.DECIDED, reason, order) if reason else Identity(Certainty.ASSUMED, "nothing", order)
+
+
+def _shapes_fit(order: Order, slots: Sequence[Slot], weights: Mapping[Name, Tensor]) -> bool:
+    return all(shape(slot.state) in (None, weights[name].shape) for name, slot in zip(order, slots, strict=True))
+
+
+def _has_pairs(order: Order) -> bool:
+    """Return whether each A is followed by its B, which is where `Fits` looks for B's state."""
+    return all(order[slot + 1 : slot + 2] == (layer.sibling(B),) for layer, slot in _layer_slots(order).items())
+
+
+def _layer_slots(order: Order) -> dict[Name, int]:
+    return {name: slot for slot, name in enumerate(order) if name.part == A}
+
+
+def _beats(fits: Fits, order: Order, rival: Order) -> bool:
+    """Single layers can mislead, so this judges all those on which the two orders differ."""
+    theirs = _layer_slots(rival)
+    scores = [
+        (fits.score(layer, slot), fits.score(layer, theirs[layer]))
+        for layer, slot in _layer_slots(order).items()
+        if slot != theirs[layer]
+    ]
+    scored = [(ours or 0.0, other or 0.0) for ours, other in scores if (ours, other) != (None, None)]
+    if len(scored) < FEWEST_LAYERS:
+        return False
+    gains = [ours - other for ours, other in scored]
+    return _mean([ours for ours, _ in scored]) >= FITS and _mean(gains) >= max(MARGIN, 2 * _error(gains))
+
+
+def _mean(sample: Sequence[float]) -> float:
+    """`statistics` is slow to import, and works out a deviation in exact fractions."""
+    return math.fsum(sample) / len(sample)
+
+
+def _error(sample: Sequence[float]) -> float:
+    """The standard error of the mean."""
+    centre = _mean(sample)
+    return math.sqrt(math.fsum((own - centre) ** 2 for own in sample) / (len(sample) - 1) / len(sample))
+
+
+def scores_by_component(fits: Fits, order: Order) -> dict[str, list[float]]:
+    scores: dict[str, list[float]] = {}
+    for layer, slot in _layer_slots(order).items():
+        if (score := fits.score(layer, slot)) is not None:
+            scores.setdefault(layer.component, []).append(score)
+    return {component: own for component, own in scores.items() if len(own) >= FEWEST_LAYERS}
+
+
+def _is_too_long(fits: Fits, order: Order) -> bool:
+    """Only for a foreign component, so that giving up the search always ends in an error, never in a pass."""
+    foreign = [own for own in scores_by_component(fits, order).values() if _mean(own) + _error(own) < FOREIGN]
+    return sum(map(len, foreign)) * len(_layer_slots(order)) > LONGEST_SEARCH
+
+
+def _is_doubtful(fits: Fits, order: Order) -> bool:
+    """Some ill-fitting layer would gain by a swap, though too little to act on."""
+    slots = _layer_slots(order)
+    own = {layer: score for layer, slot in slots.items() if (score := fits.score(layer, slot)) is not None}
+
+    def is_better_swapped(layer: Name, other: Name) -> bool:
+        swapped = _mean([fits.score(layer, slots[other]) or 0.0, fits.score(other, slots[layer]) or 0.0])
+        return swapped >= max(FITS, _mean([own[layer], own[other]]) + DOUBT_GAIN)
+
+    return any(is_better_swapped(layer, other) for layer in own if own[layer] < STRAY for other in own)
+
+
+def _trade(fits: Fits, order: Order) -> Order:
+    """Follow each ill-fitting layer to the state that fits it best, and rotate the rings that this closes."""
+    slots = _layer_slots(order)
+    holders = {slot: layer for layer, slot in slots.items()}
+    if not slots or list(holders) != list(range(0, len(order), width := len(order) // len(slots))):
+        return order
+    best: dict[Name, int] = {}
+
+    def best_slot(layer: Name) -> int:
+        if layer not in best:
+            best[layer] = max(holders, key=lambda slot: (fits.score(layer, slot) or 0.0, slot == slots[layer]))
+        return best[layer]
+
+    traded = list(order)
+    for start, slot in slots.items():
+        if (own := fits.score(start, slot)) is None or own >= STRAY:
+            continue
+        ring = [start]
+        while (following := holders[best_slot(ring[-1])]) not in ring:
+            ring.append(following)
+        gained = [fits.score(layer, best_slot(layer)) or 0.0 for layer in ring]
+        held = [fits.score(layer, slots[layer]) or 0.0 for layer in ring]
+        is_better = _mean(held) < STRAY and min(gained) >= TRADE_FIT and _mean(gained) - _mean(held) >= TRADE_GAIN
+        if following == start and is_better:
+            for layer in ring:
+                traded[best[layer] : best[layer] + width] = order[slots[layer] : slots[layer] + width]
+    return tuple(traded)

@@ -1,0 +1,78 @@
+"""Whether an optimizer can belong to weights whose order is not known. It names no owner, so nothing is reordered."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+
+from ckptfix.core.checkpoint import Certainty, Name
+from ckptfix.core.tensor import Tensor
+from ckptfix.core.wording import count
+from ckptfix.models.lora.keys import A, B
+from ckptfix.models.optimizers.decide import FITS, Identity
+from ckptfix.models.optimizers.fit import RANKS, Fits, Slot
+from ckptfix.models.optimizers.moments import shape
+
+SAMPLE = 16  # Each layer is tried against every slot, so trying all would take quadratic time.
+FEWEST_LAYERS = 4
+CLOSE_FIT, CLEAR_LEAD = 0.9, 0.3
+
+
+def unmatched(slots: Sequence[Slot], tensors: Iterable[Tensor]) -> int:
+    """How many states are left when each has taken a tensor of its shape."""
+    shapes = Counter(own for slot in slots if (own := shape(slot.state)) is not None)
+    return (shapes - Counter(tensor.shape for tensor in tensors)).total()
+
+
+def has_pairs(slots: Sequence[Slot]) -> bool:
+    """Whether most states come as an A and then its B. LoRA+ keeps them apart, and then their numbers tell nothing."""
+    shapes = [own for slot in slots if len(own := shape(slot.state) or ()) > 1]
+    return 4 * sum(a[0] == b[1] and a[0] <= b[0] for a, b in zip(shapes[::2], shapes[1::2], strict=False)) > len(shapes)
+
+
+def is_systematic(found: Sequence[Name], expected: Sequence[Name]) -> bool:
+    """Whether layers have changed places alike in many blocks, as they would in a model that is built another way."""
+
+    def kind(name: Name) -> str:
+        return re.sub(r"(?<=[._])[0-9]+(?=[._])", "", str(name))
+
+    moved = Counter(kind(place) for owner, place in zip(found, expected, strict=True) if kind(owner) != kind(place))
+    places = Counter(map(kind, expected))
+    return any(2 * number >= places[own] for own, number in moved.items())
+
+
+def check(slots: Sequence[Slot], weights: Mapping[Name, Tensor], reason: str, *, use_numbers: bool) -> Identity:
+    """`reason` says why the order is not known."""
+    if left := unmatched(slots, weights.values()):
+        return Identity(Certainty.UNKNOWN, f"no weight has the shape of {count(left, 'state')} in it")
+    if use_numbers and fits_no_layer(slots, weights):
+        return Identity(Certainty.UNKNOWN, "its moments fit the weights in no order")
+    return Identity(Certainty.UNCHECKED, reason)
+
+
+def _in_pairs(slots: Sequence[Slot], weights: Mapping[Name, Tensor]) -> list[Slot]:
+    """Return each A's state followed by its B's, or nothing if the shapes don't tell which those are.
+
+    However a script groups its parameters, it lists the As and the Bs in the same order of layers.
+    """
+    of_a, of_b = ({tensor.shape for name, tensor in weights.items() if name.part == part} for part in (A, B))
+    downs, ups = ([slot for slot in slots if shape(slot.state) in shapes] for shapes in (of_a, of_b))
+    if of_a & of_b or len(downs) != len(ups):
+        return []
+    return [slot for pair in zip(downs, ups, strict=True) for slot in pair]
+
+
+def fits_no_layer(slots: Sequence[Slot], weights: Mapping[Name, Tensor]) -> bool:
+    """Among many states, some fit a layer by chance. Its own fits closely, or far better than all the others."""
+    pairs = _in_pairs(slots, weights)
+    # At lower ranks, a layer's own state often fits no better than another does by chance.
+    layers = [name for name, tensor in weights.items() if name.part == A and tensor.shape[:1] >= (RANKS,)]
+    fits = Fits(weights, pairs)
+    has_own_state = []
+    for layer in layers[:: len(layers) // SAMPLE + 1]:
+        scores = (fits.score(layer, slot) for slot in range(0, len(pairs), 2))
+        best, second, *_ = sorted([-2.0, -2.0, *(score for score in scores if score is not None)], reverse=True)
+        if best > -2:  # That is the score of a state with other shapes.
+            has_own_state.append(best >= CLOSE_FIT or best >= max(FITS, second + CLEAR_LEAD))
+    # A run's own states stand out for 70% of the layers or more. Among few layers, chance plays a larger part.
+    least_share = 0.4 if len(has_own_state) >= 2 * FEWEST_LAYERS else 0.25
+    return len(has_own_state) >= FEWEST_LAYERS and sum(has_own_state) < least_share * len(has_own_state)

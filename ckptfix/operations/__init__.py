@@ -1,1 +1,0 @@
-"""What each command does. These return data; `cli` words it."""

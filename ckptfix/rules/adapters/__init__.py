@@ -1,0 +1,1 @@
+"""LoRA adapters, their alpha and their base model."""

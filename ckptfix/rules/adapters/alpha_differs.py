@@ -1,0 +1,109 @@
+"""The LoRA was trained with another alpha than the script will use.
+
+An adapter's strength is alpha / rank. The scripts never read a saved alpha, so the same weights would act more weakly
+or strongly without a word. It can't be derived from the weights: where no file records it, give `--lora-alpha`. Flux's
+script used alpha = rank until diffusers 0.34, and since then 4 unless it is given `--lora_alpha`.
+
+Giving the script the old alpha continues the same run. Where it has no such flag, `repair --allow alpha-differs`
+multiplies each `lora_B` by the ratio, adjusts its moments and records the new alpha. The model's output stays the same:
+to the bit if the ratio is a power of two, else to rounding. It counts as lossy because B then learns at another pace.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+
+from ckptfix.core.checkpoint import OptimizerKind
+from ckptfix.core.edits import PutMetadata, ReplaceTensors
+from ckptfix.core.findings import Finding, Fix, Safety, Severity
+from ckptfix.core.sources import Fact
+from ckptfix.core.target import Resume
+from ckptfix.formats import derived
+from ckptfix.formats.safetensors import Safetensors
+from ckptfix.models.lora import adapter
+from ckptfix.models.lora.keys import B
+from ckptfix.models.optimizers import moments
+from ckptfix.rules.weights import weight_fixes
+from ckptfix.saves import lora_files
+from ckptfix.targets import diffusers_scripts as stock
+
+CODE = "alpha-differs"
+
+
+def check(resume: Resume) -> Iterator[Finding]:
+    saved, loader = resume.checkpoint.adapter, resume.loader
+    if saved is None:
+        return
+    trained = {}
+    for component, wanted in loader.adapters.items():
+        unrecorded = wanted.rank if _may_predate_alpha_flag(resume) else None
+        alpha = saved.alphas.get(component, resume.target.lora_alpha) or unrecorded
+        is_comparable = saved.ranks.get(component) == frozenset([wanted.rank]) and wanted.alpha > 0
+        if alpha and is_comparable and not math.isclose(alpha, wanted.alpha):
+            trained[component] = alpha
+    if not trained:
+        return
+    component, alpha = next(iter(trained.items()))
+    used = loader.adapters[component].alpha
+    message = f"it was trained with alpha {alpha:g} and the script uses {used:g}, "
+    message += f"so it would go on at {used / alpha:.3g} x its strength"
+    text = resume.target.script_text
+    if "lora_alpha" in (text.flags if text else loader.script.spellings) or (
+        "lora_alpha" in loader.script.options and not loader.choice.is_custom
+    ):
+        needs = f"pass {loader.script.flag('lora_alpha')} {alpha:g}"
+    else:
+        needs = f"set lora_alpha={alpha:g} in the script's LoraConfig, or pass --lora_alpha {alpha:g} if it has that"
+    if not (saved.is_stabilized and stock.RSLORA in loader.script.options and not loader.choice.is_custom):
+        yield Finding(
+            CODE,
+            Severity.WARNING,
+            message,
+            fix=_rescaled(resume, trained),
+            needs=needs,
+            is_silent=True,
+            premise=Fact.ALPHA,
+        )
+
+
+def _may_predate_alpha_flag(resume: Resume) -> bool:
+    """Flux's script trained at alpha = rank, and recorded none, until it got a flag. Whoever passes that flag knows."""
+    command, loader = resume.target.command, resume.loader
+    has_flag = command is not None and "lora_alpha" in command.flags
+    return loader.script.family == stock.FLUX and not (loader.choice.is_custom or has_flag)
+
+
+def _rescaled(resume: Resume, trained: Mapping[str, float]) -> Fix | None:
+    """None unless the new alpha can be recorded, and the optimizer's state follows B in a known way."""
+    checkpoint, loader = resume.checkpoint, resume.loader
+    has_state = [saved for saved in checkpoint.optimizers.values() if saved.state]
+    adams = (OptimizerKind.ADAMW, OptimizerKind.ADAMW_8BIT)
+    if {place.file for place in loader.weights.values()} != {lora_files.WEIGHTS} or not all(
+        saved.kind in adams and saved.certainty.has_names for saved in has_state
+    ):
+        return None
+    ratios = {component: alpha / loader.adapters[component].alpha for component, alpha in trained.items()}
+    tensors = {}
+    for weight in checkpoint.weights:
+        name = weight.name
+        if name and name.component in ratios and B in (name.part, name.module.rpartition(".")[2]):
+            if not weight.tensor.dtype.is_float:
+                return None
+            tensors[weight.tensor] = derived.scaled(weight.tensor, ratios[name.component])
+            for saved in has_state:
+                for tensor, factor in moments.rescaling(saved.state.get(name, {}), 1 / ratios[name.component]):
+                    tensors[tensor] = derived.scaled(tensor, factor)
+    content = checkpoint.files[checkpoint.weights[0].file].content
+    settings = adapter.header_settings(content.metadata if isinstance(content, Safetensors) else None)
+    if "lora_alpha" in settings:
+        return None  # The script's own loader may read that entry, which has no component's prefix.
+    placed = {name: checkpoint.tensors[name] for name in loader.weights}
+    header = adapter.recording(settings, placed, {c: loader.adapters[c].alpha for c in trained})
+    description = (
+        f"with --allow {CODE}, multiply lora_B by {next(iter(ratios.values())):.4g} instead; the output stays the same"
+    )
+    edits = (
+        *weight_fixes.in_place_for_loader(resume, "").edits,
+        ReplaceTensors(tensors),
+        PutMetadata(lora_files.WEIGHTS, header),
+    )
+    return Fix(Safety.LOSSY, description, edits)

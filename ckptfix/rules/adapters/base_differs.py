@@ -1,0 +1,90 @@
+"""The base model's layers are not those that were trained.
+
+This is checked when the base is a local folder of safetensors. It compares names and shapes, so it can't tell two
+fine-tunes of one architecture apart. Of language models, it knows Llama, Mistral, Qwen, Gemma and Phi-3.
+"""
+
+from collections.abc import Iterator
+
+from ckptfix.core.checkpoint import Name
+from ckptfix.core.findings import Finding, Severity
+from ckptfix.core.target import Base, Resume
+from ckptfix.core.wording import count
+from ckptfix.models import decoders
+from ckptfix.models.lora.keys import A, B
+from ckptfix.targets import choice
+from ckptfix.trainers.diffusers import peft_adapter
+
+CODE = "base-differs"
+
+
+def check(resume: Resume) -> Iterator[Finding]:
+    base, tensors = resume.target.base, resume.checkpoint.tensors
+    if base is None:
+        return
+    yield from _of_decoder(resume, base)
+    known = {name.component for name in base.shapes} & {name.component for name in tensors}
+    if not resume.loader.adapters:
+        if peft_adapter.config_of(resume.checkpoint)[1]:  # Another kind of adapter has none of the base's tensors.
+            return
+        yield from _of_whole_models(resume, base, known)
+        return
+    known -= {"transformer"}  # Its scripts adapt any layers, and may widen the first.
+    saved = {
+        name.sibling("weight"): b.shape[:1] + tensors[name].shape[1:]
+        for name in resume.loader.weights
+        if name.part == A and name.component in known and (b := tensors.get(name.sibling(B)))
+    }
+    adapted = [name for name in base.shapes if name.component in known and _is_adapted(resume, name)]
+    if wrong := [name for name in dict.fromkeys([*saved, *adapted]) if saved.get(name) != base.shapes.get(name)]:
+        name = wrong[0]
+        yield Finding(
+            CODE,
+            Severity.WARNING,
+            f"the adapter and {base.location} disagree on {count(len(wrong), 'layer')}",
+            found=f"{name} is {list(saved[name]) if name in saved else 'absent'} in the adapter",
+            wanted=f"{list(base.shapes[name]) if name in base.shapes else 'absent'} in the base",
+            needs="use the base model that the run was trained on",
+        )
+
+
+def _of_decoder(resume: Resume, base: Base) -> Iterator[Finding]:
+    """Only its blocks, since scripts resize the embeddings. For another task, the script may have wrapped the model."""
+    tensors, (_, config) = resume.checkpoint.tensors, peft_adapter.config_of(resume.checkpoint)
+    if not (base.decoder and peft_adapter.has_plain_layers(config)):
+        return
+    is_causal = config.get("task_type") == "CAUSAL_LM"
+    saved = {
+        (name if is_causal else decoders.rooted(name)).module: b.shape[:1] + a.shape[1:]
+        for name, a in tensors.items()
+        if name.part == A and any(map(str.isdecimal, name.module.split("."))) and (b := tensors.get(name.sibling(B)))
+    }
+    if wrong := [module for module, shape in saved.items() if base.decoder.get(module) != shape]:
+        yield Finding(
+            CODE,
+            Severity.WARNING,
+            f"the adapter and {base.location} disagree on {count(len(wrong), 'layer')}",
+            found=f"{wrong[0]} is {list(saved[wrong[0]])} in the adapter",
+            wanted=f"{list(base.decoder.get(wrong[0], ())) or 'absent'} in the base",
+            needs="use the base model that the run was trained on; if this is it, correct the keys with `rename-keys`",
+        )
+
+
+def _of_whole_models(resume: Resume, base: Base, components: set[str]) -> Iterator[Finding]:
+    """Only names, since scripts widen the first layer; and no text encoder, whose tied weights may be saved once."""
+    denoisers = components & {"unet", "transformer"}
+    expected = [name for name in base.shapes if name.component in denoisers and name.part in ("weight", "bias")]
+    if absent := [name for name in expected if name not in resume.checkpoint.tensors]:
+        message = f"the checkpoint lacks {count(len(absent), 'tensor')} that {base.location} has"
+        needs = "use the base model that the run was trained on; if this is it, the weights are incomplete"
+        if choice.is_own_script(resume.target):  # It may prune the base, as distillation does.
+            yield Finding(CODE, Severity.WARNING, message, wanted=str(absent[0]))
+        else:
+            yield Finding(CODE, Severity.ERROR, message, wanted=str(absent[0]), needs=needs)
+
+
+def _is_adapted(resume: Resume, name: Name) -> bool:
+    adapter = resume.loader.adapters.get(name.component)
+    if adapter is None or resume.loader.choice.is_unusual or resume.loader.script.is_generic:
+        return False
+    return name.part == "weight" and name.module.endswith(tuple(f".{module}" for module in adapter.modules))

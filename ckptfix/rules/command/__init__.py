@@ -1,0 +1,1 @@
+"""Training commands that would build something other than what was saved."""

@@ -1,0 +1,169 @@
+"""The training command would build another model or optimizer than the one that was saved.
+
+The script, the rank, the adapted layers, the kind of optimizer, and flags such as `--train_text_encoder`, `--use_dora`
+and `--use_ema` can't change in the middle of a run. The files are sound: restore the flag that the finding names.
+"""
+
+import re
+from collections.abc import Iterator
+
+from ckptfix.core.checkpoint import Form, OptimizerKind
+from ckptfix.core.findings import Finding, Severity
+from ckptfix.core.sources import Fact
+from ckptfix.core.target import Command, Method, Resume
+from ckptfix.core.wording import count
+from ckptfix.immutable import immutable
+from ckptfix.models.lora.keys import A
+from ckptfix.targets import choice
+from ckptfix.targets import diffusers_scripts as stock
+from ckptfix.targets.scripts import before_load, resuming
+
+CODE = "command-differs"
+_SUBJECTS = {stock.TEXT: "a trained text encoder", stock.DORA: "DoRA", stock.RSLORA: "rsLoRA", stock.EMA: "an EMA"}
+_OPTIMIZER_FLAGS = {
+    OptimizerKind.ADAMW: "remove --optimizer and --use_8bit_adam",
+    OptimizerKind.ADAMW_8BIT: "add --use_8bit_adam, with no --optimizer",
+    OptimizerKind.PRODIGY: "pass --optimizer prodigy",
+}
+
+
+@immutable
+class _Difference:
+    message: str
+    advice: str
+    option: str | None = None  # The one that the advice needs the script to have.
+    is_silent: bool = False
+
+
+def check(resume: Resume) -> Iterator[Finding]:
+    command, script = resume.target.command, resume.loader.script
+    if resume.checkpoint.form is not Form.CHECKPOINT or not resume.loader.optimizers:
+        return
+    if command and not choice.is_own_script(resume.target) and command.script not in script.files:
+        message = f"{command.script} doesn't load this {resume.checkpoint.kind}"
+        yield Finding(CODE, Severity.WARNING, message, needs=f"resume with {script.file}")
+        return
+    differences = [*_of_rank(resume), *_of_options(resume), *_of_layers(resume), *_of_optimizer(resume)]
+    for difference in differences or _of_source(resume):
+        advice, option = difference.advice, difference.option
+        if option and option not in script.options:
+            advice = f"resume with a script that has --{option}; {script.file} doesn't"
+        # A script of one's own may do that without a flag, unless its source declares one.
+        text = resume.target.script_text
+        premise = Fact.SCRIPT if option and not (text and option in text.flags) else None
+        yield Finding(
+            CODE, Severity.WARNING, difference.message, needs=advice, is_silent=difference.is_silent, premise=premise
+        )
+
+
+def is_for_plain_load_state(resume: Resume) -> bool:
+    """Return whether a script of the user's own, which was found and is not running, loads this with accelerate."""
+    checkpoint, target = resume.checkpoint, resume.target
+    is_plain = checkpoint.form is Form.CHECKPOINT and not (checkpoint.sharding or resume.loader.progress)
+    return (
+        is_plain
+        and bool(checkpoint.weights and target.script_text)
+        and not (target.setup or choice.knows_script(target))
+    )
+
+
+def _of_source(resume: Resume) -> Iterator[_Difference]:
+    checkpoint, command = resume.checkpoint, resume.target.command
+    if not is_for_plain_load_state(resume):
+        return
+    saved, registered = len(checkpoint.custom_objects), before_load.registered(command)
+    if registered.left_out_by and saved > registered.least:
+        message = f"it has {count(saved, 'registered object')}, and with these flags the script has {registered.least}"
+        yield _Difference(message, f"give {registered.left_out_by} as in the original run")
+    has_adapter = any("base_model." in weight.key or "prompt_" in weight.key for weight in checkpoint.weights)
+    if resume.loader.method is Method.ACCELERATE and not has_adapter and before_load.adds_adapter(command):
+        message = "it was trained without an adapter, and with these flags the script adds one"
+        yield _Difference(message, "resume with the flags of the original run")
+
+
+def _of_rank(resume: Resume) -> Iterator[_Difference]:
+    saved, wanted = resume.checkpoint.adapter, next(iter(resume.loader.adapters.values()), None)
+    ranks = frozenset[int]().union(*saved.ranks.values()) if saved else frozenset()
+    if wanted and len(ranks) == 1 and wanted.rank not in ranks:
+        message = f"it was trained at rank {min(ranks)}, and the command has {wanted.rank}"
+        yield _Difference(message, f"pass {resume.loader.script.flag('rank')} {min(ranks)}")
+
+
+def _of_options(resume: Resume) -> Iterator[_Difference]:
+    command, chosen = resume.target.command, resume.loader.choice
+    if command and not chosen.is_custom and not chosen.script.is_generic:
+        for option in sorted((command.flags.keys() & {*_SUBJECTS, stock.OPTIMIZER}) - chosen.script.options):
+            yield _Difference(f"{command.script} has no --{option}", f"remove --{option}")
+    for option, subject in _SUBJECTS.items():
+        was = option in chosen.used
+        if option == stock.RSLORA:
+            adapter = resume.checkpoint.adapter
+            if not (adapter and adapter.alphas) or chosen.is_custom:
+                continue  # Only a record of alpha shows it, and `alpha-differs` compares the strength.
+            was = adapter.is_stabilized
+        would = option in chosen.script.options and (option in command.flags if command else was)
+        if was and not would:
+            message = f"it was trained with {subject}, and the command has none"
+            yield _Difference(message, f"add --{option}", option, option in (stock.RSLORA, stock.EMA))
+        elif would and not was and option != stock.EMA:  # That is `ema-missing`.
+            message = f"it was trained without {subject}, and the command adds it"
+            yield _Difference(message, f"remove --{option}", is_silent=option == stock.RSLORA)
+
+
+def _of_layers(resume: Resume) -> Iterator[_Difference]:
+    command, loader = resume.target.command, resume.loader
+    wanted = loader.adapters.get("transformer")
+    if command and wanted and loader.choice.is_custom and resuming.is_diffusers(command):
+        yield from _of_typed_layers(resume, command)
+    if not (command and wanted and "lora_layers" in loader.script.options) or loader.choice.is_custom:
+        return
+    layers = [name.module for name in loader.weights if name.component == "transformer" and name.part == A]
+    matches = {own: {layer for layer in layers if f".{layer}".endswith(f".{own}")} for own in wanted.modules}
+    left_out = set(layers).difference(*matches.values())
+    # A target that matches nothing may be no layer of the model at all, unless it is one of the script's defaults.
+    added = [
+        own for own, found in matches.items() if not found and not command.flags.keys() & {"lora_layers", "lora_blocks"}
+    ]
+    blocks = {int(match[1]) for layer in layers if (match := re.match(r"transformer_blocks\.(\d+)", layer))}
+    has_gaps = len(blocks) <= max(blocks, default=-1) and not any("blocks" in own for own in wanted.modules)
+    if left_out or added or has_gaps:
+        message = (
+            f"the command leaves out {count(len(left_out), 'trained layer')}"
+            if left_out
+            else "the command adapts more layers than were trained"
+        )
+        yield _Difference(message, "pass the --lora_layers, and any --lora_blocks, of the original run")
+
+
+def _of_typed_layers(resume: Resume, command: Command) -> Iterator[_Difference]:
+    """The newer scripts' default layers are not known, but `--lora_layers` means the same in all of them."""
+    endings = tuple(f".{word.strip()}" for word in (command.flags.get("lora_layers") or "").split(",") if word)
+    layers = [name.module for name in resume.loader.weights if name.component == "transformer" and name.part == A]
+    left_out = [layer for layer in layers if endings and not f".{layer}".endswith(endings)]
+    if left_out and not resume.checkpoint.logged_flags.get("lora_layers"):  # With logs, `logs-differ` names them.
+        message = f"the command leaves out {count(len(left_out), 'trained layer')}, such as {left_out[0]}"
+        yield _Difference(message, "pass the --lora_layers of the original run")
+
+
+def _states_kind(resume: Resume, saved: OptimizerKind) -> bool:
+    """A script of one's own may have other flags for its optimizer, or its own version of a well-known one."""
+    command = resume.target.command
+    if command is None or not resume.loader.choice.is_custom:
+        return True
+    is_typed = not command.flags.keys().isdisjoint({"optimizer", "use_8bit_adam", "use_adafactor"})
+    text = resume.target.script_text
+    has_8bit_flag = text is not None and "use_8bit_adam" in text.flags
+    if saved is OptimizerKind.ADAMW_8BIT:
+        return has_8bit_flag
+    return saved is not OptimizerKind.OTHER and (is_typed or resuming.is_diffusers(command))
+
+
+def _of_optimizer(resume: Resume) -> Iterator[_Difference]:
+    for wanted in resume.loader.optimizers:
+        saved = resume.checkpoint.optimizers.get(wanted.file)
+        if saved and saved.state and saved.kind is not wanted.kind and _states_kind(resume, saved.kind):
+            yield _Difference(
+                f"it was trained with {saved.kind.value}, and the command has {wanted.kind.value}",
+                _OPTIMIZER_FLAGS.get(saved.kind, "resume with the optimizer of the original run"),
+                stock.OPTIMIZER if saved.kind is OptimizerKind.PRODIGY else None,
+            )

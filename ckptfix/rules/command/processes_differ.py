@@ -1,0 +1,42 @@
+"""The command starts another number of processes than the run had.
+
+The effective batch size changes. accelerate also advances the scheduler once for each process, so unless the rate is
+constant, the run would go on from the wrong point of its schedule. `ckptfix set PATH --num-processes N` moves the
+scheduler, gives each new process a random state of its own, and says which accumulation keeps the batch size.
+"""
+
+from collections.abc import Iterator
+
+from ckptfix.core.findings import Finding, Severity
+from ckptfix.core.sharding import Engine
+from ckptfix.core.sources import Fact
+from ckptfix.core.target import Resume
+from ckptfix.rules.command import settings_changed
+from ckptfix.rules.steps import counters
+from ckptfix.targets.diffusers_scripts import FIXED_SCHEDULE
+
+CODE = "processes-differ"
+
+
+def check(resume: Resume) -> Iterator[Finding]:
+    command, sharding = resume.target.command, resume.checkpoint.sharding
+    if sharding and sharding.engine is Engine.ZERO:
+        return  # That is `world-size-differs`.
+    for wanted in resume.loader.optimizers[:1] if resume.loader.counts_steps or resume.checkpoint.processes else ():
+        saved = counters.processes(resume.checkpoint, wanted)
+        if command and saved and (number := command.launch.processes) and number != saved:
+            if not resume.loader.schedules_each_process and len(resume.checkpoint.random_states) == number:
+                return  # `set` has been here. The count is from the Trainer's arguments, which stay the first run's.
+            message = f"the number of processes was {saved}, and the command has {number}"
+            premise = None if resume.checkpoint.processes else Fact.SCHEDULE  # The count is from the scheduler.
+            is_fixed = command.script in FIXED_SCHEDULE  # Then there is nothing to move.
+            offer = None if is_fixed else settings_changed.command(resume, "--num-processes", number, names_script=True)
+            if command.flags.get("lr_scheduler", "constant") == "constant":
+                message += ", which changes the effective batch size"
+                yield Finding(CODE, Severity.WARNING, message, command=offer, premise=premise)
+            else:
+                message += f", so the schedule would {'go on at another pace' if is_fixed else 'jump'}"
+                needs = f"launch with --num_processes {saved}"
+                yield Finding(
+                    CODE, Severity.WARNING, message, needs=needs, is_silent=True, command=offer, premise=premise
+                )

@@ -1,0 +1,40 @@
+"""What `set` was asked for: another learning rate, number of processes or step. `repair` never does it.
+
+The weights stay as they are, and the optimizer keeps its history. As an error, it says why a setting can't be changed
+in these files.
+"""
+
+import shlex
+
+from ckptfix.core.checkpoint import OptimizerKind
+from ckptfix.core.target import Resume
+from ckptfix.targets.command import without_secrets
+from ckptfix.trainers import kohya, plain_accelerate
+from ckptfix.trainers.diffusers import attention_processors, lora, peft_adapter, pretrained, textual_inversion
+from ckptfix.trainers.transformers import trainer
+
+CODE = "settings-changed"
+# Those whose count of steps can go up. Adam's moments can be rescaled, and Prodigy corrects by a count of its own.
+RAISABLE = (OptimizerKind.ADAMW, OptimizerKind.PRODIGY)
+_KNOWN = (attention_processors, kohya, lora, peft_adapter, plain_accelerate, pretrained, textual_inversion, trainer)
+
+
+def can_set(resume: Resume) -> bool:
+    """Whether `set` knows every place where this trainer keeps its rates and counts."""
+    return any(script.layout == resume.loader.script.layout for own in _KNOWN for script in own.LAYOUT.scripts)
+
+
+def command(resume: Resume, option: str, value: float, *, names_script: bool = False) -> str | None:
+    """The `set` command for another rule to offer. Shards must be consolidated first."""
+    if resume.checkpoint.sharding:
+        source = resume.checkpoint.path.absolute()
+        plain = str(source.parent / "plain" / source.name)
+        first = shlex.join(["ckptfix", "consolidate", str(source), "--output", plain])
+        return f"{first} && {shlex.join(['ckptfix', 'set', plain, option, f'{value:.12g}'])}"
+    if not can_set(resume):
+        return None
+    path, given = str(resume.checkpoint.path), resume.target.command
+    words = ["ckptfix", "set", f"./{path}" if path.startswith("-") else path, option, f"{value:.12g}"]
+    if names_script and given and not resume.target.setup:
+        words += ["--", *without_secrets(given.words)]
+    return shlex.join(words)

@@ -1,0 +1,1 @@
+"""Files that are damaged, absent, misnamed or unsafe to load."""

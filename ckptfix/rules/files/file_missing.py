@@ -1,0 +1,63 @@
+"""The checkpoint before this one has a registered object, a model, an EMA or another file that this one lacks.
+
+The same is said if the script's source registers more objects than were saved. accelerate loads as many as the script
+has, and stops if one is absent. Nothing can rebuild a registered object or a model, so put the file back or resume from
+another checkpoint. If the script no longer has that part, `ckptfix run` sees so.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+from ckptfix.core.findings import Finding, Severity
+from ckptfix.core.sources import Fact, Source
+from ckptfix.core.target import Resume
+from ckptfix.core.wording import count, listed
+from ckptfix.rules.command import command_differs
+from ckptfix.saves import accelerate_state as state
+from ckptfix.saves import siblings
+from ckptfix.store import disk
+from ckptfix.targets.scripts import before_load
+
+CODE = "file-missing"
+_LOADED = re.compile(
+    rf"{state.CUSTOM}|{state.SCHEDULERS}|optimizer_\d+\.bin|pytorch_model(_\d+)?\.bin|model(_\d+)?\.safetensors"
+    r"|\w+/(config\.json|\w*model\.(safetensors|bin))"
+)
+
+
+def check(resume: Resume) -> Iterator[Finding]:
+    yield from [*_of_previous(resume)] or _of_script(resume)
+
+
+def _of_script(resume: Resume) -> Iterator[Finding]:
+    checkpoint = resume.checkpoint
+    if not command_differs.is_for_plain_load_state(resume):
+        return
+    registered = before_load.registered(resume.target.command).least
+    files = (f"custom_checkpoint_{index}.pkl" for index in range(registered))
+    if absent := [file for file in files if file not in checkpoint.listing]:
+        message = (
+            f"there is no {listed(absent)}, and with these flags the script registers {count(registered, 'object')}"
+        )
+        needs = "resume with the original flags; or if the file was lost, put it back or resume from another checkpoint"
+        yield Finding(CODE, Severity.ERROR, message, absent[0], needs=needs)
+
+
+def _of_previous(resume: Resume) -> Iterator[Finding]:
+    checkpoint, loader = resume.checkpoint, resume.loader
+    previous = siblings.previous(checkpoint)
+    if previous is None or checkpoint.sharding or loader.source_of(Fact.REGISTERED) <= Source.USER:
+        return  # The script is known, and other rules compare the folder with it.
+    reported = {*checkpoint.listing, *checkpoint.files, *loader.configs}
+    reported.update(file for wanted in loader.optimizers for file in (wanted.file, wanted.scheduler_file or ""))
+    absent: list[str] = []
+    with suppress(OSError):
+        absent = sorted(set(filter(_LOADED.fullmatch, disk.listing(previous.path))) - reported)
+    if absent and siblings.is_of_same_run(previous, checkpoint):
+        needs = (
+            f"put it back, or resume from {previous.path.name}. If you have changed the script since, "
+            "resume under `ckptfix run`"
+        )
+        message = f"there is no {listed(absent)}, which {previous.path.name} has"
+        yield Finding(CODE, Severity.ERROR, message, absent[0], needs=needs)

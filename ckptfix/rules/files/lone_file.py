@@ -1,0 +1,22 @@
+"""This is one weights file, and scripts resume only from a folder.
+
+`ckptfix rebuild FILE --step N` makes a `checkpoint-N` folder from a LoRA file. Training goes on as a warm start.
+"""
+
+import shlex
+from collections.abc import Iterator
+
+from ckptfix.core.checkpoint import Form
+from ckptfix.core.findings import Finding, Severity
+from ckptfix.core.target import Resume
+
+CODE = "lone-file"
+
+
+def check(resume: Resume) -> Iterator[Finding]:
+    checkpoint = resume.checkpoint
+    if checkpoint.form is Form.FILE and checkpoint.weights:
+        needs = f"ckptfix rebuild {shlex.quote(str(checkpoint.path))} --step N"
+        if checkpoint.adapter is None:
+            needs = "name the checkpoint folder that it came from; only a LoRA in diffusers' keys can be rebuilt alone"
+        yield Finding(CODE, Severity.ERROR, "there are only weights, and scripts resume from a folder", needs=needs)

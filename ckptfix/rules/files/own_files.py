@@ -1,0 +1,173 @@
+"""The files that a script saves by hand beside its trainer's, and that only its own code can load."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path, PurePath
+
+from ckptfix.core.checkpoint import Checkpoint, Form
+from ckptfix.core.file_errors import DamagedFileError, UnknownFormatError, UnrecognisedFileError
+from ckptfix.core.findings import Finding, Severity
+from ckptfix.core.target import Resume
+from ckptfix.formats import archive, detect
+from ckptfix.formats.torchzip import TorchZip
+from ckptfix.rules import unchecked
+from ckptfix.saves import accelerate_state, siblings
+from ckptfix.saves.folder import TENSOR_SUFFIXES
+from ckptfix.saves.siblings import Sibling
+from ckptfix.store import disk
+from ckptfix.targets import choice
+from ckptfix.targets.scripts import by_hand, script_text
+
+_MARKER = re.compile(r"done|complete|finish|success|ready", re.IGNORECASE)
+_OF_A_TRAINER = re.compile(
+    r"(.*/)?((diffusion_)?(pytorch_)?(model|lora_weights)|adapter_(model|config)|config|optimizer|scheduler|scaler|sampler"
+    r"|dl_state_dict|rng_state|random_states|custom_checkpoint|training_args|trainer_state|train_state)([_-]\d.*)?\..*"
+)
+_LARGEST_JSON = 100_000  # Bytes. A script keeps its step in a small one, and a tokenizer would be slow to parse.
+_COUNTERS = ("step", "global_step", "completed_steps", "optimization_step", "epoch", "iteration")
+_MAY_REST = re.compile(r"best|warm|patience|early", re.IGNORECASE)  # Such a file's count stops on purpose.
+_PUT_BACK = "put back a sound copy, or resume from another checkpoint"
+
+
+def faults(resume: Resume, code: str) -> Iterator[Finding]:
+    if resume.checkpoint.sharding or choice.knows_script(resume.target):
+        return  # A stock script has no such files.
+    if not resume.target.setup:  # A running script stops at those itself.
+        yield from _cut_short(resume, code)
+    yield from _absent(resume, code)
+
+
+def is_average(name: str) -> bool:
+    return bool(re.search(r"(?<![a-z])(ema|swa)(?![a-z])", name.lower()))
+
+
+def of_save_before(resume: Resume) -> Iterator[tuple[str, str]]:
+    """Yield each file that the script loads, and that is the save before's although it can't have stayed the same."""
+    checkpoint, previous = resume.checkpoint, siblings.previous(resume.checkpoint)
+    if previous is None or all(previous.has_copy(checkpoint, weight.file) for weight in checkpoint.weights[:1]):
+        return
+    before_that, command = siblings.before(checkpoint, previous), resume.target.command
+    loaded = [name for name in accelerate_state.unread(checkpoint) if by_hand.loads(command, PurePath(name).name)]
+    for name in (*loaded, *checkpoint.custom_objects):
+        if not previous.has_original(checkpoint, name):
+            continue
+        if is_average(name):  # One that has not begun yet stays the same.
+            is_due = before_that and (before_that.path / name).is_file() and not before_that.has_copy(checkpoint, name)
+        else:
+            is_due = _had_to_advance(checkpoint, name, previous, before_that)
+        if is_due:
+            yield name, f"{name}, which the script loads, is that of {previous.path.name}"
+
+
+def _had_to_advance(checkpoint: Checkpoint, name: str, previous: Sibling, before_that: Sibling | None) -> bool:
+    """Return whether a file has a count of steps or epochs whose pace so far called for another since."""
+    counts = _counts(previous, name)
+    if before_that is None:
+        return previous.number > 1 and previous.number in counts.values()
+    earlier, gap = _counts(before_that, name), previous.number - before_that.number
+    has_gone_as_far = (siblings.number_in_name(checkpoint.path) or 0) - previous.number >= gap
+    rises = [count - earlier[key] for key, count in counts.items() if key in earlier]
+    return any(rise == gap or (rise >= 2 and has_gone_as_far) for rise in rises)
+
+
+def _counts(save: Sibling, name: str) -> dict[str, int]:
+    path = save.path / name
+    if path.suffix == ".json":
+        saved = _parsed(path) if path.is_file() and path.stat().st_size <= _LARGEST_JSON else None
+    else:
+        saved = content.value if isinstance(content := siblings.content_of(save.path, name), TorchZip) else None
+    if not isinstance(saved, dict) or _MAY_REST.search(name):
+        return {}
+    if name.startswith("custom_checkpoint") and any(_MAY_REST.search(str(key)) for key in saved):
+        return {}
+    return {key: value for key, value in saved.items() if key in _COUNTERS and type(value) is int}
+
+
+def _cut_short(resume: Resume, code: str) -> Iterator[Finding]:
+    checkpoint, command = resume.checkpoint, resume.target.command
+    for name in sorted(set(accelerate_state.unread(checkpoint)) - resume.loader.unread):
+        path = checkpoint.path / name
+        if path.suffix == ".json" and path.is_file() and _is_unfinished_json(checkpoint, name):
+            is_needed = by_hand.loads(command, path.name)
+            if _is_marker(resume, name) or (resume.target.script_text and not is_needed):
+                continue
+        elif path.suffix in TENSOR_SUFFIXES and path.is_file() and _is_cut_short(path) and not _is_marker(resume, name):
+            is_needed = script_text.names_file(command, path.name)
+        else:
+            continue
+        if is_needed:
+            yield Finding(code, Severity.ERROR, f"{name}, which the script names, is cut short", name, needs=_PUT_BACK)
+        else:
+            needs = f"{_PUT_BACK}. If the script doesn't load it, move it out of the folder"
+            yield Finding(code, Severity.WARNING, f"{name} is cut short", name, needs=needs)
+
+
+def _absent(resume: Resume, code: str) -> Iterator[Finding]:
+    checkpoint, command = resume.checkpoint, resume.target.command
+    lost = _only_in_saves_before(checkpoint)
+    for name in sorted(by_hand.named_in_checkpoint(command) - {*checkpoint.listing, *lost}):
+        if checkpoint.form is Form.CHECKPOINT and not _OF_A_TRAINER.fullmatch(name):
+            needs = f"{_PUT_BACK}. If the run never saved it, resume with the original flags"
+            yield Finding(code, Severity.ERROR, f"there is no {name}, which the script loads", name, needs=needs)
+    for name in lost:
+        path, message = PurePath(name), f"there is no {name}, which the saves before have"
+        if by_hand.misses(command, path.name):
+            yield Finding(code, Severity.ERROR, f"{message} and the script loads", name, needs=_PUT_BACK)
+        elif path.suffix in TENSOR_SUFFIXES and command is None:
+            needs = f"{_PUT_BACK}, unless the script doesn't load it; to check that, add -- COMMAND"
+            yield Finding(code, Severity.WARNING, message, name, needs=needs)
+        elif path.suffix in TENSOR_SUFFIXES or (path.suffix == ".json" and command is None):
+            yield unchecked.finding(f"{message}; ckptfix can't tell whether the script loads it")
+
+
+def _only_in_saves_before(checkpoint: Checkpoint) -> list[str]:
+    """Return the files that the two saves before this one have, or the one if there is no other, and it lacks."""
+    if (previous := siblings.previous(checkpoint)) is None:
+        return []
+    with suppress(OSError):
+        absent = {name for name in disk.listing(previous.path) if not _OF_A_TRAINER.fullmatch(name)}
+        absent -= {*checkpoint.listing, *checkpoint.files}
+        if absent and siblings.is_of_same_run(previous, checkpoint):
+            before_that = siblings.before(checkpoint, previous) or previous
+            return sorted(name for name in absent if (before_that.path / name).is_file())
+    return []
+
+
+def _is_marker(resume: Resume, name: str) -> bool:
+    """Return whether this is an empty file that only marks the save as finished, by its name or as in other saves."""
+    folders = [resume.checkpoint.path, *(sibling.path for sibling in siblings.named_alike(resume.checkpoint))]
+    sizes = [(folder / name).stat().st_size for folder in folders if (folder / name).is_file()]
+    return not any(sizes) and (len(sizes) > 1 or bool(_MARKER.search(name)))
+
+
+def _is_unfinished_json(checkpoint: Checkpoint, name: str) -> bool:
+    """A file of JSON lines is no valid JSON either, so it must be valid in the save before, or else be empty."""
+    path = checkpoint.path / name
+    if path.stat().st_size > _LARGEST_JSON or _parsed(path) is not None:
+        return False
+    previous = siblings.previous(checkpoint)
+    return _parsed(previous.path / name) is not None if previous else not path.stat().st_size
+
+
+def _parsed(path: Path) -> object:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return None
+
+
+def _is_cut_short(path: Path) -> bool:
+    """A script may give these names to files of any format, so only an unfinished one of a known format counts."""
+    import zipfile
+
+    with path.open("rb") as stream:
+        head = stream.read(len(archive.LOCAL_SIGNATURE))
+    if path.suffix != ".safetensors":
+        return not head or (head == archive.LOCAL_SIGNATURE and not zipfile.is_zipfile(path))
+    try:
+        detect.read(path)
+    except (DamagedFileError, UnknownFormatError) as error:
+        return not isinstance(error, UnrecognisedFileError | UnknownFormatError)
+    return False

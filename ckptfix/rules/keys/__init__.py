@@ -1,0 +1,1 @@
+"""State dict keys that the loader would not match with its model."""

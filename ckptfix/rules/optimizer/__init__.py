@@ -1,0 +1,1 @@
+"""Optimizer state that is absent, out of order or not finite."""

@@ -1,0 +1,97 @@
+"""The optimizer doesn't belong to these weights: its size, its shapes or its moments don't fit them.
+
+It may come from another run, or hold parameters whose weights were not saved. If you have the right file, put it back.
+Otherwise a warm start keeps the weights and drops the optimizer's history. That is not offered where it is the weights
+that look incomplete, as when the advanced DreamBooth scripts have trained token embeddings beside the LoRA.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from ckptfix.core.checkpoint import Certainty, Name, Optimizer
+from ckptfix.core.findings import Finding, Safety, Severity
+from ckptfix.core.sources import Fact
+from ckptfix.core.target import Resume
+from ckptfix.core.tensor import Tensor, tensors_in
+from ckptfix.core.wording import count, listed
+from ckptfix.models.optimizers import moments
+from ckptfix.models.optimizers.fit import may_have_coupled_decay
+from ckptfix.rules import unchecked
+from ckptfix.rules.optimizer import state_fixes
+from ckptfix.saves import accelerate_state
+from ckptfix.targets import choice
+
+CODE = "optimizer-mismatch"
+
+
+def check(resume: Resume) -> Iterator[Finding]:
+    for wanted in resume.loader.optimizers:
+        saved = resume.checkpoint.optimizers.get(wanted.file)
+        if saved is None or saved.certainty is not Certainty.UNKNOWN:
+            continue
+        names = [name for group in wanted.groups for name in group if name in resume.checkpoint.tensors]
+        message = f"{wanted.file} doesn't match the weights: {saved.evidence}"
+        if others := _other_homes(resume, saved):
+            yield unchecked.finding(f"{wanted.file} also trains weights that may be in {listed(others)}", wanted.file)
+        elif tables := _embeddings(resume, saved, names):
+            message = f"the optimizer also trains {count(tables, 'token embedding')} that the folder doesn't hold"
+            needs = "mend the script: with --train_text_encoder_ti it saves them outside, and never loads them again"
+            yield Finding(CODE, Severity.ERROR, message, wanted.file, needs=needs, is_silent=True)
+        elif _lacks_weights(resume, saved, names):
+            missing = count(len(saved.names) - len(names), "weight")
+            message = f"{wanted.file} has {count(len(saved.names), 'slot')}, so the folder seems to lack {missing}"
+            needs = (
+                "put the complete weights back. If the script trains parameters outside its models, it must register "
+                f"them for checkpointing. If these are all that was trained, delete {wanted.file}"
+            )
+            yield Finding(CODE, Severity.ERROR, message, wanted.file, needs=needs)
+        else:
+            fix = state_fixes.warm_start(resume, wanted, Safety.LOSSY)
+            needs_file = None if fix else f"put back the {wanted.file} of this run"
+            is_silent = len(saved.names) == sum(map(len, wanted.groups))
+            # Under Adam with L2 decay a run's own moments don't fit its weights either.
+            has_their_shapes = not _homeless(saved, resume.checkpoint.tensors.values())
+            may_be_sound = has_their_shapes and may_have_coupled_decay(saved.groups[0].settings)
+            premise = Fact.SCRIPT if may_be_sound else None
+            yield Finding(
+                CODE, Severity.ERROR, message, wanted.file, fix, needs=needs_file, is_silent=is_silent, premise=premise
+            )
+
+
+def _homeless(saved: Optimizer, tensors: Iterable[Tensor]) -> int:
+    """Return how many states are left when each has taken a tensor of its shape."""
+    shapes = Counter(shape for state in saved.state.values() if (shape := moments.shape(state)) is not None)
+    return (shapes - Counter(tensor.shape for tensor in tensors)).total()
+
+
+def _other_homes(resume: Resume, saved: Optimizer) -> list[str]:
+    """Return the files in which a script of one's own may keep the few weights that only the optimizer shows."""
+    checkpoint, weights = resume.checkpoint, [weight.tensor for weight in resume.checkpoint.weights]
+    is_known = resume.loader.progress or resume.target.setup or choice.knows_script(resume.target)
+    if is_known or not 0 < _homeless(saved, weights) < len(saved.state):
+        return []
+    if not _homeless(saved, [*weights, *tensors_in(checkpoint.custom_objects)]):
+        return list(checkpoint.custom_objects)
+    return accelerate_state.unread(checkpoint)
+
+
+def _embeddings(resume: Resume, saved: Optimizer, names: list[Name]) -> int:
+    """How many slots there are beyond a LoRA's, if all are for tables with a row for each token."""
+    tensors, surplus = resume.checkpoint.tensors, len(saved.names) - len(names)
+    shapes = Counter(moments.shape(state) or () for state in saved.state.values())
+    others = list((shapes - Counter(tensors[name].shape for name in names)).elements())
+    are_tables = all(len(shape) == 2 and shape[0] > shape[1] for shape in others)
+    return surplus if resume.checkpoint.adapter and len(others) == surplus <= 3 and are_tables else 0
+
+
+def _lacks_weights(resume: Resume, saved: Optimizer, names: list[Name]) -> bool:
+    """The optimizer has a slot for each weight and more, and nothing shows that the weights are whole."""
+    tensors = resume.checkpoint.tensors
+    shapes = Counter(moments.shape(state) or () for state in saved.state.values())
+    unplaced = Counter(tensors[name].shape for name in names) - shapes
+    if not names or len(saved.names) <= len(names) or unplaced.total() > len(saved.names) - len(saved.state):
+        return False
+    # What a UNet LoRA has more slots for may be a text encoder, which it can do without.
+    sections = {name.module.partition(".")[0] for name in names}
+    is_unet_alone = list(resume.checkpoint.adapter.ranks if resume.checkpoint.adapter else ()) == ["unet"]
+    return not (is_unet_alone and sections >= {"down_blocks", "mid_block", "up_blocks"})

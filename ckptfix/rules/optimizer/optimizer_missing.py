@@ -1,0 +1,34 @@
+"""There is no optimizer file, or one with no history for another optimizer than the command's.
+
+Scripts of spring 2023 saved only the weights. The fix is a warm start: the weights go on and the moments begin at zero.
+The new optimizer's settings replace the script's, so they are never made up. They come from the running process, the
+training command, a checkpoint beside this one or the tracker's logs. Only a folder that looks like a stock script's
+gets that script's defaults, and the report says so.
+"""
+
+from collections.abc import Iterator
+
+from ckptfix.core.findings import Finding, Safety, Severity
+from ckptfix.core.target import Method, Resume
+from ckptfix.rules.optimizer import state_fixes
+
+CODE = "optimizer-missing"
+
+
+def check(resume: Resume) -> Iterator[Finding]:
+    for wanted in resume.loader.optimizers:
+        saved = resume.checkpoint.optimizers.get(wanted.file)
+        is_silent = resume.loader.method is Method.TRAINER and saved is None
+        if wanted.file not in resume.checkpoint.listing:
+            message = f"there is no {wanted.file}" + ", so the Trainer would start its schedule again" * is_silent
+        elif saved and not saved.state and saved.kind is not wanted.kind:
+            message = f"{wanted.file} is an unused {saved.kind.value}, and the command uses {wanted.kind.value}"
+        else:
+            continue
+        fix = state_fixes.warm_start(resume, wanted, Safety.REBUILT)
+        needs = "resume under `ckptfix run`, or give your training command after --, with its --learning_rate"
+        if not wanted.groups:
+            needs = f"resume under `ckptfix run`, which sees the script's optimizer, or put {wanted.file} back"
+        yield Finding(
+            CODE, Severity.ERROR, message, wanted.file, fix, needs=None if fix else needs, is_silent=is_silent
+        )

@@ -1,0 +1,128 @@
+"""Fixes of the optimizer, the scheduler and the scaler that more than one defect calls for."""
+
+from collections.abc import Iterator
+
+from ckptfix.core.checkpoint import Certainty, Optimizer, OptimizerKind, State
+from ckptfix.core.edits import PutFile
+from ckptfix.core.findings import Fix, Safety
+from ckptfix.core.target import Resume, WantedOptimizer
+from ckptfix.core.wording import count
+from ckptfix.formats import values
+from ckptfix.models.optimizers.fit import Slot
+from ckptfix.rules.steps import counters
+from ckptfix.saves.accelerate_state import UNUSED_SCALER
+
+_HYPERPARAMETERS = ("lr", "initial_lr", "betas", "eps", "weight_decay")
+
+
+def named_optimizers(resume: Resume) -> Iterator[tuple[Optimizer, WantedOptimizer]]:
+    """The saved optimizers whose slots have names, each beside what the loader wants of it."""
+    for wanted in resume.loader.optimizers:
+        saved = resume.checkpoint.optimizers.get(wanted.file)
+        if saved and saved.certainty.has_names:
+            yield saved, wanted
+
+
+def fitting_optimizers(resume: Resume) -> Iterator[tuple[Optimizer, WantedOptimizer]]:
+    """Also those whose order is not known, so long as they may belong to these weights."""
+    for wanted in resume.loader.optimizers:
+        saved = resume.checkpoint.optimizers.get(wanted.file)
+        if saved and saved.certainty is not Certainty.UNKNOWN:
+            yield saved, wanted
+
+
+def slots(optimizer: Optimizer) -> list[Slot]:
+    """Return its states by position, as its file has them."""
+    return [Slot(optimizer.state.get(name, {}), group.settings) for group in optimizer.groups for name in group.names]
+
+
+def source_groups(saved: Optimizer | None, wanted: WantedOptimizer, available: int) -> list[int]:
+    """For each wanted group, which of the `available` saved ones its settings come from."""
+    if saved and saved.certainty is not Certainty.UNKNOWN and len(saved.groups) == available:
+        index = {name: i for i, group in enumerate(saved.groups) for name in group.names}
+        return [index[names[0]] if names else 0 for names in wanted.groups]
+    return [min(i, available - 1) for i in range(len(wanted.groups))]
+
+
+def warm_start(resume: Resume, wanted: WantedOptimizer, safety: Safety) -> Fix | None:
+    """An optimizer with no history. Its step counts go too: zeroed moments with old counts make wild first steps."""
+    saved = resume.checkpoint.optimizers.get(wanted.file)
+    if resume.checkpoint.sharding:
+        return None  # Only its engine writes an optimizer in shards.
+    if not wanted.groups or not (wanted.scheduler_file or saved or "lr" in wanted.settings[0]):
+        return None  # With no scheduler, a rate that was made up would hold for the rest of the run.
+    groups, start = [], 0
+    for names, settings in zip(wanted.groups, _warm_settings(resume, saved, wanted), strict=True):
+        groups.append({**settings, "params": list(range(start, start + len(names)))})
+        start += len(names)
+    if saved and saved.kind is wanted.kind:
+        source = "as saved"
+    elif wanted.source:
+        source = wanted.source
+    elif resume.target.setup:
+        source = "the script's own"
+    elif resume.target.command:
+        source = "from the training command"
+    else:
+        source = "the stock script's defaults; for your own, give the training command"
+
+    def told(key: str) -> str:
+        numbers = (group[key] if isinstance(group[key], tuple) else values.number(group[key]) for group in groups)
+        return " and ".join(f"{n:g}" if isinstance(n, float) else str(n).lower() for n in dict.fromkeys(numbers))
+
+    shown = [key for key in ("betas", "eps", "momentum", "weight_decay") if all(key in group for group in groups)]
+    description = (
+        f"warm start with a new {wanted.kind.value.removeprefix('an ')}, whose moments begin at zero: "
+        f"{', '.join(f'{key} {told(key)}'.replace('_', ' ') for key in shown)} ({source}); "
+        f"lr {told('lr')}" + " for the first step, then the schedule's" * bool(wanted.scheduler_file)
+    )
+    return Fix(safety, description, (PutFile(wanted.file, {"state": {}, "param_groups": groups}),))
+
+
+def _warm_settings(resume: Resume, saved: Optimizer | None, wanted: WantedOptimizer) -> Iterator[State]:
+    last_rates = counters.scheduler(resume.checkpoint, wanted).get("_last_lr")
+    for index, fresh in enumerate(wanted.settings):
+        settings = {"lr": 0.0, **fresh}  # A group's rate governs one step only, so 0 is safe where it is unknown.
+        if saved and saved.kind is wanted.kind:
+            old = saved.groups[source_groups(saved, wanted, len(saved.groups))[index]].settings
+            if saved.kind is OptimizerKind.PRODIGY:  # It keeps part of its history among its settings.
+                settings |= {key: old[key] for key in _HYPERPARAMETERS if key in old}
+            else:
+                settings = {"lr": 0.0, **old}
+        elif isinstance(last_rates, list) and last_rates:
+            settings["lr"] = last_rates[source_groups(None, wanted, len(last_rates))[index]]
+        yield settings
+
+
+def new_scheduler(resume: Resume, wanted: WantedOptimizer, safety: Safety) -> Fix | None:
+    """None when nothing says which step the run had reached."""
+    checkpoint, command = resume.checkpoint, resume.target.command
+    if wanted.scheduler and wanted.scheduler_file:
+        description = f"the scheduler of a checkpoint beside it, moved to {wanted.scheduler['last_epoch']}"
+        return Fix(safety, description, (PutFile(wanted.scheduler_file, wanted.scheduler),))
+    steps = counters.steps_taken(checkpoint, wanted)
+    if steps is None or wanted.scheduler_file is None:
+        return None
+    processes = (command and command.launch.processes) or checkpoint.processes or len(checkpoint.random_states) or 1
+    position = steps * processes if resume.loader.schedules_each_process else steps
+    state: dict[str, object] = {
+        "last_epoch": position,
+        "_step_count": position + 1,
+        "lr_lambdas": [None] * len(wanted.groups),
+    }
+    # Without `base_lrs`, the rate on the command line survives the load.
+    saved = checkpoint.optimizers.get(wanted.file)
+    if saved and all("initial_lr" in group.settings for group in saved.groups):
+        sources = [saved.groups[index].settings for index in source_groups(saved, wanted, len(saved.groups))]
+        state |= {"base_lrs": [s["initial_lr"] for s in sources], "_last_lr": [s.get("lr") for s in sources]}
+    rate = "the optimizer's saved rate" if "base_lrs" in state else "the rate that you resume with"
+    ranks = "1 process" if processes == 1 else f"{processes} processes"
+    ranks = f"{ranks} and " * resume.loader.schedules_each_process
+    description = f"a new scheduler, {count(steps, 'step')} in, for {ranks}{rate}"
+    return Fix(safety, description, (PutFile(wanted.scheduler_file, state),))
+
+
+def new_scaler(file: str, safety: Safety, *, is_spare: bool = False) -> Fix:
+    """One for a run that is known to be fp16 has counted a step, so that it is not taken for a spare later."""
+    edit = PutFile(file, UNUSED_SCALER | {"_growth_tracker": int(not is_spare)})
+    return Fix(safety, "a default scaler, which finds its scale again in a few steps", (edit,))

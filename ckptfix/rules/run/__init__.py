@@ -1,0 +1,1 @@
+"""A checkpoint's place in its run: its name, and whether the script would choose it."""

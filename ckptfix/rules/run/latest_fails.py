@@ -1,0 +1,52 @@
+"""`--resume_from_checkpoint latest` would crash, or take a checkpoint that doesn't resume.
+
+The scripts list everything in the output folder that starts with `checkpoint`, and sort it by the number after the
+first hyphen. So `checkpoint-500.bak` or `checkpoint-500.zip` crashes them, and `checkpoint-500-fixed` ties with the
+original.
+
+accelerate's automatic names count from 0 again after a resume, so the highest name can be an old save. So can that of
+a folder in which a run with other settings has begun again.
+
+With `--lossy`, `repair` sets aside the newer checkpoints that are lost, or that have lost their optimizer while an
+older one is whole. `latest` then finds the last good one.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from ckptfix.core.findings import Finding, Fix, Safety, Severity
+from ckptfix.core.wording import listed
+from ckptfix.trainers.run_folder import Listing
+
+CODE = "latest-fails"
+
+
+def of_names(listing: Listing) -> Iterator[Finding]:
+    strays = [*listing.unparsable, *(path for path in listing.picks if not path.is_dir())]
+    if strays:
+        names = listed(path.name for path in strays)
+        needs = f"move {names} out of the folder, or to a name that doesn't start with `checkpoint`"
+        yield Finding(CODE, Severity.ERROR, f"`latest` would crash on {names}", strays[0].name, needs=needs)
+    elif len(listing.picks) > 1:
+        message = f"`latest` may take {listed((path.name for path in listing.picks), conjunction='or')}"
+        needs = "move all but one of them out of the folder"
+        yield Finding(CODE, Severity.ERROR, message, listing.picks[0].name, needs=needs, is_silent=True)
+
+
+def of_pick(chooser: str, pick: Path, why: str, fix: Fix | None, needs: str | None) -> Finding:
+    return Finding(CODE, Severity.ERROR, f"{chooser} would take {pick.name}, {why}", pick.name, fix, needs=needs)
+
+
+def of_order(pick: Path, furthest: Path) -> Finding:
+    message = f"`latest` would take {pick.name}, but {furthest.name} has trained further"
+    needs = f"resume from {furthest} by name, or move {pick.name} out of the folder"
+    return Finding(CODE, Severity.ERROR, message, pick.name, needs=needs, is_silent=True)
+
+
+def of_restart(pick: Path, advice: str) -> Finding:
+    message = f"`latest` would take {pick.name}, which an earlier run has left"
+    return Finding(CODE, Severity.ERROR, message, pick.name, needs=advice, is_silent=True)
+
+
+def setting_aside(lost: list[Path], kept: Path) -> Fix:
+    return Fix(Safety.LOSSY, f"set {listed(path.name for path in lost)} aside, and go on from {kept.name}", ())

@@ -1,0 +1,160 @@
+"""As typed, the command would load another folder than this checkpoint, or none at all.
+
+diffusers' scripts keep only the last part of `--resume_from_checkpoint`, and look for it in `--output_dir`. So they
+don't load a copy that `--output` made elsewhere, and a trailing slash leaves them an empty name. Their `latest` takes
+the highest name that starts with `checkpoint-`. transformers' Trainer and kohya take the path as it is.
+
+This is said only of a script whose source shows its way, or which is absent and has a stock name.
+"""
+
+import os
+import shlex
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from ckptfix.core.checkpoint import Form
+from ckptfix.core.findings import Finding, Severity
+from ckptfix.core.target import Command, Resume, Target
+from ckptfix.core.wording import listed
+from ckptfix.hub.address import Label
+from ckptfix.rules import unchecked
+from ckptfix.targets import TypedTarget
+from ckptfix.targets.command import directory, unknown_flags
+from ckptfix.targets.scripts import resuming, script_text
+from ckptfix.targets.scripts.resuming import Resuming
+from ckptfix.trainers import run_folder
+
+CODE = "resumes-elsewhere"
+LATEST = "latest"
+_KEYWORDS = (LATEST, "last", "auto", "true", "false", "none")  # Each script gives these its own meaning.
+
+
+def check(resume: Resume) -> Iterator[Finding]:
+    target, folder = resume.target, resume.checkpoint.path
+    if not isinstance(target, TypedTarget):
+        return
+    yield from map(unchecked.finding, target.unchecked)
+    is_local_checkpoint = resume.checkpoint.form is Form.CHECKPOINT and not isinstance(folder, Label)
+    if target.command and target.is_read and is_local_checkpoint:
+        yield from _of_command(target.command, folder)
+
+
+def pointed_at(target: Target, folder: Path) -> Target:
+    """Return the target as it would be if its command's resume flag named this folder."""
+    if target.command is None:
+        return target
+    flag = (resuming.of(target.command) or Resuming()).flag
+    return replace(
+        target, command=replace(target.command, flags={**target.command.flags, flag: str(folder.absolute())})
+    )
+
+
+def named_folder(target: Target) -> Path | None:
+    """Return the one folder that the command is known to load. `latest` names none."""
+    command = target.command
+    way = command and resuming.of(command)
+    if not (command and way):
+        return None
+    asked, output = resuming.value(command, way.flag), resuming.value(command, resuming.OUTPUT)
+    if not asked or asked.lower() in _KEYWORDS or "resume_from_huggingface" in command.flags:
+        return None
+    if not way.keeps_only_name:
+        return directory(command) / asked
+    return directory(command) / output / _last_part(asked) if output else None
+
+
+def _of_command(command: Command, folder: Path) -> Iterator[Finding]:
+    way = resuming.of(command)
+    if way is None:
+        is_found = script_text.source(command) is not None
+        yield _not_checked(f"ckptfix can't tell from {command.script}" if is_found else f"{command.script} is not here")
+        return
+    asked = resuming.value(command, way.flag)
+    if not asked:
+        if way.flag not in unknown_flags(command):
+            yield _not_checked(f"it has no --{way.flag}")
+    elif way.keeps_only_name and (asked != LATEST or way.knows_latest):
+        yield from _by_name(command, asked, folder)
+    elif _is_keyword(command, asked) or "resume_from_huggingface" in command.flags:
+        yield _not_checked(f"ckptfix doesn't know where {command.script} finds {asked}")
+    elif not _is_same(directory(command) / asked, folder):
+        if _starts_elsewhere(command, Path(asked).parent):
+            yield _not_checked(f"there is no {asked} here")
+        else:
+            message = f"{command.script} would {_attempt(directory(command) / asked)}"
+            yield _finding(message, f"--{way.flag} {_typed(command, folder)}")
+
+
+def _is_keyword(command: Command, asked: str) -> bool:
+    return asked.lower() in _KEYWORDS and not resuming.takes_as_path(command, asked)
+
+
+def _by_name(command: Command, asked: str, folder: Path) -> Iterator[Finding]:
+    folder = Path(os.path.abspath(folder)) if folder.name in ("", "..") else folder  # noqa: PTH100
+    output, name = resuming.value(command, resuming.OUTPUT), _last_part(asked)
+    run = directory(command) / output if output else None
+    is_placed = bool(output) and not _starts_elsewhere(command, Path(output or ""))
+    naming = f"--{resuming.FLAG} {shlex.quote(folder.name)}"
+    if run and is_placed and not _is_same(run / folder.name, folder):
+        naming = f"--{resuming.OUTPUT} {_typed(command, folder.parent)} {naming}"
+
+    if not name:
+        message = f"{command.script} keeps only what follows the last slash of --{resuming.FLAG}, which is nothing"
+        yield _finding(message, naming)
+    elif not (run and is_placed):
+        if asked != LATEST and name != folder.name:
+            yield _finding(f"{command.script} would load {name}, and not this checkpoint", naming)
+        elif resuming.OUTPUT not in unknown_flags(command):
+            yield _not_checked(f"there is no {output} here" if output else f"it has no --{resuming.OUTPUT}")
+    elif asked == LATEST:
+        if instead := _of_latest(run, folder):
+            yield _finding(instead, naming)
+    elif not _is_same(run / name, folder):
+        way = "keeps only the checkpoint's name, and looks for it in --output_dir"
+        yield _finding(f"{command.script} {way}, so it would {_attempt(run / name)}", naming)
+
+
+def _of_latest(run: Path, folder: Path) -> str | None:
+    """Say what `latest` would do in place of loading the folder, which may not have been written yet."""
+    entries = set(run.iterdir()) if run.is_dir() else set()
+    if _is_same(run, folder.parent):
+        entries.add(run / folder.name)
+    picks, unparsable = run_folder.as_diffusers_lists(entries)
+    if unparsable:
+        return f"`latest` would crash on {listed(path.name for path in unparsable)}"
+    if not picks:
+        return f"`latest` finds no name in {run} that starts with `checkpoint`, so training would start at step 0"
+    if all(_is_same(pick, folder) for pick in picks):
+        return None
+    return f"`latest` would take {listed(picks, conjunction='or')}"
+
+
+def _starts_elsewhere(command: Command, needed: Path) -> bool:
+    """If neither the script nor the folder is here, the command is meant for another directory or machine."""
+    return script_text.source(command) is None and not os.path.isdir(directory(command) / needed)  # noqa: PTH112
+
+
+def _last_part(path: str) -> str:
+    """Unlike `Path.name`, this is empty after a trailing slash."""
+    return os.path.basename(path)  # noqa: PTH119
+
+
+def _is_same(one: Path, other: Path) -> bool:
+    return os.path.realpath(one) == os.path.realpath(other)
+
+
+def _attempt(path: Path) -> str:
+    return f"load {path}" if os.path.exists(path) else f"fail on {path}, which doesn't exist"  # noqa: PTH110
+
+
+def _typed(command: Command, path: Path) -> str:
+    return shlex.quote(str(path.absolute() if directory(command).parts else path))
+
+
+def _finding(message: str, flags: str) -> Finding:
+    return Finding(CODE, Severity.WARNING, message, needs=f"pass {flags}")
+
+
+def _not_checked(reason: str) -> Finding:
+    return unchecked.finding(f"which folder the command loads is not checked: {reason}")

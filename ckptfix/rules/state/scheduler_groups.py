@@ -1,0 +1,45 @@
+"""The scheduler holds rates for another number of parameter groups than the script makes.
+
+Depending on the version of torch, the first step crashes or some groups are left unscheduled. Each new group takes the
+rate of the group that its parameters were in.
+"""
+
+from collections.abc import Iterator
+
+from ckptfix.core.edits import PutFile
+from ckptfix.core.findings import Finding, Fix, Safety, Severity
+from ckptfix.core.sources import Fact
+from ckptfix.core.target import Resume
+from ckptfix.core.wording import count
+from ckptfix.rules.optimizer import optimizer_mismatch, state_fixes
+
+CODE = "scheduler-groups"
+_BY_GROUP = ("base_lrs", "_last_lr", "lr_lambdas")
+
+
+def check(resume: Resume) -> Iterator[Finding]:
+    if any(finding.fix is None for finding in optimizer_mismatch.check(resume)):
+        return  # Then the script's groups are not known.
+    for wanted in resume.loader.optimizers:
+        if not (wanted.scheduler_file and wanted.groups):
+            continue
+        state = resume.checkpoint.schedulers.get(wanted.scheduler_file, {})
+        saved = resume.checkpoint.optimizers.get(wanted.file)
+        lists = {
+            key: entries
+            for key in _BY_GROUP
+            if isinstance(entries := state.get(key), list) and entries and len(entries) != len(wanted.groups)
+        }
+        if lists:
+            regrouped = {
+                key: [entries[index] for index in state_fixes.source_groups(saved, wanted, len(entries))]
+                for key, entries in lists.items()
+            }
+            keeps_all = all(entry in regrouped[key] for key, entries in lists.items() for entry in entries)
+            edit = PutFile(wanted.scheduler_file, {**state, **regrouped})
+            fix = Fix(Safety.EXACT if keeps_all else Safety.LOSSY, "give it one rate for each group", (edit,))
+            groups = count(len(next(iter(lists.values()))), "group")
+            message = f"the scheduler is for {groups}, and the script makes {len(wanted.groups)}"
+            is_as_optimizer = saved is not None and len(saved.groups) == len(wanted.groups)
+            premise = None if is_as_optimizer else Fact.SCRIPT
+            yield Finding(CODE, Severity.ERROR, message, wanted.scheduler_file, fix, premise=premise)

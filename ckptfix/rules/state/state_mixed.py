@@ -1,0 +1,297 @@
+"""The weights, the EMA, the optimizer or the scheduler is from another save than the rest of the folder.
+
+It loads without a word, and the run goes on with another step's momentum or learning rate. The signs are these: a file
+is the very file of a checkpoint beside this one, the optimizer and the scheduler disagree on the learning rate, or the
+optimizer doesn't follow from that of the checkpoint before. Put the right file back. If it is gone, resume from another
+checkpoint, or delete the wrong optimizer or scheduler and repair.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+from ckptfix.core.checkpoint import Certainty, Checkpoint, Optimizer, State
+from ckptfix.core.findings import Finding, Severity
+from ckptfix.core.target import Resume, WantedOptimizer
+from ckptfix.core.tensor import tensors_in
+from ckptfix.formats import values
+from ckptfix.formats.torchzip import TorchZip
+from ckptfix.models.optimizers import lineage, moments
+from ckptfix.models.optimizers.fit import Slot
+from ckptfix.rules.files import own_files
+from ckptfix.rules.optimizer import moments_misplaced, state_fixes
+from ckptfix.rules.state import several_models
+from ckptfix.rules.state.several_models import Sign
+from ckptfix.rules.steps import counters, step_disputed
+from ckptfix.saves import accelerate_state as state
+from ckptfix.saves import siblings
+from ckptfix.saves.averages import LIST
+from ckptfix.saves.siblings import Sibling
+from ckptfix.saves.step_counts import steps_in, steps_of
+
+CODE = "state-mixed"
+_NEEDS = "put back the files of one save, or resume from another checkpoint"
+_ONE_SWAP = 4  # Slots, for two layers of a LoRA.
+_NEAREST = 3  # A run may have hundreds of checkpoints.
+
+
+def check(resume: Resume) -> Iterator[Finding]:
+    sign = next(filter(None, _signs(resume)), None)
+    if sign and not any(step_disputed.check(resume)):  # That says more, where a trainer records its step.
+        file, message = sign
+        yield Finding(CODE, Severity.ERROR, message, file, needs=_NEEDS, is_silent=True)
+
+
+def _signs(resume: Resume) -> Iterator[Sign | None]:
+    checkpoint = resume.checkpoint
+    if checkpoint.sharding or not checkpoint.weights:
+        return
+    for saved, wanted in state_fixes.fitting_optimizers(resume):
+        yield _Save(resume, saved, wanted).first_sign()
+    if resume.reads_values and not _has_other_weights(resume):
+        yield from several_models.signs(checkpoint)
+    if resume.reads_values:
+        yield from own_files.of_save_before(resume)
+
+
+def _nearest(checkpoint: Checkpoint) -> list[Sibling]:
+    previous = siblings.previous(checkpoint)
+    earlier = [other for other in siblings.named_alike(checkpoint) if previous and other.number <= previous.number]
+    return [*earlier[:_NEAREST], *siblings.following(checkpoint)[:_NEAREST]]
+
+
+def _has_other_weights(resume: Resume) -> bool:
+    """Return whether an optimizer may train what is in a file of the script's own, or in a registered object."""
+    checkpoint = resume.checkpoint
+    others = [saved for saved in checkpoint.custom_objects.values() if not (isinstance(saved, dict) and LIST in saved)]
+    for name in set(state.unread(checkpoint)) - resume.loader.unread:
+        if not (name.endswith((".json", ".jsonl", ".yaml", ".yml", ".csv")) or own_files.is_average(name)):
+            if (content := siblings.content_of(checkpoint.path, name)) is None:
+                return True
+            others.append(content.value if isinstance(content, TorchZip) else dict(content.tensors))
+    shapes = {tensor.shape for tensor in tensors_in(others)}
+    states = [slot for saved in checkpoint.optimizers.values() for slot in saved.state.values()]
+    trained = {moments.shape(slot) for slot in states}
+    return bool(shapes) and (not trained or None in trained or not shapes.isdisjoint(trained))
+
+
+class _Save:
+    """One checkpoint's optimizer and scheduler, beside those of the checkpoint before it."""
+
+    def __init__(self, resume: Resume, saved: Optimizer, wanted: WantedOptimizer) -> None:
+        self.resume, self.checkpoint, self.saved, self.wanted = resume, resume.checkpoint, saved, wanted
+        self.scheduler = counters.scheduler(resume.checkpoint, wanted)
+        self.scheduler_file = counters.scheduler_home(resume.checkpoint, wanted)
+        self.taken, self.position = steps_of(saved), self.scheduler.get("last_epoch")
+        self.number = siblings.number_in_name(resume.checkpoint.path)
+        self.previous = siblings.previous(resume.checkpoint)
+
+    def first_sign(self) -> Sign | None:
+        if len(self.resume.loader.optimizers) > 1:  # They may take turns, so their counts and files prove less.
+            other_rate = self._other_rate() if self._rates_agreed_before() else None
+            return other_rate or self._other_slots() or self._copied_average()
+        return (
+            self._copied_state()
+            or self._other_rate()
+            or self._other_schedule()
+            or self._too_many_steps()
+            or self._other_slots()
+            or self._copied_weights()
+            or self._copied_average()
+        )
+
+    @cached_property
+    def earlier(self) -> state.SavedOptimizer | None:
+        return self.previous.read(self.wanted.file, state.optimizer) if self.previous else None
+
+    def _copied_state(self) -> Sign | None:
+        """Of two checkpoints with the same file, the one whose name fits the file's count is in the right."""
+        if self.taken == self.number and self.position in (None, self.number):
+            return None
+        for sibling in siblings.named_alike(self.checkpoint):
+            if self.saved.state and sibling.has_copy(self.checkpoint, self.wanted.file):
+                is_theirs = self._belongs_to(sibling) if self.taken is None else not self._is_due(self.taken)
+                file = self.wanted.file if is_theirs else None
+            else:  # A scheduler that advances once an epoch is the same in several checkpoints.
+                is_theirs = self.position == sibling.number and self.taken in (None, self.number)
+                is_theirs |= self._was_due_to_advance(sibling)
+                file = (
+                    self.scheduler_file
+                    if is_theirs and sibling.has_copy(self.checkpoint, self.scheduler_file)
+                    else None
+                )
+            if file and not self._has_same_weights(sibling):
+                return file, f"{file} is the same file as that of {sibling.path.name}, whose weights are different"
+        return None
+
+    def _belongs_to(self, sibling: Sibling) -> bool:
+        """Return whose an optimizer without a count is: by the schedulers that came with it, or else by its time."""
+        theirs = sibling.read(self.scheduler_file or "", state.scheduler) or {}
+        if self._rates_differ() or theirs.get("_last_lr") != self.scheduler.get("_last_lr"):
+            return self._rates_differ()
+        if self.position in (self.number, sibling.number) and self.position == theirs.get("last_epoch"):
+            return self.position != self.number  # The scheduler was copied too.
+        return sibling.has_original(self.checkpoint, self.wanted.file)
+
+    def _was_due_to_advance(self, sibling: Sibling) -> bool:
+        """Return whether a scheduler that watches for a plateau has kept a pace that called for a step since then.
+
+        Other kinds are left out, since a script may stop advancing one at the end of a warm-up.
+        """
+        if not ("patience" in self.scheduler and sibling == self.previous and isinstance(self.position, int)):
+            return False
+        gap, before_that = (self.number or 0) - sibling.number, siblings.before(self.checkpoint, sibling)
+        if before_that is None:
+            return self.position > 0 and 0 < sibling.number <= gap
+        earlier = (before_that.read(self.scheduler_file or "", state.scheduler) or {}).get("last_epoch")
+        is_steady = isinstance(earlier, int) and earlier * sibling.number == self.position * before_that.number > 0
+        return is_steady and sibling.number - before_that.number <= gap
+
+    def _is_due(self, count: object) -> bool:
+        """Return whether a count of steps is that of this checkpoint. fp16 skips some, so the nearest name wins."""
+        if not (isinstance(count, int) and self.number is not None and self.checkpoint.scalers):
+            return count == self.number
+        numbers = [self.number, *(sibling.number for sibling in siblings.named_alike(self.checkpoint))]
+        return self.number == min((number for number in numbers if number >= count), default=None)
+
+    @cached_property
+    def trained_files(self) -> list[str]:
+        average = self.checkpoint.average
+        files = {weight.file for weight in self.checkpoint.weights} - {average and average.file}
+        return sorted(file for file in files if not (average and file.startswith(f"{average.component}/")))
+
+    def _has_same_weights(self, sibling: Sibling) -> bool:
+        return all(sibling.has_copy(self.checkpoint, file) for file in self.trained_files)
+
+    def _rates_differ(self) -> bool:
+        return _differ([group.settings for group in self.saved.groups], "lr", self.scheduler.get("_last_lr"))
+
+    def _other_rate(self) -> Sign | None:
+        """A scheduler puts its rate into the optimizer of the same save. A script may set another by hand, though."""
+        if not self._rates_differ() or len(self.checkpoint.schedulers) > len(self.resume.loader.optimizers):
+            return None
+        groups, first_rates = [group.settings for group in self.saved.groups], self.scheduler.get("base_lrs")
+        # One that waits for a plateau, or has not begun during a warm-up by hand, says nothing of the step.
+        is_waiting = "patience" in self.scheduler or self.scheduler["_last_lr"] == first_rates
+        is_at_other_step = self.taken and self.position not in (None, self.taken) and not is_waiting
+        if not (is_at_other_step or _differ(groups, "initial_lr", first_rates) or self._rates_agreed_before()):
+            return None
+        rate, scheduled = values.number(groups[0]["lr"]), values.number(self.scheduler["_last_lr"][0])
+        is_stale = self.previous and self.previous.has_copy(self.checkpoint, self.scheduler_file)
+        file = (is_stale and self.scheduler_file) or self.wanted.file
+        return file, f"the optimizer has the learning rate {rate:g}, but the scheduler has {scheduled:g}"
+
+    def _other_schedule(self) -> Sign | None:
+        """Two schedules may happen to reach one rate. A script may also change the base rate, but not the position."""
+        groups = [group.settings for group in self.saved.groups]
+        if not (
+            self.previous and self.scheduler_file and _differ(groups, "initial_lr", self.scheduler.get("base_lrs"))
+        ):
+            return None
+        earlier = self.previous.read(self.scheduler_file, state.scheduler) or {}
+        steps, steps_before = self.taken or self.number, self._steps_before() or self.previous.number
+        if self.position != steps and earlier.get("last_epoch") == steps_before:
+            return self.scheduler_file, "the scheduler has another base rate and another step than the optimizer"
+        return None
+
+    def _steps_before(self) -> float:
+        return (self.earlier and steps_in((slot.state for slot in self.earlier.slots), self.earlier.groups)) or 0
+
+    def _rates_agreed_before(self) -> bool:
+        if not (self.previous and self.earlier and self.scheduler_file):
+            return False
+        scheduler = self.previous.read(self.scheduler_file, state.scheduler) or {}
+        return "_last_lr" in scheduler and not _differ(self.earlier.groups, "lr", scheduler["_last_lr"])
+
+    def _too_many_steps(self) -> Sign | None:
+        """A name may count epochs. The checkpoint before shows whether it counts steps."""
+        step, previous = self.checkpoint.step, self.previous
+        if not (previous and step and self.taken and self.taken > step and self.earlier):
+            return None
+        if not 0 <= previous.number - self._steps_before() <= counters.most_skipped(self.checkpoint):
+            return None
+        return self.wanted.file, f"the name says step {step}, but the optimizer has taken {self.taken}"
+
+    def _other_slots(self) -> Sign | None:
+        if not (self.previous and self.earlier and self.saved.state) or any(moments_misplaced.check(self.resume)):
+            return None
+        now, then, name = state_fixes.slots(self.saved), self.earlier.slots, self.previous.path.name
+        if self._is_for_other_weights(now, then):
+            return self.wanted.file, f"its states have other shapes than the weights, and than those of {name}"
+        has_same_groups = [len(g.names) for g in self.saved.groups] == [len(g["params"]) for g in self.earlier.groups]
+        moved = lineage.count_moved(now, then) if has_same_groups and self.resume.reads_values else 0
+        # If this order is a known one, many moves mean that the earlier checkpoint is in another release's.
+        if moved and (moved <= _ONE_SWAP or self.saved.certainty is not Certainty.DECIDED):
+            return self.wanted.file, f"some of the optimizer's states are in other slots than in {name}"
+        return None
+
+    def _is_for_other_weights(self, now: Sequence[Slot], then: Sequence[Slot]) -> bool:
+        """Return whether the same kind of optimizer now has shapes that no weight has, and lacks some that it had."""
+        keys_now, keys_then = ({key for slot in slots for key in slot.state} for slots in (now, then))
+        held, earlier = (Counter(shape for slot in slots for shape in lineage.shapes(slot)) for slots in (now, then))
+        weights = {weight.tensor.shape for weight in self.checkpoint.weights}
+        has_strangers, has_lost = not weights.issuperset(held - earlier), not weights.isdisjoint(earlier - held)
+        return keys_now == keys_then and has_strangers and has_lost
+
+    def _copied_weights(self) -> Sign | None:
+        checkpoint = self.checkpoint
+        if not self.resume.reads_values or (_has_other_weights(self.resume) and not self._trained_only_these()):
+            return None
+        for sibling in _nearest(checkpoint):
+            is_theirs = all(sibling.has_original(checkpoint, file) for file in self.trained_files)
+            if is_theirs and self._has_trained_since(sibling):
+                message = f"the weights are those of {sibling.path.name}, although training went on"
+                return checkpoint.weights[0].file, message
+        return None
+
+    def _trained_only_these(self) -> bool:
+        """Return whether the weights changed between the two saves before, and account for every optimizer state."""
+        before_that = self.previous and siblings.before(self.checkpoint, self.previous)
+        if not (before_that and siblings.is_of_same_run(before_that, self.checkpoint)):
+            return False
+        held = Counter(moments.shape(slot) for slot in self.saved.state.values())
+        held.subtract(tensor.shape for tensor in self.checkpoint.model_tensors.values())
+        return bool(held) and max(held.values()) <= 0 and not self._has_same_weights(before_that)
+
+    def _copied_average(self) -> Sign | None:
+        """An EMA may be updated less often than it is saved, so its count must also be that of the other checkpoint."""
+        if (average := self.checkpoint.average) is None:
+            return None
+        for sibling in siblings.named_alike(self.checkpoint):
+            is_theirs = 0 < sibling.number == average.settings.get("optimization_step")
+            if is_theirs and sibling.has_copy(self.checkpoint, average.file) and not self._has_same_weights(sibling):
+                return average.file, f"the EMA is that of {sibling.path.name}, whose weights are different"
+        return None
+
+    def _has_backed_off(self, sibling: Sibling) -> bool:
+        """Return whether fp16 may have skipped every step since that checkpoint, which resets the scaler's count."""
+        scaler, earlier = self.checkpoint.scalers.get(state.SCALER), sibling.read(state.SCALER, state.scaler)
+        return scaler is not None and not (scaler["_growth_tracker"] and earlier != scaler)
+
+    def _has_trained_since(self, sibling: Sibling) -> bool:
+        """Weights can stay the same under a rate near 0, in half precision, or while fp16 skips every step."""
+        checkpoint, earlier = self.checkpoint, sibling.read(self.wanted.file, state.optimizer)
+        if earlier is None:
+            return False
+        rates = (values.number(group.get("lr")) or 0 for group in (earlier.groups[0], self.saved.groups[0].settings))
+        has_stepped = not sibling.has_copy(self.checkpoint, self.wanted.file) or not (
+            self.saved.state or self._has_backed_off(sibling)
+        )
+        # `set --step` and `rebuild` give the same weights a new name, with no new RNG state or direction.
+        has_drawn = any(
+            not sibling.has_copy(self.checkpoint, file)
+            for file in checkpoint.random_states
+            if (sibling.path / file).exists()
+        )
+        if not has_drawn and not lineage.has_turned(state_fixes.slots(self.saved), earlier.slots):
+            return False
+        return has_stepped and min(rates) >= several_models.least_visible_rate(checkpoint.weights)
+
+
+def _differ(groups: Sequence[State], key: str, rates: object) -> bool:
+    """Return whether the first group and the scheduler's list both have a rate, and these differ."""
+    if not (isinstance(rates, list) and len(rates) == len(groups)):
+        return False
+    rate, scheduled = values.number(groups[0].get(key)), values.number(rates[0])
+    return rate is not None and scheduled is not None and not math.isclose(rate, scheduled, rel_tol=1e-6)

@@ -1,0 +1,1 @@
+"""Counts of steps that are absent or that disagree."""

@@ -1,0 +1,55 @@
+"""How far a run got, by the folder's name, the optimizer and the scheduler."""
+
+from ckptfix.core.checkpoint import Checkpoint, State
+from ckptfix.core.target import WantedOptimizer
+from ckptfix.saves import step_counts
+
+
+def scheduler(checkpoint: Checkpoint, wanted: WantedOptimizer) -> State:
+    """Return the saved scheduler, or nothing."""
+    file = scheduler_home(checkpoint, wanted) or ""
+    return checkpoint.schedulers.get(file) or checkpoint.custom_objects.get(file) or {}
+
+
+def scheduler_home(checkpoint: Checkpoint, wanted: WantedOptimizer) -> str | None:
+    """Return the file that holds the scheduler. A script that registers it has it only as a custom object."""
+    if wanted.scheduler_file in checkpoint.listing:
+        return wanted.scheduler_file
+    homes = [
+        file
+        for file, value in checkpoint.custom_objects.items()
+        if isinstance(value, dict)
+        and isinstance(value.get("last_epoch"), int)
+        and value.keys() & {"lr_lambdas", "_last_lr"}
+    ]
+    return homes[0] if len(homes) == 1 and len(checkpoint.optimizers) < 2 else None
+
+
+def steps_taken(checkpoint: Checkpoint, wanted: WantedOptimizer) -> int | None:
+    """Steps that fp16 skipped count in the folder's name, but advance neither the optimizer nor the scheduler."""
+    optimizer = checkpoint.optimizers.get(wanted.file)
+    counted, named = step_counts.steps_of(optimizer) if optimizer else None, checkpoint.step
+    if counted is None or named is None:
+        return named if counted is None else counted
+    return counted if 0 <= named - counted <= most_skipped(checkpoint) else named  # A wider gap is a warm start.
+
+
+def most_skipped(checkpoint: Checkpoint) -> int:
+    """A scaler backs off up to some 16 times at the start, then about once in 2,000 steps."""
+    return 32 + (checkpoint.step or 0) // 1000 if checkpoint.scalers else 0
+
+
+def processes(checkpoint: Checkpoint, wanted: WantedOptimizer) -> int | None:
+    """accelerate advances the scheduler once for each process."""
+    if checkpoint.processes:
+        return checkpoint.processes
+    position = scheduler(checkpoint, wanted).get("last_epoch")
+    counts = (checkpoint.step, steps_taken(checkpoint, wanted))
+    return next(
+        (
+            position // steps
+            for steps in counts
+            if steps and isinstance(position, int) and position and position % steps == 0
+        ),
+        None,
+    )

@@ -1,0 +1,34 @@
+"""Writing the step into the file that a trainer takes it from."""
+
+from ckptfix.core.edits import AmendJson
+from ckptfix.core.findings import Fix, Safety
+from ckptfix.core.target import Method, Resume
+
+NEEDS_BATCH = "give your training command after --, with its --per_device_train_batch_size"
+
+
+def recording(resume: Resume, step: int) -> tuple[AmendJson, ...]:
+    """What makes trainer_state.json or train_state.json say `step`.
+
+    Nothing for a trainer that has no such file, or if it must be made anew and nothing supplies the rest of it.
+    """
+    wanted = resume.loader.progress
+    if wanted is None:
+        return ()
+    saved = resume.checkpoint.settings.get(wanted.file)
+    if saved is None or wanted.key not in saved:
+        rest = wanted.fresh if saved is None else {k: v for k, v in (wanted.fresh or {}).items() if k not in saved}
+        return () if rest is None else (AmendJson(wanted.file, {**rest, wanted.key: step}),)
+    history = saved.get("log_history")
+    logs = [log for log in history if isinstance(log, dict)] if isinstance(history, list) else []
+    epoch = next(({"epoch": log["epoch"]} for log in logs if log.get("step") == step and "epoch" in log), {})
+    return (AmendJson(wanted.file, {wanted.key: step, **epoch}),)
+
+
+def new_progress(resume: Resume, safety: Safety) -> Fix | None:
+    step = resume.checkpoint.step
+    edits = () if step is None else recording(resume, step)
+    description = f"a new one, at step {step}"
+    if edits and resume.loader.method is Method.TRAINER and "save_steps" not in edits[0].entries:
+        description += "; it saves and logs every 500 steps, unless the training command has --save_steps"
+    return Fix(safety, description, edits) if edits else None

@@ -1,0 +1,1 @@
+"""Weights and EMAs that are absent, malformed or not finite."""

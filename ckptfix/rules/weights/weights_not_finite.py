@@ -1,0 +1,112 @@
+"""Trained weights are NaN or infinite.
+
+The run had diverged before this save. Zeroing the values would only hide that, so go back to an earlier checkpoint.
+If only the EMA has them, it can start again from the weights, which is lossy. Infinity in a mask or another buffer
+is by design, and is not reported. Neither is NaN in a buffer that only keeps records, such as a history of the loss
+or a memory bank that is not yet full.
+"""
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from ckptfix.core.checkpoint import Weight
+from ckptfix.core.dtypes import FLOAT16
+from ckptfix.core.findings import Finding, Safety, Severity
+from ckptfix.core.target import Resume
+from ckptfix.core.tensor import Tensor, tensors_in
+from ckptfix.core.wording import count
+from ckptfix.formats import values
+from ckptfix.models.optimizers import lineage
+from ckptfix.rules.optimizer import optimizer_evidence
+from ckptfix.rules.weights import not_finite, weight_fixes
+from ckptfix.saves import siblings
+
+CODE = "weights-not-finite"
+_PART_OF_LAYER = re.compile(
+    r"(^|_)(weight|bias)$|^(weight|bias)_([guv]|orig|[ih][hr]_l\d+\w*)$|embed|codebook|^(running|moving)_(mean|var)"
+)
+_RECORD = re.compile(r"(^|_)(loss(es)?|hist(ory)?|recent|metrics?|accuracy|best|scores?)(_|$)")
+
+
+def check(resume: Resume) -> Iterator[Finding]:
+    checkpoint = resume.checkpoint
+    averaged = checkpoint.average and checkpoint.average.component
+    groups: dict[bool, list[Weight]] = {}
+    for weight in checkpoint.weights if resume.reads_values else ():
+        groups.setdefault(bool(weight.name and weight.name.component == averaged), []).append(weight)
+    for is_average, weights in groups.items():
+        if bad := [weight for weight in weights if _has_diverged(weight, resume)]:
+            noun = "EMA tensor" if is_average else "weight tensor"
+            message = f"there is NaN or infinity in {len(bad):,} of {count(len(weights), noun)}"
+            states = (tensor for saved in checkpoint.optimizers.values() for tensor in tensors_in(saved.state))
+            if any(tensor.dtype == FLOAT16 for tensor in states):
+                message += ". They were trained in pure fp16, where Adam's eps rounds to zero: keep them in fp32"
+            fix = weight_fixes.new_average(resume, Safety.LOSSY) if is_average else None
+            found = not_finite.named([weight.key for weight in bad], bad[0].tensor)
+            yield Finding(CODE, Severity.ERROR, message, bad[0].file, fix, found, is_silent=True)
+
+
+def is_part_of_layer(key: str) -> bool:
+    """Return whether the name is that of a tensor which a layer computes with, whether or not it is trained."""
+    return bool(_PART_OF_LAYER.search(key.rpartition(".")[2]))
+
+
+def _has_diverged(weight: Weight, resume: Resume) -> bool:
+    """A buffer may be infinite by design: an attention mask, or the lowest value seen so far."""
+    tensor, checkpoint = weight.tensor, resume.checkpoint
+    if values.is_finite(tensor):
+        return False
+    last_word = weight.key.rpartition(".")[2]
+    is_layers_weight = re.search(r"^weight|_proj_weight$", last_word) and "mask" not in last_word
+    if re.search(r"lora_|shadow_params", weight.key):
+        return True
+    if values.has_nan(tensor):
+        return not _is_record(weight, resume)
+    if is_layers_weight:
+        return True
+    is_only_negative = not any(np.isposinf(piece).any() for piece in values.pieces(tensor))
+    if is_only_negative and _is_constant_mask(tensor):
+        return False
+    held = optimizer_evidence.held_shapes(checkpoint)
+    alike = sum(other.shape == tensor.shape and other.dtype.is_float for other in checkpoint.model_tensors.values())
+    if held[tensor.shape] >= max(alike, 1):  # Every tensor of its shape is trained.
+        return True
+    is_frozen = bool(held) and not held[tensor.shape]
+    if is_only_negative and (is_frozen or (len(tensor.shape) > 1 and "embed" not in weight.key)):
+        return False  # A mask over position biases, as ALiBi's is.
+    return bool(re.search(r"weight|bias$|embed", weight.key))
+
+
+def _is_record(weight: Weight, resume: Resume) -> bool:
+    """Return whether NaN is at home here: by the name, since nothing trains it, or since training went on past it."""
+    checkpoint, shape = resume.checkpoint, weight.tensor.shape
+    place = resume.loader.places.get(weight.name) if weight.name and resume.loader.optimizers else None
+    is_named = any(saved.certainty.has_names and weight.name in saved.names for saved in checkpoint.optimizers.values())
+    if is_part_of_layer(weight.key) or (place.is_trained if place else is_named):
+        return False
+    held = optimizer_evidence.held_shapes(checkpoint)
+    is_untrained = bool(place) or (bool(held) and not held[shape])
+    if _RECORD.search(weight.key.rpartition(".")[2]) or (is_untrained and len(shape) < 2):
+        return True
+    previous = siblings.previous(checkpoint)
+    earlier = previous.tensors_in(weight.file) if previous else {}
+    if weight.key not in earlier:
+        # NaN that a layer computed with would have reached the trained weights, unless fp16 skipped those steps.
+        return is_untrained and not checkpoint.scalers
+    others = (other for other in checkpoint.weights if other.file == weight.file and other.key in earlier)
+    return values.has_nan(earlier[weight.key]) and any(
+        lineage.has_changed(other.tensor, earlier[other.key]) and values.is_finite(other.tensor) for other in others
+    )
+
+
+def _is_constant_mask(tensor: Tensor) -> bool:
+    """Return whether it has finite values, and all of them are 0 or 1. Training would not have left them so."""
+    has_finite = False
+    for piece in values.pieces(tensor):
+        finite = piece[np.isfinite(piece)]
+        if ((finite != 0) & (finite != 1)).any():
+            return False
+        has_finite = has_finite or bool(finite.size)
+    return has_finite

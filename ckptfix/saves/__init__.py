@@ -1,0 +1,1 @@
+"""Read the files that many trainers share, and the other saves of the same run. Nothing here writes."""

@@ -1,0 +1,145 @@
+"""A folder as layouts see it: files are opened once, and damage is noted instead of raised."""
+
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ckptfix.core.checkpoint import File
+from ckptfix.core.errors import UnsupportedError
+from ckptfix.core.file_errors import DamagedFileError, UnknownFormatError
+from ckptfix.formats import detect, head_start, jsonfile, plain, safe_loading, scan, torchzip
+from ckptfix.formats.torchzip import TorchZip
+from ckptfix.immutable import immutable
+
+T = TypeVar("T")
+TENSOR_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".pkl", ".ckpt", ".distcp")
+
+
+@immutable
+class UncheckedFile(File):
+    """A file whose bytes are sound as far as can be told, and that ckptfix doesn't fully understand."""
+
+    reason: str = ""  # It continues a sentence that starts with the file's name.
+
+
+def step_in_name(path: Path) -> int | None:
+    """As the diffusers scripts find it: the number after the first hyphen."""
+    match = re.match(r"[^-]*-([0-9]+)(-|$)", path.name or path.resolve().name)
+    return int(match[1]) if match else None
+
+
+class Folder:
+    def __init__(self, path: Path, files: Mapping[str, Path], reads_values: bool, is_lone: bool = False) -> None:
+        self.path, self.files, self.reads_values, self.is_lone = path, files, reads_values, is_lone
+        self.used: dict[str, File] = {}
+        self._headers: dict[str, File] = {}
+        self._checked: dict[str, File] = {}
+
+    def again(self) -> "Folder":
+        """For another reading, in which other files may matter. What was read is not read again."""
+        folder = Folder(self.path, self.files, self.reads_values, self.is_lone)
+        folder._headers, folder._checked = self._headers, self._checked
+        return folder
+
+    def names(self, pattern: str) -> list[str]:
+        return sorted(name for name in self.files if re.fullmatch(pattern, name))
+
+    def peek(self, name: str) -> File:
+        """Read only the header, of a file that may turn out not to matter. It has no content if its pickle is odd."""
+        if name not in self._headers:
+            try:
+                self._headers[name] = self._attempt(name, lambda: self._header(name))
+            except UnsupportedError as error:
+                if torchzip.unparsed(self.files[name]) is None:
+                    raise
+                self._headers[name] = UncheckedFile(name, None, reason=str(error.__cause__))
+        return self._headers[name]
+
+    def use(self, name: str, interpret: Callable[[detect.Content], T]) -> T | None:
+        """Check a file that matters, and make sense of it. None if it is damaged, which `interpret` may find too."""
+        meaning: list[T] = []
+
+        def check(content: detect.Content) -> detect.Content:
+            meaning.append(interpret(content))
+            return content
+
+        file = self._intact(name)
+        if isinstance(file, UncheckedFile):
+            raise self._unsupported(name, file.reason) from UnknownFormatError(file.reason)
+        content = file.content
+        self.used[name] = self._attempt(name, lambda: check(content)) if content else file
+        return meaning[0] if meaning else None
+
+    def use_all(self, pattern: str, interpret: Callable[[Any], T], *, as_saved: bool = False) -> dict[str, T]:
+        """Return the meaning of each sound file of `torch.save` whose name matches. These hold state, not weights.
+
+        A file that is not understood is left out, and noted as unchecked. Unless it is wanted `as_saved`, `interpret`
+        gets plain numbers and dicts in place of numpy's numbers and the like.
+        """
+
+        def of_value(content: detect.Content) -> tuple[T]:
+            if not isinstance(content, TorchZip):
+                raise DamagedFileError("is a safetensors file, where its loader needs one that torch.save wrote")
+            is_plain = as_saved or all(map(safe_loading.is_accepted, content.globals))
+            return (interpret(content.value if is_plain else plain.converted(content.value)),)
+
+        meanings = {}
+        for name in self.names(pattern):
+            try:
+                if meaning := self.use(name, of_value):
+                    (meanings[name],) = meaning
+            except UnsupportedError as error:
+                if name not in self._headers:  # It is no file of `torch.save` at all.
+                    raise
+                self.used[name] = UncheckedFile(name, self.peek(name).content, reason=str(error.__cause__))
+        return meanings
+
+    def use_json(self, name: str, check: Callable[[dict[str, Any]], None] = lambda _: None) -> dict[str, Any] | None:
+        try:
+            value = jsonfile.read(self.plain_file(name))
+            check(value)
+        except DamagedFileError as error:
+            self.used[name] = File(name, None, str(error), error.remedy)
+            return None
+        self.used[name] = File(name, None)
+        return value
+
+    def _header(self, name: str) -> detect.Content:
+        path = self.plain_file(name)
+        return head_start.take(path) or detect.read(path)
+
+    def _intact(self, name: str) -> File:
+        def check(content: detect.Content) -> detect.Content:
+            scan.check(self.files[name], content)
+            return content
+
+        if name not in self._checked and self.reads_values:
+            file = self.peek(name)
+            content = torchzip.unparsed(self.files[name]) if isinstance(file, UncheckedFile) else file.content
+            checked = self._attempt(name, lambda: check(content)) if content else file
+            self._checked[name] = checked if checked.damage else file
+        return self._checked.get(name) or self.peek(name)
+
+    def _attempt(self, name: str, read: Callable[[], detect.Content]) -> File:
+        try:
+            return File(name, read())
+        except DamagedFileError as error:
+            return File(name, None, str(error), error.remedy)
+        except UnknownFormatError as error:
+            raise self._unsupported(name, str(error)) from error
+
+    def _unsupported(self, name: str, reason: str) -> UnsupportedError:
+        return UnsupportedError(f"{self.path if self.is_lone else self.path / name} {reason}")
+
+    def plain_file(self, name: str) -> Path:
+        path = self.files.get(name)
+        if path is None:
+            raise DamagedFileError("is missing")
+        if path.is_symlink() and not path.exists():
+            raise DamagedFileError(
+                "is a link to no file", f"put back the file that {name} links to, or delete the link"
+            )
+        if not path.is_file():
+            raise DamagedFileError("is not a plain file")
+        return path

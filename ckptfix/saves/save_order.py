@@ -1,0 +1,144 @@
+"""Order saves by how far they have trained, where their names may not tell.
+
+accelerate's automatic names count from 0 again after a resume, and kohya counts from its last resume. So the highest
+name can be an old save that rotation never reached.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from ckptfix.core.errors import CkptfixError, UnsupportedError
+from ckptfix.core.file_errors import DamagedFileError
+from ckptfix.core.tensor import tensors_in
+from ckptfix.core.wording import listed
+from ckptfix.formats import values
+from ckptfix.formats.torchzip import TorchZip
+from ckptfix.saves import step_counts
+from ckptfix.saves.folder import Folder
+
+_COPYING = 60  # Seconds. A copy gives saves times in any order, but close together.
+
+
+class UnorderedError(CkptfixError):
+    """A folder has saves, and ckptfix can't tell which of them to go on from."""
+
+
+class RestartedError(UnorderedError):
+    """The highest name was left by an earlier run in the same folder."""
+
+
+def by_progress(saves: Sequence[Path], *, names_tell: bool) -> tuple[Path, ...]:
+    """Reorder saves that are sorted by name, so that the last has trained furthest.
+
+    With `names_tell`, the names stand unless the files' times speak against them too.
+    """
+    if len(saves) < 2 or (names_tell and not later(saves)):
+        return tuple(saves)
+    by_optimizer = {save: steps for save in saves if (steps := optimizer_steps(save)) is not None}
+    by_scheduler = {save: steps for save in saves if (steps := _scheduler_steps(save))}
+    # An optimizer that was started again counts from 0, while the scheduler goes on.
+    if _rises(list(by_scheduler.values())) and by_scheduler.keys() >= by_optimizer.keys():
+        return _with_uncounted(list(by_scheduler), saves)
+    counts = by_optimizer if len(set(by_optimizer.values())) > 1 else by_scheduler or by_optimizer
+    if not counts:
+        return _by_name_alone(saves, names_tell)
+    counted = sorted(counts, key=counts.__getitem__)
+    recent = [save for save in counts if written(save) > written(counted[-1]) + _COPYING]
+    if recent and counted[-1] != list(counts)[-1] and counts[recent[-1]] < counts[counted[-1]]:
+        raise UnorderedError(
+            f"{counted[-1]} has trained furthest, but {recent[-1].name} was saved later; name the one to resume from"
+        )
+    return _with_uncounted(counted, saves)
+
+
+def later(saves: Sequence[Path]) -> list[Path]:
+    """Return those that were written after the one with the highest name."""
+    last = written(saves[-1])
+    return [save for save in saves[:-1] if written(save) > last]
+
+
+def restarted(saves: Sequence[Path]) -> Path | None:
+    """Return the newest save, if it is of a run that began again with other settings below the highest name."""
+    newest = max(later(saves), key=written, default=None)
+    if newest is None:
+        return None
+    ours, theirs = _settings(newest), _settings(saves[-1])
+    return newest if ours and theirs and ours != theirs else None
+
+
+def _settings(save: Path) -> list[object]:
+    """Return what stays the same in an optimizer throughout a run."""
+    saved = _saved(save, "optimizer")
+    groups, states = saved.get("param_groups"), saved.get("state")
+    if not (isinstance(groups, list) and isinstance(states, dict) and states):
+        return []
+    keys = ("initial_lr", "weight_decay", "eps")
+    settings = [values.number(group.get(key)) for group in groups if isinstance(group, dict) for key in keys]
+    return [*settings, {tensor.shape for tensor in tensors_in(states) if len(tensor.shape) > 1}]
+
+
+def optimizer_steps(save: Path) -> int | None:
+    saved = _saved(save, "optimizer")
+    states, groups = saved.get("state"), saved.get("param_groups")
+    slots = [slot for slot in states.values() if isinstance(slot, dict)] if isinstance(states, dict) else []
+    settings = [group for group in groups if isinstance(group, dict)] if slots and isinstance(groups, list) else []
+    with suppress(DamagedFileError):
+        return step_counts.steps_in(slots, settings)
+    return None
+
+
+def _scheduler_steps(save: Path) -> int | None:
+    position = _saved(save, "scheduler").get("last_epoch")
+    return position if isinstance(position, int) else None
+
+
+def _saved(save: Path, stem: str) -> dict[str, object]:
+    """Read only the file's header. One that is absent, damaged or unfamiliar tells nothing."""
+    for name in (f"{stem}.bin", f"{stem}.pt"):
+        with suppress(UnsupportedError):
+            content = Folder(save, {name: save / name}, reads_values=False).peek(name).content
+            if isinstance(content, TorchZip) and isinstance(content.value, dict):
+                return content.value
+    return {}
+
+
+def _rises(counts: Sequence[int]) -> bool:
+    return len(set(counts)) > 1 and list(counts) == sorted(counts)
+
+
+def _with_uncounted(counted: Sequence[Path], saves: Sequence[Path]) -> tuple[Path, ...]:
+    """A save without counters, as after a kill, is the newer if both its name and its time don't say otherwise."""
+    last = counted[-1]
+    others = [save for save in saves if save not in counted]
+    is_in_name_order = list(counted) == [save for save in saves if save in counted]
+    newer = [
+        save
+        for save in others
+        if (saves.index(save) > saves.index(last) and is_in_name_order) or written(save) > written(last) + _COPYING
+    ]
+    return (*(save for save in others if save not in newer), *counted, *newer)
+
+
+def _by_name_alone(saves: Sequence[Path], names_tell: bool) -> tuple[Path, ...]:
+    """Plain SGD without a scheduler counts nothing, so only the times can contradict the names."""
+    newest = max(reversed(saves), key=written)
+    if not names_tell and written(newest) > written(saves[-1]) + (0 if _has_gap(saves) else _COPYING):
+        names = listed(save.name for save in (newest, saves[-1]))
+        raise UnorderedError(f"{newest.parent} holds {names}, and their names and times disagree on the newest")
+    return tuple(saves)
+
+
+def _has_gap(saves: Sequence[Path]) -> bool:
+    """accelerate's rotation leaves consecutive numbers, unless the count started again."""
+    numbers = [save.name.rpartition("_")[2] for save in saves]
+    return not all(map(str.isdecimal, numbers)) or int(numbers[-1]) - int(numbers[0]) >= len(saves)
+
+
+def written(save: Path) -> float:
+    """A repair adds files and changes the folder's own time, so this takes the time of its oldest file."""
+    try:
+        files = [entry for entry in save.iterdir() if entry.is_file()]
+        return min(entry.stat().st_mtime for entry in files or [save])
+    except OSError:  # The trainer is rotating it away, or it may not be entered.
+        return 0

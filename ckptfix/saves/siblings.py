@@ -1,0 +1,159 @@
+"""The other checkpoints of the same run, which lie beside the one that is being read."""
+
+import filecmp
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from statistics import median_low
+from typing import Any, TypeVar
+
+from ckptfix.core.checkpoint import Checkpoint
+from ckptfix.core.errors import CkptfixError, UnsupportedError
+from ckptfix.core.tensor import Tensor
+from ckptfix.formats.detect import Content, state_dict
+from ckptfix.immutable import immutable
+from ckptfix.saves import save_order
+from ckptfix.saves.folder import Folder
+from ckptfix.store import disk, journal
+from ckptfix.store.record import fingerprint
+
+T = TypeVar("T")
+_SAME_TIME = 2  # Seconds. Some file systems keep times no finer.
+_NUMBERED = re.compile(r"(.*?)([0-9]{1,18})([^0-9]*)")
+
+
+@immutable
+class Sibling:
+    path: Path
+    number: int  # The one in its name, which may count steps, epochs or saves.
+
+    def read(self, file: str, interpret: Callable[[Any], T]) -> T | None:
+        """Return what one of its `torch.save` files holds, or None if that is absent or damaged."""
+        with suppress(UnsupportedError, OSError):
+            folder = Folder(self.path, {file: self.path / file}, reads_values=False)
+            return folder.use_all(re.escape(file), interpret).get(file)
+        return None
+
+    def tensors_in(self, file: str) -> Mapping[str, Tensor]:
+        """Return the tensors in one of its weights files, or none if that is absent or damaged."""
+        return state_dict(content_of(self.path, file)) or {}
+
+    def has_copy(self, checkpoint: Checkpoint, file: str | None) -> bool:
+        """Return whether it has the checkpoint's very file.
+
+        Large files that are mostly frozen differ only late, so a sample of each is compared first.
+        """
+        ours, theirs = checkpoint.path / (file or ""), self.path / (file or "")
+        with suppress(OSError):
+            are_files = ours.is_file() and theirs.is_file()
+            return are_files and fingerprint(ours) == fingerprint(theirs) and filecmp.cmp(ours, theirs, shallow=False)
+        return False
+
+    def has_original(self, checkpoint: Checkpoint, file: str) -> bool:
+        """Return whether it has the checkpoint's very file, and that file is at home here.
+
+        The copy is the one whose time is far from those of its neighbours. If neither is, the earlier save has the
+        original.
+        """
+        if not self.has_copy(checkpoint, file):
+            return False
+        ours, theirs = _time_apart(checkpoint.path, file), _time_apart(self.path, file)
+        if max(ours, theirs) > max(_SAME_TIME, 5 * min(ours, theirs)):
+            return ours > theirs
+        return self.number < (number_in_name(checkpoint.path) or 0)
+
+
+def content_of(folder: Path, file: str) -> Content | None:
+    """Return a file's header, or None if it is absent, damaged or of no known format."""
+    with suppress(UnsupportedError, OSError):
+        return Folder(folder, {file: folder / file}, reads_values=False).peek(file).content
+    return None
+
+
+def _time_apart(folder: Path, file: str) -> float:
+    """Return the seconds between the time of a file and the middle one of all the files that were saved with it."""
+    try:
+        times = [entry.stat().st_mtime for entry in folder.iterdir() if entry.is_file() and entry.name != file]
+        return abs((folder / file).stat().st_mtime - median_low(times)) if times else 0
+    except OSError:
+        return 0
+
+
+def number_in_name(path: Path) -> int | None:
+    match = _NUMBERED.fullmatch(path.absolute().name)
+    return int(match[2]) if match else None
+
+
+def named_alike(checkpoint: Checkpoint) -> list[Sibling]:
+    """Return the folders whose names differ from this one's only in their number, the nearest earlier one first."""
+    return _beside(checkpoint.path.absolute())
+
+
+def lost_model(path: Path, files: Collection[str]) -> str | None:
+    """Return the model file of accelerate's that the nearest other save has, if this one has no file in its place."""
+    for nearest in _beside(path.absolute())[:1]:
+        with suppress(OSError):
+            theirs = set(disk.listing(nearest.path))
+            if files and theirs.issuperset(files):
+                return min(theirs.difference(files) & {"model.safetensors", "pytorch_model.bin"}, default=None)
+    return None
+
+
+def _beside(path: Path) -> list[Sibling]:
+    name = _NUMBERED.fullmatch(path.name)
+    if name is None:
+        return []
+    found = []
+    with suppress(OSError):
+        for entry in path.parent.iterdir():
+            other = _NUMBERED.fullmatch(entry.name)
+            if other and (other[1], other[3]) == (name[1], name[3]) and other[2] != name[2] and entry.is_dir():
+                found.append(Sibling(entry, int(other[2])))
+    return sorted(found, key=lambda sibling: (sibling.number > int(name[2]), abs(sibling.number - int(name[2]))))
+
+
+def of_same_run(checkpoint: Checkpoint) -> Iterator[Sibling]:
+    """Yield those that may be of the same run. One with an earlier step and a later time is of a later attempt."""
+    number, written = number_in_name(checkpoint.path) or 0, save_order.written(checkpoint.path)
+    for sibling in named_alike(checkpoint):
+        gap = save_order.written(sibling.path) - written
+        is_out_of_turn = bool(written) and (gap > _SAME_TIME if sibling.number < number else gap < -_SAME_TIME)
+        if not is_out_of_turn and is_of_same_run(sibling, checkpoint):
+            yield sibling
+
+
+def is_of_same_run(sibling: Sibling, checkpoint: Checkpoint) -> bool:
+    """Return whether its weights have the same keys and shapes. Another run may have used the same output folder."""
+    weights = [weight for weight in checkpoint.weights if weight.file not in checkpoint.custom_objects]
+    held = {file: sibling.tensors_in(file) for file in {weight.file for weight in weights}}
+    return bool(held) and all(
+        (tensor := held[weight.file].get(weight.key)) and tensor.shape == weight.tensor.shape for weight in weights
+    )
+
+
+def previous(checkpoint: Checkpoint) -> Sibling | None:
+    """Return the nearest earlier checkpoint, unless ckptfix has changed either, which would explain any difference."""
+    number, nearest = number_in_name(checkpoint.path), next(iter(named_alike(checkpoint)), None)
+    if nearest is None or number is None or nearest.number > number:
+        return None
+    return None if _is_repaired(checkpoint.path) or _is_repaired(nearest.path) else nearest
+
+
+def following(checkpoint: Checkpoint) -> list[Sibling]:
+    """Return the later checkpoints, the nearest first, unless ckptfix has changed this one."""
+    number = number_in_name(checkpoint.path) or 0
+    later = [sibling for sibling in named_alike(checkpoint) if sibling.number > number]
+    return [] if later and _is_repaired(checkpoint.path) else later
+
+
+def before(checkpoint: Checkpoint, sibling: Sibling) -> Sibling | None:
+    """Return the checkpoint that comes just before one of the earlier ones."""
+    return next((other for other in named_alike(checkpoint) if other.number < sibling.number), None)
+
+
+def _is_repaired(path: Path) -> bool:
+    try:
+        return bool(journal.read_all(path))
+    except (CkptfixError, OSError):
+        return True

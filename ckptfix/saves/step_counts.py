@@ -1,0 +1,58 @@
+"""The step of a trainer that keeps it in a file of its own, weighed against the optimizer and the scheduler."""
+
+from collections.abc import Iterable
+
+from ckptfix.core.checkpoint import Checkpoint, Optimizer, State
+from ckptfix.formats import values
+
+
+def count_in(saved: State, key: str) -> int | None:
+    value = saved.get(key)
+    return value if type(value) is int and 0 <= value < 2**53 else None
+
+
+def optimizer_steps(checkpoint: Checkpoint) -> int | None:
+    counts = map(steps_of, checkpoint.optimizers.values())
+    return max((count for count in counts if count is not None), default=None)
+
+
+def scheduler_steps(checkpoint: Checkpoint) -> int | None:
+    """One that waits for a plateau counts evaluations, and so tells nothing."""
+    saved: State = next(iter(checkpoint.schedulers.values()), {})
+    return None if "patience" in saved else count_in(saved, "last_epoch")
+
+
+def most_skipped(step: int | None, *, is_fp16: bool) -> int:
+    return 32 + (step or 0) // 1000 if is_fp16 else 0
+
+
+def decide(
+    recorded: int | None, named: int | None, taken: int | None, scheduled: int | None, *, is_fp16: bool
+) -> int | None:
+    """The recorded step stands, unless nothing bears it out and two other counters agree on another."""
+    counts = [count for count in (taken, scheduled) if count is not None]
+
+    def agreements(step: int) -> list[bool]:
+        return [0 <= step - count <= most_skipped(step, is_fp16=is_fp16) for count in counts]
+
+    if recorded is not None and (recorded == named or not counts or any(agreements(recorded))):
+        return recorded
+    if named is not None and counts and all(agreements(named)):
+        return named
+    if taken is not None and taken == scheduled:
+        return taken
+    return next((step for step in (recorded, named) if step is not None), max(counts, default=None))
+
+
+def steps_in(states: Iterable[State], groups: Iterable[State]) -> int | None:
+    """Return the steps that an optimizer has taken. Some count them by group, and schedule-free ones call that `k`."""
+    counts = [state["step"] for state in states if "step" in state] or [
+        group.get("k" if "weight_sum" in group and "d0" not in group else "step") for group in groups
+    ]
+    steps = map(values.number, counts)
+    return max((int(step) for step in steps if step is not None and 0 <= step < 2**53), default=None)
+
+
+def steps_of(optimizer: Optimizer) -> int | None:
+    groups = [group.settings for group in optimizer.groups] if optimizer.state else []
+    return steps_in(optimizer.state.values(), groups)

@@ -1,0 +1,144 @@
+"""The copy of its arguments that a script's TensorBoard tracker leaves in the output folder at each start.
+
+accelerate writes `LOGS/NAME/TIME/hparams.yml`. A script does so before it loads a checkpoint, so a later attempt that
+never trained leaves one too, perhaps with other arguments. Only the start that wrote the checkpoint counts.
+"""
+
+import re
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from ckptfix.core.checkpoint import Checkpoint
+from ckptfix.immutable import immutable
+from ckptfix.saves.folder import step_in_name
+from ckptfix.store import journal
+
+Flags = Mapping[str, str | None]
+_LARGEST = 1_000_000
+_SLACK = 60  # Seconds between a start's own clock and the times of the files that it writes first.
+_RESUME = "resume_from_checkpoint"
+
+
+@immutable
+class Start:
+    """One start of the training script."""
+
+    file: Path
+    began: float
+    flags: Flags  # As a command line would give them.
+
+    @property
+    def tracker(self) -> str:
+        return self.file.parent.parent.name
+
+    @property
+    def is_fresh(self) -> bool:
+        return _RESUME not in self.flags
+
+    @property
+    def label(self) -> str:
+        return "/".join(self.file.parts[-4:])
+
+
+def start_that_wrote(checkpoint: Checkpoint) -> Start | None:
+    """Return None if there are no logs, or if they don't tell which start it was."""
+    step = checkpoint.step
+    if step is None or not (every := _starts(checkpoint.path.absolute().parent)):
+        return None
+    times = [path.stat().st_mtime for name in checkpoint.files if (path := checkpoint.path / name).is_file()]
+    starts = [start for start in every if times and start.began <= min(times) and _fits(start, checkpoint, step)]
+    steps = {start.file: _logged_steps(start, every) for start in starts}
+    # A script logs a step after it has saved it.
+    witnesses = [start for start in starts if {step - 1, step} & steps[start.file]]
+    possible = [start for start in starts if start.is_fresh or min(steps[start.file], default=step + 1) <= step]
+    if not possible:
+        return None
+    # A kill loses the last minutes of the log. The times then tell, unless a copy or a repair has changed them.
+    has_first_times = abs(possible[-1].file.stat().st_mtime - possible[-1].began) < _SLACK
+    if has_first_times and not journal.read_all(checkpoint.path):
+        return possible[-1]
+    if witnesses:
+        return witnesses[-1]
+    return possible[-1] if all(_settings(start) == _settings(possible[-1]) for start in possible) else None
+
+
+def _settings(start: Start) -> Flags:
+    return {flag: value for flag, value in start.flags.items() if flag != _RESUME}
+
+
+def _starts(run: Path) -> list[Start]:
+    """Return them oldest first."""
+    starts = []
+    for file in run.glob("[!.]*/*/[0-9]*/hparams.yml"):
+        if re.fullmatch(r"\d{9,11}(\.\d+)?", file.parent.name) and (flags := _flags(file)):
+            starts.append(Start(file, float(file.parent.name), flags))
+    return sorted(starts, key=lambda start: start.began)
+
+
+def _flags(file: Path) -> Flags:
+    import yaml
+
+    try:
+        arguments = yaml.safe_load(file.read_bytes()) if file.is_file() and file.stat().st_size < _LARGEST else None
+    except (OSError, yaml.YAMLError, RecursionError, ValueError):
+        return {}
+    flags: dict[str, str | None] = {}
+    for name, value in arguments.items() if isinstance(arguments, dict) else ():
+        if value is True and name != "scale_lr":  # The rate that is logged has been scaled already.
+            flags[str(name)] = None
+        elif value is False and str(name).startswith("prodigy_"):  # These are on unless they are given as empty.
+            flags[name] = ""
+        elif type(value) in (int, float, str):
+            flags[str(name)] = str(value)
+    return flags
+
+
+def _fits(start: Start, checkpoint: Checkpoint, step: int) -> bool:
+    def number(flag: str) -> int | None:
+        value = start.flags.get(flag) or ""
+        return int(value) if value.isdecimal() else None
+
+    ranks = frozenset[int]().union(*checkpoint.adapter.ranks.values()) if checkpoint.adapter else None
+    resumed_at = step_in_name(Path(start.flags.get(_RESUME) or "none"))
+    return (
+        step % (number("checkpointing_steps") or 1) == 0
+        and step <= (number("max_train_steps") or step)
+        and (resumed_at is None or resumed_at < step)
+        and (not ranks or number("rank") in (None, *ranks))
+    )
+
+
+def _logged_steps(start: Start, every: Sequence[Start]) -> set[int]:
+    """A start opens its event file just before it writes its arguments."""
+    earlier = max((other.began for other in every if other.began < start.began), default=0.0)
+    steps: set[int] = set()
+    for file in start.file.parent.parent.glob("events.out.tfevents.*"):
+        with suppress(OSError):
+            events = _events(file)
+            opened, _ = next(events, (0.0, 0))
+            if earlier < opened <= start.began:
+                steps.update(step for _, step in events if step)
+    return steps
+
+
+def _events(file: Path) -> Iterator[tuple[float, int]]:
+    """Yield the time and the step of each event. They are the first two fields of a protobuf, inside a TFRecord."""
+    with file.open("rb") as stream:
+        while len(header := stream.read(12)) == 12:
+            length = int.from_bytes(header[:8], "little")
+            event = stream.read(min(length, 20))
+            if length >= 1 << 31 or len(event) < 10 or event[0] != 0x09:
+                return
+            stream.seek(length - len(event) + 4, 1)
+            yield struct.unpack_from("<d", event, 1)[0], _varint(event[10:]) if event[9] == 0x10 else 0
+
+
+def _varint(data: bytes) -> int:
+    value = 0
+    for index, byte in enumerate(data):
+        value |= (byte & 0x7F) << 7 * index
+        if byte < 0x80:
+            break
+    return value

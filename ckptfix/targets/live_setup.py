@@ -1,0 +1,57 @@
+"""What the hook knows of a running process beyond the models and optimizers that a `Setup` describes."""
+
+from collections.abc import Callable
+
+from ckptfix.core.checkpoint import State
+from ckptfix.core.process import Parameter, Setup
+from ckptfix.core.target import Target
+from ckptfix.immutable import immutable
+
+
+@immutable
+class ScheduleClues:
+    """What a checkpoint that has lost its scheduler still tells of that scheduler's position."""
+
+    steps: int  # The optimizer's.
+    is_stepped_each_time: bool  # The trainer is known to advance its scheduler at every optimizer step.
+    initial_rates: tuple[float, ...] = ()  # Of the saved optimizer's groups. Empty if that was lost too.
+    rates: tuple[float, ...] = ()
+
+
+@immutable
+class Schedule:
+    """A live scheduler, as it would be at the position that the run had reached."""
+
+    position: int
+    state: State
+    rates: tuple[float, ...]
+
+
+# It returns None if the clues fit several positions from which the run would go on differently.
+Replay = Callable[[ScheduleClues], Schedule | None]
+
+
+@immutable
+class LiveSetup(Setup):
+    prepared: int = 0  # How many of the models were given to accelerate. The others come after those.
+    non_finite: frozenset[Parameter] = frozenset()  # Tensors that were built with NaN or infinity, such as masks.
+    buffers: frozenset[Parameter] = frozenset()  # A load may resize these, as it does a quantization observer's.
+    # By optimizer. None stands for a scheduler that transformers' Trainer has yet to build from its arguments.
+    replays: tuple[Replay | None, ...] = ()
+    from_torch: tuple[bool, ...] = ()  # By optimizer, whether its class is one of torch's.
+
+
+@immutable
+class CustomLoaderTarget(Target):
+    """A subclass of transformers' Trainer that has replaced a part of the loader with code that ckptfix can't see."""
+
+    loads_weights: bool = False
+    loads_optimizer: bool = False
+
+
+def loads_weights_itself(target: Target) -> bool:
+    return isinstance(target, CustomLoaderTarget) and target.loads_weights
+
+
+def loads_optimizer_itself(target: Target) -> bool:
+    return isinstance(target, CustomLoaderTarget) and target.loads_optimizer

@@ -1,0 +1,160 @@
+"""The value of each flag that a script declares, with argparse or as a field for `HfArgumentParser`."""
+
+import ast
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import takewhile
+
+from ckptfix.core.target import Command
+from ckptfix.immutable import immutable
+from ckptfix.targets.command import script_flags, unknown_flags
+from ckptfix.targets.scripts import script_text
+from ckptfix.targets.scripts.script_edits import name_of
+
+TRUE_WORDS = ("true", "t", "yes", "y", "1")  # As `HfArgumentParser` reads a switch.
+_SWITCHES = ("switch", "negatable", "bool")
+
+
+@immutable
+class Flag:
+    spelling: str  # With its dashes.
+    value: str  # What the command gives for it, or its default. The items of a list are joined with commas.
+    is_on: bool  # What `if args.flag:` makes of it.
+    is_typed: bool
+
+
+@immutable
+class _Declaration:
+    spellings: Sequence[str]  # The first is a long one.
+    kind: str  # switch, negatable, bool, list, int, float or str.
+    default: ast.expr | None
+
+
+@immutable
+class Flags:
+    """A script's syntax tree, and the flags whose values are certain."""
+
+    nodes: Sequence[ast.AST]
+    values: Mapping[str, Flag]  # By the attribute that holds each.
+    namespaces: frozenset[str | None]  # The variables that have those attributes.
+    assigned: frozenset[str]  # The attributes, of any object, that the script sets itself.
+
+    def read_by(self, node: ast.AST) -> Flag | None:
+        """Return the flag if this expression is one, as `args.rank` is."""
+        is_parsed = isinstance(node, ast.Attribute) and name_of(node.value) in self.namespaces
+        return self.values.get(name_of(node) or "") if is_parsed else None
+
+    def calls(self, names: str) -> list[ast.Call]:
+        calls = (node for node in self.nodes if isinstance(node, ast.Call))
+        return [call for call in calls if re.fullmatch(names, name_of(call.func) or "")]
+
+
+def of(command: Command | None) -> Flags:
+    text = script_text.read(command) if command else None
+    tree = script_text.syntax_tree(script_text.source(command) or "") if command else None
+    if not (command and text and tree):
+        return Flags((), {}, frozenset(), frozenset())
+    nodes = list(ast.walk(tree))
+    replacing = (node for node in nodes if isinstance(node, ast.Call) and name_of(node.func) == "replace")
+    assigned = {node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
+    assigned.update(keyword.arg or "" for call in replacing for keyword in call.keywords)
+    is_certain = text.takes_only_flags and _has_only_flags(command)
+    found = _values([*_of_argparse(nodes), *_of_dataclasses(nodes)], command) if is_certain else ()
+    values = {name: flag for name, flag in found if name not in assigned}
+    return Flags(nodes, values, _namespaces(nodes), frozenset(assigned))
+
+
+def _has_only_flags(command: Command) -> bool:
+    """Return whether no word of the command may be a file of further arguments."""
+    words = command.words[command.script_at + 1 :]
+    has_config = any(re.search(r"(^|_)(config|cfg|args)(_file|_path)?$", flag) for flag in command.flags)
+    has_file = bool(words) and words[0].endswith((".json", ".yaml", ".yml"))
+    return not (has_config or has_file or "" in unknown_flags(command))
+
+
+def _namespaces(nodes: Sequence[ast.AST]) -> frozenset[str | None]:
+    names: set[str | None] = {"args"}
+    for node in nodes:
+        match node:
+            case ast.Assign([target], ast.Call(parse)) if re.search(r"^parse$|_args($|_into)", name_of(parse) or ""):
+                names.update(map(name_of, target.elts if isinstance(target, ast.Tuple) else [target]))
+    return frozenset(names - {None})
+
+
+def _of_argparse(nodes: Sequence[ast.AST]) -> Iterator[_Declaration]:
+    for call in (node for node in nodes if isinstance(node, ast.Call) and name_of(node.func) == "add_argument"):
+        given = [str(argument.value) for argument in call.args if isinstance(argument, ast.Constant)]
+        spellings = sorted(given, key=lambda spelling: not spelling.startswith("--"))
+        options = {keyword.arg: keyword.value for keyword in call.keywords}
+        if not (spellings and spellings[0].startswith("--")):
+            continue
+        kind = ast.unparse(options["type"]) if "type" in options else "str"
+        if name_of(options.get("action", call)) == "BooleanOptionalAction":
+            spellings, kind = [*spellings, f"--no-{spellings[0][2:]}"], "negatable"
+        elif "action" in options:
+            is_switch = ast.unparse(options["action"]) == "'store_true'" and "default" not in options
+            kind = "switch" if is_switch else "unknown"
+        elif kind not in ("int", "float", "str"):
+            kind = "unknown"
+        elif "nargs" in options:
+            kind = "list"
+        yield _Declaration(spellings, "unknown" if "dest" in options else kind, options.get("default"))
+
+
+def _of_dataclasses(nodes: Sequence[ast.AST]) -> Iterator[_Declaration]:
+    parsers = (node for node in nodes if isinstance(node, ast.Call) and name_of(node.func) == "HfArgumentParser")
+    parsed = {name_of(part) for call in parsers for part in ast.walk(call)}
+    classes = (node for node in nodes if isinstance(node, ast.ClassDef) and node.name in parsed)
+    for field in (line for node in classes for line in node.body if isinstance(line, ast.AnnAssign)):
+        name, default = name_of(field.target) or "", field.value
+        if isinstance(default, ast.Call):
+            default = next((keyword.value for keyword in default.keywords if keyword.arg == "default"), None)
+        types = re.findall(r"\b(list|bool|int|float|str)\b", ast.unparse(field.annotation).lower())
+        yield _Declaration([f"--{name}", f"--{name.replace('_', '-')}"], types[0] if types else "unknown", default)
+
+
+def _values(declarations: Sequence[_Declaration], command: Command) -> Iterator[tuple[str, Flag]]:
+    words = command.words[command.script_at + 1 :]
+    known = [spelling for declared in declarations for spelling in set(declared.spellings)]
+    others = {word.partition("=")[0] for word in words if word.startswith("-")}.difference(known)
+    for declared in declarations:
+        spelling = declared.spellings[0]
+        name = spelling[2:].replace("-", "_")
+        # argparse accepts the start of a flag, and a short flag with its value attached.
+        is_abbreviated = any(s.startswith(other) or other[:2] == s for s in declared.spellings for other in others)
+        is_negated = any(other.replace("-", "_") == f"__no_{name}" for other in others)
+        is_unresolved = script_flags([spelling]).keys() & unknown_flags(command)
+        if declared.kind == "unknown" or known.count(spelling) > 1 or is_abbreviated or is_negated or is_unresolved:
+            continue
+        typed = _typed(words, declared.spellings)
+        value = _default(declared) if typed is None else _given(typed, declared.kind)
+        if declared.kind == "negatable" and typed is not None:
+            last = [word for word in words if word in declared.spellings][-1:]
+            value = "false" if last == declared.spellings[-1:] else "true"
+        if value is not None:
+            is_off = value == ("false" if declared.kind in _SWITCHES else "0" if declared.kind == "int" else None)
+            yield name, Flag(spelling, value, not is_off, typed is not None)
+
+
+def _typed(words: Sequence[str], spellings: Sequence[str]) -> list[str] | None:
+    """Return the values after the flag's last use, or None if the command doesn't have it."""
+    for at in reversed(range(len(words))):
+        flag, equals, value = words[at].partition("=")
+        if flag in spellings:
+            return [value] if equals else [*takewhile(lambda word: not re.match(r"-\D", word), words[at + 1 :])]
+    return None
+
+
+def _given(typed: Sequence[str], kind: str) -> str | None:
+    if kind in ("switch", "bool"):
+        return "true" if kind == "switch" or not typed or typed[0].lower() in TRUE_WORDS else "false"
+    return ",".join(typed if kind == "list" else typed[:1]) or None
+
+
+def _default(declared: _Declaration) -> str | None:
+    if declared.kind == "switch":
+        return "false"
+    items = declared.default.elts if isinstance(declared.default, ast.List | ast.Tuple) else [declared.default]
+    values = [item.value if isinstance(item, ast.Constant) else None for item in items]
+    text = None if None in values else ",".join(map(str, values))
+    return (text.lower() if text and declared.kind in _SWITCHES else text) or None

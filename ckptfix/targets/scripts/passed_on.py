@@ -1,0 +1,72 @@
+"""The flags that a script passes on to the libraries' classes, under whatever names it has for them."""
+
+import ast
+from collections import Counter
+
+from ckptfix.core.target import Command, Precision
+from ckptfix.targets.scripts import flag_values, script_text
+from ckptfix.targets.scripts.flag_values import Flag, Flags
+
+TRAINER = r"\w*TrainingArguments|(SFT|DPO|ORPO|KTO|GRPO|Reward)Config"
+LORA = "LoraConfig"
+
+
+def to(classes: str, command: Command | None) -> dict[str, Flag]:
+    """Return the keyword arguments that come straight from a flag, if the script has one call of these classes."""
+    flags = flag_values.of(command)
+    built = flags.calls(classes)
+    given = _keywords(built[0], flags) if len(built) == 1 else {}
+    passed = {name: flags.read_by(_unsplit(value)) for name, value in given.items() if name not in flags.assigned}
+    return {name: flag for name, flag in passed.items() if flag}
+
+
+def _keywords(call: ast.Call, flags: Flags) -> dict[str, ast.expr]:
+    """Return a call's keyword arguments, with those of each `**dict` that the script spells out."""
+    given: dict[str, ast.expr] = {}
+    for keyword in call.keywords:
+        given |= {keyword.arg: keyword.value} if keyword.arg else _entries(keyword.value, flags)
+    return given
+
+
+def _entries(variable: ast.expr, flags: Flags) -> dict[str, ast.expr]:
+    """Return what a dict is built with, less the keys that the script names again and so may change."""
+    name = variable.id if isinstance(variable, ast.Name) else None
+    stores = [n for n in flags.nodes if isinstance(n, ast.Name) and n.id == name and isinstance(n.ctx, ast.Store)]
+    values = [node.value for node in flags.nodes if isinstance(node, ast.Assign) and node.targets == stores]
+    entries: dict[str, ast.expr] = {}
+    match values:
+        case [ast.Call(ast.Name("dict"), [], keywords)]:
+            entries = {keyword.arg: keyword.value for keyword in keywords if keyword.arg}
+        case [ast.Dict(keys, items)] if None not in keys:
+            entries = {
+                str(key.value): item for key, item in zip(keys, items, strict=True) if isinstance(key, ast.Constant)
+            }
+    updates = [call for call in flags.calls("update") if ast.unparse(call.func) == f"{name}.update"]
+    if any(call.args or any(keyword.arg is None for keyword in call.keywords) for call in updates):
+        return {}
+    mentions = Counter(
+        node.value if isinstance(node, ast.Constant) else getattr(node, "arg", None) for node in flags.nodes
+    )
+    return {key: value for key, value in entries.items() if mentions[key] == 1}
+
+
+def _unsplit(value: ast.expr) -> ast.expr:
+    """Return `x` for `x.split(",")`, and any other expression as it is."""
+    match value:
+        case ast.Call(func=ast.Attribute(value=whole, attr="split"), args=[ast.Constant(value=",")]):
+            return whole
+    return value
+
+
+def precision(command: Command) -> str | None:
+    """Return the precision that the script gives its one `Accelerator`, in its code or by a flag of any name."""
+    if "mixed_precision" not in (script_text.source(command) or ""):
+        return None
+    flags = flag_values.of(command)
+    built = flags.calls("Accelerator")
+    given = [word.value for call in built for word in call.keywords if word.arg == "mixed_precision"]
+    if len(built) != 1 or not given:
+        return None
+    flag = flags.read_by(given[0])
+    value = given[0].value if isinstance(given[0], ast.Constant) else flag and flag.value
+    return next((known.value for known in Precision if known.value == value), None)

@@ -1,0 +1,85 @@
+"""What a training script's source says about it. The script is parsed, and never run."""
+
+import ast
+import re
+import warnings
+from functools import lru_cache
+
+from ckptfix.core.target import Command, ScriptText
+from ckptfix.targets.command import script_path
+from ckptfix.targets.scripts.script_edits import Building, name_of
+
+_LARGEST = 2_000_000
+# With any of these, the arguments may come from somewhere else than the command line and the defaults.
+_OTHER_ARGUMENTS = re.compile(r"set_defaults|fromfile_prefix_chars|Namespace\(|setattr\(\s*args|args\.__dict__\.update")
+
+
+def source(command: Command) -> str | None:
+    """Return None if the script is not on this machine."""
+    try:
+        path = script_path(command)
+        if path.is_file() and path.stat().st_size <= _LARGEST:
+            return path.read_text(encoding="utf-8-sig", errors="replace")
+    except (OSError, IndexError):
+        return None
+    return None
+
+
+def names_file(command: Command | None, name: str) -> bool:
+    """Return whether the script has this name of a file or folder in quotes, alone or as part of a path."""
+    return bool(command and re.search(rf"[\"'/]{re.escape(name)}[\"'/]", source(command) or ""))
+
+
+@lru_cache(maxsize=2)
+def syntax_tree(text: str) -> ast.Module | None:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # The script's invalid escapes are not ckptfix's to report.
+            return ast.parse(text)
+    except (SyntaxError, ValueError, RecursionError):
+        return None
+
+
+def read(command: Command) -> ScriptText | None:
+    """Return None if the script can't be found or parsed."""
+    text = source(command)
+    return _of_source(text) if text else None
+
+
+@lru_cache(maxsize=2)  # Every checkpoint of a run is judged for the same script.
+def _of_source(text: str) -> ScriptText | None:
+    if (tree := syntax_tree(text)) is None:
+        return None
+    nodes = list(ast.walk(tree))
+    calls = [node for node in nodes if isinstance(node, ast.Call)]
+    declared = dict(filter(None, map(_declaration, calls)))
+    attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+    assigned = {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
+    only_read = {node.attr for node in attributes} - assigned
+    has_other_arguments = _OTHER_ARGUMENTS.search(text)
+    building = Building(nodes)
+    return ScriptText(
+        is_as_stock=building.is_as_stock(),
+        takes_only_flags=not has_other_arguments,
+        fixed=building.fixed_flags(),
+        names=frozenset(filter(None, map(name_of, nodes))),
+        flags=frozenset(declared),
+        defaults={
+            flag: str(default)
+            for flag, default in declared.items()
+            if type(default) in (int, float, str) and flag in only_read and not has_other_arguments
+        },
+        prepared=frozenset(
+            ast.unparse(argument) for call in calls if name_of(call.func) == "prepare" for argument in call.args
+        ),
+    )
+
+
+def _declaration(call: ast.Call) -> tuple[str, object] | None:
+    """Return the flag and the default of a call to `add_argument`. A default that is computed counts as none."""
+    if name_of(call.func) != "add_argument":
+        return None
+    spellings = [str(argument.value) for argument in call.args if isinstance(argument, ast.Constant)]
+    flag = next((spelling[2:].replace("-", "_") for spelling in spellings if spelling.startswith("--")), None)
+    default = next((keyword.value for keyword in call.keywords if keyword.arg == "default"), None)
+    return (flag, default.value if isinstance(default, ast.Constant) else None) if flag else None

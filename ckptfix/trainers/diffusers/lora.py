@@ -1,0 +1,174 @@
+"""LoRA and DoRA runs of any release that keep their adapter in `pytorch_lora_weights`, as today's scripts want."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from ckptfix.core.checkpoint import Checkpoint, Name
+from ckptfix.core.errors import UnsupportedError
+from ckptfix.core.sources import Fact, Source
+from ckptfix.core.target import Choice, Libraries, Loader, Method, Reception, Resume, Target, WantedWeight
+from ckptfix.formats.safetensors import Safetensors
+from ckptfix.models.lora import adapter, keys
+from ckptfix.saves import accelerate_state as state
+from ckptfix.saves import lora_adapters, lora_files, lora_order, model_files, script_flags
+from ckptfix.saves.folder import Folder
+from ckptfix.saves.lora_files import SavedLora
+from ckptfix.saves.lora_order import OTHER, Model
+from ckptfix.targets import choice
+from ckptfix.targets import diffusers_scripts as stock
+from ckptfix.targets.choice import Clues
+from ckptfix.trainers.interface import Layout
+
+SCRIPTS = (*stock.LORA, replace(choice.generic("lora"), defaults=stock.RECENT_LORA))
+
+
+def read(folder: Folder, target: Target) -> Resume | None:
+    if model_files.are_all_it_loads(folder, target):
+        return None
+    lora = lora_files.find(folder)
+    if lora is None or (lora.weights and not lora.keys):
+        return None
+    model = lora_order.recognise(lora.tensors, target)
+    is_hooked = target.layout or folder.is_lone or any(name in folder.files for name in lora_files.OWN_FILES)
+    if lora.is_by_accelerate and not (is_hooked or _is_left_by_stock_script(lora, model, target)):
+        return None  # Without a hook, it is accelerate that loads it.
+    if not (folder.is_lone or target.libraries.at_least("diffusers", 0, 19)) and lora.weights:
+        raise UnsupportedError(
+            f"ckptfix can't judge {folder.path} for the LoRA scripts of {target.libraries.describe('diffusers')}; "
+            "upgrade, or give --python with a newer environment"
+        )
+    checkpoint = saved(folder, lora, model, target)
+    return Resume(checkpoint, target, _loader(checkpoint, lora, model, target), folder.reads_values)
+
+
+def _is_left_by_stock_script(lora: SavedLora, model: Model, target: Target) -> bool:
+    if target.setup:
+        return target.setup.has_load_hook and not any(key.prefix for key in lora.keys.values())
+    if target.command or model.family not in (stock.SD, stock.SDXL):
+        return choice.named(target) in stock.LORA
+    # With PEFT's keys, it is what any script saves that adds an adapter and has no hooks.
+    is_from_before_peft = all(lora_order.predates_peft(key) and not key.prefix for key in lora.keys.values())
+    return is_from_before_peft and lora_adapters.is_stock(adapter.describe(lora.tensors, {}), model.family)
+
+
+def saved(
+    folder: Folder, lora: SavedLora, model: Model, target: Target, naming: state.Naming | None = None
+) -> Checkpoint:
+    described = adapter.describe({n: t for n, t in lora.tensors.items() if not keys.is_surplus(n)}, lora.settings)
+    variant = "DoRA" if described.is_dora else "rsLoRA" if described.is_stabilized else "LoRA"
+    checkpoint = state.read(
+        folder,
+        model.family.replace("LoRA", variant) if lora.weights else "no usable weights",
+        lora.weights,
+        naming
+        or (
+            lambda optimizer: lora_order.with_names(
+                optimizer, lora, model, target.libraries, folder.reads_values, choice.knows_script(target)
+            )
+        ),
+    )
+    return replace(checkpoint, spare_weights=lora.spares, adapter=described if described.ranks else None)
+
+
+def clues(checkpoint: Checkpoint, lora: SavedLora, family: str) -> Clues:
+    described = checkpoint.adapter
+    if described is None:
+        return Clues(family)
+    options = {
+        stock.TEXT: any(map(keys.is_text_encoder, described.ranks)),
+        stock.DORA: described.is_dora,
+        stock.RSLORA: described.is_stabilized,
+    }
+    used = frozenset(option for option, is_used in options.items() if is_used)
+    return Clues(
+        family=family,
+        used=used | script_flags.optimizer_options(checkpoint.optimizers.get(state.OPTIMIZER)),
+        is_stock=lora_adapters.is_stock(described, family) and all(name.part in keys.PARTS for name in lora.tensors),
+        components=len(described.ranks),
+        groups=script_flags.saved_groups(checkpoint),
+        # DreamBooth SDXL had a single group up to 0.23.1, as its text-to-image sibling still has.
+        may_be_ungrouped=any(map(lora_order.predates_peft, lora.keys.values())),
+    )
+
+
+def _loader(checkpoint: Checkpoint, lora: SavedLora, model: Model, target: Target) -> Loader:
+    placed = [name for name in lora.tensors if not keys.is_surplus(name)]
+    order = model.order(placed, target.libraries) or tuple(placed)
+    chosen = choice.choose(
+        SCRIPTS, clues(checkpoint, lora, model.family), target if placed else Target(target.libraries)
+    )
+    flattened = {key.name.component for key in lora.keys.values() if not key.has_text_model}
+
+    def has_text_model(name: Name) -> bool:
+        if model.family == OTHER and name.component == "text_encoder":  # Its class is unknown, and so is its spelling.
+            return name.component not in flattened
+        return lora_files.wants_text_model(name.component, model.family, target.libraries)
+
+    def key(name: Name) -> str:
+        return keys.spell(name, text_model=has_text_model(name)) if name.part in keys.PARTS else str(name)
+
+    return Loader(
+        choice=chosen,
+        gate=state.OPTIMIZER,
+        method=Method.LORA,
+        weights={name: WantedWeight(lora_files.WEIGHTS, key(name)) for name in order},
+        trained=frozenset(order),
+        reception={
+            weight: lora_files.reception(parsed, has_text_model(parsed.name), target.libraries)
+            for weight in lora.weights
+            if (parsed := lora.keys.get(weight.key))
+        }
+        | {w: Reception.IGNORED for w in lora.weights if w.name and w.key not in lora.keys and w.key != key(w.name)},
+        opens=lora_files.opened_by_loader(checkpoint.listing),
+        adapters=lora_adapters.wanted(checkpoint.adapter, chosen, target) if checkpoint.adapter else {},
+        optimizers=(script_flags.wanted_optimizer(checkpoint, order, chosen, target),) if order else (),
+        precision=script_flags.precision(checkpoint, target),
+        casts_trained=True,
+        counts_steps=True,
+        scaler_file=state.SCALER,
+        random_state_file=state.RANDOM_STATE,
+        assumptions=tuple(_assumptions(checkpoint, model, chosen, target)) if order else (),
+        sources=dict.fromkeys(_proved(checkpoint, lora, model, has_text_model, target), Source.FILES),
+        may_be_stock=_is_dated(lora) or all(weight.file in lora_files.OWN_FILES for weight in lora.weights),
+    )
+
+
+def _is_dated(lora: SavedLora) -> bool:
+    """Return whether the keys are in a spelling that only diffusers' releases before PEFT wrote."""
+    return any(map(lora_order.predates_peft, lora.keys.values()))
+
+
+def _proved(
+    checkpoint: Checkpoint, lora: SavedLora, model: Model, has_text_model: Callable[[Name], bool], target: Target
+) -> Iterator[Fact]:
+    """Yield the facts that hold for any script on the target's libraries."""
+    if _is_dated(lora):
+        yield from (Fact.KEYS, Fact.WRAPPERS)
+        if not choice.is_own_script(target):
+            yield from (Fact.SCRIPT, Fact.REGISTERED)
+    in_encoders = (key for key in lora.keys.values() if key.name.module.startswith("encoder."))
+    is_as_diffusers_saves = all(key.prefix == f"{key.name.component}." for key in lora.keys.values())
+    if is_as_diffusers_saves and any(key.has_text_model != has_text_model(key.name) for key in in_encoders):
+        yield Fact.KEYS
+    for name in checkpoint.files.keys() & set(lora_files.OWN_FILES):
+        if isinstance(checkpoint.files[name].content, Safetensors) != (name == lora_files.WEIGHTS):
+            yield Fact.KEYS  # The script's own file is damaged, or in a format that no loader takes under that name.
+    # Other models have the order that Flux had before diffusers 0.35, but none has its order of today.
+    saved = checkpoint.optimizers.get(state.OPTIMIZER)
+    if model.is_certain or (saved and saved.names == model.order(lora.tensors, Libraries({}))):
+        yield Fact.ORDER
+
+
+def _assumptions(checkpoint: Checkpoint, model: Model, chosen: Choice, target: Target) -> Iterator[str]:
+    yield from script_flags.assumptions(checkpoint, chosen, target, "as diffusers' own LoRA scripts do")
+    if model.family in (stock.FLUX, stock.SD3) and not model.is_certain:
+        yield f"The model is {model.family.split()[0]}, as its layers' names suggest (else give --layout lora)."
+    if checkpoint.adapter and target.lora_alpha is None and not checkpoint.adapter.alphas:
+        alpha = "the script's alpha" if chosen.is_custom else "alpha = rank"
+        yield f"It was trained with {alpha}, which no file records (else give --lora-alpha)."
+    if target.command is None and any(re.fullmatch(model_files.BY_ACCELERATE, w.file) for w in checkpoint.weights):
+        yield "It is not from a script of your own that has no load hook (else give --layout accelerate)."
+
+
+LAYOUT = Layout("LoRA and DoRA runs", SCRIPTS, read)

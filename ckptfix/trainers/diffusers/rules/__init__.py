@@ -1,0 +1,1 @@
+"""The defects that only diffusers' example scripts have."""

@@ -1,0 +1,123 @@
+"""What the script's source, the hook's record and the tracker's logs add to the target that the user stated."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from ckptfix import targets
+from ckptfix.core.checkpoint import Certainty
+from ckptfix.core.target import Base, Command, Launch, Precision, Resume, Target
+from ckptfix.formats import values
+from ckptfix.saves.tracker_logs import Start
+from ckptfix.store import record
+from ckptfix.targets import diffusers_scripts as stock
+from ckptfix.targets.scripts import script_text
+
+# Other defaults, such as an output folder's, say nothing of what is built.
+_DEFAULTED = re.compile(r"rank|lora_alpha|optimizer|learning_rate|text_encoder_lr|adam_\w+|lr_(scheduler|warmup_steps)")
+_TRANSFORMER = re.compile(r"\w+Transformer\w*Model")
+
+
+def with_script(target: Target, folder: Path) -> Target:
+    """Add the defaults in the script's source to its command, and name the transformer if anything tells its class."""
+    command = target.command
+    text = script_text.read(command) if command else None
+    if command and text and not target.setup:
+        has_config = any(flag in ("config", "config_file", "config_path", "cfg") for flag in command.flags)
+        defaults = {flag: value for flag, value in text.defaults.items() if _DEFAULTED.fullmatch(flag)}
+        if "lora_rank" in text.defaults:  # Beside it, `rank` is that of the process.
+            defaults["rank"] = text.defaults["lora_rank"]
+        numbers = {flag: value for flag, value in defaults.items() if _is_usable(flag, value) and not has_config}
+        flags = {flag: value for flag, value in {**numbers, **command.flags}.items() if flag not in text.fixed}
+        command = replace(command, flags=flags)
+    saved = record.read(folder)
+    claims = (
+        [target.base.transformer] if target.base and target.base.transformer else [],
+        [model.kind for model in saved.setup.models if _TRANSFORMER.fullmatch(model.kind)] if saved else [],
+        [name for name in text.names if _TRANSFORMER.fullmatch(name)] if text else [],
+    )
+    transformer = next((classes[0] for classes in claims if len(set(classes)) == 1), None)
+    return replace(target, command=command, script_text=text, transformer=transformer)
+
+
+def _is_usable(flag: str, value: str) -> bool:
+    """Scripts use a default of 0 or -1 for a rank or an alpha that they work out later."""
+    if flag in ("optimizer", "lr_scheduler"):
+        return True
+    number = _number(value)
+    return number is not None and (number > 0 or (number == 0 and flag not in ("rank", "lora_alpha")))
+
+
+def _number(text: str | None) -> float | None:
+    try:
+        return values.number(float(text or ""))
+    except ValueError:
+        return None
+
+
+def with_start(target: Target, start: Start) -> Target:
+    """Add the alpha that the run was trained with. Without a command, add its base and precision too."""
+    alpha = _number(start.flags.get("lora_alpha"))
+    if target.lora_alpha is None and alpha and 0 < alpha < 1e18 and "use_rslora" not in start.flags:
+        target = replace(target, lora_alpha=alpha)
+    if target.command:
+        return target
+    if target.precision is None and start.flags.get("mixed_precision") == Precision.FP16.value:
+        target = replace(target, precision=Precision.FP16)
+    if target.base is None and (base := _local_base(start)):
+        target = replace(target, base=base, transformer=base.transformer or target.transformer)
+    return target
+
+
+def logged_base(start: Start) -> str | None:
+    """Return the base as it can be named from here. A relative path was relative to where the run was started."""
+    location = start.flags.get("pretrained_model_name_or_path")
+    output = Path(start.flags.get("output_dir") or "").parts
+    run = start.file.parents[3]
+    if location and output and run.parts[-len(output) :] == output and len(run.parts) > len(output):
+        beside = run.parents[len(output) - 1] / location
+        if beside.is_dir() and beside.resolve() != Path(location).resolve():
+            return str(beside)
+    return location
+
+
+def _local_base(start: Start) -> Base | None:
+    """A Hub id is left out, since the network is used only for one that the user typed."""
+    location = logged_base(start)
+    if not (location and Path(location).is_dir()):
+        return None
+    options = targets.TargetOptions(base=location, base_variant=start.flags.get("variant"))
+    return targets.resolve(options).base
+
+
+def logged_targets(target: Target, start: Start) -> Iterator[Target]:
+    """Yield a target for each stock script that logs under this tracker's name."""
+    base = (start.flags.get("pretrained_model_name_or_path") or "").lower()
+    for script in stock.ALL:
+        # People copy Flux's script for other models with the same layer names, and keep the tracker's name.
+        is_other_model = script.family == stock.FLUX and not (target.transformer or "flux" in base)
+        if start.tracker in stock.TRACKERS.get(script.layout, ()) and not is_other_model:
+            yield replace(target, command=Command(script.file, start.flags, Launch(), (script.file,), 0))
+
+
+def bears_out(logged: Resume, alone: Resume) -> bool:
+    """Return whether the files are what the stock script writes. A changed copy of it has the same tracker."""
+    chosen, script = logged.loader.choice, logged.target.command and logged.target.command.script
+    has_its_order = all(saved.certainty is not Certainty.UNKNOWN for saved in logged.checkpoint.optimizers.values())
+    has_another_order = not alone.loader.script.is_generic and any(
+        saved.certainty is Certainty.UNCHECKED for saved in alone.checkpoint.optimizers.values()
+    )
+    is_stock = script in chosen.script.files and not (chosen.is_custom or chosen.is_unusual)
+    fits = script in {
+        file
+        for other in (alone.loader.script, *alone.loader.choice.alike, *alone.loader.choice.rivals)
+        for file in other.files
+    }
+    has_objects = bool(alone.checkpoint.custom_objects)
+    return (
+        is_stock
+        and (fits or alone.loader.script.is_generic)
+        and has_its_order
+        and not (has_another_order or has_objects)
+    )

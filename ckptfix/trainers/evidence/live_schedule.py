@@ -1,0 +1,60 @@
+"""Rebuild a lost scheduler from the live one, where the position that it had reached is known."""
+
+from dataclasses import replace
+
+from ckptfix.core.checkpoint import Optimizer
+from ckptfix.core.sources import Fact, Source
+from ckptfix.core.target import Method, Resume, WantedOptimizer
+from ckptfix.formats import values
+from ckptfix.rules.steps import counters
+from ckptfix.targets import choice
+from ckptfix.targets.live_setup import LiveSetup, Replay, Schedule, ScheduleClues
+
+
+def applied(resume: Resume) -> Resume:
+    """State whether the schedule is known, and start a rebuilt optimizer at the rate that the schedule had reached."""
+    loader, optimizers, is_known = resume.loader, [], True
+    for wanted in loader.optimizers:
+        schedule = rebuilt(resume, wanted)
+        if schedule and len(schedule.rates) == len(wanted.settings):
+            settings = tuple({**group, "lr": rate} for group, rate in zip(wanted.settings, schedule.rates, strict=True))
+            optimizers.append(replace(wanted, settings=settings))
+        else:
+            optimizers.append(wanted)
+        if can_replay(resume, wanted) and schedule is None:
+            is_known = False
+    sources = {**loader.sources, Fact.SCHEDULE: Source.PROCESS if is_known else Source.GUESS}
+    return replace(resume, loader=replace(loader, optimizers=tuple(optimizers), sources=sources))
+
+
+def can_replay(resume: Resume, wanted: WantedOptimizer) -> bool:
+    """Return whether this optimizer's scheduler is lost, and the process has one to rebuild it from."""
+    is_lost = wanted.scheduler_file is not None and not counters.scheduler(resume.checkpoint, wanted)
+    is_readable = wanted.scheduler_file in resume.checkpoint.schedulers
+    file = resume.checkpoint.files.get(wanted.scheduler_file or "")
+    is_not_understood = wanted.scheduler_file in resume.checkpoint.listing and not (file and file.damage)
+    return is_lost and not is_readable and not is_not_understood and _replay(resume, wanted) is not None
+
+
+def rebuilt(resume: Resume, wanted: WantedOptimizer) -> Schedule | None:
+    replay, steps = _replay(resume, wanted), counters.steps_taken(resume.checkpoint, wanted)
+    if replay is None or steps is None or not can_replay(resume, wanted):
+        return None
+    saved = resume.checkpoint.optimizers.get(wanted.file)
+    is_stepped_each_time = resume.loader.method is Method.TRAINER or not choice.is_own_script(resume.target)
+    return replay(ScheduleClues(steps, is_stepped_each_time, _rates(saved, "initial_lr"), _rates(saved, "lr")))
+
+
+def _replay(resume: Resume, wanted: WantedOptimizer) -> Replay | None:
+    setup = resume.target.setup
+    replays = setup.replays if isinstance(setup, LiveSetup) else ()
+    by_file = {resume.loader.state_file("optimizer", index): replay for index, replay in enumerate(replays)}
+    return by_file.get(wanted.file)
+
+
+def _rates(saved: Optimizer | None, key: str) -> tuple[float, ...]:
+    """Return one for each group. An optimizer with no history may be a rebuilt one, whose rates tell nothing."""
+    if saved is None or not saved.state:
+        return ()
+    rates = [values.number(group.settings.get(key)) for group in saved.groups]
+    return () if None in rates else tuple(float(rate or 0) for rate in rates)

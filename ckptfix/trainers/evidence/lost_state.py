@@ -1,0 +1,197 @@
+"""Where a new optimizer or scheduler can take its contents from, when the saved one is absent or damaged."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from fractions import Fraction
+from itertools import islice
+
+from ckptfix.core.checkpoint import Checkpoint, Name, OptimizerKind, State
+from ckptfix.core.sources import Source
+from ckptfix.core.target import Command, Launch, Method, Resume, WantedOptimizer
+from ckptfix.formats import values
+from ckptfix.saves import accelerate_state as state
+from ckptfix.saves import save_order, script_flags, siblings, step_counts
+from ckptfix.saves.siblings import Sibling
+from ckptfix.saves.tracker_logs import Flags, Start
+from ckptfix.trainers.transformers import trainer_siblings
+
+_NEAREST = 3  # A run may have hundreds of checkpoints.
+_ADAM_FLAGS = {"adam_beta1", "adam_beta2", "adam_epsilon", "adam_weight_decay"}
+_OPTIMIZERS = ("adam", "adamw", "prodigy")
+_OTHER_OPTIMIZERS = {"RAdam", "NAdam", "Adamax", "Adafactor", "AdEMAMix", "Lion", "SGD", "RMSprop", "AdamWScheduleFree"}
+# Some optimizers keep part of their history among their settings. Only Prodigy's is known well enough to start again.
+_HISTORY = {"k", "step", "weight_sum", "lr_max", "train_mode"}
+# The schedulers that keep nothing but their position and their settings, each by a key that it has.
+_POSITIONAL = {"lr_lambdas", "gamma", "T_max", "total_iters", "_schedule_phases"}
+_DIFFUSERS_SCHEDULES = re.compile(r"linear|cosine(_with_restarts)?|polynomial|(piecewise_)?constant(_with_warmup)?")
+
+
+def states_optimizer(resume: Resume, wanted: WantedOptimizer, flags: Flags) -> bool:
+    """Return whether the flags of a script that ckptfix doesn't know give all that its optimizer was built with."""
+    rates = resume.checkpoint.schedulers.get(wanted.scheduler_file or "", {}).get("base_lrs")
+    text = resume.target.script_text
+    names, fixed = (text.names, text.fixed) if text else (frozenset[str](), frozenset[str]())
+    return (
+        flags.keys() - fixed >= _ADAM_FLAGS
+        and ("optimizer" in flags or names.isdisjoint(_OTHER_OPTIMIZERS))
+        and (flags.get("optimizer") or "adamw").lower() in _OPTIMIZERS
+        and not any(re.search("fused|amsgrad|lora_?plus", word) for word in (*flags, *names))
+        and (not isinstance(rates, list) or len(rates) == len(wanted.groups))
+    )
+
+
+def states_schedule(flags: Flags) -> bool:
+    """Return whether the flags are those of diffusers' `get_scheduler`, whose schedules advance at every step."""
+    return "lr_warmup_steps" in flags and bool(_DIFFUSERS_SCHEDULES.fullmatch(flags.get("lr_scheduler") or ""))
+
+
+def optimizer_from_run(resume: Resume, wanted: WantedOptimizer, start: Start | None) -> WantedOptimizer | None:
+    """Return the optimizer that a checkpoint beside this one has, or else the one that the logged arguments give."""
+    usable = (
+        (sibling, saved)
+        for sibling in _siblings(resume, start)
+        if (saved := sibling.read(wanted.file, state.optimizer)) and _can_be_copied(saved, resume.checkpoint, wanted)
+    )
+    nearest = list(islice(usable, _NEAREST))
+    # Checkpoints that disagree are of several runs, and nothing tells which is this one's.
+    if nearest and all(_lasting(saved) == _lasting(nearest[0][1]) for _, saved in nearest):
+        return _like(*nearest[0], wanted)
+    if start is None or not states_optimizer(resume, wanted, start.flags):
+        return None
+    command = Command(resume.loader.script.file, start.flags, Launch(), (), 0)
+    chosen = replace(resume.loader.choice, is_custom=True)
+    kind = script_flags.optimizer_kind(chosen, command, None)
+    settings = (script_flags.group_settings(chosen.script, command, kind, i > 0) for i in range(len(wanted.groups)))
+    return replace(wanted, kind=kind, settings=tuple(settings), source=f"from {start.label}")
+
+
+def shows_other_optimizer(resume: Resume, wanted: WantedOptimizer, start: Start | None) -> bool:
+    """Return whether a checkpoint beside this one was trained with another kind of optimizer than the wanted one."""
+    nearest = (sibling.read(wanted.file, state.optimizer) for sibling in islice(_siblings(resume, start), _NEAREST))
+    return any(saved and saved.kind is not wanted.kind and any(slot.state for slot in saved.slots) for saved in nearest)
+
+
+def _siblings(resume: Resume, start: Start | None) -> Iterator[Sibling]:
+    """The Trainer's arguments tell another attempt in the same folder, and so does the time of a fresh start."""
+    is_trainers = resume.loader.method is Method.TRAINER
+    began = start.began if start and start.is_fresh else 0.0
+    every = trainer_siblings.of(resume.checkpoint) if is_trainers else siblings.of_same_run(resume.checkpoint)
+    return (sibling for sibling in every if save_order.written(sibling.path) >= began)
+
+
+def _lasting(saved: state.SavedOptimizer) -> list[object]:
+    """Return the settings that no schedule changes."""
+    keys = ("initial_lr", "weight_decay", "eps")
+    numbers = [values.number(group.get(key)) for group in saved.groups for key in keys]
+    betas = [group.get("betas") for group in saved.groups if "max_momentum" not in group]
+    return [saved.kind, *numbers, *(list(map(values.number, pair)) for pair in betas if isinstance(pair, tuple | list))]
+
+
+def _can_be_copied(saved: state.SavedOptimizer, checkpoint: Checkpoint, wanted: WantedOptimizer) -> bool:
+    """One with no history may have been rebuilt on a guess itself. Plain SGD never has any."""
+    rates = checkpoint.schedulers.get(wanted.scheduler_file or "", {}).get("base_lrs")
+    first_rates = [values.number(group.get("initial_lr")) for group in saved.groups]
+    return (
+        (any(slot.state for slot in saved.slots) or saved.kind is OptimizerKind.SGD)
+        and not saved.extra
+        and (saved.kind is OptimizerKind.PRODIGY or _HISTORY.isdisjoint(saved.groups[0]))
+        and (not isinstance(rates, list) or list(map(values.number, rates)) == first_rates)
+    )
+
+
+def _like(sibling: Sibling, saved: state.SavedOptimizer, wanted: WantedOptimizer) -> WantedOptimizer:
+    sizes = [len(group["params"]) for group in saved.groups]
+    groups = wanted.groups
+    if sizes != [len(group) for group in groups]:
+        groups = tuple(tuple(Name("", "", f"slot {slot}") for slot in group["params"]) for group in saved.groups)
+    settings = []
+    for group in saved.groups:
+        copied = {key: value for key, value in group.items() if key not in ("params", "d_hat", "d_denom")}
+        if saved.kind is OptimizerKind.PRODIGY:
+            copied |= {"d": copied["d0"], "d_max": copied["d0"], "d_numerator": 0.0, "k": 0}
+        settings.append(copied)
+    scheduler_file: str | None = wanted.scheduler_file or wanted.file.replace("optimizer", "scheduler")
+    if not (sibling.path / (scheduler_file or "")).exists():
+        scheduler_file = wanted.scheduler_file if "initial_lr" in saved.groups[0] else None
+    return WantedOptimizer(
+        wanted.file, scheduler_file, saved.kind, groups, tuple(settings), f"as in {sibling.path.name}"
+    )
+
+
+def scheduler_from_run(resume: Resume, wanted: WantedOptimizer, start: Start | None) -> tuple[WantedOptimizer, Source]:
+    """Take the scheduler of a checkpoint beside this one, if it is of a kind that can be moved to this step.
+
+    The source is RUN if that settles the schedule, and FILES if it only shows that the run saved a scheduler.
+    """
+    checkpoint, source = resume.checkpoint, Source.GUESS
+    saved = checkpoint.optimizers.get(wanted.file)
+    # A rebuilt optimizer has the settings in `wanted`.
+    groups = [group.settings for group in saved.groups] if saved else wanted.settings
+    nearest = islice(_siblings(resume, start), _NEAREST)
+    read = ((sibling, sibling.read(wanted.scheduler_file or "", state.scheduler)) for sibling in nearest)
+    found = [(sibling, one) for sibling, one in read if one is not None and not _has_other_rates(one, groups)]
+    for sibling, scheduler in found:
+        wanted, source = replace(wanted, is_scheduler_lost=True), Source.FILES
+        is_positional = not _POSITIONAL.isdisjoint(scheduler) and "_schedulers" not in scheduler
+        if save_order.optimizer_steps(sibling.path):
+            position = _position(checkpoint, sibling, scheduler, wanted)
+        else:
+            position = _position_by_names(checkpoint, {other.number: one.get("last_epoch") for other, one in found})
+        if is_positional and position and ("lr_lambdas" in scheduler or saved):
+            moved = {**scheduler, "last_epoch": position, "_step_count": position + 1}
+            rates = {"_last_lr": [group.get("lr") for group in groups]} if saved else {}
+            return replace(wanted, scheduler=moved | rates), Source.RUN
+    return wanted, source
+
+
+def _has_other_rates(scheduler: State, groups: Sequence[State]) -> bool:
+    rates, first_rates = scheduler.get("base_lrs"), [values.number(group.get("initial_lr")) for group in groups]
+    return isinstance(rates, list) and None not in first_rates and list(map(values.number, rates)) != first_rates
+
+
+def _position_by_names(checkpoint: Checkpoint, positions: Mapping[int, object]) -> int | None:
+    """Return the position for a run whose optimizer has no count, given the others' by the number in their names.
+
+    Names may count from 0 or from 1, so it takes two other saves to know the pace, unless the names are the position.
+    """
+    number = siblings.number_in_name(checkpoint.path)
+    known = [(name, position) for name, position in positions.items() if isinstance(position, int)]
+    if number is None or not known:
+        return None
+    for pace in (1, max(len(checkpoint.random_states), 1)):  # accelerate advances it once for each process.
+        if all(position == pace * name > 0 for name, position in known) and (pace == 1 or known[0][0] > 1):
+            return pace * number
+    if len(known) < 2:
+        return None
+    (first, start), (second, end) = known[:2]
+    slope = Fraction(end - start, second - first)
+    here, *others = (start + slope * (name - first) for name in (number, *(name for name, _ in known)))
+    is_steady = slope > 0 and others == [position for _, position in known]
+    return int(here) if is_steady and here.denominator == 1 and here > 0 else None
+
+
+def _position(checkpoint: Checkpoint, sibling: Sibling, scheduler: State, wanted: WantedOptimizer) -> int | None:
+    """Return where the sibling's scheduler would be at this checkpoint, if it advances at every step.
+
+    A name may count steps, batches or epochs, and an optimizer may have been started again. So the position is carried
+    over by both, and is known where they agree.
+    """
+    position, number = scheduler.get("last_epoch"), siblings.number_in_name(checkpoint.path)
+    taken, theirs = save_order.optimizer_steps(checkpoint.path), save_order.optimizer_steps(sibling.path)
+    if wanted.file not in checkpoint.optimizers:
+        taken = None
+    if not (isinstance(position, int) and number and sibling.number):
+        return None
+    steps = theirs or sibling.number
+    if position != sibling.number and (position < steps or position % steps):
+        return None
+    by_name, rest = divmod(number * position, sibling.number)
+    skipped = step_counts.most_skipped(number, is_fp16=bool(checkpoint.scalers))
+    if taken and theirs == position and abs(by_name - taken) <= skipped:
+        return taken
+    if position == sibling.number >= steps and (taken or 0) <= number:
+        return number  # The name counts the scheduler's steps, whatever has become of the optimizer since.
+    if taken is None:  # Then only a name that counts steps can tell.
+        return by_name if not rest and steps == sibling.number else None
+    return by_name if not rest and by_name * steps == taken * position else None

@@ -1,0 +1,123 @@
+"""What the hook's record of a save adds to a reading of the files, for as long as those are unchanged."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+
+from ckptfix.core.checkpoint import Certainty, Checkpoint, Name
+from ckptfix.core.process import Parameter, Record
+from ckptfix.core.sources import Fact, Source
+from ckptfix.core.target import Libraries, Method, Resume, Target, WantedOptimizer
+from ckptfix.models import matching
+from ckptfix.models.optimizers.decide import Identity
+from ckptfix.saves import accelerate_state as state
+from ckptfix.saves import lora_adapters, script_flags
+from ckptfix.saves.folder import Folder
+from ckptfix.store import heirs
+from ckptfix.store import record as store
+from ckptfix.targets import choice
+from ckptfix.targets import diffusers_scripts as stock
+
+EVIDENCE = "the names that were recorded at the save"
+
+
+def applied(resume: Resume, folder: Folder, read: Callable[[Target], Resume | None]) -> Resume:
+    """`read` reads the same folder for another target."""
+    checkpoint, record = resume.checkpoint, store.read(folder.path)
+    if record is None:
+        return resume
+    unchanged = {name for name in record.files if store.is_unchanged(record, name, folder.files)}
+    last = resume.loader.gate if resume.loader.method is Method.TRAINER else state.RANDOM_STATE
+    if record.is_overwritten and last in unchanged:  # That is written last.
+        checkpoint = replace(checkpoint, overwritten=frozenset(record.files.keys() - unchanged))
+    models, saved = matching.of_setup(record.setup), checkpoint.model_tensors
+    places = {} if matching.twins(models, saved) else matching.match(models, saved)
+    if checkpoint.weights and unchanged.issuperset(weight.file for weight in checkpoint.weights):
+        checkpoint = _with_facts(checkpoint, record, places)
+        if (
+            resume.loader.method is Method.TRAINER and resume.checkpoint.processes
+        ):  # Its own files tell, after `set` too.
+            checkpoint = replace(checkpoint, processes=resume.checkpoint.processes)
+        elif not _has_its_processes(checkpoint, record, folder):
+            checkpoint = replace(checkpoint, processes=None)
+    resume = replace(resume, checkpoint=checkpoint)
+    names = {place: name for name, place in places.items() if place.shape == saved[name].shape}
+    for index, optimizer in enumerate(record.setup.optimizers):
+        file = resume.loader.state_file("optimizer", index)
+        order = tuple(names[parameter] for parameter in optimizer.parameters if parameter in names)
+        own = checkpoint.optimizers.get(file)
+        is_recorded = file in unchanged or heirs.descends(folder.path, record, file, folder.files)
+        if own and is_recorded and len(set(order)) == len(optimizer.parameters) == len(own.names):
+            resume = _with_order(resume, file, order, record, read)
+    return _with_alphas(resume)
+
+
+def _has_its_processes(checkpoint: Checkpoint, record: Record, folder: Folder) -> bool:
+    """`set --num-processes` moves the scheduler, or adds random states."""
+    schedulers = record.files.keys() & checkpoint.schedulers.keys()
+    is_unmoved = all(heirs.descends(folder.path, record, file, folder.files) for file in schedulers)
+    return is_unmoved and len(checkpoint.random_states) <= record.processes
+
+
+def _with_facts(checkpoint: Checkpoint, record: Record, places: Mapping[Name, Parameter]) -> Checkpoint:
+    models = {name.component: record.setup.models[p.model] for name, p in places.items() if p.model is not None}
+    alphas = {component: model.alpha for component, model in models.items() if model.alpha}
+    adapter = checkpoint.adapter
+    if adapter:
+        is_stabilized = adapter.is_stabilized or any(model.lora.get("use_rslora") for model in models.values())
+        adapter = replace(adapter, alphas={**alphas, **adapter.alphas}, is_stabilized=is_stabilized)
+    return replace(checkpoint, adapter=adapter, base=record.base, processes=record.processes)
+
+
+def _with_alphas(resume: Resume) -> Resume:
+    """Where the script's alpha is only taken to be the run's, it is the recorded one."""
+    saved, loader, command = resume.checkpoint.adapter, resume.loader, resume.target.command
+    if saved is None or not saved.alphas:
+        return resume
+    is_own = loader.choice.is_custom or (command is None and "lora_alpha" in loader.script.options)
+    adapters = dict(loader.adapters)
+    if is_own and not (command and "lora_alpha" in command.flags):
+        adapters = {c: replace(own, alpha=saved.alphas.get(c, own.alpha)) for c, own in adapters.items()}
+    elif loader.choice.is_custom and command and saved.is_stabilized and stock.RSLORA not in command.flags:
+        adapters = lora_adapters.wanted(saved, loader.choice, resume.target)  # Only the record showed rsLoRA.
+    assumptions = tuple(text for text in loader.assumptions if "--lora-alpha" not in text)
+    return replace(resume, loader=replace(loader, adapters=adapters, assumptions=assumptions))
+
+
+def _with_order(
+    resume: Resume, file: str, order: tuple[Name, ...], record: Record, read: Callable[[Target], Resume | None]
+) -> Resume:
+    """A script that had an order of its own is taken to keep it. One that had its libraries' follows theirs."""
+    checkpoint, loader, target = resume.checkpoint, resume.loader, resume.target
+    saved = state.renamed(checkpoint.optimizers[file], Identity(Certainty.DECIDED, EVIDENCE, order))
+    checkpoint = replace(checkpoint, optimizers={**checkpoint.optimizers, file: saved})
+    wanted = next((own for own in loader.optimizers if own.file == file), None)
+    if wanted is None:
+        return replace(resume, checkpoint=checkpoint)
+    was_stock = any(record.script in script.files for script in stock.ALL) and not choice.is_own_script(target)
+    is_stock = was_stock or choice.named(target) is not None
+    today = _order(loader.optimizers, file)
+    follows = set(today) == set(order) and (is_stock or order in (today, _order_then(record, target, file, read)))
+    if is_stock and follows:
+        groups = wanted.groups
+    else:
+        position = {name: index for index, name in enumerate(today if follows else order)}
+        groups = tuple(tuple(sorted(group.names, key=position.__getitem__)) for group in saved.groups)
+    if len(groups) != len(wanted.settings):
+        settings = script_flags.wanted_optimizer(checkpoint, order, loader.choice, target, file).settings
+        wanted = replace(wanted, settings=settings[:1] * len(groups))
+    optimizers = tuple(replace(wanted, groups=groups) if own.file == file else own for own in loader.optimizers)
+    chosen = loader.choice if is_stock else replace(loader.choice, rivals=())
+    sources = {**loader.sources, Fact.ORDER: Source.PROCESS}
+    return replace(
+        resume, checkpoint=checkpoint, loader=replace(loader, optimizers=optimizers, choice=chosen, sources=sources)
+    )
+
+
+def _order_then(record: Record, target: Target, file: str, read: Callable[[Target], Resume | None]) -> tuple[Name, ...]:
+    libraries = Libraries(record.libraries)
+    then = read(replace(target, libraries=libraries)) if libraries != target.libraries else None
+    return _order(then.loader.optimizers, file) if then else ()
+
+
+def _order(optimizers: Iterable[WantedOptimizer], file: str) -> tuple[Name, ...]:
+    return tuple(name for own in optimizers if own.file == file for group in own.groups for name in group)

@@ -1,0 +1,193 @@
+"""The `*-state` folders of kohya's network scripts: accelerate's own files, with only the network, and a step."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from ckptfix.core.checkpoint import Adapter, Certainty, Checkpoint, Name, Optimizer, OptimizerKind, Weight
+from ckptfix.core.sources import Fact, Source
+from ckptfix.core.target import (
+    Choice,
+    Loader,
+    Reception,
+    Resume,
+    Target,
+    WantedAdapter,
+    WantedOptimizer,
+    WantedProgress,
+    WantedWeight,
+)
+from ckptfix.core.tensor import Tensor
+from ckptfix.formats import values
+from ckptfix.formats.detect import state_dict
+from ckptfix.models import kohya_keys
+from ckptfix.models.kohya_keys import COMPONENT
+from ckptfix.models.lora import adapter, leaks
+from ckptfix.models.optimizers import unordered
+from ckptfix.models.optimizers.decide import Candidate, Identity, identify
+from ckptfix.saves import accelerate_state as state
+from ckptfix.saves import model_files, script_flags, step_counts
+from ckptfix.saves.folder import Folder
+from ckptfix.targets import choice
+from ckptfix.trainers.interface import Layout
+
+NAME, STATE, STEP = "kohya", "train_state.json", "current_step"
+SCRIPT = replace(
+    choice.generic(NAME),
+    file="kohya's train_network.py",
+    family=NAME,
+    options=frozenset(),
+    defaults={"learning_rate": 2e-6, "adam_weight_decay": 1e-2},
+    spellings={"rank": "network_dim", "lora_alpha": "network_alpha"},
+)
+_MODELS = r"(pytorch_)?model(_\d+)?\.(safetensors|bin)"
+_KINDS = {
+    "adamw": OptimizerKind.ADAMW,
+    **dict.fromkeys(("adamw8bit", "pagedadamw8bit"), OptimizerKind.ADAMW_8BIT),
+}
+
+
+def read(folder: Folder, target: Target) -> Resume | None:
+    usable = ["model.safetensors"] * target.libraries.at_least("accelerate", 0, 25) + ["pytorch_model.bin"]
+    present = sorted(folder.names(_MODELS), key=lambda name: (name not in usable, name))
+    # Until 2024 the frozen models were saved too, ahead of the network.
+    network = next((name for name in present if _holds_network(folder, name)), None)
+    note = folder.use_json(STATE) if STATE in folder.files else None
+    is_noted = STATE in folder.files and (
+        folder.path.name.endswith("-state") or {STEP, "current_epoch"} == {*(note or ())}
+    )
+    if not (network or is_noted or target.layout):
+        return None
+    file = network or (present or usable)[0]
+    tensors = folder.use(file, model_files.tensors_of) or {}
+    weights = tuple(Weight(file, key, tensor, kohya_keys.name(key)) for key, tensor in tensors.items())
+    named = {weight.name: weight.tensor for weight in weights if weight.name}
+    trained = {name: tensor for name, tensor in named.items() if name.part != "alpha" and tensor.dtype.is_float}
+    described = _described(named)
+    kind = f"kohya {'LoRA' if described else 'network'}"
+    checkpoint = state.read(folder, kind, weights, lambda own: own.named(_identity(own, trained, folder.reads_values)))
+    checkpoint = replace(checkpoint, adapter=described, settings={} if note is None else {STATE: note})
+    checkpoint = replace(checkpoint, step=_step(checkpoint))
+    chosen, place = Choice(SCRIPT, is_custom=True), file if file in usable else usable[0]
+    loader = Loader(
+        choice=chosen,
+        gate=state.OPTIMIZER,
+        weights={w.name: WantedWeight(place, leaks.stripped(w.key)) for w in weights if w.name},
+        trained=frozenset(trained),
+        reception={weight: Reception.IGNORED for weight in weights if weight.key != leaks.stripped(weight.key)},
+        is_strict=True,
+        vital=frozenset([file]),
+        adapters=_adapters(described, target),
+        optimizers=(_wanted(checkpoint, trained, target),) if trained else (),
+        precision=script_flags.precision(checkpoint, target),
+        progress=WantedProgress(STATE, STEP, {}),
+        scaler_file=state.SCALER,
+        random_state_file=state.RANDOM_STATE,
+        assumptions=(
+            f"It is resumed by {SCRIPT.file} or a sibling, with --resume and the original flags.",
+            *script_flags.precision_assumption(checkpoint, target),
+        ),
+        sources=dict(_sources(target)),
+        may_be_stock=not _has_unread_settings(target),
+    )
+    # kohya's layers have names of their own, which can't be compared with a base's.
+    base = target.base and replace(target.base, shapes={})
+    return Resume(checkpoint, replace(target, base=base), loader, folder.reads_values)
+
+
+def _sources(target: Target) -> Iterator[tuple[Fact, Source]]:
+    """Only kohya and its forks write these keys, and they all build and load a network in the same way."""
+    yield from ((fact, Source.FILES) for fact in Fact if fact not in (Fact.OPTIMIZER, Fact.SCHEDULE))
+    if target.command and not _has_unread_settings(target):
+        yield from ((Fact.OPTIMIZER, Source.USER), (Fact.SCHEDULE, Source.USER))
+
+
+def _has_unread_settings(target: Target) -> bool:
+    unread = {"config_file", "optimizer_args", "lr_scheduler_type", "network_args"}
+    return target.command is not None and not unread.isdisjoint(target.command.flags)
+
+
+def _holds_network(folder: Folder, name: str) -> bool:
+    keys = state_dict(folder.peek(name).content)
+    return bool(keys) and all(map(kohya_keys.KEY.fullmatch, keys or ()))
+
+
+def _described(tensors: Mapping[Name, Tensor]) -> Adapter | None:
+    own = adapter.describe(tensors, {})
+    alphas = {values.number(tensor) for name, tensor in tensors.items() if name.part == "alpha"}
+    alpha = alphas.pop() if len(alphas) == 1 else None
+    return replace(own, alphas={COMPONENT: alpha} if alpha and alpha > 0 else {}) if own.ranks else None
+
+
+def _adapters(saved: Adapter | None, target: Target) -> dict[str, WantedAdapter]:
+    """The saved `alpha` is loaded, but the scale was worked out from the flag before that."""
+    if saved is None:
+        return {}
+    rank = max(saved.ranks[COMPONENT])
+    alpha = saved.alphas.get(COMPONENT, rank)
+    if command := target.command:
+        rank = int(command.number("network_dim", rank))
+        alpha = command.number("network_alpha", alpha) or rank
+    return {COMPONENT: WantedAdapter(rank, alpha, False, saved.modules[COMPONENT])}
+
+
+def _identity(saved: state.SavedOptimizer, trained: Mapping[Name, Tensor], use_numbers: bool) -> Identity:
+    slots = saved.slots
+    if not trained or saved.kind is OptimizerKind.OTHER:
+        reason = "ckptfix doesn't know this kind of optimizer" if trained else "the weights can't be read"
+        return Identity(Certainty.UNCHECKED, reason)
+    order, has_pairs = kohya_keys.order(trained), unordered.has_pairs(slots)
+    # More groups than components are for LoRA+, or for a rate by block, which both have another order.
+    is_usual = len(saved.groups) <= len(set(map(kohya_keys.owner, trained))) and len(slots) == len(trained)
+    if order and is_usual and (has_pairs or not any(slot.state for slot in slots)):
+        identity = identify(slots, trained, [Candidate(order)], use_numbers=use_numbers)
+        if identity.certainty.has_names and not unordered.is_systematic(identity.order, order):  # A fork's own.
+            return identity
+    reason = "ckptfix doesn't know the order of this network, or of these groups"
+    return unordered.check(slots, trained, reason, use_numbers=use_numbers and has_pairs)
+
+
+def _wanted(checkpoint: Checkpoint, trained: Mapping[Name, Tensor], target: Target) -> WantedOptimizer:
+    saved, flags = checkpoint.optimizers.get(state.OPTIMIZER), target.command.flags if target.command else {}
+    stated = (flags.get("optimizer_type") or "adamw8bit" * ("use_8bit_adam" in flags)).lower()
+    kind = saved.kind if saved and (saved.state or not stated) else _KINDS.get(stated or "adamw", OptimizerKind.OTHER)
+    groups = _groups(checkpoint, saved, kohya_keys.order(trained) or tuple(trained))
+    if kind is OptimizerKind.OTHER and not (saved and saved.kind is kind):
+        groups = ()
+    # A schedule-free optimizer has no scheduler.
+    is_free = saved and "initial_lr" not in saved.groups[0].settings and "train_mode" in saved.groups[0].settings
+    settings = script_flags.group_settings(SCRIPT, target.command, kind)
+    return WantedOptimizer(
+        state.OPTIMIZER, None if is_free else state.SCHEDULER, kind, groups, (settings,) * len(groups)
+    )
+
+
+def _groups(checkpoint: Checkpoint, saved: Optimizer | None, order: tuple[Name, ...]) -> tuple[tuple[Name, ...], ...]:
+    """Flags and releases group in many ways, so the run's own groups are kept."""
+    if saved and saved.certainty.has_names:
+        return tuple(tuple(filter(set(group.names).__contains__, order)) for group in saved.groups)
+    if saved and saved.certainty is Certainty.UNCHECKED:
+        return tuple(group.names for group in saved.groups)
+    number = script_flags.saved_groups(checkpoint)
+    for length in (2, 4, 0):  # The text encoders together, each on its own, and all in one.
+        groups: dict[str, list[Name]] = {}
+        for name in sorted(order, key=kohya_keys.owner):
+            groups.setdefault(kohya_keys.owner(name)[:length], []).append(name)
+        if number in (None, len(groups)):
+            return tuple(map(tuple, groups.values()))
+    return ()
+
+
+def _step(checkpoint: Checkpoint) -> int | None:
+    """kohya counts from its last resume, in the file and in the folder's name alike."""
+    recorded = step_counts.count_in(checkpoint.settings.get(STATE, {}), STEP)
+    taken, position = step_counts.optimizer_steps(checkpoint), step_counts.scheduler_steps(checkpoint)
+    match = re.search(r"-step([0-9]{1,18})-state$", checkpoint.path.name or checkpoint.path.resolve().name)
+    named = int(match[1]) if match and int(match[1]) >= (taken or 0) else None
+    # The scheduler advances once for each process. An optimizer that is behind may have been started again.
+    steps = (steps for steps in (recorded, named, taken) if steps and steps >= (taken or 0))
+    scheduled = next((own for own in steps if position and position % own == 0), position)
+    return step_counts.decide(recorded, named, taken, scheduled, is_fp16=state.SCALER in checkpoint.listing)
+
+
+LAYOUT = Layout("kohya's states", (SCRIPT,), read)

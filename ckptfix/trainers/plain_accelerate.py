@@ -1,0 +1,154 @@
+"""What `Accelerator.save_state` writes with no hooks: any number of models, optimizers and registered objects."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ckptfix.core.checkpoint import Checkpoint, Name, Weight
+from ckptfix.core.sources import Fact, Source
+from ckptfix.core.target import Choice, Libraries, Loader, Reception, Resume, Target, WantedAverage, WantedWeight
+from ckptfix.core.wording import count
+from ckptfix.formats import derived
+from ckptfix.models import model_keys
+from ckptfix.models.architectures import CLIP
+from ckptfix.models.lora import adapter, leaks
+from ckptfix.saves import accelerate_state as state
+from ckptfix.saves import averages, lora_adapters, lora_files, model_files, model_order, script_flags, siblings
+from ckptfix.saves.folder import Folder
+from ckptfix.saves.model_files import Model
+from ckptfix.targets import choice
+from ckptfix.targets import diffusers_scripts as stock
+from ckptfix.targets.choice import Clues
+from ckptfix.trainers.interface import Layout
+
+_BIN = "accelerate-bin"
+_EXPORTS = r"(pytorch_lora_weights|adapter_model)\.(safetensors|bin)"
+SCRIPTS = (choice.generic(_BIN), choice.generic("accelerate"))
+
+
+def read(folder: Folder, target: Target) -> Resume | None:
+    has_lora_file = any(name in folder.files for name in lora_files.OWN_FILES)
+    if has_lora_file and not (target.layout or model_files.are_all_it_loads(folder, target)):
+        return None
+    found = saved_models(folder, target)
+    has_average_folder = False
+    if not found and target.layout:
+        subfolders = model_files.pretrained(folder)
+        found = [model for model in subfolders if not averages.is_average(model)]
+        has_average_folder = len(found) < len(subfolders)
+    if not (found or siblings.lost_model(folder.path, folder.files)):
+        return None
+    listed = averages.of_list(folder, found, "ema")
+    others = state.loose_tensors(folder)
+    checkpoint = state.read(
+        folder,
+        f"accelerate state of {count(len(found), 'model')}" if found else "accelerate state",
+        tuple(weight for model in [*found, *(listed[1:] if listed else ())] for weight in model.weights),
+        lambda saved: model_order.with_names(saved, found, others, is_stock=False, use_numbers=folder.reads_values),
+    )
+    described = adapter.describe(model_order.lora_tensors(found), {})
+    checkpoint = replace(
+        checkpoint,
+        average=listed and listed[0],
+        indexes=model_files.indexes(found),
+        adapter=described if described.ranks else None,
+    )
+    if not folder.path.name.startswith("checkpoint-"):  # accelerate's own names count saves, and others count epochs.
+        checkpoint = replace(checkpoint, step=None)
+
+    chosen = choice.choose(SCRIPTS, Clues(checkpoint.kind, groups=script_flags.saved_groups(checkpoint)), target)
+    # Its flags are its own, but a script that loads this way has no place for an EMA's folder.
+    file = target.command.script if target.command and not target.libraries.at_least("diffusers", 0, 13) else None
+    script = replace(chosen.script, file=file or chosen.script.file, options=frozenset({stock.OPTIMIZER}))
+    chosen = replace(chosen, script=script, used=frozenset({stock.EMA} if has_average_folder else ()))
+    optimizers = model_order.wanted_optimizers(checkpoint, found, chosen, target, counts_steps=False)
+    is_named = all(saved.certainty.has_names for saved in checkpoint.optimizers.values())
+    in_groups = frozenset(name for wanted in optimizers for group in wanted.groups for name in group)
+    loader = strict_loader(checkpoint, found, chosen, target)
+    loader = replace(
+        loader,
+        weights={
+            **loader.weights,
+            **{w.name: WantedWeight(w.file, w.key) for w in (listed[1].weights if listed else ()) if w.name},
+        },
+        trained=in_groups if is_named else _maybe_trained(found),
+        registered=frozenset(folder.names(state.CUSTOM)),
+        unread=frozenset(folder.names(_EXPORTS) if described.ranks else ()),
+        average=_average(checkpoint, found, target.libraries),
+        optimizers=optimizers,
+        adapters=lora_adapters.as_saved(described, chosen, target),
+        assumptions=(*loader.assumptions, *model_order.assumptions(checkpoint, found)),
+    )
+    return Resume(checkpoint, target, loader, folder.reads_values)
+
+
+def saved_models(folder: Folder, target: Target) -> list[Model]:
+    return model_files.by_accelerate(folder, prefers_bin=_needs_bin(target))
+
+
+def strict_loader(checkpoint: Checkpoint, found: Sequence[Model], chosen: Choice, target: Target) -> Loader:
+    """accelerate loads each model from one file, which must have exactly the model's keys."""
+    weights: dict[Name, WantedWeight] = {}
+    redundant, wanted_buffers = set(), []
+    for number, model in enumerate(found):
+        is_numbered = re.fullmatch(r"model(_\d+)?", model.component)  # Modules with no tensors leave gaps.
+        stem = model.component if is_numbered else f"model_{number}" if number else "model"
+        usable = [f"{stem}.safetensors"] * (not _needs_bin(target)) + [f"pytorch_{stem}.bin"]
+        file = model.files[0] if model.files[0] in usable else usable[0]
+        positions = Name(model.component, "embeddings", "position_ids")
+        is_clip = model.architecture is CLIP
+        spellings = model_keys.spellings([*model.tensors, *[positions] * is_clip], target.libraries)
+        weights |= {name: WantedWeight(file, spellings[name]) for name in model.tensors}
+        if is_clip and target.libraries.at_least("transformers", 4, 31):
+            redundant.add(positions)
+            weights.pop(positions, None)
+        elif is_clip and positions not in model.tensors:
+            table = model.tensors.get(Name(model.component, model_keys.POSITIONS, "weight"))
+            length = table.shape[0] if table and table.shape else 0
+            wanted_buffers.append(
+                Weight(file, spellings[positions], derived.positions(min(length, 1 << 20)), positions)
+            )
+    return Loader(
+        choice=chosen,
+        gate=state.OPTIMIZER,
+        weights=weights,
+        reception={
+            weight: Reception.LEAKED if leaks.stripped(weight.key) == place.key else Reception.IGNORED
+            for weight in checkpoint.weights
+            if weight.name and (place := weights.get(weight.name)) and weight.key != place.key
+        },
+        is_strict=True,
+        vital=frozenset(file for model in found for file in model.files),
+        redundant=frozenset(redundant),
+        derived=tuple(wanted_buffers),
+        precision=script_flags.precision(checkpoint, target),
+        scaler_file=state.SCALER,
+        random_state_file=state.RANDOM_STATE,
+        assumptions=tuple(script_flags.assumptions(checkpoint, chosen, target, "with accelerate's load_state alone")),
+        # The model's own keys are the only ones that load, and slots have names only in an order that a release had.
+        sources={Fact.KEYS: Source.FILES, Fact.ORDER: Source.FILES},
+    )
+
+
+def _needs_bin(target: Target) -> bool:
+    return target.layout == _BIN or not target.libraries.at_least("accelerate", 0, 25)
+
+
+def _maybe_trained(found: Sequence[Model]) -> frozenset[Name]:
+    """Beside a LoRA, the rest is frozen."""
+    every = model_order.parameters(found)
+    return frozenset([name for name in every if "lora" in name.module] or every)
+
+
+def _average(checkpoint: Checkpoint, found: Sequence[Model], libraries: Libraries) -> WantedAverage | None:
+    saved = checkpoint.average
+    if saved is None:
+        return None
+    orders = (
+        tuple(n._replace(component=saved.component) for n in model_order.order([m], libraries) or ()) for m in found
+    )
+    order = next((order for order in orders if order and set(order) == set(saved.listed)), ())
+    return WantedAverage(saved.component, saved.file, averages.corrected(saved), None, (), order)
+
+
+LAYOUT = Layout("accelerate's own folders", SCRIPTS, read)

@@ -1,0 +1,183 @@
+"""A folder of checkpoints, and what `--resume_from_checkpoint latest` makes of it."""
+
+import math
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from ckptfix.core.wording import listed
+from ckptfix.immutable import immutable
+from ckptfix.saves import other_saves, save_order
+from ckptfix.saves.accelerate_state import OPTIMIZER, STATE_FILES
+from ckptfix.saves.save_order import UnorderedError as UnorderedError
+from ckptfix.trainers.transformers import trainer_state
+
+_OWN_NAME = re.compile(r"(|.*(?:step|epoch|ckpt|checkpoint|iter|state|save).*?)([0-9]{1,18})([^0-9]*)", re.IGNORECASE)
+_KOHYA_STATE = re.compile(r"(.*?)(?:-(?:step)?([0-9]{6,8}))?-state")
+_PART_OF_SAVE = re.compile(
+    rf"{STATE_FILES}|{trainer_state.RANDOM_STATES}|(optimizer|scheduler)\.pt|train(er)?_state\.json"
+)
+
+
+@immutable
+class Listing:
+    checkpoints: tuple[Path, ...]  # In the order of their names. `in_order` gives that of their training.
+    picks: tuple[Path, ...]  # What `latest` takes. Of several, the directory's order decides.
+    unparsable: tuple[Path, ...]  # With any, `latest` crashes.
+    is_automatic: bool  # accelerate named them, `checkpoint_N`, and counts saves and not steps.
+
+
+def number(path: Path) -> int | None:
+    match = re.match(r"checkpoint[-_]([0-9]{1,18})(-|$)", path.name)
+    return int(match[1]) if match else None
+
+
+def position(path: Path) -> int | None:
+    """Also in the names that other scripts choose, such as `step_500`."""
+    match = _OWN_NAME.fullmatch(path.name)
+    return number(path) if number(path) is not None or match is None else int(match[2])
+
+
+def read(run: Path) -> Listing:
+    entries = sorted(entry for entry in run.iterdir() if entry.name.startswith("checkpoint"))
+    numbered = {entry: found for entry in entries if (found := number(entry)) is not None}
+    folders = (entry for entry in numbered if entry.is_dir())
+    # A copy such as `checkpoint-9-backup` comes before the script's own save of that step.
+    checkpoints = tuple(sorted(folders, key=lambda entry: (numbered[entry], -len(entry.name))))
+    if not checkpoints and (series := _own_series(run, _with_optimizer(run))):
+        return Listing(series, series[-1:], (), is_automatic=False)
+    if trainer_state.is_in_run(run):  # transformers' Trainer sees only folders that have just the number.
+        checkpoints = tuple(entry for entry in checkpoints if re.fullmatch(r"checkpoint-[0-9]+", entry.name))
+        return Listing(checkpoints, checkpoints[-1:], (), is_automatic=False)
+    if checkpoints and all(entry.name.startswith("checkpoint_") for entry in checkpoints):
+        return Listing(checkpoints, _highest(numbered), (), is_automatic=True)
+    return Listing(checkpoints, *as_diffusers_lists(entries), is_automatic=False)
+
+
+def as_diffusers_lists(entries: Iterable[Path]) -> tuple[tuple[Path, ...], tuple[Path, ...]]:
+    """Return what the diffusers scripts' `latest` takes, and the names that crash it.
+
+    They list all that starts with `checkpoint`, files too, and sort it by what follows the first hyphen.
+    """
+    seen = sorted(entry for entry in entries if entry.name.startswith("checkpoint"))
+    hyphenated = (entry for entry in seen if entry.name.startswith("checkpoint-"))
+    numbered = {entry: found for entry in hyphenated if (found := number(entry)) is not None}
+    return _highest(numbered), tuple(entry for entry in seen if entry not in numbered)
+
+
+def _highest(numbered: Mapping[Path, int]) -> tuple[Path, ...]:
+    highest = max(numbered.values(), default=None)
+    return tuple(entry for entry, found in numbered.items() if found == highest)
+
+
+def in_order(listing: Listing) -> tuple[Path, ...]:
+    """Return the checkpoints, the one that has trained furthest last."""
+    checkpoints = listing.checkpoints
+    if any(entry.name.startswith("checkpoint-") for entry in checkpoints):
+        # These names are steps, unless a script counted from 0 again and its optimizer has passed them all.
+        highest = number(checkpoints[-1]) or 0
+        if newest := save_order.restarted(checkpoints):
+            raise save_order.RestartedError(
+                f"{newest.name} was saved after {checkpoints[-1].name}, by a run with other settings. "
+                f"Name the one to resume from, or move the other run's checkpoints out of {newest.parent}"
+            )
+        if not any((save_order.optimizer_steps(entry) or 0) > highest for entry in save_order.later(checkpoints)):
+            return checkpoints
+    return save_order.by_progress(checkpoints, names_tell=not listing.is_automatic)
+
+
+def to_resume(run: Path) -> tuple[Path, ...]:
+    """Return a run's saves, oldest first. There are none only if the folder holds nothing that may be one.
+
+    accelerate's automatic names lie one folder down.
+    """
+    homes = [home for home in (run, run / "checkpoints") if home.is_dir()]
+    for home in homes:
+        if (listing := read(home)).checkpoints:
+            return in_order(listing)
+    others = tuple(entry for home in homes for entry in _saves(home) if not _holds_several(entry))
+    if others and set(series := _own_series(others[0].parent, others)) >= set(others):
+        return save_order.by_progress(series, names_tell=True)
+    if len(others) > 1 and _are_one_kohya_run(others):
+        return save_order.by_progress(sorted(others, key=_kohya_position), names_tell=False)
+    if len(others) > 1:
+        names = listed(entry.name for entry in others)
+        raise UnorderedError(f"{run} holds {names}, and their names don't tell the newest")
+    if not others and (found := next(other_saves.find(run), None)):
+        raise UnorderedError(
+            f"{run} holds saves that ckptfix can't choose among, such as {found.relative_to(run)}. "
+            "Name the folder that holds the checkpoints, or give the script the one to resume from"
+        )
+    return others
+
+
+def newer_stray(checkpoints: Sequence[Path]) -> Path | None:
+    """Return a save outside the series that is further on, such as `checkpoint-900.zip` or `last`."""
+    run, highest = checkpoints[-1].parent, max(position(entry) or 0 for entry in checkpoints)
+    for entry in sorted(run.glob("checkpoint*")):
+        match = re.match(r"checkpoint[-_]([0-9]{1,18})", entry.name)
+        if match and int(match[1]) > highest and not entry.is_dir() and entry.suffix not in (".json", ".log", ".txt"):
+            return entry
+    strays = [entry for entry in _saves(run) if entry.resolve() not in {known.resolve() for known in checkpoints}]
+    furthest = max(save_order.optimizer_steps(entry) or 0 for entry in checkpoints) if strays else 0
+    return next((entry for entry in strays if (save_order.optimizer_steps(entry) or 0) > furthest), None)
+
+
+def _holds_several(folder: Path) -> bool:
+    """ai-toolkit keeps one optimizer beside the weights of every save, so that folder is a run and not a save."""
+    return any(re.search(r"_[0-9]{9}\.safetensors$", file.name) for file in folder.iterdir())
+
+
+def _are_one_kohya_run(states: Sequence[Path]) -> bool:
+    matches = [_KOHYA_STATE.fullmatch(state.name) for state in states]
+    return all(matches) and len({match[1] for match in matches if match}) == 1
+
+
+def _kohya_position(state: Path) -> float:
+    """The state at the end of training has no number."""
+    match = _KOHYA_STATE.fullmatch(state.name)
+    return int(match[2]) if match and match[2] else math.inf
+
+
+def kohya_states(run: Path) -> list[Path]:
+    """Whatever they hold."""
+    return sorted(entry for entry in run.glob("[!.]*-state") if entry.is_dir())
+
+
+def _saves(run: Path) -> list[Path]:
+    """Whole or in part. Weights alone are none, since a pipeline's components have those."""
+
+    def holds_state(entry: Path) -> bool:
+        try:
+            return any(_PART_OF_SAVE.fullmatch(file.name) for file in entry.iterdir())
+        except OSError:  # A file, or a folder that may not be entered.
+            return False
+
+    return sorted({*kohya_states(run), *filter(holds_state, run.glob("[!.]*"))})
+
+
+def _with_optimizer(run: Path) -> list[Path]:
+    """`os.path` is silent about folders that may not be entered, such as `lost+found`."""
+    entries = (entry for entry in run.iterdir() if not entry.name.startswith("."))
+    return sorted(entry for entry in entries if os.path.isfile(entry / OPTIMIZER))  # noqa: PTH113
+
+
+def _own_series(run: Path, saves: Iterable[Path]) -> tuple[Path, ...]:
+    """Those that are named like these saves, if those differ only in a number."""
+
+    def pattern(path: Path) -> tuple[str, str] | None:
+        match = _OWN_NAME.fullmatch(path.name)
+        # kohya numbers its states from the last resume, so the highest may well not be the newest.
+        return (match[1], match[3]) if match and not path.name.endswith("-state") else None
+
+    patterns = set(filter(None, map(pattern, saves))) if number(run) is None else set()
+    series = [entry for entry in run.iterdir() if {pattern(entry)} == patterns and entry.is_dir()]
+    return tuple(sorted(series, key=lambda entry: position(entry) or 0))
+
+
+def is_run(path: Path) -> bool:
+    """`checkpoint-500/checkpoint-500` is no run, but one checkpoint that was unpacked a level too deep."""
+    if not path.is_dir() or (path / OPTIMIZER).exists():
+        return False
+    return [entry.name for entry in read(path).checkpoints] not in ([], [path.resolve().name])

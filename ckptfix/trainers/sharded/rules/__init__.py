@@ -1,0 +1,1 @@
+"""The defects that only sharded checkpoints have."""

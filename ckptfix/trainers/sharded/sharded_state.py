@@ -1,0 +1,292 @@
+"""What FSDP's and DeepSpeed's folders share: optimizers by name, and the trainer's files beside the shards."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ckptfix.core.checkpoint import Certainty, Checkpoint, File, Name, Optimizer, Weight
+from ckptfix.core.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from ckptfix.core.errors import UnsupportedError
+from ckptfix.core.file_errors import DamagedFileError
+from ckptfix.core.sharding import Engine, Fault, Sharding, Trainer
+from ckptfix.core.sources import Fact
+from ckptfix.core.target import (
+    Choice,
+    Loader,
+    Method,
+    Resume,
+    Script,
+    Target,
+    WantedOptimizer,
+    WantedProgress,
+    WantedWeight,
+)
+from ckptfix.core.tensor import Tensor
+from ckptfix.core.wording import count
+from ckptfix.formats.detect import state_dict
+from ckptfix.formats.inert import Global
+from ckptfix.formats.torchzip import TorchZip
+from ckptfix.models import model_keys
+from ckptfix.models.lora import leaks
+from ckptfix.models.optimizers import moments
+from ckptfix.models.optimizers.decide import Identity
+from ckptfix.saves import accelerate_state as state
+from ckptfix.saves import model_files, script_flags
+from ckptfix.saves.folder import Folder
+from ckptfix.targets import choice
+from ckptfix.trainers.transformers import trainer_schedule, trainer_state
+
+# Whole weights that a trainer or a hook saves beside the shards, for other uses than resuming.
+COPIES = r"(adapter_model|pytorch_lora_weights|model|pytorch_model)\.(safetensors|bin)"
+_PARTED_COPY = r"(pytorch_)?model-\d+-of-\d+\.(safetensors|bin)"
+FLOATS = (FLOAT32, BFLOAT16, FLOAT16)
+TRUSTED_NAMES = "Each of ZeRO's files is from the rank that it is named for; nothing in these confirms that."
+EVIDENCE = "the names that it records"
+_OF_TRAINER = rf"trainer_state\.json|training_args\.bin|{trainer_state.RANDOM_STATES}"
+_FOR_DATA = (
+    r"collections\.(OrderedDict|Counter|defaultdict)|_codecs\.encode|(builtins|__builtin__)\.(set|slice|dict|list)"
+    r"|torch\.(Size|Tensor|device|\w+Storage|storage\.UntypedStorage|b?float\w+|u?int\d+|bool|complex\d+)"
+    r"|torch\._utils\._rebuild_(tensor(_v[23])?|parameter)|torch\._tensor\._rebuild_from_type_v2"
+    r"|numpy\.(ndarray|dtype|_?core\.multiarray\.(_reconstruct|scalar))"
+)
+
+
+@dataclass
+class Notes:
+    """What reading an engine's files has turned up so far."""
+
+    faults: list[Fault] = field(default_factory=list)
+    steps: list[Mapping[str, int]] = field(default_factory=list)
+    imports: dict[str, tuple[str, ...]] = field(default_factory=dict)
+
+    def note_imports(self, file: str, names: Iterable[Global], engines_own: str) -> None:
+        if foreign := sorted(own for own in map(str, names) if not re.fullmatch(f"{_FOR_DATA}|{engines_own}", own)):
+            self.imports[file] = tuple(foreign)
+
+    def saved_value(self, folder: Folder, name: str, engines_own: str, rank: int | None = None) -> Any:
+        """What a file of `torch.save` holds. None if it can't be used."""
+        if name not in folder.files:
+            self.faults.append(Fault(name, rank=rank))
+            return None
+        own = folder.again()
+        own.use_all(re.escape(name), lambda value: value)
+        file = own.used[name]
+        if not isinstance(file.content, TorchZip) or not isinstance(file.content.value, dict):
+            self.faults.append(Fault(name, file.damage or "holds something other than a state", file.remedy, rank))
+            return None
+        self.note_imports(name, file.content.globals, engines_own)
+        return file.content.value
+
+
+def trainer_of(folder: Folder, *, has_accelerates_names: bool) -> Trainer:
+    if folder.names(_OF_TRAINER):
+        return Trainer.TRANSFORMERS
+    return Trainer.ACCELERATE if has_accelerates_names else Trainer.SCRIPT
+
+
+def component(index: int) -> str:
+    return f"model_{index}" if index else "model"
+
+
+def weights_of(file: str, index: int, tensors: Mapping[str, Tensor]) -> tuple[Weight, ...]:
+    names = model_keys.names(component(index), tensors)
+    return tuple(Weight(file, key, tensor, names[key]) for key, tensor in tensors.items())
+
+
+def plain_key(key: str) -> str:
+    """PEFT saves weights without their adapter's name, which the optimizer keeps."""
+    return leaks.unnamed(leaks.stripped(key))
+
+
+def optimizer_of(value: Any, weights: Sequence[Weight]) -> Optimizer:
+    """From a state dict that has parameters' names where torch's own has positions."""
+    try:
+        listed = [group["params"] for group in value["param_groups"]]
+        states = {str(key): own for key, own in value.get("state", {}).items()}
+        keys = [key for group in listed for key in group]
+        slots = {str(key): slot for slot, key in enumerate(keys)}
+        has_names = all(isinstance(key, str) for key in keys)
+        groups = [
+            {**group, "params": [slots[str(key)] for key in own], **({"param_names": list(own)} if has_names else {})}
+            for group, own in zip(value["param_groups"], listed, strict=True)
+        ]
+        by_slot = {slots.get(key, -1): own for key, own in states.items()}
+    except (KeyError, TypeError, AttributeError) as error:
+        raise DamagedFileError("doesn't hold an optimizer") from error
+    saved = state.optimizer({"state": by_slot, "param_groups": groups})
+    if not (has_names and weights):
+        reason = "the weights can't be read" if has_names else "it was saved by position, without names"
+        return saved.named(Identity(Certainty.UNCHECKED, reason))
+    by_key = {plain_key(weight.key): weight for weight in weights} | {weight.key: weight for weight in weights}
+    owners = [by_key.get(key) or by_key.get(plain_key(key)) for key in keys]
+    strays = [
+        key
+        for key, owner, slot in zip(keys, owners, saved.slots, strict=True)
+        if slot.state and (owner is None or moments.shape(slot.state) not in (None, owner.tensor.shape))
+    ]
+    if strays:
+        reason = f"no weight has the name and shape of {count(len(strays), 'state')} in it, such as {strays[0]}"
+        return saved.named(Identity(Certainty.UNKNOWN, reason))
+    order = tuple((owner and owner.name) or Name("", key, "") for key, owner in zip(keys, owners, strict=True))
+    return saved.named(Identity(Certainty.DECIDED, EVIDENCE, order))
+
+
+def hollow_copies(folder: Folder) -> dict[str, int]:
+    """Under ZeRO-3 a parameter is empty until it is gathered, and that is what a plain save writes."""
+    held = {name: state_dict(folder.peek(name).content) for name in folder.names(COPIES)}
+    return {
+        name: len(tensors)
+        for name, tensors in held.items()
+        if tensors is not None and (not tensors or any(tensor.shape == (0,) for tensor in tensors.values()))
+    }
+
+
+def copies(folder: Folder) -> dict[str, Mapping[str, Tensor]]:
+    """What the files of whole weights hold, by their headers alone."""
+    held = {}
+    for name in folder.names(f"{COPIES}|{_PARTED_COPY}"):
+        with suppress(UnsupportedError):
+            if tensors := state_dict(folder.peek(name).content):
+                held[name] = tensors
+    return dict(held)
+
+
+def are_rounded(first: NDArray[Any], second: NDArray[Any]) -> NDArray[np.bool_]:
+    """Where two numbers are one, but for a rounding to bf16 or fp16. NaN has a finding of its own."""
+    one, other = first.astype(np.float64), second.astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        return np.asarray(~(np.abs(one - other) > np.abs(one) * 2**-7 + 2**-24))
+
+
+def copied_weights(folder: Folder, sharding: Sharding) -> tuple[Weight, ...]:
+    """For when the shards' own are lost."""
+    for name in folder.names(COPIES):
+        if name not in sharding.hollow and "pytorch_lora" not in name and (tensors := folder.use(name, state_dict)):
+            return weights_of(name, 0, tensors)
+    if folder.names(_PARTED_COPY):
+        own = folder.again()
+        model = model_files.read(own, component(0), ("model.safetensors", "pytorch_model.bin"))
+        is_sound = not any(file.damage for file in own.used.values())
+        if model and is_sound and all(weight.tensor.shape != (0,) for weight in model.weights):
+            return model.weights
+    return ()
+
+
+def resume(
+    folder: Folder,
+    target: Target,
+    script: Script,
+    sharding: Sharding,
+    *,
+    kind: str,
+    gate: str,
+    weights: tuple[Weight, ...],
+    optimizers: Mapping[str, Optimizer],
+    step: int | None = None,
+) -> Resume:
+    """`step` is the engine's own count, for a folder that has no other."""
+    sharding = replace(sharding, hollow=hollow_copies(folder))
+    weights = weights or copied_weights(folder, sharding)
+    beside = Folder(
+        folder.path, {n: f for n, f in folder.files.items() if n not in sharding.files}, folder.reads_values
+    )
+    is_lora = any("lora_" in weight.key for weight in weights)
+    by = {Trainer.TRANSFORMERS: " from transformers' Trainer", Trainer.ACCELERATE: " from accelerate"}
+    kind += " LoRA" * is_lora + (f" on {count(sharding.ranks, 'rank')}" if sharding.ranks else " state")
+    kind += by.get(sharding.trainer, "")
+    is_trainers = sharding.trainer is Trainer.TRANSFORMERS
+    is_counted = folder.path.name.startswith("checkpoint-") and sharding.trainer is Trainer.ACCELERATE
+    if is_trainers:
+        checkpoint = trainer_state.read(beside, kind, weights, _unnamed, optimizers)
+    else:
+        checkpoint = state.read(beside, kind, weights, _unnamed)
+    anchors = {name: File(name, None) for name in (*sharding.files, *(weight.file for weight in weights))}
+    checkpoint = replace(
+        checkpoint,
+        step=checkpoint.step if is_counted or is_trainers else step,
+        listing=frozenset(folder.files),
+        files={**anchors, **folder.used, **beside.used},
+        optimizers=optimizers,
+        processes=None if sharding.trainer is Trainer.SCRIPT else sharding.ranks,
+        sharding=sharding,
+    )
+    file = target.command.script if target.command else choice.UNNAMED
+    chosen = Choice(replace(script, file=file, options=frozenset()), is_custom=True)
+    places = {weight.name: WantedWeight(weight.file, weight.key) for weight in weights if weight.name}
+    trained = frozenset(name for own in optimizers.values() for name in own.state if name in places)
+    has_scaler = sharding.trainer is Trainer.ACCELERATE and sharding.engine is Engine.FSDP
+    loader = Loader(
+        choice=chosen,
+        gate=gate,
+        weights=places,
+        trained=trained or frozenset(places),
+        is_strict=True,
+        vital=sharding.files,
+        registered=frozenset(checkpoint.custom_objects),
+        optimizers=tuple(_wanted(checkpoint, sharding, chosen, target)) if weights else (),
+        precision=script_flags.precision(checkpoint, target),
+        counts_steps=is_counted,
+        scaler_file=state.SCALER if has_scaler else None,
+        random_state_file=state.RANDOM_STATE if sharding.trainer is Trainer.ACCELERATE else None,
+        assumptions=(
+            *_assumptions(sharding, target),
+            *(script_flags.precision_assumption(checkpoint, target) if has_scaler else ()),
+        ),
+    )
+    if is_trainers:
+        loader = replace(
+            loader,
+            method=Method.TRAINER,
+            unread=frozenset([trainer_state.ARGUMENTS]),
+            precision=trainer_state.precision(checkpoint, target),
+            progress=WantedProgress(trainer_state.STATE, trainer_state.STEP, trainer_state.fresh(checkpoint, target)),
+            scaler_file=state.SCALER if sharding.engine is Engine.FSDP else None,
+            sources={Fact.SCHEDULE: trainer_schedule.source(checkpoint, target)},
+        )
+    return Resume(checkpoint, target, loader, folder.reads_values)
+
+
+def _unnamed(saved: state.SavedOptimizer) -> Optimizer:
+    return saved.named(Identity(Certainty.UNCHECKED, "the engine doesn't load it"))
+
+
+def _wanted(checkpoint: Checkpoint, sharding: Sharding, chosen: Choice, target: Target) -> Iterator[WantedOptimizer]:
+    """The engine finds each state by its name, so whatever order was saved is the right one."""
+    is_registered = any(isinstance(own, dict) and "_last_lr" in own for own in checkpoint.custom_objects.values())
+    for index, (file, saved) in enumerate(checkpoint.optimizers.items()):
+        scheduler = None
+        if sharding.trainer is Trainer.TRANSFORMERS:
+            scheduler = trainer_state.SCHEDULER
+        elif sharding.trainer is Trainer.ACCELERATE:
+            own = state.numbered("scheduler", index)
+            # torch marks the groups of an optimizer that has a scheduler.
+            is_marked = "initial_lr" in saved.groups[0].settings and not (is_registered or checkpoint.schedulers)
+            scheduler = own if own in checkpoint.listing or is_marked else None
+        if sharding.has_own_scheduler and scheduler not in checkpoint.listing:
+            scheduler = None
+        groups = tuple(
+            tuple(name for name in group.names if name in checkpoint.tensors or not saved.certainty.has_names)
+            for group in saved.groups
+        )
+        wanted = script_flags.wanted_optimizer(checkpoint, (), chosen, target, file, scheduler)
+        yield replace(wanted, kind=saved.kind, groups=() if saved.certainty is Certainty.UNKNOWN else groups)
+
+
+def _assumptions(sharding: Sharding, target: Target) -> Iterator[str]:
+    engine = sharding.engine.value
+    if target.command:
+        yield f"{target.command.script} builds the model and optimizer that were saved, under {engine}."
+    elif sharding.engine is Engine.ZERO and sharding.ranks:
+        ranks = count(sharding.ranks, "rank")
+        yield f"It is resumed by {choice.UNNAMED}, under {engine} on {ranks} (to check yours, add -- COMMAND)."
+    else:
+        yield f"It is resumed by {choice.UNNAMED}, under {engine} (to check yours, add -- COMMAND)."
+    if sharding.trusts_names and not sharding.mixes:
+        yield TRUSTED_NAMES
+    if any(file.endswith(".distcp") for file in sharding.files):
+        yield "Each shard of weights is from this save and under its own name; nothing in one tells its step or rank."

@@ -1,0 +1,1 @@
+"""The defects that only transformers' Trainer and PEFT's own files have."""

@@ -1,0 +1,83 @@
+"""Compare the flags that build a PEFT adapter with the `adapter_config.json` that was saved."""
+
+from collections.abc import Iterator, Mapping
+
+from ckptfix.core.checkpoint import State
+from ckptfix.core.target import Resume
+from ckptfix.immutable import immutable
+from ckptfix.targets import TypedTarget
+from ckptfix.targets.scripts import passed_on
+from ckptfix.targets.scripts.flag_values import Flag
+from ckptfix.trainers.diffusers import peft_adapter
+from ckptfix.trainers.transformers import trainer_state as files
+
+_LONGEST_KEPT = 19  # PEFT shortens a longer list of target modules.
+
+
+@immutable
+class Change:
+    flag: str
+    saved: object
+    is_silent: bool
+
+
+def changes(resume: Resume) -> tuple[str, list[Change]]:
+    """Return a config's file, and the flags that differ from it. Of several adapters, the flags must fit one."""
+    checkpoint, text = resume.checkpoint, resume.target.script_text
+    builds_from_config = text is not None and not text.names.isdisjoint({"PeftModel", "AutoPeftModelForCausalLM"})
+    configs = {} if builds_from_config or resume.target.setup else checkpoint.adapter_configs
+    configs = configs or dict([peft_adapter.config_of(checkpoint)])
+    follows_flags = any(configs.values()) and isinstance(resume.target, TypedTarget) and not builds_from_config
+    passed = passed_on.to(passed_on.LORA, resume.target.command) if follows_flags else {}
+    found = [
+        (file, [*_of_usual_flags(resume, config)] or [*_of_passed_flags(resume, config, passed)])
+        for file, config in configs.items()
+    ]
+    return min(found, key=lambda item: len(item[1]))
+
+
+def _of_usual_flags(resume: Resume, config: State) -> Iterator[Change]:
+    """`command-differs` and `alpha-differs` compare the rank and alpha of a LoRA whose layers all have the same."""
+    adapter, target = resume.checkpoint.adapter, resume.target
+    if not (adapter and peft_adapter.is_uniform(adapter, config)) and config.get("peft_type") != "ADALORA":
+        flags = {"lora_r": config.get("r"), "lora_alpha": config.get("lora_alpha", config.get("alpha"))}
+        if files.stated(target, "rank") != "0":  # That is a launcher's.
+            flags["rank"] = config.get("r")
+        for flag, saved in flags.items():
+            if files.differs(saved, files.stated(target, flag)):
+                yield Change(flag, saved, flag == "lora_alpha")
+    for flag in ("use_rslora", "use_dora"):
+        if flag in config and files.stated_switch(target, flag) not in (None, bool(config[flag])):
+            yield Change(flag, bool(config[flag]), True)
+
+
+def _of_passed_flags(resume: Resume, config: State, passed: Mapping[str, Flag]) -> Iterator[Change]:
+    if config.get("peft_type") != "LORA":
+        return
+    for key in ("r", "lora_alpha", "use_rslora", "use_dora"):
+        saved, given = str(config[key]).lower() if key in config else None, passed.get(key)
+        if given and not _is_compared_elsewhere(resume, given) and files.differs(saved, given.value):
+            yield Change(given.spelling, config[key], key != "r")
+    layers, given = config.get("target_modules"), passed.get("target_modules")
+    if given and isinstance(layers, list) and _adapts_other_layers(resume, layers, given.value.split(",")):
+        yield Change(given.spelling, ",".join(sorted(map(str, layers))), False)
+
+
+def _is_compared_elsewhere(resume: Resume, flag: Flag) -> bool:
+    """`command-differs` and `alpha-differs` know the usual names, and their defaults in argparse."""
+    name, text = flag.spelling[2:].replace("-", "_"), resume.target.script_text
+    has_known_default = name != "lora_r" and text is not None and name in text.defaults
+    is_usual = name in ("rank", "lora_r", "lora_rank", "lora_alpha")
+    return bool(resume.checkpoint.adapter) and is_usual and (flag.is_typed or has_known_default)
+
+
+def _adapts_other_layers(resume: Resume, saved: list[object], given: list[str]) -> bool:
+    """Two lists may name the same layers in other words, so the saved weights decide."""
+    is_plain = all(name.replace(".", "_").isidentifier() for name in given)  # A pattern, or `all-linear`, is not.
+    if not is_plain or len(given) > _LONGEST_KEPT or set(given) == set(map(str, saved)):
+        return False
+    keys = [weight.key for weight in resume.checkpoint.weights]
+    layers = [key.partition(".lora_")[0] for key in keys if ".lora_" in key]
+    matches = [{layer for layer in layers if layer.endswith(f".{name}")} for name in given]
+    has_new = any(not found and name not in saved for name, found in zip(given, matches, strict=True))
+    return has_new or bool(set(layers).difference(*matches))

@@ -1,0 +1,249 @@
+"""transformers' Trainer, with or without PEFT. It loads whatever it finds, and says little about the rest."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+from ckptfix.core.checkpoint import Certainty, Checkpoint, Weight
+from ckptfix.core.errors import UnsupportedError
+from ckptfix.core.sources import Fact, Source
+from ckptfix.core.target import (
+    Choice,
+    Loader,
+    Method,
+    Reception,
+    Resume,
+    Target,
+    WantedAdapter,
+    WantedProgress,
+    WantedWeight,
+)
+from ckptfix.core.wording import count, listed
+from ckptfix.models import old_keys
+from ckptfix.models.lora import leaks
+from ckptfix.saves import accelerate_state as state
+from ckptfix.saves.folder import Folder
+from ckptfix.store import record
+from ckptfix.trainers.diffusers import peft_adapter
+from ckptfix.trainers.diffusers.peft_adapter import CONFIG, FILES, PREFIX
+from ckptfix.trainers.interface import Layout
+from ckptfix.trainers.transformers import (
+    trainer_optimizer,
+    trainer_order,
+    trainer_schedule,
+    trainer_siblings,
+    trainer_weights,
+)
+from ckptfix.trainers.transformers import trainer_state as files
+from ckptfix.trainers.transformers.trainer_optimizer import Foreseen
+from ckptfix.trainers.transformers.trainer_state import SCRIPT
+from ckptfix.trainers.transformers.trainer_weights import MODEL_CONFIG, WHOLE, Saved
+
+NAME = SCRIPT.layout
+_SHARDED = r".*\.distcp|pytorch_model_fsdp.*|zero_to_fp32\.py|.*_(model|optim)_states\.pt"
+
+
+def read(folder: Folder, target: Target) -> Resume | None:
+    if not _is_own(folder, target):
+        return None
+    checkpoint, saved = _best_reading(folder, target)
+    foreseen = None
+    if saved.weights:
+        foreseen = trainer_optimizer.foresee(checkpoint, saved, SCRIPT, target, reads_values=folder.reads_values)
+    ranks = 2 if files.FIRST_RANDOM_STATE in folder.files else int(files.RANDOM_STATE in folder.files)  # 2 or more.
+    processes = (target.command and target.command.launch.processes) or ranks or checkpoint.processes or 1
+    adapter_config = [saved.config_file] if saved.is_adapter else []
+    sibling_state = {} if files.STATE in checkpoint.settings else trainer_siblings.trainer_state(checkpoint)
+    reception = {w: _reception(w, key, saved, target) for w, key in saved.keys.items() if w.key != key}
+    loader = Loader(
+        choice=Choice(SCRIPT, is_custom=True),
+        gate=files.STATE,
+        method=Method.TRAINER,
+        weights={w.name: WantedWeight(w.file, key) for w, key in saved.keys.items() if w.name},
+        trained=frozenset(saved.trainable),
+        reception=reception | dict.fromkeys(_unconverted(checkpoint, saved, target), Reception.UNCONVERTED),
+        vital=frozenset([*saved.files, *saved.other_adapters, *saved.other_files, *adapter_config]),
+        unread=frozenset([files.ARGUMENTS, *adapter_config]),
+        lacking=() if _saved_only_what_it_trains(checkpoint, saved) else saved.lacking,
+        shadows=saved.rivals,
+        adapters=_adapters(saved, target),
+        optimizers=(foreseen.wanted,) if foreseen else (),
+        precision=files.precision(checkpoint, target),
+        progress=WantedProgress(files.STATE, files.STEP, files.fresh(checkpoint, target, sibling_state)),
+        scaler_file=state.SCALER if target.libraries.at_least("transformers", 4, 49) else None,
+        random_state_file=files.FIRST_RANDOM_STATE if processes > 1 else files.RANDOM_STATE,
+        assumptions=tuple(_assumptions(checkpoint, saved, foreseen)),
+        sources=_sources(checkpoint, saved, foreseen, target),
+        unchecked=tuple(_unchecked(checkpoint, saved, target)),
+    )
+    return Resume(checkpoint, target, loader, folder.reads_values)
+
+
+def _best_reading(folder: Folder, target: Target) -> tuple[Checkpoint, Saved]:
+    """Of several adapters, read the one that the optimizer belongs to."""
+    readings = []
+    for home in trainer_weights.adapter_homes(folder):
+        checkpoint, saved = _reading(folder.again(), target, home)
+        optimizer = checkpoint.optimizers.get(files.OPTIMIZER)
+        if optimizer is None or optimizer.certainty.has_names:
+            return checkpoint, saved
+        is_foreign = optimizer.certainty is Certainty.UNKNOWN
+        readings.append(((is_foreign, trainer_order.unmatched(optimizer, saved.weights)), checkpoint, saved))
+    return min(readings, key=lambda reading: reading[0])[1:]
+
+
+def _reading(folder: Folder, target: Target, home: str) -> tuple[Checkpoint, Saved]:
+    saved = trainer_weights.read(folder, target, home)
+    if not target.setup and _was_wrapped_by_script(folder, saved):
+        saved = replace(saved, keys={weight: weight.key for weight in saved.weights})
+    arguments = files.arguments_in(folder).get(files.ARGUMENTS, {})
+    is_scripts = trainer_order.script_builds_optimizer(target)
+    checkpoint = files.read(
+        folder,
+        saved.kind,
+        saved.weights,
+        lambda optimizer: trainer_order.with_names(
+            optimizer, saved, arguments, use_numbers=folder.reads_values, is_scripts=is_scripts
+        ),
+    )
+    config = {} if saved.config is None else {saved.config_file: saved.config}
+    settings = {**checkpoint.settings, **config}
+    return replace(checkpoint, adapter=saved.adapter, indexes=saved.indexes, settings=settings), saved
+
+
+def _is_own(folder: Folder, target: Target) -> bool:
+    if folder.names(_SHARDED):
+        return False
+    if target.layout or files.STATE in folder.files or folder.names(files.RANDOM_STATES):
+        return True
+    if folder.names(rf"{state.OPTIMIZERS}|{state.SCHEDULERS}|random_states_\d+\.pkl"):
+        return False
+    has_state = files.OPTIMIZER in folder.files or files.SCHEDULER in folder.files
+    is_named = folder.path.name.startswith("checkpoint-")
+    if files.ARGUMENTS in folder.files:  # `save_model` writes that too, with a model that is only to be loaded.
+        return has_state or is_named or MODEL_CONFIG not in folder.files
+    if has_state and not (files.SCHEDULER in folder.files and any(name in folder.files for name in WHOLE + FILES)):
+        raise UnsupportedError(
+            f"{folder.path} was saved by a script with its own way of loading, which ckptfix can't judge"
+        )
+    if has_state:
+        return True
+    return is_named and (files.is_in_run(folder.path.parent) or _is_by_transformers(folder.again()))
+
+
+def _is_by_transformers(folder: Folder) -> bool:
+    """A save that was stopped early has nothing else to show whose it is."""
+    with suppress(UnsupportedError):
+        model, adapter = (folder.use_json(name) or {} for name in (MODEL_CONFIG, CONFIG))
+        return bool(("transformers_version" in model and "_class_name" not in model) or adapter.get("task_type"))
+    return False
+
+
+def _was_wrapped_by_script(folder: Folder, saved: Saved) -> bool:
+    """The hook's record shows that the saved keys, prefixes and all, were the model's own."""
+    leaked = {weight.key for weight, key in saved.keys.items() if weight.key != key}
+    noted = record.read(folder.path) if leaked else None
+    if noted is None or not all(record.is_unchanged(noted, file, folder.files) for file in saved.files):
+        return False
+    live = (leaks.unnamed(key) for model in noted.setup.models for key in model.tensors)
+    return any(key in leaked or key.removeprefix("module.") in leaked for key in live)
+
+
+def _reception(weight: Weight, wanted: str, saved: Saved, target: Target) -> Reception:
+    if saved.is_adapter:
+        if weight.key.replace(".default.", ".") == wanted and target.libraries.at_least("peft", 0, 21):
+            return Reception.OUTDATED  # It is the live model's own key, which is let through.
+        return Reception.IGNORED if target.setup else peft_adapter.reception(weight.key)
+    # The Trainer saves and loads the keys of whatever it is given, so a prefix may be that of the script's own wrapper.
+    has_prefix = weight.key.endswith(f".{wanted}") and not weight.key.startswith((PREFIX, "text_model."))
+    is_wrapped = has_prefix or weight.key.replace("_orig_mod.", "") == wanted
+    return Reception.LEAKED if is_wrapped and not target.setup else Reception.IGNORED
+
+
+def _unconverted(checkpoint: Checkpoint, saved: Saved, target: Target) -> list[Weight]:
+    if saved.old.keys:
+        old = set(saved.old.keys)
+        return [weight for weight in saved.weights if weight.key in old] if saved.old.is_certain else []
+    # The optimizer shows fused experts in a model that ckptfix has no table for.
+    states = (state for optimizer in checkpoint.optimizers.values() for state in optimizer.state.values())
+    is_converted = target.libraries.at_least("transformers", 5) and trainer_order.has_fused_experts(states, saved)
+    return [
+        weight for weight in saved.weights if is_converted and not saved.has_own_loader and ".experts." in weight.key
+    ]
+
+
+def _saved_only_what_it_trains(checkpoint: Checkpoint, saved: Saved) -> bool:
+    """A script may leave its frozen weights out of the file. Then the optimizer has a slot for each of the rest."""
+    optimizer = checkpoint.optimizers.get(files.OPTIMIZER)
+    if optimizer is None or optimizer.certainty is Certainty.UNKNOWN:
+        return False
+    return len(optimizer.names) == len(saved.trainable)
+
+
+def _adapters(saved: Saved, target: Target) -> dict[str, WantedAdapter]:
+    """The script adds its adapter before the Trainer loads, so the saved rank and alpha count for nothing."""
+    adapter, command, wanted = saved.adapter, target.command, {}
+    if adapter is None:
+        return {}
+    for component, ranks in adapter.ranks.items():
+        rank = max(ranks)
+        alpha = adapter.alphas.get(component, target.lora_alpha) or rank
+        # Where the config's numbers are not those of each layer, `arguments-differ` compares the flags with the config.
+        if command and peft_adapter.is_uniform(adapter, saved.config or {}):
+            rank = int(command.number("lora_r", command.number("rank", 0))) or rank  # Launchers pass a rank of 0.
+            if "lora_alpha" in command.flags:
+                alpha = command.number("lora_alpha", alpha) * (max(rank, 0) ** 0.5 if adapter.is_stabilized else 1)
+        wanted[component] = WantedAdapter(rank, alpha, adapter.is_dora, adapter.modules[component])
+    return wanted
+
+
+def _sources(checkpoint: Checkpoint, saved: Saved, foreseen: Foreseen | None, target: Target) -> dict[Fact, Source]:
+    sources = {Fact.SCHEDULE: trainer_schedule.source(checkpoint, target)}
+    if not saved.has_own_loader:
+        sources[Fact.KEYS] = Source.FILES  # They are the files that the Trainer itself writes.
+    reception = {_reception(weight, key, saved, target) for weight, key in saved.keys.items() if weight.key != key}
+    # A script that has the Trainer compile its model hands that model over bare.
+    is_only_compiled = all(key in (w.key, w.key.removeprefix("_orig_mod.")) for w, key in saved.keys.items())
+    if is_only_compiled and files.is_on(checkpoint, target, "torch_compile"):
+        sources[Fact.WRAPPERS] = Source.USER if files.stated_switch(target, "torch_compile") else Source.RUN
+    elif Reception.LEAKED not in reception:
+        sources[Fact.WRAPPERS] = Source.FILES  # No wrapper that a script could add would give its model these keys.
+    if files.stated(target, "lora_alpha") is not None:
+        sources[Fact.ALPHA] = Source.USER
+    elif saved.adapter and saved.adapter.alphas:
+        sources[Fact.ALPHA] = Source.RUN
+    if foreseen:
+        sources |= {Fact.OPTIMIZER: foreseen.source, Fact.ORDER: foreseen.order_source}
+        optimizer = checkpoint.optimizers.get(files.OPTIMIZER)
+        has_own_groups = optimizer and optimizer.certainty.has_names and foreseen.order_source is Source.GUESS
+        if not (has_own_groups or saved.has_own_loader or saved.other_files):
+            sources[Fact.SCRIPT] = Source.FILES  # Nothing in the folder departs from what the Trainer does itself.
+    return sources
+
+
+def _unchecked(checkpoint: Checkpoint, saved: Saved, target: Target) -> Iterator[str]:
+    if saved.has_own_loader:
+        yield "a subclass of the Trainer loads these weights in its own way, so their keys are left as they are"
+    elif saved.other_files:
+        yield f"the Trainer itself doesn't load {listed(saved.other_files)}"
+    if saved.lacking and _saved_only_what_it_trains(checkpoint, saved):
+        yield f"{count(len(saved.lacking), 'tensor')} of the model were neither trained nor saved"
+    if target.setup or saved.is_adapter or saved.has_own_loader:
+        return
+    if not saved.old.is_certain or (not saved.old.keys and old_keys.is_unknown(saved.config or {}, target.libraries)):
+        release = target.libraries.describe("transformers")
+        yield f"{release} may save this model under keys that its Trainer doesn't load; `ckptfix verify` tells"
+
+
+def _assumptions(checkpoint: Checkpoint, saved: Saved, foreseen: Foreseen | None) -> Iterator[str]:
+    model = "the same adapter" if saved.is_adapter else "the same model"
+    yield (
+        f"It is resumed by transformers' Trainer, with {model} and arguments, "
+        "and the script doesn't compile or wrap the model itself."
+    )
+    has_history = any(optimizer.state for optimizer in checkpoint.optimizers.values())
+    if foreseen and foreseen.wanted.groups and not saved.is_adapter and not has_history:
+        yield "Every floating-point tensor is trained; if the script freezes some, resume with `ckptfix run`."
+
+
+LAYOUT = Layout("transformers' Trainer", (SCRIPT,), read)

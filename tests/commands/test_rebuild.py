@@ -1,0 +1,62 @@
+import pytest
+
+from tests import tiny_models
+from tests.runs import LoraRun
+from tests.support import WEIGHTS, Report, contents, editing
+from tests.tiny_models import FLUX_LAYERS, SD
+from tests.trainer import Trainer
+
+
+def weights_of(run):
+    return [hashes[0] for hashes in run.digests().values()]
+
+
+def test_a_lone_file_of_an_old_release_becomes_a_checkpoint_beside_it(tmp_path, broken):
+    (tmp_path / "out").mkdir()
+    lone = tmp_path / "out/mine.pt"
+    lone.write_bytes((broken / "pytorch_lora_weights.bin").read_bytes())
+    before = contents(lone.parent)
+    assert (Report("rebuild", lone, "--step", 500, "--dry-run").exit_code, contents(lone.parent)) == (0, before)
+    assert Report("rebuild", lone, "--step", 500)["verdict"] == "resumes"
+    assert before.items() < contents(lone.parent).items()
+
+    Report("repair", broken)
+    resumed = Trainer(SD, text=True).resume(tmp_path / "out/checkpoint-500")
+    assert resumed.scheduler.last_epoch == 500
+    assert weights_of(resumed) == weights_of(Trainer(SD, text=True).resume(broken)) != weights_of(resumed.train(2))
+    assert "already exists" in Report("rebuild", lone, "--step", 500)["error"]
+
+
+@pytest.mark.parametrize(("options", "step"), [([], 0), (["--output", "checkpoint-7"], 7)])
+def test_the_step_comes_from_the_output_or_is_said_to_be_unknown(tmp_path, monkeypatch, options, step):
+    run = LoraRun(tiny_models.flux(), FLUX_LAYERS).train()
+    (run.save(tmp_path / "old") / WEIGHTS).rename(tmp_path / WEIGHTS)
+    monkeypatch.chdir(tmp_path)
+    report = Report("rebuild", WEIGHTS, *options)
+    assert ("lone-file" in report.codes) == (step == 0)
+    resumed = LoraRun(tiny_models.flux(), FLUX_LAYERS).resume(tmp_path / f"checkpoint-{step}")
+    assert (weights_of(resumed), resumed.schedulers[0].last_epoch) == (weights_of(run), step)
+
+
+@pytest.mark.usefixtures("for_newer_libraries")
+def test_in_a_folder_only_absent_files_are_made(broken):
+    for name in ("optimizer.bin", "scheduler.bin"):
+        (broken / name).unlink()
+    before = contents(broken)
+    assert "contradicts" in Report("rebuild", broken, "--step", 9)["error"]
+    report = Report("rebuild", broken)
+    assert (report["written"], report["verdict"]) == (["optimizer.bin", "scheduler.bin"], "repairable")
+    assert before.items() < contents(broken).items()
+    Report("undo", broken)
+    assert contents(broken) == before
+
+
+def test_nothing_is_built_around_lost_weights_or_a_whole_model(tmp_path, healthy):
+    with editing(healthy / WEIGHTS) as weights:
+        next(iter(weights.values())).fill_(float("nan"))
+    (tmp_path / "out").mkdir()
+    (healthy / WEIGHTS).rename(tmp_path / "out" / WEIGHTS)
+    (tmp_path / "out/model.safetensors").write_bytes((SD / "text_encoder/model.safetensors").read_bytes())
+    before = contents(tmp_path)
+    for path in (healthy, *(tmp_path / "out").iterdir()):
+        assert (Report("rebuild", path).exit_code, contents(tmp_path)) == (1, before)

@@ -1,0 +1,34 @@
+import sys
+
+import pytest
+from accelerate.state import AcceleratorState, GradientState
+
+import ckptfix
+from ckptfix.live.guard import deletions, latest
+from tests.live.guard import train as script
+
+
+@pytest.fixture(autouse=True)
+def in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["train.py"])
+    yield
+    vars(latest.INTENT).update(vars(latest.Intent()))
+    vars(deletions.KEPT).update(vars(deletions.Kept()))
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+
+
+@pytest.fixture
+def train():
+    """The script in this process. `guard` says where it calls ckptfix."""
+
+    def run(*words, guard="before_prepare", lossy=False):
+        calls = {guard: lambda accelerator: ckptfix.guard(accelerator, lossy=lossy)} if guard else {}
+        try:
+            return script.main([str(word) for word in words], **calls)[1]
+        finally:
+            AcceleratorState._reset_state(reset_partial_state=True)
+            GradientState._reset_state()
+
+    return run

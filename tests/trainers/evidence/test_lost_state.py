@@ -1,0 +1,224 @@
+"""A lost optimizer or scheduler is rebuilt from what is known, or not at all. Files of two saves are found."""
+
+import os
+import shutil
+from functools import partial
+
+import pytest
+import torch
+from prodigyopt import Prodigy
+from torch.optim import lr_scheduler as kinds
+
+from tests import tiny_models
+from tests.runs import FolderRun, LoraRun, PlainRun
+from tests.support import Report, cli, contents, load
+from tests.tiny_models import ATTENTION
+
+ADAM = partial(torch.optim.AdamW, betas=(0.8, 0.95), weight_decay=0.0, fused=True)
+
+
+def start(optimizer=ADAM, schedule=lambda optimizer: kinds.LambdaLR(optimizer, lambda step: 1 - step / 40)):
+    torch.manual_seed(0)
+    run = PlainRun({"model": tiny_models.small()}, optimizer=optimizer, scheduled=False)
+    run.schedulers = [schedule(run.optimizers[0])]
+    return run
+
+
+def saved_at(run, out, *steps):
+    done = 0
+    for step in steps:
+        folder, done = run.train(step - done).save(out / f"checkpoint-{step}"), step
+    return folder
+
+
+def settings(run):
+    return {key: value for key, value in run.optimizers[0].param_groups[0].items() if key != "params"}
+
+
+def rates(run):
+    return [run.train(1).optimizers[0].param_groups[0]["lr"] for _ in range(8)]
+
+
+@pytest.mark.parametrize("lost", ["optimizer.bin", "scheduler.bin"])
+@pytest.mark.parametrize("target", [[], ["--", "python", "mine.py", "--learning_rate", "0.1"]])
+def test_nothing_is_made_up_for_a_script_that_is_not_known(tmp_path, lost, target):
+    folder = saved_at(start(), tmp_path, 4)
+    (folder / lost).unlink()
+    before = contents(folder)
+    report = Report("repair", folder, "--lossy", *target)
+    assert contents(folder) == before
+    assert report["verdict"] != "resumes"
+    assert any("ckptfix run" in (finding["needs"] or "") for finding in report["findings"])
+
+
+def test_the_stock_optimizer_is_not_guessed_where_the_run_shows_another(tmp_path):
+    run = LoraRun(tiny_models.flux(), tiny_models.FLUX_LAYERS, optimizer=torch.optim.Adamax)
+    run.optimizers[0].param_groups[0]["k"] = 2  # As in an optimizer that keeps its history among its settings.
+    folder = saved_at(run, tmp_path, 2, 4)
+    (folder / "optimizer.bin").unlink()
+    assert (Report("repair", folder)["verdict"], (folder / "optimizer.bin").exists()) == ("needs-decision", False)
+    shutil.rmtree(tmp_path / "checkpoint-2")
+    assert "This is a guess" in Report("repair", folder).finding("optimizer-missing")["fix"]["description"]
+
+
+@pytest.mark.parametrize(
+    "optimizer", [ADAM, partial(torch.optim.RMSprop, alpha=0.5), partial(Prodigy, d_coef=2), torch.optim.Adafactor]
+)
+def test_a_lost_optimizer_takes_its_settings_from_the_checkpoint_beside_it(tmp_path, optimizer):
+    run = start(optimizer)
+    folder = saved_at(run, tmp_path, 2, 4)
+    (folder / "optimizer.bin").unlink()
+    assert "checkpoint-2" in Report("repair", folder).finding("optimizer-missing")["fix"]["description"]
+    resumed = start(optimizer).resume(folder)
+    assert settings(resumed) == settings(start(optimizer)) | {"lr": settings(run)["lr"]}
+    assert resumed.train().optimizers[0].state
+
+
+def test_another_run_in_the_same_folder_is_no_evidence(tmp_path):
+    PlainRun({"model": tiny_models.small(9)}).train().save(tmp_path / "checkpoint-2")
+    folder = saved_at(start(), tmp_path, 4)
+    (folder / "optimizer.bin").unlink()
+    assert Report("repair", folder)["verdict"] == "needs-decision"
+
+
+@pytest.mark.parametrize(
+    ("schedule", "is_rebuilt"),
+    [
+        (lambda optimizer: kinds.LambdaLR(optimizer, lambda step: 1 - step / 40), True),
+        (lambda optimizer: kinds.CosineAnnealingLR(optimizer, 30), True),
+        (lambda optimizer: kinds.StepLR(optimizer, 3), True),
+        (lambda optimizer: kinds.OneCycleLR(optimizer, 0.1, 30), True),
+        (lambda optimizer: kinds.CosineAnnealingWarmRestarts(optimizer, 5), False),
+        (lambda o: kinds.SequentialLR(o, [kinds.LinearLR(o), kinds.StepLR(o, 3)], [5]), False),
+    ],
+)
+def test_a_lost_scheduler_is_moved_from_the_checkpoint_beside_it_if_its_kind_allows(tmp_path, schedule, is_rebuilt):
+    run = start(schedule=schedule)
+    folder = saved_at(run, tmp_path, 2, 4)
+    (folder / "scheduler.bin").unlink()
+    report = Report("repair", folder)
+    assert (report.exit_code, report["written"]) == ((0, ["scheduler.bin"]) if is_rebuilt else (1, []))
+    if is_rebuilt:
+        assert rates(start(schedule=schedule).resume(folder)) == rates(run)
+
+
+def test_a_stock_scripts_folder_gets_its_defaults_unless_a_clue_speaks_against_them(tmp_path):
+    run = LoraRun(tiny_models.qwen(), ATTENTION).train(2)
+    folder = run.save(tmp_path / "adam/checkpoint-2")
+    (folder / "optimizer.bin").unlink()
+    assert Report("repair", folder, "--", "python", "mine.py")["verdict"] == "needs-decision"
+    assert "This is a guess" in Report("repair", folder).finding("optimizer-missing")["fix"]["description"]
+    assert load(folder / "optimizer.bin")["param_groups"][0]["weight_decay"] == 1e-4
+    run.schedulers[0].base_lrs = [1.0]  # As under Prodigy.
+    folder = run.save(tmp_path / "prodigy/checkpoint-2")
+    (folder / "optimizer.bin").unlink()
+    assert Report("repair", folder)["verdict"] == "needs-decision"
+
+
+@pytest.mark.parametrize("other", [2, 6])
+@pytest.mark.parametrize("files", [["optimizer.bin"], ["scheduler.bin"], ["optimizer.bin", "scheduler.bin"]])
+@pytest.mark.parametrize("optimizer", [ADAM, partial(torch.optim.SGD, momentum=0.9)])
+def test_state_of_another_checkpoint_is_found_and_that_one_stays_healthy(tmp_path, optimizer, files, other):
+    saved_at(start(optimizer), tmp_path, 2, 4, 6)
+    for file in files:
+        shutil.copy(tmp_path / f"checkpoint-{other}" / file, tmp_path / "checkpoint-4")
+    assert "state-mixed" in Report("inspect", tmp_path / "checkpoint-4").codes
+    assert Report("inspect", tmp_path / f"checkpoint-{other}").exit_code == 0
+
+
+def test_an_optimizer_with_another_step_and_rate_than_the_scheduler_is_found_alone(tmp_path):
+    folder = saved_at(start(), tmp_path, 2, 4)
+    (tmp_path / "checkpoint-2/optimizer.bin").replace(folder / "optimizer.bin")
+    report = Report("inspect", folder)
+    assert (report.exit_code, report.finding("state-mixed")["severity"]) == (1, "error")
+
+
+@pytest.mark.parametrize("names", [(1, 2), (6, 12)])
+def test_a_lost_scheduler_is_placed_by_the_optimizer_where_names_count_epochs_or_batches(tmp_path, names):
+    run = start()
+    for name in names:
+        folder = run.train(2).save(tmp_path / f"checkpoint-{name}")
+    (folder / "scheduler.bin").unlink()
+    command = ["--", "python", "mine.py", "--lr_scheduler", "linear", "--lr_warmup_steps", "0"]
+    assert Report("repair", folder, *command)["written"] == ["scheduler.bin"]
+    assert rates(start().resume(folder)) == rates(run)
+
+
+def test_nothing_is_borrowed_from_a_run_that_began_again_with_another_rate(tmp_path):
+    folder = saved_at(start(), tmp_path, 2, 4)
+    for file in folder.iterdir():
+        os.utime(file, (1e9, 1e9))
+    again = start(schedule=lambda optimizer: kinds.LambdaLR(with_rate(optimizer, 0.5), lambda _: 1))
+    saved_at(again, tmp_path, 2)
+    report = Report("inspect", tmp_path)
+    assert (report.exit_code, cli("latest", tmp_path).exit_code) == (1, 2)
+    assert "checkpoint-2 was saved after checkpoint-4" in report.finding("latest-fails")["needs"]
+    for file in ("scheduler.bin", "optimizer.bin"):
+        (folder / file).unlink()
+        assert Report("repair", folder)["written"] == []
+
+
+def with_rate(optimizer, rate):
+    optimizer.param_groups[0]["lr"] = rate
+    return optimizer
+
+
+@pytest.mark.parametrize("lost", ["scheduler.bin", "scheduler_1.bin"])
+def test_one_of_two_schedulers_is_missed_and_rebuilt(tmp_path, lost):
+    run = PlainRun({"generator": tiny_models.small(), "critic": tiny_models.small(9)}, separate=True)
+    folder = saved_at(run, tmp_path, 2, 4)
+    (folder / lost).unlink()
+    assert Report("repair", folder)["written"] == [lost]
+
+
+def test_an_ema_that_the_checkpoint_before_has_is_missed(tmp_path):
+    folder = saved_at(FolderRun({"unet": tiny_models.unet()}).with_ema(), tmp_path, 1, 2)
+    shutil.rmtree(folder / "unet_ema")
+    assert Report("inspect", folder).finding("file-missing")["severity"] == "error"
+
+
+def test_weights_of_an_earlier_checkpoint_are_found_but_not_those_that_set_has_renamed(tmp_path):
+    folder = saved_at(start(), tmp_path, 2, 4, 6)
+    assert Report("set", folder, "--step", 8)["verdict"] == "resumes"
+    shutil.copy(tmp_path / "checkpoint-2/model.safetensors", folder)
+    assert "state-mixed" in Report("inspect", folder).codes
+
+
+def test_a_reset_optimizer_gets_no_warning_and_does_not_rewind_a_lost_scheduler(tmp_path):
+    run = start()
+    saved_at(run, tmp_path, 4)
+    run.train(3).optimizers[0].state.clear()
+    folder = run.train(1).save(tmp_path / "checkpoint-8")
+    assert Report("inspect", folder, "--strict").exit_code == 0
+    (folder / "scheduler.bin").unlink()
+    assert Report("repair", folder)["written"] == ["scheduler.bin"]
+    assert rates(start().resume(folder)) == rates(run)
+
+
+def test_an_optimizer_and_a_scheduler_are_rebuilt_together(tmp_path):
+    run = start()
+    folder = saved_at(run, tmp_path, 2, 4)
+    for file in ("optimizer.bin", "scheduler.bin"):
+        (folder / file).unlink()
+    assert Report("repair", folder)["written"] == ["optimizer.bin", "scheduler.bin"]
+    assert rates(start().resume(folder)) == rates(run)
+
+
+def test_a_rebuilt_optimizer_has_the_rate_that_a_plateau_has_led_to(tmp_path):
+    run = start(schedule=lambda optimizer: kinds.ReduceLROnPlateau(optimizer, patience=0))
+    plateau = run.schedulers.pop()
+    for step in (1, 2):
+        run.train(1).schedulers = [plateau]
+        plateau.step(float(step))
+        folder = run.save(tmp_path / f"checkpoint-{step}")
+        run.schedulers = []
+    (folder / "optimizer.bin").unlink()
+    assert Report("repair", folder).exit_code == 0
+    assert load(folder / "optimizer.bin")["param_groups"][0]["lr"] == pytest.approx(1e-4)
+
+
+def test_moments_that_the_script_has_pruned_have_not_underflowed(tmp_path):
+    run = start().train(4)
+    for state in run.optimizers[0].state.values():
+        state["exp_avg_sq"].view(-1)[::2] = 0
+    assert Report("inspect", run.save(tmp_path / "checkpoint-4"), "--strict").exit_code == 0

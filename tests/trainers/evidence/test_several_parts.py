@@ -1,0 +1,129 @@
+"""Scripts of one's own that have more parts than a stock one: registered objects, twins, adapters in folders."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from ckptfix.core.target import Precision
+from ckptfix.targets import TargetOptions, resolve
+from tests.runs import PlainRun
+from tests.support import Report
+
+SCRIPT = """
+import argparse, torch, diffusers, peft
+from accelerate import Accelerator
+parser = argparse.ArgumentParser()
+parser.add_argument("--resume_from_checkpoint")
+parser.add_argument("--strength", type=int, default=8)
+args = parser.parse_args()
+accelerator = Accelerator(cpu=True)
+def unet():
+    blocks = {"down_block_types": ("DownBlock2D",), "up_block_types": ("UpBlock2D",), "block_out_channels": (8,)}
+    return diffusers.UNet2DModel(8, norm_num_groups=4, layers_per_block=1, **blocks)
+%s
+if args.resume_from_checkpoint:
+    accelerator.load_state(args.resume_from_checkpoint)
+for _ in range(2):
+    for model, optimizer in pairs:
+        accelerator.backward(model(torch.randn(1, 3, 8, 8), 1).sample.square().mean())
+        optimizer.step()
+        optimizer.zero_grad()
+accelerator.save_state("out/checkpoint-4" if args.resume_from_checkpoint else "out/checkpoint-2")
+"""
+TWINS = """
+models = accelerator.prepare(unet(), unet())
+pairs = [(model, accelerator.prepare(torch.optim.AdamW(model.parameters()))) for model in models[::-1]]
+"""
+ADAPTER_IN_FOLDER = """
+torch.manual_seed(0)
+model = peft.get_peft_model(unet(), peft.LoraConfig(r=2, lora_alpha=args.strength, target_modules=["to_q"]))
+pairs = [accelerator.prepare(model, torch.optim.AdamW([p for p in model.parameters() if p.requires_grad]))]
+def save(models, weights, folder):
+    weights.clear()
+    model.save_pretrained(f"{folder}/unet_lora")
+def load(models, folder):
+    models.clear()
+    peft.set_peft_model_state_dict(model, peft.load_peft_weights(f"{folder}/unet_lora"))
+accelerator.register_save_state_pre_hook(save)
+accelerator.register_load_state_pre_hook(load)
+"""
+FOLDER = "out/checkpoint-2"
+RESUME = (sys.executable, "train.py", "--resume_from_checkpoint", FOLDER)
+
+
+@pytest.fixture(autouse=True)
+def in_tmp_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def train(parts):
+    Path("train.py").write_text(SCRIPT % parts)
+    subprocess.run(RESUME[:2], check=True)
+
+
+def test_the_optimizers_of_two_models_with_the_same_shapes_may_come_in_any_order():
+    train(TWINS)
+    assert Report("verify", FOLDER, "--", *RESUME)["verdict"] == "proved"
+
+
+def test_another_alpha_is_found_for_an_adapter_in_a_folder():
+    train(ADAPTER_IN_FOLDER)
+    assert Report("inspect", FOLDER, "--", *RESUME).exit_code == 0
+    assert "arguments-differ" in Report("inspect", FOLDER, "--", *RESUME, "--strength", "4").codes
+    Path("train.py").write_text(SCRIPT % ADAPTER_IN_FOLDER.replace("args.strength", "4"))
+    guarded = subprocess.run([sys.executable, "-m", "ckptfix", "run", "--", *RESUME], capture_output=True, text=True)
+    assert (guarded.returncode, "0.5 x the strength" in guarded.stderr) == (1, True)
+    Path(FOLDER, "unet_lora/adapter_model.safetensors").unlink()
+    assert Report("inspect", FOLDER)["verdict"] == "lost"
+
+
+REGISTER = "accelerator.register_for_checkpointing(ema)"
+IF_EMA = f"parser.add_argument('--ema', action='store_true')\nif args.ema: {REGISTER}"
+
+
+@pytest.mark.parametrize(
+    ("lines", "flags", "was_saved", "exit_code"),
+    [
+        (REGISTER, [], False, 1),
+        (REGISTER, [], True, 0),
+        (f"if config.has_ema: {REGISTER}", [], False, 0),
+        (f"if config.has_ema: {REGISTER}", [], True, 0),
+        (f"def unused(): {REGISTER}", [], False, 0),
+        (IF_EMA, [], False, 0),
+        (IF_EMA, [], True, 1),
+        (IF_EMA, ["--ema"], False, 1),
+        (IF_EMA, ["--ema"], True, 0),
+    ],
+)
+def test_the_registered_objects_are_counted_where_the_source_leaves_no_doubt(lines, flags, was_saved, exit_code):
+    run = PlainRun({"model": torch.nn.Linear(8, 12)})
+    run.registered = [torch.nn.Linear(2, 2)] if was_saved else []
+    run.train().save(Path(FOLDER))
+    Path("train.py").write_text(SCRIPT % lines)
+    assert Report("inspect", FOLDER, "--", *RESUME, *flags).exit_code == exit_code
+
+
+@pytest.mark.parametrize(("flags", "exit_code"), [([], 1), (["--strength", "0"], 0)])
+def test_a_flag_may_add_an_adapter_to_a_run_that_had_none(flags, exit_code):
+    PlainRun({"model": torch.nn.Linear(8, 12)}).train().save(Path(FOLDER))
+    lines = "if args.strength: model = peft.get_peft_model(model, config)\nmodel = accelerator.prepare(model)"
+    Path("train.py").write_text(SCRIPT % lines)
+    assert Report("inspect", FOLDER, "--", *RESUME, *flags).exit_code == exit_code
+
+
+@pytest.mark.parametrize(
+    ("given", "flags", "precision"),
+    [
+        ("'fp16'", "", Precision.FP16),
+        ("args.amp", "", Precision.FP16),
+        ("args.amp", "--amp bf16", Precision.BF16),
+        ("None", "", Precision.NO),
+    ],
+)
+def test_the_precision_may_be_set_in_the_scripts_code(given, flags, precision):
+    lines = ("parser.add_argument('--amp', default='fp16')", f"accelerator = Accelerator(mixed_precision={given})")
+    Path("train.py").write_text("\n".join(lines))
+    assert resolve(TargetOptions(command=["python", "train.py", *flags.split()])).precision is precision

@@ -1,0 +1,147 @@
+"""The arguments that the script's TensorBoard tracker left, from the start that wrote the checkpoint."""
+
+import os
+import shutil
+import time
+
+import pytest
+from accelerate.tracking import TensorBoardTracker
+
+from tests import tiny_models
+from tests.runs import LoraRun
+from tests.support import BASES, Report, cli, contents, load
+from tests.tiny_models import ATTENTION
+
+ARGUMENTS = {
+    "adam_beta1": 0.8,
+    "adam_beta2": 0.95,
+    "adam_epsilon": 1e-6,
+    "adam_weight_decay": 0.03,
+    "learning_rate": 1e-3,
+    "rank": 4,
+    "checkpointing_steps": 2,
+    "resume_from_checkpoint": None,
+    "hub_token": "hf_secretsecretsecret",
+}
+
+
+def log_start(out, name="mine", steps=(), **arguments):
+    tracker = TensorBoardTracker(name, out / "logs")
+    tracker.start()
+    tracker.store_init_configuration(ARGUMENTS | arguments)
+    for step in steps:
+        tracker.log({"loss": 1.0}, step)
+    tracker.finish()
+
+
+@pytest.fixture(autouse=True)
+def _process_state():
+    """accelerate's trackers need one."""
+    from accelerate import PartialState
+
+    PartialState(cpu=True)
+    yield
+    PartialState._reset_state()
+
+
+def without_optimizer(out):
+    folder = LoraRun(tiny_models.wan(), ATTENTION).train(2).save(out / "checkpoint-2")
+    (folder / "optimizer.bin").unlink()
+    return folder
+
+
+def rebuilt_settings(folder):
+    report = Report("repair", folder)
+    assert (report.exit_code, "secret" in str(report)) == (0, False)
+    group = load(folder / "optimizer.bin")["param_groups"][0]
+    return group["betas"], group["eps"], group["weight_decay"]
+
+
+@pytest.mark.parametrize("later", [{"resume_from_checkpoint": "latest"}, {}])
+@pytest.mark.parametrize("is_copied", [False, True])
+def test_a_later_attempt_is_not_taken_for_the_start_that_wrote_it(tmp_path, later, is_copied):
+    log_start(tmp_path / "out", steps=[1, 2])
+    folder = without_optimizer(tmp_path / "out")
+    time.sleep(0.01)
+    log_start(tmp_path / "out", adam_weight_decay=0.5, **later)
+    if is_copied:  # An hour later, by a tool that doesn't keep the times.
+        folder = shutil.copytree(tmp_path / "out", tmp_path / "copy") / folder.name
+        for file in folder.parent.rglob("*"):
+            os.utime(file, (time.time() + 3600,) * 2)
+    assert rebuilt_settings(folder) == ((0.8, 0.95), 1e-6, 0.03)
+
+
+def test_of_two_starts_from_scratch_the_one_that_saved_last_counts_even_if_its_log_was_cut(tmp_path):
+    log_start(tmp_path, steps=[1, 2], adam_weight_decay=0.5)
+    log_start(tmp_path)
+    assert rebuilt_settings(without_optimizer(tmp_path))[2] == 0.03
+
+
+def test_the_logged_alpha_is_held_against_the_command(tmp_path):
+    log_start(tmp_path, lora_alpha=16)
+    folder = LoraRun(tiny_models.wan(), ATTENTION, lora_alpha=16).train(2).save(tmp_path / "checkpoint-2")
+    command = ["--", "python", "mine.py", "--lora_alpha"]
+    assert [Report("inspect", folder, *command, alpha).exit_code for alpha in (4, 16)] == [1, 0]
+
+
+def test_the_logs_name_the_script_and_the_base(tmp_path, copy_of):
+    log_start(tmp_path, "dreambooth-lora-sd-xl", train_text_encoder=True, pretrained_model_name_or_path="some/sdxl")
+    folder = dated_now(copy_of("sdxllora-0.21.4-te"), tmp_path)
+    assert Report("repair", folder).finding("optimizer-groups")["fixed"]
+    assert cli("inspect", folder).stdout.rstrip().endswith("--base some/sdxl")
+
+
+@pytest.mark.parametrize(("base", "is_reordered"), [("org/FLUX.1-dev", True), ("org/HunyuanVideo", False)])
+@pytest.mark.usefixtures("for_newer_libraries")
+def test_a_copy_of_fluxs_script_for_another_model_is_not_taken_for_it(tmp_path, copy_of, base, is_reordered):
+    log_start(tmp_path, "dreambooth-flux-dev-lora", pretrained_model_name_or_path=base)
+    folder = dated_now(copy_of("tf4-flux-lora"), tmp_path)
+    assert ("optimizer.bin" in Report("repair", folder)["written"]) == is_reordered
+
+
+def test_a_local_base_in_the_logs_supplies_a_missing_config(tmp_path, copy_of):
+    log_start(tmp_path, "text2image-fine-tune", use_ema=True, pretrained_model_name_or_path=str(BASES / "tiny-sd"))
+    assert "unet/config.json" in Report("repair", dated_now(copy_of("t2i-0.12.1-ema"), tmp_path))["written"]
+
+
+@pytest.mark.parametrize("text", ["{", "- a list", "!!python/object/apply:os.getcwd []", "rank: [1"])
+def test_logs_that_cannot_be_read_are_passed_over(healthy, text):
+    file = healthy.parent / "logs/mine/1700000000.5/hparams.yml"
+    file.parent.mkdir(parents=True)
+    file.write_text(text)
+    before = contents(healthy)
+    assert (Report("repair", healthy)["verdict"], contents(healthy)) == ("resumes", before)
+
+
+@pytest.mark.parametrize(
+    ("flags", "code"),
+    [
+        ("--lora_layers to_k,to_q --lr_scheduler cosine", 0),
+        ("--lora_layers to_q,to_k --lr_scheduler linear", 0),
+        ("--lr_scheduler cosine", 1),
+        ("--lora_layers to_q --lr_scheduler cosine", 1),
+        ("--lora_layers to_q,to_k", 1),
+    ],
+)
+def test_other_layers_or_a_forgotten_schedule_fail_the_command(tmp_path, flags, code):
+    log_start(tmp_path, lora_layers="to_q,to_k", lr_scheduler="cosine")
+    folder = LoraRun(tiny_models.wan(), ["to_q", "to_k"]).train(2).save(tmp_path / "checkpoint-2")
+    script = tmp_path / "mine.py"
+    script.write_text("p.add_argument('--lora_layers'); p.add_argument('--lr_scheduler', default='constant')\n")
+    script.write_text(script.read_text() + "f(args.lora_layers, args.lr_scheduler)")
+    assert Report("inspect", folder, "--", "python", script, *flags.split()).exit_code == code
+
+
+@pytest.mark.parametrize("source", ["optimizer = AdamW(p, betas=(0.5, 0.9))", "optimizer = torch.optim.RAdam(p)"])
+def test_logged_settings_do_not_count_where_the_script_has_its_own(tmp_path, source):
+    log_start(tmp_path)
+    (tmp_path / "mine.py").write_text(source)
+    report = Report("repair", without_optimizer(tmp_path), "--", "python", tmp_path / "mine.py")
+    assert (report["verdict"], report["written"]) == ("needs-decision", [])
+
+
+def dated_now(folder, out):
+    folder = folder.rename(out / folder.name)
+    for file in folder.rglob("*"):
+        os.utime(file)
+    return folder
