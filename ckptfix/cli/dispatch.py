@@ -19,6 +19,7 @@ from ckptfix.cli.exit_codes import DOES_NOT_RESUME, DONE, EXIT_CODES, STOPPED, T
 from ckptfix.cli.screen import Screen
 from ckptfix.commands import paths
 from ckptfix.commands.inspect import Inspection
+from ckptfix.commands.verify import Verification
 from ckptfix.core.errors import CkptfixError
 from ckptfix.core.file_errors import DamagedFileError, UnknownFormatError
 from ckptfix.core.findings import Verdict
@@ -26,7 +27,6 @@ from ckptfix.core.proof import Proof
 from ckptfix.core.target import Precision
 from ckptfix.hub.address import Label, is_address
 from ckptfix.live.verify import verification
-from ckptfix.live.verify.verification import Verification
 from ckptfix.targets import TargetOptions, secrets, shell
 
 if TYPE_CHECKING:

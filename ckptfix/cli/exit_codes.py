@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ckptfix.commands.inspect import Inspection
+from ckptfix.commands.verify import Outcome, Verification
 from ckptfix.core.findings import Finding, Severity
 from ckptfix.core.target import Target
-from ckptfix.live.verify.verification import Outcome, Verification
 from ckptfix.rules.run import resumes_elsewhere
 
 if TYPE_CHECKING:

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ckptfix.commands.inspect import Inspection
+from ckptfix.commands.verify import Verification
 from ckptfix.core.findings import Finding
-from ckptfix.live.verify.verification import Verification
+from ckptfix.saves import run_names
 from ckptfix.targets import secrets
-from ckptfix.trainers import run_folder
 
 if TYPE_CHECKING:
     from ckptfix.commands.apply_fixes import Change
@@ -62,7 +62,7 @@ def survey(result: Survey, **more: Any) -> None:
     rows = [
         {
             "path": str(row.path),
-            "step": run_folder.position(row.path),
+            "step": run_names.position(row.path),
             "verdict": row.verdict and row.verdict.value,
             "findings": _findings(row.findings),
             "weight_norm": _finite(row.weight_norm),

@@ -10,7 +10,7 @@ from ckptfix.commands.runs.run_changes import RunRepair
 from ckptfix.commands.runs.survey import Row, Survey
 from ckptfix.core.findings import Safety, Verdict
 from ckptfix.core.wording import count, listed
-from ckptfix.trainers import run_folder
+from ckptfix.saves import run_names
 
 _WIDTH = 8
 _STYLES = {Verdict.RESUMES: "green", Verdict.RESUMES_IF: "yellow", None: "dim"}
@@ -72,7 +72,7 @@ def _table(screen: Screen, rows: Sequence[Row]) -> None:
     norms, scales = [row.weight_norm for row in rows], [row.loss_scale for row in rows]
     columns = [
         ["", *(row.path.name for row in rows)],
-        ["step", *(str(run_folder.position(row.path)) for row in rows)],
+        ["step", *(str(run_names.position(row.path)) for row in rows)],
         ["verdict", *(_verdict(row) for row in rows)],
         ["weight norm", *_plotted(norms, norms)],
         ["loss scale", *_plotted(scales, [math.log2(s) + 24 if s and s > 0 else s for s in scales])],

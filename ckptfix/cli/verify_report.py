@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from ckptfix.cli.advice import Call, next_step, pasteable, resume_step, typed
 from ckptfix.cli.text_report import _BAD, _GOOD, _MIXED, _close, _titled
+from ckptfix.commands.verify import Outcome, Verification
 from ckptfix.core import wording
 from ckptfix.core.proof import Strength
 from ckptfix.core.target import Precision
-from ckptfix.live.verify.verification import Outcome, Verification
 
 _PRECISIONS: dict[Precision | None, str] = {Precision.NO: "fp32", Precision.FP16: "fp16", Precision.BF16: "bf16"}
 _STRENGTHS = {

@@ -9,10 +9,9 @@ from ckptfix.core.errors import CkptfixError, UnsupportedError
 from ckptfix.core.findings import Finding
 from ckptfix.core.target import Target
 from ckptfix.immutable import immutable
-from ckptfix.live.guard import fallback
 from ckptfix.rules.files import file_damaged
 from ckptfix.rules.run import resumes_elsewhere
-from ckptfix.trainers import run_folder
+from ckptfix.trainers import finished, run_folder
 
 
 @immutable
@@ -66,5 +65,5 @@ def _may_skip(row: Row, older: Sequence[Path], target: Target) -> bool:
             return False
     if damage.lost_optimizer(row.inspection):
         return True
-    is_unfinished = fallback.is_unfinished(row.path, older)
+    is_unfinished = finished.is_unfinished(row.path, older)
     return any(map(damage.is_damage, row.findings)) or is_unfinished

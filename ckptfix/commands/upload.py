@@ -8,6 +8,7 @@ from tempfile import TemporaryDirectory
 from ckptfix.commands import paths
 from ckptfix.commands.inspect import Inspection, inspect_place
 from ckptfix.commands.paths import Place, locate
+from ckptfix.commands.verify import Outcome, Verification
 from ckptfix.core.checkpoint import Form
 from ckptfix.core.errors import CkptfixError, UnsupportedError
 from ckptfix.core.target import Resume, Target
@@ -18,7 +19,7 @@ from ckptfix.hub.client import Repo, Tell
 from ckptfix.hub.failures import HubError
 from ckptfix.hub.publishing import Publication, Request
 from ckptfix.immutable import immutable
-from ckptfix.live.verify.verification import Outcome, Verification
+from ckptfix.saves import run_names
 from ckptfix.saves.folder import step_in_name
 from ckptfix.store import activity, disk, fingerprints
 from ckptfix.trainers import run_folder
@@ -124,7 +125,7 @@ def _destination(address: Address, place: Place, resume: Resume | None) -> Addre
     step = step_in_name(place.path) if resume and resume.loader.counts_steps else None
     if is_model:
         return address.at(address.path or "")
-    if not address.path or run_folder.number(Path(address.path)) is None:  # It is the folder for checkpoints.
+    if not address.path or run_names.number(Path(address.path)) is None:  # It is the folder for checkpoints.
         address = address.at(address.child(name if step is None else f"checkpoint-{step}"))
     elif step is not None and step_in_name(Path(address.path)) != step:
         raise CkptfixError(f"{place.path} is of step {step}, and a script would take another from {address.path}")

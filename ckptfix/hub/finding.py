@@ -9,9 +9,10 @@ from ckptfix.hub.address import Address, is_hidden, is_plain
 from ckptfix.hub.client import Repo
 from ckptfix.hub.entries import Entry, Tree
 from ckptfix.immutable import immutable
+from ckptfix.saves import run_names
 from ckptfix.saves.accelerate_state import OPTIMIZER
 from ckptfix.saves.folder import TENSOR_SUFFIXES
-from ckptfix.trainers import pipeline, run_folder
+from ckptfix.trainers import pipeline
 from ckptfix.trainers.transformers import trainer_state
 
 
@@ -40,7 +41,7 @@ def find(repo: Repo, address: Address, wanted: str | None = None, *, takes_top: 
     if address.path and address.path.endswith(TENSOR_SUFFIXES):
         parent, _, name = address.path.rpartition("/")
         siblings = tree(address.at(parent)).files
-        if name in siblings and OPTIMIZER not in siblings and run_folder.number(Path(parent)) is None:
+        if name in siblings and OPTIMIZER not in siblings and run_names.number(Path(parent)) is None:
             return Found(address, commit, {name: siblings[name]}, is_lone=True)
         address = address.at(parent) if name in siblings else address
     top = tree(address)
@@ -49,7 +50,7 @@ def find(repo: Repo, address: Address, wanted: str | None = None, *, takes_top: 
         raise CkptfixError(f"{address.label} doesn't exist" + f"; the repo has {listed(others, 5)}" * bool(others))
     checkpoints = _checkpoints(top)
     if wanted:
-        named = [name for name in checkpoints if wanted in (name, str(run_folder.number(Path(name))))]
+        named = [name for name in checkpoints if wanted in (name, str(run_names.number(Path(name))))]
         if not named:
             raise CkptfixError(f"{address.label} has no checkpoint {wanted}; it has {listed(checkpoints, 5) or 'none'}")
         address = address.at(address.child(wanted if wanted in named else named[0]))
@@ -72,10 +73,10 @@ def find(repo: Repo, address: Address, wanted: str | None = None, *, takes_top: 
 
 def is_nested(name: str) -> bool:
     """Whether the file is in another checkpoint, as those of a run are beside its finished pipeline."""
-    return any(run_folder.number(Path(part)) is not None for part in name.split("/")[:-1])
+    return any(run_names.number(Path(part)) is not None for part in name.split("/")[:-1])
 
 
 def _checkpoints(tree: Tree) -> list[str]:
     """Newest first. Of two at one step, `checkpoint-500` comes before `checkpoint-500-old`."""
-    steps = {name: step for name in tree.folders if (step := run_folder.number(Path(name))) is not None}
+    steps = {name: step for name in tree.folders if (step := run_names.number(Path(name))) is not None}
     return sorted(steps, key=lambda name: (-steps[name], name))

@@ -5,20 +5,12 @@ Rules neither write nor print: a fix is plain data. Modules without a `CODE` hol
 
 import importlib
 import pkgutil
-from collections.abc import Callable, Iterable
 from functools import cache
 
 from ckptfix.core.findings import Finding, Severity
 from ckptfix.core.target import Resume
-from ckptfix.immutable import immutable
 from ckptfix.rules import laws
-
-
-@immutable
-class Rule:
-    code: str
-    explanation: str
-    check: Callable[[Resume], Iterable[Finding]] | None  # None for what is about the store, not the checkpoint.
+from ckptfix.rules.rule import Rule
 
 
 @cache

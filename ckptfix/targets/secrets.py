@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 MASK = "***"
 _SECRET_WORD = (
@@ -128,3 +128,9 @@ def _masked(text: str) -> str:
 
 def _of_environment() -> set[str]:
     return {value for name, value in os.environ.items() if len(value) >= 8 and is_secret(name)}
+
+
+def summary(error: BaseException, redact: Callable[[str], str] = redacted) -> str:
+    """Secrets are taken out before the text is shortened, since a part of one could not be recognised."""
+    words = " ".join(redact(str(error)).splitlines()[:2]).split()
+    return f"{type(error).__name__}: {' '.join(words)[:400]}"

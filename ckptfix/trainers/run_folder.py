@@ -3,40 +3,20 @@
 import math
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from ckptfix.core.wording import listed
-from ckptfix.immutable import immutable
 from ckptfix.saves import other_saves, save_order
 from ckptfix.saves.accelerate_state import OPTIMIZER, STATE_FILES
+from ckptfix.saves.run_names import _OWN_NAME, Listing, _highest, as_diffusers_lists, number, position
 from ckptfix.saves.save_order import UnorderedError as UnorderedError
 from ckptfix.trainers.transformers import trainer_state
 
-_OWN_NAME = re.compile(r"(|.*(?:step|epoch|ckpt|checkpoint|iter|state|save).*?)([0-9]{1,18})([^0-9]*)", re.IGNORECASE)
 _KOHYA_STATE = re.compile(r"(.*?)(?:-(?:step)?([0-9]{6,8}))?-state")
 _PART_OF_SAVE = re.compile(
     rf"{STATE_FILES}|{trainer_state.RANDOM_STATES}|(optimizer|scheduler)\.pt|train(er)?_state\.json"
 )
-
-
-@immutable
-class Listing:
-    checkpoints: tuple[Path, ...]  # In the order of their names. `in_order` gives that of their training.
-    picks: tuple[Path, ...]  # What `latest` takes. Of several, the directory's order decides.
-    unparsable: tuple[Path, ...]  # With any, `latest` crashes.
-    is_automatic: bool  # accelerate named them, `checkpoint_N`, and counts saves and not steps.
-
-
-def number(path: Path) -> int | None:
-    match = re.match(r"checkpoint[-_]([0-9]{1,18})(-|$)", path.name)
-    return int(match[1]) if match else None
-
-
-def position(path: Path) -> int | None:
-    """Also in the names that other scripts choose, such as `step_500`."""
-    match = _OWN_NAME.fullmatch(path.name)
-    return number(path) if number(path) is not None or match is None else int(match[2])
 
 
 def read(run: Path) -> Listing:
@@ -53,22 +33,6 @@ def read(run: Path) -> Listing:
     if checkpoints and all(entry.name.startswith("checkpoint_") for entry in checkpoints):
         return Listing(checkpoints, _highest(numbered), (), is_automatic=True)
     return Listing(checkpoints, *as_diffusers_lists(entries), is_automatic=False)
-
-
-def as_diffusers_lists(entries: Iterable[Path]) -> tuple[tuple[Path, ...], tuple[Path, ...]]:
-    """Return what the diffusers scripts' `latest` takes, and the names that crash it.
-
-    They list all that starts with `checkpoint`, files too, and sort it by what follows the first hyphen.
-    """
-    seen = sorted(entry for entry in entries if entry.name.startswith("checkpoint"))
-    hyphenated = (entry for entry in seen if entry.name.startswith("checkpoint-"))
-    numbered = {entry: found for entry in hyphenated if (found := number(entry)) is not None}
-    return _highest(numbered), tuple(entry for entry in seen if entry not in numbered)
-
-
-def _highest(numbered: Mapping[Path, int]) -> tuple[Path, ...]:
-    highest = max(numbered.values(), default=None)
-    return tuple(entry for entry, found in numbered.items() if found == highest)
 
 
 def in_order(listing: Listing) -> tuple[Path, ...]:

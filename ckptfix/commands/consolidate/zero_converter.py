@@ -11,7 +11,7 @@ import torch
 from ckptfix.core.dtypes import BY_NAME
 from ckptfix.core.tensor import CHUNK, Tensor
 from ckptfix.immutable import immutable
-from ckptfix.live.process.diagnoses import summary
+from ckptfix.targets.secrets import summary
 
 
 class ConverterError(Exception):

@@ -14,9 +14,8 @@ from ckptfix.models.lora import reading
 from ckptfix.models.lora.layers import Lora
 from ckptfix.models.lora.reading import Saved
 from ckptfix.models.lora.writing import PEFT_CONFIG
-from ckptfix.saves import model_files
+from ckptfix.saves import model_files, peft_files
 from ckptfix.saves.folder import Folder
-from ckptfix.trainers.diffusers import peft_adapter
 from ckptfix.trainers.sharded import sharded_state, unsharded
 
 
@@ -30,7 +29,7 @@ def as_plain(checkpoint: Checkpoint) -> tuple[Checkpoint, dict[str, Tensor]]:
     frozen = {}
     if placed and all(weight.file == unsharded.ADAPTER for weight in placed):
         keys = {weight.name: weight.key for weight in placed}
-        names = {name: peft_adapter.name_of(key) for name, key in keys.items() if name}
+        names = {name: peft_files.name_of(key) for name, key in keys.items() if name}
         frozen = {weight.key: weight.tensor for weight in weights if weight.name not in keys}
         weights = tuple(replace(w, key=keys[w.name], name=names[w.name]) for w in weights if w.name and w.name in names)
     optimizers = {
@@ -45,7 +44,7 @@ def _renamed(optimizer: Optimizer, names: Mapping[Name, Name]) -> Optimizer:
 
 
 def lora(folder: Folder, plain: Checkpoint, alpha: float | None) -> tuple[Lora | None, list[Saved]]:
-    if not plain.weights or any(weight.name != peft_adapter.name_of(weight.key) for weight in plain.weights):
+    if not plain.weights or any(weight.name != peft_files.name_of(weight.key) for weight in plain.weights):
         return None, []
     config = folder.again().use_json(PEFT_CONFIG) or {}
     files = [Saved(unsharded.ADAPTER, {w.key: w.tensor for w in plain.weights}, config, PEFT_CONFIG if config else "")]

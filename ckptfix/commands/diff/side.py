@@ -21,12 +21,11 @@ from ckptfix.models.lora.adapter import METADATA_KEY
 from ckptfix.models.lora.layers import Lora
 from ckptfix.models.lora.reading import Saved
 from ckptfix.models.lora.writing import PEFT_CONFIG
-from ckptfix.saves import lora_files
+from ckptfix.saves import lora_files, peft_files
 from ckptfix.saves.accelerate_state import STATE_FILES
 from ckptfix.saves.folder import TENSOR_SUFFIXES, Folder
 from ckptfix.trainers import lora_sources
 from ckptfix.trainers import reading as layouts
-from ckptfix.trainers.diffusers import peft_adapter
 
 _TRAINING_STATE = rf"{STATE_FILES}|optimizer\.pt|trainer_state\.json"
 
@@ -79,7 +78,7 @@ def read(path: Path, files: Mapping[str, Path], target: Target) -> Side:
     texts = [weight.key for weight in weights]
     if folder.is_lone and peft_keys.is_own_file(path.name, texts):  # By the names that they have in its folder.
         spelled = peft_keys.spellings(texts)
-        weights = [replace(weight, name=peft_adapter.name_of(spelled[weight.key])) for weight in weights]
+        weights = [replace(weight, name=peft_files.name_of(spelled[weight.key])) for weight in weights]
     taken, known = {weight.file for weight in weights}, {(weight.file, weight.key) for weight in weights}
     contents = {file: folder.peek(file).content for file in sorted(taken - shards)}
     frozen = {

@@ -20,7 +20,7 @@ from ckptfix.immutable import immutable
 from ckptfix.rules import unchecked
 from ckptfix.rules.run import latest_fails, resumes_elsewhere, run_stalled
 from ckptfix.rules.weights import weights_missing
-from ckptfix.saves import save_order
+from ckptfix.saves import run_names, save_order
 from ckptfix.store import activity
 from ckptfix.trainers import pipeline, run_folder
 
@@ -200,5 +200,5 @@ def _of_pipeline(run: Path, target: Target) -> Iterator[Finding]:
 def _stalls(rows: Sequence[Row]) -> Iterator[Finding]:
     for digest, group in groupby(rows, key=lambda row: row.weight_digest):
         same = list(group)
-        if digest and run_folder.position(same[0].path) != run_folder.position(same[-1].path):
+        if digest and run_names.position(same[0].path) != run_names.position(same[-1].path):
             yield run_stalled.between(same[0].path.name, same[-1].path.name)

@@ -21,6 +21,7 @@ from ckptfix.rules.command.settings_changed import CODE, can_set
 from ckptfix.rules.files import file_damaged, file_misnamed, pickle_unsafe, save_unfinished
 from ckptfix.rules.optimizer import moments_not_finite, optimizer_missing
 from ckptfix.rules.state import scheduler_groups, scheduler_missing
+from ckptfix.saves import run_names
 from ckptfix.saves.folder import step_in_name
 from ckptfix.store import heirs, record
 from ckptfix.trainers import run_folder
@@ -126,7 +127,7 @@ def _destination(
         raise CkptfixError(f"the step is in the folder's name, and {folder} already exists; move it, or give --output")
     message = f"the step is in the folder's name, so the result is a new folder, and {place.folder} stays as it is"
     notes = [Finding(CODE, Severity.INFO, message)]
-    if later := [own for own in run_folder.read(run).checkpoints if (run_folder.number(own) or 0) > step]:
+    if later := [own for own in run_folder.read(run).checkpoints if (run_names.number(own) or 0) > step]:
         message = f"resume from {folder.name} by name, or move the later ones away: `latest` takes {later[-1].name}"
         notes.append(Finding(CODE, Severity.WARNING, message))
     return folder, tuple(notes)

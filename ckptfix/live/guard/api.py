@@ -7,6 +7,7 @@ from typing import Any
 
 from ckptfix.core.errors import CkptfixError, ResumeError
 from ckptfix.live.guard import deletions, latest, messages, preparation, reports
+from ckptfix.saves import run_names
 from ckptfix.saves.accelerate_state import OPTIMIZER
 from ckptfix.targets import running
 from ckptfix.trainers import run_folder
@@ -32,7 +33,7 @@ def prepare_resume(run_dir: str | os.PathLike[str], *, lossy: bool = False) -> P
     run = Path(run_dir)
     if run.exists() and not run.is_dir():
         raise CkptfixError(f"{run} is not a folder of checkpoints")
-    is_checkpoint = run.is_dir() and ((run / OPTIMIZER).exists() or run_folder.number(run) is not None)
+    is_checkpoint = run.is_dir() and ((run / OPTIMIZER).exists() or run_names.number(run) is not None)
     folder = run if is_checkpoint and not run_folder.is_run(run) else latest.pick(run, lossy=lossy)
     if folder is None:
         return None

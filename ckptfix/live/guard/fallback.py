@@ -1,26 +1,23 @@
 """Which checkpoint a restarted run goes on from: the newest that loses nothing, once it is repaired."""
 
-import re
 import shlex
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from ckptfix.commands.inspect import Inspection
-from ckptfix.commands.paths import Place
 from ckptfix.commands.runs import damage as flaws
-from ckptfix.core.errors import ResumeError, UnsupportedError
+from ckptfix.core.errors import ResumeError
 from ckptfix.core.findings import Safety
 from ckptfix.core.target import Target
 from ckptfix.core.wording import count
 from ckptfix.immutable import immutable
 from ckptfix.live.guard import preparation
 from ckptfix.rules.files import file_damaged
-from ckptfix.saves import accelerate_state as state
-from ckptfix.saves.folder import Folder
-from ckptfix.store import activity, record
+from ckptfix.saves import run_names
+from ckptfix.store import activity
 from ckptfix.trainers import run_folder
-from ckptfix.trainers.transformers import trainer_state
+from ckptfix.trainers.finished import is_unfinished
 
 _UNFINISHED, _BEING_WRITTEN = "its save never finished", "it is still being written"
 
@@ -51,7 +48,7 @@ class Pick:
 
 
 def loss(newer: Path, older: Path) -> str:
-    lost = (run_folder.position(newer) or 0) - (run_folder.position(older) or 0)
+    lost = (run_names.position(newer) or 0) - (run_names.position(older) or 0)
     if lost <= 0:  # The names started to count again.
         return "some training"
     if older.name.startswith("checkpoint_"):
@@ -131,29 +128,12 @@ def _instead_of(folder: Path, target: Target, *, lossy: bool) -> Path | None:
 
 
 def before(folder: Path) -> list[Path]:
-    number = run_folder.position(folder)
+    number = run_names.position(folder)
     return (
-        [own for own in run_folder.read(folder.parent).checkpoints if (run_folder.position(own) or 0) < number]
+        [own for own in run_folder.read(folder.parent).checkpoints if (run_names.position(own) or 0) < number]
         if number
         else []
     )
-
-
-def is_unfinished(path: Path, older: Sequence[Path]) -> bool:
-    """accelerate writes the random states and the custom objects last. One that was repaired is wanted as it is."""
-    ends = (state.RANDOM_STATE, trainer_state.STATE)
-    whole = next((own for own in reversed(older) if any((own / name).exists() for name in ends)), None)
-    if whole is None or Place(path).journals() or record.read(path):
-        return False
-    folder = Folder(path, Place(path).files(), reads_values=False)
-    if (whole / trainer_state.STATE).exists():  # What transformers' Trainer writes last.
-        return folder.use_json(trainer_state.STATE) is None
-    last = [state.RANDOM_STATE, *(file.name for file in whole.iterdir() if re.fullmatch(state.CUSTOM, file.name))]
-    # An earlier script may have registered more objects than the one that wrote this.
-    expected = [name for name in last if name == state.RANDOM_STATE or name in folder.files or record.read(whole)]
-    with suppress(UnsupportedError):
-        return any(folder.peek(name).damage for name in expected)
-    return False
 
 
 def _flaw(inspection: Inspection | None, lossy: bool) -> str | None:

@@ -16,7 +16,7 @@ from ckptfix.live.guard.preparation import Settled
 from ckptfix.live.process import diagnoses, naming
 from ckptfix.live.process.compare import Process
 from ckptfix.saves import accelerate_state as state
-from ckptfix.targets import choice
+from ckptfix.targets import choice, secrets
 
 
 @dataclass
@@ -123,7 +123,7 @@ def attempt(doing: str, load: Callable[[], Any]) -> Any:
     except Exception as error:
         if isinstance(error, ResumeError) or diagnoses.is_of_machine(error):
             raise
-        raise ResumeError(f"{doing} stopped with {diagnoses.summary(error)}") from error
+        raise ResumeError(f"{doing} stopped with {secrets.summary(error)}") from error
 
 
 @contextmanager
@@ -141,7 +141,7 @@ def _contained_hooks(accelerator: Any, process: Process, resume: Resume | None, 
                 hook(models, folder)
         except Exception as error:
             _require_replaceable(error, resume)
-            faults.crash = diagnoses.summary(error)
+            faults.crash = secrets.summary(error)
             models.clear()
         if snapshot:
             with stops.attempting("the script's load hook"):
@@ -169,7 +169,7 @@ def _require_replaceable(error: Exception, resume: Resume | None) -> None:
     """Raise unless ckptfix can do all that the script's load hook, which has crashed, was to do."""
     if diagnoses.is_of_machine(error):
         raise error
-    message = f"the script's load hook stopped with {diagnoses.summary(error)}"
+    message = f"the script's load hook stopped with {secrets.summary(error)}"
     if isinstance(error, OSError) and (resume is None or choice.is_own_script(resume.target)):
         raise ResumeError(message) from error  # A file that such a script misses may hold its step counter.
     if unread := state.unread(resume.checkpoint) if resume else ["its files"]:

@@ -16,7 +16,7 @@ import torch
 from ckptfix.core.errors import ResumeError
 from ckptfix.live.process import tensors
 from ckptfix.live.process.compare import GLANCE
-from ckptfix.trainers import run_folder
+from ckptfix.saves import run_names
 
 _rounds = count()
 
@@ -71,7 +71,7 @@ def _differ(one: Note, other: Note) -> bool:
 
 def _position(note: Note) -> int | None:
     is_by_rank = note.checkpoint is None or "rank" in note.checkpoint.lower()
-    return None if is_by_rank else run_folder.position(Path(note.checkpoint or ""))
+    return None if is_by_rank else run_names.position(Path(note.checkpoint or ""))
 
 
 def _steps(optimizers: Sequence[Any]) -> int | None:

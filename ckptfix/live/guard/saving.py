@@ -9,10 +9,11 @@ from typing import Any
 from ckptfix.core.process import Record, Setup
 from ckptfix.live.guard import deletions, messages
 from ckptfix.live.guard.latest import INTENT
-from ckptfix.live.process import describing, diagnoses
+from ckptfix.live.process import describing
 from ckptfix.live.process.compare import Process
 from ckptfix.saves.accelerate_state import RANDOM_STATE
 from ckptfix.store import aside, disk, record
+from ckptfix.targets import secrets
 
 
 def make_room(folder: Path, since: float, last: str = RANDOM_STATE) -> None:
@@ -58,7 +59,7 @@ def note_save(folder: Path, accelerator: Any, get_process: Callable[[], Process]
         note = Record(target.setup, target.command.script, base, versions, processes, _fingerprints(folder))
         record.write(folder, note)
     except Exception as error:  # The checkpoint is whole without it.
-        messages.say(f"the record of {folder} could not be written: {diagnoses.summary(error)}")
+        messages.say(f"the record of {folder} could not be written: {secrets.summary(error)}")
 
 
 def _base_of(process: Process) -> str | None:

@@ -12,6 +12,7 @@ from ckptfix.live.guard.preparation import DamagedCheckpointError
 from ckptfix.live.process import diagnoses
 from ckptfix.saves.folder import Folder
 from ckptfix.store import disk
+from ckptfix.targets import secrets
 
 _MOST_REPEATS = 20  # A loop that skips each batch that raises would otherwise run to its end, and save at last.
 
@@ -122,6 +123,4 @@ def attempting(what: str) -> Iterator[None]:
         is_stop = isinstance(error, CkptfixError | OSError) and not isinstance(error, UnsupportedError)
         if is_stop or diagnoses.is_out_of_memory(error):
             raise
-        messages.say(
-            f"{what} is NOT guarded: ckptfix could not check it ({diagnoses.summary(error)})", on_any_rank=True
-        )
+        messages.say(f"{what} is NOT guarded: ckptfix could not check it ({secrets.summary(error)})", on_any_rank=True)

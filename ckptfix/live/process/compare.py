@@ -18,10 +18,9 @@ from ckptfix.formats import values
 from ckptfix.live.process import compare_optimizer, conversions, devices, naming
 from ckptfix.live.process.tensors import digest, equals
 from ckptfix.models.lora.keys import A
-from ckptfix.saves import accelerate_state
+from ckptfix.saves import accelerate_state, peft_files
 from ckptfix.saves.accelerate_state import SCALER
 from ckptfix.saves.folder import UncheckedFile
-from ckptfix.trainers.diffusers import peft_adapter
 
 GLANCE = 4096  # So many numbers of a parameter tell whether loading has touched it.
 _HOLDS_WEIGHTS = re.compile(r"(?!training_args|sampler).*\.(safetensors|bin|pth?)")
@@ -202,7 +201,7 @@ def _saved_scale(down: Name, resume: Resume) -> float | None:
     if adapter and down.part == A:
         alpha, ranks = adapter.alphas.get(down.component, resume.target.lora_alpha), adapter.ranks[down.component]
         return alpha / max(ranks) if alpha and len(ranks) == 1 else None
-    config = resume.checkpoint.adapter_configs.get(f"{down.component}/{peft_adapter.CONFIG}", {})
+    config = resume.checkpoint.adapter_configs.get(f"{down.component}/{peft_files.CONFIG}", {})
     alpha, rank = values.number(config.get("lora_alpha")), values.number(config.get("r"))
     if not (alpha and rank and rank > 0) or config.get("rank_pattern") or config.get("alpha_pattern"):
         return None

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from ckptfix.core.proof import OutOfRoomError, Proof, UnverifiableError
-from ckptfix.targets.secrets import redacted
+from ckptfix.targets.secrets import redacted, summary
 
 _KNOWN = {
     "Attempting to unscale FP16 gradients": (
@@ -54,12 +54,6 @@ def _with_causes(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error
         error = error.__cause__
-
-
-def summary(error: BaseException, redact: Callable[[str], str] = redacted) -> str:
-    """Secrets are taken out before the text is shortened, since a part of one could not be recognised."""
-    words = " ".join(redact(str(error)).splitlines()[:2]).split()
-    return f"{type(error).__name__}: {' '.join(words)[:400]}"
 
 
 def record(

@@ -5,11 +5,11 @@ import shlex
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from enum import Enum
 from functools import partial
 from pathlib import Path
 
 from ckptfix.commands.inspect import Inspection, inspect
+from ckptfix.commands.verify import Verification
 from ckptfix.core.checkpoint import Form
 from ckptfix.core.errors import CkptfixError
 from ckptfix.core.findings import Finding, Severity
@@ -17,15 +17,14 @@ from ckptfix.core.proof import LOAD_FAILURES, ORDER, Guess, Proof, UnverifiableE
 from ckptfix.core.sources import Fact, Source
 from ckptfix.core.target import Method, Precision, Resume, Target
 from ckptfix.core.wording import listed
-from ckptfix.immutable import immutable
 from ckptfix.rules import unchecked
 from ckptfix.rules.files import file_damaged, pickle_unsafe
 from ckptfix.rules.optimizer import optimizer_mismatch
 from ckptfix.rules.run import resumes_elsewhere
 from ckptfix.rules.state import scheduler_missing
 from ckptfix.rules.weights import weights_not_finite
+from ckptfix.saves import peft_files
 from ckptfix.targets import choice, libraries
-from ckptfix.trainers.diffusers import peft_adapter
 
 # The oldest releases that have everything that `live` calls.
 _OLDEST = {"torch": (2, 3), "diffusers": (0, 30), "peft": (0, 9), "accelerate": (0, 25), "transformers": (4, 36)}
@@ -37,37 +36,6 @@ _FORECASTS = re.compile(
     r"(keys-(not-loaded|outdated|leaked|unconverted)|weights-misnamed|custom-leftover|config-missing|copy-missing|buffer-outdated"
     r"|(optimizer|scheduler)-groups|moments-misplaced|scaler-(missing|unwanted)|command-differs|fp16-not-upcast|script-.*)"
 )
-
-
-class Outcome(Enum):
-    PROVED = "proved"
-    FAILED = "failed"
-    UNVERIFIED = "unverified"
-
-
-@immutable
-class Verification:
-    inspection: Inspection
-    proof: Proof
-
-    @property
-    def findings(self) -> tuple[Finding, ...]:
-        every = (*self.proof.findings, *self.inspection.findings)
-        return tuple(sorted(every, key=lambda finding: list(Severity).index(finding.severity)))
-
-    @property
-    def outcome(self) -> Outcome:
-        if self.proof.failures or any(_is_decisive(finding, self.inspection) for finding in self.inspection.findings):
-            return Outcome.FAILED
-        return Outcome.UNVERIFIED if self.proof.obstacle else Outcome.PROVED
-
-
-def _is_decisive(finding: Finding, inspection: Inspection) -> bool:
-    """Return whether this finding of inspect's fails the checkpoint, with no evidence from a real load."""
-    if finding.is_guess:
-        return False
-    # One step can't show that the alpha or the schedule is not the run's, so a command's conditions count as they are.
-    return finding.is_error or (finding.is_condition and inspection.target.command is not None)
 
 
 def verify(
@@ -176,7 +144,7 @@ def _note_alpha(proof: Proof, resume: Resume) -> None:
     is_recorded = adapter is None or bool(adapter.alphas) or resume.target.lora_alpha is not None
     # A command tells only what alpha the resumed run will have.
     is_known = resume.loader.source_of(Fact.ALPHA) in (Source.PROCESS, Source.RUN)
-    if not (is_recorded or is_known or peft_adapter.config_of(resume.checkpoint)[1]):
+    if not (is_recorded or is_known or peft_files.config_of(resume.checkpoint)[1]):
         proof.guess("alpha", "that the LoRA resumes with the alpha that it was trained with: no file records that")
 
 

@@ -13,7 +13,7 @@ from ckptfix.core.findings import Finding, Severity
 from ckptfix.core.target import Resume
 from ckptfix.models.lora import peft_losses
 from ckptfix.rules import unchecked
-from ckptfix.trainers.diffusers import peft_adapter
+from ckptfix.saves import peft_files
 
 CODE = "adapter-incomplete"
 _NEEDS = "use this adapter as it is, or train again with a script that saves and loads the model's whole state_dict"
@@ -21,7 +21,7 @@ _NEEDS = "use this adapter as it is, or train again with a script that saves and
 
 def check(resume: Resume) -> Iterator[Finding]:
     checkpoint = resume.checkpoint
-    loss = peft_losses.find(peft_adapter.config_of(checkpoint)[1], checkpoint.weights)
+    loss = peft_losses.find(peft_files.config_of(checkpoint)[1], checkpoint.weights)
     if loss is None:
         return
     file = checkpoint.weights[0].file

@@ -11,11 +11,11 @@ from pathlib import Path
 
 from ckptfix.core.findings import Finding, Severity
 from ckptfix.core.target import Command, Resume
+from ckptfix.saves import peft_files
 from ckptfix.store.record import fingerprint, last_part
 from ckptfix.targets.command import directory, script_flags
 from ckptfix.targets.scripts import script_text
 from ckptfix.targets.shell_syntax import unresolved
-from ckptfix.trainers.diffusers import peft_adapter
 
 CODE = "base-changed"
 _FLAGS = ("model_name_or_path", "model_name", "model_id", "model_path", "base_model")
@@ -23,7 +23,7 @@ _FLAGS = ("model_name_or_path", "model_name", "model_id", "model_path", "base_mo
 
 def check(resume: Resume) -> Iterator[Finding]:
     command, base = resume.target.command, resume.target.base
-    in_config = peft_adapter.config_of(resume.checkpoint)[1].get("base_model_name_or_path")
+    in_config = peft_files.config_of(resume.checkpoint)[1].get("base_model_name_or_path")
     # Under the hook the command's `flags` are the Trainer's arguments, so only its words show what was typed.
     flags = {**script_flags(command.words[command.script_at + 1 :]), **command.flags} if command else {}
     typed = next((name for flag in _FLAGS if (name := flags.get(flag)) and not unresolved(name)), None)

@@ -12,8 +12,8 @@ from ckptfix.core.target import Base, Resume
 from ckptfix.core.wording import count
 from ckptfix.models import decoders
 from ckptfix.models.lora.keys import A, B
+from ckptfix.saves import peft_files
 from ckptfix.targets import choice
-from ckptfix.trainers.diffusers import peft_adapter
 
 CODE = "base-differs"
 
@@ -25,7 +25,7 @@ def check(resume: Resume) -> Iterator[Finding]:
     yield from _of_decoder(resume, base)
     known = {name.component for name in base.shapes} & {name.component for name in tensors}
     if not resume.loader.adapters:
-        if peft_adapter.config_of(resume.checkpoint)[1]:  # Another kind of adapter has none of the base's tensors.
+        if peft_files.config_of(resume.checkpoint)[1]:  # Another kind of adapter has none of the base's tensors.
             return
         yield from _of_whole_models(resume, base, known)
         return
@@ -50,8 +50,8 @@ def check(resume: Resume) -> Iterator[Finding]:
 
 def _of_decoder(resume: Resume, base: Base) -> Iterator[Finding]:
     """Only its blocks, since scripts resize the embeddings. For another task, the script may have wrapped the model."""
-    tensors, (_, config) = resume.checkpoint.tensors, peft_adapter.config_of(resume.checkpoint)
-    if not (base.decoder and peft_adapter.has_plain_layers(config)):
+    tensors, (_, config) = resume.checkpoint.tensors, peft_files.config_of(resume.checkpoint)
+    if not (base.decoder and peft_files.has_plain_layers(config)):
         return
     is_causal = config.get("task_type") == "CAUSAL_LM"
     saved = {

@@ -11,9 +11,9 @@ from pathlib import Path
 from ckptfix.core.findings import Finding, Severity
 from ckptfix.core.target import Method, Resume
 from ckptfix.rules import unchecked
+from ckptfix.saves import run_names
 from ckptfix.saves.step_counts import steps_of
 from ckptfix.targets.scripts import resuming
-from ckptfix.trainers import run_folder
 
 CODE = "folder-name"
 
@@ -47,4 +47,4 @@ def _may_read_name(resume: Resume, name: str) -> bool:
     """Without a command, a numbered name that no stock script writes, such as `epoch-3`, shows another script."""
     if resume.target.command:
         return resuming.takes_step_from_name(resume.target.command)
-    return name.startswith("checkpoint-") or run_folder.position(Path(name)) is None
+    return name.startswith("checkpoint-") or run_names.position(Path(name)) is None

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from ckptfix.core.findings import Finding, Fix, Safety, Severity
 from ckptfix.core.wording import listed
-from ckptfix.trainers.run_folder import Listing
+from ckptfix.saves.run_names import Listing
 
 CODE = "latest-fails"
 

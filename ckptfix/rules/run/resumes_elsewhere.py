@@ -19,11 +19,11 @@ from ckptfix.core.target import Command, Resume, Target
 from ckptfix.core.wording import listed
 from ckptfix.hub.address import Label
 from ckptfix.rules import unchecked
+from ckptfix.saves import run_names
 from ckptfix.targets import TypedTarget
 from ckptfix.targets.command import directory, unknown_flags
 from ckptfix.targets.scripts import resuming, script_text
 from ckptfix.targets.scripts.resuming import Resuming
-from ckptfix.trainers import run_folder
 
 CODE = "resumes-elsewhere"
 LATEST = "latest"
@@ -120,7 +120,7 @@ def _of_latest(run: Path, folder: Path) -> str | None:
     entries = set(run.iterdir()) if run.is_dir() else set()
     if _is_same(run, folder.parent):
         entries.add(run / folder.name)
-    picks, unparsable = run_folder.as_diffusers_lists(entries)
+    picks, unparsable = run_names.as_diffusers_lists(entries)
     if unparsable:
         return f"`latest` would crash on {listed(path.name for path in unparsable)}"
     if not picks:

@@ -1,13 +1,11 @@
 """Runs whose hooks call PEFT's own `save_pretrained` and `load_adapter`: PixArt's LoRA script, and LCM distillation."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 
-from ckptfix.core.checkpoint import Adapter, Certainty, Checkpoint, Name, Optimizer, OptimizerKind, State, Weight
+from ckptfix.core.checkpoint import Certainty, Optimizer, OptimizerKind, State, Weight
 from ckptfix.core.sources import Fact, Source
-from ckptfix.core.target import Loader, Method, Reception, Resume, Target, WantedWeight
-from ckptfix.core.tensor import Tensor
-from ckptfix.models.lora import keys, leaks, peft_keys, peft_losses, peft_settings
+from ckptfix.core.target import Loader, Method, Resume, Target, WantedWeight
+from ckptfix.models.lora import peft_keys, peft_losses
 from ckptfix.models.optimizers import unordered
 from ckptfix.models.optimizers.decide import Identity
 from ckptfix.saves import accelerate_state as state
@@ -15,16 +13,13 @@ from ckptfix.saves import lora_adapters, lora_order, model_files, script_flags
 from ckptfix.saves.folder import Folder
 from ckptfix.saves.lora_files import SavedLora
 from ckptfix.saves.lora_order import OTHER, Model
+from ckptfix.saves.peft_files import CONFIG, FILES, is_frozen, reception, settings_of, weights_of
 from ckptfix.targets import choice
 from ckptfix.targets import diffusers_scripts as stock
 from ckptfix.trainers.diffusers import lora
 from ckptfix.trainers.interface import Layout
 
 SCRIPTS = (*stock.PEFT, choice.generic("peft"))
-CONFIG, PREFIX, COMPONENT = "adapter_config.json", peft_keys.PREFIX, "transformer"
-FILES = ("adapter_model.safetensors", "adapter_model.bin")
-# With any of these a LoRA saves tensors that it doesn't train, or trains some whose group ckptfix doesn't know.
-_OWN_PARAMETERS = ("arrow_config", "kasa_config", "monteclora_config", "velora_config")
 
 
 def read(folder: Folder, target: Target) -> Resume | None:
@@ -113,77 +108,6 @@ def _of_other_method(folder: Folder, target: Target, config: State, file: str, w
         assumptions=tuple(script_flags.assumptions(checkpoint, chosen, target, f"{file} with PEFT's load_adapter")),
     )
     return Resume(checkpoint, target, loader, folder.reads_values)
-
-
-def weights_of(
-    file: str, tensors: Mapping[str, Tensor], wanted: Mapping[str, str], config: State
-) -> tuple[Weight, ...]:
-    """Name the tensors of PEFT's file, given the key that each is loaded by."""
-    spelled = peft_keys.spellings(tensors)
-    weights = []
-    for key, tensor in tensors.items():
-        path = wanted[key] if peft_keys.is_loadable(wanted[key]) else spelled[key]
-        # Block-diagonal matrices are stored folded, so they must not be taken for a LoRA's A and B.
-        name = _plain_name(path.removeprefix(PREFIX)) if config.get("use_bdlora") else name_of(path)
-        weights.append(Weight(file, key, tensor, name))
-    return tuple(weights)
-
-
-def reception(key: str) -> Reception:
-    """Return what PEFT does with a key that is not the one that it would give the bare model's adapter."""
-    is_otherwise_right = leaks.stripped(key) == leaks.stripped(key, adapter_name=True)
-    return Reception.LEAKED if peft_keys.may_be_wrapped(key) and is_otherwise_right else Reception.IGNORED
-
-
-def settings_of(config: State) -> State:
-    """Return the config as `adapter.describe` takes it, or nothing if its layers have different alphas."""
-    return {} if config.get("alpha_pattern") else {f"{COMPONENT}.{key}": value for key, value in config.items()}
-
-
-def is_frozen(name: Name, config: State) -> bool:
-    """Say whether this is a weight of the base model. PEFT saves embeddings that are adapted, or were resized."""
-    kept = config.get("modules_to_save")
-    is_kept = isinstance(kept, list) and any(f".{module}." in f".{name.module}." for module in kept)
-    is_loras = any(word.startswith("lora_") for word in name.module.split("."))
-    is_base = name.part == "weight" or (name.part == "bias" and config.get("bias", "none") == "none")
-    return is_base and not is_kept and not is_loras
-
-
-def trains_all_it_saves(config: State) -> bool:
-    """Say whether a LoRA with this config trains each saved tensor that `is_frozen` doesn't rule out."""
-    if config.get("bias") == "all":  # PEFT then also saves biases that are tied, frozen, or copies of others.
-        return False
-    return bool(config) and not any(map(config.get, _OWN_PARAMETERS)) and config.get("init_lora_weights") != "mica"
-
-
-def name_of(key: str) -> Name:
-    """The path is the wrapped model's own, whatever it starts with."""
-    path = key.removeprefix(PREFIX)
-    parsed = peft_keys.parse(path)
-    if parsed and parsed.dialect is keys.Dialect.PEFT:
-        return Name(COMPONENT, parsed.name.module.removeprefix("x."), parsed.name.part)
-    return _plain_name(path)
-
-
-def _plain_name(path: str) -> Name:
-    return Name(COMPONENT, *path.rpartition(".")[::2])
-
-
-def config_of(checkpoint: Checkpoint) -> tuple[str, State]:
-    """PEFT's config and its file, in this layout or in the Trainer's. Empty if there is none."""
-    return next((item for item in checkpoint.settings.items() if item[0].endswith(CONFIG)), (CONFIG, {}))
-
-
-def is_uniform(adapter: Adapter, config: State) -> bool:
-    """Say whether each layer has the config's rank and alpha."""
-    has_patterns = any(config.get(key) for key in ("rank_pattern", "alpha_pattern", "target_parameters"))
-    return not has_patterns and all(len(ranks) == 1 for ranks in adapter.ranks.values())
-
-
-def has_plain_layers(config: State) -> bool:
-    """Then each pair of matrices is named for a layer of the base model, and has its sizes and the config's rank."""
-    others = {*peft_settings.VARIANTS, "megatron_config"} - {"fan_in_fan_out"}
-    return config.get("peft_type") == "LORA" and not any(map(config.get, others))
 
 
 LAYOUT = Layout("PEFT adapters", SCRIPTS, read)

@@ -25,13 +25,12 @@ from ckptfix.models import model_keys
 from ckptfix.models.architectures import CLIP, UNET
 from ckptfix.models.lora.keys import TEXT_MODEL, is_text_encoder
 from ckptfix.saves import accelerate_state as state
-from ckptfix.saves import averages, lora_files, model_configs, model_files, model_order, script_flags
+from ckptfix.saves import averages, lora_files, model_configs, model_files, model_order, peft_files, script_flags
 from ckptfix.saves.folder import Folder
 from ckptfix.saves.model_files import Model
 from ckptfix.targets import choice
 from ckptfix.targets import diffusers_scripts as stock
 from ckptfix.targets.choice import Clues
-from ckptfix.trainers.diffusers import peft_adapter
 from ckptfix.trainers.interface import Layout
 
 SCRIPTS = (*stock.PRETRAINED, choice.generic("pretrained"))
@@ -95,7 +94,7 @@ def _saved(folder: Folder, roles: _Roles, target: Target) -> Checkpoint:
         tuple(weight for model in found for weight in model.weights),
         lambda saved: model_order.with_names(saved, trained, others, is_stock=is_stock),
     )
-    files = (f"{model.component}/{peft_adapter.CONFIG}" for model in trained)
+    files = (f"{model.component}/{peft_files.CONFIG}" for model in trained)
     configs = {file: config for file in files if file in folder.files and (config := folder.again().use_json(file))}
     return replace(checkpoint, average=average, indexes=model_files.indexes(found), adapter_configs=configs)
 

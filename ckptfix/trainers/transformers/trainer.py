@@ -22,10 +22,10 @@ from ckptfix.core.wording import count, listed
 from ckptfix.models import old_keys
 from ckptfix.models.lora import leaks
 from ckptfix.saves import accelerate_state as state
+from ckptfix.saves import peft_files
 from ckptfix.saves.folder import Folder
+from ckptfix.saves.peft_files import CONFIG, FILES, PREFIX
 from ckptfix.store import record
-from ckptfix.trainers.diffusers import peft_adapter
-from ckptfix.trainers.diffusers.peft_adapter import CONFIG, FILES, PREFIX
 from ckptfix.trainers.interface import Layout
 from ckptfix.trainers.transformers import (
     trainer_optimizer,
@@ -153,7 +153,7 @@ def _reception(weight: Weight, wanted: str, saved: Saved, target: Target) -> Rec
     if saved.is_adapter:
         if weight.key.replace(".default.", ".") == wanted and target.libraries.at_least("peft", 0, 21):
             return Reception.OUTDATED  # It is the live model's own key, which is let through.
-        return Reception.IGNORED if target.setup else peft_adapter.reception(weight.key)
+        return Reception.IGNORED if target.setup else peft_files.reception(weight.key)
     # The Trainer saves and loads the keys of whatever it is given, so a prefix may be that of the script's own wrapper.
     has_prefix = weight.key.endswith(f".{wanted}") and not weight.key.startswith((PREFIX, "text_model."))
     is_wrapped = has_prefix or weight.key.replace("_orig_mod.", "") == wanted
@@ -189,7 +189,7 @@ def _adapters(saved: Saved, target: Target) -> dict[str, WantedAdapter]:
         rank = max(ranks)
         alpha = adapter.alphas.get(component, target.lora_alpha) or rank
         # Where the config's numbers are not those of each layer, `arguments-differ` compares the flags with the config.
-        if command and peft_adapter.is_uniform(adapter, saved.config or {}):
+        if command and peft_files.is_uniform(adapter, saved.config or {}):
             rank = int(command.number("lora_r", command.number("rank", 0))) or rank  # Launchers pass a rank of 0.
             if "lora_alpha" in command.flags:
                 alpha = command.number("lora_alpha", alpha) * (max(rank, 0) ** 0.5 if adapter.is_stabilized else 1)

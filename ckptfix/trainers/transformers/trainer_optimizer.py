@@ -11,8 +11,7 @@ from ckptfix.core.target import Libraries, Script, Target, WantedOptimizer
 from ckptfix.formats import values
 from ckptfix.immutable import immutable
 from ckptfix.models import decoders
-from ckptfix.saves import script_flags
-from ckptfix.trainers.diffusers import peft_adapter
+from ckptfix.saves import peft_files, script_flags
 from ckptfix.trainers.transformers import trainer_order, trainer_schedule, trainer_siblings
 from ckptfix.trainers.transformers import trainer_state as files
 from ckptfix.trainers.transformers.trainer_weights import Saved
@@ -122,7 +121,7 @@ def _are_groups_known(checkpoint: Checkpoint, saved: Saved, target: Target, read
     if any(re.search(r"\b(modules_to_save|original_module)\b", name.module) for name in saved.trainable):
         return False  # These are further copies of a layer, and only one copy is trained.
     if saved.is_adapter:
-        is_known = saved.adapter is not None and peft_adapter.trains_all_it_saves(saved.config or {})
+        is_known = saved.adapter is not None and peft_files.trains_all_it_saves(saved.config or {})
     else:
         is_known = decoders.has_known_groups(saved.config or {}, saved.tensors)
     if not (is_known and reads_values):

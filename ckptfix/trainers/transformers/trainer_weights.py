@@ -18,11 +18,10 @@ from ckptfix.models.lora import adapter, leaks, peft_keys
 from ckptfix.models.lora.keys import B
 from ckptfix.models.old_keys import OldKeys
 from ckptfix.models.optimizers import unordered
-from ckptfix.saves import accelerate_state
+from ckptfix.saves import accelerate_state, peft_files
 from ckptfix.saves import model_files as models
 from ckptfix.saves.folder import Folder
-from ckptfix.trainers.diffusers import peft_adapter
-from ckptfix.trainers.diffusers.peft_adapter import CONFIG, FILES, PREFIX
+from ckptfix.saves.peft_files import CONFIG, FILES, PREFIX
 from ckptfix.trainers.transformers.trainer_state import OPTIMIZER
 
 MODEL_CONFIG = "config.json"
@@ -202,17 +201,17 @@ def _adapter(folder: Folder, target: Target, home: str) -> Saved:
     config = folder.use_json(home + CONFIG)
     tensors = folder.use(file, models.tensors_of) or {}
     keys = peft_keys.loaded_keys(tensors)
-    if target.base and target.base.decoder and headless(map(peft_adapter.name_of, keys.values()), config or {}):
+    if target.base and target.base.decoder and headless(map(peft_files.name_of, keys.values()), config or {}):
         roots = tuple(f"{PREFIX}{root}." for root in ("layers", "embed_tokens", "norm"))
         keys |= {text: key.replace(PREFIX, f"{PREFIX}model.", 1) for text, key in keys.items() if key.startswith(roots)}
-    weights = peft_adapter.weights_of(file, tensors, keys, config or {})
+    weights = peft_files.weights_of(file, tensors, keys, config or {})
     live = {leaks.unnamed(key) for model in (target.setup.models if target.setup else ()) for key in model.tensors}
     named = {weight.name: weight.tensor for weight in weights if weight.name}
     method = str((config or {}).get("peft_type") or "LORA")
-    described = adapter.describe(named, peft_adapter.settings_of(config or {}))
+    described = adapter.describe(named, peft_files.settings_of(config or {}))
     is_lora = method == "LORA" and bool(described.ranks)
     variant = "DoRA" if described.is_dora else "rsLoRA" if described.is_stabilized else "LoRA"
-    frozen = {name for name in named if is_lora and peft_adapter.is_frozen(name, config or {})}
+    frozen = {name for name in named if is_lora and peft_files.is_frozen(name, config or {})}
     return Saved(
         kind=f"Trainer run of a PEFT {variant if method == 'LORA' else f'{method} adapter'}",
         files=(file,),

@@ -21,9 +21,9 @@ from ckptfix.live.verify.built import adapters, families, real_models, stand_ins
 from ckptfix.live.verify.built.placement import Placement
 from ckptfix.models.lora.keys import is_text_encoder
 from ckptfix.models.model_keys import TOKENS
+from ckptfix.saves import peft_files
 from ckptfix.targets import base_model
 from ckptfix.targets import diffusers_scripts as stock
-from ckptfix.trainers.diffusers import peft_adapter
 
 
 @dataclass
@@ -154,13 +154,13 @@ def _components(resume: Resume) -> list[str]:
 
 def _adapted(resume: Resume, placement: Placement) -> Run:
     base, wanted = resume.target.base, resume.loader.adapters
-    is_plain, config = stand_ins.is_plain_lora(resume), peft_adapter.config_of(resume.checkpoint)[1]
+    is_plain, config = stand_ins.is_plain_lora(resume), peft_files.config_of(resume.checkpoint)[1]
     is_by_config = base is not None and resume.loader.method is Method.PEFT and adapters.can_build(config)
     if stand_ins.has_wrapped_keys(resume) or not (is_plain or is_by_config):
         return Run(resume, stand_ins.for_copying(resume), is_real=False, is_copied=True)
-    if base and is_by_config and "model_type" in (base_model.read_config(base, peft_adapter.COMPONENT) or {}):
+    if base and is_by_config and "model_type" in (base_model.read_config(base, peft_files.COMPONENT) or {}):
         language_model = trainer_models.base_of_adapter(base, config, resume, placement)
-        return Run(resume, {peft_adapter.COMPONENT: adapters.add_as_saved(language_model, config)}, is_real=True)
+        return Run(resume, {peft_files.COMPONENT: adapters.add_as_saved(language_model, config)}, is_real=True)
     if base is None:
         models = stand_ins.for_adapter(resume, placement.frozen)
     else:

@@ -15,7 +15,7 @@ from ckptfix.live.process import naming
 from ckptfix.live.process.tensors import fill
 from ckptfix.models.lora import peft_settings
 from ckptfix.models.lora.keys import PARTS, TEXT_MODEL, A, B
-from ckptfix.trainers.diffusers import peft_adapter
+from ckptfix.saves import peft_files
 
 _LARGEST = 1000.0  # A counter or a mask may be taken for a parameter, and would overflow in fp16.
 _VARIANTS = {*peft_settings.VARIANTS, "trainable_token_indices"} - {"fan_in_fan_out"}
@@ -75,7 +75,7 @@ def has_wrapped_keys(resume: Resume) -> bool:
 def is_plain_lora(resume: Resume) -> bool:
     """Return whether the saved tensors alone tell how PEFT would add this adapter to linear and convolution layers."""
     checkpoint = resume.checkpoint
-    config = peft_adapter.config_of(checkpoint)[1]
+    config = peft_files.config_of(checkpoint)[1]
     if checkpoint.adapter is None or config.get("peft_type", "LORA") != "LORA" or any(map(config.get, _VARIANTS)):
         return False
     others = (name for name in checkpoint.model_tensors if name.part not in PARTS and not name.module.endswith(B))

@@ -18,8 +18,8 @@ from ckptfix.live.process import naming
 from ckptfix.live.verify.built import adapters, real_models, stand_ins
 from ckptfix.live.verify.built.placement import Placement
 from ckptfix.models.lora.keys import B
+from ckptfix.saves import peft_files
 from ckptfix.targets import base_model
-from ckptfix.trainers.diffusers import peft_adapter
 from ckptfix.trainers.transformers.trainer_state import OPTIMIZER
 from ckptfix.trainers.transformers.trainer_weights import MODEL_CONFIG
 
@@ -84,7 +84,7 @@ def build(resume: Resume, placement: Placement) -> Built:
         stand_in: Any = stand_ins.for_models(resume, ["model"])["model"]
         stand_in._keys_to_ignore_on_save = None  # The Trainer reads it if a key is missing.
         return Built(stand_in, is_real=False)
-    name, saved = Path(checkpoint.weights[0].file).parent.name or "default", peft_adapter.config_of(checkpoint)[1]
+    name, saved = Path(checkpoint.weights[0].file).parent.name or "default", peft_files.config_of(checkpoint)[1]
     is_bare, is_real = not stand_ins.has_wrapped_keys(resume), False
     if is_bare and base and adapters.can_build(saved):
         model, is_real = adapters.add_as_saved(base_of_adapter(base, saved, resume, placement), saved, name), True

@@ -19,17 +19,17 @@ from ckptfix.core.tensor import Tensor
 from ckptfix.core.wording import count
 from ckptfix.models.lora import leaks, peft_keys
 from ckptfix.models.lora.keys import A, B
-from ckptfix.trainers.diffusers import peft_adapter
+from ckptfix.saves import peft_files
 from ckptfix.trainers.transformers import trainer_weights
 
 CODE = "adapter-differs"
-_NEEDS = f"put back the run's own {peft_adapter.CONFIG}, unless your script builds the adapter without it"
+_NEEDS = f"put back the run's own {peft_files.CONFIG}, unless your script builds the adapter without it"
 _RENAME = "put back the original file, or give the keys PEFT's names with `ckptfix rename-keys --map`"
 
 
 def check(resume: Resume) -> Iterator[Finding]:
     checkpoint = resume.checkpoint
-    file, config = peft_adapter.config_of(checkpoint)
+    file, config = peft_files.config_of(checkpoint)
     if not (checkpoint.weights and config):
         return
     if foreign := _foreign_keys(resume):
@@ -53,7 +53,7 @@ def check(resume: Resume) -> Iterator[Finding]:
         found, wanted = headless[0].module, f"model.{headless[0].module}"
         yield Finding(CODE, Severity.WARNING, message, weights[0].file, None, found, wanted, needs, is_silent=True)
     downs = {name: tensor for name, tensor in tensors.items() if name.part == A and tensor.shape}
-    if peft_adapter.has_plain_layers(config):
+    if peft_files.has_plain_layers(config):
         with suppress(re.error):
             yield from _of_config(file, config, downs)
 

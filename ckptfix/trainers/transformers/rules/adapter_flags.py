@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 from ckptfix.core.checkpoint import State
 from ckptfix.core.target import Resume
 from ckptfix.immutable import immutable
+from ckptfix.saves import peft_files
 from ckptfix.targets import TypedTarget
 from ckptfix.targets.scripts import passed_on
 from ckptfix.targets.scripts.flag_values import Flag
-from ckptfix.trainers.diffusers import peft_adapter
 from ckptfix.trainers.transformers import trainer_state as files
 
 _LONGEST_KEPT = 19  # PEFT shortens a longer list of target modules.
@@ -26,7 +26,7 @@ def changes(resume: Resume) -> tuple[str, list[Change]]:
     checkpoint, text = resume.checkpoint, resume.target.script_text
     builds_from_config = text is not None and not text.names.isdisjoint({"PeftModel", "AutoPeftModelForCausalLM"})
     configs = {} if builds_from_config or resume.target.setup else checkpoint.adapter_configs
-    configs = configs or dict([peft_adapter.config_of(checkpoint)])
+    configs = configs or dict([peft_files.config_of(checkpoint)])
     follows_flags = any(configs.values()) and isinstance(resume.target, TypedTarget) and not builds_from_config
     passed = passed_on.to(passed_on.LORA, resume.target.command) if follows_flags else {}
     found = [
@@ -39,7 +39,7 @@ def changes(resume: Resume) -> tuple[str, list[Change]]:
 def _of_usual_flags(resume: Resume, config: State) -> Iterator[Change]:
     """`command-differs` and `alpha-differs` compare the rank and alpha of a LoRA whose layers all have the same."""
     adapter, target = resume.checkpoint.adapter, resume.target
-    if not (adapter and peft_adapter.is_uniform(adapter, config)) and config.get("peft_type") != "ADALORA":
+    if not (adapter and peft_files.is_uniform(adapter, config)) and config.get("peft_type") != "ADALORA":
         flags = {"lora_r": config.get("r"), "lora_alpha": config.get("lora_alpha", config.get("alpha"))}
         if files.stated(target, "rank") != "0":  # That is a launcher's.
             flags["rank"] = config.get("r")

@@ -21,7 +21,7 @@ from ckptfix.core.tensor import tensors_in
 from ckptfix.formats.detect import state_dict
 from ckptfix.models.optimizers import unordered
 from ckptfix.models.optimizers.fit import Slot
-from ckptfix.trainers.diffusers import peft_adapter
+from ckptfix.saves import peft_files
 from ckptfix.trainers.transformers import trainer_order, trainer_state
 
 CODE = "adapter-unloadable"
@@ -34,7 +34,7 @@ def check(resume: Resume) -> Iterator[Finding]:
     if loader.source_of(Fact.KEYS) is Source.GUESS:  # A subclass loads the weights.
         return
     file = checkpoint.weights[0].file
-    if peft_adapter.config_of(checkpoint)[1].get("inference_mode") is False:
+    if peft_files.config_of(checkpoint)[1].get("inference_mode") is False:
         message = "the adapter was put on with model.add_adapter, and the Trainer can't load it that way"
         needs = "resume under `ckptfix run`, or have the script call peft's get_peft_model in its place"
         yield Finding(CODE, Severity.WARNING, message, file, needs=needs)
@@ -66,7 +66,7 @@ def _detaches_optimizer(resume: Resume) -> bool:
 def _trains_several(resume: Resume) -> bool:
     """The optimizer has more states than the adapter that fits it best, and all adapters together hold them."""
     checkpoint = resume.checkpoint
-    files = [file for name, file in checkpoint.files.items() if name.rpartition("/")[2] in peft_adapter.FILES]
+    files = [file for name, file in checkpoint.files.items() if name.rpartition("/")[2] in peft_files.FILES]
     tensors = [tensor for file in files for tensor in (state_dict(file.content) or {}).values()]
     for optimizer in checkpoint.optimizers.values():
         slots = [Slot(state, {}) for state in optimizer.state.values()]

@@ -15,7 +15,7 @@ from ckptfix.core.findings import Finding, Fix, Safety, Severity
 from ckptfix.core.target import Libraries, Resume, Target
 from ckptfix.core.wording import listed
 from ckptfix.saves import step_counts
-from ckptfix.trainers.diffusers.peft_adapter import CONFIG
+from ckptfix.saves.peft_files import CONFIG
 from ckptfix.trainers.transformers import trainer_state as files
 
 CODE = "fields-rejected"

@@ -1,0 +1,45 @@
+"""What the names of the saves in a run's folder tell."""
+
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from ckptfix.immutable import immutable
+from ckptfix.saves.save_order import UnorderedError as UnorderedError
+
+_OWN_NAME = re.compile(r"(|.*(?:step|epoch|ckpt|checkpoint|iter|state|save).*?)([0-9]{1,18})([^0-9]*)", re.IGNORECASE)
+
+
+@immutable
+class Listing:
+    checkpoints: tuple[Path, ...]  # In the order of their names. `in_order` gives that of their training.
+    picks: tuple[Path, ...]  # What `latest` takes. Of several, the directory's order decides.
+    unparsable: tuple[Path, ...]  # With any, `latest` crashes.
+    is_automatic: bool  # accelerate named them, `checkpoint_N`, and counts saves and not steps.
+
+
+def number(path: Path) -> int | None:
+    match = re.match(r"checkpoint[-_]([0-9]{1,18})(-|$)", path.name)
+    return int(match[1]) if match else None
+
+
+def position(path: Path) -> int | None:
+    """Also in the names that other scripts choose, such as `step_500`."""
+    match = _OWN_NAME.fullmatch(path.name)
+    return number(path) if number(path) is not None or match is None else int(match[2])
+
+
+def as_diffusers_lists(entries: Iterable[Path]) -> tuple[tuple[Path, ...], tuple[Path, ...]]:
+    """Return what the diffusers scripts' `latest` takes, and the names that crash it.
+
+    They list all that starts with `checkpoint`, files too, and sort it by what follows the first hyphen.
+    """
+    seen = sorted(entry for entry in entries if entry.name.startswith("checkpoint"))
+    hyphenated = (entry for entry in seen if entry.name.startswith("checkpoint-"))
+    numbered = {entry: found for entry in hyphenated if (found := number(entry)) is not None}
+    return _highest(numbered), tuple(entry for entry in seen if entry not in numbered)
+
+
+def _highest(numbered: Mapping[Path, int]) -> tuple[Path, ...]:
+    highest = max(numbered.values(), default=None)
+    return tuple(entry for entry, found in numbered.items() if found == highest)
