@@ -48,7 +48,7 @@ def for_newer_libraries(monkeypatch):
     from ckptfix.targets import libraries
 
     versions = libraries.read().versions | {"diffusers": "0.43.0", "transformers": "5.27.1"}
-    monkeypatch.setattr(libraries, "_in_folder_names", lambda: versions)
+    monkeypatch.setattr(libraries, "_installed", lambda: versions)
 
 
 @pytest.fixture

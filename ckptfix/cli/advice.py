@@ -3,7 +3,7 @@
 import os
 import shlex
 from collections.abc import Iterable
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from ckptfix.cli.screen import printable
@@ -12,7 +12,6 @@ from ckptfix.core.checkpoint import Form
 from ckptfix.core.findings import Safety, Verdict
 from ckptfix.core.sharding import Engine
 from ckptfix.core.target import Method
-from ckptfix.immutable import immutable
 from ckptfix.rules.files import backups_remain
 from ckptfix.saves import lora_files
 from ckptfix.targets import TargetOptions
@@ -20,7 +19,7 @@ from ckptfix.targets.command import without_secrets
 from ckptfix.trainers import kohya
 
 
-@immutable
+@dataclass(frozen=True)
 class Call:
     """What the user typed, so that the next command keeps it."""
 

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -19,13 +19,12 @@ from ckptfix.commands.upload import Upload
 from ckptfix.commands.verify import Verification
 from ckptfix.hub import address as addresses
 from ckptfix.hub.address import Label
-from ckptfix.immutable import immutable
 from ckptfix.targets import TargetOptions
 
 _THE_HUB = Label("hf:")  # The path of a report on an address that makes no sense.
 
 
-@immutable
+@dataclass(frozen=True)
 class Push:
     """As typed."""
 

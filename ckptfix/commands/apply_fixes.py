@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ckptfix.commands import plan
@@ -12,12 +12,11 @@ from ckptfix.core.errors import CkptfixError, UnsupportedError
 from ckptfix.core.findings import Finding
 from ckptfix.core.target import Resume, Target
 from ckptfix.formats import scan
-from ckptfix.immutable import immutable
 from ckptfix.saves.folder import TENSOR_SUFFIXES
 from ckptfix.store import commit, copy, disk, journal, rollback
 
 
-@immutable
+@dataclass(frozen=True)
 class Selection:
     fixes: tuple[Finding, ...] = ()  # Applied, or in a dry run, to be applied.
     blockers: tuple[Finding, ...] = ()  # With any, nothing is changed.
@@ -27,7 +26,7 @@ class Selection:
     forbidden: frozenset[str] | None = None
 
 
-@immutable
+@dataclass(frozen=True)
 class Change:
     before: Inspection
     selection: Selection

@@ -1,5 +1,6 @@
 """Fetch a checkpoint from the Hub, or judge it where it is."""
 
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import cast
@@ -15,11 +16,10 @@ from ckptfix.hub.entries import Content, Entry
 from ckptfix.hub.failures import HubError
 from ckptfix.hub.finding import Found
 from ckptfix.hub.ranges import RemoteFile
-from ckptfix.immutable import immutable
 from ckptfix.store import arrival, disk
 
 
-@immutable
+@dataclass(frozen=True)
 class Download:
     found: Found
     path: Path
@@ -28,7 +28,7 @@ class Download:
     unjudged: str | None = None  # Why not.
 
 
-@immutable
+@dataclass(frozen=True)
 class RemoteInspection:
     found: Found
     inspection: Inspection

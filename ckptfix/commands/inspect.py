@@ -1,21 +1,20 @@
 """Read a folder and check it. Nothing is changed."""
 
 from collections.abc import Mapping
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ckptfix import rules
 from ckptfix.commands.paths import Place, locate
 from ckptfix.core.findings import Finding, Severity, Verdict, verdict_of
 from ckptfix.core.target import Resume, Target
-from ckptfix.immutable import immutable
 from ckptfix.rules.files import backups_remain, backups_uploaded, file_misnamed, files_misplaced, interrupted
 from ckptfix.saves import misplaced
 from ckptfix.store import copy, disk, journal, rollback
 from ckptfix.trainers import reading
 
 
-@immutable
+@dataclass(frozen=True)
 class Inspection:
     path: Path
     target: Target

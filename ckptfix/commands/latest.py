@@ -1,6 +1,7 @@
 """`ckptfix latest`: the newest checkpoint that resumes as it is, or why none should be given to the script."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from ckptfix.commands.runs import damage
@@ -8,13 +9,12 @@ from ckptfix.commands.runs.survey import Row, row_of
 from ckptfix.core.errors import CkptfixError, UnsupportedError
 from ckptfix.core.findings import Finding
 from ckptfix.core.target import Target
-from ckptfix.immutable import immutable
 from ckptfix.rules.files import file_damaged
 from ckptfix.rules.run import resumes_elsewhere
 from ckptfix.trainers import finished, run_folder
 
 
-@immutable
+@dataclass(frozen=True)
 class Newest:
     path: Path | None = None
     skipped: tuple[Row, ...] = ()  # The newer ones, newest first.

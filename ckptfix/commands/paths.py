@@ -1,12 +1,12 @@
 """From the path that the user typed to one checkpoint folder, or one file."""
 
 import re
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
 from ckptfix.core.errors import CkptfixError
 from ckptfix.core.wording import listed
-from ckptfix.immutable import immutable
 from ckptfix.saves import misplaced
 from ckptfix.saves.accelerate_state import OPTIMIZER
 from ckptfix.saves.folder import TENSOR_SUFFIXES
@@ -19,7 +19,7 @@ from ckptfix.trainers.transformers import trainer_state
 _CONFIGS = ("config.json", "adapter_config.json", "tokenizer_config.json", "scheduler_config.json")
 
 
-@immutable
+@dataclass(frozen=True)
 class Place:
     folder: Path
     file: str | None = None  # The one that was typed.

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from ckptfix.commands.inspect import inspect_place
 from ckptfix.commands.paths import Place, locate
 from ckptfix.core.errors import CkptfixError, UnsupportedError
 from ckptfix.core.target import Target
-from ckptfix.immutable import immutable
 from ckptfix.rules.files import backups_remain
 from ckptfix.store import copy, disk, fingerprints, journal, rollback
 from ckptfix.store.changes import Changes
@@ -17,7 +17,7 @@ from ckptfix.store.journal import Journal
 from ckptfix.targets import libraries
 
 
-@immutable
+@dataclass(frozen=True)
 class Undo:
     path: Path
     repairs: int
@@ -25,7 +25,7 @@ class Undo:
     removed: tuple[str, ...]
 
 
-@immutable
+@dataclass(frozen=True)
 class Clean:
     path: Path
     repairs: int

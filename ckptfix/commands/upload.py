@@ -1,7 +1,7 @@
 """Judge a checkpoint, and publish it if it resumes. The local folder is only read."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -18,14 +18,13 @@ from ckptfix.hub.address import Address, is_hidden, is_plain
 from ckptfix.hub.client import Repo, Tell
 from ckptfix.hub.failures import HubError
 from ckptfix.hub.publishing import Publication, Request
-from ckptfix.immutable import immutable
 from ckptfix.saves import run_names
 from ckptfix.saves.folder import step_in_name
 from ckptfix.store import activity, disk, fingerprints
 from ckptfix.trainers import run_folder
 
 
-@immutable
+@dataclass(frozen=True)
 class Options:
     address: Address
     is_public: bool = False
@@ -34,7 +33,7 @@ class Options:
     dry_run: bool = False
 
 
-@immutable
+@dataclass(frozen=True)
 class Upload:
     path: Path
     inspection: Inspection | None  # None if it can't be judged, which only --force lets through.

@@ -1,11 +1,11 @@
 """The result of `ckptfix verify`. `live.verify` does the work, since that takes real processes."""
 
+from dataclasses import dataclass
 from enum import Enum
 
 from ckptfix.commands.inspect import Inspection
 from ckptfix.core.findings import Finding, Severity
 from ckptfix.core.proof import Proof
-from ckptfix.immutable import immutable
 
 
 class Outcome(Enum):
@@ -14,7 +14,7 @@ class Outcome(Enum):
     UNVERIFIED = "unverified"
 
 
-@immutable
+@dataclass(frozen=True)
 class Verification:
     inspection: Inspection
     proof: Proof

@@ -1,7 +1,7 @@
 """What was saved, in terms that hold for every trainer. Optimizer state is held by parameter, never by position."""
 
 from collections.abc import Mapping
-from dataclasses import field
+from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
 from pathlib import Path
@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from ckptfix.core.sharding import Sharding
 from ckptfix.core.tensor import Tensor
 from ckptfix.formats.detect import Content
-from ckptfix.immutable import immutable
 
 State = Mapping[str, Any]
 
@@ -33,7 +32,7 @@ class Name(NamedTuple):
         return ".".join(filter(None, (self.component, self.module, self.part)))
 
 
-@immutable
+@dataclass(frozen=True)
 class File:
     """A file that bears on resuming: what it holds, or why that can't be trusted."""
 
@@ -43,7 +42,7 @@ class File:
     remedy: str | None = None  # How the user can get the real file.
 
 
-@immutable
+@dataclass(frozen=True)
 class Weight:
     file: str
     key: str
@@ -72,14 +71,14 @@ class Certainty(Enum):
         return self in (Certainty.DECIDED, Certainty.ASSUMED)
 
 
-@immutable
+@dataclass(frozen=True)
 class Group:
     settings: State
     names: tuple[Name, ...]
     labels: tuple[str, ...] = ()  # torch's `param_names`, if it was given named parameters.
 
 
-@immutable
+@dataclass(frozen=True)
 class Optimizer:
     kind: OptimizerKind
     groups: tuple[Group, ...]
@@ -93,7 +92,7 @@ class Optimizer:
         return tuple(name for group in self.groups for name in group.names)
 
 
-@immutable
+@dataclass(frozen=True)
 class Adapter:
     ranks: Mapping[str, frozenset[int]]  # By component.
     modules: Mapping[str, tuple[str, ...]]  # By component, as PEFT's `target_modules` would name them.
@@ -102,7 +101,7 @@ class Adapter:
     is_stabilized: bool = False  # rsLoRA. The alphas are those that give a plain LoRA the same scale.
 
 
-@immutable
+@dataclass(frozen=True)
 class Average:
     """An EMA. Its tensors are among the checkpoint's weights, as a component of their own."""
 
@@ -113,7 +112,7 @@ class Average:
     listed: tuple[Name, ...] = ()  # The owners of its tensors, if it was saved as a bare list.
 
 
-@immutable
+@dataclass(frozen=True)
 class Index:
     """The table of which shard holds each key."""
 
@@ -127,7 +126,7 @@ class Form(Enum):
     FILE = "file"  # One weights file, outside any checkpoint.
 
 
-@immutable
+@dataclass(frozen=True)
 class Checkpoint:
     path: Path
     kind: str  # In the user's words, such as "SDXL LoRA".

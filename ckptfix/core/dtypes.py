@@ -1,11 +1,10 @@
 """Every element type, under the names that torch, safetensors and numpy give it."""
 
+from dataclasses import dataclass
 from functools import cached_property
 
-from ckptfix.immutable import immutable_by_identity
 
-
-@immutable_by_identity
+@dataclass(frozen=True, eq=False)
 class DType:
     """There is one object for each, below."""
 

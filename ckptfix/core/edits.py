@@ -1,39 +1,39 @@
 """The changes that a fix is made of, as plain data. `plan` composes them."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from ckptfix.core.checkpoint import Name, State, Weight
 from ckptfix.core.target import WantedWeight
 from ckptfix.core.tensor import Tensor
-from ckptfix.immutable import immutable
 
 
-@immutable
+@dataclass(frozen=True)
 class PlaceWeights:
     """Give weights another key or file. A file is written in the format that its name calls for."""
 
     places: Mapping[Weight, WantedWeight]
 
 
-@immutable
+@dataclass(frozen=True)
 class DropWeights:
     weights: frozenset[Weight]
 
 
-@immutable
+@dataclass(frozen=True)
 class AddWeights:
     weights: tuple[Weight, ...]
 
 
-@immutable
+@dataclass(frozen=True)
 class ReplaceTensors:
     """Wherever one of these tensors was saved, as a weight or in an optimizer's state, write the other."""
 
     tensors: Mapping[Tensor, Tensor]
 
 
-@immutable
+@dataclass(frozen=True)
 class PutMetadata:
     """Set entries in the header of a safetensors file."""
 
@@ -41,14 +41,14 @@ class PutMetadata:
     entries: Mapping[str, str]
 
 
-@immutable
+@dataclass(frozen=True)
 class Reindex:
     """Write an index from what its shards will hold. That also happens whenever one of them changes."""
 
     file: str
 
 
-@immutable
+@dataclass(frozen=True)
 class ArrangeOptimizer:
     """Give each parameter's state the position that it has in these groups."""
 
@@ -56,7 +56,7 @@ class ArrangeOptimizer:
     groups: tuple[tuple[Name, ...], ...]
 
 
-@immutable
+@dataclass(frozen=True)
 class PutFile:
     """Write a value as `torch.save` would. It overrides other edits of that file."""
 
@@ -64,7 +64,7 @@ class PutFile:
     value: Any
 
 
-@immutable
+@dataclass(frozen=True)
 class MakePlain:
     """Write a file of `torch.save` in a form that torch's safe loader takes, after any other edits of it."""
 
@@ -73,13 +73,13 @@ class MakePlain:
     makes_lists: bool
 
 
-@immutable
+@dataclass(frozen=True)
 class PutJson:
     file: str
     value: State
 
 
-@immutable
+@dataclass(frozen=True)
 class AmendJson:
     """Set and drop entries in one of the checkpoint's `settings`, which is taken as empty if it can't be read."""
 
@@ -88,13 +88,13 @@ class AmendJson:
     dropped: frozenset[str] = frozenset()
 
 
-@immutable
+@dataclass(frozen=True)
 class PutText:
     file: str
     text: str
 
 
-@immutable
+@dataclass(frozen=True)
 class RemoveFile:
     """Move a file to the backups. A new one is written if weights remain in it, or if another edit writes one."""
 

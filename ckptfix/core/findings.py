@@ -1,11 +1,11 @@
 """What a check found, the fix for it as plain data, and the verdict that the findings add up to."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from enum import Enum
 
 from ckptfix.core.edits import Edit
 from ckptfix.core.sources import Fact
-from ckptfix.immutable import immutable
 
 
 class Safety(Enum):
@@ -14,7 +14,7 @@ class Safety(Enum):
     LOSSY = "lossy"
 
 
-@immutable
+@dataclass(frozen=True)
 class Fix:
     safety: Safety
     description: str
@@ -27,7 +27,7 @@ class Severity(Enum):
     INFO = "info"
 
 
-@immutable
+@dataclass(frozen=True)
 class Finding:
     code: str
     severity: Severity

@@ -1,13 +1,11 @@
 """A training process as plain data: the one that is about to load a checkpoint, or the one that saved it."""
 
 from collections.abc import Mapping
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import Any
 
-from ckptfix.immutable import immutable
 
-
-@immutable
+@dataclass(frozen=True)
 class Parameter:
     """Or a buffer."""
 
@@ -17,7 +15,7 @@ class Parameter:
     is_trained: bool = False
 
 
-@immutable
+@dataclass(frozen=True)
 class LiveModel:
     kind: str  # Its class.
     tensors: Mapping[str, Parameter]
@@ -25,13 +23,13 @@ class LiveModel:
     alpha: float | None = None  # That which gives a plain LoRA its scale, if all layers have the same.
 
 
-@immutable
+@dataclass(frozen=True)
 class LiveGroup:
     settings: Mapping[str, Any]
     parameters: tuple[Parameter, ...]
 
 
-@immutable
+@dataclass(frozen=True)
 class LiveOptimizer:
     groups: tuple[LiveGroup, ...]
     scheduler: int | None = None  # Its position among those that accelerate saves.
@@ -41,7 +39,7 @@ class LiveOptimizer:
         return tuple(parameter for group in self.groups for parameter in group.parameters)
 
 
-@immutable
+@dataclass(frozen=True)
 class Setup:
     models: tuple[LiveModel, ...]
     optimizers: tuple[LiveOptimizer, ...]
@@ -49,7 +47,7 @@ class Setup:
     has_load_hook: bool = False
 
 
-@immutable
+@dataclass(frozen=True)
 class Record:
     """What the hook noted at a save, since the files leave it out."""
 

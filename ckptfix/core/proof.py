@@ -6,7 +6,6 @@ from enum import Enum
 
 from ckptfix.core.findings import Finding, Severity
 from ckptfix.core.target import Precision
-from ckptfix.immutable import immutable
 
 OVERFLOW = "fp16-overflow"
 LOAD_FAILURES = frozenset({"load-failed", "weights-not-restored", "weights-left-initial"})
@@ -27,7 +26,7 @@ class Strength(Enum):
     SCRIPT = "script"
 
 
-@immutable
+@dataclass(frozen=True)
 class Guess:
     """A part of the run that verify could not build or know, so that the proof doesn't cover it."""
 

@@ -1,11 +1,9 @@
 """What a checkpoint has besides when an engine saved it in shards. Its tensors are whole, wherever their pieces lie."""
 
 from collections.abc import Mapping
-from dataclasses import field
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
-
-from ckptfix.immutable import immutable
 
 
 class Engine(Enum):
@@ -21,7 +19,7 @@ class Trainer(Enum):
     SCRIPT = "script"
 
 
-@immutable
+@dataclass(frozen=True)
 class Fault:
     """One of the engine's files that can't be used."""
 
@@ -31,7 +29,7 @@ class Fault:
     rank: int | None = None
 
 
-@immutable
+@dataclass(frozen=True)
 class Tags:
     """DeepSpeed keeps each save in a folder named by a tag, and the tag to load in the file `latest`."""
 
@@ -44,7 +42,7 @@ class Tags:
     newer: str | None = None  # A later save that is whole.
 
 
-@immutable
+@dataclass(frozen=True)
 class Sharding:
     engine: Engine
     trainer: Trainer

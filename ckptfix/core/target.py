@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import field
+from dataclasses import dataclass, field
 from enum import Enum
 
 from ckptfix.core.checkpoint import Checkpoint, Name, OptimizerKind, State, Weight
@@ -11,7 +11,6 @@ from ckptfix.core.errors import CkptfixError
 from ckptfix.core.process import Parameter, Setup
 from ckptfix.core.sharding import Engine
 from ckptfix.core.sources import Fact, Source
-from ckptfix.immutable import immutable
 
 
 class Precision(Enum):
@@ -20,7 +19,7 @@ class Precision(Enum):
     BF16 = "bf16"
 
 
-@immutable
+@dataclass(frozen=True)
 class Libraries:
     versions: Mapping[str, str]  # Those that are installed.
 
@@ -37,7 +36,7 @@ class Libraries:
         )
 
 
-@immutable
+@dataclass(frozen=True)
 class Launch:
     """What a launcher's flags, config file and environment add to the script's own flags."""
 
@@ -47,7 +46,7 @@ class Launch:
     engine: Engine | None = None
 
 
-@immutable
+@dataclass(frozen=True)
 class Command:
     script: str  # Without its folder.
     flags: Mapping[str, str | None]  # Without the dashes. None for a flag that has no value.
@@ -75,7 +74,7 @@ class Command:
         return value
 
 
-@immutable
+@dataclass(frozen=True)
 class ScriptText:
     """What the source of the training script shows."""
 
@@ -88,7 +87,7 @@ class ScriptText:
     is_as_stock: bool  # It builds its adapter and its optimizer as diffusers' own scripts do.
 
 
-@immutable
+@dataclass(frozen=True)
 class Base:
     location: str  # A folder or a Hub id.
     revision: str | None = None
@@ -98,7 +97,7 @@ class Base:
     decoder: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # A stock language model's layers, likewise.
 
 
-@immutable
+@dataclass(frozen=True)
 class Target:
     libraries: Libraries
     command: Command | None = None
@@ -131,13 +130,13 @@ class Reception(Enum):
     IGNORED = "ignored"
 
 
-@immutable
+@dataclass(frozen=True)
 class WantedWeight:
     file: str
     key: str
 
 
-@immutable
+@dataclass(frozen=True)
 class WantedAdapter:
     """The adapter that the script adds to one component."""
 
@@ -147,7 +146,7 @@ class WantedAdapter:
     modules: tuple[str, ...]  # PEFT's `target_modules`.
 
 
-@immutable
+@dataclass(frozen=True)
 class WantedOptimizer:
     file: str
     scheduler_file: str | None  # None if the script has no scheduler for it.
@@ -159,7 +158,7 @@ class WantedOptimizer:
     scheduler: State | None = None  # What that file holds, moved to this step, if it can be moved.
 
 
-@immutable
+@dataclass(frozen=True)
 class WantedProgress:
     """The JSON file that a trainer takes its step from."""
 
@@ -168,7 +167,7 @@ class WantedProgress:
     fresh: State | None  # What else a new one must hold. None if nothing supplies that.
 
 
-@immutable
+@dataclass(frozen=True)
 class WantedAverage:
     component: str
     file: str  # The one that holds its settings.
@@ -178,7 +177,7 @@ class WantedAverage:
     listed: tuple[Name, ...] = ()  # The order of its tensors, if it is loaded as a bare list.
 
 
-@immutable
+@dataclass(frozen=True)
 class Script:
     """A training script, and how it differs from the others of its layout."""
 
@@ -200,7 +199,7 @@ class Script:
         return self.file, *self.twins
 
 
-@immutable
+@dataclass(frozen=True)
 class Choice:
     """The script that will load a checkpoint."""
 
@@ -212,7 +211,7 @@ class Choice:
     is_unusual: bool = False  # No stock script of this family builds what was saved, whatever its flags.
 
 
-@immutable
+@dataclass(frozen=True)
 class Loader:
     choice: Choice
     gate: str  # The file without which loading fails.
@@ -268,7 +267,7 @@ class Loader:
         return self.reception.get(weight, Reception.CURRENT)
 
 
-@immutable
+@dataclass(frozen=True)
 class Resume:
     """A checkpoint and what would load it. Whether it resumes is a fact about the pair."""
 

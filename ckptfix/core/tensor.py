@@ -12,7 +12,6 @@ from typing import IO, NamedTuple, Protocol
 
 from ckptfix.core.dtypes import DType
 from ckptfix.core.file_errors import DamagedFileError
-from ckptfix.immutable import immutable, immutable_by_identity
 
 CHUNK = 4 << 20  # A multiple of every element size, so no piece splits an element.
 LARGE = 1 << 18  # From this size up, bytes that are only copied are left to the filesystem, which may share them.
@@ -37,7 +36,7 @@ def read_chunks(stream: IO[bytes], count: int) -> Iterator[bytes]:
         yield chunk
 
 
-@immutable
+@dataclass(frozen=True)
 class FileRange:
     path: Path
     offset: int
@@ -70,7 +69,7 @@ class FileRange:
             stream.writelines(self.chunks(start, stop))
 
 
-@immutable
+@dataclass(frozen=True)
 class Held:
     data: bytes
 
@@ -100,7 +99,7 @@ class Storage:
     scalar: bytes | None = None  # Likewise, if it is a single float, such as each of Adam's steps.
 
 
-@immutable_by_identity
+@dataclass(frozen=True, eq=False)
 class Tensor:
     dtype: DType
     shape: tuple[int, ...]

@@ -14,7 +14,6 @@ from ckptfix.core import bulk
 from ckptfix.core.file_errors import DamagedFileError, UnknownFormatError
 from ckptfix.core.tensor import CHUNK, FileRange, Source
 from ckptfix.formats import impostors, limits
-from ckptfix.immutable import immutable
 
 LOCAL_SIGNATURE = b"PK\x03\x04"
 _LOCAL = struct.Struct("<4s22xHH")
@@ -31,14 +30,13 @@ class NoDirectoryError(DamagedFileError):
     """The file's end is gone."""
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Record:
     source: Source
     crc: int  # `torch.load` never checks it. 0 means that the writer computed none.
-    is_known_intact: bool = False  # By `head_start`.
 
     def is_intact(self) -> bool:
-        if self.is_known_intact or not self.crc:
+        if not self.crc:
             return True
         crc = 0
         for chunk in self.source.chunks(0, self.source.size):
@@ -46,7 +44,7 @@ class Record:
         return crc == self.crc
 
 
-@immutable
+@dataclass(frozen=True)
 class _Deflated:
     """A record of a file that was unpacked and zipped again. torch still loads those."""
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,9 @@ from numpy.typing import NDArray
 from ckptfix.core.dtypes import BFLOAT16, FLOAT32, FLOAT64, DType
 from ckptfix.core.tensor import CHUNK, Tensor
 from ckptfix.formats import values
-from ckptfix.immutable import immutable
 
 
-@immutable
+@dataclass(frozen=True)
 class _Computed:
     compute: Callable[[], NDArray[Any]]
     dtype: DType

@@ -5,7 +5,7 @@ import math
 import os
 import stat
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -16,10 +16,9 @@ from ckptfix.formats import archive, impostors, joined, scan, torchzip
 from ckptfix.formats.dcp_index import Entry, Piece
 from ckptfix.formats.inert import Global
 from ckptfix.formats.torchzip import TorchZip
-from ckptfix.immutable import immutable
 
 
-@immutable
+@dataclass(frozen=True)
 class Shard:
     values: Mapping[Piece, Any]
     globals: frozenset[Global]
@@ -86,7 +85,7 @@ def _open(path: Path, piece: Piece, dtype: DType | None) -> TorchZip:
     return replace(content, records=records)
 
 
-@immutable
+@dataclass(frozen=True)
 class _Unopened:
     path: Path
     piece: Piece
@@ -101,7 +100,7 @@ class _Unopened:
         return joined.end_to_end(self.dtype, tensor.shape, [tensor]).storage.source.chunks(start, stop)
 
 
-@immutable
+@dataclass(frozen=True)
 class _Window:
     """A stretch of a file, which the readers take for a file of its own."""
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,11 @@ from ckptfix.formats import impostors, joined, limits, unpickling
 from ckptfix.formats.inert import Call, Global
 from ckptfix.formats.joined import Shape
 from ckptfix.formats.rebuilding import Rebuilder
-from ckptfix.immutable import immutable
 
 NAME = ".metadata"
 
 
-@immutable
+@dataclass(frozen=True)
 class Piece:
     """What one rank wrote of one value: a whole file of `torch.save`, somewhere inside a shard."""
 
@@ -29,7 +29,7 @@ class Piece:
     shape: Shape = ()
 
 
-@immutable
+@dataclass(frozen=True)
 class Entry:
     path: tuple[str | int, ...]  # In the nested state that was saved.
     pieces: tuple[Piece, ...]
@@ -37,7 +37,7 @@ class Entry:
     shape: Shape = ()
 
 
-@immutable
+@dataclass(frozen=True)
 class Index:
     entries: tuple[Entry, ...]
     globals: frozenset[Global]  # torch reads it with the plain unpickler, which would import all of these.

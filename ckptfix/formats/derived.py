@@ -1,6 +1,7 @@
 """Tensors that are computed as they are written, so that they take no more memory than those in files."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,11 @@ from numpy.typing import NDArray
 from ckptfix.core.dtypes import BFLOAT16, BY_NAME, FLOAT16, FLOAT32, DType
 from ckptfix.core.tensor import CHUNK, Held, Tensor
 from ckptfix.formats import values
-from ckptfix.immutable import immutable
 
 _STEP = 1 << 17
 
 
-@immutable
+@dataclass(frozen=True)
 class _Converted:
     tensor: Tensor
     dtype: DType
@@ -43,7 +43,7 @@ class _Converted:
         return bytes(((bits + (0x7FFF + (bits >> 16 & 1))) >> 16).astype("<u2"))  # To nearest, ties to even.
 
 
-@immutable
+@dataclass(frozen=True)
 class _Widened:
     """16-bit floats as fp32, without decoding them first."""
 

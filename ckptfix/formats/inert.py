@@ -3,10 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ckptfix.immutable import immutable
 
-
-@immutable
+@dataclass(frozen=True)
 class Global:
     """A class or function that the pickle names."""
 

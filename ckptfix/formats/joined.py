@@ -3,20 +3,19 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import product
 
 import numpy as np
 
 from ckptfix.core.dtypes import DType
 from ckptfix.core.tensor import CHUNK, Extremes, Tensor
-from ckptfix.immutable import immutable
 
 Shape = tuple[int, ...]
 _MOST_AXES = 8  # That one tensor is split along.
 
 
-@immutable
+@dataclass(frozen=True)
 class Box:
     """A piece, and where its first element lies in the whole."""
 
@@ -74,7 +73,7 @@ def _view(tensor: Tensor, corner: Shape, shape: Shape) -> Tensor:
     return replace(tensor, shape=shape, offset=offset)
 
 
-@immutable
+@dataclass(frozen=True)
 class _EndToEnd:
     parts: tuple[Tensor, ...]
 
@@ -92,7 +91,7 @@ class _EndToEnd:
                 position += len(chunk)
 
 
-@immutable
+@dataclass(frozen=True)
 class _Tiled:
     dtype: DType
     shape: Shape

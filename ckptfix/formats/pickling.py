@@ -2,14 +2,14 @@
 
 import struct
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from ckptfix.core.file_errors import UnknownFormatError
 from ckptfix.formats.inert import ORDERED_DICT, Call, Global, StateDict
-from ckptfix.immutable import immutable
 
 
-@immutable
+@dataclass(frozen=True)
 class Persistent:
     """A reference to data outside the pickle."""
 

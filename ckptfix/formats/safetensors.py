@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
@@ -11,10 +12,9 @@ from ckptfix.core.dtypes import BY_SAFETENSORS, FLOAT4_PAIR
 from ckptfix.core.file_errors import DamagedFileError, UnknownFormatError
 from ckptfix.core.tensor import LARGE, FileRange, Tensor
 from ckptfix.formats import impostors, limits
-from ckptfix.immutable import immutable
 
 
-@immutable
+@dataclass(frozen=True)
 class Safetensors:
     tensors: Mapping[str, Tensor]
     metadata: Mapping[str, str] | None

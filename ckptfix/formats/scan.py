@@ -71,9 +71,8 @@ def check(path: Path, content: Content) -> None:
     floats = [(s, s.source, s.dtype.size) for s in storages if s.dtype and s.dtype.is_float and s.source.size]
     ranges = {r.source.offset: (r.source, 0) for r in records if isinstance(r.source, FileRange) and r.source.size}
     ranges |= {source.offset: (source, width) for _, source, width in floats if isinstance(source, FileRange)}
-    known = {id(record.source) for record in records if record.is_known_intact}
     in_order = (ranges[offset] for offset in sorted(ranges))
-    found = _found(path, [_Span(source, width, 0 if id(source) in known else source.crc) for source, width in in_order])
+    found = _found(path, [_Span(source, width, source.crc) for source, width in in_order])
     damaged = sum(not is_intact for is_intact, *_ in found.values())
     damaged += sum(not record.is_intact() for record in records if not isinstance(record.source, FileRange))
     if damaged:

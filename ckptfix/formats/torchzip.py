@@ -1,6 +1,7 @@
 """The format of `torch.save` since 1.6: a pickle whose tensors view storages, which are records of a zip."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
@@ -8,12 +9,11 @@ from ckptfix.core.file_errors import DamagedFileError, UnknownFormatError
 from ckptfix.core.tensor import FileRange, Held, Source, Storage, Tensor
 from ckptfix.formats import archive, impostors, limits, pickling, rebuilding, unpickling, zipping
 from ckptfix.formats.inert import Call, Global
-from ckptfix.immutable import immutable
 
 _SMALL_RECORDS = 1000  # About what the version, the byte order and the like take, with the end of the directory.
 
 
-@immutable
+@dataclass(frozen=True)
 class TorchZip:
     value: Any
     globals: frozenset[Global]  # All that a real unpickler would import.

@@ -6,13 +6,13 @@ for, and can't represent an object without making a class for it.
 
 import struct
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import IO, Any
 
 from ckptfix.core.file_errors import DamagedFileError, UnknownFormatError
 from ckptfix.formats import limits
 from ckptfix.formats.inert import ORDERED_DICT, Call, Global, StateDict
 from ckptfix.formats.rebuilding import Rebuilder
-from ckptfix.immutable import immutable
 
 _CONSTANTS: dict[bytes, Any] = {b"N": None, b"\x88": True}
 _INDEX, _INTEGER, _FLOAT = map(struct.Struct, ("<I", "<i", ">d"))
@@ -34,7 +34,7 @@ class _CutShortError(DamagedFileError):
         super().__init__("has a pickle that is cut short")
 
 
-@immutable
+@dataclass(frozen=True)
 class Unpickled:
     value: Any
     globals: frozenset[Global]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
@@ -11,14 +12,13 @@ from ckptfix.formats import joined, rebuilding, values
 from ckptfix.formats.dcp_index import size_of
 from ckptfix.formats.inert import Call, Global
 from ckptfix.formats.joined import Shape
-from ckptfix.immutable import immutable
 
 _WITH_ATTRIBUTES = Global("torch._tensor", "_rebuild_from_type_v2")
 _MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError)
 Vector = Mapping[str, Shape]  # The parameters that lie in one flat vector, in order.
 
 
-@immutable
+@dataclass(frozen=True)
 class ModelStates:
     module: Mapping[str, Tensor]  # Under ZeRO-3, the parameters in it are empty.
     vectors: tuple[Vector, ...]
@@ -29,7 +29,7 @@ class ModelStates:
     scheduler: Any
 
 
-@immutable
+@dataclass(frozen=True)
 class Partition:
     """What one rank holds of each vector."""
 
@@ -47,7 +47,7 @@ class Partition:
         return max((int(n) for n in numbers if n is not None and 0 <= n < 2**53), default=None)
 
 
-@immutable
+@dataclass(frozen=True)
 class Share:
     """The stretch of one parameter that a rank holds."""
 

@@ -1,13 +1,12 @@
 """A place on the Hub, as the user types it: `[hf://]USER/NAME[@REVISION][/PATH]`."""
 
 import re
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path, PureWindowsPath
 from typing import TYPE_CHECKING
 from urllib.parse import quote, unquote
 
 from ckptfix.core.errors import CkptfixError
-from ckptfix.immutable import immutable
 
 _ADDRESS = re.compile(
     r"(?:hf:/+)?(?:models/(?=[^/]+/[^/]))?(?P<repo>\w[\w.-]*/\w[\w.-]*)"
@@ -27,7 +26,7 @@ class Label(_LocalPath):
         return "hf://" + super().__str__().replace("\\", "/").partition("/")[2]
 
 
-@immutable
+@dataclass(frozen=True)
 class Address:
     repo: str
     revision: str | None = None

@@ -4,6 +4,7 @@ import hashlib
 import re
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 from ckptfix import __version__, rules
 from ckptfix.core.checkpoint import Form
@@ -12,7 +13,6 @@ from ckptfix.core.proof import Proof, Strength
 from ckptfix.core.target import Method, Resume
 from ckptfix.hub.address import Address
 from ckptfix.hub.entries import Content
-from ckptfix.immutable import immutable
 from ckptfix.targets.base_model import is_hub_id
 from ckptfix.trainers import kohya
 
@@ -26,7 +26,7 @@ _STRENGTHS = {
 }
 
 
-@immutable
+@dataclass(frozen=True)
 class Facts:
     resume: Resume | None  # None, as is the verdict, for a kind of checkpoint that can't be judged.
     verdict: Verdict | None

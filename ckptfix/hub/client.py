@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,7 +13,6 @@ from ckptfix.core.wording import listed
 from ckptfix.hub import failures
 from ckptfix.hub.entries import Content, Entry, Tree
 from ckptfix.hub.failures import HubError
-from ckptfix.immutable import immutable
 
 T = TypeVar("T")
 Tell = Callable[[str], None]  # Takes a line of progress.
@@ -20,7 +20,7 @@ SILENCE = 120.0  # Seconds without a byte. The client would wait for ever.
 _WHOLE = 16 << 20  # Up to this size, a server may answer a range with the whole file.
 
 
-@immutable
+@dataclass(frozen=True)
 class Head:
     commit: str
     is_private: bool

@@ -4,14 +4,13 @@ import hashlib
 import io
 import re
 from collections.abc import Mapping
-from dataclasses import field
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ckptfix.hub.failures import HubError
-from ckptfix.immutable import immutable
 
 
-@immutable
+@dataclass(frozen=True)
 class Entry:
     path: str  # From the top of the repo.
     size: int
@@ -19,7 +18,7 @@ class Entry:
     is_large: bool  # Kept in LFS or Xet. Then `oid` is the SHA-256 of its bytes, and otherwise git's id for them.
 
 
-@immutable
+@dataclass(frozen=True)
 class Tree:
     """By their names below one folder."""
 

@@ -1,6 +1,7 @@
 """From an address to the files of one checkpoint, all at one commit."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 from ckptfix.core.errors import CkptfixError
@@ -8,7 +9,6 @@ from ckptfix.core.wording import listed
 from ckptfix.hub.address import Address, is_hidden, is_plain
 from ckptfix.hub.client import Repo
 from ckptfix.hub.entries import Entry, Tree
-from ckptfix.immutable import immutable
 from ckptfix.saves import run_names
 from ckptfix.saves.accelerate_state import OPTIMIZER
 from ckptfix.saves.folder import TENSOR_SUFFIXES
@@ -16,7 +16,7 @@ from ckptfix.trainers import pipeline
 from ckptfix.trainers.transformers import trainer_state
 
 
-@immutable
+@dataclass(frozen=True)
 class Found:
     address: Address  # Of the checkpoint itself.
     commit: str

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ckptfix.core.errors import CkptfixError
@@ -13,7 +13,6 @@ from ckptfix.formats.inert import Call
 from ckptfix.hub.address import is_hidden, is_plain
 from ckptfix.hub.entries import Content
 from ckptfix.hub.finding import is_nested
-from ckptfix.immutable import immutable
 from ckptfix.saves.folder import TENSOR_SUFFIXES
 from ckptfix.store import disk
 from ckptfix.trainers.transformers import trainer_state
@@ -28,7 +27,7 @@ _IN_A_CARD = re.compile(rf"^((?:- )?['\"]?base_model:(?: |adapter:)['\"]?)({_LOC
 _LARGEST_TEXT = 16 << 20
 
 
-@immutable
+@dataclass(frozen=True)
 class Outgoing:
     files: Mapping[str, Content]
     left_out: tuple[str, ...]

@@ -6,7 +6,7 @@ commit that it saw as its parent: nothing lands twice, and no file is deleted on
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from urllib.parse import quote
 
 from ckptfix.core.wording import listed
@@ -17,12 +17,11 @@ from ckptfix.hub.entries import Content, Entry, Tree
 from ckptfix.hub.failures import HubError
 from ckptfix.hub.finding import is_nested
 from ckptfix.hub.outgoing import SETTINGS
-from ckptfix.immutable import immutable
 from ckptfix.saves.folder import TENSOR_SUFFIXES
 from ckptfix.store import disk
 
 
-@immutable
+@dataclass(frozen=True)
 class Request:
     address: Address  # Of the folder, or of a lone file.
     files: Mapping[str, Content]  # By their names in the folder.
@@ -40,7 +39,7 @@ class Request:
         return f"Upload {self.address.path or 'the model'} with ckptfix"
 
 
-@immutable
+@dataclass(frozen=True)
 class Plan:
     """Names are from the top of the repo."""
 
@@ -53,7 +52,7 @@ class Plan:
         return bool(self.writes or self.deletions)
 
 
-@immutable
+@dataclass(frozen=True)
 class Publication:
     plan: Plan
     address: Address  # With the revision that holds the files.

@@ -3,11 +3,10 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from ckptfix.core.checkpoint import Name
-from ckptfix.immutable import immutable
 
 _LEAVES = "weight bias lora_A lora_B lora_magnitude_vector"
 _EMBEDDING = "linear_1 cond_proj linear_2"
@@ -18,7 +17,7 @@ _ATTENTION = (
 )
 
 
-@immutable
+@dataclass(frozen=True)
 class Architecture:
     siblings: tuple[str, ...]  # For each kind of module, its parameters and children in the order that they are made.
     buffers: str = ""  # A pattern for the keys that are no parameters.

@@ -9,6 +9,7 @@ import gzip
 import json
 import re
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
 from functools import cache
 from itertools import combinations
 from pathlib import Path
@@ -16,7 +17,6 @@ from typing import Any
 
 from ckptfix.core.checkpoint import State
 from ckptfix.core.target import Libraries
-from ckptfix.immutable import immutable
 
 DATA = Path(__file__).with_name("old_keys.json.gz")
 INDEX = re.compile(r"(?<![^._])[0-9]+(?![^.])")
@@ -25,7 +25,7 @@ _LEGACY_NORMS = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "Layer
 _MOST_INDICES = 6
 
 
-@immutable
+@dataclass(frozen=True)
 class OldKeys:
     """The saved keys that the model doesn't have."""
 

@@ -1,13 +1,13 @@
 """A rule: the stable code of a defect, its explanation, and the function that finds it."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
 from ckptfix.core.findings import Finding
 from ckptfix.core.target import Resume
-from ckptfix.immutable import immutable
 
 
-@immutable
+@dataclass(frozen=True)
 class Rule:
     code: str
     explanation: str

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import field
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
@@ -13,7 +13,6 @@ from ckptfix.core.file_errors import DamagedFileError, UnknownFormatError
 from ckptfix.core.tensor import Tensor, tensors_in
 from ckptfix.formats import values
 from ckptfix.formats.torchzip import TorchZip
-from ckptfix.immutable import immutable
 from ckptfix.models.optimizers import optimizer_kinds
 from ckptfix.models.optimizers.decide import Identity
 from ckptfix.models.optimizers.fit import Slot
@@ -39,7 +38,7 @@ _SIGNS = {
 }
 
 
-@immutable
+@dataclass(frozen=True)
 class SavedOptimizer:
     """An optimizer as its file has it, by position."""
 

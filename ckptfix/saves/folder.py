@@ -2,21 +2,21 @@
 
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 from ckptfix.core.checkpoint import File
 from ckptfix.core.errors import UnsupportedError
 from ckptfix.core.file_errors import DamagedFileError, UnknownFormatError
-from ckptfix.formats import detect, head_start, jsonfile, plain, safe_loading, scan, torchzip
+from ckptfix.formats import detect, jsonfile, plain, safe_loading, scan, torchzip
 from ckptfix.formats.torchzip import TorchZip
-from ckptfix.immutable import immutable
 
 T = TypeVar("T")
 TENSOR_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".pkl", ".ckpt", ".distcp")
 
 
-@immutable
+@dataclass(frozen=True)
 class UncheckedFile(File):
     """A file whose bytes are sound as far as can be told, and that ckptfix doesn't fully understand."""
 
@@ -106,8 +106,7 @@ class Folder:
         return value
 
     def _header(self, name: str) -> detect.Content:
-        path = self.plain_file(name)
-        return head_start.take(path) or detect.read(path)
+        return detect.read(self.plain_file(name))
 
     def _intact(self, name: str) -> File:
         def check(content: detect.Content) -> detect.Content:

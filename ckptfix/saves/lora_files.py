@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ckptfix.core.checkpoint import Name, State, Weight
@@ -10,7 +10,6 @@ from ckptfix.core.target import Libraries, Reception
 from ckptfix.core.tensor import Tensor
 from ckptfix.formats.detect import Content, state_dict
 from ckptfix.formats.safetensors import Safetensors
-from ckptfix.immutable import immutable
 from ckptfix.models.lora import adapter, keys, peft_keys
 from ckptfix.models.lora.keys import Dialect, Key
 from ckptfix.saves.accelerate_state import CUSTOM, STATE_FILES
@@ -25,7 +24,7 @@ OWN_FILES = (WEIGHTS, _OLD_WEIGHTS)
 _BY_ACCELERATE = (r"model(_\d+)?\.safetensors", r"pytorch_model(_\d+)?\.bin")
 
 
-@immutable
+@dataclass(frozen=True)
 class SavedLora:
     weights: tuple[Weight, ...]
     keys: Mapping[str, Key]  # For those keys that parse.

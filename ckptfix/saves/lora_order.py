@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from ckptfix.core.checkpoint import Certainty, Name, Optimizer, OptimizerKind
 from ckptfix.core.target import Libraries, Target
 from ckptfix.core.tensor import Tensor
 from ckptfix.core.wording import count
-from ckptfix.immutable import immutable
 from ckptfix.models import architectures
 from ckptfix.models.architectures import CLIP_LORA, Architecture
 from ckptfix.models.lora import keys
@@ -31,7 +31,7 @@ _BY_CLASS = {"FluxTransformer2DModel": stock.FLUX, "SD3Transformer2DModel": stoc
 _OWN_PAIR = {"q_proj": "to_q", "k_proj": "to_k", "v_proj": "to_v", "out_proj": "to_out"}
 
 
-@immutable
+@dataclass(frozen=True)
 class Model:
     family: str
     is_certain: bool = True  # If not, another model with the same layer names may have another order.

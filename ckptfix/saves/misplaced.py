@@ -2,10 +2,9 @@
 
 import re
 from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
-
-from ckptfix.immutable import immutable
 
 ARCHIVE = r"\.(zip|tar|tgz|7z|rar|(tar\.)?(gz|zst|xz|bz2))"
 _LOADED = re.compile(
@@ -34,7 +33,7 @@ _MARKS = (
 )
 
 
-@immutable
+@dataclass(frozen=True)
 class Stray:
     name: str
     meant: str  # The name that a loader opens.

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import PurePosixPath
 
@@ -13,7 +13,6 @@ from ckptfix.core.tensor import Tensor
 from ckptfix.core.wording import listed
 from ckptfix.formats.detect import Content, other_entries, state_dict
 from ckptfix.formats.safetensors import Safetensors
-from ckptfix.immutable import immutable
 from ckptfix.models import architectures, model_keys
 from ckptfix.models.architectures import Architecture
 from ckptfix.saves import model_configs
@@ -28,7 +27,7 @@ _PRETRAINED = (
 )
 
 
-@immutable
+@dataclass(frozen=True)
 class Model:
     component: str
     files: tuple[str, ...]  # Of its weights.

@@ -2,15 +2,15 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
-from ckptfix.immutable import immutable
 from ckptfix.saves.save_order import UnorderedError as UnorderedError
 
 _OWN_NAME = re.compile(r"(|.*(?:step|epoch|ckpt|checkpoint|iter|state|save).*?)([0-9]{1,18})([^0-9]*)", re.IGNORECASE)
 
 
-@immutable
+@dataclass(frozen=True)
 class Listing:
     checkpoints: tuple[Path, ...]  # In the order of their names. `in_order` gives that of their training.
     picks: tuple[Path, ...]  # What `latest` takes. Of several, the directory's order decides.

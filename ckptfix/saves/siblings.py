@@ -4,6 +4,7 @@ import filecmp
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import median_low
 from typing import Any, TypeVar
@@ -12,7 +13,6 @@ from ckptfix.core.checkpoint import Checkpoint
 from ckptfix.core.errors import CkptfixError, UnsupportedError
 from ckptfix.core.tensor import Tensor
 from ckptfix.formats.detect import Content, state_dict
-from ckptfix.immutable import immutable
 from ckptfix.saves import save_order
 from ckptfix.saves.folder import Folder
 from ckptfix.store import disk, journal
@@ -23,7 +23,7 @@ _SAME_TIME = 2  # Seconds. Some file systems keep times no finer.
 _NUMBERED = re.compile(r"(.*?)([0-9]{1,18})([^0-9]*)")
 
 
-@immutable
+@dataclass(frozen=True)
 class Sibling:
     path: Path
     number: int  # The one in its name, which may count steps, epochs or saves.

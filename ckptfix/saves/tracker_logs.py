@@ -8,10 +8,10 @@ import re
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from ckptfix.core.checkpoint import Checkpoint
-from ckptfix.immutable import immutable
 from ckptfix.saves.folder import step_in_name
 from ckptfix.store import journal
 
@@ -21,7 +21,7 @@ _SLACK = 60  # Seconds between a start's own clock and the times of the files th
 _RESUME = "resume_from_checkpoint"
 
 
-@immutable
+@dataclass(frozen=True)
 class Start:
     """One start of the training script."""
 

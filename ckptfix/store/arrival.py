@@ -7,14 +7,14 @@ import hashlib
 import shutil
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from ckptfix.core.errors import CkptfixError
-from ckptfix.immutable import immutable
 from ckptfix.store import disk
 
 
-@immutable
+@dataclass(frozen=True)
 class Expected:
     size: int
     fetch: Callable[[Path], Path]  # Puts the checked file somewhere in the given scratch folder, and says where.

@@ -3,7 +3,7 @@
 import json
 import shutil
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
@@ -11,21 +11,20 @@ from ckptfix import __version__
 from ckptfix.core.errors import CkptfixError
 from ckptfix.core.file_errors import DamagedFileError
 from ckptfix.formats import jsonfile
-from ckptfix.immutable import immutable
 from ckptfix.store import disk
 
 VERSION = 2  # It differs from 1 only in the kind of its fingerprints.
 FILE = "journal.json"
 
 
-@immutable
+@dataclass(frozen=True)
 class Entry:
     name: str
     before: str | None  # Fingerprints, None where there is no such file.
     after: str | None
 
 
-@immutable
+@dataclass(frozen=True)
 class Journal:
     home: Path
     is_done: bool  # False while files are moving, in either direction.

@@ -3,11 +3,11 @@
 import math
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from ckptfix.core.errors import CkptfixError
 from ckptfix.core.target import Base, Command, Precision, Target
 from ckptfix.core.wording import listed
-from ckptfix.immutable import immutable
 from ckptfix.targets import base_model, command, launcher, libraries, secrets, shell
 from ckptfix.targets.scripts import passed_on, trainer_arguments
 from ckptfix.targets.shell_syntax import unresolved
@@ -19,7 +19,7 @@ _INDEPENDENT = (
 )
 
 
-@immutable
+@dataclass(frozen=True)
 class TargetOptions:
     """As typed. Each option overrides what the command says."""
 
@@ -33,7 +33,7 @@ class TargetOptions:
     command: Sequence[str] = ()
 
 
-@immutable
+@dataclass(frozen=True)
 class TypedTarget(Target):
     """A target for which the user typed a command. If too little of that is known, `command` is None."""
 

@@ -1,18 +1,17 @@
 """Which of a layout's scripts will load a checkpoint."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from ckptfix.core.errors import CkptfixError
 from ckptfix.core.target import Choice, Script, Target
-from ckptfix.immutable import immutable
 from ckptfix.targets import diffusers_scripts as stock
 
 UNNAMED = "the script that wrote it"
 _EVERY_OPTION = frozenset({stock.TEXT, stock.DORA, stock.RSLORA, stock.EMA, stock.OPTIMIZER, "lora_alpha"})
 
 
-@immutable
+@dataclass(frozen=True)
 class Clues:
     """What a folder tells of the script that wrote it."""
 

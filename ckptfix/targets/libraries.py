@@ -1,10 +1,8 @@
 """The versions of the training libraries, read without importing them."""
 
 import json
-import os
-import re
-import sys
-from pathlib import Path
+import subprocess
+from importlib import metadata
 
 from ckptfix.core.errors import CkptfixError
 from ckptfix.core.target import Libraries
@@ -21,8 +19,7 @@ print(json.dumps({name: d.version for name in sys.argv[1:] for d in list(metadat
 def read(python: str | None = None) -> Libraries:
     """Those of this environment, or of the one that `python` belongs to."""
     if python is None:
-        return Libraries(_in_folder_names() or _in_metadata())
-    import subprocess
+        return Libraries(_installed())
 
     try:
         done = subprocess.run([python, "-c", _PROBE, *NAMES], capture_output=True, text=True, timeout=60, check=True)
@@ -38,26 +35,5 @@ def read(python: str | None = None) -> Libraries:
     return Libraries(versions)
 
 
-def _in_metadata() -> dict[str, str]:
-    from importlib import metadata
-
-    return {name: d.version for name in NAMES for d in list(metadata.distributions(name=name))[:1]}
-
-
-def _in_folder_names() -> dict[str, str] | None:
-    """`importlib.metadata` would be a tenth of a small inspection. None unless each is `NAME-VERSION.dist-info`."""
-    versions: dict[str, str] = {}
-    record = re.compile(rf"(?i)({'|'.join(NAMES)})(?:-([0-9][0-9a-z.+]*)(?=\.dist-info)|-.*)?\.(?:dist|egg)-info")
-    for entry in sys.path:
-        try:
-            found = [match for name in os.listdir(entry or ".") if (match := record.fullmatch(name))]  # noqa: PTH208
-        except FileNotFoundError:
-            continue
-        except OSError:  # A zip, perhaps.
-            return None
-        here = {match[1].lower(): match[2] for match in found}
-        is_whole = all(Path(entry, match[0], "METADATA").is_file() for match in found)
-        if entry.endswith(".egg") or len(here) < len(found) or not (is_whole and all(here.values())):
-            return None
-        versions = here | versions
-    return {name: versions[name] for name in NAMES if name in versions}
+def _installed() -> dict[str, str]:
+    return {name: found.version for name in NAMES for found in list(metadata.distributions(name=name))[:1]}

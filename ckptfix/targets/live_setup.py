@@ -1,14 +1,14 @@
 """What the hook knows of a running process beyond the models and optimizers that a `Setup` describes."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from ckptfix.core.checkpoint import State
 from ckptfix.core.process import Parameter, Setup
 from ckptfix.core.target import Target
-from ckptfix.immutable import immutable
 
 
-@immutable
+@dataclass(frozen=True)
 class ScheduleClues:
     """What a checkpoint that has lost its scheduler still tells of that scheduler's position."""
 
@@ -18,7 +18,7 @@ class ScheduleClues:
     rates: tuple[float, ...] = ()
 
 
-@immutable
+@dataclass(frozen=True)
 class Schedule:
     """A live scheduler, as it would be at the position that the run had reached."""
 
@@ -31,7 +31,7 @@ class Schedule:
 Replay = Callable[[ScheduleClues], Schedule | None]
 
 
-@immutable
+@dataclass(frozen=True)
 class LiveSetup(Setup):
     prepared: int = 0  # How many of the models were given to accelerate. The others come after those.
     non_finite: frozenset[Parameter] = frozenset()  # Tensors that were built with NaN or infinity, such as masks.
@@ -41,7 +41,7 @@ class LiveSetup(Setup):
     from_torch: tuple[bool, ...] = ()  # By optimizer, whether its class is one of torch's.
 
 
-@immutable
+@dataclass(frozen=True)
 class CustomLoaderTarget(Target):
     """A subclass of transformers' Trainer that has replaced a part of the loader with code that ckptfix can't see."""
 

@@ -10,7 +10,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 
-from ckptfix.immutable import immutable
 from ckptfix.targets import shell_syntax
 
 ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
@@ -22,7 +21,7 @@ _TOOLS = ("echo", "cat", "cp", "mv", "ln", "ls", "rm", "wget", "curl", "chmod", 
 _LAUNCHERS = ("accelerate", "torchrun", "deepspeed")
 
 
-@immutable
+@dataclass(frozen=True)
 class Line:
     words: tuple[str, ...]  # Those of the training command.
     is_alone: bool = True  # The text runs no other program.

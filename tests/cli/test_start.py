@@ -3,16 +3,14 @@
 import os
 import subprocess
 import sys
-from importlib import metadata
 
 import pytest
 
-from ckptfix.targets import libraries
 from tests.support import ROOT
 
 ONLY_FOR_OTHERS = (
     "ckptfix.live ckptfix.commands.plan ckptfix.hub.client ckptfix.commands.apply_fixes"
-    " ckptfix.commands.runs.survey importlib.metadata rich yaml subprocess"
+    " ckptfix.commands.runs.survey rich yaml"
 )
 INSPECTS_WITH = (
     "advice completion examples exit_codes json_report lazy main options progress_bar dispatch screen text_report"
@@ -44,18 +42,6 @@ class Absent:
 sys.meta_path.insert(0, Absent)"""
     done = run(before, verb, broken, stderr=subprocess.PIPE)
     assert (done.returncode, done.stderr) == (int(verb == "inspect"), b"")
-
-
-@pytest.mark.parametrize(
-    "records", [[], ["diffusers-0.1.2+mine.dist-info"], ["diffusers.egg-info"], ["Diffusers-0.1.2-py3.11.egg-info"]]
-)
-def test_versions_are_those_that_importlib_finds(tmp_path, monkeypatch, records):
-    for record in records:
-        (tmp_path / record).mkdir()
-        (tmp_path / record / ("METADATA" if "dist-" in record else "PKG-INFO")).write_text("Version: 0.1.2+mine\n")
-    monkeypatch.syspath_prepend(tmp_path)
-    assert libraries.read().versions == {name: metadata.version(name) for name in libraries.NAMES}
-    assert (metadata.version("diffusers") == "0.1.2+mine") == bool(records)
 
 
 def test_long_work_has_a_bar_with_bytes_and_time_left_on_a_terminal_and_none_in_a_pipe(healthy, monkeypatch):

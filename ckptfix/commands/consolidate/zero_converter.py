@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import redirect_stdout
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,6 @@ import torch
 
 from ckptfix.core.dtypes import BY_NAME
 from ckptfix.core.tensor import CHUNK, Tensor
-from ckptfix.immutable import immutable
 from ckptfix.targets.secrets import summary
 
 
@@ -38,7 +38,7 @@ def weights(folder: Path, tag: str) -> dict[str, Tensor]:
     return tensors
 
 
-@immutable
+@dataclass(frozen=True)
 class _Gathered:
     value: Any  # A tensor, or what gathers one when it is asked to be contiguous.
     size: int

@@ -1,7 +1,7 @@
 """Compare two checkpoints, LoRAs or files by parameter. Nothing is changed."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from enum import Enum
 from pathlib import Path
 
@@ -12,7 +12,6 @@ from ckptfix.commands.export.source import settled
 from ckptfix.commands.paths import locate
 from ckptfix.core.errors import CkptfixError
 from ckptfix.core.target import Target
-from ckptfix.immutable import immutable
 from ckptfix.trainers.pipeline import INDEX
 
 
@@ -22,7 +21,7 @@ class Likeness(Enum):
     DIFFERENT = "different"
 
 
-@immutable
+@dataclass(frozen=True)
 class Diff:
     paths: tuple[Path, Path]
     differences: tuple[Difference, ...]  # Those in the numbers first.

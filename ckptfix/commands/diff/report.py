@@ -1,14 +1,14 @@
 """A difference: one finding for any number of things that differ in one way."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 from ckptfix.commands.diff.trees import Gap
 from ckptfix.core.findings import Finding, Severity
 from ckptfix.core.wording import count
-from ckptfix.immutable import immutable
 
 
-@immutable
+@dataclass(frozen=True)
 class Difference:
     finding: Finding
     gaps: tuple[Gap, ...]  # The largest first.

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,6 @@ from ckptfix.core.tensor import Tensor
 from ckptfix.formats.detect import other_entries, state_dict
 from ckptfix.formats.safetensors import Safetensors
 from ckptfix.formats.torchzip import TorchZip
-from ckptfix.immutable import immutable
 from ckptfix.models import model_keys
 from ckptfix.models.lora import leaks, peft_keys, reading, stems
 from ckptfix.models.lora.adapter import METADATA_KEY
@@ -30,7 +29,7 @@ from ckptfix.trainers import reading as layouts
 _TRAINING_STATE = rf"{STATE_FILES}|optimizer\.pt|trainer_state\.json"
 
 
-@immutable
+@dataclass(frozen=True)
 class Side:
     path: Path
     checkpoint: Checkpoint | None  # None for a file, and for a folder of no known layout.

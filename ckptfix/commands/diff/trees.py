@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,6 @@ from ckptfix.core.errors import UnsupportedError
 from ckptfix.core.tensor import Tensor
 from ckptfix.formats import values
 from ckptfix.formats.inert import Call, Global
-from ckptfix.immutable import immutable
 
 _MOST_LEAVES = 5_000_000  # A small pickle can hold one list in itself many times over.
 _LONGEST = 60
@@ -26,7 +26,7 @@ class _Absent:
 ABSENT = _Absent()
 
 
-@immutable
+@dataclass(frozen=True)
 class Gap:
     """One thing that differs."""
 

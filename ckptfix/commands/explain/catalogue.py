@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from enum import Enum
 from functools import cache
 from pathlib import Path
@@ -9,7 +10,6 @@ from typing import Any
 
 import yaml
 
-from ckptfix.immutable import immutable
 from ckptfix.rules import all_rules
 
 _ARGUMENTS = {"inspect": "PATH", "verify": "PATH", "export": "PATH --to TOOL --output DIR", "diff": "A B --json"}
@@ -36,7 +36,7 @@ class Fault(Enum):
         }[self]
 
 
-@immutable
+@dataclass(frozen=True)
 class Explanation:
     title: str  # The message, or the finding's code.
     happened: str
@@ -45,7 +45,7 @@ class Explanation:
     findings: tuple[str, ...]
 
 
-@immutable
+@dataclass(frozen=True)
 class Message:
     """messages.yaml says what each field means."""
 

@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import IO
@@ -15,7 +15,6 @@ from ckptfix.core.errors import CkptfixError
 from ckptfix.core.findings import Finding, Severity
 from ckptfix.core.wording import count, listed
 from ckptfix.formats import safetensors, values
-from ckptfix.immutable import immutable
 from ckptfix.models.lora import families, kohya, reading, stems, writing
 from ckptfix.models.lora.adapter import METADATA_KEY
 from ckptfix.models.lora.families import Model
@@ -40,7 +39,7 @@ _NAMED = 3
 _PER_TENSOR = 512  # For the estimate of a header's size.
 
 
-@immutable
+@dataclass(frozen=True)
 class Export:
     path: Path
     tool: str

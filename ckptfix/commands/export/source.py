@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ckptfix.commands.paths import Place
@@ -12,7 +12,6 @@ from ckptfix.core.errors import CkptfixError
 from ckptfix.core.findings import Finding, Severity
 from ckptfix.core.target import Base
 from ckptfix.core.wording import listed
-from ckptfix.immutable import immutable
 from ckptfix.models.lora import families
 from ckptfix.models.lora.families import Model
 from ckptfix.models.lora.layers import Family, Lora, RefusalError
@@ -26,7 +25,7 @@ _GENERIC = re.compile(r"pytorch_lora_weights|adapter_model|(diffusion_)?(pytorch
 _EMBEDDINGS = r"(.*_emb|learned_embeds.*)\.(safetensors|bin)"
 
 
-@immutable
+@dataclass(frozen=True)
 class Source:
     files: tuple[Saved, ...]
     paths: Mapping[str, Path]

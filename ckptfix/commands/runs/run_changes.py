@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from contextlib import nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 
 from ckptfix.commands import undo
@@ -11,14 +12,13 @@ from ckptfix.commands.undo import Clean, Undo
 from ckptfix.core.findings import Finding, Safety, Verdict
 from ckptfix.core.target import Target
 from ckptfix.formats import scan
-from ckptfix.immutable import immutable
 from ckptfix.rules.run import latest_fails, resumes_elsewhere
 from ckptfix.store import aside, disk, journal
 from ckptfix.store.fingerprints import Known
 from ckptfix.trainers import pipeline, run_folder
 
 
-@immutable
+@dataclass(frozen=True)
 class RunRepair:
     survey: Survey  # Of the result, or in a dry run, of the folder as it is.
     repaired: tuple[str, ...]

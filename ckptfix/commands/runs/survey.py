@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
 
@@ -16,7 +16,6 @@ from ckptfix.core.errors import UnsupportedError
 from ckptfix.core.findings import Finding, Fix, Safety, Severity, Verdict, verdict_of
 from ckptfix.core.target import Resume, Target
 from ckptfix.formats import values
-from ckptfix.immutable import immutable
 from ckptfix.rules import unchecked
 from ckptfix.rules.run import latest_fails, resumes_elsewhere, run_stalled
 from ckptfix.rules.weights import weights_missing
@@ -28,7 +27,7 @@ from ckptfix.trainers import pipeline, run_folder
 _NOTES = (".json", ".txt", ".md", ".yaml", ".yml", ".jinja", ".log", ".tmp")
 
 
-@immutable
+@dataclass(frozen=True)
 class Row:
     path: Path
     inspection: Inspection | None  # None if it can't be judged.
@@ -56,7 +55,7 @@ class Row:
         return next((float(state["scale"]) for state in (resume.checkpoint.scalers.values() if resume else ())), None)
 
 
-@immutable
+@dataclass(frozen=True)
 class Survey:
     path: Path
     rows: tuple[Row, ...]  # Oldest first.

@@ -2,7 +2,7 @@
 
 import math
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ckptfix.commands.apply_fixes import Change, Selection, change
@@ -16,7 +16,6 @@ from ckptfix.core.checkpoint import Form
 from ckptfix.core.errors import CkptfixError, UnsupportedError
 from ckptfix.core.findings import Finding, Fix, Safety, Severity, Verdict, verdict_of
 from ckptfix.core.target import Resume, Target
-from ckptfix.immutable import immutable
 from ckptfix.rules.command.settings_changed import CODE, can_set
 from ckptfix.rules.files import file_damaged, file_misnamed, pickle_unsafe, save_unfinished
 from ckptfix.rules.optimizer import moments_not_finite, optimizer_missing
@@ -42,14 +41,14 @@ _FIRST = frozenset(
 )
 
 
-@immutable
+@dataclass(frozen=True)
 class Settings:
     rate: float | None = None
     processes: int | None = None
     step: int | None = None
 
 
-@immutable
+@dataclass(frozen=True)
 class Setting:
     change: Change
     rows: tuple[Row, ...]

@@ -8,7 +8,6 @@ from ckptfix.core.edits import Edit, PutFile
 from ckptfix.core.findings import Finding, Severity
 from ckptfix.core.target import Resume
 from ckptfix.formats.torchzip import TorchZip
-from ckptfix.immutable import immutable
 from ckptfix.rules.command.settings_changed import CODE
 
 Value = float | int | None
@@ -19,7 +18,7 @@ class RefusedError(Exception):
         self.finding = Finding(CODE, Severity.ERROR, message, file, needs=needs)
 
 
-@immutable
+@dataclass(frozen=True)
 class Row:
     """One number, before and after. None where the files don't hold it."""
 

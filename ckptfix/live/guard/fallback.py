@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 from ckptfix.commands.inspect import Inspection
@@ -11,7 +12,6 @@ from ckptfix.core.errors import ResumeError
 from ckptfix.core.findings import Safety
 from ckptfix.core.target import Target
 from ckptfix.core.wording import count
-from ckptfix.immutable import immutable
 from ckptfix.live.guard import preparation
 from ckptfix.rules.files import file_damaged
 from ckptfix.saves import run_names
@@ -22,7 +22,7 @@ from ckptfix.trainers.finished import is_unfinished
 _UNFINISHED, _BEING_WRITTEN = "its save never finished", "it is still being written"
 
 
-@immutable
+@dataclass(frozen=True)
 class Skip:
     path: Path
     reason: str
@@ -32,7 +32,7 @@ class Skip:
         return self.reason not in (_UNFINISHED, _BEING_WRITTEN)
 
 
-@immutable
+@dataclass(frozen=True)
 class Pick:
     path: Path | None  # None if there is no checkpoint yet.
     skipped: tuple[Skip, ...] = ()  # The newer ones, newest first.

@@ -15,7 +15,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -26,7 +26,6 @@ from ckptfix.commands.repair import every_fix
 from ckptfix.core.errors import BusyError, CkptfixError, ResumeError, UnsupportedError
 from ckptfix.core.findings import Finding, Safety
 from ckptfix.core.target import Resume, Target
-from ckptfix.immutable import immutable
 from ckptfix.live.guard import live_findings
 from ckptfix.rules.adapters import alpha_differs
 from ckptfix.rules.command import process_differs
@@ -44,7 +43,7 @@ class DamagedCheckpointError(ResumeError):
     """The files are at fault, whatever script loads them."""
 
 
-@immutable
+@dataclass(frozen=True)
 class Settled:
     folder: Path  # The one to load, which may be a temporary copy.
     inspection: Inspection | None  # None if it can't be judged.

@@ -9,13 +9,13 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
 from ckptfix.core.proof import UnverifiableError
 from ckptfix.core.target import Command, Precision
-from ckptfix.immutable import immutable
 from ckptfix.live.launch import arming, environment, sandbox
 from ckptfix.targets.command import script_path
 from ckptfix.targets.scripts import trainer_arguments
@@ -82,7 +82,7 @@ def _with_flags(words: Sequence[str], values: Mapping[str, str | None]) -> list[
     return kept + [f"{spellings.get(flag, flag)}={value}" for flag, value in values.items() if value is not None]
 
 
-@immutable
+@dataclass(frozen=True)
 class Ending:
     status: int
     last_lines: tuple[str, ...]

@@ -1,6 +1,7 @@
 """Compare a live optimizer with its file: the settings, the state, and which parameter owns each state."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,7 +10,6 @@ from ckptfix.core.checkpoint import Certainty, Name, Optimizer, OptimizerKind, S
 from ckptfix.core.proof import ORDER, Proof
 from ckptfix.core.tensor import Tensor
 from ckptfix.core.wording import count, listed
-from ckptfix.immutable import immutable
 from ckptfix.live.process.optimizer_classes import names_fit, parameter_shape
 from ckptfix.live.process.tensors import equals
 from ckptfix.models.lora.keys import PARTS, A, B
@@ -18,7 +18,7 @@ from ckptfix.models.optimizers.decide import NUMBERS, SHAPES, Candidate, identif
 from ckptfix.models.optimizers.fit import Slot
 
 
-@immutable
+@dataclass(frozen=True)
 class Loaded:
     """A live optimizer that has loaded a file."""
 

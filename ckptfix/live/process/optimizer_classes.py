@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,7 +10,6 @@ import torch
 from ckptfix.core.checkpoint import Name, Optimizer, OptimizerKind, State
 from ckptfix.core.proof import UnverifiableError
 from ckptfix.core.tensor import Tensor
-from ckptfix.immutable import immutable
 from ckptfix.models.optimizers import moments
 
 _ADAM_STATE = "step exp_avg exp_avg_sq"
@@ -54,7 +54,7 @@ class StandIn(torch.optim.Optimizer):
         return None
 
 
-@immutable
+@dataclass(frozen=True)
 class Recognised:
     kind: Any
     foreign_setting: str | None = None  # One that this class doesn't have, so that the run's may only resemble it.

@@ -6,12 +6,11 @@ import re
 import shutil
 import tempfile
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ckptfix.core.proof import Proof, Strength, UnverifiableError
 from ckptfix.core.target import Command, Precision, Resume
-from ckptfix.immutable import immutable
 from ckptfix.live.launch import arming, watched
 from ckptfix.targets.command import directory, redacted, script_path
 
@@ -19,7 +18,7 @@ RESUME, TESTIMONIES = "resume.pickle", "testimony-*.pickle"
 _KILLED = "was killed, as when memory runs out,"
 
 
-@immutable
+@dataclass(frozen=True)
 class Testimony:
     """What one process leaves in the work folder."""
 

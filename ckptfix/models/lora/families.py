@@ -3,9 +3,9 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 from ckptfix.core.checkpoint import State
-from ckptfix.immutable import immutable
 from ckptfix.models.lora import paths
 from ckptfix.models.lora.layers import Family, Lora, RefusalError
 
@@ -23,7 +23,7 @@ _STOCK_UNIT, _STOCK_LAYERS = 320, 2  # Every width in SD's and SDXL's blocks is 
 _NUMBERED = re.compile(r"(down|up)_blocks\.(\d+)\.(attentions|resnets)\.(\d+)\.")
 
 
-@immutable
+@dataclass(frozen=True)
 class Model:
     family: Family | None = None
     is_guess: bool = False

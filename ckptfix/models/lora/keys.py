@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from enum import Enum
 
 from ckptfix.core.checkpoint import Name
-from ckptfix.immutable import immutable
 
 A, B, MAGNITUDE = "lora_A", "lora_B", "lora_magnitude_vector"
 PARTS = (A, B, MAGNITUDE)
@@ -42,7 +42,7 @@ _DIALECT_OF_INFIX = {
 }
 
 
-@immutable
+@dataclass(frozen=True)
 class Key:
     """A name, and the particulars of how it was spelled."""
 

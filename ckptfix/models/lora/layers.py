@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum
 
 import numpy as np
@@ -12,7 +12,6 @@ from ckptfix.core.dtypes import FLOAT16, FLOAT32
 from ckptfix.core.errors import CkptfixError
 from ckptfix.core.tensor import Tensor
 from ckptfix.formats import assembled, derived, values
-from ckptfix.immutable import immutable
 
 Site = tuple[str, str]  # The component, and the layer's path in diffusers' model.
 T5 = "text_encoder_3"  # In Flux too, whose pipeline has it as its second.
@@ -37,7 +36,7 @@ class RefusalError(CkptfixError):
         self.code, self.needs = code, needs
 
 
-@immutable
+@dataclass(frozen=True)
 class Layer:
     down: Tensor  # (rank, inputs), and for a convolution its kernel.
     up: Tensor  # (outputs, rank), and for a convolution ones.
@@ -75,7 +74,7 @@ class Layer:
         return replace(self, down=down, up=product, scale=scale)
 
 
-@immutable
+@dataclass(frozen=True)
 class Lora:
     layers: Mapping[Site, Layer]
     stabilized: frozenset[str] = frozenset()  # The components that were trained as rsLoRA.

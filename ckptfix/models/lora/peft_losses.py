@@ -1,9 +1,9 @@
 """The PEFT methods whose saved file is enough for inference, and not for training on."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from ckptfix.core.checkpoint import State, Weight
-from ckptfix.immutable import immutable
 
 # These save each tensor that they train in its own shape. Others may join or fold them, as cartridges do.
 _SAVED_AS_TRAINED = (
@@ -12,7 +12,7 @@ _SAVED_AS_TRAINED = (
 )
 
 
-@immutable
+@dataclass(frozen=True)
 class Loss:
     message: str
     is_silent: bool  # PEFT loads the file without an error.

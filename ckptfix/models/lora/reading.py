@@ -11,7 +11,6 @@ from ckptfix.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from ckptfix.core.tensor import Tensor
 from ckptfix.core.wording import count, listed
 from ckptfix.formats import assembled, values
-from ckptfix.immutable import immutable
 from ckptfix.models.lora import families, fusing, keys, leaks, paths, peft_keys, peft_settings, stems
 from ckptfix.models.lora.fusing import MisfitError
 from ckptfix.models.lora.keys import MAGNITUDE, A, B
@@ -23,7 +22,7 @@ _COMPUTABLE = (FLOAT16, BFLOAT16, FLOAT32, FLOAT64)
 _IN_BLOCKS = re.compile(r"(input_blocks_[1-9]|output_blocks_)")
 
 
-@immutable
+@dataclass(frozen=True)
 class Saved:
     """One weights file."""
 

@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Collection
+from dataclasses import dataclass
 
-from ckptfix.immutable import immutable
 from ckptfix.models.lora import keys, paths, peft_keys
 from ckptfix.models.lora.keys import A, B
 from ckptfix.models.lora.layers import T5, Family
@@ -21,7 +21,7 @@ _TEXT = re.compile(r"(?:lora_te([123]?)_|text_encoders\.(clip_[lgh]|t5xxl)\.tran
 _FOREIGN = re.compile(r"lora_(unet|te|transformer|prior)|lycoris_|(model\.)?diffusion_model\.|text_encoders\.")
 
 
-@immutable
+@dataclass(frozen=True)
 class Stem:
     component: str
     path: str

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 
 from ckptfix.core.checkpoint import Name, State
 from ckptfix.core.findings import Finding, Severity
@@ -10,7 +10,6 @@ from ckptfix.core.tensor import Tensor
 from ckptfix.core.wording import count
 from ckptfix.formats import assembled
 from ckptfix.formats.safetensors import Safetensors
-from ckptfix.immutable import immutable
 from ckptfix.models.lora import keys, peft_keys, peft_settings
 from ckptfix.models.lora.adapter import METADATA_KEY
 from ckptfix.models.lora.families import Model
@@ -30,7 +29,7 @@ _DOUBLED = (
 _IN_PIPELINES = ("unet", "transformer", "text_encoder", "text_encoder_2")
 
 
-@immutable
+@dataclass(frozen=True)
 class Written:
     weights: Mapping[str, Safetensors]
     configs: Mapping[str, State] = field(default_factory=dict)

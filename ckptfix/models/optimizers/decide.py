@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+import numpy as np
 
 from ckptfix.core.checkpoint import Certainty, Name
 from ckptfix.core.tensor import Tensor
 from ckptfix.core.wording import count
-from ckptfix.immutable import immutable
 from ckptfix.models.lora.keys import A, B
 from ckptfix.models.optimizers.fit import RANKS, Fits, Slot
 from ckptfix.models.optimizers.moments import shape
@@ -26,13 +29,13 @@ SHAPES = "the shapes, which fit no other known order"
 NUMBERS = "how the moments fit the weights"
 
 
-@immutable
+@dataclass(frozen=True)
 class Candidate:
     order: Order
     evidence: str | None = None  # What speaks for it, apart from shapes and numbers.
 
 
-@immutable
+@dataclass(frozen=True)
 class Identity:
     certainty: Certainty
     evidence: str
@@ -77,10 +80,10 @@ def identify(
         if is_doubtful and order not in evidence:
             return Identity(Certainty.UNKNOWN, "its states are out of order, and the numbers don't place them all")
         scores = scores_by_component(fits, order)
-        if foreign := [component for component, own in scores.items() if _mean(own) + _error(own) < FOREIGN]:
+        if foreign := [component for component, own in scores.items() if fmean(own) + _standard_error(own) < FOREIGN]:
             return Identity(Certainty.UNKNOWN, f"its moments don't fit the {foreign[0]} weights in any order found")
         beats_all = all(_beats(fits, order, rival) for rival in evidence if rival != order)
-        if order != prior or (scores and min(map(_mean, scores.values())) >= FITS and beats_all):
+        if order != prior or (scores and min(map(fmean, scores.values())) >= FITS and beats_all):
             reason = NUMBERS if order != prior or not evidence.get(order) else f"{reason}, and {NUMBERS}"
         if is_doubtful and order == prior and not evidence.get(order):
             reason = None
@@ -114,18 +117,11 @@ def _beats(fits: Fits, order: Order, rival: Order) -> bool:
     if len(scored) < FEWEST_LAYERS:
         return False
     gains = [ours - other for ours, other in scored]
-    return _mean([ours for ours, _ in scored]) >= FITS and _mean(gains) >= max(MARGIN, 2 * _error(gains))
+    return fmean([ours for ours, _ in scored]) >= FITS and fmean(gains) >= max(MARGIN, 2 * _standard_error(gains))
 
 
-def _mean(sample: Sequence[float]) -> float:
-    """`statistics` is slow to import, and works out a deviation in exact fractions."""
-    return math.fsum(sample) / len(sample)
-
-
-def _error(sample: Sequence[float]) -> float:
-    """The standard error of the mean."""
-    centre = _mean(sample)
-    return math.sqrt(math.fsum((own - centre) ** 2 for own in sample) / (len(sample) - 1) / len(sample))
+def _standard_error(sample: Sequence[float]) -> float:
+    return float(np.std(sample, ddof=1)) / math.sqrt(len(sample))
 
 
 def scores_by_component(fits: Fits, order: Order) -> dict[str, list[float]]:
@@ -138,7 +134,7 @@ def scores_by_component(fits: Fits, order: Order) -> dict[str, list[float]]:
 
 def _is_too_long(fits: Fits, order: Order) -> bool:
     """Only for a foreign component, so that giving up the search always ends in an error, never in a pass."""
-    foreign = [own for own in scores_by_component(fits, order).values() if _mean(own) + _error(own) < FOREIGN]
+    foreign = [own for own in scores_by_component(fits, order).values() if fmean(own) + _standard_error(own) < FOREIGN]
     return sum(map(len, foreign)) * len(_layer_slots(order)) > LONGEST_SEARCH
 
 
@@ -148,8 +144,8 @@ def _is_doubtful(fits: Fits, order: Order) -> bool:
     own = {layer: score for layer, slot in slots.items() if (score := fits.score(layer, slot)) is not None}
 
     def is_better_swapped(layer: Name, other: Name) -> bool:
-        swapped = _mean([fits.score(layer, slots[other]) or 0.0, fits.score(other, slots[layer]) or 0.0])
-        return swapped >= max(FITS, _mean([own[layer], own[other]]) + DOUBT_GAIN)
+        swapped = fmean([fits.score(layer, slots[other]) or 0.0, fits.score(other, slots[layer]) or 0.0])
+        return swapped >= max(FITS, fmean([own[layer], own[other]]) + DOUBT_GAIN)
 
     return any(is_better_swapped(layer, other) for layer in own if own[layer] < STRAY for other in own)
 
@@ -176,7 +172,7 @@ def _trade(fits: Fits, order: Order) -> Order:
             ring.append(following)
         gained = [fits.score(layer, best_slot(layer)) or 0.0 for layer in ring]
         held = [fits.score(layer, slots[layer]) or 0.0 for layer in ring]
-        is_better = _mean(held) < STRAY and min(gained) >= TRADE_FIT and _mean(gained) - _mean(held) >= TRADE_GAIN
+        is_better = fmean(held) < STRAY and min(gained) >= TRADE_FIT and fmean(gained) - fmean(held) >= TRADE_GAIN
         if following == start and is_better:
             for layer in ring:
                 traded[best[layer] : best[layer] + width] = order[slots[layer] : slots[layer] + width]

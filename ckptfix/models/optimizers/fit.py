@@ -12,6 +12,7 @@ So a layer's own state scores about 1 or more at any step, and another layer's a
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +21,6 @@ from numpy.typing import NDArray
 from ckptfix.core.checkpoint import Name, State
 from ckptfix.core.tensor import Tensor
 from ckptfix.formats import values
-from ckptfix.immutable import immutable
 from ckptfix.models.lora.keys import B
 from ckptfix.models.optimizers.moments import adam_rate, adam_step, moment, moment_values
 
@@ -28,7 +28,7 @@ RANKS = 4  # Both laws hold for any subset of the ranks, so memory need not grow
 _LARGEST = 1 << 24  # Elements. Rank 512 on the widest layer of Flux has fewer.
 
 
-@immutable
+@dataclass(frozen=True)
 class Slot:
     state: State
     settings: State  # Those of its group.

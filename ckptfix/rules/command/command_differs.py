@@ -6,13 +6,13 @@ and `--use_ema` can't change in the middle of a run. The files are sound: restor
 
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from ckptfix.core.checkpoint import Form, OptimizerKind
 from ckptfix.core.findings import Finding, Severity
 from ckptfix.core.sources import Fact
 from ckptfix.core.target import Command, Method, Resume
 from ckptfix.core.wording import count
-from ckptfix.immutable import immutable
 from ckptfix.models.lora.keys import A
 from ckptfix.targets import choice
 from ckptfix.targets import diffusers_scripts as stock
@@ -27,7 +27,7 @@ _OPTIMIZER_FLAGS = {
 }
 
 
-@immutable
+@dataclass(frozen=True)
 class _Difference:
     message: str
     advice: str

@@ -2,9 +2,9 @@
 
 import ast
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from ckptfix.core.target import Command
-from ckptfix.immutable import immutable
 from ckptfix.targets.scripts import flag_values
 from ckptfix.targets.scripts.flag_values import Flags
 from ckptfix.targets.scripts.script_edits import name_of
@@ -12,7 +12,7 @@ from ckptfix.targets.scripts.script_edits import name_of
 _REGISTER = "register_for_checkpointing"
 
 
-@immutable
+@dataclass(frozen=True)
 class Registered:
     least: int  # So many objects are registered for certain.
     left_out_by: str | None  # A flag that keeps further ones from being registered, if `least` is all there are.

@@ -3,10 +3,10 @@
 import ast
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import takewhile
 
 from ckptfix.core.target import Command
-from ckptfix.immutable import immutable
 from ckptfix.targets.command import script_flags, unknown_flags
 from ckptfix.targets.scripts import script_text
 from ckptfix.targets.scripts.script_edits import name_of
@@ -15,7 +15,7 @@ TRUE_WORDS = ("true", "t", "yes", "y", "1")  # As `HfArgumentParser` reads a swi
 _SWITCHES = ("switch", "negatable", "bool")
 
 
-@immutable
+@dataclass(frozen=True)
 class Flag:
     spelling: str  # With its dashes.
     value: str  # What the command gives for it, or its default. The items of a list are joined with commas.
@@ -23,14 +23,14 @@ class Flag:
     is_typed: bool
 
 
-@immutable
+@dataclass(frozen=True)
 class _Declaration:
     spellings: Sequence[str]  # The first is a long one.
     kind: str  # switch, negatable, bool, list, int, float or str.
     default: ast.expr | None
 
 
-@immutable
+@dataclass(frozen=True)
 class Flags:
     """A script's syntax tree, and the flags whose values are certain."""
 

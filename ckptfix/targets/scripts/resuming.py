@@ -5,11 +5,11 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
 from ckptfix.core.target import Command
-from ckptfix.immutable import immutable
 from ckptfix.targets import diffusers_scripts as stock
 from ckptfix.targets.scripts.script_text import source, syntax_tree
 
@@ -23,7 +23,7 @@ _LIBRARIES = ("accelerate", "transformers", "trl", "sentence_transformers")
 _KOHYA = r"(\w+_)?train_network\.py"
 
 
-@immutable
+@dataclass(frozen=True)
 class Resuming:
     flag: str = FLAG
     keeps_only_name: bool = False  # It looks for the path's last part in --output_dir. Otherwise it takes the path.

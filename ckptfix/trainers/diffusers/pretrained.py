@@ -5,7 +5,7 @@ Before 0.13 those scripts had no hooks, and left the same models in accelerate's
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from ckptfix.core.checkpoint import Checkpoint, Name, State, Weight
 from ckptfix.core.sources import Fact, Source
@@ -20,7 +20,6 @@ from ckptfix.core.target import (
     WantedAverage,
     WantedWeight,
 )
-from ckptfix.immutable import immutable
 from ckptfix.models import model_keys
 from ckptfix.models.architectures import CLIP, UNET
 from ckptfix.models.lora.keys import TEXT_MODEL, is_text_encoder
@@ -46,7 +45,7 @@ _FAMILIES = {
 }
 
 
-@immutable
+@dataclass(frozen=True)
 class _Roles:
     held: Sequence[Model]  # All but the EMA. The one that it follows is first.
     averaged: Model | None  # The EMA, if it is in a folder.

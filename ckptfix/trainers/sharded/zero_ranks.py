@@ -2,14 +2,13 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import combinations
 
 import numpy as np
 
 from ckptfix.core.tensor import Tensor
 from ckptfix.formats import joined, values, zero
-from ckptfix.immutable import immutable
 from ckptfix.saves.folder import Folder
 from ckptfix.trainers.sharded import sharded_state
 
@@ -20,7 +19,7 @@ _MOST_RIVALS = 8
 Sample = tuple[int, int, Tensor]  # A vector, a place in one rank's part of it, and what a copy has for that place.
 
 
-@immutable
+@dataclass(frozen=True)
 class Evidence:
     mix: tuple[str, str] | None = None  # A file that doesn't belong where it is, and what shows that.
     is_confirmed: bool = False

@@ -3,13 +3,12 @@
 import math
 import re
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from ckptfix.core.checkpoint import Certainty, Checkpoint, Name, Optimizer, OptimizerKind, State
 from ckptfix.core.sources import Source
 from ckptfix.core.target import Libraries, Script, Target, WantedOptimizer
 from ckptfix.formats import values
-from ckptfix.immutable import immutable
 from ckptfix.models import decoders
 from ckptfix.saves import peft_files, script_flags
 from ckptfix.trainers.transformers import trainer_order, trainer_schedule, trainer_siblings
@@ -22,7 +21,7 @@ FUSED = "adamw_torch_fused"
 _RESTARTABLE = (OptimizerKind.ADAMW, OptimizerKind.ADAMW_8BIT, OptimizerKind.ADAFACTOR, OptimizerKind.SGD)
 
 
-@immutable
+@dataclass(frozen=True)
 class Foreseen:
     wanted: WantedOptimizer
     source: Source  # Of its kind and settings.

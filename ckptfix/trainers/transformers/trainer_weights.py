@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 from ckptfix.core.checkpoint import Adapter, Index, Name, State, Weight
@@ -12,7 +12,6 @@ from ckptfix.core.target import Libraries, Target
 from ckptfix.core.tensor import Tensor
 from ckptfix.formats import values
 from ckptfix.formats.detect import state_dict
-from ckptfix.immutable import immutable
 from ckptfix.models import decoders, model_keys, old_keys
 from ckptfix.models.lora import adapter, leaks, peft_keys
 from ckptfix.models.lora.keys import B
@@ -33,7 +32,7 @@ _TENSOR_FILES = r"[^.].*\.(safetensors|bin|pth?|ckpt)"
 _TRAINING_STATE = r"training_args\.bin|(optimizer|scheduler|scaler|rng_state|random_states)[^/]*"
 
 
-@immutable
+@dataclass(frozen=True)
 class Saved:
     kind: str
     files: tuple[str, ...]

@@ -1,18 +1,18 @@
 """The training loss of each kind of real model, on a small synthetic batch. Another family is one function here."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.nn.functional import mse_loss, pad
 
-from ckptfix.immutable import immutable
 from ckptfix.models.lora.keys import is_text_encoder
 
 _SIZE, _TOKENS = 16, 16
 
 
-@immutable
+@dataclass(frozen=True)
 class Batch:
     models: Mapping[str, Any]
     noise_scheduler: Any

@@ -1,6 +1,7 @@
 """Build the optimizers and schedulers that a run used, and make them step on a synthetic batch."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
@@ -11,7 +12,6 @@ from ckptfix.core.checkpoint import Name, Optimizer, OptimizerKind, State
 from ckptfix.core.proof import Proof, UnverifiableError
 from ckptfix.core.target import Resume, WantedOptimizer
 from ckptfix.formats import values
-from ckptfix.immutable import immutable
 from ckptfix.live.process import optimizer_classes
 from ckptfix.live.process.optimizer_classes import StandIn, names_fit, parameter_shape
 from ckptfix.live.verify.built import guesses
@@ -19,7 +19,7 @@ from ckptfix.live.verify.built import guesses
 Groups = list[list[torch.Tensor]]
 
 
-@immutable
+@dataclass(frozen=True)
 class Arrangement:
     """The parameters of each of an optimizer's groups."""
 

@@ -1,6 +1,7 @@
 """The model of a Trainer's run, as real as what was given allows, and a loss for it. No code is taken from a folder."""
 
 import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,6 @@ from ckptfix.core.checkpoint import State
 from ckptfix.core.proof import UnverifiableError
 from ckptfix.core.sources import Fact, Source
 from ckptfix.core.target import Base, Resume
-from ckptfix.immutable import immutable
 from ckptfix.live.process import naming
 from ckptfix.live.verify.built import adapters, real_models, stand_ins
 from ckptfix.live.verify.built.placement import Placement
@@ -34,7 +34,7 @@ _BY_TASK = {
 }
 
 
-@immutable
+@dataclass(frozen=True)
 class Built:
     model: Any
     is_real: bool

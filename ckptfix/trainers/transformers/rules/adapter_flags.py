@@ -1,10 +1,10 @@
 """Compare the flags that build a PEFT adapter with the `adapter_config.json` that was saved."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
 from ckptfix.core.checkpoint import State
 from ckptfix.core.target import Resume
-from ckptfix.immutable import immutable
 from ckptfix.saves import peft_files
 from ckptfix.targets import TypedTarget
 from ckptfix.targets.scripts import passed_on
@@ -14,7 +14,7 @@ from ckptfix.trainers.transformers import trainer_state as files
 _LONGEST_KEPT = 19  # PEFT shortens a longer list of target modules.
 
 
-@immutable
+@dataclass(frozen=True)
 class Change:
     flag: str
     saved: object
