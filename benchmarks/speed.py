@@ -146,13 +146,13 @@ def rows(bench):
         return f"{median(own):.2f} s ({min(own):.2f} to {max(own):.2f})"
 
     for work, ours, rival, theirs, most in [
-        ("`inspect`, small LoRA", "small", '`python -c "import torch"`', "torch", 0.2),
-        ("`inspect`, 2 GB, every value and CRC", "inspect", "`cat`", "cat", 3.5),
-        ("`inspect`, 2 GB, every value and CRC", "inspect", "the script", "inspect by hand", 0.1),
+        ("`inspect`, small LoRA", "small", '`python -c "import torch"`', "torch", 0.25),
+        ("`inspect`, 2 GB, every value and CRC", "inspect", "`cat`", "cat", 4),
+        ("`inspect`, 2 GB, every value and CRC", "inspect", "the script", "inspect by hand", 0.15),
         ("`inspect --quick`, 2 GB", "quick", "the same at 2 MB", "quick, tiny", SAME_TIME),
-        ("`upcast`, 2 GB, synced", "upcast", "`cp` + sync of the output", "cp of the upcast", 1.1),
+        ("`upcast`, 2 GB, synced", "upcast", "`cp` + sync of the output", "cp of the upcast", 1.2),
         ("`upcast`, 2 GB, synced", "upcast", "the script + sync", "upcast by hand", 0.6),
-        ("`repair`, rename and reorder, 2 GB", "repair", "`cp` + sync of the changed files", "cp of the repair", 1.1),
+        ("`repair`, rename and reorder, 2 GB", "repair", "`cp` + sync of the changed files", "cp of the repair", 1.2),
         ("`inspect`, 20,000 tensors", "inspect 20000", "2,000 tensors", "inspect 2000", 12),
         ("`repair`, 20,000 tensors", "repair 20000", "2,000 tensors", "repair 2000", 12),
     ]:

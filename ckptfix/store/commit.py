@@ -30,12 +30,11 @@ def commit(
         for parent in sorted({home, *(path.parent for path in staged.values())}):
             disk.make_folder(parent)
         disk.require_renames(home)
-        with writing.writer() as writer:  # The disk catches up while the result is looked at.
-            old = {name: fingerprints.Reading(folder / name) for name in names}
-            files = [(staged[name], new, folder / new.like) for name, new in changes.writes.items()]
-            writer.create_all(files, spare=(job for reading in old.values() for job in reading.jobs))
-            review({name: path for name, path in listing().items() if name not in changes.removals} | staged)
-            entries = tuple(Entry(n, old[n].result(), fingerprints.of(home / "new" / n)) for n in names)
+        writing.create_all([(staged[name], new, folder / new.like) for name, new in changes.writes.items()])
+        review({name: path for name, path in listing().items() if name not in changes.removals} | staged)
+        entries = tuple(
+            Entry(name, fingerprints.of(folder / name), fingerprints.of(home / "new" / name)) for name in names
+        )
         for parent in sorted({path.parent for path in staged.values()}):
             disk.sync_folder(parent)
         record = Journal(home, False, changes.gate, entries, changes.reasons)

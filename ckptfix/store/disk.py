@@ -62,8 +62,7 @@ def create(
     advance: progress.Advance = progress.unseen,
 ) -> None:
     make_folder(path.parent)
-    with writing.writer() as writer:
-        writer.create(path, write, like, advance)
+    writing.create(path, write, like, advance)
     sync_folder(path.parent)
 
 

@@ -3,7 +3,6 @@
 import errno
 import hashlib
 import io
-import itertools
 import os
 import stat
 import subprocess
@@ -172,13 +171,12 @@ def test_when_one_large_file_fails_those_being_written_beside_it_stop(tmp_path, 
 
     monkeypatch.setattr(bulk, "cores", lambda: 2)
     files = [(tmp_path / write.__name__, NewFile(write, 1 << 30, ""), tmp_path) for write in (failing, endless)]
-    with pytest.raises(type(error)), writing.writer() as writer:
-        writer.create_all(files)
+    with pytest.raises(type(error)):
+        writing.create_all(files)
     assert threading.active_count() == threads
 
 
-@pytest.mark.parametrize("threads", ["start", "are refused"])
-def test_what_is_written_behind_the_caller_and_what_is_copied_arrive_in_order(tmp_path, monkeypatch, threads):
+def test_what_is_written_and_what_is_copied_arrive_in_order(tmp_path):
     (source := tmp_path / "source").write_bytes(os.urandom(1 << 19))
     pieces = [os.urandom(size) for size in (5, 3 << 20, 3 << 20, 7, 9 << 20, 1 << 20)]
 
@@ -189,33 +187,8 @@ def test_what_is_written_behind_the_caller_and_what_is_copied_arrive_in_order(tm
                 reused[0] ^= 1
             writing.copy_of(source)(stream)
 
-    def refuse(_):
-        raise RuntimeError("can't start new thread")
-
-    if threads == "are refused":
-        monkeypatch.setattr(threading.Thread, "start", refuse)
     disk.create(tmp_path / "new", write)
     assert (tmp_path / "new").read_bytes() == 2 * b"".join([*pieces, source.read_bytes()])
-
-
-@pytest.mark.parametrize("later", [0, 1, 3], ids=["the last", "one before the last", "an early one"])
-def test_a_write_that_fails_behind_the_caller_is_raised_and_none_follows_it(tmp_path, later):
-    class FullOnce(io.FileIO):
-        errors = iter([OSError(errno.ENOSPC, "full")])
-
-        def write(self, data):
-            if error := next(self.errors, None):
-                raise error
-            return super().write(data)
-
-    def write():
-        with Stream(FullOnce(tmp_path / "new", "xb"), lambda _: None, lambda *_: None) as stream:
-            stream.writelines([bytes(4 << 20)] * (1 + later))
-
-    threads = threading.active_count()
-    with pytest.raises(OSError, match="full"):
-        write()
-    assert ((tmp_path / "new").stat().st_size, threading.active_count()) == (0, threads)
 
 
 def commit_large_files(folder, review):
@@ -226,20 +199,6 @@ def commit_large_files(folder, review):
     files = {name: folder / name for name in names}
     with disk.locked(folder):
         commit.commit(folder, Changes(new, frozenset(), "a", ()), review, disk.stamps(files), lambda: files)
-
-
-def test_large_files_are_synced_whole_while_the_result_is_looked_at(tmp_path, monkeypatch):
-    real, sizes, met = os.fsync, [], threading.Barrier(3, timeout=60)
-
-    def sync(descriptor):
-        if threading.current_thread() is not threading.main_thread():
-            sizes.extend(path.stat().st_size for path in (tmp_path / disk.HOME / "0001/new").iterdir())
-            met.wait()
-        real(descriptor)
-
-    monkeypatch.setattr(os, "fsync", sync)
-    commit_large_files(tmp_path, lambda _: met.wait())
-    assert sizes == [STRIDE + 1] * 4
 
 
 @pytest.mark.parametrize("code", [errno.EIO, errno.ENOSPC])
@@ -256,18 +215,8 @@ def test_a_sync_that_fails_only_once_as_on_linux_stops_the_change(tmp_path, monk
     assert contents(tmp_path) == dict.fromkeys("ab", hashlib.sha256(b"old").hexdigest())
 
 
-@pytest.mark.parametrize("jobs", [0, 1, 3])
-def test_an_original_is_fingerprinted_whole_however_much_is_read_while_its_successor_is_written(
-    tmp_path, monkeypatch, jobs
-):
-    data, create_all = os.urandom((70 << 20) + 3), writing.Writer.create_all
-
-    def with_so_many(writer, files, spare):
-        for job in itertools.islice(spare, jobs):
-            list(job)
-        create_all(writer, files, spare if jobs else ())
-
-    monkeypatch.setattr(writing.Writer, "create_all", with_so_many)
+def test_a_large_file_has_the_fingerprint_that_the_manual_describes(tmp_path):
+    data = os.urandom((70 << 20) + 3)
     (file := tmp_path / "big").write_bytes(data)
     new = NewFile(lambda stream: stream.write(data[1:]), len(data), "big")
     files = {"big": file}
