@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ckptfix.cli.screen import printable
 from ckptfix.commands.inspect import Inspection
+from ckptfix.core.behavior import HowToResume
 from ckptfix.core.checkpoint import Form
 from ckptfix.core.findings import Safety, Verdict
 from ckptfix.core.sharding import Engine
@@ -16,7 +17,6 @@ from ckptfix.rules.files import backups_remain
 from ckptfix.saves import lora_files
 from ckptfix.targets import TargetOptions
 from ckptfix.targets.command import without_secrets
-from ckptfix.trainers import kohya
 
 
 @dataclass(frozen=True)
@@ -85,10 +85,11 @@ def next_step(result: Inspection, call: Call) -> str:
 
 
 def resume_step(result: Inspection) -> str:
-    if result.resume and result.resume.loader.method is Method.TRAINER:
-        return f"resume with trainer.train(resume_from_checkpoint={str(result.path)!r})"
-    if result.resume and result.resume.loader.script.layout == kohya.NAME:
-        return f"train with --resume {pasteable([typed(result.path)])}"
+    how = result.resume.loader.behavior.how_to_resume if result.resume else HowToResume()
+    if how.call:
+        return f"resume with {how.call.format(path=str(result.path))}"
+    if how.flag:
+        return f"train with {how.flag} {pasteable([typed(result.path)])}"
     if result.resume and not result.resume.loader.counts_steps:
         return "resume your training from this folder"
     return f"train with --resume_from_checkpoint {pasteable([result.path.absolute().name])}"

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 
+from ckptfix.core.behavior import Behavior, Releases
 from ckptfix.core.checkpoint import Checkpoint, Name, OptimizerKind, State, Weight
 from ckptfix.core.errors import CkptfixError
 from ckptfix.core.process import Parameter, Setup
@@ -28,6 +29,10 @@ class Libraries:
         if library not in self.versions:
             return True
         return tuple(map(int, re.findall(r"\d+", self.versions[library])[: len(release)])) >= release
+
+    def has(self, releases: Releases) -> bool:
+        """Return whether each of these libraries is at least that release."""
+        return all(self.at_least(library, *release) for library, release in releases.items())
 
     def describe(self, *libraries: str) -> str:
         return " / ".join(
@@ -217,6 +222,8 @@ class Loader:
     gate: str  # The file without which loading fails.
     weights: Mapping[Name, WantedWeight]  # For each saved weight that it has a place for.
     method: Method = Method.ACCELERATE
+    behavior: Behavior = field(default_factory=Behavior)
+    can_set: bool = False  # `set` knows every place where this trainer keeps its rates and counts.
     trained: frozenset[Name] = frozenset()
     reception: Mapping[Weight, Reception] = field(default_factory=dict)  # Absent for those that are current.
     is_strict: bool = False  # A key that it doesn't know stops the load.
@@ -248,17 +255,12 @@ class Loader:
     def script(self) -> Script:
         return self.choice.script
 
-    @property
-    def schedules_each_process(self) -> bool:
-        """accelerate advances a scheduler once for each process, and transformers' Trainer once for all."""
-        return self.method is not Method.TRAINER
-
     def source_of(self, fact: Fact) -> Source:
         return self.sources.get(fact, Source.GUESS)
 
     def state_file(self, stem: str, index: int) -> str:
         """That of the process's `optimizer` or `scheduler` at this position."""
-        return f"{stem}{f'_{index}' * bool(index)}.{'pt' if self.method is Method.TRAINER else 'bin'}"
+        return (f"{stem}_{index}" if index else stem) + self.behavior.state_suffix
 
     def random_state_of(self, rank: int) -> str:
         return (self.random_state_file or "random_states_0.pkl").replace("_0.", f"_{rank}.")
@@ -286,8 +288,8 @@ class Resume:
     @property
     def libraries(self) -> tuple[str, ...]:
         """Those that the verdict depends on most."""
-        if self.loader.method is Method.TRAINER:
-            return ("transformers", "peft") if self.loader.adapters else ("transformers",)
+        if (library := self.loader.behavior.library) != "accelerate":
+            return (library, "peft") if self.loader.adapters else (library,)
         components = {name.component for name in self.checkpoint.tensors}
         is_any_model = self.loader.method is Method.ACCELERATE and self.loader.script.is_generic and bool(components)
         if is_any_model and all(re.fullmatch(r"model(_\d+)?", own) for own in components):

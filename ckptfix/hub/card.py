@@ -10,11 +10,10 @@ from ckptfix import __version__, rules
 from ckptfix.core.checkpoint import Form
 from ckptfix.core.findings import Finding, Verdict
 from ckptfix.core.proof import Proof, Strength
-from ckptfix.core.target import Method, Resume
+from ckptfix.core.target import Resume
 from ckptfix.hub.address import Address
 from ckptfix.hub.entries import Content
 from ckptfix.targets.base_model import is_hub_id
-from ckptfix.trainers import kohya
 
 CARD, BESIDE = "README.md", "ckptfix.md"  # The second is for a repo whose card is someone else's.
 _MARK = "<!-- ckptfix "
@@ -99,12 +98,13 @@ def _usage(address: Address, facts: Facts) -> list[str]:
     if not (resume and facts.verdict and facts.verdict.resumes and resume.checkpoint.form is Form.CHECKPOINT):
         return ["To fetch it:", "", f"    {shlex.join(words)}"]
     name = (address.path or "").rpartition("/")[2]
-    if resume.loader.method is Method.TRAINER:
-        call = f"trainer.train(resume_from_checkpoint={f'out/{name}'!r})"
+    how = resume.loader.behavior.how_to_resume
+    if how.call:
+        call = how.call.format(path=f"out/{name}")
         lines = [f"    {shlex.join(words)}", "", "Then, in the original run's script:", "", f"    {call}"]
         return ["To resume, fetch it:", "", *lines]
-    if resume.loader.script.layout == kohya.NAME:
-        launch = shlex.join(["accelerate", "launch", "train_network.py", "--resume", f"out/{name}"])
+    if how.flag:
+        launch = shlex.join(["accelerate", "launch", how.script or "your_script.py", how.flag, f"out/{name}"])
         return [
             "To resume, with the original run's script and flags:",
             "",

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from ckptfix.core.behavior import Behavior, HowToResume
 from ckptfix.core.checkpoint import Adapter, Certainty, Checkpoint, Name, Optimizer, OptimizerKind, Weight
 from ckptfix.core.sources import Fact, Source
 from ckptfix.core.target import (
@@ -72,6 +73,7 @@ def read(folder: Folder, target: Target) -> Resume | None:
     loader = Loader(
         choice=chosen,
         gate=state.OPTIMIZER,
+        behavior=Behavior(how_to_resume=HowToResume(flag="--resume", script="train_network.py")),
         weights={w.name: WantedWeight(place, leaks.stripped(w.key)) for w in weights if w.name},
         trained=frozenset(trained),
         reception={weight: Reception.IGNORED for weight in weights if weight.key != leaks.stripped(weight.key)},

@@ -16,7 +16,7 @@ from ckptfix.core.checkpoint import Form
 from ckptfix.core.errors import CkptfixError, UnsupportedError
 from ckptfix.core.findings import Finding, Fix, Safety, Severity, Verdict, verdict_of
 from ckptfix.core.target import Resume, Target
-from ckptfix.rules.command.settings_changed import CODE, can_set
+from ckptfix.rules.command.settings_changed import CODE
 from ckptfix.rules.files import file_damaged, file_misnamed, pickle_unsafe, save_unfinished
 from ckptfix.rules.optimizer import moments_not_finite, optimizer_missing
 from ckptfix.rules.state import scheduler_groups, scheduler_missing
@@ -74,7 +74,7 @@ def set_run(
             raise CkptfixError(
                 f"{path} holds only weights, and no run to change; `ckptfix rebuild` makes one of a LoRA"
             )
-        if not can_set(resume):
+        if not resume.loader.can_set:
             raise UnsupportedError(f"set can't change this ({resume.checkpoint.kind}); consolidate shards first")
         try:
             draft = _drafted(resume, settings)

@@ -7,7 +7,7 @@ from ckptfix.commands.set_command import random_states, schedule
 from ckptfix.commands.set_command.draft import Draft, RefusedError
 from ckptfix.core.edits import PutFile, RemoveFile
 from ckptfix.core.findings import Severity
-from ckptfix.core.target import Command, Method
+from ckptfix.core.target import Command
 from ckptfix.core.wording import count
 from ckptfix.saves import step_counts
 from ckptfix.trainers.transformers import trainer_state
@@ -19,7 +19,7 @@ def apply(draft: Draft, number: int, *, moves_schedule: bool) -> None:
     """With `--step`, that moves the schedule."""
     old = schedule.processes(draft.resume)
     draft.show("processes", old, number)
-    if moves_schedule and draft.resume.loader.schedules_each_process:
+    if moves_schedule and draft.resume.loader.behavior.schedules_each_process:
         _rescale(draft, old, number)
     _random_states(draft, number)
     if old and old != number:
@@ -54,11 +54,11 @@ def _random_states(draft: Draft, number: int) -> None:
     if 0 not in saved:
         draft.note("there is no random state to derive others from, so each process starts from the script's seed")
         return
-    first, is_trainer = draft.value(saved[0]), draft.resume.loader.method is Method.TRAINER
-    files = [f"rng_state_{rank}.pth" if is_trainer else f"random_states_{rank}.pkl" for rank in range(number)]
-    if is_trainer:
+    first, form = draft.value(saved[0]), draft.resume.loader.behavior.random_states
+    files = [form.file.format(rank=rank) for rank in range(number)]
+    if form.lone_file:
         first = random_states.for_trainer(first, is_distributed=number > 1)
-        files = files if number > 1 else [trainer_state.RANDOM_STATE]
+        files = files if number > 1 else [form.lone_file]
     for rank, file in enumerate(files):
         if file not in checkpoint.random_states:
             draft.edits[file] = PutFile(file, random_states.for_rank(first, rank) if rank else first)

@@ -39,7 +39,7 @@ def grows_with_processes(draft: Draft) -> bool:
     """Whether the script makes its schedule longer for more processes, as it must for a step to keep its rate."""
     resume = draft.resume
     choice, command = resume.loader.choice, resume.target.command
-    if resume.loader.progress:  # kohya.
+    if resume.loader.progress and resume.loader.behavior.schedules_each_process:
         return True
     if choice.is_custom or choice.script.is_generic:
         draft.note("your script is taken to multiply its schedule's length by the number of processes, as most do")

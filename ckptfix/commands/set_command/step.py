@@ -121,7 +121,7 @@ def _schedulers(draft: Draft, steps: int, processes: int | None) -> None:
     if not files:
         return
     pace, old = schedule.pace(resume), schedule.processes(resume)
-    if not resume.loader.schedules_each_process:
+    if not resume.loader.behavior.schedules_each_process:
         pace = 1
     elif schedule.steps_each_time(resume):
         stated = resume.target.command and resume.target.command.launch.processes

@@ -25,7 +25,7 @@ def check(resume: Resume) -> Iterator[Finding]:
     for wanted in resume.loader.optimizers[:1] if resume.loader.counts_steps or resume.checkpoint.processes else ():
         saved = counters.processes(resume.checkpoint, wanted)
         if command and saved and (number := command.launch.processes) and number != saved:
-            if not resume.loader.schedules_each_process and len(resume.checkpoint.random_states) == number:
+            if not resume.loader.behavior.schedules_each_process and len(resume.checkpoint.random_states) == number:
                 return  # `set` has been here. The count is from the Trainer's arguments, which stay the first run's.
             message = f"the number of processes was {saved}, and the command has {number}"
             premise = None if resume.checkpoint.processes else Fact.SCHEDULE  # The count is from the scheduler.

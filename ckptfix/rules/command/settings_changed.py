@@ -9,19 +9,10 @@ import shlex
 from ckptfix.core.checkpoint import OptimizerKind
 from ckptfix.core.target import Resume
 from ckptfix.targets.command import without_secrets
-from ckptfix.trainers import kohya, plain_accelerate
-from ckptfix.trainers.diffusers import attention_processors, lora, peft_adapter, pretrained, textual_inversion
-from ckptfix.trainers.transformers import trainer
 
 CODE = "settings-changed"
 # Those whose count of steps can go up. Adam's moments can be rescaled, and Prodigy corrects by a count of its own.
 RAISABLE = (OptimizerKind.ADAMW, OptimizerKind.PRODIGY)
-_KNOWN = (attention_processors, kohya, lora, peft_adapter, plain_accelerate, pretrained, textual_inversion, trainer)
-
-
-def can_set(resume: Resume) -> bool:
-    """Whether `set` knows every place where this trainer keeps its rates and counts."""
-    return any(script.layout == resume.loader.script.layout for own in _KNOWN for script in own.LAYOUT.scripts)
 
 
 def command(resume: Resume, option: str, value: float, *, names_script: bool = False) -> str | None:
@@ -31,7 +22,7 @@ def command(resume: Resume, option: str, value: float, *, names_script: bool = F
         plain = str(source.parent / "plain" / source.name)
         first = shlex.join(["ckptfix", "consolidate", str(source), "--output", plain])
         return f"{first} && {shlex.join(['ckptfix', 'set', plain, option, f'{value:.12g}'])}"
-    if not can_set(resume):
+    if not resume.loader.can_set:
         return None
     path, given = str(resume.checkpoint.path), resume.target.command
     words = ["ckptfix", "set", f"./{path}" if path.startswith("-") else path, option, f"{value:.12g}"]

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Set
 
 from ckptfix.core.edits import MakePlain
 from ckptfix.core.findings import Finding, Fix, Safety, Severity
-from ckptfix.core.target import Method, Resume
+from ckptfix.core.target import Resume
 from ckptfix.core.wording import listed
 from ckptfix.formats import plain, safe_loading
 from ckptfix.formats.detect import other_entries, state_dict
@@ -117,16 +117,15 @@ def _is_loaded_safely(resume: Resume, file: str) -> bool:
         return False
     if libraries.at_least("torch", 2, 6) or any(weight.file == file for weight in resume.checkpoint.weights):
         return True
-    if resume.loader.method is Method.TRAINER:
-        return libraries.at_least("transformers", 4, 51)
-    return libraries.at_least("accelerate", 1, 1) and libraries.at_least("torch", 2, 4)
+    return libraries.has(resume.loader.behavior.safe_loading_since)
 
 
 def _takes_arrays(resume: Resume, file: str) -> bool:
     """accelerate allows numpy arrays in every file, and the Trainer only in the RNG state."""
     if file in resume.checkpoint.random_states:
         return True  # `random-state-outdated` judges those.
-    return resume.loader.method is not Method.TRAINER and resume.target.libraries.at_least("accelerate", 1, 1)
+    releases = resume.loader.behavior.arrays_since
+    return releases is not None and resume.target.libraries.has(releases)
 
 
 def _of_shards(resume: Resume) -> Iterator[Finding]:

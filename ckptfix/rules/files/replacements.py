@@ -1,8 +1,9 @@
 """How to go on without a file that can't be loaded."""
 
+from ckptfix.core.behavior import Reaction
 from ckptfix.core.edits import PutJson, Reindex, RemoveFile
 from ckptfix.core.findings import Fix, Safety
-from ckptfix.core.target import Method, Resume
+from ckptfix.core.target import Resume
 from ckptfix.rules.optimizer import state_fixes
 from ckptfix.rules.steps import step_fixes
 from ckptfix.rules.weights import weight_fixes
@@ -20,7 +21,7 @@ def of(resume: Resume, file: str) -> Fix | None:
             return fix
     if loader.progress and file == loader.progress.file:
         return step_fixes.new_progress(resume, Safety.LOSSY)
-    if file == loader.scaler_file and loader.method is not Method.TRAINER:  # That does without one.
+    if file == loader.scaler_file and loader.behavior.scaler.if_missing is not Reaction.HARMLESS:
         return state_fixes.new_scaler(file, Safety.LOSSY)
     if file in loader.configs:
         return new_config(resume, file, Safety.LOSSY)

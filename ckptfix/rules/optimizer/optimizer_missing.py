@@ -8,19 +8,23 @@ gets that script's defaults, and the report says so.
 
 from collections.abc import Iterator
 
+from ckptfix.core.behavior import Reaction
 from ckptfix.core.findings import Finding, Safety, Severity
-from ckptfix.core.target import Method, Resume
+from ckptfix.core.target import Resume
 from ckptfix.rules.optimizer import state_fixes
 
 CODE = "optimizer-missing"
 
 
 def check(resume: Resume) -> Iterator[Finding]:
+    behavior = resume.loader.behavior
     for wanted in resume.loader.optimizers:
         saved = resume.checkpoint.optimizers.get(wanted.file)
-        is_silent = resume.loader.method is Method.TRAINER and saved is None
+        is_silent = behavior.optimizer.if_missing is Reaction.SILENT and saved is None
         if wanted.file not in resume.checkpoint.listing:
-            message = f"there is no {wanted.file}" + ", so the Trainer would start its schedule again" * is_silent
+            message = f"there is no {wanted.file}"
+            if is_silent:
+                message += f", so {behavior.name} would start its schedule again"
         elif saved and not saved.state and saved.kind is not wanted.kind:
             message = f"{wanted.file} is an unused {saved.kind.value}, and the command uses {wanted.kind.value}"
         else:

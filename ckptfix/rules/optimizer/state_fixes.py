@@ -104,7 +104,7 @@ def new_scheduler(resume: Resume, wanted: WantedOptimizer, safety: Safety) -> Fi
     if steps is None or wanted.scheduler_file is None:
         return None
     processes = (command and command.launch.processes) or checkpoint.processes or len(checkpoint.random_states) or 1
-    position = steps * processes if resume.loader.schedules_each_process else steps
+    position = steps * processes if resume.loader.behavior.schedules_each_process else steps
     state: dict[str, object] = {
         "last_epoch": position,
         "_step_count": position + 1,
@@ -117,7 +117,7 @@ def new_scheduler(resume: Resume, wanted: WantedOptimizer, safety: Safety) -> Fi
         state |= {"base_lrs": [s["initial_lr"] for s in sources], "_last_lr": [s.get("lr") for s in sources]}
     rate = "the optimizer's saved rate" if "base_lrs" in state else "the rate that you resume with"
     ranks = "1 process" if processes == 1 else f"{processes} processes"
-    ranks = f"{ranks} and " * resume.loader.schedules_each_process
+    ranks = f"{ranks} and " * resume.loader.behavior.schedules_each_process
     description = f"a new scheduler, {count(steps, 'step')} in, for {ranks}{rate}"
     return Fix(safety, description, (PutFile(wanted.scheduler_file, state),))
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ckptfix.core.findings import Finding, Severity
-from ckptfix.core.target import Method, Resume
+from ckptfix.core.target import Resume
 from ckptfix.rules import unchecked
 from ckptfix.saves import run_names
 from ckptfix.saves.step_counts import steps_of
@@ -21,12 +21,9 @@ CODE = "folder-name"
 def check(resume: Resume) -> Iterator[Finding]:
     checkpoint = resume.checkpoint
     name = checkpoint.path.name or checkpoint.path.resolve().name
-    if (
-        resume.loader.method is Method.TRAINER
-        and checkpoint.step is not None
-        and name != f"checkpoint-{checkpoint.step}"
-    ):
-        message = f"it is at step {checkpoint.step}, and resume_from_checkpoint=True goes by the name, so give its path"
+    newest = resume.loader.behavior.how_to_resume.newest
+    if newest and checkpoint.step is not None and name != f"checkpoint-{checkpoint.step}":
+        message = f"it is at step {checkpoint.step}, and {newest} goes by the name, so give its path"
         yield Finding(CODE, Severity.WARNING if name.startswith("checkpoint-") else Severity.INFO, message)
     if not (checkpoint.weights and resume.loader.counts_steps):
         return

@@ -8,7 +8,7 @@ and 0.33 alone stop without one, with `KeyError: 'step'`.
 from collections.abc import Iterator
 
 from ckptfix.core.findings import Finding, Severity
-from ckptfix.core.target import Method, Resume
+from ckptfix.core.target import Resume
 from ckptfix.rules.state import random_state_outdated
 
 CODE = "random-state-missing"
@@ -18,8 +18,7 @@ def check(resume: Resume) -> Iterator[Finding]:
     checkpoint, libraries, file = resume.checkpoint, resume.target.libraries, resume.loader.random_state_file
     if not (checkpoint.weights and file):
         return
-    is_fragile = random_state_outdated.needs_step(libraries) and resume.loader.method is not Method.TRAINER
-    if is_fragile and file not in checkpoint.random_states:
+    if random_state_outdated.needs_step(resume) and file not in checkpoint.random_states:
         message = f"{libraries.describe('accelerate')} can't load {file}, and would stop with KeyError: 'step'"
         yield Finding(CODE, Severity.WARNING, message, file, needs="upgrade accelerate to 0.34 or later")
     elif file not in checkpoint.listing:

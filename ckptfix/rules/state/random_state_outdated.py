@@ -13,24 +13,27 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from ckptfix.core.behavior import Reaction
 from ckptfix.core.edits import PutFile
 from ckptfix.core.findings import Finding, Fix, Safety, Severity
-from ckptfix.core.target import Libraries, Method, Resume
+from ckptfix.core.target import Resume
 from ckptfix.core.tensor import Held, Tensor
 from ckptfix.formats.inert import Call, Global
 
 CODE = "random-state-outdated"
 
 
-def needs_step(libraries: Libraries) -> bool:
-    return libraries.at_least("accelerate", 0, 32) and not libraries.at_least("accelerate", 0, 34)
+def needs_step(resume: Resume) -> bool:
+    """Return whether the loader stops unless it can read a `step` from the random states."""
+    libraries = resume.target.libraries
+    is_affected = libraries.at_least("accelerate", 0, 32) and not libraries.at_least("accelerate", 0, 34)
+    return is_affected and resume.loader.behavior.random_states.has_step
 
 
 def check(resume: Resume) -> Iterator[Finding]:
-    libraries, is_trainer = resume.target.libraries, resume.loader.method is Method.TRAINER
-    is_numpy_2, is_fragile = libraries.at_least("numpy", 2), needs_step(libraries) and not is_trainer
-    takes_arrays = libraries.at_least("transformers", 4, 48) if is_trainer else libraries.at_least("accelerate", 1, 1)
-    takes_arrays |= not libraries.at_least("torch", 2, 6)
+    libraries, form = resume.target.libraries, resume.loader.behavior.random_states
+    is_numpy_2, is_fragile = libraries.at_least("numpy", 2), needs_step(resume)
+    takes_arrays = libraries.has(form.arrays_since) or not libraries.at_least("torch", 2, 6)
     wanted = Global(f"numpy.{'_core' if is_numpy_2 else 'core'}.multiarray", "_reconstruct")
 
     def converted(part: Any) -> Any:
@@ -41,8 +44,8 @@ def check(resume: Resume) -> Iterator[Finding]:
         return replace(part, function=wanted) if part.function != wanted else part
 
     # `step` counts accumulated batches, and saves follow a full step.
-    key, counter = ("numpy", {}) if is_trainer else ("numpy_random_seed", {"step": 0})
-    cuda_key = "cuda" if is_trainer else "torch_cuda_manual_seed"
+    counter = {"step": 0} if form.has_step else {}
+    key, cuda_key = form.numpy_key, form.cuda_key
     edits, is_only_cuda = [], True
     for file, state in resume.checkpoint.random_states.items():
         seed = tuple(map(converted, state[key]))
@@ -57,10 +60,10 @@ def check(resume: Resume) -> Iterator[Finding]:
     if is_only_cuda:
         cause = "of CUDA is from torch 2.0 or older"
     elif is_fragile or not takes_arrays:
-        cause = f"is in a form that {libraries.describe('transformers' if is_trainer else 'accelerate')} can't load"
+        cause = f"is in a form that {libraries.describe(resume.loader.behavior.library)} can't load"
     else:
         cause = f"is from numpy {1 if is_numpy_2 else 2}"
-    stops = is_fragile or (is_trainer and not is_only_cuda)
+    stops = is_fragile or (form.if_unreadable is Reaction.STOPS and not is_only_cuda)
     message = f"the random state {cause}, and would {'stop the load' if stops else 'be skipped without a word'}"
     fix = Fix(Safety.EXACT, "convert it", tuple(edits))
     yield Finding(CODE, Severity.ERROR if stops else Severity.WARNING, message, edits[0].file, fix)

@@ -6,9 +6,10 @@ and its optimizer or scheduler, where the absence of a scaler says nothing about
 
 from collections.abc import Iterator
 
+from ckptfix.core.behavior import Reaction
 from ckptfix.core.checkpoint import Checkpoint
 from ckptfix.core.findings import Finding, Safety, Severity
-from ckptfix.core.target import Method, Precision, Resume
+from ckptfix.core.target import Precision, Resume
 from ckptfix.rules.optimizer import state_fixes
 from ckptfix.saves import siblings
 from ckptfix.saves.siblings import Sibling
@@ -20,7 +21,7 @@ def check(resume: Resume) -> Iterator[Finding]:
     checkpoint, loader = resume.checkpoint, resume.loader
     if loader.scaler_file is None or loader.scaler_file in checkpoint.listing or not checkpoint.weights:
         return
-    if loader.method is Method.TRAINER:  # It goes on with a default one.
+    if loader.behavior.scaler.if_missing is Reaction.HARMLESS:
         return
     fix = state_fixes.new_scaler(loader.scaler_file, Safety.REBUILT, is_spare=loader.precision is not Precision.FP16)
     # accelerate writes the scaler before the random states, so with those in place none was lost.

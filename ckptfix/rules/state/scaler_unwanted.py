@@ -6,16 +6,17 @@ transformers' Trainer loads that file whenever it is there, and with no scaler o
 
 from collections.abc import Iterator
 
+from ckptfix.core.behavior import Reaction
 from ckptfix.core.edits import RemoveFile
 from ckptfix.core.findings import Finding, Fix, Safety, Severity
-from ckptfix.core.target import Method, Precision, Resume
+from ckptfix.core.target import Precision, Resume
 
 CODE = "scaler-unwanted"
 
 
 def check(resume: Resume) -> Iterator[Finding]:
     loader, file = resume.loader, resume.loader.scaler_file
-    is_loaded = loader.method is Method.TRAINER and file in resume.checkpoint.listing
+    is_loaded = loader.behavior.scaler.if_unexpected is Reaction.STOPS and file in resume.checkpoint.listing
     if file and is_loaded and loader.precision is not Precision.FP16:
         fix = Fix(Safety.EXACT, "set it aside", (RemoveFile(file),))
         yield Finding(CODE, Severity.ERROR, f"{file} would stop the load of a run that is not fp16", file, fix)

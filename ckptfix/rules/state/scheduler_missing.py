@@ -8,12 +8,12 @@ stock script's folder it is that script's, at the step that the run had reached 
 
 from collections.abc import Iterator
 
+from ckptfix.core.behavior import Reaction
 from ckptfix.core.checkpoint import Checkpoint
 from ckptfix.core.edits import PutFile
 from ckptfix.core.findings import Finding, Fix, Safety, Severity
-from ckptfix.core.sharding import Engine
 from ckptfix.core.sources import Fact, Source
-from ckptfix.core.target import Method, Resume, WantedOptimizer
+from ckptfix.core.target import Resume, WantedOptimizer
 from ckptfix.rules.files import file_missing
 from ckptfix.rules.optimizer import state_fixes
 from ckptfix.rules.steps import counters
@@ -76,7 +76,8 @@ def _absence(resume: Resume, wanted: WantedOptimizer, file: str) -> Finding:
     if isinstance(lambdas := registered.get("lr_lambdas"), list) and len(lambdas) == len(wanted.groups):
         fix = Fix(Safety.EXACT, "take it from the custom checkpoint", (PutFile(file, registered),))
     needs = None if fix else "rename the folder to checkpoint-N, where N is the step that it was saved at"
-    is_zero = checkpoint.sharding and checkpoint.sharding.engine is Engine.ZERO  # There it stops instead.
-    is_silent = loader.method is Method.TRAINER and not is_zero
-    message = f"there is no {file}, so the Trainer would skip the optimizer too" if is_silent else f"there is no {file}"
+    is_silent = loader.behavior.scheduler.if_missing is Reaction.SILENT
+    message = f"there is no {file}"
+    if is_silent:
+        message += f", so {loader.behavior.name} would skip the optimizer too"
     return Finding(CODE, Severity.ERROR, message, file, fix, needs=needs, is_silent=is_silent)

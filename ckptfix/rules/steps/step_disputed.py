@@ -20,7 +20,6 @@ from ckptfix.formats import jsonfile, values
 from ckptfix.rules.command import settings_changed
 from ckptfix.rules.steps import counters
 from ckptfix.saves import step_counts
-from ckptfix.trainers.transformers import trainer_schedule
 
 CODE = "step-disputed"
 _ONE_SAVE = "put back the files of one save, or resume from another checkpoint"
@@ -55,7 +54,7 @@ def check(resume: Resume) -> Iterator[Finding]:
             return
     if file is None or position is None or position == taken:
         return  # Where both are behind alike, they were started again together, which `counters-differ` tells.
-    if position < fewest or (position > step and not loader.schedules_each_process):
+    if position < fewest or (position > step and not loader.behavior.schedules_each_process):
         due = taken if taken is not None and taken >= fewest else step
         edit = PutFile(file, {**checkpoint.schedulers[file], "last_epoch": due, "_step_count": due + 1})
         fix = Fix(Safety.LOSSY, f"set the scheduler to {due}", (edit,))
@@ -73,12 +72,12 @@ def _sign_of_mix(resume: Resume, wanted: WantedOptimizer, note: WantedProgress, 
         rate, due = values.number(saved.groups[0].settings.get("lr")), values.number(rates[0])
         if rate is not None and due is not None and not math.isclose(rate, due, rel_tol=1e-6):
             return f"has the rate {rate:g} where the scheduler has {due:g}"
-    is_schedule_unbroken = (
-        step_counts.scheduler_steps(checkpoint) == taken
-        and trainer_schedule.follows_to_the_end(checkpoint)
-        and trainer_schedule.follows_to_the_end(checkpoint, behind=(checkpoint.step or 0) - taken) is False
-    )
-    if is_schedule_unbroken:
+    was_never_restarted = resume.loader.behavior.was_never_restarted
+    if (
+        was_never_restarted
+        and step_counts.scheduler_steps(checkpoint) == taken
+        and was_never_restarted(checkpoint, taken)
+    ):
         return "the logged learning rate shows that the run never started again"
     return None
 

@@ -2,7 +2,7 @@
 
 from ckptfix.core.edits import AmendJson
 from ckptfix.core.findings import Fix, Safety
-from ckptfix.core.target import Method, Resume
+from ckptfix.core.target import Resume
 
 NEEDS_BATCH = "give your training command after --, with its --per_device_train_batch_size"
 
@@ -29,6 +29,7 @@ def new_progress(resume: Resume, safety: Safety) -> Fix | None:
     step = resume.checkpoint.step
     edits = () if step is None else recording(resume, step)
     description = f"a new one, at step {step}"
-    if edits and resume.loader.method is Method.TRAINER and "save_steps" not in edits[0].entries:
-        description += "; it saves and logs every 500 steps, unless the training command has --save_steps"
+    for key, caveat in resume.loader.behavior.step_file_caveats.items():
+        if edits and key not in edits[0].entries:
+            description += f"; {caveat}"
     return Fix(safety, description, edits) if edits else None

@@ -8,8 +8,9 @@ or a checkpoint beside it.
 
 from collections.abc import Iterator
 
+from ckptfix.core.behavior import Reaction
 from ckptfix.core.findings import Finding, Safety, Severity
-from ckptfix.core.target import Method, Resume
+from ckptfix.core.target import Resume
 from ckptfix.rules.steps import step_fixes
 
 CODE = "step-missing"
@@ -20,7 +21,7 @@ def check(resume: Resume) -> Iterator[Finding]:
     if wanted and checkpoint.weights and wanted.file not in checkpoint.listing:
         fix = step_fixes.new_progress(resume, Safety.REBUILT)
         needs = "run `ckptfix rebuild` with --step N" if checkpoint.step is None else step_fixes.NEEDS_BATCH
-        is_silent = resume.loader.method is not Method.TRAINER
+        is_silent = resume.loader.behavior.step_file.if_missing is Reaction.SILENT
         message = f"there is no {wanted.file}"
         if is_silent:
             message += ", so the epochs would be counted from the start"

@@ -26,7 +26,7 @@ def applied(resume: Resume, folder: Folder, read: Callable[[Target], Resume | No
     if record is None:
         return resume
     unchanged = {name for name in record.files if store.is_unchanged(record, name, folder.files)}
-    last = resume.loader.gate if resume.loader.method is Method.TRAINER else state.RANDOM_STATE
+    last = resume.loader.behavior.last_file
     if record.is_overwritten and last in unchanged:  # That is written last.
         checkpoint = replace(checkpoint, overwritten=frozenset(record.files.keys() - unchanged))
     models, saved = matching.of_setup(record.setup), checkpoint.model_tensors

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ckptfix.core.behavior import Part, Reaction
 from ckptfix.core.checkpoint import Certainty, Checkpoint, File, Name, Optimizer, Weight
 from ckptfix.core.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from ckptfix.core.errors import UnsupportedError
@@ -40,6 +41,7 @@ from ckptfix.saves import model_files, script_flags
 from ckptfix.saves.folder import Folder
 from ckptfix.targets import choice
 from ckptfix.trainers.transformers import trainer_schedule, trainer_state
+from ckptfix.trainers.transformers.behavior import BEHAVIOR
 
 # Whole weights that a trainer or a hook saves beside the shards, for other uses than resuming.
 COPIES = r"(adapter_model|pytorch_lora_weights|model|pytorch_model)\.(safetensors|bin)"
@@ -242,6 +244,7 @@ def resume(
         loader = replace(
             loader,
             method=Method.TRAINER,
+            behavior=replace(BEHAVIOR, scheduler=Part(Reaction.STOPS)) if sharding.engine is Engine.ZERO else BEHAVIOR,
             unread=frozenset([trainer_state.ARGUMENTS]),
             precision=trainer_state.precision(checkpoint, target),
             progress=WantedProgress(trainer_state.STATE, trainer_state.STEP, trainer_state.fresh(checkpoint, target)),

@@ -35,6 +35,7 @@ from ckptfix.trainers.transformers import (
     trainer_weights,
 )
 from ckptfix.trainers.transformers import trainer_state as files
+from ckptfix.trainers.transformers.behavior import BEHAVIOR
 from ckptfix.trainers.transformers.trainer_optimizer import Foreseen
 from ckptfix.trainers.transformers.trainer_state import SCRIPT
 from ckptfix.trainers.transformers.trainer_weights import MODEL_CONFIG, WHOLE, Saved
@@ -59,6 +60,7 @@ def read(folder: Folder, target: Target) -> Resume | None:
         choice=Choice(SCRIPT, is_custom=True),
         gate=files.STATE,
         method=Method.TRAINER,
+        behavior=BEHAVIOR,
         weights={w.name: WantedWeight(w.file, key) for w, key in saved.keys.items() if w.name},
         trained=frozenset(saved.trainable),
         reception=reception | dict.fromkeys(_unconverted(checkpoint, saved, target), Reception.UNCONVERTED),

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from ckptfix.core.checkpoint import Form
 from ckptfix.core.findings import Finding, Severity
 from ckptfix.core.sharding import Engine, Trainer
-from ckptfix.core.target import Command, Method, Resume
+from ckptfix.core.target import Command, Resume
 from ckptfix.core.wording import listed
 from ckptfix.saves import accelerate_state as state
 from ckptfix.targets import launcher
@@ -49,12 +49,12 @@ def check(resume: Resume) -> Iterator[Finding]:
 def _of_engine(resume: Resume, command: Command) -> Iterator[Finding]:
     checkpoint, sharding, engine = resume.checkpoint, resume.checkpoint.sharding, command.engine
     if sharding is None:
-        is_trainers = resume.loader.method is Method.TRAINER
+        is_trainers = resume.loader.behavior.library != "accelerate"
         is_accelerates = any(
             re.fullmatch(state.STATE_FILES, name) and name != state.SCALER for name in checkpoint.listing
         )
         if engine and (is_trainers or (is_accelerates and checkpoint.form is Form.CHECKPOINT)):
-            loader = "the Trainer" if is_trainers else "accelerate"
+            loader = resume.loader.behavior.name
             message = f"the command uses {engine.value}, under which {loader} loads only that engine's own files"
             yield Finding(CODE, Severity.WARNING, message, needs=f"launch without {engine.value}")
         return
