@@ -4,7 +4,7 @@ from itertools import groupby
 from pathlib import Path
 
 from ckptfix.commands.explain.catalogue import messages
-from ckptfix.rules import all_rules
+from ckptfix.trainers.registry import all_rules
 
 PAGE = Path(__file__).with_name("errors.md")
 INTRODUCTION = """<!-- Written by `make docs` from ckptfix/explaining/messages.yaml. Edit that, not this page. -->

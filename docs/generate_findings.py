@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ckptfix.rules import all_rules
+from ckptfix.trainers.registry import all_rules
 
 PAGE = Path(__file__).with_name("findings.md")
 INTRODUCTION = """<!-- Written by `make docs` from ckptfix/rules/. Edit the rules, not this page. -->

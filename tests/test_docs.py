@@ -2,7 +2,7 @@ import re
 import runpy
 
 from ckptfix.cli.main import main
-from ckptfix.trainers.reading import NAMES
+from ckptfix.trainers.registry import LAYOUTS
 from tests.support import ROOT
 
 
@@ -24,4 +24,4 @@ def test_every_option_is_in_the_manual():
 
 def test_every_layout_is_in_the_table():
     table = (ROOT / "docs/checkpoints.md").read_text(encoding="utf-8")
-    assert [name for name in NAMES if f"`{name}`" not in table] == []
+    assert [name for name in LAYOUTS if f"`{name}`" not in table] == []

@@ -35,7 +35,7 @@ def file(_: click.Context, __: click.Parameter, start: str) -> "list[CompletionI
 
 
 def rule(_: click.Context, __: click.Parameter, start: str) -> list[str]:
-    from ckptfix.rules import all_rules
+    from ckptfix.trainers.registry import all_rules
 
     return [own.code for own in all_rules() if own.code.startswith(start)]
 

@@ -23,9 +23,10 @@ from ckptfix.commands.verify import Verification
 from ckptfix.core.errors import CkptfixError
 from ckptfix.core.file_errors import DamagedFileError, UnknownFormatError
 from ckptfix.core.findings import Verdict
+from ckptfix.core.label import Label
 from ckptfix.core.proof import Proof
 from ckptfix.core.target import Precision
-from ckptfix.hub.address import Label, is_address
+from ckptfix.hub.address import is_address
 from ckptfix.live.verify import verification
 from ckptfix.targets import TargetOptions, secrets, shell
 

@@ -17,8 +17,8 @@ from ckptfix.commands import upload as uploading
 from ckptfix.commands.apply_fixes import Change
 from ckptfix.commands.upload import Upload
 from ckptfix.commands.verify import Verification
+from ckptfix.core.label import Label
 from ckptfix.hub import address as addresses
-from ckptfix.hub.address import Label
 from ckptfix.targets import TargetOptions
 
 _THE_HUB = Label("hf:")  # The path of a report on an address that makes no sense.

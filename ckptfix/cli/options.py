@@ -8,7 +8,7 @@ import click
 
 from ckptfix.cli import completion
 from ckptfix.core.target import Precision
-from ckptfix.trainers.reading import NAMES
+from ckptfix.trainers.registry import LAYOUTS
 
 F = TypeVar("F", bound=Callable[..., Any])
 PATH = click.Path(path_type=Path, readable=False)
@@ -74,8 +74,8 @@ def target(function: F) -> F:
         click.option(
             "--layout",
             metavar="NAME",
-            shell_complete=completion.one_of(NAMES),
-            help=f"The loader that will resume it: {', '.join(NAMES)}.",
+            shell_complete=completion.one_of(LAYOUTS),
+            help=f"The loader that will resume it: {', '.join(LAYOUTS)}.",
         ),
         click.option(
             "--python",

@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ckptfix import rules
 from ckptfix.commands.paths import Place, locate
 from ckptfix.core.findings import Finding, Severity, Verdict, verdict_of
 from ckptfix.core.target import Resume, Target
+from ckptfix.rules import laws
 from ckptfix.rules.files import backups_remain, backups_uploaded, file_misnamed, files_misplaced, interrupted
 from ckptfix.saves import misplaced
 from ckptfix.store import copy, disk, journal, rollback
-from ckptfix.trainers import reading
+from ckptfix.trainers import reading, registry
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,9 @@ def inspect_files(
     # A file that is only packed, say, is not lost, and nothing may be built in its place.
     awaited = {stray.meant for stray in strays} - named.keys()
     are_weights_awaited = not resume.checkpoint.weights and awaited
-    found = [] if are_weights_awaited else [f for f in rules.check_all(resume) if f.file not in awaited]
+    found = (
+        [] if are_weights_awaited else [f for f in laws.check(resume, registry.all_rules()) if f.file not in awaited]
+    )
     return Inspection(path, target, _gravest_first(*of_names, *found), resume, aliases)
 
 

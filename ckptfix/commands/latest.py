@@ -11,7 +11,7 @@ from ckptfix.core.findings import Finding
 from ckptfix.core.target import Target
 from ckptfix.rules.files import file_damaged
 from ckptfix.rules.run import resumes_elsewhere
-from ckptfix.trainers import finished, run_folder
+from ckptfix.trainers import recognition, run_folder
 
 
 @dataclass(frozen=True)
@@ -65,5 +65,5 @@ def _may_skip(row: Row, older: Sequence[Path], target: Target) -> bool:
             return False
     if damage.lost_optimizer(row.inspection):
         return True
-    is_unfinished = finished.is_unfinished(row.path, older)
+    is_unfinished = recognition.is_unfinished(row.path, older)
     return any(map(damage.is_damage, row.findings)) or is_unfinished

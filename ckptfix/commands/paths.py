@@ -8,13 +8,12 @@ from pathlib import Path
 from ckptfix.core.errors import CkptfixError
 from ckptfix.core.wording import listed
 from ckptfix.saves import misplaced
-from ckptfix.saves.accelerate_state import OPTIMIZER
 from ckptfix.saves.folder import TENSOR_SUFFIXES
 from ckptfix.store import disk, journal
 from ckptfix.store.journal import Journal
 from ckptfix.trainers import run_folder
 from ckptfix.trainers.pipeline import INDEX
-from ckptfix.trainers.transformers import trainer_state
+from ckptfix.trainers.recognition import is_checkpoint_folder
 
 _CONFIGS = ("config.json", "adapter_config.json", "tokenizer_config.json", "scheduler_config.json")
 
@@ -53,7 +52,7 @@ def is_run(path: Path, layout: str | None = None) -> bool:
 def locate(path: Path) -> Place:
     if not path.exists():
         lone = Place(path.parent, path.name, is_lone=True)
-        if path.parent.is_dir() and not _is_checkpoint(path.parent) and lone.journals():
+        if path.parent.is_dir() and not is_checkpoint_folder(path.parent) and lone.journals():
             return lone  # A change to it was interrupted.
         raise CkptfixError(f"{path} is a link to nothing" if path.is_symlink() else f"{path} doesn't exist")
     if owner := _owner_of_shards(path):
@@ -63,21 +62,21 @@ def locate(path: Path) -> Place:
             raise CkptfixError(f"{path} is an archive; unpack it, and name the folder that comes out")
         if not path.name.endswith(TENSOR_SUFFIXES):
             raise CkptfixError(f"{path} is neither a checkpoint folder nor a weights file")
-        if _is_checkpoint(path.parent):
+        if is_checkpoint_folder(path.parent):
             return Place(path.parent, path.name)
         if (path.parent / "config.json").exists():
             home = path.parent.absolute()
-            if _is_checkpoint(home.parent) or (home.parent / INDEX).exists():
+            if is_checkpoint_folder(home.parent) or (home.parent / INDEX).exists():
                 return Place(path.parent.parent if path.parent.name else home.parent, f"{home.name}/{path.name}")
         return Place(path.parent, path.name, is_lone=True)
     if run_folder.is_run(path) and not (path / INDEX).exists():
         names = listed(reversed(run_folder.read(path).checkpoints), conjunction="or")
         raise CkptfixError(f"{path} is a folder of checkpoints; name one of them: {names}")
-    if not _is_checkpoint(path) and (states := run_folder.kohya_states(path)):
+    if not is_checkpoint_folder(path) and (states := run_folder.kohya_states(path)):
         names = listed(reversed(states), conjunction="or")
         raise CkptfixError(f"{path} is a folder of kohya's states; name one of them: {names}")
     run = next(filter(run_folder.is_run, misplaced.only_way_down(path)), None)
-    if run and not _is_checkpoint(path):
+    if run and not is_checkpoint_folder(path):
         raise CkptfixError(f"{path} is nested: its checkpoints are further down, in {run}")
     if misplaced.nested(path) or misplaced.packed(path):
         return Place(path)
@@ -93,11 +92,6 @@ def _owner_of_shards(path: Path) -> Path | None:
     home = path.parent if is_shard else path
     name, above = home.absolute().name, home.parent if home.name else home.absolute().parent
     is_part = re.fullmatch(r"(pytorch_model_fsdp|optimizer)_\d+", name) or (
-        re.fullmatch(r"global_step\d+|pytorch_model(_\d+)?", name) and _is_checkpoint(above)
+        re.fullmatch(r"global_step\d+|pytorch_model(_\d+)?", name) and is_checkpoint_folder(above)
     )
     return above if is_part and home.is_dir() else home if is_shard else None
-
-
-def _is_checkpoint(path: Path) -> bool:
-    is_named = bool(re.match(r"checkpoint-[0-9]", path.resolve().name))
-    return path.is_dir() and (is_named or any((path / name).exists() for name in (OPTIMIZER, trainer_state.OPTIMIZER)))

@@ -3,13 +3,13 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from ckptfix import rules
 from ckptfix.commands.apply_fixes import Change, Selection, change
 from ckptfix.commands.paths import locate
 from ckptfix.core.errors import CkptfixError
 from ckptfix.core.findings import Finding, Safety
 from ckptfix.core.target import Resume, Target
 from ckptfix.rules.adapters import alpha_differs
+from ckptfix.trainers import registry
 from ckptfix.trainers.transformers.rules import best_missing
 
 
@@ -23,7 +23,7 @@ def repair(
     output: Path | None = None,
 ) -> Change:
     check_codes(allow)
-    codes = {rule.code for rule in rules.all_rules()}
+    codes = {rule.code for rule in registry.all_rules()}
     # A flag of the script does as well as a rescale and alters nothing, so that one must be asked for by name.
     allowed = {*allow, *(codes - {alpha_differs.CODE} if lossy else ())}
 
@@ -36,7 +36,7 @@ def repair(
 
 
 def check_codes(allow: Collection[str]) -> None:
-    if unknown := set(allow) - {rule.code for rule in rules.all_rules()}:
+    if unknown := set(allow) - {rule.code for rule in registry.all_rules()}:
         raise CkptfixError(f"--allow {min(unknown)} is not the code of any finding")
 
 

@@ -5,11 +5,13 @@ from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ckptfix.core.sharding import Sharding
 from ckptfix.core.tensor import Tensor
-from ckptfix.formats.detect import Content
+
+if TYPE_CHECKING:
+    from ckptfix.formats.detect import Content
 
 State = Mapping[str, Any]
 
@@ -37,7 +39,7 @@ class File:
     """A file that bears on resuming: what it holds, or why that can't be trusted."""
 
     name: str
-    content: Content | None  # None if it is damaged, or JSON.
+    content: "Content | None"  # None if it is damaged, or JSON.
     damage: str | None = None
     remedy: str | None = None  # How the user can get the real file.
 

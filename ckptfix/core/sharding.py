@@ -11,7 +11,7 @@ class Engine(Enum):
     ZERO = "DeepSpeed"
 
 
-class Trainer(Enum):
+class Caller(Enum):
     """What called the engine, which decides the files beside the shards."""
 
     ACCELERATE = "accelerate"
@@ -45,7 +45,7 @@ class Tags:
 @dataclass(frozen=True)
 class Sharding:
     engine: Engine
-    trainer: Trainer
+    trainer: Caller
     ranks: int | None
     files: frozenset[str]  # The engine's own, which ckptfix never changes.
     faults: tuple[Fault, ...] = ()

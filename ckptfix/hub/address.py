@@ -3,27 +3,16 @@
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path, PureWindowsPath
-from typing import TYPE_CHECKING
 from urllib.parse import quote, unquote
 
 from ckptfix.core.errors import CkptfixError
+from ckptfix.core.label import Label
 
 _ADDRESS = re.compile(
     r"(?:hf:/+)?(?:models/(?=[^/]+/[^/]))?(?P<repo>\w[\w.-]*/\w[\w.-]*)"
     r"(?:@(?P<revision>refs/pr/[0-9]+|[^/]+))?(?:/(?P<path>.*))?",
     re.ASCII | re.DOTALL,
 )
-if TYPE_CHECKING:
-    _LocalPath = Path
-else:
-    _LocalPath = type(Path())  # Path itself can be subclassed only from Python 3.12.
-
-
-class Label(_LocalPath):
-    """Stands for an address wherever a report names a path. A plain one would fold the two slashes into one."""
-
-    def __str__(self) -> str:
-        return "hf://" + super().__str__().replace("\\", "/").partition("/")[2]
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from ckptfix import __version__, rules
+from ckptfix import __version__
 from ckptfix.core.checkpoint import Form
 from ckptfix.core.findings import Finding, Verdict
 from ckptfix.core.proof import Proof, Strength
@@ -14,6 +14,7 @@ from ckptfix.core.target import Resume
 from ckptfix.hub.address import Address
 from ckptfix.hub.entries import Content
 from ckptfix.targets.base_model import is_hub_id
+from ckptfix.trainers import registry
 
 CARD, BESIDE = "README.md", "ckptfix.md"  # The second is for a repo whose card is someone else's.
 _MARK = "<!-- ckptfix "
@@ -129,7 +130,7 @@ def _list(title: str, items: Iterable[str]) -> list[str]:
 
 
 def _explained(code: str) -> str:
-    explanations = [rule.explanation for rule in rules.all_rules() if rule.code == code]
+    explanations = [rule.explanation for rule in registry.all_rules() if rule.code == code]
     return ": ".join([_literal(code), *(" ".join(text.partition("\n\n")[0].split()) for text in explanations)])
 
 

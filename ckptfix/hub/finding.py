@@ -12,8 +12,7 @@ from ckptfix.hub.entries import Entry, Tree
 from ckptfix.saves import run_names
 from ckptfix.saves.accelerate_state import OPTIMIZER
 from ckptfix.saves.folder import TENSOR_SUFFIXES
-from ckptfix.trainers import pipeline
-from ckptfix.trainers.transformers import trainer_state
+from ckptfix.trainers import pipeline, recognition
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ def find(repo: Repo, address: Address, wanted: str | None = None, *, takes_top: 
     if address.path and address.path.endswith(TENSOR_SUFFIXES):
         parent, _, name = address.path.rpartition("/")
         siblings = tree(address.at(parent)).files
-        if name in siblings and OPTIMIZER not in siblings and run_names.number(Path(parent)) is None:
+        if name in siblings and not recognition.is_checkpoint(Path(parent).name, siblings):
             return Found(address, commit, {name: siblings[name]}, is_lone=True)
         address = address.at(parent) if name in siblings else address
     top = tree(address)
@@ -56,7 +55,7 @@ def find(repo: Repo, address: Address, wanted: str | None = None, *, takes_top: 
         address = address.at(address.child(wanted if wanted in named else named[0]))
     elif checkpoints and OPTIMIZER not in top.files and not (address.path == "" and pipeline.INDEX in top.files):
         address = address.at(address.child(checkpoints[0]))
-    elif address.path is None and not (takes_top or OPTIMIZER in top.files or trainer_state.OPTIMIZER in top.files):
+    elif address.path is None and not (takes_top or recognition.is_checkpoint("", top.files)):
         holds = listed([*top.folders, *(name for name in top.files if not is_hidden(name))], 5) or "nothing"
         raise CkptfixError(
             f"{address.label} has no checkpoint-N folder (it holds {holds}). Add a folder or file to the address, "

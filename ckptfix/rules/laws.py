@@ -10,7 +10,7 @@ Rules describe defects as if every fact about the target were true. Each finding
 """
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from ckptfix.core.checkpoint import Form
@@ -19,6 +19,7 @@ from ckptfix.core.findings import Finding, Fix, Safety, Severity
 from ckptfix.core.sources import Fact, Source
 from ckptfix.core.target import Resume
 from ckptfix.models.lora import leaks
+from ckptfix.rules.rule import Rule
 from ckptfix.targets import choice
 from ckptfix.targets.command import without_secrets
 
@@ -39,6 +40,12 @@ _BELIEFS = {
     Fact.SCHEDULE: "the script advances its scheduler as the stock one does",
     Fact.REGISTERED: "the script registers no such object",
 }
+
+
+def check(resume: Resume, rules: Iterable[Rule]) -> tuple[Finding, ...]:
+    """Return the findings of these rules as the laws allow them, the gravest first."""
+    findings = [applied(resume, finding) for rule in rules if rule.check for finding in rule.check(resume)]
+    return tuple(sorted(findings, key=lambda found: (list(Severity).index(found.severity), not found.is_condition)))
 
 
 def applied(resume: Resume, finding: Finding) -> Finding:

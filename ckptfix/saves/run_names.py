@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ckptfix.saves.save_order import UnorderedError as UnorderedError
 
-_OWN_NAME = re.compile(r"(|.*(?:step|epoch|ckpt|checkpoint|iter|state|save).*?)([0-9]{1,18})([^0-9]*)", re.IGNORECASE)
+OWN_NAME = re.compile(r"(|.*(?:step|epoch|ckpt|checkpoint|iter|state|save).*?)([0-9]{1,18})([^0-9]*)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ def number(path: Path) -> int | None:
 
 def position(path: Path) -> int | None:
     """Also in the names that other scripts choose, such as `step_500`."""
-    match = _OWN_NAME.fullmatch(path.name)
+    match = OWN_NAME.fullmatch(path.name)
     return number(path) if number(path) is not None or match is None else int(match[2])
 
 
@@ -37,9 +37,17 @@ def as_diffusers_lists(entries: Iterable[Path]) -> tuple[tuple[Path, ...], tuple
     seen = sorted(entry for entry in entries if entry.name.startswith("checkpoint"))
     hyphenated = (entry for entry in seen if entry.name.startswith("checkpoint-"))
     numbered = {entry: found for entry in hyphenated if (found := number(entry)) is not None}
-    return _highest(numbered), tuple(entry for entry in seen if entry not in numbered)
+    return highest(numbered), tuple(entry for entry in seen if entry not in numbered)
 
 
-def _highest(numbered: Mapping[Path, int]) -> tuple[Path, ...]:
-    highest = max(numbered.values(), default=None)
-    return tuple(entry for entry, found in numbered.items() if found == highest)
+def highest(numbered: Mapping[Path, int]) -> tuple[Path, ...]:
+    most = max(numbered.values(), default=None)
+    return tuple(entry for entry, found in numbered.items() if found == most)
+
+
+def numbered(run: Path) -> tuple[Path, ...]:
+    """Return the folders that are named like checkpoints, lowest first. A copy such as `checkpoint-9-backup` comes
+    before the script's own save of that step.
+    """
+    folders = sorted(entry for entry in run.iterdir() if number(entry) is not None and entry.is_dir())
+    return tuple(sorted(folders, key=lambda entry: (number(entry), -len(entry.name))))

@@ -1,14 +1,29 @@
-"""What each trainer's file provides."""
+"""What each trainer's module provides."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from ckptfix.core.target import Resume, Script, Target
+from ckptfix.rules.rule import Rule
 from ckptfix.saves.folder import Folder
+from ckptfix.saves.run_names import Listing
 
 
 @dataclass(frozen=True)
-class Layout:
+class Trainer:
+    """A way of saving and loading checkpoints. What its loader does at a load is in the `Resume` that it returns."""
+
     title: str  # Empty for one that is only another target for the same folders.
-    scripts: tuple[Script, ...]
-    read: Callable[[Folder, Target], Resume | None]  # None for a folder of another kind.
+    scripts: tuple[Script, ...]  # Each has a name for --layout.
+    read: Callable[[Folder, Target], Resume | None]  # It returns None for a folder of another kind.
+    rules: tuple[Rule, ...] = ()  # They are run on every checkpoint, and find nothing in those of other trainers.
+    marker: str | None = None  # A folder that has this file is a checkpoint, whatever its name.
+    last_file: str | None = None  # A save writes this last, so without it the save never finished.
+    # This lists a run's saves as the trainer would. It returns None for a run of another trainer.
+    saves: Callable[[Path], Listing | None] | None = None
+    can_set: bool = False  # `set` knows every place where it keeps its rates and counts.
+
+    @property
+    def layouts(self) -> tuple[str, ...]:
+        return tuple(script.layout for script in self.scripts)

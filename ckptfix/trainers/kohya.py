@@ -30,7 +30,7 @@ from ckptfix.saves import accelerate_state as state
 from ckptfix.saves import model_files, script_flags, step_counts
 from ckptfix.saves.folder import Folder
 from ckptfix.targets import choice
-from ckptfix.trainers.interface import Layout
+from ckptfix.trainers.interface import Trainer
 
 NAME, STATE, STEP = "kohya", "train_state.json", "current_step"
 SCRIPT = replace(
@@ -192,4 +192,4 @@ def _step(checkpoint: Checkpoint) -> int | None:
     return step_counts.decide(recorded, named, taken, scheduled, is_fp16=state.SCALER in checkpoint.listing)
 
 
-LAYOUT = Layout("kohya's states", (SCRIPT,), read)
+TRAINER = Trainer("kohya's states", (SCRIPT,), read, can_set=True)

@@ -13,7 +13,7 @@ from ckptfix.saves.folder import Folder
 from ckptfix.saves.model_files import Model
 from ckptfix.targets import choice
 from ckptfix.targets import diffusers_scripts as stock
-from ckptfix.trainers.interface import Layout
+from ckptfix.trainers.interface import Trainer
 
 INDEX = "model_index.json"
 _ASSUMPTION = (
@@ -112,4 +112,4 @@ def _named(model: Model, weight: Weight) -> Weight:
     return replace(weight, name=key.name) if key and is_attached else weight
 
 
-LAYOUT = Layout("saved pipelines", (_SCRIPT,), read)
+TRAINER = Trainer("saved pipelines", (_SCRIPT,), read)

@@ -19,7 +19,7 @@ from ckptfix.saves.model_files import Model
 from ckptfix.targets import choice
 from ckptfix.targets import diffusers_scripts as stock
 from ckptfix.targets.choice import Clues
-from ckptfix.trainers.interface import Layout
+from ckptfix.trainers.interface import Trainer
 
 _BIN = "accelerate-bin"
 _EXPORTS = r"(pytorch_lora_weights|adapter_model)\.(safetensors|bin)"
@@ -151,4 +151,6 @@ def _average(checkpoint: Checkpoint, found: Sequence[Model], libraries: Librarie
     return WantedAverage(saved.component, saved.file, averages.corrected(saved), None, (), order)
 
 
-LAYOUT = Layout("accelerate's own folders", SCRIPTS, read)
+TRAINER = Trainer(
+    "accelerate's own folders", SCRIPTS, read, marker=state.OPTIMIZER, last_file=state.RANDOM_STATE, can_set=True
+)

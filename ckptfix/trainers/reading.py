@@ -1,4 +1,4 @@
-"""A file per trainer: what its folder holds and what its loader wants. The rest is what they share. Nothing writes."""
+"""Find the trainer that saved a folder, and read the folder as that trainer would load it."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -12,28 +12,10 @@ from ckptfix.core.target import Resume, Target
 from ckptfix.core.wording import listed
 from ckptfix.saves import tracker_logs
 from ckptfix.saves.folder import Folder
-from ckptfix.trainers import kohya, lone_file, pipeline, plain_accelerate
-from ckptfix.trainers.diffusers import attention_processors, lora, peft_adapter, pretrained, textual_inversion
+from ckptfix.trainers import lone_file, registry
 from ckptfix.trainers.evidence import briefing, knowledge, live_loader, recorded
-from ckptfix.trainers.interface import Layout
-from ckptfix.trainers.sharded import fsdp, zero
-from ckptfix.trainers.transformers import trainer
+from ckptfix.trainers.interface import Trainer
 
-# These are asked first, whatever else is in the folder: a trainer's own files may lie beside the shards.
-SHARDED: tuple[Layout, ...] = (fsdp.LAYOUT, zero.LAYOUT)
-# The first to recognise a folder has it.
-LAYOUTS: tuple[Layout, ...] = (
-    trainer.LAYOUT,
-    kohya.LAYOUT,
-    pipeline.LAYOUT,
-    peft_adapter.LAYOUT,
-    pretrained.LAYOUT,
-    attention_processors.LAYOUT,
-    lora.LAYOUT,
-    textual_inversion.LAYOUT,
-    plain_accelerate.LAYOUT,
-)
-NAMES = tuple(script.layout for layout in (*LAYOUTS, *SHARDED) for script in layout.scripts)
 # What is left of these engines' files once their own layouts have passed: no other layout may have the folder.
 _FOREIGN = {
     "FSDP": r".*\.distcp|pytorch_model_fsdp.*",
@@ -43,8 +25,8 @@ _FOREIGN = {
 
 def read(path: Path, files: Mapping[str, Path], target: Target, *, reads_values: bool, is_lone: bool = False) -> Resume:
     """`files` says where each file of the folder lies, which for a staged repair is partly elsewhere."""
-    if target.layout and target.layout not in NAMES:
-        raise CkptfixError(f"--layout {target.layout} is none of {', '.join(NAMES)}")
+    if target.layout and target.layout not in registry.LAYOUTS:
+        raise CkptfixError(f"--layout {target.layout} is none of {', '.join(registry.LAYOUTS)}")
     folder = Folder(path, files, reads_values, is_lone)
     if is_lone:
         return lone_file.read(folder, target)
@@ -87,30 +69,31 @@ def _recognised(folder: Folder, target: Target) -> Resume:
     for engine, pattern in _FOREIGN.items():
         if folder.names(pattern):
             raise UnsupportedError(f"{path} holds files of {engine} in an arrangement that ckptfix can't judge")
-    for layout in LAYOUTS:
-        is_open = target.layout in (None, *(script.layout for script in layout.scripts))
-        if is_open and (resume := layout.read(folder.again(), target)):
-            resume = recorded.applied(resume, folder, partial(_for_other, layout, folder))
+    for trainer in registry.PLAIN:
+        is_open = target.layout in (None, *trainer.layouts)
+        if is_open and (resume := trainer.read(folder.again(), target)):
+            resume = replace(resume, loader=replace(resume.loader, can_set=trainer.can_set))
+            resume = recorded.applied(resume, folder, partial(_for_other, trainer, folder))
             return live_loader.applied(resume, target.setup) if target.setup else resume
     holds = f"it holds {listed(files, 5) or 'nothing'}"
     if target.layout:
         raise UnsupportedError(f"{path} has no weights that --layout {target.layout} can be given ({holds})")
     raise UnsupportedError(
         f"{path} is a kind of checkpoint that ckptfix can't judge ({holds}). "
-        f"It knows {listed((layout.title for layout in (*LAYOUTS, *SHARDED) if layout.title), len(NAMES))}"
+        f"It knows {listed((trainer.title for trainer in registry.ALL if trainer.title), len(registry.LAYOUTS))}"
     )
 
 
 def _sharded(folder: Folder, target: Target) -> Resume | None:
-    for layout in SHARDED:
-        if resume := layout.read(folder.again(), target):
+    for trainer in registry.SHARDED:
+        if resume := trainer.read(folder.again(), target):
             if target.setup or target.layout not in (None, resume.loader.script.layout):
-                raise UnsupportedError(f"{folder.path} holds {layout.title}; `ckptfix consolidate` makes it plain")
+                raise UnsupportedError(f"{folder.path} holds {trainer.title}; `ckptfix consolidate` makes it plain")
             return resume
     return None
 
 
-def _for_other(layout: Layout, folder: Folder, target: Target) -> Resume | None:
+def _for_other(trainer: Trainer, folder: Folder, target: Target) -> Resume | None:
     with suppress(CkptfixError):
-        return layout.read(folder.again(), target)
+        return trainer.read(folder.again(), target)
     return None

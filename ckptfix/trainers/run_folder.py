@@ -7,10 +7,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from ckptfix.core.wording import listed
-from ckptfix.saves import other_saves, save_order
+from ckptfix.saves import other_saves, run_names, save_order
 from ckptfix.saves.accelerate_state import OPTIMIZER, STATE_FILES
-from ckptfix.saves.run_names import _OWN_NAME, Listing, _highest, as_diffusers_lists, number, position
+from ckptfix.saves.run_names import OWN_NAME, Listing, as_diffusers_lists, number, position
 from ckptfix.saves.save_order import UnorderedError as UnorderedError
+from ckptfix.trainers import registry
 from ckptfix.trainers.transformers import trainer_state
 
 _KOHYA_STATE = re.compile(r"(.*?)(?:-(?:step)?([0-9]{6,8}))?-state")
@@ -20,18 +21,16 @@ _PART_OF_SAVE = re.compile(
 
 
 def read(run: Path) -> Listing:
-    entries = sorted(entry for entry in run.iterdir() if entry.name.startswith("checkpoint"))
-    numbered = {entry: found for entry in entries if (found := number(entry)) is not None}
-    folders = (entry for entry in numbered if entry.is_dir())
-    # A copy such as `checkpoint-9-backup` comes before the script's own save of that step.
-    checkpoints = tuple(sorted(folders, key=lambda entry: (numbered[entry], -len(entry.name))))
+    checkpoints = run_names.numbered(run)
     if not checkpoints and (series := _own_series(run, _with_optimizer(run))):
         return Listing(series, series[-1:], (), is_automatic=False)
-    if trainer_state.is_in_run(run):  # transformers' Trainer sees only folders that have just the number.
-        checkpoints = tuple(entry for entry in checkpoints if re.fullmatch(r"checkpoint-[0-9]+", entry.name))
-        return Listing(checkpoints, checkpoints[-1:], (), is_automatic=False)
+    for trainer in registry.ALL:
+        if trainer.saves and (listing := trainer.saves(run)):
+            return listing
+    entries = sorted(run.iterdir())
     if checkpoints and all(entry.name.startswith("checkpoint_") for entry in checkpoints):
-        return Listing(checkpoints, _highest(numbered), (), is_automatic=True)
+        numbers = {entry: found for entry in entries if (found := number(entry)) is not None}
+        return Listing(checkpoints, run_names.highest(numbers), (), is_automatic=True)
     return Listing(checkpoints, *as_diffusers_lists(entries), is_automatic=False)
 
 
@@ -131,7 +130,7 @@ def _own_series(run: Path, saves: Iterable[Path]) -> tuple[Path, ...]:
     """Those that are named like these saves, if those differ only in a number."""
 
     def pattern(path: Path) -> tuple[str, str] | None:
-        match = _OWN_NAME.fullmatch(path.name)
+        match = OWN_NAME.fullmatch(path.name)
         # kohya numbers its states from the last resume, so the highest may well not be the newest.
         return (match[1], match[3]) if match and not path.name.endswith("-state") else None
 

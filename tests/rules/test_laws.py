@@ -2,7 +2,7 @@
 
 import pytest
 
-from ckptfix.rules import all_rules
+from ckptfix.trainers.registry import all_rules
 from tests.rules import defects, trainer_defects
 from tests.rules.causes import (
     both,

@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from ckptfix.rules import all_rules
+from ckptfix.trainers.registry import all_rules
 
 _ARGUMENTS = {"inspect": "PATH", "verify": "PATH", "export": "PATH --to TOOL --output DIR", "diff": "A B --json"}
 _FINAL = ("not-plain-lora", "settings-malformed")  # Another export would be refused alike.

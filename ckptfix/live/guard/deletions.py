@@ -20,9 +20,8 @@ from typing import Any
 from ckptfix.core.errors import CkptfixError, ResumeError
 from ckptfix.live.frameworks import aliases
 from ckptfix.live.guard import messages
-from ckptfix.saves import accelerate_state
 from ckptfix.store import aside, disk
-from ckptfix.trainers.transformers import trainer_state
+from ckptfix.trainers import recognition
 
 Delete = Callable[[], None]
 
@@ -60,7 +59,7 @@ def keep(
     KEPT.last_shown = getattr(sys, "last_value", None)
     KEPT.refused |= damaged | ({folder} if is_refused else set())
     KEPT.damaged = (KEPT.damaged & KEPT.refused) - ({folder} if is_refused else set()) | damaged
-    KEPT.sound = (KEPT.sound | {folder, *_whole_checkpoints(folder.parent)}) - KEPT.damaged
+    KEPT.sound = (KEPT.sound | {folder, *recognition.finished_saves(folder.parent)}) - KEPT.damaged
     watch_deletions()
     _audit_deletions()
 
@@ -176,11 +175,6 @@ def _touches(path: Path, checkpoints: set[Path]) -> bool:
 def _holds(path: Path, checkpoints: set[Path]) -> bool:
     """Return whether `path` is the output folder of one of these."""
     return any(path in (folder.parent, disk.keeper(folder.parent)) and folder.exists() for folder in checkpoints)
-
-
-def _whole_checkpoints(run: Path) -> set[Path]:
-    ends = (accelerate_state.RANDOM_STATE.replace("0", "*"), trainer_state.STATE)
-    return {file.parent.resolve() for pattern in ends for file in run.glob(f"*/{pattern}")}
 
 
 def _as_path(path: Any) -> Path | None:

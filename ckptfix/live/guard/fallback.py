@@ -17,7 +17,7 @@ from ckptfix.rules.files import file_damaged
 from ckptfix.saves import run_names
 from ckptfix.store import activity
 from ckptfix.trainers import run_folder
-from ckptfix.trainers.finished import is_unfinished
+from ckptfix.trainers.recognition import is_unfinished
 
 _UNFINISHED, _BEING_WRITTEN = "its save never finished", "it is still being written"
 

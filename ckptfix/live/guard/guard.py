@@ -21,7 +21,7 @@ from ckptfix.live.process import describing
 from ckptfix.live.process.compare import Process
 from ckptfix.saves.accelerate_state import OPTIMIZER
 from ckptfix.store import activity
-from ckptfix.trainers import finished, run_folder
+from ckptfix.trainers import recognition, run_folder
 
 
 class Guard:
@@ -201,7 +201,7 @@ class Guard:
 def _refuse_unfinished(folder: Path) -> None:
     """Unless the user named it, who then gets a warm start."""
     is_wanted = latest.is_typed(folder) or folder.resolve() == INTENT.picked
-    if not is_wanted and finished.is_unfinished(folder, fallback.before(folder)):
+    if not is_wanted and recognition.is_unfinished(folder, fallback.before(folder)):
         message = f"the save of {folder} never finished; `ckptfix repair` can make a warm start of it."
         raise preparation.DamagedCheckpointError(message)
 

@@ -10,7 +10,7 @@ from ckptfix.core import wording
 from ckptfix.core.checkpoint import OptimizerKind
 from ckptfix.core.findings import Finding
 from ckptfix.core.proof import Proof, Strength
-from ckptfix.core.sharding import Engine, Sharding, Trainer
+from ckptfix.core.sharding import Caller, Engine, Sharding
 from ckptfix.core.target import Precision, Resume
 from ckptfix.live.verify import script_run
 from ckptfix.rules.files import pickle_unsafe
@@ -62,7 +62,7 @@ def _obstacle(resume: Resume, sharding: Sharding, findings: tuple[Finding, ...],
         return f"stand-ins need torch 2.6 or later, and found {installed.versions.get('torch', 'none')}"
     if device not in (None, "cpu"):
         return "stand-ins for shards run only on the CPU"
-    if sharding.trainer is Trainer.SCRIPT:
+    if sharding.trainer is Caller.SCRIPT:
         return "only the script that saved these shards knows how to load them"
     if saved.kind not in (OptimizerKind.ADAMW, OptimizerKind.SGD) or not (saved.certainty.has_names and saved.state):
         return "ckptfix can't build a stand-in for this optimizer"

@@ -15,9 +15,9 @@ from pathlib import Path
 
 from ckptfix.core.checkpoint import Form
 from ckptfix.core.findings import Finding, Severity
+from ckptfix.core.label import Label
 from ckptfix.core.target import Command, Resume, Target
 from ckptfix.core.wording import listed
-from ckptfix.hub.address import Label
 from ckptfix.rules import unchecked
 from ckptfix.saves import run_names
 from ckptfix.targets import TypedTarget

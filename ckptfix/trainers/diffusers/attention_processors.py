@@ -15,7 +15,7 @@ from ckptfix.saves.folder import Folder
 from ckptfix.saves.lora_order import Model
 from ckptfix.targets import diffusers_scripts as stock
 from ckptfix.trainers.diffusers import lora
-from ckptfix.trainers.interface import Layout
+from ckptfix.trainers.interface import Trainer
 
 WEIGHTS, COPY = "pytorch_model.bin", "custom_checkpoint_0.pkl"
 _DREAMBOOTH = replace(stock.LORA[0], layout="attn-procs", options=frozenset())
@@ -77,4 +77,4 @@ def _holds(checkpoint: Checkpoint, copy: tuple[Weight, ...], reads_values: bool)
     )
 
 
-LAYOUT = Layout("", (_DREAMBOOTH, _TEXT_TO_IMAGE), read)
+TRAINER = Trainer("", (_DREAMBOOTH, _TEXT_TO_IMAGE), read, can_set=True)

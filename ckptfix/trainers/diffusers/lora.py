@@ -10,6 +10,7 @@ from ckptfix.core.sources import Fact, Source
 from ckptfix.core.target import Choice, Libraries, Loader, Method, Reception, Resume, Target, WantedWeight
 from ckptfix.formats.safetensors import Safetensors
 from ckptfix.models.lora import adapter, keys
+from ckptfix.rules import rule
 from ckptfix.saves import accelerate_state as state
 from ckptfix.saves import lora_adapters, lora_files, lora_order, model_files, script_flags
 from ckptfix.saves.folder import Folder
@@ -18,7 +19,7 @@ from ckptfix.saves.lora_order import OTHER, Model
 from ckptfix.targets import choice
 from ckptfix.targets import diffusers_scripts as stock
 from ckptfix.targets.choice import Clues
-from ckptfix.trainers.interface import Layout
+from ckptfix.trainers.interface import Trainer
 
 SCRIPTS = (*stock.LORA, replace(choice.generic("lora"), defaults=stock.RECENT_LORA))
 
@@ -171,4 +172,6 @@ def _assumptions(checkpoint: Checkpoint, model: Model, chosen: Choice, target: T
         yield "It is not from a script of your own that has no load hook (else give --layout accelerate)."
 
 
-LAYOUT = Layout("LoRA and DoRA runs", SCRIPTS, read)
+TRAINER = Trainer(
+    "LoRA and DoRA runs", SCRIPTS, read, rules=rule.in_package("ckptfix.trainers.diffusers.rules"), can_set=True
+)

@@ -17,7 +17,7 @@ from ckptfix.saves.peft_files import CONFIG, FILES, is_frozen, reception, settin
 from ckptfix.targets import choice
 from ckptfix.targets import diffusers_scripts as stock
 from ckptfix.trainers.diffusers import lora
-from ckptfix.trainers.interface import Layout
+from ckptfix.trainers.interface import Trainer
 
 SCRIPTS = (*stock.PEFT, choice.generic("peft"))
 
@@ -110,4 +110,4 @@ def _of_other_method(folder: Folder, target: Target, config: State, file: str, w
     return Resume(checkpoint, target, loader, folder.reads_values)
 
 
-LAYOUT = Layout("PEFT adapters", SCRIPTS, read)
+TRAINER = Trainer("PEFT adapters", SCRIPTS, read, can_set=True)

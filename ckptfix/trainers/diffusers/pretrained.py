@@ -30,7 +30,7 @@ from ckptfix.saves.model_files import Model
 from ckptfix.targets import choice
 from ckptfix.targets import diffusers_scripts as stock
 from ckptfix.targets.choice import Clues
-from ckptfix.trainers.interface import Layout
+from ckptfix.trainers.interface import Trainer
 
 SCRIPTS = (*stock.PRETRAINED, choice.generic("pretrained"))
 _FAMILIES = {
@@ -267,4 +267,4 @@ def _average(
     )
 
 
-LAYOUT = Layout("fine-tunes of whole models", SCRIPTS, read)
+TRAINER = Trainer("fine-tunes of whole models", SCRIPTS, read, can_set=True)

@@ -15,7 +15,7 @@ from ckptfix.targets import choice
 from ckptfix.targets import diffusers_scripts as stock
 from ckptfix.targets.choice import Clues
 from ckptfix.trainers import plain_accelerate
-from ckptfix.trainers.interface import Layout
+from ckptfix.trainers.interface import Trainer
 
 
 def read(folder: Folder, target: Target) -> Resume | None:
@@ -55,4 +55,4 @@ def read(folder: Folder, target: Target) -> Resume | None:
     return Resume(checkpoint, target, loader, folder.reads_values)
 
 
-LAYOUT = Layout("textual inversion", stock.TEXTUAL_INVERSION, read)
+TRAINER = Trainer("textual inversion", stock.TEXTUAL_INVERSION, read, can_set=True)

@@ -9,14 +9,15 @@ from typing import Any, TypeVar
 from ckptfix.core.checkpoint import Optimizer, Weight
 from ckptfix.core.errors import UnsupportedError
 from ckptfix.core.file_errors import DamagedFileError, UnknownFormatError
-from ckptfix.core.sharding import Engine, Fault, Sharding, Trainer
+from ckptfix.core.sharding import Caller, Engine, Fault, Sharding
 from ckptfix.core.target import Resume, Target
 from ckptfix.core.tensor import Tensor
 from ckptfix.formats import dcp, dcp_index, values
+from ckptfix.rules import rule
 from ckptfix.saves import accelerate_state as state
 from ckptfix.saves.folder import Folder
 from ckptfix.targets import choice
-from ckptfix.trainers.interface import Layout
+from ckptfix.trainers.interface import Trainer
 from ckptfix.trainers.sharded import lost_engine, sharded_state
 from ckptfix.trainers.sharded.sharded_state import Notes
 from ckptfix.trainers.transformers import trainer_state
@@ -86,11 +87,11 @@ def read(folder: Folder, target: Target) -> Resume | None:
     # A rank that holds no piece writes an empty shard, and a gathered file tells nothing of the ranks.
     numbered = (re.fullmatch(r"(?:random_states|rng_state)_(\d{1,6})\.\w+", name) for name in folder.files)
     ranks = saved.ranks or {int(match[1]) for match in numbered if match}
-    if ranks and not saved.ranks and trainer is Trainer.TRANSFORMERS:  # It numbers them only if there are several.
+    if ranks and not saved.ranks and trainer is Caller.TRANSFORMERS:  # It numbers them only if there are several.
         ranks.add((trainer_state.saved_processes(folder) or 2) - 1)
     sharding = Sharding(
         Engine.FSDP,
-        trainer if is_accelerates else Trainer.SCRIPT,
+        trainer if is_accelerates else Caller.SCRIPT,
         max(ranks) + 1 if ranks else None,
         frozenset(files),
         tuple(saved.notes.faults),
@@ -232,4 +233,4 @@ def _nested(flat: Mapping[tuple[str | int, ...], Any]) -> Tree:
     return tree
 
 
-LAYOUT = Layout("FSDP's shards", (SCRIPT,), read)
+TRAINER = Trainer("FSDP's shards", (SCRIPT,), read, rules=rule.in_package("ckptfix.trainers.sharded.rules"))

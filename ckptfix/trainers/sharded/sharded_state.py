@@ -14,7 +14,7 @@ from ckptfix.core.checkpoint import Certainty, Checkpoint, File, Name, Optimizer
 from ckptfix.core.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from ckptfix.core.errors import UnsupportedError
 from ckptfix.core.file_errors import DamagedFileError
-from ckptfix.core.sharding import Engine, Fault, Sharding, Trainer
+from ckptfix.core.sharding import Caller, Engine, Fault, Sharding
 from ckptfix.core.sources import Fact
 from ckptfix.core.target import (
     Choice,
@@ -85,10 +85,10 @@ class Notes:
         return file.content.value
 
 
-def trainer_of(folder: Folder, *, has_accelerates_names: bool) -> Trainer:
+def trainer_of(folder: Folder, *, has_accelerates_names: bool) -> Caller:
     if folder.names(_OF_TRAINER):
-        return Trainer.TRANSFORMERS
-    return Trainer.ACCELERATE if has_accelerates_names else Trainer.SCRIPT
+        return Caller.TRANSFORMERS
+    return Caller.ACCELERATE if has_accelerates_names else Caller.SCRIPT
 
 
 def component(index: int) -> str:
@@ -198,11 +198,11 @@ def resume(
         folder.path, {n: f for n, f in folder.files.items() if n not in sharding.files}, folder.reads_values
     )
     is_lora = any("lora_" in weight.key for weight in weights)
-    by = {Trainer.TRANSFORMERS: " from transformers' Trainer", Trainer.ACCELERATE: " from accelerate"}
+    by = {Caller.TRANSFORMERS: " from transformers' Trainer", Caller.ACCELERATE: " from accelerate"}
     kind += " LoRA" * is_lora + (f" on {count(sharding.ranks, 'rank')}" if sharding.ranks else " state")
     kind += by.get(sharding.trainer, "")
-    is_trainers = sharding.trainer is Trainer.TRANSFORMERS
-    is_counted = folder.path.name.startswith("checkpoint-") and sharding.trainer is Trainer.ACCELERATE
+    is_trainers = sharding.trainer is Caller.TRANSFORMERS
+    is_counted = folder.path.name.startswith("checkpoint-") and sharding.trainer is Caller.ACCELERATE
     if is_trainers:
         checkpoint = trainer_state.read(beside, kind, weights, _unnamed, optimizers)
     else:
@@ -214,14 +214,14 @@ def resume(
         listing=frozenset(folder.files),
         files={**anchors, **folder.used, **beside.used},
         optimizers=optimizers,
-        processes=None if sharding.trainer is Trainer.SCRIPT else sharding.ranks,
+        processes=None if sharding.trainer is Caller.SCRIPT else sharding.ranks,
         sharding=sharding,
     )
     file = target.command.script if target.command else choice.UNNAMED
     chosen = Choice(replace(script, file=file, options=frozenset()), is_custom=True)
     places = {weight.name: WantedWeight(weight.file, weight.key) for weight in weights if weight.name}
     trained = frozenset(name for own in optimizers.values() for name in own.state if name in places)
-    has_scaler = sharding.trainer is Trainer.ACCELERATE and sharding.engine is Engine.FSDP
+    has_scaler = sharding.trainer is Caller.ACCELERATE and sharding.engine is Engine.FSDP
     loader = Loader(
         choice=chosen,
         gate=gate,
@@ -234,7 +234,7 @@ def resume(
         precision=script_flags.precision(checkpoint, target),
         counts_steps=is_counted,
         scaler_file=state.SCALER if has_scaler else None,
-        random_state_file=state.RANDOM_STATE if sharding.trainer is Trainer.ACCELERATE else None,
+        random_state_file=state.RANDOM_STATE if sharding.trainer is Caller.ACCELERATE else None,
         assumptions=(
             *_assumptions(sharding, target),
             *(script_flags.precision_assumption(checkpoint, target) if has_scaler else ()),
@@ -263,9 +263,9 @@ def _wanted(checkpoint: Checkpoint, sharding: Sharding, chosen: Choice, target: 
     is_registered = any(isinstance(own, dict) and "_last_lr" in own for own in checkpoint.custom_objects.values())
     for index, (file, saved) in enumerate(checkpoint.optimizers.items()):
         scheduler = None
-        if sharding.trainer is Trainer.TRANSFORMERS:
+        if sharding.trainer is Caller.TRANSFORMERS:
             scheduler = trainer_state.SCHEDULER
-        elif sharding.trainer is Trainer.ACCELERATE:
+        elif sharding.trainer is Caller.ACCELERATE:
             own = state.numbered("scheduler", index)
             # torch marks the groups of an optimizer that has a scheduler.
             is_marked = "initial_lr" in saved.groups[0].settings and not (is_registered or checkpoint.schedulers)

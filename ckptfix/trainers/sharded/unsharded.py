@@ -7,7 +7,7 @@ from itertools import combinations
 from typing import Any
 
 from ckptfix.core.checkpoint import Checkpoint, Group, Optimizer, State, Weight
-from ckptfix.core.sharding import Engine, Sharding, Trainer
+from ckptfix.core.sharding import Caller, Engine, Sharding
 from ckptfix.core.target import Libraries
 from ckptfix.core.wording import count
 from ckptfix.formats import values
@@ -37,7 +37,7 @@ def of(checkpoint: Checkpoint, optimizers: Mapping[str, Optimizer], libraries: L
     """`optimizers` are those of the checkpoint's that are to be kept."""
     sharding = checkpoint.sharding
     assert sharding
-    is_trainers = sharding.trainer is Trainer.TRANSFORMERS
+    is_trainers = sharding.trainer is Caller.TRANSFORMERS
     plain = Plain(trainer_state.OPTIMIZER if is_trainers else state.OPTIMIZER, saved=dict(sharding.inner))
     components = list(dict.fromkeys(weight.name.component for weight in checkpoint.weights if weight.name))
     for component in components:
@@ -63,14 +63,14 @@ def of(checkpoint: Checkpoint, optimizers: Mapping[str, Optimizer], libraries: L
 
 def optimizer_file(sharding: Sharding, file: str) -> str:
     """The plain file for the optimizer that the engine saved in this one."""
-    if sharding.trainer is Trainer.TRANSFORMERS:
+    if sharding.trainer is Caller.TRANSFORMERS:
         return trainer_state.OPTIMIZER
     match = re.match(r"(?:optimizer|pytorch_model)_(\d+)\b", file)
     return state.numbered("optimizer", int(match[1]) if match else 0)
 
 
 def placed(checkpoint: Checkpoint, sharding: Sharding, component: str, weights: Sequence[Weight]) -> Iterator[Weight]:
-    is_trainers = sharding.trainer is Trainer.TRANSFORMERS
+    is_trainers = sharding.trainer is Caller.TRANSFORMERS
     adapter = _adapter(weights) if component == "model" else []
     has_more = any(".base_layer." in weight.key for weight in weights)
     was_saved = any(name.startswith("adapter_") for name in checkpoint.listing)
@@ -175,12 +175,12 @@ def _caveats(checkpoint: Checkpoint, sharding: Sharding, written: set[str]) -> I
     if sharding.trusts_names:
         yield "nothing confirms that each of ZeRO's files is from the rank that it is named for, so that is assumed"
     # The Trainer's own layout tells of that.
-    if ADAPTER in written and ADAPTER_CONFIG not in checkpoint.listing and sharding.trainer is not Trainer.TRANSFORMERS:
+    if ADAPTER in written and ADAPTER_CONFIG not in checkpoint.listing and sharding.trainer is not Caller.TRANSFORMERS:
         yield f"there is no {ADAPTER_CONFIG}: resuming doesn't need it, but from_pretrained does"
     for name in sorted(sharding.hollow.keys() - written):
         if not name.startswith(("model.", "pytorch_model.") + ("adapter_",) * (ADAPTER in written)):
             yield f"{name} was empty, and is left out; its weights are in {min(written)}"
-    if sharding.trainer is Trainer.ACCELERATE and checkpoint.schedulers and (sharding.ranks or 1) > 1:
+    if sharding.trainer is Caller.ACCELERATE and checkpoint.schedulers and (sharding.ranks or 1) > 1:
         ranks = count(sharding.ranks or 1, "rank")
         yield (
             f"accelerate advanced the scheduler once for each of {ranks}; "

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from ckptfix.core.checkpoint import Optimizer, Weight
 from ckptfix.core.errors import UnsupportedError
 from ckptfix.core.file_errors import DamagedFileError, UnknownFormatError
-from ckptfix.core.sharding import Engine, Fault, Sharding, Tags, Trainer
+from ckptfix.core.sharding import Caller, Engine, Fault, Sharding, Tags
 from ckptfix.core.target import Resume, Target
 from ckptfix.core.tensor import Tensor
 from ckptfix.formats import zero
@@ -16,7 +16,7 @@ from ckptfix.saves import accelerate_state as state
 from ckptfix.saves import step_counts
 from ckptfix.saves.folder import Folder
 from ckptfix.targets import choice
-from ckptfix.trainers.interface import Layout
+from ckptfix.trainers.interface import Trainer
 from ckptfix.trainers.sharded import lost_engine, sharded_state, zero_ranks
 from ckptfix.trainers.sharded.sharded_state import Notes
 from ckptfix.trainers.transformers import trainer_state
@@ -57,7 +57,7 @@ def read(folder: Folder, target: Target) -> Resume | None:
     numbers = [int(match[1] or 0) for tag in present or [named] if (match := re.fullmatch(_BY_ACCELERATE, tag or ""))]
     trainer = sharded_state.trainer_of(folder, has_accelerates_names=bool(numbers))
     tags: Tags | None
-    if trainer is Trainer.ACCELERATE:
+    if trainer is Caller.ACCELERATE:
         own = [f"pytorch_model_{index}" if index else "pytorch_model" for index in range(max(numbers) + 1)]
         saves = [_read_save(folder, tag, index) for index, tag in enumerate(own)]
         tags = Tags(named, named if named and named in own else own[-1], tuple(present), is_used=False)
@@ -228,4 +228,4 @@ def _as_torchs(value: dict[str, Any]) -> dict[str, Any]:
     return value
 
 
-LAYOUT = Layout("DeepSpeed's shards", (SCRIPT,), read)
+TRAINER = Trainer("DeepSpeed's shards", (SCRIPT,), read)

@@ -1,8 +1,10 @@
 """transformers' Trainer, with or without PEFT. It loads whatever it finds, and says little about the rest."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 from ckptfix.core.checkpoint import Certainty, Checkpoint, Weight
 from ckptfix.core.errors import UnsupportedError
@@ -21,12 +23,14 @@ from ckptfix.core.target import (
 from ckptfix.core.wording import count, listed
 from ckptfix.models import old_keys
 from ckptfix.models.lora import leaks
+from ckptfix.rules import rule
 from ckptfix.saves import accelerate_state as state
-from ckptfix.saves import peft_files
+from ckptfix.saves import peft_files, run_names
 from ckptfix.saves.folder import Folder
 from ckptfix.saves.peft_files import CONFIG, FILES, PREFIX
+from ckptfix.saves.run_names import Listing
 from ckptfix.store import record
-from ckptfix.trainers.interface import Layout
+from ckptfix.trainers.interface import Trainer
 from ckptfix.trainers.transformers import (
     trainer_optimizer,
     trainer_order,
@@ -248,4 +252,21 @@ def _assumptions(checkpoint: Checkpoint, saved: Saved, foreseen: Foreseen | None
         yield "Every floating-point tensor is trained; if the script freezes some, resume with `ckptfix run`."
 
 
-LAYOUT = Layout("transformers' Trainer", (SCRIPT,), read)
+def _saves(run: Path) -> Listing | None:
+    """List a run as the Trainer does, which sees only folders that have just a number after `checkpoint-`."""
+    if not files.is_in_run(run):
+        return None
+    checkpoints = tuple(path for path in run_names.numbered(run) if re.fullmatch(r"checkpoint-[0-9]+", path.name))
+    return Listing(checkpoints, checkpoints[-1:], (), is_automatic=False)
+
+
+TRAINER = Trainer(
+    "transformers' Trainer",
+    (SCRIPT,),
+    read,
+    rules=rule.in_package("ckptfix.trainers.transformers.rules"),
+    marker=files.OPTIMIZER,
+    last_file=files.STATE,
+    saves=_saves,
+    can_set=True,
+)

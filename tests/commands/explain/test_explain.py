@@ -15,7 +15,7 @@ from rich.traceback import Traceback
 from ckptfix.cli.main import main
 from ckptfix.commands.explain.catalogue import codes, messages
 from ckptfix.commands.explain.matching import explanations
-from ckptfix.rules import all_rules
+from ckptfix.trainers.registry import all_rules
 from tests import tiny_models
 from tests.runs import PlainRun
 from tests.support import CASES, ROOT, Report, cli, editing

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from ckptfix.core.edits import PutText
 from ckptfix.core.findings import Finding, Fix, Safety, Severity
-from ckptfix.core.sharding import Trainer
+from ckptfix.core.sharding import Caller
 from ckptfix.core.target import Resume
 from ckptfix.trainers.sharded.zero import LATEST
 
@@ -30,7 +30,7 @@ def check(resume: Resume) -> Iterator[Finding]:
             yield Finding(CODE, Severity.WARNING, message, LATEST, naming(tags.newer, Safety.LOSSY))
         return
     if tags.named is None:
-        message, is_silent = f"there is no `{LATEST}`", sharding.trainer is Trainer.SCRIPT
+        message, is_silent = f"there is no `{LATEST}`", sharding.trainer is Caller.SCRIPT
     elif fault := tags.passed_over:
         message, is_silent = f"`{LATEST}` names {tags.named}, but {fault.file} {fault.damage or 'is missing'}", False
     elif tags.named in tags.present:

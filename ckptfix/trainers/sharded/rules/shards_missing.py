@@ -14,7 +14,7 @@ from collections.abc import Iterator
 
 from ckptfix.core.checkpoint import Form
 from ckptfix.core.findings import Finding, Severity
-from ckptfix.core.sharding import Engine, Trainer
+from ckptfix.core.sharding import Caller, Engine
 from ckptfix.core.target import Command, Resume
 from ckptfix.core.wording import listed
 from ckptfix.saves import accelerate_state as state
@@ -58,7 +58,7 @@ def _of_engine(resume: Resume, command: Command) -> Iterator[Finding]:
             message = f"the command uses {engine.value}, under which {loader} loads only that engine's own files"
             yield Finding(CODE, Severity.WARNING, message, needs=f"launch without {engine.value}")
         return
-    if engine is sharding.engine or sharding.trainer is Trainer.SCRIPT:
+    if engine is sharding.engine or sharding.trainer is Caller.SCRIPT:
         return
     saver = sharding.engine.value
     needs = f"launch with {saver}; or for a plain run: {shard_faults.consolidating(resume)}"

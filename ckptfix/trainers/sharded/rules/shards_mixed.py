@@ -9,7 +9,7 @@ alone can't be seen.
 from collections.abc import Iterator
 
 from ckptfix.core.findings import Finding, Severity
-from ckptfix.core.sharding import Trainer
+from ckptfix.core.sharding import Caller
 from ckptfix.core.target import Resume
 
 CODE = "shards-mixed"
@@ -32,7 +32,7 @@ def check(resume: Resume) -> Iterator[Finding]:
         return
     saved = {file: step for steps in sharding.steps for file, step in steps.items()}
     # Then the step is the engine's own count. An optimizer may be behind that, by the steps that fp16 skipped.
-    if sharding.trainer is Trainer.SCRIPT and checkpoint.step is not None:
+    if sharding.trainer is Caller.SCRIPT and checkpoint.step is not None:
         for file in [file for file, step in saved.items() if step > checkpoint.step][:1]:
             message = f"{file} was saved at step {saved[file]}, and the run would go on from step {checkpoint.step}"
             yield Finding(CODE, Severity.ERROR, message, file, needs=needs, is_silent=True)

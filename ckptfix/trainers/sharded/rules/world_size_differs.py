@@ -7,7 +7,7 @@ FSDP's load on any number, but only under FSDP. `ckptfix consolidate` makes a pl
 from collections.abc import Iterator
 
 from ckptfix.core.findings import Finding, Severity
-from ckptfix.core.sharding import Engine, Trainer
+from ckptfix.core.sharding import Caller, Engine
 from ckptfix.core.target import Resume
 from ckptfix.core.wording import count
 from ckptfix.trainers.sharded.rules import shard_faults
@@ -23,6 +23,6 @@ def check(resume: Resume) -> Iterator[Finding]:
     if sharding.engine is Engine.ZERO:
         message = f"ZeRO saved it on {ranks}, and can't load it on the command's {command.launch.processes}"
         yield Finding(CODE, Severity.WARNING, message, needs=f"launch on {ranks}{other}")
-    elif command.launch.processes == 1 and sharding.trainer is not Trainer.SCRIPT:
+    elif command.launch.processes == 1 and sharding.trainer is not Caller.SCRIPT:
         message = f"FSDP saved it on {ranks}, and the command starts one process, which can load it only under FSDP"
         yield Finding(CODE, Severity.WARNING, message, needs=f"launch with FSDP{other}")

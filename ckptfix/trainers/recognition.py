@@ -1,0 +1,50 @@
+"""Tell whether a folder is a checkpoint, and whether its save was finished."""
+
+import re
+from collections.abc import Container, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from ckptfix.core.errors import UnsupportedError
+from ckptfix.saves import accelerate_state as state
+from ckptfix.saves.folder import Folder
+from ckptfix.store import disk, journal, record
+from ckptfix.trainers import registry
+
+_MARKERS = tuple(trainer.marker for trainer in registry.ALL if trainer.marker)
+_LAST_FILES = tuple(trainer.last_file for trainer in registry.ALL if trainer.last_file)
+
+
+def is_checkpoint(name: str, files: Container[str]) -> bool:
+    """Return whether a folder is a checkpoint, by its name or by the names of its files. It may be on the Hub."""
+    return bool(re.match(r"checkpoint(-[0-9]|_[0-9]+$)", name)) or any(marker in files for marker in _MARKERS)
+
+
+def is_checkpoint_folder(path: Path) -> bool:
+    return path.is_dir() and is_checkpoint(path.resolve().name, [name for name in _MARKERS if (path / name).exists()])
+
+
+def finished_saves(run: Path) -> set[Path]:
+    """Return the folders in a run that have the file which their trainer writes last, for any rank."""
+    patterns = (name.replace("_0.", "_*.") for name in _LAST_FILES)
+    return {file.parent.resolve() for pattern in patterns for file in run.glob(f"*/{pattern}")}
+
+
+def is_unfinished(path: Path, older: Sequence[Path]) -> bool:
+    """Return whether a save lacks the last files that the older saves of its run have.
+
+    One that ckptfix has repaired, or that the hook has recorded, is taken as it is.
+    """
+    ends = ((save, name) for save in reversed(older) for name in _LAST_FILES if (save / name).exists())
+    whole, last_file = next(ends, (None, ""))
+    if whole is None or journal.read_all(path) or record.read(path):
+        return False
+    folder = Folder(path, disk.listing(path), reads_values=False)
+    if last_file.endswith(".json"):
+        return folder.use_json(last_file) is None
+    # accelerate writes the registered objects after that. An earlier script may have registered more of them.
+    registered = [file.name for file in whole.iterdir() if re.fullmatch(state.CUSTOM, file.name)]
+    expected = [last_file, *(name for name in registered if name in folder.files or record.read(whole))]
+    with suppress(UnsupportedError):
+        return any(folder.peek(name).damage for name in expected)
+    return False

@@ -1,0 +1,35 @@
+"""The trainers that ckptfix knows, and every rule."""
+
+from functools import cache
+
+from ckptfix.rules import rule
+from ckptfix.rules.rule import Rule
+from ckptfix.trainers import kohya, pipeline, plain_accelerate
+from ckptfix.trainers.diffusers import attention_processors, lora, peft_adapter, pretrained, textual_inversion
+from ckptfix.trainers.interface import Trainer
+from ckptfix.trainers.sharded import fsdp, zero
+from ckptfix.trainers.transformers import trainer
+
+# These are asked first, whatever else is in the folder: a trainer's own files may lie beside the shards.
+SHARDED: tuple[Trainer, ...] = (fsdp.TRAINER, zero.TRAINER)
+# The first to recognise a folder has it.
+PLAIN: tuple[Trainer, ...] = (
+    trainer.TRAINER,
+    kohya.TRAINER,
+    pipeline.TRAINER,
+    peft_adapter.TRAINER,
+    pretrained.TRAINER,
+    attention_processors.TRAINER,
+    lora.TRAINER,
+    textual_inversion.TRAINER,
+    plain_accelerate.TRAINER,
+)
+ALL = (*PLAIN, *SHARDED)
+LAYOUTS = tuple(layout for known in ALL for layout in known.layouts)  # The values of --layout.
+
+
+@cache
+def all_rules() -> tuple[Rule, ...]:
+    """Return the shared rules and each trainer's own, in the order of their codes."""
+    every = [*rule.in_package("ckptfix.rules"), *(added for known in ALL for added in known.rules)]
+    return tuple(sorted(every, key=lambda listed: listed.code))
