@@ -2,25 +2,20 @@
 
 import sys
 from collections.abc import Callable
-from functools import cache, partial, wraps
+from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from ckptfix.core.errors import ResumeError
+from ckptfix.live.frameworks import accelerate as accelerate_calls
+from ckptfix.live.frameworks.patching import Around
 from ckptfix.live.guard import messages
 from ckptfix.live.guard.latest import INTENT
 
 if TYPE_CHECKING:
     from ckptfix.live.guard.guard import Guard
 
-_METHODS = {
-    "prepare": "preparing",
-    "prepare_model": "preparing",
-    "load_state": "loading",
-    "save_state": "saving",
-    "backward": "passing",
-}
 _guards: dict[int, "Guard"] = {}  # By their accelerators' ids. Kept off those, which scripts may pickle.
 _unguarded: set[str] = set()  # The engines that this process has been told are not guarded.
 
@@ -35,12 +30,12 @@ def guard(accelerator: Any, *, lossy: bool) -> "Guard | None":
 
     if id(accelerator) in _guards:
         _guards[id(accelerator)].lossy |= lossy
-    elif (engine := accelerator.distributed_type.value) in ("DEEPSPEED", "FSDP", "MEGATRON_LM", "XLA", "TPU"):
+    elif engine := accelerate_calls.engine(accelerator):
         messages.say(f"this run is NOT guarded: the hook can't compare a run under {engine} with its files")
         _unguarded.add(engine)
         _require_same_pick()
     else:
-        _patch(next(kind for kind in type(accelerator).__mro__ if kind.__module__ == "accelerate.accelerator"))
+        _listen()
         _guards[id(accelerator)] = Guard(accelerator, lossy=lossy, on_end=partial(_guards.pop, id(accelerator), None))
     return _guards.get(id(accelerator))
 
@@ -57,15 +52,12 @@ def _require_same_pick() -> None:
             raise messages.stopping(error) from None
 
 
-def guard_all(accelerate: ModuleType, *, lossy: bool) -> None:
-    real_init = accelerate.Accelerator.__init__
+def guard_all(_: ModuleType, *, lossy: bool) -> None:
+    def create(accelerator: Any, call: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        call(*args, **kwargs)
+        guard(accelerator, lossy=lossy)
 
-    @wraps(real_init)
-    def init(self: Any, *args: Any, **kwargs: Any) -> None:
-        real_init(self, *args, **kwargs)
-        guard(self, lossy=lossy)
-
-    accelerate.Accelerator.__init__ = init
+    accelerate_calls.install(accelerate_calls.Listener(create=create))
 
 
 def guard_trainers(module: ModuleType, *, lossy: bool) -> None:
@@ -98,11 +90,17 @@ def _tell_if_unguarded() -> None:
 
 
 @cache
-def _patch(kind: type) -> None:
+def _listen() -> None:
     from ckptfix.live.guard import deletions, own_saves
+    from ckptfix.live.guard.guard import Guard
 
-    for method, action in _METHODS.items():
-        setattr(kind, method, _through_guard(getattr(kind, method), action))
+    listener = accelerate_calls.Listener(
+        prepare=_through_guard(Guard.preparing),
+        load=_through_guard(Guard.loading),
+        save=_through_guard(Guard.saving),
+        backward=_through_guard(Guard.passing),
+    )
+    accelerate_calls.install(listener)
     deletions.reviewers.append(_deleting)
     deletions.watch_deletions()
     own_saves.listeners.append(_writing)
@@ -127,11 +125,9 @@ def _writing(value: Any, file: str) -> None:
                 return
 
 
-def _through_guard(real: Callable[..., Any], action: str) -> Callable[..., Any]:
-    @wraps(real)
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if found := _guards.get(id(self)):
-            return getattr(found, action)(partial(real, self), *args, **kwargs)
-        return real(self, *args, **kwargs)
+def _through_guard(action: Callable[..., Any]) -> Around:
+    def around(accelerator: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        found = _guards.get(id(accelerator))
+        return action(found, call, *args, **kwargs) if found else call(*args, **kwargs)
 
-    return method
+    return around

@@ -5,7 +5,8 @@ Its accelerator has a `Guard` as well, which keeps trained parameters in fp32 an
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial, wraps
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,7 @@ from ckptfix.core.errors import CkptfixError, ResumeError
 from ckptfix.core.proof import Proof
 from ckptfix.core.target import Resume
 from ckptfix.core.wording import count
+from ckptfix.live.frameworks import transformers as trainer_calls
 from ckptfix.live.guard import (
     comparing,
     deletions,
@@ -45,12 +47,10 @@ Call = Callable[..., Any]
 @cache
 def patch(kind: type, *, lossy: bool | None = None) -> None:
     """With `lossy`, every Trainer is guarded. Without it, those that have ckptfix's callback."""
-    real: Call = kind.train  # type: ignore[attr-defined]
 
-    @wraps(real)
-    def train(self: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def train(self: Any, real: Call, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         def call(path: Any) -> Any:
-            return real(self, path, *args, **kwargs)
+            return real(path, *args, **kwargs)
 
         asked = [getattr(callback, "ckptfix_lossy", None) for callback in self.callback_handler.callbacks]
         modes = [mode for mode in (lossy, *asked) if mode is not None]
@@ -65,7 +65,7 @@ def patch(kind: type, *, lossy: bool | None = None) -> None:
         finally:
             _training.discard(id(self))
 
-    kind.train = train  # type: ignore[attr-defined]
+    trainer_calls.install(kind, trainer_calls.Listener(train=train))
 
 
 _training: set[int] = set()  # So that a Trainer with the callback, under `ckptfix run`, is guarded once.
@@ -88,16 +88,20 @@ class _Training:
         INTENT.run, INTENT.picked, INTENT.was_loaded = output, None, False
         if deletions.was_shown():  # The user of a notebook has read the stop, and calls `train` again.
             self._guard.stop.lift()
-        with self._lock, ExitStack() as patched:
+        listener = trainer_calls.Listener(save=_without_trainer(self._saving))
+        with self._lock:
             if folder := self._chosen(asked, output):
                 asked = str(self._settle(folder))
-                patched.enter_context(self._around("_load_from_checkpoint", self._loading_weights))
-                patched.enter_context(self._around("_load_optimizer_and_scheduler", self._attempt))
-                patched.enter_context(self._around("_load_rng_state", self._loaded))
+                listener = replace(
+                    listener,
+                    load_weights=_without_trainer(self._loading_weights),
+                    load_optimizer=_without_trainer(self._attempt),
+                    load_random_state=_without_trainer(self._loaded),
+                )
             elif asked == "latest":
                 asked = INTENT.asked = None
-            patched.enter_context(self._around("_save_checkpoint", self._saving))
-            return train(asked)
+            with trainer_calls.listening(self._trainer, listener):
+                return train(asked)
 
     def _chosen(self, asked: Any, output: Path) -> Path | None:
         """The Trainer takes its step from the folder, so another folder can simply take its place."""
@@ -239,17 +243,10 @@ class _Training:
             guard.after_save(folder, lambda: trainer_process.process(trainer))
         return result
 
-    @contextmanager
-    def _around(self, name: str, action: Call) -> Iterator[None]:
-        """Wrap the method on the object, so that this goes around a subclass's own method too."""
-        attributes = vars(self._trainer)
-        had = {name: attributes[name]} if name in attributes else {}
-        attributes[name] = partial(action, getattr(self._trainer, name))
-        try:
-            yield
-        finally:
-            del attributes[name]
-            attributes.update(had)
+
+def _without_trainer(action: Call) -> Call:
+    """Return an `Around` for a method of `_Training`, which has its Trainer already."""
+    return lambda _, *args, **kwargs: action(*args, **kwargs)
 
 
 def _require_same_arguments(settled: Settled) -> None:

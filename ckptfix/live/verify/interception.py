@@ -3,13 +3,22 @@
 import atexit
 import sys
 from collections.abc import Callable
-from functools import cache, wraps
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from ckptfix.live.frameworks import accelerate as accelerate_calls
+from ckptfix.live.frameworks import patching
+from ckptfix.live.frameworks import transformers as trainer_calls
+
 if TYPE_CHECKING:
     from ckptfix.live.verify.watcher import Witness
+
+
+Call = Callable[..., Any]
+WRITES_NOTHING = accelerate_calls.Listener(save=patching.skip, save_model=patching.skip, start_trackers=patching.skip)
 
 
 @cache
@@ -23,17 +32,6 @@ def _witness(work: Path) -> "Witness":
     return witness
 
 
-def _around(owner: Any, name: str, action: Callable[..., Any]) -> None:
-    """`action` gets the object, and a function that makes the call as it was made."""
-    real = getattr(owner, name)
-
-    @wraps(real)
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return action(self, lambda: real(self, *args, **kwargs), *args, **kwargs)
-
-    setattr(owner, name, method)
-
-
 def of_torch(_: ModuleType, work: Path) -> None:
     from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -41,41 +39,41 @@ def of_torch(_: ModuleType, work: Path) -> None:
 
 
 def of_trainer(module: Any, work: Path) -> None:
-    """transformers' Trainer loads by itself, in several calls, of which that for the random state is the last."""
-    trainer, real_train = module.Trainer, module.Trainer.train
-
-    @wraps(real_train)
-    def train(self: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def train(trainer: Any, call: Call, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Most scripts name their folders in code, where no flag can point them at the checkpoint."""
-        folder = _witness(work).training(self) if resume_from_checkpoint else None
-        return real_train(self, folder, *args, **kwargs)
+        folder = _witness(work).training(trainer) if resume_from_checkpoint else None
+        return call(folder, *args, **kwargs)
 
-    def last(_: Any, call: Callable[[], Any], checkpoint: Any = None) -> Any:
-        return _witness(work).loading(call) if checkpoint else call()
+    def load_part(_: Any, call: Call, *args: Any, **kwargs: Any) -> Any:
+        return _witness(work).attempting(partial(call, *args, **kwargs))
 
-    trainer.train = train
-    for name in vars(trainer).keys() & {"_load_from_checkpoint", "_load_optimizer_and_scheduler", "_load_scaler"}:
-        _around(trainer, name, lambda _, call, *__, **___: _witness(work).attempting(call))
-    _around(trainer, "_load_rng_state", last)
-    _around(trainer, "_save_checkpoint", lambda *_, **__: None)
+    def load_last(_: Any, call: Call, checkpoint: Any = None) -> Any:
+        return _witness(work).loading(partial(call, checkpoint)) if checkpoint else call(checkpoint)
 
-
-def of_accelerate(accelerate: Any, work: Path) -> None:
-    accelerator, real_init = accelerate.Accelerator, accelerate.Accelerator.__init__
-
-    @wraps(real_init)
-    def init(self: Any, *args: Any, **kwargs: Any) -> None:
-        witness = _witness(work)
-        real_init(self, *args, **kwargs | ({"log_with": None} if "log_with" in kwargs else {}))
-        witness.started(self)
-
-    accelerator.__init__ = init
-    for name in ("init_trackers", "save_state", "save_model"):
-        _around(accelerator, name, lambda *_, **__: None)
-    _around(accelerator, "load_state", lambda _, call, *__, **___: _witness(work).loading(call))
-    _around(accelerator, "backward", lambda _, call, loss, **__: _witness(work).backward(loss, call))
-    _around(
-        accelerate.optimizer.AcceleratedOptimizer,
-        "step",
-        lambda own, call, *_, **__: _witness(work).stepping(own, call),
+    listener = trainer_calls.Listener(
+        train=train,
+        load_weights=load_part,
+        load_optimizer=load_part,
+        load_scaler=load_part,
+        load_random_state=load_last,
+        save=patching.skip,
     )
+    trainer_calls.install(module.Trainer, listener)
+
+
+def of_accelerate(_: ModuleType, work: Path) -> None:
+    def create(accelerator: Any, call: Call, *args: Any, **kwargs: Any) -> None:
+        witness = _witness(work)
+        call(*args, **kwargs | ({"log_with": None} if "log_with" in kwargs else {}))
+        witness.started(accelerator)
+
+    def load(_: Any, call: Call, *args: Any, **kwargs: Any) -> Any:
+        return _witness(work).loading(partial(call, *args, **kwargs))
+
+    def backward(_: Any, call: Call, loss: Any, **kwargs: Any) -> Any:
+        return _witness(work).backward(loss, partial(call, loss, **kwargs))
+
+    def step(optimizer: Any, call: Call, *args: Any, **kwargs: Any) -> None:
+        _witness(work).stepping(optimizer, partial(call, *args, **kwargs))
+
+    accelerate_calls.install(replace(WRITES_NOTHING, create=create, load=load, backward=backward, step=step))

@@ -6,7 +6,7 @@ import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache, wraps
+from functools import cache
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any, NoReturn
@@ -17,9 +17,11 @@ from ckptfix.core.checkpoint import Name, Optimizer
 from ckptfix.core.proof import Proof, Strength, UnverifiableError
 from ckptfix.core.target import Resume
 from ckptfix.core.wording import count, listed
+from ckptfix.live.frameworks import accelerate as accelerate_calls
 from ckptfix.live.process import devices, diagnoses, naming
 from ckptfix.live.process.tensors import equals
 from ckptfix.live.verify import leaving
+from ckptfix.live.verify.interception import WRITES_NOTHING
 from ckptfix.live.verify.overflow import Watch
 from ckptfix.live.verify.script_run import RESUME, Testimony
 from ckptfix.live.verify.steps import Steps
@@ -36,9 +38,8 @@ def of_torch(_: ModuleType, work: Path) -> None:
         sys.excepthook = lambda _, error, __: _witness(work).crashed(error)
 
 
-def of_accelerate(accelerate: Any, _: Path) -> None:
-    for name in ("init_trackers", "save_state", "save_model"):
-        setattr(accelerate.Accelerator, name, wraps(getattr(accelerate.Accelerator, name))(lambda *_, **__: None))
+def of_accelerate(_: ModuleType, __: Path) -> None:
+    accelerate_calls.install(WRITES_NOTHING)
 
 
 @cache

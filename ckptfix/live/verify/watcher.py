@@ -13,6 +13,7 @@ import torch
 from ckptfix.core.checkpoint import State
 from ckptfix.core.proof import Proof, Strength
 from ckptfix.core.target import Method, Precision, Resume
+from ckptfix.live.frameworks import accelerate as accelerate_calls
 from ckptfix.live.launch import arming
 from ckptfix.live.process import compare, describing, devices, diagnoses, naming, trainer_process
 from ckptfix.live.process.compare import Process
@@ -68,8 +69,8 @@ class Witness:
     def started(self, accelerator: Any) -> None:
         proof, self._accelerator = self._proof, accelerator
         proof.device = devices.describe(accelerator.device)
-        if accelerator.distributed_type.value in ("DEEPSPEED", "FSDP", "MEGATRON_LM", "XLA", "TPU"):
-            self._give_up(f"ckptfix can't compare a run under {accelerator.distributed_type.value} with its files")
+        if engine := accelerate_calls.engine(accelerator):
+            self._give_up(f"ckptfix can't compare a run under {engine} with its files")
         if self._asked_device not in (None, accelerator.device.type):
             self._give_up(
                 f"the script finds no {self._asked_device} device, or chooses {accelerator.device.type} itself"

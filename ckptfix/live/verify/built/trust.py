@@ -3,15 +3,13 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
-
-import accelerate.accelerator
 
 from ckptfix.core.checkpoint import File
 from ckptfix.core.proof import UnverifiableError
 from ckptfix.core.target import Resume
 from ckptfix.formats import safe_loading
 from ckptfix.formats.torchzip import TorchZip
+from ckptfix.live.frameworks import accelerate as accelerate_calls
 from ckptfix.trainers.transformers.trainer_state import ARGUMENTS
 
 _PICKLES = (".bin", ".pt", ".pth", ".pkl")
@@ -30,13 +28,7 @@ class Registered:
 @contextmanager
 def unopened_objects() -> Iterator[None]:
     """accelerate loads a registered object without torch's safe loader, so it would run whatever the file asks for."""
-    real = accelerate.accelerator.load_custom_state
-
-    def load(item: Any, *args: Any, **kwargs: Any) -> None:
-        if not isinstance(item, Registered):
-            real(item, *args, **kwargs)
-
-    with mock.patch.object(accelerate.accelerator, "load_custom_state", load):
+    with accelerate_calls.not_loading(lambda item: isinstance(item, Registered)):
         yield
 
 

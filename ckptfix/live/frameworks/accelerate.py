@@ -1,0 +1,73 @@
+"""The calls of accelerate that the hook and verify listen to. accelerate is patched nowhere else."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from ckptfix.live.frameworks import patching
+from ckptfix.live.frameworks.patching import Around
+
+# Under these engines the process holds only a part of each tensor, or holds it out of reach.
+_ENGINES = ("DEEPSPEED", "FSDP", "MEGATRON_LM", "XLA", "TPU")
+
+
+@dataclass(frozen=True)
+class Listener:
+    """What to put around each call. A call that has nothing is left as it is."""
+
+    create: Around | None = None
+    prepare: Around | None = None
+    load: Around | None = None
+    save: Around | None = None
+    save_model: Around | None = None
+    start_trackers: Around | None = None
+    backward: Around | None = None
+    step: Around | None = None  # Its object is the prepared optimizer, and not the Accelerator.
+
+
+def install(listener: Listener) -> None:
+    """Patch every Accelerator of this process. A listener that is installed later goes around the earlier ones."""
+    from accelerate.accelerator import Accelerator
+    from accelerate.optimizer import AcceleratedOptimizer
+
+    for kind, name, around in (
+        (Accelerator, "__init__", listener.create),
+        (Accelerator, "prepare", listener.prepare),
+        (Accelerator, "prepare_model", listener.prepare),
+        (Accelerator, "load_state", listener.load),
+        (Accelerator, "save_state", listener.save),
+        (Accelerator, "save_model", listener.save_model),
+        (Accelerator, "init_trackers", listener.start_trackers),
+        (Accelerator, "backward", listener.backward),
+        (AcceleratedOptimizer, "step", listener.step),
+    ):
+        if around:
+            patching.wrap(kind, name, around)
+
+
+def is_accelerator(value: object) -> bool:
+    return any(kind.__module__ == "accelerate.accelerator" for kind in type(value).__mro__)
+
+
+def engine(accelerator: Any) -> str | None:
+    """Return the name of the engine that keeps this process from being compared with its files, if there is one."""
+    name: str = accelerator.distributed_type.value
+    return name if name in _ENGINES else None
+
+
+@contextmanager
+def not_loading(is_skipped: Callable[[Any], bool]) -> Iterator[None]:
+    """Within the block, `load_state` opens no file for the registered objects that this function picks."""
+    from unittest import mock
+
+    import accelerate.accelerator
+
+    real = accelerate.accelerator.load_custom_state
+
+    def load(item: Any, *args: Any, **kwargs: Any) -> None:
+        if not is_skipped(item):
+            real(item, *args, **kwargs)
+
+    with mock.patch.object(accelerate.accelerator, "load_custom_state", load):
+        yield
