@@ -21,6 +21,7 @@ demo: $(VENV)/installed
 test: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
 	$(BIN)/mypy
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 -m "not gpu"
 	OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR)/tests/stand_in $(BIN)/pytest -q -n 2 -m gpu --device standin $(DEVICE_TESTS)
