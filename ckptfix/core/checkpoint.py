@@ -73,6 +73,15 @@ class Certainty(Enum):
         return self in (Certainty.DECIDED, Certainty.ASSUMED)
 
 
+class Basis(Enum):
+    """What gave an optimizer's slots their names, where later checks depend on that."""
+
+    RECORD = "record"  # The hook recorded the names at the save.
+    NUMBERS = "numbers"  # The moments fit these weights, and no others.
+    SHAPES = "shapes"  # Only one known order has these shapes.
+    OTHER = "other"
+
+
 @dataclass(frozen=True)
 class Group:
     settings: State
@@ -88,6 +97,7 @@ class Optimizer:
     certainty: Certainty
     evidence: str  # What decided the names, or why nothing could.
     extra: State = field(default_factory=dict)  # Top-level entries that some optimizers add.
+    basis: Basis = Basis.OTHER
 
     @property
     def names(self) -> tuple[Name, ...]:

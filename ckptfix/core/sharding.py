@@ -59,3 +59,4 @@ class Sharding:
     has_own_scheduler: bool = False  # The engine's, which no plain run can load.
     mixes: tuple[tuple[str, str], ...] = ()  # Each file that is not its rank's of this save, and what shows that.
     trusts_names: bool = False  # Nothing confirms that each of ZeRO's files is from the rank that it is named for.
+    zero_stage: int | None = None

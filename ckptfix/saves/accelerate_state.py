@@ -69,7 +69,7 @@ class SavedOptimizer:
         )
         state = {name: slot.state for name, slot in zip(order, self.slots, strict=True) if slot.state}
         state.update(self.unowned)
-        return Optimizer(self.kind, groups, state, identity.certainty, identity.evidence, self.extra)
+        return Optimizer(self.kind, groups, state, identity.certainty, identity.evidence, self.extra, identity.basis)
 
     @property
     def kind(self) -> OptimizerKind:

@@ -111,5 +111,6 @@ def _by_converter(checkpoint: Checkpoint, sharding: Sharding) -> tuple[Checkpoin
     except zero_converter.ConverterError as error:
         return checkpoint, consolidated.caveat(f"{own}: DeepSpeed's converter {error}")
     message = "the weights are from DeepSpeed's converter, which unpickled the shards, and held "
-    message += "one weight at a time" if "ZeRO-3" in checkpoint.kind else "the whole model in memory"
+    is_lazy = checkpoint.sharding is not None and checkpoint.sharding.zero_stage == 3
+    message += "one weight at a time" if is_lazy else "the whole model in memory"
     return replace(checkpoint, weights=tuple(converted)), consolidated.remark(message)

@@ -138,7 +138,7 @@ def _planned(result: Export, written: Written, model: Model, lossy: bool, alpha:
         findings = [*_leaving_out(lost, Severity.ERROR, needs)]
     if not any(finding.is_error for finding in findings):
         findings += [*written.notes, *_leaving_out(frozen, Severity.INFO, None)]
-    if alpha is not None and not any("--lora-alpha" in text for text in lora.assumptions):
+    if alpha is not None and not lora.uses_given_alpha:
         findings.append(Finding("alpha-recorded", Severity.WARNING, "--lora-alpha is not used: the files record alpha"))
     assumptions = [*result.assumptions, *written.assumptions]
     if model.is_guess and result.tool in ("kohya", "comfyui"):

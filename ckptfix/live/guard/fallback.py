@@ -26,10 +26,7 @@ _UNFINISHED, _BEING_WRITTEN = "its save never finished", "it is still being writ
 class Skip:
     path: Path
     reason: str
-
-    @property
-    def is_whole(self) -> bool:
-        return self.reason not in (_UNFINISHED, _BEING_WRITTEN)
+    is_whole: bool = True  # Its save was finished.
 
 
 @dataclass(frozen=True)
@@ -73,10 +70,10 @@ def pick(run: Path, target: Target, *, lossy: bool) -> Pick:
             is_cut = is_cut and not (inspection is None and _has_own_state(path))
             cold = flaws.lost_optimizer(inspection)
             if (flaw or is_cut or is_empty) and activity.is_being_written(path):
-                skipped.append(Skip(path, _BEING_WRITTEN))
+                skipped.append(Skip(path, _BEING_WRITTEN, is_whole=False))
             elif is_cut or is_empty:
                 last_resort = last_resort or (Pick(path, tuple(skipped)) if inspection and not flaw else None)
-                skipped.append(Skip(path, _UNFINISHED))
+                skipped.append(Skip(path, _UNFINISHED, is_whole=False))
             elif cold and not flaw and any(_is_whole(older, target) for older in reversed(checkpoints[:index])):
                 skipped.append(Skip(path, cold.message))
             elif flaw:

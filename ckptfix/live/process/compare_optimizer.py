@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ckptfix.core.checkpoint import Certainty, Name, Optimizer, OptimizerKind, State
+from ckptfix.core.checkpoint import Basis, Certainty, Name, Optimizer, OptimizerKind, State
 from ckptfix.core.proof import ORDER, Proof
 from ckptfix.core.tensor import Tensor
 from ckptfix.core.wording import count, listed
@@ -14,7 +14,7 @@ from ckptfix.live.process.optimizer_classes import names_fit, parameter_shape
 from ckptfix.live.process.tensors import equals
 from ckptfix.models.lora.keys import PARTS, A, B
 from ckptfix.models.optimizers import moments
-from ckptfix.models.optimizers.decide import NUMBERS, SHAPES, Candidate, identify
+from ckptfix.models.optimizers.decide import Candidate, identify
 from ckptfix.models.optimizers.fit import Slot
 
 
@@ -76,7 +76,7 @@ def compare(
 
 def _is_belief(saved: Optimizer) -> bool:
     """Return whether the slots were named only because a known order fits their shapes."""
-    return saved.certainty is Certainty.ASSUMED or saved.evidence == SHAPES or not saved.state
+    return saved.certainty is Certainty.ASSUMED or saved.basis is Basis.SHAPES or not saved.state
 
 
 def _without_their_state(loaded: Loaded, saved: Optimizer, owners: Mapping[Name, torch.Tensor]) -> list[Name]:
@@ -128,7 +128,7 @@ def _by_numbers(
         return found.certainty, list(order)
     if not found.certainty.has_names:
         return found.certainty, []
-    certainty = found.certainty if found.evidence.endswith(NUMBERS) else Certainty.ASSUMED
+    certainty = found.certainty if found.basis is Basis.NUMBERS else Certainty.ASSUMED
     return certainty, [name for name, owner in zip(order, found.order, strict=True) if name != owner]
 
 

@@ -83,6 +83,7 @@ class Lora:
     hints: frozenset[Family] = frozenset()  # What the keys' spelling says of the model.
     blocks: int | None = None  # The UNet's `layers_per_block`, if the names were read with it.
     assumptions: tuple[str, ...] = ()
+    uses_given_alpha: bool = False  # Some layer records no alpha, and took that of --lora-alpha.
 
     @property
     def components(self) -> list[str]:

@@ -58,6 +58,7 @@ class _Reader:
         self.hints: set[Family] = set()
         self.scales: dict[tuple[str, str], Scales] = {}
         self.doubts: dict[str, int] = defaultdict(int)  # How many layers each assumption is made for.
+        self.uses_given_alpha = False
 
     def collect(self, file: Saved) -> None:
         is_adapter = not file.component and peft_keys.is_own_file(file.name, file.tensors)
@@ -110,7 +111,14 @@ class _Reader:
         ]
         assumptions = tuple(filter(None, [*doubts, assumed]))
         return Lora(
-            layers, stabilized, self.strays, tuple(self.frozen), frozenset(self.hints), layers_per_block, assumptions
+            layers,
+            stabilized,
+            self.strays,
+            tuple(self.frozen),
+            frozenset(self.hints),
+            layers_per_block,
+            assumptions,
+            self.uses_given_alpha,
         )
 
     def _placed(self, stem: Stem, own: _Parts, layers_per_block: int) -> dict[Site, Layer]:
@@ -146,6 +154,7 @@ class _Reader:
         if self.alpha is None:
             self.doubts["{} had alpha = rank in training, which no file records (else give --lora-alpha)."] += 1
             return 1.0
+        self.uses_given_alpha = True
         self.doubts[f"{{}} had alpha {self.alpha:g} in training, as --lora-alpha says."] += 1
         return self.alpha / rank
 

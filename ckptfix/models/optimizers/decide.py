@@ -7,7 +7,7 @@ from statistics import fmean
 
 import numpy as np
 
-from ckptfix.core.checkpoint import Certainty, Name
+from ckptfix.core.checkpoint import Basis, Certainty, Name
 from ckptfix.core.tensor import Tensor
 from ckptfix.core.wording import count
 from ckptfix.models.lora.keys import A, B
@@ -15,6 +15,7 @@ from ckptfix.models.optimizers.fit import RANKS, Fits, Slot
 from ckptfix.models.optimizers.moments import shape
 
 Order = tuple[Name, ...]
+Evidence = Mapping[Order, str | None]  # The orders whose shapes fit, most trusted first, and what speaks for each.
 
 FITS = 0.5  # From this mean fit up, layers hold their own states.
 FOREIGN = 0.35  # A component whose mean fit is below this, by a standard error, holds the states of other weights.
@@ -25,8 +26,8 @@ TRADE_FIT = 0.7  # To trade states, in an order that no release had, each layer 
 TRADE_GAIN = 0.8  # and they must gain this on average.
 DOUBT_GAIN = 0.4  # A swap that would gain this on average leaves the order in doubt.
 LONGEST_SEARCH = 1 << 20  # Pairs of layer and slot to try, for an optimizer that seems to be of other weights.
-SHAPES = "the shapes, which fit no other known order"
-NUMBERS = "how the moments fit the weights"
+_SHAPES = "the shapes, which fit no other known order"
+_NUMBERS = "how the moments fit the weights"
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Identity:
     certainty: Certainty
     evidence: str
     order: Order = ()
+    basis: Basis = Basis.OTHER
 
 
 def identify(
@@ -59,37 +61,77 @@ def identify(
         return Identity(Certainty.UNKNOWN, f"it has {count(len(slots), 'slot')} for {count(len(weights), 'weight')}")
     if not any(slot.state for slot in slots):
         return Identity(Certainty.DECIDED, "it holds no state", candidates[0].order)
+    evidence = _orders_that_fit(candidates, slots, weights)
+    identity = _by_shapes(evidence, candidates[0].order)
+    if use_numbers and _has_pairs(identity.order):
+        may_trade = may_trade and _has_high_ranks(weights)
+        identity = _by_numbers(identity, evidence, Fits(weights, slots), may_trade=may_trade)
+    if identity.certainty.has_names and not _shapes_fit(identity.order, slots, weights):
+        return Identity(Certainty.UNKNOWN, "the shapes of its moments fit the weights in no order found")
+    return identity
+
+
+def _orders_that_fit(
+    candidates: Sequence[Candidate], slots: Sequence[Slot], weights: Mapping[Name, Tensor]
+) -> Evidence:
     evidence: dict[Order, str | None] = {}
     for candidate in candidates:
         if _shapes_fit(candidate.order, slots, weights):
             evidence[candidate.order] = evidence.get(candidate.order) or candidate.evidence
-    order = next(iter(evidence), candidates[0].order)
-    reason = evidence.get(order) or (SHAPES if len(evidence) == 1 else None)
+    return evidence
 
-    if use_numbers and _has_pairs(order):
-        fits, prior, is_doubtful = Fits(weights, slots), order, False
-        for rival in evidence:
-            order = rival if _beats(fits, rival, order) else order
-        may_trade = may_trade and not _is_too_long(fits, order)
-        if may_trade and all(tensor.shape[:1] >= (RANKS,) for name, tensor in weights.items() if name.part == A):
-            traded = _trade(fits, order)  # At lower ranks, single layers fit by chance too often.
-            moved = [slot for slot, name in enumerate(traded) if name != order[slot]]
-            # Trades that are all part of a known order speak for the whole of it.
-            order = next((o for o in evidence if moved and all(o[slot] == traded[slot] for slot in moved)), traded)
-            is_doubtful = _is_doubtful(fits, order)
-        if is_doubtful and order not in evidence:
-            return Identity(Certainty.UNKNOWN, "its states are out of order, and the numbers don't place them all")
-        scores = scores_by_component(fits, order)
-        if foreign := [component for component, own in scores.items() if fmean(own) + _standard_error(own) < FOREIGN]:
-            return Identity(Certainty.UNKNOWN, f"its moments don't fit the {foreign[0]} weights in any order found")
-        beats_all = all(_beats(fits, order, rival) for rival in evidence if rival != order)
-        if order != prior or (scores and min(map(fmean, scores.values())) >= FITS and beats_all):
-            reason = NUMBERS if order != prior or not evidence.get(order) else f"{reason}, and {NUMBERS}"
-        if is_doubtful and order == prior and not evidence.get(order):
-            reason = None
-    if not _shapes_fit(order, slots, weights):
-        return Identity(Certainty.UNKNOWN, "the shapes of its moments fit the weights in no order found")
-    return Identity(Certainty.DECIDED, reason, order) if reason else Identity(Certainty.ASSUMED, "nothing", order)
+
+def _by_shapes(evidence: Evidence, default: Order) -> Identity:
+    """Return the most trusted order whose shapes fit. It is decided if something speaks for it, or no other fits."""
+    order = next(iter(evidence), default)
+    if reason := evidence.get(order):
+        return Identity(Certainty.DECIDED, reason, order)
+    return Identity(Certainty.DECIDED, _SHAPES, order, Basis.SHAPES) if len(evidence) == 1 else _assumed(order)
+
+
+def _assumed(order: Order) -> Identity:
+    return Identity(Certainty.ASSUMED, "nothing", order)
+
+
+def _has_high_ranks(weights: Mapping[Name, Tensor]) -> bool:
+    """Return whether single layers can be placed. At lower ranks they fit by chance too often."""
+    return all(tensor.shape[:1] >= (RANKS,) for name, tensor in weights.items() if name.part == A)
+
+
+def _by_numbers(prior: Identity, evidence: Evidence, fits: Fits, *, may_trade: bool) -> Identity:
+    """Confirm, replace or reject the order that the shapes gave, by how the moments fit the weights."""
+    order, is_doubtful = prior.order, False
+    for rival in evidence:
+        order = rival if _beats(fits, rival, order) else order
+    if may_trade and not _is_too_long(fits, order):
+        order = _after_trades(fits, order, evidence)
+        is_doubtful = _is_doubtful(fits, order)
+    if is_doubtful and order not in evidence:
+        return Identity(Certainty.UNKNOWN, "its states are out of order, and the numbers don't place them all")
+    scores = scores_by_component(fits, order)
+    if foreign := [component for component, layer_scores in scores.items() if _is_foreign(layer_scores)]:
+        return Identity(Certainty.UNKNOWN, f"its moments don't fit the {foreign[0]} weights in any order found")
+    if order != prior.order:
+        return Identity(Certainty.DECIDED, _NUMBERS, order, Basis.NUMBERS)
+    if is_doubtful and not evidence.get(order):
+        return _assumed(order)
+    fits_well = bool(scores) and min(map(fmean, scores.values())) >= FITS
+    if not (fits_well and all(_beats(fits, order, rival) for rival in evidence if rival != order)):
+        return prior
+    reason = f"{prior.evidence}, and {_NUMBERS}" if evidence.get(order) else _NUMBERS
+    return Identity(Certainty.DECIDED, reason, order, Basis.NUMBERS)
+
+
+def _after_trades(fits: Fits, order: Order, evidence: Evidence) -> Order:
+    """Let ill-fitting layers trade states. Trades that are all part of a known order speak for the whole of it."""
+    traded = _trade(fits, order)
+    moved = [slot for slot, name in enumerate(traded) if name != order[slot]]
+    return next((known for known in evidence if moved and all(known[slot] == traded[slot] for slot in moved)), traded)
+
+
+def _is_foreign(scores: Sequence[float]) -> bool:
+    """Return whether the layers with these scores hold the states of other weights."""
+    return fmean(scores) + _standard_error(scores) < FOREIGN
 
 
 def _shapes_fit(order: Order, slots: Sequence[Slot], weights: Mapping[Name, Tensor]) -> bool:
@@ -134,7 +176,7 @@ def scores_by_component(fits: Fits, order: Order) -> dict[str, list[float]]:
 
 def _is_too_long(fits: Fits, order: Order) -> bool:
     """Only for a foreign component, so that giving up the search always ends in an error, never in a pass."""
-    foreign = [own for own in scores_by_component(fits, order).values() if fmean(own) + _standard_error(own) < FOREIGN]
+    foreign = filter(_is_foreign, scores_by_component(fits, order).values())
     return sum(map(len, foreign)) * len(_layer_slots(order)) > LONGEST_SEARCH
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
-from ckptfix.core.checkpoint import Certainty, Checkpoint, Name, Optimizer, OptimizerKind, State, Weight
+from ckptfix.core.checkpoint import Basis, Certainty, Checkpoint, Name, Optimizer, OptimizerKind, State, Weight
 from ckptfix.core.process import LiveOptimizer, Parameter, Setup
 from ckptfix.core.target import (
     Loader,
@@ -17,12 +17,12 @@ from ckptfix.core.target import (
     WantedWeight,
 )
 from ckptfix.models import matching
-from ckptfix.models.optimizers.decide import SHAPES, Candidate, Identity, identify
+from ckptfix.models.optimizers.decide import Candidate, Identity, identify
 from ckptfix.models.optimizers.fit import Slot
 from ckptfix.saves import accelerate_state as state
 from ckptfix.saves import model_files
 from ckptfix.targets import choice, live_setup
-from ckptfix.trainers.evidence import live_schedule, recorded
+from ckptfix.trainers.evidence import live_schedule
 
 Order = tuple[Name, ...]
 
@@ -59,9 +59,7 @@ def applied(resume: Resume, setup: Setup) -> Resume:
             is_known = is_named and stored.certainty.has_names and held == set(order)
             if not (
                 is_known
-                and (
-                    stored.evidence == recorded.EVIDENCE or order == sum(foreseen, ()) or len(stored.names) > len(order)
-                )
+                and (stored.basis is Basis.RECORD or order == sum(foreseen, ()) or len(stored.names) > len(order))
             ):
                 stored = optimizers[file] = state.renamed(
                     stored, _identity(stored, live, order, names, resume, checkpoint)
@@ -130,7 +128,7 @@ def _is_from_before_hooks(checkpoint: Checkpoint, loader: Loader) -> bool:
         re.fullmatch(f"{model_files.BY_ACCELERATE}|{state.CUSTOM}", w.file) for w in checkpoint.weights
     )
     return (is_by_accelerate and loader.method is not Method.ACCELERATE) or any(
-        saved.certainty.has_names and saved.evidence != recorded.EVIDENCE and saved.names != sum(wanted.groups, ())
+        saved.certainty.has_names and saved.basis is not Basis.RECORD and saved.names != sum(wanted.groups, ())
         for wanted in loader.optimizers
         if (saved := checkpoint.optimizers.get(wanted.file))
     )
@@ -156,8 +154,8 @@ def _identity(
 ) -> Identity:
     """The process has an order that no layout foresaw. The saved optimizer most likely had the same."""
     if saved.certainty is Certainty.UNKNOWN and len(saved.names) != len(live.parameters) == len(order):
-        return Identity(saved.certainty, saved.evidence)
-    is_other_set = saved.evidence == recorded.EVIDENCE
+        return Identity(saved.certainty, saved.evidence, basis=saved.basis)
+    is_other_set = saved.basis is Basis.RECORD
     if not len(order) == len(live.parameters) == len(saved.names) or saved.kind is OptimizerKind.OTHER or is_other_set:
         reason = "its owners are not all among the saved weights" if is_other_set else "it is loaded by position"
         return Identity(
@@ -182,7 +180,7 @@ def _identity(
     if found.certainty is Certainty.ASSUMED and is_regrouped:
         return Identity(Certainty.UNKNOWN, "it has other groups than the process's, and nothing tells its order")
     is_bare_guess = (
-        found.evidence == SHAPES and found.order == order and len({w.shape for w in weights.values()}) < len(order)
+        found.basis is Basis.SHAPES and found.order == order and len({w.shape for w in weights.values()}) < len(order)
     )
     return replace(found, certainty=Certainty.ASSUMED) if is_bare_guess else found
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
-from ckptfix.core.checkpoint import Certainty, Checkpoint, Name
+from ckptfix.core.checkpoint import Basis, Certainty, Checkpoint, Name
 from ckptfix.core.process import Parameter, Record
 from ckptfix.core.sources import Fact, Source
 from ckptfix.core.target import Libraries, Method, Resume, Target, WantedOptimizer
@@ -17,7 +17,7 @@ from ckptfix.store import record as store
 from ckptfix.targets import choice
 from ckptfix.targets import diffusers_scripts as stock
 
-EVIDENCE = "the names that were recorded at the save"
+_EVIDENCE = "the names that were recorded at the save"
 
 
 def applied(resume: Resume, folder: Folder, read: Callable[[Target], Resume | None]) -> Resume:
@@ -88,7 +88,7 @@ def _with_order(
 ) -> Resume:
     """A script that had an order of its own is taken to keep it. One that had its libraries' follows theirs."""
     checkpoint, loader, target = resume.checkpoint, resume.loader, resume.target
-    saved = state.renamed(checkpoint.optimizers[file], Identity(Certainty.DECIDED, EVIDENCE, order))
+    saved = state.renamed(checkpoint.optimizers[file], Identity(Certainty.DECIDED, _EVIDENCE, order, Basis.RECORD))
     checkpoint = replace(checkpoint, optimizers={**checkpoint.optimizers, file: saved})
     wanted = next((own for own in loader.optimizers if own.file == file), None)
     if wanted is None:

@@ -78,6 +78,7 @@ def read(folder: Folder, target: Target) -> Resume | None:
         tuple(steps for save in saves for steps in save.notes.steps),
         {file: names for save in saves for file, names in save.notes.imports.items()},
         tags=tags,
+        zero_stage=first.stage,
         ties={key: owner for save in saves if save.model for key, owner in save.model.ties.items()},
         inner={state.SCALER: scaler} if scaler else {},
         has_own_scheduler=bool(first.model and first.model.scheduler is not None),
