@@ -28,7 +28,7 @@ from ckptfix.models.optimizers import unordered
 from ckptfix.models.optimizers.decide import Candidate, identify
 from ckptfix.models.optimizers.fit import Fits, Slot
 from ckptfix.saves.lora_adapters import CLIP_MODULES, FLUX_MODULES, UNET_MODULES
-from ckptfix.saves.lora_order import Model
+from ckptfix.saves.lora_order import AdaptedModel
 from ckptfix.targets.diffusers_scripts import FLUX, SD
 
 BASE = Path(__file__).parent.parent / "samples/bases/tiny-sd"
@@ -132,7 +132,7 @@ def outcome(found, truth, today):
 
 def judge(family, folder, other_run):
     weights = weights_of(folder)
-    today, old = Model(family).order(weights, Libraries({})), Model(family).order(weights)
+    today, old = AdaptedModel(family).order(weights, Libraries({})), AdaptedModel(family).order(weights)
     own = dict(zip(today, slots_of(folder), strict=True))
 
     chance = random.Random(f"{folder.parent.name}/{folder.name}")
@@ -157,7 +157,7 @@ def judge(family, folder, other_run):
 def fits_of(family, folder):
     """Each layer's fit with its own state, and with that of the next layer of its shape."""
     weights = weights_of(folder)
-    layers, fits = Model(family).order(weights, Libraries({}))[::2], Fits(weights, slots_of(folder))
+    layers, fits = AdaptedModel(family).order(weights, Libraries({}))[::2], Fits(weights, slots_of(folder))
     for index, layer in enumerate(layers):
         others = (fits.score(layer, 2 * ((index + ahead) % len(layers))) for ahead in range(1, len(layers)))
         own, other = fits.score(layer, 2 * index), next((score for score in others if score not in (None, -2)), None)
@@ -192,7 +192,7 @@ def main(runs):
     steps = sorted({step for step, _ in scores})
     print_table(["Step", *(f"Rate {rate:g}" for rate in RATES)], [[s, *(spread(s, r) for r in RATES)] for s in steps])
     cells = {k: [", ".join(f"{n} {o}" for o, n in row[t].most_common()) for t in TRIALS] for k, row in table.items()}
-    print_table(["Model", "Rank", "Steps", *TRIALS], [[*key, *row] for key, row in cells.items()])
+    print_table(["AdaptedModel", "Rank", "Steps", *TRIALS], [[*key, *row] for key, row in cells.items()])
     print(f"In an order that is not known: {dict(unknown_model)}")
 
 

@@ -70,7 +70,7 @@ def next_step(result: Inspection, call: Call) -> str:
     if needs := [finding.needs for finding in result.findings if finding.needs]:
         return "; ".join(needs)
     if sharding := result.resume and result.resume.checkpoint.sharding:
-        if sharding.hollow:
+        if sharding.empty_files:
             return Call(call.path, TargetOptions()).line("consolidate", "--output", "DIR")
         if sharding.engine is Engine.ZERO:
             return resume_step(result)

@@ -12,7 +12,7 @@ from ckptfix.core.target import Target
 from ckptfix.hub import entries, finding
 from ckptfix.hub.address import Address, is_hidden
 from ckptfix.hub.client import Repo, Tell
-from ckptfix.hub.entries import Content, Entry
+from ckptfix.hub.entries import Content, RepoEntry
 from ckptfix.hub.failures import HubError
 from ckptfix.hub.finding import Found
 from ckptfix.hub.ranges import RemoteFile
@@ -86,11 +86,11 @@ def _is_there(place: Place, found: Found) -> bool:
     raise CkptfixError(f"{path} already exists, with other contents; move it away, or name another folder")
 
 
-def _is_right(entry: Entry, file: Path) -> bool:
+def _is_right(entry: RepoEntry, file: Path) -> bool:
     return file.is_file() and Content(file).is_at(entry)
 
 
-def _fetch(repo: Repo, commit: str, entry: Entry, scratch: Path) -> Path:
+def _fetch(repo: Repo, commit: str, entry: RepoEntry, scratch: Path) -> Path:
     """The client checks only sizes, and may copy from its cache."""
     for skips_cache in (False, True):
         file = repo.retried(partial(repo.download, commit, entry, scratch, skips_cache=skips_cache))

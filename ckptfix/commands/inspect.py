@@ -71,7 +71,7 @@ def inspect_files(
 ) -> Inspection:
     """`step` is the user's word for it, in place of the folder's name."""
     strays = [] if is_lone else list(misplaced.strays(files))
-    aliases = {s.meant: s.name for s in strays if s.mishap is misplaced.Mishap.RENAMED and s.meant not in files}
+    aliases = {s.meant: s.name for s in strays if s.cause is misplaced.Cause.RENAMED and s.meant not in files}
     named = {n: file for n, file in files.items() if n not in aliases.values()} | {
         n: files[aliases[n]] for n in aliases
     }

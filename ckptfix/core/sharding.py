@@ -51,7 +51,7 @@ class Sharding:
     faults: tuple[Fault, ...] = ()
     steps: tuple[Mapping[str, int], ...] = ()  # For each set of shards, the step that each file was saved at.
     imports: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # What a pickle asks for beyond the usual.
-    hollow: Mapping[str, int] = field(default_factory=dict)  # Weights files with no numbers, and how many keys.
+    empty_files: Mapping[str, int] = field(default_factory=dict)  # Weights files with no numbers, and how many keys.
     strict: frozenset[str] = frozenset()  # The optimizers that must hold every setting that their loader has.
     tags: Tags | None = None
     ties: Mapping[str, str] = field(default_factory=dict)  # For a key that shares its tensor, the key that owns it.

@@ -228,7 +228,7 @@ class Loader:
     reception: Mapping[Weight, Reception] = field(default_factory=dict)  # Absent for those that are current.
     is_strict: bool = False  # A key that it doesn't know stops the load.
     opens: frozenset[str] = frozenset()  # The files that it would guess, if it guesses, to be the weights.
-    vital: frozenset[str] = frozenset()  # The files that nothing can stand in for.
+    required: frozenset[str] = frozenset()  # The files that nothing can stand in for.
     unread: frozenset[str] = frozenset()  # Those that tell of the run, and that it loads without.
     shadows: frozenset[str] = frozenset()  # Those that it would load in place of the weights.
     lacking: tuple[str, ...] = ()  # The keys that its model is known to have, and that were not saved.

@@ -17,7 +17,7 @@ CHUNK = 4 << 20  # A multiple of every element size, so no piece splits an eleme
 LARGE = 1 << 18  # From this size up, bytes that are only copied are left to the filesystem, which may share them.
 
 
-class Source(Protocol):
+class ByteSource(Protocol):
     """Bytes that can be read from any position."""
 
     @property
@@ -92,7 +92,7 @@ class Extremes(NamedTuple):
 class Storage:
     """A run of bytes that one or more tensors view. Tensors share memory when they hold the same object."""
 
-    source: Source
+    source: ByteSource
     dtype: DType | None  # None for torch's untyped storage.
     device: str = "cpu"
     extremes: Extremes | None = None  # Once its file has been scanned.
@@ -111,7 +111,7 @@ class Tensor:
     attributes: Mapping[str, object] | None = None  # Python attributes, as paged and compiled optimizers set them.
 
     @classmethod
-    def dense(cls, dtype: DType, shape: tuple[int, ...], source: Source) -> Tensor:
+    def dense(cls, dtype: DType, shape: tuple[int, ...], source: ByteSource) -> Tensor:
         strides = [1] * len(shape)
         for axis in range(len(shape) - 1, 0, -1):
             strides[axis - 1] = strides[axis] * max(shape[axis], 1)

@@ -12,7 +12,7 @@ from typing import IO
 
 from ckptfix.core import bulk
 from ckptfix.core.file_errors import DamagedFileError, UnknownFormatError
-from ckptfix.core.tensor import CHUNK, FileRange, Source
+from ckptfix.core.tensor import CHUNK, ByteSource, FileRange
 from ckptfix.formats import impostors, limits
 
 LOCAL_SIGNATURE = b"PK\x03\x04"
@@ -31,8 +31,8 @@ class NoDirectoryError(DamagedFileError):
 
 
 @dataclass(frozen=True, eq=False)
-class Record:
-    source: Source
+class ZipRecord:
+    source: ByteSource
     crc: int  # `torch.load` never checks it. 0 means that the writer computed none.
 
     def is_intact(self) -> bool:
@@ -73,7 +73,7 @@ class _Deflated:
             yield take(min(CHUNK, stop - position))
 
 
-def read(path: Path) -> dict[str, Record]:
+def read(path: Path) -> dict[str, ZipRecord]:
     """Each record by its name below the inner folder, which keeps the name that the file was first saved under."""
     size = path.stat().st_size
     records, names, total = {}, [], 0
@@ -87,7 +87,7 @@ def read(path: Path) -> dict[str, Record]:
             if start is None or start + packed > size or (method == _STORED and packed != length):
                 raise DamagedFileError(f"has lost the record {name}: its zip directory points at other bytes")
             source = FileRange(path, start, packed, crc if method == _STORED else 0)
-            records[name.partition("/")[2]] = Record(source if method == _STORED else _Deflated(source, length), crc)
+            records[name.partition("/")[2]] = ZipRecord(source if method == _STORED else _Deflated(source, length), crc)
             names.append(name)
             total += packed
     if total > size:

@@ -13,7 +13,7 @@ from ckptfix.core.dtypes import DType
 from ckptfix.core.file_errors import DamagedFileError
 from ckptfix.core.tensor import FileRange, Tensor
 from ckptfix.formats import archive, impostors, joined, scan, torchzip
-from ckptfix.formats.dcp_index import Entry, Piece
+from ckptfix.formats.dcp_index import IndexEntry, Piece
 from ckptfix.formats.inert import Global
 from ckptfix.formats.torchzip import TorchZip
 
@@ -24,7 +24,7 @@ class Shard:
     globals: frozenset[Global]
 
 
-def by_file(entries: Sequence[Entry]) -> dict[str, dict[Piece, DType | None]]:
+def by_file(entries: Sequence[IndexEntry]) -> dict[str, dict[Piece, DType | None]]:
     files: dict[str, dict[Piece, DType | None]] = {}
     for entry in entries:
         for piece in entry.pieces:
@@ -55,7 +55,7 @@ def read_shard(path: Path, pieces: Mapping[Piece, DType | None], *, reads_values
     return Shard(values, names)
 
 
-def assembled(entries: Sequence[Entry], shards: Mapping[str, Shard]) -> dict[tuple[str | int, ...], Any]:
+def assembled(entries: Sequence[IndexEntry], shards: Mapping[str, Shard]) -> dict[tuple[str | int, ...], Any]:
     """Each value by its path, but those with a piece in a shard that is not among these."""
     whole = {}
     for entry in entries:
@@ -81,7 +81,7 @@ def _open(path: Path, piece: Piece, dtype: DType | None) -> TorchZip:
 
     for storage in content.storages:
         storage.source = in_shard(storage.source)
-    records = {name: archive.Record(in_shard(record.source), record.crc) for name, record in content.records.items()}
+    records = {name: archive.ZipRecord(in_shard(record.source), record.crc) for name, record in content.records.items()}
     return replace(content, records=records)
 
 

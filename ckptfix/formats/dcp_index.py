@@ -9,7 +9,7 @@ from typing import Any
 from ckptfix.core import dtypes
 from ckptfix.core.dtypes import DType
 from ckptfix.core.file_errors import DamagedFileError, UnknownFormatError
-from ckptfix.core.tensor import Source
+from ckptfix.core.tensor import ByteSource
 from ckptfix.formats import impostors, joined, limits, unpickling
 from ckptfix.formats.inert import Call, Global
 from ckptfix.formats.joined import Shape
@@ -30,7 +30,7 @@ class Piece:
 
 
 @dataclass(frozen=True)
-class Entry:
+class IndexEntry:
     path: tuple[str | int, ...]  # In the nested state that was saved.
     pieces: tuple[Piece, ...]
     dtype: DType | None = None  # None for a value that is no tensor.
@@ -39,7 +39,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Index:
-    entries: tuple[Entry, ...]
+    entries: tuple[IndexEntry, ...]
     globals: frozenset[Global]  # torch reads it with the plain unpickler, which would import all of these.
 
 
@@ -67,11 +67,11 @@ def size_of(value: Any) -> Shape:
     return tuple(numbers)
 
 
-def _no_storage(key: str, size: int) -> Source:
+def _no_storage(key: str, size: int) -> ByteSource:
     raise DamagedFileError("holds a tensor, which no index does")
 
 
-def _entries(state: Mapping[str, Any]) -> tuple[Entry, ...]:
+def _entries(state: Mapping[str, Any]) -> tuple[IndexEntry, ...]:
     places = {}
     for index, place in state["storage_data"].items():
         corner = index.state.get("offset")
@@ -85,14 +85,14 @@ def _entries(state: Mapping[str, Any]) -> tuple[Entry, ...]:
             raise TypeError
         limits.check(len(path), limits.NESTING, "levels of nesting")
         if not (own and "chunks" in own):
-            entries.append(Entry(path, (Piece(*places[key, None]),)))
+            entries.append(IndexEntry(path, (Piece(*places[key, None]),)))
             continue
         shape = size_of(own["size"])
         boxes = [(size_of(chunk.state["offsets"]), size_of(chunk.state["sizes"])) for chunk in own["chunks"]]
         if not joined.is_covered(shape, boxes):
             raise DamagedFileError(f"lists pieces of {key} that don't add up to the whole tensor")
         pieces = tuple(Piece(*places[key, corner], corner, sizes) for corner, sizes in boxes if 0 not in sizes)
-        entries.append(Entry(path, pieces, _dtype(own["properties"].state), shape))
+        entries.append(IndexEntry(path, pieces, _dtype(own["properties"].state), shape))
     return tuple(entries)
 
 

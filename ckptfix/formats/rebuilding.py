@@ -6,7 +6,7 @@ from typing import Any
 
 from ckptfix.core import dtypes
 from ckptfix.core.file_errors import DamagedFileError, UnknownFormatError
-from ckptfix.core.tensor import Source, Storage, Tensor
+from ckptfix.core.tensor import ByteSource, Storage, Tensor
 from ckptfix.formats import limits
 from ckptfix.formats.inert import Call, Global, StateDict
 
@@ -22,7 +22,7 @@ _UNTYPED = Global("torch.storage", "UntypedStorage")
 class Rebuilder:
     """For one pickle. `find` gives the bytes of a storage, by its key and size."""
 
-    def __init__(self, find: Callable[[str, int], Source]) -> None:
+    def __init__(self, find: Callable[[str, int], ByteSource]) -> None:
         self._find, self._count = find, 0
         self.storages: dict[str, Storage] = {}
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from ckptfix.core.file_errors import DamagedFileError, UnknownFormatError
-from ckptfix.core.tensor import FileRange, Held, Source, Storage, Tensor
+from ckptfix.core.tensor import ByteSource, FileRange, Held, Storage, Tensor
 from ckptfix.formats import archive, impostors, limits, pickling, rebuilding, unpickling, zipping
 from ckptfix.formats.inert import Call, Global
 
@@ -18,7 +18,7 @@ class TorchZip:
     value: Any
     globals: frozenset[Global]  # All that a real unpickler would import.
     protocol: int
-    records: Mapping[str, archive.Record]  # The format from before 1.6 has none.
+    records: Mapping[str, archive.ZipRecord]  # The format from before 1.6 has none.
     storages: tuple[Storage, ...] = ()
     has_safe_opcodes: bool = True  # Whether torch's safe loader knows all of its pickle's opcodes.
 
@@ -31,7 +31,7 @@ def read(path: Path) -> TorchZip:
     if "byteorder" in records and _whole(records["byteorder"]) != b"little":
         raise UnknownFormatError("was saved on a big-endian machine")
 
-    def find(key: str, _: int) -> Source:
+    def find(key: str, _: int) -> ByteSource:
         if f"data/{key}" not in records:
             raise DamagedFileError(f"lacks all or part of its storage {key}")
         return records[f"data/{key}"].source
@@ -50,7 +50,7 @@ def unparsed(path: Path) -> TorchZip | None:
         return None
 
 
-def _whole(record: archive.Record) -> bytes:
+def _whole(record: archive.ZipRecord) -> bytes:
     limits.check(record.source.size, limits.HEADER, "bytes of pickle")
     if not record.is_intact():
         raise DamagedFileError("has changed since it was saved: the CRC of its pickle fails")
@@ -103,5 +103,5 @@ def write(stream: IO[bytes], value: Any) -> None:
         return pickling.Persistent(rebuilding.reference_to(item, keys.setdefault(item, str(len(keys)))))
 
     small = {"data.pkl": pickling.dumps(value, substitute), "byteorder": b"little", "version": b"3\n"}
-    records: list[tuple[str, Source]] = [(name, Held(data)) for name, data in small.items()]
+    records: list[tuple[str, ByteSource]] = [(name, Held(data)) for name, data in small.items()]
     zipping.write(stream, records + [(f"data/{key}", storage.source) for storage, key in keys.items()])

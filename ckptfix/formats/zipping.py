@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import IO
 
 from ckptfix.core import bulk
-from ckptfix.core.tensor import LARGE, FileRange, Source
+from ckptfix.core.tensor import LARGE, ByteSource, FileRange
 from ckptfix.formats.archive import LOCAL_SIGNATURE
 
 _ALIGNMENT = 64  # For `torch.load(mmap=True)`.
@@ -13,7 +13,7 @@ _IN_EXTRA = 0xFFFFFFFF
 _COMMON = struct.pack("<5H", 45, 0x808, 0, 0, 0x21)  # Zip64; UTF-8, with the CRC after the data; stored; 1980-01-01.
 
 
-def write(stream: IO[bytes], records: Iterable[tuple[str, Source]]) -> None:
+def write(stream: IO[bytes], records: Iterable[tuple[str, ByteSource]]) -> None:
     """The same records always give the same bytes."""
     directory, count, position = bytearray(), 0, 0
     for record, source in records:
@@ -32,7 +32,7 @@ def write(stream: IO[bytes], records: Iterable[tuple[str, Source]]) -> None:
     stream.write(directory + struct.pack("<4s4xHHII2x", b"PK\x05\x06", *short))
 
 
-def _local_header(name: bytes, source: Source, position: int) -> bytes:
+def _local_header(name: bytes, source: ByteSource, position: int) -> bytes:
     extra = struct.pack("<HH16x", 1, 16) if source.size >= _IN_EXTRA else b""
     start = position + 30 + len(name) + len(extra) + 4
     padding = -start % _ALIGNMENT
@@ -42,7 +42,7 @@ def _local_header(name: bytes, source: Source, position: int) -> bytes:
     return LOCAL_SIGNATURE + _COMMON + struct.pack("<12xHH", len(name), len(extra)) + name + extra
 
 
-def _write_data(stream: IO[bytes], source: Source) -> int:
+def _write_data(stream: IO[bytes], source: ByteSource) -> int:
     """A record that is only copied keeps its CRC, which then vouches for the copy too."""
     if isinstance(source, FileRange) and source.crc:
         source.copy_to(stream, 0, source.size)

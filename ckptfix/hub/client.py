@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from ckptfix.core.errors import CkptfixError
 from ckptfix.core.wording import listed
 from ckptfix.hub import failures
-from ckptfix.hub.entries import Content, Entry, Tree
+from ckptfix.hub.entries import Content, RepoEntry, Tree
 from ckptfix.hub.failures import HubError
 
 T = TypeVar("T")
@@ -62,7 +62,7 @@ class Repo:
         for item in (item for item in found if item.path.startswith(prefix)):
             if hasattr(item, "blob_id"):
                 oid = item.lfs["sha256"] if item.lfs else item.blob_id
-                files[item.path.removeprefix(prefix)] = Entry(item.path, item.size, oid, bool(item.lfs))
+                files[item.path.removeprefix(prefix)] = RepoEntry(item.path, item.size, oid, bool(item.lfs))
             else:
                 folders.append(item.path.removeprefix(prefix))
         return Tree(files, tuple(folders))
@@ -116,7 +116,7 @@ class Repo:
             )
         return made.oid, made.pr_revision
 
-    def download(self, commit: str, entry: Entry, folder: Path, *, skips_cache: bool) -> Path:
+    def download(self, commit: str, entry: RepoEntry, folder: Path, *, skips_cache: bool) -> Path:
         options: dict[str, Any] = {"revision": commit, "local_dir": folder, "force_download": skips_cache}
         linking = inspect.signature(self._hub.hf_hub_download).parameters.get("local_dir_use_symlinks")
         if linking and tuple(map(int, self._hub.__version__.split(".")[:2])) < (0, 23):
@@ -124,14 +124,14 @@ class Repo:
         with self._asking():
             return Path(self._api.hf_hub_download(self.name, entry.path, **options))
 
-    def storage_url(self, commit: str, entry: Entry) -> str | None:
+    def storage_url(self, commit: str, entry: RepoEntry) -> str | None:
         """The signed address that a large file's requests are sent on to. They count against no rate limit there."""
         url = self._hub.hf_hub_url(self.name, entry.path, revision=commit)
         with self._asking(), self._stream("HEAD", url, self._hub.utils.build_hf_headers()) as (response, _):
             location = response.headers.get("Location", "")
         return location if "://" in location and not location.startswith(f"{self._api.endpoint}/") else None
 
-    def read(self, commit: str, entry: Entry, start: int, stop: int, storage_url: str | None = None) -> bytes:
+    def read(self, commit: str, entry: RepoEntry, start: int, stop: int, storage_url: str | None = None) -> bytes:
         if start >= stop:
             return b""
         url = storage_url or self._hub.hf_hub_url(self.name, entry.path, revision=commit)

@@ -11,7 +11,7 @@ from ckptfix.hub.failures import HubError
 
 
 @dataclass(frozen=True)
-class Entry:
+class RepoEntry:
     path: str  # From the top of the repo.
     size: int
     oid: str
@@ -22,7 +22,7 @@ class Entry:
 class Tree:
     """By their names below one folder."""
 
-    files: Mapping[str, Entry] = field(default_factory=dict)
+    files: Mapping[str, RepoEntry] = field(default_factory=dict)
     folders: tuple[str, ...] = ()
 
 
@@ -34,7 +34,7 @@ class Content:
         self.size = len(source) if isinstance(source, bytes) else source.stat().st_size
         self._digests: dict[tuple[str, bytes], str] = {}
 
-    def is_at(self, entry: Entry | None) -> bool:
+    def is_at(self, entry: RepoEntry | None) -> bool:
         if entry is None or entry.size != self.size:
             return False
         check_hash(entry)
@@ -52,6 +52,6 @@ class Content:
         return self._digests[algorithm, prefix]
 
 
-def check_hash(entry: Entry) -> None:
+def check_hash(entry: RepoEntry) -> None:
     if not re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", entry.oid):
         raise HubError(f"the Hub gives no hash to check {entry.path} by; if the repo is gated, ask for access first")

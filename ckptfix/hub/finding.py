@@ -8,7 +8,7 @@ from ckptfix.core.errors import CkptfixError
 from ckptfix.core.wording import listed
 from ckptfix.hub.address import Address, is_hidden, is_plain
 from ckptfix.hub.client import Repo
-from ckptfix.hub.entries import Entry, Tree
+from ckptfix.hub.entries import RepoEntry, Tree
 from ckptfix.saves import run_names
 from ckptfix.saves.accelerate_state import OPTIMIZER
 from ckptfix.saves.folder import TENSOR_SUFFIXES
@@ -19,7 +19,7 @@ from ckptfix.trainers import pipeline, recognition
 class Found:
     address: Address  # Of the checkpoint itself.
     commit: str
-    files: Mapping[str, Entry]  # Every name is safe to join to a local folder.
+    files: Mapping[str, RepoEntry]  # Every name is safe to join to a local folder.
     is_lone: bool = False
 
     @property

@@ -13,7 +13,7 @@ from ckptfix.core.wording import listed
 from ckptfix.hub import card
 from ckptfix.hub.address import Address, is_hidden, is_plain
 from ckptfix.hub.client import Head, Repo
-from ckptfix.hub.entries import Content, Entry, Tree
+from ckptfix.hub.entries import Content, RepoEntry, Tree
 from ckptfix.hub.failures import HubError
 from ckptfix.hub.finding import is_nested
 from ckptfix.hub.outgoing import SETTINGS
@@ -181,7 +181,7 @@ def _plan(repo: Repo, request: Request, commit: str | None) -> Plan:
     return Plan(writes, unchanged, deletions, name)
 
 
-def _look(repo: Repo, request: Request, commit: str) -> tuple[Mapping[str, Entry], dict[str, Entry]]:
+def _look(repo: Repo, request: Request, commit: str) -> tuple[Mapping[str, RepoEntry], dict[str, RepoEntry]]:
     """The files at the top of the repo, and those with the folder's own."""
     top = repo.tree(commit, "", recursive=False)
     is_top = request.is_lone and not request.folder.path

@@ -12,7 +12,7 @@ from typing import Any
 
 from ckptfix.core.file_errors import UnknownFormatError
 from ckptfix.hub.client import Repo
-from ckptfix.hub.entries import Entry
+from ckptfix.hub.entries import RepoEntry
 from ckptfix.hub.failures import HubError
 
 _PAGE = 512
@@ -23,7 +23,7 @@ _AT_ONCE = 16
 
 
 class RemoteFile:
-    def __init__(self, repo: Repo, commit: str, entry: Entry) -> None:
+    def __init__(self, repo: Repo, commit: str, entry: RepoEntry) -> None:
         self._repo, self._commit, self.entry = repo, commit, entry
         self.name = entry.path.rpartition("/")[2]
         self.fetched = 0  # Bytes.

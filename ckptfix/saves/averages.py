@@ -10,7 +10,7 @@ from ckptfix.formats.torchzip import TorchZip
 from ckptfix.saves import model_order, siblings
 from ckptfix.saves.accelerate_state import CUSTOM
 from ckptfix.saves.folder import Folder
-from ckptfix.saves.model_files import Model
+from ckptfix.saves.model_files import SavedModel
 
 LIST = "shadow_params"
 _STEP = "optimization_step"
@@ -25,7 +25,7 @@ _FRESH = {
 }
 
 
-def is_average(model: Model) -> bool:
+def is_average(model: SavedModel) -> bool:
     return bool(re.fullmatch(r".*_ema|ema_model", model.component))
 
 
@@ -50,7 +50,7 @@ def corrected(average: Average) -> State:
     return {**average.settings, "min_decay": 0.0} if average.misrecords_min_decay else average.settings
 
 
-def of_folder(model: Model) -> Average:
+def of_folder(model: SavedModel) -> Average:
     config = model.config or {}
     is_early = config.get("_diffusers_version") == "0.13.0.dev0"
     return Average(
@@ -63,11 +63,14 @@ def settings_beside(checkpoint: Checkpoint, average: Average) -> State:
     for sibling in siblings.of_same_run(checkpoint):
         config = Folder(sibling.path, {average.file: sibling.path / average.file}, False).use_json(average.file) or {}
         if checkpoint.step is not None and config.get(_STEP) == sibling.number:
-            return {**corrected(of_folder(Model(average.component, (), (), config=config))), _STEP: checkpoint.step}
+            return {
+                **corrected(of_folder(SavedModel(average.component, (), (), config=config))),
+                _STEP: checkpoint.step,
+            }
     return {}
 
 
-def of_list(folder: Folder, models: Sequence[Model], component: str) -> tuple[Average, Model] | None:
+def of_list(folder: Folder, models: Sequence[SavedModel], component: str) -> tuple[Average, SavedModel] | None:
     """diffusers 0.12 registered the EMA as a custom object: its settings, and a list in the model's order."""
     for file in folder.names(CUSTOM):
         value = content.value if isinstance(content := folder.peek(file).content, TorchZip) else None
@@ -78,7 +81,9 @@ def of_list(folder: Folder, models: Sequence[Model], component: str) -> tuple[Av
         names = owners or [Name(component, LIST, str(index)) for index in range(len(tensors))]
         weights = tuple(Weight(file, f"{LIST}.{i}", *pair) for i, pair in enumerate(zip(tensors, names, strict=True)))
         is_misrecorded = "collected_params" in value and _is_stuck(value)
-        return Average(component, file, settings_in(value), is_misrecorded, owners), Model(component, (file,), weights)
+        return Average(component, file, settings_in(value), is_misrecorded, owners), SavedModel(
+            component, (file,), weights
+        )
     return None
 
 
@@ -87,7 +92,7 @@ def _is_stuck(settings: State) -> bool:
     return bool(settings.get("decay")) and settings.get("min_decay") == settings.get("decay")
 
 
-def _owners(tensors: Sequence[Tensor], models: Sequence[Model], component: str) -> tuple[Name, ...]:
+def _owners(tensors: Sequence[Tensor], models: Sequence[SavedModel], component: str) -> tuple[Name, ...]:
     for model in models:
         for release in ({}, {"diffusers": "0"}):
             order = model_order.order([model], Libraries(release)) or ()

@@ -32,7 +32,7 @@ _OWN_PAIR = {"q_proj": "to_q", "k_proj": "to_k", "v_proj": "to_v", "out_proj": "
 
 
 @dataclass(frozen=True)
-class Model:
+class AdaptedModel:
     family: str
     is_certain: bool = True  # If not, another model with the same layer names may have another order.
 
@@ -62,21 +62,23 @@ def _among_surplus(names: Sequence[Name]) -> dict[Name, Name]:
     return {place(name): name for name in names}
 
 
-def recognise(names: Mapping[Name, Tensor], target: Target) -> Model:
+def recognise(names: Mapping[Name, Tensor], target: Target) -> AdaptedModel:
     """Many transformers share their layer names, so only a sure sign, or the user's word, makes one known."""
     modules = {name.module for name in names if not keys.is_text_encoder(name.component)}
     if any(name.component == "unet" for name in names):
         # SDXL has two text encoders, and no attention in its first block. Nor has DeepFloyd, which SD's script trains.
         is_sd = any(module.startswith("down_blocks.0.attentions") or "add_k_proj" in module for module in modules)
         has_second = any(name.component == "text_encoder_2" for name in names)
-        model = Model(stock.SD if is_sd and not has_second else stock.SDXL)
+        model = AdaptedModel(stock.SD if is_sd and not has_second else stock.SDXL)
     elif target.transformer and not target.layout:
-        model = Model(_BY_CLASS.get(target.transformer, OTHER))
+        model = AdaptedModel(_BY_CLASS.get(target.transformer, OTHER))
     elif (script := choice.named(target)) and script.family in _BY_CLASS.values():
-        model = Model(script.family) if _sign(modules) in (OTHER, script.family) else Model(_sign(modules))
+        model = (
+            AdaptedModel(script.family) if _sign(modules) in (OTHER, script.family) else AdaptedModel(_sign(modules))
+        )
     else:
-        model = Model(_sign(modules), is_certain=_has_sizes_of_flux(names))
-    return model if model.order(names) and target.layout != "lora" else Model(OTHER)
+        model = AdaptedModel(_sign(modules), is_certain=_has_sizes_of_flux(names))
+    return model if model.order(names) and target.layout != "lora" else AdaptedModel(OTHER)
 
 
 def _has_sizes_of_flux(tensors: Mapping[Name, Tensor]) -> bool:
@@ -108,7 +110,7 @@ def predates_peft(key: Key) -> bool:
 def with_names(
     saved: SavedOptimizer,
     lora: SavedLora,
-    model: Model,
+    model: AdaptedModel,
     libraries: Libraries,
     use_numbers: bool,
     knows_script: bool = False,

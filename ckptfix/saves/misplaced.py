@@ -17,7 +17,7 @@ _GATES = ("optimizer.bin", "trainer_state.json", "model_index.json", "pytorch_mo
 _DEEPEST = 12
 
 
-class Mishap(Enum):
+class Cause(Enum):
     RENAMED = "renamed"
     PACKED = "packed"
     UNPACKED = "unpacked"  # A file of `torch.save` is a zip, and something has extracted it.
@@ -26,10 +26,10 @@ class Mishap(Enum):
 
 # Each is taken out of a name. Google Drive numbers the large files of a folder that it zips.
 _MARKS = (
-    (Mishap.RENAMED, r"^Copy of |( ?\(\d+\)|( -)? [Cc]opy( \(?\d+\)?)?| \d)(?=\.\w+$)|\.\d$"),
-    (Mishap.RENAMED, r"(?:(?<=optimizer)|(?<=pytorch_model))-0\d\d(?=\.\w+$)"),
-    (Mishap.PACKED, rf"{ARCHIVE}$"),
-    (Mishap.UNFINISHED, r"\.(crdownload|part|partial|download|incomplete)$"),
+    (Cause.RENAMED, r"^Copy of |( ?\(\d+\)|( -)? [Cc]opy( \(?\d+\)?)?| \d)(?=\.\w+$)|\.\d$"),
+    (Cause.RENAMED, r"(?:(?<=optimizer)|(?<=pytorch_model))-0\d\d(?=\.\w+$)"),
+    (Cause.PACKED, rf"{ARCHIVE}$"),
+    (Cause.UNFINISHED, r"\.(crdownload|part|partial|download|incomplete)$"),
 )
 
 
@@ -37,21 +37,21 @@ _MARKS = (
 class Stray:
     name: str
     meant: str  # The name that a loader opens.
-    mishap: Mishap
+    cause: Cause
 
 
 def strays(names: Collection[str]) -> Iterator[Stray]:
     optimizer = "optimizer.pt" if "trainer_state.json" in names else "optimizer.bin"
     for name in sorted(names):
         if match := re.fullmatch(r"(optimizer(?:\.bin|\.pt)?)/(?:[^/]+/)?data\.pkl", name):
-            yield Stray(match[1], optimizer, Mishap.UNPACKED)
+            yield Stray(match[1], optimizer, Cause.UNPACKED)
         elif name == "optimizer.zip":
-            yield Stray(name, optimizer, Mishap.PACKED)
+            yield Stray(name, optimizer, Cause.PACKED)
         elif name.count("/") < 2 and not name.startswith((".", "__MACOSX", "checkpoint")):
             home, slash, own = name.rpartition("/")
-            for mishap, mark in _MARKS:
+            for cause, mark in _MARKS:
                 if (meant := re.sub(mark, "", own)) != own and _LOADED.fullmatch(meant):
-                    yield Stray(name, home + slash + meant, mishap)
+                    yield Stray(name, home + slash + meant, cause)
 
 
 def only_way_down(folder: Path) -> Iterator[Path]:

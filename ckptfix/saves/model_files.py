@@ -28,7 +28,7 @@ _PRETRAINED = (
 
 
 @dataclass(frozen=True)
-class Model:
+class SavedModel:
     component: str
     files: tuple[str, ...]  # Of its weights.
     weights: tuple[Weight, ...]  # Empty if any of those is damaged.
@@ -63,7 +63,7 @@ class Model:
             if tensor.dtype.can_be_trained and not (known.is_buffer(name) if known else name.part in _STATISTICS)
         }
 
-    def called(self, component: str) -> "Model":
+    def called(self, component: str) -> "SavedModel":
         weights = tuple(replace(w, name=w.name and w.name._replace(component=component)) for w in self.weights)
         return replace(self, component=component, weights=weights)
 
@@ -89,7 +89,7 @@ def _unknown_kind(others: Mapping[str, object]) -> UnknownFormatError:
     return UnknownFormatError(f"{held}. That is no damage, but ckptfix can't judge this kind of file")
 
 
-def by_accelerate(folder: Folder, *, prefers_bin: bool = False) -> list[Model]:
+def by_accelerate(folder: Folder, *, prefers_bin: bool = False) -> list[SavedModel]:
     """What `save_state` writes for models that no hook took: `model`, `model_1` and so on."""
     numbers = [int(match[1] or 0) for name in folder.files if (match := re.fullmatch(BY_ACCELERATE, name))]
     found = []
@@ -119,7 +119,7 @@ def are_all_it_loads(folder: Folder, target: Target) -> bool:
     return "register_save_state_pre_hook" in names or has_adapter or any(folder.peek(file).damage for file in files)
 
 
-def pretrained(folder: Folder, *, variants: bool = False) -> list[Model]:
+def pretrained(folder: Folder, *, variants: bool = False) -> list[SavedModel]:
     """Those in subfolders, the denoiser first. A config without weights is a model whose weights are missing."""
     inner = (name for name in folder.files if name.count("/") == 1 and not name.startswith((".", "checkpoint")))
     homes = sorted({name.partition("/")[0] for name in inner})
@@ -127,7 +127,7 @@ def pretrained(folder: Folder, *, variants: bool = False) -> list[Model]:
     return sorted(found, key=lambda model: model.component.startswith("text_encoder"))
 
 
-def in_folder(folder: Folder, component: str, home: str, *, variants: bool = False) -> Model | None:
+def in_folder(folder: Folder, component: str, home: str, *, variants: bool = False) -> SavedModel | None:
     files = [f"{home}{file}" for file in _PRETRAINED]
     if variants:
         names = (match for name in folder.files if (match := re.match(rf"{re.escape(home)}\w+\.(\w+)[.-]\w", name)))
@@ -148,17 +148,17 @@ def in_other_format(folder: Folder, home: str) -> list[str]:
     return [name for name in names if name != f"{home}training_args.bin"]
 
 
-def absent(folder: Folder, component: str, home: str) -> Model:
+def absent(folder: Folder, component: str, home: str) -> SavedModel:
     return _model(folder, component, (f"{home}{usual_file(component)}",))
 
 
-def with_config(folder: Folder, model: Model, file: str) -> Model:
+def with_config(folder: Folder, model: SavedModel, file: str) -> SavedModel:
     if file not in folder.files:
         return model
     return replace(model, config=folder.use_json(file, partial(model_configs.check, model.tensors)))
 
 
-def indexes(found: Sequence[Model]) -> dict[str, Index]:
+def indexes(found: Sequence[SavedModel]) -> dict[str, Index]:
     return {file: index for model in found for file, index in model.indexes.items()}
 
 
@@ -166,7 +166,7 @@ def usual_file(component: str) -> str:
     return "model.safetensors" if component.startswith("text_encoder") else "diffusion_pytorch_model.safetensors"
 
 
-def read(folder: Folder, component: str, choices: Sequence[str]) -> Model | None:
+def read(folder: Folder, component: str, choices: Sequence[str]) -> SavedModel | None:
     """From the first of these files that is there, whole or in shards."""
     for file in choices:
         index = f"{file}.index.json"
@@ -200,7 +200,7 @@ def _shards(index: str, saved: State, present: Sequence[str]) -> tuple[str, ...]
     return tuple(sorted(files))
 
 
-def _model(folder: Folder, component: str, files: tuple[str, ...]) -> Model:
+def _model(folder: Folder, component: str, files: tuple[str, ...]) -> SavedModel:
     held = {file: folder.use(file, _tensors_of_model) for file in files}
     for file in files:
         content = folder.used[file].content
@@ -208,10 +208,10 @@ def _model(folder: Folder, component: str, files: tuple[str, ...]) -> Model:
             reason = f"also holds {listed(others)}, which ckptfix carries along without checking"
             folder.used[file] = UncheckedFile(file, content, reason=reason)
     if not all(held.values()):
-        return Model(component, files, ())
+        return SavedModel(component, files, ())
     saved = [(file, key, tensor) for file, tensors in held.items() for key, tensor in (tensors or {}).items()]
     keys = [key for _, key, _ in saved]
     names = model_keys.names(component, keys)
     is_pickled = not any(isinstance(folder.peek(file).content, Safetensors) for file in files)
     weights = tuple(Weight(file, key, tensor, names[key]) for file, key, tensor in saved)
-    return Model(component, files, weights, is_pickled and keys != sorted(keys))
+    return SavedModel(component, files, weights, is_pickled and keys != sorted(keys))

@@ -12,10 +12,10 @@ from ckptfix.models.optimizers import moments, unordered
 from ckptfix.models.optimizers.decide import Candidate, Identity, identify
 from ckptfix.saves import script_flags
 from ckptfix.saves.accelerate_state import SavedOptimizer, numbered
-from ckptfix.saves.model_files import Model
+from ckptfix.saves.model_files import SavedModel
 
 
-def order(models: Sequence[Model], libraries: Libraries) -> tuple[Name, ...] | None:
+def order(models: Sequence[SavedModel], libraries: Libraries) -> tuple[Name, ...] | None:
     """None if any of them is not known."""
     eras = {
         model.component: known
@@ -26,11 +26,11 @@ def order(models: Sequence[Model], libraries: Libraries) -> tuple[Name, ...] | N
     return architectures.order(parameters(models), eras)
 
 
-def parameters(models: Sequence[Model]) -> dict[Name, Tensor]:
+def parameters(models: Sequence[SavedModel]) -> dict[Name, Tensor]:
     return {name: tensor for model in models for name, tensor in model.parameters.items()}
 
 
-def lora_tensors(models: Sequence[Model]) -> dict[Name, Tensor]:
+def lora_tensors(models: Sequence[SavedModel]) -> dict[Name, Tensor]:
     """Return the LoRA that PEFT has put inside these models. A model with several adapters gives nothing."""
     found = [
         (Name(name.component, match[1], match[2]), match[3], tensor)
@@ -40,14 +40,14 @@ def lora_tensors(models: Sequence[Model]) -> dict[Name, Tensor]:
     return {name: tensor for name, _, tensor in found} if len({adapter for _, adapter, _ in found}) == 1 else {}
 
 
-def is_in_old_order(model: Model) -> bool:
+def is_in_old_order(model: SavedModel) -> bool:
     today, oldest = order([model], Libraries({})), order([model], Libraries({"diffusers": "0"}))
     return model.keeps_order and tuple(model.parameters) == oldest != today
 
 
 def with_names(
     saved: SavedOptimizer,
-    models: Sequence[Model],
+    models: Sequence[SavedModel],
     others: Sequence[Tensor] | None = None,
     *,
     is_stock: bool,
@@ -73,7 +73,7 @@ def with_names(
 
 
 def _unordered(
-    saved: SavedOptimizer, models: Sequence[Model], others: Sequence[Tensor] | None, use_numbers: bool
+    saved: SavedOptimizer, models: Sequence[SavedModel], others: Sequence[Tensor] | None, use_numbers: bool
 ) -> Identity:
     if saved.kind is OptimizerKind.OTHER:
         return Identity(Certainty.UNCHECKED, "ckptfix doesn't know this kind of optimizer")
@@ -89,7 +89,7 @@ def _unordered(
     return unordered.check(saved.slots, tensors, reason, use_numbers=False)
 
 
-def _candidates(saved: SavedOptimizer, models: Sequence[Model]) -> Iterator[Candidate]:
+def _candidates(saved: SavedOptimizer, models: Sequence[SavedModel]) -> Iterator[Candidate]:
     tensors = parameters(models)
     by_key = {weight.key: weight.name for model in models for weight in model.weights if weight.name}
     yield Candidate(tuple(by_key[key] for key in saved.recorded_names if key in by_key), "the names that it records")
@@ -102,7 +102,7 @@ def _candidates(saved: SavedOptimizer, models: Sequence[Model]) -> Iterator[Cand
 
 
 def wanted_optimizers(
-    checkpoint: Checkpoint, models: Sequence[Model], choice: Choice, target: Target, *, counts_steps: bool
+    checkpoint: Checkpoint, models: Sequence[SavedModel], choice: Choice, target: Target, *, counts_steps: bool
 ) -> tuple[WantedOptimizer, ...]:
     """As many as there is a trace of, and at least one. Nothing is wanted for weights that can't be read."""
     if not all(model.weights for model in models):
@@ -134,7 +134,7 @@ def wanted_optimizers(
     return tuple(wanted)
 
 
-def assumptions(checkpoint: Checkpoint, models: Sequence[Model]) -> Iterator[str]:
+def assumptions(checkpoint: Checkpoint, models: Sequence[SavedModel]) -> Iterator[str]:
     is_fresh = not any(saved.state for saved in checkpoint.optimizers.values())
     if is_fresh and all(model.weights for model in models) and order(models, Libraries({})) is None:
         yield "Each floating-point tensor is a parameter that the optimizer trains; if not, loading will stop."

@@ -78,7 +78,7 @@ def read(folder: Folder, target: Target) -> Resume | None:
         trained=frozenset(trained),
         reception={weight: Reception.IGNORED for weight in weights if weight.key != leaks.stripped(weight.key)},
         is_strict=True,
-        vital=frozenset([file]),
+        required=frozenset([file]),
         adapters=_adapters(described, target),
         optimizers=(_wanted(checkpoint, trained, target),) if trained else (),
         precision=script_flags.precision(checkpoint, target),

@@ -39,7 +39,7 @@ def read(folder: Folder, target: Target) -> Resume:
         gate=file,
         weights={name: replace(place, file=file) for name, place in places.items()},
         trained=adapted or frozenset(places),
-        vital=frozenset([file]),
+        required=frozenset([file]),
     )
     return Resume(replace(checkpoint, form=Form.FILE, step=None), target, loader, folder.reads_values)
 

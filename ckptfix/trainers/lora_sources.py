@@ -13,7 +13,7 @@ from ckptfix.formats import jsonfile
 from ckptfix.formats.detect import Content, state_dict
 from ckptfix.formats.safetensors import Safetensors
 from ckptfix.models.lora import adapter, peft_keys, stems
-from ckptfix.models.lora.reading import Saved
+from ckptfix.models.lora.reading import SavedFile
 from ckptfix.models.lora.writing import COMPONENT_KEY, PEFT_CONFIG, PEFT_FILE
 from ckptfix.saves import lora_files, model_files
 from ckptfix.saves.accelerate_state import CUSTOM
@@ -69,7 +69,7 @@ def _in_components(folder: Folder) -> list[str]:
     return found
 
 
-def load(folder: Folder, names: Sequence[str]) -> list[Saved]:
+def load(folder: Folder, names: Sequence[str]) -> list[SavedFile]:
     if not names:
         if run_folder.is_run(folder.path):
             newest = listed(reversed(run_folder.read(folder.path).checkpoints), conjunction="or")
@@ -83,7 +83,7 @@ def load(folder: Folder, names: Sequence[str]) -> list[Saved]:
     return [_load(folder, name) for name in names]
 
 
-def saved(name: str, content: Content, config: State | None = None, home: str = "") -> Saved:
+def saved(name: str, content: Content, config: State | None = None, home: str = "") -> SavedFile:
     """`config` is PEFT's, from beside the file, and `home` is the name of the folder that they are in."""
     metadata = (content.metadata if isinstance(content, Safetensors) else None) or {}
     match = re.fullmatch(_COMPONENT, metadata.get(COMPONENT_KEY, home))
@@ -91,7 +91,7 @@ def saved(name: str, content: Content, config: State | None = None, home: str = 
         (adapter.header_settings(metadata), f"the header of {name}") if config is None else (config, PEFT_CONFIG)
     )
     tensors = model_files.tensors_of(content)
-    return Saved(name, tensors, settings, origin, match[1] if match else _by_width(tensors), metadata)
+    return SavedFile(name, tensors, settings, origin, match[1] if match else _by_width(tensors), metadata)
 
 
 def _by_width(tensors: Mapping[str, Tensor]) -> str | None:
@@ -101,7 +101,7 @@ def _by_width(tensors: Mapping[str, Tensor]) -> str | None:
     return "text_encoder_2" if is_clip and {tensor.shape[1:] for tensor in downs} == {(_CLIP_G_WIDTH,)} else None
 
 
-def _load(folder: Folder, name: str) -> Saved:
+def _load(folder: Folder, name: str) -> SavedFile:
     path = folder.files[name]
     tensors = state_dict(folder.peek(name).content) or {}
     # A folder may keep another copy beside PEFT's own, which PEFT's prefix gives away.

@@ -10,7 +10,7 @@ from ckptfix.models.lora import adapter, keys, leaks
 from ckptfix.saves import accelerate_state as state
 from ckptfix.saves import lora_files, model_files
 from ckptfix.saves.folder import Folder
-from ckptfix.saves.model_files import Model
+from ckptfix.saves.model_files import SavedModel
 from ckptfix.targets import choice
 from ckptfix.targets import diffusers_scripts as stock
 from ckptfix.trainers.interface import Trainer
@@ -76,14 +76,14 @@ def read(folder: Folder, target: Target) -> Resume | None:
         gate=gate,
         weights={weight.name: place(weight, weight.name) for weight in weights if weight.name},
         trained=frozenset(attached or (checkpoint.tensors if len(found) == 1 else ())),
-        vital=frozenset(folder.used) - checkpoint.indexes.keys(),
+        required=frozenset(folder.used) - checkpoint.indexes.keys(),
         assumptions=(_ASSUMPTION,) if lora_files.WEIGHTS in folder.files or attached else (),
         unchecked=tuple(unchecked),
     )
     return Resume(checkpoint, target, loader, folder.reads_values)
 
 
-def _other_models(folder: Folder, index: dict[str, object], found: list[Model]) -> list[str]:
+def _other_models(folder: Folder, index: dict[str, object], found: list[SavedModel]) -> list[str]:
     """Return the models that the index lists, and that have no config beside weights that were found."""
     classes = {home: entry[-1] for home, entry in index.items() if isinstance(entry, list) and entry}
     listed_models = {
@@ -94,18 +94,18 @@ def _other_models(folder: Folder, index: dict[str, object], found: list[Model]) 
     return sorted(home for home in listed_models - complete if home.isidentifier())
 
 
-def _flat_model(folder: Folder, component: str, index: dict[str, Any]) -> Model | None:
+def _flat_model(folder: Folder, component: str, index: dict[str, Any]) -> SavedModel | None:
     """Early pipelines keep their one model at the top, where diffusers looks if a component has no subfolder."""
     model = model_files.in_folder(folder, component, "", variants=True)
     return model if model and model.class_name in (None, index[component][-1]) else None
 
 
-def _names_a_model(model: Model) -> bool:
+def _names_a_model(model: SavedModel) -> bool:
     """Return whether its config is damaged, or one that diffusers or transformers wrote."""
     return model.config is None or model.class_name is not None or "model_type" in model.config
 
 
-def _named(model: Model, weight: Weight) -> Weight:
+def _named(model: SavedModel, weight: Weight) -> Weight:
     key = keys.parse(f"{model.component}.{weight.key}")
     # transformers saves only the adapter of a model that has one, and loads it again.
     is_attached = key and key.name.component == model.component and "adapter_model" not in weight.file

@@ -15,7 +15,7 @@ from ckptfix.models.lora import adapter, leaks
 from ckptfix.saves import accelerate_state as state
 from ckptfix.saves import averages, lora_adapters, lora_files, model_files, model_order, script_flags, siblings
 from ckptfix.saves.folder import Folder
-from ckptfix.saves.model_files import Model
+from ckptfix.saves.model_files import SavedModel
 from ckptfix.targets import choice
 from ckptfix.targets import diffusers_scripts as stock
 from ckptfix.targets.choice import Clues
@@ -82,11 +82,11 @@ def read(folder: Folder, target: Target) -> Resume | None:
     return Resume(checkpoint, target, loader, folder.reads_values)
 
 
-def saved_models(folder: Folder, target: Target) -> list[Model]:
+def saved_models(folder: Folder, target: Target) -> list[SavedModel]:
     return model_files.by_accelerate(folder, prefers_bin=_needs_bin(target))
 
 
-def strict_loader(checkpoint: Checkpoint, found: Sequence[Model], chosen: Choice, target: Target) -> Loader:
+def strict_loader(checkpoint: Checkpoint, found: Sequence[SavedModel], chosen: Choice, target: Target) -> Loader:
     """accelerate loads each model from one file, which must have exactly the model's keys."""
     weights: dict[Name, WantedWeight] = {}
     redundant, wanted_buffers = set(), []
@@ -118,7 +118,7 @@ def strict_loader(checkpoint: Checkpoint, found: Sequence[Model], chosen: Choice
             if weight.name and (place := weights.get(weight.name)) and weight.key != place.key
         },
         is_strict=True,
-        vital=frozenset(file for model in found for file in model.files),
+        required=frozenset(file for model in found for file in model.files),
         redundant=frozenset(redundant),
         derived=tuple(wanted_buffers),
         precision=script_flags.precision(checkpoint, target),
@@ -134,13 +134,13 @@ def _needs_bin(target: Target) -> bool:
     return target.layout == _BIN or not target.libraries.at_least("accelerate", 0, 25)
 
 
-def _maybe_trained(found: Sequence[Model]) -> frozenset[Name]:
+def _maybe_trained(found: Sequence[SavedModel]) -> frozenset[Name]:
     """Beside a LoRA, the rest is frozen."""
     every = model_order.parameters(found)
     return frozenset([name for name in every if "lora" in name.module] or every)
 
 
-def _average(checkpoint: Checkpoint, found: Sequence[Model], libraries: Libraries) -> WantedAverage | None:
+def _average(checkpoint: Checkpoint, found: Sequence[SavedModel], libraries: Libraries) -> WantedAverage | None:
     saved = checkpoint.average
     if saved is None:
         return None

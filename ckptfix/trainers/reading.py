@@ -13,7 +13,7 @@ from ckptfix.core.wording import listed
 from ckptfix.saves import tracker_logs
 from ckptfix.saves.folder import Folder
 from ckptfix.trainers import lone_file, registry
-from ckptfix.trainers.evidence import briefing, knowledge, live_loader, recorded
+from ckptfix.trainers.evidence import inferred_target, knowledge, live_loader, recorded
 from ckptfix.trainers.interface import Trainer
 
 # What is left of these engines' files once their own layouts have passed: no other layout may have the folder.
@@ -30,7 +30,7 @@ def read(path: Path, files: Mapping[str, Path], target: Target, *, reads_values:
     folder = Folder(path, files, reads_values, is_lone)
     if is_lone:
         return lone_file.read(folder, target)
-    briefed = briefing.with_script(target, path)
+    briefed = inferred_target.with_script(target, path)
     resume, command_source = _recognised(folder, briefed), Source.USER
     if start := tracker_logs.start_that_wrote(resume.checkpoint):
         resume = _with_logs(folder, briefed, start)
@@ -42,18 +42,18 @@ def read(path: Path, files: Mapping[str, Path], target: Target, *, reads_values:
 
 def _with_logs(folder: Folder, target: Target, start: tracker_logs.Start) -> Resume:
     """Read the folder again. If the user named no script, the logs may name a stock one and its flags."""
-    target = briefing.with_start(target, start)
+    target = inferred_target.with_start(target, start)
     resume = _recognised(folder, target)
-    for logged_target in () if target.command or target.layout else briefing.logged_targets(target, start):
+    for logged_target in () if target.command or target.layout else inferred_target.logged_targets(target, start):
         with suppress(CkptfixError):
             logged = _recognised(folder, logged_target)
-            if briefing.bears_out(logged, resume):
+            if inferred_target.bears_out(logged, resume):
                 assumption = f"It is resumed by {logged.loader.script.file}, with the arguments in {start.label}."
                 resume = replace(
                     logged, loader=replace(logged.loader, assumptions=(assumption, *logged.loader.assumptions))
                 )
                 break
-    base = briefing.logged_base(start)
+    base = inferred_target.logged_base(start)
     return replace(
         resume,
         checkpoint=replace(

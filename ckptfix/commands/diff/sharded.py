@@ -12,7 +12,7 @@ from ckptfix.core.tensor import Tensor
 from ckptfix.formats import values
 from ckptfix.models.lora import reading
 from ckptfix.models.lora.layers import Lora
-from ckptfix.models.lora.reading import Saved
+from ckptfix.models.lora.reading import SavedFile
 from ckptfix.models.lora.writing import PEFT_CONFIG
 from ckptfix.saves import model_files, peft_files
 from ckptfix.saves.folder import Folder
@@ -43,11 +43,13 @@ def _renamed(optimizer: Optimizer, names: Mapping[Name, Name]) -> Optimizer:
     return replace(optimizer, groups=groups, state={names.get(n, n): own for n, own in optimizer.state.items()})
 
 
-def lora(folder: Folder, plain: Checkpoint, alpha: float | None) -> tuple[Lora | None, list[Saved]]:
+def lora(folder: Folder, plain: Checkpoint, alpha: float | None) -> tuple[Lora | None, list[SavedFile]]:
     if not plain.weights or any(weight.name != peft_files.name_of(weight.key) for weight in plain.weights):
         return None, []
     config = folder.again().use_json(PEFT_CONFIG) or {}
-    files = [Saved(unsharded.ADAPTER, {w.key: w.tensor for w in plain.weights}, config, PEFT_CONFIG if config else "")]
+    files = [
+        SavedFile(unsharded.ADAPTER, {w.key: w.tensor for w in plain.weights}, config, PEFT_CONFIG if config else "")
+    ]
     with suppress(CkptfixError):
         if (read := reading.read(files, alpha)).layers:
             return read, files

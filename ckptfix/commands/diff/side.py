@@ -18,7 +18,7 @@ from ckptfix.models import model_keys
 from ckptfix.models.lora import leaks, peft_keys, reading, stems
 from ckptfix.models.lora.adapter import METADATA_KEY
 from ckptfix.models.lora.layers import Lora
-from ckptfix.models.lora.reading import Saved
+from ckptfix.models.lora.reading import SavedFile
 from ckptfix.models.lora.writing import PEFT_CONFIG
 from ckptfix.saves import lora_files, peft_files
 from ckptfix.saves.accelerate_state import STATE_FILES
@@ -127,9 +127,9 @@ def _beside(config: str, files: set[str]) -> bool:
     return any(name.startswith(config.replace(PEFT_CONFIG, "adapter_model.")) for name in files)
 
 
-def _lora(folder: Folder, checkpoint: Checkpoint | None, alpha: float | None) -> tuple[Lora | None, list[Saved]]:
+def _lora(folder: Folder, checkpoint: Checkpoint | None, alpha: float | None) -> tuple[Lora | None, list[SavedFile]]:
     """A LoRA that can't be taken apart into layers is compared key by key, as any other weights are."""
-    files: list[Saved] = []
+    files: list[SavedFile] = []
     with suppress(CkptfixError):
         if checkpoint:
             names = sorted({weight.file for weight in checkpoint.weights if stems.is_lora(weight.key)})

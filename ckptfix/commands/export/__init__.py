@@ -17,16 +17,16 @@ from ckptfix.core.wording import count, listed
 from ckptfix.formats import safetensors, values
 from ckptfix.models.lora import families, kohya, reading, stems, writing
 from ckptfix.models.lora.adapter import METADATA_KEY
-from ckptfix.models.lora.families import Model
+from ckptfix.models.lora.families import BaseModel
 from ckptfix.models.lora.layers import TOLERANCE, Family, Lora, RefusalError, distance
-from ckptfix.models.lora.reading import Saved
+from ckptfix.models.lora.reading import SavedFile
 from ckptfix.models.lora.writing import PEFT_CONFIG, PEFT_FILE, Written
 from ckptfix.saves.folder import Folder
 from ckptfix.store import copy
 from ckptfix.store.changes import Changes, NewFile
 from ckptfix.trainers import lora_sources
 
-TOOLS: Mapping[str, Callable[[Lora, Model, str], Written]] = {
+TOOLS: Mapping[str, Callable[[Lora, BaseModel, str], Written]] = {
     "kohya": kohya.for_kohya,
     "comfyui": kohya.for_comfyui,
     "diffusers": writing.for_diffusers,
@@ -116,7 +116,7 @@ def _check(lora: Lora, base: str | None) -> None:
             raise RefusalError("base-differs", message, "give the --base that it was trained on")
 
 
-def _with_header(written: Written, old: Mapping[str, str], model: Model) -> Written:
+def _with_header(written: Written, old: Mapping[str, str], model: BaseModel) -> Written:
     header = {key: text for key, text in old.items() if not _STALE.fullmatch(key)} | {"format": "pt"}
     if model.family and not model.is_guess:
         header[families.MODEL_KEY] = model.family.value
@@ -124,7 +124,7 @@ def _with_header(written: Written, old: Mapping[str, str], model: Model) -> Writ
     return replace(written, weights=weights)
 
 
-def _planned(result: Export, written: Written, model: Model, lossy: bool, alpha: float | None) -> Export:
+def _planned(result: Export, written: Written, model: BaseModel, lossy: bool, alpha: float | None) -> Export:
     lora = result.lora
     lost = dict(lora.strays)
     for site, reason in written.left_out.items():
@@ -185,7 +185,7 @@ def _json_file(config: State) -> NewFile:
     return NewFile(write, len(data), like="")
 
 
-def _prove(lora: Lora, written: Written, files: Sequence[Saved]) -> float:
+def _prove(lora: Lora, written: Written, files: Sequence[SavedFile]) -> float:
     result = reading.read(files, layers_per_block=written.layers_per_block)
     wanted = {site: layer for site, layer in lora.layers.items() if site not in written.left_out}
     gaps = {site: distance(wanted.get(site), result.layers.get(site)) for site in {**wanted, **result.layers}}

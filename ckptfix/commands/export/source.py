@@ -13,9 +13,9 @@ from ckptfix.core.findings import Finding, Severity
 from ckptfix.core.target import Base
 from ckptfix.core.wording import listed
 from ckptfix.models.lora import families
-from ckptfix.models.lora.families import Model
+from ckptfix.models.lora.families import BaseModel
 from ckptfix.models.lora.layers import Family, Lora, RefusalError
-from ckptfix.models.lora.reading import Saved
+from ckptfix.models.lora.reading import SavedFile
 from ckptfix.saves.accelerate_state import OPTIMIZER
 from ckptfix.store import copy, disk, rollback
 from ckptfix.targets import base_model
@@ -26,8 +26,8 @@ _EMBEDDINGS = r"(.*_emb|learned_embeds.*)\.(safetensors|bin)"
 
 
 @dataclass(frozen=True)
-class Source:
-    files: tuple[Saved, ...]
+class ExportSource:
+    files: tuple[SavedFile, ...]
     paths: Mapping[str, Path]
     stamps: Mapping[str, tuple[int, int]]
     title: str  # What to call a file whose name is free.
@@ -62,7 +62,7 @@ def _is_checkpoint(folder: Path) -> bool:
 
 
 @contextmanager
-def opened(path: Path, output: Path) -> Iterator[Source]:
+def opened(path: Path, output: Path) -> Iterator[ExportSource]:
     with settled(path):
         home = path.parent if path.is_file() and _is_checkpoint(path.parent) else path
         if home.is_dir() and output.resolve().is_relative_to(home.resolve()):
@@ -77,12 +77,12 @@ def opened(path: Path, output: Path) -> Iterator[Source]:
         title = (
             (path if path.is_dir() else first.parent).resolve().name if _GENERIC.fullmatch(first.stem) else first.stem
         )
-        yield Source(files, paths, stamps, title or "lora", tuple(folder.names(_EMBEDDINGS)))
+        yield ExportSource(files, paths, stamps, title or "lora", tuple(folder.names(_EMBEDDINGS)))
 
 
-def stated_model(family: Family | None, base: str | None) -> Model:
+def stated_model(family: Family | None, base: str | None) -> BaseModel:
     if base is None:
-        return Model(family)
+        return BaseModel(family)
     if not (Path(base).exists() or base_model.is_hub_id(base)):
         raise CkptfixError(f"--base {base} is neither a folder nor a Hub id")
     trouble = CkptfixError(f"--base {base} has no unet/config.json or transformer/config.json")
@@ -103,7 +103,7 @@ def base_shapes(base: str | None) -> Mapping[Name, tuple[int, ...]]:
     return base_model.read_shapes(base, None) if base else {}
 
 
-def model_of(lora: Lora, source: Source, stated: Model) -> Model:
+def model_of(lora: Lora, source: ExportSource, stated: BaseModel) -> BaseModel:
     if stated.family and stated.family not in families.possible(lora):
         message = f"it has layers for the {listed(lora.components)}, so it is not for {stated.family}"
         raise RefusalError("base-differs", message, "correct --model or --base")
@@ -116,13 +116,13 @@ def model_of(lora: Lora, source: Source, stated: Model) -> Model:
     return families.recognise(lora, source.metadata)
 
 
-def notes(source: Source) -> Iterator[Finding]:
+def notes(source: ExportSource) -> Iterator[Finding]:
     if source.embeddings:
         message = f"the token embeddings in {listed(source.embeddings)} are not exported; load them beside the LoRA"
         yield Finding("embeddings-left-out", Severity.WARNING, message)
 
 
-def assumptions(lora: Lora, source: Source) -> Iterator[str]:
+def assumptions(lora: Lora, source: ExportSource) -> Iterator[str]:
     is_bare = not any(
         file.component or any("text_encoder" in key or "lora_te" in key for key in file.tensors)
         for file in source.files

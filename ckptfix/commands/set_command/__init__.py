@@ -22,7 +22,7 @@ from ckptfix.rules.optimizer import moments_not_finite, optimizer_missing
 from ckptfix.rules.state import scheduler_groups, scheduler_missing
 from ckptfix.saves import run_names
 from ckptfix.saves.folder import step_in_name
-from ckptfix.store import heirs, record
+from ckptfix.store import derived_files, record
 from ckptfix.trainers import run_folder
 
 # With one of these, the files that hold the settings can't be trusted, or a repair would replace them.
@@ -64,7 +64,7 @@ def set_run(
     output, notes = _destination(place, target, settings.step, output)
     recorded = None if place.is_lone else record.read(place.folder)
     files = place.files()
-    described = {name for name in files if recorded and heirs.descends(place.folder, recorded, name, files)}
+    described = {name for name in files if recorded and derived_files.is_derived(place.folder, recorded, name, files)}
 
     def select(resume: Resume, findings: tuple[Finding, ...]) -> Selection:
         is_checkpoint = resume.checkpoint.form is Form.CHECKPOINT
@@ -92,7 +92,9 @@ def set_run(
         checkpoint = result.before.resume.checkpoint
         schedulers = checkpoint.schedulers if settings.processes in (None, recorded.processes) else {}
         with suppress(OSError):  # The checkpoint is whole without it.
-            heirs.bequeath(recorded, place.folder, result.result, described & {*checkpoint.optimizers, *schedulers})
+            derived_files.add_to_record(
+                recorded, place.folder, result.result, described & {*checkpoint.optimizers, *schedulers}
+            )
         result = replace(result, after=inspect_place(Place(result.result), target))
     return Setting(result, tuple(rows), output)
 

@@ -39,15 +39,15 @@ def prepare_resume(run_dir: str | os.PathLike[str], *, lossy: bool = False) -> P
     if folder is None:
         return None
     try:
-        with preparation.settled(folder, running.target(), lossy=lossy) as settled:
+        with preparation.made_ready(folder, running.target(), lossy=lossy) as settled:
             for line in reports.of_repair(folder, settled):
                 messages.say(line, on_any_rank=True)
-            latest.INTENT.picked = settled.folder.resolve()
+            latest.CHOICE.picked = settled.folder.resolve()
             return settled.folder
     except (CkptfixError, OSError) as error:
         is_damaged = isinstance(error, preparation.DamagedCheckpointError)
         if isinstance(error, ResumeError) and (lossy or not is_damaged) and _has_guard():
-            latest.INTENT.picked = folder.resolve()
+            latest.CHOICE.picked = folder.resolve()
             return folder  # The load is judged with the live optimizer and scheduler, which may settle it.
         stop = messages.stopping(error)
         deletions.keep(stop, folder, is_refused=True, damaged=[folder] if is_damaged else [])

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 from ckptfix.core.target import Resume
 from ckptfix.live.guard import preparation
-from ckptfix.live.guard.preparation import Settled
+from ckptfix.live.guard.preparation import ReadyCheckpoint
 from ckptfix.live.process import naming, tensors
 from ckptfix.live.process.compare import Process
 from ckptfix.saves.model_files import BY_ACCELERATE
 
 
-def left_out(settled: Settled, process: Process) -> Settled:
+def left_out(settled: ReadyCheckpoint, process: Process) -> ReadyCheckpoint:
     """Read the folder again without the other weights, if the load has left the process equal to accelerate's files."""
     resume = settled.resume
     if resume is None or not (resume.target.setup and resume.target.setup.has_load_hook):

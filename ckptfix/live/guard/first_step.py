@@ -16,21 +16,21 @@ from ckptfix.core.wording import count
 from ckptfix.live.guard import (
     binding,
     comparing,
-    mending,
     messages,
     preparation,
     ranks,
+    reloading,
     reports,
     stops,
-    suspicions,
     torch_hooks,
+    warning_signs,
 )
 from ckptfix.live.guard.binding import Snapshot
-from ckptfix.live.guard.latest import INTENT
+from ckptfix.live.guard.latest import CHOICE
 from ckptfix.live.guard.loading import Loaded
-from ckptfix.live.guard.preparation import Settled
+from ckptfix.live.guard.preparation import ReadyCheckpoint
 from ckptfix.live.process import describing, naming, tensors
-from ckptfix.live.process.compare import GLANCE, Process
+from ckptfix.live.process.compare import SAMPLE_SIZE, Process
 from ckptfix.trainers import run_folder
 
 
@@ -80,7 +80,7 @@ class FirstStep:
         with self._stop.catching(self._asked_for()), stops.attempting("the first step"):
             self._before_step(optimizer)
         load, self._load, self.has_stepped = self._load, None, True
-        INTENT.asked = INTENT.picked = None  # A notebook's next run may well start afresh.
+        CHOICE.asked = CHOICE.picked = None  # A notebook's next run may well start afresh.
         self.disarm()
         if load and load.copy:
             preparation.discard_copy(load.copy)
@@ -99,7 +99,7 @@ class FirstStep:
         return bool(self.widen(self._accelerator._optimizers) or rebound)
 
     def loaded(self, load: Loaded) -> None:
-        self._load, self._as_loaded, INTENT.was_loaded = load, "", True
+        self._load, self._as_loaded, CHOICE.was_loaded = load, "", True
         process = self._process()
         self._models = [weakref.ref(model) for model in process.models]
         self.arm()
@@ -117,15 +117,15 @@ class FirstStep:
         process, held = self._process(), describing.parameters([optimizer])
         has_gradients = any(parameter.grad is not None for parameter in held)
         if not self.has_stepped:
-            suspicions.of_gradients(process, held)
+            warning_signs.of_gradients(process, held)
         if not self._has_run and has_gradients:  # The script calls its models' parts itself, or has compiled them.
             self._compare(process, may_mend=False)
         elif not self._has_run:  # The step's closure has yet to call them.
             self._before_forward()
         if self._load and not self.has_stepped:
-            suspicions.of_unloaded_weights(process, self._load)
+            warning_signs.of_unloaded_weights(process, self._load)
         if self._resume:
-            suspicions.of_optimizer(optimizer, process, self._resume)
+            warning_signs.of_optimizer(optimizer, process, self._resume)
 
     def _compare(self, process: Process, *, may_mend: bool) -> None:
         if self.has_stepped:
@@ -137,7 +137,7 @@ class FirstStep:
                 ranks.require_agreement(folder, process.optimizers, binding.wrappers(process.models))
         if self._as_loaded is None:
             self._as_loaded = ""
-            if not INTENT.was_loaded:  # If another Accelerator has loaded, the command's checkpoint is that one's.
+            if not CHOICE.was_loaded:  # If another Accelerator has loaded, the command's checkpoint is that one's.
                 self._compare_unloaded(process)
         elif self._load and self._resume and self._as_loaded != _glance(process):
             self._compare_again(process, self._resume, self._load.initial, may_mend=may_mend)
@@ -148,8 +148,8 @@ class FirstStep:
         process.schedulers, process.scaler = [], None  # A script may well move those on.
         process.average = naming.average() if resume.checkpoint.average else None
         if may_mend:
-            mending.weights(process, resume, trusts_script=True)
-        adjusted = mending.adjusted(replace(process, initial=initial), resume)
+            reloading.weights(process, resume, trusts_script=True)
+        adjusted = reloading.adjusted(replace(process, initial=initial), resume)
         resume = comparing.without_settings(resume)  # It may also set its own rate.
         comparing.require_equal(process, resume, excused="weights-not-restored" if adjusted else None)
         if adjusted:
@@ -168,19 +168,19 @@ class FirstStep:
                 return messages.say(message)
             process.average = naming.average() if resume.checkpoint.average else None
             differences = comparing.require_equal(process, resume)
-        for line in reports.of_load(Settled(folder, inspection), resume, differences, []):
+        for line in reports.of_load(ReadyCheckpoint(folder, inspection), resume, differences, []):
             messages.say(line)
         return None
 
     def _asked_for(self) -> Path | None:
         """Return the checkpoint that the command names, or that `latest` came to."""
-        asked, run = INTENT.asked, INTENT.run
+        asked, run = CHOICE.asked, CHOICE.run
         named = [Path(asked), *([run / Path(asked).name] if run else [])] if asked and asked != "latest" else []
-        return INTENT.picked or next((path for path in named if os.path.isdir(path)), None)  # noqa: PTH112
+        return CHOICE.picked or next((path for path in named if os.path.isdir(path)), None)  # noqa: PTH112
 
 
 def _tell_of_fresh_start(process: Process) -> None:
-    asked, run = INTENT.asked, INTENT.run
+    asked, run = CHOICE.asked, CHOICE.run
     older = run_folder.read(run).checkpoints if run and run.is_dir() else ()
     if not older or any(optimizer.state for optimizer in process.optimizers):
         return
@@ -197,4 +197,4 @@ def _glance(process: Process) -> str:
     optimizers = [optimizer for optimizer in process.optimizers if "train_mode" not in optimizer.param_groups[0]]
     states = (state for optimizer in optimizers for state in optimizer.state.values() if isinstance(state, dict))
     values = [*describing.parameters(optimizers), *(value for state in states for value in state.values())]
-    return tensors.digest(filter(describing.is_plain, values), GLANCE)
+    return tensors.digest(filter(describing.is_plain, values), SAMPLE_SIZE)

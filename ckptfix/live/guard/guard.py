@@ -14,7 +14,7 @@ from ckptfix.core.errors import CkptfixError
 from ckptfix.live.guard import deletions, fallback, latest, messages, preparation, reports, saving, stops
 from ckptfix.live.guard.first_step import FirstStep
 from ckptfix.live.guard.health import Health
-from ckptfix.live.guard.latest import INTENT
+from ckptfix.live.guard.latest import CHOICE
 from ckptfix.live.guard.loading import Load, Loaded, attempt
 from ckptfix.live.guard.own_saves import OwnSaves
 from ckptfix.live.process import describing
@@ -136,7 +136,7 @@ class Guard:
             return delete()
         self._require_health(folder)
         others = [path.resolve() for path in run_folder.read(folder.parent).checkpoints if path.name != folder.name]
-        if others and all(path in INTENT.skipped for path in others) and folder.resolve() not in INTENT.skipped:
+        if others and all(path in CHOICE.skipped for path in others) and folder.resolve() not in CHOICE.skipped:
             return self._deferred.append(lambda: delete() if folder.exists() else None)
         return delete()
 
@@ -177,7 +177,7 @@ class Guard:
             with fallback.naming_another(folder, target, lossy=self.lossy):
                 if process.optimizers:
                     _refuse_unfinished(folder)
-                settled = lock.enter_context(preparation.settled(folder, target, lossy=self.lossy, job=job))
+                settled = lock.enter_context(preparation.made_ready(folder, target, lossy=self.lossy, job=job))
             for line in reports.of_repair(folder, settled):
                 messages.say(line, on_any_rank=True)
             return Load(accelerator, process, folder, settled)
@@ -200,7 +200,7 @@ class Guard:
 
 def _refuse_unfinished(folder: Path) -> None:
     """Unless the user named it, who then gets a warm start."""
-    is_wanted = latest.is_typed(folder) or folder.resolve() == INTENT.picked
+    is_wanted = latest.is_typed(folder) or folder.resolve() == CHOICE.picked
     if not is_wanted and recognition.is_unfinished(folder, fallback.before(folder)):
         message = f"the save of {folder} never finished; `ckptfix repair` can make a warm start of it."
         raise preparation.DamagedCheckpointError(message)
@@ -208,7 +208,7 @@ def _refuse_unfinished(folder: Path) -> None:
 
 def _vacate(folder: Path) -> None:
     """accelerate refuses to save under one of its own names twice."""
-    was_passed_over = folder.resolve() in INTENT.skipped or deletions.take_refused(folder)
+    was_passed_over = folder.resolve() in CHOICE.skipped or deletions.take_refused(folder)
     if was_passed_over and folder.is_dir() and not activity.is_being_written(folder):
-        INTENT.skipped.pop(folder.resolve(), None)
+        CHOICE.skipped.pop(folder.resolve(), None)
         saving.set_aside(folder)

@@ -16,7 +16,7 @@ OUTPUT_FLAGS = ("output_dir", "out_dir", "save_dir", "checkpoint_dir")
 
 
 @dataclass
-class Intent:
+class ResumeChoice:
     """What this process was told to resume from, and what the hook made of that."""
 
     run: Path | None = None
@@ -27,7 +27,7 @@ class Intent:
     chosen: dict[Path, str] = field(default_factory=dict)  # By run, the value that stands for `latest`.
 
 
-INTENT = Intent()
+CHOICE = ResumeChoice()
 
 
 def is_typed(folder: Path) -> bool:
@@ -47,8 +47,8 @@ def pick(run: Path, *, lossy: bool) -> Path | None:
         raise stop from None
     for line in found.told() if found.path else [f"{run} has no checkpoint yet, so training starts at step 0"]:
         messages.say(line)
-    INTENT.picked = found.path and found.path.resolve()
-    INTENT.skipped |= {skip.path.resolve(): skip.is_whole for skip in found.skipped}
+    CHOICE.picked = found.path and found.path.resolve()
+    CHOICE.skipped |= {skip.path.resolve(): skip.is_whole for skip in found.skipped}
     return found.path
 
 
@@ -93,14 +93,14 @@ def _change_command_line(lossy: bool) -> None:
 def _changes(values: Mapping[str, Any], lossy: bool) -> dict[str, str]:
     flag = next((flag for flag in RESUME_FLAGS if values.get(flag) and isinstance(values[flag], str | Path)), None)
     output = next((values[flag] for flag in OUTPUT_FLAGS if isinstance(values.get(flag), str | Path)), None)
-    run = INTENT.run = Path(output).absolute() if output else INTENT.run
+    run = CHOICE.run = Path(output).absolute() if output else CHOICE.run
     if flag is None:
         return {}
-    asked = INTENT.asked = str(values[flag])
+    asked = CHOICE.asked = str(values[flag])
     if asked == "latest" and output and run:
-        if run not in INTENT.chosen:
-            INTENT.chosen[run] = _in_place_of_latest(run, lossy)
-        value = INTENT.chosen[run]
+        if run not in CHOICE.chosen:
+            CHOICE.chosen[run] = _in_place_of_latest(run, lossy)
+        value = CHOICE.chosen[run]
     else:  # The scripts keep the path's last part, which is empty after a slash.
         value = asked.rstrip("/") or asked
     return {flag: value} if value != asked else {}

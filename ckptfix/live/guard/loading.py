@@ -10,9 +10,9 @@ from typing import Any
 from ckptfix.core.errors import ResumeError
 from ckptfix.core.target import Resume
 from ckptfix.core.wording import count, listed
-from ckptfix.live.guard import comparing, exports, mending, messages, reports, stops
+from ckptfix.live.guard import comparing, exports, messages, reloading, reports, stops
 from ckptfix.live.guard.binding import Snapshot
-from ckptfix.live.guard.preparation import Settled
+from ckptfix.live.guard.preparation import ReadyCheckpoint
 from ckptfix.live.process import diagnoses, naming
 from ckptfix.live.process.compare import Process
 from ckptfix.saves import accelerate_state as state
@@ -40,13 +40,13 @@ class _HookFaults:
 
 
 class Load:
-    def __init__(self, accelerator: Any, process: Process, folder: Path, settled: Settled) -> None:
+    def __init__(self, accelerator: Any, process: Process, folder: Path, settled: ReadyCheckpoint) -> None:
         self._accelerator, self._process, self._settled = accelerator, process, settled
         self._faults = _HookFaults()
         self.loaded = Loaded(folder, settled.folder if settled.folder != folder else None)
         self._settings = [dict(group) for optimizer in process.optimizers for group in optimizer.param_groups]
         with stops.attempting(f"the comparison with {folder}"):
-            mending.note_initial_values(process, settled.resume)
+            reloading.note_initial_values(process, settled.resume)
 
     def run(self, load_state: Callable[[str], Any]) -> Any:
         with _contained_hooks(self._accelerator, self._process, self._settled.resume, self._faults):
@@ -67,8 +67,8 @@ class Load:
             gc.collect()  # A hook's temporary copy must not be taken for the real one.
             process.average = naming.average()
         trusts_script = choice.is_own_script(resume.target) and not (faults.crash or faults.was_restored)
-        notes = _told(faults, mending.weights(process, resume, trusts_script=trusts_script))
-        mending.random_state(resume, rank, process.device)
+        notes = _told(faults, reloading.weights(process, resume, trusts_script=trusts_script))
+        reloading.random_state(resume, rank, process.device)
 
         saved = resume.checkpoint.model_tensors
         live = naming.match(process.models, saved, process.held, searches=True)
@@ -84,7 +84,7 @@ class Load:
         else:
             process.initial = {id(t): process.initial[id(t)] for t in live.values() if id(t) in process.initial}
         differences = comparing.after_load(process, resume, rank)
-        mending.settings_of_warm_start(process.optimizers, self._settings)
+        reloading.settings_of_warm_start(process.optimizers, self._settings)
         self.loaded.resume, self.loaded.initial = resume, process.initial
         for line in reports.of_load(self._settled, resume, differences, notes):
             messages.say(line)

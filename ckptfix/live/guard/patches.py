@@ -11,7 +11,7 @@ from ckptfix.core.errors import ResumeError
 from ckptfix.live.frameworks import accelerate as accelerate_calls
 from ckptfix.live.frameworks.patching import Around
 from ckptfix.live.guard import messages
-from ckptfix.live.guard.latest import INTENT
+from ckptfix.live.guard.latest import CHOICE
 
 if TYPE_CHECKING:
     from ckptfix.live.guard.guard import Guard
@@ -44,10 +44,10 @@ def _require_same_pick() -> None:
     """The hook chose what `latest` means before it knew of the engine, and each node chose for itself."""
     from ckptfix.live.guard import ranks, stops
 
-    if INTENT.chosen:
+    if CHOICE.chosen:
         try:
             with stops.attempting("the ranks' agreement on a checkpoint"):
-                ranks.require_agreement(INTENT.picked)
+                ranks.require_agreement(CHOICE.picked)
         except ResumeError as error:
             raise messages.stopping(error) from None
 

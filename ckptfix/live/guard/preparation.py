@@ -44,7 +44,7 @@ class DamagedCheckpointError(ResumeError):
 
 
 @dataclass(frozen=True)
-class Settled:
+class ReadyCheckpoint:
     folder: Path  # The one to load, which may be a temporary copy.
     inspection: Inspection | None  # None if it can't be judged.
     fixes: tuple[Finding, ...] = ()  # Those that this process applied.
@@ -107,9 +107,9 @@ def job_of(processes: int) -> str:
 
 
 @contextmanager
-def settled(folder: Path, target: Target, *, lossy: bool, job: str = "") -> Iterator[Settled]:
+def made_ready(folder: Path, target: Target, *, lossy: bool, job: str = "") -> Iterator[ReadyCheckpoint]:
     """No other ckptfix changes the folder inside the block. Processes with one `job` share a temporary copy."""
-    place, select, done = Place(folder), partial(selected, lossy=lossy), Settled(folder, None)
+    place, select, done = Place(folder), partial(selected, lossy=lossy), ReadyCheckpoint(folder, None)
     for _ in range(_ATTEMPTS):
         with reading(folder):
             stamps, inspection = _stable(place, target)
@@ -177,7 +177,7 @@ def _changed(
 
 
 @contextmanager
-def _copied(place: Place, target: Target, select: partial[Selection], identity: str) -> Iterator[Settled]:
+def _copied(place: Place, target: Target, select: partial[Selection], identity: str) -> Iterator[ReadyCheckpoint]:
     """It keeps its name, from which scripts take the step, and lasts as long as a process that uses it."""
     real = place.folder.resolve()
     home = Path(tempfile.gettempdir(), f"ckptfix-{hashlib.sha256(f'{real} {identity}'.encode()).hexdigest()[:16]}")
@@ -198,7 +198,7 @@ def _copied(place: Place, target: Target, select: partial[Selection], identity: 
             break
         _pause()
     with reading(home):
-        yield Settled(folder, judged(folder, target), fixes)
+        yield ReadyCheckpoint(folder, judged(folder, target), fixes)
 
 
 def discard_copy(folder: Path) -> None:

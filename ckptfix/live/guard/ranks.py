@@ -15,7 +15,7 @@ import torch
 
 from ckptfix.core.errors import ResumeError
 from ckptfix.live.process import tensors
-from ckptfix.live.process.compare import GLANCE
+from ckptfix.live.process.compare import SAMPLE_SIZE
 from ckptfix.saves import run_names
 
 _rounds = count()
@@ -38,7 +38,7 @@ def require_agreement(folder: Path | None, optimizers: Sequence[Any] = (), wrapp
         for key, parameter in wrapper.module.named_parameters()
         if parameter.requires_grad and key not in wrapper.parameters_to_ignore
     ]
-    weights = tensors.digest(shared, GLANCE) if shared else None
+    weights = tensors.digest(shared, SAMPLE_SIZE) if shared else None
     steps = _steps(optimizers)
     if folder and not steps:  # An optimizer may keep each parameter's state on one rank only.
         steps = None

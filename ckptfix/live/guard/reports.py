@@ -8,7 +8,7 @@ from ckptfix.core.checkpoint import Certainty, OptimizerKind
 from ckptfix.core.findings import Finding, Safety, Severity
 from ckptfix.core.target import Resume
 from ckptfix.core.wording import count
-from ckptfix.live.guard.preparation import Settled
+from ckptfix.live.guard.preparation import ReadyCheckpoint
 from ckptfix.rules.adapters import alpha_differs
 from ckptfix.rules.command import command_differs
 from ckptfix.rules.optimizer import order_unconfirmed
@@ -24,7 +24,7 @@ _SUPERSEDED = {
 }
 
 
-def of_repair(folder: Path, settled: Settled) -> list[str]:
+def of_repair(folder: Path, settled: ReadyCheckpoint) -> list[str]:
     fixes: dict[str, Finding] = {finding.fix.description: finding for finding in settled.fixes if finding.fix}
     lines = [
         f"  {finding.code}: {finding.message} [{finding.fix.safety.value}: {finding.fix.description}]"
@@ -39,7 +39,7 @@ def of_repair(folder: Path, settled: Settled) -> list[str]:
 
 
 def of_load(
-    settled: Settled,
+    settled: ReadyCheckpoint,
     resume: Resume,
     differences: Sequence[Finding],
     notes: Sequence[str],

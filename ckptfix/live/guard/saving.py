@@ -8,7 +8,7 @@ from typing import Any
 
 from ckptfix.core.process import Record, Setup
 from ckptfix.live.guard import deletions, messages
-from ckptfix.live.guard.latest import INTENT
+from ckptfix.live.guard.latest import CHOICE
 from ckptfix.live.process import describing
 from ckptfix.live.process.compare import Process
 from ckptfix.saves.accelerate_state import RANDOM_STATE
@@ -19,7 +19,7 @@ from ckptfix.targets import secrets
 def make_room(folder: Path, since: float, last: str = RANDOM_STATE) -> None:
     """`since` is the time at which this run began, and `last` is the file that a save writes last."""
     was_refused = deletions.take_refused(folder)
-    if (INTENT.skipped.pop(folder.resolve(), False) or was_refused) and folder.is_dir():
+    if (CHOICE.skipped.pop(folder.resolve(), False) or was_refused) and folder.is_dir():
         kept = set_aside(folder)
         folder.mkdir(exist_ok=True)
         for name, file in disk.listing(kept).items():

@@ -21,17 +21,17 @@ from ckptfix.live.guard import (
     fallback,
     latest,
     loading,
-    mending,
     messages,
     patches,
     preparation,
+    reloading,
     reports,
     saving,
     stops,
 )
 from ckptfix.live.guard.binding import Snapshot
-from ckptfix.live.guard.latest import INTENT
-from ckptfix.live.guard.preparation import Settled
+from ckptfix.live.guard.latest import CHOICE
+from ckptfix.live.guard.preparation import ReadyCheckpoint
 from ckptfix.live.process import compare, conversions, custom_loader, describing, naming, tensors, trainer_process
 from ckptfix.live.process.compare import Process
 from ckptfix.trainers import run_folder
@@ -79,13 +79,13 @@ class _Training:
         self._lock = ExitStack()  # On the checkpoint, until it has been loaded.
         self._loads_weights_itself = custom_loader.overrides(trainer, "_load_from_checkpoint")
         self._folder = Path()
-        self._settled: Settled | None = None
+        self._settled: ReadyCheckpoint | None = None
         self._initial: dict[int, str] = {}
         self._was_converted = False
 
     def run(self, asked: Any, train: Call) -> Any:
         output = Path(self._trainer.args.output_dir).absolute()
-        INTENT.run, INTENT.picked, INTENT.was_loaded = output, None, False
+        CHOICE.run, CHOICE.picked, CHOICE.was_loaded = output, None, False
         if deletions.was_shown():  # The user of a notebook has read the stop, and calls `train` again.
             self._guard.stop.lift()
         listener = trainer_calls.Listener(save=_without_trainer(self._saving))
@@ -99,7 +99,7 @@ class _Training:
                     load_random_state=_without_trainer(self._loaded),
                 )
             elif asked == "latest":
-                asked = INTENT.asked = None
+                asked = CHOICE.asked = None
             with trainer_calls.listening(self._trainer, listener):
                 return train(asked)
 
@@ -118,7 +118,7 @@ class _Training:
             if latest.is_typed(folder) or not is_ours or saved[-1:] != (output / folder.name,):
                 return folder
         with stops.attempting(f"the choice among the checkpoints in {output}"):
-            return self._pick(output, tells_of_none=asked == "latest" and output not in INTENT.chosen)
+            return self._pick(output, tells_of_none=asked == "latest" and output not in CHOICE.chosen)
         return saved[-1] if saved else None
 
     def _refuse_missing(self, asked: Any, saved: tuple[Path, ...]) -> None:
@@ -143,19 +143,19 @@ class _Training:
             messages.say(f"{output} has no checkpoint yet, so training starts at step 0")
         for line in found.told():
             messages.say(line)
-        INTENT.skipped |= {skip.path.resolve(): skip.is_whole for skip in found.skipped}
+        CHOICE.skipped |= {skip.path.resolve(): skip.is_whole for skip in found.skipped}
         return found.path
 
     def _settle(self, folder: Path) -> Path:
         trainer, guard = self._trainer, self._guard
-        self._folder, self._settled = folder, Settled(folder, None)
+        self._folder, self._settled = folder, ReadyCheckpoint(folder, None)
         with guard.stop.loading(folder), stops.attempting(f"the load of {folder}"):
             guard.health.note_as_built([trainer.model], [])
-            setup = trainer_process.foreseen(trainer, guard.health.masks([trainer.model]))
+            setup = trainer_process.expected_setup(trainer, guard.health.masks([trainer.model]))
             target, job = trainer_process.target(trainer, setup), preparation.job_of(trainer.args.world_size)
             with fallback.naming_another(folder, target, lossy=guard.lossy):
                 self._settled = self._lock.enter_context(
-                    preparation.settled(folder, target, lossy=guard.lossy, job=job)
+                    preparation.made_ready(folder, target, lossy=guard.lossy, job=job)
                 )
             for line in reports.of_repair(folder, self._settled):
                 messages.say(line, on_any_rank=True)
@@ -212,7 +212,7 @@ class _Training:
                 self._compare(settled, settled.resume)
         self._guard.loaded(loading.Loaded(self._folder, settled.folder if settled.folder != self._folder else None))
 
-    def _compare(self, settled: Settled, whole: Resume) -> None:
+    def _compare(self, settled: ReadyCheckpoint, whole: Resume) -> None:
         trainer, proof, notes, resume = self._trainer, Proof(), [], whole
         process, are_weights_compared = trainer_process.process(trainer, resume, self._initial), True
         if self._was_converted:
@@ -222,7 +222,7 @@ class _Training:
         elif self._loads_weights_itself:
             resume = _narrowed_to_saved_part(process, resume)
             are_weights_compared = bool(resume.checkpoint.weights)
-        if mended := mending.weights(process, resume, trusts_script=self._loads_weights_itself):
+        if mended := reloading.weights(process, resume, trusts_script=self._loads_weights_itself):
             notes.append(f"loaded {count(mended, 'tensor')} that the Trainer had dropped or rounded")
         compare.at_step(proof, trainer.state.global_step, resume)
         differences = comparing.after_load(process, resume, trainer.args.process_index, proof)
@@ -249,7 +249,7 @@ def _without_trainer(action: Call) -> Call:
     return lambda _, *args, **kwargs: action(*args, **kwargs)
 
 
-def _require_same_arguments(settled: Settled) -> None:
+def _require_same_arguments(settled: ReadyCheckpoint) -> None:
     """With other arguments than the saved run's, the Trainer may lose its place in the data without a word."""
     for finding in settled.inspection.findings if settled.inspection else ():
         if finding.code == arguments_differ.CODE and finding.needs and finding.is_silent:

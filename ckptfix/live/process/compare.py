@@ -22,7 +22,7 @@ from ckptfix.saves import accelerate_state, peft_files
 from ckptfix.saves.accelerate_state import SCALER
 from ckptfix.saves.folder import UncheckedFile
 
-GLANCE = 4096  # So many numbers of a parameter tell whether loading has touched it.
+SAMPLE_SIZE = 4096  # So many numbers of a parameter tell whether loading has touched it.
 _HOLDS_WEIGHTS = re.compile(r"(?!training_args|sampler).*\.(safetensors|bin|pth?)")
 
 
@@ -53,10 +53,10 @@ class Process:
         return next((p.device for p in parameters if p.device.type not in ("cpu", "meta")), torch.device("cpu"))
 
     def note_initial_values(self) -> None:
-        self.initial = {id(parameter): digest([parameter], GLANCE) for parameter in self.held.values()}
+        self.initial = {id(parameter): digest([parameter], SAMPLE_SIZE) for parameter in self.held.values()}
 
     def is_initial(self, tensor: torch.Tensor) -> bool:
-        return self.initial.get(id(tensor)) == digest([tensor], GLANCE)
+        return self.initial.get(id(tensor)) == digest([tensor], SAMPLE_SIZE)
 
 
 def just_loaded(proof: Proof, process: Process, resume: Resume, rank: int = 0) -> None:
@@ -111,7 +111,7 @@ def before_step(proof: Proof, process: Process, resume: Resume) -> None:
         if file in checkpoint.optimizers:
             label = f" of {file}" if len(checkpoint.optimizers) > 1 else ""
             settings = process.loaded_groups.get(id(optimizer), optimizer.param_groups)
-            loaded = compare_optimizer.Loaded(optimizer, settings, process.has_true_order, process.is_foreign)
+            loaded = compare_optimizer.LoadedOptimizer(optimizer, settings, process.has_true_order, process.is_foreign)
             compare_optimizer.compare(proof, loaded, checkpoint.optimizers[file], live, saved, label)
     if (unloaded := len(checkpoint.optimizers) - len(process.optimizers)) > 0:
         proof.fail("moments-not-restored", f"the process lacks {unloaded} of the saved optimizers")

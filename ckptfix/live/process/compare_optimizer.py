@@ -19,7 +19,7 @@ from ckptfix.models.optimizers.fit import Slot
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedOptimizer:
     """A live optimizer that has loaded a file."""
 
     optimizer: Any
@@ -34,7 +34,7 @@ class Loaded:
 
 def compare(
     proof: Proof,
-    loaded: Loaded,
+    loaded: LoadedOptimizer,
     saved: Optimizer,
     live: Mapping[Name, torch.Tensor],
     weights: Mapping[Name, Tensor],
@@ -79,7 +79,7 @@ def _is_belief(saved: Optimizer) -> bool:
     return saved.certainty is Certainty.ASSUMED or saved.basis is Basis.SHAPES or not saved.state
 
 
-def _without_their_state(loaded: Loaded, saved: Optimizer, owners: Mapping[Name, torch.Tensor]) -> list[Name]:
+def _without_their_state(loaded: LoadedOptimizer, saved: Optimizer, owners: Mapping[Name, torch.Tensor]) -> list[Name]:
     """Return the names whose parameter lacks the saved settings or state."""
     optimizer = loaded.optimizer
     pairs = zip(optimizer.param_groups, loaded.settings, strict=False)

@@ -10,7 +10,7 @@ import torch
 from ckptfix.core.process import Setup
 from ckptfix.core.target import Precision, Resume
 from ckptfix.live.process import conversions, custom_loader, describing, schedules, tensors
-from ckptfix.live.process.compare import GLANCE, Process
+from ckptfix.live.process.compare import SAMPLE_SIZE, Process
 from ckptfix.targets import command, running
 from ckptfix.targets.live_setup import CustomLoaderTarget, LiveSetup, Replay
 from ckptfix.targets.scripts import trainer_arguments
@@ -43,7 +43,7 @@ def target(trainer: Any, setup: Setup | None = None) -> CustomLoaderTarget:
     )
 
 
-def foreseen(trainer: Any, masks: Collection[int] = ()) -> LiveSetup | None:
+def expected_setup(trainer: Any, masks: Collection[int] = ()) -> LiveSetup | None:
     """The Trainer makes its optimizer only after it has loaded the weights, so here it makes one for a moment.
 
     Return None where that can't be done without a trace, or where the model's own keys are not those that are saved.
@@ -77,7 +77,9 @@ def _replay(trainer: Any) -> Replay | None:
 
 def initial_values(model: torch.nn.Module) -> dict[int, str]:
     return {
-        id(p): tensors.digest([p], GLANCE) for p in model.parameters() if p.requires_grad and describing.is_plain(p)
+        id(p): tensors.digest([p], SAMPLE_SIZE)
+        for p in model.parameters()
+        if p.requires_grad and describing.is_plain(p)
     }
 
 

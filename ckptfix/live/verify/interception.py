@@ -1,4 +1,4 @@
-"""Put a `Witness` between a training script and its libraries. This runs in the script's own processes."""
+"""Put a `Watcher` between a training script and its libraries. This runs in the script's own processes."""
 
 import atexit
 import sys
@@ -14,7 +14,7 @@ from ckptfix.live.frameworks import patching
 from ckptfix.live.frameworks import transformers as trainer_calls
 
 if TYPE_CHECKING:
-    from ckptfix.live.verify.watcher import Witness
+    from ckptfix.live.verify.watcher import Watcher
 
 
 Call = Callable[..., Any]
@@ -22,11 +22,11 @@ WRITES_NOTHING = accelerate_calls.Listener(save=patching.skip, save_model=patchi
 
 
 @cache
-def _witness(work: Path) -> "Witness":
+def _watcher(work: Path) -> "Watcher":
     """Not before it is needed: a launcher imports the same libraries, and has nothing to tell."""
-    from ckptfix.live.verify.watcher import Witness
+    from ckptfix.live.verify.watcher import Watcher
 
-    witness = Witness(work)
+    witness = Watcher(work)
     sys.excepthook = lambda _, error, __: witness.crashed(error)
     atexit.register(witness.exited)
     return witness
@@ -35,20 +35,20 @@ def _witness(work: Path) -> "Witness":
 def of_torch(_: ModuleType, work: Path) -> None:
     from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-    register_optimizer_step_pre_hook(lambda *_: _witness(work).stepping_unprepared())
+    register_optimizer_step_pre_hook(lambda *_: _watcher(work).stepping_unprepared())
 
 
 def of_trainer(module: Any, work: Path) -> None:
     def train(trainer: Any, call: Call, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Most scripts name their folders in code, where no flag can point them at the checkpoint."""
-        folder = _witness(work).training(trainer) if resume_from_checkpoint else None
+        folder = _watcher(work).training(trainer) if resume_from_checkpoint else None
         return call(folder, *args, **kwargs)
 
     def load_part(_: Any, call: Call, *args: Any, **kwargs: Any) -> Any:
-        return _witness(work).attempting(partial(call, *args, **kwargs))
+        return _watcher(work).attempting(partial(call, *args, **kwargs))
 
     def load_last(_: Any, call: Call, checkpoint: Any = None) -> Any:
-        return _witness(work).loading(partial(call, checkpoint)) if checkpoint else call(checkpoint)
+        return _watcher(work).loading(partial(call, checkpoint)) if checkpoint else call(checkpoint)
 
     listener = trainer_calls.Listener(
         train=train,
@@ -63,17 +63,17 @@ def of_trainer(module: Any, work: Path) -> None:
 
 def of_accelerate(_: ModuleType, work: Path) -> None:
     def create(accelerator: Any, call: Call, *args: Any, **kwargs: Any) -> None:
-        witness = _witness(work)
+        witness = _watcher(work)
         call(*args, **kwargs | ({"log_with": None} if "log_with" in kwargs else {}))
         witness.started(accelerator)
 
     def load(_: Any, call: Call, *args: Any, **kwargs: Any) -> Any:
-        return _witness(work).loading(partial(call, *args, **kwargs))
+        return _watcher(work).loading(partial(call, *args, **kwargs))
 
     def backward(_: Any, call: Call, loss: Any, **kwargs: Any) -> Any:
-        return _witness(work).backward(loss, partial(call, loss, **kwargs))
+        return _watcher(work).backward(loss, partial(call, loss, **kwargs))
 
     def step(optimizer: Any, call: Call, *args: Any, **kwargs: Any) -> None:
-        _witness(work).stepping(optimizer, partial(call, *args, **kwargs))
+        _watcher(work).stepping(optimizer, partial(call, *args, **kwargs))
 
     accelerate_calls.install(replace(WRITES_NOTHING, create=create, load=load, backward=backward, step=step))

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from typing import NoReturn
 
-from ckptfix.live.verify.script_run import TESTIMONIES, Testimony
+from ckptfix.live.verify.script_run import REPORTS, RankReport
 
 _GRACE = 5  # Seconds in which the other ranks may come to an end by themselves.
 
@@ -18,14 +18,14 @@ def rank_and_ranks() -> tuple[int, int]:
     return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 
-def testify(work: Path, testimony: Testimony) -> None:
+def write_report(work: Path, testimony: RankReport) -> None:
     """It appears whole or not at all, since the process may be killed at any moment."""
     draft = work / f"draft-{testimony.rank}"
     draft.write_bytes(pickle.dumps(testimony))
-    draft.replace(work / TESTIMONIES.replace("*", str(testimony.rank)))
+    draft.replace(work / REPORTS.replace("*", str(testimony.rank)))
 
 
-def leave(work: Path, testimony: Testimony) -> NoReturn:
+def leave(work: Path, testimony: RankReport) -> NoReturn:
     """A launcher kills the other ranks when one ends with an error.
 
     A rank that took its step must therefore end with 0. One that stopped early must not, since the others may be
@@ -40,7 +40,7 @@ def leave(work: Path, testimony: Testimony) -> NoReturn:
 
 def _others_end(work: Path, ranks: int) -> bool:
     deadline = time.monotonic() + _GRACE
-    while len(list(work.glob(TESTIMONIES))) < ranks:
+    while len(list(work.glob(REPORTS))) < ranks:
         if time.monotonic() > deadline:
             return False
         time.sleep(0.1)

@@ -14,12 +14,12 @@ from ckptfix.core.target import Command, Precision, Resume
 from ckptfix.live.launch import arming, watched
 from ckptfix.targets.command import directory, redacted, script_path
 
-RESUME, TESTIMONIES = "resume.pickle", "testimony-*.pickle"
+RESUME, REPORTS = "resume.pickle", "testimony-*.pickle"
 _KILLED = "was killed, as when memory runs out,"
 
 
 @dataclass(frozen=True)
-class Testimony:
+class RankReport:
     """What one process leaves in the work folder."""
 
     proof: Proof
@@ -32,7 +32,7 @@ def can_run(command: Command) -> bool:
     return script_path(command).is_file()
 
 
-def rehearse(resume: Resume, device: str | None, precision: Precision | None = None) -> Proof:
+def prove(resume: Resume, device: str | None, precision: Precision | None = None) -> Proof:
     """`precision` replaces the command's own."""
     command, folder = resume.target.command, resume.checkpoint.path.resolve()
     assert command
@@ -53,7 +53,7 @@ def rehearse(resume: Resume, device: str | None, precision: Precision | None = N
             ending = watched.run(words, variables | for_device, work, lambda text: redacted(text, command))
         except UnverifiableError as error:
             return Proof(obstacle=str(error))
-        testimonies = [pickle.loads(path.read_bytes()) for path in work.glob(TESTIMONIES)]
+        testimonies = [pickle.loads(path.read_bytes()) for path in work.glob(REPORTS)]
     return _joined(sorted(testimonies, key=lambda testimony: testimony.rank), ending)
 
 
@@ -90,7 +90,7 @@ def misdirection(command: Command, folder: Path) -> str | None:
     return None if any(reading.resolve() == folder for reading in readings) else asked
 
 
-def _obstacle(testimonies: Sequence[Testimony], ending: watched.Ending) -> str | None:
+def _obstacle(testimonies: Sequence[RankReport], ending: watched.Ending) -> str | None:
     """Return the first cause. When one process stops, the others only lose their connection or are killed."""
     stopped = [testimony for testimony in testimonies if testimony.proof.obstacle]
     cause = next((testimony for testimony in stopped if not testimony.proof.has_lost_ranks), None)
@@ -108,7 +108,7 @@ def _obstacle(testimonies: Sequence[Testimony], ending: watched.Ending) -> str |
     return f"the command {how} before its first step: {' | '.join(ending.last_lines)[-400:] or 'it printed nothing'}"
 
 
-def _joined(testimonies: Sequence[Testimony], ending: watched.Ending) -> Proof:
+def _joined(testimonies: Sequence[RankReport], ending: watched.Ending) -> Proof:
     obstacle = _obstacle(testimonies, ending)
     if not testimonies:
         return Proof(Strength.SCRIPT, obstacle=obstacle)

@@ -29,7 +29,7 @@ def prove(resume: Resume, sharding: Sharding, findings: tuple[Finding, ...], dev
     if sharding.engine is not Engine.FSDP:
         return Proof(obstacle=f"ckptfix can't compare a run under {sharding.engine.value} with its files; {plain}")
     if typed and script_run.can_run(typed):
-        return script_run.rehearse(resume, device)
+        return script_run.prove(resume, device)
     if typed:
         return Proof(obstacle=f"there is no {typed.words[typed.script_at]} to run")
     if obstacle := _obstacle(resume, sharding, findings, device):
@@ -44,7 +44,7 @@ def prove(resume: Resume, sharding: Sharding, findings: tuple[Finding, ...], dev
         str(RANKS),
     ]
     own = command.parse([sys.executable, *launcher, str(_STAND_IN)])
-    proof = script_run.rehearse(replace(resume, target=replace(resume.target, command=own)), "cpu")
+    proof = script_run.prove(replace(resume, target=replace(resume.target, command=own)), "cpu")
     if proof.holds:
         proof.proved.insert(0, f"torch loads it under FSDP, on {RANKS} processes of torchrun")
         proof.guess("the model", "that your model has these keys, or steps in its own precision: give your command")

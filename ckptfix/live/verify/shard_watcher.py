@@ -23,7 +23,7 @@ from ckptfix.live.process.tensors import equals
 from ckptfix.live.verify import leaving
 from ckptfix.live.verify.interception import WRITES_NOTHING
 from ckptfix.live.verify.overflow import Watch
-from ckptfix.live.verify.script_run import RESUME, Testimony
+from ckptfix.live.verify.script_run import RESUME, RankReport
 from ckptfix.live.verify.steps import Steps
 from ckptfix.trainers.sharded.sharded_state import plain_key
 
@@ -33,9 +33,9 @@ _LOADERS = ("load_state", "load_fsdp_model", "load_fsdp_optimizer", "load_shards
 def of_torch(_: ModuleType, work: Path) -> None:
     from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-    register_optimizer_step_pre_hook(lambda optimizer, *_: _witness(work).stepping(optimizer))
+    register_optimizer_step_pre_hook(lambda optimizer, *_: _watcher(work).stepping(optimizer))
     if "LOCAL_RANK" in os.environ:  # A launcher imports torch too, and has nothing to tell.
-        sys.excepthook = lambda _, error, __: _witness(work).crashed(error)
+        sys.excepthook = lambda _, error, __: _watcher(work).crashed(error)
 
 
 def of_accelerate(_: ModuleType, __: Path) -> None:
@@ -43,11 +43,11 @@ def of_accelerate(_: ModuleType, __: Path) -> None:
 
 
 @cache
-def _witness(work: Path) -> "Witness":
-    return Witness(work)
+def _watcher(work: Path) -> "ShardWatcher":
+    return ShardWatcher(work)
 
 
-class Witness:
+class ShardWatcher:
     def __init__(self, work: Path) -> None:
         self._work, self._proof = work, Proof(Strength.SCRIPT)
         self._resume: Resume = pickle.loads((work / RESUME).read_bytes())
@@ -143,8 +143,8 @@ class Witness:
 
     def _end(self, *, waits: bool = False) -> NoReturn:
         self._proof.peak_memory = devices.peak_memory(self._device)
-        testimony = Testimony(self._proof, *leaving.rank_and_ranks(), None)
-        leaving.testify(self._work, testimony)
+        testimony = RankReport(self._proof, *leaving.rank_and_ranks(), None)
+        leaving.write_report(self._work, testimony)
         if waits and torch.distributed.is_initialized():  # Another rank may still be receiving from this one.
             with suppress(RuntimeError):
                 torch.distributed.barrier()

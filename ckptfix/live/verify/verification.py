@@ -151,10 +151,10 @@ def _note_alpha(proof: Proof, resume: Resume) -> None:
 def _by_script(inspection: Inspection, resume: Resume, device: str | None) -> Verification:
     from ckptfix.live.verify import script_run
 
-    proof, command = script_run.rehearse(resume, device), resume.target.command
+    proof, command = script_run.prove(resume, device), resume.target.command
     if overflow := proof.overflow:
         can_change = command and "mixed_precision" in command.flags
-        proof = _explained(proof, overflow, script_run.rehearse(resume, device, Precision.BF16) if can_change else None)
+        proof = _explained(proof, overflow, script_run.prove(resume, device, Precision.BF16) if can_change else None)
     if proof.holds:
         kept = tuple(finding for finding in inspection.findings if not _is_refuted(finding, proof))
         inspection = replace(inspection, findings=kept)

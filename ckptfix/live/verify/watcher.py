@@ -21,7 +21,7 @@ from ckptfix.live.process.tensors import digest
 from ckptfix.live.verify import leaving
 from ckptfix.live.verify.cpu_half import rounded_products
 from ckptfix.live.verify.overflow import Watch
-from ckptfix.live.verify.script_run import RESUME, Testimony
+from ckptfix.live.verify.script_run import RESUME, RankReport
 from ckptfix.live.verify.steps import Steps
 from ckptfix.rules import unchecked
 from ckptfix.targets.command import redacted
@@ -46,7 +46,7 @@ def _jump_in_rate(scheduler: Any) -> str | None:
     )
 
 
-class Witness:
+class Watcher:
     def __init__(self, work: Path) -> None:
         self._work, self._proof = work, Proof(Strength.SCRIPT)
         self._resume: Resume = pickle.loads((work / RESUME).read_bytes())
@@ -220,6 +220,6 @@ class Witness:
             (accelerator.process_index, accelerator.num_processes) if accelerator else leaving.rank_and_ranks()
         )
         self._proof.peak_memory = devices.peak_memory(accelerator.device if accelerator else torch.device("cpu"))
-        testimony = Testimony(self._proof, rank, ranks, weights)
-        leaving.testify(self._work, testimony)
+        testimony = RankReport(self._proof, rank, ranks, weights)
+        leaving.write_report(self._work, testimony)
         leaving.leave(self._work, testimony)

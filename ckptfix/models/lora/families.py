@@ -24,7 +24,7 @@ _NUMBERED = re.compile(r"(down|up)_blocks\.(\d+)\.(attentions|resnets)\.(\d+)\."
 
 
 @dataclass(frozen=True)
-class Model:
+class BaseModel:
     family: Family | None = None
     is_guess: bool = False
     name: str | None = None  # Its class, if that is known and of no family.
@@ -32,12 +32,12 @@ class Model:
     without_attention: frozenset[int] = frozenset()  # Among the UNet's up blocks.
 
 
-def of_config(config: State) -> Model:
+def of_config(config: State) -> BaseModel:
     name = str(config.get("_class_name"))
     if name != "UNet2DConditionModel":
         return of_class(name)
     layers, kinds = config.get("layers_per_block", _STOCK_LAYERS), config.get("up_block_types")
-    return Model(
+    return BaseModel(
         Family.SDXL if config.get("addition_embed_type") == "text_time" else Family.SD,
         layers_per_block=layers if type(layers) is int and 0 < layers < 7 else None,
         without_attention=frozenset(
@@ -46,22 +46,22 @@ def of_config(config: State) -> Model:
     )
 
 
-def of_class(name: str) -> Model:
-    return Model(_BY_CLASS[name]) if name in _BY_CLASS else Model(name=name)
+def of_class(name: str) -> BaseModel:
+    return BaseModel(_BY_CLASS[name]) if name in _BY_CLASS else BaseModel(name=name)
 
 
-def recognise(lora: Lora, metadata: Mapping[str, str]) -> Model:
+def recognise(lora: Lora, metadata: Mapping[str, str]) -> BaseModel:
     """Its family is None unless the signs agree."""
     recorded = metadata.get("ss_base_model_version", "")
     stated = {family for family in Family if family.value == metadata.get(MODEL_KEY)}
     stated = stated or {family for start, family in _BY_HEADER.items() if recorded.startswith(start)}
     if stated and (family := stated.pop()) in possible(lora):
-        return Model(family)
+        return BaseModel(family)
     if "transformer" in lora.components and len(named := lora.hints & possible(lora)) == 1:
-        return Model(next(iter(named)))  # Its keys were those of the original model.
+        return BaseModel(next(iter(named)))  # Its keys were those of the original model.
     signs = (_of_unet(lora) if "unet" in lora.components else _of_transformer(lora)) or set(lora.hints)
     signs &= possible(lora)
-    return Model(signs.pop(), is_guess=True) if len(signs) == 1 else Model()
+    return BaseModel(signs.pop(), is_guess=True) if len(signs) == 1 else BaseModel()
 
 
 def possible(lora: Lora) -> set[Family]:

@@ -11,7 +11,7 @@ from ckptfix.core.wording import count, listed
 from ckptfix.formats import assembled
 from ckptfix.formats.safetensors import Safetensors
 from ckptfix.models.lora import families, fusing, keys, paths
-from ckptfix.models.lora.families import Model
+from ckptfix.models.lora.families import BaseModel
 from ckptfix.models.lora.fusing import MisfitError
 from ckptfix.models.lora.layers import T5, Family, Layer, Lora, RefusalError, Site
 from ckptfix.models.lora.writing import Written
@@ -30,7 +30,7 @@ _DORA_IN_COMFYUI = (
 )
 
 
-def for_kohya(lora: Lora, model: Model, name: str) -> Written:
+def for_kohya(lora: Lora, model: BaseModel, name: str) -> Written:
     """kohya trains SD with diffusers' UNet, and the others with their original models."""
     family, assumed = _family(model, "kohya"), ""
     if family is Family.SDXL:
@@ -68,7 +68,7 @@ def for_kohya(lora: Lora, model: Model, name: str) -> Written:
     return Written({f"{name}.safetensors": content}, {}, left_out, notes, assumptions, model.layers_per_block)
 
 
-def for_comfyui(lora: Lora, model: Model, name: str) -> Written:
+def for_comfyui(lora: Lora, model: BaseModel, name: str) -> Written:
     """ComfyUI knows diffusers' paths too, and applies a separate q, k or v to its rows, so nothing need be fused."""
     family = _family(model, "ComfyUI") if "transformer" in lora.components or model.name else model.family
     tensors: dict[str, Tensor] = {}
@@ -94,7 +94,7 @@ def for_comfyui(lora: Lora, model: Model, name: str) -> Written:
     return Written({f"{name}.safetensors": content}, left_out=left_out, notes=_dora_note(layers))
 
 
-def _family(model: Model, tool: str) -> Family:
+def _family(model: BaseModel, tool: str) -> Family:
     if model.name:
         message = f"it is for a {model.name}, and ckptfix knows {tool}'s names only for SD, SDXL, SD3 and Flux"
         raise RefusalError("model-unknown", message, "export it for diffusers or peft")
@@ -104,7 +104,7 @@ def _family(model: Model, tool: str) -> Family:
     return model.family
 
 
-def _with_blocks(lora: Lora, model: Model) -> tuple[Model, str]:
+def _with_blocks(lora: Lora, model: BaseModel) -> tuple[BaseModel, str]:
     outputs = {
         module: layer.shape[0]
         for module, layer in lora.of("unet").items()

@@ -23,7 +23,7 @@ _IN_BLOCKS = re.compile(r"(input_blocks_[1-9]|output_blocks_)")
 
 
 @dataclass(frozen=True)
-class Saved:
+class SavedFile:
     """One weights file."""
 
     name: str
@@ -36,12 +36,12 @@ class Saved:
 
 @dataclass
 class _Parts:
-    file: Saved
+    file: SavedFile
     tensors: dict[str, Tensor] = field(default_factory=dict)
     keys: list[str] = field(default_factory=list)
 
 
-def read(files: Sequence[Saved], alpha: float | None = None, layers_per_block: int | None = None) -> Lora:
+def read(files: Sequence[SavedFile], alpha: float | None = None, layers_per_block: int | None = None) -> Lora:
     """`alpha` is for the layers whose own no file records."""
     reader = _Reader(alpha)
     for file in files:
@@ -60,7 +60,7 @@ class _Reader:
         self.doubts: dict[str, int] = defaultdict(int)  # How many layers each assumption is made for.
         self.uses_given_alpha = False
 
-    def collect(self, file: Saved) -> None:
+    def collect(self, file: SavedFile) -> None:
         is_adapter = not file.component and peft_keys.is_own_file(file.name, file.tensors)
         found = stems.of_other_model(file.tensors, file.settings.get("task_type")) if is_adapter else {}
         found = found or stems.parse_all(file.tensors, file.component)
@@ -163,7 +163,7 @@ def _is_surplus(stem: Stem) -> bool:
     return keys.is_surplus(Name(stem.component, stem.path, A))
 
 
-def _is_whole_model(file: Saved, layers: Collection[Stem]) -> bool:
+def _is_whole_model(file: SavedFile, layers: Collection[Stem]) -> bool:
     """It has each layer's own weight too. A few weights beside a LoRA are ones that were trained with it."""
     own = [leaks.unwrapped(key).split(".") for key in file.tensors if not stems.is_lora(key)]
     endings = {"_".join(words[start:]) for words in own for start in range(len(words))}

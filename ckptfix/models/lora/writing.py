@@ -12,7 +12,7 @@ from ckptfix.formats import assembled
 from ckptfix.formats.safetensors import Safetensors
 from ckptfix.models.lora import keys, peft_keys, peft_settings
 from ckptfix.models.lora.adapter import METADATA_KEY
-from ckptfix.models.lora.families import Model
+from ckptfix.models.lora.families import BaseModel
 from ckptfix.models.lora.keys import MAGNITUDE, A, B
 from ckptfix.models.lora.layers import T5, Family, Layer, Lora, RefusalError, Site
 
@@ -39,7 +39,7 @@ class Written:
     layers_per_block: int | None = None  # What the names were made with.
 
 
-def for_diffusers(lora: Lora, model: Model, name: str) -> Written:
+def for_diffusers(lora: Lora, model: BaseModel, name: str) -> Written:
     """The scale goes into B. Only `load_lora_weights` of a path reads the header, and only from diffusers 0.34 on."""
     unloaded = "diffusers' pipelines don't load, since it belongs to {}"
     left_out = {
@@ -70,7 +70,7 @@ def for_diffusers(lora: Lora, model: Model, name: str) -> Written:
     return Written({DIFFUSERS_FILE: content}, left_out=left_out, notes=tuple(notes))
 
 
-def for_peft(lora: Lora, model: Model, name: str) -> Written:
+def for_peft(lora: Lora, model: BaseModel, name: str) -> Written:
     """An adapter is for one model, so each component has its own: in a folder named for it, if there are several."""
     weights, configs, notes = {}, {}, []
     for component in lora.components:

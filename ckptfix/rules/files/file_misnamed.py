@@ -10,20 +10,20 @@ from collections.abc import Collection, Iterator, Sequence
 from ckptfix.core.edits import RemoveFile
 from ckptfix.core.findings import Finding, Fix, Safety, Severity
 from ckptfix.core.wording import listed
-from ckptfix.saves.misplaced import Mishap, Stray
+from ckptfix.saves.misplaced import Cause, Stray
 
 CODE = "file-misnamed"
 _TOLD = {
-    Mishap.PACKED: ("is still packed, in", "unpack it"),
-    Mishap.UNPACKED: ("was taken for an archive and unpacked, to", "fetch it again, and don't unpack it"),
-    Mishap.UNFINISHED: ("has not finished downloading, and is still", "finish the download"),
+    Cause.PACKED: ("is still packed, in", "unpack it"),
+    Cause.UNPACKED: ("was taken for an archive and unpacked, to", "fetch it again, and don't unpack it"),
+    Cause.UNFINISHED: ("has not finished downloading, and is still", "finish the download"),
 }
 
 
 def of(strays: Sequence[Stray], present: Collection[str], damaged: Collection[str]) -> Iterator[Finding]:
     for meant in dict.fromkeys(stray.meant for stray in strays):
         own = [stray for stray in strays if stray.meant == meant]
-        renamed = [stray.name for stray in own if stray.mishap is Mishap.RENAMED]
+        renamed = [stray.name for stray in own if stray.cause is Cause.RENAMED]
         choose = f"keep the one that belongs to this checkpoint as {meant}, and move the rest away"
         if meant in present:
             if renamed:
@@ -37,6 +37,6 @@ def of(strays: Sequence[Stray], present: Collection[str], damaged: Collection[st
         elif renamed:
             yield Finding(CODE, Severity.ERROR, f"{listed(renamed)} could each be {meant}", renamed[0], needs=choose)
         else:
-            cause, remedy = _TOLD[own[0].mishap]
+            cause, remedy = _TOLD[own[0].cause]
             needs = f"{remedy}; or to go on without {meant}, move {own[0].name} away"
             yield Finding(CODE, Severity.ERROR, f"{meant} {cause} {own[0].name}", own[0].name, needs=needs)

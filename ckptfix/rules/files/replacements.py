@@ -12,7 +12,7 @@ from ckptfix.rules.weights import weight_fixes
 def of(resume: Resume, file: str) -> Fix | None:
     """None if nothing can stand in for it."""
     checkpoint, loader = resume.checkpoint, resume.loader
-    if file in loader.vital or not checkpoint.weights or any(weight.file == file for weight in checkpoint.weights):
+    if file in loader.required or not checkpoint.weights or any(weight.file == file for weight in checkpoint.weights):
         return None
     for wanted in loader.optimizers:
         if file == wanted.file:

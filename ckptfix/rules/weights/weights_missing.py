@@ -25,7 +25,7 @@ def check(resume: Resume) -> Iterator[Finding]:
     if not checkpoint.weights:
         if not any(
             checkpoint.files[name].damage
-            for name in (resume.loader.opens | resume.loader.vital) & checkpoint.files.keys()
+            for name in (resume.loader.opens | resume.loader.required) & checkpoint.files.keys()
         ):
             yield _without_weights(resume)
     elif lacking := resume.loader.lacking:

@@ -12,7 +12,7 @@ from ckptfix.models.lora import keys
 from ckptfix.saves import accelerate_state as state
 from ckptfix.saves import lora_adapters, lora_files, script_flags
 from ckptfix.saves.folder import Folder
-from ckptfix.saves.lora_order import Model
+from ckptfix.saves.lora_order import AdaptedModel
 from ckptfix.targets import diffusers_scripts as stock
 from ckptfix.trainers.diffusers import lora
 from ckptfix.trainers.interface import Trainer
@@ -28,7 +28,7 @@ def read(folder: Folder, target: Target) -> Resume | None:
     saved = lora_files.find(folder) if target.layout or is_of_that_time else None
     if saved is None or not saved.keys:
         return None
-    order = Model(stock.SD).order(saved.tensors, libraries) or ()
+    order = AdaptedModel(stock.SD).order(saved.tensors, libraries) or ()
     spellings = {name: keys.spell_for_processor(name) for name in order if name.component == "unet"}
     if len(spellings) != len(saved.tensors) or not all(spellings.values()):
         if not target.layout:
@@ -39,7 +39,7 @@ def read(folder: Folder, target: Target) -> Resume | None:
 
     is_text_to_image = target.layout == _TEXT_TO_IMAGE.layout or (command and command.script == _TEXT_TO_IMAGE.file)
     choice = Choice(_TEXT_TO_IMAGE if is_text_to_image else _DREAMBOOTH)
-    checkpoint = lora.saved(folder, saved, Model(stock.SD), target)
+    checkpoint = lora.saved(folder, saved, AdaptedModel(stock.SD), target)
     wanted = {name: WantedWeight(WEIGHTS, (key or "").removeprefix("unet.")) for name, key in spellings.items()}
     # DreamBooth's script also registers the layers for checkpointing, and so loads them twice.
     copy = () if is_text_to_image else tuple(Weight(COPY, wanted[n].key, saved.tensors[n], n) for n in order)

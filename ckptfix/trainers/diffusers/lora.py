@@ -15,7 +15,7 @@ from ckptfix.saves import accelerate_state as state
 from ckptfix.saves import lora_adapters, lora_files, lora_order, model_files, script_flags
 from ckptfix.saves.folder import Folder
 from ckptfix.saves.lora_files import SavedLora
-from ckptfix.saves.lora_order import OTHER, Model
+from ckptfix.saves.lora_order import OTHER, AdaptedModel
 from ckptfix.targets import choice
 from ckptfix.targets import diffusers_scripts as stock
 from ckptfix.targets.choice import Clues
@@ -43,7 +43,7 @@ def read(folder: Folder, target: Target) -> Resume | None:
     return Resume(checkpoint, target, _loader(checkpoint, lora, model, target), folder.reads_values)
 
 
-def _is_left_by_stock_script(lora: SavedLora, model: Model, target: Target) -> bool:
+def _is_left_by_stock_script(lora: SavedLora, model: AdaptedModel, target: Target) -> bool:
     if target.setup:
         return target.setup.has_load_hook and not any(key.prefix for key in lora.keys.values())
     if target.command or model.family not in (stock.SD, stock.SDXL):
@@ -54,7 +54,7 @@ def _is_left_by_stock_script(lora: SavedLora, model: Model, target: Target) -> b
 
 
 def saved(
-    folder: Folder, lora: SavedLora, model: Model, target: Target, naming: state.Naming | None = None
+    folder: Folder, lora: SavedLora, model: AdaptedModel, target: Target, naming: state.Naming | None = None
 ) -> Checkpoint:
     described = adapter.describe({n: t for n, t in lora.tensors.items() if not keys.is_surplus(n)}, lora.settings)
     variant = "DoRA" if described.is_dora else "rsLoRA" if described.is_stabilized else "LoRA"
@@ -93,7 +93,7 @@ def clues(checkpoint: Checkpoint, lora: SavedLora, family: str) -> Clues:
     )
 
 
-def _loader(checkpoint: Checkpoint, lora: SavedLora, model: Model, target: Target) -> Loader:
+def _loader(checkpoint: Checkpoint, lora: SavedLora, model: AdaptedModel, target: Target) -> Loader:
     placed = [name for name in lora.tensors if not keys.is_surplus(name)]
     order = model.order(placed, target.libraries) or tuple(placed)
     chosen = choice.choose(
@@ -141,7 +141,7 @@ def _is_dated(lora: SavedLora) -> bool:
 
 
 def _proved(
-    checkpoint: Checkpoint, lora: SavedLora, model: Model, has_text_model: Callable[[Name], bool], target: Target
+    checkpoint: Checkpoint, lora: SavedLora, model: AdaptedModel, has_text_model: Callable[[Name], bool], target: Target
 ) -> Iterator[Fact]:
     """Yield the facts that hold for any script on the target's libraries."""
     if _is_dated(lora):
@@ -161,7 +161,7 @@ def _proved(
         yield Fact.ORDER
 
 
-def _assumptions(checkpoint: Checkpoint, model: Model, chosen: Choice, target: Target) -> Iterator[str]:
+def _assumptions(checkpoint: Checkpoint, model: AdaptedModel, chosen: Choice, target: Target) -> Iterator[str]:
     yield from script_flags.assumptions(checkpoint, chosen, target, "as diffusers' own LoRA scripts do")
     if model.family in (stock.FLUX, stock.SD3) and not model.is_certain:
         yield f"The model is {model.family.split()[0]}, as its layers' names suggest (else give --layout lora)."

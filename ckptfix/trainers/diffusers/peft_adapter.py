@@ -12,7 +12,7 @@ from ckptfix.saves import accelerate_state as state
 from ckptfix.saves import lora_adapters, lora_order, model_files, script_flags
 from ckptfix.saves.folder import Folder
 from ckptfix.saves.lora_files import SavedLora
-from ckptfix.saves.lora_order import OTHER, Model
+from ckptfix.saves.lora_order import OTHER, AdaptedModel
 from ckptfix.saves.peft_files import CONFIG, FILES, is_frozen, reception, settings_of, weights_of
 from ckptfix.targets import choice
 from ckptfix.targets import diffusers_scripts as stock
@@ -41,8 +41,8 @@ def read(folder: Folder, target: Target) -> Resume | None:
     mapping = config.get("auto_mapping")
     is_pixart = isinstance(mapping, dict) and "PixArt" in str(mapping.get("base_model_class"))
     is_pixart |= any(name.module.startswith("adaln_single.linear") for name in saved.tensors)
-    model = Model(stock.PIXART if is_pixart and target.layout != "peft" else OTHER)
-    model = model if model.order(saved.tensors) else Model(OTHER)
+    model = AdaptedModel(stock.PIXART if is_pixart and target.layout != "peft" else OTHER)
+    model = model if model.order(saved.tensors) else AdaptedModel(OTHER)
 
     trained = replace(saved, weights=tuple(w for w in weights if not (w.name and is_frozen(w.name, config))))
 
@@ -64,7 +64,7 @@ def read(folder: Folder, target: Target) -> Resume | None:
         weights={weight.name: WantedWeight(file, wanted[weight.key]) for weight in weights if weight.name},
         trained=frozenset(order),
         reception={weight: reception(weight.key) for weight in weights if weight.key != wanted[weight.key]},
-        vital=frozenset([file, CONFIG]),
+        required=frozenset([file, CONFIG]),
         unread=frozenset([CONFIG]),  # The model has its adapter already.
         adapters=lora_adapters.wanted(checkpoint.adapter, chosen, target) if checkpoint.adapter else {},
         optimizers=(script_flags.wanted_optimizer(checkpoint, order, chosen, target),) if order else (),
@@ -99,7 +99,7 @@ def _of_other_method(folder: Folder, target: Target, config: State, file: str, w
         method=Method.PEFT,
         weights={weight.name: WantedWeight(file, weight.key) for weight in weights if weight.name},
         trained=frozenset(name for name, tensor in tensors.items() if tensor.dtype.is_float),
-        vital=frozenset([file, CONFIG]),
+        required=frozenset([file, CONFIG]),
         unread=frozenset([CONFIG]),
         optimizers=(script_flags.wanted_optimizer(checkpoint, (), chosen, target),) if weights else (),
         precision=script_flags.precision(checkpoint, target),

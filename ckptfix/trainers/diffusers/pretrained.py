@@ -26,7 +26,7 @@ from ckptfix.models.lora.keys import TEXT_MODEL, is_text_encoder
 from ckptfix.saves import accelerate_state as state
 from ckptfix.saves import averages, lora_files, model_configs, model_files, model_order, peft_files, script_flags
 from ckptfix.saves.folder import Folder
-from ckptfix.saves.model_files import Model
+from ckptfix.saves.model_files import SavedModel
 from ckptfix.targets import choice
 from ckptfix.targets import diffusers_scripts as stock
 from ckptfix.targets.choice import Clues
@@ -47,11 +47,11 @@ _FAMILIES = {
 
 @dataclass(frozen=True)
 class _Roles:
-    held: Sequence[Model]  # All but the EMA. The one that it follows is first.
-    averaged: Model | None  # The EMA, if it is in a folder.
+    held: Sequence[SavedModel]  # All but the EMA. The one that it follows is first.
+    averaged: SavedModel | None  # The EMA, if it is in a folder.
 
     @property
-    def trained(self) -> list[Model]:
+    def trained(self) -> list[SavedModel]:
         """Distillation keeps a slowly following copy, which no optimizer trains."""
         return [model for model in self.held if not re.search(r"_(target|teacher)$", model.component)]
 
@@ -66,7 +66,7 @@ def read(folder: Folder, target: Target) -> Resume | None:
     return Resume(checkpoint, target, _loader(checkpoint, roles, target), folder.reads_values)
 
 
-def _roles(folder: Folder, found: Sequence[Model]) -> _Roles:
+def _roles(folder: Folder, found: Sequence[SavedModel]) -> _Roles:
     averaged = next(filter(averages.is_average, found), None)
     held = [model for model in found if model is not averaged]
     if averaged is None:
@@ -121,7 +121,7 @@ def _loader(checkpoint: Checkpoint, roles: _Roles, target: Target) -> Loader:
         weights=weights,
         trained=frozenset(model_order.parameters([*trained, *filter(None, [averaged])])),
         reception=dict(_receptions(checkpoint, weights)),
-        vital=frozenset(file for model in held for file in model.files),
+        required=frozenset(file for model in held for file in model.files),
         configs=lacking,
         registered=frozenset(checkpoint.custom_objects if chosen.is_custom else ()),
         average=wanted_average,
@@ -139,7 +139,7 @@ def _loader(checkpoint: Checkpoint, roles: _Roles, target: Target) -> Loader:
     )
 
 
-def _proved(held: Sequence[Model], target: Target) -> Iterator[Fact]:
+def _proved(held: Sequence[SavedModel], target: Target) -> Iterator[Fact]:
     """Yield the facts that hold for any script on the target's libraries."""
     yield Fact.ORDER  # Slots have names only for a model of a known class, and in an order that a release had.
     main = held[0]
@@ -152,7 +152,7 @@ def _proved(held: Sequence[Model], target: Target) -> Iterator[Fact]:
         yield from (Fact.SCRIPT, Fact.REGISTERED)
 
 
-def _models(folder: Folder, target: Target) -> list[Model]:
+def _models(folder: Folder, target: Target) -> list[SavedModel]:
     if not folder.names(model_files.BY_ACCELERATE):
         return model_files.pretrained(folder)
     if model_files.are_all_it_loads(folder, target):
@@ -172,7 +172,7 @@ def _models(folder: Folder, target: Target) -> list[Model]:
     return found + [model for home in homes if (model := model_files.in_folder(folder, home, f"{home}/"))]
 
 
-def _is_for_hooks(unet: Model, target: Target) -> bool:
+def _is_for_hooks(unet: SavedModel, target: Target) -> bool:
     """Whether a UNet in accelerate's file is for a script that wants folders."""
     if target.layout or not target.libraries.at_least("diffusers", 0, 13):
         return bool(target.layout)
@@ -183,7 +183,7 @@ def _is_for_hooks(unet: Model, target: Target) -> bool:
     return model_order.is_in_old_order(unet) or model_keys.has_old_attention([weight.key for weight in unet.weights])
 
 
-def _family(trained: Sequence[Model]) -> str:
+def _family(trained: Sequence[SavedModel]) -> str:
     main = trained[0]
     name = main.class_name
     if name is None and main.architecture is UNET:
@@ -197,7 +197,7 @@ def _family(trained: Sequence[Model]) -> str:
     return family if family and has_only_encoders else f"{name or main.component} fine-tune"
 
 
-def _clues(checkpoint: Checkpoint, trained: Sequence[Model], family: str) -> Clues:
+def _clues(checkpoint: Checkpoint, trained: Sequence[SavedModel], family: str) -> Clues:
     optimizer = checkpoint.optimizers.get(state.OPTIMIZER)
     options = {stock.TEXT: any(is_text_encoder(m.component) for m in trained), stock.EMA: bool(checkpoint.average)}
     is_known = all(model.architecture for model in trained)
@@ -211,7 +211,7 @@ def _clues(checkpoint: Checkpoint, trained: Sequence[Model], family: str) -> Clu
     )
 
 
-def _places(model: Model, libraries: Libraries) -> dict[Name, WantedWeight]:
+def _places(model: SavedModel, libraries: Libraries) -> dict[Name, WantedWeight]:
     """`from_pretrained` converts some old spellings, and a file that it can load is left as it is."""
     spellings = model_keys.spellings(model.tensors, libraries)
     old = model_keys.spellings(model.tensors, Libraries({"diffusers": "0", "transformers": "0"}))
@@ -233,20 +233,20 @@ def _receptions(checkpoint: Checkpoint, places: Mapping[Name, WantedWeight]) -> 
             yield weight, Reception.IGNORED
 
 
-def _has_config(model: Model) -> bool:
+def _has_config(model: SavedModel) -> bool:
     """A hook may also put a bare state dict or a PEFT adapter in a folder."""
     is_diffusers = any("diffusion_pytorch_model" in file for file in model.files)
     return bool(model.weights and (model.config or model.architecture or is_diffusers))
 
 
-def _config(model: Model, its_average: Model | None, target: Target) -> State | None:
+def _config(model: SavedModel, its_average: SavedModel | None, target: Target) -> State | None:
     if model.config is None and its_average and its_average.config:
         return averages.without_settings(its_average.config)
     return model.config or model_configs.find(model.component, model.tensors, target)
 
 
 def _average(
-    main: Model, checkpoint: Checkpoint, config: State | None, chosen: Choice, target: Target
+    main: SavedModel, checkpoint: Checkpoint, config: State | None, chosen: Choice, target: Target
 ) -> WantedAverage | None:
     saved = checkpoint.average
     is_asked_for = target.command and stock.EMA in target.command.flags.keys() & chosen.script.options

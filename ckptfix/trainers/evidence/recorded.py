@@ -12,7 +12,7 @@ from ckptfix.models.optimizers.decide import Identity
 from ckptfix.saves import accelerate_state as state
 from ckptfix.saves import lora_adapters, script_flags
 from ckptfix.saves.folder import Folder
-from ckptfix.store import heirs
+from ckptfix.store import derived_files
 from ckptfix.store import record as store
 from ckptfix.targets import choice
 from ckptfix.targets import diffusers_scripts as stock
@@ -45,7 +45,7 @@ def applied(resume: Resume, folder: Folder, read: Callable[[Target], Resume | No
         file = resume.loader.state_file("optimizer", index)
         order = tuple(names[parameter] for parameter in optimizer.parameters if parameter in names)
         own = checkpoint.optimizers.get(file)
-        is_recorded = file in unchanged or heirs.descends(folder.path, record, file, folder.files)
+        is_recorded = file in unchanged or derived_files.is_derived(folder.path, record, file, folder.files)
         if own and is_recorded and len(set(order)) == len(optimizer.parameters) == len(own.names):
             resume = _with_order(resume, file, order, record, read)
     return _with_alphas(resume)
@@ -54,7 +54,7 @@ def applied(resume: Resume, folder: Folder, read: Callable[[Target], Resume | No
 def _has_its_processes(checkpoint: Checkpoint, record: Record, folder: Folder) -> bool:
     """`set --num-processes` moves the scheduler, or adds random states."""
     schedulers = record.files.keys() & checkpoint.schedulers.keys()
-    is_unmoved = all(heirs.descends(folder.path, record, file, folder.files) for file in schedulers)
+    is_unmoved = all(derived_files.is_derived(folder.path, record, file, folder.files) for file in schedulers)
     return is_unmoved and len(checkpoint.random_states) <= record.processes
 
 

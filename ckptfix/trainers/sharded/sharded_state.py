@@ -138,7 +138,7 @@ def optimizer_of(value: Any, weights: Sequence[Weight]) -> Optimizer:
     return saved.named(Identity(Certainty.DECIDED, EVIDENCE, order))
 
 
-def hollow_copies(folder: Folder) -> dict[str, int]:
+def empty_copies(folder: Folder) -> dict[str, int]:
     """Under ZeRO-3 a parameter is empty until it is gathered, and that is what a plain save writes."""
     held = {name: state_dict(folder.peek(name).content) for name in folder.names(COPIES)}
     return {
@@ -168,7 +168,11 @@ def are_rounded(first: NDArray[Any], second: NDArray[Any]) -> NDArray[np.bool_]:
 def copied_weights(folder: Folder, sharding: Sharding) -> tuple[Weight, ...]:
     """For when the shards' own are lost."""
     for name in folder.names(COPIES):
-        if name not in sharding.hollow and "pytorch_lora" not in name and (tensors := folder.use(name, state_dict)):
+        if (
+            name not in sharding.empty_files
+            and "pytorch_lora" not in name
+            and (tensors := folder.use(name, state_dict))
+        ):
             return weights_of(name, 0, tensors)
     if folder.names(_PARTED_COPY):
         own = folder.again()
@@ -192,7 +196,7 @@ def resume(
     step: int | None = None,
 ) -> Resume:
     """`step` is the engine's own count, for a folder that has no other."""
-    sharding = replace(sharding, hollow=hollow_copies(folder))
+    sharding = replace(sharding, empty_files=empty_copies(folder))
     weights = weights or copied_weights(folder, sharding)
     beside = Folder(
         folder.path, {n: f for n, f in folder.files.items() if n not in sharding.files}, folder.reads_values
@@ -228,7 +232,7 @@ def resume(
         weights=places,
         trained=trained or frozenset(places),
         is_strict=True,
-        vital=sharding.files,
+        required=sharding.files,
         registered=frozenset(checkpoint.custom_objects),
         optimizers=tuple(_wanted(checkpoint, sharding, chosen, target)) if weights else (),
         precision=script_flags.precision(checkpoint, target),

@@ -52,7 +52,7 @@ def of(checkpoint: Checkpoint, optimizers: Mapping[str, Optimizer], libraries: L
     written = {weight.file for weight in plain.weights}
     stale = rf"{zero.LATEST}|{model_files.BY_ACCELERATE}" + r"|adapter_model\.\w+" * (ADAPTER in written)
     homes = tuple({f"{file.partition('/')[0]}/" for file in sharding.files if "/" in file})
-    for name in sorted(checkpoint.listing - sharding.files - sharding.hollow.keys()):
+    for name in sorted(checkpoint.listing - sharding.files - sharding.empty_files.keys()):
         if not (re.fullmatch(stale, name) or name.startswith(homes)):
             plain.kept[name] = name
     if is_trainers and "rng_state_0.pth" in checkpoint.listing:  # One process looks for it under another name.
@@ -177,7 +177,7 @@ def _caveats(checkpoint: Checkpoint, sharding: Sharding, written: set[str]) -> I
     # The Trainer's own layout tells of that.
     if ADAPTER in written and ADAPTER_CONFIG not in checkpoint.listing and sharding.trainer is not Caller.TRANSFORMERS:
         yield f"there is no {ADAPTER_CONFIG}: resuming doesn't need it, but from_pretrained does"
-    for name in sorted(sharding.hollow.keys() - written):
+    for name in sorted(sharding.empty_files.keys() - written):
         if not name.startswith(("model.", "pytorch_model.") + ("adapter_",) * (ADAPTER in written)):
             yield f"{name} was empty, and is left out; its weights are in {min(written)}"
     if sharding.trainer is Caller.ACCELERATE and checkpoint.schedulers and (sharding.ranks or 1) > 1:

@@ -40,9 +40,9 @@ from ckptfix.trainers.transformers import (
 )
 from ckptfix.trainers.transformers import trainer_state as files
 from ckptfix.trainers.transformers.behavior import BEHAVIOR
-from ckptfix.trainers.transformers.trainer_optimizer import Foreseen
+from ckptfix.trainers.transformers.trainer_optimizer import ExpectedOptimizer
 from ckptfix.trainers.transformers.trainer_state import SCRIPT
-from ckptfix.trainers.transformers.trainer_weights import MODEL_CONFIG, WHOLE, Saved
+from ckptfix.trainers.transformers.trainer_weights import MODEL_CONFIG, WHOLE, SavedWeights
 
 NAME = SCRIPT.layout
 _SHARDED = r".*\.distcp|pytorch_model_fsdp.*|zero_to_fp32\.py|.*_(model|optim)_states\.pt"
@@ -54,7 +54,7 @@ def read(folder: Folder, target: Target) -> Resume | None:
     checkpoint, saved = _best_reading(folder, target)
     foreseen = None
     if saved.weights:
-        foreseen = trainer_optimizer.foresee(checkpoint, saved, SCRIPT, target, reads_values=folder.reads_values)
+        foreseen = trainer_optimizer.expected(checkpoint, saved, SCRIPT, target, reads_values=folder.reads_values)
     ranks = 2 if files.FIRST_RANDOM_STATE in folder.files else int(files.RANDOM_STATE in folder.files)  # 2 or more.
     processes = (target.command and target.command.launch.processes) or ranks or checkpoint.processes or 1
     adapter_config = [saved.config_file] if saved.is_adapter else []
@@ -68,7 +68,7 @@ def read(folder: Folder, target: Target) -> Resume | None:
         weights={w.name: WantedWeight(w.file, key) for w, key in saved.keys.items() if w.name},
         trained=frozenset(saved.trainable),
         reception=reception | dict.fromkeys(_unconverted(checkpoint, saved, target), Reception.UNCONVERTED),
-        vital=frozenset([*saved.files, *saved.other_adapters, *saved.other_files, *adapter_config]),
+        required=frozenset([*saved.files, *saved.other_adapters, *saved.other_files, *adapter_config]),
         unread=frozenset([files.ARGUMENTS, *adapter_config]),
         lacking=() if _saved_only_what_it_trains(checkpoint, saved) else saved.lacking,
         shadows=saved.rivals,
@@ -85,7 +85,7 @@ def read(folder: Folder, target: Target) -> Resume | None:
     return Resume(checkpoint, target, loader, folder.reads_values)
 
 
-def _best_reading(folder: Folder, target: Target) -> tuple[Checkpoint, Saved]:
+def _best_reading(folder: Folder, target: Target) -> tuple[Checkpoint, SavedWeights]:
     """Of several adapters, read the one that the optimizer belongs to."""
     readings = []
     for home in trainer_weights.adapter_homes(folder):
@@ -98,7 +98,7 @@ def _best_reading(folder: Folder, target: Target) -> tuple[Checkpoint, Saved]:
     return min(readings, key=lambda reading: reading[0])[1:]
 
 
-def _reading(folder: Folder, target: Target, home: str) -> tuple[Checkpoint, Saved]:
+def _reading(folder: Folder, target: Target, home: str) -> tuple[Checkpoint, SavedWeights]:
     saved = trainer_weights.read(folder, target, home)
     if not target.setup and _was_wrapped_by_script(folder, saved):
         saved = replace(saved, keys={weight: weight.key for weight in saved.weights})
@@ -145,7 +145,7 @@ def _is_by_transformers(folder: Folder) -> bool:
     return False
 
 
-def _was_wrapped_by_script(folder: Folder, saved: Saved) -> bool:
+def _was_wrapped_by_script(folder: Folder, saved: SavedWeights) -> bool:
     """The hook's record shows that the saved keys, prefixes and all, were the model's own."""
     leaked = {weight.key for weight, key in saved.keys.items() if weight.key != key}
     noted = record.read(folder.path) if leaked else None
@@ -155,7 +155,7 @@ def _was_wrapped_by_script(folder: Folder, saved: Saved) -> bool:
     return any(key in leaked or key.removeprefix("module.") in leaked for key in live)
 
 
-def _reception(weight: Weight, wanted: str, saved: Saved, target: Target) -> Reception:
+def _reception(weight: Weight, wanted: str, saved: SavedWeights, target: Target) -> Reception:
     if saved.is_adapter:
         if weight.key.replace(".default.", ".") == wanted and target.libraries.at_least("peft", 0, 21):
             return Reception.OUTDATED  # It is the live model's own key, which is let through.
@@ -166,7 +166,7 @@ def _reception(weight: Weight, wanted: str, saved: Saved, target: Target) -> Rec
     return Reception.LEAKED if is_wrapped and not target.setup else Reception.IGNORED
 
 
-def _unconverted(checkpoint: Checkpoint, saved: Saved, target: Target) -> list[Weight]:
+def _unconverted(checkpoint: Checkpoint, saved: SavedWeights, target: Target) -> list[Weight]:
     if saved.old.keys:
         old = set(saved.old.keys)
         return [weight for weight in saved.weights if weight.key in old] if saved.old.is_certain else []
@@ -178,7 +178,7 @@ def _unconverted(checkpoint: Checkpoint, saved: Saved, target: Target) -> list[W
     ]
 
 
-def _saved_only_what_it_trains(checkpoint: Checkpoint, saved: Saved) -> bool:
+def _saved_only_what_it_trains(checkpoint: Checkpoint, saved: SavedWeights) -> bool:
     """A script may leave its frozen weights out of the file. Then the optimizer has a slot for each of the rest."""
     optimizer = checkpoint.optimizers.get(files.OPTIMIZER)
     if optimizer is None or optimizer.certainty is Certainty.UNKNOWN:
@@ -186,7 +186,7 @@ def _saved_only_what_it_trains(checkpoint: Checkpoint, saved: Saved) -> bool:
     return len(optimizer.names) == len(saved.trainable)
 
 
-def _adapters(saved: Saved, target: Target) -> dict[str, WantedAdapter]:
+def _adapters(saved: SavedWeights, target: Target) -> dict[str, WantedAdapter]:
     """The script adds its adapter before the Trainer loads, so the saved rank and alpha count for nothing."""
     adapter, command, wanted = saved.adapter, target.command, {}
     if adapter is None:
@@ -203,7 +203,9 @@ def _adapters(saved: Saved, target: Target) -> dict[str, WantedAdapter]:
     return wanted
 
 
-def _sources(checkpoint: Checkpoint, saved: Saved, foreseen: Foreseen | None, target: Target) -> dict[Fact, Source]:
+def _sources(
+    checkpoint: Checkpoint, saved: SavedWeights, foreseen: ExpectedOptimizer | None, target: Target
+) -> dict[Fact, Source]:
     sources = {Fact.SCHEDULE: trainer_schedule.source(checkpoint, target)}
     if not saved.has_own_loader:
         sources[Fact.KEYS] = Source.FILES  # They are the files that the Trainer itself writes.
@@ -227,7 +229,7 @@ def _sources(checkpoint: Checkpoint, saved: Saved, foreseen: Foreseen | None, ta
     return sources
 
 
-def _unchecked(checkpoint: Checkpoint, saved: Saved, target: Target) -> Iterator[str]:
+def _unchecked(checkpoint: Checkpoint, saved: SavedWeights, target: Target) -> Iterator[str]:
     if saved.has_own_loader:
         yield "a subclass of the Trainer loads these weights in its own way, so their keys are left as they are"
     elif saved.other_files:
@@ -241,7 +243,7 @@ def _unchecked(checkpoint: Checkpoint, saved: Saved, target: Target) -> Iterator
         yield f"{release} may save this model under keys that its Trainer doesn't load; `ckptfix verify` tells"
 
 
-def _assumptions(checkpoint: Checkpoint, saved: Saved, foreseen: Foreseen | None) -> Iterator[str]:
+def _assumptions(checkpoint: Checkpoint, saved: SavedWeights, foreseen: ExpectedOptimizer | None) -> Iterator[str]:
     model = "the same adapter" if saved.is_adapter else "the same model"
     yield (
         f"It is resumed by transformers' Trainer, with {model} and arguments, "

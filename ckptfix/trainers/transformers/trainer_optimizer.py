@@ -13,7 +13,7 @@ from ckptfix.models import decoders
 from ckptfix.saves import peft_files, script_flags
 from ckptfix.trainers.transformers import trainer_order, trainer_schedule, trainer_siblings
 from ckptfix.trainers.transformers import trainer_state as files
-from ckptfix.trainers.transformers.trainer_weights import Saved
+from ckptfix.trainers.transformers.trainer_weights import SavedWeights
 
 Groups = tuple[tuple[Name, ...], ...]
 FUSED = "adamw_torch_fused"
@@ -22,13 +22,15 @@ _RESTARTABLE = (OptimizerKind.ADAMW, OptimizerKind.ADAMW_8BIT, OptimizerKind.ADA
 
 
 @dataclass(frozen=True)
-class Foreseen:
+class ExpectedOptimizer:
     wanted: WantedOptimizer
     source: Source  # Of its kind and settings.
     order_source: Source  # Of its groups and their order.
 
 
-def foresee(checkpoint: Checkpoint, saved: Saved, script: Script, target: Target, *, reads_values: bool) -> Foreseen:
+def expected(
+    checkpoint: Checkpoint, saved: SavedWeights, script: Script, target: Target, *, reads_values: bool
+) -> ExpectedOptimizer:
     """Without a saved optimizer that fits, the result has groups only if they are known, so no other is ever rebuilt.
 
     `lost_state` may then find them in a checkpoint beside this one.
@@ -41,21 +43,21 @@ def foresee(checkpoint: Checkpoint, saved: Saved, script: Script, target: Target
     if optimizer is None:
         is_known = wanted.kind in _RESTARTABLE and _are_groups_known(checkpoint, saved, target, reads_values)
         if not is_known:
-            return Foreseen(replace(wanted, groups=(), settings=()), Source.GUESS, Source.GUESS)
-        return Foreseen(replace(wanted, groups=groups), source, Source.FILES)
+            return ExpectedOptimizer(replace(wanted, groups=(), settings=()), Source.GUESS, Source.GUESS)
+        return ExpectedOptimizer(replace(wanted, groups=groups), source, Source.FILES)
 
     is_stock = trainer_order.is_made_by_trainer([group.settings for group in optimizer.groups], arguments)
     if optimizer.certainty is Certainty.UNKNOWN:
         is_known = is_stock and _are_groups_known(checkpoint, saved, target, reads_values)
-        return Foreseen(replace(wanted, groups=groups if is_known else ()), source, Source.GUESS)
+        return ExpectedOptimizer(replace(wanted, groups=groups if is_known else ()), source, Source.GUESS)
     if optimizer.certainty is Certainty.UNCHECKED or not is_stock:  # The script that saved it will build it again.
         settings = wanted.settings if is_stock else _of_script(optimizer, target)
         kept = replace(wanted, groups=tuple(group.names for group in optimizer.groups), settings=settings)
-        return Foreseen(kept, Source.RUN, Source.GUESS)
+        return ExpectedOptimizer(kept, Source.RUN, Source.GUESS)
     # The groups of the release that saved a whole model are proved by its config. Any other order may be the script's.
     then = saved.libraries and decoders.grouped(order, saved.tensors, saved.model_type, saved.libraries)
     is_proved = tuple(group.names for group in optimizer.groups) in (groups, then)
-    return Foreseen(replace(wanted, groups=groups), Source.RUN, Source.FILES if is_proved else Source.GUESS)
+    return ExpectedOptimizer(replace(wanted, groups=groups), Source.RUN, Source.FILES if is_proved else Source.GUESS)
 
 
 def default_name(libraries: Libraries) -> str:
@@ -111,7 +113,7 @@ def _of_sgd(text: str) -> State:
     return settings
 
 
-def _are_groups_known(checkpoint: Checkpoint, saved: Saved, target: Target, reads_values: bool) -> bool:
+def _are_groups_known(checkpoint: Checkpoint, saved: SavedWeights, target: Target, reads_values: bool) -> bool:
     """Say whether the Trainer makes the optimizer itself, and the files show which parameters go in which group."""
     if saved.other_files or saved.other_adapters or not _has_trainers_rates(checkpoint, target):
         return False

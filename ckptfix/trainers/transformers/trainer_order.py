@@ -15,7 +15,7 @@ from ckptfix.models.optimizers.decide import Candidate, Identity, identify
 from ckptfix.models.optimizers.fit import Fits, Slot
 from ckptfix.saves.accelerate_state import SavedOptimizer
 from ckptfix.trainers.transformers import trainer_state as files
-from ckptfix.trainers.transformers.trainer_weights import Saved
+from ckptfix.trainers.transformers.trainer_weights import SavedWeights
 
 # Each of these releases changed which parameters the Trainer decays.
 _ERAS = [Libraries({"transformers": release}) for release in ("4.53", "4.49", "4.0")]
@@ -24,7 +24,7 @@ _TORCH_STATE = ("sum", "square_avg", "exp_avg", "ax", "prev")
 
 
 def with_names(
-    optimizer: SavedOptimizer, saved: Saved, arguments: State, *, use_numbers: bool, is_scripts: bool = False
+    optimizer: SavedOptimizer, saved: SavedWeights, arguments: State, *, use_numbers: bool, is_scripts: bool = False
 ) -> Optimizer:
     """With `is_scripts`, the script's source shows that it may build the optimizer itself."""
     is_stock = is_made_by_trainer(optimizer.groups, arguments) and not is_scripts
@@ -50,7 +50,7 @@ def is_made_by_trainer(groups: Sequence[State], arguments: State) -> bool:
     return kind is SavedOptimizer(tuple(groups), (), {}).kind or kind is OptimizerKind.ADAMW_8BIT
 
 
-def _identity(optimizer: SavedOptimizer, saved: Saved, is_stock: bool, use_numbers: bool) -> Identity:
+def _identity(optimizer: SavedOptimizer, saved: SavedWeights, is_stock: bool, use_numbers: bool) -> Identity:
     slots, tensors = optimizer.slots, saved.tensors
     if not tensors:
         return Identity(Certainty.UNCHECKED, "the weights can't be read")
@@ -85,7 +85,7 @@ def _with_known_shapes(slots: Sequence[Slot]) -> list[Slot]:
     return stand_ins
 
 
-def _eras(saved: Saved) -> list[Libraries]:
+def _eras(saved: SavedWeights) -> list[Libraries]:
     """Return the releases whose groups the optimizer may have. Those of a release before the save are a script's."""
     if saved.libraries is None or not saved.libraries.at_least("transformers", 4, 53):
         return _ERAS
@@ -93,7 +93,7 @@ def _eras(saved: Saved) -> list[Libraries]:
 
 
 def _is_disorder(
-    identity: Identity, expected: tuple[Name, ...], slots: Sequence[Slot], saved: Saved, use_numbers: bool
+    identity: Identity, expected: tuple[Name, ...], slots: Sequence[Slot], saved: SavedWeights, use_numbers: bool
 ) -> bool:
     """Say whether states that are not in the expected order have no innocent explanation."""
     if not saved.is_adapter:
@@ -103,7 +103,9 @@ def _is_disorder(
     return use_numbers and unordered.has_pairs(slots) and _have_left_their_blocks(expected, slots, saved)
 
 
-def _without_order(slots: Sequence[Slot], saved: Saved, reason: str, is_stock: bool, use_numbers: bool) -> Identity:
+def _without_order(
+    slots: Sequence[Slot], saved: SavedWeights, reason: str, is_stock: bool, use_numbers: bool
+) -> Identity:
     has_pairs = saved.adapter is not None and unordered.has_pairs(slots)
     if has_pairs and is_stock and use_numbers:
         ups = [tensor for name, tensor in saved.tensors.items() if name.part == B]
@@ -123,13 +125,13 @@ def unmatched(optimizer: Optimizer, weights: Iterable[Weight]) -> int:
     return unordered.unmatched(slots, (weight.tensor for weight in weights))
 
 
-def has_converted_shapes(states: Iterable[State], saved: Saved) -> bool:
+def has_converted_shapes(states: Iterable[State], saved: SavedWeights) -> bool:
     """Say whether the save changed the weights' shapes, so that the optimizer's can't be compared with them."""
     is_converted = bool(saved.old.keys) and saved.old.renamed is None
     return is_converted or has_fused_experts(states, saved)
 
 
-def has_fused_experts(states: Iterable[State], saved: Saved) -> bool:
+def has_fused_experts(states: Iterable[State], saved: SavedWeights) -> bool:
     is_split = not saved.is_adapter and any(".experts.0." in weight.key for weight in saved.weights)
     return (
         is_split
@@ -138,7 +140,9 @@ def has_fused_experts(states: Iterable[State], saved: Saved) -> bool:
     )
 
 
-def _may_be_other_model(identity: Identity, expected: tuple[Name, ...], slots: Sequence[Slot], saved: Saved) -> bool:
+def _may_be_other_model(
+    identity: Identity, expected: tuple[Name, ...], slots: Sequence[Slot], saved: SavedWeights
+) -> bool:
     """Another model may have these layers in another order, but then in every block."""
     if identity.certainty.has_names:
         return unordered.is_systematic(identity.order, expected)
@@ -152,7 +156,7 @@ def _may_be_other_model(identity: Identity, expected: tuple[Name, ...], slots: S
     return all(len(orders) == 1 for orders in found.values())
 
 
-def _have_left_their_blocks(expected: tuple[Name, ...], slots: Sequence[Slot], saved: Saved) -> bool:
+def _have_left_their_blocks(expected: tuple[Name, ...], slots: Sequence[Slot], saved: SavedWeights) -> bool:
     fits, downs = Fits(saved.tensors, slots), {slot: name for slot, name in enumerate(expected) if name.part == A}
     sample = list(downs.values())[:: len(downs) // unordered.SAMPLE + 1]
     best = {layer: max(downs, key=lambda slot: fits.score(layer, slot) or 0.0) for layer in sample}

@@ -33,7 +33,7 @@ _TRAINING_STATE = r"training_args\.bin|(optimizer|scheduler|scaler|rng_state|ran
 
 
 @dataclass(frozen=True)
-class Saved:
+class SavedWeights:
     kind: str
     files: tuple[str, ...]
     weights: tuple[Weight, ...]
@@ -67,7 +67,7 @@ class Saved:
         return None if self.is_adapter else str((self.config or {}).get("model_type"))
 
 
-def read(folder: Folder, target: Target, home: str | None = None) -> Saved:
+def read(folder: Folder, target: Target, home: str | None = None) -> SavedWeights:
     """`home` is the subfolder of the adapter to read, if there are several."""
     adapters = folder.names(_ADAPTER)
     whole = [name for name in WHOLE if name in folder.files]
@@ -149,7 +149,7 @@ def _tensor_files(folder: Folder) -> Iterator[str]:
     return (name for name in folder.names(_TENSOR_FILES) if not re.fullmatch(_TRAINING_STATE, name))
 
 
-def _whole(folder: Folder, target: Target) -> Saved:
+def _whole(folder: Folder, target: Target) -> SavedWeights:
     # The Trainer takes one file of either format before any shards.
     model = models.read(folder, "model", sorted(WHOLE, key=lambda name: name not in folder.files))
     has_own_loader = False
@@ -157,7 +157,7 @@ def _whole(folder: Folder, target: Target) -> Saved:
         # The Trainer would have written its config first, so a subclass has put the weights elsewhere.
         model = models.read(folder, "model", [name for name in _tensor_files(folder) if _peek(folder, name)])
         has_own_loader = model is not None
-    model = model or models.Model("model", (WHOLE[0],), ())
+    model = model or models.SavedModel("model", (WHOLE[0],), ())
     config = folder.use_json(MODEL_CONFIG) if MODEL_CONFIG in folder.files else None
     lacking: tuple[str, ...] = ()
     if config and decoders.is_stock(config) and model.weights and not any("lora_" in w.key for w in model.weights):
@@ -180,7 +180,7 @@ def _whole(folder: Folder, target: Target) -> Saved:
     distinct = {(t.storage, t.offset, t.shape): name for name, t in reversed(list(model.parameters.items()))}
     parameters = list(reversed(distinct.values()))
     classes = (config or {}).get("architectures")
-    return Saved(
+    return SavedWeights(
         kind=f"Trainer run of {classes[0] if isinstance(classes, list) and classes else 'a whole model'}",
         files=model.files,
         weights=model.weights,
@@ -195,7 +195,7 @@ def _whole(folder: Folder, target: Target) -> Saved:
     )
 
 
-def _adapter(folder: Folder, target: Target, home: str) -> Saved:
+def _adapter(folder: Folder, target: Target, home: str) -> SavedWeights:
     file = next((home + name for name in FILES if home + name in folder.files), home + FILES[0])
     config = folder.use_json(home + CONFIG)
     tensors = folder.use(file, models.tensors_of) or {}
@@ -211,7 +211,7 @@ def _adapter(folder: Folder, target: Target, home: str) -> Saved:
     is_lora = method == "LORA" and bool(described.ranks)
     variant = "DoRA" if described.is_dora else "rsLoRA" if described.is_stabilized else "LoRA"
     frozen = {name for name in named if is_lora and peft_files.is_frozen(name, config or {})}
-    return Saved(
+    return SavedWeights(
         kind=f"Trainer run of a PEFT {variant if method == 'LORA' else f'{method} adapter'}",
         files=(file,),
         weights=weights,

@@ -6,7 +6,7 @@ import torch
 
 from ckptfix.formats import safetensors
 from ckptfix.models.lora.layers import distance
-from ckptfix.models.lora.reading import Saved, read
+from ckptfix.models.lora.reading import SavedFile, read
 from tests.loras import deltas, export, pair, save
 from tests.support import BASES, WEIGHTS, Report, Sample, cli, contents, editing, editing_json, load
 
@@ -194,7 +194,7 @@ def test_whole_models_are_compared_across_formats_with_their_configs(tmp_path):
 def test_the_distance_of_two_layers_is_that_of_their_products(tmp_path):
     files = [pair(Q, 40, 30, rank, alpha=3.0) for rank in (2, 5)]
     saved = (safetensors.read(save(tmp_path / f"{n}.safetensors", own)).tensors for n, own in enumerate(files))
-    layers = [next(iter(read([Saved("", tensors)]).layers.values())) for tensors in saved]
+    layers = [next(iter(read([SavedFile("", tensors)]).layers.values())) for tensors in saved]
     one, other = (deltas(own)[Q] for own in files)
     assert distance(*layers) == pytest.approx(float((one - other).norm() / max(one.norm(), other.norm())))
 

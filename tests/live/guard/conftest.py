@@ -13,7 +13,7 @@ def in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["train.py"])
     yield
-    vars(latest.INTENT).update(vars(latest.Intent()))
+    vars(latest.CHOICE).update(vars(latest.ResumeChoice()))
     vars(deletions.KEPT).update(vars(deletions.Kept()))
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()

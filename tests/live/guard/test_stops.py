@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from ckptfix import ResumeError
-from ckptfix.live.guard.latest import INTENT
+from ckptfix.live.guard.latest import CHOICE
 from tests.live.guard.test_habits import adam, plain, start, steps
 from tests.support import contents
 
@@ -171,6 +171,6 @@ def test_a_refused_checkpoint_is_kept_when_the_run_saves_under_its_name_and_the_
 
 def test_a_checkpoint_that_does_not_exist_is_no_reason_to_start_again():
     saved_run(saves=1)
-    INTENT.run, INTENT.asked = OUT.absolute(), "checkpoint-20"
+    CHOICE.run, CHOICE.asked = OUT.absolute(), "checkpoint-20"
     with pytest.raises(ResumeError, match="would start again at step 0"):
         steps(*plain(None))

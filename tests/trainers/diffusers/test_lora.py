@@ -14,7 +14,7 @@ from transformers import CLIPTextConfig, CLIPTextModelWithProjection
 from ckptfix.core.target import Libraries, Reception
 from ckptfix.models.lora import keys
 from ckptfix.saves import lora_files
-from ckptfix.saves.lora_order import Model
+from ckptfix.saves.lora_order import AdaptedModel
 from ckptfix.targets import diffusers_scripts as stock
 from ckptfix.targets import libraries
 from tests.stack import needs
@@ -39,7 +39,7 @@ def test_the_order_is_that_of_deep_real_models_with_every_layer_adapted():
         model.requires_grad_(False).add_adapter(LoraConfig(r=1, target_modules=layers, use_dora=True))
         live += [keys.parse(f"{component}.{name}").name for name, p in model.named_parameters() if p.requires_grad]
     assert len(live) > 1000
-    assert Model(stock.SDXL).order(random.Random(0).sample(live, len(live)), Libraries({})) == tuple(live)
+    assert AdaptedModel(stock.SDXL).order(random.Random(0).sample(live, len(live)), Libraries({})) == tuple(live)
 
 
 @pytest.mark.parametrize(

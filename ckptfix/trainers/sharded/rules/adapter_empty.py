@@ -15,7 +15,7 @@ CODE = "adapter-empty"
 
 def check(resume: Resume) -> Iterator[Finding]:
     sharding = resume.checkpoint.sharding
-    for file, keys in sharding.hollow.items() if sharding else ():
+    for file, keys in sharding.empty_files.items() if sharding else ():
         message = f"{file} holds {'tensors that are empty' if keys else 'no tensors'}"
         message += ": the weights are only in the shards, from which `ckptfix consolidate` recovers them"
         yield Finding(CODE, Severity.WARNING, message, file)

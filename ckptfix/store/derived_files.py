@@ -17,7 +17,7 @@ FILE = str(Path(record.FILE).with_name("heirs.json"))
 _LARGEST = 1_000_000
 
 
-def descends(folder: Path, own: Record, name: str, files: Mapping[str, Path]) -> bool:
+def is_derived(folder: Path, own: Record, name: str, files: Mapping[str, Path]) -> bool:
     """Whether this file is the recorded one, but for what `set` has changed."""
     if name not in own.files or name not in files or not files[name].is_file():
         return False
@@ -25,7 +25,7 @@ def descends(folder: Path, own: Record, name: str, files: Mapping[str, Path]) ->
     return own.files[name] in (present, _read(folder).get(present))
 
 
-def bequeath(own: Record, source: Path, result: Path, names: Collection[str]) -> None:
+def add_to_record(own: Record, source: Path, result: Path, names: Collection[str]) -> None:
     """`names` descended from the record before the change. A result in another folder gets the record too."""
     heirs = _read(source) | {record.fingerprint(result / name): own.files[name] for name in names}
     if result != source:

@@ -13,7 +13,7 @@ from ckptfix.core.checkpoint import Name
 from ckptfix.core.target import Resume
 from ckptfix.core.tensor import Tensor
 from ckptfix.live.process import compare, devices, naming, tensors
-from ckptfix.live.process.compare import GLANCE, Process
+from ckptfix.live.process.compare import SAMPLE_SIZE, Process
 from ckptfix.models import matching
 
 _ALIKE = 0.7  # Keeping only the signs of normal numbers leaves a cosine of 0.8.
@@ -22,7 +22,7 @@ _ALIKE = 0.7  # Keeping only the signs of normal numbers leaves a cosine of 0.8.
 def note_initial_values(process: Process, resume: Resume | None) -> None:
     process.note_initial_values()
     live = naming.match(process.models, resume.checkpoint.model_tensors, process.held) if resume else {}
-    process.initial |= {id(tensor): tensors.digest([tensor], GLANCE) for tensor in live.values()}
+    process.initial |= {id(tensor): tensors.digest([tensor], SAMPLE_SIZE) for tensor in live.values()}
 
 
 def weights(process: Process, resume: Resume, *, trusts_script: bool) -> int:
@@ -65,7 +65,7 @@ def adjusted(process: Process, resume: Resume) -> int:
     changed = {name: own for name, own in _differing(live, saved).items() if isinstance(own, torch.nn.Parameter)}
 
     def is_alike(own: torch.Tensor, tensor: Tensor) -> bool:
-        then = next(tensors.pieces(tensor))[:GLANCE].double()
+        then = next(tensors.pieces(tensor))[:SAMPLE_SIZE].double()
         now = own.detach().reshape(-1)[: len(then)].cpu().double()
         return not process.is_initial(own) and bool(torch.cosine_similarity(now, then, dim=0) > _ALIKE)
 
@@ -85,7 +85,7 @@ def _differing(live: Mapping[Name, torch.Tensor], saved: Mapping[Name, Tensor]) 
 
 def _rounded(tensor: torch.Tensor) -> str:
     """The same for a saved tensor that has been through fp16."""
-    return tensors.digest([tensor.detach().reshape(-1)[:GLANCE].half()])
+    return tensors.digest([tensor.detach().reshape(-1)[:SAMPLE_SIZE].half()])
 
 
 def settings_of_warm_start(optimizers: Sequence[Any], before: Sequence[Mapping[str, Any]]) -> None:

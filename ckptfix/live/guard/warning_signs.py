@@ -16,7 +16,7 @@ from ckptfix.core.tensor import tensors_in
 from ckptfix.core.wording import count
 from ckptfix.formats.torchzip import TorchZip
 from ckptfix.live.guard import binding, messages
-from ckptfix.live.guard.latest import INTENT
+from ckptfix.live.guard.latest import CHOICE
 from ckptfix.live.guard.loading import Loaded
 from ckptfix.live.process import describing, naming, tensors
 from ckptfix.live.process.compare import Process
@@ -91,7 +91,7 @@ def of_optimizer(optimizer: Any, process: Process, resume: Resume) -> None:
         messages.say(f"warning: the script steps a new {_kind(optimizer).__name__}, so the restored state is not used")
     elif is_new or (loaded and any(not other.state for other in late)):
         message = "the script steps a new optimizer, and not one with the saved state"
-        if loaded or INTENT.asked or INTENT.picked:
+        if loaded or CHOICE.asked or CHOICE.picked:
             raise ResumeError(f"{message}. Give it to `prepare` before `load_state`.")
         messages.say(f"warning: {message}")  # It may only have wanted the weights.
     elif _has_new_scheduler(optimizer, process):
