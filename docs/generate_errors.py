@@ -7,7 +7,7 @@ from ckptfix.commands.explain.catalogue import messages
 from ckptfix.trainers.registry import all_rules
 
 PAGE = Path(__file__).with_name("errors.md")
-INTRODUCTION = """<!-- Written by `make docs` from ckptfix/explaining/messages.yaml. Edit that, not this page. -->
+INTRODUCTION = """<!-- Written by `make docs` from ckptfix/commands/explain/messages.yaml. Edit that, not this page. -->
 # Error messages
 
 What goes wrong when training resumes from a checkpoint, by the text that you see. `ckptfix explain` finds the same

@@ -191,7 +191,7 @@ def test_a_file_that_the_saves_before_have_is_missed_if_the_script_loads_it(line
     assert Report("inspect", folder, *MINE).exit_code == exit_code
     assert Report("inspect", folder)["verdict"] == "resumes-if"
     (earlier[0] / "ema.pt").unlink()  # Then only some saves have it, as those with the best loss so far.
-    assert Report("inspect", folder, *MINE).exit_code == 0
+    assert Report("inspect", folder, *MINE).exit_code == ("load_state(folder)" in lines)
 
 
 @pytest.mark.parametrize("first", [0, 1])
