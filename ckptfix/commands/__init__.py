@@ -1,1 +1,1 @@
-"""A module or folder for each command. They return data, and `cli` words it."""
+"""The work of each command, in one module or folder per command. They return data, which `cli` turns into text."""

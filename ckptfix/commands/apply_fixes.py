@@ -1,4 +1,4 @@
-"""Apply a selection of fixes: the one path by which every command changes a checkpoint."""
+"""Apply a selection of fixes. Every command that applies fixes to a checkpoint does it through this module."""
 
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
@@ -18,22 +18,27 @@ from ckptfix.store import commit, copy, disk, journal, rollback
 
 @dataclass(frozen=True)
 class Selection:
-    fixes: tuple[Finding, ...] = ()  # Applied, or in a dry run, to be applied.
-    blockers: tuple[Finding, ...] = ()  # With any, nothing is changed.
+    """The fixes that a command has chosen, and the findings that block or accompany them."""
+
+    fixes: tuple[Finding, ...] = ()  # These are applied, or in a dry run, would be.
+    blockers: tuple[Finding, ...] = ()  # If there are any, nothing is changed.
     notes: tuple[Finding, ...] = ()
     unmapped: tuple[str, ...] = ()
-    # The errors that the result may not have. None for all, and then it must also be of a kind that can be judged.
+    # The codes of the errors that the result may not have. None forbids all errors, and also requires a result of a
+    # kind that ckptfix can judge.
     forbidden: frozenset[str] | None = None
 
 
 @dataclass(frozen=True)
 class Change:
+    """The result of applying a selection: the files that changed, and the inspections from before and after."""
+
     before: Inspection
     selection: Selection
     written: tuple[str, ...] = ()
     removed: tuple[str, ...] = ()
-    result: Path | None = None  # None unless one was written.
-    after: Inspection | None = None  # None too for a result of a kind that can't be judged.
+    result: Path | None = None  # Where the changed checkpoint is, or None if nothing was written.
+    after: Inspection | None = None  # None if nothing was written, or if the result can't be judged.
     is_in_place: bool = False
     has_settled: bool = False  # An interrupted change was taken back first.
 
@@ -44,13 +49,17 @@ Select = Callable[[Resume, tuple[Finding, ...]], Selection]
 def change(
     place: Place, target: Target, select: Select, *, dry_run: bool, output: Path | None, step: int | None = None
 ) -> Change:
+    """Inspect a checkpoint and apply the fixes that `select` chooses, in place or in a copy at `output`.
+
+    A change in place locks the folder, and first takes back any change that was interrupted.
+    """
     if output and output.name.endswith(TENSOR_SUFFIXES):
         raise CkptfixError(f"--output {output} is a file's name; give a folder, in which files keep their names")
     if output:
         copy.check_destination(place.path, output)
     is_in_place = not dry_run and output is None
     with disk.locked(place.folder) if is_in_place else nullcontext(), scan.remembering():
-        has_settled = is_in_place and (
+        was_interrupted = is_in_place and (
             rollback.is_interrupted(place.journals()) or bool(journal.leftovers(place.folder))
         )
         if is_in_place:
@@ -58,7 +67,7 @@ def change(
         stamps = disk.stamps(place.files())
         before = inspect_place(place, target, step=step)
         result = apply(before, place.files(), select, dry_run=dry_run, output=output, in_place=(place, stamps))
-    return replace(result, has_settled=has_settled)
+    return replace(result, has_settled=was_interrupted)
 
 
 def apply(
@@ -70,7 +79,11 @@ def apply(
     output: Path | None,
     in_place: tuple[Place, Mapping[str, tuple[int, int]]] | None = None,
 ) -> Change:
-    """`in_place` has the stamps that the files had before they were read."""
+    """Apply the fixes that `select` chooses to a checkpoint that has already been inspected.
+
+    The new files are inspected before they are committed. `in_place` holds the source's place, and the stamps (size and
+    modification time) that its files had before they were read.
+    """
     if before.resume is None:
         return Change(before, Selection(blockers=before.findings))
     selection = select(before.resume, before.findings)

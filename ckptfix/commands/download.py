@@ -1,4 +1,4 @@
-"""Fetch a checkpoint from the Hub, or judge it where it is."""
+"""Download a checkpoint from the Hub, or inspect it there."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -23,21 +23,22 @@ from ckptfix.store import arrival, disk
 class Download:
     found: Found
     path: Path
-    was_there: bool  # The same bytes, so nothing was fetched.
+    was_there: bool  # The same bytes were already on disk, so nothing was fetched.
     inspection: Inspection | None = None  # None in a dry run, and if it can't be judged.
-    unjudged: str | None = None  # Why not.
+    unjudged: str | None = None  # Why it can't be judged.
 
 
 @dataclass(frozen=True)
 class RemoteInspection:
     found: Found
     inspection: Inspection
-    fetched: int  # Bytes.
+    fetched: int  # How many bytes were fetched.
 
 
 def download(
     address: Address, folder: Path, target: Target, tell: Tell, *, wanted: str | None = None, dry_run: bool = False
 ) -> Download:
+    """Download a checkpoint into `folder`, unless it is already there, and inspect it."""
     if blocking := next((path for path in (folder, *folder.parents) if disk.exists(path) and not path.is_dir()), None):
         raise CkptfixError(f"{blocking} is not a folder")
     repo = Repo(address.repo, tell)
@@ -45,19 +46,21 @@ def download(
     for entry in found.files.values():
         entries.check_hash(entry)
     place = Place(folder, found.name, is_lone=True) if found.is_lone else Place(folder / found.name)
-    was_there = _is_there(place, found)
+    was_there = _is_downloaded(place, found)
     if dry_run:
         return Download(found, place.path, was_there)
     if not was_there:
         expected = {
-            name: arrival.Expected(entry.size, partial(_fetch, repo, found.commit, entry), partial(_is_right, entry))
+            name: arrival.Expected(
+                entry.size, partial(_fetch, repo, found.commit, entry), partial(_matches_entry, entry)
+            )
             for name, entry in found.files.items()
         }
         try:
             arrival.receive(place.path, expected, is_lone=found.is_lone)
         except HubError as error:
             room = arrival.waiting_room(place.path)
-            kept = f"; the files that did arrive wait in {room} for the next try" * room.exists()
+            kept = f"; the files that did arrive wait in {room} for the next try" if room.exists() else ""
             raise HubError(f"{error}. {place.path} was not made{kept}") from error
     try:
         return Download(found, place.path, was_there, inspect_place(place, target))
@@ -66,6 +69,7 @@ def download(
 
 
 def inspect(address: Address, target: Target, tell: Tell) -> RemoteInspection:
+    """Inspect a checkpoint on the Hub with the quick check, fetching parts of its files as they are read."""
     repo = Repo(address.repo, tell)
     found = finding.find(repo, address, takes_top=True)
     files = {name: RemoteFile(repo, found.commit, entry) for name, entry in found.files.items()}
@@ -74,27 +78,35 @@ def inspect(address: Address, target: Target, tell: Tell) -> RemoteInspection:
     return RemoteInspection(found, inspection, sum(file.fetched for file in files.values()))
 
 
-def _is_there(place: Place, found: Found) -> bool:
-    """Raises if something else is, since that may be the only copy of it."""
+def _is_downloaded(place: Place, found: Found) -> bool:
+    """Return whether the same files are already on disk.
+
+    Raise CkptfixError if something else is there, since that may be the only copy of it.
+    """
     path = place.path
     if not disk.exists(path) or (path.is_dir() and not (path.is_symlink() or any(path.iterdir()))):
         return False
-    held = place.files() if path.is_dir() != found.is_lone else {}
-    held = {name: file for name, file in held.items() if not is_hidden(name)}
-    if held.keys() == found.files.keys() and all(_is_right(found.files[name], file) for name, file in held.items()):
+    local_files = place.files() if path.is_dir() != found.is_lone else {}
+    local_files = {name: file for name, file in local_files.items() if not is_hidden(name)}
+    if local_files.keys() == found.files.keys() and all(
+        _matches_entry(found.files[name], file) for name, file in local_files.items()
+    ):
         return True
     raise CkptfixError(f"{path} already exists, with other contents; move it away, or name another folder")
 
 
-def _is_right(entry: RepoEntry, file: Path) -> bool:
+def _matches_entry(entry: RepoEntry, file: Path) -> bool:
     return file.is_file() and Content(file).is_at(entry)
 
 
 def _fetch(repo: Repo, commit: str, entry: RepoEntry, scratch: Path) -> Path:
-    """The client checks only sizes, and may copy from its cache."""
+    """Download one file and check its hash, trying once more without the cache if the hash is wrong.
+
+    The Hub's client checks only sizes, and may copy from its cache.
+    """
     for skips_cache in (False, True):
         file = repo.retried(partial(repo.download, commit, entry, scratch, skips_cache=skips_cache))
-        if _is_right(entry, file):
+        if _matches_entry(entry, file):
             return file
         file.unlink()
     raise HubError(f"{entry.path} arrived twice with another hash than the Hub lists")

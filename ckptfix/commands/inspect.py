@@ -16,11 +16,14 @@ from ckptfix.trainers import reading, registry
 
 @dataclass(frozen=True)
 class Inspection:
+    """The findings for one checkpoint, with what was read from it."""
+
     path: Path
     target: Target
     findings: tuple[Finding, ...]
-    resume: Resume | None = None  # None while the folder is between two states, or its files are elsewhere.
-    aliases: Mapping[str, str] = field(default_factory=dict)  # For a name in `resume`, the one that the file has now.
+    resume: Resume | None = None  # None if a change or copy is unfinished, or if the files are nested or packed.
+    # Maps the name that a misnamed file has in `resume` to the name that it has on disk.
+    aliases: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def verdict(self) -> Verdict:
@@ -34,6 +37,7 @@ class Inspection:
         return (*self.resume.loader.assumptions, *quick)
 
     def with_backups(self) -> "Inspection":
+        """Return a copy with the extra findings that apply when the folder holds backups."""
         more = (*backups_remain.given_backups(self.findings), *backups_uploaded.given_backups(self.target))
         return replace(self, findings=(*self.findings, *more))
 
@@ -43,6 +47,7 @@ def inspect(path: Path, target: Target, *, quick: bool = False) -> Inspection:
 
 
 def inspect_place(place: Place, target: Target, *, quick: bool = False, step: int | None = None) -> Inspection:
+    """Inspect a folder or a lone file, first checking for interrupted changes and misplaced files."""
     journals = place.journals()
     if copy.is_incomplete(place.folder):
         return Inspection(place.path, target, (interrupted.copy(),))
@@ -54,9 +59,9 @@ def inspect_place(place: Place, target: Target, *, quick: bool = False, step: in
         return Inspection(place.path, target, (files_misplaced.packed(archive),))
     files = {name: file.absolute() for name, file in place.files().items()}  # A watched script may change folder.
     inspection = inspect_files(place.path, files, target, quick=quick, is_lone=place.is_lone, step=step)
-    if (left := journal.leftovers(place.folder)) and not disk.is_locked_by_another(place.folder):
-        size = sum(file.lstat().st_size for home in left if home.is_dir() for file in disk.listing(home).values())
-        inspection = replace(inspection, findings=_gravest_first(*inspection.findings, interrupted.leftovers(size)))
+    if (leftovers := journal.leftovers(place.folder)) and not disk.is_locked_by_another(place.folder):
+        size = sum(file.lstat().st_size for home in leftovers if home.is_dir() for file in disk.listing(home).values())
+        inspection = replace(inspection, findings=_by_severity(*inspection.findings, interrupted.leftovers(size)))
     return inspection.with_backups() if journals else inspection
 
 
@@ -69,25 +74,34 @@ def inspect_files(
     is_lone: bool = False,
     step: int | None = None,
 ) -> Inspection:
-    """`step` is the user's word for it, in place of the folder's name."""
+    """Read these files as one checkpoint and run every rule on it.
+
+    `step` is the step that the user gave, which overrides the one in the folder's name.
+    """
     strays = [] if is_lone else list(misplaced.strays(files))
-    aliases = {s.meant: s.name for s in strays if s.cause is misplaced.Cause.RENAMED and s.meant not in files}
-    named = {n: file for n, file in files.items() if n not in aliases.values()} | {
-        n: files[aliases[n]] for n in aliases
+    aliases = {
+        stray.meant: stray.name
+        for stray in strays
+        if stray.cause is misplaced.Cause.RENAMED and stray.meant not in files
     }
-    resume = reading.read(path, named, target, reads_values=not quick, is_lone=is_lone)
+    by_expected_name = {name: file for name, file in files.items() if name not in aliases.values()} | {
+        name: files[aliases[name]] for name in aliases
+    }
+    resume = reading.read(path, by_expected_name, target, reads_values=not quick, is_lone=is_lone)
     if step is not None:
         resume = replace(resume, checkpoint=replace(resume.checkpoint, step=step))
     damaged = {file.name for file in resume.checkpoint.files.values() if file.damage}
-    of_names = list(file_misnamed.of(strays, files, damaged))
+    naming_findings = list(file_misnamed.of(strays, files, damaged))
     # A file that is only packed, say, is not lost, and nothing may be built in its place.
-    awaited = {stray.meant for stray in strays} - named.keys()
-    are_weights_awaited = not resume.checkpoint.weights and awaited
-    found = (
-        [] if are_weights_awaited else [f for f in laws.check(resume, registry.all_rules()) if f.file not in awaited]
+    expected_elsewhere = {stray.meant for stray in strays} - by_expected_name.keys()
+    are_weights_elsewhere = not resume.checkpoint.weights and expected_elsewhere
+    rule_findings = (
+        []
+        if are_weights_elsewhere
+        else [finding for finding in laws.check(resume, registry.all_rules()) if finding.file not in expected_elsewhere]
     )
-    return Inspection(path, target, _gravest_first(*of_names, *found), resume, aliases)
+    return Inspection(path, target, _by_severity(*naming_findings, *rule_findings), resume, aliases)
 
 
-def _gravest_first(*findings: Finding) -> tuple[Finding, ...]:
+def _by_severity(*findings: Finding) -> tuple[Finding, ...]:
     return tuple(sorted(findings, key=lambda finding: list(Severity).index(finding.severity)))

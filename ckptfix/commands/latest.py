@@ -1,4 +1,4 @@
-"""`ckptfix latest`: the newest checkpoint that resumes as it is, or why none should be given to the script."""
+"""`ckptfix latest`: find the newest checkpoint that resumes as it is, or say why the script should get none."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,18 +16,21 @@ from ckptfix.trainers import recognition, run_folder
 
 @dataclass(frozen=True)
 class Newest:
+    """The checkpoint to resume from, if there is one, and the newer ones that were passed over."""
+
     path: Path | None = None
-    skipped: tuple[Row, ...] = ()  # The newer ones, newest first.
-    refused: Row | None = None  # One that is too good to skip, and that would not resume correctly as things are.
-    doubts: tuple[Finding, ...] = ()  # Damaged files in the answer, which the script may or may not need.
+    skipped: tuple[Row, ...] = ()  # The newer checkpoints, newest first.
+    refused: Row | None = None  # A checkpoint that is too good to skip, but would not resume correctly as things are.
+    doubts: tuple[Finding, ...] = ()  # Damaged files in `path`, which the script may or may not need.
 
     @property
     def is_none_yet(self) -> bool:
+        """Return whether the run has no checkpoints at all."""
         return not (self.path or self.skipped or self.refused)
 
 
 def find(run: Path, target: Target) -> Newest:
-    """Checkpoints older than the answer are not inspected."""
+    """Return the newest checkpoint of the run that resumes as it is. Older checkpoints are not inspected."""
     if (run.exists() or run.is_symlink()) and not run.is_dir():
         raise CkptfixError(f"{run} is not a folder of checkpoints")
     checkpoints = run_folder.to_resume(run)
@@ -41,7 +44,9 @@ def find(run: Path, target: Target) -> Newest:
         if row.trouble and not row.is_being_written:  # It may be sound, so falling back could throw work away.
             raise UnsupportedError(row.trouble)
         if row.resumes and not obstacles(row, target):
-            doubts = tuple(found for found in row.findings if found.is_condition and found.code == file_damaged.CODE)
+            doubts = tuple(
+                finding for finding in row.findings if finding.is_condition and finding.code == file_damaged.CODE
+            )
             return Newest(path, tuple(skipped), doubts=doubts)
         if row.resumes or not _may_skip(row, checkpoints[: checkpoints.index(path)], target):
             return Newest(None, tuple(skipped), row)
@@ -50,18 +55,21 @@ def find(run: Path, target: Target) -> Newest:
 
 
 def obstacles(row: Row, target: Target) -> list[Finding]:
-    """Return its errors, the incurable first, and the conditions that a given command doesn't meet."""
+    """Return a checkpoint's errors, those without a fix first, and the conditions that a given command doesn't meet."""
     errors = sorted((finding for finding in row.findings if finding.is_error), key=lambda finding: bool(finding.fix))
     return errors + [finding for finding in row.findings if finding.is_condition and target.command]
 
 
 def _may_skip(row: Row, older: Sequence[Path], target: Target) -> bool:
-    """Only damage justifies losing training. One that needs a repair or an answer is refused, and not skipped."""
-    if row.is_being_written or any(found.is_error and found.code == file_damaged.CODE for found in row.findings):
+    """Return whether it is right to pass over this checkpoint for an older one.
+
+    Only damage justifies losing training. A checkpoint that needs a repair or an answer is refused instead.
+    """
+    if row.is_being_written or any(finding.is_error and finding.code == file_damaged.CODE for finding in row.findings):
         return True
     if target.command or target.base or target.precision or target.lora_alpha:
-        by_itself = row_of(row.path, Target(target.libraries, layout=target.layout))
-        if by_itself.resumes:  # A flag is at fault, and not the checkpoint.
+        without_flags = row_of(row.path, Target(target.libraries, layout=target.layout))
+        if without_flags.resumes:  # A flag is at fault, and not the checkpoint.
             return False
     if damage.lost_optimizer(row.inspection):
         return True

@@ -1,4 +1,4 @@
-"""From the path that the user typed to one checkpoint folder, or one file."""
+"""Resolve the path that the user typed to one checkpoint folder, or to one file."""
 
 import re
 from dataclasses import dataclass
@@ -20,15 +20,18 @@ _CONFIGS = ("config.json", "adapter_config.json", "tokenizer_config.json", "sche
 
 @dataclass(frozen=True)
 class Place:
+    """The checkpoint folder, or the lone file, that a command works on."""
+
     folder: Path
-    file: str | None = None  # The one that was typed.
-    is_lone: bool = False  # The rest of its folder has nothing to do with it, and is never even listed.
+    file: str | None = None  # The file that the user named, relative to the folder.
+    is_lone: bool = False  # The file is unrelated to the rest of its folder, which is never even listed.
 
     @property
     def path(self) -> Path:
         return self.folder / self.file if self.is_lone and self.file else self.folder
 
     def files(self) -> dict[str, Path]:
+        """Return the path of each file, by its name relative to the folder."""
         if self.is_lone:
             return {self.path.name: self.path} if disk.exists(self.path) else {}
         files = disk.listing(self.folder)
@@ -40,16 +43,23 @@ class Place:
         return files
 
     def journals(self) -> list[Journal]:
-        """A lone file is its own gate, which tells its records from those of its neighbours."""
+        """Return the journals of the changes that were made here.
+
+        A lone file is the gate of its own journals, which tells them from those of the files beside it.
+        """
         return [record for record in journal.read_all(self.folder) if not self.is_lone or record.gate == self.file]
 
 
 def is_run(path: Path, layout: str | None = None) -> bool:
-    """A finished run's folder holds its pipeline too, which `--layout pipeline` asks for."""
+    """Return whether to treat the path as a run's folder of checkpoints.
+
+    A finished run's folder holds its pipeline too, and `--layout pipeline` asks for that instead.
+    """
     return layout != "pipeline" and run_folder.is_run(path)
 
 
 def locate(path: Path) -> Place:
+    """Return the checkpoint folder or lone file that `path` stands for. Raise CkptfixError if there is none."""
     if not path.exists():
         lone = Place(path.parent, path.name, is_lone=True)
         if path.parent.is_dir() and not is_checkpoint_folder(path.parent) and lone.journals():
@@ -65,9 +75,11 @@ def locate(path: Path) -> Place:
         if is_checkpoint_folder(path.parent):
             return Place(path.parent, path.name)
         if (path.parent / "config.json").exists():
-            home = path.parent.absolute()
-            if is_checkpoint_folder(home.parent) or (home.parent / INDEX).exists():
-                return Place(path.parent.parent if path.parent.name else home.parent, f"{home.name}/{path.name}")
+            model_folder = path.parent.absolute()
+            if is_checkpoint_folder(model_folder.parent) or (model_folder.parent / INDEX).exists():
+                return Place(
+                    path.parent.parent if path.parent.name else model_folder.parent, f"{model_folder.name}/{path.name}"
+                )
         return Place(path.parent, path.name, is_lone=True)
     if run_folder.is_run(path) and not (path / INDEX).exists():
         names = listed(reversed(run_folder.read(path).checkpoints), conjunction="or")
@@ -87,11 +99,11 @@ def locate(path: Path) -> Place:
 
 
 def _owner_of_shards(path: Path) -> Path | None:
-    """One rank's file, or one folder of shards, stands for the checkpoint that it is part of."""
+    """Return the checkpoint that one rank's file or one folder of shards is part of, or None for any other path."""
     is_shard = path.is_file() and bool(re.fullmatch(r".*(\.distcp|_(model|optim)_states\.pt)|\.metadata", path.name))
-    home = path.parent if is_shard else path
-    name, above = home.absolute().name, home.parent if home.name else home.absolute().parent
+    folder = path.parent if is_shard else path
+    name, parent = folder.absolute().name, folder.parent if folder.name else folder.absolute().parent
     is_part = re.fullmatch(r"(pytorch_model_fsdp|optimizer)_\d+", name) or (
-        re.fullmatch(r"global_step\d+|pytorch_model(_\d+)?", name) and is_checkpoint_folder(above)
+        re.fullmatch(r"global_step\d+|pytorch_model(_\d+)?", name) and is_checkpoint_folder(parent)
     )
-    return above if is_part and home.is_dir() else home if is_shard else None
+    return parent if is_part and folder.is_dir() else folder if is_shard else None

@@ -1,4 +1,4 @@
-"""Fixes compose into one set of changes, in which each file is written once."""
+"""Combine fixes into one set of changes, in which each file is written once."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -37,11 +37,13 @@ from ckptfix.formats.torchzip import TorchZip
 from ckptfix.store import writing
 from ckptfix.store.changes import Changes, NewFile
 
-_OVERHEAD = 1 << 16  # Per file, and a little more per tensor, for the estimate of size.
-_PER_TENSOR = 512
+# The estimate of a file's size allows this many extra bytes for the file, and for each tensor in it.
+_BYTES_PER_FILE = 1 << 16
+_BYTES_PER_TENSOR = 512
 
 
 def changes_for(resume: Resume, findings: Sequence[Finding]) -> Changes:
+    """Return the files to write and to remove in order to apply the fixes of these findings."""
     checkpoint = resume.checkpoint
     edits = [edit for finding in findings if finding.fix for edit in finding.fix.edits]
     removed = frozenset(edit.file for edit in edits if isinstance(edit, RemoveFile))
@@ -74,7 +76,10 @@ def changes_for(resume: Resume, findings: Sequence[Finding]) -> Changes:
 
 
 def unaliased(changes: Changes, aliases: Mapping[str, str], files: Mapping[str, Path]) -> Changes:
-    """For files that were read under the name that they should have. One that is touched at all gets that name."""
+    """Return the changes, adjusted for misnamed files that were read under the name that they should have.
+
+    A misnamed file that the changes touch at all gets its proper name.
+    """
     writes, removals = dict(changes.writes), set(changes.removals)
     for meant, actual in aliases.items():
         if actual in removals and meant not in removals and meant not in writes:
@@ -86,31 +91,36 @@ def unaliased(changes: Changes, aliases: Mapping[str, str], files: Mapping[str, 
 
 
 def _state_files(
-    checkpoint: Checkpoint, edits: Sequence[Edit], replaced: Mapping[Tensor, Tensor], settled: frozenset[str]
+    checkpoint: Checkpoint, edits: Sequence[Edit], replaced: Mapping[Tensor, Tensor], handled_files: frozenset[str]
 ) -> dict[str, Any]:
-    """Return the new value of each file of `torch.save` that changes. The `settled` ones are rewritten or removed."""
+    """Return the new value of each `torch.save` file that changes.
+
+    `handled_files` are those that are already being rewritten or removed.
+    """
     values: dict[str, Any] = {}
     arrangements = {edit.file: edit.groups for edit in edits if isinstance(edit, ArrangeOptimizer)}
     for file, optimizer in checkpoint.optimizers.items():
         if file in arrangements:
-            values[file] = _arranged(optimizer, arrangements[file], replaced, _saved(checkpoint, file))
+            values[file] = _arranged_optimizer(optimizer, arrangements[file], replaced, _saved_value(checkpoint, file))
         elif not replaced.keys().isdisjoint(tensors_in(optimizer.state)):
-            values[file] = _with(replaced, plain.converted(_saved(checkpoint, file)))
+            values[file] = _replace_tensors(replaced, plain.converted(_saved_value(checkpoint, file)))
     values |= {edit.file: edit.value for edit in edits if isinstance(edit, PutFile)}
     for edit in edits:
-        if isinstance(edit, MakePlain) and (edit.file in values or edit.file not in settled):
-            value = values.get(edit.file, _saved(checkpoint, edit.file))
+        if isinstance(edit, MakePlain) and (edit.file in values or edit.file not in handled_files):
+            value = values.get(edit.file, _saved_value(checkpoint, edit.file))
             values[edit.file] = plain.converted(value, keeps_arrays=edit.keeps_arrays, makes_lists=edit.makes_lists)
     return values
 
 
-def _saved(checkpoint: Checkpoint, file: str) -> Any:
+def _saved_value(checkpoint: Checkpoint, file: str) -> Any:
     content = checkpoint.files[file].content if file in checkpoint.files else None
     return content.value if isinstance(content, TorchZip) else None
 
 
-def _future(checkpoint: Checkpoint, edits: Sequence[Edit], replaced: Mapping[Tensor, Tensor]) -> dict[Weight, Weight]:
-    """Each weight that is kept or added: as it is, and as it will be."""
+def _planned_weights(
+    checkpoint: Checkpoint, edits: Sequence[Edit], replaced: Mapping[Tensor, Tensor]
+) -> dict[Weight, Weight]:
+    """Map each weight that is kept or added to the weight that it will be after the edits."""
     places = {old: place for edit in edits if isinstance(edit, PlaceWeights) for old, place in edit.places.items()}
     dropped = {weight for edit in edits if isinstance(edit, DropWeights) for weight in edit.weights}
     added = [weight for edit in edits if isinstance(edit, AddWeights) for weight in edit.weights]
@@ -124,74 +134,78 @@ def _future(checkpoint: Checkpoint, edits: Sequence[Edit], replaced: Mapping[Ten
 def _weight_files(
     resume: Resume, edits: Sequence[Edit], replaced: Mapping[Tensor, Tensor], removed: frozenset[str]
 ) -> Iterator[tuple[str, NewFile]]:
+    """Yield the name and new content of each weights file and shard index that changes."""
     checkpoint = resume.checkpoint
-    future, saved = _future(checkpoint, edits, replaced), set(checkpoint.weights)
-    changed = {weight.file for weight in saved ^ set(future.values())} | removed
+    new_by_old, saved = _planned_weights(checkpoint, edits, replaced), set(checkpoint.weights)
+    changed = {weight.file for weight in saved ^ set(new_by_old.values())} | removed
     changed |= {edit.file for edit in edits if isinstance(edit, PutMetadata)}
-    weights = list(future.items())
+    weights = list(new_by_old.items())
     if any(isinstance(edit, ArrangeOptimizer) for edit in edits):  # The order of keys is evidence of the optimizer's.
         position: dict[Name | None, int] = {name: index for index, name in enumerate(resume.loader.weights)}
         weights.sort(key=lambda pair: position.get(pair[0].name, len(position)))
     for file in sorted(changed):
-        if held := {old: new for old, new in weights if new.file == file}:
-            yield file, _weight_file(checkpoint, file, held, edits)
+        if planned := {old: new for old, new in weights if new.file == file}:
+            yield file, _weight_file(checkpoint, file, planned, edits)
     for file, index in checkpoint.indexes.items():
-        sharded = [weight for weight in future.values() if weight.file in index.shards]
+        sharded = [weight for weight in new_by_old.values() if weight.file in index.shards]
         if sharded and (Reindex(file) in edits or changed.intersection(index.shards)):
-            yield file, _json_file(checkpoint, file, _index(checkpoint, index, sharded))
+            yield file, _json_file(checkpoint, file, _updated_index(checkpoint, index, sharded))
 
 
-def _weight_file(checkpoint: Checkpoint, file: str, held: Mapping[Weight, Weight], edits: Sequence[Edit]) -> NewFile:
+def _weight_file(checkpoint: Checkpoint, file: str, planned: Mapping[Weight, Weight], edits: Sequence[Edit]) -> NewFile:
+    """Return the new content of one weights file. `planned` maps each weight that goes in it from old to new."""
     old_keys = {weight.key for weight in checkpoint.weights if weight.file == file}
-    source = checkpoint.files.get(file if old_keys else next(iter(held)).file)
+    source = checkpoint.files.get(file if old_keys else next(iter(planned)).file)
     content = source.content if source else None
     saved = state_dict(content) or {}
     tensors = {key: tensor for key, tensor in saved.items() if old_keys and key not in old_keys}
     # Keys collapse here only where they name one parameter, and `keys-conflict` refuses those that differ.
-    tensors |= {weight.key: weight.tensor for weight in held.values()}
-    takes_its_place = bool(saved) and (bool(old_keys) or len(held) >= len(saved))
+    tensors |= {weight.key: weight.tensor for weight in planned.values()}
+    takes_its_place = bool(saved) and (bool(old_keys) or len(planned) >= len(saved))
     if source and takes_its_place and (others := other_entries(content)):
         if file.endswith(".safetensors"):
             raise CkptfixError(f"{source.name} holds {min(others)}, which is no plain tensor and can't go in {file}")
-        return _torch_file(checkpoint, file, tensors | {_respelled(key, held): item for key, item in others.items()})
+        return _torch_file(checkpoint, file, tensors | {_respelled(key, planned): item for key, item in others.items()})
     if not file.endswith(".safetensors"):
         return _torch_file(checkpoint, file, tensors)
     metadata = content.metadata if isinstance(content, Safetensors) else {"format": "pt"}
     for edit in edits:
         if isinstance(edit, PutMetadata) and edit.file == file:
             metadata = {**(metadata or {}), **edit.entries}
-    size = _size(tensor.nbytes for tensor in tensors.values())
-    like = source.name if source and content else _like(checkpoint, file)
+    size = _estimated_size(tensor.nbytes for tensor in tensors.values())
+    like = source.name if source and content else _template_file(checkpoint, file)
     return NewFile(partial(safetensors.write, content=Safetensors(tensors, metadata)), size, like)
 
 
-def _respelled(key: str, held: Mapping[Weight, Weight]) -> str:
-    """Return the new key of an entry that is no tensor. It follows the tensors of the nearest module around it."""
+def _respelled(key: str, planned: Mapping[Weight, Weight]) -> str:
+    """Return the new key of an entry that is not a tensor. It is renamed like the tensors of its nearest module."""
     words = key.split(".")
     for depth in range(len(words) - 1, -1, -1):
         prefix = "".join(f"{word}." for word in words[:depth])
-        for old, new in held.items():
+        for old, new in planned.items():
             tail = old.key.removeprefix(prefix)
             if old.key.startswith(prefix) and new.key.endswith(tail):
                 return new.key.removesuffix(tail) + key.removeprefix(prefix)
     return key
 
 
-def _index(checkpoint: Checkpoint, index: Index, weights: Sequence[Weight]) -> State:
+def _updated_index(checkpoint: Checkpoint, index: Index, weights: Sequence[Weight]) -> State:
+    """Return a shard index with its weight map and total size brought up to date."""
     metadata = index.saved["metadata"] if isinstance(index.saved.get("metadata"), dict) else {}
     shards = [checkpoint.files[file] for file in index.shards if file in checkpoint.files]
-    homes = {key: shard.name for shard in shards for key in other_entries(shard.content)}
-    homes |= {weight.key: weight.file for weight in weights}
+    file_by_key = {key: shard.name for shard in shards for key in other_entries(shard.content)}
+    file_by_key |= {weight.key: weight.file for weight in weights}
     return {
         **index.saved,
         "metadata": {**metadata, "total_size": sum(weight.tensor.nbytes for weight in weights)},
-        "weight_map": {key: PurePosixPath(file).name for key, file in homes.items()},
+        "weight_map": {key: PurePosixPath(file).name for key, file in file_by_key.items()},
     }
 
 
-def _arranged(
+def _arranged_optimizer(
     optimizer: Optimizer, groups: tuple[tuple[Name, ...], ...], replaced: Mapping[Tensor, Tensor], saved: Any
 ) -> dict[str, Any]:
+    """Return the optimizer's state dict, with its parameters in the given groups and order."""
     settings = {name: group.settings for group in optimizer.groups for name in group.names}
     slots = {name: slot for slot, name in enumerate(name for names in groups for name in names)}
     labels = {name: label for group in optimizer.groups for name, label in zip(group.names, group.labels, strict=False)}
@@ -203,34 +217,38 @@ def _arranged(
 
     state = {slot: optimizer.state[name] for name, slot in slots.items() if name in optimizer.state}
     saved_state = plain.converted(saved)["state"] if saved else {}
-    unowned = {key: item for key, item in saved_state.items() if Name("", "", key) in optimizer.state}
+    non_parameter_state = {key: item for key, item in saved_state.items() if Name("", "", key) in optimizer.state}
     return {
         **optimizer.extra,
-        "state": _with(replaced, state | unowned),
+        "state": _replace_tensors(replaced, state | non_parameter_state),
         "param_groups": [group(index, names) for index, names in enumerate(groups)],
     }
 
 
-def _with(replaced: Mapping[Tensor, Tensor], value: Any, holders: tuple[int, ...] = ()) -> Any:
-    """Return a copy with the tensors replaced. `holders` are the containers around it, since one may hold itself."""
+def _replace_tensors(replaced: Mapping[Tensor, Tensor], value: Any, ancestors: tuple[int, ...] = ()) -> Any:
+    """Return a copy of a nested value with the tensors replaced.
+
+    `ancestors` holds the ids of the containers around the value, since a container may hold itself.
+    """
     if isinstance(value, Tensor):
         return replaced.get(value, value)
-    if not isinstance(value, dict | list | tuple) or id(value) in holders:
+    if not isinstance(value, dict | list | tuple) or id(value) in ancestors:
         return value
-    holders = (*holders, id(value))
+    ancestors = (*ancestors, id(value))
     if not isinstance(value, dict):
-        return type(value)(_with(replaced, item, holders) for item in value)
-    copy = type(value)((key, _with(replaced, item, holders)) for key, item in value.items())
+        return type(value)(_replace_tensors(replaced, item, ancestors) for item in value)
+    copy = type(value)((key, _replace_tensors(replaced, item, ancestors)) for key, item in value.items())
     if isinstance(value, StateDict) and isinstance(copy, StateDict):
         copy.state = value.state
     return copy
 
 
-def _size(sizes: Iterable[int]) -> int:
-    return _OVERHEAD + sum(size + _PER_TENSOR + bulk.BLOCK * (size >= LARGE) for size in sizes)
+def _estimated_size(sizes: Iterable[int]) -> int:
+    return _BYTES_PER_FILE + sum(size + _BYTES_PER_TENSOR + bulk.BLOCK * (size >= LARGE) for size in sizes)
 
 
-def _like(checkpoint: Checkpoint, file: str) -> str:
+def _template_file(checkpoint: Checkpoint, file: str) -> str:
+    """Return the file whose permissions a new file takes: its old version, or else the first by name that was read."""
     return file if file in checkpoint.listing else min(checkpoint.files.keys() & checkpoint.listing)
 
 
@@ -238,8 +256,8 @@ def _torch_file(checkpoint: Checkpoint, file: str, value: Any) -> NewFile:
     # Each storage is written once and whole, however it is viewed.
     parts = [part for part in safe_loading.parts(value) if isinstance(part, Tensor | Storage)]
     storages = {part.storage if isinstance(part, Tensor) else part for part in parts}
-    size = _size(storage.source.size for storage in storages)
-    return NewFile(partial(torchzip.write, value=value), size, _like(checkpoint, file))
+    size = _estimated_size(storage.source.size for storage in storages)
+    return NewFile(partial(torchzip.write, value=value), size, _template_file(checkpoint, file))
 
 
 def _json_file(checkpoint: Checkpoint, file: str, value: State) -> NewFile:
@@ -252,4 +270,4 @@ def _text_file(checkpoint: Checkpoint, file: str, text: str) -> NewFile:
     def write(stream: IO[bytes]) -> None:
         stream.write(data)
 
-    return NewFile(write, len(data), _like(checkpoint, file))
+    return NewFile(write, len(data), _template_file(checkpoint, file))

@@ -20,7 +20,7 @@ from ckptfix.saves.folder import step_in_name
 from ckptfix.store import copy
 from ckptfix.trainers.diffusers.rules import copy_missing
 
-_ABSENCES = frozenset(
+_MISSING_FILE_CODES = frozenset(
     rule.CODE
     for rule in (
         config_missing,
@@ -33,45 +33,50 @@ _ABSENCES = frozenset(
         step_missing,
     )
 )
-_FROM_THE_HOOK = (optimizer_missing.CODE, scheduler_missing.CODE)
+_SUPPLIED_BY_HOOK = (optimizer_missing.CODE, scheduler_missing.CODE)
 
 
 def rebuild(
     path: Path, target: Target, *, step: int | None = None, dry_run: bool = False, output: Path | None = None
 ) -> Change:
+    """Create a checkpoint's missing files, or a new checkpoint folder if `path` is a lone LoRA file."""
     place = locate(path)
-    named = step_in_name(output or place.folder) if output or not place.is_lone else None
-    if None not in (step, named) and step != named:
+    step_from_name = step_in_name(output or place.folder) if output or not place.is_lone else None
+    if None not in (step, step_from_name) and step != step_from_name:
         raise CkptfixError(
             f"--step {step} contradicts the name of {output or place.folder}, which the scripts take the step from"
         )
-    step = named if step is None else step
+    step = step_from_name if step is None else step
     if place.is_lone:
-        return _from_file(place, target, step, dry_run, output)
-    return change(place, target, _absent_files, dry_run=dry_run, output=output, step=step)
+        return _rebuild_from_lora_file(place, target, step, dry_run, output)
+    return change(place, target, _select_missing_files, dry_run=dry_run, output=output, step=step)
 
 
-def _absent_files(resume: Resume, findings: tuple[Finding, ...]) -> Selection:
-    absences = [
-        f
-        for f in findings
-        if f.code in _ABSENCES and (f.file not in resume.checkpoint.listing or f.code == optimizer_missing.CODE)
+def _select_missing_files(resume: Resume, findings: tuple[Finding, ...]) -> Selection:
+    """Select the fixes that create missing files. Any error that has no fix blocks them."""
+    missing = [
+        finding
+        for finding in findings
+        if finding.code in _MISSING_FILE_CODES
+        and (finding.file not in resume.checkpoint.listing or finding.code == optimizer_missing.CODE)
     ]
     # Nothing is built around weights that are lost, or for a script that is in doubt.
-    blockers = tuple(f for f in findings if f.is_error and not f.fix)
+    blockers = tuple(finding for finding in findings if finding.is_error and not finding.fix)
     return Selection(
-        tuple(finding for finding in absences if finding.fix),
+        tuple(finding for finding in missing if finding.fix),
         blockers,
-        forbidden=_ABSENCES - {copy_missing.CODE, index_outdated.CODE},
+        forbidden=_MISSING_FILE_CODES - {copy_missing.CODE, index_outdated.CODE},
     )
 
 
-def _from_file(place: Place, target: Target, step: int | None, dry_run: bool, output: Path | None) -> Change:
-    """The file is copied and stays as it is, so there is nothing to undo."""
-    alone = inspect_place(place, target)
-    checkpoint = alone.resume.checkpoint if alone.resume else None
+def _rebuild_from_lora_file(
+    place: Place, target: Target, step: int | None, dry_run: bool, output: Path | None
+) -> Change:
+    """Build a checkpoint folder around a copy of a LoRA file. The file is unchanged, so there is nothing to undo."""
+    inspection = inspect_place(place, target)
+    checkpoint = inspection.resume.checkpoint if inspection.resume else None
     if checkpoint is None or checkpoint.adapter is None:
-        return Change(alone, Selection(blockers=alone.findings))
+        return Change(inspection, Selection(blockers=inspection.findings))
     folder = output or place.folder / f"checkpoint-{step or 0}"
     if output is None and folder.exists():
         raise CkptfixError(f"{folder} already exists; give another --step, or --output")
@@ -84,7 +89,7 @@ def _from_file(place: Place, target: Target, step: int | None, dry_run: bool, ou
     def select(resume: Resume, findings: tuple[Finding, ...]) -> Selection:
         # If nothing tells the optimizer's settings, the folder is still made, and the hook can supply them.
         selection = every_fix(resume, findings)
-        blockers = tuple(finding for finding in selection.blockers if finding.code not in _FROM_THE_HOOK)
+        blockers = tuple(finding for finding in selection.blockers if finding.code not in _SUPPLIED_BY_HOOK)
         return Selection(selection.fixes, blockers, notes, forbidden=frozenset() if selection.blockers else None)
 
     return apply(inspect_files(folder, files, target, step=step or 0), files, select, dry_run=dry_run, output=folder)

@@ -24,23 +24,30 @@ def repair(
 ) -> Change:
     check_codes(allow)
     codes = {rule.code for rule in registry.all_rules()}
-    # A flag of the script does as well as a rescale and alters nothing, so that one must be asked for by name.
+    # --lossy leaves out the fix that rescales for another alpha, which must be allowed by its code. A flag of the
+    # script works as well, and alters nothing.
     allowed = {*allow, *(codes - {alpha_differs.CODE} if lossy else ())}
 
     def select(resume: Resume, findings: tuple[Finding, ...]) -> Selection:
-        # That fix writes a path, which depends on where the result will be.
-        placed = (next(best_missing.check(resume, output), f) if f.code == best_missing.CODE else f for f in findings)
-        return every_fix(resume, tuple(placed), allowed)
+        # The fix of `best_missing` writes a path that depends on where the result will be, so that rule is run again.
+        updated = (
+            next(best_missing.check(resume, output), finding) if finding.code == best_missing.CODE else finding
+            for finding in findings
+        )
+        return every_fix(resume, tuple(updated), allowed)
 
     return change(locate(path), target, select, dry_run=dry_run, output=output)
 
 
 def check_codes(allow: Collection[str]) -> None:
+    """Raise CkptfixError if a code given to `--allow` belongs to no rule."""
     if unknown := set(allow) - {rule.code for rule in registry.all_rules()}:
         raise CkptfixError(f"--allow {min(unknown)} is not the code of any finding")
 
 
 def every_fix(_: Resume, findings: tuple[Finding, ...], allowed: Collection[str] = ()) -> Selection:
+    """Select every fix that is not lossy or whose code is in `allowed`. Any other error is a blocker."""
+
     def is_allowed(finding: Finding) -> bool:
         return finding.fix is not None and (finding.fix.safety is not Safety.LOSSY or finding.code in allowed)
 

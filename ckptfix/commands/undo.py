@@ -1,4 +1,4 @@
-"""Restore the originals, or delete them."""
+"""Restore a changed checkpoint's original files from their backups (`undo`), or delete the backups (`clean`)."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
@@ -19,6 +19,8 @@ from ckptfix.targets import libraries
 
 @dataclass(frozen=True)
 class Undo:
+    """The result of `undo`: how many repairs were taken back, and which files were restored or removed."""
+
     path: Path
     repairs: int
     restored: tuple[str, ...]
@@ -27,13 +29,18 @@ class Undo:
 
 @dataclass(frozen=True)
 class Clean:
+    """The result of `clean`: how many repairs lost their backups, and how many bytes those took."""
+
     path: Path
     repairs: int
     size: int
 
 
 def undo(path: Path, *, dry_run: bool = False, output: Path | None = None, known: Known | None = None) -> Undo:
-    """With the `known` of a dry run, files that have not changed since are not read again."""
+    """Restore the original files, in place or as a copy in `output`.
+
+    `known` caches fingerprints. With the one from a dry run, files that have not changed since are not read again.
+    """
     place, known = locate(path), {} if known is None else known
     folder = place.folder
     if output:
@@ -43,15 +50,19 @@ def undo(path: Path, *, dry_run: bool = False, output: Path | None = None, known
         originals = rollback.originals(folder, records, present, known)
         if output and not dry_run:
             # A link in the backups may be relative to where it used to be.
-            files = {n: (folder / n).parent / p.readlink() if p.is_symlink() else p for n, p in originals.items()}
+            files = {
+                name: (folder / name).parent / original.readlink() if original.is_symlink() else original
+                for name, original in originals.items()
+            }
             copy.write_copy(files, Changes({}, frozenset(), records[0].gate if records else "", ()), output)
         elif not dry_run:
             rollback.undo(folder, records, known)
-    restored = sorted(name for name, lying in originals.items() if present.get(name) != lying)
+    restored = sorted(name for name, original in originals.items() if present.get(name) != original)
     return Undo(place.path, len(records), tuple(restored), tuple(sorted(present.keys() - originals.keys())))
 
 
 def clean(path: Path, *, dry_run: bool = False, known: Known | None = None) -> Clean:
+    """Delete the backups, unless a change was interrupted or they may be the only sound copy."""
     place = locate(path)
     with nullcontext() if dry_run else disk.locked(place.folder):
         records = place.journals()
@@ -59,7 +70,7 @@ def clean(path: Path, *, dry_run: bool = False, known: Known | None = None) -> C
             raise CkptfixError(
                 f"a change to {place.path} was interrupted and its backups are needed; repair or undo it first"
             )
-        if records and (loss := _loss(place, records, {} if known is None else known)):
+        if records and (loss := _damage_since_change(place, records, {} if known is None else known)):
             raise CkptfixError(f"the backups of {place.path} may be the only sound copy ({loss}); undo first")
         homes = [record.home for record in records] if place.is_lone else journal.homes(place.folder)
         size = sum(file.lstat().st_size for home in homes for file in disk.listing(home).values())
@@ -68,13 +79,15 @@ def clean(path: Path, *, dry_run: bool = False, known: Known | None = None) -> C
     return Clean(place.path, len(records), size)
 
 
-def _loss(place: Place, records: Sequence[Journal], known: Known) -> str | None:
-    """What has happened to a file that a change wrote, if it is gone or can't be read."""
-    last = {entry.name: entry.after for record in records for entry in record.entries}
-    written = {name: fingerprint for name, fingerprint in last.items() if fingerprint}
+def _damage_since_change(place: Place, records: Sequence[Journal], known: Known) -> str | None:
+    """Describe a file that a change wrote and that is now gone or can't be read. Return None if there is none."""
+    last_fingerprints = {entry.name: entry.after for record in records for entry in record.entries}
+    written = {name: fingerprint for name, fingerprint in last_fingerprints.items() if fingerprint}
     if gone := next((name for name in written if not disk.exists(place.folder / name)), None):
         return f"{gone} is gone"
-    changed = next((n for n in written if not fingerprints.matches(place.folder / n, written[n], known)), None)
+    changed = next(
+        (name for name in written if not fingerprints.matches(place.folder / name, written[name], known)), None
+    )
     if changed:
         with suppress(UnsupportedError):
             findings = inspect_place(place, Target(libraries.read())).findings

@@ -14,7 +14,7 @@ from ckptfix.rules.files import file_damaged
 from ckptfix.rules.optimizer import moments_underflowed
 from ckptfix.rules.weights import dtype_widened, weights_not_finite
 
-_NARROW = (FLOAT16, BFLOAT16)
+_HALF_PRECISION = (FLOAT16, BFLOAT16)
 
 
 def upcast(
@@ -27,17 +27,27 @@ def upcast(
         if checkpoint.form is Form.MODEL and not trained:
             if place.file is None:
                 raise CkptfixError(f"{path} doesn't say which of its models were trained; name that one's weights file")
-            trained = frozenset(w.name for w in checkpoint.weights if w.name and w.file == place.file)
-        blockers = [f for f in findings if f.is_error and f.code in (file_damaged.CODE, weights_not_finite.CODE)]
+            trained = frozenset(
+                weight.name for weight in checkpoint.weights if weight.name and weight.file == place.file
+            )
+        blockers = [
+            finding
+            for finding in findings
+            if finding.is_error and finding.code in (file_damaged.CODE, weights_not_finite.CODE)
+        ]
         underflows = [finding for finding in findings if finding.code == moments_underflowed.CODE]
         blockers += [finding for finding in underflows if not (lossy and finding.fix)]
-        weights = [w.tensor for w in checkpoint.weights if w.name in trained and w.tensor.dtype in _NARROW]
+        weights = [
+            weight.tensor
+            for weight in checkpoint.weights
+            if weight.name in trained and weight.tensor.dtype in _HALF_PRECISION
+        ]
         moments = [
             tensor
             for file, saved in checkpoint.optimizers.items()
             if all(finding.file != file for finding in underflows)
             for tensor in tensors_in(saved.state)
-            if tensor.dtype in _NARROW
+            if tensor.dtype in _HALF_PRECISION
         ]
         fixes = (*underflows, *([dtype_widened.widening(weights, moments)] if weights or moments else []))
         return Selection(

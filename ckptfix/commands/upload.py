@@ -35,11 +35,13 @@ class Options:
 
 @dataclass(frozen=True)
 class Upload:
+    """The result of `upload`: how the checkpoint was judged, and what was published."""
+
     path: Path
     inspection: Inspection | None  # None if it can't be judged, which only --force lets through.
     verification: Verification | None = None
-    publication: Publication | None = None  # None if it was refused, or on trouble.
-    trouble: str | None = None  # With the Hub.
+    publication: Publication | None = None  # None if the checkpoint was refused, or if `trouble` is set.
+    trouble: str | None = None  # The message of an error from the Hub.
     left_out: tuple[str, ...] = ()
     scrubbed: tuple[str, ...] = ()
 
@@ -52,7 +54,10 @@ def upload(
     verify: Callable[[Path], Verification] | None = None,
     repairs: Sequence[str] = (),
 ) -> Upload:
-    """`repairs` are the codes of fixes that left no journal, because they were made in a copy."""
+    """Inspect or verify a checkpoint, and publish it on the Hub if it passes.
+
+    `repairs` are the codes of fixes that left no journal, because they were made in a copy.
+    """
     if paths.is_run(path, target.layout):
         names = listed(reversed(run_folder.read(path).checkpoints), conjunction="or")
         raise CkptfixError(f"{path} is a folder of checkpoints; name one of them: {names}")
@@ -60,38 +65,38 @@ def upload(
     with disk.locked(place.folder, shared=True), TemporaryDirectory(prefix="ckptfix-") as scratch:
         stamps = _stamps(place)
         verification = verify(path) if verify else None
-        inspection = verification.inspection if verification else _inspected(place, target, options.force)
+        inspection = verification.inspection if verification else _inspect_for_upload(place, target, options.force)
         result = Upload(place.path, inspection, verification)
         if verification and verification.outcome is not Outcome.PROVED:
             return result
-        # A folder that is between two states lacks files that only its backups have, so it can't be forced.
+        # A folder whose change was interrupted lacks files that only its backups have, so --force can't upload it.
         if inspection and not (inspection.verdict.resumes or (options.force and inspection.resume)):
             return result
         resume = inspection.resume if inspection else None
-        is_whole = resume is not None and (
+        is_complete = resume is not None and (
             bool(resume.checkpoint.random_states) or resume.checkpoint.form is not Form.CHECKPOINT
         )
-        if not (is_whole or place.is_lone) and activity.is_being_written(place.folder):
+        if not (is_complete or place.is_lone) and activity.is_being_written(place.folder):
             raise CkptfixError(f"{place.path} is still being written; wait for the save to end")
 
         def check_files() -> None:
             if _stamps(place) != stamps:
                 raise CkptfixError(f"{place.path} changed after it was inspected, so nothing was committed")
 
-        read = [name for name, file in resume.checkpoint.files.items() if not file.damage] if resume else []
-        going = outgoing.select(place.folder, place.files(), read, Path(scratch))
+        sound_files = [name for name, file in resume.checkpoint.files.items() if not file.damage] if resume else []
+        to_upload = outgoing.select(place.folder, place.files(), sound_files, Path(scratch))
         facts = card.Facts(
             resume,
             inspection.verdict if inspection else None,
             verification.findings if verification else inspection.findings if inspection else (),
-            [*_repairs(place), *repairs],
+            [*_recorded_repairs(place), *repairs],
             verification.proof if verification else None,
         )
-        address, files = _destination(options.address, place, resume), going.files
+        address, files = _destination(options.address, place, resume), to_upload.files
         if place.is_lone:
             files = {(address.path or "").rpartition("/")[2]: content for content in files.values()}
         request = Request(address, files, facts, place.is_lone, options.is_public, options.as_pr)
-        result = replace(result, left_out=going.left_out, scrubbed=going.scrubbed)
+        result = replace(result, left_out=to_upload.left_out, scrubbed=to_upload.scrubbed)
         try:
             published = publishing.publish(Repo(address.repo, tell), request, check_files, dry_run=options.dry_run)
         except HubError as error:
@@ -99,7 +104,8 @@ def upload(
     return replace(result, publication=published)
 
 
-def _inspected(place: Place, target: Target, force: bool) -> Inspection | None:
+def _inspect_for_upload(place: Place, target: Target, force: bool) -> Inspection | None:
+    """Inspect the checkpoint. With `force`, return None instead of raising if it can't be judged."""
     try:
         return inspect_place(place, target)
     except UnsupportedError as error:
@@ -109,13 +115,19 @@ def _inspected(place: Place, target: Target, force: bool) -> Inspection | None:
 
 
 def _stamps(place: Place) -> dict[str, tuple[int, int]]:
-    """A log beside the weights may well grow meanwhile."""
+    """Return the size and modification time of each file that may be uploaded.
+
+    Other files are left out, since a log beside the weights may well grow during the upload.
+    """
     files = place.files().items()
     return disk.stamps({name: path.resolve() for name, path in files if outgoing.may_go(name) and path.exists()})
 
 
 def _destination(address: Address, place: Place, resume: Resume | None) -> Address:
-    """A saved model goes to the top of the repo, where `from_pretrained` looks."""
+    """Return the address in the repo to upload to.
+
+    A saved model goes to the top of the repo by default, where `from_pretrained` looks.
+    """
     name = place.path.name if place.path.name not in ("", "..") else place.path.resolve().name
     if place.is_lone:
         is_named = bool(address.path and address.path.endswith(place.path.suffix))
@@ -124,7 +136,7 @@ def _destination(address: Address, place: Place, resume: Resume | None) -> Addre
     step = step_in_name(place.path) if resume and resume.loader.counts_steps else None
     if is_model:
         return address.at(address.path or "")
-    if not address.path or run_names.number(Path(address.path)) is None:  # It is the folder for checkpoints.
+    if not address.path or run_names.number(Path(address.path)) is None:  # The path is the parent folder.
         address = address.at(address.child(name if step is None else f"checkpoint-{step}"))
     elif step is not None and step_in_name(Path(address.path)) != step:
         raise CkptfixError(f"{place.path} is of step {step}, and a script would take another from {address.path}")
@@ -133,8 +145,8 @@ def _destination(address: Address, place: Place, resume: Resume | None) -> Addre
     return address
 
 
-def _repairs(place: Place) -> list[str]:
-    """A journal holds only while the files are as it left them, or as a later one did."""
+def _recorded_repairs(place: Place) -> list[str]:
+    """Return the codes of the fixes in the journals, or none if a file is no longer as the journals last left it."""
     journals = place.journals()
     after = {entry.name: entry.after for record in journals for entry in record.entries}
     for name, fingerprint in after.items():

@@ -16,13 +16,15 @@ class Outcome(Enum):
 
 @dataclass(frozen=True)
 class Verification:
+    """What `inspect` found in a checkpoint, with the result of really loading it."""
+
     inspection: Inspection
     proof: Proof
 
     @property
     def findings(self) -> tuple[Finding, ...]:
-        every = (*self.proof.findings, *self.inspection.findings)
-        return tuple(sorted(every, key=lambda finding: list(Severity).index(finding.severity)))
+        combined = (*self.proof.findings, *self.inspection.findings)
+        return tuple(sorted(combined, key=lambda finding: list(Severity).index(finding.severity)))
 
     @property
     def outcome(self) -> Outcome:
@@ -32,8 +34,9 @@ class Verification:
 
 
 def _is_decisive(finding: Finding, inspection: Inspection) -> bool:
-    """Return whether this finding of inspect's fails the checkpoint, with no evidence from a real load."""
+    """Return whether this finding of `inspect` fails the checkpoint even without evidence from a real load."""
     if finding.is_guess:
         return False
-    # One step can't show that the alpha or the schedule is not the run's, so a command's conditions count as they are.
+    # One training step can't reveal a wrong alpha or schedule, so a condition that the given command doesn't meet
+    # fails the checkpoint too.
     return finding.is_error or (finding.is_condition and inspection.target.command is not None)

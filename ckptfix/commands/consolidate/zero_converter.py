@@ -1,4 +1,4 @@
-"""DeepSpeed's own converter, which is the authority on how its partitions make up the weights."""
+"""Run DeepSpeed's own converter, which is the authority on how its partitions make up the weights."""
 
 import sys
 from collections.abc import Iterator, Mapping
@@ -15,15 +15,18 @@ from ckptfix.targets.secrets import summary
 
 
 class ConverterError(Exception):
-    """It can't be imported, or doesn't take these files."""
+    """DeepSpeed's converter can't be imported, or doesn't accept these files."""
 
 
 def weights(folder: Path, tag: str) -> dict[str, Tensor]:
-    """From the installed package. The copy of it that lies in the checkpoint is never run."""
+    """Return the weights that DeepSpeed's converter makes from the save named `tag`.
+
+    The converter comes from the installed package. The copy of it in the checkpoint is never run.
+    """
     with redirect_stdout(sys.stderr):
         try:
             from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint as convert
-        except Exception as error:  # It looks for devices and compilers when it is imported.
+        except Exception as error:  # DeepSpeed looks for devices and compilers when it is imported.
             raise ConverterError(f"can't be imported: {summary(error)}") from error
         try:
             lazy = {"lazy_mode": True} if "lazy_mode" in convert.__code__.co_varnames else {}
@@ -40,7 +43,9 @@ def weights(folder: Path, tag: str) -> dict[str, Tensor]:
 
 @dataclass(frozen=True)
 class _Gathered:
-    value: Any  # A tensor, or what gathers one when it is asked to be contiguous.
+    """The bytes of one converted weight, which is gathered only when they are read."""
+
+    value: Any  # A tensor, or a lazy object whose `contiguous()` gathers one.
     size: int
 
     def chunks(self, start: int, stop: int) -> Iterator[bytes]:

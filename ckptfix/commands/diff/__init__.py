@@ -23,8 +23,10 @@ class Likeness(Enum):
 
 @dataclass(frozen=True)
 class Diff:
+    """The result of comparing two checkpoints, LoRAs or files."""
+
     paths: tuple[Path, Path]
-    differences: tuple[Difference, ...]  # Those in the numbers first.
+    differences: tuple[Difference, ...]  # Differences in the numbers come first.
     compared: dict[str, int]  # How many of each kind of thing both sides have.
     assumptions: tuple[str, ...]
 
@@ -36,65 +38,73 @@ class Diff:
 
 
 def diff(first: Path, second: Path, target: Target, *, weights_only: bool = False) -> Diff:
+    """Compare two paths, which the report calls A and B."""
     with settled(first), settled(second):
-        one, other = _read(first, target), _read(second, target)
-        is_mixed = one.folder.is_lone != other.folder.is_lone
-        if is_mixed:
-            one, other = side.without_component(one), side.without_component(other)
-        empty = [own for own in (one, other) if not (own.lora or own.weights)]
-        if empty and (weights_only or is_mixed):
-            raise CkptfixError(_lack_of_weights(empty[0]))
-        assumptions = list(_assumptions(one, other))
-        if any(map(side.is_only_lora, (one, other))) and any(INDEX in own.folder.files for own in (one, other)):
-            one, other, weights_only = side.without_model(one), side.without_model(other), True
+        side_a, side_b = _read(first, target), _read(second, target)
+        is_file_and_folder = side_a.folder.is_lone != side_b.folder.is_lone
+        if is_file_and_folder:
+            side_a, side_b = side.without_component(side_a), side.without_component(side_b)
+        without_weights = [operand for operand in (side_a, side_b) if not (operand.lora or operand.weights)]
+        if without_weights and (weights_only or is_file_and_folder):
+            raise CkptfixError(_no_weights_message(without_weights[0]))
+        assumptions = list(_assumptions(side_a, side_b))
+        if any(map(side.is_only_lora, (side_a, side_b))) and any(
+            INDEX in operand.folder.files for operand in (side_a, side_b)
+        ):
+            side_a, side_b, weights_only = side.without_model(side_a), side.without_model(side_b), True
             assumptions.append("Only the pipeline's LoRA matters, since the other side has nothing else.")
         is_export = any(
-            own.lora and not own.has_state and not own.path.resolve().name.startswith("checkpoint")
-            for own in (one, other)
+            operand.lora and not operand.has_state and not operand.path.resolve().name.startswith("checkpoint")
+            for operand in (side_a, side_b)
         )
-        if not (weights_only or empty) and (is_mixed or (is_export and one.has_state != other.has_state)):
+        if not (weights_only or without_weights) and (
+            is_file_and_folder or (is_export and side_a.has_state != side_b.has_state)
+        ):
             weights_only = True
             assumptions.append("Only the weights matter, since one side has nothing else.")
         compared = {
-            "layers": len(one.lora.layers.keys() & other.lora.layers.keys()) if one.lora and other.lora else 0,
-            "weights": len(one.weights.keys() & other.weights.keys()),
+            "layers": len(side_a.lora.layers.keys() & side_b.lora.layers.keys()) if side_a.lora and side_b.lora else 0,
+            "weights": len(side_a.weights.keys() & side_b.weights.keys()),
             "optimizers": 0,
             "files": 0,
         }
-        result = Diff((first, second), tuple(weights.compare(one, other)), compared, tuple(assumptions))
-        result = result if weights_only else _with_state(result, one, other)
-    return replace(result, differences=tuple(sorted(result.differences, key=lambda own: not own.finding.is_error)))
+        result = Diff((first, second), tuple(weights.compare(side_a, side_b)), compared, tuple(assumptions))
+        result = result if weights_only else _with_state(result, side_a, side_b)
+    return replace(
+        result, differences=tuple(sorted(result.differences, key=lambda difference: not difference.finding.is_error))
+    )
 
 
-def _lack_of_weights(own: Side) -> str:
-    message = f"only weights can be compared here, and ckptfix finds none that it can read in {own.path}"
-    causes = (f": {name} {damage}" for name in sorted(own.rest) if (damage := own.content(name)[1]))
+def _no_weights_message(operand: Side) -> str:
+    message = f"only weights can be compared here, and ckptfix finds none that it can read in {operand.path}"
+    causes = (f": {name} {damage}" for name in sorted(operand.rest) if (damage := operand.content(name)[1]))
     return message + next(causes, "")
 
 
-def _with_state(result: Diff, one: Side, other: Side) -> Diff:
+def _with_state(result: Diff, side_a: Side, side_b: Side) -> Diff:
+    """Return the result with the differences in training state and in the remaining files added."""
     found, assumptions, optimizers = list(result.differences), list(result.assumptions), 0
-    if one.checkpoint and other.checkpoint:
-        found += state.compare(one.checkpoint, other.checkpoint)
-        assumptions += state.assumptions(one.checkpoint, other.checkpoint)
-        optimizers = len(one.checkpoint.optimizers.keys() & other.checkpoint.optimizers.keys())
+    if side_a.checkpoint and side_b.checkpoint:
+        found += state.compare(side_a.checkpoint, side_b.checkpoint)
+        assumptions += state.assumptions(side_a.checkpoint, side_b.checkpoint)
+        optimizers = len(side_a.checkpoint.optimizers.keys() & side_b.checkpoint.optimizers.keys())
     else:
-        one, other = side.with_state_as_files(one), side.with_state_as_files(other)
-        if one.has_state and other.has_state:
+        side_a, side_b = side.with_state_as_files(side_a), side.with_state_as_files(side_b)
+        if side_a.has_state and side_b.has_state:
             assumptions.append("Both optimizers have one order. ckptfix doesn't know it, so positions are compared.")
-    found += files.compare(one, other)
-    shared = len(one.rest) if one.folder.is_lone else len(one.rest & other.rest)
+    found += files.compare(side_a, side_b)
+    shared = len(side_a.rest) if side_a.folder.is_lone else len(side_a.rest & side_b.rest)
     compared = result.compared | {"optimizers": optimizers, "files": shared}
     return Diff(result.paths, tuple(found), compared, tuple(assumptions))
 
 
 def _read(path: Path, target: Target) -> Side:
-    """A file stands for itself here, even inside a checkpoint."""
+    """Read one side of the comparison. A file stands only for itself here, even inside a checkpoint."""
     return side.read(path, locate(path).files() if path.is_dir() else {path.name: path}, target)
 
 
-def _assumptions(one: Side, other: Side) -> Iterator[str]:
-    """One that is made of both sides alike can't change the result."""
-    made = [own.lora.assumptions if own.lora else () for own in (one, other)]
-    for label, own, theirs in (("A", *made), ("B", *reversed(made))):
-        yield from (f"{label}: {text}" for text in own if text not in theirs)
+def _assumptions(side_a: Side, side_b: Side) -> Iterator[str]:
+    """Yield the assumptions that were made about only one side's LoRA. One made about both can't change the result."""
+    by_side = [operand.lora.assumptions if operand.lora else () for operand in (side_a, side_b)]
+    for label, texts, other_texts in (("A", *by_side), ("B", *reversed(by_side))):
+        yield from (f"{label}: {text}" for text in texts if text not in other_texts)

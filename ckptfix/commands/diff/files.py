@@ -1,4 +1,4 @@
-"""The files that hold neither weights nor an optimizer that is understood. Nothing is passed over."""
+"""Compare the files that hold neither weights nor an optimizer that is understood. No file is passed over."""
 
 import filecmp
 import hashlib
@@ -15,55 +15,61 @@ from ckptfix.saves.accelerate_state import SCALER, UNUSED_SCALER
 from ckptfix.saves.folder import TENSOR_SUFFIXES
 from ckptfix.trainers.transformers import trainer_state
 
-_PROVENANCE = ("_diffusers_version", "_name_or_path", "transformers_version", "peft_version")
+_PROVENANCE_KEYS = ("_diffusers_version", "_name_or_path", "transformers_version", "peft_version")
 
 
 def compare(first: Side, second: Side) -> Iterator[Difference]:
-    damaged, lone, spare, unlike, texts = (list[Gap]() for _ in range(5))
-    for name, theirs in _matched(first, second):
-        if name and theirs and _are_same_bytes(first, name, second, theirs):
+    """Yield the differences in the files that the comparisons of weights and training state don't cover."""
+    damaged, unmatched, redundant, other_bytes, other_text = (list[Gap]() for _ in range(5))
+    for name_a, name_b in _paired_names(first, second):
+        if name_a and name_b and _are_same_bytes(first, name_a, second, name_b):
             continue
-        one, damage = first.content(name) if name else (None, None)
-        other, their_damage = second.content(theirs) if theirs else (None, None)
-        if damage or their_damage:
-            causes = ((name, "A", damage), (theirs, "B", their_damage))
+        value_a, damage_a = first.content(name_a) if name_a else (None, None)
+        value_b, damage_b = second.content(name_b) if name_b else (None, None)
+        if damage_a or damage_b:
+            causes = ((name_a, "A", damage_a), (name_b, "B", damage_b))
             damaged += [Gap(file, f"in {label} it {cause}") for file, label, cause in causes if cause]
-        elif not (name and theirs):
-            side, value = (first, one) if name else (second, other)
-            counts = (name or theirs).endswith(TENSOR_SUFFIXES) and not _adds_nothing(side, name or theirs, value)
-            (lone if counts else spare).append(only_in(name or theirs, bool(name)))
-        elif one is None or other is None:
-            is_text = name.endswith((".md", ".log")) or "tfevents" in name
-            (texts if is_text else unlike).append(Gap(name, "other bytes"))
+        elif not (name_a and name_b):
+            side, value = (first, value_a) if name_a else (second, value_b)
+            has_new_numbers = (name_a or name_b).endswith(TENSOR_SUFFIXES) and not _adds_nothing(
+                side, name_a or name_b, value
+            )
+            (unmatched if has_new_numbers else redundant).append(only_in(name_a or name_b, bool(name_a)))
+        elif value_a is None or value_b is None:
+            is_text = name_a.endswith((".md", ".log")) or "tfevents" in name_a
+            (other_text if is_text else other_bytes).append(Gap(name_a, "other bytes"))
         else:
-            one, other = _essential(first, name, one), _essential(second, theirs, other)
-            gaps = trees.between(one, other)
-            yield from in_numbers("contents-differ", f"other values for {{}} in {name}", gaps, "item")
-            yield from in_form("dtypes-differ", f"other types for {{}} in {name}", trees.retyped(one, other), "tensor")
+            value_a, value_b = _comparable(first, name_a, value_a), _comparable(second, name_b, value_b)
+            gaps = trees.between(value_a, value_b)
+            yield from in_numbers("contents-differ", f"other values for {{}} in {name_a}", gaps, "item")
+            yield from in_form(
+                "dtypes-differ", f"other types for {{}} in {name_a}", trees.retyped(value_a, value_b), "tensor"
+            )
     yield from in_numbers("file-damaged", "{} can't be compared", damaged, "file")
-    yield from in_numbers("contents-differ", "other contents in {}", unlike, "file")
-    yield from in_numbers("state-unmatched", "{} with numbers on one side only", lone, "file")
-    yield from in_form("files-differ", "{} on one side only, with no new tensors", spare, "file")
-    yield from in_form("notes-differ", "other text in {}", texts, "file")
+    yield from in_numbers("contents-differ", "other contents in {}", other_bytes, "file")
+    yield from in_numbers("state-unmatched", "{} with numbers on one side only", unmatched, "file")
+    yield from in_form("files-differ", "{} on one side only, with no new tensors", redundant, "file")
+    yield from in_form("notes-differ", "other text in {}", other_text, "file")
 
 
-def _matched(first: Side, second: Side) -> list[tuple[str, str]]:
-    """Each file's name on both sides, or "" where it lacks the file."""
+def _paired_names(first: Side, second: Side) -> list[tuple[str, str]]:
+    """Return each file's name on both sides, with "" for a side that lacks the file."""
     if first.folder.is_lone and second.folder.is_lone:
         return [(min(first.rest, default=""), min(second.rest, default=""))] if first.rest | second.rest else []
     names = sorted(first.rest | second.rest)
     return [(name if name in first.rest else "", name if name in second.rest else "") for name in names]
 
 
-def _are_same_bytes(first: Side, name: str, second: Side, theirs: str) -> bool:
-    paths = first.folder.files[name], second.folder.files[theirs]
+def _are_same_bytes(first: Side, name_a: str, second: Side, name_b: str) -> bool:
+    paths = first.folder.files[name_a], second.folder.files[name_b]
     if not all(path.is_file() for path in paths):
         return all(path.is_symlink() for path in paths) and paths[0].readlink() == paths[1].readlink()
     filecmp.clear_cache()
     return filecmp.cmp(*paths, shallow=False)
 
 
-def _essential(side: Side, name: str, value: Any) -> Any:
+def _comparable(side: Side, name: str, value: Any) -> Any:
+    """Return a file's value without the details that should not count as differences, such as library versions."""
     if isinstance(value, dict) and "numpy_random_seed" in value:
         return {"step": 0, **value}  # accelerate's count of accumulated batches, which older releases didn't save.
     if not name.endswith(".json"):
@@ -72,11 +78,11 @@ def _essential(side: Side, name: str, value: Any) -> Any:
     value = averages.without_settings(value) if average and average.file == name else value
     if isinstance(layers := value.get("target_modules"), list):  # PEFT writes a set, in any order.
         value = {**value, "target_modules": sorted(layers, key=str)}
-    return {key: item for key, item in value.items() if key not in _PROVENANCE}
+    return {key: item for key, item in value.items() if key not in _PROVENANCE_KEYS}
 
 
 def _adds_nothing(side: Side, name: str, value: Any) -> bool:
-    """It is a scaler as `repair` makes them, or repeats what other files of its side hold."""
+    """Return whether a file is a scaler as `repair` makes them, or repeats what other files of its side hold."""
     if value is None:
         return False
     if side.checkpoint and sharded.is_copy(side.checkpoint, name, value):
@@ -86,13 +92,16 @@ def _adds_nothing(side: Side, name: str, value: Any) -> bool:
     if name == SCALER:
         return any(not trees.between(value, UNUSED_SCALER | {"_growth_tracker": steps}) for steps in (0, 1))
     if side.checkpoint and state.is_scheduler(value):
-        return any(not trees.between(value, own) for own in state.schedulers(side.checkpoint).values())
+        return any(not trees.between(value, scheduler) for scheduler in state.schedulers(side.checkpoint).values())
     leaves = list(trees.leaves(value).values())
     if not all(isinstance(leaf, Tensor) for leaf in leaves):
         return False
     layers = side.lora.layers.values() if side.lora else ()
-    held = [*(w.tensor for w in side.weights.values()), *(t for layer in layers for t in layer.tensors)]
-    return set(map(_fingerprint, leaves)) <= set(map(_fingerprint, held))
+    known_tensors = [
+        *(weight.tensor for weight in side.weights.values()),
+        *(tensor for layer in layers for tensor in layer.tensors),
+    ]
+    return set(map(_fingerprint, leaves)) <= set(map(_fingerprint, known_tensors))
 
 
 def _fingerprint(tensor: Tensor) -> tuple[object, bytes]:

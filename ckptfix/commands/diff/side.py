@@ -1,4 +1,4 @@
-"""One side of a comparison. What a layout understands is held by parameter, and the rest by file."""
+"""Read one side of a comparison. What the trainer's reader understands is held by parameter, and the rest by file."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -24,116 +24,158 @@ from ckptfix.saves import lora_files, peft_files
 from ckptfix.saves.accelerate_state import STATE_FILES
 from ckptfix.saves.folder import TENSOR_SUFFIXES, Folder
 from ckptfix.trainers import lora_sources
-from ckptfix.trainers import reading as layouts
+from ckptfix.trainers import reading as trainer_reading
 
 _TRAINING_STATE = rf"{STATE_FILES}|optimizer\.pt|trainer_state\.json"
 
 
 @dataclass(frozen=True)
 class Side:
+    """One of the two checkpoints, LoRAs or files that are compared."""
+
     path: Path
     checkpoint: Checkpoint | None  # None for a file, and for a folder of no known layout.
     lora: Lora | None
-    weights: Mapping[Name, Weight]  # Those that are in no layer of the LoRA.
-    frozen: Mapping[str, Tensor]  # The base model's, where a file has them beside what was trained.
+    weights: Mapping[Name, Weight]  # The weights that are in no layer of the LoRA.
+    frozen: Mapping[str, Tensor]  # The base model's weights, where a file has them beside what was trained.
     folder: Folder
     rest: frozenset[str]  # The files that none of the above stands for.
-    has_state: bool  # It is more than weights.
+    has_state: bool  # The folder holds training state as well as weights.
     copies: tuple[Weight, ...]  # Further keys for a parameter that has one already.
-    header: Mapping[str, str]  # That of the weights files, less PEFT's settings.
-    settings: State  # PEFT's.
+    header: Mapping[str, str]  # The metadata of the weights files, without PEFT's settings.
+    settings: State  # PEFT's settings for the LoRA adapter.
 
     def content(self, name: str) -> tuple[Any, str | None]:
-        """What a file holds, or None if only its bytes can be compared; and the damage, if it has any."""
+        """Return what a file holds (None if only its bytes can be compared), and its damage if it has any."""
         folder = self.folder
         value: Any = None
         with suppress(UnsupportedError):
             if name.endswith(".json"):
                 value = folder.use_json(name)
             elif name.endswith(TENSOR_SUFFIXES) and not name.endswith(".distcp"):
-                value = folder.use(name, lambda own: own.value if isinstance(own, TorchZip) else own.tensors)
+                value = folder.use(
+                    name, lambda parsed: parsed.value if isinstance(parsed, TorchZip) else parsed.tensors
+                )
         return value, folder.used[name].damage if name in folder.used and not name.endswith(".json") else None
 
 
 def read(path: Path, files: Mapping[str, Path], target: Target) -> Side:
+    """Read a folder or a lone file as one side of a comparison."""
     folder = Folder(path, files, reads_values=True, is_lone=not path.is_dir())
     checkpoint = None
     if not folder.is_lone:
         with suppress(UnsupportedError):
-            checkpoint = layouts.read(path, files, target, reads_values=True).checkpoint
+            checkpoint = trainer_reading.read(path, files, target, reads_values=True).checkpoint
     sharding = checkpoint.sharding if checkpoint else None
     shards = sharding.files if sharding else frozenset()
-    left: dict[str, Tensor] = {}
+    frozen_in_shards: dict[str, Tensor] = {}
     if checkpoint and sharding:
-        checkpoint, left = sharded.as_plain(checkpoint)
-        lora, saved = sharded.lora(folder, checkpoint, target.lora_alpha)
+        checkpoint, frozen_in_shards = sharded.as_plain(checkpoint)
+        lora, saved_loras = sharded.lora(folder, checkpoint, target.lora_alpha)
     else:
-        lora, saved = _lora(folder, checkpoint, target.lora_alpha)
-    weights = list(checkpoint.weights if checkpoint else ())
-    held, base = {weight.file for weight in weights}, frozenset(lora.frozen if lora else ())
-    for file in (file for file in saved if file.name not in held and not sharding):
-        weights += [Weight(file.name, key, tensor, None) for key, tensor in file.tensors.items() if key not in base]
-    weights = weights or _of_lone_model(folder)
-    texts = [weight.key for weight in weights]
-    if folder.is_lone and peft_keys.is_own_file(path.name, texts):  # By the names that they have in its folder.
-        spelled = peft_keys.spellings(texts)
-        weights = [replace(weight, name=peft_files.name_of(spelled[weight.key])) for weight in weights]
-    taken, known = {weight.file for weight in weights}, {(weight.file, weight.key) for weight in weights}
-    contents = {file: folder.peek(file).content for file in sorted(taken - shards)}
+        lora, saved_loras = _read_lora(folder, checkpoint, target.lora_alpha)
+    weights = _all_weights(folder, checkpoint, lora, [] if sharding else saved_loras)
+    if folder.is_lone:
+        weights = _with_peft_names(path.name, weights)
+    covered_files, weight_keys = {weight.file for weight in weights}, {(weight.file, weight.key) for weight in weights}
+    contents = {file: folder.peek(file).content for file in sorted(covered_files - shards)}
     frozen = {
         key if folder.is_lone else f"{file}: {key}": tensor
         for file, content in contents.items()
         for key, tensor in (state_dict(content) or {}).items()
-        if (file, key) not in known
+        if (file, key) not in weight_keys
     }
     headers = [content.metadata or {} for content in contents.values() if isinstance(content, Safetensors)]
-    header = {key: text for own in headers for key, text in own.items() if key not in (METADATA_KEY, "format")}
+    header = {
+        key: text for metadata in headers for key, text in metadata.items() if key not in (METADATA_KEY, "format")
+    }
 
-    placed = {key for layer in lora.layers.values() for key in layer.keys} if lora else set()
-    named: dict[Name, Weight] = {}
-    copies = [w for w in weights if w.key not in placed and named.setdefault(name_of(w), w) is not w]
+    by_name, copies = _by_parameter(weights, lora)
     if lora and not lora.strays:
-        taken |= {PEFT_CONFIG} if sharding else set()
-        taken |= {name for name in files if name.endswith(PEFT_CONFIG) and _beside(name, taken)}
+        covered_files |= {PEFT_CONFIG} if sharding else set()
+        covered_files |= {
+            name for name in files if name.endswith(PEFT_CONFIG) and _has_adapter_beside(name, covered_files)
+        }
     if checkpoint:
-        taken |= {*checkpoint.optimizers, *checkpoint.schedulers, *checkpoint.indexes}
-    taken -= {
-        name for name, content in contents.items() if state_dict(content) and other_entries(content)
-    }  # Those are no weights.
+        covered_files |= {*checkpoint.optimizers, *checkpoint.schedulers, *checkpoint.indexes}
+    # A weights file that also holds entries other than tensors is compared as a file too.
+    covered_files -= {name for name, content in contents.items() if state_dict(content) and other_entries(content)}
     if sharding and not sharding.faults:
-        taken |= shards
+        covered_files |= shards
     return Side(
         path=path,
         checkpoint=checkpoint,
         lora=lora,
-        weights=named,
-        frozen=frozen | left,
+        weights=by_name,
+        frozen=frozen | frozen_in_shards,
         folder=folder,
-        rest=frozenset(files) - taken,
+        rest=frozenset(files) - covered_files,
         has_state=not folder.is_lone and bool(folder.names(_TRAINING_STATE)),
         copies=tuple(copies),
         header=header,
-        settings={key: value for file in saved for key, value in file.settings.items()},
+        settings={key: value for file in saved_loras for key, value in file.settings.items()},
     )
 
 
+def _all_weights(
+    folder: Folder, checkpoint: Checkpoint | None, lora: Lora | None, saved_loras: list[SavedFile]
+) -> list[Weight]:
+    """Return the checkpoint's weights and those in further LoRA files, or else those of a lone model file."""
+    weights = list(checkpoint.weights if checkpoint else ())
+    weight_files, frozen_keys = {weight.file for weight in weights}, frozenset(lora.frozen if lora else ())
+    for file in (file for file in saved_loras if file.name not in weight_files):
+        weights += [
+            Weight(file.name, key, tensor, None) for key, tensor in file.tensors.items() if key not in frozen_keys
+        ]
+    return weights or _lone_model_weights(folder)
+
+
+def _with_peft_names(file: str, weights: list[Weight]) -> list[Weight]:
+    """Return a lone file's weights. If PEFT wrote the file, they get the names that they have in its folder."""
+    keys = [weight.key for weight in weights]
+    if not peft_keys.is_own_file(file, keys):
+        return weights
+    spelled = peft_keys.spellings(keys)
+    return [replace(weight, name=peft_files.name_of(spelled[weight.key])) for weight in weights]
+
+
+def _by_parameter(weights: list[Weight], lora: Lora | None) -> tuple[dict[Name, Weight], list[Weight]]:
+    """Return the weights outside the LoRA's layers by parameter name, and any further copies of a parameter."""
+    layer_keys = {key for layer in lora.layers.values() for key in layer.keys} if lora else set()
+    by_name: dict[Name, Weight] = {}
+    copies = [
+        weight
+        for weight in weights
+        if weight.key not in layer_keys and by_name.setdefault(name_of(weight), weight) is not weight
+    ]
+    return by_name, copies
+
+
 def name_of(weight: Weight) -> Name:
-    """A LoRA that is attached to a model moves the model's own weights one level down."""
+    """Return the name by which a weight is matched with the other side's.
+
+    Attaching a LoRA moves the model's own weights one level down, so that level is removed.
+    """
     name = weight.name or Name("", "", weight.key)
     return name._replace(module=leaks.unwrapped(f"{name.module}.")[:-1])
 
 
-def _beside(config: str, files: set[str]) -> bool:
+def _has_adapter_beside(config: str, files: set[str]) -> bool:
     return any(name.startswith(config.replace(PEFT_CONFIG, "adapter_model.")) for name in files)
 
 
-def _lora(folder: Folder, checkpoint: Checkpoint | None, alpha: float | None) -> tuple[Lora | None, list[SavedFile]]:
-    """A LoRA that can't be taken apart into layers is compared key by key, as any other weights are."""
+def _read_lora(
+    folder: Folder, checkpoint: Checkpoint | None, alpha: float | None
+) -> tuple[Lora | None, list[SavedFile]]:
+    """Return the LoRA, or None if it can't be taken apart into layers, and the files that were loaded for it.
+
+    A LoRA that can't be taken apart is compared key by key, as any other weights are.
+    """
     files: list[SavedFile] = []
     with suppress(CkptfixError):
         if checkpoint:
             names = sorted({weight.file for weight in checkpoint.weights if stems.is_lora(weight.key)})
-            names = names or [name for name in lora_files.OWN_FILES if name in folder.files][:1]  # As in a pipeline.
+            names = names or [name for name in lora_files.OWN_FILES if name in folder.files][:1]  # A pipeline has one.
         else:
             names = lora_sources.find(folder)
         files = lora_sources.load(folder, names)
@@ -142,7 +184,7 @@ def _lora(folder: Folder, checkpoint: Checkpoint | None, alpha: float | None) ->
     return None, files
 
 
-def _of_lone_model(folder: Folder) -> list[Weight]:
+def _lone_model_weights(folder: Folder) -> list[Weight]:
     if not (folder.is_lone and folder.path.name.endswith(TENSOR_SUFFIXES)):
         return []
     (file,) = folder.files
@@ -154,7 +196,10 @@ def _of_lone_model(folder: Folder) -> list[Weight]:
 
 
 def without_component(side: Side) -> Side:
-    """A lone file doesn't say which component it is, so it is compared with a folder that has only one."""
+    """Return the side with the component removed from its weights' names, if they all have the same one.
+
+    A lone file doesn't say which component it is, so this lets it be compared with a folder that has only one.
+    """
     if len({name.component for name in side.weights}) != 1:
         return side
     return replace(side, weights={name._replace(component=""): weight for name, weight in side.weights.items()})
@@ -165,13 +210,22 @@ def is_only_lora(side: Side) -> bool:
 
 
 def without_model(side: Side) -> Side:
-    """For a pipeline, of which an export takes only the LoRA."""
-    return replace(side, weights={name: own for name, own in side.weights.items() if stems.is_lora(own.key)}, copies=())
+    """Return the side with only its LoRA weights. This is for a pipeline, of which an export takes only the LoRA."""
+    return replace(
+        side, weights={name: weight for name, weight in side.weights.items() if stems.is_lora(weight.key)}, copies=()
+    )
 
 
 def with_state_as_files(side: Side) -> Side:
-    """For a comparison with a folder whose optimizer can't be matched by parameter."""
-    own = side.checkpoint
-    if own and own.sharding:
-        return replace(side, rest=side.rest | own.sharding.files | {*own.schedulers})
-    return replace(side, rest=side.rest | {*own.optimizers, *own.schedulers, *own.indexes}) if own else side
+    """Return the side with its training state added to the files that are compared as files.
+
+    This is for a comparison with a folder whose optimizer can't be matched by parameter.
+    """
+    checkpoint = side.checkpoint
+    if checkpoint and checkpoint.sharding:
+        return replace(side, rest=side.rest | checkpoint.sharding.files | {*checkpoint.schedulers})
+    return (
+        replace(side, rest=side.rest | {*checkpoint.optimizers, *checkpoint.schedulers, *checkpoint.indexes})
+        if checkpoint
+        else side
+    )

@@ -1,4 +1,4 @@
-"""Comparing tensors in bounded memory, and the nested values that `torch.save` and JSON hold."""
+"""Compare tensors in bounded memory, and compare the nested values that `torch.save` and JSON files hold."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -28,15 +28,15 @@ ABSENT = _Absent()
 
 @dataclass(frozen=True)
 class Gap:
-    """One thing that differs."""
+    """One thing that differs between the two sides."""
 
     name: str
     detail: str
-    size: float = math.inf  # Relative to the larger of the two, where they can be subtracted.
+    size: float = math.inf  # The difference relative to the larger of the two, where they can be subtracted.
 
 
 def between_tensors(name: str, first: Tensor, second: Tensor) -> Gap | None:
-    """By value, so the type doesn't count, and NaN equals NaN."""
+    """Return how two tensors differ, or None if they don't. The dtype doesn't count, and NaN equals NaN."""
     if first.shape != second.shape:
         return Gap(name, f"shape {first.shape} and {second.shape}")
     if not all(tensor.dtype.numpy or tensor.dtype == BFLOAT16 for tensor in (first, second)):
@@ -45,19 +45,19 @@ def between_tensors(name: str, first: Tensor, second: Tensor) -> Gap | None:
         )
     unequal, largest, squares = 0, 0.0, 0.0
     with np.errstate(all="ignore"):
-        for one, other in values.paired(first, second):
-            differs = one != other
+        for piece_a, piece_b in values.paired(first, second):
+            differs = piece_a != piece_b
             if not differs.any():
                 continue
-            differs &= (one == one) | (other == other)
+            differs &= (piece_a == piece_a) | (piece_b == piece_b)
             unequal += int(np.count_nonzero(differs))
-            gap = np.abs(one[differs].astype(np.result_type(one, np.float64)) - other[differs])
+            gap = np.abs(piece_a[differs].astype(np.result_type(piece_a, np.float64)) - piece_b[differs])
             largest = float(np.max(gap, initial=largest))
             squares += _squares(gap)
         if not unequal:
             return None
-        whole = max(sum(map(_squares, values.pieces(tensor))) for tensor in (first, second))
-    size = math.sqrt(squares / whole) if whole else math.inf
+        larger_squares = max(sum(map(_squares, values.pieces(tensor))) for tensor in (first, second))
+    size = math.sqrt(squares / larger_squares) if larger_squares else math.inf
     amount = f"by up to {largest:.3g}" if math.isfinite(largest) else "with NaN or infinity on one side"
     return Gap(name, f"{unequal:,} of {first.numel:,} values, {amount}", math.inf if math.isnan(size) else size)
 
@@ -67,21 +67,29 @@ def _squares(numbers: NDArray[Any]) -> float:
 
 
 def between(first: Any, second: Any, name: str = "") -> list[Gap]:
-    one, other = leaves(first, name), leaves(second, name)
-    gaps = (_between_leaves(path, one.get(path, ABSENT), other.get(path, ABSENT)) for path in {**one, **other})
+    """Return a gap for each leaf in which two nested values differ."""
+    leaves_a, leaves_b = leaves(first, name), leaves(second, name)
+    gaps = (
+        _between_leaves(path, leaves_a.get(path, ABSENT), leaves_b.get(path, ABSENT))
+        for path in {**leaves_a, **leaves_b}
+    )
     return [gap for gap in gaps if gap]
 
 
 def retyped(first: Any, second: Any, name: str = "") -> list[Gap]:
-    one, other = leaves(first, name), leaves(second, name)
+    """Return a gap for each tensor that both nested values have, but in different dtypes."""
+    leaves_a, leaves_b = leaves(first, name), leaves(second, name)
     return [
-        Gap(path, f"{own.dtype} and {theirs.dtype}")
-        for path, own in one.items()
-        if isinstance(own, Tensor) and isinstance(theirs := other.get(path), Tensor) and own.dtype != theirs.dtype
+        Gap(path, f"{leaf_a.dtype} and {leaf_b.dtype}")
+        for path, leaf_a in leaves_a.items()
+        if isinstance(leaf_a, Tensor)
+        and isinstance(leaf_b := leaves_b.get(path), Tensor)
+        and leaf_a.dtype != leaf_b.dtype
     ]
 
 
 def leaves(value: Any, name: str = "") -> dict[str, Any]:
+    """Return the leaves of a nested value by their dotted paths, which start with `name`."""
     found: dict[str, Any] = {}
 
     def walk(item: Any, path: str, ancestors: frozenset[int]) -> None:
@@ -106,17 +114,21 @@ def _children(item: Any) -> Iterator[tuple[object, Any]]:
         yield from vars(item).items()
 
 
-def _between_leaves(path: str, one: Any, other: Any) -> Gap | None:
-    """torch has saved a step both as a number and as a tensor, and numpy 2 renamed its own module."""
-    if isinstance(one, Tensor) and isinstance(other, Tensor) and (one.shape or other.shape):
-        return between_tensors(path, one, other)
-    one, other = _plain(one), _plain(other)
-    if one == other or (one != one and other != other):
+def _between_leaves(path: str, first: Any, second: Any) -> Gap | None:
+    """Return how two leaves differ, or None if they don't."""
+    if isinstance(first, Tensor) and isinstance(second, Tensor) and (first.shape or second.shape):
+        return between_tensors(path, first, second)
+    first, second = _plain(first), _plain(second)
+    if first == second or (first != first and second != second):
         return None
-    return Gap(path, f"{_shown(one)} and {_shown(other)}")
+    return Gap(path, f"{_shown(first)} and {_shown(second)}")
 
 
 def _plain(leaf: Any) -> Any:
+    """Return a leaf in a form that doesn't depend on library versions.
+
+    torch has saved a step both as a number and as a tensor, and numpy 2 renamed its own module.
+    """
     if isinstance(leaf, Global):
         return str(leaf).replace("numpy._core.", "numpy.core.")
     if isinstance(leaf, Tensor) and not leaf.shape and (leaf.dtype.numpy or leaf.dtype == BFLOAT16):

@@ -1,1 +1,4 @@
-"""What `explain` knows: error messages in `messages.yaml`, and findings in their rules and in `codes.yaml`."""
+"""The knowledge behind `ckptfix explain`.
+
+Error messages are explained in `messages.yaml`. Findings are explained in their rules and in `codes.yaml`.
+"""

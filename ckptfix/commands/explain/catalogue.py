@@ -1,4 +1,4 @@
-"""The explanations, as data."""
+"""Load the explanations of error messages and of finding codes."""
 
 import re
 from collections.abc import Mapping
@@ -13,10 +13,13 @@ import yaml
 from ckptfix.trainers.registry import all_rules
 
 _ARGUMENTS = {"inspect": "PATH", "verify": "PATH", "export": "PATH --to TOOL --output DIR", "diff": "A B --json"}
-_FINAL = ("not-plain-lora", "settings-malformed")  # Another export would be refused alike.
+# For these codes the advice is to run `inspect`, since another export would be refused in the same way.
+_NOT_WORTH_RETRYING = ("not-plain-lora", "settings-malformed")
 
 
 class Fault(Enum):
+    """Which side is to blame for an error or a finding."""
+
     FILES = "files"
     SCRIPT = "script"
     EITHER = "either"
@@ -26,6 +29,7 @@ class Fault(Enum):
 
     @property
     def told(self) -> str:
+        """Return the text that tells the user what is at fault."""
         return {
             Fault.FILES: "The files.",
             Fault.SCRIPT: "The script or its flags, and not the files.",
@@ -47,7 +51,7 @@ class Explanation:
 
 @dataclass(frozen=True)
 class Message:
-    """messages.yaml says what each field means."""
+    """A known error message. messages.yaml says what each field means."""
 
     section: str
     texts: tuple[str, ...]
@@ -57,33 +61,41 @@ class Message:
     explanation: Explanation
 
 
-def _read(name: str) -> Any:
+def _read_yaml(name: str) -> Any:
     return yaml.load(Path(__file__).with_name(name).read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
 
 
 @cache
 def messages() -> tuple[Message, ...]:
-    def message(section: str, own: Mapping[str, Any]) -> Message:
-        findings = tuple(own.get("findings", ()))
-        explanation = Explanation(own["texts"][0], own["happened"], Fault(own["fault"]), tuple(own["type"]), findings)
-        phrases, near = tuple(own["match"]), tuple(own.get("near", ()))
-        return Message(section, tuple(own["texts"]), phrases, near, own.get("kind"), explanation)
+    """Return the known error messages, in the order of messages.yaml."""
 
-    return tuple(message(section, own) for section, entries in _read("messages.yaml").items() for own in entries)
+    def message(section: str, entry: Mapping[str, Any]) -> Message:
+        findings = tuple(entry.get("findings", ()))
+        explanation = Explanation(
+            entry["texts"][0], entry["happened"], Fault(entry["fault"]), tuple(entry["type"]), findings
+        )
+        phrases, near = tuple(entry["match"]), tuple(entry.get("near", ()))
+        return Message(section, tuple(entry["texts"]), phrases, near, entry.get("kind"), explanation)
+
+    return tuple(
+        message(section, entry) for section, entries in _read_yaml("messages.yaml").items() for entry in entries
+    )
 
 
 @cache
 def codes() -> Mapping[str, Explanation]:
-    saved = _read("codes.yaml")
-    faults = {code: Fault(fault) for fault, own in saved["faults"].items() for code in own}
+    """Return the explanation of each finding, by its code."""
+    saved = _read_yaml("codes.yaml")
+    faults = {code: Fault(fault) for fault, fault_codes in saved["faults"].items() for code in fault_codes}
     texts = {code: (verb, text) for verb in ("verify", "export", "diff") for code, text in saved[verb].items()}
     texts |= {rule.code: ("inspect", rule.explanation.strip()) for rule in all_rules()}
 
     def explanation(code: str, verb: str, text: str) -> Explanation:
         fault = faults.get(code, Fault.NOTHING if verb == "diff" else Fault.EITHER)
-        verb = "inspect" if code in _FINAL else verb
-        first = f"ckptfix {verb} {_ARGUMENTS[verb]}" + " -- COMMAND" * (fault in (Fault.SCRIPT, Fault.EITHER))
-        named = re.findall(r"`(ckptfix [a-z-]+ [^`]+)`", " ".join(text.split()))
-        return Explanation(code, text, fault, tuple(dict.fromkeys([first, *named])), (code,))
+        verb = "inspect" if code in _NOT_WORTH_RETRYING else verb
+        suffix = " -- COMMAND" if fault in (Fault.SCRIPT, Fault.EITHER) else ""
+        first_command = f"ckptfix {verb} {_ARGUMENTS[verb]}{suffix}"
+        mentioned_commands = re.findall(r"`(ckptfix [a-z-]+ [^`]+)`", " ".join(text.split()))
+        return Explanation(code, text, fault, tuple(dict.fromkeys([first_command, *mentioned_commands])), (code,))
 
-    return {code: explanation(code, *own) for code, own in sorted(texts.items())}
+    return {code: explanation(code, verb, text) for code, (verb, text) in sorted(texts.items())}

@@ -32,15 +32,19 @@ TOOLS: Mapping[str, Callable[[Lora, BaseModel, str], Written]] = {
     "diffusers": writing.for_diffusers,
     "peft": writing.for_peft,
 }
-# These describe the old tensors. The rest of a header, such as the trigger words, still holds.
-_STALE = re.compile(rf"{METADATA_KEY}|ckptfix\..*|sshs_.*|modelspec\.hash.*|ss_network_(module|dim|alpha|args)")
-_OF_MODEL = ("task_type", "base_model_name_or_path", "revision", "auto_mapping", "fan_in_fan_out")
-_NAMED = 3
-_PER_TENSOR = 512  # For the estimate of a header's size.
+# These header keys describe the old tensors. The rest of a header, such as the trigger words, still holds.
+_STALE_HEADER_KEYS = re.compile(
+    rf"{METADATA_KEY}|ckptfix\..*|sshs_.*|modelspec\.hash.*|ss_network_(module|dim|alpha|args)"
+)
+_BASE_MODEL_SETTINGS = ("task_type", "base_model_name_or_path", "revision", "auto_mapping", "fan_in_fan_out")
+_MOST_KEYS_LISTED = 3
+_BYTES_PER_TENSOR = 512  # The estimate of a header's size allows this many bytes for each tensor.
 
 
 @dataclass(frozen=True)
 class Export:
+    """The result of `export`: what was read, what was written or left out, and how closely the two agree."""
+
     path: Path
     tool: str
     output: Path
@@ -49,10 +53,10 @@ class Export:
     family: Family | None = None
     findings: tuple[Finding, ...] = ()
     assumptions: tuple[str, ...] = ()
-    left_out: Mapping[str, str] = field(default_factory=dict)  # Each key with why.
+    left_out: Mapping[str, str] = field(default_factory=dict)  # Maps each key that is left out to the reason.
     written: tuple[str, ...] = ()
-    proved: int = 0  # Layers.
-    error: float | None = None  # The largest `distance` among them.
+    proved: int = 0  # How many layers were proved to act as they did.
+    error: float | None = None  # The largest `distance` between a written layer and its source.
 
     @property
     def is_refused(self) -> bool:
@@ -70,6 +74,7 @@ def export(
     lossy: bool = False,
     dry_run: bool = False,
 ) -> Export:
+    """Write the LoRA at `path` to `output` in the format of `tool`. A refusal is returned as an error finding."""
     if alpha is not None and not math.isfinite(alpha):
         raise CkptfixError(f"--lora-alpha needs a number, not {alpha}")
     with export_source.opened(path, output) as source:
@@ -80,16 +85,22 @@ def export(
             model = export_source.model_of(lora, source, stated)
             assumptions = (*lora.assumptions, *export_source.assumptions(lora, source))
             result = replace(result, lora=lora, family=model.family, assumptions=assumptions)
-            _check(lora, base)
+            _check_exportable(lora, base)
             if stems.OTHER in lora.components and tool != "peft":
                 message = "its layers are those of a language model, or of no diffusion model that ckptfix knows"
                 raise RefusalError("not-plain-lora", message, "export it --to peft")
             written = _with_header(TOOLS[tool](lora, model, source.title), source.metadata, model)
             if stems.OTHER in lora.components:
-                kept = {key: value for key, value in source.files[0].settings.items() if key in _OF_MODEL and value}
-                written = replace(written, configs={name: {**own, **kept} for name, own in written.configs.items()})
+                kept = {
+                    key: value
+                    for key, value in source.files[0].settings.items()
+                    if key in _BASE_MODEL_SETTINGS and value
+                }
+                written = replace(
+                    written, configs={name: {**config, **kept} for name, config in written.configs.items()}
+                )
             written = replace(written, notes=(*written.notes, *export_source.notes(source)))
-            result = _planned(result, written, model, lossy, alpha)
+            result = _with_findings(result, written, model, lossy, alpha)
             if result.is_refused:
                 return result
             error = _write(lora, written, output, dry_run, source.check_unchanged)
@@ -100,31 +111,41 @@ def export(
     return replace(result, written=files, proved=len(lora.layers) - len(written.left_out), error=error)
 
 
-def _check(lora: Lora, base: str | None) -> None:
+def _check_exportable(lora: Lora, base: str | None) -> None:
+    """Raise RefusalError if the LoRA has no layers, holds NaN or infinity, or doesn't fit the base model."""
     if not lora.layers:
         key, reason = next(iter(lora.strays.items()))
         raise RefusalError("not-plain-lora", f"none of its layers can be exported: {key} {reason}")
-    if bad := [own.keys[0] for own in lora.layers.values() if not all(map(values.is_finite, own.tensors))]:
-        message = f"there is NaN or infinity in {count(len(bad), 'layer')}, such as that of {bad[0]}"
+    if non_finite_keys := [
+        layer.keys[0] for layer in lora.layers.values() if not all(map(values.is_finite, layer.tensors))
+    ]:
+        message = (
+            f"there is NaN or infinity in {count(len(non_finite_keys), 'layer')}, such as that of {non_finite_keys[0]}"
+        )
         raise RefusalError("weights-not-finite", message, "export an earlier checkpoint")
     shapes = export_source.base_shapes(base)
-    known = {name.component for name in shapes}
+    base_components = {name.component for name in shapes}
     for (component, module), layer in lora.layers.items():
-        if component in known and (shape := shapes.get(Name(component, module, "weight"))) != layer.shape:
-            has = f"it has the shape {shape}" if shape else "there is no such layer"
-            message = f"it changes {component}.{module} of shape {layer.shape}, and in {base} {has}"
+        if component in base_components and (shape := shapes.get(Name(component, module, "weight"))) != layer.shape:
+            in_base = f"it has the shape {shape}" if shape else "there is no such layer"
+            message = f"it changes {component}.{module} of shape {layer.shape}, and in {base} {in_base}"
             raise RefusalError("base-differs", message, "give the --base that it was trained on")
 
 
-def _with_header(written: Written, old: Mapping[str, str], model: BaseModel) -> Written:
-    header = {key: text for key, text in old.items() if not _STALE.fullmatch(key)} | {"format": "pt"}
+def _with_header(written: Written, old_header: Mapping[str, str], model: BaseModel) -> Written:
+    """Return the output with the still valid keys of the source's header, and the model's family if it is known."""
+    header = {key: text for key, text in old_header.items() if not _STALE_HEADER_KEYS.fullmatch(key)} | {"format": "pt"}
     if model.family and not model.is_guess:
         header[families.MODEL_KEY] = model.family.value
-    weights = {name: replace(own, metadata={**header, **(own.metadata or {})}) for name, own in written.weights.items()}
+    weights = {
+        name: replace(content, metadata={**header, **(content.metadata or {})})
+        for name, content in written.weights.items()
+    }
     return replace(written, weights=weights)
 
 
-def _planned(result: Export, written: Written, model: BaseModel, lossy: bool, alpha: float | None) -> Export:
+def _with_findings(result: Export, written: Written, model: BaseModel, lossy: bool, alpha: float | None) -> Export:
+    """Return the result with its findings, its assumptions and the keys that are left out."""
     lora = result.lora
     lost = dict(lora.strays)
     for site, reason in written.left_out.items():
@@ -132,12 +153,12 @@ def _planned(result: Export, written: Written, model: BaseModel, lossy: bool, al
     frozen = dict.fromkeys(lora.frozen, "belongs to the model that the LoRA was saved inside")
     can_go_on = len(written.left_out) < len(lora.layers)
     if lossy and can_go_on:
-        findings = [*_leaving_out(lost, Severity.WARNING, None)]
+        findings = [*_left_out_findings(lost, Severity.WARNING, None)]
     else:
         needs = "give --lossy to export the rest, which will act differently" if can_go_on else None
-        findings = [*_leaving_out(lost, Severity.ERROR, needs)]
+        findings = [*_left_out_findings(lost, Severity.ERROR, needs)]
     if not any(finding.is_error for finding in findings):
-        findings += [*written.notes, *_leaving_out(frozen, Severity.INFO, None)]
+        findings += [*written.notes, *_left_out_findings(frozen, Severity.INFO, None)]
     if alpha is not None and not lora.uses_given_alpha:
         findings.append(Finding("alpha-recorded", Severity.WARNING, "--lora-alpha is not used: the files record alpha"))
     assumptions = [*result.assumptions, *written.assumptions]
@@ -146,20 +167,28 @@ def _planned(result: Export, written: Written, model: BaseModel, lossy: bool, al
     return replace(result, findings=tuple(findings), assumptions=tuple(assumptions), left_out={**lost, **frozen})
 
 
-def _leaving_out(reasons: Mapping[str, str], severity: Severity, needs: str | None) -> Iterator[Finding]:
+def _left_out_findings(reasons: Mapping[str, str], severity: Severity, needs: str | None) -> Iterator[Finding]:
+    """Yield one finding for each reason for which keys are left out."""
     for reason in dict.fromkeys(reasons.values()):
-        keys = [key for key, own in reasons.items() if own == reason]
-        fate = "would be" if severity is Severity.ERROR else "is" if len(keys) == 1 else "are"
-        message = f"{count(len(keys), 'key')} {fate} left out; {'it' if len(keys) == 1 else 'each'} {reason}"
-        found = listed(keys, _NAMED) + (" (--json lists them all)" if len(keys) > _NAMED else "")
+        keys = [key for key, key_reason in reasons.items() if key_reason == reason]
+        verb = "would be" if severity is Severity.ERROR else "is" if len(keys) == 1 else "are"
+        message = f"{count(len(keys), 'key')} {verb} left out; {'it' if len(keys) == 1 else 'each'} {reason}"
+        found = listed(keys, _MOST_KEYS_LISTED) + (" (--json lists them all)" if len(keys) > _MOST_KEYS_LISTED else "")
         yield Finding("keys-left-out", severity, message, found=found, needs=needs)
 
 
 def _write(lora: Lora, written: Written, output: Path, dry_run: bool, check_source: Callable[[], None]) -> float:
-    """A result that fails its proof is deleted again."""
+    """Write the files, prove them, and return the largest distance of a layer from its source.
+
+    A result that fails its proof is deleted again. A dry run does the proof in memory.
+    """
     if dry_run:
         configs = {name: written.configs.get(name.replace(PEFT_FILE, PEFT_CONFIG)) for name in written.weights}
-        return _prove(lora, written, [lora_sources.saved(n, own, configs[n]) for n, own in written.weights.items()])
+        return _prove(
+            lora,
+            written,
+            [lora_sources.saved(name, content, configs[name]) for name, content in written.weights.items()],
+        )
     errors = []
 
     def review(files: Mapping[str, Path]) -> None:
@@ -169,7 +198,7 @@ def _write(lora: Lora, written: Written, output: Path, dry_run: bool, check_sour
 
     writes = {name: _json_file(config) for name, config in written.configs.items()}
     for name, content in written.weights.items():
-        size = sum(tensor.nbytes + _PER_TENSOR for tensor in content.tensors.values())
+        size = sum(tensor.nbytes + _BYTES_PER_TENSOR for tensor in content.tensors.values())
         writes[name] = NewFile(partial(safetensors.write, content=content), size, like="")
     gate = next(iter(written.configs or written.weights))
     copy.write_copy({}, Changes(writes, frozenset(), gate, ()), output, review)
@@ -186,6 +215,10 @@ def _json_file(config: State) -> NewFile:
 
 
 def _prove(lora: Lora, written: Written, files: Sequence[SavedFile]) -> float:
+    """Read the exported files back, and return the largest distance of a layer from its source.
+
+    Raise RefusalError if that is above the tolerance, or if a key belongs to no layer.
+    """
     result = reading.read(files, layers_per_block=written.layers_per_block)
     wanted = {site: layer for site, layer in lora.layers.items() if site not in written.left_out}
     gaps = {site: distance(wanted.get(site), result.layers.get(site)) for site in {**wanted, **result.layers}}

@@ -1,4 +1,4 @@
-"""What an export starts from: the LoRA's files, held still while they are read, and the model that it is for."""
+"""The input of an export: the LoRA's files, locked while they are read, and the model that the LoRA is for."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -21,17 +21,21 @@ from ckptfix.store import copy, disk, rollback
 from ckptfix.targets import base_model
 from ckptfix.trainers import lora_sources
 
-_GENERIC = re.compile(r"pytorch_lora_weights|adapter_model|(diffusion_)?(pytorch_)?model(_\d+)?|custom_checkpoint_\d+")
+_GENERIC_FILE_STEM = re.compile(
+    r"pytorch_lora_weights|adapter_model|(diffusion_)?(pytorch_)?model(_\d+)?|custom_checkpoint_\d+"
+)
 _EMBEDDINGS = r"(.*_emb|learned_embeds.*)\.(safetensors|bin)"
 
 
 @dataclass(frozen=True)
 class ExportSource:
+    """The files of the LoRA to export, with the stamps that show whether they change while they are read."""
+
     files: tuple[SavedFile, ...]
     paths: Mapping[str, Path]
     stamps: Mapping[str, tuple[int, int]]
-    title: str  # What to call a file whose name is free.
-    embeddings: tuple[str, ...]  # The files of the tokens that were trained with it.
+    title: str  # The name for an output file, where the tool accepts any name.
+    embeddings: tuple[str, ...]  # The files of the token embeddings that were trained with the LoRA.
 
     @property
     def metadata(self) -> dict[str, str]:
@@ -44,11 +48,14 @@ class ExportSource:
 
 @contextmanager
 def settled(path: Path) -> Iterator[None]:
-    """No ckptfix is in the middle of changing it, and none starts to."""
+    """Hold a shared lock on the path's folder, so that no other ckptfix process changes it meanwhile.
+
+    Raise CkptfixError if the path doesn't exist, is an unfinished copy, or has a change that was interrupted.
+    """
     if not path.exists():
         raise CkptfixError(f"{path} is a link to nothing" if path.is_symlink() else f"{path} doesn't exist")
-    is_whole = path.is_dir() or _is_checkpoint(path.parent)
-    place = Place(path) if path.is_dir() else Place(path.parent, path.name, is_lone=not is_whole)
+    is_whole_folder = path.is_dir() or _is_checkpoint(path.parent)
+    place = Place(path) if path.is_dir() else Place(path.parent, path.name, is_lone=not is_whole_folder)
     with disk.locked(place.folder, shared=True):
         if copy.is_incomplete(place.folder):
             raise CkptfixError(f"{place.folder} is a copy that was never finished; delete it and make it again")
@@ -63,24 +70,30 @@ def _is_checkpoint(folder: Path) -> bool:
 
 @contextmanager
 def opened(path: Path, output: Path) -> Iterator[ExportSource]:
+    """Lock and load the LoRA at `path`, and check that `output` is a valid place to export it to."""
     with settled(path):
-        home = path.parent if path.is_file() and _is_checkpoint(path.parent) else path
-        if home.is_dir() and output.resolve().is_relative_to(home.resolve()):
-            raise CkptfixError(f"--output {output} is inside {home}, which export leaves as it is; name another folder")
-        copy.check_destination(home, output)
+        source_path = path.parent if path.is_file() and _is_checkpoint(path.parent) else path
+        if source_path.is_dir() and output.resolve().is_relative_to(source_path.resolve()):
+            raise CkptfixError(
+                f"--output {output} is inside {source_path}, which export leaves as it is; name another folder"
+            )
+        copy.check_destination(source_path, output)
         folder = lora_sources.nearby(path)
         names = lora_sources.find(folder)
         paths = {name: folder.files[name] for name in names}
         stamps = disk.stamps(paths)
         files = tuple(lora_sources.load(folder, names))
-        first = paths[names[0]].absolute()
+        first_file = paths[names[0]].absolute()
         title = (
-            (path if path.is_dir() else first.parent).resolve().name if _GENERIC.fullmatch(first.stem) else first.stem
+            (path if path.is_dir() else first_file.parent).resolve().name
+            if _GENERIC_FILE_STEM.fullmatch(first_file.stem)
+            else first_file.stem
         )
         yield ExportSource(files, paths, stamps, title or "lora", tuple(folder.names(_EMBEDDINGS)))
 
 
 def stated_model(family: Family | None, base: str | None) -> BaseModel:
+    """Return the base model as `--model` and `--base` state it."""
     if base is None:
         return BaseModel(family)
     if not (Path(base).exists() or base_model.is_hub_id(base)):
@@ -100,10 +113,12 @@ def stated_model(family: Family | None, base: str | None) -> BaseModel:
 
 
 def base_shapes(base: str | None) -> Mapping[Name, tuple[int, ...]]:
+    """Return the shape of each weight of `--base`, or an empty mapping if it was not given."""
     return base_model.read_shapes(base, None) if base else {}
 
 
 def model_of(lora: Lora, source: ExportSource, stated: BaseModel) -> BaseModel:
+    """Return the model that the LoRA is for: as the user stated, as PEFT recorded, or as recognised from the LoRA."""
     if stated.family and stated.family not in families.possible(lora):
         message = f"it has layers for the {listed(lora.components)}, so it is not for {stated.family}"
         raise RefusalError("base-differs", message, "correct --model or --base")
@@ -117,12 +132,14 @@ def model_of(lora: Lora, source: ExportSource, stated: BaseModel) -> BaseModel:
 
 
 def notes(source: ExportSource) -> Iterator[Finding]:
+    """Yield a warning if the source has token embeddings, which are not exported."""
     if source.embeddings:
         message = f"the token embeddings in {listed(source.embeddings)} are not exported; load them beside the LoRA"
         yield Finding("embeddings-left-out", Severity.WARNING, message)
 
 
 def assumptions(lora: Lora, source: ExportSource) -> Iterator[str]:
+    """Yield the assumption that CLIP layers belong to the first text encoder, if the files don't say."""
     is_bare = not any(
         file.component or any("text_encoder" in key or "lora_te" in key for key in file.tensors)
         for file in source.files

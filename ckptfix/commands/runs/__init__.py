@@ -1,1 +1,1 @@
-"""What the commands do with a whole folder of checkpoints."""
+"""The commands that work on a run's whole folder of checkpoints."""

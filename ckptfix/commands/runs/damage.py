@@ -1,6 +1,6 @@
-"""When it is right to go back to an older checkpoint. `latest`, `repair RUN` and the hook all decide it here.
+"""Decide when it is right to go back to an older checkpoint, for `latest`, `repair RUN` and the hook alike.
 
-Going back loses training, so it takes damage. A question about the script, or a wrong flag, is no reason.
+Going back loses training, so only damage justifies it. A question about the script, or a wrong flag, does not.
 """
 
 from ckptfix.commands.inspect import Inspection
@@ -22,12 +22,12 @@ _DAMAGE = {
 
 
 def is_damage(finding: Finding) -> bool:
-    """Tell whether this is an error in the saved bytes or numbers, or one that nothing can cure."""
+    """Return whether this is an error in the saved bytes or numbers, or one that nothing can fix."""
     return finding.is_error and (finding.code in _DAMAGE or not (finding.fix or finding.needs))
 
 
 def lost_optimizer(inspection: Inspection | None) -> Finding | None:
-    """Return the error for which only a warm start could go on from this checkpoint."""
+    """Return the error that says the optimizer is missing or unreadable, so that only a warm start is possible."""
     if inspection is None or inspection.resume is None:
         return None
     files = {wanted.file for wanted in inspection.resume.loader.optimizers}
@@ -39,7 +39,7 @@ def lost_optimizer(inspection: Inspection | None) -> Finding | None:
 
 
 def is_whole(inspection: Inspection | None) -> bool:
-    """Tell whether a checkpoint has undamaged weights, and the optimizer's history with them."""
+    """Return whether a checkpoint has both undamaged weights and the optimizer's state."""
     if inspection is None or inspection.resume is None or not inspection.resume.checkpoint.optimizers:
         return False
     return not (lost_optimizer(inspection) or any(map(is_damage, inspection.findings)))

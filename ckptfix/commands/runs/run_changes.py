@@ -1,4 +1,4 @@
-"""Repair, undo and clean for a whole folder of checkpoints."""
+"""Run `repair`, `undo` and `clean` on a whole folder of checkpoints."""
 
 from collections.abc import Collection
 from contextlib import nullcontext
@@ -20,23 +20,26 @@ from ckptfix.trainers import pipeline, run_folder
 
 @dataclass(frozen=True)
 class RunRepair:
-    survey: Survey  # Of the result, or in a dry run, of the folder as it is.
+    """The result of repairing a run's folder of checkpoints."""
+
+    survey: Survey  # It describes the result, or in a dry run, the folder as it is.
     repaired: tuple[str, ...]
     set_aside: tuple[str, ...]
-    resumes: bool  # From `latest`, once this is done.
+    resumes: bool  # Whether the run resumes from `latest` once the repair is done.
     conditions: tuple[Finding, ...]  # What the checkpoint that the run goes on from still needs.
 
 
 def repair_run(run: Path, target: Target, *, lossy: bool, allow: Collection[str], dry_run: bool) -> RunRepair:
-    """Lossy fixes are for the checkpoint that the run will go on from. Older ones lose nothing.
+    """Repair the checkpoints of a run, and set aside the newest ones if they are lost and that is allowed.
 
-    No checkpoint is made a warm start while an older one is whole, unless the command names it.
+    Lossy fixes are applied only to the checkpoint that the run will resume from, so older ones lose nothing. No
+    checkpoint is made a warm start while an older one is whole, unless the command names it.
     """
     check_codes(allow)
     with nullcontext() if dry_run else disk.locked(run), scan.remembering():
         before = survey(run, target)
-        hopeless = before.hopeless if lossy or latest_fails.CODE in allow else []
-        kept = before.rows[: len(before.rows) - len(hopeless)]
+        to_set_aside = before.hopeless if lossy or latest_fails.CODE in allow else []
+        kept = before.rows[: len(before.rows) - len(to_set_aside)]
         last = before.picked if before.is_named else kept[-1] if kept else None
         repaired, does_last_resume = [], bool(last and last.resumes)
         for row in filter(_has_fixes, kept):
@@ -52,56 +55,64 @@ def repair_run(run: Path, target: Target, *, lossy: bool, allow: Collection[str]
             )
             repaired += [row.path.name] if change.selection.fixes or change.has_settled else []
             does_last_resume = not change.selection.blockers if is_last else does_last_resume
-        hopeless = hopeless if does_last_resume else []
-        for row in () if dry_run else hopeless:
+        to_set_aside = to_set_aside if does_last_resume else []
+        for row in () if dry_run else to_set_aside:
             aside.put(row.path)
-        after = before if dry_run or not (repaired or hopeless) else survey(run, target)
-    set_aside = tuple(row.path.name for row in hopeless)
+        after = before if dry_run or not (repaired or to_set_aside) else survey(run, target)
+    set_aside = tuple(row.path.name for row in to_set_aside)
     if not dry_run:
         conditions = tuple(finding for finding in after.all_findings if finding.is_condition)
         return RunRepair(after, tuple(repaired), set_aside, after.verdict.resumes, conditions)
-    is_picked = last is not None and (bool(hopeless) or last.path in before.picks)
-    is_named_well = before.is_named or not any(latest_fails.of_names(run_folder.read(run)))
+    is_picked = last is not None and (bool(to_set_aside) or last.path in before.picks)
+    are_names_sound = before.is_named or not any(latest_fails.of_names(run_folder.read(run)))
     conditions = tuple(finding for finding in (last.findings if last else ()) if finding.is_condition)
-    return RunRepair(after, tuple(repaired), set_aside, does_last_resume and is_picked and is_named_well, conditions)
+    return RunRepair(after, tuple(repaired), set_aside, does_last_resume and is_picked and are_names_sound, conditions)
 
 
 def _has_fixes(row: Row) -> bool:
     if row.verdict is Verdict.LOST:
         return False
-    return any(f.fix and (f.is_error or f.fix.safety is not Safety.LOSSY) for f in row.findings)
+    return any(finding.fix and (finding.is_error or finding.fix.safety is not Safety.LOSSY) for finding in row.findings)
 
 
-def _changed(run: Path) -> list[Path]:
-    """A finished run's pipeline is in the folder itself."""
-    own = [run] if (run / pipeline.INDEX).exists() and journal.read_all(run) else []
-    return [*own, *(path for path in run_folder.read(run).checkpoints if (path / disk.HOME).exists())]
+def _changed_folders(run: Path) -> list[Path]:
+    """Return the folders of the run that ckptfix has changed.
+
+    The run's folder itself may be one, since a finished run's pipeline is saved there.
+    """
+    pipeline_folders = [run] if (run / pipeline.INDEX).exists() and journal.read_all(run) else []
+    return [*pipeline_folders, *(path for path in run_folder.read(run).checkpoints if (path / disk.HOME).exists())]
 
 
 def undo_run(run: Path, *, dry_run: bool) -> Undo:
+    """Undo the changes to every checkpoint of a run, and bring back those that were set aside."""
     aside.check_restorable(run)
-    set_aside, homes = aside.listing(run), _changed(run)
+    set_aside, folders = aside.listing(run), _changed_folders(run)
     known: Known = {}
-    undone = [undo.undo(path, dry_run=True, known=known) for path in homes]  # All can be, or none is.
+    # The dry run comes first, so that no checkpoint is undone unless all can be.
+    undone = [undo.undo(path, dry_run=True, known=known) for path in folders]
     if not dry_run:
-        for path in homes:
+        for path in folders:
             undo.undo(path, known=known)
         with disk.locked(run):
             aside.restore(run)
-    restored = [f"{own.path.name}/{name}" for own in undone for name in own.restored]
-    removed = tuple(f"{own.path.name}/{name}" for own in undone for name in own.removed)
-    repairs = sum(own.repairs for own in undone) + len(set_aside)
+    restored = [f"{result.path.name}/{name}" for result in undone for name in result.restored]
+    removed = tuple(f"{result.path.name}/{name}" for result in undone for name in result.removed)
+    repairs = sum(result.repairs for result in undone) + len(set_aside)
     return Undo(run, repairs, (*(folder.name for folder in set_aside), *restored), removed)
 
 
 def clean_run(run: Path, *, dry_run: bool) -> Clean:
-    set_aside, homes = aside.listing(run), _changed(run)
+    """Delete the backups of every checkpoint of a run, and the checkpoints that were set aside."""
+    set_aside, folders = aside.listing(run), _changed_folders(run)
     size = sum(file.lstat().st_size for folder in set_aside for file in folder.rglob("*") if not file.is_dir())
     known: Known = {}
-    cleaned = [undo.clean(path, dry_run=True, known=known) for path in homes]
+    cleaned = [undo.clean(path, dry_run=True, known=known) for path in folders]
     if not dry_run:
-        for path in homes:
+        for path in folders:
             undo.clean(path, known=known)
         with disk.locked(run):
             aside.delete(run)
-    return Clean(run, sum(own.repairs for own in cleaned) + len(set_aside), size + sum(own.size for own in cleaned))
+    return Clean(
+        run, sum(result.repairs for result in cleaned) + len(set_aside), size + sum(result.size for result in cleaned)
+    )

@@ -1,4 +1,4 @@
-"""Inspect each checkpoint of a run, and say where the run went bad and where it would go on from."""
+"""Inspect each checkpoint of a run, and say where the run went bad and where it would resume from."""
 
 import hashlib
 import math
@@ -23,15 +23,17 @@ from ckptfix.saves import run_names, save_order
 from ckptfix.store import activity
 from ckptfix.trainers import pipeline, run_folder
 
-# A folder with only these, or with empty files, is a save that had only begun.
-_NOTES = (".json", ".txt", ".md", ".yaml", ".yml", ".jinja", ".log", ".tmp")
+# A folder with only small files of these types, or with empty files, is a save that had only begun.
+_TEXT_SUFFIXES = (".json", ".txt", ".md", ".yaml", ".yml", ".jinja", ".log", ".tmp")
 
 
 @dataclass(frozen=True)
 class Row:
+    """One checkpoint in the survey of a run."""
+
     path: Path
     inspection: Inspection | None  # None if it can't be judged.
-    trouble: str | None = None
+    trouble: str | None = None  # Why it can't be judged.
     is_being_written: bool = False
     weight_norm: float | None = None
     weight_digest: bytes | None = None
@@ -42,7 +44,7 @@ class Row:
 
     @property
     def findings(self) -> tuple[Finding, ...]:
-        """Those behind the verdict, so none while there is no verdict."""
+        """Return the findings behind the verdict, or none while there is no verdict."""
         return self.inspection.findings if self.inspection and self.verdict else ()
 
     @property
@@ -57,6 +59,8 @@ class Row:
 
 @dataclass(frozen=True)
 class Survey:
+    """The checkpoints of a run, the ones that a resume would pick, and the findings about the run as a whole."""
+
     path: Path
     rows: tuple[Row, ...]  # Oldest first.
     picks: tuple[Path, ...]
@@ -65,6 +69,7 @@ class Survey:
 
     @property
     def chooser(self) -> str:
+        """Return the words for what picks the checkpoint, for use in a message."""
         return "the command" if self.is_named else "`latest`"
 
     @property
@@ -73,13 +78,13 @@ class Survey:
 
     @property
     def verdict(self) -> Verdict:
-        """Of resuming from `latest`."""
+        """Return the verdict on resuming the run from `latest`, or from the checkpoint that the command names."""
         verdicts = [row.verdict for row in self.rows if row.path in self.picks and row.verdict and row.resumes]
         return max([verdict_of(self.findings), *verdicts], key=list(Verdict).index)
 
     @property
     def all_findings(self) -> tuple[Finding, ...]:
-        """Those of the run, and those of the checkpoint that it would go on from."""
+        """Return the findings of the run, and those of the checkpoint that it would resume from."""
         picked = (finding for row in self.rows if row.path in self.picks for finding in row.findings)
         return (*self.findings, *picked)
 
@@ -88,21 +93,27 @@ class Survey:
         return next((row for row in reversed(self.rows) if row.resumes), None)
 
     def is_outdone(self, row: Row) -> bool:
-        """Tell whether only a warm start could go on from this row, while an older checkpoint is whole."""
+        """Return whether this checkpoint allows only a warm start, while an older checkpoint is whole."""
         older = self.rows[: self.rows.index(row)]
         has_whole = any(other.verdict and damage.is_whole(other.inspection) for other in older)
         return bool(row.verdict and damage.lost_optimizer(row.inspection)) and has_whole
 
     @property
     def hopeless(self) -> list[Row]:
-        """The last rows, which are lost or outdone. Nothing is hopeless while there is nothing to fall back to."""
-        kept = [at for at, row in enumerate(self.rows) if row.verdict is not Verdict.LOST and not self.is_outdone(row)]
+        """Return the rows at the end of the run that are lost, or that `is_outdone` holds for.
+
+        The list is empty if there is no checkpoint to fall back to, or if the command names the checkpoint.
+        """
+        kept = [
+            index for index, row in enumerate(self.rows) if row.verdict is not Verdict.LOST and not self.is_outdone(row)
+        ]
         if self.is_named or not (kept and self.rows[kept[-1]].verdict):
             return []
         return list(self.rows[kept[-1] + 1 :])
 
 
 def survey(run: Path, target: Target, *, quick: bool = False) -> Survey:
+    """Inspect every checkpoint of a run, and check the run as a whole."""
     listing = run_folder.read(run)
     try:
         checkpoints, doubts = run_folder.in_order(listing), []
@@ -114,42 +125,55 @@ def survey(run: Path, target: Target, *, quick: bool = False) -> Survey:
     named = tuple(path for path in checkpoints if wanted and path.resolve() == wanted.resolve())[-1:]
     picks = named or listing.picks
     rows = []
-    for path in checkpoints:  # Only the checkpoint that the run goes on from needs a command that leads to it.
-        judged_for = target if path in picks else resumes_elsewhere.pointed_at(target, path)
-        rows.append(row_of(path, judged_for, quick=quick, measures=not quick))
+    for path in checkpoints:  # Only the checkpoint that the run resumes from needs a command that leads to it.
+        row_target = target if path in picks else resumes_elsewhere.pointed_at(target, path)
+        rows.append(row_of(path, row_target, quick=quick, measures=not quick))
     if rows and all(row.trouble for row in rows):
         raise UnsupportedError(rows[-1].trouble)
     partial = Survey(run, tuple(rows), picks, (), is_named=bool(named))
-    of_names = () if named else (*latest_fails.of_names(listing), *_of_order(partial), *doubts)
-    return replace(partial, findings=(*of_names, *_of_pick(partial), *_stalls(rows), *_of_pipeline(run, target)))
+    naming_findings = () if named else (*latest_fails.of_names(listing), *_order_findings(partial), *doubts)
+    return replace(
+        partial,
+        findings=(*naming_findings, *_pick_findings(partial), *_stall_findings(rows), *_pipeline_findings(run, target)),
+    )
 
 
 def row_of(path: Path, target: Target, *, quick: bool = False, measures: bool = False) -> Row:
+    """Inspect one checkpoint of a run. With `measures`, also compute the norm and digest of its trained weights."""
     try:
         inspection = inspect_place(Place(path), target, quick=quick)
     except UnsupportedError as error:
         if holds_data(path):
             return Row(path, None, str(error), activity.is_being_written(path))
-        inspection = Inspection(path, target, (weights_missing.none_at_all(),))  # A save that had only begun.
+        inspection = Inspection(path, target, (weights_missing.none_at_all(),))  # The save had only begun.
     resume = inspection.resume
     # accelerate writes the random states last.
     is_whole = resume is not None and inspection.verdict.resumes and bool(resume.checkpoint.random_states)
     if not is_whole and activity.is_being_written(path):
         return Row(path, inspection, is_being_written=True)
-    return Row(path, inspection, None, False, *(_measured(resume) if resume and measures else ()))
+    return Row(path, inspection, None, False, *(_norm_and_digest(resume) if resume and measures else ()))
 
 
 def holds_data(folder: Path) -> bool:
-    """Tell a save that ckptfix can't judge from one that had only begun."""
+    """Return whether the folder holds real data, unlike a save that had only begun."""
     files = Place(folder).files().values()
-    return any(file.is_file() and file.stat().st_size > (1 << 16 if file.suffix in _NOTES else 0) for file in files)
+    return any(
+        file.is_file() and file.stat().st_size > (1 << 16 if file.suffix in _TEXT_SUFFIXES else 0) for file in files
+    )
 
 
-def _measured(resume: Resume) -> tuple[float | None, bytes | None]:
-    """By name and by value, so that a repair or an upcast of one checkpoint makes no difference."""
+def _norm_and_digest(resume: Resume) -> tuple[float | None, bytes | None]:
+    """Return the norm and the SHA-256 digest of the trained weights, leaving out the EMA.
+
+    Weights are taken in order of name and as fp32 values, so that a repair or an upcast of one checkpoint makes no
+    difference.
+    """
     tensors = resume.checkpoint.tensors
-    average = resume.checkpoint.average and resume.checkpoint.average.component
-    names = sorted((n for n in resume.loader.trained if n.component != average and tensors[n].dtype.is_float), key=str)
+    ema_component = resume.checkpoint.average and resume.checkpoint.average.component
+    names = sorted(
+        (name for name in resume.loader.trained if name.component != ema_component and tensors[name].dtype.is_float),
+        key=str,
+    )
     squares, digest = 0.0, hashlib.sha256()
     for piece in (piece.astype(np.float32) for name in names for piece in values.pieces(tensors[name])):
         squares += float(np.square(piece, dtype=np.float64).sum())
@@ -157,13 +181,15 @@ def _measured(resume: Resume) -> tuple[float | None, bytes | None]:
     return (math.sqrt(squares), digest.digest() if math.isfinite(squares) else None) if names else (None, None)
 
 
-def _of_order(run: Survey) -> Iterator[Finding]:
+def _order_findings(run: Survey) -> Iterator[Finding]:
+    """Yield a finding if a checkpoint that resumes is newer than the one that would be picked."""
     picked, good = run.picked, run.newest_good
     if picked and good and len(run.picks) == 1 and run.rows.index(good) > run.rows.index(picked):
         yield latest_fails.of_order(picked.path, good.path)
 
 
-def _of_pick(run: Survey) -> Iterator[Finding]:
+def _pick_findings(run: Survey) -> Iterator[Finding]:
+    """Yield a finding if a checkpoint that would be picked doesn't resume."""
     row = next((row for row in run.rows if row.path in run.picks and not row.resumes), None)
     if row is None:
         return
@@ -187,8 +213,8 @@ def _of_pick(run: Survey) -> Iterator[Finding]:
     yield latest_fails.of_pick(run.chooser, row.path, why, fix, needs)
 
 
-def _of_pipeline(run: Path, target: Target) -> Iterator[Finding]:
-    """A finished run saves its pipeline among its checkpoints."""
+def _pipeline_findings(run: Path, target: Target) -> Iterator[Finding]:
+    """Yield, as warnings, the errors in the pipeline that a finished run saves beside its checkpoints."""
     if (run / pipeline.INDEX).exists():
         for finding in inspect_place(Place(run), replace(target, layout="pipeline"), quick=True).findings:
             if finding.is_error:
@@ -196,7 +222,8 @@ def _of_pipeline(run: Path, target: Target) -> Iterator[Finding]:
                 yield Finding(finding.code, Severity.WARNING, message, finding.file)
 
 
-def _stalls(rows: Sequence[Row]) -> Iterator[Finding]:
+def _stall_findings(rows: Sequence[Row]) -> Iterator[Finding]:
+    """Yield a finding for each series of checkpoints over which the trained weights did not change."""
     for digest, group in groupby(rows, key=lambda row: row.weight_digest):
         same = list(group)
         if digest and run_names.position(same[0].path) != run_names.position(same[-1].path):

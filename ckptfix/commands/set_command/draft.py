@@ -1,4 +1,4 @@
-"""The files as they will be. Several settings may change one file, which is then written once."""
+"""Collect the edits of `ckptfix set`. Several settings may change one file, which is then written once."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,13 +14,15 @@ Value = float | int | None
 
 
 class RefusedError(Exception):
+    """A setting can't be changed in this checkpoint. `finding` says why, and what to do instead."""
+
     def __init__(self, message: str, needs: str, file: str | None = None) -> None:
         self.finding = Finding(CODE, Severity.ERROR, message, file, needs=needs)
 
 
 @dataclass(frozen=True)
 class Row:
-    """One number, before and after. None where the files don't hold it."""
+    """One number in the report, before and after the change. A value is None where the files don't hold it."""
 
     setting: str
     before: Value
@@ -30,13 +32,15 @@ class Row:
 
 @dataclass
 class Draft:
+    """The edits that are planned so far, with the rows and notes that report them."""
+
     resume: Resume
     edits: dict[str, Edit] = field(default_factory=dict)
     rows: list[Row] = field(default_factory=list)
     notes: list[Finding] = field(default_factory=list)
 
     def value(self, file: str) -> Any:
-        """All that a file of `torch.save` will hold, so far."""
+        """Return what a `torch.save` file will hold after the edits so far."""
         if isinstance(edit := self.edits.get(file), PutFile):
             return edit.value
         content = self.resume.checkpoint.files[file].content
@@ -44,18 +48,24 @@ class Draft:
         return content.value
 
     def update(self, file: str, entries: State) -> None:
+        """Set these top-level entries in a `torch.save` file, unless it already has them."""
         if any(self.value(file).get(key) != entry for key, entry in entries.items()):
             self.edits[file] = PutFile(file, {**self.value(file), **entries})
 
     def show(self, setting: str, before: Value, after: Value, file: str | None = None) -> None:
+        """Add a row to the report."""
         self.rows.append(Row(setting, before, after, file))
 
     def note(self, message: str, severity: Severity = Severity.INFO) -> None:
+        """Add a note to the report, unless it already has one with this message."""
         if all(note.message != message for note in self.notes):
             self.notes.append(Finding(CODE, severity, message))
 
     def schedulers(self) -> list[str]:
-        """Those that a script registered by hand too, since they are loaded last."""
+        """Return the files that hold a scheduler.
+
+        Those that a script registered by hand are included, since they are loaded last.
+        """
         checkpoint = self.resume.checkpoint
         registered = [
             file

@@ -1,4 +1,4 @@
-"""`--num-processes`: the same point of the schedule, a random state for each rank, and the same batch size."""
+"""`--num-processes`: keep the point of the schedule, give each rank an RNG state, and advise on the batch size."""
 
 import math
 import re
@@ -16,17 +16,21 @@ _ACCUMULATION = "gradient_accumulation_steps"
 
 
 def apply(draft: Draft, number: int, *, moves_schedule: bool) -> None:
-    """With `--step`, that moves the schedule."""
+    """Add to the draft the edits for resuming on `number` processes.
+
+    `moves_schedule` is False if `--step` is given too, since that moves the schedule.
+    """
     old = schedule.processes(draft.resume)
     draft.show("processes", old, number)
     if moves_schedule and draft.resume.loader.behavior.schedules_each_process:
-        _rescale(draft, old, number)
-    _random_states(draft, number)
+        _rescale_schedule(draft, old, number)
+    _set_random_states(draft, number)
     if old and old != number:
-        _accumulation(draft, old, number, draft.resume.target.command)
+        _advise_on_accumulation(draft, old, number, draft.resume.target.command)
 
 
-def _rescale(draft: Draft, old: int | None, number: int) -> None:
+def _rescale_schedule(draft: Draft, old: int | None, number: int) -> None:
+    """Move the schedulers to the same point of the schedule for `number` processes, or note why they stay."""
     resume = draft.resume
     files = [file for file in draft.schedulers() if draft.value(file).get("last_epoch") != 0]
     if not files or old == number:
@@ -48,7 +52,8 @@ def _rescale(draft: Draft, old: int | None, number: int) -> None:
             schedule.move(draft, file, draft.value(file).get("last_epoch", 0) * number // old)
 
 
-def _random_states(draft: Draft, number: int) -> None:
+def _set_random_states(draft: Draft, number: int) -> None:
+    """Give each of `number` ranks an RNG state file, deriving new ones from rank 0's, and remove the others."""
     checkpoint = draft.resume.checkpoint
     saved = {int(re.sub(r"\D", "", file) or 0): file for file in checkpoint.random_states}
     if 0 not in saved:
@@ -66,32 +71,36 @@ def _random_states(draft: Draft, number: int) -> None:
     draft.show("random states", len(saved), number)
 
 
-def _accumulation(draft: Draft, old: int, number: int, command: Command | None) -> None:
-    keep = "to keep the effective batch size"
+def _advise_on_accumulation(draft: Draft, old: int, number: int, command: Command | None) -> None:
+    """Note which gradient accumulation keeps the effective batch size on `number` processes instead of `old`."""
+    goal = "to keep the effective batch size"
     arguments = draft.resume.checkpoint.settings.get(trainer_state.ARGUMENTS, {})
     recorded = step_counts.count_in(arguments, _ACCUMULATION)
-    old = (recorded and step_counts.count_in(arguments, "world_size")) or old  # Both are from before any `set`.
-    steps = recorded or (command and max(int(command.number(_ACCUMULATION, 1)), 1))
-    if not steps:
+    # The recorded accumulation goes with the recorded world size, since both are from before any `set`.
+    old = (recorded and step_counts.count_in(arguments, "world_size")) or old
+    old_accumulation = recorded or (command and max(int(command.number(_ACCUMULATION, 1)), 1))
+    if not old_accumulation:
         up, down = old // math.gcd(old, number), number // math.gcd(old, number)
-        how = "multiply" if down == 1 else "divide" if up == 1 else "scale"
+        verb = "multiply" if down == 1 else "divide" if up == 1 else "scale"
         factor = up if down == 1 else down if up == 1 else f"{up}/{down}"
-        draft.note(f"{keep}, {how} --{_ACCUMULATION}, or else the batch size, by {factor}")
+        draft.note(f"{goal}, {verb} --{_ACCUMULATION}, or else the batch size, by {factor}")
         return
-    new, rest = divmod(steps * old, number)
-    if not rest:
-        draft.note(f"{keep}, resume with --{_ACCUMULATION} {new}" + f", if the run had {steps}" * (not recorded))
+    new_accumulation, remainder = divmod(old_accumulation * old, number)
+    if not remainder:
+        caveat = "" if recorded else f", if the run had {old_accumulation}"
+        draft.note(f"{goal}, resume with --{_ACCUMULATION} {new_accumulation}{caveat}")
         return
     flag = "train_batch_size" if command and "train_batch_size" in command.flags else None
     batch = max(int(command.number(flag, 1)), 1) if command and flag else 1
-    each, rest = divmod(batch * steps * old, number)
-    if flag and not rest:
-        smaller = math.gcd(each, batch)
-        draft.note(f"{keep}, resume with --{flag} {smaller} --{_ACCUMULATION} {each // smaller}")
+    samples_per_rank, remainder = divmod(batch * old_accumulation * old, number)
+    if flag and not remainder:
+        new_batch = math.gcd(samples_per_rank, batch)
+        draft.note(f"{goal}, resume with --{flag} {new_batch} --{_ACCUMULATION} {samples_per_rank // new_batch}")
     else:
-        new = max(round(steps * old / number), 1)
+        new_accumulation = max(round(old_accumulation * old / number), 1)
+        ratio = new_accumulation * number / (old_accumulation * old)
         message = (
             f"no accumulation keeps the effective batch size on {count(number, 'rank')}: the nearest, "
-            f"--{_ACCUMULATION} {new}, makes it {new * number / (steps * old):.3g} x as large"
+            f"--{_ACCUMULATION} {new_accumulation}, makes it {ratio:.3g} x as large"
         )
         draft.note(message, Severity.WARNING)

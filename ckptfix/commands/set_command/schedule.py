@@ -1,4 +1,4 @@
-"""Where the schedulers stand. accelerate advances them once for each process in each step."""
+"""Read and move the position of the schedulers. accelerate advances them once for each process in each step."""
 
 from ckptfix.commands.set_command.draft import Draft, RefusedError
 from ckptfix.core.target import Resume
@@ -8,12 +8,15 @@ from ckptfix.targets import diffusers_scripts as stock
 
 
 def steps_each_time(resume: Resume) -> bool:
-    """Whether the scheduler is known to advance at each step, and not at each epoch, say."""
+    """Return whether the scheduler is known to advance at each step, and not at each epoch, say."""
     return resume.loader.counts_steps or resume.loader.progress is not None
 
 
 def pace(resume: Resume) -> int | None:
-    """How far the scheduler has moved in each step. Either the name or the optimizer may be off."""
+    """Return how far the scheduler has moved in each training step, or None if that can't be told.
+
+    The step in the folder's name and the optimizer's count are both tried, since either may be wrong.
+    """
     checkpoint = resume.checkpoint
     for wanted in resume.loader.optimizers[:1]:
         position = counters.scheduler(checkpoint, wanted).get("last_epoch")
@@ -28,7 +31,10 @@ def pace(resume: Resume) -> int | None:
 
 
 def processes(resume: Resume) -> int | None:
-    """Of the saved run. The diffusers scripts save only the first one's random states."""
+    """Return the number of processes of the saved run, or None if it can't be told.
+
+    A single RNG state file is weak evidence, since the diffusers scripts save only that of the first process.
+    """
     ranks = len(resume.checkpoint.random_states)
     if resume.checkpoint.processes or steps_each_time(resume):
         return resume.checkpoint.processes or pace(resume) or (ranks if ranks > 1 else None)
@@ -36,7 +42,10 @@ def processes(resume: Resume) -> int | None:
 
 
 def grows_with_processes(draft: Draft) -> bool:
-    """Whether the script makes its schedule longer for more processes, as it must for a step to keep its rate."""
+    """Return whether the script makes its schedule longer for more processes.
+
+    It must do so for each step to keep its learning rate.
+    """
     resume = draft.resume
     choice, command = resume.loader.choice, resume.target.command
     if resume.loader.progress and resume.loader.behavior.schedules_each_process:
@@ -48,17 +57,20 @@ def grows_with_processes(draft: Draft) -> bool:
         return command.script not in stock.FIXED_SCHEDULE
     scripts = (choice.script, *(() if resume.target.layout else (*choice.alike, *choice.rivals)))
     is_fixed = choice.script.file in stock.FIXED_SCHEDULE
-    if other := next((f for own in scripts for f in own.files if (f in stock.FIXED_SCHEDULE) != is_fixed), None):
+    if other := next(
+        (file for script in scripts for file in script.files if (file in stock.FIXED_SCHEDULE) != is_fixed), None
+    ):
         doubt = f"{choice.script.file} and {other} count their schedules differently"
-        if any(own.get("_last_lr") != own.get("base_lrs") for own in resume.checkpoint.schedulers.values()):
+        if any(state.get("_last_lr") != state.get("base_lrs") for state in resume.checkpoint.schedulers.values()):
             raise RefusedError(f"{doubt}, and either may have saved this", "add -- and your training command")
         draft.note(f"{doubt}; this is for the first, or for a constant rate (else add -- COMMAND)")
     return not is_fixed
 
 
 def move(draft: Draft, file: str, position: int) -> None:
+    """Move the scheduler in `file` to this position. Raise RefusedError if it is of a kind that can't be moved."""
     state = draft.value(file)
-    if "patience" in state:  # It waits for a plateau, and counts evaluations.
+    if "patience" in state:  # This scheduler waits for a plateau, so it counts evaluations and not steps.
         return
     if position != state.get("last_epoch"):
         if "lr_lambdas" not in state:
