@@ -14,7 +14,7 @@ _ENGINES = ("DEEPSPEED", "FSDP", "MEGATRON_LM", "XLA", "TPU")
 
 @dataclass(frozen=True)
 class Listener:
-    """What to put around each call. A call that has nothing is left as it is."""
+    """The functions to put around accelerate's calls. A call that has none is left as it is."""
 
     create: Around | None = None
     prepare: Around | None = None
@@ -47,6 +47,7 @@ def install(listener: Listener) -> None:
 
 
 def is_accelerator(value: object) -> bool:
+    """Return whether the value is an Accelerator, without importing accelerate."""
     return any(kind.__module__ == "accelerate.accelerator" for kind in type(value).__mro__)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 
 def replace_everywhere(replacements: Mapping[Callable[..., Any], Callable[..., Any]]) -> None:
+    """Replace each old function with its new one in the globals of every imported module."""
     by_id = {id(old): new for old, new in replacements.items()}
     for module in list(sys.modules.values()):
         if issubclass(type(module), ModuleType):

@@ -10,7 +10,7 @@ Around = Callable[..., Any]
 
 
 def wrap(kind: type, name: str, around: Around) -> None:
-    """Replace a class's method for good."""
+    """Replace a class's method permanently with one that calls it through `around`."""
     real = getattr(kind, name)
 
     @wraps(real)
@@ -24,14 +24,14 @@ def wrap(kind: type, name: str, around: Around) -> None:
 def wrapped(instance: Any, name: str, around: Around) -> Iterator[None]:
     """Replace one object's method within the block. This goes around a subclass's own method too."""
     attributes = vars(instance)
-    had = {name: attributes[name]} if name in attributes else {}
+    previous = {name: attributes[name]} if name in attributes else {}
     attributes[name] = partial(around, instance, getattr(instance, name))
     try:
         yield
     finally:
         del attributes[name]
-        attributes.update(had)
+        attributes.update(previous)
 
 
 def skip(*_: Any, **__: Any) -> None:
-    """An `Around` that leaves the call out."""
+    """Do nothing. As an `Around`, this leaves the call out."""

@@ -11,7 +11,7 @@ from ckptfix.live.frameworks.patching import Around
 
 @dataclass(frozen=True)
 class Listener:
-    """What to put around each call. The Trainer loads by itself, in several calls, and the RNG state comes last."""
+    """The functions to put around the Trainer's calls. It loads in several calls, and the RNG state comes last."""
 
     train: Around | None = None
     load_weights: Around | None = None

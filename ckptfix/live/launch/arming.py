@@ -15,22 +15,24 @@ ORDERS, ARMED = "orders.json", "armed"
 
 
 def orders(work: Path) -> Any:
+    """Return the settings that verify wrote into the work folder for the command's processes."""
     return json.loads((work / ORDERS).read_text(encoding="utf-8"))
 
 
 def arm(work: Path) -> None:
-    given = orders(work)
-    os.environ.update(given["variables"])  # A launcher may have put its own choice of devices there.
-    confinement = sandbox.Confinement([Path(folder) for folder in given["protected"]], work / "shadow")
+    """Confine this process's writes, patch each library once it is imported, and mark the work folder as armed."""
+    settings = orders(work)
+    os.environ.update(settings["variables"])  # A launcher may have put its own choice of devices there.
+    confinement = sandbox.Confinement([Path(folder) for folder in settings["protected"]], work / "shadow")
     confinement.enforce()
 
-    def watching(what: str) -> Callable[[ModuleType], None]:
+    def watching(hook_name: str) -> Callable[[ModuleType], None]:
         def watch(module: ModuleType) -> None:
             watcher = importlib.import_module(
-                f"ckptfix.live.verify.{'shard_watcher' if given['sharded'] else 'interception'}"
+                f"ckptfix.live.verify.{'shard_watcher' if settings['sharded'] else 'interception'}"
             )
-            if not given["sharded"] or hasattr(watcher, what):  # Under FSDP, most libraries need no watching.
-                getattr(watcher, what)(module, work)
+            if not settings["sharded"] or hasattr(watcher, hook_name):  # Under FSDP, most libraries need no watching.
+                getattr(watcher, hook_name)(module, work)
 
         return watch
 

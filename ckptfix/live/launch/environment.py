@@ -1,4 +1,4 @@
-"""The environment in which each Python process of a command starts by importing ckptfix."""
+"""Build the environment in which each Python process of a command starts by importing ckptfix."""
 
 import os
 import re
@@ -9,7 +9,11 @@ from ckptfix.targets.command import ASSIGNMENT
 
 
 def of(launcher: Sequence[str], orders: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
-    """The words before the script, less their assignments, which could otherwise replace `PYTHONPATH`."""
+    """Return the launcher's words without their `NAME=value` assignments, and the environment to run them in.
+
+    The assignments go into the environment, since on the command line they could replace `PYTHONPATH`. `orders` are
+    further variables to set.
+    """
     variables = dict(os.environ) | {match[1]: match[2] for word in launcher if (match := ASSIGNMENT.fullmatch(word))}
     boot = str(Path(__file__).with_name("boot"))
     variables["PYTHONPATH"] = os.pathsep.join(filter(None, (boot, variables.get("PYTHONPATH"))))
@@ -17,5 +21,5 @@ def of(launcher: Sequence[str], orders: Mapping[str, str]) -> tuple[list[str], d
 
 
 def keeps_out(launcher: Sequence[str]) -> bool:
-    """By Python's own options, or by `env -i`."""
+    """Return whether the launcher may keep ckptfix out of its Python, by Python's own options or by `env -i`."""
     return any(re.fullmatch(r"-[a-zA-Z]*[EISi][a-zA-Z]*", word) for word in launcher)

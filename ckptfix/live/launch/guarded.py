@@ -13,18 +13,21 @@ from ckptfix.targets import command
 
 
 def become(typed: Sequence[str], *, lossy: bool) -> NoReturn:
-    """With no process in between, the terminal, signals and the exit code are the command's own."""
+    """Replace this process with the training command. On Windows, run it and exit with its status.
+
+    With no process in between, the terminal, signals and the exit code are the command's own.
+    """
     words = command.split(typed)
     start = next((index for index, word in enumerate(words) if not command.ASSIGNMENT.fullmatch(word)), None)
     if start is None:
         raise CkptfixError("give the training command after --, such as: ckptfix run -- accelerate launch train.py")
-    at = next((index for index, word in enumerate(words) if word.endswith(".py")), start)
-    if environment.keeps_out(words[:at]):
+    script_at = next((index for index, word in enumerate(words) if word.endswith(".py")), start)
+    if environment.keeps_out(words[:script_at]):
         raise CkptfixError(
             "the command doesn't let its Python read PYTHONPATH and sitecustomize, so it can't be guarded"
         )
-    launcher, variables = environment.of(words[:at], {"CKPTFIX_RUN": "lossy" if lossy else "exact"})
-    words = [*launcher, *words[at:]]
+    launcher, variables = environment.of(words[:script_at], {"CKPTFIX_RUN": "lossy" if lossy else "exact"})
+    words = [*launcher, *words[script_at:]]
     try:
         if sys.platform == "win32":  # Its exec returns to the shell at once.
             signal.signal(signal.SIGINT, lambda *_: None)

@@ -1,4 +1,4 @@
-"""Acting on a library as soon as a process has imported it, and not at all if it never does."""
+"""Act on a library as soon as a process has imported it, and not at all if it never does."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -8,6 +8,7 @@ from typing import Any
 
 
 def after_import(actions: dict[str, Callable[[ModuleType], None]]) -> None:
+    """Call each action with its module once that has been imported, or now if it already has been."""
     for name in actions.keys() & sys.modules.keys():  # Another sitecustomize got there first.
         actions.pop(name)(sys.modules[name])
     sys.meta_path.insert(0, _AfterImport(actions))

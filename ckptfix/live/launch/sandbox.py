@@ -23,14 +23,18 @@ NO_TRACKERS = {
     "NEPTUNE_MODE": "debug",
 }
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
+# For each audit event that changes files, this is how many of its first arguments are paths.
 _CHANGES = {"os.mkdir": 1, "os.remove": 1, "os.rmdir": 1, "os.truncate": 1, "shutil.rmtree": 1, "os.rename": 2}
 
 
 class Confinement:
+    """A redirection of this process's writes from the protected folders into a shadow folder."""
+
     def __init__(self, protected: Sequence[Path], shadow: Path) -> None:
         self._protected, self._shadow = protected, shadow
 
     def enforce(self) -> None:
+        """Patch Python's file functions for the rest of the process, and refuse writes that get past them."""
         real_open, real_mkdir = io.open, os.mkdir
 
         def opened(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
@@ -52,6 +56,8 @@ class Confinement:
         sys.addaudithook(self._audit)
 
     def _sparing(self, delete: Callable[..., None]) -> Callable[..., None]:
+        """Wrap a function that deletes, so that it skips protected paths."""
+
         @wraps(delete)
         def spared(path: Any, *args: Any, **kwargs: Any) -> None:
             if kwargs.get("dir_fd") is not None or not self._inside(path, follows=False):
@@ -60,6 +66,8 @@ class Confinement:
         return spared
 
     def _renaming(self, rename: Callable[..., None]) -> Callable[..., None]:
+        """Wrap a function that renames, so that it works on shadow paths and leaves protected files in place."""
+
         def renamed(src: Any, dst: Any, **kwargs: Any) -> None:
             if self._was_written(src) or not self._inside(src, follows=False):
                 rename(self._moved(src), self._moved(dst), **kwargs)
@@ -67,11 +75,12 @@ class Confinement:
         return renamed
 
     def _was_written(self, path: Any) -> bool:
+        """Return whether a protected path has a file in the shadow folder."""
         real = self._inside(path) if self._shadow.exists() else None
         return real is not None and (self._shadow / real.relative_to(real.anchor)).is_file()
 
     def redirect(self, module: ModuleType, function: str, position: int, keyword: str) -> None:
-        """For a function that writes in native code, where Python doesn't see it."""
+        """Redirect the path argument of a function that writes in native code, where Python doesn't see it."""
         real: Callable[..., Any] = getattr(module, function)
 
         def redirected(*args: Any, **kwargs: Any) -> Any:
@@ -81,17 +90,21 @@ class Confinement:
         setattr(module, function, redirected)
 
     def _inside(self, path: Any, *, follows: bool = True) -> Path | None:
-        """The real path, if it is protected."""
+        """Return the real path if it is in a protected folder, and otherwise None."""
         if not isinstance(path, str | bytes | os.PathLike):
             return None
         given = Path(os.fsdecode(path))
         # A checkpoint's file may itself be a link to elsewhere, and is then protected under its own name.
-        candidates = [given.parent.resolve() / given.name, *[given.resolve()] * follows]
+        candidates = [given.parent.resolve() / given.name]
+        resolved = given.resolve()
+        if follows:
+            candidates.append(resolved)
         if follows and given.is_symlink():
             candidates.append(given.parent / given.readlink())
         return next((real for real in candidates if any(map(real.is_relative_to, self._protected))), None)
 
     def _moved(self, path: Any) -> Any:
+        """Return a protected path's place in the shadow folder, and create its parents. Other paths are unchanged."""
         if (real := self._inside(path)) is None:
             return path
         moved = self._shadow / real.relative_to(real.anchor)
@@ -99,16 +112,17 @@ class Confinement:
         return str(moved)
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
-        """Whatever gets past the redirection is stopped."""
+        """Raise if an audit event would change a protected path. This stops whatever gets past the redirection."""
         is_write = event == "open" and bool(args[2] & _WRITING)
-        is_relative = event in ("os.remove", "os.rmdir") and args[1] not in (None, -1)  # To an open folder.
+        # With a `dir_fd`, the path is relative to an open folder.
+        is_relative = event in ("os.remove", "os.rmdir") and args[1] not in (None, -1)
         for path in args[:1] if is_write else args[: 0 if is_relative else _CHANGES.get(event, 0)]:
             if self._inside(path, follows=is_write or event == "os.truncate"):
                 raise PermissionError(f"ckptfix verify lets the script change nothing in {os.fsdecode(path)}")
 
 
 def divert_events(writer: ModuleType, shadow: Path) -> None:
-    """TensorBoard's, for a script that opens its writer without accelerate."""
+    """Send TensorBoard's event files to `shadow`, for a script that opens its writer without accelerate."""
     real_init = writer.FileWriter.__init__
 
     def init(self: Any, *args: Any, **kwargs: Any) -> None:
@@ -118,10 +132,13 @@ def divert_events(writer: ModuleType, shadow: Path) -> None:
 
 
 def forbid_pushing(api: ModuleType) -> None:
-    """The module's own functions are methods of one instance, bound when it was imported."""
+    """Make huggingface_hub's functions that create, upload, update or delete do nothing.
+
+    The module's own functions are replaced too, since they are methods of one instance, bound when it was imported.
+    """
 
     def nothing(*args: Any, **kwargs: Any) -> Any:
-        return SimpleNamespace(repo_id=kwargs.get("repo_id") or next((a for a in args if isinstance(a, str)), ""))
+        return SimpleNamespace(repo_id=kwargs.get("repo_id") or next((arg for arg in args if isinstance(arg, str)), ""))
 
     for name in dir(api.HfApi):
         if name.startswith(("create_", "upload_", "delete_", "update_", "preupload_")):

@@ -21,12 +21,16 @@ from ckptfix.targets.command import script_path
 from ckptfix.targets.scripts import trainer_arguments
 
 _RESUME_FLAG = "--resume_from_checkpoint"
-_PATIENCE = 20  # Seconds until the watcher has started. Without it, the script would train on, and write.
+_START_TIMEOUT = 20  # The watcher must start within this many seconds. Without it, the script would train on and write.
 _SIGNALLED = re.compile(r"failed \(exitcode: -(\d+)\) local_rank: (\d+)")  # torchrun and accelerate log this.
 _UNWATCHED = "the command doesn't let its Python read PYTHONPATH and sitecustomize, so it can't be watched"
 
 
 def prepared(command: Command, work: Path, name: str, precision: Precision | None) -> tuple[list[str], dict[str, str]]:
+    """Return the words and environment that run the command watched, with its folders moved into `work`.
+
+    `name` is the name of the checkpoint's folder. If `precision` is given, it replaces the command's.
+    """
     launcher, flags = list(command.words[: command.script_at + 1]), list(command.words[command.script_at + 1 :])
     if environment.keeps_out(launcher):
         raise UnverifiableError(_UNWATCHED)
@@ -70,7 +74,7 @@ def for_device(device: str | None, command: Command, variables: Mapping[str, str
 
 
 def _with_flags(words: Sequence[str], values: Mapping[str, str | None]) -> list[str]:
-    """A flag whose value is None is taken out. Each keeps the spelling that it was given in."""
+    """Return the words with these flags set, or taken out if the value is None. A flag keeps its given spelling."""
     kept, spellings, is_dropping = [], {}, False
     for word in words:
         if word.startswith("--"):
@@ -84,13 +88,18 @@ def _with_flags(words: Sequence[str], values: Mapping[str, str | None]) -> list[
 
 @dataclass(frozen=True)
 class Ending:
+    """The way in which the command ended."""
+
     status: int
     last_lines: tuple[str, ...]
-    first_signal: tuple[int, int] | None  # The local rank that a signal ended first, and that signal.
+    first_signal: tuple[int, int] | None  # This is the local rank that a signal ended first, and that signal.
 
 
 def run(words: Sequence[str], variables: Mapping[str, str], work: Path, redact: Callable[[str], str]) -> Ending:
-    """Its output is shown on a terminal, where a long load would look like a hang."""
+    """Run the command to its end, kill whatever it leaves running, and return how it ended.
+
+    Its output is shown if stderr is a terminal, where a long load would otherwise look like a hang.
+    """
     tail: deque[str] = deque(maxlen=2)
     first_signal = None
     try:
@@ -110,16 +119,16 @@ def run(words: Sequence[str], variables: Mapping[str, str], work: Path, redact: 
             for child in psutil.Process(process.pid).children(recursive=True) if process.returncode is None else ():
                 with suppress(psutil.Error):
                     child.kill()
-        with suppress(OSError):  # Its data loaders' workers too.
+        with suppress(OSError):  # This kills its data loaders' workers too.
             os.killpg(process.pid, signal.SIGKILL) if sys.platform != "win32" else process.kill()
 
-    watchdog = threading.Timer(_PATIENCE, lambda: None if (work / arming.ARMED).exists() else kill())
+    watchdog = threading.Timer(_START_TIMEOUT, lambda: None if (work / arming.ARMED).exists() else kill())
     with process, _exiting_on_signals():
         watchdog.start()
         try:
             for data in process.stdout or ():
                 line = redact(data.decode(errors="replace"))
-                tail.extend(line.strip().splitlines()[-1:])  # A progress bar's last state.
+                tail.extend(line.strip().splitlines()[-1:])  # Keep only a progress bar's last state.
                 if first_signal is None and (match := _SIGNALLED.search(line)):
                     first_signal = int(match[2]), int(match[1])
                 if sys.stderr.isatty():
@@ -135,10 +144,13 @@ def run(words: Sequence[str], variables: Mapping[str, str], work: Path, redact: 
 
 @contextmanager
 def _exiting_on_signals() -> Iterator[None]:
-    """The command has a session of its own, so it would outlive a ckptfix that just died."""
+    """Within the block, turn SIGTERM and SIGHUP into `SystemExit`, so that the caller can kill the command.
+
+    The command has a session of its own, so it would outlive a ckptfix that just died.
+    """
     is_main = threading.current_thread() is threading.main_thread()
     numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if is_main and hasattr(signal, name)]
-    previous = {number: signal.signal(number, lambda own, _: sys.exit(128 + own)) for number in numbers}
+    previous = {number: signal.signal(number, lambda received, _: sys.exit(128 + received)) for number in numbers}
     try:
         yield
     finally:

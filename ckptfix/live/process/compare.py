@@ -22,7 +22,7 @@ from ckptfix.saves import accelerate_state, peft_files
 from ckptfix.saves.accelerate_state import SCALER
 from ckptfix.saves.folder import UncheckedFile
 
-SAMPLE_SIZE = 4096  # So many numbers of a parameter tell whether loading has touched it.
+SAMPLE_SIZE = 4096  # This many values of a parameter tell whether loading has touched it.
 _HOLDS_WEIGHTS = re.compile(r"(?!training_args|sampler).*\.(safetensors|bin|pth?)")
 
 
@@ -34,33 +34,36 @@ class Process:
     optimizers: Sequence[Any]
     schedulers: Sequence[Any]
     scaler: Any = None
-    average: Any = None  # Anything with `shadow_params`.
+    average: Any = None  # The EMA may be any object with `shadow_params`.
     is_foreign: bool = False  # A script built it, and may have models besides these.
     has_true_order: bool = True  # Its optimizers' order is the script's, and not one that ckptfix made up.
     initial: dict[int, str] = field(default_factory=dict)
-    # By the id of each optimizer and scheduler, what it held right after the load, where a script has run on since.
+    # Where a script has run on since the load, these keep what each optimizer and scheduler held then, by its id.
     loaded_groups: Mapping[int, Sequence[State]] = field(default_factory=dict)
     loaded_schedules: Mapping[int, State] = field(default_factory=dict)
 
     @property
     def held(self) -> dict[int, torch.Tensor]:
+        """Return the optimizers' parameters by their ids."""
         return {id(p): p for optimizer in self.optimizers for group in optimizer.param_groups for p in group["params"]}
 
     @property
     def device(self) -> torch.device:
-        """The device that it trains on, and so draws its noise on."""
+        """Return the device that the process trains on, and so draws its noise on."""
         parameters = chain(self.held.values(), *(model.parameters() for model in self.models))
         return next((p.device for p in parameters if p.device.type not in ("cpu", "meta")), torch.device("cpu"))
 
     def note_initial_values(self) -> None:
+        """Record a digest of the first values of each of the optimizers' parameters, for `is_initial`."""
         self.initial = {id(parameter): digest([parameter], SAMPLE_SIZE) for parameter in self.held.values()}
 
     def is_initial(self, tensor: torch.Tensor) -> bool:
+        """Return whether a parameter's first values are still those that were recorded before the load."""
         return self.initial.get(id(tensor)) == digest([tensor], SAMPLE_SIZE)
 
 
 def just_loaded(proof: Proof, process: Process, resume: Resume, rank: int = 0) -> None:
-    """What the first forward pass would change: buffers, and the random state."""
+    """Compare what the first forward pass would change: the buffers and the RNG state."""
     saved = resume.checkpoint.model_tensors
     live = naming.match(process.models, saved, process.held)
     buffers = [name for name, tensor in live.items() if not isinstance(tensor, torch.nn.Parameter)]
@@ -68,14 +71,14 @@ def just_loaded(proof: Proof, process: Process, resume: Resume, rank: int = 0) -
         proof.fail("weights-not-restored", f"after loading, {count(len(wrong), 'buffer')} differ", listed(wrong, 1))
     file = resume.loader.random_state_of(rank)
     if state := resume.checkpoint.random_states.get(file):
-        _random_state(proof, state, file, process.device)
+        _compare_rng_state(proof, state, file, process.device)
     else:
         proof.not_proved.append(f"the random state{f' of rank {rank}' if rank else ''}: there is no sound {file}")
 
 
-def _random_state(proof: Proof, state: State, file: str, device: torch.device) -> None:
-    of_torch, of_python = ("cpu", "python") if "cpu" in state else ("torch_manual_seed", "random_state")
-    if not (equals(torch.get_rng_state(), state[of_torch]) and equals(random.getstate(), state[of_python])):
+def _compare_rng_state(proof: Proof, state: State, file: str, device: torch.device) -> None:
+    torch_key, python_key = ("cpu", "python") if "cpu" in state else ("torch_manual_seed", "random_state")
+    if not (equals(torch.get_rng_state(), state[torch_key]) and equals(random.getstate(), state[python_key])):
         proof.fail("state-not-restored", f"after loading, the random state differs from {file}")
     elif device.type == "cpu":
         proof.proved.append("right after the load, the random state equals the file's")
@@ -89,7 +92,7 @@ def _random_state(proof: Proof, state: State, file: str, device: torch.device) -
 
 
 def at_step(proof: Proof, step: int, resume: Resume) -> None:
-    """For a trainer that counts its steps where they can be seen."""
+    """Compare a Trainer's step count with the checkpoint's. It is for a trainer whose count can be seen."""
     if step == resume.checkpoint.step:
         proof.proved.append(f"the Trainer goes on from step {step}")
     else:
@@ -99,13 +102,14 @@ def at_step(proof: Proof, step: int, resume: Resume) -> None:
 
 
 def before_step(proof: Proof, process: Process, resume: Resume) -> None:
+    """Compare the weights, LoRA scale, optimizers, schedulers, scaler and EMA with the checkpoint."""
     checkpoint, saved = resume.checkpoint, resume.checkpoint.model_tensors
     live = naming.match(process.models, saved, process.held, searches=process.is_foreign)
-    if (converted := _converted(process, live, resume)) is not None:
+    if (converted := _converted_model(process, live, resume)) is not None:
         conversions.compare(proof, converted, checkpoint)
     else:
-        _weights(proof, process, live, resume)
-    _strength(proof, process, live, resume)
+        _compare_weights(proof, process, live, resume)
+    _compare_lora_scale(proof, process, live, resume)
     for index, optimizer in enumerate(process.optimizers):
         file = resume.loader.state_file("optimizer", index)
         if file in checkpoint.optimizers:
@@ -119,20 +123,23 @@ def before_step(proof: Proof, process: Process, resume: Resume) -> None:
         if index < len(process.schedulers):
             plain = {key: value for key, value in state.items() if key != "lr_lambdas"}  # Those are the script's.
             what = f"scheduler of {file}" if index else "scheduler"
-            _state(proof, what, _schedule(process, process.schedulers[index]), plain)
+            _compare_state(proof, what, _scheduler_state(process, process.schedulers[index]), plain)
         else:
             proof.not_proved.append(f"{file}: the process has no scheduler for it")
     unchecked = [file.name for file in checkpoint.files.values() if isinstance(file, UncheckedFile)]
     if unchecked:
         proof.guess(UNCHECKED, f"what the process made of {listed(unchecked)}, which ckptfix doesn't understand")
     if process.scaler and SCALER not in unchecked:
-        _state(proof, "scaler", process.scaler.state_dict(), checkpoint.scalers.get(SCALER, {}))
+        _compare_state(proof, "scaler", process.scaler.state_dict(), checkpoint.scalers.get(SCALER, {}))
     if checkpoint.average:
-        _average(proof, process, live, resume)
+        _compare_ema(proof, process, live, resume)
 
 
-def _schedule(process: Process, scheduler: Any) -> State:
-    """Some scripts advance their scheduler before each batch. For those, what was loaded is what counts."""
+def _scheduler_state(process: Process, scheduler: Any) -> State:
+    """Return the scheduler's state dict to compare with the file.
+
+    Some scripts advance their scheduler before each batch. For those, it is the state right after the load.
+    """
     now: State = scheduler.state_dict()
     loaded = process.loaded_schedules.get(id(scheduler), now)
     processes = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
@@ -140,7 +147,7 @@ def _schedule(process: Process, scheduler: Any) -> State:
     return loaded if has_advanced else now
 
 
-def _converted(process: Process, live: Mapping[Name, torch.Tensor], resume: Resume) -> Any:
+def _converted_model(process: Process, live: Mapping[Name, torch.Tensor], resume: Resume) -> Any:
     """Return the script's model if transformers saves it under other keys than it has, and otherwise None."""
     if not process.is_foreign or all(name in live for name in resume.checkpoint.model_tensors):
         return None
@@ -148,7 +155,8 @@ def _converted(process: Process, live: Mapping[Name, torch.Tensor], resume: Resu
     return process.models[0] if is_trainer and conversions.are_needed(process.models[0], resume.checkpoint) else None
 
 
-def _weights(proof: Proof, process: Process, live: Mapping[Name, torch.Tensor], resume: Resume) -> None:
+def _compare_weights(proof: Proof, process: Process, live: Mapping[Name, torch.Tensor], resume: Resume) -> None:
+    """Check that every saved tensor arrived, and that no trained weight still has its initial values."""
     saved = resume.checkpoint.model_tensors
     absent = [name for name in saved if name not in live]
     parameters = {name: tensor for name, tensor in live.items() if isinstance(tensor, torch.nn.Parameter)}
@@ -179,8 +187,11 @@ def _weights(proof: Proof, process: Process, live: Mapping[Name, torch.Tensor], 
         proof.proved.append(f"all {count(len(saved), 'saved tensor')} are in place{rest}")
 
 
-def _strength(proof: Proof, process: Process, live: Mapping[Name, torch.Tensor], resume: Resume) -> None:
-    """Only a script chooses its own alpha."""
+def _compare_lora_scale(proof: Proof, process: Process, live: Mapping[Name, torch.Tensor], resume: Resume) -> None:
+    """Check that each LoRA layer has the scale that it was trained with.
+
+    This applies only to a process that a script built, since only a script chooses its own alpha.
+    """
     if not process.is_foreign:
         return
     owners = {id(tensor): name for name, tensor in live.items()}
@@ -208,7 +219,7 @@ def _saved_scale(down: Name, resume: Resume) -> float | None:
     return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
 
 
-def _state(proof: Proof, what: str, live: State, saved: State) -> None:
+def _compare_state(proof: Proof, what: str, live: State, saved: State) -> None:
     if saved and equals(dict(live), dict(saved)):
         proof.proved.append(f"the {what} equals the file's")
     else:
@@ -216,33 +227,42 @@ def _state(proof: Proof, what: str, live: State, saved: State) -> None:
 
 
 def shadows(process: Process, live: Mapping[Name, torch.Tensor], resume: Resume) -> dict[Name, torch.Tensor | None]:
-    """The live EMA's tensor for each saved one. A script may keep its EMA as a second model instead."""
+    """Return the live EMA's tensor for each saved one, or an empty dict if the process has no EMA.
+
+    A script may keep its EMA as a second model, and not as an object with `shadow_params`.
+    """
     saved, tensors = resume.checkpoint.average, resume.checkpoint.tensors
     assert saved
-    own = {name: tensor for name, tensor in tensors.items() if name.component == saved.component}
+    ema_tensors = {name: tensor for name, tensor in tensors.items() if name.component == saved.component}
     if process.average is None:
         others = [model for model in naming.roots() if process.held.keys().isdisjoint(map(id, model.parameters()))]
-        found = naming.match(others, own) if process.is_foreign else {}
-        return {name: found.get(name) for name in own} if found else {}
+        found = naming.match(others, ema_tensors) if process.is_foreign else {}
+        return {name: found.get(name) for name in ema_tensors} if found else {}
     if saved.listed and resume.loader.method is Method.ACCELERATE and not process.is_foreign:
         listed = resume.loader.average and resume.loader.average.listed  # Stand-ins have no order of their own.
         return dict(zip(listed or saved.listed, chain(process.average.shadow_params, repeat(None)), strict=False))
     names = {id(tensor): Name(saved.component, name.module, name.part) for name, tensor in live.items()}
     # It goes by position, so each shadow belongs to the parameter that has its position in the model.
     orders = ([names.get(id(parameter)) for parameter in model.parameters()] for model in process.models)
-    order = [name for name in next((o for o in orders if o and set(o) <= own.keys()), own) if name]
+    order = [
+        name
+        for name in next(
+            (candidate for candidate in orders if candidate and set(candidate) <= ema_tensors.keys()), ema_tensors
+        )
+        if name
+    ]
     return dict(zip(order, chain(process.average.shadow_params, repeat(None)), strict=False))
 
 
-def _average(proof: Proof, process: Process, live: Mapping[Name, torch.Tensor], resume: Resume) -> None:
-    saved, tensors, own = resume.checkpoint.average, resume.checkpoint.tensors, shadows(process, live, resume)
+def _compare_ema(proof: Proof, process: Process, live: Mapping[Name, torch.Tensor], resume: Resume) -> None:
+    saved, tensors, live_shadows = resume.checkpoint.average, resume.checkpoint.tensors, shadows(process, live, resume)
     assert saved
-    if not own:
+    if not live_shadows:
         proof.fail("ema-not-restored", "the checkpoint has an EMA, and the process has none")
         return
-    wrong = [str(name) for name, shadow in own.items() if not equals(shadow, tensors[name])]
+    wrong = [str(name) for name, shadow in live_shadows.items() if not equals(shadow, tensors[name])]
     wrong += [key for key, value in saved.settings.items() if getattr(process.average, key, value) != value]
     if wrong:
         proof.fail("ema-not-restored", "after loading, the EMA differs from the file", listed(wrong, 1))
     else:
-        proof.proved.append(f"the EMA's {count(len(own), 'tensor')} and its settings equal the file's")
+        proof.proved.append(f"the EMA's {count(len(live_shadows), 'tensor')} and its settings equal the file's")

@@ -23,7 +23,7 @@ class LoadedOptimizer:
     """A live optimizer that has loaded a file."""
 
     optimizer: Any
-    settings: Sequence[State]  # Those of each group, as the load left them.
+    settings: Sequence[State]  # These are each group's settings, as the load left them.
     has_true_order: bool  # Its order is a real model's or a script's, and was not made to fit the file.
     is_foreign: bool  # A script built it.
 
@@ -40,7 +40,10 @@ def compare(
     weights: Mapping[Name, Tensor],
     label: str,
 ) -> None:
-    """`live` has the tensor that each of the saved `weights` stands for. `label` names the file among several."""
+    """Check that each live parameter has its saved optimizer state and settings, and record the result.
+
+    `live` has the tensor that each of the saved `weights` stands for. `label` names the file among several.
+    """
     by_position = dict(zip(saved.names, loaded.parameters, strict=False))
     owners, certainty = by_position, saved.certainty
     if certainty.has_names and not names_fit(saved, weights):
@@ -55,7 +58,7 @@ def compare(
             proof.fail("optimizer-detached", message, listed(loose, 1), "load by copying into the existing parameters")
             return
     wrong = _without_their_state(loaded, saved, owners)
-    if wrong and loaded.is_foreign and certainty.has_names and _is_belief(saved):
+    if wrong and loaded.is_foreign and certainty.has_names and _are_names_assumed(saved):
         # The script's order is better evidence than the names that ckptfix gave the slots.
         wrong, certainty = _without_their_state(loaded, saved, by_position), Certainty.UNCHECKED
     if not wrong and certainty is Certainty.UNCHECKED and loaded.has_true_order:
@@ -74,7 +77,7 @@ def compare(
             proof.guess(ORDER, f"that each optimizer state{label} is on its owner: the owners are not known")
 
 
-def _is_belief(saved: Optimizer) -> bool:
+def _are_names_assumed(saved: Optimizer) -> bool:
     """Return whether the slots were named only because a known order fits their shapes."""
     return saved.certainty is Certainty.ASSUMED or saved.basis is Basis.SHAPES or not saved.state
 
@@ -108,7 +111,10 @@ def _by_numbers(
     live: Mapping[Name, torch.Tensor],
     weights: Mapping[Name, Tensor],
 ) -> tuple[Certainty, list[Name]]:
-    """The live model gives the order that the files alone could not, and a LoRA's numbers can then test it."""
+    """Test the live order against a LoRA's saved values. Return the certainty, and the names that are misplaced.
+
+    The live model gives the order that the files alone could not.
+    """
     names = {id(tensor): name for name, tensor in live.items()}
     slots: dict[Name, Slot] = {}
     for group in saved.groups:
@@ -133,5 +139,8 @@ def _by_numbers(
 
 
 def _is_same_state(live: State, saved: State) -> bool:
-    """A newer optimizer may add entries, but not to a parameter that had none."""
+    """Return whether a parameter's live state matches its saved state.
+
+    A newer optimizer may add entries, but not to a parameter that had none.
+    """
     return bool(live) == bool(saved) and equals(moments.flattened(live), moments.flattened(saved))

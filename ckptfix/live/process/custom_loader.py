@@ -1,4 +1,4 @@
-"""A Trainer subclass with a loader of its own, such as sentence-transformers', which saves a model inside its model."""
+"""Handle a Trainer subclass with its own loader, such as sentence-transformers', which saves a part of its model."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -32,6 +32,7 @@ def saved_part(model: torch.nn.Module, saved: Mapping[Name, Tensor]) -> torch.nn
 
 
 def _parts(module: torch.nn.Module, depth: int, fewest_tensors: int) -> Iterator[torch.nn.Module]:
+    """Yield the module and its descendants, down to `depth`, that have at least `fewest_tensors` tensors."""
     if len(naming.state(module)) >= fewest_tensors:
         yield module
         for child in module.children() if depth else ():

@@ -1,4 +1,4 @@
-"""An accelerator's objects, and the same as plain data."""
+"""Collect an accelerator's objects, and describe them as plain data."""
 
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -18,11 +18,12 @@ _LORA_SETTINGS = ("r", "lora_alpha", "use_rslora", "use_dora", "target_modules",
 
 
 def bare(optimizer: Any) -> Any:
+    """Return the optimizer without accelerate's wrapper."""
     return getattr(optimizer, "optimizer", optimizer)
 
 
 def parameters(optimizers: Iterable[Any]) -> list[torch.Tensor]:
-    return [parameter for own in optimizers for group in own.param_groups for parameter in group["params"]]
+    return [parameter for optimizer in optimizers for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def is_plain(value: Any) -> bool:
@@ -34,26 +35,33 @@ def is_plain(value: Any) -> bool:
 
 
 def process(accelerator: Any, others: Sequence[torch.nn.Module] = ()) -> Process:
-    """It includes models that are trained and were never prepared. `others` spares the search for those."""
+    """Return an accelerator's objects, including models that are trained and were never prepared.
+
+    If those models are already known, pass them as `others` to spare the search for them.
+    """
     models = [*(naming.bare(model) for model in accelerator._models), *others]
     optimizers = [bare(optimizer) for optimizer in accelerator._optimizers]
-    loose = set(map(id, parameters(optimizers))).difference(*(map(id, model.parameters()) for model in models))
-    for root in naming.roots() if loose and not others else ():
-        if own := loose.intersection(map(id, root.parameters())):
+    without_model = set(map(id, parameters(optimizers))).difference(*(map(id, model.parameters()) for model in models))
+    for root in naming.roots() if without_model and not others else ():
+        if in_root := without_model.intersection(map(id, root.parameters())):
             models.append(root)
-            loose -= own
+            without_model -= in_root
     schedulers = [scheduler.scheduler for scheduler in accelerator._schedulers]
     return Process(models, optimizers, schedulers, accelerator.scaler, is_foreign=True)
 
 
 def target(accelerator: Any, live: Process, masks: Collection[int] = ()) -> Target:
+    """Return the `Target` that describes this running process."""
     precision = Precision.BF16 if accelerator.mixed_precision == "bf16" else Precision.NO
     described = setup(accelerator, live, masks)
     return running.target(described, Precision.FP16 if live.scaler else precision, accelerator.num_processes)
 
 
 def setup(accelerator: Any, live: Process, masks: Collection[int] = ()) -> LiveSetup:
-    """`masks` has the ids of the tensors that were built with NaN or infinity."""
+    """Describe the live models, optimizers and schedulers as a `LiveSetup`.
+
+    `masks` has the ids of the tensors that were built with NaN or infinity.
+    """
     held, described, models = live.held, dict[int, Parameter](), []
     buffers = set()
     # accelerate loads the keys of what it was given, wrappers and all.
@@ -76,9 +84,13 @@ def setup(accelerator: Any, live: Process, masks: Collection[int] = ()) -> LiveS
     optimizers, replays = [], []
     for optimizer in live.optimizers:
         drives = [bare(getattr(scheduler, "optimizer", None)) is optimizer for scheduler in live.schedulers]
-        at = drives.index(True) if any(drives) else None
-        optimizers.append(LiveOptimizer(tuple(map(group, optimizer.param_groups)), at))
-        replays.append(None if at is None else schedules.replay(live.schedulers[at], _pace(accelerator, at)))
+        scheduler_index = drives.index(True) if any(drives) else None
+        optimizers.append(LiveOptimizer(tuple(map(group, optimizer.param_groups)), scheduler_index))
+        replays.append(
+            None
+            if scheduler_index is None
+            else schedules.replay(live.schedulers[scheduler_index], _pace(accelerator, scheduler_index))
+        )
     return LiveSetup(
         tuple(models),
         tuple(optimizers),
@@ -101,23 +113,28 @@ def _pace(accelerator: Any, index: int) -> int:
 
 
 def _adapter(model: torch.nn.Module, held: Mapping[int, torch.Tensor]) -> tuple[dict[str, Any], float | None]:
+    """Return the settings of the model's trained LoRA adapter, and its effective alpha if all layers share one."""
     layers = list(_trained_layers(model, held))
     if not layers:
         return {}, None
     name, alpha = layers[0]
     configs = (vars(module).get("peft_config") for module in model.modules())
-    config = next((own[name] for own in configs if isinstance(own, dict) and name in own), None)
+    config = next(
+        (peft_config[name] for peft_config in configs if isinstance(peft_config, dict) and name in peft_config), None
+    )
     settings = {key: _plain(getattr(config, key)) for key in _LORA_SETTINGS if hasattr(config, key)}
     return settings, alpha if all(math.isclose(alpha, other) for _, other in layers) else None
 
 
 def _trained_layers(model: torch.nn.Module, held: Mapping[int, torch.Tensor]) -> Iterator[tuple[str, float]]:
+    """Yield the adapter's name and the effective alpha (scale times rank) of each trained LoRA layer."""
     for name, down, scale in naming.lora_layers(model):
         if id(down) in held:
             yield name, scale * len(down)
 
 
 def _plain(value: Any) -> Any:
+    """Return the value as plain Python data, or None if it has no such form."""
     if isinstance(value, torch.Tensor):
         return value.item() if value.numel() == 1 else None
     if isinstance(value, tuple | list | set):

@@ -1,4 +1,4 @@
-"""The device that a proof runs on, its memory and its random state. Each kind has its module in torch."""
+"""Choose a proof's device, and read its memory and RNG state. Each kind of device has its module in torch."""
 
 import sys
 from typing import Any
@@ -38,6 +38,7 @@ def backend(device: torch.device) -> Any:
 
 
 def describe(device: torch.device) -> str:
+    """Return the device's name for a report, with its model if torch knows that."""
     name_of = getattr(backend(device), "get_device_name", None)
     return f"{device} ({name_of(device)})" if name_of else device.type
 
@@ -56,7 +57,10 @@ def peak_memory(device: torch.device) -> int:
 
 
 def require_memory(needed: int) -> None:
-    """A GPU raises an error when it is full, but Linux kills a process that fills the main memory."""
+    """Raise if fewer than `needed` bytes of main memory are free.
+
+    A GPU raises an error when it is full, but Linux kills a process that fills the main memory.
+    """
     if (free := psutil.virtual_memory().available) < needed:
         raise OutOfRoomError(
             f"it needs at least {wording.size(needed)} of memory, and {wording.size(free)} is free; "
@@ -65,9 +69,9 @@ def require_memory(needed: int) -> None:
 
 
 def saved_random_state(states: Any, device: torch.device) -> Any:
-    """Return what a file of accelerate's or the Trainer's holds for this device, or None.
+    """Return this device's RNG state from a file of accelerate's or the Trainer's, or None if it has none.
 
-    It holds one state, or a list with one for each device that the run could see.
+    The file holds one state, or a list with one for each device that the run could see.
     """
     saved = states.get(f"torch_{device.type}_manual_seed", states.get(device.type))
     if isinstance(saved, list):

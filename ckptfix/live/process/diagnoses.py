@@ -1,4 +1,4 @@
-"""What an exception means: a known fault, a fault of the resume, or a limit of this machine."""
+"""Tell what an exception means: a known fault, a fault of the resume, or a limit of this machine."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -33,7 +33,7 @@ _OF_RANKS = re.compile(r"\bNCCL |gloo/transport/|Gloo connect")
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return any(isinstance(one, MemoryError) or _OUT_OF_MEMORY.search(str(one)) for one in _with_causes(error))
+    return any(isinstance(cause, MemoryError) or _OUT_OF_MEMORY.search(str(cause)) for cause in _with_causes(error))
 
 
 def is_of_machine(error: BaseException) -> bool:
@@ -42,15 +42,19 @@ def is_of_machine(error: BaseException) -> bool:
 
 
 def _is_of_device(error: BaseException) -> bool:
-    return any(type(one).__name__ == "AcceleratorError" or _OF_DEVICE.search(str(one)) for one in _with_causes(error))
+    return any(
+        type(cause).__name__ == "AcceleratorError" or _OF_DEVICE.search(str(cause)) for cause in _with_causes(error)
+    )
 
 
 def _is_of_ranks(error: BaseException) -> bool:
-    return any(type(one).__module__ == "torch.distributed" or _OF_RANKS.search(str(one)) for one in _with_causes(error))
+    return any(
+        type(cause).__module__ == "torch.distributed" or _OF_RANKS.search(str(cause)) for cause in _with_causes(error)
+    )
 
 
 def _with_causes(error: BaseException | None) -> Iterator[BaseException]:
-    """A library may raise its own error from the device's."""
+    """Yield the error and its chain of causes, since a library may raise its own error from the device's."""
     while error is not None:
         yield error
         error = error.__cause__
@@ -59,8 +63,12 @@ def _with_causes(error: BaseException | None) -> Iterator[BaseException]:
 def record(
     proof: Proof, error: BaseException, code: str | None, doing: str, redact: Callable[[str], str] = redacted
 ) -> None:
-    """`code` is for an error that would stop any resume. Without one, an unknown error is no verdict."""
-    text, told = redact(str(error)), summary(error, redact)
+    """Record an exception in the proof, as a failure of the resume or as an obstacle to verifying it.
+
+    An unknown error is a failure under `code`, which is given where it would stop any resume. Without a code, it is
+    only an obstacle. `doing` names the activity that raised it.
+    """
+    text, error_summary = redact(str(error)), summary(error, redact)
     known = next((message for message in _KNOWN if message in text), None)
     if isinstance(error, UnverifiableError):
         proof.obstacle, proof.is_out_of_memory = text, isinstance(error, OutOfRoomError)
@@ -68,9 +76,9 @@ def record(
         proof.obstacle = f"{proof.device or 'the machine'} ran out of memory; free some, or try another --device"
         proof.is_out_of_memory = True
     elif _is_of_ranks(error):
-        proof.obstacle, proof.has_lost_ranks = f"{doing} lost touch with the other processes: {told}", True
+        proof.obstacle, proof.has_lost_ranks = f"{doing} lost touch with the other processes: {error_summary}", True
     elif _is_of_device(error):
-        proof.obstacle = f"{doing} stopped with an error of the device; try again, or another --device: {told}"
+        proof.obstacle = f"{doing} stopped with an error of the device; try again, or another --device: {error_summary}"
     elif known:
         code, cause, needs = _KNOWN[known]
         proof.findings[:] = [finding for finding in proof.findings if finding.code != code]
@@ -78,24 +86,25 @@ def record(
     elif "offline mode" in text and "weight_name" in text:
         proof.obstacle = "this diffusers can't load a LoRA folder offline; unset HF_HUB_OFFLINE"
     elif isinstance(error, ImportError) or "not implemented for" in text:
-        proof.obstacle = f"{doing} can't be done with these libraries: {told}"
+        proof.obstacle = f"{doing} can't be done with these libraries: {error_summary}"
     elif code:
-        proof.fail(code, f"{doing} stopped with {told}")
+        proof.fail(code, f"{doing} stopped with {error_summary}")
     else:
-        proof.obstacle = f"{doing} stopped with {told}"
+        proof.obstacle = f"{doing} stopped with {error_summary}"
 
 
 class StoppedError(Exception):
-    """The proof has been told why."""
+    """An exception that ends a proof early, once the reason has been recorded in the proof."""
 
 
 @contextmanager
 def stage(proof: Proof, code: str | None, doing: str) -> Iterator[None]:
+    """Pass any exception of the block to `record`, and raise `StoppedError` from it."""
     try:
         yield
     except StoppedError:
         raise
     except Exception as error:  # The libraries raise all kinds.
-        # Where a tensor lies is verify's doing in its own runs, and not the checkpoint's.
+        # In a run that verify builds, a tensor on the wrong device is verify's fault, and not the checkpoint's.
         record(proof, error, None if "on the same device" in str(error) else code, doing)
         raise StoppedError from error

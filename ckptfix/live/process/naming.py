@@ -1,4 +1,4 @@
-"""Finding a process's objects, and which live tensor each saved name stands for."""
+"""Find a process's objects, and which live tensor each saved name stands for."""
 
 import gc
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -22,12 +22,21 @@ def match(
     *,
     searches: bool = False,
 ) -> dict[Name, torch.Tensor]:
-    """`held` has the ids of the optimizers' parameters. With `searches`, any model in the process may be used."""
+    """Return the live tensor that each saved name stands for. Names without one are left out.
+
+    `held` has the ids of the optimizers' parameters. With `searches`, any model in the process may be used.
+    """
     live = matching.match([aliases(model, held) for model in models], saved, _agrees)
     placed = {name.component for name in live}
-    rest = {c: wanted for c, wanted in matching.by_component(saved).items() if searches and c not in placed}
-    others = [aliases(model, held) for model in (roots() if rest else ()) if all(model is not own for own in models)]
-    for component, wanted in rest.items():  # Of a teacher and its copies, only the values tell which was meant.
+    rest = {
+        component: wanted
+        for component, wanted in matching.by_component(saved).items()
+        if searches and component not in placed
+    }
+    others = [
+        aliases(model, held) for model in (roots() if rest else ()) if all(model is not given for given in models)
+    ]
+    for component, wanted in rest.items():  # Only the values tell a teacher model from its copies.
         inner = [part for model in models for part in _inner(model, wanted, held) if _agrees(part, wanted)]
         best = max(
             [*inner, *others], key=lambda live: (matching.overlap(live, wanted), _agrees(live, wanted)), default={}
@@ -49,6 +58,7 @@ def _inner(model: torch.nn.Module, wanted: Wanted, held: Collection[int]) -> Ite
 
 
 def aliases(model: torch.nn.Module, held: Collection[int] = ()) -> dict[Local, torch.Tensor]:
+    """Return a model's tensors under every name that they may have been saved with."""
     tensors = state(model)
     found = matching.aliases(tensors, lambda tensor: id(tensor) in held)
     return matching.aliases(_as_peft_saves(model, tensors), lambda tensor: id(tensor) in held) | found
@@ -68,27 +78,29 @@ def _as_peft_saves(model: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) 
 
 
 def state(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Return the tensors of a model's state dict. They are the live objects, and not detached ones."""
     return {key: value for key, value in model.state_dict(keep_vars=True).items() if isinstance(value, torch.Tensor)}
 
 
 def instances(kind: type) -> list[Any]:
-    """Without running any code of the process's objects, some of which are lazy."""
+    """Return every instance of a class in the process, without running any object's code, since some are lazy."""
     return [item for item in gc.get_objects() if issubclass(type(item), kind)]
 
 
 def roots() -> list[torch.nn.Module]:
-    """Every model in the process that is no part of another."""
+    """Return every model in the process that is not a part of another."""
     modules = instances(torch.nn.Module)
     children = {id(child) for module in modules for child in vars(module).get("_modules", {}).values()}
     return [bare(module) for module in modules if id(module) not in children and "_modules" in vars(module)]
 
 
 def bare(model: torch.nn.Module) -> torch.nn.Module:
+    """Return the model without its DistributedDataParallel wrapper."""
     return model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model
 
 
 def lora_layers(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor, float]]:
-    """For each of PEFT's adapters on each layer: its name, its A, and its scale."""
+    """Yield the name, the A weight and the scale of each of PEFT's LoRA adapters on each layer."""
     for layer in model.modules():
         downs, scales = getattr(layer, A, None), getattr(layer, "scaling", None)
         if isinstance(downs, torch.nn.ModuleDict) and isinstance(scales, dict):
@@ -96,10 +108,11 @@ def lora_layers(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor, flo
 
 
 def average() -> Any:
-    """The process's EMA, if it has one with `shadow_params`."""
+    """Return the process's EMA object if it has one with `shadow_params`, and otherwise None."""
     named = (item for item in gc.get_objects() if "EMA" in type(item).__name__.upper() and type(item).__dictoffset__)
     return next((item for item in named if "shadow_params" in object.__getattribute__(item, "__dict__")), None)
 
 
-def _agrees(own: Mapping[Local, torch.Tensor], wanted: Wanted) -> bool:
-    return all(equals(own[local], wanted[local]) for local in list(wanted)[:8] if local in own)
+def _agrees(live: Mapping[Local, torch.Tensor], wanted: Wanted) -> bool:
+    """Return whether the first eight saved tensors equal their live ones, where there are live ones."""
+    return all(equals(live[local], wanted[local]) for local in list(wanted)[:8] if local in live)

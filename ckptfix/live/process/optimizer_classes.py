@@ -1,4 +1,4 @@
-"""Which class wrote an optimizer's file. No file names it, but each class has its own settings and state."""
+"""Tell which class wrote an optimizer's file. No file names it, but each class has its own settings and state."""
 
 import importlib
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from ckptfix.core.tensor import Tensor
 from ckptfix.models.optimizers import moments
 
 _ADAM_STATE = "step exp_avg exp_avg_sq"
-# For each class: the settings that tell it from those below it, and all that its state may hold.
+# Each class has the settings that tell it from those below it, and then all the keys that its state may hold.
 _SIGNS = {
     "torch.optim.AdamW": ("amsgrad", f"{_ADAM_STATE} max_exp_avg_sq"),
     "torch.optim.SGD": ("dampening nesterov", "momentum_buffer"),
@@ -45,7 +45,7 @@ _BOOKKEEPING = {
 
 
 class StandIn(torch.optim.Optimizer):
-    """It holds the state of an optimizer that ckptfix can't build. Its step changes nothing."""
+    """An optimizer that holds the state of one that ckptfix can't build. Its step changes nothing."""
 
     def __init__(self, params: Any) -> None:
         super().__init__(params, {})
@@ -56,13 +56,18 @@ class StandIn(torch.optim.Optimizer):
 
 @dataclass(frozen=True)
 class Recognised:
+    """The optimizer class that fits a file, and any reason to doubt it."""
+
     kind: Any
-    foreign_setting: str | None = None  # One that this class doesn't have, so that the run's may only resemble it.
+    foreign_setting: str | None = None  # The class lacks this saved setting, so the run's may only resemble it.
     is_ambiguous: bool = False  # Before torch 2.6, Adam with L2 decay and AdamW wrote the same file.
 
 
 def recognise(saved: Optimizer, wanted: OptimizerKind) -> Recognised:
-    """`wanted` is the target's kind, which matters only if the file has no state to go by."""
+    """Return the class that wrote the saved optimizer, which is `StandIn` if no known class fits.
+
+    `wanted` is the target's kind, which matters only if the file has no state to go by.
+    """
     settings = saved.groups[0].settings
     states = [moments.flattened(state) for state in saved.state.values()]
     if quantized := next((state for state in states if "state1" in state), None):
@@ -83,6 +88,7 @@ def recognise(saved: Optimizer, wanted: OptimizerKind) -> Recognised:
 
 
 def _by_signs(settings: State, state_keys: set[str]) -> str | None:
+    """Return the import path of the first class that fits these settings and state keys, or None."""
     for path, (signs, kept) in _SIGNS.items():
         if settings.keys() >= set(signs.split()) and state_keys <= set(kept.split()):
             is_coupled = path == "torch.optim.AdamW" and settings.get("decoupled_weight_decay") is False
@@ -91,7 +97,10 @@ def _by_signs(settings: State, state_keys: set[str]) -> str | None:
 
 
 def _of_bitsandbytes(settings: State, state: State) -> str | None:
-    """Each class steps by the dtype of the state that it loaded, so the 8-bit one serves for 32-bit and paged too."""
+    """Return the import path of the bitsandbytes class that can step this state, or None.
+
+    Each class steps by the dtype of the state that it loaded, so the 8-bit one serves for 32-bit and paged too.
+    """
     first, second = state["state1"], state.get("state2")
     if "unorm_vec" in state:  # LAMB and LARS have a limit that is not saved.
         return None

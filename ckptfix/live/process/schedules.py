@@ -11,16 +11,21 @@ import torch
 
 from ckptfix.targets.live_setup import Replay, Schedule, ScheduleClues
 
-_SHORTEST_LOOK_AHEAD = 1000  # Steps. Two positions count as one if the rates after them are the same for so long.
-_MOST_CANDIDATES = 64  # Of many positions that fit, so many are compared, evenly spread.
+# Two positions count as one if the learning rates after them are the same for at least this many steps.
+_SHORTEST_LOOK_AHEAD = 1000
+_MOST_CANDIDATES = 64  # If many positions fit, about this many are compared, evenly spread.
 
 
 def replay(scheduler: Any, pace: int) -> Replay:
-    """`pace` is how far one call of the prepared scheduler advances it: accelerate steps it once for each process."""
+    """Return a cached function that rebuilds this scheduler's state from a checkpoint's clues.
+
+    `pace` is how far one call of the prepared scheduler advances it: accelerate steps it once for each process.
+    """
     return cache(partial(_rebuilt, scheduler, pace))
 
 
 def _rebuilt(scheduler: Any, pace: int, clues: ScheduleClues) -> Schedule | None:
+    """Return the scheduler's state at the position that the run had reached, or None if that can't be found."""
     is_fresh = all(getattr(part, "last_epoch", 0) <= 0 for part in [scheduler, *_parts(scheduler)])
     if not is_fresh or isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
         return None
@@ -39,7 +44,10 @@ def _rebuilt(scheduler: Any, pace: int, clues: ScheduleClues) -> Schedule | None
 
 
 def _position(scheduler: Any, furthest: int, clues: ScheduleClues) -> int | None:
-    """A scheduler that is stepped by epoch is at some position before `furthest`."""
+    """Step this copy of the scheduler to find the position that fits the clues. Return None if it is ambiguous.
+
+    A scheduler that is stepped by epoch is at some position before `furthest`.
+    """
     look_ahead = max(furthest, _SHORTEST_LOOK_AHEAD)
     rates = [_rates(scheduler)[0]]
     for _ in range(furthest if clues.is_stepped_each_time else furthest + look_ahead):
@@ -51,24 +59,30 @@ def _position(scheduler: Any, furthest: int, clues: ScheduleClues) -> int | None
     if clues.is_stepped_each_time:
         return furthest
     positions = range(min(furthest + 1, len(rates)))
-    fitting = [at for at in positions if not clues.rates or math.isclose(rates[at], clues.rates[0], rel_tol=1e-9)]
+    fitting = [
+        position
+        for position in positions
+        if not clues.rates or math.isclose(rates[position], clues.rates[0], rel_tol=1e-9)
+    ]
     if furthest in fitting and _counts_steps(scheduler):
         return furthest
     fitting = fitting or list(positions)  # It is another schedule, whose position may still make no difference.
     future = rates[fitting[-1] : fitting[-1] + look_ahead]
     others = fitting[:: max(len(fitting) // _MOST_CANDIDATES, 1)]
-    return fitting[-1] if all(_are_close(rates[at : at + look_ahead], future) for at in others) else None
+    return (
+        fitting[-1] if all(_are_close(rates[position : position + look_ahead], future) for position in others) else None
+    )
 
 
 def _counts_steps(scheduler: Any) -> bool:
-    """The schedules of diffusers and transformers are defined in optimizer steps."""
+    """Return whether the schedule is one of diffusers' or transformers', which are defined in optimizer steps."""
     functions = [getattr(function, "func", function) for function in getattr(scheduler, "lr_lambdas", ())]
     modules = {getattr(function, "__module__", None) for function in functions}
     return bool(modules) and modules <= {"diffusers.optimization", "transformers.optimization"}
 
 
 def _are_close(first: Sequence[float], second: Sequence[float]) -> bool:
-    return all(math.isclose(one, other, rel_tol=1e-9) for one, other in zip(first, second, strict=False))
+    return all(math.isclose(rate, other, rel_tol=1e-9) for rate, other in zip(first, second, strict=False))
 
 
 def _copied(scheduler: Any, clues: ScheduleClues) -> Any:
@@ -87,7 +101,10 @@ def _copied(scheduler: Any, clues: ScheduleClues) -> Any:
 
 
 def _rebound(scheduler: Any, optimizer: torch.optim.Optimizer, factors: Sequence[float]) -> Any:
-    """Functions and their owners are shared with the live scheduler, since those may hold the whole run."""
+    """Return a copy of the scheduler that drives `optimizer`, with its base learning rates scaled by `factors`.
+
+    Functions and their owners are shared with the live scheduler, since those may hold the whole run.
+    """
     result = copy.copy(scheduler)
     vars(result).update({key: copy.copy(value) for key, value in vars(result).items() if type(value) in (list, dict)})
     result.optimizer = optimizer
@@ -110,7 +127,10 @@ def _rates(scheduler: Any) -> tuple[float, ...]:
 
 
 def _plain_state(state: dict[str, Any]) -> dict[str, Any]:
-    """A load only updates the entries that the file has, so the live scheduler keeps those that are not plain data."""
+    """Return the entries of a scheduler's state dict that are plain data.
+
+    A load only updates the entries that the file has, so the live scheduler keeps the others.
+    """
     plain = {key: value for key, value in state.items() if _is_plain(value)}
     if "_schedulers" in state:
         plain["_schedulers"] = [_plain_state(part) for part in state["_schedulers"]]

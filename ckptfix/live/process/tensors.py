@@ -1,4 +1,4 @@
-"""Live tensors beside those that ckptfix's own readers see in the files."""
+"""Compare, hash and fill live tensors, using the tensors that ckptfix's readers see in the files."""
 
 import hashlib
 import math
@@ -13,7 +13,10 @@ from ckptfix.formats.inert import Call, Global
 
 
 def equals(live: Any, saved: Any) -> bool:
-    """Exactly, once the saved value has the live one's dtype, as loading gives it."""
+    """Return whether a live value equals a saved one exactly. A live dict may have more keys than the saved one.
+
+    A saved tensor is first cast to the live tensor's dtype, as loading does.
+    """
     if isinstance(saved, Tensor):
         return _equals_tensor(torch.as_tensor(live), saved) if isinstance(live, torch.Tensor | int | float) else False
     if isinstance(saved, dict):
@@ -21,7 +24,7 @@ def equals(live: Any, saved: Any) -> bool:
     if isinstance(saved, list | tuple):
         return isinstance(live, list | tuple) and len(live) == len(saved) and all(map(equals, live, saved))
     if isinstance(saved, Call | Global):
-        return True  # An object that only its own class could compare, such as a numpy number.
+        return True  # Only its own class could compare such an object, for example a numpy number.
     if isinstance(live, torch.Tensor):
         return isinstance(saved, int | float) and live.numel() == 1 and live.item() == saved
     return bool(live == saved)
@@ -35,20 +38,23 @@ def _equals_tensor(live: torch.Tensor, saved: Tensor) -> bool:
         stop = start + len(chunk) // saved.dtype.size
         if live.dtype != getattr(torch, saved.dtype.name):
             chunk = _bytes(_tensor(chunk, saved).to(live.dtype))
-        if _bytes(flat[start:stop]) != chunk:  # By bits, so that NaN equals NaN.
+        if _bytes(flat[start:stop]) != chunk:  # Bits are compared, so that NaN equals NaN.
             return False
         start = stop
     return True
 
 
 def _bytes(numbers: torch.Tensor) -> bytes:
-    """DLPack is used because a storage that `numpy()` has seen can never be resized again."""
+    """Return a flat tensor's raw bytes.
+
+    DLPack is used because a storage that `numpy()` has seen can never be resized again.
+    """
     dense = numbers.cpu() if numbers.stride() == (1,) else numbers.cpu().clone(memory_format=torch.contiguous_format)
     return np.from_dlpack(dense.view(torch.uint8)).tobytes()
 
 
 def is_finite(tensor: torch.Tensor) -> bool:
-    """NaN and infinity show in the extremes, which take no memory to find."""
+    """Return whether a tensor has no NaN or infinity. Both show in its extremes, which take no memory to find."""
     numbers = tensor.detach()
     if numbers.is_sparse:
         numbers = numbers.coalesce().values()
@@ -58,7 +64,7 @@ def is_finite(tensor: torch.Tensor) -> bool:
 
 
 def digest(tensors: Iterable[torch.Tensor], limit: int | None = None) -> str:
-    """Of the first `limit` numbers of each, or of all."""
+    """Return a SHA-256 hash of the first `limit` values of each tensor, or of all values if there is no limit."""
     hashed = hashlib.sha256()
     for tensor in tensors:
         if not tensor.is_meta:
@@ -69,7 +75,7 @@ def digest(tensors: Iterable[torch.Tensor], limit: int | None = None) -> str:
 
 
 def fill(live: torch.Tensor, saved: Tensor) -> None:
-    """In place, so that whatever holds the live tensor goes on holding it."""
+    """Copy a saved tensor into a live one in place, so that whatever holds the live tensor goes on holding it."""
     dense, start = live.detach().contiguous(), 0
     for piece in pieces(saved):
         dense.view(-1)[start : start + len(piece)] = piece
@@ -79,6 +85,7 @@ def fill(live: torch.Tensor, saved: Tensor) -> None:
 
 
 def pieces(saved: Tensor) -> Iterator[torch.Tensor]:
+    """Return an iterator over a saved tensor's values, in flat chunks."""
     return (_tensor(chunk, saved) for chunk in saved.chunks())
 
 

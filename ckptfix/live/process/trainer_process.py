@@ -1,4 +1,4 @@
-"""A Trainer's objects, and the `Target` that it is."""
+"""Collect a Trainer's objects, and describe the Trainer as a `Target`."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import fields, replace
@@ -27,7 +27,10 @@ _ARGUMENTS = (
 
 
 def target(trainer: Any, setup: Setup | None = None) -> CustomLoaderTarget:
-    """Its arguments stand as the command's flags, wherever the script got them from."""
+    """Return the `Target` that describes a live Trainer.
+
+    Its arguments stand as the command's flags, wherever the script got them from.
+    """
     args, accelerator = trainer.args, trainer.accelerator
     precision = Precision.BF16 if accelerator.mixed_precision == "bf16" else Precision.NO
     found = running.target(setup, Precision.FP16 if accelerator.scaler else precision, args.world_size)
@@ -44,9 +47,10 @@ def target(trainer: Any, setup: Setup | None = None) -> CustomLoaderTarget:
 
 
 def expected_setup(trainer: Any, masks: Collection[int] = ()) -> LiveSetup | None:
-    """The Trainer makes its optimizer only after it has loaded the weights, so here it makes one for a moment.
+    """Return the setup that the Trainer will have once it has made its optimizer.
 
-    Return None where that can't be done without a trace, or where the model's own keys are not those that are saved.
+    The Trainer makes its optimizer only after it has loaded the weights, so here it makes one for a moment. Return None
+    where that can't be done without a trace, or where the model's own keys are not those that are saved.
     """
     given = trainer.optimizer
     is_custom = custom_loader.overrides(trainer, "create_optimizer_and_scheduler")
@@ -64,7 +68,10 @@ def expected_setup(trainer: Any, masks: Collection[int] = ()) -> LiveSetup | Non
 
 
 def _replay(trainer: Any) -> Replay | None:
-    """Return None if the Trainer will build a LambdaLR, whose position is all of its state."""
+    """Return the function that rebuilds the state of the Trainer's scheduler.
+
+    Return None if the Trainer will build a LambdaLR, whose position is all of its state.
+    """
     if trainer.lr_scheduler is not None and not getattr(trainer, "_created_lr_scheduler", False):
         return schedules.replay(getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler), pace=1)
     is_custom = any(
@@ -76,15 +83,19 @@ def _replay(trainer: Any) -> Replay | None:
 
 
 def initial_values(model: torch.nn.Module) -> dict[int, str]:
+    """Return a digest of the first values of each trainable, plain parameter, by the parameter's id."""
     return {
-        id(p): tensors.digest([p], SAMPLE_SIZE)
-        for p in model.parameters()
-        if p.requires_grad and describing.is_plain(p)
+        id(parameter): tensors.digest([parameter], SAMPLE_SIZE)
+        for parameter in model.parameters()
+        if parameter.requires_grad and describing.is_plain(parameter)
     }
 
 
 def process(trainer: Any, resume: Resume | None = None, initial: Mapping[int, str] | None = None) -> Process:
-    """The Trainer goes on with a default scaler where there is no file for one."""
+    """Return a Trainer's objects as a `Process`.
+
+    The scaler is left out if the checkpoint has no file for it, since the Trainer then goes on with a default one.
+    """
     has_scaler = resume is None or resume.loader.scaler_file in resume.checkpoint.scalers
     return Process(
         [trainer.model],

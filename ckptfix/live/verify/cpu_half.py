@@ -1,4 +1,4 @@
-"""16-bit arithmetic on a CPU as a GPU does it: products are summed in fp32, and the result is rounded.
+"""Do 16-bit arithmetic on a CPU as a GPU does it: sum products in fp32, and round the result.
 
 Most CPUs have no 16-bit kernels, and torch's fallback is ten times slower. Rounding overflows just the same.
 """
@@ -18,6 +18,10 @@ _PRODUCTS = {
 
 
 def rounded_products(device: torch.device, *, is_half: bool) -> AbstractContextManager[Any]:
+    """Return a context that computes 16-bit matrix products and convolutions in fp32, and rounds the results.
+
+    It does nothing unless `is_half` is set and the device is a CPU.
+    """
     return _RoundedProducts() if is_half and device.type == "cpu" else nullcontext()  # type: ignore[no-untyped-call]
 
 

@@ -23,24 +23,33 @@ WRITES_NOTHING = accelerate_calls.Listener(save=patching.skip, save_model=patchi
 
 @cache
 def _watcher(work: Path) -> "Watcher":
-    """Not before it is needed: a launcher imports the same libraries, and has nothing to tell."""
+    """Return this process's watcher, and create it on first use.
+
+    It is not created earlier, because a launcher imports the same libraries and has nothing to report.
+    """
     from ckptfix.live.verify.watcher import Watcher
 
-    witness = Watcher(work)
-    sys.excepthook = lambda _, error, __: witness.crashed(error)
-    atexit.register(witness.exited)
-    return witness
+    watcher = Watcher(work)
+    sys.excepthook = lambda _, error, __: watcher.crashed(error)
+    atexit.register(watcher.exited)
+    return watcher
 
 
 def of_torch(_: ModuleType, work: Path) -> None:
+    """Tell the watcher of every optimizer step, so that it notices one that bypasses accelerate."""
     from torch.optim.optimizer import register_optimizer_step_pre_hook
 
     register_optimizer_step_pre_hook(lambda *_: _watcher(work).stepping_unprepared())
 
 
 def of_trainer(module: Any, work: Path) -> None:
+    """Patch transformers' Trainer so that its loads go through the watcher, and it saves no checkpoint."""
+
     def train(trainer: Any, call: Call, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        """Most scripts name their folders in code, where no flag can point them at the checkpoint."""
+        """Have a Trainer that was told to resume load the checkpoint that is being verified.
+
+        Most scripts name their folders in code, where no flag can point them at the checkpoint.
+        """
         folder = _watcher(work).training(trainer) if resume_from_checkpoint else None
         return call(folder, *args, **kwargs)
 
@@ -62,10 +71,12 @@ def of_trainer(module: Any, work: Path) -> None:
 
 
 def of_accelerate(_: ModuleType, work: Path) -> None:
+    """Patch accelerate so that loads, backward passes and steps go through the watcher, and nothing is saved."""
+
     def create(accelerator: Any, call: Call, *args: Any, **kwargs: Any) -> None:
-        witness = _watcher(work)
+        watcher = _watcher(work)
         call(*args, **kwargs | ({"log_with": None} if "log_with" in kwargs else {}))
-        witness.started(accelerator)
+        watcher.started(accelerator)
 
     def load(_: Any, call: Call, *args: Any, **kwargs: Any) -> Any:
         return _watcher(work).loading(partial(call, *args, **kwargs))

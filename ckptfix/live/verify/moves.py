@@ -1,15 +1,15 @@
-"""How far a step moves the weights, measured without a second copy of the model."""
+"""Measure how far a step moves the weights, without a second copy of the model."""
 
 from dataclasses import dataclass
 
 import torch
 
-_SAMPLE = 1 << 16  # Numbers of each parameter. That is the whole of most LoRA matrices.
+_SAMPLE_SIZE = 1 << 16  # This many values of each parameter are sampled, which is the whole of most LoRA matrices.
 
 
 @dataclass(frozen=True)
 class Sample:
-    """Some of a parameter's numbers, as they were before the step."""
+    """A sample of a parameter's values, as they were before the step."""
 
     parameter: torch.Tensor
     places: slice
@@ -21,7 +21,10 @@ class Sample:
         return cls(parameter, places, _flat(parameter)[places].to("cpu", copy=True))
 
     def largest_move(self) -> float:
-        """A mask of -inf stays as it is, and the difference is then NaN."""
+        """Return the largest change of a sampled value since the sample was taken.
+
+        NaN counts as no change, because a mask of -inf stays as it is and its difference is then NaN.
+        """
         return float((_flat(self.parameter)[self.places].cpu() - self.before).nan_to_num().abs().max())
 
 
@@ -30,10 +33,13 @@ def _flat(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _places(parameter: torch.Tensor) -> slice:
-    """Spread the sample evenly, unless it would miss the few rows of an embedding that have a gradient."""
+    """Return the slice of the flattened parameter to sample.
+
+    It is spread evenly, unless it would then miss the few rows of an embedding that have a gradient.
+    """
     size, gradient = parameter.numel(), parameter.grad
-    spread = slice(None, None, (size // _SAMPLE) | 1)  # An odd stride meets every column of the usual widths.
-    if size <= _SAMPLE or gradient is None:
+    spread = slice(None, None, (size // _SAMPLE_SIZE) | 1)  # An odd stride meets every column of the usual widths.
+    if size <= _SAMPLE_SIZE or gradient is None:
         return spread
     if gradient.is_sparse:
         rows = gradient.coalesce().indices()[0]
@@ -42,4 +48,4 @@ def _places(parameter: torch.Tensor) -> slice:
         return spread
     else:
         start = int(_flat(gradient).argmax())
-    return slice(start, start + _SAMPLE)
+    return slice(start, start + _SAMPLE_SIZE)

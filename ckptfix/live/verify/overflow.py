@@ -19,13 +19,18 @@ FP16_LIMIT = 65504
 
 
 class Watch:
-    """It watches every module of the process, since a script's frozen VAE may be the one."""
+    """Forward hooks that record the first module whose inputs are finite and whose output is not.
+
+    They watch every module of the process, since a script's frozen VAE may be the one that overflows.
+    """
 
     def __init__(self, labels: Mapping[int, str]) -> None:
-        self._labels = labels  # Of whole models, by id. Others go by their class.
+        self._labels = labels  # These name whole models, by id. Any other model is named after its class.
         self._running: list[torch.nn.Module] = []
-        self._first: tuple[str, torch.nn.Module, Any] | None = None  # Its name, the module, and its inputs.
-        known = inspect.signature(modules.register_module_forward_hook).parameters  # Older torch has neither.
+        # This holds the name of the first module that overflowed, the module, and its inputs.
+        self._first: tuple[str, torch.nn.Module, Any] | None = None
+        # Older torch has neither of these options.
+        known = inspect.signature(modules.register_module_forward_hook).parameters
         options = {option: True for option in ("with_kwargs", "always_call") if option in known}
         self._handles = (
             modules.register_module_forward_pre_hook(self._enter),
@@ -33,6 +38,7 @@ class Watch:
         )
 
     def stop(self) -> None:
+        """Remove the hooks."""
         for handle in self._handles:
             handle.remove()
             getattr(modules, "_global_forward_hooks_with_kwargs", {}).pop(handle.id, None)  # torch leaves this.
@@ -60,6 +66,11 @@ class Watch:
 
 
 def _in_fp32(module: torch.nn.Module, inputs: Any) -> str:
+    """Run the module again in fp32, and return a clause that says how large its output is.
+
+    If its weights are not finite, the clause says that instead. It is empty if the module can't be run.
+    """
+
     def widen(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.detach().float() if tensor.is_floating_point() else tensor
 
@@ -75,6 +86,7 @@ def _in_fp32(module: torch.nn.Module, inputs: Any) -> str:
 
 
 def _floats(value: Any) -> Iterator[torch.Tensor]:
+    """Yield the floating-point tensors in a nested value, except for empty and meta tensors."""
     if isinstance(value, torch.Tensor):
         if value.is_floating_point() and value.numel() and not value.is_meta:
             yield value

@@ -20,20 +20,24 @@ _KILLED = "was killed, as when memory runs out,"
 
 @dataclass(frozen=True)
 class RankReport:
-    """What one process leaves in the work folder."""
+    """The report that one process of the training command leaves in the work folder."""
 
     proof: Proof
     rank: int
     ranks: int
-    weights: str | None  # A digest of the trained ones, after the step.
+    weights: str | None  # This is a digest of the trained weights after the step.
 
 
 def can_run(command: Command) -> bool:
+    """Return whether the command's script exists."""
     return script_path(command).is_file()
 
 
 def prove(resume: Resume, device: str | None, precision: Precision | None = None) -> Proof:
-    """`precision` replaces the command's own."""
+    """Run the training command up to its first step, and return the joined proof of all its processes.
+
+    If `precision` is given, it replaces the command's `--mixed_precision`.
+    """
     command, folder = resume.target.command, resume.checkpoint.path.resolve()
     assert command
     with tempfile.TemporaryDirectory(prefix="ckptfix-") as temporary:
@@ -53,12 +57,15 @@ def prove(resume: Resume, device: str | None, precision: Precision | None = None
             ending = watched.run(words, variables | for_device, work, lambda text: redacted(text, command))
         except UnverifiableError as error:
             return Proof(obstacle=str(error))
-        testimonies = [pickle.loads(path.read_bytes()) for path in work.glob(REPORTS)]
-    return _joined(sorted(testimonies, key=lambda testimony: testimony.rank), ending)
+        reports = [pickle.loads(path.read_bytes()) for path in work.glob(REPORTS)]
+    return _joined(sorted(reports, key=lambda report: report.rank), ending)
 
 
 def _mirror(source: Path, names: frozenset[str], destination: Path) -> None:
-    """The script looks for the checkpoint in its output folder, and may rotate it away from there."""
+    """Link the checkpoint's files into `destination`, or copy those that can't be linked.
+
+    The script looks for the checkpoint in its output folder, and may rotate it away from there.
+    """
     for name in names:
         (destination / name).parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -68,9 +75,12 @@ def _mirror(source: Path, names: frozenset[str], destination: Path) -> None:
 
 
 def _protected(command: Command, folder: Path, work: Path) -> list[Path]:
-    """Not a folder that holds the caches or ckptfix's own work, as a home folder does."""
-    typed = command.flags.get("output_dir")
-    outputs = [folder.parent, (directory(command) / typed).resolve()] if typed else [folder.parent]
+    """Return the folders that the script must not change: the checkpoint and the output folders.
+
+    An output folder is left out if it contains ckptfix's work folder, or the home folder, which holds the caches.
+    """
+    output_dir = command.flags.get("output_dir")
+    outputs = [folder.parent, (directory(command) / output_dir).resolve()] if output_dir else [folder.parent]
     needed = (work, Path.home())
     return [folder, *(output for output in outputs if not any(path.is_relative_to(output) for path in needed))]
 
@@ -78,7 +88,7 @@ def _protected(command: Command, folder: Path, work: Path) -> list[Path]:
 def misdirection(command: Command, folder: Path) -> str | None:
     """Return the command's resume path if it names a checkpoint, and no way of reading it leads to this one.
 
-    A rehearsal can't show that, since it points the script at the checkpoint.
+    Running the script can't show that, since verify points the script at the checkpoint.
     """
     asked, output = command.flags.get("resume_from_checkpoint"), command.flags.get("output_dir")
     folder, start = folder.resolve(), directory(command)
@@ -90,30 +100,34 @@ def misdirection(command: Command, folder: Path) -> str | None:
     return None if any(reading.resolve() == folder for reading in readings) else asked
 
 
-def _obstacle(testimonies: Sequence[RankReport], ending: watched.Ending) -> str | None:
-    """Return the first cause. When one process stops, the others only lose their connection or are killed."""
-    stopped = [testimony for testimony in testimonies if testimony.proof.obstacle]
-    cause = next((testimony for testimony in stopped if not testimony.proof.has_lost_ranks), None)
-    is_whole = bool(testimonies) and len(testimonies) >= testimonies[0].ranks
-    if cause is None and any(testimony.proof.failures for testimony in testimonies):
-        return None if is_whole and not stopped else "the other processes were ended when one had failed"
+def _obstacle(reports: Sequence[RankReport], ending: watched.Ending) -> str | None:
+    """Return the first reason why the processes could not finish the proof, or None if there is none.
+
+    When one process stops, the others only lose their connection or are killed.
+    """
+    stopped = [report for report in reports if report.proof.obstacle]
+    cause = next((report for report in stopped if not report.proof.has_lost_ranks), None)
+    has_all_reports = bool(reports) and len(reports) >= reports[0].ranks
+    if cause is None and any(report.proof.failures for report in reports):
+        return None if has_all_reports and not stopped else "the other processes were ended when one had failed"
     if cause is None and ending.first_signal:
         rank, number = ending.first_signal
         return f"rank {rank} {_KILLED if number == 9 else f'was ended by signal {number}'} before its first step"
     if cause := cause or next(iter(stopped), None):
         return f"on rank {cause.rank}, {cause.proof.obstacle}" if cause.ranks > 1 else cause.proof.obstacle
-    if is_whole:
+    if has_all_reports:
         return None
     how = _KILLED if ending.status in (-9, 137) else f"ended with status {ending.status}"
     return f"the command {how} before its first step: {' | '.join(ending.last_lines)[-400:] or 'it printed nothing'}"
 
 
-def _joined(testimonies: Sequence[RankReport], ending: watched.Ending) -> Proof:
-    obstacle = _obstacle(testimonies, ending)
-    if not testimonies:
+def _joined(reports: Sequence[RankReport], ending: watched.Ending) -> Proof:
+    """Merge the reports, which are sorted by rank, into one proof, and check that the ranks' weights agree."""
+    obstacle = _obstacle(reports, ending)
+    if not reports:
         return Proof(Strength.SCRIPT, obstacle=obstacle)
-    proof = replace(testimonies[0].proof, obstacle=obstacle)
-    for other in testimonies[1:]:
+    proof = replace(reports[0].proof, obstacle=obstacle)
+    for other in reports[1:]:
         known = {finding.code for finding in proof.findings}
         proof.findings += [
             replace(finding, message=f"on rank {other.rank}, {finding.message}")
@@ -123,9 +137,9 @@ def _joined(testimonies: Sequence[RankReport], ending: watched.Ending) -> Proof:
         proof.not_proved += [text for text in other.proof.not_proved if text not in proof.not_proved]
         proof.guesses += other.proof.guesses
         proof.peak_memory = max(proof.peak_memory or 0, other.proof.peak_memory or 0)
-    if len(testimonies) > 1 and not obstacle and all(testimony.weights for testimony in testimonies):
-        if len({testimony.weights for testimony in testimonies}) == 1:
-            proof.proved.append(f"the {len(testimonies)} processes hold the same weights after the step")
+    if len(reports) > 1 and not obstacle and all(report.weights for report in reports):
+        if len({report.weights for report in reports}) == 1:
+            proof.proved.append(f"the {len(reports)} processes hold the same weights after the step")
         else:
             message = (
                 "the processes hold different weights after the step: they loaded others, or don't share gradients"

@@ -18,22 +18,29 @@ from ckptfix.targets import command, libraries
 from ckptfix.trainers.sharded.rules import shard_faults
 
 RANKS = 2
-_COPIES = 10  # Of the weights, in all ranks together: gathered and in parts, with gradients and moments.
+# All ranks together hold this many copies of the weights: gathered and in parts, with gradients and moments.
+_COPIES = 10
 _STAND_IN = Path(__file__).with_name("shard_stand_in.py")
 
 
 def prove(resume: Resume, sharding: Sharding, findings: tuple[Finding, ...], device: str | None) -> Proof:
-    typed, plain = resume.target.command, f"run `{shard_faults.consolidating(resume)}`, and verify that"
-    if doubt := next((finding for finding in findings if finding.is_error), None):
-        return Proof(obstacle=f"{doubt.code} rests on a guess about your script")
+    """Return the proof for a sharded checkpoint. Only FSDP can be run, so any other engine gives an obstacle."""
+    user_command, consolidate_advice = (
+        resume.target.command,
+        f"run `{shard_faults.consolidating(resume)}`, and verify that",
+    )
+    if guessed_error := next((finding for finding in findings if finding.is_error), None):
+        return Proof(obstacle=f"{guessed_error.code} rests on a guess about your script")
     if sharding.engine is not Engine.FSDP:
-        return Proof(obstacle=f"ckptfix can't compare a run under {sharding.engine.value} with its files; {plain}")
-    if typed and script_run.can_run(typed):
+        return Proof(
+            obstacle=f"ckptfix can't compare a run under {sharding.engine.value} with its files; {consolidate_advice}"
+        )
+    if user_command and script_run.can_run(user_command):
         return script_run.prove(resume, device)
-    if typed:
-        return Proof(obstacle=f"there is no {typed.words[typed.script_at]} to run")
+    if user_command:
+        return Proof(obstacle=f"there is no {user_command.words[user_command.script_at]} to run")
     if obstacle := _obstacle(resume, sharding, findings, device):
-        return Proof(obstacle=f"{obstacle}; give your training command, or {plain}")
+        return Proof(obstacle=f"{obstacle}; give your training command, or {consolidate_advice}")
     launcher = [
         "-m",
         "torch.distributed.run",
@@ -43,8 +50,8 @@ def prove(resume: Resume, sharding: Sharding, findings: tuple[Finding, ...], dev
         "--nproc_per_node",
         str(RANKS),
     ]
-    own = command.parse([sys.executable, *launcher, str(_STAND_IN)])
-    proof = script_run.prove(replace(resume, target=replace(resume.target, command=own)), "cpu")
+    stand_in_command = command.parse([sys.executable, *launcher, str(_STAND_IN)])
+    proof = script_run.prove(replace(resume, target=replace(resume.target, command=stand_in_command)), "cpu")
     if proof.holds:
         proof.proved.insert(0, f"torch loads it under FSDP, on {RANKS} processes of torchrun")
         proof.guess("the model", "that your model has these keys, or steps in its own precision: give your command")
@@ -52,6 +59,7 @@ def prove(resume: Resume, sharding: Sharding, findings: tuple[Finding, ...], dev
 
 
 def _obstacle(resume: Resume, sharding: Sharding, findings: tuple[Finding, ...], device: str | None) -> str | None:
+    """Return why stand-ins can't verify this checkpoint here, or None if they can."""
     installed, saved = libraries.read(), next(iter(resume.checkpoint.optimizers.values()))
     needed = _COPIES * 4 * sum(tensor.numel for tensor in resume.checkpoint.tensors.values())
     if any(finding.code == pickle_unsafe.CODE for finding in findings):

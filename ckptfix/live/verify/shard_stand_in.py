@@ -18,17 +18,20 @@ from ckptfix.live.verify.script_run import RESUME
 
 
 class StandIn(torch.nn.Module):
+    """A model whose forward pass returns a random loss that depends on every trained parameter."""
+
     def forward(self) -> torch.Tensor:
         trained = (parameter for parameter in self.parameters() if parameter.requires_grad and parameter.numel())
         return torch.stack([(parameter * torch.randn(parameter.shape)).mean() for parameter in trained]).mean()
 
 
 def build(checkpoint: Checkpoint, saved: Optimizer, keys: dict[Name, str]) -> StandIn:
+    """Return a stand-in model, sharded by FSDP2, that has a tensor of the saved shape under each key."""
     model = StandIn()
     for name, key in keys.items():
         tensor, (*path, last) = checkpoint.tensors[name], key.split(".")
         owner: torch.nn.Module = model
-        for word in path:  # By the private tables, since a layer may have the name of one of a module's methods.
+        for word in path:  # Use the private tables, since a layer may have the name of one of a module's methods.
             owner = owner._modules.setdefault(word, torch.nn.Module())  # type: ignore[assignment]
         if tensor.dtype.is_float and (tensor.shape or name in saved.names):
             owner._parameters[last] = torch.nn.Parameter(torch.full(tensor.shape, 0.4321), name in saved.state)
@@ -41,6 +44,7 @@ def build(checkpoint: Checkpoint, saved: Optimizer, keys: dict[Name, str]) -> St
 
 
 def optimizer_of(model: StandIn, saved: Optimizer, keys: dict[Name, str]) -> torch.optim.Optimizer:
+    """Return an SGD or AdamW optimizer that has the saved optimizer's groups."""
     parameters = dict(model.named_parameters())
     groups = [
         {"params": [parameters[keys[name]] for name in group.names if name in keys]}
@@ -52,13 +56,17 @@ def optimizer_of(model: StandIn, saved: Optimizer, keys: dict[Name, str]) -> tor
 
 
 def load_shards(model: StandIn, optimizer: Any, weights: Path, state: Path, live_keys: dict[str, str]) -> None:
-    """`live_keys` are by the saved ones, in which PEFT leaves out its adapter's name."""
+    """Load the model and the optimizer from their shards, or from full state dicts.
+
+    `live_keys` maps each saved key to the model's key. They can differ, because PEFT saves keys without its adapter's
+    name.
+    """
     options = states.StateDictOptions(full_state_dict=weights.name != dcp_index.NAME)
     if options.full_state_dict:
         loaded, moments = (torch.load(file, weights_only=True, mmap=True) for file in (weights, state))
     else:
-        own = states.get_model_state_dict(model)
-        loaded = {key: own[live] for key, live in live_keys.items()}
+        model_state = states.get_model_state_dict(model)
+        loaded = {key: model_state[live] for key, live in live_keys.items()}
         moments = states.get_optimizer_state_dict(model, optimizer)
         load({"model": loaded}, checkpoint_id=weights.parent)
         load({"optimizer": moments}, checkpoint_id=state.parent)
@@ -83,7 +91,7 @@ def main() -> None:
     load_shards(model, optimizer, checkpoint.path / file, checkpoint.path / wanted.file, live_keys)
     if scheduler and wanted.scheduler_file:
         scheduler.load_state_dict(torch.load(checkpoint.path / wanted.scheduler_file, weights_only=True))
-    for _ in range(10):  # The witness ends the process at the first step that counts.
+    for _ in range(10):  # The watcher ends the process at the first step that counts.
         model().backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -26,13 +26,13 @@ from ckptfix.rules.weights import weights_not_finite
 from ckptfix.saves import peft_files
 from ckptfix.targets import choice, libraries
 
-# The oldest releases that have everything that `live` calls.
+# These are the oldest releases that have everything that `live` calls.
 _OLDEST = {"torch": (2, 3), "diffusers": (0, 30), "peft": (0, 9), "accelerate": (0, 25), "transformers": (4, 36)}
 # No load can make up for these, and a pickle that asks for code must never reach torch.
 _DECISIVE = {rule.CODE for rule in (file_damaged, optimizer_mismatch, pickle_unsafe, weights_not_finite)}
 _STEP_FAILURES = {"step-failed", "step-skipped"}
-# These findings only foretell what a script will do. Once it has been seen to resume, they were wrong.
-_FORECASTS = re.compile(
+# These findings only predict what a script will do. Once it has been seen to resume, they were wrong.
+_PREDICTIONS = re.compile(
     r"(keys-(not-loaded|outdated|leaked|unconverted)|weights-misnamed|custom-leftover|config-missing|copy-missing|buffer-outdated"
     r"|(optimizer|scheduler)-groups|moments-misplaced|scaler-(missing|unwanted)|command-differs|fp16-not-upcast|script-.*)"
 )
@@ -41,7 +41,10 @@ _FORECASTS = re.compile(
 def verify(
     path: Path, target: Target, *, device: str | None = None, precision: Precision = Precision.FP16
 ) -> Verification:
-    """`precision` is that of the step, unless the training command is run, which has its own."""
+    """Inspect the checkpoint and then, unless that already decides, load it and take a training step.
+
+    `precision` is the precision of the step. It is ignored if the training command is run, which has its own.
+    """
     from ckptfix.live.verify import script_run
 
     if device and not _is_device(device):
@@ -49,9 +52,10 @@ def verify(
     inspection = inspect(path, target)
     resume, command = inspection.resume, target.command
     errors = [finding for finding in inspection.findings if finding.is_error and not finding.is_guess]
-    is_run = command is not None and script_run.can_run(command)
-    # A script of one's own may cope where diffusers' would crash. Verify's own run shows only what is silent.
-    is_decided = any(finding.code in _DECISIVE or not (is_run or finding.is_silent) for finding in errors)
+    can_run_script = command is not None and script_run.can_run(command)
+    # The user's script may cope with an error that would crash diffusers' scripts, so it is still run. A run that
+    # verify builds itself is worth making only if the errors are silent ones.
+    is_decided = any(finding.code in _DECISIVE or not (can_run_script or finding.is_silent) for finding in errors)
     if is_decided or (errors and (resume is None or resume.checkpoint.sharding or not resume.checkpoint.weights)):
         return Verification(inspection, Proof(not_proved=["it was not loaded, since the errors above decide"]))
     if resume and resume.checkpoint.sharding:
@@ -63,7 +67,7 @@ def verify(
         return Verification(inspection, Proof(obstacle="ckptfix found no weights that it could compare"))
     if resume.checkpoint.form is not Form.CHECKPOINT:
         return Verification(inspection, Proof(obstacle="it has no training state, so there is no step to take"))
-    if is_run:
+    if can_run_script:
         return _by_script(inspection, resume, device)
     if command and choice.is_own_script(target):
         return Verification(inspection, Proof(obstacle=f"there is no {command.words[command.script_at]} to run"))
@@ -104,12 +108,12 @@ def _by_building(inspection: Inspection, resume: Resume, device: str | None, pre
 
 
 def _in_either_precision(attempt: Callable[[Precision], Proof], asked: Precision, trained: Precision) -> Proof:
-    """Step in the precision that was asked for. If that fails and the run doesn't use it, the run's own decides."""
+    """Step in the precision that was asked for. If that fails and the run doesn't use it, try the run's precision."""
     proof = attempt(asked)
     if overflow := proof.overflow:
         if asked is trained:
-            return _explained(proof, overflow, attempt(Precision.BF16))
-        return _excused(overflow, attempt(trained))
+            return _with_overflow_advice(proof, overflow, attempt(Precision.BF16))
+        return _with_overflow_warning(overflow, attempt(trained))
     if proof.is_out_of_memory:
         may_be_precision = trained is Precision.BF16  # Its weights may be half as wide.
     else:
@@ -119,7 +123,10 @@ def _in_either_precision(attempt: Callable[[Precision], Proof], asked: Precision
 
 
 def _without_guessed_failures(proof: Proof, doubts: list[Finding]) -> Proof:
-    """Turn each failure that a wrong guess would explain into a question. So do inspect's errors that rest on one."""
+    """Return the proof with each failure that a wrong guess would explain turned into a question.
+
+    `doubts` are inspect's findings that rest on a guess. The errors among them become questions too.
+    """
     guesses = [*proof.guesses]
     if any(finding.needs for finding in doubts):  # The run was built on that guess too, so its failure adds nothing.
         guesses.append(Guess("how your script loads it", LOAD_FAILURES | {"moments-not-restored"}))
@@ -140,6 +147,7 @@ def _without_guessed_failures(proof: Proof, doubts: list[Finding]) -> Proof:
 
 
 def _note_alpha(proof: Proof, resume: Resume) -> None:
+    """Note in the proof that the LoRA adapter's alpha is a guess, if nothing tells what it was trained with."""
     adapter = resume.checkpoint.adapter
     is_recorded = adapter is None or bool(adapter.alphas) or resume.target.lora_alpha is not None
     # A command tells only what alpha the resumed run will have.
@@ -149,12 +157,15 @@ def _note_alpha(proof: Proof, resume: Resume) -> None:
 
 
 def _by_script(inspection: Inspection, resume: Resume, device: str | None) -> Verification:
+    """Verify by running the training command, and drop inspect's findings that the run shows to be wrong."""
     from ckptfix.live.verify import script_run
 
     proof, command = script_run.prove(resume, device), resume.target.command
     if overflow := proof.overflow:
         can_change = command and "mixed_precision" in command.flags
-        proof = _explained(proof, overflow, script_run.prove(resume, device, Precision.BF16) if can_change else None)
+        proof = _with_overflow_advice(
+            proof, overflow, script_run.prove(resume, device, Precision.BF16) if can_change else None
+        )
     if proof.holds:
         kept = tuple(finding for finding in inspection.findings if not _is_refuted(finding, proof))
         inspection = replace(inspection, findings=kept)
@@ -163,8 +174,8 @@ def _by_script(inspection: Inspection, resume: Resume, device: str | None) -> Ve
             f"the script ran, but doesn't show whether {open_errors[0].code} applies" if open_errors else None
         )
     _note_alpha(proof, resume)
-    is_told = any(finding.code == resumes_elsewhere.CODE for finding in inspection.findings)
-    if command and not is_told and (asked := script_run.misdirection(command, resume.checkpoint.path)):
+    is_reported = any(finding.code == resumes_elsewhere.CODE for finding in inspection.findings)
+    if command and not is_reported and (asked := script_run.misdirection(command, resume.checkpoint.path)):
         message = "as typed, the command doesn't lead to this checkpoint"
         needs = f"pass --resume_from_checkpoint {shlex.quote(str(resume.checkpoint.path))}"
         elsewhere = Finding(resumes_elsewhere.CODE, Severity.WARNING, message, found=asked, needs=needs)
@@ -177,29 +188,37 @@ def _is_refuted(finding: Finding, proof: Proof) -> bool:
     if finding.premise is Fact.ORDER and finding.is_silent:
         return ORDER not in proof.guessed
     is_observed = finding.premise in (Fact.KEYS, Fact.WRAPPERS, Fact.ORDER, Fact.REGISTERED)
-    is_observed |= finding.is_guess and not finding.is_silent  # It foretold an exception, and none came.
+    is_observed |= finding.is_guess and not finding.is_silent  # It predicted an exception, and none came.
     is_observed |= finding.code == scheduler_missing.CODE and not finding.is_silent
     is_observed |= finding.code == pickle_unsafe.CODE and finding.is_condition
-    return is_observed or bool(_FORECASTS.fullmatch(finding.code))
+    return is_observed or bool(_PREDICTIONS.fullmatch(finding.code))
 
 
-def _explained(proof: Proof, overflow: Finding, in_bf16: Proof | None) -> Proof:
+def _with_overflow_advice(proof: Proof, overflow: Finding, in_bf16: Proof | None) -> Proof:
+    """Return the proof with advice added to its overflow finding, according to how the same step went in bf16."""
     if in_bf16 and in_bf16.holds:
         needs = "train with --mixed_precision bf16, in which the same step succeeds"
     elif in_bf16 and in_bf16.failures:
         needs = "look at the base model and the weights: the step fails in bf16 too"
     else:
         needs = "try bf16, which could not be tried here, or keep that module in fp32"
-    return replace(proof, findings=[replace(f, needs=needs) if f is overflow else f for f in proof.findings])
+    return replace(
+        proof,
+        findings=[replace(finding, needs=needs) if finding is overflow else finding for finding in proof.findings],
+    )
 
 
-def _excused(overflow: Finding, in_own: Proof) -> Proof:
-    """The run doesn't use fp16, so its own precision decides."""
+def _with_overflow_warning(overflow: Finding, in_run_precision: Proof) -> Proof:
+    """Return the proof made in the run's precision, with the fp16 overflow as a warning, since the run isn't fp16."""
     message = "a step in fp16 would overflow, so don't resume this run in fp16"
-    return replace(in_own, findings=[*in_own.findings, replace(overflow, severity=Severity.WARNING, message=message)])
+    return replace(
+        in_run_precision,
+        findings=[*in_run_precision.findings, replace(overflow, severity=Severity.WARNING, message=message)],
+    )
 
 
 def _prover(resume: Resume) -> Callable[[Resume, str | None, Precision], Proof]:
+    """Return the function that builds and verifies this kind of run. Raise if the installed libraries can't do it."""
     installed = libraries.read()
     if installed != resume.target.libraries:
         raise UnverifiableError(
@@ -222,7 +241,10 @@ def _prover(resume: Resume) -> Callable[[Resume, str | None, Precision], Proof]:
 
 
 def _import_bitsandbytes_offline() -> None:
-    """PEFT imports bitsandbytes, which on some CPUs then asks the Hub for a kernel and complains if it gets none."""
+    """Import bitsandbytes, if it is installed, with the Hub offline and logged warnings hidden.
+
+    PEFT imports bitsandbytes, which on some CPUs then asks the Hub for a kernel and complains if it gets none.
+    """
     import logging
     from unittest import mock
 

@@ -1,4 +1,4 @@
-"""Watch a script load its checkpoint and take a step, leave a testimony, and end the process."""
+"""Watch a script load its checkpoint and take a step, write a report, and end the process."""
 
 import gc
 import math
@@ -29,24 +29,29 @@ from ckptfix.trainers.transformers.rules import arguments_differ
 
 
 def _settings(group: State) -> State:
-    """Copy a group's settings. A scheduler changes a rate that is a tensor in place."""
+    """Copy a group's settings. Tensors are cloned, since a scheduler changes a tensor learning rate in place."""
     return {key: value.clone() if torch.is_tensor(value) else value for key, value in group.items()}
 
 
 def _jump_in_rate(scheduler: Any) -> str | None:
-    """Say so if the script's schedule has another rate at the saved step. A `LambdaLR` doesn't save its function."""
+    """Describe the jump if the script's schedule gives another learning rate at the saved step, or return None.
+
+    This can happen because a `LambdaLR` doesn't save its function.
+    """
     if type(scheduler) is not torch.optim.lr_scheduler.LambdaLR or scheduler.last_epoch < 1:
         return None
-    then = float(scheduler.get_last_lr()[0])
-    now = float(scheduler.base_lrs[0] * scheduler.lr_lambdas[0](scheduler.last_epoch))
+    saved_rate = float(scheduler.get_last_lr()[0])
+    script_rate = float(scheduler.base_lrs[0] * scheduler.lr_lambdas[0](scheduler.last_epoch))
     return (
         None
-        if math.isclose(then, now, rel_tol=1e-6)
-        else f"it was at the rate {then:.3g}, where this one has {now:.3g}"
+        if math.isclose(saved_rate, script_rate, rel_tol=1e-6)
+        else f"it was at the rate {saved_rate:.3g}, where this one has {script_rate:.3g}"
     )
 
 
 class Watcher:
+    """The receiver of one process's intercepted calls. It builds the proof, and ends the process once it has one."""
+
     def __init__(self, work: Path) -> None:
         self._work, self._proof = work, Proof(Strength.SCRIPT)
         self._resume: Resume = pickle.loads((work / RESUME).read_bytes())
@@ -60,13 +65,14 @@ class Watcher:
         self._at_load: tuple[list[Any], ...] = ([], [], [], [])
         self._loaded_groups: dict[int, list[State]] = {}
         self._loaded_schedules: dict[int, State] = {}
-        self._stepped: list[Any] = []  # An optimizer that took the place of the one that was loaded.
+        self._stepped: list[Any] = []  # This holds an optimizer that took the place of the one that was loaded.
         self._jump: str | None = None
         self._watch: Watch | None = None
         self._steps: Steps | None = None
         self._has_loaded = self._is_stepping = False
 
     def started(self, accelerator: Any) -> None:
+        """Record a new Accelerator's device and precision. Give up if its engine or device rules out the proof."""
         proof, self._accelerator = self._proof, accelerator
         proof.device = devices.describe(accelerator.device)
         if engine := accelerate_calls.engine(accelerator):
@@ -81,7 +87,7 @@ class Watcher:
             accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler(accelerator.device.type)
 
     def training(self, trainer: Any) -> str:
-        """transformers' Trainer is about to resume. Returns the folder that it is to load."""
+        """Check the arguments of a Trainer that is about to resume, and return the folder that it is to load."""
         self._trainer, self._initial = trainer, trainer_process.initial_values(trainer.model)
         for finding in arguments_differ.check(replace(self._resume, target=trainer_process.target(trainer))):
             if finding.needs:
@@ -91,6 +97,7 @@ class Watcher:
         return str(self._work / "out" / self._resume.checkpoint.path.resolve().name)
 
     def attempting(self, load: Callable[[], Any]) -> Any:
+        """Call `load` and return its result. If it raises, record the error and end the process."""
         try:
             return load()
         except Exception as error:
@@ -98,6 +105,7 @@ class Watcher:
             self._end()
 
     def loading(self, load: Callable[[], Any]) -> Any:
+        """Run the script's last or only load, and check or record whatever the script may change before its step."""
         process = self._process()
         process.note_initial_values()
         self._initial = process.initial | self._initial
@@ -108,28 +116,32 @@ class Watcher:
         proof, process = self._proof, self._process()
         compare.just_loaded(proof, process, self._resume, self._accelerator.process_index)
         self._at_load = proof.proved, proof.not_proved, proof.findings, proof.guesses
-        # A script may set the rate itself before each batch, and that is no fault of the load.
-        self._loaded_groups = {id(one): list(map(_settings, one.param_groups)) for one in process.optimizers}
-        self._loaded_schedules = {id(one): dict(one.state_dict()) for one in process.schedulers}
+        # A script may set the learning rate itself before each batch, and that is no fault of the load.
+        self._loaded_groups = {
+            id(optimizer): list(map(_settings, optimizer.param_groups)) for optimizer in process.optimizers
+        }
+        self._loaded_schedules = {id(scheduler): dict(scheduler.state_dict()) for scheduler in process.schedulers}
         self._jump = next(filter(None, map(_jump_in_rate, process.schedulers)), None)
         self._start_watching()
-        if any("train_mode" in group for one in process.optimizers for group in one.param_groups):
+        if any("train_mode" in group for optimizer in process.optimizers for group in optimizer.param_groups):
             self._judge()  # A schedule-free optimizer changes the weights as soon as training starts.
         return result
 
     def backward(self, loss: torch.Tensor, backward: Callable[[], Any]) -> Any:
+        """Check the loss and run the backward pass. End the process instead if the loss decides the proof."""
         if self._judge().saw_loss(loss):
             self._end()
         with rounded_products(loss.device, is_half=self._accelerator.native_amp):
             return backward()
 
     def stepping(self, optimizer: Any, step: Callable[[], Any]) -> None:
-        if not optimizer.gradient_state.sync_gradients:  # With accumulation, only some calls are steps.
+        """Run and judge a prepared optimizer's step, and end the process once the proof is decided."""
+        if not optimizer.gradient_state.sync_gradients:  # With gradient accumulation, only some calls are steps.
             step()
             return
         steps, self._is_stepping = self._judge(), True
         loaded = self._accelerator._optimizers[: len(self._resume.checkpoint.optimizers)]
-        if not (self._stepped or any(optimizer is own for own in loaded)):
+        if not (self._stepped or any(optimizer is prepared for prepared in loaded)):
             self._stepped = [optimizer.optimizer]
             self._compare()
         try:
@@ -139,32 +151,45 @@ class Watcher:
             self._end()
         self._is_stepping = False
         if is_decided:
-            trained = (p for model in self._process().models for p in model.parameters() if p.requires_grad)
+            trained = (
+                parameter
+                for model in self._process().models
+                for parameter in model.parameters()
+                if parameter.requires_grad
+            )
             self._end(digest(trained) if self._accelerator.num_processes > 1 else None)
 
     def stepping_unprepared(self) -> None:
+        """Give up if a torch optimizer steps other than within the step of a prepared optimizer."""
         if not self._is_stepping:
             self._give_up("the script steps an optimizer that it never gave to accelerate's `prepare`")
 
     def crashed(self, error: BaseException) -> NoReturn:
+        """Record the script's uncaught exception, and end the process."""
         diagnoses.record(self._proof, error, None, "the script", self._redacted)
         self._end()
 
     def exited(self) -> NoReturn:
+        """Record that the script ended before the proof was decided, and end the process."""
         if self._steps is None:
             self._give_up("the script ended before its first step; it may need a higher --max_train_steps")
         self._steps.ran_out()
         self._end()
 
     def _process(self) -> Process:
+        """Return the script's models, optimizers, schedulers, scaler and EMA as they are now."""
         accelerator = self._accelerator
         optimizers = self._stepped or [optimizer.optimizer for optimizer in accelerator._optimizers]
         schedulers = [scheduler.scheduler for scheduler in accelerator._schedulers]
         if self._stepped or len(schedulers) < len(self._resume.checkpoint.schedulers):
             # Those that accelerate wasn't given were not loaded, unless the script did that itself.
             others = naming.instances(torch.optim.lr_scheduler.LRScheduler)
-            every = {id(scheduler): scheduler for scheduler in (*schedulers, *others)}.values()
-            schedulers = [own for own in every if any(describing.bare(own.optimizer) is bare for bare in optimizers)]
+            all_schedulers = {id(scheduler): scheduler for scheduler in (*schedulers, *others)}.values()
+            schedulers = [
+                scheduler
+                for scheduler in all_schedulers
+                if any(describing.bare(scheduler.optimizer) is bare for bare in optimizers)
+            ]
         return Process(
             [naming.bare(model) for model in accelerator._models],
             optimizers,
@@ -186,14 +211,17 @@ class Watcher:
         return self._watch
 
     def _judge(self) -> Steps:
-        """The comparison waits for the first backward pass, since a script may go on loading after `load_state`."""
+        """Return the judge of the steps. The first call also compares the process with the checkpoint.
+
+        That usually waits for the first backward pass, since a script may go on loading after `load_state`.
+        """
         if self._steps is None:
             self._compare()
             self._steps = Steps(self._proof, self._start_watching(), is_scaled=self._accelerator.scaler is not None)
         return self._steps
 
     def _compare(self) -> None:
-        """In place of any earlier comparison."""
+        """Compare the process with the checkpoint, and replace the results of any earlier comparison."""
         proof = self._proof
         proof.proved, proof.not_proved, proof.findings, proof.guesses = map(list, self._at_load)
         gc.collect()  # A hook's temporary copy of a model or an EMA must not be taken for the real one.
@@ -215,11 +243,12 @@ class Watcher:
         self._end()
 
     def _end(self, weights: str | None = None) -> NoReturn:
+        """Write this rank's report and end the process. `weights` is a digest of the trained weights."""
         accelerator = self._accelerator
         rank, ranks = (
             (accelerator.process_index, accelerator.num_processes) if accelerator else leaving.rank_and_ranks()
         )
         self._proof.peak_memory = devices.peak_memory(accelerator.device if accelerator else torch.device("cpu"))
-        testimony = RankReport(self._proof, rank, ranks, weights)
-        leaving.write_report(self._work, testimony)
-        leaving.leave(self._work, testimony)
+        report = RankReport(self._proof, rank, ranks, weights)
+        leaving.write_report(self._work, report)
+        leaving.leave(self._work, report)

@@ -7,7 +7,8 @@ import os
 import sys
 
 
-def _run_the_shadowed_one() -> None:
+def _run_shadowed_sitecustomize() -> None:
+    """Run the environment's own `sitecustomize`, which this file hides, if there is one."""
     from importlib import machinery, util
 
     here = os.path.dirname(os.path.abspath(__file__))  # noqa: PTH100, PTH120
@@ -18,6 +19,7 @@ def _run_the_shadowed_one() -> None:
 
 
 def _start() -> None:
+    """Import ckptfix by its location, and start verify's watcher or the hook, as the environment says."""
     from importlib import import_module, util
     from pathlib import Path
 
@@ -34,7 +36,10 @@ def _start() -> None:
 
 
 class _Refusal:
-    """A helper program on an older Python may run. A training script may not."""
+    """An import finder for a Python that is too old, which exits when accelerate is imported.
+
+    So a helper program may run on an older Python, but a training script may not.
+    """
 
     def find_spec(self, name: str, *_: object) -> None:
         if name == "accelerate":
@@ -42,7 +47,7 @@ class _Refusal:
 
 
 try:
-    _run_the_shadowed_one()
+    _run_shadowed_sitecustomize()
 finally:
     if "CKPTFIX_RUN" in os.environ and sys.version_info < (3, 10):
         sys.meta_path.insert(0, _Refusal())

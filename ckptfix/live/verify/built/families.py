@@ -14,6 +14,8 @@ _SIZE, _TOKENS = 16, 16
 
 @dataclass(frozen=True)
 class Batch:
+    """A source of synthetic inputs for one training step."""
+
     models: Mapping[str, Any]
     noise_scheduler: Any
     chance: torch.Generator
@@ -24,7 +26,7 @@ class Batch:
         return torch.randn(shape, generator=self.chance).to(self.device, self.dtype)
 
     def diffused(self, *shape: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """A noisy latent, its timestep, and what the model should predict."""
+        """Return a noisy latent, its timestep, and what the model should predict."""
         scheduler, latents, noise = self.noise_scheduler, self.random(*shape).float(), self.random(*shape).float()
         time = torch.randint(scheduler.config.num_train_timesteps, (1,), generator=self.chance).to(self.device)
         is_velocity = scheduler.config.prediction_type == "v_prediction"
@@ -32,30 +34,33 @@ class Batch:
         return scheduler.add_noise(latents, noise, time).to(self.dtype), time, wanted
 
     def flowed(self, *shape: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """The same for flow matching, whose time is from 0 to 1."""
+        """Return a noisy latent, its time from 0 to 1, and what a flow-matching model should predict."""
         latents, noise, time = self.random(*shape), self.random(*shape), torch.rand(1, generator=self.chance)
         return torch.lerp(latents, noise, time.item()), time.to(self.device), noise - latents
 
     def prompts(self) -> list[Any]:
-        """The outputs of the CLIP encoders, which are loaded only if they are trained."""
+        """Return the CLIP text encoders' outputs for random tokens. They are loaded only if they are trained."""
         outputs = []
         for component, encoder in self.models.items():
             if is_text_encoder(component) and type(encoder).__name__.startswith("CLIP"):
                 config = encoder.config
                 ids = torch.randint(config.vocab_size, (1, config.max_position_embeddings), generator=self.chance)
-                ids[0, 1] = config.vocab_size - 1  # The token that textual inversion adds.
+                ids[0, 1] = config.vocab_size - 1  # This is the token that textual inversion adds.
                 outputs.append(encoder(ids.to(self.device), output_hidden_states=True))
         return outputs
 
 
 def _error(prediction: torch.Tensor, wanted: torch.Tensor, axis: int = 1) -> torch.Tensor:
-    """Inpainting models take more channels than they predict, and some others predict a variance too."""
+    """Return the mean squared error over the channels that both tensors have.
+
+    Inpainting models take more channels than they predict, and some others predict a variance too.
+    """
     channels = min(prediction.shape[axis], wanted.shape[axis])
     return mse_loss(prediction.narrow(axis, 0, channels).float(), wanted.narrow(axis, 0, channels).float())
 
 
-def _alone(batch: Batch, outputs: Any) -> torch.Tensor:
-    """For a ControlNet with no model to steer."""
+def _residual_loss(batch: Batch, outputs: Any) -> torch.Tensor:
+    """Return a loss on a ControlNet's residuals, for when there is no model for it to steer."""
     residuals = [
         tensor
         for part in outputs
@@ -65,12 +70,13 @@ def _alone(batch: Batch, outputs: Any) -> torch.Tensor:
     return torch.stack([_error(residual, batch.random(*residual.shape)) for residual in residuals]).mean()
 
 
-def _latent(config: Any) -> tuple[int, int, int, int]:
+def _latent_shape(config: Any) -> tuple[int, int, int, int]:
     size = max(_SIZE, 2 ** len(config.block_out_channels))
     return 1, config.in_channels, size, size
 
 
 def _conditioning(config: Any, batch: Batch) -> dict[str, Any]:
+    """Return a UNet's or ControlNet's text inputs, from the CLIP encoders if there are any, and otherwise random."""
     prompts, is_xl = batch.prompts(), config.addition_embed_type == "text_time"
     if not prompts:
         width = config.encoder_hid_dim or config.cross_attention_dim
@@ -85,30 +91,30 @@ def _conditioning(config: Any, batch: Batch) -> dict[str, Any]:
     return {"encoder_hidden_states": states, "added_cond_kwargs": {"text_embeds": pooled, "time_ids": sizes}}
 
 
-def _label(config: Any, batch: Batch) -> dict[str, torch.Tensor]:
+def _class_labels(config: Any, batch: Batch) -> dict[str, torch.Tensor]:
     return {"class_labels": torch.zeros(1, dtype=torch.long, device=batch.device)} if config.num_class_embeds else {}
 
 
 def _unet(model: Any, batch: Batch) -> torch.Tensor:
-    noisy, time, wanted = batch.diffused(*_latent(model.config))
+    noisy, time, wanted = batch.diffused(*_latent_shape(model.config))
     return _error(
-        model(noisy, time, **_conditioning(model.config, batch), **_label(model.config, batch)).sample, wanted
+        model(noisy, time, **_conditioning(model.config, batch), **_class_labels(model.config, batch)).sample, wanted
     )
 
 
 def _unconditional(model: Any, batch: Batch) -> torch.Tensor:
-    noisy, time, wanted = batch.diffused(*_latent(model.config))
-    return _error(model(noisy, time, **_label(model.config, batch)).sample, wanted)
+    noisy, time, wanted = batch.diffused(*_latent_shape(model.config))
+    return _error(model(noisy, time, **_class_labels(model.config, batch)).sample, wanted)
 
 
 def _controlnet(model: Any, batch: Batch) -> torch.Tensor:
     config = model.config
-    noisy, time, wanted = batch.diffused(*_latent(config))
+    noisy, time, wanted = batch.diffused(*_latent_shape(config))
     size = noisy.shape[-1] * 2 ** (len(config.conditioning_embedding_out_channels) - 1)
     image, conditioning = batch.random(1, config.conditioning_channels, size, size), _conditioning(config, batch)
     downs, middle = model(noisy, time, controlnet_cond=image, return_dict=False, **conditioning)
     if "unet" not in batch.models:
-        return _alone(batch, (downs, middle))
+        return _residual_loss(batch, (downs, middle))
     residuals = {"down_block_additional_residuals": downs, "mid_block_additional_residual": middle}
     return _error(batch.models["unet"](noisy, time, **conditioning, **residuals).sample, wanted)
 
@@ -124,7 +130,9 @@ def _flux(model: Any, batch: Batch) -> torch.Tensor:
         "guidance": torch.full_like(time, 3.5) if config.guidance_embeds else None,
     }
     if hasattr(model, "controlnet_blocks"):
-        return _alone(batch, model(noisy, batch.random(*noisy.shape), timestep=time, return_dict=False, **inputs))
+        return _residual_loss(
+            batch, model(noisy, batch.random(*noisy.shape), timestep=time, return_dict=False, **inputs)
+        )
     return _error(model(noisy, timestep=time, **inputs).sample, wanted, axis=2)
 
 
@@ -140,7 +148,7 @@ def _sd3(model: Any, batch: Batch) -> torch.Tensor:
     inputs = {"timestep": time * 1000, "encoder_hidden_states": states, "pooled_projections": pooled}
     if hasattr(model, "controlnet_blocks"):
         image = batch.random(1, config.in_channels + config.extra_conditioning_channels, _SIZE, _SIZE)
-        return _alone(batch, model(noisy, image, return_dict=False, **inputs))
+        return _residual_loss(batch, model(noisy, image, return_dict=False, **inputs))
     return _error(model(noisy, **inputs).sample, wanted)
 
 

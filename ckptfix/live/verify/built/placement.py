@@ -18,12 +18,13 @@ _QUANTIZATION = "bnb_quantization_config_path"
 
 @dataclass(frozen=True)
 class Placement:
+    """The device, dtypes and quantization of the models that verify builds."""
+
     device: torch.device
-    frozen: torch.dtype  # Of the base.
-    trained: torch.dtype  # Of what the checkpoint holds.
-    quantization: (
-        State | None
-    )  # bitsandbytes' settings, if the script quantized the base's transformer as it loaded it.
+    frozen: torch.dtype  # The base model is loaded in this dtype.
+    trained: torch.dtype  # What the checkpoint holds is built in this dtype.
+    # These are bitsandbytes' settings, if the script quantized the base's transformer as it loaded it.
+    quantization: State | None
 
     @classmethod
     def of(cls, resume: Resume, device: torch.device, precision: Precision) -> "Placement":
@@ -33,11 +34,14 @@ class Placement:
 
     @property
     def loading(self) -> dict[str, Any]:
-        """The options with which `from_pretrained` puts each tensor straight on the device."""
+        """Return the options with which `from_pretrained` puts each tensor straight on the device."""
         return {"torch_dtype": self.frozen, "device_map": {"": self.device}}
 
     def move(self, model: torch.nn.Module) -> None:
-        """Bring what is still on the host, such as a new adapter. A quantized model refuses its own `to`."""
+        """Move to the device whatever is not yet there, such as a new adapter.
+
+        This goes module by module, because a quantized model refuses a call of `to`.
+        """
         for module in model.modules():
             tensors = (*module.parameters(recurse=False), *module.buffers(recurse=False))
             if any(tensor.device != self.device for tensor in tensors):
@@ -45,6 +49,7 @@ class Placement:
 
 
 def _quantization(resume: Resume) -> State | None:
+    """Return the bitsandbytes settings that the command names or, without one, that the run's logged flags name."""
     given = resume.target.command
     if given and (path := given.flags.get(_QUANTIZATION)):
         return jsonfile.read(command.directory(given) / path)

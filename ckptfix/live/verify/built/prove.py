@@ -33,6 +33,7 @@ from ckptfix.targets import base_model
 
 
 def prove(resume: Resume, device: str | None, precision: Precision) -> Proof:
+    """Return the proof for a run that loads through accelerate's `load_state`."""
     return by(_prove, resume, device, precision)
 
 
@@ -42,7 +43,10 @@ def by(
     device: str | None,
     precision: Precision,
 ) -> Proof:
-    """The load is at the run's own precision, and the step at this one."""
+    """Run `action` on the chosen device, and return the proof that it filled in, with any error recorded there.
+
+    The load is at the run's precision, and the step at `precision`.
+    """
     proof = Proof(load_precision=resume.loader.precision, step_precision=precision)
     with suppress(StoppedError), stage(proof, None, "verify"):
         trust.require_safe_loads(resume)
@@ -93,11 +97,13 @@ def _prove(proof: Proof, resume: Resume, device: torch.device, precision: Precis
         process.scaler = accelerator.scaler
         accelerator.register_load_state_pre_hook(run.load_hook)
         accelerator.prepare(*process.models, *process.optimizers, *process.schedulers)
-        listed = checkpoint.average and checkpoint.average.file
+        ema_file = checkpoint.average and checkpoint.average.file
         files = [file for file in checkpoint.listing if re.fullmatch(accelerate_state.CUSTOM, file)]
         files.sort(key=lambda file: (len(file), file))
-        accelerator.register_for_checkpointing(*(run.average if f == listed else trust.Registered() for f in files))
-        if set(files) - {listed}:
+        accelerator.register_for_checkpointing(
+            *(run.average if file == ema_file else trust.Registered() for file in files)
+        )
+        if set(files) - {ema_file}:
             guesses.registered(proof)
 
     process.note_initial_values()
@@ -107,23 +113,31 @@ def _prove(proof: Proof, resume: Resume, device: torch.device, precision: Precis
     compare.before_step(proof, process, resume)
     if not proof.failures:
         for model in process.models:
-            accelerator.unwrap_model(model, keep_fp32_wrapper=False).train()  # Drops the load's own autocast.
+            accelerator.unwrap_model(model, keep_fp32_wrapper=False).train()  # This drops the load's autocast.
         _step(proof, run, process, device, precision)
 
 
 def memory(resume: Resume, placement: Placement) -> int:
-    """The least that it takes of the main memory: the optimizer's file, and on a CPU the models and their gradients."""
+    """Return the least main memory that the proof needs, in bytes.
+
+    That is the optimizer state and, on a CPU, the models and their gradients too.
+    """
     checkpoint, base = resume.checkpoint, resume.target.base
     states = sum(tensor.nbytes for saved in checkpoint.optimizers.values() for tensor in tensors_in(saved.state))
     if placement.device.type != "cpu":
         return states
     trained = sum(tensor.numel for tensor in checkpoint.tensors.values()) * placement.trained.itemsize
     components = {name.component for name in checkpoint.tensors} if base and resume.loader.adapters else set()
-    frozen = sum(torch.Size(s).numel() for n, s in (base.shapes if base else {}).items() if n.component in components)
+    frozen = sum(
+        torch.Size(shape).numel()
+        for name, shape in (base.shapes if base else {}).items()
+        if name.component in components
+    )
     return states + 2 * trained + (0 if placement.quantization else frozen * placement.frozen.itemsize)
 
 
 def _describe(proof: Proof, run: Run) -> None:
+    """Record in the proof how real the built run is, and what had to be guessed to build it."""
     proof.strength = Strength.MODEL if run.denoiser is not None else Strength.STAND_IN
     can_have_base = run.resume.target.base is None and runs.uses_base(run.resume)
     if run.denoiser is None and run.is_real:
@@ -148,11 +162,12 @@ def _describe(proof: Proof, run: Run) -> None:
 
 
 def _process(proof: Proof, run: Run, placement: Placement) -> Process:
+    """Cast the trained parameters as the script would, and build the optimizers, the schedulers and the EMA."""
     resume, loader, models = run.resume, run.resume.loader, list(run.models.values())
     is_narrow = loader.casts_trained and (loader.precision is Precision.BF16 or not resume.upcasts)
     dtype = DTYPES[loader.precision] if is_narrow else placement.trained
-    every = [parameter for model in models for parameter in model.parameters()]
-    for parameter in every:
+    all_parameters = [parameter for model in models for parameter in model.parameters()]
+    for parameter in all_parameters:
         if parameter.requires_grad and parameter.dtype != torch.float64:
             parameter.data = parameter.data.to(dtype)
     live = naming.match(models, resume.checkpoint.model_tensors)
@@ -173,6 +188,7 @@ def _process(proof: Proof, run: Run, placement: Placement) -> Process:
 
 
 def _step(proof: Proof, run: Run, process: Process, device: torch.device, precision: Precision) -> None:
+    """Take training steps on synthetic batches until one decides the proof."""
     optimizer, is_fp16 = process.optimizers[0], precision is Precision.FP16
     if run.resume.loader.precision is Precision.BF16 and precision is not Precision.BF16:
         _widen(process)
@@ -201,8 +217,8 @@ def _step(proof: Proof, run: Run, process: Process, device: torch.device, precis
             with stage(proof, "step-failed", "the step"):
                 if steps.take(optimizer, step):
                     return
-                for stepper in process.schedulers[:1]:
-                    stepper.step()
+                for scheduler in process.schedulers[:1]:
+                    scheduler.step()
             for model in process.models:
                 model.zero_grad()
     finally:
@@ -210,16 +226,21 @@ def _step(proof: Proof, run: Run, process: Process, device: torch.device, precis
 
 
 def _widen(process: Process) -> None:
-    """In place, so that the optimizers keep hold of their parameters."""
+    """Cast the trained parameters and optimizer state to fp32 in place, so the optimizers keep their parameters."""
     for parameter in process.held.values():
         parameter.data = parameter.data.float() if parameter.requires_grad else parameter.data
     for state in (state for optimizer in process.optimizers for state in optimizer.state.values()):
-        state.update({k: v.float() for k, v in state.items() if torch.is_tensor(v) and v.is_floating_point()})
+        state.update(
+            {key: value.float() for key, value in state.items() if torch.is_tensor(value) and value.is_floating_point()}
+        )
 
 
 @contextmanager
 def quiet_and_fresh() -> Iterator[None]:
-    """accelerate keeps its precision and device in singletons, which would outlive one proof."""
+    """Silence the libraries, and reset accelerate's state before and after the block.
+
+    accelerate keeps its precision and device in singletons, which would outlive one proof.
+    """
     for library in (diffusers, transformers):
         library.utils.logging.set_verbosity_error()
         library.utils.logging.disable_progress_bar()

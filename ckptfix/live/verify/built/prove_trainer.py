@@ -30,6 +30,7 @@ _ATTEMPTS = 100  # `Steps` decides long before.
 
 
 def prove_trainer(resume: Resume, device: str | None, precision: Precision) -> Proof:
+    """Return the proof for a run of transformers' Trainer."""
     proof = prove.by(_prove, resume, device, precision)
     # The model that was built here is one that the Trainer can load, and the run's was not.
     if proof.holds and (unloadable := next(adapter_unloadable.check(resume), None)):
@@ -46,7 +47,7 @@ def _prove(proof: Proof, resume: Resume, chosen: torch.device, precision: Precis
             built = trainer_models.build(resume, placement)
             placement.move(built.model)
             _describe(proof, built, resume)
-            trainer = _Rehearsal(proof, resume, built, chosen, output)
+            trainer = _VerifyingTrainer(proof, resume, built, chosen, output)
         try:
             with guesses.loading(proof, "the Trainer's load"):
                 trainer.train(str(resume.checkpoint.path))
@@ -55,6 +56,7 @@ def _prove(proof: Proof, resume: Resume, chosen: torch.device, precision: Precis
 
 
 def _describe(proof: Proof, built: Built, resume: Resume) -> None:
+    """Record in the proof how real the built model is, and what had to be guessed to build it."""
     proof.strength = Strength.MODEL if built.has_inputs else Strength.STAND_IN
     if not built.is_real:
         is_adapter = trainer_models.is_adapter(resume)
@@ -82,7 +84,10 @@ def _describe(proof: Proof, built: Built, resume: Resume) -> None:
 
 
 def _is_fused(resume: Resume) -> bool:
-    """A group that torch saved says whether it was fused. The Trainer's arguments decide for one that doesn't."""
+    """Return whether the Trainer's arguments ask for fused AdamW.
+
+    A group that torch saved says whether it was fused, so the saved arguments count only if no group does.
+    """
     checkpoint, optim = resume.checkpoint, trainer_state.stated(resume.target, "optim")
     groups = (group for saved in checkpoint.optimizers.values() for group in saved.groups)
     if optim is None and not any("fused" in group.settings for group in groups):
@@ -100,8 +105,8 @@ class _OnOneDevice(transformers.TrainingArguments):  # type: ignore[misc]
         return device
 
 
-class _Rehearsal(transformers.Trainer):  # type: ignore[misc]
-    """It loads and steps as any Trainer does. Only the loss is ckptfix's."""
+class _VerifyingTrainer(transformers.Trainer):  # type: ignore[misc]
+    """A Trainer that loads and steps as any other does, but on ckptfix's loss, and that fills in the proof."""
 
     def __init__(self, proof: Proof, resume: Resume, built: Built, device: torch.device, output: str) -> None:
         self._proof, self._resume, self._built, self._device = proof, resume, built, device
@@ -125,9 +130,8 @@ class _Rehearsal(transformers.Trainer):  # type: ignore[misc]
         super().__init__(built.model, arguments, lambda _: {"seed": torch.zeros(1)}, data)
         self.remove_callback(transformers.PrinterCallback)
         self._has_true_order, self._loss = False, torch.zeros(())
-        if (
-            resume.loader.scaler_file in resume.checkpoint.listing or self._precision is Precision.FP16
-        ):  # accelerate makes none on a CPU.
+        # accelerate makes no scaler on a CPU.
+        if resume.loader.scaler_file in resume.checkpoint.listing or self._precision is Precision.FP16:
             self.accelerator.scaler = torch.amp.GradScaler(device.type)
         self._initial = trainer_process.initial_values(built.model)
         self.watch = Watch({id(built.model): "model"})
@@ -166,7 +170,10 @@ class _Rehearsal(transformers.Trainer):  # type: ignore[misc]
             super()._load_from_checkpoint(*args, **kwargs)
 
     def _load_rng_state(self, checkpoint: str) -> None:
-        """That comes last, just before the first forward pass."""
+        """Load the RNG state, compare the process with the checkpoint, and have each step judged.
+
+        The Trainer loads the RNG state last, just before the first forward pass.
+        """
         super()._load_rng_state(checkpoint)
         proof, resume, optimizer = self._proof, self._resume, self.optimizer
         process = trainer_process.process(self, resume, self._initial)

@@ -1,4 +1,4 @@
-"""Real models, from the base or from a checkpoint's own configs. No code is taken from either."""
+"""Build real models, from the base or from a checkpoint's own configs. No code is taken from either."""
 
 import json
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ _UNTRAINED = 0.004321
 
 
 def class_of(config: Mapping[str, Any]) -> Any:
-    """None for a class that the installed libraries don't have."""
+    """Return the model class that a config names, or None if the installed libraries don't have it."""
     library, name = (diffusers, config["_class_name"]) if "_class_name" in config else (transformers, None)
     found = getattr(library, str(name or (config.get("architectures") or ["CLIPTextModel"])[0]), None)
     return found if isinstance(found, type) and issubclass(found, torch.nn.Module) else None
@@ -41,13 +41,14 @@ def untrained(config: Mapping[str, Any], placement: Placement, kind: Any = None)
 
 
 def saved_config(folder: Path, component: str) -> Mapping[str, Any] | None:
-    """None unless it is of a class that can be built."""
+    """Return a component's `config.json` from the checkpoint, or None unless it is of a class that can be built."""
     path = folder / component / "config.json"
     config: Mapping[str, Any] = json.loads(path.read_text(encoding="utf-8")) if path.is_file() else {}
     return config if config and class_of(config) else None
 
 
 def base_config(base: Base, component: str) -> Mapping[str, Any]:
+    """Return the config of a component of the base model. Raise if there is none of a known class."""
     if not Path(base.location).is_dir() and not base_model.is_hub_id(base.location):
         raise UnverifiableError(f"the base model {base.location} is neither a folder nor a Hub id")
     config = base_model.read_config(base, component)
@@ -59,7 +60,10 @@ def base_config(base: Base, component: str) -> Mapping[str, Any]:
 
 
 def pretrained(base: Base, component: str, placement: Placement) -> Any:
-    """A base that was saved quantized says so in its config, and is loaded so."""
+    """Load a component of the base model, frozen.
+
+    A base that was saved quantized says so in its config, and is loaded quantized.
+    """
     config, options = base_config(base, component), placement.loading
     if placement.quantization and component == "transformer" and "quantization_config" not in config:
         settings = {**placement.quantization, "bnb_4bit_compute_dtype": placement.frozen}
@@ -71,7 +75,10 @@ def pretrained(base: Base, component: str, placement: Placement) -> Any:
 
 
 def noise_scheduler(base: Base | None) -> Any:
-    """It only says how much noise a timestep has, and what is predicted, so the default serves where there is none."""
+    """Return the base model's noise scheduler, or the default one if that can't be loaded.
+
+    The default serves because a scheduler only says how much noise a timestep has, and what is predicted.
+    """
     if base:
         try:
             return diffusers.DDPMScheduler.from_pretrained(base.location, subfolder="scheduler", revision=base.revision)

@@ -1,4 +1,4 @@
-"""The models of a run, as real as what was given allows, and the scripts' way of loading them."""
+"""Build a run's models, as real as the given files allow, and load them as the scripts do."""
 
 import sys
 from collections.abc import Iterator, Mapping
@@ -28,55 +28,62 @@ from ckptfix.targets import diffusers_scripts as stock
 
 @dataclass
 class Run:
+    """The models that were built for a run, with their loss and their load hook."""
+
     resume: Resume
-    models: dict[str, Any]  # Those that the checkpoint holds, by component.
+    models: dict[str, Any]  # These are the models that the checkpoint holds, by component.
     is_real: bool
-    frozen: dict[str, Any] = field(default_factory=dict)  # Those of the base that the loss goes through besides.
+    frozen: dict[str, Any] = field(default_factory=dict)  # The loss also goes through these models of the base.
     average: Any = None
     noise_scheduler: Any = None
     is_copied: bool = False  # No library can load these stand-ins, so the saved tensors are copied in.
 
     @property
     def bare(self) -> dict[str, Any]:
-        """Every model, without PEFT's wrapper."""
+        """Return every model by component, without PEFT's wrapper."""
         return {
-            c: m.get_base_model() if isinstance(m, PeftModel) else m for c, m in (self.models | self.frozen).items()
+            component: model.get_base_model() if isinstance(model, PeftModel) else model
+            for component, model in (self.models | self.frozen).items()
         }
 
     @property
     def denoiser(self) -> Any:
-        """The real model whose loss is known, if there is one."""
+        """Return the first model that is not a text encoder if ckptfix knows its loss, and otherwise None."""
         model = next((model for component, model in self.bare.items() if not is_text_encoder(component)), None)
         return model if type(model).__name__ in families.LOSSES else None
 
     def loss(self, seed: int, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+        """Return the denoiser's loss on a synthetic batch, or the stand-in loss if there is no denoiser."""
         if (model := self.denoiser) is None:
             return stand_ins.loss(self.models, seed, dtype)
-        chance = torch.Generator().manual_seed(seed)
-        batch = families.Batch(self.models | self.frozen, self.noise_scheduler, chance, device, dtype)
+        generator = torch.Generator().manual_seed(seed)
+        batch = families.Batch(self.models | self.frozen, self.noise_scheduler, generator, device, dtype)
         return families.LOSSES[type(model).__name__](model, batch)
 
     def save_memory(self) -> None:
+        """Turn on gradient checkpointing if the denoiser supports it."""
         if getattr(self.denoiser, "_supports_gradient_checkpointing", False):
             self.denoiser.enable_gradient_checkpointing()
 
     def load_hook(self, models: list[Any], folder: str) -> None:
-        """Through the library calls that the scripts' hooks make, with all their silence about what is missed."""
+        """Load the weights, as a hook of accelerate's `load_state`.
+
+        It makes the library calls that the scripts' hooks make, and is as silent as they are about missed keys.
+        """
         method = self.resume.loader.method
         if self.is_copied:
             models.clear()
             stand_ins.copy_into(self.models.values(), self.resume)
         elif method is not Method.ACCELERATE:
             models.clear()  # Else accelerate would look for its own files too.
-            {Method.LORA: self._load_lora, Method.PEFT: self._load_peft, Method.FOLDERS: self._load_folders}[method](
-                folder
-            )
+            loaders = {Method.LORA: self._load_lora, Method.PEFT: self._load_peft, Method.FOLDERS: self._load_folders}
+            loaders[method](folder)
 
     def _load_lora(self, folder: str) -> None:
         family = self.resume.loader.script.family
         loader = FluxLoraLoaderMixin if family == stock.FLUX else SD3LoraLoaderMixin
         is_unet = "unet" in self.models
-        with _guessing_files():
+        with _allowing_lora_file_search():
             saved = (
                 StableDiffusionLoraLoaderMixin.lora_state_dict(folder)[0] if is_unet else loader.lora_state_dict(folder)
             )
@@ -85,8 +92,8 @@ class Run:
             if is_text_encoder(component):
                 _set_state_dict_into_text_encoder(saved, prefix, model)
             else:
-                own = {key.replace(prefix, ""): value for key, value in saved.items() if key.startswith(prefix)}
-                set_peft_model_state_dict(model, convert_unet_state_dict_to_peft(own))
+                state_dict = {key.replace(prefix, ""): value for key, value in saved.items() if key.startswith(prefix)}
+                set_peft_model_state_dict(model, convert_unet_state_dict_to_peft(state_dict))
 
     def _load_peft(self, folder: str) -> None:
         for model in self.models.values():
@@ -112,15 +119,19 @@ class Run:
 
 
 def _read(folder: Path, resume: Resume, component: str) -> dict[str, torch.Tensor]:
+    """Return a component's state dict, read from its weight files."""
     files = {weight.file for weight in resume.checkpoint.weights if weight.name and weight.name.component == component}
     states = (
-        load_file(folder / f) if f.endswith(".safetensors") else torch.load(folder / f, "cpu", weights_only=True)
-        for f in files
+        load_file(folder / file)
+        if file.endswith(".safetensors")
+        else torch.load(folder / file, "cpu", weights_only=True)
+        for file in files
     )
     return {key: tensor for state in states for key, tensor in state.items()}
 
 
 def build(resume: Resume, placement: Placement) -> Run:
+    """Build the run's models on the device: real ones where a base or a config allows it, and otherwise stand-ins."""
     base, method = resume.target.base, resume.loader.method
     if method in (Method.LORA, Method.PEFT):
         run = _adapted(resume, placement)
@@ -138,12 +149,13 @@ def build(resume: Resume, placement: Placement) -> Run:
 
 
 def uses_base(resume: Resume) -> bool:
-    """Whether the real model can be built only from a base."""
+    """Return whether the real model can be built only from a base model."""
     is_inversion = resume.loader.script.family in (script.family for script in stock.TEXTUAL_INVERSION)
     return is_inversion or resume.loader.method in (Method.LORA, Method.PEFT)
 
 
 def _components(resume: Resume) -> list[str]:
+    """Return the components whose weights the script loads, except for the EMA."""
     average = resume.checkpoint.average and resume.checkpoint.average.component
     return [
         component
@@ -153,6 +165,7 @@ def _components(resume: Resume) -> list[str]:
 
 
 def _adapted(resume: Resume, placement: Placement) -> Run:
+    """Build a run that trains an adapter, on the base model if it can be used and otherwise on stand-ins."""
     base, wanted = resume.target.base, resume.loader.adapters
     is_plain, config = stand_ins.is_plain_lora(resume), peft_files.config_of(resume.checkpoint)[1]
     is_by_config = base is not None and resume.loader.method is Method.PEFT and adapters.can_build(config)
@@ -180,6 +193,7 @@ def _adapted(resume: Resume, placement: Placement) -> Run:
 
 
 def _from_configs(resume: Resume, placement: Placement) -> Run:
+    """Build each model from the config in its folder of the checkpoint, or a stand-in if none can be used."""
     base, trained = resume.target.base, {name.component for name in resume.loader.trained}
     configs = {c: real_models.saved_config(resume.checkpoint.path, c) for c in _components(resume)}
     unknown = stand_ins.for_models(resume, [c for c, config in configs.items() if config is None])
@@ -196,6 +210,7 @@ def _from_configs(resume: Resume, placement: Placement) -> Run:
 
 
 def _inversion(resume: Resume, placement: Placement) -> Run:
+    """Build a textual inversion run: text encoders that train only their embeddings, and the frozen UNet."""
     base, tensors, models = resume.target.base, resume.checkpoint.tensors, {}
     assert base
     for component in _components(resume):
@@ -209,8 +224,11 @@ def _inversion(resume: Resume, placement: Placement) -> Run:
 
 
 @contextmanager
-def _guessing_files() -> Iterator[None]:
-    """In offline mode, older diffusers won't look for a LoRA's file even in a local folder."""
+def _allowing_lora_file_search() -> Iterator[None]:
+    """Within the block, turn off offline mode for diffusers' LoRA loader.
+
+    In offline mode, older diffusers won't look for a LoRA's file even in a local folder.
+    """
     flags = vars(sys.modules["diffusers.loaders.lora_base"])
     was, flags["HF_HUB_OFFLINE"] = flags.get("HF_HUB_OFFLINE", False), False
     try:

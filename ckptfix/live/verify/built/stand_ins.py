@@ -1,4 +1,4 @@
-"""Modules of the saved shapes, for when the real model is not to be had."""
+"""Build modules of the saved shapes, for when the real model is not available."""
 
 from collections.abc import Iterable, Mapping
 from functools import cache
@@ -23,7 +23,10 @@ _CONVOLUTIONS: Mapping[int, Any] = {3: torch.nn.Conv1d, 4: torch.nn.Conv2d, 5: t
 
 
 def for_adapter(resume: Resume, dtype: torch.dtype) -> dict[str, torch.nn.Module]:
-    """The adapted layers, in the order that ckptfix knows. Those of one shape share a weight, to save memory."""
+    """Return stand-ins for the layers under a LoRA adapter, by component, in the order that ckptfix knows.
+
+    Layers of one shape share a weight, to save memory.
+    """
 
     @cache
     def weight(shape: tuple[int, ...]) -> torch.nn.Parameter:
@@ -35,7 +38,8 @@ def for_adapter(resume: Resume, dtype: torch.dtype) -> dict[str, torch.nn.Module
     for name in dict.fromkeys([*filter(places.__contains__, optimized), *places]):
         model = models.setdefault(name.component, torch.nn.Module())
         is_nested = resume.loader.method is Method.LORA and TEXT_MODEL in places[name].key
-        path, down, up = TEXT_MODEL * is_nested + name.module, tensors[name], tensors.get(name.sibling(B))
+        path = TEXT_MODEL + name.module if is_nested else name.module
+        down, up = tensors[name], tensors.get(name.sibling(B))
         if name.part == A and up:
             sizes = (down.shape[1], up.shape[0], *([down.shape[2:]] if down.shape[2:] else ()))
             kind: Any = _CONVOLUTIONS.get(len(down.shape), torch.nn.Linear)
@@ -43,25 +47,29 @@ def for_adapter(resume: Resume, dtype: torch.dtype) -> dict[str, torch.nn.Module
             layer.weight = weight(up.shape[:1] + down.shape[1:])
             _put(model, path, layer)
         elif "lora_" not in str(name):
-            _put(model, f"{path}.{name.part}", torch.nn.Parameter(_unlike(down), False))
+            _put(model, f"{path}.{name.part}", torch.nn.Parameter(_placeholder(down), False))
     return models
 
 
 def for_models(resume: Resume, components: Iterable[str]) -> dict[str, torch.nn.Module]:
-    """Each has just the keys that the loader wants, or the saved ones where those show a wrapper."""
+    """Return a stand-in for each component, with just the keys that the loader wants.
+
+    If the saved keys show a wrapper, the stand-ins get those keys instead.
+    """
     keys = {name: place.key for name, place in resume.loader.weights.items()}
     if has_wrapped_keys(resume):
         keys |= {weight.name: weight.key for weight, _ in resume.placed() if weight.name}
-    return _holding(resume, components, keys)
+    return _modules_with_keys(resume, components, keys)
 
 
 def for_copying(resume: Resume) -> dict[str, torch.nn.Module]:
-    """Each holds an adapter's tensors under their names. No library can load these, so `copy_into` does."""
+    """Return stand-ins that hold the saved tensors' names. No library can load these, so `copy_into` does."""
     keys = {name: ".".join(filter(None, (name.module, name.part))) for name in resume.checkpoint.model_tensors}
-    return _holding(resume, dict.fromkeys(name.component for name in keys), keys)
+    return _modules_with_keys(resume, dict.fromkeys(name.component for name in keys), keys)
 
 
 def copy_into(models: Iterable[torch.nn.Module], resume: Resume) -> None:
+    """Copy each saved tensor into the matching tensor of the models."""
     saved = resume.checkpoint.model_tensors
     for name, tensor in naming.match(list(models), saved).items():
         fill(tensor, saved[name])
@@ -82,27 +90,34 @@ def is_plain_lora(resume: Resume) -> bool:
     return not any("lora_" in str(name) for name in others)
 
 
-def _holding(resume: Resume, components: Iterable[str], keys: Mapping[Name, str]) -> dict[str, torch.nn.Module]:
+def _modules_with_keys(
+    resume: Resume, components: Iterable[str], keys: Mapping[Name, str]
+) -> dict[str, torch.nn.Module]:
+    """Return a module for each component, with a placeholder for each tensor under its key in `keys`."""
     tensors = resume.checkpoint.tensors
     optimized = [name for wanted in resume.loader.optimizers for group in wanted.groups for name in group]
     models = {component: torch.nn.Module() for component in components}
     for name in dict.fromkeys([*filter(keys.__contains__, optimized), *keys]):
         if name.component in models:
-            value = _unlike(tensors[name])
+            value = _placeholder(tensors[name])
             is_parameter = name in resume.loader.trained and value.is_floating_point()
             is_parameter = is_parameter and values.is_finite(tensors[name])  # Else it is a mask.
             _put(models[name.component], keys[name], torch.nn.Parameter(value) if is_parameter else value)
     return models
 
 
-def _unlike(saved: Tensor) -> torch.Tensor:
+def _placeholder(saved: Tensor) -> torch.Tensor:
+    """Return a tensor of the saved shape that is filled with a constant, so that it shows if it is not loaded."""
     if saved.dtype.is_float:
         return torch.full(saved.shape, 0.4321, dtype=torch.float64 if saved.dtype.size == 8 else torch.float32)
     return torch.ones(saved.shape, dtype=getattr(torch, saved.dtype.name))
 
 
 def _put(model: torch.nn.Module, path: str, item: Any) -> None:
-    """By the private tables, since a layer may have the name of one of a module's methods."""
+    """Put a module, a parameter or a buffer at a dotted path, and create any missing parent modules.
+
+    This uses torch's private tables, since a layer may have the name of one of a module's methods.
+    """
     *parents, last = path.split(".")
     for word in parents:
         model = model._modules.setdefault(word, torch.nn.Module())  # type: ignore[assignment]
@@ -115,11 +130,14 @@ def _put(model: torch.nn.Module, path: str, item: Any) -> None:
 
 
 def loss(models: Mapping[str, torch.nn.Module], seed: int, dtype: torch.dtype) -> torch.Tensor:
-    """Random inputs through each adapted layer. Any other trained parameter is multiplied by them, in `dtype`."""
-    chance, terms = torch.Generator().manual_seed(seed), []
+    """Return a loss that reaches every trained parameter.
+
+    Random inputs go through each adapted layer. Any other trained parameter is multiplied by noise, in `dtype`.
+    """
+    generator, terms = torch.Generator().manual_seed(seed), []
 
     def noise(like: torch.Tensor, *shape: int) -> torch.Tensor:
-        return torch.randn(shape, generator=chance).to(like.device, dtype)
+        return torch.randn(shape, generator=generator).to(like.device, dtype)
 
     for model in models.values():
         layers: list[Any] = [layer for layer in model.modules() if _takes_noise(layer)]
@@ -146,6 +164,7 @@ def loss_of_spares(
 
 
 def _takes_noise(layer: Any) -> bool:
+    """Return whether this is a LoRA layer on a linear layer or an ungrouped convolution, which can be fed noise."""
     if not (isinstance(layer, LoraLayer) and len(layer.lora_A)) or hasattr(layer, "parameter_name"):
         return False
     base = layer.get_base_layer()

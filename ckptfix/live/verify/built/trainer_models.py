@@ -1,4 +1,4 @@
-"""The model of a Trainer's run, as real as what was given allows, and a loss for it. No code is taken from a folder."""
+"""Build the model of a Trainer's run, as real as the given files allow, and its loss. No folder's code is run."""
 
 import re
 from dataclasses import dataclass
@@ -36,35 +36,44 @@ _BY_TASK = {
 
 @dataclass(frozen=True)
 class Built:
+    """The model that was built for a Trainer's run, and how real it is."""
+
     model: Any
     is_real: bool
     is_copied: bool = False  # No library can load this stand-in, so the saved tensors are copied in.
-    unsaved: int = 0  # How many of its weights the run neither trained nor saved.
+    unsaved: int = 0  # This counts the weights that the run neither trained nor saved.
 
     @property
     def has_inputs(self) -> bool:
+        """Return whether the model is real and takes inputs that ckptfix can make up: tokens or pixels."""
         return self.is_real and getattr(self.model, "main_input_name", None) in ("input_ids", "pixel_values")
 
     def loss(self, seed: int, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+        """Return the model's loss on a synthetic batch, or the stand-in loss if its inputs are not known."""
         if not self.has_inputs:
             return stand_ins.loss({"": self.model}, seed, dtype)
-        chance, config = torch.Generator().manual_seed(seed), self.model.config
+        generator, config = torch.Generator().manual_seed(seed), self.model.config
         if self.model.main_input_name == "pixel_values":
             size = getattr(config, "image_size", 224)
             sides = (size, size) if isinstance(size, int) else size
-            inputs = {"pixel_values": torch.randn(1, getattr(config, "num_channels", 3), *sides, generator=chance)}
+            inputs = {"pixel_values": torch.randn(1, getattr(config, "num_channels", 3), *sides, generator=generator)}
         else:
-            inputs = {"input_ids": torch.randint(config.get_text_config().vocab_size, (1, _TOKENS), generator=chance)}
+            inputs = {
+                "input_ids": torch.randint(config.get_text_config().vocab_size, (1, _TOKENS), generator=generator)
+            }
             bare = self.model.get_base_model() if isinstance(self.model, peft.PeftModel) else self.model
             if bare.can_generate() or type(bare).__name__.endswith("MaskedLM"):
                 inputs["labels"] = inputs["input_ids"]
         output = self.model(**{name: tensor.to(device) for name, tensor in inputs.items()})[0].float()
         return (
-            output if "labels" in inputs else mse_loss(output, torch.randn(output.shape, generator=chance).to(device))
+            output
+            if "labels" in inputs
+            else mse_loss(output, torch.randn(output.shape, generator=generator).to(device))
         )
 
 
 def is_adapter(resume: Resume) -> bool:
+    """Return whether the checkpoint's weights are a PEFT adapter."""
     return any(Path(weight.file).name.startswith("adapter_model") for weight in resume.checkpoint.weights)
 
 
@@ -74,10 +83,13 @@ def has_own_loader(resume: Resume) -> bool:
 
 
 def build(resume: Resume, placement: Placement) -> Built:
-    """What is to be loaded starts from other values."""
+    """Build the real model if the files allow it, and otherwise a stand-in.
+
+    The weights that are to be loaded start from values other than the saved ones.
+    """
     checkpoint, base = resume.checkpoint, resume.target.base
     if not is_adapter(resume):
-        if (model := _whole(resume, placement)) is not None:
+        if (model := _full_model(resume, placement)) is not None:
             return Built(model, is_real=True, unsaved=_freeze_unsaved(model, resume))
         if has_own_loader(resume):
             return Built(stand_ins.for_copying(resume)["model"], is_real=False, is_copied=True)
@@ -112,7 +124,10 @@ def _widen_trained(model: Any) -> None:
 
 
 def _freeze_unsaved(model: Any, resume: Resume) -> int:
-    """A script may save only what it trains. Then its optimizer has a slot for each saved weight, and no other."""
+    """Freeze the parameters that the run neither trained nor saved, and return how many there are.
+
+    A script may save only what it trains. Then its optimizer has a slot for each saved weight, and no other.
+    """
     saved, optimizer = resume.checkpoint.model_tensors, resume.checkpoint.optimizers.get(OPTIMIZER)
     live = naming.match([model], saved)
     held = {id(tensor) for tensor in live.values() if isinstance(tensor, torch.nn.Parameter)}
@@ -124,7 +139,7 @@ def _freeze_unsaved(model: Any, resume: Resume) -> int:
     return len(unsaved)
 
 
-def _whole(resume: Resume, placement: Placement) -> Any:
+def _full_model(resume: Resume, placement: Placement) -> Any:
     """Build the model of the checkpoint's config. Return None if the run's model was not just that."""
     checkpoint = resume.checkpoint
     config = checkpoint.settings.get(MODEL_CONFIG) or {}
@@ -153,7 +168,11 @@ def base_of_adapter(base: Base, saved: State, resume: Resume, placement: Placeme
         raise UnverifiableError(f"the base model {base.location} is neither a folder nor a Hub id")
     options = {"revision": base.revision, "trust_remote_code": False}
     config = transformers.AutoConfig.from_pretrained(base.location, **options)
-    shapes = {name.module.rpartition(".")[2]: t.shape for name, t in resume.checkpoint.tensors.items() if t.shape}
+    shapes = {
+        name.module.rpartition(".")[2]: tensor.shape
+        for name, tensor in resume.checkpoint.tensors.items()
+        if tensor.shape
+    }
     if head := shapes.get("score") or shapes.get("classifier"):
         config.num_labels = head[0]
     mapping = saved.get("auto_mapping") or {}

@@ -16,7 +16,7 @@ _PICKLES = (".bin", ".pt", ".pth", ".pkl")
 
 
 class Registered:
-    """It stands for an object that the script registers. Its file is counted by accelerate, and never opened."""
+    """A placeholder for an object that the script registers. accelerate counts its file, but never opens it."""
 
     def state_dict(self) -> dict[str, Any]:
         return {}
@@ -27,7 +27,10 @@ class Registered:
 
 @contextmanager
 def unopened_objects() -> Iterator[None]:
-    """accelerate loads a registered object without torch's safe loader, so it would run whatever the file asks for."""
+    """Within the block, keep accelerate from opening the files of `Registered` placeholders.
+
+    accelerate loads a registered object without torch's safe loader, so it would run whatever the file asks for.
+    """
     with accelerate_calls.not_loading(lambda item: isinstance(item, Registered)):
         yield
 
