@@ -10,7 +10,7 @@ from ckptfix.core.checkpoint import Name
 
 _LEAVES = "weight bias lora_A lora_B lora_magnitude_vector"
 _EMBEDDING = "linear_1 cond_proj linear_2"
-# diffusers' own `Attention`, which Flux had too up to 0.34.
+# This is the order in diffusers' `Attention` class, which Flux also used up to 0.34.
 _ATTENTION = (
     "group_norm norm_q norm_k norm_cross to_q to_k to_v add_k_proj add_v_proj add_q_proj to_out to_add_out"
     " norm_added_q norm_added_k"
@@ -19,20 +19,23 @@ _ATTENTION = (
 
 @dataclass(frozen=True)
 class Architecture:
-    siblings: tuple[str, ...]  # For each kind of module, its parameters and children in the order that they are made.
-    buffers: str = ""  # A pattern for the keys that are no parameters.
-    changed: tuple[int, int] | None = None  # The release of diffusers that began today's order.
-    before: tuple[str, ...] = ()  # What went ahead of `siblings` until then.
+    """The order in which a kind of model creates its modules and parameters."""
+
+    siblings: tuple[str, ...]  # Each string lists one kind of module's parameters and children in order of creation.
+    buffers: str = ""  # This pattern matches the keys that are not parameters.
+    changed: tuple[int, int] | None = None  # The current order began with this release of diffusers.
+    before: tuple[str, ...] = ()  # Before that release, these orders took precedence over `siblings`.
 
     @property
     def old(self) -> "Architecture":
+        """The architecture as it was before the release in `changed`."""
         return replace(self, siblings=(*self.before, *self.siblings))
 
     def is_buffer(self, name: Name) -> bool:
         return bool(re.fullmatch(self.buffers, f"{name.module}.{name.part}"))
 
     def sort(self, names: Iterable[Name]) -> tuple[Name, ...] | None:
-        """None if some module has children that this architecture doesn't."""
+        """Return the names in the model's order, or None if a module has children that this architecture lacks."""
         paths = {name: tuple(filter(None, [*name.module.split("."), name.part])) for name in names}
         children = defaultdict(set)
         for path in paths.values():
@@ -50,7 +53,7 @@ class Architecture:
         return tuple(sorted(paths, key=lambda n: [positions[paths[n][:i]][word] for i, word in enumerate(paths[n])]))
 
 
-# UNet2DConditionModel, UNet2DModel and ControlNetModel. The up blocks are made before the middle one.
+# This covers UNet2DConditionModel, UNet2DModel and ControlNetModel. The up blocks are made before the middle one.
 UNET = Architecture(
     (
         "conv_in time_embedding encoder_hid_proj class_embedding add_embedding controlnet_cond_embedding down_blocks"
@@ -73,7 +76,7 @@ CLIP = Architecture(
         "token_embedding position_embedding",
         "self_attn layer_norm1 mlp layer_norm2",
         "k_proj v_proj q_proj out_proj",
-        "to_q to_k to_v to_out",  # The pairs that April and May 2023 hung on each projection.
+        "to_q to_k to_v to_out",  # The scripts of April and May 2023 put these pairs on each projection.
         *("layers", "fc1 fc2"),
     ),
     buffers=r"embeddings\.position_ids",
@@ -126,15 +129,18 @@ _sorted = lru_cache(maxsize=8)(Architecture.sort)  # One inspection asks for the
 
 
 def order(names: Iterable[Name], architectures: Mapping[str, Architecture | None]) -> tuple[Name, ...] | None:
-    """The components go as `architectures` lists them. None unless each is known and has only what is known."""
+    """Return the names in parameter order, with the components in the order that `architectures` lists them.
+
+    Return None if a component's architecture is not known, or the component has a module that the architecture lacks.
+    """
     components: dict[str, list[Name]] = {component: [] for component in architectures}
     for name in names:
         components.setdefault(name.component, []).append(name)
     ordered: list[Name] = []
-    for component, own in components.items():
+    for component, component_names in components.items():
         architecture = architectures.get(component)
-        part = _sorted(architecture, tuple(own)) if architecture else None
-        if own and part is None:
+        sorted_names = _sorted(architecture, tuple(component_names)) if architecture else None
+        if component_names and sorted_names is None:
             return None
-        ordered += part or ()
+        ordered += sorted_names or ()
     return tuple(ordered)

@@ -13,7 +13,7 @@ _LLAMA = Architecture(
         *("model lm_head score", "embed_tokens layers norm"),
         "self_attn mlp input_layernorm post_attention_layernorm pre_feedforward_layernorm post_feedforward_layernorm",
         *("q_proj k_proj v_proj o_proj q_norm k_norm", "gate_proj up_proj down_proj"),
-        *("o_proj qkv_proj", "gate_up_proj down_proj"),  # Phi-3.
+        *("o_proj qkv_proj", "gate_up_proj down_proj"),  # These are Phi-3's.
     )
 )
 _GPT2 = Architecture(
@@ -29,21 +29,24 @@ _CAUSAL = re.compile(r"(Llama|Mistral|Qwen[23]|Gemma[23]?|Phi3)ForCausalLM")
 
 
 def order(names: Iterable[Name], model_type: str | None) -> tuple[Name, ...] | None:
-    """An adapter's files name no type, so for it any model with such layers serves."""
+    """Return the names in the model's parameter order, or None if that is not known.
+
+    An adapter's files name no model type, so without one, the first known architecture that has these layers is used.
+    """
     listed = list(names)
     known = [_LLAMA, _GPT2] if model_type is None else [BY_TYPE[model_type]] if model_type in BY_TYPE else []
     return next(filter(None, (architecture.sort(listed) for architecture in known)), None)
 
 
 def is_stock(config: State) -> bool:
-    """Then the config tells which keys the model has."""
+    """Return whether the config is that of a known, unmodified causal model, and so tells which keys it has."""
     classes = config.get("architectures")
     is_named = isinstance(classes, list) and len(classes) == 1 and bool(_CAUSAL.fullmatch(str(classes[0])))
     return is_named and "auto_map" not in config and "quantization_config" not in config
 
 
 def has_known_groups(config: State, names: Collection[Name]) -> bool:
-    """Say whether the names of a whole model's tensors tell which of the Trainer's groups each is in."""
+    """Return whether the names of a whole model's tensors tell which of the Trainer's groups each is in."""
     model_type = config.get("model_type")
     if "auto_map" in config or "quantization_config" in config or not isinstance(model_type, str):
         return False
@@ -53,7 +56,7 @@ def has_known_groups(config: State, names: Collection[Name]) -> bool:
 
 
 def rooted(name: Name) -> Name:
-    """Of a stock model's weight, whatever it was wrapped in or taken out of."""
+    """Return the name that a weight has in the stock model, whatever it was wrapped in or taken out of."""
     match = re.search(r"(?:^|\.)(layers\.\d+\..*|embed_tokens|norm|lm_head)$", name.module)
     if match is None:
         return name
@@ -61,7 +64,7 @@ def rooted(name: Name) -> Name:
 
 
 def lacking(names: Collection[Name], config: State) -> tuple[str, ...]:
-    """The keys that a stock model has besides these."""
+    """Return the keys that a stock model with this config has and that are not among these names."""
     keys = {f"{name.module}.{name.part}" for name in names}
     parts = {match[1] for key in keys if (match := re.fullmatch(r"model\.layers\.\d+\.(.*)", key))}
     depth = config.get("num_hidden_layers")
@@ -76,18 +79,21 @@ def lacking(names: Collection[Name], config: State) -> tuple[str, ...]:
 def grouped(
     names: Iterable[Name], tensors: Mapping[Name, Tensor], model_type: str | None, libraries: Libraries
 ) -> tuple[tuple[Name, ...], ...]:
-    """Those that the Trainer decays, then the rest. It goes by names, and by the classes that it takes for norms."""
-    words = "bias"
-    if libraries.at_least("transformers", 4, 49):
-        words += "|layernorm|rmsnorm"
-    if libraries.at_least("transformers", 4, 53):
-        words += r"|(^|\.|_)norm(\.|$)"
-    # Until the names sufficed, these models' RMSNorm was not among the classes.
-    has_own_norm = model_type in BY_TYPE and model_type not in ("llama", "gemma", "gpt2")
+    """Return the Trainer's two parameter groups: the names that get weight decay, and then the rest.
 
-    def is_spared(name: Name) -> bool:
-        is_norm = name.part == "weight" and len(tensors[name].shape) == 1 and not has_own_norm
-        return is_norm or bool(re.search(words, f"{name.module}.{name.part}".lower()))
+    The Trainer decides by the names, and by the classes that it takes for norms.
+    """
+    no_decay_pattern = "bias"
+    if libraries.at_least("transformers", 4, 49):
+        no_decay_pattern += "|layernorm|rmsnorm"
+    if libraries.at_least("transformers", 4, 53):
+        no_decay_pattern += r"|(^|\.|_)norm(\.|$)"
+    # The Trainer didn't list these models' RMSNorm among the norm classes, so only its name can exempt it.
+    has_unlisted_norm = model_type in BY_TYPE and model_type not in ("llama", "gemma", "gpt2")
+
+    def has_no_decay(name: Name) -> bool:
+        is_norm = name.part == "weight" and len(tensors[name].shape) == 1 and not has_unlisted_norm
+        return is_norm or bool(re.search(no_decay_pattern, f"{name.module}.{name.part}".lower()))
 
     listed = list(names)
-    return tuple(name for name in listed if not is_spared(name)), tuple(filter(is_spared, listed))
+    return tuple(name for name in listed if not has_no_decay(name)), tuple(filter(has_no_decay, listed))

@@ -25,32 +25,34 @@ _FLUX = Architecture(
 )
 _KNOWN = (UNET.old, _SDXL, _FLUX, CLIP)
 _WORDS = {word for known in _KNOWN for siblings in known.siblings for word in siblings.split()}
-# kohya turns every dot into an underscore, so only the known names tell which were which.
-_WORD = rf"({'|'.join(sorted(_WORDS, key=lambda word: (-len(word), word)))}|[^_]+)(?:_|$)"  # Slow to compile.
+# kohya turns every dot into an underscore, so only the known module names tell which underscores were dots.
+# The pattern is kept as a string because it is slow to compile.
+_WORD = rf"({'|'.join(sorted(_WORDS, key=lambda word: (-len(word), word)))}|[^_]+)(?:_|$)"
 
 
 def name(key: str) -> Name:
+    """Return the `Name` for a key of a kohya network."""
     match = KEY.fullmatch(key)
     if match is None:
         return Name(COMPONENT, *key.rpartition(".")[::2])
     return Name(COMPONENT, match[1], _PARTS.get(match[4], match[4]))
 
 
-def owner(own: Name) -> str:
-    """`unet`, `te`, `te1` and so on."""
-    return "".join(own.module.split("_")[1:2])
+def owner(parameter: Name) -> str:
+    """Return the model that a parameter's layer is in: `unet`, `te`, `te1` and so on."""
+    return "".join(parameter.module.split("_")[1:2])
 
 
 def order(names: Iterable[Name]) -> tuple[Name, ...] | None:
-    """The text encoders come first. None for a network or a model that is not known."""
+    """Return the names in the optimizer's order, text encoders first, or None for an unknown network or model."""
     paths: dict[str, dict[Name, Name]] = {}
-    for own in names:
-        path = own.module.split("_", 2)[-1].removeprefix("text_model_")
-        paths.setdefault(owner(own), {})[own._replace(module=".".join(re.findall(_WORD, path)))] = own
+    for parameter in names:
+        path = parameter.module.split("_", 2)[-1].removeprefix("text_model_")
+        paths.setdefault(owner(parameter), {})[parameter._replace(module=".".join(re.findall(_WORD, path)))] = parameter
     ordered: list[Name] = []
     for _, dotted in sorted(paths.items()):
-        part = next(filter(None, (known.sort(dotted) for known in _KNOWN)), None)
-        if part is None:
+        sorted_names = next(filter(None, (architecture.sort(dotted) for architecture in _KNOWN)), None)
+        if sorted_names is None:
             return None
-        ordered += [dotted[own] for own in part]
+        ordered += [dotted[dotted_name] for dotted_name in sorted_names]
     return tuple(ordered)

@@ -1,4 +1,4 @@
-"""Each release's spelling of a whole model's keys to one `Name`, and back."""
+"""Convert each release's spelling of a whole model's keys to one `Name`, and back."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -19,11 +19,15 @@ _NEW_ATTENTION = re.compile(r"(?<=attentions\.)(\d+\.)(to_q|to_k|to_v|to_out\.0)
 
 
 def names(component: str, keys: Collection[str]) -> Mapping[str, Name]:
-    """Only a model that is recognised by it is respelled: another may have a layer that is really called `query`."""
+    """Return the `Name` for each key of a whole model.
+
+    Keys are respelled only if the result is a recognised model, since another model may have a layer that is really
+    called `query`.
+    """
     return _names(component, tuple(keys))
 
 
-@lru_cache(maxsize=4)  # Several layouts may look at one model.
+@lru_cache(maxsize=4)  # Several trainers' readers may look at one model.
 def _names(component: str, keys: tuple[str, ...]) -> Mapping[str, Name]:
     # `module` may be a layer's name too, unless every key starts with it.
     is_wrapped = all(key.replace("_orig_mod.", "").startswith("module.") for key in keys)
@@ -35,29 +39,35 @@ def _names(component: str, keys: tuple[str, ...]) -> Mapping[str, Name]:
     return respelled if recognise(respelled.values()) else {key: _name(component, path) for key, path in clean.items()}
 
 
-def recognise(own: Collection[Name]) -> Architecture | None:
-    modules = {name.module for name in own}
-    known = CLIP if TOKENS in modules else UNET if {"conv_in", "time_embedding.linear_1"} <= modules else None
-    return known if known and known.sort(name for name in own if not known.is_buffer(name)) else None
+def recognise(model_names: Collection[Name]) -> Architecture | None:
+    """Return the architecture, CLIP or the UNet, that these names belong to, or None if they fit neither."""
+    modules = {name.module for name in model_names}
+    architecture = CLIP if TOKENS in modules else UNET if {"conv_in", "time_embedding.linear_1"} <= modules else None
+    if architecture and architecture.sort(name for name in model_names if not architecture.is_buffer(name)):
+        return architecture
+    return None
 
 
 def has_old_attention(keys: Collection[str]) -> bool:
+    """Return whether any key has the attention names from before diffusers 0.17."""
     return any(map(_OLD_ATTENTION.search, keys))
 
 
-def spellings(own: Collection[Name], libraries: Libraries) -> dict[Name, str]:
-    """The keys of the model's `state_dict()` under these libraries."""
-    known, modules = recognise(own), {name.module for name in own}
+def spellings(model_names: Collection[Name], libraries: Libraries) -> dict[Name, str]:
+    """Return the key that each name has in the model's `state_dict()` under these libraries."""
+    architecture, modules = recognise(model_names), {name.module for name in model_names}
     # transformers 5.6 flattened CLIPTextModel, but not CLIPTextModelWithProjection.
-    is_nested = known is CLIP and ("text_projection" in modules or not libraries.at_least("transformers", 5, 6))
-    is_old = known is UNET and not libraries.at_least("diffusers", 0, 17) and not any("add_k" in m for m in modules)
+    is_nested = architecture is CLIP and ("text_projection" in modules or not libraries.at_least("transformers", 5, 6))
+    is_old = (
+        architecture is UNET and not libraries.at_least("diffusers", 0, 17) and not any("add_k" in m for m in modules)
+    )
 
     def spell(name: Name) -> str:
         module = _NEW_ATTENTION.sub(lambda m: m[1] + _OLD_NAMES[m[2]], name.module) if is_old else name.module
         prefix = TEXT_MODEL if is_nested and module != "text_projection" else ""
         return prefix + ".".join(filter(None, (module, name.part)))
 
-    return {name: spell(name) for name in own}
+    return {name: spell(name) for name in model_names}
 
 
 def _name(component: str, path: str) -> Name:

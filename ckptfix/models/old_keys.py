@@ -30,8 +30,8 @@ class OldKeys:
     """The saved keys that the model doesn't have."""
 
     keys: tuple[str, ...] = ()
-    renamed: Mapping[str, str] | None = None  # The model's key for each of them, if that is all it takes to load them.
-    is_certain: bool = True  # False if the target's release may still use these keys itself.
+    renamed: Mapping[str, str] | None = None  # This maps each to the model's key, if renaming is enough to load them.
+    is_certain: bool = True  # This is False if the target's release may still use these keys itself.
 
 
 def find(keys: Collection[str], config: State, libraries: Libraries) -> OldKeys:
@@ -57,7 +57,7 @@ def find(keys: Collection[str], config: State, libraries: Libraries) -> OldKeys:
 
 
 def is_unknown(config: State, libraries: Libraries) -> bool:
-    """Say whether the target may convert this model's keys in a way that the data doesn't describe."""
+    """Return whether the target may convert this model's keys in a way that the data doesn't describe."""
     if "auto_map" in config or not libraries.at_least("transformers", 5):
         return False
     return _class_name(config) in _data()["unbuilt"]
@@ -69,6 +69,7 @@ def _class_name(config: State) -> str:
 
 
 def _with_new_norm(key: str) -> str:
+    """Return the key with a LayerNorm's `gamma` or `beta` renamed to `weight` or `bias`."""
     for old, new in _LEGACY_NORMS.items():
         if key.endswith(old):
             return key.removesuffix(old) + new
@@ -76,7 +77,7 @@ def _with_new_norm(key: str) -> str:
 
 
 def _was_converted_earlier(old: Collection[str], config: State, libraries: Libraries) -> bool:
-    """Say whether a release before that of the data is known to convert these keys too."""
+    """Return whether a release before that of the data is known to convert these keys too."""
     if any(".experts.0." in key for key in old):
         return True
     return config.get("model_type") in ("vit", "deit", "beit") and libraries.at_least("transformers", 5, 9)

@@ -1,6 +1,6 @@
-"""The only code that changes a user's folder. It knows files and nothing of tensors.
+"""The only code that changes a user's folder. It works on files and knows nothing about tensors.
 
-These hold at every instant of a change or an undo, and the order of the writes follows from them:
+These invariants hold at every instant of a change or an undo, and the order of the writes follows from them:
 
 1. An original is never written to, only renamed: it is in the folder or in the backups.
 2. The journal is on disk before the first original moves, and says "done" only after the last new file is in.

@@ -1,4 +1,4 @@
-"""Whether a trainer is still writing to a folder."""
+"""Detect whether a trainer is still writing to a folder."""
 
 import time
 from collections.abc import Mapping
@@ -7,29 +7,39 @@ from pathlib import Path
 
 from ckptfix.store import disk
 
-_RECENT, _WATCH = 600, 1.5  # Seconds.
+_RECENT = 600  # A folder that has not changed for this many seconds is not being written.
+_WATCH = 1.5  # A folder is watched for changes for this many seconds.
 
 
 def is_being_written(folder: Path) -> bool:
-    """A save that was killed looks the same in the files, so this looks for a writer, or for change."""
+    """Return whether a process is still writing to the folder.
+
+    A save that was killed leaves the same files as one in progress, so this looks for a writer or for a change.
+    """
     try:
         stamps = disk.stamps(disk.listing(folder))
         newest = max([folder.stat().st_mtime, *(nanoseconds / 1e9 for _, nanoseconds in stamps.values())])
         if time.time() - newest > _RECENT:
             return False
-        return _has_writer(folder.resolve()) or _changes(folder, stamps)
-    except FileNotFoundError:  # A temporary file, or the trainer's rotation.
+        return _has_writer(folder.resolve()) or _changes_while_watched(folder, stamps)
+    except FileNotFoundError:  # A temporary file vanished, or the trainer is deleting an old checkpoint.
         return True
 
 
-def _changes(folder: Path, stamps: Mapping[str, tuple[int, int]]) -> bool:
-    """For a writer on another machine, or between two files."""
+def _changes_while_watched(folder: Path, stamps: Mapping[str, tuple[int, int]]) -> bool:
+    """Wait briefly, and return whether the folder's files now differ from `stamps`.
+
+    This detects a writer that is on another machine, or that is between two files.
+    """
     time.sleep(_WATCH)
     return disk.stamps(disk.listing(folder)) != stamps
 
 
 def _has_writer(folder: Path) -> bool:
-    """Only Linux tells, and gives a link's mode the access that the file was opened with."""
+    """Return whether a process on this machine has a file in the folder open for writing.
+
+    This works only on Linux, where the mode of each link in /proc shows the access that the file was opened with.
+    """
     for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
             for descriptor in (process / "fd").iterdir():

@@ -16,56 +16,64 @@ from ckptfix.store import disk
 
 @dataclass(frozen=True)
 class Expected:
+    """A file to download, with the means to fetch it and to check a copy of it."""
+
     size: int
-    fetch: Callable[[Path], Path]  # Puts the checked file somewhere in the given scratch folder, and says where.
+    fetch: Callable[[Path], Path]  # It puts the checked file in the given scratch folder and returns its path.
     is_right: Callable[[Path], bool]
 
 
 def waiting_room(destination: Path) -> Path:
+    """Return the folder that holds the unfinished download of `destination`."""
     root = disk.keeper(destination.parent) / disk.HOME
-    room = root / f"download-{destination.name}"
-    if root.is_symlink() or room.is_symlink():
+    staging = root / f"download-{destination.name}"
+    if root.is_symlink() or staging.is_symlink():
         raise CkptfixError(f"{root} is or holds a link, and ckptfix keeps unfinished downloads there; move it away")
-    return room
+    return staging
 
 
 def receive(destination: Path, files: Mapping[str, Expected], *, is_lone: bool = False) -> None:
-    """The names must be plain ones. `destination` is absent or an empty folder, or for a lone file, that file."""
-    room = waiting_room(destination)
-    disk.make_folder(room)
-    with disk.locked(room):
+    """Fetch the files that an earlier try didn't leave behind, and move them all to `destination` in one rename.
+
+    The names must be plain relative paths. `destination` must be absent or an empty folder. With `is_lone`, it is the
+    path of the single file instead.
+    """
+    staging = waiting_room(destination)
+    disk.make_folder(staging)
+    with disk.locked(staging):
         try:
-            parts = {name: room / hashlib.sha256(name.encode()).hexdigest()[:16] for name in files}
-            _clear(room, {part for name, part in parts.items() if part.is_file() and files[name].is_right(part)})
+            parts = {name: staging / hashlib.sha256(name.encode()).hexdigest()[:16] for name in files}
+            _clear(staging, {part for name, part in parts.items() if part.is_file() and files[name].is_right(part)})
             absent = [name for name, part in parts.items() if not part.exists()]
-            _require_space(room, sum(files[name].size for name in absent))
+            _require_space(staging, sum(files[name].size for name in absent))
             for name in absent:
-                disk.move(files[name].fetch(room / "incoming"), parts[name])
-                disk.sync_folder(parts[name])  # It syncs a file as well.
+                disk.move(files[name].fetch(staging / "incoming"), parts[name])
+                disk.sync_folder(parts[name])  # Despite its name, this syncs a file too.
             for name, part in parts.items():
-                if disk.exists(room / "whole" / name):
+                if disk.exists(staging / "whole" / name):
                     raise CkptfixError(f"{name} and another file have the same name on this filesystem")
-                disk.move(part, room / "whole" / name)
+                disk.move(part, staging / "whole" / name)
             if destination.is_dir():
                 destination.rmdir()
-            disk.move(room / "whole" / destination.name if is_lone else room / "whole", destination)
+            disk.move(staging / "whole" / destination.name if is_lone else staging / "whole", destination)
         finally:
             with suppress(OSError):
-                _clear(room, {path for path in room.iterdir() if path.is_file()})
-                room.rmdir()
-                room.parent.rmdir()
+                _clear(staging, {path for path in staging.iterdir() if path.is_file()})
+                staging.rmdir()
+                staging.parent.rmdir()
 
 
-def _clear(room: Path, kept: set[Path]) -> None:
-    for path in set(room.iterdir()) - kept:
+def _clear(staging: Path, kept: set[Path]) -> None:
+    """Delete everything in the staging folder except the paths in `kept`."""
+    for path in set(staging.iterdir()) - kept:
         if path.is_dir() and not path.is_symlink():
             shutil.rmtree(path)
         else:
             path.unlink()
 
 
-def _require_space(room: Path, needed: int) -> None:
+def _require_space(staging: Path, needed: int) -> None:
     try:
-        disk.require_space(room, needed)
-    except CkptfixError as error:  # Its advice is for a repair.
+        disk.require_space(staging, needed)
+    except CkptfixError as error:  # Drop the advice to use --output, which is meant for a repair.
         raise CkptfixError(str(error).rpartition(", or ")[0]) from None

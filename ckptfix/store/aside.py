@@ -14,6 +14,7 @@ _FOLDER = "aside-v1"
 
 
 def _home(run: Path) -> Path:
+    """Return the folder that holds the run's set-aside checkpoints."""
     keeper = disk.keeper(run)
     root = keeper / disk.HOME
     if root.is_symlink() or (root / _FOLDER).is_symlink():
@@ -22,23 +23,31 @@ def _home(run: Path) -> Path:
 
 
 def listing(run: Path) -> list[Path]:
-    """Oldest first."""
+    """Return the run's set-aside checkpoints, in the order in which they were set aside."""
     home = _home(run)
-    turns = (
+    numbered_folders = (
         [path for path in home.iterdir() if path.name.isdecimal() and not path.is_symlink()] if home.is_dir() else []
     )
-    return [folder for turn in sorted(turns, key=lambda path: int(path.name)) for folder in turn.iterdir()]
+    return [
+        folder
+        for numbered in sorted(numbered_folders, key=lambda path: int(path.name))
+        for folder in numbered.iterdir()
+    ]
 
 
 def put(checkpoint: Path) -> Path:
-    """In a numbered folder of its own, since the run may save under the same name again."""
-    turn = max((int(folder.parent.name) for folder in listing(checkpoint.parent)), default=0) + 1
-    destination = _home(checkpoint.parent) / f"{turn:04}" / checkpoint.name
+    """Set a checkpoint aside and return its new path.
+
+    Each goes into a separate numbered folder, since the run may save under the same name again.
+    """
+    number = max((int(folder.parent.name) for folder in listing(checkpoint.parent)), default=0) + 1
+    destination = _home(checkpoint.parent) / f"{number:04}" / checkpoint.name
     disk.move(checkpoint, destination)
     return destination
 
 
 def check_restorable(run: Path) -> None:
+    """Raise if a set-aside checkpoint has the same name as something in the run, or as another set-aside one."""
     folders = listing(run)
     for folder in folders:
         if disk.exists(run / folder.name) or sum(other.name == folder.name for other in folders) > 1:
@@ -49,22 +58,25 @@ def check_restorable(run: Path) -> None:
 
 
 def restore(run: Path) -> None:
+    """Move every set-aside checkpoint back into the run."""
     check_restorable(run)
     for folder in listing(run):
         disk.move(folder, run / folder.name)
-    _tidy(run)
+    _remove_empty_folders(run)
 
 
 def delete(run: Path) -> None:
+    """Delete every set-aside checkpoint of the run."""
     for folder in listing(run):
-        gone = folder.parent.with_name(f"{folder.parent.name}.deleting")  # Half a checkpoint must never come back.
-        disk.move(folder.parent, gone)
-    for gone in _home(run).glob("*.deleting"):
-        shutil.rmtree(gone)
-    _tidy(run)
+        # Rename it first, so that a half-deleted checkpoint can never be restored.
+        to_delete = folder.parent.with_name(f"{folder.parent.name}.deleting")
+        disk.move(folder.parent, to_delete)
+    for to_delete in _home(run).glob("*.deleting"):
+        shutil.rmtree(to_delete)
+    _remove_empty_folders(run)
 
 
-def _tidy(run: Path) -> None:
+def _remove_empty_folders(run: Path) -> None:
     home = _home(run)
     for folder in [*home.glob("*"), home, home.parent, home.parent.parent]:
         with suppress(OSError):

@@ -1,4 +1,4 @@
-"""Change a folder in place: stage, review, journal, swap. The caller holds the lock."""
+"""Change a folder in place: stage the new files, review them, write the journal, and swap them in."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -17,8 +17,12 @@ def commit(
     stamps: Mapping[str, tuple[int, int]],
     listing: Callable[[], Mapping[str, Path]],
 ) -> None:
-    """`stamps` are those of the `listing` from before it was read, since the changes hold only for what was read."""
-    size = sum(new.size for new in changes.writes.values())
+    """Apply the changes to the folder and keep the originals as backups. On any error, roll back.
+
+    The caller holds the lock. `stamps` were taken of the `listing` before its files were read. If they differ now, this
+    raises, since the changes are valid only for what was read.
+    """
+    size = sum(new_file.size for new_file in changes.writes.values())
     disk.require_space(folder, size)
     number = max((int(home.name) for home in journal.homes(folder)), default=0) + 1
     home = folder / disk.HOME / f"{number:04}"
@@ -30,7 +34,9 @@ def commit(
         for parent in sorted({home, *(path.parent for path in staged.values())}):
             disk.make_folder(parent)
         disk.require_renames(home)
-        writing.create_all([(staged[name], new, folder / new.like) for name, new in changes.writes.items()])
+        writing.create_all(
+            [(staged[name], new_file, folder / new_file.like) for name, new_file in changes.writes.items()]
+        )
         review({name: path for name, path in listing().items() if name not in changes.removals} | staged)
         entries = tuple(
             Entry(name, fingerprints.of(folder / name), fingerprints.of(home / "new" / name)) for name in names
@@ -41,7 +47,7 @@ def commit(
         record.reserve()
         if disk.stamps(listing()) != stamps:
             raise CkptfixError(f"{folder} changed while it was being read. Is the training run still writing to it?")
-        record.saved(is_done=False).reserve()  # Again, for the undo.
+        record.saved(is_done=False).reserve()  # Saving used up a draft of the journal, and an undo needs it again.
         _swap(record, staged)
         record.saved(is_done=True)
     except BaseException:
@@ -51,6 +57,7 @@ def commit(
 
 
 def _swap(record: Journal, staged: Mapping[str, Path]) -> None:
+    """Move the originals to the backups and the staged files in. The gate leaves first and comes back last."""
     folder, gate = record.folder, record.folder / record.gate
     is_gate_changed = any(entry.name == record.gate for entry in record.entries)
     if disk.exists(gate):

@@ -13,10 +13,12 @@ MARKER = f"{disk.HOME}/incomplete-copy"
 
 
 def is_incomplete(folder: Path) -> bool:
+    """Return whether the folder is a copy that ckptfix has begun and not finished."""
     return (folder / MARKER).exists()
 
 
 def check_destination(source: Path, output: Path) -> None:
+    """Raise unless `output` is outside `source`, and is an empty folder or one that can be created."""
     if output.resolve().is_relative_to(source.resolve()):
         raise CkptfixError(f"--output {output} is inside {source}; leave the option out to work in place")
     if blocking := next((parent for parent in output.parents if parent.is_file()), None):
@@ -26,6 +28,7 @@ def check_destination(source: Path, output: Path) -> None:
 
 
 def write_copy(files: Mapping[str, Path], changes: Changes, output: Path, review: Review | None = None) -> None:
+    """Write `files` to `output` with the changes applied, the gate last. On any error, remove what was written."""
     kept = {name: path for name, path in files.items() if name not in changes.removals and name not in changes.writes}
     for path in kept.values():
         if not path.is_file():
@@ -37,7 +40,7 @@ def write_copy(files: Mapping[str, Path], changes: Changes, output: Path, review
 
     for name in names:
         disk.check_inside(output, output / name)
-    disk.create(output / MARKER, lambda _: None)  # It is exclusive, so from here on the folder is ours.
+    disk.create(output / MARKER, lambda _: None)  # Only one process can create this, so the folder is now ours.
     try:
         with progress.task("Writing", needed) as advance:
             for name in names:
@@ -57,5 +60,5 @@ def write_copy(files: Mapping[str, Path], changes: Changes, output: Path, review
                 folder.rmdir()
         raise
     disk.delete(output / MARKER)
-    with suppress(OSError):  # It may hold a record, and on an object store it went with its last file.
+    with suppress(OSError):  # It may still hold a record, and an object store removes it with its last file.
         (output / disk.HOME).rmdir()

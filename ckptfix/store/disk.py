@@ -18,7 +18,10 @@ HOME = ".ckptfix"
 
 
 def listing(folder: Path) -> dict[str, Path]:
-    """Every file below the folder but ckptfix's own, by its relative name. Links to folders are not followed."""
+    """Return every file below the folder by its relative name, except those in `.ckptfix/`.
+
+    Links to folders are not followed.
+    """
     found: dict[str, Path] = {}
     for entry in sorted(folder.iterdir()):
         if entry.is_dir() and not entry.is_symlink():
@@ -30,12 +33,15 @@ def listing(folder: Path) -> dict[str, Path]:
 
 
 def exists(path: Path) -> bool:
-    """A link counts even when it dangles, as a relative one does in the backups."""
+    """Return whether the path exists. A link counts even when it dangles, as a relative one does in the backups."""
     return path.is_symlink() or path.exists()
 
 
 def fingerprint(path: Path) -> str | None:
-    """With the SHA-256 of the bytes. `fingerprints` has a cheaper kind."""
+    """Return the SHA-256 of a file's bytes, the target of a link, or None if nothing is there.
+
+    The `fingerprints` module has a cheaper kind.
+    """
     if path.is_symlink():
         return f"link:{path.readlink()}"
     if not path.exists():
@@ -51,7 +57,7 @@ def fingerprint(path: Path) -> str | None:
 
 
 def stamps(files: Mapping[str, Path]) -> dict[str, tuple[int, int]]:
-    """Cheap to take, and different once a trainer has written to the folder."""
+    """Return each file's size and modification time. These are cheap to read, and change when a trainer writes."""
     return {name: (stat.st_size, stat.st_mtime_ns) for name, path in files.items() for stat in [path.lstat()]}
 
 
@@ -61,18 +67,21 @@ def create(
     like: Path | None = None,
     advance: progress.Advance = progress.unseen,
 ) -> None:
+    """Write a new file with the mode and owner of `like`, making its folder if needed, and sync both."""
     make_folder(path.parent)
     writing.create(path, write, like, advance)
     sync_folder(path.parent)
 
 
 def check_inside(folder: Path, path: Path) -> Path:
+    """Return `path`, or raise if it resolves to a place outside the folder."""
     if not path.resolve().is_relative_to(folder.resolve()):
         raise CkptfixError(f"{path} is a link that leads out of the checkpoint; ckptfix won't move files through it")
     return path
 
 
 def move(source: Path, destination: Path) -> None:
+    """Rename a file or folder, making the destination's parent if needed, and sync both parents."""
     make_folder(destination.parent)
     source.replace(destination)
     sync_folder(destination.parent)
@@ -92,7 +101,7 @@ def make_folder(path: Path) -> None:
 
 
 def sync_folder(path: Path) -> None:
-    with suppress(OSError):  # Windows and some mounts can't.
+    with suppress(OSError):  # Windows and some mounts can't sync a folder.
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
@@ -110,7 +119,10 @@ def require_space(folder: Path, needed: int) -> None:
 
 
 def require_renames(folder: Path) -> None:
-    """So that an object store's refusal doesn't come after gigabytes have been written to it."""
+    """Raise if files can't be renamed in this folder.
+
+    Checking first keeps an object store's refusal from coming after gigabytes have been written to it.
+    """
     (probe := folder / "probe").open("xb").close()
     try:
         probe.replace(folder / "probed").unlink()
@@ -124,6 +136,7 @@ def require_renames(folder: Path) -> None:
 
 
 def home_of(folder: Path) -> Path:
+    """Return the path of the folder's `.ckptfix/`, or raise if a link or a file is in its place."""
     root = folder / HOME
     if root.is_symlink() or root.is_file():
         raise CkptfixError(f"{root} is not a real folder, and ckptfix keeps its backups there; move it away")
@@ -145,6 +158,7 @@ def locked(folder: Path, *, shared: bool = False) -> Iterator[None]:
 
 
 def check_still_locked(folder: Path) -> None:
+    """Raise `BusyError` if this process has lost its lock on the folder."""
     claims.check_held(_claim_stem(folder))
 
 
@@ -153,15 +167,17 @@ def is_locked_by_another(folder: Path) -> bool:
 
 
 def keeper(folder: Path) -> Path:
-    """The folder whose `.ckptfix/` holds what belongs to this one.
+    """Return the folder whose `.ckptfix/` holds ckptfix's files for this folder.
 
-    accelerate's automatic naming takes everything in its `checkpoints/` for a checkpoint, so that one's is above.
+    That is the folder itself, unless it is called `checkpoints`. accelerate's automatic naming takes everything in
+    `checkpoints/` for a checkpoint, so the parent is used then.
     """
     real = folder.resolve()
     return real.parent if real.name == "checkpoints" else folder
 
 
 def _claim_stem(folder: Path) -> Path:
+    """Return the path that every claim file for this folder begins with."""
     real = folder.resolve()
     owner = keeper(real)
     return home_of(owner) / ("lock" if owner == real else "checkpoints-lock")
@@ -169,6 +185,7 @@ def _claim_stem(folder: Path) -> Path:
 
 @contextmanager
 def _flocked(folder: Path, shared: bool) -> Iterator[None]:
+    """Hold a `flock` on the folder where the system supports it, or raise `BusyError` if it is taken."""
     if sys.platform == "win32":
         yield
         return

@@ -1,4 +1,4 @@
-"""What a journal records of a file, to tell later whether it is still the same."""
+"""The fingerprints that a journal records, to tell later whether a file is still the same."""
 
 import hashlib
 import math
@@ -9,10 +9,10 @@ from ckptfix.core import bulk
 from ckptfix.store import disk
 
 _KIND = "crcs"
-_PIECE = 1 << 20  # Part of the stored format.
-_PER_JOB = 32
+_PIECE = 1 << 20  # This size is part of the stored format.
+_PIECES_PER_JOB = 32
 
-# What has been worked out during one command, so that no file is read twice.
+# This caches the fingerprints computed during one command, so that no file is read twice.
 Known = dict[tuple[object, ...], str | None]
 
 
@@ -27,18 +27,21 @@ def of(path: Path) -> str | None:
         buffer = memoryview(bytearray(min(_PIECE, size)))
         with path.open("rb") as stream:
             stream.seek(first * _PIECE)
-            for index in range(first, min(first + _PER_JOB, len(crcs))):
+            for index in range(first, min(first + _PIECES_PER_JOB, len(crcs))):
                 count = stream.readinto(buffer)
                 crcs[index] = bulk.crc32(buffer[:count], 0)
                 yield count
 
-    bulk.run(f"Reading {path.name}", size, [job(first) for first in range(0, len(crcs), _PER_JOB)])
+    bulk.run(f"Reading {path.name}", size, [job(first) for first in range(0, len(crcs), _PIECES_PER_JOB)])
     summed = struct.pack(f"<Q{len(crcs)}I", size, *crcs)
     return f"{_KIND}:{hashlib.sha256(summed).hexdigest()}"
 
 
 def matches(path: Path, recorded: str | None, known: Known) -> bool:
-    """By the kind that was recorded: journals of format 1 have the SHA-256 of the bytes."""
+    """Return whether the file has the recorded fingerprint, where None means that there is no file.
+
+    It computes the same kind as was recorded, since journals of format 1 have the SHA-256 of the bytes.
+    """
     if recorded is None or not disk.exists(path):
         return recorded is None and not disk.exists(path)
     stat, compute = path.lstat(), of if recorded.startswith(f"{_KIND}:") else disk.fingerprint

@@ -19,15 +19,19 @@ FILE = "journal.json"
 
 @dataclass(frozen=True)
 class Entry:
+    """One file that a change adds, replaces or removes."""
+
     name: str
-    before: str | None  # Fingerprints, None where there is no such file.
+    before: str | None  # This and `after` are fingerprints, or None where there is no such file.
     after: str | None
 
 
 @dataclass(frozen=True)
 class Journal:
+    """The record of one change to a folder. `home` is the numbered folder that holds it and the backups."""
+
     home: Path
-    is_done: bool  # False while files are moving, in either direction.
+    is_done: bool  # This is False while files are moving, in either direction.
     gate: str
     entries: tuple[Entry, ...]
     reasons: tuple[str, ...]
@@ -38,11 +42,12 @@ class Journal:
         return self.home.parent.parent
 
     def backup(self, name: str) -> Path:
+        """Return where the original of the named file is kept."""
         return self.home / "old" / name
 
     @property
     def held_gate(self) -> Path:
-        """Where a gate that doesn't itself change waits while other files move."""
+        """The path where a gate that doesn't itself change is kept while other files move."""
         return self.home / "held" / self.gate
 
     def reserve(self) -> None:
@@ -53,11 +58,13 @@ class Journal:
         self._draft(is_done=False)
 
     def saved(self, *, is_done: bool) -> "Journal":
+        """Write the journal to disk in the given state, by one rename, and return it with that state."""
         disk.check_still_locked(self.folder)
         disk.move(self._draft(is_done=is_done), self.home / FILE)
         return replace(self, is_done=is_done)
 
     def _draft(self, *, is_done: bool) -> Path:
+        """Return the path of a draft of the journal in this state, writing it unless it is already there."""
         record = {
             "version": self.version,
             "written_by": f"ckptfix {__version__}",
@@ -76,19 +83,26 @@ class Journal:
 
 
 def homes(folder: Path) -> list[Path]:
-    """One for each change, oldest first."""
+    """Return the numbered folder of each change, oldest first."""
     numbered = [path for path in disk.home_of(folder).glob("[0-9]*") if path.name.isdecimal()]
     return sorted((disk.check_inside(folder, path) for path in numbered), key=lambda path: int(path.name))
 
 
 def leftovers(folder: Path) -> list[Path]:
-    """What a kill left that holds no originals: files that never moved in, and backups that were being deleted."""
+    """Return the folders that a killed process left behind and that hold no originals to restore.
+
+    They hold files that were staged and never moved in, or backups that were being deleted.
+    """
     unused = [home for home in homes(folder) if not (home / FILE).is_file()]
     return unused + [path for path in disk.home_of(folder).glob("[0-9]*.deleting") if not path.is_symlink()]
 
 
 def read_all(folder: Path) -> list[Journal]:
-    """Oldest first. A home without a journal is from a change that stopped before it moved anything."""
+    """Return the folder's journals, oldest first.
+
+    A numbered folder without a journal is skipped, since its change stopped before it moved anything. If such a folder
+    does hold originals, this raises.
+    """
     journals = []
     for home in homes(folder):
         if (home / FILE).is_file():
@@ -99,7 +113,7 @@ def read_all(folder: Path) -> list[Journal]:
 
 
 def discard(home: Path) -> None:
-    """For a home that holds no originals."""
+    """Delete a change's numbered folder, which must hold no originals."""
     disk.check_still_locked(home.parent.parent)
     (home / FILE).unlink(missing_ok=True)
     shutil.rmtree(home)
@@ -113,11 +127,15 @@ def _read(home: Path) -> Journal:
         record = jsonfile.read(path)
         if record["version"] not in (1, VERSION):
             raise CkptfixError(f"{path} has format version {record['version']!r}; upgrade ckptfix to read it")
-        entries = tuple(Entry(_name(item["name"]), item["before"], item["after"]) for item in record["files"])
-        if not all(isinstance(own, str | None) for entry in entries for own in (entry.before, entry.after)):
+        entries = tuple(Entry(_checked_name(item["name"]), item["before"], item["after"]) for item in record["files"])
+        if not all(
+            isinstance(fingerprint, str | None) for entry in entries for fingerprint in (entry.before, entry.after)
+        ):
             raise ValueError("a fingerprint is not text")
         is_done = {"done": True, "moving": False}[record["state"]]
-        journal = Journal(home, is_done, _name(record["gate"]), entries, tuple(record["reasons"]), record["version"])
+        journal = Journal(
+            home, is_done, _checked_name(record["gate"]), entries, tuple(record["reasons"]), record["version"]
+        )
     except (ValueError, KeyError, TypeError, DamagedFileError) as error:
         raise CkptfixError(f"{path} is damaged ({error}). The originals are in {home / 'old'}") from error
     for name in [journal.gate, *(entry.name for entry in entries)]:
@@ -126,7 +144,8 @@ def _read(home: Path) -> Journal:
     return journal
 
 
-def _name(name: Any) -> str:
+def _checked_name(name: Any) -> str:
+    """Return a file name from a journal, or raise `ValueError` if it could lead out of the checkpoint's files."""
     for path in (PurePosixPath(name), PureWindowsPath(name)):
         if path.anchor or not path.parts or {"..", disk.HOME} & set(path.parts) or "\0" in name:
             raise ValueError(f"{name!r} is not a file in the checkpoint")

@@ -17,12 +17,16 @@ from ckptfix.store import disk
 T = TypeVar("T")
 VERSION = 1
 FILE = f"{disk.HOME}/record-v{VERSION}/record.json"
-_LARGEST = 100_000_000
+_MAX_BYTES = 100_000_000
 _END, _SAMPLE, _SAMPLES = 1 << 20, 4096, 256
 
 
 def fingerprint(path: Path) -> str:
-    """Of both ends and of samples between, since a save must not wait for a second pass. A zip ends with its CRCs."""
+    """Return a file's size and a hash of both its ends and of samples in between. A small file is hashed whole.
+
+    It only samples, since a save must not wait for a second pass over its files. A zip ends with its CRCs, so the hash
+    covers those.
+    """
     size, digest = path.stat().st_size, hashlib.sha256()
     pieces = [(0, _END), *((size * n // _SAMPLES, _SAMPLE) for n in range(_SAMPLES)), (size - _END, _END)]
     with path.open("rb") as stream:
@@ -33,6 +37,7 @@ def fingerprint(path: Path) -> str:
 
 
 def is_unchanged(record: Record, name: str, files: Mapping[str, Path]) -> bool:
+    """Return whether the named file still has the fingerprint that the record gives for it."""
     return (
         name in record.files
         and name in files
@@ -48,7 +53,10 @@ def last_part(location: str) -> str:
 
 
 def _publishable(base: str | None) -> str | None:
-    """A script's --push_to_hub uploads the record. So a Hub id is kept, and of anything else only the last part."""
+    """Return the base model's name in a form that is safe to publish: a Hub id whole, or else only the last part.
+
+    A script's --push_to_hub uploads the record.
+    """
     if base is None:
         return None
     is_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", base) and not os.path.lexists(base.partition("/")[0])
@@ -66,8 +74,11 @@ def write(folder: Path, record: Record) -> None:
         "processes": record.processes,
         "models": [{"class": model.kind, "lora": model.lora, "alpha": model.alpha} for model in setup.models],
         "optimizers": [
-            [[{"model": p.model, "key": p.key, "shape": p.shape} for p in group.parameters] for group in own.groups]
-            for own in setup.optimizers
+            [
+                [{"model": p.model, "key": p.key, "shape": p.shape} for p in group.parameters]
+                for group in optimizer.groups
+            ]
+            for optimizer in setup.optimizers
         ],
         "files": record.files,
         "overwritten": record.is_overwritten,
@@ -75,21 +86,23 @@ def write(folder: Path, record: Record) -> None:
     path = folder / FILE
     if path.parent.resolve() != folder.resolve() / Path(FILE).parent:
         raise OSError(f"{path.parent} is a link")
-    path.unlink(missing_ok=True)  # One that is cut short reads as none, so no rename is needed.
+    path.unlink(missing_ok=True)  # A truncated record is read as no record, so no rename is needed.
     disk.create(path, lambda stream: stream.write(json.dumps(value).encode()))
 
 
 def read(folder: Path) -> Record | None:
-    """None if there is none that is sound. A checkpoint is whole without it."""
+    """Return the folder's record, or None if it has no valid one. A checkpoint is complete without a record."""
     path = folder / FILE
     with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
-        if path.is_file() and path.stat().st_size < _LARGEST:
+        if path.is_file() and path.stat().st_size < _MAX_BYTES:
             value = json.loads(path.read_bytes())
             return _parsed(value) if value["version"] == VERSION else None
     return None
 
 
 def _parsed(value: Any) -> Record:
+    """Return the record that a JSON value describes, checking the types of its fields."""
+
     def parameter(slot: Any) -> Parameter:
         model = None if slot["model"] is None else _as(int, slot["model"])
         return Parameter(model, _as(str, slot["key"]), tuple(_as(int, size) for size in slot["shape"]), is_trained=True)
@@ -98,11 +111,11 @@ def _parsed(value: Any) -> Record:
         LiveOptimizer(tuple(LiveGroup({}, tuple(map(parameter, group))) for group in groups))
         for groups in value["optimizers"]
     )
-    held = [parameter for optimizer in optimizers for parameter in optimizer.parameters]
+    parameters = [parameter for optimizer in optimizers for parameter in optimizer.parameters]
     models = tuple(
         LiveModel(
             _as(str, model["class"]),
-            {parameter.key: parameter for parameter in held if parameter.model == index},
+            {parameter.key: parameter for parameter in parameters if parameter.model == index},
             _as(dict, model["lora"]),
             model["alpha"] if isinstance(model["alpha"], int | float) and 0 < model["alpha"] < 1e18 else None,
         )
@@ -117,6 +130,7 @@ def _parsed(value: Any) -> Record:
 
 
 def _as(kind: type[T], value: Any) -> T:
+    """Return the value, or raise `TypeError` if it is not of this type."""
     if not isinstance(value, kind):
         raise TypeError(value)
     return value

@@ -1,4 +1,4 @@
-"""Take changes back, finished or not. Each step follows from where the files are now, so it can be run again."""
+"""Undo changes, finished or not. Each step depends only on where the files are now, so it can be run again."""
 
 import shutil
 from collections.abc import Mapping, Sequence
@@ -23,7 +23,7 @@ def settle(folder: Path) -> None:
 def originals(
     folder: Path, records: Sequence[Journal], present_files: Mapping[str, Path], known: Known
 ) -> dict[str, Path]:
-    """Where each file from before these changes lies now. Raises unless they can all be taken back without loss."""
+    """Return where each file from before these changes is now. Raise unless all can be undone without loss."""
     files = dict(present_files)
     for record in reversed(records):
         if disk.exists(record.held_gate):
@@ -35,8 +35,10 @@ def originals(
             if entry.before and not disk.exists(backup):
                 if not (present and fingerprints.matches(present, entry.before, known)):
                     raise CkptfixError(f"the backup {backup} is missing, so nothing was restored")
-                continue  # It never left, or is back already.
-            if present and not any(fingerprints.matches(present, own, known) for own in (entry.after, entry.before)):
+                continue  # The original was never moved out, or is back already.
+            if present and not any(
+                fingerprints.matches(present, fingerprint, known) for fingerprint in (entry.after, entry.before)
+            ):
                 raise _changed_since(folder / entry.name, record)
             files.pop(entry.name, None)
             if entry.before:
@@ -47,11 +49,11 @@ def originals(
 
 
 def delete_backups(folder: Path, homes: Sequence[Path]) -> None:
-    for home in homes:  # Oldest first: what a crash leaves can still be undone.
-        gone = home.with_name(f"{home.name}.deleting")
-        disk.move(home, gone)
-    for gone in (folder / disk.HOME).glob("[0-9]*.deleting"):
-        shutil.rmtree(gone)
+    for home in homes:  # The oldest goes first, so that the changes left after a crash can still be undone.
+        to_delete = home.with_name(f"{home.name}.deleting")
+        disk.move(home, to_delete)
+    for to_delete in (folder / disk.HOME).glob("[0-9]*.deleting"):
+        shutil.rmtree(to_delete)
     with suppress(OSError):
         (folder / disk.HOME).rmdir()
 
@@ -64,6 +66,7 @@ def _changed_since(path: Path, record: Journal) -> CkptfixError:
 
 
 def undo(folder: Path, records: Sequence[Journal], known: Known | None = None) -> None:
+    """Undo these changes, newest first, and clear away leftovers. Nothing moves unless all can be undone."""
     disk.check_still_locked(folder)
     names = {name for record in records for name in (record.gate, *(entry.name for entry in record.entries))}
     originals(folder, records, {name: folder / name for name in names if disk.exists(folder / name)}, known or {})
@@ -77,25 +80,27 @@ def undo(folder: Path, records: Sequence[Journal], known: Known | None = None) -
 
 
 def _restore(record: Journal) -> None:
+    """Put back the originals of one change. The gate leaves first and comes back last."""
     gate = record.folder / record.gate
     gate_entry = next((entry for entry in record.entries if entry.name == record.gate), None)
     if gate_entry:
-        _take_out(record, gate_entry)
+        _delete_new_file(record, gate_entry)
     elif disk.exists(gate):
         disk.move(gate, record.held_gate)
     for entry in record.entries:
         disk.check_still_locked(record.folder)
         if entry is not gate_entry:
-            _take_out(record, entry)
+            _delete_new_file(record, entry)
             _put_back(record.backup(entry.name), record.folder / entry.name)
     _put_back(record.backup(record.gate) if gate_entry else record.held_gate, gate)
     for entry in record.entries:
         if not entry.before and (home := (record.folder / entry.name).parent) != record.folder:
-            with suppress(OSError):  # Unless it holds something else.
+            with suppress(OSError):  # The folder stays if it holds something else.
                 home.rmdir()
 
 
-def _take_out(record: Journal, entry: Entry) -> None:
+def _delete_new_file(record: Journal, entry: Entry) -> None:
+    """Delete the entry's file from the folder, unless it is the original."""
     path = record.folder / entry.name
     is_original = entry.before and not disk.exists(record.backup(entry.name))
     if not is_original and disk.exists(path):

@@ -39,7 +39,7 @@ class Stream(io.BufferedWriter):
             return 0
         self.flush()
         done = 0
-        with path.open("rb", buffering=0) as source, suppress(OSError):  # A plain write says if the trouble is real.
+        with path.open("rb", buffering=0) as source, suppress(OSError):  # A real fault recurs in the plain write.
             while done < count:
                 length = _next_length(start + done, count - done)
                 if not (taken := os.copy_file_range(source.fileno(), self.fileno(), length, start + done)):

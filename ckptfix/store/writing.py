@@ -20,9 +20,9 @@ def create(
     advance: progress.Advance = progress.unseen,
 ) -> None:
     """Write a file that doesn't exist yet, with the mode and owner of `like`, and sync it."""
-    with _naming(path), Stream(path, advance) as stream:
+    with _naming_file_in_errors(path), Stream(path, advance) as stream:
         if like is not None:
-            _take_access(like, path)
+            _copy_permissions(like, path)
         write(stream)
         stream.sync()
 
@@ -30,12 +30,14 @@ def create(
 def create_all(files: Sequence[tuple[Path, NewFile, Path]]) -> None:
     """Write each path, with the mode of another. Large files go side by side, since one core is slower than a disk."""
     largest_first = sorted(files, key=lambda file: -file[1].size)
-    works = [partial(create, path, new.write, like) for path, new, like in largest_first]
-    with progress.task("Writing", sum(new.size for _, new, _ in files)) as advance:
-        bulk.share(works, advance, most=sum(new.size >= STRIDE for _, new, _ in files))
+    jobs = [partial(create, path, new_file.write, like) for path, new_file, like in largest_first]
+    with progress.task("Writing", sum(new_file.size for _, new_file, _ in files)) as advance:
+        bulk.share(jobs, advance, most=sum(new_file.size >= STRIDE for _, new_file, _ in files))
 
 
 def copy_of(path: Path) -> Callable[[IO[bytes]], None]:
+    """Return a function that writes the bytes of this file to a stream."""
+
     def write(stream: IO[bytes]) -> None:
         done = stream.copy_from(path, 0, path.stat().st_size) if isinstance(stream, Stream) else 0
         with path.open("rb") as source:
@@ -45,8 +47,11 @@ def copy_of(path: Path) -> Callable[[IO[bytes]], None]:
     return write
 
 
-def _take_access(like: Path, path: Path) -> None:
-    """Mounted drives often have no modes, and only root may give a file away."""
+def _copy_permissions(like: Path, path: Path) -> None:
+    """Give `path` the mode, group and owner of `like`, as far as that is possible.
+
+    Mounted drives often have no modes, and only root may change a file's owner.
+    """
     with suppress(OSError):
         stat = like.stat()
         if hasattr(os, "chown"):
@@ -56,8 +61,8 @@ def _take_access(like: Path, path: Path) -> None:
 
 
 @contextmanager
-def _naming(path: Path | str) -> Iterator[None]:
-    """A failed write doesn't say which file it was to."""
+def _naming_file_in_errors(path: Path | str) -> Iterator[None]:
+    """Add the path to any `OSError` that lacks one, since a failed write doesn't say which file it was to."""
     try:
         yield
     except OSError as error:

@@ -14,6 +14,7 @@ METADATA_KEY = "lora_adapter_metadata"
 
 
 def describe(tensors: Mapping[Name, Tensor], settings: State) -> Adapter:
+    """Return the ranks, layers and alphas of the LoRA adapter that has these tensors and header settings."""
     ranks: dict[str, frozenset[int]] = {}
     for name, tensor in tensors.items():
         if name.part == A and tensor.shape:
@@ -28,13 +29,13 @@ def describe(tensors: Mapping[Name, Tensor], settings: State) -> Adapter:
 
 
 def _ending(module: str) -> str:
-    """A path's last word, with the index before or after it: `to_q`, `to_out.0`, `0.proj`."""
+    """Return a path's last word, or its last two if the last alone says too little: `to_q`, `to_out.0`, `0.proj`."""
     words = module.split(".")
     return ".".join(words[-2:] if words[-1].isdecimal() or words[-1] in ("proj", "conv") else words[-1:])
 
 
 def header_settings(metadata: Mapping[str, str] | None) -> dict[str, Any]:
-    """PEFT's settings, each under its component's prefix."""
+    """Return PEFT's settings from a file's header, each under its component's prefix. Raise if they are damaged."""
     try:
         settings = json.loads((metadata or {}).get(METADATA_KEY) or "{}")
     except (ValueError, RecursionError):
@@ -46,7 +47,7 @@ def header_settings(metadata: Mapping[str, str] | None) -> dict[str, Any]:
 
 
 def readable_settings(metadata: Mapping[str, str] | None) -> dict[str, Any]:
-    """Return the same, or no settings if the header's entry is damaged."""
+    """Return PEFT's settings from a file's header, or no settings if the header's entry is damaged."""
     try:
         return header_settings(metadata)
     except DamagedFileError:
@@ -65,7 +66,7 @@ def alpha_patterns(settings: State) -> dict[str, dict[str, Any]]:
 
 
 def _alphas(settings: State) -> dict[str, float]:
-    """By component: the alpha that gives a plain LoRA the recorded scale, which is alpha / rank."""
+    """Return, by component, the alpha that gives a plain LoRA the recorded scale, which is alpha / rank."""
     alphas = {}
     for key, alpha in settings.items():
         component, _, setting = key.partition(".")
@@ -73,12 +74,15 @@ def _alphas(settings: State) -> dict[str, float]:
             rank = settings.get(f"{component}.r")
             is_stabilized = settings.get(f"{component}.use_rslora") and isinstance(rank, int) and 0 < rank < 1e18
             alphas[component] = alpha * math.sqrt(rank or 1) if is_stabilized else float(alpha)
-    varying = alpha_patterns(settings)  # No one alpha stands for those, and `alpha-varies` judges them.
+    varying = alpha_patterns(settings)  # These components have no single alpha, and `alpha-varies` judges them.
     return {component: alpha for component, alpha in alphas.items() if component not in varying}
 
 
 def recording(settings: State, tensors: Mapping[Name, Tensor], alphas: Mapping[str, float]) -> dict[str, str]:
-    """A header with these alphas. diffusers builds an adapter from it, so it needs the rank and the layers too."""
+    """Return the header entry that records these alphas.
+
+    diffusers builds an adapter from the entry, so it needs the rank and the layers too.
+    """
     adapter, recorded = describe(tensors, settings), dict(settings)
     for component, alpha in alphas.items():
         layers = sorted({name.module for name in tensors if name.component == component and name.part == A})

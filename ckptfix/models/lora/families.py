@@ -1,4 +1,4 @@
-"""Which model a LoRA is for, and how its UNet is built, as far as its layers tell."""
+"""Work out which model a LoRA is for, and how its UNet is built, as far as its layers tell."""
 
 import re
 from collections import defaultdict
@@ -9,7 +9,7 @@ from ckptfix.core.checkpoint import State
 from ckptfix.models.lora import paths
 from ckptfix.models.lora.layers import Family, Lora, RefusalError
 
-MODEL_KEY = "ckptfix.model"  # In the header of a file that export wrote.
+MODEL_KEY = "ckptfix.model"  # Export writes this key to a file's header.
 NEEDS_MODEL = f"give --model {'|'.join(family.value for family in Family)}, or --base"
 _BY_CLASS = {"FluxTransformer2DModel": Family.FLUX, "SD3Transformer2DModel": Family.SD3}
 _BY_HEADER = {"sd_v": Family.SD, "sdxl": Family.SDXL, "sd3": Family.SD3, "flux1": Family.FLUX}
@@ -25,14 +25,17 @@ _NUMBERED = re.compile(r"(down|up)_blocks\.(\d+)\.(attentions|resnets)\.(\d+)\."
 
 @dataclass(frozen=True)
 class BaseModel:
+    """What is known of the model that a LoRA is for."""
+
     family: Family | None = None
     is_guess: bool = False
-    name: str | None = None  # Its class, if that is known and of no family.
+    name: str | None = None  # This is the model's class, if that is known and belongs to no family.
     layers_per_block: int | None = None
-    without_attention: frozenset[int] = frozenset()  # Among the UNet's up blocks.
+    without_attention: frozenset[int] = frozenset()  # These are the indices of the up blocks with no attention.
 
 
 def of_config(config: State) -> BaseModel:
+    """Return the base model that a diffusers config describes."""
     name = str(config.get("_class_name"))
     if name != "UNet2DConditionModel":
         return of_class(name)
@@ -47,11 +50,12 @@ def of_config(config: State) -> BaseModel:
 
 
 def of_class(name: str) -> BaseModel:
+    """Return the base model that the name of a diffusers class stands for."""
     return BaseModel(_BY_CLASS[name]) if name in _BY_CLASS else BaseModel(name=name)
 
 
 def recognise(lora: Lora, metadata: Mapping[str, str]) -> BaseModel:
-    """Its family is None unless the signs agree."""
+    """Return the base model that a LoRA's header and layers point to. Its family is None unless the signs agree."""
     recorded = metadata.get("ss_base_model_version", "")
     stated = {family for family in Family if family.value == metadata.get(MODEL_KEY)}
     stated = stated or {family for start, family in _BY_HEADER.items() if recorded.startswith(start)}
@@ -65,7 +69,7 @@ def recognise(lora: Lora, metadata: Mapping[str, str]) -> BaseModel:
 
 
 def possible(lora: Lora) -> set[Family]:
-    """Those that have all of its components."""
+    """Return the families that have all of the LoRA's components."""
     owners = {
         "unet": {Family.SD, Family.SDXL},
         "transformer": {Family.SD3, Family.FLUX},
@@ -76,6 +80,7 @@ def possible(lora: Lora) -> set[Family]:
 
 
 def _of_unet(lora: Lora) -> set[Family]:
+    """Return the families that the components, widths or layer names of a UNet's LoRA point to."""
     if "text_encoder_2" in lora.components:
         return {Family.SDXL}
     layers = lora.of("unet")
@@ -85,6 +90,7 @@ def _of_unet(lora: Lora) -> set[Family]:
 
 
 def _of_transformer(lora: Lora) -> set[Family]:
+    """Return the families that the layer names or widths of a transformer's LoRA point to."""
     layers = lora.of("transformer")
     fitting = {family for family, table in paths.TRANSFORMERS.items() if all(map(table.path, layers))}
     if not layers or len(fitting & possible(lora)) == 1:
@@ -100,7 +106,7 @@ def _of_transformer(lora: Lora) -> set[Family]:
 
 
 def layers_per_block(outputs: Mapping[str, int], modules_for: Callable[[int], list[str | None]]) -> tuple[int, str]:
-    """For a UNet with no config at hand; and the assumption, if it is one.
+    """Return `layers_per_block` for a UNet with no config at hand, and the assumption to report, or "" for none.
 
     `outputs` has the widths of the layers inside its blocks. `modules_for` gives their paths in diffusers' model if it
     had so many layers in a block, with None for those that it would lack.
@@ -118,6 +124,7 @@ def layers_per_block(outputs: Mapping[str, int], modules_for: Callable[[int], li
 
 
 def _fills_blocks(modules: list[str | None], count: int) -> bool:
+    """Return whether the modules all exist, span down and up blocks, and fill their blocks at this block size."""
     found = defaultdict(set)
     for match in filter(None, (_NUMBERED.match(module or "") for module in modules)):
         found[match[1], match[2], match[3]].add(int(match[4]))

@@ -1,4 +1,4 @@
-"""Between the layers of the original Flux and SD3 and those of diffusers, where more differs than the name.
+"""Convert between the layers of the original Flux and SD3 and those of diffusers, where more differs than the name.
 
 The originals compute q, k and v (and in Flux's single blocks, the MLP's input) with one weight. Their last norms
 give the shift before the scale, where diffusers' give it after.
@@ -22,7 +22,7 @@ class MisfitError(Exception):
 
 
 def split(layer: Layer, members: Sequence[str]) -> dict[str, Layer]:
-    """One of the original model's layers, as diffusers' layers."""
+    """Return one layer of the original model as the diffusers layers that `members` names."""
     if len(members) == 1:
         return {members[0]: _reordered(members[0], layer)}
     heights = _heights(members, layer.shape[1])
@@ -47,7 +47,10 @@ def split(layer: Layer, members: Sequence[str]) -> dict[str, Layer]:
 
 
 def fuse(layers: Mapping[str, Layer], members: Sequence[str]) -> Layer:
-    """The reverse. The ranks add up, unless the layers share their `down`. Absent members get rows of zeros."""
+    """Return the diffusers layers that `members` names as one layer of the original model, reversing `split`.
+
+    The ranks add up, unless the layers share their `down`. Absent members get rows of zeros.
+    """
     present = {member: layers[member] for member in members if member in layers}
     first = next(iter(present.values()))
     if len(members) == 1:
@@ -68,15 +71,15 @@ def fuse(layers: Mapping[str, Layer], members: Sequence[str]) -> Layer:
     def up() -> NDArray[Any]:
         whole, row, rank = np.zeros(shape), 0, 0
         for member, height in heights.items():
-            if own := ups.get(member):
-                whole[row : row + height, rank : rank + own.shape[1]] = values.to_array(own)
-                rank += 0 if is_shared else own.shape[1]
+            if member_up := ups.get(member):
+                whole[row : row + height, rank : rank + member_up.shape[1]] = values.to_array(member_up)
+                rank += 0 if is_shared else member_up.shape[1]
             row += height
         return whole
 
     return Layer(
         down=down,
-        up=assembled.computed(assembled.holding(own.dtype for own in ups.values()), shape, up),
+        up=assembled.computed(assembled.holding(tensor.dtype for tensor in ups.values()), shape, up),
         scale=first.scale,
         keys=tuple(key for layer in present.values() for key in layer.keys),
         magnitude=assembled.stacked(magnitudes) if magnitudes else None,
@@ -84,16 +87,21 @@ def fuse(layers: Mapping[str, Layer], members: Sequence[str]) -> Layer:
 
 
 def has_swapped_halves(module: str, layer: Layer) -> bool:
-    """Of the text's norms, only that of SD3's last block has just a shift and a scale."""
+    """Return whether this is a last norm, whose shift and scale the original and diffusers give in opposite order.
+
+    Of the text's norms, only that of SD3's last block has just a shift and a scale.
+    """
     is_last = module.endswith(".norm1_context.linear") and layer.shape[0] == 2 * layer.shape[1]
     return is_last or module == "norm_out.linear"
 
 
 def _heights(members: Sequence[str], width: int) -> list[int]:
+    """Return how many rows of the fused weight each member has."""
     return [4 * width if member.endswith("proj_mlp") else width for member in members]
 
 
 def _reordered(module: str, layer: Layer) -> Layer:
+    """Return the layer with the halves of its output swapped, if it is a norm that needs that."""
     if not has_swapped_halves(module, layer):
         return layer
     magnitude = layer.magnitude if layer.is_by_input else layer.magnitude and _swapped(layer.magnitude)
@@ -101,5 +109,6 @@ def _reordered(module: str, layer: Layer) -> Layer:
 
 
 def _swapped(tensor: Tensor) -> Tensor:
+    """Return the tensor with the second half of its rows before the first."""
     rows = tensor.shape[0]
     return assembled.stacked([assembled.cut(tensor, 0, rows // 2, rows), assembled.cut(tensor, 0, 0, rows // 2)])

@@ -1,4 +1,4 @@
-"""Each spelling of a LoRA key to one `Name`, and back. No dialect is ever converted directly to another."""
+"""Convert each spelling of a LoRA key to one `Name`, and back. No dialect is converted directly to another."""
 
 import re
 from collections.abc import Callable, Collection, Mapping
@@ -26,12 +26,14 @@ _CLIP_PROJECTION = {"to_q": "q_proj", "to_k": "k_proj", "to_v": "v_proj", "to_ou
 
 
 class Dialect(Enum):
+    """A way of spelling LoRA keys. Each value is an example."""
+
     PEFT = "to_q.lora_A"
     DIFFUSERS = "to_q.lora.down"
     LINEAR_LAYER = "q_proj.lora_linear_layer.down"
-    LORA_LAYER = "to_q.lora_layer.down"  # In the state dict of a whole model, before PEFT.
+    LORA_LAYER = "to_q.lora_layer.down"  # A whole model's state dict had this before PEFT.
     PROCESSOR = "processor.to_q_lora.down"
-    # April and May 2023 hung a whole processor, four pairs, on each CLIP projection.
+    # The scripts of April and May 2023 put a whole processor, with four pairs, on each CLIP projection.
     PROCESSOR_PER_PROJECTION = "q_proj.to_q_lora.down"
 
 
@@ -48,9 +50,9 @@ class Key:
 
     name: Name
     dialect: Dialect
-    prefix: str  # All that stood before the layer's path: "unet.", "unet.unet.", "module.", "".
+    prefix: str  # This is all that stood before the layer's path: "unet.", "unet.unet.", "module.", "".
     has_text_model: bool
-    suffix: str  # A leaked adapter name, such as ".default", or ".weight" after a DoRA magnitude.
+    suffix: str  # This is a leaked adapter name, such as ".default", or ".weight" after a DoRA magnitude.
 
     @property
     def is_surplus(self) -> bool:
@@ -58,7 +60,7 @@ class Key:
 
 
 def is_surplus(name: Name) -> bool:
-    """One of the three pairs on a CLIP projection that are named for another projection."""
+    """Return whether this is in one of the three pairs on a CLIP projection that are named for another projection."""
     return is_text_encoder(name.component) and bool(re.search(r"_proj\.to_(q|k|v|out)$", name.module))
 
 
@@ -67,7 +69,10 @@ def is_text_encoder(component: str) -> bool:
 
 
 def parse(key: str, component: str | None = None) -> Key | None:
-    """None for a key that is no LoRA parameter of a known component. `component` is for keys that name none."""
+    """Return the parsed key, or None if it is not a LoRA parameter of a known component.
+
+    `component` is used for keys that name none.
+    """
     stated, path = _split_prefix(key)
     if (component := stated or component) is None:
         return None
@@ -91,7 +96,10 @@ def parse(key: str, component: str | None = None) -> Key | None:
 
 
 def parse_all(keys: Collection[str]) -> dict[str, Key]:
-    """Those that parse. In a transformer's own state dict, the blocks tell whose the other layers are."""
+    """Return the keys that parse, by their text.
+
+    In a transformer's own state dict, the blocks show that the other layers belong to the transformer too.
+    """
     parsed = {text: key for text in keys if (key := parse(text))}
     if not any(key.name.component == "transformer" for key in parsed.values()):
         return parsed
@@ -99,33 +107,40 @@ def parse_all(keys: Collection[str]) -> dict[str, Key]:
 
 
 def spell(name: Name, *, text_model: bool = False) -> str:
-    """PEFT's name under the component's prefix, which every current script loads."""
-    return f"{_layer(name, text_model)}.{name.part}{'' if name.part == MAGNITUDE else '.weight'}"
+    """Return the key in PEFT's spelling under the component's prefix, which every current script loads."""
+    return f"{_layer_path(name, text_model)}.{name.part}{'' if name.part == MAGNITUDE else '.weight'}"
 
 
 def spell_for_diffusers(name: Name, *, text_model: bool = False) -> str:
+    """Return the key in diffusers' spelling, with `down` and `up`. A DoRA magnitude keeps PEFT's spelling."""
     if name.part == MAGNITUDE:
         return spell(name, text_model=text_model)
     infix = "lora_linear_layer" if is_text_encoder(name.component) else "lora"
-    return f"{_layer(name, text_model)}.{infix}.{_DIRECTION_OF_PART[name.part]}.weight"
+    return f"{_layer_path(name, text_model)}.{infix}.{_DIRECTION_OF_PART[name.part]}.weight"
 
 
 def spell_for_processor(name: Name, *, text_model: bool = False) -> str | None:
-    """None for what a processor never had: DoRA, a transformer, and any layer but an attention's projections."""
-    owner, _, projection = _layer(name, text_model).removesuffix(".0").rpartition(".")
+    """Return the key in the spelling of attention processors, or None for what a processor never had.
+
+    That is DoRA, a transformer, and any layer but an attention's projections.
+    """
+    owner, _, projection = _layer_path(name, text_model).removesuffix(".0").rpartition(".")
     if is_text_encoder(name.component):
-        own = next((f"{old}_lora" for old, new in _CLIP_PROJECTION.items() if new == projection), None)
+        pair_name = next((f"{old}_lora" for old, new in _CLIP_PROJECTION.items() if new == projection), None)
     else:
         is_projection = name.component == "unet" and projection in (*_CLIP_PROJECTION, "add_k_proj", "add_v_proj")
-        own = f"processor.{projection}_lora" if is_projection else None
-    return f"{owner}.{own}.{_DIRECTION_OF_PART[name.part]}.weight" if own and name.part != MAGNITUDE else None
+        pair_name = f"processor.{projection}_lora" if is_projection else None
+    return (
+        f"{owner}.{pair_name}.{_DIRECTION_OF_PART[name.part]}.weight" if pair_name and name.part != MAGNITUDE else None
+    )
 
 
-def _layer(name: Name, text_model: bool) -> str:
+def _layer_path(name: Name, text_model: bool) -> str:
     return f"{name.component}.{TEXT_MODEL if text_model and name.module.startswith('encoder.') else ''}{name.module}"
 
 
 def _split_prefix(key: str) -> tuple[str | None, str]:
+    """Return the component that a key belongs to, if it tells, and the key without component and wrapper prefixes."""
     component = None
     while match := _COMPONENT.match(key) or _WRAPPER.match(key):
         if match.re is _COMPONENT:
@@ -138,6 +153,7 @@ def _split_prefix(key: str) -> tuple[str | None, str]:
 
 
 def _processor_layer(component: str, owner: str, projection: str) -> tuple[str, Dialect]:
+    """Return the layer's path and the dialect, for a key in the spelling of attention processors."""
     if not is_text_encoder(component):
         return f"{owner}.{'to_out.0' if projection == 'to_out' else projection}", Dialect.PROCESSOR
     clip_name = _CLIP_PROJECTION.get(projection, projection)

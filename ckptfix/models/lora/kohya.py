@@ -1,4 +1,4 @@
-"""A `Lora` as the one file, with an alpha for each layer, that kohya's scripts or ComfyUI load."""
+"""Convert a `Lora` to the single file, with an alpha for each layer, that kohya's scripts or ComfyUI load."""
 
 import re
 from collections import Counter
@@ -31,7 +31,10 @@ _DORA_IN_COMFYUI = (
 
 
 def for_kohya(lora: Lora, model: BaseModel, name: str) -> Written:
-    """kohya trains SD with diffusers' UNet, and the others with their original models."""
+    """Return the LoRA as the file that kohya's scripts load.
+
+    kohya trains SD with diffusers' UNet, and the other families with their original models.
+    """
     family, assumed = _family(model, "kohya"), ""
     if family is Family.SDXL:
         model, assumed = _with_blocks(lora, model)
@@ -39,7 +42,7 @@ def for_kohya(lora: Lora, model: BaseModel, name: str) -> Written:
     else:
         table = paths.ORIGINAL.get(family) or paths.unet()
     main = "transformer" if family in paths.ORIGINAL else "unet"
-    own = lora.of(main)
+    main_layers = lora.of(main)
     layers: dict[str, Layer] = {}
     left_out: dict[Site, str] = {}
     for site, layer in lora.layers.items():
@@ -49,10 +52,21 @@ def for_kohya(lora: Lora, model: BaseModel, name: str) -> Written:
             left_out[site] = _NO_NAME.format(f"kohya's {family}")
         elif _stem(path) not in layers:
             try:
-                layers[_stem(path)] = fusing.fuse(own, table.members(path))
+                layers[_stem(path)] = fusing.fuse(main_layers, table.members(path))
             except MisfitError as error:
                 left_out[site] = str(error)
 
+    notes = _kohya_notes(lora, layers, family)
+    header = _kohya_header(layers, family)
+    content = Safetensors(
+        {key: t for stem, layer in layers.items() for key, t in _tensors_by_key(stem, layer).items()}, header
+    )
+    assumptions = (assumed,) if assumed else ()
+    return Written({f"{name}.safetensors": content}, {}, left_out, notes, assumptions, model.layers_per_block)
+
+
+def _kohya_notes(lora: Lora, layers: Mapping[str, Layer], family: Family) -> tuple[Finding, ...]:
+    """Return warnings for what the loaders of a kohya file drop or apply differently."""
     notes = _dora_note(layers)
     if any(layer.magnitude for layer in layers.values()):
         notes = (Finding("loader-differs", Severity.WARNING, _DORA_IN_KOHYA), *notes)
@@ -60,16 +74,22 @@ def for_kohya(lora: Lora, model: BaseModel, name: str) -> Written:
     if skipped := [module for _, module in lora.layers if module in final or _SKIPPED_BY_KOHYA.fullmatch(module)]:
         message = f"kohya's own networks skip {count(len(skipped), 'layer')} that ComfyUI loads: {listed(skipped)}"
         notes += (Finding("loader-differs", Severity.WARNING, message),)
+    return notes
+
+
+def _kohya_header(layers: Mapping[str, Layer], family: Family) -> dict[str, str]:
+    """Return the header that names kohya's network module, with the most common pair of rank and alpha."""
     header = {"ss_network_module": _NETWORKS.get(family, "networks.lora")}
     for (rank, scale), _ in Counter((layer.rank, layer.scale) for layer in layers.values()).most_common(1):
         header |= {"ss_network_dim": str(rank), "ss_network_alpha": f"{scale * rank:.7g}"}
-    content = Safetensors({key: t for stem, layer in layers.items() for key, t in _keyed(stem, layer).items()}, header)
-    assumptions = (assumed,) if assumed else ()
-    return Written({f"{name}.safetensors": content}, {}, left_out, notes, assumptions, model.layers_per_block)
+    return header
 
 
 def for_comfyui(lora: Lora, model: BaseModel, name: str) -> Written:
-    """ComfyUI knows diffusers' paths too, and applies a separate q, k or v to its rows, so nothing need be fused."""
+    """Return the LoRA as the file that ComfyUI loads.
+
+    ComfyUI knows diffusers' paths too, and applies a separate q, k or v to its rows, so nothing need be fused.
+    """
     family = _family(model, "ComfyUI") if "transformer" in lora.components or model.name else model.family
     tensors: dict[str, Tensor] = {}
     layers: dict[str, Layer] = {}
@@ -81,13 +101,14 @@ def for_comfyui(lora: Lora, model: BaseModel, name: str) -> Written:
             stem = _stem(module)
         elif component == "transformer" and original:
             stem = f"{component}.{module}"
-            if layer.magnitude and fusing.has_swapped_halves(module, layer):  # It would swap all but the magnitudes.
+            # Under diffusers' path, ComfyUI would swap the halves of everything but the magnitudes.
+            if layer.magnitude and fusing.has_swapped_halves(module, layer):
                 stem, layer = _stem(original), fusing.fuse({module: layer}, [module])
         elif stem and family in paths.ORIGINAL and module.startswith("encoder.layers."):
             stem = f"{component}.{keys.TEXT_MODEL}{module}"  # One key in kohya's style would mislead diffusers.
         if stem:
             layers[stem] = layer
-            tensors |= _keyed(stem, layer)
+            tensors |= _tensors_by_key(stem, layer)
         else:
             left_out[component, module] = _NO_NAME.format("ComfyUI")
     content = Safetensors(tensors, {})
@@ -95,6 +116,7 @@ def for_comfyui(lora: Lora, model: BaseModel, name: str) -> Written:
 
 
 def _family(model: BaseModel, tool: str) -> Family:
+    """Return the model's family, or refuse the export if it is not known."""
     if model.name:
         message = f"it is for a {model.name}, and ckptfix knows {tool}'s names only for SD, SDXL, SD3 and Flux"
         raise RefusalError("model-unknown", message, "export it for diffusers or peft")
@@ -105,6 +127,7 @@ def _family(model: BaseModel, tool: str) -> Family:
 
 
 def _with_blocks(lora: Lora, model: BaseModel) -> tuple[BaseModel, str]:
+    """Return the model with its `layers_per_block` filled in, and the assumption to report, or "" for none."""
     outputs = {
         module: layer.shape[0]
         for module, layer in lora.of("unet").items()
@@ -119,10 +142,12 @@ def _with_blocks(lora: Lora, model: BaseModel) -> tuple[BaseModel, str]:
 
 
 def _stem(path: str) -> str:
+    """Return how kohya's keys begin for a layer of the UNet or the transformer."""
     return f"lora_unet_{path.replace('.', '_')}"
 
 
 def _encoder_stem(site: Site, family: Family | None) -> str | None:
+    """Return how kohya's keys begin for a text encoder's layer, or None for any other layer."""
     component, module = site
     if component not in _ENCODERS or not (paths.T5_ENCODER if component == T5 else paths.CLIP).path(module):
         return None
@@ -130,7 +155,8 @@ def _encoder_stem(site: Site, family: Family | None) -> str | None:
     return f"{'lora_te' if family is Family.SD else _ENCODERS[component]}.{nested}{module}".replace(".", "_")
 
 
-def _keyed(stem: str, layer: Layer) -> dict[str, Tensor]:
+def _tensors_by_key(stem: str, layer: Layer) -> dict[str, Tensor]:
+    """Return a layer's tensors and its alpha by their keys. A stem with dots gets PEFT's names for the matrices."""
     down, up = ("lora_A", "lora_B") if "." in stem else ("lora_down", "lora_up")
     tensors = {
         f"{stem}.{down}.weight": layer.down,
@@ -145,5 +171,6 @@ def _keyed(stem: str, layer: Layer) -> dict[str, Tensor]:
 
 
 def _dora_note(layers: Mapping[str, Layer]) -> tuple[Finding, ...]:
+    """Return a warning if ComfyUI would apply any layer's DoRA magnitudes differently from PEFT."""
     is_affected = any(layer.magnitude and not layer.is_by_input for layer in layers.values())
     return (Finding("loader-differs", Severity.WARNING, _DORA_IN_COMFYUI),) if is_affected else ()

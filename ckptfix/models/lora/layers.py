@@ -1,4 +1,4 @@
-"""A LoRA as what it does to a model, whatever tool saved it: each layer adds scale x up x down to a weight."""
+"""A LoRA described by its effect, whatever tool saved it: each layer adds scale x up x down to a weight."""
 
 import math
 from collections.abc import Mapping
@@ -13,12 +13,14 @@ from ckptfix.core.errors import CkptfixError
 from ckptfix.core.tensor import Tensor
 from ckptfix.formats import assembled, derived, values
 
-Site = tuple[str, str]  # The component, and the layer's path in diffusers' model.
-T5 = "text_encoder_3"  # In Flux too, whose pipeline has it as its second.
-TOLERANCE = 1e-6  # For `distance`. One rounding to fp32 gives up to 6e-8, and one to fp16 up to 5e-4.
+Site = tuple[str, str]  # A site is the component and the layer's path in diffusers' model.
+T5 = "text_encoder_3"  # T5 has this name for Flux too, although Flux's pipeline has it as its second encoder.
+TOLERANCE = 1e-6  # This applies to `distance`. One rounding to fp32 gives up to 6e-8, and one to fp16 up to 5e-4.
 
 
 class Family(Enum):
+    """A family of base models."""
+
     SD = "sd"
     SDXL = "sdxl"
     SD3 = "sd3"
@@ -29,7 +31,7 @@ class Family(Enum):
 
 
 class RefusalError(CkptfixError):
-    """To go on would give a LoRA that acts differently, or rest on a guess."""
+    """Raised where going on would give a LoRA that acts differently, or would rest on a guess."""
 
     def __init__(self, code: str, message: str, needs: str | None = None) -> None:
         super().__init__(message)
@@ -38,11 +40,13 @@ class RefusalError(CkptfixError):
 
 @dataclass(frozen=True)
 class Layer:
-    down: Tensor  # (rank, inputs), and for a convolution its kernel.
-    up: Tensor  # (outputs, rank), and for a convolution ones.
+    """One layer of a LoRA, which adds scale x up x down to a weight."""
+
+    down: Tensor  # Its shape is (rank, inputs), followed for a convolution by the kernel's.
+    up: Tensor  # Its shape is (outputs, rank), followed for a convolution by ones.
     scale: float
-    keys: tuple[str, ...]  # Those that it was read from.
-    magnitude: Tensor | None = None  # DoRA's, flat.
+    keys: tuple[str, ...]  # The layer was read from these keys.
+    magnitude: Tensor | None = None  # This is DoRA's magnitude vector, flattened.
     is_by_input: bool = False  # There is a magnitude for each input, as LyCORIS once had it, and not for each output.
 
     @property
@@ -51,7 +55,7 @@ class Layer:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """That of the weight that it changes."""
+        """The shape of the weight that this layer changes."""
         return self.up.shape[0], *self.down.shape[1:]
 
     @property
@@ -60,10 +64,14 @@ class Layer:
 
     @property
     def is_idle(self) -> bool:
+        """Whether the layer has no effect, because `up` is zero and it has no DoRA magnitude."""
         return self.magnitude is None and values.is_zero(self.up)
 
     def with_scale(self, scale: float) -> "Layer":
-        """The same effect, with the rest of the scale in `up`. Half types widen, unless nothing is rounded."""
+        """Return a layer with this scale and the same effect, by multiplying the rest of the scale into `up`.
+
+        Half-precision tensors are widened, unless the multiplication is exact.
+        """
         if scale == self.scale:
             return self
         factor, up = self.scale / scale, self.up
@@ -76,25 +84,29 @@ class Layer:
 
 @dataclass(frozen=True)
 class Lora:
+    """The layers of a LoRA adapter, with what was learned or assumed while reading it."""
+
     layers: Mapping[Site, Layer]
-    stabilized: frozenset[str] = frozenset()  # The components that were trained as rsLoRA.
-    strays: Mapping[str, str] = field(default_factory=dict)  # Keys that may act and are in no layer, each with why.
-    frozen: tuple[str, ...] = ()  # The keys of the model that it was saved inside.
-    hints: frozenset[Family] = frozenset()  # What the keys' spelling says of the model.
-    blocks: int | None = None  # The UNet's `layers_per_block`, if the names were read with it.
+    stabilized: frozenset[str] = frozenset()  # These components were trained as rsLoRA.
+    strays: Mapping[str, str] = field(default_factory=dict)  # These keys may act but are in no layer; each has why.
+    frozen: tuple[str, ...] = ()  # These keys belong to the model that the LoRA was saved inside.
+    hints: frozenset[Family] = frozenset()  # The spelling of the keys points to these families.
+    blocks: int | None = None  # This is the UNet's `layers_per_block`, if the names were read with it.
     assumptions: tuple[str, ...] = ()
     uses_given_alpha: bool = False  # Some layer records no alpha, and took that of --lora-alpha.
 
     @property
     def components(self) -> list[str]:
+        """The components that have layers, sorted by name with the text encoders last."""
         return sorted({component for component, _ in self.layers}, key=lambda name: (name.startswith("text"), name))
 
     def of(self, component: str) -> dict[str, Layer]:
+        """Return the layers of one component, by their paths."""
         return {module: layer for (owner, module), layer in self.layers.items() if owner == component}
 
 
 def distance(first: Layer | None, second: Layer | None) -> float:
-    """How far apart the two scale x up x down are, or the magnitudes if further, relative to the larger.
+    """Return how far apart two layers' scale x up x down are, or their magnitudes if further, relative to the larger.
 
     The products are never formed, since they are as large as the model's own weights.
     """
@@ -106,12 +118,14 @@ def distance(first: Layer | None, second: Layer | None) -> float:
     with np.errstate(all="ignore"):
         gaps = [_products_apart(first, second)]
         if first.magnitude and second.magnitude:
-            one, other = _matrix(first.magnitude), _matrix(second.magnitude)
-            gaps.append(_ratio(*(float(np.linalg.norm(vector)) for vector in (one - other, one, other))))
+            first_magnitude, second_magnitude = _matrix(first.magnitude), _matrix(second.magnitude)
+            vectors = first_magnitude - second_magnitude, first_magnitude, second_magnitude
+            gaps.append(_ratio(*(float(np.linalg.norm(vector)) for vector in vectors)))
     return max(gaps)
 
 
 def _products_apart(first: Layer, second: Layer) -> float:
+    """Return the norm of the difference between two layers' scale x up x down, relative to the larger product."""
     downs = _matrix(first.down), _matrix(second.down)
     ups = _matrix(first.up) * first.scale, _matrix(second.up) * second.scale
     has_same_down = np.array_equal(*downs, equal_nan=True)
@@ -129,10 +143,12 @@ def _products_apart(first: Layer, second: Layer) -> float:
 
 
 def _norm(up: NDArray[np.float64], down: NDArray[np.float64]) -> float:
+    """Return the Frobenius norm of `up @ down` without forming that product."""
     return math.sqrt(max(float(np.sum((up.T @ up) * (down @ down.T))), 0))
 
 
 def _ratio(gap: float, *sizes: float) -> float:
+    """Return the gap divided by the largest size. It is 0 if all sizes are 0, and infinite in place of NaN."""
     ratio = gap / max(sizes) if max(sizes) else 0.0
     return math.inf if math.isnan(ratio) else ratio
 

@@ -1,4 +1,4 @@
-"""What wrappers and PEFT leave in a model's keys: DDP's `module.`, `_orig_mod.` and the like, an adapter's name."""
+"""Remove what wrappers and PEFT leave in a model's keys, such as `module.`, `_orig_mod.` or an adapter's name."""
 
 import re
 
@@ -12,16 +12,17 @@ _WRAPPED_LAYER = re.compile(r"\.(base_layer|regular_linear_layer)(?=\.)")
 
 
 def stripped(key: str, *, adapter_name: bool = False) -> str:
-    if "mod" in key:  # As each wrapper's name has it. Few keys do, and the patterns are slow.
+    """Return the key without what wrappers added, and with `adapter_name`, without a LoRA's `.default` too."""
+    if "mod" in key:  # Every wrapper's name contains this. Few keys do, and the patterns are slow.
         key = _DISTRIBUTED.sub(r"\1", _WRAPPER.sub("", key))
     return _ADAPTER_NAME.sub(r"\1\2", key) if adapter_name else key
 
 
 def unnamed(key: str) -> str:
-    """A live key as PEFT saves it, without the name of its default adapter."""
+    """Return a live model's key as PEFT saves it, without the name of its default adapter."""
     return re.sub(r"\.(modules_to_save\.[^.]+|default)(?=\.|$)", "", _ADAPTER_NAME.sub(r"\1\2", key))
 
 
 def unwrapped(key: str) -> str:
-    """A frozen weight's key as it was before a LoRA was put on its layer."""
+    """Return a frozen weight's key as it was before a LoRA was put on its layer."""
     return _WRAPPED_LAYER.sub("", key)

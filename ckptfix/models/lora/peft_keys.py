@@ -7,29 +7,32 @@ from ckptfix.models.lora import keys, leaks
 
 PREFIX = "base_model.model."
 _DOTTED_KOHYA = re.compile(r"\.lora_(down|up)\.weight$")
-# What diffusers puts before a path. In GPT-2 and its kin, `transformer.h` is the model's own.
+# diffusers puts one of these before a path. In GPT-2 and its kin, `transformer.h` is the model's own.
 _COMPONENT = re.compile(r"^(unet|text_encoder(_\d+)?|transformer(?!\.h\.))\.")
 _SURELY_COMPONENT = re.compile(r"transformer\.(model\.layers|transformer|(single_)?transformer_blocks)\.")
 _PEFT_MODEL = "base_model."  # What is shared between layers, such as VeRA's projections, lies directly under this.
 _PROMPTS = ("prompt_embeddings", "prefix_task_")
 # kohya's and ComfyUI's keys name a layer in another way than the model does, so no prefix makes them load.
 _FOREIGN = re.compile(r"lora_(unet|te\d*|transformer)_|(model\.)?diffusion_model\.")
-_OWN_WRAPPER = re.compile(r"base_model\.model\.((.*\.)?_orig_mod\.|module\.|base_model\.model\.)")
+_INNER_WRAPPER = re.compile(r"base_model\.model\.((.*\.)?_orig_mod\.|module\.|base_model\.model\.)")
 
 
 def parse(path: str) -> keys.Key | None:
-    """Its module is the whole path, whatever that starts with, after `x.`."""
+    """Parse a LoRA key of any model. The result's module is `x.` followed by the layer's whole path."""
     return keys.parse(f"transformer.x.{path}")
 
 
 def is_own_file(name: str, texts: Collection[str]) -> bool:
-    """By its name, or else by its keys. Those of a whole model have the adapter's name in them."""
+    """Return whether a file is PEFT's own adapter file, judged by its name or else by its keys.
+
+    The keys of a whole model differ in that they have the adapter's name in them.
+    """
     is_spelled = all(text.startswith(PREFIX) and ".default." not in text for text in texts)
     return name.rpartition("/")[2].startswith("adapter_model.") or is_spelled
 
 
 def spellings(texts: Collection[str]) -> dict[str, str]:
-    """For each key of one file, the key that PEFT loads that tensor by."""
+    """Return, for each key of one file, the key that PEFT loads that tensor by."""
     paths = {text: re.sub(r"^(base_model\.model\.)+", "", leaks.stripped(text, adapter_name=True)) for text in texts}
     parsed = {text: parse(_DOTTED_KOHYA.sub(r".lora.\1.weight", path)) for text, path in paths.items()}
     is_converted = any(key and key.dialect is not keys.Dialect.PEFT for key in parsed.values())
@@ -57,13 +60,13 @@ def loaded_keys(texts: Collection[str]) -> dict[str, str]:
 
 
 def is_loadable(key: str) -> bool:
-    """Say whether a `PeftModel` could have a place for this key."""
+    """Return whether a `PeftModel` could have a place for this key."""
     return key.startswith((_PEFT_MODEL, *_PROMPTS))
 
 
 def may_be_wrapped(key: str) -> bool:
-    """Say whether this is the key of a model that was compiled or wrapped before it was given to PEFT."""
-    return bool(_OWN_WRAPPER.match(key))
+    """Return whether this is the key of a model that was compiled or wrapped before it was given to PEFT."""
+    return bool(_INNER_WRAPPER.match(key))
 
 
 def _outside_the_model(text: str) -> str | None:

@@ -14,12 +14,14 @@ _SAVED_AS_TRAINED = (
 
 @dataclass(frozen=True)
 class Loss:
+    """What PEFT left out of a saved adapter that training needs."""
+
     message: str
     is_silent: bool  # PEFT loads the file without an error.
 
 
 def keeps_shapes(config: State, weights: Sequence[Weight]) -> bool:
-    """Say whether each tensor that this adapter trains is in its file, with the shape that the optimizer has for it."""
+    """Return whether each tensor that this adapter trains is in its file, with the shape that the optimizer has."""
     return config.get("peft_type", "LORA") in _SAVED_AS_TRAINED.split() and find(config, weights) is None
 
 

@@ -1,4 +1,4 @@
-"""PEFT's settings, as in `adapter_config.json` and in diffusers' header: to each layer's scale, and back."""
+"""Convert PEFT's settings, as in `adapter_config.json` and in diffusers' header, to each layer's scale and back."""
 
 import math
 import re
@@ -16,16 +16,21 @@ VARIANTS = (
     *("target_parameters", "use_bdlora", "use_qalora"),
 )
 _CHANGES_BASE = re.compile(r"pissa|olora|corda|loftq|lora_ga|astra", re.IGNORECASE)
-_DEFAULT = 8  # Of both `r` and `lora_alpha`.
+_DEFAULT = 8  # This is PEFT's default for both `r` and `lora_alpha`.
 
 
 def of_component(header: State, component: str) -> State:
-    """A pipeline's file has each setting under its component's prefix. A single model's has none."""
-    own = {key.partition(".")[2]: value for key, value in header.items() if key.startswith(f"{component}.")}
-    return own or {key: value for key, value in header.items() if "." not in key}
+    """Return the settings in a header that apply to one component.
+
+    A pipeline's file has each setting under its component's prefix. A single model's file has no prefixes.
+    """
+    prefixed = {key.partition(".")[2]: value for key, value in header.items() if key.startswith(f"{component}.")}
+    return prefixed or {key: value for key, value in header.items() if "." not in key}
 
 
 class Scales:
+    """The scale that PEFT's settings give each layer. Settings of anything but a plain LoRA or DoRA are refused."""
+
     def __init__(self, settings: State, origin: str) -> None:
         self._settings, self._origin = settings, origin
         self.is_stabilized = bool(settings.get("use_rslora"))
@@ -42,7 +47,7 @@ class Scales:
         self._patterns = {name: self._compiled(name) for name in ("rank_pattern", "alpha_pattern")}
 
     def of(self, module: str, rank: int) -> float | None:
-        """None if the settings say nothing of alpha."""
+        """Return a layer's scale, or None if the settings say nothing of alpha. Raise if they give it another rank."""
         if not self._settings.keys() & {"lora_alpha", "peft_type"}:
             return None
         alpha = self._number(module, "alpha_pattern", self._settings.get("lora_alpha", _DEFAULT))
@@ -52,14 +57,18 @@ class Scales:
         return alpha / (math.sqrt(rank) if self.is_stabilized else rank)
 
     def _number(self, module: str, name: str, default: object) -> float:
+        """Return a layer's rank or alpha: from the first pattern of the named setting that fits, or `default`."""
         spellings = module, TEXT_MODEL + module
-        own = next((value for pattern, value in self._patterns[name] if any(map(pattern.match, spellings))), default)
-        if isinstance(own, bool) or not isinstance(own, int | float) or not 0 < abs(own) < 1e18:
-            raise self._malformed(f"gives {module} the {name.removesuffix('_pattern')} {own!r}")
-        return float(own)
+        number = next((value for pattern, value in self._patterns[name] if any(map(pattern.match, spellings))), default)
+        if isinstance(number, bool) or not isinstance(number, int | float) or not 0 < abs(number) < 1e18:
+            raise self._malformed(f"gives {module} the {name.removesuffix('_pattern')} {number!r}")
+        return float(number)
 
     def _compiled(self, name: str) -> list[tuple[re.Pattern[str], object]]:
-        """As PEFT takes them: the first that matches the end of a layer's path, from a dot on."""
+        """Return the patterns of the named setting, compiled, each with its value.
+
+        As in PEFT, a pattern matches the end of a layer's path, from a dot on, and the first that matches applies.
+        """
         patterns = self._settings.get(name) or {}
         try:
             return [(re.compile(rf"(.*\.)?({key})$"), value) for key, value in patterns.items()]
@@ -71,10 +80,16 @@ class Scales:
 
 
 def describing(layers: Mapping[str, Layer], is_stabilized: bool = False) -> dict[str, Any]:
-    """Only settings that PEFT has long had, since it refuses or warns of those that it doesn't know."""
+    """Return the PEFT settings that describe these layers.
+
+    They include only settings that PEFT has long had, since it refuses or warns of those that it doesn't know.
+    """
     ranks = {module: layer.rank for module, layer in layers.items()}
-    alphas = {m: _tidy(own.scale * (math.sqrt(own.rank) if is_stabilized else own.rank)) for m, own in layers.items()}
-    rank, alpha = (Counter(own.values()).most_common(1)[0][0] for own in (ranks, alphas))
+    alphas = {
+        module: _rounded(layer.scale * (math.sqrt(layer.rank) if is_stabilized else layer.rank))
+        for module, layer in layers.items()
+    }
+    rank, alpha = (Counter(by_module.values()).most_common(1)[0][0] for by_module in (ranks, alphas))
     # PEFT matches the ends of paths, so Flux's last `proj_out` would stand for that of every single block too.
     is_ambiguous = any("." not in module for module in layers)
 
@@ -85,8 +100,8 @@ def describing(layers: Mapping[str, Layer], is_stabilized: bool = False) -> dict
         "peft_type": "LORA",
         "r": rank,
         "lora_alpha": alpha,
-        "rank_pattern": {pattern(module): own for module, own in ranks.items() if own != rank},
-        "alpha_pattern": {pattern(module): own for module, own in alphas.items() if own != alpha},
+        "rank_pattern": {pattern(module): value for module, value in ranks.items() if value != rank},
+        "alpha_pattern": {pattern(module): value for module, value in alphas.items() if value != alpha},
         "target_modules": sorted(layers),
     }
     if is_ambiguous:
@@ -95,7 +110,10 @@ def describing(layers: Mapping[str, Layer], is_stabilized: bool = False) -> dict
     return settings | {name: True for name, is_used in used.items() if is_used}
 
 
-def _tidy(number: float) -> float:
-    """Dividing by the rank and multiplying again leaves noise in the last digit."""
+def _rounded(number: float) -> float:
+    """Return the number rounded to 14 digits, as an int if it is whole.
+
+    Dividing by the rank and multiplying again leaves noise in the last digit.
+    """
     number = float(f"{number:.14g}")
     return int(number) if number.is_integer() else number

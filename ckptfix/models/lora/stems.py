@@ -1,4 +1,4 @@
-"""Any tool's key, as the layer that it belongs to and the part of that layer that it holds."""
+"""Parse any tool's key into the layer that it belongs to and the part of that layer that it holds."""
 
 import re
 from collections.abc import Collection
@@ -9,8 +9,9 @@ from ckptfix.models.lora.keys import A, B
 from ckptfix.models.lora.layers import T5, Family
 
 ALPHA, DORA_SCALE, MID = "alpha", "dora_scale", "lora_mid"
-ORIGINAL = "original"  # In place of a component: the path is the original model's, and is not yet translated.
-OTHER = "model"  # Likewise, for what is no part of a diffusion model. The path is as PEFT has it.
+# These two stand in place of a component.
+ORIGINAL = "original"  # The path is the original model's, and is not yet translated.
+OTHER = "model"  # The layer is no part of a diffusion model, and its path is as PEFT has it.
 
 _PART = re.compile(r"(.+)\.(?:(lora_down|lora_up|lora_mid|lora_A|lora_B)(?:\.default)?\.weight|(alpha|dora_scale))")
 _PARTS = {"lora_down": A, "lora_up": B}
@@ -23,21 +24,27 @@ _FOREIGN = re.compile(r"lora_(unet|te|transformer|prior)|lycoris_|(model\.)?diff
 
 @dataclass(frozen=True)
 class Stem:
+    """The layer that a key belongs to."""
+
     component: str
     path: str
 
 
 def is_lora(key: str) -> bool:
+    """Return whether a key looks like part of an adapter, and not like a weight of the base model."""
     return "lora" in key or key.endswith((f".{ALPHA}", f".{DORA_SCALE}")) or bool(_FOREIGN.match(key))
 
 
 def hint(key: str) -> Family | None:
-    """kohya numbers the text encoders of every model but SD."""
+    """Return the family that a key's spelling points to, if any. kohya numbers the text encoders of all but SD."""
     return Family.SD if key.startswith("lora_te_") else None
 
 
 def parse_all(texts: Collection[str], component: str | None = None) -> dict[str, tuple[Stem, str]]:
-    """Those keys of one file that are a part of a LoRA layer. `component` is for a file whose keys name none."""
+    """Return the layer and the part for each key of one file that belongs to a LoRA layer.
+
+    `component` is used for a file whose keys name none.
+    """
     found = [key for text in texts if (key := keys.parse(text))]
     is_transformer = any(
         key.name.module.startswith(("transformer_blocks.", "single_transformer_blocks.")) for key in found
@@ -51,24 +58,29 @@ def parse_all(texts: Collection[str], component: str | None = None) -> dict[str,
     is_original = any(map(_ORIGINAL_BLOCK.match, texts))
     parsed = {}
     for text in texts:
-        if own := _parse(text, component, is_original):
-            is_mislabelled = is_transformer and own[0].component == "unet"  # As PixArt's script saves it.
-            parsed[text] = (Stem("transformer", own[0].path), own[1]) if is_mislabelled else own
+        if stem_and_part := _parse(text, component, is_original):
+            stem, part = stem_and_part
+            is_mislabelled = is_transformer and stem.component == "unet"  # PixArt's script saves it that way.
+            parsed[text] = (Stem("transformer", stem.path), part) if is_mislabelled else stem_and_part
     return parsed
 
 
 def of_other_model(texts: Collection[str], task: object) -> dict[str, tuple[Stem, str]]:
-    """The layers of a PEFT adapter, if it is for a language model or the like. `task` is its `task_type`."""
+    """Return the layer and the part for each key of a PEFT adapter, if it is for a language model or the like.
+
+    For any other adapter the result is empty. `task` is the adapter's `task_type`.
+    """
     spelled = peft_keys.spellings(texts)
-    own = {text: key.removeprefix(peft_keys.PREFIX) for text, key in spelled.items()}
-    is_other = task not in (None, "FEATURE_EXTRACTION") or any(p.startswith("transformer.h.") for p in own.values())
+    bare = {text: key.removeprefix(peft_keys.PREFIX) for text, key in spelled.items()}
+    is_other = task not in (None, "FEATURE_EXTRACTION") or any(p.startswith("transformer.h.") for p in bare.values())
     if not is_other and (parse_all(spelled.values()) or any(map(_FOREIGN.match, texts))):
         return {}
-    parsed = {text: key.name for text, path in own.items() if (key := peft_keys.parse(path))}
+    parsed = {text: key.name for text, path in bare.items() if (key := peft_keys.parse(path))}
     return {text: (Stem(OTHER, name.module.removeprefix("x.")), name.part) for text, name in parsed.items()}
 
 
 def _parse(key: str, component: str | None, is_original: bool) -> tuple[Stem, str] | None:
+    """Return the layer and the part for a key in any tool's spelling, or None if it is not recognised."""
     if not (match := _PART.fullmatch(key)):
         return _in_diffusers(key, component)
     text, part = match[1], _PARTS.get(match[2], match[2] or match[3])
@@ -91,6 +103,7 @@ def _parse(key: str, component: str | None, is_original: bool) -> tuple[Stem, st
 
 
 def _of_encoder(which: str | None, path: str) -> Stem | None:
+    """Return the text encoder's layer at this path, if any. `which` is kohya's number or ComfyUI's name for it."""
     if members := paths.T5_ENCODER.members(path):
         return Stem(T5, members[0])
     if which in ("3", "t5xxl") or not (members := paths.CLIP.members(path)):
@@ -99,6 +112,7 @@ def _of_encoder(which: str | None, path: str) -> Stem | None:
 
 
 def _in_diffusers(key: str, component: str | None) -> tuple[Stem, str] | None:
+    """Return the layer and the part for a key in one of diffusers' spellings, or None for any other key."""
     parsed = keys.parse(key, component or ("text_encoder" if "encoder.block." in key else None))
     if parsed is None:
         return None

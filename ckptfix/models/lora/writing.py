@@ -1,4 +1,4 @@
-"""A `Lora` as the files that diffusers and PEFT load, and what all the tools' writers share."""
+"""Convert a `Lora` to the files that diffusers and PEFT load. `Written` is the result of every tool's writer."""
 
 import json
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ DIFFUSERS_FILE, PEFT_FILE, PEFT_CONFIG = (
     "adapter_model.safetensors",
     "adapter_config.json",
 )
-COMPONENT_KEY = "ckptfix.component"  # In the header of a PEFT adapter, whose keys don't say it.
+COMPONENT_KEY = "ckptfix.component"  # This goes in the header of a PEFT adapter, whose keys name no component.
 _DOUBLED = (
     "the text_encoder has each key with and without `text_model.`, to load on any transformers; PEFT may warn of "
     "the unused half"
@@ -31,16 +31,22 @@ _IN_PIPELINES = ("unet", "transformer", "text_encoder", "text_encoder_2")
 
 @dataclass(frozen=True)
 class Written:
+    """The contents of an export's files, by file name, with what was left out or assumed."""
+
     weights: Mapping[str, Safetensors]
     configs: Mapping[str, State] = field(default_factory=dict)
-    left_out: Mapping[Site, str] = field(default_factory=dict)  # Each with why; the words continue "a layer that ...".
+    left_out: Mapping[Site, str] = field(default_factory=dict)  # Each reason continues "a layer that ...".
     notes: tuple[Finding, ...] = ()
     assumptions: tuple[str, ...] = ()
-    layers_per_block: int | None = None  # What the names were made with.
+    layers_per_block: int | None = None  # The layers' names were made with this block size.
 
 
 def for_diffusers(lora: Lora, model: BaseModel, name: str) -> Written:
-    """The scale goes into B. Only `load_lora_weights` of a path reads the header, and only from diffusers 0.34 on."""
+    """Return the LoRA as the file that diffusers loads, with each layer's scale multiplied into B.
+
+    The header can't be relied on for the scale: only `load_lora_weights` of a path reads it, and only from diffusers
+    0.34 on.
+    """
     unloaded = "diffusers' pipelines don't load, since it belongs to {}"
     left_out = {
         site: unloaded.format("the T5 encoder" if site[0] == T5 else f"the {site[0]}")
@@ -53,10 +59,12 @@ def for_diffusers(lora: Lora, model: BaseModel, name: str) -> Written:
     for component in (component for component in lora.components if component in _IN_PIPELINES):
         layers = {module: layer.with_scale(1) for module, layer in _for_peft(lora, component).items()}
         spell = keys.spell_for_diffusers if keys.is_text_encoder(component) else keys.spell
-        tensors |= {spell(own, text_model=True): tensor for own, tensor in _named(component, layers).items()}
+        tensors |= {
+            spell(parameter, text_model=True): tensor for parameter, tensor in _named(component, layers).items()
+        }
         if keys.is_text_encoder(component):  # transformers 5 loads a magnitude only by the name that it has in a model.
-            own_keys = [key for key in tensors if key.startswith(f"{component}.") and key.endswith(MAGNITUDE)]
-            tensors |= {f"{key}.weight": tensors[key] for key in own_keys}
+            magnitude_keys = [key for key in tensors if key.startswith(f"{component}.") and key.endswith(MAGNITUDE)]
+            tensors |= {f"{key}.weight": tensors[key] for key in magnitude_keys}
         header |= {f"{component}.{key}": value for key, value in peft_settings.describing(layers).items()}
         if len({layer.rank for layer in layers.values()}) > 1:
             message = f"the {component} has mixed ranks, which diffusers before 0.34 loads at a wrong strength"
@@ -71,20 +79,23 @@ def for_diffusers(lora: Lora, model: BaseModel, name: str) -> Written:
 
 
 def for_peft(lora: Lora, model: BaseModel, name: str) -> Written:
-    """An adapter is for one model, so each component has its own: in a folder named for it, if there are several."""
+    """Return the LoRA as PEFT adapters, one for each component, since an adapter is for one model.
+
+    If there are several, each goes in a folder named for its component.
+    """
     weights, configs, notes = {}, {}, []
     for component in lora.components:
         layers = _for_peft(lora, component)
-        own_name = "text_encoder_2" if component == T5 and model.family is Family.FLUX else component
-        folder = f"{own_name}/" if len(lora.components) > 1 else ""
+        pipeline_name = "text_encoder_2" if component == T5 and model.family is Family.FLUX else component
+        folder = f"{pipeline_name}/" if len(lora.components) > 1 else ""
         # transformers 5.6 took `text_model.` out of CLIPTextModel, and PEFT skips the keys that a model lacks.
         nestings = [component != T5 and keys.is_text_encoder(component)]
         if component == "text_encoder" and model.family is not Family.SD3:
             nestings.append(False)
             notes.append(Finding("keys-doubled", Severity.INFO, _DOUBLED))
         tensors = {
-            peft_keys.PREFIX + keys.spell(own, text_model=is_nested).removeprefix(f"{component}."): tensor
-            for own, tensor in _named(component, layers).items()
+            peft_keys.PREFIX + keys.spell(parameter, text_model=is_nested).removeprefix(f"{component}."): tensor
+            for parameter, tensor in _named(component, layers).items()
             for is_nested in nestings
         }
         weights[folder + PEFT_FILE] = Safetensors(tensors, {COMPONENT_KEY: component})
@@ -93,6 +104,7 @@ def for_peft(lora: Lora, model: BaseModel, name: str) -> Written:
 
 
 def _for_peft(lora: Lora, component: str) -> dict[str, Layer]:
+    """Return a component's layers with their DoRA magnitudes in PEFT's shape. Refuse a DoRA that PEFT can't hold."""
     layers = lora.of(component)
     other_tools = "export it for kohya or comfyui"
     if any(layer.is_by_input for layer in layers.values()):
@@ -105,6 +117,7 @@ def _for_peft(lora: Lora, component: str) -> dict[str, Layer]:
 
 
 def _in_peft_shape(layer: Layer) -> Tensor | None:
+    """Return the layer's DoRA magnitude in the shape that PEFT gives it, or None if it has none."""
     outputs, _, *kernel = layer.shape
     return layer.magnitude and assembled.reshaped(
         layer.magnitude, (1, outputs, *[1] * len(kernel)) if kernel else (outputs,)
@@ -112,6 +125,7 @@ def _in_peft_shape(layer: Layer) -> Tensor | None:
 
 
 def _named(component: str, layers: Mapping[str, Layer]) -> dict[Name, Tensor]:
+    """Return the tensors of a component's layers, by name."""
     return {
         Name(component, module, part): tensor
         for module, layer in layers.items()

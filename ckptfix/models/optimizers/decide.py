@@ -15,29 +15,34 @@ from ckptfix.models.optimizers.fit import RANKS, Fits, Slot
 from ckptfix.models.optimizers.moments import shape
 
 Order = tuple[Name, ...]
-Evidence = Mapping[Order, str | None]  # The orders whose shapes fit, most trusted first, and what speaks for each.
+# This maps each order whose shapes fit, most trusted first, to the evidence for it.
+Evidence = Mapping[Order, str | None]
 
 FITS = 0.5  # From this mean fit up, layers hold their own states.
 FOREIGN = 0.35  # A component whose mean fit is below this, by a standard error, holds the states of other weights.
 MARGIN = 0.4  # By this much, and by two standard errors, one order must fit better than another where they differ.
-FEWEST_LAYERS = 3  # Means over fewer decide nothing.
+FEWEST_LAYERS = 3  # A mean over fewer layers decides nothing.
 STRAY = 0.6  # A single layer that fits worse than this may have its state elsewhere.
 TRADE_FIT = 0.7  # To trade states, in an order that no release had, each layer must reach this fit,
 TRADE_GAIN = 0.8  # and they must gain this on average.
 DOUBT_GAIN = 0.4  # A swap that would gain this on average leaves the order in doubt.
-LONGEST_SEARCH = 1 << 20  # Pairs of layer and slot to try, for an optimizer that seems to be of other weights.
+LONGEST_SEARCH = 1 << 20  # If an optimizer seems to be of other weights, at most so many layer-slot pairs are tried.
 _SHAPES = "the shapes, which fit no other known order"
 _NUMBERS = "how the moments fit the weights"
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """An order that the optimizer's slots may be in."""
+
     order: Order
-    evidence: str | None = None  # What speaks for it, apart from shapes and numbers.
+    evidence: str | None = None  # This is the evidence for it, apart from shapes and numbers.
 
 
 @dataclass(frozen=True)
 class Identity:
+    """The verdict on which parameter each slot belongs to, with its certainty and the evidence for it."""
+
     certainty: Certainty
     evidence: str
     order: Order = ()
@@ -52,9 +57,10 @@ def identify(
     use_numbers: bool,
     may_trade: bool = True,
 ) -> Identity:
-    """`candidates` come most trusted first. Where the numbers are decisive, they overrule that.
+    """Return which weight each slot belongs to, and how certain that is.
 
-    With `may_trade` they can also show an order that is no candidate.
+    `candidates` come most trusted first. With `use_numbers`, the values of the moments overrule that ranking where they
+    are decisive. With `may_trade` they can also show an order that is not a candidate.
     """
     candidates = [c for c in candidates if len(c.order) == len(weights) and set(c.order) == weights.keys()]
     if len(slots) != len(weights):
@@ -74,6 +80,7 @@ def identify(
 def _orders_that_fit(
     candidates: Sequence[Candidate], slots: Sequence[Slot], weights: Mapping[Name, Tensor]
 ) -> Evidence:
+    """Return the candidates' orders whose shapes fit the slots, each with the first evidence given for it."""
     evidence: dict[Order, str | None] = {}
     for candidate in candidates:
         if _shapes_fit(candidate.order, slots, weights):
@@ -148,18 +155,23 @@ def _layer_slots(order: Order) -> dict[Name, int]:
 
 
 def _beats(fits: Fits, order: Order, rival: Order) -> bool:
-    """Single layers can mislead, so this judges all those on which the two orders differ."""
-    theirs = _layer_slots(rival)
+    """Return whether `order` fits clearly better than `rival`.
+
+    Single layers can mislead, so this judges all those on which the two orders differ.
+    """
+    rival_slots = _layer_slots(rival)
     scores = [
-        (fits.score(layer, slot), fits.score(layer, theirs[layer]))
+        (fits.score(layer, slot), fits.score(layer, rival_slots[layer]))
         for layer, slot in _layer_slots(order).items()
-        if slot != theirs[layer]
+        if slot != rival_slots[layer]
     ]
-    scored = [(ours or 0.0, other or 0.0) for ours, other in scores if (ours, other) != (None, None)]
+    scored = [
+        (score or 0.0, rival_score or 0.0) for score, rival_score in scores if (score, rival_score) != (None, None)
+    ]
     if len(scored) < FEWEST_LAYERS:
         return False
-    gains = [ours - other for ours, other in scored]
-    return fmean([ours for ours, _ in scored]) >= FITS and fmean(gains) >= max(MARGIN, 2 * _standard_error(gains))
+    gains = [score - rival_score for score, rival_score in scored]
+    return fmean([score for score, _ in scored]) >= FITS and fmean(gains) >= max(MARGIN, 2 * _standard_error(gains))
 
 
 def _standard_error(sample: Sequence[float]) -> float:
@@ -167,33 +179,42 @@ def _standard_error(sample: Sequence[float]) -> float:
 
 
 def scores_by_component(fits: Fits, order: Order) -> dict[str, list[float]]:
+    """Return the layers' scores under this order, for each component that has enough scored layers."""
     scores: dict[str, list[float]] = {}
     for layer, slot in _layer_slots(order).items():
         if (score := fits.score(layer, slot)) is not None:
             scores.setdefault(layer.component, []).append(score)
-    return {component: own for component, own in scores.items() if len(own) >= FEWEST_LAYERS}
+    return {component: layer_scores for component, layer_scores in scores.items() if len(layer_scores) >= FEWEST_LAYERS}
 
 
 def _is_too_long(fits: Fits, order: Order) -> bool:
-    """Only for a foreign component, so that giving up the search always ends in an error, never in a pass."""
+    """Return whether a search for traded states would have to try too many pairs of layer and slot.
+
+    Only components that seem to hold other weights' states count, so that giving up the search always ends in an error,
+    never in a pass.
+    """
     foreign = filter(_is_foreign, scores_by_component(fits, order).values())
     return sum(map(len, foreign)) * len(_layer_slots(order)) > LONGEST_SEARCH
 
 
 def _is_doubtful(fits: Fits, order: Order) -> bool:
-    """Some ill-fitting layer would gain by a swap, though too little to act on."""
+    """Return whether some ill-fitting layer would gain by a swap, though too little to act on."""
     slots = _layer_slots(order)
-    own = {layer: score for layer, slot in slots.items() if (score := fits.score(layer, slot)) is not None}
+    scores = {layer: score for layer, slot in slots.items() if (score := fits.score(layer, slot)) is not None}
 
     def is_better_swapped(layer: Name, other: Name) -> bool:
         swapped = fmean([fits.score(layer, slots[other]) or 0.0, fits.score(other, slots[layer]) or 0.0])
-        return swapped >= max(FITS, fmean([own[layer], own[other]]) + DOUBT_GAIN)
+        return swapped >= max(FITS, fmean([scores[layer], scores[other]]) + DOUBT_GAIN)
 
-    return any(is_better_swapped(layer, other) for layer in own if own[layer] < STRAY for other in own)
+    return any(is_better_swapped(layer, other) for layer in scores if scores[layer] < STRAY for other in scores)
 
 
 def _trade(fits: Fits, order: Order) -> Order:
-    """Follow each ill-fitting layer to the state that fits it best, and rotate the rings that this closes."""
+    """Return the order after ill-fitting layers have traded states.
+
+    Each such layer is followed to the slot that fits it best, then that slot's layer likewise, and so on. If this leads
+    back to the first layer and the gain is large enough, every layer in the ring takes its best slot.
+    """
     slots = _layer_slots(order)
     holders = {slot: layer for layer, slot in slots.items()}
     if not slots or list(holders) != list(range(0, len(order), width := len(order) // len(slots))):
@@ -207,14 +228,18 @@ def _trade(fits: Fits, order: Order) -> Order:
 
     traded = list(order)
     for start, slot in slots.items():
-        if (own := fits.score(start, slot)) is None or own >= STRAY:
+        if (score := fits.score(start, slot)) is None or score >= STRAY:
             continue
         ring = [start]
         while (following := holders[best_slot(ring[-1])]) not in ring:
             ring.append(following)
-        gained = [fits.score(layer, best_slot(layer)) or 0.0 for layer in ring]
-        held = [fits.score(layer, slots[layer]) or 0.0 for layer in ring]
-        is_better = fmean(held) < STRAY and min(gained) >= TRADE_FIT and fmean(gained) - fmean(held) >= TRADE_GAIN
+        new_scores = [fits.score(layer, best_slot(layer)) or 0.0 for layer in ring]
+        old_scores = [fits.score(layer, slots[layer]) or 0.0 for layer in ring]
+        is_better = (
+            fmean(old_scores) < STRAY
+            and min(new_scores) >= TRADE_FIT
+            and fmean(new_scores) - fmean(old_scores) >= TRADE_GAIN
+        )
         if following == start and is_better:
             for layer in ring:
                 traded[best[layer] : best[layer] + width] = order[slots[layer] : slots[layer] + width]

@@ -1,4 +1,4 @@
-"""How well a slot's moments fit a LoRA layer's weights. The fit is the sum of two scores, each at most 1.
+"""Score how well a slot's moments fit a LoRA layer's weights. The fit is the sum of two scores, each at most 1.
 
 Balance. A pair's gradients obey `G_A @ A.T == B.T @ G_B`. First moments are averages of recent gradients, so they
 nearly do, once the weights move little in the time that the average spans. The last gradient was taken before the last
@@ -25,13 +25,15 @@ from ckptfix.models.lora.keys import B
 from ckptfix.models.optimizers.moments import adam_rate, adam_step, moment, moment_values
 
 RANKS = 4  # Both laws hold for any subset of the ranks, so memory need not grow with the rank.
-_LARGEST = 1 << 24  # Elements. Rank 512 on the widest layer of Flux has fewer.
+_MAX_ELEMENTS = 1 << 24  # Rank 512 on the widest layer of Flux has fewer elements than this.
 
 
 @dataclass(frozen=True)
 class Slot:
+    """The optimizer's state for one parameter, with the settings of its parameter group."""
+
     state: State
-    settings: State  # Those of its group.
+    settings: State
 
 
 class _Pair(NamedTuple):
@@ -39,10 +41,11 @@ class _Pair(NamedTuple):
 
     shapes: tuple[tuple[int, ...], ...]
     both: NDArray[Any]
-    width: int  # That of A's part.
+    width: int  # This many columns of `both` belong to A.
 
     @classmethod
     def of(cls, shapes: tuple[tuple[int, ...], ...], a: NDArray[Any], b: NDArray[Any]) -> "_Pair | None":
+        """Return the two arrays as a pair, or None if any value is not finite."""
         both = np.concatenate((a, b), axis=1, dtype="f8")
         return cls(shapes, both, a.shape[1]) if np.isfinite(both).all() else None
 
@@ -55,36 +58,43 @@ class _Pair(NamedTuple):
         return self.both[:, self.width :]
 
 
-class _Kept(NamedTuple):
-    """An array in 16 bits, which is ample for a score. Every layer's are held at once."""
+class _Quantized(NamedTuple):
+    """An array rounded to 16-bit integers, which is ample for a score. Those of all layers are in memory at once."""
 
     steps: NDArray[np.int16]
     step: float
 
     @classmethod
-    def of(cls, array: NDArray[Any]) -> "_Kept":
+    def of(cls, array: NDArray[Any]) -> "_Quantized":
         step = float(np.abs(array).max()) / 32767 or 1.0
         return cls(np.rint(array * (1 / step)).astype("i2"), step)
 
 
 class _Layer(NamedTuple):
+    """A `_Pair` in quantized form."""
+
     shapes: tuple[tuple[int, ...], ...]
-    a: _Kept
-    b: _Kept
+    a: _Quantized
+    b: _Quantized
 
     @classmethod
     def of(cls, pair: _Pair) -> "_Layer":
-        return cls(pair.shapes, _Kept.of(pair.a), _Kept.of(pair.b))
+        return cls(pair.shapes, _Quantized.of(pair.a), _Quantized.of(pair.b))
 
 
 class _Motion(NamedTuple):
-    first: _Layer
-    uphill: _Kept  # The opposite of the way that the optimizer moves B.
-    rewind: tuple[NDArray[Any], NDArray[Any]]  # What taking the last step back adds to each side of the balance.
+    """What the optimizer's states say of how a layer is moving."""
+
+    first: _Layer  # These are the first moments of A and B.
+    uphill: _Quantized  # This is the opposite of the way that the optimizer moves B.
+    rewind: tuple[NDArray[Any], NDArray[Any]]  # Taking the last step back adds these to the two sides of the balance.
 
 
 class Fits:
-    """A layer goes by the name of its A, and its state by the slot of A's, which B's follows."""
+    """Scores of how well states fit LoRA layers, computed on demand.
+
+    A layer is identified by the name of its A. Its state is identified by the slot of A's state, which B's follows.
+    """
 
     def __init__(self, weights: Mapping[Name, Tensor], slots: Sequence[Slot]) -> None:
         self._weights, self._slots = weights, slots
@@ -93,7 +103,10 @@ class Fits:
         self._last: dict[Name, tuple[int, float | None]] = {}
 
     def score(self, layer: Name, slot: int) -> float | None:
-        """None where there is nothing to compare: no state, or a B that is still zero."""
+        """Return how well the state at this slot fits the layer.
+
+        Return None if there is nothing to compare, such as no state or a B that is still zero.
+        """
         last = self._last.get(layer)
         if last is None or last[0] != slot:
             last = self._last[layer] = slot, self._score(layer, slot)
@@ -101,7 +114,7 @@ class Fits:
 
     def _score(self, layer: Name, slot: int) -> float | None:
         if layer not in self._layers:
-            pair = _of_floats(self._weights[layer], self._weights.get(layer.sibling(B)))
+            pair = _pair_of_floats(self._weights[layer], self._weights.get(layer.sibling(B)))
             self._layers[layer] = _Layer.of(pair) if pair and pair.b.any() else None
         if slot not in self._motions:
             self._motions[slot] = _motion(*self._slots[slot : slot + 2]) if slot + 1 < len(self._slots) else None
@@ -110,41 +123,47 @@ class Fits:
 
 
 def _fit(weights: _Layer, motion: _Motion) -> float:
+    """Return the sum of the balance and direction scores, or -2 if the shapes differ."""
     if weights.shapes != motion.first.shapes:
         return -2.0
     first = motion.first
     a, b, first_a, first_b, uphill = (
-        kept.steps.astype("f8") for kept in (weights.a, weights.b, first.a, first.b, motion.uphill)
+        quantized.steps.astype("f8") for quantized in (weights.a, weights.b, first.a, first.b, motion.uphill)
     )
-    x = first_a @ a.T * (first.a.step * weights.a.step) + motion.rewind[0]
-    y = b @ first_b.T * (first.b.step * weights.b.step) + motion.rewind[1]
-    balance = 2 * np.vdot(x, y) / (np.vdot(x, x) + np.vdot(y, y) or 1)
+    a_side = first_a @ a.T * (first.a.step * weights.a.step) + motion.rewind[0]
+    b_side = b @ first_b.T * (first.b.step * weights.b.step) + motion.rewind[1]
+    balance = 2 * np.vdot(a_side, b_side) / (np.vdot(a_side, a_side) + np.vdot(b_side, b_side) or 1)
     direction = -np.vdot(b, uphill) / (math.sqrt(np.vdot(b, b) * np.vdot(uphill, uphill)) or 1)
     return float(balance + max(direction, 0))
 
 
-def _of_floats(a: Tensor, b: Tensor | None) -> _Pair | None:
+def _pair_of_floats(a: Tensor, b: Tensor | None) -> _Pair | None:
+    """Return the first ranks of A and B, or None unless they are finite floats whose shapes make a pair."""
     if not (b and a.dtype.is_float and b.dtype.is_float and _are_paired(a, b)):
         return None
     return _Pair.of((a.shape, b.shape), values.first_rows(a, RANKS), values.first_columns(b, RANKS))
 
 
 def _are_paired(a: Tensor, b: Tensor) -> bool:
-    """By shape, so that nothing as large as an embedding that is trained beside the LoRA is ever read whole."""
+    """Return whether two tensors have the shapes of a LoRA's A and B, and are not too large.
+
+    This goes by shape, so that nothing as large as an embedding that is trained beside the LoRA is ever read whole.
+    """
     if not (a.numel and b.numel) or min(len(a.shape), len(b.shape)) < 2:
         return False
-    return b.numel == b.shape[0] * a.shape[0] and max(a.numel, b.numel) <= _LARGEST
+    return b.numel == b.shape[0] * a.shape[0] and max(a.numel, b.numel) <= _MAX_ELEMENTS
 
 
-def _moments(of_a: Slot, of_b: Slot, order: int) -> _Pair | None:
-    a, b = moment(of_a.state, order), moment(of_b.state, order)
+def _moments(slot_a: Slot, slot_b: Slot, order: int) -> _Pair | None:
+    """Return the first or second moments of A and B as a pair, or None if they can't be read as one."""
+    a, b = moment(slot_a.state, order), moment(slot_b.state, order)
     if not (a and b):
         return None
     if a.dtype.is_float and b.dtype.is_float:
-        return _of_floats(a, b)
+        return _pair_of_floats(a, b)
     if not _are_paired(a, b):
         return None
-    rows, columns = moment_values(of_a.state, order), moment_values(of_b.state, order)  # 8-bit state.
+    rows, columns = moment_values(slot_a.state, order), moment_values(slot_b.state, order)  # The state is 8-bit.
     if rows is None or columns is None:
         return None
     rows, columns = rows.reshape(len(rows), -1), columns.reshape(len(columns), -1).T
@@ -158,20 +177,24 @@ def has_coupled_decay(settings: State) -> bool:
 
 
 def may_have_coupled_decay(settings: State) -> bool:
-    """Before torch 2.7, the files of Adam and AdamW looked the same."""
+    """Return whether there is weight decay and the settings don't say if it is added to the gradients.
+
+    Before torch 2.7, the files of Adam and AdamW looked the same.
+    """
     is_unmarked = "amsgrad" in settings and "decoupled_weight_decay" not in settings
     return is_unmarked and bool(values.number(settings.get("weight_decay")))
 
 
-def _motion(of_a: Slot, of_b: Slot) -> _Motion | None:
-    if has_coupled_decay(of_a.settings) or has_coupled_decay(of_b.settings):
+def _motion(slot_a: Slot, slot_b: Slot) -> _Motion | None:
+    """Return the motion that the states of A and B describe, or None if they can't be scored."""
+    if has_coupled_decay(slot_a.settings) or has_coupled_decay(slot_b.settings):
         return None
-    first = _moments(of_a, of_b, 1)
+    first = _moments(slot_a, slot_b, 1)
     if first is None or not first.b.any():
         return None
-    second = _moments(of_a, of_b, 2)
+    second = _moments(slot_a, slot_b, 2)
     if second is None or second.shapes != first.shapes:
-        return _Motion(_Layer.of(first), _Kept.of(first.b), (np.zeros(()), np.zeros(())))
-    both = adam_step(first.both, second.both, of_b.state, of_b.settings).clip(-3, 3)  # Only underflow gives more.
-    step, rate = _Pair(first.shapes, both, first.width), adam_rate(of_b.settings)
-    return _Motion(_Layer.of(first), _Kept.of(step.b), (rate * (first.a @ step.a.T), rate * (step.b @ first.b.T)))
+        return _Motion(_Layer.of(first), _Quantized.of(first.b), (np.zeros(()), np.zeros(())))
+    both = adam_step(first.both, second.both, slot_b.state, slot_b.settings).clip(-3, 3)  # Only underflow gives more.
+    step, rate = _Pair(first.shapes, both, first.width), adam_rate(slot_b.settings)
+    return _Motion(_Layer.of(first), _Quantized.of(step.b), (rate * (first.a @ step.a.T), rate * (step.b @ first.b.T)))

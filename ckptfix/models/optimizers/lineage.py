@@ -1,4 +1,4 @@
-"""Whether an optimizer's states are still in the slots that they had in an earlier checkpoint of the same run."""
+"""Check whether an optimizer's states are still in the slots that they had in an earlier checkpoint of the run."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from ckptfix.core.tensor import Tensor, tensors_in
 from ckptfix.formats import values
 from ckptfix.models.optimizers.fit import Slot
 
-_SAMPLE = 256  # Numbers of each second moment.
+_SAMPLE = 256  # At most this many numbers are read from each tensor.
 _MOST_SUSPECTS = 8
 
 
@@ -35,23 +35,29 @@ def count_moved(now: Sequence[Slot], then: Sequence[Slot]) -> int:
 
 def has_turned(now: Sequence[Slot], then: Sequence[Slot]) -> bool:
     """Return whether a state differs from the earlier one by more than a factor, as it does after any step."""
-    for new, old in islice(zip(now, then, strict=False), _MOST_SUSPECTS):
-        for ours, theirs in zip(map(sample, tensors_in(new.state)), map(sample, tensors_in(old.state)), strict=False):
-            if ours is not None and theirs is not None and ours.shape == theirs.shape:
-                ours, theirs = ours.astype("f8"), theirs.astype("f8")
-                if float(ours @ theirs) ** 2 < 0.9999 * float(ours @ ours) * float(theirs @ theirs):
+    for new_slot, old_slot in islice(zip(now, then, strict=False), _MOST_SUSPECTS):
+        for new, old in zip(
+            map(sample, tensors_in(new_slot.state)), map(sample, tensors_in(old_slot.state)), strict=False
+        ):
+            if new is not None and old is not None and new.shape == old.shape:
+                new, old = new.astype("f8"), old.astype("f8")
+                if float(new @ old) ** 2 < 0.9999 * float(new @ new) * float(old @ old):
                     return True
     return False
 
 
 def has_changed(now: Tensor, then: Tensor) -> bool:
     """Return whether the first numbers of a tensor differ from those that it had."""
-    ours, theirs = sample(now), sample(then)
-    return ours is not None and theirs is not None and ours.tobytes() != theirs.tobytes()
+    new_values, old_values = sample(now), sample(then)
+    return new_values is not None and old_values is not None and new_values.tobytes() != old_values.tobytes()
 
 
 def _count_traded(now: Sequence[Slot], then: Sequence[Slot]) -> int:
-    """Adam's second moment can't shrink by more than beta2 in a step, so an earlier one is a floor for a later one."""
+    """Return how many states have swapped slots with another of the same shape, judged by their second moments.
+
+    In one step, Adam's second moment can't fall below beta2 times its value, so an earlier one gives a floor for a
+    later one.
+    """
     moments, floors = {}, {}
     for slot, (new, old) in enumerate(zip(now, then, strict=True)):
         decay, moment, earlier = _decay(new, old), _second_moment(new), _second_moment(old)

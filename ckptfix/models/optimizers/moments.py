@@ -16,6 +16,7 @@ _KEYS = {1: ("exp_avg", "state1", "momentum_buffer"), 2: ("exp_avg_sq", "state2"
 
 
 def flattened(state: State) -> State:
+    """Return the state with the entries that bitsandbytes nests under one key moved to the top level."""
     if _BITSANDBYTES not in state:
         return state
     nested = state[_BITSANDBYTES]
@@ -23,7 +24,7 @@ def flattened(state: State) -> State:
 
 
 def moment(state: State, order: int) -> Tensor | None:
-    """The first or second moment, which in most optimizers has its parameter's shape."""
+    """Return the first or second moment, if the state has it. In most optimizers it has its parameter's shape."""
     flat = flattened(state)
     for key in _KEYS[order]:
         if isinstance(tensor := flat.get(key), Tensor):
@@ -32,7 +33,10 @@ def moment(state: State, order: int) -> Tensor | None:
 
 
 def shape(state: State) -> tuple[int, ...] | None:
-    """That of the parameter, if the state tells. Adafactor keeps only the means of its rows and columns."""
+    """Return the shape of the state's parameter, or None if the state doesn't tell.
+
+    Adafactor keeps only the means of the rows and of the columns, so there the shape is put together from those.
+    """
     if "projector" in state:  # GaLore and its relatives keep the moments of a smaller matrix.
         return None
     first, second = moment(state, 1), moment(state, 2)
@@ -40,7 +44,7 @@ def shape(state: State) -> tuple[int, ...] | None:
         return second.shape if first.shape == (2, *second.shape) else None
     if whole := first or second:
         return whole.shape
-    for key in ("square_avg", "sum", "ax", "prev"):  # Adadelta's and RMSprop's, Adagrad's, ASGD's and Rprop's.
+    for key in ("square_avg", "sum", "ax", "prev"):  # Adadelta and RMSprop, Adagrad, ASGD and Rprop use these.
         if isinstance(tensor := state.get(key), Tensor):
             return tensor.shape
     rows, columns = (state.get(key) for key in ("exp_avg_sq_row", "exp_avg_sq_col"))
@@ -53,7 +57,7 @@ def shape(state: State) -> tuple[int, ...] | None:
 
 
 def rescaling(state: State, factor: float) -> Iterator[tuple[Tensor, float]]:
-    """What to multiply each of Adam's tensors by, for gradients that become `factor` times as large."""
+    """Yield each of Adam's tensors with what to multiply it by, for gradients that become `factor` times as large."""
     flat = flattened(state)
     for order in _KEYS:
         if (tensor := moment(state, order)) and isinstance(scales := flat.get(f"absmax{order}", tensor), Tensor):
@@ -63,6 +67,7 @@ def rescaling(state: State, factor: float) -> Iterator[tuple[Tensor, float]]:
 
 
 def moment_values(state: State, order: int) -> NDArray[Any] | None:
+    """Return the first or second moment as floats, dequantizing 8-bit state, or None if that is not possible."""
     tensor = moment(state, order)
     if tensor is None or tensor.dtype != UINT8:
         return values.to_array(tensor) if tensor and tensor.dtype.is_float else None
@@ -78,12 +83,12 @@ def moment_values(state: State, order: int) -> NDArray[Any] | None:
 
 
 def adam_rate(settings: State) -> float:
-    """Prodigy scales its rate, and its eps, by its own estimate `d`."""
+    """Return the effective learning rate. Prodigy scales its learning rate, and its eps, by its estimate `d`."""
     return _setting(settings.get("lr"), 0) * _setting(settings.get("d"), 1)
 
 
 def adam_step(first: NDArray[Any], second: NDArray[Any], state: State, settings: State) -> NDArray[np.float64]:
-    """The step that these moments gave, in learning rates."""
+    """Return the step that these moments gave, in units of the learning rate."""
     beta1 = beta2 = 0.0
     if isinstance(betas := settings.get("betas"), tuple | list) and len(betas) > 1:
         beta1, beta2 = (min(_setting(beta, 0), 0.999999) for beta in betas[:2])
@@ -94,5 +99,6 @@ def adam_step(first: NDArray[Any], second: NDArray[Any], state: State, settings:
 
 
 def _setting(value: object, default: float) -> float:
+    """Return the value as a number, or `default` if it is not a number, is negative or is absurdly large."""
     number = values.number(value)
     return number if number is not None and 0 <= number < 1e18 else default

@@ -1,4 +1,7 @@
-"""Which optimizer wrote a state dict. Many borrow another's settings, so a kind must fit every group and state."""
+"""Tell which optimizer wrote a state dict.
+
+Many optimizers borrow another's settings, so a kind must fit every group and every state.
+"""
 
 from collections.abc import Sequence
 
@@ -16,12 +19,13 @@ _BITSANDBYTES_STATE = {"step", "gnorm_vec"} | {
     f"{key}{order}" for key in ("state", "qmap", "absmax", "max", "new_max") for order in (1, 2)
 }
 _ADAFACTOR_STATE = {
-    *("step", "RMS", "exp_avg", "exp_avg_sq", "exp_avg_sq_row", "exp_avg_sq_col"),  # transformers'.
-    *("row_var", "col_var", "variance"),  # torch's.
+    *("step", "RMS", "exp_avg", "exp_avg_sq", "exp_avg_sq_row", "exp_avg_sq_col"),  # transformers uses these.
+    *("row_var", "col_var", "variance"),  # torch uses these.
 }
 
 
 def kind_of(groups: Sequence[State], states: Sequence[State]) -> OptimizerKind:
+    """Return the kind of optimizer that has these parameter groups and states, or OTHER if no one kind fits."""
     flat = [moments.flattened(state) for state in states if state]
     if any(isinstance(item, Call) for state in flat for item in state.values()):
         return OptimizerKind.OTHER  # It keeps sparse tensors, tensor subclasses or objects.
@@ -59,7 +63,10 @@ def _kind_of_group(settings: State, state_keys: set[str]) -> OptimizerKind:
 
 
 def _is_bitsandbytes_adam(settings: State, state_keys: set[str]) -> bool:
-    """AdEMAMix has a third beta, and Lion has no eps and no second moment."""
+    """Return whether these settings and state keys are those of bitsandbytes' Adam, and not of a relative.
+
+    AdEMAMix has a third beta, and Lion has no eps and no second moment.
+    """
     betas = settings.get("betas")
     if not isinstance(betas, tuple | list) or len(betas) != 2:
         return False

@@ -1,4 +1,7 @@
-"""Whether an optimizer can belong to weights whose order is not known. It names no owner, so nothing is reordered."""
+"""Check whether an optimizer can belong to weights whose order is not known.
+
+This assigns no state to a weight, so nothing is reordered.
+"""
 
 import re
 from collections import Counter
@@ -18,30 +21,36 @@ CLOSE_FIT, CLEAR_LEAD = 0.9, 0.3
 
 
 def unmatched(slots: Sequence[Slot], tensors: Iterable[Tensor]) -> int:
-    """How many states are left when each has taken a tensor of its shape."""
-    shapes = Counter(own for slot in slots if (own := shape(slot.state)) is not None)
+    """Return how many states are left over after each has been paired with a different tensor of its shape."""
+    shapes = Counter(state_shape for slot in slots if (state_shape := shape(slot.state)) is not None)
     return (shapes - Counter(tensor.shape for tensor in tensors)).total()
 
 
 def has_pairs(slots: Sequence[Slot]) -> bool:
-    """Whether most states come as an A and then its B. LoRA+ keeps them apart, and then their numbers tell nothing."""
-    shapes = [own for slot in slots if len(own := shape(slot.state) or ()) > 1]
+    """Return whether most states come as an A and then its B.
+
+    LoRA+ keeps them apart, and then their numbers tell nothing.
+    """
+    shapes = [state_shape for slot in slots if len(state_shape := shape(slot.state) or ()) > 1]
     return 4 * sum(a[0] == b[1] and a[0] <= b[0] for a, b in zip(shapes[::2], shapes[1::2], strict=False)) > len(shapes)
 
 
 def is_systematic(found: Sequence[Name], expected: Sequence[Name]) -> bool:
-    """Whether layers have changed places alike in many blocks, as they would in a model that is built another way."""
+    """Return whether layers have moved alike in many blocks, as they would in a model that is built another way."""
 
     def kind(name: Name) -> str:
         return re.sub(r"(?<=[._])[0-9]+(?=[._])", "", str(name))
 
     moved = Counter(kind(place) for owner, place in zip(found, expected, strict=True) if kind(owner) != kind(place))
     places = Counter(map(kind, expected))
-    return any(2 * number >= places[own] for own, number in moved.items())
+    return any(2 * number >= places[layer_kind] for layer_kind, number in moved.items())
 
 
 def check(slots: Sequence[Slot], weights: Mapping[Name, Tensor], reason: str, *, use_numbers: bool) -> Identity:
-    """`reason` says why the order is not known."""
+    """Return UNKNOWN if the optimizer can't belong to these weights in any order, and otherwise UNCHECKED.
+
+    `reason` says why the order is not known.
+    """
     if left := unmatched(slots, weights.values()):
         return Identity(Certainty.UNKNOWN, f"no weight has the shape of {count(left, 'state')} in it")
     if use_numbers and fits_no_layer(slots, weights):
@@ -54,15 +63,19 @@ def _in_pairs(slots: Sequence[Slot], weights: Mapping[Name, Tensor]) -> list[Slo
 
     However a script groups its parameters, it lists the As and the Bs in the same order of layers.
     """
-    of_a, of_b = ({tensor.shape for name, tensor in weights.items() if name.part == part} for part in (A, B))
-    downs, ups = ([slot for slot in slots if shape(slot.state) in shapes] for shapes in (of_a, of_b))
-    if of_a & of_b or len(downs) != len(ups):
+    a_shapes, b_shapes = ({tensor.shape for name, tensor in weights.items() if name.part == part} for part in (A, B))
+    downs, ups = ([slot for slot in slots if shape(slot.state) in shapes] for shapes in (a_shapes, b_shapes))
+    if a_shapes & b_shapes or len(downs) != len(ups):
         return []
     return [slot for pair in zip(downs, ups, strict=True) for slot in pair]
 
 
 def fits_no_layer(slots: Sequence[Slot], weights: Mapping[Name, Tensor]) -> bool:
-    """Among many states, some fit a layer by chance. Its own fits closely, or far better than all the others."""
+    """Return whether too few of the sampled layers have a state that clearly fits them, in any slot.
+
+    Among many states, some fit a layer by chance. The layer's own state fits closely, or far better than all the
+    others.
+    """
     pairs = _in_pairs(slots, weights)
     # At lower ranks, a layer's own state often fits no better than another does by chance.
     layers = [name for name, tensor in weights.items() if name.part == A and tensor.shape[:1] >= (RANKS,)]
