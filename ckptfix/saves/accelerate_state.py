@@ -1,4 +1,4 @@
-"""The files that `Accelerator.save_state` writes beside the weights, whatever the script."""
+"""Read the files that `Accelerator.save_state` writes beside the weights, whatever the script."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -29,8 +29,8 @@ UNUSED_SCALER = {
     "growth_interval": 2000,
     "_growth_tracker": 0,
 }
-# The keys by which one of a checkpoint's files shows that it is another.
-_SIGNS = {
+# These keys identify each kind of state, and so reveal a file that has the name of another kind.
+_IDENTIFYING_KEYS = {
     "an optimizer": {"state", "param_groups"},
     "a scheduler": {"last_epoch", "base_lrs"},
     "a gradient scaler": {"scale", "growth_factor"},
@@ -40,21 +40,22 @@ _SIGNS = {
 
 @dataclass(frozen=True)
 class SavedOptimizer:
-    """An optimizer as its file has it, by position."""
+    """An optimizer as its file stores it, with parameters identified by position and not by name."""
 
     groups: tuple[State, ...]
     slots: tuple[Slot, ...]
     extra: State
-    # State that is kept under a string and not a position, as by LoRA-FA. Its names are in no group.
+    # This state is kept under a string and not a position, as by LoRA-FA. Its names are in no group.
     unowned: Mapping[Name, State] = field(default_factory=dict)
 
     @property
     def recorded_names(self) -> list[str]:
-        """torch writes them only if it was given named parameters."""
+        """Return the parameter names in the file. torch writes them only if it was given named parameters."""
         lists = (group.get("param_names") for group in self.groups)
         return [str(name) for names in lists if isinstance(names, list) for name in names]
 
     def named(self, identity: Identity) -> Optimizer:
+        """Return the optimizer with its slots named as `identity` says, or with placeholders if it has no names."""
         order: Sequence[Name] = identity.order
         if not identity.certainty.has_names:
             order = [Name("", "", f"slot {slot}") for slot in range(len(self.slots))]
@@ -77,7 +78,7 @@ class SavedOptimizer:
 
 
 def renamed(optimizer: Optimizer, identity: Identity) -> Optimizer:
-    """Return the same slots, with other owners."""
+    """Return the optimizer with the same slots, assigned to the parameters that `identity` names."""
     groups = tuple({**g.settings, "params": g.names, "param_names": list(g.labels)} for g in optimizer.groups)
     slots = tuple(Slot(optimizer.state.get(name, {}), g.settings) for g in optimizer.groups for name in g.names)
     owners = set(optimizer.names)
@@ -86,11 +87,12 @@ def renamed(optimizer: Optimizer, identity: Identity) -> Optimizer:
 
 
 def numbered(stem: str, index: int) -> str:
+    """Return accelerate's file name for the object at this index, such as `optimizer.bin` or `optimizer_1.bin`."""
     return f"{stem}_{index}.bin" if index else f"{stem}.bin"
 
 
 def unread(checkpoint: Checkpoint) -> list[str]:
-    """Files that ckptfix made nothing of, and that a script's own hook may load."""
+    """Return the files that ckptfix did not interpret, and that a script's own hook may load."""
     harmless = r"(.*/)?(\.[^/]*|[^/]*\.(md|txt|log|png|jpe?g)|(adapter_|generation_)?config\.json)|(sampler|dl_state).*"
     return sorted(name for name in checkpoint.listing - checkpoint.files.keys() if not re.fullmatch(harmless, name))
 
@@ -99,26 +101,29 @@ Naming = Callable[[SavedOptimizer], Optimizer]
 
 
 def read(folder: Folder, kind: str, weights: tuple[Weight, ...], naming: Naming) -> Checkpoint:
-    """The weights have been read, and `naming` finds the owners of an optimizer's slots among them."""
-    seeds = holding("random states", random_state=tuple, numpy_random_seed=tuple, torch_manual_seed=object)
-    state = folder if not folder.is_lone else Folder(folder.path, {}, False)
+    """Return a checkpoint of these weights and the folder's state files.
+
+    `naming` finds the weight that each slot of an optimizer belongs to.
+    """
+    check_rng_state = holding("random states", random_state=tuple, numpy_random_seed=tuple, torch_manual_seed=object)
+    state_folder = folder if not folder.is_lone else Folder(folder.path, {}, False)
     return Checkpoint(
         path=folder.path,
         kind=kind,
         step=step_in_name(folder.path),
         listing=frozenset(folder.files),
         weights=weights,
-        optimizers={file: naming(saved) for file, saved in state.use_all(OPTIMIZERS, optimizer).items()},
-        schedulers=state.use_all(SCHEDULERS, scheduler),
-        scalers=state.use_all(r"scaler\.pt", scaler),
-        random_states=state.use_all(r"random_states_\d+\.pkl", seeds),
-        custom_objects=state.use_all(CUSTOM, lambda value: value, as_saved=True),
+        optimizers={file: naming(saved) for file, saved in state_folder.use_all(OPTIMIZERS, optimizer).items()},
+        schedulers=state_folder.use_all(SCHEDULERS, scheduler),
+        scalers=state_folder.use_all(r"scaler\.pt", scaler),
+        random_states=state_folder.use_all(r"random_states_\d+\.pkl", check_rng_state),
+        custom_objects=state_folder.use_all(CUSTOM, lambda value: value, as_saved=True),
         files=folder.used,
     )
 
 
 def loose_tensors(folder: Folder) -> list[Tensor]:
-    """Those in registered objects, and in files that a hook saved by hand. An optimizer may train them too."""
+    """Return the tensors in registered objects and in files that a hook saved. An optimizer may train them too."""
     tensors: list[Tensor] = []
     for name in folder.names(rf"{CUSTOM}|(?!scaler\.)[^/]*\.pth?"):
         with suppress(UnsupportedError):
@@ -128,6 +133,8 @@ def loose_tensors(folder: Folder) -> list[Tensor]:
 
 
 def holding(what: str, **types: type) -> Callable[[Any], State]:
+    """Return a function that copies a dict, and raises unless it has each of these keys with the given type."""
+
     def check(value: Any) -> State:
         for key, kind in types.items():
             accepted = (int, float) if kind is float else kind
@@ -139,7 +146,8 @@ def holding(what: str, **types: type) -> Callable[[Any], State]:
 
 
 def scaler(value: Any) -> State:
-    _check_is_no_other("a gradient scaler", value)
+    """Return a gradient scaler's state dict. Raise if the value is damaged or of an unknown kind."""
+    _check_not_another_kind("a gradient scaler", value)
     if value == {}:
         raise UnknownFormatError("is empty, as that of a gradient scaler that is turned off")
     if isinstance(value, dict) and value.keys().isdisjoint(UNUSED_SCALER):
@@ -149,8 +157,11 @@ def scaler(value: Any) -> State:
 
 
 def scheduler(value: Any) -> State:
-    """Only torch's own schedulers need a `last_epoch`. timm's, a chain, and those written by hand may have none."""
-    _check_is_no_other("a scheduler", value)
+    """Return a scheduler's state dict. Raise if the value is damaged or of an unknown kind.
+
+    Only torch's own schedulers need a `last_epoch`. timm's, a chain, and those written by hand may have none.
+    """
+    _check_not_another_kind("a scheduler", value)
     if not isinstance(value, dict):
         raise UnknownFormatError("holds a scheduler of a kind that ckptfix doesn't know")
     if {"base_lrs", "_step_count"} <= value.keys() and values.number(value.get("last_epoch")) is None:
@@ -159,29 +170,32 @@ def scheduler(value: Any) -> State:
 
 
 def optimizer(value: Any) -> SavedOptimizer:
-    _check_is_no_other("an optimizer", value)
-    unknown = UnknownFormatError("holds an optimizer whose state dict has a form that ckptfix doesn't know")
+    """Return the optimizer that a state dict holds. Raise if the value is damaged or of an unknown kind."""
+    _check_not_another_kind("an optimizer", value)
+    unknown_form_error = UnknownFormatError("holds an optimizer whose state dict has a form that ckptfix doesn't know")
     if not _has_torchs_form(value):
-        is_wrapper = isinstance(value, dict) and bool(value.keys() - _SIGNS["an optimizer"])
+        is_wrapper = isinstance(value, dict) and bool(value.keys() - _IDENTIFYING_KEYS["an optimizer"])
         if is_wrapper or (value and not isinstance(value, dict | str | int | float | Tensor)):
-            raise unknown
+            raise unknown_form_error
         holding("an optimizer", state=dict, param_groups=list)(value)
         raise DamagedFileError("has parameter groups that are malformed")
     groups, states = value["param_groups"], value["state"]
     indices = {index for group in groups for index in group["params"]}
-    owned = [(states.get(index, {}), group) for group in groups for index in group["params"]]
-    if len(indices) < len(owned):
+    slot_pairs = [(states.get(index, {}), group) for group in groups for index in group["params"]]
+    if len(indices) < len(slot_pairs):
         raise UnknownFormatError("holds an optimizer that was given some parameters twice")
-    others = {key: state for key, state in states.items() if key not in indices}
-    if not all(isinstance(state, dict) for state, _ in owned) or not all(isinstance(key, str) for key in others):
+    ungrouped = {key: state for key, state in states.items() if key not in indices}
+    if not all(isinstance(state, dict) for state, _ in slot_pairs) or not all(
+        isinstance(key, str) for key in ungrouped
+    ):
         if optimizer_kinds.is_torchs_adam(groups[0]):
             raise DamagedFileError("holds state that belongs to none of its parameter groups")
-        raise unknown
+        raise unknown_form_error
     saved = SavedOptimizer(
         groups=tuple(map(dict, groups)),
-        slots=tuple(Slot(state, group) for state, group in owned),
+        slots=tuple(Slot(state, group) for state, group in slot_pairs),
         extra={key: item for key, item in value.items() if key not in ("state", "param_groups")},
-        unowned={Name("", "", key): item if isinstance(item, dict) else {key: item} for key, item in others.items()},
+        unowned={Name("", "", key): item if isinstance(item, dict) else {key: item} for key, item in ungrouped.items()},
     )
     if optimizer_kinds.is_torchs_adam(groups[0]) and saved.kind is OptimizerKind.ADAMW:
         for slot in saved.slots:
@@ -197,11 +211,11 @@ def _has_torchs_form(value: Any) -> bool:
     return False
 
 
-def _check_is_no_other(what: str, value: Any) -> None:
+def _check_not_another_kind(what: str, value: Any) -> None:
     """Raise if a file holds what belongs in another, as after a copy to the wrong name."""
-    if not isinstance(value, dict) or value.keys() >= _SIGNS[what]:
+    if not isinstance(value, dict) or value.keys() >= _IDENTIFYING_KEYS[what]:
         return
-    for other, keys in _SIGNS.items():
+    for other, keys in _IDENTIFYING_KEYS.items():
         if value.keys() >= keys:
             raise DamagedFileError(f"doesn't hold {what}, but {other}")
     if value and all(isinstance(item, Tensor) and "." in str(key) for key, item in value.items()):
@@ -209,7 +223,10 @@ def _check_is_no_other(what: str, value: Any) -> None:
 
 
 def _check_adam(slot: Slot) -> None:
-    """torch loads whatever is there, and only the first step finds what is not."""
+    """Raise if a slot lacks a setting or a state entry that Adam needs.
+
+    torch loads whatever is there, and only the first step finds what is missing.
+    """
     absent = [key for key in ("lr", "eps", "weight_decay") if values.number(slot.settings.get(key)) is None]
     absent += [] if isinstance(slot.settings.get("betas"), tuple | list) else ["betas"]
     if slot.state:

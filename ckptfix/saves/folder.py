@@ -1,4 +1,4 @@
-"""A folder as layouts see it: files are opened once, and damage is noted instead of raised."""
+"""Read the files of a checkpoint folder for a trainer. Each is opened once, and damage is noted instead of raised."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -24,12 +24,14 @@ class UncheckedFile(File):
 
 
 def step_in_name(path: Path) -> int | None:
-    """As the diffusers scripts find it: the number after the first hyphen."""
+    """Return the step in a folder's name as the diffusers scripts find it: the number after the first hyphen."""
     match = re.match(r"[^-]*-([0-9]+)(-|$)", path.name or path.resolve().name)
     return int(match[1]) if match else None
 
 
 class Folder:
+    """The files of a checkpoint, with a cache of what was read. `used` records the files that matter."""
+
     def __init__(self, path: Path, files: Mapping[str, Path], reads_values: bool, is_lone: bool = False) -> None:
         self.path, self.files, self.reads_values, self.is_lone = path, files, reads_values, is_lone
         self.used: dict[str, File] = {}
@@ -37,16 +39,23 @@ class Folder:
         self._checked: dict[str, File] = {}
 
     def again(self) -> "Folder":
-        """For another reading, in which other files may matter. What was read is not read again."""
+        """Return a copy with no files marked as used, for another reading in which other files may matter.
+
+        The copy shares this folder's cache, so nothing is read twice.
+        """
         folder = Folder(self.path, self.files, self.reads_values, self.is_lone)
         folder._headers, folder._checked = self._headers, self._checked
         return folder
 
     def names(self, pattern: str) -> list[str]:
+        """Return the sorted names of the files that match a regular expression."""
         return sorted(name for name in self.files if re.fullmatch(pattern, name))
 
     def peek(self, name: str) -> File:
-        """Read only the header, of a file that may turn out not to matter. It has no content if its pickle is odd."""
+        """Return a file with only its header read, without marking it as used.
+
+        The result has no content if the file is damaged or its pickle is not understood.
+        """
         if name not in self._headers:
             try:
                 self._headers[name] = self._attempt(name, lambda: self._header(name))
@@ -57,22 +66,25 @@ class Folder:
         return self._headers[name]
 
     def use(self, name: str, interpret: Callable[[detect.Content], T]) -> T | None:
-        """Check a file that matters, and make sense of it. None if it is damaged, which `interpret` may find too."""
-        meaning: list[T] = []
+        """Check a file, mark it as used, and return what `interpret` makes of it.
+
+        The result is None if the file is damaged, which `interpret` may find too.
+        """
+        results: list[T] = []
 
         def check(content: detect.Content) -> detect.Content:
-            meaning.append(interpret(content))
+            results.append(interpret(content))
             return content
 
-        file = self._intact(name)
+        file = self._checked_file(name)
         if isinstance(file, UncheckedFile):
             raise self._unsupported(name, file.reason) from UnknownFormatError(file.reason)
         content = file.content
         self.used[name] = self._attempt(name, lambda: check(content)) if content else file
-        return meaning[0] if meaning else None
+        return results[0] if results else None
 
     def use_all(self, pattern: str, interpret: Callable[[Any], T], *, as_saved: bool = False) -> dict[str, T]:
-        """Return the meaning of each sound file of `torch.save` whose name matches. These hold state, not weights.
+        """Return what `interpret` makes of each sound `torch.save` file that matches. These hold state, not weights.
 
         A file that is not understood is left out, and noted as unchecked. Unless it is wanted `as_saved`, `interpret`
         gets plain numbers and dicts in place of numpy's numbers and the like.
@@ -84,18 +96,19 @@ class Folder:
             is_plain = as_saved or all(map(safe_loading.is_accepted, content.globals))
             return (interpret(content.value if is_plain else plain.converted(content.value)),)
 
-        meanings = {}
+        results = {}
         for name in self.names(pattern):
             try:
-                if meaning := self.use(name, of_value):
-                    (meanings[name],) = meaning
+                if result := self.use(name, of_value):
+                    (results[name],) = result
             except UnsupportedError as error:
                 if name not in self._headers:  # It is no file of `torch.save` at all.
                     raise
                 self.used[name] = UncheckedFile(name, self.peek(name).content, reason=str(error.__cause__))
-        return meanings
+        return results
 
     def use_json(self, name: str, check: Callable[[dict[str, Any]], None] = lambda _: None) -> dict[str, Any] | None:
+        """Mark a JSON file as used and return its value, or None if it is damaged, which `check` may find too."""
         try:
             value = jsonfile.read(self.plain_file(name))
             check(value)
@@ -108,7 +121,9 @@ class Folder:
     def _header(self, name: str) -> detect.Content:
         return detect.read(self.plain_file(name))
 
-    def _intact(self, name: str) -> File:
+    def _checked_file(self, name: str) -> File:
+        """Return the file with any damage noted. Its data is scanned only if this folder reads values."""
+
         def check(content: detect.Content) -> detect.Content:
             scan.check(self.files[name], content)
             return content
@@ -132,6 +147,7 @@ class Folder:
         return UnsupportedError(f"{self.path if self.is_lone else self.path / name} {reason}")
 
     def plain_file(self, name: str) -> Path:
+        """Return a file's path. Raise if the file is missing, is a broken link or is not a regular file."""
         path = self.files.get(name)
         if path is None:
             raise DamagedFileError("is missing")

@@ -1,4 +1,4 @@
-"""The adapters that a LoRA script would add, given its flags."""
+"""Work out the adapters that a LoRA script would add, given its flags."""
 
 import math
 
@@ -16,46 +16,51 @@ _MODULES = {stock.SD: UNET_MODULES, stock.SDXL: UNET_MODULES, stock.FLUX: FLUX_M
 
 
 def encoders(family: str) -> list[str]:
+    """Return the text encoders that a script of this family can train."""
     return ["text_encoder", "text_encoder_2"] if family in (stock.SDXL, stock.SD3) else ["text_encoder"]
 
 
 def is_stock(saved: Adapter, family: str) -> bool:
-    """The transformers' scripts take any layers, by a flag."""
-    texts = [component for component in saved.ranks if is_text_encoder(component)]
+    """Return whether a stock script of this family could have trained the adapter.
+
+    The scripts for transformers take any layers by a flag, so of the transformers only PixArt's layers are checked.
+    """
+    text_encoders = [component for component in saved.ranks if is_text_encoder(component)]
     return (
         len(frozenset[int]().union(*saved.ranks.values())) == 1
-        and texts in ([], encoders(family))
-        and len(saved.ranks) == len(texts) + 1
-        and all(set(saved.modules[component]) == set(CLIP_MODULES) for component in texts)
+        and text_encoders in ([], encoders(family))
+        and len(saved.ranks) == len(text_encoders) + 1
+        and all(set(saved.modules[component]) == set(CLIP_MODULES) for component in text_encoders)
         and (family != stock.PIXART or {*UNET_MODULES, "net.2"} <= set(saved.modules["transformer"]))
         and set(saved.modules.get("unet", UNET_MODULES)) - set(_ADDED) == set(UNET_MODULES)
     )
 
 
 def wanted(saved: Adapter, choice: Choice, target: Target) -> dict[str, WantedAdapter]:
+    """Return the adapter that the script would add to each component."""
     script, command = choice.script, target.command
     main = next((component for component in saved.ranks if not is_text_encoder(component)), None)
 
-    def has(option: str) -> bool:
+    def uses_option(option: str) -> bool:
         return option in script.options and option in (command.flags if command else choice.used)
 
-    # A script of one's own needs no flag for that.
+    # A custom script may use rsLoRA without a flag.
     has_flag = command is not None and stock.RSLORA in command.flags
-    is_stabilized = has(stock.RSLORA) or (choice.is_custom and (saved.is_stabilized or has_flag))
+    is_stabilized = uses_option(stock.RSLORA) or (choice.is_custom and (saved.is_stabilized or has_flag))
 
     def adapter(component: str) -> WantedAdapter:
-        own = (
+        saved_ranks = (
             saved.ranks.get(component if choice.is_custom else main or component)
             or saved.ranks[main or min(saved.ranks)]
         )
-        rank = max(own)
+        rank = max(saved_ranks)
         if command:  # Nothing is known of another script's defaults.
             rank = int(command.number("rank", rank if choice.is_custom else script.defaults["rank"]))
         alpha = _alpha(saved, component, rank, choice, target, is_stabilized)
-        return WantedAdapter(rank, alpha, has(stock.DORA), _modules(saved, component, choice, target))
+        return WantedAdapter(rank, alpha, uses_option(stock.DORA), _modules(saved, component, choice, target))
 
-    texts = [component for component in saved.ranks if component != main] or encoders(script.family)
-    components = [*filter(None, [main]), *(texts if has(stock.TEXT) else ())]
+    text_encoders = [component for component in saved.ranks if component != main] or encoders(script.family)
+    components = [*filter(None, [main]), *(text_encoders if uses_option(stock.TEXT) else ())]
     return {component: adapter(component) for component in components} if saved.ranks else {}
 
 
@@ -65,6 +70,7 @@ def as_saved(saved: Adapter, choice: Choice, target: Target) -> dict[str, Wanted
 
 
 def _alpha(saved: Adapter, component: str, rank: int, choice: Choice, target: Target, is_stabilized: bool) -> float:
+    """Return the alpha that the script would give the adapter of a component."""
     script, command = choice.script, target.command
     recorded = saved.alphas.get(component, target.lora_alpha)
     # Flux's script had alpha = rank until it got a flag for it, whose default is not the rank.
@@ -78,17 +84,19 @@ def _alpha(saved: Adapter, component: str, rank: int, choice: Choice, target: Ta
 
 
 def _modules(saved: Adapter, component: str, choice: Choice, target: Target) -> tuple[str, ...]:
-    script, own = choice.script, saved.modules.get(component, ())
+    """Return the `target_modules` that the script would give a component's adapter."""
+    script, saved_modules = choice.script, saved.modules.get(component, ())
     if is_text_encoder(component):
-        return (choice.is_custom and own) or CLIP_MODULES
+        return (choice.is_custom and saved_modules) or CLIP_MODULES
     if choice.is_custom or script.family not in _MODULES:
-        return own
+        return saved_modules
     if "lora_layers" not in script.options:
-        return (*UNET_MODULES, *(module for module in _ADDED if module in own))
+        return (*UNET_MODULES, *(module for module in _ADDED if module in saved_modules))
     if target.command is None:
-        return own
+        return saved_modules
     flags = target.command.flags
-    default = (*_MODULES[script.family], *["proj_mlp"] * (target.command.script == stock.KONTEXT))
+    kontext_modules = ["proj_mlp"] if target.command.script == stock.KONTEXT else []
+    default = (*_MODULES[script.family], *kontext_modules)
     modules = [word.strip() for word in (flags.get("lora_layers") or "").split(",") if word] or default
     blocks = [word.strip() for word in (flags.get("lora_blocks") or "").split(",") if word]
     return tuple(f"transformer_blocks.{block}.{module}" for block in blocks for module in modules) or tuple(modules)

@@ -1,4 +1,4 @@
-"""Where releases have put a LoRA in a checkpoint folder, and how diffusers' LoRA loader treats each file and key."""
+"""Find a LoRA wherever a release has put it, and tell how the LoRA loader of diffusers treats each file and key."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -26,9 +26,11 @@ _BY_ACCELERATE = (r"model(_\d+)?\.safetensors", r"pytorch_model(_\d+)?\.bin")
 
 @dataclass(frozen=True)
 class SavedLora:
+    """A LoRA adapter as a checkpoint's files store it."""
+
     weights: tuple[Weight, ...]
-    keys: Mapping[str, Key]  # For those keys that parse.
-    settings: State  # PEFT's, from the header.
+    keys: Mapping[str, Key]  # This has only the keys that can be parsed.
+    settings: State  # These are PEFT's settings, from the file's header.
     keeps_order: bool  # safetensors sorts its keys; `torch.save` doesn't.
     spares: frozenset[str] = frozenset()
 
@@ -42,31 +44,30 @@ class SavedLora:
 
 
 def find(folder: Folder) -> SavedLora | None:
-    """The most trusted sound copy. None if there are weights but no LoRA; no weights if all are damaged or gone."""
-    others = [
-        name
-        for name in folder.names(r"[^/]*\.(safetensors|bin)")
-        if name not in OWN_FILES
-        and not re.fullmatch("|".join([r"\._.*", r"(optimizer|scheduler|sampler|dl_state).*", *_BY_ACCELERATE]), name)
-    ]
+    """Return the most trusted sound copy of the folder's LoRA.
+
+    The result is None if the folder has weights but no LoRA. It has no weights if all copies are damaged or gone.
+    """
+    other_files = _unusually_named_files(folder)
+    # Each place is a list of files that may hold the LoRA together. The most trusted place comes first.
     places = [[WEIGHTS], [_OLD_WEIGHTS], *map(folder.names, _BY_ACCELERATE)]
-    places += [[name] for name in (folder.files if folder.is_lone else others)] + [folder.names(CUSTOM)]
-    has_other_weights = any(
-        name.endswith(TENSOR_SUFFIXES) and ("/" in name or not name.endswith((".safetensors", ".bin")))
-        for name in folder.files
-        if not re.fullmatch(STATE_FILES, name)
-    )
+    places += [[name] for name in (folder.files if folder.is_lone else other_files)] + [folder.names(CUSTOM)]
+    has_other_weights = _has_weights_elsewhere(folder)
     for place in places:
         present = [name for name in place if name in folder.files]
         damaged = [name for name in present if folder.peek(name).damage]
-        holders = [name for name in present if _holds_lora(folder, name)]
-        is_own = place in ([WEIGHTS], [_OLD_WEIGHTS])
-        has_other_weights |= not is_own and not holders and any(state_dict(folder.peek(n).content) for n in present)
-        found = {name: folder.use(name, _lora_of) for name in (present if is_own else holders + damaged)}
+        lora_files = [name for name in present if _holds_lora(folder, name)]
+        is_standard_file = place in ([WEIGHTS], [_OLD_WEIGHTS])
+        has_other_weights |= (
+            not is_standard_file and not lora_files and any(state_dict(folder.peek(n).content) for n in present)
+        )
+        found = {name: folder.use(name, _lora_of) for name in (present if is_standard_file else lora_files + damaged)}
         if found and all(found.values()):
-            lora = _merged(folder, {name: held for name, held in found.items() if held})
+            lora = _merged(folder, {name: contents for name, contents in found.items() if contents})
             spares = [
-                name for name in others if present[0] in others and name not in found and _holds_lora(folder, name)
+                name
+                for name in other_files
+                if present[0] in other_files and name not in found and _holds_lora(folder, name)
             ]
             return replace(lora, spares=frozenset(spares))
     is_lora_folder = any(name in folder.files for name in OWN_FILES)
@@ -75,8 +76,30 @@ def find(folder: Folder) -> SavedLora | None:
     return None
 
 
+def _unusually_named_files(folder: Folder) -> list[str]:
+    """Return the top-level .safetensors and .bin files that have none of diffusers' or accelerate's usual names."""
+    return [
+        name
+        for name in folder.names(r"[^/]*\.(safetensors|bin)")
+        if name not in OWN_FILES
+        and not re.fullmatch("|".join([r"\._.*", r"(optimizer|scheduler|sampler|dl_state).*", *_BY_ACCELERATE]), name)
+    ]
+
+
+def _has_weights_elsewhere(folder: Folder) -> bool:
+    """Return whether a tensor file that is not training state is in a subfolder, or is not .safetensors or .bin."""
+    return any(
+        name.endswith(TENSOR_SUFFIXES) and ("/" in name or not name.endswith((".safetensors", ".bin")))
+        for name in folder.files
+        if not re.fullmatch(STATE_FILES, name)
+    )
+
+
 def opened_by_loader(listing: Iterable[str]) -> frozenset[str]:
-    """`lora_state_dict(folder)` guesses. If it is left with several files, the directory's order decides."""
+    """Return the files that `lora_state_dict(folder)` may guess to be the weights.
+
+    If there are several, the directory's order decides.
+    """
     for suffix, usual in ((".safetensors", WEIGHTS), (".bin", _OLD_WEIGHTS)):
         if names := [name for name in listing if name.endswith(suffix) and "/" not in name]:
             names = [name for name in names if not re.search("scheduler|optimizer|checkpoint", name)]
@@ -85,12 +108,17 @@ def opened_by_loader(listing: Iterable[str]) -> frozenset[str]:
 
 
 def wants_text_model(component: str, family: str, libraries: Libraries) -> bool:
-    """transformers 5.6 flattened CLIPTextModel, but not CLIPTextModelWithProjection: SDXL's second, and both SD3's."""
+    """Return whether the loader expects `text_model` in this component's keys.
+
+    transformers 5.6 flattened CLIPTextModel, but not CLIPTextModelWithProjection, which is the class of SDXL's second
+    text encoder and of both of SD3's.
+    """
     is_flat = component == "text_encoder" and family != stock.SD3 and libraries.at_least("transformers", 5, 6)
     return keys.is_text_encoder(component) and not is_flat
 
 
 def reception(key: Key, text_model: bool, libraries: Libraries) -> Reception:
+    """Return whether diffusers' loader takes a key as current, converts it as outdated, or ignores it."""
     component = key.name.component
     # Flux's loader takes a file with this prefix, or with processors, for another tool's, and converts it wrongly.
     is_converted = component != "transformer"
@@ -103,11 +131,12 @@ def reception(key: Key, text_model: bool, libraries: Libraries) -> Reception:
     suffixes = ["", ".weight"]
     if libraries.at_least("peft", 0, 21) and not keys.is_text_encoder(component):
         suffixes += [".default.weight" if key.name.part == keys.MAGNITUDE else ".default"]
+    converted_dialects = [Dialect.PROCESSOR] if is_converted else []
     needs_text_model = text_model and key.name.module.startswith("encoder.")
     if (
         key.suffix not in suffixes
         or key.has_text_model != needs_text_model
-        or key.dialect not in (*current, *[Dialect.PROCESSOR] * is_converted)
+        or key.dialect not in (*current, *converted_dialects)
         or not re.fullmatch(rf"({component}\.)+", prefix)  # The scripts strip it as often as it occurs.
     ):
         return Reception.IGNORED
@@ -128,23 +157,27 @@ def _lora_of(content: Content) -> tuple[Mapping[str, Tensor], State]:
 
 
 def _merged(folder: Folder, files: Mapping[str, tuple[Mapping[str, Tensor], State]]) -> SavedLora:
-    parsed = keys.parse_all([text for tensors, _ in files.values() for text in tensors])
+    """Return one LoRA from the tensors and the settings of these files."""
+    parsed = keys.parse_all([raw_key for tensors, _ in files.values() for raw_key in tensors])
     weights = []
     for file, (tensors, _) in files.items():
         # A whole model's file also has the frozen base, which is no part of what the run learned.
-        frozen = (text for text in tensors if not _is_lora(text))
+        frozen = (raw_key for raw_key in tensors if not _is_lora(raw_key))
         is_whole_model = file != WEIGHTS and any(re.search(r"conv_in\.|embeddings\.position_", t) for t in frozen)
         weights += [
-            Weight(file, text, tensor, parsed[text].name if text in parsed else _trained_beside(text))
-            for text, tensor in tensors.items()
-            if _is_lora(text) or not is_whole_model
+            Weight(file, raw_key, tensor, parsed[raw_key].name if raw_key in parsed else _norm_or_bias_name(raw_key))
+            for raw_key, tensor in tensors.items()
+            if _is_lora(raw_key) or not is_whole_model
         ]
     settings = {key: value for _, recorded in files.values() for key, value in recorded.items()}
     keeps_order = not any(isinstance(folder.peek(file).content, Safetensors) for file in files)
     return SavedLora(tuple(weights), parsed, settings, keeps_order)
 
 
-def _trained_beside(key: str) -> Name | None:
-    """Flux's control LoRA may also train the norms, and a bias for each B. It gives the norms two prefixes."""
+def _norm_or_bias_name(key: str) -> Name | None:
+    """Return the name of a norm or a bias that is trained with the LoRA, or None for any other key.
+
+    Flux's control LoRA may also train the norms, and a bias for each B. It gives the norms two prefixes.
+    """
     match = re.fullmatch(r"(?:transformer\.)+(.*\.(?:lora_B|norm\w*))\.(weight|bias)", key)
     return Name("transformer", match[1], match[2]) if match else None

@@ -1,4 +1,4 @@
-"""Whose LoRA a set of keys is, and the orders that its optimizer may have."""
+"""Recognise which model a LoRA is for, and find the parameter orders that its optimizer may have."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -20,7 +20,7 @@ from ckptfix.targets import choice
 from ckptfix.targets import diffusers_scripts as stock
 
 OTHER = "LoRA of an unknown model"
-_MAIN = {
+_DENOISERS = {
     stock.SD: ("unet", architectures.UNET),
     stock.SDXL: ("unet", architectures.UNET),
     stock.FLUX: ("transformer", architectures.FLUX),
@@ -28,42 +28,52 @@ _MAIN = {
     stock.PIXART: ("transformer", architectures.PIXART),
 }
 _BY_CLASS = {"FluxTransformer2DModel": stock.FLUX, "SD3Transformer2DModel": stock.SD3}
-_OWN_PAIR = {"q_proj": "to_q", "k_proj": "to_k", "v_proj": "to_v", "out_proj": "to_out"}
+_PAIR_OF_PROJECTION = {"q_proj": "to_q", "k_proj": "to_k", "v_proj": "to_v", "out_proj": "to_out"}
 
 
 @dataclass(frozen=True)
 class AdaptedModel:
+    """The family of the model that a LoRA was trained on."""
+
     family: str
     is_certain: bool = True  # If not, another model with the same layer names may have another order.
 
     def order(self, names: Iterable[Name], libraries: Libraries | None = None) -> tuple[Name, ...] | None:
-        """That of these libraries, or the oldest. None for a model that is not known."""
-        if self.family not in _MAIN:
+        """Return the names in the model's parameter order under these libraries, or by default the oldest.
+
+        The result is None for a model that is not known.
+        """
+        if self.family not in _DENOISERS:
             return None
-        component, main = _MAIN[self.family]
-        is_flux_before = libraries is None or not libraries.at_least("diffusers", 0, 35)
+        component, main = _DENOISERS[self.family]
+        has_old_flux_order = libraries is None or not libraries.at_least("diffusers", 0, 35)
         parts: dict[str, Architecture | None] = {
-            component: main.old if self.family == stock.FLUX and is_flux_before else main
+            component: main.old if self.family == stock.FLUX and has_old_flux_order else main
         }
         clip = CLIP_LORA.old if libraries is None and component == "unet" else CLIP_LORA
-        sortable = _among_surplus(list(names))
+        sortable = _by_sortable_name(list(names))
         order = architectures.order(sortable, parts | {"text_encoder": clip, "text_encoder_2": clip})
         return order and tuple(sortable[name] for name in order)
 
 
-def _among_surplus(names: Sequence[Name]) -> dict[Name, Name]:
-    """Where a projection has surplus pairs, its own pair has a place among them."""
-    crowded = {(name.component, name.module.rpartition(".")[0]) for name in names if keys.is_surplus(name)}
+def _by_sortable_name(names: Sequence[Name]) -> dict[Name, Name]:
+    """Map a sortable name to each name. If a projection has surplus pairs, its real pair sorts among them."""
+    layers_with_surplus = {(name.component, name.module.rpartition(".")[0]) for name in names if keys.is_surplus(name)}
 
-    def place(name: Name) -> Name:
-        own = _OWN_PAIR.get(name.module.rpartition(".")[2]) if name.layer in crowded else None
-        return Name(name.component, f"{name.module}.{own}", name.part) if own else name
+    def sortable_name(name: Name) -> Name:
+        pair_name = (
+            _PAIR_OF_PROJECTION.get(name.module.rpartition(".")[2]) if name.layer in layers_with_surplus else None
+        )
+        return Name(name.component, f"{name.module}.{pair_name}", name.part) if pair_name else name
 
-    return {place(name): name for name in names}
+    return {sortable_name(name): name for name in names}
 
 
 def recognise(names: Mapping[Name, Tensor], target: Target) -> AdaptedModel:
-    """Many transformers share their layer names, so only a sure sign, or the user's word, makes one known."""
+    """Return the model that these LoRA tensors are for.
+
+    Many transformers share their layer names, so one counts as known only by a sure sign, or if the user names it.
+    """
     modules = {name.module for name in names if not keys.is_text_encoder(name.component)}
     if any(name.component == "unet" for name in names):
         # SDXL has two text encoders, and no attention in its first block. Nor has DeepFloyd, which SD's script trains.
@@ -74,15 +84,20 @@ def recognise(names: Mapping[Name, Tensor], target: Target) -> AdaptedModel:
         model = AdaptedModel(_BY_CLASS.get(target.transformer, OTHER))
     elif (script := choice.named(target)) and script.family in _BY_CLASS.values():
         model = (
-            AdaptedModel(script.family) if _sign(modules) in (OTHER, script.family) else AdaptedModel(_sign(modules))
+            AdaptedModel(script.family)
+            if _family_from_layers(modules) in (OTHER, script.family)
+            else AdaptedModel(_family_from_layers(modules))
         )
     else:
-        model = AdaptedModel(_sign(modules), is_certain=_has_sizes_of_flux(names))
+        model = AdaptedModel(_family_from_layers(modules), is_certain=_has_sizes_of_flux(names))
     return model if model.order(names) and target.layout != "lora" else AdaptedModel(OTHER)
 
 
 def _has_sizes_of_flux(tensors: Mapping[Name, Tensor]) -> bool:
-    """FLUX.1 is 3072 wide, with 19 double and 38 single blocks. HunyuanVideo is as wide, and has 20 and 40."""
+    """Return whether the LoRA fits FLUX.1, which is 3072 wide, with 19 double and 38 single blocks.
+
+    HunyuanVideo is as wide, and has 20 and 40.
+    """
     depths: dict[str, int] = {}
     for name in tensors:
         if match := re.match(r"((?:single_)?transformer_blocks)\.([0-9]{1,9})\.", name.module):
@@ -93,7 +108,8 @@ def _has_sizes_of_flux(tensors: Mapping[Name, Tensor]) -> bool:
     return depths == {"transformer_blocks": 19, "single_transformer_blocks": 38} and widths == {(3072,)}
 
 
-def _sign(modules: set[str]) -> str:
+def _family_from_layers(modules: set[str]) -> str:
+    """Return Flux or SD3 if the layer names show that family, and otherwise `OTHER`."""
     if any(module.startswith("single_transformer_blocks.") for module in modules):
         return stock.FLUX
     # SD3's last block has no output for the text.
@@ -103,6 +119,7 @@ def _sign(modules: set[str]) -> str:
 
 
 def predates_peft(key: Key) -> bool:
+    """Return whether the key is spelled as diffusers did before it used PEFT."""
     old_dialects = (Dialect.PROCESSOR, Dialect.PROCESSOR_PER_PROJECTION, Dialect.LORA_LAYER)
     return key.dialect in old_dialects or key.prefix == "unet.unet."
 
@@ -115,22 +132,25 @@ def with_names(
     use_numbers: bool,
     knows_script: bool = False,
 ) -> Optimizer:
-    """Find the owner of each slot. Unless the script is known, an order that no release had is the script's own."""
+    """Return the optimizer with each slot assigned to a weight of the LoRA, where that can be worked out.
+
+    Unless the script is known, an order that no release had is taken to be the script's own.
+    """
     tensors, slots = lora.tensors, saved.slots
     use_numbers &= saved.kind is not OptimizerKind.OTHER
-    today = model.order(tensors, Libraries({}))
+    newest = model.order(tensors, Libraries({}))
     if len(slots) != len(tensors) and knows_script:
         evidence = f"it has {count(len(slots), 'slot')} for {count(len(tensors), 'weight')}"
         return saved.named(Identity(Certainty.UNKNOWN, evidence))
-    if today and len(slots) == len(tensors):
-        releases = today, model.order(tensors) or today, model.order(tensors, libraries) or today
+    if newest and len(slots) == len(tensors):
+        releases = newest, model.order(tensors) or newest, model.order(tensors, libraries) or newest
         identity = identify(slots, tensors, list(_candidates(saved, lora, *releases)), use_numbers=use_numbers)
         if identity.order in releases or (knows_script and saved.kind is not OptimizerKind.OTHER):
             return saved.named(identity)
     # The optimizer may also train what the file holds beside the LoRA.
-    every = {weight.name or Name("", weight.key, ""): weight.tensor for weight in lora.weights}
-    reason = "it is in an order of the script's own" if today else "ckptfix doesn't know this model's order"
-    return saved.named(unordered_identity(saved, every, use_numbers, reason))
+    all_tensors = {weight.name or Name("", weight.key, ""): weight.tensor for weight in lora.weights}
+    reason = "it is in an order of the script's own" if newest else "ckptfix doesn't know this model's order"
+    return saved.named(unordered_identity(saved, all_tensors, use_numbers, reason))
 
 
 def unordered_identity(
@@ -139,25 +159,31 @@ def unordered_identity(
     use_numbers: bool,
     reason: str = "ckptfix doesn't know this model's order",
 ) -> Identity:
+    """Return the result of checking an optimizer's slots against tensors whose order is not known."""
     if saved.kind is OptimizerKind.OTHER:
         return Identity(Certainty.UNCHECKED, "ckptfix doesn't know this kind of optimizer")
     return unordered.check(saved.slots, tensors, reason, use_numbers=use_numbers)
 
 
 def _candidates(
-    saved: SavedOptimizer, lora: SavedLora, today: tuple[Name, ...], old: tuple[Name, ...], wanted: tuple[Name, ...]
+    saved: SavedOptimizer,
+    lora: SavedLora,
+    newest: tuple[Name, ...],
+    oldest: tuple[Name, ...],
+    installed: tuple[Name, ...],
 ) -> Iterator[Candidate]:
+    """Yield each parameter order that the optimizer may have, with the evidence for it if there is any."""
     parsed = list(lora.keys.values())
-    recorded = (keys.parse(text, today[0].component) for text in saved.recorded_names)
+    recorded = (keys.parse(text, newest[0].component) for text in saved.recorded_names)
     yield Candidate(tuple(key.name for key in recorded if key), "the names that it records")
     if lora.keeps_order and list(lora.keys) != sorted(lora.keys):  # Sorted keys have been through safetensors.
         yield Candidate(tuple(lora.tensors), "the order of the keys in the weights file")
     if any(key.is_surplus for key in parsed):
-        yield Candidate(today, "the release that spelled keys this way")
+        yield Candidate(newest, "the release that spelled keys this way")
     elif any(map(predates_peft, parsed)):
-        yield Candidate(old, "the release that spelled keys this way")
-    # Current keys date nothing: a week of 0.25.0.dev0 wrote them with the old order, and people rename keys by hand.
-    # Nor does Flux's header, which came a release before its new order, and which other trainers never write.
-    is_dated = today[0].component == "unet" and any(key.name.part == keys.MAGNITUDE for key in parsed)
-    yield Candidate(wanted, "DoRA, which came after the last change of order" if is_dated else None)
-    yield from map(Candidate, (today, old))
+        yield Candidate(oldest, "the release that spelled keys this way")
+    # Current keys don't show the release: a week of 0.25.0.dev0 wrote them with the old order, and people rename keys
+    # by hand. Nor does Flux's header, which came a release before its new order, and which other trainers never write.
+    is_dated = newest[0].component == "unet" and any(key.name.part == keys.MAGNITUDE for key in parsed)
+    yield Candidate(installed, "DoRA, which came after the last change of order" if is_dated else None)
+    yield from map(Candidate, (newest, oldest))

@@ -1,4 +1,4 @@
-"""Whether a config is that of some weights, and a config for a model that was saved without one."""
+"""Check that a config fits a model's weights, and find a config for a model that was saved without one."""
 
 import re
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from ckptfix.models.architectures import BY_CLASS, CLIP, UNET
 from ckptfix.models.model_keys import TOKENS, recognise
 from ckptfix.targets import base_model
 
-# What `train_unconditional.py` builds unless it is given a config. Before 0.13 it could build nothing else.
+# `train_unconditional.py` builds this unless it is given a config. Before 0.13 it could build nothing else.
 _UNCONDITIONAL = {
     "_class_name": "UNet2DModel",
     "in_channels": 3,
@@ -25,7 +25,7 @@ _SIZES = ("block_out_channels", "hidden_size")
 
 
 def find(component: str, tensors: Mapping[Name, Tensor], target: Target) -> State | None:
-    """The base's, if it fits the weights."""
+    """Return the base model's config, or with no base the unconditional script's default, if it fits the weights."""
     config: State | None = None
     if target.base:
         config = base_model.read_config(target.base, component)
@@ -51,7 +51,10 @@ def check(tensors: Mapping[Name, Tensor], config: State) -> None:
 
 
 def _fits(config: State, tensors: Mapping[Name, Tensor]) -> bool:
-    """As far as the shapes tell. They don't tell the number of attention heads, for one."""
+    """Return whether the config fits the tensors, as far as their shapes tell.
+
+    Shapes do not tell the number of attention heads, for example.
+    """
     architecture = recognise(tensors)
     shapes = {name.module: tensor.shape for name, tensor in tensors.items() if name.part == "weight"}
 
@@ -67,12 +70,14 @@ def _fits(config: State, tensors: Mapping[Name, Tensor]) -> bool:
     if architecture is not UNET:
         return "block_out_channels" not in config or bool(depth(r"(\w+\.)?down_blocks"))
     widths = [shape(f"down_blocks.{index}.resnets.0.conv2")[:1] for index in range(depth(r"down_blocks\.\d+"))]
-    crossing = {t.shape[1:] for n, t in tensors.items() if n.module.endswith("attn2.to_k") and n.part == "weight"}
-    stated, layers = config.get("cross_attention_dim"), config.get("layers_per_block", 2)
+    cross_attention_widths = {
+        t.shape[1:] for n, t in tensors.items() if n.module.endswith("attn2.to_k") and n.part == "weight"
+    }
+    stated_width, layers = config.get("cross_attention_dim"), config.get("layers_per_block", 2)
     return (
-        [width for own in widths for width in own] == config.get("block_out_channels")
+        [width for block_widths in widths for width in block_widths] == config.get("block_out_channels")
         and shape("conv_in")[1:2] == (config.get("in_channels"),)
         and (not isinstance(layers, int) or depth(r"down_blocks\.0\.resnets\.\d+") == layers)
-        and (not isinstance(stated, int) or crossing <= {(stated,)})
+        and (not isinstance(stated_width, int) or cross_attention_widths <= {(stated_width,)})
         and (config.get("_class_name") != "UNet2DConditionModel" or not shape("controlnet_mid_block"))
     )

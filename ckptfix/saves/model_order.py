@@ -1,4 +1,4 @@
-"""Which whole models an optimizer trains, and in what order."""
+"""Work out which whole models an optimizer trains, and in what order."""
 
 import re
 from collections import Counter
@@ -16,14 +16,15 @@ from ckptfix.saves.model_files import SavedModel
 
 
 def order(models: Sequence[SavedModel], libraries: Libraries) -> tuple[Name, ...] | None:
-    """None if any of them is not known."""
-    eras = {
-        model.component: known
-        and (known.old if known.changed and not libraries.at_least("diffusers", *known.changed) else known)
-        for model in models
-        for known in [model.architecture]
-    }
-    return architectures.order(parameters(models), eras)
+    """Return the models' parameter names in their order under these libraries, or None if any model is not known."""
+    by_component = {model.component: _architecture_under(libraries, model) for model in models}
+    return architectures.order(parameters(models), by_component)
+
+
+def _architecture_under(libraries: Libraries, model: SavedModel) -> architectures.Architecture | None:
+    """Return the model's architecture, in its old form if diffusers predates its change of order."""
+    known = model.architecture
+    return known and (known.old if known.changed and not libraries.at_least("diffusers", *known.changed) else known)
 
 
 def parameters(models: Sequence[SavedModel]) -> dict[Name, Tensor]:
@@ -41,8 +42,9 @@ def lora_tensors(models: Sequence[SavedModel]) -> dict[Name, Tensor]:
 
 
 def is_in_old_order(model: SavedModel) -> bool:
-    today, oldest = order([model], Libraries({})), order([model], Libraries({"diffusers": "0"}))
-    return model.keeps_order and tuple(model.parameters) == oldest != today
+    """Return whether the model's file has its parameters in the oldest order, and that differs from the newest."""
+    newest, oldest = order([model], Libraries({})), order([model], Libraries({"diffusers": "0"}))
+    return model.keeps_order and tuple(model.parameters) == oldest != newest
 
 
 def with_names(
@@ -53,15 +55,18 @@ def with_names(
     is_stock: bool,
     use_numbers: bool = False,
 ) -> Optimizer:
-    """A stock script trains all of `models`. Any other may train some, in its own groups, and `others` besides."""
+    """Return the optimizer with each slot assigned to a parameter of these models, where that can be worked out.
+
+    A stock script trains all of `models`. Any other may train only some, in its own groups, and `others` besides.
+    """
     if not all(model.weights for model in models):
         return saved.named(Identity(Certainty.UNCHECKED, "the weights can't be read"))
     states = [slot.state for slot in saved.slots if slot.state]
     fits_any_order = bool(states) and all(moments.shape(state) is None for state in states)
     sizes = [Counter(tensor.shape for tensor in model.parameters.values()) for model in models]
-    # Of two models with the same shapes, nothing tells which one an optimizer trains.
-    alone = [[model] for model, size in zip(models, sizes, strict=True) if sizes.count(size) == 1]
-    for trained in [models] if is_stock else [models, *alone]:
+    # If two models have the same shapes, nothing tells which one an optimizer trains.
+    single_models = [[model] for model, size in zip(models, sizes, strict=True) if sizes.count(size) == 1]
+    for trained in [models] if is_stock else [models, *single_models]:
         tensors = parameters(trained)
         if len(tensors) == len(saved.slots) and order(trained, Libraries({})):
             identity = identify(saved.slots, tensors, list(_candidates(saved, trained)), use_numbers=False)
@@ -75,6 +80,7 @@ def with_names(
 def _unordered(
     saved: SavedOptimizer, models: Sequence[SavedModel], others: Sequence[Tensor] | None, use_numbers: bool
 ) -> Identity:
+    """Return the result of checking an optimizer's slots against parameters whose order in it is not known."""
     if saved.kind is OptimizerKind.OTHER:
         return Identity(Certainty.UNCHECKED, "ckptfix doesn't know this kind of optimizer")
     tensors: Mapping[Name, Tensor] = parameters(models)
@@ -90,6 +96,7 @@ def _unordered(
 
 
 def _candidates(saved: SavedOptimizer, models: Sequence[SavedModel]) -> Iterator[Candidate]:
+    """Yield each parameter order that the optimizer may have, with the evidence for it if there is any."""
     tensors = parameters(models)
     by_key = {weight.key: weight.name for model in models for weight in model.weights if weight.name}
     yield Candidate(tuple(by_key[key] for key in saved.recorded_names if key in by_key), "the names that it records")
@@ -104,30 +111,37 @@ def _candidates(saved: SavedOptimizer, models: Sequence[SavedModel]) -> Iterator
 def wanted_optimizers(
     checkpoint: Checkpoint, models: Sequence[SavedModel], choice: Choice, target: Target, *, counts_steps: bool
 ) -> tuple[WantedOptimizer, ...]:
-    """As many as there is a trace of, and at least one. Nothing is wanted for weights that can't be read."""
+    """Return the optimizers that the script would build: as many as the file names imply, and at least one.
+
+    The result is empty if the weights can't be read.
+    """
     if not all(model.weights for model in models):
         return ()
-    traces = (re.fullmatch(r"(?:optimizer|scheduler)_([0-9]{1,3})\.bin", name) for name in checkpoint.listing)
-    number = max((int(trace[1]) for trace in traces if trace), default=0) + 1
-    schedulers = sum(bool(re.fullmatch(r"scheduler(_\d+)?\.bin", name)) for name in checkpoint.listing)
-    are_all_marked = len(checkpoint.optimizers) == number and all(
+    numbered_files = (re.fullmatch(r"(?:optimizer|scheduler)_([0-9]{1,3})\.bin", name) for name in checkpoint.listing)
+    optimizer_count = max((int(match[1]) for match in numbered_files if match), default=0) + 1
+    scheduler_count = sum(bool(re.fullmatch(r"scheduler(_\d+)?\.bin", name)) for name in checkpoint.listing)
+    are_all_marked = len(checkpoint.optimizers) == optimizer_count and all(
         "initial_lr" in saved.groups[0].settings for saved in checkpoint.optimizers.values()
     )
     wanted = []
-    for index in range(number):
+    for index in range(optimizer_count):
         file, scheduler = numbered("optimizer", index), numbered("scheduler", index)
         saved = checkpoint.optimizers.get(file)
         if saved and saved.certainty.has_names:
-            own = [model for model in models if not model.parameters.keys().isdisjoint(saved.names)]
+            trained = [model for model in models if not model.parameters.keys().isdisjoint(saved.names)]
         else:  # Models and optimizers are prepared in one order, but folders keep none.
-            is_paired = number == len(models) and not counts_steps
-            own = list(models) if number == 1 else [models[index]] if is_paired else []
-        # torch marks the groups of an optimizer that has a scheduler. With fewer than one each, whose is whose is open.
+            is_paired = optimizer_count == len(models) and not counts_steps
+            trained = list(models) if optimizer_count == 1 else [models[index]] if is_paired else []
+        # torch adds `initial_lr` to the groups of an optimizer that has a scheduler. If there are fewer schedulers than
+        # optimizers, it is not known which belongs to which.
         is_marked = bool(saved and "initial_lr" in saved.groups[0].settings)
         is_scheduled = (
-            (counts_steps and number == 1) or schedulers == number or (is_marked and not schedulers) or are_all_marked
+            (counts_steps and optimizer_count == 1)
+            or scheduler_count == optimizer_count
+            or (is_marked and not scheduler_count)
+            or are_all_marked
         )
-        names = (order(own, target.libraries) or tuple(parameters(own))) if own else ()
+        names = (order(trained, target.libraries) or tuple(parameters(trained))) if trained else ()
         wanted.append(
             script_flags.wanted_optimizer(checkpoint, names, choice, target, file, scheduler if is_scheduled else None)
         )
@@ -135,6 +149,7 @@ def wanted_optimizers(
 
 
 def assumptions(checkpoint: Checkpoint, models: Sequence[SavedModel]) -> Iterator[str]:
+    """Yield the assumption that is needed if no optimizer has state and the models' order is not known."""
     is_fresh = not any(saved.state for saved in checkpoint.optimizers.values())
     if is_fresh and all(model.weights for model in models) and order(models, Libraries({})) is None:
         yield "Each floating-point tensor is a parameter that the optimizer trains; if not, loading will stop."

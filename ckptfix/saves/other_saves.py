@@ -7,19 +7,19 @@ from pathlib import Path
 
 from ckptfix.saves.folder import TENSOR_SUFFIXES
 
-_DEEPEST = 5
+_MAX_DEPTH = 5
 _SUFFIXES = (*TENSOR_SUFFIXES, ".msgpack", ".h5", ".keras", ".nemo", ".pdparams", ".pth.tar", ".pt.tar", ".sft")
 _NAMED_SAVE = r"(?i)(checkpoint|ckpt|step|epoch|iter|backup|snapshot)\w*?[-_=]?[0-9]|\.ckpt"
 _ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".zst", ".7z")
-# A run writes these before its first checkpoint, or in the place of any.
+# A run may write these before its first checkpoint, or without ever saving one.
 _NOT_STATE = r"(?i).*(cache|latent|embed|class_images|precomput).*|training_args\.bin|wandb|__MACOSX"
 _FINAL_WEIGHTS = r"(pytorch_lora_weights|(diffusion_)?pytorch_model|adapter_model|model)([-.].*)?\.(safetensors|bin)"
 
 
 def find(run: Path) -> Iterator[Path]:
-    """Yield files that may hold a save, nearest first. A finished model, a pipeline, caches and logs are none."""
+    """Yield the files that may hold a save, nearest first. Finished models, pipelines, caches and logs don't count."""
     folders = [run]
-    for _ in range(_DEEPEST):
+    for _ in range(_MAX_DEPTH):
         entries = [entry for folder in folders for entry in _entries(folder)]
         folders = [Path(entry) for entry in entries if entry.is_dir()]
         yield from (Path(entry) for entry in entries if not entry.is_dir() and _is_save(Path(entry), run))

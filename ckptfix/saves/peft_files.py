@@ -1,4 +1,4 @@
-"""The files that PEFT's `save_pretrained` writes: an adapter's weights and its config."""
+"""Interpret the files that PEFT's `save_pretrained` writes: an adapter's weights and its config."""
 
 from collections.abc import Mapping
 
@@ -10,13 +10,13 @@ from ckptfix.models.lora import keys, leaks, peft_keys, peft_settings
 CONFIG, PREFIX, COMPONENT = "adapter_config.json", peft_keys.PREFIX, "transformer"
 FILES = ("adapter_model.safetensors", "adapter_model.bin")
 # With any of these a LoRA saves tensors that it doesn't train, or trains some whose group ckptfix doesn't know.
-_OWN_PARAMETERS = ("arrow_config", "kasa_config", "monteclora_config", "velora_config")
+_SPECIAL_PARAMETER_CONFIGS = ("arrow_config", "kasa_config", "monteclora_config", "velora_config")
 
 
 def weights_of(
     file: str, tensors: Mapping[str, Tensor], wanted: Mapping[str, str], config: State
 ) -> tuple[Weight, ...]:
-    """Name the tensors of PEFT's file, given the key that each is loaded by."""
+    """Return the named weights of PEFT's file, given the key that each tensor is loaded by."""
     spelled = peft_keys.spellings(tensors)
     weights = []
     for key, tensor in tensors.items():
@@ -39,23 +39,27 @@ def settings_of(config: State) -> State:
 
 
 def is_frozen(name: Name, config: State) -> bool:
-    """Say whether this is a weight of the base model. PEFT saves embeddings that are adapted, or were resized."""
+    """Return whether this is a weight of the base model. PEFT saves embeddings that are adapted, or were resized."""
     kept = config.get("modules_to_save")
     is_kept = isinstance(kept, list) and any(f".{module}." in f".{name.module}." for module in kept)
-    is_loras = any(word.startswith("lora_") for word in name.module.split("."))
+    is_lora_layer = any(word.startswith("lora_") for word in name.module.split("."))
     is_base = name.part == "weight" or (name.part == "bias" and config.get("bias", "none") == "none")
-    return is_base and not is_kept and not is_loras
+    return is_base and not is_kept and not is_lora_layer
 
 
 def trains_all_it_saves(config: State) -> bool:
-    """Say whether a LoRA with this config trains each saved tensor that `is_frozen` doesn't rule out."""
+    """Return whether a LoRA with this config trains each saved tensor that `is_frozen` doesn't rule out."""
     if config.get("bias") == "all":  # PEFT then also saves biases that are tied, frozen, or copies of others.
         return False
-    return bool(config) and not any(map(config.get, _OWN_PARAMETERS)) and config.get("init_lora_weights") != "mica"
+    return (
+        bool(config)
+        and not any(map(config.get, _SPECIAL_PARAMETER_CONFIGS))
+        and config.get("init_lora_weights") != "mica"
+    )
 
 
 def name_of(key: str) -> Name:
-    """The path is the wrapped model's own, whatever it starts with."""
+    """Return the name for one of PEFT's keys. The path is the wrapped model's own, whatever it starts with."""
     path = key.removeprefix(PREFIX)
     parsed = peft_keys.parse(path)
     if parsed and parsed.dialect is keys.Dialect.PEFT:
@@ -68,17 +72,23 @@ def _plain_name(path: str) -> Name:
 
 
 def config_of(checkpoint: Checkpoint) -> tuple[str, State]:
-    """PEFT's config and its file, in this layout or in the Trainer's. Empty if there is none."""
+    """Return the file name and the content of PEFT's config, in this layout or in the Trainer's.
+
+    The content is empty if there is no config.
+    """
     return next((item for item in checkpoint.settings.items() if item[0].endswith(CONFIG)), (CONFIG, {}))
 
 
 def is_uniform(adapter: Adapter, config: State) -> bool:
-    """Say whether each layer has the config's rank and alpha."""
+    """Return whether each layer has the config's rank and alpha."""
     has_patterns = any(config.get(key) for key in ("rank_pattern", "alpha_pattern", "target_parameters"))
     return not has_patterns and all(len(ranks) == 1 for ranks in adapter.ranks.values())
 
 
 def has_plain_layers(config: State) -> bool:
-    """Then each pair of matrices is named for a layer of the base model, and has its sizes and the config's rank."""
+    """Return whether the config is that of a LoRA whose layers have the usual form.
+
+    Each pair of matrices is then named for a layer of the base model, and has its sizes and the config's rank.
+    """
     others = {*peft_settings.VARIANTS, "megatron_config"} - {"fan_in_fan_out"}
     return config.get("peft_type") == "LORA" and not any(map(config.get, others))

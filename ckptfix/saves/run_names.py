@@ -1,4 +1,4 @@
-"""What the names of the saves in a run's folder tell."""
+"""Interpret the names of the saves in a run's folder."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -12,19 +12,22 @@ OWN_NAME = re.compile(r"(|.*(?:step|epoch|ckpt|checkpoint|iter|state|save).*?)([
 
 @dataclass(frozen=True)
 class Listing:
-    checkpoints: tuple[Path, ...]  # In the order of their names. `in_order` gives that of their training.
-    picks: tuple[Path, ...]  # What `latest` takes. Of several, the directory's order decides.
-    unparsable: tuple[Path, ...]  # With any, `latest` crashes.
+    """The checkpoints in a run's folder, and what a script's `latest` makes of their names."""
+
+    checkpoints: tuple[Path, ...]  # These are sorted by name. `run_folder.in_order` sorts them by progress.
+    picks: tuple[Path, ...]  # `latest` takes one of these. If there are several, the directory's order decides.
+    unparsable: tuple[Path, ...]  # Any of these makes `latest` crash.
     is_automatic: bool  # accelerate named them, `checkpoint_N`, and counts saves and not steps.
 
 
 def number(path: Path) -> int | None:
+    """Return the number in a name such as `checkpoint-500` or `checkpoint_3`, or None for any other name."""
     match = re.match(r"checkpoint[-_]([0-9]{1,18})(-|$)", path.name)
     return int(match[1]) if match else None
 
 
 def position(path: Path) -> int | None:
-    """Also in the names that other scripts choose, such as `step_500`."""
+    """Return the number in a checkpoint's name, also in the names that other scripts choose, such as `step_500`."""
     match = OWN_NAME.fullmatch(path.name)
     return number(path) if number(path) is not None or match is None else int(match[2])
 
@@ -36,18 +39,20 @@ def as_diffusers_lists(entries: Iterable[Path]) -> tuple[tuple[Path, ...], tuple
     """
     seen = sorted(entry for entry in entries if entry.name.startswith("checkpoint"))
     hyphenated = (entry for entry in seen if entry.name.startswith("checkpoint-"))
-    numbered = {entry: found for entry in hyphenated if (found := number(entry)) is not None}
+    numbered = {entry: step for entry in hyphenated if (step := number(entry)) is not None}
     return highest(numbered), tuple(entry for entry in seen if entry not in numbered)
 
 
 def highest(numbered: Mapping[Path, int]) -> tuple[Path, ...]:
-    most = max(numbered.values(), default=None)
-    return tuple(entry for entry, found in numbered.items() if found == most)
+    """Return the entries that have the highest number."""
+    highest_number = max(numbered.values(), default=None)
+    return tuple(entry for entry, entry_number in numbered.items() if entry_number == highest_number)
 
 
 def numbered(run: Path) -> tuple[Path, ...]:
-    """Return the folders that are named like checkpoints, lowest first. A copy such as `checkpoint-9-backup` comes
-    before the script's own save of that step.
+    """Return the folders that are named like checkpoints, lowest first.
+
+    A copy such as `checkpoint-9-backup` comes before the script's own save of that step.
     """
     folders = sorted(entry for entry in run.iterdir() if number(entry) is not None and entry.is_dir())
     return tuple(sorted(folders, key=lambda entry: (number(entry), -len(entry.name))))

@@ -17,7 +17,7 @@ from ckptfix.formats.torchzip import TorchZip
 from ckptfix.saves import step_counts
 from ckptfix.saves.folder import Folder
 
-_COPYING = 60  # Seconds. A copy gives saves times in any order, but close together.
+_COPY_SECONDS = 60  # Copying a run gives its saves times in any order, but close together.
 
 
 class UnorderedError(CkptfixError):
@@ -44,7 +44,7 @@ def by_progress(saves: Sequence[Path], *, names_tell: bool) -> tuple[Path, ...]:
     if not counts:
         return _by_name_alone(saves, names_tell)
     counted = sorted(counts, key=counts.__getitem__)
-    recent = [save for save in counts if written(save) > written(counted[-1]) + _COPYING]
+    recent = [save for save in counts if written(save) > written(counted[-1]) + _COPY_SECONDS]
     if recent and counted[-1] != list(counts)[-1] and counts[recent[-1]] < counts[counted[-1]]:
         raise UnorderedError(
             f"{counted[-1]} has trained furthest, but {recent[-1].name} was saved later; name the one to resume from"
@@ -53,7 +53,7 @@ def by_progress(saves: Sequence[Path], *, names_tell: bool) -> tuple[Path, ...]:
 
 
 def later(saves: Sequence[Path]) -> list[Path]:
-    """Return those that were written after the one with the highest name."""
+    """Return the saves that were written after the one with the highest name."""
     last = written(saves[-1])
     return [save for save in saves[:-1] if written(save) > last]
 
@@ -63,13 +63,13 @@ def restarted(saves: Sequence[Path]) -> Path | None:
     newest = max(later(saves), key=written, default=None)
     if newest is None:
         return None
-    ours, theirs = _settings(newest), _settings(saves[-1])
-    return newest if ours and theirs and ours != theirs else None
+    newest_settings, highest_settings = _settings(newest), _settings(saves[-1])
+    return newest if newest_settings and highest_settings and newest_settings != highest_settings else None
 
 
 def _settings(save: Path) -> list[object]:
     """Return what stays the same in an optimizer throughout a run."""
-    saved = _saved(save, "optimizer")
+    saved = _state_dict_of(save, "optimizer")
     groups, states = saved.get("param_groups"), saved.get("state")
     if not (isinstance(groups, list) and isinstance(states, dict) and states):
         return []
@@ -79,7 +79,8 @@ def _settings(save: Path) -> list[object]:
 
 
 def optimizer_steps(save: Path) -> int | None:
-    saved = _saved(save, "optimizer")
+    """Return the number of steps that a save's optimizer has taken, or None if its file doesn't tell."""
+    saved = _state_dict_of(save, "optimizer")
     states, groups = saved.get("state"), saved.get("param_groups")
     slots = [slot for slot in states.values() if isinstance(slot, dict)] if isinstance(states, dict) else []
     settings = [group for group in groups if isinstance(group, dict)] if slots and isinstance(groups, list) else []
@@ -89,12 +90,15 @@ def optimizer_steps(save: Path) -> int | None:
 
 
 def _scheduler_steps(save: Path) -> int | None:
-    position = _saved(save, "scheduler").get("last_epoch")
+    position = _state_dict_of(save, "scheduler").get("last_epoch")
     return position if isinstance(position, int) else None
 
 
-def _saved(save: Path, stem: str) -> dict[str, object]:
-    """Read only the file's header. One that is absent, damaged or unfamiliar tells nothing."""
+def _state_dict_of(save: Path, stem: str) -> dict[str, object]:
+    """Return the dict in a save's optimizer or scheduler file, reading only the header.
+
+    A file that is absent, damaged or unfamiliar gives an empty dict.
+    """
     for name in (f"{stem}.bin", f"{stem}.pt"):
         with suppress(UnsupportedError):
             content = Folder(save, {name: save / name}, reads_values=False).peek(name).content
@@ -104,39 +108,53 @@ def _saved(save: Path, stem: str) -> dict[str, object]:
 
 
 def _rises(counts: Sequence[int]) -> bool:
+    """Return whether the counts never fall, and are not all equal."""
     return len(set(counts)) > 1 and list(counts) == sorted(counts)
 
 
 def _with_uncounted(counted: Sequence[Path], saves: Sequence[Path]) -> tuple[Path, ...]:
-    """A save without counters, as after a kill, is the newer if both its name and its time don't say otherwise."""
+    """Return the counted saves in their order, with the others placed before or after them.
+
+    A save may have no counters, as after a kill. It goes after them if its name is higher than the last counted save's
+    and those are in the order of their names, or if it was written clearly later than that save.
+    """
     last = counted[-1]
     others = [save for save in saves if save not in counted]
     is_in_name_order = list(counted) == [save for save in saves if save in counted]
     newer = [
         save
         for save in others
-        if (saves.index(save) > saves.index(last) and is_in_name_order) or written(save) > written(last) + _COPYING
+        if (saves.index(save) > saves.index(last) and is_in_name_order) or written(save) > written(last) + _COPY_SECONDS
     ]
     return (*(save for save in others if save not in newer), *counted, *newer)
 
 
 def _by_name_alone(saves: Sequence[Path], names_tell: bool) -> tuple[Path, ...]:
-    """Plain SGD without a scheduler counts nothing, so only the times can contradict the names."""
+    """Return the saves in the order of their names. Unless `names_tell`, raise if their times contradict that.
+
+    Plain SGD without a scheduler counts nothing, so only the times can contradict the names.
+    """
     newest = max(reversed(saves), key=written)
-    if not names_tell and written(newest) > written(saves[-1]) + (0 if _has_gap(saves) else _COPYING):
+    if not names_tell and written(newest) > written(saves[-1]) + (0 if _has_gap(saves) else _COPY_SECONDS):
         names = listed(save.name for save in (newest, saves[-1]))
         raise UnorderedError(f"{newest.parent} holds {names}, and their names and times disagree on the newest")
     return tuple(saves)
 
 
 def _has_gap(saves: Sequence[Path]) -> bool:
-    """accelerate's rotation leaves consecutive numbers, unless the count started again."""
+    """Return whether the saves are not numbered consecutively.
+
+    accelerate's rotation leaves consecutive numbers, unless the count started again.
+    """
     numbers = [save.name.rpartition("_")[2] for save in saves]
     return not all(map(str.isdecimal, numbers)) or int(numbers[-1]) - int(numbers[0]) >= len(saves)
 
 
 def written(save: Path) -> float:
-    """A repair adds files and changes the folder's own time, so this takes the time of its oldest file."""
+    """Return the time at which a save was written, or 0 if it can't be read.
+
+    A repair adds files and changes the folder's own time, so this takes the time of its oldest file.
+    """
     try:
         files = [entry for entry in save.iterdir() if entry.is_file()]
         return min(entry.stat().st_mtime for entry in files or [save])

@@ -1,4 +1,4 @@
-"""What the diffusers scripts build from their flags, and what is assumed where there is no command."""
+"""Work out what the diffusers scripts build from their flags, and what is assumed where there is no command."""
 
 from collections.abc import Iterator, Mapping
 
@@ -25,13 +25,14 @@ _ADAFACTOR = {
 
 
 def optimizer_options(optimizer: Optimizer | None) -> frozenset[str]:
-    """The options that a script needs to build this kind."""
+    """Return the options that a script needs in order to build this kind of optimizer."""
     if optimizer is None or optimizer.kind in (OptimizerKind.ADAMW, OptimizerKind.ADAMW_8BIT):
         return frozenset()
     return frozenset({_OPTIONS.get(optimizer.kind, "another optimizer")})
 
 
 def saved_groups(checkpoint: Checkpoint) -> int | None:
+    """Return the number of parameter groups that the saved optimizer or else the scheduler shows, if any."""
     optimizer = checkpoint.optimizers.get(state.OPTIMIZER)
     rates = checkpoint.schedulers.get(state.SCHEDULER, {}).get("base_lrs")
     return len(optimizer.groups) if optimizer else len(rates) if isinstance(rates, list) else None
@@ -45,13 +46,16 @@ def wanted_optimizer(
     file: str = state.OPTIMIZER,
     scheduler_file: str | None = state.SCHEDULER,
 ) -> WantedOptimizer:
-    """For the weights that were saved. Where the command would train others, it is the command that must change."""
+    """Return the optimizer that the script would build for the weights that were saved.
+
+    If the command would train other weights, it is the command that must change.
+    """
     saved = checkpoint.optimizers.get(file)
     kind = optimizer_kind(choice, target.command, saved)
     keeps_groups = choice.rivals or choice.script.is_generic or (choice.is_custom and not target.layout)
     groups: tuple[tuple[Name, ...], ...] = (order,) if order else ()
-    has_own_groups = saved and keeps_groups and not saved.certainty.has_names and len(saved.names) == len(order)
-    if saved and (saved.certainty is Certainty.UNCHECKED or has_own_groups):
+    has_unnamed_groups = saved and keeps_groups and not saved.certainty.has_names and len(saved.names) == len(order)
+    if saved and (saved.certainty is Certainty.UNCHECKED or has_unnamed_groups):
         groups = tuple(group.names for group in saved.groups)
     elif saved and set(order) <= set(saved.names) and keeps_groups:
         groups = tuple(tuple(filter(set(group.names).__contains__, order)) for group in saved.groups)
@@ -63,6 +67,7 @@ def wanted_optimizer(
 
 
 def optimizer_kind(choice: Choice, command: Command | None, saved: Optimizer | None) -> OptimizerKind:
+    """Return the kind of optimizer that the flags choose. Where they may not tell, the saved kind counts."""
     flags, options = command.flags if command else {}, choice.script.options
     chosen = _KINDS.get((flags.get("optimizer") or "").lower()) if stock.OPTIMIZER in options else None
     if chosen and (choice.is_custom or chosen is OptimizerKind.PRODIGY):
@@ -71,7 +76,7 @@ def optimizer_kind(choice: Choice, command: Command | None, saved: Optimizer | N
         return OptimizerKind.ADAMW_8BIT
     if "use_adafactor" in flags:
         return OptimizerKind.ADAFACTOR
-    # A script of one's own needs no flag for its optimizer.
+    # A custom script may choose its optimizer without a flag.
     is_unstated = command is None or (
         choice.is_custom and (flags.get("optimizer") or "").lower() not in ("adam", "adamw")
     )
@@ -79,7 +84,11 @@ def optimizer_kind(choice: Choice, command: Command | None, saved: Optimizer | N
 
 
 def group_settings(script: Script, command: Command | None, kind: OptimizerKind, is_text_group: bool = False) -> State:
-    """All that a group needs, since a loaded group replaces the script's own. Only a command tells the rate."""
+    """Return the settings that the script would give a parameter group.
+
+    They must be complete, since a loaded group replaces the script's own. The learning rate is included only if a
+    command tells it.
+    """
     defaults: Mapping[str, float] = {**_ADAM_DEFAULTS, "momentum": 0.0, **script.defaults}
 
     def number(flag: str) -> float:
@@ -88,17 +97,17 @@ def group_settings(script: Script, command: Command | None, kind: OptimizerKind,
             raise CkptfixError(f"the training command's --{flag} is {value:g}, which no optimizer accepts")
         return value
 
-    has_own_flags = is_text_group and "text_encoder_lr" in defaults
+    has_text_encoder_flags = is_text_group and "text_encoder_lr" in defaults
     settings: dict[str, object] = {
-        "weight_decay": number("adam_weight_decay_text_encoder" if has_own_flags else "adam_weight_decay")
+        "weight_decay": number("adam_weight_decay_text_encoder" if has_text_encoder_flags else "adam_weight_decay")
     }
     if command and (not script.is_generic or "learning_rate" in command.flags):
         rate = number("learning_rate")
         if "scale_lr" in command.flags:
             batch = number("train_batch_size") * command.number("gradient_accumulation_steps", 1)
             rate *= batch * (command.launch.processes or 1)
-        has_own_rate = has_own_flags and kind is not OptimizerKind.PRODIGY
-        settings["lr"] = (has_own_rate and number("text_encoder_lr")) or rate
+        has_text_encoder_rate = has_text_encoder_flags and kind is not OptimizerKind.PRODIGY
+        settings["lr"] = (has_text_encoder_rate and number("text_encoder_lr")) or rate
     adam = {"betas": (number("adam_beta1"), number("adam_beta2")), "eps": number("adam_epsilon"), **settings}
     match kind:
         case OptimizerKind.PRODIGY:
@@ -125,10 +134,12 @@ def _prodigy(command: Command | None) -> dict[str, object]:
 
 
 def precision(checkpoint: Checkpoint, target: Target) -> Precision:
+    """Return the target's precision, or else the one that the checkpoint suggests."""
     return target.precision or _guessed_precision(checkpoint)[0]
 
 
 def _guessed_precision(checkpoint: Checkpoint) -> tuple[Precision, str]:
+    """Return the precision that the checkpoint suggests, and a sentence that states this assumption."""
     scaler = checkpoint.scalers.get(state.SCALER)
     is_spare = scaler == state.UNUSED_SCALER and not any(saved.state for saved in checkpoint.optimizers.values())
     if any(tensor.dtype == BFLOAT16 for tensor in checkpoint.tensors.values()):
@@ -143,18 +154,22 @@ def _guessed_precision(checkpoint: Checkpoint) -> tuple[Precision, str]:
 
 
 def assumptions(checkpoint: Checkpoint, choice: Choice, target: Target, loads: str) -> Iterator[str]:
-    """`loads` says how a script that ckptfix doesn't know is taken to load."""
+    """Yield a sentence for each assumption about the script and its precision.
+
+    `loads` says how a script that ckptfix doesn't know is taken to load.
+    """
     if choice.is_custom:
         yield f"It is resumed by {choice.script.file}, which loads {loads}."
         if target.command:
             yield "Its other flags build what they did before, which only `verify` and `run` can check."
     elif target.command is None:
         fitting = choice.rivals or (choice.script, *(() if target.layout else choice.alike))
-        siblings = ["a sibling"] * any(script.twins for script in fitting)
+        siblings = ["a sibling"] if any(script.twins for script in fitting) else []
         scripts = listed([*(script.file for script in fitting), *siblings], conjunction="or")
         yield f"It is resumed by {scripts} with the original flags (to check yours, add -- COMMAND)."
     yield from precision_assumption(checkpoint, target)
 
 
 def precision_assumption(checkpoint: Checkpoint, target: Target) -> list[str]:
+    """Return the sentence that states the guessed precision, or nothing if the target has a precision."""
     return [] if target.precision else [_guessed_precision(checkpoint)[1]]

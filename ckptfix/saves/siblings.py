@@ -1,4 +1,4 @@
-"""The other checkpoints of the same run, which lie beside the one that is being read."""
+"""Find and read the other checkpoints of the same run, which lie beside the one that is being read."""
 
 import filecmp
 import re
@@ -19,14 +19,16 @@ from ckptfix.store import disk, journal
 from ckptfix.store.record import fingerprint
 
 T = TypeVar("T")
-_SAME_TIME = 2  # Seconds. Some file systems keep times no finer.
+_SAME_TIME_SECONDS = 2  # Some file systems keep times no finer than this.
 _NUMBERED = re.compile(r"(.*?)([0-9]{1,18})([^0-9]*)")
 
 
 @dataclass(frozen=True)
 class Sibling:
+    """A folder beside a checkpoint whose name differs only in its number."""
+
     path: Path
-    number: int  # The one in its name, which may count steps, epochs or saves.
+    number: int  # This is the number in its name, which may count steps, epochs or saves.
 
     def read(self, file: str, interpret: Callable[[Any], T]) -> T | None:
         """Return what one of its `torch.save` files holds, or None if that is absent or damaged."""
@@ -40,27 +42,31 @@ class Sibling:
         return state_dict(content_of(self.path, file)) or {}
 
     def has_copy(self, checkpoint: Checkpoint, file: str | None) -> bool:
-        """Return whether it has the checkpoint's very file.
+        """Return whether this sibling has an identical copy of the checkpoint's file.
 
         Large files that are mostly frozen differ only late, so a sample of each is compared first.
         """
-        ours, theirs = checkpoint.path / (file or ""), self.path / (file or "")
+        checkpoint_file, sibling_file = checkpoint.path / (file or ""), self.path / (file or "")
         with suppress(OSError):
-            are_files = ours.is_file() and theirs.is_file()
-            return are_files and fingerprint(ours) == fingerprint(theirs) and filecmp.cmp(ours, theirs, shallow=False)
+            are_files = checkpoint_file.is_file() and sibling_file.is_file()
+            return (
+                are_files
+                and fingerprint(checkpoint_file) == fingerprint(sibling_file)
+                and filecmp.cmp(checkpoint_file, sibling_file, shallow=False)
+            )
         return False
 
     def has_original(self, checkpoint: Checkpoint, file: str) -> bool:
-        """Return whether it has the checkpoint's very file, and that file is at home here.
+        """Return whether the checkpoint's file is a copy of this sibling's, and not the other way round.
 
         The copy is the one whose time is far from those of its neighbours. If neither is, the earlier save has the
         original.
         """
         if not self.has_copy(checkpoint, file):
             return False
-        ours, theirs = _time_apart(checkpoint.path, file), _time_apart(self.path, file)
-        if max(ours, theirs) > max(_SAME_TIME, 5 * min(ours, theirs)):
-            return ours > theirs
+        checkpoint_gap, sibling_gap = _time_apart(checkpoint.path, file), _time_apart(self.path, file)
+        if max(checkpoint_gap, sibling_gap) > max(_SAME_TIME_SECONDS, 5 * min(checkpoint_gap, sibling_gap)):
+            return checkpoint_gap > sibling_gap
         return self.number < (number_in_name(checkpoint.path) or 0)
 
 
@@ -81,26 +87,28 @@ def _time_apart(folder: Path, file: str) -> float:
 
 
 def number_in_name(path: Path) -> int | None:
+    """Return the last number in a folder's name, or None if it has none."""
     match = _NUMBERED.fullmatch(path.absolute().name)
     return int(match[2]) if match else None
 
 
 def named_alike(checkpoint: Checkpoint) -> list[Sibling]:
     """Return the folders whose names differ from this one's only in their number, the nearest earlier one first."""
-    return _beside(checkpoint.path.absolute())
+    return _siblings_of(checkpoint.path.absolute())
 
 
 def lost_model(path: Path, files: Collection[str]) -> str | None:
     """Return the model file of accelerate's that the nearest other save has, if this one has no file in its place."""
-    for nearest in _beside(path.absolute())[:1]:
+    for nearest in _siblings_of(path.absolute())[:1]:
         with suppress(OSError):
-            theirs = set(disk.listing(nearest.path))
-            if files and theirs.issuperset(files):
-                return min(theirs.difference(files) & {"model.safetensors", "pytorch_model.bin"}, default=None)
+            sibling_files = set(disk.listing(nearest.path))
+            if files and sibling_files.issuperset(files):
+                return min(sibling_files.difference(files) & {"model.safetensors", "pytorch_model.bin"}, default=None)
     return None
 
 
-def _beside(path: Path) -> list[Sibling]:
+def _siblings_of(path: Path) -> list[Sibling]:
+    """Return the siblings of a folder: the earlier ones and then the later ones, each nearest first."""
     name = _NUMBERED.fullmatch(path.name)
     if name is None:
         return []
@@ -114,21 +122,30 @@ def _beside(path: Path) -> list[Sibling]:
 
 
 def of_same_run(checkpoint: Checkpoint) -> Iterator[Sibling]:
-    """Yield those that may be of the same run. One with an earlier step and a later time is of a later attempt."""
+    """Yield the siblings that may be of the same run.
+
+    One with an earlier step and a later time is of a later attempt.
+    """
     number, written = number_in_name(checkpoint.path) or 0, save_order.written(checkpoint.path)
     for sibling in named_alike(checkpoint):
         gap = save_order.written(sibling.path) - written
-        is_out_of_turn = bool(written) and (gap > _SAME_TIME if sibling.number < number else gap < -_SAME_TIME)
+        is_out_of_turn = bool(written) and (
+            gap > _SAME_TIME_SECONDS if sibling.number < number else gap < -_SAME_TIME_SECONDS
+        )
         if not is_out_of_turn and is_of_same_run(sibling, checkpoint):
             yield sibling
 
 
 def is_of_same_run(sibling: Sibling, checkpoint: Checkpoint) -> bool:
-    """Return whether its weights have the same keys and shapes. Another run may have used the same output folder."""
+    """Return whether the sibling's weights have the checkpoint's keys and shapes.
+
+    Another run may have used the same output folder.
+    """
     weights = [weight for weight in checkpoint.weights if weight.file not in checkpoint.custom_objects]
-    held = {file: sibling.tensors_in(file) for file in {weight.file for weight in weights}}
-    return bool(held) and all(
-        (tensor := held[weight.file].get(weight.key)) and tensor.shape == weight.tensor.shape for weight in weights
+    tensors_by_file = {file: sibling.tensors_in(file) for file in {weight.file for weight in weights}}
+    return bool(tensors_by_file) and all(
+        (tensor := tensors_by_file[weight.file].get(weight.key)) and tensor.shape == weight.tensor.shape
+        for weight in weights
     )
 
 
@@ -153,6 +170,7 @@ def before(checkpoint: Checkpoint, sibling: Sibling) -> Sibling | None:
 
 
 def _is_repaired(path: Path) -> bool:
+    """Return whether ckptfix has changed the folder. A journal that can't be read counts as a change."""
     try:
         return bool(journal.read_all(path))
     except (CkptfixError, OSError):

@@ -1,4 +1,4 @@
-"""The step of a trainer that keeps it in a file of its own, weighed against the optimizer and the scheduler."""
+"""Decide the step of a trainer that keeps it in a separate file, by comparing it with the optimizer and scheduler."""
 
 from collections.abc import Iterable
 
@@ -7,29 +7,38 @@ from ckptfix.formats import values
 
 
 def count_in(saved: State, key: str) -> int | None:
+    """Return the value of this key if it is a plausible count, and otherwise None."""
     value = saved.get(key)
     return value if type(value) is int and 0 <= value < 2**53 else None
 
 
 def optimizer_steps(checkpoint: Checkpoint) -> int | None:
+    """Return the most steps that any of the checkpoint's optimizers has taken, or None if none tells."""
     counts = map(steps_of, checkpoint.optimizers.values())
     return max((count for count in counts if count is not None), default=None)
 
 
 def scheduler_steps(checkpoint: Checkpoint) -> int | None:
-    """One that waits for a plateau counts evaluations, and so tells nothing."""
+    """Return the position of the checkpoint's first scheduler, if it tells.
+
+    A scheduler that waits for a plateau counts evaluations, and so gives None.
+    """
     saved: State = next(iter(checkpoint.schedulers.values()), {})
     return None if "patience" in saved else count_in(saved, "last_epoch")
 
 
 def most_skipped(step: int | None, *, is_fp16: bool) -> int:
+    """Return how many optimizer steps a gradient scaler may plausibly have skipped by this step."""
     return 32 + (step or 0) // 1000 if is_fp16 else 0
 
 
 def decide(
     recorded: int | None, named: int | None, taken: int | None, scheduled: int | None, *, is_fp16: bool
 ) -> int | None:
-    """The recorded step stands, unless nothing bears it out and two other counters agree on another."""
+    """Return the most credible step, given the recorded one, the name's, the optimizer's and the scheduler's.
+
+    The recorded step stands, unless nothing confirms it and two other counters agree on another.
+    """
     counts = [count for count in (taken, scheduled) if count is not None]
 
     def agreements(step: int) -> list[bool]:
@@ -54,5 +63,6 @@ def steps_in(states: Iterable[State], groups: Iterable[State]) -> int | None:
 
 
 def steps_of(optimizer: Optimizer) -> int | None:
+    """Return the steps that this optimizer has taken, or None if it has no count."""
     groups = [group.settings for group in optimizer.groups] if optimizer.state else []
     return steps_in(optimizer.state.values(), groups)

@@ -1,4 +1,4 @@
-"""The copy of its arguments that a script's TensorBoard tracker leaves in the output folder at each start.
+"""Read the copy of its arguments that a script's TensorBoard tracker leaves in the output folder at each start.
 
 accelerate writes `LOGS/NAME/TIME/hparams.yml`. A script does so before it loads a checkpoint, so a later attempt that
 never trained leaves one too, perhaps with other arguments. Only the start that wrote the checkpoint counts.
@@ -16,8 +16,8 @@ from ckptfix.saves.folder import step_in_name
 from ckptfix.store import journal
 
 Flags = Mapping[str, str | None]
-_LARGEST = 1_000_000
-_SLACK = 60  # Seconds between a start's own clock and the times of the files that it writes first.
+_MAX_BYTES = 1_000_000
+_SLACK_SECONDS = 60  # A start's clock may differ by this much from the times of the files that it writes first.
 _RESUME = "resume_from_checkpoint"
 
 
@@ -27,7 +27,7 @@ class Start:
 
     file: Path
     began: float
-    flags: Flags  # As a command line would give them.
+    flags: Flags  # These are in the form in which a command line would give them.
 
     @property
     def tracker(self) -> str:
@@ -43,24 +43,24 @@ class Start:
 
 
 def start_that_wrote(checkpoint: Checkpoint) -> Start | None:
-    """Return None if there are no logs, or if they don't tell which start it was."""
+    """Return the start that wrote the checkpoint, or None if there are no logs or they don't tell."""
     step = checkpoint.step
-    if step is None or not (every := _starts(checkpoint.path.absolute().parent)):
+    if step is None or not (all_starts := _starts(checkpoint.path.absolute().parent)):
         return None
     times = [path.stat().st_mtime for name in checkpoint.files if (path := checkpoint.path / name).is_file()]
-    starts = [start for start in every if times and start.began <= min(times) and _fits(start, checkpoint, step)]
-    steps = {start.file: _logged_steps(start, every) for start in starts}
+    starts = [start for start in all_starts if times and start.began <= min(times) and _fits(start, checkpoint, step)]
+    steps = {start.file: _logged_steps(start, all_starts) for start in starts}
     # A script logs a step after it has saved it.
-    witnesses = [start for start in starts if {step - 1, step} & steps[start.file]]
+    logged_this_step = [start for start in starts if {step - 1, step} & steps[start.file]]
     possible = [start for start in starts if start.is_fresh or min(steps[start.file], default=step + 1) <= step]
     if not possible:
         return None
     # A kill loses the last minutes of the log. The times then tell, unless a copy or a repair has changed them.
-    has_first_times = abs(possible[-1].file.stat().st_mtime - possible[-1].began) < _SLACK
-    if has_first_times and not journal.read_all(checkpoint.path):
+    has_original_times = abs(possible[-1].file.stat().st_mtime - possible[-1].began) < _SLACK_SECONDS
+    if has_original_times and not journal.read_all(checkpoint.path):
         return possible[-1]
-    if witnesses:
-        return witnesses[-1]
+    if logged_this_step:
+        return logged_this_step[-1]
     return possible[-1] if all(_settings(start) == _settings(possible[-1]) for start in possible) else None
 
 
@@ -69,7 +69,7 @@ def _settings(start: Start) -> Flags:
 
 
 def _starts(run: Path) -> list[Start]:
-    """Return them oldest first."""
+    """Return the starts that are logged in a run's folder, oldest first."""
     starts = []
     for file in run.glob("[!.]*/*/[0-9]*/hparams.yml"):
         if re.fullmatch(r"\d{9,11}(\.\d+)?", file.parent.name) and (flags := _flags(file)):
@@ -81,7 +81,7 @@ def _flags(file: Path) -> Flags:
     import yaml
 
     try:
-        arguments = yaml.safe_load(file.read_bytes()) if file.is_file() and file.stat().st_size < _LARGEST else None
+        arguments = yaml.safe_load(file.read_bytes()) if file.is_file() and file.stat().st_size < _MAX_BYTES else None
     except (OSError, yaml.YAMLError, RecursionError, ValueError):
         return {}
     flags: dict[str, str | None] = {}
@@ -96,6 +96,8 @@ def _flags(file: Path) -> Flags:
 
 
 def _fits(start: Start, checkpoint: Checkpoint, step: int) -> bool:
+    """Return whether a start with these flags could have saved the checkpoint at this step."""
+
     def number(flag: str) -> int | None:
         value = start.flags.get(flag) or ""
         return int(value) if value.isdecimal() else None
@@ -110,9 +112,9 @@ def _fits(start: Start, checkpoint: Checkpoint, step: int) -> bool:
     )
 
 
-def _logged_steps(start: Start, every: Sequence[Start]) -> set[int]:
-    """A start opens its event file just before it writes its arguments."""
-    earlier = max((other.began for other in every if other.began < start.began), default=0.0)
+def _logged_steps(start: Start, all_starts: Sequence[Start]) -> set[int]:
+    """Return the steps in a start's event files. A start opens its event file just before it writes its arguments."""
+    earlier = max((other.began for other in all_starts if other.began < start.began), default=0.0)
     steps: set[int] = set()
     for file in start.file.parent.parent.glob("events.out.tfevents.*"):
         with suppress(OSError):

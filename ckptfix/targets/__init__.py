@@ -1,4 +1,4 @@
-"""Reading a `Target` from options, a training command and the environment. Nothing here runs the command."""
+"""Read a `Target` from options, a training command and the environment. Nothing here runs the command."""
 
 import math
 import re
@@ -12,8 +12,8 @@ from ckptfix.targets import base_model, command, launcher, libraries, secrets, s
 from ckptfix.targets.scripts import passed_on, trainer_arguments
 from ckptfix.targets.shell_syntax import unresolved
 
-# Without the value of one of these flags the others can still be judged, since no default takes its place.
-_INDEPENDENT = (
+# If the value of one of these flags is unknown, the others can still be checked, since no default takes its place.
+_INDEPENDENT_FLAGS = (
     r".*(path|dir|folder|root|name|prompt|token|key|_id|column|url|image|data|dataset|seed|workers|port)s?"
     r"|revision|variant|report_to|resume|resume_from_checkpoint|resolution|validation_.*|checkpoint(ing|s)_.*"
 )
@@ -21,7 +21,7 @@ _INDEPENDENT = (
 
 @dataclass(frozen=True)
 class TargetOptions:
-    """As typed. Each option overrides what the command says."""
+    """The options that describe a target, as the user typed them. Each overrides what the command says."""
 
     base: str | None = None
     base_revision: str | None = None
@@ -42,6 +42,7 @@ class TypedTarget(Target):
 
 
 def resolve(options: TargetOptions) -> Target:
+    """Return the target that the options, their training command and the environment describe."""
     if options.lora_alpha is not None and not math.isfinite(options.lora_alpha):
         raise CkptfixError(f"--lora-alpha needs a number, not {options.lora_alpha}")
     parsed, unchecked = _read(options.command) if options.command else (None, [])
@@ -49,8 +50,13 @@ def resolve(options: TargetOptions) -> Target:
 
     base = None
     if location := options.base or flags.get("pretrained_model_name_or_path", flags.get("model_config_name_or_path")):
-        if parsed and not options.base and (there := command.directory(parsed)).parts and (there / location).is_dir():
-            location = str(there / location)
+        if (
+            parsed
+            and not options.base
+            and (start_folder := command.directory(parsed)).parts
+            and (start_folder / location).is_dir()
+        ):
+            location = str(start_folder / location)
         variant = options.base_variant or flags.get("variant")
         revision = options.base_revision or flags.get("revision")
         base = Base(
@@ -72,24 +78,35 @@ def resolve(options: TargetOptions) -> Target:
         return Target(versions, None, base, precision, options.layout, options.lora_alpha)
     if parsed and precision is None:
         unchecked.append("the command's precision is not checked; to state it, give --mixed-precision")
-    stated_target = (versions, parsed, base, precision, options.layout, options.lora_alpha)
-    return TypedTarget(*stated_target, unchecked=tuple(unchecked), is_read=parsed is not None)
+    target_fields = (versions, parsed, base, precision, options.layout, options.lora_alpha)
+    return TypedTarget(*target_fields, unchecked=tuple(unchecked), is_read=parsed is not None)
 
 
 def _read(typed: Sequence[str]) -> tuple[Command | None, list[str]]:
-    """Return the command and what could not be read of it. A default never stands in for a value that is unknown."""
+    """Return the parsed command, or None if too little of it is known, and a sentence for each unread part.
+
+    A default never stands in for a value that is unknown.
+    """
     line = shell.read(typed)
     if shell.script_at(line.words) is None and (variables := list(filter(None, map(unresolved, line.words)))):
-        return None, [_not_checked("the command", variables)]
-    bare = command.parse(typed)
-    if (parsed := trainer_arguments.with_file(bare)) is None:
-        return None, [f"the command is not checked, because ckptfix can't read {trainer_arguments.file_of(bare)}"]
-    unknown = {flag: found for flag, found in command.unknown_flags(parsed).items() if not secrets.is_secret(flag)}
-    if deciding := [found for flag, found in unknown.items() if not re.fullmatch(_INDEPENDENT, flag)]:
-        return None, [_not_checked("the command", deciding)]
+        return None, [_unresolved_message("the command", variables)]
+    without_file = command.parse(typed)
+    if (parsed := trainer_arguments.with_file(without_file)) is None:
+        return None, [
+            f"the command is not checked, because ckptfix can't read {trainer_arguments.file_of(without_file)}"
+        ]
+    unknown = {
+        flag: variable for flag, variable in command.unknown_flags(parsed).items() if not secrets.is_secret(flag)
+    }
+    if required_variables := [
+        variable for flag, variable in unknown.items() if not re.fullmatch(_INDEPENDENT_FLAGS, flag)
+    ]:
+        return None, [_unresolved_message("the command", required_variables)]
     unchecked = []
     if unknown:
-        unchecked.append(_not_checked(f"the value of {listed(f'--{flag}' for flag in unknown)}", [*unknown.values()]))
+        unchecked.append(
+            _unresolved_message(f"the value of {listed(f'--{flag}' for flag in unknown)}", [*unknown.values()])
+        )
     if line.cut_off:
         unchecked.append(
             f"a shell ends the command before {line.cut_off}, so the flags from there on don't count; "
@@ -98,6 +115,6 @@ def _read(typed: Sequence[str]) -> tuple[Command | None, list[str]]:
     return parsed, unchecked
 
 
-def _not_checked(part: str, variables: Sequence[str]) -> str:
+def _unresolved_message(part: str, variables: Sequence[str]) -> str:
     names = secrets.redacted(listed(variables))
     return f"{part} is not checked, because ckptfix can't resolve {names}; export it, or write the value in its place"

@@ -1,4 +1,4 @@
-"""What a base model's headers and configs say. Its weights are `verify`'s to load."""
+"""Read a base model's headers and configs. Loading its weights is left to `verify`."""
 
 import re
 from pathlib import Path
@@ -17,7 +17,10 @@ _WEIGHTS = r"(diffusion_pytorch_)?model{variant}(-\d+-of-\d+)?\.safetensors"
 
 
 def read_shapes(location: str, variant: str | None) -> dict[Name, tuple[int, ...]]:
-    """Components that aren't in sound safetensors files are left out."""
+    """Return the shape of each tensor of a local pipeline's denoiser and text encoders.
+
+    Components that aren't in sound safetensors files are left out.
+    """
     shapes: dict[Name, tuple[int, ...]] = {}
     for component in _COMPONENTS:
         shapes |= _shapes_in(Path(location, component), component, variant)
@@ -25,11 +28,16 @@ def read_shapes(location: str, variant: str | None) -> dict[Name, tuple[int, ...
 
 
 def decoder(location: str) -> dict[str, tuple[int, ...]]:
-    """By path in the model with its head. Other models may be saved under keys that they don't have once loaded."""
+    """Return the weight shapes of a complete stock language model, by layer path in the model with its head.
+
+    Any other model gives an empty dict, since it may be saved under keys that it doesn't have once loaded.
+    """
     config = _config_at(Path(location, "config.json")) or {}
     shapes = _shapes_in(Path(location), "model", None) if decoders.is_stock(config) else {}
-    own = {decoders.rooted(name): shape for name, shape in shapes.items()}
-    return {} if decoders.lacking(own, config) else {n.module: shape for n, shape in own.items() if n.part == "weight"}
+    rooted_shapes = {decoders.rooted(name): shape for name, shape in shapes.items()}
+    if decoders.lacking(rooted_shapes, config):
+        return {}
+    return {name.module: shape for name, shape in rooted_shapes.items() if name.part == "weight"}
 
 
 def _shapes_in(folder: Path, component: str, variant: str | None) -> dict[Name, tuple[int, ...]]:
@@ -47,12 +55,16 @@ def is_hub_id(location: str) -> bool:
 
 
 def transformer(location: str) -> str | None:
+    """Return the class name in the config of a local pipeline's transformer, if there is one."""
     name = (_config_at(Path(location, "transformer/config.json")) or {}).get("_class_name")
     return name if isinstance(name, str) else None
 
 
 def read_config(base: Base, component: str) -> State | None:
-    """That of a pipeline's component, or of a model on its own. For a Hub id, this one file is downloaded."""
+    """Return the config of a pipeline's component, or of a standalone model.
+
+    For a Hub id, only this file is downloaded.
+    """
     names = (f"{component}/config.json", "config.json")
     if not is_hub_id(base.location):
         paths = [*(Path(base.location, name) for name in names), Path(base.location)]
@@ -65,7 +77,7 @@ def read_config(base: Base, component: str) -> State | None:
     for name in names:
         try:
             return _config_at(Path(hf_hub_download(base.location, name, revision=base.revision)))
-        except Exception as error:  # Each release of the client has its own kinds.
+        except Exception as error:  # Each release of huggingface_hub raises different exception types.
             failure = failure or " ".join(secrets.redacted(str(error)).split())[:200]
     raise CkptfixError(f"{names[0]} of {base.location} can't be fetched; give a local folder as --base ({failure})")
 
@@ -73,10 +85,10 @@ def read_config(base: Base, component: str) -> State | None:
 def is_narrow(base: Base) -> bool:
     """Return whether the denoiser or the language model is stored in fewer than 32 bits."""
     variant = f".{base.variant}" if base.variant else ""
-    for home, stem in (("unet/", _DIFFUSERS), ("transformer/", _DIFFUSERS), ("", "model"), ("", _DIFFUSERS)):
-        index = _fetched(base, f"{home}{stem}.safetensors.index{variant}.json")
+    for subfolder, stem in (("unet/", _DIFFUSERS), ("transformer/", _DIFFUSERS), ("", "model"), ("", _DIFFUSERS)):
+        index = _fetched(base, f"{subfolder}{stem}.safetensors.index{variant}.json")
         shards = ((index and _config_at(index)) or {}).get("weight_map") or {"": f"{stem}{variant}.safetensors"}
-        if file := _fetched(base, home + Path(min(shards.values())).name):
+        if file := _fetched(base, subfolder + Path(min(shards.values())).name):
             tensors = (detect.state_dict(detect.read(file)) or {}).values()
             return bool(tensors) and max(tensors, key=lambda tensor: tensor.numel).dtype.size < 4
     return False
@@ -90,7 +102,7 @@ def _fetched(base: Base, name: str) -> Path | None:
 
     try:
         return Path(hf_hub_download(base.location, name, revision=base.revision))
-    except Exception:  # Each release of the client has its own kinds, and the load will report a real failure.
+    except Exception:  # The exception types vary by release, and the load will report a real failure.
         return None
 
 

@@ -1,4 +1,4 @@
-"""Which of a layout's scripts will load a checkpoint."""
+"""Choose which of a layout's scripts will load a checkpoint."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,25 +13,26 @@ _EVERY_OPTION = frozenset({stock.TEXT, stock.DORA, stock.RSLORA, stock.EMA, stoc
 
 @dataclass(frozen=True)
 class Clues:
-    """What a folder tells of the script that wrote it."""
+    """The facts that a checkpoint folder shows about the script that wrote it."""
 
     family: str
     used: frozenset[str] = frozenset()  # The options that the run must have had.
-    is_stock: bool = True  # It trained the layers that the family's scripts train.
+    is_stock: bool = True  # The run trained the layers that the family's scripts train.
     components: int = 1
     groups: int | None = None
-    may_be_ungrouped: bool = False  # It is from before its script had a group for each component.
+    may_be_ungrouped: bool = False  # The run may predate its script's use of a group for each component.
 
 
 def generic(layout: str) -> Script:
+    """Return a stand-in for any script that saves in this layout. It accepts every option."""
     return Script(layout, UNNAMED, "", _EVERY_OPTION, stock.DEFAULTS, is_generic=True)
 
 
 def named(target: Target) -> Script | None:
-    """The stock script that --layout or else the command names."""
+    """Return the stock script that --layout names, or without --layout, the one that the command names."""
     if target.layout:
         return next((script for script in stock.ALL if script.layout == target.layout), None)
-    return _of_command(target)
+    return _stock_script_of_command(target)
 
 
 def knows_script(target: Target) -> bool:
@@ -40,21 +41,28 @@ def knows_script(target: Target) -> bool:
 
 
 def is_own_script(target: Target) -> bool:
-    return target.command is not None and _of_command(target) is None
+    """Return whether the command runs a script that is not a stock one, or is an edited copy of one."""
+    return target.command is not None and _stock_script_of_command(target) is None
 
 
 def choose(scripts: Sequence[Script], clues: Clues, target: Target) -> Choice:
-    """`scripts` end with the layout's generic one. Files are never rearranged to suit the wrong model."""
+    """Return the script that will load the checkpoint, with the others that fit too.
+
+    The last of `scripts` must be the layout's generic one. A --layout for another model family is an error, because
+    files are never rearranged to suit the wrong model.
+    """
     command, stated = target.command, named(target)
     family = [script for script in scripts if script.family == clues.family]
     if stated and stated not in family and target.layout:
         raise CkptfixError(f"--layout {target.layout} is for a run of {stated.family}, and this is {clues.family}")
-    natural = [script for script in family if _fits(script, clues)]
-    fitting = [stated] if stated in family and stated else [] if target.layout else natural
+    matching_clues = [script for script in family if _fits(script, clues)]
+    fitting = [stated] if stated in family and stated else [] if target.layout else matching_clues
     script, *others = fitting or family[:1] or scripts[-1:]
-    rivals = tuple(other for other in others if _groups(other, clues) != _groups(script, clues))
-    alike = () if rivals else tuple(other for other in natural if other != script)
-    choice = Choice(script, clues.used, alike, rivals and (script, *rivals), is_unusual=bool(family) and not natural)
+    rivals = tuple(other for other in others if _group_count(other, clues) != _group_count(script, clues))
+    alike = () if rivals else tuple(other for other in matching_clues if other != script)
+    choice = Choice(
+        script, clues.used, alike, rivals and (script, *rivals), is_unusual=bool(family) and not matching_clues
+    )
     if not fitting:
         script = replace(script, group_per_component=(clues.groups or 1) > 1, is_generic=not choice.is_unusual)
     if is_own_script(target) or not fitting:
@@ -64,16 +72,16 @@ def choose(scripts: Sequence[Script], clues: Clues, target: Target) -> Choice:
     return choice
 
 
-def _of_command(target: Target) -> Script | None:
+def _stock_script_of_command(target: Target) -> Script | None:
     if target.script_text and not target.script_text.is_as_stock:
         return None  # It is an edited copy, whatever its name.
     return next((script for script in stock.ALL if target.command and target.command.script in script.files), None)
 
 
-def _groups(script: Script, clues: Clues) -> int:
+def _group_count(script: Script, clues: Clues) -> int:
     return clues.components if script.group_per_component else 1
 
 
 def _fits(script: Script, clues: Clues) -> bool:
-    has_groups = clues.groups in (None, _groups(script, clues)) or (clues.groups == 1 and clues.may_be_ungrouped)
+    has_groups = clues.groups in (None, _group_count(script, clues)) or (clues.groups == 1 and clues.may_be_ungrouped)
     return clues.is_stock and clues.used <= script.options and has_groups

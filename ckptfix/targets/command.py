@@ -1,4 +1,4 @@
-"""A training command, split into environment, launcher, script and flags."""
+"""Split a training command into environment, launcher, script and flags."""
 
 import os
 import re
@@ -29,22 +29,27 @@ _SWITCH = r"^--(use_|enable_|allow_|with_|train_text|push_to_hub|gradient_checkp
 
 
 def parse(typed: Sequence[str]) -> Command:
-    """A flag whose value can't be resolved is left out of `flags`. `unknown_flags` lists those."""
+    """Return the command's script, flags and launcher settings.
+
+    A flag whose value can't be resolved is left out of `flags`. `unknown_flags` lists those.
+    """
     words = shell.read(typed).words
-    at = shell.script_at(words)
-    if at is None:
+    script_index = shell.script_at(words)
+    if script_index is None:
         raise CkptfixError(
             f"the training command `{shlex.join(without_secrets(typed))}` names no .py script. Give one PATH, then "
             "`--` and the line that starts the training, such as: accelerate launch train_dreambooth_lora.py --rank 4"
         )
-    environment = {**os.environ, **dict(shell.assignments(words[:at]))}
-    launch = launcher.read(words[:at], dict(_flags(words[:at])), environment)
-    flags = {flag: value for flag, value in script_flags(words[at + 1 :]).items() if not unresolved(value or "")}
-    return Command(PurePath(words[at]).name, flags, launch, words, at)
+    environment = {**os.environ, **dict(shell.assignments(words[:script_index]))}
+    launch = launcher.read(words[:script_index], dict(_flags(words[:script_index])), environment)
+    flags = {
+        flag: value for flag, value in script_flags(words[script_index + 1 :]).items() if not unresolved(value or "")
+    }
+    return Command(PurePath(words[script_index]).name, flags, launch, words, script_index)
 
 
 def script_flags(words: Sequence[str]) -> dict[str, str | None]:
-    """As in argparse, the last of a repeated flag counts."""
+    """Return the value of each flag by its full name. As in argparse, the last of a repeated flag counts."""
     return {_full_name(flag): value for flag, value in _flags(words)}
 
 
@@ -98,6 +103,7 @@ def split(typed: Sequence[str]) -> list[str]:
 
 
 def _flags(words: Sequence[str]) -> Iterator[tuple[str, str | None]]:
+    """Yield the name of each long flag, with underscores for hyphens, and its value or None."""
     for word, following in zip(words, [*words[1:], "--"], strict=False):
         if word.startswith("--") and " " not in word.partition("=")[0]:
             flag, equals, value = word[2:].partition("=")
@@ -105,11 +111,12 @@ def _flags(words: Sequence[str]) -> Iterator[tuple[str, str | None]]:
 
 
 def _is_option(word: str) -> bool:
-    """A negative number is a value, and so is text with a space in it."""
+    """Return whether the word is an option. A negative number is a value, and so is text with a space in it."""
     return bool(re.match(r"--|-[A-Za-z]", word)) and " " not in word.partition("=")[0]
 
 
 def _full_name(flag: str) -> str:
+    """Return the flag that an abbreviation or an alias stands for, and any other flag as it is."""
     completions = [known for known in _READ_FLAGS if known.startswith(flag)]
     is_abbreviation = len(completions) == 1 and len(flag) > 3 and flag not in _WHOLE_FLAGS
     return completions[0] if is_abbreviation else _ALIASES.get(flag, flag)

@@ -1,4 +1,4 @@
-"""The training scripts that ckptfix knows by name: their defaults, and the flags that change what they save."""
+"""List the training scripts that ckptfix knows by name, their defaults, and the flags that change what they save."""
 
 from ckptfix.core.target import Script
 
@@ -7,7 +7,7 @@ UNET, UNCONDITIONAL = "UNet fine-tune", "unconditional model"
 TEXT, DORA, RSLORA, EMA, OPTIMIZER = "train_text_encoder", "use_dora", "use_rslora", "use_ema", "optimizer"
 
 KONTEXT = "train_dreambooth_lora_flux_kontext.py"
-# The others multiply their schedule's length by the number of processes.
+# All scripts but these multiply their schedule's length by the number of processes.
 FIXED_SCHEDULE = frozenset(
     {
         "train_instruct_pix2pix_sdxl.py",
@@ -19,7 +19,7 @@ FIXED_SCHEDULE = frozenset(
 )
 
 DEFAULTS = {"rank": 4, "learning_rate": 1e-4, "adam_weight_decay": 1e-2, "train_batch_size": 16}
-# The DreamBooth LoRA scripts of all newer models.
+# These are the defaults of the DreamBooth LoRA scripts of all newer models.
 RECENT_LORA = DEFAULTS | {"adam_weight_decay": 1e-4, "train_batch_size": 4}
 _SMALL_BATCH = DEFAULTS | {"train_batch_size": 4, "learning_rate": 5e-6}
 _GROUPED = DEFAULTS | {
@@ -117,7 +117,7 @@ TEXTUAL_INVERSION = (
     Script("textual-inversion", "textual_inversion.py", "textual inversion", defaults=DEFAULTS),
     Script("textual-inversion-sdxl", "textual_inversion_sdxl.py", "SDXL textual inversion", defaults=DEFAULTS),
 )
-# For each layout, the names that its scripts give their tracker by default.
+# This maps each layout to the names that its scripts give their tracker by default.
 TRACKERS = {
     "dreambooth-lora": ("dreambooth-lora",),
     "text-to-image-lora": ("text2image-fine-tune",),

@@ -1,4 +1,7 @@
-"""The precision, process count and engine that a launcher gives a script, with `accelerate launch`'s own precedence."""
+"""Read the precision, process count and engine that a launcher gives a script.
+
+Flags, the config file and the environment have the same precedence as in `accelerate launch`.
+"""
 
 import os
 import re
@@ -13,12 +16,15 @@ from ckptfix.targets import shell
 from ckptfix.targets.shell_syntax import unresolved
 
 Flags = Mapping[str, str | None]
-UNKNOWN = "unknown"  # The source of a precision that can't be told from here.
+UNKNOWN = "unknown"  # This is the source of a precision that can't be told from here.
 _ENGINES = {"DEEPSPEED": Engine.ZERO, "FSDP": Engine.FSDP}
 
 
 def parse_precision(value: object, source: str) -> Precision | None:
-    """Return None for fp8, which accelerate accepts and ckptfix has no rules for."""
+    """Return the precision that a value names, and raise if it names none.
+
+    The result is None for an unresolved variable, and for fp8, which accelerate accepts and ckptfix has no rules for.
+    """
     if value == "fp8" or unresolved(str(value)):
         return None
     try:
@@ -28,6 +34,7 @@ def parse_precision(value: object, source: str) -> Precision | None:
 
 
 def read(words: Sequence[str], flags: Flags, environment: Mapping[str, str]) -> Launch:
+    """Return the launch settings, given the words before the script, their flags and the environment."""
     programs = {PurePath(word).name.removesuffix(".exe") for word in words if not shell.ASSIGNMENT.fullmatch(word)}
     if _has_unknown_options(words):
         return Launch(precision_source=UNKNOWN)
@@ -50,7 +57,10 @@ def read(words: Sequence[str], flags: Flags, environment: Mapping[str, str]) -> 
 
 
 def _has_unknown_options(words: Sequence[str]) -> bool:
-    """A variable that is no option's value may hold a launcher, or any of its options."""
+    """Return whether an unresolved variable stands where it is no option's value.
+
+    Such a variable may hold a launcher, or any of its options.
+    """
     for previous, word in zip(("", *words), words, strict=False):
         is_value = previous.startswith("-") and "=" not in previous
         if word == unresolved(word) and not is_value:
@@ -66,7 +76,7 @@ def _launch(precision: object, source: str, processes: int | None, engine: Engin
 
 
 def _engine_of(environment: Mapping[str, str], *, is_distributed: bool) -> Engine | None:
-    """accelerate heeds the variable for FSDP only in a distributed launch."""
+    """Return the engine that the environment turns on. accelerate heeds FSDP's variable only if distributed."""
     for kind, engine in _ENGINES.items():
         is_on = environment.get(f"ACCELERATE_USE_{kind}", "").lower() == "true"
         if is_on and (is_distributed or engine is Engine.ZERO):
@@ -75,9 +85,10 @@ def _engine_of(environment: Mapping[str, str], *, is_distributed: bool) -> Engin
 
 
 def _accelerate(flags: Flags, environment: Mapping[str, str], directory: Path) -> Launch:
+    """Return what `accelerate launch` makes of its flags, its config file and the environment."""
     cache = environment.get("XDG_CACHE_HOME", "~/.cache")
-    default = Path(environment.get("HF_HOME", f"{cache}/huggingface"), "accelerate/default_config.yaml")
-    path = directory / Path(os.path.expanduser(flags.get("config_file") or default))  # noqa: PTH111
+    default_config = Path(environment.get("HF_HOME", f"{cache}/huggingface"), "accelerate/default_config.yaml")
+    path = directory / Path(os.path.expanduser(flags.get("config_file") or default_config))  # noqa: PTH111
     is_unknown = bool(unresolved(str(path))) or not (path.is_file() or directory.is_dir())
     has_config = not is_unknown and ("config_file" in flags or (path.is_file() and "cpu" not in flags))
     config = _read_config(path) if has_config else {}
@@ -87,8 +98,10 @@ def _accelerate(flags: Flags, environment: Mapping[str, str], directory: Path) -
     )
     is_single = "cpu" in flags or (has_config and not is_distributed)
     processes = 1 if is_single else _count(flags.get("num_processes") or config.get("num_processes"))
-    stated = [kind for kind in _ENGINES if f"use_{kind.lower()}" in flags] or [str(config.get("distributed_type"))]
-    engine = None if flags.keys() & {"cpu", "multi_gpu"} else _ENGINES.get(stated[0])
+    stated_engines = [kind for kind in _ENGINES if f"use_{kind.lower()}" in flags] or [
+        str(config.get("distributed_type"))
+    ]
+    engine = None if flags.keys() & {"cpu", "multi_gpu"} else _ENGINES.get(stated_engines[0])
     if engine is None and "cpu" not in flags:
         engine = _engine_of(environment, is_distributed=is_distributed)
 
@@ -96,8 +109,8 @@ def _accelerate(flags: Flags, environment: Mapping[str, str], directory: Path) -
         return _launch(flags["mixed_precision"], "accelerate launch's own --mixed_precision", processes, engine)
     if is_unknown:
         return Launch(None, UNKNOWN, processes, engine)
-    outdated = "fp16" if config.get("fp16") else None  # Early releases wrote `fp16: true`.
-    return _launch(config.get("mixed_precision", outdated), f"mixed_precision in {path}", processes, engine)
+    legacy_precision = "fp16" if config.get("fp16") else None  # Early releases wrote `fp16: true`.
+    return _launch(config.get("mixed_precision", legacy_precision), f"mixed_precision in {path}", processes, engine)
 
 
 def _read_config(path: Path) -> Mapping[str, Any]:
@@ -121,5 +134,5 @@ def _read_config(path: Path) -> Mapping[str, Any]:
 
 
 def _count(value: object) -> int | None:
-    """None for values such as `auto`, `gpu` and `1:4`."""
+    """Return the value as a positive number, or None for 0 and for values such as `auto`, `gpu` and `1:4`."""
     return int(str(value)) or None if str(value).isdecimal() else None

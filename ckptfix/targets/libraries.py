@@ -1,4 +1,4 @@
-"""The versions of the training libraries, read without importing them."""
+"""Read the versions of the training libraries without importing them."""
 
 import json
 import subprocess
@@ -17,13 +17,13 @@ print(json.dumps({name: d.version for name in sys.argv[1:] for d in list(metadat
 
 
 def read(python: str | None = None) -> Libraries:
-    """Those of this environment, or of the one that `python` belongs to."""
+    """Return the library versions of this environment, or of the one that `python` belongs to."""
     if python is None:
         return Libraries(_installed())
 
     try:
-        done = subprocess.run([python, "-c", _PROBE, *NAMES], capture_output=True, text=True, timeout=60, check=True)
-        versions = dict(json.loads(done.stdout.splitlines()[-1]))
+        result = subprocess.run([python, "-c", _PROBE, *NAMES], capture_output=True, text=True, timeout=60, check=True)
+        versions = dict(json.loads(result.stdout.splitlines()[-1]))
     except OSError as error:
         raise CkptfixError(f"--python {python} can't be run: {error.strerror}") from error
     except (subprocess.SubprocessError, ValueError, TypeError, IndexError) as error:
@@ -36,4 +36,4 @@ def read(python: str | None = None) -> Libraries:
 
 
 def _installed() -> dict[str, str]:
-    return {name: found.version for name in NAMES for found in list(metadata.distributions(name=name))[:1]}
+    return {name: package.version for name in NAMES for package in list(metadata.distributions(name=name))[:1]}

@@ -1,4 +1,4 @@
-"""What the hook knows of a running process beyond the models and optimizers that a `Setup` describes."""
+"""Describe what the hook knows of a running process beyond the models and optimizers in a `Setup`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,11 +10,11 @@ from ckptfix.core.target import Target
 
 @dataclass(frozen=True)
 class ScheduleClues:
-    """What a checkpoint that has lost its scheduler still tells of that scheduler's position."""
+    """The facts that a checkpoint without its scheduler file still holds about that scheduler's position."""
 
-    steps: int  # The optimizer's.
+    steps: int  # This is the number of steps that the optimizer has taken.
     is_stepped_each_time: bool  # The trainer is known to advance its scheduler at every optimizer step.
-    initial_rates: tuple[float, ...] = ()  # Of the saved optimizer's groups. Empty if that was lost too.
+    initial_rates: tuple[float, ...] = ()  # Each saved group has one. It is empty if the optimizer was lost too.
     rates: tuple[float, ...] = ()
 
 
@@ -27,18 +27,20 @@ class Schedule:
     rates: tuple[float, ...]
 
 
-# It returns None if the clues fit several positions from which the run would go on differently.
+# A replay returns None if the clues fit several positions from which the run would go on differently.
 Replay = Callable[[ScheduleClues], Schedule | None]
 
 
 @dataclass(frozen=True)
 class LiveSetup(Setup):
-    prepared: int = 0  # How many of the models were given to accelerate. The others come after those.
-    non_finite: frozenset[Parameter] = frozenset()  # Tensors that were built with NaN or infinity, such as masks.
+    """A `Setup` with the further facts that the hook reads from the running process."""
+
+    prepared: int = 0  # This many of the models were given to accelerate. The others come after those.
+    non_finite: frozenset[Parameter] = frozenset()  # These were built with NaN or infinity, as masks are.
     buffers: frozenset[Parameter] = frozenset()  # A load may resize these, as it does a quantization observer's.
-    # By optimizer. None stands for a scheduler that transformers' Trainer has yet to build from its arguments.
+    # Each optimizer has one. None means that transformers' Trainer has yet to build the scheduler from its arguments.
     replays: tuple[Replay | None, ...] = ()
-    from_torch: tuple[bool, ...] = ()  # By optimizer, whether its class is one of torch's.
+    from_torch: tuple[bool, ...] = ()  # This says for each optimizer whether its class is one of torch's.
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ _NAMED_VALUE = (
 
 
 def is_secret(name: str) -> bool:
-    """Tell whether a flag or a variable of this name holds a secret, as `--wandb_api_key` and `HF_TOKEN` do."""
+    """Return whether a flag or a variable of this name holds a secret, as `--wandb_api_key` and `HF_TOKEN` do."""
     if name.lstrip("-") == "id_token":  # This is the trigger word of the CogVideoX scripts.
         return False
     if name.startswith("--") and len(name) > 6 and any(flag.startswith(name) for flag in _ABBREVIATED):
@@ -56,7 +56,7 @@ def without_tokens(text: str) -> str:
 def redacted(text: str, words: Sequence[str] = ()) -> str:
     """Mask the secrets in an exception's text or a script's output, with those of this command and the environment."""
     # A short value such as `1` would be found in every number, so it is masked only where it stands alone.
-    for value in sorted({*values(words), *_of_environment()}, key=len, reverse=True):
+    for value in sorted({*values(words), *_environment_secrets()}, key=len, reverse=True):
         pattern = re.escape(value) if len(value) >= 6 else rf"(?<![\w.]){re.escape(value)}(?![\w.])"
         text = re.sub(pattern, MASK, text)
     text = re.sub(r"(?i)(\bBearer |\bauthorization\W+(?:basic|token) )[\w.~+/=-]{8,}", rf"\1{MASK}", text)
@@ -68,13 +68,13 @@ def removed(words: Sequence[str], assigned: Sequence[str] = ()) -> list[str]:
 
     `assigned` has the variables that were expanded in it, as NAME=VALUE.
     """
-    copies = [value for value in (*values(assigned), *_of_environment()) if len(value) >= 8]
-    dropped = {at for places, _ in _secret_arguments(words) for at in places}
+    secret_values = [value for value in (*values(assigned), *_environment_secrets()) if len(value) >= 8]
+    dropped = {at for positions, _ in _secret_arguments(words) for at in positions}
     kept = []
     for at, word in enumerate(words):
         if at not in dropped:
             shown = re.sub(_URL_LOGIN, "", word)
-            for value in copies if not os.path.exists(word) else ():  # noqa: PTH110
+            for value in secret_values if not os.path.exists(word) else ():  # noqa: PTH110
                 shown = re.sub(rf"(?<![\w/-]){re.escape(value)}(?![\w/-])", MASK, shown)
             kept.append(_masked(without_tokens(shown)))
     return kept
@@ -105,13 +105,14 @@ def _secret_arguments(words: Sequence[str]) -> Iterator[tuple[Iterable[int], str
 
 
 def _gives_secret(name: str, value: str) -> bool:
+    """Return whether the value is a Hub token, or has a secret's name and is not true, false or none."""
     if re.fullmatch(_SHORT_HUB_TOKEN, value):
         return not os.path.exists(value)  # noqa: PTH110
     return is_secret(name) and value.lower() not in ("true", "false", "none")
 
 
 def _named_secrets(text: str) -> Iterator[re.Match[str]]:
-    """Find `token=X`, `"token": "X"` and `--token X`."""
+    """Yield a match for each secret that is written as `token=X`, `"token": "X"` or `--token X`."""
     for match in re.finditer(_NAMED_VALUE, text):
         is_plain_word = match["blank"] and not match["name"].startswith("--")
         value = match["value"].strip("'\"")
@@ -126,11 +127,14 @@ def _masked(text: str) -> str:
     return text
 
 
-def _of_environment() -> set[str]:
+def _environment_secrets() -> set[str]:
     return {value for name, value in os.environ.items() if len(value) >= 8 and is_secret(name)}
 
 
 def summary(error: BaseException, redact: Callable[[str], str] = redacted) -> str:
-    """Secrets are taken out before the text is shortened, since a part of one could not be recognised."""
+    """Return the error's type and the start of its message on one line, with secrets masked.
+
+    Secrets are masked before the text is shortened, since a part of one could not be recognised.
+    """
     words = " ".join(redact(str(error)).splitlines()[:2]).split()
     return f"{type(error).__name__}: {' '.join(words)[:400]}"

@@ -23,15 +23,17 @@ _LAUNCHERS = ("accelerate", "torchrun", "deepspeed")
 
 @dataclass(frozen=True)
 class Line:
-    words: tuple[str, ...]  # Those of the training command.
+    """One program that shell text starts, with what the rest of that text shows about it."""
+
+    words: tuple[str, ...]  # These are the words of the training command.
     is_alone: bool = True  # The text runs no other program.
-    cut_off: str | None = None  # The first of the flags that the shell would run as a command of their own.
-    assigned: tuple[str, ...] = ()  # Every NAME=VALUE before the command, whether or not it was exported.
+    cut_off: str | None = None  # This is the first flag that the shell would run as a separate command.
+    assigned: tuple[str, ...] = ()  # This has every NAME=VALUE before the command, exported or not.
 
 
 @dataclass
 class _Shell:
-    """What earlier commands have changed."""
+    """The variables and the working directory that earlier commands have set."""
 
     variables: dict[str, str] = field(default_factory=dict)
     exported: set[str] = field(default_factory=set)
@@ -48,28 +50,34 @@ class _Shell:
         return name, "".join(self.expand(value, splits=False))
 
     def prefix(self) -> list[str]:
+        """Return the words that give a command this shell's exported variables and working directory."""
         names = [name for name in self.variables if name in self.exported or name in os.environ]
         assignments = [f"{name}={self.variables[name]}" for name in names]
         return [*assignments, "env", "-C", self.directory] if self.directory else assignments
 
 
 def read(typed: Sequence[str]) -> Line:
-    """One word is shell text. Several have been through the user's shell already, and are taken as they are."""
+    """Return the training command in what the user typed.
+
+    A single word is read as shell text. Several words have been through the user's shell already, and are taken as they
+    are, unless a shell operator is among them. The text of `sh -c` is read too.
+    """
     if len(typed) == 1:
-        line = _of_text(typed[0])
+        line = _training_line_in(typed[0])
     elif any(word in ("&&", "||", "2>&1") for word in typed):  # No shell has seen these, as in a list from Python.
-        line = _of_text(" ".join(map(_as_text, typed)))
+        line = _training_line_in(" ".join(map(_as_text, typed)))
     else:
         line = Line(tuple(typed))
     words = line.words
     for at in range(len(words) - 2):
         if PurePath(words[at]).name in _SHELLS and re.fullmatch(r"-[a-z]*c", words[at + 1]):
-            inner = _of_text(words[at + 2], _Shell(dict(assignments(words[:at]))))
+            inner = _training_line_in(words[at + 2], _Shell(dict(assignments(words[:at]))))
             return replace(inner, words=(*words[:at], *inner.words), assigned=(*line.assigned, *inner.assigned))
     return line
 
 
 def script_at(words: Sequence[str]) -> int | None:
+    """Return the index of the first word that names a .py script, or None if there is none."""
     for at, word in enumerate(words):
         if word.endswith(".py") and not word.startswith("-") and not ASSIGNMENT.fullmatch(word):
             return at
@@ -77,6 +85,7 @@ def script_at(words: Sequence[str]) -> int | None:
 
 
 def assignments(words: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Yield the name and the value of each word of the form NAME=VALUE."""
     return ((match[1], match[2]) for word in words if (match := ASSIGNMENT.fullmatch(word)))
 
 
@@ -91,29 +100,32 @@ def directory(launcher: Sequence[str]) -> Path:
 
 
 def _as_text(word: str) -> str:
+    """Return a word as shell text, quoted unless it is an operator. Only the value of an assignment is quoted."""
     if match := ASSIGNMENT.fullmatch(word):
         return f"{match[1]}={shlex.quote(match[2])}"
     return word if re.fullmatch(r"&&?|\|\|?|;|[0-9&]?>>?|2>&1", word) else shlex.quote(word)
 
 
-def _of_text(text: str, shell: _Shell | None = None) -> Line:
+def _training_line_in(text: str, shell: _Shell | None = None) -> Line:
+    """Return the program in shell text that looks most like the training, or of equals the last."""
     lines = list(_programs(text, shell or _Shell()))
     if not lines:
         return Line(())
-    at = max(range(len(lines)), key=lambda index: (_likeness(lines[index]), index))
-    flags = (word for line in lines[at + 1 : at + 2] for word in _program(line)[:1] if word.startswith("--"))
+    at = max(range(len(lines)), key=lambda index: (_training_rank(lines[index]), index))
+    flags = (word for line in lines[at + 1 : at + 2] for word in _program_words(line)[:1] if word.startswith("--"))
     cut_off = next((flag.partition("=")[0] for flag in flags), None)
     return replace(lines[at], is_alone=len(lines) == 1, cut_off=cut_off)
 
 
-def _program(line: Line) -> list[str]:
+def _program_words(line: Line) -> list[str]:
+    """Return a line's words without its assignments and its leading `env -C FOLDER`."""
     words = [word for word in line.words if not ASSIGNMENT.fullmatch(word)]
     return words[3:] if words[:2] == ["env", "-C"] else words
 
 
-def _likeness(line: Line) -> tuple[bool, ...]:
-    """Rank the programs of one text by how much each looks like the training."""
-    words = _program(line)
+def _training_rank(line: Line) -> tuple[bool, ...]:
+    """Return a sort key that ranks the programs of one text by how much each looks like the training."""
+    words = _program_words(line)
     at = script_at(words)
     return (
         bool(words) and words[0] not in _TOOLS and not words[0].startswith("--"),
@@ -127,7 +139,7 @@ def _likeness(line: Line) -> tuple[bool, ...]:
 
 def _programs(text: str, shell: _Shell) -> Iterator[Line]:
     """Yield each program that the text starts, and follow the commands that only change the shell."""
-    outer: list[_Shell] = []
+    outer_shells: list[_Shell] = []
     depth, previous = 0, "\n"
     for written, operator in shell_syntax.commands(text):
         words = list(written)
@@ -138,17 +150,20 @@ def _programs(text: str, shell: _Shell) -> Iterator[Line]:
                 shell.variables |= {name: f"${name}" for name in words[:1] if keyword == "for"}
                 words = []
         is_certain = depth <= 0 and previous not in ("||", "test &&")
-        if words and not _changes_shell(words, shell, is_certain):
+        if words and not _apply_to_shell(words, shell, is_certain):
             yield _line(words, shell)
         if operator == "(":
-            outer.append(replace(shell, variables=dict(shell.variables), exported=set(shell.exported)))
-        elif operator == ")" and outer:
-            shell = outer.pop()
+            outer_shells.append(replace(shell, variables=dict(shell.variables), exported=set(shell.exported)))
+        elif operator == ")" and outer_shells:
+            shell = outer_shells.pop()
         previous = f"test {operator}" if operator == "&&" and words[:1] in (["["], ["[["], ["test"]) else operator
 
 
-def _changes_shell(words: list[str], shell: _Shell, is_certain: bool) -> bool:
-    """Apply an assignment, `export` or `cd`. One that runs only under some condition leaves its result unknown."""
+def _apply_to_shell(words: list[str], shell: _Shell, is_certain: bool) -> bool:
+    """Apply the command if it is an assignment, `export` or `cd`, and return whether it was.
+
+    One that runs only under some condition leaves its result unknown.
+    """
     if words[0] in ("cd", "pushd"):
         places = [place for word in words[1:] or ["~"] for place in shell.expand(word)]
         is_known = is_certain and places and places[-1] != "-"

@@ -24,7 +24,7 @@ _TOKEN = (
     r"|(?P<operator>&&|\|\||\|&|[;&|()\n])"
     rf"|(?P<word>{_WORD})"
 )
-# What is left in a word of a variable or a command substitution whose value is not known.
+# This matches a variable or a command substitution that is left in a word because its value is not known.
 _UNRESOLVED = r"\$[A-Za-z_]\w*|\$\{.*\}|\$\(.*\)|^\$[0-9@*]$|`.*`"
 
 
@@ -51,7 +51,7 @@ def commands(text: str) -> Iterator[tuple[list[str], str]]:
 
 
 def needs_shell(text: str) -> bool:
-    """Tell whether the text has a redirection, or sends a command to the background."""
+    """Return whether the text has a redirection, or sends a command to the background."""
     tokens = re.finditer(_TOKEN, text, re.DOTALL)
     return any(match["redirection"] or match["operator"] == "&" for match in tokens)
 
@@ -104,7 +104,10 @@ def _unquoted(piece: str, variables: Mapping[str, str]) -> str:
 
 
 def _value(expansion: str, variables: Mapping[str, str]) -> str | None:
-    """Return None if only a running shell could tell. A variable that is not set here may be set in that shell."""
+    """Return the value of an expansion, or None if only a running shell could tell.
+
+    A variable that is not set here may be set in that shell.
+    """
     if re.fullmatch(r"`\s*#[^\n]*`", expansion):  # This is the usual way to put a comment between continued lines.
         return ""
     if expansion in ("$(pwd)", "`pwd`"):

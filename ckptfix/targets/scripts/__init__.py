@@ -1,1 +1,1 @@
-"""What a training script's source shows. The script is parsed, and never run."""
+"""Read facts from a training script's source. The script is parsed, and never run."""

@@ -1,4 +1,4 @@
-"""What a script does on its way to `load_state`, where its source and the command's flags leave no doubt."""
+"""Find what a script does before `load_state`, where its source and the command's flags leave no doubt."""
 
 import ast
 from collections.abc import Iterator, Sequence
@@ -14,19 +14,26 @@ _REGISTER = "register_for_checkpointing"
 
 @dataclass(frozen=True)
 class Registered:
-    least: int  # So many objects are registered for certain.
-    left_out_by: str | None  # A flag that keeps further ones from being registered, if `least` is all there are.
+    """The number of objects that a script gives to `register_for_checkpointing` before it loads."""
+
+    least: int  # At least this many objects are registered.
+    left_out_by: str | None  # If `least` is exact, this is a flag that keeps further objects from being registered.
 
 
 def registered(command: Command | None) -> Registered:
+    """Return how many objects the script is certain to register before it loads a checkpoint."""
     flags = flag_values.of(command)
     skipped: dict[ast.AST, str] = {}
-    run = {node for statement in _certain(_block_that_loads(flags), flags, skipped) for node in ast.walk(statement)}
+    executed = {
+        node
+        for statement in _certain_statements(_block_that_loads(flags), flags, skipped)
+        for node in ast.walk(statement)
+    }
     calls = flags.calls(_REGISTER)
-    objects = [item for call in calls if call in run for item in call.args]
+    objects = [item for call in calls if call in executed for item in call.args]
     least = sum(not isinstance(item, ast.Starred) for item in objects)
-    is_all = least == len(objects) and all(call in run or call in skipped for call in calls)
-    return Registered(least, next((skipped[call] for call in calls if call in skipped), None) if is_all else None)
+    is_exact = least == len(objects) and all(call in executed or call in skipped for call in calls)
+    return Registered(least, next((skipped[call] for call in calls if call in skipped), None) if is_exact else None)
 
 
 def adds_adapter(command: Command | None) -> bool:
@@ -35,7 +42,7 @@ def adds_adapter(command: Command | None) -> bool:
     if flags.calls(r"register_(save|load)_state_pre_hook|(merge_and_)?unload|get_base_model"):
         return False
     prepared = {name_of(argument) for call in flags.calls("prepare") for argument in call.args}
-    for statement in _certain(_block_that_loads(flags), flags, {}):
+    for statement in _certain_statements(_block_that_loads(flags), flags, {}):
         match statement:
             case ast.Assign([ast.Name(model)], ast.Call(wrap)) if name_of(wrap) == "get_peft_model":
                 return model in prepared and not any(call.keywords for call in flags.calls("load_state"))
@@ -49,33 +56,36 @@ def _block_that_loads(flags: Flags) -> Sequence[ast.stmt]:
     return next((scope.body for scope in reversed(scopes) if loads and loads <= set(ast.walk(scope))), ())
 
 
-def _certain(block: Sequence[ast.stmt], flags: Flags, skipped: dict[ast.AST, str]) -> Iterator[ast.stmt]:
+def _certain_statements(block: Sequence[ast.stmt], flags: Flags, skipped: dict[ast.AST, str]) -> Iterator[ast.stmt]:
     """Yield the simple statements that run before the load. Add to `skipped` what a flag keeps from running."""
     for statement in block:
-        does_load = _loads(statement)
+        does_load = _calls_load_state(statement)
         if isinstance(statement, ast.If) and does_load:
-            if _loads(*statement.body) != _loads(*statement.orelse):
-                yield from _certain(statement.body if _loads(*statement.body) else statement.orelse, flags, skipped)
+            if _calls_load_state(*statement.body) != _calls_load_state(*statement.orelse):
+                yield from _certain_statements(
+                    statement.body if _calls_load_state(*statement.body) else statement.orelse, flags, skipped
+                )
         elif isinstance(statement, ast.If):
-            yield from _of_branch(statement, flags, skipped)
+            yield from _statements_of_branch(statement, flags, skipped)
         elif isinstance(statement, ast.With):
-            yield from _certain(statement.body, flags, skipped)
+            yield from _certain_statements(statement.body, flags, skipped)
         elif isinstance(statement, ast.Expr | ast.Assign) and not isinstance(statement.value, ast.IfExp | ast.BoolOp):
             yield statement
         if does_load:
             return
 
 
-def _of_branch(branch: ast.If, flags: Flags, skipped: dict[ast.AST, str]) -> Iterator[ast.stmt]:
+def _statements_of_branch(branch: ast.If, flags: Flags, skipped: dict[ast.AST, str]) -> Iterator[ast.stmt]:
+    """Yield the statements of the side of an `if` that a flag selects, and add the other side to `skipped`."""
     test, if_on, if_off = branch.test, branch.body, branch.orelse
     if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
         test, if_on, if_off = test.operand, if_off, if_on
     if flag := flags.read_by(test):
         taken, other = (if_on, if_off) if flag.is_on else (if_off, if_on)
         skipped.update((node, flag.spelling) for statement in other for node in ast.walk(statement))
-        yield from _certain(taken, flags, skipped)
+        yield from _certain_statements(taken, flags, skipped)
 
 
-def _loads(*statements: ast.stmt) -> bool:
+def _calls_load_state(*statements: ast.stmt) -> bool:
     nodes = (node for statement in statements for node in ast.walk(statement))
     return any(isinstance(node, ast.Call) and name_of(node.func) == "load_state" for node in nodes)

@@ -1,4 +1,4 @@
-"""The conditions under which a line of a script runs, as far as its source shows them."""
+"""Find the conditions under which a line of a script runs, as far as its source shows them."""
 
 import ast
 import re
@@ -12,13 +12,14 @@ _TAKES_HOOK = r"register_(save|load)_state_pre_hook"
 
 
 class Branches:
-    """A script's syntax tree. Whatever leads to one of the `given` calls is taken to be true."""
+    """The branches of a script's syntax tree. Any condition that leads to one of the `given` calls counts as true."""
 
     def __init__(self, nodes: Sequence[ast.AST], given: Collection[ast.Call]) -> None:
         self._parents = {child: node for node in nodes for child in ast.iter_child_nodes(node)}
         self._given = {ancestor for call in given for ancestor in self._ancestors(call)}
 
     def function_of(self, node: ast.AST) -> ast.FunctionDef | None:
+        """Return the innermost function that holds the node, or None at the top level."""
         return next((outer for outer in self._ancestors(node) if isinstance(outer, ast.FunctionDef)), None)
 
     def ways_to(self, node: ast.AST, callers: Collection[ast.AST] = ()) -> Iterator[list[ast.expr]]:
@@ -37,12 +38,14 @@ class Branches:
             yield from self._ancestors(self._parents[node])
 
     def _calls_of(self, function: ast.FunctionDef) -> Iterator[ast.Call]:
+        """Yield each call of the function, and each call that registers it as a save or load hook."""
         for call in (node for node in self._parents if isinstance(node, ast.Call)):
             called = name_of(call.func) or ""
             if function.name in (map(name_of, call.args) if re.fullmatch(_TAKES_HOOK, called) else [called]):
                 yield call
 
     def _within_function(self, node: ast.AST) -> Iterator[ast.expr]:
+        """Yield the conditions for reaching a node from the start of its function."""
         parent = self._parents.get(node)
         if parent is None or isinstance(node, ast.FunctionDef):
             return
@@ -53,7 +56,7 @@ class Branches:
         yield from self._within_function(parent)
 
     def _early_exits(self, earlier: Sequence[ast.AST], block: Sequence[ast.AST]) -> Iterator[ast.expr]:
-        """Yield what keeps the earlier statements of a block from leaving it."""
+        """Yield the conditions under which the earlier statements of a block don't leave it."""
         start = max((at + 1 for at, statement in enumerate(block) if statement in self._given), default=0)
         for statement in earlier[start:]:
             match statement:
@@ -64,6 +67,7 @@ class Branches:
 
 
 def _catches(node: ast.AST) -> bool:
+    """Return whether the node is a `try` with handlers or a `with suppress(...)`."""
     suppresses = isinstance(node, ast.With) and any("suppress(" in ast.unparse(item) for item in node.items)
     return suppresses or (isinstance(node, ast.Try) and bool(node.handlers))
 

@@ -1,4 +1,4 @@
-"""The files that a script's own code saves into a checkpoint and loads from it, as its source shows."""
+"""Find the files that a script's own code saves into a checkpoint and loads from it, as its source shows."""
 
 import ast
 import re
@@ -13,18 +13,18 @@ from ckptfix.targets.scripts.script_edits import name_of
 _LOADS = "load|load_file|load_model|safe_open|read_text|read_bytes"
 _SAVES = "save|save_file|save_model|write_text|write_bytes"
 _EXISTS = ("exists", "isfile", "is_file")
-_ALWAYS = ("is_main_process", "is_local_main_process", "is_world_process_zero", "should_save")
+_MAIN_PROCESS_TESTS = ("is_main_process", "is_local_main_process", "is_world_process_zero", "should_save")
 
 
 def loads(command: Command | None, name: str) -> bool:
     """Return whether a resume with these flags loads the file, at least if it is there."""
-    return any(all(map(_is_existence, tests)) for tests in _ways(command, name, is_saving=False))
+    return any(all(map(_is_existence, tests)) for tests in _conditions_to_file(command, name, is_saving=False))
 
 
 def misses(command: Command | None, name: str) -> bool:
-    """Return whether the file can't rightly be absent: the script always loads it, or always saves it to load it."""
-    is_always_saved = any(not tests for tests in _ways(command, name, is_saving=True))
-    return any(not tests for tests in _ways(command, name, is_saving=False)) or (
+    """Return whether the script needs the file: it always loads it, or it always saves it and loads it if present."""
+    is_always_saved = any(not tests for tests in _conditions_to_file(command, name, is_saving=True))
+    return any(not tests for tests in _conditions_to_file(command, name, is_saving=False)) or (
         is_always_saved and loads(command, name)
     )
 
@@ -41,7 +41,7 @@ def named_in_checkpoint(command: Command | None) -> set[str]:
     joined = re.compile(rf"(?<![\w.]){re.escape(variable)}(?:\)? / '|, '| \+ '/|\}}/)([\w-]+\.\w+)'(?! [+%/]|\.format)")
     stores = [n for n in flags.nodes if isinstance(getattr(n, "ctx", None), ast.Store) and ast.unparse(n) == variable]
     names: set[str] = set()
-    for call in _calls(flags, is_saving=False):
+    for call in _file_calls(flags, is_saving=False):
         first, last = sorted((call.lineno, load.lineno))
         is_reassigned = any(first <= getattr(store, "lineno", 0) <= last for store in stores)
         is_always_run = any(all(_holds(test, flags) for test in tests) for tests in branches.ways_to(call))
@@ -50,24 +50,26 @@ def named_in_checkpoint(command: Command | None) -> set[str]:
     return names
 
 
-def _ways(command: Command | None, name: str, *, is_saving: bool) -> Iterator[list[ast.expr]]:
+def _conditions_to_file(command: Command | None, name: str, *, is_saving: bool) -> Iterator[list[ast.expr]]:
     """For each way to a call that saves or loads the file, yield the conditions that are not known to hold."""
     if not script_text.names_file(command, name):
         return
     flags = flag_values.of(command)
     paths = {name_of(n.targets[0]) for n in flags.nodes if isinstance(n, ast.Assign) and _has_name(n.value, name, ())}
     branches = Branches(flags.nodes, flags.calls("save_state" if is_saving else "load_state"))
-    for call in _calls(flags, is_saving=is_saving):
+    for call in _file_calls(flags, is_saving=is_saving):
         if _has_name(call, name, paths - {None}):
             yield from ([test for test in tests if not _holds(test, flags)] for tests in branches.ways_to(call))
 
 
-def _calls(flags: Flags, *, is_saving: bool) -> list[ast.Call]:
+def _file_calls(flags: Flags, *, is_saving: bool) -> list[ast.Call]:
+    """Return the calls that write files if `is_saving`, and otherwise those that read files."""
     opened = [call for call in flags.calls("open") if bool(re.search(r"'[wax]b?\+?'", ast.unparse(call))) == is_saving]
     return [*opened, *flags.calls(_SAVES if is_saving else _LOADS)]
 
 
 def _has_name(expression: ast.AST, name: str, variables: Collection[str | None]) -> bool:
+    """Return whether the expression has this file name as a constant, or uses one of these variables."""
     return any(
         str(part.value).rpartition("/")[2] == name if isinstance(part, ast.Constant) else name_of(part) in variables
         for part in ast.walk(expression)
@@ -75,9 +77,10 @@ def _has_name(expression: ast.AST, name: str, variables: Collection[str | None])
 
 
 def _holds(test: ast.expr, flags: Flags) -> bool:
+    """Return whether a condition is known to be true in the main process of a resumed run."""
     if flag := flags.read_by(test):
         return flag.is_on
-    return name_of(test) in (*_ALWAYS, "resume_from_checkpoint") or "__name__" in ast.unparse(test)
+    return name_of(test) in (*_MAIN_PROCESS_TESTS, "resume_from_checkpoint") or "__name__" in ast.unparse(test)
 
 
 def _is_existence(test: ast.expr) -> bool:

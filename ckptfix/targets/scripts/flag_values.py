@@ -1,4 +1,4 @@
-"""The value of each flag that a script declares, with argparse or as a field for `HfArgumentParser`."""
+"""Find the value of each flag that a script declares, with argparse or as a field for `HfArgumentParser`."""
 
 import ast
 import re
@@ -11,22 +11,24 @@ from ckptfix.targets.command import script_flags, unknown_flags
 from ckptfix.targets.scripts import script_text
 from ckptfix.targets.scripts.script_edits import name_of
 
-TRUE_WORDS = ("true", "t", "yes", "y", "1")  # As `HfArgumentParser` reads a switch.
+TRUE_WORDS = ("true", "t", "yes", "y", "1")  # `HfArgumentParser` reads these as true.
 _SWITCHES = ("switch", "negatable", "bool")
 
 
 @dataclass(frozen=True)
 class Flag:
-    spelling: str  # With its dashes.
-    value: str  # What the command gives for it, or its default. The items of a list are joined with commas.
-    is_on: bool  # What `if args.flag:` makes of it.
+    """A flag that the script declares, and the value that it has for this command."""
+
+    spelling: str  # This includes the dashes.
+    value: str  # This is the command's value, or else the default. The items of a list are joined with commas.
+    is_on: bool  # This is what `if args.flag:` makes of the value.
     is_typed: bool
 
 
 @dataclass(frozen=True)
 class _Declaration:
     spellings: Sequence[str]  # The first is a long one.
-    kind: str  # switch, negatable, bool, list, int, float or str.
+    kind: str  # This is switch, negatable, bool, list, int, float, str or unknown.
     default: ast.expr | None
 
 
@@ -35,9 +37,9 @@ class Flags:
     """A script's syntax tree, and the flags whose values are certain."""
 
     nodes: Sequence[ast.AST]
-    values: Mapping[str, Flag]  # By the attribute that holds each.
-    namespaces: frozenset[str | None]  # The variables that have those attributes.
-    assigned: frozenset[str]  # The attributes, of any object, that the script sets itself.
+    values: Mapping[str, Flag]  # The key is the attribute that holds the flag.
+    namespaces: frozenset[str | None]  # These variables have those attributes.
+    assigned: frozenset[str]  # The script sets these attributes itself, on any object.
 
     def read_by(self, node: ast.AST) -> Flag | None:
         """Return the flag if this expression is one, as `args.rank` is."""
@@ -45,11 +47,13 @@ class Flags:
         return self.values.get(name_of(node) or "") if is_parsed else None
 
     def calls(self, names: str) -> list[ast.Call]:
+        """Return the calls of each function or method whose name matches the regular expression `names`."""
         calls = (node for node in self.nodes if isinstance(node, ast.Call))
         return [call for call in calls if re.fullmatch(names, name_of(call.func) or "")]
 
 
 def of(command: Command | None) -> Flags:
+    """Return the syntax tree and the certain flags of the command's script. Both are empty if it can't be read."""
     text = script_text.read(command) if command else None
     tree = script_text.syntax_tree(script_text.source(command) or "") if command else None
     if not (command and text and tree):
@@ -73,6 +77,7 @@ def _has_only_flags(command: Command) -> bool:
 
 
 def _namespaces(nodes: Sequence[ast.AST]) -> frozenset[str | None]:
+    """Return `args` and the names of the other variables that are assigned parsed arguments."""
     names: set[str | None] = {"args"}
     for node in nodes:
         match node:
@@ -114,20 +119,21 @@ def _of_dataclasses(nodes: Sequence[ast.AST]) -> Iterator[_Declaration]:
 
 
 def _values(declarations: Sequence[_Declaration], command: Command) -> Iterator[tuple[str, Flag]]:
+    """Yield the attribute name and the value of each declared flag whose value is certain."""
     words = command.words[command.script_at + 1 :]
     known = [spelling for declared in declarations for spelling in set(declared.spellings)]
-    others = {word.partition("=")[0] for word in words if word.startswith("-")}.difference(known)
+    undeclared = {word.partition("=")[0] for word in words if word.startswith("-")}.difference(known)
     for declared in declarations:
         spelling = declared.spellings[0]
         name = spelling[2:].replace("-", "_")
         # argparse accepts the start of a flag, and a short flag with its value attached.
-        is_abbreviated = any(s.startswith(other) or other[:2] == s for s in declared.spellings for other in others)
-        is_negated = any(other.replace("-", "_") == f"__no_{name}" for other in others)
+        is_abbreviated = any(s.startswith(other) or other[:2] == s for s in declared.spellings for other in undeclared)
+        is_negated = any(other.replace("-", "_") == f"__no_{name}" for other in undeclared)
         is_unresolved = script_flags([spelling]).keys() & unknown_flags(command)
         if declared.kind == "unknown" or known.count(spelling) > 1 or is_abbreviated or is_negated or is_unresolved:
             continue
-        typed = _typed(words, declared.spellings)
-        value = _default(declared) if typed is None else _given(typed, declared.kind)
+        typed = _typed_words(words, declared.spellings)
+        value = _default(declared) if typed is None else _typed_value(typed, declared.kind)
         if declared.kind == "negatable" and typed is not None:
             last = [word for word in words if word in declared.spellings][-1:]
             value = "false" if last == declared.spellings[-1:] else "true"
@@ -136,7 +142,7 @@ def _values(declarations: Sequence[_Declaration], command: Command) -> Iterator[
             yield name, Flag(spelling, value, not is_off, typed is not None)
 
 
-def _typed(words: Sequence[str], spellings: Sequence[str]) -> list[str] | None:
+def _typed_words(words: Sequence[str], spellings: Sequence[str]) -> list[str] | None:
     """Return the values after the flag's last use, or None if the command doesn't have it."""
     for at in reversed(range(len(words))):
         flag, equals, value = words[at].partition("=")
@@ -145,7 +151,8 @@ def _typed(words: Sequence[str], spellings: Sequence[str]) -> list[str] | None:
     return None
 
 
-def _given(typed: Sequence[str], kind: str) -> str | None:
+def _typed_value(typed: Sequence[str], kind: str) -> str | None:
+    """Return the value that the words after a flag of this kind give it."""
     if kind in ("switch", "bool"):
         return "true" if kind == "switch" or not typed or typed[0].lower() in TRUE_WORDS else "false"
     return ",".join(typed if kind == "list" else typed[:1]) or None

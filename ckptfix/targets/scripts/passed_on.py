@@ -1,4 +1,4 @@
-"""The flags that a script passes on to the libraries' classes, under whatever names it has for them."""
+"""Find the flags that a script passes on to the libraries' classes, under whatever names it has for them."""
 
 import ast
 from collections import Counter
@@ -64,7 +64,7 @@ def precision(command: Command) -> str | None:
         return None
     flags = flag_values.of(command)
     built = flags.calls("Accelerator")
-    given = [word.value for call in built for word in call.keywords if word.arg == "mixed_precision"]
+    given = [keyword.value for call in built for keyword in call.keywords if keyword.arg == "mixed_precision"]
     if len(built) != 1 or not given:
         return None
     flag = flags.read_by(given[0])

@@ -1,4 +1,4 @@
-"""How a script turns its resume flag into a folder, as its source or its stock name shows. The script is never run."""
+"""Find how a script turns its resume flag into a folder, from its source or its stock name. It is never run."""
 
 from __future__ import annotations
 
@@ -25,13 +25,18 @@ _KOHYA = r"(\w+_)?train_network\.py"
 
 @dataclass(frozen=True)
 class Resuming:
+    """The way in which a script finds the checkpoint to resume from."""
+
     flag: str = FLAG
     keeps_only_name: bool = False  # It looks for the path's last part in --output_dir. Otherwise it takes the path.
     knows_latest: bool = False  # It resolves `latest` as diffusers' scripts do.
 
 
 def of(command: Command) -> Resuming | None:
-    """Return None if the script's way is not known. People edit the stock scripts, so the source counts first."""
+    """Return how the script finds its checkpoint, or None if that is not known.
+
+    People edit the stock scripts, so the source counts before the name.
+    """
     if re.fullmatch(_KOHYA, command.script):  # These leave the loading to a library.
         return Resuming("resume")
     text = source(command)
@@ -43,7 +48,7 @@ def of(command: Command) -> Resuming | None:
 
 
 def takes_step_from_name(command: Command) -> bool:
-    """Tell whether the script is known to take its step from the number after the first hyphen of the name."""
+    """Return whether the script is known to take its step from the number after the first hyphen of the name."""
     text = source(command)
     if text is None:
         return is_diffusers(command)
@@ -51,7 +56,7 @@ def takes_step_from_name(command: Command) -> bool:
 
 
 def takes_as_path(command: Command, word: str) -> bool:
-    """Tell whether the script is known to take a word such as `latest` or `True` for the name of a folder."""
+    """Return whether the script is known to take a word such as `latest` or `True` for the name of a folder."""
     text = source(command) or ""
     tree = syntax_tree(text)
     if (
@@ -67,11 +72,13 @@ def takes_as_path(command: Command, word: str) -> bool:
     calls = [node for node in nodes if isinstance(node, ast.Call)]
     imports = (node for node in nodes if isinstance(node, ast.ImportFrom) and node.module in _LIBRARIES)
     from_libraries = {alias.name for node in imports for alias in node.names}
-    makers = {name for call in calls if re.fullmatch(r"\w*Trainer|Accelerator", name := _called(call) or "")}
-    declarations = [call for call in calls if _called(call) == "add_argument" and FLAG in _spellings(call)]
+    trainer_classes = {
+        name for call in calls if re.fullmatch(r"\w*Trainer|Accelerator", name := _called_name(call) or "")
+    }
+    declarations = [call for call in calls if _called_name(call) == "add_argument" and FLAG in _spellings(call)]
     types = {ast.unparse(kw.value) for call in declarations for kw in call.keywords if kw.arg in ("type", "action")}
     is_text = types <= {"str", "Path"} and bool(declarations or "HfArgumentParser" in from_libraries)
-    return is_text and bool(makers) and makers <= from_libraries
+    return is_text and bool(trainer_classes) and trainer_classes <= from_libraries
 
 
 def _spellings(declaration: ast.Call) -> set[str]:
@@ -79,7 +86,7 @@ def _spellings(declaration: ast.Call) -> set[str]:
 
 
 def leaves_engine_to_launcher(command: Command) -> bool:
-    """Tell whether the script is known not to turn on DeepSpeed or FSDP in its own code."""
+    """Return whether the script is known not to turn on DeepSpeed or FSDP in its own code."""
     text = source(command)
     if text is None:
         return is_diffusers(command)
@@ -94,7 +101,7 @@ def value(command: Command, flag: str) -> str | None:
 
 
 def is_diffusers(command: Command) -> bool:
-    """Tell whether the script has the name of one of diffusers' examples."""
+    """Return whether the script has the name of one of diffusers' examples."""
     name = Path(command.script).name
     return any(name in script.files for script in stock.ALL) or bool(re.fullmatch(_DIFFUSERS, name))
 
@@ -112,7 +119,7 @@ def _of_source(text: str) -> Resuming | None:
 
 
 class _Flow:
-    """What a script assigns to each name, and what it hands to `load_state` or to the Trainer."""
+    """The values that a script assigns to each name, and those that it hands to `load_state` or to the Trainer."""
 
     def __init__(self, tree: ast.AST) -> None:
         self.assigned: list[tuple[ast.expr, ast.expr]] = []
@@ -122,20 +129,22 @@ class _Flow:
                 self.assigned += [(target, node.value) for target in node.targets]
             elif isinstance(node, ast.NamedExpr):
                 self.assigned.append((node.target, node.value))
-            elif isinstance(node, ast.Call) and _called(node) == "load_state":
+            elif isinstance(node, ast.Call) and _called_name(node) == "load_state":
                 self.loaded += [*node.args, *(keyword.value for keyword in node.keywords)][:1]
-            elif isinstance(node, ast.Call) and _called(node) == "train":
+            elif isinstance(node, ast.Call) and _called_name(node) == "train":
                 self.loaded += [keyword.value for keyword in node.keywords if keyword.arg == FLAG]
 
     def way_of(self, loaded: ast.expr) -> str | None:
         """Return `path` for the flag itself, `name` for its last part joined to --output_dir, and otherwise None."""
         ways: set[str | None] = set()
         for origin in self._origins(loaded):
-            parts = _joined(origin)
+            parts = _joined_parts(origin)
             if _is_argument(origin, FLAG):
                 ways.add("path")
             elif (
-                len(parts) == 2 and _is_argument(parts[0], OUTPUT) and any(map(self._is_name, self._origins(parts[1])))
+                len(parts) == 2
+                and _is_argument(parts[0], OUTPUT)
+                and any(map(self._is_basename_of_flag, self._origins(parts[1])))
             ):
                 ways.add("name")
             elif self._mentions_flag(origin):
@@ -143,10 +152,12 @@ class _Flow:
         return ways.pop() if len(ways) == 1 else None
 
     def is_changed(self, argument: str) -> bool:
+        """Return whether the script assigns anything but None to this argument."""
         return any(_is_argument(target, argument) and not _is_none(new) for target, new in self.assigned)
 
-    def _is_name(self, node: ast.expr) -> bool:
-        if not (isinstance(node, ast.Call) and _called(node) == "basename" and node.args):
+    def _is_basename_of_flag(self, node: ast.expr) -> bool:
+        """Return whether the expression is the `basename` of the resume flag."""
+        if not (isinstance(node, ast.Call) and _called_name(node) == "basename" and node.args):
             return False
         origins = [origin for origin in self._origins(node.args[0]) if self._mentions_flag(origin)]
         return bool(origins) and all(_is_argument(origin, FLAG) for origin in origins)
@@ -162,13 +173,13 @@ class _Flow:
         yield from values or [node]
 
 
-def _called(call: ast.Call) -> str | None:
+def _called_name(call: ast.Call) -> str | None:
     function = call.func
     return function.attr if isinstance(function, ast.Attribute) else getattr(function, "id", None)
 
 
-def _joined(node: ast.expr) -> list[ast.expr]:
-    return node.args if isinstance(node, ast.Call) and _called(node) in ("join", "Path") else []
+def _joined_parts(node: ast.expr) -> list[ast.expr]:
+    return node.args if isinstance(node, ast.Call) and _called_name(node) in ("join", "Path") else []
 
 
 def _is_argument(node: ast.expr, name: str) -> bool:

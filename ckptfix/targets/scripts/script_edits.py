@@ -1,4 +1,4 @@
-"""Whether a script builds its adapter and its optimizer as diffusers' own scripts do.
+"""Check whether a script builds its adapter and its optimizer as diffusers' own scripts do.
 
 People edit those scripts and keep their names. A name then says nothing of the layers, the order or the settings, and a
 flag says nothing of a value that the script has fixed.
@@ -7,7 +7,7 @@ flag says nothing of a value that the script has fixed.
 import ast
 from collections.abc import Iterator, Sequence
 
-# The keyword arguments of an optimizer or a `LoraConfig`, and the flags that give them in diffusers' scripts.
+# This maps the keyword arguments of an optimizer or a `LoraConfig` to the flags that give them in diffusers' scripts.
 _FLAGS = {
     "r": ("rank",),
     "lora_alpha": ("lora_alpha",),
@@ -48,7 +48,7 @@ class Building:
         self._keywords = [keyword for call in (*self._optimizers, *self._adapters) for keyword in call.keywords]
 
     def fixed_flags(self) -> frozenset[str]:
-        """Return the flags that can't be taken at their word, because the script has a number or a formula there."""
+        """Return the flags whose values can't be trusted, because the script has a number or a formula there."""
         return frozenset(
             flag
             for keyword in self._keywords
@@ -57,6 +57,7 @@ class Building:
         )
 
     def is_as_stock(self) -> bool:
+        """Return whether the script builds its LoRA adapter and its optimizer as diffusers' own scripts do."""
         classes = {
             node.attr for node in self._nodes if isinstance(node, ast.Attribute) and name_of(node.value) == "optim"
         }
@@ -69,7 +70,10 @@ class Building:
         )
 
     def _has_stock_layers(self) -> bool:
-        """Only a UNet's layers are fixed in the stock scripts. A transformer's are given by a flag."""
+        """Return whether the script's lists of UNet layers are those of the stock scripts.
+
+        Only a UNet's layers are fixed in the stock scripts. A transformer's are given by a flag.
+        """
         lists = (
             {element.value for element in node.elts if isinstance(element, ast.Constant)}
             for node in self._nodes
@@ -90,6 +94,7 @@ class Building:
         )
 
     def _has_text_first(self, expression: ast.expr) -> bool:
+        """Return whether the expression starts with a text encoder's parameters, and also has another model's."""
         calls = (part for part in self._expanded(expression, set()) if isinstance(part, ast.Call))
         is_text = ["text" in ast.unparse(call.func) for call in calls if name_of(call.func) == "parameters"]
         return not all(is_text) and is_text[0]
@@ -121,5 +126,6 @@ class Building:
 
 
 def _is_passed_on(value: ast.expr) -> bool:
+    """Return whether the value is a variable or an attribute, or a tuple or a list of those."""
     parts = value.elts if isinstance(value, ast.Tuple | ast.List) else [value]
     return all(isinstance(part, ast.Name | ast.Attribute) for part in parts)

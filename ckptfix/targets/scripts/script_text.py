@@ -1,4 +1,4 @@
-"""What a training script's source says about it. The script is parsed, and never run."""
+"""Read a training script's source and summarise it. The script is parsed, and never run."""
 
 import ast
 import re
@@ -9,16 +9,16 @@ from ckptfix.core.target import Command, ScriptText
 from ckptfix.targets.command import script_path
 from ckptfix.targets.scripts.script_edits import Building, name_of
 
-_LARGEST = 2_000_000
+_MAX_BYTES = 2_000_000
 # With any of these, the arguments may come from somewhere else than the command line and the defaults.
 _OTHER_ARGUMENTS = re.compile(r"set_defaults|fromfile_prefix_chars|Namespace\(|setattr\(\s*args|args\.__dict__\.update")
 
 
 def source(command: Command) -> str | None:
-    """Return None if the script is not on this machine."""
+    """Return the script's source, or None if it is not on this machine, can't be read or is too large."""
     try:
         path = script_path(command)
-        if path.is_file() and path.stat().st_size <= _LARGEST:
+        if path.is_file() and path.stat().st_size <= _MAX_BYTES:
             return path.read_text(encoding="utf-8-sig", errors="replace")
     except (OSError, IndexError):
         return None
@@ -32,6 +32,7 @@ def names_file(command: Command | None, name: str) -> bool:
 
 @lru_cache(maxsize=2)
 def syntax_tree(text: str) -> ast.Module | None:
+    """Return the parsed source, or None if it can't be parsed."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # The script's invalid escapes are not ckptfix's to report.
@@ -41,7 +42,7 @@ def syntax_tree(text: str) -> ast.Module | None:
 
 
 def read(command: Command) -> ScriptText | None:
-    """Return None if the script can't be found or parsed."""
+    """Return a summary of the script's source, or None if the script can't be found or parsed."""
     text = source(command)
     return _of_source(text) if text else None
 

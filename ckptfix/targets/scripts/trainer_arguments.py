@@ -1,4 +1,4 @@
-"""The arguments that a script gives the Trainer without a flag: those in a file, and the defaults."""
+"""Find the arguments that a script gives the Trainer without a flag: those in a file, and the defaults."""
 
 import ast
 import json
@@ -35,7 +35,7 @@ _CLASSES = ("TrainingArguments", "Seq2SeqTrainingArguments")
 _READERS = {".json": "parse_json_file", ".yaml": "parse_yaml_file", ".yml": "parse_yaml_file"}
 # With any of these, an argument may get its value somewhere else than on the command line.
 _OTHER_ORIGINS = r"set_defaults|setattr\(|__dict__|parse_dict|args_file|sys\.argv\s*(\+?=[^=]|\.(append|extend|insert))"
-_LARGEST = 1_000_000
+_MAX_BYTES = 1_000_000
 
 
 def file_of(command: Command) -> str | None:
@@ -71,7 +71,7 @@ def _entries(command: Command, name: str) -> dict[str, object] | None:
 
     path = directory(command) / name
     try:
-        if not path.is_file() or path.stat().st_size > _LARGEST:
+        if not path.is_file() or path.stat().st_size > _MAX_BYTES:
             return None
         text = path.read_text(encoding="utf-8")
         entries = json.loads(text) if path.suffix == ".json" else yaml.safe_load(text)
@@ -84,7 +84,7 @@ def defaults(command: Command) -> dict[str, str]:
     """Return the value of each argument that the command leaves out, where the script's source makes it certain."""
     declared = script.defaults if (script := script_text.read(command)) else {}
     passed_on = set(_passed_on(syntax_tree(source(command) or ""))) & _DEFAULTS.keys()
-    known = _of_stock_class(command) | {name: value for name, value in declared.items() if name in passed_on}
+    known = _stock_defaults(command) | {name: value for name, value in declared.items() if name in passed_on}
     typed = {*command.flags, *unknown_flags(command)}
     if typed & {"optimizer", "adafactor"}:  # A script may have the first, and older releases have the second.
         known.pop("optim", None)
@@ -92,12 +92,13 @@ def defaults(command: Command) -> dict[str, str]:
     return {name: value for name, value in known.items() if not name.startswith((*typed,))}
 
 
-def _of_stock_class(command: Command) -> dict[str, str]:
+def _stock_defaults(command: Command) -> dict[str, str]:
+    """Return transformers' defaults for the arguments that the script is known to leave as they are."""
     text = source(command) or ""
     tree = syntax_tree(text) if "HfArgumentParser" in text and not re.search(_OTHER_ORIGINS, text) else None
     if tree is None or _may_have_unread_file(command, text) or not _parses_stock_class(tree):
         return {}
-    touched = set(_set_in(tree))
+    touched = set(_assigned_names(tree))
     return {name: value for name, value in _DEFAULTS.items() if name not in touched}
 
 
@@ -111,6 +112,7 @@ def _passed_on(tree: ast.Module | None) -> Iterator[str]:
 
 
 def _may_have_unread_file(command: Command, text: str) -> bool:
+    """Return whether the script may take arguments from a file that ckptfix has not read."""
     if file_of(command):
         return False
     is_named = any(re.search(r"(^|_)(config|cfg|args|json|yaml)(_file|_path)?$", flag) for flag in command.flags)
@@ -122,7 +124,7 @@ def _may_have_unread_file(command: Command, text: str) -> bool:
 
 
 def _parses_stock_class(tree: ast.Module) -> bool:
-    """Say whether the parser fills transformers' own class, or a subclass of it that is defined in the script."""
+    """Return whether the parser fills transformers' own class, or a subclass of it that is defined in the script."""
     nodes = list(ast.walk(tree))
     stock: set[str] = set()
     for node in nodes:
@@ -145,10 +147,11 @@ def _parses_stock_class(tree: ast.Module) -> bool:
 
 
 def _is_given_words(call: ast.Call) -> bool:
+    """Return whether the call may be given a list of arguments to parse in place of the command line."""
     return bool(call.args) or any(keyword.arg in ("args", None) for keyword in call.keywords)
 
 
-def _set_in(tree: ast.Module) -> Iterator[str]:
+def _assigned_names(tree: ast.Module) -> Iterator[str]:
     """Yield each name that the script may give a value: as an attribute, a field, or an argument of `replace`."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
