@@ -1,1 +1,4 @@
-"""The Hugging Face Hub, through its own client, which is imported only once a request is made. Nothing prints."""
+"""Access to the Hugging Face Hub, through its own client.
+
+The client is imported only once a request is made. Nothing in this package prints.
+"""

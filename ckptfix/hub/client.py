@@ -1,4 +1,7 @@
-"""One model repo, and every request that ckptfix makes about it. Each is tried once: see `Repo.retried`."""
+"""One model repo, and every request that ckptfix makes about it.
+
+Each method tries its request once. Wrap a call in `Repo.retried` to try it again after a temporary error.
+"""
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,18 +18,22 @@ from ckptfix.hub.entries import Content, RepoEntry, Tree
 from ckptfix.hub.failures import HubError
 
 T = TypeVar("T")
-Tell = Callable[[str], None]  # Takes a line of progress.
-SILENCE = 120.0  # Seconds without a byte. The client would wait for ever.
+Tell = Callable[[str], None]  # A callback that is given each line of progress.
+SILENCE = 120.0  # A request times out after this many seconds without a byte. The client would wait for ever.
 _WHOLE = 16 << 20  # Up to this size, a server may answer a range with the whole file.
 
 
 @dataclass(frozen=True)
 class Head:
+    """The commit that a revision points at, and whether its repo is private."""
+
     commit: str
     is_private: bool
 
 
 class Repo:
+    """A model repo on the Hub. Its methods raise `HubError` when a request fails."""
+
     def __init__(self, name: str, tell: Tell) -> None:
         try:
             import huggingface_hub.utils
@@ -42,17 +49,18 @@ class Repo:
         return failures.retried(attempt, self.tell)
 
     def page(self, *parts: str) -> str:
+        """Return the URL of one of the repo's web pages."""
         return "/".join([self._api.endpoint, self.name, *filter(None, parts)])
 
     def head(self, revision: str | None) -> Head:
-        with self._asking():
+        with self._making_requests():
             info = self._api.model_info(self.name, revision=revision or "main", timeout=SILENCE)
         return Head(info.sha, bool(info.private))
 
     def tree(self, commit: str, folder: str, *, recursive: bool) -> Tree:
-        """Empty if there is no such folder."""
+        """Return the files and folders in a folder at a commit. The tree is empty if there is no such folder."""
         try:
-            with self._asking():
+            with self._making_requests():
                 found = list(self._api.list_repo_tree(self.name, folder or None, recursive=recursive, revision=commit))
         except HubError as error:
             if error.code != "EntryNotFound":
@@ -68,26 +76,26 @@ class Repo:
         return Tree(files, tuple(folders))
 
     def check_login(self) -> None:
-        with self._asking():
+        with self._making_requests():
             self._api.whoami(token=self._hub.get_token() or True)
 
     def create(self, *, is_private: bool) -> None:
-        with self._asking():
+        with self._making_requests():
             self._api.create_repo(self.name, private=is_private, exist_ok=True)
 
     def create_branch(self, branch: str) -> None:
-        with self._asking():
+        with self._making_requests():
             self._api.create_branch(self.name, branch=branch, exist_ok=True)
 
     def open_pull_requests(self, title: str) -> list[str]:
-        """Their revisions."""
-        with self._asking():
+        """Return the revisions of the open pull requests that have this title."""
+        with self._making_requests():
             found = self._api.get_repo_discussions(self.name, discussion_type="pull_request", discussion_status="open")
             return [f"refs/pr/{request.num}" for request in found if request.title == title]
 
     def send(self, files: Mapping[str, Content], revision: str | None, *, as_pr: bool) -> None:
-        """Transfer the large ones, of which nothing shows in the repo until they are committed."""
-        with self._asking():
+        """Prepare files for a commit, and upload the large ones. Nothing shows in the repo until the commit."""
+        with self._making_requests():
             for path, content in files.items():
                 if (path, content) not in self._additions:
                     source = content.source if isinstance(content.source, bytes) else str(content.source.resolve())
@@ -107,8 +115,11 @@ class Repo:
         parent: str,
         as_pr: bool,
     ) -> tuple[str, str | None]:
-        """Of files that were sent. Returns the commit, and its pull request's revision."""
-        with self._asking():
+        """Commit the deletions, and files that went through `send`.
+
+        Return the new commit, and the revision of its pull request if it has one.
+        """
+        with self._making_requests():
             operations = [self._additions[item] for item in files.items()]
             operations += [self._hub.CommitOperationDelete(path, is_folder=False) for path in deletions]
             made = self._api.create_commit(
@@ -121,21 +132,25 @@ class Repo:
         linking = inspect.signature(self._hub.hf_hub_download).parameters.get("local_dir_use_symlinks")
         if linking and tuple(map(int, self._hub.__version__.split(".")[:2])) < (0, 23):
             options[linking.name] = False  # Those releases would link large files to the cache.
-        with self._asking():
+        with self._making_requests():
             return Path(self._api.hf_hub_download(self.name, entry.path, **options))
 
     def storage_url(self, commit: str, entry: RepoEntry) -> str | None:
-        """The signed address that a large file's requests are sent on to. They count against no rate limit there."""
+        """Return the signed URL that the Hub redirects a large file's requests to, or None if there is none.
+
+        Requests to that URL count against no rate limit.
+        """
         url = self._hub.hf_hub_url(self.name, entry.path, revision=commit)
-        with self._asking(), self._stream("HEAD", url, self._hub.utils.build_hf_headers()) as (response, _):
+        with self._making_requests(), self._stream("HEAD", url, self._hub.utils.build_hf_headers()) as (response, _):
             location = response.headers.get("Location", "")
         return location if "://" in location and not location.startswith(f"{self._api.endpoint}/") else None
 
     def read(self, commit: str, entry: RepoEntry, start: int, stop: int, storage_url: str | None = None) -> bytes:
+        """Return a file's bytes from `start` up to `stop`, from `storage_url` if that is given."""
         if start >= stop:
             return b""
         url = storage_url or self._hub.hf_hub_url(self.name, entry.path, revision=commit)
-        with self._asking():
+        with self._making_requests():
             headers = {} if storage_url else self._hub.utils.build_hf_headers()  # The token is for the Hub alone.
             headers |= {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
             with self._stream("GET", url, headers) as (response, body):
@@ -149,7 +164,7 @@ class Repo:
 
     @contextmanager
     def _stream(self, method: str, url: str, headers: Mapping[str, str]) -> Iterator[tuple[Any, Callable[[], bytes]]]:
-        """The response, and a way to read its body. Only a GET follows redirects."""
+        """Yield the response, and a function that reads its body. Only a GET follows redirects."""
         session, options = self._hub.utils.get_session(), {"headers": headers, "timeout": SILENCE}
         if is_httpx := hasattr(session, "event_hooks"):
             opened = session.stream(method, url, follow_redirects=method == "GET", **options)
@@ -161,9 +176,10 @@ class Repo:
             yield response, response.read if is_httpx else lambda: response.content
 
     @contextmanager
-    def _asking(self) -> Iterator[None]:
+    def _making_requests(self) -> Iterator[None]:
+        """Apply the timeout to the requests in this block, and turn the client's errors into ckptfix's."""
         try:
-            _limit_silence(self._hub.utils)
+            _install_timeout(self._hub.utils)
             yield
         except CkptfixError:
             raise
@@ -171,8 +187,8 @@ class Repo:
             raise failures.translated(error, self.name, self._hub.get_token()) from None
 
 
-def _limit_silence(utils: Any) -> None:
-    """In every request that has no timeout of its own. The rest of the user's HTTP settings are kept."""
+def _install_timeout(utils: Any) -> None:
+    """Give a timeout to every request that has none. The rest of the user's HTTP settings are kept."""
     if hooks := getattr(utils.get_session(), "event_hooks", None):
         if _with_timeout not in hooks["request"]:
             hooks["request"].append(_with_timeout)
@@ -190,5 +206,7 @@ def _session_with_timeout(factory: Callable[[], Any]) -> Any:
 
 
 def _with_timeout(request: Any) -> None:
-    own = request.extensions.get("timeout", {})
-    request.extensions["timeout"] = {phase: own.get(phase) or SILENCE for phase in ("connect", "read", "write", "pool")}
+    timeouts = request.extensions.get("timeout", {})
+    request.extensions["timeout"] = {
+        phase: timeouts.get(phase) or SILENCE for phase in ("connect", "read", "write", "pool")
+    }

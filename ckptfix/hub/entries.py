@@ -1,4 +1,4 @@
-"""A file in a repo, and whether some local bytes are that file."""
+"""The files of a repo, and the comparison of local bytes with them by hash."""
 
 import hashlib
 import io
@@ -12,15 +12,17 @@ from ckptfix.hub.failures import HubError
 
 @dataclass(frozen=True)
 class RepoEntry:
-    path: str  # From the top of the repo.
+    """A file in a repo, as the Hub lists it."""
+
+    path: str  # The path starts at the top of the repo.
     size: int
     oid: str
-    is_large: bool  # Kept in LFS or Xet. Then `oid` is the SHA-256 of its bytes, and otherwise git's id for them.
+    is_large: bool  # A large file is kept in LFS or Xet, and its `oid` is its SHA-256. Any other has git's id.
 
 
 @dataclass(frozen=True)
 class Tree:
-    """By their names below one folder."""
+    """The files and folders below one folder of a repo, named relative to that folder."""
 
     files: Mapping[str, RepoEntry] = field(default_factory=dict)
     folders: tuple[str, ...] = ()
@@ -35,6 +37,7 @@ class Content:
         self._digests: dict[tuple[str, bytes], str] = {}
 
     def is_at(self, entry: RepoEntry | None) -> bool:
+        """Return whether the repo's file has exactly these bytes, judged by its size and its hash."""
         if entry is None or entry.size != self.size:
             return False
         check_hash(entry)
@@ -43,6 +46,7 @@ class Content:
         return self.digest("sha1" if len(entry.oid) == 40 else "sha256", b"blob %d\0" % self.size) == entry.oid
 
     def digest(self, algorithm: str = "sha256", prefix: bytes = b"") -> str:
+        """Return the hexadecimal hash of `prefix` followed by these bytes."""
         if (algorithm, prefix) not in self._digests:
             digest = hashlib.new(algorithm, prefix)
             with io.BytesIO(self.source) if isinstance(self.source, bytes) else self.source.open("rb") as stream:
@@ -53,5 +57,6 @@ class Content:
 
 
 def check_hash(entry: RepoEntry) -> None:
+    """Raise `HubError` if the Hub listed no usable hash for this file."""
     if not re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", entry.oid):
         raise HubError(f"the Hub gives no hash to check {entry.path} by; if the repo is gated, ask for access first")

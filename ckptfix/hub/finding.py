@@ -1,4 +1,4 @@
-"""From an address to the files of one checkpoint, all at one commit."""
+"""Finding the files of the one checkpoint that an address refers to, all at one commit."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,7 +17,9 @@ from ckptfix.trainers import pipeline, recognition
 
 @dataclass(frozen=True)
 class Found:
-    address: Address  # Of the checkpoint itself.
+    """A checkpoint on the Hub, or a lone weights file, with its files at one commit."""
+
+    address: Address  # This names the checkpoint itself, and not the folder that holds it.
     commit: str
     files: Mapping[str, RepoEntry]  # Every name is safe to join to a local folder.
     is_lone: bool = False
@@ -28,9 +30,10 @@ class Found:
 
 
 def find(repo: Repo, address: Address, wanted: str | None = None, *, takes_top: bool = False) -> Found:
-    """In a folder of checkpoints, the newest, unless one is `wanted` by its name or its step.
+    """Return the checkpoint at an address.
 
-    A repo with none may hold a model of many gigabytes, which is taken only if it is asked for, or `takes_top`.
+    In a folder of checkpoints this is the newest, unless one is `wanted` by its name or its step. A repo with none may
+    hold a model of many gigabytes, which is taken only if the address asks for it or `takes_top` is set.
     """
     commit = repo.retried(lambda: repo.head(address.revision)).commit
 
@@ -46,7 +49,8 @@ def find(repo: Repo, address: Address, wanted: str | None = None, *, takes_top: 
     top = tree(address)
     if not (top.files or top.folders) and address.path:
         others = _checkpoints(tree(address.at(address.path.rpartition("/")[0])))
-        raise CkptfixError(f"{address.label} doesn't exist" + f"; the repo has {listed(others, 5)}" * bool(others))
+        hint = f"; the repo has {listed(others, 5)}" if others else ""
+        raise CkptfixError(f"{address.label} doesn't exist{hint}")
     checkpoints = _checkpoints(top)
     if wanted:
         named = [name for name in checkpoints if wanted in (name, str(run_names.number(Path(name))))]
@@ -62,8 +66,10 @@ def find(repo: Repo, address: Address, wanted: str | None = None, *, takes_top: 
             "or give --path-in-repo . for the whole repo"
         )
     files = {name: entry for name, entry in tree(address, recursive=True).files.items() if not is_nested(name)}
-    if odd := [entry.path for name, entry in files.items() if not (is_plain(name) and is_plain(entry.path))]:
-        raise CkptfixError(f"{address.repo} lists {odd[0]}, a name that could lead outside a folder; nothing was read")
+    if unsafe := [entry.path for name, entry in files.items() if not (is_plain(name) and is_plain(entry.path))]:
+        raise CkptfixError(
+            f"{address.repo} lists {unsafe[0]}, a name that could lead outside a folder; nothing was read"
+        )
     files = {name: entry for name, entry in files.items() if not is_hidden(name)}
     if not any(name.endswith(TENSOR_SUFFIXES) for name in files):
         raise CkptfixError(f"{address.label} is not a checkpoint: it holds no weights and no optimizer")
@@ -71,11 +77,14 @@ def find(repo: Repo, address: Address, wanted: str | None = None, *, takes_top: 
 
 
 def is_nested(name: str) -> bool:
-    """Whether the file is in another checkpoint, as those of a run are beside its finished pipeline."""
+    """Return whether a file is inside another checkpoint, such as one that lies beside a run's finished pipeline."""
     return any(run_names.number(Path(part)) is not None for part in name.split("/")[:-1])
 
 
 def _checkpoints(tree: Tree) -> list[str]:
-    """Newest first. Of two at one step, `checkpoint-500` comes before `checkpoint-500-old`."""
+    """Return the names of the checkpoint folders, newest first.
+
+    Of two at one step, `checkpoint-500` comes before `checkpoint-500-old`.
+    """
     steps = {name: step for name in tree.folders if (step := run_names.number(Path(name))) is not None}
     return sorted(steps, key=lambda name: (-steps[name], name))

@@ -23,8 +23,10 @@ from ckptfix.store import disk
 
 @dataclass(frozen=True)
 class Request:
-    address: Address  # Of the folder, or of a lone file.
-    files: Mapping[str, Content]  # By their names in the folder.
+    """The files to upload, where they go, and what the model card says about them."""
+
+    address: Address  # This names the folder, or a lone file.
+    files: Mapping[str, Content]  # The keys are their names in the folder.
     facts: card.Facts
     is_lone: bool = False
     is_public: bool = False
@@ -41,7 +43,10 @@ class Request:
 
 @dataclass(frozen=True)
 class Plan:
-    """Names are from the top of the repo."""
+    """The files that a commit writes, leaves and deletes, named from the top of the repo.
+
+    `card` is the name of the file that holds the model card. A plan is false if it changes nothing.
+    """
 
     writes: Mapping[str, Content]
     unchanged: Mapping[str, Content]
@@ -54,25 +59,30 @@ class Plan:
 
 @dataclass(frozen=True)
 class Publication:
+    """The result of an upload, or what a dry run would do."""
+
     plan: Plan
-    address: Address  # With the revision that holds the files.
+    address: Address  # It has the revision that holds the files.
     is_private: bool
     is_new_repo: bool
     is_new_branch: bool
     is_pr: bool
-    commit: str | None = None  # None, as is the page, in a dry run.
+    commit: str | None = None  # This and the URL are None in a dry run.
     url: str | None = None
 
 
 def publish(repo: Repo, request: Request, check_files: Callable[[], None], *, dry_run: bool) -> Publication:
-    """`check_files` raises if the local files are no longer those that were judged."""
+    """Upload the files in one commit, check their hashes on the Hub, and return what was done.
+
+    `check_files` must raise if the local files are no longer those that were judged.
+    """
     head, is_new_repo, is_new_branch = _prepare(repo, request, dry_run)
     plan = repo.retried(lambda: _plan(repo, request, head.commit if head else None))
     is_private = head.is_private if head else not request.is_public
     result = Publication(plan, request.address, is_private, is_new_repo, is_new_branch, request.as_pr)
     if dry_run or head is None:
         return result
-    commit, revision, plan = _land(repo, request, plan, check_files) if plan else (head.commit, None, plan)
+    commit, revision, plan = _commit_files(repo, request, plan, check_files) if plan else (head.commit, None, plan)
     try:
         wrong = repo.retried(lambda: _differences(repo, request, plan, commit))
     except HubError as error:
@@ -86,7 +96,10 @@ def publish(repo: Repo, request: Request, check_files: Callable[[], None], *, dr
 
 
 def _prepare(repo: Repo, request: Request, dry_run: bool) -> tuple[Head | None, bool, bool]:
-    """The commit to build on, and whether the repo and the branch are new. A dry run makes neither."""
+    """Create the repo and the branch if they are missing, except in a dry run.
+
+    Return the commit to build on, whether the repo is new, and whether the branch is new.
+    """
     revision = request.address.revision
 
     def look(revision: str | None) -> Head:
@@ -113,27 +126,32 @@ def _prepare(repo: Repo, request: Request, dry_run: bool) -> tuple[Head | None, 
     return look(revision), is_new_repo, can_branch
 
 
-def _land(repo: Repo, request: Request, first: Plan, check_files: Callable[[], None]) -> tuple[str, str | None, Plan]:
-    """The commit that holds the files, its pull request's revision, and what it changed."""
-    revision, sent = request.address.revision, list[Plan]()
+def _commit_files(
+    repo: Repo, request: Request, first_plan: Plan, check_files: Callable[[], None]
+) -> tuple[str, str | None, Plan]:
+    """Make the commit, with retries, unless the files are there already.
+
+    Return the commit that holds the files, its pull request's revision, and the plan of what it changed.
+    """
+    revision, sent_plans = request.address.revision, list[Plan]()
 
     def landed() -> tuple[str, str | None, Plan] | None:
-        plan = sent[-1] if sent else first
-        for own in repo.open_pull_requests(request.title) if request.as_pr else [None]:
-            commit = repo.head(own or revision).commit
-            if (sent or own) and not _differences(repo, request, plan, commit):
-                return commit, own, plan
+        plan = sent_plans[-1] if sent_plans else first_plan
+        for pull_request in repo.open_pull_requests(request.title) if request.as_pr else [None]:
+            commit = repo.head(pull_request or revision).commit
+            if (sent_plans or pull_request) and not _differences(repo, request, plan, commit):
+                return commit, pull_request, plan
         return None
 
     def attempt() -> tuple[str, str | None, Plan]:
-        if (sent or request.as_pr) and (found := landed()):
+        if (sent_plans or request.as_pr) and (found := landed()):
             return found
         parent = repo.head(revision).commit
         if not (plan := _plan(repo, request, parent)):
             return parent, None, plan
         repo.send(plan.writes, revision, as_pr=request.as_pr)
         check_files()
-        sent.append(plan)
+        sent_plans.append(plan)
         made = repo.commit(
             plan.writes, plan.deletions, request.title, revision=revision, parent=parent, as_pr=request.as_pr
         )
@@ -142,7 +160,7 @@ def _land(repo: Repo, request: Request, first: Plan, check_files: Callable[[], N
     try:
         return repo.retried(attempt)
     except HubError as error:
-        if not sent:
+        if not sent_plans:
             raise
         try:
             if found := landed():
@@ -153,14 +171,14 @@ def _land(repo: Repo, request: Request, first: Plan, check_files: Callable[[], N
 
 
 def _plan(repo: Repo, request: Request, commit: str | None) -> Plan:
-    """`commit` is None for a repo that doesn't exist yet."""
-    top, held = _look(repo, request, commit) if commit else ({}, {})
+    """Return what must change in the repo at `commit`, which is None for a repo that doesn't exist yet."""
+    top, remote = _remote_files(repo, request, commit) if commit else ({}, {})
     files = {request.folder.child(name): content for name, content in request.files.items()}
     for name in {card.CARD, card.BESIDE} & top.keys():
         files.pop(name, None)
-    writes = {path: content for path, content in files.items() if not content.is_at(held.get(path))}
+    writes = {path: content for path, content in files.items() if not content.is_at(remote.get(path))}
     unchanged = {path: content for path, content in files.items() if path not in writes}
-    deletions = tuple(path for path in held if path not in files and _is_stale(path, request))
+    deletions = tuple(path for path in remote if path not in files and _is_stale(path, request))
 
     def text(name: str) -> str | None:
         if name in files:  # A saved model brings its own.
@@ -171,33 +189,37 @@ def _plan(repo: Repo, request: Request, commit: str | None) -> Plan:
         return repo.read(commit, top[name], 0, top[name].size).decode(errors="surrogateescape")
 
     name, old = card.BESIDE, text(card.BESIDE)
-    if old is None and ((own := text(card.CARD)) is None or card.is_ours(own)):
-        name, old = card.CARD, own
+    if old is None and ((readme := text(card.CARD)) is None or card.is_ours(readme)):
+        name, old = card.CARD, readme
     new = card.with_section(old, name, request.address, request.files, request.facts)
     # An earlier proof of the same bytes is worth more than an upload that has none.
-    is_told = old and card.describes(old, request.address, request.files) and not request.facts.proof
-    if new != old and not is_told:
+    is_described = old and card.describes(old, request.address, request.files) and not request.facts.proof
+    if new != old and not is_described:
         writes[name] = Content(new.encode(errors="surrogateescape"))
     return Plan(writes, unchanged, deletions, name)
 
 
-def _look(repo: Repo, request: Request, commit: str) -> tuple[Mapping[str, RepoEntry], dict[str, RepoEntry]]:
-    """The files at the top of the repo, and those with the folder's own."""
+def _remote_files(repo: Repo, request: Request, commit: str) -> tuple[Mapping[str, RepoEntry], dict[str, RepoEntry]]:
+    """Return the files at the top of the repo, and then those together with the files of the request's folder."""
     top = repo.tree(commit, "", recursive=False)
     is_top = request.is_lone and not request.folder.path
-    own = Tree() if is_top else repo.tree(commit, request.folder.path or "", recursive=not request.is_lone)
-    return top.files, {**top.files, **{entry.path: entry for entry in own.files.values()}}
+    folder_tree = Tree() if is_top else repo.tree(commit, request.folder.path or "", recursive=not request.is_lone)
+    return top.files, {**top.files, **{entry.path: entry for entry in folder_tree.files.values()}}
 
 
 def _differences(repo: Repo, request: Request, plan: Plan, commit: str) -> list[str]:
-    held = _look(repo, request, commit)[1]
+    """Return the paths that are missing, different or stale at a commit, compared with the plan."""
+    remote = _remote_files(repo, request, commit)[1]
     wanted = {**plan.unchanged, **plan.writes}
-    wrong = [path for path, content in wanted.items() if not content.is_at(held.get(path))]
-    return wrong + [path for path in held if path not in wanted and _is_stale(path, request)]
+    wrong = [path for path, content in wanted.items() if not content.is_at(remote.get(path))]
+    return wrong + [path for path in remote if path not in wanted and _is_stale(path, request)]
 
 
 def _is_stale(path: str, request: Request) -> bool:
-    """For a file that the local folder lacks: whether a loader could take it, or it is a backup. Notes are kept."""
+    """Return whether to delete a file of the repo that the local folder lacks.
+
+    It is deleted if a loader could take it, or if it is one of ckptfix's backups. Other files, such as notes, are kept.
+    """
     prefix = request.folder.child("")
     name = path.removeprefix(prefix)
     if request.is_lone or not path.startswith(prefix) or is_nested(name) or not is_plain(name):
@@ -211,6 +233,9 @@ def _is_stale(path: str, request: Request) -> bool:
 
 
 def _stem(name: str) -> str:
-    """The same for a model's .bin and .safetensors, shards and index, and not for a variant such as fp16."""
+    """Return a name that is the same for a model's .bin and .safetensors files, its shards and its index.
+
+    A variant such as fp16 gets another name.
+    """
     stem = re.sub(r"(-[0-9]+-of-[0-9]+)?\.(bin|safetensors)(\.index\.json)?$", "", name)
     return re.sub(r"(^|/)pytorch_model$", r"\1model", stem)

@@ -16,17 +16,19 @@ from ckptfix.hub.entries import RepoEntry
 from ckptfix.hub.failures import HubError
 
 _PAGE = 512
-_GAP = 4  # Pages. Fetching so few that nobody wants costs less than another request.
-_KEPT = 1 << 20  # A longer read is not remembered.
-_RECORD_HEAD = 192  # A zip record's header less its name, torch's padding, and a scalar such as Adam's step.
-_AT_ONCE = 16
+_GAP = 4  # Pages this close are fetched together, since the few between them cost less than another request.
+_LONGEST_CACHED_READ = 1 << 20  # A longer read is not cached.
+_RECORD_HEAD = 192  # This covers a zip record's header less its name, torch's padding, and a scalar like Adam's step.
+_PARALLEL_REQUESTS = 16
 
 
 class RemoteFile:
+    """A file on the Hub with the methods of `Path` that the readers use. Short reads are cached in pages."""
+
     def __init__(self, repo: Repo, commit: str, entry: RepoEntry) -> None:
         self._repo, self._commit, self.entry = repo, commit, entry
         self.name = entry.path.rpartition("/")[2]
-        self.fetched = 0  # Bytes.
+        self.fetched = 0  # This counts bytes.
         self._pages: dict[int, bytes] = {}
         self._is_prepared = False
 
@@ -57,7 +59,7 @@ class RemoteFile:
     def read(self, start: int, stop: int) -> bytes:
         if start >= stop:
             return b""
-        if stop - start > _KEPT:
+        if stop - start > _LONGEST_CACHED_READ:
             self.fetched += stop - start
             return self._range(start, stop)
         pages = self._pages_of(start, stop)
@@ -65,7 +67,10 @@ class RemoteFile:
         return b"".join(self._pages[page] for page in pages)[start % _PAGE :][: stop - start]
 
     def _fetch_record_heads(self) -> None:
-        """torch's zip has a header before every tensor. One after another, thousands would take minutes."""
+        """Fetch the headers of all records in parallel, if this is a zip file.
+
+        torch's zip has a header before every tensor. Fetched one after another, thousands would take minutes.
+        """
         if self.read(0, min(4, self.entry.size)) == b"PK\x03\x04":
             with suppress(zipfile.BadZipFile, ValueError, OSError, NotImplementedError):  # Its reader names the damage.
                 members = zipfile.ZipFile(_Stream(self)).infolist()
@@ -81,7 +86,7 @@ class RemoteFile:
         def fetch(run: range) -> bytes:
             return self._range(run.start * _PAGE, min(run.stop * _PAGE, self.entry.size))
 
-        pool = ThreadPoolExecutor(_AT_ONCE)
+        pool = ThreadPoolExecutor(_PARALLEL_REQUESTS)
         try:
             for run, data in zip(runs, (pool.map if len(runs) > 1 else map)(fetch, runs), strict=True):
                 self.fetched += len(data)
@@ -106,6 +111,7 @@ class RemoteFile:
 
 
 def _runs(pages: list[int]) -> Iterator[range]:
+    """Yield a range for each group of sorted page numbers that lie close enough to be fetched in one request."""
     first = 0
     for index, page in enumerate(pages):
         if index + 1 == len(pages) or pages[index + 1] - page > _GAP:

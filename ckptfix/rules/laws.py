@@ -30,7 +30,7 @@ _FATAL = frozenset(
         *("weights-missing", "weights-malformed", "weights-not-finite", "weights-zeroed", "ema-mismatch"),
     }
 )
-_BELIEFS = {
+_ASSUMPTIONS = {
     Fact.SCRIPT: "the script works as the stock one does",
     Fact.KEYS: "the script loads its weights as the stock one does",
     Fact.WRAPPERS: "the script doesn't wrap or compile the model itself",
@@ -51,7 +51,7 @@ def check(resume: Resume, rules: Iterable[Rule]) -> tuple[Finding, ...]:
 def applied(resume: Resume, finding: Finding) -> Finding:
     """Return the finding, less whatever it claims or would change on a guess."""
     if finding.premise and _is_guess(resume, finding.premise):
-        return _doubted(resume, finding, finding.premise)
+        return _with_guessed_premise(resume, finding, finding.premise)
     if finding.fix:
         return _with_lawful_fix(resume, finding, finding.fix)
     if finding.is_error and not finding.needs and finding.code not in _FATAL:
@@ -60,6 +60,7 @@ def applied(resume: Resume, finding: Finding) -> Finding:
 
 
 def _is_guess(resume: Resume, fact: Fact) -> bool:
+    """Return whether a fact is only a guess that findings and fixes must not rely on."""
     loader = resume.loader
     if resume.checkpoint.form is not Form.CHECKPOINT:
         return False  # A saved model is loaded by its library, and not by a script.
@@ -68,8 +69,11 @@ def _is_guess(resume: Resume, fact: Fact) -> bool:
     return loader.source_of(fact) is Source.GUESS and not (loader.may_be_stock and cannot_load)
 
 
-def _doubted(resume: Resume, finding: Finding, fact: Fact) -> Finding:
-    doubt = replace(finding, message=f"{finding.message}, if {_BELIEFS[fact]}", fix=None, command=None, is_guess=True)
+def _with_guessed_premise(resume: Resume, finding: Finding, fact: Fact) -> Finding:
+    """Return the finding as a question, a condition or a note, because its premise `fact` is a guess."""
+    doubt = replace(
+        finding, message=f"{finding.message}, if {_ASSUMPTIONS[fact]}", fix=None, command=None, is_guess=True
+    )
     # A script that wrote a checkpoint is expected to load it. That says nothing of a library's order for its model.
     if choice.is_own_script(resume.target) and fact is not Fact.ORDER:
         return replace(doubt, severity=Severity.INFO, needs=None)
@@ -83,12 +87,13 @@ def _doubted(resume: Resume, finding: Finding, fact: Fact) -> Finding:
 
 
 def _with_lawful_fix(resume: Resume, finding: Finding, fix: Fix) -> Finding:
+    """Return the finding with its fix kept, marked as a guess or withheld, by what the fix depends on."""
     loader = resume.loader
     premises = (fact for edit in fix.edits for fact in _premises(resume, edit) if fix.safety is not Safety.LOSSY)
     guessed = [fact for fact in premises if _is_guess(resume, fact)]
-    made_up = [fact for fact in _rebuilt(resume, fix) if loader.source_of(fact) > Source.RUN]
+    made_up = [fact for fact in _rebuilt_from(resume, fix) if loader.source_of(fact) > Source.RUN]
     if made_up and loader.may_be_stock and not guessed:
-        description = f"{fix.description}. This is a guess, which is right if {_BELIEFS[made_up[0]]}"
+        description = f"{fix.description}. This is a guess, which is right if {_ASSUMPTIONS[made_up[0]]}"
         return replace(finding, fix=replace(fix, description=description))
     if unknown := [*guessed, *made_up]:
         return replace(finding, fix=None, needs=_question(resume, unknown[0]) if finding.is_error else finding.needs)
@@ -110,7 +115,7 @@ def _premises(resume: Resume, edit: Edit) -> Iterator[Fact]:
                 yield Fact.KEYS
 
 
-def _rebuilt(resume: Resume, fix: Fix) -> Iterator[Fact]:
+def _rebuilt_from(resume: Resume, fix: Fix) -> Iterator[Fact]:
     """Yield the facts that the fix takes the contents of a new optimizer or scheduler from."""
     written = {edit.file for edit in fix.edits if isinstance(edit, PutFile) and fix.safety is not Safety.EXACT}
     for wanted in resume.loader.optimizers:

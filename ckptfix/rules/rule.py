@@ -12,9 +12,11 @@ from ckptfix.core.target import Resume
 
 @dataclass(frozen=True)
 class Rule:
+    """One kind of defect, with its code, its explanation and its check."""
+
     code: str
     explanation: str
-    check: Callable[[Resume], Iterable[Finding]] | None  # None for what is about the store, not the checkpoint.
+    check: Callable[[Resume], Iterable[Finding]] | None  # It is None if a command reports the finding itself.
 
     @classmethod
     def of(cls, module: ModuleType) -> "Rule":

@@ -16,4 +16,5 @@ def check(resume: Resume) -> Iterator[Finding]:
 
 
 def finding(message: str, file: str | None = None) -> Finding:
+    """Return a note that says what ckptfix could not check."""
     return Finding(CODE, Severity.INFO, message, file)

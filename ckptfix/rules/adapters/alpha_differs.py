@@ -33,16 +33,16 @@ def check(resume: Resume) -> Iterator[Finding]:
     saved, loader = resume.checkpoint.adapter, resume.loader
     if saved is None:
         return
-    trained = {}
+    trained_alphas = {}
     for component, wanted in loader.adapters.items():
         unrecorded = wanted.rank if _may_predate_alpha_flag(resume) else None
         alpha = saved.alphas.get(component, resume.target.lora_alpha) or unrecorded
         is_comparable = saved.ranks.get(component) == frozenset([wanted.rank]) and wanted.alpha > 0
         if alpha and is_comparable and not math.isclose(alpha, wanted.alpha):
-            trained[component] = alpha
-    if not trained:
+            trained_alphas[component] = alpha
+    if not trained_alphas:
         return
-    component, alpha = next(iter(trained.items()))
+    component, alpha = next(iter(trained_alphas.items()))
     used = loader.adapters[component].alpha
     message = f"it was trained with alpha {alpha:g} and the script uses {used:g}, "
     message += f"so it would go on at {used / alpha:.3g} x its strength"
@@ -58,7 +58,7 @@ def check(resume: Resume) -> Iterator[Finding]:
             CODE,
             Severity.WARNING,
             message,
-            fix=_rescaled(resume, trained),
+            fix=_rescaled(resume, trained_alphas),
             needs=needs,
             is_silent=True,
             premise=Fact.ALPHA,
@@ -66,22 +66,28 @@ def check(resume: Resume) -> Iterator[Finding]:
 
 
 def _may_predate_alpha_flag(resume: Resume) -> bool:
-    """Flux's script trained at alpha = rank, and recorded none, until it got a flag. Whoever passes that flag knows."""
+    """Return whether Flux's script may have trained this adapter before it had `--lora_alpha`.
+
+    Until then it trained at alpha = rank, and recorded no alpha. A user who passes the flag is taken to know the alpha.
+    """
     command, loader = resume.target.command, resume.loader
     has_flag = command is not None and "lora_alpha" in command.flags
     return loader.script.family == stock.FLUX and not (loader.choice.is_custom or has_flag)
 
 
-def _rescaled(resume: Resume, trained: Mapping[str, float]) -> Fix | None:
-    """None unless the new alpha can be recorded, and the optimizer's state follows B in a known way."""
+def _rescaled(resume: Resume, trained_alphas: Mapping[str, float]) -> Fix | None:
+    """Return the fix that scales each `lora_B` to make up for the script's alpha.
+
+    Return None unless the new alpha can be recorded, and the optimizer's state follows B in a known way.
+    """
     checkpoint, loader = resume.checkpoint, resume.loader
-    has_state = [saved for saved in checkpoint.optimizers.values() if saved.state]
+    optimizers = [saved for saved in checkpoint.optimizers.values() if saved.state]
     adams = (OptimizerKind.ADAMW, OptimizerKind.ADAMW_8BIT)
     if {place.file for place in loader.weights.values()} != {lora_files.WEIGHTS} or not all(
-        saved.kind in adams and saved.certainty.has_names for saved in has_state
+        saved.kind in adams and saved.certainty.has_names for saved in optimizers
     ):
         return None
-    ratios = {component: alpha / loader.adapters[component].alpha for component, alpha in trained.items()}
+    ratios = {component: alpha / loader.adapters[component].alpha for component, alpha in trained_alphas.items()}
     tensors = {}
     for weight in checkpoint.weights:
         name = weight.name
@@ -89,7 +95,7 @@ def _rescaled(resume: Resume, trained: Mapping[str, float]) -> Fix | None:
             if not weight.tensor.dtype.is_float:
                 return None
             tensors[weight.tensor] = derived.scaled(weight.tensor, ratios[name.component])
-            for saved in has_state:
+            for saved in optimizers:
                 for tensor, factor in moments.rescaling(saved.state.get(name, {}), 1 / ratios[name.component]):
                     tensors[tensor] = derived.scaled(tensor, factor)
     content = checkpoint.files[checkpoint.weights[0].file].content
@@ -97,7 +103,7 @@ def _rescaled(resume: Resume, trained: Mapping[str, float]) -> Fix | None:
     if "lora_alpha" in settings:
         return None  # The script's own loader may read that entry, which has no component's prefix.
     placed = {name: checkpoint.tensors[name] for name in loader.weights}
-    header = adapter.recording(settings, placed, {c: loader.adapters[c].alpha for c in trained})
+    header = adapter.recording(settings, placed, {c: loader.adapters[c].alpha for c in trained_alphas})
     description = (
         f"with --allow {CODE}, multiply lora_B by {next(iter(ratios.values())):.4g} instead; the output stays the same"
     )

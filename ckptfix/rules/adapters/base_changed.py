@@ -27,22 +27,22 @@ def check(resume: Resume) -> Iterator[Finding]:
     # Under the hook the command's `flags` are the Trainer's arguments, so only its words show what was typed.
     flags = {**script_flags(command.words[command.script_at + 1 :]), **command.flags} if command else {}
     typed = next((name for flag in _FLAGS if (name := flags.get(flag)) and not unresolved(name)), None)
-    then, now = resume.checkpoint.base, base and base.location
+    old_base, new_base = resume.checkpoint.base, base and base.location
     if command and isinstance(in_config, str) and typed:
-        if _names(command, in_config):  # Then the flag is for another model, such as a teacher.
+        if _mentions_model(command, in_config):  # Then the flag is for another model, such as a teacher.
             return
-        then, now = in_config, typed
-    if not (then and now) or last_part(then) == last_part(now):
+        old_base, new_base = in_config, typed
+    if not (old_base and new_base) or last_part(old_base) == last_part(new_base):
         return
-    message = f"it was trained on {last_part(then)}, and the base is now {last_part(now)}"
-    if command and _have_other_weights(directory(command) / then, directory(command) / now):
-        needs = f"resume on {last_part(then)}"
+    message = f"it was trained on {last_part(old_base)}, and the base is now {last_part(new_base)}"
+    if command and _have_other_weights(directory(command) / old_base, directory(command) / new_base):
+        needs = f"resume on {last_part(old_base)}"
         yield Finding(CODE, Severity.WARNING, f"{message}, whose weights differ", needs=needs, is_silent=True)
     else:
         yield Finding(CODE, Severity.WARNING, message)
 
 
-def _names(command: Command, model: str) -> bool:
+def _mentions_model(command: Command, model: str) -> bool:
     """Return whether another flag gives this model, or the script names it and has no flag whose default it is."""
     text = script_text.read(command)
     is_default = text is not None and any(text.defaults.get(flag) == model for flag in _FLAGS)
@@ -50,10 +50,13 @@ def _names(command: Command, model: str) -> bool:
     return is_in_source or any(word.rpartition("=")[2] == model for word in command.words)
 
 
-def _have_other_weights(one: Path, other: Path) -> bool:
-    """Files of one name and size have the same tensors in the same dtype, so other bytes mean other numbers."""
+def _have_other_weights(old_folder: Path, new_folder: Path) -> bool:
+    """Return whether two model folders have a safetensors file of the same name and size, but with other bytes.
+
+    Files of one name and size have the same tensors in the same dtype, so other bytes mean other numbers.
+    """
     try:
-        pairs = [(file, other / file.name) for file in one.glob("*.safetensors")]
+        pairs = [(file, new_folder / file.name) for file in old_folder.glob("*.safetensors")]
         alike = [(a, b) for a, b in pairs if b.is_file() and a.stat().st_size == b.stat().st_size]
         return any(fingerprint(a) != fingerprint(b) for a, b in alike)
     except (OSError, ValueError):

@@ -49,7 +49,11 @@ def check(resume: Resume) -> Iterator[Finding]:
 
 
 def _of_decoder(resume: Resume, base: Base) -> Iterator[Finding]:
-    """Only its blocks, since scripts resize the embeddings. For another task, the script may have wrapped the model."""
+    """Yield a finding if a LoRA adapter's shapes don't fit the blocks of its base language model.
+
+    Only the blocks are compared, since scripts resize the embeddings. For a task other than causal language modelling,
+    the script may have wrapped the model.
+    """
     tensors, (_, config) = resume.checkpoint.tensors, peft_files.config_of(resume.checkpoint)
     if not (base.decoder and peft_files.has_plain_layers(config)):
         return
@@ -71,7 +75,11 @@ def _of_decoder(resume: Resume, base: Base) -> Iterator[Finding]:
 
 
 def _of_whole_models(resume: Resume, base: Base, components: set[str]) -> Iterator[Finding]:
-    """Only names, since scripts widen the first layer; and no text encoder, whose tied weights may be saved once."""
+    """Yield a finding if the checkpoint lacks a weight or a bias of the base's UNet or transformer.
+
+    Only names are compared, since scripts widen the first layer. Text encoders are left out, because their tied weights
+    may be saved once.
+    """
     denoisers = components & {"unet", "transformer"}
     expected = [name for name in base.shapes if name.component in denoisers and name.part in ("weight", "bias")]
     if absent := [name for name in expected if name not in resume.checkpoint.tensors]:
@@ -84,6 +92,7 @@ def _of_whole_models(resume: Resume, base: Base, components: set[str]) -> Iterat
 
 
 def _is_adapted(resume: Resume, name: Name) -> bool:
+    """Return whether this is the weight of a layer that the script is known to put a LoRA adapter on."""
     adapter = resume.loader.adapters.get(name.component)
     if adapter is None or resume.loader.choice.is_unusual or resume.loader.script.is_generic:
         return False

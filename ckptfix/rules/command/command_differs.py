@@ -29,9 +29,11 @@ _OPTIMIZER_FLAGS = {
 
 @dataclass(frozen=True)
 class _Difference:
+    """One way in which the command differs from the saved run, with advice on how to undo it."""
+
     message: str
     advice: str
-    option: str | None = None  # The one that the advice needs the script to have.
+    option: str | None = None  # The advice works only if the script has this option.
     is_silent: bool = False
 
 
@@ -48,7 +50,7 @@ def check(resume: Resume) -> Iterator[Finding]:
         advice, option = difference.advice, difference.option
         if option and option not in script.options:
             advice = f"resume with a script that has --{option}; {script.file} doesn't"
-        # A script of one's own may do that without a flag, unless its source declares one.
+        # A custom script may do that without a flag, unless its source declares one.
         text = resume.target.script_text
         premise = Fact.SCRIPT if option and not (text and option in text.flags) else None
         yield Finding(
@@ -68,6 +70,7 @@ def is_for_plain_load_state(resume: Resume) -> bool:
 
 
 def _of_source(resume: Resume) -> Iterator[_Difference]:
+    """Yield the differences that the script's source shows: fewer registered objects, or an added adapter."""
     checkpoint, command = resume.checkpoint, resume.target.command
     if not is_for_plain_load_state(resume):
         return
@@ -95,22 +98,23 @@ def _of_options(resume: Resume) -> Iterator[_Difference]:
         for option in sorted((command.flags.keys() & {*_SUBJECTS, stock.OPTIMIZER}) - chosen.script.options):
             yield _Difference(f"{command.script} has no --{option}", f"remove --{option}")
     for option, subject in _SUBJECTS.items():
-        was = option in chosen.used
+        was_used = option in chosen.used
         if option == stock.RSLORA:
             adapter = resume.checkpoint.adapter
             if not (adapter and adapter.alphas) or chosen.is_custom:
                 continue  # Only a record of alpha shows it, and `alpha-differs` compares the strength.
-            was = adapter.is_stabilized
-        would = option in chosen.script.options and (option in command.flags if command else was)
-        if was and not would:
+            was_used = adapter.is_stabilized
+        would_use = option in chosen.script.options and (option in command.flags if command else was_used)
+        if was_used and not would_use:
             message = f"it was trained with {subject}, and the command has none"
             yield _Difference(message, f"add --{option}", option, option in (stock.RSLORA, stock.EMA))
-        elif would and not was and option != stock.EMA:  # That is `ema-missing`.
+        elif would_use and not was_used and option != stock.EMA:  # That is `ema-missing`.
             message = f"it was trained without {subject}, and the command adds it"
             yield _Difference(message, f"remove --{option}", is_silent=option == stock.RSLORA)
 
 
 def _of_layers(resume: Resume) -> Iterator[_Difference]:
+    """Yield a difference if the command adapts other layers of the transformer than were trained."""
     command, loader = resume.target.command, resume.loader
     wanted = loader.adapters.get("transformer")
     if command and wanted and loader.choice.is_custom and resuming.is_diffusers(command):
@@ -118,14 +122,16 @@ def _of_layers(resume: Resume) -> Iterator[_Difference]:
     if not (command and wanted and "lora_layers" in loader.script.options) or loader.choice.is_custom:
         return
     layers = [name.module for name in loader.weights if name.component == "transformer" and name.part == A]
-    matches = {own: {layer for layer in layers if f".{layer}".endswith(f".{own}")} for own in wanted.modules}
+    matches = {module: {layer for layer in layers if f".{layer}".endswith(f".{module}")} for module in wanted.modules}
     left_out = set(layers).difference(*matches.values())
     # A target that matches nothing may be no layer of the model at all, unless it is one of the script's defaults.
     added = [
-        own for own, found in matches.items() if not found and not command.flags.keys() & {"lora_layers", "lora_blocks"}
+        module
+        for module, found in matches.items()
+        if not found and not command.flags.keys() & {"lora_layers", "lora_blocks"}
     ]
     blocks = {int(match[1]) for layer in layers if (match := re.match(r"transformer_blocks\.(\d+)", layer))}
-    has_gaps = len(blocks) <= max(blocks, default=-1) and not any("blocks" in own for own in wanted.modules)
+    has_gaps = len(blocks) <= max(blocks, default=-1) and not any("blocks" in module for module in wanted.modules)
     if left_out or added or has_gaps:
         message = (
             f"the command leaves out {count(len(left_out), 'trained layer')}"
@@ -136,7 +142,10 @@ def _of_layers(resume: Resume) -> Iterator[_Difference]:
 
 
 def _of_typed_layers(resume: Resume, command: Command) -> Iterator[_Difference]:
-    """The newer scripts' default layers are not known, but `--lora_layers` means the same in all of them."""
+    """Yield a difference if the command's `--lora_layers` leaves out layers that were trained.
+
+    The newer scripts' default layers are not known, but that flag means the same in all of them.
+    """
     endings = tuple(f".{word.strip()}" for word in (command.flags.get("lora_layers") or "").split(",") if word)
     layers = [name.module for name in resume.loader.weights if name.component == "transformer" and name.part == A]
     left_out = [layer for layer in layers if endings and not f".{layer}".endswith(endings)]
@@ -145,8 +154,11 @@ def _of_typed_layers(resume: Resume, command: Command) -> Iterator[_Difference]:
         yield _Difference(message, "pass the --lora_layers of the original run")
 
 
-def _states_kind(resume: Resume, saved: OptimizerKind) -> bool:
-    """A script of one's own may have other flags for its optimizer, or its own version of a well-known one."""
+def _is_optimizer_kind_known(resume: Resume, saved: OptimizerKind) -> bool:
+    """Return whether the command can be trusted to say which kind of optimizer the script builds.
+
+    A custom script may have other flags for its optimizer, or its own version of a well-known one.
+    """
     command = resume.target.command
     if command is None or not resume.loader.choice.is_custom:
         return True
@@ -161,7 +173,7 @@ def _states_kind(resume: Resume, saved: OptimizerKind) -> bool:
 def _of_optimizer(resume: Resume) -> Iterator[_Difference]:
     for wanted in resume.loader.optimizers:
         saved = resume.checkpoint.optimizers.get(wanted.file)
-        if saved and saved.state and saved.kind is not wanted.kind and _states_kind(resume, saved.kind):
+        if saved and saved.state and saved.kind is not wanted.kind and _is_optimizer_kind_known(resume, saved.kind):
             yield _Difference(
                 f"it was trained with {saved.kind.value}, and the command has {wanted.kind.value}",
                 _OPTIMIZER_FLAGS.get(saved.kind, "resume with the optimizer of the original run"),

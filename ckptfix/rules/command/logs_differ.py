@@ -20,15 +20,22 @@ def check(resume: Resume) -> Iterator[Finding]:
     if not (command and text and logged) or resume.target.setup:
         return
     for flag in _LAYERS if resume.loader.choice.is_custom else ():  # `command-differs` knows a stock script's layers.
-        then, now = logged.get(flag), command.flags.get(flag, text.defaults.get(flag))
-        if then and flag in text.flags and _words(then) != _words(now) and (now or text.takes_only_flags):
-            message = f"the run had --{flag} {then}, and the command has {now or 'the default'}"
-            yield Finding(CODE, Severity.WARNING, message, needs=f"pass --{flag} {shlex.quote(then)}", is_silent=True)
+        in_logs, in_command = logged.get(flag), command.flags.get(flag, text.defaults.get(flag))
+        if (
+            in_logs
+            and flag in text.flags
+            and _words(in_logs) != _words(in_command)
+            and (in_command or text.takes_only_flags)
+        ):
+            message = f"the run had --{flag} {in_logs}, and the command has {in_command or 'the default'}"
+            yield Finding(
+                CODE, Severity.WARNING, message, needs=f"pass --{flag} {shlex.quote(in_logs)}", is_silent=True
+            )
     for flag in _SCHEDULE if logged.get("lr_scheduler") != "constant" else _SCHEDULE[:1]:
-        then, now = logged.get(flag), command.flags.get(flag, text.defaults.get(flag))
-        if then and now and not _is_same(then, now):
-            message = f"the run had --{flag} {then}, and the command has {now}, so the learning rate may jump"
-            needs = None if flag in command.flags else f"pass --{flag} {shlex.quote(then)}"
+        in_logs, in_command = logged.get(flag), command.flags.get(flag, text.defaults.get(flag))
+        if in_logs and in_command and not _is_same(in_logs, in_command):
+            message = f"the run had --{flag} {in_logs}, and the command has {in_command}, so the learning rate may jump"
+            needs = None if flag in command.flags else f"pass --{flag} {shlex.quote(in_logs)}"
             yield Finding(CODE, Severity.WARNING, message, needs=needs, is_silent=True)
             return
 

@@ -20,6 +20,7 @@ CODE = "process-differs"
 
 
 def given_process(resume: Resume, setup: Setup) -> Iterator[Finding]:
+    """Yield an error for the first difference between the checkpoint and what the running script built."""
     if resume.checkpoint.weights:
         for message, found in [*_of_weights(resume, setup), *_of_optimizers(resume, setup)][:1]:
             yield Finding(
@@ -28,6 +29,7 @@ def given_process(resume: Resume, setup: Setup) -> Iterator[Finding]:
 
 
 def _of_weights(resume: Resume, setup: Setup) -> Iterator[tuple[str, str | None]]:
+    """Yield a message, and an example if there is one, for each misfit of the weights or the registered objects."""
     checkpoint, loader = resume.checkpoint, resume.loader
     tensors, places = checkpoint.model_tensors, loader.places
     # A buffer may take the saved shape as it is loaded, so only the load can tell whether it fits.
@@ -36,13 +38,13 @@ def _of_weights(resume: Resume, setup: Setup) -> Iterator[tuple[str, str | None]
         shapes = f"{list(tensors[wrong[0]].shape)}, and the process has {list(places[wrong[0]].shape)}"
         yield f"{count(len(wrong), 'saved tensor')} have other shapes in the process", f"{wrong[0]} is {shapes}"
     trained = [name for name in tensors if name in loader.trained and not keys.is_surplus(name)]
-    if places and (homeless := [name for name in trained if name not in places and name.part in keys.PARTS]):
-        yield f"the process has no place for {count(len(homeless), 'trained tensor')}", str(homeless[0])
+    if places and (unplaced := [name for name in trained if name not in places and name.part in keys.PARTS]):
+        yield f"the process has no place for {count(len(unplaced), 'trained tensor')}", str(unplaced[0])
     placed = set(places.values())
-    held = (parameter for optimizer in setup.optimizers for parameter in optimizer.parameters)
+    optimized = (parameter for optimizer in setup.optimizers for parameter in optimizer.parameters)
     # A script may load a model that it never prepared from anywhere. The first step shows whether it did.
     prepared = setup.prepared if isinstance(setup, live_setup.LiveSetup) else len(setup.models)
-    unsaved = [p for p in held if p.is_trained and p.model is not None and p.model < prepared and p not in placed]
+    unsaved = [p for p in optimized if p.is_trained and p.model is not None and p.model < prepared and p not in placed]
     may_load_more = setup.registered or state.unread(checkpoint) or live_setup.loads_weights_itself(resume.target)
     if places and unsaved and not may_load_more:
         yield f"the process trains {count(len(unsaved), 'weight')} that the checkpoint lacks", unsaved[0].key
@@ -52,6 +54,7 @@ def _of_weights(resume: Resume, setup: Setup) -> Iterator[tuple[str, str | None]
 
 
 def _of_optimizers(resume: Resume, setup: Setup) -> Iterator[tuple[str, str | None]]:
+    """Yield a message, and an example if there is one, for each misfit of a saved optimizer with the live one."""
     for live, wanted in zip(setup.optimizers, resume.loader.optimizers, strict=True):
         saved = resume.checkpoint.optimizers.get(wanted.file)
         if saved is None:

@@ -26,7 +26,7 @@ def check(resume: Resume) -> Iterator[Finding]:
         saved = counters.processes(resume.checkpoint, wanted)
         if command and saved and (number := command.launch.processes) and number != saved:
             if not resume.loader.behavior.schedules_each_process and len(resume.checkpoint.random_states) == number:
-                return  # `set` has been here. The count is from the Trainer's arguments, which stay the first run's.
+                return  # `set` has run. The saved count is from the Trainer's arguments, which stay the first run's.
             message = f"the number of processes was {saved}, and the command has {number}"
             premise = None if resume.checkpoint.processes else Fact.SCHEDULE  # The count is from the scheduler.
             is_fixed = command.script in FIXED_SCHEDULE  # Then there is nothing to move.

@@ -11,12 +11,16 @@ from ckptfix.core.target import Resume
 from ckptfix.targets.command import without_secrets
 
 CODE = "settings-changed"
-# Those whose count of steps can go up. Adam's moments can be rescaled, and Prodigy corrects by a count of its own.
+# The step count of these optimizers can be raised: Adam's moments can be rescaled, and Prodigy corrects by a count of
+# its own.
 RAISABLE = (OptimizerKind.ADAMW, OptimizerKind.PRODIGY)
 
 
 def command(resume: Resume, option: str, value: float, *, names_script: bool = False) -> str | None:
-    """The `set` command for another rule to offer. Shards must be consolidated first."""
+    """Return the `ckptfix set` command for another rule to offer, or None if `set` can't change this checkpoint.
+
+    For a sharded checkpoint it starts with `ckptfix consolidate`, since shards must be consolidated first.
+    """
     if resume.checkpoint.sharding:
         source = resume.checkpoint.path.absolute()
         plain = str(source.parent / "plain" / source.name)

@@ -10,14 +10,14 @@ from collections.abc import Iterator
 
 from ckptfix.core.checkpoint import Optimizer
 from ckptfix.core.findings import Finding, Severity
-from ckptfix.core.target import Command, Resume
+from ckptfix.core.target import Command, Resume, WantedOptimizer
 from ckptfix.formats import values
 from ckptfix.rules.command import settings_changed
 from ckptfix.rules.optimizer import state_fixes
 from ckptfix.rules.steps import counters
 
 CODE = "settings-overridden"
-Pairs = dict[str, tuple[object, object]]  # By flag: the saved value, and the one that the command asks for.
+Pairs = dict[str, tuple[object, object]]  # Each flag maps to the saved value and the one that the command asks for.
 
 
 def check(resume: Resume) -> Iterator[Finding]:
@@ -25,43 +25,61 @@ def check(resume: Resume) -> Iterator[Finding]:
     for saved, wanted in list(state_fixes.fitting_optimizers(resume))[:1] if command else ():
         if not (command and wanted.settings and saved.kind is wanted.kind):
             continue
-        own, fresh = saved.groups[0].settings, wanted.settings[0]
-        rates, betas = counters.scheduler(resume.checkpoint, wanted).get("base_lrs"), own.get("betas")
-        pairs: Pairs = {
-            "adam_weight_decay": (own.get("weight_decay"), fresh.get("weight_decay")),
-            "adam_epsilon": (own.get("eps"), fresh.get("eps")),
-        }
-        if isinstance(rates, list) and rates and not ("scale_lr" in command.flags and command.launch.processes is None):
-            pairs["learning_rate"] = (rates[0], fresh.get("lr"))
-        elif is_live and not rates and ("initial_lr" in own or not resume.checkpoint.schedulers):
-            # A scheduler that keeps no first rate, such as `ReduceLROnPlateau`, may have lowered it.
-            pairs["learning_rate"] = (own.get("initial_lr", own.get("lr")), fresh.get("lr"))
-        if isinstance(betas, tuple | list) and "max_momentum" not in own:  # A cyclic schedule moves them.
-            pairs |= {
-                f"adam_beta{i}": pair for i, pair in enumerate(zip(betas, fresh.get("betas", ()), strict=False), 1)
-            }
+        pairs = _saved_and_asked(resume, command, saved, wanted, is_live)
         if resume.loader.choice.is_custom and not is_live:
-            pairs = _for_own_script(pairs, saved, command)
-        lost = {
-            flag: f"{held:g} in place of --{flag} {asked:g}"
-            if flag in command.flags
-            else f"{flag.removeprefix('adam_').replace('_', ' ')} {held:g} in place of the script's {asked:g}"
-            for flag, pair in pairs.items()
-            for held, asked in [map(values.number, pair)]
-            if (flag in command.flags or is_live)
-            and held is not None
-            and asked is not None
-            and not math.isclose(held, asked)
-        }
-        if lost:
-            rate = values.number(pairs["learning_rate"][1]) if "learning_rate" in lost else None
+            pairs = _for_custom_script(pairs, saved, command)
+        overridden = _describe_overridden(pairs, command, is_live)
+        if overridden:
+            rate = values.number(pairs["learning_rate"][1]) if "learning_rate" in overridden else None
             offer = settings_changed.command(resume, "--lr", rate) if rate else None
-            message = f"the run would go on with the saved {', '.join(lost.values())}"
+            message = f"the run would go on with the saved {', '.join(overridden.values())}"
             yield Finding(CODE, Severity.WARNING, message, wanted.file, command=offer)
 
 
-def _for_own_script(pairs: Pairs, saved: Optimizer, command: Command) -> Pairs:
-    """Nothing tells which of a script's own groups a flag is for, so a rate counts only if no group has it."""
+def _saved_and_asked(
+    resume: Resume, command: Command, saved: Optimizer, wanted: WantedOptimizer, is_live: bool
+) -> Pairs:
+    """Return the saved and the requested value of each hyperparameter of the first parameter group."""
+    saved_settings, script_settings = saved.groups[0].settings, wanted.settings[0]
+    rates, betas = counters.scheduler(resume.checkpoint, wanted).get("base_lrs"), saved_settings.get("betas")
+    pairs: Pairs = {
+        "adam_weight_decay": (saved_settings.get("weight_decay"), script_settings.get("weight_decay")),
+        "adam_epsilon": (saved_settings.get("eps"), script_settings.get("eps")),
+    }
+    if isinstance(rates, list) and rates and not ("scale_lr" in command.flags and command.launch.processes is None):
+        pairs["learning_rate"] = (rates[0], script_settings.get("lr"))
+    elif is_live and not rates and ("initial_lr" in saved_settings or not resume.checkpoint.schedulers):
+        # A scheduler that keeps no first rate, such as `ReduceLROnPlateau`, may have lowered it.
+        pairs["learning_rate"] = (saved_settings.get("initial_lr", saved_settings.get("lr")), script_settings.get("lr"))
+    if isinstance(betas, tuple | list) and "max_momentum" not in saved_settings:  # A cyclic schedule moves them.
+        pairs |= {
+            f"adam_beta{i}": pair
+            for i, pair in enumerate(zip(betas, script_settings.get("betas", ()), strict=False), 1)
+        }
+    return pairs
+
+
+def _describe_overridden(pairs: Pairs, command: Command, is_live: bool) -> dict[str, str]:
+    """Return, by flag, a description of each saved value that would replace a different requested one."""
+    return {
+        flag: f"{saved_value:g} in place of --{flag} {asked_value:g}"
+        if flag in command.flags
+        else f"{flag.removeprefix('adam_').replace('_', ' ')} {saved_value:g} in place of the script's {asked_value:g}"
+        for flag, pair in pairs.items()
+        for saved_value, asked_value in [map(values.number, pair)]
+        if (flag in command.flags or is_live)
+        and saved_value is not None
+        and asked_value is not None
+        and not math.isclose(saved_value, asked_value)
+    }
+
+
+def _for_custom_script(pairs: Pairs, saved: Optimizer, command: Command) -> Pairs:
+    """Return the pairs that can still be compared when the script is a custom one.
+
+    Nothing tells which of its groups a flag is for, so a learning rate counts only if no group has it, and the other
+    settings only if there is a single group.
+    """
     kept = dict(pairs) if len(saved.groups) == 1 else {}
     kept.pop("learning_rate", None)
     is_given = "learning_rate" in pairs and "learning_rate" in command.flags and "scale_lr" not in command.flags

@@ -13,8 +13,13 @@ CODE = "backups-remain"
 
 
 def given_backups(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    """Return a warning that points to the backups if a file is damaged or weights are missing or zeroed.
+
+    The caller has checked that the checkpoint has backups.
+    """
     if not any(
-        f.is_error and f.code in (file_damaged.CODE, weights_missing.CODE, weights_zeroed.CODE) for f in findings
+        finding.is_error and finding.code in (file_damaged.CODE, weights_missing.CODE, weights_zeroed.CODE)
+        for finding in findings
     ):
         return ()
     needs = "move any damaged file away, then run `ckptfix undo` and repair again"

@@ -42,6 +42,7 @@ def check(resume: Resume) -> Iterator[Finding]:
 
 
 def _repeats_weights(resume: Resume, file: str) -> bool:
+    """Return whether every tensor in this file is a copy of one of the checkpoint's LoRA weights."""
     copy, tensors = state_dict(resume.checkpoint.files[file].content) or {}, resume.checkpoint.tensors
     return bool(copy) and all(
         (key := keys.parse(text))

@@ -13,7 +13,7 @@ from ckptfix.core.wording import listed
 from ckptfix.saves.misplaced import Cause, Stray
 
 CODE = "file-misnamed"
-_TOLD = {
+_CAUSES_AND_REMEDIES = {
     Cause.PACKED: ("is still packed, in", "unpack it"),
     Cause.UNPACKED: ("was taken for an archive and unpacked, to", "fetch it again, and don't unpack it"),
     Cause.UNFINISHED: ("has not finished downloading, and is still", "finish the download"),
@@ -21,9 +21,10 @@ _TOLD = {
 
 
 def of(strays: Sequence[Stray], present: Collection[str], damaged: Collection[str]) -> Iterator[Finding]:
+    """Yield a finding for each needed file that is there under another name, still packed or half downloaded."""
     for meant in dict.fromkeys(stray.meant for stray in strays):
-        own = [stray for stray in strays if stray.meant == meant]
-        renamed = [stray.name for stray in own if stray.cause is Cause.RENAMED]
+        candidates = [stray for stray in strays if stray.meant == meant]
+        renamed = [stray.name for stray in candidates if stray.cause is Cause.RENAMED]
         choose = f"keep the one that belongs to this checkpoint as {meant}, and move the rest away"
         if meant in present:
             if renamed:
@@ -37,6 +38,8 @@ def of(strays: Sequence[Stray], present: Collection[str], damaged: Collection[st
         elif renamed:
             yield Finding(CODE, Severity.ERROR, f"{listed(renamed)} could each be {meant}", renamed[0], needs=choose)
         else:
-            cause, remedy = _TOLD[own[0].cause]
-            needs = f"{remedy}; or to go on without {meant}, move {own[0].name} away"
-            yield Finding(CODE, Severity.ERROR, f"{meant} {cause} {own[0].name}", own[0].name, needs=needs)
+            cause, remedy = _CAUSES_AND_REMEDIES[candidates[0].cause]
+            needs = f"{remedy}; or to go on without {meant}, move {candidates[0].name} away"
+            yield Finding(
+                CODE, Severity.ERROR, f"{meant} {cause} {candidates[0].name}", candidates[0].name, needs=needs
+            )

@@ -11,11 +11,13 @@ CODE = "files-misplaced"
 
 
 def nested(folder: Path, inner: Path) -> Finding:
+    """Return the error for a folder whose checkpoint files are further down, in `inner`."""
     below = inner.relative_to(folder).as_posix()
     message = f"the folder is nested: its files are in {below}/, where the script doesn't look"
     return Finding(CODE, Severity.ERROR, message, below, needs=f"move everything in {inner} up into {folder}")
 
 
 def packed(archive: Path) -> Finding:
+    """Return the error for a folder that holds only an archive."""
     message = f"the folder holds only {archive.name}, an archive that has not been unpacked"
     return Finding(CODE, Severity.ERROR, message, archive.name, needs=f"unpack {archive}")

@@ -18,19 +18,19 @@ CODE = "index-outdated"
 
 def check(resume: Resume) -> Iterator[Finding]:
     for file, index in resume.checkpoint.indexes.items():
-        held = {w.key: PurePosixPath(w.file).name for w, place in resume.placed() if place.file in index.shards}
-        if not held:
+        actual = {w.key: PurePosixPath(w.file).name for w, place in resume.placed() if place.file in index.shards}
+        if not actual:
             continue
-        stated = index.saved.get("weight_map", held)
+        stated = index.saved.get("weight_map", actual)
         if file not in resume.checkpoint.listing:
             yield Finding(
                 CODE, Severity.ERROR, f"there is no {file}", file, replacements.new_index(file, Safety.REBUILT)
             )
-        elif len(stated) > len(held) and (absent := stated.keys() - _saved_keys(resume.checkpoint, index)):
+        elif len(stated) > len(actual) and (absent := stated.keys() - _saved_keys(resume.checkpoint, index)):
             message = f"{file} lists {count(len(absent), 'tensor')} that no shard holds"
             needs = "put back the shards that hold them; or, if they were removed on purpose, delete the index"
             yield Finding(CODE, Severity.ERROR, message, file, wanted=listed(sorted(absent), 1), needs=needs)
-        elif wrong := [key for key, shard in held.items() if stated.get(key) != shard]:
+        elif wrong := [key for key, shard in actual.items() if stated.get(key) != shard]:
             message = f"{file} doesn't say where to find {count(len(wrong), 'tensor')}"
             yield Finding(CODE, Severity.ERROR, message, file, replacements.new_index(file, Safety.EXACT))
 

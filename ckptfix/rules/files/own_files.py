@@ -21,30 +21,36 @@ from ckptfix.targets import choice
 from ckptfix.targets.scripts import by_hand, script_text
 
 _MARKER = re.compile(r"done|complete|finish|success|ready", re.IGNORECASE)
-_OF_A_TRAINER = re.compile(
+_TRAINER_FILE = re.compile(
     r"(.*/)?((diffusion_)?(pytorch_)?(model|lora_weights)|adapter_(model|config)|config|optimizer|scheduler|scaler|sampler"
     r"|dl_state_dict|rng_state|random_states|custom_checkpoint|training_args|trainer_state|train_state)([_-]\d.*)?\..*"
 )
-_LARGEST_JSON = 100_000  # Bytes. A script keeps its step in a small one, and a tokenizer would be slow to parse.
+# Larger JSON files, in bytes, are not read. A script keeps its step in a small one, and a tokenizer is slow to parse.
+_LARGEST_JSON = 100_000
 _COUNTERS = ("step", "global_step", "completed_steps", "optimization_step", "epoch", "iteration")
-_MAY_REST = re.compile(r"best|warm|patience|early", re.IGNORECASE)  # Such a file's count stops on purpose.
+_MAY_STOP_COUNTING = re.compile(r"best|warm|patience|early", re.IGNORECASE)  # Such a file's count stops on purpose.
 _PUT_BACK = "put back a sound copy, or resume from another checkpoint"
 
 
 def faults(resume: Resume, code: str) -> Iterator[Finding]:
+    """Yield a finding with this code for each of the script's own files that is cut short or missing."""
     if resume.checkpoint.sharding or choice.knows_script(resume.target):
         return  # A stock script has no such files.
     if not resume.target.setup:  # A running script stops at those itself.
-        yield from _cut_short(resume, code)
-    yield from _absent(resume, code)
+        yield from _of_files_cut_short(resume, code)
+    yield from _of_absent_files(resume, code)
 
 
 def is_average(name: str) -> bool:
+    """Return whether a file's name suggests an average of the weights, an EMA or SWA."""
     return bool(re.search(r"(?<![a-z])(ema|swa)(?![a-z])", name.lower()))
 
 
 def of_save_before(resume: Resume) -> Iterator[tuple[str, str]]:
-    """Yield each file that the script loads, and that is the save before's although it can't have stayed the same."""
+    """Yield the name and a message for each file that the script loads and that is a stale copy.
+
+    Such a file is identical to the one in the previous save, although it must have changed since.
+    """
     checkpoint, previous = resume.checkpoint, siblings.previous(resume.checkpoint)
     if previous is None or all(previous.has_copy(checkpoint, weight.file) for weight in checkpoint.weights[:1]):
         return
@@ -53,16 +59,18 @@ def of_save_before(resume: Resume) -> Iterator[tuple[str, str]]:
     for name in (*loaded, *checkpoint.custom_objects):
         if not previous.has_original(checkpoint, name):
             continue
-        if is_average(name):  # One that has not begun yet stays the same.
-            is_due = before_that and (before_that.path / name).is_file() and not before_that.has_copy(checkpoint, name)
+        if is_average(name):  # An average that has not begun yet stays the same.
+            had_to_change = (
+                before_that and (before_that.path / name).is_file() and not before_that.has_copy(checkpoint, name)
+            )
         else:
-            is_due = _had_to_advance(checkpoint, name, previous, before_that)
-        if is_due:
+            had_to_change = _had_to_advance(checkpoint, name, previous, before_that)
+        if had_to_change:
             yield name, f"{name}, which the script loads, is that of {previous.path.name}"
 
 
 def _had_to_advance(checkpoint: Checkpoint, name: str, previous: Sibling, before_that: Sibling | None) -> bool:
-    """Return whether a file has a count of steps or epochs whose pace so far called for another since."""
+    """Return whether a file counts steps or epochs at a pace that should have changed it since the previous save."""
     counts = _counts(previous, name)
     if before_that is None:
         return previous.number > 1 and previous.number in counts.values()
@@ -73,19 +81,20 @@ def _had_to_advance(checkpoint: Checkpoint, name: str, previous: Sibling, before
 
 
 def _counts(save: Sibling, name: str) -> dict[str, int]:
+    """Return the step and epoch counters in one file of a save, unless they may stop on purpose."""
     path = save.path / name
     if path.suffix == ".json":
         saved = _parsed(path) if path.is_file() and path.stat().st_size <= _LARGEST_JSON else None
     else:
         saved = content.value if isinstance(content := siblings.content_of(save.path, name), TorchZip) else None
-    if not isinstance(saved, dict) or _MAY_REST.search(name):
+    if not isinstance(saved, dict) or _MAY_STOP_COUNTING.search(name):
         return {}
-    if name.startswith("custom_checkpoint") and any(_MAY_REST.search(str(key)) for key in saved):
+    if name.startswith("custom_checkpoint") and any(_MAY_STOP_COUNTING.search(str(key)) for key in saved):
         return {}
     return {key: value for key, value in saved.items() if key in _COUNTERS and type(value) is int}
 
 
-def _cut_short(resume: Resume, code: str) -> Iterator[Finding]:
+def _of_files_cut_short(resume: Resume, code: str) -> Iterator[Finding]:
     checkpoint, command = resume.checkpoint, resume.target.command
     for name in sorted(set(accelerate_state.unread(checkpoint)) - resume.loader.unread):
         path = checkpoint.path / name
@@ -104,11 +113,11 @@ def _cut_short(resume: Resume, code: str) -> Iterator[Finding]:
             yield Finding(code, Severity.WARNING, f"{name} is cut short", name, needs=needs)
 
 
-def _absent(resume: Resume, code: str) -> Iterator[Finding]:
+def _of_absent_files(resume: Resume, code: str) -> Iterator[Finding]:
     checkpoint, command = resume.checkpoint, resume.target.command
     lost = _only_in_saves_before(checkpoint)
     for name in sorted(by_hand.named_in_checkpoint(command) - {*checkpoint.listing, *lost}):
-        if checkpoint.form is Form.CHECKPOINT and not _OF_A_TRAINER.fullmatch(name):
+        if checkpoint.form is Form.CHECKPOINT and not _TRAINER_FILE.fullmatch(name):
             needs = f"{_PUT_BACK}. If the run never saved it, resume with the original flags"
             yield Finding(code, Severity.ERROR, f"there is no {name}, which the script loads", name, needs=needs)
     for name in lost:
@@ -123,11 +132,11 @@ def _absent(resume: Resume, code: str) -> Iterator[Finding]:
 
 
 def _only_in_saves_before(checkpoint: Checkpoint) -> list[str]:
-    """Return the files that the two saves before this one have, or the one if there is no other, and it lacks."""
+    """Return the files that this save lacks and the two before it have, or the one before it if there is no other."""
     if (previous := siblings.previous(checkpoint)) is None:
         return []
     with suppress(OSError):
-        absent = {name for name in disk.listing(previous.path) if not _OF_A_TRAINER.fullmatch(name)}
+        absent = {name for name in disk.listing(previous.path) if not _TRAINER_FILE.fullmatch(name)}
         absent -= {*checkpoint.listing, *checkpoint.files}
         if absent and siblings.is_of_same_run(previous, checkpoint):
             before_that = siblings.before(checkpoint, previous) or previous
@@ -143,7 +152,11 @@ def _is_marker(resume: Resume, name: str) -> bool:
 
 
 def _is_unfinished_json(checkpoint: Checkpoint, name: str) -> bool:
-    """A file of JSON lines is no valid JSON either, so it must be valid in the save before, or else be empty."""
+    """Return whether a JSON file was cut short.
+
+    A file of JSON lines is no valid JSON either. So the file must be valid in the previous save, or be empty if there
+    is no previous save.
+    """
     path = checkpoint.path / name
     if path.stat().st_size > _LARGEST_JSON or _parsed(path) is not None:
         return False
@@ -159,7 +172,10 @@ def _parsed(path: Path) -> object:
 
 
 def _is_cut_short(path: Path) -> bool:
-    """A script may give these names to files of any format, so only an unfinished one of a known format counts."""
+    """Return whether a file of tensors was cut short.
+
+    A script may give these names to files of any format, so only an unfinished file of a known format counts.
+    """
     import zipfile
 
     with path.open("rb") as stream:

@@ -43,6 +43,7 @@ def check(resume: Resume) -> Iterator[Finding]:
 
 
 def _of_unusual_file(resume: Resume, file: str, content: TorchZip) -> Iterator[Finding]:
+    """Yield the findings for a pickle that asks for nothing harmful, but that the safe loader may refuse."""
     if not _is_loaded_safely(resume, file):
         if objects := _refused(plain.converted(content.value, makes_lists=True), takes_arrays=True):
             yield unchecked.finding(f"{_asks_for(file, objects)}, which ckptfix doesn't check", file)
@@ -78,6 +79,7 @@ def _may_allow_more(resume: Resume) -> bool:
 
 
 def _refused(value: object, takes_arrays: bool) -> set[Global]:
+    """Return the classes and functions in a pickled value that torch's safe loader refuses."""
     names = {name for name in safe_loading.names_in(value) if not safe_loading.is_accepted(name)}
     if takes_arrays:
         names = {name for name in names if not safe_loading.is_for_arrays(name)}
@@ -105,13 +107,17 @@ def _holds_only_weights(resume: Resume, file: str) -> bool:
 
 
 def _without_objects(resume: Resume, file: str) -> Fix | None:
+    """Return a fix that keeps only the tensors of a weights file, or that does without any other file."""
     if _holds_only_weights(resume, file):
         return weight_fixes.in_place_for_loader(resume, "write only its tensors", rewritten=file)
     return replacements.of(resume, file)
 
 
 def _is_loaded_safely(resume: Resume, file: str) -> bool:
-    """torch 2.6 made safe loading the default. The trainers had begun to ask for it before that."""
+    """Return whether the trainer loads this file with `weights_only=True`.
+
+    torch 2.6 made safe loading the default. The trainers had begun to ask for it before that.
+    """
     libraries = resume.target.libraries
     if file in resume.loader.registered:
         return False
@@ -121,7 +127,10 @@ def _is_loaded_safely(resume: Resume, file: str) -> bool:
 
 
 def _takes_arrays(resume: Resume, file: str) -> bool:
-    """accelerate allows numpy arrays in every file, and the Trainer only in the RNG state."""
+    """Return whether the loader allows numpy arrays in this file.
+
+    accelerate allows them in every file, and the Trainer only in the RNG state.
+    """
     if file in resume.checkpoint.random_states:
         return True  # `random-state-outdated` judges those.
     releases = resume.loader.behavior.arrays_since
@@ -129,7 +138,11 @@ def _takes_arrays(resume: Resume, file: str) -> bool:
 
 
 def _of_shards(resume: Resume) -> Iterator[Finding]:
-    """The engines run whatever their own files ask for. A script may well keep its own objects in DeepSpeed's."""
+    """Yield a finding for the first file of a sharded checkpoint that asks for code to be run.
+
+    The engines run whatever their own files ask for. A script may well keep its own objects in DeepSpeed's files, so
+    those get only a warning.
+    """
     sharding = resume.checkpoint.sharding
     for file, names in list(sharding.imports.items())[:1] if sharding else ():
         is_usual = file.endswith("_states.pt")

@@ -10,7 +10,7 @@ from ckptfix.rules.weights import weight_fixes
 
 
 def of(resume: Resume, file: str) -> Fix | None:
-    """None if nothing can stand in for it."""
+    """Return a fix that replaces a file or sets it aside, or None if nothing can stand in for it."""
     checkpoint, loader = resume.checkpoint, resume.loader
     if file in loader.required or not checkpoint.weights or any(weight.file == file for weight in checkpoint.weights):
         return None
@@ -38,6 +38,7 @@ def of(resume: Resume, file: str) -> Fix | None:
 
 
 def new_config(resume: Resume, file: str, safety: Safety) -> Fix | None:
+    """Return a fix that writes a model's or an EMA's config, or None if nothing supplies its contents."""
     config, base, average = resume.loader.configs[file], resume.target.base, resume.loader.average
     if config is None:
         return None

@@ -32,13 +32,13 @@ def check(resume: Resume) -> Iterator[Finding]:
     if previous is None or checkpoint.indexes:  # A key may move from one shard to another.
         return
     for file in sorted({weight.file for weight in checkpoint.weights}):
-        held, saved = previous.tensors_in(file).keys(), (state_dict(checkpoint.files[file].content) or {}).keys()
-        if not (held and saved) or held == saved:
+        earlier, saved = previous.tensors_in(file).keys(), (state_dict(checkpoint.files[file].content) or {}).keys()
+        if not (earlier and saved) or earlier == saved:
             continue
-        change = _lost_keys(saved, held)
+        change = _lost_keys(saved, earlier)
         if not change and resume.loader.source_of(Fact.WRAPPERS) is Source.GUESS:
-            change = _new_prefix(saved, held)
-        if change and _is_same_run(resume, previous) and not _has_twin(checkpoint, file, saved):
+            change = _new_prefix(saved, earlier)
+        if change and _is_same_run(resume, previous) and not _has_sibling_with_keys(checkpoint, file, saved):
             message, key = change
             needs = (
                 f"put back the original {file}. If you have changed the script since {previous.path.name}, "
@@ -50,13 +50,17 @@ def check(resume: Resume) -> Iterator[Finding]:
 
 
 def _lost_keys(saved: Collection[str], earlier: Collection[str]) -> tuple[str, str] | None:
-    """Releases respell keys and drop buffers, which other rules judge. Another model would lack most of them."""
+    """Return a message and the first lost key, if up to half of the earlier checkpoint's keys are gone.
+
+    Releases respell keys and drop buffers, which other rules judge. Another model would lack most of the keys.
+    """
     present = set(_names(saved).values())
     lost = [key for key, name in _names(earlier).items() if name not in present and not _is_buffer(key)]
     return (f"lacks {count(len(lost), 'key')}", lost[0]) if 0 < 2 * len(lost) <= len(earlier) else None
 
 
 def _names(texts: Collection[str]) -> dict[str, object]:
+    """Return, for each key, a name that stays the same when the key is respelled."""
     lora, whole = keys.parse_all(texts), model_keys.names("", texts)
     return {text: (lora[text].name, lora[text].suffix) if text in lora else whole[text] for text in texts}
 
@@ -66,6 +70,7 @@ def _is_buffer(key: str) -> bool:
 
 
 def _new_prefix(saved: Collection[str], earlier: Collection[str]) -> tuple[str, str] | None:
+    """Return a message and the prefix-less form of the first key, if every key has gained a wrapper's prefix."""
     is_prefixed = len(saved) == len(earlier) and all(key.partition(".")[2] in earlier for key in saved)
     first = min(saved)
     return (
@@ -76,7 +81,10 @@ def _new_prefix(saved: Collection[str], earlier: Collection[str]) -> tuple[str, 
 
 
 def _is_same_run(resume: Resume, previous: Sibling) -> bool:
-    """A run that began again in the same folder with other layers would have another optimizer too."""
+    """Return whether the first optimizer's states have the same shapes as in the previous checkpoint.
+
+    A run that began again in the same folder with other layers would have another optimizer too.
+    """
     for wanted in resume.loader.optimizers[:1]:
         saved, earlier = resume.checkpoint.optimizers.get(wanted.file), previous.read(wanted.file, state.optimizer)
         if saved and earlier:
@@ -84,6 +92,6 @@ def _is_same_run(resume: Resume, previous: Sibling) -> bool:
     return False
 
 
-def _has_twin(checkpoint: Checkpoint, file: str, saved: Collection[str]) -> bool:
-    """If another checkpoint has the same keys, the script writes them."""
+def _has_sibling_with_keys(checkpoint: Checkpoint, file: str, saved: Collection[str]) -> bool:
+    """Return whether another checkpoint has the same keys in this file, which shows that the script writes them."""
     return any(sibling.tensors_in(file).keys() == saved for sibling in siblings.named_alike(checkpoint))

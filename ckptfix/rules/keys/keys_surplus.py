@@ -38,7 +38,7 @@ def check(resume: Resume) -> Iterator[Finding]:
     finding = Finding(CODE, Severity.ERROR, message, surplus[0].file, fix, surplus[0].key, is_silent=len(edits) == 1)
     if any("lora" in weight.key for weight in surplus) or loader.source_of(Fact.SCRIPT) is not Source.GUESS:
         yield replace(finding, premise=Fact.KEYS)
-    else:  # Scripts of one's own keep other tensors beside a LoRA.
+    else:  # Custom scripts keep other tensors beside a LoRA.
         yield unchecked.finding(
             f"ckptfix doesn't know how the script loads {listed(w.key for w in surplus)}", surplus[0].file
         )

@@ -27,7 +27,7 @@ def check(resume: Resume) -> Iterator[Finding]:
         return
     weight, wanted = attached[0]
     fix = weight_fixes.in_place_for_loader(resume, f"move them to {wanted.file}")
-    if wanted.file in checkpoint.listing and not _repeats(resume, wanted.file):
+    if wanted.file in checkpoint.listing and not _repeats_attached_lora(resume, wanted.file):
         fix = replace(
             fix, safety=Safety.LOSSY, description=f"{fix.description}, in place of another LoRA that is there"
         )
@@ -35,7 +35,8 @@ def check(resume: Resume) -> Iterator[Finding]:
     yield Finding(CODE, Severity.ERROR, message, weight.file, fix, weight.key, is_silent=True)
 
 
-def _repeats(resume: Resume, file: str) -> bool:
+def _repeats_attached_lora(resume: Resume, file: str) -> bool:
+    """Return whether this file holds only copies of the LoRA tensors that are attached to the model."""
     saved, tensors = state_dict(resume.checkpoint.files[file].content) or {}, resume.checkpoint.tensors
     names = {text: key.name for text, key in keys.parse_all(saved).items() if key.name in tensors}
     return bool(saved) and all(text in names and values.identical(saved[text], tensors[names[text]]) for text in saved)

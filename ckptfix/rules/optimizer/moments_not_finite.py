@@ -24,7 +24,9 @@ def check(resume: Resume) -> Iterator[Finding]:
     if not resume.reads_values:
         return
     for saved, wanted in state_fixes.fitting_optimizers(resume):
-        bad = {name: tensor for name, state in saved.state.items() if (tensor := next(_spoiled(state), None))}
+        bad = {
+            name: tensor for name, state in saved.state.items() if (tensor := next(_non_finite_tensors(state), None))
+        }
         if bad:
             message = f"there is NaN or infinity in {count(len(bad), 'optimizer state')}"
             fix = state_fixes.warm_start(resume, wanted, Safety.LOSSY)
@@ -34,14 +36,16 @@ def check(resume: Resume) -> Iterator[Finding]:
         file = resume.checkpoint.files.get(wanted.file)
         if wanted.file in resume.checkpoint.optimizers or not (file and isinstance(file.content, TorchZip)):
             continue
-        if tensors := list(_spoiled(file.content.value)):  # Its form is not known, so there is no warm start for it.
+        if tensors := list(
+            _non_finite_tensors(file.content.value)
+        ):  # Its form is not known, so there is no warm start for it.
             message = f"there is NaN or infinity in {count(len(tensors), 'tensor')} of the optimizer's state"
             needs = "resume from an earlier checkpoint, or have the script load only the weights"
             yield Finding(CODE, Severity.ERROR, message, wanted.file, needs=needs, is_silent=True)
 
 
-def _spoiled(state: object) -> Iterator[Tensor]:
-    """Yield the moments that are not finite, and any other tensor with NaN but a single number."""
+def _non_finite_tensors(state: object) -> Iterator[Tensor]:
+    """Yield the moments that are not finite, and any other tensor that has NaN and more than one element."""
     pending: list[tuple[object, object]] = [("", state)]
     seen = set()
     while pending:

@@ -20,7 +20,7 @@ from ckptfix.models.optimizers.moments import adam_step, moment
 from ckptfix.rules.optimizer import state_fixes
 
 CODE = "moments-underflowed"
-_WILDEST_STEP = 10  # In learning rates. With default betas, healthy Adam stays under 7.27.
+_LARGEST_SAFE_STEP = 10  # The unit is the learning rate. With default betas, healthy Adam stays under 7.27.
 
 
 def check(resume: Resume) -> Iterator[Finding]:
@@ -28,21 +28,28 @@ def check(resume: Resume) -> Iterator[Finding]:
         states = [(saved.state[n], group.settings) for group in saved.groups for n in group.names if n in saved.state]
         if saved.kind is OptimizerKind.OTHER:  # Its step may not divide by the second moment, so only fp16 is suspect.
             states = [pair for pair in states if any(tensor.dtype == FLOAT16 for tensor in tensors_in(pair[0]))]
-        steps = [(_largest_unbraked_step(state, settings), state) for state, settings in states]
-        wild = [step for step, _ in steps if step > _WILDEST_STEP]
-        braked = [step for step, state in steps if step and any(t.dtype == FLOAT16 for t in tensors_in(state))]
-        if wild or braked:
-            message = f"second moments have rounded to zero in {count(len(wild or braked), 'optimizer state')}, "
-            if wild:
-                message += f"so a step could move a weight by {max(wild):,.0f} x the learning rate"
+        steps = [(_largest_underflowed_step(state, settings), state) for state, settings in states]
+        too_large = [step for step, _ in steps if step > _LARGEST_SAFE_STEP]
+        held_by_eps = [step for step, state in steps if step and any(t.dtype == FLOAT16 for t in tensors_in(state))]
+        if too_large or held_by_eps:
+            message = (
+                f"second moments have rounded to zero in {count(len(too_large or held_by_eps), 'optimizer state')}, "
+            )
+            if too_large:
+                message += f"so a step could move a weight by {max(too_large):,.0f} x the learning rate"
             else:
                 message += "and only a large eps keeps their steps calm"
             fix = state_fixes.warm_start(resume, wanted, Safety.LOSSY)
-            yield Finding(CODE, Severity.ERROR if wild else Severity.WARNING, message, wanted.file, fix, is_silent=True)
+            yield Finding(
+                CODE, Severity.ERROR if too_large else Severity.WARNING, message, wanted.file, fix, is_silent=True
+            )
 
 
-def _largest_unbraked_step(state: State, settings: State) -> float:
-    """Of any float type, since someone may have widened the file by hand."""
+def _largest_underflowed_step(state: State, settings: State) -> float:
+    """Return the largest Adam step, in learning rates, among the weights whose second moment has rounded to zero.
+
+    Return 0 if there are none. Moments of any float type count, since someone may have widened the file by hand.
+    """
     first, second = moment(state, 1), moment(state, 2)
     if not (first and second and first.dtype.is_float and (first.dtype, first.shape) == (second.dtype, second.shape)):
         return 0.0

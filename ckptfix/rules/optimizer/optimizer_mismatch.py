@@ -31,9 +31,9 @@ def check(resume: Resume) -> Iterator[Finding]:
             continue
         names = [name for group in wanted.groups for name in group if name in resume.checkpoint.tensors]
         message = f"{wanted.file} doesn't match the weights: {saved.evidence}"
-        if others := _other_homes(resume, saved):
+        if others := _files_with_other_weights(resume, saved):
             yield unchecked.finding(f"{wanted.file} also trains weights that may be in {listed(others)}", wanted.file)
-        elif tables := _embeddings(resume, saved, names):
+        elif tables := _count_embeddings(resume, saved, names):
             message = f"the optimizer also trains {count(tables, 'token embedding')} that the folder doesn't hold"
             needs = "mend the script: with --train_text_encoder_ti it saves them outside, and never loads them again"
             yield Finding(CODE, Severity.ERROR, message, wanted.file, needs=needs, is_silent=True)
@@ -50,7 +50,7 @@ def check(resume: Resume) -> Iterator[Finding]:
             needs_file = None if fix else f"put back the {wanted.file} of this run"
             is_silent = len(saved.names) == sum(map(len, wanted.groups))
             # Under Adam with L2 decay a run's own moments don't fit its weights either.
-            has_their_shapes = not _homeless(saved, resume.checkpoint.tensors.values())
+            has_their_shapes = not _count_unmatched_states(saved, resume.checkpoint.tensors.values())
             may_be_sound = has_their_shapes and may_have_coupled_decay(saved.groups[0].settings)
             premise = Fact.SCRIPT if may_be_sound else None
             yield Finding(
@@ -58,25 +58,25 @@ def check(resume: Resume) -> Iterator[Finding]:
             )
 
 
-def _homeless(saved: Optimizer, tensors: Iterable[Tensor]) -> int:
-    """Return how many states are left when each has taken a tensor of its shape."""
+def _count_unmatched_states(saved: Optimizer, tensors: Iterable[Tensor]) -> int:
+    """Return how many of the optimizer's states are left over when each is paired with a tensor of its shape."""
     shapes = Counter(shape for state in saved.state.values() if (shape := moments.shape(state)) is not None)
     return (shapes - Counter(tensor.shape for tensor in tensors)).total()
 
 
-def _other_homes(resume: Resume, saved: Optimizer) -> list[str]:
-    """Return the files in which a script of one's own may keep the few weights that only the optimizer shows."""
+def _files_with_other_weights(resume: Resume, saved: Optimizer) -> list[str]:
+    """Return the files in which a custom script may keep the few weights that only the optimizer shows."""
     checkpoint, weights = resume.checkpoint, [weight.tensor for weight in resume.checkpoint.weights]
     is_known = resume.loader.progress or resume.target.setup or choice.knows_script(resume.target)
-    if is_known or not 0 < _homeless(saved, weights) < len(saved.state):
+    if is_known or not 0 < _count_unmatched_states(saved, weights) < len(saved.state):
         return []
-    if not _homeless(saved, [*weights, *tensors_in(checkpoint.custom_objects)]):
+    if not _count_unmatched_states(saved, [*weights, *tensors_in(checkpoint.custom_objects)]):
         return list(checkpoint.custom_objects)
     return accelerate_state.unread(checkpoint)
 
 
-def _embeddings(resume: Resume, saved: Optimizer, names: list[Name]) -> int:
-    """How many slots there are beyond a LoRA's, if all are for tables with a row for each token."""
+def _count_embeddings(resume: Resume, saved: Optimizer, names: list[Name]) -> int:
+    """Return how many slots the optimizer has beyond a LoRA's, if all of them look like token embeddings, or else 0."""
     tensors, surplus = resume.checkpoint.tensors, len(saved.names) - len(names)
     shapes = Counter(moments.shape(state) or () for state in saved.state.values())
     others = list((shapes - Counter(tensors[name].shape for name in names)).elements())
@@ -85,13 +85,13 @@ def _embeddings(resume: Resume, saved: Optimizer, names: list[Name]) -> int:
 
 
 def _lacks_weights(resume: Resume, saved: Optimizer, names: list[Name]) -> bool:
-    """The optimizer has a slot for each weight and more, and nothing shows that the weights are whole."""
+    """Return whether the optimizer has a slot for each weight and more, and nothing shows the weights to be whole."""
     tensors = resume.checkpoint.tensors
     shapes = Counter(moments.shape(state) or () for state in saved.state.values())
     unplaced = Counter(tensors[name].shape for name in names) - shapes
     if not names or len(saved.names) <= len(names) or unplaced.total() > len(saved.names) - len(saved.state):
         return False
-    # What a UNet LoRA has more slots for may be a text encoder, which it can do without.
+    # Beside a whole UNet LoRA, the extra slots may be for a text encoder, which the run can do without.
     sections = {name.module.partition(".")[0] for name in names}
     is_unet_alone = list(resume.checkpoint.adapter.ranks if resume.checkpoint.adapter else ()) == ["unet"]
     return not (is_unet_alone and sections >= {"down_blocks", "mid_block", "up_blocks"})

@@ -16,7 +16,7 @@ _HYPERPARAMETERS = ("lr", "initial_lr", "betas", "eps", "weight_decay")
 
 
 def named_optimizers(resume: Resume) -> Iterator[tuple[Optimizer, WantedOptimizer]]:
-    """The saved optimizers whose slots have names, each beside what the loader wants of it."""
+    """Yield each saved optimizer whose slots have names, with what the loader wants of it."""
     for wanted in resume.loader.optimizers:
         saved = resume.checkpoint.optimizers.get(wanted.file)
         if saved and saved.certainty.has_names:
@@ -24,7 +24,10 @@ def named_optimizers(resume: Resume) -> Iterator[tuple[Optimizer, WantedOptimize
 
 
 def fitting_optimizers(resume: Resume) -> Iterator[tuple[Optimizer, WantedOptimizer]]:
-    """Also those whose order is not known, so long as they may belong to these weights."""
+    """Yield each saved optimizer that may belong to these weights, with what the loader wants of it.
+
+    Unlike `named_optimizers`, this includes those whose order is not known.
+    """
     for wanted in resume.loader.optimizers:
         saved = resume.checkpoint.optimizers.get(wanted.file)
         if saved and saved.certainty is not Certainty.UNKNOWN:
@@ -32,12 +35,12 @@ def fitting_optimizers(resume: Resume) -> Iterator[tuple[Optimizer, WantedOptimi
 
 
 def slots(optimizer: Optimizer) -> list[Slot]:
-    """Return its states by position, as its file has them."""
+    """Return an optimizer's states by position, as its file has them."""
     return [Slot(optimizer.state.get(name, {}), group.settings) for group in optimizer.groups for name in group.names]
 
 
 def source_groups(saved: Optimizer | None, wanted: WantedOptimizer, available: int) -> list[int]:
-    """For each wanted group, which of the `available` saved ones its settings come from."""
+    """Return, for each wanted group, the index of the one among `available` saved groups that gives its settings."""
     if saved and saved.certainty is not Certainty.UNKNOWN and len(saved.groups) == available:
         index = {name: i for i, group in enumerate(saved.groups) for name in group.names}
         return [index[names[0]] if names else 0 for names in wanted.groups]
@@ -45,7 +48,10 @@ def source_groups(saved: Optimizer | None, wanted: WantedOptimizer, available: i
 
 
 def warm_start(resume: Resume, wanted: WantedOptimizer, safety: Safety) -> Fix | None:
-    """An optimizer with no history. Its step counts go too: zeroed moments with old counts make wild first steps."""
+    """Return a fix that writes an optimizer with no history, or None if none can be made.
+
+    The step counts go too, because zeroed moments with old counts make the first steps far too large.
+    """
     saved = resume.checkpoint.optimizers.get(wanted.file)
     if resume.checkpoint.sharding:
         return None  # Only its engine writes an optimizer in shards.
@@ -66,20 +72,23 @@ def warm_start(resume: Resume, wanted: WantedOptimizer, safety: Safety) -> Fix |
     else:
         source = "the stock script's defaults; for your own, give the training command"
 
-    def told(key: str) -> str:
+    def formatted(key: str) -> str:
         numbers = (group[key] if isinstance(group[key], tuple) else values.number(group[key]) for group in groups)
         return " and ".join(f"{n:g}" if isinstance(n, float) else str(n).lower() for n in dict.fromkeys(numbers))
 
     shown = [key for key in ("betas", "eps", "momentum", "weight_decay") if all(key in group for group in groups)]
     description = (
         f"warm start with a new {wanted.kind.value.removeprefix('an ')}, whose moments begin at zero: "
-        f"{', '.join(f'{key} {told(key)}'.replace('_', ' ') for key in shown)} ({source}); "
-        f"lr {told('lr')}" + " for the first step, then the schedule's" * bool(wanted.scheduler_file)
+        f"{', '.join(f'{key} {formatted(key)}'.replace('_', ' ') for key in shown)} ({source}); "
+        f"lr {formatted('lr')}"
     )
+    if wanted.scheduler_file:
+        description += " for the first step, then the schedule's"
     return Fix(safety, description, (PutFile(wanted.file, {"state": {}, "param_groups": groups}),))
 
 
 def _warm_settings(resume: Resume, saved: Optimizer | None, wanted: WantedOptimizer) -> Iterator[State]:
+    """Yield the settings of each parameter group of a new optimizer, keeping the saved ones where they apply."""
     last_rates = counters.scheduler(resume.checkpoint, wanted).get("_last_lr")
     for index, fresh in enumerate(wanted.settings):
         settings = {"lr": 0.0, **fresh}  # A group's rate governs one step only, so 0 is safe where it is unknown.
@@ -95,7 +104,10 @@ def _warm_settings(resume: Resume, saved: Optimizer | None, wanted: WantedOptimi
 
 
 def new_scheduler(resume: Resume, wanted: WantedOptimizer, safety: Safety) -> Fix | None:
-    """None when nothing says which step the run had reached."""
+    """Return a fix that writes a scheduler at the step that the run had reached.
+
+    Return None if nothing says which step that is, or if the script loads no scheduler file.
+    """
     checkpoint, command = resume.checkpoint, resume.target.command
     if wanted.scheduler and wanted.scheduler_file:
         description = f"the scheduler of a checkpoint beside it, moved to {wanted.scheduler['last_epoch']}"
@@ -117,12 +129,16 @@ def new_scheduler(resume: Resume, wanted: WantedOptimizer, safety: Safety) -> Fi
         state |= {"base_lrs": [s["initial_lr"] for s in sources], "_last_lr": [s.get("lr") for s in sources]}
     rate = "the optimizer's saved rate" if "base_lrs" in state else "the rate that you resume with"
     ranks = "1 process" if processes == 1 else f"{processes} processes"
-    ranks = f"{ranks} and " * resume.loader.behavior.schedules_each_process
+    ranks = f"{ranks} and " if resume.loader.behavior.schedules_each_process else ""
     description = f"a new scheduler, {count(steps, 'step')} in, for {ranks}{rate}"
     return Fix(safety, description, (PutFile(wanted.scheduler_file, state),))
 
 
 def new_scaler(file: str, safety: Safety, *, is_spare: bool = False) -> Fix:
-    """One for a run that is known to be fp16 has counted a step, so that it is not taken for a spare later."""
+    """Return a fix that writes a default gradient scaler.
+
+    Unless it is a spare, the run is known to be fp16. The scaler then counts one step, so that it is not taken for a
+    spare later.
+    """
     edit = PutFile(file, UNUSED_SCALER | {"_growth_tracker": int(not is_spare)})
     return Fix(safety, "a default scaler, which finds its scale again in a few steps", (edit,))

@@ -41,7 +41,10 @@ def check(resume: Resume) -> Iterator[Finding]:
 
 
 def _may_read_name(resume: Resume, name: str) -> bool:
-    """Without a command, a numbered name that no stock script writes, such as `epoch-3`, shows another script."""
+    """Return whether the script may take its step from the folder's name.
+
+    Without a command, a numbered name that no stock script writes, such as `epoch-3`, shows another script.
+    """
     if resume.target.command:
         return resuming.takes_step_from_name(resume.target.command)
     return name.startswith("checkpoint-") or run_names.position(Path(name)) is None

@@ -22,6 +22,7 @@ CODE = "latest-fails"
 
 
 def of_names(listing: Listing) -> Iterator[Finding]:
+    """Yield an error if the names in the output folder would crash `latest`, or leave it a tie."""
     strays = [*listing.unparsable, *(path for path in listing.picks if not path.is_dir())]
     if strays:
         names = listed(path.name for path in strays)
@@ -34,19 +35,23 @@ def of_names(listing: Listing) -> Iterator[Finding]:
 
 
 def of_pick(chooser: str, pick: Path, why: str, fix: Fix | None, needs: str | None) -> Finding:
+    """Return the error that `chooser`, such as `latest`, would take a checkpoint that is unfit for the reason `why`."""
     return Finding(CODE, Severity.ERROR, f"{chooser} would take {pick.name}, {why}", pick.name, fix, needs=needs)
 
 
 def of_order(pick: Path, furthest: Path) -> Finding:
+    """Return the error that `latest` would take `pick`, although `furthest` has trained further."""
     message = f"`latest` would take {pick.name}, but {furthest.name} has trained further"
     needs = f"resume from {furthest} by name, or move {pick.name} out of the folder"
     return Finding(CODE, Severity.ERROR, message, pick.name, needs=needs, is_silent=True)
 
 
 def of_restart(pick: Path, advice: str) -> Finding:
+    """Return the error that `latest` would take a checkpoint that an earlier run has left."""
     message = f"`latest` would take {pick.name}, which an earlier run has left"
     return Finding(CODE, Severity.ERROR, message, pick.name, needs=advice, is_silent=True)
 
 
 def setting_aside(lost: list[Path], kept: Path) -> Fix:
+    """Return the lossy fix that describes setting the `lost` checkpoints aside. It carries no edits."""
     return Fix(Safety.LOSSY, f"set {listed(path.name for path in lost)} aside, and go on from {kept.name}", ())

@@ -91,6 +91,7 @@ def _is_keyword(command: Command, asked: str) -> bool:
 
 
 def _by_name(command: Command, asked: str, folder: Path) -> Iterator[Finding]:
+    """Yield the findings for a script that keeps only the checkpoint's name, and looks for it in `--output_dir`."""
     folder = Path(os.path.abspath(folder)) if folder.name in ("", "..") else folder  # noqa: PTH100
     output, name = resuming.value(command, resuming.OUTPUT), _last_part(asked)
     run = directory(command) / output if output else None
@@ -116,7 +117,10 @@ def _by_name(command: Command, asked: str, folder: Path) -> Iterator[Finding]:
 
 
 def _of_latest(run: Path, folder: Path) -> str | None:
-    """Say what `latest` would do in place of loading the folder, which may not have been written yet."""
+    """Return what `latest` would do in place of loading the folder, or None if it would load it.
+
+    The folder may not have been written yet.
+    """
     entries = set(run.iterdir()) if run.is_dir() else set()
     if _is_same(run, folder.parent):
         entries.add(run / folder.name)
@@ -131,24 +135,29 @@ def _of_latest(run: Path, folder: Path) -> str | None:
 
 
 def _starts_elsewhere(command: Command, needed: Path) -> bool:
-    """If neither the script nor the folder is here, the command is meant for another directory or machine."""
+    """Return whether the command is meant for another directory or machine.
+
+    That is assumed if neither the script nor the `needed` folder is here.
+    """
     return script_text.source(command) is None and not os.path.isdir(directory(command) / needed)  # noqa: PTH112
 
 
 def _last_part(path: str) -> str:
-    """Unlike `Path.name`, this is empty after a trailing slash."""
+    """Return the last part of a path. Unlike `Path.name`, it is empty after a trailing slash."""
     return os.path.basename(path)  # noqa: PTH119
 
 
-def _is_same(one: Path, other: Path) -> bool:
-    return os.path.realpath(one) == os.path.realpath(other)
+def _is_same(first: Path, second: Path) -> bool:
+    return os.path.realpath(first) == os.path.realpath(second)
 
 
 def _attempt(path: Path) -> str:
+    """Return the words for what the script would do with this path: load it, or fail on it."""
     return f"load {path}" if os.path.exists(path) else f"fail on {path}, which doesn't exist"  # noqa: PTH110
 
 
 def _typed(command: Command, path: Path) -> str:
+    """Return a path as it must be typed in this command, quoted for the shell."""
     return shlex.quote(str(path.absolute() if directory(command).parts else path))
 
 

@@ -10,4 +10,5 @@ CODE = "run-stalled"
 
 
 def between(first: str, last: str) -> Finding:
+    """Return the warning that the weights did not change between two checkpoints, given by their names."""
     return Finding(CODE, Severity.WARNING, f"the weights did not change from {first} to {last}", last)

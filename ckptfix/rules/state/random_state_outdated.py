@@ -32,7 +32,7 @@ def needs_step(resume: Resume) -> bool:
 
 def check(resume: Resume) -> Iterator[Finding]:
     libraries, form = resume.target.libraries, resume.loader.behavior.random_states
-    is_numpy_2, is_fragile = libraries.at_least("numpy", 2), needs_step(resume)
+    is_numpy_2, requires_step = libraries.at_least("numpy", 2), needs_step(resume)
     takes_arrays = libraries.has(form.arrays_since) or not libraries.at_least("torch", 2, 6)
     wanted = Global(f"numpy.{'_core' if is_numpy_2 else 'core'}.multiarray", "_reconstruct")
 
@@ -49,7 +49,7 @@ def check(resume: Resume) -> Iterator[Finding]:
     edits, is_only_cuda = [], True
     for file, state in resume.checkpoint.random_states.items():
         seed = tuple(map(converted, state[key]))
-        is_outdated = seed != state[key] or (is_fragile and "step" not in state)
+        is_outdated = seed != state[key] or (requires_step and "step" not in state)
         cuda = _short_cuda_state(state.get(cuda_key)) if libraries.at_least("torch", 2, 1) else state.get(cuda_key)
         changes = {cuda_key: cuda} if cuda != state.get(cuda_key) else {}
         if is_outdated or changes:
@@ -59,11 +59,11 @@ def check(resume: Resume) -> Iterator[Finding]:
         return
     if is_only_cuda:
         cause = "of CUDA is from torch 2.0 or older"
-    elif is_fragile or not takes_arrays:
+    elif requires_step or not takes_arrays:
         cause = f"is in a form that {libraries.describe(resume.loader.behavior.library)} can't load"
     else:
         cause = f"is from numpy {1 if is_numpy_2 else 2}"
-    stops = is_fragile or (form.if_unreadable is Reaction.STOPS and not is_only_cuda)
+    stops = requires_step or (form.if_unreadable is Reaction.STOPS and not is_only_cuda)
     message = f"the random state {cause}, and would {'stop the load' if stops else 'be skipped without a word'}"
     fix = Fix(Safety.EXACT, "convert it", tuple(edits))
     yield Finding(CODE, Severity.ERROR if stops else Severity.WARNING, message, edits[0].file, fix)
@@ -79,7 +79,7 @@ def _short_cuda_state(state: Any) -> Any:
 
 
 def _words(array: Call) -> list[int] | None:
-    """The Mersenne Twister's state, which numpy takes as a list too."""
+    """Return the Mersenne Twister's state as 624 integers, or None for another array. numpy takes such a list too."""
     match array.state:
         case (_, (624,), Call(args=("u4", *_), state=(_, "<", *_)), _, Call(args=(str(text), "latin1"))):
             data = text.encode("latin1", "ignore")

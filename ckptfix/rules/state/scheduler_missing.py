@@ -29,7 +29,7 @@ def check(resume: Resume) -> Iterator[Finding]:
             continue
         loads_file = _loads_file(resume, wanted)
         if loads_file:
-            yield _absence(resume, wanted, file)
+            yield _missing_file_error(resume, wanted, file)
         elif loads_file is None:
             message = f"the run had a scheduler and there is no {file}, so the load stops or the schedule starts again"
             needs = "resume under `ckptfix run`, unless the script brings its scheduler to the right step by itself"
@@ -69,7 +69,8 @@ def _is_as_saved(checkpoint: Checkpoint, wanted: WantedOptimizer) -> bool:
     return is_recent and previous is not None and not (previous.path / (wanted.scheduler_file or "")).exists()
 
 
-def _absence(resume: Resume, wanted: WantedOptimizer, file: str) -> Finding:
+def _missing_file_error(resume: Resume, wanted: WantedOptimizer, file: str) -> Finding:
+    """Return the error for a missing scheduler file, with a fix if one can be made."""
     checkpoint, loader = resume.checkpoint, resume.loader
     fix = state_fixes.new_scheduler(resume, wanted, Safety.REBUILT)
     registered = counters.scheduler(checkpoint, wanted)

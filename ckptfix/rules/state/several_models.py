@@ -19,10 +19,11 @@ from ckptfix.saves.accelerate_state import SavedOptimizer
 from ckptfix.saves.siblings import Sibling
 
 Sign = tuple[str, str]  # A file, and what shows that it is from another save.
-Slots = Mapping[str, Sequence[Slot]]  # By the optimizer's file.
+Slots = Mapping[str, Sequence[Slot]]  # The keys are the optimizers' files.
 
 
 def signs(checkpoint: Checkpoint) -> Iterator[Sign]:
+    """Yield a file and a message for each sign that a model, an optimizer or a scheduler is from another save."""
     if len(checkpoint.optimizers) < 2 and len({weight.file for weight in checkpoint.weights}) < 2:
         return
     now = {file: state_fixes.slots(saved) for file, saved in checkpoint.optimizers.items()}
@@ -49,6 +50,7 @@ def _shapes(slots: Sequence[Slot]) -> Counter[Shape]:
 
 
 def _exchanged_optimizers(previous: Sibling, now: Slots, then: Slots) -> Iterator[Sign]:
+    """Yield a sign for each optimizer that has the shapes which another one had in the previous checkpoint."""
     for file, slots in now.items():
         held, earlier = _shapes(slots), _shapes(then[file])
         for other in then:
@@ -57,7 +59,11 @@ def _exchanged_optimizers(previous: Sibling, now: Slots, then: Slots) -> Iterato
 
 
 def _copied_schedulers(checkpoint: Checkpoint, previous: Sibling, then: Mapping[str, SavedOptimizer]) -> Iterator[Sign]:
-    """With fewer schedulers than optimizers, whose is whose is open. But each has the rate of one of them."""
+    """Yield a sign for each scheduler that is the previous checkpoint's, although every optimizer has stepped.
+
+    With fewer schedulers than optimizers, it is not known which belongs to which. But each scheduler has the learning
+    rate of one of the optimizers.
+    """
     if not 0 < len(checkpoint.schedulers) < len(then):
         return
     rates_then = [[group.get("lr") for group in saved.groups] for saved in then.values()]
@@ -73,6 +79,7 @@ def _copied_schedulers(checkpoint: Checkpoint, previous: Sibling, then: Mapping[
 
 
 def _copied_models(checkpoint: Checkpoint, other: Sibling, now: Slots, then: Slots) -> Iterator[Sign]:
+    """Yield a sign for each weights file that is the other checkpoint's, although an optimizer went on training it."""
     average = checkpoint.average and checkpoint.average.component
     held = [weight for weight in checkpoint.weights if not (weight.name and weight.name.component == average)]
     for file in sorted({weight.file for weight in held}):
@@ -99,7 +106,7 @@ def _is_trained_twin(
 ) -> bool:
     """Return whether a model was trained, although another has the same shapes. No one sign is enough for that."""
     if not all(shapes and shapes <= outside for shapes in moved):
-        return False  # An optimizer that may be this model's has rested.
+        return False  # An optimizer that may be this model's has not stepped.
     before_that = siblings.before(checkpoint, other)
     has_changed_before = bool(before_that and (before_that.path / file).is_file())
     has_changed_before &= not (before_that and before_that.has_copy(checkpoint, file))
@@ -114,8 +121,9 @@ def _has_moved(new: Slot, old: Slot, least_rate: float) -> bool:
 
 
 def _copied_optimizers(checkpoint: Checkpoint, other: Sibling, now: Slots) -> Iterator[Sign]:
+    """Yield a sign for each optimizer that is the other checkpoint's, although the weights that it trains changed."""
     held = {file: _shapes(slots) for file, slots in now.items()}
-    if len(held) < 2 or not all(held.values()):  # One that keeps no state may be training anything.
+    if len(held) < 2 or not all(held.values()):  # An optimizer that keeps no state may be training anything.
         return
     for file, shapes in held.items():
         if not other.has_original(checkpoint, file):

@@ -32,8 +32,8 @@ from ckptfix.saves.step_counts import steps_in, steps_of
 
 CODE = "state-mixed"
 _NEEDS = "put back the files of one save, or resume from another checkpoint"
-_ONE_SWAP = 4  # Slots, for two layers of a LoRA.
-_NEAREST = 3  # A run may have hundreds of checkpoints.
+_ONE_SWAP = 4  # Swapping two layers of a LoRA moves this many slots.
+_NEAREST = 3  # Only this many on each side are compared, since a run may have hundreds of checkpoints.
 
 
 def check(resume: Resume) -> Iterator[Finding]:
@@ -88,6 +88,7 @@ class _Save:
         self.previous = siblings.previous(resume.checkpoint)
 
     def first_sign(self) -> Sign | None:
+        """Return the first file that seems to be from another save, with a message, or None."""
         if len(self.resume.loader.optimizers) > 1:  # They may take turns, so their counts and files prove less.
             other_rate = self._other_rate() if self._rates_agreed_before() else None
             return other_rate or self._other_slots() or self._copied_average()
@@ -103,22 +104,28 @@ class _Save:
 
     @cached_property
     def earlier(self) -> state.SavedOptimizer | None:
+        """The same optimizer's file in the previous checkpoint, or None if it can't be read."""
         return self.previous.read(self.wanted.file, state.optimizer) if self.previous else None
 
     def _copied_state(self) -> Sign | None:
-        """Of two checkpoints with the same file, the one whose name fits the file's count is in the right."""
+        """Return a sign if the optimizer or the scheduler is a copy of another checkpoint's.
+
+        Of two checkpoints with the same file, it belongs to the one whose name fits the file's step count.
+        """
         if self.taken == self.number and self.position in (None, self.number):
             return None
         for sibling in siblings.named_alike(self.checkpoint):
             if self.saved.state and sibling.has_copy(self.checkpoint, self.wanted.file):
-                is_theirs = self._belongs_to(sibling) if self.taken is None else not self._is_due(self.taken)
-                file = self.wanted.file if is_theirs else None
+                belongs_to_sibling = (
+                    self._belongs_to(sibling) if self.taken is None else not self._is_this_step(self.taken)
+                )
+                file = self.wanted.file if belongs_to_sibling else None
             else:  # A scheduler that advances once an epoch is the same in several checkpoints.
-                is_theirs = self.position == sibling.number and self.taken in (None, self.number)
-                is_theirs |= self._was_due_to_advance(sibling)
+                belongs_to_sibling = self.position == sibling.number and self.taken in (None, self.number)
+                belongs_to_sibling |= self._was_due_to_advance(sibling)
                 file = (
                     self.scheduler_file
-                    if is_theirs and sibling.has_copy(self.checkpoint, self.scheduler_file)
+                    if belongs_to_sibling and sibling.has_copy(self.checkpoint, self.scheduler_file)
                     else None
                 )
             if file and not self._has_same_weights(sibling):
@@ -126,11 +133,14 @@ class _Save:
         return None
 
     def _belongs_to(self, sibling: Sibling) -> bool:
-        """Return whose an optimizer without a count is: by the schedulers that came with it, or else by its time."""
-        theirs = sibling.read(self.scheduler_file or "", state.scheduler) or {}
-        if self._rates_differ() or theirs.get("_last_lr") != self.scheduler.get("_last_lr"):
+        """Return whether an optimizer without a step count belongs to the sibling that has the same file.
+
+        The schedulers that came with it decide, or else the file's time.
+        """
+        sibling_scheduler = sibling.read(self.scheduler_file or "", state.scheduler) or {}
+        if self._rates_differ() or sibling_scheduler.get("_last_lr") != self.scheduler.get("_last_lr"):
             return self._rates_differ()
-        if self.position in (self.number, sibling.number) and self.position == theirs.get("last_epoch"):
+        if self.position in (self.number, sibling.number) and self.position == sibling_scheduler.get("last_epoch"):
             return self.position != self.number  # The scheduler was copied too.
         return sibling.has_original(self.checkpoint, self.wanted.file)
 
@@ -148,7 +158,7 @@ class _Save:
         is_steady = isinstance(earlier, int) and earlier * sibling.number == self.position * before_that.number > 0
         return is_steady and sibling.number - before_that.number <= gap
 
-    def _is_due(self, count: object) -> bool:
+    def _is_this_step(self, count: object) -> bool:
         """Return whether a count of steps is that of this checkpoint. fp16 skips some, so the nearest name wins."""
         if not (isinstance(count, int) and self.number is not None and self.checkpoint.scalers):
             return count == self.number
@@ -168,11 +178,15 @@ class _Save:
         return _differ([group.settings for group in self.saved.groups], "lr", self.scheduler.get("_last_lr"))
 
     def _other_rate(self) -> Sign | None:
-        """A scheduler puts its rate into the optimizer of the same save. A script may set another by hand, though."""
+        """Return a sign if the optimizer and the scheduler have different learning rates.
+
+        A scheduler puts its rate into the optimizer of the same save. But a script may set another by hand, so a second
+        piece of evidence is needed.
+        """
         if not self._rates_differ() or len(self.checkpoint.schedulers) > len(self.resume.loader.optimizers):
             return None
         groups, first_rates = [group.settings for group in self.saved.groups], self.scheduler.get("base_lrs")
-        # One that waits for a plateau, or has not begun during a warm-up by hand, says nothing of the step.
+        # A scheduler that waits for a plateau, or has not begun during a warm-up by hand, says nothing of the step.
         is_waiting = "patience" in self.scheduler or self.scheduler["_last_lr"] == first_rates
         is_at_other_step = self.taken and self.position not in (None, self.taken) and not is_waiting
         if not (is_at_other_step or _differ(groups, "initial_lr", first_rates) or self._rates_agreed_before()):
@@ -183,7 +197,10 @@ class _Save:
         return file, f"the optimizer has the learning rate {rate:g}, but the scheduler has {scheduled:g}"
 
     def _other_schedule(self) -> Sign | None:
-        """Two schedules may happen to reach one rate. A script may also change the base rate, but not the position."""
+        """Return a sign if the scheduler has another base learning rate and another step than the optimizer.
+
+        Two schedules may happen to reach one rate. A script may also change the base rate, but not the position.
+        """
         groups = [group.settings for group in self.saved.groups]
         if not (
             self.previous and self.scheduler_file and _differ(groups, "initial_lr", self.scheduler.get("base_lrs"))
@@ -205,7 +222,10 @@ class _Save:
         return "_last_lr" in scheduler and not _differ(self.earlier.groups, "lr", scheduler["_last_lr"])
 
     def _too_many_steps(self) -> Sign | None:
-        """A name may count epochs. The checkpoint before shows whether it counts steps."""
+        """Return a sign if the optimizer has taken more steps than the folder's name says.
+
+        A name may count epochs. The previous checkpoint shows whether it counts steps.
+        """
         step, previous = self.checkpoint.step, self.previous
         if not (previous and step and self.taken and self.taken > step and self.earlier):
             return None
@@ -214,6 +234,7 @@ class _Save:
         return self.wanted.file, f"the name says step {step}, but the optimizer has taken {self.taken}"
 
     def _other_slots(self) -> Sign | None:
+        """Return a sign if the optimizer's states have other shapes or slots than in the previous checkpoint."""
         if not (self.previous and self.earlier and self.saved.state) or any(moments_misplaced.check(self.resume)):
             return None
         now, then, name = state_fixes.slots(self.saved), self.earlier.slots, self.previous.path.name
@@ -231,16 +252,20 @@ class _Save:
         keys_now, keys_then = ({key for slot in slots for key in slot.state} for slots in (now, then))
         held, earlier = (Counter(shape for slot in slots for shape in lineage.shapes(slot)) for slots in (now, then))
         weights = {weight.tensor.shape for weight in self.checkpoint.weights}
-        has_strangers, has_lost = not weights.issuperset(held - earlier), not weights.isdisjoint(earlier - held)
-        return keys_now == keys_then and has_strangers and has_lost
+        has_unknown_shapes, has_lost_shapes = (
+            not weights.issuperset(held - earlier),
+            not weights.isdisjoint(earlier - held),
+        )
+        return keys_now == keys_then and has_unknown_shapes and has_lost_shapes
 
     def _copied_weights(self) -> Sign | None:
+        """Return a sign if the weights are those of a nearby checkpoint, although training went on."""
         checkpoint = self.checkpoint
         if not self.resume.reads_values or (_has_other_weights(self.resume) and not self._trained_only_these()):
             return None
         for sibling in _nearest(checkpoint):
-            is_theirs = all(sibling.has_original(checkpoint, file) for file in self.trained_files)
-            if is_theirs and self._has_trained_since(sibling):
+            belongs_to_sibling = all(sibling.has_original(checkpoint, file) for file in self.trained_files)
+            if belongs_to_sibling and self._has_trained_since(sibling):
                 message = f"the weights are those of {sibling.path.name}, although training went on"
                 return checkpoint.weights[0].file, message
         return None
@@ -255,12 +280,19 @@ class _Save:
         return bool(held) and max(held.values()) <= 0 and not self._has_same_weights(before_that)
 
     def _copied_average(self) -> Sign | None:
-        """An EMA may be updated less often than it is saved, so its count must also be that of the other checkpoint."""
+        """Return a sign if the EMA is a copy of another checkpoint's.
+
+        An EMA may be updated less often than it is saved, so its count must also be that of the other checkpoint.
+        """
         if (average := self.checkpoint.average) is None:
             return None
         for sibling in siblings.named_alike(self.checkpoint):
-            is_theirs = 0 < sibling.number == average.settings.get("optimization_step")
-            if is_theirs and sibling.has_copy(self.checkpoint, average.file) and not self._has_same_weights(sibling):
+            is_at_sibling_step = 0 < sibling.number == average.settings.get("optimization_step")
+            if (
+                is_at_sibling_step
+                and sibling.has_copy(self.checkpoint, average.file)
+                and not self._has_same_weights(sibling)
+            ):
                 return average.file, f"the EMA is that of {sibling.path.name}, whose weights are different"
         return None
 
@@ -270,7 +302,10 @@ class _Save:
         return scaler is not None and not (scaler["_growth_tracker"] and earlier != scaler)
 
     def _has_trained_since(self, sibling: Sibling) -> bool:
-        """Weights can stay the same under a rate near 0, in half precision, or while fp16 skips every step."""
+        """Return whether training must have changed the weights between the sibling and this checkpoint.
+
+        Weights can stay the same under a learning rate near 0, in half precision, or while fp16 skips every step.
+        """
         checkpoint, earlier = self.checkpoint, sibling.read(self.wanted.file, state.optimizer)
         if earlier is None:
             return False
@@ -279,12 +314,12 @@ class _Save:
             self.saved.state or self._has_backed_off(sibling)
         )
         # `set --step` and `rebuild` give the same weights a new name, with no new RNG state or direction.
-        has_drawn = any(
+        has_new_rng_state = any(
             not sibling.has_copy(self.checkpoint, file)
             for file in checkpoint.random_states
             if (sibling.path / file).exists()
         )
-        if not has_drawn and not lineage.has_turned(state_fixes.slots(self.saved), earlier.slots):
+        if not has_new_rng_state and not lineage.has_turned(state_fixes.slots(self.saved), earlier.slots):
             return False
         return has_stepped and min(rates) >= several_models.least_visible_rate(checkpoint.weights)
 

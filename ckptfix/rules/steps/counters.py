@@ -6,7 +6,7 @@ from ckptfix.saves import step_counts
 
 
 def scheduler(checkpoint: Checkpoint, wanted: WantedOptimizer) -> State:
-    """Return the saved scheduler, or nothing."""
+    """Return the saved scheduler's state dict, which is empty if there is none."""
     file = scheduler_home(checkpoint, wanted) or ""
     return checkpoint.schedulers.get(file) or checkpoint.custom_objects.get(file) or {}
 
@@ -26,7 +26,10 @@ def scheduler_home(checkpoint: Checkpoint, wanted: WantedOptimizer) -> str | Non
 
 
 def steps_taken(checkpoint: Checkpoint, wanted: WantedOptimizer) -> int | None:
-    """Steps that fp16 skipped count in the folder's name, but advance neither the optimizer nor the scheduler."""
+    """Return how many steps the run has taken, by the optimizer's count or else by the checkpoint's step.
+
+    Steps that fp16 skipped count in the folder's name, but advance neither the optimizer nor the scheduler.
+    """
     optimizer = checkpoint.optimizers.get(wanted.file)
     counted, named = step_counts.steps_of(optimizer) if optimizer else None, checkpoint.step
     if counted is None or named is None:
@@ -35,12 +38,18 @@ def steps_taken(checkpoint: Checkpoint, wanted: WantedOptimizer) -> int | None:
 
 
 def most_skipped(checkpoint: Checkpoint) -> int:
-    """A scaler backs off up to some 16 times at the start, then about once in 2,000 steps."""
+    """Return how many steps fp16 may have skipped in this run, which is 0 without a scaler.
+
+    A scaler backs off up to some 16 times at the start, then about once in 2,000 steps.
+    """
     return 32 + (checkpoint.step or 0) // 1000 if checkpoint.scalers else 0
 
 
 def processes(checkpoint: Checkpoint, wanted: WantedOptimizer) -> int | None:
-    """accelerate advances the scheduler once for each process."""
+    """Return how many processes the run had, or None if nothing tells.
+
+    If the checkpoint doesn't record it, the scheduler shows it: accelerate advances that once for each process.
+    """
     if checkpoint.processes:
         return checkpoint.processes
     position = scheduler(checkpoint, wanted).get("last_epoch")

@@ -28,13 +28,13 @@ def check(resume: Resume) -> Iterator[Finding]:
     for finding in _differences(resume):
         is_stuck = finding.file in resume.checkpoint.optimizers and kinds[0] not in settings_changed.RAISABLE
         if offer and not (finding.fix or is_stuck or finding.severity is Severity.INFO):
-            finding, offer = replace(finding, command=offer), None  # Once, since it settles them all.
+            finding, offer = replace(finding, command=offer), None  # It is offered once, since it fixes them all.
         yield finding
 
 
 def _differences(resume: Resume) -> Iterator[Finding]:
     checkpoint, loader = resume.checkpoint, resume.loader
-    if len(loader.optimizers) == 1:  # Several may take turns.
+    if len(loader.optimizers) == 1:  # Several optimizers may take turns.
         yield from _of_optimizer(resume, loader.optimizers[0])
     averaged = checkpoint.average.settings.get("optimization_step") if checkpoint.average else None
     if checkpoint.average and averaged and checkpoint.step is not None and averaged < checkpoint.step:
@@ -83,4 +83,5 @@ def _of_optimizer(resume: Resume, wanted: WantedOptimizer) -> Iterator[Finding]:
 
 
 def _is_multiple(position: int, taken: int, fewest: int, named: int) -> bool:
+    """Return whether the scheduler may have advanced a whole number of times per step, allowing for skipped steps."""
     return position % taken == 0 or -(-position // named) * fewest <= position

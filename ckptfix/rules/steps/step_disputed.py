@@ -45,33 +45,40 @@ def check(resume: Resume) -> Iterator[Finding]:
         yield Finding(CODE, Severity.ERROR, message, wanted.file, needs=_ONE_SAVE, is_silent=True)
         return
     recorded = step_counts.count_in(checkpoint.settings.get(loader.progress.file, {}), loader.progress.key) or 0
-    if taken and step < recorded and (twin := _origin(checkpoint.path.resolve(), wanted.file, loader.progress, taken)):
+    if (
+        taken
+        and step < recorded
+        and (origin := _origin(checkpoint.path.resolve(), wanted.file, loader.progress, taken))
+    ):
         # The optimizer and the scheduler outvoted the record. Beside other weights, it is they that are wrong.
         files = sorted({weight.file for weight in checkpoint.weights})
-        if filecmp.cmpfiles(twin, checkpoint.path, files, shallow=False)[1]:
-            message = f"it says step {recorded}, but has the optimizer of {twin.name}, whose weights are others"
+        if filecmp.cmpfiles(origin, checkpoint.path, files, shallow=False)[1]:
+            message = f"it says step {recorded}, but has the optimizer of {origin.name}, whose weights are others"
             yield Finding(CODE, Severity.ERROR, message, wanted.file, needs=_ONE_SAVE, is_silent=True)
             return
     if file is None or position is None or position == taken:
         return  # Where both are behind alike, they were started again together, which `counters-differ` tells.
     if position < fewest or (position > step and not loader.behavior.schedules_each_process):
-        due = taken if taken is not None and taken >= fewest else step
-        edit = PutFile(file, {**checkpoint.schedulers[file], "last_epoch": due, "_step_count": due + 1})
-        fix = Fix(Safety.LOSSY, f"set the scheduler to {due}", (edit,))
+        expected = taken if taken is not None and taken >= fewest else step
+        edit = PutFile(file, {**checkpoint.schedulers[file], "last_epoch": expected, "_step_count": expected + 1})
+        fix = Fix(Safety.LOSSY, f"set the scheduler to {expected}", (edit,))
         message = f"it is at step {step}, but the scheduler is at {position}"
         yield Finding(CODE, Severity.ERROR, message, file, fix, is_silent=True)
 
 
-def _sign_of_mix(resume: Resume, wanted: WantedOptimizer, note: WantedProgress, taken: int) -> str | None:
-    """What no warm start would show. A scheduler puts the rates that it records into the optimizer of the same save."""
+def _sign_of_mix(resume: Resume, wanted: WantedOptimizer, progress: WantedProgress, taken: int) -> str | None:
+    """Return evidence that an optimizer that is behind is from another save and not from a warm start, or None.
+
+    One such sign is the learning rate: a scheduler puts the rates that it records into the optimizer of the same save.
+    """
     checkpoint = resume.checkpoint
-    if twin := _origin(checkpoint.path.resolve(), wanted.file, note, taken):
-        return f"is the same file as {twin.name}'s"
+    if origin := _origin(checkpoint.path.resolve(), wanted.file, progress, taken):
+        return f"is the same file as {origin.name}'s"
     saved, rates = checkpoint.optimizers.get(wanted.file), counters.scheduler(checkpoint, wanted).get("_last_lr")
     if saved and isinstance(rates, list) and len(rates) == len(saved.groups):
-        rate, due = values.number(saved.groups[0].settings.get("lr")), values.number(rates[0])
-        if rate is not None and due is not None and not math.isclose(rate, due, rel_tol=1e-6):
-            return f"has the rate {rate:g} where the scheduler has {due:g}"
+        rate, scheduled = values.number(saved.groups[0].settings.get("lr")), values.number(rates[0])
+        if rate is not None and scheduled is not None and not math.isclose(rate, scheduled, rel_tol=1e-6):
+            return f"has the rate {rate:g} where the scheduler has {scheduled:g}"
     was_never_restarted = resume.loader.behavior.was_never_restarted
     if (
         was_never_restarted
@@ -83,7 +90,7 @@ def _sign_of_mix(resume: Resume, wanted: WantedOptimizer, note: WantedProgress, 
 
 
 def _was_trained_before(resume: Resume, wanted: WantedOptimizer, position: int | None) -> bool:
-    """Say whether an optimizer that is ahead is of this save all the same, as after a second call of `train`.
+    """Return whether an optimizer that is ahead is of this save all the same, as after a second call of `train`.
 
     Then it has the scheduler's rate. That proves nothing while the rate is still the one that the run began with.
     """
@@ -95,13 +102,14 @@ def _was_trained_before(resume: Resume, wanted: WantedOptimizer, position: int |
     return bool(rate) and rate != initial and rate == values.number(rates[0])
 
 
-def _origin(folder: Path, file: str, note: WantedProgress, taken: int) -> Path | None:
-    """The checkpoint beside it that is at the optimizer's own step, and has the same bytes."""
-    for other in sorted(path.parent for path in folder.parent.glob(f"*/{note.file}")):
+def _origin(folder: Path, file: str, progress: WantedProgress, taken: int) -> Path | None:
+    """Return the checkpoint beside this one that is at the optimizer's step and has the same optimizer file, if any."""
+    for other in sorted(path.parent for path in folder.parent.glob(f"*/{progress.file}")):
         with suppress(OSError, DamagedFileError):
-            is_due = (
-                other.resolve() != folder and step_counts.count_in(jsonfile.read(other / note.file), note.key) == taken
+            is_at_step = (
+                other.resolve() != folder
+                and step_counts.count_in(jsonfile.read(other / progress.file), progress.key) == taken
             )
-            if is_due and filecmp.cmp(other / file, folder / file, shallow=False):
+            if is_at_step and filecmp.cmp(other / file, folder / file, shallow=False):
                 return other
     return None

@@ -8,9 +8,9 @@ NEEDS_BATCH = "give your training command after --, with its --per_device_train_
 
 
 def recording(resume: Resume, step: int) -> tuple[AmendJson, ...]:
-    """What makes trainer_state.json or train_state.json say `step`.
+    """Return the edits that make trainer_state.json or train_state.json say `step`.
 
-    Nothing for a trainer that has no such file, or if it must be made anew and nothing supplies the rest of it.
+    There are none for a trainer that has no such file, or if it must be made anew and nothing supplies the rest of it.
     """
     wanted = resume.loader.progress
     if wanted is None:
@@ -26,6 +26,7 @@ def recording(resume: Resume, step: int) -> tuple[AmendJson, ...]:
 
 
 def new_progress(resume: Resume, safety: Safety) -> Fix | None:
+    """Return a fix that writes the trainer's step file anew, or None if the step or the rest of it is not known."""
     step = resume.checkpoint.step
     edits = () if step is None else recording(resume, step)
     description = f"a new one, at step {step}"

@@ -17,9 +17,11 @@ def check(resume: Resume) -> Iterator[Finding]:
     average, wanted = resume.checkpoint.average, resume.loader.average
     if average is None or average.listed or wanted is None or not wanted.fresh_weights:
         return
-    saved = {name: t.shape for name, t in resume.checkpoint.tensors.items() if name.component == wanted.component}
-    own = {weight.name: weight.tensor.shape for weight in wanted.fresh_weights if weight.name}
-    if saved and (wrong := [name for name in {**own, **saved} if saved.get(name) != own.get(name)]):
-        fix = weight_fixes.new_average(resume, Safety.LOSSY) if saved.keys() <= own.keys() else None
+    ema_shapes = {name: t.shape for name, t in resume.checkpoint.tensors.items() if name.component == wanted.component}
+    model_shapes = {weight.name: weight.tensor.shape for weight in wanted.fresh_weights if weight.name}
+    if ema_shapes and (
+        wrong := [name for name in {**model_shapes, **ema_shapes} if ema_shapes.get(name) != model_shapes.get(name)]
+    ):
+        fix = weight_fixes.new_average(resume, Safety.LOSSY) if ema_shapes.keys() <= model_shapes.keys() else None
         message = f"the EMA and the model disagree on {count(len(wrong), 'tensor')}"
         yield Finding(CODE, Severity.ERROR, message, wanted.file, fix, listed(wrong, 1))

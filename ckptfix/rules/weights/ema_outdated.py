@@ -21,8 +21,13 @@ def check(resume: Resume) -> Iterator[Finding]:
     if saved is None or wanted is None:
         return
     is_moved, is_reordered = saved.file != wanted.file, bool(wanted.listed) and wanted.listed != saved.listed
-    faults = [f"is a bare list in {saved.file}"] * is_moved + ["is in another release's order"] * is_reordered
-    faults += [f"records min_decay {saved.settings.get('min_decay')}, where the run had 0"] * saved.misrecords_min_decay
+    faults = []
+    if is_moved:
+        faults.append(f"is a bare list in {saved.file}")
+    if is_reordered:
+        faults.append("is in another release's order")
+    if saved.misrecords_min_decay:
+        faults.append(f"records min_decay {saved.settings.get('min_decay')}, where the run had 0")
     if not faults:
         return
     message = f"the EMA {' and '.join(faults)}"

@@ -35,6 +35,7 @@ def check(resume: Resume) -> Iterator[Finding]:
 
 
 def _fault(resume: Resume, file: str) -> str | None:
+    """Return what is wrong with accelerate's copy of the weights in this file, or None."""
     checkpoint = resume.checkpoint
     exports = checkpoint.model_tensors.values()
     shapes = {tensor.shape for tensor in exports}

@@ -11,11 +11,16 @@ from ckptfix.formats.safetensors import Safetensors
 
 
 def is_disguised(checkpoint: Checkpoint, file: str) -> bool:
+    """Return whether a file is in safetensors format without that suffix, or has the suffix and another format."""
     return file.endswith(".safetensors") != isinstance(checkpoint.files[file].content, Safetensors)
 
 
 def in_place_for_loader(resume: Resume, description: str, rewritten: str | None = None) -> Fix:
-    """The file name and the keys change together, since the old ones are the evidence of the optimizer's order."""
+    """Return a fix that puts every weight in the file, and under the key, that the loader expects.
+
+    The file name and the keys change together, since the old ones are the evidence of the optimizer's order. The file
+    `rewritten` is written anew even if its weights stay where they are.
+    """
     checkpoint, places = resume.checkpoint, dict(resume.placed())
     sizes = Counter(weight.file for weight in checkpoint.weights)
     stale = {weight.file for weight, place in places.items() if weight.file != place.file}
@@ -32,7 +37,10 @@ def in_place_for_loader(resume: Resume, description: str, rewritten: str | None 
 
 
 def new_average(resume: Resume, safety: Safety) -> Fix | None:
-    """None if the script loads no EMA from a folder, or nothing supplies its config."""
+    """Return a fix that starts the EMA again from the weights.
+
+    Return None if the script loads no EMA from a folder, or nothing supplies its config.
+    """
     checkpoint, wanted = resume.checkpoint, resume.loader.average
     if wanted is None or wanted.fresh_settings is None:
         return None

@@ -47,23 +47,28 @@ def _without_weights(resume: Resume) -> Finding:
 def _of_adapter(resume: Resume) -> Iterator[Finding]:
     checkpoint = resume.checkpoint
     placed = {name: checkpoint.tensors[name] for name in resume.loader.weights if name.part in PARTS}
-    halves = [name.sibling(part) for name in placed for part in (A, B) if name.sibling(part) not in placed]
+    missing_halves = [name.sibling(part) for name in placed for part in (A, B) if name.sibling(part) not in placed]
     # A script may adapt any layers. An optimizer with history shows which, and `optimizer-mismatch` compares that.
-    has_witness = any(saved.state for saved in checkpoint.optimizers.values())
+    has_optimizer_history = any(saved.state for saved in checkpoint.optimizers.values())
     parts = (A, B, MAGNITUDE) if checkpoint.adapter and checkpoint.adapter.is_dora else (A, B)
-    gaps = [] if has_witness else [name for name in _expected(placed, parts) if name not in placed]
-    if absent := list(dict.fromkeys(halves)) or gaps:
+    gaps = [] if has_optimizer_history else [name for name in _expected(placed, parts) if name not in placed]
+    if absent := list(dict.fromkeys(missing_halves)) or gaps:
         message = f"the adapter lacks {count(len(absent), 'tensor')}, which would start again from scratch"
-        file, premise = checkpoint.weights[0].file, None if halves else Fact.SCRIPT
+        file, premise = checkpoint.weights[0].file, None if missing_halves else Fact.SCRIPT
         yield Finding(CODE, Severity.ERROR, message, file, wanted=listed(absent, 1), is_silent=True, premise=premise)
 
 
 def none_at_all() -> Finding:
+    """Return the error for a folder that holds no trained weights."""
     return Finding(CODE, Severity.ERROR, "there are no trained weights in the folder")
 
 
 def _expected(saved: Mapping[Name, Tensor], parts: tuple[str, ...]) -> Iterator[Name]:
-    """All parts of each layer, and in each attention block the projections that most like it have."""
+    """Yield the tensors that a whole adapter would have.
+
+    These are all parts of each layer, and in each attention block the projections that at least half of the blocks of
+    its kind have.
+    """
     blocks: dict[tuple[str, str], dict[str, set[str]]] = {}
     for component, module in dict.fromkeys(name.layer for name in saved):
         stem = module.removesuffix(".0")
@@ -73,10 +78,12 @@ def _expected(saved: Mapping[Name, Tensor], parts: tuple[str, ...]) -> Iterator[
         alike = blocks.setdefault((component, kind if is_regular else block), {})
         alike.setdefault(block, set()).add(projection + module[len(stem) :])
     for (component, _), alike in blocks.items():
-        every = set[str]().union(*alike.values())
+        all_projections = set[str]().union(*alike.values())
         usual = {
-            projection for projection in every if 2 * sum(projection in own for own in alike.values()) >= len(alike)
+            projection
+            for projection in all_projections
+            if 2 * sum(projection in projections for projections in alike.values()) >= len(alike)
         }
-        for block, own in alike.items():
-            for projection in sorted(own | usual):
+        for block, projections in alike.items():
+            for projection in sorted(projections | usual):
                 yield from (Name(component, f"{block}.{projection}".lstrip("."), part) for part in parts)

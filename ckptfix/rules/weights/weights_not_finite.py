@@ -54,7 +54,10 @@ def is_part_of_layer(key: str) -> bool:
 
 
 def _has_diverged(weight: Weight, resume: Resume) -> bool:
-    """A buffer may be infinite by design: an attention mask, or the lowest value seen so far."""
+    """Return whether a tensor has NaN or infinity that training put there.
+
+    A buffer may be infinite by design, such as an attention mask or the lowest value seen so far.
+    """
     tensor, checkpoint = weight.tensor, resume.checkpoint
     if values.is_finite(tensor):
         return False
@@ -63,31 +66,34 @@ def _has_diverged(weight: Weight, resume: Resume) -> bool:
     if re.search(r"lora_|shadow_params", weight.key):
         return True
     if values.has_nan(tensor):
-        return not _is_record(weight, resume)
+        return not _is_nan_harmless(weight, resume)
     if is_layers_weight:
         return True
     is_only_negative = not any(np.isposinf(piece).any() for piece in values.pieces(tensor))
     if is_only_negative and _is_constant_mask(tensor):
         return False
-    held = optimizer_evidence.held_shapes(checkpoint)
+    trained_shapes = optimizer_evidence.held_shapes(checkpoint)
     alike = sum(other.shape == tensor.shape and other.dtype.is_float for other in checkpoint.model_tensors.values())
-    if held[tensor.shape] >= max(alike, 1):  # Every tensor of its shape is trained.
+    if trained_shapes[tensor.shape] >= max(alike, 1):  # Every tensor of its shape is trained.
         return True
-    is_frozen = bool(held) and not held[tensor.shape]
+    is_frozen = bool(trained_shapes) and not trained_shapes[tensor.shape]
     if is_only_negative and (is_frozen or (len(tensor.shape) > 1 and "embed" not in weight.key)):
         return False  # A mask over position biases, as ALiBi's is.
     return bool(re.search(r"weight|bias$|embed", weight.key))
 
 
-def _is_record(weight: Weight, resume: Resume) -> bool:
-    """Return whether NaN is at home here: by the name, since nothing trains it, or since training went on past it."""
+def _is_nan_harmless(weight: Weight, resume: Resume) -> bool:
+    """Return whether this is a buffer in which NaN is harmless.
+
+    That is judged by its name, by nothing training it, or by training having gone on past the NaN.
+    """
     checkpoint, shape = resume.checkpoint, weight.tensor.shape
     place = resume.loader.places.get(weight.name) if weight.name and resume.loader.optimizers else None
     is_named = any(saved.certainty.has_names and weight.name in saved.names for saved in checkpoint.optimizers.values())
     if is_part_of_layer(weight.key) or (place.is_trained if place else is_named):
         return False
-    held = optimizer_evidence.held_shapes(checkpoint)
-    is_untrained = bool(place) or (bool(held) and not held[shape])
+    trained_shapes = optimizer_evidence.held_shapes(checkpoint)
+    is_untrained = bool(place) or (bool(trained_shapes) and not trained_shapes[shape])
     if _RECORD.search(weight.key.rpartition(".")[2]) or (is_untrained and len(shape) < 2):
         return True
     previous = siblings.previous(checkpoint)

@@ -24,7 +24,7 @@ from ckptfix.rules.weights import weight_fixes
 from ckptfix.saves import siblings
 
 CODE = "weights-zeroed"
-_SHORTEST = 1024  # Bytes of zeros that are no accident.
+_SHORTEST_ZERO_RUN = 1024  # A run of this many zero bytes is no accident.
 _BEGINS_AT_ZERO = re.compile(r"lora.*(_B|up)\b|controlnet_|zero")
 
 
@@ -35,15 +35,15 @@ def check(resume: Resume) -> Iterator[Finding]:
     if file := _emptied_file(checkpoint):
         yield Finding(CODE, Severity.ERROR, f"every number in {file} is zero", file, is_silent=True)
         return
-    downs = [w for w in checkpoint.weights if w.name and w.name.part == A and w.tensor.dtype.is_float]
-    zeros = [w for w in downs if w.tensor.numel and values.is_zero(w.tensor)] if checkpoint.adapter else []
+    lora_a_weights = [w for w in checkpoint.weights if w.name and w.name.part == A and w.tensor.dtype.is_float]
+    zeros = [w for w in lora_a_weights if w.tensor.numel and values.is_zero(w.tensor)] if checkpoint.adapter else []
     zeroed = zeros if zeros and (_were_trained(checkpoint, zeros) or _are_torn(checkpoint, zeros)) else []
     if zeroed:
-        message = f"{len(zeroed):,} of {count(len(downs), 'lora_A tensor')} have been overwritten with zeros"
+        message = f"{len(zeroed):,} of {count(len(lora_a_weights), 'lora_A tensor')} have been overwritten with zeros"
         found = listed((weight.key for weight in zeroed), 1)
         yield Finding(CODE, Severity.ERROR, message, zeroed[0].file, found=found, is_silent=True)
     elif zeros:
-        message = f"{len(zeros):,} of {count(len(downs), 'lora_A tensor')} are all zeros"
+        message = f"{len(zeros):,} of {count(len(lora_a_weights), 'lora_A tensor')} are all zeros"
         yield unchecked.finding(f"{message}, which is right only if they started so or were pruned", zeros[0].file)
     placed: dict[str, list[tuple[FileRange, Weight]]] = {}
     for weight in checkpoint.weights:
@@ -101,13 +101,18 @@ def _are_torn(checkpoint: Checkpoint, zeros: Sequence[Weight]) -> bool:
 
 
 def _ends_inside_a_row(weight: Weight) -> bool:
+    """Return whether a tensor ends in a long run of zeros that begins in the middle of a row."""
     tensor = weight.tensor
     row = tensor.nbytes // tensor.shape[0] if tensor.numel and len(tensor.shape) > 1 else 0
     zeros = values.trailing_zeros(tensor)
-    return bool(row and zeros > min(row, _SHORTEST) and zeros % row)
+    return bool(row and zeros > min(row, _SHORTEST_ZERO_RUN) and zeros % row)
 
 
 def _zero_tail(resume: Resume, file: str, last_first: Sequence[tuple[FileRange, Weight]]) -> Iterator[Finding]:
+    """Yield a finding if a file ends in zeros that cover weights.
+
+    `last_first` has its tensors from the end backwards.
+    """
     covered, total, is_torn = [], 0, False
     for place, weight in last_first:
         zeros = values.trailing_zeros(weight.tensor)
@@ -116,13 +121,13 @@ def _zero_tail(resume: Resume, file: str, last_first: Sequence[tuple[FileRange, 
             # Rows of zeros may be padding, but not where they begin inside a row, or just at a disk's block.
             row = place.size // weight.tensor.shape[0] if weight.tensor.shape else place.size
             is_odd = bool(zeros % row) or (place.offset + place.size - zeros) % 4096 == 0
-            is_torn = zeros >= max(_SHORTEST, row) and is_odd and "weight" in weight.key
+            is_torn = zeros >= max(_SHORTEST_ZERO_RUN, row) and is_odd and "weight" in weight.key
             break
         covered.append(weight)
     layers = [w for w in covered if w.key.endswith("weight") and not _BEGINS_AT_ZERO.search(w.key)]
     has_matrix = any(len(w.tensor.shape) > 1 for w in layers)
     is_certain = is_torn or (has_matrix and any("norm" in w.key and len(w.tensor.shape) == 1 for w in layers))
-    if total < _SHORTEST or not (is_certain or has_matrix):
+    if total < _SHORTEST_ZERO_RUN or not (is_certain or has_matrix):
         return
     is_certain = is_certain or _were_trained(resume.checkpoint, layers)
     if not is_certain and total - sum(w.tensor.nbytes for w in covered) < 8:  # The zeros start where a tensor does.
