@@ -97,8 +97,8 @@ def repair(
     codes, destination = [allow] if isinstance(allow, str) else list(allow), Path(output) if output else None
     with _troubles(path):
         if destination is None and paths.is_run(Path(path), target.get("layout")):
-            done = run_changes.repair_run(Path(path), _target(target), lossy=lossy, allow=codes, dry_run=dry_run)
-            return _of_run(done.survey)
+            run_repair = run_changes.repair_run(Path(path), _target(target), lossy=lossy, allow=codes, dry_run=dry_run)
+            return _of_run(run_repair.survey)
         change = repairing.repair(
             Path(path), _target(target), lossy=lossy, allow=codes, dry_run=dry_run, output=destination
         )
@@ -110,19 +110,21 @@ def verify(
 ) -> Verification:
     """Load a checkpoint for real, compare it with its files, and take one training step."""
     with _troubles(path):
-        stated = _target(target)
+        resolved_target = _target(target)
         precision = Precision(target.get("mixed_precision") or Precision.FP16)
-        result = verification.verify(Path(path), stated, device=device, precision=precision)
-    proof, checked = result.proof, result.inspection
-    told = tuple(proof.proved), tuple(proof.not_proved), proof.device, proof.obstacle
-    return Verification(checked.path, result.outcome.value, _findings(result.findings), checked.assumptions, *told)
+        result = verification.verify(Path(path), resolved_target, device=device, precision=precision)
+    proof, inspected = result.proof, result.inspection
+    proof_fields = tuple(proof.proved), tuple(proof.not_proved), proof.device, proof.obstacle
+    return Verification(
+        inspected.path, result.outcome.value, _findings(result.findings), inspected.assumptions, *proof_fields
+    )
 
 
 def _target(options: TargetOptions) -> Target:
     command = options.get("command") or ()
-    paths = {key: os.fspath(value) for key, value in options.items() if isinstance(value, os.PathLike)}
+    path_options = {key: os.fspath(value) for key, value in options.items() if isinstance(value, os.PathLike)}
     words = [command] if isinstance(command, str) else [str(word) for word in command]
-    return targets.resolve(targets.TargetOptions(**{**options, **paths, "command": words}))
+    return targets.resolve(targets.TargetOptions(**{**options, **path_options, "command": words}))
 
 
 def _report(result: inspection.Inspection, fixed: Iterable[findings.Finding] = ()) -> Report:
@@ -138,17 +140,17 @@ def _of_run(run: survey.Survey) -> Report:
 def _findings(found: Iterable[findings.Finding]) -> tuple[Finding, ...]:
     return tuple(
         Finding(
-            own.code,
-            own.severity.value,
-            own.message,
-            own.file,
-            own.fix.description if own.fix else None,
-            own.fix.safety.value if own.fix else None,
-            own.found,
-            own.wanted,
-            own.needs,
+            finding.code,
+            finding.severity.value,
+            finding.message,
+            finding.file,
+            finding.fix.description if finding.fix else None,
+            finding.fix.safety.value if finding.fix else None,
+            finding.found,
+            finding.wanted,
+            finding.needs,
         )
-        for own in found
+        for finding in found
     )
 
 

@@ -1,1 +1,1 @@
-"""The command line: options in, wording out. It holds no logic."""
+"""The command line, which reads options and words the reports. It holds no logic."""

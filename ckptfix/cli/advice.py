@@ -1,4 +1,4 @@
-"""The last line of a report: what to type next."""
+"""Build the last line of a report, which says what to type next."""
 
 import os
 import shlex
@@ -28,6 +28,7 @@ class Call:
     output: Path | None = None
 
     def line(self, verb: str, *extra: str) -> str:
+        """Return the ckptfix command `verb` with the same path and options, without secrets and quoted for a shell."""
         words = ["ckptfix", verb, typed(self.path), *extra]
         if self.output:
             words += ["--output", typed(self.output)]
@@ -40,7 +41,10 @@ class Call:
 
 
 def pasteable(words: Iterable[str]) -> str:
-    """For a shell. What can't be shown goes as `$'\\xNN'`, which bash and zsh turn back into the same bytes."""
+    """Join words into a line for a shell.
+
+    What can't be shown goes as `$'\\xNN'`, which bash and zsh turn back into the same bytes.
+    """
 
     def quoted(word: str) -> str:
         if printable(word) == word:
@@ -52,10 +56,12 @@ def pasteable(words: Iterable[str]) -> str:
 
 
 def typed(path: Path) -> str:
+    """Return the path as an argument, with `./` in front if it would look like an option."""
     return f"./{path}" if str(path).startswith("-") else str(path)
 
 
 def next_step(result: Inspection, call: Call) -> str:
+    """Return the most pressing thing to do after this inspection, as a command or as advice."""
     errors = [finding for finding in result.findings if finding.is_error]
     if remains := [finding.needs for finding in result.findings if finding.code == backups_remain.CODE]:
         return remains[0] or ""
@@ -76,7 +82,7 @@ def next_step(result: Inspection, call: Call) -> str:
             return resume_step(result)
     if result.resume and result.resume.checkpoint.form is Form.MODEL:
         has_lora = lora_files.WEIGHTS in result.resume.checkpoint.listing
-        return "load it with from_pretrained" + f", then load_lora_weights({str(result.path)!r})" * has_lora
+        return "load it with from_pretrained" + (f", then load_lora_weights({str(result.path)!r})" if has_lora else "")
     loader = result.resume and result.resume.loader
     can_use_base = loader and loader.adapters and loader.method is not Method.ACCELERATE
     wants_base = can_use_base and not (result.target.base or result.target.command)
@@ -85,6 +91,7 @@ def next_step(result: Inspection, call: Call) -> str:
 
 
 def resume_step(result: Inspection) -> str:
+    """Return the advice on how to resume training from this checkpoint."""
     how = result.resume.loader.behavior.how_to_resume if result.resume else HowToResume()
     if how.call:
         return f"resume with {how.call.format(path=str(result.path))}"

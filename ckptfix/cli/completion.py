@@ -24,20 +24,22 @@ def completion(context: click.Context, shell: str) -> None:
 
 
 def one_of(values: Iterable[str]) -> Complete:
-    """For an option that checks its value later, with a message of its own."""
+    """Return a completer of these values, for an option that checks its value later with a message of its own."""
     return lambda _, __, start: [value for value in values if value.startswith(start)]
 
 
 def file(_: click.Context, __: click.Parameter, start: str) -> "list[CompletionItem]":
+    """Let the shell complete a file name."""
     from click.shell_completion import CompletionItem
 
     return [CompletionItem(start, type="file")]
 
 
 def rule(_: click.Context, __: click.Parameter, start: str) -> list[str]:
+    """Return the rule codes that begin with `start`."""
     from ckptfix.trainers.registry import all_rules
 
-    return [own.code for own in all_rules() if own.code.startswith(start)]
+    return [known_rule.code for known_rule in all_rules() if known_rule.code.startswith(start)]
 
 
 def code_or_file(context: click.Context, parameter: click.Parameter, start: str) -> "list[CompletionItem]":

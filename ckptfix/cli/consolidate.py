@@ -17,4 +17,5 @@ from ckptfix.commands import consolidate as consolidation
 def consolidate(path: Path, as_json: bool, output: Path, lossy: bool, dry_run: bool) -> None:
     """Join the shards of FSDP or DeepSpeed into a plain checkpoint, optimizer included. PATH is left alone."""
     operation = partial(consolidation.consolidate, lossy=lossy)
-    dispatch.change(operation, ["consolidate", *["--lossy"] * lossy], path, as_json, dry_run, output, {})
+    words = ["consolidate", "--lossy"] if lossy else ["consolidate"]
+    dispatch.change(operation, words, path, as_json, dry_run, output, {})

@@ -1,4 +1,4 @@
-"""`diff`: its options and its reports."""
+"""The options and reports of the `diff` command."""
 
 import math
 import sys
@@ -23,7 +23,7 @@ _VERDICTS = {
     Likeness.DIFFERENT: ("They differ.", "bold red"),
 }
 _NOUNS = {"layers": "LoRA layer", "weights": "weight", "optimizers": "optimizer", "files": "other file"}
-_EXAMPLES = 3
+_MAX_EXAMPLES = 3
 
 
 @click.command()
@@ -74,7 +74,7 @@ def _as_text(result: Diff) -> None:
         finding = difference.finding
         head = (" numbers ", "bold red") if finding.is_error else (" form    ", "cyan")
         screen.hanging([head, (f"{finding.code}  ", "bold")], finding.message, indent=11)
-        for gap in difference.gaps[: _EXAMPLES if finding.is_error else 1]:
+        for gap in difference.gaps[: _MAX_EXAMPLES if finding.is_error else 1]:
             screen.hanging([(" " * 11, "")], f"{gap.name}: {gap.detail}" if gap.name else gap.detail, "dim", 13)
     if result.assumptions:
         screen.line()

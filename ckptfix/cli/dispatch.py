@@ -1,4 +1,4 @@
-"""From a command's options to its report and its exit code."""
+"""Run a command's work, print its report, and exit with its code."""
 
 from __future__ import annotations
 
@@ -46,6 +46,10 @@ def change(
     stated: Mapping[str, Any],
     follow_up: Callable[[Path, TargetOptions], Verification] | None = None,
 ) -> None:
+    """Run a command that changes a checkpoint, report the result, and exit.
+
+    `words` are the command and its own options, `stated` holds the target options, and `follow_up` verifies the result.
+    """
     target = TargetOptions(**stated)
     with troubles(path, as_json):
         result = operation(path, targets.resolve(target), dry_run=dry_run, output=output)
@@ -53,16 +57,17 @@ def change(
     if not as_json:
         text_report.change(result, Call(path, target, output), words, dry_run, is_last=follow_up is None)
     with troubles(path, as_json):
-        proof = follow_up(result.result or path, target) if follow_up else None
+        verify_result = follow_up(result.result or path, target) if follow_up else None
     if as_json:
-        json_report.change(result, dry_run, output, proof)
-    elif proof:
+        json_report.change(result, dry_run, output, verify_result)
+    elif verify_result:
         click.echo()
-        verify_report.verification(proof, Call(proof.inspection.path, target))
-    sys.exit(exit_codes.of_verification(proof) if proof else exit_codes.of_change(result, output))
+        verify_report.verification(verify_result, Call(verify_result.inspection.path, target))
+    sys.exit(exit_codes.of_verification(verify_result) if verify_result else exit_codes.of_change(result, output))
 
 
 def verified(path: Path, target: TargetOptions, device: str | None) -> Verification:
+    """Verify a checkpoint, and return the result with the command's secrets masked."""
     precision = Precision(target.mixed_precision or Precision.FP16)
     with redirect_stdout(sys.stderr):  # Some optimizers print.
         result = verification.verify(path, targets.resolve(target), device=device, precision=precision)
@@ -70,14 +75,20 @@ def verified(path: Path, target: TargetOptions, device: str | None) -> Verificat
 
 
 def _without_secrets(proof: Proof, words: Sequence[str]) -> Proof:
-    """A proof quotes the exceptions that it met, and those may repeat the command's flags or a request's headers."""
+    """Return the proof with secrets masked.
+
+    A proof quotes the exceptions that it met, and those may repeat the command's flags or a request's headers.
+    """
     findings = [replace(finding, message=secrets.redacted(finding.message, words)) for finding in proof.findings]
     return replace(proof, findings=findings, obstacle=proof.obstacle and secrets.redacted(proof.obstacle, words))
 
 
 @contextmanager
 def troubles(path: Path, as_json: bool, report: Callable[[str], None] | None = None) -> Iterator[None]:
-    """`report` tells the message in its own way, for a command that has done part of its work."""
+    """Show progress during the block, and turn an expected error or Ctrl-C into a message and an exit code.
+
+    `report` prints the message in its own way, for a command that has done part of its work.
+    """
     code = TROUBLE
     try:
         with progress_bar.shown():
@@ -86,7 +97,7 @@ def troubles(path: Path, as_json: bool, report: Callable[[str], None] | None = N
         message = str(error)
     except OSError as error:
         message = f"{error.filename or path}: {error.strerror or error}"
-    except (DamagedFileError, UnknownFormatError) as error:  # Met while copying or computing, after the headers.
+    except (DamagedFileError, UnknownFormatError) as error:  # These arise in copying or computing, after the headers.
         message = f"a file in {path} {error}"
     except (MemoryError, RecursionError):
         message = f"a file in {path} claims more data, or deeper nesting, than can be held in memory"
@@ -117,6 +128,7 @@ def is_run(path: Path, as_json: bool, layout: str | None) -> bool:
 
 
 def inspect_run(path: Path, target: TargetOptions, as_json: bool, quick: bool, strict: bool) -> NoReturn:
+    """Report on every checkpoint of a run, and exit."""
     from ckptfix.cli import run_report
     from ckptfix.commands.runs import survey
 
@@ -133,6 +145,7 @@ def inspect_run(path: Path, target: TargetOptions, as_json: bool, quick: bool, s
 def repair_run(
     call: Call, words: Sequence[str], as_json: bool, *, lossy: bool, allow: Sequence[str], dry_run: bool
 ) -> NoReturn:
+    """Repair a run's folder of checkpoints, report the result, and exit."""
     from ckptfix.cli import run_report
     from ckptfix.commands.runs import run_changes
 
@@ -147,7 +160,10 @@ def repair_run(
 
 
 def latest(run: Path, target: TargetOptions) -> NoReturn:
-    """A script that is given an empty path trains from the start, so every failure prints one that doesn't exist."""
+    """Print the newest checkpoint of `run` that resumes, and exit.
+
+    A script that is given an empty path trains from the start, so every failure prints a path that doesn't exist.
+    """
     answer: Path | None = nowhere(run)
     try:
         from ckptfix.commands import latest as newest
@@ -185,7 +201,7 @@ def print_path(path: Path) -> None:
 
 
 class LatestCommand(click.Command):
-    """`latest` prints a path that doesn't exist after a mistake in its own arguments too."""
+    """The `latest` command, which prints a path that doesn't exist after a mistake in its own arguments too."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         try:

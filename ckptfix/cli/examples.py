@@ -39,18 +39,22 @@ ckptfix completion fish > ~/.config/fish/completions/ckptfix.fish
 
 
 def of(name: str) -> list[str]:
+    """Return the example lines for the command `name`."""
     return [line for line in EXAMPLES.splitlines() if f"ckptfix {name} " in f"{line} "]
 
 
 def described(command: click.Command) -> click.Command:
-    """With its examples, and its whole first sentence in the list of commands."""
+    """Give a command its examples, and its whole first sentence in the list of commands, and return it."""
     if lines := of(command.name or ""):
-        command.epilog = "\n  ".join([f"\b\nExample{'s' * (len(lines) > 1)}:", *lines])
+        heading = "Examples" if len(lines) > 1 else "Example"
+        command.epilog = "\n  ".join([f"\b\n{heading}:", *lines])
     command.short_help = command.get_short_help_str(200)
     return command
 
 
 class Commands(click.Group):
+    """A click group that adds examples to each command's help, and masks secrets in usage errors."""
+
     def add_command(self, cmd: click.Command, name: str | None = None) -> None:
         super().add_command(described(cmd), name)
 

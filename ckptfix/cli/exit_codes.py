@@ -17,12 +17,16 @@ if TYPE_CHECKING:
     from ckptfix.commands.apply_fixes import Change
 
 DONE, DOES_NOT_RESUME, TROUBLE, UNVERIFIED = 0, 1, 2, 3
-STOPPED = 130  # As a shell reports Ctrl-C.
+STOPPED = 130  # A shell reports Ctrl-C with this code.
 EXIT_CODES = {Outcome.PROVED: DONE, Outcome.FAILED: DOES_NOT_RESUME, Outcome.UNVERIFIED: UNVERIFIED}
 
 
 def of_findings(findings: Iterable[Finding], target: Target, *, strict: bool = False) -> int:
-    """An error always exits 1. So does a condition if there is a command, since that command doesn't meet it."""
+    """Return the exit code for these findings.
+
+    An error always exits 1. So does a condition if there is a command, since that command doesn't meet it. With
+    `strict`, so does a warning.
+    """
     for finding in findings:
         is_unmet = finding.is_condition and target.command is not None
         if finding.is_error or is_unmet or (strict and finding.severity is Severity.WARNING):
@@ -35,7 +39,10 @@ def of_inspection(result: Inspection, strict: bool = False) -> int:
 
 
 def of_change(result: Change, output: Path | None = None) -> int:
-    """Without a command it is enough that the change was made. With one, the result must resume under it."""
+    """Return the exit code for a change.
+
+    Without a training command it is enough that the change was made. With one, the result must resume under it.
+    """
     before, selection = result.before, result.selection
     if selection.blockers:
         return DOES_NOT_RESUME
@@ -55,7 +62,10 @@ def of_change(result: Change, output: Path | None = None) -> int:
 
 
 def of_verification(result: Verification) -> int:
-    """A proof that holds only once a condition is met doesn't clear the command as it was typed."""
+    """Return the exit code for a verification.
+
+    A proof that holds only once a condition is met doesn't clear the command as it was typed.
+    """
     if result.outcome is Outcome.PROVED:
         return of_findings(result.findings, result.inspection.target)
     return EXIT_CODES[result.outcome]

@@ -1,4 +1,4 @@
-"""`explain`: its input and its reports."""
+"""The input and reports of the `explain` command."""
 
 import json
 import os
@@ -19,8 +19,8 @@ from ckptfix.core.wording import listed
 if TYPE_CHECKING:
     from ckptfix.commands.explain.catalogue import Explanation
 
-_TAIL = 1 << 20  # Of a long log, in bytes. The error is at its end.
-_MEANINGS = {
+_TAIL_BYTES = 1 << 20  # Only this much of a long log is read, since the error is at its end.
+_PLACEHOLDERS = {
     "PATH": "the checkpoint",
     "RUN": "the output folder",
     "COMMAND": "your training command",
@@ -40,48 +40,49 @@ def explain(words: tuple[str, ...], as_json: bool) -> None:
     from ckptfix.commands.explain import matching
 
     with troubles(Path(" ".join(words)[:200] or "-"), as_json):
-        text = _text(words)
+        text = _read_input(words)
     if not text.strip():
         raise click.UsageError("give a finding's code or an error's text, as an argument or on stdin")
     found, folder = matching.explanations(text), _checkpoint_in(text)
     similar = [] if found else matching.similar_codes(text)
     if as_json:
         always = {"schema": json_report.SCHEMA, "path": folder and str(folder), "verdict": None}
-        own = {"explanations": [_as_json(own, folder) for own in found], "similar": similar}
-        click.echo(json.dumps({**always, "assumptions": [], "findings": [], **own}, indent=2))
+        fields = {"explanations": [_as_json(explanation, folder) for explanation in found], "similar": similar}
+        click.echo(json.dumps({**always, "assumptions": [], "findings": [], **fields}, indent=2))
     elif found:
         _as_text(found, folder)
     else:
         screen = Screen()
         hint = f"Did you mean {listed(similar, conjunction='or')}?" if similar else "The files may tell more."
         screen.line(("ckptfix doesn't know this text. ", "bold yellow"), hint)
-        screen.line(("Next: ", "bold"), _filled("ckptfix inspect PATH", folder))
+        screen.line(("Next: ", "bold"), _with_paths("ckptfix inspect PATH", folder))
     sys.exit(DONE if found else DOES_NOT_RESUME)
 
 
-def _text(words: tuple[str, ...]) -> str:
+def _read_input(words: tuple[str, ...]) -> str:
+    """Return the text to explain: the end of stdin, the end of the file that the words name, or the words."""
     if words in ((), ("-",)):
         if sys.stdin.isatty():
             click.echo("Paste the error, then press Enter and Ctrl-D (on Windows, Ctrl-Z and Enter).", err=True)
         stream, data = sys.stdin.buffer, b""
-        while piece := stream.read(_TAIL):
-            data = (data + piece)[-_TAIL:]
-            if len(piece) < _TAIL:  # A terminal would wait for a second Ctrl-D.
+        while piece := stream.read(_TAIL_BYTES):
+            data = (data + piece)[-_TAIL_BYTES:]
+            if len(piece) < _TAIL_BYTES:  # A terminal would wait for a second Ctrl-D.
                 break
         return data.decode(errors="replace")
     text = " ".join(words)
     if not os.path.isfile(text):  # noqa: PTH113  (pathlib raises for text that is too long to be a name)
         return text
     with Path(text).open("rb") as log:
-        log.seek(max(Path(text).stat().st_size - _TAIL, 0))
+        log.seek(max(Path(text).stat().st_size - _TAIL_BYTES, 0))
         return log.read().decode(errors="replace")
 
 
 def _checkpoint_in(text: str) -> Path | None:
-    """The last that it names, if that is on this machine."""
+    """Return a checkpoint folder on this machine that the text names, trying the last lines first."""
     for line in reversed([line[:2000] for line in text.splitlines() if "checkpoint-" in line][-50:]):
         for match in re.finditer(r"checkpoint-\d+(?![\w.-]*\w)", line):
-            starts = [0, *(own.end() for own in re.finditer(r"[\s'\"(=]", line[: match.start()]))]
+            starts = [0, *(separator.end() for separator in re.finditer(r"[\s'\"(=]", line[: match.start()]))]
             for start in starts:
                 with suppress(OSError, ValueError):
                     if (path := Path(line[start : match.end()])).is_dir():
@@ -89,37 +90,38 @@ def _checkpoint_in(text: str) -> Path | None:
     return None
 
 
-def _filled(command: str, folder: Path | None) -> str:
+def _with_paths(command: str, folder: Path | None) -> str:
+    """Return `command` with PATH and RUN filled in, if the checkpoint's folder is known."""
     known = {"PATH": folder, "RUN": folder.parent} if folder else {}
     return " ".join(pasteable([typed(known[word])]) if word in known else word for word in command.split(" "))
 
 
-def _as_json(own: "Explanation", folder: Path | None) -> dict[str, object]:
+def _as_json(explanation: "Explanation", folder: Path | None) -> dict[str, object]:
     return {
-        "title": own.title,
-        "happened": own.happened,
-        "fault": own.fault.value,
-        "commands": [_filled(command, folder) for command in own.commands],
-        "codes": own.findings,
+        "title": explanation.title,
+        "happened": explanation.happened,
+        "fault": explanation.fault.value,
+        "commands": [_with_paths(command, folder) for command in explanation.commands],
+        "codes": explanation.findings,
     }
 
 
 def _as_text(found: "list[Explanation]", folder: Path | None) -> None:
     screen, words = Screen(), set[str]()
-    for own in found:
-        screen.hanging((), own.title, "bold")
-        for paragraph in own.happened.split("\n\n"):
+    for explanation in found:
+        screen.hanging((), explanation.title, "bold")
+        for paragraph in explanation.happened.split("\n\n"):
             screen.line()
             screen.hanging([("  ", "")], " ".join(paragraph.split()))
         screen.line()
-        screen.line(("  At fault  ", "yellow"), own.fault.told)
-        if own.findings and own.findings != (own.title,):
-            screen.line(("  Findings  ", "dim"), ", ".join(own.findings))
-        for index, command in enumerate(own.commands):
-            screen.line((f"  {'Or' if index else 'Type':<10}", "green"), (_filled(command, folder), "bold"))
-            words.update(_filled(command, folder).split())
-        if own is not found[-1]:
+        screen.line(("  At fault  ", "yellow"), explanation.fault.told)
+        if explanation.findings and explanation.findings != (explanation.title,):
+            screen.line(("  Findings  ", "dim"), ", ".join(explanation.findings))
+        for index, command in enumerate(explanation.commands):
+            screen.line((f"  {'Or' if index else 'Type':<10}", "green"), (_with_paths(command, folder), "bold"))
+            words.update(_with_paths(command, folder).split())
+        if explanation is not found[-1]:
             screen.line()
-    if meanings := [f"{word} is {meaning}" for word, meaning in _MEANINGS.items() if word in words]:
+    if meanings := [f"{word} is {meaning}" for word, meaning in _PLACEHOLDERS.items() if word in words]:
         screen.line()
         screen.hanging((), f"{listed(meanings, len(meanings))}.", "dim")

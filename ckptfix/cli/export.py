@@ -1,4 +1,4 @@
-"""`export`: its options and its reports."""
+"""The options and reports of the `export` command."""
 
 import sys
 from pathlib import Path
@@ -78,7 +78,7 @@ def _as_json(result: Export, dry_run: bool) -> None:
 
 def _as_text(result: Export, dry_run: bool) -> None:
     screen = Screen()
-    screen.line((str(result.path), "bold"), "   ", _described(result.lora, result.family))
+    screen.line((str(result.path), "bold"), "   ", _describe_lora(result.lora, result.family))
     if result.is_refused:
         screen.line((f"Not exported for {result.tool}. Nothing was written.", "bold red"))
     else:
@@ -100,7 +100,7 @@ def _as_text(result: Export, dry_run: bool) -> None:
         screen.line("Would write: " if dry_run else "Wrote: ", (str(result.output / name), "bold"))
 
 
-def _described(lora: Lora, family: Family | None) -> str:
+def _describe_lora(lora: Lora, family: Family | None) -> str:
     layers = lora.layers.values()
     if not layers:
         return "no layer was read"

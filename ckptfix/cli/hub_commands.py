@@ -21,12 +21,12 @@ from ckptfix.core.label import Label
 from ckptfix.hub import address as addresses
 from ckptfix.targets import TargetOptions
 
-_THE_HUB = Label("hf:")  # The path of a report on an address that makes no sense.
+_THE_HUB = Label("hf:")  # A report shows this as its path if the address can't be parsed.
 
 
 @dataclass(frozen=True)
 class Push:
-    """As typed."""
+    """The options for an upload, as the user typed them."""
 
     repo: str
     public: bool
@@ -36,14 +36,16 @@ class Push:
 
     @classmethod
     def take(cls, repo: str, stated: dict[str, Any]) -> "Push":
+        """Remove the upload options from `stated`, and return them."""
         return cls(repo, *map(stated.pop, ("public", "revision", "create_pr", "path_in_repo")))
 
     @property
     def flags(self) -> list[str]:
+        """Return the options as words of a command line."""
         return [
-            *["--public"] * self.public,
+            *(["--public"] if self.public else []),
             *(["--revision", self.revision] if self.revision else []),
-            *["--create-pr"] * self.create_pr,
+            *(["--create-pr"] if self.create_pr else []),
             *(["--path-in-repo", self.path_in_repo] if self.path_in_repo else []),
         ]
 
@@ -73,18 +75,20 @@ def upload(
     push = Push.take(repo, stated)
     call = Call(path, TargetOptions(**stated))
     with troubles(path, as_json):
-        chosen = replace(push.parsed(), force=force, dry_run=dry_run)
+        upload_options = replace(push.parsed(), force=force, dry_run=dry_run)
         verify = _verifier(call, device, as_json) if verifies else None
-        result = uploading.upload(path, targets.resolve(call.target), chosen, text_report.aside, verify)
+        result = uploading.upload(path, targets.resolve(call.target), upload_options, text_report.aside, verify)
     if as_json:
-        keys = hub_report.upload_keys(result, chosen.address, dry_run)
+        keys = hub_report.upload_keys(result, upload_options.address, dry_run)
         json_report.upload(
-            result.path, result.inspection, result.verification, hub=keys, dry_run=dry_run, **_error(result)
+            result.path, result.inspection, result.verification, hub=keys, dry_run=dry_run, **_report_error(result)
         )
     else:
-        again = call.line("upload", repo, *push.flags, *["--force"] * force, *_verify_flags(verifies, device))
-        hub_report.upload(result, replace(call, path=result.path), again, dry_run, is_judged_above=verifies)
-    _finish(result)
+        upload_command = call.line(
+            "upload", repo, *push.flags, *(["--force"] if force else []), *_verify_flags(verifies, device)
+        )
+        hub_report.upload(result, replace(call, path=result.path), upload_command, dry_run, is_judged_above=verifies)
+    _exit_after_upload(result)
 
 
 @click.command()
@@ -120,12 +124,13 @@ def download(
         hub_report.download_json(result, dry_run)
     else:
         source = result.found.address
-        again = Call(source.label, target).line("download", *source.into(typed(folder))) if dry_run else None
-        hub_report.download(result, Call(result.path, target), again)
+        download_command = Call(source.label, target).line("download", *source.into(typed(folder))) if dry_run else None
+        hub_report.download(result, Call(result.path, target), download_command)
     sys.exit(dispatch.inspection_code(result.inspection, strict=False) if result.inspection else DONE)
 
 
 def inspect(path: Path, target: TargetOptions, as_json: bool, strict: bool) -> NoReturn:
+    """Inspect a checkpoint on the Hub, report the result, and exit."""
     with troubles(_THE_HUB, as_json):
         address = addresses.parse(path.as_posix())
     with troubles(address.label, as_json):
@@ -135,7 +140,7 @@ def inspect(path: Path, target: TargetOptions, as_json: bool, strict: bool) -> N
 
 
 def push_of(stated: dict[str, Any], dry_run: bool) -> Push | None:
-    """Takes repair's options for the Hub out of `stated`."""
+    """Remove repair's options for the Hub from `stated` and return them, or None without --push-to-hub."""
     repo = stated.pop("push_to_hub")
     push = Push.take(repo or "", stated)
     if repo is None and push.flags:
@@ -154,9 +159,9 @@ def repair(
     verifies: bool,
     device: str | None,
 ) -> NoReturn:
-    """The repair is finished and reported whatever becomes of the upload."""
+    """Repair a checkpoint, upload it, and exit. The repair is finished and reported whatever becomes of the upload."""
     with troubles(call.path, as_json):
-        chosen, target = push.parsed(), targets.resolve(call.target)
+        upload_options, target = push.parsed(), targets.resolve(call.target)
         change = operation(call.path, target, dry_run=False, output=call.output)
     if not as_json:
         text_report.change(change, call, words, False, is_last=bool(change.selection.blockers))
@@ -166,23 +171,23 @@ def repair(
         sys.exit(DOES_NOT_RESUME)
 
     repaired = Call(change.result or call.path, call.target)
-    again = repaired.line("upload", push.repo, *push.flags, *_verify_flags(verifies, device))
+    upload_command = repaired.line("upload", push.repo, *push.flags, *_verify_flags(verifies, device))
 
     def report(result: Upload) -> None:
         if as_json:
-            keys = hub_report.upload_keys(result, chosen.address, dry_run=False)
-            json_report.change(change, False, call.output, result.verification, hub=keys, **_error(result))
+            keys = hub_report.upload_keys(result, upload_options.address, dry_run=False)
+            json_report.change(change, False, call.output, result.verification, hub=keys, **_report_error(result))
         else:
-            hub_report.upload(result, repaired, again, dry_run=False, is_judged_above=True)
+            hub_report.upload(result, repaired, upload_command, dry_run=False, is_judged_above=True)
 
     with troubles(repaired.path, as_json, lambda message: report(Upload(repaired.path, None, trouble=message))):
         if verifies and not as_json:
             click.echo()
         verify = _verifier(repaired, device, as_json) if verifies else None
         fixed = [finding.code for finding in change.selection.fixes]
-        result = uploading.upload(repaired.path, target, chosen, text_report.aside, verify, fixed)
+        result = uploading.upload(repaired.path, target, upload_options, text_report.aside, verify, fixed)
     report(result)
-    _finish(result)
+    _exit_after_upload(result)
 
 
 def _verifier(call: Call, device: str | None, as_json: bool) -> Callable[[Path], Verification]:
@@ -196,17 +201,17 @@ def _verifier(call: Call, device: str | None, as_json: bool) -> Callable[[Path],
 
 
 def _verify_flags(verifies: bool, device: str | None) -> list[str]:
-    return [*["--verify"] * verifies, *(["--device", device] if device else [])]
+    return [*(["--verify"] if verifies else []), *(["--device", device] if device else [])]
 
 
-def _error(result: Upload) -> dict[str, Any]:
-    """For JSON. The message goes to stderr as well."""
+def _report_error(result: Upload) -> dict[str, Any]:
+    """Print the upload's error, if any, on stderr, and return it as a field for the JSON report."""
     if result.trouble:
         text_report.trouble(result.trouble)
     return {"error": result.trouble} if result.trouble else {}
 
 
-def _finish(result: Upload) -> NoReturn:
+def _exit_after_upload(result: Upload) -> NoReturn:
     if result.trouble:
         sys.exit(TROUBLE)
     refusal = (result.verification and EXIT_CODES[result.verification.outcome]) or DOES_NOT_RESUME

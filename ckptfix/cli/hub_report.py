@@ -1,4 +1,4 @@
-"""What upload, download and an inspection on the Hub say, as text and as JSON keys."""
+"""The reports of upload, download and an inspection on the Hub, as text and as JSON keys."""
 
 import shlex
 from typing import Any
@@ -20,7 +20,7 @@ _GOOD, _BAD = "bold green", "bold red"
 
 
 def upload(result: Upload, call: Call, again: str, dry_run: bool, *, is_judged_above: bool) -> None:
-    """`again` is the command that would upload it for real."""
+    """Print the report of an upload. `again` is the command that would upload the checkpoint for real."""
     screen, inspection, published = Screen(), result.inspection, result.publication
     if is_judged_above:
         screen.line()
@@ -28,7 +28,7 @@ def upload(result: Upload, call: Call, again: str, dry_run: bool, *, is_judged_a
         text_report.judgement(inspection)
         screen.line()
     if published:
-        _publication(screen, result, published, dry_run)
+        _print_publication(screen, result, published, dry_run)
         advice = (
             again
             if dry_run
@@ -41,7 +41,8 @@ def upload(result: Upload, call: Call, again: str, dry_run: bool, *, is_judged_a
     else:
         can_force = inspection and inspection.resume and not result.verification
         why = "only a pass lets it go up" if result.verification else "it does not resume"
-        screen.hanging((), f"Not uploaded: {why}." + " --force uploads it as it is." * bool(can_force), _BAD)
+        hint = " --force uploads it as it is." if can_force else ""
+        screen.hanging((), f"Not uploaded: {why}.{hint}", _BAD)
         advice = next_step(inspection, call) if inspection and not inspection.verdict.resumes else _remedy(result)
     if advice:
         screen.line()
@@ -49,13 +50,19 @@ def upload(result: Upload, call: Call, again: str, dry_run: bool, *, is_judged_a
 
 
 def _remedy(result: Upload) -> str:
-    return next((f.needs for f in result.verification.findings if f.needs), "") if result.verification else ""
+    return (
+        next((finding.needs for finding in result.verification.findings if finding.needs), "")
+        if result.verification
+        else ""
+    )
 
 
-def _publication(screen: Screen, result: Upload, published: Publication, dry_run: bool) -> None:
+def _print_publication(screen: Screen, result: Upload, published: Publication, dry_run: bool) -> None:
     plan = published.plan
-    kind = f"{'new, ' * published.is_new_repo}{'private' if published.is_private else 'PUBLIC'} repo"
-    how = ", on a new branch" * published.is_new_branch + ", as a pull request" * (published.is_pr and bool(plan))
+    kind = f"{'new, ' if published.is_new_repo else ''}{'private' if published.is_private else 'PUBLIC'} repo"
+    how = ", on a new branch" if published.is_new_branch else ""
+    if published.is_pr and plan:
+        how += ", as a pull request"
     where = f"{published.address.label} (a {kind}{how})"
     files = f"{count(len(plan.writes), 'file')}, {wording.size(sum(file.size for file in plan.writes.values()))},"
     if not plan:
@@ -78,9 +85,10 @@ def _publication(screen: Screen, result: Upload, published: Publication, dry_run
 
 
 def upload_keys(result: Upload, address: Address, dry_run: bool) -> dict[str, Any]:
+    """Return the `hub` object of an upload's JSON report."""
     published = result.publication
     plan = published.plan if published else None
-    return _place(published.address if published else address, published.commit if published else None) | {
+    return _address_keys(published.address if published else address, published.commit if published else None) | {
         "uploaded": bool(published) and not dry_run,
         "url": published and published.url,
         "private": published and published.is_private,
@@ -95,7 +103,7 @@ def upload_keys(result: Upload, address: Address, dry_run: bool) -> dict[str, An
 
 
 def download(result: Download, call: Call, again: str | None) -> None:
-    """`again` is given for a dry run."""
+    """Print the report of a download. `again` is given for a dry run, and is the command that would download."""
     screen, found, inspection = Screen(), result.found, result.inspection
     what = f"{found.address.label} ({count(len(found.files), 'file')}, {wording.size(_size(found))})"
     if result.was_there:
@@ -107,11 +115,14 @@ def download(result: Download, call: Call, again: str | None) -> None:
     screen.line()
     if inspection:
         resume = inspection.resume
-        is_ready = inspection.verdict.resumes and not any(f.needs or f.fix for f in inspection.findings)
+        is_ready = inspection.verdict.resumes and not any(
+            finding.needs or finding.fix for finding in inspection.findings
+        )
         advice = None
         if is_ready and resume and resume.checkpoint.form is Form.CHECKPOINT:
-            folder = f" --output_dir {shlex.quote(typed(result.path.parent))}" * resume.loader.counts_steps
-            advice = resume_step(inspection) + folder
+            advice = resume_step(inspection)
+            if resume.loader.counts_steps:
+                advice += f" --output_dir {shlex.quote(typed(result.path.parent))}"
         text_report.inspection(inspection, call, advice)
     elif again:
         screen.line(("Next: ", "bold"), again)
@@ -120,14 +131,17 @@ def download(result: Download, call: Call, again: str | None) -> None:
 
 
 def download_json(result: Download, dry_run: bool) -> None:
-    keys = _found(result.found) | {"downloaded": not (dry_run or result.was_there)}
+    keys = _found_keys(result.found) | {"downloaded": not (dry_run or result.was_there)}
     json_report.judged(result.path, result.inspection, hub=keys, dry_run=dry_run)
 
 
 def inspection(result: RemoteInspection, call: Call, as_json: bool) -> None:
+    """Print the report of an inspection on the Hub."""
     found = result.found
     if as_json:
-        json_report.judged(result.inspection.path, result.inspection, hub=_found(found) | {"fetched": result.fetched})
+        json_report.judged(
+            result.inspection.path, result.inspection, hub=_found_keys(found) | {"fetched": result.fetched}
+        )
         return
     text_report.aside(f"Read {wording.size(result.fetched)} of {wording.size(_size(found))}: only headers, as --quick.")
     advice = None if result.inspection.verdict is Verdict.LOST else call.line("download", *found.address.into("out"))
@@ -138,9 +152,9 @@ def _size(found: Found) -> int:
     return sum(entry.size for entry in found.files.values())
 
 
-def _found(found: Found) -> dict[str, Any]:
-    return _place(found.address, found.commit) | {"files": list(found.files), "bytes": _size(found)}
+def _found_keys(found: Found) -> dict[str, Any]:
+    return _address_keys(found.address, found.commit) | {"files": list(found.files), "bytes": _size(found)}
 
 
-def _place(address: Address, commit: str | None) -> dict[str, Any]:
+def _address_keys(address: Address, commit: str | None) -> dict[str, Any]:
     return {"repo": address.repo, "revision": address.revision or "main", "path": address.path, "commit": commit}

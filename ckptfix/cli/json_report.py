@@ -1,4 +1,7 @@
-"""`--json`: one object on stdout. Keys may be added; none is removed or changed while `schema` stays the same."""
+"""Print `--json` reports, each as one object on stdout.
+
+Keys may be added; none is removed or changed while `schema` stays the same.
+"""
 
 from __future__ import annotations
 
@@ -30,14 +33,18 @@ def inspection(result: Inspection) -> None:
 
 
 def judged(path: Path, result: Inspection | None, **more: Any) -> None:
+    """Print the report of an inspection, which may be missing, with more fields."""
     _print(path, **(_inspection(result) if result else {"libraries": None, "checkpoint": None}), **more)
 
 
 def other(path: Path, findings: Iterable[Finding], items: Iterable[object] = (), **more: Any) -> None:
-    """For a command that doesn't judge a resume. `items` has, for each finding, the things that it stands for."""
+    """Print the report of a command that doesn't judge a resume.
+
+    `items` has, for each finding, the things that it stands for.
+    """
     rows = _findings(findings)
-    for row, own in zip(rows, items, strict=False):
-        row["items"] = own
+    for row, finding_items in zip(rows, items, strict=False):
+        row["items"] = finding_items
     _print(path, findings=rows, **more)
 
 
@@ -50,8 +57,14 @@ def change(result: Change, dry_run: bool, output: Path | None, proof: Verificati
     report = _inspection(result.after or result.before)
     if result.result and not result.after:
         report |= {"verdict": None, "assumptions": [], "findings": [], "checkpoint": None}
-    own = [f for f in (*selection.blockers, *selection.fixes) if result.result or f not in result.before.findings]
-    report["findings"] = _findings(own, fixed=bool(result.result)) + report["findings"] + _findings(selection.notes)
+    change_findings = [
+        finding
+        for finding in (*selection.blockers, *selection.fixes)
+        if result.result or finding not in result.before.findings
+    ]
+    report["findings"] = (
+        _findings(change_findings, fixed=bool(result.result)) + report["findings"] + _findings(selection.notes)
+    )
     changes = {"written": result.written, "removed": result.removed, "unmapped": selection.unmapped}
     report["verification"] = proof and _verification(proof)
     _print(result.before.path, **report, **changes, dry_run=dry_run, output=output and str(output), **more)
@@ -85,7 +98,7 @@ def survey(result: Survey, **more: Any) -> None:
 
 
 def _finite(number: float | None) -> float | None:
-    """JSON has no NaN."""
+    """Return the number, or None in place of NaN and infinity, which JSON lacks."""
     return number if number is not None and math.isfinite(number) else None
 
 
@@ -120,7 +133,11 @@ def clean(result: Clean, dry_run: bool) -> None:
 
 
 def trouble(path: Path, message: str) -> None:
-    """If PATH was forgotten, the quoted training command is in its place."""
+    """Print the report of an error.
+
+    A path that doesn't exist has its secrets masked: if PATH was forgotten, the quoted training command is in its
+    place.
+    """
     shown = str(path) if os.path.lexists(path) else secrets.redacted(str(path))
     _print(shown, error=message)
 

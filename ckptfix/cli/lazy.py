@@ -7,14 +7,14 @@ from typing import Any
 
 
 class Commands(UserDict[str, Any]):
-    """For a click group. A value that is text names a module of `cli/` and a command in it."""
+    """A click group's commands by name. A string value names a module of `cli/` and the command to import from it."""
 
-    def __init__(self, homes: Mapping[str, str], prepared: Callable[[Any], Any]) -> None:
-        super().__init__(homes)
-        self._prepared = prepared
+    def __init__(self, locations: Mapping[str, str], prepare: Callable[[Any], Any]) -> None:
+        super().__init__(locations)
+        self._prepare = prepare
 
     def __getitem__(self, name: str) -> Any:
-        if isinstance(where := self.data[name], str):
-            module, command = where.split(".")
-            self.data[name] = self._prepared(getattr(import_module(f"{__package__}.{module}"), command))
+        if isinstance(location := self.data[name], str):
+            module, command = location.split(".")
+            self.data[name] = self._prepare(getattr(import_module(f"{__package__}.{module}"), command))
         return self.data[name]

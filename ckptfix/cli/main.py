@@ -27,6 +27,7 @@ from ckptfix.hub.address import is_address
 from ckptfix.models.lora.keys import SPELLINGS
 from ckptfix.targets import TargetOptions
 
+# These commands are defined in other modules of `cli/`, which are imported on demand.
 _ELSEWHERE = {
     "completion": "completion.completion",
     "consolidate": "consolidate.consolidate",
@@ -122,7 +123,7 @@ def repair(
             "--verify needs a real repair, not --dry-run" if then_verify else "--device is for --verify"
         )
     push = hub_commands.push_of(stated, dry_run)
-    words = ["repair", *["--lossy"] * lossy, *(word for code in allow for word in ("--allow", code))]
+    words = ["repair", *(["--lossy"] if lossy else []), *(word for code in allow for word in ("--allow", code))]
     operation = partial(repairing.repair, lossy=lossy, allow=allow)
     if push:
         hub_commands.repair(
@@ -171,7 +172,7 @@ def upcast(path: Path, as_json: bool, lossy: bool, dry_run: bool, output: Path |
     """Widen trained weights and optimizer state to fp32."""
     from ckptfix.commands import upcast as upcasting
 
-    words = ["upcast", *["--lossy"] * lossy]
+    words = ["upcast", "--lossy"] if lossy else ["upcast"]
     dispatch.change(partial(upcasting.upcast, lossy=lossy), words, path, as_json, dry_run, output, stated)
 
 

@@ -24,6 +24,7 @@ def _together(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
 
 
 def report(function: F) -> F:
+    """Add the PATH argument and --json."""
     return _together(click.argument("path", type=PATH), as_json)(function)
 
 
@@ -50,6 +51,7 @@ def output(function: F) -> F:
 
 
 def publishing(function: F) -> F:
+    """Add the options that say where and how to upload to the Hub."""
     return _together(
         click.option("--public", is_flag=True, help="If the repo is new, make it public."),
         click.option("--revision", metavar="BRANCH", help="The branch to commit to. It is made if need be."),
@@ -59,7 +61,7 @@ def publishing(function: F) -> F:
 
 
 def target(function: F) -> F:
-    """Their names are those of `TargetOptions`."""
+    """Add the options that say what will load the checkpoint. Their names are those of `TargetOptions`."""
     return _together(
         click.option(
             "--base", metavar="MODEL", shell_complete=completion.file, help="The base model: a folder or a Hub id."

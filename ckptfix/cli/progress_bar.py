@@ -1,4 +1,4 @@
-"""A bar on the terminal for work that lasts. The work itself redraws it, so it has no thread to outlive it."""
+"""A progress bar on the terminal for long work. The work itself redraws it, so it has no thread to outlive it."""
 
 import sys
 import threading
@@ -13,11 +13,11 @@ from ckptfix.core import progress
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-DELAY, _REDRAW = 0.3, 0.1  # Seconds.
+DELAY, _REDRAW = 0.3, 0.1  # Both are in seconds.
 
 
 def shown() -> AbstractContextManager[None]:
-    """In a pipe or a log there is none."""
+    """Return a context in which long work shows a progress bar, unless stderr is a pipe or a log."""
     began = time.monotonic()
     is_terminal = sys.stderr is not None and sys.stderr.isatty()
     return progress.shown_by((lambda title, size: _task(title, size, began + DELAY)) if is_terminal else None)
@@ -25,6 +25,7 @@ def shown() -> AbstractContextManager[None]:
 
 @contextmanager
 def _task(title: str, size: int, due: float) -> Iterator[progress.Advance]:
+    """Yield the function that advances one task's bar. The bar is not drawn before the time `due`."""
     lock, done, bar = threading.Lock(), 0, None
     due = max(due, time.monotonic() + DELAY / 3)
 

@@ -1,4 +1,4 @@
-"""`ckptfix run`."""
+"""The `run` command."""
 
 from pathlib import Path
 

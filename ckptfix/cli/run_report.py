@@ -12,24 +12,26 @@ from ckptfix.core.findings import Safety, Verdict
 from ckptfix.core.wording import count, listed
 from ckptfix.saves import run_names
 
-_WIDTH = 8
+_BAR_WIDTH = 8
 _STYLES = {Verdict.RESUMES: "green", Verdict.RESUMES_IF: "yellow", None: "dim"}
 
 
 def survey(result: Survey, call: Call, done: str = "", advice: str | None = None) -> None:
+    """Print the report on a run. `done` goes before the verdict, and `advice` replaces the usual next step."""
     screen, good = Screen(), result.newest_good
     kinds = listed(r.inspection.resume.checkpoint.kind for r in result.rows[:1] if r.inspection and r.inspection.resume)
-    screen.line((str(result.path), "bold"), f"   {count(len(result.rows), 'checkpoint')}{f', {kinds}' * bool(kinds)}")
+    kinds_suffix = f", {kinds}" if kinds else ""
+    screen.line((str(result.path), "bold"), f"   {count(len(result.rows), 'checkpoint')}{kinds_suffix}")
     picked = result.picked
     if result.verdict.resumes and picked and picked.verdict:
-        story = f"{result.chooser} would take {picked.path.name}, which {picked.verdict.value}."
-        screen.hanging((), done + story[0].upper() + story[1:], f"bold {_STYLES[picked.verdict]}")
+        summary = f"{result.chooser} would take {picked.path.name}, which {picked.verdict.value}."
+        screen.hanging((), done + summary[0].upper() + summary[1:], f"bold {_STYLES[picked.verdict]}")
     else:
         later = [row for row in result.rows[result.rows.index(good) + 1 :] if row.verdict] if good else []
-        story = f"The newest that resumes is {good.path.name}" if good else "None of them resumes as it is"
-        story += f"; the run went bad by {later[0].path.name}" if later else ""
+        summary = f"The newest that resumes is {good.path.name}" if good else "None of them resumes as it is"
+        summary += f"; the run went bad by {later[0].path.name}" if later else ""
         way = "with this command" if result.is_named else "from `latest`"
-        screen.hanging((), f"{done}Resuming {way} would go WRONG. {story}.", "bold red")
+        screen.hanging((), f"{done}Resuming {way} would go WRONG. {summary}.", "bold red")
     _table(screen, result.rows)
     conditions = [finding for finding in picked.findings if finding.is_condition] if picked and picked.resumes else []
     screen.findings([*result.findings, *conditions])
@@ -38,20 +40,20 @@ def survey(result: Survey, call: Call, done: str = "", advice: str | None = None
 
 
 def repair(result: RunRepair, call: Call, words: Sequence[str], dry_run: bool) -> None:
+    """Print what a repair did to a run, with the report on the run."""
     verbs = ("Would repair", "Would set aside") if dry_run else ("Repaired", "Set aside")
-    told = [
+    sentences = [
         f"{verb} {listed(names, 5)}. "
         for verb, names in zip(verbs, (result.repaired, result.set_aside), strict=True)
         if names
     ]
-    undoing = f"To take that back: {replace(call, target=type(call.target)()).line('undo')}. " * (
-        bool(told) and not dry_run
-    )
+    undo_command = replace(call, target=type(call.target)()).line("undo")
+    undo_hint = f"To take that back: {undo_command}. " if sentences and not dry_run else ""
     survey(
         result.survey,
         call,
-        "".join(told) + undoing or "Nothing was changed. ",
-        call.line(*words) if told and dry_run else None,
+        "".join(sentences) + undo_hint or "Nothing was changed. ",
+        call.line(*words) if sentences and dry_run else None,
     )
 
 
@@ -62,7 +64,7 @@ def _next_step(result: Survey, call: Call) -> str:
     if needs := [finding.needs for finding in errors if finding.needs]:
         return needs[0]
     if fixes := [finding.fix for finding in errors if finding.fix]:
-        return call.line("repair", *["--lossy"] * (fixes[0].safety is Safety.LOSSY))
+        return call.line("repair", "--lossy") if fixes[0].safety is Safety.LOSSY else call.line("repair")
     if good is None:
         return "go back to another copy of the run"
     return replace(call, path=good.path).line("verify" if good.verdict is Verdict.RESUMES else "inspect")
@@ -90,13 +92,16 @@ def _verdict(row: Row) -> str:
 
 
 def _plotted(numbers: Sequence[float | None], lengths: Sequence[float | None]) -> list[str]:
-    """Each number after a bar. A scale's bar is as long as its logarithm."""
+    """Return a cell for each number: a bar in proportion to its entry in `lengths`, then the number.
+
+    For a loss scale, the length is its logarithm.
+    """
     longest = max((length for length in lengths if length is not None and math.isfinite(length)), default=0)
 
     def cell(number: float | None, length: float | None) -> str:
         if number is None or length is None:
             return ""
-        filled = round(_WIDTH * max(length, 0) / longest) if longest > 0 and math.isfinite(length) else 0
-        return f"{'#' * filled:.<{_WIDTH}} {number:.5g}"
+        filled = round(_BAR_WIDTH * max(length, 0) / longest) if longest > 0 and math.isfinite(length) else 0
+        return f"{'#' * filled:.<{_BAR_WIDTH}} {number:.5g}"
 
     return list(map(cell, numbers, lengths))

@@ -1,4 +1,4 @@
-"""Putting text on the terminal. Whatever came from a checkpoint stays text: no markup, no control characters."""
+"""Print text on the terminal. Whatever came from a checkpoint stays text: no markup, no control characters."""
 
 import os
 import shutil
@@ -18,6 +18,7 @@ _JOINERS = "\u200c\u200d"  # Persian and the Indic scripts spell with them.
 
 
 def printable(text: str) -> str:
+    """Return `text` with its unprintable characters escaped."""
     if text.isprintable():
         return text
     return "".join(char if _is_plain(char) else char.encode("unicode_escape").decode() for char in text)
@@ -28,14 +29,17 @@ def _is_plain(char: str) -> bool:
 
 
 def _styled(text: str, style: str) -> str:
-    """`style` is a colour, `bold` and `dim`, in any mix."""
+    """Return `text` with terminal codes for `style`, which is a colour, `bold` and `dim`, in any mix."""
     words = style.split()
     colour = next((word for word in words if word not in ("bold", "dim")), None)
     return click.style(text, colour, bold="bold" in words or None, dim="dim" in words or None) if words else text
 
 
 class Screen:
-    """It does without rich, whose import would be a fifth of the time that a small checkpoint takes."""
+    """A writer of styled lines to stdout or stderr.
+
+    It does without rich, whose import would be a fifth of the time that a small checkpoint takes.
+    """
 
     def __init__(self, *, stderr: bool = False) -> None:
         stream = sys.stderr if stderr else sys.stdout
@@ -46,7 +50,10 @@ class Screen:
         self._width = max(shutil.get_terminal_size().columns, 60) if is_terminal else _WIDTH_IN_A_PIPE
 
     def line(self, *parts: str | tuple[str, str]) -> None:
-        """Never wrapped, so that a command can be pasted."""
+        """Print one line of parts, each a text or a (text, style) pair.
+
+        The line is never wrapped, so that a command can be pasted.
+        """
         styled = [(part, "") if isinstance(part, str) else part for part in parts]
         shown = ((printable(without_tokens(part)), style if self._has_colour else "") for part, style in styled)
         text = "".join(_styled(part, style) for part, style in shown)
@@ -54,6 +61,7 @@ class Screen:
         click.echo(text, err=self._stderr, color=self._has_colour)
 
     def hanging(self, head: Sequence[tuple[str, str]], text: str, style: str = "", indent: int | None = None) -> None:
+        """Print `head` and then `text`, wrapped with a hanging indent that defaults to the width of `head`."""
         start = sum(len(part) for part, _ in head)
         wrapper = textwrap.TextWrapper(self._width, " " * start, " " * (start if indent is None else indent))
         wrapper.break_long_words = wrapper.break_on_hyphens = False
@@ -63,7 +71,10 @@ class Screen:
             self.line((line, style))
 
     def findings(self, findings: Sequence[Finding], fixed: Sequence[Finding] = ()) -> None:
-        """Found and wanted are shown for the gravest only, to keep to one screen. `--json` has them all."""
+        """Print the findings, after those that were fixed.
+
+        Found and wanted are shown for the gravest only, to keep to one screen. `--json` has them all.
+        """
         rows = [("fixed", finding) for finding in fixed] + [(finding.severity.value, finding) for finding in findings]
         if rows:
             self.line()

@@ -1,4 +1,4 @@
-"""`set`: its options and its reports."""
+"""The options and reports of the `set` command."""
 
 import sys
 from dataclasses import asdict, replace
@@ -60,33 +60,33 @@ def set_run(
 
 def _as_text(result: "Setting", call: Call, words: list[str]) -> None:
     change, selection = result.change, result.change.selection
-    judged = change.after or change.before
-    screen = text_report._titled(judged)
+    inspection = change.after or change.before
+    screen = text_report._titled(inspection)
     if change.has_settled:
         screen.line("An interrupted change was taken back first.")
     if selection.blockers:
         screen.line(("Not set, and nothing was changed.", "bold red"))
         screen.findings(selection.blockers)
-        advice = next_step(replace(judged, findings=selection.blockers), replace(call, output=None))
-        text_report._close(screen, judged, advice, show_assumptions=False)
+        advice = next_step(replace(inspection, findings=selection.blockers), replace(call, output=None))
+        text_report._close(screen, inspection, advice, show_assumptions=False)
         return
     is_pending = change.result is None and bool(selection.fixes or result.output)
-    verdict, style = text_report._verdict(judged)
+    verdict, style = text_report._verdict(inspection)
     if is_pending:
         screen.line(("Dry run: nothing was changed.", "bold"))
     else:
         done = "Set." if selection.fixes else "Copied." if change.result else "Nothing to set."
         screen.hanging((), f"{done} {verdict}", style)
     _table(screen, result.rows)
-    screen.findings([*(() if is_pending else judged.findings), *selection.notes])
+    screen.findings([*(() if is_pending else inspection.findings), *selection.notes])
     verbs = (
         ("Would write", "Would set aside") if is_pending else ("Wrote", "Left out" if result.output else "Set aside")
     )
     text_report._files(screen, *zip(verbs, (change.written, change.removed), strict=True))
     if change.is_in_place:
-        screen.line("The originals are kept. To restore them: ", pasteable(["ckptfix", "undo", typed(judged.path)]))
-    advice = call.line("set", *words) if is_pending else next_step(judged, Call(judged.path, call.target))
-    text_report._close(screen, judged, advice, show_assumptions=False)
+        screen.line("The originals are kept. To restore them: ", pasteable(["ckptfix", "undo", typed(inspection.path)]))
+    advice = call.line("set", *words) if is_pending else next_step(inspection, Call(inspection.path, call.target))
+    text_report._close(screen, inspection, advice, show_assumptions=False)
 
 
 def _table(screen: Screen, rows: "tuple[Row, ...]") -> None:
@@ -101,5 +101,5 @@ def _table(screen: Screen, rows: "tuple[Row, ...]") -> None:
         screen.line(
             (f" {name:<{widths[0]}}   {before:>{widths[1]}}", "" if index else "dim"),
             (f"   {after:>{widths[2]}}", style),
-            *[(f"   {file}", "dim")] * bool(file),
+            *([(f"   {file}", "dim")] if file else []),
         )

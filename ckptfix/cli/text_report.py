@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from ckptfix.commands.undo import Clean, Undo
 
 _GOOD, _MIXED, _BAD = "bold green", "bold yellow", "bold red"
-_OUTCOMES = {  # Done, refused, and not needed.
+_OUTCOMES = {  # Each command has words for a change that was done, refused, or not needed.
     "repair": ("Repaired.", "Not repaired", "Nothing to repair."),
     "rename-keys": ("Renamed.", "Not renamed", "Nothing to rename."),
     "upcast": ("Widened to fp32.", "Not widened", "Nothing to widen."),
@@ -38,6 +38,7 @@ def inspection(result: Inspection, call: Call, advice: str | None = None) -> Non
 
 
 def judgement(result: Inspection) -> Screen:
+    """Print the title, the verdict and the findings, and return the screen for more."""
     screen = _titled(result)
     screen.hanging((), *_verdict(result))
     screen.findings(result.findings)
@@ -45,54 +46,74 @@ def judgement(result: Inspection) -> Screen:
 
 
 def change(result: Change, call: Call, words: Sequence[str], dry_run: bool, *, is_last: bool = True) -> None:
-    """`words` are the command and its own options, as they would be typed again."""
-    before, after, selection = result.before, result.after, result.selection
-    done, undone, idle = _OUTCOMES[words[0]]
-    screen = _titled(after or before)
+    """Print the report of a change. `words` are the command and its own options, as they would be typed again."""
+    done, refused, not_needed = _OUTCOMES[words[0]]
+    screen = _titled(result.after or result.before)
     if result.has_settled:
         screen.line("An interrupted change was taken back first.")
-    own = [finding for finding in (*selection.blockers, *selection.fixes) if finding not in before.findings]
-    if selection.blockers:
-        is_repair = words[0] == "repair"
-        screen.hanging((), f"{undone}, and nothing was changed. {_verdict(before)[0] if is_repair else ''}", _BAD)
-        screen.findings(before.findings if is_repair else selection.blockers)
-        if is_repair or before.resume is None:
-            advice = next_step(before, call if before.resume else replace(call, output=None))
-        elif words[0] == "upcast" and all(finding.code == moments_underflowed.CODE for finding in selection.blockers):
-            advice = call.line(*words, "--lossy")
-        else:
-            advice = next_step(replace(before, findings=selection.blockers), replace(call, output=None))
-        _close(screen, before, advice, show_assumptions=is_repair)
+    if result.selection.blockers:
+        _print_refused(screen, result, call, words, refused)
     elif result.result is None:
-        verdict, style = _verdict(before)
-        screen.hanging((), f"{'Dry run: nothing was changed.' if selection.fixes else idle} {verdict}", style)
-        screen.findings([*before.findings, *own, *selection.notes])
-        _files(screen, ("Would write", result.written), ("Would set aside", result.removed))
-        if is_last:
-            advice = call.line(*words) if selection.fixes else next_step(before, replace(call, output=None))
-            _close(screen, before, advice)
+        _print_unwritten(screen, result, call, words, not_needed, is_last=is_last)
     else:
-        verdict, style = _verdict(after) if after else ("ckptfix can't judge the result.", _MIXED)
-        remaining = after.findings if after else ()
-        if [finding.code for finding in remaining if finding.is_error] == [lone_file.CODE]:  # No news to the user.
-            verdict, style, after, remaining = "", _GOOD, None, ()
-        screen.hanging((), f"{done if selection.fixes else f'Copied. {idle}'} {verdict}", style)
-        screen.findings([*remaining, *selection.notes], fixed=selection.fixes)
-        _files(screen, ("Wrote", result.written), ("Set aside" if result.is_in_place else "Left out", result.removed))
-        if result.is_in_place:
-            undo_line = pasteable(["ckptfix", "undo", typed(result.result)])
-            screen.line("The originals are kept. To restore them: ", undo_line)
-        if after and is_last:
-            is_model = bool(after.resume and after.resume.checkpoint.form is Form.MODEL)
-            _close(screen, after, next_step(after, Call(after.path, call.target)), show_assumptions=is_model)
+        headline = done if result.selection.fixes else f"Copied. {not_needed}"
+        _print_written(screen, result, result.result, call, headline, is_last=is_last)
+
+
+def _print_refused(screen: Screen, result: Change, call: Call, words: Sequence[str], headline: str) -> None:
+    """Print why a change was refused, and what to do about it."""
+    before, blockers = result.before, result.selection.blockers
+    is_repair = words[0] == "repair"
+    screen.hanging((), f"{headline}, and nothing was changed. {_verdict(before)[0] if is_repair else ''}", _BAD)
+    screen.findings(before.findings if is_repair else blockers)
+    if is_repair or before.resume is None:
+        advice = next_step(before, call if before.resume else replace(call, output=None))
+    elif words[0] == "upcast" and all(finding.code == moments_underflowed.CODE for finding in blockers):
+        advice = call.line(*words, "--lossy")
+    else:
+        advice = next_step(replace(before, findings=blockers), replace(call, output=None))
+    _close(screen, before, advice, show_assumptions=is_repair)
+
+
+def _print_unwritten(
+    screen: Screen, result: Change, call: Call, words: Sequence[str], not_needed: str, *, is_last: bool
+) -> None:
+    """Print the report of a dry run, or of a change that was not needed."""
+    before, selection = result.before, result.selection
+    new_findings = [finding for finding in selection.fixes if finding not in before.findings]
+    verdict, style = _verdict(before)
+    screen.hanging((), f"{'Dry run: nothing was changed.' if selection.fixes else not_needed} {verdict}", style)
+    screen.findings([*before.findings, *new_findings, *selection.notes])
+    _files(screen, ("Would write", result.written), ("Would set aside", result.removed))
+    if is_last:
+        advice = call.line(*words) if selection.fixes else next_step(before, replace(call, output=None))
+        _close(screen, before, advice)
+
+
+def _print_written(screen: Screen, result: Change, path: Path, call: Call, headline: str, *, is_last: bool) -> None:
+    """Print the report of a change or a copy that was written to `path`."""
+    after, selection = result.after, result.selection
+    verdict, style = _verdict(after) if after else ("ckptfix can't judge the result.", _MIXED)
+    remaining = after.findings if after else ()
+    if [finding.code for finding in remaining if finding.is_error] == [lone_file.CODE]:
+        # The user knows that it is a lone file, so that error is left out.
+        verdict, style, after, remaining = "", _GOOD, None, ()
+    screen.hanging((), f"{headline} {verdict}", style)
+    screen.findings([*remaining, *selection.notes], fixed=selection.fixes)
+    _files(screen, ("Wrote", result.written), ("Set aside" if result.is_in_place else "Left out", result.removed))
+    if result.is_in_place:
+        undo_line = pasteable(["ckptfix", "undo", typed(path)])
+        screen.line("The originals are kept. To restore them: ", undo_line)
+    if after and is_last:
+        is_model = bool(after.resume and after.resume.checkpoint.form is Form.MODEL)
+        _close(screen, after, next_step(after, Call(after.path, call.target)), show_assumptions=is_model)
 
 
 def undo(result: Undo, dry_run: bool, output: Path | None) -> None:
     screen = Screen()
     if not result.repairs:
-        screen.line(
-            f"{result.path} has no repairs to undo.", f" It was copied to {output}." * bool(output and not dry_run)
-        )
+        copied = f" It was copied to {output}." if output and not dry_run else ""
+        screen.line(f"{result.path} has no repairs to undo.", copied)
     else:
         screen.line(
             f"{result.path}: {'would undo' if dry_run else 'undid'} {count(result.repairs, 'repair')}",
@@ -109,25 +130,32 @@ def clean(result: Clean, dry_run: bool) -> None:
 
 
 def aside(message: str) -> None:
+    """Print a side remark on stderr."""
     Screen(stderr=True).line((message, "yellow"))
 
 
 def trouble(message: str) -> None:
+    """Print an error on stderr."""
     Screen(stderr=True).line(("Error: ", _BAD), message)
 
 
 def _titled(result: Inspection) -> Screen:
+    """Print the title line, with the path and the checkpoint's main facts, and return the screen."""
     facts = []
     if checkpoint := result.resume and result.resume.checkpoint:
         ranks = checkpoint.adapter.ranks if checkpoint.adapter else {}
         used = result.resume.loader.choice.used if result.resume else frozenset()
-        texts = {
+        text_encoders = {
             name.component for name in checkpoint.tensors if is_text_encoder(name.component) and stock.TEXT in used
         }
-        extras = [*["text encoder" + "s" * (len(texts) > 1)] * bool(texts), *["EMA"] * bool(checkpoint.average)]
+        extras = []
+        if text_encoders:
+            extras.append("text encoders" if len(text_encoders) > 1 else "text encoder")
+        if checkpoint.average:
+            extras.append("EMA")
         dtypes = listed(tensor.dtype for tensor in checkpoint.tensors.values() if tensor.dtype.is_float)
         facts = [
-            checkpoint.kind + f" with {listed(extras)}" * bool(extras),
+            checkpoint.kind + (f" with {listed(extras)}" if extras else ""),
             ranks and f"rank {listed(sorted(frozenset[int]().union(*ranks.values())))}",
             checkpoint.step is not None and f"step {checkpoint.step}",
             listed(optimizer.kind.value for optimizer in checkpoint.optimizers.values()),
@@ -141,6 +169,7 @@ def _titled(result: Inspection) -> Screen:
 
 
 def _verdict(result: Inspection) -> tuple[str, str]:
+    """Return the verdict as a sentence, and its style."""
     names = result.resume.libraries if result.resume else ("diffusers", "transformers")
     on = f"on {result.target.libraries.describe(*names)}"
     if sharding := result.resume and result.resume.checkpoint.sharding:
@@ -167,12 +196,14 @@ def _verdict(result: Inspection) -> tuple[str, str]:
 
 
 def _files(screen: Screen, *lists: tuple[str, tuple[str, ...]]) -> None:
-    if told := [f"{verb} {listed(names, 8)}." for verb, names in lists if names]:
+    """Print each list of file names after its verb, leaving out the empty lists."""
+    if sentences := [f"{verb} {listed(names, 8)}." for verb, names in lists if names]:
         screen.line()
-        screen.hanging((), " ".join(told))
+        screen.hanging((), " ".join(sentences))
 
 
 def _close(screen: Screen, result: Inspection, advice: str, *, show_assumptions: bool = True) -> None:
+    """End a report with the assumptions and the next step."""
     if show_assumptions and result.assumptions:
         screen.line()
         for index, assumption in enumerate(result.assumptions):

@@ -28,7 +28,9 @@ def _headline(result: Verification) -> tuple[str, str]:
         if any(finding.is_error for finding in result.findings):
             return f"FAILED{where}: it would not resume correctly.", _BAD
         return 'FAILED: your command would not resume it correctly, unless you do what "needs" says below.', _BAD
-    load, step = (_PRECISIONS.get(one, "its own precision") for one in (proof.load_precision, proof.step_precision))
+    load, step = (
+        _PRECISIONS.get(precision, "its own precision") for precision in (proof.load_precision, proof.step_precision)
+    )
     claim = f"loads in {load} and trains a step in {step}."
     if is_conditional := any(finding.is_condition for finding in result.findings):
         claim += ' Your own run will resume ONLY IF you do what "needs" says below.'
@@ -39,8 +41,9 @@ def _headline(result: Verification) -> tuple[str, str]:
 
 
 def verification(result: Verification, call: Call, *, is_last: bool = True) -> None:
-    checked, proof = result.inspection, result.proof
-    screen = _titled(checked)
+    """Print the report of a verification. Without `is_last`, the assumptions and the next step are left out."""
+    inspection, proof = result.inspection, result.proof
+    screen = _titled(inspection)
     screen.hanging((), *_headline(result))
     screen.findings(result.findings)
     obstacles = [f"the rest: {proof.obstacle}"] if proof.obstacle and result.outcome is Outcome.FAILED else []
@@ -55,15 +58,15 @@ def verification(result: Verification, call: Call, *, is_last: bool = True) -> N
         screen.hanging([(label, style)], text)
     if not is_last:
         return
-    is_run = proof.strength is Strength.SCRIPT
+    ran_script = proof.strength is Strength.SCRIPT
     if result.outcome is Outcome.UNVERIFIED and proof.is_asking:
-        advice = f"{pasteable(['ckptfix', 'verify', typed(checked.path)])} -- YOUR TRAINING COMMAND"
-        _close(screen, checked, advice)
-    elif not checked.verdict.resumes or any(finding.needs for finding in checked.findings):
-        _close(screen, checked, next_step(checked, call), show_assumptions=not is_run)
+        advice = f"{pasteable(['ckptfix', 'verify', typed(inspection.path)])} -- YOUR TRAINING COMMAND"
+        _close(screen, inspection, advice)
+    elif not inspection.verdict.resumes or any(finding.needs for finding in inspection.findings):
+        _close(screen, inspection, next_step(inspection, call), show_assumptions=not ran_script)
     elif needs := [finding.needs for finding in proof.findings if finding.needs]:
-        _close(screen, checked, needs[0], show_assumptions=not is_run)
+        _close(screen, inspection, needs[0], show_assumptions=not ran_script)
     elif result.outcome is Outcome.PROVED:
-        _close(screen, checked, resume_step(checked), show_assumptions=not is_run)
-    elif any(finding.fix for finding in checked.findings):
-        _close(screen, checked, next_step(checked, call), show_assumptions=not is_run)
+        _close(screen, inspection, resume_step(inspection), show_assumptions=not ran_script)
+    elif any(finding.fix for finding in inspection.findings):
+        _close(screen, inspection, next_step(inspection, call), show_assumptions=not ran_script)

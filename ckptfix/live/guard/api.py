@@ -39,16 +39,16 @@ def prepare_resume(run_dir: str | os.PathLike[str], *, lossy: bool = False) -> P
     if folder is None:
         return None
     try:
-        with preparation.made_ready(folder, running.target(), lossy=lossy) as settled:
-            for line in reports.of_repair(folder, settled):
+        with preparation.made_ready(folder, running.target(), lossy=lossy) as ready:
+            for line in reports.of_repair(folder, ready):
                 messages.say(line, on_any_rank=True)
-            latest.CHOICE.picked = settled.folder.resolve()
-            return settled.folder
+            latest.CHOICE.picked = ready.folder.resolve()
+            return ready.folder
     except (CkptfixError, OSError) as error:
         is_damaged = isinstance(error, preparation.DamagedCheckpointError)
         if isinstance(error, ResumeError) and (lossy or not is_damaged) and _has_guard():
             latest.CHOICE.picked = folder.resolve()
-            return folder  # The load is judged with the live optimizer and scheduler, which may settle it.
+            return folder  # The load is judged with the live optimizer and scheduler, which may clear the error.
         stop = messages.stopping(error)
         deletions.keep(stop, folder, is_refused=True, damaged=[folder] if is_damaged else [])
         raise stop from None

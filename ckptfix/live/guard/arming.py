@@ -1,4 +1,4 @@
-"""Inside each Python process of `ckptfix run`'s command: guard every `Accelerator` that it makes."""
+"""Guard every `Accelerator` that is made in a Python process of `ckptfix run`'s command."""
 
 import importlib
 import os
@@ -12,16 +12,18 @@ from ckptfix.live.launch.imports import after_import
 
 
 def arm(*, lossy: bool) -> None:
-    def guarding(what: str, module: ModuleType) -> None:
-        getattr(importlib.import_module("ckptfix.live.guard.patches"), what)(module, lossy=lossy)
+    """Patch accelerate, torch and the Trainer as each is imported, and start to resolve the script's `latest`."""
+
+    def guarding(patch_name: str, module: ModuleType) -> None:
+        getattr(importlib.import_module("ckptfix.live.guard.patches"), patch_name)(module, lossy=lossy)
 
     actions = {"accelerate": "guard_all", "torch": "watch", "transformers.trainer": "guard_trainers"}
-    after_import({module: partial(guarding, what) for module, what in actions.items()})
-    report = sys.excepthook
+    after_import({module: partial(guarding, patch_name) for module, patch_name in actions.items()})
+    original_hook = sys.excepthook
 
     def excepthook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-        if not isinstance(error, ResumeError):  # That has been said.
-            report(kind, error, traceback)
+        if not isinstance(error, ResumeError):  # A stop has been printed already.
+            original_hook(kind, error, traceback)
 
     sys.excepthook = excepthook
     try:

@@ -18,22 +18,28 @@ from ckptfix.targets import choice
 
 
 def after_load(process: Process, resume: Resume, rank: int, proof: Proof | None = None) -> list[Finding]:
-    """Also compare what the first forward pass would change. `proof` has the failures that were found before."""
+    """Compare as `require_equal` does, and also the buffers and RNG state, which a forward pass would change.
+
+    `proof` has the failures that were found before.
+    """
     early, proof = Proof(), proof or Proof()
     compare.just_loaded(early, process, resume, rank)
-    # The only state that is compared so early is the RNG's. Other noise is no harm to a run.
-    noise = [finding for finding in early.failures if finding.code == "state-not-restored"]
-    proof.findings += [finding for finding in early.failures if finding not in noise]
-    return [*noise, *require_equal(process, resume, proof)]
+    # This early, the code below can only mean the RNG state. Different random numbers do a run no harm.
+    rng_failures = [finding for finding in early.failures if finding.code == "state-not-restored"]
+    proof.findings += [finding for finding in early.failures if finding not in rng_failures]
+    return [*rng_failures, *require_equal(process, resume, proof)]
 
 
 def require_equal(
     process: Process, resume: Resume, proof: Proof | None = None, excused: str | None = None
 ) -> list[Finding]:
-    """Raise if the process would train on wrongly, and return the differences that are only to be told."""
+    """Raise if the process would train on wrongly, and return the differences that deserve only a warning.
+
+    Failures with the code `excused` are ignored.
+    """
     proof, checkpoint = proof or Proof(), resume.checkpoint
     files = {resume.loader.state_file("optimizer", index) for index in range(len(process.optimizers))}
-    told = [
+    not_loaded = [
         unchecked.finding(f"{file} was NOT loaded, since the script has prepared no optimizer for it")
         for file in checkpoint.optimizers
         if files and file not in files
@@ -44,40 +50,46 @@ def require_equal(
     failures = [finding for finding in proof.failures if finding.code != excused]
     if fatal := [finding for finding in failures if _is_fatal(finding, process, resume)]:
         raise ResumeError(reports.of_differences(resume, fatal))
-    return [*told, *(replace(finding, severity=Severity.WARNING) for finding in failures)]
+    return [*not_loaded, *(replace(finding, severity=Severity.WARNING) for finding in failures)]
 
 
 def _is_fatal(finding: Finding, process: Process, resume: Resume) -> bool:
     is_own_script = choice.is_own_script(resume.target)
-    if finding.code == "strength-not-restored":  # A script that only evaluates may choose any.
+    if finding.code == "strength-not-restored":  # A script that only evaluates may choose any LoRA strength.
         return bool(process.optimizers)
-    if finding.code == "weights-not-restored" and is_own_script:  # And it may choose other weights.
+    if finding.code == "weights-not-restored" and is_own_script:  # It may also choose other weights.
         return bool(process.optimizers)
-    if finding.code == "ema-not-restored" and not _has_average(process, resume):
-        # Only the main process may have one, and a script of its own may keep it in a way that ckptfix can't find.
+    if finding.code == "ema-not-restored" and not _has_live_ema(process, resume):
+        # The EMA may exist only on the main process, and a custom script may keep it where ckptfix can't find it.
         return messages.is_main() and not is_own_script
     if finding.code == "moments-not-restored":
         return not _may_have_converted_state(process, resume)
     return True
 
 
-def _has_average(process: Process, resume: Resume) -> bool:
+def _has_live_ema(process: Process, resume: Resume) -> bool:
     live = naming.match(process.models, resume.checkpoint.model_tensors, process.held)
     return bool(compare.shadows(process, live, resume))
 
 
 def _may_have_converted_state(process: Process, resume: Resume) -> bool:
-    """An optimizer that ckptfix doesn't know, with a loader of its own, may hold its state in another form."""
+    """Return whether an optimizer may hold its state in another form than the file does.
+
+    That is possible for an optimizer that ckptfix doesn't know and that has its own code to load or save its state.
+    """
     saved = resume.checkpoint.optimizers.values()
-    return any(one.kind is OptimizerKind.OTHER for one in saved) and any(map(_has_own_loader, process.optimizers))
+    return any(optimizer.kind is OptimizerKind.OTHER for optimizer in saved) and any(
+        map(_has_custom_loader, process.optimizers)
+    )
 
 
-def _has_own_loader(optimizer: object) -> bool:
+def _has_custom_loader(optimizer: object) -> bool:
     kinds = [kind for kind in type(optimizer).__mro__ if not kind.__module__.startswith(("torch.", "builtins"))]
     return any(vars(kind).keys() & {"load_state_dict", "state_dict", "__setstate__"} for kind in kinds)
 
 
 def without_settings(resume: Resume) -> Resume:
+    """Return `resume` without the settings of the optimizers' parameter groups, so that they are not compared."""
     optimizers = {
         file: replace(saved, groups=tuple(replace(group, settings={}) for group in saved.groups))
         for file, saved in resume.checkpoint.optimizers.items()
@@ -86,7 +98,7 @@ def without_settings(resume: Resume) -> Resume:
 
 
 def with_only(resume: Resume, names: Collection[Name]) -> Resume:
-    """Leave the other weights out of the comparison. The optimizers are then compared by position."""
+    """Return `resume` with only these weights to compare. The optimizers are then compared by position."""
     checkpoint, by_position = resume.checkpoint, Identity(Certainty.UNCHECKED, "it is loaded by position")
     weights = tuple(weight for weight in checkpoint.weights if weight.name in names)
     optimizers = {file: state.renamed(saved, by_position) for file, saved in checkpoint.optimizers.items()}

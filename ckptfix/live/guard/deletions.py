@@ -28,20 +28,20 @@ Delete = Callable[[], None]
 
 @dataclass
 class Kept:
-    """The state of this process. All paths are resolved."""
+    """The stop that is in force in this process, and the checkpoints that it protects. All paths are resolved."""
 
-    stop: str | None = None  # The message of the stop that is in force.
-    sound: set[Path] = field(default_factory=set)  # These stay in place while it is.
+    stop: str | None = None  # This is the message of the stop that is in force.
+    sound: set[Path] = field(default_factory=set)  # These stay in place during the stop.
     refused: set[Path] = field(default_factory=set)  # These are set aside, in place of being deleted or overwritten.
-    damaged: set[Path] = field(default_factory=set)  # Those of them that are at fault themselves.
+    damaged: set[Path] = field(default_factory=set)  # These were refused because their files are at fault.
     may_be_spared: bool = False  # A deletion is skipped, so that the script can go on to another load.
     spared: set[Path] = field(default_factory=set)
-    lift: Callable[[], None] | None = None  # Lets the stopped run go on.
-    last_shown: BaseException | None = None  # What an interactive session had last shown before the stop.
+    lift: Callable[[], None] | None = None  # Calling this lets the stopped run go on.
+    last_shown: BaseException | None = None  # An interactive session showed this error last before the stop.
 
 
 KEPT = Kept()
-# What decides about a deletion that no stop forbids. The guards put their check of the run's health here.
+# The last of these decides on a deletion that no stop forbids. The guards put their check of the run's health here.
 reviewers: list[Callable[[Delete, Path], None]] = []
 
 
@@ -80,8 +80,11 @@ def was_shown() -> bool:
 
 
 def refuse_saving_beside(folder: Path) -> None:
-    """A script that catches a stop may start again with a new Accelerator, and would save over the run."""
-    if _is_in_force() and any(path.parent == folder.resolve().parent and path.exists() for path in KEPT.sound):
+    """Raise if `folder` would be saved among the checkpoints that a stop protects.
+
+    A script that catches a stop may start again with a new Accelerator, and would save over the run.
+    """
+    if _is_stop_in_force() and any(path.parent == folder.resolve().parent and path.exists() for path in KEPT.sound):
         message = f"{KEPT.stop}\nThe script has gone on without resuming, so it may not save among those checkpoints."
         raise messages.stopping(ResumeError(message))
 
@@ -95,6 +98,7 @@ def take_refused(folder: Path) -> bool:
 
 @cache
 def watch_deletions() -> None:
+    """Replace `shutil.rmtree`, once, with a version that protects checkpoints."""
     real = shutil.rmtree
 
     @wraps(real)
@@ -102,21 +106,22 @@ def watch_deletions() -> None:
         delete, folder = partial(real, path, *args, **kwargs), _as_path(path)
         if folder is None or kwargs.get("dir_fd") is not None or _is_called_from("tempfile", "ckptfix.store"):
             return delete()
-        return _deleting(delete, folder)
+        return _review_deletion(delete, folder)
 
     aliases.replace_everywhere({real: rmtree})
 
 
-def _deleting(delete: Delete, folder: Path) -> None:
-    real = folder.resolve()
-    if _is_in_force() and (_touches(real, KEPT.sound) or _holds(real, KEPT.refused)):
-        if not KEPT.may_be_spared or real in KEPT.spared:  # The script would try the same load for ever.
+def _review_deletion(delete: Delete, folder: Path) -> None:
+    """Refuse or skip the deletion of `folder`, set the folder aside instead, or let the deletion go on."""
+    resolved = folder.resolve()
+    if _is_stop_in_force() and (_touches(resolved, KEPT.sound) or _is_output_folder(resolved, KEPT.refused)):
+        if not KEPT.may_be_spared or resolved in KEPT.spared:  # The script would try the same load for ever.
             raise ResumeError(KEPT.stop)
-        KEPT.spared.add(real)
+        KEPT.spared.add(resolved)
         messages.say(f"{folder} was NOT deleted: the stop is no sign that it is damaged", on_any_rank=True)
-    elif real in KEPT.refused and not folder.is_symlink():
-        _set_aside(real)
-    elif reviewers and not (_is_in_force() and real.parent in {path.parent for path in KEPT.refused}):
+    elif resolved in KEPT.refused and not folder.is_symlink():
+        _set_aside(resolved)
+    elif reviewers and not (_is_stop_in_force() and resolved.parent in {path.parent for path in KEPT.refused}):
         reviewers[-1](delete, folder)
     else:
         delete()
@@ -137,10 +142,13 @@ def _set_aside(folder: Path) -> None:
 
 @cache
 def _audit_deletions() -> None:
-    """Python reports the other ways of deleting before they happen. They can be refused, but not skipped."""
+    """Install an audit hook that keeps `os.remove` and `rm` commands from deleting protected checkpoints.
+
+    Python reports these calls before they happen. They can be refused, but not skipped.
+    """
 
     def audit(event: str, args: tuple[Any, ...]) -> None:
-        if event not in ("os.remove", "os.system", "subprocess.Popen") or not _is_in_force():
+        if event not in ("os.remove", "os.system", "subprocess.Popen") or not _is_stop_in_force():
             return
         if event == "os.remove":
             file = _as_path(args[0]) if args[1] in (None, -1) else None  # Else it is a part of an allowed `rmtree`.
@@ -164,15 +172,18 @@ def _removed_by(command: Any) -> list[str]:
     return words if any(Path(word).name == "rm" for word in words) else []
 
 
-def _is_in_force() -> bool:
+def _is_stop_in_force() -> bool:
     return KEPT.stop is not None and not was_shown()
 
 
 def _touches(path: Path, checkpoints: set[Path]) -> bool:
-    return _holds(path, checkpoints) or any(path.is_relative_to(folder) and folder.exists() for folder in checkpoints)
+    """Return whether `path` is one of these checkpoints, is inside one, or is the output folder of one."""
+    return _is_output_folder(path, checkpoints) or any(
+        path.is_relative_to(folder) and folder.exists() for folder in checkpoints
+    )
 
 
-def _holds(path: Path, checkpoints: set[Path]) -> bool:
+def _is_output_folder(path: Path, checkpoints: set[Path]) -> bool:
     """Return whether `path` is the output folder of one of these."""
     return any(path in (folder.parent, disk.keeper(folder.parent)) and folder.exists() for folder in checkpoints)
 
@@ -183,7 +194,7 @@ def _as_path(path: Any) -> Path | None:
 
 
 def _is_called_from(*packages: str, anywhere: bool = False) -> bool:
-    """Look at the code that called into this module, or with `anywhere`, at its callers too."""
+    """Return whether this module's direct caller, or with `anywhere` any caller, is in one of these packages."""
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
     callers = [str(name) for name in modules if name != __name__]
     callers = callers if anywhere else callers[:1]

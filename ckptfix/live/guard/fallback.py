@@ -1,4 +1,4 @@
-"""Which checkpoint a restarted run goes on from: the newest that loses nothing, once it is repaired."""
+"""Choose the checkpoint that a restarted run goes on from: the newest that loses nothing, once it is repaired."""
 
 import shlex
 from collections.abc import Iterator
@@ -24,6 +24,8 @@ _UNFINISHED, _BEING_WRITTEN = "its save never finished", "it is still being writ
 
 @dataclass(frozen=True)
 class Skip:
+    """A checkpoint that was passed over, and the reason."""
+
     path: Path
     reason: str
     is_whole: bool = True  # Its save was finished.
@@ -31,20 +33,24 @@ class Skip:
 
 @dataclass(frozen=True)
 class Pick:
-    path: Path | None  # None if there is no checkpoint yet.
-    skipped: tuple[Skip, ...] = ()  # The newer ones, newest first.
+    """The checkpoint that was chosen, and the newer ones that were skipped."""
+
+    path: Path | None  # It is None if there is no checkpoint yet.
+    skipped: tuple[Skip, ...] = ()  # The newest comes first.
 
     def told(self) -> list[str]:
+        """Return the lines that say what was skipped and how much training is lost."""
         if not (self.path and self.skipped):
             return []
         lost = loss(self.skipped[0].path, self.path)
         return [
-            *(f"skipping {own.path}: {own.reason}" for own in self.skipped),
+            *(f"skipping {skip.path}: {skip.reason}" for skip in self.skipped),
             f"going on from {self.path}: {lost} lost",
         ]
 
 
 def loss(newer: Path, older: Path) -> str:
+    """Return, in words, how much training is lost by going back from `newer` to `older`."""
     lost = (run_names.position(newer) or 0) - (run_names.position(older) or 0)
     if lost <= 0:  # The names started to count again.
         return "some training"
@@ -54,7 +60,10 @@ def loss(newer: Path, older: Path) -> str:
 
 
 def pick(run: Path, target: Target, *, lossy: bool) -> Pick:
-    """A save that lost its optimizer could be made a warm start, but a whole older one gives the same run to the bit.
+    """Choose the checkpoint of `run` to resume from, and raise if it has some but none resumes.
+
+    A save that lost its optimizer is skipped if there is a whole older one. It could be made a warm start, but the
+    older one gives the same run to the bit.
 
     A checkpoint that can't be judged, or that raises a question, is not skipped: the running process decides.
     """
@@ -64,24 +73,28 @@ def pick(run: Path, target: Target, *, lossy: bool) -> Pick:
     for index, path in reversed(list(enumerate(checkpoints))):
         with preparation.reading(path):
             inspection = preparation.judged(path, target)
-            flaw, is_cut = _flaw(inspection, lossy), is_unfinished(path, checkpoints[:index])
+            damage, is_cut_short = _blocking_damage(inspection, lossy), is_unfinished(path, checkpoints[:index])
             is_empty = inspection is None and not any(path.iterdir())
             # Another trainer's save has other files than its neighbours, so it can't be told to be unfinished.
-            is_cut = is_cut and not (inspection is None and _has_own_state(path))
-            cold = flaws.lost_optimizer(inspection)
-            if (flaw or is_cut or is_empty) and activity.is_being_written(path):
+            is_cut_short = is_cut_short and not (inspection is None and _has_foreign_state_file(path))
+            lost_optimizer = flaws.lost_optimizer(inspection)
+            if (damage or is_cut_short or is_empty) and activity.is_being_written(path):
                 skipped.append(Skip(path, _BEING_WRITTEN, is_whole=False))
-            elif is_cut or is_empty:
-                last_resort = last_resort or (Pick(path, tuple(skipped)) if inspection and not flaw else None)
+            elif is_cut_short or is_empty:
+                last_resort = last_resort or (Pick(path, tuple(skipped)) if inspection and not damage else None)
                 skipped.append(Skip(path, _UNFINISHED, is_whole=False))
-            elif cold and not flaw and any(_is_whole(older, target) for older in reversed(checkpoints[:index])):
-                skipped.append(Skip(path, cold.message))
-            elif flaw:
-                skipped.append(Skip(path, flaw))
+            elif (
+                lost_optimizer
+                and not damage
+                and any(_is_whole(older, target) for older in reversed(checkpoints[:index]))
+            ):
+                skipped.append(Skip(path, lost_optimizer.message))
+            elif damage:
+                skipped.append(Skip(path, damage))
             else:
                 return Pick(path, tuple(skipped))
     if skipped and not last_resort:
-        reasons = "".join(f"\n  {own.path.name}: {own.reason}" for own in skipped)
+        reasons = "".join(f"\n  {skip.path.name}: {skip.reason}" for skip in skipped)
         advice = f"See `ckptfix inspect {shlex.quote(str(run))}`. To train from the start, move them away."
         raise ResumeError(
             f"no checkpoint in {run} resumes, and ckptfix won't start again from step 0.{reasons}\n{advice}"
@@ -94,25 +107,25 @@ def _is_whole(path: Path, target: Target) -> bool:
         return flaws.is_whole(preparation.judged(path, target))
 
 
-def _has_own_state(path: Path) -> bool:
-    """Tell whether a folder has a file of state under a name that accelerate and the Trainer don't write."""
+def _has_foreign_state_file(path: Path) -> bool:
+    """Return whether a folder has a state file under a name that accelerate and the Trainer don't write."""
     files = (file for file in path.iterdir() if file.suffix in (".pt", ".pth", ".ckpt", ".msgpack", ".distcp"))
     return any(file.stem not in ("optimizer", "scheduler", "scaler") and "rng_state" not in file.stem for file in files)
 
 
 @contextmanager
 def naming_another(folder: Path, target: Target, *, lossy: bool) -> Iterator[None]:
-    """A refusal of this checkpoint inside the block goes on to name the one to use."""
+    """If the block refuses this checkpoint, add to the error the name of an older one to use instead."""
     try:
         yield
     except ResumeError as error:
-        if other := _instead_of(folder, target, lossy=lossy):
+        if other := _older_alternative(folder, target, lossy=lossy):
             error.args = (f"{error}\nResume from {other} instead: {loss(folder, other)} would be lost.",)
         raise
 
 
-def _instead_of(folder: Path, target: Target, *, lossy: bool) -> Path | None:
-    """The newest checkpoint before this one that the process could go on from."""
+def _older_alternative(folder: Path, target: Target, *, lossy: bool) -> Path | None:
+    """Return the newest checkpoint before this one that the process could go on from."""
     older = before(folder)
     for index, path in reversed(list(enumerate(older))):
         with preparation.reading(path):
@@ -125,19 +138,20 @@ def _instead_of(folder: Path, target: Target, *, lossy: bool) -> Path | None:
 
 
 def before(folder: Path) -> list[Path]:
+    """Return the checkpoints of the same run that are older than `folder`."""
     number = run_names.position(folder)
     return (
-        [own for own in run_folder.read(folder.parent).checkpoints if (run_names.position(own) or 0) < number]
+        [path for path in run_folder.read(folder.parent).checkpoints if (run_names.position(path) or 0) < number]
         if number
         else []
     )
 
 
-def _flaw(inspection: Inspection | None, lossy: bool) -> str | None:
+def _blocking_damage(inspection: Inspection | None, lossy: bool) -> str | None:
     """Return the damage that keeps this checkpoint from being resumed, if there is any."""
     damage = filter(flaws.is_damage, inspection.findings if inspection else ())
     optimizers = inspection.resume.loader.optimizers if inspection and inspection.resume else ()
-    # The running process knows what to put in these, even where nothing tells that yet.
+    # The running process can rebuild these files, even if no fix for them is known yet.
     replaceable = {file for wanted in optimizers for file in (wanted.file, wanted.scheduler_file) if file}
     for finding in sorted(damage, key=lambda finding: bool(finding.fix)):
         if lossy and finding.code == file_damaged.CODE and finding.file in replaceable:

@@ -1,4 +1,4 @@
-"""From `prepare` or a load until the first optimizer step: catch what the script does to its parameters in between."""
+"""Catch what the script does to its parameters between `prepare` or a load and the first optimizer step."""
 
 import os
 import re
@@ -35,28 +35,34 @@ from ckptfix.trainers import run_folder
 
 
 class FirstStep:
+    """The checks that one Accelerator's run gets at its first forward pass and its first optimizer step."""
+
     def __init__(self, accelerator: Any, process: Callable[[], Process], stop: stops.Stop) -> None:
         self._accelerator, self._process, self._stop = accelerator, process, stop
         self._snapshot: Snapshot | None = None
         self._parameters: set[int] = set()
-        self._load: Loaded | None = None  # Until the first step after it.
-        self._models: list[weakref.ref[torch.nn.Module]] = []  # Those that it was loaded into.
-        self._as_loaded: str | None = None  # None until something has been loaded or compared.
-        self._has_run = self._has_told_ranks = False
+        self._load: Loaded | None = None  # A load is kept until the first step after it.
+        self._models: list[weakref.ref[torch.nn.Module]] = []  # The checkpoint was loaded into these.
+        self._loaded_digest: str | None = None  # It is None until something has been loaded or compared.
+        self._has_run_forward = self._has_checked_ranks = False
         self.has_stepped = False
 
     @property
     def _resume(self) -> Resume | None:
-        """A run that goes back to a checkpoint after it has trained is no resume, and may do what it likes next."""
+        """Return the loaded checkpoint to compare with, or None if there is none or the run has taken a step.
+
+        A run that goes back to a checkpoint after it has trained is no resume, and may do what it likes next.
+        """
         return self._load.resume if self._load and not self.has_stepped else None
 
     def arm(self) -> None:
+        """Take a snapshot of the models and wait for the next forward pass and step, if there is an optimizer."""
         self.disarm()
         if not self._accelerator._optimizers:
             return
-        process, self._has_run = self._process(), False
+        process, self._has_run_forward = self._process(), False
         self._parameters = {id(parameter) for model in process.models for parameter in model.parameters()}
-        if self._models and not any(model() in process.models for model in self._models):  # As after `free_memory`.
+        if self._models and not any(model() in process.models for model in self._models):  # `free_memory` does this.
             self._load = None
         self._snapshot = Snapshot(process.models, process.held.values())
         torch_hooks.listen(self, [*binding.wrappers(process.models), *process.models])
@@ -66,17 +72,20 @@ class FirstStep:
         torch_hooks.forget(self)
 
     def has(self, optimizer: Any) -> bool:
+        """Return whether this Accelerator prepared `optimizer`."""
         return any(describing.bare(prepared) is optimizer for prepared in self._accelerator._optimizers)
 
     def is_trained_by(self, optimizer: Any) -> bool:
         return not self._parameters.isdisjoint(map(id, describing.parameters([optimizer])))
 
     def running(self) -> None:
-        self._has_run = True
+        """Run the checks that come before the first forward pass."""
+        self._has_run_forward = True
         with self._stop.catching(self._asked_for()), stops.attempting("the first forward pass"):
             self._before_forward()
 
     def stepping(self, optimizer: Any) -> None:
+        """Run the checks that come before the first optimizer step, and stop listening."""
         with self._stop.catching(self._asked_for()), stops.attempting("the first step"):
             self._before_step(optimizer)
         load, self._load, self.has_stepped = self._load, None, True
@@ -99,67 +108,74 @@ class FirstStep:
         return bool(self.widen(self._accelerator._optimizers) or rebound)
 
     def loaded(self, load: Loaded) -> None:
-        self._load, self._as_loaded, CHOICE.was_loaded = load, "", True
+        """Note a finished load, and wait for the first step after it."""
+        self._load, self._loaded_digest, CHOICE.was_loaded = load, "", True
         process = self._process()
         self._models = [weakref.ref(model) for model in process.models]
         self.arm()
         if self._resume:
-            self._as_loaded = _glance(process)
+            self._loaded_digest = _state_digest(process)
 
     def _before_forward(self) -> None:
         was_changed, process = self.secure(), self._process()
         wrappers = binding.wrappers(process.models)
         if any([binding.resync(wrapper) for wrapper in wrappers]):  # noqa: C419
             messages.say("the parameters had changed since `prepare`, so DDP was made to share their gradients again")
-        self._compare(process, may_mend=was_changed)
+        self._compare(process, may_reload=was_changed)
 
     def _before_step(self, optimizer: Any) -> None:
         process, held = self._process(), describing.parameters([optimizer])
         has_gradients = any(parameter.grad is not None for parameter in held)
         if not self.has_stepped:
             warning_signs.of_gradients(process, held)
-        if not self._has_run and has_gradients:  # The script calls its models' parts itself, or has compiled them.
-            self._compare(process, may_mend=False)
-        elif not self._has_run:  # The step's closure has yet to call them.
+        if (
+            not self._has_run_forward and has_gradients
+        ):  # The script calls its models' parts itself, or has compiled them.
+            self._compare(process, may_reload=False)
+        elif not self._has_run_forward:  # The step's closure has yet to call them.
             self._before_forward()
         if self._load and not self.has_stepped:
             warning_signs.of_unloaded_weights(process, self._load)
         if self._resume:
             warning_signs.of_optimizer(optimizer, process, self._resume)
 
-    def _compare(self, process: Process, *, may_mend: bool) -> None:
+    def _compare(self, process: Process, *, may_reload: bool) -> None:
+        """Check once that the ranks agree, and compare with the checkpoint if the state is unchecked or has changed."""
         if self.has_stepped:
             return
-        if not self._has_told_ranks:
-            self._has_told_ranks = True
+        if not self._has_checked_ranks:
+            self._has_checked_ranks = True
             folder = self._load.folder if self._load else self._asked_for()
             with stops.attempting("the ranks' agreement on a checkpoint"):
                 ranks.require_agreement(folder, process.optimizers, binding.wrappers(process.models))
-        if self._as_loaded is None:
-            self._as_loaded = ""
+        if self._loaded_digest is None:
+            self._loaded_digest = ""
             if not CHOICE.was_loaded:  # If another Accelerator has loaded, the command's checkpoint is that one's.
                 self._compare_unloaded(process)
-        elif self._load and self._resume and self._as_loaded != _glance(process):
-            self._compare_again(process, self._resume, self._load.initial, may_mend=may_mend)
+        elif self._load and self._resume and self._loaded_digest != _state_digest(process):
+            self._compare_again(process, self._resume, self._load.initial, may_reload=may_reload)
 
-    def _compare_again(self, process: Process, resume: Resume, initial: dict[int, str], *, may_mend: bool) -> None:
-        """The script has changed its weights or its optimizer's state since the load."""
+    def _compare_again(self, process: Process, resume: Resume, initial: dict[int, str], *, may_reload: bool) -> None:
+        """Compare again, because the script has changed its weights or its optimizer's state since the load."""
         process.optimizers = process.optimizers[: len(resume.loader.optimizers)]
-        process.schedulers, process.scaler = [], None  # A script may well move those on.
+        process.schedulers, process.scaler = [], None  # A script may well advance those.
         process.average = naming.average() if resume.checkpoint.average else None
-        if may_mend:
+        if may_reload:
             reloading.weights(process, resume, trusts_script=True)
         adjusted = reloading.adjusted(replace(process, initial=initial), resume)
-        resume = comparing.without_settings(resume)  # It may also set its own rate.
+        resume = comparing.without_settings(resume)  # It may also set its own learning rate.
         comparing.require_equal(process, resume, excused="weights-not-restored" if adjusted else None)
         if adjusted:
             messages.say(f"warning: the script has altered {count(adjusted, 'restored weight')} before its first step")
 
     def _compare_unloaded(self, process: Process) -> None:
-        """The script never called `load_state`. It may have loaded some other way, or not at all."""
+        """Compare the process with the checkpoint that was asked for, although `load_state` was never called.
+
+        The script may have loaded it some other way, or not at all.
+        """
         folder = self._asked_for()
         if folder is None:
-            return _tell_of_fresh_start(process)
+            return _check_fresh_start(process)
         with preparation.reading(folder):
             inspection = preparation.judged(folder, describing.target(self._accelerator, process))
             resume = inspection and inspection.resume
@@ -179,7 +195,8 @@ class FirstStep:
         return CHOICE.picked or next((path for path in named if os.path.isdir(path)), None)  # noqa: PTH112
 
 
-def _tell_of_fresh_start(process: Process) -> None:
+def _check_fresh_start(process: Process) -> None:
+    """Warn if training starts at step 0 beside older checkpoints, or raise if the one asked for is missing."""
     asked, run = CHOICE.asked, CHOICE.run
     older = run_folder.read(run).checkpoints if run and run.is_dir() else ()
     if not older or any(optimizer.state for optimizer in process.optimizers):
@@ -192,8 +209,11 @@ def _tell_of_fresh_start(process: Process) -> None:
     messages.say(f"nothing was resumed: training starts at step 0, although there is a {older[-1]}")
 
 
-def _glance(process: Process) -> str:
-    """Return a digest of the weights and the optimizers' state. Schedule-free optimizers move weights by design."""
+def _state_digest(process: Process) -> str:
+    """Return a digest of the weights and the optimizers' state.
+
+    Schedule-free optimizers are left out, since they move weights by design.
+    """
     optimizers = [optimizer for optimizer in process.optimizers if "train_mode" not in optimizer.param_groups[0]]
     states = (state for optimizer in optimizers for state in optimizer.state.values() if isinstance(state, dict))
     values = [*describing.parameters(optimizers), *(value for state in states for value in state.values())]

@@ -1,4 +1,4 @@
-"""What the hook does at each of an accelerator's calls. Between the first step and a save, that is nothing."""
+"""Handle each of an Accelerator's calls. Between the first step and a save, the hook checks nothing."""
 
 import os
 import time
@@ -25,6 +25,8 @@ from ckptfix.trainers import recognition, run_folder
 
 
 class Guard:
+    """The hook's state for one Accelerator, with the wrappers around that Accelerator's calls."""
+
     def __init__(self, accelerator: Any, *, lossy: bool, on_end: Callable[[], object]) -> None:
         self.lossy, self.began_at = lossy, time.time()
         self.stop, self.health, self.own_saves = stops.Stop(), Health(), OwnSaves()
@@ -34,8 +36,8 @@ class Guard:
         self._has_trained = False
         self._unprepared: list[weakref.ref[torch.nn.Module]] = []
         self._deferred: list[Callable[[], None]] = []
-        self._first = FirstStep(self._accelerator, self._process, self.stop)
-        for action in (on_end, self._first.disarm):
+        self._first_step = FirstStep(self._accelerator, self._process, self.stop)
+        for action in (on_end, self._first_step.disarm):
             weakref.finalize(accelerator, action).atexit = False
         self._widen(accelerator._optimizers)
         self._note_prepared()
@@ -45,13 +47,14 @@ class Guard:
         return bool(self._accelerator._models or self._accelerator._optimizers)
 
     def passing(self, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self.stop.repeat()  # The script caught it, and would train on.
+        """Wrap `backward`: raise again if the run is stopped, and otherwise note that it trains."""
+        self.stop.repeat()  # The script may have caught a stop, and would train on.
         self.own_saves.training_goes_on()
         self._is_untouched, self._has_trained = False, True
         return backward(*args, **kwargs)
 
     def preparing(self, prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Dtypes change before DDP takes hold of the parameters."""
+        """Wrap `prepare`: cast trained fp16 parameters to fp32 first, before DDP takes hold of them."""
         if self._is_busy:
             return prepare(*args, **kwargs)
         self._widen([given for given in args if isinstance(given, torch.optim.Optimizer)])
@@ -61,13 +64,14 @@ class Guard:
         return result
 
     def loading(self, load_state: Callable[..., Any], input_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """Wrap `load_state`: repair the checkpoint, load it, and compare the process with its files."""
         accelerator = self._accelerator
         if input_dir is None and accelerator.project_configuration.automatic_checkpoint_naming:
             input_dir = self._pick(Path(accelerator.project_dir, "checkpoints"))
         if input_dir is None or not Path(input_dir).expanduser().is_dir():
             return load_state(input_dir, *args, **kwargs)
         folder = Path(input_dir).expanduser().absolute()
-        is_first, self._is_untouched = self._is_untouched and not self._first.has_stepped, False
+        is_first, self._is_untouched = self._is_untouched and not self._first_step.has_stepped, False
         with self._busy(), ExitStack() as lock:
             load = self._begin_load(folder, lock)
             with self.stop.loading(folder):
@@ -81,11 +85,13 @@ class Guard:
         return result
 
     def loaded(self, load: Loaded) -> None:
+        """Note a successful load, which ends any stop and starts the wait for the first step."""
         self.stop.loaded(load.folder)
         with stops.attempting("the first step"):
-            self._first.loaded(load)
+            self._first_step.loaded(load)
 
     def saving(self, save_state: Callable[..., Any], output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """Wrap `save_state`: check the run's health, make room, save, and then do any deletions that were put off."""
         accelerator, settings = self._accelerator, self._accelerator.project_configuration
         on_each_node = getattr(settings, "save_on_each_node", False)
         writes = accelerator.is_local_main_process if on_each_node else accelerator.is_main_process
@@ -96,7 +102,7 @@ class Guard:
         if writes and folder:
             with self.stop.catching(folder), stops.attempting(f"the save to {folder}"):
                 if settings.automatic_checkpoint_naming:
-                    _vacate(folder)
+                    _set_aside_if_skipped(folder)
                 else:
                     saving.make_room(folder, self.began_at)
         if settings.automatic_checkpoint_naming:
@@ -110,17 +116,19 @@ class Guard:
         return location
 
     def before_save(self, folder: Path | None) -> None:
+        """Raise if the run has gone bad, or if it would save among checkpoints that a stop protects."""
         self._is_untouched, self.own_saves.is_settled = False, True
         self._require_health(folder)
         if folder:
             deletions.refuse_saving_beside(folder)
 
     def after_save(self, folder: Path, process: Callable[[], Process]) -> None:
+        """Write ckptfix's record into `folder`, and note it as the last good checkpoint."""
         saving.note_save(folder, self._accelerator, process)
         self.stop.last_good = folder.resolve()
 
     def writing(self, value: Any, file: str) -> bool:
-        """The script is about to write something with `torch.save` or safetensors. Return whether it trains."""
+        """Note a coming write with `torch.save` or safetensors, and return whether this Accelerator trains."""
         accelerator = self._accelerator
         if not (self._has_trained or accelerator._optimizers):
             return False
@@ -129,7 +137,10 @@ class Guard:
         return True
 
     def deleting(self, delete: Callable[[], None], folder: Path) -> None:
-        """The scripts rotate before they save, and count the checkpoints that were skipped as good ones."""
+        """Let the script delete a checkpoint only if the run is healthy, and its last good one only after a save.
+
+        Scripts rotate their checkpoints before they save, and count those that were skipped as good ones.
+        """
         if self._is_busy or not os.path.isfile(folder / OPTIMIZER):  # noqa: PTH113
             return delete()
         if deletions.was_shown() and folder.resolve() != self.stop.last_good:  # A notebook may go on to other runs.
@@ -146,20 +157,26 @@ class Guard:
             self.health.require(accelerator)
 
     def _widen(self, optimizers: list[Any]) -> None:
-        """A script that catches this stop may prepare other parameters. The first forward pass checks them again."""
+        """Cast trained fp16 parameters to fp32, or raise a stop that does not stay in force.
+
+        A script that catches this stop may prepare other parameters. The first forward pass checks them again.
+        """
         try:
             with stops.attempting("the precision of the trained parameters"):
-                self._first.widen(optimizers)
+                self._first_step.widen(optimizers)
         except CkptfixError as error:
             raise messages.stopping(error) from None
 
     def _note_prepared(self) -> None:
         with stops.attempting("the first step"):
             self.health.note_as_built(self._accelerator._models, self._accelerator._optimizers)
-            self._first.arm()
+            self._first_step.arm()
 
     def _pick(self, run: Path) -> Path | None:
-        """The script can't have taken its step from a name that it never saw."""
+        """Choose the checkpoint for a `load_state` that names no folder.
+
+        Any choice is safe, since the script can't have taken its step from a name that it never saw.
+        """
         try:
             return latest.pick(run, lossy=self.lossy)
         except CkptfixError as error:
@@ -167,20 +184,23 @@ class Guard:
             raise
 
     def _begin_load(self, folder: Path, lock: ExitStack) -> Load | None:
-        """Repair the folder for this process, and hold it still. Return None if ckptfix can't describe the process."""
+        """Repair the folder for this process, and lock it. Return None if ckptfix can't describe the process."""
         accelerator, job = self._accelerator, preparation.job_of(self._accelerator.num_processes)
         # Nothing has been loaded yet, so a run that is under way can go on as it was.
-        with self.stop.loading(folder, is_final=not self._first.has_stepped), stops.attempting(f"the load of {folder}"):
-            self._first.secure()
+        with (
+            self.stop.loading(folder, is_final=not self._first_step.has_stepped),
+            stops.attempting(f"the load of {folder}"),
+        ):
+            self._first_step.secure()
             process = self._process()
             target = describing.target(accelerator, process, self.health.masks(process.models))
             with fallback.naming_another(folder, target, lossy=self.lossy):
                 if process.optimizers:
                     _refuse_unfinished(folder)
-                settled = lock.enter_context(preparation.made_ready(folder, target, lossy=self.lossy, job=job))
-            for line in reports.of_repair(folder, settled):
+                ready = lock.enter_context(preparation.made_ready(folder, target, lossy=self.lossy, job=job))
+            for line in reports.of_repair(folder, ready):
                 messages.say(line, on_any_rank=True)
-            return Load(accelerator, process, folder, settled)
+            return Load(accelerator, process, folder, ready)
         return None
 
     def _process(self) -> Process:
@@ -191,23 +211,23 @@ class Guard:
 
     @contextmanager
     def _busy(self) -> Iterator[None]:
-        was, self._is_busy = self._is_busy, True
+        was_busy, self._is_busy = self._is_busy, True
         try:
             yield
         finally:
-            self._is_busy = was
+            self._is_busy = was_busy
 
 
 def _refuse_unfinished(folder: Path) -> None:
-    """Unless the user named it, who then gets a warm start."""
+    """Raise if the save never finished, unless the user named it or the hook chose it, which gives a warm start."""
     is_wanted = latest.is_typed(folder) or folder.resolve() == CHOICE.picked
     if not is_wanted and recognition.is_unfinished(folder, fallback.before(folder)):
         message = f"the save of {folder} never finished; `ckptfix repair` can make a warm start of it."
         raise preparation.DamagedCheckpointError(message)
 
 
-def _vacate(folder: Path) -> None:
-    """accelerate refuses to save under one of its own names twice."""
+def _set_aside_if_skipped(folder: Path) -> None:
+    """Move a skipped or refused checkpoint away, since accelerate refuses to save under an automatic name twice."""
     was_passed_over = folder.resolve() in CHOICE.skipped or deletions.take_refused(folder)
     if was_passed_over and folder.is_dir() and not activity.is_being_written(folder):
         CHOICE.skipped.pop(folder.resolve(), None)

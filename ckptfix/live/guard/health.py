@@ -16,14 +16,16 @@ _KEPT = "Nothing was saved or deleted, so the last good checkpoint is still ther
 
 
 class Health:
+    """The check of one run for NaN, infinity and a collapsed loss scale."""
+
     def __init__(self) -> None:
         # A parameter is known by its id. A buffer is known by its module and name, since scripts assign new ones.
         self._seen: set[object] = set()
         self._built_non_finite: set[object] = set()
 
     def note_as_built(self, models: Sequence[torch.nn.Module], optimizers: Sequence[Any]) -> None:
-        """Look at each tensor once, when it is first prepared."""
-        tensors: dict[object, torch.Tensor] = {id(tensor): tensor for tensor in _trained(models, optimizers)}
+        """Note which tensors start out with NaN or infinity. Each is looked at once, when it is first prepared."""
+        tensors: dict[object, torch.Tensor] = {id(tensor): tensor for tensor in _trained_parameters(models, optimizers)}
         for key, tensor in [*tensors.items(), *_saved_buffers(models)]:
             if key not in self._seen and not _is_finite(tensor):
                 self._built_non_finite.add(key)
@@ -35,7 +37,8 @@ class Health:
         return buffers | {key for key in self._built_non_finite if isinstance(key, int)}
 
     def require(self, accelerator: Any) -> None:
-        trained = _trained(accelerator._models, accelerator._optimizers)
+        """Raise if trained weights have diverged, a layer's buffers hold NaN, or the loss scale has collapsed."""
+        trained = _trained_parameters(accelerator._models, accelerator._optimizers)
         if spoiled := sum(map(self._has_diverged, trained)):
             weights = count(len(trained), "trained weight")
             raise ResumeError(f"{spoiled:,} of {weights} have become NaN or infinite. {_KEPT}")
@@ -67,8 +70,11 @@ class Health:
         return parameter.requires_grad and _has_nan(parameter)
 
 
-def _trained(models: Iterable[torch.nn.Module], optimizers: Iterable[Any]) -> list[torch.Tensor]:
-    """A script may prepare its model and keep its optimizer to itself."""
+def _trained_parameters(models: Iterable[torch.nn.Module], optimizers: Iterable[Any]) -> list[torch.Tensor]:
+    """Return the optimizers' parameters or, if there are none, the models' trainable ones.
+
+    A script may prepare its model and keep its optimizer to itself.
+    """
     held = describing.parameters(optimizers)
     return held or [parameter for model in models for parameter in model.parameters() if parameter.requires_grad]
 

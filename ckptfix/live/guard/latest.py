@@ -23,19 +23,20 @@ class ResumeChoice:
     asked: str | None = None
     picked: Path | None = None
     was_loaded: bool = False  # Some Accelerator of this process has loaded a checkpoint.
-    skipped: dict[Path, bool] = field(default_factory=dict)  # True for those whose save had finished.
-    chosen: dict[Path, str] = field(default_factory=dict)  # By run, the value that stands for `latest`.
+    skipped: dict[Path, bool] = field(default_factory=dict)  # The value says whether the save had finished.
+    chosen: dict[Path, str] = field(default_factory=dict)  # This maps a run to the value that replaces `latest`.
 
 
 CHOICE = ResumeChoice()
 
 
 def is_typed(folder: Path) -> bool:
-    """The command line names it, so the user wants this very one."""
+    """Return whether the command line names this folder, which means that the user wants this very one."""
     return any(Path(word.rpartition("=")[2]).name == folder.name for word in sys.argv[1:])
 
 
 def pick(run: Path, *, lossy: bool) -> Path | None:
+    """Choose the checkpoint of `run` to resume from, print what was skipped, and note the choice in `CHOICE`."""
     from ckptfix.live.guard import fallback
     from ckptfix.targets import running
 
@@ -53,7 +54,7 @@ def pick(run: Path, *, lossy: bool) -> Path | None:
 
 
 def keep_all(stop: ResumeError, run: Path) -> None:
-    """None of the run's checkpoints resumes as it is. A lossy repair may yet save one, so none may be lost."""
+    """Protect all checkpoints of a run in which none resumes as it is. A lossy repair may yet save one."""
     from ckptfix.live.guard import deletions
     from ckptfix.trainers import run_folder
 
@@ -63,8 +64,11 @@ def keep_all(stop: ResumeError, run: Path) -> None:
 
 
 def intercept(*, lossy: bool) -> None:
-    """The command line serves any parser. argparse also tells the defaults, and what came from a config file."""
-    if "--multiprocessing-fork" in sys.orig_argv:  # Such as a data loader's worker, which may parse them again.
+    """Rewrite the script's resume argument, both in `sys.argv` and in what argparse returns.
+
+    Changing the command line works for any parser. argparse also shows the defaults, and what came from a config file.
+    """
+    if "--multiprocessing-fork" in sys.orig_argv:  # A data loader's worker, for one, may parse the arguments again.
         return
     parse = argparse.ArgumentParser.parse_known_args
 
@@ -75,22 +79,25 @@ def intercept(*, lossy: bool) -> None:
         return namespace, rest
 
     argparse.ArgumentParser.parse_known_args = parse_known_args  # type: ignore[method-assign]
-    if sys.argv[0].endswith(".py") and not any(word.endswith(".py") for word in sys.argv[1:]):  # Not a launcher.
+    if sys.argv[0].endswith(".py") and not any(word.endswith(".py") for word in sys.argv[1:]):  # It is no launcher.
         _change_command_line(lossy)
 
 
 def _change_command_line(lossy: bool) -> None:
-    places = {}
+    value_positions = {}
     for index, word in enumerate(sys.argv[1:], 1):
         flag, equals, _ = word.partition("=")
         if equals or (word.startswith("--") and index + 1 < len(sys.argv)):
-            places[flag.lstrip("-").replace("-", "_")] = (index, len(flag) + 1) if equals else (index + 1, 0)
-    for flag, value in _changes({flag: sys.argv[at][start:] for flag, (at, start) in places.items()}, lossy).items():
-        at, start = places[flag]
+            value_positions[flag.lstrip("-").replace("-", "_")] = (index, len(flag) + 1) if equals else (index + 1, 0)
+    for flag, value in _changes(
+        {flag: sys.argv[at][start:] for flag, (at, start) in value_positions.items()}, lossy
+    ).items():
+        at, start = value_positions[flag]
         sys.argv[at] = sys.argv[at][:start] + value
 
 
 def _changes(values: Mapping[str, Any], lossy: bool) -> dict[str, str]:
+    """Note the run and the requested checkpoint in `CHOICE`, and return the resume flag's new value, if any."""
     flag = next((flag for flag in RESUME_FLAGS if values.get(flag) and isinstance(values[flag], str | Path)), None)
     output = next((values[flag] for flag in OUTPUT_FLAGS if isinstance(values.get(flag), str | Path)), None)
     run = CHOICE.run = Path(output).absolute() if output else CHOICE.run
@@ -107,7 +114,10 @@ def _changes(values: Mapping[str, Any], lossy: bool) -> dict[str, str]:
 
 
 def _in_place_of_latest(run: Path, lossy: bool) -> str:
-    """An absolute path serves scripts that keep only its name, those that join it to their folder, and all others."""
+    """Return the last good checkpoint's absolute path, or "latest" if the choice is left to the script.
+
+    An absolute path serves scripts that keep only its name, those that join it to their folder, and all others.
+    """
     from ckptfix.trainers import run_folder
 
     try:

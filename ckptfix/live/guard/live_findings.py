@@ -1,4 +1,4 @@
-"""Which findings count for a process that is about to load a checkpoint, and which of them stop it."""
+"""Decide which findings count for a process that is about to load a checkpoint, and which of them stop it."""
 
 import re
 from collections.abc import Iterator
@@ -23,14 +23,14 @@ from ckptfix.trainers.sharded.rules import adapter_empty
 _OPTIMIZER_OR_SCHEDULER = r"(optimizer|scheduler)(_\d+)?\.(bin|pt)"
 _BESIDE_WEIGHTS = rf"{_OPTIMIZER_OR_SCHEDULER}|scaler\.pt|trainer_state\.json|rng_state(_\d+)?\.pth"
 # No flag and no loader makes such a checkpoint a good one.
-_SPOILED = {
+_BAD_FOR_ANY_LOADER = {
     rule.CODE
     for rule in (
         *(file_damaged, save_unfinished, weights_not_finite, weights_zeroed),
         *(moments_not_finite, scaler_collapsed),
     )
 }
-DAMAGE = _SPOILED | {weights_missing.CODE, adapter_empty.CODE}
+DAMAGE = _BAD_FOR_ANY_LOADER | {weights_missing.CODE, adapter_empty.CODE}
 
 
 def relevant(resume: Resume, findings: tuple[Finding, ...]) -> tuple[Finding, ...]:
@@ -48,8 +48,8 @@ def unmet_conditions(resume: Resume, findings: tuple[Finding, ...], *, would_rep
     if setup is None or not setup.optimizers:
         return ()
     is_stock, codes = not choice.is_own_script(resume.target), set()
-    # A load hook may yet set the alpha, and the comparison after the load tells. But a repair ends the record that
-    # the alpha may be known from.
+    # A load hook may yet set the LoRA alpha, and the comparison after the load shows whether it did. But a repair
+    # invalidates the record that the alpha may be known from.
     if is_stock or would_repair or not setup.has_load_hook:
         codes.add(alpha_differs.CODE)
     if any(optimizer.scheduler is not None for optimizer in setup.optimizers):
@@ -61,19 +61,19 @@ def unmet_conditions(resume: Resume, findings: tuple[Finding, ...], *, would_rep
 
 def _applies(resume: Resume, finding: Finding) -> bool:
     target, file = resume.target, finding.file or ""
-    if finding.code == weights_not_finite.CODE and _was_built_so(resume):
+    if finding.code == weights_not_finite.CODE and _are_non_finite_by_design(resume):
         return False
     if target.setup and re.fullmatch(_OPTIMIZER_OR_SCHEDULER, file):
         loaded = {name for wanted in resume.loader.optimizers for name in (wanted.file, wanted.scheduler_file)}
         return file in loaded or finding.code == pickle_unsafe.CODE or not resume.checkpoint.weights
     if live_setup.loads_weights_itself(target):
-        is_about_any_loader = finding.code in _SPOILED or finding.code == pickle_unsafe.CODE
-        is_only_told = not finding.is_error and not finding.fix
-        return is_about_any_loader or is_only_told or bool(re.fullmatch(_BESIDE_WEIGHTS, file))
+        is_about_any_loader = finding.code in _BAD_FOR_ANY_LOADER or finding.code == pickle_unsafe.CODE
+        is_only_reported = not finding.is_error and not finding.fix
+        return is_about_any_loader or is_only_reported or bool(re.fullmatch(_BESIDE_WEIGHTS, file))
     return True
 
 
-def _was_built_so(resume: Resume) -> bool:
+def _are_non_finite_by_design(resume: Resume) -> bool:
     """Return whether each saved tensor that is not finite is one that the script built that way, as a mask is."""
     setup, places = resume.target.setup, resume.loader.places
     if not (isinstance(setup, LiveSetup) and setup.non_finite):
@@ -89,7 +89,10 @@ def _was_built_so(resume: Resume) -> bool:
 
 
 def _with_live_scheduler(resume: Resume, wanted: WantedOptimizer, findings: list[Finding]) -> Iterator[Finding]:
-    """The files alone allow only a scheduler's counters to be rebuilt, which is not enough for most kinds."""
+    """Yield the findings, with the one for a lost scheduler file changed to rebuild it from the live scheduler.
+
+    The files alone allow only a scheduler's counters to be rebuilt, which is not enough for most kinds.
+    """
     file, schedule = wanted.scheduler_file or "", live_schedule.rebuilt(resume, wanted)
     lost = Finding(scheduler_missing.CODE, Severity.ERROR, f"there is no {file}", file)
     for finding in findings:

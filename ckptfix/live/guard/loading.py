@@ -1,4 +1,4 @@
-"""One `load_state`: run the script's own hooks where they can do no harm, mend what they left, and compare."""
+"""Guard one `load_state`: run the script's load hooks where they can do no harm, fix what they left, and compare."""
 
 import gc
 from collections.abc import Callable, Iterator
@@ -24,50 +24,53 @@ class Loaded:
     """What the checks at the first step need to know of a load."""
 
     folder: Path
-    copy: Path | None = None  # The temporary one that was loaded in its place.
-    resume: Resume | None = None  # None if the process is not to be compared with the files again.
-    initial: dict[int, str] = field(default_factory=dict)  # By a tensor's id, its digest from before the load.
-    # The same, for trained weights that are in no file that ckptfix understands. The script may yet load those.
+    copy: Path | None = None  # This temporary copy was loaded in the folder's place.
+    resume: Resume | None = None  # It is None if the process is not to be compared with the files again.
+    initial: dict[int, str] = field(default_factory=dict)  # This maps a tensor's id to its digest before the load.
+    # These are such digests for trained weights in no file that ckptfix understands. The script may yet load those.
     unsaved: dict[int, str] = field(default_factory=dict)
     is_understood: bool = True
 
 
 @dataclass
 class _HookFaults:
+    """What went wrong in the script's load hooks."""
+
     crash: str | None = None
     rebound: int = 0
     was_restored: bool = False
 
 
 class Load:
-    def __init__(self, accelerator: Any, process: Process, folder: Path, settled: ReadyCheckpoint) -> None:
-        self._accelerator, self._process, self._settled = accelerator, process, settled
+    """One guarded call of `load_state`, and the comparison after it."""
+
+    def __init__(self, accelerator: Any, process: Process, folder: Path, ready: ReadyCheckpoint) -> None:
+        self._accelerator, self._process, self._ready = accelerator, process, ready
         self._faults = _HookFaults()
-        self.loaded = Loaded(folder, settled.folder if settled.folder != folder else None)
+        self.loaded = Loaded(folder, ready.folder if ready.folder != folder else None)
         self._settings = [dict(group) for optimizer in process.optimizers for group in optimizer.param_groups]
         with stops.attempting(f"the comparison with {folder}"):
-            reloading.note_initial_values(process, settled.resume)
+            reloading.note_initial_values(process, ready.resume)
 
     def run(self, load_state: Callable[[str], Any]) -> Any:
-        with _contained_hooks(self._accelerator, self._process, self._settled.resume, self._faults):
-            return attempt(f"loading {self._settled.folder}", lambda: load_state(str(self._settled.folder)))
+        with _contained_hooks(self._accelerator, self._process, self._ready.resume, self._faults):
+            return attempt(f"loading {self._ready.folder}", lambda: load_state(str(self._ready.folder)))
 
     def check(self, *, is_first: bool, is_strict: bool) -> None:
-        """Only in a process's first load does a weight that keeps its value show that it was not loaded."""
-        self._settled = exports.left_out(self._settled, self._process)
-        process, resume, faults, rank = (
-            self._process,
-            self._settled.resume,
-            self._faults,
-            self._accelerator.process_index,
-        )
+        """Reload what the script dropped, compare the process with the files, and print the result.
+
+        Only in a process's first load does a weight that keeps its value show that it was not loaded.
+        """
+        self._ready = exports.left_out(self._ready, self._process)
+        process, resume, faults = self._process, self._ready.resume, self._faults
+        rank = self._accelerator.process_index
         if resume is None:
-            return self._check_blindly(is_first=is_first)
+            return self._check_unknown_format(is_first=is_first)
         if resume.checkpoint.average:
             gc.collect()  # A hook's temporary copy must not be taken for the real one.
             process.average = naming.average()
         trusts_script = choice.is_own_script(resume.target) and not (faults.crash or faults.was_restored)
-        notes = _told(faults, reloading.weights(process, resume, trusts_script=trusts_script))
+        notes = _fault_notes(faults, reloading.weights(process, resume, trusts_script=trusts_script))
         reloading.random_state(resume, rank, process.device)
 
         saved = resume.checkpoint.model_tensors
@@ -80,17 +83,17 @@ class Load:
                 )
                 resume = comparing.with_only(resume, live)
         if is_first and is_strict:
-            notes += self._of_unsaved(resume, set(map(id, live.values())))
+            notes += self._exclude_unsaved(resume, set(map(id, live.values())))
         else:
             process.initial = {id(t): process.initial[id(t)] for t in live.values() if id(t) in process.initial}
         differences = comparing.after_load(process, resume, rank)
         reloading.settings_of_warm_start(process.optimizers, self._settings)
         self.loaded.resume, self.loaded.initial = resume, process.initial
-        for line in reports.of_load(self._settled, resume, differences, notes):
+        for line in reports.of_load(self._ready, resume, differences, notes):
             messages.say(line)
         return None
 
-    def _of_unsaved(self, resume: Resume, saved: set[int]) -> list[str]:
+    def _exclude_unsaved(self, resume: Resume, saved: set[int]) -> list[str]:
         """Take the trained weights that are in no prepared model and in no known file out of the comparison."""
         process, checkpoint = self._process, resume.checkpoint
         known = saved | {id(parameter) for model in self._accelerator._models for parameter in model.parameters()}
@@ -103,7 +106,8 @@ class Load:
         weights = count(len(unsaved), "trained weight")
         return [f"warning: NOT compared: {weights} outside the prepared models, which only the script can load"]
 
-    def _check_blindly(self, *, is_first: bool) -> None:
+    def _check_unknown_format(self, *, is_first: bool) -> None:
+        """Report how many trained weights the load changed, for a checkpoint that ckptfix can't read."""
         process = self._process
         trained = [parameter for parameter in process.held.values() if parameter.requires_grad]
         changed = sum(not process.is_initial(parameter) for parameter in trained)
@@ -111,7 +115,7 @@ class Load:
         if is_first and not changed:
             self.loaded.unsaved = {id(parameter): process.initial[id(parameter)] for parameter in trained}
         messages.say(
-            f"{self._settled.folder} was NOT compared with the process, since ckptfix can't read this kind of "
+            f"{self._ready.folder} was NOT compared with the process, since ckptfix can't read this kind of "
             f"checkpoint. Loading it changed {changed:,} of {count(len(trained), 'trained weight')}"
         )
 
@@ -128,7 +132,10 @@ def attempt(doing: str, load: Callable[[], Any]) -> Any:
 
 @contextmanager
 def _contained_hooks(accelerator: Any, process: Process, resume: Resume | None, faults: _HookFaults) -> Iterator[None]:
-    """They run before accelerate loads the optimizer, which casts its state to whatever dtype they leave."""
+    """Wrap the script's load hooks during the block, to catch a crash and undo their damage to the models.
+
+    They run before accelerate loads the optimizer, which casts its state to whatever dtype they leave.
+    """
     table = accelerator._load_model_state_pre_hook
     hooks = dict(table)
 
@@ -177,14 +184,14 @@ def _require_replaceable(error: Exception, resume: Resume | None) -> None:
         raise ResumeError(f"{message}. {reason}") from error
 
 
-def _told(faults: _HookFaults, mended: int) -> list[str]:
-    told = []
+def _fault_notes(faults: _HookFaults, reloaded: int) -> list[str]:
+    notes = []
     if faults.crash:
-        told.append(f"the script's load hook stopped with {faults.crash}, so ckptfix loads in its place")
+        notes.append(f"the script's load hook stopped with {faults.crash}, so ckptfix loads in its place")
     if faults.was_restored:
-        told.append("the script's load hook added parameters that the optimizer doesn't hold; that was undone")
+        notes.append("the script's load hook added parameters that the optimizer doesn't hold; that was undone")
     if faults.rebound:
-        told.append(reports.rebound(faults.rebound))
-    if mended:
-        told.append(f"loaded {count(mended, 'tensor')} that the script had dropped or misplaced")
-    return told
+        notes.append(reports.rebound(faults.rebound))
+    if reloaded:
+        notes.append(f"loaded {count(reloaded, 'tensor')} that the script had dropped or misplaced")
+    return notes

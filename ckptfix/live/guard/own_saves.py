@@ -15,20 +15,24 @@ import torch
 from ckptfix.live.frameworks import aliases
 from ckptfix.live.guard import messages
 
-_DEPTH = 4  # How deep in dicts and lists a state dict is looked for.
+_DEPTH = 4  # A state dict is looked for this deep in dicts and lists.
 
-# Each is told of an object that is about to be written, and of the file's name.
+# Each listener is called with an object that is about to be written, and the file's name.
 listeners: list[Callable[[Any, str], None]] = []
 
 
 class OwnSaves:
-    """What one Accelerator's script is told. It is told once, and not at all once it has used `save_state`."""
+    """The warning that one Accelerator's script saves by itself.
+
+    It is given once, and not at all once the script has used `save_state`.
+    """
 
     def __init__(self) -> None:
         self.is_settled = False
         self._pending: str | None = None
 
     def writing(self, value: Any, file: str, trained: list[torch.Tensor]) -> None:
+        """Note a write of trained state, and warn at once if no running source file mentions `save_state`."""
         if self.is_settled or self._pending or not _holds_state(value, {tuple(tensor.shape) for tensor in trained}):
             return
         self._pending = file
@@ -36,7 +40,10 @@ class OwnSaves:
             self.training_goes_on()
 
     def training_goes_on(self) -> None:
-        """Until now, the file may have been a final export, or the first part of a save that uses `save_state`."""
+        """Warn about the write that was noted, if there is one.
+
+        Until training goes on, the file may be a final export, or the first part of a save that uses `save_state`.
+        """
         if self._pending and not self.is_settled:
             self.is_settled = True
             messages.say(
@@ -48,6 +55,7 @@ class OwnSaves:
 
 @cache
 def watch() -> None:
+    """Wrap `torch.save` and safetensors' `save_file`, once, so that the listeners hear of each write."""
     writers: list[Callable[..., Any]] = [torch.save]
     with suppress(ImportError):
         import safetensors.torch
@@ -72,7 +80,7 @@ def _watched(write: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _holds_state(value: Any, shapes: set[tuple[int, ...]]) -> bool:
-    """Tell a model or an optimizer from a script's cached latents and samples."""
+    """Return whether `value` holds a model's or an optimizer's state, as opposed to cached latents or samples."""
     return any(
         isinstance(item, torch.nn.Module | torch.optim.Optimizer)
         or (isinstance(item, Mapping) and "param_groups" in item)
@@ -89,7 +97,7 @@ def _nested(value: Any, depth: int) -> Iterator[Any]:
 
 
 def _may_call_save_state() -> bool:
-    """Return whether any of the files that are now running mentions it, but for accelerate's and ckptfix's."""
+    """Return whether any source file on the stack, other than accelerate's and ckptfix's, mentions `save_state`."""
     files = {
         frame.f_code.co_filename
         for frame, _ in traceback.walk_stack(sys._getframe())

@@ -16,23 +16,25 @@ from ckptfix.live.guard.latest import CHOICE
 if TYPE_CHECKING:
     from ckptfix.live.guard.guard import Guard
 
-_guards: dict[int, "Guard"] = {}  # By their accelerators' ids. Kept off those, which scripts may pickle.
-_unguarded: set[str] = set()  # The engines that this process has been told are not guarded.
+# The guards are stored by their Accelerators' ids, and not on the Accelerators, which scripts may pickle.
+_guards: dict[int, "Guard"] = {}
+_unguarded_engines: set[str] = set()  # These engines have been reported as not guarded.
 
 
 def guards() -> list["Guard"]:
-    """Return those whose Accelerators are alive, oldest first."""
+    """Return the guards whose Accelerators are alive, oldest first."""
     return list(_guards.values())
 
 
 def guard(accelerator: Any, *, lossy: bool) -> "Guard | None":
+    """Return this Accelerator's guard, made if need be, or None if it runs under an engine that can't be guarded."""
     from ckptfix.live.guard.guard import Guard
 
     if id(accelerator) in _guards:
         _guards[id(accelerator)].lossy |= lossy
     elif engine := accelerate_calls.engine(accelerator):
         messages.say(f"this run is NOT guarded: the hook can't compare a run under {engine} with its files")
-        _unguarded.add(engine)
+        _unguarded_engines.add(engine)
         _require_same_pick()
     else:
         _listen()
@@ -41,7 +43,10 @@ def guard(accelerator: Any, *, lossy: bool) -> "Guard | None":
 
 
 def _require_same_pick() -> None:
-    """The hook chose what `latest` means before it knew of the engine, and each node chose for itself."""
+    """Raise if the ranks chose different checkpoints for `latest`.
+
+    The hook chose what `latest` means before it knew of the engine, and each node chose for itself.
+    """
     from ckptfix.live.guard import ranks, stops
 
     if CHOICE.chosen:
@@ -53,6 +58,8 @@ def _require_same_pick() -> None:
 
 
 def guard_all(_: ModuleType, *, lossy: bool) -> None:
+    """Guard every Accelerator that is made from now on."""
+
     def create(accelerator: Any, call: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         call(*args, **kwargs)
         guard(accelerator, lossy=lossy)
@@ -67,7 +74,7 @@ def guard_trainers(module: ModuleType, *, lossy: bool) -> None:
 
 
 def watch(torch: ModuleType, *, lossy: bool) -> None:
-    """Say so if a process trains without accelerate, rather than let it seem guarded."""
+    """Warn at the first optimizer step if a process trains without accelerate, rather than let it seem guarded."""
     register = getattr(sys.modules.get("torch.optim.optimizer"), "register_optimizer_step_pre_hook", None)
     if register is None:
         return
@@ -77,13 +84,13 @@ def watch(torch: ModuleType, *, lossy: bool) -> None:
         if not has_stepped:
             has_stepped.append(True)
             disable = getattr(getattr(torch, "compiler", None), "disable", None)
-            (disable(_tell_if_unguarded) if disable else _tell_if_unguarded)()
+            (disable(_warn_if_unguarded) if disable else _warn_if_unguarded)()
 
     register(first_step)
 
 
-def _tell_if_unguarded() -> None:
-    if not _unguarded and not any(guard.has_prepared for guard in guards()):
+def _warn_if_unguarded() -> None:
+    if not _unguarded_engines and not any(guard.has_prepared for guard in guards()):
         messages.say(
             "this run is NOT guarded: it steps an optimizer, and has given nothing to an accelerate Accelerator"
         )
@@ -91,6 +98,7 @@ def _tell_if_unguarded() -> None:
 
 @cache
 def _listen() -> None:
+    """Route accelerate's calls, deletions and the script's direct writes through the guards, once."""
     from ckptfix.live.guard import deletions, own_saves
     from ckptfix.live.guard.guard import Guard
 
@@ -101,13 +109,13 @@ def _listen() -> None:
         backward=_through_guard(Guard.passing),
     )
     accelerate_calls.install(listener)
-    deletions.reviewers.append(_deleting)
+    deletions.reviewers.append(_on_delete)
     deletions.watch_deletions()
-    own_saves.listeners.append(_writing)
+    own_saves.listeners.append(_on_write)
     own_saves.watch()
 
 
-def _deleting(delete: Callable[[], None], folder: Path) -> None:
+def _on_delete(delete: Callable[[], None], folder: Path) -> None:
     """Ask the guard of the run that the folder belongs to, or else the newest. A notebook may hold earlier ones."""
     run = folder.resolve().parent
     owners = [guard for guard in guards() if guard.stop.last_good and guard.stop.last_good.parent == run]
@@ -117,8 +125,11 @@ def _deleting(delete: Callable[[], None], folder: Path) -> None:
         delete()
 
 
-def _writing(value: Any, file: str) -> None:
-    """A script that has saved through one of its Accelerators is taken to save that way."""
+def _on_write(value: Any, file: str) -> None:
+    """Report a write to the newest guard that trains, unless one has saved or warned already.
+
+    A script that has saved through one of its Accelerators is taken to save that way.
+    """
     if not any(guard.own_saves.is_settled for guard in guards()):
         for guard in reversed(guards()):
             if guard.writing(value, file):

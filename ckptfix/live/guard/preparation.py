@@ -1,7 +1,7 @@
 """Make a checkpoint ready for a process that is about to load it, and keep it so until it has.
 
-Ranks and jobs meet only at the folder's lock, so none can wait for another in a collective that never comes. Whichever
-gets the lock repairs, and the others then find nothing left to do.
+If several ranks or jobs resume from one folder, whichever gets the folder's lock repairs it, and the others then find
+nothing left to do. They share only that lock, so none can wait for another in a collective that never comes.
 """
 
 import atexit
@@ -36,19 +36,21 @@ from ckptfix.targets import choice, live_setup
 from ckptfix.trainers.transformers import trainer_state
 
 _ATTEMPTS = 5  # Jobs that want different files take turns, and one may lose its turn.
-_JITTER = random.SystemRandom()  # The process's own generator is part of what is resumed.
+_JITTER = random.SystemRandom()  # The global RNG state is part of what is resumed, so it must not be used.
 
 
 class DamagedCheckpointError(ResumeError):
-    """The files are at fault, whatever script loads them."""
+    """A stop for which the files are at fault, whatever script loads them."""
 
 
 @dataclass(frozen=True)
 class ReadyCheckpoint:
-    folder: Path  # The one to load, which may be a temporary copy.
-    inspection: Inspection | None  # None if it can't be judged.
-    fixes: tuple[Finding, ...] = ()  # Those that this process applied.
-    before: tuple[Finding, ...] = ()  # What was found before them.
+    """A checkpoint that is ready to load, with the fixes that made it so."""
+
+    folder: Path  # This is the folder to load, which may be a temporary copy.
+    inspection: Inspection | None  # It is None if the folder can't be judged.
+    fixes: tuple[Finding, ...] = ()  # This process applied these.
+    before: tuple[Finding, ...] = ()  # These were found before the fixes.
 
     @property
     def resume(self) -> Resume | None:
@@ -57,6 +59,7 @@ class ReadyCheckpoint:
 
 @contextmanager
 def reading(folder: Path) -> Iterator[None]:
+    """Hold a shared lock on the folder during the block, waiting for it as long as need be."""
     with ExitStack() as stack:
         while True:
             with suppress(BusyError):
@@ -67,7 +70,7 @@ def reading(folder: Path) -> Iterator[None]:
 
 
 def judged(folder: Path, target: Target) -> Inspection | None:
-    """Return None if the state may be in files that only the script understands."""
+    """Inspect a folder for this process. Return None if the state may be in files that only the script understands."""
     if live_setup.loads_optimizer_itself(target) and not (folder / trainer_state.OPTIMIZER).exists():
         return None
     try:
@@ -84,6 +87,7 @@ def judged(folder: Path, target: Target) -> Inspection | None:
 
 
 def selected(resume: Resume, findings: tuple[Finding, ...], *, lossy: bool) -> Selection:
+    """Return the fixes to apply for this process, and the findings that keep it from resuming."""
     setup = resume.target.setup
     if setup and (differences := tuple(process_differs.given_process(resume, setup))):
         return Selection(blockers=differences)
@@ -102,42 +106,48 @@ def selected(resume: Resume, findings: tuple[Finding, ...], *, lossy: bool) -> S
 
 
 def job_of(processes: int) -> str:
-    """What the ranks of one launch have in common, for `settled`."""
+    """Return an id that the ranks of one launch have in common, for `made_ready`."""
     return f"{os.getppid()} {os.environ.get('MASTER_PORT')}" if processes > 1 else ""
 
 
 @contextmanager
 def made_ready(folder: Path, target: Target, *, lossy: bool, job: str = "") -> Iterator[ReadyCheckpoint]:
-    """No other ckptfix changes the folder inside the block. Processes with one `job` share a temporary copy."""
+    """Repair the folder, or a temporary copy if it is read-only, and yield the checkpoint to load.
+
+    No other ckptfix changes the folder inside the block. Processes with the same `job` share a temporary copy.
+    """
     place, select, done = Place(folder), partial(selected, lossy=lossy), ReadyCheckpoint(folder, None)
     for _ in range(_ATTEMPTS):
         with reading(folder):
-            stamps, inspection = _stable(place, target)
+            stamps, inspection = _inspect_when_stable(place, target)
             selection = select(inspection.resume, inspection.findings) if inspection and inspection.resume else None
             is_ready = selection and not selection.blockers and not selection.fixes
             if inspection is None or is_ready or (done.fixes and selection and inspection.verdict.resumes):
                 yield replace(done, inspection=inspection)
                 return
-            if not _is_whole(inspection) and activity.is_being_written(folder):
+            if not _is_save_finished(inspection) and activity.is_being_written(folder):
                 raise ResumeError(f"{folder} is still being written. Is another run using the same output folder?")
             if selection and selection.blockers:
                 raise _refusal(folder, selection.blockers)
         try:
-            result = _changed(place, target, select, stamps) if _is_writable(folder) else None
+            result = _repair_in_place(place, target, select, stamps) if _is_writable(folder) else None
         except OSError as error:
             if error.errno not in (errno.EROFS, errno.EACCES, errno.EPERM):
                 raise
             result = None
         if result is None:
-            with _copied(place, target, select, f"{job or os.getpid()} {stamps}") as copied:
+            with _repaired_copy(place, target, select, f"{job or os.getpid()} {stamps}") as copied:
                 yield copied
             return
         done = replace(done, fixes=done.fixes + result, before=inspection.findings)
     raise ResumeError(f"{folder} keeps being changed, as by another job that repairs it for another script")
 
 
-def _stable(place: Place, target: Target) -> tuple[dict[str, tuple[int, int]], Inspection | None]:
-    """Where the filesystem has no shared locks, files may move while they are read."""
+def _inspect_when_stable(place: Place, target: Target) -> tuple[dict[str, tuple[int, int]], Inspection | None]:
+    """Return the files' sizes and times, and an inspection during which they did not change.
+
+    Where the filesystem has no shared locks, files may move while they are read.
+    """
     for _ in range(_ATTEMPTS):
         with suppress(FileNotFoundError):
             stamps = disk.stamps(place.files())
@@ -148,20 +158,26 @@ def _stable(place: Place, target: Target) -> tuple[dict[str, tuple[int, int]], I
     raise ResumeError(f"{place.folder} is still being written. Is another run using the same output folder?")
 
 
-def _is_whole(inspection: Inspection) -> bool:
-    """As far as a trainer is concerned, which writes the random states last."""
+def _is_save_finished(inspection: Inspection) -> bool:
+    """Return False if the checkpoint lacks its RNG states, which a trainer writes last."""
     return inspection.resume is None or bool(inspection.resume.checkpoint.random_states)
 
 
 def _is_writable(folder: Path) -> bool:
-    """Root may write anywhere, but a folder that no one else may write to is meant to stay as it is."""
+    """Return whether the folder may be repaired in place.
+
+    Root may write anywhere, but a folder that no one else may write to is meant to stay as it is.
+    """
     return os.access(folder, os.W_OK) and bool(folder.stat().st_mode & 0o222)
 
 
-def _changed(
+def _repair_in_place(
     place: Place, target: Target, select: partial[Selection], stamps: dict[str, tuple[int, int]]
 ) -> tuple[Finding, ...]:
-    """The fixes that were applied: none if another process got there first, and may now be loading."""
+    """Repair the folder and return the fixes that were applied.
+
+    There are none if another process got there first. That process may now be loading.
+    """
     while True:
         try:
             result = change(place, target, select, dry_run=False, output=None)
@@ -177,8 +193,13 @@ def _changed(
 
 
 @contextmanager
-def _copied(place: Place, target: Target, select: partial[Selection], identity: str) -> Iterator[ReadyCheckpoint]:
-    """It keeps its name, from which scripts take the step, and lasts as long as a process that uses it."""
+def _repaired_copy(
+    place: Place, target: Target, select: partial[Selection], identity: str
+) -> Iterator[ReadyCheckpoint]:
+    """Yield a repaired temporary copy of the checkpoint.
+
+    The copy keeps the folder's name, from which scripts take the step, and lasts as long as a process that uses it.
+    """
     real = place.folder.resolve()
     home = Path(tempfile.gettempdir(), f"ckptfix-{hashlib.sha256(f'{real} {identity}'.encode()).hexdigest()[:16]}")
     home.mkdir(mode=0o700, exist_ok=True)
@@ -202,6 +223,7 @@ def _copied(place: Place, target: Target, select: partial[Selection], identity: 
 
 
 def discard_copy(folder: Path) -> None:
+    """Delete a temporary copy, unless another process has it locked."""
     with suppress(BusyError, OSError), disk.locked(folder.parent):
         shutil.rmtree(folder.parent)
 

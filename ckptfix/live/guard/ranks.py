@@ -22,13 +22,16 @@ _rounds = count()
 
 
 class Note(NamedTuple):
+    """The state that one rank goes on from."""
+
     rank: int
-    checkpoint: str | None  # The name of the folder that it resumed from.
+    checkpoint: str | None  # This is the name of the folder that it resumed from.
     optimizer_steps: int | None
-    weights: str | None  # A digest of those that DDP takes to be equal on all ranks.
+    weights: str | None  # This is a digest of the weights that DDP takes to be equal on all ranks.
 
 
 def require_agreement(folder: Path | None, optimizers: Sequence[Any] = (), wrappers: Sequence[Any] = ()) -> None:
+    """Raise if this rank's state differs from that of the first rank to leave a note."""
     distributed: Any = torch.distributed
     if not (distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1):
         return
@@ -42,29 +45,32 @@ def require_agreement(folder: Path | None, optimizers: Sequence[Any] = (), wrapp
     steps = _steps(optimizers)
     if folder and not steps:  # An optimizer may keep each parameter's state on one rank only.
         steps = None
-    mine = Note(distributed.get_rank(), folder.name if folder else None, steps, weights)
+    note = Note(distributed.get_rank(), folder.name if folder else None, steps, weights)
 
     store = distributed.distributed_c10d._get_default_store()
     key = f"ckptfix/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{next(_rounds)}"
-    first = Note(*json.loads(store.compare_set(key, "", json.dumps(mine))))
+    first = Note(*json.loads(store.compare_set(key, "", json.dumps(note))))
     if store.add(f"{key}/readers", 1) == distributed.get_world_size():  # A launcher's store outlasts a restart.
         store.delete_key(key)
         store.delete_key(f"{key}/readers")
-    if _differ(mine, first):
+    if _differ(note, first):
         raise ResumeError(
-            f"the ranks would go on from different states: {_told(first)}, and {_told(mine)}. "
+            f"the ranks would go on from different states: {_describe(first)}, and {_describe(note)}. "
             "Resume from a checkpoint that is whole on every node, and give its name in place of `latest`."
         )
 
 
-def _differ(one: Note, other: Note) -> bool:
-    """A script may load on one rank and share what it loaded, and may keep a folder for each rank."""
-    if not (one.checkpoint or other.checkpoint):
+def _differ(note: Note, other: Note) -> bool:
+    """Return whether two ranks disagree on something that both of them know.
+
+    A script may load on one rank and share what it loaded, and may keep a folder for each rank.
+    """
+    if not (note.checkpoint or other.checkpoint):
         return False
     pairs = [
-        (_position(one), _position(other)),
-        (one.optimizer_steps, other.optimizer_steps),
-        (one.weights, other.weights),
+        (_position(note), _position(other)),
+        (note.optimizer_steps, other.optimizer_steps),
+        (note.weights, other.weights),
     ]
     return any(first is not None and second is not None and first != second for first, second in pairs)
 
@@ -75,7 +81,10 @@ def _position(note: Note) -> int | None:
 
 
 def _steps(optimizers: Sequence[Any]) -> int | None:
-    """Return None for optimizers that don't count their steps, and 0 for those that have no state yet."""
+    """Return the highest step count in the optimizers' state.
+
+    It is None for optimizers that don't count their steps, and 0 for those that have no state yet.
+    """
     states = [state for optimizer in optimizers for state in optimizer.state.values() if isinstance(state, dict)]
     steps = [int(state["step"]) for state in states if isinstance(state.get("step"), int | float | torch.Tensor)]
     if steps:
@@ -83,5 +92,5 @@ def _steps(optimizers: Sequence[Any]) -> int | None:
     return None if any(states) or not optimizers else 0
 
 
-def _told(note: Note) -> str:
+def _describe(note: Note) -> str:
     return f"rank {note.rank} resumed from {note.checkpoint}" if note.checkpoint else f"rank {note.rank} loaded nothing"

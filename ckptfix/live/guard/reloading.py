@@ -16,37 +16,43 @@ from ckptfix.live.process import compare, devices, naming, tensors
 from ckptfix.live.process.compare import SAMPLE_SIZE, Process
 from ckptfix.models import matching
 
-_ALIKE = 0.7  # Keeping only the signs of normal numbers leaves a cosine of 0.8.
+_MIN_COSINE = 0.7  # Keeping only the signs of normally distributed numbers leaves a cosine of 0.8.
 
 
 def note_initial_values(process: Process, resume: Resume | None) -> None:
+    """Record digests of the live tensors before the load, to tell later which of them it left unchanged."""
     process.note_initial_values()
     live = naming.match(process.models, resume.checkpoint.model_tensors, process.held) if resume else {}
     process.initial |= {id(tensor): tensors.digest([tensor], SAMPLE_SIZE) for tensor in live.values()}
 
 
 def weights(process: Process, resume: Resume, *, trusts_script: bool) -> int:
-    """Returns how many were loaded. A value that the script made itself is left for the comparison to find."""
+    """Copy saved values into the live weights and EMA where they differ, and return how many tensors were loaded.
+
+    With `trusts_script`, a weight that the script made itself is left for the comparison to find.
+    """
     saved = resume.checkpoint.model_tensors
-    doubtful = matching.twins([naming.aliases(model, process.held) for model in process.models], saved)
+    ambiguous = matching.twins([naming.aliases(model, process.held) for model in process.models], saved)
     live = naming.match(process.models, saved, process.held, searches=True)
 
     @cache
-    def glances() -> set[str]:
-        return {_rounded(next(tensors.pieces(tensor))) for tensor in saved.values() if tensor.numel}
+    def saved_digests() -> set[str]:
+        return {_fp16_digest(next(tensors.pieces(tensor))) for tensor in saved.values() if tensor.numel}
 
     def was_dropped_or_misplaced(tensor: torch.Tensor) -> bool:
         # A script that only evaluates may put other saved weights there on purpose, such as the EMA's.
-        return process.is_initial(tensor) or (bool(process.optimizers) and _rounded(tensor) in glances())
+        return process.is_initial(tensor) or (bool(process.optimizers) and _fp16_digest(tensor) in saved_digests())
 
     wrong = {
         name: tensor
         for name, tensor in _differing(live, saved).items()
-        if name.component not in doubtful and (not trusts_script or was_dropped_or_misplaced(tensor))
+        if name.component not in ambiguous and (not trusts_script or was_dropped_or_misplaced(tensor))
     }
     if average := resume.checkpoint.average:
         shadows = compare.shadows(process, live, resume) if process.average else {}
-        wrong |= _differing({name: own for name, own in shadows.items() if own is not None}, resume.checkpoint.tensors)
+        wrong |= _differing(
+            {name: shadow for name, shadow in shadows.items() if shadow is not None}, resume.checkpoint.tensors
+        )
         for key, value in average.settings.items():
             if hasattr(process.average, key):
                 setattr(process.average, key, value)
@@ -62,14 +68,22 @@ def adjusted(process: Process, resume: Resume) -> int:
     """
     saved = resume.checkpoint.model_tensors
     live = naming.match(process.models, saved, process.held, searches=True)
-    changed = {name: own for name, own in _differing(live, saved).items() if isinstance(own, torch.nn.Parameter)}
+    changed = {
+        name: live_tensor
+        for name, live_tensor in _differing(live, saved).items()
+        if isinstance(live_tensor, torch.nn.Parameter)
+    }
 
-    def is_alike(own: torch.Tensor, tensor: Tensor) -> bool:
-        then = next(tensors.pieces(tensor))[:SAMPLE_SIZE].double()
-        now = own.detach().reshape(-1)[: len(then)].cpu().double()
-        return not process.is_initial(own) and bool(torch.cosine_similarity(now, then, dim=0) > _ALIKE)
+    def is_alike(live_tensor: torch.Tensor, saved_tensor: Tensor) -> bool:
+        saved_sample = next(tensors.pieces(saved_tensor))[:SAMPLE_SIZE].double()
+        live_sample = live_tensor.detach().reshape(-1)[: len(saved_sample)].cpu().double()
+        return not process.is_initial(live_tensor) and bool(
+            torch.cosine_similarity(live_sample, saved_sample, dim=0) > _MIN_COSINE
+        )
 
-    is_whole = live.keys() == saved.keys() and all(own.shape == saved[name].shape for name, own in live.items())
+    is_whole = live.keys() == saved.keys() and all(
+        live_tensor.shape == saved[name].shape for name, live_tensor in live.items()
+    )
     if not is_whole:
         return 0
     replaced = [tensor for name, tensor in changed.items() if not is_alike(tensor, saved[name])]
@@ -80,16 +94,23 @@ def adjusted(process: Process, resume: Resume) -> int:
 
 
 def _differing(live: Mapping[Name, torch.Tensor], saved: Mapping[Name, Tensor]) -> dict[Name, torch.Tensor]:
-    return {n: own for n, own in live.items() if own.shape == saved[n].shape and not tensors.equals(own, saved[n])}
+    return {
+        name: tensor
+        for name, tensor in live.items()
+        if tensor.shape == saved[name].shape and not tensors.equals(tensor, saved[name])
+    }
 
 
-def _rounded(tensor: torch.Tensor) -> str:
-    """The same for a saved tensor that has been through fp16."""
+def _fp16_digest(tensor: torch.Tensor) -> str:
+    """Return a digest of the tensor's first values that stays the same if it has been through fp16."""
     return tensors.digest([tensor.detach().reshape(-1)[:SAMPLE_SIZE].half()])
 
 
 def settings_of_warm_start(optimizers: Sequence[Any], before: Sequence[Mapping[str, Any]]) -> None:
-    """A rebuilt file has None for each setting that is no plain data, such as a dtype. Put the script's own back."""
+    """Put the script's own optimizer settings back where a rebuilt file has None.
+
+    Such a file has None for each setting that is no plain data, such as a dtype.
+    """
     groups = [(optimizer, group) for optimizer in optimizers for group in optimizer.param_groups]
     for (optimizer, group), settings in zip(groups, before, strict=False):
         for key, value in settings.items() if not optimizer.state else ():
@@ -98,17 +119,20 @@ def settings_of_warm_start(optimizers: Sequence[Any], before: Sequence[Mapping[s
 
 
 def random_state(resume: Resume, rank: int, device: torch.device) -> None:
-    """accelerate before 1.0 can't load it beside torch 2.6 or later, and says so only at INFO."""
+    """Load this rank's RNG state, in case accelerate did not.
+
+    accelerate before 1.0 can't load it beside torch 2.6 or later, and says so only at INFO.
+    """
     file = f"random_states_{rank}.pkl"
     saved = resume.checkpoint.random_states.get(file)
     if saved is None:
         return
-    with suppress(Exception):  # The comparison will tell.
-        # `pickle-unsafe` has found that it asks for no code.
+    with suppress(Exception):  # The comparison reports a failure.
+        # `pickle-unsafe` has found that the file runs no code.
         state = torch.load(resume.checkpoint.path / file, map_location="cpu", weights_only=False)
         if not torch.equal(torch.get_rng_state(), state["torch_manual_seed"]):
             random.setstate(state["random_state"])
             np.random.set_state(state["numpy_random_seed"])
             torch.set_rng_state(state["torch_manual_seed"])
-        if (of_device := devices.saved_random_state(state, device)) is not None:
-            devices.backend(device).set_rng_state(of_device, device)
+        if (device_state := devices.saved_random_state(state, device)) is not None:
+            devices.backend(device).set_rng_state(device_state, device)

@@ -1,4 +1,4 @@
-"""What the hook says of a repair and of a load."""
+"""Word the hook's reports on a repair and on a load."""
 
 import shlex
 from collections.abc import Sequence
@@ -18,20 +18,21 @@ from ckptfix.targets import choice
 from ckptfix.trainers.diffusers.rules import script_broken
 from ckptfix.trainers.transformers.rules import keys_unconverted
 
-# These only foretell what the process has now shown, or the lines on the load tell the same.
+# These warnings only predict what the process has now shown, or repeat what the report on the load says.
 _SUPERSEDED = {
     rule.CODE for rule in (alpha_differs, command_differs, script_broken, order_unconfirmed, keys_unconverted)
 }
 
 
-def of_repair(folder: Path, settled: ReadyCheckpoint) -> list[str]:
-    fixes: dict[str, Finding] = {finding.fix.description: finding for finding in settled.fixes if finding.fix}
+def of_repair(folder: Path, ready: ReadyCheckpoint) -> list[str]:
+    """Return the message that lists the applied fixes, or an empty list if there were none."""
+    fixes: dict[str, Finding] = {finding.fix.description: finding for finding in ready.fixes if finding.fix}
     lines = [
         f"  {finding.code}: {finding.message} [{finding.fix.safety.value}: {finding.fix.description}]"
-        for finding in settled.fixes
+        for finding in ready.fixes
         if finding.fix and (finding.is_error or finding.fix.safety is not Safety.EXACT or finding in fixes.values())
     ]
-    if settled.folder != folder:
+    if ready.folder != folder:
         head = f"{folder} is read-only, so a temporary copy of it was repaired"
     else:
         head = f"repaired {folder} (to take that back: ckptfix undo {shlex.quote(str(folder))})"
@@ -39,18 +40,23 @@ def of_repair(folder: Path, settled: ReadyCheckpoint) -> list[str]:
 
 
 def of_load(
-    settled: ReadyCheckpoint,
+    ready: ReadyCheckpoint,
     resume: Resume,
     differences: Sequence[Finding],
     notes: Sequence[str],
     *,
     are_weights_compared: bool = True,
 ) -> list[str]:
-    """`differences` are those between the process and the files that are no reason to stop."""
-    found = settled.inspection.findings if settled.inspection else ()
-    unheard = _SUPERSEDED | ({folder_name.CODE} if choice.is_own_script(resume.target) else set())
-    warnings = [finding for finding in found if finding.severity is Severity.WARNING and finding.code not in unheard]
-    return [*notes, *map(_warning, [*warnings, *differences]), _restored(resume, are_weights_compared)]
+    """Return the lines that report a load: the notes, the warnings, and a summary of what was restored.
+
+    `differences` are those between the process and the files that are no reason to stop.
+    """
+    found = ready.inspection.findings if ready.inspection else ()
+    hidden_codes = _SUPERSEDED | ({folder_name.CODE} if choice.is_own_script(resume.target) else set())
+    warnings = [
+        finding for finding in found if finding.severity is Severity.WARNING and finding.code not in hidden_codes
+    ]
+    return [*notes, *map(_warning, [*warnings, *differences]), _restored_summary(resume, are_weights_compared)]
 
 
 def _warning(finding: Finding) -> str:
@@ -59,14 +65,14 @@ def _warning(finding: Finding) -> str:
     return f"warning: {finding.message}{needs}{offer}"
 
 
-def _restored(resume: Resume, are_weights_compared: bool) -> str:
+def _restored_summary(resume: Resume, are_weights_compared: bool) -> str:
     checkpoint, wanted = resume.checkpoint, resume.loader.optimizers
     step = checkpoint.step if checkpoint.step is not None or not wanted else counters.steps_taken(checkpoint, wanted[0])
     where, number = checkpoint.path.name if step is None else f"step {step}", len(checkpoint.model_tensors)
     if not are_weights_compared:
         return f"{where}: the weights were NOT compared with the files, since the Trainer has a loader of its own"
     line = f"{where}: {number} of {number} tensors"
-    loaded = [checkpoint.optimizers[one.file] for one in wanted if one.file in checkpoint.optimizers]
+    loaded = [checkpoint.optimizers[optimizer.file] for optimizer in wanted if optimizer.file in checkpoint.optimizers]
     if checkpoint.optimizers and not wanted:
         return f"{line} restored; no optimizer has been prepared, so its state was NOT loaded"
     if not any(saved.state for saved in loaded):
@@ -79,6 +85,7 @@ def _restored(resume: Resume, are_weights_compared: bool) -> str:
 
 
 def of_differences(resume: Resume, failures: Sequence[Finding]) -> str:
+    """Return the message of the stop for a process that differs from its checkpoint."""
     lines = [f"the process doesn't hold what {resume.checkpoint.path} holds, so no step was taken."]
     for finding in failures:
         found = f" ({finding.found})" if finding.found else ""
@@ -89,4 +96,5 @@ def of_differences(resume: Resume, failures: Sequence[Finding]) -> str:
 
 
 def rebound(number: int) -> str:
+    """Return the message for parameters that a load replaced and that the hook put back."""
     return f"loading had replaced {count(number, 'parameter')} that the optimizer holds; those took the loaded values"

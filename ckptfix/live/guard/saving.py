@@ -1,4 +1,4 @@
-"""Around a save: keep a checkpoint that it would overwrite, and record what the files leave out."""
+"""Keep a checkpoint that a save would overwrite, and record what the saved files leave out."""
 
 import shutil
 from collections.abc import Callable
@@ -17,7 +17,10 @@ from ckptfix.targets import secrets
 
 
 def make_room(folder: Path, since: float, last: str = RANDOM_STATE) -> None:
-    """`since` is the time at which this run began, and `last` is the file that a save writes last."""
+    """Set aside a skipped or refused checkpoint that a save would overwrite, and mark any other as overwritten.
+
+    `since` is the time at which this run began, and `last` is the file that a save writes last.
+    """
     was_refused = deletions.take_refused(folder)
     if (CHOICE.skipped.pop(folder.resolve(), False) or was_refused) and folder.is_dir():
         kept = set_aside(folder)
@@ -37,7 +40,10 @@ def set_aside(folder: Path) -> Path:
 
 
 def _note_overwriting(folder: Path, last: str) -> None:
-    """If the save stops half-way, the folder holds a mix that would load."""
+    """Record that a finished save is about to be overwritten.
+
+    If the new save stops half-way, the folder holds a mix that would load.
+    """
     if (folder / last).is_file():
         old = record.read(folder) or Record(Setup((), ()), "", None, {}, 1, {})
         if not (old.is_overwritten and record.is_unchanged(old, last, disk.listing(folder))):
@@ -49,6 +55,7 @@ def _note_overwriting(folder: Path, last: str) -> None:
 
 
 def note_save(folder: Path, accelerator: Any, get_process: Callable[[], Process]) -> None:
+    """Write the record of the process that saved `folder`. A failure is only reported."""
     try:
         process = get_process()
         target = describing.target(accelerator, process)
@@ -68,7 +75,7 @@ def _base_of(process: Process) -> str | None:
 
 
 def _fingerprints(folder: Path) -> dict[str, str]:
-    """Other ranks may still be writing their random states."""
+    """Return the files' fingerprints by name, without the RNG states that other ranks may still be writing."""
     files = disk.listing(folder).items()
     kept = {
         name: path

@@ -1,4 +1,4 @@
-"""How the hook stops a run, and how it keeps its own failures from stopping one."""
+"""Stop a run, and keep the hook's own failures from stopping one."""
 
 import pickle
 import sys
@@ -14,14 +14,14 @@ from ckptfix.saves.folder import Folder
 from ckptfix.store import disk
 from ckptfix.targets import secrets
 
-_MOST_REPEATS = 20  # A loop that skips each batch that raises would otherwise run to its end, and save at last.
+_MAX_REPEATS = 20  # A loop that skips each batch that raises would otherwise run to its end, and save at last.
 
 
 class Stop:
-    """Whether one Accelerator's run is stopped. A script that catches a stop may load again, but may not train on."""
+    """The stop, if any, of one Accelerator's run. A script that catches it may load again, but may not train on."""
 
     def __init__(self) -> None:
-        self.last_good: Path | None = None  # The checkpoint that was last loaded or saved.
+        self.last_good: Path | None = None  # This checkpoint was the last to be loaded or saved.
         self._message: str | None = None
         self._has_recovered: Callable[[], bool] | None = None
         self._repeats = 0
@@ -35,22 +35,23 @@ class Stop:
             deletions.release()
             return
         self._repeats += 1
-        if self._repeats > _MOST_REPEATS:
+        if self._repeats > _MAX_REPEATS:
             messages.say("the script keeps catching the stop, so the process ends here", on_any_rank=True)
             raise SystemExit(1)
         raise ResumeError(self._message)
 
     def hold(self, stop: Exception) -> None:
-        """Make a stop that has been said already this run's own."""
+        """Keep the run stopped by an error that has been printed already."""
         self.lift()
         self._message = str(stop)
 
     def lift(self) -> None:
+        """Let the run go on."""
         self._message, self._has_recovered, self._repeats = None, None, 0
 
     @contextmanager
     def catching(self, near: Path | None = None, has_recovered: Callable[[], bool] | None = None) -> Iterator[None]:
-        """An error of ckptfix's inside the block stops the run. `near` is one of the checkpoints to protect."""
+        """Stop the run on an error of ckptfix's inside the block. `near` is one of the checkpoints to protect."""
         self.repeat()
         try:
             yield
@@ -63,11 +64,16 @@ class Stop:
 
     @contextmanager
     def loading(self, folder: Path, *, is_final: bool = True) -> Iterator[None]:
-        """The same for a load, which is judged afresh whatever came before it."""
+        """Stop the run on an error in a load. Unlike `catching`, this does not first raise an earlier stop again.
+
+        Without `is_final` the error is raised, but a run that was not stopped before may go on.
+        """
         try:
             yield
         except (CkptfixError, OSError) as error:
-            is_damaged = isinstance(error, DamagedCheckpointError) or bool(error.__cause__ and _has_cut_file(folder))
+            is_damaged = isinstance(error, DamagedCheckpointError) or bool(
+                error.__cause__ and _has_damaged_file(folder)
+            )
             stop = messages.stopping(error)
             deletions.keep(stop, folder, is_refused=True, damaged=[folder] if is_damaged else [], lift=self.lift)
             if is_final or self._message:
@@ -82,8 +88,8 @@ class Stop:
         deletions.release(folder)
 
 
-def _has_cut_file(folder: Path) -> bool:
-    """Tell whether a checkpoint that the script's own loader refused is damaged, whatever its layout."""
+def _has_damaged_file(folder: Path) -> bool:
+    """Return whether a checkpoint that the script's own loader refused is damaged, whatever its layout."""
     files = Folder(folder, disk.listing(folder) if folder.is_dir() else {}, reads_values=False)
     for name in files.names(r".*\.(safetensors|pt|pth|ckpt)"):
         with suppress(CkptfixError, OSError):
@@ -94,7 +100,7 @@ def _has_cut_file(folder: Path) -> bool:
 
 def as_loaders_error(stop: ResumeError, cause: BaseException | None, *, is_damaged: bool) -> ResumeError:
     """Return the stop as an instance of what the loader would have raised too, so that the same `except` takes it."""
-    kinds: list[type] = [RuntimeError, ValueError]  # torch's, for other shapes and other groups.
+    kinds: list[type] = [RuntimeError, ValueError]  # torch raises these for other shapes and other groups.
     if cause:
         kinds = [type(cause)]
     elif is_damaged:
@@ -108,9 +114,9 @@ def as_loaders_error(stop: ResumeError, cause: BaseException | None, *, is_damag
         "__reduce__": lambda self: (ResumeError, self.args),
     }
     with suppress(TypeError):  # Not every exception can be derived from.
-        both: ResumeError = type(ResumeError.__name__, (ResumeError, *kinds), members)(str(stop))
-        both.args = stop.args
-        return both
+        combined: ResumeError = type(ResumeError.__name__, (ResumeError, *kinds), members)(str(stop))
+        combined.args = stop.args
+        return combined
     return stop
 
 

@@ -1,4 +1,4 @@
-"""Hear of a run's first forward pass and first step, without putting anything on its models or its optimizers.
+"""Detect a run's first forward pass and first step, without putting anything on its models or its optimizers.
 
 A hook on a model would travel with every copy and pickle of it, and TorchScript would try to compile it. So these are
 torch's global hooks. The one for forward passes is there only while some run waits for its first.
@@ -19,24 +19,27 @@ from ckptfix.live.process import describing
 
 
 class Listener(Protocol):
+    """An object that is called before a run's first forward pass and before its first optimizer step."""
+
     def has(self, optimizer: Any) -> bool: ...
     def is_trained_by(self, optimizer: Any) -> bool: ...
     def running(self) -> None: ...
     def stepping(self, optimizer: Any) -> None: ...
 
 
-_awaiting_forward: dict[Listener, set[int]] = {}  # With the ids of each one's models.
+_awaiting_forward: dict[Listener, set[int]] = {}  # The values are the ids of each listener's models.
 _awaiting_step: list[Listener] = []
 _handles: list[Any] = []
 
 
 def listen(listener: Listener, models: list[torch.nn.Module]) -> None:
+    """Call `listener` before the next training forward pass of these models, and before each step until `forget`."""
     forget(listener)
     _awaiting_forward[listener] = set(map(id, models))
     _awaiting_step.append(listener)
     _watch_steps()
     if not _handles:
-        # It says that the hook runs for the compiled wrapper too, which is just what is wanted.
+        # torch warns that the hook runs for the compiled wrapper too, which is just what is wanted.
         warnings.filterwarnings("ignore", r"Using `torch\.compile\(module\)` when there are global hooks")
         _handles.append(register_module_forward_pre_hook(_before_forward))
 
@@ -54,12 +57,12 @@ def _stop_awaiting_forward(listener: Listener) -> None:
 
 
 def _before_forward(module: torch.nn.Module, _: Any) -> None:
-    # Inside compiled or traced code this must come to nothing. The first step then does the checks.
+    # Inside compiled or traced code this must do nothing. The first step then does the checks.
     if not _is_compiling() and torch.is_grad_enabled() and not torch._C._is_tracing():
-        _eager(_tell_of_forward)(module)
+        _eager(_notify_forward)(module)
 
 
-def _tell_of_forward(module: torch.nn.Module) -> None:
+def _notify_forward(module: torch.nn.Module) -> None:
     children = vars(module).get("_modules")
     compiled = children.get("_orig_mod") if isinstance(children, dict) else None
     for listener, models in list(_awaiting_forward.items()):
@@ -69,24 +72,24 @@ def _tell_of_forward(module: torch.nn.Module) -> None:
 
 
 def _has_borrowed_parameters() -> bool:
-    """`torch.func.functional_call` puts other tensors in a model for the length of one call."""
+    """Return whether `torch.func.functional_call` is running, which puts other tensors in a model for one call."""
     frames = traceback.walk_stack(sys._getframe())
     return any(frame.f_globals.get("__name__") == "torch.nn.utils.stateless" for frame, _ in frames)
 
 
 @cache
 def _watch_steps() -> None:
-    """torch's hook can't be removed while it runs, so it stays, with nothing to do."""
-    tell = _eager(_tell_of_step)
+    """Register the global step hook, once. It can't be removed while it runs, so it stays, with nothing to do."""
+    notify = _eager(_notify_step)
 
     def step(optimizer: Any, *_: Any) -> None:
         if _awaiting_step:
-            tell(describing.bare(optimizer))
+            notify(describing.bare(optimizer))
 
     register_optimizer_step_pre_hook(step)
 
 
-def _tell_of_step(optimizer: Any) -> None:
+def _notify_step(optimizer: Any) -> None:
     owners = [listener for listener in _awaiting_step if listener.has(optimizer)]
     for listener in owners or [listener for listener in _awaiting_step if listener.is_trained_by(optimizer)]:
         listener.stepping(optimizer)
@@ -97,5 +100,6 @@ _is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "i
 
 @cache
 def _eager(function: Callable[..., None]) -> Callable[..., None]:
+    """Return `function` in a form that `torch.compile` leaves alone."""
     disable = getattr(getattr(torch, "compiler", None), "disable", None)
     return disable(function) if disable else function

@@ -1,4 +1,4 @@
-"""The hook around transformers' Trainer, which loads and saves by itself, and never calls accelerate for that.
+"""Guard transformers' Trainer, which loads and saves by itself, and never calls accelerate for that.
 
 Its accelerator has a `Guard` as well, which keeps trained parameters in fp32 and watches the first step.
 """
@@ -46,7 +46,10 @@ Call = Callable[..., Any]
 
 @cache
 def patch(kind: type, *, lossy: bool | None = None) -> None:
-    """With `lossy`, every Trainer is guarded. Without it, those that have ckptfix's callback."""
+    """Wrap `train` of this Trainer class.
+
+    If `lossy` is given, every Trainer is guarded. Otherwise only those that have ckptfix's callback are.
+    """
 
     def train(self: Any, real: Call, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         def call(path: Any) -> Any:
@@ -68,18 +71,19 @@ def patch(kind: type, *, lossy: bool | None = None) -> None:
     trainer_calls.install(kind, trainer_calls.Listener(train=train))
 
 
-_training: set[int] = set()  # So that a Trainer with the callback, under `ckptfix run`, is guarded once.
+# These are the ids of the Trainers inside `train`, so that one with the callback is guarded once under `ckptfix run`.
+_training: set[int] = set()
 
 
 class _Training:
-    """One call of `train`."""
+    """One guarded call of `train`."""
 
     def __init__(self, trainer: Any, guard: "Guard") -> None:
         self._trainer, self._guard = trainer, guard
-        self._lock = ExitStack()  # On the checkpoint, until it has been loaded.
+        self._lock = ExitStack()  # This holds the checkpoint's lock until it has been loaded.
         self._loads_weights_itself = custom_loader.overrides(trainer, "_load_from_checkpoint")
         self._folder = Path()
-        self._settled: ReadyCheckpoint | None = None
+        self._ready: ReadyCheckpoint | None = None
         self._initial: dict[int, str] = {}
         self._was_converted = False
 
@@ -90,21 +94,24 @@ class _Training:
             self._guard.stop.lift()
         listener = trainer_calls.Listener(save=_without_trainer(self._saving))
         with self._lock:
-            if folder := self._chosen(asked, output):
-                asked = str(self._settle(folder))
+            if folder := self._choose_folder(asked, output):
+                asked = str(self._make_ready(folder))
                 listener = replace(
                     listener,
                     load_weights=_without_trainer(self._loading_weights),
-                    load_optimizer=_without_trainer(self._attempt),
-                    load_random_state=_without_trainer(self._loaded),
+                    load_optimizer=_without_trainer(self._guarded_load),
+                    load_random_state=_without_trainer(self._loading_random_state),
                 )
             elif asked == "latest":
                 asked = CHOICE.asked = None
             with trainer_calls.listening(self._trainer, listener):
                 return train(asked)
 
-    def _chosen(self, asked: Any, output: Path) -> Path | None:
-        """The Trainer takes its step from the folder, so another folder can simply take its place."""
+    def _choose_folder(self, asked: Any, output: Path) -> Path | None:
+        """Return the folder to resume from, or None if there is none.
+
+        The Trainer takes its step from the folder, so another folder can simply take the place of the one asked for.
+        """
         if not asked:
             return None
         saved = run_folder.read(output).checkpoints if output.is_dir() else ()
@@ -118,11 +125,14 @@ class _Training:
             if latest.is_typed(folder) or not is_ours or saved[-1:] != (output / folder.name,):
                 return folder
         with stops.attempting(f"the choice among the checkpoints in {output}"):
-            return self._pick(output, tells_of_none=asked == "latest" and output not in CHOICE.chosen)
+            return self._pick(output, reports_none=asked == "latest" and output not in CHOICE.chosen)
         return saved[-1] if saved else None
 
     def _refuse_missing(self, asked: Any, saved: tuple[Path, ...]) -> None:
-        """A script may catch the Trainer's own error and start at step 0, which is right only for a new run."""
+        """Raise for a checkpoint folder that doesn't exist, and keep the run stopped if it has other checkpoints.
+
+        A script may catch the Trainer's own error and start at step 0, which is right only for a new run.
+        """
         if self._loads_weights_itself:  # It may know where else to look.
             return
         stop = messages.stopping(ResumeError(f"there is no folder {asked} to resume from"))
@@ -131,7 +141,7 @@ class _Training:
             deletions.keep(stop, saved[-1], is_refused=False)
         raise stops.as_loaders_error(stop, None, is_damaged=True)
 
-    def _pick(self, output: Path, *, tells_of_none: bool) -> Path | None:
+    def _pick(self, output: Path, *, reports_none: bool) -> Path | None:
         try:
             found = fallback.pick(output, trainer_process.target(self._trainer), lossy=self._guard.lossy)
         except (CkptfixError, OSError) as error:
@@ -139,53 +149,57 @@ class _Training:
             self._guard.stop.hold(stop)
             latest.keep_all(stop, output)
             raise stops.as_loaders_error(stop, None, is_damaged=True) from None
-        if found.path is None and tells_of_none:
+        if found.path is None and reports_none:
             messages.say(f"{output} has no checkpoint yet, so training starts at step 0")
         for line in found.told():
             messages.say(line)
         CHOICE.skipped |= {skip.path.resolve(): skip.is_whole for skip in found.skipped}
         return found.path
 
-    def _settle(self, folder: Path) -> Path:
+    def _make_ready(self, folder: Path) -> Path:
+        """Repair and lock the checkpoint, and return the folder that the Trainer is to load."""
         trainer, guard = self._trainer, self._guard
-        self._folder, self._settled = folder, ReadyCheckpoint(folder, None)
+        self._folder, self._ready = folder, ReadyCheckpoint(folder, None)
         with guard.stop.loading(folder), stops.attempting(f"the load of {folder}"):
             guard.health.note_as_built([trainer.model], [])
             setup = trainer_process.expected_setup(trainer, guard.health.masks([trainer.model]))
             target, job = trainer_process.target(trainer, setup), preparation.job_of(trainer.args.world_size)
             with fallback.naming_another(folder, target, lossy=guard.lossy):
-                self._settled = self._lock.enter_context(
+                self._ready = self._lock.enter_context(
                     preparation.made_ready(folder, target, lossy=guard.lossy, job=job)
                 )
-            for line in reports.of_repair(folder, self._settled):
+            for line in reports.of_repair(folder, self._ready):
                 messages.say(line, on_any_rank=True)
-            _require_same_arguments(self._settled)
+            _require_same_arguments(self._ready)
         guard.stop.lift()  # An earlier stop must not keep the Trainer from getting as far as this load.
-        return self._settled.folder
+        return self._ready.folder
 
-    def _attempt(self, load: Call, *args: Any, **kwargs: Any) -> Any:
+    def _guarded_load(self, load: Call, *args: Any, **kwargs: Any) -> Any:
         with self._guard.stop.loading(self._folder):
             return loading.attempt("the Trainer's load", lambda: load(*args, **kwargs))
 
     def _loading_weights(self, load: Call, *args: Any, **kwargs: Any) -> None:
-        model, resume = self._trainer.model, self._settled.resume if self._settled else None
+        model, resume = self._trainer.model, self._ready.resume if self._ready else None
         with stops.attempting(f"the comparison with {self._folder}"):
             self._initial = trainer_process.initial_values(model)
         if resume is None or self._loads_weights_itself:
-            self._attempt(load, *args, **kwargs)
+            self._guarded_load(load, *args, **kwargs)
             return
         # The Trainer can't load an adapter that `add_adapter` put on. That is then loaded by name, as if dropped.
         if not (resume.checkpoint.adapter and vars(model).get("_hf_peft_config_loaded")):
             with self._keeping_parameters():
-                self._attempt(load, *args, **kwargs)
+                self._guarded_load(load, *args, **kwargs)
         with stops.attempting(f"the conversion of the keys in {self._folder}"):
             if conversions.are_needed(model, resume.checkpoint):
-                self._attempt(conversions.load, model, resume.checkpoint.path)
+                self._guarded_load(conversions.load, model, resume.checkpoint.path)
                 self._was_converted = True
 
     @contextmanager
     def _keeping_parameters(self) -> Iterator[None]:
-        """PEFT loads a 16-bit adapter into new parameters, which an optimizer from the script doesn't hold."""
+        """Put back the optimizer's parameters if the load inside the block replaces them.
+
+        PEFT loads a 16-bit adapter into new parameters, which an optimizer from the script doesn't hold.
+        """
         optimizer, snapshot = self._trainer.optimizer, None
         with stops.attempting(f"the load of {self._folder}"):
             if optimizer is not None:
@@ -195,24 +209,27 @@ class _Training:
             if snapshot and (rebound := snapshot.rebind()):
                 messages.say(reports.rebound(rebound))
 
-    def _loaded(self, load_random_state: Call, *args: Any, **kwargs: Any) -> None:
-        """That comes last, after the data has been skipped, and just before the first forward pass."""
-        self._attempt(load_random_state, *args, **kwargs)
-        settled, self._settled = self._settled, None
-        if settled is None:  # `auto_find_batch_size` is trying again.
+    def _loading_random_state(self, load_random_state: Call, *args: Any, **kwargs: Any) -> None:
+        """Load the RNG state, then compare the process with the checkpoint.
+
+        The Trainer loads it last, after the data has been skipped, and just before the first forward pass.
+        """
+        self._guarded_load(load_random_state, *args, **kwargs)
+        ready, self._ready = self._ready, None
+        if ready is None:  # `auto_find_batch_size` is trying again.
             return
         with (
             self._guard.stop.loading(self._folder),
             self._lock,
             stops.attempting(f"the comparison with {self._folder}"),
         ):
-            if settled.resume is None:
-                messages.say(f"{settled.folder} was NOT compared with the process: ckptfix can't read this kind")
+            if ready.resume is None:
+                messages.say(f"{ready.folder} was NOT compared with the process: ckptfix can't read this kind")
             else:
-                self._compare(settled, settled.resume)
-        self._guard.loaded(loading.Loaded(self._folder, settled.folder if settled.folder != self._folder else None))
+                self._compare(ready, ready.resume)
+        self._guard.loaded(loading.Loaded(self._folder, ready.folder if ready.folder != self._folder else None))
 
-    def _compare(self, settled: ReadyCheckpoint, whole: Resume) -> None:
+    def _compare(self, ready: ReadyCheckpoint, whole: Resume) -> None:
         trainer, proof, notes, resume = self._trainer, Proof(), [], whole
         process, are_weights_compared = trainer_process.process(trainer, resume, self._initial), True
         if self._was_converted:
@@ -222,11 +239,11 @@ class _Training:
         elif self._loads_weights_itself:
             resume = _narrowed_to_saved_part(process, resume)
             are_weights_compared = bool(resume.checkpoint.weights)
-        if mended := reloading.weights(process, resume, trusts_script=self._loads_weights_itself):
-            notes.append(f"loaded {count(mended, 'tensor')} that the Trainer had dropped or rounded")
+        if reloaded := reloading.weights(process, resume, trusts_script=self._loads_weights_itself):
+            notes.append(f"loaded {count(reloaded, 'tensor')} that the Trainer had dropped or rounded")
         compare.at_step(proof, trainer.state.global_step, resume)
         differences = comparing.after_load(process, resume, trainer.args.process_index, proof)
-        for line in reports.of_load(settled, whole, differences, notes, are_weights_compared=are_weights_compared):
+        for line in reports.of_load(ready, whole, differences, notes, are_weights_compared=are_weights_compared):
             messages.say(line)
 
     def _saving(self, save: Call, model: Any, trial: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -249,12 +266,15 @@ def _without_trainer(action: Call) -> Call:
     return lambda _, *args, **kwargs: action(*args, **kwargs)
 
 
-def _require_same_arguments(settled: ReadyCheckpoint) -> None:
-    """With other arguments than the saved run's, the Trainer may lose its place in the data without a word."""
-    for finding in settled.inspection.findings if settled.inspection else ():
+def _require_same_arguments(ready: ReadyCheckpoint) -> None:
+    """Raise if the Trainer's arguments differ from the saved run's in a way that matters.
+
+    It may otherwise lose its place in the data without a word.
+    """
+    for finding in ready.inspection.findings if ready.inspection else ():
         if finding.code == arguments_differ.CODE and finding.needs and finding.is_silent:
             raise ResumeError(
-                f"{settled.folder} would not resume correctly.\n"
+                f"{ready.folder} would not resume correctly.\n"
                 f"  {finding.code}: {finding.message}\n    needs: {finding.needs}"
             )
 

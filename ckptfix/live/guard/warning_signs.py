@@ -1,4 +1,4 @@
-"""Signs, at the first step, that a script trains something other than what it loaded."""
+"""Look for signs, at the first step, that a script trains something other than what it loaded."""
 
 import re
 from collections import Counter, defaultdict
@@ -26,6 +26,7 @@ from ckptfix.store import disk
 
 
 def of_gradients(process: Process, held: Sequence[torch.Tensor]) -> None:
+    """Raise if the gradients go to another LoRA adapter, or to other parameters, than the optimizer holds."""
     if binding.has_idle_adapter(process.models, set(map(id, held))):
         raise ResumeError(
             "the model runs another adapter than the one that the optimizer holds, so it would learn nothing. "
@@ -39,18 +40,21 @@ def of_gradients(process: Process, held: Sequence[torch.Tensor]) -> None:
 
 
 def of_unloaded_weights(process: Process, load: Loaded) -> None:
-    """The script has had until now to load, by its own means, the weights that ckptfix found no file for."""
+    """Raise if trained weights that ckptfix found no file for were evidently never loaded.
+
+    The script has had until now to load them by its own means.
+    """
     process = replace(process, initial=load.unsaved)
-    left = [
+    unchanged = [
         parameter for key, parameter in process.held.items() if key in load.unsaved and process.is_initial(parameter)
     ]
-    weights = count(len(left), "trained weight")
-    if left and load.is_understood:
+    weights = count(len(unchanged), "trained weight")
+    if unchanged and load.is_understood:
         raise ResumeError(
             f"{load.folder} lacks {weights} outside the prepared models, and training would start there again. "
             "Keep all that is trained in a model that is given to `prepare`."
         )
-    if left and len(left) == len(load.unsaved) and _has_other_values(load.copy or load.folder, left):
+    if unchanged and len(unchanged) == len(load.unsaved) and _has_other_values(load.copy or load.folder, unchanged):
         raise ResumeError(f"loading {load.folder} left all {weights} as they began")
 
 
@@ -72,16 +76,22 @@ def _has_other_values(folder: Path, parameters: Sequence[torch.Tensor]) -> bool:
 
 
 def _others_got_the_gradients(trained: Sequence[torch.Tensor]) -> bool:
-    """Parameters of the same shapes, which no optimizer holds. A step with no gradients at all may be meant."""
-    optimizers = (describing.bare(each) for each in naming.instances(torch.optim.Optimizer))
-    held = set(map(id, describing.parameters(each for each in optimizers if "param_groups" in vars(each))))
+    """Return whether most of these have a twin of the same shape that got a gradient and that no optimizer holds.
+
+    A step with no gradients at all may be intended.
+    """
+    optimizers = (describing.bare(optimizer) for optimizer in naming.instances(torch.optim.Optimizer))
+    held = set(
+        map(id, describing.parameters(optimizer for optimizer in optimizers if "param_groups" in vars(optimizer)))
+    )
     others = Counter(p.shape for p in naming.instances(torch.nn.Parameter) if id(p) not in held and p.grad is not None)
     return 2 * (Counter(parameter.shape for parameter in trained) & others).total() > len(trained)
 
 
 def of_optimizer(optimizer: Any, process: Process, resume: Resume) -> None:
+    """Raise or warn if the script steps an optimizer without the saved state, or has a scheduler that starts again."""
     saved = resume.checkpoint.optimizers
-    if not any(own.state for own in saved.values()):
+    if not any(saved_optimizer.state for saved_optimizer in saved.values()):
         return
     loaded = process.optimizers[: min(len(saved), len(resume.loader.optimizers))]
     late = process.optimizers[len(loaded) : len(saved)]  # These were prepared after the load, and have files.
@@ -103,7 +113,13 @@ def _kind(optimizer: Any) -> type:
 
 
 def _has_new_scheduler(optimizer: Any, process: Process) -> bool:
-    every = naming.instances(torch.optim.lr_scheduler.LRScheduler)
-    own = [each for each in every if describing.bare(vars(each).get("optimizer")) is optimizer]
-    is_prepared = any(describing.bare(each.optimizer) is optimizer for each in process.schedulers)
-    return bool(own) and not is_prepared and all(getattr(each, "last_epoch", 0) <= 0 for each in own)
+    all_schedulers = naming.instances(torch.optim.lr_scheduler.LRScheduler)
+    schedulers = [
+        scheduler for scheduler in all_schedulers if describing.bare(vars(scheduler).get("optimizer")) is optimizer
+    ]
+    is_prepared = any(describing.bare(scheduler.optimizer) is optimizer for scheduler in process.schedulers)
+    return (
+        bool(schedulers)
+        and not is_prepared
+        and all(getattr(scheduler, "last_epoch", 0) <= 0 for scheduler in schedulers)
+    )
