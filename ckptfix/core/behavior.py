@@ -6,20 +6,20 @@ from enum import Enum
 
 from ckptfix.core.checkpoint import Checkpoint
 
-Releases = Mapping[str, tuple[int, ...]]  # For each library, the oldest release that will do.
+Releases = Mapping[str, tuple[int, ...]]  # This maps each library to the oldest release that will do.
 
 
 class Reaction(Enum):
     """What a loader does when a file is absent, or is there and can't be used."""
 
     STOPS = "stops"  # It raises an error.
-    SILENT = "silent"  # It goes on without a word, and the run is wrong.
+    SILENT = "silent"  # It continues without an error, and the run is wrong.
     HARMLESS = "harmless"
 
 
 @dataclass(frozen=True)
 class Part:
-    """One part of the training state, such as the optimizer."""
+    """How a loader reacts when one part of the training state, such as the optimizer, is missing or unexpected."""
 
     if_missing: Reaction = Reaction.STOPS
     if_unexpected: Reaction = Reaction.HARMLESS
@@ -27,14 +27,15 @@ class Part:
 
 @dataclass(frozen=True)
 class RandomStates:
-    """The form of the files that hold the RNG states."""
+    """The names and keys of the files that hold the RNG states, and how a loader treats those files."""
 
     file: str = "random_states_{rank}.pkl"
-    lone_file: str | None = None  # Its name in a run of one process, which then holds no list of devices.
+    lone_file: str | None = None  # A single-process run uses this name, and saves no list of devices.
     numpy_key: str = "numpy_random_seed"
     cuda_key: str = "torch_cuda_manual_seed"
-    has_step: bool = True  # It also holds accelerate's count of accumulated batches.
-    arrays_since: Releases = field(default_factory=lambda: {"accelerate": (1, 1)})  # Those load numpy's state safely.
+    has_step: bool = True  # The file also holds accelerate's count of accumulated batches.
+    # These releases and later ones load numpy's RNG state safely.
+    arrays_since: Releases = field(default_factory=lambda: {"accelerate": (1, 1)})
     if_unreadable: Reaction = Reaction.SILENT
 
 
@@ -44,17 +45,18 @@ class HowToResume:
 
     call: str | None = None  # `{path!r}` stands for the folder.
     flag: str | None = None
-    script: str | None = None  # The one that has this flag, if it is always the same.
-    newest: str | None = None  # What makes the trainer take the highest name, although the step is in a file.
+    script: str | None = None  # This script has the flag. It is set only if the script is always the same.
+    # This argument makes the trainer pick the folder with the highest name, although the step is in a file.
+    newest: str | None = None
 
 
 @dataclass(frozen=True)
 class Behavior:
     """What a trainer does at every load. The defaults are those of accelerate's `load_state`."""
 
-    name: str = "accelerate"  # As a message calls the loader.
+    name: str = "accelerate"  # Messages call the loader by this name.
     library: str = "accelerate"
-    state_suffix: str = ".bin"  # Of the optimizer's and the scheduler's files.
+    state_suffix: str = ".bin"  # The optimizer's and the scheduler's files end with this.
     last_file: str = "random_states_0.pkl"  # A save writes this last.
     optimizer: Part = Part()
     scheduler: Part = Part()
@@ -64,7 +66,9 @@ class Behavior:
     how_to_resume: HowToResume = HowToResume()
     schedules_each_process: bool = True  # The scheduler advances once for each process in each step.
     safe_loading_since: Releases = field(default_factory=lambda: {"accelerate": (1, 1), "torch": (2, 4)})
-    arrays_since: Releases | None = field(default_factory=lambda: {"accelerate": (1, 1)})  # numpy's, in any file.
-    step_file_caveats: Mapping[str, str] = field(default_factory=dict)  # What it means if a new one lacks a key.
+    # These releases and later ones load numpy arrays from any file.
+    arrays_since: Releases | None = field(default_factory=lambda: {"accelerate": (1, 1)})
+    # For each key, this says what happens if a new step file lacks it.
+    step_file_caveats: Mapping[str, str] = field(default_factory=dict)
     # This tells whether the trainer's log shows that the schedule went on although the optimizer is at this step.
     was_never_restarted: Callable[[Checkpoint, int], bool] | None = None

@@ -1,4 +1,4 @@
-"""What going through gigabytes takes: a fast CRC, and a few threads that end with the call."""
+"""Tools for processing gigabytes: a fast CRC, and a few threads that end when the call returns."""
 
 import os
 import threading
@@ -12,31 +12,35 @@ from typing import Any
 
 from ckptfix.core import progress
 
-BLOCK = 4096  # Files can share bytes on disk only where those lie alike within the filesystem's blocks.
-Job = Generator[int, None, None]  # It yields the number of bytes after each piece, and can be stopped there.
+BLOCK = 4096  # Files can share bytes on disk only if those bytes have the same offset within a filesystem block.
+Job = Generator[int, None, None]  # A job yields the size in bytes of each finished piece, and can be stopped there.
 
-_MOST_THREADS = 4  # More would only wait for the disk, or for Python's lock.
+_MOST_THREADS = 4  # More threads would only wait for the disk, or for the GIL.
 
 crc32: Callable[[Any, int], int]
 try:
     crc32 = import_module("isal.isal_zlib").crc32
-except ImportError:  # The same numbers, several times slower.
+except ImportError:  # zlib gives the same checksums, but is several times slower.
     crc32 = zlib.crc32
 
 
 def run(title: str, size: int, jobs: Sequence[Job]) -> None:
+    """Run the jobs on a few threads, and report their progress as one task of `size` bytes."""
     with progress.task(title, size) as advance:
-        share([partial(_drain, job) for job in jobs], advance, len(jobs))
+        share([partial(_run_job, job) for job in jobs], advance, len(jobs))
 
 
-def _drain(job: Job, advance: progress.Advance) -> None:
+def _run_job(job: Job, advance: progress.Advance) -> None:
     with closing(job):
         for count in job:
             advance(count)
 
 
 def share(works: Sequence[Callable[[progress.Advance], None]], advance: progress.Advance, most: int) -> None:
-    """Run these on at most `most` threads. After an error in any, or Ctrl-C, the others stop when they next advance."""
+    """Run the functions on at most `most` threads.
+
+    After an error in any of them, or Ctrl-C, the others stop when they next report progress.
+    """
     if most <= 1:
         for work in works:
             work(advance)
@@ -58,4 +62,5 @@ def share(works: Sequence[Callable[[progress.Advance], None]], advance: progress
 
 
 def cores() -> int:
+    """Return how many threads to use: one for each core, up to a small limit."""
     return min(os.cpu_count() or 1, _MOST_THREADS)

@@ -17,17 +17,21 @@ State = Mapping[str, Any]
 
 
 class Name(NamedTuple):
-    """A parameter, apart from any release's way of spelling it. It is a tuple since it is hashed all the time."""
+    """The name of a parameter, independent of how any release spells its key.
 
-    component: str  # unet, text_encoder, ...
-    module: str  # The layer's path in that component.
-    part: str  # weight, bias, lora_A, ...
+    It is a tuple because it is hashed very often.
+    """
+
+    component: str  # Examples are `unet` and `text_encoder`.
+    module: str  # This is the layer's path in that component.
+    part: str  # Examples are `weight`, `bias` and `lora_A`.
 
     @property
     def layer(self) -> tuple[str, str]:
         return self.component, self.module
 
     def sibling(self, part: str) -> "Name":
+        """Return the name of another parameter of the same layer."""
         return Name(self.component, self.module, part)
 
     def __str__(self) -> str:
@@ -36,20 +40,22 @@ class Name(NamedTuple):
 
 @dataclass(frozen=True)
 class File:
-    """A file that bears on resuming: what it holds, or why that can't be trusted."""
+    """A file that matters for resuming, with its content or the reason that it can't be trusted."""
 
     name: str
-    content: "Content | None"  # None if it is damaged, or JSON.
+    content: "Content | None"  # This is None for a damaged file and for a JSON file.
     damage: str | None = None
-    remedy: str | None = None  # How the user can get the real file.
+    remedy: str | None = None  # This tells the user how to get the real file.
 
 
 @dataclass(frozen=True)
 class Weight:
+    """A saved tensor, with the file and the key that it is stored under."""
+
     file: str
     key: str
     tensor: Tensor
-    name: Name | None  # None when the key is in no known dialect.
+    name: Name | None  # This is None when the key follows no known naming scheme.
 
 
 class OptimizerKind(Enum):
@@ -62,19 +68,21 @@ class OptimizerKind(Enum):
 
 
 class Certainty(Enum):
+    """How sure ckptfix is about which parameter each entry of an optimizer's state belongs to."""
+
     DECIDED = "decided"
     ASSUMED = "assumed"  # Several orders fit, and nothing tells them apart.
-    UNCHECKED = "unchecked"  # It may well belong to these weights, but their order is not known.
+    UNCHECKED = "unchecked"  # The state may well belong to these weights, but their order is not known.
     UNKNOWN = "unknown"  # No order fits.
 
     @property
     def has_names(self) -> bool:
-        """If not, the optimizer's names are placeholders."""
+        """Return whether the optimizer's parameter names are real, and not placeholders."""
         return self in (Certainty.DECIDED, Certainty.ASSUMED)
 
 
 class Basis(Enum):
-    """What gave an optimizer's slots their names, where later checks depend on that."""
+    """The kind of evidence that named an optimizer's parameters, for the later checks that depend on it."""
 
     RECORD = "record"  # The hook recorded the names at the save.
     NUMBERS = "numbers"  # The moments fit these weights, and no others.
@@ -84,19 +92,23 @@ class Basis(Enum):
 
 @dataclass(frozen=True)
 class Group:
+    """One of a saved optimizer's parameter groups."""
+
     settings: State
     names: tuple[Name, ...]
-    labels: tuple[str, ...] = ()  # torch's `param_names`, if it was given named parameters.
+    labels: tuple[str, ...] = ()  # These are torch's `param_names`, if the optimizer was given named parameters.
 
 
 @dataclass(frozen=True)
 class Optimizer:
+    """A saved optimizer, with its state keyed by parameter name."""
+
     kind: OptimizerKind
     groups: tuple[Group, ...]
-    state: Mapping[Name, State]  # A parameter that never had a gradient has none.
+    state: Mapping[Name, State]  # A parameter that never had a gradient has no state.
     certainty: Certainty
-    evidence: str  # What decided the names, or why nothing could.
-    extra: State = field(default_factory=dict)  # Top-level entries that some optimizers add.
+    evidence: str  # This says what decided the names, or why nothing could.
+    extra: State = field(default_factory=dict)  # Some optimizers add these top-level entries.
     basis: Basis = Basis.OTHER
 
     @property
@@ -106,22 +118,24 @@ class Optimizer:
 
 @dataclass(frozen=True)
 class Adapter:
-    ranks: Mapping[str, frozenset[int]]  # By component.
-    modules: Mapping[str, tuple[str, ...]]  # By component, as PEFT's `target_modules` would name them.
+    """The settings of a saved LoRA adapter. Each mapping is keyed by component."""
+
+    ranks: Mapping[str, frozenset[int]]
+    modules: Mapping[str, tuple[str, ...]]  # They are named as PEFT's `target_modules` would name them.
     is_dora: bool
-    alphas: Mapping[str, float]  # By component, where a file records it.
-    is_stabilized: bool = False  # rsLoRA. The alphas are those that give a plain LoRA the same scale.
+    alphas: Mapping[str, float]  # A component is listed only if a file records its alpha.
+    is_stabilized: bool = False  # It is an rsLoRA, and `alphas` are those that give a plain LoRA the same scale.
 
 
 @dataclass(frozen=True)
 class Average:
-    """An EMA. Its tensors are among the checkpoint's weights, as a component of their own."""
+    """A saved exponential moving average (EMA). Its tensors are a separate component of the checkpoint's weights."""
 
     component: str
-    file: str  # The one that holds its settings.
-    settings: State  # `decay`, `optimization_step` and the rest.
+    file: str  # This file holds its settings.
+    settings: State  # These include `decay` and `optimization_step`.
     misrecords_min_decay: bool
-    listed: tuple[Name, ...] = ()  # The owners of its tensors, if it was saved as a bare list.
+    listed: tuple[Name, ...] = ()  # If it was saved as a bare list, these are the parameters of its tensors.
 
 
 @dataclass(frozen=True)
@@ -129,43 +143,49 @@ class Index:
     """The table of which shard holds each key."""
 
     shards: tuple[str, ...]
-    saved: State  # Empty if the file is absent or damaged.
+    saved: State  # This is empty if the file is absent or damaged.
 
 
 class Form(Enum):
+    """The kind of thing that a path holds."""
+
     CHECKPOINT = "checkpoint"
-    MODEL = "model"  # A saved pipeline or model, which is loaded and not resumed.
-    FILE = "file"  # One weights file, outside any checkpoint.
+    MODEL = "model"  # It is a saved pipeline or model, which is loaded and not resumed.
+    FILE = "file"  # It is a single weights file, outside any checkpoint.
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """Everything that was read from a checkpoint, a saved model or a single weights file."""
+
     path: Path
-    kind: str  # In the user's words, such as "SDXL LoRA".
+    kind: str  # This describes it in the user's words, such as "SDXL LoRA".
     step: int | None
-    listing: frozenset[str]  # Every file in the folder.
-    files: Mapping[str, File]  # Those that were opened.
+    listing: frozenset[str]  # This names every file in the folder.
+    files: Mapping[str, File]  # These are the files that were opened.
     weights: tuple[Weight, ...]
     form: Form = Form.CHECKPOINT
-    spare_weights: frozenset[str] = frozenset()  # Files with as good a claim to be the weights as those read.
+    spare_weights: frozenset[str] = frozenset()  # These files are as likely to be the weights as those that were read.
     adapter: Adapter | None = None
     average: Average | None = None
     sharding: Sharding | None = None
     indexes: Mapping[str, Index] = field(default_factory=dict)
-    # Each of these is by file name, and lacks the files that are damaged.
+    # Each of these is keyed by file name, and leaves out the files that are damaged.
     optimizers: Mapping[str, Optimizer] = field(default_factory=dict)
     schedulers: Mapping[str, State] = field(default_factory=dict)
     scalers: Mapping[str, State] = field(default_factory=dict)
     random_states: Mapping[str, State] = field(default_factory=dict)
     custom_objects: Mapping[str, Any] = field(default_factory=dict)
-    settings: Mapping[str, State] = field(default_factory=dict)  # A trainer's state and arguments, and configs.
-    adapter_configs: Mapping[str, State] = field(default_factory=dict)  # Of PEFT adapters in folders of their own.
-    logged_base: str | None = None  # The base model that the tracker's logs name.
-    logged_flags: Mapping[str, str | None] = field(default_factory=dict)  # The arguments that those logs hold.
+    # These are a trainer's state and arguments, and the configs.
+    settings: Mapping[str, State] = field(default_factory=dict)
+    # These are the configs of PEFT adapters that are in separate folders.
+    adapter_configs: Mapping[str, State] = field(default_factory=dict)
+    logged_base: str | None = None  # The tracker's logs name this base model.
+    logged_flags: Mapping[str, str | None] = field(default_factory=dict)  # Those logs hold these arguments.
     # These are known from the hook's record, if at all.
     base: str | None = None
     processes: int | None = None
-    overwritten: frozenset[str] = frozenset()  # Files from a later save, which never finished.
+    overwritten: frozenset[str] = frozenset()  # These files are from a later save, which never finished.
 
     def has_lost(self, file: str) -> bool:
         """Return whether a file is absent or damaged. One that is only not understood is not lost."""
@@ -177,6 +197,13 @@ class Checkpoint:
 
     @cached_property
     def model_tensors(self) -> Mapping[Name, Tensor]:
-        """Those that belong in a model: not the EMA's, nor the `position_ids` that a text encoder computes."""
+        """Return the tensors that belong in a model.
+
+        That leaves out the EMA's tensors, and the `position_ids` that a text encoder computes.
+        """
         average = self.average and self.average.component
-        return {n: tensor for n, tensor in self.tensors.items() if n.component != average and n.part != "position_ids"}
+        return {
+            name: tensor
+            for name, tensor in self.tensors.items()
+            if name.component != average and name.part != "position_ids"
+        }

@@ -6,17 +6,17 @@ from functools import cached_property
 
 @dataclass(frozen=True, eq=False)
 class DType:
-    """There is one object for each, below."""
+    """A tensor's element type. Each type has exactly one instance, which is defined below."""
 
-    name: str  # As an attribute of `torch`.
+    name: str  # This is its name as an attribute of `torch`.
     size: int
     safetensors: str | None = None
-    storage: str | None = None  # torch's typed storage class. Newer dtypes have none, and are saved untyped.
+    storage: str | None = None  # This is torch's typed storage class. Newer dtypes have none, and are saved untyped.
     numpy: str | None = None
 
     @cached_property
     def is_float(self) -> bool:
-        """Whether this is a real floating-point type that weights are trained in."""
+        """Return whether this is a real floating-point type that weights are trained in."""
         return self.name in ("float32", "float16", "bfloat16", "float64")
 
     @cached_property

@@ -1,4 +1,4 @@
-"""The changes that a fix is made of, as plain data. `plan` composes them."""
+"""The changes that a fix is made of, as plain data. `commands.plan` combines them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ class AddWeights:
 
 @dataclass(frozen=True)
 class ReplaceTensors:
-    """Wherever one of these tensors was saved, as a weight or in an optimizer's state, write the other."""
+    """Replace each tensor that is a key of `tensors` with its value, among the weights and in optimizer state."""
 
     tensors: Mapping[Tensor, Tensor]
 
@@ -43,7 +43,7 @@ class PutMetadata:
 
 @dataclass(frozen=True)
 class Reindex:
-    """Write an index from what its shards will hold. That also happens whenever one of them changes."""
+    """Write an index from what its shards will hold. The index is also rewritten whenever a shard changes."""
 
     file: str
 
@@ -66,7 +66,7 @@ class PutFile:
 
 @dataclass(frozen=True)
 class MakePlain:
-    """Write a file of `torch.save` in a form that torch's safe loader takes, after any other edits of it."""
+    """Rewrite a `torch.save` file in a form that torch's safe loader accepts, after any other edits of it."""
 
     file: str
     keeps_arrays: bool

@@ -1,4 +1,4 @@
-"""Why a file can't be read. Messages continue a sentence that starts with the file's name."""
+"""The errors that say why a file can't be read. Each message continues a sentence that starts with the file's name."""
 
 
 class DamagedFileError(Exception):
@@ -6,12 +6,12 @@ class DamagedFileError(Exception):
 
     def __init__(self, cause: str, remedy: str | None = None) -> None:
         super().__init__(cause)
-        self.remedy = remedy  # How to get the real file, where this one only stands for it.
+        self.remedy = remedy  # This says how to get the real file, if this one is only a stand-in for it.
 
 
 class UnrecognisedFileError(DamagedFileError):
-    """It starts like no format that these readers know. That is damage only if its name promises one of them."""
+    """The file starts like no known format. That counts as damage only if its name implies a known format."""
 
 
 class UnknownFormatError(Exception):
-    """The file may be sound, but uses something that these readers lack. It must never be treated as damaged."""
+    """The file may be sound, but uses a feature that these readers lack. It must never be treated as damaged."""

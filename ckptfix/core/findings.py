@@ -9,6 +9,8 @@ from ckptfix.core.sources import Fact
 
 
 class Safety(Enum):
+    """Whether a fix keeps the saved state exactly, rebuilds an absent file, or drops or alters saved state."""
+
     EXACT = "exact"
     REBUILT = "rebuilt"
     LOSSY = "lossy"
@@ -29,6 +31,8 @@ class Severity(Enum):
 
 @dataclass(frozen=True)
 class Finding:
+    """One thing that a check found, with its fix if it has one."""
+
     code: str
     severity: Severity
     message: str
@@ -36,9 +40,9 @@ class Finding:
     fix: Fix | None = None
     found: str | None = None
     wanted: str | None = None
-    needs: str | None = None  # What the user must supply or change, where no file can.
+    needs: str | None = None  # The user must supply or change this, because no file can provide it.
     is_silent: bool = False  # The script would go on without an error, but wrongly.
-    command: str | None = None  # One to paste, for a user who meant the run to change.
+    command: str | None = None  # A user who meant the run to change can paste this command.
     premise: Fact | None = None  # It is a defect only if this fact about the target is as the loader states it.
     is_guess: bool = False  # Its premise is not known, so the checkpoint may well be sound.
 
@@ -48,11 +52,13 @@ class Finding:
 
     @property
     def is_condition(self) -> bool:
-        """The files are sound in this respect, and resume once the need is met."""
+        """Return whether the files are sound in this respect, and resume once the user supplies what `needs` names."""
         return self.severity is Severity.WARNING and self.needs is not None
 
 
 class Verdict(Enum):
+    """Whether a checkpoint resumes. The members are in order from best to worst."""
+
     RESUMES = "resumes"
     RESUMES_IF = "resumes-if"
     REPAIRABLE = "repairable"
@@ -65,10 +71,11 @@ class Verdict(Enum):
 
 
 def verdict_of(findings: Iterable[Finding]) -> Verdict:
-    return max(map(_outlook, findings), key=list(Verdict).index, default=Verdict.RESUMES)
+    """Return the worst verdict that any of the findings leads to."""
+    return max(map(_verdict_for, findings), key=list(Verdict).index, default=Verdict.RESUMES)
 
 
-def _outlook(finding: Finding) -> Verdict:
+def _verdict_for(finding: Finding) -> Verdict:
     if not finding.is_error:
         return Verdict.RESUMES_IF if finding.is_condition else Verdict.RESUMES
     if finding.fix:

@@ -10,7 +10,10 @@ else:
 
 
 class Label(_LocalPath):
-    """Stands for an address wherever a report names a path. A plain one would fold the two slashes into one."""
+    """A path that prints as an `hf://` address, for use wherever a report names a path.
+
+    A plain `Path` would collapse the two slashes into one.
+    """
 
     def __str__(self) -> str:
         return "hf://" + super().__str__().replace("\\", "/").partition("/")[2]

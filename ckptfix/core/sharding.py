@@ -1,4 +1,7 @@
-"""What a checkpoint has besides when an engine saved it in shards. Its tensors are whole, wherever their pieces lie."""
+"""The extra facts about a checkpoint that an engine saved in shards.
+
+The checkpoint's tensors are presented whole, wherever their pieces are stored.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,7 +15,7 @@ class Engine(Enum):
 
 
 class Caller(Enum):
-    """What called the engine, which decides the files beside the shards."""
+    """The code that called the engine, which decides what files are saved beside the shards."""
 
     ACCELERATE = "accelerate"
     TRANSFORMERS = "transformers"
@@ -24,39 +27,49 @@ class Fault:
     """One of the engine's files that can't be used."""
 
     file: str
-    damage: str | None = None  # None if it is absent.
-    remedy: str | None = None  # How the user can get the real file.
+    damage: str | None = None  # This is None if the file is absent.
+    remedy: str | None = None  # This tells the user how to get the real file.
     rank: int | None = None
 
 
 @dataclass(frozen=True)
 class Tags:
-    """DeepSpeed keeps each save in a folder named by a tag, and the tag to load in the file `latest`."""
+    """The tags of a DeepSpeed checkpoint.
 
-    named: str | None  # What `latest` holds. None if there is no such file.
-    read: str  # The one that was judged.
+    DeepSpeed keeps each save in a folder named by a tag, and the tag to load in the file `latest`.
+    """
+
+    named: str | None  # This is the tag in `latest`, or None if there is no such file.
+    read: str  # This is the tag that was checked.
     present: tuple[str, ...]
-    is_used: bool = True  # accelerate gives the tag itself.
+    is_used: bool = True  # The loader uses `latest`. accelerate doesn't, because it passes the tag itself.
     is_certain: bool = True  # No other tag could be meant.
-    passed_over: Fault | None = None  # What is wrong with the named one, if that is why it was not judged.
-    newer: str | None = None  # A later save that is whole.
+    passed_over: Fault | None = None  # If a fault kept the named tag from being checked, this is that fault.
+    newer: str | None = None  # This is the tag of a later save that is complete.
 
 
 @dataclass(frozen=True)
 class Sharding:
+    """How a checkpoint is sharded, and what was found in the engine's files."""
+
     engine: Engine
     trainer: Caller
     ranks: int | None
-    files: frozenset[str]  # The engine's own, which ckptfix never changes.
+    files: frozenset[str]  # These are the engine's files, which ckptfix never changes.
     faults: tuple[Fault, ...] = ()
-    steps: tuple[Mapping[str, int], ...] = ()  # For each set of shards, the step that each file was saved at.
-    imports: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # What a pickle asks for beyond the usual.
-    empty_files: Mapping[str, int] = field(default_factory=dict)  # Weights files with no numbers, and how many keys.
-    strict: frozenset[str] = frozenset()  # The optimizers that must hold every setting that their loader has.
+    # For each set of shards, this gives the step that each file was saved at.
+    steps: tuple[Mapping[str, int], ...] = ()
+    # These are the unusual names that each pickle imports.
+    imports: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    # This maps each weights file that holds no numbers to its count of keys.
+    empty_files: Mapping[str, int] = field(default_factory=dict)
+    strict: frozenset[str] = frozenset()  # These optimizers must hold every setting that their loader has.
     tags: Tags | None = None
-    ties: Mapping[str, str] = field(default_factory=dict)  # For a key that shares its tensor, the key that owns it.
-    inner: Mapping[str, Any] = field(default_factory=dict)  # What else is in the shards, by its plain file's name.
-    has_own_scheduler: bool = False  # The engine's, which no plain run can load.
-    mixes: tuple[tuple[str, str], ...] = ()  # Each file that is not its rank's of this save, and what shows that.
+    # This maps each key that shares a tensor to the key that owns the tensor.
+    ties: Mapping[str, str] = field(default_factory=dict)
+    # This is the other state in the shards, keyed by the name that its file has in an unsharded checkpoint.
+    inner: Mapping[str, Any] = field(default_factory=dict)
+    has_own_scheduler: bool = False  # The scheduler is the engine's, which no unsharded run can load.
+    mixes: tuple[tuple[str, str], ...] = ()  # Each pair is a file from another rank or save, and the evidence for that.
     trusts_names: bool = False  # Nothing confirms that each of ZeRO's files is from the rank that it is named for.
     zero_stage: int | None = None

@@ -1,4 +1,4 @@
-"""Where each fact about the target comes from. `laws` decides from that what may be reported and changed."""
+"""Where each fact about the target comes from. `rules.laws` uses that to decide what may be reported and changed."""
 
 from enum import Enum, IntEnum
 
@@ -6,11 +6,11 @@ from enum import Enum, IntEnum
 class Source(IntEnum):
     """Where a fact was learned. A lower number is more trusted."""
 
-    PROCESS = 1  # The running process, or the hook's record of it.
-    USER = 2  # An option, the training command, its config files, or the base model's config.
-    RUN = 3  # The checkpoints beside this one, or a copy of the arguments that the run left.
-    FILES = 4  # What the files prove, such as a spelling that only one release wrote.
-    GUESS = 5  # The stock script for this kind of run, with its default flags.
+    PROCESS = 1  # It comes from the running process, or the hook's record of it.
+    USER = 2  # It comes from an option, the training command, its config files, or the base model's config.
+    RUN = 3  # It comes from the checkpoints beside this one, or a copy of the arguments that the run left.
+    FILES = 4  # The files prove it, for example by a spelling that only one release wrote.
+    GUESS = 5  # It is assumed from the stock script for this kind of run, with its default flags.
 
 
 class Fact(Enum):

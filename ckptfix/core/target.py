@@ -1,4 +1,4 @@
-"""What will load the checkpoint: as the user stated it (`Target`), and as a layout worked it out (`Loader`)."""
+"""What will load the checkpoint: as the user stated it (`Target`), and as `trainers` worked it out (`Loader`)."""
 
 import math
 import re
@@ -22,10 +22,12 @@ class Precision(Enum):
 
 @dataclass(frozen=True)
 class Libraries:
-    versions: Mapping[str, str]  # Those that are installed.
+    """The versions of the libraries that will load the checkpoint."""
+
+    versions: Mapping[str, str]  # Only the installed libraries are listed.
 
     def at_least(self, library: str, *release: int) -> bool:
-        """A library that isn't installed is taken to be the newest."""
+        """Return whether a library is at least this release. One that isn't installed counts as the newest."""
         if library not in self.versions:
             return True
         return tuple(map(int, re.findall(r"\d+", self.versions[library])[: len(release)])) >= release
@@ -35,6 +37,7 @@ class Libraries:
         return all(self.at_least(library, *release) for library, release in releases.items())
 
     def describe(self, *libraries: str) -> str:
+        """Return these libraries with their major and minor versions, as text for a message."""
         return " / ".join(
             f"{name} {'.'.join(self.versions[name].split('.')[:2])}" if name in self.versions else f"the newest {name}"
             for name in libraries
@@ -47,27 +50,30 @@ class Launch:
 
     precision: Precision | None = None
     precision_source: str = ""
-    processes: int | None = None  # None when it depends on the machine.
+    processes: int | None = None  # This is None when the number depends on the machine.
     engine: Engine | None = None
 
 
 @dataclass(frozen=True)
 class Command:
-    script: str  # Without its folder.
-    flags: Mapping[str, str | None]  # Without the dashes. None for a flag that has no value.
+    """A parsed training command."""
+
+    script: str  # This is the script's file name, without its folder.
+    flags: Mapping[str, str | None]  # The names have no leading dashes. A flag that has no value maps to None.
     launch: Launch
     words: tuple[str, ...]
-    script_at: int  # Among the words.
+    script_at: int  # This is the script's index in `words`.
 
     @property
     def engine(self) -> Engine | None:
-        """The one that the Trainer's flags or the launcher turn on."""
+        """Return the sharding engine that the Trainer's flags or the launcher turn on, if any."""
         for flag, engine in (("deepspeed", Engine.ZERO), ("fsdp", Engine.FSDP)):
             if flag in self.flags and (self.flags[flag] is None or str(self.flags[flag]).lower() not in ("", "false")):
                 return engine
         return self.launch.engine
 
     def number(self, flag: str, default: float) -> float:
+        """Return a flag's value as a finite number, or `default` if the command lacks the flag."""
         if flag not in self.flags:
             return default
         try:
@@ -83,36 +89,42 @@ class Command:
 class ScriptText:
     """What the source of the training script shows."""
 
-    names: frozenset[str]  # The variables, attributes and keyword arguments that it uses.
-    flags: frozenset[str]  # Those that it declares with argparse.
-    defaults: Mapping[str, str]  # As a command line would give them, for the flags whose default is certain.
-    prepared: frozenset[str]  # The expressions that it gives to `Accelerator.prepare`.
+    names: frozenset[str]  # It uses these variables, attributes and keyword arguments.
+    flags: frozenset[str]  # It declares these flags with argparse.
+    defaults: Mapping[str, str]  # These are the defaults that are certain, written as on a command line.
+    prepared: frozenset[str]  # It passes these expressions to `Accelerator.prepare`.
     takes_only_flags: bool  # Nothing suggests that its arguments also come from a file.
-    fixed: frozenset[str]  # The flags that it overrides with values of its own.
+    fixed: frozenset[str]  # It overrides these flags with fixed values.
     is_as_stock: bool  # It builds its adapter and its optimizer as diffusers' own scripts do.
 
 
 @dataclass(frozen=True)
 class Base:
-    location: str  # A folder or a Hub id.
+    """The base model that training starts from."""
+
+    location: str  # This is a folder or a Hub id.
     revision: str | None = None
     variant: str | None = None
-    shapes: Mapping[Name, tuple[int, ...]] = field(default_factory=dict)  # Empty unless it is a local folder.
-    transformer: str | None = None  # Its class, likewise.
-    decoder: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # A stock language model's layers, likewise.
+    # This is empty unless the model is in a local folder.
+    shapes: Mapping[Name, tuple[int, ...]] = field(default_factory=dict)
+    transformer: str | None = None  # This is the class of its transformer, known only for a local folder.
+    # These are the shapes of a stock language model's layers, known only for a local folder.
+    decoder: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Target:
+    """What is known about the run that will load the checkpoint."""
+
     libraries: Libraries
     command: Command | None = None
     base: Base | None = None
     precision: Precision | None = None
     layout: str | None = None
-    lora_alpha: float | None = None  # What the checkpoint was trained with.
-    setup: Setup | None = None  # The running process, when the hook asks.
-    script_text: ScriptText | None = None  # None if the command's script was not found.
-    transformer: str | None = None  # Its class, if the base, the record or the script's source names one.
+    lora_alpha: float | None = None  # The checkpoint was trained with this alpha.
+    setup: Setup | None = None  # This describes the running process, when the hook is the caller.
+    script_text: ScriptText | None = None  # This is None if the command's script was not found.
+    transformer: str | None = None  # This is the transformer's class, if the base, the record or the script names one.
 
 
 class Method(Enum):
@@ -131,12 +143,14 @@ class Reception(Enum):
     CURRENT = "current"
     OUTDATED = "outdated"  # It loads, through a conversion kept for old files.
     LEAKED = "leaked"  # It loads only into a model that is wrapped as the saved one was.
-    UNCONVERTED = "unconverted"  # It is right, for a conversion that this loader leaves out.
+    UNCONVERTED = "unconverted"  # It is right, but needs a conversion that this loader leaves out.
     IGNORED = "ignored"
 
 
 @dataclass(frozen=True)
 class WantedWeight:
+    """The file and the key under which a loader looks for a weight."""
+
     file: str
     key: str
 
@@ -148,19 +162,22 @@ class WantedAdapter:
     rank: int
     alpha: float
     is_dora: bool
-    modules: tuple[str, ...]  # PEFT's `target_modules`.
+    modules: tuple[str, ...]  # These are PEFT's `target_modules`.
 
 
 @dataclass(frozen=True)
 class WantedOptimizer:
+    """An optimizer that the script builds, and the files that it loads its state from."""
+
     file: str
-    scheduler_file: str | None  # None if the script has no scheduler for it.
+    scheduler_file: str | None  # This is None if the script has no scheduler for it.
     kind: OptimizerKind
-    groups: tuple[tuple[Name, ...], ...]  # Empty if nothing tells which parameters it has.
-    settings: tuple[State, ...]  # For each group, what the script would start with. No `lr` without a command.
-    source: str | None = None  # Where those come from, if a file tells.
+    groups: tuple[tuple[Name, ...], ...]  # This is empty if nothing tells which parameters it has.
+    # The script would start each group with these settings. They have no `lr` unless there is a training command.
+    settings: tuple[State, ...]
+    source: str | None = None  # This says where the settings come from, if a file gives them.
     is_scheduler_lost: bool = False  # Another checkpoint of the run has the scheduler file that this one lacks.
-    scheduler: State | None = None  # What that file holds, moved to this step, if it can be moved.
+    scheduler: State | None = None  # This is that file's state, moved to this step if it can be moved.
 
 
 @dataclass(frozen=True)
@@ -169,34 +186,39 @@ class WantedProgress:
 
     file: str
     key: str
-    fresh: State | None  # What else a new one must hold. None if nothing supplies that.
+    fresh: State | None  # A new file must also hold these entries. This is None if nothing supplies them.
 
 
 @dataclass(frozen=True)
 class WantedAverage:
+    """The EMA that the script loads, and what is needed to start a new one."""
+
     component: str
-    file: str  # The one that holds its settings.
-    settings: State | None  # All that this file must hold but tensors. None if nothing supplies the model's config.
-    fresh_settings: State | None  # The same, for an EMA that starts again.
-    fresh_weights: tuple[Weight, ...]  # The model's own, where the EMA's belong.
-    listed: tuple[Name, ...] = ()  # The order of its tensors, if it is loaded as a bare list.
+    file: str  # This file holds its settings.
+    # The file must hold these entries besides tensors. This is None if nothing supplies the model's config.
+    settings: State | None
+    fresh_settings: State | None  # These take the place of `settings` for an EMA that starts again.
+    fresh_weights: tuple[Weight, ...]  # These are the model's weights, placed where the EMA's belong.
+    listed: tuple[Name, ...] = ()  # This is the order of its tensors, if it is loaded as a bare list.
 
 
 @dataclass(frozen=True)
 class Script:
     """A training script, and how it differs from the others of its layout."""
 
-    layout: str  # Its name for --layout.
+    layout: str  # This is its name for --layout.
     file: str
     family: str
-    options: frozenset[str] = frozenset()  # Those of its flags that not every script has.
+    options: frozenset[str] = frozenset()  # These are its flags that not every script has.
     defaults: Mapping[str, float] = field(default_factory=dict)
     group_per_component: bool = False
-    twins: tuple[str, ...] = ()  # Other scripts that save and load alike.
+    twins: tuple[str, ...] = ()  # These other scripts save and load in the same way.
     is_generic: bool = False  # It stands for any script that saves this way.
-    spellings: Mapping[str, str] = field(default_factory=dict)  # Its own names for the flags of diffusers' scripts.
+    # This maps the flags of diffusers' scripts to this script's names for them.
+    spellings: Mapping[str, str] = field(default_factory=dict)
 
     def flag(self, name: str) -> str:
+        """Return a flag of diffusers' scripts as this script spells it, with its dashes."""
         return f"--{self.spellings.get(name, name)}"
 
     @property
@@ -209,7 +231,7 @@ class Choice:
     """The script that will load a checkpoint."""
 
     script: Script
-    used: frozenset[str] = frozenset()  # The options that the saved run must have had.
+    used: frozenset[str] = frozenset()  # The saved run must have had these options.
     alike: tuple[Script, ...] = ()  # These fit too, and load the same files the same way.
     rivals: tuple[Script, ...] = ()  # These fit too, and would need another repair.
     is_custom: bool = False  # It is a script that ckptfix doesn't know, which is taken to act like `script`.
@@ -218,25 +240,28 @@ class Choice:
 
 @dataclass(frozen=True)
 class Loader:
+    """How the chosen script loads a checkpoint: the files, keys and state that it expects."""
+
     choice: Choice
-    gate: str  # The file without which loading fails.
-    weights: Mapping[Name, WantedWeight]  # For each saved weight that it has a place for.
+    gate: str  # Loading fails without this file.
+    weights: Mapping[Name, WantedWeight]  # This covers each saved weight that it has a place for.
     method: Method = Method.ACCELERATE
     behavior: Behavior = field(default_factory=Behavior)
-    can_set: bool = False  # `set` knows every place where this trainer keeps its rates and counts.
+    can_set: bool = False  # `set` knows every place where this trainer keeps its learning rates and counts.
     trained: frozenset[Name] = frozenset()
-    reception: Mapping[Weight, Reception] = field(default_factory=dict)  # Absent for those that are current.
+    reception: Mapping[Weight, Reception] = field(default_factory=dict)  # Weights with current keys are left out.
     is_strict: bool = False  # A key that it doesn't know stops the load.
-    opens: frozenset[str] = frozenset()  # The files that it would guess, if it guesses, to be the weights.
-    required: frozenset[str] = frozenset()  # The files that nothing can stand in for.
-    unread: frozenset[str] = frozenset()  # Those that tell of the run, and that it loads without.
-    shadows: frozenset[str] = frozenset()  # Those that it would load in place of the weights.
-    lacking: tuple[str, ...] = ()  # The keys that its model is known to have, and that were not saved.
-    redundant: frozenset[Name] = frozenset()  # Buffers that it computes itself, and refuses to load.
-    derived: tuple[Weight, ...] = ()  # What it wants besides, which follows from the saved weights.
-    configs: Mapping[str, State | None] = field(default_factory=dict)  # Those that it lacks. None with no source.
-    registered: frozenset[str] = frozenset()  # The custom objects that it loads.
-    adapters: Mapping[str, WantedAdapter] = field(default_factory=dict)  # By component.
+    opens: frozenset[str] = frozenset()  # If it guesses which files hold the weights, it would pick these.
+    required: frozenset[str] = frozenset()  # Nothing can stand in for these files.
+    unread: frozenset[str] = frozenset()  # These files describe the run, but it loads without them.
+    shadows: frozenset[str] = frozenset()  # It would load these files in place of the weights.
+    lacking: tuple[str, ...] = ()  # Its model is known to have these keys, but they were not saved.
+    redundant: frozenset[Name] = frozenset()  # It computes these buffers itself, and refuses to load them.
+    derived: tuple[Weight, ...] = ()  # It also wants these weights, which follow from the saved ones.
+    # This maps each config file that it lacks to the content for it, or to None if nothing supplies that.
+    configs: Mapping[str, State | None] = field(default_factory=dict)
+    registered: frozenset[str] = frozenset()  # It loads these custom objects.
+    adapters: Mapping[str, WantedAdapter] = field(default_factory=dict)  # This is keyed by component.
     average: WantedAverage | None = None
     optimizers: tuple[WantedOptimizer, ...] = ()
     precision: Precision = Precision.NO
@@ -246,10 +271,11 @@ class Loader:
     scaler_file: str | None = None
     random_state_file: str | None = None
     assumptions: tuple[str, ...] = ()
-    places: Mapping[Name, Parameter] = field(default_factory=dict)  # In a running process, where names tell.
+    # This maps saved weights to the running process's parameters, where their names show the match.
+    places: Mapping[Name, Parameter] = field(default_factory=dict)
     sources: Mapping[Fact, Source] = field(default_factory=dict)  # A fact that is not listed is a guess.
     may_be_stock: bool = False  # The folder looks like a stock script's, and no clue speaks against that.
-    unchecked: tuple[str, ...] = ()  # A sentence for each part that is carried along without being understood.
+    unchecked: tuple[str, ...] = ()  # This has a sentence for each part that is kept without being understood.
 
     @property
     def script(self) -> Script:
@@ -259,45 +285,47 @@ class Loader:
         return self.sources.get(fact, Source.GUESS)
 
     def state_file(self, stem: str, index: int) -> str:
-        """That of the process's `optimizer` or `scheduler` at this position."""
+        """Return the file name for the optimizer or scheduler at this index. `stem` says which of the two it is."""
         return (f"{stem}_{index}" if index else stem) + self.behavior.state_suffix
 
     def random_state_of(self, rank: int) -> str:
+        """Return the name of the file that holds this rank's RNG state."""
         return (self.random_state_file or "random_states_0.pkl").replace("_0.", f"_{rank}.")
 
     def received(self, weight: Weight) -> Reception:
+        """Return what the loader does with this weight's key."""
         return self.reception.get(weight, Reception.CURRENT)
 
 
 @dataclass(frozen=True)
 class Resume:
-    """A checkpoint and what would load it. Whether it resumes is a fact about the pair."""
+    """A checkpoint and what would load it. Whether it resumes depends on both."""
 
     checkpoint: Checkpoint
     target: Target
     loader: Loader
-    reads_values: bool  # False under --quick.
+    reads_values: bool  # This is False under --quick.
 
     @property
     def upcasts(self) -> bool:
-        """Whether trained parameters are kept in fp32 under fp16."""
+        """Return whether trained parameters are kept in fp32 under fp16."""
         command = self.target.command
         has_flag = command is None or command.flags.get("mixed_precision") == Precision.FP16.value
         return has_flag or not self.loader.casts_trained
 
     @property
     def libraries(self) -> tuple[str, ...]:
-        """Those that the verdict depends on most."""
+        """Return the libraries that the verdict depends on most."""
         if (library := self.loader.behavior.library) != "accelerate":
             return (library, "peft") if self.loader.adapters else (library,)
         components = {name.component for name in self.checkpoint.tensors}
         is_any_model = self.loader.method is Method.ACCELERATE and self.loader.script.is_generic and bool(components)
-        if is_any_model and all(re.fullmatch(r"model(_\d+)?", own) for own in components):
+        if is_any_model and all(re.fullmatch(r"model(_\d+)?", component) for component in components):
             return "accelerate", "torch"
         return ("accelerate", "torch") if self.loader.progress else ("diffusers", "transformers")
 
     def placed(self) -> Iterator[tuple[Weight, WantedWeight]]:
-        """Each saved weight that the loader has a place for, and that place."""
+        """Yield each saved weight that the loader has a place for, with that place."""
         for weight in self.checkpoint.weights:
             if weight.name and (wanted := self.loader.weights.get(weight.name)):
                 yield weight, wanted

@@ -1,6 +1,7 @@
-"""Reading the zip container of `torch.save`: one inner folder of records, which are stored uncompressed.
+"""A reader for the zip container of `torch.save`: one inner folder of records, which are stored uncompressed.
 
-`zipfile` would do, but it holds whatever directory a file claims, and takes several times as long over each record.
+`zipfile` would work, but it loads a directory of whatever size a file claims, and takes several times as long over each
+record.
 """
 
 import struct
@@ -21,21 +22,24 @@ _ENTRY = struct.Struct("<4s4xHH4xIIIHHH8xI")
 _END = struct.Struct("<4s6xHII2x")
 _LOCATOR = struct.Struct("<4s4xQ4x")
 _END64 = struct.Struct("<4s28xQQQ")
-_IN_EXTRA = 0xFFFFFFFF  # In place of a number that needs 64 bits.
+_IN_EXTRA = 0xFFFFFFFF  # This stands in for a number that needs 64 bits, which is in the zip64 extra field.
 _STORED, _DEFLATED = 0, 8
 _MALFORMED = "has a zip directory that is damaged"
 
 
 class NoDirectoryError(DamagedFileError):
-    """The file's end is gone."""
+    """The end of the file, which holds the zip directory, is missing."""
 
 
 @dataclass(frozen=True, eq=False)
 class ZipRecord:
+    """One file inside the zip."""
+
     source: ByteSource
     crc: int  # `torch.load` never checks it. 0 means that the writer computed none.
 
     def is_intact(self) -> bool:
+        """Return whether the bytes match the CRC. A record without a CRC counts as intact."""
         if not self.crc:
             return True
         crc = 0
@@ -46,7 +50,7 @@ class ZipRecord:
 
 @dataclass(frozen=True)
 class _Deflated:
-    """A record of a file that was unpacked and zipped again. torch still loads those."""
+    """A compressed record, from a file that was unpacked and zipped again. torch still loads such files."""
 
     packed: FileRange
     size: int
@@ -74,12 +78,15 @@ class _Deflated:
 
 
 def read(path: Path) -> dict[str, ZipRecord]:
-    """Each record by its name below the inner folder, which keeps the name that the file was first saved under."""
+    """Return each record by its name below the inner folder.
+
+    That folder keeps the name that the file was first saved under.
+    """
     size = path.stat().st_size
     records, names, total = {}, [], 0
     with path.open("rb") as stream:
         try:
-            entries = list(_entries(*_directory(stream, size)))
+            entries = list(_entries(*_read_directory(stream, size)))
         except struct.error as error:
             raise DamagedFileError(_MALFORMED) from error
         for name, method, crc, packed, length, offset in entries:
@@ -98,26 +105,29 @@ def read(path: Path) -> dict[str, ZipRecord]:
 
 
 def data_start(stream: IO[bytes], offset: int) -> int | None:
-    """Of the record whose header is at `offset`, if one is."""
+    """Return where the data of the record with its header at `offset` starts, or None if no header is there."""
     stream.seek(offset)
     header = stream.read(_LOCAL.size)
     if len(header) < _LOCAL.size:
         return None
-    signature, name, extra = _LOCAL.unpack(header)
-    return offset + _LOCAL.size + name + extra if signature == LOCAL_SIGNATURE else None
+    signature, name_length, extra_length = _LOCAL.unpack(header)
+    return offset + _LOCAL.size + name_length + extra_length if signature == LOCAL_SIGNATURE else None
 
 
-def _directory(stream: IO[bytes], size: int) -> tuple[bytes, int]:
-    """Its bytes and its number of entries, from the record that ends the file but for a comment."""
+def _read_directory(stream: IO[bytes], size: int) -> tuple[bytes, int]:
+    """Return the zip directory's bytes and its number of entries.
+
+    The directory is found through the end record, which only a comment may follow.
+    """
     stream.seek(max(size - (1 << 16) - _END.size - _LOCATOR.size, 0))
     tail = stream.read((1 << 16) + _END.size + _LOCATOR.size)
-    at = tail.rfind(b"PK\x05\x06", 0, max(len(tail) - _END.size + 4, 0))
-    if at < _LOCATOR.size:
+    end_offset = tail.rfind(b"PK\x05\x06", 0, max(len(tail) - _END.size + 4, 0))
+    if end_offset < _LOCATOR.size:
         raise NoDirectoryError(f"is cut short or overwritten: no zip directory ends its {size:,} bytes")
-    _, count, length, offset = _END.unpack_from(tail, at)
-    signature, where = _LOCATOR.unpack_from(tail, at - _LOCATOR.size)
+    _, count, length, offset = _END.unpack_from(tail, end_offset)
+    signature, end64_offset = _LOCATOR.unpack_from(tail, end_offset - _LOCATOR.size)
     if signature == b"PK\x06\x07":
-        stream.seek(min(where, size))
+        stream.seek(min(end64_offset, size))
         signature, count, length, offset = _END64.unpack(stream.read(_END64.size))
         if signature != b"PK\x06\x06":
             raise DamagedFileError(_MALFORMED)
@@ -130,6 +140,7 @@ def _directory(stream: IO[bytes], size: int) -> tuple[bytes, int]:
 
 
 def _entries(directory: bytes, count: int) -> Iterator[tuple[str, int, int, int, int, int]]:
+    """Yield each file's name, compression method, CRC, packed size, unpacked size and header offset."""
     at = 0
     for _ in range(count):
         signature, flags, method, crc, packed, length, *lengths, offset = _ENTRY.unpack_from(directory, at)
@@ -141,13 +152,14 @@ def _entries(directory: bytes, count: int) -> Iterator[tuple[str, int, int, int,
         name = directory[at : at + lengths[0]].decode(errors="replace")
         if _IN_EXTRA in (length, packed, offset):
             extra = directory[at + lengths[0] : at + lengths[0] + lengths[1]]
-            length, packed, offset = _widened(extra, [length, packed, offset])
+            length, packed, offset = _with_zip64_values(extra, [length, packed, offset])
         at += sum(lengths)
         if not name.endswith("/"):
             yield name, method, crc, packed, length, offset
 
 
-def _widened(extra: bytes, numbers: list[int]) -> list[int]:
+def _with_zip64_values(extra: bytes, numbers: list[int]) -> list[int]:
+    """Return the numbers, with each placeholder replaced by its 64-bit value from the zip64 extra field."""
     at = 0
     while (field := struct.unpack_from("<HH", extra, at))[0] != 1:
         at += 4 + field[1]

@@ -1,4 +1,7 @@
-"""Tensors that are cut from others or put together from them. Each is computed, whole, only while it is read."""
+"""Tensors that are cut from others or put together from them.
+
+A computed tensor is built whole, and only while it is being read.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -28,17 +31,21 @@ class _Computed:
 
 
 def computed(dtype: DType, shape: tuple[int, ...], compute: Callable[[], NDArray[Any]]) -> Tensor:
-    """bf16 is only for numbers that it holds exactly."""
+    """Return a tensor whose values come from calling `compute` each time that it is read.
+
+    Use bf16 only for numbers that it holds exactly, because they are truncated and not rounded.
+    """
     return Tensor.dense(dtype, shape, _Computed(compute, dtype, math.prod(shape) * dtype.size))
 
 
 def holding(dtypes: Iterable[DType]) -> DType:
-    """The narrowest type that holds the numbers of all these."""
+    """Return the narrowest type that holds the numbers of all these float types."""
     kinds = set(dtypes)
     return kinds.pop() if len(kinds) == 1 else FLOAT64 if FLOAT64 in kinds else FLOAT32
 
 
 def scalar(number: float) -> Tensor:
+    """Return an fp32 tensor with no dimensions that holds this number."""
     return computed(FLOAT32, (), lambda: np.array([number]))
 
 
@@ -47,12 +54,13 @@ def reshaped(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def cut(tensor: Tensor, axis: int, start: int, stop: int) -> Tensor:
+    """Return a view of the tensor from `start` to `stop` along one axis."""
     shape = (*tensor.shape[:axis], stop - start, *tensor.shape[axis + 1 :])
     return replace(tensor, shape=shape, offset=tensor.offset + start * tensor.strides[axis])
 
 
 def stacked(tensors: list[Tensor]) -> Tensor:
-    """One below the other."""
+    """Return the tensors concatenated along their first axis."""
     shape = (sum(tensor.shape[0] for tensor in tensors), *tensors[0].shape[1:])
     dtype = holding(tensor.dtype for tensor in tensors)
     return computed(dtype, shape, lambda: np.concatenate([values.to_array(tensor) for tensor in tensors]))

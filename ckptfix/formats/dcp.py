@@ -1,4 +1,7 @@
-"""The shards of torch.distributed.checkpoint: files of `torch.save`, back to back, where an index says."""
+"""A reader for the shards of torch.distributed.checkpoint.
+
+A shard is a series of `torch.save` files, back to back, at the offsets that the index gives.
+"""
 
 import io
 import math
@@ -20,11 +23,14 @@ from ckptfix.formats.torchzip import TorchZip
 
 @dataclass(frozen=True)
 class Shard:
+    """The value of each piece in one shard, and the names that the pickles of the opened pieces import."""
+
     values: Mapping[Piece, Any]
     globals: frozenset[Global]
 
 
 def by_file(entries: Sequence[IndexEntry]) -> dict[str, dict[Piece, DType | None]]:
+    """Return the pieces in each shard file, each with its dtype, or with None if it is not a tensor."""
     files: dict[str, dict[Piece, DType | None]] = {}
     for entry in entries:
         for piece in entry.pieces:
@@ -33,14 +39,17 @@ def by_file(entries: Sequence[IndexEntry]) -> dict[str, dict[Piece, DType | None
 
 
 def read_shard(path: Path, pieces: Mapping[Piece, DType | None], *, reads_values: bool) -> Shard:
-    """Without `reads_values`, only single numbers and what is no tensor are opened now."""
-    size, whole = path.stat().st_size, max(piece.offset + piece.length for piece in pieces)
+    """Read these pieces from one shard, and raise DamagedFileError if it doesn't hold them.
+
+    Without `reads_values`, only scalars and values that are not tensors are opened now.
+    """
+    size, expected_size = path.stat().st_size, max(piece.offset + piece.length for piece in pieces)
     with path.open("rb") as stream:
         impostors.check(stream.read(256))
-        if size < whole:
-            raise impostors.cut_short(size, whole)
-        if zeros := impostors.zero_tail(stream, whole):
-            raise zeros
+        if size < expected_size:
+            raise impostors.cut_short(size, expected_size)
+        if zeros_error := impostors.zero_tail(stream, expected_size):
+            raise zeros_error
     values, opened = {}, []
     for piece, dtype in pieces.items():
         if dtype and piece.shape and not reads_values:
@@ -50,22 +59,28 @@ def read_shard(path: Path, pieces: Mapping[Piece, DType | None], *, reads_values
             values[piece] = opened[-1].value
     names = frozenset(name for content in opened for name in content.globals)
     if reads_values:
-        records = {f"{n}/{name}": record for n, own in enumerate(opened) for name, record in own.records.items()}
-        scan.check(path, TorchZip(None, names, 2, records, tuple(s for own in opened for s in own.storages)))
+        records = {
+            f"{number}/{name}": record
+            for number, content in enumerate(opened)
+            for name, record in content.records.items()
+        }
+        storages = tuple(storage for content in opened for storage in content.storages)
+        scan.check(path, TorchZip(None, names, 2, records, storages))
     return Shard(values, names)
 
 
 def assembled(entries: Sequence[IndexEntry], shards: Mapping[str, Shard]) -> dict[tuple[str | int, ...], Any]:
-    """Each value by its path, but those with a piece in a shard that is not among these."""
-    whole = {}
+    """Return each whole value by its path, leaving out those that have a piece in a shard that is not given."""
+    values = {}
     for entry in entries:
         if all(piece.file in shards for piece in entry.pieces):
             boxes = [joined.Box(piece.corner, shards[piece.file].values[piece]) for piece in entry.pieces]
-            whole[entry.path] = joined.tiled(entry.dtype, entry.shape, boxes) if entry.dtype else boxes[0].tensor
-    return whole
+            values[entry.path] = joined.tiled(entry.dtype, entry.shape, boxes) if entry.dtype else boxes[0].tensor
+    return values
 
 
 def _open(path: Path, piece: Piece, dtype: DType | None) -> TorchZip:
+    """Read one piece, check it against the index, and make its byte ranges refer to the shard's file."""
     try:
         content = torchzip.read(cast(Path, _Window(path, piece.offset, piece.length)))
     except DamagedFileError as error:
@@ -87,6 +102,8 @@ def _open(path: Path, piece: Piece, dtype: DType | None) -> TorchZip:
 
 @dataclass(frozen=True)
 class _Unopened:
+    """The bytes of a piece that is opened only when they are read."""
+
     path: Path
     piece: Piece
     dtype: DType
@@ -102,7 +119,7 @@ class _Unopened:
 
 @dataclass(frozen=True)
 class _Window:
-    """A stretch of a file, which the readers take for a file of its own."""
+    """A range of a file, which imitates a `Path` so that the readers treat it as a separate file."""
 
     path: Path
     start: int

@@ -1,4 +1,7 @@
-"""The `.metadata` of torch.distributed.checkpoint: a bare pickle that says where each piece of each value lies."""
+"""A reader for the `.metadata` of torch.distributed.checkpoint.
+
+That file is a bare pickle that says where each piece of each value is stored.
+"""
 
 import re
 from collections.abc import Mapping
@@ -20,7 +23,7 @@ NAME = ".metadata"
 
 @dataclass(frozen=True)
 class Piece:
-    """What one rank wrote of one value: a whole file of `torch.save`, somewhere inside a shard."""
+    """The part of one value that one rank wrote. It is a complete `torch.save` file inside a shard."""
 
     file: str
     offset: int
@@ -31,9 +34,11 @@ class Piece:
 
 @dataclass(frozen=True)
 class IndexEntry:
-    path: tuple[str | int, ...]  # In the nested state that was saved.
+    """One saved value, and the pieces that it is stored in."""
+
+    path: tuple[str | int, ...]  # These keys lead to the value in the nested state dict that was saved.
     pieces: tuple[Piece, ...]
-    dtype: DType | None = None  # None for a value that is no tensor.
+    dtype: DType | None = None  # This is None for a value that is not a tensor.
     shape: Shape = ()
 
 
@@ -59,7 +64,7 @@ def read(path: Path) -> Index:
 
 
 def size_of(value: Any) -> Shape:
-    """Of a pickled `torch.Size`. Raises TypeError for anything else."""
+    """Return the numbers of a pickled `torch.Size`, or of a tuple or list of sizes. Raise TypeError otherwise."""
     numbers = value.args[0] if isinstance(value, Call) and value.args else value
     if not (isinstance(numbers, tuple | list) and limits.are_sizes(numbers)):
         raise TypeError
@@ -76,27 +81,29 @@ def _entries(state: Mapping[str, Any]) -> tuple[IndexEntry, ...]:
     for index, place in state["storage_data"].items():
         corner = index.state.get("offset")
         places[index.state["fqn"], None if corner is None else size_of(corner)] = _place(place.state)
-    described = state["state_dict_metadata"]
+    metadata_by_key = state["state_dict_metadata"]
     paths = state.get("planner_data") if isinstance(state.get("planner_data"), dict) else None
     entries = []
-    for key in dict.fromkeys([*filter(described.__contains__, paths or ()), *described]):  # The former has the order.
-        path, own = tuple((paths or {}).get(key) or (key,)), described[key].state
+    # The keys in `paths` come first, because it has them in the saved order.
+    for key in dict.fromkeys([*filter(metadata_by_key.__contains__, paths or ()), *metadata_by_key]):
+        path, metadata = tuple((paths or {}).get(key) or (key,)), metadata_by_key[key].state
         if not all(type(part) is str or (type(part) is int and 0 <= part < limits.TENSORS) for part in path):
             raise TypeError
         limits.check(len(path), limits.NESTING, "levels of nesting")
-        if not (own and "chunks" in own):
+        if not (metadata and "chunks" in metadata):
             entries.append(IndexEntry(path, (Piece(*places[key, None]),)))
             continue
-        shape = size_of(own["size"])
-        boxes = [(size_of(chunk.state["offsets"]), size_of(chunk.state["sizes"])) for chunk in own["chunks"]]
+        shape = size_of(metadata["size"])
+        boxes = [(size_of(chunk.state["offsets"]), size_of(chunk.state["sizes"])) for chunk in metadata["chunks"]]
         if not joined.is_covered(shape, boxes):
             raise DamagedFileError(f"lists pieces of {key} that don't add up to the whole tensor")
         pieces = tuple(Piece(*places[key, corner], corner, sizes) for corner, sizes in boxes if 0 not in sizes)
-        entries.append(IndexEntry(path, pieces, _dtype(own["properties"].state), shape))
+        entries.append(IndexEntry(path, pieces, _dtype(metadata["properties"].state), shape))
     return tuple(entries)
 
 
 def _place(state: Mapping[str, Any]) -> tuple[str, int, int]:
+    """Return the shard file, the offset and the length of one piece."""
     file = state["relative_path"]
     if not re.fullmatch(r"\w[^/\\:\0]*", file):
         raise DamagedFileError("names a shard that is not in its own folder")

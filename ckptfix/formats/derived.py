@@ -16,6 +16,8 @@ _STEP = 1 << 17
 
 @dataclass(frozen=True)
 class _Converted:
+    """The bytes of a tensor, multiplied by `factor` and converted to `dtype`."""
+
     tensor: Tensor
     dtype: DType
     factor: float
@@ -40,12 +42,13 @@ class _Converted:
             if self.dtype != BFLOAT16:
                 return numbers.astype(self.dtype.numpy).tobytes()
             bits = numbers.astype("<f4").view("<u4")
-        return bytes(((bits + (0x7FFF + (bits >> 16 & 1))) >> 16).astype("<u2"))  # To nearest, ties to even.
+        # This rounds to the nearest bf16 value, with ties to even.
+        return bytes(((bits + (0x7FFF + (bits >> 16 & 1))) >> 16).astype("<u2"))
 
 
 @dataclass(frozen=True)
 class _Widened:
-    """16-bit floats as fp32, without decoding them first."""
+    """The bytes of a 16-bit float tensor as fp32, converted straight from its bits."""
 
     tensor: Tensor
 
@@ -65,14 +68,16 @@ class _Widened:
 
 
 def widened(tensor: Tensor, dtype: DType) -> Tensor:
-    is_usual = dtype == FLOAT32 and tensor.dtype in (FLOAT16, BFLOAT16)
-    return Tensor.dense(dtype, tensor.shape, _Widened(tensor) if is_usual else _Converted(tensor, dtype, 1))
+    """Return the tensor converted to a wider dtype."""
+    is_half_to_fp32 = dtype == FLOAT32 and tensor.dtype in (FLOAT16, BFLOAT16)
+    return Tensor.dense(dtype, tensor.shape, _Widened(tensor) if is_half_to_fp32 else _Converted(tensor, dtype, 1))
 
 
 def scaled(tensor: Tensor, factor: float) -> Tensor:
+    """Return the tensor multiplied by `factor`, in the same dtype."""
     return Tensor.dense(tensor.dtype, tensor.shape, _Converted(tensor, tensor.dtype, factor))
 
 
 def positions(count: int) -> Tensor:
-    """`torch.arange(count)[None]`."""
+    """Return the equivalent of `torch.arange(count)[None]`."""
     return Tensor.dense(BY_NAME["int64"], (1, count), Held(np.arange(count, dtype="<i8").tobytes()))

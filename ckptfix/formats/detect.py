@@ -13,6 +13,7 @@ Content = safetensors.Safetensors | torchzip.TorchZip
 
 
 def read(path: Path) -> Content:
+    """Read a safetensors or `torch.save` file, choosing the format from its first bytes."""
     with path.open("rb") as stream:
         head = stream.read(256)
     if head.startswith(archive.LOCAL_SIGNATURE):
@@ -37,16 +38,16 @@ def entries(content: Content | None) -> Mapping[str, Any] | None:
 
 def state_dict(content: Content | None) -> Mapping[str, Tensor] | None:
     """Return a model's named tensors, or None if the file holds anything that a model's state dict would not."""
-    held, others = entries(content), other_entries(content)
-    if held is None or not others:
-        return held
-    if len(others) == len(held) or not all(_belongs_to_a_model(key, item) for key, item in others.items()):
+    all_entries, others = entries(content), other_entries(content)
+    if all_entries is None or not others:
+        return all_entries
+    if len(others) == len(all_entries) or not all(_belongs_to_a_model(key, item) for key, item in others.items()):
         return None
-    return {key: item for key, item in held.items() if key not in others}
+    return {key: item for key, item in all_entries.items() if key not in others}
 
 
 def _belongs_to_a_model(key: str, item: Any) -> bool:
-    """Return whether this is a module's extra state, a quantized layer's, or a tensor that is not plain."""
+    """Return whether this is None, a module's extra state, a quantized layer's state, or a special kind of tensor."""
     is_tensor = isinstance(item, Call) and getattr(item.function, "module", None) in ("torch._utils", "torch._tensor")
     return is_tensor or item is None or key.endswith("_extra_state") or "_packed_params" in key
 

@@ -21,7 +21,7 @@ class Call:
 
     function: Any
     args: tuple[Any, ...]
-    is_new: bool = False  # Made by `function.__new__`.
+    is_new: bool = False  # The object would have been made by `function.__new__`.
     state: Any = None
     elements: list[Any] = field(default_factory=list)
     entries: dict[Any, Any] = field(default_factory=dict)

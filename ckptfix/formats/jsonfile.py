@@ -9,6 +9,7 @@ from ckptfix.formats import impostors, limits
 
 
 def read(path: Path) -> dict[str, Any]:
+    """Return the JSON object in a file, or raise DamagedFileError with the reason that it can't be loaded."""
     if path.stat().st_size > limits.HEADER:
         raise DamagedFileError("is far too large to be a config")
     with path.open("rb") as stream:

@@ -1,4 +1,7 @@
-"""The format of `torch.save` before 1.6: five pickles, then each storage after its length. It is only read."""
+"""A reader for the format of `torch.save` before 1.6: five pickles, then each storage after its length.
+
+ckptfix never writes this format.
+"""
 
 import re
 from pathlib import Path
@@ -9,11 +12,13 @@ from ckptfix.formats import impostors, unpickling
 from ckptfix.formats.rebuilding import Rebuilder
 from ckptfix.formats.torchzip import TorchZip
 
-MAGIC = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19."  # In the usual protocol.
+# This is torch's magic number in the usual pickle protocol.
+MAGIC = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19."
 _START = re.compile(rb"(?s)\x80[\x02-\x05](\x95.{8})?" + re.escape(MAGIC[2:]))
 
 
 def is_legacy(head: bytes) -> bool:
+    """Return whether a file's first bytes are those of this format."""
     return bool(_START.match(head))
 
 
@@ -32,9 +37,9 @@ def read(path: Path) -> TorchZip:
         is_list = isinstance(keys.value, list) and all(isinstance(key, str) for key in keys.value)
         if not is_list or sorted(keys.value) != sorted(storages):
             raise DamagedFileError("lists other storages than its tensors use")
-        whole = position + sum(8 + storage.source.size for storage in storages.values())
-        if whole > size:
-            raise impostors.cut_short(size, whole)
+        expected_size = position + sum(8 + storage.source.size for storage in storages.values())
+        if expected_size > size:
+            raise impostors.cut_short(size, expected_size)
         for key in keys.value:
             storage, length = storages[key], storages[key].source.size
             stream.seek(position)
@@ -42,5 +47,6 @@ def read(path: Path) -> TorchZip:
                 raise impostors.zero_tail(stream, size) or DamagedFileError(f"lacks all or part of its storage {key}")
             storage.source = FileRange(path, position + 8, length)
             position += 8 + length
-    names = frozenset(name for part, _ in parts for name in part.globals)  # A real unpickler would run all five.
+    # A real unpickler would run all five pickles, so the imports of all five count.
+    names = frozenset(name for part, _ in parts for name in part.globals)
     return TorchZip(pickle.value, names, pickle.protocol, {}, tuple(storages.values()), pickle.has_safe_opcodes)

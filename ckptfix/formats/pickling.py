@@ -17,7 +17,7 @@ class Persistent:
 
 
 def dumps(value: Any, substitute: Callable[[Any], Call | Persistent]) -> bytes:
-    """`substitute` is asked how to write each object that is neither plain nor inert."""
+    """Return the pickle of a value. `substitute` is asked how to write each object that is neither plain nor inert."""
     writer = _Writer(substitute)
     try:
         writer.write(value)
@@ -30,7 +30,9 @@ class _Writer:
     def __init__(self, substitute: Callable[[Any], Call | Persistent]) -> None:
         self.substitute = substitute
         self.out = bytearray()
-        self.memo: dict[Any, tuple[bytes, Any]] = {}  # How to get each, and the object, so that its id is not reused.
+        # Each entry has the bytes that fetch an object from the memo, and the object itself so that its id is not
+        # reused.
+        self.memo: dict[Any, tuple[bytes, Any]] = {}
 
     def write(self, value: Any) -> None:
         if isinstance(value, int):
@@ -41,12 +43,13 @@ class _Writer:
             self.out += b"G" + struct.pack(">d", value)
         elif type(value) is tuple and not value:
             self.out += b")"
-        elif (known := self.memo.get(_identity(value))) is not None:
+        elif (known := self.memo.get(_memo_key(value))) is not None:
             self.out += known[0]
         else:
             self._object(value, value)
 
     def _object(self, value: Any, original: Any) -> None:
+        """Write `value`, and put it in the memo as `original`, the object that it stands for."""
         if isinstance(value, StateDict):
             value = Call(ORDERED_DICT, (), state=value.state, entries=value)
         if isinstance(value, tuple):
@@ -80,21 +83,26 @@ class _Writer:
             self._object(self.substitute(value), original)
 
     def _fill(self, original: Any, elements: list[Any], entries: Mapping[Any, Any]) -> None:
-        self._remember(original)  # Before its contents, which may refer to it.
+        """Put the container that was just written in the memo, then write its elements and entries."""
+        self._remember(original)  # This comes first, because the contents may refer to the container.
         if elements:
             self._marked(elements, b"e")
         if entries:
             self._marked((part for entry in entries.items() for part in entry), b"u")
 
     def _marked(self, values: Iterable[Any], op: bytes) -> None:
+        """Write a MARK opcode, the values, and then the opcode `op` that collects them."""
         self.out += b"("
         for value in values:
             self.write(value)
         self.out += op
 
     def _remember(self, value: Any) -> None:
-        """The first 256 have the short form, as in torch's own files. They are what every tensor names."""
-        if (identity := _identity(value)) not in self.memo:
+        """Put the value that was just written in the memo, unless it is there already.
+
+        The first 256 entries use the short opcodes, as in torch's files. They are the ones that every tensor refers to.
+        """
+        if (identity := _memo_key(value)) not in self.memo:
             index = len(self.memo)
             put, get, number = (b"q", b"h", bytes([index])) if index < 256 else (b"r", b"j", struct.pack("<I", index))
             self.memo[identity] = get + number, value
@@ -115,5 +123,5 @@ class _Writer:
             raise UnknownFormatError("holds an integer too long for torch's safe loader")
 
 
-def _identity(value: Any) -> Any:
+def _memo_key(value: Any) -> Any:
     return value if isinstance(value, (str, Global)) else id(value)

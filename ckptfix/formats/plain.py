@@ -33,7 +33,7 @@ def is_refused_dtype(part: Any) -> bool:
 class _Converter:
     def __init__(self, keeps_arrays: bool, makes_lists: bool) -> None:
         self.keeps_arrays, self.makes_lists = keeps_arrays, makes_lists
-        self.copies: dict[int, Any] = {}  # By id, so that shared objects stay shared and cycles end.
+        self.copies: dict[int, Any] = {}  # Copies are kept by id, so that shared objects stay shared and cycles end.
 
     def convert(self, value: Any) -> Any:
         if id(value) in self.copies:
@@ -41,11 +41,11 @@ class _Converter:
         if isinstance(value, Call):
             return self._call(value)
         if isinstance(value, tuple):
-            return self._note(value, tuple(map(self.convert, value)))
+            return self._remember(value, tuple(map(self.convert, value)))
         if isinstance(value, list):
             return self._list(value, value)
         if isinstance(value, dict):
-            copy = self._fill(self._note(value, type(value)()), value)
+            copy = self._fill(self._remember(value, type(value)()), value)
             if isinstance(value, StateDict):
                 copy.state = self.convert(value.state)
             return copy
@@ -54,40 +54,40 @@ class _Converter:
     def _call(self, call: Call) -> Any:
         name = _short_name(call.function)
         match name, call.args:
-            case "numpy.multiarray.scalar", (dtype, data) if numbers := _numbers(dtype, data, ()):
+            case "numpy.multiarray.scalar", (dtype, data) if numbers := _decode_numbers(dtype, data, ()):
                 return numbers[0]
             case "collections.defaultdict", (factory,) if _short_name(factory) in ("int", "long"):
                 counts: dict[Any, Any] = {}  # A Counter also gives 0 for a key that it lacks.
-                counter = self._note(call, Call(_COUNTER, (counts,)))
+                counter = self._remember(call, Call(_COUNTER, (counts,)))
                 self._fill(counts, call.entries)
                 return counter
             case "collections.defaultdict", _:
-                return self._fill(self._note(call, {}), call.entries)
+                return self._fill(self._remember(call, {}), call.entries)
             case "frozenset", (list() as members,):
-                return self._note(call, Call(_SET, (self.convert(members),)))
+                return self._remember(call, Call(_SET, (self.convert(members),)))
             case "bytes", ():
                 return Call(_ENCODE, ("", "latin1"))
             case "range" | "xrange", (int(start), int(stop), int(step)) if step and abs(stop - start) < _LONGEST_RANGE:
-                return self._note(call, tuple(range(start, stop, step)))
+                return self._remember(call, tuple(range(start, stop, step)))
             case "collections.deque", () | ((), _) if self.makes_lists:
                 return self._list(call, call.elements)
             case "numpy.dtype", _ if self.keeps_arrays and is_refused_dtype(call) and _numpy_code(call):
-                return self._note(call, replace(call, state=None))  # The state only repeats the defaults.
+                return self._remember(call, replace(call, state=None))  # The state only repeats the defaults.
         if name == "numpy.multiarray._reconstruct" and self.makes_lists and not self.keeps_arrays:
             match call.state:
-                case (_, tuple(shape), dtype, False, data) if numbers := _numbers(dtype, data, shape):
-                    return self._note(call, numbers[0])
-        copy = self._note(call, Call(call.function, (), call.is_new))
+                case (_, tuple(shape), dtype, False, data) if numbers := _decode_numbers(dtype, data, shape):
+                    return self._remember(call, numbers[0])
+        copy = self._remember(call, Call(call.function, (), call.is_new))
         copy.args, copy.state = self.convert(call.args), self.convert(call.state)
         copy.elements, copy.entries = self.convert(call.elements), self.convert(call.entries)
         return copy
 
-    def _note(self, original: Any, copy: Any) -> Any:
+    def _remember(self, original: Any, copy: Any) -> Any:
         self.copies[id(original)] = copy
         return copy
 
     def _list(self, original: Any, elements: list[Any]) -> Any:
-        copy = self._note(original, [])
+        copy = self._remember(original, [])
         copy.extend(map(self.convert, elements))
         return copy
 
@@ -112,7 +112,7 @@ def _numpy_code(dtype: Any) -> str | None:
     return None
 
 
-def _numbers(dtype: Any, data: Any, shape: tuple[Any, ...]) -> tuple[Any] | None:
+def _decode_numbers(dtype: Any, data: Any, shape: tuple[Any, ...]) -> tuple[Any] | None:
     """Return a number or nested lists of them, wrapped in a tuple so that a zero is not taken for a failure."""
     code = _numpy_code(dtype)
     if code is None or len(shape) > 8 or not all(type(size) is int and size > 0 for size in shape):

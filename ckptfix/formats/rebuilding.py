@@ -1,4 +1,4 @@
-"""The calls by which torch's pickles make tensors, to lazy tensors and back."""
+"""Conversion between lazy tensors and the calls that build tensors in torch's pickles."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -20,14 +20,20 @@ _UNTYPED = Global("torch.storage", "UntypedStorage")
 
 
 class Rebuilder:
-    """For one pickle. `find` gives the bytes of a storage, by its key and size."""
+    """A builder of the storages and lazy tensors of one pickle.
+
+    `find` returns the bytes of a storage, given its key and size.
+    """
 
     def __init__(self, find: Callable[[str, int], ByteSource]) -> None:
         self._find, self._count = find, 0
         self.storages: dict[str, Storage] = {}
 
     def storage(self, reference: Any) -> Any:
-        """Here and in `tensor`, types are tested by hand: class patterns would take most of a pickle's time."""
+        """Return the storage that a persistent id refers to, or the class if it refers to a model's class.
+
+        Here and in `tensor`, types are tested by hand, because class patterns would take most of a pickle's time.
+        """
         match reference:
             case ("storage", kind, key, device, count, *view) if (
                 type(kind) is Global and type(key) is type(device) is str and limits.are_sizes((count,))
@@ -51,7 +57,10 @@ class Rebuilder:
         return storage
 
     def tensor(self, call: Call) -> Any:
-        """Plain tensors become lazy ones. Others (sparse, quantized, subclasses) stay calls, and are written so."""
+        """Return a lazy tensor for a call that builds a plain tensor, and any other call unchanged.
+
+        Sparse tensors, quantized tensors and subclasses stay calls, and are written back as calls.
+        """
         match call.args:
             case (storage, offset, shape, strides, grad, hooks, *rest) if (
                 type(storage) is Storage
@@ -87,6 +96,7 @@ def _are_plain(attributes: Any) -> bool:
 
 
 def _checked(tensor: Tensor) -> Tensor:
+    """Return the tensor, after checking that its shape is well formed and that it lies within its storage."""
     limits.check(len(tensor.shape), limits.DIMENSIONS, "dimensions in a tensor")
     numbers = (tensor.offset, *tensor.shape, *tensor.strides)
     if len(tensor.shape) != len(tensor.strides) or not limits.are_sizes(numbers):
@@ -100,11 +110,13 @@ def _checked(tensor: Tensor) -> Tensor:
 
 
 def reference_to(storage: Storage, key: str) -> tuple[Any, ...]:
+    """Return the persistent id by which torch's pickles refer to a storage."""
     kind = Global("torch", storage.dtype.storage) if storage.dtype and storage.dtype.storage else _UNTYPED
     return "storage", kind, key, storage.device, storage.source.size // (storage.dtype.size if storage.dtype else 1)
 
 
 def call_of(tensor: Tensor) -> Call:
+    """Return the call by which torch's pickles build this tensor."""
     if tensor.is_parameter:
         data = replace(tensor, requires_grad=False, is_parameter=False, attributes=None)
         if tensor.attributes is None:

@@ -18,8 +18,8 @@ _ACCEPTED = re.compile(
 )
 _ARRAY = re.compile(r"numpy\.(ndarray|dtype|_?core\.multiarray\._reconstruct)")
 # These packages call `torch.serialization.add_safe_globals` for their classes when they are imported.
-_REGISTERING = re.compile(r"(torchao|torch\.(distributed|nested|_dynamo))(\..*)?")
-# No saved state needs these. The list can't be complete, so a name that is not on it is not thereby harmless.
+_REGISTERING_PACKAGES = re.compile(r"(torchao|torch\.(distributed|nested|_dynamo))(\..*)?")
+# No saved state needs these names. The list can't be complete, so a name that is not on it may still be harmful.
 _ACTS_ON_THE_MACHINE = re.compile(
     r"(os|posix|nt|sys|subprocess|_?socket|shutil|runpy|pty|importlib|_?ctypes|_?pickle|marshal|webbrowser|urllib"
     r"|http|requests|code|pdb|bdb|timeit|pip)\..*"
@@ -28,6 +28,7 @@ _ACTS_ON_THE_MACHINE = re.compile(
 
 
 def is_accepted(name: Global) -> bool:
+    """Return whether torch's safe loader accepts this name by default."""
     is_dtype = name.module == "torch" and name.name in BY_NAME
     return is_dtype or bool(_ACCEPTED.fullmatch(str(name)))
 
@@ -38,6 +39,7 @@ def is_for_arrays(name: Global) -> bool:
 
 
 def acts_on_the_machine(name: Global) -> bool:
+    """Return whether this name is known to run code, or to reach files, processes, the terminal or the network."""
     return bool(_ACTS_ON_THE_MACHINE.fullmatch(str(name)))
 
 
@@ -49,7 +51,9 @@ def registered_by_libraries(value: Any) -> set[Global]:
             case Call(function=function, args=(_, Global() as subclass, *_)) if function == REBUILD_WITH_TYPE:
                 packages.add(_package(subclass))
     packages.discard("torch")
-    return {name for name in names_in(value) if _REGISTERING.fullmatch(name.module) or _package(name) in packages}
+    return {
+        name for name in names_in(value) if _REGISTERING_PACKAGES.fullmatch(name.module) or _package(name) in packages
+    }
 
 
 def _package(name: Global) -> str:
@@ -57,6 +61,7 @@ def _package(name: Global) -> str:
 
 
 def names_in(value: Any) -> set[Global]:
+    """Return every class and function that an unpickled value names."""
     return {part for part in parts(value) if isinstance(part, Global)}
 
 

@@ -21,6 +21,7 @@ class Safetensors:
 
 
 def read(path: Path) -> Safetensors:
+    """Read and check a file's header, and return its tensors without reading their data."""
     size = path.stat().st_size
     with path.open("rb") as stream:
         length = int.from_bytes(stream.read(8), "little")
@@ -29,8 +30,8 @@ def read(path: Path) -> Safetensors:
         if 8 + length > size:
             raise DamagedFileError(f"is cut short inside its header, after {size:,} bytes")
         data = stream.read(length)
-        if data.endswith(b"\0") and (zeros := impostors.zero_tail(stream, size)):
-            raise zeros
+        if data.endswith(b"\0") and (zeros_error := impostors.zero_tail(stream, size)):
+            raise zeros_error
     header = _parse_header(data)
     metadata = header.pop("__metadata__", None)
     if metadata is not None and not (isinstance(metadata, dict) and all(type(v) is str for v in metadata.values())):
@@ -81,11 +82,15 @@ def _tensor(path: Path, start: int, key: str, entry: Any) -> Tensor:
 
 
 def write(stream: IO[bytes], content: Safetensors) -> None:
-    """Tensors that are only copied keep their order and their place in a block, so that files can share them."""
+    """Write the content as a safetensors file.
+
+    Tensors that are only copied keep their order and their offset within a filesystem block, so that the old and the
+    new file can share their bytes on disk.
+    """
     places = {key: tensor.in_file for key, tensor in content.tensors.items()}
 
     def position(key: str) -> tuple[int, str, int, str]:
-        # Widest type first, so that every tensor is aligned for a loader that maps the file.
+        # The widest type comes first, so that every tensor is aligned for a loader that maps the file.
         place = places[key]
         return -content.tensors[key].dtype.size, place.path.name if place else "", place.offset if place else 0, key
 
@@ -96,15 +101,23 @@ def write(stream: IO[bytes], content: Safetensors) -> None:
     for key in sorted(starts, key=lambda key: (-content.tensors[key].dtype.size, key)):
         header[key] = _entry(key, content.tensors[key], starts[key])
     text = json.dumps(header, separators=(",", ":")).encode()
-    shifts = (place.offset - start for key, start in starts.items() if (place := places[key]) and place.size >= LARGE)
-    shift = next((shift for shift in shifts if shift % 8 == 0), None)
-    text += b" " * (-len(text) % 8 if shift is None else (shift - 8 - len(text)) % bulk.BLOCK)
+    text += b" " * _header_padding(len(text), starts, places)
     stream.write(len(text).to_bytes(8, "little") + text)
     for key in starts:
         if place := places[key]:
             place.copy_to(stream, 0, place.size)
         else:
             stream.writelines(content.tensors[key].chunks())
+
+
+def _header_padding(length: int, starts: Mapping[str, int], places: Mapping[str, FileRange | None]) -> int:
+    """Return how many spaces to add to a header of `length` bytes, so that the data starts at a multiple of 8.
+
+    The first large copied tensor that can do so also keeps its offset within a filesystem block.
+    """
+    shifts = (place.offset - start for key, start in starts.items() if (place := places[key]) and place.size >= LARGE)
+    shift = next((shift for shift in shifts if shift % 8 == 0), None)
+    return -length % 8 if shift is None else (shift - 8 - length) % bulk.BLOCK
 
 
 def _entry(key: str, tensor: Tensor, start: int) -> dict[str, Any]:

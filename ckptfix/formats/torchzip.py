@@ -10,25 +10,29 @@ from ckptfix.core.tensor import ByteSource, FileRange, Held, Storage, Tensor
 from ckptfix.formats import archive, impostors, limits, pickling, rebuilding, unpickling, zipping
 from ckptfix.formats.inert import Call, Global
 
-_SMALL_RECORDS = 1000  # About what the version, the byte order and the like take, with the end of the directory.
+# The version, the byte order, similar records and the end of the directory take about this many bytes.
+_SMALL_RECORDS = 1000
 
 
 @dataclass(frozen=True)
 class TorchZip:
+    """The content of a file that `torch.save` wrote."""
+
     value: Any
-    globals: frozenset[Global]  # All that a real unpickler would import.
+    globals: frozenset[Global]  # A real unpickler would import all of these.
     protocol: int
     records: Mapping[str, archive.ZipRecord]  # The format from before 1.6 has none.
     storages: tuple[Storage, ...] = ()
-    has_safe_opcodes: bool = True  # Whether torch's safe loader knows all of its pickle's opcodes.
+    has_safe_opcodes: bool = True  # torch's safe loader knows all of its pickle's opcodes.
 
 
 def read(path: Path) -> TorchZip:
+    """Read a file's zip directory and pickle, and return its value with lazy tensors."""
     try:
         records = archive.read(path)
     except archive.NoDirectoryError as error:
-        raise _why_endless(path) or error from None
-    if "byteorder" in records and _whole(records["byteorder"]) != b"little":
+        raise _explain_missing_directory(path) or error from None
+    if "byteorder" in records and _read_record(records["byteorder"]) != b"little":
         raise UnknownFormatError("was saved on a big-endian machine")
 
     def find(key: str, _: int) -> ByteSource:
@@ -37,7 +41,7 @@ def read(path: Path) -> TorchZip:
         return records[f"data/{key}"].source
 
     rebuilder = rebuilding.Rebuilder(find)
-    pickle = unpickling.loads(_whole(records["data.pkl"]), rebuilder)
+    pickle = unpickling.loads(_read_record(records["data.pkl"]), rebuilder)
     storages = tuple(rebuilder.storages.values())
     return TorchZip(pickle.value, pickle.globals, pickle.protocol, records, storages, pickle.has_safe_opcodes)
 
@@ -50,26 +54,32 @@ def unparsed(path: Path) -> TorchZip | None:
         return None
 
 
-def _whole(record: archive.ZipRecord) -> bytes:
+def _read_record(record: archive.ZipRecord) -> bytes:
     limits.check(record.source.size, limits.HEADER, "bytes of pickle")
     if not record.is_intact():
         raise DamagedFileError("has changed since it was saved: the CRC of its pickle fails")
     return b"".join(record.source.chunks(0, record.source.size))
 
 
-def _why_endless(path: Path) -> DamagedFileError | None:
-    """The pickle comes first and gives each storage's size, so it tells how long the file was meant to be."""
+def _explain_missing_directory(path: Path) -> DamagedFileError | None:
+    """Return the error for a file without a zip directory if it is cut short or ends in zeros, and None otherwise."""
     size = path.stat().st_size
     with path.open("rb") as stream:
-        whole = _meant_size(path, stream)
-        is_cut = whole is not None and whole - size > _SMALL_RECORDS
-        zeros = impostors.zero_tail(stream, size)
-    if whole and (is_cut or (whole > size and not zeros)):  # A file may well be cut inside a tensor of zeros.
-        return impostors.cut_short(size, whole, "about ")
-    return zeros
+        full_size = _estimate_full_size(path, stream)
+        is_cut = full_size is not None and full_size - size > _SMALL_RECORDS
+        zeros_error = impostors.zero_tail(stream, size)
+    if full_size and (
+        is_cut or (full_size > size and not zeros_error)
+    ):  # A file may well be cut inside a tensor of zeros.
+        return impostors.cut_short(size, full_size, "about ")
+    return zeros_error
 
 
-def _meant_size(path: Path, stream: IO[bytes]) -> int | None:
+def _estimate_full_size(path: Path, stream: IO[bytes]) -> int | None:
+    """Return about how long the file was meant to be, or None if its pickle can't be read.
+
+    The pickle comes first in the file, and gives the size of each storage.
+    """
     if (start := archive.data_start(stream, 0)) is None:
         return None
     stream.seek(30)
@@ -82,17 +92,17 @@ def _meant_size(path: Path, stream: IO[bytes]) -> int | None:
         )
     except (DamagedFileError, UnknownFormatError):
         return None
-    position, directory = start + pickle.length + 16, 0
+    position, directory_size = start + pickle.length + 16, 0
     for key, storage in rebuilder.storages.items():
-        name = len(folder) + len(f"/data/{key}")
-        position += 34 + name
+        name_length = len(folder) + len(f"/data/{key}")
+        position += 34 + name_length
         position += -position % 64 + storage.source.size + 16
-        directory += 46 + name
-    return position + directory + _SMALL_RECORDS
+        directory_size += 46 + name_length
+    return position + directory_size + _SMALL_RECORDS
 
 
 def write(stream: IO[bytes], value: Any) -> None:
-    """Strides and shared storages are kept as they are."""
+    """Write a value as `torch.save` would, keeping strides and shared storages as they are."""
     keys: dict[Storage, str] = {}
 
     def substitute(item: Any) -> Call | pickling.Persistent:

@@ -16,7 +16,7 @@ from ckptfix.formats.rebuilding import Rebuilder
 
 _CONSTANTS: dict[bytes, Any] = {b"N": None, b"\x88": True}
 _INDEX, _INTEGER, _FLOAT = map(struct.Struct, ("<I", "<i", ">d"))
-# For each of these opcodes, the width of the number that follows it.
+# The next four tables give, for each opcode, the width in bytes of the number that follows it.
 _TEXT = {b"\x8c": 1, b"\x8d": 8}
 _PYTHON_2_TEXT = {b"U": 1, b"T": 4}
 _BYTES = {b"B": 4, b"C": 1, b"\x8e": 8}
@@ -25,8 +25,8 @@ _TUPLE_LENGTH = {b"\x85": 1, b"\x87": 3}
 _SET, _ENCODE = Global("builtins", "set"), Global("_codecs", "encode")
 _FROZENSET, _BYTEARRAY = Global("builtins", "frozenset"), Global("builtins", "bytearray")
 _MOST_CALLS = 5 * limits.TENSORS  # A parameter takes four.
-_UNCHECKED_STEPS = 1 << 12  # Between two looks at how much it holds.
-_LONGEST_INTEGER = 1024  # Bytes.
+_STEPS_BETWEEN_CHECKS = 1 << 12  # The reader takes this many steps between two checks of how much it holds.
+_MOST_INTEGER_BYTES = 1024
 
 
 class _CutShortError(DamagedFileError):
@@ -40,10 +40,11 @@ class Unpickled:
     globals: frozenset[Global]
     protocol: int
     length: int
-    has_safe_opcodes: bool  # Whether torch's safe loader knows all of its opcodes.
+    has_safe_opcodes: bool  # torch's safe loader knows all of its opcodes.
 
 
 def loads(data: bytes, rebuilder: Rebuilder) -> Unpickled:
+    """Read the pickle at the start of `data`, with `rebuilder` making its storages and tensors."""
     machine = _Machine(data, rebuilder)
     try:
         value = machine.run()
@@ -57,7 +58,10 @@ def loads(data: bytes, rebuilder: Rebuilder) -> Unpickled:
 
 
 def load_at(stream: IO[bytes], start: int, begin: Callable[[], Rebuilder]) -> tuple[Unpickled, Rebuilder]:
-    """For a pickle whose length is not known, in a file that may be huge."""
+    """Read a pickle of unknown length at `start` in a file that may be huge, and return it with its rebuilder.
+
+    Longer and longer reads are tried, and `begin` makes a new rebuilder for each attempt.
+    """
     for length in (1 << 12, 1 << 18, 1 << 22, limits.HEADER):
         stream.seek(start)
         data, rebuilder = stream.read(length), begin()
@@ -70,6 +74,8 @@ def load_at(stream: IO[bytes], start: int, begin: Callable[[], Rebuilder]) -> tu
 
 
 class _Machine:
+    """The stack machine that runs a pickle's opcodes."""
+
     def __init__(self, data: bytes, rebuilder: Rebuilder) -> None:
         self.data, self.rebuilder = data, rebuilder
         self.position = self.protocol = self.calls = self.containers = 0
@@ -80,19 +86,22 @@ class _Machine:
         self.globals: set[Global] = set()
 
     def run(self) -> Any:
-        """The opcodes that make up most of a state dict are here, where they cost no call."""
-        data, stack, marks, memo, index = self.data, self.stack, self.marks, self.memo, _INDEX.unpack_from
-        at = 0  # Ahead of `position`, which is set when another method needs it.
+        """Run the pickle, and return its value.
+
+        The opcodes that make up most of a state dict are handled inline, which saves a call for each.
+        """
+        data, stack, marks, memo, unpack_uint32 = self.data, self.stack, self.marks, self.memo, _INDEX.unpack_from
+        at = 0  # This runs ahead of `self.position`, which is updated only when another method needs it.
         try:
-            for first in range(0, limits.PICKLE_STEPS, _UNCHECKED_STEPS):
+            for first in range(0, limits.PICKLE_STEPS, _STEPS_BETWEEN_CHECKS):
                 limits.check(len(stack) + len(marks), limits.PICKLE_PENDING, "loose values in its pickle")
                 limits.check(max(len(memo), self.containers), limits.PICKLE_OBJECTS, "objects in its pickle")
-                for _ in range(min(_UNCHECKED_STEPS, limits.PICKLE_STEPS - first)):
+                for _ in range(min(_STEPS_BETWEEN_CHECKS, limits.PICKLE_STEPS - first)):
                     at += 1
                     op = data[at - 1]
                     if op == 0x72:  # LONG_BINPUT
                         at += 4
-                        memo[index(data, at - 4)[0]] = stack[-1]
+                        memo[unpack_uint32(data, at - 4)[0]] = stack[-1]
                     elif op == 0x68:  # BINGET
                         at += 1
                         stack.append(memo[data[at - 1]])
@@ -116,7 +125,7 @@ class _Machine:
                         stack.append(False)
                     elif op == 0x58:  # BINUNICODE
                         start = at = at + 4
-                        at += index(data, start - 4)[0]
+                        at += unpack_uint32(data, start - 4)[0]
                         if at > len(data):
                             raise _CutShortError
                         stack.append(data[start:at].decode("utf-8", "surrogatepass"))
@@ -141,6 +150,7 @@ class _Machine:
         raise limits.exceeded(limits.PICKLE_STEPS, "steps in its pickle")
 
     def _push(self, op: bytes) -> None:
+        """Run an opcode that pushes a constant, a number, text, bytes or a short tuple. Pass any other to `_build`."""
         stack = self.stack
         if op in _CONSTANTS:
             stack.append(_CONSTANTS[op])
@@ -160,9 +170,9 @@ class _Machine:
             stack[-length:] = [tuple(stack[-length:])]
         elif op in _LONG:
             data = self._take(self._unsigned(_LONG[op]))
-            limits.check(len(data), _LONGEST_INTEGER, "bytes in an integer")
+            limits.check(len(data), _MOST_INTEGER_BYTES, "bytes in an integer")
             stack.append(int.from_bytes(data, "little", signed=True))
-        elif op in _BYTES:  # Held as protocol 2 spells them, the one that `weights_only` reads.
+        elif op in _BYTES:  # Bytes are held as protocol 2 spells them, because `weights_only` reads that protocol.
             stack.append(self._bytes(_BYTES[op]))
         elif op == b"\x96":
             stack.append(self._call(_BYTEARRAY, (self._bytes(8),)))
@@ -174,6 +184,7 @@ class _Machine:
         return self._call(_ENCODE, (self._take(self._unsigned(width)).decode("latin1"), "latin1"))
 
     def _build(self, op: bytes) -> None:
+        """Run one of the remaining opcodes, most of which build objects, fill containers or use the memo."""
         stack = self.stack
         match op:
             case b"R" | b"\x81":
@@ -189,11 +200,11 @@ class _Machine:
                 self.containers += 1
                 stack.append({} if op == b"}" else [])
             case b"s" | b"u":
-                flat = self._since_mark() if op == b"u" else [stack.pop(-2), stack.pop()]
+                flat = self._pop_since_mark() if op == b"u" else [stack.pop(-2), stack.pop()]
                 entries = stack[-1] if isinstance(stack[-1], dict) else stack[-1].entries
-                entries.update(zip(map(_flat_key, flat[::2]), flat[1::2], strict=True))
+                entries.update(zip(map(_checked_key, flat[::2]), flat[1::2], strict=True))
             case b"a" | b"e":
-                elements = self._since_mark() if op == b"e" else [stack.pop()]
+                elements = self._pop_since_mark() if op == b"e" else [stack.pop()]
                 (stack[-1] if isinstance(stack[-1], list) else stack[-1].elements).extend(elements)
             case b"b":
                 state = stack.pop()
@@ -207,10 +218,10 @@ class _Machine:
             case b"\x8f":
                 stack.append(self._call(_SET, ([],)))
             case b"\x90":
-                members = self._since_mark()
+                members = self._pop_since_mark()
                 stack[-1].args[0].extend(members)
             case b"\x91":
-                stack.append(self._call(_FROZENSET, (self._since_mark(),)))
+                stack.append(self._call(_FROZENSET, (self._pop_since_mark(),)))
             case b"\x94":
                 self.memo[len(self.memo)] = stack[-1]
             case b"\x95":  # A frame's length, which is only a hint for buffering.
@@ -221,6 +232,7 @@ class _Machine:
                 raise UnknownFormatError(f"uses pickle opcode 0x{op.hex()}, which ckptfix doesn't read")
 
     def _call(self, function: Any, args: tuple[Any, ...], *, is_new: bool = False) -> Any:
+        """Return what stands for the result of a call: a `StateDict`, a lazy tensor or an inert `Call`."""
         self._count_object()
         if not args and function == ORDERED_DICT:
             return StateDict()
@@ -245,7 +257,7 @@ class _Machine:
         end = self.data.find(b"\n", self.position)
         return self._take((len(self.data) if end < 0 else end) + 1 - self.position)[:-1].decode()
 
-    def _since_mark(self) -> list[Any]:
+    def _pop_since_mark(self) -> list[Any]:
         mark = self.marks.pop()
         values = self.stack[mark:]
         del self.stack[mark:]
@@ -259,8 +271,11 @@ class _Machine:
         self.globals.add(self.stack[-1])
 
 
-def _flat_key(key: Any) -> Any:
-    """Hashing a tuple recurses in C, so a deeply nested key would end the process."""
+def _checked_key(key: Any) -> Any:
+    """Return a dict key, or raise UnknownFormatError if it is a long or nested tuple.
+
+    Hashing a tuple recurses in C, so a deeply nested key would crash the process.
+    """
     if type(key) is tuple and (len(key) > limits.DIMENSIONS or any(type(part) is tuple for part in key)):
         raise UnknownFormatError("has long or nested tuples as dictionary keys, which ckptfix doesn't read")
     return key

@@ -16,9 +16,10 @@ _INFINITY_BITS = {FLOAT16: 0x7C00, BFLOAT16: 0x7F80, FLOAT32: 0x7F8 << 20, FLOAT
 
 
 def as_float32(bits: NDArray[np.uint16], dtype: DType) -> NDArray[np.float32]:
-    if dtype == BFLOAT16:  # The upper half of an fp32.
+    """Return the fp32 values of fp16 or bf16 numbers that are given as their bits."""
+    if dtype == BFLOAT16:  # A bf16 is the upper half of an fp32.
         return np.asarray(bits.astype("<u4") << np.uint32(16)).view(np.float32)
-    return _every_float16().take(bits, mode="wrap")  # Twice as fast as numpy's cast.
+    return _every_float16().take(bits, mode="wrap")  # The lookup is twice as fast as numpy's cast.
 
 
 @cache
@@ -36,18 +37,22 @@ def _decode(data: bytes, dtype: DType) -> NDArray[Any]:
 
 
 def pieces(tensor: Tensor) -> Iterator[NDArray[Any]]:
-    """The values in row-major order, in flat arrays of bounded size."""
+    """Yield the values in row-major order, in flat arrays of bounded size."""
     return (_decode(chunk, tensor.dtype) for chunk in tensor.chunks())
 
 
 def paired(first: Tensor, second: Tensor) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
-    """Pieces that cover the same elements of two tensors of one shape, whatever their strides and types."""
+    """Yield pairs of arrays that cover the same elements of two tensors.
+
+    The tensors must have the same shape, but may differ in strides and type.
+    """
     return _aligned(pieces(first), pieces(second))
 
 
 def _aligned(
     firsts: Iterator[NDArray[Any]], others: Iterator[NDArray[Any]]
 ) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
+    """Yield pairs of arrays of equal length, cut from two series of arrays with the same total length."""
     other: NDArray[Any] = np.empty(0)
     for piece in firsts:
         while len(piece):
@@ -58,19 +63,22 @@ def _aligned(
 
 
 def to_array(tensor: Tensor) -> NDArray[Any]:
-    """The whole tensor at once; for those known to be small."""
+    """Return the whole tensor as one array. Use it only for tensors that are known to be small."""
     return _decode(b"".join(tensor.chunks()), tensor.dtype).reshape(tensor.shape)
 
 
 def first_rows(tensor: Tensor, count: int) -> NDArray[np.float32]:
-    """Of a small tensor of floats, as a matrix. The other rows are not read."""
+    """Return the first `count` rows of a small float tensor, as an fp32 matrix. The other rows are not read."""
     shape = (min(tensor.shape[0], count), *tensor.shape[1:])
     rows = to_array(Tensor(tensor.dtype, shape, tensor.storage, tensor.offset, tensor.strides))
     return rows.reshape(len(rows), -1).astype("f4", copy=False)
 
 
 def first_columns(tensor: Tensor, count: int) -> NDArray[np.float32]:
-    """Likewise, each as a row. The other columns lie between them, so they are read, but never decoded."""
+    """Return the first `count` columns of a small float tensor, as the rows of an fp32 matrix.
+
+    The other columns lie between them, so they are read, but never decoded.
+    """
     width = tensor.numel // tensor.shape[0] * tensor.dtype.size
     kept = min(count * tensor.dtype.size, width)
     rows = np.ndarray(tensor.shape[:1], f"V{kept}", b"".join(tensor.chunks()), strides=(width,))
@@ -78,7 +86,7 @@ def first_columns(tensor: Tensor, count: int) -> NDArray[np.float32]:
 
 
 def number(value: object) -> float | None:
-    """A plain number, whether it was saved as one or as a tensor of one element."""
+    """Return a saved number or a float tensor of one element as a float, and None for anything else."""
     if type(value) is float:
         return value
     if isinstance(value, Tensor) and value.numel == 1 and value.dtype.is_float:
@@ -90,6 +98,7 @@ def number(value: object) -> float | None:
 
 
 def is_finite(tensor: Tensor) -> bool:
+    """Return whether the tensor has no NaN and no infinity. Only fp16, bf16, fp32 and fp64 tensors are checked."""
     infinity, known = _INFINITY_BITS.get(tensor.dtype), _extremes(tensor)
     if infinity is None or (known and known.largest < infinity):
         return True
@@ -103,26 +112,33 @@ def has_zero(tensor: Tensor) -> bool:
 
 
 def largest_where_zero(tensor: Tensor, other: Tensor) -> float:
-    """The largest finite magnitude in `tensor` at the places where `other`, of the same type and shape, is zero."""
+    """Return the largest finite magnitude in `tensor` where `other`, of the same type and shape, is zero."""
     largest, width = 0, tensor.dtype.size
-    for own, theirs in _aligned(_magnitudes(tensor), _magnitudes(other)):
-        largest = max(largest, int((own * ((theirs == 0) & (own < _INFINITY_BITS[tensor.dtype]))).max()))
+    for magnitudes, other_magnitudes in _aligned(_magnitudes(tensor), _magnitudes(other)):
+        mask = (other_magnitudes == 0) & (magnitudes < _INFINITY_BITS[tensor.dtype])
+        largest = max(largest, int((magnitudes * mask).max()))
     return float(_decode(largest.to_bytes(width, "little"), tensor.dtype).item())
 
 
 def _extremes(tensor: Tensor) -> Extremes | None:
-    """Those of its whole storage. They settle most questions about a sound tensor without reading it again."""
+    """Return the extremes of the tensor's whole storage, if they are known and apply to it.
+
+    They answer most questions about a sound tensor without reading it again.
+    """
     storage = tensor.storage
     return storage.extremes if storage.dtype is tensor.dtype and tensor.numel else None
 
 
 def magnitude_mask(width: int) -> int:
-    """All of the bits but the sign, of a float of so many bytes."""
+    """Return a mask of all the bits but the sign, for a float of `width` bytes."""
     return (1 << 8 * width - 1) - 1
 
 
 def _magnitudes(tensor: Tensor) -> Iterator[NDArray[Any]]:
-    """Floats without their sign, as integers, which keep their order and which numpy is far faster with."""
+    """Yield arrays of the floats' bits without the sign, as integers.
+
+    The integers have the same order as the magnitudes, and numpy is far faster with them.
+    """
     kind = np.dtype(f"<u{tensor.dtype.size}")
     mask = kind.type(magnitude_mask(kind.itemsize))
     return (np.frombuffer(chunk, kind) & mask for chunk in tensor.chunks())
@@ -133,6 +149,7 @@ def has_nan(tensor: Tensor) -> bool:
 
 
 def rows_not_finite(tensor: Tensor) -> list[int]:
+    """Return the sorted indices of the rows that hold a NaN or an infinity."""
     rows: set[int] = set()
     position, width = 0, tensor.numel // max(tensor.shape[0], 1)
     for piece in pieces(tensor):
@@ -142,16 +159,17 @@ def rows_not_finite(tensor: Tensor) -> list[int]:
 
 
 def is_zero(tensor: Tensor) -> bool:
+    """Return whether every element of the tensor is zero."""
     known = _extremes(tensor)
     if known and (known.smallest or not known.largest):
         return not known.largest
     if known and next(_magnitudes(Tensor(tensor.dtype, (), tensor.storage, tensor.offset, ()))).any():
-        return False  # Its first element nearly always tells.
+        return False  # The first element is nearly always enough to show that a tensor is not zero.
     return not any(piece.any() for piece in (_magnitudes if tensor.dtype.is_float else pieces)(tensor))
 
 
 def trailing_zeros(tensor: Tensor) -> int:
-    """How many bytes at its end are zero, in whole elements. For a tensor that is `in_file`."""
+    """Return how many bytes at the tensor's end are zero, in whole elements, or 0 if it is not `in_file`."""
     place, known = tensor.in_file, _extremes(tensor)
     if place is None or (known and known.smallest):
         return 0
@@ -165,7 +183,7 @@ def trailing_zeros(tensor: Tensor) -> int:
 
 
 def identical(first: Tensor, second: Tensor) -> bool:
-    """Whether two tensors have the same type, shape and bits."""
+    """Return whether two tensors have the same type, shape and bits."""
     return (first.dtype, first.shape) == (second.dtype, second.shape) and _digest(first) == _digest(second)
 
 

@@ -1,4 +1,4 @@
-"""Writing the zip container of `torch.save`, from start to end, since some mounts can't seek in a new file."""
+"""A writer for the zip container of `torch.save`. It never seeks, because some mounts can't seek in a new file."""
 
 import struct
 from collections.abc import Iterable
@@ -8,13 +8,14 @@ from ckptfix.core import bulk
 from ckptfix.core.tensor import LARGE, ByteSource, FileRange
 from ckptfix.formats.archive import LOCAL_SIGNATURE
 
-_ALIGNMENT = 64  # For `torch.load(mmap=True)`.
+_ALIGNMENT = 64  # `torch.load(mmap=True)` needs the data to be aligned.
 _IN_EXTRA = 0xFFFFFFFF
-_COMMON = struct.pack("<5H", 45, 0x808, 0, 0, 0x21)  # Zip64; UTF-8, with the CRC after the data; stored; 1980-01-01.
+# These header fields mean: zip64; UTF-8 names, with the CRC after the data; not compressed; dated 1980-01-01.
+_COMMON = struct.pack("<5H", 45, 0x808, 0, 0, 0x21)
 
 
 def write(stream: IO[bytes], records: Iterable[tuple[str, ByteSource]]) -> None:
-    """The same records always give the same bytes."""
+    """Write the records as a zip file. The same records always give the same bytes."""
     directory, count, position = bytearray(), 0, 0
     for record, source in records:
         name, size = f"archive/{record}".encode(), source.size
@@ -33,6 +34,10 @@ def write(stream: IO[bytes], records: Iterable[tuple[str, ByteSource]]) -> None:
 
 
 def _local_header(name: bytes, source: ByteSource, position: int) -> bytes:
+    """Return the header of a record that starts at `position`, padded so that its data is aligned.
+
+    A large aligned record that is copied from a file keeps its offset within a filesystem block.
+    """
     extra = struct.pack("<HH16x", 1, 16) if source.size >= _IN_EXTRA else b""
     start = position + 30 + len(name) + len(extra) + 4
     padding = -start % _ALIGNMENT
@@ -43,7 +48,10 @@ def _local_header(name: bytes, source: ByteSource, position: int) -> bytes:
 
 
 def _write_data(stream: IO[bytes], source: ByteSource) -> int:
-    """A record that is only copied keeps its CRC, which then vouches for the copy too."""
+    """Write a record's data, and return its CRC.
+
+    A record that is only copied keeps its original CRC, so a later check of the CRC also checks the copy.
+    """
     if isinstance(source, FileRange) and source.crc:
         source.copy_to(stream, 0, source.size)
         return source.crc
@@ -55,6 +63,7 @@ def _write_data(stream: IO[bytes], source: ByteSource) -> int:
 
 
 def _entry(name: bytes, crc: int, size: int, offset: int) -> bytes:
+    """Return a record's entry in the zip directory."""
     wide = [number for number in (size, size, offset) if number >= _IN_EXTRA]
     extra = struct.pack(f"<HH{len(wide)}Q", 1, 8 * len(wide), *wide) if wide else b""
     size, offset = min(size, _IN_EXTRA), min(offset, _IN_EXTRA)
