@@ -1,4 +1,4 @@
-"""What each trainer's module provides."""
+"""The interface that each trainer's module provides."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,18 +12,23 @@ from ckptfix.saves.run_names import Listing
 
 @dataclass(frozen=True)
 class Trainer:
-    """A way of saving and loading checkpoints. What its loader does at a load is in the `Resume` that it returns."""
+    """A way of saving and loading checkpoints.
 
-    title: str  # Empty for one that is only another target for the same folders.
-    scripts: tuple[Script, ...]  # Each has a name for --layout.
+    The `Resume` that `read` returns describes what this trainer does when it loads a checkpoint.
+    """
+
+    # The title is empty for a trainer that is only another target for another trainer's folders.
+    title: str
+    scripts: tuple[Script, ...]  # Each script has a name for --layout.
     read: Callable[[Folder, Target], Resume | None]  # It returns None for a folder of another kind.
     rules: tuple[Rule, ...] = ()  # They are run on every checkpoint, and find nothing in those of other trainers.
     marker: str | None = None  # A folder that has this file is a checkpoint, whatever its name.
     last_file: str | None = None  # A save writes this last, so without it the save never finished.
     # This lists a run's saves as the trainer would. It returns None for a run of another trainer.
     saves: Callable[[Path], Listing | None] | None = None
-    can_set: bool = False  # `set` knows every place where it keeps its rates and counts.
+    can_set: bool = False  # `set` knows every place where it keeps its learning rates and counters.
 
     @property
     def layouts(self) -> tuple[str, ...]:
+        """Return the values of --layout that select this trainer."""
         return tuple(script.layout for script in self.scripts)

@@ -1,4 +1,4 @@
-"""One weights file, outside any checkpoint. There is nothing to resume, but it can be checked and converted."""
+"""Read a single weights file outside any checkpoint. It can't be resumed, but it can be checked and converted."""
 
 import re
 from contextlib import suppress
@@ -15,11 +15,14 @@ from ckptfix.targets import choice
 from ckptfix.trainers.diffusers import lora
 
 # Other programs use `.bin` and `.ckpt` too, so only these names promise one of the formats that ckptfix reads.
-_PROMISING = r".*\.(safetensors|pth?)|.*(pytorch_model|pytorch_lora_weights|adapter_model|learned_embeds).*\.bin"
+_KNOWN_FORMAT_NAMES = (
+    r".*\.(safetensors|pth?)|.*(pytorch_model|pytorch_lora_weights|adapter_model|learned_embeds).*\.bin"
+)
 _OTHER_ZIPS = (".npz", ".keras", ".pt2")
 
 
 def read(folder: Folder, target: Target) -> Resume:
+    """Read the folder's only file, as a LoRA adapter if it is one and otherwise as a model's weights."""
     (file,) = folder.files
     _refuse_other_formats(folder, file)
     is_lora = not (model := model_files.read(folder.again(), "model", [file])) or all(
@@ -45,8 +48,8 @@ def read(folder: Folder, target: Target) -> Resume:
 
 
 def _refuse_other_formats(folder: Folder, file: str) -> None:
-    """A GGUF, ONNX or HDF5 file is not damaged for being what it is."""
-    if not folder.peek(file).damage or re.fullmatch(_PROMISING, file):
+    """Raise `UnsupportedError` for a format such as GGUF, ONNX or HDF5, so that it isn't reported as damaged."""
+    if not folder.peek(file).damage or re.fullmatch(_KNOWN_FORMAT_NAMES, file):
         return
     unsupported = UnsupportedError(
         f"{folder.path} is neither a safetensors file nor one that torch.save wrote, so ckptfix can't judge it"

@@ -1,4 +1,4 @@
-"""Where any tool leaves a LoRA: a file, a checkpoint, a pipeline, a PEFT adapter, or a folder of adapters."""
+"""Find and load a LoRA in a file, a checkpoint, a pipeline, a PEFT adapter or a folder of adapters."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -28,21 +28,26 @@ _STATE = r"\._.*|(optimizer|scheduler|sampler|dl_state|training_args|scaler|rng_
 
 
 def nearby(path: Path) -> Folder:
-    """The files that may be a LoRA's, without walking all of what may be a home folder."""
+    """Return the files at this path that may belong to a LoRA.
+
+    Only the top level and the components' subfolders are listed, because the path may be a whole home folder.
+    """
     if not path.exists():
         raise CkptfixError(f"{path} is a link to nothing" if path.is_symlink() else f"{path} doesn't exist")
     if not path.is_dir():
         return Folder(path, {path.name: path}, reads_values=True, is_lone=True)
     entries = sorted(path.iterdir())
-    inner = [file for own in entries if re.fullmatch(_COMPONENT, own.name) and own.is_dir() for file in own.iterdir()]
+    inner = [
+        file for entry in entries if re.fullmatch(_COMPONENT, entry.name) and entry.is_dir() for file in entry.iterdir()
+    ]
     files = {file.relative_to(path).as_posix(): file for file in (*entries, *inner) if not file.is_dir()}
     return Folder(path, files, reads_values=True)
 
 
 def find(folder: Folder) -> list[str]:
-    """The files of the most trusted copy, which may be damaged. Empty if there is none."""
+    """Return the files of the most trusted copy of the LoRA, or an empty list. The files may be damaged."""
     if folder.is_lone:
-        return [name for name in folder.files if name.endswith(_SUFFIXES) and _may_hold(folder, name)]
+        return [name for name in folder.files if name.endswith(_SUFFIXES) and _may_hold_lora(folder, name)]
     for name in (PEFT_FILE, "adapter_model.bin", *lora_files.OWN_FILES):
         if name in folder.files:
             return [name]
@@ -51,25 +56,29 @@ def find(folder: Folder) -> list[str]:
         return inner
     by_accelerate = folder.names(r"model(_\d+)?\.safetensors"), folder.names(r"pytorch_model(_\d+)?\.bin")
     for names in (*by_accelerate, inner, folder.names(CUSTOM)):
-        if any(_may_hold(folder, name) and not folder.peek(name).damage for name in names):
-            return [name for name in names if _may_hold(folder, name)]
+        if any(_may_hold_lora(folder, name) and not folder.peek(name).damage for name in names):
+            return [name for name in names if _may_hold_lora(folder, name)]
     others = folder.names(rf"(?!{_STATE})[^/]*\.(safetensors|bin|pt|ckpt)")
-    if len(holders := [name for name in others if _may_hold(folder, name)]) > 1:
+    if len(holders := [name for name in others if _may_hold_lora(folder, name)]) > 1:
         raise CkptfixError(f"{folder.path} holds several LoRAs; name one of them: {listed(holders, conjunction='or')}")
     return holders
 
 
 def _in_components(folder: Folder) -> list[str]:
-    """Each component's folder may use another format."""
+    """Return the LoRA files in the components' subfolders. Each subfolder may use a different format."""
     found: list[str] = []
-    for home in sorted({name.partition("/")[0] for name in folder.names(rf"{_COMPONENT}/.*")}):
+    for subfolder in sorted({name.partition("/")[0] for name in folder.names(rf"{_COMPONENT}/.*")}):
         patterns = r"adapter_model\.safetensors", r"adapter_model\.bin", r"[^/]*\.safetensors", r"[^/]*\.bin"
-        copies = ([name for name in folder.names(f"{home}/{own}") if _may_hold(folder, name)] for own in patterns)
+        copies = (
+            [name for name in folder.names(f"{subfolder}/{pattern}") if _may_hold_lora(folder, name)]
+            for pattern in patterns
+        )
         found += next(filter(None, copies), [])
     return found
 
 
 def load(folder: Folder, names: Sequence[str]) -> list[SavedFile]:
+    """Load the files that `find` returned. If there are none, raise an error that says what the folder holds."""
     if not names:
         if run_folder.is_run(folder.path):
             newest = listed(reversed(run_folder.read(folder.path).checkpoints), conjunction="or")
@@ -84,18 +93,24 @@ def load(folder: Folder, names: Sequence[str]) -> list[SavedFile]:
 
 
 def saved(name: str, content: Content, config: State | None = None, home: str = "") -> SavedFile:
-    """`config` is PEFT's, from beside the file, and `home` is the name of the folder that they are in."""
+    """Return a LoRA file's tensors with its settings and, if that is known, its component.
+
+    `config` is the PEFT config beside the file, and `home` is the name of the folder that holds them.
+    """
     metadata = (content.metadata if isinstance(content, Safetensors) else None) or {}
     match = re.fullmatch(_COMPONENT, metadata.get(COMPONENT_KEY, home))
     settings, origin = (
         (adapter.header_settings(metadata), f"the header of {name}") if config is None else (config, PEFT_CONFIG)
     )
     tensors = model_files.tensors_of(content)
-    return SavedFile(name, tensors, settings, origin, match[1] if match else _by_width(tensors), metadata)
+    return SavedFile(name, tensors, settings, origin, match[1] if match else _component_by_width(tensors), metadata)
 
 
-def _by_width(tensors: Mapping[str, Tensor]) -> str | None:
-    """The two text encoders of SDXL and SD3 have the same keys."""
+def _component_by_width(tensors: Mapping[str, Tensor]) -> str | None:
+    """Return "text_encoder_2" if the tensors have the width of CLIP-G, and otherwise None.
+
+    The two text encoders of SDXL and SD3 have the same keys, so the keys can't tell them apart.
+    """
     downs = [tensor for key, tensor in tensors.items() if ".self_attn." in key and ".lora_A." in key]
     is_clip = all("encoder.layers." in key for key in tensors if "text_projection" not in key)
     return "text_encoder_2" if is_clip and {tensor.shape[1:] for tensor in downs} == {(_CLIP_G_WIDTH,)} else None
@@ -104,7 +119,7 @@ def _by_width(tensors: Mapping[str, Tensor]) -> str | None:
 def _load(folder: Folder, name: str) -> SavedFile:
     path = folder.files[name]
     tensors = state_dict(folder.peek(name).content) or {}
-    # A folder may keep another copy beside PEFT's own, which PEFT's prefix gives away.
+    # A folder may keep another copy beside PEFT's own file. PEFT's prefix in the keys identifies such a copy.
     is_peft = path.stem == "adapter_model" or any(peft_keys.PREFIX in key for key in tensors)
     config, config_path = None, path.with_name(PEFT_CONFIG)
     if is_peft and config_path.exists():
@@ -120,6 +135,7 @@ def _load(folder: Folder, name: str) -> SavedFile:
     return found
 
 
-def _may_hold(folder: Folder, name: str) -> bool:
+def _may_hold_lora(folder: Folder, name: str) -> bool:
+    """Return whether the file has LoRA keys, or is too damaged to tell."""
     file = folder.peek(name)
     return bool(file.damage) or any(map(stems.is_lora, state_dict(file.content) or ()))

@@ -1,4 +1,4 @@
-"""A saved pipeline or model. It is loaded and not resumed, and may have been saved with a LoRA still attached."""
+"""Read a saved pipeline or model. It is loaded rather than resumed, and may still have a LoRA attached."""
 
 from dataclasses import replace
 from typing import Any
@@ -24,6 +24,7 @@ _SCRIPT = replace(choice.generic("pipeline"), file="from_pretrained", options=fr
 
 
 def read(folder: Folder, target: Target) -> Resume | None:
+    """Read a saved pipeline or model, or return None if the folder is of another kind."""
     unchecked: list[str] = []
     if INDEX in folder.files:
         index = folder.use_json(INDEX) or {}
@@ -41,10 +42,10 @@ def read(folder: Folder, target: Target) -> Resume | None:
             else:
                 folder.use_json(f"{component}/config.json")
     elif "config.json" in folder.files and not folder.names(state.STATE_FILES):
-        alone = model_files.in_folder(folder, "model", "", variants=True)
-        if alone is None or not (_names_a_model(alone) or folder.files.keys() & alone.files):
+        single_model = model_files.in_folder(folder, "model", "", variants=True)
+        if single_model is None or not (_names_a_model(single_model) or folder.files.keys() & single_model.files):
             return None  # Many programs keep a config.json, with weights in a form of their own or none.
-        kind, found, gate = f"saved {alone.class_name or 'model'}", [alone], "config.json"
+        kind, found, gate = f"saved {single_model.class_name or 'model'}", [single_model], "config.json"
     else:
         return None
 
@@ -85,27 +86,33 @@ def read(folder: Folder, target: Target) -> Resume | None:
 
 def _other_models(folder: Folder, index: dict[str, object], found: list[SavedModel]) -> list[str]:
     """Return the models that the index lists, and that have no config beside weights that were found."""
-    classes = {home: entry[-1] for home, entry in index.items() if isinstance(entry, list) and entry}
+    classes = {component: entry[-1] for component, entry in index.items() if isinstance(entry, list) and entry}
     listed_models = {
-        home for home, name in classes.items() if isinstance(name, str) and ("Model" in name or "Autoencoder" in name)
+        component
+        for component, name in classes.items()
+        if isinstance(name, str) and ("Model" in name or "Autoencoder" in name)
     }
     configured = {name.partition("/")[0] for name in folder.names(r"\w+/(adapter_)?config\.json")}
     complete = configured & {model.component for model in found}
-    return sorted(home for home in listed_models - complete if home.isidentifier())
+    return sorted(component for component in listed_models - complete if component.isidentifier())
 
 
 def _flat_model(folder: Folder, component: str, index: dict[str, Any]) -> SavedModel | None:
-    """Early pipelines keep their one model at the top, where diffusers looks if a component has no subfolder."""
+    """Return the component's model if it lies at the top of the folder, and otherwise None.
+
+    Early pipelines keep their only model there, where diffusers looks if a component has no subfolder.
+    """
     model = model_files.in_folder(folder, component, "", variants=True)
     return model if model and model.class_name in (None, index[component][-1]) else None
 
 
 def _names_a_model(model: SavedModel) -> bool:
-    """Return whether its config is damaged, or one that diffusers or transformers wrote."""
+    """Return whether the model's config is damaged, or was written by diffusers or transformers."""
     return model.config is None or model.class_name is not None or "model_type" in model.config
 
 
 def _named(model: SavedModel, weight: Weight) -> Weight:
+    """Return the weight with its LoRA name if it belongs to an attached adapter, and otherwise unchanged."""
     key = keys.parse(f"{model.component}.{weight.key}")
     # transformers saves only the adapter of a model that has one, and loads it again.
     is_attached = key and key.name.component == model.component and "adapter_model" not in weight.file

@@ -1,4 +1,4 @@
-"""What `Accelerator.save_state` writes with no hooks: any number of models, optimizers and registered objects."""
+"""Read what `Accelerator.save_state` writes without hooks: any number of models, optimizers and registered objects."""
 
 import re
 from collections.abc import Sequence
@@ -27,6 +27,7 @@ SCRIPTS = (choice.generic(_BIN), choice.generic("accelerate"))
 
 
 def read(folder: Folder, target: Target) -> Resume | None:
+    """Read a folder of accelerate's own files, or return None if the folder is of another kind."""
     has_lora_file = any(name in folder.files for name in lora_files.OWN_FILES)
     if has_lora_file and not (target.layout or model_files.are_all_it_loads(folder, target)):
         return None
@@ -38,18 +39,20 @@ def read(folder: Folder, target: Target) -> Resume | None:
         has_average_folder = len(found) < len(subfolders)
     if not (found or siblings.lost_model(folder.path, folder.files)):
         return None
-    listed = averages.of_list(folder, found, "ema")
-    others = state.loose_tensors(folder)
+    listed_ema = averages.of_list(folder, found, "ema")
+    loose_tensors = state.loose_tensors(folder)
     checkpoint = state.read(
         folder,
         f"accelerate state of {count(len(found), 'model')}" if found else "accelerate state",
-        tuple(weight for model in [*found, *(listed[1:] if listed else ())] for weight in model.weights),
-        lambda saved: model_order.with_names(saved, found, others, is_stock=False, use_numbers=folder.reads_values),
+        tuple(weight for model in [*found, *(listed_ema[1:] if listed_ema else ())] for weight in model.weights),
+        lambda saved: model_order.with_names(
+            saved, found, loose_tensors, is_stock=False, use_numbers=folder.reads_values
+        ),
     )
     described = adapter.describe(model_order.lora_tensors(found), {})
     checkpoint = replace(
         checkpoint,
-        average=listed and listed[0],
+        average=listed_ema and listed_ema[0],
         indexes=model_files.indexes(found),
         adapter=described if described.ranks else None,
     )
@@ -57,7 +60,7 @@ def read(folder: Folder, target: Target) -> Resume | None:
         checkpoint = replace(checkpoint, step=None)
 
     chosen = choice.choose(SCRIPTS, Clues(checkpoint.kind, groups=script_flags.saved_groups(checkpoint)), target)
-    # Its flags are its own, but a script that loads this way has no place for an EMA's folder.
+    # The script's flags are not known, but a script that loads this way has no place for an EMA's folder.
     file = target.command.script if target.command and not target.libraries.at_least("diffusers", 0, 13) else None
     script = replace(chosen.script, file=file or chosen.script.file, options=frozenset({stock.OPTIMIZER}))
     chosen = replace(chosen, script=script, used=frozenset({stock.EMA} if has_average_folder else ()))
@@ -69,7 +72,7 @@ def read(folder: Folder, target: Target) -> Resume | None:
         loader,
         weights={
             **loader.weights,
-            **{w.name: WantedWeight(w.file, w.key) for w in (listed[1].weights if listed else ()) if w.name},
+            **{w.name: WantedWeight(w.file, w.key) for w in (listed_ema[1].weights if listed_ema else ()) if w.name},
         },
         trained=in_groups if is_named else _maybe_trained(found),
         registered=frozenset(folder.names(state.CUSTOM)),
@@ -83,21 +86,26 @@ def read(folder: Folder, target: Target) -> Resume | None:
 
 
 def saved_models(folder: Folder, target: Target) -> list[SavedModel]:
+    """Return the models in accelerate's files, preferring the format that the target loads."""
     return model_files.by_accelerate(folder, prefers_bin=_needs_bin(target))
 
 
 def strict_loader(checkpoint: Checkpoint, found: Sequence[SavedModel], chosen: Choice, target: Target) -> Loader:
-    """accelerate loads each model from one file, which must have exactly the model's keys."""
+    """Return the loader of a script that leaves loading to accelerate.
+
+    accelerate loads each model from one file, which must have exactly the model's keys.
+    """
     weights: dict[Name, WantedWeight] = {}
     redundant, wanted_buffers = set(), []
     for number, model in enumerate(found):
         is_numbered = re.fullmatch(r"model(_\d+)?", model.component)  # Modules with no tensors leave gaps.
         stem = model.component if is_numbered else f"model_{number}" if number else "model"
-        usable = [f"{stem}.safetensors"] * (not _needs_bin(target)) + [f"pytorch_{stem}.bin"]
+        usable = [f"pytorch_{stem}.bin"] if _needs_bin(target) else [f"{stem}.safetensors", f"pytorch_{stem}.bin"]
         file = model.files[0] if model.files[0] in usable else usable[0]
         positions = Name(model.component, "embeddings", "position_ids")
         is_clip = model.architecture is CLIP
-        spellings = model_keys.spellings([*model.tensors, *[positions] * is_clip], target.libraries)
+        names = [*model.tensors, positions] if is_clip else list(model.tensors)
+        spellings = model_keys.spellings(names, target.libraries)
         weights |= {name: WantedWeight(file, spellings[name]) for name in model.tensors}
         if is_clip and target.libraries.at_least("transformers", 4, 31):
             redundant.add(positions)
@@ -131,21 +139,24 @@ def strict_loader(checkpoint: Checkpoint, found: Sequence[SavedModel], chosen: C
 
 
 def _needs_bin(target: Target) -> bool:
+    """Return whether the target loads only `.bin` files, and not safetensors."""
     return target.layout == _BIN or not target.libraries.at_least("accelerate", 0, 25)
 
 
 def _maybe_trained(found: Sequence[SavedModel]) -> frozenset[Name]:
-    """Beside a LoRA, the rest is frozen."""
-    every = model_order.parameters(found)
-    return frozenset([name for name in every if "lora" in name.module] or every)
+    """Return the parameters that may be trained: the LoRA's if there is one, and otherwise all of them."""
+    parameters = model_order.parameters(found)
+    return frozenset([name for name in parameters if "lora" in name.module] or parameters)
 
 
 def _average(checkpoint: Checkpoint, found: Sequence[SavedModel], libraries: Libraries) -> WantedAverage | None:
+    """Return the EMA that the script will load, or None if the checkpoint has none."""
     saved = checkpoint.average
     if saved is None:
         return None
     orders = (
-        tuple(n._replace(component=saved.component) for n in model_order.order([m], libraries) or ()) for m in found
+        tuple(name._replace(component=saved.component) for name in model_order.order([model], libraries) or ())
+        for model in found
     )
     order = next((order for order in orders if order and set(order) == set(saved.listed)), ())
     return WantedAverage(saved.component, saved.file, averages.corrected(saved), None, (), order)

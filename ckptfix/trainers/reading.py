@@ -16,7 +16,7 @@ from ckptfix.trainers import lone_file, registry
 from ckptfix.trainers.evidence import inferred_target, knowledge, live_loader, recorded
 from ckptfix.trainers.interface import Trainer
 
-# What is left of these engines' files once their own layouts have passed: no other layout may have the folder.
+# If the sharded trainers decline a folder that has these engines' files, no other trainer may read it.
 _FOREIGN = {
     "FSDP": r".*\.distcp|pytorch_model_fsdp.*",
     "DeepSpeed": r"zero_to_fp32\.py|.*_(model|optim)_states\.pt",
@@ -24,16 +24,19 @@ _FOREIGN = {
 
 
 def read(path: Path, files: Mapping[str, Path], target: Target, *, reads_values: bool, is_lone: bool = False) -> Resume:
-    """`files` says where each file of the folder lies, which for a staged repair is partly elsewhere."""
+    """Return the checkpoint together with the loader that the target would use for it.
+
+    `files` says where each file of the folder lies. For a staged repair, some of them lie elsewhere.
+    """
     if target.layout and target.layout not in registry.LAYOUTS:
         raise CkptfixError(f"--layout {target.layout} is none of {', '.join(registry.LAYOUTS)}")
     folder = Folder(path, files, reads_values, is_lone)
     if is_lone:
         return lone_file.read(folder, target)
-    briefed = inferred_target.with_script(target, path)
-    resume, command_source = _recognised(folder, briefed), Source.USER
+    inferred = inferred_target.with_script(target, path)
+    resume, command_source = _read_with_any_trainer(folder, inferred), Source.USER
     if start := tracker_logs.start_that_wrote(resume.checkpoint):
-        resume = _with_logs(folder, briefed, start)
+        resume = _with_logs(folder, inferred, start)
         command_source = Source.USER if target.command or target.layout else Source.RUN
     resume = knowledge.applied(resume, start, command_source)
     # Rules judge the command that the user gave, without the defaults and logs that were read into it.
@@ -41,12 +44,15 @@ def read(path: Path, files: Mapping[str, Path], target: Target, *, reads_values:
 
 
 def _with_logs(folder: Folder, target: Target, start: tracker_logs.Start) -> Resume:
-    """Read the folder again. If the user named no script, the logs may name a stock one and its flags."""
+    """Read the folder again with what the tracker's logs tell.
+
+    If the user named no script, the logs may name a stock script and its flags.
+    """
     target = inferred_target.with_start(target, start)
-    resume = _recognised(folder, target)
+    resume = _read_with_any_trainer(folder, target)
     for logged_target in () if target.command or target.layout else inferred_target.logged_targets(target, start):
         with suppress(CkptfixError):
-            logged = _recognised(folder, logged_target)
+            logged = _read_with_any_trainer(folder, logged_target)
             if inferred_target.bears_out(logged, resume):
                 assumption = f"It is resumed by {logged.loader.script.file}, with the arguments in {start.label}."
                 resume = replace(
@@ -62,18 +68,19 @@ def _with_logs(folder: Folder, target: Target, start: tracker_logs.Start) -> Res
     )
 
 
-def _recognised(folder: Folder, target: Target) -> Resume:
+def _read_with_any_trainer(folder: Folder, target: Target) -> Resume:
+    """Return the reading of the first trainer that recognises the folder, or raise `UnsupportedError`."""
     path, files = folder.path, folder.files
-    if sharded := _sharded(folder, target):
+    if sharded := _read_sharded(folder, target):
         return sharded
     for engine, pattern in _FOREIGN.items():
         if folder.names(pattern):
             raise UnsupportedError(f"{path} holds files of {engine} in an arrangement that ckptfix can't judge")
     for trainer in registry.PLAIN:
-        is_open = target.layout in (None, *trainer.layouts)
-        if is_open and (resume := trainer.read(folder.again(), target)):
+        is_allowed = target.layout in (None, *trainer.layouts)
+        if is_allowed and (resume := trainer.read(folder.again(), target)):
             resume = replace(resume, loader=replace(resume.loader, can_set=trainer.can_set))
-            resume = recorded.applied(resume, folder, partial(_for_other, trainer, folder))
+            resume = recorded.applied(resume, folder, partial(_read_for_other_target, trainer, folder))
             return live_loader.applied(resume, target.setup) if target.setup else resume
     holds = f"it holds {listed(files, 5) or 'nothing'}"
     if target.layout:
@@ -84,7 +91,8 @@ def _recognised(folder: Folder, target: Target) -> Resume:
     )
 
 
-def _sharded(folder: Folder, target: Target) -> Resume | None:
+def _read_sharded(folder: Folder, target: Target) -> Resume | None:
+    """Read the folder as an FSDP or DeepSpeed checkpoint, or return None if it is neither."""
     for trainer in registry.SHARDED:
         if resume := trainer.read(folder.again(), target):
             if target.setup or target.layout not in (None, resume.loader.script.layout):
@@ -93,7 +101,8 @@ def _sharded(folder: Folder, target: Target) -> Resume | None:
     return None
 
 
-def _for_other(trainer: Trainer, folder: Folder, target: Target) -> Resume | None:
+def _read_for_other_target(trainer: Trainer, folder: Folder, target: Target) -> Resume | None:
+    """Read the same folder for another target, or return None if that fails."""
     with suppress(CkptfixError):
         return trainer.read(folder.again(), target)
     return None

@@ -21,6 +21,7 @@ def is_checkpoint(name: str, files: Container[str]) -> bool:
 
 
 def is_checkpoint_folder(path: Path) -> bool:
+    """Return whether this local path is a checkpoint folder."""
     return path.is_dir() and is_checkpoint(path.resolve().name, [name for name in _MARKERS if (path / name).exists()])
 
 
@@ -35,16 +36,16 @@ def is_unfinished(path: Path, older: Sequence[Path]) -> bool:
 
     One that ckptfix has repaired, or that the hook has recorded, is taken as it is.
     """
-    ends = ((save, name) for save in reversed(older) for name in _LAST_FILES if (save / name).exists())
-    whole, last_file = next(ends, (None, ""))
-    if whole is None or journal.read_all(path) or record.read(path):
+    finished = ((save, name) for save in reversed(older) for name in _LAST_FILES if (save / name).exists())
+    finished_save, last_file = next(finished, (None, ""))
+    if finished_save is None or journal.read_all(path) or record.read(path):
         return False
     folder = Folder(path, disk.listing(path), reads_values=False)
     if last_file.endswith(".json"):
         return folder.use_json(last_file) is None
-    # accelerate writes the registered objects after that. An earlier script may have registered more of them.
-    registered = [file.name for file in whole.iterdir() if re.fullmatch(state.CUSTOM, file.name)]
-    expected = [last_file, *(name for name in registered if name in folder.files or record.read(whole))]
+    # accelerate writes the registered objects after that file. An earlier script may have registered more of them.
+    registered = [file.name for file in finished_save.iterdir() if re.fullmatch(state.CUSTOM, file.name)]
+    expected = [last_file, *(name for name in registered if name in folder.files or record.read(finished_save))]
     with suppress(UnsupportedError):
         return any(folder.peek(name).damage for name in expected)
     return False

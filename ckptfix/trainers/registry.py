@@ -1,4 +1,4 @@
-"""The trainers that ckptfix knows, and every rule."""
+"""The list of the trainers that ckptfix knows, and of all rules."""
 
 from functools import cache
 
@@ -12,7 +12,7 @@ from ckptfix.trainers.transformers import trainer
 
 # These are asked first, whatever else is in the folder: a trainer's own files may lie beside the shards.
 SHARDED: tuple[Trainer, ...] = (fsdp.TRAINER, zero.TRAINER)
-# The first to recognise a folder has it.
+# The first trainer that recognises a folder reads it.
 PLAIN: tuple[Trainer, ...] = (
     trainer.TRAINER,
     kohya.TRAINER,
@@ -25,11 +25,14 @@ PLAIN: tuple[Trainer, ...] = (
     plain_accelerate.TRAINER,
 )
 ALL = (*PLAIN, *SHARDED)
-LAYOUTS = tuple(layout for known in ALL for layout in known.layouts)  # The values of --layout.
+LAYOUTS = tuple(layout for known in ALL for layout in known.layouts)  # These are the values of --layout.
 
 
 @cache
 def all_rules() -> tuple[Rule, ...]:
     """Return the shared rules and each trainer's own, in the order of their codes."""
-    every = [*rule.in_package("ckptfix.rules"), *(added for known in ALL for added in known.rules)]
-    return tuple(sorted(every, key=lambda listed: listed.code))
+    rules = [
+        *rule.in_package("ckptfix.rules"),
+        *(trainer_rule for known_trainer in ALL for trainer_rule in known_trainer.rules),
+    ]
+    return tuple(sorted(rules, key=lambda known_rule: known_rule.code))

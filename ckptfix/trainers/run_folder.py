@@ -1,4 +1,4 @@
-"""A folder of checkpoints, and what `--resume_from_checkpoint latest` makes of it."""
+"""List a run's checkpoints, and work out which one `--resume_from_checkpoint latest` picks."""
 
 import math
 import os
@@ -21,8 +21,9 @@ _PART_OF_SAVE = re.compile(
 
 
 def read(run: Path) -> Listing:
+    """List the checkpoints in a run's folder as its trainer would."""
     checkpoints = run_names.numbered(run)
-    if not checkpoints and (series := _own_series(run, _with_optimizer(run))):
+    if not checkpoints and (series := _numbered_series(run, _with_optimizer(run))):
         return Listing(series, series[-1:], (), is_automatic=False)
     for trainer in registry.ALL:
         if trainer.saves and (listing := trainer.saves(run)):
@@ -51,16 +52,16 @@ def in_order(listing: Listing) -> tuple[Path, ...]:
 
 
 def to_resume(run: Path) -> tuple[Path, ...]:
-    """Return a run's saves, oldest first. There are none only if the folder holds nothing that may be one.
+    """Return a run's saves, oldest first. The result is empty only if the folder holds nothing that may be a save.
 
-    accelerate's automatic names lie one folder down.
+    The `checkpoints` subfolder is searched too, because accelerate puts its automatically named saves there.
     """
-    homes = [home for home in (run, run / "checkpoints") if home.is_dir()]
-    for home in homes:
-        if (listing := read(home)).checkpoints:
+    folders = [folder for folder in (run, run / "checkpoints") if folder.is_dir()]
+    for folder in folders:
+        if (listing := read(folder)).checkpoints:
             return in_order(listing)
-    others = tuple(entry for home in homes for entry in _saves(home) if not _holds_several(entry))
-    if others and set(series := _own_series(others[0].parent, others)) >= set(others):
+    others = tuple(entry for folder in folders for entry in _saves(folder) if not _holds_several(entry))
+    if others and set(series := _numbered_series(others[0].parent, others)) >= set(others):
         return save_order.by_progress(series, names_tell=True)
     if len(others) > 1 and _are_one_kohya_run(others):
         return save_order.by_progress(sorted(others, key=_kohya_position), names_tell=False)
@@ -88,28 +89,35 @@ def newer_stray(checkpoints: Sequence[Path]) -> Path | None:
 
 
 def _holds_several(folder: Path) -> bool:
-    """ai-toolkit keeps one optimizer beside the weights of every save, so that folder is a run and not a save."""
+    """Return whether the folder holds the weights of several saves, which makes it a run and not a save.
+
+    ai-toolkit keeps one optimizer beside the weights of every save.
+    """
     return any(re.search(r"_[0-9]{9}\.safetensors$", file.name) for file in folder.iterdir())
 
 
 def _are_one_kohya_run(states: Sequence[Path]) -> bool:
+    """Return whether all of these are named as the states of a single kohya run."""
     matches = [_KOHYA_STATE.fullmatch(state.name) for state in states]
     return all(matches) and len({match[1] for match in matches if match}) == 1
 
 
 def _kohya_position(state: Path) -> float:
-    """The state at the end of training has no number."""
+    """Return the number in a kohya state's name. The final state has no number, so it sorts last."""
     match = _KOHYA_STATE.fullmatch(state.name)
     return int(match[2]) if match and match[2] else math.inf
 
 
 def kohya_states(run: Path) -> list[Path]:
-    """Whatever they hold."""
+    """Return the folders that are named like kohya's states, whatever they hold."""
     return sorted(entry for entry in run.glob("[!.]*-state") if entry.is_dir())
 
 
 def _saves(run: Path) -> list[Path]:
-    """Whole or in part. Weights alone are none, since a pipeline's components have those."""
+    """Return the folders that hold all or part of a save.
+
+    Weights alone don't count, because a pipeline's components have those too.
+    """
 
     def holds_state(entry: Path) -> bool:
         try:
@@ -121,13 +129,16 @@ def _saves(run: Path) -> list[Path]:
 
 
 def _with_optimizer(run: Path) -> list[Path]:
-    """`os.path` is silent about folders that may not be entered, such as `lost+found`."""
+    """Return the subfolders that hold accelerate's optimizer file.
+
+    This uses `os.path`, which doesn't raise for a folder that may not be entered, such as `lost+found`.
+    """
     entries = (entry for entry in run.iterdir() if not entry.name.startswith("."))
     return sorted(entry for entry in entries if os.path.isfile(entry / OPTIMIZER))  # noqa: PTH113
 
 
-def _own_series(run: Path, saves: Iterable[Path]) -> tuple[Path, ...]:
-    """Those that are named like these saves, if those differ only in a number."""
+def _numbered_series(run: Path, saves: Iterable[Path]) -> tuple[Path, ...]:
+    """Return the run's folders that are named like these saves, provided that the names differ only in a number."""
 
     def pattern(path: Path) -> tuple[str, str] | None:
         match = OWN_NAME.fullmatch(path.name)
@@ -140,7 +151,10 @@ def _own_series(run: Path, saves: Iterable[Path]) -> tuple[Path, ...]:
 
 
 def is_run(path: Path) -> bool:
-    """`checkpoint-500/checkpoint-500` is no run, but one checkpoint that was unpacked a level too deep."""
+    """Return whether the path is a folder of checkpoints.
+
+    `checkpoint-500/checkpoint-500` is not a run, but one checkpoint that was unpacked a level too deep.
+    """
     if not path.is_dir() or (path / OPTIMIZER).exists():
         return False
     return [entry.name for entry in read(path).checkpoints] not in ([], [path.resolve().name])

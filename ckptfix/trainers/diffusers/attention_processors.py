@@ -1,4 +1,7 @@
-"""The LoRA scripts of January to May 2023 as the target. They had no hooks, so accelerate loads the processors."""
+"""Read a LoRA checkpoint for diffusers' scripts of January to May 2023.
+
+Those scripts had no hooks, so accelerate loads the attention processors itself.
+"""
 
 from dataclasses import replace
 
@@ -23,9 +26,12 @@ _TEXT_TO_IMAGE = replace(stock.LORA[1], layout="attn-procs-text-to-image")
 
 
 def read(folder: Folder, target: Target) -> Resume | None:
+    """Read a LoRA for one of those scripts, or return None if the target or the folder is of another kind."""
     libraries, command = target.libraries, target.command
-    is_of_that_time = not libraries.at_least("diffusers", 0, 17) or libraries.versions.get("diffusers") == "0.17.0.dev0"
-    saved = lora_files.find(folder) if target.layout or is_of_that_time else None
+    is_old_diffusers = (
+        not libraries.at_least("diffusers", 0, 17) or libraries.versions.get("diffusers") == "0.17.0.dev0"
+    )
+    saved = lora_files.find(folder) if target.layout or is_old_diffusers else None
     if saved is None or not saved.keys:
         return None
     order = AdaptedModel(stock.SD).order(saved.tensors, libraries) or ()
@@ -42,8 +48,10 @@ def read(folder: Folder, target: Target) -> Resume | None:
     checkpoint = lora.saved(folder, saved, AdaptedModel(stock.SD), target)
     wanted = {name: WantedWeight(WEIGHTS, (key or "").removeprefix("unet.")) for name, key in spellings.items()}
     # DreamBooth's script also registers the layers for checkpointing, and so loads them twice.
-    copy = () if is_text_to_image else tuple(Weight(COPY, wanted[n].key, saved.tensors[n], n) for n in order)
-    has_copy = _holds(checkpoint, copy, folder.reads_values)
+    copy = (
+        () if is_text_to_image else tuple(Weight(COPY, wanted[name].key, saved.tensors[name], name) for name in order)
+    )
+    has_copy = _holds_copy(checkpoint, copy, folder.reads_values)
     assumption = f"It is resumed by the {choice.script.file} of diffusers 0.12 to 0.16, or of April 2023."
     loader = Loader(
         choice=choice,
@@ -68,12 +76,13 @@ def read(folder: Folder, target: Target) -> Resume | None:
     return Resume(checkpoint, target, loader, folder.reads_values)
 
 
-def _holds(checkpoint: Checkpoint, copy: tuple[Weight, ...], reads_values: bool) -> bool:
-    held = state_dict(checkpoint.files[COPY].content) if COPY in checkpoint.files else None
+def _holds_copy(checkpoint: Checkpoint, copy: tuple[Weight, ...], reads_values: bool) -> bool:
+    """Return whether the custom checkpoint file already holds this second copy of the weights."""
+    saved = state_dict(checkpoint.files[COPY].content) if COPY in checkpoint.files else None
     return (
-        held is not None
-        and held.keys() == {weight.key for weight in copy}
-        and all(not reads_values or values.identical(held[weight.key], weight.tensor) for weight in copy)
+        saved is not None
+        and saved.keys() == {weight.key for weight in copy}
+        and all(not reads_values or values.identical(saved[weight.key], weight.tensor) for weight in copy)
     )
 
 

@@ -1,4 +1,4 @@
-"""LoRA and DoRA runs of any release that keep their adapter in `pytorch_lora_weights`, as today's scripts want."""
+"""Read LoRA and DoRA runs of any release, for today's scripts, which keep the adapter in `pytorch_lora_weights`."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -25,6 +25,7 @@ SCRIPTS = (*stock.LORA, replace(choice.generic("lora"), defaults=stock.RECENT_LO
 
 
 def read(folder: Folder, target: Target) -> Resume | None:
+    """Read a LoRA or DoRA checkpoint, or return None if the folder is of another kind."""
     if model_files.are_all_it_loads(folder, target):
         return None
     lora = lora_files.find(folder)
@@ -44,6 +45,7 @@ def read(folder: Folder, target: Target) -> Resume | None:
 
 
 def _is_left_by_stock_script(lora: SavedLora, model: AdaptedModel, target: Target) -> bool:
+    """Return whether a LoRA in accelerate's own files should be treated as a stock script's."""
     if target.setup:
         return target.setup.has_load_hook and not any(key.prefix for key in lora.keys.values())
     if target.command or model.family not in (stock.SD, stock.SDXL):
@@ -56,7 +58,10 @@ def _is_left_by_stock_script(lora: SavedLora, model: AdaptedModel, target: Targe
 def saved(
     folder: Folder, lora: SavedLora, model: AdaptedModel, target: Target, naming: state.Naming | None = None
 ) -> Checkpoint:
-    described = adapter.describe({n: t for n, t in lora.tensors.items() if not keys.is_surplus(n)}, lora.settings)
+    """Return the checkpoint that holds this LoRA. `naming` replaces the usual way of naming the optimizer's slots."""
+    described = adapter.describe(
+        {name: tensor for name, tensor in lora.tensors.items() if not keys.is_surplus(name)}, lora.settings
+    )
     variant = "DoRA" if described.is_dora else "rsLoRA" if described.is_stabilized else "LoRA"
     checkpoint = state.read(
         folder,
@@ -73,6 +78,7 @@ def saved(
 
 
 def clues(checkpoint: Checkpoint, lora: SavedLora, family: str) -> Clues:
+    """Return what the checkpoint shows about the script that saved it."""
     described = checkpoint.adapter
     if described is None:
         return Clues(family)
@@ -130,21 +136,22 @@ def _loader(checkpoint: Checkpoint, lora: SavedLora, model: AdaptedModel, target
         scaler_file=state.SCALER,
         random_state_file=state.RANDOM_STATE,
         assumptions=tuple(_assumptions(checkpoint, model, chosen, target)) if order else (),
-        sources=dict.fromkeys(_proved(checkpoint, lora, model, has_text_model, target), Source.FILES),
-        may_be_stock=_is_dated(lora) or all(weight.file in lora_files.OWN_FILES for weight in lora.weights),
+        sources=dict.fromkeys(_proved_facts(checkpoint, lora, model, has_text_model, target), Source.FILES),
+        may_be_stock=_has_keys_from_before_peft(lora)
+        or all(weight.file in lora_files.OWN_FILES for weight in lora.weights),
     )
 
 
-def _is_dated(lora: SavedLora) -> bool:
+def _has_keys_from_before_peft(lora: SavedLora) -> bool:
     """Return whether the keys are in a spelling that only diffusers' releases before PEFT wrote."""
     return any(map(lora_order.predates_peft, lora.keys.values()))
 
 
-def _proved(
+def _proved_facts(
     checkpoint: Checkpoint, lora: SavedLora, model: AdaptedModel, has_text_model: Callable[[Name], bool], target: Target
 ) -> Iterator[Fact]:
     """Yield the facts that hold for any script on the target's libraries."""
-    if _is_dated(lora):
+    if _has_keys_from_before_peft(lora):
         yield from (Fact.KEYS, Fact.WRAPPERS)
         if not choice.is_own_script(target):
             yield from (Fact.SCRIPT, Fact.REGISTERED)
@@ -162,6 +169,7 @@ def _proved(
 
 
 def _assumptions(checkpoint: Checkpoint, model: AdaptedModel, chosen: Choice, target: Target) -> Iterator[str]:
+    """Yield a sentence for each assumption that the verdict rests on."""
     yield from script_flags.assumptions(checkpoint, chosen, target, "as diffusers' own LoRA scripts do")
     if model.family in (stock.FLUX, stock.SD3) and not model.is_certain:
         yield f"The model is {model.family.split()[0]}, as its layers' names suggest (else give --layout lora)."

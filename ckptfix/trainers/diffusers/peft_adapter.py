@@ -1,4 +1,4 @@
-"""Runs whose hooks call PEFT's own `save_pretrained` and `load_adapter`: PixArt's LoRA script, and LCM distillation."""
+"""Read runs whose hooks call PEFT's `save_pretrained` and `load_adapter`, as PixArt's LoRA script and LCM's do."""
 
 from dataclasses import replace
 
@@ -23,6 +23,7 @@ SCRIPTS = (*stock.PEFT, choice.generic("peft"))
 
 
 def read(folder: Folder, target: Target) -> Resume | None:
+    """Read a checkpoint that holds a PEFT adapter, or return None if the folder is of another kind."""
     present = [name for name in FILES if name in folder.files]
     if (not present and CONFIG not in folder.files) or model_files.are_all_it_loads(folder, target):
         return None
@@ -47,15 +48,17 @@ def read(folder: Folder, target: Target) -> Resume | None:
     trained = replace(saved, weights=tuple(w for w in weights if not (w.name and is_frozen(w.name, config))))
 
     def name(optimizer: state.SavedOptimizer) -> Optimizer:
-        if len(optimizer.slots) > len(weights):  # LCM's scripts give it the frozen parameters too.
+        if len(optimizer.slots) > len(weights):  # LCM's scripts give the optimizer the frozen parameters too.
             return optimizer.named(lora_order.unordered_identity(optimizer, saved.tensors, folder.reads_values))
-        held = saved if len(optimizer.slots) == len(weights) else trained
-        return lora_order.with_names(optimizer, held, model, target.libraries, folder.reads_values)
+        optimized = saved if len(optimizer.slots) == len(weights) else trained
+        return lora_order.with_names(optimizer, optimized, model, target.libraries, folder.reads_values)
 
     checkpoint = lora.saved(folder, saved, model, target, name)
     checkpoint = replace(checkpoint, settings={CONFIG: config} if config else {})
-    held = saved if any(len(o.names) >= len(weights) for o in checkpoint.optimizers.values()) else trained
-    order = model.order(held.tensors, target.libraries) or tuple(held.tensors)
+    optimized = (
+        saved if any(len(optimizer.names) >= len(weights) for optimizer in checkpoint.optimizers.values()) else trained
+    )
+    order = model.order(optimized.tensors, target.libraries) or tuple(optimized.tensors)
     chosen = choice.choose(SCRIPTS, lora.clues(checkpoint, saved, model.family), target)
     loader = Loader(
         choice=chosen,
@@ -65,7 +68,7 @@ def read(folder: Folder, target: Target) -> Resume | None:
         trained=frozenset(order),
         reception={weight: reception(weight.key) for weight in weights if weight.key != wanted[weight.key]},
         required=frozenset([file, CONFIG]),
-        unread=frozenset([CONFIG]),  # The model has its adapter already.
+        unread=frozenset([CONFIG]),  # The model already has its adapter, so the config is not read.
         adapters=lora_adapters.wanted(checkpoint.adapter, chosen, target) if checkpoint.adapter else {},
         optimizers=(script_flags.wanted_optimizer(checkpoint, order, chosen, target),) if order else (),
         precision=script_flags.precision(checkpoint, target),

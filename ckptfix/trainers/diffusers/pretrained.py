@@ -1,6 +1,6 @@
-"""Runs whose hooks save each whole model in a folder of its own: full fine-tunes, ControlNet, unconditional models.
+"""Read runs whose hooks save each whole model in its own folder: full fine-tunes, ControlNet, unconditional models.
 
-Before 0.13 those scripts had no hooks, and left the same models in accelerate's files.
+Before diffusers 0.13 those scripts had no hooks, and left the same models in accelerate's files.
 """
 
 import re
@@ -47,16 +47,19 @@ _FAMILIES = {
 
 @dataclass(frozen=True)
 class _Roles:
-    held: Sequence[SavedModel]  # All but the EMA. The one that it follows is first.
-    averaged: SavedModel | None  # The EMA, if it is in a folder.
+    """The saved models, split into the EMA and the rest."""
+
+    held: Sequence[SavedModel]  # These are all the models but the EMA. The one that the EMA follows is first.
+    averaged: SavedModel | None  # This is the EMA, if it is in a folder.
 
     @property
     def trained(self) -> list[SavedModel]:
-        """Distillation keeps a slowly following copy, which no optimizer trains."""
+        """Return the trained models. Distillation keeps a target or teacher copy, which no optimizer trains."""
         return [model for model in self.held if not re.search(r"_(target|teacher)$", model.component)]
 
 
 def read(folder: Folder, target: Target) -> Resume | None:
+    """Read a checkpoint of whole models, or return None if the folder is of another kind."""
     if not target.layout and any(name in folder.files for name in lora_files.OWN_FILES):
         return None
     roles = _roles(folder, _models(folder, target))
@@ -67,51 +70,62 @@ def read(folder: Folder, target: Target) -> Resume | None:
 
 
 def _roles(folder: Folder, found: Sequence[SavedModel]) -> _Roles:
+    """Split the models into the EMA and the rest. If the model that the EMA follows is missing, add it as absent."""
     averaged = next(filter(averages.is_average, found), None)
-    held = [model for model in found if model is not averaged]
+    models = [model for model in found if model is not averaged]
     if averaged is None:
-        return _Roles(held, None)
+        return _Roles(models, None)
     followed = averaged.component.removesuffix("_ema")
-    if followed != averaged.component and all(model.component != followed for model in held):
-        held.append(model_files.absent(folder, followed, f"{followed}/"))
-    return _Roles(sorted(held, key=lambda model: model.component != followed), averaged)
+    if followed != averaged.component and all(model.component != followed for model in models):
+        models.append(model_files.absent(folder, followed, f"{followed}/"))
+    return _Roles(sorted(models, key=lambda model: model.component != followed), averaged)
 
 
 def _saved(folder: Folder, roles: _Roles, target: Target) -> Checkpoint:
+    """Return the checkpoint that holds these models."""
     trained, family = roles.trained, _family(roles.trained)
     average, averaged = averages.of_folder(roles.averaged) if roles.averaged else None, roles.averaged
-    listed = averages.of_list(folder, trained[:1], f"{trained[0].component}_ema")
-    if averaged is None and listed and listed[0].listed and not _registers(target):
-        average, averaged = listed
+    listed_ema = averages.of_list(folder, trained[:1], f"{trained[0].component}_ema")
+    if averaged is None and listed_ema and listed_ema[0].listed and not _may_register_objects(target):
+        average, averaged = listed_ema
     found = [*roles.held, *filter(None, [averaged])]
     is_stock = family in _FAMILIES.values() and len(folder.names(state.OPTIMIZERS)) < 2
     is_stock &= choice.knows_script(target)
-    others = None if is_stock else state.loose_tensors(folder)
+    loose_tensors = None if is_stock else state.loose_tensors(folder)
     checkpoint = state.read(
         folder,
         family,
         tuple(weight for model in found for weight in model.weights),
-        lambda saved: model_order.with_names(saved, trained, others, is_stock=is_stock),
+        lambda saved: model_order.with_names(saved, trained, loose_tensors, is_stock=is_stock),
     )
     files = (f"{model.component}/{peft_files.CONFIG}" for model in trained)
     configs = {file: config for file in files if file in folder.files and (config := folder.again().use_json(file))}
     return replace(checkpoint, average=average, indexes=model_files.indexes(found), adapter_configs=configs)
 
 
-def _registers(target: Target) -> bool:
+def _may_register_objects(target: Target) -> bool:
+    """Return whether the target may register objects for checkpointing."""
     return bool(target.setup.registered) if target.setup else choice.is_own_script(target)
 
 
 def _loader(checkpoint: Checkpoint, roles: _Roles, target: Target) -> Loader:
     held, trained, averaged, main = roles.held, roles.trained, roles.averaged, roles.trained[0]
     chosen = choice.choose(SCRIPTS, _clues(checkpoint, trained, checkpoint.kind), target)
-    configs = {m.component: _config(m, averaged if m is main else None, target) for m in held if _has_config(m)}
+    configs = {
+        model.component: _config(model, averaged if model is main else None, target)
+        for model in held
+        if _has_config(model)
+    }
     wanted_average = _average(main, checkpoint, configs.get(main.component), chosen, target)
     in_folders = [*held, *filter(None, [averaged])]
     weights = {name: place for model in in_folders for name, place in _places(model, target.libraries).items()}
     if wanted_average and checkpoint.average and averaged is None:
         weights |= {w.name: WantedWeight(w.file, w.key) for w in wanted_average.fresh_weights if w.name}
-    lacking = {f"{m.component}/config.json": configs[m.component] for m in held if _has_config(m) and not m.config}
+    lacking = {
+        f"{model.component}/config.json": configs[model.component]
+        for model in held
+        if _has_config(model) and not model.config
+    }
     if averaged and averaged.weights and averaged.config is None and wanted_average:
         lacking[wanted_average.file] = wanted_average.settings
     return Loader(
@@ -134,12 +148,12 @@ def _loader(checkpoint: Checkpoint, roles: _Roles, target: Target) -> Loader:
             *script_flags.assumptions(checkpoint, chosen, target, "each model from its folder"),
             *model_order.assumptions(checkpoint, trained),
         ),
-        sources=dict.fromkeys(_proved(held, target), Source.FILES),
+        sources=dict.fromkeys(_proved_facts(held, target), Source.FILES),
         may_be_stock=checkpoint.kind in {script.family for script in stock.PRETRAINED},
     )
 
 
-def _proved(held: Sequence[SavedModel], target: Target) -> Iterator[Fact]:
+def _proved_facts(held: Sequence[SavedModel], target: Target) -> Iterator[Fact]:
     """Yield the facts that hold for any script on the target's libraries."""
     yield Fact.ORDER  # Slots have names only for a model of a known class, and in an order that a release had.
     main = held[0]
@@ -153,6 +167,7 @@ def _proved(held: Sequence[SavedModel], target: Target) -> Iterator[Fact]:
 
 
 def _models(folder: Folder, target: Target) -> list[SavedModel]:
+    """Return the saved models, from their subfolders or else from accelerate's files of the time before hooks."""
     if not folder.names(model_files.BY_ACCELERATE):
         return model_files.pretrained(folder)
     if model_files.are_all_it_loads(folder, target):
@@ -168,12 +183,14 @@ def _models(folder: Folder, target: Target) -> list[SavedModel]:
     components = ("controlnet" if is_control else "unet", "text_encoder")
     renamed = [model.called(component) for model, component in zip(loose, components, strict=False)]
     found = [model_files.with_config(folder, model, f"{model.component}/config.json") for model in renamed]
-    homes = [model.component for model in subfolders if averages.is_average(model)]
-    return found + [model for home in homes if (model := model_files.in_folder(folder, home, f"{home}/"))]
+    ema_folders = [model.component for model in subfolders if averages.is_average(model)]
+    return found + [
+        model for subfolder in ema_folders if (model := model_files.in_folder(folder, subfolder, f"{subfolder}/"))
+    ]
 
 
 def _is_for_hooks(unet: SavedModel, target: Target) -> bool:
-    """Whether a UNet in accelerate's file is for a script that wants folders."""
+    """Return whether a UNet in accelerate's file will be resumed by a script that loads models from folders."""
     if target.layout or not target.libraries.at_least("diffusers", 0, 13):
         return bool(target.layout)
     if target.setup and not target.setup.has_load_hook:
@@ -184,11 +201,13 @@ def _is_for_hooks(unet: SavedModel, target: Target) -> bool:
 
 
 def _family(trained: Sequence[SavedModel]) -> str:
+    """Return the kind of run, such as "ControlNet" or "Flux fine-tune"."""
     main = trained[0]
     name = main.class_name
     if name is None and main.architecture is UNET:
-        is_conditional = any(re.search("attn2|add_k_proj", own.module) for own in main.tensors)
-        name = {"controlnet": "ControlNetModel"}.get(main.component, f"UNet2D{'Condition' * is_conditional}Model")
+        is_conditional = any(re.search("attn2|add_k_proj", tensor_name.module) for tensor_name in main.tensors)
+        unet_class = "UNet2DConditionModel" if is_conditional else "UNet2DModel"
+        name = "ControlNetModel" if main.component == "controlnet" else unet_class
     family = _FAMILIES.get((main.component, name or ""))
     sizes = [(main.config or {}).get(f"{side}_channels") for side in ("in", "out")]
     if family == "Flux fine-tune" and isinstance(sizes[1], int) and sizes[0] == 2 * sizes[1]:
@@ -198,8 +217,12 @@ def _family(trained: Sequence[SavedModel]) -> str:
 
 
 def _clues(checkpoint: Checkpoint, trained: Sequence[SavedModel], family: str) -> Clues:
+    """Return what the checkpoint shows about the script that saved it."""
     optimizer = checkpoint.optimizers.get(state.OPTIMIZER)
-    options = {stock.TEXT: any(is_text_encoder(m.component) for m in trained), stock.EMA: bool(checkpoint.average)}
+    options = {
+        stock.TEXT: any(is_text_encoder(model.component) for model in trained),
+        stock.EMA: bool(checkpoint.average),
+    }
     is_known = all(model.architecture for model in trained)
     return Clues(
         family=family,
@@ -212,21 +235,25 @@ def _clues(checkpoint: Checkpoint, trained: Sequence[SavedModel], family: str) -
 
 
 def _places(model: SavedModel, libraries: Libraries) -> dict[Name, WantedWeight]:
-    """`from_pretrained` converts some old spellings, and a file that it can load is left as it is."""
+    """Return the file and the key that each of the model's weights must have.
+
+    `from_pretrained` converts some old spellings, and a file that it can load is left as it is.
+    """
     spellings = model_keys.spellings(model.tensors, libraries)
     old = model_keys.spellings(model.tensors, Libraries({"diffusers": "0", "transformers": "0"}))
     places = {}
     for weight in model.weights:
         if weight.name is None:
             continue
-        is_home = weight.file.startswith(f"{model.component}/")
+        is_in_subfolder = weight.file.startswith(f"{model.component}/")
         is_converted = weight.key == old[weight.name] and (weight.key.startswith(TEXT_MODEL) or not model.indexes)
-        file = weight.file if is_home else f"{model.component}/{model_files.usual_file(model.component)}"
+        file = weight.file if is_in_subfolder else f"{model.component}/{model_files.usual_file(model.component)}"
         places[weight.name] = WantedWeight(file, weight.key if is_converted else spellings[weight.name])
     return places
 
 
 def _receptions(checkpoint: Checkpoint, places: Mapping[Name, WantedWeight]) -> Iterator[tuple[Weight, Reception]]:
+    """Yield each weight that the loader would ignore because it is under the wrong key."""
     listed = frozenset(checkpoint.average.listed if checkpoint.average else ())
     for weight in checkpoint.weights:
         if weight.name and weight.name not in listed and weight.key != places[weight.name].key:
@@ -234,20 +261,22 @@ def _receptions(checkpoint: Checkpoint, places: Mapping[Name, WantedWeight]) -> 
 
 
 def _has_config(model: SavedModel) -> bool:
-    """A hook may also put a bare state dict or a PEFT adapter in a folder."""
+    """Return whether the model needs a `config.json`. A hook may also save a bare state dict or a PEFT adapter."""
     is_diffusers = any("diffusion_pytorch_model" in file for file in model.files)
     return bool(model.weights and (model.config or model.architecture or is_diffusers))
 
 
-def _config(model: SavedModel, its_average: SavedModel | None, target: Target) -> State | None:
-    if model.config is None and its_average and its_average.config:
-        return averages.without_settings(its_average.config)
+def _config(model: SavedModel, ema: SavedModel | None, target: Target) -> State | None:
+    """Return the model's config, taken from its EMA or looked up if its own is missing."""
+    if model.config is None and ema and ema.config:
+        return averages.without_settings(ema.config)
     return model.config or model_configs.find(model.component, model.tensors, target)
 
 
 def _average(
     main: SavedModel, checkpoint: Checkpoint, config: State | None, chosen: Choice, target: Target
 ) -> WantedAverage | None:
+    """Return the EMA that the script will load, or None if there is none."""
     saved = checkpoint.average
     is_asked_for = target.command and stock.EMA in target.command.flags.keys() & chosen.script.options
     if not main.weights or not (saved or (is_asked_for and not chosen.is_custom)):

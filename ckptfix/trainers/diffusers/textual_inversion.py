@@ -1,4 +1,4 @@
-"""Textual inversion: whole text encoders in accelerate's files, of which only the token embeddings are trained."""
+"""Read textual inversion runs. They save whole text encoders in accelerate's files, but train only the embeddings."""
 
 from dataclasses import replace
 
@@ -19,29 +19,31 @@ from ckptfix.trainers.interface import Trainer
 
 
 def read(folder: Folder, target: Target) -> Resume | None:
-    loose = plain_accelerate.saved_models(folder, target)
-    if len(loose) not in (1, 2) or any(model.architecture is not CLIP for model in loose):
+    """Read a textual inversion checkpoint, or return None if the folder is of another kind."""
+    models = plain_accelerate.saved_models(folder, target)
+    if len(models) not in (1, 2) or any(model.architecture is not CLIP for model in models):
         return None
-    found = [model.called(name) for model, name in zip(loose, ("text_encoder", "text_encoder_2"), strict=False)]
+    found = [model.called(name) for model, name in zip(models, ("text_encoder", "text_encoder_2"), strict=False)]
     order = tuple(Name(model.component, TOKENS, "weight") for model in found)
-    tables = {name: model.tensors[name] for name, model in zip(order, found, strict=True) if name in model.tensors}
+    embeddings = {name: model.tensors[name] for name, model in zip(order, found, strict=True) if name in model.tensors}
     family = stock.TEXTUAL_INVERSION[len(found) - 1].family
     candidates = [Candidate(order, "the script, which trains only the embeddings")]
     checkpoint = state.read(
         folder,
         family,
         tuple(weight for model in found for weight in model.weights),
-        lambda saved: saved.named(identify(saved.slots, tables, candidates, use_numbers=False)),
+        lambda saved: saved.named(identify(saved.slots, embeddings, candidates, use_numbers=False)),
     )
     optimizer = checkpoint.optimizers.get(state.OPTIMIZER)
     is_stated = choice.named(target) in stock.TEXTUAL_INVERSION
     is_other_run = optimizer and (len(optimizer.names) != len(order) or not optimizer.certainty.has_names)
-    if len(tables) < len(found) or (is_other_run and not is_stated):
+    if len(embeddings) < len(found) or (is_other_run and not is_stated):
         return None
     checkpoint = replace(checkpoint, indexes=model_files.indexes(found))
     chosen = choice.choose(stock.TEXTUAL_INVERSION, Clues(family, script_flags.optimizer_options(optimizer)), target)
     loader = plain_accelerate.strict_loader(checkpoint, found, chosen, target)
-    # No script can load it as it is, and the stock script of that time registered its scheduler.
+    # A checkpoint with buffers that the model no longer loads is old, and no script can load it as it is.
+    # The stock script of that time registered its scheduler.
     is_dated = not loader.redundant.isdisjoint(checkpoint.tensors) and not choice.is_own_script(target)
     loader = replace(
         loader,

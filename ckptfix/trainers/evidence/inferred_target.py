@@ -1,4 +1,4 @@
-"""What the script's source, the hook's record and the tracker's logs add to the target that the user stated."""
+"""Add to the user's target what the script's source, the hook's record and the tracker's logs tell."""
 
 import re
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ def with_script(target: Target, folder: Path) -> Target:
     if command and text and not target.setup:
         has_config = any(flag in ("config", "config_file", "config_path", "cfg") for flag in command.flags)
         defaults = {flag: value for flag, value in text.defaults.items() if _DEFAULTED.fullmatch(flag)}
-        if "lora_rank" in text.defaults:  # Beside it, `rank` is that of the process.
+        if "lora_rank" in text.defaults:  # In such a script, `rank` is the process's rank.
             defaults["rank"] = text.defaults["lora_rank"]
         numbers = {flag: value for flag, value in defaults.items() if _is_usable(flag, value) and not has_config}
         flags = {flag: value for flag, value in {**numbers, **command.flags}.items() if flag not in text.fixed}
@@ -42,7 +42,10 @@ def with_script(target: Target, folder: Path) -> Target:
 
 
 def _is_usable(flag: str, value: str) -> bool:
-    """Scripts use a default of 0 or -1 for a rank or an alpha that they work out later."""
+    """Return whether a flag's default can be taken at face value.
+
+    Scripts use a default of 0 or -1 for a rank or an alpha that they work out later.
+    """
     if flag in ("optimizer", "lr_scheduler"):
         return True
     number = _number(value)
@@ -83,7 +86,10 @@ def logged_base(start: Start) -> str | None:
 
 
 def _local_base(start: Start) -> Base | None:
-    """A Hub id is left out, since the network is used only for one that the user typed."""
+    """Return the logged base model if it is a local folder, and otherwise None.
+
+    A Hub id is left out, because the network is used only for an id that the user typed.
+    """
     location = logged_base(start)
     if not (location and Path(location).is_dir()):
         return None
@@ -102,7 +108,11 @@ def logged_targets(target: Target, start: Start) -> Iterator[Target]:
 
 
 def bears_out(logged: Resume, alone: Resume) -> bool:
-    """Return whether the files are what the stock script writes. A changed copy of it has the same tracker."""
+    """Return whether the files are what the logged stock script writes.
+
+    An edited copy of the script logs under the same tracker name. `logged` is the folder as read for that script, and
+    `alone` is the folder as read without it.
+    """
     chosen, script = logged.loader.choice, logged.target.command and logged.target.command.script
     has_its_order = all(saved.certainty is not Certainty.UNKNOWN for saved in logged.checkpoint.optimizers.values())
     has_another_order = not alone.loader.script.is_generic and any(

@@ -1,6 +1,6 @@
-"""Where each fact about the target comes from, once a layout has read the folder.
+"""Work out where each fact about the target comes from, once a trainer has read the folder.
 
-A layout states what the files prove. This adds what the process, the user and the rest of the run tell.
+The trainer states what the files prove. This module adds what the process, the user and the rest of the run tell.
 """
 
 from collections.abc import Iterator
@@ -19,11 +19,14 @@ from ckptfix.trainers.evidence import lost_state
 
 _STOCK_LORA_CALLS = {"add_adapter", "save_lora_weights", "lora_state_dict"}
 _WRAPPING_CALLS = {"compile", "DistributedDataParallel", "DataParallel", "DDP"}
-_LARGEST_ADAM_RATE = 0.1  # Prodigy and its kin are given a rate near 1.
+_LARGEST_ADAM_RATE = 0.1  # Prodigy and similar optimizers are given a learning rate near 1.
 
 
 def applied(resume: Resume, start: Start | None, command_source: Source) -> Resume:
-    """`command_source` is RUN if the target's command was put together from the tracker's logs."""
+    """Return the reading with the most trusted source for each fact, and with what the run tells of lost state.
+
+    `command_source` is RUN if the target's command was put together from the tracker's logs.
+    """
     loader = resume.loader
     sources = dict(loader.sources)
     for fact, source in _stated(resume, start, command_source):
@@ -38,8 +41,9 @@ def applied(resume: Resume, start: Start | None, command_source: Source) -> Resu
 
 
 def _stated(resume: Resume, start: Start | None, command_source: Source) -> Iterator[tuple[Fact, Source]]:
+    """Yield each fact that the process, the user or the run states, with its source."""
     target, loader = resume.target, resume.loader
-    if target.setup:  # What the process knows of its schedule is for `live_loader` to say.
+    if target.setup:  # `live_schedule` decides whether the process knows its schedule.
         yield from ((fact, Source.PROCESS) for fact in Fact if fact is not Fact.SCHEDULE)
     if target.layout:
         yield Fact.KEYS, Source.USER
@@ -50,17 +54,20 @@ def _stated(resume: Resume, start: Start | None, command_source: Source) -> Iter
     if target.command and "lora_alpha" in target.command.flags:
         yield Fact.ALPHA, command_source
     if choice.named(target):
-        yield from ((fact, command_source) for fact in _settled_by_stock_script(resume))
+        yield from ((fact, command_source) for fact in _facts_from_stock_script(resume))
     elif target.command and loader.method is not Method.TRAINER:
-        yield from ((fact, Source.USER) for fact in _settled_by_own_script(resume))
+        yield from ((fact, Source.USER) for fact in _facts_from_custom_script(resume))
     if start and lost_state.states_schedule(start.flags) and loader.counts_steps:
         yield Fact.SCHEDULE, Source.RUN
     if loader.optimizers and all(wanted.file in resume.checkpoint.optimizers for wanted in loader.optimizers):
-        yield Fact.OPTIMIZER, Source.RUN  # A fix that resets it keeps its settings.
+        yield Fact.OPTIMIZER, Source.RUN  # A fix that resets the optimizer keeps its settings.
 
 
-def _settled_by_stock_script(resume: Resume) -> set[Fact]:
-    """`--layout` names the script without its flags. Its source shows if someone has added to it."""
+def _facts_from_stock_script(resume: Resume) -> set[Fact]:
+    """Return the facts that are known because the target is a stock script.
+
+    `--layout` names the script without its flags. The script's source shows whether someone has added to it.
+    """
     facts, text = set(Fact), resume.target.script_text
     if resume.target.command is None or choice.is_own_script(resume.target):
         facts -= {Fact.OPTIMIZER, Fact.ALPHA}
@@ -71,7 +78,8 @@ def _settled_by_stock_script(resume: Resume) -> set[Fact]:
     return facts
 
 
-def _settled_by_own_script(resume: Resume) -> Iterator[Fact]:
+def _facts_from_custom_script(resume: Resume) -> Iterator[Fact]:
+    """Yield the facts that the flags and the source of a custom script establish."""
     command, text, loader = resume.target.command, resume.target.script_text, resume.loader
     flags = command.flags if command else {}
     if loader.optimizers and all(lost_state.states_optimizer(resume, wanted, flags) for wanted in loader.optimizers):
@@ -86,6 +94,7 @@ def _settled_by_own_script(resume: Resume) -> Iterator[Fact]:
 
 
 def _has_clue_against_stock(resume: Resume) -> bool:
+    """Return whether anything suggests that the script is not a stock one."""
     checkpoint, loader, command = resume.checkpoint, resume.loader, resume.target.command
     is_named_otherwise = loader.counts_steps and choice.is_own_script(resume.target) and not resume.target.layout
     is_edited = resume.target.script_text is not None and not resume.target.script_text.is_as_stock
@@ -97,7 +106,10 @@ def _has_clue_against_stock(resume: Resume) -> bool:
 
 
 def _is_scheduled_otherwise(checkpoint: Checkpoint, wanted: WantedOptimizer) -> bool:
-    """The stock scripts give a `LambdaLR` to accelerate, and advance it at every step."""
+    """Return whether the saved state shows a learning rate schedule that no stock script has.
+
+    The stock scripts give a `LambdaLR` to accelerate, and advance it at every step.
+    """
     saved, scheduler = checkpoint.optimizers.get(wanted.file), checkpoint.schedulers.get(wanted.scheduler_file or "")
     if scheduler is None:
         settings = saved.groups[0].settings if saved and saved.state else {"initial_lr": None}
@@ -114,7 +126,10 @@ def _is_scheduled_otherwise(checkpoint: Checkpoint, wanted: WantedOptimizer) -> 
 
 
 def _is_schedule_stated(resume: Resume) -> bool:
-    """The flags of a script of one's own give the kind of schedule, but not how often it advances."""
+    """Return whether the user or the process has stated the schedule in full.
+
+    The flags of a custom script give the kind of schedule, but not how often it advances.
+    """
     is_known = choice.knows_script(resume.target) or resume.loader.progress is not None
     return is_known and resume.loader.source_of(Fact.SCHEDULE) <= Source.USER
 

@@ -1,4 +1,4 @@
-"""The loader of a running process: what its models and optimizers are, in place of what a layout foresaw."""
+"""Replace what a trainer expected of the script with the models and optimizers of the running process."""
 
 import re
 from collections.abc import Mapping
@@ -28,9 +28,11 @@ Order = tuple[Name, ...]
 
 
 def applied(resume: Resume, setup: Setup) -> Resume:
+    """Return the reading with its loader corrected to match the running process."""
     if not resume.checkpoint.weights:
         return resume
-    # Only its own hook knows where such a script wants its weights. What that misses is loaded by name afterwards.
+    # For a custom script, or before diffusers 0.26, only the script's load hook knows where it wants its weights.
+    # Whatever the hook misses is loaded by name afterwards.
     is_opaque = setup.has_load_hook and (
         choice.is_own_script(resume.target) or not resume.target.libraries.at_least("diffusers", 0, 26)
     )
@@ -48,27 +50,7 @@ def applied(resume: Resume, setup: Setup) -> Resume:
             weights={w.name: _as_saved(w) for w in checkpoint.weights if w.name in places} | dict(loader.weights),
         )
 
-    optimizers, wanted = dict(checkpoint.optimizers), []
-    for index, live in enumerate(setup.optimizers):
-        file = loader.state_file("optimizer", index)
-        foreseen = next((own.groups for own in loader.optimizers if own.file == file), ())
-        order = tuple(names[parameter] for parameter in live.parameters if parameter in names)
-        is_named = len(order) == len(live.parameters)
-        if stored := optimizers.get(file):
-            held = {name for name in stored.names if name in loader.weights}
-            is_known = is_named and stored.certainty.has_names and held == set(order)
-            if not (
-                is_known
-                and (stored.basis is Basis.RECORD or order == sum(foreseen, ()) or len(stored.names) > len(order))
-            ):
-                stored = optimizers[file] = state.renamed(
-                    stored, _identity(stored, live, order, names, resume, checkpoint)
-                )
-            is_named &= stored.certainty is not Certainty.UNCHECKED
-        scheduler = None if live.scheduler is None else loader.state_file("scheduler", live.scheduler)
-        is_from_torch = not isinstance(setup, live_setup.LiveSetup) or setup.from_torch[index]
-        wanted.append(_wanted(file, scheduler, live, names if is_named else None, stored, is_from_torch=is_from_torch))
-
+    optimizers, wanted = _match_optimizers(resume, checkpoint, loader, setup, names)
     checkpoint = replace(checkpoint, optimizers=optimizers)
     loader = replace(
         loader,
@@ -89,9 +71,46 @@ def applied(resume: Resume, setup: Setup) -> Resume:
     return live_schedule.applied(replace(resume, checkpoint=checkpoint, loader=loader))
 
 
+def _match_optimizers(
+    resume: Resume, checkpoint: Checkpoint, loader: Loader, setup: Setup, names: Mapping[Parameter, Name]
+) -> tuple[dict[str, Optimizer], list[WantedOptimizer]]:
+    """Return the saved optimizers, renamed where the live ones call for it, and a description of each live one."""
+    optimizers, wanted = dict(checkpoint.optimizers), []
+    for index, live in enumerate(setup.optimizers):
+        file = loader.state_file("optimizer", index)
+        expected_groups = next((optimizer.groups for optimizer in loader.optimizers if optimizer.file == file), ())
+        order = tuple(names[parameter] for parameter in live.parameters if parameter in names)
+        is_named = len(order) == len(live.parameters)
+        if stored := optimizers.get(file):
+            saved_names = {name for name in stored.names if name in loader.weights}
+            is_known = is_named and stored.certainty.has_names and saved_names == set(order)
+            if not (
+                is_known
+                and (
+                    stored.basis is Basis.RECORD or order == sum(expected_groups, ()) or len(stored.names) > len(order)
+                )
+            ):
+                stored = optimizers[file] = state.renamed(
+                    stored, _identity(stored, live, order, names, resume, checkpoint)
+                )
+            is_named &= stored.certainty is not Certainty.UNCHECKED
+        scheduler = None if live.scheduler is None else loader.state_file("scheduler", live.scheduler)
+        is_from_torch = not isinstance(setup, live_setup.LiveSetup) or setup.from_torch[index]
+        wanted.append(_wanted(file, scheduler, live, names if is_named else None, stored, is_from_torch=is_from_torch))
+    return optimizers, wanted
+
+
 def _with_live_alphas(resume: Resume, setup: Setup, places: Mapping[Name, Parameter]) -> dict[str, WantedAdapter]:
-    """Where the process has no single alpha, only the comparison after the load may say that it differs."""
-    live = {name.component: setup.models[p.model].alpha for name, p in places.items() if p.model is not None}
+    """Return the loader's adapters with the alphas of the live models.
+
+    If a live model has no single alpha, the saved one is used. Only the comparison after the load may then report that
+    it differs.
+    """
+    live = {
+        name.component: setup.models[parameter.model].alpha
+        for name, parameter in places.items()
+        if parameter.model is not None
+    }
     saved = resume.checkpoint.adapter.alphas if resume.checkpoint.adapter else {}
     return {
         component: replace(adapter, alpha=live.get(component) or saved.get(component) or adapter.rank)
@@ -100,7 +119,7 @@ def _with_live_alphas(resume: Resume, setup: Setup, places: Mapping[Name, Parame
 
 
 def _is_peft(checkpoint: Checkpoint) -> bool:
-    """PEFT's own file has other keys than the live model."""
+    """Return whether the weights are in PEFT's adapter file, whose keys differ from the live model's."""
     return any("adapter_model." in weight.file for weight in checkpoint.weights)
 
 
@@ -109,13 +128,16 @@ def _as_saved(weight: Weight) -> WantedWeight:
 
 
 def _with_other_weights(checkpoint: Checkpoint, aliases: list[dict[matching.Local, Parameter]]) -> Checkpoint:
-    """Beside a LoRA, a script may keep weights that it trains whole, and tensors that are no parameters at all."""
+    """Name the unnamed weights that a live model has, and drop the other unnamed ones.
+
+    Beside a LoRA, a script may save weights that it trains in full, and tensors that are not parameters at all.
+    """
     components = list(dict.fromkeys(name.component for name in checkpoint.tensors))
 
     def named(weight: Weight) -> Weight:
-        component = next((own for own in components if weight.key.startswith(f"{own}.")), components[0])
+        component = next((prefix for prefix in components if weight.key.startswith(f"{prefix}.")), components[0])
         module, _, part = weight.key.removeprefix(f"{component}.").rpartition(".")
-        is_live = any((module, part) in own for own in aliases)
+        is_live = any((module, part) in model_aliases for model_aliases in aliases)
         return replace(weight, name=Name(component, module, part)) if is_live else weight
 
     weights = (named(weight) if components and not weight.name else weight for weight in checkpoint.weights)
@@ -123,7 +145,10 @@ def _with_other_weights(checkpoint: Checkpoint, aliases: list[dict[matching.Loca
 
 
 def _is_from_before_hooks(checkpoint: Checkpoint, loader: Loader) -> bool:
-    """Then the script didn't write it. Keys and order change together, since the keys are evidence of the order."""
+    """Return whether the checkpoint predates the script's hooks, and so was not written by this script.
+
+    Its keys and its optimizer's order are then changed together, because the keys are evidence of the order.
+    """
     is_by_accelerate = any(
         re.fullmatch(f"{model_files.BY_ACCELERATE}|{state.CUSTOM}", w.file) for w in checkpoint.weights
     )
@@ -135,6 +160,7 @@ def _is_from_before_hooks(checkpoint: Checkpoint, loader: Loader) -> bool:
 
 
 def _with_live_keys(checkpoint: Checkpoint, loader: Loader, setup: Setup) -> Loader:
+    """Return the loader with the keys of the live models. A saved key that they don't have is marked as ignored."""
     weights, reception = dict(loader.weights), dict(loader.reception)
     for weight in checkpoint.weights:
         if weight.name in weights and weight.name and (place := loader.places.get(weight.name)):
@@ -152,7 +178,10 @@ def _identity(
     resume: Resume,
     checkpoint: Checkpoint,
 ) -> Identity:
-    """The process has an order that no layout foresaw. The saved optimizer most likely had the same."""
+    """Work out which weight each saved slot belongs to, when the process has an order that no trainer expected.
+
+    The saved optimizer most likely had the same order as the live one.
+    """
     if saved.certainty is Certainty.UNKNOWN and len(saved.names) != len(live.parameters) == len(order):
         return Identity(saved.certainty, saved.evidence, basis=saved.basis)
     is_other_set = saved.basis is Basis.RECORD
@@ -163,13 +192,13 @@ def _identity(
         )
     by_key = {parameter.key: name for parameter, name in names.items()}
     labelled = tuple(by_key[label] for group in saved.groups for label in group.labels if label in by_key)
-    setup, held = resume.target.setup, set(order)
+    setup, in_optimizer = resume.target.setup, set(order)
     in_models = (
         names.get(parameter) for model in (setup.models if setup else ()) for parameter in model.tensors.values()
     )
-    natural = tuple(dict.fromkeys(name for name in in_models if name and name in held))
+    model_order = tuple(dict.fromkeys(name for name in in_models if name and name in in_optimizer))
     is_regrouped = [len(group.names) for group in saved.groups] != [len(group.parameters) for group in live.groups]
-    orders = [order, saved.names, natural]
+    orders = [order, saved.names, model_order]
     candidates = [
         Candidate(labelled, "the names that it records"),
         *map(Candidate, orders[1:] + orders[:1] if is_regrouped else orders),
@@ -194,13 +223,13 @@ def _wanted(
     *,
     is_from_torch: bool,
 ) -> WantedOptimizer:
-    """Without `names`, it is loaded by position."""
+    """Describe a live optimizer for the loader. Without `names`, its state is loaded by position."""
     if names is not None:
         groups = tuple(tuple(names[parameter] for parameter in group.parameters) for group in live.groups)
     elif saved:
         groups = tuple(group.names for group in saved.groups)
     else:
-        groups = tuple(tuple(Name("", "", p.key) for p in group.parameters) for group in live.groups)
+        groups = tuple(tuple(Name("", "", parameter.key) for parameter in group.parameters) for group in live.groups)
     settings = [
         {**group.settings, "lr": group.settings.get("initial_lr", group.settings.get("lr"))} for group in live.groups
     ]
@@ -212,7 +241,10 @@ def _wanted(
 
 
 def _may_be_same_kind(saved: Optimizer, live: State, *, is_from_torch: bool) -> bool:
-    """Some kinds show only in their state, and the process has none yet. A new release may add or drop a setting."""
+    """Return whether the names of their settings allow the saved and the live optimizer to be of the same kind.
+
+    Some kinds show only in their state, and the process has none yet. A new release may add or drop a setting.
+    """
     saved_keys, live_keys = saved.groups[0].settings.keys() - {"initial_lr"}, live.keys() - {"initial_lr"}
     if saved.kind is OptimizerKind.OTHER and not is_from_torch:
         return saved_keys <= live_keys or live_keys <= saved_keys

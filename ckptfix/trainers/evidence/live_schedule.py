@@ -12,7 +12,7 @@ from ckptfix.targets.live_setup import LiveSetup, Replay, Schedule, ScheduleClue
 
 
 def applied(resume: Resume) -> Resume:
-    """State whether the schedule is known, and start a rebuilt optimizer at the rate that the schedule had reached."""
+    """Record whether the schedule is known, and give a rebuilt optimizer the learning rate that it had reached."""
     loader, optimizers, is_known = resume.loader, [], True
     for wanted in loader.optimizers:
         schedule = rebuilt(resume, wanted)
@@ -37,6 +37,7 @@ def can_replay(resume: Resume, wanted: WantedOptimizer) -> bool:
 
 
 def rebuilt(resume: Resume, wanted: WantedOptimizer) -> Schedule | None:
+    """Return the live schedule replayed to the checkpoint's step, or None if it is not lost or can't be replayed."""
     replay, steps = _replay(resume, wanted), counters.steps_taken(resume.checkpoint, wanted)
     if replay is None or steps is None or not can_replay(resume, wanted):
         return None
@@ -46,6 +47,7 @@ def rebuilt(resume: Resume, wanted: WantedOptimizer) -> Schedule | None:
 
 
 def _replay(resume: Resume, wanted: WantedOptimizer) -> Replay | None:
+    """Return the function that replays this optimizer's live scheduler, or None if there is none."""
     setup = resume.target.setup
     replays = setup.replays if isinstance(setup, LiveSetup) else ()
     by_file = {resume.loader.state_file("optimizer", index): replay for index, replay in enumerate(replays)}
@@ -53,7 +55,10 @@ def _replay(resume: Resume, wanted: WantedOptimizer) -> Replay | None:
 
 
 def _rates(saved: Optimizer | None, key: str) -> tuple[float, ...]:
-    """Return one for each group. An optimizer with no history may be a rebuilt one, whose rates tell nothing."""
+    """Return the learning rate under `key` for each group, or nothing if they are not all known.
+
+    An optimizer without state may have been rebuilt, so its rates tell nothing.
+    """
     if saved is None or not saved.state:
         return ()
     rates = [values.number(group.settings.get(key)) for group in saved.groups]

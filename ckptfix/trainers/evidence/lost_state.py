@@ -1,4 +1,4 @@
-"""Where a new optimizer or scheduler can take its contents from, when the saved one is absent or damaged."""
+"""Find the contents for a new optimizer or scheduler when the saved one is absent or damaged."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,7 +22,7 @@ _OPTIMIZERS = ("adam", "adamw", "prodigy")
 _OTHER_OPTIMIZERS = {"RAdam", "NAdam", "Adamax", "Adafactor", "AdEMAMix", "Lion", "SGD", "RMSprop", "AdamWScheduleFree"}
 # Some optimizers keep part of their history among their settings. Only Prodigy's is known well enough to start again.
 _HISTORY = {"k", "step", "weight_sum", "lr_max", "train_mode"}
-# The schedulers that keep nothing but their position and their settings, each by a key that it has.
+# Each of these keys marks a scheduler that keeps nothing but its position and its settings.
 _POSITIONAL = {"lr_lambdas", "gamma", "T_max", "total_iters", "_schedule_phases"}
 _DIFFUSERS_SCHEDULES = re.compile(r"linear|cosine(_with_restarts)?|polynomial|(piecewise_)?constant(_with_warmup)?")
 
@@ -55,8 +55,8 @@ def optimizer_from_run(resume: Resume, wanted: WantedOptimizer, start: Start | N
     )
     nearest = list(islice(usable, _NEAREST))
     # Checkpoints that disagree are of several runs, and nothing tells which is this one's.
-    if nearest and all(_lasting(saved) == _lasting(nearest[0][1]) for _, saved in nearest):
-        return _like(*nearest[0], wanted)
+    if nearest and all(_constant_settings(saved) == _constant_settings(nearest[0][1]) for _, saved in nearest):
+        return _optimizer_like(*nearest[0], wanted)
     if start is None or not states_optimizer(resume, wanted, start.flags):
         return None
     command = Command(resume.loader.script.file, start.flags, Launch(), (), 0)
@@ -73,14 +73,17 @@ def shows_other_optimizer(resume: Resume, wanted: WantedOptimizer, start: Start 
 
 
 def _siblings(resume: Resume, start: Start | None) -> Iterator[Sibling]:
-    """The Trainer's arguments tell another attempt in the same folder, and so does the time of a fresh start."""
+    """Yield the other checkpoints that belong to the same attempt as this one.
+
+    The Trainer's arguments reveal another attempt in the same folder, and so does the time of a fresh start.
+    """
     is_trainers = resume.loader.method is Method.TRAINER
     began = start.began if start and start.is_fresh else 0.0
-    every = trainer_siblings.of(resume.checkpoint) if is_trainers else siblings.of_same_run(resume.checkpoint)
-    return (sibling for sibling in every if save_order.written(sibling.path) >= began)
+    candidates = trainer_siblings.of(resume.checkpoint) if is_trainers else siblings.of_same_run(resume.checkpoint)
+    return (sibling for sibling in candidates if save_order.written(sibling.path) >= began)
 
 
-def _lasting(saved: state.SavedOptimizer) -> list[object]:
+def _constant_settings(saved: state.SavedOptimizer) -> list[object]:
     """Return the settings that no schedule changes."""
     keys = ("initial_lr", "weight_decay", "eps")
     numbers = [values.number(group.get(key)) for group in saved.groups for key in keys]
@@ -89,7 +92,10 @@ def _lasting(saved: state.SavedOptimizer) -> list[object]:
 
 
 def _can_be_copied(saved: state.SavedOptimizer, checkpoint: Checkpoint, wanted: WantedOptimizer) -> bool:
-    """One with no history may have been rebuilt on a guess itself. Plain SGD never has any."""
+    """Return whether a sibling's optimizer can supply the settings for a new one.
+
+    An optimizer without state may itself have been rebuilt on a guess, except plain SGD, which never has state.
+    """
     rates = checkpoint.schedulers.get(wanted.scheduler_file or "", {}).get("base_lrs")
     first_rates = [values.number(group.get("initial_lr")) for group in saved.groups]
     return (
@@ -100,7 +106,8 @@ def _can_be_copied(saved: state.SavedOptimizer, checkpoint: Checkpoint, wanted: 
     )
 
 
-def _like(sibling: Sibling, saved: state.SavedOptimizer, wanted: WantedOptimizer) -> WantedOptimizer:
+def _optimizer_like(sibling: Sibling, saved: state.SavedOptimizer, wanted: WantedOptimizer) -> WantedOptimizer:
+    """Return an optimizer with the kind, groups and settings of a sibling's, but without its history."""
     sizes = [len(group["params"]) for group in saved.groups]
     groups = wanted.groups
     if sizes != [len(group) for group in groups]:
@@ -130,14 +137,20 @@ def scheduler_from_run(resume: Resume, wanted: WantedOptimizer, start: Start | N
     groups = [group.settings for group in saved.groups] if saved else wanted.settings
     nearest = islice(_siblings(resume, start), _NEAREST)
     read = ((sibling, sibling.read(wanted.scheduler_file or "", state.scheduler)) for sibling in nearest)
-    found = [(sibling, one) for sibling, one in read if one is not None and not _has_other_rates(one, groups)]
+    found = [
+        (sibling, candidate)
+        for sibling, candidate in read
+        if candidate is not None and not _has_other_rates(candidate, groups)
+    ]
     for sibling, scheduler in found:
         wanted, source = replace(wanted, is_scheduler_lost=True), Source.FILES
         is_positional = not _POSITIONAL.isdisjoint(scheduler) and "_schedulers" not in scheduler
         if save_order.optimizer_steps(sibling.path):
             position = _position(checkpoint, sibling, scheduler, wanted)
         else:
-            position = _position_by_names(checkpoint, {other.number: one.get("last_epoch") for other, one in found})
+            position = _position_by_names(
+                checkpoint, {other.number: candidate.get("last_epoch") for other, candidate in found}
+            )
         if is_positional and position and ("lr_lambdas" in scheduler or saved):
             moved = {**scheduler, "last_epoch": position, "_step_count": position + 1}
             rates = {"_last_lr": [group.get("lr") for group in groups]} if saved else {}
@@ -146,6 +159,7 @@ def scheduler_from_run(resume: Resume, wanted: WantedOptimizer, start: Start | N
 
 
 def _has_other_rates(scheduler: State, groups: Sequence[State]) -> bool:
+    """Return whether the scheduler's base learning rates differ from the groups' initial ones."""
     rates, first_rates = scheduler.get("base_lrs"), [values.number(group.get("initial_lr")) for group in groups]
     return isinstance(rates, list) and None not in first_rates and list(map(values.number, rates)) != first_rates
 
@@ -178,17 +192,17 @@ def _position(checkpoint: Checkpoint, sibling: Sibling, scheduler: State, wanted
     over by both, and is known where they agree.
     """
     position, number = scheduler.get("last_epoch"), siblings.number_in_name(checkpoint.path)
-    taken, theirs = save_order.optimizer_steps(checkpoint.path), save_order.optimizer_steps(sibling.path)
+    taken, sibling_steps = save_order.optimizer_steps(checkpoint.path), save_order.optimizer_steps(sibling.path)
     if wanted.file not in checkpoint.optimizers:
         taken = None
     if not (isinstance(position, int) and number and sibling.number):
         return None
-    steps = theirs or sibling.number
+    steps = sibling_steps or sibling.number
     if position != sibling.number and (position < steps or position % steps):
         return None
     by_name, rest = divmod(number * position, sibling.number)
     skipped = step_counts.most_skipped(number, is_fp16=bool(checkpoint.scalers))
-    if taken and theirs == position and abs(by_name - taken) <= skipped:
+    if taken and sibling_steps == position and abs(by_name - taken) <= skipped:
         return taken
     if position == sibling.number >= steps and (taken or 0) <= number:
         return number  # The name counts the scheduler's steps, whatever has become of the optimizer since.

@@ -1,4 +1,4 @@
-"""What the hook's record of a save adds to a reading of the files, for as long as those are unchanged."""
+"""Add the hook's record of a save to a reading of the files, as long as those files are unchanged."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
@@ -21,21 +21,20 @@ _EVIDENCE = "the names that were recorded at the save"
 
 
 def applied(resume: Resume, folder: Folder, read: Callable[[Target], Resume | None]) -> Resume:
-    """`read` reads the same folder for another target."""
+    """Return the reading with what the record tells, if there is one. `read` reads the folder for another target."""
     checkpoint, record = resume.checkpoint, store.read(folder.path)
     if record is None:
         return resume
     unchanged = {name for name in record.files if store.is_unchanged(record, name, folder.files)}
-    last = resume.loader.behavior.last_file
-    if record.is_overwritten and last in unchanged:  # That is written last.
+    last_file = resume.loader.behavior.last_file
+    if record.is_overwritten and last_file in unchanged:  # A save writes that file last.
         checkpoint = replace(checkpoint, overwritten=frozenset(record.files.keys() - unchanged))
     models, saved = matching.of_setup(record.setup), checkpoint.model_tensors
     places = {} if matching.twins(models, saved) else matching.match(models, saved)
     if checkpoint.weights and unchanged.issuperset(weight.file for weight in checkpoint.weights):
         checkpoint = _with_facts(checkpoint, record, places)
-        if (
-            resume.loader.method is Method.TRAINER and resume.checkpoint.processes
-        ):  # Its own files tell, after `set` too.
+        # The Trainer's own files tell the number of processes, even after `set`.
+        if resume.loader.method is Method.TRAINER and resume.checkpoint.processes:
             checkpoint = replace(checkpoint, processes=resume.checkpoint.processes)
         elif not _has_its_processes(checkpoint, record, folder):
             checkpoint = replace(checkpoint, processes=None)
@@ -44,22 +43,34 @@ def applied(resume: Resume, folder: Folder, read: Callable[[Target], Resume | No
     for index, optimizer in enumerate(record.setup.optimizers):
         file = resume.loader.state_file("optimizer", index)
         order = tuple(names[parameter] for parameter in optimizer.parameters if parameter in names)
-        own = checkpoint.optimizers.get(file)
+        saved_optimizer = checkpoint.optimizers.get(file)
         is_recorded = file in unchanged or derived_files.is_derived(folder.path, record, file, folder.files)
-        if own and is_recorded and len(set(order)) == len(optimizer.parameters) == len(own.names):
+        if (
+            saved_optimizer
+            and is_recorded
+            and len(set(order)) == len(optimizer.parameters) == len(saved_optimizer.names)
+        ):
             resume = _with_order(resume, file, order, record, read)
     return _with_alphas(resume)
 
 
 def _has_its_processes(checkpoint: Checkpoint, record: Record, folder: Folder) -> bool:
-    """`set --num-processes` moves the scheduler, or adds random states."""
+    """Return whether the recorded number of processes still holds.
+
+    `set --num-processes` moves the scheduler or adds RNG states, and either shows that it has changed.
+    """
     schedulers = record.files.keys() & checkpoint.schedulers.keys()
     is_unmoved = all(derived_files.is_derived(folder.path, record, file, folder.files) for file in schedulers)
     return is_unmoved and len(checkpoint.random_states) <= record.processes
 
 
 def _with_facts(checkpoint: Checkpoint, record: Record, places: Mapping[Name, Parameter]) -> Checkpoint:
-    models = {name.component: record.setup.models[p.model] for name, p in places.items() if p.model is not None}
+    """Return the checkpoint with the recorded LoRA alphas, rsLoRA switch, base model and number of processes."""
+    models = {
+        name.component: record.setup.models[parameter.model]
+        for name, parameter in places.items()
+        if parameter.model is not None
+    }
     alphas = {component: model.alpha for component, model in models.items() if model.alpha}
     adapter = checkpoint.adapter
     if adapter:
@@ -69,14 +80,17 @@ def _with_facts(checkpoint: Checkpoint, record: Record, places: Mapping[Name, Pa
 
 
 def _with_alphas(resume: Resume) -> Resume:
-    """Where the script's alpha is only taken to be the run's, it is the recorded one."""
+    """Use the recorded alpha wherever the script's alpha is only assumed to be that of the saved run."""
     saved, loader, command = resume.checkpoint.adapter, resume.loader, resume.target.command
     if saved is None or not saved.alphas:
         return resume
-    is_own = loader.choice.is_custom or (command is None and "lora_alpha" in loader.script.options)
+    follows_run = loader.choice.is_custom or (command is None and "lora_alpha" in loader.script.options)
     adapters = dict(loader.adapters)
-    if is_own and not (command and "lora_alpha" in command.flags):
-        adapters = {c: replace(own, alpha=saved.alphas.get(c, own.alpha)) for c, own in adapters.items()}
+    if follows_run and not (command and "lora_alpha" in command.flags):
+        adapters = {
+            component: replace(adapter, alpha=saved.alphas.get(component, adapter.alpha))
+            for component, adapter in adapters.items()
+        }
     elif loader.choice.is_custom and command and saved.is_stabilized and stock.RSLORA not in command.flags:
         adapters = lora_adapters.wanted(saved, loader.choice, resume.target)  # Only the record showed rsLoRA.
     assumptions = tuple(text for text in loader.assumptions if "--lora-alpha" not in text)
@@ -86,26 +100,33 @@ def _with_alphas(resume: Resume) -> Resume:
 def _with_order(
     resume: Resume, file: str, order: tuple[Name, ...], record: Record, read: Callable[[Target], Resume | None]
 ) -> Resume:
-    """A script that had an order of its own is taken to keep it. One that had its libraries' follows theirs."""
+    """Name the optimizer's slots in the recorded order, and work out the order that the script will have now.
+
+    A script that had its own order is assumed to keep it. One that had its libraries' order follows those libraries.
+    """
     checkpoint, loader, target = resume.checkpoint, resume.loader, resume.target
     saved = state.renamed(checkpoint.optimizers[file], Identity(Certainty.DECIDED, _EVIDENCE, order, Basis.RECORD))
     checkpoint = replace(checkpoint, optimizers={**checkpoint.optimizers, file: saved})
-    wanted = next((own for own in loader.optimizers if own.file == file), None)
+    wanted = next((optimizer for optimizer in loader.optimizers if optimizer.file == file), None)
     if wanted is None:
         return replace(resume, checkpoint=checkpoint)
     was_stock = any(record.script in script.files for script in stock.ALL) and not choice.is_own_script(target)
     is_stock = was_stock or choice.named(target) is not None
-    today = _order(loader.optimizers, file)
-    follows = set(today) == set(order) and (is_stock or order in (today, _order_then(record, target, file, read)))
+    current_order = _order(loader.optimizers, file)
+    follows = set(current_order) == set(order) and (
+        is_stock or order in (current_order, _order_at_save(record, target, file, read))
+    )
     if is_stock and follows:
         groups = wanted.groups
     else:
-        position = {name: index for index, name in enumerate(today if follows else order)}
+        position = {name: index for index, name in enumerate(current_order if follows else order)}
         groups = tuple(tuple(sorted(group.names, key=position.__getitem__)) for group in saved.groups)
     if len(groups) != len(wanted.settings):
         settings = script_flags.wanted_optimizer(checkpoint, order, loader.choice, target, file).settings
         wanted = replace(wanted, settings=settings[:1] * len(groups))
-    optimizers = tuple(replace(wanted, groups=groups) if own.file == file else own for own in loader.optimizers)
+    optimizers = tuple(
+        replace(wanted, groups=groups) if optimizer.file == file else optimizer for optimizer in loader.optimizers
+    )
     chosen = loader.choice if is_stock else replace(loader.choice, rivals=())
     sources = {**loader.sources, Fact.ORDER: Source.PROCESS}
     return replace(
@@ -113,11 +134,16 @@ def _with_order(
     )
 
 
-def _order_then(record: Record, target: Target, file: str, read: Callable[[Target], Resume | None]) -> tuple[Name, ...]:
+def _order_at_save(
+    record: Record, target: Target, file: str, read: Callable[[Target], Resume | None]
+) -> tuple[Name, ...]:
+    """Return the optimizer's order under the recorded libraries, or nothing if they are the same as the target's."""
     libraries = Libraries(record.libraries)
     then = read(replace(target, libraries=libraries)) if libraries != target.libraries else None
     return _order(then.loader.optimizers, file) if then else ()
 
 
 def _order(optimizers: Iterable[WantedOptimizer], file: str) -> tuple[Name, ...]:
-    return tuple(name for own in optimizers if own.file == file for group in own.groups for name in group)
+    return tuple(
+        name for optimizer in optimizers if optimizer.file == file for group in optimizer.groups for name in group
+    )

@@ -1,4 +1,4 @@
-"""What tells that a Trainer's checkpoint is an engine's, once the engine's own files are gone."""
+"""Tell whether FSDP or DeepSpeed saved a Trainer's checkpoint, once the engine's own files are gone."""
 
 from contextlib import suppress
 
@@ -17,7 +17,10 @@ _ANY_ENGINES = r".*\.distcp|(.*/)?\.metadata|pytorch_model_fsdp.*|.*_(model|opti
 
 
 def of(folder: Folder, target: Target) -> Engine | None:
-    """Under neither engine does the Trainer write optimizer.pt."""
+    """Return the engine whose files this Trainer checkpoint has lost, or None if nothing points to one.
+
+    The Trainer writes no optimizer.pt under either engine, so that file rules both out.
+    """
     is_trainers = files.STATE in folder.files or folder.names(files.RANDOM_STATES)
     if not is_trainers or target.layout or files.OPTIMIZER in folder.files or folder.names(_ANY_ENGINES):
         return None
@@ -43,5 +46,6 @@ def _value(folder: Folder, name: str) -> object:
 
 
 def _goes_by_names(optimizer: object) -> bool:
+    """Return whether an optimizer's state is keyed by parameter names, as FSDP saves it."""
     states = optimizer.get("state") if isinstance(optimizer, dict) else None
     return isinstance(states, dict) and any(isinstance(key, str) for key in states)

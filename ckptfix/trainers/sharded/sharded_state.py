@@ -1,4 +1,4 @@
-"""What FSDP's and DeepSpeed's folders share: optimizers by name, and the trainer's files beside the shards."""
+"""The steps that FSDP and DeepSpeed share: reading optimizers by name, and the trainer's files beside the shards."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -43,7 +43,7 @@ from ckptfix.targets import choice
 from ckptfix.trainers.transformers import trainer_schedule, trainer_state
 from ckptfix.trainers.transformers.behavior import BEHAVIOR
 
-# Whole weights that a trainer or a hook saves beside the shards, for other uses than resuming.
+# A trainer or a hook may save whole weights in these files beside the shards, for other uses than resuming.
 COPIES = r"(adapter_model|pytorch_lora_weights|model|pytorch_model)\.(safetensors|bin)"
 _PARTED_COPY = r"(pytorch_)?model-\d+-of-\d+\.(safetensors|bin)"
 FLOATS = (FLOAT32, BFLOAT16, FLOAT16)
@@ -60,64 +60,77 @@ _FOR_DATA = (
 
 @dataclass
 class Notes:
-    """What reading an engine's files has turned up so far."""
+    """The faults, step counts and unusual pickle imports that have been found in an engine's files so far."""
 
     faults: list[Fault] = field(default_factory=list)
     steps: list[Mapping[str, int]] = field(default_factory=list)
     imports: dict[str, tuple[str, ...]] = field(default_factory=dict)
 
-    def note_imports(self, file: str, names: Iterable[Global], engines_own: str) -> None:
-        if foreign := sorted(own for own in map(str, names) if not re.fullmatch(f"{_FOR_DATA}|{engines_own}", own)):
+    def note_imports(self, file: str, names: Iterable[Global], engine_imports: str) -> None:
+        """Record what a pickle imports besides plain data types and the names that match `engine_imports`."""
+        if foreign := sorted(
+            name for name in map(str, names) if not re.fullmatch(f"{_FOR_DATA}|{engine_imports}", name)
+        ):
             self.imports[file] = tuple(foreign)
 
-    def saved_value(self, folder: Folder, name: str, engines_own: str, rank: int | None = None) -> Any:
-        """What a file of `torch.save` holds. None if it can't be used."""
+    def saved_value(self, folder: Folder, name: str, engine_imports: str, rank: int | None = None) -> Any:
+        """Return the dict that a `torch.save` file holds. If the file can't be used, record a fault and return None."""
         if name not in folder.files:
             self.faults.append(Fault(name, rank=rank))
             return None
-        own = folder.again()
-        own.use_all(re.escape(name), lambda value: value)
-        file = own.used[name]
+        fresh_folder = folder.again()
+        fresh_folder.use_all(re.escape(name), lambda value: value)
+        file = fresh_folder.used[name]
         if not isinstance(file.content, TorchZip) or not isinstance(file.content.value, dict):
             self.faults.append(Fault(name, file.damage or "holds something other than a state", file.remedy, rank))
             return None
-        self.note_imports(name, file.content.globals, engines_own)
+        self.note_imports(name, file.content.globals, engine_imports)
         return file.content.value
 
 
 def trainer_of(folder: Folder, *, has_accelerates_names: bool) -> Caller:
+    """Return what called the engine: transformers' Trainer, accelerate or the script itself."""
     if folder.names(_OF_TRAINER):
         return Caller.TRANSFORMERS
     return Caller.ACCELERATE if has_accelerates_names else Caller.SCRIPT
 
 
 def component(index: int) -> str:
+    """Return accelerate's name for the model at this index."""
     return f"model_{index}" if index else "model"
 
 
 def weights_of(file: str, index: int, tensors: Mapping[str, Tensor]) -> tuple[Weight, ...]:
+    """Return the tensors of a state dict as the named weights of the model at this index."""
     names = model_keys.names(component(index), tensors)
     return tuple(Weight(file, key, tensor, names[key]) for key, tensor in tensors.items())
 
 
 def plain_key(key: str) -> str:
-    """PEFT saves weights without their adapter's name, which the optimizer keeps."""
+    """Return the key without wrappers' prefixes or the adapter's name.
+
+    PEFT saves weights without their adapter's name, but the optimizer keeps it.
+    """
     return leaks.unnamed(leaks.stripped(key))
 
 
 def optimizer_of(value: Any, weights: Sequence[Weight]) -> Optimizer:
-    """From a state dict that has parameters' names where torch's own has positions."""
+    """Read an optimizer from a state dict that has parameter names where torch's own has positions."""
     try:
         listed = [group["params"] for group in value["param_groups"]]
-        states = {str(key): own for key, own in value.get("state", {}).items()}
+        states = {str(key): parameter_state for key, parameter_state in value.get("state", {}).items()}
         keys = [key for group in listed for key in group]
         slots = {str(key): slot for slot, key in enumerate(keys)}
         has_names = all(isinstance(key, str) for key in keys)
         groups = [
-            {**group, "params": [slots[str(key)] for key in own], **({"param_names": list(own)} if has_names else {})}
-            for group, own in zip(value["param_groups"], listed, strict=True)
+            {
+                **group,
+                "params": [slots[str(key)] for key in params],
+                **({"param_names": list(params)} if has_names else {}),
+            }
+            for group, params in zip(value["param_groups"], listed, strict=True)
         ]
-        by_slot = {slots.get(key, -1): own for key, own in states.items()}
+        by_slot = {slots.get(key, -1): parameter_state for key, parameter_state in states.items()}
     except (KeyError, TypeError, AttributeError) as error:
         raise DamagedFileError("doesn't hold an optimizer") from error
     saved = state.optimizer({"state": by_slot, "param_groups": groups})
@@ -139,34 +152,40 @@ def optimizer_of(value: Any, weights: Sequence[Weight]) -> Optimizer:
 
 
 def empty_copies(folder: Folder) -> dict[str, int]:
-    """Under ZeRO-3 a parameter is empty until it is gathered, and that is what a plain save writes."""
-    held = {name: state_dict(folder.peek(name).content) for name in folder.names(COPIES)}
+    """Return the number of keys in each weights file that has no tensors, or has empty ones.
+
+    Under ZeRO-3 a parameter is empty until it is gathered, and that is what a plain save writes.
+    """
+    state_dicts = {name: state_dict(folder.peek(name).content) for name in folder.names(COPIES)}
     return {
         name: len(tensors)
-        for name, tensors in held.items()
+        for name, tensors in state_dicts.items()
         if tensors is not None and (not tensors or any(tensor.shape == (0,) for tensor in tensors.values()))
     }
 
 
 def copies(folder: Folder) -> dict[str, Mapping[str, Tensor]]:
-    """What the files of whole weights hold, by their headers alone."""
-    held = {}
+    """Return the state dict of each file of whole weights beside the shards, reading only its header."""
+    state_dicts = {}
     for name in folder.names(f"{COPIES}|{_PARTED_COPY}"):
         with suppress(UnsupportedError):
             if tensors := state_dict(folder.peek(name).content):
-                held[name] = tensors
-    return dict(held)
+                state_dicts[name] = tensors
+    return dict(state_dicts)
 
 
 def are_rounded(first: NDArray[Any], second: NDArray[Any]) -> NDArray[np.bool_]:
-    """Where two numbers are one, but for a rounding to bf16 or fp16. NaN has a finding of its own."""
-    one, other = first.astype(np.float64), second.astype(np.float64)
+    """Return where two arrays are equal but for rounding to bf16 or fp16.
+
+    NaN counts as equal, because it has a finding of its own.
+    """
+    first64, second64 = first.astype(np.float64), second.astype(np.float64)
     with np.errstate(invalid="ignore"):
-        return np.asarray(~(np.abs(one - other) > np.abs(one) * 2**-7 + 2**-24))
+        return np.asarray(~(np.abs(first64 - second64) > np.abs(first64) * 2**-7 + 2**-24))
 
 
 def copied_weights(folder: Folder, sharding: Sharding) -> tuple[Weight, ...]:
-    """For when the shards' own are lost."""
+    """Return the weights from a whole copy beside the shards, for use when those in the shards are lost."""
     for name in folder.names(COPIES):
         if (
             name not in sharding.empty_files
@@ -175,9 +194,9 @@ def copied_weights(folder: Folder, sharding: Sharding) -> tuple[Weight, ...]:
         ):
             return weights_of(name, 0, tensors)
     if folder.names(_PARTED_COPY):
-        own = folder.again()
-        model = model_files.read(own, component(0), ("model.safetensors", "pytorch_model.bin"))
-        is_sound = not any(file.damage for file in own.used.values())
+        fresh_folder = folder.again()
+        model = model_files.read(fresh_folder, component(0), ("model.safetensors", "pytorch_model.bin"))
+        is_sound = not any(file.damage for file in fresh_folder.used.values())
         if model and is_sound and all(weight.tensor.shape != (0,) for weight in model.weights):
             return model.weights
     return ()
@@ -195,16 +214,23 @@ def resume(
     optimizers: Mapping[str, Optimizer],
     step: int | None = None,
 ) -> Resume:
-    """`step` is the engine's own count, for a folder that has no other."""
+    """Combine what was read from the shards with the trainer's files beside them.
+
+    `step` is the engine's own count, which is used for a folder that has no other.
+    """
     sharding = replace(sharding, empty_files=empty_copies(folder))
     weights = weights or copied_weights(folder, sharding)
     beside = Folder(
-        folder.path, {n: f for n, f in folder.files.items() if n not in sharding.files}, folder.reads_values
+        folder.path,
+        {name: path for name, path in folder.files.items() if name not in sharding.files},
+        folder.reads_values,
     )
     is_lora = any("lora_" in weight.key for weight in weights)
-    by = {Caller.TRANSFORMERS: " from transformers' Trainer", Caller.ACCELERATE: " from accelerate"}
-    kind += " LoRA" * is_lora + (f" on {count(sharding.ranks, 'rank')}" if sharding.ranks else " state")
-    kind += by.get(sharding.trainer, "")
+    caller_labels = {Caller.TRANSFORMERS: " from transformers' Trainer", Caller.ACCELERATE: " from accelerate"}
+    if is_lora:
+        kind += " LoRA"
+    kind += f" on {count(sharding.ranks, 'rank')}" if sharding.ranks else " state"
+    kind += caller_labels.get(sharding.trainer, "")
     is_trainers = sharding.trainer is Caller.TRANSFORMERS
     is_counted = folder.path.name.startswith("checkpoint-") and sharding.trainer is Caller.ACCELERATE
     if is_trainers:
@@ -224,7 +250,7 @@ def resume(
     file = target.command.script if target.command else choice.UNNAMED
     chosen = Choice(replace(script, file=file, options=frozenset()), is_custom=True)
     places = {weight.name: WantedWeight(weight.file, weight.key) for weight in weights if weight.name}
-    trained = frozenset(name for own in optimizers.values() for name in own.state if name in places)
+    trained = frozenset(name for optimizer in optimizers.values() for name in optimizer.state if name in places)
     has_scaler = sharding.trainer is Caller.ACCELERATE and sharding.engine is Engine.FSDP
     loader = Loader(
         choice=chosen,
@@ -263,17 +289,20 @@ def _unnamed(saved: state.SavedOptimizer) -> Optimizer:
 
 
 def _wanted(checkpoint: Checkpoint, sharding: Sharding, chosen: Choice, target: Target) -> Iterator[WantedOptimizer]:
-    """The engine finds each state by its name, so whatever order was saved is the right one."""
-    is_registered = any(isinstance(own, dict) and "_last_lr" in own for own in checkpoint.custom_objects.values())
+    """Yield the optimizers that the script will load.
+
+    The engine finds each state by its name, so whatever order was saved is the right one.
+    """
+    is_registered = any(isinstance(value, dict) and "_last_lr" in value for value in checkpoint.custom_objects.values())
     for index, (file, saved) in enumerate(checkpoint.optimizers.items()):
         scheduler = None
         if sharding.trainer is Caller.TRANSFORMERS:
             scheduler = trainer_state.SCHEDULER
         elif sharding.trainer is Caller.ACCELERATE:
-            own = state.numbered("scheduler", index)
+            scheduler_file = state.numbered("scheduler", index)
             # torch marks the groups of an optimizer that has a scheduler.
             is_marked = "initial_lr" in saved.groups[0].settings and not (is_registered or checkpoint.schedulers)
-            scheduler = own if own in checkpoint.listing or is_marked else None
+            scheduler = scheduler_file if scheduler_file in checkpoint.listing or is_marked else None
         if sharding.has_own_scheduler and scheduler not in checkpoint.listing:
             scheduler = None
         groups = tuple(
@@ -285,6 +314,7 @@ def _wanted(checkpoint: Checkpoint, sharding: Sharding, chosen: Choice, target: 
 
 
 def _assumptions(sharding: Sharding, target: Target) -> Iterator[str]:
+    """Yield a sentence for each assumption that the verdict rests on."""
     engine = sharding.engine.value
     if target.command:
         yield f"{target.command.script} builds the model and optimizer that were saved, under {engine}."

@@ -1,4 +1,7 @@
-"""transformers' Trainer, with or without PEFT. It loads whatever it finds, and says little about the rest."""
+"""Read the checkpoints of transformers' Trainer, with or without PEFT.
+
+The Trainer loads whatever it finds, and says little about the rest.
+"""
 
 import re
 from collections.abc import Iterator
@@ -49,13 +52,15 @@ _SHARDED = r".*\.distcp|pytorch_model_fsdp.*|zero_to_fp32\.py|.*_(model|optim)_s
 
 
 def read(folder: Folder, target: Target) -> Resume | None:
-    if not _is_own(folder, target):
+    """Read a Trainer's checkpoint, or return None if the folder is of another kind."""
+    if not _is_trainer_checkpoint(folder, target):
         return None
     checkpoint, saved = _best_reading(folder, target)
-    foreseen = None
+    expected = None
     if saved.weights:
-        foreseen = trainer_optimizer.expected(checkpoint, saved, SCRIPT, target, reads_values=folder.reads_values)
-    ranks = 2 if files.FIRST_RANDOM_STATE in folder.files else int(files.RANDOM_STATE in folder.files)  # 2 or more.
+        expected = trainer_optimizer.expected(checkpoint, saved, SCRIPT, target, reads_values=folder.reads_values)
+    # A numbered RNG state file means 2 or more processes.
+    ranks = 2 if files.FIRST_RANDOM_STATE in folder.files else int(files.RANDOM_STATE in folder.files)
     processes = (target.command and target.command.launch.processes) or ranks or checkpoint.processes or 1
     adapter_config = [saved.config_file] if saved.is_adapter else []
     sibling_state = {} if files.STATE in checkpoint.settings else trainer_siblings.trainer_state(checkpoint)
@@ -73,23 +78,23 @@ def read(folder: Folder, target: Target) -> Resume | None:
         lacking=() if _saved_only_what_it_trains(checkpoint, saved) else saved.lacking,
         shadows=saved.rivals,
         adapters=_adapters(saved, target),
-        optimizers=(foreseen.wanted,) if foreseen else (),
+        optimizers=(expected.wanted,) if expected else (),
         precision=files.precision(checkpoint, target),
         progress=WantedProgress(files.STATE, files.STEP, files.fresh(checkpoint, target, sibling_state)),
         scaler_file=state.SCALER if target.libraries.at_least("transformers", 4, 49) else None,
         random_state_file=files.FIRST_RANDOM_STATE if processes > 1 else files.RANDOM_STATE,
-        assumptions=tuple(_assumptions(checkpoint, saved, foreseen)),
-        sources=_sources(checkpoint, saved, foreseen, target),
+        assumptions=tuple(_assumptions(checkpoint, saved, expected)),
+        sources=_sources(checkpoint, saved, expected, target),
         unchecked=tuple(_unchecked(checkpoint, saved, target)),
     )
     return Resume(checkpoint, target, loader, folder.reads_values)
 
 
 def _best_reading(folder: Folder, target: Target) -> tuple[Checkpoint, SavedWeights]:
-    """Of several adapters, read the one that the optimizer belongs to."""
+    """Read the checkpoint. If it has several adapters, use the one that the optimizer belongs to."""
     readings = []
-    for home in trainer_weights.adapter_homes(folder):
-        checkpoint, saved = _reading(folder.again(), target, home)
+    for subfolder in trainer_weights.adapter_homes(folder):
+        checkpoint, saved = _reading(folder.again(), target, subfolder)
         optimizer = checkpoint.optimizers.get(files.OPTIMIZER)
         if optimizer is None or optimizer.certainty.has_names:
             return checkpoint, saved
@@ -98,8 +103,9 @@ def _best_reading(folder: Folder, target: Target) -> tuple[Checkpoint, SavedWeig
     return min(readings, key=lambda reading: reading[0])[1:]
 
 
-def _reading(folder: Folder, target: Target, home: str) -> tuple[Checkpoint, SavedWeights]:
-    saved = trainer_weights.read(folder, target, home)
+def _reading(folder: Folder, target: Target, subfolder: str) -> tuple[Checkpoint, SavedWeights]:
+    """Read the checkpoint, taking the adapter in `subfolder` as the trained one."""
+    saved = trainer_weights.read(folder, target, subfolder)
     if not target.setup and _was_wrapped_by_script(folder, saved):
         saved = replace(saved, keys={weight: weight.key for weight in saved.weights})
     arguments = files.arguments_in(folder).get(files.ARGUMENTS, {})
@@ -117,7 +123,8 @@ def _reading(folder: Folder, target: Target, home: str) -> tuple[Checkpoint, Sav
     return replace(checkpoint, adapter=saved.adapter, indexes=saved.indexes, settings=settings), saved
 
 
-def _is_own(folder: Folder, target: Target) -> bool:
+def _is_trainer_checkpoint(folder: Folder, target: Target) -> bool:
+    """Return whether the folder is an unsharded checkpoint of the Trainer."""
     if folder.names(_SHARDED):
         return False
     if target.layout or files.STATE in folder.files or folder.names(files.RANDOM_STATES):
@@ -138,7 +145,10 @@ def _is_own(folder: Folder, target: Target) -> bool:
 
 
 def _is_by_transformers(folder: Folder) -> bool:
-    """A save that was stopped early has nothing else to show whose it is."""
+    """Return whether the folder's configs show that transformers saved it.
+
+    A save that was stopped early has nothing else to show which trainer wrote it.
+    """
     with suppress(UnsupportedError):
         model, adapter = (folder.use_json(name) or {} for name in (MODEL_CONFIG, CONFIG))
         return bool(("transformers_version" in model and "_class_name" not in model) or adapter.get("task_type"))
@@ -146,16 +156,17 @@ def _is_by_transformers(folder: Folder) -> bool:
 
 
 def _was_wrapped_by_script(folder: Folder, saved: SavedWeights) -> bool:
-    """The hook's record shows that the saved keys, prefixes and all, were the model's own."""
+    """Return whether the hook's record shows that the saved keys, with their prefixes, were the model's own."""
     leaked = {weight.key for weight, key in saved.keys.items() if weight.key != key}
-    noted = record.read(folder.path) if leaked else None
-    if noted is None or not all(record.is_unchanged(noted, file, folder.files) for file in saved.files):
+    save_record = record.read(folder.path) if leaked else None
+    if save_record is None or not all(record.is_unchanged(save_record, file, folder.files) for file in saved.files):
         return False
-    live = (leaks.unnamed(key) for model in noted.setup.models for key in model.tensors)
+    live = (leaks.unnamed(key) for model in save_record.setup.models for key in model.tensors)
     return any(key in leaked or key.removeprefix("module.") in leaked for key in live)
 
 
 def _reception(weight: Weight, wanted: str, saved: SavedWeights, target: Target) -> Reception:
+    """Return what the Trainer does with a weight that is saved under another key than the wanted one."""
     if saved.is_adapter:
         if weight.key.replace(".default.", ".") == wanted and target.libraries.at_least("peft", 0, 21):
             return Reception.OUTDATED  # It is the live model's own key, which is let through.
@@ -167,6 +178,7 @@ def _reception(weight: Weight, wanted: str, saved: SavedWeights, target: Target)
 
 
 def _unconverted(checkpoint: Checkpoint, saved: SavedWeights, target: Target) -> list[Weight]:
+    """Return the weights that `from_pretrained` would convert, but the Trainer doesn't."""
     if saved.old.keys:
         old = set(saved.old.keys)
         return [weight for weight in saved.weights if weight.key in old] if saved.old.is_certain else []
@@ -179,7 +191,10 @@ def _unconverted(checkpoint: Checkpoint, saved: SavedWeights, target: Target) ->
 
 
 def _saved_only_what_it_trains(checkpoint: Checkpoint, saved: SavedWeights) -> bool:
-    """A script may leave its frozen weights out of the file. Then the optimizer has a slot for each of the rest."""
+    """Return whether the optimizer has exactly one slot for each saved trainable weight.
+
+    That is the case when a script leaves its frozen weights out of the file.
+    """
     optimizer = checkpoint.optimizers.get(files.OPTIMIZER)
     if optimizer is None or optimizer.certainty is Certainty.UNKNOWN:
         return False
@@ -187,7 +202,10 @@ def _saved_only_what_it_trains(checkpoint: Checkpoint, saved: SavedWeights) -> b
 
 
 def _adapters(saved: SavedWeights, target: Target) -> dict[str, WantedAdapter]:
-    """The script adds its adapter before the Trainer loads, so the saved rank and alpha count for nothing."""
+    """Return the LoRA adapter that the script will build, by component.
+
+    The script adds its adapter before the Trainer loads, so the command's rank and alpha win over the saved ones.
+    """
     adapter, command, wanted = saved.adapter, target.command, {}
     if adapter is None:
         return {}
@@ -204,8 +222,9 @@ def _adapters(saved: SavedWeights, target: Target) -> dict[str, WantedAdapter]:
 
 
 def _sources(
-    checkpoint: Checkpoint, saved: SavedWeights, foreseen: ExpectedOptimizer | None, target: Target
+    checkpoint: Checkpoint, saved: SavedWeights, expected: ExpectedOptimizer | None, target: Target
 ) -> dict[Fact, Source]:
+    """Return the source of each fact that is known about the target."""
     sources = {Fact.SCHEDULE: trainer_schedule.source(checkpoint, target)}
     if not saved.has_own_loader:
         sources[Fact.KEYS] = Source.FILES  # They are the files that the Trainer itself writes.
@@ -220,16 +239,17 @@ def _sources(
         sources[Fact.ALPHA] = Source.USER
     elif saved.adapter and saved.adapter.alphas:
         sources[Fact.ALPHA] = Source.RUN
-    if foreseen:
-        sources |= {Fact.OPTIMIZER: foreseen.source, Fact.ORDER: foreseen.order_source}
+    if expected:
+        sources |= {Fact.OPTIMIZER: expected.source, Fact.ORDER: expected.order_source}
         optimizer = checkpoint.optimizers.get(files.OPTIMIZER)
-        has_own_groups = optimizer and optimizer.certainty.has_names and foreseen.order_source is Source.GUESS
+        has_own_groups = optimizer and optimizer.certainty.has_names and expected.order_source is Source.GUESS
         if not (has_own_groups or saved.has_own_loader or saved.other_files):
             sources[Fact.SCRIPT] = Source.FILES  # Nothing in the folder departs from what the Trainer does itself.
     return sources
 
 
 def _unchecked(checkpoint: Checkpoint, saved: SavedWeights, target: Target) -> Iterator[str]:
+    """Yield a sentence for each part of the checkpoint that ckptfix can't check."""
     if saved.has_own_loader:
         yield "a subclass of the Trainer loads these weights in its own way, so their keys are left as they are"
     elif saved.other_files:
@@ -243,14 +263,15 @@ def _unchecked(checkpoint: Checkpoint, saved: SavedWeights, target: Target) -> I
         yield f"{release} may save this model under keys that its Trainer doesn't load; `ckptfix verify` tells"
 
 
-def _assumptions(checkpoint: Checkpoint, saved: SavedWeights, foreseen: ExpectedOptimizer | None) -> Iterator[str]:
+def _assumptions(checkpoint: Checkpoint, saved: SavedWeights, expected: ExpectedOptimizer | None) -> Iterator[str]:
+    """Yield a sentence for each assumption that the verdict rests on."""
     model = "the same adapter" if saved.is_adapter else "the same model"
     yield (
         f"It is resumed by transformers' Trainer, with {model} and arguments, "
         "and the script doesn't compile or wrap the model itself."
     )
     has_history = any(optimizer.state for optimizer in checkpoint.optimizers.values())
-    if foreseen and foreseen.wanted.groups and not saved.is_adapter and not has_history:
+    if expected and expected.wanted.groups and not saved.is_adapter and not has_history:
         yield "Every floating-point tensor is trained; if the script freezes some, resume with `ckptfix run`."
 
 

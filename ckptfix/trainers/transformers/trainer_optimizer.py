@@ -1,4 +1,4 @@
-"""The optimizer that the target's Trainer would have, and how much of that is known."""
+"""Work out the optimizer that the target's Trainer would have, and how much of that is known."""
 
 import math
 import re
@@ -23,17 +23,20 @@ _RESTARTABLE = (OptimizerKind.ADAMW, OptimizerKind.ADAMW_8BIT, OptimizerKind.ADA
 
 @dataclass(frozen=True)
 class ExpectedOptimizer:
+    """The optimizer that the Trainer is expected to have, with the sources of that expectation."""
+
     wanted: WantedOptimizer
-    source: Source  # Of its kind and settings.
-    order_source: Source  # Of its groups and their order.
+    source: Source  # This is where its kind and settings come from.
+    order_source: Source  # This is where its groups and their order come from.
 
 
 def expected(
     checkpoint: Checkpoint, saved: SavedWeights, script: Script, target: Target, *, reads_values: bool
 ) -> ExpectedOptimizer:
-    """Without a saved optimizer that fits, the result has groups only if they are known, so no other is ever rebuilt.
+    """Return the optimizer that the Trainer is expected to have.
 
-    `lost_state` may then find them in a checkpoint beside this one.
+    Without a saved optimizer that fits, the result has groups only if they are known, so that an optimizer is never
+    rebuilt with guessed groups. `lost_state` may then find them in a checkpoint beside this one.
     """
     optimizer = checkpoint.optimizers.get(files.OPTIMIZER)
     order = decoders.order(saved.tensors, saved.model_type) or saved.trainable
@@ -55,8 +58,8 @@ def expected(
         kept = replace(wanted, groups=tuple(group.names for group in optimizer.groups), settings=settings)
         return ExpectedOptimizer(kept, Source.RUN, Source.GUESS)
     # The groups of the release that saved a whole model are proved by its config. Any other order may be the script's.
-    then = saved.libraries and decoders.grouped(order, saved.tensors, saved.model_type, saved.libraries)
-    is_proved = tuple(group.names for group in optimizer.groups) in (groups, then)
+    groups_at_save = saved.libraries and decoders.grouped(order, saved.tensors, saved.model_type, saved.libraries)
+    is_proved = tuple(group.names for group in optimizer.groups) in (groups, groups_at_save)
     return ExpectedOptimizer(replace(wanted, groups=groups), Source.RUN, Source.FILES if is_proved else Source.GUESS)
 
 
@@ -114,7 +117,7 @@ def _of_sgd(text: str) -> State:
 
 
 def _are_groups_known(checkpoint: Checkpoint, saved: SavedWeights, target: Target, reads_values: bool) -> bool:
-    """Say whether the Trainer makes the optimizer itself, and the files show which parameters go in which group."""
+    """Return whether the Trainer makes the optimizer itself, and the files show which parameters go in which group."""
     if saved.other_files or saved.other_adapters or not _has_trainers_rates(checkpoint, target):
         return False
     if trainer_order.script_builds_optimizer(target):
@@ -132,7 +135,10 @@ def _are_groups_known(checkpoint: Checkpoint, saved: SavedWeights, target: Targe
 
 
 def _has_trainers_rates(checkpoint: Checkpoint, target: Target) -> bool:
-    """The Trainer makes two groups with the arguments' rate. The scheduler or the log may show that it did not."""
+    """Return whether the run may have had the Trainer's two groups, both with the arguments' learning rate.
+
+    The scheduler or the log may show that it did not.
+    """
     rates = checkpoint.schedulers.get(files.SCHEDULER, {}).get("base_lrs")
     if not isinstance(rates, list):
         return trainer_schedule.follows_to_the_end(checkpoint) is not False

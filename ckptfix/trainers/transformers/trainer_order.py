@@ -1,4 +1,4 @@
-"""Which weight owns each slot of a Trainer's optimizer."""
+"""Work out which weight each slot of a Trainer's optimizer belongs to."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -26,17 +26,21 @@ _TORCH_STATE = ("sum", "square_avg", "exp_avg", "ax", "prev")
 def with_names(
     optimizer: SavedOptimizer, saved: SavedWeights, arguments: State, *, use_numbers: bool, is_scripts: bool = False
 ) -> Optimizer:
-    """With `is_scripts`, the script's source shows that it may build the optimizer itself."""
+    """Return the optimizer with its slots named, as far as they can be.
+
+    `is_scripts` says that the script's source shows that it may build the optimizer itself.
+    """
     is_stock = is_made_by_trainer(optimizer.groups, arguments) and not is_scripts
     return optimizer.named(_identity(optimizer, saved, is_stock, use_numbers))
 
 
 def script_builds_optimizer(target: Target) -> bool:
+    """Return whether the script's source suggests that it builds its own optimizer."""
     return target.script_text is not None and not target.script_text.names.isdisjoint(_OWN_OPTIMIZER)
 
 
 def is_made_by_trainer(groups: Sequence[State], arguments: State) -> bool:
-    """Say whether these groups could be the Trainer's: two that differ only in decay, as `optim` would make them."""
+    """Return whether these groups could be the Trainer's: two that differ only in decay, as `optim` would make them."""
     if len(groups) != 2 or values.number(groups[1].get("weight_decay")):
         return False
     first, second = groups
@@ -51,6 +55,7 @@ def is_made_by_trainer(groups: Sequence[State], arguments: State) -> bool:
 
 
 def _identity(optimizer: SavedOptimizer, saved: SavedWeights, is_stock: bool, use_numbers: bool) -> Identity:
+    """Work out which weight each slot belongs to, trying the groups of each release of the Trainer."""
     slots, tensors = optimizer.slots, saved.tensors
     if not tensors:
         return Identity(Certainty.UNCHECKED, "the weights can't be read")
@@ -95,7 +100,7 @@ def _eras(saved: SavedWeights) -> list[Libraries]:
 def _is_disorder(
     identity: Identity, expected: tuple[Name, ...], slots: Sequence[Slot], saved: SavedWeights, use_numbers: bool
 ) -> bool:
-    """Say whether states that are not in the expected order have no innocent explanation."""
+    """Return whether states that are not in the expected order have no innocent explanation."""
     if not saved.is_adapter:
         return identity.certainty.has_names  # If not, they are still held to the shapes of the weights.
     if not _may_be_other_model(identity, expected, slots, saved):
@@ -106,17 +111,18 @@ def _is_disorder(
 def _without_order(
     slots: Sequence[Slot], saved: SavedWeights, reason: str, is_stock: bool, use_numbers: bool
 ) -> Identity:
+    """Check the slots against the weights when the optimizer's order is not known."""
     has_pairs = saved.adapter is not None and unordered.has_pairs(slots)
     if has_pairs and is_stock and use_numbers:
         ups = [tensor for name, tensor in saved.tensors.items() if name.part == B]
-        due = 2 * sum(not values.is_zero(tensor) for tensor in ups)  # A layer that is frozen keeps its zeros.
-        if len(slots) < due:
-            return Identity(Certainty.UNKNOWN, f"it has {count(len(slots), 'slot')} for {count(due, 'weight')}")
-    every = {weight.name: weight.tensor for weight in saved.weights if weight.name}
-    if (saved.other_files or saved.other_adapters) and unordered.unmatched(slots, every.values()):
+        needed = 2 * sum(not values.is_zero(tensor) for tensor in ups)  # A layer that is frozen keeps its zeros.
+        if len(slots) < needed:
+            return Identity(Certainty.UNKNOWN, f"it has {count(len(slots), 'slot')} for {count(needed, 'weight')}")
+    named = {weight.name: weight.tensor for weight in saved.weights if weight.name}
+    if (saved.other_files or saved.other_adapters) and unordered.unmatched(slots, named.values()):
         return Identity(Certainty.UNCHECKED, "it also trains weights that are in other files")
     # A slot without state is normal for a frozen weight, which a script of its own may hand over by the hundred.
-    return unordered.check(slots, every, reason, use_numbers=use_numbers and has_pairs)
+    return unordered.check(slots, named, reason, use_numbers=use_numbers and has_pairs)
 
 
 def unmatched(optimizer: Optimizer, weights: Iterable[Weight]) -> int:
@@ -126,12 +132,13 @@ def unmatched(optimizer: Optimizer, weights: Iterable[Weight]) -> int:
 
 
 def has_converted_shapes(states: Iterable[State], saved: SavedWeights) -> bool:
-    """Say whether the save changed the weights' shapes, so that the optimizer's can't be compared with them."""
+    """Return whether the save changed the weights' shapes, so that the optimizer's can't be compared with them."""
     is_converted = bool(saved.old.keys) and saved.old.renamed is None
     return is_converted or has_fused_experts(states, saved)
 
 
 def has_fused_experts(states: Iterable[State], saved: SavedWeights) -> bool:
+    """Return whether the optimizer's states are those of fused experts, while the weights were saved split."""
     is_split = not saved.is_adapter and any(".experts.0." in weight.key for weight in saved.weights)
     return (
         is_split
@@ -143,20 +150,26 @@ def has_fused_experts(states: Iterable[State], saved: SavedWeights) -> bool:
 def _may_be_other_model(
     identity: Identity, expected: tuple[Name, ...], slots: Sequence[Slot], saved: SavedWeights
 ) -> bool:
-    """Another model may have these layers in another order, but then in every block."""
+    """Return whether the unexpected order could be that of another model.
+
+    Another model may have these layers in another order, but then it has that order in every block.
+    """
     if identity.certainty.has_names:
         return unordered.is_systematic(identity.order, expected)
     blocks: dict[str, list[int]] = {}
     for slot, name in enumerate(expected):
         blocks.setdefault(_block(name), []).append(slot)
     found: dict[tuple[object, ...], set[tuple[object, ...]]] = {}
-    for own in (own for own in blocks.values() if all(slots[n].state for n in own)):
-        shapes = tuple(saved.tensors[expected[n]].shape for n in own)
-        found.setdefault(shapes, set()).add(tuple(moments.shape(slots[n].state) for n in own))
+    for block_slots in (
+        block_slots for block_slots in blocks.values() if all(slots[slot].state for slot in block_slots)
+    ):
+        shapes = tuple(saved.tensors[expected[slot]].shape for slot in block_slots)
+        found.setdefault(shapes, set()).add(tuple(moments.shape(slots[slot].state) for slot in block_slots))
     return all(len(orders) == 1 for orders in found.values())
 
 
 def _have_left_their_blocks(expected: tuple[Name, ...], slots: Sequence[Slot], saved: SavedWeights) -> bool:
+    """Return whether most of the sampled `lora_A` matrices fit best a slot that belongs to another block."""
     fits, downs = Fits(saved.tensors, slots), {slot: name for slot, name in enumerate(expected) if name.part == A}
     sample = list(downs.values())[:: len(downs) // unordered.SAMPLE + 1]
     best = {layer: max(downs, key=lambda slot: fits.score(layer, slot) or 0.0) for layer in sample}
@@ -165,4 +178,5 @@ def _have_left_their_blocks(expected: tuple[Name, ...], slots: Sequence[Slot], s
 
 
 def _block(name: Name) -> str:
+    """Return the module's path up to its first number, such as `model.layers.3.`, or "" if it has none."""
     return "".join(re.findall(r"^.*?\.\d+\.", name.module))

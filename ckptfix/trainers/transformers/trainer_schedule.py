@@ -1,4 +1,4 @@
-"""Whether a Trainer's run used the schedule that its arguments name, or one that the script made itself."""
+"""Tell whether a Trainer's run used the schedule that its arguments name, or one that the script made itself."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -26,6 +26,7 @@ _DECAYS: dict[str, Callable[[float], float]] = {
 
 
 def is_by_position(kind: object) -> bool:
+    """Return whether the Trainer makes a `LambdaLR` for this `lr_scheduler_type`."""
     return kind in _BY_POSITION
 
 
@@ -40,10 +41,10 @@ def source(checkpoint: Checkpoint, target: Target) -> Source:
         return Source.GUESS
     saved = checkpoint.schedulers.get(files.SCHEDULER)
     if saved is None:
-        theirs = (
+        sibling_schedulers = (
             sibling.read(files.SCHEDULER, accelerate_state.scheduler) for sibling in trainer_siblings.of(checkpoint)
         )
-        saved = next(filter(None, theirs), None)
+        saved = next(filter(None, sibling_schedulers), None)
     if saved is not None:
         lambdas = saved.get("lr_lambdas")
         # A callable object keeps its attributes here, and a new state would lack them.
@@ -54,7 +55,7 @@ def source(checkpoint: Checkpoint, target: Target) -> Source:
 
 
 def has_other_rates(checkpoint: Checkpoint) -> bool:
-    """Say whether the optimizer's rate, or else the last one in the log, contradicts the run's arguments."""
+    """Return whether the optimizer's rate, or else the last one in the log, contradicts the run's arguments."""
     optimizer = checkpoint.optimizers.get(files.OPTIMIZER)
     if optimizer is None:
         return follows_to_the_end(checkpoint) is False
@@ -66,7 +67,7 @@ def has_other_rates(checkpoint: Checkpoint) -> bool:
 
 
 def follows_to_the_end(checkpoint: Checkpoint, behind: int = 0) -> bool | None:
-    """Say whether the last logged rate is that of the arguments' schedule, had it lagged by `behind` steps.
+    """Return whether the last logged rate is that of the arguments' schedule, had it lagged by `behind` steps.
 
     Return None if there is no such entry, or ckptfix can't work this schedule out.
     """
@@ -81,6 +82,7 @@ def follows_to_the_end(checkpoint: Checkpoint, behind: int = 0) -> bool | None:
 
 
 def _fits(checkpoint: Checkpoint, rate: float, initial: float, step: int | None) -> bool | None:
+    """Return whether the arguments' schedule gives this learning rate near this step, or None if that is unknown."""
     factors = [] if step is None else list(_factors(checkpoint, step))
     if not factors:
         return None

@@ -1,4 +1,4 @@
-"""What the other checkpoints of a Trainer's run tell about this one."""
+"""Find out what the other checkpoints of a Trainer's run tell about this one."""
 
 from collections.abc import Iterator, Sequence
 from itertools import islice
@@ -19,8 +19,8 @@ def of(checkpoint: Checkpoint) -> Iterator[Sibling]:
     """Yield the nearest checkpoints beside this one that have its arguments and the shapes of its weights."""
     arguments = checkpoint.settings.get(files.ARGUMENTS, {})
     for sibling in islice(siblings.of_same_run(checkpoint), _NEAREST):
-        theirs = files.arguments_in(_folder(sibling, files.ARGUMENTS)).get(files.ARGUMENTS, {})
-        if not arguments or all(arguments.get(key) == theirs.get(key) for key in _OF_THE_RUN):
+        sibling_arguments = files.arguments_in(_folder(sibling, files.ARGUMENTS)).get(files.ARGUMENTS, {})
+        if not arguments or all(arguments.get(key) == sibling_arguments.get(key) for key in _OF_THE_RUN):
             yield sibling
 
 
@@ -39,14 +39,17 @@ def arguments_before(checkpoint: Checkpoint) -> State:
 
 
 def shows_frozen(checkpoint: Checkpoint, matrices: Sequence[Weight]) -> bool:
-    """Say whether training changed some of these weights since a sibling, and left others exactly as they were."""
+    """Return whether training changed some of these weights since a sibling, and left others exactly as they were."""
     sibling = next(of(checkpoint), None)
     if sibling is None:
         return False
     names = {weight.file for weight in matrices}
-    theirs = {name: detect.state_dict(_folder(sibling, name).peek(name).content) or {} for name in names}
-    shared = [weight for weight in matrices if weight.key in theirs[weight.file]]
-    return {values.identical(weight.tensor, theirs[weight.file][weight.key]) for weight in shared} == {True, False}
+    sibling_tensors = {name: detect.state_dict(_folder(sibling, name).peek(name).content) or {} for name in names}
+    shared = [weight for weight in matrices if weight.key in sibling_tensors[weight.file]]
+    return {values.identical(weight.tensor, sibling_tensors[weight.file][weight.key]) for weight in shared} == {
+        True,
+        False,
+    }
 
 
 def _folder(sibling: Sibling, name: str) -> Folder:

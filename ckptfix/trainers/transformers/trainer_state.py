@@ -1,4 +1,4 @@
-"""The files that transformers' Trainer writes beside the weights, and the arguments that it was given."""
+"""Read the files that transformers' Trainer writes beside the weights, and the arguments that it was given."""
 
 import math
 import re
@@ -21,7 +21,8 @@ from ckptfix.targets.scripts.flag_values import TRUE_WORDS
 
 STATE, ARGUMENTS, STEP = "trainer_state.json", "training_args.bin", "global_step"
 OPTIMIZER, SCHEDULER, RANDOM_STATE = "optimizer.pt", "scheduler.pt", "rng_state.pth"
-RANDOM_STATES, FIRST_RANDOM_STATE = r"rng_state(_\d+)?\.pth", "rng_state_0.pth"  # With several processes.
+# The RNG state files are numbered if there are several processes.
+RANDOM_STATES, FIRST_RANDOM_STATE = r"rng_state(_\d+)?\.pth", "rng_state_0.pth"
 BATCH, CALLBACKS = "per_device_train_batch_size", "stateful_callbacks"
 ADAM_ARGUMENTS = ("adam_beta1", "adam_beta2", "adam_epsilon")
 SCRIPT = replace(
@@ -41,15 +42,19 @@ _OTHER_OPTIMIZERS = (
 
 
 def is_in_run(run: Path) -> bool:
+    """Return whether any checkpoint in this run's folder has the Trainer's state or arguments."""
     return any(next(run.glob(f"checkpoint-*/{name}"), None) for name in (STATE, ARGUMENTS))
 
 
 def read(
     folder: Folder, kind: str, weights: tuple[Weight, ...], naming: state.Naming, sharded: Mapping[str, Optimizer] = {}
 ) -> Checkpoint:
-    """`sharded` has the optimizers that an engine saved in place of the Trainer's own file."""
-    own = {file: naming(saved) for file, saved in folder.use_all(OPTIMIZER, state.optimizer).items()}
-    seeds = state.holding("random states", python=tuple, numpy=tuple, cpu=object)
+    """Return the checkpoint with these weights and the Trainer's other files.
+
+    `sharded` has the optimizers that an engine saved in place of the Trainer's own file.
+    """
+    optimizers = {file: naming(saved) for file, saved in folder.use_all(OPTIMIZER, state.optimizer).items()}
+    read_rng_state = state.holding("random states", python=tuple, numpy=tuple, cpu=object)
     checkpoint = Checkpoint(
         path=folder.path,
         kind=kind,
@@ -57,10 +62,10 @@ def read(
         listing=frozenset(folder.files),
         files=folder.used,
         weights=weights,
-        optimizers=sharded or own,
+        optimizers=sharded or optimizers,
         schedulers=folder.use_all(SCHEDULER, state.scheduler),
         scalers=folder.use_all(state.SCALER, state.scaler),
-        random_states=folder.use_all(RANDOM_STATES, seeds),
+        random_states=folder.use_all(RANDOM_STATES, read_rng_state),
         settings=arguments_in(folder),
     )
     if STATE in folder.files and (saved := folder.use_json(STATE)) is not None:
@@ -78,7 +83,11 @@ def read(
 
 
 def _processes(folder: Folder, arguments: State) -> int | None:
-    """`set` changes the random states and not the arguments. Too few of them may be lost, or on another machine."""
+    """Return the number of processes that the checkpoint is for, or None if nothing tells.
+
+    `set` changes the RNG state files and not the arguments. If there are too few of those files, the rest may be lost
+    or on another machine.
+    """
     ranks = len(folder.names(r"rng_state_\d+\.pth"))
     if not ranks and RANDOM_STATE in folder.files:
         return 1
@@ -86,7 +95,10 @@ def _processes(folder: Folder, arguments: State) -> int | None:
 
 
 def arguments_in(folder: Folder) -> dict[str, State]:
-    """Those that are plain values. The Trainer never loads this file, so what its pickle asks for doesn't matter."""
+    """Return the saved arguments that are plain values, under the name of their file, or an empty dict.
+
+    The Trainer never loads this file, so it doesn't matter what its pickle imports.
+    """
     with suppress(UnsupportedError):
         file = folder.peek(ARGUMENTS)
         if file.damage and ARGUMENTS in folder.files:
@@ -102,19 +114,21 @@ def arguments_in(folder: Folder) -> dict[str, State]:
 
 
 def saved_processes(folder: Folder) -> int | None:
+    """Return the number of processes in the saved arguments, or None if it is missing or implausible."""
     number = step_counts.count_in(arguments_in(folder.again()).get(ARGUMENTS, {}), "world_size")
     return number if number and number < 1 << 17 else None
 
 
 def _plain(value: Any) -> Any:
-    value = value.args[0] if isinstance(value, Call) and len(value.args) == 1 else value  # An enum.
-    if isinstance(value, dict):  # Such as `lr_scheduler_kwargs`, of which only the presence matters.
+    """Return a saved argument as a plain value, or None if it can't be one."""
+    value = value.args[0] if isinstance(value, Call) and len(value.args) == 1 else value  # This unwraps an enum.
+    if isinstance(value, dict):  # For a dict such as `lr_scheduler_kwargs`, only its presence matters.
         return bool(value) or None
     return value if isinstance(value, int | float | str) else None
 
 
 def stated(target: Target, argument: str) -> str | None:
-    """What the command gives for one of the Trainer's arguments."""
+    """Return the command's value for one of the Trainer's arguments, or None if it gives none."""
     return target.command.flags.get(argument) if target.command else None
 
 
@@ -134,13 +148,13 @@ def stated_switch(target: Target, argument: str) -> bool | None:
 
 
 def is_on(checkpoint: Checkpoint, target: Target, argument: str) -> bool:
-    """Say whether a switch is on in the command, or else was in the saved run."""
+    """Return whether a switch is on in the command, or else was in the saved run."""
     given = stated_switch(target, argument)
     return checkpoint.settings.get(ARGUMENTS, {}).get(argument) is True if given is None else given
 
 
 def number(checkpoint: Checkpoint, target: Target, argument: str) -> float | None:
-    """The command's, or else the saved run's."""
+    """Return a numeric argument from the command, or else from the saved run."""
     if target.command and stated(target, argument) is not None:
         return target.command.number(argument, 0)
     value = checkpoint.settings.get(ARGUMENTS, {}).get(argument)
@@ -148,7 +162,7 @@ def number(checkpoint: Checkpoint, target: Target, argument: str) -> float | Non
 
 
 def optimizer_kind(name: str) -> OptimizerKind:
-    """For a value of `optim`."""
+    """Return the kind of optimizer that a value of `optim` names."""
     if re.fullmatch(r"(paged_)?adamw(_bnb)?_(8|32)bit", name):
         return OptimizerKind.ADAMW_8BIT
     kinds: Mapping[str, OptimizerKind] = {
@@ -160,7 +174,10 @@ def optimizer_kind(name: str) -> OptimizerKind:
 
 
 def precision(checkpoint: Checkpoint, target: Target) -> Precision:
-    """A command without a flag for it says nothing, since most scripts set it in their code."""
+    """Return the mixed precision that the run will be resumed with.
+
+    A command without a flag for it says nothing, because most scripts set it in their code.
+    """
     command, halves = target.command, (Precision.FP16, Precision.BF16)
     if target.precision and (target.setup or command is None):
         return target.precision
@@ -202,7 +219,10 @@ def fresh(checkpoint: Checkpoint, target: Target, sibling: State | None = None) 
 
 
 def fresh_callbacks(checkpoint: Checkpoint) -> State:
-    """A save fails on any callback with state that has no entry. From an empty list, nothing is restored."""
+    """Return the `stateful_callbacks` for a new trainer_state.json.
+
+    A save fails on any stateful callback that has no entry. Nothing is restored from an entry that is an empty list.
+    """
     arguments = checkpoint.settings.get(ARGUMENTS, {})
     is_restored = arguments.get("restore_callback_states_from_checkpoint") is True
     names = ["TrainerControl"]

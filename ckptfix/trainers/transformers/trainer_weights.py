@@ -1,4 +1,4 @@
-"""The weights that transformers' Trainer would load: a whole model, or a PEFT adapter."""
+"""Read the weights that transformers' Trainer would load: a whole model, or a PEFT adapter."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -34,33 +34,36 @@ _TRAINING_STATE = r"training_args\.bin|(optimizer|scheduler|scaler|rng_state|ran
 
 @dataclass(frozen=True)
 class SavedWeights:
+    """The weights in a Trainer's checkpoint, with their config and the files around them."""
+
     kind: str
     files: tuple[str, ...]
     weights: tuple[Weight, ...]
-    keys: Mapping[Weight, str]  # Those that the Trainer loads them by.
+    keys: Mapping[Weight, str]  # These are the keys that the Trainer loads the weights by.
     trainable: tuple[Name, ...]
     config_file: str
     config: State | None
     adapter: Adapter | None = None
-    is_adapter: bool = False  # Of any kind.
+    is_adapter: bool = False  # This is true for any kind of adapter, and not only for a LoRA.
     indexes: Mapping[str, Index] = field(default_factory=dict)
-    rivals: frozenset[str] = frozenset()  # What the Trainer would load in its place.
+    rivals: frozenset[str] = frozenset()  # The Trainer would load these files in place of the adapter.
     lacking: tuple[str, ...] = ()
-    old: OldKeys = field(default_factory=OldKeys)  # The keys that only `from_pretrained` converts.
-    other_adapters: tuple[str, ...] = ()  # Their files, which the Trainer loads as well.
+    old: OldKeys = field(default_factory=OldKeys)  # Only `from_pretrained` converts these keys.
+    other_adapters: tuple[str, ...] = ()  # The Trainer loads these other adapters' files as well.
     other_files: tuple[str, ...] = ()  # These hold tensors too, which only a subclass of the Trainer would load.
     has_own_loader: bool = False  # The files show that the script doesn't load as the Trainer does.
 
     @property
     def libraries(self) -> Libraries | None:
-        """The release of transformers that saved a whole model, if its config tells."""
+        """Return the release of transformers that saved a whole model, or None if its config doesn't tell."""
         version = (self.config or {}).get("transformers_version")
         return Libraries({"transformers": version}) if isinstance(version, str) else None
 
     @cached_property
     def tensors(self) -> Mapping[Name, Tensor]:
-        every = {weight.name: weight.tensor for weight in self.weights}
-        return {name: every[name] for name in self.trainable}
+        """Return the trainable tensors by name."""
+        by_name = {weight.name: weight.tensor for weight in self.weights}
+        return {name: by_name[name] for name in self.trainable}
 
     @property
     def model_type(self) -> str | None:
@@ -68,7 +71,7 @@ class SavedWeights:
 
 
 def read(folder: Folder, target: Target, home: str | None = None) -> SavedWeights:
-    """`home` is the subfolder of the adapter to read, if there are several."""
+    """Read the model or the adapter. If there are several adapters, `home` is the subfolder of the one to read."""
     adapters = folder.names(_ADAPTER)
     whole = [name for name in WHOLE if name in folder.files]
     # Early releases saved a PEFT model whole, and a callback often put the adapter beside it.
@@ -80,7 +83,7 @@ def read(folder: Folder, target: Target, home: str | None = None) -> SavedWeight
         home = adapter_homes(folder)[0] if home is None else home
         hides_root = not home and not target.libraries.at_least("transformers", 5, 27)
         rivals = [*whole, *(name for name in adapters if hides_root and "/" in name)]
-        others = tuple(name for name in adapters if _home_of(name) != home and name not in rivals)
+        others = tuple(name for name in adapters if _subfolder_of(name) != home and name not in rivals)
         for name in others:
             folder.use(name, models.tensors_of)
         saved = replace(_adapter(folder, target, home), rivals=frozenset(rivals), other_adapters=others)
@@ -99,44 +102,46 @@ def read(folder: Folder, target: Target, home: str | None = None) -> SavedWeight
 
 def adapter_homes(folder: Folder) -> list[str]:
     """Return the subfolder of each adapter, with the one that is most likely being trained first."""
-    files = {_home_of(name): name for name in reversed(folder.names(_ADAPTER))}
+    files = {_subfolder_of(name): name for name in reversed(folder.names(_ADAPTER))}
     if len(files) < 2:
         return list(files) or [""]
     # TRL keeps its frozen reference in `ref`.
     return sorted(files, key=lambda home: (home == "ref/", _is_untrained(folder, files[home]), home))
 
 
-def _home_of(name: str) -> str:
+def _subfolder_of(name: str) -> str:
     return name[: name.rfind("/") + 1]
 
 
 def _is_untrained(folder: Folder, file: str) -> bool:
+    """Return whether the adapter's `lora_B` matrices are all still zero. It is False if values are not read."""
     ups = [tensor for key, tensor in _peek(folder, file).items() if f".{B}." in key]
     return folder.reads_values and bool(ups) and all(map(values.is_zero, ups))
 
 
 def _holds_adapter(folder: Folder, file: str) -> bool:
-    return any(map(_is_adapters, _peek(folder, file)))
+    return any(map(_is_adapter_key, _peek(folder, file)))
 
 
-def _is_adapters(key: str) -> bool:
+def _is_adapter_key(key: str) -> bool:
+    """Return whether the key belongs to a model that has a PEFT adapter."""
     return "lora_" in key or ".base_layer." in key or "prompt_encoder." in key
 
 
 def _is_adapter_left_over(folder: Folder, target: Target, adapters: Iterable[str]) -> bool:
-    """Say whether the run trained the whole model, and saved it into the folder of an earlier run's adapter."""
+    """Return whether the run trained the whole model, and saved it into the folder of an earlier run's adapter."""
     model_files = folder.names(_MODEL_FILES)
     if not model_files:
         return False
     optimizer = folder.again().use_all(OPTIMIZER, accelerate_state.optimizer).get(OPTIMIZER)
     if optimizer is None or not any(slot.state for slot in optimizer.slots):
         live = [key for model in (target.setup.models if target.setup else ()) for key in model.tensors]
-        return bool(live) and not any(_is_adapters(key) or key.startswith("base_model.") for key in live)
+        return bool(live) and not any(_is_adapter_key(key) or key.startswith("base_model.") for key in live)
     of_model = [tensor for file in model_files for tensor in _peek(folder, file).values()]
     of_adapter = [tensor for file in adapters for tensor in _peek(folder, file).values()]
     # The model accounts for more of the optimizer's states than the adapter does, and the adapter for none besides.
-    homeless = partial(unordered.unmatched, optimizer.slots)
-    return homeless([*of_model, *of_adapter]) == homeless(of_model) < homeless(of_adapter)
+    count_unmatched = partial(unordered.unmatched, optimizer.slots)
+    return count_unmatched([*of_model, *of_adapter]) == count_unmatched(of_model) < count_unmatched(of_adapter)
 
 
 def _peek(folder: Folder, file: str) -> Mapping[str, Tensor]:
@@ -150,6 +155,7 @@ def _tensor_files(folder: Folder) -> Iterator[str]:
 
 
 def _whole(folder: Folder, target: Target) -> SavedWeights:
+    """Read the weights of a whole model."""
     # The Trainer takes one file of either format before any shards.
     model = models.read(folder, "model", sorted(WHOLE, key=lambda name: name not in folder.files))
     has_own_loader = False
@@ -177,7 +183,9 @@ def _whole(folder: Folder, target: Target) -> SavedWeights:
     spellings = model_keys.spellings(model.tensors, target.libraries)
     keys = {weight: spellings[weight.name] for weight in model.weights if weight.name}
     # A pickle has a tied weight under each of its keys.
-    distinct = {(t.storage, t.offset, t.shape): name for name, t in reversed(list(model.parameters.items()))}
+    distinct = {
+        (tensor.storage, tensor.offset, tensor.shape): name for name, tensor in reversed(list(model.parameters.items()))
+    }
     parameters = list(reversed(distinct.values()))
     classes = (config or {}).get("architectures")
     return SavedWeights(
@@ -195,9 +203,10 @@ def _whole(folder: Folder, target: Target) -> SavedWeights:
     )
 
 
-def _adapter(folder: Folder, target: Target, home: str) -> SavedWeights:
-    file = next((home + name for name in FILES if home + name in folder.files), home + FILES[0])
-    config = folder.use_json(home + CONFIG)
+def _adapter(folder: Folder, target: Target, subfolder: str) -> SavedWeights:
+    """Read the weights of the PEFT adapter in this subfolder."""
+    file = next((subfolder + name for name in FILES if subfolder + name in folder.files), subfolder + FILES[0])
+    config = folder.use_json(subfolder + CONFIG)
     tensors = folder.use(file, models.tensors_of) or {}
     keys = peft_keys.loaded_keys(tensors)
     if target.base and target.base.decoder and headless(map(peft_files.name_of, keys.values()), config or {}):
@@ -217,7 +226,7 @@ def _adapter(folder: Folder, target: Target, home: str) -> SavedWeights:
         weights=weights,
         keys={weight: weight.key if weight.key in live else keys[weight.key] for weight in weights},
         trainable=tuple(name for name, tensor in named.items() if tensor.dtype.can_be_trained and name not in frozen),
-        config_file=home + CONFIG,
+        config_file=subfolder + CONFIG,
         config=config,
         adapter=described if is_lora else None,
         is_adapter=True,
@@ -225,7 +234,7 @@ def _adapter(folder: Folder, target: Target, home: str) -> SavedWeights:
 
 
 def headless(names: Iterable[Name], config: State) -> list[Name]:
-    """Those of a causal language model's adapter that lack the `model.` which its head puts before them."""
+    """Return the names in a causal language model's adapter that lack the `model.` prefix which its head adds."""
     bare = [name for name in names if name.module.startswith("layers.")]
     is_known = bare and decoders.order(map(decoders.rooted, bare), None)
     return bare if is_known and config.get("task_type") == "CAUSAL_LM" else []

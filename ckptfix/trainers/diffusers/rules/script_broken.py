@@ -14,7 +14,8 @@ from ckptfix.targets.diffusers_scripts import TEXT
 
 CODE = "script-broken"
 _LOADS_NOTHING = "loads no weights, so the run would start again from the base model"
-_FLAWS = {  # By script: the option that it takes, and what the hook then does.
+# Each script maps to the option that triggers the flaw (None for always), and to what its hook then does.
+_FLAWS = {
     "train_dreambooth_lora_sd3.py": (TEXT, "can't tell the two text encoders apart"),
     "train_dreambooth_sd3.py": (TEXT, "fails on any text encoder"),
     "train_dreambooth_flux.py": (TEXT, "fails on any text encoder"),

@@ -12,6 +12,7 @@ CODE = "consolidated"
 
 
 def joining(what: str, edits: Iterable[Edit], *, is_lossy: bool) -> Finding:
+    """Return the finding whose fix writes the plain checkpoint."""
     fix = Fix(Safety.LOSSY, "leave out what is damaged", tuple(edits)) if is_lossy else None
     return Finding(CODE, Severity.INFO, what, fix=fix or Fix(Safety.EXACT, "join the shards", tuple(edits)))
 

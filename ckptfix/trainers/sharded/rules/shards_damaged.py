@@ -18,7 +18,9 @@ def check(resume: Resume) -> Iterator[Finding]:
     sharding = resume.checkpoint.sharding
     if damaged := [fault for fault in (sharding.faults if sharding else ()) if fault.damage]:
         first, *rest = sorted(damaged, key=lambda fault: fault.remedy is not None)
-        message = f"{first.file} {first.damage}" + f"; also damaged: {listed(f.file for f in rest)}" * bool(rest)
+        message = f"{first.file} {first.damage}"
+        if rest:
+            message += f"; also damaged: {listed(fault.file for fault in rest)}"
         is_silent = all("CRC fails" in (fault.damage or "") for fault in damaged)
         needs = shard_faults.needs(resume, first)
         yield Finding(CODE, Severity.ERROR, message, first.file, needs=needs, is_silent=is_silent)

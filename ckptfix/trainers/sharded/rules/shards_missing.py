@@ -47,6 +47,7 @@ def check(resume: Resume) -> Iterator[Finding]:
 
 
 def _of_engine(resume: Resume, command: Command) -> Iterator[Finding]:
+    """Yield a warning if the command's engine, or its lack of one, doesn't match the checkpoint."""
     checkpoint, sharding, engine = resume.checkpoint, resume.checkpoint.sharding, command.engine
     if sharding is None:
         is_trainers = resume.loader.behavior.library != "accelerate"

@@ -27,11 +27,12 @@ def check(resume: Resume) -> Iterator[Finding]:
             yield Finding(CODE, Severity.ERROR, message, old, needs=needs, is_silent=True)
             return
     for file, message in sharding.mixes[:1]:
-        own = "put each rank's own file of this save under its name"
-        yield Finding(CODE, Severity.ERROR, message, file, needs=own, is_silent=True)
+        rename_advice = "put each rank's own file of this save under its name"
+        yield Finding(CODE, Severity.ERROR, message, file, needs=rename_advice, is_silent=True)
         return
     saved = {file: step for steps in sharding.steps for file, step in steps.items()}
-    # Then the step is the engine's own count. An optimizer may be behind that, by the steps that fp16 skipped.
+    # If the script calls the engine itself, the checkpoint's step is the engine's own count. An optimizer may be
+    # behind that count, by the steps that fp16 skipped.
     if sharding.trainer is Caller.SCRIPT and checkpoint.step is not None:
         for file in [file for file, step in saved.items() if step > checkpoint.step][:1]:
             message = f"{file} was saved at step {saved[file]}, and the run would go on from step {checkpoint.step}"

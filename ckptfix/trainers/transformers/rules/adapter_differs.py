@@ -68,6 +68,7 @@ def _foreign_keys(resume: Resume) -> list[str]:
 
 
 def _of_config(file: str, config: State, downs: Mapping[Name, Tensor]) -> Iterator[Finding]:
+    """Yield a warning if the config's layers or ranks are not those of the weights."""
     targets = config.get("target_modules")
     if left_out := [name for name in downs if not _is_target(name.module, targets)]:
         message = f"its target_modules leave out {count(len(left_out), 'trained layer')}"
@@ -80,7 +81,10 @@ def _of_config(file: str, config: State, downs: Mapping[Name, Tensor]) -> Iterat
 
 
 def _is_target(module: str, targets: object) -> bool:
-    """As leniently as any release of PEFT. A pattern may have been written for a model that was wrapped."""
+    """Return whether `target_modules` selects this module, as leniently as any release of PEFT.
+
+    A pattern that may have been written for a wrapped model is taken to match.
+    """
     if isinstance(targets, list) and targets:
         return module.endswith(tuple(leaks.stripped(str(target)) for target in targets))
     if isinstance(targets, str) and targets.lower() != "all-linear" and not re.search("module|_orig_mod", targets):
@@ -89,7 +93,10 @@ def _is_target(module: str, targets: object) -> bool:
 
 
 def _ranks(module: str, config: State) -> list[int]:
-    """Releases differ in which pattern wins, and in whether one matches a whole path."""
+    """Return every rank that the config may give this module.
+
+    Releases of PEFT differ in which pattern wins, and in whether a pattern must match a whole path.
+    """
     patterns = config.get("rank_pattern")
     items = patterns.items() if isinstance(patterns, dict) else ()
     ranks = [*(rank for key, rank in items if re.match(rf"(.*\.)?({key})$", module)), config.get("r")]

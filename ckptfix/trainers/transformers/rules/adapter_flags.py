@@ -16,6 +16,8 @@ _LONGEST_KEPT = 19  # PEFT shortens a longer list of target modules.
 
 @dataclass(frozen=True)
 class Change:
+    """A flag whose value differs from the saved adapter's config."""
+
     flag: str
     saved: object
     is_silent: bool
@@ -37,7 +39,10 @@ def changes(resume: Resume) -> tuple[str, list[Change]]:
 
 
 def _of_usual_flags(resume: Resume, config: State) -> Iterator[Change]:
-    """`command-differs` and `alpha-differs` compare the rank and alpha of a LoRA whose layers all have the same."""
+    """Yield the flags with the usual names that differ from the config.
+
+    The rank and alpha of a LoRA whose layers are all alike are left to `command-differs` and `alpha-differs`.
+    """
     adapter, target = resume.checkpoint.adapter, resume.target
     if not (adapter and peft_files.is_uniform(adapter, config)) and config.get("peft_type") != "ADALORA":
         flags = {"lora_r": config.get("r"), "lora_alpha": config.get("lora_alpha", config.get("alpha"))}
@@ -52,6 +57,7 @@ def _of_usual_flags(resume: Resume, config: State) -> Iterator[Change]:
 
 
 def _of_passed_flags(resume: Resume, config: State, passed: Mapping[str, Flag]) -> Iterator[Change]:
+    """Yield the flags, under any name, that the script passes on to its LoRA config and that differ from this one."""
     if config.get("peft_type") != "LORA":
         return
     for key in ("r", "lora_alpha", "use_rslora", "use_dora"):
@@ -64,7 +70,10 @@ def _of_passed_flags(resume: Resume, config: State, passed: Mapping[str, Flag]) 
 
 
 def _is_compared_elsewhere(resume: Resume, flag: Flag) -> bool:
-    """`command-differs` and `alpha-differs` know the usual names, and their defaults in argparse."""
+    """Return whether `command-differs` or `alpha-differs` already compares this flag.
+
+    Those rules know the usual names, and their defaults in argparse.
+    """
     name, text = flag.spelling[2:].replace("-", "_"), resume.target.script_text
     has_known_default = name != "lora_r" and text is not None and name in text.defaults
     is_usual = name in ("rank", "lora_r", "lora_rank", "lora_alpha")
@@ -72,7 +81,10 @@ def _is_compared_elsewhere(resume: Resume, flag: Flag) -> bool:
 
 
 def _adapts_other_layers(resume: Resume, saved: list[object], given: list[str]) -> bool:
-    """Two lists may name the same layers in other words, so the saved weights decide."""
+    """Return whether the given target modules select other layers than the saved ones.
+
+    Two lists may name the same layers in different words, so the saved weights decide.
+    """
     is_plain = all(name.replace(".", "_").isidentifier() for name in given)  # A pattern, or `all-linear`, is not.
     if not is_plain or len(given) > _LONGEST_KEPT or set(given) == set(map(str, saved)):
         return False

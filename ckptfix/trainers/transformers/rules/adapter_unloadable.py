@@ -49,7 +49,11 @@ def check(resume: Resume) -> Iterator[Finding]:
 
 
 def _detaches_optimizer(resume: Resume) -> bool:
-    """The script passes an optimizer to the Trainer, and the moments show that it trains the adapter in 16 bits."""
+    """Return whether the load would leave the script's optimizer holding parameters that the model has dropped.
+
+    That happens if the script passes an optimizer to the Trainer, and the moments show that it trains the adapter in 16
+    bits.
+    """
     checkpoint, text = resume.checkpoint, resume.target.script_text
     saved = checkpoint.optimizers.get(trainer_state.OPTIMIZER)
     if not (saved and text and checkpoint.adapter and resume.target.libraries.at_least("peft", 0, 22)):
@@ -64,7 +68,11 @@ def _detaches_optimizer(resume: Resume) -> bool:
 
 
 def _trains_several(resume: Resume) -> bool:
-    """The optimizer has more states than the adapter that fits it best, and all adapters together hold them."""
+    """Return whether several adapters were trained together.
+
+    Then the optimizer has more states than the adapter that fits it best, and all the adapters together account for
+    them.
+    """
     checkpoint = resume.checkpoint
     files = [file for name, file in checkpoint.files.items() if name.rpartition("/")[2] in peft_files.FILES]
     tensors = [tensor for file in files for tensor in (state_dict(file.content) or {}).values()]

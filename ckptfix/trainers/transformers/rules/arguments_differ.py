@@ -57,6 +57,7 @@ def check(resume: Resume) -> Iterator[Finding]:
 
 
 def _of_optimizer(resume: Resume, saved: State) -> Iterator[Finding]:
+    """Yield a warning if the command's optimizer can't take the saved optimizer's state or settings."""
     now = files.stated_optimizer(resume.target)
     optimizer = next(iter(resume.checkpoint.optimizers.values()), None)
     if now is None or optimizer is None:
@@ -89,6 +90,7 @@ def _family(name: str) -> object:
 
 
 def _of_data(resume: Resume, saved: State) -> Iterator[Finding]:
+    """Yield a warning if the changed arguments make the run go on from another place in the data."""
     checkpoint, target = resume.checkpoint, resume.target
     if files.is_on(checkpoint, target, "ignore_data_skip"):
         return
@@ -136,6 +138,7 @@ def _changed_order(resume: Resume, saved: State) -> dict[str, str]:
 
 
 def _of_schedule(resume: Resume, saved: State) -> Iterator[Finding]:
+    """Yield a warning if the command changes the learning rate schedule."""
     changed = _changed(resume, saved, _SCHEDULE)
     kinds = saved.get(trainer_schedule.KIND), files.stated(resume.target, trainer_schedule.KIND)
     if trainer_schedule.KIND in changed and not all(map(trainer_schedule.is_by_position, kinds)):
@@ -147,6 +150,7 @@ def _of_schedule(resume: Resume, saved: State) -> Iterator[Finding]:
 
 
 def _of_adapter(resume: Resume) -> Iterator[Finding]:
+    """Yield a warning if the command's flags differ from the saved adapter's config."""
     file, changes = adapter_flags.changes(resume)
     if changes:
         message = (
@@ -158,7 +162,7 @@ def _of_adapter(resume: Resume) -> Iterator[Finding]:
 
 
 def _advice(resume: Resume, arguments: State) -> str:
-    """Say how to give the Trainer these arguments: as flags if the script takes them, and otherwise in its code."""
+    """Return advice on how to pass these arguments: as flags if the script takes them, and otherwise in its code."""
     flags = {key: f"--{key}" for key in arguments if _takes_flag(resume, key)}
     flags |= {key: given.spelling for key, given in passed_on.to(passed_on.TRAINER, resume.target.command).items()}
     if flags.keys() >= arguments.keys():
@@ -167,7 +171,10 @@ def _advice(resume: Resume, arguments: State) -> str:
 
 
 def _takes_flag(resume: Resume, key: str) -> bool:
-    """Under the hook the command's `flags` are the Trainer's arguments, so only its words show what was typed."""
+    """Return whether the script accepts this argument of the Trainer as a flag.
+
+    Under the hook the command's `flags` are the Trainer's arguments, so only its `words` show what was typed.
+    """
     command = resume.target.command
     if command is None:
         return False

@@ -19,7 +19,8 @@ from ckptfix.saves.peft_files import CONFIG
 from ckptfix.trainers.transformers import trainer_state as files
 
 CODE = "fields-rejected"
-Releases = Mapping[tuple[int, int], str]  # The fields that each release added. The last is the newest that is known.
+# This maps each release to the fields that it added. The last entry is the newest release that is known.
+Releases = Mapping[tuple[int, int], str]
 _TRAINER: Releases = {
     (0, 0): "best_metric best_model_checkpoint epoch eval_steps global_step is_hyper_param_search is_local_process_zero"
     " is_world_process_zero log_history logging_steps max_steps num_input_tokens_seen num_train_epochs save_steps"
@@ -58,6 +59,7 @@ def check(resume: Resume) -> Iterator[Finding]:
 
 
 def _unknown(saved: State, releases: Releases, library: str, libraries: Libraries) -> list[str]:
+    """Return the saved fields that the target's release doesn't know, or none if it is newer than ckptfix's table."""
     major, minor = max(releases)
     if libraries.at_least(library, major, minor + 1):
         return []
@@ -76,7 +78,7 @@ def _of_trainer(resume: Resume, saved: State) -> Iterator[Finding]:
         message = f"{libraries.describe('transformers')} would stop at {listed(unknown)} in {file}"
         yield Finding(CODE, Severity.ERROR, message, file, fix)
     if files.STEP not in saved:
-        return  # The correction of that supplies these too.
+        return  # The fix for the missing step supplies the fields below too.
     fresh = (resume.loader.progress and resume.loader.progress.fresh) or {}
     absent: dict[str, object] = {}
     callbacks = saved.get(files.CALLBACKS)
