@@ -8,7 +8,7 @@ import click
 
 from ckptfix import targets
 from ckptfix.cli import json_report, options
-from ckptfix.cli.dispatch import DOES_NOT_RESUME, DONE, troubles
+from ckptfix.cli.dispatch import DOES_NOT_RESUME, DONE, reporting_errors
 from ckptfix.cli.export import lora_alpha
 from ckptfix.cli.screen import Screen
 from ckptfix.commands import diff as diffing
@@ -35,7 +35,7 @@ _MAX_EXAMPLES = 3
 @lora_alpha
 def diff(first: Path, second: Path, as_json: bool, weights_only: bool, strict: bool, lora_alpha: float | None) -> None:
     """Compare two checkpoints, LoRAs or files, parameter by parameter. Exit 0 if they hold the same numbers."""
-    with troubles(second if is_address(second) else first, as_json):
+    with reporting_errors(second if is_address(second) else first, as_json):
         target = targets.resolve(TargetOptions(lora_alpha=lora_alpha))
         result = diffing.diff(first, second, target, weights_only=weights_only)
     (_as_json if as_json else _as_text)(result)

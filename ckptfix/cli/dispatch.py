@@ -51,12 +51,12 @@ def change(
     `words` are the command and its own options, `stated` holds the target options, and `follow_up` verifies the result.
     """
     target = TargetOptions(**stated)
-    with troubles(path, as_json):
+    with reporting_errors(path, as_json):
         result = operation(path, targets.resolve(target), dry_run=dry_run, output=output)
     follow_up = None if result.selection.blockers else follow_up
     if not as_json:
         text_report.change(result, Call(path, target, output), words, dry_run, is_last=follow_up is None)
-    with troubles(path, as_json):
+    with reporting_errors(path, as_json):
         verify_result = follow_up(result.result or path, target) if follow_up else None
     if as_json:
         json_report.change(result, dry_run, output, verify_result)
@@ -84,7 +84,7 @@ def _without_secrets(proof: Proof, words: Sequence[str]) -> Proof:
 
 
 @contextmanager
-def troubles(path: Path, as_json: bool, report: Callable[[str], None] | None = None) -> Iterator[None]:
+def reporting_errors(path: Path, as_json: bool, report: Callable[[str], None] | None = None) -> Iterator[None]:
     """Show progress during the block, and turn an expected error or Ctrl-C into a message and an exit code.
 
     `report` prints the message in its own way, for a command that has done part of its work.
@@ -123,7 +123,7 @@ def inspection_code(result: Inspection, strict: bool) -> int:
 
 
 def is_run(path: Path, as_json: bool, layout: str | None) -> bool:
-    with troubles(path, as_json):
+    with reporting_errors(path, as_json):
         return paths.is_run(path, layout)
 
 
@@ -132,7 +132,7 @@ def inspect_run(path: Path, target: TargetOptions, as_json: bool, quick: bool, s
     from ckptfix.cli import run_report
     from ckptfix.commands.runs import survey
 
-    with troubles(path, as_json):
+    with reporting_errors(path, as_json):
         resolved = targets.resolve(target)
         result = survey.survey(path, resolved, quick=quick)
     if as_json:
@@ -149,7 +149,7 @@ def repair_run(
     from ckptfix.cli import run_report
     from ckptfix.commands.runs import run_changes
 
-    with troubles(call.path, as_json):
+    with reporting_errors(call.path, as_json):
         resolved = targets.resolve(call.target)
         result = run_changes.repair_run(call.path, resolved, lossy=lossy, allow=allow, dry_run=dry_run)
     if as_json:
@@ -168,7 +168,7 @@ def latest(run: Path, target: TargetOptions) -> NoReturn:
     try:
         from ckptfix.commands import latest as newest
 
-        with troubles(run, as_json=False):
+        with reporting_errors(run, as_json=False):
             resolved = targets.resolve(target)
             found = newest.find(run, resolved)
         for row in found.skipped:

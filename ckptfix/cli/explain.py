@@ -12,7 +12,7 @@ import click
 
 from ckptfix.cli import completion, json_report, options
 from ckptfix.cli.advice import pasteable, typed
-from ckptfix.cli.dispatch import DOES_NOT_RESUME, DONE, troubles
+from ckptfix.cli.dispatch import DOES_NOT_RESUME, DONE, reporting_errors
 from ckptfix.cli.screen import Screen
 from ckptfix.core.wording import listed
 
@@ -39,7 +39,7 @@ def explain(words: tuple[str, ...], as_json: bool) -> None:
     """
     from ckptfix.commands.explain import matching
 
-    with troubles(Path(" ".join(words)[:200] or "-"), as_json):
+    with reporting_errors(Path(" ".join(words)[:200] or "-"), as_json):
         text = _read_input(words)
     if not text.strip():
         raise click.UsageError("give a finding's code or an error's text, as an argument or on stdin")

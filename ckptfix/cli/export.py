@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from ckptfix.cli import json_report, options
-from ckptfix.cli.dispatch import DOES_NOT_RESUME, DONE, troubles
+from ckptfix.cli.dispatch import DOES_NOT_RESUME, DONE, reporting_errors
 from ckptfix.cli.screen import Screen
 from ckptfix.commands import export as exporting
 from ckptfix.commands.export import Export
@@ -47,7 +47,7 @@ def export(
 ) -> None:
     """Write a LoRA for kohya, ComfyUI, diffusers or PEFT, at the same strength. PATH is never changed."""
     family = Family(model) if model else None
-    with troubles(path, as_json):
+    with reporting_errors(path, as_json):
         result = exporting.export(
             path, tool, output, family=family, base=base, alpha=lora_alpha, lossy=lossy, dry_run=dry_run
         )

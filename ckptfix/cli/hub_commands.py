@@ -11,7 +11,7 @@ import click
 from ckptfix import targets
 from ckptfix.cli import dispatch, exit_codes, hub_report, json_report, options, text_report, verify_report
 from ckptfix.cli.advice import Call, typed
-from ckptfix.cli.dispatch import DOES_NOT_RESUME, DONE, EXIT_CODES, TROUBLE, troubles
+from ckptfix.cli.dispatch import DOES_NOT_RESUME, DONE, EXIT_CODES, TROUBLE, reporting_errors
 from ckptfix.commands import download as downloading
 from ckptfix.commands import upload as uploading
 from ckptfix.commands.apply_fixes import Change
@@ -74,7 +74,7 @@ def upload(
         raise click.UsageError("--force and --verify contradict each other" if verifies else "--device is for --verify")
     push = Push.take(repo, stated)
     call = Call(path, TargetOptions(**stated))
-    with troubles(path, as_json):
+    with reporting_errors(path, as_json):
         upload_options = replace(push.parsed(), force=force, dry_run=dry_run)
         verify = _verifier(call, device, as_json) if verifies else None
         result = uploading.upload(path, targets.resolve(call.target), upload_options, text_report.aside, verify)
@@ -115,7 +115,7 @@ def download(
     REPO is USER/NAME on the Hub, or hf://USER/NAME/checkpoint-500.
     """
     target = TargetOptions(**stated)
-    with troubles(folder, as_json):
+    with reporting_errors(folder, as_json):
         address = addresses.parse(repo, revision, path_in_repo)
         result = downloading.download(
             address, folder, targets.resolve(target), text_report.aside, wanted=checkpoint, dry_run=dry_run
@@ -131,9 +131,9 @@ def download(
 
 def inspect(path: Path, target: TargetOptions, as_json: bool, strict: bool) -> NoReturn:
     """Inspect a checkpoint on the Hub, report the result, and exit."""
-    with troubles(_THE_HUB, as_json):
+    with reporting_errors(_THE_HUB, as_json):
         address = addresses.parse(path.as_posix())
-    with troubles(address.label, as_json):
+    with reporting_errors(address.label, as_json):
         result = downloading.inspect(address, targets.resolve(target), text_report.aside)
     hub_report.inspection(result, Call(result.inspection.path, target), as_json)
     sys.exit(dispatch.inspection_code(result.inspection, strict))
@@ -160,7 +160,7 @@ def repair(
     device: str | None,
 ) -> NoReturn:
     """Repair a checkpoint, upload it, and exit. The repair is finished and reported whatever becomes of the upload."""
-    with troubles(call.path, as_json):
+    with reporting_errors(call.path, as_json):
         upload_options, target = push.parsed(), targets.resolve(call.target)
         change = operation(call.path, target, dry_run=False, output=call.output)
     if not as_json:
@@ -180,7 +180,7 @@ def repair(
         else:
             hub_report.upload(result, repaired, upload_command, dry_run=False, is_judged_above=True)
 
-    with troubles(repaired.path, as_json, lambda message: report(Upload(repaired.path, None, trouble=message))):
+    with reporting_errors(repaired.path, as_json, lambda message: report(Upload(repaired.path, None, trouble=message))):
         if verifies and not as_json:
             click.echo()
         verify = _verifier(repaired, device, as_json) if verifies else None

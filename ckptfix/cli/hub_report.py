@@ -13,7 +13,7 @@ from ckptfix.core.checkpoint import Form
 from ckptfix.core.findings import Verdict
 from ckptfix.core.wording import count, listed
 from ckptfix.hub.address import Address
-from ckptfix.hub.finding import Found
+from ckptfix.hub.lookup import Found
 from ckptfix.hub.publishing import Publication
 
 _GOOD, _BAD = "bold green", "bold red"

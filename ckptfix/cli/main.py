@@ -20,7 +20,7 @@ from ckptfix.cli import (
     verify_report,
 )
 from ckptfix.cli.advice import Call
-from ckptfix.cli.dispatch import troubles
+from ckptfix.cli.dispatch import reporting_errors
 from ckptfix.commands import inspect as inspection
 from ckptfix.commands import paths
 from ckptfix.hub.address import is_address
@@ -77,7 +77,7 @@ def inspect(path: Path, as_json: bool, quick: bool, strict: bool, **stated: Any)
         hub_commands.inspect(path, target, as_json, strict)
     if dispatch.is_run(path, as_json, target.layout):
         dispatch.inspect_run(path, target, as_json, quick, strict)
-    with troubles(path, as_json):
+    with reporting_errors(path, as_json):
         result = inspection.inspect(path, targets.resolve(target), quick=quick)
     if as_json:
         json_report.inspection(result)
@@ -201,7 +201,7 @@ def verify(path: Path, as_json: bool, device: str | None, **stated: Any) -> None
     says otherwise, on the model of --base or on stand-ins. The folder is never changed.
     """
     target = TargetOptions(**stated)
-    with troubles(path, as_json):
+    with reporting_errors(path, as_json):
         result = dispatch.verified(path, target, device)
     if as_json:
         json_report.verification(result)
@@ -230,7 +230,7 @@ def undo(path: Path, as_json: bool, dry_run: bool, output: Path | None) -> None:
     from ckptfix.commands import undo as backups
     from ckptfix.commands.runs import run_changes
 
-    with troubles(path, as_json):
+    with reporting_errors(path, as_json):
         if output is None and paths.is_run(path):
             result = run_changes.undo_run(path, dry_run=dry_run)
         else:
@@ -246,6 +246,6 @@ def clean(path: Path, as_json: bool, dry_run: bool) -> None:
     from ckptfix.commands import undo as backups
     from ckptfix.commands.runs import run_changes
 
-    with troubles(path, as_json):
+    with reporting_errors(path, as_json):
         result = (run_changes.clean_run if paths.is_run(path) else backups.clean)(path, dry_run=dry_run)
     (json_report if as_json else text_report).clean(result, dry_run)

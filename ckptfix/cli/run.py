@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from ckptfix.cli import completion
-from ckptfix.cli.dispatch import troubles
+from ckptfix.cli.dispatch import reporting_errors
 from ckptfix.live.launch import guarded
 
 
@@ -20,5 +20,5 @@ def run(lossy: bool, command: tuple[str, ...]) -> None:
     Before a load the hook repairs the checkpoint, and after it compares the process with the files. It stops a run
     that would resume wrongly, or that has gone NaN. The exit code is the command's.
     """
-    with troubles(Path(), as_json=False):
-        guarded.become(command, lossy=lossy)
+    with reporting_errors(Path(), as_json=False):
+        guarded.replace_process(command, lossy=lossy)

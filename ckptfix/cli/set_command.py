@@ -10,12 +10,12 @@ import click
 from ckptfix import targets
 from ckptfix.cli import exit_codes, json_report, options, text_report
 from ckptfix.cli.advice import Call, next_step, pasteable, typed
-from ckptfix.cli.dispatch import troubles
+from ckptfix.cli.dispatch import reporting_errors
 from ckptfix.cli.screen import Screen
 from ckptfix.targets import TargetOptions
 
 if TYPE_CHECKING:
-    from ckptfix.commands.set_command import Setting
+    from ckptfix.commands.set_command import SetResult
     from ckptfix.commands.set_command.draft import Row
 
 
@@ -48,7 +48,7 @@ def set_run(
     if not words:
         raise click.UsageError("give at least one of --lr, --num-processes and --step")
     target = TargetOptions(**stated)
-    with troubles(path, as_json):
+    with reporting_errors(path, as_json):
         settings = set_command.Settings(lr, num_processes, step)
         result = set_command.set_run(path, targets.resolve(target), settings, dry_run=dry_run, output=output)
     if as_json:
@@ -58,11 +58,11 @@ def set_run(
     sys.exit(exit_codes.of_change(result.change, result.output))
 
 
-def _as_text(result: "Setting", call: Call, words: list[str]) -> None:
+def _as_text(result: "SetResult", call: Call, words: list[str]) -> None:
     change, selection = result.change, result.change.selection
     inspection = change.after or change.before
     screen = text_report._titled(inspection)
-    if change.has_settled:
+    if change.rolled_back_first:
         screen.line("An interrupted change was taken back first.")
     if selection.blockers:
         screen.line(("Not set, and nothing was changed.", "bold red"))

@@ -49,7 +49,7 @@ def change(result: Change, call: Call, words: Sequence[str], dry_run: bool, *, i
     """Print the report of a change. `words` are the command and its own options, as they would be typed again."""
     done, refused, not_needed = _OUTCOMES[words[0]]
     screen = _titled(result.after or result.before)
-    if result.has_settled:
+    if result.rolled_back_first:
         screen.line("An interrupted change was taken back first.")
     if result.selection.blockers:
         _print_refused(screen, result, call, words, refused)

@@ -40,7 +40,7 @@ class Change:
     result: Path | None = None  # Where the changed checkpoint is, or None if nothing was written.
     after: Inspection | None = None  # None if nothing was written, or if the result can't be judged.
     is_in_place: bool = False
-    has_settled: bool = False  # An interrupted change was taken back first.
+    rolled_back_first: bool = False  # An interrupted change was taken back first.
 
 
 Select = Callable[[Resume, tuple[Finding, ...]], Selection]
@@ -63,11 +63,11 @@ def change(
             rollback.is_interrupted(place.journals()) or bool(journal.leftovers(place.folder))
         )
         if is_in_place:
-            rollback.settle(place.folder)
+            rollback.undo_interrupted(place.folder)
         stamps = disk.stamps(place.files())
         before = inspect_place(place, target, step=step)
         result = apply(before, place.files(), select, dry_run=dry_run, output=output, in_place=(place, stamps))
-    return replace(result, has_settled=was_interrupted)
+    return replace(result, rolled_back_first=was_interrupted)
 
 
 def apply(

@@ -9,12 +9,12 @@ from ckptfix.commands.inspect import Inspection, inspect_files, inspect_place
 from ckptfix.commands.paths import Place
 from ckptfix.core.errors import CkptfixError, UnsupportedError
 from ckptfix.core.target import Target
-from ckptfix.hub import entries, finding
+from ckptfix.hub import entries, lookup
 from ckptfix.hub.address import Address, is_hidden
 from ckptfix.hub.client import Repo, Tell
 from ckptfix.hub.entries import Content, RepoEntry
 from ckptfix.hub.failures import HubError
-from ckptfix.hub.finding import Found
+from ckptfix.hub.lookup import Found
 from ckptfix.hub.ranges import RemoteFile
 from ckptfix.store import arrival, disk
 
@@ -42,7 +42,7 @@ def download(
     if blocking := next((path for path in (folder, *folder.parents) if disk.exists(path) and not path.is_dir()), None):
         raise CkptfixError(f"{blocking} is not a folder")
     repo = Repo(address.repo, tell)
-    found = finding.find(repo, address, wanted)
+    found = lookup.find(repo, address, wanted)
     for entry in found.files.values():
         entries.check_hash(entry)
     place = Place(folder, found.name, is_lone=True) if found.is_lone else Place(folder / found.name)
@@ -59,7 +59,7 @@ def download(
         try:
             arrival.receive(place.path, expected, is_lone=found.is_lone)
         except HubError as error:
-            room = arrival.waiting_room(place.path)
+            room = arrival.staging_folder(place.path)
             kept = f"; the files that did arrive wait in {room} for the next try" if room.exists() else ""
             raise HubError(f"{error}. {place.path} was not made{kept}") from error
     try:
@@ -71,7 +71,7 @@ def download(
 def inspect(address: Address, target: Target, tell: Tell) -> RemoteInspection:
     """Inspect a checkpoint on the Hub with the quick check, fetching parts of its files as they are read."""
     repo = Repo(address.repo, tell)
-    found = finding.find(repo, address, takes_top=True)
+    found = lookup.find(repo, address, takes_top=True)
     files = {name: RemoteFile(repo, found.commit, entry) for name, entry in found.files.items()}
     label = found.address.label
     inspection = inspect_files(label, cast(dict[str, Path], files), target, quick=True, is_lone=found.is_lone)

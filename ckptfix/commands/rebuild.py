@@ -82,7 +82,7 @@ def _rebuild_from_lora_file(
         raise CkptfixError(f"{folder} already exists; give another --step, or --output")
     copy.check_destination(place.path, folder)
     is_safetensors = isinstance(checkpoint.files[place.path.name].content, Safetensors)
-    files = {lora_files.OWN_FILES[not is_safetensors]: place.path}
+    files = {lora_files.STANDARD_FILES[not is_safetensors]: place.path}
     message = "no file records the step, so training counts from 0 again (else give --step)"
     notes = (Finding(lone_file.CODE, Severity.WARNING, message),) if step is None else ()
 

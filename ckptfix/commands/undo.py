@@ -12,7 +12,7 @@ from ckptfix.core.target import Target
 from ckptfix.rules.files import backups_remain
 from ckptfix.store import copy, disk, fingerprints, journal, rollback
 from ckptfix.store.changes import Changes
-from ckptfix.store.fingerprints import Known
+from ckptfix.store.fingerprints import Cache
 from ckptfix.store.journal import Journal
 from ckptfix.targets import libraries
 
@@ -36,7 +36,7 @@ class Clean:
     size: int
 
 
-def undo(path: Path, *, dry_run: bool = False, output: Path | None = None, known: Known | None = None) -> Undo:
+def undo(path: Path, *, dry_run: bool = False, output: Path | None = None, known: Cache | None = None) -> Undo:
     """Restore the original files, in place or as a copy in `output`.
 
     `known` caches fingerprints. With the one from a dry run, files that have not changed since are not read again.
@@ -61,7 +61,7 @@ def undo(path: Path, *, dry_run: bool = False, output: Path | None = None, known
     return Undo(place.path, len(records), tuple(restored), tuple(sorted(present.keys() - originals.keys())))
 
 
-def clean(path: Path, *, dry_run: bool = False, known: Known | None = None) -> Clean:
+def clean(path: Path, *, dry_run: bool = False, known: Cache | None = None) -> Clean:
     """Delete the backups, unless a change was interrupted or they may be the only sound copy."""
     place = locate(path)
     with nullcontext() if dry_run else disk.locked(place.folder):
@@ -79,7 +79,7 @@ def clean(path: Path, *, dry_run: bool = False, known: Known | None = None) -> C
     return Clean(place.path, len(records), size)
 
 
-def _damage_since_change(place: Place, records: Sequence[Journal], known: Known) -> str | None:
+def _damage_since_change(place: Place, records: Sequence[Journal], known: Cache) -> str | None:
     """Describe a file that a change wrote and that is now gone or can't be read. Return None if there is none."""
     last_fingerprints = {entry.name: entry.after for record in records for entry in record.entries}
     written = {name: fingerprint for name, fingerprint in last_fingerprints.items() if fingerprint}

@@ -27,7 +27,7 @@ except ImportError:  # zlib gives the same checksums, but is several times slowe
 def run(title: str, size: int, jobs: Sequence[Job]) -> None:
     """Run the jobs on a few threads, and report their progress as one task of `size` bytes."""
     with progress.task(title, size) as advance:
-        share([partial(_run_job, job) for job in jobs], advance, len(jobs))
+        run_on_threads([partial(_run_job, job) for job in jobs], advance, len(jobs))
 
 
 def _run_job(job: Job, advance: progress.Advance) -> None:
@@ -36,7 +36,7 @@ def _run_job(job: Job, advance: progress.Advance) -> None:
             advance(count)
 
 
-def share(works: Sequence[Callable[[progress.Advance], None]], advance: progress.Advance, most: int) -> None:
+def run_on_threads(works: Sequence[Callable[[progress.Advance], None]], advance: progress.Advance, most: int) -> None:
     """Run the functions on at most `most` threads.
 
     After an error in any of them, or Ctrl-C, the others stop when they next report progress.

@@ -128,7 +128,7 @@ class Adapter:
 
 
 @dataclass(frozen=True)
-class Average:
+class Ema:
     """A saved exponential moving average (EMA). Its tensors are a separate component of the checkpoint's weights."""
 
     component: str
@@ -167,7 +167,7 @@ class Checkpoint:
     form: Form = Form.CHECKPOINT
     spare_weights: frozenset[str] = frozenset()  # These files are as likely to be the weights as those that were read.
     adapter: Adapter | None = None
-    average: Average | None = None
+    average: Ema | None = None
     sharding: Sharding | None = None
     indexes: Mapping[str, Index] = field(default_factory=dict)
     # Each of these is keyed by file name, and leaves out the files that are damaged.

@@ -10,14 +10,14 @@ Display = Callable[[str, int], AbstractContextManager[Advance]]
 _display: ContextVar[Display | None] = ContextVar("display", default=None)
 
 
-def unseen(_: int) -> None:
+def ignore(_: int) -> None:
     """Ignore a progress report. This is the `Advance` to use when there is no display."""
 
 
 def task(title: str, size: int) -> AbstractContextManager[Advance]:
     """Return a context manager for a task of `size` bytes, which gives the function that reports its progress."""
     display = _display.get()
-    return display(title, size) if display else nullcontext(unseen)
+    return display(title, size) if display else nullcontext(ignore)
 
 
 @contextmanager

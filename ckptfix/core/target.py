@@ -190,7 +190,7 @@ class WantedProgress:
 
 
 @dataclass(frozen=True)
-class WantedAverage:
+class WantedEma:
     """The EMA that the script loads, and what is needed to start a new one."""
 
     component: str
@@ -262,7 +262,7 @@ class Loader:
     configs: Mapping[str, State | None] = field(default_factory=dict)
     registered: frozenset[str] = frozenset()  # It loads these custom objects.
     adapters: Mapping[str, WantedAdapter] = field(default_factory=dict)  # This is keyed by component.
-    average: WantedAverage | None = None
+    average: WantedEma | None = None
     optimizers: tuple[WantedOptimizer, ...] = ()
     precision: Precision = Precision.NO
     casts_trained: bool = False  # Trained parameters take the frozen ones' dtype, unless its own flag says fp16.

@@ -79,7 +79,7 @@ class FileRange:
 
 
 @dataclass(frozen=True)
-class Held:
+class InMemory:
     """Bytes that are held in memory."""
 
     data: bytes

@@ -43,12 +43,12 @@ class IndexEntry:
 
 
 @dataclass(frozen=True)
-class Index:
+class ShardIndex:
     entries: tuple[IndexEntry, ...]
     globals: frozenset[Global]  # torch reads it with the plain unpickler, which would import all of these.
 
 
-def read(path: Path) -> Index:
+def read(path: Path) -> ShardIndex:
     limits.check(path.stat().st_size, limits.HEADER, "bytes of pickle")
     data = path.read_bytes()
     if not data.startswith(b"\x80"):
@@ -58,7 +58,7 @@ def read(path: Path) -> Index:
         raise DamagedFileError("is cut short or overwritten at its end")
     pickle = unpickling.loads(data, Rebuilder(_no_storage))
     try:
-        return Index(_entries(pickle.value.state), pickle.globals)
+        return ShardIndex(_entries(pickle.value.state), pickle.globals)
     except (AttributeError, KeyError, IndexError, TypeError, ValueError) as error:
         raise DamagedFileError("is not a sound index of torch.distributed.checkpoint") from error
 

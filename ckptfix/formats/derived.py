@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ckptfix.core.dtypes import BFLOAT16, BY_NAME, FLOAT16, FLOAT32, DType
-from ckptfix.core.tensor import CHUNK, Held, Tensor
+from ckptfix.core.tensor import CHUNK, InMemory, Tensor
 from ckptfix.formats import values
 
 _STEP = 1 << 17
@@ -80,4 +80,4 @@ def scaled(tensor: Tensor, factor: float) -> Tensor:
 
 def positions(count: int) -> Tensor:
     """Return the equivalent of `torch.arange(count)[None]`."""
-    return Tensor.dense(BY_NAME["int64"], (1, count), Held(np.arange(count, dtype="<i8").tobytes()))
+    return Tensor.dense(BY_NAME["int64"], (1, count), InMemory(np.arange(count, dtype="<i8").tobytes()))

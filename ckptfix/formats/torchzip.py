@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from ckptfix.core.file_errors import DamagedFileError, UnknownFormatError
-from ckptfix.core.tensor import ByteSource, FileRange, Held, Storage, Tensor
+from ckptfix.core.tensor import ByteSource, FileRange, InMemory, Storage, Tensor
 from ckptfix.formats import archive, impostors, limits, pickling, rebuilding, unpickling, zipping
 from ckptfix.formats.inert import Call, Global
 
@@ -113,5 +113,5 @@ def write(stream: IO[bytes], value: Any) -> None:
         return pickling.Persistent(rebuilding.reference_to(item, keys.setdefault(item, str(len(keys)))))
 
     small = {"data.pkl": pickling.dumps(value, substitute), "byteorder": b"little", "version": b"3\n"}
-    records: list[tuple[str, ByteSource]] = [(name, Held(data)) for name, data in small.items()]
+    records: list[tuple[str, ByteSource]] = [(name, InMemory(data)) for name, data in small.items()]
     zipping.write(stream, records + [(f"data/{key}", storage.source) for storage, key in keys.items()])

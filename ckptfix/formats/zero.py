@@ -7,7 +7,7 @@ from itertools import accumulate
 from typing import Any
 
 from ckptfix.core.file_errors import DamagedFileError, UnknownFormatError
-from ckptfix.core.tensor import Held, Tensor
+from ckptfix.core.tensor import InMemory, Tensor
 from ckptfix.formats import joined, rebuilding, values
 from ckptfix.formats.dcp_index import size_of
 from ckptfix.formats.inert import Call, Global
@@ -236,7 +236,7 @@ def _split(vector: Vector, parts: Sequence[Partition], index: int, flats: Sequen
 
 
 def _copy(value: Any) -> Any:
-    return Tensor.dense(value.dtype, (), Held(b"".join(value.chunks()))) if isinstance(value, Tensor) else value
+    return Tensor.dense(value.dtype, (), InMemory(b"".join(value.chunks()))) if isinstance(value, Tensor) else value
 
 
 def _tensor(value: Any) -> Tensor:
@@ -245,7 +245,7 @@ def _tensor(value: Any) -> Tensor:
     DeepSpeed sets attributes on its tensors, which are then pickled through a different call.
     """
     if isinstance(value, Call) and value.function == _WITH_ATTRIBUTES:
-        value = rebuilding.Rebuilder(lambda *_: Held(b"")).tensor(Call(value.args[0], value.args[2]))
+        value = rebuilding.Rebuilder(lambda *_: InMemory(b"")).tensor(Call(value.args[0], value.args[2]))
     elif isinstance(value, Call) and value.function == Global("torch._utils", "_rebuild_parameter_with_state"):
         value = value.args[0]
     if not isinstance(value, Tensor):

@@ -15,7 +15,7 @@ from ckptfix.formats import detect, safetensors, torchzip
 from ckptfix.formats.inert import Call
 from ckptfix.hub.address import is_hidden, is_plain
 from ckptfix.hub.entries import Content
-from ckptfix.hub.finding import is_nested
+from ckptfix.hub.lookup import is_nested
 from ckptfix.saves.folder import TENSOR_SUFFIXES
 from ckptfix.store import disk
 from ckptfix.trainers.transformers import trainer_state

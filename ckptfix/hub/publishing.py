@@ -15,7 +15,7 @@ from ckptfix.hub.address import Address, is_hidden, is_plain
 from ckptfix.hub.client import Head, Repo
 from ckptfix.hub.entries import Content, RepoEntry, Tree
 from ckptfix.hub.failures import HubError
-from ckptfix.hub.finding import is_nested
+from ckptfix.hub.lookup import is_nested
 from ckptfix.hub.outgoing import SETTINGS
 from ckptfix.saves.folder import TENSOR_SUFFIXES
 from ckptfix.store import disk

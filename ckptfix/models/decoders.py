@@ -55,7 +55,7 @@ def has_known_groups(config: State, names: Collection[Name]) -> bool:
     return model_type in _PLAIN_TYPES and all(name.part in ("weight", "bias") for name in names)
 
 
-def rooted(name: Name) -> Name:
+def stock_name(name: Name) -> Name:
     """Return the name that a weight has in the stock model, whatever it was wrapped in or taken out of."""
     match = re.search(r"(?:^|\.)(layers\.\d+\..*|embed_tokens|norm|lm_head)$", name.module)
     if match is None:
@@ -63,7 +63,7 @@ def rooted(name: Name) -> Name:
     return name._replace(module=match[1] if match[1] == "lm_head" else f"model.{match[1]}")
 
 
-def lacking(names: Collection[Name], config: State) -> tuple[str, ...]:
+def missing_keys(names: Collection[Name], config: State) -> tuple[str, ...]:
     """Return the keys that a stock model with this config has and that are not among these names."""
     keys = {f"{name.module}.{name.part}" for name in names}
     parts = {match[1] for key in keys if (match := re.fullmatch(r"model\.layers\.\d+\.(.*)", key))}

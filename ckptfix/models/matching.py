@@ -48,7 +48,7 @@ def match(
     Components that accelerate numbered go to the models in that order, if they fit. Any other goes to the model that
     has most of its names. Of equally good models it gets the first, unless `agrees` tells them apart by their values.
     """
-    components, ambiguous = by_component(saved), twins(models, saved)
+    components, ambiguous = by_component(saved), ambiguous_components(models, saved)
     owners = _by_number(models, components)
     free = [model for model in models if all(model is not taken for taken in owners.values())]
     for by_values in (True, False):
@@ -66,7 +66,7 @@ def match(
     }
 
 
-def twins(models: Sequence[Mapping[Local, T]], saved: Mapping[Name, Tensor]) -> set[str]:
+def ambiguous_components(models: Sequence[Mapping[Local, T]], saved: Mapping[Name, Tensor]) -> set[str]:
     """Return the components whose model can't be told by the names, as with a teacher and its student."""
     components = by_component(saved)
     return {

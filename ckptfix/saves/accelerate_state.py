@@ -14,7 +14,7 @@ from ckptfix.core.tensor import Tensor, tensors_in
 from ckptfix.formats import values
 from ckptfix.formats.torchzip import TorchZip
 from ckptfix.models.optimizers import optimizer_kinds
-from ckptfix.models.optimizers.decide import Identity
+from ckptfix.models.optimizers.decide import SlotOrder
 from ckptfix.models.optimizers.fit import Slot
 from ckptfix.saves.folder import Folder, step_in_name
 
@@ -54,7 +54,7 @@ class SavedOptimizer:
         lists = (group.get("param_names") for group in self.groups)
         return [str(name) for names in lists if isinstance(names, list) for name in names]
 
-    def named(self, identity: Identity) -> Optimizer:
+    def named(self, identity: SlotOrder) -> Optimizer:
         """Return the optimizer with its slots named as `identity` says, or with placeholders if it has no names."""
         order: Sequence[Name] = identity.order
         if not identity.certainty.has_names:
@@ -77,7 +77,7 @@ class SavedOptimizer:
         return optimizer_kinds.kind_of(self.groups, [*(slot.state for slot in self.slots), *self.unowned.values()])
 
 
-def renamed(optimizer: Optimizer, identity: Identity) -> Optimizer:
+def renamed(optimizer: Optimizer, identity: SlotOrder) -> Optimizer:
     """Return the optimizer with the same slots, assigned to the parameters that `identity` names."""
     groups = tuple({**g.settings, "params": g.names, "param_names": list(g.labels)} for g in optimizer.groups)
     slots = tuple(Slot(optimizer.state.get(name, {}), g.settings) for g in optimizer.groups for name in g.names)

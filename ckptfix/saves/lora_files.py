@@ -19,7 +19,7 @@ from ckptfix.targets import diffusers_scripts as stock
 
 WEIGHTS = "pytorch_lora_weights.safetensors"
 _OLD_WEIGHTS = "pytorch_lora_weights.bin"
-OWN_FILES = (WEIGHTS, _OLD_WEIGHTS)
+STANDARD_FILES = (WEIGHTS, _OLD_WEIGHTS)
 # Scripts without a save hook left it to accelerate, which writes a file for each model.
 _BY_ACCELERATE = (r"model(_\d+)?\.safetensors", r"pytorch_model(_\d+)?\.bin")
 
@@ -70,7 +70,7 @@ def find(folder: Folder) -> SavedLora | None:
                 if present[0] in other_files and name not in found and _holds_lora(folder, name)
             ]
             return replace(lora, spares=frozenset(spares))
-    is_lora_folder = any(name in folder.files for name in OWN_FILES)
+    is_lora_folder = any(name in folder.files for name in STANDARD_FILES)
     if is_lora_folder or (not has_other_weights and folder.names(STATE_FILES)):
         return SavedLora((), {}, {}, False)
     return None
@@ -81,7 +81,7 @@ def _unusually_named_files(folder: Folder) -> list[str]:
     return [
         name
         for name in folder.names(r"[^/]*\.(safetensors|bin)")
-        if name not in OWN_FILES
+        if name not in STANDARD_FILES
         and not re.fullmatch("|".join([r"\._.*", r"(optimizer|scheduler|sampler|dl_state).*", *_BY_ACCELERATE]), name)
     ]
 

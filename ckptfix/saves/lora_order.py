@@ -13,7 +13,7 @@ from ckptfix.models.architectures import CLIP_LORA, Architecture
 from ckptfix.models.lora import keys
 from ckptfix.models.lora.keys import Dialect, Key
 from ckptfix.models.optimizers import unordered
-from ckptfix.models.optimizers.decide import Candidate, Identity, identify
+from ckptfix.models.optimizers.decide import Candidate, SlotOrder, identify
 from ckptfix.saves.accelerate_state import SavedOptimizer
 from ckptfix.saves.lora_files import SavedLora
 from ckptfix.targets import choice
@@ -141,7 +141,7 @@ def with_names(
     newest = model.order(tensors, Libraries({}))
     if len(slots) != len(tensors) and knows_script:
         evidence = f"it has {count(len(slots), 'slot')} for {count(len(tensors), 'weight')}"
-        return saved.named(Identity(Certainty.UNKNOWN, evidence))
+        return saved.named(SlotOrder(Certainty.UNKNOWN, evidence))
     if newest and len(slots) == len(tensors):
         releases = newest, model.order(tensors) or newest, model.order(tensors, libraries) or newest
         identity = identify(slots, tensors, list(_candidates(saved, lora, *releases)), use_numbers=use_numbers)
@@ -158,10 +158,10 @@ def unordered_identity(
     tensors: Mapping[Name, Tensor],
     use_numbers: bool,
     reason: str = "ckptfix doesn't know this model's order",
-) -> Identity:
+) -> SlotOrder:
     """Return the result of checking an optimizer's slots against tensors whose order is not known."""
     if saved.kind is OptimizerKind.OTHER:
-        return Identity(Certainty.UNCHECKED, "ckptfix doesn't know this kind of optimizer")
+        return SlotOrder(Certainty.UNCHECKED, "ckptfix doesn't know this kind of optimizer")
     return unordered.check(saved.slots, tensors, reason, use_numbers=use_numbers)
 
 

@@ -9,7 +9,7 @@ from ckptfix.core.target import Choice, Libraries, Target, WantedOptimizer
 from ckptfix.core.tensor import Tensor
 from ckptfix.models import architectures
 from ckptfix.models.optimizers import moments, unordered
-from ckptfix.models.optimizers.decide import Candidate, Identity, identify
+from ckptfix.models.optimizers.decide import Candidate, SlotOrder, identify
 from ckptfix.saves import script_flags
 from ckptfix.saves.accelerate_state import SavedOptimizer, numbered
 from ckptfix.saves.model_files import SavedModel
@@ -60,7 +60,7 @@ def with_names(
     A stock script trains all of `models`. Any other may train only some, in its own groups, and `others` besides.
     """
     if not all(model.weights for model in models):
-        return saved.named(Identity(Certainty.UNCHECKED, "the weights can't be read"))
+        return saved.named(SlotOrder(Certainty.UNCHECKED, "the weights can't be read"))
     states = [slot.state for slot in saved.slots if slot.state]
     fits_any_order = bool(states) and all(moments.shape(state) is None for state in states)
     sizes = [Counter(tensor.shape for tensor in model.parameters.values()) for model in models]
@@ -79,19 +79,19 @@ def with_names(
 
 def _unordered(
     saved: SavedOptimizer, models: Sequence[SavedModel], others: Sequence[Tensor] | None, use_numbers: bool
-) -> Identity:
+) -> SlotOrder:
     """Return the result of checking an optimizer's slots against parameters whose order in it is not known."""
     if saved.kind is OptimizerKind.OTHER:
-        return Identity(Certainty.UNCHECKED, "ckptfix doesn't know this kind of optimizer")
+        return SlotOrder(Certainty.UNCHECKED, "ckptfix doesn't know this kind of optimizer")
     tensors: Mapping[Name, Tensor] = parameters(models)
     reason = "the script chose its own parameters or groups for it"
     if order(models, Libraries({})) is None:
         reason = "ckptfix doesn't know this model's order"
     if unordered.unmatched(saved.slots, tensors.values()):
         if others and not unordered.unmatched(saved.slots, [*tensors.values(), *others]):
-            return Identity(Certainty.UNCHECKED, reason)
+            return SlotOrder(Certainty.UNCHECKED, reason)
     elif use_numbers and unordered.fits_no_layer(saved.slots, lora_tensors(models)):
-        return Identity(Certainty.UNKNOWN, "its moments fit the LoRA's weights in no order")
+        return SlotOrder(Certainty.UNKNOWN, "its moments fit the LoRA's weights in no order")
     return unordered.check(saved.slots, tensors, reason, use_numbers=False)
 
 

@@ -7,7 +7,9 @@ from pathlib import Path
 
 from ckptfix.saves.save_order import UnorderedError as UnorderedError
 
-OWN_NAME = re.compile(r"(|.*(?:step|epoch|ckpt|checkpoint|iter|state|save).*?)([0-9]{1,18})([^0-9]*)", re.IGNORECASE)
+NUMBERED_NAME = re.compile(
+    r"(|.*(?:step|epoch|ckpt|checkpoint|iter|state|save).*?)([0-9]{1,18})([^0-9]*)", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ def number(path: Path) -> int | None:
 
 def position(path: Path) -> int | None:
     """Return the number in a checkpoint's name, also in the names that other scripts choose, such as `step_500`."""
-    match = OWN_NAME.fullmatch(path.name)
+    match = NUMBERED_NAME.fullmatch(path.name)
     return number(path) if number(path) is not None or match is None else int(match[2])
 
 

@@ -44,7 +44,7 @@ def by_progress(saves: Sequence[Path], *, names_tell: bool) -> tuple[Path, ...]:
     if not counts:
         return _by_name_alone(saves, names_tell)
     counted = sorted(counts, key=counts.__getitem__)
-    recent = [save for save in counts if written(save) > written(counted[-1]) + _COPY_SECONDS]
+    recent = [save for save in counts if time_written(save) > time_written(counted[-1]) + _COPY_SECONDS]
     if recent and counted[-1] != list(counts)[-1] and counts[recent[-1]] < counts[counted[-1]]:
         raise UnorderedError(
             f"{counted[-1]} has trained furthest, but {recent[-1].name} was saved later; name the one to resume from"
@@ -54,13 +54,13 @@ def by_progress(saves: Sequence[Path], *, names_tell: bool) -> tuple[Path, ...]:
 
 def later(saves: Sequence[Path]) -> list[Path]:
     """Return the saves that were written after the one with the highest name."""
-    last = written(saves[-1])
-    return [save for save in saves[:-1] if written(save) > last]
+    last = time_written(saves[-1])
+    return [save for save in saves[:-1] if time_written(save) > last]
 
 
 def restarted(saves: Sequence[Path]) -> Path | None:
     """Return the newest save, if it is of a run that began again with other settings below the highest name."""
-    newest = max(later(saves), key=written, default=None)
+    newest = max(later(saves), key=time_written, default=None)
     if newest is None:
         return None
     newest_settings, highest_settings = _settings(newest), _settings(saves[-1])
@@ -124,7 +124,8 @@ def _with_uncounted(counted: Sequence[Path], saves: Sequence[Path]) -> tuple[Pat
     newer = [
         save
         for save in others
-        if (saves.index(save) > saves.index(last) and is_in_name_order) or written(save) > written(last) + _COPY_SECONDS
+        if (saves.index(save) > saves.index(last) and is_in_name_order)
+        or time_written(save) > time_written(last) + _COPY_SECONDS
     ]
     return (*(save for save in others if save not in newer), *counted, *newer)
 
@@ -134,8 +135,8 @@ def _by_name_alone(saves: Sequence[Path], names_tell: bool) -> tuple[Path, ...]:
 
     Plain SGD without a scheduler counts nothing, so only the times can contradict the names.
     """
-    newest = max(reversed(saves), key=written)
-    if not names_tell and written(newest) > written(saves[-1]) + (0 if _has_gap(saves) else _COPY_SECONDS):
+    newest = max(reversed(saves), key=time_written)
+    if not names_tell and time_written(newest) > time_written(saves[-1]) + (0 if _has_gap(saves) else _COPY_SECONDS):
         names = listed(save.name for save in (newest, saves[-1]))
         raise UnorderedError(f"{newest.parent} holds {names}, and their names and times disagree on the newest")
     return tuple(saves)
@@ -150,7 +151,7 @@ def _has_gap(saves: Sequence[Path]) -> bool:
     return not all(map(str.isdecimal, numbers)) or int(numbers[-1]) - int(numbers[0]) >= len(saves)
 
 
-def written(save: Path) -> float:
+def time_written(save: Path) -> float:
     """Return the time at which a save was written, or 0 if it can't be read.
 
     A repair adds files and changes the folder's own time, so this takes the time of its oldest file.

@@ -126,9 +126,9 @@ def of_same_run(checkpoint: Checkpoint) -> Iterator[Sibling]:
 
     One with an earlier step and a later time is of a later attempt.
     """
-    number, written = number_in_name(checkpoint.path) or 0, save_order.written(checkpoint.path)
+    number, written = number_in_name(checkpoint.path) or 0, save_order.time_written(checkpoint.path)
     for sibling in named_alike(checkpoint):
-        gap = save_order.written(sibling.path) - written
+        gap = save_order.time_written(sibling.path) - written
         is_out_of_turn = bool(written) and (
             gap > _SAME_TIME_SECONDS if sibling.number < number else gap < -_SAME_TIME_SECONDS
         )

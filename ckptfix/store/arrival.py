@@ -23,9 +23,9 @@ class Expected:
     is_right: Callable[[Path], bool]
 
 
-def waiting_room(destination: Path) -> Path:
+def staging_folder(destination: Path) -> Path:
     """Return the folder that holds the unfinished download of `destination`."""
-    root = disk.keeper(destination.parent) / disk.HOME
+    root = disk.backup_owner(destination.parent) / disk.HOME
     staging = root / f"download-{destination.name}"
     if root.is_symlink() or staging.is_symlink():
         raise CkptfixError(f"{root} is or holds a link, and ckptfix keeps unfinished downloads there; move it away")
@@ -38,7 +38,7 @@ def receive(destination: Path, files: Mapping[str, Expected], *, is_lone: bool =
     The names must be plain relative paths. `destination` must be absent or an empty folder. With `is_lone`, it is the
     path of the single file instead.
     """
-    staging = waiting_room(destination)
+    staging = staging_folder(destination)
     disk.make_folder(staging)
     with disk.locked(staging):
         try:

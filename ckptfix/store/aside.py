@@ -15,7 +15,7 @@ _FOLDER = "aside-v1"
 
 def _home(run: Path) -> Path:
     """Return the folder that holds the run's set-aside checkpoints."""
-    keeper = disk.keeper(run)
+    keeper = disk.backup_owner(run)
     root = keeper / disk.HOME
     if root.is_symlink() or (root / _FOLDER).is_symlink():
         raise CkptfixError(f"{root} is or holds a link, and ckptfix keeps its backups there; move it away")

@@ -52,7 +52,7 @@ def commit(
         record.saved(is_done=True)
     except BaseException:
         with suppress(OSError):  # If this fails too, the journal lets the next repair or undo finish it.
-            rollback.settle(folder)
+            rollback.undo_interrupted(folder)
         raise
 
 

@@ -65,7 +65,7 @@ def create(
     path: Path,
     write: Callable[[IO[bytes]], object],
     like: Path | None = None,
-    advance: progress.Advance = progress.unseen,
+    advance: progress.Advance = progress.ignore,
 ) -> None:
     """Write a new file with the mode and owner of `like`, making its folder if needed, and sync both."""
     make_folder(path.parent)
@@ -166,7 +166,7 @@ def is_locked_by_another(folder: Path) -> bool:
     return claims.is_held_by_another(_claim_stem(folder))
 
 
-def keeper(folder: Path) -> Path:
+def backup_owner(folder: Path) -> Path:
     """Return the folder whose `.ckptfix/` holds ckptfix's files for this folder.
 
     That is the folder itself, unless it is called `checkpoints`. accelerate's automatic naming takes everything in
@@ -179,7 +179,7 @@ def keeper(folder: Path) -> Path:
 def _claim_stem(folder: Path) -> Path:
     """Return the path that every claim file for this folder begins with."""
     real = folder.resolve()
-    owner = keeper(real)
+    owner = backup_owner(real)
     return home_of(owner) / ("lock" if owner == real else "checkpoints-lock")
 
 

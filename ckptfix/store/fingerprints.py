@@ -13,7 +13,7 @@ _PIECE = 1 << 20  # This size is part of the stored format.
 _PIECES_PER_JOB = 32
 
 # This caches the fingerprints computed during one command, so that no file is read twice.
-Known = dict[tuple[object, ...], str | None]
+Cache = dict[tuple[object, ...], str | None]
 
 
 def of(path: Path) -> str | None:
@@ -37,7 +37,7 @@ def of(path: Path) -> str | None:
     return f"{_KIND}:{hashlib.sha256(summed).hexdigest()}"
 
 
-def matches(path: Path, recorded: str | None, known: Known) -> bool:
+def matches(path: Path, recorded: str | None, known: Cache) -> bool:
     """Return whether the file has the recorded fingerprint, where None means that there is no file.
 
     It computes the same kind as was recorded, since journals of format 1 have the SHA-256 of the bytes.

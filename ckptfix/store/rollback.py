@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ckptfix.core.errors import CkptfixError
 from ckptfix.store import disk, fingerprints, journal
-from ckptfix.store.fingerprints import Known
+from ckptfix.store.fingerprints import Cache
 from ckptfix.store.journal import Entry, Journal
 
 
@@ -15,13 +15,13 @@ def is_interrupted(records: Sequence[Journal]) -> bool:
     return any(not record.is_done for record in records)
 
 
-def settle(folder: Path) -> None:
+def undo_interrupted(folder: Path) -> None:
     """Take back a change that was interrupted, and clear away files that were staged and never used."""
     undo(folder, [record for record in journal.read_all(folder) if not record.is_done])
 
 
 def originals(
-    folder: Path, records: Sequence[Journal], present_files: Mapping[str, Path], known: Known
+    folder: Path, records: Sequence[Journal], present_files: Mapping[str, Path], known: Cache
 ) -> dict[str, Path]:
     """Return where each file from before these changes is now. Raise unless all can be undone without loss."""
     files = dict(present_files)
@@ -65,7 +65,7 @@ def _changed_since(path: Path, record: Journal) -> CkptfixError:
     )
 
 
-def undo(folder: Path, records: Sequence[Journal], known: Known | None = None) -> None:
+def undo(folder: Path, records: Sequence[Journal], known: Cache | None = None) -> None:
     """Undo these changes, newest first, and clear away leftovers. Nothing moves unless all can be undone."""
     disk.check_still_locked(folder)
     names = {name for record in records for name in (record.gate, *(entry.name for entry in record.entries))}

@@ -17,7 +17,7 @@ def create(
     path: Path,
     write: Callable[[IO[bytes]], object],
     like: Path | None = None,
-    advance: progress.Advance = progress.unseen,
+    advance: progress.Advance = progress.ignore,
 ) -> None:
     """Write a file that doesn't exist yet, with the mode and owner of `like`, and sync it."""
     with _naming_file_in_errors(path), Stream(path, advance) as stream:
@@ -32,7 +32,7 @@ def create_all(files: Sequence[tuple[Path, NewFile, Path]]) -> None:
     largest_first = sorted(files, key=lambda file: -file[1].size)
     jobs = [partial(create, path, new_file.write, like) for path, new_file, like in largest_first]
     with progress.task("Writing", sum(new_file.size for _, new_file, _ in files)) as advance:
-        bulk.share(jobs, advance, most=sum(new_file.size >= STRIDE for _, new_file, _ in files))
+        bulk.run_on_threads(jobs, advance, most=sum(new_file.size >= STRIDE for _, new_file, _ in files))
 
 
 def copy_of(path: Path) -> Callable[[IO[bytes]], None]:

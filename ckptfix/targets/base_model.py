@@ -34,8 +34,8 @@ def decoder(location: str) -> dict[str, tuple[int, ...]]:
     """
     config = _config_at(Path(location, "config.json")) or {}
     shapes = _shapes_in(Path(location), "model", None) if decoders.is_stock(config) else {}
-    rooted_shapes = {decoders.rooted(name): shape for name, shape in shapes.items()}
-    if decoders.lacking(rooted_shapes, config):
+    rooted_shapes = {decoders.stock_name(name): shape for name, shape in shapes.items()}
+    if decoders.missing_keys(rooted_shapes, config):
         return {}
     return {name.module: shape for name, shape in rooted_shapes.items() if name.part == "weight"}
 
@@ -82,7 +82,7 @@ def read_config(base: Base, component: str) -> State | None:
     raise CkptfixError(f"{names[0]} of {base.location} can't be fetched; give a local folder as --base ({failure})")
 
 
-def is_narrow(base: Base) -> bool:
+def is_below_32_bits(base: Base) -> bool:
     """Return whether the denoiser or the language model is stored in fewer than 32 bits."""
     variant = f".{base.variant}" if base.variant else ""
     for subfolder, stem in (("unet/", _DIFFUSERS), ("transformer/", _DIFFUSERS), ("", "model"), ("", _DIFFUSERS)):

@@ -28,7 +28,7 @@ from ckptfix.models import kohya_keys
 from ckptfix.models.kohya_keys import COMPONENT
 from ckptfix.models.lora import adapter, leaks
 from ckptfix.models.optimizers import unordered
-from ckptfix.models.optimizers.decide import Candidate, Identity, identify
+from ckptfix.models.optimizers.decide import Candidate, SlotOrder, identify
 from ckptfix.saves import accelerate_state as state
 from ckptfix.saves import model_files, script_flags, step_counts
 from ckptfix.saves.folder import Folder
@@ -149,12 +149,12 @@ def _adapters(saved: Adapter | None, target: Target) -> dict[str, WantedAdapter]
     return {COMPONENT: WantedAdapter(rank, alpha, False, saved.modules[COMPONENT])}
 
 
-def _identity(saved: state.SavedOptimizer, trained: Mapping[Name, Tensor], use_numbers: bool) -> Identity:
+def _identity(saved: state.SavedOptimizer, trained: Mapping[Name, Tensor], use_numbers: bool) -> SlotOrder:
     """Work out which weight each slot of the saved optimizer belongs to."""
     slots = saved.slots
     if not trained or saved.kind is OptimizerKind.OTHER:
         reason = "ckptfix doesn't know this kind of optimizer" if trained else "the weights can't be read"
-        return Identity(Certainty.UNCHECKED, reason)
+        return SlotOrder(Certainty.UNCHECKED, reason)
     order, has_pairs = kohya_keys.order(trained), unordered.has_pairs(slots)
     # More groups than components mean LoRA+ or a learning rate for each block, and both have another order.
     is_usual = len(saved.groups) <= len(set(map(kohya_keys.owner, trained))) and len(slots) == len(trained)

@@ -48,7 +48,7 @@ def find(folder: Folder) -> list[str]:
     """Return the files of the most trusted copy of the LoRA, or an empty list. The files may be damaged."""
     if folder.is_lone:
         return [name for name in folder.files if name.endswith(_SUFFIXES) and _may_hold_lora(folder, name)]
-    for name in (PEFT_FILE, "adapter_model.bin", *lora_files.OWN_FILES):
+    for name in (PEFT_FILE, "adapter_model.bin", *lora_files.STANDARD_FILES):
         if name in folder.files:
             return [name]
     inner = _in_components(folder)

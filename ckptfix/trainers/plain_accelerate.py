@@ -6,14 +6,14 @@ from dataclasses import replace
 
 from ckptfix.core.checkpoint import Checkpoint, Name, Weight
 from ckptfix.core.sources import Fact, Source
-from ckptfix.core.target import Choice, Libraries, Loader, Reception, Resume, Target, WantedAverage, WantedWeight
+from ckptfix.core.target import Choice, Libraries, Loader, Reception, Resume, Target, WantedEma, WantedWeight
 from ckptfix.core.wording import count
 from ckptfix.formats import derived
 from ckptfix.models import model_keys
 from ckptfix.models.architectures import CLIP
 from ckptfix.models.lora import adapter, leaks
 from ckptfix.saves import accelerate_state as state
-from ckptfix.saves import averages, lora_adapters, lora_files, model_files, model_order, script_flags, siblings
+from ckptfix.saves import ema_files, lora_adapters, lora_files, model_files, model_order, script_flags, siblings
 from ckptfix.saves.folder import Folder
 from ckptfix.saves.model_files import SavedModel
 from ckptfix.targets import choice
@@ -28,18 +28,18 @@ SCRIPTS = (choice.generic(_BIN), choice.generic("accelerate"))
 
 def read(folder: Folder, target: Target) -> Resume | None:
     """Read a folder of accelerate's own files, or return None if the folder is of another kind."""
-    has_lora_file = any(name in folder.files for name in lora_files.OWN_FILES)
+    has_lora_file = any(name in folder.files for name in lora_files.STANDARD_FILES)
     if has_lora_file and not (target.layout or model_files.are_all_it_loads(folder, target)):
         return None
     found = saved_models(folder, target)
     has_average_folder = False
     if not found and target.layout:
         subfolders = model_files.pretrained(folder)
-        found = [model for model in subfolders if not averages.is_average(model)]
+        found = [model for model in subfolders if not ema_files.is_average(model)]
         has_average_folder = len(found) < len(subfolders)
     if not (found or siblings.lost_model(folder.path, folder.files)):
         return None
-    listed_ema = averages.of_list(folder, found, "ema")
+    listed_ema = ema_files.of_list(folder, found, "ema")
     loose_tensors = state.loose_tensors(folder)
     checkpoint = state.read(
         folder,
@@ -149,7 +149,7 @@ def _maybe_trained(found: Sequence[SavedModel]) -> frozenset[Name]:
     return frozenset([name for name in parameters if "lora" in name.module] or parameters)
 
 
-def _average(checkpoint: Checkpoint, found: Sequence[SavedModel], libraries: Libraries) -> WantedAverage | None:
+def _average(checkpoint: Checkpoint, found: Sequence[SavedModel], libraries: Libraries) -> WantedEma | None:
     """Return the EMA that the script will load, or None if the checkpoint has none."""
     saved = checkpoint.average
     if saved is None:
@@ -159,7 +159,7 @@ def _average(checkpoint: Checkpoint, found: Sequence[SavedModel], libraries: Lib
         for model in found
     )
     order = next((order for order in orders if order and set(order) == set(saved.listed)), ())
-    return WantedAverage(saved.component, saved.file, averages.corrected(saved), None, (), order)
+    return WantedEma(saved.component, saved.file, ema_files.corrected(saved), None, (), order)
 
 
 TRAINER = Trainer(

@@ -53,7 +53,7 @@ def _with_logs(folder: Folder, target: Target, start: tracker_logs.Start) -> Res
     for logged_target in () if target.command or target.layout else inferred_target.logged_targets(target, start):
         with suppress(CkptfixError):
             logged = _read_with_any_trainer(folder, logged_target)
-            if inferred_target.bears_out(logged, resume):
+            if inferred_target.confirms(logged, resume):
                 assumption = f"It is resumed by {logged.loader.script.file}, with the arguments in {start.label}."
                 resume = replace(
                     logged, loader=replace(logged.loader, assumptions=(assumption, *logged.loader.assumptions))

@@ -9,7 +9,7 @@ from pathlib import Path
 from ckptfix.core.wording import listed
 from ckptfix.saves import other_saves, run_names, save_order
 from ckptfix.saves.accelerate_state import OPTIMIZER, STATE_FILES
-from ckptfix.saves.run_names import OWN_NAME, Listing, as_diffusers_lists, number, position
+from ckptfix.saves.run_names import NUMBERED_NAME, Listing, as_diffusers_lists, number, position
 from ckptfix.saves.save_order import UnorderedError as UnorderedError
 from ckptfix.trainers import registry
 from ckptfix.trainers.transformers import trainer_state
@@ -141,7 +141,7 @@ def _numbered_series(run: Path, saves: Iterable[Path]) -> tuple[Path, ...]:
     """Return the run's folders that are named like these saves, provided that the names differ only in a number."""
 
     def pattern(path: Path) -> tuple[str, str] | None:
-        match = OWN_NAME.fullmatch(path.name)
+        match = NUMBERED_NAME.fullmatch(path.name)
         # kohya numbers its states from the last resume, so the highest may well not be the newest.
         return (match[1], match[3]) if match and not path.name.endswith("-state") else None
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ckptfix.core.dtypes import FLOAT32
-from ckptfix.core.tensor import CHUNK, Held, Tensor
+from ckptfix.core.tensor import CHUNK, InMemory, Tensor
 from ckptfix.formats import joined, values
 
 
@@ -19,7 +19,9 @@ def test_a_tensor_that_is_split_along_any_axes_comes_back_whole(cuts):
     whole, boxes = np.arange(np.prod(shape), dtype="f4").reshape(shape), []
     for spans in product(*map(pairwise, cuts)):
         part = whole[tuple(slice(*span) for span in spans)]
-        boxes.append(joined.Box(tuple(at for at, _ in spans), Tensor.dense(FLOAT32, part.shape, Held(part.tobytes()))))
+        boxes.append(
+            joined.Box(tuple(at for at, _ in spans), Tensor.dense(FLOAT32, part.shape, InMemory(part.tobytes())))
+        )
     assert joined.is_covered(shape, [(box.corner, box.tensor.shape) for box in boxes])
     tensor = joined.tiled(FLOAT32, shape, boxes[::-1])
     assert np.array_equal(values.to_array(tensor), whole)

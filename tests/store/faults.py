@@ -286,7 +286,7 @@ class StoreJudge(Judge):
         if not is_whole:
             assert "gate" not in left, "a mix would load"
             assert rollback.is_interrupted(journal.read_all(self.folder))
-        rollback.settle(self.folder)
+        rollback.undo_interrupted(self.folder)
         assert loadable(tree(self.folder)) in self.whole
         rollback.undo(self.folder, journal.read_all(self.folder))
         assert loadable(tree(self.folder)) == self.whole[0]

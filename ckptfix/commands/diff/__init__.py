@@ -8,7 +8,7 @@ from pathlib import Path
 from ckptfix.commands.diff import files, side, state, weights
 from ckptfix.commands.diff.report import Difference
 from ckptfix.commands.diff.side import Side
-from ckptfix.commands.export.source import settled
+from ckptfix.commands.export.source import locked_for_reading
 from ckptfix.commands.paths import locate
 from ckptfix.core.errors import CkptfixError
 from ckptfix.core.target import Target
@@ -39,7 +39,7 @@ class Diff:
 
 def diff(first: Path, second: Path, target: Target, *, weights_only: bool = False) -> Diff:
     """Compare two paths, which the report calls A and B."""
-    with settled(first), settled(second):
+    with locked_for_reading(first), locked_for_reading(second):
         side_a, side_b = _read(first, target), _read(second, target)
         is_file_and_folder = side_a.folder.is_lone != side_b.folder.is_lone
         if is_file_and_folder:

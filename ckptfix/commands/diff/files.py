@@ -10,7 +10,7 @@ from ckptfix.commands.diff.report import Difference, in_form, in_numbers, only_i
 from ckptfix.commands.diff.side import Side
 from ckptfix.commands.diff.trees import Gap
 from ckptfix.core.tensor import Tensor
-from ckptfix.saves import averages
+from ckptfix.saves import ema_files
 from ckptfix.saves.accelerate_state import SCALER, UNUSED_SCALER
 from ckptfix.saves.folder import TENSOR_SUFFIXES
 from ckptfix.trainers.transformers import trainer_state
@@ -75,7 +75,7 @@ def _comparable(side: Side, name: str, value: Any) -> Any:
     if not name.endswith(".json"):
         return value
     average = side.checkpoint and side.checkpoint.average
-    value = averages.without_settings(value) if average and average.file == name else value
+    value = ema_files.without_settings(value) if average and average.file == name else value
     if isinstance(layers := value.get("target_modules"), list):  # PEFT writes a set, in any order.
         value = {**value, "target_modules": sorted(layers, key=str)}
     return {key: item for key, item in value.items() if key not in _PROVENANCE_KEYS}

@@ -175,7 +175,9 @@ def _read_lora(
     with suppress(CkptfixError):
         if checkpoint:
             names = sorted({weight.file for weight in checkpoint.weights if stems.is_lora(weight.key)})
-            names = names or [name for name in lora_files.OWN_FILES if name in folder.files][:1]  # A pipeline has one.
+            names = (
+                names or [name for name in lora_files.STANDARD_FILES if name in folder.files][:1]
+            )  # A pipeline has one.
         else:
             names = lora_sources.find(folder)
         files = lora_sources.load(folder, names)

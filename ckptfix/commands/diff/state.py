@@ -9,7 +9,7 @@ from ckptfix.commands.diff.trees import Gap
 from ckptfix.core.checkpoint import Certainty, Checkpoint, Optimizer, State
 from ckptfix.core.wording import count
 from ckptfix.models.optimizers import moments
-from ckptfix.saves import averages
+from ckptfix.saves import ema_files
 from ckptfix.saves.accelerate_state import SCHEDULER
 
 _PER_GROUP = ("base_lrs", "_last_lr", "lr_lambdas")
@@ -39,7 +39,7 @@ def compare(first: Checkpoint, second: Checkpoint) -> Iterator[Difference]:
     yield from in_numbers("state-unmatched", "{} of training state on one side only", unmatched, "file")
     yield from in_form("fresh-state", "{} on one side only, with nothing learned", fresh, "file")
     if first.average and second.average:
-        gaps = trees.between(averages.corrected(first.average), averages.corrected(second.average))
+        gaps = trees.between(ema_files.corrected(first.average), ema_files.corrected(second.average))
         yield from in_numbers("settings-differ", "other values for {} of the EMA", gaps, "setting")
 
 

@@ -47,7 +47,7 @@ class ExportSource:
 
 
 @contextmanager
-def settled(path: Path) -> Iterator[None]:
+def locked_for_reading(path: Path) -> Iterator[None]:
     """Hold a shared lock on the path's folder, so that no other ckptfix process changes it meanwhile.
 
     Raise CkptfixError if the path doesn't exist, is an unfinished copy, or has a change that was interrupted.
@@ -71,7 +71,7 @@ def _is_checkpoint(folder: Path) -> bool:
 @contextmanager
 def opened(path: Path, output: Path) -> Iterator[ExportSource]:
     """Lock and load the LoRA at `path`, and check that `output` is a valid place to export it to."""
-    with settled(path):
+    with locked_for_reading(path):
         source_path = path.parent if path.is_file() and _is_checkpoint(path.parent) else path
         if source_path.is_dir() and output.resolve().is_relative_to(source_path.resolve()):
             raise CkptfixError(

@@ -14,7 +14,7 @@ from ckptfix.core.target import Target
 from ckptfix.formats import scan
 from ckptfix.rules.run import latest_fails, resumes_elsewhere
 from ckptfix.store import aside, disk, journal
-from ckptfix.store.fingerprints import Known
+from ckptfix.store.fingerprints import Cache
 from ckptfix.trainers import pipeline, run_folder
 
 
@@ -53,7 +53,7 @@ def repair_run(run: Path, target: Target, *, lossy: bool, allow: Collection[str]
                 allow=allow if is_last else (),
                 dry_run=dry_run,
             )
-            repaired += [row.path.name] if change.selection.fixes or change.has_settled else []
+            repaired += [row.path.name] if change.selection.fixes or change.rolled_back_first else []
             does_last_resume = not change.selection.blockers if is_last else does_last_resume
         to_set_aside = to_set_aside if does_last_resume else []
         for row in () if dry_run else to_set_aside:
@@ -88,7 +88,7 @@ def undo_run(run: Path, *, dry_run: bool) -> Undo:
     """Undo the changes to every checkpoint of a run, and bring back those that were set aside."""
     aside.check_restorable(run)
     set_aside, folders = aside.listing(run), _changed_folders(run)
-    known: Known = {}
+    known: Cache = {}
     # The dry run comes first, so that no checkpoint is undone unless all can be.
     undone = [undo.undo(path, dry_run=True, known=known) for path in folders]
     if not dry_run:
@@ -106,7 +106,7 @@ def clean_run(run: Path, *, dry_run: bool) -> Clean:
     """Delete the backups of every checkpoint of a run, and the checkpoints that were set aside."""
     set_aside, folders = aside.listing(run), _changed_folders(run)
     size = sum(file.lstat().st_size for folder in set_aside for file in folder.rglob("*") if not file.is_dir())
-    known: Known = {}
+    known: Cache = {}
     cleaned = [undo.clean(path, dry_run=True, known=known) for path in folders]
     if not dry_run:
         for path in folders:

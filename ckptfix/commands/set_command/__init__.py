@@ -51,7 +51,7 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Setting:
+class SetResult:
     """The result of `set`: the change to the files, and each number before and after."""
 
     change: Change
@@ -61,7 +61,7 @@ class Setting:
 
 def set_run(
     path: Path, target: Target, settings: Settings, *, dry_run: bool = False, output: Path | None = None
-) -> Setting:
+) -> SetResult:
     """Apply the new settings to a checkpoint."""
     if settings.rate is not None and not 0 < settings.rate < math.inf:
         raise CkptfixError(f"--lr needs a number above 0, not {settings.rate}")
@@ -107,7 +107,7 @@ def set_run(
                 recorded, place.folder, result.result, covered_by_record & {*checkpoint.optimizers, *schedulers}
             )
         result = replace(result, after=inspect_place(Place(result.result), target))
-    return Setting(result, tuple(rows), output)
+    return SetResult(result, tuple(rows), output)
 
 
 def _draft_changes(resume: Resume, settings: Settings) -> Draft:

@@ -35,7 +35,7 @@ def _rescale_schedule(draft: Draft, old: int | None, number: int) -> None:
     files = [file for file in draft.schedulers() if draft.value(file).get("last_epoch") != 0]
     if not files or old == number:
         return
-    pace = schedule.pace(resume)
+    pace = schedule.advances_per_step(resume)
     if old is None or (pace is None and schedule.steps_each_time(resume) and not resume.checkpoint.processes):
         message = "the scheduler's position is no multiple of the step, so it doesn't tell the old number of processes"
         raise RefusedError(message, "give --step too", files[0])

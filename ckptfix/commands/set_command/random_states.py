@@ -10,7 +10,7 @@ import numpy as np
 
 from ckptfix.commands.set_command.draft import RefusedError
 from ckptfix.core.checkpoint import State
-from ckptfix.core.tensor import Held, Tensor, tensors_in
+from ckptfix.core.tensor import InMemory, Tensor, tensors_in
 from ckptfix.formats.inert import Call
 
 _PYTHON, _NUMPY, _TORCH = ("random_state", "python"), ("numpy_random_seed", "numpy"), ("torch_manual_seed", "cpu")
@@ -81,14 +81,16 @@ def _cpu_state(state: Any, seed: int) -> Tensor:
     if not (isinstance(state, Tensor) and state.shape == (_CPU_BYTES,) and state.nbytes == _CPU_BYTES):
         raise _unknown_form_error("torch's")
     data = struct.pack("<QiiQ", seed, 1, 1, 0) + _twister_words(seed).astype("<u8").tobytes()
-    return Tensor.dense(state.dtype, state.shape, Held(data.ljust(_CPU_BYTES, b"\0")))
+    return Tensor.dense(state.dtype, state.shape, InMemory(data.ljust(_CPU_BYTES, b"\0")))
 
 
 def _device_state(state: Any, seed: int) -> Tensor:
     """Return a copy of a device's RNG state with this seed and an offset of 0."""
     if not (isinstance(state, Tensor) and state.nbytes in _DEVICE_BYTES):
         raise _unknown_form_error("the device's")
-    return Tensor.dense(state.dtype, state.shape, Held(b"".join(state.chunks())[:-16] + struct.pack("<QQ", seed, 0)))
+    return Tensor.dense(
+        state.dtype, state.shape, InMemory(b"".join(state.chunks())[:-16] + struct.pack("<QQ", seed, 0))
+    )
 
 
 def _unknown_form_error(whose: str) -> RefusedError:

@@ -12,7 +12,7 @@ def steps_each_time(resume: Resume) -> bool:
     return resume.loader.counts_steps or resume.loader.progress is not None
 
 
-def pace(resume: Resume) -> int | None:
+def advances_per_step(resume: Resume) -> int | None:
     """Return how far the scheduler has moved in each training step, or None if that can't be told.
 
     The step in the folder's name and the optimizer's count are both tried, since either may be wrong.
@@ -37,8 +37,8 @@ def processes(resume: Resume) -> int | None:
     """
     ranks = len(resume.checkpoint.random_states)
     if resume.checkpoint.processes or steps_each_time(resume):
-        return resume.checkpoint.processes or pace(resume) or (ranks if ranks > 1 else None)
-    return ranks if ranks > 1 else pace(resume) or ranks or None
+        return resume.checkpoint.processes or advances_per_step(resume) or (ranks if ranks > 1 else None)
+    return ranks if ranks > 1 else advances_per_step(resume) or ranks or None
 
 
 def grows_with_processes(draft: Draft) -> bool:

@@ -12,7 +12,7 @@ from ckptfix.core.dtypes import FLOAT32
 from ckptfix.core.edits import PutJson
 from ckptfix.core.findings import Severity
 from ckptfix.core.target import WantedProgress
-from ckptfix.core.tensor import Held, Tensor
+from ckptfix.core.tensor import InMemory, Tensor
 from ckptfix.formats import derived, values
 from ckptfix.rules.command import settings_changed
 from ckptfix.rules.steps import counters, step_fixes
@@ -128,7 +128,7 @@ def _in_same_form(saved: Any, number: int) -> Any:
     if not isinstance(saved, Tensor):
         return type(saved)(number)
     dtype = saved.dtype if saved.dtype.size >= 4 else FLOAT32
-    return Tensor.dense(dtype, saved.shape, Held(np.array(number, dtype.numpy).tobytes()))
+    return Tensor.dense(dtype, saved.shape, InMemory(np.array(number, dtype.numpy).tobytes()))
 
 
 def _move_schedulers(draft: Draft, steps: int, processes: int | None) -> None:
@@ -136,7 +136,7 @@ def _move_schedulers(draft: Draft, steps: int, processes: int | None) -> None:
     resume, files = draft.resume, draft.schedulers()
     if not files:
         return
-    pace, old_processes = schedule.pace(resume), schedule.processes(resume)
+    pace, old_processes = schedule.advances_per_step(resume), schedule.processes(resume)
     if not resume.loader.behavior.schedules_each_process:
         pace = 1
     elif schedule.steps_each_time(resume):

@@ -11,7 +11,7 @@ from ckptfix.core.target import Resume
 from ckptfix.live.guard import messages, reports
 from ckptfix.live.process import compare, naming
 from ckptfix.live.process.compare import Process
-from ckptfix.models.optimizers.decide import Identity
+from ckptfix.models.optimizers.decide import SlotOrder
 from ckptfix.rules import unchecked
 from ckptfix.saves import accelerate_state as state
 from ckptfix.targets import choice
@@ -99,7 +99,7 @@ def without_settings(resume: Resume) -> Resume:
 
 def with_only(resume: Resume, names: Collection[Name]) -> Resume:
     """Return `resume` with only these weights to compare. The optimizers are then compared by position."""
-    checkpoint, by_position = resume.checkpoint, Identity(Certainty.UNCHECKED, "it is loaded by position")
+    checkpoint, by_position = resume.checkpoint, SlotOrder(Certainty.UNCHECKED, "it is loaded by position")
     weights = tuple(weight for weight in checkpoint.weights if weight.name in names)
     optimizers = {file: state.renamed(saved, by_position) for file, saved in checkpoint.optimizers.items()}
     return replace(resume, checkpoint=replace(checkpoint, weights=weights, optimizers=optimizers))

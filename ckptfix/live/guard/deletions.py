@@ -185,7 +185,7 @@ def _touches(path: Path, checkpoints: set[Path]) -> bool:
 
 def _is_output_folder(path: Path, checkpoints: set[Path]) -> bool:
     """Return whether `path` is the output folder of one of these."""
-    return any(path in (folder.parent, disk.keeper(folder.parent)) and folder.exists() for folder in checkpoints)
+    return any(path in (folder.parent, disk.backup_owner(folder.parent)) and folder.exists() for folder in checkpoints)
 
 
 def _as_path(path: Any) -> Path | None:

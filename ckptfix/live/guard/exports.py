@@ -20,7 +20,7 @@ def left_out(ready: ReadyCheckpoint, process: Process) -> ReadyCheckpoint:
     if not any(re.fullmatch(BY_ACCELERATE, file) for file in unused) or _are_weights_loaded(resume, process):
         return ready
     without_hook = replace(resume.target, setup=replace(resume.target.setup, has_load_hook=False))
-    inspection = preparation.judged(ready.folder, without_hook)
+    inspection = preparation.inspect_if_understood(ready.folder, without_hook)
     plain = inspection.resume if inspection else None
     if plain is None or not _are_weights_loaded(plain, process):
         return ready

@@ -72,7 +72,7 @@ def pick(run: Path, target: Target, *, lossy: bool) -> Pick:
     last_resort = None
     for index, path in reversed(list(enumerate(checkpoints))):
         with preparation.reading(path):
-            inspection = preparation.judged(path, target)
+            inspection = preparation.inspect_if_understood(path, target)
             damage, is_cut_short = _blocking_damage(inspection, lossy), is_unfinished(path, checkpoints[:index])
             is_empty = inspection is None and not any(path.iterdir())
             # Another trainer's save has other files than its neighbours, so it can't be told to be unfinished.
@@ -104,7 +104,7 @@ def pick(run: Path, target: Target, *, lossy: bool) -> Pick:
 
 def _is_whole(path: Path, target: Target) -> bool:
     with preparation.reading(path):
-        return flaws.is_whole(preparation.judged(path, target))
+        return flaws.is_whole(preparation.inspect_if_understood(path, target))
 
 
 def _has_foreign_state_file(path: Path) -> bool:
@@ -129,7 +129,7 @@ def _older_alternative(folder: Path, target: Target, *, lossy: bool) -> Path | N
     older = before(folder)
     for index, path in reversed(list(enumerate(older))):
         with preparation.reading(path):
-            inspection = preparation.judged(path, target)
+            inspection = preparation.inspect_if_understood(path, target)
         resume = inspection and inspection.resume
         is_blocked = inspection and resume and preparation.selected(resume, inspection.findings, lossy=lossy).blockers
         if resume and not (is_blocked or is_unfinished(path, older[:index])):

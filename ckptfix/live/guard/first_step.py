@@ -159,7 +159,7 @@ class FirstStep:
         """Compare again, because the script has changed its weights or its optimizer's state since the load."""
         process.optimizers = process.optimizers[: len(resume.loader.optimizers)]
         process.schedulers, process.scaler = [], None  # A script may well advance those.
-        process.average = naming.average() if resume.checkpoint.average else None
+        process.average = naming.find_ema() if resume.checkpoint.average else None
         if may_reload:
             reloading.weights(process, resume, trusts_script=True)
         adjusted = reloading.adjusted(replace(process, initial=initial), resume)
@@ -177,12 +177,12 @@ class FirstStep:
         if folder is None:
             return _check_fresh_start(process)
         with preparation.reading(folder):
-            inspection = preparation.judged(folder, describing.target(self._accelerator, process))
+            inspection = preparation.inspect_if_understood(folder, describing.target(self._accelerator, process))
             resume = inspection and inspection.resume
             if not (inspection and resume and resume.checkpoint.weights):
                 message = f"{folder} was NOT compared with the process: the script loads it by its own means, if at all"
                 return messages.say(message)
-            process.average = naming.average() if resume.checkpoint.average else None
+            process.average = naming.find_ema() if resume.checkpoint.average else None
             differences = comparing.require_equal(process, resume)
         for line in reports.of_load(ReadyCheckpoint(folder, inspection), resume, differences, []):
             messages.say(line)

@@ -16,7 +16,7 @@ from ckptfix.live.guard.first_step import FirstStep
 from ckptfix.live.guard.health import Health
 from ckptfix.live.guard.latest import CHOICE
 from ckptfix.live.guard.loading import Load, Loaded, attempt
-from ckptfix.live.guard.own_saves import OwnSaves
+from ckptfix.live.guard.manual_saves import ManualSaves
 from ckptfix.live.process import describing
 from ckptfix.live.process.compare import Process
 from ckptfix.saves.accelerate_state import OPTIMIZER
@@ -29,7 +29,7 @@ class Guard:
 
     def __init__(self, accelerator: Any, *, lossy: bool, on_end: Callable[[], object]) -> None:
         self.lossy, self.began_at = lossy, time.time()
-        self.stop, self.health, self.own_saves = stops.Stop(), Health(), OwnSaves()
+        self.stop, self.health, self.manual_saves = stops.Stop(), Health(), ManualSaves()
         self._accelerator = weakref.proxy(accelerator)  # A notebook frees its models by dropping it.
         self._is_busy = False
         self._is_untouched = True  # It has not trained, loaded or saved.
@@ -46,10 +46,10 @@ class Guard:
     def has_prepared(self) -> bool:
         return bool(self._accelerator._models or self._accelerator._optimizers)
 
-    def passing(self, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def backward(self, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Wrap `backward`: raise again if the run is stopped, and otherwise note that it trains."""
         self.stop.repeat()  # The script may have caught a stop, and would train on.
-        self.own_saves.training_goes_on()
+        self.manual_saves.training_goes_on()
         self._is_untouched, self._has_trained = False, True
         return backward(*args, **kwargs)
 
@@ -117,7 +117,7 @@ class Guard:
 
     def before_save(self, folder: Path | None) -> None:
         """Raise if the run has gone bad, or if it would save among checkpoints that a stop protects."""
-        self._is_untouched, self.own_saves.is_settled = False, True
+        self._is_untouched, self.manual_saves.is_settled = False, True
         self._require_health(folder)
         if folder:
             deletions.refuse_saving_beside(folder)
@@ -133,7 +133,7 @@ class Guard:
         if not (self._has_trained or accelerator._optimizers):
             return False
         in_models = [p for model in accelerator._models for p in model.parameters() if p.requires_grad]
-        self.own_saves.writing(value, file, [*describing.parameters(accelerator._optimizers), *in_models])
+        self.manual_saves.writing(value, file, [*describing.parameters(accelerator._optimizers), *in_models])
         return True
 
     def deleting(self, delete: Callable[[], None], folder: Path) -> None:

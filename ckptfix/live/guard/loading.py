@@ -68,7 +68,7 @@ class Load:
             return self._check_unknown_format(is_first=is_first)
         if resume.checkpoint.average:
             gc.collect()  # A hook's temporary copy must not be taken for the real one.
-            process.average = naming.average()
+            process.average = naming.find_ema()
         trusts_script = choice.is_own_script(resume.target) and not (faults.crash or faults.was_restored)
         notes = _fault_notes(faults, reloading.weights(process, resume, trusts_script=trusts_script))
         reloading.random_state(resume, rank, process.device)

@@ -99,20 +99,20 @@ def _warn_if_unguarded() -> None:
 @cache
 def _listen() -> None:
     """Route accelerate's calls, deletions and the script's direct writes through the guards, once."""
-    from ckptfix.live.guard import deletions, own_saves
+    from ckptfix.live.guard import deletions, manual_saves
     from ckptfix.live.guard.guard import Guard
 
     listener = accelerate_calls.Listener(
         prepare=_through_guard(Guard.preparing),
         load=_through_guard(Guard.loading),
         save=_through_guard(Guard.saving),
-        backward=_through_guard(Guard.passing),
+        backward=_through_guard(Guard.backward),
     )
     accelerate_calls.install(listener)
     deletions.reviewers.append(_on_delete)
     deletions.watch_deletions()
-    own_saves.listeners.append(_on_write)
-    own_saves.watch()
+    manual_saves.listeners.append(_on_write)
+    manual_saves.watch()
 
 
 def _on_delete(delete: Callable[[], None], folder: Path) -> None:
@@ -130,7 +130,7 @@ def _on_write(value: Any, file: str) -> None:
 
     A script that has saved through one of its Accelerators is taken to save that way.
     """
-    if not any(guard.own_saves.is_settled for guard in guards()):
+    if not any(guard.manual_saves.is_settled for guard in guards()):
         for guard in reversed(guards()):
             if guard.writing(value, file):
                 return

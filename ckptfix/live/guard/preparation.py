@@ -69,7 +69,7 @@ def reading(folder: Path) -> Iterator[None]:
         yield
 
 
-def judged(folder: Path, target: Target) -> Inspection | None:
+def inspect_if_understood(folder: Path, target: Target) -> Inspection | None:
     """Inspect a folder for this process. Return None if the state may be in files that only the script understands."""
     if live_setup.loads_optimizer_itself(target) and not (folder / trainer_state.OPTIMIZER).exists():
         return None
@@ -151,7 +151,7 @@ def _inspect_when_stable(place: Place, target: Target) -> tuple[dict[str, tuple[
     for _ in range(_ATTEMPTS):
         with suppress(FileNotFoundError):
             stamps = disk.stamps(place.files())
-            inspection = judged(place.folder, target)
+            inspection = inspect_if_understood(place.folder, target)
             if disk.stamps(place.files()) == stamps:
                 return stamps, inspection
         _pause()
@@ -219,7 +219,7 @@ def _repaired_copy(
             break
         _pause()
     with reading(home):
-        yield ReadyCheckpoint(folder, judged(folder, target), fixes)
+        yield ReadyCheckpoint(folder, inspect_if_understood(folder, target), fixes)
 
 
 def discard_copy(folder: Path) -> None:

@@ -32,7 +32,7 @@ def weights(process: Process, resume: Resume, *, trusts_script: bool) -> int:
     With `trusts_script`, a weight that the script made itself is left for the comparison to find.
     """
     saved = resume.checkpoint.model_tensors
-    ambiguous = matching.twins([naming.aliases(model, process.held) for model in process.models], saved)
+    ambiguous = matching.ambiguous_components([naming.aliases(model, process.held) for model in process.models], saved)
     live = naming.match(process.models, saved, process.held, searches=True)
 
     @cache

@@ -20,6 +20,6 @@ def of(launcher: Sequence[str], orders: Mapping[str, str]) -> tuple[list[str], d
     return [word for word in launcher if not ASSIGNMENT.fullmatch(word)], variables | dict(orders)
 
 
-def keeps_out(launcher: Sequence[str]) -> bool:
+def ignores_sitecustomize(launcher: Sequence[str]) -> bool:
     """Return whether the launcher may keep ckptfix out of its Python, by Python's own options or by `env -i`."""
     return any(re.fullmatch(r"-[a-zA-Z]*[EISi][a-zA-Z]*", word) for word in launcher)

@@ -12,7 +12,7 @@ from ckptfix.live.launch import environment
 from ckptfix.targets import command
 
 
-def become(typed: Sequence[str], *, lossy: bool) -> NoReturn:
+def replace_process(typed: Sequence[str], *, lossy: bool) -> NoReturn:
     """Replace this process with the training command. On Windows, run it and exit with its status.
 
     With no process in between, the terminal, signals and the exit code are the command's own.
@@ -22,7 +22,7 @@ def become(typed: Sequence[str], *, lossy: bool) -> NoReturn:
     if start is None:
         raise CkptfixError("give the training command after --, such as: ckptfix run -- accelerate launch train.py")
     script_at = next((index for index, word in enumerate(words) if word.endswith(".py")), start)
-    if environment.keeps_out(words[:script_at]):
+    if environment.ignores_sitecustomize(words[:script_at]):
         raise CkptfixError(
             "the command doesn't let its Python read PYTHONPATH and sitecustomize, so it can't be guarded"
         )

@@ -32,7 +32,7 @@ def prepared(command: Command, work: Path, name: str, precision: Precision | Non
     `name` is the name of the checkpoint's folder. If `precision` is given, it replaces the command's.
     """
     launcher, flags = list(command.words[: command.script_at + 1]), list(command.words[command.script_at + 1 :])
-    if environment.keeps_out(launcher):
+    if environment.ignores_sitecustomize(launcher):
         raise UnverifiableError(_UNWATCHED)
     source = script_path(command).read_text(encoding="utf-8", errors="replace")
     values: dict[str, str | None] = {"--push_to_hub": None}

@@ -107,7 +107,7 @@ def lora_layers(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor, flo
             yield from ((name, down.get_parameter("weight"), scales[name]) for name, down in downs.items())
 
 
-def average() -> Any:
+def find_ema() -> Any:
     """Return the process's EMA object if it has one with `shadow_params`, and otherwise None."""
     named = (item for item in gc.get_objects() if "EMA" in type(item).__name__.upper() and type(item).__dictoffset__)
     return next((item for item in named if "shadow_params" in object.__getattribute__(item, "__dict__")), None)

@@ -18,7 +18,7 @@ from ckptfix.live.process.tensors import is_finite
 FP16_LIMIT = 65504
 
 
-class Watch:
+class OverflowFinder:
     """Forward hooks that record the first module whose inputs are finite and whose output is not.
 
     They watch every module of the process, since a script's frozen VAE may be the one that overflows.

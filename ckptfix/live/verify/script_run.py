@@ -14,7 +14,7 @@ from ckptfix.core.target import Command, Precision, Resume
 from ckptfix.live.launch import arming, watched
 from ckptfix.targets.command import directory, redacted, script_path
 
-RESUME, REPORTS = "resume.pickle", "testimony-*.pickle"
+RESUME, REPORTS = "resume.pickle", "report-*.pickle"
 _KILLED = "was killed, as when memory runs out,"
 
 
@@ -85,7 +85,7 @@ def _protected(command: Command, folder: Path, work: Path) -> list[Path]:
     return [folder, *(output for output in outputs if not any(path.is_relative_to(output) for path in needed))]
 
 
-def misdirection(command: Command, folder: Path) -> str | None:
+def other_resume_path(command: Command, folder: Path) -> str | None:
     """Return the command's resume path if it names a checkpoint, and no way of reading it leads to this one.
 
     Running the script can't show that, since verify points the script at the checkpoint.

@@ -22,7 +22,7 @@ from ckptfix.live.process import devices, diagnoses, naming
 from ckptfix.live.process.tensors import equals
 from ckptfix.live.verify import leaving
 from ckptfix.live.verify.interception import WRITES_NOTHING
-from ckptfix.live.verify.overflow import Watch
+from ckptfix.live.verify.overflow import OverflowFinder
 from ckptfix.live.verify.script_run import RESUME, RankReport
 from ckptfix.live.verify.steps import Steps
 from ckptfix.trainers.sharded.sharded_state import plain_key
@@ -68,7 +68,7 @@ class ShardWatcher:
             if self._steps is None:
                 with torch.no_grad():
                     self._compare(optimizer)
-                self._steps = Steps(self._proof, Watch({}), is_scaled=False)
+                self._steps = Steps(self._proof, OverflowFinder({}), is_scaled=False)
             doing = "the step"
             is_decided = self._steps.take(_local_shards(optimizer), optimizer.step)
         except Exception as error:

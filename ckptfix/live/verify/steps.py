@@ -12,7 +12,7 @@ from ckptfix.core.target import Precision
 from ckptfix.core.wording import count
 from ckptfix.live.process import tensors
 from ckptfix.live.verify.moves import Sample
-from ckptfix.live.verify.overflow import Watch
+from ckptfix.live.verify.overflow import OverflowFinder
 
 _BACKOFFS = 25  # A healthy scaler may skip a few steps, each of which halves its scale.
 _BAD_BATCHES = 3  # One batch that overflows is only skipped.
@@ -24,7 +24,7 @@ _LARGEST_MOVE = 10  # The unit is the learning rate. Healthy Adam moves a weight
 class Steps:
     """A judge of successive attempts at a training step, which writes its verdict into the proof."""
 
-    def __init__(self, proof: Proof, watch: Watch, *, is_scaled: bool) -> None:
+    def __init__(self, proof: Proof, watch: OverflowFinder, *, is_scaled: bool) -> None:
         self._proof, self._watch, self._is_scaled = proof, watch, is_scaled
         self._loss: float | None = None
         self._bad_batches = self._skipped = self._idle = self._zero_batches = 0

@@ -175,7 +175,7 @@ def _by_script(inspection: Inspection, resume: Resume, device: str | None) -> Ve
         )
     _note_alpha(proof, resume)
     is_reported = any(finding.code == resumes_elsewhere.CODE for finding in inspection.findings)
-    if command and not is_reported and (asked := script_run.misdirection(command, resume.checkpoint.path)):
+    if command and not is_reported and (asked := script_run.other_resume_path(command, resume.checkpoint.path)):
         message = "as typed, the command doesn't lead to this checkpoint"
         needs = f"pass --resume_from_checkpoint {shlex.quote(str(resume.checkpoint.path))}"
         elsewhere = Finding(resumes_elsewhere.CODE, Severity.WARNING, message, found=asked, needs=needs)

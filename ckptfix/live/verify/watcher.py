@@ -20,7 +20,7 @@ from ckptfix.live.process.compare import Process
 from ckptfix.live.process.tensors import digest
 from ckptfix.live.verify import leaving
 from ckptfix.live.verify.cpu_half import rounded_products
-from ckptfix.live.verify.overflow import Watch
+from ckptfix.live.verify.overflow import OverflowFinder
 from ckptfix.live.verify.script_run import RESUME, RankReport
 from ckptfix.live.verify.steps import Steps
 from ckptfix.rules import unchecked
@@ -67,7 +67,7 @@ class Watcher:
         self._loaded_schedules: dict[int, State] = {}
         self._stepped: list[Any] = []  # This holds an optimizer that took the place of the one that was loaded.
         self._jump: str | None = None
-        self._watch: Watch | None = None
+        self._watch: OverflowFinder | None = None
         self._steps: Steps | None = None
         self._has_loaded = self._is_stepping = False
 
@@ -195,7 +195,7 @@ class Watcher:
             optimizers,
             schedulers,
             accelerator.scaler if self._resume.checkpoint.scalers or not self._trainer else None,
-            naming.average() if self._resume.checkpoint.average else None,
+            naming.find_ema() if self._resume.checkpoint.average else None,
             is_foreign=True,
             initial=self._initial,
             loaded_groups=self._loaded_groups,
@@ -206,8 +206,8 @@ class Watcher:
         command = self._resume.target.command
         return redacted(text, command) if command else text
 
-    def _start_watching(self) -> Watch:
-        self._watch = self._watch or Watch({})
+    def _start_watching(self) -> OverflowFinder:
+        self._watch = self._watch or OverflowFinder({})
         return self._watch
 
     def _judge(self) -> Steps:

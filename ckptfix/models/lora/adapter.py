@@ -78,7 +78,7 @@ def _alphas(settings: State) -> dict[str, float]:
     return {component: alpha for component, alpha in alphas.items() if component not in varying}
 
 
-def recording(settings: State, tensors: Mapping[Name, Tensor], alphas: Mapping[str, float]) -> dict[str, str]:
+def header_with_alphas(settings: State, tensors: Mapping[Name, Tensor], alphas: Mapping[str, float]) -> dict[str, str]:
     """Return the header entry that records these alphas.
 
     diffusers builds an adapter from the entry, so it needs the rank and the layers too.

@@ -79,7 +79,7 @@ class Scales:
         return RefusalError("settings-malformed", f"{self._origin} {cause}", "correct it, or put back the original")
 
 
-def describing(layers: Mapping[str, Layer], is_stabilized: bool = False) -> dict[str, Any]:
+def settings_for(layers: Mapping[str, Layer], is_stabilized: bool = False) -> dict[str, Any]:
     """Return the PEFT settings that describe these layers.
 
     They include only settings that PEFT has long had, since it refuses or warns of those that it doesn't know.

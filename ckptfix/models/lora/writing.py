@@ -65,7 +65,7 @@ def for_diffusers(lora: Lora, model: BaseModel, name: str) -> Written:
         if keys.is_text_encoder(component):  # transformers 5 loads a magnitude only by the name that it has in a model.
             magnitude_keys = [key for key in tensors if key.startswith(f"{component}.") and key.endswith(MAGNITUDE)]
             tensors |= {f"{key}.weight": tensors[key] for key in magnitude_keys}
-        header |= {f"{component}.{key}": value for key, value in peft_settings.describing(layers).items()}
+        header |= {f"{component}.{key}": value for key, value in peft_settings.settings_for(layers).items()}
         if len({layer.rank for layer in layers.values()}) > 1:
             message = f"the {component} has mixed ranks, which diffusers before 0.34 loads at a wrong strength"
             notes.append(Finding("loader-differs", Severity.WARNING, message))
@@ -99,7 +99,7 @@ def for_peft(lora: Lora, model: BaseModel, name: str) -> Written:
             for is_nested in nestings
         }
         weights[folder + PEFT_FILE] = Safetensors(tensors, {COMPONENT_KEY: component})
-        configs[folder + PEFT_CONFIG] = peft_settings.describing(layers, component in lora.stabilized)
+        configs[folder + PEFT_CONFIG] = peft_settings.settings_for(layers, component in lora.stabilized)
     return Written(weights, configs, notes=tuple(notes))
 
 

@@ -40,7 +40,7 @@ class Candidate:
 
 
 @dataclass(frozen=True)
-class Identity:
+class SlotOrder:
     """The verdict on which parameter each slot belongs to, with its certainty and the evidence for it."""
 
     certainty: Certainty
@@ -56,7 +56,7 @@ def identify(
     *,
     use_numbers: bool,
     may_trade: bool = True,
-) -> Identity:
+) -> SlotOrder:
     """Return which weight each slot belongs to, and how certain that is.
 
     `candidates` come most trusted first. With `use_numbers`, the values of the moments overrule that ranking where they
@@ -64,16 +64,16 @@ def identify(
     """
     candidates = [c for c in candidates if len(c.order) == len(weights) and set(c.order) == weights.keys()]
     if len(slots) != len(weights):
-        return Identity(Certainty.UNKNOWN, f"it has {count(len(slots), 'slot')} for {count(len(weights), 'weight')}")
+        return SlotOrder(Certainty.UNKNOWN, f"it has {count(len(slots), 'slot')} for {count(len(weights), 'weight')}")
     if not any(slot.state for slot in slots):
-        return Identity(Certainty.DECIDED, "it holds no state", candidates[0].order)
+        return SlotOrder(Certainty.DECIDED, "it holds no state", candidates[0].order)
     evidence = _orders_that_fit(candidates, slots, weights)
     identity = _by_shapes(evidence, candidates[0].order)
     if use_numbers and _has_pairs(identity.order):
         may_trade = may_trade and _has_high_ranks(weights)
         identity = _by_numbers(identity, evidence, Fits(weights, slots), may_trade=may_trade)
     if identity.certainty.has_names and not _shapes_fit(identity.order, slots, weights):
-        return Identity(Certainty.UNKNOWN, "the shapes of its moments fit the weights in no order found")
+        return SlotOrder(Certainty.UNKNOWN, "the shapes of its moments fit the weights in no order found")
     return identity
 
 
@@ -88,16 +88,16 @@ def _orders_that_fit(
     return evidence
 
 
-def _by_shapes(evidence: Evidence, default: Order) -> Identity:
+def _by_shapes(evidence: Evidence, default: Order) -> SlotOrder:
     """Return the most trusted order whose shapes fit. It is decided if something speaks for it, or no other fits."""
     order = next(iter(evidence), default)
     if reason := evidence.get(order):
-        return Identity(Certainty.DECIDED, reason, order)
-    return Identity(Certainty.DECIDED, _SHAPES, order, Basis.SHAPES) if len(evidence) == 1 else _assumed(order)
+        return SlotOrder(Certainty.DECIDED, reason, order)
+    return SlotOrder(Certainty.DECIDED, _SHAPES, order, Basis.SHAPES) if len(evidence) == 1 else _assumed(order)
 
 
-def _assumed(order: Order) -> Identity:
-    return Identity(Certainty.ASSUMED, "nothing", order)
+def _assumed(order: Order) -> SlotOrder:
+    return SlotOrder(Certainty.ASSUMED, "nothing", order)
 
 
 def _has_high_ranks(weights: Mapping[Name, Tensor]) -> bool:
@@ -105,7 +105,7 @@ def _has_high_ranks(weights: Mapping[Name, Tensor]) -> bool:
     return all(tensor.shape[:1] >= (RANKS,) for name, tensor in weights.items() if name.part == A)
 
 
-def _by_numbers(prior: Identity, evidence: Evidence, fits: Fits, *, may_trade: bool) -> Identity:
+def _by_numbers(prior: SlotOrder, evidence: Evidence, fits: Fits, *, may_trade: bool) -> SlotOrder:
     """Confirm, replace or reject the order that the shapes gave, by how the moments fit the weights."""
     order, is_doubtful = prior.order, False
     for rival in evidence:
@@ -114,19 +114,19 @@ def _by_numbers(prior: Identity, evidence: Evidence, fits: Fits, *, may_trade: b
         order = _after_trades(fits, order, evidence)
         is_doubtful = _is_doubtful(fits, order)
     if is_doubtful and order not in evidence:
-        return Identity(Certainty.UNKNOWN, "its states are out of order, and the numbers don't place them all")
+        return SlotOrder(Certainty.UNKNOWN, "its states are out of order, and the numbers don't place them all")
     scores = scores_by_component(fits, order)
     if foreign := [component for component, layer_scores in scores.items() if _is_foreign(layer_scores)]:
-        return Identity(Certainty.UNKNOWN, f"its moments don't fit the {foreign[0]} weights in any order found")
+        return SlotOrder(Certainty.UNKNOWN, f"its moments don't fit the {foreign[0]} weights in any order found")
     if order != prior.order:
-        return Identity(Certainty.DECIDED, _NUMBERS, order, Basis.NUMBERS)
+        return SlotOrder(Certainty.DECIDED, _NUMBERS, order, Basis.NUMBERS)
     if is_doubtful and not evidence.get(order):
         return _assumed(order)
     fits_well = bool(scores) and min(map(fmean, scores.values())) >= FITS
     if not (fits_well and all(_beats(fits, order, rival) for rival in evidence if rival != order)):
         return prior
     reason = f"{prior.evidence}, and {_NUMBERS}" if evidence.get(order) else _NUMBERS
-    return Identity(Certainty.DECIDED, reason, order, Basis.NUMBERS)
+    return SlotOrder(Certainty.DECIDED, reason, order, Basis.NUMBERS)
 
 
 def _after_trades(fits: Fits, order: Order, evidence: Evidence) -> Order:

@@ -33,7 +33,7 @@ def count_moved(now: Sequence[Slot], then: Sequence[Slot]) -> int:
     return _count_traded(now, then)
 
 
-def has_turned(now: Sequence[Slot], then: Sequence[Slot]) -> bool:
+def has_changed_direction(now: Sequence[Slot], then: Sequence[Slot]) -> bool:
     """Return whether a state differs from the earlier one by more than a factor, as it does after any step."""
     for new_slot, old_slot in islice(zip(now, then, strict=False), _MOST_SUSPECTS):
         for new, old in zip(

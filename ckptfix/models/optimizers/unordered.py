@@ -11,7 +11,7 @@ from ckptfix.core.checkpoint import Certainty, Name
 from ckptfix.core.tensor import Tensor
 from ckptfix.core.wording import count
 from ckptfix.models.lora.keys import A, B
-from ckptfix.models.optimizers.decide import FITS, Identity
+from ckptfix.models.optimizers.decide import FITS, SlotOrder
 from ckptfix.models.optimizers.fit import RANKS, Fits, Slot
 from ckptfix.models.optimizers.moments import shape
 
@@ -46,16 +46,16 @@ def is_systematic(found: Sequence[Name], expected: Sequence[Name]) -> bool:
     return any(2 * number >= places[layer_kind] for layer_kind, number in moved.items())
 
 
-def check(slots: Sequence[Slot], weights: Mapping[Name, Tensor], reason: str, *, use_numbers: bool) -> Identity:
+def check(slots: Sequence[Slot], weights: Mapping[Name, Tensor], reason: str, *, use_numbers: bool) -> SlotOrder:
     """Return UNKNOWN if the optimizer can't belong to these weights in any order, and otherwise UNCHECKED.
 
     `reason` says why the order is not known.
     """
     if left := unmatched(slots, weights.values()):
-        return Identity(Certainty.UNKNOWN, f"no weight has the shape of {count(left, 'state')} in it")
+        return SlotOrder(Certainty.UNKNOWN, f"no weight has the shape of {count(left, 'state')} in it")
     if use_numbers and fits_no_layer(slots, weights):
-        return Identity(Certainty.UNKNOWN, "its moments fit the weights in no order")
-    return Identity(Certainty.UNCHECKED, reason)
+        return SlotOrder(Certainty.UNKNOWN, "its moments fit the weights in no order")
+    return SlotOrder(Certainty.UNCHECKED, reason)
 
 
 def _in_pairs(slots: Sequence[Slot], weights: Mapping[Name, Tensor]) -> list[Slot]:

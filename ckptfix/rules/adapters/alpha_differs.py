@@ -103,7 +103,7 @@ def _rescaled(resume: Resume, trained_alphas: Mapping[str, float]) -> Fix | None
     if "lora_alpha" in settings:
         return None  # The script's own loader may read that entry, which has no component's prefix.
     placed = {name: checkpoint.tensors[name] for name in loader.weights}
-    header = adapter.recording(settings, placed, {c: loader.adapters[c].alpha for c in trained_alphas})
+    header = adapter.header_with_alphas(settings, placed, {c: loader.adapters[c].alpha for c in trained_alphas})
     description = (
         f"with --allow {CODE}, multiply lora_B by {next(iter(ratios.values())):.4g} instead; the output stays the same"
     )

@@ -59,7 +59,7 @@ def _of_decoder(resume: Resume, base: Base) -> Iterator[Finding]:
         return
     is_causal = config.get("task_type") == "CAUSAL_LM"
     saved = {
-        (name if is_causal else decoders.rooted(name)).module: b.shape[:1] + a.shape[1:]
+        (name if is_causal else decoders.stock_name(name)).module: b.shape[:1] + a.shape[1:]
         for name, a in tensors.items()
         if name.part == A and any(map(str.isdecimal, name.module.split("."))) and (b := tensors.get(name.sibling(B)))
     }

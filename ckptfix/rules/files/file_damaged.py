@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from ckptfix.core.findings import Finding, Severity
 from ckptfix.core.target import Precision, Resume
 from ckptfix.rules import unchecked
-from ckptfix.rules.files import own_files, replacements
+from ckptfix.rules.files import replacements, script_files
 from ckptfix.saves.folder import UncheckedFile
 
 CODE = "file-damaged"
@@ -34,4 +34,4 @@ def check(resume: Resume) -> Iterator[Finding]:
                 if file.name in loader.configs:
                     needs += f"; or {replacements.config_advice(file.name)}"
             yield Finding(CODE, severity, f"{file.name} {file.damage}", file.name, fix, needs=None if fix else needs)
-    yield from own_files.faults(resume, CODE)
+    yield from script_files.faults(resume, CODE)

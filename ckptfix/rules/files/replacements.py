@@ -28,7 +28,7 @@ def of(resume: Resume, file: str) -> Fix | None:
     if file in checkpoint.indexes:
         return new_index(file, Safety.EXACT) if checkpoint.indexes[file].shards else None
     if loader.average and file.startswith(f"{loader.average.component}/"):
-        return weight_fixes.new_average(resume, Safety.LOSSY)
+        return weight_fixes.new_ema(resume, Safety.LOSSY)
     if file in loader.registered:
         return None  # The script loads as many as it registered.
     if any(file == weight.file for weight in loader.weights.values()):

@@ -17,7 +17,7 @@ from ckptfix.core.behavior import Reaction
 from ckptfix.core.edits import PutFile
 from ckptfix.core.findings import Finding, Fix, Safety, Severity
 from ckptfix.core.target import Resume
-from ckptfix.core.tensor import Held, Tensor
+from ckptfix.core.tensor import InMemory, Tensor
 from ckptfix.formats.inert import Call, Global
 
 CODE = "random-state-outdated"
@@ -74,7 +74,7 @@ def _short_cuda_state(state: Any) -> Any:
     if isinstance(state, list):
         return [_short_cuda_state(part) if isinstance(part, Tensor) else part for part in state]
     if isinstance(state, Tensor) and state.shape == (816,):
-        return Tensor.dense(state.dtype, (16,), Held(b"".join(state.chunks())[-16 * state.dtype.size :]))
+        return Tensor.dense(state.dtype, (16,), InMemory(b"".join(state.chunks())[-16 * state.dtype.size :]))
     return state
 
 

@@ -117,7 +117,7 @@ def _is_trained_twin(
 
 def _has_moved(new: Slot, old: Slot, least_rate: float) -> bool:
     rates = (values.number(slot.settings.get("lr")) or 0 for slot in (new, old))
-    return min(rates) >= least_rate and lineage.has_turned([new], [old])
+    return min(rates) >= least_rate and lineage.has_changed_direction([new], [old])
 
 
 def _copied_optimizers(checkpoint: Checkpoint, other: Sibling, now: Slots) -> Iterator[Sign]:

@@ -22,6 +22,6 @@ def check(resume: Resume) -> Iterator[Finding]:
     if ema_shapes and (
         wrong := [name for name in {**model_shapes, **ema_shapes} if ema_shapes.get(name) != model_shapes.get(name)]
     ):
-        fix = weight_fixes.new_average(resume, Safety.LOSSY) if ema_shapes.keys() <= model_shapes.keys() else None
+        fix = weight_fixes.new_ema(resume, Safety.LOSSY) if ema_shapes.keys() <= model_shapes.keys() else None
         message = f"the EMA and the model disagree on {count(len(wrong), 'tensor')}"
         yield Finding(CODE, Severity.ERROR, message, wanted.file, fix, listed(wrong, 1))

@@ -19,7 +19,7 @@ CODE = "ema-missing"
 def check(resume: Resume) -> Iterator[Finding]:
     wanted = resume.loader.average
     if wanted and resume.checkpoint.average is None:
-        fix = weight_fixes.new_average(resume, Safety.REBUILT)
+        fix = weight_fixes.new_ema(resume, Safety.REBUILT)
         needs = None if fix else "the model's config, from --base"
         message = f"there is no {wanted.component}/, which --use_ema needs"
         yield Finding(CODE, Severity.ERROR, message, wanted.file, fix, needs=needs)

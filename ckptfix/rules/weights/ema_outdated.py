@@ -10,7 +10,7 @@ from ckptfix.core.edits import Edit, PutFile, PutJson
 from ckptfix.core.findings import Finding, Fix, Safety, Severity
 from ckptfix.core.target import Resume
 from ckptfix.rules.weights import weight_fixes
-from ckptfix.saves import averages
+from ckptfix.saves import ema_files
 
 CODE = "ema-outdated"
 
@@ -38,7 +38,7 @@ def check(resume: Resume) -> Iterator[Finding]:
     if is_moved:
         edits += weight_fixes.in_place_for_loader(resume, "").edits
     elif value := checkpoint.custom_objects.get(saved.file):
-        tensors = [checkpoint.tensors[name] for name in wanted.listed] or value[averages.LIST]
-        edits = (PutFile(saved.file, {**value, **wanted.settings, averages.LIST: tensors}),)
+        tensors = [checkpoint.tensors[name] for name in wanted.listed] or value[ema_files.LIST]
+        edits = (PutFile(saved.file, {**value, **wanted.settings, ema_files.LIST: tensors}),)
     fix = Fix(Safety.EXACT, f"write it to {wanted.component}/" if is_moved else "correct it", edits)
     yield Finding(CODE, Severity.ERROR, message, saved.file, fix, is_silent=not (is_moved or is_reordered))

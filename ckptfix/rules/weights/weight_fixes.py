@@ -36,7 +36,7 @@ def in_place_for_loader(resume: Resume, description: str, rewritten: str | None 
     return Fix(Safety.EXACT, description, (PlaceWeights(places), *map(RemoveFile, sorted(removed))))
 
 
-def new_average(resume: Resume, safety: Safety) -> Fix | None:
+def new_ema(resume: Resume, safety: Safety) -> Fix | None:
     """Return a fix that starts the EMA again from the weights.
 
     Return None if the script loads no EMA from a folder, or nothing supplies its config.

@@ -43,7 +43,7 @@ def check(resume: Resume) -> Iterator[Finding]:
             states = (tensor for saved in checkpoint.optimizers.values() for tensor in tensors_in(saved.state))
             if any(tensor.dtype == FLOAT16 for tensor in states):
                 message += ". They were trained in pure fp16, where Adam's eps rounds to zero: keep them in fp32"
-            fix = weight_fixes.new_average(resume, Safety.LOSSY) if is_average else None
+            fix = weight_fixes.new_ema(resume, Safety.LOSSY) if is_average else None
             found = not_finite.named([weight.key for weight in bad], bad[0].tensor)
             yield Finding(CODE, Severity.ERROR, message, bad[0].file, fix, found, is_silent=True)
 

@@ -137,6 +137,6 @@ def _zero_tail(resume: Resume, file: str, last_first: Sequence[tuple[FileRange, 
         message = f"{file} ends in {total:,} bytes of zeros, as after a crash or a download that stopped"
         average = resume.checkpoint.average
         is_average = bool(average and weight.name and weight.name.component == average.component)
-        fix = weight_fixes.new_average(resume, Safety.LOSSY) if is_average else None
+        fix = weight_fixes.new_ema(resume, Safety.LOSSY) if is_average else None
         severity = Severity.ERROR if is_certain else Severity.WARNING
         yield Finding(CODE, severity, message, file, fix, f"zeros from {weight.key} on", is_silent=True)

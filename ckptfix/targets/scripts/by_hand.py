@@ -21,7 +21,7 @@ def loads(command: Command | None, name: str) -> bool:
     return any(all(map(_is_existence, tests)) for tests in _conditions_to_file(command, name, is_saving=False))
 
 
-def misses(command: Command | None, name: str) -> bool:
+def requires(command: Command | None, name: str) -> bool:
     """Return whether the script needs the file: it always loads it, or it always saves it and loads it if present."""
     is_always_saved = any(not tests for tests in _conditions_to_file(command, name, is_saving=True))
     return any(not tests for tests in _conditions_to_file(command, name, is_saving=False)) or (

@@ -32,7 +32,7 @@ def read(folder: Folder, target: Target) -> Resume | None:
     if lora is None or (lora.weights and not lora.keys):
         return None
     model = lora_order.recognise(lora.tensors, target)
-    is_hooked = target.layout or folder.is_lone or any(name in folder.files for name in lora_files.OWN_FILES)
+    is_hooked = target.layout or folder.is_lone or any(name in folder.files for name in lora_files.STANDARD_FILES)
     if lora.is_by_accelerate and not (is_hooked or _is_left_by_stock_script(lora, model, target)):
         return None  # Without a hook, it is accelerate that loads it.
     if not (folder.is_lone or target.libraries.at_least("diffusers", 0, 19)) and lora.weights:
@@ -138,7 +138,7 @@ def _loader(checkpoint: Checkpoint, lora: SavedLora, model: AdaptedModel, target
         assumptions=tuple(_assumptions(checkpoint, model, chosen, target)) if order else (),
         sources=dict.fromkeys(_proved_facts(checkpoint, lora, model, has_text_model, target), Source.FILES),
         may_be_stock=_has_keys_from_before_peft(lora)
-        or all(weight.file in lora_files.OWN_FILES for weight in lora.weights),
+        or all(weight.file in lora_files.STANDARD_FILES for weight in lora.weights),
     )
 
 
@@ -159,7 +159,7 @@ def _proved_facts(
     is_as_diffusers_saves = all(key.prefix == f"{key.name.component}." for key in lora.keys.values())
     if is_as_diffusers_saves and any(key.has_text_model != has_text_model(key.name) for key in in_encoders):
         yield Fact.KEYS
-    for name in checkpoint.files.keys() & set(lora_files.OWN_FILES):
+    for name in checkpoint.files.keys() & set(lora_files.STANDARD_FILES):
         if isinstance(checkpoint.files[name].content, Safetensors) != (name == lora_files.WEIGHTS):
             yield Fact.KEYS  # The script's own file is damaged, or in a format that no loader takes under that name.
     # Other models have the order that Flux had before diffusers 0.35, but none has its order of today.

@@ -7,7 +7,7 @@ from ckptfix.core.sources import Fact, Source
 from ckptfix.core.target import Loader, Method, Resume, Target, WantedWeight
 from ckptfix.models.lora import peft_keys, peft_losses
 from ckptfix.models.optimizers import unordered
-from ckptfix.models.optimizers.decide import Identity
+from ckptfix.models.optimizers.decide import SlotOrder
 from ckptfix.saves import accelerate_state as state
 from ckptfix.saves import lora_adapters, lora_order, model_files, script_flags
 from ckptfix.saves.folder import Folder
@@ -90,7 +90,7 @@ def _of_other_method(folder: Folder, target: Target, config: State, file: str, w
         has_more = bool(state.loose_tensors(folder)) or len(folder.names(r".*\.safetensors")) > 1
         is_comparable = optimizer.kind is not OptimizerKind.OTHER and peft_losses.keeps_shapes(config, weights)
         if has_more or not (tensors and is_comparable):
-            return optimizer.named(Identity(Certainty.UNCHECKED, reason))
+            return optimizer.named(SlotOrder(Certainty.UNCHECKED, reason))
         return optimizer.named(unordered.check(optimizer.slots, tensors, reason, use_numbers=False))
 
     checkpoint = state.read(folder, f"PEFT {config.get('peft_type')} adapter", weights, name)

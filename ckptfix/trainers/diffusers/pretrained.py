@@ -17,14 +17,14 @@ from ckptfix.core.target import (
     Reception,
     Resume,
     Target,
-    WantedAverage,
+    WantedEma,
     WantedWeight,
 )
 from ckptfix.models import model_keys
 from ckptfix.models.architectures import CLIP, UNET
 from ckptfix.models.lora.keys import TEXT_MODEL, is_text_encoder
 from ckptfix.saves import accelerate_state as state
-from ckptfix.saves import averages, lora_files, model_configs, model_files, model_order, peft_files, script_flags
+from ckptfix.saves import ema_files, lora_files, model_configs, model_files, model_order, peft_files, script_flags
 from ckptfix.saves.folder import Folder
 from ckptfix.saves.model_files import SavedModel
 from ckptfix.targets import choice
@@ -60,7 +60,7 @@ class _Roles:
 
 def read(folder: Folder, target: Target) -> Resume | None:
     """Read a checkpoint of whole models, or return None if the folder is of another kind."""
-    if not target.layout and any(name in folder.files for name in lora_files.OWN_FILES):
+    if not target.layout and any(name in folder.files for name in lora_files.STANDARD_FILES):
         return None
     roles = _roles(folder, _models(folder, target))
     if not roles.trained:
@@ -71,7 +71,7 @@ def read(folder: Folder, target: Target) -> Resume | None:
 
 def _roles(folder: Folder, found: Sequence[SavedModel]) -> _Roles:
     """Split the models into the EMA and the rest. If the model that the EMA follows is missing, add it as absent."""
-    averaged = next(filter(averages.is_average, found), None)
+    averaged = next(filter(ema_files.is_average, found), None)
     models = [model for model in found if model is not averaged]
     if averaged is None:
         return _Roles(models, None)
@@ -84,8 +84,8 @@ def _roles(folder: Folder, found: Sequence[SavedModel]) -> _Roles:
 def _saved(folder: Folder, roles: _Roles, target: Target) -> Checkpoint:
     """Return the checkpoint that holds these models."""
     trained, family = roles.trained, _family(roles.trained)
-    average, averaged = averages.of_folder(roles.averaged) if roles.averaged else None, roles.averaged
-    listed_ema = averages.of_list(folder, trained[:1], f"{trained[0].component}_ema")
+    average, averaged = ema_files.of_folder(roles.averaged) if roles.averaged else None, roles.averaged
+    listed_ema = ema_files.of_list(folder, trained[:1], f"{trained[0].component}_ema")
     if averaged is None and listed_ema and listed_ema[0].listed and not _may_register_objects(target):
         average, averaged = listed_ema
     found = [*roles.held, *filter(None, [averaged])]
@@ -173,7 +173,7 @@ def _models(folder: Folder, target: Target) -> list[SavedModel]:
     if model_files.are_all_it_loads(folder, target):
         return []
     subfolders = model_files.pretrained(folder.again())
-    if any(model.weights and not averages.is_average(model) for model in subfolders):
+    if any(model.weights and not ema_files.is_average(model) for model in subfolders):
         return model_files.pretrained(folder)
     loose = model_files.by_accelerate(folder)
     kinds = [model.architecture for model in loose]
@@ -183,7 +183,7 @@ def _models(folder: Folder, target: Target) -> list[SavedModel]:
     components = ("controlnet" if is_control else "unet", "text_encoder")
     renamed = [model.called(component) for model, component in zip(loose, components, strict=False)]
     found = [model_files.with_config(folder, model, f"{model.component}/config.json") for model in renamed]
-    ema_folders = [model.component for model in subfolders if averages.is_average(model)]
+    ema_folders = [model.component for model in subfolders if ema_files.is_average(model)]
     return found + [
         model for subfolder in ema_folders if (model := model_files.in_folder(folder, subfolder, f"{subfolder}/"))
     ]
@@ -269,13 +269,13 @@ def _has_config(model: SavedModel) -> bool:
 def _config(model: SavedModel, ema: SavedModel | None, target: Target) -> State | None:
     """Return the model's config, taken from its EMA or looked up if its own is missing."""
     if model.config is None and ema and ema.config:
-        return averages.without_settings(ema.config)
+        return ema_files.without_settings(ema.config)
     return model.config or model_configs.find(model.component, model.tensors, target)
 
 
 def _average(
     main: SavedModel, checkpoint: Checkpoint, config: State | None, chosen: Choice, target: Target
-) -> WantedAverage | None:
+) -> WantedEma | None:
     """Return the EMA that the script will load, or None if there is none."""
     saved = checkpoint.average
     is_asked_for = target.command and stock.EMA in target.command.flags.keys() & chosen.script.options
@@ -285,9 +285,9 @@ def _average(
     copy = main.called(component)
     spellings = model_keys.spellings(copy.tensors, target.libraries)
     file = f"{component}/{model_files.usual_file(component)}"
-    fresh = averages.fresh_settings(chosen.script, target.command)
-    recorded = (averages.corrected(saved) or averages.settings_beside(checkpoint, saved)) if saved else {}
-    return WantedAverage(
+    fresh = ema_files.fresh_settings(chosen.script, target.command)
+    recorded = (ema_files.corrected(saved) or ema_files.settings_beside(checkpoint, saved)) if saved else {}
+    return WantedEma(
         component,
         f"{component}/config.json",
         config and {**config, **fresh, **recorded},

@@ -107,7 +107,7 @@ def logged_targets(target: Target, start: Start) -> Iterator[Target]:
             yield replace(target, command=Command(script.file, start.flags, Launch(), (script.file,), 0))
 
 
-def bears_out(logged: Resume, alone: Resume) -> bool:
+def confirms(logged: Resume, alone: Resume) -> bool:
     """Return whether the files are what the logged stock script writes.
 
     An edited copy of the script logs under the same tracker name. `logged` is the folder as read for that script, and

@@ -17,7 +17,7 @@ from ckptfix.core.target import (
     WantedWeight,
 )
 from ckptfix.models import matching
-from ckptfix.models.optimizers.decide import Candidate, Identity, identify
+from ckptfix.models.optimizers.decide import Candidate, SlotOrder, identify
 from ckptfix.models.optimizers.fit import Slot
 from ckptfix.saves import accelerate_state as state
 from ckptfix.saves import model_files
@@ -39,7 +39,7 @@ def applied(resume: Resume, setup: Setup) -> Resume:
     aliases = matching.of_setup(setup)
     checkpoint = _with_other_weights(resume.checkpoint, aliases) if is_opaque else resume.checkpoint
     saved = checkpoint.model_tensors
-    places = {} if matching.twins(aliases, saved) else matching.match(aliases, saved)
+    places = {} if matching.ambiguous_components(aliases, saved) else matching.match(aliases, saved)
     if live_setup.loads_weights_itself(resume.target) and places.keys() != saved.keys():
         places = {}  # The files are those of some part of the model, and names that match do so by chance.
     names = {place: name for name, place in reversed(places.items())}
@@ -177,17 +177,17 @@ def _identity(
     names: Mapping[Parameter, Name],
     resume: Resume,
     checkpoint: Checkpoint,
-) -> Identity:
+) -> SlotOrder:
     """Work out which weight each saved slot belongs to, when the process has an order that no trainer expected.
 
     The saved optimizer most likely had the same order as the live one.
     """
     if saved.certainty is Certainty.UNKNOWN and len(saved.names) != len(live.parameters) == len(order):
-        return Identity(saved.certainty, saved.evidence, basis=saved.basis)
+        return SlotOrder(saved.certainty, saved.evidence, basis=saved.basis)
     is_other_set = saved.basis is Basis.RECORD
     if not len(order) == len(live.parameters) == len(saved.names) or saved.kind is OptimizerKind.OTHER or is_other_set:
         reason = "its owners are not all among the saved weights" if is_other_set else "it is loaded by position"
-        return Identity(
+        return SlotOrder(
             Certainty.UNKNOWN if is_other_set and len(order) == len(saved.names) else Certainty.UNCHECKED, reason
         )
     by_key = {parameter.key: name for parameter, name in names.items()}
@@ -207,7 +207,7 @@ def _identity(
     weights = {name: checkpoint.tensors[name] for name in order}
     found = identify(slots, weights, candidates, use_numbers=resume.reads_values)
     if found.certainty is Certainty.ASSUMED and is_regrouped:
-        return Identity(Certainty.UNKNOWN, "it has other groups than the process's, and nothing tells its order")
+        return SlotOrder(Certainty.UNKNOWN, "it has other groups than the process's, and nothing tells its order")
     is_bare_guess = (
         found.basis is Basis.SHAPES and found.order == order and len({w.shape for w in weights.values()}) < len(order)
     )

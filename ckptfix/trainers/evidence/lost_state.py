@@ -80,7 +80,7 @@ def _siblings(resume: Resume, start: Start | None) -> Iterator[Sibling]:
     is_trainers = resume.loader.method is Method.TRAINER
     began = start.began if start and start.is_fresh else 0.0
     candidates = trainer_siblings.of(resume.checkpoint) if is_trainers else siblings.of_same_run(resume.checkpoint)
-    return (sibling for sibling in candidates if save_order.written(sibling.path) >= began)
+    return (sibling for sibling in candidates if save_order.time_written(sibling.path) >= began)
 
 
 def _constant_settings(saved: state.SavedOptimizer) -> list[object]:

@@ -8,7 +8,7 @@ from ckptfix.core.process import Parameter, Record
 from ckptfix.core.sources import Fact, Source
 from ckptfix.core.target import Libraries, Method, Resume, Target, WantedOptimizer
 from ckptfix.models import matching
-from ckptfix.models.optimizers.decide import Identity
+from ckptfix.models.optimizers.decide import SlotOrder
 from ckptfix.saves import accelerate_state as state
 from ckptfix.saves import lora_adapters, script_flags
 from ckptfix.saves.folder import Folder
@@ -30,7 +30,7 @@ def applied(resume: Resume, folder: Folder, read: Callable[[Target], Resume | No
     if record.is_overwritten and last_file in unchanged:  # A save writes that file last.
         checkpoint = replace(checkpoint, overwritten=frozenset(record.files.keys() - unchanged))
     models, saved = matching.of_setup(record.setup), checkpoint.model_tensors
-    places = {} if matching.twins(models, saved) else matching.match(models, saved)
+    places = {} if matching.ambiguous_components(models, saved) else matching.match(models, saved)
     if checkpoint.weights and unchanged.issuperset(weight.file for weight in checkpoint.weights):
         checkpoint = _with_facts(checkpoint, record, places)
         # The Trainer's own files tell the number of processes, even after `set`.
@@ -105,7 +105,7 @@ def _with_order(
     A script that had its own order is assumed to keep it. One that had its libraries' order follows those libraries.
     """
     checkpoint, loader, target = resume.checkpoint, resume.loader, resume.target
-    saved = state.renamed(checkpoint.optimizers[file], Identity(Certainty.DECIDED, _EVIDENCE, order, Basis.RECORD))
+    saved = state.renamed(checkpoint.optimizers[file], SlotOrder(Certainty.DECIDED, _EVIDENCE, order, Basis.RECORD))
     checkpoint = replace(checkpoint, optimizers={**checkpoint.optimizers, file: saved})
     wanted = next((optimizer for optimizer in loader.optimizers if optimizer.file == file), None)
     if wanted is None:

@@ -89,7 +89,7 @@ def read(folder: Folder, target: Target) -> Resume | None:
     else:
         gate = f"{min(shard_folders)}{dcp_index.NAME}"
         _read_script_shards(folder, saved, shard_folders)
-    trainer = sharded_state.trainer_of(folder, has_accelerates_names=is_accelerates)
+    trainer = sharded_state.caller_of(folder, has_accelerates_names=is_accelerates)
     # A rank that holds no piece writes an empty shard, and a gathered file tells nothing of the ranks.
     numbered = (re.fullmatch(r"(?:random_states|rng_state)_(\d{1,6})\.\w+", name) for name in folder.files)
     ranks = saved.ranks or {int(match[1]) for match in numbered if match}

@@ -35,7 +35,7 @@ from ckptfix.formats.torchzip import TorchZip
 from ckptfix.models import model_keys
 from ckptfix.models.lora import leaks
 from ckptfix.models.optimizers import moments
-from ckptfix.models.optimizers.decide import Identity
+from ckptfix.models.optimizers.decide import SlotOrder
 from ckptfix.saves import accelerate_state as state
 from ckptfix.saves import model_files, script_flags
 from ckptfix.saves.folder import Folder
@@ -88,7 +88,7 @@ class Notes:
         return file.content.value
 
 
-def trainer_of(folder: Folder, *, has_accelerates_names: bool) -> Caller:
+def caller_of(folder: Folder, *, has_accelerates_names: bool) -> Caller:
     """Return what called the engine: transformers' Trainer, accelerate or the script itself."""
     if folder.names(_OF_TRAINER):
         return Caller.TRANSFORMERS
@@ -136,7 +136,7 @@ def optimizer_of(value: Any, weights: Sequence[Weight]) -> Optimizer:
     saved = state.optimizer({"state": by_slot, "param_groups": groups})
     if not (has_names and weights):
         reason = "the weights can't be read" if has_names else "it was saved by position, without names"
-        return saved.named(Identity(Certainty.UNCHECKED, reason))
+        return saved.named(SlotOrder(Certainty.UNCHECKED, reason))
     by_key = {plain_key(weight.key): weight for weight in weights} | {weight.key: weight for weight in weights}
     owners = [by_key.get(key) or by_key.get(plain_key(key)) for key in keys]
     strays = [
@@ -146,9 +146,9 @@ def optimizer_of(value: Any, weights: Sequence[Weight]) -> Optimizer:
     ]
     if strays:
         reason = f"no weight has the name and shape of {count(len(strays), 'state')} in it, such as {strays[0]}"
-        return saved.named(Identity(Certainty.UNKNOWN, reason))
+        return saved.named(SlotOrder(Certainty.UNKNOWN, reason))
     order = tuple((owner and owner.name) or Name("", key, "") for key, owner in zip(keys, owners, strict=True))
-    return saved.named(Identity(Certainty.DECIDED, EVIDENCE, order))
+    return saved.named(SlotOrder(Certainty.DECIDED, EVIDENCE, order))
 
 
 def empty_copies(folder: Folder) -> dict[str, int]:
@@ -277,7 +277,9 @@ def resume(
             behavior=replace(BEHAVIOR, scheduler=Part(Reaction.STOPS)) if sharding.engine is Engine.ZERO else BEHAVIOR,
             unread=frozenset([trainer_state.ARGUMENTS]),
             precision=trainer_state.precision(checkpoint, target),
-            progress=WantedProgress(trainer_state.STATE, trainer_state.STEP, trainer_state.fresh(checkpoint, target)),
+            progress=WantedProgress(
+                trainer_state.STATE, trainer_state.STEP, trainer_state.new_state(checkpoint, target)
+            ),
             scaler_file=state.SCALER if sharding.engine is Engine.FSDP else None,
             sources={Fact.SCHEDULE: trainer_schedule.source(checkpoint, target)},
         )
@@ -285,7 +287,7 @@ def resume(
 
 
 def _unnamed(saved: state.SavedOptimizer) -> Optimizer:
-    return saved.named(Identity(Certainty.UNCHECKED, "the engine doesn't load it"))
+    return saved.named(SlotOrder(Certainty.UNCHECKED, "the engine doesn't load it"))
 
 
 def _wanted(checkpoint: Checkpoint, sharding: Sharding, chosen: Choice, target: Target) -> Iterator[WantedOptimizer]:

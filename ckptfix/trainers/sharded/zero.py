@@ -61,7 +61,7 @@ def read(folder: Folder, target: Target) -> Resume | None:
     if not (present or is_named or lost_engine.of(folder, target) is Engine.ZERO):
         return None
     numbers = [int(match[1] or 0) for tag in present or [named] if (match := re.fullmatch(_BY_ACCELERATE, tag or ""))]
-    trainer = sharded_state.trainer_of(folder, has_accelerates_names=bool(numbers))
+    trainer = sharded_state.caller_of(folder, has_accelerates_names=bool(numbers))
     tags: Tags | None
     if trainer is Caller.ACCELERATE:
         expected_tags = [f"pytorch_model_{index}" if index else "pytorch_model" for index in range(max(numbers) + 1)]

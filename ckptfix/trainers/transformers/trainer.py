@@ -80,7 +80,7 @@ def read(folder: Folder, target: Target) -> Resume | None:
         adapters=_adapters(saved, target),
         optimizers=(expected.wanted,) if expected else (),
         precision=files.precision(checkpoint, target),
-        progress=WantedProgress(files.STATE, files.STEP, files.fresh(checkpoint, target, sibling_state)),
+        progress=WantedProgress(files.STATE, files.STEP, files.new_state(checkpoint, target, sibling_state)),
         scaler_file=state.SCALER if target.libraries.at_least("transformers", 4, 49) else None,
         random_state_file=files.FIRST_RANDOM_STATE if processes > 1 else files.RANDOM_STATE,
         assumptions=tuple(_assumptions(checkpoint, saved, expected)),

@@ -11,7 +11,7 @@ from ckptfix.models import decoders
 from ckptfix.models.lora import peft_losses
 from ckptfix.models.lora.keys import A, B
 from ckptfix.models.optimizers import moments, unordered
-from ckptfix.models.optimizers.decide import Candidate, Identity, identify
+from ckptfix.models.optimizers.decide import Candidate, SlotOrder, identify
 from ckptfix.models.optimizers.fit import Fits, Slot
 from ckptfix.saves.accelerate_state import SavedOptimizer
 from ckptfix.trainers.transformers import trainer_state as files
@@ -54,15 +54,15 @@ def is_made_by_trainer(groups: Sequence[State], arguments: State) -> bool:
     return kind is SavedOptimizer(tuple(groups), (), {}).kind or kind is OptimizerKind.ADAMW_8BIT
 
 
-def _identity(optimizer: SavedOptimizer, saved: SavedWeights, is_stock: bool, use_numbers: bool) -> Identity:
+def _identity(optimizer: SavedOptimizer, saved: SavedWeights, is_stock: bool, use_numbers: bool) -> SlotOrder:
     """Work out which weight each slot belongs to, trying the groups of each release of the Trainer."""
     slots, tensors = optimizer.slots, saved.tensors
     if not tensors:
-        return Identity(Certainty.UNCHECKED, "the weights can't be read")
+        return SlotOrder(Certainty.UNCHECKED, "the weights can't be read")
     if saved.is_adapter and not peft_losses.keeps_shapes(saved.config or {}, saved.weights):
-        return Identity(Certainty.UNCHECKED, "this kind of adapter is not saved as it is trained")
+        return SlotOrder(Certainty.UNCHECKED, "this kind of adapter is not saved as it is trained")
     if has_converted_shapes((slot.state for slot in slots), saved):
-        return Identity(Certainty.UNCHECKED, "the weights were merged or split when they were saved")
+        return SlotOrder(Certainty.UNCHECKED, "the weights were merged or split when they were saved")
     if optimizer.kind is OptimizerKind.OTHER:
         reason = "ckptfix doesn't know this kind of optimizer"
         return _without_order(_with_known_shapes(slots), saved, reason, is_stock=False, use_numbers=False)
@@ -98,7 +98,7 @@ def _eras(saved: SavedWeights) -> list[Libraries]:
 
 
 def _is_disorder(
-    identity: Identity, expected: tuple[Name, ...], slots: Sequence[Slot], saved: SavedWeights, use_numbers: bool
+    identity: SlotOrder, expected: tuple[Name, ...], slots: Sequence[Slot], saved: SavedWeights, use_numbers: bool
 ) -> bool:
     """Return whether states that are not in the expected order have no innocent explanation."""
     if not saved.is_adapter:
@@ -110,17 +110,17 @@ def _is_disorder(
 
 def _without_order(
     slots: Sequence[Slot], saved: SavedWeights, reason: str, is_stock: bool, use_numbers: bool
-) -> Identity:
+) -> SlotOrder:
     """Check the slots against the weights when the optimizer's order is not known."""
     has_pairs = saved.adapter is not None and unordered.has_pairs(slots)
     if has_pairs and is_stock and use_numbers:
         ups = [tensor for name, tensor in saved.tensors.items() if name.part == B]
         needed = 2 * sum(not values.is_zero(tensor) for tensor in ups)  # A layer that is frozen keeps its zeros.
         if len(slots) < needed:
-            return Identity(Certainty.UNKNOWN, f"it has {count(len(slots), 'slot')} for {count(needed, 'weight')}")
+            return SlotOrder(Certainty.UNKNOWN, f"it has {count(len(slots), 'slot')} for {count(needed, 'weight')}")
     named = {weight.name: weight.tensor for weight in saved.weights if weight.name}
     if (saved.other_files or saved.other_adapters) and unordered.unmatched(slots, named.values()):
-        return Identity(Certainty.UNCHECKED, "it also trains weights that are in other files")
+        return SlotOrder(Certainty.UNCHECKED, "it also trains weights that are in other files")
     # A slot without state is normal for a frozen weight, which a script of its own may hand over by the hundred.
     return unordered.check(slots, named, reason, use_numbers=use_numbers and has_pairs)
 
@@ -148,7 +148,7 @@ def has_fused_experts(states: Iterable[State], saved: SavedWeights) -> bool:
 
 
 def _may_be_other_model(
-    identity: Identity, expected: tuple[Name, ...], slots: Sequence[Slot], saved: SavedWeights
+    identity: SlotOrder, expected: tuple[Name, ...], slots: Sequence[Slot], saved: SavedWeights
 ) -> bool:
     """Return whether the unexpected order could be that of another model.
 

@@ -194,7 +194,7 @@ def precision(checkpoint: Checkpoint, target: Target) -> Precision:
     return Precision.FP16 if is_scaled else Precision.NO
 
 
-def fresh(checkpoint: Checkpoint, target: Target, sibling: State | None = None) -> State | None:
+def new_state(checkpoint: Checkpoint, target: Target, sibling: State | None = None) -> State | None:
     """Return all that a new trainer_state.json needs but the step, or None if nothing tells the batch size.
 
     Its intervals override the arguments, so they must be the run's. `sibling` is another checkpoint's state.

@@ -167,10 +167,12 @@ def _whole(folder: Folder, target: Target) -> SavedWeights:
     config = folder.use_json(MODEL_CONFIG) if MODEL_CONFIG in folder.files else None
     lacking: tuple[str, ...] = ()
     if config and decoders.is_stock(config) and model.weights and not any("lora_" in w.key for w in model.weights):
-        weights = tuple(replace(weight, name=weight.name and decoders.rooted(weight.name)) for weight in model.weights)
+        weights = tuple(
+            replace(weight, name=weight.name and decoders.stock_name(weight.name)) for weight in model.weights
+        )
         rooted = replace(model, weights=weights)
         if len(rooted.tensors) == len(model.tensors) and decoders.order(rooted.tensors, None):
-            model, lacking = rooted, decoders.lacking(rooted.tensors, config)
+            model, lacking = rooted, decoders.missing_keys(rooted.tensors, config)
     old = OldKeys()
     if config and MODULES not in folder.files:
         old = old_keys.find([weight.key for weight in model.weights], config, target.libraries)
@@ -236,5 +238,5 @@ def _adapter(folder: Folder, target: Target, subfolder: str) -> SavedWeights:
 def headless(names: Iterable[Name], config: State) -> list[Name]:
     """Return the names in a causal language model's adapter that lack the `model.` prefix which its head adds."""
     bare = [name for name in names if name.module.startswith("layers.")]
-    is_known = bare and decoders.order(map(decoders.rooted, bare), None)
+    is_known = bare and decoders.order(map(decoders.stock_name, bare), None)
     return bare if is_known and config.get("task_type") == "CAUSAL_LM" else []

@@ -15,7 +15,7 @@ from ckptfix.core.proof import Proof
 from ckptfix.live.guard.loading import attempt
 from ckptfix.live.process import diagnoses
 from ckptfix.live.verify.moves import Sample
-from ckptfix.live.verify.overflow import Watch
+from ckptfix.live.verify.overflow import OverflowFinder
 from tests import tiny_models
 from tests.runs import FolderRun, LoraRun, PlainRun
 from tests.support import BASES, Report, editing
@@ -179,7 +179,7 @@ def test_tensors_that_were_saved_on_a_gpu_load_without_one(tmp_path, monkeypatch
 def test_the_watch_for_overflow_leaves_gradient_checkpointing_alone(device, is_reentrant):
     model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU(), torch.nn.Linear(8, 8)).to(device)
     batch = (60000 * model[0].weight[:1].detach().sign()).requires_grad_()
-    watch = Watch({id(model): "model"})
+    watch = OverflowFinder({id(model): "model"})
     try:
         with torch.autocast(device, torch.float16):
             loss = checkpoint(model, batch, use_reentrant=is_reentrant).float().sum()
@@ -235,7 +235,7 @@ def test_a_move_is_seen_in_the_one_row_that_has_a_gradient(device):
 @pytest.mark.gpu
 def test_the_overflow_watch_takes_bf16_outputs_under_fp16_autocast(device):
     embedding = torch.nn.Embedding(4, 4).to(device, torch.bfloat16)
-    watch = Watch({})
+    watch = OverflowFinder({})
     try:
         with torch.autocast(device, torch.float16):
             embedding(torch.arange(4, device=device))

@@ -26,7 +26,7 @@ from ckptfix.live.verify.built import guesses, optimizers, runs, stand_ins, trai
 from ckptfix.live.verify.built.placement import Placement
 from ckptfix.live.verify.built.runs import Run
 from ckptfix.live.verify.cpu_half import rounded_products
-from ckptfix.live.verify.overflow import Watch
+from ckptfix.live.verify.overflow import OverflowFinder
 from ckptfix.live.verify.steps import Steps
 from ckptfix.saves import accelerate_state
 from ckptfix.targets import base_model
@@ -64,7 +64,7 @@ def _for_base(proof: Proof, resume: Resume, precision: Precision) -> Precision:
     """Return the step's precision. A base that is stored in 16 bits is never widened, since the run's may not be."""
     base = resume.target.base
     is_used = runs.uses_base(resume) or trainer_models.is_adapter(resume)
-    if precision is not Precision.NO or not (base and is_used and base_model.is_narrow(base)):
+    if precision is not Precision.NO or not (base and is_used and base_model.is_below_32_bits(base)):
         return precision
     proof.step_precision = Precision.BF16  # It has the range of fp32, so nothing overflows that wouldn't there.
     proof.not_proved.append("a step in fp32: the base is stored in 16 bits, and would take twice the memory")
@@ -201,7 +201,7 @@ def _step(proof: Proof, run: Run, process: Process, device: torch.device, precis
         optimizers.step(optimizer, lambda: scaler.step(optimizer), loss)
         scaler.update()
 
-    watch = Watch({id(model): component for component, model in run.bare.items()})
+    watch = OverflowFinder({id(model): component for component, model in run.bare.items()})
     steps = Steps(proof, watch, is_scaled=is_fp16)
     try:
         for seed in range(1000):  # `Steps` decides long before.

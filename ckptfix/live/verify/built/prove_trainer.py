@@ -20,7 +20,7 @@ from ckptfix.live.verify.built import guesses, optimizers, prove, stand_ins, tra
 from ckptfix.live.verify.built.placement import Placement
 from ckptfix.live.verify.built.trainer_models import Built
 from ckptfix.live.verify.cpu_half import rounded_products
-from ckptfix.live.verify.overflow import Watch
+from ckptfix.live.verify.overflow import OverflowFinder
 from ckptfix.live.verify.steps import Steps
 from ckptfix.trainers.transformers import trainer_state
 from ckptfix.trainers.transformers.rules import adapter_unloadable
@@ -134,7 +134,7 @@ class _VerifyingTrainer(transformers.Trainer):  # type: ignore[misc]
         if resume.loader.scaler_file in resume.checkpoint.listing or self._precision is Precision.FP16:
             self.accelerator.scaler = torch.amp.GradScaler(device.type)
         self._initial = trainer_process.initial_values(built.model)
-        self.watch = Watch({id(built.model): "model"})
+        self.watch = OverflowFinder({id(built.model): "model"})
         self._steps = Steps(proof, self.watch, is_scaled=self.accelerator.scaler is not None)
 
     def create_optimizer(self, *args: Any) -> Any:

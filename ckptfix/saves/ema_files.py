@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from ckptfix.core.checkpoint import Average, Checkpoint, Name, State, Weight
+from ckptfix.core.checkpoint import Checkpoint, Ema, Name, State, Weight
 from ckptfix.core.target import Command, Libraries, Script
 from ckptfix.core.tensor import Tensor
 from ckptfix.formats.torchzip import TorchZip
@@ -49,16 +49,16 @@ def fresh_settings(script: Script, command: Command | None) -> State:
     return _DEFAULT_SETTINGS | stated | {"use_ema_warmup": True}
 
 
-def corrected(average: Average) -> State:
+def corrected(average: Ema) -> State:
     """Return the EMA's settings, with `min_decay` reset to 0 if diffusers recorded it wrongly."""
     return {**average.settings, "min_decay": 0.0} if average.misrecords_min_decay else average.settings
 
 
-def of_folder(model: SavedModel) -> Average:
+def of_folder(model: SavedModel) -> Ema:
     """Return the EMA that was saved as a model folder, with its settings in the model's config."""
     config = model.config or {}
     is_early = config.get("_diffusers_version") == "0.13.0.dev0"
-    return Average(
+    return Ema(
         model.component,
         f"{model.component}/config.json",
         settings_in(config),
@@ -66,7 +66,7 @@ def of_folder(model: SavedModel) -> Average:
     )
 
 
-def settings_beside(checkpoint: Checkpoint, average: Average) -> State:
+def settings_beside(checkpoint: Checkpoint, average: Ema) -> State:
     """Return the settings of a lost config, from a checkpoint of the same run whose EMA counted the run's steps."""
     for sibling in siblings.of_same_run(checkpoint):
         config = Folder(sibling.path, {average.file: sibling.path / average.file}, False).use_json(average.file) or {}
@@ -78,7 +78,7 @@ def settings_beside(checkpoint: Checkpoint, average: Average) -> State:
     return {}
 
 
-def of_list(folder: Folder, models: Sequence[SavedModel], component: str) -> tuple[Average, SavedModel] | None:
+def of_list(folder: Folder, models: Sequence[SavedModel], component: str) -> tuple[Ema, SavedModel] | None:
     """Return the EMA that was saved as a custom object, and its weights as a model, or None if there is none.
 
     diffusers 0.12 registered the EMA this way: as its settings, and a list of tensors in the model's order.
@@ -92,9 +92,7 @@ def of_list(folder: Folder, models: Sequence[SavedModel], component: str) -> tup
         names = owners or [Name(component, LIST, str(index)) for index in range(len(tensors))]
         weights = tuple(Weight(file, f"{LIST}.{i}", *pair) for i, pair in enumerate(zip(tensors, names, strict=True)))
         is_misrecorded = "collected_params" in value and _has_decay_as_min_decay(value)
-        return Average(component, file, settings_in(value), is_misrecorded, owners), SavedModel(
-            component, (file,), weights
-        )
+        return Ema(component, file, settings_in(value), is_misrecorded, owners), SavedModel(component, (file,), weights)
     return None
 
 

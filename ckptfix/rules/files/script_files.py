@@ -122,7 +122,7 @@ def _of_absent_files(resume: Resume, code: str) -> Iterator[Finding]:
             yield Finding(code, Severity.ERROR, f"there is no {name}, which the script loads", name, needs=needs)
     for name in lost:
         path, message = PurePath(name), f"there is no {name}, which the saves before have"
-        if by_hand.misses(command, path.name):
+        if by_hand.requires(command, path.name):
             yield Finding(code, Severity.ERROR, f"{message} and the script loads", name, needs=_PUT_BACK)
         elif path.suffix in TENSOR_SUFFIXES and command is None:
             needs = f"{_PUT_BACK}, unless the script doesn't load it; to check that, add -- COMMAND"

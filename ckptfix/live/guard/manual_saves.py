@@ -21,7 +21,7 @@ _DEPTH = 4  # A state dict is looked for this deep in dicts and lists.
 listeners: list[Callable[[Any, str], None]] = []
 
 
-class OwnSaves:
+class ManualSaves:
     """The warning that one Accelerator's script saves by itself.
 
     It is given once, and not at all once the script has used `save_state`.
