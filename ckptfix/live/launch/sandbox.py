@@ -39,6 +39,9 @@ class Confinement:
 
         def opened(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
             is_moved = set(mode) & set("wax+") or self._was_written(file)
+            keeps_contents = set(mode) & set("a+") and not set(mode) & set("wx")
+            if keeps_contents and (real := self._inside(file)) and real.is_file() and not self._was_written(file):
+                shutil.copyfile(real, self._moved(file))
             return real_open(self._moved(file) if is_moved else file, mode, *args, **kwargs)
 
         def mkdir(path: Any, *args: Any, **kwargs: Any) -> None:

@@ -62,6 +62,7 @@ def test_a_sound_script_is_proved_and_leaves_no_trace(folder, tmp_path, monkeypa
     (tmp_path / "site").mkdir()
     (tmp_path / "site/sitecustomize.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"), prepend=os.pathsep)
+    (tmp_path / "out/history.txt").write_text("so far")
     flags = ["--mixed_precision=fp16", "--accumulation=3", "--fault=own schedule", "--notes", "out", "--push_to_hub"]
     report = verify(folder, *flags)
     assert (report.exit_code, report["strength"], report["step_precision"]) == (0, "script", "fp16"), report
