@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
@@ -86,3 +87,9 @@ def forks():
         yield lambda *words, **variables: clean.submit(
             processes.ckptfix_in, Path.cwd(), os.environ | variables, *words
         ).result()
+
+
+def pytest_collection_finish():
+    """The hook and verify search the heap, and the imported libraries would be most of each search."""
+    gc.collect()
+    gc.freeze()

@@ -27,7 +27,6 @@ from ckptfix.core.label import Label
 from ckptfix.core.proof import Proof
 from ckptfix.core.target import Precision
 from ckptfix.hub.address import is_address
-from ckptfix.live.verify import verification
 from ckptfix.targets import TargetOptions, secrets, shell
 
 if TYPE_CHECKING:
@@ -69,6 +68,8 @@ def change(
 def verified(path: Path, target: TargetOptions, device: str | None) -> Verification:
     """Verify a checkpoint, and return the result with the command's secrets masked."""
     precision = Precision(target.mixed_precision or Precision.FP16)
+    from ckptfix.live.verify import verification
+
     with redirect_stdout(sys.stderr):  # Some optimizers print.
         result = verification.verify(path, targets.resolve(target), device=device, precision=precision)
     return replace(result, proof=_without_secrets(result.proof, shell.read(target.command).words))

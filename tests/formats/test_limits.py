@@ -18,13 +18,14 @@ CAP = 400 << 20
 READ_UNDER_A_CAP = f"""
 import resource, sys
 from pathlib import Path
-from ckptfix.formats import detect, errors
+from ckptfix.core import file_errors
+from ckptfix.formats import detect
 used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (used + {CAP},) * 2)
 for path in sys.argv[1:]:
     try:
         detect.read(Path(path))
-    except (errors.DamagedFileError, errors.UnknownFormatError) as error:
+    except (file_errors.DamagedFileError, file_errors.UnknownFormatError) as error:
         print(error)
 """
 

@@ -5,6 +5,7 @@ they run in a fork. Where they would start a new Python for train.py, another fo
 """
 
 import atexit
+import gc
 import importlib
 import io
 import json
@@ -183,6 +184,7 @@ def ckptfix(*words):
 def import_for_forks():
     for module in ("accelerate", "torch._dynamo", "ckptfix.live.verify.interception", "ckptfix.live.guard.patches"):
         importlib.import_module(module)
+    gc.freeze()
 
 
 def ckptfix_in(folder, variables, *words):

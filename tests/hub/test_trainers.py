@@ -4,11 +4,9 @@ import shlex
 
 import torch
 
+from tests.live.guard.conftest import in_own_folder  # noqa: F401
 from tests.support import Report, cli, editing
 from tests.trainers.transformers import train
-from tests.trainers.transformers.conftest import (
-    quick_collections,  # noqa: F401
-)
 from tests.trainers.transformers.runs import KOHYA, ending, stopped
 
 

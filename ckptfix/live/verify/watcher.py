@@ -81,6 +81,8 @@ class Watcher:
             self._give_up(
                 f"the script finds no {self._asked_device} device, or chooses {accelerator.device.type} itself"
             )
+        if devices.is_plug_in(accelerator.device.type):
+            devices.choose(str(accelerator.device))  # The RNG state is loaded into torch's current device.
         known = {precision.value: precision for precision in Precision}
         proof.load_precision = proof.step_precision = known.get(accelerator.mixed_precision)
         if accelerator.mixed_precision == "fp16" and accelerator.scaler is None:  # accelerate makes none on a CPU.

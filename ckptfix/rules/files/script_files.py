@@ -89,7 +89,12 @@ def _counts(save: Sibling, name: str) -> dict[str, int]:
         saved = content.value if isinstance(content := siblings.content_of(save.path, name), TorchZip) else None
     if not isinstance(saved, dict) or _MAY_STOP_COUNTING.search(name):
         return {}
-    if name.startswith("custom_checkpoint") and any(_MAY_STOP_COUNTING.search(str(key)) for key in saved):
+    is_ema = "optimization_step" in saved  # Its settings speak of a warm-up, and its count goes on all the same.
+    if (
+        name.startswith("custom_checkpoint")
+        and not is_ema
+        and any(_MAY_STOP_COUNTING.search(str(key)) for key in saved)
+    ):
         return {}
     return {key: value for key, value in saved.items() if key in _COUNTERS and type(value) is int}
 

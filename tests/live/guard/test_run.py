@@ -29,6 +29,18 @@ def run(*words, exits=0, **variables):
     return out + err
 
 
+@pytest.fixture
+def quick_run(forks):
+    """`run`, with a fork in place of the script's new Python, which would spend seconds on its imports."""
+
+    def guarded(*flags, exits=0, **variables):
+        output = forks("run", "--", sys.executable, SCRIPT, *flags, **variables)
+        assert (1 if output.status > 0 else output.status) == exits, output.stderr
+        return output.stdout + output.stderr
+
+    return guarded
+
+
 def result(rank=0):
     return json.loads(Path(f"result-{rank}.json").read_text())
 
@@ -54,13 +66,13 @@ def test_a_command_that_cannot_be_guarded_is_refused(words):
 
 
 @pytest.mark.parametrize("file", ["optimizer.bin", "random_states_0.pkl"])
-def test_a_run_that_is_killed_while_saving_ends_as_one_that_was_stopped_cleanly(train, file):
+def test_a_run_that_is_killed_while_saving_ends_as_one_that_was_stopped_cleanly(train, quick_run, file):
     flags = ["--steps", 8, "--limit", 2, *LATEST]
     train("--output_dir", "clean", "--steps", 4, guard=None)
     clean = train("--output_dir", "clean", *flags, guard=None)
-    assert "no checkpoint yet" in run("--", sys.executable, SCRIPT, *flags, DIE_AT=file, exits=-signal.SIGKILL)
+    assert "no checkpoint yet" in quick_run(*flags, DIE_AT=file, exits=-signal.SIGKILL)
     assert Path("out/checkpoint-6/model.safetensors").exists()
-    assert "checkpoint-4: 2 steps lost" in run("--", sys.executable, SCRIPT, *flags)
+    assert "checkpoint-4: 2 steps lost" in quick_run(*flags)
     assert result() == clean
     assert sorted(path.name for path in Path("out").iterdir()) == ["checkpoint-6", "checkpoint-8"]
 
@@ -70,13 +82,13 @@ def spoil(folder):
         weights["0.bias"][0] = float("nan")
 
 
-def test_a_skipped_checkpoint_is_kept_and_never_outlives_the_last_good_one(train):
+def test_a_skipped_checkpoint_is_kept_and_never_outlives_the_last_good_one(train, quick_run):
     train("--steps", 6, guard=None)
     spoil("out/checkpoint-4")
     spoil("out/checkpoint-6")
     skipped = contents(Path("out/checkpoint-4"))
     flags = ["--steps", 6, "--limit", 3, "--output_dir=out", *LATEST]
-    assert "4 steps lost" in run("--", sys.executable, SCRIPT, *flags, DIE_AT="optimizer.bin", exits=-signal.SIGKILL)
+    assert "4 steps lost" in quick_run(*flags, DIE_AT="optimizer.bin", exits=-signal.SIGKILL)
     assert Path("out/checkpoint-2/optimizer.bin").exists()
     assert contents(next(Path("out/.ckptfix").rglob("checkpoint-4"))) == skipped
 
@@ -89,12 +101,10 @@ def test_a_run_with_only_broken_checkpoints_does_not_start_again(train):
         assert ("won't start again from step 0" in told, "Traceback" in told) == (True, False)
 
 
-def test_a_script_that_loads_by_itself_or_not_at_all_is_compared_too(train):
+def test_a_script_that_loads_by_itself_or_not_at_all_is_compared_too(train, quick_run):
     train("--steps", 2, guard=None)
-    assert "weights-not-restored" in run("--", sys.executable, SCRIPT, *LATEST, "--fault", "never loads", exits=1)
-    told = run(
-        "--", sys.executable, SCRIPT, "--resume_from_checkpoint", "out/checkpoint-2/", "--fault", "loads by hand"
-    )
+    assert "weights-not-restored" in quick_run(*LATEST, "--fault", "never loads", exits=1)
+    told = quick_run("--resume_from_checkpoint", "out/checkpoint-2/", "--fault", "loads by hand")
     assert "step 2: 4 of 4 tensors" in told
     assert result()["weights"] == train("--output_dir", "reference", guard=None)["weights"]
 

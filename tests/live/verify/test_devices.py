@@ -157,10 +157,12 @@ def test_the_devices_random_state_is_compared(tmp_path, device):
 
 
 @pytest.mark.gpu
-def test_a_script_runs_on_the_device(tmp_path, device):
+def test_a_script_runs_on_the_device_that_is_named(tmp_path, device):
     folder = PlainRun({"model": tiny_models.small()}).train().save(tmp_path / "out/checkpoint-2")
-    report = Report("verify", folder, "--device", device, "--", sys.executable, SCRIPT)
-    assert (report["verdict"], report["device"].startswith(device)) == ("proved", True), report
+    last = device if device == "cpu" else f"{device}:{getattr(torch, device).device_count() - 1}"
+    report = Report("verify", folder, "--device", last, "--", sys.executable, SCRIPT)
+    seen = "cuda" if device == "cuda" else last  # The script sees only the GPU that was named.
+    assert (report["verdict"], report["device"].startswith(seen)) == ("proved", True), report
 
 
 def test_tensors_that_were_saved_on_a_gpu_load_without_one(tmp_path, monkeypatch):

@@ -10,7 +10,6 @@ import time
 from pathlib import Path
 
 import pytest
-import torch
 
 from ckptfix.live.launch import watched
 from ckptfix.targets import command
@@ -147,7 +146,7 @@ sys.path.insert(0, {str(SCRIPT.parents[3])!r})
 import torch
 from accelerate import Accelerator
 from diffusers.loaders import lora_base
-from tests.models import SD
+from tests.tiny_models import SD
 from tests.trainer import Trainer
 lora_base.HF_HUB_OFFLINE = False  # As in conftest.py.
 run, accelerator = Trainer(SD, text=True), Accelerator()
@@ -205,12 +204,3 @@ def test_a_script_is_not_run_on_another_device_than_the_one_named(folder, monkey
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     report = Report("verify", folder, "--device", device, "--", sys.executable, SCRIPT)
     assert (report.exit_code, f"no {device}" in report["obstacle"]) == (3, True), report
-
-
-@pytest.mark.gpu
-def test_a_script_runs_on_the_device_with_the_number_that_is_named(folder, device):
-    if device == "cpu":
-        pytest.skip("the CPU has no numbers")
-    last = getattr(torch, device).device_count() - 1
-    report = Report("verify", folder, "--device", f"{device}:{last}", "--", sys.executable, SCRIPT, "--output_dir=out")
-    assert (report["verdict"], report["device"]) == ("proved", f"{device}:{last}"), report
