@@ -1,4 +1,7 @@
-"""The calls of accelerate that the hook and verify listen to. accelerate is patched nowhere else."""
+"""The calls of accelerate that the hook and verify listen to.
+
+No other module patches accelerate, or reads an Accelerator's private attributes.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -55,6 +58,32 @@ def engine(accelerator: Any) -> str | None:
     """Return the name of the engine that keeps this process from being compared with its files, if there is one."""
     name: str = accelerator.distributed_type.value
     return name if name in _ENGINES else None
+
+
+def models(accelerator: Any) -> list[Any]:
+    """Return the prepared models, in the order of their files. They may be wrapped."""
+    return list(accelerator._models)
+
+
+def optimizers(accelerator: Any) -> list[Any]:
+    """Return accelerate's wrappers of the prepared optimizers, in the order of their files."""
+    return list(accelerator._optimizers)
+
+
+def schedulers(accelerator: Any) -> list[Any]:
+    """Return accelerate's wrappers of the prepared schedulers, in the order of their files."""
+    return list(accelerator._schedulers)
+
+
+def registered(accelerator: Any) -> list[Any]:
+    """Return the objects that the script gave to `register_for_checkpointing`."""
+    return list(accelerator._custom_objects)
+
+
+def load_hooks(accelerator: Any) -> dict[int, Any]:
+    """Return the script's load hooks by their ids. It is the very table that `load_state` goes through."""
+    hooks: dict[int, Any] = accelerator._load_model_state_pre_hook
+    return hooks
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ckptfix.core.errors import CkptfixError, ResumeError
-from ckptfix.live.frameworks import accelerate as accelerate_calls
+from ckptfix.live.frameworks import accelerate as accelerate_api
 from ckptfix.live.guard import deletions, latest, messages, preparation, reports
 from ckptfix.saves import run_names
 from ckptfix.saves.accelerate_state import OPTIMIZER
@@ -21,7 +21,7 @@ def guard(accelerator: Any, *, lossy: bool = False) -> None:
     """
     from ckptfix.live.guard import patches
 
-    if not accelerate_calls.is_accelerator(accelerator):
+    if not accelerate_api.is_accelerator(accelerator):
         raise CkptfixError(f"ckptfix.guard needs accelerate's Accelerator, not a {type(accelerator).__name__}")
     patches.guard(accelerator, lossy=lossy)
 

@@ -13,6 +13,7 @@ import torch
 from ckptfix.core.errors import ResumeError
 from ckptfix.core.target import Resume
 from ckptfix.core.wording import count
+from ckptfix.live.frameworks import accelerate as accelerate_api
 from ckptfix.live.guard import (
     binding,
     comparing,
@@ -58,7 +59,7 @@ class FirstStep:
     def arm(self) -> None:
         """Take a snapshot of the models and wait for the next forward pass and step, if there is an optimizer."""
         self.disarm()
-        if not self._accelerator._optimizers:
+        if not accelerate_api.optimizers(self._accelerator):
             return
         process, self._has_run_forward = self._process(), False
         self._parameters = {id(parameter) for model in process.models for parameter in model.parameters()}
@@ -73,7 +74,7 @@ class FirstStep:
 
     def has(self, optimizer: Any) -> bool:
         """Return whether this Accelerator prepared `optimizer`."""
-        return any(describing.bare(prepared) is optimizer for prepared in self._accelerator._optimizers)
+        return any(describing.bare(prepared) is optimizer for prepared in accelerate_api.optimizers(self._accelerator))
 
     def is_trained_by(self, optimizer: Any) -> bool:
         return not self._parameters.isdisjoint(map(id, describing.parameters([optimizer])))
@@ -105,7 +106,7 @@ class FirstStep:
         """Undo what would keep the optimizer from training the model. Return whether a parameter had to change."""
         if rebound := self._snapshot.rebind() if self._snapshot else 0:
             messages.say(reports.rebound(rebound))
-        return bool(self.widen(self._accelerator._optimizers) or rebound)
+        return bool(self.widen(accelerate_api.optimizers(self._accelerator)) or rebound)
 
     def loaded(self, load: Loaded) -> None:
         """Note a finished load, and wait for the first step after it."""

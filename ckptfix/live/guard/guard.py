@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ckptfix.core.errors import CkptfixError
+from ckptfix.live.frameworks import accelerate as accelerate_api
 from ckptfix.live.guard import deletions, fallback, latest, messages, preparation, reports, saving, stops
 from ckptfix.live.guard.first_step import FirstStep
 from ckptfix.live.guard.health import Health
@@ -39,12 +40,12 @@ class Guard:
         self._first_step = FirstStep(self._accelerator, self._process, self.stop)
         for action in (on_end, self._first_step.disarm):
             weakref.finalize(accelerator, action).atexit = False
-        self._widen(accelerator._optimizers)
+        self._widen(accelerate_api.optimizers(accelerator))
         self._note_prepared()
 
     @property
     def has_prepared(self) -> bool:
-        return bool(self._accelerator._models or self._accelerator._optimizers)
+        return bool(accelerate_api.models(self._accelerator) or accelerate_api.optimizers(self._accelerator))
 
     def backward(self, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Wrap `backward`: raise again if the run is stopped, and otherwise note that it trains."""
@@ -130,10 +131,12 @@ class Guard:
     def writing(self, value: Any, file: str) -> bool:
         """Note a coming write with `torch.save` or safetensors, and return whether this Accelerator trains."""
         accelerator = self._accelerator
-        if not (self._has_trained or accelerator._optimizers):
+        if not (self._has_trained or accelerate_api.optimizers(accelerator)):
             return False
-        in_models = [p for model in accelerator._models for p in model.parameters() if p.requires_grad]
-        self.manual_saves.writing(value, file, [*describing.parameters(accelerator._optimizers), *in_models])
+        in_models = [p for model in accelerate_api.models(accelerator) for p in model.parameters() if p.requires_grad]
+        self.manual_saves.writing(
+            value, file, [*describing.parameters(accelerate_api.optimizers(accelerator)), *in_models]
+        )
         return True
 
     def deleting(self, delete: Callable[[], None], folder: Path) -> None:
@@ -169,7 +172,9 @@ class Guard:
 
     def _note_prepared(self) -> None:
         with stops.attempting("the first step"):
-            self.health.note_as_built(self._accelerator._models, self._accelerator._optimizers)
+            self.health.note_as_built(
+                accelerate_api.models(self._accelerator), accelerate_api.optimizers(self._accelerator)
+            )
             self._first_step.arm()
 
     def _pick(self, run: Path) -> Path | None:
@@ -206,7 +211,9 @@ class Guard:
     def _process(self) -> Process:
         known = [model for reference in self._unprepared if (model := reference()) is not None]
         process = describing.process(self._accelerator, known)
-        self._unprepared = [weakref.ref(model) for model in process.models[len(self._accelerator._models) :]]
+        self._unprepared = [
+            weakref.ref(model) for model in process.models[len(accelerate_api.models(self._accelerator)) :]
+        ]
         return process
 
     @contextmanager

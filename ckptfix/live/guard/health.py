@@ -7,6 +7,7 @@ import torch
 
 from ckptfix.core.errors import ResumeError
 from ckptfix.core.wording import count
+from ckptfix.live.frameworks import accelerate as accelerate_api
 from ckptfix.live.process import describing
 from ckptfix.live.process.tensors import is_finite
 from ckptfix.rules.state import scaler_collapsed
@@ -38,13 +39,13 @@ class Health:
 
     def require(self, accelerator: Any) -> None:
         """Raise if trained weights have diverged, a layer's buffers hold NaN, or the loss scale has collapsed."""
-        trained = _trained_parameters(accelerator._models, accelerator._optimizers)
+        trained = _trained_parameters(accelerate_api.models(accelerator), accelerate_api.optimizers(accelerator))
         if spoiled := sum(map(self._has_diverged, trained)):
             weights = count(len(trained), "trained weight")
             raise ResumeError(f"{spoiled:,} of {weights} have become NaN or infinite. {_KEPT}")
         buffers = (
             buffer
-            for (module, name), buffer in _saved_buffers(accelerator._models)
+            for (module, name), buffer in _saved_buffers(accelerate_api.models(accelerator))
             if weights_not_finite.is_part_of_layer(name) and (module, name) not in self._built_non_finite
         )
         if spoiled := sum(map(_has_nan, buffers)):  # A mask may get its infinities only in the first forward pass.

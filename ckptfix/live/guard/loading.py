@@ -10,6 +10,7 @@ from typing import Any
 from ckptfix.core.errors import ResumeError
 from ckptfix.core.target import Resume
 from ckptfix.core.wording import count, listed
+from ckptfix.live.frameworks import accelerate as accelerate_api
 from ckptfix.live.guard import comparing, exports, messages, reloading, reports, stops
 from ckptfix.live.guard.binding import Snapshot
 from ckptfix.live.guard.preparation import ReadyCheckpoint
@@ -96,7 +97,9 @@ class Load:
     def _exclude_unsaved(self, resume: Resume, saved: set[int]) -> list[str]:
         """Take the trained weights that are in no prepared model and in no known file out of the comparison."""
         process, checkpoint = self._process, resume.checkpoint
-        known = saved | {id(parameter) for model in self._accelerator._models for parameter in model.parameters()}
+        known = saved | {
+            id(parameter) for model in accelerate_api.models(self._accelerator) for parameter in model.parameters()
+        }
         unsaved = [key for key, parameter in process.held.items() if key not in known and parameter.requires_grad]
         initial = {key: process.initial.pop(key) for key in unsaved if key in process.initial}
         if not (state.unread(checkpoint) or checkpoint.custom_objects):
@@ -136,7 +139,7 @@ def _contained_hooks(accelerator: Any, process: Process, resume: Resume | None, 
 
     They run before accelerate loads the optimizer, which casts its state to whatever dtype they leave.
     """
-    table = accelerator._load_model_state_pre_hook
+    table = accelerate_api.load_hooks(accelerator)
     hooks = dict(table)
 
     def contained(models: list[Any], folder: str) -> None:

@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from ckptfix.core.errors import ResumeError
-from ckptfix.live.frameworks import accelerate as accelerate_calls
+from ckptfix.live.frameworks import accelerate as accelerate_api
 from ckptfix.live.frameworks.patching import Around
 from ckptfix.live.guard import messages
 from ckptfix.live.guard.latest import CHOICE
@@ -32,7 +32,7 @@ def guard(accelerator: Any, *, lossy: bool) -> "Guard | None":
 
     if id(accelerator) in _guards:
         _guards[id(accelerator)].lossy |= lossy
-    elif engine := accelerate_calls.engine(accelerator):
+    elif engine := accelerate_api.engine(accelerator):
         messages.say(f"this run is NOT guarded: the hook can't compare a run under {engine} with its files")
         _unguarded_engines.add(engine)
         _require_same_pick()
@@ -64,7 +64,7 @@ def guard_all(_: ModuleType, *, lossy: bool) -> None:
         call(*args, **kwargs)
         guard(accelerator, lossy=lossy)
 
-    accelerate_calls.install(accelerate_calls.Listener(create=create))
+    accelerate_api.install(accelerate_api.Listener(create=create))
 
 
 def guard_trainers(module: ModuleType, *, lossy: bool) -> None:
@@ -102,13 +102,13 @@ def _listen() -> None:
     from ckptfix.live.guard import deletions, manual_saves
     from ckptfix.live.guard.guard import Guard
 
-    listener = accelerate_calls.Listener(
+    listener = accelerate_api.Listener(
         prepare=_through_guard(Guard.preparing),
         load=_through_guard(Guard.loading),
         save=_through_guard(Guard.saving),
         backward=_through_guard(Guard.backward),
     )
-    accelerate_calls.install(listener)
+    accelerate_api.install(listener)
     deletions.reviewers.append(_on_delete)
     deletions.watch_deletions()
     manual_saves.listeners.append(_on_write)

@@ -14,7 +14,7 @@ from ckptfix.core.errors import CkptfixError, ResumeError
 from ckptfix.core.proof import Proof
 from ckptfix.core.target import Resume
 from ckptfix.core.wording import count
-from ckptfix.live.frameworks import transformers as trainer_calls
+from ckptfix.live.frameworks import transformers as trainer_api
 from ckptfix.live.guard import (
     comparing,
     deletions,
@@ -68,7 +68,7 @@ def patch(kind: type, *, lossy: bool | None = None) -> None:
         finally:
             _training.discard(id(self))
 
-    trainer_calls.install(kind, trainer_calls.Listener(train=train))
+    trainer_api.install(kind, trainer_api.Listener(train=train))
 
 
 # These are the ids of the Trainers inside `train`, so that one with the callback is guarded once under `ckptfix run`.
@@ -92,7 +92,7 @@ class _Training:
         CHOICE.run, CHOICE.picked, CHOICE.was_loaded = output, None, False
         if deletions.was_shown():  # The user of a notebook has read the stop, and calls `train` again.
             self._guard.stop.lift()
-        listener = trainer_calls.Listener(save=_without_trainer(self._saving))
+        listener = trainer_api.Listener(save=_without_trainer(self._saving))
         with self._lock:
             if folder := self._choose_folder(asked, output):
                 asked = str(self._make_ready(folder))
@@ -104,7 +104,7 @@ class _Training:
                 )
             elif asked == "latest":
                 asked = CHOICE.asked = None
-            with trainer_calls.listening(self._trainer, listener):
+            with trainer_api.listening(self._trainer, listener):
                 return train(asked)
 
     def _choose_folder(self, asked: Any, output: Path) -> Path | None:

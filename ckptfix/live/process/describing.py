@@ -9,6 +9,7 @@ import torch
 
 from ckptfix.core.process import LiveGroup, LiveModel, LiveOptimizer, Parameter
 from ckptfix.core.target import Precision, Target
+from ckptfix.live.frameworks import accelerate as accelerate_api
 from ckptfix.live.process import naming, schedules
 from ckptfix.live.process.compare import Process
 from ckptfix.targets import running
@@ -39,14 +40,14 @@ def process(accelerator: Any, others: Sequence[torch.nn.Module] = ()) -> Process
 
     If those models are already known, pass them as `others` to spare the search for them.
     """
-    models = [*(naming.bare(model) for model in accelerator._models), *others]
-    optimizers = [bare(optimizer) for optimizer in accelerator._optimizers]
+    models = [*(naming.bare(model) for model in accelerate_api.models(accelerator)), *others]
+    optimizers = [bare(optimizer) for optimizer in accelerate_api.optimizers(accelerator)]
     without_model = set(map(id, parameters(optimizers))).difference(*(map(id, model.parameters()) for model in models))
     for root in naming.roots() if without_model and not others else ():
         if in_root := without_model.intersection(map(id, root.parameters())):
             models.append(root)
             without_model -= in_root
-    schedulers = [scheduler.scheduler for scheduler in accelerator._schedulers]
+    schedulers = [scheduler.scheduler for scheduler in accelerate_api.schedulers(accelerator)]
     return Process(models, optimizers, schedulers, accelerator.scaler, is_foreign=True)
 
 
@@ -65,7 +66,9 @@ def setup(accelerator: Any, live: Process, masks: Collection[int] = ()) -> LiveS
     held, described, models = live.held, dict[int, Parameter](), []
     buffers = set()
     # accelerate loads the keys of what it was given, wrappers and all.
-    for index, model in enumerate([*accelerator._models, *live.models[len(accelerator._models) :]]):
+    for index, model in enumerate(
+        [*accelerate_api.models(accelerator), *live.models[len(accelerate_api.models(accelerator)) :]]
+    ):
         tensors = {}
         for key, tensor in naming.state(model).items():
             parameter = Parameter(index, key, tuple(tensor.shape), tensor.requires_grad and id(tensor) in held)
@@ -94,9 +97,9 @@ def setup(accelerator: Any, live: Process, masks: Collection[int] = ()) -> LiveS
     return LiveSetup(
         tuple(models),
         tuple(optimizers),
-        registered=len(accelerator._custom_objects),
-        has_load_hook=bool(accelerator._load_model_state_pre_hook),
-        prepared=len(accelerator._models),
+        registered=len(accelerate_api.registered(accelerator)),
+        has_load_hook=bool(accelerate_api.load_hooks(accelerator)),
+        prepared=len(accelerate_api.models(accelerator)),
         non_finite=frozenset(described[key] for key in masks if key in described),
         buffers=frozenset(buffers),
         replays=tuple(replays),
@@ -106,9 +109,9 @@ def setup(accelerator: Any, live: Process, masks: Collection[int] = ()) -> LiveS
 
 def _pace(accelerator: Any, index: int) -> int:
     """Return how far one call advances the prepared scheduler at this position."""
-    if index >= len(accelerator._schedulers):  # transformers' Trainer doesn't prepare its own.
+    if index >= len(accelerate_api.schedulers(accelerator)):  # transformers' Trainer doesn't prepare its own.
         return 1
-    wrapper = accelerator._schedulers[index]
+    wrapper = accelerate_api.schedulers(accelerator)[index]
     return int(accelerator.num_processes) if wrapper.step_with_optimizer and not wrapper.split_batches else 1
 
 

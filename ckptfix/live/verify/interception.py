@@ -9,16 +9,16 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from ckptfix.live.frameworks import accelerate as accelerate_calls
+from ckptfix.live.frameworks import accelerate as accelerate_api
 from ckptfix.live.frameworks import patching
-from ckptfix.live.frameworks import transformers as trainer_calls
+from ckptfix.live.frameworks import transformers as trainer_api
 
 if TYPE_CHECKING:
     from ckptfix.live.verify.watcher import Watcher
 
 
 Call = Callable[..., Any]
-WRITES_NOTHING = accelerate_calls.Listener(save=patching.skip, save_model=patching.skip, start_trackers=patching.skip)
+WRITES_NOTHING = accelerate_api.Listener(save=patching.skip, save_model=patching.skip, start_trackers=patching.skip)
 
 
 @cache
@@ -59,7 +59,7 @@ def of_trainer(module: Any, work: Path) -> None:
     def load_last(_: Any, call: Call, checkpoint: Any = None) -> Any:
         return _watcher(work).loading(partial(call, checkpoint)) if checkpoint else call(checkpoint)
 
-    listener = trainer_calls.Listener(
+    listener = trainer_api.Listener(
         train=train,
         load_weights=load_part,
         load_optimizer=load_part,
@@ -67,7 +67,7 @@ def of_trainer(module: Any, work: Path) -> None:
         load_random_state=load_last,
         save=patching.skip,
     )
-    trainer_calls.install(module.Trainer, listener)
+    trainer_api.install(module.Trainer, listener)
 
 
 def of_accelerate(_: ModuleType, work: Path) -> None:
@@ -87,4 +87,4 @@ def of_accelerate(_: ModuleType, work: Path) -> None:
     def step(optimizer: Any, call: Call, *args: Any, **kwargs: Any) -> None:
         _watcher(work).stepping(optimizer, partial(call, *args, **kwargs))
 
-    accelerate_calls.install(replace(WRITES_NOTHING, create=create, load=load, backward=backward, step=step))
+    accelerate_api.install(replace(WRITES_NOTHING, create=create, load=load, backward=backward, step=step))

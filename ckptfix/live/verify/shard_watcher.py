@@ -17,7 +17,7 @@ from ckptfix.core.checkpoint import Name, Optimizer
 from ckptfix.core.proof import Proof, Strength, UnverifiableError
 from ckptfix.core.target import Resume
 from ckptfix.core.wording import count, listed
-from ckptfix.live.frameworks import accelerate as accelerate_calls
+from ckptfix.live.frameworks import accelerate as accelerate_api
 from ckptfix.live.process import devices, diagnoses, naming
 from ckptfix.live.process.tensors import equals
 from ckptfix.live.verify import leaving
@@ -41,7 +41,7 @@ def of_torch(_: ModuleType, work: Path) -> None:
 
 def of_accelerate(_: ModuleType, __: Path) -> None:
     """Keep accelerate from saving and from starting trackers."""
-    accelerate_calls.install(WRITES_NOTHING)
+    accelerate_api.install(WRITES_NOTHING)
 
 
 @cache

@@ -13,7 +13,7 @@ import torch
 from ckptfix.core.checkpoint import State
 from ckptfix.core.proof import Proof, Strength
 from ckptfix.core.target import Method, Precision, Resume
-from ckptfix.live.frameworks import accelerate as accelerate_calls
+from ckptfix.live.frameworks import accelerate as accelerate_api
 from ckptfix.live.launch import arming
 from ckptfix.live.process import compare, describing, devices, diagnoses, naming, trainer_process
 from ckptfix.live.process.compare import Process
@@ -75,7 +75,7 @@ class Watcher:
         """Record a new Accelerator's device and precision. Give up if its engine or device rules out the proof."""
         proof, self._accelerator = self._proof, accelerator
         proof.device = devices.describe(accelerator.device)
-        if engine := accelerate_calls.engine(accelerator):
+        if engine := accelerate_api.engine(accelerator):
             self._give_up(f"ckptfix can't compare a run under {engine} with its files")
         if self._asked_device not in (None, accelerator.device.type):
             self._give_up(
@@ -142,7 +142,7 @@ class Watcher:
             step()
             return
         steps, self._is_stepping = self._judge(), True
-        loaded = self._accelerator._optimizers[: len(self._resume.checkpoint.optimizers)]
+        loaded = accelerate_api.optimizers(self._accelerator)[: len(self._resume.checkpoint.optimizers)]
         if not (self._stepped or any(optimizer is prepared for prepared in loaded)):
             self._stepped = [optimizer.optimizer]
             self._compare()
@@ -181,8 +181,8 @@ class Watcher:
     def _process(self) -> Process:
         """Return the script's models, optimizers, schedulers, scaler and EMA as they are now."""
         accelerator = self._accelerator
-        optimizers = self._stepped or [optimizer.optimizer for optimizer in accelerator._optimizers]
-        schedulers = [scheduler.scheduler for scheduler in accelerator._schedulers]
+        optimizers = self._stepped or [optimizer.optimizer for optimizer in accelerate_api.optimizers(accelerator)]
+        schedulers = [scheduler.scheduler for scheduler in accelerate_api.schedulers(accelerator)]
         if self._stepped or len(schedulers) < len(self._resume.checkpoint.schedulers):
             # Those that accelerate wasn't given were not loaded, unless the script did that itself.
             others = naming.instances(torch.optim.lr_scheduler.LRScheduler)
@@ -193,7 +193,7 @@ class Watcher:
                 if any(describing.bare(scheduler.optimizer) is bare for bare in optimizers)
             ]
         return Process(
-            [naming.bare(model) for model in accelerator._models],
+            [naming.bare(model) for model in accelerate_api.models(accelerator)],
             optimizers,
             schedulers,
             accelerator.scaler if self._resume.checkpoint.scalers or not self._trainer else None,

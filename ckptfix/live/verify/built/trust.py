@@ -9,7 +9,7 @@ from ckptfix.core.proof import UnverifiableError
 from ckptfix.core.target import Resume
 from ckptfix.formats import safe_loading
 from ckptfix.formats.torchzip import TorchZip
-from ckptfix.live.frameworks import accelerate as accelerate_calls
+from ckptfix.live.frameworks import accelerate as accelerate_api
 from ckptfix.trainers.transformers.trainer_state import ARGUMENTS
 
 _PICKLES = (".bin", ".pt", ".pth", ".pkl")
@@ -31,7 +31,7 @@ def unopened_objects() -> Iterator[None]:
 
     accelerate loads a registered object without torch's safe loader, so it would run whatever the file asks for.
     """
-    with accelerate_calls.not_loading(lambda item: isinstance(item, Registered)):
+    with accelerate_api.not_loading(lambda item: isinstance(item, Registered)):
         yield
 
 
