@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from copy import copy
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
@@ -40,6 +41,14 @@ from ckptfix.store.changes import Changes, NewFile
 # The estimate of a file's size allows this many extra bytes for the file, and for each tensor in it.
 _BYTES_PER_FILE = 1 << 16
 _BYTES_PER_TENSOR = 512
+_REMOVED = object()
+
+
+@dataclass(frozen=True)
+class _TorchFile(NewFile):
+    """A new file of `torch.save`. It keeps its value, since it may turn out to be a part of another file."""
+
+    value: Any
 
 
 def changes_for(resume: Resume, findings: Sequence[Finding]) -> Changes:
@@ -72,7 +81,35 @@ def changes_for(resume: Resume, findings: Sequence[Finding]) -> Changes:
             f"{min(shards)} is {engine}'s, and ckptfix doesn't change those; run `ckptfix consolidate` first"
         )
     reasons = tuple(dict.fromkeys(finding.code for finding in findings))
-    return Changes(writes, removed - writes.keys(), resume.loader.gate, reasons)
+    return _gathered(checkpoint, Changes(writes, removed - writes.keys(), resume.loader.gate, reasons))
+
+
+def _gathered(checkpoint: Checkpoint, changes: Changes) -> Changes:
+    """Turn the changes of parts that lie inside a file into one new version of that file."""
+    values: dict[str, Any] = {}
+    for name, address in checkpoint.addresses.items():
+        new = changes.writes.get(name)
+        if new is None and name not in changes.removals:
+            continue
+        source = changes.writes.get(address.file)
+        whole = source.value if isinstance(source, _TorchFile) else _saved_value(checkpoint, address.file)
+        part = new.value if isinstance(new, _TorchFile) else _REMOVED
+        values[address.file] = _with_part(values.get(address.file, whole), address.path, part)
+    writes = {name: new for name, new in changes.writes.items() if name not in checkpoint.addresses}
+    writes |= {file: _torch_file(checkpoint, file, value) for file, value in values.items()}
+    return replace(changes, writes=writes, removals=changes.removals.difference(checkpoint.addresses))
+
+
+def _with_part(whole: Any, path: Sequence[str | int], part: Any) -> Any:
+    """Return a copy of nested dicts and lists that has `part` at this path. Absent dicts on the way are made."""
+    if not path:
+        return part
+    key, result = path[0], copy(whole)
+    if part is _REMOVED and len(path) == 1:
+        del result[key]
+    else:
+        result[key] = _with_part(whole.get(key, {}) if isinstance(whole, dict) else whole[key], path[1:], part)
+    return result
 
 
 def unaliased(changes: Changes, aliases: Mapping[str, str], files: Mapping[str, Path]) -> Changes:
@@ -237,10 +274,10 @@ def _replace_tensors(replaced: Mapping[Tensor, Tensor], value: Any, ancestors: t
     ancestors = (*ancestors, id(value))
     if not isinstance(value, dict):
         return type(value)(_replace_tensors(replaced, item, ancestors) for item in value)
-    copy = type(value)((key, _replace_tensors(replaced, item, ancestors)) for key, item in value.items())
-    if isinstance(value, StateDict) and isinstance(copy, StateDict):
-        copy.state = value.state
-    return copy
+    result = type(value)((key, _replace_tensors(replaced, item, ancestors)) for key, item in value.items())
+    if isinstance(value, StateDict) and isinstance(result, StateDict):
+        result.state = value.state
+    return result
 
 
 def _estimated_size(sizes: Iterable[int]) -> int:
@@ -257,7 +294,7 @@ def _torch_file(checkpoint: Checkpoint, file: str, value: Any) -> NewFile:
     parts = [part for part in safe_loading.parts(value) if isinstance(part, Tensor | Storage)]
     storages = {part.storage if isinstance(part, Tensor) else part for part in parts}
     size = _estimated_size(storage.source.size for storage in storages)
-    return NewFile(partial(torchzip.write, value=value), size, _template_file(checkpoint, file))
+    return _TorchFile(partial(torchzip.write, value=value), size, _template_file(checkpoint, file), value)
 
 
 def _json_file(checkpoint: Checkpoint, file: str, value: State) -> NewFile:

@@ -38,6 +38,18 @@ class Name(NamedTuple):
         return ".".join(filter(None, (self.component, self.module, self.part)))
 
 
+class Address(NamedTuple):
+    """Where a part of the state lies inside a file of `torch.save` that holds several, as a plain script's does."""
+
+    file: str
+    path: tuple[str | int, ...]  # The keys and indices that lead to it, such as ("optimizer_states", 0).
+
+    @property
+    def name(self) -> str:
+        """The name under which rules, edits and reports know this part, as if it were a file."""
+        return self.file + "".join(f"[{key!r}]" for key in self.path)
+
+
 @dataclass(frozen=True)
 class File:
     """A file that matters for resuming, with its content or the reason that it can't be trusted."""
@@ -169,6 +181,7 @@ class Checkpoint:
     adapter: Adapter | None = None
     average: Ema | None = None
     sharding: Sharding | None = None
+    addresses: Mapping[str, Address] = field(default_factory=dict)  # By name, the parts that lie inside other files.
     indexes: Mapping[str, Index] = field(default_factory=dict)
     # Each of these is keyed by file name, and leaves out the files that are damaged.
     optimizers: Mapping[str, Optimizer] = field(default_factory=dict)

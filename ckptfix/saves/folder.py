@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ckptfix.core.checkpoint import File
+from ckptfix.core.checkpoint import Address, File
 from ckptfix.core.errors import UnsupportedError
 from ckptfix.core.file_errors import DamagedFileError, UnknownFormatError
 from ckptfix.formats import detect, jsonfile, plain, safe_loading, scan, torchzip
@@ -35,6 +37,7 @@ class Folder:
     def __init__(self, path: Path, files: Mapping[str, Path], reads_values: bool, is_lone: bool = False) -> None:
         self.path, self.files, self.reads_values, self.is_lone = path, files, reads_values, is_lone
         self.used: dict[str, File] = {}
+        self.addresses: dict[str, Address] = {}
         self._headers: dict[str, File] = {}
         self._checked: dict[str, File] = {}
 
@@ -46,6 +49,27 @@ class Folder:
         folder = Folder(self.path, self.files, self.reads_values, self.is_lone)
         folder._headers, folder._checked = self._headers, self._checked
         return folder
+
+    def expose(self, address: Address) -> str:
+        """Let a part of a `torch.save` file be read like a file of its own, and return its name.
+
+        If the file is sound and lacks the part, the folder has no such name. If the file is damaged, so is the part.
+        """
+        name = address.name
+        self.addresses[name] = address
+        whole = self.use(address.file, lambda content: content)
+        if isinstance(whole, TorchZip):
+            try:
+                value = reduce(getitem, address.path, whole.value)
+            except (LookupError, TypeError):
+                return name
+            # What the pickle imports is judged once, for the whole file.
+            part = File(name, replace(whole, value=value, globals=frozenset(), has_safe_opcodes=True))
+        else:
+            part = File(name, None, f"can't be read from {address.file}")
+        self.files = {**self.files, name: self.path / address.file}
+        self._headers[name] = self._checked[name] = part
+        return name
 
     def names(self, pattern: str) -> list[str]:
         """Return the sorted names of the files that match a regular expression."""
