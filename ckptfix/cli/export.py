@@ -11,7 +11,8 @@ from ckptfix.cli.screen import Screen
 from ckptfix.commands import export as exporting
 from ckptfix.commands.export import Export
 from ckptfix.core.wording import count, listed
-from ckptfix.models.lora.layers import Family, Lora
+from ckptfix.models.families import Family
+from ckptfix.models.lora.layers import Lora
 
 lora_alpha = click.option(
     "--lora-alpha",

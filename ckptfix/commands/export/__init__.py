@@ -15,10 +15,11 @@ from ckptfix.core.errors import CkptfixError
 from ckptfix.core.findings import Finding, Severity
 from ckptfix.core.wording import count, listed
 from ckptfix.formats import safetensors, values
-from ckptfix.models.lora import families, kohya, reading, stems, writing
+from ckptfix.models.families import Family
+from ckptfix.models.lora import base_models, kohya, reading, stems, writing
 from ckptfix.models.lora.adapter import METADATA_KEY
-from ckptfix.models.lora.families import BaseModel
-from ckptfix.models.lora.layers import TOLERANCE, Family, Lora, RefusalError, distance
+from ckptfix.models.lora.base_models import BaseModel
+from ckptfix.models.lora.layers import TOLERANCE, Lora, RefusalError, distance
 from ckptfix.models.lora.reading import SavedFile
 from ckptfix.models.lora.writing import PEFT_CONFIG, PEFT_FILE, Written
 from ckptfix.saves.folder import Folder
@@ -136,7 +137,7 @@ def _with_header(written: Written, old_header: Mapping[str, str], model: BaseMod
     """Return the output with the still valid keys of the source's header, and the model's family if it is known."""
     header = {key: text for key, text in old_header.items() if not _STALE_HEADER_KEYS.fullmatch(key)} | {"format": "pt"}
     if model.family and not model.is_guess:
-        header[families.MODEL_KEY] = model.family.value
+        header[base_models.MODEL_KEY] = model.family.value
     weights = {
         name: replace(content, metadata={**header, **(content.metadata or {})})
         for name, content in written.weights.items()

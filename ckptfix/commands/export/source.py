@@ -12,9 +12,10 @@ from ckptfix.core.errors import CkptfixError
 from ckptfix.core.findings import Finding, Severity
 from ckptfix.core.target import Base
 from ckptfix.core.wording import listed
-from ckptfix.models.lora import families
-from ckptfix.models.lora.families import BaseModel
-from ckptfix.models.lora.layers import Family, Lora, RefusalError
+from ckptfix.models.families import Family
+from ckptfix.models.lora import base_models
+from ckptfix.models.lora.base_models import BaseModel
+from ckptfix.models.lora.layers import Lora, RefusalError
 from ckptfix.models.lora.reading import SavedFile
 from ckptfix.saves.accelerate_state import OPTIMIZER
 from ckptfix.store import copy, disk, rollback
@@ -105,7 +106,7 @@ def stated_model(family: Family | None, base: str | None) -> BaseModel:
         except CkptfixError as error:  # A Hub repository has only one of the two.
             config, trouble = None, error
         if config and "_class_name" in config:
-            model = families.of_config(config)
+            model = base_models.of_config(config)
             if family and model.family not in (None, family):
                 raise CkptfixError(f"--model {family.value} contradicts --base {base}, which is {model.family}")
             return replace(model, family=family, name=None) if family else model
@@ -119,7 +120,7 @@ def base_shapes(base: str | None) -> Mapping[Name, tuple[int, ...]]:
 
 def model_of(lora: Lora, source: ExportSource, stated: BaseModel) -> BaseModel:
     """Return the model that the LoRA is for: as the user stated, as PEFT recorded, or as recognised from the LoRA."""
-    if stated.family and stated.family not in families.possible(lora):
+    if stated.family and stated.family not in base_models.possible(lora):
         message = f"it has layers for the {listed(lora.components)}, so it is not for {stated.family}"
         raise RefusalError("base-differs", message, "correct --model or --base")
     if stated.family or stated.name:
@@ -127,8 +128,8 @@ def model_of(lora: Lora, source: ExportSource, stated: BaseModel) -> BaseModel:
     for file in source.files:  # PEFT records the class that it wrapped.
         mapping = file.settings.get("auto_mapping")
         if isinstance(mapping, dict) and "Transformer" in (name := str(mapping.get("base_model_class"))):
-            return families.of_class(name)
-    return families.recognise(lora, source.metadata)
+            return base_models.of_class(name)
+    return base_models.recognise(lora, source.metadata)
 
 
 def notes(source: ExportSource) -> Iterator[Finding]:

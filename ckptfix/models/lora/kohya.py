@@ -10,10 +10,11 @@ from ckptfix.core.tensor import Tensor
 from ckptfix.core.wording import count, listed
 from ckptfix.formats import assembled
 from ckptfix.formats.safetensors import Safetensors
-from ckptfix.models.lora import families, fusing, keys, paths
-from ckptfix.models.lora.families import BaseModel
+from ckptfix.models.families import Family
+from ckptfix.models.lora import base_models, fusing, keys, paths
+from ckptfix.models.lora.base_models import BaseModel
 from ckptfix.models.lora.fusing import MisfitError
-from ckptfix.models.lora.layers import T5, Family, Layer, Lora, RefusalError, Site
+from ckptfix.models.lora.layers import T5, Layer, Lora, RefusalError, Site
 from ckptfix.models.lora.writing import Written
 
 _NETWORKS = {Family.FLUX: "networks.lora_flux", Family.SD3: "networks.lora_sd3"}
@@ -122,7 +123,7 @@ def _family(model: BaseModel, tool: str) -> Family:
         raise RefusalError("model-unknown", message, "export it for diffusers or peft")
     if model.family is None:
         message = f"{tool}'s names depend on the model, and its layers don't tell which it is for"
-        raise RefusalError("model-unknown", message, families.NEEDS_MODEL)
+        raise RefusalError("model-unknown", message, base_models.NEEDS_MODEL)
     return model.family
 
 
@@ -135,7 +136,7 @@ def _with_blocks(lora: Lora, model: BaseModel) -> tuple[BaseModel, str]:
     }
     if model.layers_per_block or lora.blocks:
         return replace(model, layers_per_block=model.layers_per_block or lora.blocks), ""
-    size, assumed = families.layers_per_block(
+    size, assumed = base_models.layers_per_block(
         outputs, lambda size: [paths.original_unet(size).path(module) and module for module in outputs]
     )
     return replace(model, layers_per_block=size), assumed

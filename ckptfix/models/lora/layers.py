@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from enum import Enum
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,22 +11,11 @@ from ckptfix.core.dtypes import FLOAT16, FLOAT32
 from ckptfix.core.errors import CkptfixError
 from ckptfix.core.tensor import Tensor
 from ckptfix.formats import assembled, derived, values
+from ckptfix.models.families import Family
 
 Site = tuple[str, str]  # A site is the component and the layer's path in diffusers' model.
 T5 = "text_encoder_3"  # T5 has this name for Flux too, although Flux's pipeline has it as its second encoder.
 TOLERANCE = 1e-6  # This applies to `distance`. One rounding to fp32 gives up to 6e-8, and one to fp16 up to 5e-4.
-
-
-class Family(Enum):
-    """A family of base models."""
-
-    SD = "sd"
-    SDXL = "sdxl"
-    SD3 = "sd3"
-    FLUX = "flux"
-
-    def __str__(self) -> str:
-        return "Flux" if self is Family.FLUX else self.name
 
 
 class RefusalError(CkptfixError):

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Mapping
 from functools import cache
 
-from ckptfix.models.lora.layers import Family
+from ckptfix.models.families import Family
 
 _NUMBER = re.compile(r"((?:transformer|double|single|joint)_blocks[._]|encoder[._](?:layers|block)[._])([0-9]{1,4})")
 _MOST = 6  # This is more blocks than any UNet has, and more layers than any of its blocks has.

@@ -14,10 +14,11 @@ from ckptfix.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from ckptfix.core.tensor import Tensor
 from ckptfix.core.wording import count, listed
 from ckptfix.formats import assembled, values
-from ckptfix.models.lora import families, fusing, keys, leaks, paths, peft_keys, peft_settings, stems
+from ckptfix.models.families import Family
+from ckptfix.models.lora import base_models, fusing, keys, leaks, paths, peft_keys, peft_settings, stems
 from ckptfix.models.lora.fusing import MisfitError
 from ckptfix.models.lora.keys import MAGNITUDE, A, B
-from ckptfix.models.lora.layers import Family, Layer, Lora, RefusalError, Site
+from ckptfix.models.lora.layers import Layer, Lora, RefusalError, Site
 from ckptfix.models.lora.peft_settings import Scales
 from ckptfix.models.lora.stems import ALPHA, DORA_SCALE, MID, ORIGINAL, Stem
 
@@ -93,7 +94,7 @@ class _Reader:
         outputs = self._original_unet_widths()
         assumed = ""
         if outputs and layers_per_block is None:
-            layers_per_block, assumed = families.layers_per_block(
+            layers_per_block, assumed = base_models.layers_per_block(
                 outputs, lambda size: [next(iter(paths.original_unet(size).members(path)), None) for path in outputs]
             )
         layers = self._build_layers(layers_per_block or 2)

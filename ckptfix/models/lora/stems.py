@@ -4,9 +4,10 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from ckptfix.models.families import Family
 from ckptfix.models.lora import keys, paths, peft_keys
 from ckptfix.models.lora.keys import A, B
-from ckptfix.models.lora.layers import T5, Family
+from ckptfix.models.lora.layers import T5
 
 ALPHA, DORA_SCALE, MID = "alpha", "dora_scale", "lora_mid"
 # These two stand in place of a component.

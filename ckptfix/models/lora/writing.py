@@ -10,11 +10,12 @@ from ckptfix.core.tensor import Tensor
 from ckptfix.core.wording import count
 from ckptfix.formats import assembled
 from ckptfix.formats.safetensors import Safetensors
+from ckptfix.models.families import Family
 from ckptfix.models.lora import keys, peft_keys, peft_settings
 from ckptfix.models.lora.adapter import METADATA_KEY
-from ckptfix.models.lora.families import BaseModel
+from ckptfix.models.lora.base_models import BaseModel
 from ckptfix.models.lora.keys import MAGNITUDE, A, B
-from ckptfix.models.lora.layers import T5, Family, Layer, Lora, RefusalError, Site
+from ckptfix.models.lora.layers import T5, Layer, Lora, RefusalError, Site
 
 DIFFUSERS_FILE, PEFT_FILE, PEFT_CONFIG = (
     "pytorch_lora_weights.safetensors",

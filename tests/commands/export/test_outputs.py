@@ -8,8 +8,8 @@ from diffusers import FluxPipeline
 from diffusers.loaders.single_file_utils import convert_sd3_transformer_checkpoint_to_diffusers
 from peft import LoraConfig, PeftModel, get_peft_model
 
+from ckptfix.models.families import Family
 from ckptfix.models.lora import paths
-from ckptfix.models.lora.layers import Family
 from tests import loras, tiny_models
 from tests.loras import assert_same_outputs, components, deltas, export, loaded, pair, save, trained
 from tests.support import CASES, Report, load

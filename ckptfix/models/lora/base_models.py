@@ -6,8 +6,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from ckptfix.core.checkpoint import State
+from ckptfix.models.families import Family
 from ckptfix.models.lora import paths
-from ckptfix.models.lora.layers import Family, Lora, RefusalError
+from ckptfix.models.lora.layers import Lora, RefusalError
 
 MODEL_KEY = "ckptfix.model"  # Export writes this key to a file's header.
 NEEDS_MODEL = f"give --model {'|'.join(family.value for family in Family)}, or --base"
