@@ -1,6 +1,5 @@
 """Recognise which model a LoRA is for, and find the parameter orders that its optimizer may have."""
 
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -8,8 +7,9 @@ from ckptfix.core.checkpoint import Certainty, Name, Optimizer, OptimizerKind
 from ckptfix.core.target import Libraries, Target
 from ckptfix.core.tensor import Tensor
 from ckptfix.core.wording import count
-from ckptfix.models import architectures
+from ckptfix.models import architectures, families
 from ckptfix.models.architectures import CLIP_LORA, Architecture
+from ckptfix.models.families import Family
 from ckptfix.models.lora import keys
 from ckptfix.models.lora.keys import Dialect, Key
 from ckptfix.models.optimizers import unordered
@@ -27,7 +27,7 @@ _DENOISERS = {
     stock.SD3: ("transformer", architectures.SD3),
     stock.PIXART: ("transformer", architectures.PIXART),
 }
-_BY_CLASS = {"FluxTransformer2DModel": stock.FLUX, "SD3Transformer2DModel": stock.SD3}
+_RUNS = {Family.SD: stock.SD, Family.SDXL: stock.SDXL, Family.FLUX: stock.FLUX, Family.SD3: stock.SD3, None: OTHER}
 _PAIR_OF_PROJECTION = {"q_proj": "to_q", "k_proj": "to_k", "v_proj": "to_v", "out_proj": "to_out"}
 
 
@@ -74,48 +74,25 @@ def recognise(names: Mapping[Name, Tensor], target: Target) -> AdaptedModel:
 
     Many transformers share their layer names, so one counts as known only by a sure sign, or if the user names it.
     """
-    modules = {name.module for name in names if not keys.is_text_encoder(name.component)}
-    if any(name.component == "unet" for name in names):
-        # SDXL has two text encoders, and no attention in its first block. Nor has DeepFloyd, which SD's script trains.
-        is_sd = any(module.startswith("down_blocks.0.attentions") or "add_k_proj" in module for module in modules)
-        has_second = any(name.component == "text_encoder_2" for name in names)
-        model = AdaptedModel(stock.SD if is_sd and not has_second else stock.SDXL)
+    widths = _input_widths(names)
+    by_layers = _RUNS[families.of_transformer(widths)]
+    if "unet" in (components := {name.component for name in names}):
+        model = AdaptedModel(_RUNS[families.likeliest_unet(widths, components)])
     elif target.transformer and not target.layout:
-        model = AdaptedModel(_BY_CLASS.get(target.transformer, OTHER))
-    elif (script := choice.named(target)) and script.family in _BY_CLASS.values():
-        model = (
-            AdaptedModel(script.family)
-            if _family_from_layers(modules) in (OTHER, script.family)
-            else AdaptedModel(_family_from_layers(modules))
-        )
+        model = AdaptedModel(_RUNS[families.of_class(target.transformer)])
+    elif (script := choice.named(target)) and script.family in (stock.FLUX, stock.SD3):
+        model = AdaptedModel(script.family if by_layers == OTHER else by_layers)
     else:
-        model = AdaptedModel(_family_from_layers(modules), is_certain=_has_sizes_of_flux(names))
+        model = AdaptedModel(by_layers, is_certain=families.has_sizes_of_flux(widths))
     return model if model.order(names) and target.layout != "lora" else AdaptedModel(OTHER)
 
 
-def _has_sizes_of_flux(tensors: Mapping[Name, Tensor]) -> bool:
-    """Return whether the LoRA fits FLUX.1, which is 3072 wide, with 19 double and 38 single blocks.
-
-    HunyuanVideo is as wide, and has 20 and 40.
-    """
-    depths: dict[str, int] = {}
-    for name in tensors:
-        if match := re.match(r"((?:single_)?transformer_blocks)\.([0-9]{1,9})\.", name.module):
-            depths[match[1]] = max(depths.get(match[1], 0), int(match[2]) + 1)
-    widths = {
-        tensor.shape[1:] for name, tensor in tensors.items() if name.part == keys.A and name.module.endswith(".to_q")
+def _input_widths(tensors: Mapping[Name, Tensor]) -> dict[str, int | None]:
+    """Return the input width of each adapted layer of the denoiser, or None where its matrix A doesn't show it."""
+    downs = {
+        name.module: tensors.get(name.sibling(keys.A)) for name in tensors if not keys.is_text_encoder(name.component)
     }
-    return depths == {"transformer_blocks": 19, "single_transformer_blocks": 38} and widths == {(3072,)}
-
-
-def _family_from_layers(modules: set[str]) -> str:
-    """Return Flux or SD3 if the layer names show that family, and otherwise `OTHER`."""
-    if any(module.startswith("single_transformer_blocks.") for module in modules):
-        return stock.FLUX
-    # SD3's last block has no output for the text.
-    blocks = {module.rpartition(".")[0] for module in modules if module.endswith(".attn.add_q_proj")}
-    with_output = sum(f"{block}.to_add_out" in modules for block in blocks)
-    return stock.SD3 if with_output and with_output == len(blocks) - 1 else OTHER
+    return {module: down.shape[1] if down and len(down.shape) > 1 else None for module, down in downs.items()}
 
 
 def predates_peft(key: Key) -> bool:

@@ -6,6 +6,8 @@ from typing import Any
 from ckptfix.core.checkpoint import Checkpoint, Form, Name, Weight
 from ckptfix.core.target import Choice, Loader, Resume, Target, WantedWeight
 from ckptfix.core.wording import listed
+from ckptfix.models import families
+from ckptfix.models.families import Family
 from ckptfix.models.lora import adapter, keys, leaks
 from ckptfix.saves import accelerate_state as state
 from ckptfix.saves import lora_files, model_files
@@ -51,7 +53,7 @@ def read(folder: Folder, target: Target) -> Resume | None:
 
     weights = tuple(_named(model, weight) for model in found for weight in model.weights)
     attached = {w.name: w.tensor for w in weights if w.name and w.name.part in keys.PARTS}
-    family = stock.SD3 if any("SD3" in (model.class_name or "") for model in found) else stock.SD
+    family = stock.SD3 if any(families.of_class(model.class_name) is Family.SD3 for model in found) else stock.SD
 
     def place(weight: Weight, name: Name) -> WantedWeight:
         if name not in attached:

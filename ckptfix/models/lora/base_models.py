@@ -6,20 +6,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from ckptfix.core.checkpoint import State
+from ckptfix.models import families
 from ckptfix.models.families import Family
 from ckptfix.models.lora import paths
 from ckptfix.models.lora.layers import Lora, RefusalError
 
 MODEL_KEY = "ckptfix.model"  # Export writes this key to a file's header.
 NEEDS_MODEL = f"give --model {'|'.join(family.value for family in Family)}, or --base"
-_BY_CLASS = {"FluxTransformer2DModel": Family.FLUX, "SD3Transformer2DModel": Family.SD3}
 _BY_HEADER = {"sd_v": Family.SD, "sdxl": Family.SDXL, "sd3": Family.SD3, "flux1": Family.FLUX}
-_ONLY_IN = {
-    Family.SD: r"(down_blocks\.0|up_blocks\.2)\.attentions|(down|up)_blocks\.3\.",
-    Family.SDXL: r"add_embedding|up_blocks\.0\.attentions|.*transformer_blocks\.[1-9]",
-}
-_BY_TEXT_WIDTH = {768: Family.SD, 1024: Family.SD, 2048: Family.SDXL}
-_SD3_WIDTHS = (1536, 2432)
 _STOCK_UNIT, _STOCK_LAYERS = 320, 2  # Every width in SD's and SDXL's blocks is a multiple of the first.
 _NUMBERED = re.compile(r"(down|up)_blocks\.(\d+)\.(attentions|resnets)\.(\d+)\.")
 
@@ -52,7 +46,8 @@ def of_config(config: State) -> BaseModel:
 
 def of_class(name: str) -> BaseModel:
     """Return the base model that the name of a diffusers class stands for."""
-    return BaseModel(_BY_CLASS[name]) if name in _BY_CLASS else BaseModel(name=name)
+    family = families.of_class(name)
+    return BaseModel(family) if family else BaseModel(name=name)
 
 
 def recognise(lora: Lora, metadata: Mapping[str, str]) -> BaseModel:
@@ -82,12 +77,7 @@ def possible(lora: Lora) -> set[Family]:
 
 def _of_unet(lora: Lora) -> set[Family]:
     """Return the families that the components, widths or layer names of a UNet's LoRA point to."""
-    if "text_encoder_2" in lora.components:
-        return {Family.SDXL}
-    layers = lora.of("unet")
-    widths = {layer.shape[1] for module, layer in layers.items() if module.endswith(("attn2.to_k", "attn2.to_v"))}
-    by_name = {family for family, sign in _ONLY_IN.items() if any(re.match(sign, module) for module in layers)}
-    return {_BY_TEXT_WIDTH[width] for width in widths & _BY_TEXT_WIDTH.keys()} or by_name
+    return families.of_unet({module: layer.shape[1] for module, layer in lora.of("unet").items()}, lora.components)
 
 
 def _of_transformer(lora: Lora) -> set[Family]:
@@ -96,13 +86,9 @@ def _of_transformer(lora: Lora) -> set[Family]:
     fitting = {family for family, table in paths.TRANSFORMERS.items() if all(map(table.path, layers))}
     if not layers or len(fitting & possible(lora)) == 1:
         return fitting if layers else set()
-    if any(module.startswith("single_transformer_blocks.") for module in layers):
-        return {Family.FLUX}
-    # SD3's last block has no output for the text.
-    blocks = {module.rpartition(".")[0] for module in layers if module.endswith(".attn.add_q_proj")}
-    with_output = sum(f"{block}.to_add_out" in layers for block in blocks)
-    is_sd3 = 0 < with_output == len(blocks) - 1
-    is_sd3 |= any(layer.shape[1] in _SD3_WIDTHS for module, layer in layers.items() if module.endswith(".attn.to_q"))
+    if family := families.of_transformer(layers):
+        return {family}
+    is_sd3 = families.has_width_of_sd3({module: layer.shape[1] for module, layer in layers.items()})
     return {Family.SD3} if is_sd3 else set()
 
 

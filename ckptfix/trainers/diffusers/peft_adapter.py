@@ -5,6 +5,7 @@ from dataclasses import replace
 from ckptfix.core.checkpoint import Certainty, Optimizer, OptimizerKind, State, Weight
 from ckptfix.core.sources import Fact, Source
 from ckptfix.core.target import Loader, Method, Resume, Target, WantedWeight
+from ckptfix.models import families
 from ckptfix.models.lora import peft_keys, peft_losses
 from ckptfix.models.optimizers import unordered
 from ckptfix.models.optimizers.decide import SlotOrder
@@ -40,8 +41,8 @@ def read(folder: Folder, target: Target) -> Resume | None:
     saved = SavedLora(weights, {}, settings_of(config), keeps_order=False)
 
     mapping = config.get("auto_mapping")
-    is_pixart = isinstance(mapping, dict) and "PixArt" in str(mapping.get("base_model_class"))
-    is_pixart |= any(name.module.startswith("adaln_single.linear") for name in saved.tensors)
+    class_name = str(mapping.get("base_model_class")) if isinstance(mapping, dict) else ""
+    is_pixart = families.is_pixart(class_name, (name.module for name in saved.tensors))
     model = AdaptedModel(stock.PIXART if is_pixart and target.layout != "peft" else OTHER)
     model = model if model.order(saved.tensors) else AdaptedModel(OTHER)
 
