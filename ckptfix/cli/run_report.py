@@ -70,11 +70,18 @@ def _next_step(result: Survey, call: Call) -> str:
     return replace(call, path=good.path).line("verify" if good.verdict is Verdict.RESUMES else "inspect")
 
 
+def _step(row: Row) -> str:
+    """Return the number in the folder's name, or else the step that its files record."""
+    resume = row.inspection.resume if row.inspection else None
+    steps = (run_names.position(row.path), resume.checkpoint.step if resume else None)
+    return next((str(step) for step in steps if step is not None), "")
+
+
 def _table(screen: Screen, rows: Sequence[Row]) -> None:
     norms, scales = [row.weight_norm for row in rows], [row.loss_scale for row in rows]
     columns = [
         ["", *(row.path.name for row in rows)],
-        ["step", *(str(run_names.position(row.path)) for row in rows)],
+        ["step", *(_step(row) for row in rows)],
         ["verdict", *(_verdict(row) for row in rows)],
         ["weight norm", *_plotted(norms, norms)],
         ["loss scale", *_plotted(scales, [math.log2(s) + 24 if s and s > 0 else s for s in scales])],

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from ckptfix.core.behavior import Behavior
 from ckptfix.core.checkpoint import Address, Certainty, Checkpoint, Name, Weight
 from ckptfix.core.target import Choice, Loader, Resume, WantedOptimizer, WantedWeight
 from ckptfix.models.optimizers.decide import SlotOrder
@@ -41,6 +42,7 @@ def read(folder, target):
     loader = Loader(
         Choice(SCRIPT, is_custom=True),
         gate=FILE,
+        behavior=Behavior(name="this script", library="torch"),
         weights={weight.name: WantedWeight(model, weight.key) for weight in weights},
         trained=frozenset(order),
         required=frozenset([FILE, model]),
@@ -88,3 +90,8 @@ def test_a_finding_names_the_part_that_it_is_about(folder):
 def test_a_file_that_is_cut_short_is_lost(folder):
     (folder / FILE).write_bytes((folder / FILE).read_bytes()[:-50])
     assert Report("repair", folder, "--lossy")["verdict"] == "lost"
+
+
+def test_verify_says_that_it_cannot_build_such_a_run(folder):
+    report = Report("verify", folder)
+    assert (report.exit_code, "loads as this script does" in report["obstacle"]) == (3, True)

@@ -219,6 +219,8 @@ def _with_overflow_warning(overflow: Finding, in_run_precision: Proof) -> Proof:
 
 def _prover(resume: Resume) -> Callable[[Resume, str | None, Precision], Proof]:
     """Return the function that builds and verifies this kind of run. Raise if the installed libraries can't do it."""
+    if (behavior := resume.loader.behavior).library not in ("accelerate", "transformers"):
+        raise UnverifiableError(f"ckptfix can't build a run that loads as {behavior.name} does")
     installed = libraries.read()
     if installed != resume.target.libraries:
         raise UnverifiableError(

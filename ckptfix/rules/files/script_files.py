@@ -120,7 +120,9 @@ def _of_files_cut_short(resume: Resume, code: str) -> Iterator[Finding]:
 
 def _of_absent_files(resume: Resume, code: str) -> Iterator[Finding]:
     checkpoint, command = resume.checkpoint, resume.target.command
-    lost = _only_in_saves_before(checkpoint)
+    loader = resume.loader
+    reported = {loader.progress and loader.progress.file, *(wanted.file for wanted in loader.optimizers)}
+    lost = [name for name in _only_in_saves_before(checkpoint) if name not in reported]
     for name in sorted(by_hand.named_in_checkpoint(command) - {*checkpoint.listing, *lost}):
         if checkpoint.form is Form.CHECKPOINT and not _TRAINER_FILE.fullmatch(name):
             needs = f"{_PUT_BACK}. If the run never saved it, resume with the original flags"

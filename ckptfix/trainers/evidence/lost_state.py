@@ -119,7 +119,7 @@ def _optimizer_like(sibling: Sibling, saved: state.SavedOptimizer, wanted: Wante
             copied |= {"d": copied["d0"], "d_max": copied["d0"], "d_numerator": 0.0, "k": 0}
         settings.append(copied)
     scheduler_file: str | None = wanted.scheduler_file or wanted.file.replace("optimizer", "scheduler")
-    if not (sibling.path / (scheduler_file or "")).exists():
+    if scheduler_file == wanted.file or not (sibling.path / (scheduler_file or "")).exists():
         scheduler_file = wanted.scheduler_file if "initial_lr" in saved.groups[0] else None
     return WantedOptimizer(
         wanted.file, scheduler_file, saved.kind, groups, tuple(settings), f"as in {sibling.path.name}"
