@@ -79,7 +79,11 @@ def just_loaded(proof: Proof, process: Process, resume: Resume, rank: int = 0) -
 def _compare_rng_state(proof: Proof, state: State, file: str, device: torch.device) -> None:
     torch_key, python_key = ("cpu", "python") if "cpu" in state else ("torch_manual_seed", "random_state")
     if not (equals(torch.get_rng_state(), state[torch_key]) and equals(random.getstate(), state[python_key])):
+        devices.require_generators(device)
         proof.fail("state-not-restored", f"after loading, the random state differs from {file}")
+    elif device.type == "cpu" and devices.saved_random_state(state, torch.device("cuda")) is not None:
+        proof.proved.append("right after the load, the CPU's random state equals the file's")
+        proof.not_proved.append(f"the GPU's random state in {file}: this step ran on the CPU")
     elif device.type == "cpu":
         proof.proved.append("right after the load, the random state equals the file's")
     elif (saved := devices.saved_random_state(state, device)) is None:
@@ -88,6 +92,7 @@ def _compare_rng_state(proof: Proof, state: State, file: str, device: torch.devi
     elif equals(devices.backend(device).get_rng_state(device), saved):
         proof.proved.append(f"right after the load, the random states of the CPU and of {device} equal the file's")
     else:
+        devices.require_generators(device)
         proof.fail("state-not-restored", f"after loading, the random state of {device} differs from {file}")
 
 

@@ -78,3 +78,10 @@ def saved_random_state(states: Any, device: torch.device) -> Any:
         index = device.index or 0
         return saved[index] if index < len(saved) else None
     return saved
+
+
+def require_generators(device: torch.device) -> None:
+    """Raise the device's error if its RNG state can't be set. accelerate hides such an error while it loads."""
+    torch.set_rng_state(torch.get_rng_state())
+    if device.type != "cpu":
+        backend(device).set_rng_state(backend(device).get_rng_state(device), device)

@@ -1,5 +1,6 @@
 """Tell what an exception means: a known fault, a fault of the resume, or a limit of this machine."""
 
+import errno
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -29,6 +30,11 @@ _OF_DEVICE = re.compile(
     r"|CPU-only version of bitsandbytes",
     re.IGNORECASE,
 )
+# A lack of some resource, or a failing disk or mount. An absent or forbidden file is not among them.
+_OF_SYSTEM = {
+    *(errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EAGAIN),
+    *(errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN),
+}
 _OF_RANKS = re.compile(r"\bNCCL |gloo/transport/|Gloo connect")
 
 
@@ -37,8 +43,12 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def is_of_machine(error: BaseException) -> bool:
-    """Return whether the device, its memory or another rank has failed. That says nothing about a checkpoint."""
-    return is_out_of_memory(error) or _is_of_device(error) or _is_of_ranks(error)
+    """Return whether the device, the system or another rank has failed. That says nothing about a checkpoint."""
+    return is_out_of_memory(error) or _is_of_device(error) or _is_of_ranks(error) or _is_of_system(error)
+
+
+def _is_of_system(error: BaseException) -> bool:
+    return any(isinstance(cause, OSError) and cause.errno in _OF_SYSTEM for cause in _with_causes(error))
 
 
 def _is_of_device(error: BaseException) -> bool:
@@ -79,6 +89,8 @@ def record(
         proof.obstacle, proof.has_lost_ranks = f"{doing} lost touch with the other processes: {error_summary}", True
     elif _is_of_device(error):
         proof.obstacle = f"{doing} stopped with an error of the device; try again, or another --device: {error_summary}"
+    elif _is_of_system(error):
+        proof.obstacle = f"{doing} stopped with an error of this machine or its disk: {error_summary}"
     elif known:
         code, cause, needs = _KNOWN[known]
         proof.findings[:] = [finding for finding in proof.findings if finding.code != code]

@@ -116,7 +116,7 @@ class Watcher:
         if self._trainer:
             compare.at_step(self._proof, self._trainer.state.global_step, self._resume)
         proof, process = self._proof, self._process()
-        compare.just_loaded(proof, process, self._resume, self._accelerator.process_index)
+        self.attempting(lambda: compare.just_loaded(proof, process, self._resume, self._accelerator.process_index))
         self._at_load = proof.proved, proof.not_proved, proof.findings, proof.guesses
         # A script may set the learning rate itself before each batch, and that is no fault of the load.
         self._loaded_groups = {

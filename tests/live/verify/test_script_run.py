@@ -103,6 +103,8 @@ def test_each_fault_of_a_script_gets_its_own_diagnosis(quick_verify, folder, fau
         (["--unknown"], "unrecognized arguments"),
         (["--steps=0"], "ended before its first step"),
         (["--fault", "out of memory"], "ran out of memory"),
+        (["--fault", "too many files"], "error of this machine"),
+        (["--fault", "generator fails"], "error of the device"),
         (["--fault", "raw optimizer"], "never gave to accelerate"),
         (["--fault", "truncates"], "lets the script change nothing"),
     ],
