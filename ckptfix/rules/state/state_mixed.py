@@ -19,9 +19,8 @@ from ckptfix.formats import values
 from ckptfix.formats.torchzip import TorchZip
 from ckptfix.models.optimizers import lineage, moments
 from ckptfix.models.optimizers.fit import Slot
-from ckptfix.rules.files import script_files
 from ckptfix.rules.optimizer import moments_misplaced, state_fixes
-from ckptfix.rules.state import several_models
+from ckptfix.rules.state import several_models, stale_files
 from ckptfix.rules.state.several_models import Sign
 from ckptfix.rules.steps import counters, step_disputed
 from ckptfix.saves import accelerate_state as state
@@ -52,7 +51,7 @@ def _signs(resume: Resume) -> Iterator[Sign | None]:
     if resume.reads_values and not _has_other_weights(resume):
         yield from several_models.signs(checkpoint)
     if resume.reads_values:
-        yield from script_files.of_save_before(resume)
+        yield from stale_files.of_save_before(resume)
 
 
 def _nearest(checkpoint: Checkpoint) -> list[Sibling]:
@@ -66,7 +65,7 @@ def _has_other_weights(resume: Resume) -> bool:
     checkpoint = resume.checkpoint
     others = [saved for saved in checkpoint.custom_objects.values() if not (isinstance(saved, dict) and LIST in saved)]
     for name in set(state.unread(checkpoint)) - resume.loader.unread:
-        if not (name.endswith((".json", ".jsonl", ".yaml", ".yml", ".csv")) or script_files.is_average(name)):
+        if not (name.endswith((".json", ".jsonl", ".yaml", ".yml", ".csv")) or stale_files.is_average(name)):
             if (content := siblings.content_of(checkpoint.path, name)) is None:
                 return True
             others.append(content.value if isinstance(content, TorchZip) else dict(content.tensors))
