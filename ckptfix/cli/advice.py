@@ -15,8 +15,9 @@ from ckptfix.core.sharding import Engine
 from ckptfix.core.target import Method
 from ckptfix.rules.files import backups_remain
 from ckptfix.saves import lora_files
-from ckptfix.targets import TargetOptions
+from ckptfix.targets import TargetOptions, choice
 from ckptfix.targets.command import without_secrets
+from ckptfix.targets.scripts import resuming
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,8 @@ def resume_step(result: Inspection) -> str:
         return f"resume with {how.call.format(path=str(result.path))}"
     if how.flag:
         return f"train with {how.flag} {pasteable([typed(result.path)])}"
-    if result.resume and not result.resume.loader.counts_steps:
+    way = resuming.of(result.target.command) if result.target.command else None
+    takes_path = choice.is_own_script(result.target) and not (way and way.keeps_only_name)
+    if takes_path or (result.resume and not result.resume.loader.counts_steps):
         return "resume your training from this folder"
     return f"train with --resume_from_checkpoint {pasteable([result.path.absolute().name])}"

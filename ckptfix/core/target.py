@@ -93,6 +93,7 @@ class ScriptText:
     flags: frozenset[str]  # It declares these flags with argparse.
     defaults: Mapping[str, str]  # These are the defaults that are certain, written as on a command line.
     prepared: frozenset[str]  # It passes these expressions to `Accelerator.prepare`.
+    prepared_as: frozenset[str]  # The variables that it assigns the results to.
     takes_only_flags: bool  # Nothing suggests that its arguments also come from a file.
     fixed: frozenset[str]  # It overrides these flags with fixed values.
     is_as_stock: bool  # It builds its adapter and its optimizer as diffusers' own scripts do.

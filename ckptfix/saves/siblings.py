@@ -20,6 +20,7 @@ from ckptfix.store.record import fingerprint
 
 T = TypeVar("T")
 _SAME_TIME_SECONDS = 2  # Some file systems keep times no finer than this.
+_NEAREST = 3  # Only this many on each side are compared, since a run may have hundreds of checkpoints.
 _NUMBERED = re.compile(r"(.*?)([0-9]{1,18})([^0-9]*)")
 
 
@@ -155,6 +156,12 @@ def previous(checkpoint: Checkpoint) -> Sibling | None:
     if nearest is None or number is None or nearest.number > number:
         return None
     return None if _is_repaired(checkpoint.path) or _is_repaired(nearest.path) else nearest
+
+
+def nearest(checkpoint: Checkpoint) -> list[Sibling]:
+    last = previous(checkpoint)
+    earlier = [other for other in named_alike(checkpoint) if last and other.number <= last.number]
+    return [*earlier[:_NEAREST], *following(checkpoint)[:_NEAREST]]
 
 
 def following(checkpoint: Checkpoint) -> list[Sibling]:

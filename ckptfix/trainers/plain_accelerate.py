@@ -132,7 +132,7 @@ def strict_loader(checkpoint: Checkpoint, found: Sequence[SavedModel], chosen: C
         precision=script_flags.precision(checkpoint, target),
         scaler_file=state.SCALER,
         random_state_file=state.RANDOM_STATE,
-        assumptions=tuple(script_flags.assumptions(checkpoint, chosen, target, "with accelerate's load_state alone")),
+        assumptions=tuple(script_flags.assumptions(checkpoint, chosen, target, "with accelerate's load_state")),
         # The model's own keys are the only ones that load, and slots have names only in an order that a release had.
         sources={Fact.KEYS: Source.FILES, Fact.ORDER: Source.FILES},
     )

@@ -42,7 +42,8 @@ def prove(resume: Resume, device: str | None, precision: Precision | None = None
     assert command
     with tempfile.TemporaryDirectory(prefix="ckptfix-") as temporary:
         work = Path(temporary).resolve()
-        _mirror(folder, resume.checkpoint.listing, work / "out" / folder.name)
+        for place in _places(command, folder):
+            _mirror(folder, resume.checkpoint.listing, work / "out" / place)
         (work / RESUME).write_bytes(pickle.dumps(resume))
         try:
             words, variables = watched.prepared(command, work, folder.name, precision)
@@ -59,6 +60,17 @@ def prove(resume: Resume, device: str | None, precision: Precision | None = None
             return Proof(obstacle=str(error))
         reports = [pickle.loads(path.read_bytes()) for path in work.glob(REPORTS)]
     return _joined(sorted(reports, key=lambda report: report.rank), ending)
+
+
+def _places(command: Command, folder: Path) -> set[Path]:
+    """Return where in its output folder a script may look for the checkpoint: at the top, or where it saved it."""
+    output = (directory(command) / (command.flags.get("output_dir") or "")).resolve()
+    places = {Path(folder.name)}
+    if command.flags.get("output_dir") and output in folder.parents:
+        places.add(folder.relative_to(output))
+    elif folder.parent.name == "checkpoints":  # accelerate's automatic naming puts them there.
+        places.add(Path("checkpoints", folder.name))
+    return places
 
 
 def _mirror(source: Path, names: frozenset[str], destination: Path) -> None:

@@ -103,6 +103,10 @@ class Watcher:
         try:
             return load()
         except Exception as error:
+            output, name = str(self._work / "out"), self._resume.checkpoint.path.resolve().name
+            if output in str(error) and name not in str(error):
+                missed = self._redacted(str(error)).replace(output, "OUTPUT")
+                self._give_up(f"the script needs more of its output folder than the checkpoint: {missed}")
             diagnoses.record(self._proof, error, "load-failed", "loading", self._redacted)
             self._end()
 

@@ -12,14 +12,15 @@ from ckptfix.core.checkpoint import Form, OptimizerKind
 from ckptfix.core.findings import Finding, Severity
 from ckptfix.core.sources import Fact
 from ckptfix.core.target import Command, Method, Resume
-from ckptfix.core.wording import count
+from ckptfix.core.wording import count, listed
 from ckptfix.models.lora.keys import A
 from ckptfix.targets import choice
 from ckptfix.targets import diffusers_scripts as stock
-from ckptfix.targets.scripts import before_load, resuming
+from ckptfix.targets.scripts import before_load, passed_on, resuming
 
 CODE = "command-differs"
 _SUBJECTS = {stock.TEXT: "a trained text encoder", stock.DORA: "DoRA", stock.RSLORA: "rsLoRA", stock.EMA: "an EMA"}
+_PROJECTIONS = ({"to_q", "to_k", "to_v"}, {"q_proj", "k_proj", "v_proj"})
 _OPTIMIZER_FLAGS = {
     OptimizerKind.ADAMW: "remove --optimizer and --use_8bit_adam",
     OptimizerKind.ADAMW_8BIT: "add --use_8bit_adam, with no --optimizer",
@@ -116,6 +117,8 @@ def _of_options(resume: Resume) -> Iterator[_Difference]:
 def _of_layers(resume: Resume) -> Iterator[_Difference]:
     """Yield a difference if the command adapts other layers of the transformer than were trained."""
     command, loader = resume.target.command, resume.loader
+    if command and loader.choice.is_custom and loader.method is Method.LORA and not resume.target.setup:
+        yield from _of_passed_layers(resume, command)
     wanted = loader.adapters.get("transformer")
     if command and wanted and loader.choice.is_custom and resuming.is_diffusers(command):
         yield from _of_typed_layers(resume, command)
@@ -139,6 +142,22 @@ def _of_layers(resume: Resume) -> Iterator[_Difference]:
             else "the command adapts more layers than were trained"
         )
         yield _Difference(message, "pass the --lora_layers, and any --lora_blocks, of the original run")
+
+
+def _of_passed_layers(resume: Resume, command: Command) -> Iterator[_Difference]:
+    """Yield a difference if a flag that the script passes on as `target_modules` doesn't give the saved layers."""
+    flag = passed_on.to(passed_on.LORA, command).get("target_modules")
+    given = flag.value.split(",") if flag else []
+    if not (flag and all(name.replace(".", "_").isidentifier() for name in given)):
+        return
+    layers = {name.module for name in resume.checkpoint.tensors if name.part == A}
+    saved = {layer.rpartition(".")[2] for layer in layers}
+    left_out = [layer for layer in layers if not f".{layer}".endswith(tuple(f".{name}" for name in given))]
+    # A name that matches nothing may be no layer of the model, unless it belongs beside one that was trained.
+    added = [name for group in _PROJECTIONS if saved & group for name in sorted(group - saved) if name in given]
+    if left_out or added:
+        message = f"the command leaves out {min(left_out)}" if left_out else f"the command also adapts {listed(added)}"
+        yield _Difference(message, f"pass the {flag.spelling} of the original run")
 
 
 def _of_typed_layers(resume: Resume, command: Command) -> Iterator[_Difference]:

@@ -11,8 +11,9 @@ from ckptfix.core.findings import Finding, Severity
 from ckptfix.core.target import Resume
 from ckptfix.formats import archive, detect
 from ckptfix.rules import unchecked
+from ckptfix.rules.state import stale_files
 from ckptfix.rules.state.stale_files import LARGEST_JSON, parsed_json
-from ckptfix.saves import accelerate_state, siblings
+from ckptfix.saves import siblings
 from ckptfix.saves.folder import TENSOR_SUFFIXES
 from ckptfix.store import disk
 from ckptfix.targets import choice
@@ -37,7 +38,7 @@ def faults(resume: Resume, code: str) -> Iterator[Finding]:
 
 def _of_files_cut_short(resume: Resume, code: str) -> Iterator[Finding]:
     checkpoint, command = resume.checkpoint, resume.target.command
-    for name in sorted(set(accelerate_state.unread(checkpoint)) - resume.loader.unread):
+    for name in sorted(set(stale_files.side_files(checkpoint)) - resume.loader.unread):
         path = checkpoint.path / name
         if path.suffix == ".json" and path.is_file() and _is_unfinished_json(checkpoint, name):
             is_needed = by_hand.loads(command, path.name)
@@ -45,6 +46,8 @@ def _of_files_cut_short(resume: Resume, code: str) -> Iterator[Finding]:
                 continue
         elif path.suffix in TENSOR_SUFFIXES and path.is_file() and _is_cut_short(path) and not _is_marker(resume, name):
             is_needed = script_text.names_file(command, path.name)
+        elif _was_left_empty(checkpoint, name) and by_hand.loads(command, path.name):
+            is_needed = True
         else:
             continue
         if is_needed:
@@ -85,6 +88,16 @@ def _only_in_saves_before(checkpoint: Checkpoint) -> list[str]:
             before_that = siblings.before(checkpoint, previous) or previous
             return sorted(name for name in absent if (before_that.path / name).is_file())
     return []
+
+
+def _was_left_empty(checkpoint: Checkpoint, name: str) -> bool:
+    """Return whether a file is empty although it should hold a count, or has contents in the save before."""
+    path, previous = checkpoint.path / name, siblings.previous(checkpoint)
+    if not path.is_file() or path.stat().st_size:
+        return False
+    if previous is None:
+        return bool(re.search("step|epoch|iter", name.lower()))
+    return (previous.path / name).is_file() and (previous.path / name).stat().st_size > 0
 
 
 def _is_marker(resume: Resume, name: str) -> bool:

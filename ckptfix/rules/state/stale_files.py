@@ -2,14 +2,18 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import product
 from pathlib import Path, PurePath
 
 from ckptfix.core.checkpoint import Checkpoint
 from ckptfix.core.target import Resume
 from ckptfix.formats.torchzip import TorchZip
 from ckptfix.saves import accelerate_state, siblings
+from ckptfix.saves.folder import TENSOR_SUFFIXES
 from ckptfix.saves.siblings import Sibling
+from ckptfix.store import record
 from ckptfix.targets.scripts import by_hand
 
 # Larger JSON files, in bytes, are not read. A script keeps its step in a small one, and a tokenizer is slow to parse.
@@ -23,27 +27,80 @@ def is_average(name: str) -> bool:
     return bool(re.search(r"(?<![a-z])(ema|swa)(?![a-z])", name.lower()))
 
 
-def of_save_before(resume: Resume) -> Iterator[tuple[str, str]]:
-    """Yield the name and a message for each file that the script loads and that is a stale copy.
+def side_files(checkpoint: Checkpoint) -> list[str]:
+    """Return the files that only a script's own code can load. A text file may hold its step."""
+    texts = (name for name in checkpoint.listing - checkpoint.files.keys() if name.endswith(".txt"))
+    return sorted({*accelerate_state.unread(checkpoint), *texts})
 
-    Such a file is identical to the one in the previous save, although it must have changed since.
-    """
+
+def signs(resume: Resume) -> Iterator[tuple[str, str]]:
+    """Yield the name and a message for each stale file that the script loads."""
+    checkpoint, command = resume.checkpoint, resume.target.command
+    loaded = [name for name in side_files(checkpoint) if by_hand.loads(command, PurePath(name).name)]
+    for name, origin in _copies(checkpoint, [*loaded, *checkpoint.custom_objects, *_prepared_emas(resume)]):
+        yield name, f"{name}, which the script loads, is that of {origin.path.name}"
+
+
+def doubts(resume: Resume) -> Iterator[str]:
+    """Yield a sentence for each file that looks stale, where nothing tells whether that matters."""
     checkpoint, previous = resume.checkpoint, siblings.previous(resume.checkpoint)
-    if previous is None or all(previous.has_copy(checkpoint, weight.file) for weight in checkpoint.weights[:1]):
-        return
-    before_that, command = siblings.before(checkpoint, previous), resume.target.command
-    loaded = [name for name in accelerate_state.unread(checkpoint) if by_hand.loads(command, PurePath(name).name)]
-    for name in (*loaded, *checkpoint.custom_objects):
-        if not previous.has_original(checkpoint, name):
-            continue
-        if is_average(name):  # An average that has not begun yet stays the same.
-            had_to_change = (
-                before_that and (before_that.path / name).is_file() and not before_that.has_copy(checkpoint, name)
-            )
-        else:
-            had_to_change = _had_to_advance(checkpoint, name, previous, before_that)
-        if had_to_change:
-            yield name, f"{name}, which the script loads, is that of {previous.path.name}"
+    for name, origin in _copies(checkpoint, [] if resume.target.script_text else side_files(checkpoint)):
+        yield f"{name} is that of {origin.path.name}; ckptfix can't tell whether the script loads it"
+    for name in _further_models(checkpoint):
+        if previous and _has_changed_before(checkpoint, name) and previous.has_original(checkpoint, name):
+            yield f"{name} is the same as in {previous.path.name}, which is right only if that model has rested since"
+
+
+def _further_models(checkpoint: Checkpoint) -> list[str]:
+    """Return accelerate's files of the second and later models."""
+    files = {weight.file for weight in checkpoint.weights}
+    return sorted(file for file in files if re.fullmatch(r"(pytorch_)?model_\d+\.\w+", file))
+
+
+def _prepared_emas(resume: Resume) -> list[str]:
+    """Return the file of a second model that is a copy of the first, if the script gives accelerate an EMA."""
+    checkpoint, text = resume.checkpoint, resume.target.script_text
+    if not (text and any(map(is_average, text.prepared | text.prepared_as))):
+        return []
+    shapes: dict[str, list[tuple[int, ...]]] = {}
+    for weight in checkpoint.weights:
+        shapes.setdefault(weight.file, []).append(weight.tensor.shape)
+    is_pair = len(shapes) == 2 and len({tuple(sorted(found)) for found in shapes.values()}) == 1
+    return _further_models(checkpoint) if is_pair and len(checkpoint.optimizers) == 1 else []
+
+
+def _copies(checkpoint: Checkpoint, names: Sequence[str]) -> Iterator[tuple[str, Sibling]]:
+    """Yield each of these files that is another save's although it must differ from that, and the other save."""
+    for origin, name in product(siblings.nearest(checkpoint) if names else (), names):
+        if _must_differ(checkpoint, name, origin) and origin.has_original(checkpoint, name):
+            has_trained = not all(origin.has_copy(checkpoint, weight.file) for weight in checkpoint.weights[:1])
+            if has_trained:
+                yield name, origin
+
+
+def _must_differ(checkpoint: Checkpoint, name: str, origin: Sibling) -> bool:
+    if is_average(name) or name in _further_models(checkpoint):  # An average that has not begun yet stays the same.
+        return _has_changed_before(checkpoint, name)
+    previous, counts = siblings.previous(checkpoint), _counts(origin, name)
+    if origin == previous:
+        return _had_to_advance(checkpoint, name, origin, siblings.before(checkpoint, origin))
+    if previous and origin.number < previous.number:  # A count doesn't go back.
+        later = _counts(previous, name)
+        if any(later.get(key, 0) > count for key, count in counts.items()):
+            return True
+    return origin.number > 1 and origin.number in counts.values()
+
+
+def _has_changed_before(checkpoint: Checkpoint, name: str) -> bool:
+    """Return whether one of the saves before this one has this file with other contents."""
+    number = siblings.number_in_name(checkpoint.path) or 0
+    files = [
+        checkpoint.path / name,
+        *(save.path / name for save in siblings.nearest(checkpoint) if save.number < number),
+    ]
+    with suppress(OSError):  # Only samples are compared, since a frozen model may be large and is always the same.
+        return len({record.fingerprint(file) for file in files if file.is_file()}) > 1
+    return False
 
 
 def _had_to_advance(checkpoint: Checkpoint, name: str, previous: Sibling, before_that: Sibling | None) -> bool:
@@ -60,8 +117,10 @@ def _had_to_advance(checkpoint: Checkpoint, name: str, previous: Sibling, before
 def _counts(save: Sibling, name: str) -> dict[str, int]:
     """Return the step and epoch counters in one file of a save, unless they may stop on purpose."""
     path = save.path / name
-    if path.suffix == ".json":
+    if path.suffix not in TENSOR_SUFFIXES:
         saved = parsed_json(path) if path.is_file() and path.stat().st_size <= LARGEST_JSON else None
+        if type(saved) is int and re.search("step|epoch|iter", name.lower()):
+            saved = {"step": saved}
     else:
         saved = content.value if isinstance(content := siblings.content_of(save.path, name), TorchZip) else None
     if not isinstance(saved, dict) or _MAY_STOP_COUNTING.search(name):

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
-from ckptfix.core.checkpoint import Certainty, Checkpoint, Optimizer, State
+from ckptfix.core.checkpoint import Certainty, Optimizer, State
 from ckptfix.core.findings import Finding, Severity
 from ckptfix.core.target import Resume, WantedOptimizer
 from ckptfix.core.tensor import tensors_in
@@ -19,6 +19,7 @@ from ckptfix.formats import values
 from ckptfix.formats.torchzip import TorchZip
 from ckptfix.models.optimizers import lineage, moments
 from ckptfix.models.optimizers.fit import Slot
+from ckptfix.rules import unchecked
 from ckptfix.rules.optimizer import moments_misplaced, state_fixes
 from ckptfix.rules.state import several_models, stale_files
 from ckptfix.rules.state.several_models import Sign
@@ -32,7 +33,6 @@ from ckptfix.saves.step_counts import steps_in, steps_of
 CODE = "state-mixed"
 _NEEDS = "put back the files of one save, or resume from another checkpoint"
 _ONE_SWAP = 4  # Swapping two layers of a LoRA moves this many slots.
-_NEAREST = 3  # Only this many on each side are compared, since a run may have hundreds of checkpoints.
 
 
 def check(resume: Resume) -> Iterator[Finding]:
@@ -40,6 +40,8 @@ def check(resume: Resume) -> Iterator[Finding]:
     if sign and not any(step_disputed.check(resume)):  # That says more, where a trainer records its step.
         file, message = sign
         yield Finding(CODE, Severity.ERROR, message, file, needs=_NEEDS, is_silent=True)
+    elif not sign and resume.reads_values and resume.checkpoint.weights and not resume.checkpoint.sharding:
+        yield from map(unchecked.finding, stale_files.doubts(resume))
 
 
 def _signs(resume: Resume) -> Iterator[Sign | None]:
@@ -51,13 +53,7 @@ def _signs(resume: Resume) -> Iterator[Sign | None]:
     if resume.reads_values and not _has_other_weights(resume):
         yield from several_models.signs(checkpoint)
     if resume.reads_values:
-        yield from stale_files.of_save_before(resume)
-
-
-def _nearest(checkpoint: Checkpoint) -> list[Sibling]:
-    previous = siblings.previous(checkpoint)
-    earlier = [other for other in siblings.named_alike(checkpoint) if previous and other.number <= previous.number]
-    return [*earlier[:_NEAREST], *siblings.following(checkpoint)[:_NEAREST]]
+        yield from stale_files.signs(resume)
 
 
 def _has_other_weights(resume: Resume) -> bool:
@@ -262,7 +258,7 @@ class _Save:
         checkpoint = self.checkpoint
         if not self.resume.reads_values or (_has_other_weights(self.resume) and not self._trained_only_these()):
             return None
-        for sibling in _nearest(checkpoint):
+        for sibling in siblings.nearest(checkpoint):
             belongs_to_sibling = all(sibling.has_original(checkpoint, file) for file in self.trained_files)
             if belongs_to_sibling and self._has_trained_since(sibling):
                 message = f"the weights are those of {sibling.path.name}, although training went on"

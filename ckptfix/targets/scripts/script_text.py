@@ -70,6 +70,13 @@ def _of_source(text: str) -> ScriptText | None:
             for flag, default in declared.items()
             if type(default) in (int, float, str) and flag in only_read and not has_other_arguments
         },
+        prepared_as=frozenset(
+            ast.unparse(node.targets[0])
+            for node in nodes
+            if isinstance(node, ast.Assign)
+            and isinstance(node.value, ast.Call)
+            and name_of(node.value.func) == "prepare"
+        ),
         prepared=frozenset(
             ast.unparse(argument) for call in calls if name_of(call.func) == "prepare" for argument in call.args
         ),

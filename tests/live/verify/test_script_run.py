@@ -105,6 +105,7 @@ def test_each_fault_of_a_script_gets_its_own_diagnosis(quick_verify, folder, fau
         (["--fault", "out of memory"], "ran out of memory"),
         (["--fault", "too many files"], "error of this machine"),
         (["--fault", "generator fails"], "error of the device"),
+        (["--fault", "needs more"], "OUTPUT/settings.json"),
         (["--fault", "raw optimizer"], "never gave to accelerate"),
         (["--fault", "truncates"], "lets the script change nothing"),
     ],
@@ -112,6 +113,12 @@ def test_each_fault_of_a_script_gets_its_own_diagnosis(quick_verify, folder, fau
 def test_what_stops_the_script_is_no_verdict_on_the_checkpoint(quick_verify, folder, flags, cause):
     report = quick_verify(folder, *flags)
     assert (report.exit_code, cause in report["obstacle"]) == (3, True), report
+
+
+def test_a_script_finds_the_checkpoint_where_accelerate_named_it(quick_verify, folder):
+    (folder.parent / "checkpoints").mkdir()
+    moved = folder.rename(folder.parent / "checkpoints/checkpoint_0")
+    assert quick_verify(moved, "--fault", "automatic names")["verdict"] == "proved"
 
 
 def test_no_part_of_a_secret_in_an_exception_is_printed_back(quick_verify, folder):

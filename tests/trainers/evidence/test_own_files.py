@@ -320,3 +320,56 @@ def test_latest_goes_back_when_the_model_is_lost_beside_a_file_of_the_scripts_ow
     assert Report("inspect", folder).finding("weights-missing")["file"] == "model.safetensors"
     assert cli("latest", "out").stdout.strip().endswith("checkpoint-2")
     assert fallback.pick(Path("out"), Target(Libraries({})), lossy=False).path.name == "checkpoint-2"
+
+
+def with_side_files(steps):
+    run = PlainRun({"model": torch.nn.Linear(8, 12)})
+    for step in steps:
+        folder = run.train().save(Path(f"checkpoint-{step}"))
+        torch.save(run.main.state_dict(), folder / "ema.pt")
+        (folder / "meta.json").write_text(json.dumps({"step": step}))
+        (folder / "step.txt").write_text(f"{step}\n")
+    Path("mine.py").write_text("torch.load(f / 'ema.pt'), json.load(open(f / 'meta.json')), open(f / 'step.txt')")
+    return folder
+
+
+@pytest.mark.parametrize("origin", [2, 4])
+@pytest.mark.parametrize("stale", ["ema.pt", "meta.json", "step.txt"])
+def test_a_side_file_of_any_earlier_save_is_found(stale, origin):
+    folder = with_side_files([2, 4, 6])
+    assert Report("inspect", folder, *MINE).exit_code == 0
+    shutil.copy(Path(f"checkpoint-{origin}", stale), folder)
+    assert Report("inspect", folder, *MINE).finding("state-mixed")["file"] == stale
+    assert Report("inspect", f"checkpoint-{origin}", *MINE).exit_code == 0
+    alone = Report("inspect", folder)
+    assert (alone.exit_code, stale in alone.finding("unchecked")["message"]) == (0, True)
+
+
+@pytest.mark.parametrize("steps", [[2], [2, 4]])
+def test_a_step_file_that_was_left_empty_is_found(steps):
+    folder = with_side_files(steps)
+    (folder / "step.txt").write_text("")
+    assert Report("inspect", folder, *MINE).finding("file-damaged")["file"] == "step.txt"
+
+
+@pytest.mark.parametrize(("name", "exit_code"), [("ema", 1), ("target_network", 0)])
+def test_a_prepared_copy_of_the_model_must_move_if_it_is_an_ema(name, exit_code):
+    model, twin = torch.nn.Linear(8, 12), torch.nn.Linear(8, 12).requires_grad_(False)
+    run = PlainRun({"model": model, "twin": twin}, trained=list(model.parameters()))
+    for step in (2, 4, 6):
+        twin.weight.lerp_(model.weight.detach(), 0.1)
+        folder = run.train().save(Path(f"checkpoint-{step}"))
+    Path("mine.py").write_text(f"{name} = accelerator.prepare(deepcopy(model))")
+    assert Report("inspect", folder, *MINE).exit_code == 0
+    shutil.copy("checkpoint-4/model_1.safetensors", folder)
+    report = Report("inspect", folder, *MINE)
+    assert (report.exit_code, "model_1.safetensors" in str(report["findings"])) == (exit_code, True)
+
+
+@pytest.mark.parametrize(
+    ("layers", "exit_code"), [("to_q to_v", 0), ("to_q to_v none", 0), ("to_q", 1), ("to_q to_k to_v", 1)]
+)
+def test_layers_that_a_script_passes_to_its_lora_config_are_compared_with_the_weights(layers, exit_code):
+    folder = LoraRun(tiny_models.unet(), ["to_q", "to_v"]).train().save(Path("checkpoint-2"))
+    Path("mine.py").write_text("parser.add_argument('--layers', nargs='+')\nLoraConfig(target_modules=args.layers)")
+    assert Report("inspect", folder, *MINE, "--layers", *layers.split()).exit_code == exit_code
