@@ -25,6 +25,18 @@ def is_checkpoint_folder(path: Path) -> bool:
     return path.is_dir() and is_checkpoint(path.resolve().name, [name for name in _MARKERS if (path / name).exists()])
 
 
+def holds_several(folder: Path) -> bool:
+    """Return whether the folder holds the weights of several saves, which makes it a run and not a save.
+
+    ai-toolkit keeps one optimizer beside the weights of every save.
+    """
+    return any(re.search(r"_[0-9]{9}\.safetensors$", file.name) for file in folder.iterdir())
+
+
+def is_one_save(path: Path) -> bool:
+    return is_checkpoint_folder(path) and not holds_several(path)
+
+
 def finished_saves(run: Path) -> set[Path]:
     """Return the folders in a run that have the file which their trainer writes last, for any rank."""
     patterns = (name.replace("_0.", "_*.") for name in _LAST_FILES)

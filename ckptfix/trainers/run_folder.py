@@ -11,7 +11,7 @@ from ckptfix.saves import other_saves, run_names, save_order
 from ckptfix.saves.accelerate_state import OPTIMIZER, STATE_FILES
 from ckptfix.saves.run_names import NUMBERED_NAME, Listing, as_diffusers_lists, number, position
 from ckptfix.saves.save_order import UnorderedError as UnorderedError
-from ckptfix.trainers import registry
+from ckptfix.trainers import recognition, registry
 from ckptfix.trainers.transformers import trainer_state
 
 _KOHYA_STATE = re.compile(r"(.*?)(?:-(?:step)?([0-9]{6,8}))?-state")
@@ -60,7 +60,7 @@ def to_resume(run: Path) -> tuple[Path, ...]:
     for folder in folders:
         if (listing := read(folder)).checkpoints:
             return in_order(listing)
-    others = tuple(entry for folder in folders for entry in _saves(folder) if not _holds_several(entry))
+    others = tuple(entry for folder in folders for entry in _saves(folder) if not recognition.holds_several(entry))
     if others and set(series := _numbered_series(others[0].parent, others)) >= set(others):
         return save_order.by_progress(series, names_tell=True)
     if len(others) > 1 and _are_one_kohya_run(others):
@@ -86,14 +86,6 @@ def newer_stray(checkpoints: Sequence[Path]) -> Path | None:
     strays = [entry for entry in _saves(run) if entry.resolve() not in {known.resolve() for known in checkpoints}]
     furthest = max(save_order.optimizer_steps(entry) or 0 for entry in checkpoints) if strays else 0
     return next((entry for entry in strays if (save_order.optimizer_steps(entry) or 0) > furthest), None)
-
-
-def _holds_several(folder: Path) -> bool:
-    """Return whether the folder holds the weights of several saves, which makes it a run and not a save.
-
-    ai-toolkit keeps one optimizer beside the weights of every save.
-    """
-    return any(re.search(r"_[0-9]{9}\.safetensors$", file.name) for file in folder.iterdir())
 
 
 def _are_one_kohya_run(states: Sequence[Path]) -> bool:

@@ -17,10 +17,9 @@ from ckptfix.models.lora import base_models
 from ckptfix.models.lora.base_models import BaseModel
 from ckptfix.models.lora.layers import Lora, RefusalError
 from ckptfix.models.lora.reading import SavedFile
-from ckptfix.saves.accelerate_state import OPTIMIZER
 from ckptfix.store import copy, disk, rollback
 from ckptfix.targets import base_model
-from ckptfix.trainers import lora_sources
+from ckptfix.trainers import lora_sources, recognition
 
 _GENERIC_FILE_STEM = re.compile(
     r"pytorch_lora_weights|adapter_model|(diffusion_)?(pytorch_)?model(_\d+)?|custom_checkpoint_\d+"
@@ -55,7 +54,7 @@ def locked_for_reading(path: Path) -> Iterator[None]:
     """
     if not path.exists():
         raise CkptfixError(f"{path} is a link to nothing" if path.is_symlink() else f"{path} doesn't exist")
-    is_whole_folder = path.is_dir() or _is_checkpoint(path.parent)
+    is_whole_folder = path.is_dir() or recognition.is_one_save(path.parent)
     place = Place(path) if path.is_dir() else Place(path.parent, path.name, is_lone=not is_whole_folder)
     with disk.locked(place.folder, shared=True):
         if copy.is_incomplete(place.folder):
@@ -65,15 +64,11 @@ def locked_for_reading(path: Path) -> Iterator[None]:
         yield
 
 
-def _is_checkpoint(folder: Path) -> bool:
-    return (folder / OPTIMIZER).exists() or folder.resolve().name.startswith("checkpoint-")
-
-
 @contextmanager
 def opened(path: Path, output: Path) -> Iterator[ExportSource]:
     """Lock and load the LoRA at `path`, and check that `output` is a valid place to export it to."""
     with locked_for_reading(path):
-        source_path = path.parent if path.is_file() and _is_checkpoint(path.parent) else path
+        source_path = path.parent if path.is_file() and recognition.is_one_save(path.parent) else path
         if source_path.is_dir() and output.resolve().is_relative_to(source_path.resolve()):
             raise CkptfixError(
                 f"--output {output} is inside {source_path}, which export leaves as it is; name another folder"

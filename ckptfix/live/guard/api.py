@@ -8,10 +8,8 @@ from typing import Any
 from ckptfix.core.errors import CkptfixError, ResumeError
 from ckptfix.live.frameworks import accelerate as accelerate_api
 from ckptfix.live.guard import deletions, latest, messages, preparation, reports
-from ckptfix.saves import run_names
-from ckptfix.saves.accelerate_state import OPTIMIZER
 from ckptfix.targets import running
-from ckptfix.trainers import run_folder
+from ckptfix.trainers import recognition, run_folder
 
 
 def guard(accelerator: Any, *, lossy: bool = False) -> None:
@@ -34,8 +32,7 @@ def prepare_resume(run_dir: str | os.PathLike[str], *, lossy: bool = False) -> P
     run = Path(run_dir)
     if run.exists() and not run.is_dir():
         raise CkptfixError(f"{run} is not a folder of checkpoints")
-    is_checkpoint = run.is_dir() and ((run / OPTIMIZER).exists() or run_names.number(run) is not None)
-    folder = run if is_checkpoint and not run_folder.is_run(run) else latest.pick(run, lossy=lossy)
+    folder = run if recognition.is_one_save(run) and not run_folder.is_run(run) else latest.pick(run, lossy=lossy)
     if folder is None:
         return None
     try:
