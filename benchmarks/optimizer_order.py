@@ -133,7 +133,7 @@ def outcome(found, truth, today):
 def judge(family, folder, other_run):
     weights = weights_of(folder)
     today, old = AdaptedModel(family).order(weights, Libraries({})), AdaptedModel(family).order(weights)
-    own = dict(zip(today, slots_of(folder), strict=True))
+    slot_by_name = dict(zip(today, slots_of(folder), strict=True))
 
     chance = random.Random(f"{folder.parent.name}/{folder.name}")
     layers = [today[i : i + 2] for i in range(0, len(today), 2)]
@@ -143,7 +143,7 @@ def judge(family, folder, other_run):
     swapped = tuple(itertools.chain(*({first: second, second: first}.get(layer, layer) for layer in layers)))
 
     for trial, order in zip(TRIALS, (today, old, shuffled, swapped, None), strict=True):
-        slots = [own[name] for name in order] if order else slots_of(other_run)
+        slots = [slot_by_name[name] for name in order] if order else slots_of(other_run)
         yield (
             trial,
             outcome(identify(slots, weights, [Candidate(today), Candidate(old)], use_numbers=True), order, today),
@@ -160,9 +160,12 @@ def fits_of(family, folder):
     layers, fits = AdaptedModel(family).order(weights, Libraries({}))[::2], Fits(weights, slots_of(folder))
     for index, layer in enumerate(layers):
         others = (fits.score(layer, 2 * ((index + ahead) % len(layers))) for ahead in range(1, len(layers)))
-        own, other = fits.score(layer, 2 * index), next((score for score in others if score not in (None, -2)), None)
-        if None not in (own, other):
-            yield own, other
+        matched, other = (
+            fits.score(layer, 2 * index),
+            next((score for score in others if score not in (None, -2)), None),
+        )
+        if None not in (matched, other):
+            yield matched, other
 
 
 def print_table(header, rows):
@@ -186,8 +189,8 @@ def main(runs):
                 scores[step, rate] += fits_of(family, folder)
 
     def spread(step, rate):
-        own, other = np.percentile(scores[step, rate], (10, 50, 90), axis=0).T
-        return f"{own[1]:.2f} ({own[0]:.2f}) / {other[1]:.2f} ({other[2]:.2f})".replace("-0.00", "0.00")
+        matched, other = np.percentile(scores[step, rate], (10, 50, 90), axis=0).T
+        return f"{matched[1]:.2f} ({matched[0]:.2f}) / {other[1]:.2f} ({other[2]:.2f})".replace("-0.00", "0.00")
 
     steps = sorted({step for step, _ in scores})
     print_table(["Step", *(f"Rate {rate:g}" for rate in RATES)], [[s, *(spread(s, r) for r in RATES)] for s in steps])

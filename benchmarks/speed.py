@@ -142,8 +142,8 @@ def rows(bench):
     """Each is the work, what was measured, the target, and whether that is met."""
 
     def seconds(name):
-        own = bench.times[name]
-        return f"{median(own):.2f} s ({min(own):.2f} to {max(own):.2f})"
+        timings = bench.times[name]
+        return f"{median(timings):.2f} s ({min(timings):.2f} to {max(timings):.2f})"
 
     for work, ours, rival, theirs, most in [
         ("`inspect`, small LoRA", "small", '`python -c "import torch"`', "torch", 0.25),
@@ -187,7 +187,7 @@ def main():
     for *cells, is_met in table:
         print(f"| {' | '.join(cells)} | {'pass' if is_met else 'FAIL'} |")
     machine = f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}"
-    scaled = f" Sizes were {options.scale} x those named." * (options.scale != 1)
+    scaled = f" Sizes were {options.scale} x those named." if options.scale != 1 else ""
     rounds = f"{options.rounds} rounds ({len(bench.times['upcast'])} of those that write gigabytes)"
     print(f"\n{machine}; {rounds}, {time.perf_counter() - began:.0f} s in all.{scaled}")
     sys.exit(not all(row[-1] for row in table))

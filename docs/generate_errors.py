@@ -36,19 +36,22 @@ def link(code):
 
 
 def entry(message):
-    own = message.explanation
-    parts = [f"### {escaped(own.title)}"]
+    explanation = message.explanation
+    parts = [f"### {escaped(explanation.title)}"]
     if others := message.texts[1:]:
         parts.append("Also:\n\n```text\n" + "\n".join(others) + "\n```")
-    parts.append("`".join(part if i % 2 else escaped(part) for i, part in enumerate(own.happened.split("`"))))
-    findings = f" Findings: {', '.join(map(link, own.findings))}." * bool(own.findings)
-    parts += [f"**At fault:** {own.fault.told}{findings}", "```sh\n" + "\n".join(own.commands) + "\n```"]
+    parts.append("`".join(part if i % 2 else escaped(part) for i, part in enumerate(explanation.happened.split("`"))))
+    findings = f" Findings: {', '.join(map(link, explanation.findings))}." if explanation.findings else ""
+    parts += [
+        f"**At fault:** {explanation.fault.told}{findings}",
+        "```sh\n" + "\n".join(explanation.commands) + "\n```",
+    ]
     return "".join(f"\n{part}\n" for part in parts)
 
 
 def page():
     sections = groupby(messages(), lambda message: message.section)
-    return INTRODUCTION + "".join(f"\n## {title}\n{''.join(map(entry, own))}" for title, own in sections)
+    return INTRODUCTION + "".join(f"\n## {title}\n{''.join(map(entry, members))}" for title, members in sections)
 
 
 if __name__ == "__main__":

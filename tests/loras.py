@@ -79,7 +79,7 @@ def output(name, model):
 
     config, time = model.config, torch.tensor([0.5])
     if name.startswith("text_encoder"):
-        return torch.cat([own.flatten() for own in model(torch.tensor([[0, 5, 7, 2]])).values()])
+        return torch.cat([tensor.flatten() for tensor in model(torch.tensor([[0, 5, 7, 2]])).values()])
     if name == "unet":
         added = {"text_embeds": noise(1, 16), "time_ids": noise(1, 6)} if config.addition_embed_type else None
         return model(noise(1, 4, 8, 8), time, noise(1, 3, config.cross_attention_dim), added_cond_kwargs=added)[0]

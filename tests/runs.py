@@ -23,7 +23,7 @@ class PlainRun:
     def __init__(self, models, *, optimizer=torch.optim.AdamW, separate=False, trained=None, scheduled=True, lr=1e-3):
         self.models, self.ema, self.registered = models, None, []
         each = [[p for p in model.parameters() if p.requires_grad] for model in models.values()]
-        each = [trained] if trained else each if separate else [[p for own in each for p in own]]
+        each = [trained] if trained else each if separate else [[p for group in each for p in group]]
         self.optimizers = [optimizer(parameters, lr=lr) for parameters in each]
         self.schedulers = [get_scheduler("constant", optimizer) for optimizer in self.optimizers if scheduled]
 
@@ -142,10 +142,10 @@ class LoraRun(PlainRun):
     def load_hook(self, models, folder):
         models.clear()
         saved = FluxPipeline.lora_state_dict(str(folder))
-        own = {
+        adapter = {
             key.removeprefix("transformer."): value for key, value in saved.items() if key.startswith("transformer.")
         }
-        set_peft_model_state_dict(self.main, convert_unet_state_dict_to_peft(own))
+        set_peft_model_state_dict(self.main, convert_unet_state_dict_to_peft(adapter))
 
 
 class PeftRun(LoraRun):

@@ -33,7 +33,7 @@ class Sample:
         self.base = BASES / self.flags[self.flags.index("--pretrained_model_name_or_path") + 1]
         self.command = ["--", "python", self.facts["script"], *self.flags]
         self.target = self.command if self.facts["needs_command"] else []
-        self.lossy = ["--lossy"] * self.facts["lossy"]
+        self.lossy = ["--lossy"] if self.facts["lossy"] else []
         # Its only fault is that it is from the older libraries, and those are installed.
         self.is_native = bool(TEXT_MODEL) and self.name.startswith("tf4-")
 

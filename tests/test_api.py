@@ -31,7 +31,7 @@ def test_inspect_repair_and_verify_return_typed_results(broken):
 
 
 def test_a_run_folder_has_a_report_for_each_checkpoint(broken):
-    assert [own.verdict for own in ckptfix.inspect(broken.parent).checkpoints] == ["repairable"]
+    assert [checkpoint.verdict for checkpoint in ckptfix.inspect(broken.parent).checkpoints] == ["repairable"]
     assert ckptfix.repair(broken.parent).resumes
 
 

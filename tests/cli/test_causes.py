@@ -36,8 +36,8 @@ def sharded(tmp_path):
     tensors = load(whole)
     homes = {key: f"{UNET}-0000{number % 2 + 1}-of-00002.safetensors" for number, key in enumerate(tensors)}
     for home in set(homes.values()):
-        own = {key: tensor for key, tensor in tensors.items() if homes[key] == home}
-        safetensors.torch.save_file(own, pipeline / "unet" / home, {"format": "pt"})
+        shard = {key: tensor for key, tensor in tensors.items() if homes[key] == home}
+        safetensors.torch.save_file(shard, pipeline / "unet" / home, {"format": "pt"})
     (pipeline / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": homes}, indent=1))
     whole.unlink()
     assert Report("inspect", pipeline).exit_code == 0
@@ -110,7 +110,9 @@ def test_no_name_in_an_index_leads_outside_the_folder(sharded, tmp_path, lead):
     shard = f"{UNET}-00002-of-00002.safetensors"
     data = (sharded / "unet" / shard).rename(tmp_path / shard).read_bytes()
     with editing_json(sharded / INDEX) as index:
-        index["weight_map"] = {k: lead.format(tmp_path) * (v == shard) + v for k, v in index["weight_map"].items()}
+        index["weight_map"] = {
+            k: (lead.format(tmp_path) if v == shard else "") + v for k, v in index["weight_map"].items()
+        }
     assert is_refused(sharded, r"index\.json")
     assert (tmp_path / shard).read_bytes() == data
 

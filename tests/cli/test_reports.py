@@ -77,7 +77,7 @@ def test_bad_input_gets_its_cause_and_changes_nothing(tmp_path, healthy, verb):
         ([tmp_path / "empty"], "empty is not a checkpoint"),
         ([tmp_path / "notes.txt"], "notes.txt is neither"),
         ([tmp_path / "bare"], "pytorch_lora_weights.bin is a bare pickle"),
-        *[([healthy.parent], f"name one of them: {healthy}")] * (verb not in ("inspect", "repair")),
+        *([([healthy.parent], f"name one of them: {healthy}")] if verb not in ("inspect", "repair") else []),
         ([tmp_path / "trainer"], "with its own way of loading"),
         ([healthy, "--layout", "dreambooth-lora-sdxl"], "is for a run of SDXL LoRA, and this is SD LoRA"),
         ([healthy, "--layout", "dreambooth"], "has no weights that --layout dreambooth can be given"),

@@ -107,7 +107,9 @@ def test_a_whole_older_checkpoint_beats_a_warm_start(run, kept):
 
 def test_a_wrong_flag_stops_latest_and_the_run_and_never_causes_a_fallback(run):
     command = ["--", "python", "train_dreambooth_lora.py", "--output_dir", run, "--resume_from_checkpoint=latest"]
-    command += ["--train_text_encoder"] * any("text_encoder" in key for key in load(run / "checkpoint-2" / WEIGHTS))
+    command += (
+        ["--train_text_encoder"] if any("text_encoder" in key for key in load(run / "checkpoint-2" / WEIGHTS)) else []
+    )
     assert latest(run, *command) == (0, str(run / "checkpoint-10"))
     assert [Report(verb, run, *command).exit_code for verb in ("inspect", "repair")] == [0, 0]
     for verb in (["inspect"], ["repair"], ["repair", "--dry-run"]):
@@ -128,7 +130,9 @@ def test_latest_does_not_go_back_past_a_checkpoint_that_only_needs_repair(run):
 def test_a_run_is_judged_by_the_checkpoint_that_the_command_names(run):
     spoil(run / "checkpoint-10")
     command = ["--", "python", "train_dreambooth_lora.py", "--output_dir", run, "--resume_from_checkpoint"]
-    command[3:3] = ["--train_text_encoder"] * any("text_encoder" in key for key in load(run / "checkpoint-2" / WEIGHTS))
+    command[3:3] = (
+        ["--train_text_encoder"] if any("text_encoder" in key for key in load(run / "checkpoint-2" / WEIGHTS)) else []
+    )
     names = ("checkpoint-9", "checkpoint-10", "checkpoint-9/", "checkpoint-8")
     assert [Report("inspect", run, *command, name).exit_code for name in names] == [0, 1, 1, 1]
 

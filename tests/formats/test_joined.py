@@ -15,7 +15,7 @@ from ckptfix.formats import joined, values
     [[(0, 3, 7), (0, 5)], [(0, 7), (0, 2, 5)], [(0, 1, 4), (0, 2, 3), (0, 4, 9)], [(0, 1, 2), (0, 700_000, 1_500_000)]],
 )
 def test_a_tensor_that_is_split_along_any_axes_comes_back_whole(cuts):
-    shape = tuple(own[-1] for own in cuts)
+    shape = tuple(edges[-1] for edges in cuts)
     whole, boxes = np.arange(np.prod(shape), dtype="f4").reshape(shape), []
     for spans in product(*map(pairwise, cuts)):
         part = whole[tuple(slice(*span) for span in spans)]

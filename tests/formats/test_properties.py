@@ -76,7 +76,7 @@ def test_tensors_that_are_read_together_keep_their_own_extremes(tmp_path, monkey
     scan.check(tmp_path / "file", content := detect.read(tmp_path / "file"))
     for key, lazy in detect.state_dict(content).items():
         signed = [int.from_bytes(one[None].view(torch.uint8).tolist(), "little") for one in real[key]]
-        bits = [own % (1 << 8 * lazy.dtype.size - 1) for own in signed]
+        bits = [pattern % (1 << 8 * lazy.dtype.size - 1) for pattern in signed]
         if not (bits and lazy.dtype.is_float):
             assert lazy.storage.extremes is None
             continue

@@ -228,7 +228,7 @@ class Hub:
                 del files[value["path"]]
             else:
                 files[value["path"]] = base64.b64decode(value["content"]) if key == "file" else self.blobs[value["oid"]]
-        repo.pulls += [header["value"]["summary"]] * is_pr
+        repo.pulls += [header["value"]["summary"]] if is_pr else []
         sha = repo.refs[f"refs/pr/{len(repo.pulls)}" if is_pr else revision] = repo.add(files)
         pull = f"{self.url}/{name}/discussions/{len(repo.pulls)}"
         return 200, {"commitUrl": f"{self.url}/{name}/commit/{sha}", "commitOid": sha, "pullRequestUrl": pull}
@@ -237,12 +237,12 @@ class Hub:
         repo = self._repo(request, name)
         if (data := repo.files(revision).get(path)) is None:
             raise RefusalError(404, "Entry not found", "EntryNotFound")
-        own, headers = oid(path, data), {"X-Repo-Commit": repo.sha(revision)}
-        if len(own) == 40:
-            return self._bytes(request, data, headers | {"ETag": f'"{own}"'})
-        self.blobs[own] = data
-        linked = {"X-Linked-Etag": f'"{own}"', "X-Linked-Size": len(data)}
-        return 302, b"", headers | linked | {"Location": f"{self.storage}/blobs/{own}?Signature=secret"}
+        object_id, headers = oid(path, data), {"X-Repo-Commit": repo.sha(revision)}
+        if len(object_id) == 40:
+            return self._bytes(request, data, headers | {"ETag": f'"{object_id}"'})
+        self.blobs[object_id] = data
+        linked = {"X-Linked-Etag": f'"{object_id}"', "X-Linked-Size": len(data)}
+        return 302, b"", headers | linked | {"Location": f"{self.storage}/blobs/{object_id}?Signature=secret"}
 
     def _bytes(self, request, data, headers):
         if self.takes_ranges and (span := re.fullmatch(r"bytes=(\d+)-(\d*)", request.headers.get("Range", ""))):

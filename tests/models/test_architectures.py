@@ -59,5 +59,5 @@ def test_the_old_orders_are_those_that_real_runs_recorded():
 def test_another_model_is_given_no_order(build, since):
     if since > RELEASE:
         pytest.skip(f"diffusers {diffusers.__version__} does not have this model yet")
-    own = names(dict(build().named_parameters()))
-    assert all(architecture.sort(own) is None for architecture in architectures.BY_CLASS.values())
+    parameter_names = names(dict(build().named_parameters()))
+    assert all(architecture.sort(parameter_names) is None for architecture in architectures.BY_CLASS.values())

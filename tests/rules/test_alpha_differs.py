@@ -31,11 +31,11 @@ def test_outputs_and_next_moments_are_as_with_the_old_alpha(tmp_path, alpha, lor
     assert Report("repair", folder, "--allow", "alpha-differs", *FLUX).finding("alpha-differs")["fixed"]
 
     seen = []
-    for own, scale in ((run, 1), (start(4, **lora).resume(folder), alpha / 4)):
+    for training, scale in ((run, 1), (start(4, **lora).resume(folder), alpha / 4)):
         torch.manual_seed(1)
-        outputs = list(own.outputs())
-        ups = [p for name, p in own.train(1).main.named_parameters() if "lora_B" in name]
-        states = [own.optimizers[0].state[up] for up in ups]
+        outputs = list(training.outputs())
+        ups = [p for name, p in training.train(1).main.named_parameters() if "lora_B" in name]
+        states = [training.optimizers[0].state[up] for up in ups]
         seen.append((outputs, [(state["exp_avg"] * scale, state["exp_avg_sq"] * scale**2) for state in states]))
     torch.testing.assert_close(*seen, rtol=tolerance * 100, atol=tolerance)
 

@@ -121,7 +121,7 @@ def test_copied_tensors_keep_their_place_in_a_block_so_that_reflinks_can_share_t
     old = detect.state_dict(detect.read(tmp_path / name))
     renamed = {f"longer.{key}": tensor for key, tensor in old.items()}
     if kernel != "copies" and hasattr(os, "copy_file_range"):
-        tries = [os.copy_file_range] * (kernel == "stops half-way")
+        tries = [os.copy_file_range] if kernel == "stops half-way" else []
         monkeypatch.setattr(os, "copy_file_range", lambda *a: (tries.pop() if tries else refusal(errno.EXDEV))(*a))
 
     def write(stream):
@@ -224,10 +224,10 @@ def test_a_large_file_has_the_fingerprint_that_the_manual_describes(tmp_path):
         changes = Changes({"big": new}, frozenset(), "big", ())
         commit.commit(tmp_path, changes, lambda _: None, disk.stamps(files), lambda: files)
 
-    def as_the_manual_says(own):
-        mibs = (own[at : at + (1 << 20)] for at in range(0, len(own), 1 << 20))
+    def as_the_manual_says(content):
+        mibs = (content[at : at + (1 << 20)] for at in range(0, len(content), 1 << 20))
         crcs = b"".join(zlib.crc32(mib).to_bytes(4, "little") for mib in mibs)
-        return "crcs:" + hashlib.sha256(len(own).to_bytes(8, "little") + crcs).hexdigest()
+        return "crcs:" + hashlib.sha256(len(content).to_bytes(8, "little") + crcs).hexdigest()
 
     ((entry,),) = (record.entries for record in journal.read_all(tmp_path))
     assert (entry.before, entry.after) == (as_the_manual_says(data), as_the_manual_says(data[1:]))

@@ -82,12 +82,22 @@ def test_a_moment_is_named_by_its_parameter_across_orders(broken, tmp_path):
 @pytest.mark.parametrize(
     ("file", "change", "code", "name"),
     [
-        ("optimizer.bin", lambda own: own["param_groups"][0].update(lr=0.5), "hyperparameters-differ", "lr"),
-        ("optimizer.bin", lambda own: own["param_groups"][0].update(betas=(0.9, 0)), "hyperparameters-differ", "betas"),
-        ("optimizer.bin", lambda own: own["state"].pop(0), "optimizer-differs", "unet.down_blocks.0"),
-        ("scheduler.bin", lambda own: own.update(last_epoch=9), "scheduler-differs", "last_epoch"),
-        ("random_states_0.pkl", lambda own: own["torch_manual_seed"].add_(1), "contents-differ", "torch_manual_seed"),
-        ("random_states_0.pkl", lambda own: own["numpy_random_seed"][1].fill(1), "contents-differ", "numpy_random"),
+        ("optimizer.bin", lambda saved: saved["param_groups"][0].update(lr=0.5), "hyperparameters-differ", "lr"),
+        (
+            "optimizer.bin",
+            lambda saved: saved["param_groups"][0].update(betas=(0.9, 0)),
+            "hyperparameters-differ",
+            "betas",
+        ),
+        ("optimizer.bin", lambda saved: saved["state"].pop(0), "optimizer-differs", "unet.down_blocks.0"),
+        ("scheduler.bin", lambda saved: saved.update(last_epoch=9), "scheduler-differs", "last_epoch"),
+        (
+            "random_states_0.pkl",
+            lambda saved: saved["torch_manual_seed"].add_(1),
+            "contents-differ",
+            "torch_manual_seed",
+        ),
+        ("random_states_0.pkl", lambda saved: saved["numpy_random_seed"][1].fill(1), "contents-differ", "numpy_random"),
     ],
 )
 def test_each_kind_of_state_counts_unless_only_weights_are_asked_for(healthy, twin, file, change, code, name):
@@ -151,7 +161,10 @@ def test_folders_of_unknown_trainers_are_compared_file_by_file(healthy, tmp_path
     with editing(other / "optimizer.pt") as optimizer:
         optimizer["state"][5]["exp_avg"] += 1
     report = Report("diff", one, other)
-    assert {item["name"] for own in report["findings"] for item in own["items"]} == {"current_step", "state.5.exp_avg"}
+    assert {item["name"] for finding in report["findings"] for item in finding["items"]} == {
+        "current_step",
+        "state.5.exp_avg",
+    }
     assert "positions" in report["assumptions"][0]
     assert "contents-differ" in numbers(Report("diff", one / "optimizer.pt", other / "optimizer.pt"))
 
@@ -193,9 +206,9 @@ def test_whole_models_are_compared_across_formats_with_their_configs(tmp_path):
 
 def test_the_distance_of_two_layers_is_that_of_their_products(tmp_path):
     files = [pair(Q, 40, 30, rank, alpha=3.0) for rank in (2, 5)]
-    saved = (safetensors.read(save(tmp_path / f"{n}.safetensors", own)).tensors for n, own in enumerate(files))
+    saved = (safetensors.read(save(tmp_path / f"{n}.safetensors", weights)).tensors for n, weights in enumerate(files))
     layers = [next(iter(read([SavedFile("", tensors)]).layers.values())) for tensors in saved]
-    one, other = (deltas(own)[Q] for own in files)
+    one, other = (deltas(weights)[Q] for weights in files)
     assert distance(*layers) == pytest.approx(float((one - other).norm() / max(one.norm(), other.norm())))
 
 

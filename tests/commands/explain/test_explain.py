@@ -29,13 +29,17 @@ def explain(*words, stdin=None):
 
 
 def test_each_text_of_the_index_finds_its_own_entry_and_no_other():
-    found = {text: [own.happened for own in explanations(text)] for message in messages() for text in message.texts}
+    found = {
+        text: [explanation.happened for explanation in explanations(text)]
+        for message in messages()
+        for text in message.texts
+    }
     assert found == {text: [message.explanation.happened] for message in messages() for text in message.texts}
 
 
 def test_what_each_broken_sample_does_unrepaired_is_known():
     facts = [json.loads(path.read_text()) for path in CASES.glob("*/case.json")]
-    texts = {own["unrepaired"] for own in facts} - {"resumes"}
+    texts = {fact["unrepaired"] for fact in facts} - {"resumes"}
     assert len(texts) > 10
     assert [text for text in texts if not explanations(text)] == []
 
@@ -120,8 +124,8 @@ def test_a_real_traceback_is_known_however_it_is_dressed(tmp_path, title):
     ranked = "".join(f"[rank1]: {line}\r\n" for line in plain.splitlines())
     wrapped = "\n".join(part for line in plain.splitlines() for part in textwrap.wrap(line, 70))
     for text in (plain.encode(), ranked.encode("utf-16"), f"\x1b[31m{wrapped}\x1b[0m".encode()):
-        found = [own["title"] for own in explain(stdin=b"Steps: 1/9 loss=nan\n" + text)]
-        assert [title in own for own in found] == [True], found
+        found = [entry["title"] for entry in explain(stdin=b"Steps: 1/9 loss=nan\n" + text)]
+        assert [title in heading for heading in found] == [True], found
 
 
 def test_errors_in_the_source_lines_that_rich_shows_were_not_raised():
@@ -134,7 +138,7 @@ def test_errors_in_the_source_lines_that_rich_shows_were_not_raised():
     with console.capture() as capture:
         console.print(shown)
     assert "unscale FP16" in capture.get()
-    assert ["No inf checks" in own["title"] for own in explain(stdin=capture.get())] == [True]
+    assert ["No inf checks" in entry["title"] for entry in explain(stdin=capture.get())] == [True]
 
 
 def test_a_loader_that_finds_no_weights_is_told_from_any_other_index_error(tmp_path):
@@ -157,7 +161,7 @@ def test_the_command_names_the_checkpoint_of_the_error_and_cures_it(copy_of, tmp
 
 def test_a_pasted_report_gives_its_findings(broken):
     report = Report("inspect", broken)
-    assert {own["title"] for own in explain(stdin=cli("inspect", broken).output)} == report.codes
+    assert {entry["title"] for entry in explain(stdin=cli("inspect", broken).output)} == report.codes
 
 
 def test_what_is_not_known_is_said_so():

@@ -70,8 +70,8 @@ def test_a_single_block_of_flux_is_fused_as_diffusers_splits_it(tmp_path):
     assert load(path)["lora_unet_single_blocks_37_linear1.lora_up.weight"].shape == (21504, 3)
     theirs, probe = FluxPipeline.lora_state_dict(load(path)), torch.randn(3072)
 
-    def applied(own, layer):
-        return own[f"{block}.{layer}.lora_B.weight"] @ (own[f"{block}.{layer}.lora_A.weight"] @ probe)
+    def applied(factors, layer):
+        return factors[f"{block}.{layer}.lora_B.weight"] @ (factors[f"{block}.{layer}.lora_A.weight"] @ probe)
 
     torch.testing.assert_close(applied(theirs, "attn.to_q"), 3 * applied(tensors, "attn.to_q"), atol=0.01, rtol=1e-4)
     torch.testing.assert_close(applied(theirs, "attn.to_v"), 1.5 * applied(tensors, "attn.to_v"), atol=0.01, rtol=1e-4)
@@ -101,7 +101,9 @@ def test_a_fused_layer_that_kohya_trained_is_split_and_fused_again_without_growi
     assert_same_outputs("flux", loaded("flux", split), {"transformer": loaded("flux", source)["transformer"]})
     export(source, "peft", tmp_path / "peft")
     again = load(export(tmp_path / "peft", "kohya", tmp_path / "again"))
-    assert {key: own.tolist() for key, own in again.items()} == {key: own.tolist() for key, own in tensors.items()}
+    assert {key: tensor.tolist() for key, tensor in again.items()} == {
+        key: tensor.tolist() for key, tensor in tensors.items()
+    }
 
 
 def test_a_single_component_is_one_adapter_with_its_tensors_and_settings_as_they_were(tmp_path):

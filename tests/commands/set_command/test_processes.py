@@ -16,10 +16,10 @@ def test_two_processes_go_on_with_the_rates_of_one_and_noise_of_their_own_and_ba
 
     def resume(then=None):
         resumed = run().resume(folder)
-        own = resumed.noise(), resumed.train(3), resumed.weights()
+        outcome = resumed.noise(), resumed.train(3), resumed.weights()
         if then:
             resumed.accelerator.save_state(str(then))
-        return own
+        return outcome
 
     assert on_ranks(2, resume)[0][1] != pytest.approx(rates[:6])
     assert Report("set", folder, "--num-processes", 2)["written"] == ["random_states_1.pkl", "scheduler.bin"]

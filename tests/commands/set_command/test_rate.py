@@ -44,7 +44,7 @@ def test_prodigy_keeps_its_estimate_and_a_usual_rate_gets_a_warning(tmp_path, ru
     halved = run(1.0, ratio=1, optimizer=Prodigy).resume(folder)
     assert halved.optimizer.param_groups[0]["d"] == old.optimizer.param_groups[0]["d"]
     halved.train(1)
-    moved = [(own.weights() - old.weights()).norm().item() for own in (halved, plain)]
+    moved = [(resumed.weights() - old.weights()).norm().item() for resumed in (halved, plain)]
     assert moved[0] == pytest.approx(moved[1] / 2, rel=0.05)
 
 

@@ -194,10 +194,10 @@ def test_weights_that_ckptfix_cannot_read_are_not_called_restored(train, capsys)
             lambda models, out: models.pop().load_state_dict(torch.load(Path(out, "w.pt"))[0] if loads else {}, False)
         )
 
-    main(["--steps", "2"], lambda own: hooked(own, True))
+    main(["--steps", "2"], lambda accelerator: hooked(accelerator, True))
     with pytest.raises(ResumeError, match="left all 4 trained weights as they began"):
-        main(RESUME, lambda own: hooked(own, False))
-    assert main(RESUME, lambda own: hooked(own, True))[1]["start"] == 2
+        main(RESUME, lambda accelerator: hooked(accelerator, False))
+    assert main(RESUME, lambda accelerator: hooked(accelerator, True))[1]["start"] == 2
     assert "was NOT compared" in capsys.readouterr().err
 
 

@@ -308,7 +308,7 @@ def test_a_healthy_script_ends_as_it_does_unguarded_and_its_checkpoint_is_untouc
         before = contents(folder)
         if before and is_guarded:
             assert ckptfix.prepare_resume(folder.parent) == folder
-        ends.append([own.tolist() for own in HEALTHY[name](*start(is_guarded), folder).state_dict().values()])
+        ends.append([tensor.tolist() for tensor in HEALTHY[name](*start(is_guarded), folder).state_dict().values()])
         assert contents(folder) == before
     assert ends[0] == ends[1]
     assert "could not check" not in capsys.readouterr().err

@@ -69,9 +69,9 @@ def test_a_second_adapter_that_the_hook_adds_is_taken_out_again(healthy, active)
     accelerator.load_state(healthy)
     assert (list(unet.peft_config), unet.active_adapters()) == (["default"], ["default"])
     assert trainer.digests() == reference.digests()
-    for own in (trainer, reference):
+    for run in (trainer, reference):
         torch.manual_seed(0)
-        own.train(1)
+        run.train(1)
     assert trainer.digests() == reference.digests()
 
 

@@ -40,7 +40,7 @@ def truth(name, step):
 def resumed_plainly(name, folder):
     """The weights after the sample's own script has taken a step from the folder, in this one process."""
     output = folder.parent / "resumed"
-    words = ["--loop", "trainer"] * ("trainer" in name) + ["--lora"] * ("lora" in name)
+    words = (["--loop", "trainer"] if "trainer" in name else []) + (["--lora"] if "lora" in name else [])
     try:
         main = runpy.run_path(SAMPLES / "train.py")["main"]
         main([*words, "--output_dir", str(output), "--resume_from_checkpoint", str(folder)])

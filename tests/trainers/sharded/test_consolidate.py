@@ -66,12 +66,12 @@ def test_the_optimizer_is_the_one_that_torch_reads(fsdp, plain):
     written, saved = load(plain / "optimizer.bin"), load_store(fsdp / OPTIMIZER)["optimizer"]
     names = [name for group in saved["param_groups"] for name in group["params"]]
     torch.testing.assert_close(
-        {names[slot]: own for slot, own in written["state"].items()}, saved["state"], rtol=0, atol=0
+        {names[slot]: state for slot, state in written["state"].items()}, saved["state"], rtol=0, atol=0
     )
 
 
 def test_an_order_of_the_engines_own_becomes_the_models(fsdp, plain):
-    edit_store(OPTIMIZER, lambda own: own["param_groups"][0]["params"].reverse())(fsdp)
+    edit_store(OPTIMIZER, lambda store: store["param_groups"][0]["params"].reverse())(fsdp)
     report = Report("consolidate", fsdp, "--output", plain)
     assert any("another order" in finding["message"] for finding in report["findings"])
     torch.testing.assert_close(resumed_plainly("fsdp", plain), truth("fsdp", 3), rtol=0, atol=1e-6)
@@ -101,8 +101,8 @@ def test_weights_without_their_optimizer_are_kept_only_on_request(tmp_path, plai
     assert Report("consolidate", folder, "--output", plain, "--lossy").exit_code == 0
     written = weights_in(plain)
     for key, held in truth(name, 2).items():
-        own = written[key.replace(".default", "")]
-        assert torch.equal(own, held.to(own.dtype))
+        tensor = written[key.replace(".default", "")]
+        assert torch.equal(tensor, held.to(tensor.dtype))
     assert not list(plain.glob("optimizer*"))
 
 
@@ -138,7 +138,7 @@ def test_a_scripts_own_save_is_consolidated_in_little_memory(tmp_path, plain):
 def test_diff_compares_shards_by_parameter(fsdp, plain):
     Report("consolidate", fsdp, "--output", plain)
     assert Report("diff", fsdp, plain).exit_code == 0
-    edit_store(OPTIMIZER, lambda own: own["state"]["model.norm.weight"]["exp_avg"].mul_(2))(fsdp)
+    edit_store(OPTIMIZER, lambda store: store["state"]["model.norm.weight"]["exp_avg"].mul_(2))(fsdp)
     assert Report("diff", source("fsdp"), fsdp).exit_code == 1
 
 
@@ -157,7 +157,7 @@ def test_diff_passes_over_a_rounded_copy_but_no_other(tmp_path, plain):
     Report("consolidate", folder, "--output", plain)
     for change, exit_code in ((torch.Tensor.bfloat16, 0), (torch.Tensor.neg, 1)):
         with editing(folder / "adapter_model.safetensors") as adapter:
-            adapter.update({key: change(own) for key, own in adapter.items()})
+            adapter.update({key: change(tensor) for key, tensor in adapter.items()})
         assert Report("diff", folder, plain).exit_code == exit_code
 
 

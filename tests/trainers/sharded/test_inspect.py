@@ -47,7 +47,7 @@ def test_a_healthy_one_resumes_and_is_not_touched(tmp_path, name):
         report = Report(*words, folder)
         assert (report.exit_code, report["verdict"], report.codes - {"adapter-empty"}) == (0, "resumes", set())
         assert report["checkpoint"]["step"] == 2
-        assert [own["order"] for own in report["checkpoint"]["optimizers"]] == ["decided"]
+        assert [optimizer["order"] for optimizer in report["checkpoint"]["optimizers"]] == ["decided"]
     assert contents(folder) == before
 
 
@@ -148,7 +148,7 @@ def test_zero_needs_its_own_number_of_ranks(launcher, differs):
 
 def test_a_partition_from_a_larger_run_is_named(tmp_path):
     folder = sample("zero3-trainer")(tmp_path / "checkpoint-2")
-    edit_states(PARTITION.format(1), lambda own: own["optimizer_state_dict"].update(partition_count=4))(folder)
+    edit_states(PARTITION.format(1), lambda states: states["optimizer_state_dict"].update(partition_count=4))(folder)
     assert "on 4 ranks" in Report("inspect", folder).finding("shards-damaged")["message"]
 
 

@@ -16,7 +16,7 @@ ZERO, FSDP = ["global_step2", "latest"], ["pytorch_model_fsdp.bin"]
 
 def without(tmp_path, name, gone):
     folder = sample(name)(tmp_path / "checkpoint-2")
-    for path in (folder / own for own in gone):
+    for path in (folder / entry for entry in gone):
         shutil.rmtree(path) if path.is_dir() else path.unlink()
     return folder
 
@@ -52,7 +52,7 @@ def test_the_gathered_optimizer_goes_on_with_the_model_beside_it(tmp_path, is_pa
         weights = load(folder / "model.safetensors")
         files = {key: f"model-0000{1 + n % 2}-of-00002.safetensors" for n, key in enumerate(weights)}
         for file in set(files.values()):
-            safetensors.torch.save_file({k: own for k, own in weights.items() if files[k] == file}, folder / file)
+            safetensors.torch.save_file({k: tensor for k, tensor in weights.items() if files[k] == file}, folder / file)
         (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
         (folder / "model.safetensors").unlink()
     assert Report("consolidate", folder, "--output", plain, "--lossy")["verdict"] == "resumes"

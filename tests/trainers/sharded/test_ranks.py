@@ -70,8 +70,8 @@ def test_a_file_of_another_run_under_the_right_name_is_seen(tmp_path):
     folder = sample("zero3-trainer-lora")(tmp_path / "checkpoint-2")
 
     def other_weights(saved):
-        own = saved["optimizer_state_dict"]
-        own["fp32_flat_groups"][0] = own["optimizer_state_dict"]["state"][0]["exp_avg"]
+        partition = saved["optimizer_state_dict"]
+        partition["fp32_flat_groups"][0] = partition["optimizer_state_dict"]["state"][0]["exp_avg"]
 
     edit_states(PARTITION.format(1), other_weights)(folder)
     assert_refused(folder, "holds other weights")
@@ -79,10 +79,16 @@ def test_a_file_of_another_run_under_the_right_name_is_seen(tmp_path):
 
 @pytest.mark.parametrize(
     "change",
-    [torch.Tensor.bfloat16, torch.Tensor.half, torch.zeros_like, lambda own: own * 1.5, lambda own: own + 1e-3],
+    [
+        torch.Tensor.bfloat16,
+        torch.Tensor.half,
+        torch.zeros_like,
+        lambda tensor: tensor * 1.5,
+        lambda tensor: tensor + 1e-3,
+    ],
 )
 def test_a_copy_that_is_rounded_or_of_other_weights_is_no_alarm(tmp_path, change):
     folder = sample("zero3-trainer-lora")(tmp_path / "checkpoint-2")
     with editing(folder / ADAPTER) as adapter:
-        adapter.update({key: change(own) for key, own in adapter.items()})
+        adapter.update({key: change(tensor) for key, tensor in adapter.items()})
     assert Report("inspect", folder).codes == set()

@@ -55,7 +55,7 @@ def test_zero_is_not_called_proved():
 def test_torch_refuses_the_shards_that_are_said_to_lack_a_setting(tmp_path):
     folder = sample("fsdp")(tmp_path / "checkpoint-2")
     wanted = load_store(folder / OPTIMIZER)
-    edit_store(OPTIMIZER, lambda own: own["param_groups"][0].pop("decoupled_weight_decay"))(folder)
+    edit_store(OPTIMIZER, lambda store: store["param_groups"][0].pop("decoupled_weight_decay"))(folder)
     assert "settings-absent" in Report("inspect", folder).codes
     with pytest.raises(dcp.CheckpointException, match="Missing key in checkpoint state_dict"):
         dcp.load(wanted, checkpoint_id=folder / OPTIMIZER, no_dist=True)

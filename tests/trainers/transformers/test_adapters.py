@@ -24,17 +24,17 @@ def loads(folder):
     """As the Trainer loads it, into an adapter that the script has made."""
     model = train.model({}, seed=1)
     model.load_adapter(folder, "default")
-    return all(own.any() for name, own in model.named_parameters() if "lora_B" in name) and all(
-        any(own.equal(saved) for saved in load(folder / ADAPTER).values())
-        for name, own in model.named_parameters()
+    return all(parameter.any() for name, parameter in model.named_parameters() if "lora_B" in name) and all(
+        any(parameter.equal(saved) for saved in load(folder / ADAPTER).values())
+        for name, parameter in model.named_parameters()
         if "lora_A" in name
     )
 
 
 def saved(model, path):
     """With what shows whose checkpoint it is."""
-    for name, own in model.named_parameters():
-        own.data.normal_() if "lora_B" in name else None
+    for name, parameter in model.named_parameters():
+        parameter.data.normal_() if "lora_B" in name else None
     model.save_pretrained(path)
     (path / "trainer_state.json").write_text('{"global_step": 2}')
     return path

@@ -66,8 +66,8 @@ def test_random_states_become_what_accelerate_0_33_can_load_beside_a_new_torch(f
 def test_lora_plus_groups_are_left_alone(folder):
     with editing(folder / "optimizer.bin") as optimizer, editing(folder / "scheduler.bin") as scheduler:
         parts = [(group, group["params"][side::2]) for group in optimizer["param_groups"] for side in (0, 1)]
-        slots = {old: new for new, old in enumerate(slot for _, own in parts for slot in own)}
-        optimizer["param_groups"] = [group | {"params": [slots[slot] for slot in own]} for group, own in parts]
+        slots = {old: new for new, old in enumerate(slot for _, members in parts for slot in members)}
+        optimizer["param_groups"] = [group | {"params": [slots[slot] for slot in members]} for group, members in parts]
         optimizer["state"] = {slots[slot]: state for slot, state in optimizer["state"].items()}
         scheduler.update({key: scheduler[key] * 2 for key in ("base_lrs", "_last_lr", "lr_lambdas")})
     report = Report("inspect", folder)
@@ -87,7 +87,7 @@ def test_a_rebuilt_state_has_kohyas_groups_and_loads_through_accelerate(folder):
     for name in ("optimizer.bin", NOTE):
         (folder / name).unlink()
     assert Report("rebuild", folder)["written"] == ["optimizer.bin", NOTE]
-    new, old = (load(own / "optimizer.bin")["param_groups"] for own in (folder, KOHYA))
+    new, old = (load(checkpoint / "optimizer.bin")["param_groups"] for checkpoint in (folder, KOHYA))
     assert [group["params"] for group in new] == [group["params"] for group in old]
     assert f"Next: train with --resume {folder}" in cli("verify", folder, "--mixed-precision", "no").output
 

@@ -127,8 +127,8 @@ VARIANTS = {
     "another order": lambda: {"model": train.model({}, kind="XGLMForCausalLM", ffn_dim=8)},
     "IA3": lambda: {"model": train.model(peft.IA3Config(task_type="CAUSAL_LM"))},
     "prompt": lambda: {"model": train.model(peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))},
-    "frozen": lambda: {"model": (own := train.model(), own.model.layers[0].requires_grad_(False))[0]},
-    "own optimizer": lambda: {"model": (own := train.model({})), "optimizer": torch.optim.AdamW(own.parameters())},
+    "frozen": lambda: {"model": (model := train.model(), model.model.layers[0].requires_grad_(False))[0]},
+    "own optimizer": lambda: {"model": (model := train.model({})), "optimizer": torch.optim.AdamW(model.parameters())},
 }
 
 
@@ -151,7 +151,7 @@ def test_other_healthy_runs_are_left_alone_verified_and_resumed_under_the_hook(v
 @pytest.mark.parametrize("model_type", decoders.BY_TYPE)
 def test_the_known_orders_and_groups_are_the_trainers_own(model_type):
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(model_type, **train.SIZES))
-    tensors = {Name("model", *key.rpartition(".")[::2]): own for key, own in model.named_parameters()}
+    tensors = {Name("model", *key.rpartition(".")[::2]): parameter for key, parameter in model.named_parameters()}
     order = decoders.order(sorted(tensors, key=str), model_type)
     groups = decoders.grouped(order, tensors, model_type, libraries.read())
     real = train.trainer(OUT, model).create_optimizer().param_groups
@@ -160,13 +160,16 @@ def test_the_known_orders_and_groups_are_the_trainers_own(model_type):
 
 def test_norms_that_an_old_release_decayed_are_regrouped_only_by_choice():
     model = train.base("Qwen2ForCausalLM")
-    groups = [[own for key, own in model.named_parameters() if ("bias" in key) == is_bias] for is_bias in (False, True)]
+    groups = [
+        [parameter for key, parameter in model.named_parameters() if ("bias" in key) == is_bias]
+        for is_bias in (False, True)
+    ]
     old = torch.optim.AdamW([{"params": groups[0]}, {"params": groups[1], "weight_decay": 0.0}], 0.01)
     train.finish(OUT, model, optimizer=old, max_steps=2)
     if libraries.read().at_least("transformers", 4, 53):  # Saved by a new release, these groups are the script's own.
         assert Report("repair", OUT / "checkpoint-2", "--lossy")["written"] == []
     stating("config.json", transformers_version="4.48.0")(OUT / "checkpoint-2")
-    moments = {key: old.state[own]["exp_avg"] for key, own in model.named_parameters()}
+    moments = {key: old.state[parameter]["exp_avg"] for key, parameter in model.named_parameters()}
     assert Report("repair", OUT / "checkpoint-2").finding("optimizer-groups")["fix"]["safety"] == "lossy"
     assert Report("repair", OUT / "checkpoint-2", "--lossy").exit_code == 0
     trainer = train.trainer(OUT, train.base("Qwen2ForCausalLM", seed=1), max_steps=2)
@@ -223,7 +226,10 @@ def test_upcast_and_rename_keys_keep_the_run():
     folder, half = OUT / "checkpoint-2", load(OUT / "checkpoint-2" / MODEL)
     rename_keys(folder, "module.{}".format, MODEL)
     assert (Report("rename-keys", folder).exit_code, Report("upcast", folder)["verdict"]) == (0, "resumes")
-    assert all(own.dtype == torch.float32 and own.equal(half[key].float()) for key, own in load(folder / MODEL).items())
+    assert all(
+        tensor.dtype == torch.float32 and tensor.equal(half[key].float())
+        for key, tensor in load(folder / MODEL).items()
+    )
     assert load(folder / "optimizer.pt")["state"][0]["exp_avg"].dtype == torch.float32
 
 
