@@ -79,6 +79,7 @@ class Verification:
 def inspect(path: str | os.PathLike[str], *, quick: bool = False, **target: "Unpack[TargetOptions]") -> Report:
     """Say whether a checkpoint resumes, and why not. For a run folder, whether its `latest` does."""
     with _troubles(path):
+        path = paths.below_project(Path(path))
         if paths.is_run(Path(path), target.get("layout")):
             return _of_run(survey.survey(Path(path), _target(target), quick=quick))
         return _report(inspection.inspect(Path(path), _target(target), quick=quick))
@@ -96,6 +97,7 @@ def repair(
     """Fix a checkpoint, keeping the originals. The report is of the result, or of the folder if nothing was written."""
     codes, destination = [allow] if isinstance(allow, str) else list(allow), Path(output) if output else None
     with _troubles(path):
+        path = paths.below_project(Path(path))
         if destination is None and paths.is_run(Path(path), target.get("layout")):
             run_repair = run_changes.repair_run(Path(path), _target(target), lossy=lossy, allow=codes, dry_run=dry_run)
             return _of_run(run_repair.survey)

@@ -176,7 +176,8 @@ def latest(run: Path, target: TargetOptions) -> NoReturn:
             reasons = [finding.message for finding in newest.obstacles(row, resolved)]
             text_report.aside(f"Skipped {row.path}: {(reasons or ['it is still being written'])[0]}")
         for doubt in found.doubts:
-            text_report.aside(f"In {found.path}, {doubt.message}. To see whether that matters, add -- COMMAND.")
+            advice = "" if resolved.command else " To see whether that matters, add -- COMMAND."
+            text_report.aside(f"In {found.path}, {doubt.message}.{advice}")
         if refused := found.refused:
             text_report.aside(f"{refused.path} would not resume correctly, and an older one would lose training.")
             screen = Screen(stderr=True)

@@ -75,6 +75,7 @@ def inspect(path: Path, as_json: bool, quick: bool, strict: bool, **stated: Any)
         from ckptfix.cli import hub_commands
 
         hub_commands.inspect(path, target, as_json, strict)
+    path = paths.below_project(path)
     if dispatch.is_run(path, as_json, target.layout):
         dispatch.inspect_run(path, target, as_json, quick, strict)
     with reporting_errors(path, as_json):
@@ -129,6 +130,7 @@ def repair(
         hub_commands.repair(
             operation, words, Call(path, TargetOptions(**stated), output), push, as_json, then_verify, device
         )
+    path = paths.below_project(path)
     if not (output or then_verify) and dispatch.is_run(path, as_json, stated["layout"]):
         dispatch.repair_run(
             Call(path, TargetOptions(**stated)), words, as_json, lossy=lossy, allow=allow, dry_run=dry_run
@@ -230,6 +232,7 @@ def undo(path: Path, as_json: bool, dry_run: bool, output: Path | None) -> None:
     from ckptfix.commands import undo as backups
     from ckptfix.commands.runs import run_changes
 
+    path = paths.below_project(path)
     with reporting_errors(path, as_json):
         if output is None and paths.is_run(path):
             result = run_changes.undo_run(path, dry_run=dry_run)
@@ -246,6 +249,7 @@ def clean(path: Path, as_json: bool, dry_run: bool) -> None:
     from ckptfix.commands import undo as backups
     from ckptfix.commands.runs import run_changes
 
+    path = paths.below_project(path)
     with reporting_errors(path, as_json):
         result = (run_changes.clean_run if paths.is_run(path) else backups.clean)(path, dry_run=dry_run)
     (json_report if as_json else text_report).clean(result, dry_run)

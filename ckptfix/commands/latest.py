@@ -1,6 +1,6 @@
 """`ckptfix latest`: find the newest checkpoint that resumes as it is, or say why the script should get none."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from ckptfix.commands.runs.survey import Row, row_of
 from ckptfix.core.errors import CkptfixError, UnsupportedError
 from ckptfix.core.findings import Finding
 from ckptfix.core.target import Target
+from ckptfix.rules import unchecked
 from ckptfix.rules.files import file_damaged
 from ckptfix.rules.run import resumes_elsewhere
 from ckptfix.trainers import recognition, run_folder
@@ -44,14 +45,19 @@ def find(run: Path, target: Target) -> Newest:
         if row.trouble and not row.is_being_written:  # It may be sound, so falling back could throw work away.
             raise UnsupportedError(row.trouble)
         if row.resumes and not obstacles(row, target):
-            doubts = tuple(
-                finding for finding in row.findings if finding.is_condition and finding.code == file_damaged.CODE
-            )
-            return Newest(path, tuple(skipped), doubts=doubts)
+            return Newest(path, tuple(skipped), doubts=tuple(_doubts(row)))
         if row.resumes or not _may_skip(row, checkpoints[: checkpoints.index(path)], target):
             return Newest(None, tuple(skipped), row)
         skipped.append(row)
     return Newest(None, tuple(skipped))
+
+
+def _doubts(row: Row) -> Iterator[Finding]:
+    """Yield the findings about damaged or absent files that the script may or may not need."""
+    for finding in row.findings:
+        is_absent = finding.code == unchecked.CODE and finding.file and not (row.path / finding.file).exists()
+        if is_absent or (finding.is_condition and finding.code == file_damaged.CODE):
+            yield finding
 
 
 def obstacles(row: Row, target: Target) -> list[Finding]:

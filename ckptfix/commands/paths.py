@@ -1,6 +1,7 @@
 """Resolve the path that the user typed to one checkpoint folder, or to one file."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -48,6 +49,19 @@ class Place:
         A lone file is the gate of its own journals, which tells them from those of the files beside it.
         """
         return [record for record in journal.read_all(self.folder) if not self.is_lone or record.gate == self.file]
+
+
+def below_project(path: Path) -> Path:
+    """Return the `checkpoints` folder of accelerate's automatic naming, if `path` holds nothing else to judge.
+
+    Any other path is returned as it is.
+    """
+    with suppress(OSError):
+        if run_folder.is_run(path / "checkpoints") and not run_folder.is_run(path):
+            nearby = chain(path.iterdir(), path.glob("*/*"))
+            if not any(file.name.endswith(TENSOR_SUFFIXES) for file in nearby):
+                return path / "checkpoints"
+    return path
 
 
 def is_run(path: Path, layout: str | None = None) -> bool:

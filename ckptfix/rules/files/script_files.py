@@ -68,13 +68,14 @@ def _of_absent_files(resume: Resume, code: str) -> Iterator[Finding]:
             yield Finding(code, Severity.ERROR, f"there is no {name}, which the script loads", name, needs=needs)
     for name in lost:
         path, message = PurePath(name), f"there is no {name}, which the saves before have"
+        is_progress = path.suffix in (".json", ".yaml", ".yml") or stale_files.names_a_count(name)
         if by_hand.requires(command, path.name):
             yield Finding(code, Severity.ERROR, f"{message} and the script loads", name, needs=_PUT_BACK)
         elif path.suffix in TENSOR_SUFFIXES and command is None:
             needs = f"{_PUT_BACK}, unless the script doesn't load it; to check that, add -- COMMAND"
             yield Finding(code, Severity.WARNING, message, name, needs=needs)
-        elif path.suffix in TENSOR_SUFFIXES or (path.suffix == ".json" and command is None):
-            yield unchecked.finding(f"{message}; ckptfix can't tell whether the script loads it")
+        elif path.suffix in TENSOR_SUFFIXES or by_hand.may_load(command, path.name) or (is_progress and not command):
+            yield unchecked.finding(f"{message}; ckptfix can't tell whether the script loads it", name)
 
 
 def _only_in_saves_before(checkpoint: Checkpoint) -> list[str]:
@@ -96,7 +97,7 @@ def _was_left_empty(checkpoint: Checkpoint, name: str) -> bool:
     if not path.is_file() or path.stat().st_size:
         return False
     if previous is None:
-        return bool(re.search("step|epoch|iter", name.lower()))
+        return stale_files.names_a_count(name)
     return (previous.path / name).is_file() and (previous.path / name).stat().st_size > 0
 
 

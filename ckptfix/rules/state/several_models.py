@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from ckptfix.core.checkpoint import Checkpoint, Weight
 from ckptfix.core.dtypes import FLOAT32
+from ckptfix.core.tensor import tensors_in
 from ckptfix.formats import values
 from ckptfix.models.optimizers import lineage, moments
 from ckptfix.models.optimizers.fit import Slot
@@ -117,7 +118,9 @@ def _is_trained_twin(
 
 def _has_moved(new: Slot, old: Slot, least_rate: float) -> bool:
     rates = (values.number(slot.settings.get("lr")) or 0 for slot in (new, old))
-    return min(rates) >= least_rate and lineage.has_changed_direction([new], [old])
+    samples = (lineage.sample(tensor) for tensor in tensors_in(new.state) if tensor.shape)
+    has_begun = not old.state and any(numbers is not None and numbers.any() for numbers in samples)
+    return min(rates) >= least_rate and (has_begun or lineage.has_changed_direction([new], [old]))
 
 
 def _copied_optimizers(checkpoint: Checkpoint, other: Sibling, now: Slots) -> Iterator[Sign]:

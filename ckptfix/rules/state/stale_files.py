@@ -4,13 +4,14 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import product
+from itertools import filterfalse, product
 from pathlib import Path, PurePath
 
 from ckptfix.core.checkpoint import Checkpoint
 from ckptfix.core.target import Resume
 from ckptfix.formats.torchzip import TorchZip
 from ckptfix.saves import accelerate_state, siblings
+from ckptfix.saves.accelerate_state import SCHEDULER
 from ckptfix.saves.folder import TENSOR_SUFFIXES
 from ckptfix.saves.siblings import Sibling
 from ckptfix.store import record
@@ -36,7 +37,7 @@ def side_files(checkpoint: Checkpoint) -> list[str]:
 def signs(resume: Resume) -> Iterator[tuple[str, str]]:
     """Yield the name and a message for each stale file that the script loads."""
     checkpoint, command = resume.checkpoint, resume.target.command
-    loaded = [name for name in side_files(checkpoint) if by_hand.loads(command, PurePath(name).name)]
+    loaded = [name for name in side_files(checkpoint) if by_hand.may_load(command, PurePath(name).name)]
     for name, origin in _copies(checkpoint, [*loaded, *checkpoint.custom_objects, *_prepared_emas(resume)]):
         yield name, f"{name}, which the script loads, is that of {origin.path.name}"
 
@@ -44,11 +45,13 @@ def signs(resume: Resume) -> Iterator[tuple[str, str]]:
 def doubts(resume: Resume) -> Iterator[str]:
     """Yield a sentence for each file that looks stale, where nothing tells whether that matters."""
     checkpoint, previous = resume.checkpoint, siblings.previous(resume.checkpoint)
-    for name, origin in _copies(checkpoint, [] if resume.target.script_text else side_files(checkpoint)):
+    stale = dict(_copies(checkpoint, [] if resume.target.script_text else side_files(checkpoint)))
+    for name, origin in stale.items():
         yield f"{name} is that of {origin.path.name}; ckptfix can't tell whether the script loads it"
-    for name in _further_models(checkpoint):
+    loaded = [name for name in side_files(checkpoint) if by_hand.may_load(resume.target.command, PurePath(name).name)]
+    for name in (*_further_models(checkpoint), *filterfalse(_MAY_STOP_COUNTING.search, loaded)):
         if previous and _has_changed_before(checkpoint, name) and previous.has_original(checkpoint, name):
-            yield f"{name} is the same as in {previous.path.name}, which is right only if that model has rested since"
+            yield f"{name} is the same as in {previous.path.name}, which is right only if it has not changed since"
 
 
 def _further_models(checkpoint: Checkpoint) -> list[str]:
@@ -118,9 +121,7 @@ def _counts(save: Sibling, name: str) -> dict[str, int]:
     """Return the step and epoch counters in one file of a save, unless they may stop on purpose."""
     path = save.path / name
     if path.suffix not in TENSOR_SUFFIXES:
-        saved = parsed_json(path) if path.is_file() and path.stat().st_size <= LARGEST_JSON else None
-        if type(saved) is int and re.search("step|epoch|iter", name.lower()):
-            saved = {"step": saved}
+        saved = _entries_of_text(path)
     else:
         saved = content.value if isinstance(content := siblings.content_of(save.path, name), TorchZip) else None
     if not isinstance(saved, dict) or _MAY_STOP_COUNTING.search(name):
@@ -132,7 +133,26 @@ def _counts(save: Sibling, name: str) -> dict[str, int]:
         and any(_MAY_STOP_COUNTING.search(str(key)) for key in saved)
     ):
         return {}
-    return {key: value for key, value in saved.items() if key in _COUNTERS and type(value) is int}
+    # A scheduler that is saved by hand goes on, unless it is a warm-up that another takes over from.
+    is_schedule = "_last_lr" in saved and saved.keys().isdisjoint({"total_iters", "lr_lambdas"})
+    is_only_schedule = is_schedule and not name.startswith("custom_") and not (save.path / SCHEDULER).exists()
+    counters = (*_COUNTERS, "last_epoch") if is_only_schedule else _COUNTERS
+    return {key: value for key, value in saved.items() if key in counters and type(value) is int}
+
+
+def _entries_of_text(path: Path) -> object:
+    """Return what a small text file holds: JSON, a bare count, or the whole numbers on lines such as `epoch: 3`."""
+    if not path.is_file() or path.stat().st_size > LARGEST_JSON:
+        return None
+    saved = parsed_json(path)
+    if type(saved) is int and names_a_count(path.name):
+        return {"step": saved}
+    lines = re.findall(r"(?m)^(\w+) *[:=] *([0-9]{1,18}) *\r?$", path.read_text(errors="replace"))
+    return saved if isinstance(saved, dict) else {key: int(number) for key, number in lines}
+
+
+def names_a_count(name: str) -> bool:
+    return bool(re.search("step|epoch|iter", name.lower()))
 
 
 def parsed_json(path: Path) -> object:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from ckptfix.core.target import Command
 from ckptfix.targets.scripts import flag_values, script_text
 from ckptfix.targets.scripts.branches import Branches
-from ckptfix.targets.scripts.flag_values import Flags
+from ckptfix.targets.scripts.flag_values import Flag, Flags
 from ckptfix.targets.scripts.script_edits import name_of
 
 _LOADS = "load|load_file|load_model|safe_open|read_text|read_bytes"
@@ -19,6 +19,13 @@ _MAIN_PROCESS_TESTS = ("is_main_process", "is_local_main_process", "is_world_pro
 def loads(command: Command | None, name: str) -> bool:
     """Return whether a resume with these flags loads the file, at least if it is there."""
     return any(all(map(_is_existence, tests)) for tests in _conditions_to_file(command, name, is_saving=False))
+
+
+def may_load(command: Command | None, name: str) -> bool:
+    """Return whether the script has a way to load the file that no flag rules out."""
+    flags = flag_values.of(command) if script_text.names_file(command, name) else None
+    ways = _conditions_to_file(command, name, is_saving=False)
+    return flags is not None and any(not any(_flag_behind(test, flags) for test in tests) for tests in ways)
 
 
 def requires(command: Command | None, name: str) -> bool:
@@ -78,9 +85,30 @@ def _has_name(expression: ast.AST, name: str, variables: Collection[str | None])
 
 def _holds(test: ast.expr, flags: Flags) -> bool:
     """Return whether a condition is known to be true in the main process of a resumed run."""
-    if flag := flags.read_by(test):
+    if flag := _flag_behind(test, flags):
         return flag.is_on
     return name_of(test) in (*_MAIN_PROCESS_TESTS, "resume_from_checkpoint") or "__name__" in ast.unparse(test)
+
+
+def _flag_behind(test: ast.expr, flags: Flags) -> Flag | None:
+    """Return the flag that decides a test: the flag itself, or the one under which a variable is not None."""
+    match test:
+        case ast.Compare(left, [ast.IsNot()], [ast.Constant(None)]) if not flags.read_by(left):
+            variable = ast.unparse(left)
+        case ast.Name() | ast.Attribute() if not flags.read_by(test):
+            variable = ast.unparse(test)
+        case _:
+            return flags.read_by(test)
+    assignments = [
+        node for node in flags.nodes if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == variable
+    ]
+    match [node for node in assignments if ast.unparse(node.value) != "None"]:
+        case [ast.Assign(value=ast.IfExp(condition, ast.Call(), ast.Constant(None)))]:
+            return flags.read_by(condition)
+        case [ast.Assign(value=ast.Call()) as built]:
+            guards = [node.test for node in flags.nodes if isinstance(node, ast.If) and built in node.body]
+            return flags.read_by(guards[0]) if guards else None
+    return None
 
 
 def _is_existence(test: ast.expr) -> bool:

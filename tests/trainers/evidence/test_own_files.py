@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 from diffusers.training_utils import EMAModel
 
+import ckptfix
 from ckptfix.core.target import Libraries, Target
 from ckptfix.live.guard import fallback
 from tests import tiny_models
@@ -17,6 +18,7 @@ from tests.runs import FolderRun, LoraRun, PlainRun
 from tests.support import Report, cli, contents, editing
 from tests.tiny_models import ATTENTION
 
+EMA_FLAG = "parser.add_argument('--ema', type=int, default=1)"
 MINE = ["--", "python", "mine.py"]
 
 
@@ -179,6 +181,9 @@ def test_an_ema_that_is_kept_beside_the_checkpoints_is_not_missed():
         ("def restore():\n if not ema: return\n torch.load(folder / 'ema.pt')\nrestore()", 0),
         ("def restore():\n if not folder: return\n a.load_state(folder)\n torch.load(folder / 'ema.pt')", 1),
         ("with suppress(OSError): torch.load(folder / 'ema.pt')", 0),
+        (f"{EMA_FLAG}\nema = make() if args.ema else None\nif ema is not None: torch.load(folder / 'ema.pt')", 1),
+        (f"{EMA_FLAG}\nema = None\nif args.ema: ema = make()\nif ema: torch.load(folder / 'ema.pt')", 1),
+        (f"{EMA_FLAG}\nema = make() if is_long else None\nif ema: torch.load(folder / 'ema.pt')", 0),
         ("ema and torch.load(folder / 'ema.pt')", 0),
     ],
 )
@@ -323,18 +328,23 @@ def test_latest_goes_back_when_the_model_is_lost_beside_a_file_of_the_scripts_ow
 
 
 def with_side_files(steps):
-    run = PlainRun({"model": torch.nn.Linear(8, 12)})
+    run = PlainRun({"model": torch.nn.Linear(8, 12)}, scheduled=False)
+    schedule = torch.optim.lr_scheduler.StepLR(torch.optim.SGD(run.main.parameters()), 3)
     for step in steps:
         folder = run.train().save(Path(f"checkpoint-{step}"))
         torch.save(run.main.state_dict(), folder / "ema.pt")
         (folder / "meta.json").write_text(json.dumps({"step": step}))
         (folder / "step.txt").write_text(f"{step}\n")
-    Path("mine.py").write_text("torch.load(f / 'ema.pt'), json.load(open(f / 'meta.json')), open(f / 'step.txt')")
+        (folder / "meta.yaml").write_text(f"name: mine\nepoch: {step}\n")
+        torch.save(schedule.state_dict() | {"last_epoch": step}, folder / "rates.pt")
+        torch.save(torch.rand(3), folder / "queue.pt")
+    names = ["meta.json", "step.txt", "meta.yaml", "rates.pt", "queue.pt"]
+    Path("mine.py").write_text("\n".join(["if ema: torch.load(f / 'ema.pt')", *(f"open(f / '{n}')" for n in names)]))
     return folder
 
 
 @pytest.mark.parametrize("origin", [2, 4])
-@pytest.mark.parametrize("stale", ["ema.pt", "meta.json", "step.txt"])
+@pytest.mark.parametrize("stale", ["ema.pt", "meta.json", "step.txt", "meta.yaml", "rates.pt"])
 def test_a_side_file_of_any_earlier_save_is_found(stale, origin):
     folder = with_side_files([2, 4, 6])
     assert Report("inspect", folder, *MINE).exit_code == 0
@@ -373,3 +383,25 @@ def test_layers_that_a_script_passes_to_its_lora_config_are_compared_with_the_we
     folder = LoraRun(tiny_models.unet(), ["to_q", "to_v"]).train().save(Path("checkpoint-2"))
     Path("mine.py").write_text("parser.add_argument('--layers', nargs='+')\nLoraConfig(target_modules=args.layers)")
     assert Report("inspect", folder, *MINE, "--layers", *layers.split()).exit_code == exit_code
+
+
+def test_a_side_file_of_unknown_meaning_that_has_stopped_changing_is_only_noted():
+    folder = with_side_files([2, 4, 6])
+    shutil.copy("checkpoint-4/queue.pt", folder)
+    report = Report("inspect", folder, *MINE)
+    assert (report.exit_code, "queue.pt is the same" in str(report["findings"])) == (0, True)
+
+
+def test_latest_tells_of_an_absent_file_that_the_script_may_load():
+    (with_side_files([2, 4, 6]) / "ema.pt").unlink()
+    result = cli("latest", ".", *MINE)
+    assert (result.exit_code, "no ema.pt" in result.stderr) == (0, True)
+
+
+def test_the_project_folder_of_automatic_naming_stands_for_its_checkpoints():
+    folder = PlainRun({"model": tiny_models.small()}).train().save(Path("project/checkpoints/checkpoint_0"))
+    Path("project/logs").mkdir()
+    before = contents(folder)
+    assert (cli("inspect", "project").exit_code, ckptfix.inspect("project").verdict) == (0, "resumes")
+    assert (cli("repair", "project", "--mixed-precision", "fp16").exit_code, contents(folder) != before) == (0, True)
+    assert (cli("undo", "project").exit_code, contents(folder)) == (0, before)

@@ -217,3 +217,14 @@ def test_a_model_of_the_save_before_is_found_beside_its_ema(tmp_path):
     earlier, folder = saves(run, tmp_path, 2, 4)
     shutil.copy(earlier / "model.safetensors", folder)
     assert Report("inspect", folder).finding("state-mixed")["file"] == "model.safetensors"
+
+
+def test_stale_weights_are_found_in_a_model_whose_training_has_only_begun(tmp_path):
+    run = gan(separate=True)
+    run.models["critic"].requires_grad_(False)
+    (earlier,) = saves(run, tmp_path, 2)
+    run.models["critic"].requires_grad_(True)
+    (folder,) = saves(run, tmp_path, 4)
+    assert Report("inspect", folder).exit_code == 0
+    shutil.copy(earlier / "model_1.safetensors", folder)
+    assert Report("inspect", folder).finding("state-mixed")["file"] == "model_1.safetensors"
