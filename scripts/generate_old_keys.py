@@ -1,4 +1,4 @@
-"""Write ckptfix/identity/old_keys.json.gz from the installed transformers. It takes about two minutes.
+"""Write ckptfix/models/old_keys.json.gz from the installed transformers. It takes about two minutes.
 
 Each model class that transformers converts is built on the `meta` device, and its keys are compared with those that
 `save_pretrained` would write. `ckptfix.models.old_keys` describes the result.

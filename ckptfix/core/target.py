@@ -25,6 +25,7 @@ class Libraries:
     """The versions of the libraries that will load the checkpoint."""
 
     versions: Mapping[str, str]  # Only the installed libraries are listed.
+    python: str | None = field(default=None, compare=False)  # This is None for the Python that runs ckptfix.
 
     def at_least(self, library: str, *release: int) -> bool:
         """Return whether a library is at least this release. One that isn't installed counts as the newest."""
@@ -86,17 +87,31 @@ class Command:
 
 
 @dataclass(frozen=True)
+class LayerChoice:
+    """How a script chooses the `target_modules` of its denoiser's LoRA."""
+
+    default: tuple[str, ...]
+    flag: str | None = None  # This flag replaces the default with a list that is separated by commas.
+
+
+@dataclass(frozen=True)
 class ScriptText:
     """What the source of the training script shows."""
 
     names: frozenset[str]  # It uses these variables, attributes and keyword arguments.
-    flags: frozenset[str]  # It declares these flags with argparse.
+    declared: Mapping[str, object]  # It declares these flags with argparse. Each has its default, if that is a literal.
     defaults: Mapping[str, str]  # These are the defaults that are certain, written as on a command line.
     prepared: frozenset[str]  # It passes these expressions to `Accelerator.prepare`.
     prepared_as: frozenset[str]  # The variables that it assigns the results to.
     takes_only_flags: bool  # Nothing suggests that its arguments also come from a file.
     fixed: frozenset[str]  # It overrides these flags with fixed values.
     is_as_stock: bool  # It builds its adapter and its optimizer as diffusers' own scripts do.
+    modules: Mapping[str, str]  # This has the module of each class that it defines or imports.
+    layers: LayerChoice | None  # This is None if the source doesn't show which layers get the LoRA.
+
+    @property
+    def flags(self) -> frozenset[str]:
+        return frozenset(self.declared)
 
 
 @dataclass(frozen=True)
@@ -125,7 +140,9 @@ class Target:
     lora_alpha: float | None = None  # The checkpoint was trained with this alpha.
     setup: Setup | None = None  # This describes the running process, when the hook is the caller.
     script_text: ScriptText | None = None  # This is None if the command's script was not found.
-    transformer: str | None = None  # This is the transformer's class, if the base, the record or the script names one.
+    # This is the transformer's class, if the base, the record or the script names one. A class that is not diffusers'
+    # own has its module's name in front.
+    transformer: str | None = None
 
 
 class Method(Enum):
@@ -217,6 +234,7 @@ class Script:
     is_generic: bool = False  # It stands for any script that saves this way.
     # This maps the flags of diffusers' scripts to this script's names for them.
     spellings: Mapping[str, str] = field(default_factory=dict)
+    transformer: str | None = None  # This is the class of the transformer that it adapts.
 
     def flag(self, name: str) -> str:
         """Return a flag of diffusers' scripts as this script spells it, with its dashes."""
@@ -263,6 +281,7 @@ class Loader:
     configs: Mapping[str, State | None] = field(default_factory=dict)
     registered: frozenset[str] = frozenset()  # It loads these custom objects.
     adapters: Mapping[str, WantedAdapter] = field(default_factory=dict)  # This is keyed by component.
+    transformer: str | None = None  # The adapter is known to be on a transformer of this class.
     average: WantedEma | None = None
     optimizers: tuple[WantedOptimizer, ...] = ()
     precision: Precision = Precision.NO

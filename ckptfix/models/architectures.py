@@ -1,128 +1,131 @@
-"""The order in which each release of a known model gives its parameters to an optimizer."""
+"""The names of a model's layers, and the order in which it gives its parameters to an optimizer."""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
-from functools import lru_cache
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
 
 from ckptfix.core.checkpoint import Name
+from ckptfix.core.target import Libraries
 
-_LEAVES = "weight bias lora_A lora_B lora_magnitude_vector"
-_EMBEDDING = "linear_1 cond_proj linear_2"
-# This is the order in diffusers' `Attention` class, which Flux also used up to 0.34.
-_ATTENTION = (
-    "group_norm norm_q norm_k norm_cross to_q to_k to_v add_k_proj add_v_proj add_q_proj to_out to_add_out"
-    " norm_added_q norm_added_k"
-)
+# This maps the path of a module to the orders in which it may create its parameters and children. Each order is a
+# string of names. `#` stands for any number. A layer that has only a weight and a bias is left out.
+Children = Mapping[str, Sequence[str]]
+IN_LAYER = "weight bias lora_A lora_B lora_magnitude_vector"
+_NUMBER = re.compile(r"(?<![^.])[0-9]{1,9}(?![^.])")
 
 
-@dataclass(frozen=True)
+def unnumbered(path: str) -> str:
+    """Return the path with `#` in place of each number, so that it stands for that layer in every block."""
+    return _NUMBER.sub("#", path)
+
+
+@dataclass(frozen=True, eq=False)
 class Architecture:
-    """The order in which a kind of model creates its modules and parameters."""
+    """What a model class builds. All of its paths are `unnumbered`."""
 
-    siblings: tuple[str, ...]  # Each string lists one kind of module's parameters and children in order of creation.
-    buffers: str = ""  # This pattern matches the keys that are not parameters.
-    changed: tuple[int, int] | None = None  # The current order began with this release of diffusers.
-    before: tuple[str, ...] = ()  # Before that release, these orders took precedence over `siblings`.
+    children: Children
+    buffers: Collection[str] = ()  # These keys are saved, and are not parameters.
+    optional: Collection[str] = ()  # Some configs or blocks lack these modules, and so all that is inside them.
+    library: str = "diffusers"
+    # This maps a release to the orders that differed before it. The newest release comes first.
+    before: Mapping[str, Children] = field(default_factory=dict)
+
+    def under(self, libraries: Libraries) -> "Architecture":
+        """Return the architecture as these libraries build it."""
+        later = sum(not libraries.at_least(self.library, *map(int, release.split("."))) for release in self.before)
+        return self.versions[later]
+
+    @cached_property
+    def versions(self) -> tuple["Architecture", ...]:
+        """The architecture of today, followed by each form that it had in earlier releases."""
+        versions = [self]
+        for changed in self.before.values():
+            versions.append(replace(self, children={**versions[-1].children, **changed}, before={}))
+        return tuple(versions)
 
     @property
-    def old(self) -> "Architecture":
-        """The architecture as it was before the release in `changed`."""
-        return replace(self, siblings=(*self.before, *self.siblings))
+    def eras(self) -> list[Libraries]:
+        """Libraries that build each of the `versions`, in the same order."""
+        return [Libraries({self.library: release}) for release in (*self.before, "0")]
+
+    @cached_property
+    def modules(self) -> frozenset[str]:
+        """The paths of all modules and parameters, apart from the weight and the bias of a layer."""
+        words = ((parent, word) for parent, orders in self.children.items() for word in " ".join(orders).split())
+        return frozenset(f"{parent}.{word}".lstrip(".") for parent, word in words if word not in ("weight", "bias"))
+
+    @cached_property
+    def layers(self) -> frozenset[str]:
+        """The paths of the modules that may have a weight of their own."""
+        return frozenset(path for path in self.modules if self._is_layer(path))
 
     def is_buffer(self, name: Name) -> bool:
-        return bool(re.fullmatch(self.buffers, f"{name.module}.{name.part}"))
+        return bool(self.buffers) and unnumbered(f"{name.module}.{name.part}".lstrip(".")) in self.buffers
+
+    def is_optional(self, path: str) -> bool:
+        """Return whether some model of this class has no module at this unnumbered path."""
+        return any(f"{path}.".startswith(f"{module}.") for module in self.optional)
 
     def sort(self, names: Iterable[Name]) -> tuple[Name, ...] | None:
-        """Return the names in the model's order, or None if a module has children that this architecture lacks."""
+        """Return the names in the model's order, or None if it lacks one of them or may have them in several orders."""
         paths = {name: tuple(filter(None, [*name.module.split("."), name.part])) for name in names}
-        children = defaultdict(set)
+        words_under = defaultdict(set)
         for path in paths.values():
             for depth, word in enumerate(path):
-                children[path[:depth]].add(word)
-        known = [siblings.split() for siblings in (*self.siblings, _LEAVES)]
-        positions: dict[tuple[str, ...], Mapping[str, int]] = {}
-        for parent, words in children.items():
-            if all(re.fullmatch(r"[0-9]{1,9}", word) for word in words):
-                positions[parent] = {word: int(word) for word in words}
-            elif order := next((siblings for siblings in known if words.issubset(siblings)), None):
-                positions[parent] = {word: order.index(word) for word in words}
-            else:
+                words_under[path[:depth]].add(word)
+        positions = {}
+        for parent, words in words_under.items():
+            if (order := self._order_of(unnumbered(".".join(parent)), set(map(unnumbered, words)))) is None:
                 return None
+            positions[parent] = {word: (order.index(unnumbered(word)), len(word), word) for word in words}
         return tuple(sorted(paths, key=lambda n: [positions[paths[n][:i]][word] for i, word in enumerate(paths[n])]))
 
+    def _is_layer(self, path: str) -> bool:
+        return any("weight" in order.split() for order in self.children.get(path, ["weight"]))
 
-# This covers UNet2DConditionModel, UNet2DModel and ControlNetModel. The up blocks are made before the middle one.
-UNET = Architecture(
-    (
-        "conv_in time_embedding encoder_hid_proj class_embedding add_embedding controlnet_cond_embedding down_blocks"
-        " up_blocks controlnet_down_blocks controlnet_mid_block mid_block conv_norm_out conv_out",
-        "conv_in blocks conv_out",
-        "attentions resnets downsamplers upsamplers",
-        "norm1 conv1 time_emb_proj norm2 conv2 conv_shortcut",
-        "norm proj_in transformer_blocks proj_out",
-        "norm1 attn1 norm2 attn2 norm3 ff",
-        "norm1 pool proj norm2",
-        "positional_embedding k_proj q_proj v_proj",
-        *("conv", "net", _ATTENTION, _EMBEDDING),
-    ),
-    changed=(0, 15),
-    before=("attn1 ff attn2 norm1 norm2 norm3",),
-)
-CLIP = Architecture(
-    (
-        "embeddings encoder final_layer_norm text_projection",
-        "token_embedding position_embedding",
-        "self_attn layer_norm1 mlp layer_norm2",
-        "k_proj v_proj q_proj out_proj",
-        "to_q to_k to_v to_out",  # The scripts of April and May 2023 put these pairs on each projection.
-        *("layers", "fc1 fc2"),
-    ),
-    buffers=r"embeddings\.position_ids",
-)
-# From 0.17.1 until PEFT came in, the LoRA scripts listed CLIP's projections by hand.
-CLIP_LORA = replace(CLIP, changed=(0, 25), before=("q_proj k_proj v_proj out_proj",))
-_JOINT = (
-    "timestep_embedder guidance_embedder text_embedder",
-    "norm1 norm1_context attn attn2 ff ff_context",
-    *("net", "proj", "linear", _EMBEDDING),
-)
-FLUX = Architecture(
-    (
-        "time_text_embed context_embedder x_embedder transformer_blocks single_transformer_blocks norm_out proj_out",
-        "time_text_embed context_embedder x_embedder transformer_blocks single_transformer_blocks controlnet_blocks"
-        " controlnet_single_blocks controlnet_x_embedder",
-        "norm proj_mlp proj_out attn",
-        "norm_q norm_k to_q to_k to_v to_out norm_added_q norm_added_k add_q_proj add_k_proj add_v_proj to_add_out",
-        *_JOINT,
-    ),
-    changed=(0, 35),
-    before=(_ATTENTION,),
-)
-SD3 = Architecture(
-    (
-        "pos_embed time_text_embed context_embedder transformer_blocks norm_out proj_out",
-        "pos_embed time_text_embed context_embedder transformer_blocks controlnet_blocks pos_embed_input",
-        *(_ATTENTION, *_JOINT),
-    ),
-    buffers=r"pos_embed\.pos_embed",
-)
-PIXART = Architecture(
-    (
-        "scale_shift_table pos_embed transformer_blocks proj_out adaln_single caption_projection",
-        "scale_shift_table attn1 attn2 ff",
-        "timestep_embedder resolution_embedder aspect_ratio_embedder",
-        *("emb linear", "net", "proj", _ATTENTION, _EMBEDDING),
-    )
-)
-BY_CLASS = {
-    **dict.fromkeys(("UNet2DConditionModel", "UNet2DModel", "ControlNetModel"), UNET),
-    **dict.fromkeys(("CLIPTextModel", "CLIPTextModelWithProjection"), CLIP),
-    **dict.fromkeys(("FluxTransformer2DModel", "FluxControlNetModel"), FLUX),
-    **dict.fromkeys(("SD3Transformer2DModel", "SD3ControlNetModel"), SD3),
-    "PixArtTransformer2DModel": PIXART,
-}
+    def _order_of(self, parent: str, words: set[str]) -> tuple[str, ...] | None:
+        """Return these children of a module in their order, or None unless they have exactly one."""
+        orders = [*self.children.get(parent, ()), *([IN_LAYER] if self._is_layer(parent) else [])]
+        found = {tuple(word for word in order.split() if word in words) for order in orders}
+        complete = [order for order in found if len(order) == len(words)]
+        return complete[0] if len(complete) == 1 else None
+
+
+def children_of(parameters: Iterable[str]) -> dict[str, list[str]]:
+    """Return the `Children` of a model that has these parameters, in this order."""
+    words_under: dict[str, dict[str, None]] = defaultdict(dict)
+    for parameter in parameters:
+        words = parameter.split(".")
+        for depth, word in enumerate(words):
+            words_under[".".join(words[:depth])][unnumbered(word)] = None
+    orders: dict[str, dict[str, None]] = defaultdict(dict)
+    for parent, words_in_order in words_under.items():
+        orders[unnumbered(parent)][" ".join(words_in_order)] = None
+    return {parent: list(found) for parent, found in orders.items() if found.keys() - {"weight", "weight bias"}}
+
+
+def merged(architectures: Sequence[Architecture]) -> Architecture:
+    """Return an architecture that has the layers of each of these, which must come from one library."""
+
+    def joined(parts: Iterable[Children]) -> Children:
+        children: dict[str, list[str]] = defaultdict(list)
+        for part in parts:
+            for parent, orders in part.items():
+                children[parent] += [order for order in orders if order not in children[parent]]
+        return dict(children)
+
+    releases = {release for architecture in architectures for release in architecture.before}
+    newest_first = sorted(releases, key=lambda release: list(map(int, release.split("."))), reverse=True)
+    library = architectures[0].library
+    eras = (Libraries({library: release}) for release in (*newest_first[1:], "0"))
+    before = {
+        release: joined(architecture.under(era).children for architecture in architectures)
+        for release, era in zip(newest_first, eras, strict=False)
+    }
+    buffers = {key for architecture in architectures for key in architecture.buffers}
+    return Architecture(joined(part.children for part in architectures), buffers, library=library, before=before)
 
 
 _sorted = lru_cache(maxsize=8)(Architecture.sort)  # One inspection asks for the same order several times.

@@ -6,36 +6,43 @@ from collections.abc import Collection, Iterable, Mapping
 from ckptfix.core.checkpoint import Name, State
 from ckptfix.core.target import Libraries
 from ckptfix.core.tensor import Tensor
-from ckptfix.models.architectures import Architecture
+from ckptfix.models import catalog
+from ckptfix.models.architectures import unnumbered
 
-_LLAMA = Architecture(
-    (
-        *("model lm_head score", "embed_tokens layers norm"),
-        "self_attn mlp input_layernorm post_attention_layernorm pre_feedforward_layernorm post_feedforward_layernorm",
-        *("q_proj k_proj v_proj o_proj q_norm k_norm", "gate_proj up_proj down_proj"),
-        *("o_proj qkv_proj", "gate_up_proj down_proj"),  # These are Phi-3's.
-    )
-)
-_GPT2 = Architecture(
-    ("transformer lm_head score", "wte wpe h ln_f", "ln_1 attn ln_2 mlp", "c_attn c_proj", "c_fc c_proj")
-)
-BY_TYPE = {
-    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3"), _LLAMA),
-    "gpt2": _GPT2,
-}
+# These have Llama's layers. ckptfix knows which of them the Trainer takes for norms.
+_LLAMAS = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3")
+_GROUPED_TYPES = (*_LLAMAS, "gpt2")
 # In these, as in those above, every saved float is a parameter that is trained by default, and each norm is named so.
 _PLAIN_TYPES = ("bert", "roberta", "xlm-roberta", "electra", "gpt_neox", "opt", "t5")
 _CAUSAL = re.compile(r"(Llama|Mistral|Qwen[23]|Gemma[23]?|Phi3)ForCausalLM")
 
 
-def order(names: Iterable[Name], model_type: str | None) -> tuple[Name, ...] | None:
-    """Return the names in the model's parameter order, or None if that is not known.
+def order(names: Iterable[Name], model_type: str | None, libraries: Libraries | None = None) -> tuple[Name, ...] | None:
+    """Return the names in the model's parameter order under these libraries or the newest, or None if it is not known.
 
-    An adapter's files name no model type, so without one, the first known architecture that has these layers is used.
+    An adapter's files name no model type, so without one, the first known class that has these layers is used. Where
+    a head comes differs among models that share their other layers, and is trusted only for the best-known ones.
     """
     listed = list(names)
-    known = [_LLAMA, _GPT2] if model_type is None else [BY_TYPE[model_type]] if model_type in BY_TYPE else []
-    return next(filter(None, (architecture.sort(listed) for architecture in known)), None)
+    is_in_blocks = all("#" in unnumbered(name.module) for name in listed)
+    model_types = [model_type] if model_type else None if is_in_blocks else _GROUPED_TYPES
+    return _order_in(listed, model_types, libraries or Libraries({}))
+
+
+def has_layers_of_llama(names: Iterable[Name]) -> bool:
+    return _order_in(list(names), _LLAMAS, Libraries({})) is not None
+
+
+def _order_in(
+    names: Collection[Name], model_types: Collection[str] | None, libraries: Libraries
+) -> tuple[Name, ...] | None:
+    """Return the order of the first language model that has these names, among these types or else among all."""
+    paths = {unnumbered(name.module) for name in names} - {""}
+    for known in catalog.classes().values():
+        is_candidate = known.kind == "language model" and (model_types is None or known.model_type in model_types)
+        if is_candidate and paths <= known.architecture.modules:
+            return known.architecture.under(libraries).sort(names)
+    return None
 
 
 def is_stock(config: State) -> bool:
@@ -50,7 +57,7 @@ def has_known_groups(config: State, names: Collection[Name]) -> bool:
     model_type = config.get("model_type")
     if "auto_map" in config or "quantization_config" in config or not isinstance(model_type, str):
         return False
-    if model_type in BY_TYPE:
+    if model_type in _GROUPED_TYPES:
         return order(names, model_type) is not None
     return model_type in _PLAIN_TYPES and all(name.part in ("weight", "bias") for name in names)
 
@@ -89,7 +96,7 @@ def grouped(
     if libraries.at_least("transformers", 4, 53):
         no_decay_pattern += r"|(^|\.|_)norm(\.|$)"
     # The Trainer didn't list these models' RMSNorm among the norm classes, so only its name can exempt it.
-    has_unlisted_norm = model_type in BY_TYPE and model_type not in ("llama", "gemma", "gpt2")
+    has_unlisted_norm = model_type in _LLAMAS and model_type not in ("llama", "gemma")
 
     def has_no_decay(name: Name) -> bool:
         is_norm = name.part == "weight" and len(tensors[name].shape) == 1 and not has_unlisted_norm

@@ -58,19 +58,6 @@ def of_transformer(modules: Collection[str]) -> Family | None:
     return Family.SD3 if 0 < with_output == len(blocks) - 1 else None
 
 
-def has_sizes_of_flux(widths: Mapping[str, int | None]) -> bool:
-    """Return whether these layers are FLUX.1's, which is 3072 wide, with 19 double and 38 single blocks.
-
-    HunyuanVideo is as wide, and has 20 and 40.
-    """
-    depths: dict[str, int] = {}
-    for module in widths:
-        if match := re.match(r"((?:single_)?transformer_blocks)\.([0-9]{1,9})\.", module):
-            depths[match[1]] = max(depths.get(match[1], 0), int(match[2]) + 1)
-    of_queries = {width for module, width in widths.items() if module.endswith(".to_q")}
-    return depths == {"transformer_blocks": 19, "single_transformer_blocks": 38} and of_queries == {3072}
-
-
 def has_width_of_sd3(widths: Mapping[str, int | None]) -> bool:
     return any(width in (1536, 2432) for module, width in widths.items() if module.endswith(".attn.to_q"))
 

@@ -6,7 +6,8 @@ from functools import lru_cache
 
 from ckptfix.core.checkpoint import Name
 from ckptfix.core.target import Libraries
-from ckptfix.models.architectures import CLIP, UNET, Architecture
+from ckptfix.models import catalog
+from ckptfix.models.architectures import Architecture
 from ckptfix.models.lora import leaks
 from ckptfix.models.lora.keys import TEXT_MODEL
 
@@ -42,7 +43,8 @@ def _names(component: str, keys: tuple[str, ...]) -> Mapping[str, Name]:
 def recognise(model_names: Collection[Name]) -> Architecture | None:
     """Return the architecture, CLIP or the UNet, that these names belong to, or None if they fit neither."""
     modules = {name.module for name in model_names}
-    architecture = CLIP if TOKENS in modules else UNET if {"conv_in", "time_embedding.linear_1"} <= modules else None
+    is_unet = {"conv_in", "time_embedding.linear_1"} <= modules
+    architecture = catalog.clip() if TOKENS in modules else catalog.unet() if is_unet else None
     if architecture and architecture.sort(name for name in model_names if not architecture.is_buffer(name)):
         return architecture
     return None
@@ -57,9 +59,13 @@ def spellings(model_names: Collection[Name], libraries: Libraries) -> dict[Name,
     """Return the key that each name has in the model's `state_dict()` under these libraries."""
     architecture, modules = recognise(model_names), {name.module for name in model_names}
     # transformers 5.6 flattened CLIPTextModel, but not CLIPTextModelWithProjection.
-    is_nested = architecture is CLIP and ("text_projection" in modules or not libraries.at_least("transformers", 5, 6))
+    is_nested = architecture is catalog.clip() and (
+        "text_projection" in modules or not libraries.at_least("transformers", 5, 6)
+    )
     is_old = (
-        architecture is UNET and not libraries.at_least("diffusers", 0, 17) and not any("add_k" in m for m in modules)
+        architecture is catalog.unet()
+        and not libraries.at_least("diffusers", 0, 17)
+        and not any("add_k" in m for m in modules)
     )
 
     def spell(name: Name) -> str:

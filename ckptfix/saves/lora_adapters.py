@@ -3,16 +3,16 @@
 import math
 
 from ckptfix.core.checkpoint import Adapter
-from ckptfix.core.target import Choice, Target, WantedAdapter
-from ckptfix.models.lora.keys import is_text_encoder
+from ckptfix.core.target import Choice, LayerChoice, Loader, Target, WantedAdapter
+from ckptfix.models import catalog
+from ckptfix.models.lora.keys import A, is_text_encoder
+from ckptfix.models.lora.targeting import Layers
 from ckptfix.targets import diffusers_scripts as stock
+from ckptfix.targets.scripts import flag_values, resuming
 
 UNET_MODULES = ("to_q", "to_k", "to_v", "to_out.0")
 CLIP_MODULES = ("k_proj", "v_proj", "q_proj", "out_proj")
 _ADDED = ("add_k_proj", "add_v_proj")  # SD's script names these too, for the UNets that have them.
-_JOINT = tuple(f"attn.{module}" for module in (*UNET_MODULES, *_ADDED, "add_q_proj", "to_add_out"))
-FLUX_MODULES = (*_JOINT, "ff.net.0.proj", "ff.net.2", "ff_context.net.0.proj", "ff_context.net.2")
-_MODULES = {stock.SD: UNET_MODULES, stock.SDXL: UNET_MODULES, stock.FLUX: FLUX_MODULES, stock.SD3: _JOINT}
 
 
 def encoders(family: str) -> list[str]:
@@ -85,18 +85,51 @@ def _alpha(saved: Adapter, component: str, rank: int, choice: Choice, target: Ta
 
 def _modules(saved: Adapter, component: str, choice: Choice, target: Target) -> tuple[str, ...]:
     """Return the `target_modules` that the script would give a component's adapter."""
-    script, saved_modules = choice.script, saved.modules.get(component, ())
+    saved_modules = saved.modules.get(component, ())
     if is_text_encoder(component):
         return (choice.is_custom and saved_modules) or CLIP_MODULES
-    if choice.is_custom or script.family not in _MODULES:
+    if choice.is_custom:
         return saved_modules
-    if "lora_layers" not in script.options:
+    if choice.script.family in (stock.SD, stock.SDXL):
         return (*UNET_MODULES, *(module for module in _ADDED if module in saved_modules))
-    if target.command is None:
-        return saved_modules
-    flags = target.command.flags
-    kontext_modules = ["proj_mlp"] if target.command.script == stock.KONTEXT else []
-    default = (*_MODULES[script.family], *kontext_modules)
-    modules = [word.strip() for word in (flags.get("lora_layers") or "").split(",") if word] or default
-    blocks = [word.strip() for word in (flags.get("lora_blocks") or "").split(",") if word]
-    return tuple(f"transformer_blocks.{block}.{module}" for block in blocks for module in modules) or tuple(modules)
+    return chosen.default if (chosen := layers_of_command(choice, target)) else saved_modules
+
+
+def layers_of_command(choice: Choice, target: Target) -> LayerChoice | None:
+    """Return the `target_modules` that the command gives its denoiser, and their flag, if they are known."""
+    command, text = target.command, target.script_text
+    if command is None:
+        return None
+    is_diffusers = not choice.is_custom or resuming.is_diffusers(command)
+    of_script = text.layers if text else stock.layers(command.script, target.libraries) if is_diffusers else None
+    flag = of_script.flag if of_script else "lora_layers" if is_diffusers else None
+    if typed := _items(command.flags.get(flag or "") or (text.defaults.get(flag or "") if text else None)):
+        of_script = LayerChoice(typed, flag)
+    elif flag and text and not flag_values.has_only_flags(command, text):
+        return None  # The flag may come from a file.
+    if of_script and (blocks := _items(command.flags.get("lora_blocks"))):
+        narrowed = tuple(f"transformer_blocks.{block}.{layer}" for block in blocks for layer in of_script.default)
+        return LayerChoice(narrowed, flag) if is_diffusers else None
+    return of_script
+
+
+def layers(loader: Loader, component: str, target: Target) -> Layers:
+    """Return a component's adapted layers, with what is known of its others."""
+    adapted = [name.module for name in loader.weights if name.component == component and name.part == A]
+    known = catalog.classes().get(loader.transformer or "")
+    shapes = target.base.shapes if target.base else {}
+    in_base = [
+        name.module
+        for name, shape in shapes.items()
+        if name.component == component and name.part == "weight" and len(shape) > 1
+    ]
+    # A script of the user's own may take blocks out of the base, and then the adapter doesn't reach the last one.
+    depths = catalog.depths_of(adapted).items()
+    is_usable = set(adapted) <= set(in_base) and (
+        not loader.choice.is_custom or depths <= catalog.depths_of(in_base).items()
+    )
+    return Layers(adapted, known and known.architecture, in_base if is_usable else ())
+
+
+def _items(text: str | None) -> tuple[str, ...]:
+    return tuple(word.strip() for word in (text or "").split(",") if word.strip())

@@ -1,14 +1,16 @@
 """Recognise which model a LoRA is for, and find the parameter orders that its optimizer may have."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from ckptfix.core.checkpoint import Certainty, Name, Optimizer, OptimizerKind
 from ckptfix.core.target import Libraries, Target
 from ckptfix.core.tensor import Tensor
 from ckptfix.core.wording import count
-from ckptfix.models import architectures, families
-from ckptfix.models.architectures import CLIP_LORA, Architecture
+from ckptfix.models import architectures, catalog, families, recognition
+from ckptfix.models.architectures import Architecture
+from ckptfix.models.catalog import ModelClass
 from ckptfix.models.families import Family
 from ckptfix.models.lora import keys
 from ckptfix.models.lora.keys import Dialect, Key
@@ -16,26 +18,22 @@ from ckptfix.models.optimizers import unordered
 from ckptfix.models.optimizers.decide import Candidate, SlotOrder, identify
 from ckptfix.saves.accelerate_state import SavedOptimizer
 from ckptfix.saves.lora_files import SavedLora
-from ckptfix.targets import choice
+from ckptfix.targets import choice, newer_models
 from ckptfix.targets import diffusers_scripts as stock
 
 OTHER = "LoRA of an unknown model"
-_DENOISERS = {
-    stock.SD: ("unet", architectures.UNET),
-    stock.SDXL: ("unet", architectures.UNET),
-    stock.FLUX: ("transformer", architectures.FLUX),
-    stock.SD3: ("transformer", architectures.SD3),
-    stock.PIXART: ("transformer", architectures.PIXART),
-}
-_RUNS = {Family.SD: stock.SD, Family.SDXL: stock.SDXL, Family.FLUX: stock.FLUX, Family.SD3: stock.SD3, None: OTHER}
+UNNAMED = "transformer LoRA"  # Its layers fit several known models.
+_UNETS = {Family.SD: stock.SD, Family.SDXL: stock.SDXL}
 _PAIR_OF_PROJECTION = {"q_proj": "to_q", "k_proj": "to_k", "v_proj": "to_v", "out_proj": "to_out"}
+_CLIP_ATTENTION = "encoder.layers.#.self_attn"
 
 
 @dataclass(frozen=True)
 class AdaptedModel:
-    """The family of the model that a LoRA was trained on."""
+    """The model that a LoRA was trained on."""
 
     family: str
+    classes: Sequence[ModelClass] = ()  # Its transformer may be of these classes, and is taken to be of the first.
     is_certain: bool = True  # If not, another model with the same layer names may have another order.
 
     def order(self, names: Iterable[Name], libraries: Libraries | None = None) -> tuple[Name, ...] | None:
@@ -43,17 +41,42 @@ class AdaptedModel:
 
         The result is None for a model that is not known.
         """
-        if self.family not in _DENOISERS:
+        if self.classes:
+            denoiser = {"transformer": self.classes[0].architecture.under(libraries or Libraries({"diffusers": "0"}))}
+        elif self.family in _UNETS.values():
+            denoiser = {"unet": catalog.unet()}
+        else:
             return None
-        component, main = _DENOISERS[self.family]
-        has_old_flux_order = libraries is None or not libraries.at_least("diffusers", 0, 35)
-        parts: dict[str, Architecture | None] = {
-            component: main.old if self.family == stock.FLUX and has_old_flux_order else main
-        }
-        clip = CLIP_LORA.old if libraries is None and component == "unet" else CLIP_LORA
+        clip = _clip_with_lora(is_before_peft=libraries is None and not self.classes)
         sortable = _by_sortable_name(list(names))
-        order = architectures.order(sortable, parts | {"text_encoder": clip, "text_encoder_2": clip})
+        order = architectures.order(sortable, {**denoiser, "text_encoder": clip, "text_encoder_2": clip})
         return order and tuple(sortable[name] for name in order)
+
+    def orders(self, names: Collection[Name]) -> list[tuple[Name, ...]]:
+        """Return each order that the names have had in some release, the newest first and the oldest last."""
+        eras = self.classes[0].architecture.eras[:-1] if self.classes else []
+        orders = (self.order(names, libraries) for libraries in (*(eras or [Libraries({})]), None))
+        return list(filter(None, orders))
+
+
+def of_class(known: ModelClass) -> AdaptedModel:
+    return AdaptedModel(stock.lora_family(known.name), (known,))
+
+
+@cache
+def _clip_with_lora(*, is_before_peft: bool) -> Architecture:
+    """Return CLIP's architecture with the orders that the LoRA scripts made by hand.
+
+    Those of April and May 2023 put four pairs on each projection. From 0.17.1 until PEFT came in, they listed the
+    projections in an order of their own.
+    """
+    children = {
+        f"{_CLIP_ATTENTION}.{layer}": [" ".join(_PAIR_OF_PROJECTION.values()), "weight"]
+        for layer in _PAIR_OF_PROJECTION
+    }
+    if is_before_peft:
+        children[_CLIP_ATTENTION] = [" ".join(_PAIR_OF_PROJECTION)]
+    return Architecture({**catalog.clip().children, **children})
 
 
 def _by_sortable_name(names: Sequence[Name]) -> dict[Name, Name]:
@@ -69,30 +92,42 @@ def _by_sortable_name(names: Sequence[Name]) -> dict[Name, Name]:
     return {sortable_name(name): name for name in names}
 
 
-def recognise(names: Mapping[Name, Tensor], target: Target) -> AdaptedModel:
+def recognise(tensors: Mapping[Name, Tensor], target: Target) -> AdaptedModel:
     """Return the model that these LoRA tensors are for.
 
-    Many transformers share their layer names, so one counts as known only by a sure sign, or if the user names it.
+    Many transformers share their layer names, so one counts as certain only by its sizes, or if the user names it.
     """
-    widths = _input_widths(names)
-    by_layers = _RUNS[families.of_transformer(widths)]
-    if "unet" in (components := {name.component for name in names}):
-        model = AdaptedModel(_RUNS[families.likeliest_unet(widths, components)])
-    elif target.transformer and not target.layout:
-        model = AdaptedModel(_RUNS[families.of_class(target.transformer)])
-    elif (script := choice.named(target)) and script.family in (stock.FLUX, stock.SD3):
-        model = AdaptedModel(script.family if by_layers == OTHER else by_layers)
+    shapes = _weight_shapes(tensors)
+    if "unet" in (components := {name.component for name in tensors}):
+        widths = {module: shape[1] if len(shape) > 1 else None for module, shape in shapes.items()}
+        model = AdaptedModel(_UNETS[families.likeliest_unet(widths, components)])
     else:
-        model = AdaptedModel(by_layers, is_certain=families.has_sizes_of_flux(widths))
-    return model if model.order(names) and target.layout != "lora" else AdaptedModel(OTHER)
+        model = _transformer(shapes, target)
+    return model if target.layout != "lora" and model.order(tensors, Libraries({})) else AdaptedModel(OTHER)
 
 
-def _input_widths(tensors: Mapping[Name, Tensor]) -> dict[str, int | None]:
-    """Return the input width of each adapted layer of the denoiser, or None where its matrix A doesn't show it."""
-    downs = {
-        name.module: tensors.get(name.sibling(keys.A)) for name in tensors if not keys.is_text_encoder(name.component)
-    }
-    return {module: down.shape[1] if down and len(down.shape) > 1 else None for module, down in downs.items()}
+def _transformer(shapes: Mapping[str, tuple[int, ...]], target: Target) -> AdaptedModel:
+    """Return the transformer that the target names, or else the one that its script or its layers point to."""
+    if target.transformer and not target.layout:
+        stated = newer_models.transformer_class(target)
+        return of_class(stated) if stated else AdaptedModel(OTHER)
+    found, script = recognition.transformer(shapes), choice.named(target)
+    of_script = catalog.classes().get(script.transformer or "") if script else None
+    if of_script and of_script.has_layers(shapes) and families.of_transformer(shapes) is not Family.SD3:
+        return of_class(of_script)
+    if not found.classes:
+        return AdaptedModel(OTHER)
+    family = stock.lora_family(found.classes[0].name) if found.is_named else UNNAMED
+    return AdaptedModel(family, found.classes, found.is_certain or of_script is found.classes[0])
+
+
+def _weight_shapes(tensors: Mapping[Name, Tensor]) -> dict[str, tuple[int, ...]]:
+    """Return the shape of the weight of each adapted layer of the denoiser. It is empty if A or B doesn't show it."""
+    shapes = {}
+    for name in (name for name in tensors if name.part in keys.PARTS and not keys.is_text_encoder(name.component)):
+        down, up = tensors.get(name.sibling(keys.A)), tensors.get(name.sibling(keys.B))
+        shapes[name.module] = up.shape[:1] + down.shape[1:] if down and up else ()
+    return shapes
 
 
 def predates_peft(key: Key) -> bool:
@@ -115,18 +150,18 @@ def with_names(
     """
     tensors, slots = lora.tensors, saved.slots
     use_numbers &= saved.kind is not OptimizerKind.OTHER
-    newest = model.order(tensors, Libraries({}))
+    releases = model.orders(tensors)
     if len(slots) != len(tensors) and knows_script:
         evidence = f"it has {count(len(slots), 'slot')} for {count(len(tensors), 'weight')}"
         return saved.named(SlotOrder(Certainty.UNKNOWN, evidence))
-    if newest and len(slots) == len(tensors):
-        releases = newest, model.order(tensors) or newest, model.order(tensors, libraries) or newest
-        identity = identify(slots, tensors, list(_candidates(saved, lora, *releases)), use_numbers=use_numbers)
+    if releases and len(slots) == len(tensors):
+        candidates = _candidates(saved, lora, releases, model.order(tensors, libraries) or releases[0])
+        identity = identify(slots, tensors, list(candidates), use_numbers=use_numbers)
         if identity.order in releases or (knows_script and saved.kind is not OptimizerKind.OTHER):
             return saved.named(identity)
     # The optimizer may also train what the file holds beside the LoRA.
     all_tensors = {weight.name or Name("", weight.key, ""): weight.tensor for weight in lora.weights}
-    reason = "it is in an order of the script's own" if newest else "ckptfix doesn't know this model's order"
+    reason = "it is in an order of the script's own" if releases else "ckptfix doesn't know this model's order"
     return saved.named(unordered_identity(saved, all_tensors, use_numbers, reason))
 
 
@@ -145,12 +180,11 @@ def unordered_identity(
 def _candidates(
     saved: SavedOptimizer,
     lora: SavedLora,
-    newest: tuple[Name, ...],
-    oldest: tuple[Name, ...],
+    releases: Sequence[tuple[Name, ...]],
     installed: tuple[Name, ...],
 ) -> Iterator[Candidate]:
     """Yield each parameter order that the optimizer may have, with the evidence for it if there is any."""
-    parsed = list(lora.keys.values())
+    parsed, newest, oldest = list(lora.keys.values()), releases[0], releases[-1]
     recorded = (keys.parse(text, newest[0].component) for text in saved.recorded_names)
     yield Candidate(tuple(key.name for key in recorded if key), "the names that it records")
     if lora.keeps_order and list(lora.keys) != sorted(lora.keys):  # Sorted keys have been through safetensors.
@@ -163,4 +197,4 @@ def _candidates(
     # by hand. Nor does Flux's header, which came a release before its new order, and which other trainers never write.
     is_dated = newest[0].component == "unet" and any(key.name.part == keys.MAGNITUDE for key in parsed)
     yield Candidate(installed, "DoRA, which came after the last change of order" if is_dated else None)
-    yield from map(Candidate, (newest, oldest))
+    yield from map(Candidate, releases)

@@ -7,7 +7,7 @@ from ckptfix.core.checkpoint import Name, State
 from ckptfix.core.file_errors import DamagedFileError
 from ckptfix.core.target import Target
 from ckptfix.core.tensor import Tensor
-from ckptfix.models.architectures import BY_CLASS, CLIP, UNET
+from ckptfix.models import catalog
 from ckptfix.models.model_keys import TOKENS, recognise
 from ckptfix.targets import base_model
 
@@ -40,12 +40,19 @@ def check(tensors: Mapping[Name, Tensor], config: State) -> None:
     architecture = recognise(tensors)
     if not config or (architecture and not names_class and config.keys().isdisjoint(_SIZES)):
         raise DamagedFileError("is not the config of a model: it names no class")
-    known = BY_CLASS.get(str(config.get("_class_name")))
-    if known and tensors and not any(name.module.partition(".")[0] in known.siblings[0].split() for name in tensors):
+    known = catalog.architecture_of(str(config.get("_class_name")))
+    is_comparable = known is catalog.unet() or architecture  # Someone's own model may have a known class's name.
+    if (
+        known
+        and is_comparable
+        and tensors
+        and known.modules.isdisjoint(name.module.partition(".")[0] for name in tensors)
+    ):
         raise DamagedFileError(
             f"describes a {config['_class_name']}, and the weights beside it have none of its layers"
         )
-    is_stock = known or "_class_name" not in config  # Another class may give the same settings another meaning.
+    # Another class may give the same settings another meaning.
+    is_stock = known is architecture or "_class_name" not in config
     if architecture and is_stock and not config.keys().isdisjoint(_SIZES) and not _fits(config, tensors):
         raise DamagedFileError("describes a model of other sizes than the weights beside it")
 
@@ -64,10 +71,10 @@ def _fits(config: State, tensors: Mapping[Name, Tensor]) -> bool:
     def depth(pattern: str) -> int:
         return len({match[0] for name in tensors if (match := re.match(pattern, name.module))})
 
-    if architecture is CLIP:
+    if architecture is catalog.clip():
         sizes = (config.get("vocab_size"), config.get("hidden_size"))
         return shape(TOKENS) == sizes and depth(r"encoder\.layers\.\d+") == config.get("num_hidden_layers")
-    if architecture is not UNET:
+    if architecture is not catalog.unet():
         return "block_out_channels" not in config or bool(depth(r"(\w+\.)?down_blocks"))
     widths = [shape(f"down_blocks.{index}.resnets.0.conv2")[:1] for index in range(depth(r"down_blocks\.\d+"))]
     cross_attention_widths = {

@@ -13,7 +13,7 @@ from ckptfix.core.tensor import Tensor
 from ckptfix.core.wording import listed
 from ckptfix.formats.detect import Content, other_entries, state_dict
 from ckptfix.formats.safetensors import Safetensors
-from ckptfix.models import architectures, model_keys
+from ckptfix.models import catalog, model_keys
 from ckptfix.models.architectures import Architecture
 from ckptfix.saves import model_configs
 from ckptfix.saves.folder import Folder, UncheckedFile
@@ -55,7 +55,7 @@ class SavedModel:
 
         Without a config, only a UNet's or CLIP's layer names are distinctive enough.
         """
-        known = architectures.BY_CLASS.get(self.class_name) if self.class_name else model_keys.recognise(self.tensors)
+        known = catalog.architecture_of(self.class_name) if self.class_name else model_keys.recognise(self.tensors)
         return known if known and known.sort(n for n in self.tensors if not known.is_buffer(n)) else None
 
     @cached_property

@@ -17,14 +17,14 @@ from ckptfix.saves.model_files import SavedModel
 
 def order(models: Sequence[SavedModel], libraries: Libraries) -> tuple[Name, ...] | None:
     """Return the models' parameter names in their order under these libraries, or None if any model is not known."""
-    by_component = {model.component: _architecture_under(libraries, model) for model in models}
+    by_component = {model.component: model.architecture and model.architecture.under(libraries) for model in models}
     return architectures.order(parameters(models), by_component)
 
 
-def _architecture_under(libraries: Libraries, model: SavedModel) -> architectures.Architecture | None:
-    """Return the model's architecture, in its old form if diffusers predates its change of order."""
-    known = model.architecture
-    return known and (known.old if known.changed and not libraries.at_least("diffusers", *known.changed) else known)
+def _of_releases(models: Sequence[SavedModel]) -> list[tuple[Name, ...]]:
+    """Return each order that these models have had, the newest first."""
+    eras = [era for model in models if model.architecture for era in model.architecture.eras]
+    return list(dict.fromkeys(filter(None, (order(models, era) for era in (Libraries({}), *eras)))))
 
 
 def parameters(models: Sequence[SavedModel]) -> dict[Name, Tensor]:
@@ -71,8 +71,7 @@ def with_names(
         if len(tensors) == len(saved.slots) and order(trained, Libraries({})):
             identity = identify(saved.slots, tensors, list(_candidates(saved, trained)), use_numbers=False)
             is_unusual = not is_stock or len(saved.groups) not in (1, len(models)) or saved.kind is OptimizerKind.OTHER
-            releases = [order(trained, Libraries(versions)) for versions in ({}, {"diffusers": "0"})]
-            if (identity.order in releases and not fits_any_order) or not is_unusual:
+            if (identity.order in _of_releases(trained) and not fits_any_order) or not is_unusual:
                 return saved.named(identity)
     return saved.named(_unordered(saved, models, others, use_numbers))
 
@@ -104,8 +103,7 @@ def _candidates(saved: SavedOptimizer, models: Sequence[SavedModel]) -> Iterator
         yield Candidate(tuple(tensors), "the order of the keys in the weights file")
     if isinstance(release := (models[0].config or {}).get("_diffusers_version"), str):
         yield Candidate(order(models, Libraries({"diffusers": release})) or (), "the release in its config")
-    yield Candidate(order(models, Libraries({})) or ())
-    yield Candidate(order(models, Libraries({"diffusers": "0"})) or ())
+    yield from map(Candidate, _of_releases(models))
 
 
 def wanted_optimizers(

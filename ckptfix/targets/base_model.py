@@ -56,8 +56,12 @@ def is_hub_id(location: str) -> bool:
 
 def transformer(location: str) -> str | None:
     """Return the class name in the config of a local pipeline's transformer, if there is one."""
-    name = (_config_at(Path(location, "transformer/config.json")) or {}).get("_class_name")
+    name = transformer_config(location).get("_class_name")
     return name if isinstance(name, str) else None
+
+
+def transformer_config(location: str) -> State:
+    return _config_at(Path(location, "transformer/config.json")) or {}
 
 
 def read_config(base: Base, component: str) -> State | None:

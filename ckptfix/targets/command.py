@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePath
 
@@ -37,15 +38,18 @@ def parse(typed: Sequence[str]) -> Command:
     script_index = shell.script_at(words)
     if script_index is None:
         raise CkptfixError(
-            f"the training command `{shlex.join(without_secrets(typed))}` names no .py script. Give one PATH, then "
-            "`--` and the line that starts the training, such as: accelerate launch train_dreambooth_lora.py --rank 4"
+            f"the training command `{shlex.join(without_secrets(typed))}` names no .py script, and no module after "
+            "-m. Give one PATH, then `--` and the line that starts the training, such as: "
+            "accelerate launch train_dreambooth_lora.py --rank 4"
         )
     environment = {**os.environ, **dict(shell.assignments(words[:script_index]))}
     launch = launcher.read(words[:script_index], dict(_flags(words[:script_index])), environment)
     flags = {
         flag: value for flag, value in script_flags(words[script_index + 1 :]).items() if not unresolved(value or "")
     }
-    return Command(PurePath(words[script_index]).name, flags, launch, words, script_index)
+    script = words[script_index]
+    name = PurePath(script).name if script.endswith(".py") else f"{script.rpartition('.')[2]}.py"
+    return Command(name, flags, launch, words, script_index)
 
 
 def script_flags(words: Sequence[str]) -> dict[str, str | None]:
@@ -73,7 +77,19 @@ def directory(command: Command) -> Path:
 
 
 def script_path(command: Command) -> Path:
-    return directory(command) / command.words[command.script_at]
+    """Return where the script's file would be. A module is looked for as Python does, but nothing is imported."""
+    word, start = command.words[command.script_at], directory(command)
+    if word.endswith(".py") or not shell.MODULE.fullmatch(word):
+        return start / word
+    variables = {**os.environ, **dict(shell.assignments(command.words[: command.script_at]))}
+    roots = [
+        start,
+        *(start / entry for entry in variables.get("PYTHONPATH", "").split(os.pathsep)),
+        *map(Path, sys.path),
+    ]
+    stem = word.replace(".", "/")
+    files = [root / file for root in roots for file in (f"{stem}/__main__.py", f"{stem}.py")]
+    return next(filter(Path.is_file, files), files[1])
 
 
 def without_secrets(typed: Sequence[str]) -> list[str]:

@@ -1,12 +1,21 @@
-"""List the training scripts that ckptfix knows by name, their defaults, and the flags that change what they save."""
+"""List the training scripts that ckptfix knows by name.
 
-from ckptfix.core.target import Script
+Their defaults, flags and trackers are in the data that `make models` writes. The LoRA scripts of the newer transformers
+are all built alike, so those come from the data alone.
+"""
 
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from ckptfix.core.target import LayerChoice, Libraries, Script
+from ckptfix.models import catalog
+
+DATA = Path(__file__).with_suffix(".json")
 SD, SDXL, FLUX, SD3, PIXART = "SD LoRA", "SDXL LoRA", "Flux LoRA", "SD3 LoRA", "PixArt LoRA"
 UNET, UNCONDITIONAL = "UNet fine-tune", "unconditional model"
 TEXT, DORA, RSLORA, EMA, OPTIMIZER = "train_text_encoder", "use_dora", "use_rslora", "use_ema", "optimizer"
 
-KONTEXT = "train_dreambooth_lora_flux_kontext.py"
 # All scripts but these multiply their schedule's length by the number of processes.
 FIXED_SCHEDULE = frozenset(
     {
@@ -17,50 +26,66 @@ FIXED_SCHEDULE = frozenset(
         "train_unconditional.py",
     }
 )
-
-DEFAULTS = {"rank": 4, "learning_rate": 1e-4, "adam_weight_decay": 1e-2, "train_batch_size": 16}
-# These are the defaults of the DreamBooth LoRA scripts of all newer models.
-RECENT_LORA = DEFAULTS | {"adam_weight_decay": 1e-4, "train_batch_size": 4}
-_SMALL_BATCH = DEFAULTS | {"train_batch_size": 4, "learning_rate": 5e-6}
-_GROUPED = DEFAULTS | {
-    "adam_weight_decay": 1e-4,
-    "train_batch_size": 4,
-    "text_encoder_lr": 5e-6,
-    "adam_weight_decay_text_encoder": 1e-3,
+_ENTRIES = json.loads(DATA.read_text(encoding="utf-8"))["scripts"]
+# A script that is not known is given the defaults of these two.
+DEFAULTS = _ENTRIES["train_text_to_image_lora.py"]["defaults"]
+RECENT_LORA = {
+    flag: value
+    for flag, value in _ENTRIES["train_dreambooth_lora_qwen_image.py"]["defaults"].items()
+    if flag in DEFAULTS
 }
 
+
+def lora_family(class_name: str) -> str:
+    """Return the kind of run that trains a LoRA on this class of transformer, such as "Qwen-Image LoRA"."""
+    return f"{catalog.title(class_name)} LoRA"
+
+
+def trackers(file: str) -> list[str]:
+    """Return the names that a script gives its tracker by default."""
+    return list(_ENTRIES.get(file, {}).get("trackers", ()))
+
+
+def layers(file: str, libraries: Libraries) -> LayerChoice | None:
+    """Return how a script chooses its LoRA's layers, or None if that was otherwise in these libraries' release."""
+    entry = _ENTRIES.get(file, {})
+    if "layers" not in entry or not libraries.at_least("diffusers", *map(int, entry["layers_since"].split("."))):
+        return None
+    return LayerChoice(tuple(entry["layers"]), "lora_layers" if "lora_layers" in entry["options"] else None)
+
+
+def _script(layout: str, family: str, file: str, *twins: str, has_groups: bool = False) -> Script:
+    entry = _ENTRIES[file]
+    options, transformer = frozenset(entry["options"]), entry.get("transformer")
+    return Script(layout, file, family, options, entry["defaults"], has_groups, twins, transformer=transformer)
+
+
+def _of_newer_transformers() -> Iterator[Script]:
+    """Yield a script for each further class of transformer. The one with the shortest name stands for the others."""
+    files: dict[str, list[str]] = {}
+    for file in sorted(_ENTRIES, key=len):
+        if (name := _ENTRIES[file].get("transformer")) and lora_family(name) not in (FLUX, SD3):
+            files.setdefault(name, []).append(file)
+    for name, (file, *twins) in sorted(files.items()):
+        layout = file.removeprefix("train_").removesuffix(".py").replace("_", "-")
+        yield _script(layout, lora_family(name), file, *twins)
+
+
 LORA = (
-    Script(
-        "dreambooth-lora", "train_dreambooth_lora.py", SD, frozenset({TEXT}), _SMALL_BATCH | {"learning_rate": 5e-4}
-    ),
-    Script("text-to-image-lora", "train_text_to_image_lora.py", SD, defaults=DEFAULTS),
-    Script(
-        "dreambooth-lora-sdxl",
-        "train_dreambooth_lora_sdxl.py",
-        SDXL,
-        frozenset({TEXT, DORA, OPTIMIZER}),
-        _GROUPED,
-        group_per_component=True,
-    ),
-    Script("text-to-image-lora-sdxl", "train_text_to_image_lora_sdxl.py", SDXL, frozenset({TEXT}), DEFAULTS),
-    Script(
+    _script("dreambooth-lora", SD, "train_dreambooth_lora.py"),
+    _script("text-to-image-lora", SD, "train_text_to_image_lora.py"),
+    _script("dreambooth-lora-sdxl", SDXL, "train_dreambooth_lora_sdxl.py", has_groups=True),
+    _script("text-to-image-lora-sdxl", SDXL, "train_text_to_image_lora_sdxl.py"),
+    _script(
         "dreambooth-lora-flux",
-        "train_dreambooth_lora_flux.py",
         FLUX,
-        frozenset({TEXT, OPTIMIZER, "lora_alpha", "lora_layers"}),
-        _GROUPED | {"lora_alpha": 4},
-        group_per_component=True,
-        twins=(KONTEXT,),
+        *("train_dreambooth_lora_flux.py", "train_dreambooth_lora_flux_kontext.py"),
+        has_groups=True,
     ),
-    Script(
-        "dreambooth-lora-sd3",
-        "train_dreambooth_lora_sd3.py",
-        SD3,
-        frozenset({TEXT, OPTIMIZER, "lora_layers"}),
-        _GROUPED,
-        group_per_component=True,
-    ),
+    _script("dreambooth-lora-sd3", SD3, "train_dreambooth_lora_sd3.py", has_groups=True),
+    *_of_newer_transformers(),
 )
+# This script is in PixArt's own repository.
 PEFT = (
     Script(
         "pixart-lora",
@@ -71,69 +96,23 @@ PEFT = (
     ),
 )
 PRETRAINED = (
-    Script("dreambooth", "train_dreambooth.py", UNET, frozenset({TEXT}), _SMALL_BATCH),
-    Script(
+    _script("dreambooth", UNET, "train_dreambooth.py"),
+    _script(
         "text-to-image",
-        "train_text_to_image.py",
         UNET,
-        frozenset({EMA}),
-        DEFAULTS,
-        twins=("train_text_to_image_sdxl.py", "train_instruct_pix2pix.py", "train_instruct_pix2pix_sdxl.py"),
+        *("train_text_to_image.py", "train_text_to_image_sdxl.py"),
+        *("train_instruct_pix2pix.py", "train_instruct_pix2pix_sdxl.py"),
     ),
-    Script(
-        "unconditional",
-        "train_unconditional.py",
-        UNCONDITIONAL,
-        frozenset({EMA}),
-        DEFAULTS
-        | {"adam_beta1": 0.95, "adam_weight_decay": 1e-6}
-        | {"ema_max_decay": 0.9999, "ema_inv_gamma": 1.0, "ema_power": 0.75},
-    ),
-    Script(
-        "controlnet",
-        "train_controlnet.py",
-        "ControlNet",
-        defaults=_SMALL_BATCH,
-        twins=("train_controlnet_sdxl.py", "train_controlnet_sd3.py"),
-    ),
-    Script(
-        "controlnet-flux", "train_controlnet_flux.py", "Flux ControlNet", frozenset({"use_adafactor"}), _SMALL_BATCH
-    ),
-    Script("control-flux", "train_control_flux.py", "Flux Control fine-tune", defaults=_SMALL_BATCH),
-    Script("t2i-adapter", "train_t2i_adapter_sdxl.py", "T2I-Adapter", defaults=_SMALL_BATCH),
-    *(
-        Script(
-            f"dreambooth-{name.lower()}",
-            f"train_dreambooth_{name.lower()}.py",
-            f"{name} fine-tune",
-            frozenset({TEXT, OPTIMIZER}),
-            _GROUPED,
-            group_per_component=True,
-        )
-        for name in ("Flux", "SD3")
-    ),
+    _script("unconditional", UNCONDITIONAL, "train_unconditional.py"),
+    _script("controlnet", "ControlNet", "train_controlnet.py", "train_controlnet_sdxl.py", "train_controlnet_sd3.py"),
+    _script("controlnet-flux", "Flux ControlNet", "train_controlnet_flux.py"),
+    _script("control-flux", "Flux Control fine-tune", "train_control_flux.py"),
+    _script("t2i-adapter", "T2I-Adapter", "train_t2i_adapter_sdxl.py"),
+    _script("dreambooth-flux", "Flux fine-tune", "train_dreambooth_flux.py", has_groups=True),
+    _script("dreambooth-sd3", "SD3 fine-tune", "train_dreambooth_sd3.py", has_groups=True),
 )
 TEXTUAL_INVERSION = (
-    Script("textual-inversion", "textual_inversion.py", "textual inversion", defaults=DEFAULTS),
-    Script("textual-inversion-sdxl", "textual_inversion_sdxl.py", "SDXL textual inversion", defaults=DEFAULTS),
+    _script("textual-inversion", "textual inversion", "textual_inversion.py"),
+    _script("textual-inversion-sdxl", "SDXL textual inversion", "textual_inversion_sdxl.py"),
 )
-# This maps each layout to the names that its scripts give their tracker by default.
-TRACKERS = {
-    "dreambooth-lora": ("dreambooth-lora",),
-    "text-to-image-lora": ("text2image-fine-tune",),
-    "dreambooth-lora-sdxl": ("dreambooth-lora-sd-xl", "dreambooth-lora-playground"),
-    "text-to-image-lora-sdxl": ("text2image-fine-tune",),
-    "dreambooth-lora-flux": ("dreambooth-flux-dev-lora",),
-    "dreambooth-lora-sd3": ("dreambooth-sd3-lora",),
-    "dreambooth": ("dreambooth",),
-    "text-to-image": ("text2image-fine-tune", "text2image-fine-tune-sdxl", "instruct-pix2pix", "instruct-pix2pix-xl"),
-    "controlnet": ("train_controlnet", "sd_xl_train_controlnet"),
-    "controlnet-flux": ("flux_train_controlnet",),
-    "control-flux": ("flux_train_control",),
-    "t2i-adapter": ("sd_xl_train_t2iadapter",),
-    "dreambooth-flux": ("dreambooth-flux-dev-lora",),
-    "dreambooth-sd3": ("dreambooth-sd3",),
-    "textual-inversion": ("textual_inversion",),
-    "textual-inversion-sdxl": ("textual_inversion",),
-}
 ALL = (*LORA, *PEFT, *PRETRAINED, *TEXTUAL_INVERSION)

@@ -32,7 +32,7 @@ def read(python: str | None = None) -> Libraries:
         raise CkptfixError(
             f"--python {python} has neither diffusers nor transformers; give the one that you train with"
         )
-    return Libraries(versions)
+    return Libraries(versions, python)
 
 
 def _installed() -> dict[str, str]:

@@ -19,6 +19,11 @@ _SHELLS = ("sh", "bash", "zsh", "dash")
 # These may name a script without running it.
 _TOOLS = ("echo", "cat", "cp", "mv", "ln", "ls", "rm", "wget", "curl", "chmod", "sed", "git", "test", "[", "[[")
 _LAUNCHERS = ("accelerate", "torchrun", "deepspeed")
+MODULE = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*")
+_PYTHON = re.compile(r"(python[\d.]*|py|uv|accelerate(-launch)?|torchrun|deepspeed)(\.exe)?")
+# These modules run another program, or train nothing.
+_RUNNERS = ("accelerate", "torch", "deepspeed", "pdb", "cProfile", "debugpy", "ckptfix", "pip", "venv")
+_LAUNCHER_SWITCH = re.compile(r"module|multi_gpu|cpu|tpu|use_\w+|standalone|debug|quiet|same_network|no_\w+")
 
 
 @dataclass(frozen=True)
@@ -77,11 +82,25 @@ def read(typed: Sequence[str]) -> Line:
 
 
 def script_at(words: Sequence[str]) -> int | None:
-    """Return the index of the first word that names a .py script, or None if there is none."""
+    """Return the index of the word that names the script, as a .py file or as a module after `-m`, or None."""
+    has_python = takes_module = False
     for at, word in enumerate(words):
-        if word.endswith(".py") and not word.startswith("-") and not ASSIGNMENT.fullmatch(word):
+        if word.startswith("-") or ASSIGNMENT.fullmatch(word):
+            takes_module |= has_python and word in ("-m", "--module")
+        elif word.endswith(".py"):
             return at
+        elif takes_module and MODULE.fullmatch(word) and not _takes_value(words[at - 1]):
+            if word.partition(".")[0] not in _RUNNERS:
+                return at
+            takes_module = False
+        else:
+            has_python |= bool(_PYTHON.fullmatch(PurePath(word).name))
     return None
+
+
+def _takes_value(word: str) -> bool:
+    """Return whether this is one of a launcher's options that the next word belongs to."""
+    return word.startswith("--") and "=" not in word and not _LAUNCHER_SWITCH.fullmatch(word[2:].replace("-", "_"))
 
 
 def assignments(words: Iterable[str]) -> Iterator[tuple[str, str]]:

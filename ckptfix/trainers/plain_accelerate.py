@@ -9,8 +9,7 @@ from ckptfix.core.sources import Fact, Source
 from ckptfix.core.target import Choice, Libraries, Loader, Reception, Resume, Target, WantedEma, WantedWeight
 from ckptfix.core.wording import count
 from ckptfix.formats import derived
-from ckptfix.models import model_keys
-from ckptfix.models.architectures import CLIP
+from ckptfix.models import catalog, model_keys
 from ckptfix.models.lora import adapter, leaks
 from ckptfix.saves import accelerate_state as state
 from ckptfix.saves import ema_files, lora_adapters, lora_files, model_files, model_order, script_flags, siblings
@@ -103,7 +102,7 @@ def strict_loader(checkpoint: Checkpoint, found: Sequence[SavedModel], chosen: C
         usable = [f"pytorch_{stem}.bin"] if _needs_bin(target) else [f"{stem}.safetensors", f"pytorch_{stem}.bin"]
         file = model.files[0] if model.files[0] in usable else usable[0]
         positions = Name(model.component, "embeddings", "position_ids")
-        is_clip = model.architecture is CLIP
+        is_clip = model.architecture is catalog.clip()
         names = [*model.tensors, positions] if is_clip else list(model.tensors)
         spellings = model_keys.spellings(names, target.libraries)
         weights |= {name: WantedWeight(file, spellings[name]) for name in model.tensors}

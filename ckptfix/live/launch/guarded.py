@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from ckptfix.core.errors import CkptfixError
 from ckptfix.live.launch import environment
-from ckptfix.targets import command
+from ckptfix.targets import command, shell
 
 
 def replace_process(typed: Sequence[str], *, lossy: bool) -> NoReturn:
@@ -21,7 +21,7 @@ def replace_process(typed: Sequence[str], *, lossy: bool) -> NoReturn:
     start = next((index for index, word in enumerate(words) if not command.ASSIGNMENT.fullmatch(word)), None)
     if start is None:
         raise CkptfixError("give the training command after --, such as: ckptfix run -- accelerate launch train.py")
-    script_at = next((index for index, word in enumerate(words) if word.endswith(".py")), start)
+    script_at = shell.script_at(words) or start
     if environment.ignores_sitecustomize(words[:script_at]):
         raise CkptfixError(
             "the command doesn't let its Python read PYTHONPATH and sitecustomize, so it can't be guarded"

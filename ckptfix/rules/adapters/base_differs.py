@@ -4,13 +4,14 @@ This is checked when the base is a local folder of safetensors. It compares name
 fine-tunes of one architecture apart. Of language models, it knows Llama, Mistral, Qwen, Gemma and Phi-3.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from ckptfix.core.checkpoint import Name
 from ckptfix.core.findings import Finding, Severity
 from ckptfix.core.target import Base, Resume
 from ckptfix.core.wording import count
 from ckptfix.models import decoders
+from ckptfix.models.architectures import unnumbered
 from ckptfix.models.lora.keys import A, B
 from ckptfix.saves import peft_files
 from ckptfix.targets import choice
@@ -29,14 +30,14 @@ def check(resume: Resume) -> Iterator[Finding]:
             return
         yield from _of_whole_models(resume, base, known)
         return
-    known -= {"transformer"}  # Its scripts adapt any layers, and may widen the first.
     saved = {
         name.sibling("weight"): b.shape[:1] + tensors[name].shape[1:]
         for name in resume.loader.weights
         if name.part == A and name.component in known and (b := tensors.get(name.sibling(B)))
     }
     adapted = [name for name in base.shapes if name.component in known and _is_adapted(resume, name)]
-    if wrong := [name for name in dict.fromkeys([*saved, *adapted]) if saved.get(name) != base.shapes.get(name)]:
+    differing = (name for name in dict.fromkeys([*saved, *adapted]) if saved.get(name) != base.shapes.get(name))
+    if wrong := [name for name in differing if not _may_be_rebuilt(resume, name, saved, base)]:
         name = wrong[0]
         yield Finding(
             CODE,
@@ -91,9 +92,30 @@ def _of_whole_models(resume: Resume, base: Base, components: set[str]) -> Iterat
             yield Finding(CODE, Severity.ERROR, message, wanted=str(absent[0]), needs=needs)
 
 
+def _may_be_rebuilt(resume: Resume, name: Name, saved: Mapping[Name, tuple[int, ...]], base: Base) -> bool:
+    """Return whether a transformer's layer may rightly have another shape in the process than in the base's files.
+
+    A quantized weight is saved packed into one column. Control scripts widen the first layer, and a script of the
+    user's own may add layers or replace those outside the blocks, or load the base from another tool's keys.
+    """
+    if name.component != "transformer":
+        return False
+    in_base = base.shapes.get(name)
+    if in_base and in_base[1:] == (1,):
+        return True
+    if choice.knows_script(resume.target):
+        return False
+    if in_base:
+        return not any(map(str.isdecimal, name.module.split(".")))
+    kind = unnumbered(name.module)
+    return not any(unnumbered(other.module) == kind for other in saved if other in base.shapes)
+
+
 def _is_adapted(resume: Resume, name: Name) -> bool:
     """Return whether this is the weight of a layer that the script is known to put a LoRA adapter on."""
     adapter = resume.loader.adapters.get(name.component)
     if adapter is None or resume.loader.choice.is_unusual or resume.loader.script.is_generic:
+        return False
+    if name.component == "transformer":  # A flag chooses its layers, and `command-differs` judges that.
         return False
     return name.part == "weight" and name.module.endswith(tuple(f".{module}" for module in adapter.modules))

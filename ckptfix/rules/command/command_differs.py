@@ -4,23 +4,22 @@ The script, the rank, the adapted layers, the kind of optimizer, and flags such 
 and `--use_ema` can't change in the middle of a run. The files are sound: restore the flag that the finding names.
 """
 
-import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from ckptfix.core.checkpoint import Form, OptimizerKind
 from ckptfix.core.findings import Finding, Severity
 from ckptfix.core.sources import Fact
-from ckptfix.core.target import Command, Method, Resume
-from ckptfix.core.wording import count, listed
-from ckptfix.models.lora.keys import A
+from ckptfix.core.target import Method, Resume
+from ckptfix.core.wording import count
+from ckptfix.models.lora.keys import is_text_encoder
+from ckptfix.saves import lora_adapters
 from ckptfix.targets import choice
 from ckptfix.targets import diffusers_scripts as stock
 from ckptfix.targets.scripts import before_load, passed_on, resuming
 
 CODE = "command-differs"
 _SUBJECTS = {stock.TEXT: "a trained text encoder", stock.DORA: "DoRA", stock.RSLORA: "rsLoRA", stock.EMA: "an EMA"}
-_PROJECTIONS = ({"to_q", "to_k", "to_v"}, {"q_proj", "k_proj", "v_proj"})
 _OPTIMIZER_FLAGS = {
     OptimizerKind.ADAMW: "remove --optimizer and --use_8bit_adam",
     OptimizerKind.ADAMW_8BIT: "add --use_8bit_adam, with no --optimizer",
@@ -115,62 +114,42 @@ def _of_options(resume: Resume) -> Iterator[_Difference]:
 
 
 def _of_layers(resume: Resume) -> Iterator[_Difference]:
-    """Yield a difference if the command adapts other layers of the transformer than were trained."""
-    command, loader = resume.target.command, resume.loader
-    if command and loader.choice.is_custom and loader.method is Method.LORA and not resume.target.setup:
-        yield from _of_passed_layers(resume, command)
-    wanted = loader.adapters.get("transformer")
-    if command and wanted and loader.choice.is_custom and resuming.is_diffusers(command):
-        yield from _of_typed_layers(resume, command)
-    if not (command and wanted and "lora_layers" in loader.script.options) or loader.choice.is_custom:
+    """Yield a difference if the command adapts other layers of the denoiser than were trained."""
+    loader = resume.loader
+    denoisers = {name.component for name in loader.weights if not is_text_encoder(name.component)}
+    is_for_stock_unet = denoisers == {"unet"} and not loader.choice.is_custom  # `base-differs` judges those.
+    is_live = resume.target.setup and loader.choice.is_custom
+    if loader.method is not Method.LORA or len(denoisers) != 1 or is_for_stock_unet or is_live:
         return
-    layers = [name.module for name in loader.weights if name.component == "transformer" and name.part == A]
-    matches = {module: {layer for layer in layers if f".{layer}".endswith(f".{module}")} for module in wanted.modules}
-    left_out = set(layers).difference(*matches.values())
-    # A target that matches nothing may be no layer of the model at all, unless it is one of the script's defaults.
-    added = [
-        module
-        for module, found in matches.items()
-        if not found and not command.flags.keys() & {"lora_layers", "lora_blocks"}
-    ]
-    blocks = {int(match[1]) for layer in layers if (match := re.match(r"transformer_blocks\.(\d+)", layer))}
-    has_gaps = len(blocks) <= max(blocks, default=-1) and not any("blocks" in module for module in wanted.modules)
-    if left_out or added or has_gaps:
-        message = (
-            f"the command leaves out {count(len(left_out), 'trained layer')}"
-            if left_out
-            else "the command adapts more layers than were trained"
-        )
-        yield _Difference(message, "pass the --lora_layers, and any --lora_blocks, of the original run")
-
-
-def _of_passed_layers(resume: Resume, command: Command) -> Iterator[_Difference]:
-    """Yield a difference if a flag that the script passes on as `target_modules` doesn't give the saved layers."""
-    flag = passed_on.to(passed_on.LORA, command).get("target_modules")
-    given = flag.value.split(",") if flag else []
-    if not (flag and all(name.replace(".", "_").isidentifier() for name in given)):
-        return
-    layers = {name.module for name in resume.checkpoint.tensors if name.part == A}
-    saved = {layer.rpartition(".")[2] for layer in layers}
-    left_out = [layer for layer in layers if not f".{layer}".endswith(tuple(f".{name}" for name in given))]
-    # A name that matches nothing may be no layer of the model, unless it belongs beside one that was trained.
-    added = [name for group in _PROJECTIONS if saved & group for name in sorted(group - saved) if name in given]
-    if left_out or added:
-        message = f"the command leaves out {min(left_out)}" if left_out else f"the command also adapts {listed(added)}"
-        yield _Difference(message, f"pass the {flag.spelling} of the original run")
-
-
-def _of_typed_layers(resume: Resume, command: Command) -> Iterator[_Difference]:
-    """Yield a difference if the command's `--lora_layers` leaves out layers that were trained.
-
-    The newer scripts' default layers are not known, but that flag means the same in all of them.
-    """
-    endings = tuple(f".{word.strip()}" for word in (command.flags.get("lora_layers") or "").split(",") if word)
-    layers = [name.module for name in resume.loader.weights if name.component == "transformer" and name.part == A]
-    left_out = [layer for layer in layers if endings and not f".{layer}".endswith(endings)]
-    if left_out and not resume.checkpoint.logged_flags.get("lora_layers"):  # With logs, `logs-differ` names them.
+    flag, targets = _chosen_layers(resume)
+    if not targets or (loader.choice.is_custom and resume.checkpoint.logged_flags.get("lora_layers")):
+        return  # With logs, `logs-differ` names the layers of a custom script.
+    layers = lora_adapters.layers(loader, *denoisers, resume.target)
+    if left_out := layers.left_out(targets):
         message = f"the command leaves out {count(len(left_out), 'trained layer')}, such as {left_out[0]}"
-        yield _Difference(message, "pass the --lora_layers of the original run")
+    elif added := layers.added(targets):
+        message = f"the command adapts more layers than were trained, such as {added[0]}"
+    else:
+        return
+    wanted = layers.as_targets()
+    if flag is None:
+        yield _Difference(message, f"set the script's target_modules to {wanted or 'those of the original run'}")
+    elif wanted is None:
+        yield _Difference(message, f"pass the {flag} of the original run")
+    else:
+        has_blocks = resume.target.command and "lora_blocks" in resume.target.command.flags
+        yield _Difference(message, f"pass {flag} {','.join(wanted)}{', with no --lora_blocks' if has_blocks else ''}")
+
+
+def _chosen_layers(resume: Resume) -> tuple[str | None, Collection[str]]:
+    """Return the flag that chooses the denoiser's layers, if any, and the `target_modules`, if they are known."""
+    if chosen := lora_adapters.layers_of_command(resume.loader.choice, resume.target):
+        flag, targets = chosen.flag and f"--{chosen.flag}", chosen.default
+    elif passed := passed_on.to(passed_on.LORA, resume.target.command).get("target_modules"):
+        flag, targets = passed.spelling, tuple(passed.value.split(","))
+    else:
+        return None, ()
+    return flag, targets if all(target.replace(".", "_").isidentifier() for target in targets) else ()
 
 
 def _is_optimizer_kind_known(resume: Resume, saved: OptimizerKind) -> bool:

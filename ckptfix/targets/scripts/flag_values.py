@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
-from ckptfix.core.target import Command
+from ckptfix.core.target import Command, ScriptText
 from ckptfix.targets.command import script_flags, unknown_flags
 from ckptfix.targets.scripts import script_text
 from ckptfix.targets.scripts.script_edits import name_of
@@ -62,18 +62,18 @@ def of(command: Command | None) -> Flags:
     replacing = (node for node in nodes if isinstance(node, ast.Call) and name_of(node.func) == "replace")
     assigned = {node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
     assigned.update(keyword.arg or "" for call in replacing for keyword in call.keywords)
-    is_certain = text.takes_only_flags and _has_only_flags(command)
+    is_certain = has_only_flags(command, text)
     found = _values([*_of_argparse(nodes), *_of_dataclasses(nodes)], command) if is_certain else ()
     values = {name: flag for name, flag in found if name not in assigned}
     return Flags(nodes, values, _namespaces(nodes), frozenset(assigned))
 
 
-def _has_only_flags(command: Command) -> bool:
-    """Return whether no word of the command may be a file of further arguments."""
+def has_only_flags(command: Command, text: ScriptText) -> bool:
+    """Return whether the script's arguments all come from its flags and their defaults, and none from a file."""
     words = command.words[command.script_at + 1 :]
     has_config = any(re.search(r"(^|_)(config|cfg|args)(_file|_path)?$", flag) for flag in command.flags)
     has_file = bool(words) and words[0].endswith((".json", ".yaml", ".yml"))
-    return not (has_config or has_file or "" in unknown_flags(command))
+    return text.takes_only_flags and not (has_config or has_file or "" in unknown_flags(command))
 
 
 def _namespaces(nodes: Sequence[ast.AST]) -> frozenset[str | None]:

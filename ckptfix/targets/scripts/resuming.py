@@ -14,10 +14,7 @@ from ckptfix.targets import diffusers_scripts as stock
 from ckptfix.targets.scripts.script_text import source, syntax_tree
 
 FLAG, OUTPUT = "resume_from_checkpoint", "output_dir"
-_DIFFUSERS = (
-    r"train_dreambooth_lora_"
-    r"(flux2\w*|hidream|ideogram4|krea2|lumina2|qwen_image|sana|z_image|(flux|sdxl|sd15)_advanced)\.py"
-)
+_DIFFUSERS = r"train_dreambooth_lora_(flux|sdxl|sd15)_advanced\.py"
 _TRANSFORMERS = r"run_(clm|mlm|plm|fim|glue|ner|qa|swag|summarization|translation|(image_|audio_)?classification)\.py"
 _LIBRARIES = ("accelerate", "transformers", "trl", "sentence_transformers")
 _KOHYA = r"(\w+_)?train_network\.py"

@@ -3,10 +3,12 @@
 import ast
 import re
 import warnings
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
 from ckptfix.core.target import Command, ScriptText
 from ckptfix.targets.command import script_path
+from ckptfix.targets.scripts import lora_layers
 from ckptfix.targets.scripts.script_edits import Building, name_of
 
 _MAX_BYTES = 2_000_000
@@ -44,11 +46,12 @@ def syntax_tree(text: str) -> ast.Module | None:
 def read(command: Command) -> ScriptText | None:
     """Return a summary of the script's source, or None if the script can't be found or parsed."""
     text = source(command)
-    return _of_source(text) if text else None
+    return of_source(text) if text else None
 
 
 @lru_cache(maxsize=2)  # Every checkpoint of a run is judged for the same script.
-def _of_source(text: str) -> ScriptText | None:
+def of_source(text: str) -> ScriptText | None:
+    """Return a summary of a script's source, or None if it can't be parsed."""
     if (tree := syntax_tree(text)) is None:
         return None
     nodes = list(ast.walk(tree))
@@ -64,7 +67,9 @@ def _of_source(text: str) -> ScriptText | None:
         takes_only_flags=not has_other_arguments,
         fixed=building.fixed_flags(),
         names=frozenset(filter(None, map(name_of, nodes))),
-        flags=frozenset(declared),
+        declared=declared,
+        modules=dict(_modules(nodes)),
+        layers=lora_layers.choice(nodes),
         defaults={
             flag: str(default)
             for flag, default in declared.items()
@@ -83,6 +88,15 @@ def _of_source(text: str) -> ScriptText | None:
     )
 
 
+def _modules(nodes: Sequence[ast.AST]) -> Iterator[tuple[str, str]]:
+    """Yield the name of each class that the script defines or imports, with the module that it is from."""
+    for node in nodes:
+        if isinstance(node, ast.ClassDef):
+            yield node.name, "__main__"
+        elif isinstance(node, ast.ImportFrom):
+            yield from ((alias.asname or alias.name, "." * node.level + (node.module or "")) for alias in node.names)
+
+
 def _declaration(call: ast.Call) -> tuple[str, object] | None:
     """Return the flag and the default of a call to `add_argument`. A default that is computed counts as none."""
     if name_of(call.func) != "add_argument":
@@ -90,4 +104,14 @@ def _declaration(call: ast.Call) -> tuple[str, object] | None:
     spellings = [str(argument.value) for argument in call.args if isinstance(argument, ast.Constant)]
     flag = next((spelling[2:].replace("-", "_") for spelling in spellings if spelling.startswith("--")), None)
     default = next((keyword.value for keyword in call.keywords if keyword.arg == "default"), None)
-    return (flag, default.value if isinstance(default, ast.Constant) else None) if flag else None
+    return (flag, _literal(default)) if flag else None
+
+
+def _literal(value: ast.expr | None) -> object:
+    """Return the value of a constant or of a fraction such as `3 / 4`, and None for anything else."""
+    match value:
+        case ast.Constant(constant):
+            return constant
+        case ast.BinOp(ast.Constant(int(top)), ast.Div(), ast.Constant(int(bottom))) if bottom and top < 1e18:
+            return top / bottom
+    return None

@@ -8,6 +8,7 @@ from ckptfix.core.checkpoint import Checkpoint, Name
 from ckptfix.core.errors import UnsupportedError
 from ckptfix.core.sources import Fact, Source
 from ckptfix.core.target import Choice, Libraries, Loader, Method, Reception, Resume, Target, WantedWeight
+from ckptfix.core.wording import listed
 from ckptfix.formats.safetensors import Safetensors
 from ckptfix.models.lora import adapter, keys
 from ckptfix.rules import rule
@@ -15,13 +16,14 @@ from ckptfix.saves import accelerate_state as state
 from ckptfix.saves import lora_adapters, lora_files, lora_order, model_files, script_flags
 from ckptfix.saves.folder import Folder
 from ckptfix.saves.lora_files import SavedLora
-from ckptfix.saves.lora_order import OTHER, AdaptedModel
+from ckptfix.saves.lora_order import UNNAMED, AdaptedModel
 from ckptfix.targets import choice
 from ckptfix.targets import diffusers_scripts as stock
 from ckptfix.targets.choice import Clues
 from ckptfix.trainers.interface import Trainer
 
 SCRIPTS = (*stock.LORA, replace(choice.generic("lora"), defaults=stock.RECENT_LORA))
+_WITH_CLIP = (stock.SD, stock.SDXL, stock.FLUX, stock.SD3)
 
 
 def read(folder: Folder, target: Target) -> Resume | None:
@@ -108,7 +110,9 @@ def _loader(checkpoint: Checkpoint, lora: SavedLora, model: AdaptedModel, target
     flattened = {key.name.component for key in lora.keys.values() if not key.has_text_model}
 
     def has_text_model(name: Name) -> bool:
-        if model.family == OTHER and name.component == "text_encoder":  # Its class is unknown, and so is its spelling.
+        if (
+            model.family not in _WITH_CLIP and name.component == "text_encoder"
+        ):  # Its class, and so its spelling, is unknown.
             return name.component not in flattened
         return lora_files.wants_text_model(name.component, model.family, target.libraries)
 
@@ -129,6 +133,7 @@ def _loader(checkpoint: Checkpoint, lora: SavedLora, model: AdaptedModel, target
         | {w: Reception.IGNORED for w in lora.weights if w.name and w.key not in lora.keys and w.key != key(w.name)},
         opens=lora_files.opened_by_loader(checkpoint.listing),
         adapters=lora_adapters.wanted(checkpoint.adapter, chosen, target) if checkpoint.adapter else {},
+        transformer=model.classes[0].name if model.classes and model.is_certain else None,
         optimizers=(script_flags.wanted_optimizer(checkpoint, order, chosen, target),) if order else (),
         precision=script_flags.precision(checkpoint, target),
         casts_trained=True,
@@ -171,8 +176,11 @@ def _proved_facts(
 def _assumptions(checkpoint: Checkpoint, model: AdaptedModel, chosen: Choice, target: Target) -> Iterator[str]:
     """Yield a sentence for each assumption that the verdict rests on."""
     yield from script_flags.assumptions(checkpoint, chosen, target, "as diffusers' own LoRA scripts do")
-    if model.family in (stock.FLUX, stock.SD3) and not model.is_certain:
-        yield f"The model is {model.family.split()[0]}, as its layers' names suggest (else give --layout lora)."
+    if model.family == UNNAMED and not target.setup:
+        titles = listed((known.title for known in model.classes), 3, conjunction="or")
+        yield f"The model is {titles}, as its layers' names suggest (to name it, give --base)."
+    elif not (model.is_certain or target.setup):
+        yield f"The model is {model.classes[0].title}, as its layers' names suggest (else give --layout lora)."
     if checkpoint.adapter and target.lora_alpha is None and not checkpoint.adapter.alphas:
         alpha = "the script's alpha" if chosen.is_custom else "alpha = rank"
         yield f"It was trained with {alpha}, which no file records (else give --lora-alpha)."

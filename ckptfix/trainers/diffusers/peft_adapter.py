@@ -5,7 +5,7 @@ from dataclasses import replace
 from ckptfix.core.checkpoint import Certainty, Optimizer, OptimizerKind, State, Weight
 from ckptfix.core.sources import Fact, Source
 from ckptfix.core.target import Loader, Method, Resume, Target, WantedWeight
-from ckptfix.models import families
+from ckptfix.models import catalog, families
 from ckptfix.models.lora import peft_keys, peft_losses
 from ckptfix.models.optimizers import unordered
 from ckptfix.models.optimizers.decide import SlotOrder
@@ -43,7 +43,8 @@ def read(folder: Folder, target: Target) -> Resume | None:
     mapping = config.get("auto_mapping")
     class_name = str(mapping.get("base_model_class")) if isinstance(mapping, dict) else ""
     is_pixart = families.is_pixart(class_name, (name.module for name in saved.tensors))
-    model = AdaptedModel(stock.PIXART if is_pixart and target.layout != "peft" else OTHER)
+    is_pixart &= target.layout != "peft"
+    model = lora_order.of_class(catalog.classes()["PixArtTransformer2DModel"]) if is_pixart else AdaptedModel(OTHER)
     model = model if model.order(saved.tensors) else AdaptedModel(OTHER)
 
     trained = replace(saved, weights=tuple(w for w in weights if not (w.name and is_frozen(w.name, config))))

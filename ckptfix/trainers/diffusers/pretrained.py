@@ -20,8 +20,7 @@ from ckptfix.core.target import (
     WantedEma,
     WantedWeight,
 )
-from ckptfix.models import model_keys
-from ckptfix.models.architectures import CLIP, UNET
+from ckptfix.models import catalog, model_keys
 from ckptfix.models.lora.keys import TEXT_MODEL, is_text_encoder
 from ckptfix.saves import accelerate_state as state
 from ckptfix.saves import ema_files, lora_files, model_configs, model_files, model_order, peft_files, script_flags
@@ -177,7 +176,7 @@ def _models(folder: Folder, target: Target) -> list[SavedModel]:
         return model_files.pretrained(folder)
     loose = model_files.by_accelerate(folder)
     kinds = [model.architecture for model in loose]
-    if kinds not in ([UNET], [UNET, CLIP]) or not _is_for_hooks(loose[0], target):
+    if kinds not in ([catalog.unet()], [catalog.unet(), catalog.clip()]) or not _is_for_hooks(loose[0], target):
         return []
     is_control = Name("model", "controlnet_mid_block", "weight") in loose[0].tensors
     components = ("controlnet" if is_control else "unet", "text_encoder")
@@ -204,7 +203,7 @@ def _family(trained: Sequence[SavedModel]) -> str:
     """Return the kind of run, such as "ControlNet" or "Flux fine-tune"."""
     main = trained[0]
     name = main.class_name
-    if name is None and main.architecture is UNET:
+    if name is None and main.architecture is catalog.unet():
         is_conditional = any(re.search("attn2|add_k_proj", tensor_name.module) for tensor_name in main.tensors)
         unet_class = "UNet2DConditionModel" if is_conditional else "UNet2DModel"
         name = "ControlNetModel" if main.component == "controlnet" else unet_class

@@ -5,7 +5,7 @@ from dataclasses import replace
 from ckptfix.core.checkpoint import Name
 from ckptfix.core.sources import Fact, Source
 from ckptfix.core.target import Resume, Target
-from ckptfix.models.architectures import CLIP
+from ckptfix.models import catalog
 from ckptfix.models.model_keys import TOKENS
 from ckptfix.models.optimizers.decide import Candidate, identify
 from ckptfix.saves import accelerate_state as state
@@ -21,7 +21,7 @@ from ckptfix.trainers.interface import Trainer
 def read(folder: Folder, target: Target) -> Resume | None:
     """Read a textual inversion checkpoint, or return None if the folder is of another kind."""
     models = plain_accelerate.saved_models(folder, target)
-    if len(models) not in (1, 2) or any(model.architecture is not CLIP for model in models):
+    if len(models) not in (1, 2) or any(model.architecture is not catalog.clip() for model in models):
         return None
     found = [model.called(name) for model, name in zip(models, ("text_encoder", "text_encoder_2"), strict=False)]
     order = tuple(Name(model.component, TOKENS, "weight") for model in found)

@@ -38,6 +38,8 @@ def with_script(target: Target, folder: Path) -> Target:
         [name for name in text.names if _TRANSFORMER.fullmatch(name)] if text else [],
     )
     transformer = next((classes[0] for classes in claims if len(set(classes)) == 1), None)
+    if text and (module := text.modules.get(transformer or "", "diffusers")).partition(".")[0] != "diffusers":
+        transformer = f"{module}.{transformer}"  # A copy of a class keeps its name, and needn't keep its order.
     return replace(target, command=command, script_text=text, transformer=transformer)
 
 
@@ -69,7 +71,7 @@ def with_start(target: Target, start: Start) -> Target:
     if target.precision is None and start.flags.get("mixed_precision") == Precision.FP16.value:
         target = replace(target, precision=Precision.FP16)
     if target.base is None and (base := _local_base(start)):
-        target = replace(target, base=base, transformer=base.transformer or target.transformer)
+        target = replace(target, base=base, transformer=target.transformer or base.transformer)
     return target
 
 
@@ -101,10 +103,11 @@ def logged_targets(target: Target, start: Start) -> Iterator[Target]:
     """Yield a target for each stock script that logs under this tracker's name."""
     base = (start.flags.get("pretrained_model_name_or_path") or "").lower()
     for script in stock.ALL:
-        # People copy Flux's script for other models with the same layer names, and keep the tracker's name.
-        is_other_model = script.family == stock.FLUX and not (target.transformer or "flux" in base)
-        if start.tracker in stock.TRACKERS.get(script.layout, ()) and not is_other_model:
-            yield replace(target, command=Command(script.file, start.flags, Launch(), (script.file,), 0))
+        # People copy a script for other models with the same layer names, and keep the tracker's name.
+        if script.transformer and not (target.transformer or re.split(r"[^a-z]", script.family.lower())[0] in base):
+            continue
+        for file in (file for file in script.files if start.tracker in stock.trackers(file)):
+            yield replace(target, command=Command(file, start.flags, Launch(), (file,), 0))
 
 
 def confirms(logged: Resume, alone: Resume) -> bool:

@@ -39,7 +39,8 @@ def expected(
     rebuilt with guessed groups. `lost_state` may then find them in a checkpoint beside this one.
     """
     optimizer = checkpoint.optimizers.get(files.OPTIMIZER)
-    order = decoders.order(saved.tensors, saved.model_type) or saved.trainable
+    # Unless the files tell which release saved them, the order can't be known to have changed.
+    order = decoders.order(saved.tensors, saved.model_type, saved.libraries and target.libraries) or saved.trainable
     groups: Groups = decoders.grouped(order, saved.tensors, saved.model_type, target.libraries)
     wanted, source = _of_arguments(checkpoint, script, target, optimizer)
     arguments = checkpoint.settings.get(files.ARGUMENTS, {})
@@ -58,7 +59,10 @@ def expected(
         kept = replace(wanted, groups=tuple(group.names for group in optimizer.groups), settings=settings)
         return ExpectedOptimizer(kept, Source.RUN, Source.GUESS)
     # The groups of the release that saved a whole model are proved by its config. Any other order may be the script's.
-    groups_at_save = saved.libraries and decoders.grouped(order, saved.tensors, saved.model_type, saved.libraries)
+    order_at_save = decoders.order(saved.tensors, saved.model_type, saved.libraries) or order
+    groups_at_save = saved.libraries and decoders.grouped(
+        order_at_save, saved.tensors, saved.model_type, saved.libraries
+    )
     is_proved = tuple(group.names for group in optimizer.groups) in (groups, groups_at_save)
     return ExpectedOptimizer(replace(wanted, groups=groups), Source.RUN, Source.FILES if is_proved else Source.GUESS)
 

@@ -66,7 +66,8 @@ def _identity(optimizer: SavedOptimizer, saved: SavedWeights, is_stock: bool, us
     if optimizer.kind is OptimizerKind.OTHER:
         reason = "ckptfix doesn't know this kind of optimizer"
         return _without_order(_with_known_shapes(slots), saved, reason, is_stock=False, use_numbers=False)
-    order = None if saved.is_adapter and saved.adapter is None else decoders.order(tensors, saved.model_type)
+    is_other_method = saved.is_adapter and saved.adapter is None
+    order = None if is_other_method else decoders.order(tensors, saved.model_type, saved.libraries)
     sizes = [len(group["params"]) for group in optimizer.groups]
     eras = [decoders.grouped(order, tensors, saved.model_type, era) for era in _eras(saved)] if order else []
     if fitting := [Candidate(sum(groups, ())) for groups in eras if list(map(len, groups)) == sizes]:

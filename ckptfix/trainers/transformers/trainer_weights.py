@@ -171,7 +171,7 @@ def _whole(folder: Folder, target: Target) -> SavedWeights:
             replace(weight, name=weight.name and decoders.stock_name(weight.name)) for weight in model.weights
         )
         rooted = replace(model, weights=weights)
-        if len(rooted.tensors) == len(model.tensors) and decoders.order(rooted.tensors, None):
+        if len(rooted.tensors) == len(model.tensors) and decoders.has_layers_of_llama(rooted.tensors):
             model, lacking = rooted, decoders.missing_keys(rooted.tensors, config)
     old = OldKeys()
     if config and MODULES not in folder.files:
@@ -238,5 +238,5 @@ def _adapter(folder: Folder, target: Target, subfolder: str) -> SavedWeights:
 def headless(names: Iterable[Name], config: State) -> list[Name]:
     """Return the names in a causal language model's adapter that lack the `model.` prefix which its head adds."""
     bare = [name for name in names if name.module.startswith("layers.")]
-    is_known = bare and decoders.order(map(decoders.stock_name, bare), None)
+    is_known = bare and decoders.has_layers_of_llama(map(decoders.stock_name, bare))
     return bare if is_known and config.get("task_type") == "CAUSAL_LM" else []

@@ -1,0 +1,91 @@
+"""Look up the model classes of diffusers and transformers in the data that `make models` writes."""
+
+import json
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from ckptfix.models import architectures
+from ckptfix.models.architectures import Architecture, unnumbered
+
+DATA = Path(__file__).with_name("catalog.json")
+_UNETS = ("UNet2DConditionModel", "UNet2DModel", "ControlNetModel")
+_CLIPS = ("CLIPTextModel", "CLIPTextModelWithProjection")
+_TITLES = {"QwenImage": "Qwen-Image", "ZImage": "Z-Image", "HiDreamImage": "HiDream"}
+
+
+@dataclass(frozen=True, eq=False)
+class ModelClass:
+    """A model class, and the sizes that its default config gives it, which are usually a published model's."""
+
+    name: str
+    architecture: Architecture
+    kind: str = "transformer"  # This is transformer, unet, controlnet, text encoder or language model.
+    depths: Mapping[str, int] | None = None  # This has the length of each list of blocks.
+    widths: Collection[int] = ()  # Every dimension of its weights is among these.
+    model_type: str | None = None  # Only the classes of transformers have this.
+    converts: Collection[str] = ()  # Its pipeline's `lora_state_dict` converts these other tools' spellings.
+
+    @property
+    def title(self) -> str:
+        return title(self.name)
+
+    def has_layers(self, layers: Collection[str]) -> bool:
+        return self.architecture.layers.issuperset(map(unnumbered, layers))
+
+    def has_sizes(self, shapes: Mapping[str, tuple[int, ...]]) -> bool:
+        """Return whether these weights, by their layers' paths, are as wide and as deep as the published model's."""
+        depths = depths_of(shapes)
+        widths = {width for shape in shapes.values() for width in shape[:2]}
+        return bool(depths) and depths.items() <= (self.depths or {}).items() and widths.issubset(self.widths)
+
+
+def title(class_name: str) -> str:
+    """Return the name that people know a class by, such as "Qwen-Image"."""
+    short = re.sub(r"Transformer([123]D)?(Model)?$", "", class_name) or class_name
+    return _TITLES.get(short, short)
+
+
+def depths_of(paths: Collection[str]) -> dict[str, int]:
+    """Return the length of each outermost list of blocks that these paths go through."""
+    depths: dict[str, int] = {}
+    for match in filter(None, (re.match(r"(.+?)\.([0-9]{1,9})\.", path) for path in paths)):
+        depths[match[1]] = max(depths.get(match[1], 0), int(match[2]) + 1)
+    return depths
+
+
+@cache
+def classes() -> Mapping[str, ModelClass]:
+    """Return every known class by its name."""
+    entries = json.loads(DATA.read_text(encoding="utf-8"))["classes"]
+    return {
+        name: ModelClass(name, Architecture(**entry.pop("architecture")), **entry) for name, entry in entries.items()
+    }
+
+
+def architecture_of(class_name: str | None) -> Architecture | None:
+    """Return a class's architecture. The classes whose weights look alike share `unet()` or `clip()`."""
+    if class_name in _UNETS or class_name in _CLIPS:
+        return unet() if class_name in _UNETS else clip()
+    return known.architecture if (known := classes().get(class_name or "")) else None
+
+
+def with_layers(layers: Collection[str], kind: str = "transformer") -> list[ModelClass]:
+    """Return the classes of this kind that have all of these layers."""
+    paths = set(map(unnumbered, layers))
+    return [known for known in classes().values() if known.kind == kind and paths <= known.architecture.layers]
+
+
+@cache
+def unet() -> Architecture:
+    """Return the architecture of SD's and SDXL's UNets, of the unconditional one, and of their ControlNets."""
+    return architectures.merged([classes()[name].architecture for name in _UNETS])
+
+
+@cache
+def clip() -> Architecture:
+    """Return the architecture of CLIP's text encoder, with or without its projection, and without `text_model.`."""
+    both = architectures.merged([classes()[name].architecture for name in _CLIPS])
+    return Architecture(both.children, buffers=["embeddings.position_ids"])  # transformers saved that up to 4.30.
