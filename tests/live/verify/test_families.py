@@ -73,7 +73,7 @@ def adapted(tmp_path, kind):
 def test_an_adapter_is_proved_on_its_base_and_less_so_without(tmp_path, kind, device):
     folder, base = adapted(tmp_path, kind)
     alone, real = proved(folder, "--device", device), proved(folder, "--base", base, "--device", device)
-    assert (alone["strength"], real["strength"]) == ("stand-in", "stand-in" if kind == "Wan" else "model")
+    assert (alone["strength"], real["strength"]) == ("stand-in", "model")
     assert "base model's forward pass" in alone["not_proved"][0]
     assert any("is on its owner" in text for text in real["proved"])
     assert (real["step_precision"], real["device"].startswith(device)) == ("fp16", True)

@@ -153,6 +153,8 @@ def _describe(proof: Proof, run: Run) -> None:
         hasattr(run.denoiser, "controlnet_mid_block") and not run.frozen
     ):
         proof.not_proved.append("the forward pass of the model that the ControlNet steers")
+    elif type(run.denoiser).__name__ == "T2IAdapter" and not run.frozen:
+        proof.not_proved.append("the forward pass of the model that the T2I-Adapter steers")
     if run.is_copied:
         guesses.adapter(proof)
     if stand_ins.has_wrapped_keys(run.resume):

@@ -1,8 +1,6 @@
 """Build a run's models, as real as the given files allow, and load them as the scripts do."""
 
-import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,7 +15,8 @@ from safetensors.torch import load_file
 
 from ckptfix.core.checkpoint import Name
 from ckptfix.core.target import Method, Resume
-from ckptfix.live.verify.built import adapters, families, real_models, stand_ins, trainer_models
+from ckptfix.live.verify.built import adapters, families, lora_loaders, real_models, stand_ins, trainer_models
+from ckptfix.live.verify.built.families.batch import Batch
 from ckptfix.live.verify.built.placement import Placement
 from ckptfix.models.lora.keys import is_text_encoder
 from ckptfix.models.model_keys import TOKENS
@@ -57,12 +56,13 @@ class Run:
         if (model := self.denoiser) is None:
             return stand_ins.loss(self.models, seed, dtype)
         generator = torch.Generator().manual_seed(seed)
-        batch = families.Batch(self.models | self.frozen, self.noise_scheduler, generator, device, dtype)
+        batch = Batch(self.models | self.frozen, self.noise_scheduler, generator, device, dtype)
         return families.LOSSES[type(model).__name__](model, batch)
 
     def save_memory(self) -> None:
         """Turn on gradient checkpointing if the denoiser supports it."""
-        if getattr(self.denoiser, "_supports_gradient_checkpointing", False):
+        is_broken = type(self.denoiser).__name__ == "UVit2DModel"  # It claims support, and then raises a TypeError.
+        if getattr(self.denoiser, "_supports_gradient_checkpointing", False) and not is_broken:
             self.denoiser.enable_gradient_checkpointing()
 
     def load_hook(self, models: list[Any], folder: str) -> None:
@@ -79,14 +79,17 @@ class Run:
             loaders = {Method.LORA: self._load_lora, Method.PEFT: self._load_peft, Method.FOLDERS: self._load_folders}
             loaders[method](folder)
 
+    def _lora_mixin(self) -> Any:
+        """Return the loader mixin of the model's pipeline. For an unknown model, it is Flux's or SD3's."""
+        if "unet" in self.models:
+            return StableDiffusionLoraLoaderMixin
+        real = self.bare.get("transformer") if self.is_real else None
+        model_class = self.resume.target.transformer if real is None else type(real).__name__
+        default = FluxLoraLoaderMixin if self.resume.loader.script.family == stock.FLUX else SD3LoraLoaderMixin
+        return lora_loaders.mixin_of(model_class or "") or default
+
     def _load_lora(self, folder: str) -> None:
-        family = self.resume.loader.script.family
-        loader = FluxLoraLoaderMixin if family == stock.FLUX else SD3LoraLoaderMixin
-        is_unet = "unet" in self.models
-        with _allowing_lora_file_search():
-            saved = (
-                StableDiffusionLoraLoaderMixin.lora_state_dict(folder)[0] if is_unet else loader.lora_state_dict(folder)
-            )
+        saved = lora_loaders.read(self._lora_mixin(), folder)
         for component in self.resume.loader.adapters:
             prefix, model = f"{component}.", self.models[component]
             if is_text_encoder(component):
@@ -204,7 +207,7 @@ def _from_configs(resume: Resume, placement: Placement) -> Run:
         for component, config in configs.items()
     }
     run = Run(resume, models, is_real=not unknown)
-    if base and type(run.denoiser).__name__ == "ControlNetModel":
+    if base and type(run.denoiser).__name__ in families.STEERS_UNET:
         run.frozen["unet"] = real_models.pretrained(base, "unet", placement)
     return run
 
@@ -221,17 +224,3 @@ def _inversion(resume: Resume, placement: Placement) -> Run:
         models[component] = real_models.untrained(config, placement, kind).requires_grad_(False)
         models[component].get_input_embeddings().requires_grad_(True)
     return Run(resume, models, is_real=True, frozen={"unet": real_models.pretrained(base, "unet", placement)})
-
-
-@contextmanager
-def _allowing_lora_file_search() -> Iterator[None]:
-    """Within the block, turn off offline mode for diffusers' LoRA loader.
-
-    In offline mode, older diffusers won't look for a LoRA's file even in a local folder.
-    """
-    flags = vars(sys.modules["diffusers.loaders.lora_base"])
-    was, flags["HF_HUB_OFFLINE"] = flags.get("HF_HUB_OFFLINE", False), False
-    try:
-        yield
-    finally:
-        flags["HF_HUB_OFFLINE"] = was
