@@ -6,6 +6,7 @@ from ckptfix.cli.advice import Call, next_step, pasteable, resume_step, typed
 from ckptfix.cli.text_report import _BAD, _GOOD, _MIXED, _close, _titled
 from ckptfix.commands.verify import Outcome, Verification
 from ckptfix.core import wording
+from ckptfix.core.findings import Safety, Verdict
 from ckptfix.core.proof import Strength
 from ckptfix.core.target import Precision
 
@@ -58,15 +59,32 @@ def verification(result: Verification, call: Call, *, is_last: bool = True) -> N
         screen.hanging([(label, style)], text)
     if not is_last:
         return
-    ran_script = proof.strength is Strength.SCRIPT
+    advice, repair = _advice(result, call), _repair(result, call)
+    if advice and repair and advice != repair:
+        screen.line()
+        screen.line(("To fix what ckptfix can: ", "bold"), repair)
+    if advice := advice or repair:
+        is_asking = result.outcome is Outcome.UNVERIFIED and proof.is_asking
+        _close(screen, inspection, advice, show_assumptions=is_asking or proof.strength is not Strength.SCRIPT)
+
+
+def _advice(result: Verification, call: Call) -> str | None:
+    """Return the most pressing thing to do after this verification, if there is any besides a repair."""
+    inspection, proof = result.inspection, result.proof
     if result.outcome is Outcome.UNVERIFIED and proof.is_asking:
-        advice = f"{pasteable(['ckptfix', 'verify', typed(inspection.path)])} -- YOUR TRAINING COMMAND"
-        _close(screen, inspection, advice)
-    elif not inspection.verdict.resumes or any(finding.needs for finding in inspection.findings):
-        _close(screen, inspection, next_step(inspection, call), show_assumptions=not ran_script)
-    elif needs := [finding.needs for finding in proof.findings if finding.needs]:
-        _close(screen, inspection, needs[0], show_assumptions=not ran_script)
-    elif result.outcome is Outcome.PROVED:
-        _close(screen, inspection, resume_step(inspection), show_assumptions=not ran_script)
-    elif any(finding.fix for finding in inspection.findings):
-        _close(screen, inspection, next_step(inspection, call), show_assumptions=not ran_script)
+        return f"{pasteable(['ckptfix', 'verify', typed(inspection.path)])} -- YOUR TRAINING COMMAND"
+    if not inspection.verdict.resumes or any(finding.needs for finding in inspection.findings):
+        return next_step(inspection, call)
+    if needs := [finding.needs for finding in proof.findings if finding.needs]:
+        return needs[0]
+    return resume_step(inspection) if result.outcome is Outcome.PROVED else None
+
+
+def _repair(result: Verification, call: Call) -> str | None:
+    """Return the command that fixes what was found, if there is one. Only an error is worth a lossy fix."""
+    if result.inspection.verdict is Verdict.LOST:
+        return None
+    fixes = [(finding.fix.safety, finding.is_error) for finding in result.findings if finding.fix]
+    if (Safety.LOSSY, True) in fixes:
+        return call.line("repair", "--lossy")
+    return call.line("repair") if any(safety is not Safety.LOSSY for safety, _ in fixes) else None
