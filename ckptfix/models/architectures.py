@@ -68,6 +68,17 @@ class Architecture:
         """Return whether some model of this class has no module at this unnumbered path."""
         return any(f"{path}.".startswith(f"{module}.") for module in self.optional)
 
+    def unflattened(self, flat: str, parent: str = "") -> str | None:
+        """Return the layer whose path this is with underscores for its dots, as kohya writes it, or None."""
+        for word in dict.fromkeys(" ".join(self.children.get(unnumbered(parent), ())).split()):
+            head = flat.partition("_")[0] if word == "#" else word
+            if unnumbered(head) != word or not f"{flat}_".startswith(f"{head}_"):
+                continue
+            path, rest = f"{parent}.{head}".lstrip("."), flat[len(head) + 1 :]
+            if found := self.unflattened(rest, path) if rest else unnumbered(path) in self.layers and path:
+                return found
+        return None
+
     def sort(self, names: Iterable[Name]) -> tuple[Name, ...] | None:
         """Return the names in the model's order, or None if it lacks one of them or may have them in several orders."""
         paths = {name: tuple(filter(None, [*name.module.split("."), name.part])) for name in names}
