@@ -195,7 +195,8 @@ def _weight_file(checkpoint: Checkpoint, file: str, planned: Mapping[Weight, Wei
     source = checkpoint.files.get(file if old_keys else next(iter(planned)).file)
     content = source.content if source else None
     saved = state_dict(content) or {}
-    tensors = {key: tensor for key, tensor in saved.items() if old_keys and key not in old_keys}
+    gone = old_keys.union(*(edit.obsolete_keys for edit in edits if isinstance(edit, PlaceWeights)))
+    tensors = {key: tensor for key, tensor in saved.items() if old_keys and key not in gone}
     # Keys collapse here only where they name one parameter, and `keys-conflict` refuses those that differ.
     tensors |= {weight.key: weight.tensor for weight in planned.values()}
     takes_its_place = bool(saved) and (bool(old_keys) or len(planned) >= len(saved))

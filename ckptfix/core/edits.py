@@ -14,6 +14,7 @@ class PlaceWeights:
     """Give weights another key or file. A file is written in the format that its name calls for."""
 
     places: Mapping[Weight, WantedWeight]
+    obsolete_keys: frozenset[str] = frozenset()  # These entries are no weights, and are left out of the new files.
 
 
 @dataclass(frozen=True)

@@ -269,6 +269,7 @@ class Loader:
     can_set: bool = False  # `set` knows every place where this trainer keeps its learning rates and counts.
     trained: frozenset[Name] = frozenset()
     reception: Mapping[Weight, Reception] = field(default_factory=dict)  # Weights with current keys are left out.
+    obsolete_keys: frozenset[str] = frozenset()  # These belong to the saved spelling, and go when that is changed.
     is_strict: bool = False  # A key that it doesn't know stops the load.
     opens: frozenset[str] = frozenset()  # If it guesses which files hold the weights, it would pick these.
     required: frozenset[str] = frozenset()  # Nothing can stand in for these files.
@@ -281,7 +282,7 @@ class Loader:
     configs: Mapping[str, State | None] = field(default_factory=dict)
     registered: frozenset[str] = frozenset()  # It loads these custom objects.
     adapters: Mapping[str, WantedAdapter] = field(default_factory=dict)  # This is keyed by component.
-    transformer: str | None = None  # The adapter is known to be on a transformer of this class.
+    transformer: str | None = None  # The adapter is taken to be on a transformer of this class.
     average: WantedEma | None = None
     optimizers: tuple[WantedOptimizer, ...] = ()
     precision: Precision = Precision.NO

@@ -26,7 +26,7 @@ class ModelClass:
     depths: Mapping[str, int] | None = None  # This has the length of each list of blocks.
     widths: Collection[int] = ()  # Every dimension of its weights is among these.
     model_type: str | None = None  # Only the classes of transformers have this.
-    converts: Collection[str] = ()  # Its pipeline's `lora_state_dict` converts these other tools' spellings.
+    converts: Collection[str] = ()  # Its pipeline's `lora_state_dict` converts these `foreign_keys.spelling`s.
 
     @property
     def title(self) -> str:

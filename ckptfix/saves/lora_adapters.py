@@ -13,6 +13,7 @@ from ckptfix.targets.scripts import flag_values, resuming
 UNET_MODULES = ("to_q", "to_k", "to_v", "to_out.0")
 CLIP_MODULES = ("k_proj", "v_proj", "q_proj", "out_proj")
 _ADDED = ("add_k_proj", "add_v_proj")  # SD's script names these too, for the UNets that have them.
+_MOST_TARGETS = 16  # A longer list would fill the report.
 
 
 def encoders(family: str) -> list[str]:
@@ -129,6 +130,18 @@ def layers(loader: Loader, component: str, target: Target) -> Layers:
         not loader.choice.is_custom or depths <= catalog.depths_of(in_base).items()
     )
     return Layers(adapted, known and known.architecture, in_base if is_usable else ())
+
+
+def flag_for_saved_layers(loader: Loader, target: Target) -> str | None:
+    """Without a command, return the flag that a stock script needs if the saved layers are not its default."""
+    defaults = list(filter(None, (stock.layers(file, target.libraries) for file in loader.script.files)))
+    if target.command or loader.choice.is_custom or not (defaults and defaults[0].flag):
+        return None
+    saved = layers(loader, "transformer", target)
+    if any(not (saved.left_out(chosen.default) or saved.added(chosen.default)) for chosen in defaults):
+        return None
+    targets = saved.as_targets()
+    return f"--{defaults[0].flag} {','.join(targets)}" if targets and len(targets) <= _MOST_TARGETS else None
 
 
 def _items(text: str | None) -> tuple[str, ...]:

@@ -10,7 +10,7 @@ from ckptfix.core.target import Libraries, Reception
 from ckptfix.core.tensor import Tensor
 from ckptfix.formats.detect import Content, state_dict
 from ckptfix.formats.safetensors import Safetensors
-from ckptfix.models.lora import adapter, keys, peft_keys
+from ckptfix.models.lora import adapter, foreign_keys, keys, peft_keys
 from ckptfix.models.lora.keys import Dialect, Key
 from ckptfix.saves.accelerate_state import CUSTOM, STATE_FILES
 from ckptfix.saves.folder import TENSOR_SUFFIXES, Folder
@@ -33,6 +33,8 @@ class SavedLora:
     settings: State  # These are PEFT's settings, from the file's header.
     keeps_order: bool  # safetensors sorts its keys; `torch.save` doesn't.
     spares: frozenset[str] = frozenset()
+    spelling: str | None = None  # This is the `foreign_keys.spelling` of a transformer's keys that lack its prefix.
+    alpha_keys: frozenset[str] = frozenset()  # Each of these equals its layer's rank, and so has no effect.
 
     @cached_property
     def tensors(self) -> Mapping[Name, Tensor]:
@@ -43,10 +45,11 @@ class SavedLora:
         return any(re.fullmatch("|".join(_BY_ACCELERATE), weight.file) for weight in self.weights)
 
 
-def find(folder: Folder) -> SavedLora | None:
+def find(folder: Folder, transformer: str | None = None) -> SavedLora | None:
     """Return the most trusted sound copy of the folder's LoRA.
 
     The result is None if the folder has weights but no LoRA. It has no weights if all copies are damaged or gone.
+    `transformer` is the model's class, if that is known.
     """
     other_files = _unusually_named_files(folder)
     # Each place is a list of files that may hold the LoRA together. The most trusted place comes first.
@@ -64,6 +67,7 @@ def find(folder: Folder) -> SavedLora | None:
         found = {name: folder.use(name, _lora_of) for name in (present if is_standard_file else lora_files + damaged)}
         if found and all(found.values()):
             lora = _merged(folder, {name: contents for name, contents in found.items() if contents})
+            lora = _with_foreign_keys(lora, transformer) if is_standard_file else lora
             spares = [
                 name
                 for name in other_files
@@ -172,6 +176,25 @@ def _merged(folder: Folder, files: Mapping[str, tuple[Mapping[str, Tensor], Stat
     settings = {key: value for _, recorded in files.values() for key, value in recorded.items()}
     keeps_order = not any(isinstance(folder.peek(file).content, Safetensors) for file in files)
     return SavedLora(tuple(weights), parsed, settings, keeps_order)
+
+
+def _with_foreign_keys(lora: SavedLora, transformer: str | None) -> SavedLora:
+    """Return the LoRA with names for its weights, if it is a transformer's in another tool's spelling or a bare one."""
+    if any(key.prefix or key.name.component != "transformer" for key in lora.keys.values()):
+        return lora
+    from ckptfix.models.lora import reading  # Few checkpoints need it, and it takes time to import.
+
+    names = reading.renamed({weight.key: weight.tensor for weight in lora.weights}, transformer)
+    if not names:
+        return lora
+    named = {text: name for text, name in names.items() if name}
+    return replace(
+        lora,
+        weights=tuple(replace(weight, name=named[weight.key]) for weight in lora.weights if weight.key in named),
+        keys={text: lora.keys.get(text) or Key(name, Dialect.FOREIGN, "", False, "") for text, name in named.items()},
+        spelling=foreign_keys.spelling(names),
+        alpha_keys=frozenset(names.keys() - named.keys()),
+    )
 
 
 def _norm_or_bias_name(key: str) -> Name | None:

@@ -114,16 +114,17 @@ def transformers_classes():
             yield name, "text encoder"
 
 
-def starts(library, name):
-    """Return the small configs from which a class's settings are tried."""
-    if library == "transformers":
-        defaults = getattr(transformers, name).config_class().to_dict()
-        depths = {key: 2 for key, value in defaults.items() if _DEPTH.fullmatch(key) and type(value) is int}
-        return [depths if describe(library, name, depths) else {}]
-    defaults = _defaults(name)
+def shallow(library, name):
+    """Return a class's first config with at most two blocks in each list, which is far quicker to build."""
+    defaults = _defaults(name) if library == "diffusers" else getattr(transformers, name).config_class().to_dict()
     depths = {key: min(value, 2) for key, value in defaults.items() if _DEPTH.fullmatch(key) and type(value) is int}
-    given = STARTS.get(name, [{}])
-    return [depths | start if describe(library, name, depths | start) else start for start in given]
+    return depths | STARTS.get(name, [{}])[0]
+
+
+def starts(library, name):
+    """Return the configs from which a class's settings are tried. Some classes can't be made shallow."""
+    first, *others = STARTS.get(name, [{}])
+    return [shallow(library, name) if describe(library, name, shallow(library, name)) else first, *others]
 
 
 def explored(library, name):

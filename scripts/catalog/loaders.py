@@ -1,10 +1,17 @@
 """Find out which other tools' LoRA keys each model's pipeline converts, by giving its loader such keys."""
 
+import inspect
+from itertools import product
+
 import torch
 
+from ckptfix.models.lora.foreign_keys import ORIGINAL
 from scripts.catalog import configs
 
 _RANK, _WIDTH = 2, 8
+_STEMS = ("diffusion_model.{path}", "{path}", "lora_unet_{flat}")
+_ENDINGS = (".lora_A.weight", ".lora_A.default.weight", ".lora_down.weight")
+SPELLINGS = ["".join(parts) for parts in product(_STEMS, _ENDINGS, ("", " alpha"))]
 
 
 def converted_spellings():
@@ -15,26 +22,23 @@ def converted_spellings():
             loaders.setdefault(getattr(kind, "__name__", None), pipeline.lora_state_dict)
 
     def spellings(class_name, layer):
-        return [name for name, keys in _spellings(layer).items() if _converts(loaders.get(class_name), keys, layer)]
+        if (loader := loaders.get(class_name)) is None:
+            return []
+        has_converter = "_convert_" in inspect.getsource(loader)
+        return [*(s for s in SPELLINGS if _converts(loader, s, layer)), *([ORIGINAL] if has_converter else [])]
 
     return spellings
 
 
-def _spellings(layer):
-    flat = f"lora_unet_{layer.replace('.', '_')}"
-    return {
-        "comfyui": [f"diffusion_model.{layer}.lora_A.weight", f"diffusion_model.{layer}.lora_B.weight"],
-        "kohya": [f"{flat}.lora_down.weight", f"{flat}.lora_up.weight", f"{flat}.alpha"],
-    }
-
-
-def _converts(loader, keys, layer):
-    tensors = torch.rand(_RANK, _WIDTH), torch.rand(_WIDTH, _RANK), torch.tensor(float(_RANK))
+def _converts(loader, spelling, layer):
+    down_key = spelling.removesuffix(" alpha").format(path=layer, flat=layer.replace(".", "_"))
+    down, up = torch.rand(_RANK, _WIDTH), torch.rand(_WIDTH, _RANK)
+    saved = {down_key: down.clone(), down_key.replace("lora_A", "lora_B").replace("lora_down", "lora_up"): up.clone()}
+    if spelling.endswith(" alpha"):
+        saved[f"{down_key.partition('.lora_')[0]}.alpha"] = torch.tensor(float(_RANK))
     try:
-        loaded = loader(dict(zip(keys, (tensor.clone() for tensor in tensors), strict=False)))
-        return all(
-            torch.equal(loaded[f"transformer.{layer}.{part}.weight"], tensor)
-            for part, tensor in zip(("lora_A", "lora_B"), tensors, strict=False)
-        )
+        loaded = loader(saved)
+        found = (loaded[f"transformer.{layer}.{part}.weight"] for part in ("lora_A", "lora_B"))
+        return all(map(torch.equal, found, (down, up)))
     except Exception:  # A loader may refuse a spelling with any exception.
         return False

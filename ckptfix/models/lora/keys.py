@@ -35,6 +35,7 @@ class Dialect(Enum):
     PROCESSOR = "processor.to_q_lora.down"
     # The scripts of April and May 2023 put a whole processor, with four pairs, on each CLIP projection.
     PROCESSOR_PER_PROJECTION = "q_proj.to_q_lora.down"
+    FOREIGN = "lora_unet_to_q.lora_down"  # This is any spelling of another tool, which only `reading` can parse.
 
 
 _DIALECT_OF_INFIX = {

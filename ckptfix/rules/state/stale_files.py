@@ -10,22 +10,19 @@ from pathlib import Path, PurePath
 from ckptfix.core.checkpoint import Checkpoint
 from ckptfix.core.target import Resume
 from ckptfix.formats.torchzip import TorchZip
-from ckptfix.saves import accelerate_state, siblings
+from ckptfix.saves import accelerate_state, siblings, step_counts
 from ckptfix.saves.accelerate_state import SCHEDULER
 from ckptfix.saves.folder import TENSOR_SUFFIXES
 from ckptfix.saves.siblings import Sibling
 from ckptfix.store import record
-from ckptfix.targets.scripts import by_hand
+from ckptfix.targets.scripts import averaging, by_hand
+from ckptfix.targets.scripts.averaging import is_average
 
 # Larger JSON files, in bytes, are not read. A script keeps its step in a small one, and a tokenizer is slow to parse.
 LARGEST_JSON = 100_000
-_COUNTERS = ("step", "global_step", "completed_steps", "optimization_step", "epoch", "iteration")
+_RUN_COUNTERS = ("global_step", "completed_steps")  # The others may start again with each epoch.
+_COUNTERS = ("step", *_RUN_COUNTERS, "optimization_step", "epoch", "iteration")
 _MAY_STOP_COUNTING = re.compile(r"best|warm|patience|early", re.IGNORECASE)  # Such a file's count stops on purpose.
-
-
-def is_average(name: str) -> bool:
-    """Return whether a file's name suggests an average of the weights, an EMA or SWA."""
-    return bool(re.search(r"(?<![a-z])(ema|swa)(?![a-z])", name.lower()))
 
 
 def side_files(checkpoint: Checkpoint) -> list[str]:
@@ -38,8 +35,14 @@ def signs(resume: Resume) -> Iterator[tuple[str, str]]:
     """Yield the name and a message for each stale file that the script loads."""
     checkpoint, command = resume.checkpoint, resume.target.command
     loaded = [name for name in side_files(checkpoint) if by_hand.may_load(command, PurePath(name).name)]
-    for name, origin in _copies(checkpoint, [*loaded, *checkpoint.custom_objects, *_prepared_emas(resume)]):
-        yield name, f"{name}, which the script loads, is that of {origin.path.name}"
+    averages, previous = [*filter(is_average, loaded), *_prepared_emas(resume)], siblings.previous(checkpoint)
+    for name, origin in _copies(checkpoint, [*dict.fromkeys([*loaded, *averages]), *checkpoint.custom_objects]):
+        may_rest = name in averages and previous and previous.has_copy(checkpoint, name) and averaging.may_rest(command)
+        if not may_rest:
+            yield name, f"{name}, which the script loads, is that of {origin.path.name}"
+    for name, key, step in _other_steps(checkpoint, loaded):
+        if any(_counts(save, name).get(key) == save.number for save in siblings.nearest(checkpoint)):
+            yield name, f"{name}, which the script loads, says step {step}, and the rest is at {checkpoint.step}"
 
 
 def doubts(resume: Resume) -> Iterator[str]:
@@ -52,6 +55,17 @@ def doubts(resume: Resume) -> Iterator[str]:
     for name in (*_further_models(checkpoint), *filterfalse(_MAY_STOP_COUNTING.search, loaded)):
         if previous and _has_changed_before(checkpoint, name) and previous.has_original(checkpoint, name):
             yield f"{name} is the same as in {previous.path.name}, which is right only if it has not changed since"
+    for name, _, step in _other_steps(checkpoint, loaded):
+        yield f"{name} says step {step}, which is right only if it counts otherwise than the optimizer"
+
+
+def _other_steps(checkpoint: Checkpoint, names: Sequence[str]) -> Iterator[tuple[str, str, int]]:
+    """Yield each file, key and count of the run's steps that contradict both the folder's name and the optimizer."""
+    if checkpoint.step is not None and checkpoint.step == step_counts.optimizer_steps(checkpoint):
+        for name in names:
+            for key, step in _counts(Sibling(checkpoint.path, checkpoint.step), name).items():
+                if key in _RUN_COUNTERS and abs(step - checkpoint.step) > 1:
+                    yield name, key, step
 
 
 def _further_models(checkpoint: Checkpoint) -> list[str]:

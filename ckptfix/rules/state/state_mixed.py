@@ -15,6 +15,7 @@ from ckptfix.core.checkpoint import Certainty, Optimizer, State
 from ckptfix.core.findings import Finding, Severity
 from ckptfix.core.target import Resume, WantedOptimizer
 from ckptfix.core.tensor import tensors_in
+from ckptfix.core.wording import count
 from ckptfix.formats import values
 from ckptfix.formats.torchzip import TorchZip
 from ckptfix.models.optimizers import lineage, moments
@@ -29,6 +30,7 @@ from ckptfix.saves import siblings
 from ckptfix.saves.ema_files import LIST
 from ckptfix.saves.siblings import Sibling
 from ckptfix.saves.step_counts import steps_in, steps_of
+from ckptfix.targets.scripts.averaging import is_average
 
 CODE = "state-mixed"
 _NEEDS = "put back the files of one save, or resume from another checkpoint"
@@ -61,7 +63,7 @@ def _has_other_weights(resume: Resume) -> bool:
     checkpoint = resume.checkpoint
     others = [saved for saved in checkpoint.custom_objects.values() if not (isinstance(saved, dict) and LIST in saved)]
     for name in set(state.unread(checkpoint)) - resume.loader.unread:
-        if not (name.endswith((".json", ".jsonl", ".yaml", ".yml", ".csv")) or stale_files.is_average(name)):
+        if not (name.endswith((".json", ".jsonl", ".yaml", ".yml", ".csv")) or is_average(name)):
             if (content := siblings.content_of(checkpoint.path, name)) is None:
                 return True
             others.append(content.value if isinstance(content, TorchZip) else dict(content.tensors))
@@ -111,9 +113,9 @@ class _Save:
             return None
         for sibling in siblings.named_alike(self.checkpoint):
             if self.saved.state and sibling.has_copy(self.checkpoint, self.wanted.file):
-                belongs_to_sibling = (
-                    self._belongs_to(sibling) if self.taken is None else not self._is_this_step(self.taken)
-                )
+                named = self._name_for(self.taken)  # A name that counts epochs fits no count of steps.
+                is_told = named in (self.number, sibling.number)
+                belongs_to_sibling = named == sibling.number if is_told else self._belongs_to(sibling)
                 file = self.wanted.file if belongs_to_sibling else None
             else:  # A scheduler that advances once an epoch is the same in several checkpoints.
                 belongs_to_sibling = self.position == sibling.number and self.taken in (None, self.number)
@@ -128,7 +130,7 @@ class _Save:
         return None
 
     def _belongs_to(self, sibling: Sibling) -> bool:
-        """Return whether an optimizer without a step count belongs to the sibling that has the same file.
+        """Return whether an optimizer whose step count doesn't tell belongs to the sibling that has the same file.
 
         The schedulers that came with it decide, or else the file's time.
         """
@@ -153,12 +155,12 @@ class _Save:
         is_steady = isinstance(earlier, int) and earlier * sibling.number == self.position * before_that.number > 0
         return is_steady and sibling.number - before_that.number <= gap
 
-    def _is_this_step(self, count: object) -> bool:
-        """Return whether a count of steps is that of this checkpoint. fp16 skips some, so the nearest name wins."""
-        if not (isinstance(count, int) and self.number is not None and self.checkpoint.scalers):
-            return count == self.number
+    def _name_for(self, steps: int | None) -> int | None:
+        """Return the number that a save after so many steps has. fp16 skips some, so then the nearest name wins."""
+        if steps is None or self.number is None or not self.checkpoint.scalers:
+            return steps
         numbers = [self.number, *(sibling.number for sibling in siblings.named_alike(self.checkpoint))]
-        return self.number == min((number for number in numbers if number >= count), default=None)
+        return min((number for number in numbers if number >= steps), default=None)
 
     @cached_property
     def trained_files(self) -> list[str]:
@@ -235,6 +237,9 @@ class _Save:
         now, then, name = state_fixes.slots(self.saved), self.earlier.slots, self.previous.path.name
         if self._is_for_other_weights(now, then):
             return self.wanted.file, f"its states have other shapes than the weights, and than those of {name}"
+        has_gone_on = self.taken == self.number and self._steps_before() == self.previous.number
+        if len(now) < len(then) and has_gone_on and siblings.is_of_same_run(self.previous, self.checkpoint):
+            return self.wanted.file, f"it has {count(len(now), 'slot')}, and that of {name} has {len(then):,}"
         has_same_groups = [len(g.names) for g in self.saved.groups] == [len(g["params"]) for g in self.earlier.groups]
         moved = lineage.count_moved(now, then) if has_same_groups and self.resume.reads_values else 0
         # If this order is a known one, many moves mean that the earlier checkpoint is in another release's.

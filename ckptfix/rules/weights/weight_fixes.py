@@ -26,14 +26,17 @@ def in_place_for_loader(resume: Resume, description: str, rewritten: str | None 
     stale = {weight.file for weight, place in places.items() if weight.file != place.file}
     stale |= {file for file in sizes if file == rewritten or is_disguised(checkpoint, file)}
     # A whole model's file that a LoRA was taken from still has the rest.
-    removed = {file for file in stale if len(state_dict(checkpoint.files[file].content) or ()) <= sizes[file]}
+    obsolete = resume.loader.obsolete_keys
+    removed = {
+        file for file in stale if len(set(state_dict(checkpoint.files[file].content) or ()) - obsolete) <= sizes[file]
+    }
     kept = {place.file for place in places.values()}
     removed |= {
         f
         for f, index in checkpoint.indexes.items()
         if f in checkpoint.listing and kept.isdisjoint(index.shards) and removed.issuperset(index.shards)
     }
-    return Fix(Safety.EXACT, description, (PlaceWeights(places), *map(RemoveFile, sorted(removed))))
+    return Fix(Safety.EXACT, description, (PlaceWeights(places, obsolete), *map(RemoveFile, sorted(removed))))
 
 
 def new_ema(resume: Resume, safety: Safety) -> Fix | None:

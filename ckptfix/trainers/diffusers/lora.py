@@ -7,16 +7,16 @@ from dataclasses import replace
 from ckptfix.core.checkpoint import Checkpoint, Name
 from ckptfix.core.errors import UnsupportedError
 from ckptfix.core.sources import Fact, Source
-from ckptfix.core.target import Choice, Libraries, Loader, Method, Reception, Resume, Target, WantedWeight
+from ckptfix.core.target import Libraries, Loader, Method, Reception, Resume, Target, WantedWeight
 from ckptfix.core.wording import listed
 from ckptfix.formats.safetensors import Safetensors
-from ckptfix.models.lora import adapter, keys
+from ckptfix.models.lora import adapter, foreign_keys, keys
 from ckptfix.rules import rule
 from ckptfix.saves import accelerate_state as state
 from ckptfix.saves import lora_adapters, lora_files, lora_order, model_files, script_flags
 from ckptfix.saves.folder import Folder
 from ckptfix.saves.lora_files import SavedLora
-from ckptfix.saves.lora_order import UNNAMED, AdaptedModel
+from ckptfix.saves.lora_order import OTHER, UNNAMED, AdaptedModel
 from ckptfix.targets import choice
 from ckptfix.targets import diffusers_scripts as stock
 from ckptfix.targets.choice import Clues
@@ -30,7 +30,7 @@ def read(folder: Folder, target: Target) -> Resume | None:
     """Read a LoRA or DoRA checkpoint, or return None if the folder is of another kind."""
     if model_files.are_all_it_loads(folder, target):
         return None
-    lora = lora_files.find(folder)
+    lora = lora_files.find(folder, target.transformer)
     if lora is None or (lora.weights and not lora.keys):
         return None
     model = lora_order.recognise(lora.tensors, target)
@@ -119,7 +119,7 @@ def _loader(checkpoint: Checkpoint, lora: SavedLora, model: AdaptedModel, target
     def key(name: Name) -> str:
         return keys.spell(name, text_model=has_text_model(name)) if name.part in keys.PARTS else str(name)
 
-    return Loader(
+    loader = Loader(
         choice=chosen,
         gate=state.OPTIMIZER,
         method=Method.LORA,
@@ -133,18 +133,33 @@ def _loader(checkpoint: Checkpoint, lora: SavedLora, model: AdaptedModel, target
         | {w: Reception.IGNORED for w in lora.weights if w.name and w.key not in lora.keys and w.key != key(w.name)},
         opens=lora_files.opened_by_loader(checkpoint.listing),
         adapters=lora_adapters.wanted(checkpoint.adapter, chosen, target) if checkpoint.adapter else {},
-        transformer=model.classes[0].name if model.classes and model.is_certain else None,
+        transformer=model.classes[0].name if model.family not in (OTHER, UNNAMED) and model.classes else None,
         optimizers=(script_flags.wanted_optimizer(checkpoint, order, chosen, target),) if order else (),
         precision=script_flags.precision(checkpoint, target),
         casts_trained=True,
         counts_steps=True,
         scaler_file=state.SCALER,
         random_state_file=state.RANDOM_STATE,
-        assumptions=tuple(_assumptions(checkpoint, model, chosen, target)) if order else (),
         sources=dict.fromkeys(_proved_facts(checkpoint, lora, model, has_text_model, target), Source.FILES),
         may_be_stock=_has_keys_from_before_peft(lora)
         or all(weight.file in lora_files.STANDARD_FILES for weight in lora.weights),
     )
+    loader = replace(loader, assumptions=tuple(_assumptions(checkpoint, model, loader, target)) if order else ())
+    return _with_conversion(loader, lora, model) if lora.spelling or lora.alpha_keys else loader
+
+
+def _with_conversion(loader: Loader, lora: SavedLora, model: AdaptedModel) -> Loader:
+    """Return the loader for keys in another tool's spelling. Those that `lora_state_dict` converts stay as they are."""
+    if model.family in (OTHER, UNNAMED) or lora.spelling not in model.classes[0].converts:
+        return replace(loader, obsolete_keys=lora.alpha_keys)
+    title, assumptions, unchecked = model.classes[0].title, loader.assumptions, loader.unchecked
+    if lora.spelling == foreign_keys.ORIGINAL:
+        unchecked += (f"the keys are the original {title}'s, and not every such file is one that diffusers converts",)
+    elif loader.choice.is_custom:
+        assumptions += (f"It reads the keys with the `lora_state_dict` of {title}'s pipeline, which converts them.",)
+    saved_keys = {weight.name: weight.key for weight in lora.weights}
+    weights = {name: replace(place, key=saved_keys[name]) for name, place in loader.weights.items()}
+    return replace(loader, weights=weights, reception={}, assumptions=assumptions, unchecked=unchecked)
 
 
 def _has_keys_from_before_peft(lora: SavedLora) -> bool:
@@ -173,14 +188,17 @@ def _proved_facts(
         yield Fact.ORDER
 
 
-def _assumptions(checkpoint: Checkpoint, model: AdaptedModel, chosen: Choice, target: Target) -> Iterator[str]:
+def _assumptions(checkpoint: Checkpoint, model: AdaptedModel, loader: Loader, target: Target) -> Iterator[str]:
     """Yield a sentence for each assumption that the verdict rests on."""
+    chosen = loader.choice
     yield from script_flags.assumptions(checkpoint, chosen, target, "as diffusers' own LoRA scripts do")
     if model.family == UNNAMED and not target.setup:
         titles = listed((known.title for known in model.classes), 3, conjunction="or")
         yield f"The model is {titles}, as its layers' names suggest (to name it, give --base)."
     elif not (model.is_certain or target.setup):
         yield f"The model is {model.classes[0].title}, as its layers' names suggest (else give --layout lora)."
+    if layers := lora_adapters.flag_for_saved_layers(loader, target):
+        yield f"Its layers are not the script's default, so those flags include {layers}."
     if checkpoint.adapter and target.lora_alpha is None and not checkpoint.adapter.alphas:
         alpha = "the script's alpha" if chosen.is_custom else "alpha = rank"
         yield f"It was trained with {alpha}, which no file records (else give --lora-alpha)."

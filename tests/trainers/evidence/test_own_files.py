@@ -405,3 +405,37 @@ def test_the_project_folder_of_automatic_naming_stands_for_its_checkpoints():
     assert (cli("inspect", "project").exit_code, ckptfix.inspect("project").verdict) == (0, "resumes")
     assert (cli("repair", "project", "--mixed-precision", "fp16").exit_code, contents(folder) != before) == (0, True)
     assert (cli("undo", "project").exit_code, contents(folder)) == (0, before)
+
+
+LOOP = (
+    "torch.load(f / 'ema.pt')\nfor batch in data:\n    loss.backward()\n    {}\n    torch.save(ema.state_dict(), f)\n{}"
+)
+
+
+@pytest.mark.parametrize(
+    ("in_loop", "after_loop", "exit_code"),
+    [
+        ("ema.update(model)", "", 1),
+        ("if step % 6 == 0: ema.update(model)", "", 0),
+        ("pass", "ema.update(model)", 0),
+        ("ema.update(model)", "class EMA:\n    def update(self, model): return self.step % 10", 0),
+    ],
+)
+def test_an_ema_may_be_unchanged_unless_the_script_updates_it_at_every_step(in_loop, after_loop, exit_code):
+    folder = with_side_files([2, 4, 6])
+    Path("mine.py").write_text(LOOP.format(in_loop, after_loop))
+    shutil.copy("checkpoint-4/ema.pt", folder)
+    report = Report("inspect", folder, *MINE)
+    assert (report.exit_code, "ema.pt" in str(report["findings"])) == (exit_code, True)
+    shutil.copy("checkpoint-2/ema.pt", folder)
+    assert Report("inspect", folder, *MINE).exit_code == 1
+
+
+@pytest.mark.parametrize(("steps", "exit_code"), [([2, 4, 6], 1), ([2], 0)])
+def test_a_step_file_that_contradicts_its_folder_is_found_without_its_origin(steps, exit_code):
+    folder = with_side_files(steps)
+    for step in steps:
+        Path(f"checkpoint-{step}/meta.json").write_text(json.dumps({"global_step": step}))
+    (folder / "meta.json").write_text(json.dumps({"global_step": 40}))
+    report = Report("inspect", folder, *MINE)
+    assert (report.exit_code, "says step 40" in str(report["findings"])) == (exit_code, True)

@@ -228,3 +228,17 @@ def test_stale_weights_are_found_in_a_model_whose_training_has_only_begun(tmp_pa
     assert Report("inspect", folder).exit_code == 0
     shutil.copy(earlier / "model_1.safetensors", folder)
     assert Report("inspect", folder).finding("state-mixed")["file"] == "model_1.safetensors"
+
+
+def test_where_names_count_epochs_the_save_with_the_original_optimizer_is_not_blamed(tmp_path):
+    run = PlainRun({"model": torch.nn.Linear(8, 12)}, scheduled=False)
+    earlier, later = (run.train().train().save(tmp_path / f"epoch_{epoch}") for epoch in (0, 1))
+    shutil.copy(earlier / "optimizer.bin", later)
+    assert [Report("inspect", folder).exit_code for folder in (earlier, later)] == [0, 1]
+
+
+def test_an_optimizer_with_fewer_slots_than_the_one_before_is_of_another_run(tmp_path):
+    _, folder = saves(PlainRun({"model": torch.nn.Linear(8, 12)}), tmp_path / "run", 2, 4)
+    _, other = saves(PlainRun({"model": torch.nn.Linear(8, 12, bias=False)}), tmp_path / "other", 2, 4)
+    shutil.copy(other / "optimizer.bin", folder)
+    assert "1 slot" in Report("inspect", folder).finding("state-mixed")["message"]

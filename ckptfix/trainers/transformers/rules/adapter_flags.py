@@ -1,6 +1,6 @@
 """Compare the flags that build a PEFT adapter with the `adapter_config.json` that was saved."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ckptfix.core.checkpoint import State
@@ -29,10 +29,11 @@ def changes(resume: Resume) -> tuple[str, list[Change]]:
     builds_from_config = text is not None and not text.names.isdisjoint({"PeftModel", "AutoPeftModelForCausalLM"})
     configs = {} if builds_from_config or resume.target.setup else checkpoint.adapter_configs
     configs = configs or dict([peft_files.config_of(checkpoint)])
-    follows_flags = any(configs.values()) and isinstance(resume.target, TypedTarget) and not builds_from_config
-    passed = passed_on.to(passed_on.LORA, resume.target.command) if follows_flags else {}
     found = [
-        (file, [*_of_usual_flags(resume, config)] or [*_of_passed_flags(resume, config, passed)])
+        (
+            file,
+            [*_of_usual_flags(resume, config)] or ([] if builds_from_config else [*_of_passed_flags(resume, config)]),
+        )
         for file, config in configs.items()
     ]
     return min(found, key=lambda item: len(item[1]))
@@ -56,16 +57,21 @@ def _of_usual_flags(resume: Resume, config: State) -> Iterator[Change]:
             yield Change(flag, bool(config[flag]), True)
 
 
-def _of_passed_flags(resume: Resume, config: State, passed: Mapping[str, Flag]) -> Iterator[Change]:
-    """Yield the flags, under any name, that the script passes on to its LoRA config and that differ from this one."""
-    if config.get("peft_type") != "LORA":
+def _of_passed_flags(resume: Resume, config: State) -> Iterator[Change]:
+    """Yield the flags, under any name, that the script passes on to its PEFT config and that differ from this one."""
+    method = str(config.get("peft_type", "")).replace("_", "")
+    is_lora = method == "LORA"
+    # The hook compares a LoRA with the process itself.
+    is_compared = isinstance(resume.target, TypedTarget) or (resume.target.setup and not is_lora)
+    if not (is_compared and method.isalnum()):
         return
-    for key in ("r", "lora_alpha", "use_rslora", "use_dora"):
+    passed = passed_on.to(f"(?i:{method})Config", resume.target.command)
+    for key in ("r", "lora_alpha", "alpha", "use_rslora", "use_dora"):
         saved, given = str(config[key]).lower() if key in config else None, passed.get(key)
         if given and not _is_compared_elsewhere(resume, given) and files.differs(saved, given.value):
             yield Change(given.spelling, config[key], key != "r")
     layers, given = config.get("target_modules"), passed.get("target_modules")
-    if given and isinstance(layers, list) and _adapts_other_layers(resume, layers, given.value.split(",")):
+    if is_lora and given and isinstance(layers, list) and _adapts_other_layers(resume, layers, given.value.split(",")):
         yield Change(given.spelling, ",".join(sorted(map(str, layers))), False)
 
 
