@@ -10,7 +10,7 @@ from ckptfix.core.checkpoint import Name
 from ckptfix.core.target import Libraries
 
 # This maps the path of a module to the orders in which it may create its parameters and children. Each order is a
-# string of names. `#` stands for any number. A layer that has only a weight and a bias is left out.
+# string of names. `#` stands for any number. A layer that has only a weight and a bias may be left out.
 Children = Mapping[str, Sequence[str]]
 IN_LAYER = "weight bias lora_A lora_B lora_magnitude_vector"
 _NUMBER = re.compile(r"(?<![^.])[0-9]{1,9}(?![^.])")
@@ -114,7 +114,7 @@ def children_of(parameters: Iterable[str]) -> dict[str, list[str]]:
     orders: dict[str, dict[str, None]] = defaultdict(dict)
     for parent, words_in_order in words_under.items():
         orders[unnumbered(parent)][" ".join(words_in_order)] = None
-    return {parent: list(found) for parent, found in orders.items() if found.keys() - {"weight", "weight bias"}}
+    return {parent: list(found) for parent, found in orders.items()}
 
 
 def merged(architectures: Sequence[Architecture]) -> Architecture:

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
@@ -26,7 +26,8 @@ class ModelClass:
     depths: Mapping[str, int] | None = None  # This has the length of each list of blocks.
     widths: Collection[int] = ()  # Every dimension of its weights is among these.
     model_type: str | None = None  # Only the classes of transformers have this.
-    converts: Collection[str] = ()  # Its pipeline's `lora_state_dict` converts these `foreign_keys.spelling`s.
+    # Its pipeline's `lora_state_dict` converts each of these `foreign_keys.spelling`s, but for the layers listed.
+    converts: Mapping[str, Collection[str]] = field(default_factory=dict)
 
     @property
     def title(self) -> str:
@@ -34,6 +35,10 @@ class ModelClass:
 
     def has_layers(self, layers: Collection[str]) -> bool:
         return self.architecture.layers.issuperset(map(unnumbered, layers))
+
+    def loads(self, spelling: str | None, layers: Collection[str]) -> bool:
+        """Return whether its pipeline converts the keys of all these layers from another tool's spelling."""
+        return spelling in self.converts and set(map(unnumbered, layers)).isdisjoint(self.converts[spelling])
 
     def has_sizes(self, shapes: Mapping[str, tuple[int, ...]]) -> bool:
         """Return whether these weights, by their layers' paths, are as wide and as deep as the published model's."""

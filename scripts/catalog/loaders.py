@@ -5,6 +5,7 @@ from itertools import product
 
 import torch
 
+from ckptfix.models.architectures import unnumbered
 from ckptfix.models.lora.foreign_keys import ORIGINAL
 from scripts.catalog import configs
 
@@ -15,17 +16,18 @@ SPELLINGS = ["".join(parts) for parts in product(_STEMS, _ENDINGS, ("", " alpha"
 
 
 def converted_spellings():
-    """Return a function that tells, for a class and one of its layers, which spellings come out as diffusers' keys."""
+    """Return a function that tells, for a class and its layers, the spellings that work and the layers they miss."""
     loaders = {}
     for pipeline, components in configs.pipelines():
         for kind in components.get("transformer", ()) if hasattr(pipeline, "lora_state_dict") else ():
             loaders.setdefault(getattr(kind, "__name__", None), pipeline.lora_state_dict)
 
-    def spellings(class_name, layer):
+    def spellings(class_name, layers):
         if (loader := loaders.get(class_name)) is None:
-            return []
-        has_converter = "_convert_" in inspect.getsource(loader)
-        return [*(s for s in SPELLINGS if _converts(loader, s, layer)), *([ORIGINAL] if has_converter else [])]
+            return {}
+        missed = {s: [unnumbered(layer) for layer in layers if not _converts(loader, s, layer)] for s in SPELLINGS}
+        converted = {spelling: exceptions for spelling, exceptions in missed.items() if len(exceptions) < len(layers)}
+        return converted | ({ORIGINAL: []} if "_convert_" in inspect.getsource(loader) else {})
 
     return spellings
 

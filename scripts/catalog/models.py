@@ -6,7 +6,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from functools import cache
 
-from ckptfix.models.architectures import Architecture, children_of, unnumbered
+from ckptfix.models.architectures import children_of, unnumbered
 from ckptfix.models.catalog import depths_of
 from ckptfix.targets.build_empty import describe
 from scripts.catalog import configs, loaders, releases
@@ -50,12 +50,13 @@ def _entry(library, name, kind, models, spellings):
     if published := describe(library, name, configs.STARTS.get(name, [{}])[0]):
         shapes = {key: shape for key, shape in published["parameters"].items() if len(shape) > 1}
         entry |= {"depths": depths_of(shapes), "widths": sorted({n for shape in shapes.values() for n in shape[:2]})}
-    queries = sorted((path for path in Architecture(orders).layers if path.endswith(".to_q")), key=_by_length)
-    return entry | {"converts": spellings(name, queries[0].replace("#", "0")) if queries else []}
-
-
-def _by_length(path):
-    return len(path), path
+    weights = (key for model in models for key, shape in model["parameters"].items() if len(shape) > 1)
+    layers = {
+        unnumbered(key.removesuffix(".weight")): key.removesuffix(".weight")
+        for key in weights
+        if key.endswith(".weight")
+    }
+    return entry | {"converts": spellings(name, sorted(layers.values()))}
 
 
 def _orders(name, models):
@@ -68,12 +69,13 @@ def _orders(name, models):
 
 
 def _longest(orders):
-    """Return the orders without those that are a part of another."""
+    """Return the orders without those that are a part of another, and without those of plain layers."""
     return {
         parent: [
             order for order in found if not any(order != other and releases.is_within(order, other) for other in found)
         ]
         for parent, found in orders.items()
+        if set(found) - {"weight", "weight bias"}
     }
 
 

@@ -65,7 +65,8 @@ def test_the_data_agrees_with_every_installed_class():
             model = describe(library, name, configs.shallow(library, name))
             if model and not (name in catalog.classes() and has_order(name, model["parameters"], model["buffers"])):
                 wrong.append(name)
-    assert (wrong, len(installed) > 50) == ([], True)
+    assert len(installed) > 50
+    assert wrong == ["T5FilmDecoder"]  # Two of its blocks have the same children in other orders, so it has none.
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ def test_a_module_is_the_script_and_its_source_is_read(tmp_path, monkeypatch, ty
         {"config": "other.py"},
         processes,
     )
-    assert script_text.read(parsed).defaults == {"rank": "32"}
+    assert script_text.read(parsed).declared == {"rank": 32}
 
 
 def test_a_package_on_the_commands_path_is_found(tmp_path):

@@ -150,7 +150,8 @@ def _loader(checkpoint: Checkpoint, lora: SavedLora, model: AdaptedModel, target
 
 def _with_conversion(loader: Loader, lora: SavedLora, model: AdaptedModel) -> Loader:
     """Return the loader for keys in another tool's spelling. Those that `lora_state_dict` converts stay as they are."""
-    if model.family in (OTHER, UNNAMED) or lora.spelling not in model.classes[0].converts:
+    layers = [name.module for name in lora.tensors]
+    if model.family in (OTHER, UNNAMED) or not model.classes[0].loads(lora.spelling, layers):
         return replace(loader, obsolete_keys=lora.alpha_keys)
     title, assumptions, unchecked = model.classes[0].title, loader.assumptions, loader.unchecked
     if lora.spelling == foreign_keys.ORIGINAL:
