@@ -1,128 +1,142 @@
-"""How often ckptfix decides an optimizer's order rightly from the numbers alone.
+"""How often ckptfix decides an optimizer's order rightly from the numbers alone, and how long that takes.
 
-    python benchmarks/optimizer_order.py RUNS [--short]
+    python benchmarks/optimizer_order.py RUNS {tuning,held-out,scaling,fits}
 
-Trains LoRAs on a tiny SD model and a tiny Flux, and keeps their checkpoints in the folder RUNS (about 45 minutes on one
-core; runs that are already there are reused). Each optimizer is then judged as saved, and disarranged in four ways.
-With --short every run stops at step 50, which takes about 5 minutes.
+Trains LoRAs, and keeps their checkpoints in the folder RUNS. Runs that are already there are reused.
+
+  tuning    judges the runs on which the thresholds were chosen, as saved and disarranged in five ways
+  held-out  does the same for other seeds and models, and downloads two pretrained ones
+  scaling   times the placing of 152 and of 1,520 shuffled layers
+  fits      prints how well layers fit their own states and others', over 5,000 steps. This trains for 45 minutes
 """
 
 import itertools
+import json
 import random
+import statistics
 import sys
+import time
 from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import safetensors.torch
-import torch
-from diffusers import DDPMScheduler, FluxTransformer2DModel, UNet2DConditionModel
-from peft import LoraConfig
-from transformers import CLIPTextModel
 
-from ckptfix.core.checkpoint import Certainty
-from ckptfix.core.target import Libraries
+from ckptfix.core.checkpoint import Certainty, Name
 from ckptfix.formats import detect
-from ckptfix.models.lora import keys
 from ckptfix.models.optimizers import unordered
-from ckptfix.models.optimizers.decide import Candidate, identify
-from ckptfix.models.optimizers.fit import Fits, Slot
-from ckptfix.saves.lora_adapters import CLIP_MODULES, FLUX_MODULES, UNET_MODULES
-from ckptfix.saves.lora_order import AdaptedModel
-from ckptfix.targets.diffusers_scripts import FLUX, SD
+from ckptfix.models.optimizers.decide import Candidate, Order, SlotOrder, identify
+from ckptfix.models.optimizers.fit import MISFIT, Fits, Slot
 
-BASE = Path(__file__).parent.parent / "samples/bases/tiny-sd"
-WEIGHTS = "pytorch_lora_weights.safetensors"
-RANKS, RATES, SEEDS = (1, 4, 16, 64), (1e-4, 1e-3, 1e-2), range(8)
+RATES = (1e-4, 1e-3, 1e-2)
 STEPS = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000, 2000, 5000)
-IMAGES = 4
-IS_SHORT = "--short" in sys.argv
-TRIALS = ("As saved", "In the old order", "All shuffled", "Two layers swapped", "From another run")
+TRIALS = ("As saved", "Old order", "Two kinds swapped", "All shuffled", "Two layers swapped", "From another run")
+# Older releases had these layers of an attention module in this order, by model.
+FLUX_ORDER = ("to_q", "to_k", "to_v", "add_k_proj", "add_v_proj", "add_q_proj", "to_out.0", "to_add_out")
+OLD_ORDERS = {"SD": ("q_proj", "k_proj", "v_proj", "out_proj"), "Flux-6": FLUX_ORDER}
+# One of these pairs is swapped in every block. In distilgpt2, no two kinds have the same shapes.
+PAIRS = (
+    *(("to_k", "to_v"), ("to_q", "to_k"), ("to_v", "to_out.0")),
+    *(("k_proj", "v_proj"), ("q_proj", "k_proj"), ("c_attn", "c_proj")),
+)
 
 
-def lora(rank, layers):
-    return LoraConfig(r=rank, lora_alpha=rank, target_modules=list(layers), init_lora_weights="gaussian")
+@dataclass(frozen=True)
+class Run:
+    """The settings of one training run."""
+
+    model: str
+    rank: int
+    rate: float
+    seed: int
+    steps: tuple[int, ...]
+
+    def folder(self, runs: Path, step: int) -> Path:
+        return runs / self.model / f"rank{self.rank}-lr{self.rate:g}-seed{self.seed}" / f"checkpoint-{step}"
+
+    def train(self, runs: Path) -> None:
+        """Train the run, unless its last checkpoint is there."""
+        if not (self.folder(runs, self.steps[-1]) / "order.json").exists():
+            from optimizer_order_runs import train  # Judging needs no torch.
+
+            train(self.model, self.rank, self.rate, self.seed, {step: self.folder(runs, step) for step in self.steps})
 
 
-def trained(model):
-    return {keys.parse(name).name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+def series(model: str, ranks: Sequence[int], seed: int, last: int, rates: Sequence[float] = RATES) -> list[list[Run]]:
+    """Return for each rank a run at each rate. They have different seeds, so each is "another run" for the next."""
+    steps = tuple(step for step in STEPS if step <= last)
+    return [[Run(model, rank, rate, seed + index, steps) for index, rate in enumerate(rates)] for rank in ranks]
 
 
-def sd_run(rank):
-    unet = UNet2DConditionModel.from_pretrained(BASE, subfolder="unet")
-    encoder = CLIPTextModel.from_pretrained(BASE, subfolder="text_encoder")
-    scheduler = DDPMScheduler.from_pretrained(BASE, subfolder="scheduler")
-    for model, layers in ((unet, UNET_MODULES), (encoder, CLIP_MODULES)):
-        model.requires_grad_(False).add_adapter(lora(rank, layers))
-
-    def loss(sample, noise_seed):
-        data, chance = torch.Generator().manual_seed(sample), torch.Generator().manual_seed(noise_seed + 2**32)
-        latents, noise = (torch.randn(1, 4, 16, 16, generator=source) for source in (data, chance))
-        time = torch.randint(scheduler.config.num_train_timesteps, (1,), generator=chance)
-        states = encoder(torch.randint(encoder.config.vocab_size, (1, 77), generator=data)).last_hidden_state
-        return torch.nn.functional.mse_loss(unet(scheduler.add_noise(latents, noise, time), time, states).sample, noise)
-
-    return trained(unet) | trained(encoder), loss
+SETS = {
+    "tuning": [*series("SD", (1, 4, 16), 0, 200), *series("Flux-6", (1, 4, 16), 0, 200)],
+    "held-out": [
+        *series("SD", (1, 2, 4, 64), 100, 50),
+        *series("Flux-6", (1, 2, 4, 64), 100, 50),
+        *series("SD3", (1, 2, 4, 16), 100, 50),
+        *series("Llama", (1, 4), 100, 1000),
+        *series("DDPM", (1, 4, 16), 100, 50, RATES[:2]),
+        *series("distilgpt2", (1, 8), 100, 50, RATES[:2]),
+    ],
+}
 
 
-def flux_run(rank):
-    with torch.random.fork_rng():
-        torch.manual_seed(0)
-        sizes = {"attention_head_dim": 16, "num_attention_heads": 2, "axes_dims_rope": (4, 4, 8), "in_channels": 16}
-        model = FluxTransformer2DModel(
-            num_layers=2, num_single_layers=2, joint_attention_dim=32, pooled_projection_dim=16, **sizes
-        )
-    model.requires_grad_(False).add_adapter(lora(rank, FLUX_MODULES))
-    image_ids, text_ids = torch.cartesian_prod(torch.zeros(1), torch.arange(4.0), torch.arange(4.0)), torch.zeros(8, 3)
+class Saved:
+    """A checkpoint, with the order that its parameters had in the live model."""
 
-    def loss(sample, noise_seed):
-        data, chance = torch.Generator().manual_seed(sample), torch.Generator().manual_seed(noise_seed + 2**32)
-        latents, text, pooled = (torch.randn(shape, generator=data) for shape in ((1, 16, 16), (1, 8, 32), (1, 16)))
-        noise, time = torch.randn(latents.shape, generator=chance), torch.rand(1, generator=chance)
-        flow = model(torch.lerp(latents, noise, time), text, pooled, time, image_ids, text_ids).sample
-        return torch.nn.functional.mse_loss(flow, noise - latents)
+    def __init__(self, folder: Path) -> None:
+        self.order = tuple(Name(*name) for name in json.loads((folder / "order.json").read_text()))
+        tensors = detect.read(folder / "weights.safetensors").tensors
+        self.weights = {name: tensors[str(name)] for name in self.order}
+        optimizer = detect.read(folder / "optimizer.bin").value
+        group = optimizer["param_groups"][0]
+        self.slots = [Slot(optimizer["state"].get(slot, {}), group) for slot in group["params"]]
+        self.layers = self.order[::2]
 
-    return trained(model), loss
+    def slots_in(self, order: Order) -> list[Slot]:
+        """Return the slots of an optimizer that has the parameters in this order."""
+        by_name = dict(zip(self.order, self.slots, strict=True))
+        return [by_name[name] for name in order]
 
 
-def steps_of(seed):
-    return STEPS if seed == 0 and not IS_SHORT else STEPS[:6]
+def with_bs(layers: Iterable[Name]) -> Order:
+    return tuple(name for layer in layers for name in (layer, layer.sibling("lora_B")))
 
 
-def folder_of(runs, family, rank, rate, seed, step):
-    return runs / family.split()[0] / f"rank{rank}-lr{rate:g}-seed{seed}" / f"checkpoint-{step}"
+def old_order(layers: Sequence[Name], kinds: Sequence[str]) -> Order:
+    """Return the order in which the layers of each attention module come as in `kinds`."""
+
+    def module_and_place(layer: Name) -> tuple[str, int]:
+        places = (place for place, kind in enumerate(kinds) if layer.module.endswith(f".{kind}"))
+        place = next(places, None)
+        return (layer.module, 0) if place is None else (layer.module.removesuffix(kinds[place]), place)
+
+    modules = itertools.groupby(layers, lambda layer: module_and_place(layer)[0])
+    return with_bs(layer for _, members in modules for layer in sorted(members, key=module_and_place))
 
 
-def train(runs, family, rank, rate, seed):
-    steps = steps_of(seed)
-    if (folder_of(runs, family, rank, rate, seed, steps[-1]) / "optimizer.bin").exists():
-        return
-    torch.manual_seed(seed)
-    parameters, loss = {SD: sd_run, FLUX: flux_run}[family](rank)
-    optimizer = torch.optim.AdamW(parameters.values(), lr=rate)
-    for step in range(1, steps[-1] + 1):
-        loss(seed * IMAGES + step % IMAGES, seed * STEPS[-1] + step).backward()
-        torch.nn.utils.clip_grad_norm_(parameters.values(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        if step in steps:
-            folder = folder_of(runs, family, rank, rate, seed, step)
-            folder.mkdir(parents=True, exist_ok=True)
-            safetensors.torch.save_file({keys.spell(n): p.detach() for n, p in parameters.items()}, folder / WEIGHTS)
-            torch.save(optimizer.state_dict(), folder / "optimizer.bin")
+def with_kinds_swapped(layers: Sequence[Name], first: str, second: str) -> Order:
+    swaps = {}
+    for layer in layers:
+        if (other := layer._replace(module=layer.module.removesuffix(first) + second)) in layers:
+            swaps |= {layer: other, other: layer}
+    return with_bs(swaps.get(layer, layer) for layer in layers)
 
 
-def slots_of(folder):
-    saved = detect.read(folder / "optimizer.bin").value
-    return [Slot(state, saved["param_groups"][0]) for _, state in sorted(saved["state"].items())]
+def disarranged(saved: Saved, old: Order, chance: random.Random) -> Iterator[Order]:
+    """Yield the optimizer's true order in each trial but the last."""
+    layers = saved.layers
+    yield from (saved.order, old)
+    yield chance.choice([order for pair in PAIRS if (order := with_kinds_swapped(layers, *pair)) != saved.order])
+    yield with_bs(chance.sample(layers, len(layers)))
+    shapes = {layer: [saved.weights[name].shape for name in with_bs([layer])] for layer in layers}
+    first, second = chance.choice([(a, b) for a, b in itertools.combinations(layers, 2) if shapes[a] == shapes[b]])
+    yield with_bs({first: second, second: first}.get(layer, layer) for layer in layers)
 
 
-def weights_of(folder):
-    return {keys.parse(key).name: tensor for key, tensor in detect.read(folder / WEIGHTS).tensors.items()}
-
-
-def outcome(found, truth, today):
-    """right, warned (of an order left alone), refused (as not matching), missed (left as it is) or misplaced."""
+def outcome(found: SlotOrder, truth: Order | None, today: Order) -> str:
+    """Return right, warned (and left alone), refused (as not matching), missed (left as it is) or misplaced."""
     if not found.certainty.has_names:
         return "refused"
     if found.certainty is Certainty.ASSUMED:
@@ -130,76 +144,107 @@ def outcome(found, truth, today):
     return "right" if found.order == truth else "missed" if found.order == today else "misplaced"
 
 
-def judge(family, folder, other_run):
-    weights = weights_of(folder)
-    today, old = AdaptedModel(family).order(weights, Libraries({})), AdaptedModel(family).order(weights)
-    slot_by_name = dict(zip(today, slots_of(folder), strict=True))
-
-    chance = random.Random(f"{folder.parent.name}/{folder.name}")
-    layers = [today[i : i + 2] for i in range(0, len(today), 2)]
-    shapes = {layer: [weights[name].shape for name in layer] for layer in layers}
-    first, second = chance.choice([(a, b) for a, b in itertools.combinations(layers, 2) if shapes[a] == shapes[b]])
-    shuffled = tuple(itertools.chain(*chance.sample(layers, len(layers))))
-    swapped = tuple(itertools.chain(*({first: second, second: first}.get(layer, layer) for layer in layers)))
-
-    for trial, order in zip(TRIALS, (today, old, shuffled, swapped, None), strict=True):
-        slots = [slot_by_name[name] for name in order] if order else slots_of(other_run)
-        yield (
-            trial,
-            outcome(identify(slots, weights, [Candidate(today), Candidate(old)], use_numbers=True), order, today),
-        )
-    is_rank_1 = folder.parent.name.startswith("rank1-")
-    for whose, source in (("its own", folder), ("another run's", other_run)):
-        is_refused = unordered.check(slots_of(source), weights, "", use_numbers=True).certainty is Certainty.UNKNOWN
-        yield None, f"{whose} {'refused' if is_refused else 'accepted'} at rank {'1' if is_rank_1 else '4-64'}"
+def judge(model: str, saved: Saved, other: Saved, chance: random.Random) -> Iterator[tuple[str, str]]:
+    """Yield each trial with its outcome."""
+    old = old_order(saved.layers, OLD_ORDERS.get(model, ()))
+    candidates = [Candidate(saved.order), Candidate(old)]
+    for trial, truth in zip(TRIALS, [*disarranged(saved, old, chance), None], strict=True):
+        if trial != "Old order" or model in OLD_ORDERS:
+            slots = saved.slots_in(truth) if truth else other.slots
+            yield trial, outcome(identify(slots, saved.weights, candidates, use_numbers=True), truth, saved.order)
 
 
-def fits_of(family, folder):
-    """Each layer's fit with its own state, and with that of the next layer of its shape."""
-    weights = weights_of(folder)
-    layers, fits = AdaptedModel(family).order(weights, Libraries({}))[::2], Fits(weights, slots_of(folder))
-    for index, layer in enumerate(layers):
-        others = (fits.score(layer, 2 * ((index + ahead) % len(layers))) for ahead in range(1, len(layers)))
-        matched, other = (
-            fits.score(layer, 2 * index),
-            next((score for score in others if score not in (None, -2)), None),
-        )
-        if None not in (matched, other):
-            yield matched, other
-
-
-def print_table(header, rows):
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     print("\n".join(f"| {' | '.join(map(str, row))} |" for row in [header, ["---"] * len(header), *rows]), end="\n\n")
 
 
-def main(runs):
-    torch.set_num_threads(1)
-    grid = list(itertools.product((SD, FLUX), RANKS, RATES, SEEDS))
-    for settings in grid:
-        train(runs, *settings)
-    table, scores, unknown_model = defaultdict(lambda: defaultdict(Counter)), defaultdict(list), Counter()
-    for family, rank, rate, seed in grid:
-        for step in steps_of(seed):
-            folder = folder_of(runs, family, rank, rate, seed, step)
-            other_run = folder_of(runs, family, rank, rate, (seed + 1) % len(SEEDS), min(step, 50))
-            for trial, result in judge(family, folder, other_run):
-                counts = table[family.split()[0], "1" if rank == 1 else "4-64", "1-10" if step <= 10 else "20-5,000"]
-                (counts[trial] if trial else unknown_model)[result] += 1
-            if seed == 0 and step in (2, 20, 200, 1000, 5000):
-                scores[step, rate] += fits_of(family, folder)
+def reliability(runs: Path, all_series: list[list[Run]]) -> None:
+    """Print the outcomes of the trials, by model and rank."""
+    table: dict[tuple[str, str], dict[str, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
+    unknown_order: Counter[str] = Counter()
+    for run in itertools.chain(*all_series):
+        run.train(runs)
+    for alike in all_series:
+        for run, other_run in zip(alike, alike[1:] + alike[:1], strict=True):
+            ranks = "1-2" if run.rank < 4 else "4+"
+            for step in run.steps:
+                saved, other = Saved(run.folder(runs, step)), Saved(other_run.folder(runs, step))
+                chance = random.Random(str(run.folder(Path(), step)))
+                for trial, result in judge(run.model, saved, other, chance):
+                    table[ranks, run.model][trial][result] += 1
+                for whose, slots in (("its own", saved.slots), ("another run's", other.slots)):
+                    verdict = unordered.check(slots, saved.weights, "", use_numbers=True).certainty
+                    unknown_order[f"rank {ranks}, {whose}, {'refused' if verdict is Certainty.UNKNOWN else 'kept'}"] += 1
+    rows = [
+        [*key, *(", ".join(f"{number} {result}" for result, number in row[trial].most_common()) for trial in TRIALS)]
+        for key, row in sorted(table.items())
+    ]
+    print_table(["Rank", "Model", *TRIALS], rows)
+    print(f"In an order that is not known: {dict(sorted(unknown_order.items()))}")
 
-    def spread(step, rate):
-        matched, other = np.percentile(scores[step, rate], (10, 50, 90), axis=0).T
-        return f"{matched[1]:.2f} ({matched[0]:.2f}) / {other[1]:.2f} ({other[2]:.2f})".replace("-0.00", "0.00")
 
-    steps = sorted({step for step, _ in scores})
-    print_table(["Step", *(f"Rate {rate:g}" for rate in RATES)], [[s, *(spread(s, r) for r in RATES)] for s in steps])
-    cells = {k: [", ".join(f"{n} {o}" for o, n in row[t].most_common()) for t in TRIALS] for k, row in table.items()}
-    print_table(["AdaptedModel", "Rank", "Steps", *TRIALS], [[*key, *row] for key, row in cells.items()])
-    print(f"In an order that is not known: {dict(unknown_model)}")
+def seconds_to_place(saved: Saved, truth: Order) -> float:
+    """Return the median CPU time of three calls of `identify`, each of which must find the true order."""
+    slots, times = saved.slots_in(truth), []
+    for _ in range(3):
+        start = time.process_time()
+        found = identify(slots, saved.weights, [Candidate(saved.order)], use_numbers=True)
+        times.append(time.process_time() - start)
+        assert outcome(found, truth, saved.order) == "right", found.evidence
+    return statistics.median(times)
+
+
+def scaling(runs: Path) -> None:
+    """Print the CPU time for 152 and 1,520 layers."""
+    rows = []
+    for model, kinds in (("Llama", ("k_proj", "v_proj")), ("Wide", ("gate", "value"))):
+        times = defaultdict(list)
+        for size in (152, 1520):
+            run = Run(f"{model}-{size}", 4, 1e-4, 0, (20,))
+            run.train(runs)
+            saved = Saved(run.folder(runs, 20))
+            times["As saved"].append(seconds_to_place(saved, saved.order))
+            times["Two kinds swapped"].append(seconds_to_place(saved, with_kinds_swapped(saved.layers, *kinds)))
+            times["All shuffled"].append(seconds_to_place(saved, with_bs(random.Random(0).sample(saved.layers, size))))
+        for trial, (few, many) in times.items():
+            rows.append([model, trial, f"{few:.3f} s", f"{many:.2f} s", f"{many / few:.1f} x"])
+    print_table(["Model", "Optimizer", "152 layers", "1,520 layers", "Ratio"], rows)
+
+
+def own_and_other_fits(saved: Saved) -> Iterator[tuple[float, float]]:
+    """Yield each layer's fit with its own state, and with that of the next layer of its shape."""
+    fits, count = Fits(saved.weights, saved.slots), len(saved.layers)
+    for index, layer in enumerate(saved.layers):
+        others = (fits.score(layer, 2 * ((index + ahead) % count)) for ahead in range(1, count))
+        own, other = fits.score(layer, 2 * index), next((fit for fit in others if fit not in (None, MISFIT)), None)
+        if own is not None and other is not None:
+            yield own, other
+
+
+def median_fits(runs: Path) -> None:
+    """Print the median fits by step and rate, with the percentiles at which the two come closest."""
+    scores, steps = defaultdict(list), (2, 20, 200, 1000, 5000)
+    for model, rank, rate in itertools.product(("SD", "Flux"), (1, 4, 16, 64), RATES):
+        run = Run(model, rank, rate, 0, STEPS)
+        run.train(runs)
+        for step in steps:
+            scores[step, rate] += own_and_other_fits(Saved(run.folder(runs, step)))
+
+    def spread(step: int, rate: float) -> str:
+        own, other = np.percentile(scores[step, rate], (10, 50, 90), axis=0).T
+        return f"{own[1]:.2f} ({own[0]:.2f}) / {other[1]:.2f} ({other[2]:.2f})".replace("-0.00", "0.00")
+
+    rows = [[step, *(spread(step, rate) for rate in RATES)] for step in steps]
+    print_table(["Step", *(f"Rate {rate:g}" for rate in RATES)], rows)
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 2 + IS_SHORT:
-        sys.exit(__doc__)
-    main(Path(sys.argv[1]))
+    match sys.argv[1:]:
+        case [folder, "scaling"]:
+            scaling(Path(folder))
+        case [folder, "fits"]:
+            median_fits(Path(folder))
+        case [folder, name] if name in SETS:
+            reliability(Path(folder), SETS[name])
+        case _:
+            sys.exit(__doc__)

@@ -7,13 +7,16 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
+import numpy as np
+
 from ckptfix.core.checkpoint import Certainty, Name
 from ckptfix.core.tensor import Tensor
 from ckptfix.core.wording import count
 from ckptfix.models.lora.keys import A, B
-from ckptfix.models.optimizers.decide import FITS, SlotOrder
-from ckptfix.models.optimizers.fit import RANKS, Fits, Slot
+from ckptfix.models.optimizers.decide import SlotOrder
+from ckptfix.models.optimizers.fit import MISFIT, RANKS, Fits, Slot
 from ckptfix.models.optimizers.moments import shape
+from ckptfix.models.optimizers.thresholds import FITS
 
 SAMPLE = 16  # Each layer is tried against every slot, so trying all would take quadratic time.
 FEWEST_LAYERS = 4
@@ -79,12 +82,11 @@ def fits_no_layer(slots: Sequence[Slot], weights: Mapping[Name, Tensor]) -> bool
     pairs = _in_pairs(slots, weights)
     # At lower ranks, a layer's own state often fits no better than another does by chance.
     layers = [name for name, tensor in weights.items() if name.part == A and tensor.shape[:1] >= (RANKS,)]
-    fits = Fits(weights, pairs)
+    table = Fits(weights, pairs).table(layers[:: len(layers) // SAMPLE + 1], range(0, len(pairs), 2))
     has_own_state = []
-    for layer in layers[:: len(layers) // SAMPLE + 1]:
-        scores = (fits.score(layer, slot) for slot in range(0, len(pairs), 2))
-        best, second, *_ = sorted([-2.0, -2.0, *(score for score in scores if score is not None)], reverse=True)
-        if best > -2:  # That is the score of a state with other shapes.
+    for scores in table:
+        best, second, *_ = sorted([MISFIT, MISFIT, *scores[~np.isnan(scores)].tolist()], reverse=True)
+        if best > MISFIT:
             has_own_state.append(best >= CLOSE_FIT or best >= max(FITS, second + CLEAR_LEAD))
     # A run's own states stand out for 70% of the layers or more. Among few layers, chance plays a larger part.
     least_share = 0.4 if len(has_own_state) >= 2 * FEWEST_LAYERS else 0.25
