@@ -174,7 +174,9 @@ def reliability(runs: Path, all_series: list[list[Run]]) -> None:
                     table[ranks, run.model][trial][result] += 1
                 for whose, slots in (("its own", saved.slots), ("another run's", other.slots)):
                     verdict = unordered.check(slots, saved.weights, "", use_numbers=True).certainty
-                    unknown_order[f"rank {ranks}, {whose}, {'refused' if verdict is Certainty.UNKNOWN else 'kept'}"] += 1
+                    unknown_order[
+                        f"rank {ranks}, {whose}, {'refused' if verdict is Certainty.UNKNOWN else 'kept'}"
+                    ] += 1
     rows = [
         [*key, *(", ".join(f"{number} {result}" for result, number in row[trial].most_common()) for trial in TRIALS)]
         for key, row in sorted(table.items())
@@ -183,15 +185,14 @@ def reliability(runs: Path, all_series: list[list[Run]]) -> None:
     print(f"In an order that is not known: {dict(sorted(unknown_order.items()))}")
 
 
-def seconds_to_place(saved: Saved, truth: Order) -> float:
-    """Return the median CPU time of three calls of `identify`, each of which must find the true order."""
+def timed(saved: Saved, truth: Order) -> tuple[float, str]:
+    """Return the median CPU seconds of three calls of `identify`, and their outcome."""
     slots, times = saved.slots_in(truth), []
     for _ in range(3):
         start = time.process_time()
         found = identify(slots, saved.weights, [Candidate(saved.order)], use_numbers=True)
         times.append(time.process_time() - start)
-        assert outcome(found, truth, saved.order) == "right", found.evidence
-    return statistics.median(times)
+    return statistics.median(times), outcome(found, truth, saved.order)
 
 
 def scaling(runs: Path) -> None:
@@ -203,11 +204,13 @@ def scaling(runs: Path) -> None:
             run = Run(f"{model}-{size}", 4, 1e-4, 0, (20,))
             run.train(runs)
             saved = Saved(run.folder(runs, 20))
-            times["As saved"].append(seconds_to_place(saved, saved.order))
-            times["Two kinds swapped"].append(seconds_to_place(saved, with_kinds_swapped(saved.layers, *kinds)))
-            times["All shuffled"].append(seconds_to_place(saved, with_bs(random.Random(0).sample(saved.layers, size))))
-        for trial, (few, many) in times.items():
-            rows.append([model, trial, f"{few:.3f} s", f"{many:.2f} s", f"{many / few:.1f} x"])
+            times["As saved"].append(timed(saved, saved.order))
+            times["Two kinds swapped"].append(timed(saved, with_kinds_swapped(saved.layers, *kinds)))
+            times["All shuffled"].append(timed(saved, with_bs(random.Random(0).sample(saved.layers, size))))
+        for trial, ((few, few_result), (many, many_result)) in times.items():
+            rows.append(
+                [model, trial, f"{few:.3f} s, {few_result}", f"{many:.2f} s, {many_result}", f"{many / few:.1f} x"]
+            )
     print_table(["Model", "Optimizer", "152 layers", "1,520 layers", "Ratio"], rows)
 
 

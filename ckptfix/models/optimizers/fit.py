@@ -11,7 +11,7 @@ So a layer's own state scores about 1 or more at any step, and another layer's a
 """
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -28,12 +28,8 @@ RANKS = 4  # Both laws hold for any subset of the ranks, so memory need not grow
 MISFIT = -2.0  # This is the score of a state with other shapes. Any other score is at least -1.
 _MAX_ELEMENTS = 1 << 24  # Rank 512 on the widest layer of Flux has fewer elements than this.
 _KEPT_BYTES = 56 << 20  # So much of what was read is kept. The rest is read again when it is needed.
-# A table is computed in tiles. These are the most values of the weights, and of the first moments, in one tile.
-_TILE_OF_LAYERS, _TILE_OF_SLOTS = 10 << 20, 1 << 20
-_MOST_SLOTS = 64  # This bounds the products of a tile where the layers are narrow.
 
-Table = NDArray[np.float32]
-_Shapes = tuple[tuple[int, ...], ...]
+Shapes = tuple[tuple[int, ...], ...]
 
 
 @dataclass(frozen=True)
@@ -47,12 +43,12 @@ class Slot:
 class _Pair(NamedTuple):
     """The first RANKS rows of something shaped like A, and beside them as many columns of its B, transposed."""
 
-    shapes: _Shapes
+    shapes: Shapes
     both: NDArray[Any]
     width: int  # This many columns of `both` belong to A.
 
     @classmethod
-    def of(cls, shapes: _Shapes, a: NDArray[Any], b: NDArray[Any]) -> "_Pair | None":
+    def of(cls, shapes: Shapes, a: NDArray[Any], b: NDArray[Any]) -> "_Pair | None":
         """Return the two arrays as a pair, or None if any value is not finite."""
         both = np.concatenate((a, b), axis=1, dtype="f8")
         return cls(shapes, both, a.shape[1]) if np.isfinite(both).all() else None
@@ -77,51 +73,29 @@ class _Quantized(NamedTuple):
         step = float(np.abs(array).max()) / 32767 or 1.0
         return cls(np.rint(array * (1 / step)).astype("i2"), step)
 
-    def values(self, unit: float = 1.0) -> Table:
+    def values(self, unit: float = 1.0) -> NDArray[np.float32]:
         """Return the array as floats, in multiples of `unit`."""
         return self.steps * np.float32(self.step / unit)
 
 
-class _Layer(NamedTuple):
-    """A `_Pair` in quantized form."""
+class Layer(NamedTuple):
+    """The first ranks of an A and its B, or of their moments, in quantized form."""
 
-    shapes: _Shapes
+    shapes: Shapes
     a: _Quantized
     b: _Quantized
 
     @classmethod
-    def of(cls, pair: _Pair) -> "_Layer":
+    def of(cls, pair: _Pair) -> "Layer":
         return cls(pair.shapes, _Quantized.of(pair.a), _Quantized.of(pair.b))
 
 
-class _Motion(NamedTuple):
+class Motion(NamedTuple):
     """What the optimizer's states say of how a layer is moving."""
 
-    first: _Layer  # These are the first moments of A and B.
+    first: Layer  # These are the first moments of A and B.
     uphill: _Quantized  # This is the opposite of the way that the optimizer moves B.
     rewind: tuple[NDArray[Any], NDArray[Any]]  # Taking the last step back adds these to the two sides of the balance.
-
-
-class _Stack(NamedTuple):
-    """The weights of many layers of the same shapes, indexed by layer, rank and width."""
-
-    a: Table
-    b: Table
-    b_lengths: Table  # This is the norm of each layer's B. It is NaN for a layer that can't be scored.
-
-    @classmethod
-    def of(cls, layers: Iterable[_Layer | None], count: int) -> "_Stack | None":
-        """Return the layers as a stack, or None if none can be scored. Only one at a time is held besides."""
-        stack = None
-        for index, layer in enumerate(layers):
-            if layer is None:
-                continue
-            if stack is None:
-                a, b = (np.zeros((count, *part.steps.shape), np.float32) for part in (layer.a, layer.b))
-                stack = cls(a, b, np.full(count, np.nan, np.float32))
-            stack.a[index], stack.b[index] = layer.a.values(), layer.b.values()
-            stack.b_lengths[index] = np.linalg.norm(stack.b[index])
-        return stack
 
 
 class Fits:
@@ -132,8 +106,8 @@ class Fits:
 
     def __init__(self, weights: Mapping[Name, Tensor], slots: Sequence[Slot]) -> None:
         self._weights, self._slots = weights, slots
-        self._layers: dict[Name, _Layer | None] = {}
-        self._motions: dict[int, _Motion | None] = {}
+        self._layers: dict[Name, Layer | None] = {}
+        self._motions: dict[int, Motion | None] = {}
         self._scores: dict[tuple[Name, int], float | None] = {}
         self._room = _KEPT_BYTES
 
@@ -143,65 +117,36 @@ class Fits:
         Return None if there is nothing to compare, such as no state or a B that is still zero.
         """
         if (layer, slot) not in self._scores:
-            weights, motion = self._layer(layer), self._motion(slot)
+            weights, motion = self.layer(layer), self.motion(slot)
             self._scores[layer, slot] = _fit(weights, motion) if weights and motion else None
         return self._scores[layer, slot]
-
-    def table(self, layers: Sequence[Name], slots: Sequence[int]) -> Table:
-        """Return the score of every layer, by row, with every slot, by column.
-
-        It is MISFIT wherever the shapes differ, and otherwise NaN where there is nothing to compare.
-        """
-        table = np.full((len(layers), len(slots)), MISFIT, np.float32)
-        rows_by_shapes = _indices_by_shapes([self._shapes_of_layer(layer) for layer in layers])
-        columns_by_shapes = _indices_by_shapes([self._shapes_of_slot(slot) for slot in slots])
-        table[:, columns_by_shapes.get((), [])] = np.nan
-        for shapes, rows in rows_by_shapes.items():
-            if shapes and (columns := columns_by_shapes.get(shapes)):
-                size = RANKS * (math.prod(shapes[0][1:]) + math.prod(shapes[1][:1]))
-                for tile in _in_parts(rows, _TILE_OF_LAYERS // (size + 1)):
-                    with np.errstate(all="ignore"):  # Absurdly large values overflow, and end as NaN.
-                        scores = self._rows([layers[i] for i in tile], [slots[i] for i in columns])
-                    table[np.ix_(tile, columns)] = np.where(np.isfinite(scores), scores, np.nan)
-        return table
 
     def rank(self, layer: Name) -> int:
         """Return on how many ranks the layer is scored."""
         return min((*self._weights[layer].shape[:1], RANKS))
 
-    def _rows(self, layers: Sequence[Name], slots: Sequence[int]) -> Table:
-        """Return the table for layers that are few enough to hold in memory, and any number of slots of their shapes."""
-        table = np.full((len(layers), len(slots)), np.nan, np.float32)
-        stack = _Stack.of(map(self._layer, layers), len(layers))
-        if stack is None:
-            return table
-        size = stack.a[0].size + stack.b[0].size
-        for tile in _in_parts(list(range(len(slots))), min(_TILE_OF_SLOTS // size, _MOST_SLOTS)):
-            motions = {column: motion for column in tile if (motion := self._motion(slots[column]))}
-            if motions:
-                table[:, list(motions)] = _fit_all(stack, list(motions.values()))
-        return table
-
-    def _shapes_of_layer(self, layer: Name) -> _Shapes:
+    def shapes_of_layer(self, layer: Name) -> Shapes:
         """Return the shapes of the layer's A and B, or nothing if it has no B."""
         b = self._weights.get(layer.sibling(B))
         return (self._weights[layer].shape, b.shape) if b else ()
 
-    def _shapes_of_slot(self, slot: int) -> _Shapes:
+    def shapes_of_slot(self, slot: int) -> Shapes:
         """Return the shapes of the first moments in this slot and the next, or nothing if one is missing."""
         shapes = tuple(first.shape for held in self._slots[slot : slot + 2] if (first := moment(held.state, 1)))
         return shapes if len(shapes) == 2 else ()
 
-    def _layer(self, layer: Name) -> _Layer | None:
+    def layer(self, layer: Name) -> Layer | None:
+        """Return the first ranks of the layer's weights, or None if they can't be scored."""
         if layer in self._layers:
             return self._layers[layer]
         pair = _pair_of_floats(self._weights[layer], self._weights.get(layer.sibling(B)))
-        weights = _Layer.of(pair) if pair and pair.b.any() else None
+        weights = Layer.of(pair) if pair and pair.b.any() else None
         if weights is None or self._make_room(weights.a, weights.b):
             self._layers[layer] = weights
         return weights
 
-    def _motion(self, slot: int) -> _Motion | None:
+    def motion(self, slot: int) -> Motion | None:
+        """Return what the states in this slot and the next describe, or None if they can't be scored."""
         if slot in self._motions:
             return self._motions[slot]
         motion = _motion(*self._slots[slot : slot + 2]) if slot + 1 < len(self._slots) else None
@@ -215,19 +160,7 @@ class Fits:
         return self._room >= 0
 
 
-def _indices_by_shapes(shapes: Sequence[_Shapes]) -> dict[_Shapes, list[int]]:
-    indices: dict[_Shapes, list[int]] = {}
-    for index, pair in enumerate(shapes):
-        indices.setdefault(pair, []).append(index)
-    return indices
-
-
-def _in_parts(indices: list[int], most: int) -> Iterator[list[int]]:
-    size = max(most, 1)
-    return (indices[start : start + size] for start in range(0, len(indices), size))
-
-
-def _fit(weights: _Layer, motion: _Motion) -> float:
+def _fit(weights: Layer, motion: Motion) -> float:
     """Return the sum of the balance and direction scores, or MISFIT if the shapes differ."""
     if weights.shapes != motion.first.shapes:
         return MISFIT
@@ -240,35 +173,6 @@ def _fit(weights: _Layer, motion: _Motion) -> float:
     balance = 2 * np.vdot(a_side, b_side) / (np.vdot(a_side, a_side) + np.vdot(b_side, b_side) or 1)
     direction = -np.vdot(b, uphill) / (math.sqrt(np.vdot(b, b) * np.vdot(uphill, uphill)) or 1)
     return float(balance + max(direction, 0))
-
-
-def _fit_all(stack: _Stack, motions: Sequence[_Motion]) -> Table:
-    """Return `_fit` for every layer of the stack with every motion, by three matrix products."""
-    # The balance does not depend on the scale of a state, and the squares of small moments would underflow.
-    units = [motion.first.b.step for motion in motions]
-    first_a = np.stack([motion.first.a.values(unit) for motion, unit in zip(motions, units, strict=True)])
-    first_b = np.stack([motion.first.b.values(unit) for motion, unit in zip(motions, units, strict=True)])
-    rewind = np.array([np.divide(motion.rewind, unit) for motion, unit in zip(motions, units, strict=True)], "f4")
-    uphill = np.stack([motion.uphill.steps.ravel() for motion in motions], dtype=np.float32)
-    # Both sides are indexed by layer, row, column and slot.
-    a_side = _products(stack.a, first_a).transpose(0, 2, 1, 3) + rewind[:, 0].transpose(1, 2, 0)
-    b_side = _products(stack.b, first_b) + rewind[:, 1].transpose(1, 2, 0)
-    squares = _inner(a_side, a_side) + _inner(b_side, b_side)
-    balance = 2 * _inner(a_side, b_side) / np.where(squares > 0, squares, 1)
-    lengths = np.outer(stack.b_lengths, np.linalg.norm(uphill, axis=1))
-    direction = -(stack.b.reshape(len(stack.b), -1) @ uphill.T) / np.where(lengths == 0, 1, lengths)
-    return np.asarray(balance + np.maximum(direction, 0))
-
-
-def _products(weights: Table, moments: Table) -> Table:
-    """Return the product of each layer's rows with each slot's, indexed by layer, its rank, the slot's rank and slot."""
-    layers, ranks, width = weights.shape
-    products = weights.reshape(-1, width) @ moments.transpose(1, 0, 2).reshape(-1, width).T
-    return products.reshape(layers, ranks, ranks, len(moments))
-
-
-def _inner(left: Table, right: Table) -> Table:
-    return np.asarray(np.einsum("lrcs,lrcs->ls", left, right))
 
 
 def _pair_of_floats(a: Tensor, b: Tensor | None) -> _Pair | None:
@@ -319,7 +223,7 @@ def may_have_coupled_decay(settings: State) -> bool:
     return is_unmarked and bool(values.number(settings.get("weight_decay")))
 
 
-def _motion(slot_a: Slot, slot_b: Slot) -> _Motion | None:
+def _motion(slot_a: Slot, slot_b: Slot) -> Motion | None:
     """Return the motion that the states of A and B describe, or None if they can't be scored."""
     if has_coupled_decay(slot_a.settings) or has_coupled_decay(slot_b.settings):
         return None
@@ -329,7 +233,7 @@ def _motion(slot_a: Slot, slot_b: Slot) -> _Motion | None:
     second = _moments(slot_a, slot_b, 2)
     if second is None or second.shapes != first.shapes:
         nothing = np.zeros((len(first.both), len(first.both)))
-        return _Motion(_Layer.of(first), _Quantized.of(first.b), (nothing, nothing))
+        return Motion(Layer.of(first), _Quantized.of(first.b), (nothing, nothing))
     both = adam_step(first.both, second.both, slot_b.state, slot_b.settings).clip(-3, 3)  # Only underflow gives more.
     step, rate = _Pair(first.shapes, both, first.width), adam_rate(slot_b.settings)
-    return _Motion(_Layer.of(first), _Quantized.of(step.b), (rate * (first.a @ step.a.T), rate * (step.b @ first.b.T)))
+    return Motion(Layer.of(first), _Quantized.of(step.b), (rate * (first.a @ step.a.T), rate * (step.b @ first.b.T)))

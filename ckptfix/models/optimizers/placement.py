@@ -8,8 +8,17 @@ import numpy as np
 from ckptfix.core.checkpoint import Name
 from ckptfix.models.lora.keys import A
 from ckptfix.models.optimizers import repeats
-from ckptfix.models.optimizers.fit import RANKS, Fits, Table
-from ckptfix.models.optimizers.thresholds import DOUBT_GAIN, FITS, STRAY, TRADE_FIT, TRADE_GAIN
+from ckptfix.models.optimizers.fit import RANKS, Fits
+from ckptfix.models.optimizers.fit_table import FitTable, Table, fit_table
+from ckptfix.models.optimizers.thresholds import (
+    DIRECTION_WEIGHT,
+    DOUBT_GAIN,
+    FITS,
+    MARGIN,
+    STRAY,
+    TRADE_FIT,
+    TRADE_GAIN,
+)
 from ckptfix.models.optimizers.trades import Owners, Placement, Trades, after_ring, following
 
 PROBES = 32  # So many of the worst layers are tried against every slot, to see if all must be.
@@ -55,19 +64,40 @@ def _has_claim(fits: Fits, owners: Owners) -> bool:
     worst = [row for row in np.argsort(scores)[:PROBES] if scores[row] < STRAY]
     if not worst:
         return False
-    table = fits.table([layers[row] for row in worst], list(owners))
-    present = np.maximum(scores[worst, None], np.nan_to_num(scores))
-    return bool(((table >= FITS) & (table >= present + DOUBT_GAIN)).any())
+    table = fit_table(fits, [layers[row] for row in worst], list(owners))
+    best = _sharpened(table).argmax(axis=1)
+    claims = table.fit[range(len(worst)), best]
+    present = np.maximum(scores[worst], np.nan_to_num(scores[best]))
+    return bool(((claims >= FITS) & (claims >= present + DOUBT_GAIN)).any())
+
+
+def _sharpened(table: FitTable) -> Table:
+    """Return the fits with more weight on the direction, as far as the run is young enough for that to tell.
+
+    Among a thousand states, some balance a layer better than its own does, but few point its way by chance.
+    """
+    fit = np.nan_to_num(table.fit)
+    typical = np.median(table.direction[range(len(fit)), fit.argmax(axis=1)])
+    fit += DIRECTION_WEIGHT * typical * table.direction
+    return fit
+
+
+def _chance_fit(fit: Table) -> float:
+    """Return the fit that a ring must reach to mean anything. Among more slots, higher fits occur by chance."""
+    second, best = np.median([np.sort(row)[-2:] for row in fit], axis=0)
+    return float(min(second, best - MARGIN))
 
 
 def _assign(fits: Fits, owners: Owners) -> Placement:
     """Return the best assignment of all layers to all slots. It is taken whole or not at all."""
     slots = list(owners)
-    table = np.nan_to_num(fits.table(list(owners.values()), slots), copy=False)
-    trades = Trades(table)
-    scores = [(table[ring, following(ring)], table[ring, ring]) for ring in trades.rings]
-    if not any(_is_decisive(after, before) for after, before in scores):
-        return Placement(owners, any(_is_hint(after, before) for after, before in scores))
+    table = fit_table(fits, list(owners.values()), slots)
+    trades, fit = Trades(_sharpened(table)), np.nan_to_num(table.fit, copy=False)
+    scores = [(fit[ring, following(ring)], fit[ring, ring]) for ring in trades.rings]
+    chance_fit = _chance_fit(fit)
+    telling = [(after, before) for after, before in scores if after.mean() >= chance_fit]
+    if not any(_is_decisive(after, before) for after, before in telling):
+        return Placement(owners, any(_is_hint(after, before) for after, before in telling))
     traded = dict(owners)
     for ring in trades.rings:
         traded |= after_ring(owners, [slots[row] for row in ring])

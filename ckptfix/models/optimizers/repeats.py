@@ -11,7 +11,8 @@ from statistics import fmean
 
 import numpy as np
 
-from ckptfix.models.optimizers.fit import RANKS, Fits, Table
+from ckptfix.models.optimizers.fit import RANKS, Fits
+from ckptfix.models.optimizers.fit_table import Table, fit_table
 from ckptfix.models.optimizers.thresholds import (
     DOUBT_GAIN,
     FITS,
@@ -41,7 +42,9 @@ class _Blocks:
     @cached_property
     def tables(self) -> Table:
         """The fits within each block, indexed by block, the kind of the layer and the kind of the slot."""
-        return np.stack([self.fits.table([self.owners[slot] for slot in block], block) for block in self.slots])
+        return np.stack(
+            [fit_table(self.fits, [self.owners[slot] for slot in block], block).fit for block in self.slots]
+        )
 
     @cached_property
     def trades(self) -> Trades:

@@ -18,6 +18,7 @@ TRADE_GAIN = 0.8  # and single layers must gain this on average.
 DOUBT_GAIN = 0.4  # A trade that would gain this on average leaves the order in doubt.
 STAY = 0.2  # In an assignment, a layer gets this bonus for the slot that it has.
 LEAD = 0.1  # The best assignment must lead every other by this much for each layer on which they differ.
+DIRECTION_WEIGHT = 6.0  # An assignment counts the direction again, by this times its median for the best fits.
 LOW_RANK_LAYERS = 8  # Below rank 4, a change that repeats in every block must move at least so many layers.
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from ckptfix.core.checkpoint import Name
 from ckptfix.models.optimizers import assignment
-from ckptfix.models.optimizers.fit import Table
+from ckptfix.models.optimizers.fit_table import Table
 from ckptfix.models.optimizers.thresholds import LEAD, STAY
 
 # This gives the layer that each slot is taken to belong to. The keys are the slots of the As, in order.

@@ -15,6 +15,7 @@ from ckptfix.core.wording import count
 from ckptfix.models.lora.keys import A, B
 from ckptfix.models.optimizers.decide import SlotOrder
 from ckptfix.models.optimizers.fit import MISFIT, RANKS, Fits, Slot
+from ckptfix.models.optimizers.fit_table import fit_table
 from ckptfix.models.optimizers.moments import shape
 from ckptfix.models.optimizers.thresholds import FITS
 
@@ -82,9 +83,9 @@ def fits_no_layer(slots: Sequence[Slot], weights: Mapping[Name, Tensor]) -> bool
     pairs = _in_pairs(slots, weights)
     # At lower ranks, a layer's own state often fits no better than another does by chance.
     layers = [name for name, tensor in weights.items() if name.part == A and tensor.shape[:1] >= (RANKS,)]
-    table = Fits(weights, pairs).table(layers[:: len(layers) // SAMPLE + 1], range(0, len(pairs), 2))
+    table = fit_table(Fits(weights, pairs), layers[:: len(layers) // SAMPLE + 1], range(0, len(pairs), 2))
     has_own_state = []
-    for scores in table:
+    for scores in table.fit:
         best, second, *_ = sorted([MISFIT, MISFIT, *scores[~np.isnan(scores)].tolist()], reverse=True)
         if best > MISFIT:
             has_own_state.append(best >= CLOSE_FIT or best >= max(FITS, second + CLEAR_LEAD))

@@ -1,0 +1,147 @@
+"""Score many LoRA layers against many slots at once, by matrix products. The scores are those of `Fits.score`.
+
+The work is done in tiles of float32, so that only the table itself grows with the number of layers.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ckptfix.core.checkpoint import Name
+from ckptfix.models.optimizers.fit import MISFIT, RANKS, Fits, Motion, Shapes
+
+Table = NDArray[np.float32]
+
+_LAYER_VALUES = 8 << 20  # So many values of weights are held at once. The states are read once for each such batch.
+_SLOT_VALUES = 1 << 20  # So many values of first moments are held at once.
+_TILE_ROWS, _TILE_COLUMNS = 64, 128  # The products for so many layers and slots fit in the processor's cache.
+
+
+class FitTable(NamedTuple):
+    """The scores of layers, by row, with slots, by column."""
+
+    fit: Table  # This is MISFIT wherever the shapes differ, and otherwise NaN where there is nothing to compare.
+    direction: Table  # This is the part of the fit that is the direction score, and 0 where there is none.
+
+
+class _Weights(NamedTuple):
+    """The weights of layers of the same shapes, indexed by layer, rank and width."""
+
+    a: Table
+    b: Table
+    b_lengths: Table  # This is the norm of each layer's B, and NaN for a layer that can't be scored.
+
+
+class _Motions(NamedTuple):
+    """The fields of `Motion` for slots of the same shapes. The first moments are indexed by rank, slot and width."""
+
+    first_a: Table
+    first_b: Table
+    uphill: Table  # Each slot's values are one column, of length 1.
+    rewind_a: Table  # These two are indexed by rank, rank and slot.
+    rewind_b: Table
+
+
+def fit_table(fits: Fits, layers: Sequence[Name], slots: Sequence[int]) -> FitTable:
+    """Return the score of every layer with every slot."""
+    size = len(layers), len(slots)
+    table = FitTable(np.full(size, MISFIT, np.float32), np.zeros(size, np.float32))
+    columns_by_shapes = _indices_by_shapes([fits.shapes_of_slot(slot) for slot in slots])
+    table.fit[:, columns_by_shapes.pop((), [])] = np.nan
+    for shapes, rows in _indices_by_shapes([fits.shapes_of_layer(layer) for layer in layers]).items():
+        if columns := columns_by_shapes.get(shapes):
+            values = RANKS * max(math.prod(shapes[0][1:]) + math.prod(shapes[1][:1]), 1)
+            for batch in _in_parts(rows, _LAYER_VALUES // values):
+                table.fit[np.ix_(batch, columns)] = np.nan
+                with np.errstate(all="ignore"):  # Absurdly large values overflow, and end as NaN.
+                    _fill(table, fits, {row: layers[row] for row in batch}, slots, columns, _SLOT_VALUES // values)
+    return table
+
+
+def _fill(
+    table: FitTable, fits: Fits, layers: dict[int, Name], slots: Sequence[int], columns: list[int], most_slots: int
+) -> None:
+    """Write the scores of one batch of layers, given by row, into these columns."""
+    weights = _stack_weights(fits, list(layers.values()))
+    if weights is None:
+        return
+    for part in _in_parts(columns, min(most_slots, _TILE_COLUMNS)):
+        motions = {column: motion for column in part if (motion := fits.motion(slots[column]))}
+        if motions:
+            stacked = _stack_motions(list(motions.values()))
+            balance, direction = _balance(weights, stacked), _direction(weights, stacked)
+            is_scored, tile = np.isfinite(balance + direction), np.ix_(list(layers), list(motions))
+            table.fit[tile] = np.where(is_scored, balance + direction, np.nan)
+            table.direction[tile] = np.where(is_scored, direction, 0)
+
+
+def _indices_by_shapes(shapes: Sequence[Shapes]) -> dict[Shapes, list[int]]:
+    indices: dict[Shapes, list[int]] = {}
+    for index, pair in enumerate(shapes):
+        indices.setdefault(pair, []).append(index)
+    return indices
+
+
+def _in_parts(indices: list[int], most: int) -> Iterator[list[int]]:
+    size = max(most, 1)
+    return (indices[start : start + size] for start in range(0, len(indices), size))
+
+
+def _stack_weights(fits: Fits, layers: Sequence[Name]) -> _Weights | None:
+    """Return the layers' weights, or None if none can be scored."""
+    stack = None
+    for index, layer in enumerate(map(fits.layer, layers)):
+        if layer is None:
+            continue
+        if stack is None:
+            a, b = (np.zeros((len(layers), *part.steps.shape), np.float32) for part in (layer.a, layer.b))
+            stack = _Weights(a, b, np.full(len(layers), np.nan, np.float32))
+        stack.a[index], stack.b[index] = layer.a.values(), layer.b.values()
+        stack.b_lengths[index] = np.linalg.norm(stack.b[index])
+    return stack
+
+
+def _stack_motions(motions: Sequence[Motion]) -> _Motions:
+    """Return the motions, each scaled up so that the squares of small moments don't underflow. No score changes."""
+    first_a, first_b, rewinds = [], [], []
+    for motion in motions:
+        unit = motion.first.b.step
+        first_a.append(motion.first.a.values(unit))
+        first_b.append(motion.first.b.values(unit))
+        rewinds.append(np.divide(motion.rewind, unit))
+    uphill = np.array([motion.uphill.steps.ravel() for motion in motions], np.float32)
+    uphill /= np.linalg.norm(uphill, axis=1, keepdims=True).clip(min=1)
+    rewind_a, rewind_b = np.stack(rewinds, axis=-1, dtype=np.float32)
+    return _Motions(np.stack(first_a, axis=1), np.stack(first_b, axis=1), uphill.T, rewind_a, rewind_b)
+
+
+def _balance(weights: _Weights, motions: _Motions) -> Table:
+    tiles = []
+    for start in range(0, len(weights.a), _TILE_ROWS):
+        rows = slice(start, start + _TILE_ROWS)
+        a_side = _products(weights.a[rows], motions.first_a).swapaxes(1, 2)
+        b_side = _products(weights.b[rows], motions.first_b)
+        a_side += motions.rewind_a
+        b_side += motions.rewind_b
+        squares = _inner(a_side, a_side) + _inner(b_side, b_side)
+        tiles.append(2 * _inner(a_side, b_side) / np.where(squares == 0, 1, squares))
+    return np.concatenate(tiles)
+
+
+def _direction(weights: _Weights, motions: _Motions) -> Table:
+    cosines = -(weights.b.reshape(len(weights.b), -1) @ motions.uphill) / weights.b_lengths[:, None]
+    return np.asarray(np.maximum(cosines, 0))
+
+
+def _products(weights: Table, moments: Table) -> Table:
+    """Return each layer's rows times each slot's, indexed by layer, the layer's rank, the slot's rank and slot."""
+    layers, ranks, width = weights.shape
+    return (weights.reshape(-1, width) @ moments.reshape(-1, width).T).reshape(layers, ranks, ranks, -1)
+
+
+def _inner(left: Table, right: Table) -> Table:
+    """Return the inner product of the two sides' matrices, for each layer and slot."""
+    return np.asarray(np.einsum("lrcs,lrcs->ls", left, right))
