@@ -13,7 +13,6 @@ Trains LoRAs, and keeps their checkpoints in the folder RUNS. Runs that are alre
 import itertools
 import json
 import random
-import statistics
 import sys
 import time
 from collections import Counter, defaultdict
@@ -186,13 +185,13 @@ def reliability(runs: Path, all_series: list[list[Run]]) -> None:
 
 
 def timed(saved: Saved, truth: Order) -> tuple[float, str]:
-    """Return the median CPU seconds of three calls of `identify`, and their outcome."""
+    """Return the least CPU seconds of three calls of `identify`, and their outcome."""
     slots, times = saved.slots_in(truth), []
     for _ in range(3):
         start = time.process_time()
         found = identify(slots, saved.weights, [Candidate(saved.order)], use_numbers=True)
         times.append(time.process_time() - start)
-    return statistics.median(times), outcome(found, truth, saved.order)
+    return min(times), outcome(found, truth, saved.order)
 
 
 def scaling(runs: Path) -> None:

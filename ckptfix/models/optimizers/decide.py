@@ -115,14 +115,13 @@ def _by_numbers(prior: SlotOrder, evidence: Evidence, fits: Fits, *, may_trade: 
 def _after_trades(fits: Fits, order: Order, evidence: Evidence) -> tuple[Order, bool]:
     """Return the order after ill-fitting layers have traded states, and whether it is in doubt.
 
-    Trades that are all part of a known order speak for the whole of it.
+    Trades that are all part of a known order speak for the whole of it, so the search starts again from there.
     """
     traded, is_doubtful = placement.place(fits, order)
     moved = [slot for slot, name in enumerate(traded) if name != order[slot]]
     for known in evidence:
         if moved and known != traded and all(known[slot] == traded[slot] for slot in moved):
-            checked, is_doubtful = placement.place(fits, known)
-            return known, is_doubtful or checked != known
+            return placement.place(fits, known)
     return traded, is_doubtful
 
 

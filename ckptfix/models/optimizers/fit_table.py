@@ -15,7 +15,7 @@ from ckptfix.models.optimizers.fit import MISFIT, RANKS, Fits, Motion, Shapes
 
 Table = NDArray[np.float32]
 
-_LAYER_VALUES = 8 << 20  # So many values of weights are held at once. The states are read once for each such batch.
+_LAYER_VALUES = 10 << 20  # So many values of weights are held at once. The states are read once for each such batch.
 _SLOT_VALUES = 1 << 20  # So many values of first moments are held at once.
 _TILE_ROWS, _TILE_COLUMNS = 64, 128  # The products for so many layers and slots fit in the processor's cache.
 
@@ -73,9 +73,10 @@ def _fill(
         if motions:
             stacked = _stack_motions(list(motions.values()))
             balance, direction = _balance(weights, stacked), _direction(weights, stacked)
-            is_scored, tile = np.isfinite(balance + direction), np.ix_(list(layers), list(motions))
-            table.fit[tile] = np.where(is_scored, balance + direction, np.nan)
-            table.direction[tile] = np.where(is_scored, direction, 0)
+            fit, tile = balance + direction, np.ix_(list(layers), list(motions))
+            is_unscored = ~np.isfinite(fit)
+            fit[is_unscored], direction[is_unscored] = np.nan, 0
+            table.fit[tile], table.direction[tile] = fit, direction
 
 
 def _indices_by_shapes(shapes: Sequence[Shapes]) -> dict[Shapes, list[int]]:

@@ -14,10 +14,12 @@ from ckptfix.models.optimizers.thresholds import (
     DIRECTION_WEIGHT,
     DOUBT_GAIN,
     FITS,
+    LEAD,
     MARGIN,
     STRAY,
     TRADE_FIT,
     TRADE_GAIN,
+    WEIGHTED_LEAD,
 )
 from ckptfix.models.optimizers.trades import Owners, Placement, Trades, after_ring, following
 
@@ -29,7 +31,7 @@ def place(fits: Fits, order: tuple[Name, ...]) -> tuple[tuple[Name, ...], bool]:
     owners = {slot: name for slot, name in enumerate(order) if name.part == A}
     found = repeats.place(fits, owners)
     # At lower ranks, single layers fit by chance too often to be placed.
-    if all(fits.rank(layer) == RANKS for layer in owners.values()):
+    if len(owners) > 1 and all(fits.rank(layer) == RANKS for layer in owners.values()):
         found = _place_single_layers(fits, found, owners)
     if found.owners == owners:
         return order, found.is_doubtful
@@ -42,12 +44,11 @@ def place(fits: Fits, order: tuple[Name, ...]) -> tuple[tuple[Name, ...], bool]:
 
 
 def _place_single_layers(fits: Fits, by_blocks: Placement, original: Owners) -> Placement:
-    """Solve the whole assignment if anything still seems out of place."""
-    owners = original if by_blocks.is_doubtful else by_blocks.owners
-    if not (by_blocks.is_doubtful or _has_claim(fits, owners)):
-        return by_blocks
-    found = _assign(fits, owners)
-    return by_blocks if found == Placement(owners) and by_blocks.owners != original else found
+    """Solve the whole assignment if anything still seems out of place. A doubtful change by blocks is not built on."""
+    if by_blocks.is_doubtful:
+        found = _assign(fits, original)
+        return by_blocks if found.owners == original else found
+    return _assign(fits, by_blocks.owners) if _has_claim(fits, by_blocks.owners) else by_blocks
 
 
 def _present_scores(fits: Fits, owners: Owners) -> Table:
@@ -64,45 +65,50 @@ def _has_claim(fits: Fits, owners: Owners) -> bool:
     worst = [row for row in np.argsort(scores)[:PROBES] if scores[row] < STRAY]
     if not worst:
         return False
-    table = fit_table(fits, [layers[row] for row in worst], list(owners))
-    best = _sharpened(table).argmax(axis=1)
-    claims = table.fit[range(len(worst)), best]
-    present = np.maximum(scores[worst], np.nan_to_num(scores[best]))
-    return bool(((claims >= FITS) & (claims >= present + DOUBT_GAIN)).any())
+    table, rows = fit_table(fits, [layers[row] for row in worst], list(owners)), range(len(worst))
+    fit, weighted = _weighted(table, 1), _weighted(table, DIRECTION_WEIGHT)
+    best = fit.argmax(axis=1)
+    needed = (np.maximum(scores[worst], np.nan_to_num(scores[best])) + DOUBT_GAIN).clip(min=FITS)
+    return bool(((fit[rows, best] >= needed) & (weighted[rows, best] > weighted[rows, worst])).any())
 
 
-def _sharpened(table: FitTable) -> Table:
-    """Return the fits with more weight on the direction, as far as the run is young enough for that to tell.
-
-    Among a thousand states, some balance a layer better than its own does, but few point its way by chance.
-    """
-    fit = np.nan_to_num(table.fit)
-    typical = np.median(table.direction[range(len(fit)), fit.argmax(axis=1)])
-    fit += DIRECTION_WEIGHT * typical * table.direction
-    return fit
-
-
-def _chance_fit(fit: Table) -> float:
-    """Return the fit that a ring must reach to mean anything. Among more slots, higher fits occur by chance."""
-    second, best = np.median([np.sort(row)[-2:] for row in fit], axis=0)
-    return float(min(second, best - MARGIN))
+def _weighted(table: FitTable, direction_weight: float) -> Table:
+    """Return the fits with the direction counted so many times, and with 0 where there is nothing to compare."""
+    return np.nan_to_num(table.fit + (direction_weight - 1) * table.direction, copy=False)
 
 
 def _assign(fits: Fits, owners: Owners) -> Placement:
-    """Return the best assignment of all layers to all slots. It is taken whole or not at all."""
-    slots = list(owners)
-    table = fit_table(fits, list(owners.values()), slots)
-    trades, fit = Trades(_sharpened(table)), np.nan_to_num(table.fit, copy=False)
+    """Return the best assignment of all layers to all slots.
+
+    Among a thousand states, some balance a narrow layer better than its own does, but in a young run few point its way
+    by chance. So the direction first counts several times. If that places nothing for sure, the plain fits decide.
+    """
+    table = fit_table(fits, list(owners.values()), list(owners))
+    fit = np.nan_to_num(table.fit, copy=False)
+    found = _judge(Trades(_weighted(table, DIRECTION_WEIGHT), WEIGHTED_LEAD), fit, owners)
+    if found.owners != owners and not found.is_doubtful:
+        return found
+    return _judge(Trades(fit, LEAD), fit, owners)
+
+
+def _judge(trades: Trades, fit: Table, owners: Owners) -> Placement:
+    """Return the owners after all these trades or none, by the plain fits of the layers that would move."""
     scores = [(fit[ring, following(ring)], fit[ring, ring]) for ring in trades.rings]
     chance_fit = _chance_fit(fit)
     telling = [(after, before) for after, before in scores if after.mean() >= chance_fit]
     if not any(_is_decisive(after, before) for after, before in telling):
         return Placement(owners, any(_is_hint(after, before) for after, before in telling))
-    traded = dict(owners)
+    slots, traded = list(owners), dict(owners)
     for ring in trades.rings:
         traded |= after_ring(owners, [slots[row] for row in ring])
     is_sure = all(_fit_well(after) and after.mean() - before.mean() >= DOUBT_GAIN for after, before in scores)
     return Placement(traded, not (is_sure and trades.has_clear_lead([row for ring in trades.rings for row in ring])))
+
+
+def _chance_fit(fit: Table) -> float:
+    """Return the fit that a ring must reach to mean anything. Among more slots, higher fits occur by chance."""
+    second, best = np.median([np.sort(row)[-2:].tolist() for row in fit], axis=0)
+    return float(min(second, best - MARGIN))
 
 
 def _fit_well(scores: Table) -> bool:

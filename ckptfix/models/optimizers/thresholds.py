@@ -13,12 +13,13 @@ FEWEST_LAYERS = 3  # A mean over fewer layers decides nothing.
 
 # These are for orders that no release had.
 STRAY = 0.6  # Layers that fit worse than this on average may have their states elsewhere.
-TRADE_FIT = 0.7  # To trade states, layers must reach this fit on average,
+TRADE_FIT = 0.7  # To trade states, layers must reach this fit,
 TRADE_GAIN = 0.8  # and single layers must gain this on average.
 DOUBT_GAIN = 0.4  # A trade that would gain this on average leaves the order in doubt.
 STAY = 0.2  # In an assignment, a layer gets this bonus for the slot that it has.
 LEAD = 0.1  # The best assignment must lead every other by this much for each layer on which they differ.
-DIRECTION_WEIGHT = 6.0  # An assignment counts the direction again, by this times its median for the best fits.
+DIRECTION_WEIGHT = 4.0  # An assignment is first tried with the direction counted so many times,
+WEIGHTED_LEAD = 0.2  # and must then lead by this much.
 LOW_RANK_LAYERS = 8  # Below rank 4, a change that repeats in every block must move at least so many layers.
 
 
