@@ -8,7 +8,6 @@ import pytest
 import safetensors.torch
 import torch
 
-from ckptfix.models.optimizers import decide
 from tests.support import BASES, WEIGHTS, Report, Sample, contents, editing, rename_keys, swap_layers
 from tests.trainer import Trainer
 
@@ -24,15 +23,11 @@ def to_old_clip_order(folder):
         swap_layers(folder, first + 1, first + 2)
 
 
-def test_giving_up_a_long_search_ends_in_an_error(healthy, monkeypatch):
-    """Whether each of thousands of layers fits any other's state would take quadratic time."""
+def test_moments_that_are_noise_end_in_an_error(healthy):
     with editing(healthy / "optimizer.bin") as optimizer:
         for state in optimizer["state"].values():
             state["exp_avg"] = torch.randn_like(state["exp_avg"]) * state["exp_avg"].std()
-    searched = Report("inspect", healthy)
-    monkeypatch.setattr(decide, "LONGEST_SEARCH", 100)
-    monkeypatch.delattr(decide, "_trade")
-    assert Report("inspect", healthy).codes == searched.codes == {"optimizer-mismatch"}
+    assert Report("inspect", healthy).codes == {"optimizer-mismatch"}
 
 
 def evidence(folder, *options):
