@@ -200,7 +200,7 @@ def scaling(runs: Path) -> None:
     for model, kinds in (("Llama", ("k_proj", "v_proj")), ("Wide", ("gate", "value"))):
         times = defaultdict(list)
         for size in (152, 1520):
-            run = Run(f"{model}-{size}", 4, 1e-4, 0, (20,))
+            run = Run(f"{model}-{size}", 4, 1e-4, 100, (20,))
             run.train(runs)
             saved = Saved(run.folder(runs, 20))
             times["As saved"].append(timed(saved, saved.order))

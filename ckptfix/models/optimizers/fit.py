@@ -27,7 +27,7 @@ from ckptfix.models.optimizers.moments import adam_rate, adam_step, moment, mome
 RANKS = 4  # Both laws hold for any subset of the ranks, so memory need not grow with the rank.
 MISFIT = -2.0  # This is the score of a state with other shapes. Any other score is at least -1.
 _MAX_ELEMENTS = 1 << 24  # Rank 512 on the widest layer of Flux has fewer elements than this.
-_KEPT_BYTES = 32 << 20  # So much of what was read is kept. The rest is read again when it is needed.
+_KEPT_BYTES = 20 << 20  # So much of what was read is kept. The rest is read again when it is needed.
 
 Shapes = tuple[tuple[int, ...], ...]
 
