@@ -10,7 +10,7 @@ DEMO := .demo/checkpoint-2
 DEVICE_TESTS := tests/live/verify/test_devices.py tests/live/verify/test_families.py tests/live/guard/test_guard.py
 OLDER := "diffusers==0.32.*" "transformers==4.54.*" "accelerate==1.6.*" "peft==0.15.*"
 
-.PHONY: demo test test-older gpu-check docs
+.PHONY: demo test test-older gpu-check docs models
 
 demo: $(VENV)/installed
 	rm -rf .demo && mkdir .demo && cp -R samples/cases/dblora-0.19.3-te/checkpoint-2 .demo
@@ -37,7 +37,13 @@ gpu-check:
 docs: $(VENV)/installed
 	$(BIN)/python docs/generate_findings.py
 	$(BIN)/python docs/generate_errors.py
+	$(BIN)/python docs/generate_models.py
 	$(BIN)/python docs/generate_picture.py
+
+# DIFFUSERS is a clone of huggingface/diffusers with its tags. Older releases of the libraries are installed from PyPI.
+models: $(VENV)/installed
+	$(BIN)/python -m scripts.catalog --diffusers $(or $(DIFFUSERS),$(error give DIFFUSERS=PATH)) --work $(VENV)/releases
+	$(BIN)/python docs/generate_models.py
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -144,6 +144,11 @@ class Target:
     # own has its module's name in front.
     transformer: str | None = None
 
+    @property
+    def has_custom_transformer(self) -> bool:
+        """Whether the script has its own class of transformer. A copy of a known class may have kept an old order."""
+        return "." in (self.transformer or "")
+
 
 class Method(Enum):
     """How a loader gets the weights."""

@@ -64,4 +64,4 @@ def _sorted(names: Collection[Name], siblings: Sequence[str]) -> tuple[Name, ...
     """Return the names in the order of a model in which any module may have any of these lists of children."""
     paths = [unnumbered(name.module).split(".") for name in names]
     parents = {".".join(path[:depth]) for path in paths for depth in range(len(path))}
-    return Architecture(dict.fromkeys(parents, (*siblings, "#"))).sort(names)
+    return Architecture(dict.fromkeys(parents, (*siblings, "#", "weight"))).sort(names)

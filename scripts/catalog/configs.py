@@ -23,7 +23,12 @@ DECODERS = (
 ENCODERS = ("bert", "roberta", "xlm-roberta", "distilbert", "electra", "modernbert")
 TRANSLATORS = ("t5", "bart")
 _BLOCKS = {"block_out_channels": [32, 64, 64], "layers_per_block": 1}
-_CROSS_ATTENTION = {"down_block_types": ["CrossAttnDownBlock2D"] * 2 + ["DownBlock2D"], **_BLOCKS}
+_CROSS_ATTENTION = {
+    **_BLOCKS,
+    "down_block_types": ["CrossAttnDownBlock2D"] * 2 + ["DownBlock2D"],
+    "addition_time_embed_dim": 8,  # SDXL's `addition_embed_type` needs these two.
+    "projection_class_embeddings_input_dim": 8,
+}
 _HUNYUAN_DIT = {"in_channels": 4, "patch_size": 2, "activation_fn": "gelu-approximate"}
 # These classes can't be built from their defaults alone, or have kinds of blocks that no single setting brings out.
 STARTS = {
@@ -46,14 +51,7 @@ STARTS = {
         }
     ],
     "ControlNetModel": [_CROSS_ATTENTION],
-    "ControlNetUnionModel": [
-        {
-            **_CROSS_ATTENTION,
-            "addition_embed_type": "text_time",
-            "addition_time_embed_dim": 8,
-            "projection_class_embeddings_input_dim": 8,
-        }
-    ],
+    "ControlNetUnionModel": [{**_CROSS_ATTENTION, "addition_embed_type": "text_time"}],
     "DreamLiteTransformer2DModel": [{"in_channels": 32}],
     "EasyAnimateTransformer3DModel": [{"in_channels": 16, "out_channels": 16, "patch_size": 2}],
     "HiDreamImageTransformer2DModel": [{"patch_size": 2, "caption_channels": [4096, 4096]}],

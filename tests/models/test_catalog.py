@@ -14,7 +14,7 @@ from ckptfix.targets.build_empty import describe
 from scripts.catalog import configs
 from scripts.catalog.models import bare_keys
 from tests import tiny_models, tiny_transformers
-from tests.support import Sample
+from tests.support import BASES, Sample
 
 ADDED_ATTENTION = {
     "down_block_types": ["ResnetDownsampleBlock2D", "SimpleCrossAttnDownBlock2D"],
@@ -23,6 +23,7 @@ ADDED_ATTENTION = {
 }
 MODELS = {
     "deep UNet": lambda: tiny_models.unet(transformer_layers_per_block=11, num_class_embeds=3, time_cond_proj_dim=4),
+    "SDXL": lambda: diffusers.UNet2DConditionModel.from_pretrained(BASES / "tiny-sdxl/unet"),
     "DeepFloyd": lambda: tiny_models.unet(**ADDED_ATTENTION, encoder_hid_dim=64, addition_embed_type="text"),
     "unconditional": tiny_models.unconditional,
     "ControlNet": tiny_models.controlnet,

@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Callable
 from functools import cache
 from typing import Any, Protocol
+from weakref import WeakValueDictionary
 
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
@@ -27,7 +28,8 @@ class Listener(Protocol):
     def stepping(self, optimizer: Any) -> None: ...
 
 
-_awaiting_forward: dict[Listener, set[int]] = {}  # The values are the ids of each listener's models.
+# This has each listener's models by their ids. One that is freed drops out, since a new module may get its id.
+_awaiting_forward: dict[Listener, WeakValueDictionary[int, torch.nn.Module]] = {}
 _awaiting_step: list[Listener] = []
 _handles: list[Any] = []
 
@@ -35,7 +37,7 @@ _handles: list[Any] = []
 def listen(listener: Listener, models: list[torch.nn.Module]) -> None:
     """Call `listener` before the next training forward pass of these models, and before each step until `forget`."""
     forget(listener)
-    _awaiting_forward[listener] = set(map(id, models))
+    _awaiting_forward[listener] = WeakValueDictionary({id(model): model for model in models})
     _awaiting_step.append(listener)
     _watch_steps()
     if not _handles:

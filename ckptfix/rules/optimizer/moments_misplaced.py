@@ -2,7 +2,7 @@
 
 State is loaded by position. Where shapes agree nothing complains, and each layer goes on with another's momentum and
 step sizes. diffusers changed the order of a UNet's blocks in 0.15, of a text encoder's LoRA in 0.25, and of Flux's
-attention in 0.35.
+and Wan's attention in 0.35.
 """
 
 from collections.abc import Iterator

@@ -35,7 +35,7 @@ def check(resume: Resume) -> Iterator[Finding]:
             yield unchecked.finding(f"{wanted.file} also trains weights that may be in {listed(others)}", wanted.file)
         elif tables := _count_embeddings(resume, saved, names):
             message = f"the optimizer also trains {count(tables, 'token embedding')} that the folder doesn't hold"
-            needs = "mend the script: with --train_text_encoder_ti it saves them outside, and never loads them again"
+            needs = "change the script: with --train_text_encoder_ti it saves them outside, and never loads them again"
             yield Finding(CODE, Severity.ERROR, message, wanted.file, needs=needs, is_silent=True)
         elif _lacks_weights(resume, saved, names):
             missing = count(len(saved.names) - len(names), "weight")

@@ -2,7 +2,7 @@
 
 Either several known orders fit, or the model, the optimizer or its choice of parameters is not one that ckptfix knows.
 The order is right if the run resumes on the release that saved it, and the files were not edited. `--quick` skips the
-numeric tests that usually decide. For a Flux or SD3 LoRA that was not recognised, give `--layout` or the command.
+numeric tests that usually decide. If a LoRA's model was not recognised, give `--base` or the command.
 """
 
 from collections.abc import Iterator

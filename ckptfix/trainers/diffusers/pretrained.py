@@ -154,7 +154,9 @@ def _loader(checkpoint: Checkpoint, roles: _Roles, target: Target) -> Loader:
 
 def _proved_facts(held: Sequence[SavedModel], target: Target) -> Iterator[Fact]:
     """Yield the facts that hold for any script on the target's libraries."""
-    yield Fact.ORDER  # Slots have names only for a model of a known class, and in an order that a release had.
+    # Slots have names only for a model of a known class, and in an order that a release had.
+    if not target.has_custom_transformer:
+        yield Fact.ORDER
     main = held[0]
     is_from_before_hooks = any(re.fullmatch(model_files.BY_ACCELERATE, file) for file in main.files)
     if is_from_before_hooks:

@@ -49,7 +49,7 @@ def _stated(resume: Resume, start: Start | None, command_source: Source) -> Iter
         yield Fact.KEYS, Source.USER
     if target.layout and loader.method in (Method.LORA, Method.PEFT):  # Those loaders are given the bare model.
         yield Fact.WRAPPERS, Source.USER
-    if target.transformer:
+    if target.transformer and not target.has_custom_transformer:
         yield Fact.ORDER, command_source if target.command and not target.base else Source.USER
     if target.command and "lora_alpha" in target.command.flags:
         yield Fact.ALPHA, command_source

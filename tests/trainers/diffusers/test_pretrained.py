@@ -38,7 +38,7 @@ def test_a_healthy_run_is_left_alone_and_one_without_its_optimizer_goes_on_warm(
     before = contents(folder)
     report = Report("repair", folder, "--lossy")
     assert (report["checkpoint"]["kind"], report["verdict"], contents(folder)) == (kind, "resumes", before)
-    assert report.codes == ({"order-unconfirmed"} if "Wan" in kind else set())
+    assert report.codes == set()
     (folder / "optimizer.bin").unlink()
     if "Wan" in kind:  # No stock script trains it, so its settings must come from the run.
         assert Report("repair", folder)["verdict"] == "needs-decision"

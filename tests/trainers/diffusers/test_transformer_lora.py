@@ -83,10 +83,10 @@ def test_variants_that_the_stock_script_lacks_are_sound_for_their_own(tmp_path, 
 @pytest.mark.parametrize(
     ("build", "layers"), [(tiny_models.wan, ATTENTION), (tiny_models.qwen, JOINT), (tiny_models.hunyuan, JOINT)]
 )
-def test_an_unknown_model_is_checked_and_never_reordered(tmp_path, build, layers):
+def test_a_model_that_only_its_layers_suggest_is_checked_and_never_reordered(tmp_path, build, layers):
     run = LoraRun(build(), layers).train(3)
     folder = run.save(tmp_path / "checkpoint-3")
-    assert_untouched(folder, codes={"order-unconfirmed"})
+    assert_untouched(folder)
     swap_layers(folder, 0, 1)
     assert_untouched(folder, codes={"order-unconfirmed"})
     with editing(folder / "optimizer.bin") as saved:
@@ -117,7 +117,7 @@ def test_the_user_or_the_base_can_say_that_it_is_not_flux(tmp_path, copy_of):
     folder = copy_of("tf4-flux-lora")
     tiny_models.hunyuan().save_config(tmp_path / "base/transformer")
     assert_untouched(folder, "--layout", "lora", codes={"order-unconfirmed"})
-    assert_untouched(folder, "--base", tmp_path / "base", codes={"order-unconfirmed"})
+    assert_untouched(folder, "--base", tmp_path / "base")
 
 
 @needs("diffusers", "0.35", "a Flux script whose alpha is not its rank")

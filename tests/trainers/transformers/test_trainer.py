@@ -148,11 +148,13 @@ def test_other_healthy_runs_are_left_alone_verified_and_resumed_under_the_hook(v
     assert contents(folder) == before
 
 
-@pytest.mark.parametrize("model_type", decoders.BY_TYPE)
+@pytest.mark.parametrize(
+    "model_type", ["llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3", "gpt2", "gpt_neox"]
+)
 def test_the_known_orders_and_groups_are_the_trainers_own(model_type):
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(model_type, **train.SIZES))
     tensors = {Name("model", *key.rpartition(".")[::2]): parameter for key, parameter in model.named_parameters()}
-    order = decoders.order(sorted(tensors, key=str), model_type)
+    order = decoders.order(sorted(tensors, key=str), model_type, libraries.read())
     groups = decoders.grouped(order, tensors, model_type, libraries.read())
     real = train.trainer(OUT, model).create_optimizer().param_groups
     assert [[id(tensors[name]) for name in group] for group in groups] == [list(map(id, g["params"])) for g in real]

@@ -32,5 +32,5 @@ def check(resume: Resume) -> Iterator[Finding]:
         option, flaw = _FLAWS[file]
         if option is None or option in resume.loader.choice.used:
             message = f"{f'with --{option}, ' if option else ''}the load hook of {file} {flaw}"
-            needs = "put `ckptfix run --` before the training command, or mend the script's load_model_hook"
+            needs = "put `ckptfix run --` before the training command, or correct the script's load_model_hook"
             yield Finding(CODE, Severity.WARNING, message, needs=needs, is_silent=flaw == _LOADS_NOTHING)
