@@ -11,7 +11,8 @@ from ckptfix.cli.screen import Screen
 from ckptfix.commands import export as exporting
 from ckptfix.commands.export import Export
 from ckptfix.core.wording import count, listed
-from ckptfix.models.families import Family
+from ckptfix.models.lora import known_models
+from ckptfix.models.lora.known_models import KnownModel
 from ckptfix.models.lora.layers import Lora
 
 lora_alpha = click.option(
@@ -28,8 +29,9 @@ lora_alpha = click.option(
 @click.option("--output", required=True, type=options.PATH, metavar="DIR", help="A new or empty folder for the result.")
 @click.option(
     "--model",
-    type=click.Choice([family.value for family in Family]),
-    help="The model that the LoRA is for, where its layers don't tell.",
+    type=click.Choice(list(known_models.BY_OPTION)),
+    metavar="NAME",
+    help=f"The model that the LoRA is for, where its layers don't tell: {', '.join(known_models.BY_OPTION)}.",
 )
 @click.option("--base", metavar="MODEL", help="The base model, a folder or a Hub id, in place of --model.")
 @lora_alpha
@@ -47,7 +49,7 @@ def export(
     dry_run: bool,
 ) -> None:
     """Write a LoRA for kohya, ComfyUI, diffusers or PEFT, at the same strength. PATH is never changed."""
-    family = Family(model) if model else None
+    family = known_models.BY_OPTION[model] if model else None
     with reporting_errors(path, as_json):
         result = exporting.export(
             path, tool, output, family=family, base=base, alpha=lora_alpha, lossy=lossy, dry_run=dry_run
@@ -64,7 +66,7 @@ def _as_json(result: Export, dry_run: bool) -> None:
         verdict="refused" if result.is_refused else "proved",
         assumptions=result.assumptions,
         to=result.tool,
-        model=result.family and result.family.value,
+        model=result.family and result.family.option,
         read=result.sources,
         ranks={name: sorted({layer.rank for layer in lora.of(name).values()}) for name in lora.components},
         scales={name: sorted({layer.scale for layer in lora.of(name).values()}) for name in lora.components},
@@ -101,7 +103,7 @@ def _as_text(result: Export, dry_run: bool) -> None:
         screen.line("Would write: " if dry_run else "Wrote: ", (str(result.output / name), "bold"))
 
 
-def _describe_lora(lora: Lora, family: Family | None) -> str:
+def _describe_lora(lora: Lora, family: KnownModel | None) -> str:
     layers = lora.layers.values()
     if not layers:
         return "no layer was read"

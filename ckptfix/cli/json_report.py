@@ -16,6 +16,7 @@ import click
 
 from ckptfix.commands.inspect import Inspection
 from ckptfix.commands.verify import Verification
+from ckptfix.core.checkpoint import Form
 from ckptfix.core.findings import Finding
 from ckptfix.saves import run_names
 from ckptfix.targets import secrets
@@ -29,7 +30,12 @@ SCHEMA = 1
 
 
 def inspection(result: Inspection) -> None:
-    _print(result.path, **_inspection(result))
+    more = {}
+    if result.resume and result.resume.checkpoint.form is Form.FILE:
+        from ckptfix.cli import lone_lora  # Only a lone file needs the tables of other tools' names.
+
+        more = lone_lora.as_json(result.resume)
+    _print(result.path, **_inspection(result), **more)
 
 
 def judged(path: Path, result: Inspection | None, **more: Any) -> None:

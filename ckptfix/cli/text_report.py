@@ -41,6 +41,10 @@ def judgement(result: Inspection) -> Screen:
     """Print the title, the verdict and the findings, and return the screen for more."""
     screen = _titled(result)
     screen.hanging((), *_verdict(result))
+    if result.resume and result.resume.checkpoint.form is Form.FILE:
+        from ckptfix.cli import lone_lora  # Only a lone file needs the tables of other tools' names.
+
+        lone_lora.show(screen, result.resume)
     screen.findings(result.findings)
     return screen
 

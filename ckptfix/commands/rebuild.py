@@ -1,14 +1,20 @@
 """Create the files that are missing, or a whole checkpoint folder from a LoRA file."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from ckptfix.commands.apply_fixes import Change, Selection, apply, change
+from ckptfix.commands.export import for_training
 from ckptfix.commands.inspect import inspect_files, inspect_place
 from ckptfix.commands.paths import Place, locate
 from ckptfix.commands.repair import every_fix
 from ckptfix.core.errors import CkptfixError
 from ckptfix.core.findings import Finding, Severity
 from ckptfix.core.target import Resume, Target
+from ckptfix.formats import safetensors
 from ckptfix.formats.safetensors import Safetensors
 from ckptfix.rules.files import config_missing, index_outdated, lone_file
 from ckptfix.rules.optimizer import optimizer_missing
@@ -18,6 +24,7 @@ from ckptfix.rules.weights import ema_missing
 from ckptfix.saves import lora_files
 from ckptfix.saves.folder import step_in_name
 from ckptfix.store import copy
+from ckptfix.trainers import lora_sources
 from ckptfix.trainers.diffusers.rules import copy_missing
 
 _MISSING_FILE_CODES = frozenset(
@@ -72,24 +79,52 @@ def _select_missing_files(resume: Resume, findings: tuple[Finding, ...]) -> Sele
 def _rebuild_from_lora_file(
     place: Place, target: Target, step: int | None, dry_run: bool, output: Path | None
 ) -> Change:
-    """Build a checkpoint folder around a copy of a LoRA file. The file is unchanged, so there is nothing to undo."""
+    """Build a checkpoint folder around a copy of a LoRA file, which gets diffusers' keys if it has another tool's.
+
+    The file is unchanged, so there is nothing to undo.
+    """
     inspection = inspect_place(place, target)
     checkpoint = inspection.resume.checkpoint if inspection.resume else None
-    if checkpoint is None or checkpoint.adapter is None:
-        return Change(inspection, Selection(blockers=inspection.findings))
+    file = checkpoint and lora_sources.of_lone_file(checkpoint)
+    conversion = for_training.convert(file, target) if file else None
+    converted = conversion and conversion.content
+    if conversion and not converted:
+        return Change(inspection, Selection(blockers=conversion.findings))
+    if checkpoint is None or not (converted or checkpoint.adapter):
+        needs = "name the checkpoint folder that it came from; only a known diffusion model's LoRA can be rebuilt alone"
+        blockers = (replace(f, needs=needs) if f.code == lone_file.CODE else f for f in inspection.findings)
+        return Change(inspection, Selection(blockers=tuple(blockers)))
     folder = output or place.folder / f"checkpoint-{step or 0}"
     if output is None and folder.exists():
         raise CkptfixError(f"{folder} already exists; give another --step, or --output")
     copy.check_destination(place.path, folder)
-    is_safetensors = isinstance(checkpoint.files[place.path.name].content, Safetensors)
-    files = {lora_files.STANDARD_FILES[not is_safetensors]: place.path}
+    is_safetensors = isinstance(converted or checkpoint.files[place.path.name].content, Safetensors)
     message = "no file records the step, so training counts from 0 again (else give --step)"
     notes = (Finding(lone_file.CODE, Severity.WARNING, message),) if step is None else ()
+    conversion_notes = conversion.findings if conversion and converted else ()
 
     def select(resume: Resume, findings: tuple[Finding, ...]) -> Selection:
         # If nothing tells the optimizer's settings, the folder is still made, and the hook can supply them.
         selection = every_fix(resume, findings)
         blockers = tuple(finding for finding in selection.blockers if finding.code not in _SUPPLIED_BY_HOOK)
-        return Selection(selection.fixes, blockers, notes, forbidden=frozenset() if selection.blockers else None)
+        return Selection(
+            selection.fixes,
+            blockers,
+            (*conversion_notes, *notes),
+            forbidden=frozenset() if selection.blockers else None,
+        )
 
-    return apply(inspect_files(folder, files, target, step=step or 0), files, select, dry_run=dry_run, output=folder)
+    with _saved(converted) if converted else nullcontext(place.path) as weights:
+        files = {lora_files.STANDARD_FILES[not is_safetensors]: weights}
+        before = inspect_files(folder, files, target, step=step or 0)
+        return apply(before, files, select, dry_run=dry_run, output=folder)
+
+
+@contextmanager
+def _saved(content: Safetensors) -> Iterator[Path]:
+    """Yield a temporary file that holds these weights."""
+    with TemporaryDirectory(prefix="ckptfix-") as folder:
+        path = Path(folder, lora_files.WEIGHTS)
+        with path.open("wb") as stream:
+            safetensors.write(stream, content=content)
+        yield path

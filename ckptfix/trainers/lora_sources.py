@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-from ckptfix.core.checkpoint import State
+from ckptfix.core.checkpoint import Checkpoint, Form, State
 from ckptfix.core.errors import CkptfixError
 from ckptfix.core.file_errors import DamagedFileError
 from ckptfix.core.tensor import Tensor
@@ -104,6 +105,16 @@ def saved(name: str, content: Content, config: State | None = None, home: str = 
     )
     tensors = model_files.tensors_of(content)
     return SavedFile(name, tensors, settings, origin, match[1] if match else _component_by_width(tensors), metadata)
+
+
+def of_lone_file(checkpoint: Checkpoint) -> SavedFile | None:
+    """Return the LoRA file that was read as this checkpoint, or None for a folder, a damaged file or no LoRA."""
+    if checkpoint.form is not Form.FILE or not any(stems.is_lora(weight.key) for weight in checkpoint.weights):
+        return None
+    file = checkpoint.files[checkpoint.weights[0].file]
+    with suppress(DamagedFileError):
+        return None if file.damage or file.content is None else saved(file.name, file.content)
+    return None
 
 
 def _component_by_width(tensors: Mapping[str, Tensor]) -> str | None:

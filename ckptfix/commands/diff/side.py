@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ckptfix.commands.diff import sharded
+from ckptfix.commands.export import run_facts
 from ckptfix.core.checkpoint import Checkpoint, Name, State, Weight
 from ckptfix.core.errors import CkptfixError, UnsupportedError
 from ckptfix.core.target import Target
@@ -18,7 +19,7 @@ from ckptfix.models import model_keys
 from ckptfix.models.lora import leaks, peft_keys, reading, stems
 from ckptfix.models.lora.adapter import METADATA_KEY
 from ckptfix.models.lora.layers import Lora
-from ckptfix.models.lora.reading import SavedFile
+from ckptfix.models.lora.reading import RunAlphas, SavedFile
 from ckptfix.models.lora.writing import PEFT_CONFIG
 from ckptfix.saves import lora_files, peft_files
 from ckptfix.saves.accelerate_state import STATE_FILES
@@ -62,10 +63,13 @@ class Side:
 def read(path: Path, files: Mapping[str, Path], target: Target) -> Side:
     """Read a folder or a lone file as one side of a comparison."""
     folder = Folder(path, files, reads_values=True, is_lone=not path.is_dir())
-    checkpoint = None
+    checkpoint, run = None, RunAlphas()
     if not folder.is_lone:
         with suppress(UnsupportedError):
-            checkpoint = trainer_reading.read(path, files, target, reads_values=True).checkpoint
+            resume = trainer_reading.read(path, files, target, reads_values=True)
+            checkpoint, run = resume.checkpoint, run_facts.alphas(resume)
+    else:
+        run = run_facts.read(path, files).alphas
     sharding = checkpoint.sharding if checkpoint else None
     shards = sharding.files if sharding else frozenset()
     frozen_in_shards: dict[str, Tensor] = {}
@@ -73,7 +77,7 @@ def read(path: Path, files: Mapping[str, Path], target: Target) -> Side:
         checkpoint, frozen_in_shards = sharded.as_plain(checkpoint)
         lora, saved_loras = sharded.lora(folder, checkpoint, target.lora_alpha)
     else:
-        lora, saved_loras = _read_lora(folder, checkpoint, target.lora_alpha)
+        lora, saved_loras = _read_lora(folder, checkpoint, target.lora_alpha, run)
     weights = _all_weights(folder, checkpoint, lora, [] if sharding else saved_loras)
     if folder.is_lone:
         weights = _with_peft_names(path.name, weights)
@@ -165,7 +169,7 @@ def _has_adapter_beside(config: str, files: set[str]) -> bool:
 
 
 def _read_lora(
-    folder: Folder, checkpoint: Checkpoint | None, alpha: float | None
+    folder: Folder, checkpoint: Checkpoint | None, alpha: float | None, run: RunAlphas
 ) -> tuple[Lora | None, list[SavedFile]]:
     """Return the LoRA, or None if it can't be taken apart into layers, and the files that were loaded for it.
 
@@ -181,7 +185,7 @@ def _read_lora(
         else:
             names = lora_sources.find(folder)
         files = lora_sources.load(folder, names)
-        if (lora := reading.read(files, alpha)).layers:
+        if (lora := reading.read(files, alpha, run=run)).layers:
             return lora, files
     return None, files
 

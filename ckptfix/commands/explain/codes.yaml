@@ -23,7 +23,7 @@ faults:
   nothing:
     [backups-uploaded, dtype-widened, keys-renamed, order-unconfirmed, script-ambiguous, script-custom, settings-changed,
      warm-start, consolidated, model-unknown, loader-differs, embeddings-left-out, alpha-recorded, scale-folded,
-     keys-doubled, unchecked]
+     keys-doubled, keys-converted, ranks-padded, unchecked]
 
 # The findings that have no rule, by the command that makes them.
 verify:
@@ -66,7 +66,9 @@ export:
   keys-left-out: >-
     Some tensors have no place in the other tool: LoHa, LoKr, Tucker or fp8 layers, trained biases or whole weights, or
     layers that it has no name for. --lossy exports the rest.
-  model-unknown: The other tool's names depend on the model, and the layers don't tell which it is. Give --model or --base.
+  model-unknown: >-
+    The other tool's names depend on the model. Either the layers fit several, so give --model or --base, or ckptfix knows
+    no names for this model in that tool.
   not-plain-lora: >-
     No layer can be exported, or PEFT's settings describe another method, or one that changed the base model, such as
     PiSSA. A language model's LoRA goes only to `peft`. The refusal names the cause, and no flag overrides it.
@@ -80,6 +82,10 @@ export:
   keys-doubled: >-
     The first text encoder's keys are written with and without "text_model.", so that they load before and after
     transformers 5.6.
+
+rebuild:
+  keys-converted: The LoRA had another tool's keys. The checkpoint has diffusers', with the alpha in the file's header.
+  ranks-padded: The LoRA's layers had several ranks and a script has one, so the lower ones were padded with zeros.
 
 diff:
   weights-differ: A weight or a LoRA layer has other values or another shape.

@@ -282,6 +282,14 @@ Keys and shapes:
       The weights were saved under DeepSpeed ZeRO-3 or FSDP without being gathered, so the file holds empty tensors, or
       none at all in 40 bytes. The real values are in the shards, if those were saved.
     type: [ckptfix consolidate PATH --output DIR]
+  - texts: ["lora key not loaded: unet.down_blocks.1.attentions.0.transformer_blocks.0.attn1.to_k.lora.down.weight"]
+    match: [lora key not loaded]
+    kind: keys
+    fault: files
+    happened: >-
+      ComfyUI has no layer of that name, and goes on without it. The LoRA is in another tool's spelling, or it is for
+      another model than the one that is loaded.
+    type: [ckptfix export PATH --to comfyui --output DIR]
   - texts: ['RuntimeError: Error(s) in loading state_dict for LoRANetwork: Missing key(s) in state_dict: "lora_te_text_model_encoder_layers_0_mlp_fc1.alpha"']
     match: [loading state_dict for LoRANetwork]
     kind: keys

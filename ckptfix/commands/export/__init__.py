@@ -3,24 +3,25 @@
 import json
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import IO
 
+from ckptfix.commands.export import proof, run_facts
 from ckptfix.commands.export import source as export_source
 from ckptfix.core.checkpoint import Name, State
 from ckptfix.core.errors import CkptfixError
 from ckptfix.core.findings import Finding, Severity
 from ckptfix.core.wording import count, listed
 from ckptfix.formats import safetensors, values
-from ckptfix.models.families import Family
-from ckptfix.models.lora import base_models, kohya, reading, stems, writing
+from ckptfix.models import catalog
+from ckptfix.models.lora import comfyui, known_models, kohya, reading, single_file, stems, writing
 from ckptfix.models.lora.adapter import METADATA_KEY
 from ckptfix.models.lora.base_models import BaseModel
-from ckptfix.models.lora.layers import TOLERANCE, Lora, RefusalError, distance
-from ckptfix.models.lora.reading import SavedFile
+from ckptfix.models.lora.known_models import KnownModel
+from ckptfix.models.lora.layers import Lora, RefusalError
 from ckptfix.models.lora.writing import PEFT_CONFIG, PEFT_FILE, Written
 from ckptfix.saves.folder import Folder
 from ckptfix.store import copy
@@ -29,10 +30,12 @@ from ckptfix.trainers import lora_sources
 
 TOOLS: Mapping[str, Callable[[Lora, BaseModel, str], Written]] = {
     "kohya": kohya.for_kohya,
-    "comfyui": kohya.for_comfyui,
+    "musubi": kohya.for_musubi,
+    "comfyui": comfyui.for_comfyui,
     "diffusers": writing.for_diffusers,
     "peft": writing.for_peft,
 }
+_FOR_ANY_MODEL = ("diffusers", "peft")
 # These header keys describe the old tensors. The rest of a header, such as the trigger words, still holds.
 _STALE_HEADER_KEYS = re.compile(
     rf"{METADATA_KEY}|ckptfix\..*|sshs_.*|modelspec\.hash.*|ss_network_(module|dim|alpha|args)"
@@ -51,7 +54,7 @@ class Export:
     output: Path
     sources: tuple[str, ...] = ()
     lora: Lora = field(default_factory=lambda: Lora({}))
-    family: Family | None = None
+    family: KnownModel | None = None
     findings: tuple[Finding, ...] = ()
     assumptions: tuple[str, ...] = ()
     left_out: Mapping[str, str] = field(default_factory=dict)  # Maps each key that is left out to the reason.
@@ -64,12 +67,23 @@ class Export:
         return any(finding.is_error for finding in self.findings)
 
 
+def tools_for(class_name: str) -> tuple[str, ...]:
+    """Return the values of `--to` that export supports for a LoRA of this diffusers or transformers class."""
+    known = catalog.classes().get(class_name)
+    if known and known.kind in ("language model", "controlnet"):
+        return ("peft",)
+    families = known_models.of_class(class_name)
+    return tuple(
+        tool for tool in TOOLS if tool in _FOR_ANY_MODEL or any(single_file.supports(f, tool) for f in families)
+    )
+
+
 def export(
     path: Path,
     tool: str,
     output: Path,
     *,
-    family: Family | None = None,
+    family: KnownModel | None = None,
     base: str | None = None,
     alpha: float | None = None,
     lossy: bool = False,
@@ -81,16 +95,17 @@ def export(
     with export_source.opened(path, output) as source:
         result = Export(path, tool, output, tuple(file.name for file in source.files))
         stated = export_source.stated_model(family, base)
+        run = run_facts.read(path, result.sources)
         try:
-            lora = reading.read(source.files, alpha, stated.layers_per_block)
-            model = export_source.model_of(lora, source, stated)
+            lora = reading.read(source.files, alpha, stated, run.alphas)
+            model = export_source.model_of(lora, source, stated, run.classes)
             assumptions = (*lora.assumptions, *export_source.assumptions(lora, source))
             result = replace(result, lora=lora, family=model.family, assumptions=assumptions)
-            _check_exportable(lora, base)
+            check_exportable(lora, base)
             if stems.OTHER in lora.components and tool != "peft":
                 message = "its layers are those of a language model, or of no diffusion model that ckptfix knows"
                 raise RefusalError("not-plain-lora", message, "export it --to peft")
-            written = _with_header(TOOLS[tool](lora, model, source.title), source.metadata, model)
+            written = with_header(TOOLS[tool](lora, model, source.title), source.metadata, model)
             if stems.OTHER in lora.components:
                 kept = {
                     key: value
@@ -112,7 +127,7 @@ def export(
     return replace(result, written=files, proved=len(lora.layers) - len(written.left_out), error=error)
 
 
-def _check_exportable(lora: Lora, base: str | None) -> None:
+def check_exportable(lora: Lora, base: str | None) -> None:
     """Raise RefusalError if the LoRA has no layers, holds NaN or infinity, or doesn't fit the base model."""
     if not lora.layers:
         key, reason = next(iter(lora.strays.items()))
@@ -133,11 +148,11 @@ def _check_exportable(lora: Lora, base: str | None) -> None:
             raise RefusalError("base-differs", message, "give the --base that it was trained on")
 
 
-def _with_header(written: Written, old_header: Mapping[str, str], model: BaseModel) -> Written:
+def with_header(written: Written, old_header: Mapping[str, str], model: BaseModel) -> Written:
     """Return the output with the still valid keys of the source's header, and the model's family if it is known."""
     header = {key: text for key, text in old_header.items() if not _STALE_HEADER_KEYS.fullmatch(key)} | {"format": "pt"}
     if model.family and not model.is_guess:
-        header[base_models.MODEL_KEY] = model.family.value
+        header[known_models.MODEL_KEY] = model.family.option
     weights = {
         name: replace(content, metadata={**header, **(content.metadata or {})})
         for name, content in written.weights.items()
@@ -148,27 +163,33 @@ def _with_header(written: Written, old_header: Mapping[str, str], model: BaseMod
 def _with_findings(result: Export, written: Written, model: BaseModel, lossy: bool, alpha: float | None) -> Export:
     """Return the result with its findings, its assumptions and the keys that are left out."""
     lora = result.lora
-    lost = dict(lora.strays)
-    for site, reason in written.left_out.items():
-        lost |= dict.fromkeys(lora.layers[site].keys, f"is in a layer that {reason}")
+    lost = lost_keys(lora, written)
     frozen = dict.fromkeys(lora.frozen, "belongs to the model that the LoRA was saved inside")
     can_go_on = len(written.left_out) < len(lora.layers)
     if lossy and can_go_on:
-        findings = [*_left_out_findings(lost, Severity.WARNING, None)]
+        findings = [*left_out_findings(lost, Severity.WARNING, None)]
     else:
         needs = "give --lossy to export the rest, which will act differently" if can_go_on else None
-        findings = [*_left_out_findings(lost, Severity.ERROR, needs)]
+        findings = [*left_out_findings(lost, Severity.ERROR, needs)]
     if not any(finding.is_error for finding in findings):
-        findings += [*written.notes, *_left_out_findings(frozen, Severity.INFO, None)]
+        findings += [*written.notes, *left_out_findings(frozen, Severity.INFO, None)]
     if alpha is not None and not lora.uses_given_alpha:
         findings.append(Finding("alpha-recorded", Severity.WARNING, "--lora-alpha is not used: the files record alpha"))
     assumptions = [*result.assumptions, *written.assumptions]
-    if model.is_guess and result.tool in ("kohya", "comfyui"):
+    if model.family and model.is_guess and result.tool not in _FOR_ANY_MODEL:
         assumptions.append(f"The model is {model.family}, as its layers suggest (else give --model).")
     return replace(result, findings=tuple(findings), assumptions=tuple(assumptions), left_out={**lost, **frozen})
 
 
-def _left_out_findings(reasons: Mapping[str, str], severity: Severity, needs: str | None) -> Iterator[Finding]:
+def lost_keys(lora: Lora, written: Written) -> dict[str, str]:
+    """Return the reason for each key that may act, and that is in none of the written layers."""
+    lost = dict(lora.strays)
+    for site, reason in written.left_out.items():
+        lost |= dict.fromkeys(lora.layers[site].keys, f"is in a layer that {reason}")
+    return lost
+
+
+def left_out_findings(reasons: Mapping[str, str], severity: Severity, needs: str | None) -> Iterator[Finding]:
     """Yield one finding for each reason for which keys are left out."""
     for reason in dict.fromkeys(reasons.values()):
         keys = [key for key, key_reason in reasons.items() if key_reason == reason]
@@ -185,7 +206,7 @@ def _write(lora: Lora, written: Written, output: Path, dry_run: bool, check_sour
     """
     if dry_run:
         configs = {name: written.configs.get(name.replace(PEFT_FILE, PEFT_CONFIG)) for name in written.weights}
-        return _prove(
+        return proof.prove(
             lora,
             written,
             [lora_sources.saved(name, content, configs[name]) for name, content in written.weights.items()],
@@ -194,7 +215,7 @@ def _write(lora: Lora, written: Written, output: Path, dry_run: bool, check_sour
 
     def review(files: Mapping[str, Path]) -> None:
         folder = Folder(output, files, reads_values=True)
-        errors.append(_prove(lora, written, lora_sources.load(folder, list(written.weights))))
+        errors.append(proof.prove(lora, written, lora_sources.load(folder, list(written.weights))))
         check_source()
 
     writes = {name: _json_file(config) for name, config in written.configs.items()}
@@ -213,20 +234,3 @@ def _json_file(config: State) -> NewFile:
         stream.write(data)
 
     return NewFile(write, len(data), like="")
-
-
-def _prove(lora: Lora, written: Written, files: Sequence[SavedFile]) -> float:
-    """Read the exported files back, and return the largest distance of a layer from its source.
-
-    Raise RefusalError if that is above the tolerance, or if a key belongs to no layer.
-    """
-    result = reading.read(files, layers_per_block=written.layers_per_block)
-    wanted = {site: layer for site, layer in lora.layers.items() if site not in written.left_out}
-    gaps = {site: distance(wanted.get(site), result.layers.get(site)) for site in {**wanted, **result.layers}}
-    site = max(gaps, key=gaps.__getitem__)
-    if result.strays or gaps[site] > TOLERANCE:
-        cause = next(
-            (f"{key} {why}" for key, why in result.strays.items()), f"{'.'.join(site)} is off by {gaps[site]:.2g}"
-        )
-        raise RefusalError("proof-failed", f"the result doesn't act as the source does: {cause}")
-    return gaps[site]

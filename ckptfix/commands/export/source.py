@@ -1,7 +1,7 @@
 """The input of an export: the LoRA's files, locked while they are read, and the model that the LoRA is for."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,9 +12,10 @@ from ckptfix.core.errors import CkptfixError
 from ckptfix.core.findings import Finding, Severity
 from ckptfix.core.target import Base
 from ckptfix.core.wording import listed
-from ckptfix.models.families import Family
+from ckptfix.models import catalog
 from ckptfix.models.lora import base_models
 from ckptfix.models.lora.base_models import BaseModel
+from ckptfix.models.lora.known_models import KnownModel
 from ckptfix.models.lora.layers import Lora, RefusalError
 from ckptfix.models.lora.reading import SavedFile
 from ckptfix.store import copy, disk, rollback
@@ -88,7 +89,7 @@ def opened(path: Path, output: Path) -> Iterator[ExportSource]:
         yield ExportSource(files, paths, stamps, title or "lora", tuple(folder.names(_EMBEDDINGS)))
 
 
-def stated_model(family: Family | None, base: str | None) -> BaseModel:
+def stated_model(family: KnownModel | None, base: str | None) -> BaseModel:
     """Return the base model as `--model` and `--base` state it."""
     if base is None:
         return BaseModel(family)
@@ -102,9 +103,10 @@ def stated_model(family: Family | None, base: str | None) -> BaseModel:
             config, trouble = None, error
         if config and "_class_name" in config:
             model = base_models.of_config(config)
-            if family and model.family not in (None, family):
-                raise CkptfixError(f"--model {family.value} contradicts --base {base}, which is {model.family}")
-            return replace(model, family=family, name=None) if family else model
+            if family and model.choices and family not in model.choices:
+                titles = listed(model.choices, conjunction="or")
+                raise CkptfixError(f"--model {family.option} contradicts --base {base}, which is {titles}")
+            return replace(model, family=family, name=None, rivals=()) if family else model
     raise trouble
 
 
@@ -113,17 +115,24 @@ def base_shapes(base: str | None) -> Mapping[Name, tuple[int, ...]]:
     return base_model.read_shapes(base, None) if base else {}
 
 
-def model_of(lora: Lora, source: ExportSource, stated: BaseModel) -> BaseModel:
-    """Return the model that the LoRA is for: as the user stated, as PEFT recorded, or as recognised from the LoRA."""
+def model_of(lora: Lora, source: ExportSource, stated: BaseModel, run_classes: Iterable[str]) -> BaseModel:
+    """Return the model that the LoRA is for: as the user stated, as PEFT or the run recorded, or as it suggests."""
     if stated.family and stated.family not in base_models.possible(lora):
         message = f"it has layers for the {listed(lora.components)}, so it is not for {stated.family}"
         raise RefusalError("base-differs", message, "correct --model or --base")
-    if stated.family or stated.name:
+    if stated.family and base_models.is_for_another(lora, stated.family.class_name):
+        likelier = base_models.recognise(lora, {}).title or "another model"
+        message = f"it has layers that {stated.family} lacks, and that {likelier} has"
+        raise RefusalError("base-differs", message, "correct --model or --base")
+    if stated.choices or stated.name:
         return stated
     for file in source.files:  # PEFT records the class that it wrapped.
         mapping = file.settings.get("auto_mapping")
         if isinstance(mapping, dict) and "Transformer" in (name := str(mapping.get("base_model_class"))):
             return base_models.of_class(name)
+    fitting = {known.name for known in catalog.with_layers(lora.of("transformer"))}
+    if "transformer" in lora.components and (recorded := next((name for name in run_classes if name in fitting), None)):
+        return base_models.of_class(recorded)
     return base_models.recognise(lora, source.metadata)
 
 

@@ -2,18 +2,16 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ckptfix.core.checkpoint import State
-from ckptfix.models import families
-from ckptfix.models.families import Family
-from ckptfix.models.lora import paths
-from ckptfix.models.lora.layers import Lora, RefusalError
+from ckptfix.models import catalog, families, recognition
+from ckptfix.models.catalog import ModelClass
+from ckptfix.models.lora import known_models, originals, paths
+from ckptfix.models.lora.known_models import FLUX, SD, SD3, SDXL, KnownModel
+from ckptfix.models.lora.layers import T5, Lora, RefusalError
 
-MODEL_KEY = "ckptfix.model"  # Export writes this key to a file's header.
-NEEDS_MODEL = f"give --model {'|'.join(family.value for family in Family)}, or --base"
-_BY_HEADER = {"sd_v": Family.SD, "sdxl": Family.SDXL, "sd3": Family.SD3, "flux1": Family.FLUX}
 _STOCK_UNIT, _STOCK_LAYERS = 320, 2  # Every width in SD's and SDXL's blocks is a multiple of the first.
 _NUMBERED = re.compile(r"(down|up)_blocks\.(\d+)\.(attentions|resnets)\.(\d+)\.")
 
@@ -22,11 +20,22 @@ _NUMBERED = re.compile(r"(down|up)_blocks\.(\d+)\.(attentions|resnets)\.(\d+)\."
 class BaseModel:
     """What is known of the model that a LoRA is for."""
 
-    family: Family | None = None
+    family: KnownModel | None = None
     is_guess: bool = False
     name: str | None = None  # This is the model's class, if that is known and belongs to no family.
     layers_per_block: int | None = None
     without_attention: frozenset[int] = frozenset()  # These are the indices of the up blocks with no attention.
+    rivals: tuple[KnownModel, ...] = ()  # Unless the family is certain, it may be any of these.
+
+    @property
+    def choices(self) -> tuple[KnownModel, ...]:
+        """Each family that it may be of, the likeliest first."""
+        return self.rivals or ((self.family,) if self.family else ())
+
+    @property
+    def title(self) -> str | None:
+        """The name that people know the model by, if it is known."""
+        return self.family.title if self.family else self.name and catalog.title(self.name)
 
 
 def of_config(config: State) -> BaseModel:
@@ -36,7 +45,7 @@ def of_config(config: State) -> BaseModel:
         return of_class(name)
     layers, kinds = config.get("layers_per_block", _STOCK_LAYERS), config.get("up_block_types")
     return BaseModel(
-        Family.SDXL if config.get("addition_embed_type") == "text_time" else Family.SD,
+        SDXL if config.get("addition_embed_type") == "text_time" else SD,
         layers_per_block=layers if type(layers) is int and 0 < layers < 7 else None,
         without_attention=frozenset(
             index for index, kind in enumerate(kinds if isinstance(kinds, list) else ()) if "Attn" not in str(kind)
@@ -46,50 +55,99 @@ def of_config(config: State) -> BaseModel:
 
 def of_class(name: str) -> BaseModel:
     """Return the base model that the name of a diffusers class stands for."""
-    family = families.of_class(name)
-    return BaseModel(family) if family else BaseModel(name=name)
+    found = known_models.of_class(name)
+    return _one_of(found) if found else BaseModel(name=name)
+
+
+def _one_of(choices: Sequence[KnownModel]) -> BaseModel:
+    """Return a base model that is certain to be of one of these families."""
+    return BaseModel(choices[0]) if len(choices) == 1 else BaseModel(rivals=tuple(choices))
 
 
 def recognise(lora: Lora, metadata: Mapping[str, str]) -> BaseModel:
     """Return the base model that a LoRA's header and layers point to. Its family is None unless the signs agree."""
-    recorded = metadata.get("ss_base_model_version", "")
-    stated = {family for family in Family if family.value == metadata.get(MODEL_KEY)}
-    stated = stated or {family for start, family in _BY_HEADER.items() if recorded.startswith(start)}
-    if stated and (family := stated.pop()) in possible(lora):
-        return BaseModel(family)
-    if "transformer" in lora.components and len(named := lora.hints & possible(lora)) == 1:
-        return BaseModel(next(iter(named)))  # Its keys were those of the original model.
-    signs = (_of_unet(lora) if "unet" in lora.components else _of_transformer(lora)) or set(lora.hints)
-    signs &= possible(lora)
+    stated = known_models.of_header(metadata)
+    if stated and stated in possible(lora) and not is_for_another(lora, stated.class_name):
+        return BaseModel(stated)
+    if "transformer" in lora.components:
+        return _of_transformer(lora)
+    widths = {module: layer.shape[1] for module, layer in lora.of("unet").items()}
+    of_unet = families.of_unet(widths, lora.components) if widths else set()
+    signs = ({known_models.BY_OPTION[family.value] for family in of_unet} or set(lora.hints)) & possible(lora)
     return BaseModel(signs.pop(), is_guess=True) if len(signs) == 1 else BaseModel()
 
 
-def possible(lora: Lora) -> set[Family]:
-    """Return the families that have all of the LoRA's components."""
+def possible(lora: Lora) -> set[KnownModel]:
+    """Return the families that may have all of the LoRA's components."""
+    transformers = set(known_models.TRANSFORMERS)
     owners = {
-        "unet": {Family.SD, Family.SDXL},
-        "transformer": {Family.SD3, Family.FLUX},
-        "text_encoder_2": {Family.SDXL, Family.SD3},
-        "text_encoder_3": {Family.SD3, Family.FLUX},
+        "unet": {SD, SDXL},
+        "transformer": transformers,
+        "text_encoder_2": {SDXL, *transformers} - {FLUX},
+        T5: transformers,
     }
-    return set(Family).intersection(*(owners[component] for component in lora.components if component in owners))
+    return set(known_models.ALL).intersection(*(owners[name] for name in lora.components if name in owners))
 
 
-def _of_unet(lora: Lora) -> set[Family]:
-    """Return the families that the components, widths or layer names of a UNet's LoRA point to."""
-    return families.of_unet({module: layer.shape[1] for module, layer in lora.of("unet").items()}, lora.components)
+def is_for_another(lora: Lora, class_name: str | None) -> bool:
+    """Return whether this transformer class lacks some of the LoRA's layers, while another class has them all."""
+    fitting = [known.name for known in catalog.with_layers(lora.of("transformer"))]
+    return class_name in catalog.classes() and bool(lora.of("transformer") and fitting) and class_name not in fitting
 
 
-def _of_transformer(lora: Lora) -> set[Family]:
-    """Return the families that the layer names or widths of a transformer's LoRA point to."""
-    layers = lora.of("transformer")
-    fitting = {family for family, table in paths.TRANSFORMERS.items() if all(map(table.path, layers))}
-    if not layers or len(fitting & possible(lora)) == 1:
-        return fitting if layers else set()
-    if family := families.of_transformer(layers):
-        return {family}
-    is_sd3 = families.has_width_of_sd3({module: layer.shape[1] for module, layer in layers.items()})
-    return {Family.SD3} if is_sd3 else set()
+def _of_transformer(lora: Lora) -> BaseModel:
+    """Return the base model that the spelling, the layers and the sizes of a transformer's LoRA point to."""
+    shapes = {module: layer.shape for module, layer in lora.of("transformer").items()}
+    classes, is_named = _likely_classes(shapes)
+    likely = [model for name in classes for model in known_models.of_class(name) if model in possible(lora)]
+    if hinted := [model for model in known_models.TRANSFORMERS if model in lora.hints]:  # Its keys were an original's.
+        if len(hinted) == 1:
+            return BaseModel(hinted[0])
+        is_named = is_named and bool(likely) and likely[0] in hinted and likely[0].class_name == classes[0]
+        likely = [model for model in likely if model in hinted] if is_named else hinted
+    elif not classes:
+        return BaseModel()
+    elif not known_models.of_class(classes[0]):
+        return BaseModel(name=classes[0], is_guess=True) if is_named else BaseModel()
+    elif len(likely) == 1 and not is_named:  # The others are no less likely just because their names are unknown.
+        return BaseModel()
+    if any(paths.CLIP.path(module) or paths.T5_ENCODER.path(module) for _, module in lora.layers):
+        likely = [model for model in likely if model.has_encoders] or likely
+    likely = [model for model in likely if originals.agreement(model, shapes) >= 0] or likely
+    likely = [model for model in likely if not model.is_rare] or likely
+    is_named = is_named and sum(model.class_name == classes[0] for model in likely) == 1
+    return BaseModel(likely[0] if is_named or len(likely) == 1 else None, is_guess=True, rivals=tuple(likely))
+
+
+def _likely_classes(shapes: Mapping[str, tuple[int, ...]]) -> tuple[list[str], bool]:
+    """Return the classes that these layers may be of, the likeliest first, and whether that is far likelier."""
+    fitting = catalog.with_layers(shapes)
+    is_as_wide_as_sd3 = families.has_width_of_sd3({module: shape[1] for module, shape in shapes.items()})
+    recognised = recognition.transformer(shapes)
+    likely = [known.name for known in recognised.classes]
+    if any(known.has_sizes(shapes) for known in fitting):
+        # Some classes are variants of a known family, with the same layers and sizes.
+        supported = [name for name in likely if known_models.of_class(name)]
+        return (
+            (likely, recognised.is_named) if recognised.is_named or not supported else (supported, len(supported) == 1)
+        )
+    if is_as_wide_as_sd3 and (of_sd3 := [known.name for known in fitting if known.name == SD3.class_name]):
+        return of_sd3, True
+    # The LoRA may be on only some blocks of any published model that is wide and deep enough.
+    widths, depths = {width for shape in shapes.values() for width in shape[:2]}, catalog.depths_of(shapes)
+    others = [
+        known.name
+        for known in fitting
+        if known.name not in likely and known_models.of_class(known.name)
+        if len(shapes) == 1 or _has_room(known, widths, depths)
+    ]
+    return [*likely, *others], recognised.is_named and not others
+
+
+def _has_room(known: ModelClass, widths: set[int], depths: Mapping[str, int]) -> bool:
+    """Return whether the published model of a class has these widths, and at least this many blocks in each list."""
+    published = known.depths or {}
+    return widths.issubset(known.widths) and all(depth <= published.get(name, 0) for name, depth in depths.items())
 
 
 def layers_per_block(outputs: Mapping[str, int], modules_for: Callable[[int], list[str | None]]) -> tuple[int, str]:

@@ -1,6 +1,6 @@
-"""Convert between the layers of the original Flux and SD3 and those of diffusers, where more differs than the name.
+"""Convert between the layers of an original model and those of diffusers, where more differs than the name.
 
-The originals compute q, k and v (and in Flux's single blocks, the MLP's input) with one weight. Their last norms
+Many originals compute q, k and v (and in Flux's single blocks, the MLP's input) with one weight. Their last norms
 give the shift before the scale, where diffusers' give it after.
 """
 
@@ -14,19 +14,33 @@ from numpy.typing import NDArray
 
 from ckptfix.core.tensor import Tensor
 from ckptfix.formats import assembled, values
+from ckptfix.models.architectures import unnumbered
+from ckptfix.models.lora.known_models import KnownModel
 from ckptfix.models.lora.layers import Layer
+from ckptfix.models.lora.paths import Table
 
 
 class MisfitError(Exception):
     """A layer has no counterpart in the other form. The message continues "it ..."."""
 
 
-def split(layer: Layer, members: Sequence[str]) -> dict[str, Layer]:
+def member_shapes(shape: tuple[int, ...], members: Sequence[str], model: KnownModel) -> dict[str, tuple[int, ...]]:
+    """Return the shape of each member of an original layer that has this shape, or nothing if they don't add up."""
+    if len(members) == 1:
+        return {members[0]: shape}
+    listed = sum(model.proportion(member) is not None for member in members)
+    remainder = (shape[0] - (len(members) - listed) * shape[1]) // listed if listed else None
+    heights = _heights(members, shape[1], model, remainder)
+    if shape != (sum(heights.values()), shape[1]) or min(heights.values()) < 1:
+        return {}
+    return {member: (height, shape[1]) for member, height in heights.items()}
+
+
+def split(layer: Layer, members: Sequence[str], table: Table, model: KnownModel) -> dict[str, Layer]:
     """Return one layer of the original model as the diffusers layers that `members` names."""
     if len(members) == 1:
-        return {members[0]: _reordered(members[0], layer)}
-    heights = _heights(members, layer.shape[1])
-    if layer.shape != (sum(heights), layer.shape[1]):
+        return {members[0]: _reordered(members[0], layer, table)}
+    if not (heights := [shape[0] for shape in member_shapes(layer.shape, members, model).values()]):
         raise MisfitError("doesn't have the shape of a fused q, k and v")
     if layer.is_by_input:
         raise MisfitError("has DoRA magnitudes by input that span q, k and v, which can't be taken apart")
@@ -46,7 +60,7 @@ def split(layer: Layer, members: Sequence[str]) -> dict[str, Layer]:
     return parts
 
 
-def fuse(layers: Mapping[str, Layer], members: Sequence[str]) -> Layer:
+def fuse(layers: Mapping[str, Layer], members: Sequence[str], table: Table, model: KnownModel) -> Layer:
     """Return the diffusers layers that `members` names as one layer of the original model, reversing `split`.
 
     The ranks add up, unless the layers share their `down`. Absent members get rows of zeros.
@@ -54,14 +68,15 @@ def fuse(layers: Mapping[str, Layer], members: Sequence[str]) -> Layer:
     present = {member: layers[member] for member in members if member in layers}
     first = next(iter(present.values()))
     if len(members) == 1:
-        return _reordered(members[0], first)
+        return _reordered(members[0], first, table)
     width = first.shape[1]
-    heights = dict(zip(members, _heights(members, width), strict=True))
+    seen = next((layer.shape[0] for member, layer in present.items() if model.proportion(member)), None)
+    heights = _heights(members, width, model, seen)
     if any(layer.shape != (heights[member], width) for member, layer in present.items()):
         raise MisfitError("doesn't have the shape that its part of the fused q, k and v has")
     magnitudes = [layer.magnitude for layer in present.values() if layer.magnitude]
     if len(magnitudes) not in (0, len(members)) or any(layer.is_by_input for layer in present.values()):
-        raise MisfitError("has DoRA magnitudes that don't cover the layer that kohya fuses it into (ComfyUI needn't)")
+        raise MisfitError("has DoRA magnitudes that don't cover the layer that the tool fuses it into")
 
     is_shared = all(values.identical(layer.down, first.down) for layer in present.values())
     down = first.down if is_shared else assembled.stacked([layer.down for layer in present.values()])
@@ -86,23 +101,33 @@ def fuse(layers: Mapping[str, Layer], members: Sequence[str]) -> Layer:
     )
 
 
-def has_swapped_halves(module: str, layer: Layer) -> bool:
-    """Return whether this is a last norm, whose shift and scale the original and diffusers give in opposite order.
+def has_swapped_halves(module: str, layer: Layer, table: Table) -> bool:
+    """Return whether the original and diffusers give the halves of this layer's output in opposite order.
 
     Of the text's norms, only that of SD3's last block has just a shift and a scale.
     """
-    is_last = module.endswith(".norm1_context.linear") and layer.shape[0] == 2 * layer.shape[1]
-    return is_last or module == "norm_out.linear"
+    has_halves = not module.endswith(".norm1_context.linear") or layer.shape[0] == 2 * layer.shape[1]
+    return has_halves and unnumbered(module) in table.swapped
 
 
-def _heights(members: Sequence[str], width: int) -> list[int]:
-    """Return how many rows of the fused weight each member has."""
-    return [4 * width if member.endswith("proj_mlp") else width for member in members]
+def _heights(members: Sequence[str], width: int, model: KnownModel, seen: int | None) -> dict[str, int]:
+    """Return how many rows of the fused weight each member has.
+
+    `seen` is the height that the LoRA shows for the members that have a proportion, if it shows one.
+    """
+    heights = {}
+    for member in members:
+        proportion = model.proportion(member)
+        if proportion and seen is not None and not model.has_fixed_proportions:
+            heights[member] = seen
+        else:
+            heights[member] = round(width * (proportion or 1))
+    return heights
 
 
-def _reordered(module: str, layer: Layer) -> Layer:
-    """Return the layer with the halves of its output swapped, if it is a norm that needs that."""
-    if not has_swapped_halves(module, layer):
+def _reordered(module: str, layer: Layer, table: Table) -> Layer:
+    """Return the layer with the halves of its output swapped, if it needs that."""
+    if not has_swapped_halves(module, layer, table):
         return layer
     magnitude = layer.magnitude if layer.is_by_input else layer.magnitude and _swapped(layer.magnitude)
     return replace(layer, up=_swapped(layer.up), magnitude=magnitude)

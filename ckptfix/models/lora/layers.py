@@ -11,7 +11,7 @@ from ckptfix.core.dtypes import FLOAT16, FLOAT32
 from ckptfix.core.errors import CkptfixError
 from ckptfix.core.tensor import Tensor
 from ckptfix.formats import assembled, derived, values
-from ckptfix.models.families import Family
+from ckptfix.models.lora.known_models import KnownModel
 
 Site = tuple[str, str]  # A site is the component and the layer's path in diffusers' model.
 T5 = "text_encoder_3"  # T5 has this name for Flux too, although Flux's pipeline has it as its second encoder.
@@ -69,6 +69,12 @@ class Layer:
         product = assembled.computed(dtype, up.shape, lambda: values.to_array(up).astype("f8") * factor)
         return replace(self, down=down, up=product, scale=scale)
 
+    def with_rank(self, rank: int) -> "Layer":
+        """Return a layer with this rank, which must not be lower, and the same effect, by adding zeros."""
+        if rank == self.rank:
+            return self
+        return replace(self, down=_padded(self.down, 0, rank), up=_padded(self.up, 1, rank))
+
 
 @dataclass(frozen=True)
 class Lora:
@@ -78,10 +84,11 @@ class Lora:
     stabilized: frozenset[str] = frozenset()  # These components were trained as rsLoRA.
     strays: Mapping[str, str] = field(default_factory=dict)  # These keys may act but are in no layer; each has why.
     frozen: tuple[str, ...] = ()  # These keys belong to the model that the LoRA was saved inside.
-    hints: frozenset[Family] = frozenset()  # The spelling of the keys points to these families.
+    hints: frozenset[KnownModel] = frozenset()  # The spelling of the keys points to these families.
     blocks: int | None = None  # This is the UNet's `layers_per_block`, if the names were read with it.
     assumptions: tuple[str, ...] = ()
     uses_given_alpha: bool = False  # Some layer records no alpha, and took that of --lora-alpha.
+    lacks_alpha: bool = False  # Some layer's alpha is in neither the LoRA's files nor the hook's record.
 
     @property
     def components(self) -> list[str]:
@@ -139,6 +146,13 @@ def _ratio(gap: float, *sizes: float) -> float:
     """Return the gap divided by the largest size. It is 0 if all sizes are 0, and infinite in place of NaN."""
     ratio = gap / max(sizes) if max(sizes) else 0.0
     return math.inf if math.isnan(ratio) else ratio
+
+
+def _padded(tensor: Tensor, axis: int, size: int) -> Tensor:
+    """Return the tensor with zeros at the end of one axis, so that it has this size there."""
+    shape = (*tensor.shape[:axis], size, *tensor.shape[axis + 1 :])
+    added = [(0, new - old) for new, old in zip(shape, tensor.shape, strict=True)]
+    return assembled.computed(tensor.dtype, shape, lambda: np.pad(values.to_array(tensor).reshape(tensor.shape), added))
 
 
 def _matrix(tensor: Tensor) -> NDArray[np.float64]:

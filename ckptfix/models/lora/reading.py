@@ -7,6 +7,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from ckptfix.core.checkpoint import Name, State
@@ -14,11 +15,24 @@ from ckptfix.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from ckptfix.core.tensor import Tensor
 from ckptfix.core.wording import count, listed
 from ckptfix.formats import assembled, values
-from ckptfix.models.families import Family
-from ckptfix.models.lora import base_models, fusing, keys, leaks, paths, peft_keys, peft_settings, stems
+from ckptfix.models import catalog
+from ckptfix.models.lora import (
+    base_models,
+    keys,
+    known_models,
+    leaks,
+    originals,
+    paths,
+    peft_keys,
+    peft_settings,
+    stems,
+)
+from ckptfix.models.lora.base_models import BaseModel
 from ckptfix.models.lora.fusing import MisfitError
 from ckptfix.models.lora.keys import MAGNITUDE, A, B
+from ckptfix.models.lora.known_models import KnownModel
 from ckptfix.models.lora.layers import Layer, Lora, RefusalError, Site
+from ckptfix.models.lora.originals import Translation
 from ckptfix.models.lora.peft_settings import Scales
 from ckptfix.models.lora.stems import ALPHA, DORA_SCALE, MID, ORIGINAL, Stem
 
@@ -47,32 +61,75 @@ class _Parts:
     keys: list[str] = field(default_factory=list)
 
 
-def read(files: Sequence[SavedFile], alpha: float | None = None, layers_per_block: int | None = None) -> Lora:
-    """Return the LoRA that these files hold. `alpha` is used for the layers whose alpha no file records."""
-    reader = _Reader(alpha)
+@dataclass(frozen=True)
+class RunAlphas:
+    """The alphas that a training run left outside the LoRA's files."""
+
+    recorded: Mapping[str, float] = field(default_factory=dict)  # The hook's record has these, by component.
+    logged: float | None = None  # The tracker's logs have this among the script's arguments.
+
+    def of(self, component: str) -> float | None:
+        """Return the recorded alpha of a component. A script's only model may be recorded under another name."""
+        is_unnamed = len(self.recorded) == 1 and "model" in self.recorded
+        return self.recorded.get("model" if is_unnamed else component)
+
+
+def read(
+    files: Sequence[SavedFile], alpha: float | None = None, model: BaseModel | None = None, run: RunAlphas | None = None
+) -> Lora:
+    """Return the LoRA that these files hold.
+
+    `alpha` is used for the layers whose alpha nothing records, and `model` is what is already known of the base model.
+    """
+    reader = _Reader(alpha, run or RunAlphas())
     for file in files:
         reader.collect(file)
-    return reader.finish(layers_per_block)
+    return reader.finish(model or BaseModel())
+
+
+def renamed(tensors: Mapping[str, Tensor], class_name: str | None) -> dict[str, Name | None] | None:
+    """Return the name of each key of a transformer's LoRA that differs from diffusers' only in its keys.
+
+    An alpha that equals its layer's rank has None for a name. The result is None if any tensor is fused, swapped,
+    scaled or no matrix of a layer, or if the keys fit several models that would give them different names.
+    """
+    with suppress(RefusalError):
+        lora = read([SavedFile("", tensors)], model=base_models.of_class(class_name) if class_name else None)
+        if lora.components != ["transformer"] or base_models.is_for_another(lora, class_name):
+            return None
+        names: dict[str, Name | None] = {}
+        for (component, module), layer in lora.layers.items():
+            if layer.scale != 1:
+                return None
+            names |= dict.fromkeys(key for key in layer.keys if key.endswith(f".{ALPHA}"))
+            for part, matrix in ((A, layer.down), (B, layer.up)):
+                if not (key := next((key for key in layer.keys if tensors[key] is matrix), None)):
+                    return None
+                names[key] = Name(component, module, part)
+        return names if names.keys() == tensors.keys() else None
+    return None
 
 
 class _Reader:
     """A reader that collects the keys of each file by layer, and then builds the `Lora`."""
 
-    def __init__(self, alpha: float | None) -> None:
-        self.alpha = alpha
+    def __init__(self, alpha: float | None, run: RunAlphas) -> None:
+        self.alpha, self.run = alpha, run
+        self.metadata: dict[str, str] = {}
         self.parts: dict[Stem, _Parts] = {}
         self.strays: dict[str, str] = {}
         self.frozen: list[str] = []
-        self.hints: set[Family] = set()
+        self.hints: set[KnownModel] = set()
         self.scales: dict[tuple[str, str], Scales] = {}
         self.guesses: dict[str, int] = defaultdict(int)  # This counts the layers of each assumption on alpha.
-        self.uses_given_alpha = False
+        self.uses_given_alpha = self.lacks_alpha = False
 
     def collect(self, file: SavedFile) -> None:
         """Sort each key of a file into a layer's parts, the frozen model's keys or the strays."""
         is_adapter = not file.component and peft_keys.is_own_file(file.name, file.tensors)
         found = stems.of_other_model(file.tensors, file.settings.get("task_type")) if is_adapter else {}
-        found = found or stems.parse_all(file.tensors, file.component)
+        found = found or stems.parse_all(file.tensors, file.component) or stems.of_other_model(file.tensors, None)
+        self.metadata |= file.metadata
         is_whole_model = bool(found) and _is_whole_model(file, {stem for stem, _ in found.values()})
         for key, tensor in file.tensors.items():
             if is_whole_model and not stems.is_lora(key):
@@ -89,15 +146,17 @@ class _Reader:
                 parts.keys.append(key)
                 self.hints.update(filter(None, [stems.hint(key)]))
 
-    def finish(self, layers_per_block: int | None) -> Lora:
+    def finish(self, model: BaseModel) -> Lora:
         """Return the `Lora` that the collected keys make up."""
-        outputs = self._original_unet_widths()
+        outputs, layers_per_block = self._original_unet_widths(), model.layers_per_block
         assumed = ""
         if outputs and layers_per_block is None:
             layers_per_block, assumed = base_models.layers_per_block(
                 outputs, lambda size: [next(iter(paths.original_unet(size).members(path)), None) for path in outputs]
             )
-        layers = self._build_layers(layers_per_block or 2)
+        translation = self._translation(model, layers_per_block or 2)
+        self.hints.update(translation.models if translation else ())
+        layers = self._build_layers(layers_per_block or 2, translation)
         stabilized = frozenset(component for (_, component), scales in self.scales.items() if scales.is_stabilized)
         about_alpha = [
             text.format("It" if number == len(self.parts) else f"Of its {count(len(self.parts), 'layer')}, {number:,}")
@@ -113,6 +172,7 @@ class _Reader:
             layers_per_block,
             assumptions,
             self.uses_given_alpha,
+            self.lacks_alpha,
         )
 
     def _original_unet_widths(self) -> dict[str, int]:
@@ -126,12 +186,30 @@ class _Reader:
             and parts.tensors[B].shape
         }
 
-    def _build_layers(self, layers_per_block: int) -> dict[Site, Layer]:
+    def _translation(self, model: BaseModel, layers_per_block: int) -> Translation | None:
+        """Return how the transformer's paths become diffusers', or None if there is none or they already are."""
+        foreign = [stem.path for stem in self.parts if stem.component == ORIGINAL]
+        plain = [stem.path for stem in self.parts if stem.component == "transformer"]
+        has_unet = any(stem.component == "unet" for stem in self.parts)
+        if has_unet or any(map(paths.original_unet(layers_per_block).members, foreign)):
+            return None
+        if not foreign and (not plain or catalog.with_layers(plain) or not originals.are_of_one_transformer(plain)):
+            return None
+        shapes = {}
+        for stem, parts in self.parts.items():
+            if stem.component in (ORIGINAL, "transformer"):
+                with suppress(MisfitError):
+                    shapes[stem.path] = _layer(parts).shape
+        has_encoders = any(keys.is_text_encoder(stem.component) for stem in self.parts)
+        stated = None if model.is_guess else model.name
+        return originals.translate(shapes, model.choices, stated, known_models.of_header(self.metadata), has_encoders)
+
+    def _build_layers(self, layers_per_block: int, translation: Translation | None) -> dict[Site, Layer]:
         """Return every layer by its site. The keys of a layer that can't be built are added to `strays`."""
         layers: dict[Site, Layer] = {}
         for stem, parts in self.parts.items():
             try:
-                placed = self._placed(stem, parts, layers_per_block)
+                placed = self._placed(stem, parts, layers_per_block, translation)
             except MisfitError as error:
                 self.strays |= dict.fromkeys(parts.keys, f"is in a layer that {error}")
                 continue
@@ -140,21 +218,24 @@ class _Reader:
             layers |= placed
         return layers
 
-    def _placed(self, stem: Stem, parts: _Parts, layers_per_block: int) -> dict[Site, Layer]:
+    def _placed(
+        self, stem: Stem, parts: _Parts, layers_per_block: int, translation: Translation | None
+    ) -> dict[Site, Layer]:
         """Return the diffusers layers that one saved layer stands for, by their sites and with their scale."""
         layer = _layer(parts)
+        if translation and stem.component in (ORIGINAL, "transformer"):
+            pieces = translation.split(stem.path, layer)
+            scale = self._scale(Stem("transformer", _dotted(parts)), parts, layer.rank)
+            return {("transformer", module): replace(piece, scale=scale) for module, piece in pieces.items()}
         if stem.component != ORIGINAL:
             return {(stem.component, stem.path): replace(layer, scale=self._scale(stem, parts, layer.rank))}
-        found = {family: members for family, table in paths.ORIGINAL.items() if (members := table.members(stem.path))}
-        self.hints.update(found if len(found) == 1 else ())
-        component = "transformer" if found else "unet"
-        if not (members := next(iter(found.values()), ()) or paths.original_unet(layers_per_block).members(stem.path)):
-            raise MisfitError("is in none of SD, SDXL, SD3 and Flux")
-        layer = replace(layer, scale=self._scale(Stem(component, _dotted(parts)), parts, layer.rank))
-        return {(component, module): part for module, part in fusing.split(layer, members).items()}
+        if not (members := paths.original_unet(layers_per_block).members(stem.path)):
+            raise MisfitError("has a name that no UNet has")
+        scale = self._scale(Stem("unet", _dotted(parts)), parts, layer.rank)
+        return {("unet", members[0]): replace(layer, scale=scale)}
 
     def _scale(self, stem: Stem, parts: _Parts, rank: int) -> float:
-        """Return a layer's scale: by its alpha tensor, else PEFT's settings, else the given alpha, else 1."""
+        """Return a layer's scale: by its alpha key, PEFT's settings, the record, the given alpha, the logs, or 1."""
         file = parts.file
         if (file.name, stem.component) not in self.scales:
             settings = peft_settings.of_component(file.settings, stem.component)
@@ -172,6 +253,12 @@ class _Reader:
             return alpha / rank or 1.0
         if (scale := scales.of(stem.path, rank)) is not None:
             return scale
+        if recorded := self.run.of(stem.component):
+            return recorded / rank
+        self.lacks_alpha = True
+        if self.alpha is None and self.run.logged:
+            self.guesses[f"{{}} had alpha {self.run.logged:g} in training, as the tracker's logs say."] += 1
+            return self.run.logged / rank
         if self.alpha is None:
             self.guesses["{} had alpha = rank in training, which no file records (else give --lora-alpha)."] += 1
             return 1.0
@@ -196,7 +283,8 @@ def _is_whole_model(file: SavedFile, layers: Collection[Stem]) -> bool:
 
 def _dotted(parts: _Parts) -> str:
     """Return the path that PEFT's settings would know an original model's layer by."""
-    return parts.keys[0].removeprefix(peft_keys.PREFIX).partition(".lora_")[0]
+    key = parts.keys[0]
+    return (stems.layer_text(key) or key).removeprefix(peft_keys.PREFIX).removeprefix("transformer.")
 
 
 def _conflict(key: str) -> RefusalError:

@@ -4,9 +4,9 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from ckptfix.models.families import Family
-from ckptfix.models.lora import keys, paths, peft_keys
+from ckptfix.models.lora import keys, known_models, originals, paths, peft_keys
 from ckptfix.models.lora.keys import A, B
+from ckptfix.models.lora.known_models import KnownModel
 from ckptfix.models.lora.layers import T5
 
 ALPHA, DORA_SCALE, MID = "alpha", "dora_scale", "lora_mid"
@@ -16,8 +16,7 @@ OTHER = "model"  # The layer is no part of a diffusion model, and its path is as
 
 _PART = re.compile(r"(.+)\.(?:(lora_down|lora_up|lora_mid|lora_A|lora_B)(?:\.default)?\.weight|(alpha|dora_scale))")
 _PARTS = {"lora_down": A, "lora_up": B}
-_IN_ORIGINAL = re.compile(r"(?:lora_unet_|(?:model\.)?diffusion_model\.)(.+)")
-_FLATTENED = re.compile(r"(?:lora_transformer_|lycoris_)(.+)")
+_IN_ORIGINAL = re.compile(r"(?:lora_unet__?|lora_transformer_|lycoris_|(?:model\.)?diffusion_model\.)(.+)")
 _ORIGINAL_BLOCK = re.compile(r"(base_model\.model\.)?(double|single|joint)_blocks\.")
 _TEXT = re.compile(r"(?:lora_te([123]?)_|text_encoders\.(clip_[lgh]|t5xxl)\.transformer\.)(?:text_model[._])?(.+)")
 _FOREIGN = re.compile(r"lora_(unet|te|transformer|prior)|lycoris_|(model\.)?diffusion_model\.|text_encoders\.")
@@ -36,9 +35,9 @@ def is_lora(key: str) -> bool:
     return "lora" in key or key.endswith((f".{ALPHA}", f".{DORA_SCALE}")) or bool(_FOREIGN.match(key))
 
 
-def hint(key: str) -> Family | None:
+def hint(key: str) -> KnownModel | None:
     """Return the family that a key's spelling points to, if any. kohya numbers the text encoders of all but SD."""
-    return Family.SD if key.startswith("lora_te_") else None
+    return known_models.SD if key.startswith("lora_te_") else None
 
 
 def parse_all(texts: Collection[str], component: str | None = None) -> dict[str, tuple[Stem, str]]:
@@ -53,6 +52,8 @@ def parse_all(texts: Collection[str], component: str | None = None) -> dict[str,
     owners = {key.name.component for key in found}
     if any(f"{key.name.component}." in key.prefix for key in found):
         component = None
+    elif not component and len(found) < len(texts) and _is_bare_transformer(texts):
+        component, is_transformer = "transformer", True
     elif not component:  # In a model's own state dict, some layers tell whose the others are.
         component = "transformer" if is_transformer else owners.pop() if len(owners) == 1 else None
     # Only its blocks tell that a model is an original one: `img_in` is diffusers' own name in other models.
@@ -63,6 +64,34 @@ def parse_all(texts: Collection[str], component: str | None = None) -> dict[str,
             stem, part = stem_and_part
             is_mislabelled = is_transformer and stem.component == "unet"  # PixArt's script saves it that way.
             parsed[text] = (Stem("transformer", stem.path), part) if is_mislabelled else stem_and_part
+    return _without_false_unet(parsed)
+
+
+def layer_text(key: str) -> str | None:
+    """Return all that comes before the part in a key such as `….lora_up.weight` or `….alpha`, or else None."""
+    match = _PART.fullmatch(_with_plain_part(key))
+    return match[1] if match else None
+
+
+def _with_plain_part(key: str) -> str:
+    """Return the key with `lora_down` and `lora_up` in place of diffusers' older `lora.down` and `lora.up`."""
+    return re.sub(r"\.lora(?:_linear_layer)?\.(down|up)\.weight$", r".lora_\1.weight", key)
+
+
+def _is_bare_transformer(texts: Collection[str]) -> bool:
+    """Return whether keys that name no component are all for the layers of one known transformer."""
+    matrices = (layer_text(text) for text in texts if "lora" in text and not _FOREIGN.match(text))
+    parsed = (keys.parse(f"{path}.{A}.weight", "transformer") for path in set(matrices) if path)
+    modules = {key.name.module for key in parsed if key}
+    return bool(modules) and originals.are_of_one_transformer(modules)
+
+
+def _without_false_unet(parsed: dict[str, tuple[Stem, str]]) -> dict[str, tuple[Stem, str]]:
+    """Return the keys with a transformer's `time_embedding`, which has the name of a UNet's, among its other layers."""
+    of_unet = {text: stem.path for text, (stem, _) in parsed.items() if stem.component == "unet"}
+    has_others = any(stem.component == ORIGINAL for stem, _ in parsed.values())
+    if has_others and all(path.startswith("time_embedding.") for path in of_unet.values()):
+        return parsed | {text: (Stem(ORIGINAL, paths.flat(path)), parsed[text][1]) for text, path in of_unet.items()}
     return parsed
 
 
@@ -82,16 +111,13 @@ def of_other_model(texts: Collection[str], task: object) -> dict[str, tuple[Stem
 
 def _parse(key: str, component: str | None, is_original: bool) -> tuple[Stem, str] | None:
     """Return the layer and the part for a key in any tool's spelling, or None if it is not recognised."""
-    if not (match := _PART.fullmatch(key)):
+    if not (match := _PART.fullmatch(_with_plain_part(key) if _FOREIGN.match(key) else key)):
         return _in_diffusers(key, component)
     text, part = match[1], _PARTS.get(match[2], match[2] or match[3])
     stem: Stem | None = None
     if main := _IN_ORIGINAL.fullmatch(text):
         members = paths.unet().members(main[1])
         stem = Stem("unet", members[0]) if members else Stem(ORIGINAL, main[1].replace(".", "_"))
-    elif main := _FLATTENED.fullmatch(text):
-        tables = [("unet", paths.unet()), *(("transformer", table) for table in paths.TRANSFORMERS.values())]
-        stem = next((Stem(owner, members[0]) for owner, table in tables if (members := table.members(main[1]))), None)
     elif encoder := _TEXT.fullmatch(text):
         stem = _of_encoder(encoder[1] or encoder[2], encoder[3])
     elif is_original and not text.startswith("text_encoder"):

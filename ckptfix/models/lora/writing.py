@@ -1,20 +1,21 @@
 """Convert a `Lora` to the files that diffusers and PEFT load. `Written` is the result of every tool's writer."""
 
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from ckptfix.core.checkpoint import Name, State
 from ckptfix.core.findings import Finding, Severity
 from ckptfix.core.tensor import Tensor
-from ckptfix.core.wording import count
+from ckptfix.core.wording import count, listed
 from ckptfix.formats import assembled
 from ckptfix.formats.safetensors import Safetensors
-from ckptfix.models.families import Family
-from ckptfix.models.lora import keys, peft_keys, peft_settings
+from ckptfix.models.lora import keys, known_models, peft_keys, peft_settings
 from ckptfix.models.lora.adapter import METADATA_KEY
 from ckptfix.models.lora.base_models import BaseModel
 from ckptfix.models.lora.keys import MAGNITUDE, A, B
+from ckptfix.models.lora.known_models import KnownModel
 from ckptfix.models.lora.layers import T5, Layer, Lora, RefusalError, Site
 
 DIFFUSERS_FILE, PEFT_FILE, PEFT_CONFIG = (
@@ -40,6 +41,7 @@ class Written:
     notes: tuple[Finding, ...] = ()
     assumptions: tuple[str, ...] = ()
     layers_per_block: int | None = None  # The layers' names were made with this block size.
+    family: KnownModel | None = None  # The layers' names are those that the tool has for this family.
 
 
 def for_diffusers(lora: Lora, model: BaseModel, name: str) -> Written:
@@ -48,6 +50,27 @@ def for_diffusers(lora: Lora, model: BaseModel, name: str) -> Written:
     The header can't be relied on for the scale: only `load_lora_weights` of a path reads it, and only from diffusers
     0.34 on.
     """
+    return _with_scale(lora, 1)
+
+
+def for_training(lora: Lora) -> Written:
+    """Return the LoRA as the file that a training script resumes from, with its alpha in the header.
+
+    A script has one rank and one alpha. So lower ranks are padded with zeros, and differing scales go into B.
+    """
+    ranks = sorted({layer.rank for layer in lora.layers.values()})
+    scales = [layer.scale for layer in lora.layers.values()]
+    has_one_scale = scales[0] > 0 and all(math.isclose(scale, scales[0], rel_tol=1e-7) for scale in scales)
+    padded = replace(lora, layers={site: layer.with_rank(ranks[-1]) for site, layer in lora.layers.items()})
+    written = _with_scale(padded, scales[0] if has_one_scale else 1)
+    if len(ranks) == 1:
+        return written
+    message = f"its layers have the ranks {listed(ranks)}, and all are padded with zeros to {ranks[-1]} for the script"
+    return replace(written, notes=(*written.notes, Finding("ranks-padded", Severity.INFO, message)))
+
+
+def _with_scale(lora: Lora, scale: float) -> Written:
+    """Return the file that diffusers loads, in which every layer has this scale."""
     unloaded = "diffusers' pipelines don't load, since it belongs to {}"
     left_out = {
         site: unloaded.format("the T5 encoder" if site[0] == T5 else f"the {site[0]}")
@@ -58,7 +81,7 @@ def for_diffusers(lora: Lora, model: BaseModel, name: str) -> Written:
     header: dict[str, object] = {}
     notes = []
     for component in (component for component in lora.components if component in _IN_PIPELINES):
-        layers = {module: layer.with_scale(1) for module, layer in _for_peft(lora, component).items()}
+        layers = {module: layer.with_scale(scale) for module, layer in _for_peft(lora, component).items()}
         spell = keys.spell_for_diffusers if keys.is_text_encoder(component) else keys.spell
         tensors |= {
             spell(parameter, text_model=True): tensor for parameter, tensor in _named(component, layers).items()
@@ -70,7 +93,8 @@ def for_diffusers(lora: Lora, model: BaseModel, name: str) -> Written:
         if len({layer.rank for layer in layers.values()}) > 1:
             message = f"the {component} has mixed ranks, which diffusers before 0.34 loads at a wrong strength"
             notes.append(Finding("loader-differs", Severity.WARNING, message))
-    if folded := sum(layer.scale != 1 for site, layer in lora.layers.items() if site not in left_out):
+    folded = sum(layer.scale != scale for site, layer in lora.layers.items() if site not in left_out)
+    if folded and scale == 1:
         message = (
             f"the scale of {count(folded, 'layer')} is multiplied into lora_B, so alpha = rank now, as loaders assume"
         )
@@ -87,11 +111,11 @@ def for_peft(lora: Lora, model: BaseModel, name: str) -> Written:
     weights, configs, notes = {}, {}, []
     for component in lora.components:
         layers = _for_peft(lora, component)
-        pipeline_name = "text_encoder_2" if component == T5 and model.family is Family.FLUX else component
+        pipeline_name = "text_encoder_2" if component == T5 and model.family is known_models.FLUX else component
         folder = f"{pipeline_name}/" if len(lora.components) > 1 else ""
         # transformers 5.6 took `text_model.` out of CLIPTextModel, and PEFT skips the keys that a model lacks.
         nestings = [component != T5 and keys.is_text_encoder(component)]
-        if component == "text_encoder" and model.family is not Family.SD3:
+        if component == "text_encoder" and model.family is not known_models.SD3:
             nestings.append(False)
             notes.append(Finding("keys-doubled", Severity.INFO, _DOUBLED))
         tensors = {

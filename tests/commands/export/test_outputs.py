@@ -8,8 +8,7 @@ from diffusers import FluxPipeline
 from diffusers.loaders.single_file_utils import convert_sd3_transformer_checkpoint_to_diffusers
 from peft import LoraConfig, PeftModel, get_peft_model
 
-from ckptfix.models.families import Family
-from ckptfix.models.lora import paths
+from ckptfix.models.lora import known_models
 from tests import loras, tiny_models
 from tests.loras import assert_same_outputs, components, deltas, export, loaded, pair, save, trained
 from tests.support import CASES, Report, load
@@ -85,7 +84,7 @@ def test_sd3_for_kohya_changes_the_original_model_as_the_lora_changed_diffusers(
     added = deltas(load(export(tmp_path / "trained", "kohya", tmp_path / "out")))
     layers = {name: layer for name, layer in model.named_modules() if hasattr(layer, "get_delta_weight")}
     original = {"pos_embed": torch.zeros(1)}
-    for path in {paths.ORIGINAL[Family.SD3].path(name) for name in layers}:
+    for path in {known_models.SD3.comfyui.path(name) for name in layers}:
         delta = added[f"lora_unet_{path.replace('.', '_')}"].float()
         original |= {f"{path}.weight": delta, f"{path}.bias": torch.zeros(len(delta))}
     converted = convert_sd3_transformer_checkpoint_to_diffusers(original)

@@ -1,0 +1,64 @@
+"""Convert a lone LoRA file in another tool's spelling to the one that diffusers' training scripts resume from."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+from ckptfix.commands import export
+from ckptfix.commands.export import proof
+from ckptfix.commands.export import source as export_source
+from ckptfix.core.errors import CkptfixError
+from ckptfix.core.findings import Finding, Severity
+from ckptfix.core.target import Target
+from ckptfix.core.wording import count
+from ckptfix.formats.safetensors import Safetensors
+from ckptfix.models.lora import base_models, keys, loaders, reading, stems, writing
+from ckptfix.models.lora.base_models import BaseModel
+from ckptfix.models.lora.layers import RefusalError
+from ckptfix.models.lora.reading import SavedFile
+from ckptfix.trainers import lora_sources
+
+CODE = "keys-converted"
+_TO_LEAVE_OUT = "export it --to diffusers with --lossy, and rebuild that file"
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """The converted file with notes about it, or else the errors that prevent it."""
+
+    content: Safetensors | None
+    findings: tuple[Finding, ...]
+
+
+def convert(file: SavedFile, target: Target) -> Conversion | None:
+    """Return the conversion of a LoRA file, or None if it has diffusers' keys, or is for no diffusion model."""
+    try:
+        return _converted(file, target)
+    except RefusalError as refusal:
+        if keys.parse_all(file.tensors).keys() >= {key for key in file.tensors if stems.is_lora(key)}:
+            return None  # It has diffusers' keys, so the rules of a checkpoint judge it.
+        return Conversion(None, (Finding(refusal.code, Severity.ERROR, str(refusal), needs=refusal.needs),))
+
+
+def _converted(file: SavedFile, target: Target) -> Conversion | None:
+    stated = _base_model(target)
+    lora = reading.read([file], target.lora_alpha, stated)
+    if stems.OTHER in lora.components or not lora.layers or loaders.has_diffusers_keys(lora):
+        return None
+    export.check_exportable(lora, None)
+    model = stated if stated.title else base_models.recognise(lora, file.metadata)
+    written = export.with_header(writing.for_training(lora), file.metadata, model)
+    if lost := export.lost_keys(lora, written):
+        return Conversion(None, tuple(export.left_out_findings(lost, Severity.ERROR, _TO_LEAVE_OUT)))
+    content = written.weights[writing.DIFFUSERS_FILE]
+    proof.prove(lora, written, [lora_sources.saved(writing.DIFFUSERS_FILE, content)])
+    message = f"its {count(len(lora.layers), 'layer')} got diffusers' keys, and scale x B x A is the same"
+    notes = [Finding(CODE, Severity.INFO, message), *written.notes]
+    notes += [Finding(CODE, Severity.INFO, f"assumed: {assumption}") for assumption in lora.assumptions]
+    return Conversion(content, tuple(notes))
+
+
+def _base_model(target: Target) -> BaseModel:
+    """Return the model that the target's base is, if its config can be read."""
+    with suppress(CkptfixError):
+        return export_source.stated_model(None, target.base.location if target.base else None)
+    return BaseModel()

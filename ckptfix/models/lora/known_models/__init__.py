@@ -1,0 +1,38 @@
+"""The families of models that can be exported for ComfyUI or kohya. Each is one `KnownModel` in a module here."""
+
+import re
+from collections.abc import Mapping
+
+from ckptfix.models.lora.known_models import cross_attention, one_stream, two_streams
+from ckptfix.models.lora.known_models.cross_attention import SD, SDXL
+from ckptfix.models.lora.known_models.model import KnownModel
+from ckptfix.models.lora.known_models.two_streams import FLUX, SD3
+
+__all__ = ["ALL", "BY_OPTION", "FLUX", "MODEL_KEY", "SD", "SD3", "SDXL", "TRANSFORMERS", "KnownModel"]
+
+MODEL_KEY = "ckptfix.model"  # Export writes this key to a file's header.
+TRANSFORMERS = (
+    *(SD3, FLUX, two_streams.FLUX2, two_streams.QWEN_IMAGE, one_stream.Z_IMAGE, cross_attention.WAN),
+    *(two_streams.HUNYUAN_VIDEO, one_stream.LUMINA2, one_stream.HIDREAM, two_streams.CHROMA, one_stream.KREA2),
+    *(one_stream.IDEOGRAM4, one_stream.ERNIE_IMAGE, two_streams.QWEN_IMAGE_21, two_streams.HUNYUAN_VIDEO_15),
+    *(two_streams.HUNYUAN_IMAGE, two_streams.FRAMEPACK, cross_attention.WAN_VACE, cross_attention.PIXART),
+    *(two_streams.AURAFLOW, cross_attention.LTX_VIDEO, cross_attention.LTX2, two_streams.MOCHI),
+    *(cross_attention.COSMOS, cross_attention.COSMOS_PREDICT2, cross_attention.KANDINSKY5),
+    *(one_stream.COGVIDEOX, two_streams.LONGCAT_IMAGE, two_streams.OVIS_IMAGE),
+)
+ALL = (SD, SDXL, *TRANSFORMERS)
+BY_OPTION = {model.option: model for model in ALL}
+
+
+def of_class(class_name: str) -> list[KnownModel]:
+    """Return the families that diffusers builds with this class."""
+    if class_name == "UNet2DConditionModel":
+        return [SD, SDXL]
+    return [model for model in TRANSFORMERS if model.class_name == class_name]
+
+
+def of_header(metadata: Mapping[str, str]) -> KnownModel | None:
+    """Return the family that ckptfix or kohya has named in a file's header, if any."""
+    version = metadata.get("ss_base_model_version", "")
+    by_kohya = (model for model in ALL if model.header and re.fullmatch(model.header, version))
+    return BY_OPTION.get(metadata.get(MODEL_KEY, "")) or next(by_kohya, None)

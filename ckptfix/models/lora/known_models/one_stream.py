@@ -1,0 +1,125 @@
+"""The models whose blocks take the text and the image as one sequence: Lumina2, Z-Image and their kin."""
+
+from ckptfix.models.lora.known_models.model import QKV, KnownModel, Network, embedder
+from ckptfix.models.lora.paths import Table, same, under
+
+_STACKS = ("layers.#", "noise_refiner.#", "context_refiner.#")
+_EVERY_PREFIX = ("transformer.", "diffusion_model.", "lycoris_", "")
+
+
+def _lumina2() -> Table:
+    rows = {"x_embedder": "x_embedder", "cap_embedder.1": "time_caption_embed.caption_embedder.1"}
+    rows |= embedder("t_embedder", "mlp.0 mlp.2", "time_caption_embed.timestep_embedder")
+    rows |= embedder("final_layer", "adaLN_modulation.1 linear", "norm_out")
+    block = {"attention.qkv": QKV, "attention.out": "attn.to_out.0", "adaLN_modulation.1": "norm1.linear"}
+    block |= embedder("feed_forward", "w1 w2 w3", "feed_forward")
+    for stack in _STACKS:
+        rows |= under(stack, stack, block)
+    return Table(rows)
+
+
+_LUMINA2 = _lumina2()
+LUMINA2 = KnownModel(
+    "lumina2",
+    "Lumina2",
+    "Lumina2Transformer2DModel",
+    _LUMINA2,
+    Network("networks.lora_lumina", _LUMINA2, in_musubi=False, skips=r"x_embedder|time_caption_embed\..*"),
+    header="lumina2",
+    proportions={"to_k": 1 / 3, "to_v": 1 / 3},
+    has_fixed_proportions=False,
+)
+
+
+def _z_image() -> Table:
+    rows = {
+        "x_embedder": "all_x_embedder.2-1",
+        "final_layer.linear": "all_final_layer.2-1.linear",
+        "final_layer.adaLN_modulation.1": "all_final_layer.2-1.adaLN_modulation.1",
+    }
+    for stack in _STACKS:
+        rows |= under(f"{stack}.attention", f"{stack}.attention", {"qkv": "to_q to_k to_v", "out": "to_out.0"})
+    return Table(rows, "ZImageTransformer2DModel")
+
+
+Z_IMAGE = KnownModel(
+    "z-image",
+    "Z-Image",
+    "ZImageTransformer2DModel",
+    _z_image(),
+    Network("networks.lora_zimage", Table({}, "ZImageTransformer2DModel")),
+    prefixes=_EVERY_PREFIX,
+    header="z_image",
+)
+
+_IDEOGRAM4 = Table(
+    under("layers.#.attention", "layers.#.attention", {"qkv": "to_q to_k to_v", "o": "to_out.0"}),
+    "Ideogram4Transformer2DModel",
+)
+IDEOGRAM4 = KnownModel(
+    "ideogram4",
+    "Ideogram4",
+    "Ideogram4Transformer2DModel",
+    _IDEOGRAM4,
+    Network("networks.lora_ideogram4", _IDEOGRAM4),
+    header="ideogram4",
+)
+
+
+def _krea2() -> Table:
+    rows = {
+        "first": "img_in",
+        "tproj.1": "time_mod_proj",
+        "txtfusion.projector": "text_fusion.projector",
+        "last.linear": "final_layer.linear",
+    }
+    rows |= embedder("tmlp", "0 2", "time_embed") | embedder("txtmlp", "1 3", "txt_in")
+    block = under("attn", "attn", {"wq": "to_q", "wk": "to_k", "wv": "to_v", "wo": "to_out.0", "gate": "to_gate"})
+    block |= {f"mlp.{layer}": f"ff.{layer}" for layer in ("gate", "up", "down")}
+    for stack in ("layerwise_blocks.#", "refiner_blocks.#"):
+        rows |= under(f"txtfusion.{stack}", f"text_fusion.{stack}", block)
+    return Table(rows | under("blocks.#", "transformer_blocks.#", block))
+
+
+_KREA2 = _krea2()
+KREA2 = KnownModel(
+    "krea2",
+    "Krea2",
+    "Krea2Transformer2DModel",
+    _KREA2,
+    Network("networks.lora_krea2", _KREA2, skips=None),
+    prefixes=_EVERY_PREFIX,
+    header="krea2",
+)
+
+ERNIE_IMAGE = KnownModel(
+    "ernie-image", "Ernie-Image", "ErnieImageTransformer2DModel", Table({}, "ErnieImageTransformer2DModel")
+)
+
+_COGVIDEOX_BLOCK = {
+    "q": "attn1.to_q",
+    "k": "attn1.to_k",
+    "v": "attn1.to_v",
+    "attn_out": "attn1.to_out.0",
+    "ff_proj": "ff.net.0.proj",
+    "ff_out": "ff.net.2",
+    **same("norm1.linear norm2.linear"),
+}
+COGVIDEOX = KnownModel(
+    "cogvideox",
+    "CogVideoX",
+    "CogVideoXTransformer3DModel",
+    Table(
+        under("blocks.#", "transformer_blocks.#", _COGVIDEOX_BLOCK)
+        | {f"{owner}_embedding_linear_#": f"{owner}_embedding.linear_#" for owner in ("time", "ofs")}
+        | same("patch_embed.proj patch_embed.text_proj norm_out.linear proj_out")
+    ),
+)
+
+HIDREAM = KnownModel(
+    "hidream",
+    "HiDream",
+    "HiDreamImageTransformer2DModel",
+    Table({}, "HiDreamImageTransformer2DModel"),
+    prefixes=("transformer.", "lycoris_"),
+)

@@ -1,0 +1,115 @@
+"""Tell whose spelling a LoRA's keys have, and which tools load all of it as it is, at its own strength."""
+
+from collections.abc import Collection
+from contextlib import suppress
+
+from ckptfix.models import catalog
+from ckptfix.models.lora import comfyui, keys, kohya, paths, peft_keys, single_file, stems
+from ckptfix.models.lora.base_models import BaseModel
+from ckptfix.models.lora.known_models import FLUX, SD, SDXL, KnownModel
+from ckptfix.models.lora.layers import T5, Layer, Lora, RefusalError, Site
+
+_SPELLINGS = {
+    ("lora_unet_", "lora_te"): "kohya",
+    ("diffusion_model.", "model.diffusion_model.", "text_encoders."): "comfyui",
+    ("lora_transformer_",): "onetrainer",
+    ("lycoris_",): "lycoris",
+    (peft_keys.PREFIX,): "peft",
+    ("unet.", "transformer.", "text_encoder", "controlnet."): "diffusers",
+}
+
+
+def spellings(lora: Lora) -> list[str]:
+    """Return the tools whose prefixes the keys have, with "bare" for a model's own state dict."""
+    found = (
+        next((tool for prefixes, tool in _SPELLINGS.items() if key.startswith(prefixes)), "bare") for key in _keys(lora)
+    )
+    return sorted(set(found))
+
+
+def has_diffusers_keys(lora: Lora) -> bool:
+    """Return whether every key of every layer is in a spelling of some release of diffusers, and so is no alpha."""
+    parsed = keys.parse_all(_keys(lora))
+    return all(
+        key in parsed and parsed[key].name.module == module
+        for (_, module), layer in lora.layers.items()
+        for key in layer.keys
+    )
+
+
+def tools(lora: Lora, model: BaseModel) -> list[str]:
+    """Return the tools that are known to load every layer of the file at its own strength, as `--to` names them."""
+    if lora.strays or lora.frozen:
+        return []
+    families = model.choices or ((SD, SDXL) if "unet" in lora.components else ())
+    found = [tool for tool in ("kohya", "musubi") if _kohya_loads(lora, model, tool)]
+    if families and all(_comfyui_loads(lora, family) for family in families):
+        found.append("comfyui")
+    if _diffusers_loads(lora, model):
+        found.append("diffusers")
+    if spellings(lora) == ["peft"] and (has_diffusers_keys(lora) or not _is_renamed(lora)):
+        found.append("peft")
+    return found
+
+
+def _keys(lora: Lora) -> set[str]:
+    return {key for layer in lora.layers.values() for key in layer.keys}
+
+
+def _has_alpha(layer: Layer) -> bool:
+    return any(key.endswith(f".{stems.ALPHA}") for key in layer.keys)
+
+
+def _is_renamed(lora: Lora) -> bool:
+    """Return whether any layer's keys have another path than diffusers' own."""
+    return any(paths.flat(module) not in paths.flat(layer.keys[0]) for (_, module), layer in lora.layers.items())
+
+
+def _kohya_loads(lora: Lora, model: BaseModel, tool: str) -> bool:
+    """Return whether the file has just the keys that export would give it, and kohya's network takes them all."""
+    if spellings(lora) != ["kohya"] or any(layer.magnitude for layer in lora.layers.values()):
+        return False
+    with suppress(RefusalError):
+        written = (kohya.for_musubi if tool == "musubi" else kohya.for_kohya)(lora, model, "")
+        is_skipped = any(kohya.skipped_by_kohya(lora, family) for family in model.choices)
+        return not is_skipped and all(content.tensors.keys() == _keys(lora) for content in written.weights.values())
+    return False
+
+
+def _comfyui_loads(lora: Lora, family: KnownModel) -> bool:
+    """Return whether ComfyUI maps every layer's keys. It reads an alpha only from a key."""
+    return single_file.supports(family, "comfyui") and all(
+        (layer.scale == 1 or _has_alpha(layer))
+        and all(stems.layer_text(key) in _comfyui_stems(site, family, lora) for key in layer.keys)
+        for site, layer in lora.layers.items()
+    )
+
+
+def _comfyui_stems(site: Site, family: KnownModel, lora: Lora) -> Collection[str | None]:
+    """Return each way in which ComfyUI lets the keys of a layer begin."""
+    component, module = site
+    if stem := single_file.encoder_stem(site, family):
+        return stem, f"{component}.{keys.TEXT_MODEL}{module}"
+    if component == "unet":
+        path = paths.original_unet(lora.blocks or 2).path(module) or module
+        return single_file.flat_stem(module), single_file.flat_stem(path), f"diffusion_model.{path}"
+    if component != "transformer" or not (family.comfyui and (own := family.comfyui.path(module))):
+        return ()
+    prefixes = comfyui.comfyui_prefixes(family, module)
+    mapped = (prefix + (paths.flat(module) if prefix.endswith("_") else module) for prefix in prefixes)
+    return single_file.flat_stem(own), f"diffusion_model.{own}", *mapped
+
+
+def _diffusers_loads(lora: Lora, model: BaseModel) -> bool:
+    """Return whether `load_lora_weights` takes the keys, as its own or through a converter that has been checked."""
+    spelled, layers = spellings(lora), lora.layers.values()
+    if T5 in lora.components or stems.OTHER in lora.components:
+        return False
+    if spelled == ["diffusers"]:
+        return has_diffusers_keys(lora)
+    if spelled == ["kohya"] and ("unet" in lora.components or model.family is FLUX):
+        is_skipped = any(kohya.skipped_by_kohya(lora, family) for family in model.choices)
+        return not is_skipped and not any(layer.magnitude for layer in layers)
+    known = catalog.classes().get((model.family.class_name if model.family else model.name) or "")
+    is_plain = not (_is_renamed(lora) or any(_has_alpha(layer) or layer.magnitude for layer in layers))
+    return bool(known and is_plain and len(spelled) == 1 and spelled[0] in known.converts)
