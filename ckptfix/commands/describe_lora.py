@@ -47,7 +47,7 @@ def describe(resume: Resume | None) -> Description | None:
     model = stated or (BaseModel() if stems.OTHER in lora.components else base_models.recognise(lora, file.metadata))
     layers = lora.layers.values()
     return Description(
-        models=tuple(family.title for family in model.choices) or ((model.title,) if model.title else ()),
+        models=model.titles,
         model_is_guess=model.is_guess,
         components=tuple(lora.components),
         layers=len(layers),

@@ -94,11 +94,11 @@ def export(
         raise CkptfixError(f"--lora-alpha needs a number, not {alpha}")
     with export_source.opened(path, output) as source:
         result = Export(path, tool, output, tuple(file.name for file in source.files))
-        stated = export_source.stated_model(family, base)
-        run = run_facts.read(path, result.sources)
+        model = stated = export_source.stated_model(family, base)
+        run = run_facts.read(path, result.sources, wants_order=not (stated.title or tool in _FOR_ANY_MODEL))
         try:
             lora = reading.read(source.files, alpha, stated, run.alphas)
-            model = export_source.model_of(lora, source, stated, run.classes)
+            model = export_source.model_of(lora, source, stated, run)
             assumptions = (*lora.assumptions, *export_source.assumptions(lora, source))
             result = replace(result, lora=lora, family=model.family, assumptions=assumptions)
             check_exportable(lora, base)
@@ -122,7 +122,8 @@ def export(
             error = _write(lora, written, output, dry_run, source.check_unchanged)
         except RefusalError as refusal:
             finding = Finding(refusal.code, Severity.ERROR, str(refusal), needs=refusal.needs)
-            return replace(result, findings=(finding, *result.findings))
+            is_in_doubt = refusal.code == "model-unknown" and len(model.choices) > 1
+            return replace(result, findings=(finding, *result.findings), family=None if is_in_doubt else result.family)
     files = tuple(sorted([*written.weights, *written.configs]))
     return replace(result, written=files, proved=len(lora.layers) - len(written.left_out), error=error)
 

@@ -11,7 +11,7 @@ from ckptfix.core.findings import Finding, Severity
 from ckptfix.core.target import Target
 from ckptfix.core.wording import count
 from ckptfix.formats.safetensors import Safetensors
-from ckptfix.models.lora import base_models, keys, loaders, reading, stems, writing
+from ckptfix.models.lora import adapter, base_models, keys, loaders, reading, stems, writing
 from ckptfix.models.lora.base_models import BaseModel
 from ckptfix.models.lora.layers import RefusalError
 from ckptfix.models.lora.reading import SavedFile
@@ -52,6 +52,9 @@ def _converted(file: SavedFile, target: Target) -> Conversion | None:
     content = written.weights[writing.DIFFUSERS_FILE]
     proof.prove(lora, written, [lora_sources.saved(writing.DIFFUSERS_FILE, content)])
     message = f"its {count(len(lora.layers), 'layer')} got diffusers' keys, and scale x B x A is the same"
+    alpha = next(iter(adapter.describe({}, adapter.header_settings(content.metadata)).alphas.values()))
+    rank = max(layer.rank for layer in lora.layers.values())
+    message += f"; train it with --rank {rank} --lora_alpha {alpha:g}"
     notes = [Finding(CODE, Severity.INFO, message), *written.notes]
     notes += [Finding(CODE, Severity.INFO, f"assumed: {assumption}") for assumption in lora.assumptions]
     return Conversion(content, tuple(notes))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ckptfix import targets
 from ckptfix.commands.paths import locate
+from ckptfix.core.checkpoint import Certainty, Name
 from ckptfix.core.errors import CkptfixError
 from ckptfix.core.target import Resume
 from ckptfix.models.lora.reading import RunAlphas
@@ -21,18 +22,22 @@ class RunFacts:
 
     alphas: RunAlphas = field(default_factory=RunAlphas)
     classes: tuple[str, ...] = ()  # These are the classes of the run's models.
+    order: tuple[Name, ...] = ()  # The optimizer has its parameters in this order, if its state shows that.
 
 
-def read(path: Path, files: Collection[str]) -> RunFacts:
-    """Return what is known of these files, if they are the weights of the checkpoint at or around `path`."""
+def read(path: Path, files: Collection[str], *, wants_order: bool = False) -> RunFacts:
+    """Return what is known of these files, if they are the weights of the checkpoint at or around `path`.
+
+    With `wants_order`, the optimizer's moments are read too.
+    """
     folder = path if path.is_dir() else path.parent
     if not recognition.is_one_save(folder):
         return RunFacts()
     with suppress(CkptfixError):
         target = targets.resolve(TargetOptions())
-        resume = reading.read(folder, locate(folder).files(), target, reads_values=False)
+        resume = reading.read(folder, locate(folder).files(), target, reads_values=wants_order)
         if any(weight.file in files for weight in resume.checkpoint.weights):
-            return RunFacts(alphas(resume), _classes(resume))
+            return RunFacts(alphas(resume), _classes(resume), _order(resume))
     return RunFacts()
 
 
@@ -40,6 +45,12 @@ def alphas(resume: Resume) -> RunAlphas:
     """Return the alphas that `inspect` takes a checkpoint to have been trained with."""
     adapter = resume.checkpoint.adapter
     return RunAlphas(adapter.alphas if adapter else {}, resume.target.lora_alpha)
+
+
+def _order(resume: Resume) -> tuple[Name, ...]:
+    """Return the order of the first optimizer's parameters, or nothing if that is only assumed."""
+    saved = next(iter(resume.checkpoint.optimizers.values()), None)
+    return saved.names if saved and saved.certainty is Certainty.DECIDED else ()
 
 
 def _classes(resume: Resume) -> tuple[str, ...]:

@@ -1,11 +1,12 @@
 """The input of an export: the LoRA's files, locked while they are read, and the model that the LoRA is for."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ckptfix.commands.export.run_facts import RunFacts
 from ckptfix.commands.paths import Place
 from ckptfix.core.checkpoint import Name
 from ckptfix.core.errors import CkptfixError
@@ -115,7 +116,7 @@ def base_shapes(base: str | None) -> Mapping[Name, tuple[int, ...]]:
     return base_model.read_shapes(base, None) if base else {}
 
 
-def model_of(lora: Lora, source: ExportSource, stated: BaseModel, run_classes: Iterable[str]) -> BaseModel:
+def model_of(lora: Lora, source: ExportSource, stated: BaseModel, run: RunFacts) -> BaseModel:
     """Return the model that the LoRA is for: as the user stated, as PEFT or the run recorded, or as it suggests."""
     if stated.family and stated.family not in base_models.possible(lora):
         message = f"it has layers for the {listed(lora.components)}, so it is not for {stated.family}"
@@ -131,9 +132,9 @@ def model_of(lora: Lora, source: ExportSource, stated: BaseModel, run_classes: I
         if isinstance(mapping, dict) and "Transformer" in (name := str(mapping.get("base_model_class"))):
             return base_models.of_class(name)
     fitting = {known.name for known in catalog.with_layers(lora.of("transformer"))}
-    if "transformer" in lora.components and (recorded := next((name for name in run_classes if name in fitting), None)):
+    if "transformer" in lora.components and (recorded := next((name for name in run.classes if name in fitting), None)):
         return base_models.of_class(recorded)
-    return base_models.recognise(lora, source.metadata)
+    return base_models.recognise(lora, source.metadata, run.order)
 
 
 def notes(source: ExportSource) -> Iterator[Finding]:

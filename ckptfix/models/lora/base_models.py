@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from ckptfix.core.checkpoint import State
+from ckptfix.core.checkpoint import Name, State
 from ckptfix.models import catalog, families, recognition
 from ckptfix.models.catalog import ModelClass
 from ckptfix.models.lora import known_models, originals, paths
@@ -13,6 +13,7 @@ from ckptfix.models.lora.known_models import FLUX, SD, SD3, SDXL, KnownModel
 from ckptfix.models.lora.layers import T5, Lora, RefusalError
 
 _STOCK_UNIT, _STOCK_LAYERS = 320, 2  # Every width in SD's and SDXL's blocks is a multiple of the first.
+_NARROWEST = 1024  # Every published transformer is at least this wide.
 _NUMBERED = re.compile(r"(down|up)_blocks\.(\d+)\.(attentions|resnets)\.(\d+)\.")
 
 
@@ -26,6 +27,7 @@ class BaseModel:
     layers_per_block: int | None = None
     without_attention: frozenset[int] = frozenset()  # These are the indices of the up blocks with no attention.
     rivals: tuple[KnownModel, ...] = ()  # Unless the family is certain, it may be any of these.
+    unchecked: tuple[str, ...] = ()  # It may also be one of these models, whose names in other tools are not known.
 
     @property
     def choices(self) -> tuple[KnownModel, ...]:
@@ -36,6 +38,11 @@ class BaseModel:
     def title(self) -> str | None:
         """The name that people know the model by, if it is known."""
         return self.family.title if self.family else self.name and catalog.title(self.name)
+
+    @property
+    def titles(self) -> tuple[str, ...]:
+        """The name of each model that it may be."""
+        return (catalog.title(self.name),) if self.name else (*map(str, self.choices), *self.unchecked)
 
 
 def of_config(config: State) -> BaseModel:
@@ -64,13 +71,16 @@ def _one_of(choices: Sequence[KnownModel]) -> BaseModel:
     return BaseModel(choices[0]) if len(choices) == 1 else BaseModel(rivals=tuple(choices))
 
 
-def recognise(lora: Lora, metadata: Mapping[str, str]) -> BaseModel:
-    """Return the base model that a LoRA's header and layers point to. Its family is None unless the signs agree."""
+def recognise(lora: Lora, metadata: Mapping[str, str], order: Sequence[Name] = ()) -> BaseModel:
+    """Return the base model that a LoRA's header and layers point to. Its family is None unless the signs agree.
+
+    `order` is the order of the parameters in the run's optimizer, if its state shows that.
+    """
     stated = known_models.of_header(metadata)
     if stated and stated in possible(lora) and not is_for_another(lora, stated.class_name):
         return BaseModel(stated)
     if "transformer" in lora.components:
-        return _of_transformer(lora)
+        return _of_transformer(lora, order)
     widths = {module: layer.shape[1] for module, layer in lora.of("unet").items()}
     of_unet = families.of_unet(widths, lora.components) if widths else set()
     signs = ({known_models.BY_OPTION[family.value] for family in of_unet} or set(lora.hints)) & possible(lora)
@@ -95,7 +105,7 @@ def is_for_another(lora: Lora, class_name: str | None) -> bool:
     return class_name in catalog.classes() and bool(lora.of("transformer") and fitting) and class_name not in fitting
 
 
-def _of_transformer(lora: Lora) -> BaseModel:
+def _of_transformer(lora: Lora, order: Sequence[Name]) -> BaseModel:
     """Return the base model that the spelling, the layers and the sizes of a transformer's LoRA point to."""
     shapes = {module: layer.shape for module, layer in lora.of("transformer").items()}
     classes, is_named = _likely_classes(shapes)
@@ -115,8 +125,19 @@ def _of_transformer(lora: Lora) -> BaseModel:
         likely = [model for model in likely if model.has_encoders] or likely
     likely = [model for model in likely if originals.agreement(model, shapes) >= 0] or likely
     likely = [model for model in likely if not model.is_rare] or likely
-    is_named = is_named and sum(model.class_name == classes[0] for model in likely) == 1
-    return BaseModel(likely[0] if is_named or len(likely) == 1 else None, is_guess=True, rivals=tuple(likely))
+    likely = [model for model in likely if _may_have_order(model, order)] or likely
+    if len(likely) == 1 or (is_named and sum(model.class_name == classes[0] for model in likely) == 1):
+        return BaseModel(likely[0], is_guess=True, rivals=tuple(likely))
+    unchecked = () if hinted else tuple(catalog.title(name) for name in classes if not known_models.of_class(name))
+    return BaseModel(is_guess=True, rivals=tuple(likely), unchecked=unchecked)
+
+
+def _may_have_order(model: KnownModel, order: Sequence[Name]) -> bool:
+    """Return whether the model's class has had its parameters in this order, in any release."""
+    names = tuple(name for name in order if name.component == "transformer")
+    return any(
+        version.sort(names) == names for version in catalog.classes()[model.class_name or ""].architecture.versions
+    )
 
 
 def _likely_classes(shapes: Mapping[str, tuple[int, ...]]) -> tuple[list[str], bool]:
@@ -133,21 +154,24 @@ def _likely_classes(shapes: Mapping[str, tuple[int, ...]]) -> tuple[list[str], b
         )
     if is_as_wide_as_sd3 and (of_sd3 := [known.name for known in fitting if known.name == SD3.class_name]):
         return of_sd3, True
-    # The LoRA may be on only some blocks of any published model that is wide and deep enough.
+    # The LoRA may be on only some blocks of any published model that is wide and deep enough. And the signs of Flux
+    # are also those of Hunyuan's models.
     widths, depths = {width for shape in shapes.values() for width in shape[:2]}, catalog.depths_of(shapes)
+    is_like_flux = likely == [FLUX.class_name]
     others = [
         known.name
         for known in fitting
         if known.name not in likely and known_models.of_class(known.name)
-        if len(shapes) == 1 or _has_room(known, widths, depths)
+        if len(shapes) == 1 or is_like_flux or _has_room(known, widths, depths)
     ]
-    return [*likely, *others], recognised.is_named and not others
+    return [*likely, *others], recognised.is_named and (is_like_flux or not others)
 
 
 def _has_room(known: ModelClass, widths: set[int], depths: Mapping[str, int]) -> bool:
     """Return whether the published model of a class has these widths, and at least this many blocks in each list."""
     published = known.depths or {}
-    return widths.issubset(known.widths) and all(depth <= published.get(name, 0) for name, depth in depths.items())
+    is_as_wide = max(widths) >= _NARROWEST and widths.issubset(known.widths)
+    return is_as_wide and all(depth <= published.get(name, 0) for name, depth in depths.items())
 
 
 def layers_per_block(outputs: Mapping[str, int], modules_for: Callable[[int], list[str | None]]) -> tuple[int, str]:

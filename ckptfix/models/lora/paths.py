@@ -46,6 +46,11 @@ class Table:
         self._paths = {member: path for path, members in rows.items() for member in members.split()}
         self._alike, self.swapped = alike, swapped
 
+    @property
+    def named_layers(self) -> Collection[str]:
+        """The diffusers layers that the rows name."""
+        return self._paths.keys()
+
     def members(self, path: str) -> tuple[str, ...]:
         """Return the diffusers layers at this path, or none if it is unknown. The path may have dots or underscores."""
         for pattern, number in _patterns(flat(path)):
@@ -64,7 +69,7 @@ class Table:
 
     def in_diffusers(self) -> "Table":
         """Return a table of the layers of the rows, under diffusers' paths."""
-        return _identity_table(self._paths)
+        return _identity_table(self.named_layers)
 
 
 def flat(path: str) -> str:

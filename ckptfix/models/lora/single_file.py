@@ -39,9 +39,8 @@ def for_each_choice(model: BaseModel, tool: str, write: Callable[[KnownModel], W
     choices = [family for family in model.choices if supports(family, tool)]
     written, *others = map(write, choices)
     if any(_layout(other) != _layout(written) for other in others):
-        titles = listed(choices, 8, conjunction="and")
         options = "|".join(family.option for family in choices)
-        message = f"its layers fit {titles}, for which {tool} has different names"
+        message = f"its layers fit {listed(model.titles, 8)}, which would not all get the same keys for {tool}"
         raise RefusalError(
             "model-unknown", message, f"give --model {options}" + (", or --base" if model.is_guess else "")
         )
@@ -64,8 +63,8 @@ def _layout(written: Written) -> dict[str, tuple[int, ...]]:
 
 def _unsupported(model: BaseModel, tool: str) -> RefusalError:
     """Return the refusal for a model whose names in this tool are not known."""
-    title = model.title or listed(model.choices, 8, conjunction="or")
-    known = [other for other in ("comfyui", "kohya") if model.choices and supports(model.choices[0], other)]
+    title = model.title or listed(model.titles, 8, conjunction="or")
+    known = [other for other in ("comfyui", "kohya") if model.family and supports(model.family, other)]
     needs = f"export it for {listed([*known, 'diffusers', 'peft'], 4, conjunction='or')}"
     if model.is_guess:
         message = f"its layers suggest {title}, for which ckptfix knows no names in {tool}"

@@ -140,14 +140,14 @@ def test_an_export_is_the_same_only_at_the_same_alpha(healthy, tmp_path):
     assert numbers(Report("diff", healthy, kohya, "--lora-alpha", 6)) == {}
 
 
-@pytest.mark.parametrize(("prefix", "code"), [("", "hyperparameters-differ"), ("base_model.model.", "scales-differ")])
-def test_an_adapter_of_an_unknown_model_is_compared_with_its_alpha(tmp_path, prefix, code):
+@pytest.mark.parametrize("prefix", ["", "base_model.model."])
+def test_an_adapter_of_an_unknown_model_is_compared_with_its_alpha(tmp_path, prefix):
     tensors = pair(f"{prefix}model.layers.0.q_proj", parts=("lora_A", "lora_B"))
     files = [
         save(tmp_path / f"{alpha}.safetensors", tensors, {"lora_adapter_metadata": json.dumps({"lora_alpha": alpha})})
         for alpha in (2, 4)
     ]
-    assert list(numbers(Report("diff", *files))) == [code]
+    assert list(numbers(Report("diff", *files))) == ["scales-differ"]
 
 
 def test_folders_of_unknown_trainers_are_compared_file_by_file(healthy, tmp_path):

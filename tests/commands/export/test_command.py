@@ -49,7 +49,7 @@ def header(**settings):
         ("diffusion_model.input_blocks.11.0.emb_layers.1", PEFT, "unet.down_blocks.3.resnets.1.time_emb_proj"),
         ("lora_unet_middle_block_2_in_layers_2", None, "unet.mid_block.resnets.1.conv1"),
         ("lora_unet_label_emb_0_2", None, "unet.add_embedding.linear_2"),
-        ("lora_unet_guidance_in_out_layer", None, "transformer.time_text_embed.guidance_embedder.linear_2"),
+        ("lora_unet_vector_in_out_layer", None, "transformer.time_text_embed.text_embedder.linear_2"),
         ("lora_unet_single_blocks_12_modulation_lin", None, "transformer.single_transformer_blocks.12.norm.linear"),
         ("base_model.model.double_blocks.10.txt_mlp.2", PEFT, "transformer.transformer_blocks.10.ff_context.net.2"),
         ("lora_transformer_transformer_blocks_3_ff_net_0_proj", None, "transformer.transformer_blocks.3.ff.net.0.proj"),

@@ -99,7 +99,7 @@ def test_a_fused_layer_that_kohya_trained_is_split_and_fused_again_without_growi
     split = export(source, "diffusers", tmp_path / "split")
     assert_same_outputs("flux", loaded("flux", split), {"transformer": loaded("flux", source)["transformer"]})
     export(source, "peft", tmp_path / "peft")
-    again = load(export(tmp_path / "peft", "kohya", tmp_path / "again"))
+    again = load(export(tmp_path / "peft", "kohya", tmp_path / "again", "--model", "flux"))
     assert {key: tensor.tolist() for key, tensor in again.items()} == {
         key: tensor.tolist() for key, tensor in tensors.items()
     }
@@ -140,7 +140,7 @@ def test_a_model_of_no_known_family_goes_from_peft_to_diffusers_but_not_to_kohya
         wanted = model.base_model.model.get_submodule(name).get_delta_weight("default")
         torch.testing.assert_close(added[f"transformer.{name}"].float(), wanted)
     report = Report("export", tmp_path / "trained", "--to", "kohya", "--output", tmp_path / "kohya")
-    assert "PixArtTransformer2DModel" in report.finding("model-unknown")["message"]
+    assert "it is for PixArt" in report.finding("model-unknown")["message"]
 
 
 def test_a_checkpoint_of_2023_is_exported_without_a_repair(tmp_path):

@@ -15,6 +15,7 @@ def _lumina2() -> Table:
     block |= embedder("feed_forward", "w1 w2 w3", "feed_forward")
     for stack in _STACKS:
         rows |= under(stack, stack, block)
+    del rows["context_refiner.#.adaLN_modulation.1"]  # The text's blocks aren't modulated.
     return Table(rows)
 
 
@@ -111,7 +112,11 @@ COGVIDEOX = KnownModel(
     "CogVideoXTransformer3DModel",
     Table(
         under("blocks.#", "transformer_blocks.#", _COGVIDEOX_BLOCK)
-        | {f"{owner}_embedding_linear_#": f"{owner}_embedding.linear_#" for owner in ("time", "ofs")}
+        | {
+            f"{owner}_embedding_linear_{n}": f"{owner}_embedding.linear_{n}"
+            for owner in ("time", "ofs")
+            for n in (1, 2)
+        }
         | same("patch_embed.proj patch_embed.text_proj norm_out.linear proj_out")
     ),
 )
