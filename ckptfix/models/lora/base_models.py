@@ -27,7 +27,7 @@ class BaseModel:
     layers_per_block: int | None = None
     without_attention: frozenset[int] = frozenset()  # These are the indices of the up blocks with no attention.
     rivals: tuple[KnownModel, ...] = ()  # Unless the family is certain, it may be any of these.
-    unchecked: tuple[str, ...] = ()  # It may also be one of these models, whose names in other tools are not known.
+    unchecked: tuple[str, ...] = ()  # It may also be one of these models, by their titles.
 
     @property
     def choices(self) -> tuple[KnownModel, ...]:
@@ -120,7 +120,7 @@ def _of_transformer(lora: Lora, order: Sequence[Name]) -> BaseModel:
     elif not known_models.of_class(classes[0]):
         return BaseModel(name=classes[0], is_guess=True) if is_named else BaseModel()
     elif len(likely) == 1 and not is_named:  # The others are no less likely just because their names are unknown.
-        return BaseModel()
+        return BaseModel(is_guess=True, unchecked=tuple(map(catalog.title, classes)))
     if any(paths.CLIP.path(module) or paths.T5_ENCODER.path(module) for _, module in lora.layers):
         likely = [model for model in likely if model.has_encoders] or likely
     likely = [model for model in likely if originals.agreement(model, shapes) >= 0] or likely
@@ -147,11 +147,7 @@ def _likely_classes(shapes: Mapping[str, tuple[int, ...]]) -> tuple[list[str], b
     recognised = recognition.transformer(shapes)
     likely = [known.name for known in recognised.classes]
     if any(known.has_sizes(shapes) for known in fitting):
-        # Some classes are variants of a known family, with the same layers and sizes.
-        supported = [name for name in likely if known_models.of_class(name)]
-        return (
-            (likely, recognised.is_named) if recognised.is_named or not supported else (supported, len(supported) == 1)
-        )
+        return _among_variants(likely, recognised.is_named, fitting)
     if is_as_wide_as_sd3 and (of_sd3 := [known.name for known in fitting if known.name == SD3.class_name]):
         return of_sd3, True
     # The LoRA may be on only some blocks of any published model that is wide and deep enough. And the signs of Flux
@@ -165,6 +161,17 @@ def _likely_classes(shapes: Mapping[str, tuple[int, ...]]) -> tuple[list[str], b
         if len(shapes) == 1 or is_like_flux or _has_room(known, widths, depths)
     ]
     return [*likely, *others], recognised.is_named and (is_like_flux or not others)
+
+
+def _among_variants(sized: list[str], is_named: bool, fitting: Sequence[ModelClass]) -> tuple[list[str], bool]:
+    """Return the likely classes where some have the LoRA's sizes, and whether the first is far likelier.
+
+    Some classes are variants of a known family, with its layers and with the sizes of one of its published models.
+    """
+    if supported := [name for name in sized if known_models.of_class(name)]:
+        return (sized, True) if is_named else (supported, len(supported) == 1)
+    relatives = [known.name for known in fitting if known_models.of_class(known.name)]
+    return ([*relatives, *sized], False) if len(relatives) == 1 else (sized, is_named)
 
 
 def _has_room(known: ModelClass, widths: set[int], depths: Mapping[str, int]) -> bool:

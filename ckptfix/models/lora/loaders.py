@@ -77,9 +77,10 @@ def _kohya_loads(lora: Lora, model: BaseModel, tool: str) -> bool:
 
 
 def _comfyui_loads(lora: Lora, family: KnownModel) -> bool:
-    """Return whether ComfyUI maps every layer's keys. It reads an alpha only from a key."""
+    """Return whether ComfyUI maps every layer's keys. It reads an alpha only from a key, and has its own DoRA."""
     return single_file.supports(family, "comfyui") and all(
         (layer.scale == 1 or _has_alpha(layer))
+        and (layer.is_by_input or not layer.magnitude)
         and all(stems.layer_text(key) in _comfyui_stems(site, family, lora) for key in layer.keys)
         for site, layer in lora.layers.items()
     )

@@ -25,7 +25,7 @@ LUMINA2 = KnownModel(
     "Lumina2",
     "Lumina2Transformer2DModel",
     _LUMINA2,
-    Network("networks.lora_lumina", _LUMINA2, in_musubi=False, skips=r"x_embedder|time_caption_embed\..*"),
+    Network("networks.lora_lumina", _LUMINA2, in_musubi=False, skips=None),
     header="lumina2",
     proportions={"to_k": 1 / 3, "to_v": 1 / 3},
     has_fixed_proportions=False,
