@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from ckptfix.models.lora.tools import for_class
-
+from ckptfix.commands.export import tools_for
 from ckptfix.live.verify.built.families import LOSSES
 from ckptfix.models import catalog
 from ckptfix.targets import diffusers_scripts
@@ -23,20 +22,20 @@ A LoRA's file names no model, so ckptfix takes the first of these:
 1. The class in the config of a local base, in the hook's record, or in the script's source.
 2. The class that a stock script trains, if you or the tracker's logs name the script.
 3. The class whose default config has the LoRA's widths and depth.
-4. The classes that have its layers. This is [a guess](known-or-guessed.md), so the report lists it, and nothing is changed on it.
-   If several are as likely, the report says `transformer LoRA`.
+4. The classes that have its layers. This is [a guess](known-or-guessed.md), so the report lists it, and nothing is
+   changed on it. If several are as likely, the report says `transformer LoRA`.
 
 A class that the script defines, or imports from elsewhere than diffusers, is an unknown model, whatever its name.
 
-If a base or a script names a class of diffusers that is newer than this table, ckptfix builds it on the `meta` device in
-the target's Python. That takes a few seconds, and is the only time that `inspect` starts torch, in a child process. Only
-installed classes are built, and no code is taken from the base.
+If a base or a script names a class of diffusers that is newer than this table, ckptfix builds it on the `meta` device
+in the target's Python. That takes a few seconds, and is the only time that `inspect` starts torch, in a child process.
+Only installed classes are built, and no code is taken from the base.
 
 ## Denoisers
 
-"Script" gives the `--layout` of a diffusers script whose defaults are known without its source. "Real step" says whether
-`verify --base` runs the model's own forward pass and loss. Otherwise it steps on random inputs to the trained layers. Any
-LoRA can be [exported](export.md) to `diffusers` and `peft`, and the last column has the other tools.
+"Script" gives the `--layout` of a diffusers script whose defaults are known without its source. "Real step" says
+whether `verify --base` runs the model's own forward pass and loss. Otherwise it steps on random inputs to the trained
+layers. Any LoRA can be [exported](export.md) to `diffusers` and `peft`, and the last column has the other tools.
 
 | Class | Order changed in | Script | Real step | Export to |
 |---|---|---|---|---|
@@ -49,7 +48,7 @@ def changes(known):
 
 def row(known):
     layouts = [f"`{script.layout}`" for script in diffusers_scripts.LORA if script.transformer == known.name]
-    tools = [f"`{tool}`" for tool in for_class(known.name) if tool not in ("diffusers", "peft")]
+    tools = [f"`{tool}`" for tool in tools_for(known.name) if tool not in ("diffusers", "peft")]
     cells = known.name, changes(known), ", ".join(layouts), "yes" if known.name in LOSSES else "", ", ".join(tools)
     return f"| {' | '.join(cells)} |\n"
 

@@ -38,7 +38,8 @@ class ModelClass:
 
     def loads(self, spelling: str | None, layers: Collection[str]) -> bool:
         """Return whether its pipeline converts the keys of all these layers from another tool's spelling."""
-        return spelling in self.converts and set(map(unnumbered, layers)).isdisjoint(self.converts[spelling])
+        missed = self.converts.get(spelling or "")
+        return missed is not None and set(map(unnumbered, layers)).isdisjoint(missed)
 
     def has_sizes(self, shapes: Mapping[str, tuple[int, ...]]) -> bool:
         """Return whether these weights, by their layers' paths, are as wide and as deep as the published model's."""

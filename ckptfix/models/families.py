@@ -4,6 +4,8 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from enum import Enum
 
+from ckptfix.models.architectures import unnumbered
+
 
 class Family(Enum):
     """A family of base models."""
@@ -56,6 +58,17 @@ def of_transformer(modules: Collection[str]) -> Family | None:
     blocks = {module.rpartition(".")[0] for module in modules if module.endswith(".attn.add_q_proj")}
     with_output = sum(f"{block}.to_add_out" in modules for block in blocks)
     return Family.SD3 if 0 < with_output == len(blocks) - 1 else None
+
+
+def has_default_layers_of_flux(modules: Collection[str]) -> bool:
+    """Return whether these are the layers that diffusers' Flux scripts adapt by default.
+
+    Those take the feed-forward layers of the double blocks, and leave out the single blocks' output. The same targets
+    would also select layers of HunyuanVideo's text refiner.
+    """
+    kinds = set(map(unnumbered, modules))
+    needed = {"transformer_blocks.#.ff_context.net.#", "single_transformer_blocks.#.attn.to_q"}
+    return needed <= kinds and "single_transformer_blocks.#.proj_out" not in kinds
 
 
 def has_width_of_sd3(widths: Mapping[str, int | None]) -> bool:

@@ -35,13 +35,16 @@ def transformer(shapes: Mapping[str, tuple[int, ...]]) -> Recognised:
     popular = [known for known in likely if known.title in _POPULAR]
     classes = list(dict.fromkeys([*(known for known in by_sign if known in likely), *popular, *likely]))
     is_named = len(popular or likely) == 1 or (bool(by_sign) and by_sign[0] in likely)
-    return Recognised(classes, is_named, is_certain=bool(sized) and have_one_order(sized, shapes))
+    return Recognised(classes, is_named, is_certain=len(by_order(sized, shapes)) == 1)
 
 
-def have_one_order(classes: Collection[ModelClass], layers: Collection[str]) -> bool:
-    """Return whether all of these classes create these layers in the same order today."""
+def by_order(classes: Collection[ModelClass], layers: Collection[str]) -> list[list[ModelClass]]:
+    """Return the classes in groups that create these layers in the same order today."""
     names = {Name("", unnumbered(layer).replace("#", "0"), A) for layer in layers}
-    return len({known.architecture.sort(names) for known in classes}) == 1
+    groups: dict[object, list[ModelClass]] = {}
+    for known in classes:
+        groups.setdefault(known.architecture.sort(names), []).append(known)
+    return list(groups.values())
 
 
 def _is_covered(known: ModelClass, layers: Collection[str]) -> bool:

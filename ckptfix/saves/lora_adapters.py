@@ -129,7 +129,7 @@ def layers(loader: Loader, component: str, target: Target) -> Layers:
     is_usable = set(adapted) <= set(in_base) and (
         not loader.choice.is_custom or depths <= catalog.depths_of(in_base).items()
     )
-    return Layers(adapted, known and known.architecture, in_base if is_usable else ())
+    return Layers(adapted, known.architecture if known else None, in_base if is_usable else ())
 
 
 def flag_for_saved_layers(loader: Loader, target: Target) -> str | None:

@@ -1,7 +1,7 @@
 """Recognise which model a LoRA is for, and find the parameter orders that its optimizer may have."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from ckptfix.core.checkpoint import Certainty, Name, Optimizer, OptimizerKind
@@ -53,10 +53,24 @@ class AdaptedModel:
         return order and tuple(sortable[name] for name in order)
 
     def orders(self, names: Collection[Name]) -> list[tuple[Name, ...]]:
-        """Return each order that the names have had in some release, the newest first and the oldest last."""
+        """Return each order that the names have had in some release, the newest first and the oldest last.
+
+        If several classes are as likely, the orders of the others come between those.
+        """
         eras = self.classes[0].architecture.eras[:-1] if self.classes else []
-        orders = (self.order(names, libraries) for libraries in (*(eras or [Libraries({})]), None))
-        return list(filter(None, orders))
+        orders = [self.order(names, libraries) for libraries in eras or [Libraries({})]]
+        orders += [rival.order(names, Libraries({})) for rival in self._rivals(names)]
+        return list(filter(None, [*orders, self.order(names)]))
+
+    def having(self, order: Sequence[Name]) -> "AdaptedModel":
+        """Of several likely classes, return the one that has this order today, or else the model as it is."""
+        return next((rival for rival in self._rivals(order) if rival.order(order, Libraries({})) == order), self)
+
+    def _rivals(self, names: Collection[Name]) -> list["AdaptedModel"]:
+        """Return a model for each order that the likely classes have, unless one class is far likelier."""
+        layers = {name.module for name in names if name.component == "transformer"}
+        groups = recognition.by_order(self.classes, layers) if self.family == UNNAMED else []
+        return [replace(self, classes=group) for group in groups]
 
 
 def of_class(known: ModelClass) -> AdaptedModel:

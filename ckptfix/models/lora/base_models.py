@@ -148,6 +148,8 @@ def _likely_classes(shapes: Mapping[str, tuple[int, ...]]) -> tuple[list[str], b
     likely = [known.name for known in recognised.classes]
     if any(known.has_sizes(shapes) for known in fitting):
         return _among_variants(likely, recognised.is_named, fitting)
+    if likely == [FLUX.class_name] and families.has_default_layers_of_flux(shapes):
+        return likely, True
     if is_as_wide_as_sd3 and (of_sd3 := [known.name for known in fitting if known.name == SD3.class_name]):
         return of_sd3, True
     # The LoRA may be on only some blocks of any published model that is wide and deep enough. And the signs of Flux

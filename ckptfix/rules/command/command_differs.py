@@ -124,7 +124,7 @@ def _of_layers(resume: Resume) -> Iterator[_Difference]:
     flag, targets = _chosen_layers(resume)
     if not targets or (loader.choice.is_custom and resume.checkpoint.logged_flags.get("lora_layers")):
         return  # With logs, `logs-differ` names the layers of a custom script.
-    layers = lora_adapters.layers(loader, *denoisers, resume.target)
+    layers = lora_adapters.layers(loader, denoisers.pop(), resume.target)
     if left_out := layers.left_out(targets):
         message = f"the command leaves out {count(len(left_out), 'trained layer')}, such as {left_out[0]}"
     elif added := layers.added(targets):

@@ -43,6 +43,8 @@ def read(folder: Folder, target: Target) -> Resume | None:
             "upgrade, or give --python with a newer environment"
         )
     checkpoint = saved(folder, lora, model, target)
+    if optimizer := checkpoint.optimizers.get(state.OPTIMIZER):
+        model = model.having(optimizer.names)
     return Resume(checkpoint, target, _loader(checkpoint, lora, model, target), folder.reads_values)
 
 
