@@ -140,6 +140,8 @@ def _question(resume: Resume, fact: Fact) -> str:
             f"if it is a {script.family}, run `ckptfix repair {path} --layout {script.layout}`; "
             f"if you don't know, give --base with the model's folder, or resume under {under_hook}"
         )
+    if fact is Fact.ORDER and resume.loader.transformer and not resume.target.base:
+        return f"give --base with the model's folder, or resume under {under_hook}"
     if fact is Fact.WRAPPERS:
         return (
             f"if the script no longer wraps the model, run `ckptfix rename-keys {path}`; "

@@ -196,8 +196,8 @@ def _assumptions(checkpoint: Checkpoint, model: AdaptedModel, loader: Loader, ta
     chosen = loader.choice
     yield from script_flags.assumptions(checkpoint, chosen, target, "as diffusers' own LoRA scripts do")
     if model.family == UNNAMED and not target.setup:
-        titles = listed((known.title for known in model.classes), 3, conjunction="or")
-        yield f"The model is {titles}, as its layers' names suggest (to name it, give --base)."
+        titles = listed(known.title for known in model.classes)
+        yield f"The model is one of those that have its layers: {titles} (to name it, give --base)."
     elif not (model.is_certain or target.setup):
         yield f"The model is {model.classes[0].title}, as its layers' names suggest (else give --layout lora)."
     if layers := lora_adapters.flag_for_saved_layers(loader, target):
