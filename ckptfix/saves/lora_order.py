@@ -175,7 +175,11 @@ def with_names(
             return saved.named(identity)
     # The optimizer may also train what the file holds beside the LoRA.
     all_tensors = {weight.name or Name("", weight.key, ""): weight.tensor for weight in lora.weights}
-    reason = "it is in an order of the script's own" if releases else "ckptfix doesn't know this model's order"
+    reason = (
+        "it is in no release's order, and may be in the script's own"
+        if releases
+        else "ckptfix doesn't know this model's order"
+    )
     return saved.named(unordered_identity(saved, all_tensors, use_numbers, reason))
 
 

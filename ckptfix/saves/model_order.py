@@ -10,7 +10,7 @@ from ckptfix.core.tensor import Tensor
 from ckptfix.models import architectures
 from ckptfix.models.optimizers import moments, unordered
 from ckptfix.models.optimizers.decide import Candidate, SlotOrder, identify
-from ckptfix.saves import script_flags
+from ckptfix.saves import script_flags, siblings
 from ckptfix.saves.accelerate_state import SavedOptimizer, numbered
 from ckptfix.saves.model_files import SavedModel
 
@@ -115,8 +115,7 @@ def wanted_optimizers(
     """
     if not all(model.weights for model in models):
         return ()
-    numbered_files = (re.fullmatch(r"(?:optimizer|scheduler)_([0-9]{1,3})\.bin", name) for name in checkpoint.listing)
-    optimizer_count = max((int(match[1]) for match in numbered_files if match), default=0) + 1
+    optimizer_count = _count_optimizers(checkpoint, models)
     scheduler_count = sum(bool(re.fullmatch(r"scheduler(_\d+)?\.bin", name)) for name in checkpoint.listing)
     are_all_marked = len(checkpoint.optimizers) == optimizer_count and all(
         "initial_lr" in saved.groups[0].settings for saved in checkpoint.optimizers.values()
@@ -135,7 +134,7 @@ def wanted_optimizers(
         is_marked = bool(saved and "initial_lr" in saved.groups[0].settings)
         is_scheduled = (
             (counts_steps and optimizer_count == 1)
-            or scheduler_count == optimizer_count
+            or scheduler_count >= optimizer_count
             or (is_marked and not scheduler_count)
             or are_all_marked
         )
@@ -144,6 +143,29 @@ def wanted_optimizers(
             script_flags.wanted_optimizer(checkpoint, names, choice, target, file, scheduler if is_scheduled else None)
         )
     return tuple(wanted)
+
+
+def _count_optimizers(checkpoint: Checkpoint, models: Sequence[SavedModel]) -> int:
+    """Return how many optimizers the script has. A further scheduler stands for a lost one only if more suggests it.
+
+    One optimizer may have several schedulers, such as a warm-up and a decay.
+    """
+
+    def highest(stem: str) -> int:
+        matches = (re.fullmatch(rf"{stem}_([0-9]{{1,3}})\.bin", name) for name in checkpoint.listing)
+        return max((int(match[1]) for match in matches if match), default=0) + 1
+
+    saved, scheduled = highest("optimizer"), highest("scheduler")
+    if scheduled <= saved:
+        return saved
+    if others := [
+        other for other in siblings.named_alike(checkpoint) if (other.path / numbered("optimizer", 0)).exists()
+    ]:
+        is_lost = any((other.path / numbered("optimizer", saved)).exists() for other in others)
+    else:
+        slots = sum(len(optimizer.names) for optimizer in checkpoint.optimizers.values())
+        is_lost = len(models) > 1 and slots < len(parameters(models))
+    return scheduled if is_lost else saved
 
 
 def assumptions(checkpoint: Checkpoint, models: Sequence[SavedModel]) -> Iterator[str]:

@@ -16,7 +16,8 @@ from ckptfix.models.lora.keys import is_text_encoder
 from ckptfix.saves import lora_adapters
 from ckptfix.targets import choice
 from ckptfix.targets import diffusers_scripts as stock
-from ckptfix.targets.scripts import before_load, passed_on, resuming
+from ckptfix.targets.scripts import before_load, flag_values, lora_layers, passed_on, resuming
+from ckptfix.targets.scripts.flag_values import Flag
 
 CODE = "command-differs"
 _SUBJECTS = {stock.TEXT: "a trained text encoder", stock.DORA: "DoRA", stock.RSLORA: "rsLoRA", stock.EMA: "an EMA"}
@@ -122,34 +123,41 @@ def _of_layers(resume: Resume) -> Iterator[_Difference]:
     if loader.method is not Method.LORA or len(denoisers) != 1 or is_for_stock_unet or is_live:
         return
     flag, targets = _chosen_layers(resume)
-    if not targets or (loader.choice.is_custom and resume.checkpoint.logged_flags.get("lora_layers")):
-        return  # With logs, `logs-differ` names the layers of a custom script.
+    if not targets:
+        return
     layers = lora_adapters.layers(loader, denoisers.pop(), resume.target)
+    is_exact = not (loader.choice.is_custom and lora_layers.is_narrowed(flag_values.of(resume.target.command).nodes))
     if left_out := layers.left_out(targets):
         message = f"the command leaves out {count(len(left_out), 'trained layer')}, such as {left_out[0]}"
-    elif added := layers.added(targets):
+    elif added := is_exact and layers.added(targets):
         message = f"the command adapts more layers than were trained, such as {added[0]}"
     else:
         return
-    wanted = layers.as_targets()
+    wanted = layers.as_targets() if is_exact else None
     if flag is None:
         yield _Difference(message, f"set the script's target_modules to {wanted or 'those of the original run'}")
     elif wanted is None:
-        yield _Difference(message, f"pass the {flag} of the original run")
+        yield _Difference(message, f"pass the {flag.spelling} of the original run")
     else:
         has_blocks = resume.target.command and "lora_blocks" in resume.target.command.flags
-        yield _Difference(message, f"pass {flag} {','.join(wanted)}{', with no --lora_blocks' if has_blocks else ''}")
+        yield _Difference(message, f"pass {flag.with_items(wanted)}{', with no --lora_blocks' if has_blocks else ''}")
 
 
-def _chosen_layers(resume: Resume) -> tuple[str | None, Collection[str]]:
+def _chosen_layers(resume: Resume) -> tuple[Flag | None, Collection[str]]:
     """Return the flag that chooses the denoiser's layers, if any, and the `target_modules`, if they are known."""
-    if chosen := lora_adapters.layers_of_command(resume.loader.choice, resume.target):
-        flag, targets = chosen.flag and f"--{chosen.flag}", chosen.default
-    elif passed := passed_on.to(passed_on.LORA, resume.target.command).get("target_modules"):
-        flag, targets = passed.spelling, tuple(passed.value.split(","))
+    flag: Flag | None
+    if flag := passed_on.to(passed_on.LORA, resume.target.command).get("target_modules"):
+        targets = tuple(flag.value.split(","))
+    elif chosen := lora_adapters.layers_of_command(resume.loader.choice, resume.target):
+        flag, targets = Flag(f"--{chosen.flag}", "", True, True) if chosen.flag else None, chosen.default
     else:
         return None, ()
     return flag, targets if all(target.replace(".", "_").isidentifier() for target in targets) else ()
+
+
+def compares_layers(resume: Resume) -> bool:
+    """Return whether this rule knows which layers the command adapts."""
+    return resume.loader.method is Method.LORA and bool(_chosen_layers(resume)[1])
 
 
 def _is_optimizer_kind_known(resume: Resume, saved: OptimizerKind) -> bool:

@@ -5,10 +5,12 @@ rate jumps to that of the new schedule. A schedule that you type is taken as mea
 """
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from ckptfix.core.findings import Finding, Severity
-from ckptfix.core.target import Resume
+from ckptfix.core.target import Command, Resume, ScriptText
+from ckptfix.rules.command import command_differs
+from ckptfix.targets.scripts import flag_values
 
 CODE = "logs-differ"
 _LAYERS = ("lora_layers", "lora_blocks")
@@ -19,18 +21,8 @@ def check(resume: Resume) -> Iterator[Finding]:
     command, text, logged = resume.target.command, resume.target.script_text, resume.checkpoint.logged_flags
     if not (command and text and logged) or resume.target.setup:
         return
-    for flag in _LAYERS if resume.loader.choice.is_custom else ():  # `command-differs` knows a stock script's layers.
-        in_logs, in_command = logged.get(flag), command.flags.get(flag, text.defaults.get(flag))
-        if (
-            in_logs
-            and flag in text.flags
-            and _words(in_logs) != _words(in_command)
-            and (in_command or text.takes_only_flags)
-        ):
-            message = f"the run had --{flag} {in_logs}, and the command has {in_command or 'the default'}"
-            yield Finding(
-                CODE, Severity.WARNING, message, needs=f"pass --{flag} {shlex.quote(in_logs)}", is_silent=True
-            )
+    if resume.loader.choice.is_custom and not command_differs.compares_layers(resume):
+        yield from _of_layers(command, text, logged)
     for flag in _SCHEDULE if logged.get("lr_scheduler") != "constant" else _SCHEDULE[:1]:
         in_logs, in_command = logged.get(flag), command.flags.get(flag, text.defaults.get(flag))
         if in_logs and in_command and not _is_same(in_logs, in_command):
@@ -40,8 +32,21 @@ def check(resume: Resume) -> Iterator[Finding]:
             return
 
 
-def _words(value: str | None) -> set[str]:
-    return {word.strip() for word in (value or "").split(",")}
+def _of_layers(command: Command, text: ScriptText, logged: Mapping[str, str | None]) -> Iterator[Finding]:
+    """Yield a finding for each flag that chooses layers, and has another value than it had."""
+    for name in text.flags.intersection(_LAYERS):
+        in_logs, flag = logged.get(name) or "", flag_values.of(command).values.get(name)
+        in_command = flag.value if flag else command.flags.get(name, text.defaults.get(name))
+        is_list = in_logs.startswith(("[", "("))  # A tracker takes only plain values, so a script logs a list as text.
+        is_known = flag if is_list else in_command or text.takes_only_flags
+        if in_logs and is_known and set(_words(in_logs)) != set(_words(in_command)):
+            typed = flag.with_items(_words(in_logs)) if flag and is_list else f"--{name} {shlex.quote(in_logs)}"
+            message = f"the run had {typed}, and the command has {in_command or 'the default'}"
+            yield Finding(CODE, Severity.WARNING, message, needs=f"pass {typed}", is_silent=True)
+
+
+def _words(value: str | None) -> list[str]:
+    return [word.strip(" '\"") for word in (value or "").strip("[]()").split(",") if word.strip()]
 
 
 def _is_same(first: str, second: str) -> bool:

@@ -111,6 +111,7 @@ def new_scheduler(resume: Resume, wanted: WantedOptimizer, safety: Safety) -> Fi
     checkpoint, command = resume.checkpoint, resume.target.command
     if wanted.scheduler and wanted.scheduler_file:
         description = f"the scheduler of a checkpoint beside it, moved to {wanted.scheduler['last_epoch']}"
+        description += ", which is right if it has kept its pace since"
         return Fix(safety, description, (PutFile(wanted.scheduler_file, wanted.scheduler),))
     steps = counters.steps_taken(checkpoint, wanted)
     if steps is None or wanted.scheduler_file is None:

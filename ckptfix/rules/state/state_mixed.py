@@ -22,7 +22,7 @@ from ckptfix.models.optimizers import lineage, moments
 from ckptfix.models.optimizers.fit import Slot
 from ckptfix.rules import unchecked
 from ckptfix.rules.optimizer import moments_misplaced, state_fixes
-from ckptfix.rules.state import several_models, stale_files
+from ckptfix.rules.state import oddities, several_models, stale_files
 from ckptfix.rules.state.several_models import Sign
 from ckptfix.rules.steps import counters, step_disputed
 from ckptfix.saves import accelerate_state as state
@@ -43,7 +43,7 @@ def check(resume: Resume) -> Iterator[Finding]:
         file, message = sign
         yield Finding(CODE, Severity.ERROR, message, file, needs=_NEEDS, is_silent=True)
     elif not sign and resume.reads_values and resume.checkpoint.weights and not resume.checkpoint.sharding:
-        yield from map(unchecked.finding, stale_files.doubts(resume))
+        yield from map(unchecked.finding, [*stale_files.doubts(resume), *oddities.sentences(resume)])
 
 
 def _signs(resume: Resume) -> Iterator[Sign | None]:
@@ -186,7 +186,8 @@ class _Save:
         # A scheduler that waits for a plateau, or has not begun during a warm-up by hand, says nothing of the step.
         is_waiting = "patience" in self.scheduler or self.scheduler["_last_lr"] == first_rates
         is_at_other_step = self.taken and self.position not in (None, self.taken) and not is_waiting
-        if not (is_at_other_step or _differ(groups, "initial_lr", first_rates) or self._rates_agreed_before()):
+        has_just_parted = self._rates_agreed_before() and not self.taken == self.position == self.number
+        if not (is_at_other_step or _differ(groups, "initial_lr", first_rates) or has_just_parted):
             return None
         rate, scheduled = values.number(groups[0]["lr"]), values.number(self.scheduler["_last_lr"][0])
         is_stale = self.previous and self.previous.has_copy(self.checkpoint, self.scheduler_file)

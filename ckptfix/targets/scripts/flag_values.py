@@ -2,7 +2,8 @@
 
 import ast
 import re
-from collections.abc import Iterator, Mapping, Sequence
+import shlex
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
@@ -23,6 +24,11 @@ class Flag:
     value: str  # This is the command's value, or else the default. The items of a list are joined with commas.
     is_on: bool  # This is what `if args.flag:` makes of the value.
     is_typed: bool
+    is_list: bool = False  # Its items are separate words on the command line.
+
+    def with_items(self, items: Iterable[str]) -> str:
+        """Return the flag with this list as its value, as the script takes it."""
+        return f"{self.spelling} {(' ' if self.is_list else ',').join(map(shlex.quote, items))}"
 
 
 @dataclass(frozen=True)
@@ -139,7 +145,7 @@ def _values(declarations: Sequence[_Declaration], command: Command) -> Iterator[
             value = "false" if last == declared.spellings[-1:] else "true"
         if value is not None:
             is_off = value == ("false" if declared.kind in _SWITCHES else "0" if declared.kind == "int" else None)
-            yield name, Flag(spelling, value, not is_off, typed is not None)
+            yield name, Flag(spelling, value, not is_off, typed is not None, declared.kind == "list")
 
 
 def _typed_words(words: Sequence[str], spellings: Sequence[str]) -> list[str] | None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from ckptfix.core.target import LayerChoice
 from ckptfix.targets.scripts.script_edits import name_of
 
-_NARROWING = {"exclude_modules", "layers_to_transform", "layers_pattern", "target_parameters", None}
+_NARROWING = {"exclude_modules", "layers_to_transform", "layers_pattern", "target_parameters"}
 _MOST_BLOCKS = 1000
 
 
@@ -24,15 +24,22 @@ def choice(nodes: Sequence[ast.AST]) -> LayerChoice | None:
     if len(configs) != 1 or any(part is configs[0] for branch in branches for part in ast.walk(branch)):
         return None
     keywords = {keyword.arg: keyword.value for keyword in configs[0].keywords}
-    if "target_modules" not in keywords or not _NARROWING.isdisjoint(keywords):
+    if "target_modules" not in keywords or is_narrowed(nodes):
         return None
-    if any(
-        isinstance(node, ast.Attribute) and node.attr == "target_modules" and name_of(node.value) != "args"
-        for node in nodes
-    ):
-        return None  # The script may change the config later.
     value = keywords["target_modules"]
     return _of_variable(value.id, nodes) if isinstance(value, ast.Name) else _of_expression(value)
+
+
+def is_narrowed(nodes: Sequence[ast.AST]) -> bool:
+    """Return whether the script may adapt other layers than its `target_modules` select, or change those later."""
+    configs = (node for node in nodes if isinstance(node, ast.Call) and name_of(node.func) == "LoraConfig")
+    constants = (node.value for node in nodes if isinstance(node, ast.Constant))
+    attributes = (node for node in nodes if isinstance(node, ast.Attribute) and node.attr == "target_modules")
+    return (
+        any(keyword.arg is None for call in configs for keyword in call.keywords)
+        or not _NARROWING.isdisjoint([*map(name_of, nodes), *constants])
+        or any("config" in (name_of(node.value) or "config").lower() for node in attributes)
+    )
 
 
 def _assigned_name(node: ast.AST) -> str:

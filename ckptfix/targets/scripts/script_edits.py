@@ -16,7 +16,15 @@ _FLAGS = {
     "eps": ("adam_epsilon",),
     "weight_decay": ("adam_weight_decay",),
 }
-_OTHER_KEYWORDS = {"fused", "amsgrad", "rank_pattern", "alpha_pattern", "modules_to_save", "exclude_modules"}
+_OTHER_KEYWORDS = {
+    "fused",
+    "amsgrad",
+    "rank_pattern",
+    "alpha_pattern",
+    "modules_to_save",
+    "exclude_modules",
+    "layers_to_transform",
+}
 _STOCK_OPTIMIZERS = {"AdamW", "AdamW8bit"}
 _PLAIN_CALLS = {"list", "filter", "chain", "parameters", "get_input_embeddings", "append", "extend"}
 _UNET_LAYERS = {"to_q", "to_k", "to_v", "to_out.0"}

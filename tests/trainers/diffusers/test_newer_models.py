@@ -227,3 +227,41 @@ def test_keys_that_the_models_loader_ignores_are_renamed(spelling):
     assert Report("inspect", "checkpoint-4", *command(SANA)).codes >= {"keys-not-loaded"}
     assert Report("repair", "checkpoint-4", *command(SANA)).exit_code == 0
     assert resumes_exactly(run, SANA, ["to_q", "to_k", "to_v"])
+
+
+LIST_FLAG = "parser.add_argument('--lora_layers', nargs='+', default=['to_q', 'to_v'])\n"
+
+
+def test_a_flag_that_takes_a_list_is_advised_as_a_list():
+    trained(QWEN)
+    Path("mine.py").write_text(LIST_FLAG + "config = LoraConfig(target_modules=args.lora_layers)")
+    needs = Report("inspect", "checkpoint-4", "--base", "base", "--", "python", "mine.py").finding("command-differs")[
+        "needs"
+    ]
+    assert needs == "pass --lora_layers to_q to_k to_v to_out.0"
+    assert Report("inspect", "checkpoint-4", "--", "python", "mine.py", *needs.split()[1:]).exit_code == 0
+
+
+@pytest.mark.parametrize("narrowing", ["layers_to_transform=[1]", "exclude_modules='.*0.attn.*'", "**more"])
+def test_a_config_that_narrows_its_targets_may_adapt_fewer_layers(narrowing):
+    trained(QWEN, ["to_q", "to_v"], lora={"layers_to_transform": [1]})
+    Path("mine.py").write_text(LIST_FLAG + f"config = LoraConfig(target_modules=args.lora_layers, {narrowing})")
+    assert Report("inspect", "checkpoint-4", "--base", "base", "--", "python", "mine.py").exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "exit_code"), [([], 0), (["--lora_layers", "to_v", "to_q"], 0), (["--lora_layers", "to_q"], 1)]
+)
+def test_a_list_that_was_logged_as_text_is_compared_by_its_items(flags, exit_code):
+    logs = Path("logs/mine/1700000000.0/hparams.yml")
+    logs.parent.mkdir(parents=True)
+    logs.write_text("lora_layers: \"['to_q', 'to_v']\"")
+    trained(QWEN, ["to_q", "to_v"])
+    Path("mine.py").write_text(LIST_FLAG)
+    assert Report("inspect", "checkpoint-4", "--", "python", "mine.py", *flags).exit_code == exit_code
+
+
+def test_a_base_of_another_family_is_found():
+    trained(WAN)
+    BUILDERS[QWEN]().save_pretrained("other/transformer")
+    assert "base-differs" in Report("inspect", "checkpoint-4", "--base", "other").codes

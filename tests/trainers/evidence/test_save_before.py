@@ -242,3 +242,34 @@ def test_an_optimizer_with_fewer_slots_than_the_one_before_is_of_another_run(tmp
     _, other = saves(PlainRun({"model": torch.nn.Linear(8, 12, bias=False)}), tmp_path / "other", 2, 4)
     shutil.copy(other / "optimizer.bin", folder)
     assert "1 slot" in Report("inspect", folder).finding("state-mixed")["message"]
+
+
+@pytest.mark.parametrize("steps", [[2], [2, 4]])
+def test_two_schedulers_on_one_optimizer_are_no_sign_of_a_lost_one(tmp_path, steps):
+    run = PlainRun({"model": torch.nn.Linear(8, 12)})
+    run.schedulers = [lr_scheduler.LinearLR(run.optimizers[0]), lr_scheduler.ExponentialLR(run.optimizers[0], 0.9)]
+    report = Report("inspect", saves(run, tmp_path, *steps)[-1])
+    assert (report["verdict"], report.codes) == ("resumes", {"order-unconfirmed"})
+
+
+def test_a_rate_that_was_lowered_by_hand_before_the_save_is_only_noted(tmp_path):
+    run = PlainRun({"model": torch.nn.Linear(8, 12)})
+    saves(run, tmp_path, 2)
+    run.train().optimizers[0].param_groups[0]["lr"] *= 0.1
+    report = Report("inspect", run.save(tmp_path / "checkpoint-4"))
+    assert (report.exit_code, "set it by hand" in report.finding("unchecked")["message"]) == (0, True)
+
+
+def test_a_scheduler_that_went_back_at_the_same_rate_is_noted(tmp_path):
+    run = PlainRun({"model": torch.nn.Linear(8, 12)})
+    first, _, folder = [run.train().save(tmp_path / f"epoch_{epoch}") for epoch in (0, 1, 7)]
+    assert "unchecked" not in Report("inspect", folder).codes
+    shutil.copy(first / "scheduler.bin", folder)
+    assert "has not advanced since epoch_1" in str(Report("inspect", folder)["findings"])
+
+
+def test_weights_from_another_start_are_noted(tmp_path):
+    folder, other = (saves(PlainRun({"model": torch.nn.Linear(32, 32)}), tmp_path / n, 2, 4, 6)[-1] for n in "ab")
+    assert "unchecked" not in Report("inspect", folder).codes
+    shutil.copy(other / "model.safetensors", folder)
+    assert "is unlike that of checkpoint-4" in Report("inspect", folder).finding("unchecked")["message"]
