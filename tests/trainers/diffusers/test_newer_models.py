@@ -244,7 +244,7 @@ def test_a_flag_that_takes_a_list_is_advised_as_a_list():
 
 @pytest.mark.parametrize("narrowing", ["layers_to_transform=[1]", "exclude_modules='.*0.attn.*'", "**more"])
 def test_a_config_that_narrows_its_targets_may_adapt_fewer_layers(narrowing):
-    trained(QWEN, ["to_q", "to_v"], lora={"layers_to_transform": [1]})
+    trained(QWEN, ["1.attn.to_q", "1.attn.to_v"])
     Path("mine.py").write_text(LIST_FLAG + f"config = LoraConfig(target_modules=args.lora_layers, {narrowing})")
     assert Report("inspect", "checkpoint-4", "--base", "base", "--", "python", "mine.py").exit_code == 0
 
