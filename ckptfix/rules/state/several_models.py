@@ -6,6 +6,7 @@ the shapes leave no doubt which optimizer trains which model, and only one of th
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
 
 from ckptfix.core.checkpoint import Checkpoint, Weight
 from ckptfix.core.dtypes import FLOAT32
@@ -39,6 +40,20 @@ def signs(checkpoint: Checkpoint) -> Iterator[Sign]:
             yield from _copied_schedulers(checkpoint, other, saved)
         yield from _copied_models(checkpoint, other, now, then)
         yield from _copied_optimizers(checkpoint, other, now)
+    if previous:
+        yield from _models_that_went_back(checkpoint, previous)
+
+
+def _models_that_went_back(checkpoint: Checkpoint, previous: Sibling) -> Iterator[Sign]:
+    """Yield a sign for each model that is as it was some saves ago, although it had changed in between."""
+    older = [other for other in siblings.nearest(checkpoint) if other.number < previous.number]
+    for file, other in product(sorted({weight.file for weight in checkpoint.weights}), older):
+        if (
+            other.has_original(checkpoint, file)
+            and previous.tensors_in(file)
+            and not previous.has_copy(checkpoint, file)
+        ):
+            yield file, f"{file} is that of {other.path.name}, although it had changed by {previous.path.name}"
 
 
 def least_visible_rate(weights: Sequence[Weight]) -> float:

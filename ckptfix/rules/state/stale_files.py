@@ -52,7 +52,8 @@ def doubts(resume: Resume) -> Iterator[str]:
     for name, origin in stale.items():
         yield f"{name} is that of {origin.path.name}; ckptfix can't tell whether the script loads it"
     loaded = [name for name in side_files(checkpoint) if by_hand.may_load(resume.target.command, PurePath(name).name)]
-    for name in (*_further_models(checkpoint), *filterfalse(_MAY_STOP_COUNTING.search, loaded)):
+    others = (*_further_models(checkpoint), *checkpoint.custom_objects, *files_of_average(checkpoint))
+    for name in dict.fromkeys((*others, *filterfalse(_MAY_STOP_COUNTING.search, loaded))):
         if previous and _has_changed_before(checkpoint, name) and previous.has_original(checkpoint, name):
             yield f"{name} is the same as in {previous.path.name}, which is right only if it has not changed since"
     for name, _, step in _other_steps(checkpoint, loaded):
@@ -66,6 +67,12 @@ def _other_steps(checkpoint: Checkpoint, names: Sequence[str]) -> Iterator[tuple
             for key, step in _counts(Sibling(checkpoint.path, checkpoint.step), name).items():
                 if key in _RUN_COUNTERS and abs(step - checkpoint.step) > 1:
                     yield name, key, step
+
+
+def files_of_average(checkpoint: Checkpoint) -> list[str]:
+    """Return the files that hold the weights of the checkpoint's EMA."""
+    component = checkpoint.average and checkpoint.average.component
+    return sorted({weight.file for weight in checkpoint.weights if weight.name and weight.name.component == component})
 
 
 def _further_models(checkpoint: Checkpoint) -> list[str]:

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 from ckptfix.core.checkpoint import Certainty, Optimizer, State
+from ckptfix.core.dtypes import FLOAT32
 from ckptfix.core.findings import Finding, Severity
 from ckptfix.core.target import Resume, WantedOptimizer
 from ckptfix.core.tensor import tensors_in
@@ -295,6 +296,14 @@ class _Save:
                 and not self._has_same_weights(sibling)
             ):
                 return average.file, f"the EMA is that of {sibling.path.name}, whose weights are different"
+        files = stale_files.files_of_average(self.checkpoint)
+        # In half precision, an update may round to nothing.
+        is_exact = all(w.tensor.dtype == FLOAT32 for w in self.checkpoint.weights if w.tensor.dtype.is_float)
+        for sibling in siblings.nearest(self.checkpoint) if files and is_exact and self.resume.reads_values else ():
+            has_counted = average.settings.get("optimization_step") == self.number
+            is_copy = has_counted and all(sibling.has_original(self.checkpoint, file) for file in files)
+            if is_copy and not self._has_same_weights(sibling):
+                return files[0], f"the EMA's weights are those of {sibling.path.name}, although its count went on"
         return None
 
     def _has_backed_off(self, sibling: Sibling) -> bool:

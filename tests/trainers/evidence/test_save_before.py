@@ -8,7 +8,7 @@ import torch
 from torch.optim import lr_scheduler
 
 from tests import tiny_models
-from tests.runs import LoraRun, PlainRun
+from tests.runs import FolderRun, LoraRun, PlainRun
 from tests.support import WEIGHTS, Report, editing
 
 
@@ -273,3 +273,27 @@ def test_weights_from_another_start_are_noted(tmp_path):
     assert "unchecked" not in Report("inspect", folder).codes
     shutil.copy(other / "model.safetensors", folder)
     assert "is unlike that of checkpoint-4" in Report("inspect", folder).finding("unchecked")["message"]
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "model_1.safetensors"])
+def test_one_of_several_models_from_two_saves_before_is_found(tmp_path, file):
+    first, _, folder = saves(gan(separate=True), tmp_path, 2, 4, 6)
+    shutil.copy(first / file, folder)
+    assert Report("inspect", folder).finding("state-mixed")["file"] == file
+    assert Report("inspect", first).exit_code == 0
+
+
+def test_the_weights_of_an_earlier_ema_beside_this_ones_count_are_found(tmp_path):
+    earlier, folder = saves(FolderRun({"unet": tiny_models.unet()}).with_ema(), tmp_path, 2, 4)
+    file = "unet_ema/diffusion_pytorch_model.safetensors"
+    shutil.copy(earlier / file, folder / file)
+    assert Report("inspect", folder).finding("state-mixed")["file"] == file
+    assert Report("inspect", earlier).exit_code == 0
+
+
+def test_a_registered_object_that_has_stopped_changing_is_noted(tmp_path):
+    run = PlainRun({"model": torch.nn.Linear(8, 12)})
+    run.registered = [run.main]
+    _, earlier, folder = saves(run, tmp_path, 2, 4, 6)
+    shutil.copy(earlier / "custom_checkpoint_0.pkl", folder)
+    assert "custom_checkpoint_0.pkl is the same as in checkpoint-4" in str(Report("inspect", folder)["findings"])

@@ -22,6 +22,13 @@ class Change:
     saved: object
     is_silent: bool
 
+    @property
+    def advice(self) -> str:
+        """The flag as it should be. Scripts differ in how a switch is turned on or off."""
+        if isinstance(self.saved, bool):
+            return f"{self.flag} turned {'on' if self.saved else 'off'}"
+        return f"{self.flag} {self.saved}"
+
 
 def changes(resume: Resume) -> tuple[str, list[Change]]:
     """Return a config's file, and the flags that differ from it. Of several adapters, the flags must fit one."""

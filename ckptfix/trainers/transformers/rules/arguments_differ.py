@@ -156,7 +156,7 @@ def _of_adapter(resume: Resume) -> Iterator[Finding]:
         message = (
             f"the command has another {listed(change.flag for change in changes)} than the adapter was trained with"
         )
-        needs = "resume with " + listed(f"{change.flag} {change.saved}" for change in changes)
+        needs = "resume with " + listed(change.advice for change in changes)
         is_silent = all(change.is_silent for change in changes)
         yield Finding(CODE, Severity.WARNING, message, file, needs=needs, is_silent=is_silent)
 
