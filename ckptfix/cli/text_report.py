@@ -60,7 +60,8 @@ def change(result: Change, call: Call, words: Sequence[str], dry_run: bool, *, i
     elif result.result is None:
         _print_unwritten(screen, result, call, words, not_needed, is_last=is_last)
     else:
-        headline = done if result.selection.fixes else f"Copied. {not_needed}"
+        has_errors = any(finding.is_error for finding in (result.after or result.before).findings)
+        headline = done if result.selection.fixes else "Copied." if has_errors else f"Copied. {not_needed}"
         _print_written(screen, result, result.result, call, headline, is_last=is_last)
 
 

@@ -183,9 +183,14 @@ class WantedAdapter:
     """The adapter that the script adds to one component."""
 
     rank: int
-    alpha: float
+    alpha: float  # This is its scale times its rank, which for rsLoRA is not the script's `lora_alpha`.
     is_dora: bool
     modules: tuple[str, ...]  # These are PEFT's `target_modules`.
+    is_stabilized: bool = False
+
+    def lora_alpha(self, alpha: float) -> float:
+        """Return the `lora_alpha` with which the script's adapter would be as strong as a plain LoRA of this alpha."""
+        return round(alpha / math.sqrt(self.rank), 9) if self.is_stabilized and self.rank > 0 else alpha
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """Work out the adapters that a LoRA script would add, given its flags."""
 
 import math
+import re
+from dataclasses import replace
 
 from ckptfix.core.checkpoint import Adapter
 from ckptfix.core.target import Choice, LayerChoice, Loader, Target, WantedAdapter
@@ -8,7 +10,7 @@ from ckptfix.models import catalog
 from ckptfix.models.lora.keys import A, is_text_encoder
 from ckptfix.models.lora.targeting import Layers
 from ckptfix.targets import diffusers_scripts as stock
-from ckptfix.targets.scripts import flag_values, resuming
+from ckptfix.targets.scripts import flag_values, passed_on, resuming
 
 UNET_MODULES = ("to_q", "to_k", "to_v", "to_out.0")
 CLIP_MODULES = ("k_proj", "v_proj", "q_proj", "out_proj")
@@ -58,11 +60,26 @@ def wanted(saved: Adapter, choice: Choice, target: Target) -> dict[str, WantedAd
         if command:  # Nothing is known of another script's defaults.
             rank = int(command.number("rank", rank if choice.is_custom else script.defaults["rank"]))
         alpha = _alpha(saved, component, rank, choice, target, is_stabilized)
-        return WantedAdapter(rank, alpha, uses_option(stock.DORA), _modules(saved, component, choice, target))
+        modules = _modules(saved, component, choice, target)
+        return WantedAdapter(rank, alpha, uses_option(stock.DORA), modules, is_stabilized)
 
     text_encoders = [component for component in saved.ranks if component != main] or encoders(script.family)
     components = [*filter(None, [main]), *(text_encoders if uses_option(stock.TEXT) else ())]
     return {component: adapter(component) for component in components} if saved.ranks else {}
+
+
+def with_passed_flags(choice: Choice, target: Target) -> tuple[Choice, Target]:
+    """Give the usual names to the flags that a script of the user's own passes to `LoraConfig` as rank and alpha."""
+    passed = passed_on.to(passed_on.LORA, target.command)
+    usual = {name: passed[key] for key, name in (("r", "rank"), ("lora_alpha", "lora_alpha")) if key in passed}
+    # Scripts use 0 or -1 for a number that they work out later.
+    usual = {name: flag for name, flag in usual.items() if re.fullmatch(r"[1-9]\d*(\.\d*)?", flag.value)}
+    if not (usual and target.command):
+        return choice, target
+    spellings = {name: flag.spelling[2:] for name, flag in usual.items() if name == "rank" or flag != usual.get("rank")}
+    flags = {**target.command.flags, **{name: flag.value for name, flag in usual.items()}}
+    script = replace(choice.script, spellings=spellings)
+    return replace(choice, script=script), replace(target, command=replace(target.command, flags=flags))
 
 
 def as_saved(saved: Adapter, choice: Choice, target: Target) -> dict[str, WantedAdapter]:

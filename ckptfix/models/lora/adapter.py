@@ -7,6 +7,7 @@ from typing import Any
 
 from ckptfix.core.checkpoint import Adapter, Name, State
 from ckptfix.core.file_errors import DamagedFileError
+from ckptfix.core.target import WantedAdapter
 from ckptfix.core.tensor import Tensor
 from ckptfix.models.lora.keys import MAGNITUDE, PARTS, A
 
@@ -78,16 +79,19 @@ def _alphas(settings: State) -> dict[str, float]:
     return {component: alpha for component, alpha in alphas.items() if component not in varying}
 
 
-def header_with_alphas(settings: State, tensors: Mapping[Name, Tensor], alphas: Mapping[str, float]) -> dict[str, str]:
-    """Return the header entry that records these alphas.
+def header_with_alphas(
+    settings: State, tensors: Mapping[Name, Tensor], wanted: Mapping[str, WantedAdapter]
+) -> dict[str, str]:
+    """Return the header entry that records the alphas of these adapters.
 
     diffusers builds an adapter from the entry, so it needs the rank and the layers too.
     """
     adapter, recorded = describe(tensors, settings), dict(settings)
-    for component, alpha in alphas.items():
+    for component, script_adapter in wanted.items():
+        alpha = script_adapter.lora_alpha(script_adapter.alpha)
         layers = sorted({name.module for name in tensors if name.component == component and name.part == A})
         needed = {"r": max(adapter.ranks[component]), "target_modules": layers, "use_dora": adapter.is_dora}
         recorded = {f"{component}.{key}": value for key, value in needed.items()} | recorded
         recorded[f"{component}.lora_alpha"] = int(alpha) if alpha == int(alpha) else alpha
-        recorded[f"{component}.use_rslora"] = False
+        recorded[f"{component}.use_rslora"] = script_adapter.is_stabilized
     return {METADATA_KEY: json.dumps(recorded, sort_keys=True)}

@@ -257,7 +257,8 @@ class _Reader:
             return recorded / rank
         self.lacks_alpha = True
         if self.alpha is None and self.run.logged:
-            self.guesses[f"{{}} had alpha {self.run.logged:g} in training, as the tracker's logs say."] += 1
+            logged = f"{{}} had alpha {self.run.logged:g} in training, as the tracker's logs say"
+            self.guesses[f"{logged}, in every layer and with no rsLoRA (else give --lora-alpha)."] += 1
             return self.run.logged / rank
         if self.alpha is None:
             self.guesses["{} had alpha = rank in training, which no file records (else give --lora-alpha)."] += 1

@@ -42,12 +42,13 @@ def check(resume: Resume) -> Iterator[Finding]:
             trained_alphas[component] = alpha
     if not trained_alphas:
         return
-    component, alpha = next(iter(trained_alphas.items()))
-    used = loader.adapters[component].alpha
+    component = next(iter(trained_alphas))
+    wanted = loader.adapters[component]
+    alpha, used = wanted.lora_alpha(trained_alphas[component]), wanted.lora_alpha(wanted.alpha)
     message = f"it was trained with alpha {alpha:g} and the script uses {used:g}, "
     message += f"so it would go on at {used / alpha:.3g} x its strength"
     text = resume.target.script_text
-    if "lora_alpha" in (text.flags if text else loader.script.spellings) or (
+    if "lora_alpha" in (*(text.flags if text else ()), *loader.script.spellings) or (
         "lora_alpha" in loader.script.options and not loader.choice.is_custom
     ):
         needs = f"pass {loader.script.flag('lora_alpha')} {alpha:g}"
@@ -103,7 +104,7 @@ def _rescaled(resume: Resume, trained_alphas: Mapping[str, float]) -> Fix | None
     if "lora_alpha" in settings:
         return None  # The script's own loader may read that entry, which has no component's prefix.
     placed = {name: checkpoint.tensors[name] for name in loader.weights}
-    header = adapter.header_with_alphas(settings, placed, {c: loader.adapters[c].alpha for c in trained_alphas})
+    header = adapter.header_with_alphas(settings, placed, {c: loader.adapters[c] for c in trained_alphas})
     description = (
         f"with --allow {CODE}, multiply lora_B by {next(iter(ratios.values())):.4g} instead; the output stays the same"
     )

@@ -1,6 +1,6 @@
-"""The command adapts other layers, or has another schedule, than the tracker's logs show for the run.
+"""The command adapts other layers, or has another alpha or schedule, than the tracker's logs show for the run.
 
-Neither is loaded from a checkpoint. A LoRA script drops the saved layers that it has no place for, and the learning
+None of these is loaded from a checkpoint. A LoRA script drops the saved layers that it has no place for, and the learning
 rate jumps to that of the new schedule. A schedule that you type is taken as meant, and gets only a warning.
 """
 
@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from ckptfix.core.findings import Finding, Severity
 from ckptfix.core.target import Command, Resume, ScriptText
 from ckptfix.rules.command import command_differs
-from ckptfix.targets.scripts import flag_values
+from ckptfix.targets.scripts import flag_values, passed_on
 
 CODE = "logs-differ"
 _LAYERS = ("lora_layers", "lora_blocks")
@@ -19,7 +19,10 @@ _SCHEDULE = ("lr_scheduler", "lr_warmup_steps", "lr_num_cycles", "lr_power")
 
 def check(resume: Resume) -> Iterator[Finding]:
     command, text, logged = resume.target.command, resume.target.script_text, resume.checkpoint.logged_flags
-    if not (command and text and logged) or resume.target.setup:
+    if not (command and text and logged):
+        return
+    yield from _of_alpha(resume, command)
+    if resume.target.setup:
         return
     if resume.loader.choice.is_custom and not command_differs.compares_layers(resume):
         yield from _of_layers(command, text, logged)
@@ -30,6 +33,16 @@ def check(resume: Resume) -> Iterator[Finding]:
             needs = None if flag in command.flags else f"pass --{flag} {shlex.quote(in_logs)}"
             yield Finding(CODE, Severity.WARNING, message, needs=needs, is_silent=True)
             return
+
+
+def _of_alpha(resume: Resume, command: Command) -> Iterator[Finding]:
+    """Yield a finding if the flag for alpha has changed, where `alpha-differs` doesn't know the strength, as in rsLoRA."""
+    adapter, flag = resume.checkpoint.adapter, passed_on.to(passed_on.LORA, command).get("lora_alpha")
+    if flag and adapter and not adapter.alphas and resume.target.lora_alpha is None:
+        in_logs = resume.checkpoint.logged_flags.get(flag.name)
+        if in_logs and not _is_same(in_logs, flag.value):
+            message = f"the run had {flag.spelling} {in_logs}, and the command has {flag.value}"
+            yield Finding(CODE, Severity.WARNING, message, needs=f"pass {flag.spelling} {in_logs}", is_silent=True)
 
 
 def _of_layers(command: Command, text: ScriptText, logged: Mapping[str, str | None]) -> Iterator[Finding]:

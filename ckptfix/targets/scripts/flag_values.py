@@ -26,6 +26,11 @@ class Flag:
     is_typed: bool
     is_list: bool = False  # Its items are separate words on the command line.
 
+    @property
+    def name(self) -> str:
+        """The attribute that holds it, under which a tracker logs it too."""
+        return self.spelling[2:].replace("-", "_")
+
     def with_items(self, items: Iterable[str]) -> str:
         """Return the flag with this list as its value, as the script takes it."""
         return f"{self.spelling} {(' ' if self.is_list else ',').join(map(shlex.quote, items))}"

@@ -109,6 +109,8 @@ def _loader(checkpoint: Checkpoint, lora: SavedLora, model: AdaptedModel, target
     chosen = choice.choose(
         SCRIPTS, clues(checkpoint, lora, model.family), target if placed else Target(target.libraries)
     )
+    if chosen.is_custom and not target.setup:
+        chosen, target = lora_adapters.with_passed_flags(chosen, target)
     flattened = {key.name.component for key in lora.keys.values() if not key.has_text_model}
 
     def has_text_model(name: Name) -> bool:
@@ -174,6 +176,8 @@ def _proved_facts(
     checkpoint: Checkpoint, lora: SavedLora, model: AdaptedModel, has_text_model: Callable[[Name], bool], target: Target
 ) -> Iterator[Fact]:
     """Yield the facts that hold for any script on the target's libraries."""
+    if target.command and "lora_alpha" in target.command.flags:
+        yield Fact.ALPHA
     if _has_keys_from_before_peft(lora):
         yield from (Fact.KEYS, Fact.WRAPPERS)
         if not choice.is_own_script(target):

@@ -12,7 +12,7 @@ from ckptfix.formats import values
 from ckptfix.saves.tracker_logs import Start
 from ckptfix.store import record
 from ckptfix.targets import diffusers_scripts as stock
-from ckptfix.targets.scripts import script_text
+from ckptfix.targets.scripts import passed_on, script_text
 
 # Other defaults, such as an output folder's, say nothing of what is built.
 _DEFAULTED = re.compile(r"rank|lora_alpha|optimizer|learning_rate|text_encoder_lr|adam_\w+|lr_(scheduler|warmup_steps)")
@@ -63,8 +63,9 @@ def _number(text: str | None) -> float | None:
 
 def with_start(target: Target, start: Start) -> Target:
     """Add the alpha that the run was trained with. Without a command, add its base and precision too."""
-    alpha = _number(start.flags.get("lora_alpha"))
-    if target.lora_alpha is None and alpha and 0 < alpha < 1e18 and "use_rslora" not in start.flags:
+    passed = passed_on.to(passed_on.LORA, target.command).get("lora_alpha")
+    alpha = _number(start.flags.get(passed.name if passed else "lora_alpha"))
+    if target.lora_alpha is None and alpha and 0 < alpha < 1e18 and _has_plain_scale(target, start):
         target = replace(target, lora_alpha=alpha)
     if target.command:
         return target
@@ -73,6 +74,14 @@ def with_start(target: Target, start: Start) -> Target:
     if target.base is None and (base := _local_base(start)):
         target = replace(target, base=base, transformer=target.transformer or base.transformer)
     return target
+
+
+def _has_plain_scale(target: Target, start: Start) -> bool:
+    """Return whether nothing suggests that the LoRA's scale is other than the logged alpha over the rank."""
+    text, settings = target.script_text, {"use_rslora", "alpha_pattern"}
+    is_in_source = text and ("lora_alpha" in text.fixed or settings & (text.names - text.flags))
+    is_live = target.setup and any(model.lora.get(key) for model in target.setup.models for key in settings)
+    return not (is_in_source or is_live or any("rslora" in flag or flag in settings for flag in start.flags))
 
 
 def logged_base(start: Start) -> str | None:

@@ -106,16 +106,14 @@ def _with_live_alphas(resume: Resume, setup: Setup, places: Mapping[Name, Parame
     If a live model has no single alpha, the saved one is used. Only the comparison after the load may then report that
     it differs.
     """
-    live = {
-        name.component: setup.models[parameter.model].alpha
-        for name, parameter in places.items()
-        if parameter.model is not None
-    }
+    live = {name.component: setup.models[place.model] for name, place in places.items() if place.model is not None}
     saved = resume.checkpoint.adapter.alphas if resume.checkpoint.adapter else {}
-    return {
-        component: replace(adapter, alpha=live.get(component) or saved.get(component) or adapter.rank)
-        for component, adapter in resume.loader.adapters.items()
-    }
+    adapters = {}
+    for component, adapter in resume.loader.adapters.items():
+        model = live.get(component)
+        alpha = (model.alpha if model else None) or saved.get(component) or adapter.rank
+        adapters[component] = replace(adapter, alpha=alpha, is_stabilized=bool(model and model.lora.get("use_rslora")))
+    return adapters
 
 
 def _is_peft(checkpoint: Checkpoint) -> bool:

@@ -217,7 +217,9 @@ def _adapters(saved: SavedWeights, target: Target) -> dict[str, WantedAdapter]:
             rank = int(command.number("lora_r", command.number("rank", 0))) or rank  # Launchers pass a rank of 0.
             if "lora_alpha" in command.flags:
                 alpha = command.number("lora_alpha", alpha) * (max(rank, 0) ** 0.5 if adapter.is_stabilized else 1)
-        wanted[component] = WantedAdapter(rank, alpha, adapter.is_dora, adapter.modules[component])
+        wanted[component] = WantedAdapter(
+            rank, alpha, adapter.is_dora, adapter.modules[component], adapter.is_stabilized
+        )
     return wanted
 
 

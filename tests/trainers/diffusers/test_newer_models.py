@@ -265,3 +265,36 @@ def test_a_base_of_another_family_is_found():
     trained(WAN)
     BUILDERS[QWEN]().save_pretrained("other/transformer")
     assert "base-differs" in Report("inspect", "checkpoint-4", "--base", "other").codes
+
+
+def script_with(config):
+    flags = "parser.add_argument('--lora_r', type=int, default=4)\nparser.add_argument('--alpha', type=int, default=16)"
+    Path("mine.py").write_text(f"{flags}\nconfig = LoraConfig(r=args.lora_r, lora_alpha=args.alpha, {config})")
+    return ["--", "python", "mine.py"]
+
+
+@pytest.mark.parametrize("is_stabilized", [False, True])
+def test_rank_and_alpha_are_followed_under_any_name_and_advised_as_the_script_takes_them(is_stabilized):
+    trained(QWEN, lora={"lora_alpha": 16, "records": True, "use_rslora": is_stabilized})
+    mine = script_with(f"use_rslora={is_stabilized}")
+    assert Report("inspect", "checkpoint-4", *mine).exit_code == 0
+    assert (
+        Report("inspect", "checkpoint-4", *mine, "--lora_r=8").finding("command-differs")["needs"] == "pass --lora_r 4"
+    )
+    assert Report("inspect", "checkpoint-4", *mine, "--alpha=8").finding("alpha-differs")["needs"] == "pass --alpha 16"
+    before = load(Path("checkpoint-4", WEIGHTS))
+    assert Report("repair", "checkpoint-4", "--allow", "alpha-differs", *mine, "--alpha=8").exit_code == 0
+    after = load(Path("checkpoint-4", WEIGHTS))
+    assert all(torch.equal(after[key], 2 * tensor) for key, tensor in before.items() if "lora_B" in key)
+
+
+@pytest.mark.parametrize("settings", [{}, {"use_rslora": True}, {"alpha_pattern": {"to_v": 2}}])
+def test_a_logged_alpha_is_taken_for_the_strength_only_of_a_plain_lora(settings):
+    logs = Path("logs/mine/1700000000.0/hparams.yml")
+    logs.parent.mkdir(parents=True)
+    logs.write_text("alpha: 16")
+    trained(QWEN, lora={"lora_alpha": 16, **settings})
+    mine = script_with(", ".join(f"{key}={value}" for key, value in settings.items()))
+    assert Report("inspect", "checkpoint-4", *mine).exit_code == 0
+    report = Report("inspect", "checkpoint-4", *mine, "--alpha=8")
+    assert report.finding("logs-differ" if settings else "alpha-differs")["needs"] == "pass --alpha 16"

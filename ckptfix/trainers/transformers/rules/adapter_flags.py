@@ -87,7 +87,7 @@ def _is_compared_elsewhere(resume: Resume, flag: Flag) -> bool:
 
     Those rules know the usual names, and their defaults in argparse.
     """
-    name, text = flag.spelling[2:].replace("-", "_"), resume.target.script_text
+    name, text = flag.name, resume.target.script_text
     has_known_default = name != "lora_r" and text is not None and name in text.defaults
     is_usual = name in ("rank", "lora_r", "lora_rank", "lora_alpha")
     return bool(resume.checkpoint.adapter) and is_usual and (flag.is_typed or has_known_default)
