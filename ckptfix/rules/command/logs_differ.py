@@ -1,7 +1,7 @@
 """The command adapts other layers, or has another alpha or schedule, than the tracker's logs show for the run.
 
-None of these is loaded from a checkpoint. A LoRA script drops the saved layers that it has no place for, and the learning
-rate jumps to that of the new schedule. A schedule that you type is taken as meant, and gets only a warning.
+None of these is loaded from a checkpoint. A LoRA script drops the saved layers that it has no place for, and the
+learning rate jumps to that of the new schedule. A schedule that you type is taken as meant, and gets only a warning.
 """
 
 import shlex
@@ -36,7 +36,7 @@ def check(resume: Resume) -> Iterator[Finding]:
 
 
 def _of_alpha(resume: Resume, command: Command) -> Iterator[Finding]:
-    """Yield a finding if the flag for alpha has changed, where `alpha-differs` doesn't know the strength, as in rsLoRA."""
+    """Yield a finding if the flag for alpha has changed, where `alpha-differs` doesn't know the strength."""
     adapter, flag = resume.checkpoint.adapter, passed_on.to(passed_on.LORA, command).get("lora_alpha")
     if flag and adapter and not adapter.alphas and resume.target.lora_alpha is None:
         in_logs = resume.checkpoint.logged_flags.get(flag.name)
