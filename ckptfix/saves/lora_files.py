@@ -8,6 +8,7 @@ from functools import cached_property
 from ckptfix.core.checkpoint import Name, State, Weight
 from ckptfix.core.target import Libraries, Reception
 from ckptfix.core.tensor import Tensor
+from ckptfix.formats import values
 from ckptfix.formats.detect import Content, state_dict
 from ckptfix.formats.safetensors import Safetensors
 from ckptfix.models.lora import adapter, foreign_keys, keys, peft_keys
@@ -174,8 +175,19 @@ def _merged(folder: Folder, files: Mapping[str, tuple[Mapping[str, Tensor], Stat
             if _is_lora(raw_key) or not is_whole_model
         ]
     settings = {key: value for _, recorded in files.values() for key, value in recorded.items()}
+    settings = _settings_of_alpha_keys(weights, parsed) | settings
     keeps_order = not any(isinstance(folder.peek(file).content, Safetensors) for file in files)
     return SavedLora(tuple(weights), parsed, settings, keeps_order)
+
+
+def _settings_of_alpha_keys(weights: Iterable[Weight], parsed: Mapping[str, Key]) -> dict[str, float]:
+    """Return the alpha that a converter's `.alpha` keys record, for each component whose layers all have the same."""
+    found: dict[str, set[float | None]] = {}
+    for weight in weights:
+        if weight.key.endswith(".alpha") and (key := parsed.get(f"{weight.key.removesuffix('alpha')}lora_A.weight")):
+            found.setdefault(key.name.component, set()).add(values.number(weight.tensor))
+    alphas = {component: alike.pop() for component, alike in found.items() if len(alike) == 1}
+    return {f"{component}.lora_alpha": alpha for component, alpha in alphas.items() if alpha}
 
 
 def _with_foreign_keys(lora: SavedLora, transformer: str | None) -> SavedLora:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from statistics import median_low
 from typing import Any, TypeVar
@@ -162,6 +163,30 @@ def nearest(checkpoint: Checkpoint) -> list[Sibling]:
     last = previous(checkpoint)
     earlier = [other for other in named_alike(checkpoint) if last and other.number <= last.number]
     return [*earlier[:_NEAREST], *following(checkpoint)[:_NEAREST]]
+
+
+def with_like_weights(checkpoint: Checkpoint) -> list[Sibling]:
+    """Return the nearest siblings, and any earlier one whose weights look the same where the previous save's don't."""
+    last, found = previous(checkpoint), nearest(checkpoint)
+    far = [other for other in named_alike(checkpoint) if last and other.number < last.number and other not in found]
+    for file in sorted({weight.file for weight in checkpoint.weights}) if far and last else ():
+        if last and (mark := _fingerprint(checkpoint.path / file)) and mark != _fingerprint(last.path / file):
+            found += [other for other in far if _fingerprint(other.path / file) == mark]
+    return found
+
+
+def _fingerprint(path: Path) -> str | None:
+    try:
+        status = path.stat()
+        return _fingerprint_at(path, status.st_ino, status.st_ctime_ns)
+    except OSError:
+        return None
+
+
+@lru_cache(maxsize=4096)  # The report on a run compares each save with all the others.
+def _fingerprint_at(path: Path, inode: int, changed: int) -> str:
+    """Return the fingerprint that a file has in this version of it."""
+    return fingerprint(path)
 
 
 def following(checkpoint: Checkpoint) -> list[Sibling]:

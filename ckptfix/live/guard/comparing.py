@@ -1,6 +1,6 @@
 """Decide which differences between a process and the files that it loaded are a reason to stop."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from ckptfix.core.checkpoint import Certainty, Name, OptimizerKind
@@ -9,7 +9,7 @@ from ckptfix.core.findings import Finding, Severity
 from ckptfix.core.proof import Proof
 from ckptfix.core.target import Resume
 from ckptfix.live.guard import messages, reports
-from ckptfix.live.process import compare, naming
+from ckptfix.live.process import compare, naming, schedules
 from ckptfix.live.process.compare import Process
 from ckptfix.models.optimizers.decide import SlotOrder
 from ckptfix.rules import unchecked
@@ -27,7 +27,17 @@ def after_load(process: Process, resume: Resume, rank: int, proof: Proof | None 
     # This early, the code below can only mean the RNG state. Different random numbers do a run no harm.
     rng_failures = [finding for finding in early.failures if finding.code == "state-not-restored"]
     proof.findings += [finding for finding in early.failures if finding not in rng_failures]
-    return [*rng_failures, *require_equal(process, resume, proof)]
+    return [*rng_failures, *require_equal(process, resume, proof), *_other_schedules(process, resume)]
+
+
+def _other_schedules(process: Process, resume: Resume) -> Iterator[Finding]:
+    """Yield a warning for each learning rate that will jump. A function of the script's own is never called."""
+    for index, prepared in enumerate(process.schedulers):
+        scheduler = getattr(prepared, "scheduler", prepared)
+        saved = resume.checkpoint.schedulers.get(resume.loader.state_file("scheduler", index), {})
+        is_comparable = saved.keys() >= {"_last_lr", "base_lrs"} and schedules.is_from_library(scheduler)
+        if is_comparable and (jump := schedules.jump_in_rate(scheduler)):
+            yield Finding(unchecked.CODE, Severity.WARNING, f"the run had another schedule: {jump}")
 
 
 def require_equal(

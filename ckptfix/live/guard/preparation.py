@@ -241,7 +241,7 @@ def _refusal(folder: Path, blockers: tuple[Finding, ...]) -> ResumeError:
             lines.append(f"    or, to change the checkpoint: {finding.command}")
         elif finding.code == alpha_differs.CODE and finding.fix:
             repair = f"ckptfix repair {shlex.quote(str(folder))} --allow {finding.code} -- COMMAND"
-            lines.append(f"    or, to change the checkpoint: {repair}")
+            lines.append(f"    or, if a flag gives the script its alpha, to change the checkpoint: {repair}")
     is_damaged = any(finding.code in live_findings.DAMAGE for finding in blockers)
     return (DamagedCheckpointError if is_damaged else ResumeError)("\n".join(lines))
 

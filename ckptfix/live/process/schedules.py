@@ -24,6 +24,20 @@ def replay(scheduler: Any, pace: int) -> Replay:
     return cache(partial(_rebuilt, scheduler, pace))
 
 
+def jump_in_rate(scheduler: Any) -> str | None:
+    """Describe the jump if the script's schedule gives another learning rate at the saved step, or return None.
+
+    This can happen because a `LambdaLR` doesn't save its function.
+    """
+    if type(scheduler) is not torch.optim.lr_scheduler.LambdaLR or scheduler.last_epoch < 1:
+        return None
+    saved_rate = float(scheduler.get_last_lr()[0])
+    script_rate = float(scheduler.base_lrs[0] * scheduler.lr_lambdas[0](scheduler.last_epoch))
+    if math.isclose(saved_rate, script_rate, rel_tol=1e-6):
+        return None
+    return f"it was at the rate {saved_rate:.3g}, where this one has {script_rate:.3g}"
+
+
 def _rebuilt(scheduler: Any, pace: int, clues: ScheduleClues) -> Schedule | None:
     """Return the scheduler's state at the position that the run had reached, or None if that can't be found."""
     is_fresh = all(getattr(part, "last_epoch", 0) <= 0 for part in [scheduler, *_parts(scheduler)])
@@ -64,7 +78,7 @@ def _position(scheduler: Any, furthest: int, clues: ScheduleClues) -> int | None
         for position in positions
         if not clues.rates or math.isclose(rates[position], clues.rates[0], rel_tol=1e-9)
     ]
-    if furthest in fitting and _counts_steps(scheduler):
+    if furthest in fitting and is_from_library(scheduler):
         return furthest
     fitting = fitting or list(positions)  # It is another schedule, whose position may still make no difference.
     future = rates[fitting[-1] : fitting[-1] + look_ahead]
@@ -74,7 +88,7 @@ def _position(scheduler: Any, furthest: int, clues: ScheduleClues) -> int | None
     )
 
 
-def _counts_steps(scheduler: Any) -> bool:
+def is_from_library(scheduler: Any) -> bool:
     """Return whether the schedule is one of diffusers' or transformers', which are defined in optimizer steps."""
     functions = [getattr(function, "func", function) for function in getattr(scheduler, "lr_lambdas", ())]
     modules = {getattr(function, "__module__", None) for function in functions}

@@ -1,7 +1,6 @@
 """Watch a script load its checkpoint and take a step, write a report, and end the process."""
 
 import gc
-import math
 import pickle
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,7 +14,7 @@ from ckptfix.core.proof import Proof, Strength
 from ckptfix.core.target import Method, Precision, Resume
 from ckptfix.live.frameworks import accelerate as accelerate_api
 from ckptfix.live.launch import arming
-from ckptfix.live.process import compare, describing, devices, diagnoses, naming, trainer_process
+from ckptfix.live.process import compare, describing, devices, diagnoses, naming, schedules, trainer_process
 from ckptfix.live.process.compare import Process
 from ckptfix.live.process.tensors import digest
 from ckptfix.live.verify import leaving
@@ -31,22 +30,6 @@ from ckptfix.trainers.transformers.rules import arguments_differ
 def _settings(group: State) -> State:
     """Copy a group's settings. Tensors are cloned, since a scheduler changes a tensor learning rate in place."""
     return {key: value.clone() if torch.is_tensor(value) else value for key, value in group.items()}
-
-
-def _jump_in_rate(scheduler: Any) -> str | None:
-    """Describe the jump if the script's schedule gives another learning rate at the saved step, or return None.
-
-    This can happen because a `LambdaLR` doesn't save its function.
-    """
-    if type(scheduler) is not torch.optim.lr_scheduler.LambdaLR or scheduler.last_epoch < 1:
-        return None
-    saved_rate = float(scheduler.get_last_lr()[0])
-    script_rate = float(scheduler.base_lrs[0] * scheduler.lr_lambdas[0](scheduler.last_epoch))
-    return (
-        None
-        if math.isclose(saved_rate, script_rate, rel_tol=1e-6)
-        else f"it was at the rate {saved_rate:.3g}, where this one has {script_rate:.3g}"
-    )
 
 
 class Watcher:
@@ -127,7 +110,7 @@ class Watcher:
             id(optimizer): list(map(_settings, optimizer.param_groups)) for optimizer in process.optimizers
         }
         self._loaded_schedules = {id(scheduler): dict(scheduler.state_dict()) for scheduler in process.schedulers}
-        self._jump = next(filter(None, map(_jump_in_rate, process.schedulers)), None)
+        self._jump = next(filter(None, map(schedules.jump_in_rate, process.schedulers)), None)
         self._start_watching()
         if any("train_mode" in group for optimizer in process.optimizers for group in optimizer.param_groups):
             self._judge()  # A schedule-free optimizer changes the weights as soon as training starts.

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from ckptfix.core.checkpoint import Name
 from ckptfix.models.lora.keys import A
 
-ORIGINAL = "{original}"  # This stands for any spelling with the original model's own names for its layers.
+ORIGINAL = "{original}"  # This stands for ComfyUI's spelling with the original model's own names for its layers.
 _ENDING = re.compile(r"\.(lora_A|lora_down|lora\.down)(\.[^.]+)?\.weight$")
 
 
@@ -26,4 +26,4 @@ def _template(key: str, module: str) -> str:
     for field, path in (("{path}", module), ("{flat}", module.replace(".", "_"))):
         if stem.endswith(path):
             return stem.removesuffix(path) + field + key.removeprefix(stem)
-    return ORIGINAL
+    return ORIGINAL if key.startswith("diffusion_model.") else key

@@ -30,7 +30,7 @@ def count_moved(now: Sequence[Slot], then: Sequence[Slot]) -> int:
     if shapes_now != shapes_then:
         moved = [slot for slot in range(len(now)) if shapes_now[slot] != shapes_then[slot]]
         return len(moved) if Counter(shapes_now) == Counter(shapes_then) and 2 * len(moved) <= max(len(now), 4) else 0
-    return _count_traded(now, then)
+    return _count_other_starts(now, then) or _count_traded(now, then)
 
 
 def has_changed_direction(now: Sequence[Slot], then: Sequence[Slot]) -> bool:
@@ -50,6 +50,19 @@ def has_changed(now: Tensor, then: Tensor) -> bool:
     """Return whether the first numbers of a tensor differ from those that it had."""
     new_values, old_values = sample(now), sample(then)
     return new_values is not None and old_values is not None and new_values.tobytes() != old_values.tobytes()
+
+
+def _count_other_starts(now: Sequence[Slot], then: Sequence[Slot]) -> int:
+    """Return how many of Prodigy's states have the initial weights that another slot had. Those never change."""
+
+    def start(slot: Slot) -> bytes | None:
+        weights = slot.state.get("p0")
+        first = sample(weights) if isinstance(weights, Tensor) else None
+        return None if first is None else first.tobytes()
+
+    starts_now, starts_then = list(map(start, now)), list(map(start, then))
+    moved = sum(new != old for new, old in zip(starts_now, starts_then, strict=True))
+    return moved if Counter(starts_now) == Counter(starts_then) else 0
 
 
 def _count_traded(now: Sequence[Slot], then: Sequence[Slot]) -> int:

@@ -46,7 +46,7 @@ def signs(checkpoint: Checkpoint) -> Iterator[Sign]:
 
 def _models_that_went_back(checkpoint: Checkpoint, previous: Sibling) -> Iterator[Sign]:
     """Yield a sign for each model that is as it was some saves ago, although it had changed in between."""
-    older = [other for other in siblings.nearest(checkpoint) if other.number < previous.number]
+    older = [other for other in siblings.with_like_weights(checkpoint) if other.number < previous.number]
     for file, other in product(sorted({weight.file for weight in checkpoint.weights}), older):
         if (
             other.has_original(checkpoint, file)

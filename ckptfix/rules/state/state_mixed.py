@@ -265,7 +265,7 @@ class _Save:
         checkpoint = self.checkpoint
         if not self.resume.reads_values or (_has_other_weights(self.resume) and not self._trained_only_these()):
             return None
-        for sibling in siblings.nearest(checkpoint):
+        for sibling in siblings.with_like_weights(checkpoint):
             belongs_to_sibling = all(sibling.has_original(checkpoint, file) for file in self.trained_files)
             if belongs_to_sibling and self._has_trained_since(sibling):
                 message = f"the weights are those of {sibling.path.name}, although training went on"

@@ -149,13 +149,13 @@ def _loader(checkpoint: Checkpoint, lora: SavedLora, model: AdaptedModel, target
         or all(weight.file in lora_files.STANDARD_FILES for weight in lora.weights),
     )
     loader = replace(loader, assumptions=tuple(_assumptions(checkpoint, model, loader, target)) if order else ())
-    return _with_conversion(loader, lora, model) if lora.spelling or lora.alpha_keys else loader
+    return _with_conversion(loader, lora, model)
 
 
 def _with_conversion(loader: Loader, lora: SavedLora, model: AdaptedModel) -> Loader:
-    """Return the loader for keys in another tool's spelling. Those that `lora_state_dict` converts stay as they are."""
+    """Return the loader with another tool's keys left as they are, if the model's `lora_state_dict` converts them."""
     layers = [name.module for name in lora.tensors]
-    if model.family in (OTHER, UNNAMED) or not model.classes[0].loads(lora.spelling, layers):
+    if model.family in (OTHER, UNNAMED) or not model.classes or not model.classes[0].loads(lora.spelling, layers):
         return replace(loader, obsolete_keys=lora.alpha_keys)
     title, assumptions, unchecked = model.classes[0].title, loader.assumptions, loader.unchecked
     if lora.spelling == foreign_keys.ORIGINAL:

@@ -298,3 +298,20 @@ def test_a_logged_alpha_is_taken_for_the_strength_only_of_a_plain_lora(settings)
     assert Report("inspect", "checkpoint-4", *mine).exit_code == 0
     report = Report("inspect", "checkpoint-4", *mine, "--alpha=8")
     assert report.finding("logs-differ" if settings else "alpha-differs")["needs"] == "pass --alpha 16"
+
+
+def test_the_alpha_in_keys_that_are_dropped_is_kept_and_compared():
+    trained(SANA, ["to_q", "to_k", "to_v"], lora={"lora_alpha": 12})
+    with editing(Path("checkpoint-4", WEIGHTS)) as saved:
+        saved.update({f"{key.partition('.lora_')[0]}.alpha": torch.tensor(12.0) for key in list(saved)})
+    report = Report("repair", "checkpoint-4", "--lossy", *command(SANA))
+    assert (report.exit_code, report.finding("alpha-differs")["needs"]) == (1, "pass --lora_alpha 12")
+    assert Report("inspect", "checkpoint-4", *command(SANA, "--lora_alpha=12")).exit_code == 0
+
+
+def test_kohyas_keys_with_the_original_models_names_are_renamed():
+    run = trained(WAN, ["attn1.to_q"])
+    rename_keys(Path("checkpoint-4"), lambda key: SPELLINGS["kohya"](key).replace("attn1_to_q", "self_attn_q"))
+    Path("mine.py").write_text("model.add_adapter(c); save_lora_weights(f); lora_state_dict(f)")
+    assert Report("repair", "checkpoint-4", "--base", "base", "--", "python", "mine.py")["written"] == [WEIGHTS]
+    assert resumes_exactly(run, WAN, ["attn1.to_q"])

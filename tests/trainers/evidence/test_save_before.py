@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+from prodigyopt import Prodigy
 from torch.optim import lr_scheduler
 
 from tests import tiny_models
@@ -297,3 +298,20 @@ def test_a_registered_object_that_has_stopped_changing_is_noted(tmp_path):
     _, earlier, folder = saves(run, tmp_path, 2, 4, 6)
     shutil.copy(earlier / "custom_checkpoint_0.pkl", folder)
     assert "custom_checkpoint_0.pkl is the same as in checkpoint-4" in str(Report("inspect", folder)["findings"])
+
+
+@pytest.mark.parametrize("has_several_models", [False, True])
+def test_weights_from_many_saves_before_are_found(tmp_path, has_several_models):
+    run = gan(separate=True) if has_several_models else PlainRun({"model": torch.nn.Linear(8, 12)})
+    first, *_, folder = saves(run, tmp_path, *range(2, 16, 2))
+    shutil.copy(first / "model.safetensors", folder)
+    assert "checkpoint-2" in Report("inspect", folder).finding("state-mixed")["message"]
+
+
+def test_prodigys_states_that_have_changed_slots_are_found_by_their_initial_weights(tmp_path):
+    model = torch.nn.Sequential(*(torch.nn.Linear(8, 8, bias=False) for _ in range(3)))
+    _, folder = saves(PlainRun({"model": model}, optimizer=Prodigy, lr=1.0), tmp_path, 2, 4)
+    assert Report("inspect", folder).exit_code == 0
+    with editing(folder / "optimizer.bin") as saved:
+        saved["state"][0], saved["state"][1] = saved["state"][1], saved["state"][0]
+    assert "other slots" in Report("inspect", folder).finding("state-mixed")["message"]

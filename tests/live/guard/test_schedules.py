@@ -1,0 +1,33 @@
+"""The hook warns when the script's schedule is not the one that the run had."""
+
+import pytest
+import torch
+from accelerate import Accelerator
+from diffusers.optimization import get_scheduler
+
+import ckptfix
+
+
+def prepared(kind):
+    accelerator, model = Accelerator(cpu=True), torch.nn.Linear(4, 4)
+    ckptfix.guard(accelerator)
+    optimizer = torch.optim.AdamW(model.parameters())
+    scheduler = get_scheduler(kind, optimizer, num_warmup_steps=0, num_training_steps=4)
+    return accelerator, *accelerator.prepare(model, optimizer, scheduler)
+
+
+def step(accelerator, model, optimizer, scheduler):
+    accelerator.backward(model(torch.randn(2, 4)).square().mean())
+    optimizer.step()
+    scheduler.step()
+
+
+@pytest.mark.parametrize(("kind", "warns"), [("cosine", False), ("constant", True)])
+def test_another_schedule_gets_a_warning(capfd, kind, warns):
+    run = prepared("cosine")
+    step(*run)
+    run[0].save_state("out/checkpoint-1")
+    resumed = prepared(kind)
+    resumed[0].load_state("out/checkpoint-1")
+    step(*resumed)
+    assert ("the run had another schedule" in capfd.readouterr().err) == warns
