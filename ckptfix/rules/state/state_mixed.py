@@ -187,7 +187,9 @@ class _Save:
         # A scheduler that waits for a plateau, or has not begun during a warm-up by hand, says nothing of the step.
         is_waiting = "patience" in self.scheduler or self.scheduler["_last_lr"] == first_rates
         is_at_other_step = self.taken and self.position not in (None, self.taken) and not is_waiting
-        has_just_parted = self._rates_agreed_before() and not self.taken == self.position == self.number
+        # If both are at this step and began at one rate, the script may just have set another.
+        may_be_by_hand = isinstance(first_rates, list) and self.taken == self.position == self.number
+        has_just_parted = self._rates_agreed_before() and not may_be_by_hand
         if not (is_at_other_step or _differ(groups, "initial_lr", first_rates) or has_just_parted):
             return None
         rate, scheduled = values.number(groups[0]["lr"]), values.number(self.scheduler["_last_lr"][0])
