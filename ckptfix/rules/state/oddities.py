@@ -13,6 +13,7 @@ from ckptfix.models.optimizers import lineage
 from ckptfix.rules.optimizer import state_fixes
 from ckptfix.saves import accelerate_state, siblings
 from ckptfix.saves.siblings import Sibling
+from ckptfix.saves.step_counts import steps_of
 
 _MATRICES = 8  # At most so many matrices of a file are compared.
 _UNRELATED, _RELATED = 0.3, 0.8  # These are cosines between a matrix's first values in two saves.
@@ -27,7 +28,8 @@ def sentences(resume: Resume) -> Iterator[str]:
         file = wanted.scheduler_file or ""
         scheduler, earlier = checkpoint.schedulers.get(file, {}), previous.read(file, accelerate_state.scheduler) or {}
         position, was_at = scheduler.get("last_epoch"), earlier.get("last_epoch")
-        if isinstance(position, int) and isinstance(was_at, int) and position <= was_at and was_at > 0:
+        is_behind = isinstance(position, int) and isinstance(was_at, int) and position <= was_at and was_at > 0
+        if is_behind and position != steps_of(saved):  # If both were started again, `counters-differ` says so.
             name = previous.path.name
             yield f"{file} has not advanced since {name}, which is right only if the script paused or reset it"
         elif len(checkpoint.schedulers) == 1 and isinstance(rates := scheduler.get("_last_lr"), list) and rates:
