@@ -4,14 +4,19 @@ import json
 import os
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 from ckptfix.targets import build_empty
 
-# Orders don't change within a minor release. Each list has the newest first.
+# Orders don't change within a minor release. Each list has those before the installed one, the newest first.
+_MINOR = {library: int(metadata.version(library).split(".")[1]) for library in ("diffusers", "transformers")}
 OLDER = {
-    "diffusers": [f"0.{minor}" for minor in range(42, 10, -1)],
-    "transformers": [*(f"5.{minor}" for minor in range(26, -1, -1)), *(f"4.{minor}" for minor in range(57, 45, -1))],
+    "diffusers": [f"0.{minor}" for minor in range(_MINOR["diffusers"] - 1, 10, -1)],
+    "transformers": [
+        *(f"5.{minor}" for minor in reversed(range(_MINOR["transformers"]))),
+        *(f"4.{minor}" for minor in range(57, 45, -1)),
+    ],
 }
 # An older release needs none of these, and may fail to import beside their newer ones.
 _HIDDEN = {"diffusers", "transformers", "peft", "accelerate", "bitsandbytes", "kernels"}

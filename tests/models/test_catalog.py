@@ -1,5 +1,6 @@
 """The generated data on models, against the installed libraries."""
 
+import json
 import random
 
 import diffusers
@@ -57,8 +58,10 @@ def test_the_order_is_the_real_models_under_configs_that_the_data_was_not_made_f
 
 
 def test_the_data_agrees_with_every_installed_class():
-    """If this fails, run `make models`."""
-    installed = [("diffusers", name) for name, _ in configs.diffusers_classes()]
+    """If this fails, run `make models`. Another release may have further classes, which are built when needed."""
+    is_same_release = json.loads(catalog.DATA.read_text())["versions"]["diffusers"] == diffusers.__version__
+    found = (name for name, _ in configs.diffusers_classes())
+    installed = [("diffusers", name) for name in found if is_same_release or name in catalog.classes()]
     installed += [("transformers", name) for name, known in catalog.classes().items() if known.kind == "language model"]
     wrong = []
     for library, name in installed:
