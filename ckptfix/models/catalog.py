@@ -84,6 +84,12 @@ def with_layers(layers: Collection[str], kind: str = "transformer") -> list[Mode
     return [known for known in classes().values() if known.kind == kind and paths <= known.architecture.layers]
 
 
+def is_for_another(layers: Collection[str], class_name: str | None) -> bool:
+    """Return whether this transformer class lacks some of a LoRA's layers, while another class has them all."""
+    fitting = [known.name for known in with_layers(layers)]
+    return class_name in classes() and bool(layers and fitting) and class_name not in fitting
+
+
 @cache
 def unet() -> Architecture:
     """Return the architecture of SD's and SDXL's UNets, of the unconditional one, and of their ControlNets."""

@@ -168,9 +168,11 @@ def nearest(checkpoint: Checkpoint) -> list[Sibling]:
 def with_like_weights(checkpoint: Checkpoint) -> list[Sibling]:
     """Return the nearest siblings, and any earlier one whose weights look the same where the previous save's don't."""
     last, found = previous(checkpoint), nearest(checkpoint)
-    far = [other for other in named_alike(checkpoint) if last and other.number < last.number and other not in found]
-    for file in sorted({weight.file for weight in checkpoint.weights}) if far and last else ():
-        if last and (mark := _fingerprint(checkpoint.path / file)) and mark != _fingerprint(last.path / file):
+    if last is None:
+        return found
+    far = [other for other in named_alike(checkpoint) if other.number < last.number and other not in found]
+    for file in sorted({weight.file for weight in checkpoint.weights}) if far else ():
+        if (mark := _fingerprint(checkpoint.path / file)) and mark != _fingerprint(last.path / file):
             found += [other for other in far if _fingerprint(other.path / file) == mark]
     return found
 

@@ -101,8 +101,7 @@ def possible(lora: Lora) -> set[KnownModel]:
 
 def is_for_another(lora: Lora, class_name: str | None) -> bool:
     """Return whether this transformer class lacks some of the LoRA's layers, while another class has them all."""
-    fitting = [known.name for known in catalog.with_layers(lora.of("transformer"))]
-    return class_name in catalog.classes() and bool(lora.of("transformer") and fitting) and class_name not in fitting
+    return catalog.is_for_another(lora.of("transformer"), class_name)
 
 
 def _of_transformer(lora: Lora, order: Sequence[Name]) -> BaseModel:

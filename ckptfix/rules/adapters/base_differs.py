@@ -4,7 +4,7 @@ This is checked when the base is a local folder of safetensors. It compares name
 fine-tunes of one architecture apart. Of language models, it knows Llama, Mistral, Qwen, Gemma and Phi-3.
 """
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 from ckptfix.core.checkpoint import Name
 from ckptfix.core.findings import Finding, Severity
@@ -37,7 +37,9 @@ def check(resume: Resume) -> Iterator[Finding]:
     }
     adapted = [name for name in base.shapes if name.component in known and _is_adapted(resume, name)]
     differing = (name for name in dict.fromkeys([*saved, *adapted]) if saved.get(name) != base.shapes.get(name))
-    is_other = _is_for_another_class(saved, base)
+    is_other = catalog.is_for_another(
+        [name.module for name in saved if name.component == "transformer"], base.transformer
+    )
     if wrong := [name for name in differing if is_other or not _may_be_rebuilt(resume, name, saved, base)]:
         name = wrong[0]
         yield Finding(
@@ -110,16 +112,6 @@ def _may_be_rebuilt(resume: Resume, name: Name, saved: Mapping[Name, tuple[int, 
         return not any(map(str.isdecimal, name.module.split(".")))
     kind = unnumbered(name.module)
     return not any(unnumbered(other.module) == kind for other in saved if other in base.shapes)
-
-
-def _is_for_another_class(saved: Collection[Name], base: Base) -> bool:
-    """Return whether the base's class lacks some of these layers, and another known class has them all."""
-    fitting = catalog.with_layers([name.module for name in saved if name.component == "transformer"])
-    return (
-        base.transformer in catalog.classes()
-        and bool(fitting)
-        and all(known.name != base.transformer for known in fitting)
-    )
 
 
 def _is_adapted(resume: Resume, name: Name) -> bool:

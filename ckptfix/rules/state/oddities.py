@@ -41,14 +41,11 @@ def sentences(resume: Resume) -> Iterator[str]:
 
 def _unrelated_weights(checkpoint: Checkpoint, previous: Sibling) -> Iterator[str]:
     """Yield a sentence for each file whose weights are unlike those before, which were like their own predecessors."""
-    before_that = siblings.before(checkpoint, previous)
-    for file in sorted({weight.file for weight in checkpoint.weights}) if before_that else ():
+    if (before_that := siblings.before(checkpoint, previous)) is None:
+        return
+    for file in sorted({weight.file for weight in checkpoint.weights}):
         now, then = {w.key: w.tensor for w in checkpoint.weights if w.file == file}, previous.tensors_in(file)
-        if (
-            before_that
-            and _likeness(now, then) < _UNRELATED
-            and _likeness(then, before_that.tensors_in(file)) > _RELATED
-        ):
+        if _likeness(now, then) < _UNRELATED and _likeness(then, before_that.tensors_in(file)) > _RELATED:
             yield f"{file} is unlike that of {previous.path.name}, which is right only if the script reset its weights"
 
 

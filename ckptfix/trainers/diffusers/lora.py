@@ -114,9 +114,8 @@ def _loader(checkpoint: Checkpoint, lora: SavedLora, model: AdaptedModel, target
     flattened = {key.name.component for key in lora.keys.values() if not key.has_text_model}
 
     def has_text_model(name: Name) -> bool:
-        if (
-            model.family not in _WITH_CLIP and name.component == "text_encoder"
-        ):  # Its class, and so its spelling, is unknown.
+        # Another model's text encoder is of an unknown class, and so is its spelling.
+        if model.family not in _WITH_CLIP and name.component == "text_encoder":
             return name.component not in flattened
         return lora_files.wants_text_model(name.component, model.family, target.libraries)
 

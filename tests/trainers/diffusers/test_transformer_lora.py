@@ -91,7 +91,7 @@ def test_a_model_that_only_its_layers_suggest_is_checked_and_never_reordered(tmp
     assert_untouched(folder, codes={"order-unconfirmed"})
     with editing(folder / "optimizer.bin") as saved:
         saved["state"][3]["exp_avg"].fill_(torch.nan)
-    assert "moments-not-finite" in Report("inspect", folder).codes
+    assert Report("inspect", folder).finding("moments-not-finite")["found"].endswith(".to_k.lora_B")
     assert Report("repair", folder, "--lossy").exit_code == 0
     resumed = LoraRun(build(), layers).resume(folder)
     assert [d[0] for d in resumed.digests().values()] == [d[0] for d in run.digests().values()]
