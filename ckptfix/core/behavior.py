@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
+from pathlib import Path
 
 from ckptfix.core.checkpoint import Checkpoint
 
@@ -64,6 +65,10 @@ class Behavior:
     step_file: Part = Part(Reaction.SILENT)
     random_states: RandomStates = field(default_factory=RandomStates)
     how_to_resume: HowToResume = HowToResume()
+    # The trainer runs the loop. It builds the optimizer and the scheduler from the arguments that it saves, advances
+    # the scheduler at each step, and finds its place in the data. Otherwise the script does all that.
+    runs_loop: bool = False
+    saves_each_rank: bool = False  # Every process writes its RNG state, so the files tell how many there were.
     schedules_each_process: bool = True  # The scheduler advances once for each process in each step.
     safe_loading_since: Releases = field(default_factory=lambda: {"accelerate": (1, 1), "torch": (2, 4)})
     # These releases and later ones load numpy arrays from any file.
@@ -72,3 +77,5 @@ class Behavior:
     step_file_caveats: Mapping[str, str] = field(default_factory=dict)
     # This tells whether the trainer's log shows that the schedule went on although the optimizer is at this step.
     was_never_restarted: Callable[[Checkpoint, int], bool] | None = None
+    # This tells whether another folder of the run was saved with the same arguments, if the trainer saves them.
+    is_same_attempt: Callable[[Checkpoint, Path], bool] | None = None

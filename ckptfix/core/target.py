@@ -153,11 +153,11 @@ class Target:
 class Method(Enum):
     """How a loader gets the weights."""
 
-    LORA = "lora_state_dict"
-    PEFT = "load_adapter"
-    FOLDERS = "from_pretrained"
-    ACCELERATE = "load_state"
-    TRAINER = "resume_from_checkpoint"
+    LORA = "lora_state_dict"  # A pipeline's LoRA loader converts the keys, and PEFT sets them.
+    PEFT = "load_adapter"  # PEFT reads its own adapter folder.
+    FOLDERS = "from_pretrained"  # Each model is built again from a folder that has its config.
+    ACCELERATE = "load_state"  # Each prepared model takes the state dict in the file at its position.
+    BY_MODEL = "by_model"  # A `PeftModel` loads an adapter, and any other model takes a state dict.
 
 
 class Reception(Enum):

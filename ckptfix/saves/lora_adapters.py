@@ -70,7 +70,7 @@ def wanted(saved: Adapter, choice: Choice, target: Target) -> dict[str, WantedAd
 
 def with_passed_flags(choice: Choice, target: Target) -> tuple[Choice, Target]:
     """Give the usual names to the flags that a script of the user's own passes to `LoraConfig` as rank and alpha."""
-    passed = passed_on.to(passed_on.LORA, target.command)
+    passed = passed_on.keywords_of(passed_on.LORA, target.command)
     usual = {name: passed[key] for key, name in (("r", "rank"), ("lora_alpha", "lora_alpha")) if key in passed}
     # Scripts use 0 or -1 for a number that they work out later.
     usual = {name: flag for name, flag in usual.items() if re.fullmatch(r"[1-9]\d*(\.\d*)?", flag.value)}

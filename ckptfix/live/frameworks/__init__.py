@@ -1,1 +1,1 @@
-"""The only code that patches accelerate and the Trainer. The hook and verify both listen to it."""
+"""The only code that patches torch, accelerate and the Trainer. The hook and verify both listen to it."""

@@ -1,24 +1,16 @@
 """Notice when a script writes its trained state without `save_state`, where the hook guards nothing."""
 
 import linecache
-import os
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
-from functools import cache, wraps
-from pathlib import Path
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
-from ckptfix.live.frameworks import aliases
 from ckptfix.live.guard import messages
 
 _DEPTH = 4  # A state dict is looked for this deep in dicts and lists.
-
-# Each listener is called with an object that is about to be written, and the file's name.
-listeners: list[Callable[[Any, str], None]] = []
 
 
 class ManualSaves:
@@ -51,32 +43,6 @@ class ManualSaves:
                 "save_state. Nothing keeps it from saving a run that has gone NaN, or from deleting the last good file",
                 on_any_rank=True,
             )
-
-
-@cache
-def watch() -> None:
-    """Wrap `torch.save` and safetensors' `save_file`, once, so that the listeners hear of each write."""
-    writers: list[Callable[..., Any]] = [torch.save]
-    with suppress(ImportError):
-        import safetensors.torch
-
-        writers.append(safetensors.torch.save_file)
-    aliases.replace_everywhere({writer: _watched(writer) for writer in writers})
-
-
-def _watched(write: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(write)
-    def watched(*args: Any, **kwargs: Any) -> Any:
-        with suppress(Exception):  # Whatever is being saved, the save itself comes first.
-            value = args[0] if args else kwargs.get("obj", kwargs.get("tensors"))
-            file = args[1] if args[1:] else kwargs.get("f", kwargs.get("filename"))
-            name = file if isinstance(file, str | os.PathLike) else getattr(file, "name", None)
-            if isinstance(name, str | os.PathLike):  # Anything else is in memory.
-                for listener in listeners:
-                    listener(value, Path(name).name)
-        return write(*args, **kwargs)
-
-    return watched
 
 
 def _holds_state(value: Any, shapes: set[tuple[int, ...]]) -> bool:

@@ -1,6 +1,5 @@
 """Put a `Guard` between a training script and accelerate. Accelerators that have none are left as they are."""
 
-import sys
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
@@ -73,20 +72,18 @@ def guard_trainers(module: ModuleType, *, lossy: bool) -> None:
     trainer.patch(module.Trainer, lossy=lossy)
 
 
-def watch(torch: ModuleType, *, lossy: bool) -> None:
+def watch(_: ModuleType, *, lossy: bool) -> None:
     """Warn at the first optimizer step if a process trains without accelerate, rather than let it seem guarded."""
-    register = getattr(sys.modules.get("torch.optim.optimizer"), "register_optimizer_step_pre_hook", None)
-    if register is None:
-        return
+    from ckptfix.live.frameworks import torch as torch_api
+
     has_stepped: list[bool] = []
 
-    def first_step(*_: Any) -> None:
+    def first_step(_: Any) -> None:
         if not has_stepped:
             has_stepped.append(True)
-            disable = getattr(getattr(torch, "compiler", None), "disable", None)
-            (disable(_warn_if_unguarded) if disable else _warn_if_unguarded)()
+            torch_api.eager(_warn_if_unguarded)()
 
-    register(first_step)
+    torch_api.before_step(first_step)
 
 
 def _warn_if_unguarded() -> None:
@@ -99,7 +96,8 @@ def _warn_if_unguarded() -> None:
 @cache
 def _listen() -> None:
     """Route accelerate's calls, deletions and the script's direct writes through the guards, once."""
-    from ckptfix.live.guard import deletions, manual_saves
+    from ckptfix.live.frameworks import torch as torch_api
+    from ckptfix.live.guard import deletions
     from ckptfix.live.guard.guard import Guard
 
     listener = accelerate_api.Listener(
@@ -111,8 +109,7 @@ def _listen() -> None:
     accelerate_api.install(listener)
     deletions.reviewers.append(_on_delete)
     deletions.watch_deletions()
-    manual_saves.listeners.append(_on_write)
-    manual_saves.watch()
+    torch_api.before_write(_on_write)
 
 
 def _on_delete(delete: Callable[[], None], folder: Path) -> None:

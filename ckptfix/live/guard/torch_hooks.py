@@ -1,21 +1,17 @@
 """Detect a run's first forward pass and first step, without putting anything on its models or its optimizers.
 
-A hook on a model would travel with every copy and pickle of it, and TorchScript would try to compile it. So these are
-torch's global hooks. The one for forward passes is there only while some run waits for its first.
+The hook for forward passes is there only while some run waits for its first.
 """
 
 import sys
 import traceback
-import warnings
-from collections.abc import Callable
 from functools import cache
 from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
 import torch
-from torch.nn.modules.module import register_module_forward_pre_hook
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from ckptfix.live.frameworks import torch as torch_api
 from ckptfix.live.process import describing
 
 
@@ -41,9 +37,7 @@ def listen(listener: Listener, models: list[torch.nn.Module]) -> None:
     _awaiting_step.append(listener)
     _watch_steps()
     if not _handles:
-        # torch warns that the hook runs for the compiled wrapper too, which is just what is wanted.
-        warnings.filterwarnings("ignore", r"Using `torch\.compile\(module\)` when there are global hooks")
-        _handles.append(register_module_forward_pre_hook(_before_forward))
+        _handles.append(torch_api.before_forward(_notify_forward))
 
 
 def forget(listener: Listener) -> None:
@@ -56,12 +50,6 @@ def _stop_awaiting_forward(listener: Listener) -> None:
     _awaiting_forward.pop(listener, None)
     if _handles and not _awaiting_forward:
         _handles.pop().remove()
-
-
-def _before_forward(module: torch.nn.Module, _: Any) -> None:
-    # Inside compiled or traced code this must do nothing. The first step then does the checks.
-    if not _is_compiling() and torch.is_grad_enabled() and not torch._C._is_tracing():
-        _eager(_notify_forward)(module)
 
 
 def _notify_forward(module: torch.nn.Module) -> None:
@@ -82,26 +70,16 @@ def _has_borrowed_parameters() -> bool:
 @cache
 def _watch_steps() -> None:
     """Register the global step hook, once. It can't be removed while it runs, so it stays, with nothing to do."""
-    notify = _eager(_notify_step)
+    notify = torch_api.eager(_notify_step)
 
-    def step(optimizer: Any, *_: Any) -> None:
+    def step(optimizer: Any) -> None:
         if _awaiting_step:
             notify(describing.bare(optimizer))
 
-    register_optimizer_step_pre_hook(step)
+    torch_api.before_step(step)
 
 
 def _notify_step(optimizer: Any) -> None:
     owners = [listener for listener in _awaiting_step if listener.has(optimizer)]
     for listener in owners or [listener for listener in _awaiting_step if listener.is_trained_by(optimizer)]:
         listener.stepping(optimizer)
-
-
-_is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
-
-
-@cache
-def _eager(function: Callable[..., None]) -> Callable[..., None]:
-    """Return `function` in a form that `torch.compile` leaves alone."""
-    disable = getattr(getattr(torch, "compiler", None), "disable", None)
-    return disable(function) if disable else function

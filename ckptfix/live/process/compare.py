@@ -35,7 +35,7 @@ class Process:
     schedulers: Sequence[Any]
     scaler: Any = None
     average: Any = None  # The EMA may be any object with `shadow_params`.
-    is_foreign: bool = False  # A script built it, and may have models besides these.
+    is_from_script: bool = False  # A script built it, and may have models besides these.
     has_true_order: bool = True  # Its optimizers' order is the script's, and not one that ckptfix made up.
     initial: dict[int, str] = field(default_factory=dict)
     # Where a script has run on since the load, these keep what each optimizer and scheduler held then, by its id.
@@ -109,7 +109,7 @@ def at_step(proof: Proof, step: int, resume: Resume) -> None:
 def before_step(proof: Proof, process: Process, resume: Resume) -> None:
     """Compare the weights, LoRA scale, optimizers, schedulers, scaler and EMA with the checkpoint."""
     checkpoint, saved = resume.checkpoint, resume.checkpoint.model_tensors
-    live = naming.match(process.models, saved, process.held, searches=process.is_foreign)
+    live = naming.match(process.models, saved, process.held, searches=process.is_from_script)
     if (converted := _converted_model(process, live, resume)) is not None:
         conversions.compare(proof, converted, checkpoint)
     else:
@@ -120,7 +120,9 @@ def before_step(proof: Proof, process: Process, resume: Resume) -> None:
         if file in checkpoint.optimizers:
             label = f" of {file}" if len(checkpoint.optimizers) > 1 else ""
             settings = process.loaded_groups.get(id(optimizer), optimizer.param_groups)
-            loaded = compare_optimizer.LoadedOptimizer(optimizer, settings, process.has_true_order, process.is_foreign)
+            loaded = compare_optimizer.LoadedOptimizer(
+                optimizer, settings, process.has_true_order, process.is_from_script
+            )
             compare_optimizer.compare(proof, loaded, checkpoint.optimizers[file], live, saved, label)
     if (unloaded := len(checkpoint.optimizers) - len(process.optimizers)) > 0:
         proof.fail("moments-not-restored", f"the process lacks {unloaded} of the saved optimizers")
@@ -154,10 +156,11 @@ def _scheduler_state(process: Process, scheduler: Any) -> State:
 
 def _converted_model(process: Process, live: Mapping[Name, torch.Tensor], resume: Resume) -> Any:
     """Return the script's model if transformers saves it under other keys than it has, and otherwise None."""
-    if not process.is_foreign or all(name in live for name in resume.checkpoint.model_tensors):
+    if not process.is_from_script or all(name in live for name in resume.checkpoint.model_tensors):
         return None
-    is_trainer = resume.loader.method is Method.TRAINER and len(process.models) == 1
-    return process.models[0] if is_trainer and conversions.are_needed(process.models[0], resume.checkpoint) else None
+    if resume.loader.method is not Method.BY_MODEL or len(process.models) != 1:
+        return None
+    return process.models[0] if conversions.are_needed(process.models[0], resume.checkpoint) else None
 
 
 def _compare_weights(proof: Proof, process: Process, live: Mapping[Name, torch.Tensor], resume: Resume) -> None:
@@ -175,7 +178,7 @@ def _compare_weights(proof: Proof, process: Process, live: Mapping[Name, torch.T
         if id(parameter) not in named and parameter.requires_grad and process.is_initial(parameter)
     ]
     other_files = [file for file in accelerate_state.unread(resume.checkpoint) if _HOLDS_WEIGHTS.fullmatch(file)]
-    if unsaved and other_files and process.is_foreign and not absent:
+    if unsaved and other_files and process.is_from_script and not absent:
         # The script may have read those before it told its trainer to resume.
         text = f"that {listed(unsaved, 1)} came from {listed(other_files, 1)}, which ckptfix doesn't compare"
         proof.guess("some weights", text)
@@ -197,7 +200,7 @@ def _compare_lora_scale(proof: Proof, process: Process, live: Mapping[Name, torc
 
     This applies only to a process that a script built, since only a script chooses its own alpha.
     """
-    if not process.is_foreign:
+    if not process.is_from_script:
         return
     owners = {id(tensor): name for name, tensor in live.items()}
     for _, down, scale in (layer for model in process.models for layer in naming.lora_layers(model)):
@@ -241,9 +244,9 @@ def shadows(process: Process, live: Mapping[Name, torch.Tensor], resume: Resume)
     ema_tensors = {name: tensor for name, tensor in tensors.items() if name.component == saved.component}
     if process.average is None:
         others = [model for model in naming.roots() if process.held.keys().isdisjoint(map(id, model.parameters()))]
-        found = naming.match(others, ema_tensors) if process.is_foreign else {}
+        found = naming.match(others, ema_tensors) if process.is_from_script else {}
         return {name: found.get(name) for name in ema_tensors} if found else {}
-    if saved.listed and resume.loader.method is Method.ACCELERATE and not process.is_foreign:
+    if saved.listed and resume.loader.method is Method.ACCELERATE and not process.is_from_script:
         listed = resume.loader.average and resume.loader.average.listed  # Stand-ins have no order of their own.
         return dict(zip(listed or saved.listed, chain(process.average.shadow_params, repeat(None)), strict=False))
     names = {id(tensor): Name(saved.component, name.module, name.part) for name, tensor in live.items()}

@@ -25,7 +25,7 @@ class LoadedOptimizer:
     optimizer: Any
     settings: Sequence[State]  # These are each group's settings, as the load left them.
     has_true_order: bool  # Its order is a real model's or a script's, and was not made to fit the file.
-    is_foreign: bool  # A script built it.
+    is_from_script: bool  # A script built it.
 
     @property
     def parameters(self) -> list[torch.Tensor]:
@@ -58,7 +58,7 @@ def compare(
             proof.fail("optimizer-detached", message, listed(loose, 1), "load by copying into the existing parameters")
             return
     wrong = _without_their_state(loaded, saved, owners)
-    if wrong and loaded.is_foreign and certainty.has_names and _are_names_assumed(saved):
+    if wrong and loaded.is_from_script and certainty.has_names and _are_names_assumed(saved):
         # The script's order is better evidence than the names that ckptfix gave the slots.
         wrong, certainty = _without_their_state(loaded, saved, by_position), Certainty.UNCHECKED
     if not wrong and certainty is Certainty.UNCHECKED and loaded.has_true_order:

@@ -48,7 +48,7 @@ def process(accelerator: Any, others: Sequence[torch.nn.Module] = ()) -> Process
             models.append(root)
             without_model -= in_root
     schedulers = [scheduler.scheduler for scheduler in accelerate_api.schedulers(accelerator)]
-    return Process(models, optimizers, schedulers, accelerator.scaler, is_foreign=True)
+    return Process(models, optimizers, schedulers, accelerator.scaler, is_from_script=True)
 
 
 def target(accelerator: Any, live: Process, masks: Collection[int] = ()) -> Target:

@@ -102,6 +102,6 @@ def process(trainer: Any, resume: Resume | None = None, initial: Mapping[int, st
         [describing.bare(trainer.optimizer)],
         [getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler)],
         trainer.accelerator.scaler if has_scaler else None,
-        is_foreign=True,
+        is_from_script=True,
         initial=dict(initial or {}),
     )

@@ -37,9 +37,9 @@ def _watcher(work: Path) -> "Watcher":
 
 def of_torch(_: ModuleType, work: Path) -> None:
     """Tell the watcher of every optimizer step, so that it notices one that bypasses accelerate."""
-    from torch.optim.optimizer import register_optimizer_step_pre_hook
+    from ckptfix.live.frameworks import torch as torch_api
 
-    register_optimizer_step_pre_hook(lambda *_: _watcher(work).stepping_unprepared())
+    torch_api.before_step(lambda _: _watcher(work).stepping_unprepared())
 
 
 def of_trainer(module: Any, work: Path) -> None:

@@ -32,9 +32,9 @@ _LOADERS = ("load_state", "load_fsdp_model", "load_fsdp_optimizer", "load_shards
 
 def of_torch(_: ModuleType, work: Path) -> None:
     """Send every optimizer step, and in a rank's process any uncaught exception, to the watcher."""
-    from torch.optim.optimizer import register_optimizer_step_pre_hook
+    from ckptfix.live.frameworks import torch as torch_api
 
-    register_optimizer_step_pre_hook(lambda optimizer, *_: _watcher(work).stepping(optimizer))
+    torch_api.before_step(lambda optimizer: _watcher(work).stepping(optimizer))
     if "LOCAL_RANK" in os.environ:  # A launcher imports torch too, and has nothing to report.
         sys.excepthook = lambda _, error, __: _watcher(work).crashed(error)
 

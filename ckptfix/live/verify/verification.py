@@ -15,7 +15,7 @@ from ckptfix.core.errors import CkptfixError
 from ckptfix.core.findings import Finding, Severity
 from ckptfix.core.proof import LOAD_FAILURES, ORDER, Guess, Proof, UnverifiableError
 from ckptfix.core.sources import Fact, Source
-from ckptfix.core.target import Method, Precision, Resume, Target
+from ckptfix.core.target import Precision, Resume, Target
 from ckptfix.core.wording import listed
 from ckptfix.rules import unchecked
 from ckptfix.rules.files import file_damaged, pickle_unsafe
@@ -232,7 +232,7 @@ def _prover(resume: Resume) -> Callable[[Resume, str | None, Precision], Proof]:
             raise UnverifiableError(f"it needs {library} {'.'.join(map(str, oldest))} or later, and found {found}")
     try:
         _import_bitsandbytes_offline()
-        if resume.loader.method is Method.TRAINER:
+        if behavior.runs_loop:
             from ckptfix.live.verify.built.prove_trainer import prove_trainer as prove
         else:
             from ckptfix.live.verify.built.prove import prove

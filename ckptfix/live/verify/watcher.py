@@ -11,7 +11,7 @@ import torch
 
 from ckptfix.core.checkpoint import State
 from ckptfix.core.proof import Proof, Strength
-from ckptfix.core.target import Method, Precision, Resume
+from ckptfix.core.target import Precision, Resume
 from ckptfix.live.frameworks import accelerate as accelerate_api
 from ckptfix.live.launch import arming
 from ckptfix.live.process import compare, describing, devices, diagnoses, naming, schedules, trainer_process
@@ -41,9 +41,7 @@ class Watcher:
         self._asked_device: str | None = arming.orders(work)["device"]
         self._accelerator: Any = None
         self._trainer: Any = None
-        self._call = (
-            "told the Trainer to resume" if self._resume.loader.method is Method.TRAINER else "called load_state"
-        )
+        self._call = "told the Trainer to resume" if self._resume.loader.behavior.runs_loop else "called load_state"
         self._initial: dict[int, str] = {}
         self._at_load: tuple[list[Any], ...] = ([], [], [], [])
         self._loaded_groups: dict[int, list[State]] = {}
@@ -185,7 +183,7 @@ class Watcher:
             schedulers,
             accelerator.scaler if self._resume.checkpoint.scalers or not self._trainer else None,
             naming.find_ema() if self._resume.checkpoint.average else None,
-            is_foreign=True,
+            is_from_script=True,
             initial=self._initial,
             loaded_groups=self._loaded_groups,
             loaded_schedules=self._loaded_schedules,

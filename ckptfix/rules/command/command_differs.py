@@ -146,7 +146,7 @@ def _of_layers(resume: Resume) -> Iterator[_Difference]:
 def _chosen_layers(resume: Resume) -> tuple[Flag | None, Collection[str]]:
     """Return the flag that chooses the denoiser's layers, if any, and the `target_modules`, if they are known."""
     flag: Flag | None
-    if flag := passed_on.to(passed_on.LORA, resume.target.command).get("target_modules"):
+    if flag := passed_on.keywords_of(passed_on.LORA, resume.target.command).get("target_modules"):
         targets = tuple(flag.value.split(","))
     elif chosen := lora_adapters.layers_of_command(resume.loader.choice, resume.target):
         flag, targets = Flag(f"--{chosen.flag}", "", True, True) if chosen.flag else None, chosen.default

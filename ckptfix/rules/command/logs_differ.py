@@ -37,7 +37,7 @@ def check(resume: Resume) -> Iterator[Finding]:
 
 def _of_alpha(resume: Resume, command: Command) -> Iterator[Finding]:
     """Yield a finding if the flag for alpha has changed, where `alpha-differs` doesn't know the strength."""
-    adapter, flag = resume.checkpoint.adapter, passed_on.to(passed_on.LORA, command).get("lora_alpha")
+    adapter, flag = resume.checkpoint.adapter, passed_on.keywords_of(passed_on.LORA, command).get("lora_alpha")
     if flag and adapter and not adapter.alphas and resume.target.lora_alpha is None:
         in_logs = resume.checkpoint.logged_flags.get(flag.name)
         if in_logs and not _is_same(in_logs, flag.value):

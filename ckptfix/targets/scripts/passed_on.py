@@ -11,7 +11,7 @@ TRAINER = r"\w*TrainingArguments|(SFT|DPO|ORPO|KTO|GRPO|Reward)Config"
 LORA = "LoraConfig"
 
 
-def to(classes: str, command: Command | None) -> dict[str, Flag]:
+def keywords_of(classes: str, command: Command | None) -> dict[str, Flag]:
     """Return the keyword arguments that come straight from a flag, if the script has one call of these classes."""
     flags = flag_values.of(command)
     built = flags.calls(classes)

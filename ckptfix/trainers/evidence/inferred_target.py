@@ -63,7 +63,7 @@ def _number(text: str | None) -> float | None:
 
 def with_start(target: Target, start: Start) -> Target:
     """Add the alpha that the run was trained with. Without a command, add its base and precision too."""
-    passed = passed_on.to(passed_on.LORA, target.command).get("lora_alpha")
+    passed = passed_on.keywords_of(passed_on.LORA, target.command).get("lora_alpha")
     alpha = _number(start.flags.get(passed.name if passed else "lora_alpha"))
     if target.lora_alpha is None and alpha and 0 < alpha < 1e18 and _has_plain_scale(target, start):
         target = replace(target, lora_alpha=alpha)

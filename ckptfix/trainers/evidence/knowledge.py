@@ -55,7 +55,7 @@ def _stated(resume: Resume, start: Start | None, command_source: Source) -> Iter
         yield Fact.ALPHA, command_source
     if choice.named(target):
         yield from ((fact, command_source) for fact in _facts_from_stock_script(resume))
-    elif target.command and loader.method is not Method.TRAINER:
+    elif target.command and not loader.behavior.runs_loop:
         yield from ((fact, Source.USER) for fact in _facts_from_custom_script(resume))
     if start and lost_state.states_schedule(start.flags) and loader.counts_steps:
         yield Fact.SCHEDULE, Source.RUN
@@ -151,7 +151,7 @@ def _with_lost_state(resume: Resume, start: Start | None) -> Resume:
     optimizers, optimizer_sources, schedule_sources = [], [], []
     for wanted in loader.optimizers:
         if checkpoint.has_lost(wanted.file) and loader.source_of(Fact.OPTIMIZER) > Source.USER:
-            logs = start if loader.method is not Method.TRAINER else None
+            logs = None if loader.behavior.runs_loop else start
             found = lost_state.optimizer_from_run(resume, wanted, logs)
             may_be_stock &= bool(found) or not lost_state.shows_other_optimizer(resume, wanted, logs)
             wanted = found or wanted

@@ -66,7 +66,7 @@ def applied(resume: Resume, setup: Setup) -> Resume:
     if is_opaque and not _is_from_before_hooks(checkpoint, loader):
         weights = {w.name: _as_saved(w) for w in checkpoint.weights if w.name and w.name in loader.weights}
         loader = replace(loader, weights=weights, reception={}, opens=frozenset(), configs={})
-    elif loader.method in (Method.ACCELERATE, Method.TRAINER) and not (setup.has_load_hook or _is_peft(checkpoint)):
+    elif loader.method in (Method.ACCELERATE, Method.BY_MODEL) and not (setup.has_load_hook or _is_peft(checkpoint)):
         loader = _with_live_keys(checkpoint, loader, setup)
     return live_schedule.applied(replace(resume, checkpoint=checkpoint, loader=loader))
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ckptfix.core.checkpoint import Optimizer
 from ckptfix.core.sources import Fact, Source
-from ckptfix.core.target import Method, Resume, WantedOptimizer
+from ckptfix.core.target import Resume, WantedOptimizer
 from ckptfix.formats import values
 from ckptfix.rules.steps import counters
 from ckptfix.targets import choice
@@ -42,7 +42,7 @@ def rebuilt(resume: Resume, wanted: WantedOptimizer) -> Schedule | None:
     if replay is None or steps is None or not can_replay(resume, wanted):
         return None
     saved = resume.checkpoint.optimizers.get(wanted.file)
-    is_stepped_each_time = resume.loader.method is Method.TRAINER or not choice.is_own_script(resume.target)
+    is_stepped_each_time = resume.loader.behavior.runs_loop or not choice.is_own_script(resume.target)
     return replay(ScheduleClues(steps, is_stepped_each_time, _rates(saved, "initial_lr"), _rates(saved, "lr")))
 
 

@@ -8,13 +8,12 @@ from itertools import islice
 
 from ckptfix.core.checkpoint import Checkpoint, Name, OptimizerKind, State
 from ckptfix.core.sources import Source
-from ckptfix.core.target import Command, Launch, Method, Resume, WantedOptimizer
+from ckptfix.core.target import Command, Launch, Resume, WantedOptimizer
 from ckptfix.formats import values
 from ckptfix.saves import accelerate_state as state
 from ckptfix.saves import save_order, script_flags, siblings, step_counts
 from ckptfix.saves.siblings import Sibling
 from ckptfix.saves.tracker_logs import Flags, Start
-from ckptfix.trainers.transformers import trainer_siblings
 
 _NEAREST = 3  # A run may have hundreds of checkpoints.
 _ADAM_FLAGS = {"adam_beta1", "adam_beta2", "adam_epsilon", "adam_weight_decay"}
@@ -75,11 +74,12 @@ def shows_other_optimizer(resume: Resume, wanted: WantedOptimizer, start: Start 
 def _siblings(resume: Resume, start: Start | None) -> Iterator[Sibling]:
     """Yield the other checkpoints that belong to the same attempt as this one.
 
-    The Trainer's arguments reveal another attempt in the same folder, and so does the time of a fresh start.
+    The saved arguments reveal another attempt in the same folder, and so does the time of a fresh start.
     """
-    is_trainers = resume.loader.method is Method.TRAINER
     began = start.began if start and start.is_fresh else 0.0
-    candidates = trainer_siblings.of(resume.checkpoint) if is_trainers else siblings.of_same_run(resume.checkpoint)
+    candidates: Iterator[Sibling] = siblings.of_same_run(resume.checkpoint)
+    if is_same := resume.loader.behavior.is_same_attempt:
+        candidates = (sibling for sibling in islice(candidates, _NEAREST) if is_same(resume.checkpoint, sibling.path))
     return (sibling for sibling in candidates if save_order.time_written(sibling.path) >= began)
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from ckptfix.core.checkpoint import Basis, Certainty, Checkpoint, Name
 from ckptfix.core.process import Parameter, Record
 from ckptfix.core.sources import Fact, Source
-from ckptfix.core.target import Libraries, Method, Resume, Target, WantedOptimizer
+from ckptfix.core.target import Libraries, Resume, Target, WantedOptimizer
 from ckptfix.models import matching
 from ckptfix.models.optimizers.decide import SlotOrder
 from ckptfix.saves import accelerate_state as state
@@ -33,8 +33,7 @@ def applied(resume: Resume, folder: Folder, read: Callable[[Target], Resume | No
     places = {} if matching.ambiguous_components(models, saved) else matching.match(models, saved)
     if checkpoint.weights and unchanged.issuperset(weight.file for weight in checkpoint.weights):
         checkpoint = _with_facts(checkpoint, record, places)
-        # The Trainer's own files tell the number of processes, even after `set`.
-        if resume.loader.method is Method.TRAINER and resume.checkpoint.processes:
+        if resume.loader.behavior.saves_each_rank and resume.checkpoint.processes:  # That holds even after `set`.
             checkpoint = replace(checkpoint, processes=resume.checkpoint.processes)
         elif not _has_its_processes(checkpoint, record, folder):
             checkpoint = replace(checkpoint, processes=None)

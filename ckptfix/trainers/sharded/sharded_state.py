@@ -273,7 +273,7 @@ def resume(
     if is_trainers:
         loader = replace(
             loader,
-            method=Method.TRAINER,
+            method=Method.BY_MODEL,
             behavior=replace(BEHAVIOR, scheduler=Part(Reaction.STOPS)) if sharding.engine is Engine.ZERO else BEHAVIOR,
             unread=frozenset([trainer_state.ARGUMENTS]),
             precision=trainer_state.precision(checkpoint, target),

@@ -2,7 +2,7 @@
 
 from ckptfix.core.behavior import Behavior, HowToResume, Part, RandomStates, Reaction
 from ckptfix.core.checkpoint import Checkpoint
-from ckptfix.trainers.transformers import trainer_schedule, trainer_state
+from ckptfix.trainers.transformers import trainer_schedule, trainer_siblings, trainer_state
 
 
 def _was_never_restarted(checkpoint: Checkpoint, optimizer_steps: int) -> bool:
@@ -35,9 +35,12 @@ BEHAVIOR = Behavior(
     how_to_resume=HowToResume(
         call="trainer.train(resume_from_checkpoint={path!r})", newest="resume_from_checkpoint=True"
     ),
+    runs_loop=True,
+    saves_each_rank=True,
     schedules_each_process=False,
     safe_loading_since={"transformers": (4, 51)},
     arrays_since=None,
     step_file_caveats={"save_steps": "it saves and logs every 500 steps, unless the training command has --save_steps"},
     was_never_restarted=_was_never_restarted,
+    is_same_attempt=trainer_siblings.is_same_attempt,
 )

@@ -68,7 +68,7 @@ def read(folder: Folder, target: Target) -> Resume | None:
     loader = Loader(
         choice=Choice(SCRIPT, is_custom=True),
         gate=files.STATE,
-        method=Method.TRAINER,
+        method=Method.BY_MODEL,
         behavior=BEHAVIOR,
         weights={w.name: WantedWeight(w.file, key) for w, key in saved.keys.items() if w.name},
         trained=frozenset(saved.trainable),

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import islice
+from pathlib import Path
 
 from ckptfix.core.checkpoint import Checkpoint, State, Weight
 from ckptfix.formats import detect, values
@@ -17,16 +18,20 @@ _OF_THE_RUN = ("optim", "optim_args", "learning_rate", "weight_decay", "lr_sched
 
 def of(checkpoint: Checkpoint) -> Iterator[Sibling]:
     """Yield the nearest checkpoints beside this one that have its arguments and the shapes of its weights."""
+    nearest = islice(siblings.of_same_run(checkpoint), _NEAREST)
+    return (sibling for sibling in nearest if is_same_attempt(checkpoint, sibling.path))
+
+
+def is_same_attempt(checkpoint: Checkpoint, other: Path) -> bool:
+    """Return whether the other folder was saved with this checkpoint's arguments, as far as those are known."""
     arguments = checkpoint.settings.get(files.ARGUMENTS, {})
-    for sibling in islice(siblings.of_same_run(checkpoint), _NEAREST):
-        sibling_arguments = files.arguments_in(_folder(sibling, files.ARGUMENTS)).get(files.ARGUMENTS, {})
-        if not arguments or all(arguments.get(key) == sibling_arguments.get(key) for key in _OF_THE_RUN):
-            yield sibling
+    others = files.arguments_in(_folder(other, files.ARGUMENTS)).get(files.ARGUMENTS, {})
+    return not arguments or all(arguments.get(key) == others.get(key) for key in _OF_THE_RUN)
 
 
 def trainer_state(checkpoint: Checkpoint) -> State:
     """Return the nearest sibling's trainer_state.json, or nothing."""
-    states = (_folder(sibling, files.STATE).use_json(files.STATE) for sibling in of(checkpoint))
+    states = (_folder(sibling.path, files.STATE).use_json(files.STATE) for sibling in of(checkpoint))
     return next(filter(None, states), {})
 
 
@@ -35,7 +40,7 @@ def arguments_before(checkpoint: Checkpoint) -> State:
     previous = siblings.previous(checkpoint)
     if previous is None or not siblings.is_of_same_run(previous, checkpoint):
         return {}
-    return files.arguments_in(_folder(previous, files.ARGUMENTS)).get(files.ARGUMENTS, {})
+    return files.arguments_in(_folder(previous.path, files.ARGUMENTS)).get(files.ARGUMENTS, {})
 
 
 def shows_frozen(checkpoint: Checkpoint, matrices: Sequence[Weight]) -> bool:
@@ -44,7 +49,7 @@ def shows_frozen(checkpoint: Checkpoint, matrices: Sequence[Weight]) -> bool:
     if sibling is None:
         return False
     names = {weight.file for weight in matrices}
-    sibling_tensors = {name: detect.state_dict(_folder(sibling, name).peek(name).content) or {} for name in names}
+    sibling_tensors = {name: detect.state_dict(_folder(sibling.path, name).peek(name).content) or {} for name in names}
     shared = [weight for weight in matrices if weight.key in sibling_tensors[weight.file]]
     return {values.identical(weight.tensor, sibling_tensors[weight.file][weight.key]) for weight in shared} == {
         True,
@@ -52,5 +57,5 @@ def shows_frozen(checkpoint: Checkpoint, matrices: Sequence[Weight]) -> bool:
     }
 
 
-def _folder(sibling: Sibling, name: str) -> Folder:
-    return Folder(sibling.path, {name: sibling.path / name}, reads_values=False)
+def _folder(path: Path, name: str) -> Folder:
+    return Folder(path, {name: path / name}, reads_values=False)

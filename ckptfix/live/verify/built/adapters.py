@@ -50,7 +50,7 @@ def add(model: Any, component: str, resume: Resume, *, is_stand_in: bool, adapte
         paths = [path for path, _ in model.named_modules() if path.removeprefix(TEXT_MODEL) in ranks]
         modules = "|".join(path.replace(".", r"\.") for path in paths) or modules  # type: ignore[assignment]
     config = LoraConfig(r=wanted.rank, lora_alpha=wanted.alpha, target_modules=modules, **options)
-    if loader.method in (Method.PEFT, Method.TRAINER):
+    if loader.method in (Method.PEFT, Method.BY_MODEL):
         return get_peft_model(model, config, adapter_name)
     inject_adapter_in_model(config, model)
     saved_base_paths = {f"{name.module}.{name.part}" for name in saved if "lora_" not in str(name)}

@@ -22,8 +22,8 @@ _OTHER_NAMES = {
 
 def mixin_of(model_class: str) -> Any:
     """Return the loader mixin of the pipelines that use this class of model, or None if diffusers has none."""
-    own_names = {name.removesuffix(_SUFFIX): name for name in vars(lora_pipeline) if name.endswith(_SUFFIX)}
-    names = own_names | {start: other + _SUFFIX for start, other in _OTHER_NAMES.items()}
+    by_prefix = {name.removesuffix(_SUFFIX): name for name in vars(lora_pipeline) if name.endswith(_SUFFIX)}
+    names = by_prefix | {start: other + _SUFFIX for start, other in _OTHER_NAMES.items()}
     starts = [start for start in names if start and model_class.startswith(start)]
     # The longest start wins, so that Flux2 is not taken for Flux.
     return getattr(lora_pipeline, names[max(starts, key=len)], None) if starts else None

@@ -177,7 +177,7 @@ class _VerifyingTrainer(transformers.Trainer):  # type: ignore[misc]
         super()._load_rng_state(checkpoint)
         proof, resume, optimizer = self._proof, self._resume, self.optimizer
         process = trainer_process.process(self, resume, self._initial)
-        process.is_foreign, process.has_true_order = False, self._has_true_order
+        process.is_from_script, process.has_true_order = False, self._has_true_order
         compare.just_loaded(
             proof, process, replace(resume, loader=replace(resume.loader, random_state_file=RANDOM_STATE))
         )

@@ -50,11 +50,10 @@ def _of_engine(resume: Resume, command: Command) -> Iterator[Finding]:
     """Yield a warning if the command's engine, or its lack of one, doesn't match the checkpoint."""
     checkpoint, sharding, engine = resume.checkpoint, resume.checkpoint.sharding, command.engine
     if sharding is None:
-        is_trainers = resume.loader.behavior.library != "accelerate"
         is_accelerates = any(
             re.fullmatch(state.STATE_FILES, name) and name != state.SCALER for name in checkpoint.listing
         )
-        if engine and (is_trainers or (is_accelerates and checkpoint.form is Form.CHECKPOINT)):
+        if engine and (resume.loader.behavior.runs_loop or (is_accelerates and checkpoint.form is Form.CHECKPOINT)):
             loader = resume.loader.behavior.name
             message = f"the command uses {engine.value}, under which {loader} loads only that engine's own files"
             yield Finding(CODE, Severity.WARNING, message, needs=f"launch without {engine.value}")

@@ -60,7 +60,7 @@ def check(resume: Resume) -> Iterator[Finding]:
 
 def _foreign_keys(resume: Resume) -> list[str]:
     """Return the keys that no `PeftModel` has, and that are in no spelling which ckptfix can convert."""
-    if resume.loader.method is not Method.TRAINER or resume.checkpoint.sharding or resume.target.setup:
+    if resume.loader.method is not Method.BY_MODEL or resume.checkpoint.sharding or resume.target.setup:
         return []
     if Fact.KEYS not in resume.loader.sources:  # A subclass loads the weights.
         return []

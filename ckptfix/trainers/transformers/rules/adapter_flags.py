@@ -72,7 +72,7 @@ def _of_passed_flags(resume: Resume, config: State) -> Iterator[Change]:
     is_compared = isinstance(resume.target, TypedTarget) or (resume.target.setup and not is_lora)
     if not (is_compared and method.isalnum()):
         return
-    passed = passed_on.to(f"(?i:{method})Config", resume.target.command)
+    passed = passed_on.keywords_of(f"(?i:{method})Config", resume.target.command)
     for key in ("r", "lora_alpha", "alpha", "use_rslora", "use_dora"):
         saved, given = str(config[key]).lower() if key in config else None, passed.get(key)
         if given and not _is_compared_elsewhere(resume, given) and files.differs(saved, given.value):

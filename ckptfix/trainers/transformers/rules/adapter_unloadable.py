@@ -29,7 +29,7 @@ CODE = "adapter-unloadable"
 
 def check(resume: Resume) -> Iterator[Finding]:
     checkpoint, loader = resume.checkpoint, resume.loader
-    if loader.method is not Method.TRAINER or checkpoint.sharding or not checkpoint.weights or resume.target.setup:
+    if loader.method is not Method.BY_MODEL or checkpoint.sharding or not checkpoint.weights or resume.target.setup:
         return
     if loader.source_of(Fact.KEYS) is Source.GUESS:  # A subclass loads the weights.
         return

@@ -40,11 +40,11 @@ def check(resume: Resume) -> Iterator[Finding]:
         return
     if resume.loader.method in (Method.PEFT, Method.FOLDERS):
         yield from _of_adapter(resume)  # A script that saves its adapter with PEFT has such flags too.
-    if resume.loader.method is not Method.TRAINER:
+    if not resume.loader.behavior.runs_loop:
         return
     if isinstance(resume.target, TypedTarget):
         command = resume.target.command
-        passed = {key: given.value for key, given in passed_on.to(passed_on.TRAINER, command).items()}
+        passed = {key: given.value for key, given in passed_on.keywords_of(passed_on.TRAINER, command).items()}
         command = replace(command, flags={**trainer_arguments.defaults(command), **command.flags, **passed})
         resume = replace(resume, target=replace(resume.target, command=command))
     saved = resume.checkpoint.settings.get(files.ARGUMENTS) or trainer_siblings.arguments_before(resume.checkpoint)
@@ -164,7 +164,9 @@ def _of_adapter(resume: Resume) -> Iterator[Finding]:
 def _advice(resume: Resume, arguments: State) -> str:
     """Return advice on how to pass these arguments: as flags if the script takes them, and otherwise in its code."""
     flags = {key: f"--{key}" for key in arguments if _takes_flag(resume, key)}
-    flags |= {key: given.spelling for key, given in passed_on.to(passed_on.TRAINER, resume.target.command).items()}
+    flags |= {
+        key: given.spelling for key, given in passed_on.keywords_of(passed_on.TRAINER, resume.target.command).items()
+    }
     if flags.keys() >= arguments.keys():
         return "pass " + " ".join(f"{flags[key]} {value}" for key, value in arguments.items())
     return f"give TrainingArguments {listed(f'{key}={value!r}' for key, value in arguments.items())}"

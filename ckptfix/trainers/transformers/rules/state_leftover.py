@@ -10,7 +10,7 @@ import shlex
 from collections.abc import Iterator
 
 from ckptfix.core.findings import Finding, Severity
-from ckptfix.core.target import Method, Resume
+from ckptfix.core.target import Resume
 from ckptfix.core.wording import listed
 from ckptfix.formats import values
 from ckptfix.saves.accelerate_state import SCALER
@@ -22,7 +22,7 @@ CODE = "state-leftover"
 def check(resume: Resume) -> Iterator[Finding]:
     checkpoint = resume.checkpoint
     arguments, saved = checkpoint.settings.get(files.ARGUMENTS, {}), checkpoint.optimizers.get(files.OPTIMIZER)
-    if resume.loader.method is not Method.TRAINER or checkpoint.sharding or not arguments.get("save_only_model"):
+    if checkpoint.sharding or not arguments.get("save_only_model"):
         return
     if saved is None or not saved.state:  # A warm start that ckptfix wrote has no history.
         return
