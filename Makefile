@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 DEVICE ?= cuda
 REPORT ?= gpu-check.md
 DEMO := .demo/checkpoint-2
-DEVICE_TESTS := tests/live/verify/test_devices.py tests/live/verify/test_families.py tests/live/guard/test_guard.py
+DEVICE_TESTS := tests/live/verify/test_devices.py tests/live/verify/test_families.py tests/live/guard/test_guard.py tests/live/data/test_continuing.py
 OLDER := "diffusers==0.32.*" "transformers==4.54.*" "accelerate==1.6.*" "peft==0.15.*"
 
 .PHONY: demo test test-older gpu-check docs models

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from ckptfix.commands import exactness
 from ckptfix.commands.inspect import Inspection
 from ckptfix.commands.verify import Verification
 from ckptfix.core.checkpoint import Form
@@ -169,7 +170,21 @@ def _inspection(result: Inspection) -> dict[str, Any]:
                 {"file": file, "kind": saved.kind.value, "order": saved.certainty.value, "evidence": saved.evidence}
                 for file, saved in checkpoint.optimizers.items()
             ],
+            "data": _data(result),
         },
+    }
+
+
+def _data(result: Inspection) -> dict[str, Any] | None:
+    found = exactness.of(result.resume) if result.resume else None
+    if found is None:
+        return None
+    place = found.place
+    return {
+        "exact": found.is_exact and result.verdict.resumes,
+        "next_batch": place and (1 if place.is_over else place.taken + 1),
+        "batches": (place and place.batches) or None,
+        "reasons": found.reasons,
     }
 
 

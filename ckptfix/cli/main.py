@@ -234,7 +234,7 @@ def undo(path: Path, as_json: bool, dry_run: bool, output: Path | None) -> None:
 
     path = paths.below_project(path)
     with reporting_errors(path, as_json):
-        if output is None and paths.is_run(path):
+        if output is None and run_changes.has_backups_of_run(path):
             result = run_changes.undo_run(path, dry_run=dry_run)
         else:
             result = backups.undo(path, dry_run=dry_run, output=output)
@@ -251,5 +251,7 @@ def clean(path: Path, as_json: bool, dry_run: bool) -> None:
 
     path = paths.below_project(path)
     with reporting_errors(path, as_json):
-        result = (run_changes.clean_run if paths.is_run(path) else backups.clean)(path, dry_run=dry_run)
+        result = (run_changes.clean_run if run_changes.has_backups_of_run(path) else backups.clean)(
+            path, dry_run=dry_run
+        )
     (json_report if as_json else text_report).clean(result, dry_run)

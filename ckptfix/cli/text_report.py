@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from ckptfix.cli.advice import Call, next_step, pasteable, typed
 from ckptfix.cli.screen import Screen
+from ckptfix.commands import exactness
 from ckptfix.commands.inspect import Inspection
 from ckptfix.core import wording
 from ckptfix.core.checkpoint import Form
@@ -34,7 +35,9 @@ _OUTCOMES = {  # Each command has words for a change that was done, refused, or 
 
 
 def inspection(result: Inspection, call: Call, advice: str | None = None) -> None:
-    _close(judgement(result), result, advice or next_step(result, call))
+    screen = judgement(result)
+    _print_exactness(screen, result)
+    _close(screen, result, advice or next_step(result, call))
 
 
 def judgement(result: Inspection) -> Screen:
@@ -47,6 +50,22 @@ def judgement(result: Inspection) -> Screen:
         lone_lora.show(screen, result.resume)
     screen.findings(result.findings)
     return screen
+
+
+def _print_exactness(screen: Screen, result: Inspection) -> None:
+    """Print whether a checkpoint that resumes will give the same run as one that was never stopped."""
+    found = exactness.of(result.resume) if result.resume and result.verdict.resumes else None
+    if found is None:
+        return
+    reasons = "; ".join(found.reasons)
+    if found.place is None:
+        text = f"The hook leaves its order to the script, since {reasons}."
+    elif found.is_exact:
+        text = f"Under `ckptfix run` it resumes exactly, {found.place.describe()}, if the data and flags are the same."
+    else:
+        text = f"Under `ckptfix run` it continues {found.place.describe()}, but not exactly: {reasons}."
+    screen.line()
+    screen.hanging([("Data: ", "dim")], text, "dim")
 
 
 def change(result: Change, call: Call, words: Sequence[str], dry_run: bool, *, is_last: bool = True) -> None:

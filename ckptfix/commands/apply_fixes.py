@@ -13,7 +13,7 @@ from ckptfix.core.findings import Finding
 from ckptfix.core.target import Resume, Target
 from ckptfix.formats import scan
 from ckptfix.saves.folder import TENSOR_SUFFIXES
-from ckptfix.store import commit, copy, disk, journal, rollback
+from ckptfix.store import commit, copy, disk, journal, record, rollback
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,8 @@ def apply(
                 raise CkptfixError(f"the new {result} would not resume, so nothing was changed: {finding.message}")
 
     if output:
-        copy.write_copy(files, changes, output, review)
+        recorded = record.files_in(before.path) if in_place and not is_lone else {}
+        copy.write_copy({**files, **recorded}, changes, output, review)
     elif in_place:
         place, stamps = in_place
         commit.commit(place.folder, changes, review, stamps, place.files)

@@ -16,7 +16,7 @@ from ckptfix.hub.entries import Content, RepoEntry
 from ckptfix.hub.failures import HubError
 from ckptfix.hub.lookup import Found
 from ckptfix.hub.ranges import RemoteFile
-from ckptfix.store import arrival, disk
+from ckptfix.store import arrival, disk, record
 
 
 @dataclass(frozen=True)
@@ -72,10 +72,15 @@ def inspect(address: Address, target: Target, tell: Tell) -> RemoteInspection:
     """Inspect a checkpoint on the Hub with the quick check, fetching parts of its files as they are read."""
     repo = Repo(address.repo, tell)
     found = lookup.find(repo, address, takes_top=True)
-    files = {name: RemoteFile(repo, found.commit, entry) for name, entry in found.files.items()}
+    files = {name: RemoteFile(repo, found.commit, entry) for name, entry in _of_checkpoint(found).items()}
     label = found.address.label
     inspection = inspect_files(label, cast(dict[str, Path], files), target, quick=True, is_lone=found.is_lone)
     return RemoteInspection(found, inspection, sum(file.fetched for file in files.values()))
+
+
+def _of_checkpoint(found: Found) -> dict[str, RepoEntry]:
+    """Return the checkpoint's own files, without the hook's record."""
+    return {name: entry for name, entry in found.files.items() if name != record.FILE}
 
 
 def _is_downloaded(place: Place, found: Found) -> bool:
@@ -88,7 +93,7 @@ def _is_downloaded(place: Place, found: Found) -> bool:
         return False
     local_files = place.files() if path.is_dir() != found.is_lone else {}
     local_files = {name: file for name, file in local_files.items() if not is_hidden(name)}
-    if local_files.keys() == found.files.keys() and all(
+    if local_files.keys() == _of_checkpoint(found).keys() and all(
         _matches_entry(found.files[name], file) for name, file in local_files.items()
     ):
         return True

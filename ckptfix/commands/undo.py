@@ -10,7 +10,7 @@ from ckptfix.commands.paths import Place, locate
 from ckptfix.core.errors import CkptfixError, UnsupportedError
 from ckptfix.core.target import Target
 from ckptfix.rules.files import backups_remain
-from ckptfix.store import copy, disk, fingerprints, journal, rollback
+from ckptfix.store import copy, disk, fingerprints, journal, record, rollback
 from ckptfix.store.changes import Changes
 from ckptfix.store.fingerprints import Cache
 from ckptfix.store.journal import Journal
@@ -54,6 +54,7 @@ def undo(path: Path, *, dry_run: bool = False, output: Path | None = None, known
                 name: (folder / name).parent / original.readlink() if original.is_symlink() else original
                 for name, original in originals.items()
             }
+            files |= {} if place.is_lone else record.files_in(folder)
             copy.write_copy(files, Changes({}, frozenset(), records[0].gate if records else "", ()), output)
         elif not dry_run:
             rollback.undo(folder, records, known)

@@ -85,6 +85,8 @@ def upload(
 
         sound_files = [name for name, file in resume.checkpoint.files.items() if not file.damage] if resume else []
         to_upload = outgoing.select(place.folder, place.files(), sound_files, Path(scratch))
+        if not place.is_lone:
+            to_upload = outgoing.with_record(to_upload, place.folder, place.files())
         facts = card.Facts(
             resume,
             inspection.verdict if inspection else None,

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ckptfix.core.position import Position
 from ckptfix.core.sharding import Sharding
 from ckptfix.core.tensor import Tensor
 
@@ -198,6 +199,7 @@ class Checkpoint:
     # These are known from the hook's record, if at all.
     base: str | None = None
     processes: int | None = None
+    position: Position | None = None
     overwritten: frozenset[str] = frozenset()  # These files are from a later save, which never finished.
 
     def has_lost(self, file: str) -> bool:

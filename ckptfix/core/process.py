@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from ckptfix.core.position import Position
+
 
 @dataclass(frozen=True)
 class Parameter:
@@ -60,3 +62,4 @@ class Record:
     processes: int
     files: Mapping[str, str]  # This maps each file to its fingerprint.
     is_overwritten: bool = False  # Another save into the same folder has begun.
+    position: Position | None = None

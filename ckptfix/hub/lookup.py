@@ -12,6 +12,7 @@ from ckptfix.hub.entries import RepoEntry, Tree
 from ckptfix.saves import run_names
 from ckptfix.saves.accelerate_state import OPTIMIZER
 from ckptfix.saves.folder import TENSOR_SUFFIXES
+from ckptfix.store import record
 from ckptfix.trainers import pipeline, recognition
 
 
@@ -70,7 +71,7 @@ def find(repo: Repo, address: Address, wanted: str | None = None, *, takes_top: 
         raise CkptfixError(
             f"{address.repo} lists {unsafe[0]}, a name that could lead outside a folder; nothing was read"
         )
-    files = {name: entry for name, entry in files.items() if not is_hidden(name)}
+    files = {name: entry for name, entry in files.items() if name == record.FILE or not is_hidden(name)}
     if not any(name.endswith(TENSOR_SUFFIXES) for name in files):
         raise CkptfixError(f"{address.label} is not a checkpoint: it holds no weights and no optimizer")
     return Found(address, commit, files)

@@ -17,7 +17,7 @@ from ckptfix.hub.address import is_hidden, is_plain
 from ckptfix.hub.entries import Content
 from ckptfix.hub.lookup import is_nested
 from ckptfix.saves.folder import TENSOR_SUFFIXES
-from ckptfix.store import disk
+from ckptfix.store import disk, record
 from ckptfix.trainers.transformers import trainer_state
 
 # The JSON files that some loader reads.
@@ -68,6 +68,21 @@ def select(folder: Path, files: Mapping[str, Path], read: Collection[str], scrat
     if not any(name.endswith(TENSOR_SUFFIXES) for name in kept):
         raise CkptfixError(f"{folder} has no weights and no optimizer to upload")
     return Outgoing(contents, tuple(name for name in files if name not in kept), tuple(scrubbed))
+
+
+def with_record(outgoing: Outgoing, folder: Path, files: Mapping[str, Path]) -> Outgoing:
+    """Add the hook's record, if the folder has one. It is written anew, since an old one may hold a local path."""
+    if (recorded := record.read(folder)) is None:
+        return outgoing
+    sources = {name: outgoing.files[name].source for name in outgoing.scrubbed}
+    altered = {
+        name: record.fingerprint(source)
+        for name, source in sources.items()
+        if isinstance(source, Path) and record.is_unchanged(recorded, name, files)
+    }
+    uploaded = {name: value for name, value in recorded.files.items() if name in outgoing.files} | altered
+    content = Content(record.encoded(replace(recorded, files=uploaded)))
+    return replace(outgoing, files={**outgoing.files, record.FILE: content})
 
 
 def _check_uploadable(folder: Path, name: str, path: Path, *, is_read: bool) -> None:

@@ -62,22 +62,29 @@ def restore(run: Path) -> None:
     check_restorable(run)
     for folder in listing(run):
         disk.move(folder, run / folder.name)
-    _remove_empty_folders(run)
+    _remove_empty_folders(_home(run))
 
 
 def delete(run: Path) -> None:
     """Delete every set-aside checkpoint of the run."""
-    for folder in listing(run):
+    _delete(listing(run), _home(run))
+
+
+def discard(kept: Path) -> None:
+    """Delete one set-aside checkpoint, given by the path that `put` returned."""
+    _delete([kept], kept.parent.parent)
+
+
+def _delete(folders: list[Path], home: Path) -> None:
+    for folder in folders:
         # Rename it first, so that a half-deleted checkpoint can never be restored.
-        to_delete = folder.parent.with_name(f"{folder.parent.name}.deleting")
-        disk.move(folder.parent, to_delete)
-    for to_delete in _home(run).glob("*.deleting"):
+        disk.move(folder.parent, folder.parent.with_name(f"{folder.parent.name}.deleting"))
+    for to_delete in home.glob("*.deleting"):
         shutil.rmtree(to_delete)
-    _remove_empty_folders(run)
+    _remove_empty_folders(home)
 
 
-def _remove_empty_folders(run: Path) -> None:
-    home = _home(run)
+def _remove_empty_folders(home: Path) -> None:
     for folder in [*home.glob("*"), home, home.parent, home.parent.parent]:
         with suppress(OSError):
             folder.rmdir()

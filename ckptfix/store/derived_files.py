@@ -13,7 +13,7 @@ from ckptfix.core.process import Record
 from ckptfix.store import disk, record
 
 VERSION = 1
-FILE = str(Path(record.FILE).with_name("heirs.json"))
+FILE = f"{disk.HOME}/record-v1/heirs.json"  # It serves every version of the record.
 _MAX_BYTES = 1_000_000
 
 
@@ -28,11 +28,9 @@ def is_derived(folder: Path, hook_record: Record, name: str, files: Mapping[str,
 def add_to_record(hook_record: Record, source: Path, result: Path, names: Collection[str]) -> None:
     """Store that the named files in `result` are derived from the recorded ones.
 
-    `names` are files that the record applied to before the change. A result in another folder gets the record too.
+    `names` are files that the record applied to before the change.
     """
     derived = _read(source) | {record.fingerprint(result / name): hook_record.files[name] for name in names}
-    if result != source:
-        record.write(result, hook_record)
     if (result / FILE).parent.resolve() == result.resolve() / Path(FILE).parent:
         (result / FILE).unlink(missing_ok=True)
         data = json.dumps({"version": VERSION, "files": derived}).encode()

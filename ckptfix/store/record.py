@@ -1,4 +1,4 @@
-"""The hook's record of a save, in `.ckptfix/record-v1/`. docs/hook.md describes the format, which is a released one."""
+"""The hook's record of a save, in `.ckptfix/record-v2/`. docs/hook.md describes the format, and version 1."""
 
 import hashlib
 import json
@@ -12,11 +12,12 @@ from urllib.parse import urlsplit
 
 from ckptfix import __version__
 from ckptfix.core.process import LiveGroup, LiveModel, LiveOptimizer, Parameter, Record, Setup
-from ckptfix.store import disk
+from ckptfix.store import disk, position_json
 
 T = TypeVar("T")
-VERSION = 1
-FILE = f"{disk.HOME}/record-v{VERSION}/record.json"
+VERSION = 2
+_FILES = {version: f"{disk.HOME}/record-v{version}/record.json" for version in (VERSION, 1)}
+FILE = _FILES[VERSION]
 _MAX_BYTES = 100_000_000
 _END, _SAMPLE, _SAMPLES = 1 << 20, 4096, 256
 
@@ -63,7 +64,8 @@ def _publishable(base: str | None) -> str | None:
     return base if is_hub_id else last_part(base) or None
 
 
-def write(folder: Path, record: Record) -> None:
+def encoded(record: Record) -> bytes:
+    """Return the record's file, which holds no local path."""
     setup = record.setup
     value = {
         "version": VERSION,
@@ -82,22 +84,37 @@ def write(folder: Path, record: Record) -> None:
         ],
         "files": record.files,
         "overwritten": record.is_overwritten,
+        "position": record.position and position_json.encoded(record.position),
     }
-    path = folder / FILE
-    if path.parent.resolve() != folder.resolve() / Path(FILE).parent:
-        raise OSError(f"{path.parent} is a link")
-    path.unlink(missing_ok=True)  # A truncated record is read as no record, so no rename is needed.
-    disk.create(path, lambda stream: stream.write(json.dumps(value).encode()))
+    text = json.dumps(value)
+    return (text if len(text) < _MAX_BYTES else json.dumps(value | {"position": None})).encode()
+
+
+def write(folder: Path, record: Record) -> None:
+    """Write the record in place of any that the folder has, of whichever version."""
+    for name in _FILES.values():
+        if (folder / name).parent.resolve() != folder.resolve() / Path(name).parent:
+            raise OSError(f"{(folder / name).parent} is a link")
+    data = encoded(record)
+    for name in _FILES.values():
+        (folder / name).unlink(missing_ok=True)  # A truncated record is read as no record, so no rename is needed.
+    disk.create(folder / FILE, lambda stream: stream.write(data))
 
 
 def read(folder: Path) -> Record | None:
     """Return the folder's record, or None if it has no valid one. A checkpoint is complete without a record."""
-    path = folder / FILE
-    with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
-        if path.is_file() and path.stat().st_size < _MAX_BYTES:
-            value = json.loads(path.read_bytes())
-            return _parsed(value) if value["version"] == VERSION else None
+    for version, name in _FILES.items():
+        with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
+            if (folder / name).is_file() and (folder / name).stat().st_size < _MAX_BYTES:
+                value = json.loads((folder / name).read_bytes())
+                return _parsed(value) if value["version"] == version else None
     return None
+
+
+def files_in(folder: Path) -> dict[str, Path]:
+    """Return the record's files, and those that extend it, by their names in the folder. A copy takes them along."""
+    paths = (path for name in _FILES.values() for path in (folder / name).parent.glob("*.json"))
+    return {path.relative_to(folder).as_posix(): path for path in paths if path.is_file() and not path.is_symlink()}
 
 
 def _parsed(value: Any) -> Record:
@@ -124,9 +141,9 @@ def _parsed(value: Any) -> Record:
     libraries, files = ({k: _as(str, v) for k, v in _as(dict, value[key]).items()} for key in ("libraries", "files"))
     base = None if value["base"] is None else _as(str, value["base"])
     processes, is_overwritten = max(_as(int, value["processes"]), 1), _as(bool, value["overwritten"])
-    return Record(
-        Setup(models, optimizers), _as(str, value["script"]), base, libraries, processes, files, is_overwritten
-    )
+    position = position_json.decoded(value["position"]) if value.get("position") else None
+    script = _as(str, value["script"])
+    return Record(Setup(models, optimizers), script, base, libraries, processes, files, is_overwritten, position)
 
 
 def _as(kind: type[T], value: Any) -> T:

@@ -6,7 +6,10 @@ import zipfile
 import pytest
 from huggingface_hub import constants
 
+from ckptfix.core.position import Position, Rank
+from ckptfix.core.process import Record, Setup
 from ckptfix.hub import client
+from ckptfix.store import disk, record
 from tests.hub.server import files_of, oid
 from tests.support import BASES, CASES, ROOT, WEIGHTS, Report, Sample, cli, contents
 from tests.trainer import Trainer
@@ -205,3 +208,17 @@ for words in (["repair", {str(healthy)!r}], ["inspect", "hf://me/run"], ["upload
     done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True, check=True)
     lines = [line for line in done.stdout.splitlines() if line.startswith("loaded")]
     assert lines == ["loaded 0 []", *["loaded 0 ['huggingface_hub']"] * 2]
+
+
+def test_the_hooks_record_travels_there_and_back_without_a_local_path(hub, healthy, out):
+    position = Position((Rank(0, {"python": b"state"}, False, None),), None, "an obstacle")
+    files = {name: record.fingerprint(path) for name, path in disk.listing(healthy).items()}
+    record.write(healthy, Record(Setup((), ()), "train.py", "base", {}, 1, files, position=position))
+    file = healthy / record.FILE
+    file.write_text(file.read_text().replace('"base": "base"', '"base": "/home/ann/base"'))
+    assert Report("upload", healthy, "me/recorded").exit_code == 0
+    assert Report("upload", healthy, "me/recorded").exit_code == Report("inspect", "hf://me/recorded").exit_code == 0
+    for _ in range(2):
+        assert Report("download", "me/recorded", out).exit_code == 0
+    arrived = record.read(out / healthy.name)
+    assert (arrived.position, arrived.base, arrived.files) == (position, "base", files)

@@ -128,7 +128,7 @@ def test_undo_and_clean_leave_the_hooks_record_alone(broken):
     for verb in ("repair", "undo", "repair", "clean"):
         assert Report(verb, broken).exit_code == 0
         assert (broken / record.FILE).read_text() == "{}"
-    assert [path.name for path in (broken / disk.HOME).iterdir()] == ["record-v1"]
+    assert [path.name for path in (broken / disk.HOME).iterdir()] == ["record-v2"]
 
 
 def test_undo_notices_one_changed_bit_under_the_same_size_and_time(broken):

@@ -84,6 +84,11 @@ def _changed_folders(run: Path) -> list[Path]:
     return [*pipeline_folders, *(path for path in run_folder.read(run).checkpoints if (path / disk.HOME).exists())]
 
 
+def has_backups_of_run(path: Path) -> bool:
+    """Return whether the path is a run's folder, or was one until its last checkpoint was set aside."""
+    return run_folder.is_run(path) or (path.is_dir() and bool(aside.listing(path)))
+
+
 def undo_run(run: Path, *, dry_run: bool) -> Undo:
     """Undo the changes to every checkpoint of a run, and bring back those that were set aside."""
     aside.check_restorable(run)

@@ -3,6 +3,8 @@
 No other module patches accelerate, or reads an Accelerator's private attributes.
 """
 
+import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -101,3 +103,28 @@ def not_loading(is_skipped: Callable[[Any], bool]) -> Iterator[None]:
 
     with mock.patch.object(accelerate.accelerator, "load_custom_state", load):
         yield
+
+
+def asking_loader() -> Any:
+    """Return the prepared data loader that is asking torch's loader for a batch right now, or None."""
+    callers = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    frame = next(frame for frame in callers if not str(frame.f_globals.get("__name__")).startswith("ckptfix."))
+    return frame.f_locals["self"] if frame.f_globals.get("__name__") == "accelerate.data_loader" else None
+
+
+def reads_on_each_rank(prepared_loader: Any) -> bool:
+    """Return whether each process reads its own batches, as opposed to rank 0 reading and sending them."""
+    return type(prepared_loader).__name__ == "DataLoaderShard"
+
+
+def is_skipping(sampler: Any) -> bool:
+    """Return whether `skip_first_batches` made this sampler."""
+    return type(sampler).__name__ == "SkipBatchSampler"
+
+
+def share_sampler_state(prepared_loader: Any) -> None:
+    """Give every rank the sampler's generator state of rank 0, as a new epoch does. All ranks must call this."""
+    from accelerate.utils import synchronize_rng_states
+
+    if prepared_loader.rng_types is not None:
+        synchronize_rng_states(prepared_loader.rng_types, prepared_loader.synchronized_generator)

@@ -1,12 +1,12 @@
-"""The calls of torch that the hook and verify listen to, in every model and optimizer of the process.
+"""The calls of torch that the hook and verify listen to, in every model, optimizer and data loader of the process.
 
-These are torch's global hooks. A hook on a model would travel with every copy and pickle of it, and TorchScript would
-try to compile it.
+Nothing is put on the objects themselves. A hook on a model would travel with every copy and pickle of it, and
+TorchScript would try to compile it.
 """
 
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache, wraps
 from pathlib import Path
@@ -15,10 +15,15 @@ from typing import Any
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.data import DataLoader
 from torch.utils.hooks import RemovableHandle
 
-from ckptfix.live.frameworks import aliases
+from ckptfix.live.frameworks import aliases, patching
 
+IndexFilter = Callable[[Iterator[Any]], Iterator[Any]]  # It stands between a loader and its sampler's indices.
+StartPass = Callable[[IndexFilter], Iterator[Any]]  # It makes torch's own iterator, with that filter.
+
+_filters: dict[int, IndexFilter] = {}  # This has the filter of each loader, by its id, while a pass over it starts.
 _is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
 
 
@@ -68,3 +73,46 @@ def eager(function: Callable[..., None]) -> Callable[..., None]:
     """Return `function` in a form that `torch.compile` leaves alone."""
     disable = getattr(getattr(torch, "compiler", None), "disable", None)
     return disable(function) if disable else function
+
+
+def around_passes(listener: Callable[[Any, StartPass], Iterator[Any]]) -> None:
+    """Have `listener` make the iterator for each pass over a `DataLoader`, from the loader and a `StartPass`."""
+    real_sampler = vars(DataLoader)["_index_sampler"].fget
+
+    def index_sampler(loader: Any) -> Any:
+        return _Filtered(real_sampler(loader), id(loader)) if id(loader) in _filters else real_sampler(loader)
+
+    def iterate(loader: Any, real: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+        def start(index_filter: IndexFilter) -> Iterator[Any]:
+            _filters[id(loader)] = index_filter
+            try:
+                return real()
+            finally:
+                del _filters[id(loader)]
+
+        return listener(loader, start)
+
+    DataLoader._index_sampler = property(index_sampler)  # type: ignore[assignment, method-assign]
+    patching.wrap(DataLoader, "__iter__", iterate)
+
+
+class _Filtered:
+    """A loader's sampler, seen through the filter of the pass that is starting. Persistent workers keep this."""
+
+    def __init__(self, sampler: Any, key: int) -> None:
+        self._sampler, self._key = sampler, key
+
+    def __iter__(self) -> Iterator[Any]:
+        return _filters.get(self._key, iter)(iter(self._sampler))
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+
+def has_waiting_workers(loader: Any) -> bool:
+    """Return whether a loader's persistent workers have been started."""
+    return loader._iterator is not None
+
+
+def stop_waiting_workers(loader: Any) -> None:
+    loader._iterator = None

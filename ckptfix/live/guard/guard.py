@@ -1,10 +1,11 @@
-"""Handle each of an Accelerator's calls. Between the first step and a save, the hook checks nothing."""
+"""Handle each of an Accelerator's calls. Between the first step and a save, the hook only follows the data."""
 
 import os
 import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,8 @@ import torch
 
 from ckptfix.core.errors import CkptfixError
 from ckptfix.live.frameworks import accelerate as accelerate_api
-from ckptfix.live.guard import deletions, fallback, latest, messages, preparation, reports, saving, stops
+from ckptfix.live.guard import deletions, fallback, latest, messages, preparation, reports, rotation, saving, stops
+from ckptfix.live.guard.data_position import DataPosition
 from ckptfix.live.guard.first_step import FirstStep
 from ckptfix.live.guard.health import Health
 from ckptfix.live.guard.latest import CHOICE
@@ -22,7 +24,7 @@ from ckptfix.live.process import describing
 from ckptfix.live.process.compare import Process
 from ckptfix.saves.accelerate_state import OPTIMIZER
 from ckptfix.store import activity
-from ckptfix.trainers import recognition, run_folder
+from ckptfix.trainers import recognition
 
 
 class Guard:
@@ -36,9 +38,10 @@ class Guard:
         self._is_untouched = True  # It has not trained, loaded or saved.
         self._has_trained = False
         self._unprepared: list[weakref.ref[torch.nn.Module]] = []
-        self._deferred: list[Callable[[], None]] = []
+        self._rotation, self._is_saving = rotation.Rotation(), False
+        self.data = DataPosition(accelerator)
         self._first_step = FirstStep(self._accelerator, self._process, self.stop)
-        for action in (on_end, self._first_step.disarm):
+        for action in (on_end, self._first_step.disarm, self.data.turn_off):
             weakref.finalize(accelerator, action).atexit = False
         self._widen(accelerate_api.optimizers(accelerator))
         self._note_prepared()
@@ -52,7 +55,14 @@ class Guard:
         self.stop.repeat()  # The script may have caught a stop, and would train on.
         self.manual_saves.training_goes_on()
         self._is_untouched, self._has_trained = False, True
+        self.data.backward()
+        if self._rotation.is_awaiting_save:  # No save has followed the deletion after all.
+            self._release_deletions()
         return backward(*args, **kwargs)
+
+    def has(self, optimizer: Any) -> bool:
+        """Return whether this Accelerator made this wrapper of an optimizer."""
+        return any(optimizer is prepared for prepared in accelerate_api.optimizers(self._accelerator))
 
     def preparing(self, prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Wrap `prepare`: cast trained fp16 parameters to fp32 first, before DDP takes hold of them."""
@@ -83,6 +93,7 @@ class Guard:
                     with stops.attempting(f"the comparison with {folder}"):
                         load.check(is_first=is_first, is_strict=bool(kwargs.get("strict", True)))
         self.loaded(load.loaded if load else Loaded(folder))
+        self.data.loaded(folder, load.loaded.resume if load else None)
         return result
 
     def loaded(self, load: Loaded) -> None:
@@ -102,19 +113,37 @@ class Guard:
         self.before_save(folder)
         if writes and folder:
             with self.stop.catching(folder), stops.attempting(f"the save to {folder}"):
+                self._rotation.saving(folder)
                 if settings.automatic_checkpoint_naming:
                     _set_aside_if_skipped(folder)
                 else:
                     saving.make_room(folder, self.began_at)
         if settings.automatic_checkpoint_naming:
             accelerator.wait_for_everyone()  # As accelerate's own naming does.
-        location = save_state(output_dir, *args, **kwargs)
+        location = self._save(partial(save_state, output_dir, *args, **kwargs), folder)
         if writes and folder:
             self.after_save(folder, self._process)
-        with self._busy():
-            while self._deferred:
-                self._deferred.pop()()
+        self._release_deletions()
         return location
+
+    def _save(self, save: Callable[[], Any], folder: Path | None) -> Any:
+        """Run the real save. If the checkpoint that is held for it has used up a quota, delete that and save again."""
+        self._is_saving = True
+        try:
+            return save()
+        except Exception:
+            is_named_by_script = not self._accelerator.project_configuration.automatic_checkpoint_naming
+            if not (folder and is_named_by_script and self._rotation.is_holding and rotation.is_out_of_quota(folder)):
+                raise
+            messages.say("warning: there was no room for a second checkpoint, so the last is deleted before this save")
+            self._release_deletions()
+            return save()
+        finally:
+            self._is_saving = False
+
+    def _release_deletions(self) -> None:
+        with self._busy():
+            self._rotation.release()
 
     def before_save(self, folder: Path | None) -> None:
         """Raise if the run has gone bad, or if it would save among checkpoints that a stop protects."""
@@ -125,7 +154,8 @@ class Guard:
 
     def after_save(self, folder: Path, process: Callable[[], Process]) -> None:
         """Write ckptfix's record into `folder`, and note it as the last good checkpoint."""
-        saving.note_save(folder, self._accelerator, process)
+        position = self.data.at_save(folder, has_optimizer=bool(accelerate_api.optimizers(self._accelerator)))
+        saving.note_save(folder, self._accelerator, process, position)
         self.stop.last_good = folder.resolve()
 
     def writing(self, value: Any, file: str) -> bool:
@@ -140,19 +170,13 @@ class Guard:
         return True
 
     def deleting(self, delete: Callable[[], None], folder: Path) -> None:
-        """Let the script delete a checkpoint only if the run is healthy, and its last good one only after a save.
-
-        Scripts rotate their checkpoints before they save, and count those that were skipped as good ones.
-        """
+        """Let the script delete a checkpoint only if the run is healthy, and its last good one only after a save."""
         if self._is_busy or not os.path.isfile(folder / OPTIMIZER):  # noqa: PTH113
             return delete()
         if deletions.was_shown() and folder.resolve() != self.stop.last_good:  # A notebook may go on to other runs.
             return delete()
         self._require_health(folder)
-        others = [path.resolve() for path in run_folder.read(folder.parent).checkpoints if path.name != folder.name]
-        if others and all(path in CHOICE.skipped for path in others) and folder.resolve() not in CHOICE.skipped:
-            return self._deferred.append(lambda: delete() if folder.exists() else None)
-        return delete()
+        return self._rotation.deleting(delete, folder, is_saving=self._is_saving)
 
     def _require_health(self, near: Path | None) -> None:
         accelerator = self._accelerator
@@ -171,6 +195,7 @@ class Guard:
             raise messages.stopping(error) from None
 
     def _note_prepared(self) -> None:
+        self.data.prepared()
         with stops.attempting("the first step"):
             self.health.note_as_built(
                 accelerate_api.models(self._accelerator), accelerate_api.optimizers(self._accelerator)

@@ -105,11 +105,26 @@ def _listen() -> None:
         load=_through_guard(Guard.loading),
         save=_through_guard(Guard.saving),
         backward=_through_guard(Guard.backward),
+        step=_on_step,
     )
     accelerate_api.install(listener)
     deletions.reviewers.append(_on_delete)
     deletions.watch_deletions()
     torch_api.before_write(_on_write)
+
+
+def _on_step(optimizer: Any, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    from ckptfix.live.frameworks import torch as torch_api
+
+    result = step(*args, **kwargs)
+    torch_api.eager(_note_step)(optimizer)
+    return result
+
+
+def _note_step(optimizer: Any) -> None:
+    for guard in guards():
+        if guard.has(optimizer):
+            guard.data.stepped(was_taken=optimizer.gradient_state.sync_gradients)
 
 
 def _on_delete(delete: Callable[[], None], folder: Path) -> None:

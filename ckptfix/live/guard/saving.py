@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ckptfix.core.position import Position
 from ckptfix.core.process import Record, Setup
 from ckptfix.live.guard import deletions, messages
 from ckptfix.live.guard.latest import CHOICE
@@ -54,7 +55,7 @@ def _note_overwriting(folder: Path, last: str) -> None:
             )
 
 
-def note_save(folder: Path, accelerator: Any, get_process: Callable[[], Process]) -> None:
+def note_save(folder: Path, accelerator: Any, get_process: Callable[[], Process], position: Position | None) -> None:
     """Write the record of the process that saved `folder`. A failure is only reported."""
     try:
         process = get_process()
@@ -64,7 +65,7 @@ def note_save(folder: Path, accelerator: Any, get_process: Callable[[], Process]
         base = target.base.location if target.base else _base_of(process)
         versions, processes = target.libraries.versions, accelerator.num_processes
         note = Record(target.setup, target.command.script, base, versions, processes, _fingerprints(folder))
-        record.write(folder, note)
+        record.write(folder, replace(note, position=position))
     except Exception as error:  # The checkpoint is whole without it.
         messages.say(f"the record of {folder} could not be written: {secrets.summary(error)}")
 

@@ -62,6 +62,7 @@ def patch(kind: type, *, lossy: bool | None = None) -> None:
         guard = patches.guard(self.accelerator, lossy=any(modes))
         if guard is None:
             return call(resume_from_checkpoint)
+        guard.data.turn_off()
         _training.add(id(self))
         try:
             return _Training(self, guard).run(resume_from_checkpoint, call)

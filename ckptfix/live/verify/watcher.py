@@ -12,6 +12,8 @@ import torch
 from ckptfix.core.checkpoint import State
 from ckptfix.core.proof import Proof, Strength
 from ckptfix.core.target import Precision, Resume
+from ckptfix.live.data.continuing import Outcome
+from ckptfix.live.data.tracker import Tracker
 from ckptfix.live.frameworks import accelerate as accelerate_api
 from ckptfix.live.launch import arming
 from ckptfix.live.process import compare, describing, devices, diagnoses, naming, schedules, trainer_process
@@ -30,6 +32,16 @@ from ckptfix.trainers.transformers.rules import arguments_differ
 def _settings(group: State) -> State:
     """Copy a group's settings. Tensors are cloned, since a scheduler changes a tensor learning rate in place."""
     return {key: value.clone() if torch.is_tensor(value) else value for key, value in group.items()}
+
+
+def _note_position(proof: Proof, outcome: Outcome) -> None:
+    """Record whether the script, as under the hook, went on with the batch that the record names."""
+    if outcome.obstacle:
+        proof.not_proved.append(f"the data position, which the hook would leave alone, since {outcome.obstacle}")
+        return
+    checked = "samples and values" if outcome.was_next_batch_compared else "order of samples"
+    proof.proved.append(f"under the hook the data goes on {outcome.where}, with the recorded {checked}")
+    proof.not_proved += [f"an exact resume: {caveat}" for caveat in outcome.caveats]
 
 
 class Watcher:
@@ -51,6 +63,7 @@ class Watcher:
         self._watch: OverflowFinder | None = None
         self._steps: Steps | None = None
         self._has_loaded = self._is_stepping = False
+        self._data: Tracker | None = None
 
     def started(self, accelerator: Any) -> None:
         """Record a new Accelerator's device and precision. Give up if its engine or device rules out the proof."""
@@ -64,6 +77,8 @@ class Watcher:
             )
         if devices.is_plug_in(accelerator.device.type):
             devices.choose(str(accelerator.device))  # The RNG state is loaded into torch's current device.
+        if self._resume.checkpoint.position and self._resume.checkpoint.position.loop:
+            self._data = Tracker(accelerator)
         known = {precision.value: precision for precision in Precision}
         proof.load_precision = proof.step_precision = known.get(accelerator.mixed_precision)
         if accelerator.mixed_precision == "fp16" and accelerator.scaler is None:  # accelerate makes none on a CPU.
@@ -94,6 +109,8 @@ class Watcher:
     def loading(self, load: Callable[[], Any]) -> Any:
         """Run the script's last or only load, and check or record whatever the script may change before its step."""
         process = self._process()
+        if self._data:
+            self._data.prepared()
         process.note_initial_values()
         self._initial = process.initial | self._initial
         result = self.attempting(load)
@@ -110,13 +127,18 @@ class Watcher:
         self._loaded_schedules = {id(scheduler): dict(scheduler.state_dict()) for scheduler in process.schedulers}
         self._jump = next(filter(None, map(schedules.jump_in_rate, process.schedulers)), None)
         self._start_watching()
+        if self._data:
+            self._data.loaded(self._resume.checkpoint.path, self._resume)
         if any("train_mode" in group for optimizer in process.optimizers for group in optimizer.param_groups):
             self._judge()  # A schedule-free optimizer changes the weights as soon as training starts.
         return result
 
     def backward(self, loss: torch.Tensor, backward: Callable[[], Any]) -> Any:
         """Check the loss and run the backward pass. End the process instead if the loss decides the proof."""
-        if self._judge().saw_loss(loss):
+        steps = self._judge()
+        if outcome := self._data and self._data.backward():
+            _note_position(self._proof, outcome)
+        if steps.saw_loss(loss):
             self._end()
         with rounded_products(loss.device, is_half=self._accelerator.native_amp):
             return backward()

@@ -1,7 +1,7 @@
 """A save into a folder that already held a checkpoint was stopped half-way, so its files are from two different steps.
 
 Each file is sound, and the mix would load. Only the hook's record shows it. Go back to another checkpoint. To resume
-from the mix anyway, delete `.ckptfix/record-v1`.
+from the mix anyway, delete the `record-v*` folders in its `.ckptfix`.
 """
 
 from collections.abc import Iterator

@@ -29,6 +29,8 @@ def applied(resume: Resume, folder: Folder, read: Callable[[Target], Resume | No
     last_file = resume.loader.behavior.last_file
     if record.is_overwritten and last_file in unchanged:  # A save writes that file last.
         checkpoint = replace(checkpoint, overwritten=frozenset(record.files.keys() - unchanged))
+    if not record.is_overwritten and _is_of_this_save(resume, unchanged):
+        checkpoint = replace(checkpoint, position=record.position)
     models, saved = matching.of_setup(record.setup), checkpoint.model_tensors
     places = {} if matching.ambiguous_components(models, saved) else matching.match(models, saved)
     if checkpoint.weights and unchanged.issuperset(weight.file for weight in checkpoint.weights):
@@ -51,6 +53,13 @@ def applied(resume: Resume, folder: Folder, read: Callable[[Target], Resume | No
         ):
             resume = _with_order(resume, file, order, record, read)
     return _with_alphas(resume)
+
+
+def _is_of_this_save(resume: Resume, unchanged: set[str]) -> bool:
+    """Return whether something shows that the folder holds the recorded save, which may have been repaired since."""
+    checkpoint = resume.checkpoint
+    has_same_weights = bool(checkpoint.weights) and unchanged.issuperset(weight.file for weight in checkpoint.weights)
+    return has_same_weights or not unchanged.isdisjoint([resume.loader.behavior.last_file, *checkpoint.optimizers])
 
 
 def _has_its_processes(checkpoint: Checkpoint, record: Record, folder: Folder) -> bool:

@@ -105,7 +105,7 @@ def test_the_record_tells_later_commands_the_alpha_the_base_and_the_order():
     resumed = Trainer(SD, lora_alpha=16)
     guarded(resumed).load_state(folder)
     assert resumed.digests() == trainer.digests()
-    assert str(SD.parent) not in (folder / ".ckptfix/record-v1/record.json").read_text()
+    assert str(SD.parent) not in (folder / ".ckptfix/record-v2/record.json").read_text()
 
 
 def test_another_alpha_stops_the_run_after_a_load_hook_that_could_have_set_it():

@@ -10,7 +10,7 @@ from ckptfix import ResumeError
 from tests.support import Report, cli, contents, editing
 
 FIRST = Path("out/checkpoint-2")
-RECORD = FIRST / ".ckptfix/record-v1/record.json"
+RECORD = FIRST / ".ckptfix/record-v2/record.json"
 
 
 @pytest.mark.parametrize(
@@ -37,7 +37,7 @@ def test_the_record_names_each_slot_while_the_optimizer_is_unchanged(train):
     train("--steps", 2, "--order", "reversed")
     record = json.loads(RECORD.read_text())
     assert [slot["key"] for slot in record["optimizers"][0][0]] == ["2.weight", "2.bias", "0.weight", "0.bias"]
-    assert (record["version"], record["processes"], "torch" in record["libraries"]) == (1, 1, True)
+    assert (record["version"], record["processes"], "torch" in record["libraries"]) == (2, 1, True)
     report = Report("repair", FIRST)
     assert (report["checkpoint"]["optimizers"][0]["order"], report["written"], report.codes) == ("decided", [], set())
     with editing(FIRST / "optimizer.bin") as optimizer:
@@ -56,7 +56,18 @@ def test_the_record_outlasts_undo_and_clean(train):
     assert RECORD.exists()
 
 
-@pytest.mark.parametrize("text", ["", "[]", '{"version": 2}', '{"version": 1, "optimizers": [[[{"model": "x"}]]]}'])
+def test_a_record_of_version_1_still_names_the_slots_and_goes_at_the_next_save(train):
+    train("--steps", 2, "--order", "reversed")
+    record, old = json.loads(RECORD.read_text()), FIRST / ".ckptfix/record-v1/record.json"
+    del record["position"]
+    RECORD.parent.rename(old.parent)
+    old.write_text(json.dumps(record | {"version": 1}))
+    assert Report("inspect", FIRST)["checkpoint"]["optimizers"][0]["order"] == "decided"
+    train("--steps", 2)
+    assert (old.exists(), RECORD.exists()) == (False, True)
+
+
+@pytest.mark.parametrize("text", ["", "[]", '{"version": 3}', '{"version": 2, "optimizers": [[[{"model": "x"}]]]}'])
 def test_a_record_that_is_not_sound_is_none(train, text):
     train("--steps", 2)
     RECORD.write_text(text)

@@ -1,0 +1,102 @@
+"""Where a run was in its data at a save, and the RNG states that it went on with."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+States = Mapping[str, bytes]  # This maps the name of a generator, or of a sampler's attribute, to its state.
+
+LONGEST_REPLAY = 256  # Workers decode at most this many batches again, to bring their generators to the same state.
+_LARGEST_SEED = 2**32  # torch's own seed for an unseeded process is almost always larger than any that people type.
+
+
+@dataclass(frozen=True)
+class Place:
+    """How far one process had come in one pass over its data loader."""
+
+    samples: int
+    batch_size: int
+    batches: int  # This is 0 if the loader has no length.
+    workers: int
+    has_persistent_workers: bool
+    has_new_workers: bool  # Its workers, if it has any, were started for this pass.
+    epochs_before: int  # This is the epoch that accelerate gave to the sampler.
+    taken: int  # The script has had this many batches.
+    fetched: int  # accelerate fetches one batch ahead of the script.
+    is_over: bool  # The script has had the last batch.
+    is_exhausted: bool  # The sampler has been asked for one more, at which some draw a number or count the epoch.
+    indices: str  # This is a digest of the indices of the first batches, and of the one that was fetched last.
+    first_batch: str  # This is a digest of that batch's values.
+    next_batch: str  # This is a digest of the batch that was fetched ahead, or else empty.
+    at_start: States
+    before_fetch: States
+
+    @property
+    def needs_replay(self) -> bool:
+        """Whether the workers' generators depend on the batches that they have decoded."""
+        return self.has_persistent_workers if self.is_over else self.workers > 0
+
+    @property
+    def can_replay(self) -> bool:
+        return self.has_new_workers and self.fetched <= LONGEST_REPLAY
+
+    def describe(self) -> str:
+        """Return where the run goes on, as words that follow "continuing"."""
+        if self.is_over:
+            return "at batch 1 of the next epoch"
+        return f"at batch {self.taken + 1}" + (f" of {self.batches}" if self.batches else "")
+
+
+@dataclass(frozen=True)
+class Rank:
+    """What one process needs in order to go on as it would have."""
+
+    seed: int  # This was torch's seed when the script prepared its objects.
+    random: States
+    is_at_next_batch: bool  # `random` is from the script's next request for a batch, and not from the save.
+    place: Place | None
+
+
+@dataclass(frozen=True)
+class LoopState:
+    """The script's training loop, and the values of its whole-number variables."""
+
+    module: str
+    site: str  # This is a digest of the statements that ask for a batch.
+    at_start: Mapping[str, int]
+    at_save: Mapping[str, int]
+    was_left: bool  # The script had broken out of it.
+
+
+@dataclass(frozen=True)
+class Position:
+    """The data position of a whole job. It has a `loop` if every rank has a `place`, and otherwise an `obstacle`."""
+
+    ranks: tuple[Rank, ...]
+    loop: LoopState | None
+    obstacle: str = ""  # This is empty, too, for a script that has no data loader.
+    is_accumulating: bool = False  # Gradients had been added up for a step that was not yet taken.
+
+    @property
+    def place(self) -> Place | None:
+        """The place of rank 0, if the job can go on from it."""
+        return self.ranks[0].place if self.loop else None
+
+    def caveats(self, *, is_replayed: bool = False) -> list[str]:
+        """Return a clause for each reason why a run that goes on with the right samples will still differ.
+
+        `is_replayed` says that the script itself has the workers decode the batches that it has had.
+        """
+        place, found = self.place, []
+        if place and place.needs_replay and not (place.can_replay or is_replayed):
+            until = "from here on" if place.has_persistent_workers else "until this epoch ends"
+            found.append(f"any random augmentations in the workers differ {until}")
+        if self.is_accumulating:
+            found.append("the gradients that were being accumulated at the save are lost")
+        if self.ranks and not is_chosen_seed(self.ranks[0].seed):
+            found.append("the script sets no seed, so any crops or caches that it makes at its start differ")
+        return found
+
+
+def is_chosen_seed(seed: int) -> bool:
+    """Return whether a script set this seed, as opposed to torch drawing it."""
+    return seed < _LARGEST_SEED

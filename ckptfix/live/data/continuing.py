@@ -1,0 +1,159 @@
+"""After a load, give the training loop the very next batch at its first request, if that is sure to be right.
+
+Otherwise the data is left as the script would have it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch.utils.data import DataLoader
+
+from ckptfix.core.position import Position, Rank, States, is_chosen_seed
+from ckptfix.live.data import counters, epochs, generators, loops
+from ckptfix.live.data.batches import FOLLOWING, Batches
+from ckptfix.live.data.counters import Counter, LeftAloneError, Plan
+from ckptfix.live.data.replay import Replay
+from ckptfix.live.process import naming
+from ckptfix.targets import secrets
+
+Vote = Callable[[str | None], str | None]  # It takes this rank's objection, and returns that of any rank.
+
+
+@dataclass
+class Outcome:
+    """What became of the position. It has either `where` or `obstacle`."""
+
+    where: str | None = None
+    obstacle: str | None = None
+    caveats: list[str] = field(default_factory=list)
+    was_next_batch_compared: bool = False
+
+
+class Continuation:
+    """One process's way from a load to its first backward pass."""
+
+    def __init__(self, position: Position, rank: Rank, seed: int, device: torch.device, vote: Vote) -> None:
+        assert position.loop
+        assert rank.place
+        self._position, self._loop, self._place, self._rank = position, position.loop, rank.place, rank
+        self._seed, self._vote = seed, vote
+        self._outcome: Outcome | None = None
+        self._epoch: epochs.Epoch | None = None
+        self._other_pass: epochs.Epoch | None = None  # This is the last since the load, such as a validation.
+        self._at_load = _states_at_load(device) if rank.place.is_over else set()
+        self._shadowed = counters.shadow_enumerate(position.loop.module)
+        FOLLOWING.before_first = self._before_first
+
+    @property
+    def skipped(self) -> int:
+        """The number of this epoch's batches that were trained on before the resume."""
+        return self._place.taken if self._epoch else 0
+
+    def cancel(self) -> None:
+        counters.unshadow(self._shadowed)
+        if FOLLOWING.before_first == self._before_first:
+            FOLLOWING.before_first = None
+
+    def finish(self) -> Outcome:
+        """Return the outcome. Call it at the first backward pass."""
+        self.cancel()
+        if self._outcome is None:
+            return Outcome(obstacle=self._vote("the script's loop is not the one that was recorded"))
+        if self._epoch and self._epoch.taken != self._place.taken + 1:
+            self._epoch.states_by_fetch.clear()
+            went_to, wanted = self._epoch.taken, self._place.taken + 1
+            return Outcome(obstacle=f"the script has gone to batch {went_to} by itself, and the next one was {wanted}")
+        return self._outcome
+
+    def _before_first(self, batches: Batches) -> None:
+        """Move the pass that is about to give its first batch, if the recorded loop is asking."""
+        try:
+            loop = loops.find(Batches)
+        except Exception:  # It is another loop, or else `finish` says so.
+            loop = None
+        if loop is None or loop.site != self._loop.site or not torch.is_grad_enabled():
+            self._other_pass = batches.epoch
+            return None
+        self.cancel()
+        replay, plan, objection, outcome = None, Plan(), None, Outcome(self._place.describe())
+        try:
+            self._require_same_setup(batches)
+            plan = counters.plan(loop, self._loop, is_over=self._place.is_over)
+            replay = Replay(batches, self._place)
+            self._wind(replay, batches, plan, outcome)
+        except LeftAloneError as error:
+            objection = str(error)
+        except Exception as error:
+            objection = f"going to the recorded batch failed with {secrets.summary(error)}"
+        if objection := self._vote(objection):
+            self._outcome = Outcome(obstacle=objection)
+            return replay.take_back() if replay else None
+        assert replay
+        self._outcome = outcome
+        return self._go_on(replay, batches, plan)
+
+    def _require_same_setup(self, batches: Batches) -> None:
+        if obstacle := epochs.obstacle_in(batches.loader):
+            raise LeftAloneError(obstacle)
+        if (samples := epochs.sample_count(batches.loader)) != self._place.samples:
+            raise LeftAloneError(f"the dataset has {samples} samples, and had {self._place.samples}")
+        if self._seed != self._rank.seed and is_chosen_seed(self._seed) and is_chosen_seed(self._rank.seed):
+            raise LeftAloneError(f"the seed is {self._seed}, and was {self._rank.seed}")
+
+    def _wind(self, replay: Replay, batches: Batches, plan: Plan, outcome: Outcome) -> None:
+        """Go to the recorded place, and note in `outcome` what won't be exact."""
+        place, is_same_seed = self._place, self._seed == self._rank.seed
+        decodes_all = place.needs_replay and place.can_replay and replay.has_same_workers and not plan.script_skips
+        replay.wind(decodes_all=decodes_all, compares_values=is_same_seed)
+        is_augmented_alike = replay.has_same_workers and (decodes_all or not place.needs_replay)
+        is_replayed_by_script = plan.script_skips and place.has_new_workers
+        outcome.caveats += self._position.caveats(is_replayed=is_replayed_by_script)
+        outcome.caveats += [plan.caveat] if plan.caveat else []
+        if not replay.has_same_workers:
+            outcome.caveats.append("any random augmentations differ, since the number or kind of workers has changed")
+        elif place.next_batch and is_augmented_alike:
+            outcome.was_next_batch_compared = batches.epoch.next_batch() == place.next_batch
+            if not outcome.was_next_batch_compared:
+                outcome.caveats.append("the next batch has other values than it had, as with other augmentations")
+
+    def _go_on(self, replay: Replay, batches: Batches, plan: Plan) -> None:
+        place = self._place
+        if plan.count is not None:
+            Counter.asking[-1].count = plan.count
+        replay.go_on_with(self._rank.random)
+        if place.is_over:
+            return replay.begin_next(self._next_epoch_states(replay.entry))
+        if plan.script_skips:
+            self._epoch = replay.begin()
+            before_fetch = {place.fetched - 1: place.before_fetch} if place.fetched > 1 else {}
+            self._epoch.states_by_fetch = before_fetch | {place.fetched: self._rank.random}
+        else:
+            self._epoch = batches.epoch
+        self._epoch.loop_at_start = dict(self._loop.at_start)
+        return None
+
+    def _next_epoch_states(self, entry: States) -> States:
+        """Return the states for a new epoch. What the script has set since the load, as by seeding, stays as it is."""
+        # A state that a later epoch began with, and that a new process has too, is set at the start of every epoch.
+        repeated = self._place.at_start.items() if self._loop.at_start.get(loops.EPOCH, 0) > 1 else ()
+        after_other_pass = self._other_pass.before_fetch.items() if self._other_pass else ()
+        set_by_script = {
+            name: state
+            for name, state in entry.items()
+            if (name, state) in repeated
+            or not ((name.rpartition(".")[2], state) in self._at_load or (name, state) in after_other_pass)
+        }
+        return {**set_by_script, **self._rank.random} if self._rank.is_at_next_batch else set_by_script
+
+
+def _states_at_load(device: torch.device) -> set[tuple[str, bytes]]:
+    """Return each state in the script and in any of its data loaders, with the last part of its name.
+
+    The loop may reach the same objects by other variables than the function that loads.
+    """
+    found: set[tuple[str, bytes]] = set()
+    for loader in (None, *naming.instances(DataLoader)):
+        handles = epochs.run_generators(loader, device) | ({} if loader is None else epochs.sampler_state(loader))
+        found.update((name.rpartition(".")[2], state) for name, state in generators.snapshot(handles).items())
+    return found

@@ -1,0 +1,119 @@
+"""Decide from the loop's variables whether the script may be given the next batch, and set its counter.
+
+The hook can set the counter of `enumerate`. Every other variable must have the value that it had at the save.
+"""
+
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ckptfix.core.position import LoopState
+from ckptfix.live.data import frames
+from ckptfix.live.data.loops import EPOCH, Loop
+
+Values = Mapping[str, int]
+
+
+class LeftAloneError(Exception):
+    """The data must be left as the script would have it. The message says why."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How the loop goes on."""
+
+    script_skips: bool = False  # The script passes over the batches that it has had, so it must be given them all.
+    count: int | None = None  # This is the next value of `enumerate`.
+    caveat: str | None = None
+
+
+def plan(loop: Loop, saved: LoopState, *, is_over: bool) -> Plan:
+    """Return how the loop goes on from the recorded one, or raise `LeftAloneError`."""
+    now, then = loop.values() or {}, {**saved.at_start, **saved.at_save}
+    script_skips = bool(_changed(loop.body.deciding, now, then))
+    is_new_epoch = is_over and loop.is_for and loop.is_plain
+    epochs_ahead = now.get(EPOCH, 0) - then.get(EPOCH, 0) - (is_over and EPOCH in now)
+    if script_skips and (epochs_ahead or not (loop.is_for and loop.is_plain and EPOCH in now)):
+        raise LeftAloneError("the script skips batches itself")
+    if epochs_ahead > 0 or (epochs_ahead and saved.was_left):
+        raise LeftAloneError("the script goes on with another epoch")
+    if script_skips:
+        return Plan(script_skips=not is_over)
+
+    is_step_restored = is_new_epoch or _require_counts(loop, now, then)
+    if epochs_ahead < 0 and not (_has_restored_count(loop, now, then) or (is_step_restored and not is_new_epoch)):
+        raise LeftAloneError("the script starts again at an earlier epoch")
+    is_miscounted = epochs_ahead < 0 and loop.epoch and loop.epoch.does_steer
+    caveat = "the script counts its epochs anew, so whatever it takes from that count differs"
+    count = None if is_new_epoch else _count(loop, now, then)
+    return Plan(count=count, caveat=caveat if is_miscounted else None)
+
+
+def _changed(names: Iterable[str], now: Values, then: Values) -> list[str]:
+    return sorted(name for name in names if name in now and now[name] != then.get(name))
+
+
+def _require_counts(loop: Loop, now: Values, then: Values) -> bool:
+    """Raise unless the script has restored what it counts by itself. Return whether the loops around `next` go on."""
+    for name in _changed(loop.body.counted & then.keys(), now, then):
+        if now[name] != then[name] + 1:  # A script may save before it counts the step.
+            raise LeftAloneError(f"the script's `{name}` is {now[name]}, and was {then[name]} at the save")
+    if not loop.indices:
+        return False
+    ahead = [now[name] - then[name] for name in loop.indices if name in now and name in then]
+    if next(filter(None, ahead), 0) != 1 and not (any(ahead[:1]) and _has_restored_count(loop, now, then)):
+        raise LeftAloneError("the script's loop doesn't go on from the step of the save")
+    return True
+
+
+def _has_restored_count(loop: Loop, now: Values, then: Values) -> bool:
+    return any(then.get(name) and now.get(name, 0) - then[name] in (0, 1) for name in loop.body.counted)
+
+
+def _count(loop: Loop, now: Values, then: Values) -> int | None:
+    if loop.counter is None:
+        return None
+    if offsets := _changed(loop.body.beside_counter, now, then):
+        raise LeftAloneError(f"the script allows for a resume itself, with `{offsets[0]}`")
+    if loop.counter not in then or not Counter.asking:
+        raise LeftAloneError(f"the counter `{loop.counter}` of the script's loop can't be set")
+    return then[loop.counter] + 1
+
+
+class Counter:
+    """An `enumerate` whose count can be set while it waits for its first item."""
+
+    asking: list["Counter"] = []  # noqa: RUF012  These are waiting for an item right now.
+
+    def __init__(self, iterable: Iterable[Any], start: int = 0) -> None:
+        self._items, self.count = iter(iterable), start
+
+    def __iter__(self) -> "Counter":
+        return self
+
+    def __next__(self) -> tuple[int, Any]:
+        Counter.asking.append(self)
+        try:
+            item = next(self._items)
+        finally:
+            Counter.asking.remove(self)
+        self.count += 1
+        return self.count - 1, item
+
+
+def shadow_enumerate(module: str) -> list[dict[str, Any]]:
+    """Make `enumerate` a `Counter` in the loop's module. Return the globals that `unshadow` must be given."""
+    candidates = [frame.f_globals for frame in frames.of_script()]
+    candidates += [vars(sys.modules[module])] if module in sys.modules else []
+    shadowed = []
+    for names in candidates:
+        if names.get("__name__") in (module, "__main__") and "enumerate" not in names:
+            names["enumerate"] = Counter
+            shadowed.append(names)
+    return shadowed
+
+
+def unshadow(shadowed: list[dict[str, Any]]) -> None:
+    while shadowed:
+        shadowed.pop().pop("enumerate", None)

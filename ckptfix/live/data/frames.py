@@ -1,0 +1,103 @@
+"""Look at the script's own stack frames: the statement that each is at, and the values of its variables."""
+
+import ast
+import builtins
+import inspect
+import linecache
+import sys
+import traceback
+import warnings
+from functools import lru_cache
+from itertools import islice
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+_LIBRARIES = frozenset({"ckptfix", "torch", "accelerate", "tqdm", "rich", "contextlib", "runpy"})
+_MOST_FRAMES = 5
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Module)
+
+
+class Statement(NamedTuple):
+    """The statement that a frame is running, and what lies around it."""
+
+    node: ast.stmt
+    loops: tuple[ast.For | ast.While, ...]  # These are around it in the same function, the outermost first.
+    scope: ast.AST
+
+
+def of_script() -> list[FrameType]:
+    """Return the innermost frames that are not the libraries', the innermost first."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return list(islice((frame for frame in frames if package_of(frame) not in _LIBRARIES), _MOST_FRAMES))
+
+
+def running(code: CodeType) -> FrameType | None:
+    """Return the innermost frame that runs this code."""
+    return next((frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code is code), None)
+
+
+def package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def is_generator(frame: FrameType) -> bool:
+    return bool(frame.f_code.co_flags & inspect.CO_GENERATOR)
+
+
+def variables(frame: FrameType) -> dict[str, Any]:
+    """Return a frame's global and local variables."""
+    local = frame.f_locals
+    found = frame.f_globals | dict(local)
+    # Before Python 3.13 the frame keeps that dict, and with it every model and tensor that the script later deletes.
+    if type(local) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED and sys.gettrace() is None:
+        for name in (*frame.f_code.co_varnames, *frame.f_code.co_cellvars, *frame.f_code.co_freevars):
+            local.pop(name, None)
+    return found
+
+
+def value_of(node: ast.expr, names: dict[str, Any]) -> Any:
+    """Return the value of a name, an attribute or a dict's entry, or None. None of the script's code is run."""
+    match node:
+        case ast.Name(name):
+            return names.get(name, getattr(builtins, name, None))
+        case ast.Attribute(owner, name):
+            return inspect.getattr_static(value_of(owner, names), name, None)
+        case ast.Subscript(owner, ast.Constant(key)):
+            table = value_of(owner, names)
+            return dict.get(table, key) if issubclass(type(table), dict) else None
+    return None
+
+
+def statement_of(frame: FrameType) -> Statement | None:
+    """Return the statement that a frame is at, or None if its source can't be read."""
+    return _statement_at(frame.f_code, frame.f_code.co_filename, frame.f_lineno)
+
+
+@lru_cache(maxsize=256)
+def _statement_at(code: CodeType, file: str, line: int) -> Statement | None:  # A file may be run again after an edit.
+    linecache.checkcache(file)
+    tree = _parsed("".join(linecache.getlines(file)))
+    around: list[Any] = [tree] if tree else []
+    while around and (inner := _inner_statement(around[-1], line)):
+        around.append(inner)
+    if len(around) < 2:
+        return None
+    *outer, node = around
+    scope = max(index for index, part in enumerate(outer) if isinstance(part, _SCOPES))
+    loops = tuple(part for part in outer[scope:] if isinstance(part, ast.For | ast.While))
+    return Statement(node, loops, outer[scope])
+
+
+def _inner_statement(node: ast.AST, line: int) -> ast.AST | None:
+    parts = (part for part in ast.iter_child_nodes(node) if isinstance(part, ast.stmt | ast.ExceptHandler))
+    return next((part for part in parts if part.lineno <= line <= (part.end_lineno or 0)), None)
+
+
+@lru_cache(maxsize=16)
+def _parsed(source: str) -> ast.Module | None:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return ast.parse(source)
+    except (SyntaxError, ValueError):
+        return None

@@ -1,0 +1,143 @@
+"""Find the random number generators that a run draws from, and read and set their states as bytes."""
+
+import json
+import math
+import random
+import struct
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from itertools import islice
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ckptfix.core.position import States
+
+_PYTHON_STATE = struct.Struct("<625Id")  # These are the Mersenne Twister's words, and a spare normal number.
+_WIDEST, _DEEPEST, _MOST_OBJECTS = 32, 5, 500  # A dataset's samples are not searched.
+_LIBRARIES = sys.stdlib_module_names | {"torch", "accelerate", "diffusers", "transformers", "peft", "numpy", "tqdm"}
+
+
+class Handle(NamedTuple):
+    """The means to read and to set one piece of state."""
+
+    get: Callable[[], bytes]
+    set: Callable[[bytes], object]
+
+
+Handles = Mapping[str, Handle]
+
+
+def snapshot(handles: Handles) -> dict[str, bytes]:
+    return {name: handle.get() for name, handle in handles.items()}
+
+
+def restore(handles: Handles, states: States) -> None:
+    """Set each piece of state that has a handle here, unless it has that value already."""
+    for name, state in states.items():
+        if name in handles and handles[name].get() != state:
+            handles[name].set(state)
+
+
+def of_process(device: torch.device) -> dict[str, Handle]:
+    """Return the global generators of Python, numpy, torch and the device. Reading them doesn't sync the device."""
+    handles = {
+        "python": _of_python(random),
+        "numpy": _of_numpy(partial(np.random.get_state, legacy=False), np.random.set_state),
+        "torch": _of_torch(torch.get_rng_state, torch.set_rng_state),
+    }
+    if hasattr(backend := getattr(torch, device.type, None), "get_rng_state"):
+        set_state = partial(backend.set_rng_state, device=device)  # type: ignore[union-attr]
+        handles[device.type] = _of_torch(partial(backend.get_rng_state, device), set_state)  # type: ignore[union-attr]
+    return handles
+
+
+def handle_of(value: Any) -> Handle | None:
+    """Return a handle for a generator of Python's, numpy's or torch's, and None for any other value."""
+    kind = type(value)  # `isinstance` would wake a lazy object.
+    if issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
+        return _of_python(value)
+    if issubclass(kind, np.random.RandomState):
+        return _of_numpy(partial(value.get_state, legacy=False), value.set_state)
+    if issubclass(kind, np.random.Generator):
+        return _of_numpy(lambda: value.bit_generator.state, partial(setattr, value.bit_generator, "state"))
+    return _of_torch(value.get_state, value.set_state) if issubclass(kind, torch.Generator) else None
+
+
+def among(values: Mapping[str, Any]) -> dict[str, Handle]:
+    """Return the generators among these values, by their names."""
+    return {name: handle for name, value in values.items() if (handle := handle_of(value))}
+
+
+def of_script(variables: Mapping[str, Any]) -> dict[str, Handle]:
+    """Return the generators among a script's variables, and among the attributes of its own objects."""
+    values = {f"script.{name}": value for name, value in variables.items()}
+    for name, value in list(values.items()):
+        if str(type(value).__module__).partition(".")[0] not in _LIBRARIES:
+            values |= {f"{name}.{attribute}": part for attribute, part in attributes(value).items()}
+    return among(values)
+
+
+def inside(name: str, root: Any) -> dict[str, Handle]:
+    """Return the generators that a dataset or a collate function holds, as in its transforms, by their paths."""
+    return among(dict(islice(_parts(name, root), _MOST_OBJECTS)))
+
+
+def _parts(name: str, root: Any) -> Iterator[tuple[str, Any]]:
+    """Yield an object and the objects that it holds, the nearest first. A path has no dict keys, which may be files."""
+    level, seen = [(name, root)], {id(root)}
+    for _ in range(_DEEPEST):
+        yield from level
+        deeper = []
+        for path, value in level:
+            for key, part in _children(value):
+                if id(part) not in seen and not issubclass(type(part), str | int | float | torch.Tensor):
+                    seen.add(id(part))
+                    deeper.append((f"{path}.{key}", part))
+        level = deeper
+
+
+def _children(value: Any) -> list[tuple[object, Any]]:
+    if type(value) in (list, tuple, dict):
+        items = value.values() if type(value) is dict else value
+        return list(enumerate(items)) if len(value) <= _WIDEST else []
+    return list(attributes(value).items())
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    """Return an instance's attributes without running any of its code. Modules, classes and functions have none."""
+    if issubclass(type(value), ModuleType | type | FunctionType) or not type(value).__dictoffset__:
+        return {}
+    found: dict[str, Any] = object.__getattribute__(value, "__dict__")
+    return found
+
+
+def _of_python(generator: Any) -> Handle:
+    def get() -> bytes:
+        _, words, spare = generator.getstate()
+        return _PYTHON_STATE.pack(*words, math.nan if spare is None else spare)
+
+    def set_state(state: bytes) -> None:
+        *words, spare = _PYTHON_STATE.unpack(state)
+        generator.setstate((random.Random.VERSION, tuple(words), None if math.isnan(spare) else spare))
+
+    return Handle(get, set_state)
+
+
+def _of_numpy(get: Callable[[], Any], set_state: Callable[[Any], object]) -> Handle:
+    def with_arrays(entry: dict[str, Any]) -> Any:
+        return np.frombuffer(bytes.fromhex(entry["hex"]), entry["dtype"]) if "hex" in entry else entry
+
+    encoder = json.JSONEncoder(default=lambda array: {"dtype": array.dtype.str, "hex": array.tobytes().hex()})
+    return Handle(
+        lambda: encoder.encode(get()).encode(), lambda state: set_state(json.loads(state, object_hook=with_arrays))
+    )
+
+
+def _of_torch(get: Callable[[], torch.Tensor], set_state: Callable[[torch.Tensor], object]) -> Handle:
+    return Handle(
+        lambda: get().numpy().tobytes(), lambda state: set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+    )

@@ -1,0 +1,107 @@
+"""Read from the body of a training loop which variables count its batches, and which make it pass over some."""
+
+import ast
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+
+_LOGGING = re.compile(r"print|log\w*|info|debug|warn\w*|write|set_(postfix|description)\w*|add_scalars?|update")
+_ORDERINGS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
+
+
+@dataclass(frozen=True)
+class Body:
+    """The variables of a loop's body, each as it is written, such as `step` or `self.state["step"]`."""
+
+    counted: frozenset[str]  # The body adds to these, and uses them for more than logs and averages.
+    deciding: frozenset[str]  # These are set before the loop, and decide whether a batch is trained on.
+    beside_counter: frozenset[str]  # These are set before the loop, and added to or compared with its counter.
+
+
+@lru_cache(maxsize=32)
+def read(loop: ast.For | ast.While, counter: str | None) -> Body:
+    nodes = list(ast.walk(loop))
+    added = {ast.unparse(target) for node in nodes if (target := _added_to(node))}
+    assigned = {
+        ast.unparse(target) for node in nodes if not isinstance(node, ast.AugAssign) for target in _targets(node)
+    }
+    tests = [node.test for node in nodes if isinstance(node, ast.If) and _decides_on_training(node)]
+    beside = [node for node in nodes if _is_sum_or_ordering(node) and counter in variables_in([node])]
+    return Body(
+        counted=frozenset(added & steering(loop)),
+        deciding=variables_in(tests) - added - assigned,
+        beside_counter=variables_in(beside) - added - assigned,
+    )
+
+
+def variables_in(nodes: Iterable[ast.AST]) -> frozenset[str]:
+    return frozenset(ast.unparse(part) for node in nodes for part in ast.walk(node) if _is_variable(part))
+
+
+@lru_cache(maxsize=32)
+def steering(loop: ast.For | ast.While) -> frozenset[str]:
+    """Return the variables that a loop reads for more than logs and averages."""
+    return frozenset(ast.unparse(node) for node in _steering_nodes(loop) if _is_variable(node))
+
+
+@lru_cache(maxsize=32)
+def counted_by(loop: ast.While) -> frozenset[str]:
+    """Return the variables that a `while` loop adds to once in each round, as with `epoch += 1`."""
+    return frozenset(ast.unparse(target) for node in loop.body if (target := _added_to(node)))
+
+
+def _steering_nodes(node: ast.AST) -> Iterator[ast.AST]:
+    parts: Iterable[ast.AST] = ast.iter_child_nodes(node)
+    match node:
+        case ast.JoinedStr():
+            parts = []
+        case ast.Call(ast.Name(name) | ast.Attribute(attr=name)) if _LOGGING.fullmatch(name):
+            parts = []
+        case ast.BinOp(left, ast.Div()):
+            parts = [left]
+        case ast.Assign() | ast.AugAssign() if _added_to(node):
+            parts = []
+        case ast.Name(ctx=ast.Load()) | ast.Attribute(ctx=ast.Load()) | ast.Subscript(ctx=ast.Load()):
+            yield node
+    for part in parts:
+        yield from _steering_nodes(part)
+
+
+def _added_to(node: ast.AST) -> ast.expr | None:
+    """Return `x` for `x += ...` and for `x = x + ...`."""
+    match node:
+        case ast.AugAssign(target, ast.Add()) if _is_variable(target):
+            return target
+        case ast.Assign([target], ast.BinOp(left, ast.Add())) if ast.unparse(left) == ast.unparse(target):
+            return target
+    return None
+
+
+def _targets(node: ast.AST) -> list[ast.AST]:
+    """Return the variables that a statement sets anew."""
+    targets = node.targets if isinstance(node, ast.Assign) else [node.target] if isinstance(node, ast.For) else []
+    parts = (part for target in targets for part in ast.walk(target))
+    stored = [part for part in parts if isinstance(getattr(part, "ctx", None), ast.Store)]
+    return [] if isinstance(node, ast.Assign) and variables_in(stored) & variables_in([node.value]) else stored
+
+
+def _decides_on_training(branch: ast.If) -> bool:
+    """Return whether an `if` holds a `continue` or the backward pass."""
+    return any(
+        isinstance(node, ast.Continue) or (isinstance(node, ast.Attribute) and node.attr == "backward")
+        for node in ast.walk(branch)
+    )
+
+
+def _is_sum_or_ordering(node: ast.AST) -> bool:
+    if isinstance(node, ast.Compare):
+        return isinstance(node.ops[0], _ORDERINGS)
+    return isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Sub)
+
+
+def _is_variable(node: ast.AST) -> bool:
+    match node:
+        case ast.Attribute(owner) | ast.Subscript(owner, ast.Constant()):
+            return _is_variable(owner)
+    return isinstance(node, ast.Name)

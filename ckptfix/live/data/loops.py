@@ -1,0 +1,204 @@
+"""Find the script's loop that is asking a data loader for a batch, and whether its form is one that can go on."""
+
+import ast
+import inspect
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+from types import CodeType, FrameType, GeneratorType
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from ckptfix.live.data import digests, frames, loop_body
+from ckptfix.live.data.frames import Statement
+from ckptfix.live.data.loop_body import Body
+
+EPOCH = "<epoch>"  # The variable of the loop over epochs has this name among the values.
+_PASSING_ON = ("tqdm", "track", "enumerate", "iter")  # These give each batch as it comes.
+_UNKNOWN_FORM = "the script takes its batches in a way that ckptfix can't follow"
+
+
+class UnknownLoopError(Exception):
+    """The script's loop has a form in which the hook can't be sure of the position."""
+
+
+@dataclass(frozen=True)
+class EpochCount:
+    value: int
+    does_steer: bool  # More than logs depends on it.
+
+
+@dataclass(frozen=True)
+class Loop:
+    """A training loop, which is either `for batch in ...` or a loop with a call of `next` in it."""
+
+    code: CodeType
+    module: str
+    site: str
+    is_for: bool
+    is_plain: bool  # No generator of the script's stands between the loader and the loop.
+    counter: str | None  # `enumerate` sets this variable.
+    indices: tuple[str, ...]  # These are the variables of the `for` loops around a `next`, the outermost first.
+    body: Body
+    epoch: EpochCount | None
+
+    def values(self) -> dict[str, int] | None:
+        """Return the loop's whole-number variables as they are now, or None if its function has returned."""
+        if (frame := frames.running(self.code)) is None:
+            return None
+        body, counter = self.body, [self.counter] if self.counter else []
+        names = [*counter, *self.indices, *body.counted, *body.deciding, *body.beside_counter]
+        return _integers(names, frames.variables(frame)) | ({} if self.epoch is None else {EPOCH: self.epoch.value})
+
+
+def find(iterator_type: type) -> Loop:
+    """Return the loop that is asking for a batch right now, or raise `UnknownLoopError`.
+
+    `iterator_type` is the class of the iterators that data loaders give to the script.
+    """
+    stack = [(frame, frames.statement_of(frame)) for frame in frames.of_script()]
+    requests: list[str] = []
+    for depth, (frame, statement) in enumerate(stack):
+        if statement is None:
+            raise UnknownLoopError("the source of the script's loop can't be read")
+        if "skip_first_batches" in frame.f_code.co_names:
+            raise UnknownLoopError("the script skips batches itself, with skip_first_batches")
+        sources, is_counted = _sources(statement.node, statement.scope)
+        names = frames.variables(frame)
+        if not ((sources or depth) and all(_gives_batches(source, names, iterator_type) for source in sources)):
+            break
+        requests.append(f"{frame.f_code.co_name}: {_header(statement.node)}")
+        is_for = isinstance(statement.node, ast.For)
+        if frames.is_generator(frame):
+            if is_counted or not _only_passes_on(statement.node):
+                break
+        elif is_for or statement.loops:
+            is_plain = not any(frames.is_generator(inner) for inner, _ in stack[:depth])
+            if (is_counted and not (is_for and _counter(statement.node))) or _may_run_out(stack[: depth + 1]):
+                break
+            epoch, epoch_depth = _epoch(stack if is_for else stack[:depth])
+            # One function may both train and evaluate, so the call that the loop over epochs makes is a part too.
+            requests += [_header(outer.node) for _, outer in stack[depth + 1 : epoch_depth + 1] if outer]
+            counter = _counter(statement.node) if is_counted else None
+            return _described(frame, statement, digests.of_text("\n".join(requests)), is_plain, counter, epoch)
+    raise UnknownLoopError(_UNKNOWN_FORM)
+
+
+def _described(
+    frame: FrameType, statement: Statement, site: str, is_plain: bool, counter: str | None, epoch: EpochCount | None
+) -> Loop:
+    node = statement.node
+    is_for = isinstance(node, ast.For)
+    around = () if is_for else statement.loops
+    return Loop(
+        code=frame.f_code,
+        module=str(frame.f_globals.get("__name__")),
+        site=site,
+        is_for=is_for,
+        is_plain=is_plain,
+        counter=counter,
+        indices=tuple(ast.unparse(loop.target) for loop in around if isinstance(loop, ast.For)),
+        body=loop_body.read(node if isinstance(node, ast.For) else statement.loops[0], counter),
+        epoch=epoch,
+    )
+
+
+@lru_cache(maxsize=64)
+def _sources(node: ast.stmt, scope: ast.AST) -> tuple[tuple[ast.expr, ...], bool]:
+    """Return the expressions that a statement takes its batches from, and whether `enumerate` counts them."""
+    if isinstance(node, ast.For):
+        source, wrappers = _unwrapped(node.iter)
+        assigned = [
+            part.value
+            for part in ast.walk(scope)
+            if isinstance(part, ast.Assign) and list(map(ast.unparse, part.targets)) == [ast.unparse(source)]
+        ]
+        if len(assigned) == 1 and "enumerate" in _unwrapped(assigned[0])[1]:  # As in `bar = tqdm(enumerate(loader))`.
+            source, more = _unwrapped(assigned[0])
+            wrappers += more
+        return (source,), "enumerate" in wrappers
+    found = []
+    for part in ast.walk(node):
+        match part:
+            case ast.YieldFrom(source) | ast.Call(ast.Name("next"), [source, *_]):
+                found.append(source)
+    return tuple(found), False
+
+
+def _unwrapped(node: ast.expr) -> tuple[ast.expr, list[str]]:
+    """Return what is inside calls such as `tqdm` and `enumerate`, and the names of those calls."""
+    match node:
+        case ast.Call(ast.Name(name) | ast.Attribute(attr=name), [inner, *_]) if name in _PASSING_ON:
+            source, wrappers = _unwrapped(inner)
+            return source, [name, *wrappers]
+    return node, []
+
+
+def _gives_batches(node: ast.expr, names: dict[str, Any], iterator_type: type) -> bool:
+    """Return whether an expression is a data loader, or Python code, which shows in the stack.
+
+    Built-in iterators don't show there, and `islice`, `cycle` and `zip` each change what going on would mean.
+    """
+    if isinstance(node, ast.Call):
+        called = frames.value_of(node.func, names)
+        return inspect.isfunction(called) or called is DataLoader
+    value = frames.value_of(node, names)
+    while any(kind.__module__ == "tqdm.std" for kind in type(value).__mro__):
+        value = value.iterable
+    return isinstance(value, DataLoader | GeneratorType | iterator_type)
+
+
+def _only_passes_on(node: ast.stmt) -> bool:
+    """Return whether a generator's statement hands on each batch, without counting or leaving out any."""
+    return not any(isinstance(part, ast.If | ast.AugAssign | ast.Continue | ast.Break) for part in ast.walk(node))
+
+
+def _may_run_out(stack: list[tuple[FrameType, Statement | None]]) -> bool:
+    """Return whether the script calls `next` on one pass over the loader, and counts on its having every batch."""
+    return not any(
+        frames.is_generator(frame) or isinstance(statement.node, ast.For) or _catches_end(statement.scope)
+        for frame, statement in stack
+        if statement
+    )
+
+
+@lru_cache(maxsize=16)
+def _catches_end(scope: ast.AST) -> bool:
+    handlers = (node for node in ast.walk(scope) if isinstance(node, ast.ExceptHandler))
+    return any(handler.type is None or "StopIteration" in ast.unparse(handler.type) for handler in handlers)
+
+
+def _header(node: ast.stmt) -> str:
+    """Return a statement as text, without a loop's body and progress bar, which may be edited between two starts."""
+    if isinstance(node, ast.For):
+        return f"for {ast.unparse(node.target)} in {ast.unparse(_unwrapped(node.iter)[0])}"
+    return ast.unparse(node)
+
+
+def _counter(node: ast.stmt) -> str | None:
+    match node:
+        case ast.For(target=ast.Tuple([ast.Name(name), _])):
+            return name
+    return None
+
+
+def _epoch(stack: Iterable[tuple[FrameType, Statement | None]]) -> tuple[EpochCount | None, int]:
+    """Return the count of the nearest loop around the pass, and the depth of its frame."""
+    for depth, (frame, statement) in enumerate(stack):
+        for loop in reversed(statement.loops if statement else ()):
+            names = loop_body.variables_in([loop.target]) if isinstance(loop, ast.For) else loop_body.counted_by(loop)
+            if values := _integers(sorted(names), frames.variables(frame)):
+                name, value = next(iter(values.items()))
+                return EpochCount(value, name in loop_body.steering(loop)), depth
+    return None, 0
+
+
+def _integers(names: Iterable[str], variables: dict[str, Any]) -> dict[str, int]:
+    values = {name: frames.value_of(_expression(name), variables) for name in names}
+    return {name: value for name, value in values.items() if type(value) is int}
+
+
+@lru_cache(maxsize=256)
+def _expression(name: str) -> ast.expr:
+    return ast.parse(name, mode="eval").body

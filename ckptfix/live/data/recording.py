@@ -1,0 +1,135 @@
+"""Keep track of which batches a run trains on, and put together the whole job's position at a save."""
+
+import weakref
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ckptfix.core.position import LoopState, Place, Position, Rank, States
+from ckptfix.live.data import generators
+from ckptfix.live.data.batches import FOLLOWING, Batches
+from ckptfix.live.data.epochs import Epoch
+from ckptfix.live.data.exchange import Exchange
+from ckptfix.live.data.loops import EPOCH
+
+_PATIENCE = 20.0  # The rank that saves waits this many seconds for another rank to finish the same step.
+_SEVERAL = "the script takes several batches for one backward pass"
+
+
+class Recorder:
+    """One process's part in recording the position."""
+
+    def __init__(self, exchange: Exchange, device: torch.device) -> None:
+        self.seed = torch.initial_seed()
+        self.epoch: Epoch | None = None  # The last backward pass trained on a batch of this one.
+        self._exchange, self._process = exchange, generators.of_process(device)
+        self._batches: weakref.ref[Batches] | None = None
+        self._obstacle: str | None = None
+        self._steps = self._epochs = 0
+        self._is_accumulating = self._has_stepped = False
+        self._at_next_batch: States = {}  # The script asked for its first batch after the step before with these.
+        self._patience = _PATIENCE
+
+    def backward(self, *, skipped: int = 0) -> None:
+        """Note which pass the batch of this backward pass is from. A resume has left out `skipped` of its batches."""
+        asked = [batches for batches in FOLLOWING.asked if batches.epoch.is_ahead or not batches.epoch.is_exhausted]
+        FOLLOWING.asked.clear()
+        self._is_accumulating, is_first_since_step, self._has_stepped = True, self._has_stepped, False
+        if is_first_since_step:
+            self._at_next_batch = {}
+        if not asked:  # A second loss of the same batch, or batches that were fetched long ago.
+            is_gone = self._batches is not None and self._batches() is None
+            self._obstacle = "the script trains on batches that it has kept" if is_gone else self._obstacle
+            return
+        self._obstacle = "the script trains on several data loaders at once" if asked[1:] else None
+        batches, before = asked[0], self.epoch
+        self.epoch, self._batches = batches.epoch, weakref.ref(batches)
+        if not batches.has_trained:
+            self._begin(batches, skipped)
+        if is_first_since_step and self.epoch is before:
+            self._at_next_batch = self.epoch.before_fetch
+        elif is_first_since_step and before and before.is_over:
+            self._at_next_batch = {name: self.epoch.at_start.get(name, b"") for name in self.epoch.generators}
+
+    def _begin(self, batches: Batches, skipped: int) -> None:
+        epoch, batches.has_trained = batches.epoch, True
+        if epoch.taken != skipped + 1 or epoch.drawn < epoch.fetched:
+            epoch.obstacle = epoch.obstacle or _SEVERAL
+        epoch.measure(batches.loader)
+        self._epochs += 1
+        if self._exchange.ranks > 1:
+            self._exchange.leave("start", self._epochs, {} if epoch.obstacle else dict(epoch.at_start))
+
+    def stepped(self, *, was_taken: bool) -> None:
+        """Note a call of the optimizer's `step`, which is not taken while gradients are being accumulated."""
+        self._steps, self._has_stepped = self._steps + 1, True
+        self._is_accumulating &= not was_taken
+        if self._exchange.ranks > 1:
+            rank = self._rank(is_saving=False)
+            place = rank.place and vars(rank.place) | {"at_start": self._epochs}
+            self._exchange.leave("step", self._steps, (vars(rank) | {"place": place}, self._at_next_batch))
+
+    def position(self, *, has_optimizer: bool) -> Position:
+        """Return the position of the whole job."""
+        found = [
+            self._rank(is_saving=True) if rank == self._exchange.rank else self._collected(rank)
+            for rank in range(self._exchange.ranks)
+        ]
+        ranks = tuple(filter(None, found))
+        if None in found:
+            return Position((), None, "the other ranks' states were not at hand")
+        obstacle = self._obstacle or (self.epoch and self.epoch.obstacle)
+        if self.epoch is None or obstacle:
+            return Position(tuple(replace(rank, place=None) for rank in ranks), None, obstacle or "")
+        loop = self._loop_state(self.epoch)
+        if len({rank.place and (rank.place.taken, rank.place.is_over) for rank in ranks}) > 1:
+            obstacle = "the ranks were at different batches"
+        elif loop is None:
+            obstacle = "the script had left its loop in the middle of an epoch"
+        return Position(ranks, None if obstacle else loop, obstacle or "", self._is_accumulating and has_optimizer)
+
+    def at_next_batch(self, position: Position) -> Position:
+        """Return the position with the RNG states of the script's next request for a batch. Call it a step later.
+
+        A script may draw numbers between its save and that request, as in a validation. A resumed one doesn't.
+        """
+        if position.loop is None:
+            return position
+        notes = [self._note(rank) for rank in range(self._exchange.ranks)] if self._exchange.ranks > 1 else []
+        if None in notes:
+            return position
+        states = [note[1] for note in notes] or [self._at_next_batch]
+        ranks = (
+            replace(rank, random=state, is_at_next_batch=True) if state and state != rank.random else rank
+            for rank, state in zip(position.ranks, states, strict=True)
+        )
+        return replace(position, ranks=tuple(ranks))
+
+    def _rank(self, *, is_saving: bool) -> Rank:
+        epoch = self.epoch
+        if epoch is None or epoch.obstacle:
+            return Rank(self.seed, generators.snapshot(self._process), False, None)
+        place = epoch.place(digests_next_batch=is_saving)
+        return Rank(self.seed, generators.snapshot(epoch.generators), False, place)
+
+    def _note(self, rank: int) -> Any:
+        """Return what a rank left after the step that this one has just taken. A rank that is silent is given up."""
+        note = self._exchange.collect("step", self._steps, rank, self._patience) if self._steps else None
+        self._patience = self._patience if note or not self._steps else 0
+        return note
+
+    def _collected(self, rank: int) -> Rank | None:
+        if (note := self._note(rank)) is None:
+            return None
+        fields, place = note[0], note[0]["place"]
+        at_start = place and self._exchange.collect("start", place["at_start"], rank, self._patience)
+        return Rank(**fields | {"place": Place(**place | {"at_start": at_start}) if at_start else None})
+
+    def _loop_state(self, epoch: Epoch) -> LoopState | None:
+        assert epoch.loop
+        values = epoch.loop.values()
+        was_left = not epoch.is_over and (self._batches is None or self._batches() is None)
+        if (values is None and not epoch.is_over) or (was_left and EPOCH not in epoch.loop_at_start):
+            return None
+        return LoopState(epoch.loop.module, epoch.loop.site, epoch.loop_at_start, values or {}, was_left)

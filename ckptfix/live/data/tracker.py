@@ -1,0 +1,95 @@
+"""One Accelerator's data position: recorded at its saves, and restored after its loads."""
+
+from dataclasses import replace
+from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ckptfix.core.position import Position
+from ckptfix.core.target import Resume
+from ckptfix.live.data import batches, generators
+from ckptfix.live.data.batches import FOLLOWING
+from ckptfix.live.data.continuing import Continuation, Outcome
+from ckptfix.live.data.exchange import Exchange
+from ckptfix.live.data.recording import Recorder
+from ckptfix.store import disk, record
+
+_PATIENCE = 300.0  # A rank waits this many seconds for the others to reach the training loop.
+_numbers = count()
+
+
+class Tracker:
+    """The receiver of an Accelerator's `prepare`, load, backward pass, step and save."""
+
+    def __init__(self, accelerator: Any) -> None:
+        self._device: torch.device = accelerator.device
+        self._exchange = Exchange(next(_numbers), accelerator.process_index, accelerator.num_processes)
+        self.recorder = Recorder(self._exchange, self._device)
+        self._continuation: Continuation | None = None
+        self._obstacle: str | None = None
+        self._loads = 0
+        self._has_trained = False
+        batches.follow()
+        FOLLOWING.devices[id(self)] = self._device
+        FOLLOWING.before_first = None  # An earlier run of this process may have loaded and never trained.
+
+    def close(self) -> None:
+        self._cancel()
+        FOLLOWING.devices.pop(id(self), None)
+
+    def prepared(self) -> None:
+        """Note the seed that the script has set, before a load replaces it with the checkpoint's."""
+        if not (self._loads or self._has_trained):
+            self.recorder.seed = torch.initial_seed()
+
+    def loaded(self, folder: Path, resume: Resume | None) -> None:
+        """Restore this rank's RNG state if it has no file, and wait for the training loop.
+
+        `resume` is None for a folder that ckptfix can't judge. A run that has trained and
+        then goes back to a checkpoint keeps its place in the data.
+        """
+        if self._has_trained:
+            return
+        self._cancel()
+        self._loads += 1
+        vote = partial(self._exchange.vote, self._loads, patience=_PATIENCE)
+        position, obstacle = resume.checkpoint.position if resume else _recorded(folder), "no position was recorded"
+        if position and position.ranks and len(position.ranks) != self._exchange.ranks:
+            obstacle = f"the number of processes is {self._exchange.ranks}, and was {len(position.ranks)}"
+            position = None
+        if position and position.ranks:
+            rank, process = position.ranks[self._exchange.rank], generators.of_process(self._device)
+            if not (folder / f"random_states_{self._exchange.rank}.pkl").is_file():
+                generators.restore(process, rank.random)
+            elif not rank.is_at_next_batch:  # Its file is from the save, and its note from the step before that.
+                rank = replace(rank, random={**rank.random, **generators.snapshot(process)})
+            if position.loop:
+                self._continuation = Continuation(position, rank, self.recorder.seed, self._device, vote)
+                return
+        self._obstacle = vote((position and position.obstacle) or obstacle)
+
+    def _cancel(self) -> None:
+        if self._continuation:
+            self._continuation.cancel()
+        self._continuation = self._obstacle = None
+
+    def backward(self) -> Outcome | None:
+        """Note a backward pass. At the first after a load, return what became of the position."""
+        continuation, outcome = self._continuation, None
+        if continuation:
+            outcome = continuation.finish()
+        elif self._obstacle and FOLLOWING.asked:  # A script that has no data loader needs no position.
+            outcome = Outcome(obstacle=self._obstacle)
+        self._has_trained, self._continuation, self._obstacle = True, None, None
+        self.recorder.backward(skipped=continuation.skipped if continuation else 0)
+        return outcome
+
+
+def _recorded(folder: Path) -> Position | None:
+    """Return the position in the record of a folder that ckptfix can't judge, if none of its files has changed."""
+    saved, files = record.read(folder), disk.listing(folder)
+    is_current = saved and not saved.is_overwritten and all(record.is_unchanged(saved, n, files) for n in saved.files)
+    return saved.position if saved and is_current else None

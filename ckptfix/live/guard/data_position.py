@@ -1,0 +1,93 @@
+"""The hook's part in an exact resume: put the position in each record, and say how a resume goes on."""
+
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ckptfix.core.position import Position
+from ckptfix.core.target import Resume
+from ckptfix.live.data.continuing import Outcome
+from ckptfix.live.data.tracker import Tracker
+from ckptfix.live.guard import messages
+from ckptfix.store import record
+from ckptfix.targets import secrets
+
+
+class DataPosition:
+    """The data position of one Accelerator's run. A failure here ends the tracking, and never the run."""
+
+    def __init__(self, accelerator: Any) -> None:
+        self._tracker: Tracker | None = None
+        self._loaded = ""  # This names the checkpoint in messages.
+        self._saves: list[tuple[Path, Position]] = []  # These were made since the last step.
+        try:
+            self._tracker = Tracker(accelerator)
+        except Exception as error:
+            self._give_up(error)
+
+    def turn_off(self) -> None:
+        """Stop tracking, as for a trainer that finds its own place in the data."""
+        if self._tracker:
+            self._tracker.close()
+        self._tracker = None
+
+    def prepared(self) -> None:
+        if self._tracker:
+            self._tracker.prepared()
+
+    def loaded(self, folder: Path, resume: Resume | None) -> None:
+        step = resume and resume.checkpoint.step
+        self._loaded = folder.name if step is None else f"step {step}"
+        try:
+            if self._tracker:
+                self._tracker.loaded(folder, resume)
+        except Exception as error:
+            self._give_up(error)
+
+    def backward(self) -> None:
+        try:
+            if outcome := self._tracker and self._tracker.backward():
+                messages.say(f"{self._loaded}: {_sentence(outcome)}")
+        except Exception as error:
+            self._give_up(error)
+
+    def stepped(self, *, was_taken: bool) -> None:
+        try:
+            if self._tracker:
+                self._tracker.recorder.stepped(was_taken=was_taken)
+            while self._tracker and self._saves:
+                folder, saved = self._saves.pop()
+                if (later := self._tracker.recorder.at_next_batch(saved)) != saved:
+                    _rewrite(folder, saved, later)
+        except Exception as error:
+            self._give_up(error)
+
+    def at_save(self, folder: Path, *, has_optimizer: bool) -> Position | None:
+        """Return the position to record in this folder."""
+        if self._tracker is None:
+            return None
+        try:
+            position = self._tracker.recorder.position(has_optimizer=has_optimizer)
+        except Exception as error:
+            self._give_up(error)
+            return None
+        self._saves = [*self._saves[-1:], (folder.absolute(), position)]  # A script may save `best` and `last`.
+        return position
+
+    def _give_up(self, error: Exception) -> None:
+        self.turn_off()
+        messages.say(f"the data position is NOT guarded: ckptfix could not follow it ({secrets.summary(error)})")
+
+
+def _sentence(outcome: Outcome) -> str:
+    if outcome.obstacle:
+        return f"the data is left as the script has it, since {outcome.obstacle}"
+    return f"continuing {outcome.where}" + "".join(f"; {caveat}" for caveat in outcome.caveats)
+
+
+def _rewrite(folder: Path, saved: Position, later: Position) -> None:
+    """Replace the position in a record, unless the folder has been moved or saved over."""
+    with suppress(OSError):
+        if (old := record.read(folder)) and old.position == saved:
+            record.write(folder, replace(old, position=later))

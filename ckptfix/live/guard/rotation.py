@@ -1,0 +1,112 @@
+"""Hold back the deletion of a run's last good checkpoint until the save that takes its place is whole.
+
+Scripts delete their old checkpoints before they save, so with a limit of one, a kill in mid-save would leave none.
+"""
+
+import ast
+import errno
+import os
+import re
+import shlex
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from ckptfix.core import wording
+from ckptfix.live.data import frames
+from ckptfix.live.guard import messages
+from ckptfix.live.guard.latest import CHOICE
+from ckptfix.saves import run_names
+from ckptfix.store import aside, disk
+from ckptfix.trainers import recognition
+
+Delete = Callable[[], None]
+_SAVING = re.compile(r"save_state|_*save\w*(checkpoint|ckpt)\w*")
+_MARGIN = 1.1  # The next checkpoint may be this much larger.
+_PROBE = 4 << 20
+
+
+class Rotation:
+    """The deletions that one run has asked for, and that wait for its next save."""
+
+    def __init__(self) -> None:
+        self._in_place: set[Path] = set()
+        self._set_aside: list[Path] = []  # The next save may take the names of these.
+        self.is_awaiting_save = False
+        self._has_told_of_room = self._has_told_of_aside = False
+
+    @property
+    def is_holding(self) -> bool:
+        return bool(self._in_place or self._set_aside)
+
+    def deleting(self, delete: Delete, folder: Path, *, is_saving: bool) -> None:
+        """Delete a checkpoint now, or hold it if it is the last good one and a save is about to follow."""
+        folder = folder.absolute()
+        if not (_is_last_good(folder) and (is_saving or _is_save_ahead()) and self._has_room(folder)):
+            return delete()
+        self.is_awaiting_save = not is_saving
+        if folder in self._in_place or run_names.position(folder) is None:  # The script needs the name to be gone.
+            self._in_place.discard(folder)
+            return self._put_aside(folder)
+        return self._in_place.add(folder)
+
+    def saving(self, folder: Path | None) -> None:
+        """Note that a save begins. From here on, what is held stays unless that save succeeds."""
+        self.is_awaiting_save = False
+        if folder and folder.absolute() in self._in_place:
+            self._in_place.remove(folder.absolute())
+            self._put_aside(folder)
+
+    def release(self) -> None:
+        """Do the deletions that were held."""
+        self.is_awaiting_save = False
+        while self._in_place:
+            if (folder := self._in_place.pop()).exists():
+                shutil.rmtree(folder)
+        while self._set_aside:
+            aside.discard(self._set_aside.pop())
+
+    def _put_aside(self, folder: Path) -> None:
+        self._set_aside.append(aside.put(folder))
+        if not self._has_told_of_aside:
+            self._has_told_of_aside = True
+            undo = shlex.join(["ckptfix", "undo", os.path.relpath(folder.parent)])
+            messages.say(f"{folder.name} is set aside during each save. If one is cut short, `{undo}` brings it back")
+
+    def _has_room(self, folder: Path) -> bool:
+        size = sum(file.lstat().st_size for file in disk.listing(folder).values())
+        has_room = shutil.disk_usage(folder).free > size * _MARGIN
+        if not (has_room or self._has_told_of_room):
+            self._has_told_of_room = True
+            messages.say(
+                f"warning: the disk has no room for a second checkpoint of {wording.size(size)}, so {folder.name} is "
+                "deleted before the next is saved"
+            )
+        return has_room
+
+
+def is_out_of_quota(folder: Path) -> bool:
+    """Return whether nothing more can be written beside this folder. A quota doesn't show in the free space."""
+    try:
+        with tempfile.TemporaryFile(dir=folder.parent) as probe:
+            probe.write(bytes(_PROBE))
+    except OSError as error:
+        return error.errno in (errno.ENOSPC, errno.EDQUOT)
+    return False
+
+
+def _is_last_good(folder: Path) -> bool:
+    good = recognition.finished_saves(folder.parent) - CHOICE.skipped.keys()
+    return good == {folder.resolve()} and not folder.is_symlink()
+
+
+def _is_save_ahead() -> bool:
+    """Return whether a function on the stack calls for a save further down. A last clean-up has none."""
+    for frame in frames.of_script():
+        statement = frames.statement_of(frame)
+        calls = (node for node in ast.walk(statement.scope) if isinstance(node, ast.Call)) if statement else ()
+        names = (ast.unparse(call.func) for call in calls if call.lineno > frame.f_lineno)
+        if any(_SAVING.fullmatch(name.rpartition(".")[2]) for name in names):
+            return True
+    return False

@@ -1,0 +1,156 @@
+"""A resumed run is compared with its twin that was never stopped, or else with the script's own resume."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from ckptfix.core import position
+from tests.live.data import train as script
+
+EXACT = {
+    "shuffled": [],
+    "unprepared": ["--unprepared"],
+    "accumulation": ["--accumulation", 2, "--samples", 18],
+    "short last batch": ["--samples", 9],
+    "workers": ["--workers", 2],
+    "seeded epochs": ["--seeds_epochs"],
+    "seeded epochs, unprepared": ["--seeds_epochs", "--unprepared", "--sampler", "by epoch"],
+    **{name: ["--sampler", name] for name in ("buckets", "seeded buckets", "generator", "by epoch", "seedable")},
+    "unprepared generator": ["--sampler", "generator", "--unprepared"],
+    **{
+        name: ["--loop", name]
+        for name in (
+            *("with_progress_bar", "by_steps", "restarting_its_iterator"),
+            *("never_restoring_its_epoch", "skipping_by_its_counter"),
+        )
+    },
+    "skipping, with workers": ["--loop", "skipping_by_its_counter", "--workers", 1],
+    "skipping, unprepared": ["--loop", "skipping_by_its_counter", "--unprepared"],
+    "restarting, unprepared": ["--loop", "restarting_its_iterator", "--unprepared"],
+    "evaluating_first": ["--loop", "evaluating_first"],
+}
+
+
+def in_parts(train, flags, stops):
+    parts = [train(*flags, "--stop_at", stop) for stop in (*stops, 0)]
+    return {"seen": [batch for part in parts for batch in part["seen"]], "weights": parts[-1]["weights"]}
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_a_run_that_is_stopped_again_and_again_equals_its_twin(train, twin, capsys, name):
+    """With five steps an epoch, it stops after a first batch, twice in one epoch, and on each side of a last batch."""
+    assert in_parts(train, EXACT[name], (1, 6, 9, 10)) == twin(*EXACT[name])
+    said = [line for line in capsys.readouterr().err.splitlines() if "restored" not in line and "ckptfix" in line]
+    batches, per_step = (9, 2) if name == "accumulation" else (5, 1)
+    assert said == [
+        *(f"ckptfix: step {step}: continuing at batch {step % 5 * per_step + 1} of {batches}" for step in (1, 6, 9)),
+        "ckptfix: step 10: continuing at batch 1 of the next epoch",
+    ]
+
+
+@pytest.mark.gpu
+def test_the_devices_generator_goes_on_too(train, twin, device):
+    assert in_parts(train, ["--device", device], (7,)) == twin("--device", device)
+
+
+def test_without_the_hook_the_script_is_not_exact(train, twin):
+    train("--stop_at", 7, guard=False)
+    assert train(guard=False)["seen"] != twin()["seen"][7:]
+
+
+@pytest.mark.parametrize("step", [7, 10])
+def test_numbers_that_the_script_draws_after_its_save_are_allowed_for(train, twin, step):
+    train("--validates", "--stop_at", step, "--ends_with", "another step")
+    assert train("--validates")["weights"] == twin("--validates")["weights"]
+
+
+@pytest.mark.parametrize("sampler", ["shuffled", "buckets"])
+def test_an_unseeded_run_goes_on_as_it_would_have(train, capsys, sampler):
+    whole = train("--unseeded", "--sampler", sampler)
+    for step in range(8, 13):
+        shutil.rmtree(f"out/checkpoint-{step}")
+    assert train("--unseeded", "--sampler", sampler) == {"seen": whole["seen"][7:], "weights": whole["weights"]}
+    assert "the script sets no seed" in capsys.readouterr().err
+
+
+def test_only_the_first_batch_and_the_next_are_decoded_on_the_way(train):
+    train("--samples", 40, "--stop_at", 11)
+    script.DECODED.clear()
+    train("--samples", 40)
+    assert len(script.DECODED) == 2 * 3  # accelerate fetches the third ahead.
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "told"),
+    [
+        (["--workers", 2], [], "augmentations in the workers differ until this epoch ends"),
+        (["--workers", 2, "--persistent"], [], "augmentations in the workers differ from here on"),
+        (["--workers", 2], ["--workers", 1], "the number or kind of workers has changed"),
+    ],
+)
+def test_where_workers_cannot_be_exact_the_samples_still_are(train, twin, monkeypatch, capsys, before, after, told):
+    monkeypatch.setattr(position, "LONGEST_REPLAY", 2)
+    train(*before, "--stop_at", 7)
+    assert train(*before, *after)["seen"] == twin(*before)["seen"][7:]
+    assert told in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("step", [3, 5])
+def test_persistent_workers_are_exact_from_their_first_epoch(train, twin, step):
+    flags = ["--workers", 2, "--persistent"]
+    assert in_parts(train, flags, (step,)) == twin(*flags)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "reason"),
+    [
+        ([], ["--samples", 9], "the dataset has 9 samples, and had 10"),
+        ([], ["--shift", 1], "the same samples have other values"),
+        (["--samples", 11, "--batch_size", 3], ["--batch_size", 2], "the batch size is 2, and was 3"),
+        (["--sampler", "buckets"], ["--shift", 1], "the same samples have other values"),
+        (["--sampler", "by epoch", "--workers", 1], ["--shift", 1], "the same samples have other values"),
+        (["--loop", "restarting_its_iterator", "--unprepared"], ["--shift", 1], "the same samples have other values"),
+        ([], ["--seed", 1], "the seed is 1, and was 0"),
+        ([], ["--sampler", "by epoch"], "the sampler doesn't give the recorded order"),
+        ([], ["--loop", "by_steps"], "the script's loop is not the one that was recorded"),
+        (["--sampler", "lazy", "--samples", 40], [], "the sampler doesn't give the recorded order"),
+        (["--sampler", "stateful"], [], "the script's sampler keeps its own position"),
+        (["--sampler", "stream"], [], "an IterableDataset can't be wound forward"),
+        (["--loop", "skipping_with_accelerate"], [], "the script skips batches itself"),
+        (["--loop", "skipping_with_islice"], [], "the script's loop is not the one that was recorded"),
+        (["--loop", "winding_forward"], [], "the script's loop is not the one that was recorded"),
+        (["--loop", "with_a_counter_of_its_own"], [], "the script's `count` is 0, and was"),
+        (["--loop", "adding_its_first_step"], [], "the script allows for a resume itself, with `first`"),
+        (["--loop", "with_the_next_epoch"], [], "the script goes on with another epoch"),
+        (["--loop", "cycling"], [], "in a way that ckptfix can't follow"),
+        (["--loop", "prefetching"], [], "the script takes several batches for one backward pass"),
+        (["--loop", "by_the_loaders_length"], [], "in a way that ckptfix can't follow"),
+    ],
+)
+def test_where_it_is_not_sure_the_data_is_as_without_the_hook(train, capsys, before, after, reason):
+    train(*before, "--stop_at", 3 if "cycling" in before else 7)
+    shutil.copytree("out", "alone")
+    assert train(*before, *after) == train(*before, *after, "--output_dir", "alone", guard=False)
+    (line,) = [line for line in capsys.readouterr().err.splitlines() if "the data is left as the script has it" in line]
+    assert reason in line
+
+
+def test_a_checkpoint_with_no_record_is_resumed_as_without_the_hook(train, capsys):
+    train("--stop_at", 7, guard=False)
+    shutil.copytree("out", "alone")
+    assert train() == train("--output_dir", "alone", guard=False)
+    assert "step 7: the data is left as the script has it, since no position was recorded" in capsys.readouterr().err
+
+
+def test_a_position_that_an_inexact_resume_led_to_never_shortens_the_run(train):
+    train("--stop_at", 3, guard=False)
+    train("--steps", 10, "--stop_at", 6)  # This is batch 3 of the script's first epoch, and its name says the second.
+    train("--steps", 10)
+    assert Path("out/checkpoint-10").exists()
+
+
+def test_the_script_gets_its_own_enumerate_back(train):
+    train("--stop_at", 7)
+    train()
+    assert "enumerate" not in vars(script)

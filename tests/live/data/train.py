@@ -1,0 +1,343 @@
+"""A training script with a data loader, in the forms that people write. It is right in none of them by itself."""
+
+import argparse
+import itertools
+import json
+import os
+import random
+import shutil
+import signal
+from pathlib import Path
+
+import numpy as np
+import torch
+from accelerate import Accelerator, DataLoaderConfiguration, skip_first_batches
+from accelerate.utils import set_seed
+from torch.utils.data import DataLoader, DistributedSampler
+from tqdm import tqdm
+
+DECODED = []
+
+
+def parse(words):
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--output_dir", default="out")
+    parser.add_argument("--resume_from_checkpoint")
+    parser.add_argument("--loop", default="counting")
+    parser.add_argument("--sampler", default="shuffled")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--ends_with", default="")
+    for flag, default in {"steps": 12, "samples": 10, "batch_size": 2, "accumulation": 1, "seed": 0}.items():
+        parser.add_argument(f"--{flag}", type=int, default=default)
+    for flag in ("workers", "stop_at", "limit", "shift"):
+        parser.add_argument(f"--{flag}", type=int, default=0)
+    for flag in ("unprepared", "persistent", "validates", "seeds_epochs", "unseeded", "all_save"):
+        parser.add_argument(f"--{flag}", action="store_true")
+    return parser.parse_args(words)
+
+
+class Crops(torch.utils.data.Dataset):
+    """Samples whose augmentation draws from every global generator, and from one of its own."""
+
+    def __init__(self, args):
+        self.size, self.shift, self.transforms = args.samples, args.shift, [{"rng": np.random.default_rng(1)}]
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        DECODED.append(index)
+        crop = [random.gauss(0, 1), np.random.rand(), torch.rand(()).item(), self.transforms[0]["rng"].random()]
+        return {"index": index, "x": torch.tensor(crop) + index / self.size + self.shift}
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, crops):
+        self.crops = crops
+
+    def __len__(self):
+        return len(self.crops)
+
+    def __iter__(self):
+        return map(self.crops.__getitem__, range(len(self)))
+
+
+class Buckets:
+    """A batch sampler that shuffles its own list in place, so that each order depends on every earlier one."""
+
+    def __init__(self, args, generator):
+        order = random.sample(range(args.samples), args.samples)
+        self.batches = [order[at : at + args.batch_size] for at in range(0, args.samples, args.batch_size)]
+        self.batch_size, self.generator = args.batch_size, generator
+
+    def __len__(self):
+        return len(self.batches)
+
+    def __iter__(self):
+        (self.generator or random).shuffle(self.batches)
+        yield from self.batches
+
+
+class Lazy(Buckets):
+    """A batch sampler that draws each batch from the generator that the augmentations use too."""
+
+    def __iter__(self):
+        return (random.choice(self.batches) for _ in self.batches)
+
+
+class Stateful(Buckets):
+    def load_state_dict(self, state):
+        self.batches = state
+
+
+def make_loader(args):
+    data = Crops(args)
+    options = {"num_workers": args.workers, "persistent_workers": args.persistent}
+    batch_samplers = {"buckets": Buckets, "seeded buckets": Buckets, "lazy": Lazy, "stateful": Stateful}
+    if args.sampler in batch_samplers:
+        generator = random.Random(3) if args.sampler == "seeded buckets" else None
+        return DataLoader(data, batch_sampler=batch_samplers[args.sampler](args, generator), **options)
+    options |= {
+        "generator": {"shuffle": True, "generator": torch.Generator().manual_seed(5)},
+        "by epoch": {"sampler": DistributedSampler(data, 1, 0)},
+        "stream": {},
+    }.get(args.sampler, {"shuffle": True})
+    return DataLoader(Stream(data) if args.sampler == "stream" else data, args.batch_size, **options)
+
+
+class Stopped(Exception):  # noqa: N818
+    pass
+
+
+class Run:
+    def __init__(self, args, before_prepare):
+        self.args, self.seen, self.step = args, [], 0
+        settings = DataLoaderConfiguration(use_seedable_sampler=args.sampler == "seedable")
+        self.accelerator = accelerator = Accelerator(
+            cpu=args.device == "cpu", gradient_accumulation_steps=args.accumulation, dataloader_config=settings
+        )
+        before_prepare(accelerator)
+        set_seed(args.seed)
+        model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh(), torch.nn.Linear(4, 1))
+        set_seed(args.seed, device_specific=True)
+        if args.unseeded:
+            random.seed()
+            torch.seed()
+        self.noise = torch.Generator().manual_seed(7 + accelerator.process_index)
+        self.model, self.optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), lr=0.01))
+        self.loader = make_loader(args) if args.unprepared else accelerator.prepare(make_loader(args))
+        self.per_epoch = -(-len(self.loader) // args.accumulation)
+        if saved := args.resume_from_checkpoint and self.checkpoints():
+            folder = saved[-1] if args.resume_from_checkpoint == "latest" else Path(args.resume_from_checkpoint)
+            accelerator.load_state(Path(args.output_dir, folder.name))
+            self.step = int(folder.name.split("-")[1])
+
+    def checkpoints(self):
+        return sorted(Path(self.args.output_dir).glob("checkpoint-*"), key=lambda path: int(path.name.split("-")[1]))
+
+    def epochs(self):
+        return range(self.step // self.per_epoch, -(-self.args.steps // self.per_epoch))
+
+    def begin_epoch(self, epoch):
+        if self.args.seeds_epochs:
+            set_seed(100 + epoch)
+            self.noise.manual_seed(epoch)
+        if self.args.unprepared and self.args.sampler == "by epoch":
+            self.loader.sampler.set_epoch(epoch)
+
+    def train(self, batch, count=None):
+        """Train on a batch, and save after each step. Return whether the run is at its end."""
+        args, accelerator = self.args, self.accelerator
+        self.seen.append([count, batch["index"].tolist()])
+        with accelerator.accumulate(self.model):
+            x = batch["x"].to(accelerator.device) + torch.randn(4, generator=self.noise).to(accelerator.device)
+            accelerator.backward(self.model(x + torch.randn_like(x)).square().mean())
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+        if accelerator.sync_gradients:
+            if self.step == args.stop_at > 0 and args.ends_with == "another step":
+                raise Stopped
+            self.step += 1
+            if accelerator.is_main_process or args.all_save:
+                self.save()
+            if self.step == args.stop_at and not args.ends_with:
+                raise Stopped
+            if args.validates:
+                torch.rand(3)
+        return self.step >= args.steps
+
+    def save(self):
+        for folder in (
+            self.checkpoints()[: max(len(self.checkpoints()) - self.args.limit + 1, 0)] if self.args.limit else ()
+        ):
+            shutil.rmtree(folder)
+        if self.step == self.args.stop_at and self.args.ends_with == "kill":
+            self.optimizer.state_dict = lambda: os.kill(os.getpid(), signal.SIGKILL)
+        if self.step == self.args.stop_at and self.args.ends_with == "error":
+            self.optimizer.state_dict = lambda: 1 / 0
+        self.accelerator.save_state(Path(self.args.output_dir, f"checkpoint-{self.step}"))
+
+
+def counting(run):
+    for epoch in run.epochs():
+        run.begin_epoch(epoch)
+        for count, batch in enumerate(run.loader):
+            if run.train(batch, count):
+                break
+
+
+def with_progress_bar(run):
+    for _epoch in run.epochs():
+        bar = tqdm(enumerate(run.loader, 1), disable=True)
+        seen = 0
+        for count, batch in bar:
+            seen += 1  # noqa: SIM113
+            bar.set_postfix(mean=1 / seen)
+            if run.train(batch, count):
+                break
+
+
+def one_pass(run, loader, *, trains):
+    for batch in tqdm(loader, disable=True):
+        if trains and run.train(batch):
+            break
+
+
+def evaluating_first(run):
+    one_pass(run, run.loader, trains=False)
+    for _epoch in run.epochs():
+        one_pass(run, run.loader, trains=True)
+
+
+def forever(loader):
+    while True:
+        yield from loader
+
+
+def by_steps(run):
+    batches = forever(run.loader)
+    for step in range(run.step, run.args.steps):
+        run.train(next(batches), step)
+
+
+def restarting_its_iterator(run):
+    batches, step = iter(run.loader), run.step
+    while step < run.args.steps:
+        try:
+            batch = next(batches)
+        except StopIteration:
+            batches = iter(run.loader)
+            batch = next(batches)
+        step += 1
+        run.train(batch, step)
+
+
+def never_restoring_its_epoch(run):
+    step = run.step
+    for _epoch in range(100):
+        for batch in run.loader:
+            step += 1
+            if run.train(batch, step):
+                return
+
+
+def skipping_by_its_counter(run):
+    first_epoch, resume_step = divmod(run.step, run.per_epoch)
+    for epoch in run.epochs():
+        for count, batch in enumerate(run.loader):
+            if epoch == first_epoch and count < resume_step:
+                continue
+            if run.train(batch, count):
+                break
+
+
+def skipping_with_accelerate(run):
+    for _epoch in run.epochs():
+        loader = skip_first_batches(run.loader, run.step % run.per_epoch)
+        for batch in loader:
+            if run.train(batch):
+                break
+
+
+def skipping_with_islice(run):
+    for _epoch in run.epochs():
+        done = run.step % run.per_epoch
+        loader = itertools.islice(run.loader, done, None) if done else run.loader
+        for batch in loader:
+            if run.train(batch):
+                break
+
+
+def winding_forward(run):
+    batches = forever(run.loader)
+    for _ in range(run.step):
+        next(batches)
+    for step in range(run.step, run.args.steps):
+        run.train(next(batches), step)
+
+
+def with_a_counter_of_its_own(run):
+    for _epoch in run.epochs():
+        count = 0
+        for batch in run.loader:
+            count += 1  # noqa: SIM113
+            if run.train(batch, count):
+                break
+
+
+def adding_its_first_step(run):
+    for _epoch in run.epochs():
+        first = run.step
+        for count, batch in enumerate(run.loader):
+            if run.train(batch, first + count):
+                break
+
+
+def with_the_next_epoch(run):
+    for _epoch in range(-(-run.step // run.per_epoch), 3):
+        for batch in run.loader:
+            run.train(batch)
+
+
+def cycling(run):
+    batches = itertools.cycle(run.loader)
+    for step in range(run.step, run.args.steps):
+        run.train(next(batches), step)
+
+
+def ahead(loader):
+    batches = iter(loader)
+    current = next(batches)
+    for following in batches:
+        yield current
+        current = following
+    yield current
+
+
+def prefetching(run):
+    for _epoch in run.epochs():
+        for batch in ahead(run.loader):
+            if run.train(batch):
+                break
+
+
+def by_the_loaders_length(run):
+    for _epoch in run.epochs():
+        batches = iter(run.loader)
+        for _ in range(len(run.loader)):
+            if run.train(next(batches)):
+                break
+
+
+def main(words=None, before_prepare=lambda _: None):
+    """Train, and return the batches that were trained on and the weights."""
+    run = Run(parse(words), before_prepare)
+    try:
+        globals()[run.args.loop](run)
+    except Stopped:
+        run.accelerator.wait_for_everyone()
+    return {"seen": run.seen, "weights": [parameter.cpu().tolist() for parameter in run.model.parameters()]}
+
+
+if __name__ == "__main__":
+    Path(f"result-{os.environ.get('RANK', 0)}.json").write_text(json.dumps(main()))

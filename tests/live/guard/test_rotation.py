@@ -1,0 +1,124 @@
+"""A save never costs the only good checkpoint."""
+
+import errno
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from accelerate import Accelerator
+from accelerate.utils import ProjectConfiguration
+
+import ckptfix
+from ckptfix.live.guard import rotation
+from tests.support import Report, cli
+
+
+def trained(**options):
+    accelerator = Accelerator(cpu=True, **options)
+    ckptfix.guard(accelerator)
+    model = torch.nn.Linear(2, 2)
+    model, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters()))
+
+    def step():
+        accelerator.backward(model(torch.ones(2)).sum())
+        optimizer.step()
+
+    step()
+    return accelerator, step
+
+
+def failing(accelerator):
+    return accelerator.register_save_state_pre_hook(lambda *_: 1 / 0)
+
+
+def names(folder="out"):
+    return sorted(path.name for path in Path(folder).iterdir() if any(path.iterdir()))
+
+
+def test_the_last_checkpoint_outlasts_a_save_that_fails_and_goes_after_one_that_succeeds():
+    accelerator, step = trained()
+    accelerator.save_state("out/checkpoint-1")
+    step()
+    hook = failing(accelerator)
+    shutil.rmtree("out/checkpoint-1")
+    with pytest.raises(ZeroDivisionError):
+        accelerator.save_state("out/checkpoint-2")
+    step()
+    assert Report("inspect", "out/checkpoint-1")["verdict"] == "resumes"
+    hook.remove()
+    accelerator.save_state("out/checkpoint-3")
+    assert names() == ["checkpoint-3"]
+
+
+def test_accelerates_own_limit_is_held_too():
+    accelerator, step = trained(
+        project_config=ProjectConfiguration("out", automatic_checkpoint_naming=True, total_limit=1)
+    )
+    accelerator.save_state()
+    accelerator.save_state()
+    assert names("out/checkpoints") == ["checkpoint_1"]
+    step()
+    failing(accelerator)
+    with pytest.raises(ZeroDivisionError):
+        accelerator.save_state()
+    assert names("out/checkpoints") == ["checkpoint_1"]
+
+
+def test_a_folder_that_is_saved_again_under_its_name_is_set_aside_meanwhile():
+    accelerator, step = trained()
+    accelerator.save_state("out/last")
+    shutil.rmtree("out/last")
+    assert not Path("out/last").exists()
+    accelerator.save_state("out/last")
+    assert names() == ["last"]
+    step()
+    failing(accelerator)
+    shutil.rmtree("out/last")
+    with pytest.raises(ZeroDivisionError):
+        accelerator.save_state("out/last")
+    Path("out/last").rmdir()
+    assert cli("undo", "out").exit_code == 0
+    assert Report("inspect", "out/last")["verdict"] == "resumes"
+
+
+def test_a_script_that_deletes_until_the_folder_is_gone_does_not_wait_for_ever():
+    accelerator, _ = trained()
+    accelerator.save_state("out/checkpoint-1")
+    for _ in range(2):
+        shutil.rmtree("out/checkpoint-1")
+    assert not Path("out/checkpoint-1").exists()
+    accelerator.save_state("out/checkpoint-2")
+    assert names() == ["checkpoint-2"]
+
+
+def test_a_last_clean_up_is_not_held():
+    accelerator, step = trained()
+    accelerator.save_state("out/checkpoint-1")
+    step()
+    shutil.rmtree("out/checkpoint-1")
+    assert names() == []
+
+
+def test_without_room_for_two_it_is_deleted_at_once(monkeypatch, capsys):
+    accelerator, _ = trained()
+    accelerator.save_state("out/checkpoint-1")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10))
+    shutil.rmtree("out/checkpoint-1")
+    assert (names(), "no room for a second checkpoint" in capsys.readouterr().err) == ([], True)
+    accelerator.save_state("out/checkpoint-2")
+
+
+def test_a_quota_that_has_room_for_one_checkpoint_does_not_fail_the_save(monkeypatch):
+    def over_quota(*_, **__):
+        if Path("out/checkpoint-1").exists():
+            raise OSError(errno.EDQUOT, "Disk quota exceeded")
+
+    accelerator, _ = trained()
+    accelerator.save_state("out/checkpoint-1")
+    accelerator.register_save_state_pre_hook(over_quota)
+    monkeypatch.setattr(rotation.tempfile, "TemporaryFile", over_quota)
+    shutil.rmtree("out/checkpoint-1")
+    accelerator.save_state("out/checkpoint-2")
+    assert names() == ["checkpoint-2"]
