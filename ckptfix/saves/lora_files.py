@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from ckptfix.core.checkpoint import Name, State, Weight
@@ -13,6 +13,7 @@ from ckptfix.formats.detect import Content, state_dict
 from ckptfix.formats.safetensors import Safetensors
 from ckptfix.models.lora import adapter, foreign_keys, keys, peft_keys
 from ckptfix.models.lora.keys import Dialect, Key
+from ckptfix.models.lora.known_models import KnownModel
 from ckptfix.saves.accelerate_state import CUSTOM, STATE_FILES
 from ckptfix.saves.folder import TENSOR_SUFFIXES, Folder
 from ckptfix.saves.model_files import tensors_of
@@ -36,6 +37,8 @@ class SavedLora:
     spares: frozenset[str] = frozenset()
     spelling: str | None = None  # This is the `foreign_keys.spelling` of a transformer's keys that lack its prefix.
     alpha_keys: frozenset[str] = frozenset()  # Each of these equals its layer's rank, and so has no effect.
+    header: Mapping[str, str] = field(default_factory=dict)
+    spelled_for: frozenset[KnownModel] = frozenset()  # Its keys have the original names of one of these families.
 
     @cached_property
     def tensors(self) -> Mapping[Name, Tensor]:
@@ -176,8 +179,9 @@ def _merged(folder: Folder, files: Mapping[str, tuple[Mapping[str, Tensor], Stat
         ]
     settings = {key: value for _, recorded in files.values() for key, value in recorded.items()}
     settings = _settings_of_alpha_keys(weights, parsed) | settings
-    keeps_order = not any(isinstance(folder.peek(file).content, Safetensors) for file in files)
-    return SavedLora(tuple(weights), parsed, settings, keeps_order)
+    contents = [content for file in files if isinstance(content := folder.peek(file).content, Safetensors)]
+    header = {key: text for content in contents for key, text in (content.metadata or {}).items()}
+    return SavedLora(tuple(weights), parsed, settings, keeps_order=not contents, header=header)
 
 
 def _settings_of_alpha_keys(weights: Iterable[Weight], parsed: Mapping[str, Key]) -> dict[str, float]:
@@ -196,9 +200,10 @@ def _with_foreign_keys(lora: SavedLora, transformer: str | None) -> SavedLora:
         return lora
     from ckptfix.models.lora import reading  # Few checkpoints need it, and it takes time to import.
 
-    names = reading.renamed({weight.key: weight.tensor for weight in lora.weights}, transformer)
-    if not names:
+    found = reading.renamed({weight.key: weight.tensor for weight in lora.weights}, transformer, lora.header)
+    if not found:
         return lora
+    names, spelled_for = found
     named = {text: name for text, name in names.items() if name}
     return replace(
         lora,
@@ -206,6 +211,7 @@ def _with_foreign_keys(lora: SavedLora, transformer: str | None) -> SavedLora:
         keys={text: lora.keys.get(text) or Key(name, Dialect.FOREIGN, "", False, "") for text, name in named.items()},
         spelling=foreign_keys.spelling(names),
         alpha_keys=frozenset(names.keys() - named.keys()),
+        spelled_for=spelled_for,
     )
 
 

@@ -12,7 +12,7 @@ from ckptfix.models import architectures, catalog, families, recognition
 from ckptfix.models.architectures import Architecture
 from ckptfix.models.catalog import ModelClass
 from ckptfix.models.families import Family
-from ckptfix.models.lora import keys
+from ckptfix.models.lora import keys, paths
 from ckptfix.models.lora.keys import Dialect, Key
 from ckptfix.models.optimizers import unordered
 from ckptfix.models.optimizers.decide import Candidate, SlotOrder, identify
@@ -106,33 +106,36 @@ def _by_sortable_name(names: Sequence[Name]) -> dict[Name, Name]:
     return {sortable_name(name): name for name in names}
 
 
-def recognise(tensors: Mapping[Name, Tensor], target: Target) -> AdaptedModel:
-    """Return the model that these LoRA tensors are for.
+def recognise(lora: SavedLora, target: Target) -> AdaptedModel:
+    """Return the model that this LoRA is for.
 
     Many transformers share their layer names, so one counts as certain only by its sizes, or if the user names it.
     """
+    tensors = lora.tensors
     shapes = _weight_shapes(tensors)
     if "unet" in (components := {name.component for name in tensors}):
         widths = {module: shape[1] if len(shape) > 1 else None for module, shape in shapes.items()}
         model = AdaptedModel(_UNETS[families.likeliest_unet(widths, components)])
     else:
-        model = _transformer(shapes, target)
+        model = _transformer(lora, shapes, target)
     return model if target.layout != "lora" and model.order(tensors, Libraries({})) else AdaptedModel(OTHER)
 
 
-def _transformer(shapes: Mapping[str, tuple[int, ...]], target: Target) -> AdaptedModel:
-    """Return the transformer that the target names, or else the one that its script or its layers point to."""
+def _transformer(lora: SavedLora, shapes: Mapping[str, tuple[int, ...]], target: Target) -> AdaptedModel:
+    """Return the transformer that the target names, or else the one that `recognition` finds."""
     if target.transformer and not target.layout:
         stated = newer_models.transformer_class(target)
         return of_class(stated) if stated else AdaptedModel(OTHER)
-    found, script = recognition.transformer(shapes), choice.named(target)
-    of_script = catalog.classes().get(script.transformer or "") if script else None
-    if of_script and of_script.has_layers(shapes) and families.of_transformer(shapes) is not Family.SD3:
-        return of_class(of_script)
+    script = choice.named(target)
+    has_encoders = any(
+        keys.is_text_encoder(name.component) and paths.is_in_encoder(name.module) for name in lora.tensors
+    )
+    clues = recognition.Clues(script.transformer if script else None, lora.header, lora.spelled_for, has_encoders)
+    found = recognition.transformer(shapes, clues)
     if not found.classes:
         return AdaptedModel(OTHER)
     family = stock.lora_family(found.classes[0].name) if found.is_named else UNNAMED
-    return AdaptedModel(family, found.classes, found.is_certain or of_script is found.classes[0])
+    return AdaptedModel(family, found.classes, found.is_certain)
 
 
 def _weight_shapes(tensors: Mapping[Name, Tensor]) -> dict[str, tuple[int, ...]]:

@@ -150,10 +150,10 @@ def check_exportable(lora: Lora, base: str | None) -> None:
 
 
 def with_header(written: Written, old_header: Mapping[str, str], model: BaseModel) -> Written:
-    """Return the output with the still valid keys of the source's header, and the model's family if it is known."""
+    """Return the output with the still valid keys of the source's header, and the model if it is known."""
     header = {key: text for key, text in old_header.items() if not _STALE_HEADER_KEYS.fullmatch(key)} | {"format": "pt"}
-    if model.family and not model.is_guess:
-        header[known_models.MODEL_KEY] = model.family.option
+    if stated := model.stated_name:
+        header[known_models.MODEL_KEY] = stated
     weights = {
         name: replace(content, metadata={**header, **(content.metadata or {})})
         for name, content in written.weights.items()

@@ -9,6 +9,7 @@ from ckptfix import targets
 from ckptfix.commands.paths import locate
 from ckptfix.core.checkpoint import Certainty, Name
 from ckptfix.core.errors import CkptfixError
+from ckptfix.core.sources import Fact, Source
 from ckptfix.core.target import Resume
 from ckptfix.models.lora.reading import RunAlphas
 from ckptfix.store import record
@@ -23,6 +24,7 @@ class RunFacts:
     alphas: RunAlphas = field(default_factory=RunAlphas)
     classes: tuple[str, ...] = ()  # These are the classes of the run's models.
     order: tuple[Name, ...] = ()  # The optimizer has its parameters in this order, if its state shows that.
+    script: str | None = None  # The stock script that the logs name trains this class.
 
 
 def read(path: Path, files: Collection[str], *, wants_order: bool = False) -> RunFacts:
@@ -37,7 +39,8 @@ def read(path: Path, files: Collection[str], *, wants_order: bool = False) -> Ru
         target = targets.resolve(TargetOptions())
         resume = reading.read(folder, locate(folder).files(), target, reads_values=wants_order)
         if any(weight.file in files for weight in resume.checkpoint.weights):
-            return RunFacts(alphas(resume), _classes(resume), _order(resume))
+            script = resume.loader.script.transformer if resume.loader.source_of(Fact.SCRIPT) is Source.RUN else None
+            return RunFacts(alphas(resume), _classes(resume), _order(resume), script)
     return RunFacts()
 
 

@@ -134,7 +134,7 @@ def model_of(lora: Lora, source: ExportSource, stated: BaseModel, run: RunFacts)
     fitting = {known.name for known in catalog.with_layers(lora.of("transformer"))}
     if "transformer" in lora.components and (recorded := next((name for name in run.classes if name in fitting), None)):
         return base_models.of_class(recorded)
-    return base_models.recognise(lora, source.metadata, run.order)
+    return base_models.recognise(lora, source.metadata, run.order, run.script)
 
 
 def notes(source: ExportSource) -> Iterator[Finding]:

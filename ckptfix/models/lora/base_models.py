@@ -7,13 +7,12 @@ from dataclasses import dataclass
 
 from ckptfix.core.checkpoint import Name, State
 from ckptfix.models import catalog, families, recognition
-from ckptfix.models.catalog import ModelClass
-from ckptfix.models.lora import known_models, originals, paths
-from ckptfix.models.lora.known_models import FLUX, SD, SD3, SDXL, KnownModel
+from ckptfix.models.lora import known_models, paths
+from ckptfix.models.lora.known_models import FLUX, SD, SDXL, KnownModel
 from ckptfix.models.lora.layers import T5, Lora, RefusalError
+from ckptfix.models.recognition import Clues
 
 _STOCK_UNIT, _STOCK_LAYERS = 320, 2  # Every width in SD's and SDXL's blocks is a multiple of the first.
-_NARROWEST = 1024  # Every published transformer is at least this wide.
 _NUMBERED = re.compile(r"(down|up)_blocks\.(\d+)\.(attentions|resnets)\.(\d+)\.")
 
 
@@ -38,6 +37,13 @@ class BaseModel:
     def title(self) -> str | None:
         """The name that people know the model by, if it is known."""
         return self.family.title if self.family else self.name and catalog.title(self.name)
+
+    @property
+    def stated_name(self) -> str | None:
+        """What a file's header may call it: its family's option, or else its class. A guess has no such name."""
+        if self.is_guess:
+            return None
+        return self.family.option if self.family else self.name or (self.rivals[0].class_name if self.rivals else None)
 
     @property
     def titles(self) -> tuple[str, ...]:
@@ -71,16 +77,19 @@ def _one_of(choices: Sequence[KnownModel]) -> BaseModel:
     return BaseModel(choices[0]) if len(choices) == 1 else BaseModel(rivals=tuple(choices))
 
 
-def recognise(lora: Lora, metadata: Mapping[str, str], order: Sequence[Name] = ()) -> BaseModel:
+def recognise(
+    lora: Lora, metadata: Mapping[str, str], order: Sequence[Name] = (), script: str | None = None
+) -> BaseModel:
     """Return the base model that a LoRA's header and layers point to. Its family is None unless the signs agree.
 
-    `order` is the order of the parameters in the run's optimizer, if its state shows that.
+    `order` and `script` are what its run shows, as in `Clues`.
     """
-    stated = known_models.of_header(metadata)
-    if stated and stated in possible(lora) and not is_for_another(lora, stated.class_name):
-        return BaseModel(stated)
     if "transformer" in lora.components:
-        return _of_transformer(lora, order)
+        has_encoders = any(paths.is_in_encoder(module) for _, module in lora.layers)
+        ruled_out = set(known_models.ALL) - possible(lora)
+        return _of_transformer(lora, Clues(script, metadata, lora.hints, has_encoders, order, ruled_out))
+    if (stated := known_models.of_header(metadata)) in possible(lora):
+        return BaseModel(stated)
     widths = {module: layer.shape[1] for module, layer in lora.of("unet").items()}
     of_unet = families.of_unet(widths, lora.components) if widths else set()
     signs = ({known_models.BY_OPTION[family.value] for family in of_unet} or set(lora.hints)) & possible(lora)
@@ -104,82 +113,20 @@ def is_for_another(lora: Lora, class_name: str | None) -> bool:
     return catalog.is_for_another(lora.of("transformer"), class_name)
 
 
-def _of_transformer(lora: Lora, order: Sequence[Name]) -> BaseModel:
-    """Return the base model that the spelling, the layers and the sizes of a transformer's LoRA point to."""
-    shapes = {module: layer.shape for module, layer in lora.of("transformer").items()}
-    classes, is_named = _likely_classes(shapes)
-    likely = [model for name in classes for model in known_models.of_class(name) if model in possible(lora)]
-    if hinted := [model for model in known_models.TRANSFORMERS if model in lora.hints]:  # Its keys were an original's.
-        if len(hinted) == 1:
-            return BaseModel(hinted[0])
-        is_named = is_named and bool(likely) and likely[0] in hinted and likely[0].class_name == classes[0]
-        likely = [model for model in likely if model in hinted] if is_named else hinted
-    elif not classes:
+def _of_transformer(lora: Lora, clues: Clues) -> BaseModel:
+    """Return what `recognition` makes of a transformer's LoRA, as a base model."""
+    found = recognition.transformer({module: layer.shape for module, layer in lora.of("transformer").items()}, clues)
+    models, is_guess = tuple(found.models), not found.is_stated
+    if found.is_named and not models:
+        return BaseModel(name=found.classes[0].name, is_guess=is_guess)
+    if found.is_stated:
+        return _one_of(models)
+    if found.is_named and sum(model.class_name == models[0].class_name for model in models) == 1:
+        return BaseModel(models[0], is_guess=True, rivals=models)
+    if not (found.classes and known_models.of_class(found.classes[0].name)):
         return BaseModel()
-    elif not known_models.of_class(classes[0]):
-        return BaseModel(name=classes[0], is_guess=True) if is_named else BaseModel()
-    elif len(likely) == 1 and not is_named:  # The others are no less likely just because their names are unknown.
-        return BaseModel(is_guess=True, unchecked=tuple(map(catalog.title, classes)))
-    if any(paths.CLIP.path(module) or paths.T5_ENCODER.path(module) for _, module in lora.layers):
-        likely = [model for model in likely if model.has_encoders] or likely
-    likely = [model for model in likely if originals.agreement(model, shapes) >= 0] or likely
-    likely = [model for model in likely if not model.is_rare] or likely
-    likely = [model for model in likely if _may_have_order(model, order)] or likely
-    if len(likely) == 1 or (is_named and sum(model.class_name == classes[0] for model in likely) == 1):
-        return BaseModel(likely[0], is_guess=True, rivals=tuple(likely))
-    unchecked = () if hinted else tuple(catalog.title(name) for name in classes if not known_models.of_class(name))
-    return BaseModel(is_guess=True, rivals=tuple(likely), unchecked=unchecked)
-
-
-def _may_have_order(model: KnownModel, order: Sequence[Name]) -> bool:
-    """Return whether the model's class has had its parameters in this order, in any release."""
-    names = tuple(name for name in order if name.component == "transformer")
-    return any(
-        version.sort(names) == names for version in catalog.classes()[model.class_name or ""].architecture.versions
-    )
-
-
-def _likely_classes(shapes: Mapping[str, tuple[int, ...]]) -> tuple[list[str], bool]:
-    """Return the classes that these layers may be of, the likeliest first, and whether that is far likelier."""
-    fitting = catalog.with_layers(shapes)
-    is_as_wide_as_sd3 = families.has_width_of_sd3({module: shape[1] for module, shape in shapes.items()})
-    recognised = recognition.transformer(shapes)
-    likely = [known.name for known in recognised.classes]
-    if any(known.has_sizes(shapes) for known in fitting):
-        return _among_variants(likely, recognised.is_named, fitting)
-    if likely == [FLUX.class_name] and families.has_default_layers_of_flux(shapes):
-        return likely, True
-    if is_as_wide_as_sd3 and (of_sd3 := [known.name for known in fitting if known.name == SD3.class_name]):
-        return of_sd3, True
-    # The LoRA may be on only some blocks of any published model that is wide and deep enough. And the signs of Flux
-    # are also those of Hunyuan's models.
-    widths, depths = {width for shape in shapes.values() for width in shape[:2]}, catalog.depths_of(shapes)
-    is_like_flux = likely == [FLUX.class_name]
-    others = [
-        known.name
-        for known in fitting
-        if known.name not in likely and known_models.of_class(known.name)
-        if len(shapes) == 1 or is_like_flux or _has_room(known, widths, depths)
-    ]
-    return [*likely, *others], recognised.is_named and (is_like_flux or not others)
-
-
-def _among_variants(sized: list[str], is_named: bool, fitting: Sequence[ModelClass]) -> tuple[list[str], bool]:
-    """Return the likely classes where some have the LoRA's sizes, and whether the first is far likelier.
-
-    Some classes are variants of a known family, with its layers and with the sizes of one of its published models.
-    """
-    if supported := [name for name in sized if known_models.of_class(name)]:
-        return (sized, True) if is_named else (supported, len(supported) == 1)
-    relatives = [known.name for known in fitting if known_models.of_class(known.name)]
-    return ([*relatives, *sized], False) if len(relatives) == 1 else (sized, is_named)
-
-
-def _has_room(known: ModelClass, widths: set[int], depths: Mapping[str, int]) -> bool:
-    """Return whether the published model of a class has these widths, and at least this many blocks in each list."""
-    published = known.depths or {}
-    is_as_wide = max(widths) >= _NARROWEST and widths.issubset(known.widths)
-    return is_as_wide and all(depth <= published.get(name, 0) for name, depth in depths.items())
+    unchecked = (known.title for known in found.classes if not (models and known_models.of_class(known.name)))
+    return BaseModel(is_guess=True, rivals=models, unchecked=tuple(unchecked))
 
 
 def layers_per_block(outputs: Mapping[str, int], modules_for: Callable[[int], list[str | None]]) -> tuple[int, str]:

@@ -3,7 +3,6 @@
 Many models share names, such as Flux, Flux2 and HunyuanVideo, and diffusers calls the same path differently in each.
 """
 
-import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -66,7 +65,7 @@ def translate(
     if not readings[0].members:
         return Translation(readings[0].model)
     readings = _best(readings, lambda reading: reading.model is header)
-    readings = _best(readings, lambda reading: agreement(reading.model, reading.shapes))
+    readings = _best(readings, lambda reading: reading.model.agreement(reading.shapes))
     readings = _best(readings, lambda reading: reading.has_published_sizes)
     readings = _best(readings, lambda reading: has_encoders and reading.model.has_encoders)
     readings = _best(readings, lambda reading: not reading.model.is_rare)
@@ -81,12 +80,6 @@ def translate(
 def are_of_one_transformer(paths: Collection[str]) -> bool:
     """Return whether one model has all of these paths, under diffusers' names or its original ones."""
     return bool(catalog.with_layers(paths)) or _with_all(paths, known_models.TRANSFORMERS) is not None
-
-
-def agreement(model: KnownModel, shapes: Shapes) -> int:
-    """Return how many of these diffusers layers have the model's proportions, less the number that have others."""
-    pairs = ((model.proportion(module), shape[0] / shape[1]) for module, shape in shapes.items())
-    return sum(1 if math.isclose(wanted, found) else -1 for wanted, found in pairs if wanted)
 
 
 def _options(models: Sequence[KnownModel]) -> str:

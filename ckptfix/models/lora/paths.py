@@ -146,3 +146,8 @@ T5_ENCODER = _identity_table(
         *(f"encoder.block.#.layer.1.DenseReluDense.{layer}" for layer in ("wi_0", "wi_1", "wo")),
     ]
 )
+
+
+def is_in_encoder(module: str) -> bool:
+    """Return whether this is the path of a layer of CLIP or T5."""
+    return bool(CLIP.path(module) or T5_ENCODER.path(module))

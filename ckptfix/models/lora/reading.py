@@ -87,14 +87,17 @@ def read(
     return reader.finish(model or BaseModel())
 
 
-def renamed(tensors: Mapping[str, Tensor], class_name: str | None) -> dict[str, Name | None] | None:
-    """Return the name of each key of a transformer's LoRA that differs from diffusers' only in its keys.
+def renamed(
+    tensors: Mapping[str, Tensor], class_name: str | None, header: Mapping[str, str]
+) -> tuple[dict[str, Name | None], frozenset[KnownModel]] | None:
+    """Return the name of each key, and the `hints`, of a transformer's LoRA that differs from diffusers' only in keys.
 
     An alpha that equals its layer's rank has None for a name. The result is None if any tensor is fused, swapped,
     scaled or no matrix of a layer, or if the keys fit several models that would give them different names.
     """
     with suppress(RefusalError):
-        lora = read([SavedFile("", tensors)], model=base_models.of_class(class_name) if class_name else None)
+        model = base_models.of_class(class_name) if class_name else None
+        lora = read([SavedFile("", tensors, metadata=header)], model=model)
         if lora.components != ["transformer"] or base_models.is_for_another(lora, class_name):
             return None
         names: dict[str, Name | None] = {}
@@ -106,7 +109,7 @@ def renamed(tensors: Mapping[str, Tensor], class_name: str | None) -> dict[str, 
                 if not (key := next((key for key in layer.keys if tensors[key] is matrix), None)):
                     return None
                 names[key] = Name(component, module, part)
-        return names if names.keys() == tensors.keys() else None
+        return (names, lora.hints) if names.keys() == tensors.keys() else None
     return None
 
 

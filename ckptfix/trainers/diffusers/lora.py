@@ -33,7 +33,7 @@ def read(folder: Folder, target: Target) -> Resume | None:
     lora = lora_files.find(folder, target.transformer)
     if lora is None or (lora.weights and not lora.keys):
         return None
-    model = lora_order.recognise(lora.tensors, target)
+    model = lora_order.recognise(lora, target)
     is_hooked = target.layout or folder.is_lone or any(name in folder.files for name in lora_files.STANDARD_FILES)
     if lora.is_by_accelerate and not (is_hooked or _is_left_by_stock_script(lora, model, target)):
         return None  # Without a hook, it is accelerate that loads it.

@@ -207,7 +207,8 @@ def test_inspect_names_the_layers_that_are_broken_or_untrained(tmp_path):
 
 def test_only_keys_that_differ_in_nothing_but_their_names_are_renamed(tmp_path):
     def renamed(tensors, class_name=None):
-        return reading.renamed(detect.state_dict(detect.read(save(tmp_path / "a.safetensors", tensors))), class_name)
+        saved = detect.state_dict(detect.read(save(tmp_path / "a.safetensors", tensors)))
+        return (found := reading.renamed(saved, class_name, {})) and found[0]
 
     stem = "lora_unet_blocks_0_self_attn_q"
     assert renamed(pair(stem, alpha=2.0), WAN) == {

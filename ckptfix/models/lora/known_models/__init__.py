@@ -10,7 +10,7 @@ from ckptfix.models.lora.known_models.two_streams import FLUX, SD3
 
 __all__ = ["ALL", "BY_OPTION", "FLUX", "MODEL_KEY", "SD", "SD3", "SDXL", "TRANSFORMERS", "KnownModel"]
 
-MODEL_KEY = "ckptfix.model"  # Export writes this key to a file's header.
+MODEL_KEY = "ckptfix.model"  # In a file's header, this has the `option` of a family, or else the name of a class.
 TRANSFORMERS = (
     *(SD3, FLUX, two_streams.FLUX2, two_streams.QWEN_IMAGE, one_stream.Z_IMAGE, cross_attention.WAN),
     *(two_streams.HUNYUAN_VIDEO, one_stream.LUMINA2, one_stream.HIDREAM, two_streams.CHROMA, one_stream.KREA2),

@@ -1,5 +1,6 @@
 """The description of a family of models whose names in other tools have been checked."""
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -51,6 +52,12 @@ class KnownModel:
     def proportion(self, module: str) -> float | None:
         """Return how many outputs a layer has for each input, if that is listed."""
         return next((ratio for ending, ratio in self.proportions.items() if module.endswith(ending)), None)
+
+    def agreement(self, shapes: Mapping[str, tuple[int, ...]]) -> int:
+        """Return how many of these diffusers layers have the model's proportions, less the number that have others."""
+        ratios = {module: shape[0] / shape[1] for module, shape in shapes.items() if len(shape) > 1 and shape[1]}
+        pairs = ((self.proportion(module), ratio) for module, ratio in ratios.items())
+        return sum(1 if math.isclose(wanted, found) else -1 for wanted, found in pairs if wanted)
 
 
 def embedder(theirs: str, layers: str, ours: str) -> dict[str, str]:

@@ -1,0 +1,68 @@
+"""`inspect`, `export` and `rebuild` agree on the model that a LoRA is for."""
+
+import diffusers
+import pytest
+
+from tests.loras import export, pair, save
+from tests.runs import LoraRun
+from tests.support import WEIGHTS, Report
+from tests.tiny_transformers import BUILDERS
+
+PEFT = ("lora_A", "lora_B")
+HEADS = {"num_layers": 2, "num_attention_heads": 2, "attention_head_dim": 8}
+
+
+def exported(path, tmp_path):
+    return Report("export", path, "--to", "comfyui", "--output", tmp_path / "dry", "--dry-run")
+
+
+@pytest.mark.parametrize(
+    ("layer", "width", "kind", "model"),
+    [
+        ("transformer_blocks.1.attn.to_q", 1536, "SD3 LoRA", "sd3"),
+        ("transformer_blocks.59.attn.to_q", 3072, "Qwen-Image LoRA", "qwen-image"),
+        ("transformer_blocks.47.attn2.to_q", 4096, "LTX2Video LoRA", "ltx2"),
+        ("transformer_blocks.47.attn1.to_q", 3072, "transformer LoRA", None),  # Mochi and EasyAnimate both have it.
+    ],
+)
+def test_inspect_and_export_name_the_same_model_by_its_sizes(tmp_path, layer, width, kind, model):
+    path = save(tmp_path / "a.safetensors", pair(f"transformer.{layer}", width, width, parts=PEFT))
+    report = exported(path, tmp_path)
+    assert (Report("inspect", path)["checkpoint"]["kind"], report["model"]) == (kind, model)
+    assert report.exit_code == (0 if model else 1)
+
+
+def test_export_takes_the_model_from_the_logged_script_as_inspect_does(tmp_path):
+    logs = tmp_path / "run/logs/dreambooth-qwen-image-lora/1700000000.0/hparams.yml"
+    logs.parent.mkdir(parents=True)
+    logs.write_text("pretrained_model_name_or_path: Qwen/Qwen-Image\nrank: 4\nlora_alpha: 4")
+    run = LoraRun(BUILDERS["QwenImageTransformer2DModel"](), ["to_q", "to_k", "to_v", "to_out.0"])
+    folder = run.train(2).save(tmp_path / "run/checkpoint-2")
+    assert Report("inspect", folder)["checkpoint"]["kind"] == "Qwen-Image LoRA"
+    assert exported(folder, tmp_path)["model"] == "qwen-image"
+
+
+def chroma():
+    kind = getattr(diffusers, "ChromaTransformer2DModel", None) or pytest.skip("this diffusers has no Chroma")
+    sizes = {"num_single_layers": 2, "joint_attention_dim": 8, "axes_dims_rope": (2, 2, 4)}
+    return kind(**HEADS, **sizes, approximator_hidden_dim=8, approximator_layers=1)
+
+
+@pytest.mark.parametrize("tool", ["kohya", "comfyui", "diffusers"])
+def test_a_rebuilt_checkpoint_keeps_the_name_of_its_model(tmp_path, tool):
+    folder = LoraRun(chroma(), ["to_q", "to_k", "to_v"]).train(2).save(tmp_path / "checkpoint-2")
+    lone = export(folder / WEIGHTS, tool, tmp_path / "out", "--model", "chroma")
+    rebuilt = tmp_path / "new/checkpoint-2"
+    assert Report("rebuild", lone, "--output", rebuilt).exit_code == 0
+    assert Report("inspect", rebuilt)["checkpoint"]["kind"] == "Chroma LoRA"
+    assert exported(rebuilt, tmp_path)["model"] == "chroma"
+    LoraRun(chroma(), ["to_q", "to_k", "to_v"]).resume(rebuilt).train(1)
+
+
+def test_a_class_that_is_of_no_family_is_kept_too(tmp_path):
+    model = BUILDERS["CogView4Transformer2DModel"]()
+    model.save_pretrained(tmp_path / "base/transformer")
+    folder = LoraRun(model, ["to_q", "to_v"]).train(2).save(tmp_path / "checkpoint-2")
+    lone = export(folder, "diffusers", tmp_path / "out", "--base", tmp_path / "base")
+    Report("rebuild", lone, "--output", tmp_path / "new/checkpoint-2")
+    assert Report("inspect", tmp_path / "new/checkpoint-2")["checkpoint"]["kind"] == "CogView4 LoRA"
