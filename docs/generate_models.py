@@ -17,12 +17,13 @@ The knowledge is [generated](development.md#adding-a-model) from the libraries t
 
 ## Which model a LoRA is for
 
-A LoRA's file names no model, so ckptfix takes the first of these:
+A LoRA's file seldom names its model. Every command takes the first of these:
 
 1. The class in the config of a local base, in the hook's record, or in the script's source.
 2. The class that a stock script trains, if you or the tracker's logs name the script.
-3. The class whose default config has the LoRA's widths and depth.
-4. The classes that have its layers. This is [a guess](known-or-guessed.md), so the report lists it, and nothing is
+3. The model in a header that ckptfix or kohya wrote, or the only original model that has its keys.
+4. The class whose default config has the LoRA's widths and depth.
+5. The classes that have its layers. This is [a guess](known-or-guessed.md), so the report lists it, and nothing is
    changed on it. If several are as likely, the report says `transformer LoRA`.
 
 A class that the script defines, or imports from elsewhere than diffusers, is an unknown model, whatever its name.

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ckptfix.core.checkpoint import Checkpoint
 from ckptfix.saves.folder import step_in_name
@@ -28,6 +29,7 @@ class Start:
     file: Path
     began: float
     flags: Flags  # These are in the form in which a command line would give them.
+    switched_off: frozenset[str] = frozenset()  # These arguments were false, and so are not among the flags.
 
     @property
     def tracker(self) -> str:
@@ -72,20 +74,25 @@ def _starts(run: Path) -> list[Start]:
     """Return the starts that are logged in a run's folder, oldest first."""
     starts = []
     for file in run.glob("[!.]*/*/[0-9]*/hparams.yml"):
-        if re.fullmatch(r"\d{9,11}(\.\d+)?", file.parent.name) and (flags := _flags(file)):
-            starts.append(Start(file, float(file.parent.name), flags))
+        if re.fullmatch(r"\d{9,11}(\.\d+)?", file.parent.name) and (flags := _flags(arguments := _arguments(file))):
+            switched_off = frozenset(str(name) for name, value in arguments.items() if value is False)
+            starts.append(Start(file, float(file.parent.name), flags, switched_off))
     return sorted(starts, key=lambda start: start.began)
 
 
-def _flags(file: Path) -> Flags:
+def _arguments(file: Path) -> Mapping[Any, object]:
     import yaml
 
     try:
         arguments = yaml.safe_load(file.read_bytes()) if file.is_file() and file.stat().st_size < _MAX_BYTES else None
     except (OSError, yaml.YAMLError, RecursionError, ValueError):
         return {}
+    return arguments if isinstance(arguments, dict) else {}
+
+
+def _flags(arguments: Mapping[Any, object]) -> Flags:
     flags: dict[str, str | None] = {}
-    for name, value in arguments.items() if isinstance(arguments, dict) else ():
+    for name, value in arguments.items():
         if value is True and name != "scale_lr":  # The rate that is logged has been scaled already.
             flags[str(name)] = None
         elif value is False and str(name).startswith("prodigy_"):  # These are on unless they are given as empty.

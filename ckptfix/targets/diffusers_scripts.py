@@ -46,6 +46,11 @@ def trackers(file: str) -> list[str]:
     return list(_ENTRIES.get(file, {}).get("trackers", ()))
 
 
+def is_tracker(name: str) -> bool:
+    """Return whether some script gives its tracker this name by default."""
+    return any(name in trackers(file) for file in _ENTRIES)
+
+
 def layers(file: str, libraries: Libraries) -> LayerChoice | None:
     """Return how a script chooses its LoRA's layers, or None if that was otherwise in these libraries' release."""
     entry = _ENTRIES.get(file, {})

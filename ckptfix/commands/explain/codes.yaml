@@ -23,7 +23,7 @@ faults:
   nothing:
     [backups-uploaded, dtype-widened, keys-renamed, order-unconfirmed, script-ambiguous, script-custom, settings-changed,
      warm-start, consolidated, model-unknown, loader-differs, embeddings-left-out, alpha-recorded, scale-folded,
-     keys-doubled, keys-converted, ranks-padded, unchecked]
+     keys-doubled, alpha-unknown, keys-converted, ranks-padded, unchecked]
 
 # The findings that have no rule, by the command that makes them.
 verify:
@@ -69,6 +69,9 @@ export:
   model-unknown: >-
     The other tool's names depend on the model. Either the layers fit several, so give --model or --base, or ckptfix knows
     no names for this model in that tool.
+  alpha-unknown: >-
+    No file records the LoRA's strength, and the tracker's logs don't settle it: a script of your own may have used its
+    alpha for an rsLoRA. Give --lora-alpha with the alpha of a plain LoRA, or with alpha x sqrt(rank) for an rsLoRA.
   not-plain-lora: >-
     No layer can be exported, or PEFT's settings describe another method, or one that changed the base model, such as
     PiSSA. A language model's LoRA goes only to `peft`. The refusal names the cause, and no flag overrides it.

@@ -1,20 +1,29 @@
 """Learn a LoRA's alpha and model from the checkpoint around it: the hook's record and the tracker's logs."""
 
+import math
+import re
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ckptfix import targets
 from ckptfix.commands.paths import locate
-from ckptfix.core.checkpoint import Certainty, Name
+from ckptfix.core.checkpoint import Certainty, Checkpoint, Name, State
 from ckptfix.core.errors import CkptfixError
 from ckptfix.core.sources import Fact, Source
 from ckptfix.core.target import Resume
+from ckptfix.models.lora.layers import Lora, RefusalError
 from ckptfix.models.lora.reading import RunAlphas
+from ckptfix.saves import tracker_logs
+from ckptfix.saves.tracker_logs import Start
 from ckptfix.store import record
 from ckptfix.targets import TargetOptions, base_model
+from ckptfix.targets import diffusers_scripts as stock
 from ckptfix.trainers import reading, recognition
+
+_RSLORA = re.compile(r"(lora_)?(use_)?rs_?lora")
+_SWITCH = {"true": True, "1": True, "false": False, "0": False}
 
 
 @dataclass(frozen=True)
@@ -45,9 +54,59 @@ def read(path: Path, files: Collection[str], *, wants_order: bool = False) -> Ru
 
 
 def alphas(resume: Resume) -> RunAlphas:
-    """Return the alphas that `inspect` takes a checkpoint to have been trained with."""
-    adapter = resume.checkpoint.adapter
-    return RunAlphas(adapter.alphas if adapter else {}, resume.target.lora_alpha)
+    """Return what the hook's record and the tracker's logs tell of a checkpoint's alphas."""
+    checkpoint = resume.checkpoint
+    found = RunAlphas(checkpoint.adapter.alphas if checkpoint.adapter else {}, settings=_recorded_settings(checkpoint))
+    if (start := tracker_logs.start_that_wrote(checkpoint)) is None:
+        return found
+    logged, is_stabilized = _logged_alpha(start), _is_stabilized(start)
+    return replace(found, logged=logged, is_stabilized=is_stabilized if logged else bool(is_stabilized))
+
+
+def check_strength(lora: Lora, run: RunAlphas) -> None:
+    """Raise RefusalError if the run's logs suggest a strength for the LoRA, and don't settle it."""
+    if not lora.open_ranks:
+        return
+    root = math.sqrt(rank := max(lora.open_ranks))
+    if run.logged is None:
+        message = "the tracker's logs say that it is an rsLoRA, and nothing records its alpha"
+        raise RefusalError("alpha-unknown", message, f"give --lora-alpha with the script's alpha x {root:.8g}")
+    message = f"the tracker's logs give alpha {run.logged:g}, and not whether the script used it as a plain LoRA's"
+    needs = f"give --lora-alpha {run.logged:g}, or {run.logged * root:.8g} if it is an rsLoRA of rank {rank}"
+    raise RefusalError("alpha-unknown", message, needs)
+
+
+def _recorded_settings(checkpoint: Checkpoint) -> State:
+    """Return the PEFT settings in the hook's record, if it is of these weights and the run had only one adapter."""
+    recorded = record.read(checkpoint.path)
+    paths = {weight.file: checkpoint.path / weight.file for weight in checkpoint.weights}
+    if not (recorded and all(record.is_unchanged(recorded, file, paths) for file in paths)):
+        return {}
+    adapters = [model.lora for model in recorded.setup.models if model.lora]
+    return adapters[0] if checkpoint.adapter and len(adapters) == len(checkpoint.adapter.ranks) == 1 else {}
+
+
+def _logged_alpha(start: Start) -> float | None:
+    with suppress(ValueError):
+        if 0 < (alpha := float(start.flags.get("lora_alpha") or "")) < 1e18:
+            return alpha
+    return None
+
+
+def _is_stabilized(start: Start) -> bool | None:
+    """Return whether the logged run trained an rsLoRA, or None if its arguments leave the scale open.
+
+    A script of the user's own may turn rsLoRA on without a flag. A stock script never does.
+    """
+    switches = dict.fromkeys(start.switched_off, "false") | {k: (v or "true").lower() for k, v in start.flags.items()}
+    states = {_SWITCH.get(value) for flag, value in switches.items() if _RSLORA.fullmatch(flag)}
+    others = (flag for flag in start.flags if not _RSLORA.fullmatch(flag))
+    if any(flag == "alpha_pattern" or "rslora" in flag or switches[flag] == "rslora" for flag in others):
+        return None
+    if states:
+        return states.pop() if len(states) == 1 else None
+    is_renamed = start.tracker in (start.flags.get("tracker_name"), start.flags.get("tracker_project_name"))
+    return False if stock.is_tracker(start.tracker) or is_renamed else None
 
 
 def _order(resume: Resume) -> tuple[Name, ...]:

@@ -89,6 +89,7 @@ class Lora:
     assumptions: tuple[str, ...] = ()
     uses_given_alpha: bool = False  # Some layer records no alpha, and took that of --lora-alpha.
     lacks_alpha: bool = False  # Some layer's alpha is in neither the LoRA's files nor the hook's record.
+    open_ranks: frozenset[int] = frozenset()  # The run's logs leave the scale of the layers of these ranks open.
 
     @property
     def components(self) -> list[str]:

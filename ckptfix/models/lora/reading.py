@@ -67,6 +67,8 @@ class RunAlphas:
 
     recorded: Mapping[str, float] = field(default_factory=dict)  # The hook's record has these, by component.
     logged: float | None = None  # The tracker's logs have this among the script's arguments.
+    is_stabilized: bool | None = False  # The run trained an rsLoRA. This is None if its logs leave that open.
+    settings: State = field(default_factory=dict)  # The record has these PEFT settings, if the run had one adapter.
 
     def of(self, component: str) -> float | None:
         """Return the recorded alpha of a component. A script's only model may be recorded under another name."""
@@ -126,6 +128,7 @@ class _Reader:
         self.scales: dict[tuple[str, str], Scales] = {}
         self.guesses: dict[str, int] = defaultdict(int)  # This counts the layers of each assumption on alpha.
         self.uses_given_alpha = self.lacks_alpha = False
+        self.open_ranks: set[int] = set()  # The layers of these ranks have a scale that the logs leave open.
 
     def collect(self, file: SavedFile) -> None:
         """Sort each key of a file into a layer's parts, the frozen model's keys or the strays."""
@@ -176,6 +179,7 @@ class _Reader:
             assumptions,
             self.uses_given_alpha,
             self.lacks_alpha,
+            frozenset(self.open_ranks),
         )
 
     def _original_unet_widths(self) -> dict[str, int]:
@@ -242,9 +246,11 @@ class _Reader:
         file = parts.file
         if (file.name, stem.component) not in self.scales:
             settings = peft_settings.of_component(file.settings, stem.component)
+            origin = file.origin if settings else "the hook's record"
+            settings = settings or ({} if self.run.of(stem.component) else self.run.settings)
             if stem.component == stems.OTHER:  # GPT-2 has it, and it goes only to PEFT, which knows it.
                 settings = {**settings, "fan_in_fan_out": False}
-            self.scales[file.name, stem.component] = Scales(settings, file.origin)
+            self.scales[file.name, stem.component] = Scales(settings, origin)
         scales = self.scales[file.name, stem.component]
         if (tensor := parts.tensors.get(ALPHA)) is not None:
             if tensor.numel != 1 or not math.isfinite(alpha := float(values.to_array(tensor).item())):
@@ -259,16 +265,20 @@ class _Reader:
         if recorded := self.run.of(stem.component):
             return recorded / rank
         self.lacks_alpha = True
-        if self.alpha is None and self.run.logged:
-            logged = f"{{}} had alpha {self.run.logged:g} in training, as the tracker's logs say"
-            self.guesses[f"{logged}, in every layer and with no rsLoRA (else give --lora-alpha)."] += 1
-            return self.run.logged / rank
-        if self.alpha is None:
+        if self.alpha is not None:
+            self.uses_given_alpha = True
+            self.guesses[f"{{}} had alpha {self.alpha:g} in training, as --lora-alpha says."] += 1
+            return self.alpha / rank
+        logged, is_stabilized = self.run.logged, self.run.is_stabilized
+        if (is_stabilized is None and rank > 1) or (is_stabilized and not logged):
+            self.open_ranks.add(rank)
+        if not logged:
             self.guesses["{} had alpha = rank in training, which no file records (else give --lora-alpha)."] += 1
             return 1.0
-        self.uses_given_alpha = True
-        self.guesses[f"{{}} had alpha {self.alpha:g} in training, as --lora-alpha says."] += 1
-        return self.alpha / rank
+        kind = "rsLoRA" if is_stabilized else "no rsLoRA"
+        assumed = f"{{}} had alpha {logged:g} in training, as the tracker's logs say, in every layer and with {kind}"
+        self.guesses[f"{assumed} (else give --lora-alpha)."] += 1
+        return logged / (math.sqrt(rank) if is_stabilized else rank)
 
 
 def _is_surplus(stem: Stem) -> bool:

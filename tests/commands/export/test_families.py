@@ -134,7 +134,7 @@ def test_no_option_exports_one_family_as_another_or_guesses_unchecked_names(tmp_
 
 def test_the_logged_alpha_is_exported_and_compared(tmp_path):
     PartialState(cpu=True)
-    tracker = TensorBoardTracker("mine", tmp_path / "run/logs")
+    tracker = TensorBoardTracker("dreambooth-sana-lora", tmp_path / "run/logs")
     tracker.start()
     tracker.store_init_configuration({"output_dir": "run", "learning_rate": 1e-3, "lora_alpha": 16})
     tracker.finish()

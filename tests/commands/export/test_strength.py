@@ -1,0 +1,73 @@
+"""A checkpoint whose LoRA file has no header is exported at the strength that it was trained with."""
+
+import pytest
+import torch
+
+import ckptfix
+from tests.loras import deltas, export
+from tests.runs import LoraRun
+from tests.support import Report, load
+from tests.tiny_transformers import BUILDERS
+
+STOCK = "dreambooth-qwen-image-lora"
+
+
+def trained(tmp_path, tracker, logged, **lora):
+    logs = tmp_path / f"run/logs/{tracker}/1700000000.0/hparams.yml"
+    logs.parent.mkdir(parents=True)
+    logs.write_text(logged)
+    run = LoraRun(BUILDERS["QwenImageTransformer2DModel"](), ["to_q", "to_v"], r=8, lora_alpha=16, **lora).train(2)
+    return run, run.save(tmp_path / "run/checkpoint-2")
+
+
+def assert_same_strength(run, written):
+    for stem, delta in deltas(load(written)).items():
+        wanted = run.main.get_submodule(stem.removeprefix("transformer.")).get_delta_weight("default")
+        torch.testing.assert_close(delta.float(), wanted, rtol=1e-4, atol=1e-8)
+
+
+@pytest.mark.parametrize(
+    ("tracker", "logged", "is_stabilized"),
+    [
+        ("mine", "use_rslora: true", True),
+        ("mine", "rslora: 'True'", True),
+        ("mine", "use_rslora: false", False),
+        (STOCK, "use_rslora: true", True),
+        (STOCK, "", False),
+        ("renamed", "tracker_name: renamed", False),
+    ],
+)
+def test_logs_that_settle_the_scale_need_no_option(tmp_path, tracker, logged, is_stabilized):
+    run, folder = trained(tmp_path, tracker, f"lora_alpha: 16\n{logged}", use_rslora=is_stabilized)
+    written = export(folder, "diffusers", tmp_path / "out")
+    assert_same_strength(run, written)
+    assert Report("diff", folder, written)["verdict"] == "same-numbers"
+
+
+@pytest.mark.parametrize(("is_stabilized", "answer"), [(False, "16"), (True, "45.254834")])
+def test_a_script_of_ones_own_that_logs_only_alpha_is_asked_about(tmp_path, is_stabilized, answer):
+    run, folder = trained(tmp_path, "mine", "lora_alpha: 16", use_rslora=is_stabilized)
+    report = Report("export", folder, "--to", "diffusers", "--output", tmp_path / "out")
+    assert (report.exit_code, (tmp_path / "out").exists()) == (1, False)
+    assert answer in report.finding("alpha-unknown")["needs"]
+    assert_same_strength(run, export(folder, "diffusers", tmp_path / "out", "--lora-alpha", answer))
+
+
+def test_an_rslora_whose_alpha_is_not_logged_is_asked_about(tmp_path):
+    _, folder = trained(tmp_path, "mine", "use_rslora: true", use_rslora=True)
+    assert Report("export", folder, "--to", "peft", "--output", tmp_path / "out").codes == {"alpha-unknown"}
+
+
+def test_a_header_needs_no_logs(tmp_path):
+    run, folder = trained(tmp_path, "mine", "lora_alpha: 16", use_rslora=True, records=True)
+    assert_same_strength(run, export(folder, "diffusers", tmp_path / "out"))
+
+
+@pytest.mark.parametrize("patterns", [{}, {"rank_pattern": {"to_v": 2}, "alpha_pattern": {"to_q": 3}}])
+def test_the_hooks_record_settles_the_scale_of_each_layer(tmp_path, patterns):
+    run, folder = trained(tmp_path, "mine", "lora_alpha: 16", use_rslora=True, **patterns)
+    with run._accelerator() as accelerator:
+        accelerator.register_save_state_pre_hook(lambda _, weights, out: run.save_hook(weights, out))
+        ckptfix.guard(accelerator)
+        accelerator.save_state(str(folder))
+    assert_same_strength(run, export(folder, "diffusers", tmp_path / "out"))
