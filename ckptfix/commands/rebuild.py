@@ -25,6 +25,7 @@ from ckptfix.saves import lora_files
 from ckptfix.saves.folder import step_in_name
 from ckptfix.store import copy
 from ckptfix.trainers import lora_sources
+from ckptfix.trainers.diffusers.lora import ForeignLoraError
 from ckptfix.trainers.diffusers.rules import copy_missing
 
 _MISSING_FILE_CODES = frozenset(
@@ -46,7 +47,7 @@ _SUPPLIED_BY_HOOK = (optimizer_missing.CODE, scheduler_missing.CODE)
 def rebuild(
     path: Path, target: Target, *, step: int | None = None, dry_run: bool = False, output: Path | None = None
 ) -> Change:
-    """Create a checkpoint's missing files, or a new checkpoint folder if `path` is a lone LoRA file."""
+    """Create a checkpoint's missing files, or a new checkpoint folder from a lone or another tool's LoRA file."""
     place = locate(path)
     step_from_name = step_in_name(output or place.folder) if output or not place.is_lone else None
     if None not in (step, step_from_name) and step != step_from_name:
@@ -56,7 +57,14 @@ def rebuild(
     step = step_from_name if step is None else step
     if place.is_lone:
         return _rebuild_from_lora_file(place, target, step, dry_run, output)
-    return change(place, target, _select_missing_files, dry_run=dry_run, output=output, step=step)
+    try:
+        return change(place, target, _select_missing_files, dry_run=dry_run, output=output, step=step)
+    except ForeignLoraError as error:
+        if output is None:
+            raise
+        file = Place(place.folder, error.file, is_lone=True)
+    copy.check_destination(place.folder, output)
+    return _rebuild_from_lora_file(file, target, step_in_name(place.folder) if step is None else step, dry_run, output)
 
 
 def _select_missing_files(resume: Resume, findings: tuple[Finding, ...]) -> Selection:

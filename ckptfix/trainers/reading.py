@@ -13,6 +13,7 @@ from ckptfix.core.wording import listed
 from ckptfix.saves import tracker_logs
 from ckptfix.saves.folder import Folder
 from ckptfix.trainers import lone_file, registry
+from ckptfix.trainers.diffusers import lora
 from ckptfix.trainers.evidence import inferred_target, knowledge, live_loader, recorded
 from ckptfix.trainers.interface import Trainer
 
@@ -82,6 +83,7 @@ def _read_with_any_trainer(folder: Folder, target: Target) -> Resume:
             resume = replace(resume, loader=replace(resume.loader, can_set=trainer.can_set))
             resume = recorded.applied(resume, folder, partial(_read_for_other_target, trainer, folder))
             return live_loader.applied(resume, target.setup) if target.setup else resume
+    lora.refuse_foreign_file(folder)
     holds = f"it holds {listed(files, 5) or 'nothing'}"
     if target.layout:
         raise UnsupportedError(f"{path} has no weights that --layout {target.layout} can be given ({holds})")

@@ -1,9 +1,15 @@
+import shlex
+import shutil
+
 import pytest
+import torch
 
 from tests import tiny_models
+from tests.loras import export
 from tests.runs import LoraRun
 from tests.support import WEIGHTS, Report, contents, editing
 from tests.tiny_models import FLUX_LAYERS, SD
+from tests.tiny_transformers import BUILDERS
 from tests.trainer import Trainer
 
 
@@ -60,3 +66,41 @@ def test_nothing_is_built_around_lost_weights_or_a_whole_model(tmp_path, healthy
     before = contents(tmp_path)
     for path in (healthy, *(tmp_path / "out").iterdir()):
         assert (Report("rebuild", path).exit_code, contents(tmp_path)) == (1, before)
+
+
+def advised(folder, *words):
+    """Run the `rebuild` command that `inspect` prints, and return the folder that it makes."""
+    before = contents(folder)
+    _, *command = shlex.split(Report("inspect", folder, *words)["error"].split("`")[1])
+    assert (Report(*command).exit_code, contents(folder)) == (0, before)
+    return command[-1]
+
+
+@pytest.mark.parametrize(
+    ("class_name", "option", "tool", "alpha", "words"),
+    [
+        ("FluxTransformer2DModel", "flux", "kohya", 4, []),
+        ("FluxTransformer2DModel", "flux", "kohya", 4, ["--", "python", "train_dreambooth_lora_flux.py"]),
+        ("Lumina2Transformer2DModel", "lumina2", "comfyui", 4, ["--layout", "dreambooth-lora-lumina2"]),
+        ("WanTransformer3DModel", "wan", "comfyui", 8, ["--", "python", "mine.py"]),
+    ],
+)
+def test_a_fused_or_scaled_file_in_a_checkpoint_gets_a_command_that_works(
+    tmp_path, class_name, option, tool, alpha, words
+):
+    def fresh():
+        return LoraRun(BUILDERS[class_name](), ["to_q", "to_k", "to_v"], lora_alpha=alpha)
+
+    run = fresh().train(2)
+    folder = run.save(tmp_path / "my run/checkpoint-2")
+    shutil.copy(export(folder, tool, tmp_path / "out", "--model", option, "--lora-alpha", alpha), folder / WEIGHTS)
+    resumed = fresh().resume(advised(folder, *words))
+    assert resumed.schedulers[0].last_epoch == 2
+    torch.testing.assert_close(*({k: v for k, v in r.main.state_dict().items() if "lora" in k} for r in (resumed, run)))
+
+
+def test_kohyas_file_of_a_unet_in_a_checkpoint_gets_that_command_too(tmp_path):
+    run, folder = Trainer(SD).train(2), tmp_path / "checkpoint-2"
+    run.save(folder)
+    shutil.copy(export(folder, "kohya", tmp_path / "out", "--model", "sd"), folder / WEIGHTS)
+    assert weights_of(Trainer(SD).resume(advised(folder))) == weights_of(run)

@@ -10,6 +10,11 @@ ORIGINAL = "{original}"  # This stands for ComfyUI's spelling with the original 
 _ENDING = re.compile(r"\.(lora_A|lora_down|lora\.down)(\.[^.]+)?\.weight$")
 
 
+def is_matrix(key: str) -> bool:
+    """Return whether this is the key of a LoRA layer's first matrix, in any tool's spelling."""
+    return bool(_ENDING.search(key))
+
+
 def spelling(names: Mapping[str, Name | None]) -> str | None:
     """Return the keys' spelling, such as "diffusion_model.{path}.lora_A.weight", or None if they have several.
 

@@ -1,6 +1,7 @@
 """Read LoRA and DoRA runs of any release, for today's scripts, which keep the adapter in `pytorch_lora_weights`."""
 
 import re
+import shlex
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -24,6 +25,30 @@ from ckptfix.trainers.interface import Trainer
 
 SCRIPTS = (*stock.LORA, replace(choice.generic("lora"), defaults=stock.RECENT_LORA))
 _WITH_CLIP = (stock.SD, stock.SDXL, stock.FLUX, stock.SD3)
+
+
+class ForeignLoraError(UnsupportedError):
+    """A checkpoint's LoRA file has another tool's keys, and differs from diffusers' file in more than those."""
+
+    def __init__(self, message: str, file: str) -> None:
+        super().__init__(message)
+        self.file = file
+
+
+def refuse_foreign_file(folder: Folder) -> None:
+    """Raise `ForeignLoraError` if the folder's LoRA file is one that `rebuild` can convert."""
+    lora = lora_files.find(folder.again())
+    if lora is None or not any(foreign_keys.is_matrix(weight.key) for weight in lora.weights):
+        return
+    if (file := lora.weights[0].file) in lora_files.STANDARD_FILES:
+        path = folder.path if folder.path.name not in ("", "..") else folder.path.resolve()
+        output = path.parent / "rebuilt" / path.name
+        raise ForeignLoraError(
+            f"{folder.path / file} has another tool's keys, so ckptfix can't judge the optimizer against it. To train "
+            "on from these weights with a new optimizer, run "
+            f"`{shlex.join(['ckptfix', 'rebuild', str(folder.path), '--output', str(output)])}`",
+            file,
+        )
 
 
 def read(folder: Folder, target: Target) -> Resume | None:
