@@ -140,6 +140,50 @@ CONFIGS = {
         "concat_padding_mask": False,  # The mask needs torchvision.
     },
 }
+# These have no training script, and so no builder.
+EXPORTED_ONLY = {
+    "HunyuanDiT2DModel": {
+        **_HEADS,
+        "num_layers": 4,
+        "in_channels": 4,
+        "patch_size": 2,
+        "hidden_size": 16,
+        "cross_attention_dim": 8,
+        "cross_attention_dim_t5": 8,
+        "pooled_projection_dim": 8,
+    },
+    "AceStepTransformer1DModel": {
+        "hidden_size": 16,
+        "intermediate_size": 24,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "head_dim": 8,
+    },
+    "Flux3Transformer2DModel": {**_FLUX, "cond_in_channels": 4, "axes_dims_rope": (2, 2, 2, 2), "flow_map": True},
+    "MiniMaxH3Transformer3DModel": {
+        **_HEADS,
+        "hidden_size": 12,
+        "ffn_dim": 16,
+        "text_dim": 8,
+        "time_embed_hidden_dim": 8,
+        "time_embed_dim": 8,
+        "rope_freq_dim": 1,
+    },
+    "MiniMaxMusic3Transformer1DModel": _HEADS,
+    "WanAnimateTransformer3DModel": {
+        **CONFIGS["WanTransformer3DModel"],
+        "image_dim": 8,
+        "added_kv_proj_dim": 16,
+        "motion_encoder_channel_sizes": {"4": 8, "8": 8},
+        "motion_encoder_size": 8,
+        "motion_style_dim": 8,
+        "motion_encoder_dim": 8,
+        "face_encoder_hidden_dim": 8,
+        "inject_face_latents_blocks": 1,
+    },
+    "WanAnimate2Transformer3DModel": {"dim": 24, "ffn_dim": 16, "text_dim": 8, "num_heads": 2, "num_layers": 2},
+}
 
 
 def _build(name, **overrides):

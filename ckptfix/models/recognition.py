@@ -124,7 +124,8 @@ def _among_variants(
         others = [known for known in sized if known not in supported and known.name not in _COPIES]
         return (sized, True) if is_named else ([*supported, *others], len(supported) == 1 and not others)
     relatives = list(filter(_models_of, fitting))
-    return ([*relatives, *sized], False) if len(relatives) == 1 else (sized, is_named)
+    is_variant = len(relatives) == 1 and relatives[0].title in _POPULAR
+    return ([*relatives, *sized], False) if is_variant else (sized, is_named)
 
 
 def _narrowed(models: list[KnownModel], shapes: Shapes, clues: Clues) -> list[KnownModel]:
@@ -132,7 +133,9 @@ def _narrowed(models: list[KnownModel], shapes: Shapes, clues: Clues) -> list[Kn
     if clues.has_encoders:
         models = [model for model in models if model.has_encoders] or models
     models = [model for model in models if model.agreement(shapes) >= 0] or models
-    models = [model for model in models if not model.is_rare] or models
+    roomy = [model for model in models if _has_room(_class_of(model), shapes)]
+    if not (roomy and all(model.is_rare for model in roomy)):  # A rare model counts if only it has these sizes.
+        models = [model for model in models if not model.is_rare] or models
     return [model for model in models if _may_have_order(_class_of(model), clues.order)] or models
 
 

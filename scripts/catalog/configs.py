@@ -56,7 +56,7 @@ STARTS = {
     "EasyAnimateTransformer3DModel": [{"in_channels": 16, "out_channels": 16, "patch_size": 2}],
     "HiDreamImageTransformer2DModel": [{"patch_size": 2, "caption_channels": [4096, 4096]}],
     "HunyuanDiT2DControlNetModel": [_HUNYUAN_DIT],
-    "HunyuanDiT2DModel": [_HUNYUAN_DIT],
+    "HunyuanDiT2DModel": [{**_HUNYUAN_DIT, "num_layers": 40, "hidden_size": 1408, "mlp_ratio": 4.3637}],
     "LatteTransformer3DModel": [
         {"in_channels": 4, "patch_size": 2, "caption_channels": 8, "norm_type": "ada_norm_single"}
     ],
@@ -64,6 +64,7 @@ STARTS = {
     "OmniGenTransformer2DModel": [{"rope_scaling": {"short_factor": [1.0], "long_factor": [1.0]}}],
     "Transformer2DModel": [{"in_channels": 32, "norm_type": "layer_norm"}],
     "TransformerTemporalModel": [{"in_channels": 32}],
+    "WanAnimateTransformer3DModel": [{}, {"num_layers": 1, "inject_face_latents_blocks": 1}],
     "ZImageControlNetModel": [
         {"control_layers_places": [0], "control_refiner_layers_places": [0], "control_in_dim": 16}
     ],

@@ -98,7 +98,7 @@ def _comfyui_stems(site: Site, family: KnownModel, lora: Lora) -> Collection[str
         return ()
     prefixes = comfyui.comfyui_prefixes(family, module)
     mapped = (prefix + (paths.flat(module) if prefix.endswith("_") else module) for prefix in prefixes)
-    return single_file.flat_stem(own), f"diffusion_model.{own}", *mapped
+    return single_file.flat_stem(own), *(prefix + own for prefix in ("diffusion_model.", *family.own_prefixes)), *mapped
 
 
 def _diffusers_loads(lora: Lora, model: BaseModel) -> bool:

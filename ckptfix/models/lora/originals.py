@@ -29,6 +29,9 @@ class Translation:
         table, members = _look_up(self.model, path)
         if not members:
             raise MisfitError(f"is not in {self.model}" if self.models else "is in no model that ckptfix knows")
+        marker = self.model.interleaved_if
+        if len(members) > 1 and marker and marker in layer.keys[0]:
+            raise MisfitError("has the rows of q, k and v in turn for each head, and doesn't tell a head's size")
         return fusing.split(layer, members, table, self.model)
 
 
@@ -66,9 +69,9 @@ def translate(
         return Translation(readings[0].model)
     readings = _best(readings, lambda reading: reading.model is header)
     readings = _best(readings, lambda reading: reading.model.agreement(reading.shapes))
+    readings = _best(readings, lambda reading: not reading.model.is_rare)
     readings = _best(readings, lambda reading: reading.has_published_sizes)
     readings = _best(readings, lambda reading: has_encoders and reading.model.has_encoders)
-    readings = _best(readings, lambda reading: not reading.model.is_rare)
     first, models = readings[0], [reading.model for reading in readings]
     if any(reading.members != first.members for reading in readings):
         message = f"its keys fit {listed(models, 8)}, whose layers diffusers names differently"

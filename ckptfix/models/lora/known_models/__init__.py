@@ -18,7 +18,9 @@ TRANSFORMERS = (
     *(two_streams.HUNYUAN_IMAGE, two_streams.FRAMEPACK, cross_attention.WAN_VACE, cross_attention.PIXART),
     *(two_streams.AURAFLOW, cross_attention.LTX_VIDEO, cross_attention.LTX2, two_streams.MOCHI),
     *(cross_attention.COSMOS, cross_attention.COSMOS_PREDICT2, cross_attention.KANDINSKY5),
-    *(one_stream.COGVIDEOX, two_streams.LONGCAT_IMAGE, two_streams.OVIS_IMAGE),
+    *(one_stream.COGVIDEOX, two_streams.LONGCAT_IMAGE, two_streams.OVIS_IMAGE, one_stream.FLUX3),
+    *(one_stream.MINIMAX_H3, cross_attention.ANIMA, cross_attention.WAN_ANIMATE, cross_attention.WAN_ANIMATE_2),
+    *(cross_attention.HUNYUAN_DIT, cross_attention.ACE_STEP, one_stream.MINIMAX_H3_IMAGE, one_stream.MINIMAX_MUSIC),
 )
 ALL = (SD, SDXL, *TRANSFORMERS)
 BY_OPTION = {model.option: model for model in ALL}

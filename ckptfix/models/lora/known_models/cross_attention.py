@@ -1,4 +1,4 @@
-"""The models whose blocks see the text through cross-attention: the UNets, Wan, PixArt, LTX, Cosmos and Kandinsky."""
+"""The models whose blocks see the text through cross-attention: the UNets, Wan, PixArt, LTX, Cosmos and others."""
 
 from ckptfix.models.lora.known_models.model import KnownModel, Network, embedder
 from ckptfix.models.lora.paths import Table, same, under
@@ -8,10 +8,13 @@ SD = KnownModel("sd", "SD", kohya=_UNET, header="sd_v.*", has_encoders=True)
 SDXL = KnownModel("sdxl", "SDXL", kohya=_UNET, header="sdxl.*", has_encoders=True)
 
 
+_WAN_ATTENTION = {"q": "to_q", "k": "to_k", "v": "to_v", "o": "to_out.0"}
+_WAN_IMAGE_ATTENTION = {"k_img": "add_k_proj", "v_img": "add_v_proj"}
+
+
 def _wan_block() -> dict[str, str]:
-    attention = {"q": "to_q", "k": "to_k", "v": "to_v", "o": "to_out.0"}
-    block = {"ffn.0": "ffn.net.0.proj", "ffn.2": "ffn.net.2"} | under("self_attn", "attn1", attention)
-    return block | under("cross_attn", "attn2", attention | {"k_img": "add_k_proj", "v_img": "add_v_proj"})
+    block = {"ffn.0": "ffn.net.0.proj", "ffn.2": "ffn.net.2"} | under("self_attn", "attn1", _WAN_ATTENTION)
+    return block | under("cross_attn", "attn2", _WAN_ATTENTION | _WAN_IMAGE_ATTENTION)
 
 
 _WAN_ROWS = (
@@ -22,7 +25,10 @@ _WAN_ROWS = (
     | under("blocks.#", "blocks.#", _wan_block())
 )
 _WAN = Table(_WAN_ROWS)
-WAN = KnownModel("wan", "Wan", "WanTransformer3DModel", _WAN, Network("networks.lora_wan", _WAN), header="wan")
+_SQUARE = {"attn2.to_k": 1, "attn2.to_v": 1}  # HunyuanDiT has these layers too, with narrower inputs.
+WAN = KnownModel(
+    "wan", "Wan", "WanTransformer3DModel", _WAN, Network("networks.lora_wan", _WAN), header="wan", proportions=_SQUARE
+)
 
 _VACE_BLOCK = _wan_block() | {"before_proj": "proj_in", "after_proj": "proj_out"}
 WAN_VACE = KnownModel(
@@ -30,8 +36,74 @@ WAN_VACE = KnownModel(
     "Wan VACE",
     "WanVACETransformer3DModel",
     Table(_WAN_ROWS | same("vace_patch_embedding") | under("vace_blocks.#", "vace_blocks.#", _VACE_BLOCK)),
+    proportions=_SQUARE,
     is_rare=True,
 )
+
+_FACE_BLOCK = {"linear1_q": "to_q", "linear1_kv": "to_k to_v", "linear2": "to_out"}
+WAN_ANIMATE = KnownModel(
+    "wan-animate",
+    "Wan Animate",
+    "WanAnimateTransformer3DModel",
+    Table(
+        _WAN_ROWS
+        | same("pose_patch_embedding face_encoder.out_proj")
+        | {f"face_encoder.{conv}.conv": f"face_encoder.{conv}" for conv in ("conv1_local", "conv2", "conv3")}
+        | under("face_adapter.fuser_blocks.#", "face_adapter.#", _FACE_BLOCK)
+    ),
+    proportions=_SQUARE,
+    is_rare=True,
+)
+
+_ANIMATE_2 = "WanAnimate2Transformer3DModel"
+WAN_ANIMATE_2 = KnownModel(
+    "wan-animate-2",
+    "Wan Animate 2",
+    _ANIMATE_2,
+    Table(
+        under("blocks.#.self_attn", "blocks.#.self_attn", _WAN_ATTENTION)
+        | under("blocks.#.cross_attn", "blocks.#.cross_attn", _WAN_ATTENTION | _WAN_IMAGE_ATTENTION),
+        _ANIMATE_2,
+    ),
+    is_rare=True,
+)
+
+
+def _hunyuan_dit() -> Table:
+    rows = {"x_embedder.proj": "pos_embed.proj", "final_layer.linear": "proj_out"}
+    rows |= {"final_layer.adaLN_modulation.1": "norm_out.linear"} | embedder("mlp_t5", "0 2", "text_embedder")
+    rows |= embedder("t_embedder", "mlp.0 mlp.2", "time_extra_emb.timestep_embedder")
+    rows |= embedder("extra_embedder", "0 2", "time_extra_emb.extra_embedder")
+    rows |= under("pooler", "time_extra_emb.pooler", same("q_proj k_proj v_proj c_proj"))
+    block = {"default_modulation.1": "norm1.linear", "mlp.fc1": "ff.net.0.proj", "mlp.fc2": "ff.net.2"}
+    block |= under("attn1", "attn1", {"Wqkv": "to_q to_k to_v", "out_proj": "to_out.0"}) | same("skip_linear")
+    block |= under("attn2", "attn2", {"q_proj": "to_q", "kv_proj": "to_k to_v", "out_proj": "to_out.0"})
+    return Table(rows | under("blocks.#", "blocks.#", block), swapped=("norm_out.linear",))
+
+
+HUNYUAN_DIT = KnownModel(
+    "hunyuan-dit",
+    "HunyuanDiT",
+    "HunyuanDiT2DModel",
+    _hunyuan_dit(),
+    own_prefixes=("base_model.model.",),
+    proportions=dict.fromkeys(_SQUARE, 1408 / 1024),
+    has_fixed_proportions=False,
+    is_rare=True,
+)
+
+
+def _ace_step() -> Table:
+    attention = {"q_proj": "to_q", "k_proj": "to_k", "v_proj": "to_v", "o_proj": "to_out.0"}
+    block = under("self_attn", "self_attn", attention) | under("cross_attn", "cross_attn", attention)
+    rows = under("layers.#", "layers.#", block | same("mlp.gate_proj mlp.up_proj mlp.down_proj"))
+    for time in ("time_embed", "time_embed_r"):
+        rows |= under(time, time, same("linear_1 linear_2 time_proj"))
+    rows |= {"proj_in.1": "proj_in_conv", **same("condition_embedder")}
+    return Table({f"decoder.{path}": member for path, member in rows.items()})
+
+
+ACE_STEP = KnownModel("ace-step-1.5", "ACE-Step 1.5", "AceStepTransformer1DModel", _ace_step())
 
 
 def _pixart() -> Table:
@@ -110,6 +182,7 @@ def _cosmos_predict2() -> Table:
 
 COSMOS = KnownModel("cosmos", "Cosmos 1", "CosmosTransformer3DModel", _cosmos())
 COSMOS_PREDICT2 = KnownModel("cosmos-predict2", "Cosmos-Predict2", "CosmosTransformer3DModel", _cosmos_predict2())
+ANIMA = KnownModel("anima", "Anima", "CosmosTransformer3DModel", _cosmos_predict2())  # It adds a text conditioner.
 
 _KANDINSKY5 = Table({}, "Kandinsky5Transformer3DModel")
 KANDINSKY5 = KnownModel(

@@ -33,12 +33,14 @@ class KnownModel:
     # ComfyUI also takes diffusers' paths after these prefixes, for all layers but those that match `unmapped`.
     prefixes: Collection[str] = ()
     unmapped: str | None = None
+    own_prefixes: Collection[str] = ()  # ComfyUI takes its own paths after these, as after `diffusion_model.`.
     header: str | None = None  # kohya's `ss_base_model_version` matches this.
     # By the ending of its path, this has a layer's outputs per input. It is 1 for any other part of a fused layer.
     proportions: Mapping[str, float] = field(default_factory=dict)
     has_fixed_proportions: bool = True  # If not, they are only those of the published model.
     has_encoders: bool = False  # The names of its CLIP and T5 encoders have been checked too.
-    is_rare: bool = False  # It has a common model's layers and sizes, and a LoRA is taken for that unless it says so.
+    is_rare: bool = False  # It has a common model's layers, and a LoRA is taken for that unless something says so.
+    interleaved_if: str | None = None  # A trainer that puts this in its keys orders a fused layer's rows by head.
 
     def __str__(self) -> str:
         return self.title

@@ -1,5 +1,7 @@
 """The models whose blocks take the text and the image as one sequence: Lumina2, Z-Image and their kin."""
 
+from dataclasses import replace
+
 from ckptfix.models.lora.known_models.model import QKV, KnownModel, Network, embedder
 from ckptfix.models.lora.paths import Table, same, under
 
@@ -127,4 +129,68 @@ HIDREAM = KnownModel(
     "HiDreamImageTransformer2DModel",
     Table({}, "HiDreamImageTransformer2DModel"),
     prefixes=("transformer.", "lycoris_"),
+)
+
+
+def _flux3() -> Table:
+    rows = {"txt_in": "context_embedder", "final_layer.image.linear": "proj_out"}
+    rows |= {"final_layer.image.adaLN_modulation.1": "norm_out.linear"}
+    rows |= under("emb_in", "x_embedders", same("image image_cond"))
+    rows |= embedder("time_in", "in_layer out_layer", "timestep_embedder")
+    rows |= embedder("ref_time_in", "in_layer out_layer", "target_timestep_embedder")
+    for modulations in ("early_stream_modulations", "single_stream_modulations"):
+        rows |= {f"{modulations}.{m}.lin": f"{modulations}.{m}.linear" for m in ("image", "image_cond", "txt")}
+    block = {f"{letter}_proj": f"attn.to_{letter}" for letter in "qkv"}
+    block |= {"attn_out": "attn.to_out.0", "mlp_in": "ff.linear_in", "mlp_out": "ff.linear_out"}
+    for mode in ("image", "image_cond"):
+        rows |= under(f"content_mode_blocks.{mode}.#", f"mode_blocks.{mode}.#", block)
+    rows |= under("txt_mode_blocks.#", "txt_mode_blocks.#", block)
+    return Table(rows | under("single_blocks.#", "single_transformer_blocks.#", block), swapped=("norm_out.linear",))
+
+
+FLUX3 = KnownModel("flux3", "Flux3", "Flux3Transformer2DModel", _flux3())
+
+
+def _minimax_h3(more: dict[str, str]) -> Table:
+    """Return the table of a MiniMax H3 model. `more` has the rows that only it has."""
+    rows = {"video_patch_proj": "proj_in", "condition_proj": "context_embedder", **more}
+    rows |= {"final_layer.adaln_proj.linear": "norm_out.linear"}
+    rows |= embedder("time_embedder", "proj_in proj_out", "time_embedder")
+    block = {"attn.qkv_proj": QKV, "attn.out_proj": "attn.to_out.0", "mlp.fc1": "ff.net.0.proj", "mlp.fc2": "ff.net.2"}
+    rows |= under("blocks.#", "transformer_blocks.#", block | same("adaln_proj.linear"))
+    rows |= under("token_refiner.blocks.#", "token_refiner.refiner_blocks.#", block)
+    return Table(rows, swapped=("transformer_blocks.#.ff.net.#.proj", "token_refiner.refiner_blocks.#.ff.net.#.proj"))
+
+
+_H3_HEADS = {"final_layer.video_out": "proj_out", "final_layer.audio_out": "audio_proj_out"}
+MINIMAX_H3 = KnownModel(
+    "minimax-h3",
+    "MiniMax H3",
+    "MiniMaxH3Transformer3DModel",
+    _minimax_h3({"audio_patch_proj": "audio_proj_in", **_H3_HEADS}),
+    own_prefixes=("",),
+    proportions=dict.fromkeys(QKV.split(), 4 / 3),
+    has_fixed_proportions=False,
+    interleaved_if=".default.",  # That is DiffSynth-Studio.
+)
+# ComfyUI has one weight in place of its output heads, so those have no rows.
+MINIMAX_H3_IMAGE = replace(
+    MINIMAX_H3,
+    option="minimax-h3-image",
+    title="MiniMax H3-Image",
+    class_name="MiniMaxH3ImageTransformer2DModel",
+    comfyui=_minimax_h3({}),
+)
+
+
+def _minimax_music() -> Table:
+    rows = {"transformer.project_in": "proj_in", "transformer.project_out": "proj_out"}
+    rows |= embedder("to_timestep_embed", "0 2", "time_embed") | same("preprocess_conv postprocess_conv")
+    block = {"self_attn.to_qkv": QKV, "self_attn.to_out": "attn.to_out.0", "ff.ff.0.proj": "ff_in", "ff.ff.2": "ff_out"}
+    rows |= under("transformer.layers.#", "transformer_blocks.#", block)
+    return Table({f"diffusion_transformer.{path}": members for path, members in rows.items()})
+
+
+MINIMAX_MUSIC = KnownModel(
+    "minimax-music3", "MiniMax Music 3", "MiniMaxMusic3Transformer1DModel", _minimax_music(), is_rare=True
 )

@@ -283,6 +283,7 @@ MOCHI = KnownModel(
     "Mochi",
     "MochiTransformer3DModel",
     _mochi(),
+    own_prefixes=("",),
     proportions={"add_q_proj": 2, "add_k_proj": 2, "add_v_proj": 2},
     has_fixed_proportions=False,
 )
