@@ -26,8 +26,10 @@ class ModelClass:
     depths: Mapping[str, int] | None = None  # This has the length of each list of blocks.
     widths: Collection[int] = ()  # Every dimension of its weights is among these.
     model_type: str | None = None  # Only the classes of transformers have this.
-    # Its pipeline's `lora_state_dict` converts each of these `foreign_keys.spelling`s, but for the layers listed.
+    # Its pipeline's `lora_state_dict` converts each of these spellings of `foreign_keys`, but for the layers listed.
     converts: Mapping[str, Collection[str]] = field(default_factory=dict)
+    # It converts these only if no block is skipped, and each has exactly one of the listed sets of layers.
+    converts_blocks: Mapping[str, Collection[Collection[str]]] = field(default_factory=dict)
 
     @property
     def title(self) -> str:
@@ -36,10 +38,13 @@ class ModelClass:
     def has_layers(self, layers: Collection[str]) -> bool:
         return self.architecture.layers.issuperset(map(unnumbered, layers))
 
-    def loads(self, spelling: str | None, layers: Collection[str]) -> bool:
+    def loads(self, spelling: str, layers: Collection[str]) -> bool:
         """Return whether its pipeline converts the keys of all these layers from another tool's spelling."""
-        missed = self.converts.get(spelling or "")
-        return missed is not None and set(map(unnumbered, layers)).isdisjoint(missed)
+        if spelling in self.converts:
+            return set(map(unnumbered, layers)).isdisjoint(self.converts[spelling])
+        blocks, complete = by_block(layers), list(map(set, self.converts_blocks.get(spelling, ())))
+        has_no_gap = len(blocks) == sum(depths_of(layers).values())
+        return has_no_gap and all(set(map(unnumbered, block)) in complete for block in blocks.values())
 
     def has_sizes(self, shapes: Mapping[str, tuple[int, ...]]) -> bool:
         """Return whether these weights, by their layers' paths, are as wide and as deep as the published model's."""
@@ -57,9 +62,18 @@ def title(class_name: str) -> str:
 def depths_of(paths: Collection[str]) -> dict[str, int]:
     """Return the length of each outermost list of blocks that these paths go through."""
     depths: dict[str, int] = {}
-    for match in filter(None, (re.match(r"(.+?)\.([0-9]{1,9})\.", path) for path in paths)):
-        depths[match[1]] = max(depths.get(match[1], 0), int(match[2]) + 1)
+    for name, index in filter(None, by_block(paths)):
+        depths[name] = max(depths.get(name, 0), index + 1)
     return depths
+
+
+def by_block(paths: Collection[str]) -> dict[tuple[str, int] | None, list[str]]:
+    """Return the paths by their outermost list of blocks and their index in it, or under None if they are in none."""
+    blocks: dict[tuple[str, int] | None, list[str]] = {}
+    for path in paths:
+        match = re.match(r"(.+?)\.([0-9]{1,9})\.", path)
+        blocks.setdefault((match[1], int(match[2])) if match else None, []).append(path)
+    return blocks
 
 
 @cache

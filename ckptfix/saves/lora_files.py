@@ -11,7 +11,7 @@ from ckptfix.core.tensor import Tensor
 from ckptfix.formats import values
 from ckptfix.formats.detect import Content, state_dict
 from ckptfix.formats.safetensors import Safetensors
-from ckptfix.models.lora import adapter, foreign_keys, keys, peft_keys
+from ckptfix.models.lora import adapter, keys, peft_keys
 from ckptfix.models.lora.keys import Dialect, Key
 from ckptfix.models.lora.known_models import KnownModel
 from ckptfix.saves.accelerate_state import CUSTOM, STATE_FILES
@@ -35,7 +35,7 @@ class SavedLora:
     settings: State  # These are PEFT's settings, from the file's header.
     keeps_order: bool  # safetensors sorts its keys; `torch.save` doesn't.
     spares: frozenset[str] = frozenset()
-    spelling: str | None = None  # This is the `foreign_keys.spelling` of a transformer's keys that lack its prefix.
+    is_foreign: bool = False  # It is a transformer's, with another tool's keys or bare ones.
     alpha_keys: frozenset[str] = frozenset()  # Each of these equals its layer's rank, and so has no effect.
     header: Mapping[str, str] = field(default_factory=dict)
     spelled_for: frozenset[KnownModel] = frozenset()  # Its keys have the original names of one of these families.
@@ -209,7 +209,7 @@ def _with_foreign_keys(lora: SavedLora, transformer: str | None) -> SavedLora:
         lora,
         weights=tuple(replace(weight, name=named[weight.key]) for weight in lora.weights if weight.key in named),
         keys={text: lora.keys.get(text) or Key(name, Dialect.FOREIGN, "", False, "") for text, name in named.items()},
-        spelling=foreign_keys.spelling(names),
+        is_foreign=True,
         alpha_keys=frozenset(names.keys() - named.keys()),
         spelled_for=spelled_for,
     )

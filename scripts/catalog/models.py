@@ -50,13 +50,7 @@ def _entry(library, name, kind, models, spellings):
     if published := describe(library, name, configs.STARTS.get(name, [{}])[0]):
         shapes = {key: shape for key, shape in published["parameters"].items() if len(shape) > 1}
         entry |= {"depths": depths_of(shapes), "widths": sorted({n for shape in shapes.values() for n in shape[:2]})}
-    weights = (key for model in models for key, shape in model["parameters"].items() if len(shape) > 1)
-    layers = {
-        unnumbered(key.removesuffix(".weight")): key.removesuffix(".weight")
-        for key in weights
-        if key.endswith(".weight")
-    }
-    return entry | {"converts": spellings(name, sorted(layers.values()))}
+    return entry | spellings(name, models)
 
 
 def _orders(name, models):

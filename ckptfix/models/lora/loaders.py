@@ -1,11 +1,12 @@
 """Tell whose spelling a LoRA's keys have, and which tools load all of it as it is, at its own strength."""
 
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 
-from ckptfix.models import catalog
-from ckptfix.models.lora import comfyui, keys, kohya, paths, peft_keys, single_file, stems
+from ckptfix.models.lora import comfyui, foreign_keys, keys, kohya, paths, peft_keys, single_file, stems
 from ckptfix.models.lora.base_models import BaseModel
+from ckptfix.models.lora.foreign_keys import Alphas
 from ckptfix.models.lora.known_models import FLUX, SD, SDXL, KnownModel
 from ckptfix.models.lora.layers import T5, Layer, Lora, RefusalError, Site
 
@@ -81,9 +82,14 @@ def _comfyui_loads(lora: Lora, family: KnownModel) -> bool:
     return single_file.supports(family, "comfyui") and all(
         (layer.scale == 1 or _has_alpha(layer))
         and (layer.is_by_input or not layer.magnitude)
-        and all(stems.layer_text(key) in _comfyui_stems(site, family, lora) for key in layer.keys)
+        and all(_stem(key) in _comfyui_stems(site, family, lora) for key in layer.keys)
         for site, layer in lora.layers.items()
     )
+
+
+def _stem(key: str) -> str:
+    """Return all that comes before the part in a key, also in that of an attention processor."""
+    return stems.layer_text(key) or re.sub(r"_lora\.(down|up)\.weight$", "", key)
 
 
 def _comfyui_stems(site: Site, family: KnownModel, lora: Lora) -> Collection[str | None]:
@@ -93,7 +99,14 @@ def _comfyui_stems(site: Site, family: KnownModel, lora: Lora) -> Collection[str
         return stem, f"{component}.{keys.TEXT_MODEL}{module}"
     if component == "unet":
         path = paths.original_unet(lora.blocks or 2).path(module) or module
-        return single_file.flat_stem(module), single_file.flat_stem(path), f"diffusion_model.{path}"
+        in_processor = module.replace(".to_out.0", ".to_out").replace(".to_", ".processor.to_")
+        of_diffusers = (
+            single_file.flat_stem(module),
+            f"lycoris_{paths.flat(module)}",
+            in_processor,
+            f"unet.{in_processor}",
+        )
+        return *of_diffusers, single_file.flat_stem(path), f"diffusion_model.{path}"
     if component != "transformer" or not (family.comfyui and (own := family.comfyui.path(module))):
         return ()
     prefixes = comfyui.comfyui_prefixes(family, module)
@@ -106,11 +119,30 @@ def _diffusers_loads(lora: Lora, model: BaseModel) -> bool:
     spelled, layers = spellings(lora), lora.layers.values()
     if T5 in lora.components or stems.OTHER in lora.components:
         return False
-    if spelled == ["diffusers"]:
-        return has_diffusers_keys(lora)
-    if spelled == ["kohya"] and ("unet" in lora.components or model.family is FLUX):
-        is_skipped = any(kohya.skipped_by_kohya(lora, family) for family in model.choices)
-        return not is_skipped and not any(layer.magnitude for layer in layers)
-    known = catalog.classes().get((model.family.class_name if model.family else model.name) or "")
-    is_plain = not (_is_renamed(lora) or any(_has_alpha(layer) or layer.magnitude for layer in layers))
-    return bool(known and is_plain and len(spelled) == 1 and spelled[0] in known.converts)
+    if spelled == ["diffusers"] and has_diffusers_keys(lora):
+        return True
+    if any(layer.magnitude for layer in layers):
+        return False
+    if "unet" in lora.components:
+        return spelled == ["kohya"] and not any(kohya.skipped_by_kohya(lora, family) for family in model.choices)
+    if lora.components != ["transformer"] and not (spelled == ["kohya"] and model.family is FLUX):
+        return False  # Only Flux's loader converts a text encoder's keys along with a transformer's.
+    alphas = _alphas(layers)
+    matrices = {
+        module: next(filter(foreign_keys.is_matrix, layer.keys), "") for module, layer in lora.of("transformer").items()
+    }
+    if alphas is None or not matrices:
+        return False
+    families: Sequence[KnownModel | None] = [model.family] if model.family else model.choices or [None]
+    return all(
+        foreign_keys.are_converted(matrices, alphas, family.class_name if family else model.name, family)
+        for family in families
+    )
+
+
+def _alphas(layers: Collection[Layer]) -> Alphas | None:
+    """Return what a loader must do with the `.alpha` keys, or None if the keys don't give every layer's scale."""
+    is_scaled = any(layer.scale != 1 for layer in layers)
+    if all(map(_has_alpha, layers)):
+        return Alphas.APPLIED if is_scaled else Alphas.REMOVED
+    return None if is_scaled or any(map(_has_alpha, layers)) else Alphas.ABSENT

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from ckptfix.core.checkpoint import Checkpoint, Name
@@ -11,7 +11,9 @@ from ckptfix.core.sources import Fact, Source
 from ckptfix.core.target import Libraries, Loader, Method, Reception, Resume, Target, WantedWeight
 from ckptfix.core.wording import listed
 from ckptfix.formats.safetensors import Safetensors
-from ckptfix.models.lora import adapter, foreign_keys, keys
+from ckptfix.models.lora import adapter, foreign_keys, keys, known_models
+from ckptfix.models.lora.foreign_keys import Alphas
+from ckptfix.models.lora.known_models import KnownModel
 from ckptfix.rules import rule
 from ckptfix.saves import accelerate_state as state
 from ckptfix.saves import lora_adapters, lora_files, lora_order, model_files, script_flags
@@ -178,17 +180,30 @@ def _loader(checkpoint: Checkpoint, lora: SavedLora, model: AdaptedModel, target
 
 def _with_conversion(loader: Loader, lora: SavedLora, model: AdaptedModel) -> Loader:
     """Return the loader with another tool's keys left as they are, if the model's `lora_state_dict` converts them."""
-    layers = [name.module for name in lora.tensors]
-    if model.family in (OTHER, UNNAMED) or not model.classes or not model.classes[0].loads(lora.spelling, layers):
+    if not (lora.is_foreign and model.classes and _is_converted(lora, model)):
         return replace(loader, obsolete_keys=lora.alpha_keys)
-    title, assumptions, unchecked = model.classes[0].title, loader.assumptions, loader.unchecked
-    if lora.spelling == foreign_keys.ORIGINAL:
-        unchecked += (f"the keys are the original {title}'s, and not every such file is one that diffusers converts",)
-    elif loader.choice.is_custom:
-        assumptions += (f"It reads the keys with the `lora_state_dict` of {title}'s pipeline, which converts them.",)
+    known = model.classes[0]
+    assumptions = loader.assumptions
+    if loader.choice.is_custom:
+        assumptions += (
+            f"It reads the keys with the `lora_state_dict` of {known.title}'s pipeline, which converts them.",
+        )
     saved_keys = {weight.name: weight.key for weight in lora.weights}
     weights = {name: replace(place, key=saved_keys[name]) for name, place in loader.weights.items()}
-    return replace(loader, weights=weights, reception={}, assumptions=assumptions, unchecked=unchecked)
+    return replace(loader, weights=weights, reception={}, assumptions=assumptions)
+
+
+def _is_converted(lora: SavedLora, model: AdaptedModel) -> bool:
+    """Return whether the model's `lora_state_dict` converts the keys, whichever of the likely models it is."""
+    matrices = {w.name.module: w.key for w in lora.weights if w.name and w.name.part == keys.A}
+    alphas = Alphas.TOLERATED if lora.alpha_keys else Alphas.ABSENT
+    stated = known_models.of_header(lora.header)
+    for known in model.classes if model.family == UNNAMED else model.classes[:1]:
+        of_class = known_models.of_class(known.name)
+        families: Sequence[KnownModel | None] = [stated] if stated in of_class else of_class or [None]
+        if not all(foreign_keys.are_converted(matrices, alphas, known.name, family) for family in families):
+            return False
+    return True
 
 
 def _has_keys_from_before_peft(lora: SavedLora) -> bool:

@@ -184,7 +184,7 @@ def test_nothing_is_rebuilt_from_part_of_a_lora(tmp_path):
     ("stem", "parts", "alpha", "spelling", "tools"),
     [
         ("lora_unet_blocks_0_self_attn_q", ("lora_down", "lora_up"), 1.0, "kohya", ["kohya", "musubi", "comfyui"]),
-        ("diffusion_model.blocks.0.self_attn.q", PEFT, None, "comfyui", ["comfyui"]),
+        ("diffusion_model.blocks.0.self_attn.q", PEFT, None, "comfyui", ["comfyui", "diffusers"]),
         ("transformer.blocks.0.ffn.net.2", PEFT, None, "diffusers", ["diffusers"]),
         ("blocks.0.self_attn.q", PEFT, None, "bare", []),
     ],
