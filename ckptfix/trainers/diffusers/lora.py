@@ -40,7 +40,7 @@ class ForeignLoraError(UnsupportedError):
 def refuse_foreign_file(folder: Folder) -> None:
     """Raise `ForeignLoraError` if the folder's LoRA file is one that `rebuild` can convert."""
     lora = lora_files.find(folder.again())
-    if lora is None or not any(foreign_keys.is_matrix(weight.key) for weight in lora.weights):
+    if lora is None or lora.keys or not any(foreign_keys.is_matrix(weight.key) for weight in lora.weights):
         return
     if (file := lora.weights[0].file) in lora_files.STANDARD_FILES:
         path = folder.path if folder.path.name not in ("", "..") else folder.path.resolve()
