@@ -40,62 +40,23 @@ class Slot:
     settings: State
 
 
-class _Pair(NamedTuple):
-    """The first RANKS rows of something shaped like A, and beside them as many columns of its B, transposed."""
-
-    shapes: Shapes
-    both: NDArray[Any]
-    width: int  # This many columns of `both` belong to A.
-
-    @classmethod
-    def of(cls, shapes: Shapes, a: NDArray[Any], b: NDArray[Any]) -> "_Pair | None":
-        """Return the two arrays as a pair, or None if any value is not finite."""
-        both = np.concatenate((a, b), axis=1, dtype="f8")
-        return cls(shapes, both, a.shape[1]) if np.isfinite(both).all() else None
-
-    @property
-    def a(self) -> NDArray[Any]:
-        return self.both[:, : self.width]
-
-    @property
-    def b(self) -> NDArray[Any]:
-        return self.both[:, self.width :]
-
-
-class _Quantized(NamedTuple):
-    """An array rounded to 16-bit integers, which is ample for a score. Those of many layers are in memory at once."""
-
-    steps: NDArray[np.int16]
-    step: float
-
-    @classmethod
-    def of(cls, array: NDArray[Any]) -> "_Quantized":
-        step = float(np.abs(array).max()) / 32767 or 1.0
-        return cls(np.rint(array * (1 / step)).astype("i2"), step)
-
-    def values(self, unit: float = 1.0) -> NDArray[np.float32]:
-        """Return the array as floats, in multiples of `unit`."""
-        return self.steps * np.float32(self.step / unit)
-
-
 class Layer(NamedTuple):
-    """The first ranks of an A and its B, or of their moments, in quantized form."""
+    """The first RANKS rows of an A and as many columns of its B, transposed, or the same of their moments."""
 
     shapes: Shapes
-    a: _Quantized
-    b: _Quantized
-
-    @classmethod
-    def of(cls, pair: _Pair) -> "Layer":
-        return cls(pair.shapes, _Quantized.of(pair.a), _Quantized.of(pair.b))
+    a: NDArray[np.float32]
+    b: NDArray[np.float32]
 
 
 class Motion(NamedTuple):
-    """What the optimizer's states say of how a layer is moving."""
+    """What the optimizer's states say of how a layer is moving.
+
+    `first` and `rewind` are scaled alike, so that the squares of small moments don't underflow. No score changes.
+    """
 
     first: Layer  # These are the first moments of A and B.
-    uphill: _Quantized  # This is the opposite of the way that the optimizer moves B.
-    rewind: tuple[NDArray[Any], NDArray[Any]]  # Taking the last step back adds these to the two sides of the balance.
+    uphill: NDArray[np.float32]  # This is the opposite of the way that the optimizer moves B, and has length 1.
+    rewind: NDArray[np.float32]  # Taking the last step back adds these two matrices to the two sides of the balance.
 
 
 class Fits:
@@ -121,6 +82,11 @@ class Fits:
             self._scores[layer, slot] = _fit(weights, motion) if weights and motion else None
         return self._scores[layer, slot]
 
+    def remember(self, layer: Name, slot: int, score: float) -> None:
+        """Keep a score that a table gave, so that the layer and the state need not be read again for it."""
+        if score > MISFIT:
+            self._scores[layer, slot] = float(score)
+
     def rank(self, layer: Name) -> int:
         """Return on how many ranks the layer is scored."""
         return min((*self._weights[layer].shape[:1], RANKS))
@@ -140,7 +106,7 @@ class Fits:
         if layer in self._layers:
             return self._layers[layer]
         pair = _pair_of_floats(self._weights[layer], self._weights.get(layer.sibling(B)))
-        weights = Layer.of(pair) if pair and pair.b.any() else None
+        weights = pair if pair and pair.b.any() else None
         if weights is None or self._make_room(weights.a, weights.b):
             self._layers[layer] = weights
         return weights
@@ -154,32 +120,34 @@ class Fits:
             self._motions[slot] = motion
         return motion
 
-    def _make_room(self, *arrays: _Quantized) -> bool:
+    def _make_room(self, *arrays: NDArray[Any]) -> bool:
         """Count these arrays as kept, and return whether there was room for them."""
-        self._room -= sum(array.steps.nbytes for array in arrays)
+        self._room -= sum(array.nbytes for array in arrays)
         return self._room >= 0
 
 
-def _fit(weights: Layer, motion: Motion) -> float:
-    """Return the sum of the balance and direction scores, or MISFIT if the shapes differ."""
+@np.errstate(all="ignore")
+def _fit(weights: Layer, motion: Motion) -> float | None:
+    """Return the sum of the balance and direction scores, MISFIT if the shapes differ, or None if values overflow."""
     if weights.shapes != motion.first.shapes:
         return MISFIT
-    first = motion.first
-    a, b, first_a, first_b, uphill = (
-        quantized.steps.astype("f8") for quantized in (weights.a, weights.b, first.a, first.b, motion.uphill)
-    )
-    a_side = first_a @ a.T * (first.a.step * weights.a.step) + motion.rewind[0]
-    b_side = b @ first_b.T * (first.b.step * weights.b.step) + motion.rewind[1]
+    a_side = (motion.first.a @ weights.a.T + motion.rewind[0]).astype("f8")
+    b_side = (weights.b @ motion.first.b.T + motion.rewind[1]).astype("f8")
     balance = 2 * np.vdot(a_side, b_side) / (np.vdot(a_side, a_side) + np.vdot(b_side, b_side) or 1)
-    direction = -np.vdot(b, uphill) / (math.sqrt(np.vdot(b, b) * np.vdot(uphill, uphill)) or 1)
-    return float(balance + max(direction, 0))
+    direction = -np.vdot(weights.b, motion.uphill) / (np.linalg.norm(weights.b) or 1)
+    fit = float(balance + max(direction, 0))
+    return fit if math.isfinite(fit) else None
 
 
-def _pair_of_floats(a: Tensor, b: Tensor | None) -> _Pair | None:
+def _if_finite(layer: Layer) -> Layer | None:
+    return layer if np.isfinite(layer.a).all() and np.isfinite(layer.b).all() else None
+
+
+def _pair_of_floats(a: Tensor, b: Tensor | None) -> Layer | None:
     """Return the first ranks of A and B, or None unless they are finite floats whose shapes make a pair."""
     if not (b and a.dtype.is_float and b.dtype.is_float and _are_paired(a, b)):
         return None
-    return _Pair.of((a.shape, b.shape), values.first_rows(a, RANKS), values.first_columns(b, RANKS))
+    return _if_finite(Layer((a.shape, b.shape), values.first_rows(a, RANKS), values.first_columns(b, RANKS)))
 
 
 def _are_paired(a: Tensor, b: Tensor) -> bool:
@@ -192,7 +160,7 @@ def _are_paired(a: Tensor, b: Tensor) -> bool:
     return b.numel == b.shape[0] * a.shape[0] and max(a.numel, b.numel) <= _MAX_ELEMENTS
 
 
-def _moments(slot_a: Slot, slot_b: Slot, order: int) -> _Pair | None:
+def _moments(slot_a: Slot, slot_b: Slot, order: int) -> Layer | None:
     """Return the first or second moments of A and B as a pair, or None if they can't be read as one."""
     a, b = moment(slot_a.state, order), moment(slot_b.state, order)
     if not (a and b):
@@ -205,7 +173,7 @@ def _moments(slot_a: Slot, slot_b: Slot, order: int) -> _Pair | None:
     if rows is None or columns is None:
         return None
     rows, columns = rows.reshape(len(rows), -1), columns.reshape(len(columns), -1).T
-    return _Pair.of((a.shape, b.shape), rows[:RANKS], columns[:RANKS])
+    return _if_finite(Layer((a.shape, b.shape), rows[:RANKS].astype("f4"), columns[:RANKS].astype("f4", order="C")))
 
 
 def has_coupled_decay(settings: State) -> bool:
@@ -223,6 +191,7 @@ def may_have_coupled_decay(settings: State) -> bool:
     return is_unmarked and bool(values.number(settings.get("weight_decay")))
 
 
+@np.errstate(all="ignore")  # Absurdly large values overflow, and then give no score.
 def _motion(slot_a: Slot, slot_b: Slot) -> Motion | None:
     """Return the motion that the states of A and B describe, or None if they can't be scored."""
     if has_coupled_decay(slot_a.settings) or has_coupled_decay(slot_b.settings):
@@ -230,10 +199,19 @@ def _motion(slot_a: Slot, slot_b: Slot) -> Motion | None:
     first = _moments(slot_a, slot_b, 1)
     if first is None or not first.b.any():
         return None
+    unit = np.abs(first.b).max()
+    scaled = Layer(first.shapes, first.a / unit, first.b / unit)
     second = _moments(slot_a, slot_b, 2)
     if second is None or second.shapes != first.shapes:
-        nothing = np.zeros((len(first.both), len(first.both)))
-        return Motion(Layer.of(first), _Quantized.of(first.b), (nothing, nothing))
-    both = adam_step(first.both, second.both, slot_b.state, slot_b.settings).clip(-3, 3)  # Only underflow gives more.
-    step, rate = _Pair(first.shapes, both, first.width), adam_rate(slot_b.settings)
-    return Motion(Layer.of(first), _Quantized.of(step.b), (rate * (first.a @ step.a.T), rate * (step.b @ first.b.T)))
+        return Motion(scaled, _of_length_1(scaled.b), np.zeros((2, len(first.a), len(first.a)), "f4"))
+    step_a, step_b = (
+        adam_step(*moments, slot_b.state, slot_b.settings).astype("f4").clip(-3, 3)  # Only underflow gives more.
+        for moments in ((first.a, second.a), (first.b, second.b))
+    )
+    rewind = adam_rate(slot_b.settings) * np.stack((scaled.a @ step_a.T, step_b @ scaled.b.T))
+    return Motion(scaled, _of_length_1(step_b), rewind)
+
+
+def _of_length_1(array: NDArray[np.float32]) -> NDArray[np.float32]:
+    scaled = array / (np.abs(array).max() or 1)  # The squares of the values themselves may underflow.
+    return np.asarray(scaled / (np.linalg.norm(scaled) or 1))

@@ -98,25 +98,19 @@ def _stack_weights(fits: Fits, layers: Sequence[Name]) -> _Weights | None:
         if layer is None:
             continue
         if stack is None:
-            a, b = (np.zeros((len(layers), *part.steps.shape), np.float32) for part in (layer.a, layer.b))
+            a, b = (np.zeros((len(layers), *part.shape), np.float32) for part in (layer.a, layer.b))
             stack = _Weights(a, b, np.full(len(layers), np.nan, np.float32))
-        stack.a[index], stack.b[index] = layer.a.values(), layer.b.values()
+        stack.a[index], stack.b[index] = layer.a, layer.b
         stack.b_lengths[index] = np.linalg.norm(stack.b[index])
     return stack
 
 
 def _stack_motions(motions: Sequence[Motion]) -> _Motions:
-    """Return the motions, each scaled up so that the squares of small moments don't underflow. No score changes."""
-    first_a, first_b, rewinds = [], [], []
-    for motion in motions:
-        unit = motion.first.b.step
-        first_a.append(motion.first.a.values(unit))
-        first_b.append(motion.first.b.values(unit))
-        rewinds.append(np.divide(motion.rewind, unit))
-    uphill = np.array([motion.uphill.steps.ravel() for motion in motions], np.float32)
-    uphill /= np.linalg.norm(uphill, axis=1, keepdims=True).clip(min=1)
-    rewind_a, rewind_b = np.stack(rewinds, axis=-1, dtype=np.float32)
-    return _Motions(np.stack(first_a, axis=1), np.stack(first_b, axis=1), uphill.T, rewind_a, rewind_b)
+    first_a = np.stack([motion.first.a for motion in motions], axis=1)
+    first_b = np.stack([motion.first.b for motion in motions], axis=1)
+    uphill = np.stack([motion.uphill.ravel() for motion in motions])
+    rewind_a, rewind_b = np.stack([motion.rewind for motion in motions], axis=-1)
+    return _Motions(first_a, first_b, uphill.T, rewind_a, rewind_b)
 
 
 def _balance(weights: _Weights, motions: _Motions) -> Table:

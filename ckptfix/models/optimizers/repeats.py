@@ -43,9 +43,13 @@ class _Blocks:
     @cached_property
     def tables(self) -> Table:
         """The fits within each block, indexed by block, the kind of the layer and the kind of the slot."""
-        return np.stack(
-            [fit_table(self.fits, [self.owners[slot] for slot in block], block).fit for block in self.slots]
-        )
+        tables = []
+        for block in self.slots:
+            layers = [self.owners[slot] for slot in block]
+            tables.append(fit_table(self.fits, layers, block).fit)
+            for (row, column), score in np.ndenumerate(tables[-1]):
+                self.fits.remember(layers[row], block[column], score)
+        return np.stack(tables)
 
     @cached_property
     def trades(self) -> Trades:
