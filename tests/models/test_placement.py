@@ -120,7 +120,7 @@ def test_the_table_has_the_scores_of_single_pairs_whatever_is_held_in_memory(run
     monkeypatch.setattr(fit, "_KEPT_BYTES", 5000)
     monkeypatch.setattr(fit_table, "_LAYER_VALUES", 2000)
     monkeypatch.setattr(fit_table, "_SLOT_VALUES", 1000)
-    monkeypatch.setattr(fit_table, "_TILE_ROWS", 3)
+    monkeypatch.setattr(fit_table, "_MOST_SLOTS", 3)
     layers, faint = run.layers[:12], train(tmp_path, rank=4, loss_scale=1e-22)
     slots = [run.slots[name] for name in with_bs(layers)]
     slots[:2] = [Slot({}, {})] * 2

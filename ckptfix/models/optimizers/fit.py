@@ -22,7 +22,7 @@ from ckptfix.core.checkpoint import Name, State
 from ckptfix.core.tensor import Tensor
 from ckptfix.formats import values
 from ckptfix.models.lora.keys import B
-from ckptfix.models.optimizers.moments import adam_rate, adam_step, moment, moment_values
+from ckptfix.models.optimizers.moments import adam_lag, adam_rate, adam_step, moment, moment_values
 
 RANKS = 4  # Both laws hold for any subset of the ranks, so memory need not grow with the rank.
 MISFIT = -2.0  # This is the score of a state with other shapes. Any other score is at least -1.
@@ -57,6 +57,7 @@ class Motion(NamedTuple):
     first: Layer  # These are the first moments of A and B.
     uphill: NDArray[np.float32]  # This is the opposite of the way that the optimizer moves B, and has length 1.
     rewind: NDArray[np.float32]  # Taking the last step back adds these two matrices to the two sides of the balance.
+    lag: float = 0.0  # The gradients in the first moments are so many steps older than the last, on average.
 
 
 class Fits:
@@ -209,7 +210,7 @@ def _motion(slot_a: Slot, slot_b: Slot) -> Motion | None:
         for moments in ((first.a, second.a), (first.b, second.b))
     )
     rewind = adam_rate(slot_b.settings) * np.stack((scaled.a @ step_a.T, step_b @ scaled.b.T))
-    return Motion(scaled, _of_length_1(step_b), rewind)
+    return Motion(scaled, _of_length_1(step_b), rewind, adam_lag(slot_b.state, slot_b.settings))
 
 
 def _of_length_1(array: NDArray[np.float32]) -> NDArray[np.float32]:

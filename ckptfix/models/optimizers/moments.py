@@ -87,15 +87,28 @@ def adam_rate(settings: State) -> float:
     return _setting(settings.get("lr"), 0) * _setting(settings.get("d"), 1)
 
 
+def adam_lag(state: State, settings: State) -> float:
+    """Return by how many steps the gradients in the first moment are older than the last one, on average."""
+    beta1, steps = _betas(settings)[0], _steps(state)
+    return float(beta1 / (1 - beta1) - steps * beta1**steps / (1 - beta1**steps))
+
+
 def adam_step(first: NDArray[Any], second: NDArray[Any], state: State, settings: State) -> NDArray[np.float64]:
     """Return the step that these moments gave, in units of the learning rate."""
-    beta1 = beta2 = 0.0
-    if isinstance(betas := settings.get("betas"), tuple | list) and len(betas) > 1:
-        beta1, beta2 = (min(_setting(beta, 0), 0.999999) for beta in betas[:2])
-    steps = max(_setting(state.get("step"), 1e9), 1)
+    (beta1, beta2), steps = _betas(settings), _steps(state)
     eps = _setting(settings.get("eps"), 0) * _setting(settings.get("d"), 1) or 1e-30
     root = np.sqrt(np.abs(second, dtype=np.float64) / (1 - beta2**steps))
     return np.asarray(first / ((root + eps) * (1 - beta1**steps)))
+
+
+def _betas(settings: State) -> list[float]:
+    if isinstance(betas := settings.get("betas"), tuple | list) and len(betas) > 1:
+        return [min(_setting(beta, 0), 0.999999) for beta in betas[:2]]
+    return [0.0, 0.0]
+
+
+def _steps(state: State) -> float:
+    return max(_setting(state.get("step"), 1e9), 1)
 
 
 def _setting(value: object, default: float) -> float:

@@ -9,17 +9,16 @@ from ckptfix.core.checkpoint import Name
 from ckptfix.models.lora.keys import A
 from ckptfix.models.optimizers import repeats
 from ckptfix.models.optimizers.fit import RANKS, Fits
-from ckptfix.models.optimizers.fit_table import FitTable, Table, fit_table
+from ckptfix.models.optimizers.fit_table import Table, fit_table
 from ckptfix.models.optimizers.thresholds import (
-    DIRECTION_WEIGHT,
     DOUBT_GAIN,
     FITS,
-    LEAD,
+    FOREIGN,
     MARGIN,
+    STAY,
     STRAY,
     TRADE_FIT,
     TRADE_GAIN,
-    WEIGHTED_LEAD,
 )
 from ckptfix.models.optimizers.trades import Owners, Placement, Trades, after_ring, following
 
@@ -48,7 +47,14 @@ def _place_single_layers(fits: Fits, by_blocks: Placement, original: Owners) -> 
     if by_blocks.is_doubtful:
         found = _assign(fits, original)
         return by_blocks if found.owners == original else found
-    return _assign(fits, by_blocks.owners) if _has_claim(fits, by_blocks.owners) else by_blocks
+    owners = by_blocks.owners
+    return _assign(fits, owners) if _is_astray(_present_scores(fits, owners)) or _has_claim(fits, owners) else by_blocks
+
+
+def _is_astray(scores: Table) -> bool:
+    """Return whether the layers fit their present slots so badly that the present order means nothing."""
+    scored = scores[~np.isnan(scores)]
+    return bool(scored.size and scored.mean() < FOREIGN)
 
 
 def _present_scores(fits: Fits, owners: Owners) -> Table:
@@ -66,29 +72,21 @@ def _has_claim(fits: Fits, owners: Owners) -> bool:
     if not worst:
         return False
     table, rows = fit_table(fits, [layers[row] for row in worst], list(owners)), range(len(worst))
-    fit, weighted = _weighted(table, 1), _weighted(table, DIRECTION_WEIGHT)
+    fit, sharp = np.nan_to_num(table.fit), table.sharp
     best = fit.argmax(axis=1)
     needed = (np.maximum(scores[worst], np.nan_to_num(scores[best])) + DOUBT_GAIN).clip(min=FITS)
-    return bool(((fit[rows, best] >= needed) & (weighted[rows, best] > weighted[rows, worst])).any())
-
-
-def _weighted(table: FitTable, direction_weight: float) -> Table:
-    """Return the fits with the direction counted so many times, and with 0 where there is nothing to compare."""
-    return np.nan_to_num(table.fit + (direction_weight - 1) * table.direction, copy=False)
+    return bool(((fit[rows, best] >= needed) & (sharp[rows, best] > sharp[rows, worst])).any())
 
 
 def _assign(fits: Fits, owners: Owners) -> Placement:
-    """Return the best assignment of all layers to all slots.
-
-    Among a thousand states, some balance a narrow layer better than its own does, but in a young run few point its way
-    by chance. So the direction first counts several times. If that places nothing for sure, the plain fits decide.
-    """
-    table = fit_table(fits, list(owners.values()), list(owners))
-    fit = np.nan_to_num(table.fit, copy=False)
-    found = _judge(Trades(_weighted(table, DIRECTION_WEIGHT), WEIGHTED_LEAD), fit, owners)
-    if found.owners != owners and not found.is_doubtful:
-        return found
-    return _judge(Trades(fit, LEAD), fit, owners)
+    """Return the best assignment of all layers to all slots, by the sharp scores."""
+    layers, slots = list(owners.values()), list(owners)
+    table = fit_table(fits, layers, slots)
+    trades = Trades(table.sharp, 0 if _is_astray(table.fit.diagonal()) else STAY)
+    for ring in trades.rings:
+        for row, column in zip(ring, following(ring), strict=True):
+            fits.remember(layers[row], slots[column], table.fit[row, column])
+    return _judge(trades, np.nan_to_num(table.fit, copy=False), owners)
 
 
 def _judge(trades: Trades, fit: Table, owners: Owners) -> Placement:

@@ -16,7 +16,6 @@ from ckptfix.models.optimizers.fit_table import Table, fit_table
 from ckptfix.models.optimizers.thresholds import (
     DOUBT_GAIN,
     FITS,
-    LEAD,
     LOW_RANK_LAYERS,
     STRAY,
     TRADE_FIT,
@@ -55,7 +54,7 @@ class _Blocks:
     def trades(self) -> Trades:
         """The best trades between kinds, by their mean fits over the blocks."""
         counts = np.isfinite(self.tables).sum(axis=0, dtype=np.float32)
-        return Trades(np.nansum(self.tables, axis=0) / counts.clip(min=1), LEAD)
+        return Trades(np.nansum(self.tables, axis=0) / counts.clip(min=1))
 
     def has_stray_kind(self) -> bool:
         """Return whether some kind of layer fits its present slots badly. This needs no table."""

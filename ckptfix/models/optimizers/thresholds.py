@@ -16,10 +16,9 @@ STRAY = 0.6  # Layers that fit worse than this on average may have their states 
 TRADE_FIT = 0.7  # To trade states, layers must reach this fit,
 TRADE_GAIN = 0.8  # and single layers must gain this on average.
 DOUBT_GAIN = 0.4  # A trade that would gain this on average leaves the order in doubt.
-STAY = 0.2  # In an assignment, a layer gets this bonus for the slot that it has.
+STAY = 0.2  # In an assignment, a layer gets this bonus for the slot that it has, unless most states are astray.
 LEAD = 0.1  # The best assignment must lead every other by this much for each layer on which they differ.
-DIRECTION_WEIGHT = 4.0  # An assignment is first tried with the direction counted so many times,
-WEIGHTED_LEAD = 0.2  # and must then lead by this much.
+BALANCE_NOISE = 0.02  # In an assignment, balances within about this much of 1 count as equally good.
 LOW_RANK_LAYERS = 8  # Below rank 4, a change that repeats in every block must move at least so many layers.
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from ckptfix.core.checkpoint import Name
 from ckptfix.models.optimizers import assignment
 from ckptfix.models.optimizers.fit_table import Table
-from ckptfix.models.optimizers.thresholds import STAY
+from ckptfix.models.optimizers.thresholds import LEAD, STAY
 
 # This gives the layer that each slot is taken to belong to. The keys are the slots of the As, in order.
 Owners = dict[int, Name]
@@ -24,17 +24,16 @@ class Placement:
 class Trades:
     """The best assignment for a square table of fits, whose diagonal is the order so far."""
 
-    def __init__(self, table: Table, lead: float) -> None:
-        self._lead = lead
+    def __init__(self, table: Table, stay: float = STAY) -> None:
         self._gains = np.nan_to_num(table, nan=0.0)
-        self._gains[np.diag_indices(len(table))] += STAY
+        self._gains[np.diag_indices(len(table))] += stay
         self._columns = assignment.best_columns(self._gains)
         self.rings = assignment.rings(self._columns)
 
     def has_clear_lead(self, rows: list[int]) -> bool:
-        """Return whether these rows would still get their columns if each of those fits were worse by `lead`."""
+        """Return whether these rows would still get their columns if each of those fits were worse by LEAD."""
         handicapped = self._gains.copy()
-        handicapped[rows, self._columns[rows]] -= self._lead
+        handicapped[rows, self._columns[rows]] -= LEAD
         return bool((assignment.best_columns(handicapped)[rows] == self._columns[rows]).all())
 
 
