@@ -1,6 +1,7 @@
 """States in orders that no release had, on real runs of a tiny Llama."""
 
 import random
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,11 +11,14 @@ import torch
 import transformers
 
 from ckptfix.core.checkpoint import Certainty, Name
+from ckptfix.core.dtypes import FLOAT32
+from ckptfix.core.tensor import InMemory, Tensor
 from ckptfix.formats import detect
 from ckptfix.models.lora.keys import A, B
 from ckptfix.models.optimizers import fit, fit_table
 from ckptfix.models.optimizers.decide import Candidate, identify
 from ckptfix.models.optimizers.fit import Fits, Slot
+from ckptfix.models.optimizers.moments import adam_lag
 
 BLOCKS = 12
 
@@ -105,6 +109,45 @@ def test_shuffled_layers_are_placed_from_rank_4(run, rank_1):
     assert rank_1.identify(shuffled).certainty is Certainty.UNKNOWN
 
 
+def as_tensor(array):
+    return Tensor.dense(FLOAT32, array.shape, InMemory(array.astype("<f4").tobytes()))
+
+
+def test_an_exact_balance_outweighs_the_direction_of_a_neighbour():
+    """Every state balances its own layer. Those of the first two layers point the way of each other's B."""
+    chance, layers = np.random.default_rng(0), [Name("model", f"layer{index}", A) for index in range(24)]
+    downs, ups, noise = chance.normal(size=(3, len(layers), 4, 256))
+    weights, slots = {}, {}
+    for index, layer in enumerate(layers):
+        first_b = noise[index] - ups[{0: 1, 1: 0}.get(index, index)]
+        first_a = ups[index] @ first_b.T @ np.linalg.pinv(downs[index]).T
+        for name, weight, first in ((layer, downs[index], first_a), (layer.sibling(B), ups[index].T, first_b.T)):
+            weights[name], slots[name] = as_tensor(weight), Slot({"exp_avg": as_tensor(first)}, {})
+    assert_placed(Run(layers, weights, slots), layers[5:] + layers[:5])
+
+
+@pytest.mark.parametrize(("steps", "beta1"), [(1, 0.9), (20, 0.9), (5000, 0.9), (20, 0.0)])
+def test_the_lag_is_the_mean_age_of_the_gradients_in_the_first_moment(steps, beta1):
+    ages = np.arange(steps)
+    assert adam_lag({"step": steps}, {"betas": (beta1, 0.999)}) == pytest.approx(np.average(ages, weights=beta1**ages))
+
+
+@pytest.mark.parametrize(("trial", "most_reads"), [("healthy", 1), ("swapped", 2), ("shuffled", 3)])
+def test_states_that_are_not_kept_in_memory_are_seldom_read_again(run, monkeypatch, trial, most_reads):
+    reads, read = Counter(), fit._motion
+
+    def counting(slot_a, slot_b):
+        reads[id(slot_a)] += 1
+        return read(slot_a, slot_b)
+
+    monkeypatch.setattr(fit, "_motion", counting)
+    monkeypatch.setattr(fit, "_KEPT_BYTES", 0)
+    monkeypatch.setattr(fit_table, "_TILE_VALUES", 1000)
+    shuffled = random.Random(0).sample(run.layers, len(run.layers))
+    assert_placed(run, {"healthy": run.layers, "swapped": run.swapping_k_and_v(), "shuffled": shuffled}[trial])
+    assert max(reads.values()) <= most_reads
+
+
 def test_two_equal_states_are_not_placed_by_a_guess(run):
     layers = random.Random(0).sample(run.layers, len(run.layers))
     assert run.identify([layers[1], *layers[1:]]).certainty is Certainty.UNKNOWN
@@ -118,9 +161,8 @@ def test_the_states_of_another_run_are_refused(run, tmp_path):
 def test_the_table_has_the_scores_of_single_pairs_whatever_is_held_in_memory(run, rank_1, tmp_path, monkeypatch):
     """One state is empty, one has other shapes, and one is so small that its squares underflow in float32."""
     monkeypatch.setattr(fit, "_KEPT_BYTES", 5000)
-    monkeypatch.setattr(fit_table, "_LAYER_VALUES", 2000)
-    monkeypatch.setattr(fit_table, "_SLOT_VALUES", 1000)
-    monkeypatch.setattr(fit_table, "_MOST_SLOTS", 3)
+    monkeypatch.setattr(fit_table, "_BATCH_VALUES", 2000)
+    monkeypatch.setattr(fit_table, "_TILE_VALUES", 1000)
     layers, faint = run.layers[:12], train(tmp_path, rank=4, loss_scale=1e-22)
     slots = [run.slots[name] for name in with_bs(layers)]
     slots[:2] = [Slot({}, {})] * 2

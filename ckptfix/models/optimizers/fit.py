@@ -86,7 +86,7 @@ class Fits:
     def remember(self, layer: Name, slot: int, score: float) -> None:
         """Keep a score that a table gave, so that the layer and the state need not be read again for it."""
         if score > MISFIT:
-            self._scores[layer, slot] = float(score)
+            self._scores[layer, slot] = score
 
     def rank(self, layer: Name) -> int:
         """Return on how many ranks the layer is scored."""

@@ -16,14 +16,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ckptfix.core.checkpoint import Name
-from ckptfix.models.optimizers.fit import MISFIT, RANKS, Fits, Motion, Shapes
+from ckptfix.models.optimizers.fit import MISFIT, RANKS, Fits, Shapes
 from ckptfix.models.optimizers.thresholds import BALANCE_NOISE
 
 Table = NDArray[np.float32]
 
-_LAYER_VALUES = 10 << 20  # So many values of weights are held at once. The states are read once for each such batch.
-_SLOT_VALUES = 1 << 20  # So many values of first moments are held at once.
-_MOST_LAYERS, _MOST_SLOTS = 512, 64  # However narrow the layers are, the products of a tile then take a few MiB.
+# A batch of states is held while all the layers pass by, because a state takes four times as long to read as a layer.
+_BATCH_VALUES = 7_500_000  # A batch has so many values of first moments,
+_TILE_VALUES = 1_600_000  # and meets so many values of weights at once.
+_MOST_SLOTS, _MOST_LAYERS = 512, 64  # However narrow the layers are, their products then take a few MiB.
 
 
 class FitTable(NamedTuple):
@@ -46,10 +47,10 @@ class _Motions(NamedTuple):
 
     first_a: Table
     first_b: Table
-    uphill: Table  # Each slot's values are one column, of length 1.
+    uphill: Table  # Each slot's values are one row.
     rewind_a: Table  # These two are indexed by rank, rank and slot.
     rewind_b: Table
-    lag: Table
+    lag: Table  # This is NaN for a slot that can't be scored.
 
 
 def fit_table(fits: Fits, layers: Sequence[Name], slots: Sequence[int]) -> FitTable:
@@ -62,27 +63,19 @@ def fit_table(fits: Fits, layers: Sequence[Name], slots: Sequence[int]) -> FitTa
     for shapes, rows in _indices_by_shapes([fits.shapes_of_layer(layer) for layer in layers]).items():
         if columns := columns_by_shapes.get(shapes):
             values = RANKS * max(math.prod(shapes[0][1:]) + math.prod(shapes[1][:1]), 1)
-            for batch in _in_parts(rows, min(_LAYER_VALUES // values, _MOST_LAYERS)):
-                tile = np.ix_(batch, columns)
-                table.fit[tile], table.sharp[tile] = np.nan, 0
-                with np.errstate(all="ignore"):  # Absurdly large values overflow, and end as NaN.
-                    _fill(table, fits, {row: layers[row] for row in batch}, slots, columns, _SLOT_VALUES // values)
+            tiles = list(_in_parts(rows, min(_TILE_VALUES // values, _MOST_LAYERS)))
+            for batch in _in_parts(columns, min(_BATCH_VALUES // values, _MOST_SLOTS)):
+                _fill(table, fits, layers, tiles, {column: slots[column] for column in batch})
     return table
 
 
-def _fill(
-    table: FitTable, fits: Fits, layers: dict[int, Name], slots: Sequence[int], columns: list[int], most_slots: int
-) -> None:
-    """Write the scores of one batch of layers, given by row, into these columns."""
-    weights = _stack_weights(fits, list(layers.values()))
-    if weights is None:
-        return
-    for part in _in_parts(columns, min(most_slots, _MOST_SLOTS)):
-        motions = {column: motion for column in part if (motion := fits.motion(slots[column]))}
-        if motions:
-            fit, sharp = _scores(weights, _stack_motions(list(motions.values())))
-            tile, is_scored = np.ix_(list(layers), list(motions)), np.isfinite(fit + sharp)
-            table.fit[tile], table.sharp[tile] = np.where(is_scored, fit, np.nan), np.where(is_scored, sharp, 0)
+@np.errstate(all="ignore")  # Absurdly large values overflow, and end as NaN.
+def _fill(table: FitTable, fits: Fits, layers: Sequence[Name], tiles: list[list[int]], slots: dict[int, int]) -> None:
+    """Write the scores of one batch of slots, given by column, into the rows of each tile."""
+    motions = _stack_motions(fits, list(slots.values()))
+    for rows in tiles:
+        weights, tile = _stack_weights(fits, [layers[row] for row in rows]), np.ix_(rows, list(slots))
+        table.fit[tile], table.sharp[tile] = _scores(weights, motions) if weights and motions else (np.nan, 0)
 
 
 def _indices_by_shapes(shapes: Sequence[Shapes]) -> dict[Shapes, list[int]]:
@@ -111,13 +104,22 @@ def _stack_weights(fits: Fits, layers: Sequence[Name]) -> _Weights | None:
     return stack
 
 
-def _stack_motions(motions: Sequence[Motion]) -> _Motions:
-    first_a = np.stack([motion.first.a for motion in motions], axis=1)
-    first_b = np.stack([motion.first.b for motion in motions], axis=1)
-    uphill = np.stack([motion.uphill.ravel() for motion in motions])
-    rewind_a, rewind_b = np.stack([motion.rewind for motion in motions], axis=-1)
-    lag = np.array([motion.lag for motion in motions], np.float32)
-    return _Motions(first_a, first_b, uphill.T, rewind_a, rewind_b, lag)
+def _stack_motions(fits: Fits, slots: Sequence[int]) -> _Motions | None:
+    """Return the slots' motions, or None if none can be scored."""
+    stack, count = None, len(slots)
+    for index, motion in enumerate(map(fits.motion, slots)):
+        if motion is None:
+            continue
+        if stack is None:
+            ranks = len(motion.first.a)
+            a, b = (np.zeros((ranks, count, part.shape[1]), np.float32) for part in (motion.first.a, motion.first.b))
+            uphill = np.zeros((count, motion.uphill.size), np.float32)
+            rewind_a, rewind_b = np.zeros((2, ranks, ranks, count), np.float32)
+            stack = _Motions(a, b, uphill, rewind_a, rewind_b, np.full(count, np.nan, np.float32))
+        stack.first_a[:, index], stack.first_b[:, index] = motion.first.a, motion.first.b
+        stack.rewind_a[..., index], stack.rewind_b[..., index] = motion.rewind
+        stack.uphill[index], stack.lag[index] = motion.uphill.ravel(), motion.lag
+    return stack
 
 
 def _scores(weights: _Weights, motions: _Motions) -> FitTable:
@@ -128,7 +130,9 @@ def _scores(weights: _Weights, motions: _Motions) -> FitTable:
     balance, lagged = _balance(a_side, b_side), _balance(a_side + earlier, b_side - earlier)
     direction = _direction(weights, motions)
     lack = (1 + BALANCE_NOISE - balance) * (1 + BALANCE_NOISE - lagged)
-    return FitTable(balance + direction, direction - np.log(lack) / 4)
+    sharp = direction - np.log(lack) / 4
+    is_scored = np.isfinite(sharp)
+    return FitTable(np.where(is_scored, balance + direction, np.nan), np.where(is_scored, sharp, 0))
 
 
 def _balance(a_side: Table, b_side: Table) -> Table:
@@ -137,7 +141,7 @@ def _balance(a_side: Table, b_side: Table) -> Table:
 
 
 def _direction(weights: _Weights, motions: _Motions) -> Table:
-    cosines = -(weights.b.reshape(len(weights.b), -1) @ motions.uphill) / weights.b_lengths[:, None]
+    cosines = -(weights.b.reshape(len(weights.b), -1) @ motions.uphill.T) / weights.b_lengths[:, None]
     return np.asarray(np.maximum(cosines, 0))
 
 

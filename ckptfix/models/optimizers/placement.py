@@ -85,7 +85,7 @@ def _assign(fits: Fits, owners: Owners) -> Placement:
     trades = Trades(table.sharp, 0 if _is_astray(table.fit.diagonal()) else STAY)
     for ring in trades.rings:
         for row, column in zip(ring, following(ring), strict=True):
-            fits.remember(layers[row], slots[column], table.fit[row, column])
+            fits.remember(layers[row], slots[column], float(table.fit[row, column]))
     return _judge(trades, np.nan_to_num(table.fit, copy=False), owners)
 
 

@@ -47,7 +47,7 @@ class _Blocks:
             layers = [self.owners[slot] for slot in block]
             tables.append(fit_table(self.fits, layers, block).fit)
             for (row, column), score in np.ndenumerate(tables[-1]):
-                self.fits.remember(layers[row], block[column], score)
+                self.fits.remember(layers[row], block[column], float(score))
         return np.stack(tables)
 
     @cached_property
