@@ -6,7 +6,7 @@ Trains LoRAs, and keeps their checkpoints in the folder RUNS. Runs that are alre
 
   tuning    judges the runs on which the thresholds were chosen, as saved and disarranged in five ways
   held-out  does the same for other seeds and models, and downloads two pretrained ones
-  scaling   times the placing of 152 and of 1,520 shuffled layers
+  scaling   times the placing of 152 and of 1,520 shuffled layers, and judges shuffled samples of the latter
   fits      prints how well layers fit their own states and others', over 5,000 steps. This trains for 45 minutes
 """
 
@@ -28,6 +28,7 @@ from ckptfix.models.optimizers import unordered
 from ckptfix.models.optimizers.decide import Candidate, Order, SlotOrder, identify
 from ckptfix.models.optimizers.fit import MISFIT, Fits, Slot
 
+SEED = 200  # No threshold was chosen on this seed, or on those that follow it.
 RATES = (1e-4, 1e-3, 1e-2)
 STEPS = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000, 2000, 5000)
 TRIALS = ("As saved", "Old order", "Two kinds swapped", "All shuffled", "Two layers swapped", "From another run")
@@ -71,12 +72,13 @@ def series(model: str, ranks: Sequence[int], seed: int, last: int, rates: Sequen
 SETS = {
     "tuning": [*series("SD", (1, 4, 16), 0, 200), *series("Flux-6", (1, 4, 16), 0, 200)],
     "held-out": [
-        *series("SD", (1, 2, 4, 64), 100, 50),
-        *series("Flux-6", (1, 2, 4, 64), 100, 50),
-        *series("SD3", (1, 2, 4, 16), 100, 50),
-        *series("Llama", (1, 4), 100, 1000),
-        *series("DDPM", (1, 4, 16), 100, 50, RATES[:2]),
-        *series("distilgpt2", (1, 8), 100, 50, RATES[:2]),
+        *series("SD", (1, 2, 4, 64), SEED, 50),
+        *series("Flux-6", (1, 2, 4, 64), SEED, 50),
+        *series("SD3", (1, 2, 4, 16), SEED, 50),
+        *series("Llama", (1,), SEED, 200),
+        *series("Llama", (4,), SEED, 1000),
+        *series("DDPM", (1, 4, 16), SEED, 50, RATES[:2]),
+        *series("distilgpt2", (1, 8), SEED, 50, RATES[:2]),
     ],
 }
 
@@ -194,18 +196,32 @@ def timed(saved: Saved, truth: Order) -> tuple[float, str]:
     return min(times), outcome(found, truth, saved.order)
 
 
+def shuffled_samples(saved: Saved) -> Counter[str]:
+    """Return the outcomes for 100 random samples of 100 layers, each shuffled."""
+    chance, outcomes = random.Random(0), Counter[str]()
+    for _ in range(100):
+        layers = chance.sample(saved.layers, 100)
+        today, truth = with_bs(layers), with_bs(chance.sample(layers, len(layers)))
+        weights = {name: saved.weights[name] for name in today}
+        outcomes[
+            outcome(identify(saved.slots_in(truth), weights, [Candidate(today)], use_numbers=True), truth, today)
+        ] += 1
+    return outcomes
+
+
 def scaling(runs: Path) -> None:
     """Print the CPU time for 152 and 1,520 layers."""
     rows = []
     for model, kinds in (("Llama", ("k_proj", "v_proj")), ("Wide", ("gate", "value"))):
         times = defaultdict(list)
         for size in (152, 1520):
-            run = Run(f"{model}-{size}", 4, 1e-4, 100, (20,))
+            run = Run(f"{model}-{size}", 4, 1e-4, SEED, (20,))
             run.train(runs)
             saved = Saved(run.folder(runs, 20))
             times["As saved"].append(timed(saved, saved.order))
             times["Two kinds swapped"].append(timed(saved, with_kinds_swapped(saved.layers, *kinds)))
             times["All shuffled"].append(timed(saved, with_bs(random.Random(0).sample(saved.layers, size))))
+        print(f"{model}, shuffled samples: {dict(shuffled_samples(saved))}")
         for trial, ((few, few_result), (many, many_result)) in times.items():
             rows.append(
                 [model, trial, f"{few:.3f} s, {few_result}", f"{many:.2f} s, {many_result}", f"{many / few:.1f} x"]
