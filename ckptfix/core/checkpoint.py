@@ -200,6 +200,7 @@ class Checkpoint:
     base: str | None = None
     processes: int | None = None
     position: Position | None = None
+    as_recorded: frozenset[str] = frozenset()  # These files are as one finished save left them.
     overwritten: frozenset[str] = frozenset()  # These files are from a later save, which never finished.
 
     def has_lost(self, file: str) -> bool:

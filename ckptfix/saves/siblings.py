@@ -7,7 +7,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from statistics import median_low
 from typing import Any, TypeVar
 
 from ckptfix.core.checkpoint import Checkpoint
@@ -15,12 +14,12 @@ from ckptfix.core.errors import CkptfixError, UnsupportedError
 from ckptfix.core.tensor import Tensor
 from ckptfix.formats.detect import Content, state_dict
 from ckptfix.saves import save_order
+from ckptfix.saves.file_times import SAME_TIME_SECONDS, is_far_from_its_save
 from ckptfix.saves.folder import Folder
 from ckptfix.store import disk, journal
 from ckptfix.store.record import fingerprint
 
 T = TypeVar("T")
-_SAME_TIME_SECONDS = 2  # Some file systems keep times no finer than this.
 _NEAREST = 3  # Only this many on each side are compared, since a run may have hundreds of checkpoints.
 _NUMBERED = re.compile(r"(.*?)([0-9]{1,18})([^0-9]*)")
 
@@ -66,10 +65,10 @@ class Sibling:
         """
         if not self.has_copy(checkpoint, file):
             return False
-        checkpoint_gap, sibling_gap = _time_apart(checkpoint.path, file), _time_apart(self.path, file)
-        if max(checkpoint_gap, sibling_gap) > max(_SAME_TIME_SECONDS, 5 * min(checkpoint_gap, sibling_gap)):
-            return checkpoint_gap > sibling_gap
-        return self.number < (number_in_name(checkpoint.path) or 0)
+        if is_far_from_its_save(checkpoint.path, self.path, file):
+            return True
+        is_earlier = self.number < (number_in_name(checkpoint.path) or 0)
+        return is_earlier and not is_far_from_its_save(self.path, checkpoint.path, file)
 
 
 def content_of(folder: Path, file: str) -> Content | None:
@@ -77,15 +76,6 @@ def content_of(folder: Path, file: str) -> Content | None:
     with suppress(UnsupportedError, OSError):
         return Folder(folder, {file: folder / file}, reads_values=False).peek(file).content
     return None
-
-
-def _time_apart(folder: Path, file: str) -> float:
-    """Return the seconds between the time of a file and the middle one of all the files that were saved with it."""
-    try:
-        times = [entry.stat().st_mtime for entry in folder.iterdir() if entry.is_file() and entry.name != file]
-        return abs((folder / file).stat().st_mtime - median_low(times)) if times else 0
-    except OSError:
-        return 0
 
 
 def number_in_name(path: Path) -> int | None:
@@ -132,7 +122,7 @@ def of_same_run(checkpoint: Checkpoint) -> Iterator[Sibling]:
     for sibling in named_alike(checkpoint):
         gap = save_order.time_written(sibling.path) - written
         is_out_of_turn = bool(written) and (
-            gap > _SAME_TIME_SECONDS if sibling.number < number else gap < -_SAME_TIME_SECONDS
+            gap > SAME_TIME_SECONDS if sibling.number < number else gap < -SAME_TIME_SECONDS
         )
         if not is_out_of_turn and is_of_same_run(sibling, checkpoint):
             yield sibling

@@ -10,7 +10,7 @@ from pathlib import Path, PurePath
 from ckptfix.core.checkpoint import Checkpoint
 from ckptfix.core.target import Resume
 from ckptfix.formats.torchzip import TorchZip
-from ckptfix.saves import accelerate_state, siblings, step_counts
+from ckptfix.saves import accelerate_state, file_times, siblings, step_counts
 from ckptfix.saves.accelerate_state import SCHEDULER
 from ckptfix.saves.folder import TENSOR_SUFFIXES
 from ckptfix.saves.siblings import Sibling
@@ -41,8 +41,21 @@ def signs(resume: Resume) -> Iterator[tuple[str, str]]:
         if not may_rest:
             yield name, f"{name}, which the script loads, is that of {origin.path.name}"
     for name, key, step in _other_steps(checkpoint, loaded):
-        if any(_counts(save, name).get(key) == save.number for save in siblings.nearest(checkpoint)):
+        agreeing = [save for save in siblings.nearest(checkpoint) if _counts(save, name).get(key) == save.number]
+        if agreeing and not _may_count_otherwise(resume, name, agreeing[0]):
             yield name, f"{name}, which the script loads, says step {step}, and the rest is at {checkpoint.step}"
+
+
+def _may_count_otherwise(resume: Resume, name: str, other: Sibling) -> bool:
+    """Return whether the script may have written a count that agreed with the step in another save, and now doesn't.
+
+    A count of batches does that once the gradient accumulation has changed.
+    """
+    path, text = resume.checkpoint.path, resume.target.script_text
+    accumulates = text is not None and any("accum" in word.lower() for word in text.names)
+    return file_times.was_written_in_turn(path, other.path, name) or (
+        accumulates and not file_times.was_copied_in(path, other.path, name)
+    )
 
 
 def doubts(resume: Resume) -> Iterator[str]:

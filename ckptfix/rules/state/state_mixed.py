@@ -4,6 +4,10 @@ It loads without a word, and the run goes on with another step's momentum or lea
 is the very file of a checkpoint beside this one, the optimizer and the scheduler disagree on the learning rate, or the
 optimizer doesn't follow from that of the checkpoint before. Put the right file back. If it is gone, resume from another
 checkpoint, or delete the wrong optimizer or scheduler and repair.
+
+Files that the hook recorded at one save are never mixed. Weights that repeat an earlier save's are only a note if the
+file was written in its turn with the others, or if the script loads weights while it trains, as one that goes back to
+its best weights does, and the file's time doesn't show a copy.
 """
 
 import math
@@ -23,7 +27,7 @@ from ckptfix.models.optimizers import lineage, moments
 from ckptfix.models.optimizers.fit import Slot
 from ckptfix.rules import unchecked
 from ckptfix.rules.optimizer import moments_misplaced, state_fixes
-from ckptfix.rules.state import oddities, several_models, stale_files
+from ckptfix.rules.state import oddities, own_doing, several_models, stale_files
 from ckptfix.rules.state.several_models import Sign
 from ckptfix.rules.steps import counters, step_disputed
 from ckptfix.saves import accelerate_state as state
@@ -35,16 +39,26 @@ from ckptfix.targets.scripts.averaging import is_average
 
 CODE = "state-mixed"
 _NEEDS = "put back the files of one save, or resume from another checkpoint"
+_ASK = "If your script saves the same weights again on purpose, add -- COMMAND"
 _ONE_SWAP = 4  # Swapping two layers of a LoRA moves this many slots.
 
 
 def check(resume: Resume) -> Iterator[Finding]:
-    sign = next(filter(None, _signs(resume)), None)
-    if sign and not any(step_disputed.check(resume)):  # That says more, where a trainer records its step.
-        file, message = sign
-        yield Finding(CODE, Severity.ERROR, message, file, needs=_NEEDS, is_silent=True)
-    elif not sign and resume.reads_values and resume.checkpoint.weights and not resume.checkpoint.sharding:
-        yield from map(unchecked.finding, [*stale_files.doubts(resume), *oddities.sentences(resume)])
+    notes: dict[str, str] = {}
+    for file, message in filter(None, _signs(resume)):
+        if file in notes or own_doing.is_recorded(resume, file):
+            continue
+        if note := own_doing.doubt(resume, file):
+            notes[file] = note
+            continue
+        if not any(step_disputed.check(resume)):  # That says more, where a trainer records its step.
+            may_ask = resume.target.command is None and own_doing.origin_of_weights(resume, file)
+            needs = f"{_NEEDS}. {_ASK}" if may_ask else _NEEDS
+            yield Finding(CODE, Severity.ERROR, message, file, needs=needs, is_silent=True)
+        return
+    if resume.reads_values and resume.checkpoint.weights and not resume.checkpoint.sharding:
+        doubts = (doubt for doubt in stale_files.doubts(resume) if doubt.partition(" ")[0] not in notes)
+        yield from map(unchecked.finding, [*notes.values(), *doubts, *oddities.sentences(resume)])
 
 
 def _signs(resume: Resume) -> Iterator[Sign | None]:
@@ -52,7 +66,7 @@ def _signs(resume: Resume) -> Iterator[Sign | None]:
     if checkpoint.sharding or not checkpoint.weights:
         return
     for saved, wanted in state_fixes.fitting_optimizers(resume):
-        yield _Save(resume, saved, wanted).first_sign()
+        yield from _Save(resume, saved, wanted).signs()
     if resume.reads_values and not _has_other_weights(resume):
         yield from several_models.signs(checkpoint)
     if resume.reads_values:
@@ -85,20 +99,16 @@ class _Save:
         self.number = siblings.number_in_name(resume.checkpoint.path)
         self.previous = siblings.previous(resume.checkpoint)
 
-    def first_sign(self) -> Sign | None:
-        """Return the first file that seems to be from another save, with a message, or None."""
+    def signs(self) -> Iterator[Sign | None]:
+        """Yield the result of each check in turn: a file that seems to be from another save and a message, or None."""
         if len(self.resume.loader.optimizers) > 1:  # They may take turns, so their counts and files prove less.
-            other_rate = self._other_rate() if self._rates_agreed_before() else None
-            return other_rate or self._other_slots() or self._copied_average()
-        return (
-            self._copied_state()
-            or self._other_rate()
-            or self._other_schedule()
-            or self._too_many_steps()
-            or self._other_slots()
-            or self._copied_weights()
-            or self._copied_average()
-        )
+            yield self._other_rate() if self._rates_agreed_before() else None
+            yield self._other_slots()
+        else:
+            yield self._copied_state() or self._other_rate() or self._other_schedule() or self._too_many_steps()
+            yield self._other_slots()
+            yield self._copied_weights()
+        yield self._copied_average()
 
     @cached_property
     def earlier(self) -> state.SavedOptimizer | None:

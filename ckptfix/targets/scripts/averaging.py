@@ -30,6 +30,13 @@ def may_rest(command: Command | None) -> bool:
     return any(map(_has_period, classes)) or (bool(innermost) and not is_stepped)
 
 
+def is_frozen_by_flag(command: Command | None) -> bool:
+    """Return whether a flag gives the average a decay of 1, with which it never moves."""
+    flags = flag_values.of(command).values
+    decays = (flag.value for name, flag in flags.items() if is_average(name) and re.search("decay|momentum|beta", name))
+    return any(re.fullmatch(r"1(\.0*)?", decay) for decay in decays)
+
+
 def _at_each_pass(node: ast.AST) -> Iterator[ast.AST]:
     """Yield the parts of a loop, apart from those that run only every so many steps, or that store something."""
     for child in ast.iter_child_nodes(node):

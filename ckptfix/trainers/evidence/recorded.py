@@ -31,6 +31,8 @@ def applied(resume: Resume, folder: Folder, read: Callable[[Target], Resume | No
         checkpoint = replace(checkpoint, overwritten=frozenset(record.files.keys() - unchanged))
     if not record.is_overwritten and _is_of_this_save(resume, unchanged):
         checkpoint = replace(checkpoint, position=record.position)
+    elif not record.is_overwritten:
+        checkpoint = replace(checkpoint, as_recorded=frozenset(unchanged))
     models, saved = matching.of_setup(record.setup), checkpoint.model_tensors
     places = {} if matching.ambiguous_components(models, saved) else matching.match(models, saved)
     if checkpoint.weights and unchanged.issuperset(weight.file for weight in checkpoint.weights):
