@@ -1,5 +1,6 @@
 """Work out the adapters that a LoRA script would add, given its flags."""
 
+import ast
 import math
 import re
 from dataclasses import replace
@@ -11,6 +12,7 @@ from ckptfix.models.lora.keys import A, is_text_encoder
 from ckptfix.models.lora.targeting import Layers
 from ckptfix.targets import diffusers_scripts as stock
 from ckptfix.targets.scripts import flag_values, passed_on, resuming
+from ckptfix.targets.scripts.branches import Branches
 
 UNET_MODULES = ("to_q", "to_k", "to_v", "to_out.0")
 CLIP_MODULES = ("k_proj", "v_proj", "q_proj", "out_proj")
@@ -70,6 +72,8 @@ def wanted(saved: Adapter, choice: Choice, target: Target) -> dict[str, WantedAd
 
 def with_passed_flags(choice: Choice, target: Target) -> tuple[Choice, Target]:
     """Give the usual names to the flags that a script of the user's own passes to `LoraConfig` as rank and alpha."""
+    if not choice.is_custom or target.setup or _may_build_otherwise(target):
+        return choice, target
     passed = passed_on.keywords_of(passed_on.LORA, target.command)
     usual = {name: passed[key] for key, name in (("r", "rank"), ("lora_alpha", "lora_alpha")) if key in passed}
     # Scripts use 0 or -1 for a number that they work out later.
@@ -80,6 +84,20 @@ def with_passed_flags(choice: Choice, target: Target) -> tuple[Choice, Target]:
     flags = {**target.command.flags, **{name: flag.value for name, flag in usual.items()}}
     script = replace(choice.script, spellings=spellings)
     return replace(choice, script=script), replace(target, command=replace(target.command, flags=flags))
+
+
+def _may_build_otherwise(target: Target) -> bool:
+    """Return whether the resumed adapter may get its rank from elsewhere than the flag: a pattern, or its config."""
+    flags = flag_values.of(target.command)
+    if any(keyword.arg == "rank_pattern" for call in flags.calls(passed_on.LORA) for keyword in call.keywords):
+        return True
+    if any("Peft" in ast.unparse(call.func) for call in flags.calls("from_pretrained")):
+        return True
+    # These build an adapter from its files, unless the model already has one.
+    if not flags.calls("load_adapter|load_lora_adapter"):
+        return False
+    branches = Branches(flags.nodes, flags.calls("load_state"))
+    return any(all(branches.ways_to(call)) for call in flags.calls("get_peft_model|add_adapter"))
 
 
 def as_saved(saved: Adapter, choice: Choice, target: Target) -> dict[str, WantedAdapter]:

@@ -63,6 +63,8 @@ def read(folder: Folder, target: Target) -> Resume | None:
     file = target.command.script if target.command and not target.libraries.at_least("diffusers", 0, 13) else None
     script = replace(chosen.script, file=file or chosen.script.file, options=frozenset({stock.OPTIMIZER}))
     chosen = replace(chosen, script=script, used=frozenset({stock.EMA} if has_average_folder else ()))
+    if described.ranks:
+        chosen, target = lora_adapters.with_passed_flags(chosen, target)
     optimizers = model_order.wanted_optimizers(checkpoint, found, chosen, target, counts_steps=False)
     is_named = all(saved.certainty.has_names for saved in checkpoint.optimizers.values())
     in_groups = frozenset(name for wanted in optimizers for group in wanted.groups for name in group)

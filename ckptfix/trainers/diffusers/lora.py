@@ -136,8 +136,7 @@ def _loader(checkpoint: Checkpoint, lora: SavedLora, model: AdaptedModel, target
     chosen = choice.choose(
         SCRIPTS, clues(checkpoint, lora, model.family), target if placed else Target(target.libraries)
     )
-    if chosen.is_custom and not target.setup:
-        chosen, target = lora_adapters.with_passed_flags(chosen, target)
+    chosen, target = lora_adapters.with_passed_flags(chosen, target)
     flattened = {key.name.component for key in lora.keys.values() if not key.has_text_model}
 
     def has_text_model(name: Name) -> bool:

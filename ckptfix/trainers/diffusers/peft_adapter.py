@@ -62,6 +62,7 @@ def read(folder: Folder, target: Target) -> Resume | None:
     )
     order = model.order(optimized.tensors, target.libraries) or tuple(optimized.tensors)
     chosen = choice.choose(SCRIPTS, lora.clues(checkpoint, saved, model.family), target)
+    chosen, target = lora_adapters.with_passed_flags(chosen, target)
     loader = Loader(
         choice=chosen,
         gate=state.OPTIMIZER,
