@@ -1,8 +1,9 @@
 """The checkpoint before this one has a registered object, a model, an EMA or another file that this one lacks.
 
-The same is said if the script's source registers more objects than were saved. accelerate loads as many as the script
-has, and stops if one is absent. Nothing can rebuild a registered object or a model, so put the file back or resume from
-another checkpoint. If the script no longer has that part, `ckptfix run` sees so.
+The same is said if the script's source registers more objects, or prepares more optimizers or schedulers, than were
+saved. accelerate loads as many as the script has, and stops if one is absent. Nothing can rebuild a registered object
+or a model, so put the file back or resume from another checkpoint. If the script no longer has that part, `ckptfix run`
+sees so.
 """
 
 import re
@@ -17,9 +18,10 @@ from ckptfix.rules.command import command_differs
 from ckptfix.saves import accelerate_state as state
 from ckptfix.saves import siblings
 from ckptfix.store import disk
-from ckptfix.targets.scripts import before_load
+from ckptfix.targets.scripts import before_load, prepared
 
 CODE = "file-missing"
+_NEEDS = "resume with the original flags; or if the file was lost, put it back or resume from another checkpoint"
 _LOADED = re.compile(
     rf"{state.CUSTOM}|{state.SCHEDULERS}|optimizer_\d+\.bin|pytorch_model(_\d+)?\.bin|model(_\d+)?\.safetensors"
     r"|\w+/(config\.json|\w*model\.(safetensors|bin))"
@@ -30,18 +32,35 @@ def check(resume: Resume) -> Iterator[Finding]:
     yield from [*_of_previous(resume)] or _of_script(resume)
 
 
+def prepared_files(resume: Resume) -> list[str]:
+    """Return the files of the optimizers and schedulers that the script's source is certain to load."""
+    if not command_differs.is_for_plain_load_state(resume):
+        return []
+    optimizers, schedulers = prepared.of(resume.target.command)
+    if not resume.target.libraries.at_least("accelerate", 0, 17):  # It doesn't recognise torch 2's schedulers.
+        schedulers = 0
+    counts = {"optimizer": optimizers, "scheduler": schedulers}
+    return [state.numbered(stem, index) for stem, number in counts.items() for index in range(number)]
+
+
+def _left_to_other_rules(resume: Resume) -> set[str]:
+    return {file for wanted in resume.loader.optimizers for file in (wanted.file, wanted.scheduler_file or "")}
+
+
 def _of_script(resume: Resume) -> Iterator[Finding]:
     checkpoint = resume.checkpoint
     if not command_differs.is_for_plain_load_state(resume):
         return
+    if absent := sorted({*prepared_files(resume)} - checkpoint.listing - _left_to_other_rules(resume)):
+        message = f"there is no {listed(absent)}, which the script loads for what it gives to `prepare`"
+        yield Finding(CODE, Severity.ERROR, message, absent[0], needs=_NEEDS)
     registered = before_load.registered(resume.target.command).least
     files = (f"custom_checkpoint_{index}.pkl" for index in range(registered))
     if absent := [file for file in files if file not in checkpoint.listing]:
         message = (
             f"there is no {listed(absent)}, and with these flags the script registers {count(registered, 'object')}"
         )
-        needs = "resume with the original flags; or if the file was lost, put it back or resume from another checkpoint"
-        yield Finding(CODE, Severity.ERROR, message, absent[0], needs=needs)
+        yield Finding(CODE, Severity.ERROR, message, absent[0], needs=_NEEDS)
 
 
 def _of_previous(resume: Resume) -> Iterator[Finding]:
@@ -49,8 +68,7 @@ def _of_previous(resume: Resume) -> Iterator[Finding]:
     previous = siblings.previous(checkpoint)
     if previous is None or checkpoint.sharding or loader.source_of(Fact.REGISTERED) <= Source.USER:
         return  # The script is known, and other rules compare the folder with it.
-    reported = {*checkpoint.listing, *checkpoint.files, *loader.configs}
-    reported.update(file for wanted in loader.optimizers for file in (wanted.file, wanted.scheduler_file or ""))
+    reported = {*checkpoint.listing, *checkpoint.files, *loader.configs, *_left_to_other_rules(resume)}
     absent: list[str] = []
     with suppress(OSError):
         absent = sorted(set(filter(_LOADED.fullmatch, disk.listing(previous.path))) - reported)

@@ -41,7 +41,7 @@ def _loads_file(resume: Resume, wanted: WantedOptimizer) -> bool | None:
     checkpoint, loader, text = resume.checkpoint, resume.loader, resume.target.script_text
     if resume.target.setup or loader.progress:
         return True
-    if wanted.is_scheduler_lost:
+    if wanted.is_scheduler_lost or wanted.scheduler_file in file_missing.prepared_files(resume):
         return True
     if any(file_missing.check(resume)):
         return False  # The registered object that is gone may have been the scheduler.

@@ -24,16 +24,18 @@ def registered(command: Command | None) -> Registered:
     """Return how many objects the script is certain to register before it loads a checkpoint."""
     flags = flag_values.of(command)
     skipped: dict[ast.AST, str] = {}
-    executed = {
-        node
-        for statement in _certain_statements(_block_that_loads(flags), flags, skipped)
-        for node in ast.walk(statement)
-    }
+    certain = executed(flags, skipped)
     calls = flags.calls(_REGISTER)
-    objects = [item for call in calls if call in executed for item in call.args]
+    objects = [item for call in calls if call in certain for item in call.args]
     least = sum(not isinstance(item, ast.Starred) for item in objects)
-    is_exact = least == len(objects) and all(call in executed or call in skipped for call in calls)
+    is_exact = least == len(objects) and all(call in certain or call in skipped for call in calls)
     return Registered(least, next((skipped[call] for call in calls if call in skipped), None) if is_exact else None)
+
+
+def executed(flags: Flags, skipped: dict[ast.AST, str]) -> set[ast.AST]:
+    """Return the nodes that run before the load. Add to `skipped` what a flag keeps from running."""
+    statements = _certain_statements(_block_that_loads(flags), flags, skipped)
+    return {node for statement in statements for node in ast.walk(statement)}
 
 
 def adds_adapter(command: Command | None) -> bool:
