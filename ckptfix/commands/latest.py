@@ -71,7 +71,7 @@ def _may_skip(row: Row, older: Sequence[Path], target: Target) -> bool:
 
     Only damage justifies losing training. A checkpoint that needs a repair or an answer is refused instead.
     """
-    if row.is_being_written or any(finding.is_error and finding.code == file_damaged.CODE for finding in row.findings):
+    if row.is_being_written or any(map(damage.is_in_contents, row.findings)):
         return True
     if target.command or target.base or target.precision or target.lora_alpha:
         without_flags = row_of(row.path, Target(target.libraries, layout=target.layout))

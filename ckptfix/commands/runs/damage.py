@@ -26,6 +26,11 @@ def is_damage(finding: Finding) -> bool:
     return finding.is_error and (finding.code in _DAMAGE or not (finding.fix or finding.needs))
 
 
+def is_in_contents(finding: Finding) -> bool:
+    """Return whether this is an error in a file's bytes or weights, for which no flag can be at fault."""
+    return finding.is_error and finding.code in (file_damaged.CODE, weights_not_finite.CODE)
+
+
 def lost_optimizer(inspection: Inspection | None) -> Finding | None:
     """Return the error that says the optimizer is missing or unreadable, so that only a warm start is possible."""
     if inspection is None or inspection.resume is None:

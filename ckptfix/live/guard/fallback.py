@@ -156,7 +156,7 @@ def _blocking_damage(inspection: Inspection | None, lossy: bool) -> str | None:
     for finding in sorted(damage, key=lambda finding: bool(finding.fix)):
         if lossy and finding.code == file_damaged.CODE and finding.file in replaceable:
             continue
-        if finding.fix is None and (not finding.needs or finding.code == file_damaged.CODE):
+        if finding.fix is None and (not finding.needs or flaws.is_in_contents(finding)):
             return finding.message
         if finding.fix and finding.fix.safety is Safety.LOSSY and not lossy:
             return f"{finding.message} (--lossy would repair that)"

@@ -3,31 +3,45 @@
 The run had diverged before this save. Zeroing the values would only hide that, so go back to an earlier checkpoint.
 If only the EMA has them, it can start again from the weights, which is lossy. Infinity in a mask or another buffer
 is by design, and is not reported. Neither is NaN in a buffer that only keeps records, such as a history of the loss
-or a memory bank that is not yet full.
+or a memory bank that is not yet full. Weights that the script saves by hand or registers count too, if it always
+loads them.
 """
 
 import re
 from collections.abc import Iterator
+from pathlib import Path, PurePath
 
 import numpy as np
 
-from ckptfix.core.checkpoint import Weight
+from ckptfix.core.checkpoint import Checkpoint, Weight
 from ckptfix.core.dtypes import FLOAT16
 from ckptfix.core.findings import Finding, Safety, Severity
 from ckptfix.core.target import Resume
 from ckptfix.core.tensor import Tensor, tensors_in
 from ckptfix.core.wording import count
 from ckptfix.formats import values
+from ckptfix.formats.torchzip import TorchZip
 from ckptfix.models.optimizers import lineage
+from ckptfix.rules import unchecked
 from ckptfix.rules.optimizer import optimizer_evidence
 from ckptfix.rules.weights import not_finite, weight_fixes
+from ckptfix.saves import accelerate_state as state
 from ckptfix.saves import siblings
+from ckptfix.saves.folder import TENSOR_SUFFIXES
+from ckptfix.targets import choice
+from ckptfix.targets.scripts import averaging, by_hand
 
 CODE = "weights-not-finite"
 _PART_OF_LAYER = re.compile(
     r"(^|_)(weight|bias)$|^(weight|bias)_([guv]|orig|[ih][hr]_l\d+\w*)$|embed|codebook|^(running|moving)_(mean|var)"
 )
 _RECORD = re.compile(r"(^|_)(loss(es)?|hist(ory)?|recent|metrics?|accuracy|best|scores?)(_|$)")
+# A script's own file may keep statistics under the names of the weights.
+_STATISTICS = re.compile(r"(^|_)(grads?|gradients?|stats|statistics|hist(ory)?|metrics?)(_|$)")
+_OF_TORCH_LAYER = re.compile(
+    r"bias|in_proj_(weight|bias)|(weight|bias)_([guv]|orig|[ih][hr]_l\d+\w*)|running_(mean|var)"
+)
+_DEEPEST = 6  # Tensors that are nested deeper than this in a script's own file are not looked at.
 
 
 def check(resume: Resume) -> Iterator[Finding]:
@@ -46,6 +60,70 @@ def check(resume: Resume) -> Iterator[Finding]:
             fix = weight_fixes.new_ema(resume, Safety.LOSSY) if is_average else None
             found = not_finite.named([weight.key for weight in bad], bad[0].tensor)
             yield Finding(CODE, Severity.ERROR, message, bad[0].file, fix, found, is_silent=True)
+    if resume.reads_values and not (checkpoint.sharding or choice.knows_script(resume.target)):
+        yield from _of_script_files(resume)
+
+
+def _of_script_files(resume: Resume) -> Iterator[Finding]:
+    """Yield a finding for each registered object, and each file of the script's own, that has diverged weights."""
+    checkpoint, command, text = resume.checkpoint, resume.target.command, resume.target.script_text
+    registered = checkpoint.custom_objects.keys() - {weight.file for weight in checkpoint.weights}
+    by_script = {file for file in state.unread(checkpoint) if PurePath(file).suffix in TENSOR_SUFFIXES}
+    for file in sorted(registered | (by_script - resume.loader.unread)):
+        name = PurePath(file).name
+        is_loaded = file in registered or by_hand.loads(command, name)
+        if text and not (is_loaded or by_hand.may_load(command, name)):
+            continue
+        tensors = _named_tensors(checkpoint.path, file)
+        bad = [key for key, tensor in tensors.items() if _is_spoiled_weight(file, key, tensor, checkpoint)]
+        if not bad:
+            continue
+        message = f"there is NaN or infinity in {len(bad):,} of {count(len(tensors), 'tensor')} of {file}"
+        if not is_loaded:
+            yield unchecked.finding(f"{message}; ckptfix can't tell whether the script loads it", file)
+        elif (text and "nan_to_num" in text.names) or _has_trained_past(checkpoint, file, bad):
+            yield unchecked.finding(f"{message}, which is right only if the script doesn't compute with them", file)
+        else:
+            message, found = f"{message}, which the script loads", not_finite.named(bad, tensors[bad[0]])
+            needs = "put back a sound copy, or resume from an earlier checkpoint"
+            yield Finding(CODE, Severity.ERROR, message, file, found=found, needs=needs, is_silent=True)
+
+
+def _named_tensors(folder: Path, file: str) -> dict[str, Tensor]:
+    """Return the tensors of a file by their dotted paths. There are none if it can't be read."""
+
+    def walk(value: object, path: str, depth: int) -> Iterator[tuple[str, Tensor]]:
+        if isinstance(value, Tensor):
+            yield path.removeprefix(".") or file, value
+        elif isinstance(value, dict | list | tuple) and depth < _DEEPEST and id(value) not in seen:
+            seen.add(id(value))
+            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                yield from walk(item, f"{path}.{key}", depth + 1)
+
+    seen: set[int] = set()
+    content = siblings.content_of(folder, file)
+    return dict(walk(content and (content.value if isinstance(content, TorchZip) else dict(content.tensors)), "", 0))
+
+
+def _is_spoiled_weight(file: str, key: str, tensor: Tensor, checkpoint: Checkpoint) -> bool:
+    """Return whether a tensor of a script's own file is a weight, by its name or its shape, and has diverged."""
+    words = [PurePath(file).stem, *key.split(".")]
+    if not tensor.shape or _RECORD.search(words[-1]) or any(map(_STATISTICS.search, words)) or values.is_finite(tensor):
+        return False
+    if words[-1] == "weight" or re.search(r"lora_[AB]|shadow_params", key):
+        return "mask" not in key or values.has_nan(tensor)
+    trained = optimizer_evidence.held_shapes(checkpoint)[tensor.shape]
+    in_model = sum(other.shape == tensor.shape for other in checkpoint.model_tensors.values())
+    is_listed_average = averaging.is_average(file) and words[-1].isdigit() and trained > 0
+    is_of_layer = bool(_OF_TORCH_LAYER.fullmatch(words[-1]))
+    return (is_of_layer or is_listed_average or trained > in_model) and values.has_nan(tensor)
+
+
+def _has_trained_past(checkpoint: Checkpoint, file: str, keys: list[str]) -> bool:
+    """Return whether the save before had the same fault, which then did training no harm. An EMA is still spoiled."""
+    previous = None if averaging.is_average(file) else siblings.previous(checkpoint)
+    earlier = _named_tensors(previous.path, file) if previous else {}
+    return all(key in earlier and not values.is_finite(earlier[key]) for key in keys)
 
 
 def is_part_of_layer(key: str) -> bool:
