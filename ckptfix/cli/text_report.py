@@ -182,7 +182,7 @@ def _titled(result: Inspection) -> Screen:
             checkpoint.kind + (f" with {listed(extras)}" if extras else ""),
             ranks and f"rank {listed(sorted(frozenset[int]().union(*ranks.values())))}",
             checkpoint.step is not None and f"step {checkpoint.step}",
-            listed(optimizer.kind.value for optimizer in checkpoint.optimizers.values()),
+            listed(optimizer.title for optimizer in checkpoint.optimizers.values()),
             dtypes and f"{dtypes} weights",
         ]
     screen = Screen()

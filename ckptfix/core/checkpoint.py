@@ -128,6 +128,12 @@ class Optimizer:
     def names(self) -> tuple[Name, ...]:
         return tuple(name for group in self.groups for name in group.names)
 
+    @property
+    def title(self) -> str:
+        """Its name for a reader. Adam and AdamW are one kind, and only torch 2.6 and later save which it was."""
+        is_coupled = all(group.settings.get("decoupled_weight_decay") is False for group in self.groups)
+        return "Adam" if self.kind is OptimizerKind.ADAMW and is_coupled else self.kind.value
+
 
 @dataclass(frozen=True)
 class Adapter:

@@ -147,6 +147,11 @@ def _question(resume: Resume, fact: Fact) -> str:
             f"if the script no longer wraps the model, run `ckptfix rename-keys {path}`; "
             f"otherwise give your training command, as in {with_command}"
         )
+    if command and fact is Fact.SCHEDULE:
+        return (
+            f"put the file back, or resume from an earlier checkpoint. {under_hook} can rebuild it only if "
+            "replaying the script's schedule gives the saved learning rate"
+        )
     if command:
         return f"resume under {under_hook}, which sees what the script builds"
     if fact in (Fact.OPTIMIZER, Fact.SCHEDULE):

@@ -48,7 +48,7 @@ def _saved_and_asked(
     }
     if isinstance(rates, list) and rates and not ("scale_lr" in command.flags and command.launch.processes is None):
         pairs["learning_rate"] = (rates[0], script_settings.get("lr"))
-    elif is_live and not rates and ("initial_lr" in saved_settings or not resume.checkpoint.schedulers):
+    elif is_live and not rates and ("initial_lr" in saved_settings or not _may_have_decayed(resume, wanted)):
         # A scheduler that keeps no first rate, such as `ReduceLROnPlateau`, may have lowered it.
         pairs["learning_rate"] = (saved_settings.get("initial_lr", saved_settings.get("lr")), script_settings.get("lr"))
     if isinstance(betas, tuple | list) and "max_momentum" not in saved_settings:  # A cyclic schedule moves them.
@@ -57,6 +57,13 @@ def _saved_and_asked(
             for i, pair in enumerate(zip(betas, script_settings.get("betas", ()), strict=False), 1)
         }
     return pairs
+
+
+def _may_have_decayed(resume: Resume, wanted: WantedOptimizer) -> bool:
+    """Return whether the run has a scheduler: prepared, registered, or kept by the script itself."""
+    checkpoint, text = resume.checkpoint, resume.target.script_text
+    is_in_source = text is not None and "ReduceLROnPlateau" in text.names
+    return bool(checkpoint.schedulers or counters.scheduler(checkpoint, wanted)) or is_in_source
 
 
 def _describe_overridden(pairs: Pairs, command: Command, is_live: bool) -> dict[str, str]:
