@@ -15,6 +15,7 @@ from ckptfix.formats import values
 from ckptfix.rules.command import settings_changed
 from ckptfix.rules.optimizer import state_fixes
 from ckptfix.rules.steps import counters
+from ckptfix.saves import accelerate_state, siblings
 
 CODE = "settings-overridden"
 Pairs = dict[str, tuple[object, object]]  # Each flag maps to the saved value and the one that the command asks for.
@@ -60,10 +61,15 @@ def _saved_and_asked(
 
 
 def _may_have_decayed(resume: Resume, wanted: WantedOptimizer) -> bool:
-    """Return whether the run has a scheduler: prepared, registered, or kept by the script itself."""
+    """Return whether the run has a scheduler, or had the script's learning rate at an earlier save and lowered it."""
     checkpoint, text = resume.checkpoint, resume.target.script_text
     is_in_source = text is not None and "ReduceLROnPlateau" in text.names
-    return bool(checkpoint.schedulers or counters.scheduler(checkpoint, wanted)) or is_in_source
+    if checkpoint.schedulers or counters.scheduler(checkpoint, wanted) or is_in_source:
+        return True
+    number = siblings.number_in_name(checkpoint.path) or 0
+    earlier = [sibling for sibling in siblings.named_alike(checkpoint) if sibling.number < number]
+    first = earlier[-1].read(wanted.file, accelerate_state.optimizer) if earlier else None
+    return first is not None and values.number(first.groups[0].get("lr")) == wanted.settings[0].get("lr")
 
 
 def _describe_overridden(pairs: Pairs, command: Command, is_live: bool) -> dict[str, str]:

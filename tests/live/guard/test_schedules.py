@@ -31,3 +31,24 @@ def test_another_schedule_gets_a_warning(capfd, kind, warns):
     resumed[0].load_state("out/checkpoint-1")
     step(*resumed)
     assert ("the run had another schedule" in capfd.readouterr().err) == warns
+
+
+@pytest.mark.parametrize("is_registered", [True, False])
+def test_a_rate_that_the_run_itself_lowered_gets_no_warning(capfd, is_registered):
+    def built():
+        accelerator, model = Accelerator(cpu=True), torch.nn.Linear(4, 4)
+        ckptfix.guard(accelerator)
+        optimizer = torch.optim.AdamW(model.parameters())
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
+        accelerator.register_for_checkpointing(*[plateau] if is_registered else [])
+        return accelerator, *accelerator.prepare(model, optimizer), plateau
+
+    accelerator, model, optimizer, plateau = built()
+    for number in (1, 2):
+        accelerator.backward(model(torch.randn(2, 4)).square().mean())
+        optimizer.step()
+        plateau.step(1.0)
+        if number == 2 or not is_registered:
+            accelerator.save_state(f"out/checkpoint-{number}")
+    built()[0].load_state("out/checkpoint-2")
+    assert "--lr" not in capfd.readouterr().err
