@@ -85,8 +85,12 @@ def _of_passed_flags(resume: Resume, config: State) -> Iterator[Change]:
 def _is_compared_elsewhere(resume: Resume, flag: Flag) -> bool:
     """Return whether `command-differs` or `alpha-differs` already compares this flag.
 
-    Those rules know the usual names, and their defaults in argparse.
+    Those rules know the usual names, and their defaults in argparse. Outside the Trainer, they also know the flags that
+    go straight to `LoraConfig`.
     """
+    loader = resume.loader
+    if loader.adapters and not loader.behavior.runs_loop and flag.spelling[2:] in loader.script.spellings.values():
+        return True
     name, text = flag.name, resume.target.script_text
     has_known_default = name != "lora_r" and text is not None and name in text.defaults
     is_usual = name in ("rank", "lora_r", "lora_rank", "lora_alpha")
