@@ -29,10 +29,9 @@ def applied(resume: Resume, folder: Folder, read: Callable[[Target], Resume | No
     last_file = resume.loader.behavior.last_file
     if record.is_overwritten and last_file in unchanged:  # A save writes that file last.
         checkpoint = replace(checkpoint, overwritten=frozenset(record.files.keys() - unchanged))
-    if not record.is_overwritten and _is_of_this_save(resume, unchanged):
-        checkpoint = replace(checkpoint, position=record.position)
     elif not record.is_overwritten:
-        checkpoint = replace(checkpoint, as_recorded=frozenset(unchanged))
+        position = record.position if _is_of_this_save(resume, unchanged) else None
+        checkpoint = replace(checkpoint, as_recorded=frozenset(unchanged), position=position)
     models, saved = matching.of_setup(record.setup), checkpoint.model_tensors
     places = {} if matching.ambiguous_components(models, saved) else matching.match(models, saved)
     if checkpoint.weights and unchanged.issuperset(weight.file for weight in checkpoint.weights):
