@@ -302,6 +302,7 @@ class Loader:
     scaler_file: str | None = None
     random_state_file: str | None = None
     assumptions: tuple[str, ...] = ()
+    alpha_assumption: str | None = None  # This one of them goes if the hook's record has the alpha.
     # This maps saved weights to the running process's parameters, where their names show the match.
     places: Mapping[Name, Parameter] = field(default_factory=dict)
     sources: Mapping[Fact, Source] = field(default_factory=dict)  # A fact that is not listed is a guess.

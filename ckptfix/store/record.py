@@ -101,6 +101,16 @@ def write(folder: Path, record: Record) -> None:
     disk.create(folder / FILE, lambda stream: stream.write(data))
 
 
+def rewrite(folder: Path, record: Record) -> None:
+    """Replace the record of a finished save in one rename, so that a kill leaves the old one or the new."""
+    staged = (folder / FILE).with_suffix(".new")
+    try:
+        disk.create(staged, lambda stream: stream.write(encoded(record)))
+        staged.replace(folder / FILE)
+    finally:
+        staged.unlink(missing_ok=True)
+
+
 def read(folder: Path) -> Record | None:
     """Return the folder's record, or None if it has no valid one. A checkpoint is complete without a record."""
     for version, name in _FILES.items():

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -63,7 +63,7 @@ class Epoch:
         self.first_batch = ""
         # A resume sets these. Only the first batch and those from `first_wanted` on are fetched.
         self.first_wanted = 0
-        self.before_wanted: Callable[[], None] = lambda: None
+        self.before_wanted: States = {}
         self.states_by_fetch: dict[int, States] = {}
         self._ahead: Any = None
         self._head: list[Any] = []
@@ -99,8 +99,9 @@ class Epoch:
             self._recent.append(index)
             if number == 0 or number >= self.first_wanted:
                 yield index
-            if self.drawn == self.first_wanted:
-                self.before_wanted()
+            if self.drawn == self.first_wanted and self.before_wanted:
+                generators.restore(self.generators, self.before_wanted)
+                self.before_fetch = self.before_wanted
 
     def fetch(self, batches: Iterator[Any]) -> Any:
         """Return the next batch of torch's iterator."""

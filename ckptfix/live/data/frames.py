@@ -45,7 +45,9 @@ def is_generator(frame: FrameType) -> bool:
 
 
 def variables(frame: FrameType) -> dict[str, Any]:
-    """Return a frame's global and local variables."""
+    """Return a frame's global and local variables, or only the global ones where reading the others could show."""
+    if sys.version_info < (3, 13) and "locals" in frame.f_code.co_names and _keeps_locals(statement_of(frame)):
+        return dict(frame.f_globals)
     local = frame.f_locals
     found = frame.f_globals | dict(local)
     # Before Python 3.13 the frame keeps that dict, and with it every model and tensor that the script later deletes.
@@ -53,6 +55,14 @@ def variables(frame: FrameType) -> dict[str, Any]:
         for name in (*frame.f_code.co_varnames, *frame.f_code.co_cellvars, *frame.f_code.co_freevars):
             local.pop(name, None)
     return found
+
+
+@lru_cache(maxsize=16)
+def _keeps_locals(statement: Statement | None) -> bool:
+    """Return whether a function may keep the dict of `locals()`, which is the one that `f_locals` fills in."""
+    nodes = ast.walk(statement.scope) if statement else ()
+    assigned = (ast.unparse(node.value) for node in nodes if isinstance(node, ast.Assign))
+    return statement is None or "locals()" in assigned
 
 
 def value_of(node: ast.expr, names: dict[str, Any]) -> Any:

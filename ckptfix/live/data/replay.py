@@ -1,7 +1,6 @@
 """Bring a pass over a data loader to a recorded place, and check on the way that the data is the recorded data."""
 
 from contextlib import suppress
-from functools import partial
 
 from ckptfix.core.position import Place, States
 from ckptfix.live.data import epochs, generators
@@ -79,13 +78,9 @@ class Replay:
         def prepare(epoch: Epoch) -> None:
             epoch.first_wanted = first_wanted
             if not loader.num_workers and not place.is_over:  # Workers have generators of their own.
-                epoch.before_wanted = partial(self._restore_before_fetch, epoch)
+                epoch.before_wanted = place.before_fetch
 
         return batches.begin(prepare)
-
-    def _restore_before_fetch(self, epoch: Epoch) -> None:
-        generators.restore(epoch.generators, self._place.before_fetch)
-        epoch.before_fetch = self._place.before_fetch
 
     def begin_next(self, states: States) -> None:
         """Begin the pass after the recorded one, with these states in place of those that it ended with."""

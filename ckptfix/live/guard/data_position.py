@@ -90,4 +90,4 @@ def _rewrite(folder: Path, saved: Position, later: Position) -> None:
     """Replace the position in a record, unless the folder has been moved or saved over."""
     with suppress(OSError):
         if (old := record.read(folder)) and old.position == saved:
-            record.write(folder, replace(old, position=later))
+            record.rewrite(folder, replace(old, position=later))

@@ -58,19 +58,20 @@ def _may_count_otherwise(resume: Resume, name: str, other: Sibling) -> bool:
     )
 
 
-def doubts(resume: Resume) -> Iterator[str]:
-    """Yield a sentence for each file that looks stale, where nothing tells whether that matters."""
+def doubts(resume: Resume) -> Iterator[tuple[str, str]]:
+    """Yield each file that looks stale, with a sentence, where nothing tells whether that matters."""
     checkpoint, previous = resume.checkpoint, siblings.previous(resume.checkpoint)
     stale = dict(_copies(checkpoint, [] if resume.target.script_text else side_files(checkpoint)))
     for name, origin in stale.items():
-        yield f"{name} is that of {origin.path.name}; ckptfix can't tell whether the script loads it"
+        yield name, f"{name} is that of {origin.path.name}; ckptfix can't tell whether the script loads it"
     loaded = [name for name in side_files(checkpoint) if by_hand.may_load(resume.target.command, PurePath(name).name)]
     others = (*_further_models(checkpoint), *checkpoint.custom_objects, *files_of_average(checkpoint))
     for name in dict.fromkeys((*others, *filterfalse(_MAY_STOP_COUNTING.search, loaded))):
         if previous and _has_changed_before(checkpoint, name) and previous.has_original(checkpoint, name):
-            yield f"{name} is the same as in {previous.path.name}, which is right only if it has not changed since"
+            same = f"{name} is the same as in {previous.path.name}"
+            yield name, f"{same}, which is right only if it has not changed since"
     for name, _, step in _other_steps(checkpoint, loaded):
-        yield f"{name} says step {step}, which is right only if it counts otherwise than the optimizer"
+        yield name, f"{name} says step {step}, which is right only if it counts otherwise than the optimizer"
 
 
 def _other_steps(checkpoint: Checkpoint, names: Sequence[str]) -> Iterator[tuple[str, str, int]]:

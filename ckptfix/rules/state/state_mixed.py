@@ -57,7 +57,7 @@ def check(resume: Resume) -> Iterator[Finding]:
             yield Finding(CODE, Severity.ERROR, message, file, needs=needs, is_silent=True)
         return
     if resume.reads_values and resume.checkpoint.weights and not resume.checkpoint.sharding:
-        doubts = (doubt for doubt in stale_files.doubts(resume) if doubt.partition(" ")[0] not in notes)
+        doubts = (doubt for file, doubt in stale_files.doubts(resume) if file not in notes)
         yield from map(unchecked.finding, [*notes.values(), *doubts, *oddities.sentences(resume)])
 
 

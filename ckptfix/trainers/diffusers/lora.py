@@ -173,6 +173,7 @@ def _loader(checkpoint: Checkpoint, lora: SavedLora, model: AdaptedModel, target
         may_be_stock=_has_keys_from_before_peft(lora)
         or all(weight.file in lora_files.STANDARD_FILES for weight in lora.weights),
     )
+    loader = replace(loader, alpha_assumption=_alpha_assumption(checkpoint, loader, target))
     loader = replace(loader, assumptions=tuple(_assumptions(checkpoint, model, loader, target)) if order else ())
     return _with_conversion(loader, lora, model)
 
@@ -233,6 +234,13 @@ def _proved_facts(
         yield Fact.ORDER
 
 
+def _alpha_assumption(checkpoint: Checkpoint, loader: Loader, target: Target) -> str | None:
+    if checkpoint.adapter is None or checkpoint.adapter.alphas or target.lora_alpha is not None:
+        return None
+    alpha = "the script's alpha" if loader.choice.is_custom else "alpha = rank"
+    return f"It was trained with {alpha}, which no file records (else give --lora-alpha)."
+
+
 def _assumptions(checkpoint: Checkpoint, model: AdaptedModel, loader: Loader, target: Target) -> Iterator[str]:
     """Yield a sentence for each assumption that the verdict rests on."""
     chosen = loader.choice
@@ -244,9 +252,8 @@ def _assumptions(checkpoint: Checkpoint, model: AdaptedModel, loader: Loader, ta
         yield f"The model is {model.classes[0].title}, as its layers' names suggest (else give --layout lora)."
     if layers := lora_adapters.flag_for_saved_layers(loader, target):
         yield f"Its layers are not the script's default, so those flags include {layers}."
-    if checkpoint.adapter and target.lora_alpha is None and not checkpoint.adapter.alphas:
-        alpha = "the script's alpha" if chosen.is_custom else "alpha = rank"
-        yield f"It was trained with {alpha}, which no file records (else give --lora-alpha)."
+    if loader.alpha_assumption:
+        yield loader.alpha_assumption
     if target.command is None and any(re.fullmatch(model_files.BY_ACCELERATE, w.file) for w in checkpoint.weights):
         yield "It is not from a script of your own that has no load hook (else give --layout accelerate)."
 

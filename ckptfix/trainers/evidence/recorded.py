@@ -102,7 +102,7 @@ def _with_alphas(resume: Resume) -> Resume:
         }
     elif loader.choice.is_custom and command and saved.is_stabilized and stock.RSLORA not in command.flags:
         adapters = lora_adapters.wanted(saved, loader.choice, resume.target)  # Only the record showed rsLoRA.
-    assumptions = tuple(text for text in loader.assumptions if "--lora-alpha" not in text)
+    assumptions = tuple(text for text in loader.assumptions if text != loader.alpha_assumption)
     return replace(resume, loader=replace(loader, adapters=adapters, assumptions=assumptions))
 
 

@@ -1,9 +1,11 @@
 """A resumed run is compared with its twin that was never stopped, or else with the script's own resume."""
 
 import shutil
+import weakref
 from pathlib import Path
 
 import pytest
+import torch
 
 from ckptfix.core import position
 from tests.live.data import train as script
@@ -148,6 +150,26 @@ def test_a_position_that_an_inexact_resume_led_to_never_shortens_the_run(train):
     train("--steps", 10, "--stop_at", 6)  # This is batch 3 of the script's first epoch, and its name says the second.
     train("--steps", 10)
     assert Path("out/checkpoint-10").exists()
+
+
+def test_looking_at_the_scripts_variables_neither_keeps_nor_changes_them(train, monkeypatch):
+    def deleting(run):
+        encoder = torch.nn.Linear(1, 1)
+        reference = weakref.ref(encoder)
+        for batch in run.loader:
+            run.train(batch)
+        del encoder
+        assert reference() is None
+
+    def keeping_its_arguments(run):
+        arguments = locals()
+        for batch in run.loader:
+            run.train(batch)
+        assert arguments == {"run": run}
+
+    for loop in (deleting, keeping_its_arguments):
+        monkeypatch.setattr(script, "counting", loop)
+        assert len(train("--output_dir", loop.__name__)["seen"]) == 5
 
 
 def test_the_script_gets_its_own_enumerate_back(train):
