@@ -32,7 +32,7 @@ test-older:
 
 # This installs nothing. It runs in $(VENV) if that is there, and otherwise with $(PYTHON), as you train.
 gpu-check:
-	$(if $(wildcard $(VENV)/installed),$(BIN)/python,$(PYTHON)) -m scripts.gpu_check --device $(DEVICE) --report $(REPORT)
+	$(if $(wildcard $(VENV)/installed),$(BIN)/python,$(PYTHON)) -m scripts.gpu_check --device $(DEVICE) --report $(REPORT) --only '$(ONLY)'
 
 docs: $(VENV)/installed
 	$(BIN)/python docs/generate_findings.py

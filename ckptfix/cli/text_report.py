@@ -59,7 +59,7 @@ def _print_exactness(screen: Screen, result: Inspection) -> None:
         return
     reasons = "; ".join(found.reasons)
     if found.place is None:
-        text = f"The hook leaves its order to the script, since {reasons}."
+        text = f"The position in it is left to the script, since {reasons}."
     elif found.is_exact:
         text = f"Under `ckptfix run` it resumes exactly, {found.place.describe()}, if the data and flags are the same"
         is_unknown = result.resume and result.resume.loader.script.is_generic

@@ -28,7 +28,7 @@ def of(resume: Resume) -> Exactness | None:
     if checkpoint.form is not Form.CHECKPOINT or checkpoint.sharding or resume.loader.behavior.runs_loop:
         return None
     if position is None:
-        return Exactness(None, ("it has no record of its position, which only a save under the hook gets",))
+        return Exactness(None, ("only a save under `ckptfix run` records it",))
     if position.place is None:
         return Exactness(None, (position.obstacle or "the script trained on no DataLoader that ckptfix follows",))
     if changes := tuple(_changes(resume, position, position.place)):

@@ -65,6 +65,7 @@ class LoopState:
     at_start: Mapping[str, int]
     at_save: Mapping[str, int]
     was_left: bool  # The script had broken out of it.
+    misses_epoch_step: bool  # Once an epoch it steps something, and a resume from here does that twice or not at all.
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,8 @@ class Position:
             found.append(f"any random augmentations in the workers differ {until}")
         if self.is_accumulating:
             found.append("the gradients that were being accumulated at the save are lost")
+        if self.loop and self.loop.misses_epoch_step:
+            found.append("the script's resume misses or repeats the `step` that it calls once an epoch")
         if self.ranks and not is_chosen_seed(self.ranks[0].seed):
             found.append("the script sets no seed, so any crops or caches that it makes at its start differ")
         return found

@@ -3,6 +3,7 @@
 import argparse
 import os
 import platform
+import re
 import sys
 import tempfile
 import time
@@ -71,7 +72,11 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--report", type=Path, default=Path("gpu-check.md"))
+    parser.add_argument("--only", default="", help="run only the steps whose titles this regular expression finds")
     args = parser.parse_args()
+    steps = {title: step for title, step in STEPS.items() if re.search(args.only, title)}
+    if not steps:
+        parser.error(f"no step's title has {args.only}")
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.exit(2, f"torch {torch.__version__} finds no GPU. `make gpu-check DEVICE=cpu` runs without one.\n")
 
@@ -82,11 +87,11 @@ def main() -> int:
         tempfile.TemporaryDirectory(prefix=".gpu-check-", dir=Path.cwd()) as work,
         ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool,
     ):
-        results = list(pool.map(lambda step: attempt(step, args.device, Path(work), start + SECONDS), STEPS.values()))
+        results = list(pool.map(lambda step: attempt(step, args.device, Path(work), start + SECONDS), steps.values()))
     lines = [
         *(hardware(args.device), versions(), ""),
         *("| Step | Result | Time | Peak memory |", "|---|---|---|---|"),
-        *(result.row(title) for title, result in zip(STEPS, results, strict=True)),
+        *(result.row(title) for title, result in zip(steps, results, strict=True)),
         *("", f"The steps ran side by side, and took {time.monotonic() - start:.0f} s in all.", ""),
     ]
     args.report.write_text("\n".join(lines), encoding="utf-8")

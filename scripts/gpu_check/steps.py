@@ -24,6 +24,7 @@ DEVICE_TESTS = (
     "tests/live/verify/test_devices.py",
     "tests/live/verify/test_families.py",
     "tests/live/guard/test_guard.py",
+    "tests/live/data/test_continuing.py",
 )
 _TOLERANCE = 1e-2  # A GPU's kernels need not give the same bits twice.
 _ROOM_FOR_WORK = 4e9  # Bytes, for a step's activations and for the small steps that run beside it.

@@ -43,6 +43,7 @@ class Batches:
         self.loader, self.start, self.device = loader, start, device
         self.held: list[Any] = []  # A resume has fetched this batch already.
         self.has_trained = False
+        self.after_last: Callable[[Batches], None] | None = None
         self._epoch: Epoch | None = None
         self._real: Iterator[Any] | None = None
         self._was_asked = False
@@ -89,7 +90,12 @@ class Batches:
             if FOLLOWING.before_first:
                 FOLLOWING.before_first(self)
         FOLLOWING.asked.add(self)
-        return self.held.pop() if self.held else self.fetch()
+        try:
+            return self.held.pop() if self.held else self.fetch()
+        except StopIteration:
+            if self.after_last:
+                self.after_last(self)
+            raise
 
     def __len__(self) -> int:
         return len(self.loader)

@@ -4,7 +4,9 @@ Otherwise the data is left as the script would have it.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
@@ -40,8 +42,10 @@ class Continuation:
         self._seed, self._vote = seed, vote
         self._outcome: Outcome | None = None
         self._epoch: epochs.Epoch | None = None
-        self._other_pass: epochs.Epoch | None = None  # This is the last since the load, such as a validation.
-        self._at_load = _states_at_load(device) if rank.place.is_over else set()
+        # These states are not of the script's choosing. Any of the process's loaders may be the one that trains.
+        self._incidental: set[tuple[str, bytes]] = set()
+        for loader in (None, *naming.instances(DataLoader)) if rank.place.is_over else ():
+            self._incidental |= _states(loader, device)
         self._shadowed = counters.shadow_enumerate(position.loop.module)
         FOLLOWING.before_first = self._before_first
 
@@ -62,36 +66,48 @@ class Continuation:
             return Outcome(obstacle=self._vote("the script's loop is not the one that was recorded"))
         if self._epoch and self._epoch.taken != self._place.taken + 1:
             self._epoch.states_by_fetch.clear()
-            went_to, wanted = self._epoch.taken, self._place.taken + 1
-            return Outcome(obstacle=f"the script has gone to batch {went_to} by itself, and the next one was {wanted}")
+            caveat = f"the script has skipped to there by itself, and the next batch was {self._place.taken + 1}"
+            return Outcome(f"at batch {self._epoch.taken}", caveats=[caveat])
         return self._outcome
 
     def _before_first(self, batches: Batches) -> None:
-        """Move the pass that is about to give its first batch, if the recorded loop is asking."""
-        try:
-            loop = loops.find(Batches)
-        except Exception:  # It is another loop, or else `finish` says so.
-            loop = None
-        if loop is None or loop.site != self._loop.site or not torch.is_grad_enabled():
-            self._other_pass = batches.epoch
-            return None
-        self.cancel()
+        """Move the pass that is about to give its first batch, if it is the recorded loop's recorded epoch."""
         replay, plan, objection, outcome = None, Plan(), None, Outcome(self._place.describe())
         try:
-            self._require_same_setup(batches)
-            plan = counters.plan(loop, self._loop, is_over=self._place.is_over)
-            replay = Replay(batches, self._place)
+            found = self._plan_for_asking_loop(batches)
+            if found is None or found.is_early:
+                batches.after_last = self._note_end_of_other_pass
+                return None
+            plan, replay = found, Replay(batches, self._place)
             self._wind(replay, batches, plan, outcome)
         except LeftAloneError as error:
             objection = str(error)
         except Exception as error:
             objection = f"going to the recorded batch failed with {secrets.summary(error)}"
+        self.cancel()
         if objection := self._vote(objection):
             self._outcome = Outcome(obstacle=objection)
             return replay.take_back() if replay else None
         assert replay
         self._outcome = outcome
         return self._go_on(replay, batches, plan)
+
+    def _plan_for_asking_loop(self, batches: Batches) -> Plan | None:
+        """Return how the loop that is asking goes on, or None if it is another than the recorded one."""
+        try:
+            loop = loops.find(Batches)
+        except loops.UnknownLoopError:
+            return None
+        if loop.site != self._loop.site or not torch.is_grad_enabled():
+            return None
+        self._require_same_setup(batches)
+        return counters.plan(loop, self._loop, is_over=self._place.is_over)
+
+    def _note_end_of_other_pass(self, batches: Batches) -> None:
+        """Note the states after a validation, or an epoch that is passed over. The script didn't choose those."""
+        if self._place.is_over and self._outcome is None:
+            with suppress(Exception):  # The script's own loop is ending, and must not see an error.
+                self._incidental |= _states(batches.loader, batches.device)
 
     def _require_same_setup(self, batches: Batches) -> None:
         if obstacle := epochs.obstacle_in(batches.loader):
@@ -137,23 +153,18 @@ class Continuation:
         """Return the states for a new epoch. What the script has set since the load, as by seeding, stays as it is."""
         # A state that a later epoch began with, and that a new process has too, is set at the start of every epoch.
         repeated = self._place.at_start.items() if self._loop.at_start.get(loops.EPOCH, 0) > 1 else ()
-        after_other_pass = self._other_pass.before_fetch.items() if self._other_pass else ()
         set_by_script = {
             name: state
             for name, state in entry.items()
-            if (name, state) in repeated
-            or not ((name.rpartition(".")[2], state) in self._at_load or (name, state) in after_other_pass)
+            if (name, state) in repeated or (name.rpartition(".")[2], state) not in self._incidental
         }
         return {**set_by_script, **self._rank.random} if self._rank.is_at_next_batch else set_by_script
 
 
-def _states_at_load(device: torch.device) -> set[tuple[str, bytes]]:
-    """Return each state in the script and in any of its data loaders, with the last part of its name.
+def _states(loader: Any, device: torch.device) -> set[tuple[str, bytes]]:
+    """Return each state of the script and of a loader, with the last part of its name.
 
     The loop may reach the same objects by other variables than the function that loads.
     """
-    found: set[tuple[str, bytes]] = set()
-    for loader in (None, *naming.instances(DataLoader)):
-        handles = epochs.run_generators(loader, device) | ({} if loader is None else epochs.sampler_state(loader))
-        found.update((name.rpartition(".")[2], state) for name, state in generators.snapshot(handles).items())
-    return found
+    handles = epochs.run_generators(loader, device) | ({} if loader is None else epochs.sampler_state(loader))
+    return {(name.rpartition(".")[2], state) for name, state in generators.snapshot(handles).items()}

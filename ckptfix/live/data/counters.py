@@ -23,6 +23,7 @@ class LeftAloneError(Exception):
 class Plan:
     """How the loop goes on."""
 
+    is_early: bool = False  # The script passes over whole epochs, and has yet to come to the recorded one.
     script_skips: bool = False  # The script passes over the batches that it has had, so it must be given them all.
     count: int | None = None  # This is the next value of `enumerate`.
     caveat: str | None = None
@@ -34,8 +35,10 @@ def plan(loop: Loop, saved: LoopState, *, is_over: bool) -> Plan:
     script_skips = bool(_changed(loop.body.deciding, now, then))
     is_new_epoch = is_over and loop.is_for and loop.is_plain
     epochs_ahead = now.get(EPOCH, 0) - then.get(EPOCH, 0) - (is_over and EPOCH in now)
-    if script_skips and (epochs_ahead or not (loop.is_for and loop.is_plain and EPOCH in now)):
+    if script_skips and (epochs_ahead > 0 or not (loop.is_for and loop.is_plain and EPOCH in now)):
         raise LeftAloneError("the script skips batches itself")
+    if script_skips and epochs_ahead:
+        return Plan(is_early=True)
     if epochs_ahead > 0 or (epochs_ahead and saved.was_left):
         raise LeftAloneError("the script goes on with another epoch")
     if script_skips:

@@ -99,8 +99,12 @@ def _statement_at(code: CodeType, file: str, line: int) -> Statement | None:  # 
 
 
 def _inner_statement(node: ast.AST, line: int) -> ast.AST | None:
+    """Return the statement inside `node` that is on this line. Of several, it is the one that calls `next`."""
+    if isinstance(node, ast.For) and node.lineno == line:
+        return None
     parts = (part for part in ast.iter_child_nodes(node) if isinstance(part, ast.stmt | ast.ExceptHandler))
-    return next((part for part in parts if part.lineno <= line <= (part.end_lineno or 0)), None)
+    on_line = [part for part in parts if part.lineno <= line <= (part.end_lineno or 0)]
+    return next((part for part in on_line[1:] if "next(" in ast.unparse(part)), next(iter(on_line), None))
 
 
 @lru_cache(maxsize=16)

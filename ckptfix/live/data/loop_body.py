@@ -16,7 +16,9 @@ class Body:
 
     counted: frozenset[str]  # The body adds to these, and uses them for more than logs and averages.
     deciding: frozenset[str]  # These are set before the loop, and decide whether a batch is trained on.
-    beside_counter: frozenset[str]  # These are set before the loop, and added to or compared with its counter.
+    beside_counter: frozenset[
+        str
+    ]  # These are from before the loop, and are added to its counter, compared or passed with it.
 
 
 @lru_cache(maxsize=32)
@@ -27,12 +29,26 @@ def read(loop: ast.For | ast.While, counter: str | None) -> Body:
         ast.unparse(target) for node in nodes if not isinstance(node, ast.AugAssign) for target in _targets(node)
     }
     tests = [node.test for node in nodes if isinstance(node, ast.If) and _decides_on_training(node)]
-    beside = [node for node in nodes if _is_sum_or_ordering(node) and counter in variables_in([node])]
+    from_counter = _derived_from(counter, nodes)
+    beside = [node for node in nodes if _is_sum_or_ordering(node) and from_counter & variables_in([node])]
+    calls = [node.args for node in nodes if isinstance(node, ast.Call) and not _is_logging(node)]
+    passed = [argument for given in calls if from_counter & variables_in(given) for argument in given]
+    beside += [argument for argument in passed if isinstance(argument, ast.Name)]
     return Body(
         counted=frozenset(added & steering(loop)),
         deciding=variables_in(tests) - added - assigned,
         beside_counter=variables_in(beside) - added - assigned,
     )
+
+
+def _derived_from(counter: str | None, nodes: list[ast.AST]) -> frozenset[str]:
+    """Return the counter and the variables that are computed from it by arithmetic."""
+    found = {counter} if counter else set()
+    assignments = [node for node in nodes if isinstance(node, ast.Assign)]
+    for node in sorted(assignments, key=lambda node: node.lineno):
+        if isinstance(node.value, ast.Name | ast.BinOp) and found & variables_in([node.value]):
+            found.update(map(ast.unparse, node.targets))
+    return frozenset(found)
 
 
 def variables_in(nodes: Iterable[ast.AST]) -> frozenset[str]:
@@ -51,12 +67,20 @@ def counted_by(loop: ast.While) -> frozenset[str]:
     return frozenset(ast.unparse(target) for node in loop.body if (target := _added_to(node)))
 
 
+@lru_cache(maxsize=32)
+def step_lines(epoch_loop: ast.For | ast.While, line: int) -> tuple[int, ...]:
+    """Return the lines at which the loop over epochs calls a `step`, outside the statement at this line."""
+    others = [part for part in epoch_loop.body if not part.lineno <= line <= (part.end_lineno or 0)]
+    calls = (node for part in others for node in ast.walk(part) if isinstance(node, ast.Call))
+    return tuple(call.lineno for call in calls if getattr(call.func, "attr", None) == "step")
+
+
 def _steering_nodes(node: ast.AST) -> Iterator[ast.AST]:
     parts: Iterable[ast.AST] = ast.iter_child_nodes(node)
     match node:
         case ast.JoinedStr():
             parts = []
-        case ast.Call(ast.Name(name) | ast.Attribute(attr=name)) if _LOGGING.fullmatch(name):
+        case ast.Call() if _is_logging(node):
             parts = []
         case ast.BinOp(left, ast.Div()):
             parts = [left]
@@ -66,6 +90,10 @@ def _steering_nodes(node: ast.AST) -> Iterator[ast.AST]:
             yield node
     for part in parts:
         yield from _steering_nodes(part)
+
+
+def _is_logging(call: ast.Call) -> bool:
+    return bool(_LOGGING.fullmatch(getattr(call.func, "id", None) or getattr(call.func, "attr", "")))
 
 
 def _added_to(node: ast.AST) -> ast.expr | None:
@@ -97,7 +125,7 @@ def _decides_on_training(branch: ast.If) -> bool:
 def _is_sum_or_ordering(node: ast.AST) -> bool:
     if isinstance(node, ast.Compare):
         return isinstance(node.ops[0], _ORDERINGS)
-    return isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Sub)
+    return isinstance(node, ast.BinOp | ast.AugAssign) and isinstance(node.op, ast.Add | ast.Sub)
 
 
 def _is_variable(node: ast.AST) -> bool:

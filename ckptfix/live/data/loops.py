@@ -27,6 +27,16 @@ class UnknownLoopError(Exception):
 class EpochCount:
     value: int
     does_steer: bool  # More than logs depends on it.
+    code: CodeType
+    line: int  # The pass over the loader is at this line.
+    step_lines: tuple[int, ...]  # At these it calls a `step` once an epoch, as of a scheduler.
+
+    def misses_step(self, *, is_over: bool) -> bool:
+        """Return whether a resume from a save made right now would leave out such a call, or make it twice."""
+        if not is_over:
+            return any(line < self.line for line in self.step_lines)
+        frame = frames.running(self.code)
+        return frame is not None and any(self.line <= frame.f_lineno < line for line in self.step_lines)
 
 
 @dataclass(frozen=True)
@@ -190,7 +200,8 @@ def _epoch(stack: Iterable[tuple[FrameType, Statement | None]]) -> tuple[EpochCo
             names = loop_body.variables_in([loop.target]) if isinstance(loop, ast.For) else loop_body.counted_by(loop)
             if values := _integers(sorted(names), frames.variables(frame)):
                 name, value = next(iter(values.items()))
-                return EpochCount(value, name in loop_body.steering(loop)), depth
+                line, does_steer = frame.f_lineno, name in loop_body.steering(loop)
+                return EpochCount(value, does_steer, frame.f_code, line, loop_body.step_lines(loop, line)), depth
     return None, 0
 
 

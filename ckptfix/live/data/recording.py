@@ -26,7 +26,7 @@ class Recorder:
         self._exchange, self._process = exchange, generators.of_process(device)
         self._batches: weakref.ref[Batches] | None = None
         self._obstacle: str | None = None
-        self._steps = self._epochs = 0
+        self._steps = self._epochs = self._trained = 0
         self._is_accumulating = self._has_stepped = False
         self._at_next_batch: States = {}  # The script asked for its first batch after the step before with these.
         self._patience = _PATIENCE
@@ -39,12 +39,13 @@ class Recorder:
         if is_first_since_step:
             self._at_next_batch = {}
         if not asked:  # A second loss of the same batch, or batches that were fetched long ago.
-            is_gone = self._batches is not None and self._batches() is None
+            is_gone = self._batches is not None and not self._is_pass_open
             self._obstacle = "the script trains on batches that it has kept" if is_gone else self._obstacle
             return
         self._obstacle = "the script trains on several data loaders at once" if asked[1:] else None
         batches, before = asked[0], self.epoch
         self.epoch, self._batches = batches.epoch, weakref.ref(batches)
+        self._trained = self.epoch.taken
         if not batches.has_trained:
             self._begin(batches, skipped)
         if is_first_since_step and self.epoch is before:
@@ -83,7 +84,9 @@ class Recorder:
         if self.epoch is None or obstacle:
             return Position(tuple(replace(rank, place=None) for rank in ranks), None, obstacle or "")
         loop = self._loop_state(self.epoch)
-        if len({rank.place and (rank.place.taken, rank.place.is_over) for rank in ranks}) > 1:
+        if self._holds_untrained_batch(self.epoch):
+            obstacle = "the script saves between taking a batch and training on it"
+        elif len({rank.place and (rank.place.taken, rank.place.is_over) for rank in ranks}) > 1:
             obstacle = "the ranks were at different batches"
         elif loop is None:
             obstacle = "the script had left its loop in the middle of an epoch"
@@ -129,7 +132,20 @@ class Recorder:
     def _loop_state(self, epoch: Epoch) -> LoopState | None:
         assert epoch.loop
         values = epoch.loop.values()
-        was_left = not epoch.is_over and (self._batches is None or self._batches() is None)
+        was_left = not (epoch.is_over or self._is_pass_open)
         if (values is None and not epoch.is_over) or (was_left and EPOCH not in epoch.loop_at_start):
             return None
-        return LoopState(epoch.loop.module, epoch.loop.site, epoch.loop_at_start, values or {}, was_left)
+        misses_step = epoch.loop.epoch is not None and epoch.loop.epoch.misses_step(is_over=epoch.is_over)
+        return LoopState(epoch.loop.module, epoch.loop.site, epoch.loop_at_start, values or {}, was_left, misses_step)
+
+    @property
+    def _is_pass_open(self) -> bool:
+        return self._batches is not None and self._batches() is not None
+
+    def _holds_untrained_batch(self, epoch: Epoch) -> bool:
+        """Return whether the training loop has taken a batch since its last backward pass, and still has it."""
+        site = epoch.loop and epoch.loop.site
+        return any(
+            other.taken > self._trained if other is epoch else other.fetched and other.loop and other.loop.site == site
+            for other in (batches.epoch for batches in FOLLOWING.asked)
+        )

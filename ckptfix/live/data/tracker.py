@@ -31,7 +31,7 @@ class Tracker:
         self._continuation: Continuation | None = None
         self._obstacle: str | None = None
         self._loads = 0
-        self._has_trained = False
+        self._has_trained = self._is_stateful = False
         batches.follow()
         FOLLOWING.devices[id(self)] = self._device
         FOLLOWING.before_first = None  # An earlier run of this process may have loaded and never trained.
@@ -45,7 +45,7 @@ class Tracker:
         if not (self._loads or self._has_trained):
             self.recorder.seed = torch.initial_seed()
 
-    def loaded(self, folder: Path, resume: Resume | None) -> None:
+    def loaded(self, folder: Path, resume: Resume | None, *, is_stateful: bool = False) -> None:
         """Restore this rank's RNG state if it has no file, and wait for the training loop.
 
         `resume` is None for a folder that ckptfix can't judge. A run that has trained and
@@ -57,6 +57,7 @@ class Tracker:
         self._loads += 1
         vote = partial(self._exchange.vote, self._loads, patience=_PATIENCE)
         position, obstacle = resume.checkpoint.position if resume else _recorded(folder), "no position was recorded"
+        self._is_stateful = is_stateful
         if position and position.ranks and len(position.ranks) != self._exchange.ranks:
             obstacle = f"the number of processes is {self._exchange.ranks}, and was {len(position.ranks)}"
             position = None
@@ -81,6 +82,8 @@ class Tracker:
         continuation, outcome = self._continuation, None
         if continuation:
             outcome = continuation.finish()
+        elif self._obstacle and self._is_stateful:
+            outcome = Outcome(obstacle="the script's data loader keeps its own position")
         elif self._obstacle and FOLLOWING.asked:  # A script that has no data loader needs no position.
             outcome = Outcome(obstacle=self._obstacle)
         self._has_trained, self._continuation, self._obstacle = True, None, None

@@ -105,6 +105,11 @@ def not_loading(is_skipped: Callable[[Any], bool]) -> Iterator[None]:
         yield
 
 
+def has_stateful_loader(accelerator: Any) -> bool:
+    """Return whether accelerate saves and loads the position of one of the prepared data loaders."""
+    return any(getattr(loader, "use_stateful_dataloader", False) for loader in accelerator._dataloaders)
+
+
 def asking_loader() -> Any:
     """Return the prepared data loader that is asking torch's loader for a batch right now, or None."""
     callers = (frame for frame, _ in traceback.walk_stack(sys._getframe()))

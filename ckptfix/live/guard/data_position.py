@@ -36,12 +36,12 @@ class DataPosition:
         if self._tracker:
             self._tracker.prepared()
 
-    def loaded(self, folder: Path, resume: Resume | None) -> None:
+    def loaded(self, folder: Path, resume: Resume | None, *, is_stateful: bool) -> None:
         step = resume and resume.checkpoint.step
         self._loaded = folder.name if step is None else f"step {step}"
         try:
             if self._tracker:
-                self._tracker.loaded(folder, resume)
+                self._tracker.loaded(folder, resume, is_stateful=is_stateful)
         except Exception as error:
             self._give_up(error)
 

@@ -56,6 +56,7 @@ class Guard:
         self.manual_saves.training_goes_on()
         self._is_untouched, self._has_trained = False, True
         self.data.backward()
+        self._rotation.training()
         if self._rotation.is_awaiting_save:  # No save has followed the deletion after all.
             self._release_deletions()
         return backward(*args, **kwargs)
@@ -93,7 +94,8 @@ class Guard:
                     with stops.attempting(f"the comparison with {folder}"):
                         load.check(is_first=is_first, is_strict=bool(kwargs.get("strict", True)))
         self.loaded(load.loaded if load else Loaded(folder))
-        self.data.loaded(folder, load.loaded.resume if load else None)
+        is_stateful = accelerate_api.has_stateful_loader(accelerator)
+        self.data.loaded(folder, load.loaded.resume if load else None, is_stateful=is_stateful)
         return result
 
     def loaded(self, load: Loaded) -> None:

@@ -5,13 +5,14 @@ Scripts delete their old checkpoints before they save, so with a limit of one, a
 
 import ast
 import errno
+import inspect
 import os
-import re
 import shlex
 import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from types import CodeType, FrameType
 
 from ckptfix.core import wording
 from ckptfix.live.data import frames
@@ -22,7 +23,6 @@ from ckptfix.store import aside, disk
 from ckptfix.trainers import recognition
 
 Delete = Callable[[], None]
-_SAVING = re.compile(r"save_state|_*save\w*(checkpoint|ckpt)\w*")
 _MARGIN = 1.1  # The next checkpoint may be this much larger.
 _PROBE = 4 << 20
 
@@ -34,16 +34,25 @@ class Rotation:
         self._in_place: set[Path] = set()
         self._set_aside: list[Path] = []  # The next save may take the names of these.
         self.is_awaiting_save = False
+        self._has_trained = False  # This is about the time since the last save.
+        self._training_at: tuple[CodeType, int] | None = None  # This line of the training loop leads to `backward`.
         self._has_told_of_room = self._has_told_of_aside = False
 
     @property
     def is_holding(self) -> bool:
         return bool(self._in_place or self._set_aside)
 
+    def training(self) -> None:
+        """Note a backward pass."""
+        if not self._has_trained:
+            self._has_trained = True
+            looping = (frame for frame in frames.of_script() if (found := frames.statement_of(frame)) and found.loops)
+            self._training_at = next(((frame.f_code, frame.f_lineno) for frame in looping), None)
+
     def deleting(self, delete: Delete, folder: Path, *, is_saving: bool) -> None:
         """Delete a checkpoint now, or hold it if it is the last good one and a save is about to follow."""
         folder = folder.absolute()
-        if not (_is_last_good(folder) and (is_saving or _is_save_ahead()) and self._has_room(folder)):
+        if not (_is_last_good(folder) and (is_saving or self._may_save_next()) and self._has_room(folder)):
             return delete()
         self.is_awaiting_save = not is_saving
         if folder in self._in_place or run_names.position(folder) is None:  # The script needs the name to be gone.
@@ -53,6 +62,7 @@ class Rotation:
 
     def saving(self, folder: Path | None) -> None:
         """Note that a save begins. From here on, what is held stays unless that save succeeds."""
+        self._has_trained, self._training_at = False, None
         self.is_awaiting_save = False
         if folder and folder.absolute() in self._in_place:
             self._in_place.remove(folder.absolute())
@@ -66,6 +76,19 @@ class Rotation:
                 shutil.rmtree(folder)
         while self._set_aside:
             aside.discard(self._set_aside.pop())
+
+    def _may_save_next(self) -> bool:
+        """Return whether the script is in its training loop, or calls for a save further down.
+
+        Neither holds for a last clean-up, or for a script that deletes each save once it has uploaded it.
+        """
+        for frame in frames.of_script():
+            if statement := frames.statement_of(frame):
+                line = self._training_at[1] if self._training_at and self._training_at[0] is frame.f_code else 0
+                is_training = any(loop.lineno <= line <= (loop.end_lineno or 0) for loop in statement.loops)
+                if is_training or _is_save_ahead(frame, statement.scope):
+                    return True
+        return False
 
     def _put_aside(self, folder: Path) -> None:
         self._set_aside.append(aside.put(folder))
@@ -101,12 +124,14 @@ def _is_last_good(folder: Path) -> bool:
     return good == {folder.resolve()} and not folder.is_symlink()
 
 
-def _is_save_ahead() -> bool:
-    """Return whether a function on the stack calls for a save further down. A last clean-up has none."""
-    for frame in frames.of_script():
-        statement = frames.statement_of(frame)
-        calls = (node for node in ast.walk(statement.scope) if isinstance(node, ast.Call)) if statement else ()
-        names = (ast.unparse(call.func) for call in calls if call.lineno > frame.f_lineno)
-        if any(_SAVING.fullmatch(name.rpartition(".")[2]) for name in names):
-            return True
-    return False
+def _is_save_ahead(frame: FrameType, scope: ast.AST) -> bool:
+    """Return whether a function goes on to call `save_state`, or a function of the script's that does."""
+    calls = [node for node in ast.walk(scope) if isinstance(node, ast.Call) and node.lineno >= frame.f_lineno]
+    names = frames.variables(frame)
+    called = (frames.value_of(call.func, names) for call in calls)
+    return any(getattr(call.func, "attr", None) == "save_state" for call in calls) or any(
+        inspect.isfunction(function)
+        and "save_state" in function.__code__.co_names
+        and not frames.running(function.__code__)
+        for function in called
+    )

@@ -104,12 +104,17 @@ def of_optimizer(optimizer: Any, process: Process, resume: Resume) -> None:
         if loaded or CHOICE.asked or CHOICE.picked:
             raise ResumeError(f"{message}. Give it to `prepare` before `load_state`.")
         messages.say(f"warning: {message}")  # It may only have wanted the weights.
-    elif _has_new_scheduler(optimizer, process):
+    elif _has_new_scheduler(optimizer, process) and not _has_registered_scheduler(resume):
         messages.say("warning: the scheduler starts again from step 0. Give it to `prepare`, so that it is saved too")
 
 
 def _kind(optimizer: Any) -> type:
     return type(describing.bare(optimizer))
+
+
+def _has_registered_scheduler(resume: Resume) -> bool:
+    """Return whether a scheduler was saved as a registered object. One that is stepped by epoch may well be at 0."""
+    return any(isinstance(saved, dict) and "last_epoch" in saved for saved in resume.checkpoint.custom_objects.values())
 
 
 def _has_new_scheduler(optimizer: Any, process: Process) -> bool:

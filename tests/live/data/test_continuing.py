@@ -25,9 +25,11 @@ EXACT = {
         for name in (
             *("with_progress_bar", "by_steps", "restarting_its_iterator"),
             *("never_restoring_its_epoch", "skipping_by_its_counter"),
+            *("skipping_from_the_first_epoch", "on_few_lines"),
         )
     },
     "skipping, with workers": ["--loop", "skipping_by_its_counter", "--workers", 1],
+    "skipping, with buckets": ["--loop", "skipping_from_the_first_epoch", "--sampler", "buckets"],
     "skipping, unprepared": ["--loop", "skipping_by_its_counter", "--unprepared"],
     "restarting, unprepared": ["--loop", "restarting_its_iterator", "--unprepared"],
     "evaluating_first": ["--loop", "evaluating_first"],
@@ -124,6 +126,8 @@ def test_persistent_workers_are_exact_from_their_first_epoch(train, twin, step):
         (["--loop", "winding_forward"], [], "the script's loop is not the one that was recorded"),
         (["--loop", "with_a_counter_of_its_own"], [], "the script's `count` is 0, and was"),
         (["--loop", "adding_its_first_step"], [], "the script allows for a resume itself, with `first`"),
+        (["--loop", "adding_its_first_step_later"], [], "the script allows for a resume itself, with `first`"),
+        (["--loop", "fetching_before_it_saves"], [], "the script saves between taking a batch and training on it"),
         (["--loop", "with_the_next_epoch"], [], "the script goes on with another epoch"),
         (["--loop", "cycling"], [], "in a way that ckptfix can't follow"),
         (["--loop", "prefetching"], [], "the script takes several batches for one backward pass"),

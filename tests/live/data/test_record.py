@@ -26,10 +26,17 @@ def test_inspect_says_where_it_goes_on_and_whether_exactly(train):
     assert data(*COMMAND, "--batch_size", 3)["reasons"] == ["the batch size is 3, and was 2"]
 
 
+def test_a_save_before_the_step_at_an_epochs_end_is_not_called_exact(train):
+    train("--loop", "stepping_by_epoch", "--stop_at", 7)
+    assert data()["exact"]
+    (reason,) = Report("inspect", "out/checkpoint-5")["checkpoint"]["data"]["reasons"]
+    assert "the `step` that it calls once an epoch" in reason
+
+
 @pytest.mark.parametrize(
     ("flags", "guard", "next_batch", "reason"),
     [
-        ([], False, None, "it has no record of its position"),
+        ([], False, None, "only a save under `ckptfix run`"),
         (["--unseeded"], True, 3, "the script sets no seed"),
         (["--loop", "skipping_with_accelerate"], True, None, "the script skips batches itself"),
     ],

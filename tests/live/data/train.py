@@ -1,6 +1,7 @@
 """A training script with a data loader, in the forms that people write. It is right in none of them by itself."""
 
 import argparse
+import contextlib
 import itertools
 import json
 import os
@@ -248,6 +249,56 @@ def skipping_by_its_counter(run):
             if epoch == first_epoch and count < resume_step:
                 continue
             if run.train(batch, count):
+                break
+
+
+def skipping_from_the_first_epoch(run):
+    resume_step, step = run.step, 0
+    for _epoch in range(3):
+        for batch in run.loader:
+            step += 1
+            if step <= resume_step:
+                continue
+            if run.train(batch, step):
+                break
+
+
+def on_few_lines(run):
+    batches = iter(run.loader)
+    for step in range(run.step, run.args.steps):
+        try: batch = next(batches)  # fmt: skip  # noqa: E701
+        except StopIteration: batches = iter(run.loader); batch = next(batches)  # fmt: skip  # noqa: E701, E702
+        run.train(batch, step)
+
+
+def fetching_before_it_saves(run):
+    batches = forever(run.loader)
+    batch = next(batches)
+    for step in range(run.step, run.args.steps):
+        run.save = lambda: None
+        with contextlib.suppress(Stopped):
+            run.train(batch, step)
+        batch = next(batches)
+        Run.save(run)
+        if run.step == run.args.stop_at:
+            return
+
+
+def stepping_by_epoch(run):
+    schedule = torch.optim.lr_scheduler.StepLR(run.optimizer, 1)
+    for _epoch in run.epochs():
+        for batch in run.loader:
+            run.train(batch)
+        schedule.step()
+
+
+def adding_its_first_step_later(run):
+    for _epoch in run.epochs():
+        first = run.step
+        for count, batch in enumerate(run.loader):
+            step = count
+            step += first
+            if run.train(batch, step):
                 break
 
 

@@ -93,10 +93,38 @@ def test_a_script_that_deletes_until_the_folder_is_gone_does_not_wait_for_ever()
     assert names() == ["checkpoint-2"]
 
 
+@pytest.mark.parametrize("is_in_loop", [True, False])
+def test_it_is_held_whatever_the_scripts_functions_are_called(is_in_loop):
+    accelerator, step = trained()
+    accelerator.save_state("out/checkpoint-1")
+
+    def store():
+        assert Path("out/checkpoint-1").exists()
+        accelerator.save_state("out/checkpoint-2")
+
+    def in_loop(actions):
+        for _ in range(1):
+            step()
+            for action in actions:
+                action()
+
+    if is_in_loop:
+        in_loop([lambda: shutil.rmtree("out/checkpoint-1"), store])
+    else:
+        after_loop(store)
+    assert names() == ["checkpoint-2"]
+
+
+def after_loop(function):
+    shutil.rmtree("out/checkpoint-1")
+    function()
+
+
 def test_a_last_clean_up_is_not_held():
     accelerator, step = trained()
     accelerator.save_state("out/checkpoint-1")
-    step()
+    for _ in range(2):
+        step()
     shutil.rmtree("out/checkpoint-1")
     assert names() == []
 
