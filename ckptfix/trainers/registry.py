@@ -4,9 +4,10 @@ from functools import cache
 
 from ckptfix.rules import rule
 from ckptfix.rules.rule import Rule
-from ckptfix.trainers import kohya, pipeline, plain_accelerate
+from ckptfix.trainers import pipeline, plain_accelerate
 from ckptfix.trainers.diffusers import attention_processors, lora, peft_adapter, pretrained, textual_inversion
 from ckptfix.trainers.interface import Trainer
+from ckptfix.trainers.kohya import states
 from ckptfix.trainers.sharded import fsdp, zero
 from ckptfix.trainers.transformers import trainer
 
@@ -15,7 +16,7 @@ SHARDED: tuple[Trainer, ...] = (fsdp.TRAINER, zero.TRAINER)
 # The first trainer that recognises a folder reads it.
 PLAIN: tuple[Trainer, ...] = (
     trainer.TRAINER,
-    kohya.TRAINER,
+    states.TRAINER,
     pipeline.TRAINER,
     peft_adapter.TRAINER,
     pretrained.TRAINER,
