@@ -1,7 +1,7 @@
 """Where a run was in its data at a save, and the RNG states that it went on with."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 States = Mapping[str, bytes]  # This maps the name of a generator, or of a sampler's attribute, to its state.
 
@@ -76,6 +76,8 @@ class Position:
     loop: LoopState | None
     obstacle: str = ""  # This is empty, too, for a script that has no data loader.
     is_accumulating: bool = False  # Gradients had been added up for a step that was not yet taken.
+    gradients: States = field(default_factory=dict)  # These had added up on parameters that no optimizer holds.
+    lacks_gradients: bool = False  # There were such gradients, which could not be kept.
 
     @property
     def place(self) -> Place | None:
@@ -93,6 +95,8 @@ class Position:
             found.append(f"any random augmentations in the workers differ {until}")
         if self.is_accumulating:
             found.append("the gradients that were being accumulated at the save are lost")
+        if self.lacks_gradients:
+            found.append("gradients on parameters that no optimizer holds are lost, which matters if the script clips")
         if self.loop and self.loop.misses_epoch_step:
             found.append("the script's resume misses or repeats the `step` that it calls once an epoch")
         if self.ranks and not is_chosen_seed(self.ranks[0].seed):

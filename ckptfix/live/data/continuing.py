@@ -38,7 +38,7 @@ class Continuation:
     def __init__(self, position: Position, rank: Rank, seed: int, device: torch.device, vote: Vote) -> None:
         assert position.loop
         assert rank.place
-        self._position, self._loop, self._place, self._rank = position, position.loop, rank.place, rank
+        self.position, self._loop, self._place, self._rank = position, position.loop, rank.place, rank
         self._seed, self._vote = seed, vote
         self._outcome: Outcome | None = None
         self._epoch: epochs.Epoch | None = None
@@ -124,7 +124,7 @@ class Continuation:
         replay.wind(decodes_all=decodes_all, compares_values=is_same_seed)
         is_augmented_alike = replay.has_same_workers and (decodes_all or not place.needs_replay)
         is_replayed_by_script = plan.script_skips and place.has_new_workers
-        outcome.caveats += self._position.caveats(is_replayed=is_replayed_by_script)
+        outcome.caveats += self.position.caveats(is_replayed=is_replayed_by_script)
         outcome.caveats += [plan.caveat] if plan.caveat else []
         if not replay.has_same_workers:
             outcome.caveats.append("any random augmentations differ, since the number or kind of workers has changed")

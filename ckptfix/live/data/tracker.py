@@ -1,5 +1,6 @@
 """One Accelerator's data position: recorded at its saves, and restored after its loads."""
 
+import weakref
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -10,11 +11,12 @@ import torch
 
 from ckptfix.core.position import Position
 from ckptfix.core.target import Resume
-from ckptfix.live.data import batches, generators
+from ckptfix.live.data import batches, generators, gradients
 from ckptfix.live.data.batches import FOLLOWING
 from ckptfix.live.data.continuing import Continuation, Outcome
 from ckptfix.live.data.exchange import Exchange
 from ckptfix.live.data.recording import Recorder
+from ckptfix.live.frameworks import accelerate as accelerate_api
 from ckptfix.store import disk, record
 
 _PATIENCE = 300.0  # A rank waits this many seconds for the others to reach the training loop.
@@ -25,13 +27,14 @@ class Tracker:
     """The receiver of an Accelerator's `prepare`, load, backward pass, step and save."""
 
     def __init__(self, accelerator: Any) -> None:
+        self._accelerator = weakref.proxy(accelerator)
         self._device: torch.device = accelerator.device
         self._exchange = Exchange(next(_numbers), accelerator.process_index, accelerator.num_processes)
         self.recorder = Recorder(self._exchange, self._device)
         self._continuation: Continuation | None = None
         self._obstacle: str | None = None
         self._loads = 0
-        self._has_trained = self._is_stateful = False
+        self._has_trained = False
         batches.follow()
         FOLLOWING.devices[id(self)] = self._device
         FOLLOWING.before_first = None  # An earlier run of this process may have loaded and never trained.
@@ -45,7 +48,7 @@ class Tracker:
         if not (self._loads or self._has_trained):
             self.recorder.seed = torch.initial_seed()
 
-    def loaded(self, folder: Path, resume: Resume | None, *, is_stateful: bool = False) -> None:
+    def loaded(self, folder: Path, resume: Resume | None) -> None:
         """Restore this rank's RNG state if it has no file, and wait for the training loop.
 
         `resume` is None for a folder that ckptfix can't judge. A run that has trained and
@@ -57,7 +60,6 @@ class Tracker:
         self._loads += 1
         vote = partial(self._exchange.vote, self._loads, patience=_PATIENCE)
         position, obstacle = resume.checkpoint.position if resume else _recorded(folder), "no position was recorded"
-        self._is_stateful = is_stateful
         if position and position.ranks and len(position.ranks) != self._exchange.ranks:
             obstacle = f"the number of processes is {self._exchange.ranks}, and was {len(position.ranks)}"
             position = None
@@ -72,6 +74,14 @@ class Tracker:
                 return
         self._obstacle = vote((position and position.obstacle) or obstacle)
 
+    def position(self) -> Position:
+        """Return the position of the whole job, for a save."""
+        position = self.recorder.position(has_optimizer=bool(accelerate_api.optimizers(self._accelerator)))
+        kept = gradients.snapshot(gradients.unheld(self._accelerator)) if position.loop else {}
+        if kept is None or (kept and self._exchange.ranks > 1):  # Each rank may have its own.
+            return replace(position, lacks_gradients=True)
+        return replace(position, gradients=kept)
+
     def _cancel(self) -> None:
         if self._continuation:
             self._continuation.cancel()
@@ -82,7 +92,9 @@ class Tracker:
         continuation, outcome = self._continuation, None
         if continuation:
             outcome = continuation.finish()
-        elif self._obstacle and self._is_stateful:
+            if outcome.where:
+                gradients.restore(gradients.unheld(self._accelerator), continuation.position.gradients)
+        elif self._obstacle and accelerate_api.has_stateful_loader(self._accelerator):
             outcome = Outcome(obstacle="the script's data loader keeps its own position")
         elif self._obstacle and FOLLOWING.asked:  # A script that has no data loader needs no position.
             outcome = Outcome(obstacle=self._obstacle)

@@ -36,12 +36,12 @@ class DataPosition:
         if self._tracker:
             self._tracker.prepared()
 
-    def loaded(self, folder: Path, resume: Resume | None, *, is_stateful: bool) -> None:
+    def loaded(self, folder: Path, resume: Resume | None) -> None:
         step = resume and resume.checkpoint.step
         self._loaded = folder.name if step is None else f"step {step}"
         try:
             if self._tracker:
-                self._tracker.loaded(folder, resume, is_stateful=is_stateful)
+                self._tracker.loaded(folder, resume)
         except Exception as error:
             self._give_up(error)
 
@@ -63,12 +63,12 @@ class DataPosition:
         except Exception as error:
             self._give_up(error)
 
-    def at_save(self, folder: Path, *, has_optimizer: bool) -> Position | None:
+    def at_save(self, folder: Path) -> Position | None:
         """Return the position to record in this folder."""
         if self._tracker is None:
             return None
         try:
-            position = self._tracker.recorder.position(has_optimizer=has_optimizer)
+            position = self._tracker.position()
         except Exception as error:
             self._give_up(error)
             return None

@@ -94,8 +94,7 @@ class Guard:
                     with stops.attempting(f"the comparison with {folder}"):
                         load.check(is_first=is_first, is_strict=bool(kwargs.get("strict", True)))
         self.loaded(load.loaded if load else Loaded(folder))
-        is_stateful = accelerate_api.has_stateful_loader(accelerator)
-        self.data.loaded(folder, load.loaded.resume if load else None, is_stateful=is_stateful)
+        self.data.loaded(folder, load.loaded.resume if load else None)
         return result
 
     def loaded(self, load: Loaded) -> None:
@@ -156,8 +155,7 @@ class Guard:
 
     def after_save(self, folder: Path, process: Callable[[], Process]) -> None:
         """Write ckptfix's record into `folder`, and note it as the last good checkpoint."""
-        position = self.data.at_save(folder, has_optimizer=bool(accelerate_api.optimizers(self._accelerator)))
-        saving.note_save(folder, self._accelerator, process, position)
+        saving.note_save(folder, self._accelerator, process, self.data.at_save(folder))
         self.stop.last_good = folder.resolve()
 
     def writing(self, value: Any, file: str) -> bool:

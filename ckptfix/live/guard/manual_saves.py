@@ -69,4 +69,4 @@ def _may_call_save_state() -> bool:
         for frame, _ in traceback.walk_stack(sys._getframe())
         if str(frame.f_globals.get("__name__")).partition(".")[0] not in ("accelerate", "ckptfix")
     }
-    return any("save_state(" in line for file in files for line in linecache.getlines(file))
+    return any("save_state" in line for file in files for line in linecache.getlines(file))

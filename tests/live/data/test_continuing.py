@@ -14,6 +14,7 @@ EXACT = {
     "shuffled": [],
     "unprepared": ["--unprepared"],
     "accumulation": ["--accumulation", 2, "--samples", 18],
+    "gradients that nothing zeroes": ["--clips_unheld"],
     "short last batch": ["--samples", 9],
     "workers": ["--workers", 2],
     "seeded epochs": ["--seeds_epochs"],

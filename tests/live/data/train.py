@@ -32,7 +32,7 @@ def parse(words):
         parser.add_argument(f"--{flag}", type=int, default=default)
     for flag in ("workers", "stop_at", "limit", "shift"):
         parser.add_argument(f"--{flag}", type=int, default=0)
-    for flag in ("unprepared", "persistent", "validates", "seeds_epochs", "unseeded", "all_save"):
+    for flag in ("unprepared", "persistent", "validates", "seeds_epochs", "unseeded", "all_save", "clips_unheld"):
         parser.add_argument(f"--{flag}", action="store_true")
     return parser.parse_args(words)
 
@@ -125,7 +125,8 @@ class Run:
             random.seed()
             torch.seed()
         self.noise = torch.Generator().manual_seed(7 + accelerator.process_index)
-        self.model, self.optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), lr=0.01))
+        trained = list(model.parameters())[2 if args.clips_unheld else 0 :]
+        self.model, self.optimizer = accelerator.prepare(model, torch.optim.AdamW(trained, lr=0.01))
         self.loader = make_loader(args) if args.unprepared else accelerator.prepare(make_loader(args))
         self.per_epoch = -(-len(self.loader) // args.accumulation)
         if saved := args.resume_from_checkpoint and self.checkpoints():
@@ -153,6 +154,8 @@ class Run:
         with accelerator.accumulate(self.model):
             x = batch["x"].to(accelerator.device) + torch.randn(4, generator=self.noise).to(accelerator.device)
             accelerator.backward(self.model(x + torch.randn_like(x)).square().mean())
+            if args.clips_unheld:
+                accelerator.clip_grad_norm_(self.model.parameters(), 0.1)
             self.optimizer.step()
             self.optimizer.zero_grad()
         if accelerator.sync_gradients:
