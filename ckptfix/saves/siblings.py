@@ -143,10 +143,15 @@ def is_of_same_run(sibling: Sibling, checkpoint: Checkpoint) -> bool:
 
 def previous(checkpoint: Checkpoint) -> Sibling | None:
     """Return the nearest earlier checkpoint, unless ckptfix has changed either, which would explain any difference."""
-    number, nearest = number_in_name(checkpoint.path), next(iter(named_alike(checkpoint)), None)
+    return previous_of(checkpoint.path)
+
+
+def previous_of(path: Path) -> Sibling | None:
+    """Return what `previous` does, for a folder that has yet to be read."""
+    number, nearest = number_in_name(path), next(iter(_siblings_of(path.absolute())), None)
     if nearest is None or number is None or nearest.number > number:
         return None
-    return None if _is_repaired(checkpoint.path) or _is_repaired(nearest.path) else nearest
+    return None if _is_repaired(path) or _is_repaired(nearest.path) else nearest
 
 
 def nearest(checkpoint: Checkpoint) -> list[Sibling]:

@@ -1,16 +1,18 @@
 """Read runs whose hooks call PEFT's `save_pretrained` and `load_adapter`, as PixArt's LoRA script and LCM's do."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from ckptfix.core.checkpoint import Certainty, Optimizer, OptimizerKind, State, Weight
 from ckptfix.core.sources import Fact, Source
 from ckptfix.core.target import Loader, Method, Resume, Target, WantedWeight
+from ckptfix.core.tensor import Tensor
 from ckptfix.models import catalog, families
 from ckptfix.models.lora import peft_keys, peft_losses
 from ckptfix.models.optimizers import unordered
 from ckptfix.models.optimizers.decide import SlotOrder
 from ckptfix.saves import accelerate_state as state
-from ckptfix.saves import lora_adapters, lora_order, model_files, script_flags
+from ckptfix.saves import lora_adapters, lora_order, model_files, script_flags, siblings
 from ckptfix.saves.folder import Folder
 from ckptfix.saves.lora_files import SavedLora
 from ckptfix.saves.lora_order import OTHER, AdaptedModel
@@ -38,7 +40,7 @@ def read(folder: Folder, target: Target) -> Resume | None:
     weights = weights_of(file, tensors, wanted, config)
     if not is_lora:
         return _of_other_method(folder, target, config, file, weights)
-    saved = SavedLora(weights, {}, settings_of(config), keeps_order=False)
+    saved = SavedLora(weights, {}, settings_of(config or _config_before(folder, file, tensors)), keeps_order=False)
 
     mapping = config.get("auto_mapping")
     class_name = str(mapping.get("base_model_class")) if isinstance(mapping, dict) else ""
@@ -82,6 +84,15 @@ def read(folder: Folder, target: Target) -> Resume | None:
         sources=dict.fromkeys((Fact.KEYS, Fact.WRAPPERS), Source.USER) if choice.named(target) else {},
     )
     return Resume(checkpoint, target, loader, folder.reads_values)
+
+
+def _config_before(folder: Folder, file: str, tensors: Mapping[str, Tensor]) -> State:
+    """Return the adapter's config from the save before this one, if that has the same layers. It tells the alpha."""
+    before = siblings.previous_of(folder.path)
+    shapes = {key: tensor.shape for key, tensor in before.tensors_in(file).items()} if before else None
+    if before is None or shapes != {key: tensor.shape for key, tensor in tensors.items()}:
+        return {}
+    return Folder(before.path, {CONFIG: before.path / CONFIG}, reads_values=False).use_json(CONFIG) or {}
 
 
 def _of_other_method(folder: Folder, target: Target, config: State, file: str, weights: tuple[Weight, ...]) -> Resume:

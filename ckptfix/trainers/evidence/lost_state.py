@@ -118,12 +118,31 @@ def _optimizer_like(sibling: Sibling, saved: state.SavedOptimizer, wanted: Wante
         if saved.kind is OptimizerKind.PRODIGY:
             copied |= {"d": copied["d0"], "d_max": copied["d0"], "d_numerator": 0.0, "k": 0}
         settings.append(copied)
-    scheduler_file: str | None = wanted.scheduler_file or wanted.file.replace("optimizer", "scheduler")
-    if scheduler_file == wanted.file or not (sibling.path / (scheduler_file or "")).exists():
-        scheduler_file = wanted.scheduler_file if "initial_lr" in saved.groups[0] else None
+    scheduler_file = _scheduler_in(sibling, saved, wanted)
     return WantedOptimizer(
         wanted.file, scheduler_file, saved.kind, groups, tuple(settings), f"as in {sibling.path.name}"
     )
+
+
+def _scheduler_in(sibling: Sibling, saved: state.SavedOptimizer, wanted: WantedOptimizer) -> str | None:
+    """Return the file of the scheduler that drives a sibling's optimizer, or None if none does.
+
+    With several optimizers the files' numbers don't tell, but a scheduler has the rates that it gave its optimizer.
+    """
+    by_number, is_marked = wanted.file.replace("optimizer", "scheduler"), "initial_lr" in saved.groups[0]
+    files = [file.name for file in sibling.path.glob("scheduler*") if re.fullmatch(state.SCHEDULERS, file.name)]
+    if not any(sibling.path.glob("optimizer_1.*")) or not files:
+        usual = wanted.scheduler_file or by_number
+        is_there = usual != wanted.file and (sibling.path / usual).exists()
+        return usual if is_there else wanted.scheduler_file if is_marked else None
+    rates = [values.number(group.get("lr")) for group in saved.groups]
+    for file in sorted(files, key=lambda file: (file != by_number, file)):
+        scheduler = sibling.read(file, state.scheduler) or {}
+        last = scheduler.get("_last_lr")
+        has_rates = not isinstance(last, list) or list(map(values.number, last)) == rates
+        if scheduler and has_rates and (is_marked or "base_lrs" not in scheduler):
+            return file
+    return None
 
 
 def scheduler_from_run(resume: Resume, wanted: WantedOptimizer, start: Start | None) -> tuple[WantedOptimizer, Source]:

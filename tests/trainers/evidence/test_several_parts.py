@@ -1,11 +1,13 @@
 """Scripts of one's own that have more parts than a stock one: registered objects, twins, adapters in folders."""
 
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+from accelerate import Accelerator
 
 from ckptfix.core.target import Precision
 from ckptfix.targets import TargetOptions, resolve
@@ -78,6 +80,30 @@ def test_another_alpha_is_found_for_an_adapter_in_a_folder():
     assert (guarded.returncode, "0.5 x the strength" in guarded.stderr) == (1, True)
     Path(FOLDER, "unet_lora/adapter_model.safetensors").unlink()
     assert Report("inspect", FOLDER)["verdict"] == "lost"
+
+
+def test_the_save_before_tells_the_alpha_if_the_adapters_config_is_lost():
+    train(ADAPTER_IN_FOLDER.replace("/unet_lora", ""))
+    shutil.copytree(FOLDER, "out/checkpoint-1")
+    Path(FOLDER, "adapter_config.json").unlink()
+    assert "alpha-differs" not in Report("inspect", FOLDER, "--", *RESUME).codes
+    assert "alpha-differs" in Report("inspect", FOLDER, "--", *RESUME, "--strength", "4").codes
+
+
+@pytest.mark.parametrize(("scheduled", "rate"), [((1,), 0.02), ((1, 0), 0.02 * 0.9**4), ((0,), 0.02 * 0.9**4)])
+def test_a_lost_optimizer_gets_the_rate_of_its_own_scheduler_or_of_none(scheduled, rate):
+    accelerator, models = Accelerator(cpu=True), [torch.nn.Linear(2, width) for width in (2, 3)]
+    optimizers = [torch.optim.AdamW(model.parameters(), 0.02) for model in models]
+    schedulers = [torch.optim.lr_scheduler.ExponentialLR(optimizers[index], (0.9, 0.5)[index]) for index in scheduled]
+    accelerator.prepare(*models, *optimizers, *schedulers)
+    for step in range(1, 5):
+        sum(model(torch.randn(2)).square().sum() for model in models).backward()
+        for stepped in (*optimizers, *schedulers):
+            stepped.step()
+        accelerator.save_state(f"out/checkpoint-{step}")
+    Path("out/checkpoint-4/optimizer.bin").unlink()
+    assert Report("repair", "out/checkpoint-4")["written"] == ["optimizer.bin"]
+    assert torch.load("out/checkpoint-4/optimizer.bin")["param_groups"][0]["lr"] == pytest.approx(rate)
 
 
 REGISTER = "accelerator.register_for_checkpointing(ema)"
