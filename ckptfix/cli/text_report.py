@@ -65,7 +65,7 @@ def _print_exactness(screen: Screen, result: Inspection) -> None:
         is_unknown = result.resume and result.resume.loader.script.is_generic
         text += " and the script doesn't find its own place in the data." if is_unknown else "."
     else:
-        text = f"Under `ckptfix run` it continues {found.place.describe()}, but not exactly: {reasons}."
+        text = f"Under `ckptfix run` it is to continue {found.place.describe()}, but not exactly: {reasons}."
     screen.line()
     screen.hanging([("Data: ", "dim")], text, "dim")
 

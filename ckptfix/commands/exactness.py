@@ -33,12 +33,12 @@ def of(resume: Resume) -> Exactness | None:
         return Exactness(None, (position.obstacle or "the script trained on no DataLoader that ckptfix follows",))
     if changes := tuple(_changes(resume, position, position.place)):
         return Exactness(None, changes)
-    is_warm_start = any(
-        not saved.state and saved.kind is not OptimizerKind.SGD for saved in checkpoint.optimizers.values()
-    )
-    return Exactness(
-        position.place, (*(["the optimizer has no history"] if is_warm_start else []), *position.caveats())
-    )
+    reasons = position.caveats()
+    if any(not saved.state and saved.kind is not OptimizerKind.SGD for saved in checkpoint.optimizers.values()):
+        reasons.append("the optimizer has no history")
+    if position.loop and position.loop.doubts:
+        reasons.append(position.loop.doubts)
+    return Exactness(position.place, tuple(reasons))
 
 
 def _changes(resume: Resume, position: Position, place: Place) -> Iterator[str]:

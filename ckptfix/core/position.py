@@ -66,6 +66,7 @@ class LoopState:
     at_save: Mapping[str, int]
     was_left: bool  # The script had broken out of it.
     misses_epoch_step: bool  # Once an epoch it steps something, and a resume from here does that twice or not at all.
+    doubts: str  # These clauses say why a resume may turn out not to be exact. The hook then sees whether it is.
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,8 @@ class Position:
     obstacle: str = ""  # This is empty, too, for a script that has no data loader.
     is_accumulating: bool = False  # Gradients had been added up for a step that was not yet taken.
     gradients: States = field(default_factory=dict)  # These had added up on parameters that no optimizer holds.
+    # The script has drawn numbers between an earlier save and its next batch, and this save was not followed that far.
+    may_miss_draws: bool = False
     lacks_gradients: bool = False  # There were such gradients, which could not be kept.
 
     @property
@@ -95,6 +98,8 @@ class Position:
             found.append(f"any random augmentations in the workers differ {until}")
         if self.is_accumulating:
             found.append("the gradients that were being accumulated at the save are lost")
+        if self.may_miss_draws:
+            found.append("it was stopped before its next step, so the numbers that it draws after a save are not drawn")
         if self.lacks_gradients:
             found.append("gradients on parameters that no optimizer holds are lost, which matters if the script clips")
         if self.loop and self.loop.misses_epoch_step:

@@ -65,7 +65,8 @@ def _require_counts(loop: Loop, now: Values, then: Values) -> bool:
     if not loop.indices:
         return False
     ahead = [now[name] - then[name] for name in loop.indices if name in now and name in then]
-    if next(filter(None, ahead), 0) != 1 and not (any(ahead[:1]) and _has_restored_count(loop, now, then)):
+    may_start_again = not ahead or ahead[0]  # The script was between two rounds of those loops.
+    if next(filter(None, ahead), 0) != 1 and not (may_start_again and _has_restored_count(loop, now, then)):
         raise LeftAloneError("the script's loop doesn't go on from the step of the save")
     return True
 

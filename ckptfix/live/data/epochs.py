@@ -24,6 +24,7 @@ class History:
 
     first_values: dict[str, int] = field(default_factory=dict)  # These are hashes.
     changing: set[str] = field(default_factory=set)  # These are state. The others are settings, and are never restored.
+    dataset: list[int] | None = None  # This stands for the start of each of the dataset's lists, as it was first seen.
 
 
 _histories: weakref.WeakKeyDictionary[Any, History] = weakref.WeakKeyDictionary()
@@ -31,6 +32,16 @@ _histories: weakref.WeakKeyDictionary[Any, History] = weakref.WeakKeyDictionary(
 
 def history(loader: Any) -> History:
     return _histories.setdefault(loader, History())
+
+
+def has_dataset_changed(loader: Any) -> bool:
+    """Return whether the dataset's lists begin with other items than when this was first asked."""
+    lists = (value for value in generators.attributes(loader.dataset).values() if type(value) is list)
+    now, known = [id(item) for items in lists for item in items[:_HEAD]], history(loader)
+    known.dataset = now if known.dataset is None else known.dataset
+    return (
+        now != known.dataset and len(now) == len(known.dataset) and id(None) not in known.dataset
+    )  # Or it is a cache.
 
 
 def run_generators(loader: Any, device: torch.device) -> dict[str, Handle]:
@@ -53,7 +64,7 @@ class Epoch:
     def __init__(self, loader: Any, device: torch.device) -> None:
         self.obstacle: str | None = None  # This says why the pass has no position that can be recorded.
         self.drawn = self.fetched = 0
-        self.is_exhausted = False
+        self.is_exhausted = self.was_dataset_changed = False
         self.generators: dict[str, Handle] = {}
         self.at_start: States = {}
         self.before_fetch: States = {}
@@ -74,6 +85,7 @@ class Epoch:
         with self._following():
             self.obstacle = obstacle_in(loader)
             if not self.obstacle:
+                self.was_dataset_changed = has_dataset_changed(loader)
                 self.generators = run_generators(loader, device)
                 self.at_start = generators.snapshot(self.generators | sampler_state(loader))
 

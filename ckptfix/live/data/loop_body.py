@@ -68,6 +68,13 @@ def counted_by(loop: ast.While) -> frozenset[str]:
 
 
 @lru_cache(maxsize=32)
+def counted_attributes(scope: ast.AST) -> frozenset[str]:
+    """Return the attributes that a function adds to and names as steps, as with `self.step += 1`."""
+    added = (target for node in ast.walk(scope) if isinstance(target := _added_to(node), ast.Attribute))
+    return frozenset(ast.unparse(target) for target in added if "step" in target.attr)
+
+
+@lru_cache(maxsize=32)
 def step_lines(epoch_loop: ast.For | ast.While, line: int) -> tuple[int, ...]:
     """Return the lines at which the loop over epochs calls a `step`, outside the statement at this line."""
     others = [part for part in epoch_loop.body if not part.lineno <= line <= (part.end_lineno or 0)]

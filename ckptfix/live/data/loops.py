@@ -2,8 +2,9 @@
 
 import ast
 import inspect
+import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from types import CodeType, FrameType, GeneratorType
 from typing import Any
@@ -27,6 +28,7 @@ class UnknownLoopError(Exception):
 class EpochCount:
     value: int
     does_steer: bool  # More than logs depends on it.
+    is_from_zero: bool  # The loop is over a `range` with no start.
     code: CodeType
     line: int  # The pass over the loader is at this line.
     step_lines: tuple[int, ...]  # At these it calls a `step` once an epoch, as of a scheduler.
@@ -47,11 +49,20 @@ class Loop:
     module: str
     site: str
     is_for: bool
-    is_plain: bool  # No generator of the script's stands between the loader and the loop.
+    is_plain: bool  # It ends with the pass: no generator of the script's repeats the loader for it.
     counter: str | None  # `enumerate` sets this variable.
     indices: tuple[str, ...]  # These are the variables of the `for` loops around a `next`, the outermost first.
     body: Body
     epoch: EpochCount | None
+
+    def finished_indices(self) -> list[str]:
+        """Return the variables of the loops around `next` that the script has come out of, as of an accumulation."""
+        frame = frames.running(self.code)
+        statement = frame and frames.statement_of(frame)
+        around = (
+            [ast.unparse(loop.target) for loop in statement.loops if isinstance(loop, ast.For)] if statement else []
+        )
+        return [index for index in self.indices if index not in around]
 
     def values(self) -> dict[str, int] | None:
         """Return the loop's whole-number variables as they are now, or None if its function has returned."""
@@ -84,7 +95,7 @@ def find(iterator_type: type) -> Loop:
             if is_counted or not _only_passes_on(statement.node):
                 break
         elif is_for or statement.loops:
-            is_plain = not any(frames.is_generator(inner) for inner, _ in stack[:depth])
+            is_plain = not any(frames.is_generator(inner) and found and found.loops for inner, found in stack[:depth])
             if (is_counted and not (is_for and _counter(statement.node))) or _may_run_out(stack[: depth + 1]):
                 break
             epoch, epoch_depth = _epoch(stack if is_for else stack[:depth])
@@ -101,6 +112,7 @@ def _described(
     node = statement.node
     is_for = isinstance(node, ast.For)
     around = () if is_for else statement.loops
+    body = loop_body.read(node if isinstance(node, ast.For) else statement.loops[0], counter)
     return Loop(
         code=frame.f_code,
         module=str(frame.f_globals.get("__name__")),
@@ -109,7 +121,7 @@ def _described(
         is_plain=is_plain,
         counter=counter,
         indices=tuple(ast.unparse(loop.target) for loop in around if isinstance(loop, ast.For)),
-        body=loop_body.read(node if isinstance(node, ast.For) else statement.loops[0], counter),
+        body=body if is_for else replace(body, counted=body.counted | loop_body.counted_attributes(statement.scope)),
         epoch=epoch,
     )
 
@@ -160,8 +172,14 @@ def _gives_batches(node: ast.expr, names: dict[str, Any], iterator_type: type) -
 
 
 def _only_passes_on(node: ast.stmt) -> bool:
-    """Return whether a generator's statement hands on each batch, without counting or leaving out any."""
-    return not any(isinstance(part, ast.If | ast.AugAssign | ast.Continue | ast.Break) for part in ast.walk(node))
+    """Return whether a generator's statement hands on every batch, and no count with it. It may log on the side."""
+    parts = list(ast.walk(node))
+    yields = [part for part in parts if isinstance(part, ast.Yield)]
+    if not any(isinstance(part, ast.If | ast.AugAssign | ast.Continue | ast.Break) for part in parts):
+        return True
+    if not isinstance(node, ast.For) or any(isinstance(part, ast.Continue | ast.Break | ast.Return) for part in parts):
+        return False
+    return len(yields) == 1 and f"yield {ast.unparse(node.target)}" in map(ast.unparse, node.body)
 
 
 def _may_run_out(stack: list[tuple[FrameType, Statement | None]]) -> bool:
@@ -201,7 +219,11 @@ def _epoch(stack: Iterable[tuple[FrameType, Statement | None]]) -> tuple[EpochCo
             if values := _integers(sorted(names), frames.variables(frame)):
                 name, value = next(iter(values.items()))
                 line, does_steer = frame.f_lineno, name in loop_body.steering(loop)
-                return EpochCount(value, does_steer, frame.f_code, line, loop_body.step_lines(loop, line)), depth
+                is_from_zero = isinstance(loop, ast.For) and bool(
+                    re.fullmatch(r"range\([^,]*\)", ast.unparse(loop.iter))
+                )
+                steps = loop_body.step_lines(loop, line)
+                return EpochCount(value, does_steer, is_from_zero, frame.f_code, line, steps), depth
     return None, 0
 
 

@@ -1,6 +1,7 @@
 """Keep track of which batches a run trains on, and put together the whole job's position at a save."""
 
 import weakref
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +18,14 @@ _PATIENCE = 20.0  # The rank that saves waits this many seconds for another rank
 _SEVERAL = "the script takes several batches for one backward pass"
 
 
+def _doubts(epoch: Epoch) -> Iterator[str]:
+    count = epoch.loop and epoch.loop.epoch
+    if epoch.was_dataset_changed:
+        yield "the script reorders its dataset between epochs, which it may not do alike again"
+    if count and count.does_steer and count.is_from_zero and (count.value or epoch.is_over):
+        yield "the script counts its epochs anew at each start"
+
+
 class Recorder:
     """One process's part in recording the position."""
 
@@ -30,6 +39,8 @@ class Recorder:
         self._is_accumulating = self._has_stepped = False
         self._at_next_batch: States = {}  # The script asked for its first batch after the step before with these.
         self._patience = _PATIENCE
+        self._seed_at_save = self.seed
+        self.draws_after: set[bool] = set()  # It has drawn numbers after saves at an epoch's end (True), or within one.
 
     def backward(self, *, skipped: int = 0) -> None:
         """Note which pass the batch of this backward pass is from. A resume has left out `skipped` of its batches."""
@@ -90,7 +101,14 @@ class Recorder:
             obstacle = "the ranks were at different batches"
         elif loop is None:
             obstacle = "the script had left its loop in the middle of an epoch"
-        return Position(ranks, None if obstacle else loop, obstacle or "", self._is_accumulating and has_optimizer)
+        self._seed_at_save = torch.initial_seed()
+        return Position(
+            ranks,
+            None if obstacle else loop,
+            obstacle or "",
+            is_accumulating=self._is_accumulating and has_optimizer,
+            may_miss_draws=self.epoch.is_over in self.draws_after,
+        )
 
     def at_next_batch(self, position: Position) -> Position:
         """Return the position with the RNG states of the script's next request for a batch. Call it a step later.
@@ -103,11 +121,13 @@ class Recorder:
         if None in notes:
             return position
         states = [note[1] for note in notes] or [self._at_next_batch]
-        ranks = (
+        ranks = tuple(
             replace(rank, random=state, is_at_next_batch=True) if state and state != rank.random else rank
             for rank, state in zip(position.ranks, states, strict=True)
         )
-        return replace(position, ranks=tuple(ranks))
+        if ranks != position.ranks and torch.initial_seed() == self._seed_at_save:  # A new seed is set at a resume too.
+            self.draws_after.add(bool(position.place and position.place.is_over))
+        return replace(position, ranks=ranks, may_miss_draws=position.may_miss_draws and not all(states))
 
     def _rank(self, *, is_saving: bool) -> Rank:
         epoch = self.epoch
@@ -136,7 +156,11 @@ class Recorder:
         if (values is None and not epoch.is_over) or (was_left and EPOCH not in epoch.loop_at_start):
             return None
         misses_step = epoch.loop.epoch is not None and epoch.loop.epoch.misses_step(is_over=epoch.is_over)
-        return LoopState(epoch.loop.module, epoch.loop.site, epoch.loop_at_start, values or {}, was_left, misses_step)
+        at_start, doubts = dict(epoch.loop_at_start), "; ".join(_doubts(epoch))
+        for index in epoch.loop.finished_indices():
+            at_start.pop(index, None)
+            (values or {}).pop(index, None)
+        return LoopState(epoch.loop.module, epoch.loop.site, at_start, values or {}, was_left, misses_step, doubts)
 
     @property
     def _is_pass_open(self) -> bool:

@@ -11,7 +11,7 @@ import torch
 
 from ckptfix.core.position import Position
 from ckptfix.core.target import Resume
-from ckptfix.live.data import batches, generators, gradients
+from ckptfix.live.data import batches, epochs, generators, gradients
 from ckptfix.live.data.batches import FOLLOWING
 from ckptfix.live.data.continuing import Continuation, Outcome
 from ckptfix.live.data.exchange import Exchange
@@ -47,6 +47,8 @@ class Tracker:
         """Note the seed that the script has set, before a load replaces it with the checkpoint's."""
         if not (self._loads or self._has_trained):
             self.recorder.seed = torch.initial_seed()
+            for loader in accelerate_api.torch_loaders(self._accelerator):
+                epochs.has_dataset_changed(loader)
 
     def loaded(self, folder: Path, resume: Resume | None) -> None:
         """Restore this rank's RNG state if it has no file, and wait for the training loop.
@@ -69,6 +71,8 @@ class Tracker:
                 generators.restore(process, rank.random)
             elif not rank.is_at_next_batch:  # Its file is from the save, and its note from the step before that.
                 rank = replace(rank, random={**rank.random, **generators.snapshot(process)})
+            if position.place and position.may_miss_draws:
+                self.recorder.draws_after.add(position.place.is_over)
             if position.loop:
                 self._continuation = Continuation(position, rank, self.recorder.seed, self._device, vote)
                 return

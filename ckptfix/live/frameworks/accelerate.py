@@ -105,6 +105,11 @@ def not_loading(is_skipped: Callable[[Any], bool]) -> Iterator[None]:
         yield
 
 
+def torch_loaders(accelerator: Any) -> list[Any]:
+    """Return torch's loaders inside the prepared ones. Before accelerate 0.34 they are the same objects."""
+    return [getattr(loader, "base_dataloader", loader) for loader in accelerator._dataloaders]
+
+
 def has_stateful_loader(accelerator: Any) -> bool:
     """Return whether accelerate saves and loads the position of one of the prepared data loaders."""
     return any(getattr(loader, "use_stateful_dataloader", False) for loader in accelerator._dataloaders)

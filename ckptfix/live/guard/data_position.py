@@ -33,8 +33,11 @@ class DataPosition:
         self._tracker = None
 
     def prepared(self) -> None:
-        if self._tracker:
-            self._tracker.prepared()
+        try:
+            if self._tracker:
+                self._tracker.prepared()
+        except Exception as error:
+            self._give_up(error)
 
     def loaded(self, folder: Path, resume: Resume | None) -> None:
         step = resume and resume.checkpoint.step

@@ -26,7 +26,7 @@ EXACT = {
         for name in (
             *("with_progress_bar", "by_steps", "restarting_its_iterator"),
             *("never_restoring_its_epoch", "skipping_by_its_counter"),
-            *("skipping_from_the_first_epoch", "on_few_lines"),
+            *("skipping_from_the_first_epoch", "on_few_lines", "through_a_logger", "with_a_method_for_each_step"),
         )
     },
     "skipping, with workers": ["--loop", "skipping_by_its_counter", "--workers", 1],
@@ -68,6 +68,12 @@ def test_without_the_hook_the_script_is_not_exact(train, twin):
 def test_numbers_that_the_script_draws_after_its_save_are_allowed_for(train, twin, step):
     train("--validates", "--stop_at", step, "--ends_with", "another step")
     assert train("--validates")["weights"] == twin("--validates")["weights"]
+
+
+def test_a_stop_before_those_numbers_are_recorded_is_told(train, capsys):
+    train("--validates", "--stop_at", 7)
+    train("--validates")
+    assert "batch 3 of 5; it was stopped before its next step" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("sampler", ["shuffled", "buckets"])

@@ -37,6 +37,8 @@ def test_a_save_before_the_step_at_an_epochs_end_is_not_called_exact(train):
     ("flags", "guard", "next_batch", "reason"),
     [
         ([], False, None, "only a save under `ckptfix run`"),
+        (["--validates"], True, 3, "it was stopped before its next step"),
+        (["--loop", "reordering_its_dataset", "--samples", 20], True, 8, "the script reorders its dataset"),
         (["--unseeded"], True, 3, "the script sets no seed"),
         (["--loop", "skipping_with_accelerate"], True, None, "the script skips batches itself"),
     ],

@@ -41,6 +41,7 @@ class Crops(torch.utils.data.Dataset):
     """Samples whose augmentation draws from every global generator, and from one of its own."""
 
     def __init__(self, args):
+        self.names = ["a", "b"]
         self.size, self.shift, self.transforms = args.samples, args.shift, [{"rng": np.random.default_rng(1)}]
 
     def __len__(self):
@@ -272,6 +273,47 @@ def on_few_lines(run):
         try: batch = next(batches)  # fmt: skip  # noqa: E701
         except StopIteration: batches = iter(run.loader); batch = next(batches)  # fmt: skip  # noqa: E701, E702
         run.train(batch, step)
+
+
+def logging_every(loader):
+    count = 0
+    for batch in loader:
+        yield batch
+        count += 1  # noqa: SIM113
+        if count % 100 == 0:
+            print(count)
+
+
+def through_a_logger(run):
+    for _epoch in run.epochs():
+        for count, batch in enumerate(logging_every(run.loader)):
+            if run.train(batch, count):
+                break
+
+
+class Stepper:
+    def __init__(self, run):
+        self.run, self.batches, self.step, self.save = run, forever(run.loader), run.step, run.save
+        run.save, self.stop_at, run.args.stop_at = lambda: None, run.args.stop_at, 0
+
+    def take_step(self):
+        for _ in range(1):
+            self.run.train(next(self.batches))
+        self.step += 1
+        self.save()
+
+
+def with_a_method_for_each_step(run):
+    stepper = Stepper(run)
+    while stepper.step < (stepper.stop_at or run.args.steps):
+        stepper.take_step()
+
+
+def reordering_its_dataset(run):
+    for _epoch in run.epochs():
+        run.loader.dataset.names.reverse()
+        for batch in run.loader:
+            run.train(batch)
 
 
 def fetching_before_it_saves(run):
