@@ -19,7 +19,6 @@ from ckptfix.commands.inspect import Inspection
 from ckptfix.commands.verify import Verification
 from ckptfix.core.checkpoint import Form
 from ckptfix.core.findings import Finding
-from ckptfix.saves import run_names
 from ckptfix.targets import secrets
 
 if TYPE_CHECKING:
@@ -82,7 +81,7 @@ def survey(result: Survey, **more: Any) -> None:
     rows = [
         {
             "path": str(row.path),
-            "step": run_names.position(row.path),
+            "step": row.step,
             "verdict": row.verdict and row.verdict.value,
             "findings": _findings(row.findings),
             "weight_norm": _finite(row.weight_norm),

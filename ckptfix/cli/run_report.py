@@ -10,7 +10,6 @@ from ckptfix.commands.runs.run_changes import RunRepair
 from ckptfix.commands.runs.survey import Row, Survey
 from ckptfix.core.findings import Safety, Verdict
 from ckptfix.core.wording import count, listed
-from ckptfix.saves import run_names
 
 _BAR_WIDTH = 8
 _STYLES = {Verdict.RESUMES: "green", Verdict.RESUMES_IF: "yellow", None: "dim"}
@@ -30,7 +29,7 @@ def survey(result: Survey, call: Call, done: str = "", advice: str | None = None
         later = [row for row in result.rows[result.rows.index(good) + 1 :] if row.verdict] if good else []
         summary = f"The newest that resumes is {good.path.name}" if good else "None of them resumes as it is"
         summary += f"; the run went bad by {later[0].path.name}" if later else ""
-        way = "with this command" if result.is_named else "from `latest`"
+        way = "with this command" if result.is_named else "from `latest`" if result.has_latest else "from the newest"
         screen.hanging((), f"{done}Resuming {way} would go WRONG. {summary}.", "bold red")
     _table(screen, result.rows)
     conditions = [finding for finding in picked.findings if finding.is_condition] if picked and picked.resumes else []
@@ -70,18 +69,11 @@ def _next_step(result: Survey, call: Call) -> str:
     return replace(call, path=good.path).line("verify" if good.verdict is Verdict.RESUMES else "inspect")
 
 
-def _step(row: Row) -> str:
-    """Return the number in the folder's name, or else the step that its files record."""
-    resume = row.inspection.resume if row.inspection else None
-    steps = (run_names.position(row.path), resume.checkpoint.step if resume else None)
-    return next((str(step) for step in steps if step is not None), "")
-
-
 def _table(screen: Screen, rows: Sequence[Row]) -> None:
     norms, scales = [row.weight_norm for row in rows], [row.loss_scale for row in rows]
     columns = [
         ["", *(row.path.name for row in rows)],
-        ["step", *(_step(row) for row in rows)],
+        ["step", *("" if row.step is None else str(row.step) for row in rows)],
         ["verdict", *(_verdict(row) for row in rows)],
         ["weight norm", *_plotted(norms, norms)],
         ["loss scale", *_plotted(scales, [math.log2(s) + 24 if s and s > 0 else s for s in scales])],

@@ -98,9 +98,9 @@ def locate(path: Path) -> Place:
     if run_folder.is_run(path) and not (path / INDEX).exists():
         names = listed(reversed(run_folder.read(path).checkpoints), conjunction="or")
         raise CkptfixError(f"{path} is a folder of checkpoints; name one of them: {names}")
-    if not is_checkpoint_folder(path) and (states := run_folder.kohya_states(path)):
+    if not is_checkpoint_folder(path) and (states := run_folder.renumbered_saves(path)):
         names = listed(reversed(states), conjunction="or")
-        raise CkptfixError(f"{path} is a folder of kohya's states; name one of them: {names}")
+        raise CkptfixError(f"{path} holds the states of several runs; name one of them: {names}")
     run = next(filter(run_folder.is_run, misplaced.only_way_down(path)), None)
     if run and not is_checkpoint_folder(path):
         raise CkptfixError(f"{path} is nested: its checkpoints are further down, in {run}")

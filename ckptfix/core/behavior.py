@@ -18,6 +18,14 @@ class Reaction(Enum):
     HARMLESS = "harmless"
 
 
+class ResumePoint(Enum):
+    """Where a trainer's count of steps and epochs goes on after a load."""
+
+    STEP = "step"
+    EPOCH = "epoch"  # It starts the saved epoch again, and counts its steps from 0.
+    START = "start"  # It counts both from the start.
+
+
 @dataclass(frozen=True)
 class Part:
     """How a loader reacts when one part of the training state, such as the optimizer, is missing or unexpected."""
@@ -65,6 +73,7 @@ class Behavior:
     step_file: Part = Part(Reaction.SILENT)
     random_states: RandomStates = field(default_factory=RandomStates)
     how_to_resume: HowToResume = HowToResume()
+    resumes_at: ResumePoint = ResumePoint.STEP
     # The trainer runs the loop. It builds the optimizer and the scheduler from the arguments that it saves, advances
     # the scheduler at each step, and finds its place in the data. Otherwise the script does all that.
     runs_loop: bool = False

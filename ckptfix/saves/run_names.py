@@ -20,6 +20,9 @@ class Listing:
     picks: tuple[Path, ...]  # `latest` takes one of these. If there are several, the directory's order decides.
     unparsable: tuple[Path, ...]  # Any of these makes `latest` crash.
     is_automatic: bool  # accelerate named them, `checkpoint_N`, and counts saves and not steps.
+    # Without a `latest` of the trainer's, the checkpoints are in their true order, and the pick is the furthest.
+    has_latest: bool = True
+    doubt: str | None = None  # This says why that may not be the one to go on from.
 
 
 def number(path: Path) -> int | None:
@@ -30,7 +33,7 @@ def number(path: Path) -> int | None:
 
 def position(path: Path) -> int | None:
     """Return the number in a checkpoint's name, also in the names that other scripts choose, such as `step_500`."""
-    match = NUMBERED_NAME.fullmatch(path.name)
+    match = None if path.name.endswith("-state") else NUMBERED_NAME.fullmatch(path.name)  # kohya's are no steps.
     return number(path) if number(path) is not None or match is None else int(match[2])
 
 

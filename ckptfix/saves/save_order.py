@@ -1,7 +1,7 @@
 """Order saves by how far they have trained, where their names may not tell.
 
-accelerate's automatic names count from 0 again after a resume, and kohya counts from its last resume. So the highest
-name can be an old save that rotation never reached.
+accelerate's automatic names count from 0 again after a resume, and so do kohya's. So the highest name
+can be an old save that rotation never reached.
 """
 
 from collections.abc import Sequence
@@ -50,6 +50,24 @@ def by_progress(saves: Sequence[Path], *, names_tell: bool) -> tuple[Path, ...]:
             f"{counted[-1]} has trained furthest, but {recent[-1].name} was saved later; name the one to resume from"
         )
     return _with_uncounted(counted, saves)
+
+
+def by_counters(saves: Sequence[Path]) -> tuple[tuple[Path, ...], str | None]:
+    """Reorder saves that are sorted by time, so that the last has trained furthest. Also return any doubt."""
+    by_optimizer = {save: steps for save in saves if (steps := optimizer_steps(save)) is not None}
+    by_scheduler = {save: steps for save in saves if (steps := _scheduler_steps(save))}
+    # An optimizer that was started again counts from 0, while the scheduler goes on.
+    counts = by_scheduler if len(by_scheduler) >= len(by_optimizer) else by_optimizer
+    if not counts:
+        return tuple(saves), None
+    ordered = sorted(counts, key=counts.__getitem__)
+    furthest, newest = ordered[-1], list(counts)[-1]
+    doubt = None
+    if counts[newest] < counts[furthest] and time_written(newest) > time_written(furthest) + _COPY_SECONDS:
+        doubt = f"{furthest} has trained furthest, but {newest.name} was saved later; name the one to resume from"
+    others = [save for save in saves if save not in counts]
+    newer = [save for save in others if saves.index(save) > saves.index(furthest)]
+    return (*(save for save in others if save not in newer), *ordered, *newer), doubt
 
 
 def later(saves: Sequence[Path]) -> list[Path]:

@@ -9,7 +9,7 @@ from ckptfix.core.errors import CkptfixError
 from ckptfix.core.target import Base, Command, Precision, Target
 from ckptfix.core.wording import listed
 from ckptfix.targets import base_model, command, launcher, libraries, secrets, shell
-from ckptfix.targets.scripts import passed_on, trainer_arguments
+from ckptfix.targets.scripts import kohya_flags, passed_on, trainer_arguments
 from ckptfix.targets.shell_syntax import unresolved
 
 # If the value of one of these flags is unknown, the others can still be checked, since no default takes its place.
@@ -95,6 +95,9 @@ def _read(typed: Sequence[str]) -> tuple[Command | None, list[str]]:
         return None, [
             f"the command is not checked, because ckptfix can't read {trainer_arguments.file_of(without_file)}"
         ]
+    if (with_config := kohya_flags.with_config(parsed)) is None:
+        return None, [f"the command is not checked, because ckptfix can't read {kohya_flags.config_file(parsed)}"]
+    parsed = with_config
     unknown = {
         flag: variable for flag, variable in command.unknown_flags(parsed).items() if not secrets.is_secret(flag)
     }

@@ -7,6 +7,7 @@ from pathlib import PurePath
 from ckptfix.core.process import Setup
 from ckptfix.core.target import Base, Command, Launch, Precision, Target
 from ckptfix.targets import choice, command, libraries
+from ckptfix.targets.scripts import kohya_flags
 
 _BASE_FLAGS = ("pretrained_model_name_or_path", "model_config_name_or_path")
 # Only these flags of a custom script are trusted. Its others may mean anything, and the process shows their effect.
@@ -20,6 +21,8 @@ def target(setup: Setup | None = None, precision: Precision | None = None, proce
     base = Base(location, flags.get("revision"), flags.get("variant")) if location else None
     running_command = Command(script, flags, Launch(precision, "the process", processes), tuple(sys.argv), 0)
     running_target = Target(libraries.read(), running_command, base, precision, setup=setup)
+    if kohya_flags.is_for_kohya(running_command):
+        return replace(running_target, command=kohya_flags.with_config(running_command) or running_command)
     if choice.is_own_script(running_target):
         return replace(
             running_target,

@@ -26,6 +26,8 @@ class Trainer:
     last_file: str | None = None  # A save writes this last, so without it the save never finished.
     # This lists a run's saves as the trainer would. It returns None for a run of another trainer.
     saves: Callable[[Path], Listing | None] | None = None
+    # This tells whether a folder has a name that the trainer gives again to a later step, after a resume.
+    reuses_name: Callable[[Path], bool] | None = None
     can_set: bool = False  # `set` knows every place where it keeps its learning rates and counters.
 
     @property

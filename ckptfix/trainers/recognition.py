@@ -37,6 +37,11 @@ def is_one_save(path: Path) -> bool:
     return is_checkpoint_folder(path) and not holds_several(path)
 
 
+def has_reused_name(path: Path) -> bool:
+    """Return whether a save under this name would take the place of one from another step."""
+    return any(trainer.reuses_name(path) for trainer in registry.ALL if trainer.reuses_name)
+
+
 def finished_saves(run: Path) -> set[Path]:
     """Return the folders in a run that have the file which their trainer writes last, for any rank."""
     patterns = (name.replace("_0.", "_*.") for name in _LAST_FILES)

@@ -16,7 +16,8 @@ SHARDED: tuple[Trainer, ...] = (fsdp.TRAINER, zero.TRAINER)
 # The first trainer that recognises a folder reads it.
 PLAIN: tuple[Trainer, ...] = (
     trainer.TRAINER,
-    states.TRAINER,
+    states.MUSUBI,
+    states.KOHYA,
     pipeline.TRAINER,
     peft_adapter.TRAINER,
     pretrained.TRAINER,

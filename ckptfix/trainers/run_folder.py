@@ -1,6 +1,5 @@
 """List a run's checkpoints, and work out which one `--resume_from_checkpoint latest` picks."""
 
-import math
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -14,7 +13,6 @@ from ckptfix.saves.save_order import UnorderedError as UnorderedError
 from ckptfix.trainers import recognition, registry
 from ckptfix.trainers.transformers import trainer_state
 
-_KOHYA_STATE = re.compile(r"(.*?)(?:-(?:step)?([0-9]{6,8}))?-state")
 _PART_OF_SAVE = re.compile(
     rf"{STATE_FILES}|{trainer_state.RANDOM_STATES}|(optimizer|scheduler)\.pt|train(er)?_state\.json"
 )
@@ -38,6 +36,10 @@ def read(run: Path) -> Listing:
 def in_order(listing: Listing) -> tuple[Path, ...]:
     """Return the checkpoints, the one that has trained furthest last."""
     checkpoints = listing.checkpoints
+    if listing.doubt:
+        raise UnorderedError(listing.doubt)
+    if not listing.has_latest:
+        return checkpoints
     if any(entry.name.startswith("checkpoint-") for entry in checkpoints):
         # These names are steps, unless a script counted from 0 again and its optimizer has passed them all.
         highest = number(checkpoints[-1]) or 0
@@ -63,8 +65,6 @@ def to_resume(run: Path) -> tuple[Path, ...]:
     others = tuple(entry for folder in folders for entry in _saves(folder) if not recognition.holds_several(entry))
     if others and set(series := _numbered_series(others[0].parent, others)) >= set(others):
         return save_order.by_progress(series, names_tell=True)
-    if len(others) > 1 and _are_one_kohya_run(others):
-        return save_order.by_progress(sorted(others, key=_kohya_position), names_tell=False)
     if len(others) > 1:
         names = listed(entry.name for entry in others)
         raise UnorderedError(f"{run} holds {names}, and their names don't tell the newest")
@@ -88,21 +88,9 @@ def newer_stray(checkpoints: Sequence[Path]) -> Path | None:
     return next((entry for entry in strays if (save_order.optimizer_steps(entry) or 0) > furthest), None)
 
 
-def _are_one_kohya_run(states: Sequence[Path]) -> bool:
-    """Return whether all of these are named as the states of a single kohya run."""
-    matches = [_KOHYA_STATE.fullmatch(state.name) for state in states]
-    return all(matches) and len({match[1] for match in matches if match}) == 1
-
-
-def _kohya_position(state: Path) -> float:
-    """Return the number in a kohya state's name. The final state has no number, so it sorts last."""
-    match = _KOHYA_STATE.fullmatch(state.name)
-    return int(match[2]) if match and match[2] else math.inf
-
-
-def kohya_states(run: Path) -> list[Path]:
-    """Return the folders that are named like kohya's states, whatever they hold."""
-    return sorted(entry for entry in run.glob("[!.]*-state") if entry.is_dir())
+def renumbered_saves(run: Path) -> list[Path]:
+    """Return the folders whose names a trainer gives anew at each start, whatever they hold."""
+    return sorted(entry for entry in run.glob("[!.]*") if recognition.has_reused_name(entry) and entry.is_dir())
 
 
 def _saves(run: Path) -> list[Path]:
@@ -117,7 +105,7 @@ def _saves(run: Path) -> list[Path]:
         except OSError:  # A file, or a folder that may not be entered.
             return False
 
-    return sorted({*kohya_states(run), *filter(holds_state, run.glob("[!.]*"))})
+    return sorted({*renumbered_saves(run), *filter(holds_state, run.glob("[!.]*"))})
 
 
 def _with_optimizer(run: Path) -> list[Path]:
@@ -134,8 +122,7 @@ def _numbered_series(run: Path, saves: Iterable[Path]) -> tuple[Path, ...]:
 
     def pattern(path: Path) -> tuple[str, str] | None:
         match = NUMBERED_NAME.fullmatch(path.name)
-        # kohya numbers its states from the last resume, so the highest may well not be the newest.
-        return (match[1], match[3]) if match and not path.name.endswith("-state") else None
+        return (match[1], match[3]) if match and not recognition.has_reused_name(path) else None
 
     patterns = set(filter(None, map(pattern, saves))) if number(run) is None else set()
     series = [entry for entry in run.iterdir() if {pattern(entry)} == patterns and entry.is_dir()]

@@ -124,6 +124,8 @@ DEFECTS = [
     # kohya
     Defect("alpha-differs", "resumes-if", None, kohya, f"{TRAIN} --network_alpha 16"),
     Defect("command-differs", "resumes-if", None, kohya, f"{TRAIN} --network_dim 8"),
+    Defect("optimizer-type-differs", "resumes-if", None, kohya, f"{TRAIN} --optimizer_type Prodigy"),
+    Defect("run-too-long", "resumes-if", None, kohya, "-- python wan_train_network.py --max_train_steps 10"),
     Defect("file-damaged", "lost", cut(MODEL), kohya),
     Defect("optimizer-mismatch", "needs-decision", dropping(MODEL, "mid_block"), kohya),
     Defect("weights-misnamed", "repairable", as_old_network, kohya, safety="exact"),

@@ -13,7 +13,7 @@ faults:
      adapter-differs, shards-mixed, state-mixed, state-leftover, random-state-repeated, twin-differs,
      adapter-incomplete, adapter-unloadable, quantization-refused, file-missing, keys-changed, keys-left-out, not-plain-lora, dora-differs, settings-malformed, proof-failed]
   script:
-    [alpha-varies, logs-differ,
+    [alpha-varies, logs-differ, optimizer-type-differs, run-too-long,
      alpha-differs, base-changed, base-differs, command-differs, fp16-not-upcast, precision-narrowed, process-differs,
      processes-differ, run-stalled, script-broken, script-outdated, fp16-adam, fp16-gradients, fp16-overflow,
      optimizer-detached, ranks-differ, resumes-elsewhere, strength-not-restored, arguments-differ, world-size-differs]

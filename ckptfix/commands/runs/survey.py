@@ -48,6 +48,12 @@ class Row:
         return self.inspection.findings if self.inspection and self.verdict else ()
 
     @property
+    def step(self) -> int | None:
+        """Return the number in the folder's name, or else the step that its files record."""
+        named, resume = run_names.position(self.path), self.inspection.resume if self.inspection else None
+        return resume.checkpoint.step if named is None and resume else named
+
+    @property
     def resumes(self) -> bool:
         return bool(self.verdict and self.verdict.resumes)
 
@@ -66,11 +72,12 @@ class Survey:
     picks: tuple[Path, ...]
     findings: tuple[Finding, ...]
     is_named: bool = False  # The command names the checkpoint to take, and doesn't leave that to `latest`.
+    has_latest: bool = True  # If the trainer has none, the pick is the checkpoint that has trained furthest.
 
     @property
     def chooser(self) -> str:
         """Return the words for what picks the checkpoint, for use in a message."""
-        return "the command" if self.is_named else "`latest`"
+        return "the command" if self.is_named else "`latest`" if self.has_latest else "a resume from the newest"
 
     @property
     def picked(self) -> Row | None:
@@ -130,7 +137,7 @@ def survey(run: Path, target: Target, *, quick: bool = False) -> Survey:
         rows.append(row_of(path, row_target, quick=quick, measures=not quick))
     if rows and all(row.trouble for row in rows):
         raise UnsupportedError(rows[-1].trouble)
-    partial = Survey(run, tuple(rows), picks, (), is_named=bool(named))
+    partial = Survey(run, tuple(rows), picks, (), is_named=bool(named), has_latest=listing.has_latest)
     naming_findings = () if named else (*latest_fails.of_names(listing), *_order_findings(partial), *doubts)
     return replace(
         partial,
@@ -226,5 +233,5 @@ def _stall_findings(rows: Sequence[Row]) -> Iterator[Finding]:
     """Yield a finding for each series of checkpoints over which the trained weights did not change."""
     for digest, group in groupby(rows, key=lambda row: row.weight_digest):
         same = list(group)
-        if digest and run_names.position(same[0].path) != run_names.position(same[-1].path):
+        if digest and same[0].step != same[-1].step:
             yield run_stalled.between(same[0].path.name, same[-1].path.name)

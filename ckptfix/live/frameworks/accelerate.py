@@ -6,7 +6,7 @@ No other module patches accelerate, or reads an Accelerator's private attributes
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -108,6 +108,17 @@ def not_loading(is_skipped: Callable[[Any], bool]) -> Iterator[None]:
 def torch_loaders(accelerator: Any) -> list[Any]:
     """Return torch's loaders inside the prepared ones. Before accelerate 0.34 they are the same objects."""
     return [getattr(loader, "base_dataloader", loader) for loader in accelerator._dataloaders]
+
+
+def batches_per_epoch(accelerator: Any) -> int | None:
+    """Return the length of the first prepared data loader, unless that would run a sampler of the script's."""
+    for loader in accelerator._dataloaders[:1]:
+        sampler = getattr(loader.batch_sampler, "batch_sampler", loader.batch_sampler)
+        parts = (sampler, getattr(sampler, "sampler", None))
+        if all(type(part).__module__.startswith(("torch.", "accelerate.")) for part in parts):
+            with suppress(TypeError):
+                return len(loader)
+    return None
 
 
 def has_stateful_loader(accelerator: Any) -> bool:

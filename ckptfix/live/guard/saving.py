@@ -15,10 +15,13 @@ from ckptfix.live.process.compare import Process
 from ckptfix.saves.accelerate_state import RANDOM_STATE
 from ckptfix.store import aside, disk, record
 from ckptfix.targets import secrets
+from ckptfix.trainers import recognition
 
 
 def make_room(folder: Path, since: float, last: str = RANDOM_STATE) -> None:
-    """Set aside a skipped or refused checkpoint that a save would overwrite, and mark any other as overwritten.
+    """Set aside a checkpoint that a save would overwrite, if it was skipped, refused or is another step's.
+
+    Any other is marked as overwritten.
 
     `since` is the time at which this run began, and `last` is the file that a save writes last.
     """
@@ -30,6 +33,11 @@ def make_room(folder: Path, since: float, last: str = RANDOM_STATE) -> None:
             if file.is_file() and file.stat().st_mtime > since:  # The script has begun its save with its own files.
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy2(file, folder / name)
+    elif recognition.has_reused_name(folder) and (folder / last).is_file():
+        kept = aside.put(folder)
+        messages.say(
+            f"the trainer numbers its saves anew at each start, so the earlier {folder.name} is kept in {kept}"
+        )
     _note_overwriting(folder, last)
 
 

@@ -103,6 +103,7 @@ def setup(accelerator: Any, live: Process, masks: Collection[int] = ()) -> LiveS
         non_finite=frozenset(described[key] for key in masks if key in described),
         buffers=frozenset(buffers),
         replays=tuple(replays),
+        batches=accelerate_api.batches_per_epoch(accelerator),
         from_torch=tuple(type(optimizer).__module__.startswith("torch.") for optimizer in live.optimizers),
     )
 

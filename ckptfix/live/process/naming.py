@@ -100,11 +100,16 @@ def bare(model: torch.nn.Module) -> torch.nn.Module:
 
 
 def lora_layers(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor, float]]:
-    """Yield the name, the A weight and the scale of each of PEFT's LoRA adapters on each layer."""
+    """Yield the name, the A weight and the scale of each LoRA adapter on each layer, PEFT's or kohya's."""
     for layer in model.modules():
         downs, scales = getattr(layer, A, None), getattr(layer, "scaling", None)
         if isinstance(downs, torch.nn.ModuleDict) and isinstance(scales, dict):
             yield from ((name, down.get_parameter("weight"), scales[name]) for name, down in downs.items())
+        # kohya's scale follows from this buffer as it is built. A load then overwrites the buffer, and not the scale.
+        down, alpha = layer._modules.get("lora_down"), layer._buffers.get("alpha")
+        weight = getattr(down, "weight", None)
+        if isinstance(weight, torch.Tensor) and alpha is not None and alpha.numel() == 1 and len(weight):
+            yield "", weight, float(alpha) / len(weight)
 
 
 def find_ema() -> Any:

@@ -28,7 +28,7 @@ def check(resume: Resume) -> Iterator[Finding]:
             continue
         pairs = _saved_and_asked(resume, command, saved, wanted, is_live)
         if resume.loader.choice.is_custom and not is_live:
-            pairs = _for_custom_script(pairs, saved, command)
+            pairs = _for_custom_script(pairs, saved, wanted, command)
         overridden = _describe_overridden(pairs, command, is_live)
         if overridden:
             rate = values.number(pairs["learning_rate"][1]) if "learning_rate" in overridden else None
@@ -87,7 +87,7 @@ def _describe_overridden(pairs: Pairs, command: Command, is_live: bool) -> dict[
     }
 
 
-def _for_custom_script(pairs: Pairs, saved: Optimizer, command: Command) -> Pairs:
+def _for_custom_script(pairs: Pairs, saved: Optimizer, wanted: WantedOptimizer, command: Command) -> Pairs:
     """Return the pairs that can still be compared when the script is a custom one.
 
     Nothing tells which of its groups a flag is for, so a learning rate counts only if no group has it, and the other
@@ -97,7 +97,7 @@ def _for_custom_script(pairs: Pairs, saved: Optimizer, command: Command) -> Pair
     kept.pop("learning_rate", None)
     is_given = "learning_rate" in pairs and "learning_rate" in command.flags and "scale_lr" not in command.flags
     if is_given:
-        asked = command.number("learning_rate", 0)
+        asked = values.number(wanted.settings[0].get("lr")) or command.number("learning_rate", 0)
         rates = (values.number(group.settings.get(key)) for group in saved.groups for key in ("initial_lr", "max_lr"))
         if not any(rate is not None and math.isclose(rate, asked) for rate in rates):
             kept["learning_rate"] = (pairs["learning_rate"][0], asked)

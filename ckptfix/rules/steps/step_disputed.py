@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from ckptfix.core.checkpoint import Checkpoint
 from ckptfix.core.edits import PutFile
 from ckptfix.core.file_errors import DamagedFileError
 from ckptfix.core.findings import Finding, Fix, Safety, Severity
@@ -45,17 +46,11 @@ def check(resume: Resume) -> Iterator[Finding]:
         yield Finding(CODE, Severity.ERROR, message, wanted.file, needs=_ONE_SAVE, is_silent=True)
         return
     recorded = step_counts.count_in(checkpoint.settings.get(loader.progress.file, {}), loader.progress.key) or 0
-    if (
-        taken
-        and step < recorded
-        and (origin := _origin(checkpoint.path.resolve(), wanted.file, loader.progress, taken))
-    ):
+    if taken and step < recorded and (origin := _origin(checkpoint, wanted.file, loader.progress, taken)):
         # The optimizer and the scheduler outvoted the record. Beside other weights, it is they that are wrong.
-        files = sorted({weight.file for weight in checkpoint.weights})
-        if filecmp.cmpfiles(origin, checkpoint.path, files, shallow=False)[1]:
-            message = f"it says step {recorded}, but has the optimizer of {origin.name}, whose weights are others"
-            yield Finding(CODE, Severity.ERROR, message, wanted.file, needs=_ONE_SAVE, is_silent=True)
-            return
+        message = f"it says step {recorded}, but has the optimizer of {origin.name}, whose weights are others"
+        yield Finding(CODE, Severity.ERROR, message, wanted.file, needs=_ONE_SAVE, is_silent=True)
+        return
     if file is None or position is None or position == taken:
         return  # Where both are behind alike, they were started again together, which `counters-differ` tells.
     if position < fewest or (position > step and not loader.behavior.schedules_each_process):
@@ -72,7 +67,7 @@ def _sign_of_mix(resume: Resume, wanted: WantedOptimizer, progress: WantedProgre
     One such sign is the learning rate: a scheduler puts the rates that it records into the optimizer of the same save.
     """
     checkpoint = resume.checkpoint
-    if origin := _origin(checkpoint.path.resolve(), wanted.file, progress, taken):
+    if origin := _origin(checkpoint, wanted.file, progress, taken):
         return f"is the same file as {origin.name}'s"
     saved, rates = checkpoint.optimizers.get(wanted.file), counters.scheduler(checkpoint, wanted).get("_last_lr")
     if saved and isinstance(rates, list) and len(rates) == len(saved.groups):
@@ -102,14 +97,19 @@ def _was_trained_before(resume: Resume, wanted: WantedOptimizer, position: int |
     return bool(rate) and rate != initial and rate == values.number(rates[0])
 
 
-def _origin(folder: Path, file: str, progress: WantedProgress, taken: int) -> Path | None:
-    """Return the checkpoint beside this one that is at the optimizer's step and has the same optimizer file, if any."""
+def _origin(checkpoint: Checkpoint, file: str, progress: WantedProgress, taken: int) -> Path | None:
+    """Return the checkpoint beside this one that is at the optimizer's step and has the same optimizer file, if any.
+
+    One that has the same weights too is the same step, saved twice.
+    """
+    folder, weights = checkpoint.path.resolve(), sorted({weight.file for weight in checkpoint.weights})
     for other in sorted(path.parent for path in folder.parent.glob(f"*/{progress.file}")):
         with suppress(OSError, DamagedFileError):
             is_at_step = (
                 other.resolve() != folder
                 and step_counts.count_in(jsonfile.read(other / progress.file), progress.key) == taken
             )
-            if is_at_step and filecmp.cmp(other / file, folder / file, shallow=False):
+            is_copy = is_at_step and filecmp.cmp(other / file, folder / file, shallow=False)
+            if is_copy and filecmp.cmpfiles(other, folder, weights, shallow=False)[0] != weights:
                 return other
     return None

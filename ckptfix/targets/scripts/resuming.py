@@ -11,13 +11,13 @@ from pathlib import Path
 
 from ckptfix.core.target import Command
 from ckptfix.targets import diffusers_scripts as stock
+from ckptfix.targets.scripts import kohya_flags
 from ckptfix.targets.scripts.script_text import source, syntax_tree
 
 FLAG, OUTPUT = "resume_from_checkpoint", "output_dir"
 _DIFFUSERS = r"train_dreambooth_lora_(flux|sdxl|sd15)_advanced\.py"
 _TRANSFORMERS = r"run_(clm|mlm|plm|fim|glue|ner|qa|swag|summarization|translation|(image_|audio_)?classification)\.py"
 _LIBRARIES = ("accelerate", "transformers", "trl", "sentence_transformers")
-_KOHYA = r"(\w+_)?train_network\.py"
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def of(command: Command) -> Resuming | None:
 
     People edit the stock scripts, so the source counts before the name.
     """
-    if re.fullmatch(_KOHYA, command.script):  # These leave the loading to a library.
+    if kohya_flags.is_for_kohya(command):  # These leave the loading to a library.
         return Resuming("resume")
     text = source(command)
     if text is not None:

@@ -1,23 +1,23 @@
-"""Read the `*-state` folders of kohya's network scripts.
+"""Read the `*-state` folders of kohya's and musubi-tuner's network scripts.
 
-They hold accelerate's usual files, with the network as the only model, and a JSON file with the step.
+They hold accelerate's usual files, with the network as the only model, and for kohya a JSON file with the step.
 """
 
-import re
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 
-from ckptfix.core.behavior import Behavior, HowToResume
-from ckptfix.core.checkpoint import Adapter, Certainty, Checkpoint, Name, Optimizer, OptimizerKind, Weight
+from ckptfix.core.behavior import Behavior, HowToResume, ResumePoint
+from ckptfix.core.checkpoint import Adapter, Certainty, Name, OptimizerKind, Weight
 from ckptfix.core.sources import Fact, Source
 from ckptfix.core.target import (
     Choice,
     Loader,
     Reception,
     Resume,
+    Script,
     Target,
     WantedAdapter,
-    WantedOptimizer,
     WantedProgress,
     WantedWeight,
 )
@@ -29,71 +29,101 @@ from ckptfix.models.kohya_keys import COMPONENT
 from ckptfix.models.lora import adapter, leaks
 from ckptfix.models.optimizers import unordered
 from ckptfix.models.optimizers.decide import Candidate, SlotOrder, identify
+from ckptfix.rules import rule
 from ckptfix.saves import accelerate_state as state
-from ckptfix.saves import model_files, script_flags, step_counts
+from ckptfix.saves import model_files, script_flags
 from ckptfix.saves.folder import Folder
 from ckptfix.targets import choice
 from ckptfix.trainers.interface import Trainer
+from ckptfix.trainers.kohya import optimizers, run_files, steps, telling_apart
+from ckptfix.trainers.kohya.steps import FILE as STATE
+from ckptfix.trainers.kohya.steps import KEY as STEP
 
-NAME, STATE, STEP = "kohya", "train_state.json", "current_step"
-SCRIPT = replace(
-    choice.generic(NAME),
-    file="kohya's train_network.py",
-    family=NAME,
-    options=frozenset(),
-    defaults={"learning_rate": 2e-6, "adam_weight_decay": 1e-2},
-    spellings={"rank": "network_dim", "lora_alpha": "network_alpha"},
-)
 _MODELS = r"(pytorch_)?model(_\d+)?\.(safetensors|bin)"
-_KINDS = {
-    "adamw": OptimizerKind.ADAMW,
-    **dict.fromkeys(("adamw8bit", "pagedadamw8bit"), OptimizerKind.ADAMW_8BIT),
-}
+_DEFAULT_RANK, _DEFAULT_ALPHA = 4, 1
 
 
-def read(folder: Folder, target: Target) -> Resume | None:
-    """Read a kohya state folder, or return None if the folder is of another kind."""
+@dataclass(frozen=True)
+class _Variant:
+    """What differs between the two trainers."""
+
+    script: Script
+    behavior: Behavior
+    progress: WantedProgress | None
+
+
+def _variant(name: str, file: str, how: HowToResume, point: ResumePoint, progress: WantedProgress | None) -> _Variant:
+    script = replace(
+        choice.generic(name),
+        file=file,
+        family=name,
+        options=frozenset(),
+        defaults={"learning_rate": 2e-6, "adam_weight_decay": 1e-2},
+        spellings={"rank": "network_dim", "lora_alpha": "network_alpha"},
+    )
+    return _Variant(script, Behavior(how_to_resume=how, resumes_at=point), progress)
+
+
+_KOHYA = _variant(
+    "kohya",
+    "kohya's train_network.py or a sibling",
+    HowToResume(flag="--resume", script="train_network.py"),
+    ResumePoint.EPOCH,
+    WantedProgress(STATE, STEP, {}),
+)
+_MUSUBI = _variant(
+    "musubi", "one of musubi-tuner's network scripts", HowToResume(flag="--resume"), ResumePoint.START, None
+)
+
+
+def _read(variant: _Variant, folder: Folder, target: Target) -> Resume | None:
+    """Read a state folder of this trainer's, or return None if the folder is of another kind."""
     loads_safetensors = target.libraries.at_least("accelerate", 0, 25)
     usable = ["model.safetensors", "pytorch_model.bin"] if loads_safetensors else ["pytorch_model.bin"]
     present = sorted(folder.names(_MODELS), key=lambda name: (name not in usable, name))
     # Until 2024 the frozen models were saved too, ahead of the network.
     network = next((name for name in present if _holds_network(folder, name)), None)
-    train_state = folder.use_json(STATE) if STATE in folder.files else None
+    train_state = folder.use_json(STATE) if STATE in folder.files and variant.progress else None
     has_kohya_state = STATE in folder.files and (
         folder.path.name.endswith("-state") or {STEP, "current_epoch"} == {*(train_state or ())}
     )
     if not (network or has_kohya_state or target.layout):
         return None
     file = network or (present or usable)[0]
+    keys = state_dict(folder.peek(file).content) or ()
+    if variant is _MUSUBI and not (
+        target.layout or telling_apart.is_musubi(folder.path, keys, target.command, has_step_file=STATE in folder.files)
+    ):
+        return None
     tensors = folder.use(file, model_files.tensors_of) or {}
     weights = tuple(Weight(file, key, tensor, kohya_keys.name(key)) for key, tensor in tensors.items())
     named = {weight.name: weight.tensor for weight in weights if weight.name}
     trained = {name: tensor for name, tensor in named.items() if name.part != "alpha" and tensor.dtype.is_float}
     described = _describe_adapter(named)
-    kind = f"kohya {'LoRA' if described else 'network'}"
+    kind = f"{variant.script.layout} {'LoRA' if described else 'LyCORIS' if _is_lycoris(named) else 'network'}"
     checkpoint = state.read(
         folder, kind, weights, lambda saved: saved.named(_identity(saved, trained, folder.reads_values))
     )
     checkpoint = replace(checkpoint, adapter=described, settings={} if train_state is None else {STATE: train_state})
-    checkpoint = replace(checkpoint, step=_step(checkpoint))
-    chosen, place = Choice(SCRIPT, is_custom=True), file if file in usable else usable[0]
+    checkpoint = replace(checkpoint, step=steps.true_step(checkpoint))
+    chosen, place = Choice(variant.script, is_custom=True), file if file in usable else usable[0]
     loader = Loader(
         choice=chosen,
         gate=state.OPTIMIZER,
-        behavior=Behavior(how_to_resume=HowToResume(flag="--resume", script="train_network.py")),
+        behavior=variant.behavior,
         weights={w.name: WantedWeight(place, leaks.stripped(w.key)) for w in weights if w.name},
         trained=frozenset(trained),
         reception={weight: Reception.IGNORED for weight in weights if weight.key != leaks.stripped(weight.key)},
         is_strict=True,
         required=frozenset([file]),
         adapters=_adapters(described, target),
-        optimizers=(_wanted_optimizer(checkpoint, trained, target),) if trained else (),
+        optimizers=(optimizers.wanted(checkpoint, trained, variant.script, target.command),) if trained else (),
         precision=script_flags.precision(checkpoint, target),
-        progress=WantedProgress(STATE, STEP, {}),
+        progress=variant.progress,
         scaler_file=state.SCALER,
         random_state_file=state.RANDOM_STATE,
         assumptions=(
-            f"It is resumed by {SCRIPT.file} or a sibling, with --resume and the original flags.",
+            f"It is resumed by {variant.script.file}, with --resume and the original flags.",
             *script_flags.precision_assumption(checkpoint, target),
         ),
         sources=dict(_sources(target)),
@@ -115,15 +145,18 @@ def _sources(target: Target) -> Iterator[tuple[Fact, Source]]:
 
 
 def _has_unread_settings(target: Target) -> bool:
-    """Return whether the command passes settings that ckptfix doesn't parse, such as a config file."""
-    unread = {"config_file", "optimizer_args", "lr_scheduler_type", "network_args"}
-    return target.command is not None and not unread.isdisjoint(target.command.flags)
+    """Return whether the command passes settings that ckptfix doesn't parse."""
+    return target.command is not None and not optimizers.is_stated_in_full(target.command)
 
 
 def _holds_network(folder: Folder, name: str) -> bool:
     """Return whether the file holds a state dict in which every key is a kohya network's."""
     keys = state_dict(folder.peek(name).content)
     return bool(keys) and all(map(kohya_keys.KEY.fullmatch, keys or ()))
+
+
+def _is_lycoris(tensors: Mapping[Name, Tensor]) -> bool:
+    return any(name.part.startswith(("lokr_", "hada_")) for name in tensors)
 
 
 def _describe_adapter(tensors: Mapping[Name, Tensor]) -> Adapter | None:
@@ -144,8 +177,11 @@ def _adapters(saved: Adapter | None, target: Target) -> dict[str, WantedAdapter]
     rank = max(saved.ranks[COMPONENT])
     alpha = saved.alphas.get(COMPONENT, rank)
     if command := target.command:
-        rank = int(command.number("network_dim", rank))
-        alpha = command.number("network_alpha", alpha) or rank
+        # A command that names its network is whole, so it has the defaults for what it leaves out.
+        is_whole = "network_module" in command.flags and "dim_from_weights" not in command.flags
+        is_whole &= "network_args" not in command.flags  # Those may give each block a rank and an alpha.
+        rank = int(command.number("network_dim", _DEFAULT_RANK if is_whole else rank))
+        alpha = command.number("network_alpha", _DEFAULT_ALPHA if is_whole else alpha) or rank
     return {COMPONENT: WantedAdapter(rank, alpha, False, saved.modules[COMPONENT])}
 
 
@@ -167,57 +203,14 @@ def _identity(saved: state.SavedOptimizer, trained: Mapping[Name, Tensor], use_n
     return unordered.check(slots, trained, reason, use_numbers=use_numbers and has_pairs)
 
 
-def _wanted_optimizer(checkpoint: Checkpoint, trained: Mapping[Name, Tensor], target: Target) -> WantedOptimizer:
-    """Return the optimizer that the script will build."""
-    saved, flags = checkpoint.optimizers.get(state.OPTIMIZER), target.command.flags if target.command else {}
-    stated = (flags.get("optimizer_type") or ("adamw8bit" if "use_8bit_adam" in flags else "")).lower()
-    kind = saved.kind if saved and (saved.state or not stated) else _KINDS.get(stated or "adamw", OptimizerKind.OTHER)
-    groups = _groups(checkpoint, saved, kohya_keys.order(trained) or tuple(trained))
-    if kind is OptimizerKind.OTHER and not (saved and saved.kind is kind):
-        groups = ()
-    # A schedule-free optimizer has no scheduler.
-    is_schedule_free = (
-        saved and "initial_lr" not in saved.groups[0].settings and "train_mode" in saved.groups[0].settings
-    )
-    settings = script_flags.group_settings(SCRIPT, target.command, kind)
-    return WantedOptimizer(
-        state.OPTIMIZER, None if is_schedule_free else state.SCHEDULER, kind, groups, (settings,) * len(groups)
-    )
-
-
-def _groups(checkpoint: Checkpoint, saved: Optimizer | None, order: tuple[Name, ...]) -> tuple[tuple[Name, ...], ...]:
-    """Return the parameter groups that the script's optimizer will have, or none if they can't be told.
-
-    Flags and releases group parameters in many ways, so the saved run's groups are kept.
-    """
-    if saved and saved.certainty.has_names:
-        return tuple(tuple(filter(set(group.names).__contains__, order)) for group in saved.groups)
-    if saved and saved.certainty is Certainty.UNCHECKED:
-        return tuple(group.names for group in saved.groups)
-    number = script_flags.saved_groups(checkpoint)
-    # Try the text encoders in one group, then each in its own group, then everything in one group.
-    for length in (2, 4, 0):
-        groups: dict[str, list[Name]] = {}
-        for name in sorted(order, key=kohya_keys.owner):
-            groups.setdefault(kohya_keys.owner(name)[:length], []).append(name)
-        if number in (None, len(groups)):
-            return tuple(map(tuple, groups.values()))
-    return ()
-
-
-def _step(checkpoint: Checkpoint) -> int | None:
-    """Return the checkpoint's step, as decided from all of its counters.
-
-    kohya counts from its last resume, both in the JSON file and in the folder's name.
-    """
-    recorded = step_counts.count_in(checkpoint.settings.get(STATE, {}), STEP)
-    taken, position = step_counts.optimizer_steps(checkpoint), step_counts.scheduler_steps(checkpoint)
-    match = re.search(r"-step([0-9]{1,18})-state$", checkpoint.path.name or checkpoint.path.resolve().name)
-    named = int(match[1]) if match and int(match[1]) >= (taken or 0) else None
-    # The scheduler advances once for each process. An optimizer that is behind may have been started again.
-    steps = (steps for steps in (recorded, named, taken) if steps and steps >= (taken or 0))
-    scheduled = next((candidate for candidate in steps if position and position % candidate == 0), position)
-    return step_counts.decide(recorded, named, taken, scheduled, is_fp16=state.SCALER in checkpoint.listing)
-
-
-TRAINER = Trainer("kohya's states", (SCRIPT,), read, can_set=True)
+RULES = rule.in_package("ckptfix.trainers.kohya.rules")
+KOHYA = Trainer(
+    "kohya's states",
+    (_KOHYA.script,),
+    partial(_read, _KOHYA),
+    rules=RULES,
+    saves=run_files.saves,
+    reuses_name=run_files.is_state,
+    can_set=True,
+)
+MUSUBI = Trainer("musubi-tuner's states", (_MUSUBI.script,), partial(_read, _MUSUBI), can_set=True)

@@ -1,6 +1,7 @@
 """kohya's `*-state` folders, from one that `train_network.py` wrote."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from ckptfix.models import kohya_keys
 from ckptfix.models.optimizers import unordered
 from tests.support import Report, cli, editing, environment, load
+from tests.trainers.kohya.outputs import with_notes
 from tests.trainers.transformers.runs import KOHYA, kohya, stating
 
 NOTE = "train_state.json"
@@ -92,5 +94,49 @@ def test_a_rebuilt_state_has_kohyas_groups_and_loads_through_accelerate(folder):
     assert f"Next: train with --resume {folder}" in cli("verify", folder, "--mixed-precision", "no").output
 
 
-def test_the_output_folder_is_answered_with_its_states(folder):
-    assert f"name one of them: {folder}" in Report("inspect", folder.parent)["error"]
+def test_the_states_of_several_runs_in_one_folder_are_named(folder):
+    shutil.copytree(folder, folder.with_name("other-state"))
+    assert "several runs; name one of them" in Report("inspect", folder.parent)["error"]
+
+
+def counting(folder, recorded, taken, position, epoch=1):
+    stating(NOTE, current_step=recorded, current_epoch=epoch)(folder)
+    with editing(folder / "optimizer.bin") as optimizer, editing(folder / "scheduler.bin") as scheduler:
+        scheduler["last_epoch"] = position
+        for state in optimizer["state"].values():
+            state["step"].fill_(taken)
+
+
+@pytest.mark.parametrize(
+    ("position", "epoch", "notes", "step"),
+    [
+        (8, 2, {"num_batches_per_epoch": 4}, 8),
+        (8, 1, {"num_batches_per_epoch": 4}, 4),  # On two processes.
+        (8, 1, {"total_batch_size": 1, "batch_size_per_device": 1}, 8),
+        (20, 1, {"total_batch_size": 6, "batch_size_per_device": 3}, 10),
+        (7, 1, {}, 7),
+        (10, 1, {}, None),  # It may be 5 or 10.
+    ],
+)
+def test_after_a_warm_start_only_the_scheduler_has_the_step(folder, position, epoch, notes, step):
+    counting(folder, 4, 4, position, epoch)
+    with_notes(folder, **notes)
+    report = Report("repair", folder)
+    assert (report["checkpoint"]["step"], report.exit_code) == (step, 0 if step else 1)
+    assert json.loads((folder / NOTE).read_text())["current_step"] == (step or 4)
+
+
+def test_a_last_state_that_repeats_the_one_before_does_not_dispute_its_step(folder):
+    counting(folder, 4, 4, 7)
+    shutil.copytree(folder, folder.with_name("lora-state"))
+    assert Report("repair", folder)["verdict"] == "resumes"
+
+
+def test_the_output_folder_is_in_the_order_of_the_true_steps(folder):
+    later = Path(shutil.copytree(folder, folder.with_name("lora-step00000001-state")))
+    counting(later, 3, 3, 3)
+    with editing(later / "model.safetensors") as weights:
+        weights.update({key: value * 1.001 for key, value in weights.items() if "lora_up" in key})
+    report = Report("inspect", folder.parent)
+    assert [(row["path"], row["step"]) for row in report["checkpoints"]] == [(str(folder), 2), (str(later), 3)]
+    assert (report.exit_code, cli("latest", folder.parent).stdout.strip()) == (0, str(later))

@@ -1,0 +1,1 @@
+"""The defects that only kohya and musubi-tuner have."""

@@ -1,0 +1,35 @@
+"""kohya or musubi would train past the step at which the run was to end.
+
+Both count their steps from 0 again at a resume. musubi starts at the first epoch, and kohya at the start of the epoch
+that the state is from. The scheduler goes on from its true step, so a cosine rate climbs again after the planned end.
+The files are right, and other flags end the run at the right step: the report gives them.
+
+The lengths come from the command, the running process and the notes in the LoRA file beside the state. A finished run
+that is resumed for more steps gets only a note.
+"""
+
+from collections.abc import Iterator
+
+from ckptfix.core.behavior import ResumePoint
+from ckptfix.core.findings import Finding, Severity
+from ckptfix.core.target import Resume
+from ckptfix.rules import unchecked
+from ckptfix.trainers.kohya import lengths
+
+CODE = "run-too-long"
+
+
+def check(resume: Resume) -> Iterator[Finding]:
+    step, behavior = resume.checkpoint.step, resume.loader.behavior
+    if behavior.resumes_at is ResumePoint.STEP or not step:
+        return
+    run, trainer = lengths.of(resume, step), resume.loader.script.family
+    if run is None:
+        if behavior.resumes_at is ResumePoint.START:
+            yield unchecked.finding(f"{trainer} counts its epochs from 1 again, so give it only the steps that remain")
+    elif run.planned <= step:
+        if run.end > step:
+            yield Finding(CODE, Severity.INFO, f"the run is at its planned end, and would go on to step {run.end}")
+    elif run.end != run.planned:
+        message = f"{trainer} counts again from a resume, so the run would end at step {run.end} of {run.planned}"
+        yield Finding(CODE, Severity.WARNING, message, needs=lengths.advice(resume, run), is_silent=True)

@@ -1,0 +1,1 @@
+from tests.live.guard.conftest import in_own_folder  # noqa: F401

@@ -1,0 +1,148 @@
+"""kohya's and musubi's commands: their config files, and where they would end a resumed run."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from accelerate import Accelerator
+
+import ckptfix
+from ckptfix import ResumeError
+from tests.support import Report, cli, contents, load
+from tests.trainers.kohya.outputs import musubi, with_notes
+from tests.trainers.transformers.runs import KOHYA, kohya
+
+TRAIN = ["--", "accelerate", "launch", "train_network.py"]
+QWEN = ["--", "python", "qwen_image_train_network.py", "--lr_scheduler", "cosine", "--lr_warmup_steps", "2"]
+ALPHA = next(value for key, value in load(KOHYA / "model.safetensors").items() if key.endswith(".alpha")).item()
+
+
+@pytest.fixture
+def folder():
+    return kohya(Path("out/any"))
+
+
+def configured(text):
+    Path("run.toml").write_text(text)
+    return [*TRAIN, "--config_file", "run"]
+
+
+def test_the_config_file_counts_in_any_section_and_typed_flags_override_it(folder):
+    command = configured(f"[network]\nnetwork_alpha = {2 * ALPHA}\nnetwork_args = []\nwandb_api_key = 'hidden'")
+    report = Report("inspect", folder, *command)
+    assert (report.exit_code, "alpha-differs" in report.codes, "hidden" in str(report)) == (1, True, False)
+    assert Report("inspect", folder, *command, "--network_alpha", ALPHA).exit_code == 0
+
+
+def test_a_config_file_that_cannot_be_read_leaves_the_command_unchecked(folder):
+    assert "can't read run.toml" in Report("inspect", folder, *configured("= nonsense")).finding("unchecked")["message"]
+
+
+def test_a_lost_optimizer_gets_the_config_files_settings(folder):
+    for name in ("optimizer.bin", "scheduler.bin"):
+        (folder / name).unlink()
+    arguments = 'optimizer_args = ["weight_decay=0.1", "betas=(0.8, 0.9)"]\nunet_lr = 0.2\ntext_encoder_lr = [0.1]'
+    assert Report("repair", folder, *configured(arguments)).exit_code == 0
+    groups = load(folder / "optimizer.bin")["param_groups"]
+    assert [(group["weight_decay"], group["betas"]) for group in groups] == [(0.1, (0.8, 0.9))] * 2
+    assert [group["lr"] for group in groups] == [0.1, 0.2]
+
+
+@pytest.mark.parametrize("text", ['optimizer_type = "Prodigy"', 'optimizer_args = ["amsgrad=True"]'])
+def test_an_optimizer_that_is_not_understood_is_not_made_up(folder, text):
+    (folder / "optimizer.bin").unlink()
+    assert Report("repair", folder, *configured(text))["verdict"] == "needs-decision"
+
+
+@pytest.mark.parametrize(
+    ("flags", "end", "needs"),
+    [
+        ("--max_train_epochs 3", "14 of 12", "add --skip_until_initial_step"),
+        ("--max_train_steps 12 --skip_until_initial_step", None, None),
+        ("--max_train_steps 10", "12 of 10", "add --skip_until_initial_step"),
+        ("--max_train_steps 6 --gradient_accumulation_steps 2", None, None),  # It is at the end of an epoch.
+        ("--max_train_steps 7 --gradient_accumulation_steps 2", "8 of 7", "add --max_train_steps 5 --initial_step 0"),
+        ("--max_train_steps 5 --initial_step 0", None, None),
+    ],
+)
+def test_kohya_would_start_the_saved_epoch_again(folder, flags, end, needs):
+    with_notes(folder, num_batches_per_epoch=4, max_train_steps=12)
+    report = Report("inspect", folder, *TRAIN, *flags.split())
+    assert report.exit_code == bool(end)
+    if end:
+        finding = report.finding("run-too-long")
+        assert (finding["message"].endswith(end), finding["needs"].endswith(needs)) == (True, True)
+
+
+@pytest.mark.parametrize("evidence", ["command", "notes", "layers"])
+def test_musubi_is_told_apart_and_gets_no_step_file(evidence):
+    state = musubi()
+    if evidence != "notes":
+        Path("out/lora-000002.safetensors").unlink()
+    before = contents(state)
+    report = Report("repair", state, *(QWEN if evidence == "command" else []))
+    assert (report["checkpoint"]["kind"], report["checkpoint"]["step"], contents(state)) == ("musubi LoRA", 8, before)
+
+
+def test_the_flags_for_musubi_end_the_run_at_its_step_with_its_rates():
+    state = musubi()
+    finding = Report("inspect", state, *QWEN, "--max_train_epochs", 4).finding("run-too-long")
+    assert finding["message"].endswith("would end at step 24 of 16")
+    assert Report("inspect", state).finding("run-too-long")["needs"] == finding["needs"]
+    flags = finding["needs"].partition("and add ")[2].split()
+    assert flags[:2] == ["--max_train_steps", "8"]
+    assert "run-too-long" not in Report("inspect", state, *QWEN, *flags).codes
+    function = getattr(transformers.optimization, flags[flags.index("--lr_scheduler_type") + 1].rpartition(".")[2])
+    arguments = {word.split("=")[0]: int(word.split("=")[1]) for word in flags if "=" in word}
+    schedule = function(torch.optim.SGD([torch.zeros(1)], 1e-3), **arguments).lr_lambdas[0]
+    assert 1e-3 * schedule(8) == pytest.approx(load(state / "scheduler.bin")["_last_lr"][0])
+
+
+def test_latest_passes_over_a_state_that_was_cut_short():
+    state = musubi()
+    assert cli("latest", "out").stdout.strip() == str(state)
+    (state / "model.safetensors").write_bytes((state / "model.safetensors").read_bytes()[:100])
+    assert cli("latest", "out").stdout.strip() == "out/lora-000001-state"
+
+
+def network(monkeypatch, alpha, *words):
+    """Return an Accelerator that has a network of one layer, built and prepared as kohya does, and a step of it."""
+    monkeypatch.setattr(sys, "argv", ["train_network.py", *words])
+    net, layer = torch.nn.Module(), torch.nn.Module()
+    layer.lora_down, layer.lora_up = torch.nn.Linear(8, 2, bias=False), torch.nn.Linear(2, 8, bias=False)
+    layer.register_buffer("alpha", torch.tensor(alpha))
+    net.lora_unet_mid_block_attentions_0_transformer_blocks_0_attn1_to_q = layer
+    accelerator, optimizer = Accelerator(cpu=True), torch.optim.AdamW(net.parameters())
+    ckptfix.guard(accelerator)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1.0)
+    _, optimizer, schedule, _ = accelerator.prepare(net, optimizer, schedule, torch.utils.data.DataLoader(range(4)))
+
+    def train(steps, name):
+        for _ in range(steps):
+            accelerator.backward(layer.lora_up(layer.lora_down(torch.randn(8))).square().mean())
+            optimizer.step()
+            schedule.step()
+        accelerator.save_state(f"out/{name}-state")
+
+    return accelerator, train
+
+
+def test_the_hook_gives_the_flags_and_keeps_the_state_that_a_later_step_is_saved_over(monkeypatch, capsys):
+    network(monkeypatch, 1.0)[1](6, "lora-step00000006")
+    accelerator, train = network(monkeypatch, 1.0, "--max_train_steps", "12")
+    accelerator.load_state("out/lora-step00000006-state")
+    assert "would end at step 14 of 12; add --skip_until_initial_step" in capsys.readouterr().err
+    before = contents(Path("out/lora-step00000006-state"))
+    train(6, "lora-step00000006")
+    shutil.rmtree("out/lora-step00000006-state")
+    (kept,) = Path("out/.ckptfix").rglob("lora-step00000006-state")
+    assert contents(kept) == before
+
+
+def test_the_hook_stops_a_network_with_another_alpha(monkeypatch):
+    network(monkeypatch, 1.0)[1](2, "lora")
+    with pytest.raises(ResumeError, match="alpha-differs"):
+        network(monkeypatch, 2.0)[0].load_state("out/lora-state")
