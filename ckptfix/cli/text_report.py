@@ -61,9 +61,9 @@ def _print_exactness(screen: Screen, result: Inspection) -> None:
     if found.place is None:
         text = f"The position in it is left to the script, since {reasons}."
     elif found.is_exact:
-        text = f"Under `ckptfix run` it resumes exactly, {found.place.describe()}, if the data and flags are the same"
-        is_unknown = result.resume and result.resume.loader.script.is_generic
-        text += " and the script doesn't find its own place in the data." if is_unknown else "."
+        text = f"Under `ckptfix run` it resumes exactly, {found.place.describe()}, if the data and flags are the same."
+        if result.resume and result.resume.loader.script.is_generic:
+            text += " The script must also restore its step and epoch, and skip nothing; `verify -- COMMAND` checks."
     else:
         text = f"Under `ckptfix run` it is to continue {found.place.describe()}, but not exactly: {reasons}."
     screen.line()

@@ -76,10 +76,20 @@ def counted_attributes(scope: ast.AST) -> frozenset[str]:
 
 @lru_cache(maxsize=32)
 def step_lines(epoch_loop: ast.For | ast.While, line: int) -> tuple[int, ...]:
-    """Return the lines at which the loop over epochs calls a `step`, outside the statement at this line."""
+    """Return the lines at which the loop over epochs takes a step of its own, outside the statement at this line."""
     others = [part for part in epoch_loop.body if not part.lineno <= line <= (part.end_lineno or 0)]
-    calls = (node for part in others for node in ast.walk(part) if isinstance(node, ast.Call))
-    return tuple(call.lineno for call in calls if getattr(call.func, "attr", None) == "step")
+    nodes = (node for part in others for node in ast.walk(part) if isinstance(node, ast.stmt | ast.Call))
+    return tuple(node.lineno for node in nodes if _is_step(node))
+
+
+def _is_step(node: ast.AST) -> bool:
+    """Return whether this calls a `step`, or computes a learning rate from its last value."""
+    match node:
+        case ast.Call(ast.Attribute(attr="step")) | ast.AugAssign(ast.Subscript(slice=ast.Constant("lr"))):
+            return True
+        case ast.Assign([ast.Subscript(slice=ast.Constant("lr")) as rate], value):
+            return ast.unparse(rate) in variables_in([value])
+    return False
 
 
 def _steering_nodes(node: ast.AST) -> Iterator[ast.AST]:

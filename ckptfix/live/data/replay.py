@@ -45,7 +45,9 @@ class Replay:
         if epoch.fetched != place.fetched or epoch.indices() != place.indices:
             raise LeftAloneError("the sampler doesn't give the recorded order again")
         if not is_same and compares_values and self.has_same_workers and place.has_new_workers:
-            raise LeftAloneError("the same samples have other values, so the dataset or its transforms have changed")
+            raise LeftAloneError(
+                "the same samples have other values, as when the dataset or its transforms have changed"
+            )
         if not place.is_over and epoch.is_ahead != (place.fetched > place.taken):
             raise LeftAloneError("the data loader is not prepared as it was")
         if epoch.is_ahead and not place.is_over:

@@ -26,11 +26,11 @@ def test_inspect_says_where_it_goes_on_and_whether_exactly(train):
     assert data(*COMMAND, "--batch_size", 3)["reasons"] == ["the batch size is 3, and was 2"]
 
 
-def test_a_save_before_the_step_at_an_epochs_end_is_not_called_exact(train):
-    train("--loop", "stepping_by_epoch", "--stop_at", 7)
-    assert data()["exact"]
-    (reason,) = Report("inspect", "out/checkpoint-5")["checkpoint"]["data"]["reasons"]
-    assert "the `step` that it calls once an epoch" in reason
+@pytest.mark.parametrize(("loop", "exact", "inexact"), [("stepping_by_epoch", 7, 5), ("decaying_by_hand", 5, 7)])
+def test_a_save_on_the_wrong_side_of_an_epochs_own_step_is_not_called_exact(train, loop, exact, inexact):
+    train("--loop", loop, "--stop_at", 7)
+    found = {step: Report("inspect", f"out/checkpoint-{step}")["checkpoint"]["data"] for step in (5, 7)}
+    assert (found[exact]["exact"], "once an epoch" in found[inexact]["reasons"][0]) == (True, True)
 
 
 @pytest.mark.parametrize(

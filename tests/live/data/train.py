@@ -337,6 +337,14 @@ def stepping_by_epoch(run):
         schedule.step()
 
 
+def decaying_by_hand(run):
+    for _epoch in run.epochs():
+        for group in run.optimizer.param_groups:
+            group["lr"] *= 0.8
+        for batch in run.loader:
+            run.train(batch)
+
+
 def adding_its_first_step_later(run):
     for _epoch in run.epochs():
         first = run.step
