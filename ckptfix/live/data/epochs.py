@@ -39,9 +39,8 @@ def has_dataset_changed(loader: Any) -> bool:
     lists = (value for value in generators.attributes(loader.dataset).values() if type(value) is list)
     now, known = [id(item) for items in lists for item in items[:_HEAD]], history(loader)
     known.dataset = now if known.dataset is None else known.dataset
-    return (
-        now != known.dataset and len(now) == len(known.dataset) and id(None) not in known.dataset
-    )  # Or it is a cache.
+    is_cache = len(now) != len(known.dataset) or id(None) in known.dataset
+    return now != known.dataset and not is_cache
 
 
 def run_generators(loader: Any, device: torch.device) -> dict[str, Handle]:

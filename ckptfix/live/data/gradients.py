@@ -18,14 +18,14 @@ _ROW_NUMBER = torch.int64
 
 
 def unheld(accelerator: Any) -> dict[str, torch.nn.Parameter]:
-    """Return the prepared models' parameters that get gradients and are in no prepared optimizer, by name."""
+    """Return the prepared models' parameters that are in no prepared optimizer, by name."""
     optimizers = accelerate_api.optimizers(accelerator)
     held = set(map(id, describing.parameters(optimizers)))
     return {
         f"{index}.{name}": parameter
         for index, model in enumerate(accelerate_api.models(accelerator) if optimizers else ())
         for name, parameter in naming.bare(model).named_parameters()
-        if parameter.requires_grad and id(parameter) not in held
+        if id(parameter) not in held
     }
 
 

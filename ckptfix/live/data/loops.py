@@ -2,7 +2,6 @@
 
 import ast
 import inspect
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -59,9 +58,7 @@ class Loop:
         """Return the variables of the loops around `next` that the script has come out of, as of an accumulation."""
         frame = frames.running(self.code)
         statement = frame and frames.statement_of(frame)
-        around = (
-            [ast.unparse(loop.target) for loop in statement.loops if isinstance(loop, ast.For)] if statement else []
-        )
+        around = _for_variables(statement.loops) if statement else ()
         return [index for index in self.indices if index not in around]
 
     def values(self) -> dict[str, int] | None:
@@ -111,7 +108,6 @@ def _described(
 ) -> Loop:
     node = statement.node
     is_for = isinstance(node, ast.For)
-    around = () if is_for else statement.loops
     body = loop_body.read(node if isinstance(node, ast.For) else statement.loops[0], counter)
     return Loop(
         code=frame.f_code,
@@ -120,10 +116,14 @@ def _described(
         is_for=is_for,
         is_plain=is_plain,
         counter=counter,
-        indices=tuple(ast.unparse(loop.target) for loop in around if isinstance(loop, ast.For)),
+        indices=() if is_for else _for_variables(statement.loops),
         body=body if is_for else replace(body, counted=body.counted | loop_body.counted_attributes(statement.scope)),
         epoch=epoch,
     )
+
+
+def _for_variables(around: Iterable[ast.stmt]) -> tuple[str, ...]:
+    return tuple(ast.unparse(loop.target) for loop in around if isinstance(loop, ast.For))
 
 
 @lru_cache(maxsize=64)
@@ -219,12 +219,16 @@ def _epoch(stack: Iterable[tuple[FrameType, Statement | None]]) -> tuple[EpochCo
             if values := _integers(sorted(names), frames.variables(frame)):
                 name, value = next(iter(values.items()))
                 line, does_steer = frame.f_lineno, name in loop_body.steering(loop)
-                is_from_zero = isinstance(loop, ast.For) and bool(
-                    re.fullmatch(r"range\([^,]*\)", ast.unparse(loop.iter))
-                )
                 steps = loop_body.step_lines(loop, line)
-                return EpochCount(value, does_steer, is_from_zero, frame.f_code, line, steps), depth
+                return EpochCount(value, does_steer, _is_from_zero(loop), frame.f_code, line, steps), depth
     return None, 0
+
+
+def _is_from_zero(loop: ast.stmt) -> bool:
+    match loop:
+        case ast.For(iter=ast.Call(ast.Name("range"), [_])):
+            return True
+    return False
 
 
 def _integers(names: Iterable[str], variables: dict[str, Any]) -> dict[str, int]:

@@ -53,11 +53,13 @@ class Tracker:
     def loaded(self, folder: Path, resume: Resume | None) -> None:
         """Restore this rank's RNG state if it has no file, and wait for the training loop.
 
-        `resume` is None for a folder that ckptfix can't judge. A run that has trained and
-        then goes back to a checkpoint keeps its place in the data.
+        `resume` is None for a folder that ckptfix can't judge. A run that has trained and then goes back to a
+        checkpoint keeps its place in the data.
         """
         if self._has_trained:
             return
+        if self._continuation:
+            self._drop_gradients(self._continuation)
         self._cancel()
         self._loads += 1
         vote = partial(self._exchange.vote, self._loads, patience=_PATIENCE)
@@ -75,6 +77,8 @@ class Tracker:
                 self.recorder.draws_after.add(position.place.is_over)
             if position.loop:
                 self._continuation = Continuation(position, rank, self.recorder.seed, self._device, vote)
+                # This comes before the loop, in which the script may zero them after all.
+                gradients.restore(gradients.unheld(self._accelerator), position.gradients)
                 return
         self._obstacle = vote((position and position.obstacle) or obstacle)
 
@@ -86,6 +90,11 @@ class Tracker:
             return replace(position, lacks_gradients=True)
         return replace(position, gradients=kept)
 
+    def _drop_gradients(self, continuation: Continuation) -> None:
+        for name, parameter in gradients.unheld(self._accelerator).items():
+            if name in continuation.position.gradients:
+                parameter.grad = None
+
     def _cancel(self) -> None:
         if self._continuation:
             self._continuation.cancel()
@@ -96,8 +105,8 @@ class Tracker:
         continuation, outcome = self._continuation, None
         if continuation:
             outcome = continuation.finish()
-            if outcome.where:
-                gradients.restore(gradients.unheld(self._accelerator), continuation.position.gradients)
+            if outcome.obstacle:
+                self._drop_gradients(continuation)
         elif self._obstacle and accelerate_api.has_stateful_loader(self._accelerator):
             outcome = Outcome(obstacle="the script's data loader keeps its own position")
         elif self._obstacle and FOLLOWING.asked:  # A script that has no data loader needs no position.

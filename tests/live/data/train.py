@@ -32,7 +32,16 @@ def parse(words):
         parser.add_argument(f"--{flag}", type=int, default=default)
     for flag in ("workers", "stop_at", "limit", "shift"):
         parser.add_argument(f"--{flag}", type=int, default=0)
-    for flag in ("unprepared", "persistent", "validates", "seeds_epochs", "unseeded", "all_save", "clips_unheld"):
+    for flag in (
+        "unprepared",
+        "persistent",
+        "validates",
+        "seeds_epochs",
+        "unseeded",
+        "all_save",
+        "clips_unheld",
+        "zeroes",
+    ):
         parser.add_argument(f"--{flag}", action="store_true")
     return parser.parse_args(words)
 
@@ -152,6 +161,8 @@ class Run:
         """Train on a batch, and save after each step. Return whether the run is at its end."""
         args, accelerator = self.args, self.accelerator
         self.seen.append([count, batch["index"].tolist()])
+        if args.zeroes:
+            self.model.zero_grad()
         with accelerator.accumulate(self.model):
             x = batch["x"].to(accelerator.device) + torch.randn(4, generator=self.noise).to(accelerator.device)
             accelerator.backward(self.model(x + torch.randn_like(x)).square().mean())
