@@ -80,6 +80,7 @@ class Position:
     gradients: States = field(default_factory=dict)  # These had added up on parameters that no optimizer holds.
     # The script has drawn numbers between an earlier save and its next batch, and this save was not followed that far.
     may_miss_draws: bool = False
+    counting: str = ""  # The dataset or the collate function counts its calls in this attribute, which is not kept.
     lacks_gradients: bool = False  # There were such gradients, which could not be kept.
 
     @property
@@ -100,6 +101,8 @@ class Position:
             found.append("the gradients that were being accumulated at the save are lost")
         if self.may_miss_draws:
             found.append("it was stopped before its next step, so the numbers that it draws after a save are not drawn")
+        if self.counting:
+            found.append(f"`{self.counting}` changes with each batch, and is not restored")
         if self.lacks_gradients:
             found.append("gradients on parameters that no optimizer holds are lost, which matters if the script clips")
         if self.loop and self.loop.misses_epoch_step:

@@ -63,7 +63,7 @@ class Continuation:
         """Return the outcome. Call it at the first backward pass."""
         self.cancel()
         if self._outcome is None:
-            return Outcome(obstacle=self._vote("the script's loop is not the one that was recorded"))
+            return Outcome(obstacle=self._vote("the script has taken batches by itself, or its loop has changed"))
         if self._epoch and self._epoch.taken != self._place.taken + 1:
             self._epoch.states_by_fetch.clear()
             caveat = f"the script has skipped to there by itself, and the next batch was {self._place.taken + 1}"
@@ -125,7 +125,7 @@ class Continuation:
         is_augmented_alike = replay.has_same_workers and (decodes_all or not place.needs_replay)
         is_replayed_by_script = plan.script_skips and place.has_new_workers
         outcome.caveats += self.position.caveats(is_replayed=is_replayed_by_script)
-        outcome.caveats += [plan.caveat] if plan.caveat else []
+        outcome.caveats += plan.caveats
         if not replay.has_same_workers:
             outcome.caveats.append("any random augmentations differ, since the number or kind of workers has changed")
         elif place.next_batch and is_augmented_alike:

@@ -10,7 +10,7 @@ from typing import Any
 
 from ckptfix.core.position import LoopState
 from ckptfix.live.data import frames
-from ckptfix.live.data.loops import EPOCH, Loop
+from ckptfix.live.data.loops import DRAWN, EPOCH, Loop
 
 Values = Mapping[str, int]
 
@@ -26,7 +26,7 @@ class Plan:
     is_early: bool = False  # The script passes over whole epochs, and has yet to come to the recorded one.
     script_skips: bool = False  # The script passes over the batches that it has had, so it must be given them all.
     count: int | None = None  # This is the next value of `enumerate`.
-    caveat: str | None = None
+    caveats: tuple[str, ...] = ()
 
 
 def plan(loop: Loop, saved: LoopState, *, is_over: bool) -> Plan:
@@ -41,16 +41,17 @@ def plan(loop: Loop, saved: LoopState, *, is_over: bool) -> Plan:
         return Plan(is_early=True)
     if epochs_ahead > 0 or (epochs_ahead and saved.was_left):
         raise LeftAloneError("the script goes on with another epoch")
+    redrawn = [] if is_over else _changed((name for name in now if name.startswith(DRAWN)), now, saved.at_start)
+    caveats = [f"the script has drawn another `{name.removeprefix(DRAWN)}` for this epoch" for name in redrawn]
     if script_skips:
-        return Plan(script_skips=not is_over)
+        return Plan(script_skips=not is_over, caveats=tuple(caveats))
 
     is_step_restored = is_new_epoch or _require_counts(loop, now, then)
     if epochs_ahead < 0 and not (_has_restored_count(loop, now, then) or (is_step_restored and not is_new_epoch)):
         raise LeftAloneError("the script starts again at an earlier epoch")
-    is_miscounted = epochs_ahead < 0 and loop.epoch and loop.epoch.does_steer
-    caveat = "the script counts its epochs anew, so whatever it takes from that count differs"
-    count = None if is_new_epoch else _count(loop, now, then)
-    return Plan(count=count, caveat=caveat if is_miscounted else None)
+    if epochs_ahead < 0 and loop.epoch and loop.epoch.does_steer:
+        caveats.append("the script counts its epochs anew, so whatever it takes from that count differs")
+    return Plan(count=None if is_new_epoch else _count(loop, now, then), caveats=tuple(caveats))
 
 
 def _changed(names: Iterable[str], now: Values, then: Values) -> list[str]:

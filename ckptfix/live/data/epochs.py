@@ -43,6 +43,13 @@ def has_dataset_changed(loader: Any) -> bool:
     return now != known.dataset and not is_cache
 
 
+def _counts(loader: Any) -> dict[str, int]:
+    """Return the whole numbers among the attributes of the dataset and of the collate function."""
+    owners = {"dataset": loader.dataset, "collate_fn": loader.collate_fn}
+    attributes = ((owner, item) for owner, value in owners.items() for item in generators.attributes(value).items())
+    return {f"{owner}.{name}": value for owner, (name, value) in attributes if type(value) is int}
+
+
 def run_generators(loader: Any, device: torch.device) -> dict[str, Handle]:
     """Return the generators that fetching and training may draw from: the process's, the script's and the dataset's."""
     found = generators.of_process(device)
@@ -70,7 +77,8 @@ class Epoch:
         self.loop: loops.Loop | None = None
         self.loop_at_start: dict[str, int] = {}
         self.is_ahead, self.epochs_before = False, 0
-        self.first_batch = ""
+        self.first_batch = self.counting = ""
+        self._counts: dict[str, int] = {}
         # A resume sets these. Only the first batch and those from `first_wanted` on are fetched.
         self.first_wanted = 0
         self.before_wanted: States = {}
@@ -84,7 +92,7 @@ class Epoch:
         with self._following():
             self.obstacle = obstacle_in(loader)
             if not self.obstacle:
-                self.was_dataset_changed = has_dataset_changed(loader)
+                self.was_dataset_changed, self._counts = has_dataset_changed(loader), _counts(loader)
                 self.generators = run_generators(loader, device)
                 self.at_start = generators.snapshot(self.generators | sampler_state(loader))
 
@@ -156,6 +164,7 @@ class Epoch:
             handles = self.generators | samplers.generators_of(loader) | numbers
             now, known = generators.snapshot(handles), history(loader)
             self._samples = sample_count(loader)
+            self.counting = min((name for name, _ in self._counts.items() - _counts(loader).items()), default="")
             with suppress(TypeError, NotImplementedError):
                 self._batches = len(loader)
             generators.restore(handles, now)  # A sampler may find its length by going through an epoch.

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 _LOGGING = re.compile(r"print|log\w*|info|debug|warn\w*|write|set_(postfix|description)\w*|add_scalars?|update")
+_DRAWING = re.compile(r"\b(rand\w*|choices?|permutation|sample|uniform|integers|normal|multinomial)\(")
 _ORDERINGS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
 
 
@@ -80,6 +81,19 @@ def step_lines(epoch_loop: ast.For | ast.While, line: int) -> tuple[int, ...]:
     others = [part for part in epoch_loop.body if not part.lineno <= line <= (part.end_lineno or 0)]
     nodes = (node for part in others for node in ast.walk(part) if isinstance(node, ast.stmt | ast.Call))
     return tuple(node.lineno for node in nodes if _is_step(node))
+
+
+@lru_cache(maxsize=32)
+def drawn_before(epoch_loop: ast.For | ast.While, line: int) -> frozenset[str]:
+    """Return the variables that each epoch draws at random before the statement at this line, which then uses them."""
+    drawn: list[ast.expr] = []
+    for node in (node for part in epoch_loop.body if (part.end_lineno or 0) < line for node in ast.walk(part)):
+        match node:
+            case ast.Assign(targets, value) if _DRAWING.search(ast.unparse(value)):
+                drawn += targets
+            case ast.Call(ast.Name("shuffle") | ast.Attribute(attr="shuffle"), [shuffled]):
+                drawn.append(shuffled)
+    return variables_in(drawn) & variables_in(part for part in epoch_loop.body if (part.end_lineno or 0) >= line)
 
 
 def _is_step(node: ast.AST) -> bool:

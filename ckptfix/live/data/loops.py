@@ -2,7 +2,7 @@
 
 import ast
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from types import CodeType, FrameType, GeneratorType
@@ -15,6 +15,7 @@ from ckptfix.live.data.frames import Statement
 from ckptfix.live.data.loop_body import Body
 
 EPOCH = "<epoch>"  # The variable of the loop over epochs has this name among the values.
+DRAWN = "<drawn>"  # This is in front of the names of the digests of what each epoch draws.
 _PASSING_ON = ("tqdm", "track", "enumerate", "iter")  # These give each batch as it comes.
 _UNKNOWN_FORM = "the script takes its batches in a way that ckptfix can't follow"
 
@@ -31,6 +32,7 @@ class EpochCount:
     code: CodeType
     line: int  # The pass over the loader is at this line.
     step_lines: tuple[int, ...]  # At these it calls a `step` once an epoch, as of a scheduler.
+    draws: Mapping[str, int]  # This has a digest of each variable that it draws at random before the pass.
 
     def misses_step(self, *, is_over: bool) -> bool:
         """Return whether a resume from a save made right now would leave out such a call, or make it twice."""
@@ -67,7 +69,10 @@ class Loop:
             return None
         body, counter = self.body, [self.counter] if self.counter else []
         names = [*counter, *self.indices, *body.counted, *body.deciding, *body.beside_counter]
-        return _integers(names, frames.variables(frame)) | ({} if self.epoch is None else {EPOCH: self.epoch.value})
+        values = _integers(names, frames.variables(frame))
+        if self.epoch:
+            values |= {EPOCH: self.epoch.value} | {DRAWN + name: digest for name, digest in self.epoch.draws.items()}
+        return values
 
 
 def find(iterator_type: type) -> Loop:
@@ -220,8 +225,14 @@ def _epoch(stack: Iterable[tuple[FrameType, Statement | None]]) -> tuple[EpochCo
                 name, value = next(iter(values.items()))
                 line, does_steer = frame.f_lineno, name in loop_body.steering(loop)
                 steps = loop_body.step_lines(loop, line)
-                return EpochCount(value, does_steer, _is_from_zero(loop), frame.f_code, line, steps), depth
+                draws = {name: _digest(name, frame) for name in loop_body.drawn_before(loop, line)}
+                return EpochCount(value, does_steer, _is_from_zero(loop), frame.f_code, line, steps, draws), depth
     return None, 0
+
+
+def _digest(name: str, frame: FrameType) -> int:
+    value = frames.value_of(_expression(name), frames.variables(frame))
+    return int(digests.of_text(value) if isinstance(value, str) else digests.of_batch(value), 16)
 
 
 def _is_from_zero(loop: ast.stmt) -> bool:

@@ -22,6 +22,8 @@ def _doubts(epoch: Epoch) -> Iterator[str]:
     count = epoch.loop and epoch.loop.epoch
     if epoch.was_dataset_changed:
         yield "the script reorders its dataset between epochs, which it may not do alike again"
+    if count and count.draws and not epoch.is_over:
+        yield f"the script draws `{min(count.draws)}` at the start of each epoch, and may draw another"
     if count and count.does_steer and count.is_from_zero and (count.value or epoch.is_over):
         yield "the script counts its epochs anew at each start"
 
@@ -107,6 +109,7 @@ class Recorder:
             None if obstacle else loop,
             obstacle or "",
             is_accumulating=self._is_accumulating and has_optimizer,
+            counting=self.epoch.counting,
             may_miss_draws=self.epoch.is_over in self.draws_after,
         )
 

@@ -71,6 +71,26 @@ def test_numbers_that_the_script_draws_after_its_save_are_allowed_for(train, twi
     assert train("--validates")["weights"] == twin("--validates")["weights"]
 
 
+@pytest.mark.parametrize(
+    ("flags", "caveat"), [([], "; the script has drawn another `scale` for this epoch"), (["--seeds_epochs"], "")]
+)
+def test_what_the_script_draws_once_an_epoch_is_compared(train, capsys, flags, caveat):
+    train("--loop", "drawing_by_epoch", "--stop_at", 7, *flags)
+    train("--loop", "drawing_by_epoch", *flags)
+    assert f"continuing at batch 3 of 5{caveat}\n" in capsys.readouterr().err
+
+
+def test_a_dataset_that_counts_its_calls_is_told_of(train, capsys, monkeypatch):
+    def counting_calls(self, index, real=script.Crops.__getitem__):
+        self.calls += 1
+        return real(self, index)
+
+    monkeypatch.setattr(script.Crops, "__getitem__", counting_calls)
+    train("--stop_at", 7)
+    train()
+    assert "`dataset.calls` changes with each batch" in capsys.readouterr().err
+
+
 def test_a_stop_before_those_numbers_are_recorded_is_told(train, capsys):
     train("--validates", "--stop_at", 7)
     train("--validates")
@@ -126,13 +146,13 @@ def test_persistent_workers_are_exact_from_their_first_epoch(train, twin, step):
         (["--loop", "restarting_its_iterator", "--unprepared"], ["--shift", 1], "the same samples have other values"),
         ([], ["--seed", 1], "the seed is 1, and was 0"),
         ([], ["--sampler", "by epoch"], "the sampler doesn't give the recorded order"),
-        ([], ["--loop", "by_steps"], "the script's loop is not the one that was recorded"),
+        ([], ["--loop", "by_steps"], "has taken batches by itself, or its loop has changed"),
         (["--sampler", "lazy", "--samples", 40], [], "the sampler doesn't give the recorded order"),
         (["--sampler", "stateful"], [], "the script's sampler keeps its own position"),
         (["--sampler", "stream"], [], "an IterableDataset can't be wound forward"),
         (["--loop", "skipping_with_accelerate"], [], "the script skips batches itself"),
-        (["--loop", "skipping_with_islice"], [], "the script's loop is not the one that was recorded"),
-        (["--loop", "winding_forward"], [], "the script's loop is not the one that was recorded"),
+        (["--loop", "skipping_with_islice"], [], "has taken batches by itself, or its loop has changed"),
+        (["--loop", "winding_forward"], [], "has taken batches by itself, or its loop has changed"),
         (["--loop", "with_a_counter_of_its_own"], [], "the script's `count` is 0, and was"),
         (["--loop", "adding_its_first_step"], [], "the script allows for a resume itself, with `first`"),
         (["--loop", "adding_its_first_step_later"], [], "the script allows for a resume itself, with `first`"),

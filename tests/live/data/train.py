@@ -50,7 +50,7 @@ class Crops(torch.utils.data.Dataset):
     """Samples whose augmentation draws from every global generator, and from one of its own."""
 
     def __init__(self, args):
-        self.names = ["a", "b"]
+        self.names, self.calls = ["a", "b"], 0
         self.size, self.shift, self.transforms = args.samples, args.shift, [{"rng": np.random.default_rng(1)}]
 
     def __len__(self):
@@ -354,6 +354,15 @@ def decaying_by_hand(run):
             group["lr"] *= 0.8
         for batch in run.loader:
             run.train(batch)
+
+
+def drawing_by_epoch(run):
+    for epoch in run.epochs():
+        run.begin_epoch(epoch)
+        scale = random.uniform(1, 2)
+        for batch in run.loader:
+            if run.train(batch | {"x": batch["x"] * scale}):
+                break
 
 
 def adding_its_first_step_later(run):
