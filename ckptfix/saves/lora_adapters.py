@@ -86,6 +86,19 @@ def with_passed_flags(choice: Choice, target: Target) -> tuple[Choice, Target]:
     return replace(choice, script=script), replace(target, command=replace(target.command, flags=flags))
 
 
+def without_unfollowed_alpha(choice: Choice, target: Target) -> Target:
+    """Return the target without `--lora_alpha`, unless the script is known to build the resumed adapter with it."""
+    if target.command is None or "lora_alpha" in choice.script.spellings or _has_rank_as_alpha(choice, target):
+        return target
+    flags = {name: value for name, value in target.command.flags.items() if name != "lora_alpha"}
+    return replace(target, command=replace(target.command, flags=flags))
+
+
+def _has_rank_as_alpha(choice: Choice, target: Target) -> bool:
+    passed = passed_on.keywords_of(passed_on.LORA, target.command)
+    return "rank" in choice.script.spellings and passed.get("r") == passed.get("lora_alpha")
+
+
 def _may_build_otherwise(target: Target) -> bool:
     """Return whether the resumed adapter may get its rank from elsewhere than the flag: a pattern, or its config."""
     flags = flag_values.of(target.command)

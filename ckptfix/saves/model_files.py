@@ -127,8 +127,14 @@ def are_all_it_loads(folder: Folder, target: Target) -> bool:
     if not files or "load_state" not in names or "register_load_state_pre_hook" in names:
         return False
     # Without a save hook, the other weights may be of a model that the script saves and loads by hand.
-    has_adapter = any("lora" in key for file in files for key in state_dict(folder.peek(file).content) or ())
-    return "register_save_state_pre_hook" in names or has_adapter or any(folder.peek(file).damage for file in files)
+    has_save_hook = "register_save_state_pre_hook" in names
+    return has_save_hook or hold_lora(folder) or any(folder.peek(file).damage for file in files)
+
+
+def hold_lora(folder: Folder) -> bool:
+    """Return whether accelerate's own model files hold a LoRA."""
+    files = folder.names(BY_ACCELERATE)
+    return any("lora" in key for file in files for key in state_dict(folder.peek(file).content) or ())
 
 
 def pretrained(folder: Folder, *, variants: bool = False) -> list[SavedModel]:

@@ -1,11 +1,13 @@
 """Interpret the files that PEFT's `save_pretrained` writes: an adapter's weights and its config."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from ckptfix.core.checkpoint import Adapter, Checkpoint, Name, State, Weight
 from ckptfix.core.target import Reception
 from ckptfix.core.tensor import Tensor
+from ckptfix.formats.detect import state_dict
 from ckptfix.models.lora import keys, leaks, peft_keys, peft_settings
+from ckptfix.saves.folder import Folder
 
 CONFIG, PREFIX, COMPONENT = "adapter_config.json", peft_keys.PREFIX, "transformer"
 FILES = ("adapter_model.safetensors", "adapter_model.bin")
@@ -36,6 +38,25 @@ def reception(key: str) -> Reception:
 def settings_of(config: State) -> State:
     """Return the config as `adapter.describe` takes it, or nothing if its layers have different alphas."""
     return {} if config.get("alpha_pattern") else {f"{COMPONENT}.{key}": value for key, value in config.items()}
+
+
+def exported_settings(folder: Folder, weights: Iterable[Weight]) -> State:
+    """Return the config beside a whole model's weights, if it describes the one LoRA that they hold."""
+    config = folder.again().use_json(CONFIG) or {}  # accelerate doesn't read it, so it isn't marked as used.
+    downs = [weight for weight in weights if ".lora_A." in weight.key]
+    exported = {key for file in FILES if file in folder.files for key in state_dict(folder.peek(file).content) or ()}
+    exported_layers = {_layer(key) for key in exported if ".lora_A." in key}
+    is_same_adapter = (
+        config.get("peft_type") == "LORA"
+        and not (config.get("alpha_pattern") or config.get("rank_pattern"))
+        and all(".lora_A.default." in weight.key and weight.tensor.shape[:1] == (config.get("r"),) for weight in downs)
+        and (not exported or exported_layers == {_layer(weight.key) for weight in downs})
+    )
+    return config if is_same_adapter else {}
+
+
+def _layer(key: str) -> str:
+    return leaks.stripped(key).partition(".lora_A.")[0].rpartition(PREFIX)[2]
 
 
 def is_frozen(name: Name, config: State) -> bool:

@@ -12,7 +12,16 @@ from ckptfix.formats import derived
 from ckptfix.models import catalog, model_keys
 from ckptfix.models.lora import adapter, leaks
 from ckptfix.saves import accelerate_state as state
-from ckptfix.saves import ema_files, lora_adapters, lora_files, model_files, model_order, script_flags, siblings
+from ckptfix.saves import (
+    ema_files,
+    lora_adapters,
+    lora_files,
+    model_files,
+    model_order,
+    peft_files,
+    script_flags,
+    siblings,
+)
 from ckptfix.saves.folder import Folder
 from ckptfix.saves.model_files import SavedModel
 from ckptfix.targets import choice
@@ -49,6 +58,9 @@ def read(folder: Folder, target: Target) -> Resume | None:
         ),
     )
     described = adapter.describe(model_order.lora_tensors(found), {})
+    if len(described.ranks) == 1:
+        config = peft_files.exported_settings(folder, (weight for model in found for weight in model.weights))
+        described = adapter.describe(model_order.lora_tensors(found), config)
     checkpoint = replace(
         checkpoint,
         average=listed_ema and listed_ema[0],
@@ -65,6 +77,8 @@ def read(folder: Folder, target: Target) -> Resume | None:
     chosen = replace(chosen, script=script, used=frozenset({stock.EMA} if has_average_folder else ()))
     if described.ranks:
         chosen, target = lora_adapters.with_passed_flags(chosen, target)
+    if described.alphas:
+        target = lora_adapters.without_unfollowed_alpha(chosen, target)
     optimizers = model_order.wanted_optimizers(checkpoint, found, chosen, target, counts_steps=False)
     is_named = all(saved.certainty.has_names for saved in checkpoint.optimizers.values())
     in_groups = frozenset(name for wanted in optimizers for group in wanted.groups for name in group)

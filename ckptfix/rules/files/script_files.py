@@ -8,12 +8,12 @@ from pathlib import Path, PurePath
 from ckptfix.core.checkpoint import Checkpoint, Form
 from ckptfix.core.file_errors import DamagedFileError, UnknownFormatError, UnrecognisedFileError
 from ckptfix.core.findings import Finding, Severity
-from ckptfix.core.target import Resume
+from ckptfix.core.target import Method, Resume
 from ckptfix.formats import archive, detect
 from ckptfix.rules import unchecked
 from ckptfix.rules.state import stale_files
 from ckptfix.rules.state.stale_files import LARGEST_JSON, parsed_json
-from ckptfix.saves import siblings
+from ckptfix.saves import peft_files, siblings
 from ckptfix.saves.folder import TENSOR_SUFFIXES
 from ckptfix.store import disk
 from ckptfix.targets import choice
@@ -24,6 +24,13 @@ _TRAINER_FILE = re.compile(
     r"(.*/)?((diffusion_)?(pytorch_)?(model|lora_weights)|adapter_(model|config)|config|optimizer|scheduler|scaler|sampler"
     r"|dl_state_dict|rng_state|random_states|custom_checkpoint|training_args|trainer_state|train_state)([_-]\d.*)?\..*"
 )
+# In accelerate's folder only these are left to other rules. A `train_state.pt` or `scheduler.pt` is the script's.
+_ACCELERATE_FILE = re.compile(
+    r"(.*/)?(((diffusion_)?(pytorch_)?(model|lora_weights)|adapter_model|optimizer|scheduler|sampler|dl_state_dict)"
+    r"([_-]\d.*)?\.(\w+\.)?(safetensors|bin)(\.index\.json)?|(random_states|custom_checkpoint)_\d+\.pkl"
+    r"|scaler\.pt|(adapter_config|config|train_state)\.json)"
+)
+_ALSO_OWN = ("config.json", "train_state.json")  # These are the script's if it opens them in the checkpoint.
 _PUT_BACK = "put back a sound copy, or resume from another checkpoint"
 
 
@@ -33,12 +40,65 @@ def faults(resume: Resume, code: str) -> Iterator[Finding]:
         return  # A stock script has no such files.
     if not resume.target.setup:  # A running script stops at those itself.
         yield from _of_files_cut_short(resume, code)
+        yield from _of_peft_files(resume, code)
     yield from _of_absent_files(resume, code)
+
+
+def _has_whole_model(resume: Resume) -> bool:
+    """Return whether accelerate loads the weights from its own files, so that PEFT's are the script's own."""
+    is_plain = resume.checkpoint.form is Form.CHECKPOINT and not resume.loader.progress
+    return is_plain and resume.loader.method is Method.ACCELERATE
+
+
+def _of_peft_files(resume: Resume, code: str) -> Iterator[Finding]:
+    """Yield the findings for the files of `save_pretrained` that lie beside accelerate's whole model."""
+    checkpoint, command, text = resume.checkpoint, resume.target.command, resume.target.script_text
+    if not _has_whole_model(resume):
+        return
+    needed = _needed_peft_files(resume)
+    previous = siblings.previous(checkpoint)
+    usual = (*peft_files.FILES, peft_files.CONFIG)
+    known = {name for name in usual if name in checkpoint.listing or (previous and (previous.path / name).is_file())}
+    for name in sorted((needed | known) - checkpoint.files.keys()):
+        path = checkpoint.path / name
+        if name not in checkpoint.listing:
+            fault = "is missing"
+        elif path.is_file() and (_is_invalid_json(path) if path.suffix == ".json" else _is_cut_short(path)):
+            fault = "is cut short"
+        else:
+            continue
+        if name in needed:
+            yield Finding(code, Severity.ERROR, f"{name}, which the script loads, {fault}", name, needs=_PUT_BACK)
+        elif command is None and name in checkpoint.listing:
+            needs = f"{_PUT_BACK}, unless the script loads only with load_state; to check that, add -- COMMAND"
+            yield Finding(code, Severity.WARNING, f"{name} {fault}", name, needs=needs)
+        elif not text or by_hand.may_load_adapter(command) or by_hand.may_load(command, name):
+            yield unchecked.finding(f"{name} {fault}; ckptfix can't tell whether the script loads it", name)
+        elif name in checkpoint.listing:
+            yield unchecked.finding(f"{name} {fault}, but the script's source doesn't load it", name)
+
+
+def _needed_peft_files(resume: Resume) -> set[str]:
+    """Return PEFT's files that the script is certain to load, with PEFT's loaders or by name."""
+    command, listing = resume.target.command, resume.checkpoint.listing
+    needed = by_hand.named_in_checkpoint(command) & {*peft_files.FILES, peft_files.CONFIG}
+    for load in by_hand.adapters_in_checkpoint(command):
+        weights = [load.prefix + file for file in peft_files.FILES]  # PEFT takes the first that is there.
+        if load.reads_weights:
+            needed.add(next((file for file in weights if file in listing), weights[0]))
+        if load.reads_config:
+            needed.add(load.prefix + peft_files.CONFIG)
+    return needed
+
+
+def _is_invalid_json(path: Path) -> bool:
+    return path.stat().st_size <= LARGEST_JSON and parsed_json(path) is None
 
 
 def _of_files_cut_short(resume: Resume, code: str) -> Iterator[Finding]:
     checkpoint, command = resume.checkpoint, resume.target.command
-    for name in sorted(set(stale_files.side_files(checkpoint)) - resume.loader.unread):
+    of_peft = {*peft_files.FILES, *_needed_peft_files(resume)} if _has_whole_model(resume) else set()
+    for name in sorted(set(stale_files.side_files(checkpoint)) - resume.loader.unread - of_peft):
         path = checkpoint.path / name
         if path.suffix == ".json" and path.is_file() and _is_unfinished_json(checkpoint, name):
             is_needed = by_hand.loads(command, path.name)
@@ -61,9 +121,11 @@ def _of_absent_files(resume: Resume, code: str) -> Iterator[Finding]:
     checkpoint, command = resume.checkpoint, resume.target.command
     loader = resume.loader
     reported = {loader.progress and loader.progress.file, *(wanted.file for wanted in loader.optimizers)}
-    lost = [name for name in _only_in_saves_before(checkpoint) if name not in reported]
-    for name in sorted(by_hand.named_in_checkpoint(command) - {*checkpoint.listing, *lost}):
-        if checkpoint.form is Form.CHECKPOINT and not _TRAINER_FILE.fullmatch(name):
+    of_trainer = _ACCELERATE_FILE if checkpoint.form is Form.CHECKPOINT and not loader.progress else _TRAINER_FILE
+    lost = [name for name in _only_in_saves_before(checkpoint, of_trainer) if name not in reported]
+    for name in sorted(by_hand.named_in_checkpoint(command) - {*checkpoint.listing, *lost, *reported}):
+        is_own = not of_trainer.fullmatch(name) or (name in _ALSO_OWN and name not in loader.configs)
+        if checkpoint.form is Form.CHECKPOINT and is_own:
             needs = f"{_PUT_BACK}. If the run never saved it, resume with the original flags"
             yield Finding(code, Severity.ERROR, f"there is no {name}, which the script loads", name, needs=needs)
     for name in lost:
@@ -78,12 +140,12 @@ def _of_absent_files(resume: Resume, code: str) -> Iterator[Finding]:
             yield unchecked.finding(f"{message}; ckptfix can't tell whether the script loads it", name)
 
 
-def _only_in_saves_before(checkpoint: Checkpoint) -> list[str]:
+def _only_in_saves_before(checkpoint: Checkpoint, of_trainer: re.Pattern[str]) -> list[str]:
     """Return the files that this save lacks and the two before it have, or the one before it if there is no other."""
     if (previous := siblings.previous(checkpoint)) is None:
         return []
     with suppress(OSError):
-        absent = {name for name in disk.listing(previous.path) if not _TRAINER_FILE.fullmatch(name)}
+        absent = {name for name in disk.listing(previous.path) if not of_trainer.fullmatch(name)}
         absent -= {*checkpoint.listing, *checkpoint.files}
         if absent and siblings.is_of_same_run(previous, checkpoint):
             before_that = siblings.before(checkpoint, previous) or previous

@@ -72,12 +72,22 @@ def _catches(node: ast.AST) -> bool:
     return suppresses or (isinstance(node, ast.Try) and bool(node.handlers))
 
 
+def _opposite(test: ast.expr) -> ast.expr:
+    """Return the condition of the `else` that belongs to a test, if it is as simple as `x` or `x is not None`."""
+    match test:
+        case ast.UnaryOp(ast.Not(), operand):
+            return operand
+        case ast.Compare(left, [ast.Is()], [ast.Constant(None) as none]):
+            return ast.Compare(left, [ast.IsNot()], [none])
+    return _UNKNOWN
+
+
 def _conditions(parent: ast.AST, child: ast.AST) -> list[ast.expr]:
     """Return what must be true for a node to run this child."""
     match parent:
         case ast.If(test, body) | ast.IfExp(test, body) if child is not test:
             if child not in (body if isinstance(body, list) else [body]):
-                return [_UNKNOWN]
+                return [_opposite(test)]
             return test.values if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) else [test]
         case ast.BoolOp(_, [first, *_]) if child is not first:
             return [_UNKNOWN]

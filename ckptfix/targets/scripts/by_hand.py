@@ -2,7 +2,8 @@
 
 import ast
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
 
 from ckptfix.core.target import Command
 from ckptfix.targets.scripts import flag_values, script_text
@@ -14,6 +15,17 @@ _LOADS = "load|load_file|load_model|safe_open|read_text|read_bytes"
 _SAVES = "save|save_file|save_model|write_text|write_bytes"
 _EXISTS = ("exists", "isfile", "is_file")
 _MAIN_PROCESS_TESTS = ("is_main_process", "is_local_main_process", "is_world_process_zero", "should_save")
+_PEFT_CLASSES = r"\b((Auto)?Peft(Mixed)?Model\w*|(Peft|Lora)Config)\.from_pretrained$"
+_ADAPTER_PATHS = ("model_id", "peft_model_id", "pretrained_model_name_or_path")
+
+
+@dataclass(frozen=True)
+class AdapterLoad:
+    """A call of one of PEFT's loaders on the checkpoint."""
+
+    prefix: str  # This is the subfolder with its slash, or is empty.
+    reads_weights: bool
+    reads_config: bool
 
 
 def loads(command: Command | None, name: str) -> bool:
@@ -39,22 +51,74 @@ def requires(command: Command | None, name: str) -> bool:
 def named_in_checkpoint(command: Command | None) -> set[str]:
     """Return the file names that the script joins to the variable which it gives to `load_state`, and then loads."""
     flags = flag_values.of(command)
+    variable, calls = _run_with_load(flags, _file_calls(flags, is_saving=False))
+    joined = re.compile(rf"{_joined_to(variable)}([\w-]+\.\w+)'(?! [+%/]|\.format)")
+    return {name for call in calls for name in joined.findall(ast.unparse(call))}
+
+
+def may_load_adapter(command: Command | None) -> bool:
+    """Return whether the script calls any of PEFT's loaders."""
+    return bool(_adapter_calls(flag_values.of(command)))
+
+
+def adapters_in_checkpoint(command: Command | None) -> Iterator[AdapterLoad]:
+    """Yield what PEFT always reads from the folder that the script gives to `load_state`."""
+    flags = flag_values.of(command)
+    variable, calls = _run_with_load(flags, _adapter_calls(flags))
+    subfolder = re.compile(rf"(?:os\.path\.join\(|Path\(|f'\{{)?{_joined_to(variable)}([\w-]+)'\)?")
+    saves = [save for save in flags.calls("save_pretrained") if variable in ast.unparse(save)]
+    for call in calls:
+        may_be_new = any(save.lineno < call.lineno for save in saves)  # It may read back what it has just exported.
+        if may_be_new or any(keyword.arg in ("subfolder", None) for keyword in call.keywords):
+            continue
+        named = [keyword.value for keyword in call.keywords if keyword.arg in _ADAPTER_PATHS]
+        is_config, builds = "Config" in ast.unparse(call.func), name_of(call.func) == "from_pretrained"
+        has_config = len(call.args) > 4 or any(keyword.arg == "config" for keyword in call.keywords)
+        takes_model_first = builds and not is_config and "AutoPeft" not in ast.unparse(call.func)
+        for path in map(_bare_path, named or call.args[takes_model_first:][:1]):
+            if (inner := subfolder.fullmatch(path)) or path == variable:
+                yield AdapterLoad(f"{inner[1]}/" if inner else "", not is_config, builds and not has_config)
+
+
+def _adapter_calls(flags: Flags) -> list[ast.Call]:
+    built = (call for call in flags.calls("from_pretrained") if re.search(_PEFT_CLASSES, ast.unparse(call.func)))
+    own = {node.name for node in flags.nodes if isinstance(node, ast.FunctionDef)}
+    return [*built, *(call for call in flags.calls("load_adapter|load_peft_weights") if name_of(call.func) not in own)]
+
+
+def _bare_path(path: ast.expr) -> str:
+    """Return the source of an expression, without a `str` or `Path` around it."""
+    match path:
+        case ast.Call(ast.Name("str" | "Path"), [inner]):
+            return _bare_path(inner)
+    return ast.unparse(path)
+
+
+def _joined_to(variable: str) -> str:
+    """Return a pattern for the source that joins a name to this variable, up to the start of that name."""
+    return rf"(?<![\w.]){re.escape(variable)}(?:\)? / '|, '| \+ '/|\}}/)"
+
+
+def _run_with_load(flags: Flags, calls: Iterable[ast.Call]) -> tuple[str, list[ast.Call]]:
+    """Return the variable that `load_state` is given, and the calls that always run while it has that value."""
     match flags.calls("load_state"):
         case [ast.Call(args=[folder]) as load]:
-            variable = re.sub(r"^(?:str|Path)\((.*)\)$", r"\1", ast.unparse(folder))
+            variable = _bare_path(folder)
         case _:
-            return set()
+            return "", []
     branches = Branches(flags.nodes, [load])
-    joined = re.compile(rf"(?<![\w.]){re.escape(variable)}(?:\)? / '|, '| \+ '/|\}}/)([\w-]+\.\w+)'(?! [+%/]|\.format)")
     stores = [n for n in flags.nodes if isinstance(getattr(n, "ctx", None), ast.Store) and ast.unparse(n) == variable]
-    names: set[str] = set()
-    for call in _file_calls(flags, is_saving=False):
+    is_set = (variable, f"{variable} is not None")
+    certain = []
+    for call in calls:
         first, last = sorted((call.lineno, load.lineno))
         is_reassigned = any(first <= getattr(store, "lineno", 0) <= last for store in stores)
-        is_always_run = any(all(_holds(test, flags) for test in tests) for tests in branches.ways_to(call))
-        if is_always_run and not is_reassigned and branches.function_of(call) is branches.function_of(load):
-            names.update(joined.findall(ast.unparse(call)))
-    return names
+        ways = branches.ways_to(call)
+        is_always_run = any(all(_holds(test, flags) or ast.unparse(test) in is_set for test in way) for way in ways)
+        is_same_variable = flags.read_by(folder) or branches.function_of(call) is branches.function_of(load)
+        if is_always_run and is_same_variable and not is_reassigned:
+            certain.append(call)
+    return variable, certain
 
 
 def _conditions_to_file(command: Command | None, name: str, *, is_saving: bool) -> Iterator[list[ast.expr]]:

@@ -35,6 +35,8 @@ def read(folder: Folder, target: Target) -> Resume | None:
     if not is_lora and folder.names(model_files.BY_ACCELERATE):
         return None  # No hook took the model from accelerate, which will load it whole.
     file = (present or FILES)[0]
+    if _may_resume_without(folder, target, file):
+        return None
     tensors = folder.use(file, model_files.tensors_of) or {}
     wanted = peft_keys.loaded_keys(tensors)
     weights = weights_of(file, tensors, wanted, config)
@@ -84,6 +86,13 @@ def read(folder: Folder, target: Target) -> Resume | None:
         sources=dict.fromkeys((Fact.KEYS, Fact.WRAPPERS), Source.USER) if choice.named(target) else {},
     )
     return Resume(checkpoint, target, loader, folder.reads_values)
+
+
+def _may_resume_without(folder: Folder, target: Target, file: str) -> bool:
+    """Return whether PEFT's file is unreadable, accelerate's holds the LoRA, and nothing tells which one is loaded."""
+    if target.layout or target.setup or target.script_text or choice.named(target):
+        return False
+    return model_files.hold_lora(folder) and bool(folder.peek(file).damage)
 
 
 def _config_before(folder: Folder, file: str, tensors: Mapping[str, Tensor]) -> State:
