@@ -12,6 +12,7 @@ from ckptfix.core.behavior import Reaction
 from ckptfix.core.findings import Finding, Safety, Severity
 from ckptfix.core.target import Resume
 from ckptfix.rules.optimizer import state_fixes
+from ckptfix.targets.scripts import before_load
 
 CODE = "optimizer-missing"
 
@@ -31,7 +32,7 @@ def check(resume: Resume) -> Iterator[Finding]:
             continue
         fix = state_fixes.warm_start(resume, wanted, Safety.REBUILT)
         needs = "resume under `ckptfix run`, or give your training command after --, with its --learning_rate"
-        if not wanted.groups:
+        if not wanted.groups or before_load.may_add_groups(resume.target.command):
             needs = f"resume under `ckptfix run`, which sees the script's optimizer, or put {wanted.file} back"
         yield Finding(
             CODE, Severity.ERROR, message, wanted.file, fix, needs=None if fix else needs, is_silent=is_silent

@@ -51,6 +51,14 @@ def adds_adapter(command: Command | None) -> bool:
     return False
 
 
+def may_add_groups(command: Command | None) -> bool:
+    """Return whether the script may call `add_param_group` during training, and not only while it sets up."""
+    flags = flag_values.of(command)
+    skipped: dict[ast.AST, str] = {}
+    certain = executed(flags, skipped)
+    return any(call not in certain and call not in skipped for call in flags.calls("add_param_group"))
+
+
 def _block_that_loads(flags: Flags) -> Sequence[ast.stmt]:
     """Return the body of the innermost function that has every call of `load_state`, or that of the script."""
     loads = set(flags.calls("load_state"))

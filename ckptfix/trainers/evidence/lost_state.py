@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
-from itertools import islice
+from itertools import chain, islice
 
 from ckptfix.core.checkpoint import Checkpoint, Name, OptimizerKind, State
 from ckptfix.core.sources import Source
@@ -14,6 +14,7 @@ from ckptfix.saves import accelerate_state as state
 from ckptfix.saves import save_order, script_flags, siblings, step_counts
 from ckptfix.saves.siblings import Sibling
 from ckptfix.saves.tracker_logs import Flags, Start
+from ckptfix.targets.scripts import before_load
 
 _NEAREST = 3  # A run may have hundreds of checkpoints.
 _ADAM_FLAGS = {"adam_beta1", "adam_beta2", "adam_epsilon", "adam_weight_decay"}
@@ -23,6 +24,7 @@ _OTHER_OPTIMIZERS = {"RAdam", "NAdam", "Adamax", "Adafactor", "AdEMAMix", "Lion"
 _HISTORY = {"k", "step", "weight_sum", "lr_max", "train_mode"}
 # Each of these keys marks a scheduler that keeps nothing but its position and its settings.
 _POSITIONAL = {"lr_lambdas", "gamma", "T_max", "total_iters", "_schedule_phases"}
+_BY_GROUP = ("base_lrs", "min_lrs", "_last_lr")
 _DIFFUSERS_SCHEDULES = re.compile(r"linear|cosine(_with_restarts)?|polynomial|(piecewise_)?constant(_with_warmup)?")
 
 
@@ -37,6 +39,7 @@ def states_optimizer(resume: Resume, wanted: WantedOptimizer, flags: Flags) -> b
         and (flags.get("optimizer") or "adamw").lower() in _OPTIMIZERS
         and not any(re.search("fused|amsgrad|lora_?plus", word) for word in (*flags, *names))
         and (not isinstance(rates, list) or len(rates) == len(wanted.groups))
+        and not _may_add_groups(resume)
     )
 
 
@@ -47,12 +50,20 @@ def states_schedule(flags: Flags) -> bool:
 
 def optimizer_from_run(resume: Resume, wanted: WantedOptimizer, start: Start | None) -> WantedOptimizer | None:
     """Return the optimizer that a checkpoint beside this one has, or else the one that the logged arguments give."""
+    checkpoint = resume.checkpoint
     usable = (
         (sibling, saved)
         for sibling in _siblings(resume, start)
-        if (saved := sibling.read(wanted.file, state.optimizer)) and _can_be_copied(saved, resume.checkpoint, wanted)
+        if (saved := sibling.read(wanted.file, state.optimizer))
+        and _can_be_copied(saved, checkpoint, wanted)
+        and not _has_other_groups(checkpoint, sibling, saved)
     )
     nearest = list(islice(usable, _NEAREST))
+    if nearest and _may_add_groups(resume):
+        # Groups are only ever added, so this save had the same ones if the saves on both sides of it agree.
+        number = siblings.number_in_name(checkpoint.path) or 0
+        later = next(((sibling, saved) for sibling, saved in chain(nearest, usable) if sibling.number > number), None)
+        nearest = [nearest[0], later] if later and nearest[0][0].number < number else []
     # Checkpoints that disagree are of several runs, and nothing tells which is this one's.
     if nearest and all(_constant_settings(saved) == _constant_settings(nearest[0][1]) for _, saved in nearest):
         return _optimizer_like(*nearest[0], wanted)
@@ -66,9 +77,34 @@ def optimizer_from_run(resume: Resume, wanted: WantedOptimizer, start: Start | N
 
 
 def shows_other_optimizer(resume: Resume, wanted: WantedOptimizer, start: Start | None) -> bool:
-    """Return whether a checkpoint beside this one was trained with another kind of optimizer than the wanted one."""
-    nearest = (sibling.read(wanted.file, state.optimizer) for sibling in islice(_siblings(resume, start), _NEAREST))
-    return any(saved and saved.kind is not wanted.kind and any(slot.state for slot in saved.slots) for saved in nearest)
+    """Return whether the run shows another kind of optimizer than the wanted one, or groups that changed."""
+    for sibling in islice(_siblings(resume, start), _NEAREST):
+        if saved := sibling.read(wanted.file, state.optimizer):
+            is_other_kind = saved.kind is not wanted.kind and any(slot.state for slot in saved.slots)
+            if is_other_kind or _has_other_groups(resume.checkpoint, sibling, saved):
+                return True
+    return _may_add_groups(resume)
+
+
+def _may_add_groups(resume: Resume) -> bool:
+    return before_load.may_add_groups(resume.target.command)
+
+
+def _has_other_groups(checkpoint: Checkpoint, sibling: Sibling, saved: state.SavedOptimizer) -> bool:
+    """Return whether a scheduler, prepared or registered, has gained or lost a group since a sibling's save."""
+    for file, scheduler in (*checkpoint.schedulers.items(), *checkpoint.custom_objects.items()):
+        here = _group_counts(scheduler)
+        there = (sibling.read(file, _group_counts) if here else None) or {}
+        # With several optimizers, only a scheduler that fitted this one counts.
+        if any(there[key] == len(saved.groups) != here[key] for key in here.keys() & there.keys()):
+            return True
+    return False
+
+
+def _group_counts(scheduler: object) -> dict[str, int]:
+    """Return the length of each list in which a scheduler has one entry for each group."""
+    lists = scheduler if isinstance(scheduler, Mapping) else {}
+    return {key: len(lists[key]) for key in _BY_GROUP if isinstance(lists.get(key), list)}
 
 
 def _siblings(resume: Resume, start: Start | None) -> Iterator[Sibling]:
