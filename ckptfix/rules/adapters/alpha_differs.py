@@ -48,7 +48,10 @@ def check(resume: Resume) -> Iterator[Finding]:
     message = f"it was trained with alpha {alpha:g} and the script uses {used:g}, "
     message += f"so it would go on at {used / alpha:.3g} x its strength"
     text = resume.target.script_text
-    if "lora_alpha" in (*(text.flags if text else ()), *loader.script.spellings) or (
+    if wanted.is_stabilized and not saved.is_stabilized and math.isclose(trained_alphas[component], used):
+        message = f"it was trained without rsLoRA, so with it the run would go on at {used / alpha:.3g} x its strength"
+        needs = "turn use_rslora off"
+    elif "lora_alpha" in (*(text.flags if text else ()), *loader.script.spellings) or (
         "lora_alpha" in loader.script.options and not loader.choice.is_custom
     ):
         needs = f"pass {loader.script.flag('lora_alpha')} {alpha:g}"

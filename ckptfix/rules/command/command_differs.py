@@ -90,7 +90,16 @@ def _of_rank(resume: Resume) -> Iterator[_Difference]:
     ranks = frozenset[int]().union(*saved.ranks.values()) if saved else frozenset()
     if wanted and len(ranks) == 1 and wanted.rank not in ranks:
         message = f"it was trained at rank {min(ranks)}, and the command has {wanted.rank}"
-        yield _Difference(message, f"pass {resume.loader.script.flag('rank')} {min(ranks)}")
+        yield _Difference(message, f"pass {_rank_flag(resume)} {min(ranks)}")
+
+
+def _rank_flag(resume: Resume) -> str:
+    """Return the flag that sets the rank, as the script or the command spells it."""
+    command, usual = resume.target.command, resume.loader.script.flag("rank")
+    if passed := passed_on.keywords_of(passed_on.LORA, command).get("r"):
+        return passed.spelling
+    typed = {word.partition("=")[0] for word in command.words} if command else set()
+    return next((flag for flag in (usual, "--lora_rank", "--rank") if flag in typed), usual)
 
 
 def _of_options(resume: Resume) -> Iterator[_Difference]:

@@ -105,14 +105,30 @@ def is_diffusers(command: Command) -> bool:
 
 @lru_cache(maxsize=2)
 def _of_source(text: str) -> Resuming | None:
-    if FLAG not in text or (tree := syntax_tree(text)) is None:
+    if "resum" not in text or (tree := syntax_tree(text)) is None:
         return None
     flow = _Flow(tree)
+    if FLAG not in text:
+        return _of_own_flag(tree, flow)
     ways = {flow.way_of(argument) for argument in flow.loaded}
     if ways == {"name"} and not flow.is_changed(OUTPUT) and not flow.is_changed(FLAG):
         knows_latest = all(re.search(mark, text) for mark in (r"[\"']latest[\"']", r"startswith\(.checkpoint.\)"))
         return Resuming(keeps_only_name=True, knows_latest=knows_latest and "int(x.split(" in text)
     return Resuming() if ways == {"path"} and not flow.is_changed(FLAG) else None
+
+
+def _of_own_flag(tree: ast.AST, flow: _Flow) -> Resuming | None:
+    """Return the way of a script that gives a plain flag of another name, such as `--resume`, to `load_state`."""
+    loaded = {ast.unparse(argument) for argument in flow.loaded}
+    flag = loaded.pop().removeprefix("args.") if len(loaded) == 1 else ""
+    calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call) and _called_name(node) == "add_argument"]
+    # A shorter flag would be taken for an abbreviation of this one.
+    match [call for call in calls if any(len(name) > 5 and flag.startswith(name) for name in _spellings(call))]:
+        case [declared] if "resum" in flag and f"'--{flag}'" in map(ast.unparse, declared.args):
+            options = {ast.unparse(option) for option in declared.keywords if option.arg not in ("help", "default")}
+            if options <= {"type=str", "type=Path"} and not flow.is_changed(flag):
+                return Resuming(flag)
+    return None
 
 
 class _Flow:
