@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -54,7 +55,7 @@ def process(accelerator: Any, others: Sequence[torch.nn.Module] = ()) -> Process
 def target(accelerator: Any, live: Process, masks: Collection[int] = ()) -> Target:
     """Return the `Target` that describes this running process."""
     precision = Precision.BF16 if accelerator.mixed_precision == "bf16" else Precision.NO
-    described = setup(accelerator, live, masks)
+    described = replace(setup(accelerator, live, masks), batches=accelerate_api.batches_per_epoch(accelerator))
     return running.target(described, Precision.FP16 if live.scaler else precision, accelerator.num_processes)
 
 
@@ -103,7 +104,6 @@ def setup(accelerator: Any, live: Process, masks: Collection[int] = ()) -> LiveS
         non_finite=frozenset(described[key] for key in masks if key in described),
         buffers=frozenset(buffers),
         replays=tuple(replays),
-        batches=accelerate_api.batches_per_epoch(accelerator),
         from_torch=tuple(type(optimizer).__module__.startswith("torch.") for optimizer in live.optimizers),
     )
 
