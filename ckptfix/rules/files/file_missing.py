@@ -1,9 +1,9 @@
 """The checkpoint before this one has a registered object, a model, an EMA or another file that this one lacks.
 
-The same is said if the script's source registers more objects, or prepares more optimizers or schedulers, than were
-saved. accelerate loads as many as the script has, and stops if one is absent. Nothing can rebuild a registered object
-or a model, so put the file back or resume from another checkpoint. If the script no longer has that part, `ckptfix run`
-sees so.
+The same is said if the script's source registers more objects, or prepares more models, optimizers or schedulers, than
+were saved. accelerate loads as many as the script has, and stops if one is absent. Nothing can rebuild a registered
+object or a model, so put the file back or resume from another checkpoint. If the script no longer has that part,
+`ckptfix run` sees so.
 """
 
 import re
@@ -36,11 +36,20 @@ def prepared_files(resume: Resume) -> list[str]:
     """Return the files of the optimizers and schedulers that the script's source is certain to load."""
     if not command_differs.is_for_plain_load_state(resume):
         return []
-    optimizers, schedulers = prepared.of(resume.target.command)
+    optimizers, schedulers, _ = prepared.of(resume.target.command)
     if not resume.target.libraries.at_least("accelerate", 0, 17):  # It doesn't recognise torch 2's schedulers.
         schedulers = 0
     counts = {"optimizer": optimizers, "scheduler": schedulers}
     return [state.numbered(stem, index) for stem, number in counts.items() for index in range(number)]
+
+
+def _absent_models(resume: Resume) -> Iterator[str]:
+    """Yield the file of each further model that the script prepares, and that the folder has in neither format."""
+    listing = resume.checkpoint.listing
+    for index in range(1, prepared.of(resume.target.command).models):
+        safe, pickled = f"model_{index}.safetensors", f"pytorch_model_{index}.bin"
+        if listing.isdisjoint((safe, pickled)):
+            yield pickled if "pytorch_model.bin" in listing else safe
 
 
 def _left_to_other_rules(resume: Resume) -> set[str]:
@@ -51,7 +60,9 @@ def _of_script(resume: Resume) -> Iterator[Finding]:
     checkpoint = resume.checkpoint
     if not command_differs.is_for_plain_load_state(resume):
         return
-    if absent := sorted({*prepared_files(resume)} - checkpoint.listing - _left_to_other_rules(resume)):
+    if absent := sorted(
+        {*prepared_files(resume), *_absent_models(resume)} - checkpoint.listing - _left_to_other_rules(resume)
+    ):
         message = f"there is no {listed(absent)}, which the script loads for what it gives to `prepare`"
         yield Finding(CODE, Severity.ERROR, message, absent[0], needs=_NEEDS)
     registered = before_load.registered(resume.target.command).least

@@ -1,4 +1,4 @@
-"""Count the optimizers and schedulers that a script is certain to give to accelerate before it loads."""
+"""Count the models, optimizers and schedulers that a script is certain to give to accelerate before it loads."""
 
 import ast
 import re
@@ -23,6 +23,7 @@ class Prepared(NamedTuple):
 
     optimizers: int = 0
     schedulers: int = 0
+    models: int = 0  # This is 0 if a hook may load them from other files.
 
 
 def of(command: Command | None) -> Prepared:
@@ -43,7 +44,14 @@ def of(command: Command | None) -> Prepared:
     return Prepared(
         optimizers=sum(all(re.fullmatch(_OPTIMIZER, name) for name in names) for names in makers),
         schedulers=sum(all(re.fullmatch(_SCHEDULER, name) for name in names) for names in makers),
+        models=0 if flags.calls("register_(load|save)_state_pre_hook") else len(given & _optimized(flags)),
     )
+
+
+def _optimized(flags: Flags) -> set[str]:
+    """Return the variables whose `parameters()` go to one of the well-known optimizers. Those are models."""
+    inside = (node for call in flags.calls(_OPTIMIZER) for node in ast.walk(call) if isinstance(node, ast.Attribute))
+    return {ast.unparse(node.value) for node in inside if node.attr in ("parameters", "named_parameters")}
 
 
 def _makers(variable: str, flags: Flags) -> list[str]:

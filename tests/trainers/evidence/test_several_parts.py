@@ -106,6 +106,23 @@ def test_a_lost_optimizer_gets_the_rate_of_its_own_scheduler_or_of_none(schedule
     assert torch.load("out/checkpoint-4/optimizer.bin")["param_groups"][0]["lr"] == pytest.approx(rate)
 
 
+TWO_MODELS = """
+first, second = torch.nn.Linear(2, 2), torch.nn.Linear(2, 3)
+optimizer = torch.optim.Adam([*first.parameters(), *second.parameters()])
+accelerator.prepare(first, second, optimizer)
+"""
+
+
+def test_a_lone_save_that_lacks_the_second_model_that_the_script_prepares_is_found():
+    parts = {"torch": torch, "accelerator": Accelerator(cpu=True)}
+    exec(TWO_MODELS, parts)
+    parts["accelerator"].save_state(FOLDER)
+    Path("train.py").write_text(SCRIPT % TWO_MODELS)
+    assert Report("inspect", FOLDER, "--", *RESUME).exit_code == 0
+    Path(FOLDER, "model_1.safetensors").unlink()
+    assert Report("inspect", FOLDER, "--", *RESUME).finding("file-missing")["file"] == "model_1.safetensors"
+
+
 REGISTER = "accelerator.register_for_checkpointing(ema)"
 IF_EMA = f"parser.add_argument('--ema', action='store_true')\nif args.ema: {REGISTER}"
 
