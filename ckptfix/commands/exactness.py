@@ -36,6 +36,8 @@ def of(resume: Resume) -> Exactness | None:
     reasons = position.caveats()
     if any(not saved.state and saved.kind is not OptimizerKind.SGD for saved in checkpoint.optimizers.values()):
         reasons.append("the optimizer has no history")
+    if position.modes:
+        reasons.append("the script has switched a model between train and eval mode, and may resume in the other")
     if position.loop and position.loop.doubts:
         reasons.append(position.loop.doubts)
     return Exactness(position.place, tuple(reasons))

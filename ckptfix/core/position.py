@@ -82,6 +82,8 @@ class Position:
     may_miss_draws: bool = False
     counting: str = ""  # The dataset or the collate function counts its calls in this attribute, which is not kept.
     lacks_gradients: bool = False  # There were such gradients, which could not be kept.
+    has_other_pass: bool = False  # The script was part of the way through another data loader, as for validations.
+    modes: str = ""  # This has "train" or "eval" for each model at the next step, if that differs from the first step.
 
     @property
     def place(self) -> Place | None:
@@ -103,6 +105,8 @@ class Position:
             found.append("it was stopped before its next step, so the numbers that it draws after a save are not drawn")
         if self.counting:
             found.append(f"`{self.counting}` changes with each batch, and is not restored")
+        if self.has_other_pass:
+            found.append("another data loader starts again, which changes any random numbers and orders from then on")
         if self.lacks_gradients:
             found.append("gradients on parameters that no optimizer holds are lost, which matters if the script clips")
         if self.loop and self.loop.misses_epoch_step:

@@ -43,6 +43,7 @@ class Batches:
         self.loader, self.start, self.device = loader, start, device
         self.held: list[Any] = []  # A resume has fetched this batch already.
         self.has_trained = False
+        self.is_evaluating = False  # It was last asked for a batch while gradients were off.
         self.after_last: Callable[[Batches], None] | None = None
         self._epoch: Epoch | None = None
         self._real: Iterator[Any] | None = None
@@ -90,6 +91,7 @@ class Batches:
             if FOLLOWING.before_first:
                 FOLLOWING.before_first(self)
         FOLLOWING.asked.add(self)
+        self.is_evaluating = not torch.is_grad_enabled()
         try:
             return self.held.pop() if self.held else self.fetch()
         except StopIteration:

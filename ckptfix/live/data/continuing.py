@@ -59,8 +59,8 @@ class Continuation:
         if FOLLOWING.before_first == self._before_first:
             FOLLOWING.before_first = None
 
-    def finish(self) -> Outcome:
-        """Return the outcome. Call it at the first backward pass."""
+    def finish(self, modes: str) -> Outcome:
+        """Return the outcome. Call it at the first backward pass, with the models' modes."""
         self.cancel()
         if self._outcome is None:
             return Outcome(obstacle=self._vote("the script has taken batches by itself, or its loop has changed"))
@@ -68,6 +68,8 @@ class Continuation:
             self._epoch.states_by_fetch.clear()
             caveat = f"the script has skipped to there by itself, and the next batch was {self._place.taken + 1}"
             return Outcome(f"at batch {self._epoch.taken}", caveats=[caveat])
+        if self.position.modes not in ("", modes):
+            self._outcome.caveats.append(f"the script trains in {modes} mode, and did in {self.position.modes} mode")
         return self._outcome
 
     def _before_first(self, batches: Batches) -> None:

@@ -77,10 +77,17 @@ def counted_attributes(scope: ast.AST) -> frozenset[str]:
 
 @lru_cache(maxsize=32)
 def step_lines(epoch_loop: ast.For | ast.While, line: int) -> tuple[int, ...]:
-    """Return the lines at which the loop over epochs takes a step of its own, outside the statement at this line."""
-    others = [part for part in epoch_loop.body if not part.lineno <= line <= (part.end_lineno or 0)]
-    nodes = (node for part in others for node in ast.walk(part) if isinstance(node, ast.stmt | ast.Call))
-    return tuple(node.lineno for node in nodes if _is_step(node))
+    """Return the lines at which the loop over epochs takes a step of its own, outside the statement at this line.
+
+    A step that shares this line counts as being on the one before or after it.
+    """
+    here = [part for part in epoch_loop.body if part.lineno <= line <= (part.end_lineno or 0)]
+    nodes = (node for part in epoch_loop.body if part not in here for node in ast.walk(part))
+    beside = [part for part in here if _is_step(part.value if isinstance(part, ast.Expr) else part)]
+    return (
+        *(node.lineno for node in nodes if isinstance(node, ast.stmt | ast.Call) and _is_step(node)),
+        *(line - 1 if part is here[0] else line + 1 for part in beside if len(here) > 1),
+    )
 
 
 @lru_cache(maxsize=32)

@@ -36,6 +36,9 @@ class Recorder:
         self.epoch: Epoch | None = None  # The last backward pass trained on a batch of this one.
         self._exchange, self._process = exchange, generators.of_process(device)
         self._batches: weakref.ref[Batches] | None = None
+        self._loader: weakref.ref[Any] | None = None
+        self._used: weakref.WeakSet[Batches] = weakref.WeakSet()  # These were asked since the first backward pass.
+        self._first_modes = self._switched_modes = ""
         self._obstacle: str | None = None
         self._steps = self._epochs = self._trained = 0
         self._is_accumulating = self._has_stepped = False
@@ -44,10 +47,11 @@ class Recorder:
         self._seed_at_save = self.seed
         self.draws_after: set[bool] = set()  # It has drawn numbers after saves at an epoch's end (True), or within one.
 
-    def backward(self, *, skipped: int = 0) -> None:
+    def backward(self, modes: str, *, skipped: int = 0) -> None:
         """Note which pass the batch of this backward pass is from. A resume has left out `skipped` of its batches."""
-        asked = [batches for batches in FOLLOWING.asked if batches.epoch.is_ahead or not batches.epoch.is_exhausted]
-        FOLLOWING.asked.clear()
+        asked = self._take_asked()
+        self._first_modes = self._first_modes or modes
+        self._switched_modes = "" if modes == self._first_modes else modes
         self._is_accumulating, is_first_since_step, self._has_stepped = True, self._has_stepped, False
         if is_first_since_step:
             self._at_next_batch = {}
@@ -57,7 +61,7 @@ class Recorder:
             return
         self._obstacle = "the script trains on several data loaders at once" if asked[1:] else None
         batches, before = asked[0], self.epoch
-        self.epoch, self._batches = batches.epoch, weakref.ref(batches)
+        self.epoch, self._batches, self._loader = batches.epoch, weakref.ref(batches), weakref.ref(batches.loader)
         self._trained = self.epoch.taken
         if not batches.has_trained:
             self._begin(batches, skipped)
@@ -65,6 +69,18 @@ class Recorder:
             self._at_next_batch = self.epoch.before_fetch
         elif is_first_since_step and before and before.is_over:
             self._at_next_batch = {name: self.epoch.at_start.get(name, b"") for name in self.epoch.generators}
+
+    def _take_asked(self) -> list[Batches]:
+        """Return the passes that this backward pass may have its batch from, those over the last one's loader first."""
+        asked = [batches for batches in FOLLOWING.asked if batches.epoch.is_ahead or not batches.epoch.is_exhausted]
+        FOLLOWING.asked.clear()
+        if self.epoch:
+            self._used.update(asked)
+        asked = [batches for batches in asked if not batches.is_evaluating] or asked
+        return sorted(asked, key=self._is_of_other_loader)
+
+    def _is_of_other_loader(self, batches: Batches) -> bool:
+        return self._loader is None or batches.loader is not self._loader()
 
     def _begin(self, batches: Batches, skipped: int) -> None:
         epoch, batches.has_trained = batches.epoch, True
@@ -111,6 +127,11 @@ class Recorder:
             is_accumulating=self._is_accumulating and has_optimizer,
             counting=self.epoch.counting,
             may_miss_draws=self.epoch.is_over in self.draws_after,
+            has_other_pass=any(
+                self._is_of_other_loader(batches) and not batches.epoch.is_exhausted
+                for batches in (*self._used, *FOLLOWING.asked)
+            ),
+            modes="" if self.epoch.is_over else self._switched_modes,
         )
 
     def at_next_batch(self, position: Position) -> Position:
@@ -130,7 +151,8 @@ class Recorder:
         )
         if ranks != position.ranks and torch.initial_seed() == self._seed_at_save:  # A new seed is set at a resume too.
             self.draws_after.add(bool(position.place and position.place.is_over))
-        return replace(position, ranks=ranks, may_miss_draws=position.may_miss_draws and not all(states))
+        may_miss_draws = position.may_miss_draws and not all(states)
+        return replace(position, ranks=ranks, may_miss_draws=may_miss_draws, modes=self._switched_modes)
 
     def _rank(self, *, is_saving: bool) -> Rank:
         epoch = self.epoch

@@ -103,8 +103,9 @@ class Tracker:
     def backward(self) -> Outcome | None:
         """Note a backward pass. At the first after a load, return what became of the position."""
         continuation, outcome = self._continuation, None
+        modes = ", ".join("train" if model.training else "eval" for model in accelerate_api.models(self._accelerator))
         if continuation:
-            outcome = continuation.finish()
+            outcome = continuation.finish(modes)
             if outcome.obstacle:
                 self._drop_gradients(continuation)
         elif self._obstacle and accelerate_api.has_stateful_loader(self._accelerator):
@@ -112,7 +113,7 @@ class Tracker:
         elif self._obstacle and FOLLOWING.asked:  # A script that has no data loader needs no position.
             outcome = Outcome(obstacle=self._obstacle)
         self._has_trained, self._continuation, self._obstacle = True, None, None
-        self.recorder.backward(skipped=continuation.skipped if continuation else 0)
+        self.recorder.backward(modes, skipped=continuation.skipped if continuation else 0)
         return outcome
 
 

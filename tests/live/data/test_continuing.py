@@ -80,6 +80,16 @@ def test_what_the_script_draws_once_an_epoch_is_compared(train, capsys, flags, c
     assert f"continuing at batch 3 of 5{caveat}\n" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("step", "ending"),
+    [(7, "3 of 5; the script trains in train mode, and did in eval mode"), (5, "1 of the next epoch")],
+)
+def test_the_mode_that_the_script_left_its_model_in_is_compared(train, capsys, step, ending):
+    train("--loop", "staying_in_eval_mode", "--stop_at", step)
+    train("--loop", "staying_in_eval_mode")
+    assert f"continuing at batch {ending}\n" in capsys.readouterr().err
+
+
 def test_a_dataset_that_counts_its_calls_is_told_of(train, capsys, monkeypatch):
     def counting_calls(self, index, real=script.Crops.__getitem__):
         self.calls += 1

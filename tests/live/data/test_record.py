@@ -26,7 +26,10 @@ def test_inspect_says_where_it_goes_on_and_whether_exactly(train):
     assert data(*COMMAND, "--batch_size", 3)["reasons"] == ["the batch size is 3, and was 2"]
 
 
-@pytest.mark.parametrize(("loop", "exact", "inexact"), [("stepping_by_epoch", 7, 5), ("decaying_by_hand", 5, 7)])
+@pytest.mark.parametrize(
+    ("loop", "exact", "inexact"),
+    [("stepping_by_epoch", 7, 5), ("stepping_on_the_same_line", 7, 5), ("decaying_by_hand", 5, 7)],
+)
 def test_a_save_on_the_wrong_side_of_an_epochs_own_step_is_not_called_exact(train, loop, exact, inexact):
     train("--loop", loop, "--stop_at", 7)
     found = {step: Report("inspect", f"out/checkpoint-{step}")["checkpoint"]["data"] for step in (5, 7)}
@@ -39,6 +42,8 @@ def test_a_save_on_the_wrong_side_of_an_epochs_own_step_is_not_called_exact(trai
         ([], False, None, "only a save under `ckptfix run`"),
         (["--validates"], True, 3, "it was stopped before its next step"),
         (["--loop", "reordering_its_dataset", "--samples", 20], True, 8, "the script reorders its dataset"),
+        (["--loop", "validating_a_batch_at_a_time"], True, 3, "another data loader starts again"),
+        (["--loop", "staying_in_eval_mode"], True, 3, "between train and eval mode"),
         (["--unseeded"], True, 3, "the script sets no seed"),
         (["--loop", "skipping_with_accelerate"], True, None, "the script skips batches itself"),
     ],
@@ -46,7 +51,7 @@ def test_a_save_on_the_wrong_side_of_an_epochs_own_step_is_not_called_exact(trai
 def test_inspect_says_why_it_will_not_be_exact(train, flags, guard, next_batch, reason):
     train("--stop_at", 7, *flags, guard=guard)
     found = data()
-    assert (found["exact"], found["next_batch"], reason in found["reasons"][0]) == (False, next_batch, True)
+    assert (found["exact"], found["next_batch"], reason in found["reasons"][-1]) == (False, next_batch, True)
 
 
 def test_the_position_outlasts_a_repair_in_a_copy(train, twin):

@@ -348,6 +348,29 @@ def stepping_by_epoch(run):
         schedule.step()
 
 
+def stepping_on_the_same_line(run):
+    schedule = torch.optim.lr_scheduler.StepLR(run.optimizer, 1)
+    for _epoch in run.epochs():
+        one_pass(run, run.loader, trains=True); schedule.step()  # fmt: skip  # noqa: E702
+
+
+def validating_a_batch_at_a_time(run):
+    others = forever(DataLoader(range(8), shuffle=True))
+    for _epoch in run.epochs():
+        for batch in run.loader:
+            run.train(batch)
+            with torch.no_grad():
+                next(others)
+
+
+def staying_in_eval_mode(run):
+    for _epoch in run.epochs():
+        run.model.train()
+        for batch in run.loader:
+            run.train(batch)
+            run.model.eval()
+
+
 def decaying_by_hand(run):
     for _epoch in run.epochs():
         for group in run.optimizer.param_groups:
