@@ -1,16 +1,18 @@
 """Interpret the files that PEFT's `save_pretrained` writes: an adapter's weights and its config."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from ckptfix.core.checkpoint import Adapter, Checkpoint, Name, State, Weight
 from ckptfix.core.target import Reception
 from ckptfix.core.tensor import Tensor
 from ckptfix.formats.detect import state_dict
-from ckptfix.models.lora import keys, leaks, peft_keys, peft_settings
+from ckptfix.formats.safetensors import Safetensors
+from ckptfix.models.lora import adapter, keys, leaks, peft_keys, peft_settings
 from ckptfix.saves.folder import Folder
 
 CONFIG, PREFIX, COMPONENT = "adapter_config.json", peft_keys.PREFIX, "transformer"
 FILES = ("adapter_model.safetensors", "adapter_model.bin")
+_BY_DIFFUSERS = "pytorch_lora_weights.safetensors"
 # With any of these a LoRA saves tensors that it doesn't train, or trains some whose group ckptfix doesn't know.
 _SPECIAL_PARAMETER_CONFIGS = ("arrow_config", "kasa_config", "monteclora_config", "velora_config")
 
@@ -41,18 +43,30 @@ def settings_of(config: State) -> State:
 
 
 def exported_settings(folder: Folder, weights: Iterable[Weight]) -> State:
-    """Return the config beside a whole model's weights, if it describes the one LoRA that they hold."""
-    config = folder.again().use_json(CONFIG) or {}  # accelerate doesn't read it, so it isn't marked as used.
+    """Return the settings of an export beside a whole model's weights, if they are of the one LoRA in those."""
     downs = [weight for weight in weights if ".lora_A." in weight.key]
-    exported = {key for file in FILES if file in folder.files for key in state_dict(folder.peek(file).content) or ()}
-    exported_layers = {_layer(key) for key in exported if ".lora_A." in key}
-    is_same_adapter = (
-        config.get("peft_type") == "LORA"
-        and not (config.get("alpha_pattern") or config.get("rank_pattern"))
-        and all(".lora_A.default." in weight.key and weight.tensor.shape[:1] == (config.get("r"),) for weight in downs)
-        and (not exported or exported_layers == {_layer(weight.key) for weight in downs})
-    )
-    return config if is_same_adapter else {}
+    for config, exported in _exports(folder):
+        exported_layers = {_layer(key) for key in exported if ".lora_A." in key}
+        if (
+            config.get("peft_type") == "LORA"
+            and not (config.get("alpha_pattern") or config.get("rank_pattern"))
+            and all(".lora_A.default." in down.key and down.tensor.shape[:1] == (config.get("r"),) for down in downs)
+            and (not exported or exported_layers == {_layer(down.key) for down in downs})
+        ):
+            return config
+    return {}
+
+
+def _exports(folder: Folder) -> Iterator[tuple[State, set[str]]]:
+    """Yield the settings and keys of PEFT's export, and of each component in diffusers', without its prefix."""
+    config = folder.again().use_json(CONFIG) or {}  # accelerate doesn't read it, so it isn't marked as used.
+    yield config, {key for file in FILES if file in folder.files for key in state_dict(folder.peek(file).content) or ()}
+    content = folder.peek(_BY_DIFFUSERS).content if _BY_DIFFUSERS in folder.files else None
+    if isinstance(content, Safetensors):
+        settings = adapter.readable_settings(content.metadata)
+        for prefix in sorted(key.removesuffix("peft_type") for key in settings if key.endswith("peft_type")):
+            own = {key.removeprefix(prefix): value for key, value in settings.items() if key.startswith(prefix)}
+            yield own, {key.removeprefix(prefix) for key in content.tensors if key.startswith(prefix)}
 
 
 def _layer(key: str) -> str:
@@ -100,10 +114,10 @@ def config_of(checkpoint: Checkpoint) -> tuple[str, State]:
     return next((item for item in checkpoint.settings.items() if item[0].endswith(CONFIG)), (CONFIG, {}))
 
 
-def is_uniform(adapter: Adapter, config: State) -> bool:
+def is_uniform(saved: Adapter, config: State) -> bool:
     """Return whether each layer has the config's rank and alpha."""
     has_patterns = any(config.get(key) for key in ("rank_pattern", "alpha_pattern", "target_parameters"))
-    return not has_patterns and all(len(ranks) == 1 for ranks in adapter.ranks.values())
+    return not has_patterns and all(len(ranks) == 1 for ranks in saved.ranks.values())
 
 
 def has_plain_layers(config: State) -> bool:

@@ -75,7 +75,8 @@ def _of_script_files(resume: Resume) -> Iterator[Finding]:
         if text and not (is_loaded or by_hand.may_load(command, name)):
             continue
         tensors = _named_tensors(checkpoint.path, file)
-        bad = [key for key, tensor in tensors.items() if _is_spoiled_weight(file, key, tensor, checkpoint)]
+        may_be_weights = tensors if _trains_every_scalar(tensors, checkpoint) else _without_scalars(tensors)
+        bad = [key for key, tensor in may_be_weights.items() if _is_spoiled_weight(file, key, tensor, checkpoint)]
         if not bad:
             continue
         message = f"there is NaN or infinity in {len(bad):,} of {count(len(tensors), 'tensor')} of {file}"
@@ -105,10 +106,20 @@ def _named_tensors(folder: Path, file: str) -> dict[str, Tensor]:
     return dict(walk(content and (content.value if isinstance(content, TorchZip) else dict(content.tensors)), "", 0))
 
 
+def _without_scalars(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {key: tensor for key, tensor in tensors.items() if tensor.shape}
+
+
+def _trains_every_scalar(tensors: dict[str, Tensor], checkpoint: Checkpoint) -> bool:
+    """Return whether the optimizers train enough scalars outside the models for these. Most scalars are statistics."""
+    both = (*tensors.values(), *checkpoint.model_tensors.values())
+    return optimizer_evidence.held_shapes(checkpoint)[()] >= sum(not t.shape and t.dtype.is_float for t in both)
+
+
 def _is_spoiled_weight(file: str, key: str, tensor: Tensor, checkpoint: Checkpoint) -> bool:
     """Return whether a tensor of a script's own file is a weight, by its name or its shape, and has diverged."""
     words = [PurePath(file).stem, *key.split(".")]
-    if not tensor.shape or _RECORD.search(words[-1]) or any(map(_STATISTICS.search, words)) or values.is_finite(tensor):
+    if _RECORD.search(words[-1]) or any(map(_STATISTICS.search, words)) or values.is_finite(tensor):
         return False
     if words[-1] == "weight" or re.search(r"lora_[AB]|shadow_params", key):
         return "mask" not in key or values.has_nan(tensor)

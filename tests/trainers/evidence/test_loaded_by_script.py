@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
+import diffusers
 import peft
 import pytest
 import torch
+from accelerate import Accelerator
 
 from tests.runs import PlainRun
 from tests.support import Report, contents, editing_json
@@ -68,6 +70,34 @@ def test_the_alpha_in_the_config_beside_a_whole_model_is_compared():
 def test_an_alpha_flag_that_does_not_build_the_resumed_adapter_is_not_compared(source):
     save_both()
     assert report(source)["verdict"] == "resumes"
+
+
+@pytest.mark.parametrize("by_pipeline", [False, True])
+def test_the_alpha_in_the_header_of_an_export_beside_a_whole_model_is_compared(by_pipeline):
+    sizes = {"block_out_channels": (4,), "norm_num_groups": 2, "cross_attention_dim": 4, "attention_head_dim": 2}
+    unet = diffusers.UNet2DConditionModel(down_block_types=("DownBlock2D",), up_block_types=("UpBlock2D",), **sizes)
+    unet.add_adapter(config := peft.LoraConfig(r=2, lora_alpha=4, target_modules=["to_q"]))
+    PlainRun({"unet": unet}).train().save(FOLDER)
+    if by_pipeline:
+        diffusers.StableDiffusionPipeline.save_lora_weights(
+            FOLDER, peft.get_peft_model_state_dict(unet), unet_lora_adapter_metadata=config.to_dict()
+        )
+    else:
+        unet.save_lora_adapter(FOLDER)
+    assert report(BUILD).finding("alpha-differs")["needs"] == "pass --lora_alpha 4"
+    assert report(BUILD, "--lora_alpha", "4").exit_code == 0
+
+
+@pytest.mark.parametrize(("is_trained", "exit_code"), [(True, 1), (False, 0)])
+def test_nan_in_a_scalar_that_is_saved_by_hand_counts_if_an_optimizer_trains_one(is_trained, exit_code):
+    model, scalar = layers(), torch.nn.Parameter(torch.ones(()))
+    accelerator = Accelerator(cpu=True)
+    model, optimizer = accelerator.prepare(model, torch.optim.AdamW([*model.parameters(), *[scalar] * is_trained]))
+    (model(torch.ones(3)).sum() * scalar).backward()
+    optimizer.step()
+    accelerator.save_state(FOLDER)
+    torch.save(torch.tensor(torch.nan), FOLDER / "log_var.pt")
+    assert report("", after="    log_var = torch.load(f'{args.resume}/log_var.pt')").exit_code == exit_code
 
 
 def test_the_config_of_another_adapter_tells_no_alpha():
