@@ -38,6 +38,8 @@ def of(resume: Resume) -> Exactness | None:
         reasons.append("the optimizer has no history")
     if position.modes:
         reasons.append("the script has switched a model between train and eval mode, and may resume in the other")
+    if position.settings:
+        reasons.append("the script has changed its frozen layers or dropout rates, and may resume with others")
     if position.loop and position.loop.doubts:
         reasons.append(position.loop.doubts)
     return Exactness(position.place, tuple(reasons))

@@ -84,6 +84,7 @@ class Position:
     lacks_gradients: bool = False  # There were such gradients, which could not be kept.
     has_other_pass: bool = False  # The script was part of the way through another data loader, as for validations.
     modes: str = ""  # This has "train" or "eval" for each model at the next step, if that differs from the first step.
+    settings: str = ""  # This is a digest of the frozen layers and dropout rates, on the same condition.
 
     @property
     def place(self) -> Place | None:

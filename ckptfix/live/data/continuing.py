@@ -3,7 +3,7 @@
 Otherwise the data is left as the script would have it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from ckptfix.core.position import Position, Rank, States, is_chosen_seed
-from ckptfix.live.data import counters, epochs, generators, loops
+from ckptfix.live.data import counters, epochs, generators, loops, model_settings
 from ckptfix.live.data.batches import FOLLOWING, Batches
 from ckptfix.live.data.counters import Counter, LeftAloneError, Plan
 from ckptfix.live.data.replay import Replay
@@ -59,8 +59,8 @@ class Continuation:
         if FOLLOWING.before_first == self._before_first:
             FOLLOWING.before_first = None
 
-    def finish(self, modes: str) -> Outcome:
-        """Return the outcome. Call it at the first backward pass, with the models' modes."""
+    def finish(self, models: Sequence[torch.nn.Module]) -> Outcome:
+        """Return the outcome. Call it at the first backward pass."""
         self.cancel()
         if self._outcome is None:
             return Outcome(obstacle=self._vote("the script has taken batches by itself, or its loop has changed"))
@@ -68,8 +68,10 @@ class Continuation:
             self._epoch.states_by_fetch.clear()
             caveat = f"the script has skipped to there by itself, and the next batch was {self._place.taken + 1}"
             return Outcome(f"at batch {self._epoch.taken}", caveats=[caveat])
-        if self.position.modes not in ("", modes):
+        if self.position.modes not in ("", modes := model_settings.modes(models)):
             self._outcome.caveats.append(f"the script trains in {modes} mode, and did in {self.position.modes} mode")
+        if self.position.settings and self.position.settings != model_settings.digest(models):
+            self._outcome.caveats.append("the script has frozen other layers or set other dropout rates than it had")
         return self._outcome
 
     def _before_first(self, batches: Batches) -> None:

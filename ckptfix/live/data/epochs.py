@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import IterableDataset
 
@@ -25,6 +26,7 @@ class History:
     first_values: dict[str, int] = field(default_factory=dict)  # These are hashes.
     changing: set[str] = field(default_factory=set)  # These are state. The others are settings, and are never restored.
     dataset: list[int] | None = None  # This stands for the start of each of the dataset's lists, as it was first seen.
+    numbers: dict[str, str] = field(default_factory=dict)  # These are digests of its arrays' starts and its floats.
 
 
 _histories: weakref.WeakKeyDictionary[Any, History] = weakref.WeakKeyDictionary()
@@ -35,12 +37,19 @@ def history(loader: Any) -> History:
 
 
 def has_dataset_changed(loader: Any) -> bool:
-    """Return whether the dataset's lists begin with other items than when this was first asked."""
-    lists = (value for value in generators.attributes(loader.dataset).values() if type(value) is list)
+    """Return whether the dataset's lists, arrays or floats are other than when this was first asked."""
+    attributes = generators.attributes(loader.dataset)
+    lists = (value for value in attributes.values() if type(value) is list)
     now, known = [id(item) for items in lists for item in items[:_HEAD]], history(loader)
     known.dataset = now if known.dataset is None else known.dataset
     is_cache = len(now) != len(known.dataset) or id(None) in known.dataset
-    return now != known.dataset and not is_cache
+    numbers = {
+        name: digests.of_batch(value[:_HEAD] if np.ndim(value) else value)
+        for name, value in attributes.items()
+        if type(value) in (float, torch.Tensor, np.ndarray)
+    }
+    known.numbers = numbers | known.numbers
+    return (now != known.dataset and not is_cache) or not numbers.items() <= known.numbers.items()
 
 
 def _counts(loader: Any) -> dict[str, int]:

@@ -1,14 +1,14 @@
 """Keep track of which batches a run trains on, and put together the whole job's position at a save."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ckptfix.core.position import LoopState, Place, Position, Rank, States
-from ckptfix.live.data import generators
+from ckptfix.live.data import generators, model_settings
 from ckptfix.live.data.batches import FOLLOWING, Batches
 from ckptfix.live.data.epochs import Epoch
 from ckptfix.live.data.exchange import Exchange
@@ -21,7 +21,7 @@ _SEVERAL = "the script takes several batches for one backward pass"
 def _doubts(epoch: Epoch) -> Iterator[str]:
     count = epoch.loop and epoch.loop.epoch
     if epoch.was_dataset_changed:
-        yield "the script reorders its dataset between epochs, which it may not do alike again"
+        yield "the script changes its dataset between epochs, which it may not do alike again"
     if count and count.draws and not epoch.is_over:
         yield f"the script draws `{min(count.draws)}` at the start of each epoch, and may draw another"
     if count and count.does_steer and count.is_from_zero and (count.value or epoch.is_over):
@@ -31,14 +31,15 @@ def _doubts(epoch: Epoch) -> Iterator[str]:
 class Recorder:
     """One process's part in recording the position."""
 
-    def __init__(self, exchange: Exchange, device: torch.device) -> None:
+    def __init__(self, exchange: Exchange, device: torch.device, models: Callable[[], list[torch.nn.Module]]) -> None:
         self.seed = torch.initial_seed()
         self.epoch: Epoch | None = None  # The last backward pass trained on a batch of this one.
         self._exchange, self._process = exchange, generators.of_process(device)
         self._batches: weakref.ref[Batches] | None = None
         self._loader: weakref.ref[Any] | None = None
         self._used: weakref.WeakSet[Batches] = weakref.WeakSet()  # These were asked since the first backward pass.
-        self._first_modes = self._switched_modes = ""
+        self._models = models
+        self._first_modes = self._switched_modes = self._first_settings = ""
         self._obstacle: str | None = None
         self._steps = self._epochs = self._trained = 0
         self._is_accumulating = self._has_stepped = False
@@ -47,10 +48,11 @@ class Recorder:
         self._seed_at_save = self.seed
         self.draws_after: set[bool] = set()  # It has drawn numbers after saves at an epoch's end (True), or within one.
 
-    def backward(self, modes: str, *, skipped: int = 0) -> None:
+    def backward(self, *, skipped: int = 0) -> None:
         """Note which pass the batch of this backward pass is from. A resume has left out `skipped` of its batches."""
-        asked = self._take_asked()
-        self._first_modes = self._first_modes or modes
+        asked, modes = self._take_asked(), model_settings.modes(self._models())
+        if not self._first_settings:
+            self._first_modes, self._first_settings = modes, model_settings.digest(self._models())
         self._switched_modes = "" if modes == self._first_modes else modes
         self._is_accumulating, is_first_since_step, self._has_stepped = True, self._has_stepped, False
         if is_first_since_step:
@@ -132,6 +134,7 @@ class Recorder:
                 for batches in (*self._used, *FOLLOWING.asked)
             ),
             modes="" if self.epoch.is_over else self._switched_modes,
+            settings="" if self.epoch.is_over else self._changed_settings(),
         )
 
     def at_next_batch(self, position: Position) -> Position:
@@ -152,7 +155,12 @@ class Recorder:
         if ranks != position.ranks and torch.initial_seed() == self._seed_at_save:  # A new seed is set at a resume too.
             self.draws_after.add(bool(position.place and position.place.is_over))
         may_miss_draws = position.may_miss_draws and not all(states)
-        return replace(position, ranks=ranks, may_miss_draws=may_miss_draws, modes=self._switched_modes)
+        position = replace(position, modes=self._switched_modes, settings=self._changed_settings())
+        return replace(position, ranks=ranks, may_miss_draws=may_miss_draws)
+
+    def _changed_settings(self) -> str:
+        settings = model_settings.digest(self._models())
+        return "" if settings == self._first_settings else settings
 
     def _rank(self, *, is_saving: bool) -> Rank:
         epoch = self.epoch

@@ -30,7 +30,7 @@ class Tracker:
         self._accelerator = weakref.proxy(accelerator)
         self._device: torch.device = accelerator.device
         self._exchange = Exchange(next(_numbers), accelerator.process_index, accelerator.num_processes)
-        self.recorder = Recorder(self._exchange, self._device)
+        self.recorder = Recorder(self._exchange, self._device, partial(accelerate_api.models, self._accelerator))
         self._continuation: Continuation | None = None
         self._obstacle: str | None = None
         self._loads = 0
@@ -103,9 +103,8 @@ class Tracker:
     def backward(self) -> Outcome | None:
         """Note a backward pass. At the first after a load, return what became of the position."""
         continuation, outcome = self._continuation, None
-        modes = ", ".join("train" if model.training else "eval" for model in accelerate_api.models(self._accelerator))
         if continuation:
-            outcome = continuation.finish(modes)
+            outcome = continuation.finish(accelerate_api.models(self._accelerator))
             if outcome.obstacle:
                 self._drop_gradients(continuation)
         elif self._obstacle and accelerate_api.has_stateful_loader(self._accelerator):
@@ -113,7 +112,7 @@ class Tracker:
         elif self._obstacle and FOLLOWING.asked:  # A script that has no data loader needs no position.
             outcome = Outcome(obstacle=self._obstacle)
         self._has_trained, self._continuation, self._obstacle = True, None, None
-        self.recorder.backward(modes, skipped=continuation.skipped if continuation else 0)
+        self.recorder.backward(skipped=continuation.skipped if continuation else 0)
         return outcome
 
 

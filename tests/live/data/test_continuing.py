@@ -90,6 +90,13 @@ def test_the_mode_that_the_script_left_its_model_in_is_compared(train, capsys, s
     assert f"continuing at batch {ending}\n" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("step", "is_told"), [(2, False), (7, True)])
+def test_a_layer_that_the_script_froze_on_the_way_is_compared(train, capsys, step, is_told):
+    train("--loop", "freezing_once", "--stop_at", step)
+    train("--loop", "freezing_once")
+    assert ("has frozen other layers" in capsys.readouterr().err) == is_told
+
+
 def test_a_dataset_that_counts_its_calls_is_told_of(train, capsys, monkeypatch):
     def counting_calls(self, index, real=script.Crops.__getitem__):
         self.calls += 1

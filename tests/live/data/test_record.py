@@ -41,7 +41,9 @@ def test_a_save_on_the_wrong_side_of_an_epochs_own_step_is_not_called_exact(trai
     [
         ([], False, None, "only a save under `ckptfix run`"),
         (["--validates"], True, 3, "it was stopped before its next step"),
-        (["--loop", "reordering_its_dataset", "--samples", 20], True, 8, "the script reorders its dataset"),
+        (["--loop", "reordering_its_dataset", "--samples", 20], True, 8, "the script changes its dataset"),
+        (["--loop", "with_a_curriculum"], True, 3, "the script changes its dataset"),
+        (["--loop", "freezing_once"], True, 3, "changed its frozen layers"),
         (["--loop", "validating_a_batch_at_a_time"], True, 3, "another data loader starts again"),
         (["--loop", "staying_in_eval_mode"], True, 3, "between train and eval mode"),
         (["--unseeded"], True, 3, "the script sets no seed"),

@@ -371,6 +371,21 @@ def staying_in_eval_mode(run):
             run.model.eval()
 
 
+def freezing_once(run):
+    for _epoch in run.epochs():
+        for batch in run.loader:
+            if run.step == 3:
+                run.model[0].requires_grad_(False)
+            run.train(batch)
+
+
+def with_a_curriculum(run):
+    for _epoch in run.epochs():
+        run.loader.dataset.shift = run.step / 10
+        for batch in run.loader:
+            run.train(batch)
+
+
 def decaying_by_hand(run):
     for _epoch in run.epochs():
         for group in run.optimizer.param_groups:
