@@ -10,6 +10,7 @@ from ckptfix.commands.runs.run_changes import RunRepair
 from ckptfix.commands.runs.survey import Row, Survey
 from ckptfix.core.findings import Safety, Verdict
 from ckptfix.core.wording import count, listed
+from ckptfix.rules import unchecked
 
 _BAR_WIDTH = 8
 _STYLES = {Verdict.RESUMES: "green", Verdict.RESUMES_IF: "yellow", None: "dim"}
@@ -23,7 +24,8 @@ def survey(result: Survey, call: Call, done: str = "", advice: str | None = None
     screen.line((str(result.path), "bold"), f"   {count(len(result.rows), 'checkpoint')}{kinds_suffix}")
     picked = result.picked
     if result.verdict.resumes and picked and picked.verdict:
-        summary = f"{result.chooser} would take {picked.path.name}, which {picked.verdict.value}."
+        condition = ' ONLY IF you do what "needs" says below' if picked.verdict is Verdict.RESUMES_IF else ""
+        summary = f"{result.chooser} would take {picked.path.name}, which resumes{condition}."
         screen.hanging((), done + summary[0].upper() + summary[1:], f"bold {_STYLES[picked.verdict]}")
     else:
         later = [row for row in result.rows[result.rows.index(good) + 1 :] if row.verdict] if good else []
@@ -32,8 +34,10 @@ def survey(result: Survey, call: Call, done: str = "", advice: str | None = None
         way = "with this command" if result.is_named else "from `latest`" if result.has_latest else "from the newest"
         screen.hanging((), f"{done}Resuming {way} would go WRONG. {summary}.", "bold red")
     _table(screen, result.rows)
-    conditions = [finding for finding in picked.findings if finding.is_condition] if picked and picked.resumes else []
-    screen.findings([*result.findings, *conditions])
+    inspection = picked.inspection if picked and picked.resumes else None
+    notes = (f for f in inspection.findings if f.is_condition or f.code == unchecked.CODE) if inspection else ()
+    screen.findings([*result.findings, *notes])
+    screen.assumptions(inspection.assumptions if inspection else ())
     screen.line()
     screen.line(("Next: ", "bold"), advice or _next_step(result, call))
 

@@ -70,6 +70,12 @@ class Screen:
         for line in rest:
             self.line((line, style))
 
+    def assumptions(self, sentences: Sequence[str]) -> None:
+        if sentences:
+            self.line()
+        for index, sentence in enumerate(sentences):
+            self.hanging([("Assumed: " if index == 0 else " " * 9, "dim")], sentence, "dim")
+
     def findings(self, findings: Sequence[Finding], fixed: Sequence[Finding] = ()) -> None:
         """Print the findings, after those that were fixed.
 

@@ -230,9 +230,6 @@ def _files(screen: Screen, *lists: tuple[str, tuple[str, ...]]) -> None:
 
 def _close(screen: Screen, result: Inspection, advice: str, *, show_assumptions: bool = True) -> None:
     """End a report with the assumptions and the next step."""
-    if show_assumptions and result.assumptions:
-        screen.line()
-        for index, assumption in enumerate(result.assumptions):
-            screen.hanging([("Assumed: " if index == 0 else " " * 9, "dim")], assumption, "dim")
+    screen.assumptions(result.assumptions if show_assumptions else ())
     screen.line()
     screen.line(("Next: ", "bold"), advice)

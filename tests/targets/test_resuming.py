@@ -7,7 +7,7 @@ import pytest
 
 from ckptfix.targets import command
 from ckptfix.targets.scripts import resuming
-from tests.support import Report, Sample
+from tests.support import Report, Sample, cli
 from tests.trainers.sharded.support import source
 
 STOCK = "python train_dreambooth_lora.py --train_text_encoder"
@@ -122,3 +122,52 @@ def test_a_plain_folder_does_not_resume_under_an_engine(folder, launcher, exit_c
 )
 def test_shards_resume_only_under_their_own_engine(text, is_other):
     assert ("shards-missing" in judged(source("zero2-bf16"), text).codes) == is_other
+
+
+LISTED = "names = sorted((x for x in os.listdir(args.output_dir) if x.startswith('checkpoint')){})"
+OWN_WAY = """
+path = args.resume_from_checkpoint
+if path == 'latest':
+    {}
+    path = os.path.join(args.output_dir, names[-1])
+accelerator.load_state(path)
+step = int(path.split('-')[-1])
+"""
+
+
+def by_own_script(path, text, resume):
+    Path("mine.py").write_text(text)
+    return ["inspect", path, "--", f"python mine.py --output_dir out --resume_from_checkpoint {resume}"]
+
+
+@pytest.mark.parametrize(
+    ("listing", "is_reported"),
+    [
+        (LISTED.format(""), True),
+        (LISTED.format(", key=number"), False),
+        (LISTED.format("") + "; names.sort(key=number)", False),
+    ],
+)
+def test_a_script_that_sorts_the_names_as_text_misses_the_newest(folder, listing, is_reported):
+    newest = shutil.copytree(folder, folder.with_name("checkpoint-10"))
+    report = Report(*by_own_script(newest, OWN_WAY.format(listing), "latest"))
+    assert ("resumes-elsewhere" in report.codes) == is_reported
+
+
+@pytest.mark.parametrize(("tidying", "is_reported"), [("", True), ("path = path.rstrip('/')", False)])
+def test_a_trailing_slash_fails_a_script_that_reads_its_step_there(folder, tidying, is_reported):
+    text = OWN_WAY.format("pass").replace("accelerator.", f"{tidying}\naccelerator.")
+    assert ("resumes-elsewhere" in Report(*by_own_script(folder, text, f"{folder}/")).codes) == is_reported
+
+
+def test_latest_is_only_a_name_to_a_script_that_hands_its_flag_to_accelerate(folder):
+    text = (
+        "from accelerate import Accelerator\nparser.add_argument('--resume_from_checkpoint')\n"
+        "if args.resume_from_checkpoint:\n    Accelerator().load_state(args.resume_from_checkpoint)"
+    )
+    assert "doesn't exist" in Report(*by_own_script(folder, text, "latest")).finding("resumes-elsewhere")["message"]
+
+
+def test_the_report_on_a_run_says_what_is_assumed_and_not_checked(folder):
+    shown = cli(*by_own_script("out", OWN_WAY.format("names = saves()"), "latest")).stdout
+    assert ("`latest` would" in shown, "is not checked" in shown, "Assumed:" in shown) == (False, True, True)

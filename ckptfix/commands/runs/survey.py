@@ -72,7 +72,9 @@ class Survey:
     picks: tuple[Path, ...]
     findings: tuple[Finding, ...]
     is_named: bool = False  # The command names the checkpoint to take, and doesn't leave that to `latest`.
-    has_latest: bool = True  # If the trainer has none, the pick is the checkpoint that has trained furthest.
+    has_latest: bool = (
+        True  # If the trainer has none like diffusers', the pick is the checkpoint that has trained furthest.
+    )
 
     @property
     def chooser(self) -> str:
@@ -137,7 +139,8 @@ def survey(run: Path, target: Target, *, quick: bool = False) -> Survey:
         rows.append(row_of(path, row_target, quick=quick, measures=not quick))
     if rows and all(row.trouble for row in rows):
         raise UnsupportedError(rows[-1].trouble)
-    partial = Survey(run, tuple(rows), picks, (), is_named=bool(named), has_latest=listing.has_latest)
+    has_latest = listing.has_latest and not resumes_elsewhere.has_own_way(target)
+    partial = Survey(run, tuple(rows), picks, (), is_named=bool(named), has_latest=has_latest)
     naming_findings = () if named else (*latest_fails.of_names(listing), *_order_findings(partial), *doubts)
     return replace(
         partial,

@@ -2,7 +2,8 @@
 
 diffusers' scripts keep only the last part of `--resume_from_checkpoint`, and look for it in `--output_dir`. So they
 don't load a copy that `--output` made elsewhere, and a trailing slash leaves them an empty name. Their `latest` takes
-the highest name that starts with `checkpoint-`. transformers' Trainer and kohya take the path as it is.
+the highest name that starts with `checkpoint-`. transformers' Trainer and kohya take the path as it is. A script of
+your own may sort the names as text, which puts 5 after 10, or read its step from a path that ends in a slash.
 
 This is said only of a script whose source shows its way, or which is absent and has a stock name.
 """
@@ -22,7 +23,7 @@ from ckptfix.rules import unchecked
 from ckptfix.saves import run_names
 from ckptfix.targets import TypedTarget
 from ckptfix.targets.command import directory, unknown_flags
-from ckptfix.targets.scripts import resuming, script_text
+from ckptfix.targets.scripts import naming_slips, resuming, script_text
 from ckptfix.targets.scripts.resuming import Resuming
 
 CODE = "resumes-elsewhere"
@@ -64,8 +65,18 @@ def named_folder(target: Target) -> Path | None:
     return directory(command) / output / _last_part(asked) if output else None
 
 
+def has_own_way(target: Target) -> bool:
+    """Return whether the script's source is here, and doesn't show that it resolves `latest` as diffusers' do."""
+    command = target.command
+    way = command and resuming.of(command)
+    return command is not None and script_text.source(command) is not None and not (way and way.knows_latest)
+
+
 def _of_command(command: Command, folder: Path) -> Iterator[Finding]:
     way = resuming.of(command)
+    if slip := _slip(command, folder):
+        yield _finding(slip, f"--{resuming.FLAG} {_typed(command, folder)}")
+        return
     if way is None:
         is_found = script_text.source(command) is not None
         yield _not_checked(f"ckptfix can't tell from {command.script}" if is_found else f"{command.script} is not here")
@@ -84,6 +95,19 @@ def _of_command(command: Command, folder: Path) -> Iterator[Finding]:
         else:
             message = f"{command.script} would {_attempt(directory(command) / asked)}"
             yield _finding(message, f"--{way.flag} {_typed(command, folder)}")
+
+
+def _slip(command: Command, folder: Path) -> str | None:
+    """Return how a script of the user's own would miss this folder by the way that it handles names, or None."""
+    asked, output = resuming.value(command, resuming.FLAG) or "", resuming.value(command, resuming.OUTPUT)
+    if asked.endswith("/") and naming_slips.fails_on_trailing_slash(command):
+        return f"{command.script} takes its step from the end of the path, and would fail on the slash there"
+    is_in_run = output and _is_same(directory(command) / output, folder.parent) and folder.parent.is_dir()
+    if asked == LATEST and is_in_run and naming_slips.sorts_as_text(command):
+        last = max(path.name for path in (folder, *folder.parent.glob("checkpoint[-_][0-9]*")))
+        if last != folder.name:
+            return f"{command.script} sorts the names as text, so `latest` would take {last}"
+    return None
 
 
 def _is_keyword(command: Command, asked: str) -> bool:

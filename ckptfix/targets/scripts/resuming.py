@@ -59,7 +59,7 @@ def takes_as_path(command: Command, word: str) -> bool:
     if (
         tree is None
         or _of_source(text) != Resuming()
-        or re.search(rf"def (train|load_state)\(|setattr|{FLAG}\s*:", text)
+        or re.search(rf"(?m)def (train|load_state)\(|setattr|^\s*{FLAG}\s*:", text)
     ):
         return False
     nodes = list(ast.walk(tree))
@@ -107,7 +107,7 @@ def is_diffusers(command: Command) -> bool:
 def _of_source(text: str) -> Resuming | None:
     if "resum" not in text or (tree := syntax_tree(text)) is None:
         return None
-    flow = _Flow(tree)
+    flow = Flow(tree)
     if FLAG not in text:
         return _of_own_flag(tree, flow)
     ways = {flow.way_of(argument) for argument in flow.loaded}
@@ -117,7 +117,7 @@ def _of_source(text: str) -> Resuming | None:
     return Resuming() if ways == {"path"} and not flow.is_changed(FLAG) else None
 
 
-def _of_own_flag(tree: ast.AST, flow: _Flow) -> Resuming | None:
+def _of_own_flag(tree: ast.AST, flow: Flow) -> Resuming | None:
     """Return the way of a script that gives a plain flag of another name, such as `--resume`, to `load_state`."""
     loaded = {ast.unparse(argument) for argument in flow.loaded}
     flag = loaded.pop().removeprefix("args.") if len(loaded) == 1 else ""
@@ -131,12 +131,13 @@ def _of_own_flag(tree: ast.AST, flow: _Flow) -> Resuming | None:
     return None
 
 
-class _Flow:
+class Flow:
     """The values that a script assigns to each name, and those that it hands to `load_state` or to the Trainer."""
 
     def __init__(self, tree: ast.AST) -> None:
         self.assigned: list[tuple[ast.expr, ast.expr]] = []
         self.loaded: list[ast.expr] = []
+        self.sorts_in_place = False
         for node in ast.walk(tree):
             if isinstance(node, ast.Assign):
                 self.assigned += [(target, node.value) for target in node.targets]
@@ -144,6 +145,8 @@ class _Flow:
                 self.assigned.append((node.target, node.value))
             elif isinstance(node, ast.Call) and _called_name(node) == "load_state":
                 self.loaded += [*node.args, *(keyword.value for keyword in node.keywords)][:1]
+            elif isinstance(node, ast.Call) and _called_name(node) in ("sort", "reverse"):
+                self.sorts_in_place = True
             elif isinstance(node, ast.Call) and _called_name(node) == "train":
                 self.loaded += [keyword.value for keyword in node.keywords if keyword.arg == FLAG]
 
