@@ -54,6 +54,8 @@ class Rank:
     random: States
     is_at_next_batch: bool  # `random` is from the script's next request for a batch, and not from the save.
     place: Place | None
+    # These are digests of the states that the script's own generators had in the run's first epoch, and in no other.
+    initial: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from ckptfix.core.position import Position, Rank, States, is_chosen_seed
-from ckptfix.live.data import counters, epochs, generators, loops, model_settings
+from ckptfix.live.data import counters, digests, epochs, generators, loops, model_settings
 from ckptfix.live.data.batches import FOLLOWING, Batches
 from ckptfix.live.data.counters import Counter, LeftAloneError, Plan
 from ckptfix.live.data.replay import Replay
@@ -157,10 +157,13 @@ class Continuation:
         """Return the states for a new epoch. What the script has set since the load, as by seeding, stays as it is."""
         # A state that a later epoch began with, and that a new process has too, is set at the start of every epoch.
         repeated = self._place.at_start.items() if self._loop.at_start.get(loops.EPOCH, 0) > 1 else ()
+        # A generator that the script makes after its load is in the state that the run's first epoch began with.
+        made_anew = {name for name, state in entry.items() if self._rank.initial.get(name) == digests.of_state(state)}
         set_by_script = {
             name: state
             for name, state in entry.items()
-            if (name, state) in repeated or (name.rpartition(".")[2], state) not in self._incidental
+            if (name, state) in repeated
+            or not (name in made_anew or (name.rpartition(".")[2], state) in self._incidental)
         }
         return {**set_by_script, **self._rank.random} if self._rank.is_at_next_batch else set_by_script
 

@@ -16,6 +16,10 @@ def of_text(text: str) -> str:
     return _of_pieces([text.encode(errors="replace")])
 
 
+def of_state(state: bytes) -> str:
+    return _of_pieces([state])
+
+
 def of_indices(batches: list[Any]) -> str:
     return of_text(samplers.as_json(batches))
 

@@ -61,7 +61,7 @@ def _counts(loader: Any) -> dict[str, int]:
 
 def run_generators(loader: Any, device: torch.device) -> dict[str, Handle]:
     """Return the generators that fetching and training may draw from: the process's, the script's and the dataset's."""
-    found = generators.of_process(device)
+    found = generators.of_process(device) | generators.of_own_modules()
     for frame in reversed(frames.of_script()):
         found |= generators.of_script(frames.variables(frame))
     if loader is not None:

@@ -6,7 +6,8 @@ import random
 import struct
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from contextlib import suppress
+from functools import cache, partial
 from itertools import islice
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from ckptfix.core.position import States
 
 _PYTHON_STATE = struct.Struct("<625Id")  # These are the Mersenne Twister's words, and a spare normal number.
 _WIDEST, _DEEPEST, _MOST_OBJECTS = 32, 5, 500  # A dataset's samples are not searched.
+_DEEPEST_OWN, _MOST_OWN = 3, 2000  # These bound the search of a script's variables, and each of its levels.
 _LIBRARIES = sys.stdlib_module_names | {"torch", "accelerate", "diffusers", "transformers", "peft", "numpy", "tqdm"}
 
 
@@ -73,12 +75,52 @@ def among(values: Mapping[str, Any]) -> dict[str, Handle]:
 
 
 def of_script(variables: Mapping[str, Any]) -> dict[str, Handle]:
-    """Return the generators among a script's variables, and among the attributes of its own objects."""
-    values = {f"script.{name}": value for name, value in variables.items()}
-    for name, value in list(values.items()):
-        if str(type(value).__module__).partition(".")[0] not in _LIBRARIES:
-            values |= {f"{name}.{attribute}": part for attribute, part in attributes(value).items()}
-    return among(values)
+    """Return the generators among a script's variables, and in its own objects, closures and containers."""
+    return _held_by({f"script.{name}": value for name, value in variables.items()})
+
+
+def of_own_modules() -> dict[str, Handle]:
+    """Return the generators that the user's other modules hold in their variables."""
+    modules = {name: module for name, module in list(sys.modules.items()) if name != "__main__" and _is_own(name)}
+    variables = ((name, item) for name, module in modules.items() for item in list(vars(module).items()))
+    return _held_by({f"module.{module}.{name}": value for module, (name, value) in variables})
+
+
+def _held_by(variables: dict[str, Any]) -> dict[str, Handle]:
+    """Return the generators in these variables by every path to them, since a resume may have only one of those."""
+    level = {name: value for name, value in variables.items() if not name.endswith("__")}
+    found = among(level)
+    for depth in range(_DEEPEST_OWN):
+        parts = ((f"{path}.{key}", part) for path, value in level.items() for key, part in _own_parts(value, depth))
+        level = dict(islice(parts, _MOST_OWN if depth else None))
+        found |= among(level)
+    return found
+
+
+def _own_parts(value: Any, depth: int) -> list[tuple[object, Any]]:
+    """Return what a value holds. A library's object may keep a generator for unique names, so it is not gone into."""
+    kind, module = type(value), str(type(value).__module__)
+    if kind is FunctionType and _is_own(str(value.__module__)):
+        held: list[tuple[object, Any]] = list(enumerate(value.__defaults__ or ()))
+        for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
+            with suppress(ValueError):  # The variable has no value yet.
+                held.append((name, cell.cell_contents))
+        return held
+    if kind is partial:
+        return [*enumerate(value.args), *value.keywords.items()]
+    if module.startswith("scipy.stats."):  # A distribution draws from numpy's global generator unless it has its own.
+        return [(name, part) for name, part in _children(value) if part is not np.random.mtrand._rand]
+    is_near = not depth and module.partition(".")[0] not in _LIBRARIES
+    return _children(value) if is_near or kind in (list, tuple, dict) or _is_own(module) else []
+
+
+@cache
+def _is_own(module: str) -> bool:
+    """Return whether a module is the user's code, and not an installed package."""
+    found = sys.modules.get(module)
+    file = vars(found).get("__file__") if type(found) is ModuleType else None
+    is_library = module.partition(".")[0] in (*_LIBRARIES, "ckptfix") or "-packages" in str(file)
+    return module == "__main__" or bool(file and not is_library)
 
 
 def inside(name: str, root: Any) -> dict[str, Handle]:

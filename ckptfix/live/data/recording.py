@@ -1,14 +1,14 @@
 """Keep track of which batches a run trains on, and put together the whole job's position at a save."""
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ckptfix.core.position import LoopState, Place, Position, Rank, States
-from ckptfix.live.data import generators, model_settings
+from ckptfix.live.data import digests, generators, model_settings
 from ckptfix.live.data.batches import FOLLOWING, Batches
 from ckptfix.live.data.epochs import Epoch
 from ckptfix.live.data.exchange import Exchange
@@ -39,6 +39,7 @@ class Recorder:
         self._loader: weakref.ref[Any] | None = None
         self._used: weakref.WeakSet[Batches] = weakref.WeakSet()  # These were asked since the first backward pass.
         self._models = models
+        self.initial: Mapping[str, str] | None = None  # A resume takes this over from the record.
         self._first_modes = self._switched_modes = self._first_settings = ""
         self._obstacle: str | None = None
         self._steps = self._epochs = self._trained = 0
@@ -89,6 +90,12 @@ class Recorder:
         if epoch.taken != skipped + 1 or epoch.drawn < epoch.fetched:
             epoch.obstacle = epoch.obstacle or _SEVERAL
         epoch.measure(batches.loader)
+        own = (epoch.generators.keys() & epoch.at_start.keys()) - self._process.keys()
+        now = {name: digests.of_state(epoch.at_start[name]) for name in own}
+        if self.initial is None:
+            self.initial = now
+        elif not skipped:
+            self.initial = dict(self.initial.items() - now.items())
         self._epochs += 1
         if self._exchange.ranks > 1:
             self._exchange.leave("start", self._epochs, {} if epoch.obstacle else dict(epoch.at_start))
@@ -167,7 +174,7 @@ class Recorder:
         if epoch is None or epoch.obstacle:
             return Rank(self.seed, generators.snapshot(self._process), False, None)
         place = epoch.place(digests_next_batch=is_saving)
-        return Rank(self.seed, generators.snapshot(epoch.generators), False, place)
+        return Rank(self.seed, generators.snapshot(epoch.generators), False, place, dict(self.initial or {}))
 
     def _note(self, rank: int) -> Any:
         """Return what a rank left after the step that this one has just taken. A rank that is silent is given up."""

@@ -76,6 +76,7 @@ class Tracker:
             if position.place and position.may_miss_draws:
                 self.recorder.draws_after.add(position.place.is_over)
             if position.loop:
+                self.recorder.initial = rank.initial
                 self._continuation = Continuation(position, rank, self.recorder.seed, self._device, vote)
                 # This comes before the loop, in which the script may zero them after all.
                 gradients.restore(gradients.unheld(self._accelerator), position.gradients)

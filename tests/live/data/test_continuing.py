@@ -1,13 +1,16 @@
 """A resumed run is compared with its twin that was never stopped, or else with the script's own resume."""
 
+import random
 import shutil
 import weakref
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 
 from ckptfix.core import position
+from tests import support
 from tests.live.data import train as script
 
 EXACT = {
@@ -95,6 +98,30 @@ def test_a_layer_that_the_script_froze_on_the_way_is_compared(train, capsys, ste
     train("--loop", "freezing_once", "--stop_at", step)
     train("--loop", "freezing_once")
     assert ("has frozen other layers" in capsys.readouterr().err) == is_told
+
+
+@pytest.mark.parametrize("holder", ["closure", "module", "nested object", "partial"])
+def test_a_generator_goes_on_wherever_the_script_holds_it(train, twin, monkeypatch, holder):
+    def drawing(run):
+        def closed_over(generator):
+            return lambda: generator.random()
+
+        if holder == "module":
+            monkeypatch.setattr(support, "NOISE", random.Random(5), raising=False)
+        run.parts = {"noise": [random.Random(5)]}
+        draw = {
+            "closure": closed_over(random.Random(5)),
+            "module": lambda: support.NOISE.random(),
+            "nested object": lambda: run.parts["noise"][0].random(),
+            "partial": partial(random.Random.random, random.Random(5)),
+        }[holder]
+        for _epoch in run.epochs():
+            for batch in run.loader:
+                if run.train(batch | {"x": batch["x"] + draw()}):
+                    break
+
+    monkeypatch.setattr(script, "counting", drawing)
+    assert in_parts(train, [], (7, 10)) == twin()
 
 
 def test_a_dataset_that_counts_its_calls_is_told_of(train, capsys, monkeypatch):
