@@ -23,7 +23,7 @@ test: $(VENV)/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 -m "not gpu"
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal -m "not gpu"
 	OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR)/tests/stand_in $(BIN)/pytest -q -n 2 -m gpu --device standin $(DEVICE_TESTS)
 
 test-older:

@@ -1,3 +1,4 @@
+import functools
 import gc
 import multiprocessing
 import os
@@ -89,7 +90,15 @@ def forks():
         ).result()
 
 
-def pytest_collection_finish():
-    """The hook and verify search the heap, and the imported libraries would be most of each search."""
+@pytest.fixture(autouse=True, scope="session")
+def versions_are_read_once():
+    from ckptfix.targets import libraries
+
+    libraries._installed = functools.cache(libraries._installed)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def frozen_heap(local_loras_load_offline):
+    """The hook and verify search the heap, and libraries and earlier tests would be most of each search."""
     gc.collect()
     gc.freeze()

@@ -106,8 +106,8 @@ def lora_layers(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor, flo
         if isinstance(downs, torch.nn.ModuleDict) and isinstance(scales, dict):
             yield from ((name, down.get_parameter("weight"), scales[name]) for name, down in downs.items())
         # kohya's scale follows from this buffer as it is built. A load then overwrites the buffer, and not the scale.
-        down, alpha = layer._modules.get("lora_down"), layer._buffers.get("alpha")
-        weight = getattr(down, "weight", None)
+        weight = getattr(dict(layer.named_children()).get("lora_down"), "weight", None)
+        alpha = None if weight is None else dict(layer.named_buffers(recurse=False)).get("alpha")
         if isinstance(weight, torch.Tensor) and alpha is not None and alpha.numel() == 1 and len(weight):
             yield "", weight, float(alpha) / len(weight)
 
