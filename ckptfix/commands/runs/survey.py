@@ -72,9 +72,7 @@ class Survey:
     picks: tuple[Path, ...]
     findings: tuple[Finding, ...]
     is_named: bool = False  # The command names the checkpoint to take, and doesn't leave that to `latest`.
-    has_latest: bool = (
-        True  # If the trainer has none like diffusers', the pick is the checkpoint that has trained furthest.
-    )
+    has_latest: bool = True  # The trainer is known to have a `latest` like that of diffusers' scripts.
 
     @property
     def chooser(self) -> str:
