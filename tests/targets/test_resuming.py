@@ -145,6 +145,7 @@ def by_own_script(path, text, resume):
     [
         (LISTED.format(""), True),
         (LISTED.format(", key=number"), False),
+        (LISTED.format("").replace("(x for", "((number(x), x) for"), False),
         (LISTED.format("") + "; names.sort(key=number)", False),
     ],
 )

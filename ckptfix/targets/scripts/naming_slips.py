@@ -8,7 +8,8 @@ from ckptfix.targets.scripts.resuming import FLAG, Flow
 from ckptfix.targets.scripts.script_text import source, syntax_tree
 
 _LISTING = re.compile(r"\b(listdir|glob|iterdir)\(")
-_REORDERING = re.compile(r"\b(int|float|natsorted|getmtime|stat)\(|\b(key|reverse)=")
+# Any other call may turn a name into its number.
+_PLAIN_CALLS = {"sorted", "max", "list", "str", "Path", "join", "listdir", "glob", "iterdir", "startswith", "isdir"}
 _LAST_AS_TEXT = re.compile(r"\bsorted\(.*\[-1\]|\bmax\(", re.DOTALL)
 _TIDYING = re.compile(r"strip\(|(norm|abs|real)path\(|Path\(|removesuffix\(")
 _DEEPEST = 4  # A value is followed back through this many assignments.
@@ -19,7 +20,8 @@ def sorts_as_text(command: Command) -> bool:
     flow = _flow(command)
     text = "\n".join(_steps_to_load(flow)) if flow and not flow.sorts_in_place else ""
     has_slip = "checkpoint" in text.replace(FLAG, "") and _LISTING.search(text) and _LAST_AS_TEXT.search(text)
-    return bool(has_slip) and not _REORDERING.search(text)
+    is_plain = set(re.findall(r"(\w+)\(", text)) <= _PLAIN_CALLS and not re.search(r"\b(key|reverse)=", text)
+    return bool(has_slip) and is_plain
 
 
 def fails_on_trailing_slash(command: Command) -> bool:
