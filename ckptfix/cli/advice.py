@@ -3,6 +3,7 @@
 import os
 import shlex
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -10,7 +11,9 @@ from ckptfix.cli.screen import printable
 from ckptfix.commands.inspect import Inspection
 from ckptfix.core.behavior import HowToResume
 from ckptfix.core.checkpoint import Form
+from ckptfix.core.errors import CkptfixError
 from ckptfix.core.findings import Safety, Verdict
+from ckptfix.core.label import Label
 from ckptfix.core.sharding import Engine
 from ckptfix.core.target import Method
 from ckptfix.rules.files import backups_remain
@@ -18,6 +21,7 @@ from ckptfix.saves import lora_files
 from ckptfix.targets import TargetOptions, choice
 from ckptfix.targets.command import without_secrets
 from ckptfix.targets.scripts import resuming
+from ckptfix.trainers import run_folder
 
 
 @dataclass(frozen=True)
@@ -67,7 +71,9 @@ def next_step(result: Inspection, call: Call) -> str:
     if remains := [finding.needs for finding in result.findings if finding.code == backups_remain.CODE]:
         return remains[0] or ""
     if result.verdict is Verdict.LOST:
-        return "go back to an earlier checkpoint, or to another copy of this one"
+        advice = "go back to an earlier checkpoint, or to another copy of this one"
+        run = _run_with_others(result.path)
+        return f"{advice}; `{pasteable(['ckptfix', 'latest', typed(run)])}` finds the newest" if run else advice
     if unanswered := [finding.needs for finding in errors if finding.needs and not finding.fix]:
         return unanswered[0]
     if any(finding.fix and finding.fix.safety is Safety.LOSSY for finding in errors):
@@ -89,6 +95,14 @@ def next_step(result: Inspection, call: Call) -> str:
     wants_base = can_use_base and not (result.target.base or result.target.command)
     logged_base = result.resume and result.resume.checkpoint.logged_base
     return call.line("verify", *(["--base", logged_base or "MODEL"] if wants_base else []))
+
+
+def _run_with_others(save: Path) -> Path | None:
+    """Return the folder that a save lies in, if that is a run with other saves."""
+    with suppress(CkptfixError, OSError):
+        saves = () if isinstance(save, Label) else run_folder.read(save.parent).checkpoints
+        return save.parent if save in saves and len(saves) > 1 else None
+    return None
 
 
 def resume_step(result: Inspection) -> str:

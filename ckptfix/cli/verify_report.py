@@ -32,7 +32,8 @@ def _headline(result: Verification) -> tuple[str, str]:
     load, step = (
         _PRECISIONS.get(precision, "its own precision") for precision in (proof.load_precision, proof.step_precision)
     )
-    claim = f"loads in {load} and trains a step in {step}."
+    has_precision = proof.load_precision or proof.step_precision
+    claim = f"loads in {load} and trains a step in {step}." if has_precision else "loads and trains a step."
     if is_conditional := any(finding.is_condition for finding in result.findings):
         claim += ' Your own run will resume ONLY IF you do what "needs" says below.'
     if not proof.guessed:

@@ -3,17 +3,20 @@
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from itertools import filterfalse
 from pathlib import Path
 
 from ckptfix.commands import plan
 from ckptfix.commands.inspect import Inspection, inspect_files, inspect_place
 from ckptfix.commands.paths import Place
+from ckptfix.core.edits import OrderByAge
 from ckptfix.core.errors import CkptfixError, UnsupportedError
 from ckptfix.core.findings import Finding
 from ckptfix.core.target import Resume, Target
 from ckptfix.formats import scan
 from ckptfix.saves.folder import TENSOR_SUFFIXES
-from ckptfix.store import commit, copy, disk, journal, record, rollback
+from ckptfix.store import ages, commit, copy, disk, journal, record, rollback
+from ckptfix.trainers import recognition
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,8 @@ def change(
         )
         if is_in_place:
             rollback.undo_interrupted(place.folder)
+        if was_interrupted:
+            ages.put_in_order(recognition.by_age(place.folder))
         stamps = disk.stamps(place.files())
         before = inspect_place(place, target, step=step)
         result = apply(before, place.files(), select, dry_run=dry_run, output=output, in_place=(place, stamps))
@@ -91,7 +96,7 @@ def apply(
         return Change(before, replace(selection, fixes=()))
     changes = plan.unaliased(plan.changes_for(before.resume, selection.fixes), before.aliases, files)
     planned = Change(before, selection, tuple(sorted(changes.writes)), tuple(sorted(changes.removals)))
-    if dry_run or not (changes or output):
+    if dry_run or not (changes or output or any(map(_is_only_of_ages, selection.fixes))):
         return planned
 
     is_lone = bool(in_place and in_place[0].is_lone)
@@ -102,7 +107,8 @@ def apply(
         if output and in_place and not disk.stamps(in_place[0].files()).items() >= in_place[1].items():
             raise CkptfixError(f"{before.path} changed while it was being copied; try again when nothing writes to it")
         try:
-            reviewed.append(inspect_files(result, staged, before.target, is_lone=is_lone))
+            found = inspect_files(result, staged, before.target, is_lone=is_lone)
+            reviewed.append(replace(found, findings=tuple(filterfalse(_is_only_of_ages, found.findings))))
         except UnsupportedError:
             if selection.forbidden is None:
                 raise
@@ -114,10 +120,22 @@ def apply(
     if output:
         recorded = record.files_in(before.path) if in_place and not is_lone else {}
         copy.write_copy({**files, **recorded}, changes, output, review)
+        ages.put_in_order(recognition.by_age(output))
+    elif in_place and not changes:
+        ages.put_in_order(recognition.by_age(in_place[0].folder))
+        return replace(planned, result=result, after=inspect_place(in_place[0], before.target))
     elif in_place:
         place, stamps = in_place
+        if is_lone:
+            changes = replace(changes, modified_at=ages.modification_time_for(place.path))
         commit.commit(place.folder, changes, review, stamps, place.files)
+        ages.put_in_order(recognition.by_age(place.folder))
     after = next(iter(reviewed), None)
     return replace(
         planned, result=result, is_in_place=not output, after=after if output or after is None else after.with_backups()
     )
+
+
+def _is_only_of_ages(finding: Finding) -> bool:
+    """Return whether a finding is cured by the order of ages, which is set once the files are in their places."""
+    return finding.fix is not None and finding.fix.edits == (OrderByAge(),)

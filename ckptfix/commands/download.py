@@ -16,7 +16,8 @@ from ckptfix.hub.entries import Content, RepoEntry
 from ckptfix.hub.failures import HubError
 from ckptfix.hub.lookup import Found
 from ckptfix.hub.ranges import RemoteFile
-from ckptfix.store import arrival, disk, record
+from ckptfix.store import ages, arrival, disk, record
+from ckptfix.trainers import recognition
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ def download(
             room = arrival.staging_folder(place.path)
             kept = f"; the files that did arrive wait in {room} for the next try" if room.exists() else ""
             raise HubError(f"{error}. {place.path} was not made{kept}") from error
+        ages.put_in_order(recognition.by_age(place.folder))
     try:
         return Download(found, place.path, was_there, inspect_place(place, target))
     except UnsupportedError as error:

@@ -25,7 +25,7 @@ class Exactness:
 def of(resume: Resume) -> Exactness | None:
     """Return how exactly the checkpoint resumes, or None if it is of a kind for which the hook keeps no position."""
     checkpoint, position = resume.checkpoint, resume.checkpoint.position
-    if checkpoint.form is not Form.CHECKPOINT or checkpoint.sharding or resume.loader.behavior.runs_loop:
+    if checkpoint.form is not Form.CHECKPOINT or checkpoint.sharding or resume.loader.behavior.library != "accelerate":
         return None
     if position is None:
         return Exactness(None, ("only a save under `ckptfix run` records it",))

@@ -45,7 +45,8 @@ def find(run: Path, target: Target) -> Newest:
         if row.trouble and not row.is_being_written:  # It may be sound, so falling back could throw work away.
             raise UnsupportedError(row.trouble)
         if row.resumes and not obstacles(row, target):
-            return Newest(path, tuple(skipped), doubts=tuple(_doubts(row)))
+            picked = row.inspection and row.inspection.resume and row.inspection.resume.loader.picked
+            return Newest(path / picked if picked else path, tuple(skipped), doubts=tuple(_doubts(row)))
         if row.resumes or not _may_skip(row, checkpoints[: checkpoints.index(path)], target):
             return Newest(None, tuple(skipped), row)
         skipped.append(row)
@@ -71,6 +72,8 @@ def _may_skip(row: Row, older: Sequence[Path], target: Target) -> bool:
 
     Only damage justifies losing training. A checkpoint that needs a repair or an answer is refused instead.
     """
+    if row.path.is_dir() and recognition.holds_several(row.path):  # Its older saves are inside it.
+        return False
     if row.is_being_written or any(map(damage.is_in_contents, row.findings)):
         return True
     if target.command or target.base or target.precision or target.lora_alpha:

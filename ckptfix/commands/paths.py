@@ -14,7 +14,7 @@ from ckptfix.store import disk, journal
 from ckptfix.store.journal import Journal
 from ckptfix.trainers import run_folder
 from ckptfix.trainers.pipeline import INDEX
-from ckptfix.trainers.recognition import is_checkpoint_folder
+from ckptfix.trainers.recognition import is_checkpoint_folder, is_one_save
 
 _CONFIGS = ("config.json", "adapter_config.json", "tokenizer_config.json", "scheduler_config.json")
 
@@ -26,6 +26,12 @@ class Place:
     folder: Path
     file: str | None = None  # The file that the user named, relative to the folder.
     is_lone: bool = False  # The file is unrelated to the rest of its folder, which is never even listed.
+
+    @classmethod
+    def of_save(cls, path: Path) -> "Place":
+        """Return the place of one of a run's saves, which may be a folder or a file."""
+        is_file = path.name.endswith(TENSOR_SUFFIXES) and not path.is_dir()
+        return cls(path.parent, path.name, is_lone=True) if is_file else cls(path)
 
     @property
     def path(self) -> Path:
@@ -52,15 +58,16 @@ class Place:
 
 
 def below_project(path: Path) -> Path:
-    """Return the `checkpoints` folder of accelerate's automatic naming, if `path` holds nothing else to judge.
+    """Return the subfolder that a trainer saves into, such as `checkpoints`, if `path` holds nothing else to judge.
 
     Any other path is returned as it is.
     """
     with suppress(OSError):
-        if run_folder.is_run(path / "checkpoints") and not run_folder.is_run(path):
-            nearby = chain(path.iterdir(), path.glob("*/*"))
-            if not any(file.name.endswith(TENSOR_SUFFIXES) for file in nearby):
-                return path / "checkpoints"
+        if path.is_dir() and (home := run_folder.home_in(path)) and not run_folder.is_run(path):
+            # OneTrainer keeps exports and samples beside its backups.
+            others = (file for file in path.glob("*/*") if file.parent != home and home.name != "backup")
+            if not any(file.name.endswith(TENSOR_SUFFIXES) for file in chain(path.iterdir(), others)):
+                return home
     return path
 
 
@@ -86,7 +93,7 @@ def locate(path: Path) -> Place:
             raise CkptfixError(f"{path} is an archive; unpack it, and name the folder that comes out")
         if not path.name.endswith(TENSOR_SUFFIXES):
             raise CkptfixError(f"{path} is neither a checkpoint folder nor a weights file")
-        if is_checkpoint_folder(path.parent):
+        if is_one_save(path.parent):
             return Place(path.parent, path.name)
         if (path.parent / "config.json").exists():
             model_folder = path.parent.absolute()

@@ -70,7 +70,8 @@ def changes_for(resume: Resume, findings: Sequence[Finding]) -> Changes:
         if isinstance(edit, AmendJson):
             amended = {**settings.get(edit.file, {}), **edit.entries}
             settings[edit.file] = {key: value for key, value in amended.items() if key not in edit.dropped}
-            writes[edit.file] = _json_file(checkpoint, edit.file, settings[edit.file])
+            whole = {edit.section: settings[edit.file]} if edit.section else settings[edit.file]
+            writes[edit.file] = _json_file(checkpoint, edit.file, whole)
         elif isinstance(edit, PutJson):
             writes[edit.file] = _json_file(checkpoint, edit.file, edit.value)
         elif isinstance(edit, PutText):

@@ -10,11 +10,12 @@ from ckptfix.commands.paths import Place, locate
 from ckptfix.core.errors import CkptfixError, UnsupportedError
 from ckptfix.core.target import Target
 from ckptfix.rules.files import backups_remain
-from ckptfix.store import copy, disk, fingerprints, journal, record, rollback
+from ckptfix.store import ages, copy, disk, fingerprints, journal, record, rollback
 from ckptfix.store.changes import Changes
 from ckptfix.store.fingerprints import Cache
 from ckptfix.store.journal import Journal
 from ckptfix.targets import libraries
+from ckptfix.trainers import recognition
 
 
 @dataclass(frozen=True)
@@ -56,8 +57,10 @@ def undo(path: Path, *, dry_run: bool = False, output: Path | None = None, known
             }
             files |= {} if place.is_lone else record.files_in(folder)
             copy.write_copy(files, Changes({}, frozenset(), records[0].gate if records else "", ()), output)
+            ages.put_in_order(recognition.by_age(output))
         elif not dry_run:
             rollback.undo(folder, records, known)
+            ages.put_in_order(recognition.by_age(folder) if records else ())
     restored = sorted(name for name, original in originals.items() if present.get(name) != original)
     return Undo(place.path, len(records), tuple(restored), tuple(sorted(present.keys() - originals.keys())))
 

@@ -79,12 +79,19 @@ class Behavior:
     runs_loop: bool = False
     saves_each_rank: bool = False  # Every process writes its RNG state, so the files tell how many there were.
     schedules_each_process: bool = True  # The scheduler advances once for each process in each step.
+    sets_scheduler: bool = False  # After the load, it gives the scheduler a position of its own.
     safe_loading_since: Releases = field(default_factory=lambda: {"accelerate": (1, 1), "torch": (2, 4)})
     # These releases and later ones load numpy arrays from any file.
     arrays_since: Releases | None = field(default_factory=lambda: {"accelerate": (1, 1)})
+    may_load_unsafely: bool = False  # The script can turn torch's safe loader off, and many do.
     # For each key, this says what happens if a new step file lacks it.
     step_file_caveats: Mapping[str, str] = field(default_factory=dict)
     # This tells whether the trainer's log shows that the schedule went on although the optimizer is at this step.
     was_never_restarted: Callable[[Checkpoint, int], bool] | None = None
     # This tells whether another folder of the run was saved with the same arguments, if the trainer saves them.
     is_same_attempt: Callable[[Checkpoint, Path], bool] | None = None
+
+    @property
+    def loads_itself(self) -> bool:
+        """Return whether the trainer calls `torch.load` itself, and not through accelerate or transformers."""
+        return self.library == "torch"

@@ -123,6 +123,7 @@ class Optimizer:
     evidence: str  # This says what decided the names, or why nothing could.
     extra: State = field(default_factory=dict)  # Some optimizers add these top-level entries.
     basis: Basis = Basis.OTHER
+    called: str | None = None  # This is the name of one whose kind is OTHER, if its settings tell that.
 
     @property
     def names(self) -> tuple[Name, ...]:
@@ -132,7 +133,7 @@ class Optimizer:
     def title(self) -> str:
         """Its name for a reader. Adam and AdamW are one kind, and only torch 2.6 and later save which it was."""
         is_coupled = all(group.settings.get("decoupled_weight_decay") is False for group in self.groups)
-        return "Adam" if self.kind is OptimizerKind.ADAMW and is_coupled else self.kind.value
+        return "Adam" if self.kind is OptimizerKind.ADAMW and is_coupled else self.called or self.kind.value
 
 
 @dataclass(frozen=True)
@@ -208,6 +209,11 @@ class Checkpoint:
     position: Position | None = None
     as_recorded: frozenset[str] = frozenset()  # These files are as one finished save left them.
     overwritten: frozenset[str] = frozenset()  # These files are from a later save, which never finished.
+
+    @property
+    def is_one_file(self) -> bool:
+        """Return whether all its parts were saved in one file, so that none can be from another save."""
+        return len({address.file for address in self.addresses.values()}) == 1
 
     def has_lost(self, file: str) -> bool:
         """Return whether a file is absent or damaged. One that is only not understood is not lost."""

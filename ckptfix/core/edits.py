@@ -87,6 +87,7 @@ class AmendJson:
     file: str
     entries: State
     dropped: frozenset[str] = frozenset()
+    section: str | None = None  # The file has those settings under this key.
 
 
 @dataclass(frozen=True)
@@ -102,5 +103,10 @@ class RemoveFile:
     file: str
 
 
+@dataclass(frozen=True)
+class OrderByAge:
+    """Change no bytes, but make the right save the newest. That follows every change, for a trainer that needs it."""
+
+
 WeightEdit = PlaceWeights | DropWeights | AddWeights | ReplaceTensors | PutMetadata | Reindex
-Edit = WeightEdit | ArrangeOptimizer | PutFile | MakePlain | PutJson | PutText | AmendJson | RemoveFile
+Edit = WeightEdit | ArrangeOptimizer | PutFile | MakePlain | PutJson | PutText | AmendJson | RemoveFile | OrderByAge

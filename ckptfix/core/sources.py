@@ -24,3 +24,5 @@ class Fact(Enum):
     OPTIMIZER = "optimizer"  # The kind of optimizer, and its settings.
     SCHEDULE = "schedule"  # The kind of scheduler, and how often it advances.
     REGISTERED = "registered"  # The objects that the script registers for checkpointing.
+    LOADING = "loading"  # Whether a script that calls `torch.load` itself leaves the safe loader on.
+    OTHER_FILES = "other-files"  # Whether the script keeps trained weights outside the checkpoint's one file.

@@ -215,6 +215,8 @@ class WantedProgress:
     file: str
     key: str
     fresh: State | None  # A new file must also hold these entries. This is None if nothing supplies them.
+    accumulation: int = 1  # The file counts batches, and the optimizer steps once in this many.
+    section: str | None = None  # The file has its entries under this key, and the checkpoint's `settings` has those.
 
 
 @dataclass(frozen=True)
@@ -284,6 +286,9 @@ class Loader:
     opens: frozenset[str] = frozenset()  # If it guesses which files hold the weights, it would pick these.
     required: frozenset[str] = frozenset()  # Nothing can stand in for these files.
     unread: frozenset[str] = frozenset()  # These files describe the run, but it loads without them.
+    # Without one of these files it says nothing, and starts that part again. Each maps to the part's name.
+    starts_afresh: Mapping[str, str] = field(default_factory=dict)
+    picked: str | None = None  # If the folder holds the weights of several saves, this is the one to go on from.
     shadows: frozenset[str] = frozenset()  # It would load these files in place of the weights.
     lacking: tuple[str, ...] = ()  # Its model is known to have these keys, but they were not saved.
     redundant: frozenset[Name] = frozenset()  # It computes these buffers itself, and refuses to load them.
@@ -299,6 +304,7 @@ class Loader:
     casts_trained: bool = False  # Trained parameters take the frozen ones' dtype, unless its own flag says fp16.
     counts_steps: bool = False  # It takes the step from the folder's name, and advances its scheduler at each step.
     progress: WantedProgress | None = None
+    step_parts: tuple[str, ...] = ()  # These parts of a `torch.save` file each hold a count of steps.
     scaler_file: str | None = None
     random_state_file: str | None = None
     assumptions: tuple[str, ...] = ()

@@ -39,6 +39,8 @@ _ASSUMPTIONS = {
     Fact.OPTIMIZER: "the script builds the stock one's optimizer",
     Fact.SCHEDULE: "the script advances its scheduler as the stock one does",
     Fact.REGISTERED: "the script registers no such object",
+    Fact.LOADING: "the script doesn't load it with weights_only=False",
+    Fact.OTHER_FILES: "the script saves them nowhere else",
 }
 
 
@@ -147,6 +149,10 @@ def _question(resume: Resume, fact: Fact) -> str:
             f"if the script no longer wraps the model, run `ckptfix rename-keys {path}`; "
             f"otherwise give your training command, as in {with_command}"
         )
+    if fact is Fact.LOADING:
+        return f"if you trust the file, load it with weights_only=False; or give your command, as in {with_command}"
+    if fact is Fact.OTHER_FILES:
+        return f"run `ckptfix verify {path} -- COMMAND`, which sees what the script loads"
     if command and fact is Fact.SCHEDULE:
         return (
             f"put the file back, or resume from an earlier checkpoint. {under_hook} can rebuild it only if "

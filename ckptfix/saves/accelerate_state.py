@@ -13,7 +13,7 @@ from ckptfix.core.file_errors import DamagedFileError, UnknownFormatError
 from ckptfix.core.tensor import Tensor, tensors_in
 from ckptfix.formats import values
 from ckptfix.formats.torchzip import TorchZip
-from ckptfix.models.optimizers import optimizer_kinds
+from ckptfix.models.optimizers import class_signs, optimizer_kinds
 from ckptfix.models.optimizers.decide import SlotOrder
 from ckptfix.models.optimizers.fit import Slot
 from ckptfix.saves.folder import Folder, step_in_name
@@ -70,7 +70,9 @@ class SavedOptimizer:
         )
         state = {name: slot.state for name, slot in zip(order, self.slots, strict=True) if slot.state}
         state.update(self.unowned)
-        return Optimizer(self.kind, groups, state, identity.certainty, identity.evidence, self.extra, identity.basis)
+        kind, keys = self.kind, {key for slot in self.slots for key in slot.state}
+        called = class_signs.name_of(self.groups[0], keys) if kind is OptimizerKind.OTHER and self.groups else None
+        return Optimizer(kind, groups, state, identity.certainty, identity.evidence, self.extra, identity.basis, called)
 
     @property
     def kind(self) -> OptimizerKind:

@@ -15,7 +15,7 @@ from ckptfix.formats import detect, jsonfile, plain, safe_loading, scan, torchzi
 from ckptfix.formats.torchzip import TorchZip
 
 T = TypeVar("T")
-TENSOR_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".pkl", ".ckpt", ".distcp")
+TENSOR_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".pkl", ".ckpt", ".distcp", ".pth.tar", ".pt.tar")
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Folder:
             part = File(name, replace(whole, value=value, globals=frozenset(), has_safe_opcodes=True))
         else:
             part = File(name, None, f"can't be read from {address.file}")
-        self.files = {**self.files, name: self.path / address.file}
+        self.files = {**self.files, name: self.files[address.file]}
         self._headers[name] = self._checked[name] = part
         return name
 

@@ -89,7 +89,8 @@ def packed(folder: Path) -> Path | None:
 
 
 def is_archive(path: Path) -> bool:
-    return bool(re.search(rf"{ARCHIVE}$", path.name)) and path.is_file()
+    """Return whether a file is named like an archive. PyTorch's examples call their checkpoints `.pth.tar`."""
+    return bool(re.search(rf"(?<!\.pth)(?<!\.pt){ARCHIVE}$", path.name)) and path.is_file()
 
 
 def _entries(folder: Path) -> list[Path]:

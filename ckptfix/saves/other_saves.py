@@ -8,7 +8,7 @@ from pathlib import Path
 from ckptfix.saves.folder import TENSOR_SUFFIXES
 
 _MAX_DEPTH = 5
-_SUFFIXES = (*TENSOR_SUFFIXES, ".msgpack", ".h5", ".keras", ".nemo", ".pdparams", ".pth.tar", ".pt.tar", ".sft")
+_SUFFIXES = (*TENSOR_SUFFIXES, ".msgpack", ".h5", ".keras", ".nemo", ".pdparams", ".sft")
 _NAMED_SAVE = r"(?i)(checkpoint|ckpt|step|epoch|iter|backup|snapshot)\w*?[-_=]?[0-9]|\.ckpt"
 _ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".zst", ".7z")
 # A run may write these before its first checkpoint, or without ever saving one.

@@ -17,7 +17,7 @@ from ckptfix.formats.torchzip import TorchZip
 from ckptfix.saves import step_counts
 from ckptfix.saves.folder import Folder
 
-_COPY_SECONDS = 60  # Copying a run gives its saves times in any order, but close together.
+COPY_SECONDS = 60  # Copying a run gives its saves times in any order, but close together.
 
 
 class UnorderedError(CkptfixError):
@@ -44,7 +44,7 @@ def by_progress(saves: Sequence[Path], *, names_tell: bool) -> tuple[Path, ...]:
     if not counts:
         return _by_name_alone(saves, names_tell)
     counted = sorted(counts, key=counts.__getitem__)
-    recent = [save for save in counts if time_written(save) > time_written(counted[-1]) + _COPY_SECONDS]
+    recent = [save for save in counts if time_written(save) > time_written(counted[-1]) + COPY_SECONDS]
     if recent and counted[-1] != list(counts)[-1] and counts[recent[-1]] < counts[counted[-1]]:
         raise UnorderedError(
             f"{counted[-1]} has trained furthest, but {recent[-1].name} was saved later; name the one to resume from"
@@ -63,7 +63,7 @@ def by_counters(saves: Sequence[Path]) -> tuple[tuple[Path, ...], str | None]:
     ordered = sorted(counts, key=counts.__getitem__)
     furthest, newest = ordered[-1], list(counts)[-1]
     doubt = None
-    if counts[newest] < counts[furthest] and time_written(newest) > time_written(furthest) + _COPY_SECONDS:
+    if counts[newest] < counts[furthest] and time_written(newest) > time_written(furthest) + COPY_SECONDS:
         doubt = f"{furthest} has trained furthest, but {newest.name} was saved later; name the one to resume from"
     others = [save for save in saves if save not in counts]
     newer = [save for save in others if saves.index(save) > saves.index(furthest)]
@@ -143,7 +143,7 @@ def _with_uncounted(counted: Sequence[Path], saves: Sequence[Path]) -> tuple[Pat
         save
         for save in others
         if (saves.index(save) > saves.index(last) and is_in_name_order)
-        or time_written(save) > time_written(last) + _COPY_SECONDS
+        or time_written(save) > time_written(last) + COPY_SECONDS
     ]
     return (*(save for save in others if save not in newer), *counted, *newer)
 
@@ -154,7 +154,7 @@ def _by_name_alone(saves: Sequence[Path], names_tell: bool) -> tuple[Path, ...]:
     Plain SGD without a scheduler counts nothing, so only the times can contradict the names.
     """
     newest = max(reversed(saves), key=time_written)
-    if not names_tell and time_written(newest) > time_written(saves[-1]) + (0 if _has_gap(saves) else _COPY_SECONDS):
+    if not names_tell and time_written(newest) > time_written(saves[-1]) + (0 if _has_gap(saves) else COPY_SECONDS):
         names = listed(save.name for save in (newest, saves[-1]))
         raise UnorderedError(f"{newest.parent} holds {names}, and their names and times disagree on the newest")
     return tuple(saves)

@@ -12,12 +12,12 @@ _WATCH = 1.5  # A folder is watched for changes for this many seconds.
 
 
 def is_being_written(folder: Path) -> bool:
-    """Return whether a process is still writing to the folder.
+    """Return whether a process is still writing to the folder, or to the file if a checkpoint is one.
 
     A save that was killed leaves the same files as one in progress, so this looks for a writer or for a change.
     """
     try:
-        stamps = disk.stamps(disk.listing(folder))
+        stamps = _stamps(folder)
         newest = max([folder.stat().st_mtime, *(nanoseconds / 1e9 for _, nanoseconds in stamps.values())])
         if time.time() - newest > _RECENT:
             return False
@@ -32,7 +32,11 @@ def _changes_while_watched(folder: Path, stamps: Mapping[str, tuple[int, int]]) 
     This detects a writer that is on another machine, or that is between two files.
     """
     time.sleep(_WATCH)
-    return disk.stamps(disk.listing(folder)) != stamps
+    return _stamps(folder) != stamps
+
+
+def _stamps(path: Path) -> dict[str, tuple[int, int]]:
+    return disk.stamps(disk.listing(path) if path.is_dir() else {path.name: path})
 
 
 def _has_writer(folder: Path) -> bool:

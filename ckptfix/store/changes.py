@@ -26,6 +26,7 @@ class Changes:
     removals: frozenset[str]
     gate: str  # The loader can't do without this file, so it is kept out of the folder while other files move.
     reasons: tuple[str, ...]  # These are stored in the journal.
+    modified_at: int | None = None  # The new files get this modification time, in nanoseconds, in place of now.
 
     def __bool__(self) -> bool:
         return bool(self.writes or self.removals)

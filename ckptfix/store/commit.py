@@ -1,5 +1,6 @@
 """Change a folder in place: stage the new files, review them, write the journal, and swap them in."""
 
+import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -37,6 +38,8 @@ def commit(
         writing.create_all(
             [(staged[name], new_file, folder / new_file.like) for name, new_file in changes.writes.items()]
         )
+        for path in staged.values() if changes.modified_at else ():
+            os.utime(path, ns=(path.stat().st_atime_ns, changes.modified_at or 0))
         review({name: path for name, path in listing().items() if name not in changes.removals} | staged)
         entries = tuple(
             Entry(name, fingerprints.of(folder / name), fingerprints.of(home / "new" / name)) for name in names

@@ -33,7 +33,8 @@ def read(path: Path, files: Mapping[str, Path], target: Target, *, reads_values:
         raise CkptfixError(f"--layout {target.layout} is none of {', '.join(registry.LAYOUTS)}")
     folder = Folder(path, files, reads_values, is_lone)
     if is_lone:
-        return lone_file.read(folder, target)
+        readings = (trainer.read(folder.again(), target) for trainer in registry.PLAIN if trainer.reads_lone_files)
+        return next(filter(None, readings), None) or lone_file.read(folder, target)
     inferred = inferred_target.with_script(target, path)
     resume, command_source = _read_with_any_trainer(folder, inferred), Source.USER
     if start := tracker_logs.start_that_wrote(resume.checkpoint):

@@ -11,13 +11,15 @@ from ckptfix.saves.folder import Folder
 from ckptfix.store import disk, journal, record
 from ckptfix.trainers import registry
 
+_NAMES = (r"checkpoint(-[0-9]|_[0-9]+$)", *(trainer.names for trainer in registry.ALL if trainer.names))
 _MARKERS = tuple(trainer.marker for trainer in registry.ALL if trainer.marker)
-_LAST_FILES = tuple(trainer.last_file for trainer in registry.ALL if trainer.last_file)
+# This maps the file that a trainer writes last to a pattern for the names of that trainer's folders.
+_LAST_FILES = {trainer.last_file: trainer.names or "" for trainer in registry.ALL if trainer.last_file}
 
 
 def is_checkpoint(name: str, files: Container[str]) -> bool:
     """Return whether a folder is a checkpoint, by its name or by the names of its files. It may be on the Hub."""
-    return bool(re.match(r"checkpoint(-[0-9]|_[0-9]+$)", name)) or any(marker in files for marker in _MARKERS)
+    return any(re.match(pattern, name) for pattern in _NAMES) or any(marker in files for marker in _MARKERS)
 
 
 def is_checkpoint_folder(path: Path) -> bool:
@@ -30,7 +32,12 @@ def holds_several(folder: Path) -> bool:
 
     ai-toolkit keeps one optimizer beside the weights of every save.
     """
-    return any(re.search(r"_[0-9]{9}\.safetensors$", file.name) for file in folder.iterdir())
+    return bool(by_age(folder))
+
+
+def by_age(folder: Path) -> Sequence[Path]:
+    """Return the saves in a folder in the order of age that its trainer needs, or none if their ages don't matter."""
+    return next(filter(None, (trainer.by_age(folder) for trainer in registry.ALL if trainer.by_age)), ())
 
 
 def is_one_save(path: Path) -> bool:
@@ -44,8 +51,12 @@ def has_reused_name(path: Path) -> bool:
 
 def finished_saves(run: Path) -> set[Path]:
     """Return the folders in a run that have the file which their trainer writes last, for any rank."""
-    patterns = (name.replace("_0.", "_*.") for name in _LAST_FILES)
-    return {file.parent.resolve() for pattern in patterns for file in run.glob(f"*/{pattern}")}
+    return {
+        file.parent.resolve()
+        for name, names in _LAST_FILES.items()
+        for file in run.glob(f"*/{name.replace('_0.', '_*.')}")
+        if re.match(names, file.parent.name)
+    }
 
 
 def is_unfinished(path: Path, older: Sequence[Path]) -> bool:
@@ -53,7 +64,8 @@ def is_unfinished(path: Path, older: Sequence[Path]) -> bool:
 
     One that ckptfix has repaired, or that the hook has recorded, is taken as it is.
     """
-    finished = ((save, name) for save in reversed(older) for name in _LAST_FILES if (save / name).exists())
+    last_files = [name for name, names in _LAST_FILES.items() if re.match(names, path.name)]
+    finished = ((save, name) for save in reversed(older) for name in last_files if (save / name).exists())
     finished_save, last_file = next(finished, (None, ""))
     if finished_save is None or journal.read_all(path) or record.read(path):
         return False

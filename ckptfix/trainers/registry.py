@@ -4,17 +4,23 @@ from functools import cache
 
 from ckptfix.rules import rule
 from ckptfix.rules.rule import Rule
-from ckptfix.trainers import pipeline, plain_accelerate
+from ckptfix.trainers import diffusion_pipe, onetrainer, pipeline, plain_accelerate
+from ckptfix.trainers.ai_toolkit import jobs as ai_toolkit
 from ckptfix.trainers.diffusers import attention_processors, lora, peft_adapter, pretrained, textual_inversion
 from ckptfix.trainers.interface import Trainer
 from ckptfix.trainers.kohya import states
+from ckptfix.trainers.one_file import states as one_file
 from ckptfix.trainers.sharded import fsdp, zero
+from ckptfix.trainers.simpletuner import checkpoints as simpletuner
 from ckptfix.trainers.transformers import trainer
 
 # These are asked first, whatever else is in the folder: a trainer's own files may lie beside the shards.
-SHARDED: tuple[Trainer, ...] = (fsdp.TRAINER, zero.TRAINER)
+SHARDED: tuple[Trainer, ...] = (diffusion_pipe.TRAINER, fsdp.TRAINER, zero.TRAINER)
 # The first trainer that recognises a folder reads it.
 PLAIN: tuple[Trainer, ...] = (
+    simpletuner.TRAINER,
+    onetrainer.TRAINER,
+    ai_toolkit.TRAINER,
     trainer.TRAINER,
     states.MUSUBI,
     states.KOHYA,
@@ -25,6 +31,7 @@ PLAIN: tuple[Trainer, ...] = (
     lora.TRAINER,
     textual_inversion.TRAINER,
     plain_accelerate.TRAINER,
+    one_file.TRAINER,
 )
 ALL = (*PLAIN, *SHARDED)
 LAYOUTS = tuple(layout for known in ALL for layout in known.layouts)  # These are the values of --layout.

@@ -13,6 +13,7 @@ from ckptfix.saves.save_order import UnorderedError as UnorderedError
 from ckptfix.trainers import recognition, registry
 from ckptfix.trainers.transformers import trainer_state
 
+HOMES = ("checkpoints", "backup")  # accelerate and Lightning save into the first of these, and OneTrainer the second.
 _PART_OF_SAVE = re.compile(
     rf"{STATE_FILES}|{trainer_state.RANDOM_STATES}|(optimizer|scheduler)\.pt|train(er)?_state\.json"
 )
@@ -24,7 +25,9 @@ def read(run: Path) -> Listing:
     if not checkpoints and (series := _numbered_series(run, _with_optimizer(run))):
         return Listing(series, series[-1:], (), is_automatic=False)
     for trainer in registry.ALL:
-        if trainer.saves and (listing := trainer.saves(run)):
+        # A checkpoint's folder may hold such a file too, and that doesn't make it a run.
+        is_asked = not (trainer.reads_lone_files and (checkpoints or recognition.is_checkpoint_folder(run)))
+        if trainer.saves and is_asked and (listing := trainer.saves(run)):
             return listing
     entries = sorted(run.iterdir())
     if checkpoints and all(entry.name.startswith("checkpoint_") for entry in checkpoints):
@@ -56,13 +59,16 @@ def in_order(listing: Listing) -> tuple[Path, ...]:
 def to_resume(run: Path) -> tuple[Path, ...]:
     """Return a run's saves, oldest first. The result is empty only if the folder holds nothing that may be a save.
 
-    The `checkpoints` subfolder is searched too, because accelerate puts its automatically named saves there.
+    The `HOMES` in it are searched too. A folder that is resumed as a whole, as ai-toolkit's are, is its own only save.
     """
-    folders = [folder for folder in (run, run / "checkpoints") if folder.is_dir()]
+    folders = [folder for folder in (run, *(run / home for home in HOMES)) if folder.is_dir()]
+    if folders and recognition.holds_several(run):
+        return (run,)
+    folders = [folder for folder in folders if folder == run or _is_home(folder)]
     for folder in folders:
         if (listing := read(folder)).checkpoints:
             return in_order(listing)
-    others = tuple(entry for folder in folders for entry in _saves(folder) if not recognition.holds_several(entry))
+    others = tuple(entry for folder in folders for entry in _saves(folder))
     if others and set(series := _numbered_series(others[0].parent, others)) >= set(others):
         return save_order.by_progress(series, names_tell=True)
     if len(others) > 1:
@@ -76,8 +82,27 @@ def to_resume(run: Path) -> tuple[Path, ...]:
     return others
 
 
+def _is_home(folder: Path) -> bool:
+    """Return whether a trainer saves into this folder. People also keep copies of their own in one called `backup`."""
+    return folder.name != "backup" or (not (listing := read(folder)).has_latest and bool(listing.checkpoints))
+
+
+def home_in(project: Path) -> Path | None:
+    """Return the one subfolder in which a trainer keeps the saves of this project, if there is one."""
+    homes = [project / home for home in HOMES if is_run(project / home) and _is_home(project / home)]
+    homes = homes or [entry for entry in project.glob("[!.]*") if entry.is_dir() and recognition.holds_several(entry)]
+    return homes[0] if len(homes) == 1 else None
+
+
+def is_for_load_state(save: Path) -> bool:
+    """Return whether a save is a folder with one step's files, as accelerate and the Trainer load them."""
+    return save.is_dir() and not recognition.holds_several(save)
+
+
 def newer_stray(checkpoints: Sequence[Path]) -> Path | None:
     """Return a save outside the series that is further on, such as `checkpoint-900.zip` or `last`."""
+    if not is_for_load_state(checkpoints[-1]):
+        return None
     run, highest = checkpoints[-1].parent, max(position(entry) or 0 for entry in checkpoints)
     for entry in sorted(run.glob("checkpoint*")):
         match = re.match(r"checkpoint[-_]([0-9]{1,18})", entry.name)
@@ -101,7 +126,9 @@ def _saves(run: Path) -> list[Path]:
 
     def holds_state(entry: Path) -> bool:
         try:
-            return any(_PART_OF_SAVE.fullmatch(file.name) for file in entry.iterdir())
+            return any(_PART_OF_SAVE.fullmatch(file.name) for file in entry.iterdir()) or recognition.holds_several(
+                entry
+            )
         except OSError:  # A file, or a folder that may not be entered.
             return False
 

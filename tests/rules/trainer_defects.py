@@ -7,6 +7,7 @@ import torch
 from tests.rules.causes import both, cut, edit, remove, renamed, save, write
 from tests.rules.defects import Defect
 from tests.support import rename_keys
+from tests.trainers.foreign_runs import JOB_FILES, ai_toolkit, onetrainer, simpletuner
 from tests.trainers.transformers.runs import (
     ADAPTER,
     MODEL,
@@ -22,6 +23,8 @@ from tests.trainers.transformers.runs import (
 )
 
 CONFIG, TRAIN = "adapter_config.json", "-- python train.py"
+RANK_8 = "config: {process: [{network: {linear: 8}}]}"
+LIGHTNING = {"pytorch-lightning_version": "2.6.6", "lr_schedulers": []}
 SCALER = torch.amp.GradScaler("cpu").state_dict()
 
 
@@ -32,6 +35,22 @@ def taking(file, kind, step):
         shutil.copy(stopped(kind, folder.parent / "other", step) / file, folder / file)
 
     return cause
+
+
+def one_file(**entries):
+    """A folder whose one file holds a model and its optimizer, with these entries besides or instead."""
+
+    def sample(folder):
+        model = torch.nn.Linear(4, 2)
+        optimizer = torch.optim.AdamW(model.parameters())
+        model(torch.ones(4)).sum().backward()
+        optimizer.step()
+        folder.mkdir()
+        state = {"model": model.state_dict(), "optimizer_states": [optimizer.state_dict()]}
+        torch.save(state | entries, folder / "last.ckpt")
+        return folder
+
+    return sample
 
 
 def saved_alone(folder):
@@ -129,4 +148,16 @@ DEFECTS = [
     Defect("file-damaged", "lost", cut(MODEL), kohya),
     Defect("optimizer-mismatch", "needs-decision", dropping(MODEL, "mid_block"), kohya),
     Defect("weights-misnamed", "repairable", as_old_network, kohya, safety="exact"),
+    # ai-toolkit
+    Defect("optimizer-missing", "repairable", remove("optimizer.pt"), ai_toolkit, safety="rebuilt"),
+    Defect("optimizer-stale", "needs-decision", remove(*JOB_FILES[1:]), ai_toolkit, safety="lossy"),
+    Defect("rank-differs", "resumes-if", write("config.yaml", RANK_8), ai_toolkit),
+    # SimpleTuner and OneTrainer
+    Defect("guard-missing", "resumes", remove(".guard"), simpletuner, safety="exact"),
+    Defect("step-missing", "repairable", remove("training_state.json"), simpletuner, safety="rebuilt"),
+    Defect("step-missing", "repairable", remove("meta.json"), onetrainer, safety="rebuilt"),
+    Defect("file-damaged", "needs-decision", cut("optimizer/optimizer.pt"), onetrainer, safety="lossy"),
+    # Checkpoints in one file
+    Defect("loops-differ", "needs-decision", None, one_file(**LIGHTNING)),
+    Defect("trained-unsaved", "needs-decision", None, one_file(model={"weight": torch.ones(2, 4)})),
 ]

@@ -200,6 +200,23 @@ def in_place(injector, folder, verb):
             yield how
 
 
+def one_file(injector, file):
+    """A checkpoint that is one file is its own gate: it is the old one, the new one, or absent and reported."""
+    folder, change = file.parent, ["set", file, "--lr", 0.5]
+    old = tree(folder)
+    assert cli(*change) == 0
+    new = tree(folder)
+    for start, words in ((old, change), (new, ["undo", file])):
+        for how in ("late error", "ctrl-c", "death"):
+            for _ in injector.sweep(lambda start=start: lay_out(folder, start), lambda w=words: cli(*w), how):
+                left = loadable(tree(folder))
+                if left not in (old, loadable(new)):
+                    assert file.name not in left
+                    assert findings(file) == (1, {"interrupted"})
+                assert (cli("undo", file), tree(folder)) == (0, old)
+                yield how
+
+
 def clean(injector, folder):
     old, repaired = states(folder)
     for how in ("error", "death"):

@@ -9,6 +9,7 @@ import pytest
 
 from tests.support import BASES, ROOT
 from tests.trainer import Trainer
+from tests.trainers.one_file import plain_script
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
 
@@ -31,6 +32,11 @@ def test_whatever_stops_it_inspect_tells_and_both_repair_and_undo_settle_it(smal
 @pytest.mark.parametrize("gate", ["kept", "replaced", "added"])
 def test_a_change_on_top_of_another_is_as_safe_whatever_becomes_of_the_gate(tmp_path, gate):
     assert stops(tmp_path / "checkpoint-1", "store", gate)["death"] > 50
+
+
+def test_a_stopped_change_to_a_checkpoint_in_one_file_is_as_safe(tmp_path):
+    plain_script.main(["--out", str(tmp_path / "out"), "--steps", "2"])
+    assert stops(tmp_path / "out/ckpt_2.pt", "one_file")["death"] > 20
 
 
 def test_a_stopped_clean_leaves_all_of_the_backups_or_none(small):

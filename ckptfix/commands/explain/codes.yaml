@@ -11,9 +11,10 @@ faults:
      weights-not-finite, weights-zeroed, backups-remain, adapter-shadowed, best-missing, keys-unconverted, step-disputed,
      step-misrecorded, step-missing, adapter-empty, latest-wrong, settings-absent, shards-damaged, shards-missing,
      adapter-differs, shards-mixed, state-mixed, state-leftover, random-state-repeated, twin-differs,
-     adapter-incomplete, adapter-unloadable, quantization-refused, file-missing, keys-changed, keys-left-out, not-plain-lora, dora-differs, settings-malformed, proof-failed]
+     adapter-incomplete, adapter-unloadable, quantization-refused, file-missing, keys-changed, keys-left-out, not-plain-lora, dora-differs, settings-malformed, proof-failed,
+     state-skipped, guard-missing, newest-wrong, optimizer-stale, loops-differ]
   script:
-    [alpha-varies, logs-differ, optimizer-type-differs, run-too-long,
+    [alpha-varies, logs-differ, optimizer-type-differs, run-too-long, rank-differs, trained-unsaved,
      alpha-differs, base-changed, base-differs, command-differs, fp16-not-upcast, precision-narrowed, process-differs,
      processes-differ, run-stalled, script-broken, script-outdated, fp16-adam, fp16-gradients, fp16-overflow,
      optimizer-detached, ranks-differ, resumes-elsewhere, strength-not-restored, arguments-differ, world-size-differs]

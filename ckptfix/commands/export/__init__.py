@@ -24,9 +24,9 @@ from ckptfix.models.lora.known_models import KnownModel
 from ckptfix.models.lora.layers import Lora, RefusalError
 from ckptfix.models.lora.writing import PEFT_CONFIG, PEFT_FILE, Written
 from ckptfix.saves.folder import Folder
-from ckptfix.store import copy
+from ckptfix.store import ages, copy
 from ckptfix.store.changes import Changes, NewFile
-from ckptfix.trainers import lora_sources
+from ckptfix.trainers import lora_sources, recognition
 
 TOOLS: Mapping[str, Callable[[Lora, BaseModel, str], Written]] = {
     "kohya": kohya.for_kohya,
@@ -226,6 +226,7 @@ def _write(lora: Lora, written: Written, output: Path, dry_run: bool, check_sour
         writes[name] = NewFile(partial(safetensors.write, content=content), size, like="")
     gate = next(iter(written.configs or written.weights))
     copy.write_copy({}, Changes(writes, frozenset(), gate, ()), output, review)
+    ages.put_in_order(recognition.by_age(output.parent))  # ai-toolkit would resume from the export.
     return errors[0]
 
 

@@ -5,7 +5,7 @@ Going back loses training, so only damage justifies it. A question about the scr
 
 from ckptfix.commands.inspect import Inspection
 from ckptfix.core.findings import Finding
-from ckptfix.rules.files import file_damaged
+from ckptfix.rules.files import file_damaged, state_skipped
 from ckptfix.rules.optimizer import moments_not_finite, moments_underflowed, optimizer_missing
 from ckptfix.rules.state import scaler_collapsed, state_mixed
 from ckptfix.rules.weights import weights_missing, weights_not_finite, weights_zeroed
@@ -16,7 +16,7 @@ _DAMAGE = {
     for rule in (
         *(file_damaged, weights_missing, weights_not_finite, weights_zeroed),
         *(moments_not_finite, moments_underflowed, scaler_collapsed),
-        *(shards_damaged, shards_missing, shards_mixed, state_mixed),
+        *(shards_damaged, shards_missing, shards_mixed, state_mixed, state_skipped),
     )
 }
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ckptfix.commands import undo
+from ckptfix.commands.paths import Place
 from ckptfix.commands.repair import check_codes, repair
 from ckptfix.commands.runs.survey import Row, Survey, survey
 from ckptfix.commands.undo import Clean, Undo
@@ -36,7 +37,9 @@ def repair_run(run: Path, target: Target, *, lossy: bool, allow: Collection[str]
     checkpoint is made a warm start while an older one is whole, unless the command names it.
     """
     check_codes(allow)
-    with nullcontext() if dry_run else disk.locked(run), scan.remembering():
+    # The repair of a file locks the folder that it lies in, which is the run's.
+    has_files = any(Place.of_save(path).is_lone for path in run_folder.read(run).checkpoints)
+    with nullcontext() if dry_run or has_files else disk.locked(run), scan.remembering():
         before = survey(run, target)
         to_set_aside = before.hopeless if lossy or latest_fails.CODE in allow else []
         kept = before.rows[: len(before.rows) - len(to_set_aside)]
@@ -57,7 +60,8 @@ def repair_run(run: Path, target: Target, *, lossy: bool, allow: Collection[str]
             does_last_resume = not change.selection.blockers if is_last else does_last_resume
         to_set_aside = to_set_aside if does_last_resume else []
         for row in () if dry_run else to_set_aside:
-            aside.put(row.path)
+            with disk.locked(run) if has_files else nullcontext():
+                aside.put(row.path)
         after = before if dry_run or not (repaired or to_set_aside) else survey(run, target)
     set_aside = tuple(row.path.name for row in to_set_aside)
     if not dry_run:
@@ -81,7 +85,12 @@ def _changed_folders(run: Path) -> list[Path]:
     The run's folder itself may be one, since a finished run's pipeline is saved there.
     """
     pipeline_folders = [run] if (run / pipeline.INDEX).exists() and journal.read_all(run) else []
-    return [*pipeline_folders, *(path for path in run_folder.read(run).checkpoints if (path / disk.HOME).exists())]
+    return [*pipeline_folders, *filter(_is_changed, run_folder.read(run).checkpoints)]
+
+
+def _is_changed(save: Path) -> bool:
+    place = Place.of_save(save)
+    return bool(place.journals()) if place.is_lone else (save / disk.HOME).exists()
 
 
 def has_backups_of_run(path: Path) -> bool:
@@ -110,7 +119,8 @@ def undo_run(run: Path, *, dry_run: bool) -> Undo:
 def clean_run(run: Path, *, dry_run: bool) -> Clean:
     """Delete the backups of every checkpoint of a run, and the checkpoints that were set aside."""
     set_aside, folders = aside.listing(run), _changed_folders(run)
-    size = sum(file.lstat().st_size for folder in set_aside for file in folder.rglob("*") if not file.is_dir())
+    files = (file for save in set_aside for file in (save, *save.rglob("*")) if not file.is_dir())
+    size = sum(file.lstat().st_size for file in files)
     known: Cache = {}
     cleaned = [undo.clean(path, dry_run=True, known=known) for path in folders]
     if not dry_run:

@@ -51,7 +51,7 @@ class Row:
     def step(self) -> int | None:
         """Return the number in the folder's name, or else the step that its files record."""
         named, resume = run_names.position(self.path), self.inspection.resume if self.inspection else None
-        return resume.checkpoint.step if named is None and resume else named
+        return resume.checkpoint.step if resume and (named is None or resume.checkpoint.is_one_file) else named
 
     @property
     def resumes(self) -> bool:
@@ -149,22 +149,22 @@ def survey(run: Path, target: Target, *, quick: bool = False) -> Survey:
 def row_of(path: Path, target: Target, *, quick: bool = False, measures: bool = False) -> Row:
     """Inspect one checkpoint of a run. With `measures`, also compute the norm and digest of its trained weights."""
     try:
-        inspection = inspect_place(Place(path), target, quick=quick)
+        inspection = inspect_place(Place.of_save(path), target, quick=quick)
     except UnsupportedError as error:
         if holds_data(path):
             return Row(path, None, str(error), activity.is_being_written(path))
         inspection = Inspection(path, target, (weights_missing.none_at_all(),))  # The save had only begun.
     resume = inspection.resume
     # accelerate writes the random states last.
-    is_whole = resume is not None and inspection.verdict.resumes and bool(resume.checkpoint.random_states)
-    if not is_whole and activity.is_being_written(path):
+    has_last_file = resume is not None and bool(resume.checkpoint.random_states or not resume.loader.random_state_file)
+    if not (has_last_file and inspection.verdict.resumes) and path.exists() and activity.is_being_written(path):
         return Row(path, inspection, is_being_written=True)
     return Row(path, inspection, None, False, *(_norm_and_digest(resume) if resume and measures else ()))
 
 
 def holds_data(folder: Path) -> bool:
     """Return whether the folder holds real data, unlike a save that had only begun."""
-    files = Place(folder).files().values()
+    files = Place.of_save(folder).files().values()
     return any(
         file.is_file() and file.stat().st_size > (1 << 16 if file.suffix in _TEXT_SUFFIXES else 0) for file in files
     )

@@ -86,7 +86,8 @@ def set_run(
                 f"{path} holds only weights, and no run to change; `ckptfix rebuild` makes one of a LoRA"
             )
         if not resume.loader.can_set:
-            raise UnsupportedError(f"set can't change this ({resume.checkpoint.kind}); consolidate shards first")
+            advice = "consolidate shards first" if resume.checkpoint.sharding else "change the trainer's config instead"
+            raise UnsupportedError(f"set can't change this ({resume.checkpoint.kind}); {advice}")
         try:
             draft = _draft_changes(resume, settings)
         except RefusedError as refusal:

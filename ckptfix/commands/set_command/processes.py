@@ -20,6 +20,8 @@ def apply(draft: Draft, number: int, *, moves_schedule: bool) -> None:
 
     `moves_schedule` is False if `--step` is given too, since that moves the schedule.
     """
+    if draft.resume.checkpoint.is_one_file:
+        raise RefusedError("it doesn't record its number of processes", "give the new number to the launcher")
     old = schedule.processes(draft.resume)
     draft.show("processes", old, number)
     if moves_schedule and draft.resume.loader.behavior.schedules_each_process:

@@ -1,6 +1,9 @@
 """Read and move the position of the schedulers. accelerate advances them once for each process in each step."""
 
+import math
+
 from ckptfix.commands.set_command.draft import Draft, RefusedError
+from ckptfix.core.checkpoint import State
 from ckptfix.core.target import Resume
 from ckptfix.rules.steps import counters
 from ckptfix.saves.step_counts import steps_of
@@ -73,10 +76,42 @@ def move(draft: Draft, file: str, position: int) -> None:
     if "patience" in state:  # This scheduler waits for a plateau, so it counts evaluations and not steps.
         return
     if position != state.get("last_epoch"):
-        if "lr_lambdas" not in state:
+        if "lr_lambdas" not in state and not _move_rates(draft, file, position):
             message = (
                 f"{file} is no LambdaLR: its rate depends on its past, or on lengths of its own, and can't be moved"
             )
             raise RefusedError(message, "make a new scheduler in your script, after the load", file)
         draft.update(file, {"last_epoch": position, "_step_count": position + 1})
     draft.show("scheduler's position", state.get("last_epoch"), position, file)
+
+
+def _move_rates(draft: Draft, file: str, position: int) -> bool:
+    """Give the scheduler and its optimizer the rates of this position, and return whether those are known.
+
+    They are known for torch's cosine, step and exponential schedules, if the formula gives the rates that were saved.
+    """
+    state = draft.value(file)
+    owners = [wanted.file for wanted in draft.resume.loader.optimizers if wanted.scheduler_file == file]
+    if len(owners) != 1 or owners[0] not in draft.resume.checkpoint.optimizers:
+        return False
+    groups = draft.value(owners[0])["param_groups"]
+    saved, rates = _rates_at(state, state.get("last_epoch")), _rates_at(state, position)
+    if len(saved) != len(groups) or not all(
+        isinstance(group.get("lr"), float) and math.isclose(group["lr"], rate, rel_tol=1e-6, abs_tol=1e-15)
+        for group, rate in zip(groups, saved, strict=True)
+    ):
+        return False
+    draft.update(file, {"_last_lr": rates})
+    draft.update(owners[0], {"param_groups": [group | {"lr": rate} for group, rate in zip(groups, rates, strict=True)]})
+    draft.show("rate of the next step", saved[0], rates[0], owners[0])
+    return True
+
+
+def _rates_at(state: State, position: object) -> list[float]:
+    """Return each group's learning rate at this position, or none if the schedule has no known formula."""
+    match state, position:
+        case {"base_lrs": list(rates), "T_max": int(length), "eta_min": float(low) | int(low)}, int(step) if length:
+            return [low + (rate - low) * (1 + math.cos(math.pi * step / length)) / 2 for rate in rates]
+        case {"base_lrs": list(rates), "gamma": float(gamma)}, int(step) if "milestones" not in state and gamma <= 1:
+            return [rate * gamma ** (step // state.get("step_size", 1)) for rate in rates]
+    return []

@@ -9,7 +9,7 @@ from ckptfix.commands.set_command import schedule
 from ckptfix.commands.set_command.draft import Draft, RefusedError
 from ckptfix.core.checkpoint import OptimizerKind, State
 from ckptfix.core.dtypes import FLOAT32
-from ckptfix.core.edits import PutJson
+from ckptfix.core.edits import PutFile, PutJson
 from ckptfix.core.findings import Severity
 from ckptfix.core.target import WantedProgress
 from ckptfix.core.tensor import InMemory, Tensor
@@ -32,6 +32,8 @@ def apply(draft: Draft, step: int, processes: int | None) -> None:
         raise RefusedError(message, "set the step in your script")
     if draft.resume.loader.progress:
         _set_recorded_step(draft, step, draft.resume.loader.progress)
+    elif checkpoint.is_one_file:
+        _set_counters(draft, step)
     elif checkpoint.step is not None or draft.resume.loader.counts_steps:
         draft.show("step", checkpoint.step, step)
     taken = step
@@ -63,6 +65,17 @@ def _set_recorded_step(draft: Draft, step: int, wanted: WantedProgress) -> None:
         if not (edits := step_fixes.recording(draft.resume, step)):
             raise RefusedError(f"there is no {wanted.file} to put the step in", step_fixes.NEEDS_BATCH, wanted.file)
         draft.edits |= {edit.file: edit for edit in edits}
+
+
+def _set_counters(draft: Draft, step: int) -> None:
+    """Set the step in a checkpoint that is one file. Only the script knows how many steps make an epoch."""
+    checkpoint, parts = draft.resume.checkpoint, draft.resume.loader.step_parts
+    if not parts:
+        raise RefusedError("it records no step under a name that ckptfix knows", "set the step in your script")
+    draft.show("step", checkpoint.step, step, draft.resume.loader.gate)
+    draft.edits |= {part: PutFile(part, step) for part in parts if draft.value(part) != step}
+    if step != checkpoint.step:
+        draft.note("the epoch, and the place in it, stay as they were saved")
 
 
 def _set_optimizer_step(draft: Draft, file: str, old: int, new: int) -> None:
@@ -137,7 +150,10 @@ def _move_schedulers(draft: Draft, steps: int, processes: int | None) -> None:
     if not files:
         return
     pace, old_processes = schedule.advances_per_step(resume), schedule.processes(resume)
-    if not resume.loader.behavior.schedules_each_process:
+    if resume.checkpoint.is_one_file and pace is None:
+        draft.note("the scheduler has not advanced at each step, so it stays where it is")
+        return
+    if not (resume.loader.behavior.schedules_each_process or resume.checkpoint.is_one_file):
         pace = 1
     elif schedule.steps_each_time(resume):
         stated_processes = resume.target.command and resume.target.command.launch.processes
@@ -154,7 +170,8 @@ def _move_schedulers(draft: Draft, steps: int, processes: int | None) -> None:
     positions = [draft.value(file).get("last_epoch") for file in files]
     for file in files:
         schedule.move(draft, file, steps * (pace or 1))
-    if any(position != steps * (pace or 1) for position in positions):
+    lambdas = [position for file, position in zip(files, positions, strict=True) if "lr_lambdas" in draft.value(file)]
+    if any(position != steps * (pace or 1) for position in lambdas):
         draft.note("only the script knows the schedule's shape, so the first step keeps the saved rate")
 
 

@@ -7,7 +7,6 @@ TorchScript would try to compile it.
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import cache, wraps
 from pathlib import Path
 from typing import Any
@@ -24,7 +23,8 @@ IndexFilter = Callable[[Iterator[Any]], Iterator[Any]]  # It stands between a lo
 StartPass = Callable[[IndexFilter], Iterator[Any]]  # It makes torch's own iterator, with that filter.
 
 _filters: dict[int, IndexFilter] = {}  # This has the filter of each loader, by its id, while a pass over it starts.
-_is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
+_stepping: list[Any] = []  # This has the optimizer whose step is running.
+is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
 
 
 def before_step(listener: Callable[[Any], None]) -> None:
@@ -36,7 +36,7 @@ def before_forward(listener: Callable[[torch.nn.Module], None]) -> RemovableHand
     """Call `listener` with each module that is called with gradients on, outside of compiled or traced code."""
 
     def hook(module: torch.nn.Module, _: Any) -> None:
-        if not _is_compiling() and torch.is_grad_enabled() and not torch._C._is_tracing():
+        if not is_compiling() and torch.is_grad_enabled() and not torch._C._is_tracing():
             eager(listener)(module)
 
     # torch warns that the hook runs for the compiled wrapper too, which is just what is wanted.
@@ -44,28 +44,82 @@ def before_forward(listener: Callable[[torch.nn.Module], None]) -> RemovableHand
     return register_module_forward_pre_hook(hook)
 
 
-def before_write(listener: Callable[[Any, str], None]) -> None:
-    """Call `listener` with the object and the file's name before each `torch.save` and safetensors' `save_file`."""
-    writers: list[Callable[..., Any]] = [torch.save]
-    with suppress(ImportError):
-        import safetensors.torch
+def around_steps(listener: Callable[[Any, Callable[[], None]], None]) -> None:
+    """Have `listener` make each step of the optimizers that are built from now on, given a function that takes it."""
+    real = torch.optim.Optimizer.profile_hook_step
 
-        writers.append(safetensors.torch.save_file)
-    aliases.replace_everywhere({writer: _reporting(writer, listener) for writer in writers})
+    def hooked(step: Callable[..., Any]) -> Callable[..., Any]:
+        with_hooks = real(step)
+
+        @wraps(with_hooks)
+        def around(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+            if _stepping:  # A subclass or a wrapper calls another optimizer's step inside its own.
+                return with_hooks(optimizer, *args, **kwargs)
+            results: list[Any] = []
+            _stepping.append(optimizer)
+            try:
+                eager(listener)(optimizer, lambda: results.append(with_hooks(optimizer, *args, **kwargs)))
+            finally:
+                _stepping.pop()
+            return results[0]
+
+        return around
+
+    torch.optim.Optimizer.profile_hook_step = staticmethod(hooked)  # type: ignore[assignment, method-assign]
 
 
-def _reporting(write: Callable[..., Any], listener: Callable[[Any, str], None]) -> Callable[..., Any]:
-    @wraps(write)
-    def reporting(*args: Any, **kwargs: Any) -> Any:
-        with suppress(Exception):  # Whatever is being saved, the save itself comes first.
+def before_write(listener: Callable[[Any, Path | None], None]) -> None:
+    """Call `listener` with the object and the path before each `torch.save` and safetensors' `save_file`.
+
+    The path is None for a write to memory.
+    """
+
+    def reporting(write: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(write)
+        def reported(*args: Any, **kwargs: Any) -> Any:
             value = args[0] if args else kwargs.get("obj", kwargs.get("tensors"))
-            file = args[1] if args[1:] else kwargs.get("f", kwargs.get("filename"))
-            name = file if isinstance(file, str | os.PathLike) else getattr(file, "name", None)
-            if isinstance(name, str | os.PathLike):  # Anything else is in memory.
-                listener(value, Path(name).name)
-        return write(*args, **kwargs)
+            listener(value, _path_of(args[1] if args[1:] else kwargs.get("f", kwargs.get("filename"))))
+            return write(*args, **kwargs)
 
-    return reporting
+        return reported
+
+    aliases.replace_everywhere({write: reporting(write) for write in (torch.save, *_of_safetensors("save_file"))})
+
+
+def after_read(listener: Callable[[Path, BaseException | None], None]) -> None:
+    """Call `listener` with the path, and any exception, after each `torch.load` and safetensors' `load_file`."""
+
+    def reporting(read: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(read)
+        def reported(*args: Any, **kwargs: Any) -> Any:
+            path = _path_of(args[0] if args else kwargs.get("f", kwargs.get("filename")))
+            if path is None:
+                return read(*args, **kwargs)
+            try:
+                value = read(*args, **kwargs)
+            except Exception as error:
+                listener(path, error)
+                raise
+            listener(path, None)
+            return value
+
+        return reported
+
+    aliases.replace_everywhere({read: reporting(read) for read in (torch.load, *_of_safetensors("load_file"))})
+
+
+def _of_safetensors(name: str) -> list[Callable[..., Any]]:
+    """Return this function of safetensors, or nothing if the script's Python lacks the library."""
+    try:
+        import safetensors.torch
+    except ImportError:
+        return []
+    return [getattr(safetensors.torch, name)]
+
+
+def _path_of(file: Any) -> Path | None:
+    name = file if isinstance(file, str | os.PathLike) else getattr(file, "name", None)
+    return Path(os.fsdecode(name)).absolute() if isinstance(name, str | os.PathLike) else None
 
 
 @cache

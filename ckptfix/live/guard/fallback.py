@@ -68,6 +68,10 @@ def pick(run: Path, target: Target, *, lossy: bool) -> Pick:
     A checkpoint that can't be judged, or that raises a question, is not skipped: the running process decides.
     """
     checkpoints = run_folder.to_resume(run)
+    if not all(map(run_folder.is_for_load_state, checkpoints)):
+        raise run_folder.UnorderedError(
+            f"{run} holds saves that `load_state` can't load, such as {checkpoints[-1].name}"
+        )
     skipped: list[Skip] = []
     last_resort = None
     for index, path in reversed(list(enumerate(checkpoints))):

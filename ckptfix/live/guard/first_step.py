@@ -199,7 +199,8 @@ class FirstStep:
 def _check_fresh_start(process: Process) -> None:
     """Warn if training starts at step 0 beside older checkpoints, or raise if the one asked for is missing."""
     asked, run = CHOICE.asked, CHOICE.run
-    older = run_folder.read(run).checkpoints if run and run.is_dir() else ()
+    saves = run_folder.read(run).checkpoints if run and run.is_dir() else ()
+    older = list(filter(run_folder.is_for_load_state, saves))
     if not older or any(optimizer.state for optimizer in process.optimizers):
         return
     if asked and re.fullmatch(r"checkpoint[-_]\d+", Path(asked).name):

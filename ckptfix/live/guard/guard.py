@@ -19,7 +19,6 @@ from ckptfix.live.guard.first_step import FirstStep
 from ckptfix.live.guard.health import Health
 from ckptfix.live.guard.latest import CHOICE
 from ckptfix.live.guard.loading import Load, Loaded, attempt
-from ckptfix.live.guard.manual_saves import ManualSaves
 from ckptfix.live.process import describing
 from ckptfix.live.process.compare import Process
 from ckptfix.saves.accelerate_state import OPTIMIZER
@@ -32,11 +31,11 @@ class Guard:
 
     def __init__(self, accelerator: Any, *, lossy: bool, on_end: Callable[[], object]) -> None:
         self.lossy, self.began_at = lossy, time.time()
-        self.stop, self.health, self.manual_saves = stops.Stop(), Health(), ManualSaves()
+        self.stop, self.health = stops.Stop(), Health()
+        self.has_used_state = False  # The script has loaded or saved through this Accelerator, or its Trainer.
         self._accelerator = weakref.proxy(accelerator)  # A notebook frees its models by dropping it.
         self._is_busy = False
         self._is_untouched = True  # It has not trained, loaded or saved.
-        self._has_trained = False
         self._unprepared: list[weakref.ref[torch.nn.Module]] = []
         self._rotation, self._is_saving = rotation.Rotation(), False
         self.data = DataPosition(accelerator)
@@ -53,8 +52,7 @@ class Guard:
     def backward(self, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Wrap `backward`: raise again if the run is stopped, and otherwise note that it trains."""
         self.stop.repeat()  # The script may have caught a stop, and would train on.
-        self.manual_saves.training_goes_on()
-        self._is_untouched, self._has_trained = False, True
+        self._is_untouched = False
         self.data.backward()
         self._rotation.training()
         if self._rotation.is_awaiting_save:  # No save has followed the deletion after all.
@@ -64,6 +62,11 @@ class Guard:
     def has(self, optimizer: Any) -> bool:
         """Return whether this Accelerator made this wrapper of an optimizer."""
         return any(optimizer is prepared for prepared in accelerate_api.optimizers(self._accelerator))
+
+    def may_train_with(self, optimizer: Any) -> bool:
+        """Return whether this Accelerator has prepared this optimizer, or a model and no optimizer at all."""
+        prepared = [describing.bare(wrapper) for wrapper in accelerate_api.optimizers(self._accelerator)]
+        return any(optimizer is each for each in prepared) if prepared else self.has_prepared
 
     def preparing(self, prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Wrap `prepare`: cast trained fp16 parameters to fp32 first, before DDP takes hold of them."""
@@ -77,7 +80,7 @@ class Guard:
 
     def loading(self, load_state: Callable[..., Any], input_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Wrap `load_state`: repair the checkpoint, load it, and compare the process with its files."""
-        accelerator = self._accelerator
+        accelerator, self.has_used_state = self._accelerator, True
         if input_dir is None and accelerator.project_configuration.automatic_checkpoint_naming:
             input_dir = self._pick(Path(accelerator.project_dir, "checkpoints"))
         if input_dir is None or not Path(input_dir).expanduser().is_dir():
@@ -99,6 +102,7 @@ class Guard:
 
     def loaded(self, load: Loaded) -> None:
         """Note a successful load, which ends any stop and starts the wait for the first step."""
+        self.has_used_state = True
         self.stop.loaded(load.folder)
         with stops.attempting("the first step"):
             self._first_step.loaded(load)
@@ -148,7 +152,7 @@ class Guard:
 
     def before_save(self, folder: Path | None) -> None:
         """Raise if the run has gone bad, or if it would save among checkpoints that a stop protects."""
-        self._is_untouched, self.manual_saves.is_settled = False, True
+        self._is_untouched, self.has_used_state = False, True
         self._require_health(folder)
         if folder:
             deletions.refuse_saving_beside(folder)
@@ -157,17 +161,6 @@ class Guard:
         """Write ckptfix's record into `folder`, and note it as the last good checkpoint."""
         saving.note_save(folder, self._accelerator, process, self.data.at_save(folder))
         self.stop.last_good = folder.resolve()
-
-    def writing(self, value: Any, file: str) -> bool:
-        """Note a coming write with `torch.save` or safetensors, and return whether this Accelerator trains."""
-        accelerator = self._accelerator
-        if not (self._has_trained or accelerate_api.optimizers(accelerator)):
-            return False
-        in_models = [p for model in accelerate_api.models(accelerator) for p in model.parameters() if p.requires_grad]
-        self.manual_saves.writing(
-            value, file, [*describing.parameters(accelerate_api.optimizers(accelerator)), *in_models]
-        )
-        return True
 
     def deleting(self, delete: Callable[[], None], folder: Path) -> None:
         """Let the script delete a checkpoint only if the run is healthy, and its last good one only after a save."""

@@ -124,7 +124,8 @@ def _in_place_of_latest(run: Path, lossy: bool) -> str:
         # With a save of that very name, or saves that ckptfix can't put in order, the script knows which it means.
         if (run / "latest").is_dir():
             return "latest"
-        run_folder.to_resume(run)
+        if not all(map(run_folder.is_for_load_state, run_folder.to_resume(run))):
+            return "latest"
     except (CkptfixError, OSError):
         return "latest"
     try:

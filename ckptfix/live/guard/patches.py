@@ -14,10 +14,12 @@ from ckptfix.live.guard.latest import CHOICE
 
 if TYPE_CHECKING:
     from ckptfix.live.guard.guard import Guard
+    from ckptfix.live.guard.own_saves import OwnSaves
 
 # The guards are stored by their Accelerators' ids, and not on the Accelerators, which scripts may pickle.
 _guards: dict[int, "Guard"] = {}
 _unguarded_engines: set[str] = set()  # These engines have been reported as not guarded.
+_guards_every_optimizer: list[bool] = []  # `ckptfix run` does, and `ckptfix.guard` only one Accelerator's.
 
 
 def guards() -> list["Guard"]:
@@ -73,30 +75,45 @@ def guard_trainers(module: ModuleType, *, lossy: bool) -> None:
 
 
 def watch(_: ModuleType, *, lossy: bool) -> None:
-    """Warn at the first optimizer step if a process trains without accelerate, rather than let it seem guarded."""
+    """Guard the saves of every optimizer from now on, also of one that no Accelerator has."""
+    _guards_every_optimizer.append(True)
+    _listen_to_torch()
+
+
+@cache
+def _listen_to_torch() -> None:
+    """Route torch's own loads, steps and writes to the guard for scripts that save by themselves, once."""
     from ckptfix.live.frameworks import torch as torch_api
 
     has_stepped: list[bool] = []
 
-    def first_step(_: Any) -> None:
-        if not has_stepped:
-            has_stepped.append(True)
-            torch_api.eager(_warn_if_unguarded)()
+    def note_step(optimizer: Any) -> None:
+        has_stepped[:] = [True]
+        if _guards_every_optimizer or any(guard.may_train_with(optimizer) for guard in guards()):
+            _own_saves().stepping(optimizer)
 
-    torch_api.before_step(first_step)
+    def step(optimizer: Any) -> None:
+        if not (has_stepped and torch_api.is_compiling()):  # A compiled step is broken up only once.
+            torch_api.eager(note_step)(optimizer)
+
+    torch_api.before_step(step)
+    torch_api.after_read(lambda path, error: None if has_stepped else _own_saves().reading(path, error))
+    torch_api.before_write(lambda value, path: _own_saves().writing(value, path) if has_stepped else None)
 
 
-def _warn_if_unguarded() -> None:
-    if not _unguarded_engines and not any(guard.has_prepared for guard in guards()):
-        messages.say(
-            "this run is NOT guarded: it steps an optimizer, and has given nothing to an accelerate Accelerator"
-        )
+@cache
+def _own_saves() -> "OwnSaves":
+    from ckptfix.live.guard.own_saves import OwnSaves
+
+    return OwnSaves(
+        is_yielding=lambda: bool(_unguarded_engines) or any(guard.has_used_state for guard in guards()),
+        has_accelerator=lambda: any(guard.has_prepared for guard in guards()),
+    )
 
 
 @cache
 def _listen() -> None:
     """Route accelerate's calls, deletions and the script's direct writes through the guards, once."""
-    from ckptfix.live.frameworks import torch as torch_api
     from ckptfix.live.guard import deletions
     from ckptfix.live.guard.guard import Guard
 
@@ -110,7 +127,7 @@ def _listen() -> None:
     accelerate_api.install(listener)
     deletions.reviewers.append(_on_delete)
     deletions.watch_deletions()
-    torch_api.before_write(_on_write)
+    _listen_to_torch()
 
 
 def _on_step(optimizer: Any, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -135,17 +152,6 @@ def _on_delete(delete: Callable[[], None], folder: Path) -> None:
         candidates[-1].deleting(delete, folder)
     else:
         delete()
-
-
-def _on_write(value: Any, file: str) -> None:
-    """Report a write to the newest guard that trains, unless one has saved or warned already.
-
-    A script that has saved through one of its Accelerators is taken to save that way.
-    """
-    if not any(guard.manual_saves.is_settled for guard in guards()):
-        for guard in reversed(guards()):
-            if guard.writing(value, file):
-                return
 
 
 def _through_guard(action: Callable[..., Any]) -> Around:

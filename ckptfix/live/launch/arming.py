@@ -28,10 +28,8 @@ def arm(work: Path) -> None:
 
     def watching(hook_name: str) -> Callable[[ModuleType], None]:
         def watch(module: ModuleType) -> None:
-            watcher = importlib.import_module(
-                f"ckptfix.live.verify.{'shard_watcher' if settings['sharded'] else 'interception'}"
-            )
-            if not settings["sharded"] or hasattr(watcher, hook_name):  # Under FSDP, most libraries need no watching.
+            watcher = importlib.import_module(f"ckptfix.live.verify.{settings['watcher']}")
+            if hasattr(watcher, hook_name):  # Not every watcher needs every library.
                 getattr(watcher, hook_name)(module, work)
 
         return watch

@@ -26,19 +26,22 @@ _SIGNALLED = re.compile(r"failed \(exitcode: -(\d+)\) local_rank: (\d+)")  # tor
 _UNWATCHED = "the command doesn't let its Python read PYTHONPATH and sitecustomize, so it can't be watched"
 
 
-def prepared(command: Command, work: Path, name: str, precision: Precision | None) -> tuple[list[str], dict[str, str]]:
+def prepared(
+    command: Command, work: Path, name: str | None, precision: Precision | None
+) -> tuple[list[str], dict[str, str]]:
     """Return the words and environment that run the command watched, with its folders moved into `work`.
 
-    `name` is the name of the checkpoint's folder. If `precision` is given, it replaces the command's.
+    `name` is the name of the checkpoint's folder, or None to leave the folders as they are. If `precision` is given, it
+    replaces the command's.
     """
     launcher, flags = list(command.words[: command.script_at + 1]), list(command.words[command.script_at + 1 :])
     if environment.ignores_sitecustomize(launcher):
         raise UnverifiableError(_UNWATCHED)
     source = script_path(command).read_text(encoding="utf-8", errors="replace")
     values: dict[str, str | None] = {"--push_to_hub": None}
-    if "output_dir" in command.flags or "--output_dir" in source:
+    if name and ("output_dir" in command.flags or "--output_dir" in source):
         values["--output_dir"] = str(work / "out")
-    if "resume_from_checkpoint" in command.flags or _RESUME_FLAG in source:
+    if name and ("resume_from_checkpoint" in command.flags or _RESUME_FLAG in source):
         values[_RESUME_FLAG] = str(work / "out" / name)
     if Path(command.flags.get("logging_dir") or "").is_absolute():
         values["--logging_dir"] = str(work / "logs")

@@ -10,32 +10,8 @@ import torch
 from ckptfix.core.checkpoint import Name, Optimizer, OptimizerKind, State
 from ckptfix.core.proof import UnverifiableError
 from ckptfix.core.tensor import Tensor
-from ckptfix.models.optimizers import moments
+from ckptfix.models.optimizers import class_signs, moments
 
-_ADAM_STATE = "step exp_avg exp_avg_sq"
-# Each class has the settings that tell it from those below it, and then all the keys that its state may hold.
-_SIGNS = {
-    "torch.optim.AdamW": ("amsgrad", f"{_ADAM_STATE} max_exp_avg_sq"),
-    "torch.optim.SGD": ("dampening nesterov", "momentum_buffer"),
-    "torch.optim.RMSprop": ("alpha centered momentum", "step square_avg momentum_buffer grad_avg"),
-    "torch.optim.Adagrad": ("lr_decay", "step sum"),
-    "torch.optim.Adadelta": ("rho eps", "step square_avg acc_delta"),
-    "torch.optim.ASGD": ("lambd t0", "step eta mu ax"),
-    "torch.optim.Rprop": ("etas step_sizes", "step prev step_size"),
-    "torch.optim.Muon": ("ns_coefficients ns_steps", "momentum_buffer"),
-    "torch.optim.Adafactor": ("beta2_decay", "step row_var col_var variance"),
-    "torch.optim.LBFGS": (
-        "max_iter history_size",
-        "func_evals n_iter d t old_dirs old_stps ro H_diag prev_flat_grad prev_loss al",
-    ),
-    "torch.optim.NAdam": ("betas momentum_decay", f"{_ADAM_STATE} mu_product"),
-    "torch.optim.RAdam": ("betas decoupled_weight_decay", _ADAM_STATE),
-    "torch.optim.Adamax": ("betas eps weight_decay foreach", "step exp_avg exp_inf"),
-    "torch.optim.SparseAdam": ("betas eps maximize", _ADAM_STATE),
-    "transformers.Adafactor": ("relative_step", f"{_ADAM_STATE} exp_avg_sq_row exp_avg_sq_col RMS"),
-    "prodigyopt.Prodigy": ("d0 d_numerator", f"{_ADAM_STATE} s p0"),
-    "peft.optimizers.lorafa.LoraFAOptimizer": ("names correct_bias", f"{_ADAM_STATE} exp_avg_B exp_avg_sq_B"),
-}
 _BITSANDBYTES_ADAM = "bitsandbytes.optim.AdamW8bit"
 # Schedulers, scripts and LoRA-FA add these to a group, so they say nothing against a class.
 _BOOKKEEPING = {
@@ -75,7 +51,7 @@ def recognise(saved: Optimizer, wanted: OptimizerKind) -> Recognised:
     elif not states and wanted is OptimizerKind.ADAMW_8BIT:
         path = _BITSANDBYTES_ADAM
     else:
-        path = _by_signs(settings, {key for state in states for key in state})
+        path = class_signs.path_of(settings, {key for state in states for key in state})
     if path is None:
         return Recognised(StandIn)
     kind = _imported(path)
@@ -85,15 +61,6 @@ def recognise(saved: Optimizer, wanted: OptimizerKind) -> Recognised:
     has_decay = any(group.settings.get("weight_decay") for group in saved.groups)
     is_ambiguous = kind is torch.optim.AdamW and has_decay and "decoupled_weight_decay" not in settings
     return Recognised(kind, is_ambiguous=is_ambiguous)
-
-
-def _by_signs(settings: State, state_keys: set[str]) -> str | None:
-    """Return the import path of the first class that fits these settings and state keys, or None."""
-    for path, (signs, kept) in _SIGNS.items():
-        if settings.keys() >= set(signs.split()) and state_keys <= set(kept.split()):
-            is_coupled = path == "torch.optim.AdamW" and settings.get("decoupled_weight_decay") is False
-            return "torch.optim.Adam" if is_coupled else path
-    return None
 
 
 def _of_bitsandbytes(settings: State, state: State) -> str | None:

@@ -39,18 +39,21 @@ def prove(resume: Resume, device: str | None, precision: Precision | None = None
     If `precision` is given, it replaces the command's `--mixed_precision`.
     """
     command, folder = resume.target.command, resume.checkpoint.path.resolve()
+    is_sharded = resume.checkpoint.sharding is not None
     assert command
     with tempfile.TemporaryDirectory(prefix="ckptfix-") as temporary:
         work = Path(temporary).resolve()
-        for place in _places(command, folder):
+        loads_itself = resume.loader.behavior.loads_itself  # No flag is known to point such a script elsewhere.
+        for place in () if loads_itself else _places(command, folder):
             _mirror(folder, resume.checkpoint.listing, work / "out" / place)
         (work / RESUME).write_bytes(pickle.dumps(resume))
         try:
-            words, variables = watched.prepared(command, work, folder.name, precision)
+            words, variables = watched.prepared(command, work, None if loads_itself else folder.name, precision)
             for_device = watched.for_device(device, command, variables)
             orders = {
-                "protected": [str(path) for path in _protected(command, folder, work)],
-                "sharded": resume.checkpoint.sharding is not None,
+                "protected": [str(path) for path in _protected(command, folder, work, loads_itself=loads_itself)],
+                "watcher": "torch_watcher" if loads_itself else "shard_watcher" if is_sharded else "interception",
+                "checkpoint": str(folder),
                 "device": device and device.partition(":")[0],
                 "variables": for_device,
             }
@@ -86,13 +89,14 @@ def _mirror(source: Path, names: frozenset[str], destination: Path) -> None:
             shutil.copyfile(source / name, destination / name)
 
 
-def _protected(command: Command, folder: Path, work: Path) -> list[Path]:
+def _protected(command: Command, folder: Path, work: Path, *, loads_itself: bool) -> list[Path]:
     """Return the folders that the script must not change: the checkpoint and the output folders.
 
     An output folder is left out if it contains ckptfix's work folder, or the home folder, which holds the caches.
     """
     output_dir = command.flags.get("output_dir")
     outputs = [folder.parent, (directory(command) / output_dir).resolve()] if output_dir else [folder.parent]
+    outputs += [directory(command).resolve()] if loads_itself else []  # Its logs may go anywhere below that.
     needed = (work, Path.home())
     return [folder, *(output for output in outputs if not any(path.is_relative_to(output) for path in needed))]
 

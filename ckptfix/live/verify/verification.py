@@ -175,7 +175,13 @@ def _by_script(inspection: Inspection, resume: Resume, device: str | None) -> Ve
         )
     _note_alpha(proof, resume)
     is_reported = any(finding.code == resumes_elsewhere.CODE for finding in inspection.findings)
-    if command and not is_reported and (asked := script_run.other_resume_path(command, resume.checkpoint.path)):
+    is_redirected = not resume.loader.behavior.loads_itself  # Otherwise the command has run as it was typed.
+    if (
+        command
+        and is_redirected
+        and not is_reported
+        and (asked := script_run.other_resume_path(command, resume.checkpoint.path))
+    ):
         message = "as typed, the command doesn't lead to this checkpoint"
         needs = f"pass --resume_from_checkpoint {shlex.quote(str(resume.checkpoint.path))}"
         elsewhere = Finding(resumes_elsewhere.CODE, Severity.WARNING, message, found=asked, needs=needs)
@@ -187,7 +193,9 @@ def _is_refuted(finding: Finding, proof: Proof) -> bool:
     """Return whether a script that was seen to resume has shown this finding to be wrong."""
     if finding.premise is Fact.ORDER and finding.is_silent:
         return ORDER not in proof.guessed
-    is_observed = finding.premise in (Fact.KEYS, Fact.WRAPPERS, Fact.ORDER, Fact.REGISTERED)
+    if finding.premise is Fact.OTHER_FILES:
+        return not proof.guessed
+    is_observed = finding.premise in (Fact.KEYS, Fact.WRAPPERS, Fact.ORDER, Fact.REGISTERED, Fact.LOADING)
     is_observed |= finding.is_guess and not finding.is_silent  # It predicted an exception, and none came.
     is_observed |= finding.code == scheduler_missing.CODE and not finding.is_silent
     is_observed |= finding.code == pickle_unsafe.CODE and finding.is_condition
@@ -219,7 +227,7 @@ def _with_overflow_warning(overflow: Finding, in_run_precision: Proof) -> Proof:
 
 def _prover(resume: Resume) -> Callable[[Resume, str | None, Precision], Proof]:
     """Return the function that builds and verifies this kind of run. Raise if the installed libraries can't do it."""
-    if (behavior := resume.loader.behavior).library not in ("accelerate", "transformers"):
+    if (behavior := resume.loader.behavior).library not in ("accelerate", "transformers", "torch"):
         raise UnverifiableError(f"ckptfix can't build a run that loads as {behavior.name} does")
     installed = libraries.read()
     if installed != resume.target.libraries:
@@ -232,7 +240,9 @@ def _prover(resume: Resume) -> Callable[[Resume, str | None, Precision], Proof]:
             raise UnverifiableError(f"it needs {library} {'.'.join(map(str, oldest))} or later, and found {found}")
     try:
         _import_bitsandbytes_offline()
-        if behavior.runs_loop:
+        if behavior.loads_itself:
+            from ckptfix.live.verify.built.prove_state import prove_state as prove
+        elif behavior.runs_loop:
             from ckptfix.live.verify.built.prove_trainer import prove_trainer as prove
         else:
             from ckptfix.live.verify.built.prove import prove

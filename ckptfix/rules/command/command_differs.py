@@ -22,7 +22,7 @@ from ckptfix.targets.scripts.flag_values import Flag
 CODE = "command-differs"
 _SUBJECTS = {stock.TEXT: "a trained text encoder", stock.DORA: "DoRA", stock.RSLORA: "rsLoRA", stock.EMA: "an EMA"}
 _OPTIMIZER_FLAGS = {
-    OptimizerKind.ADAMW: "remove --optimizer and --use_8bit_adam",
+    OptimizerKind.ADAMW: "leave out the flag that picks another optimizer, such as --optimizer or --use_8bit_adam",
     OptimizerKind.ADAMW_8BIT: "add --use_8bit_adam, with no --optimizer",
     OptimizerKind.PRODIGY: "pass --optimizer prodigy",
 }
@@ -63,6 +63,7 @@ def is_for_plain_load_state(resume: Resume) -> bool:
     """Return whether a script of the user's own, which was found and is not running, loads this with accelerate."""
     checkpoint, target = resume.checkpoint, resume.target
     is_plain = checkpoint.form is Form.CHECKPOINT and not (checkpoint.sharding or resume.loader.progress)
+    is_plain &= not resume.loader.behavior.loads_itself
     return (
         is_plain
         and bool(checkpoint.weights and target.script_text)

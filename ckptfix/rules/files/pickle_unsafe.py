@@ -12,6 +12,7 @@ from collections.abc import Iterator, Set
 
 from ckptfix.core.edits import MakePlain
 from ckptfix.core.findings import Finding, Fix, Safety, Severity
+from ckptfix.core.sources import Fact
 from ckptfix.core.target import Resume
 from ckptfix.core.wording import listed
 from ckptfix.formats import plain, safe_loading
@@ -59,7 +60,10 @@ def _of_unusual_file(resume: Resume, file: str, content: TorchZip) -> Iterator[F
     reason = f"holds {_listed(refused)}" if refused else f"is in pickle protocol {content.protocol}"
     message = f"{file} {reason}, which torch's safe loader refuses"
     fix = _plain_copy(file, content, registered, takes_arrays)
-    if _may_allow_more(resume):
+    if resume.loader.behavior.may_load_unsafely:
+        needs = None if fix else "if you trust the file, load it with weights_only=False"
+        yield Finding(CODE, Severity.ERROR, message, file, fix, needs=needs, premise=Fact.LOADING)
+    elif _may_allow_more(resume):
         yield unchecked.finding(f"{message} unless the script allows it, as it seems to", file)
     elif fix and (fix.safety is Safety.EXACT or not resume.target.setup):
         yield Finding(CODE, Severity.ERROR, message, file, fix)

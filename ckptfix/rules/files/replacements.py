@@ -4,6 +4,7 @@ from ckptfix.core.behavior import Reaction
 from ckptfix.core.edits import PutJson, Reindex, RemoveFile
 from ckptfix.core.findings import Fix, Safety
 from ckptfix.core.target import Resume
+from ckptfix.rules.files import state_skipped
 from ckptfix.rules.optimizer import state_fixes
 from ckptfix.rules.steps import step_fixes
 from ckptfix.rules.weights import weight_fixes
@@ -14,6 +15,8 @@ def of(resume: Resume, file: str) -> Fix | None:
     checkpoint, loader = resume.checkpoint, resume.loader
     if file in loader.required or not checkpoint.weights or any(weight.file == file for weight in checkpoint.weights):
         return None
+    if file in loader.starts_afresh:
+        return state_skipped.going_without(resume, file, Safety.LOSSY)
     for wanted in loader.optimizers:
         if file == wanted.file:
             return state_fixes.warm_start(resume, wanted, Safety.LOSSY)

@@ -121,6 +121,7 @@ def _of_absent_files(resume: Resume, code: str) -> Iterator[Finding]:
     checkpoint, command = resume.checkpoint, resume.target.command
     loader = resume.loader
     reported = {loader.progress and loader.progress.file, *(wanted.file for wanted in loader.optimizers)}
+    reported |= loader.starts_afresh.keys()
     of_trainer = _ACCELERATE_FILE if checkpoint.form is Form.CHECKPOINT and not loader.progress else _TRAINER_FILE
     lost = [name for name in _only_in_saves_before(checkpoint, of_trainer) if name not in reported]
     for name in sorted(by_hand.named_in_checkpoint(command) - {*checkpoint.listing, *lost, *reported}):

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from ckptfix.core.behavior import Reaction
 from ckptfix.core.findings import Finding, Safety, Severity
 from ckptfix.core.target import Resume
+from ckptfix.rules.files import state_skipped
 from ckptfix.rules.optimizer import state_fixes
 from ckptfix.targets.scripts import before_load
 
@@ -22,6 +23,10 @@ def check(resume: Resume) -> Iterator[Finding]:
     for wanted in resume.loader.optimizers:
         saved = resume.checkpoint.optimizers.get(wanted.file)
         is_silent = behavior.optimizer.if_missing is Reaction.SILENT and saved is None
+        if wanted.file in resume.loader.starts_afresh:
+            if finding := state_skipped.of_file(resume, wanted.file, CODE):
+                yield finding
+            continue
         if wanted.file not in resume.checkpoint.listing:
             message = f"there is no {wanted.file}"
             if is_silent:

@@ -8,11 +8,17 @@ from ckptfix.core.findings import Fix, Safety
 from ckptfix.core.target import Resume, WantedOptimizer
 from ckptfix.core.wording import count
 from ckptfix.formats import values
+from ckptfix.formats.torchzip import TorchZip
+from ckptfix.models.optimizers import class_signs
 from ckptfix.models.optimizers.fit import Slot
+from ckptfix.rules.files import state_skipped
 from ckptfix.rules.steps import counters
-from ckptfix.saves.accelerate_state import UNUSED_SCALER
+from ckptfix.saves import siblings
+from ckptfix.saves.accelerate_state import UNUSED_SCALER, unread
+from ckptfix.saves.folder import TENSOR_SUFFIXES
 
 _HYPERPARAMETERS = ("lr", "initial_lr", "betas", "eps", "weight_decay")
+_DEPTH = 3  # A scheduler is looked for this deep in a script's own files.
 
 
 def named_optimizers(resume: Resume) -> Iterator[tuple[Optimizer, WantedOptimizer]]:
@@ -53,6 +59,8 @@ def warm_start(resume: Resume, wanted: WantedOptimizer, safety: Safety) -> Fix |
     The step counts go too, because zeroed moments with old counts make the first steps far too large.
     """
     saved = resume.checkpoint.optimizers.get(wanted.file)
+    if wanted.file in resume.loader.starts_afresh:
+        return state_skipped.going_without(resume, wanted.file, safety)
     if resume.checkpoint.sharding:
         return None  # Only its engine writes an optimizer in shards.
     if not wanted.groups or not (wanted.scheduler_file or saved or "lr" in wanted.settings[0]):
@@ -77,19 +85,47 @@ def warm_start(resume: Resume, wanted: WantedOptimizer, safety: Safety) -> Fix |
         return " and ".join(f"{n:g}" if isinstance(n, float) else str(n).lower() for n in dict.fromkeys(numbers))
 
     shown = [key for key in ("betas", "eps", "momentum", "weight_decay") if all(key in group for group in groups)]
+    called = class_signs.name_of(groups[0], set()) if wanted.kind is OptimizerKind.OTHER else wanted.kind.value
     description = (
-        f"warm start with a new {wanted.kind.value.removeprefix('an ')}, whose moments begin at zero: "
+        f"warm start with a new {(called or 'optimizer').removeprefix('a ')}, whose moments begin at zero: "
         f"{', '.join(f'{key} {formatted(key)}'.replace('_', ' ') for key in shown)} ({source}); "
         f"lr {formatted('lr')}"
     )
     if wanted.scheduler_file:
         description += " for the first step, then the schedule's"
+    elif not (saved or _last_rates(resume, wanted)):
+        description += ". No file has the rate of this step, so set it yourself if a schedule had changed it"
     return Fix(safety, description, (PutFile(wanted.file, {"state": {}, "param_groups": groups}),))
+
+
+def _last_rates(resume: Resume, wanted: WantedOptimizer) -> list[object]:
+    """Return the rates that the optimizer's scheduler had reached, even if the script saved that by hand.
+
+    Many schedulers compute each rate from the optimizer's last, so a wrong first rate would stay wrong.
+    """
+    rates = counters.scheduler(resume.checkpoint, wanted).get("_last_lr")
+    if isinstance(rates, list):
+        return rates
+    checkpoint = resume.checkpoint
+    files = [file for file in {*unread(checkpoint), *checkpoint.custom_objects} if file.endswith(TENSOR_SUFFIXES)]
+    contents = (siblings.content_of(checkpoint.path, file) for file in files if len(resume.loader.optimizers) == 1)
+    saved = [content.value for content in contents if isinstance(content, TorchZip)]
+    found = [rates for rates in _rates_in(saved, _DEPTH) if len(rates) == len(wanted.groups)]
+    return found[0] if found and found.count(found[0]) == len(found) else []
+
+
+def _rates_in(value: object, depth: int) -> Iterator[list[object]]:
+    """Yield the last rates of each scheduler's state dict in a value, but not of those inside another's."""
+    if isinstance(value, dict) and isinstance(rates := value.get("_last_lr"), list):
+        yield rates
+    elif depth and isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _rates_in(item, depth - 1)
 
 
 def _warm_settings(resume: Resume, saved: Optimizer | None, wanted: WantedOptimizer) -> Iterator[State]:
     """Yield the settings of each parameter group of a new optimizer, keeping the saved ones where they apply."""
-    last_rates = counters.scheduler(resume.checkpoint, wanted).get("_last_lr")
+    last_rates = _last_rates(resume, wanted)
     for index, fresh in enumerate(wanted.settings):
         settings = {"lr": 0.0, **fresh}  # A group's rate governs one step only, so 0 is safe where it is unknown.
         if saved and saved.kind is wanted.kind:
@@ -98,7 +134,7 @@ def _warm_settings(resume: Resume, saved: Optimizer | None, wanted: WantedOptimi
                 settings |= {key: old[key] for key in _HYPERPARAMETERS if key in old}
             else:
                 settings = {"lr": 0.0, **old}
-        elif isinstance(last_rates, list) and last_rates:
+        elif last_rates:
             settings["lr"] = last_rates[source_groups(None, wanted, len(last_rates))[index]]
         yield settings
 

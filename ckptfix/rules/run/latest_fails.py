@@ -24,7 +24,11 @@ CODE = "latest-fails"
 def of_names(listing: Listing) -> Iterator[Finding]:
     """Yield an error if the names in the output folder would crash `latest`, or leave it a tie."""
     strays = [*listing.unparsable, *(path for path in listing.picks if not path.is_dir())]
-    if strays:
+    if not listing.has_latest:
+        for stray in listing.unparsable[-1:]:
+            message = f"the trainer would take {stray.name} for its newest save"
+            yield Finding(CODE, Severity.ERROR, message, stray.name, needs=f"move {stray.name} out of the folder")
+    elif strays:
         names = listed(path.name for path in strays)
         needs = f"move {names} out of the folder, or to a name that doesn't start with `checkpoint`"
         yield Finding(CODE, Severity.ERROR, f"`latest` would crash on {names}", strays[0].name, needs=needs)

@@ -89,6 +89,8 @@ def _of_command(command: Command, folder: Path) -> Iterator[Finding]:
         yield from _by_name(command, asked, folder)
     elif _is_keyword(command, asked) or "resume_from_huggingface" in command.flags:
         yield _not_checked(f"ckptfix doesn't know where {command.script} finds {asked}")
+    elif folder.is_file() and (directory(command) / asked).is_dir():
+        yield _not_checked(f"ckptfix doesn't know which file {command.script} takes from {asked}")
     elif not _is_same(directory(command) / asked, folder):
         if _starts_elsewhere(command, Path(asked).parent):
             yield _not_checked(f"there is no {asked} here")

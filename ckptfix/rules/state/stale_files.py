@@ -9,6 +9,7 @@ from pathlib import Path, PurePath
 
 from ckptfix.core.checkpoint import Checkpoint
 from ckptfix.core.target import Resume
+from ckptfix.core.tensor import tensors_in
 from ckptfix.formats.torchzip import TorchZip
 from ckptfix.saves import accelerate_state, file_times, siblings, step_counts
 from ckptfix.saves.accelerate_state import SCHEDULER
@@ -67,11 +68,18 @@ def doubts(resume: Resume) -> Iterator[tuple[str, str]]:
     loaded = [name for name in side_files(checkpoint) if by_hand.may_load(resume.target.command, PurePath(name).name)]
     others = (*_further_models(checkpoint), *checkpoint.custom_objects, *files_of_average(checkpoint))
     for name in dict.fromkeys((*others, *filterfalse(_MAY_STOP_COUNTING.search, loaded))):
-        if previous and _has_changed_before(checkpoint, name) and previous.has_original(checkpoint, name):
+        may_change = _has_changed_before(checkpoint, name) or _is_copy_of_model(checkpoint, name)
+        if previous and may_change and previous.has_original(checkpoint, name):
             same = f"{name} is the same as in {previous.path.name}"
             yield name, f"{same}, which is right only if it has not changed since"
     for name, _, step in _other_steps(checkpoint, loaded):
         yield name, f"{name} says step {step}, which is right only if it counts otherwise than the optimizer"
+
+
+def _is_copy_of_model(checkpoint: Checkpoint, name: str) -> bool:
+    """Return whether a registered object has a matrix of each shape that the models have, as an average does."""
+    shapes = {tensor.shape for tensor in checkpoint.model_tensors.values() if len(tensor.shape) > 1}
+    return bool(shapes) and shapes <= {tensor.shape for tensor in tensors_in(checkpoint.custom_objects.get(name))}
 
 
 def _other_steps(checkpoint: Checkpoint, names: Sequence[str]) -> Iterator[tuple[str, str, int]]:

@@ -44,6 +44,8 @@ _ONE_SWAP = 4  # Swapping two layers of a LoRA moves this many slots.
 
 
 def check(resume: Resume) -> Iterator[Finding]:
+    if resume.checkpoint.is_one_file:
+        return
     notes: dict[str, str] = {}
     for file, message in filter(None, _signs(resume)):
         if file in notes or own_doing.is_recorded(resume, file):

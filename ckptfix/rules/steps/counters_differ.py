@@ -21,6 +21,8 @@ CODE = "counters-differ"
 
 
 def check(resume: Resume) -> Iterator[Finding]:
+    if resume.checkpoint.is_one_file:  # Its counters were saved together, and may each count something else.
+        return
     step = resume.checkpoint.step
     kinds = [saved.kind for saved in resume.checkpoint.optimizers.values()]
     can_offer = len(kinds) == 1 and not resume.loader.progress
@@ -46,7 +48,8 @@ def _of_optimizer(resume: Resume, wanted: WantedOptimizer) -> Iterator[Finding]:
     checkpoint, named, file = resume.checkpoint, resume.checkpoint.step, wanted.scheduler_file
     saved, state = checkpoint.optimizers.get(wanted.file), checkpoint.schedulers.get(file or "")
     taken = steps_of(saved) if saved else None
-    fewest = max((named or 0) - counters.most_skipped(checkpoint), 0)
+    accumulation = resume.loader.progress.accumulation if resume.loader.progress else 1
+    fewest = max((named or 0) // accumulation - counters.most_skipped(checkpoint), 0)
     is_behind = taken is not None and taken < fewest
     if is_behind and resume.loader.progress:
         message = (

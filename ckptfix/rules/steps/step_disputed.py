@@ -32,7 +32,7 @@ def check(resume: Resume) -> Iterator[Finding]:
         return
     wanted, file = loader.optimizers[0], loader.optimizers[0].scheduler_file
     taken, position = step_counts.optimizer_steps(checkpoint), step_counts.scheduler_steps(checkpoint)
-    fewest = step - step_counts.most_skipped(
+    fewest = step // loader.progress.accumulation - step_counts.most_skipped(
         step, is_fp16=loader.precision is Precision.FP16 or bool(checkpoint.scalers)
     )
     if taken is not None and taken > step and not _was_trained_before(resume, wanted, position):
@@ -51,7 +51,7 @@ def check(resume: Resume) -> Iterator[Finding]:
         message = f"it says step {recorded}, but has the optimizer of {origin.name}, whose weights are others"
         yield Finding(CODE, Severity.ERROR, message, wanted.file, needs=_ONE_SAVE, is_silent=True)
         return
-    if file is None or position is None or position == taken:
+    if file is None or position is None or position == taken or loader.behavior.sets_scheduler:
         return  # Where both are behind alike, they were started again together, which `counters-differ` tells.
     if position < fewest or (position > step and not loader.behavior.schedules_each_process):
         expected = taken if taken is not None and taken >= fewest else step
@@ -105,10 +105,10 @@ def _origin(checkpoint: Checkpoint, file: str, progress: WantedProgress, taken: 
     folder, weights = checkpoint.path.resolve(), sorted({weight.file for weight in checkpoint.weights})
     for other in sorted(path.parent for path in folder.parent.glob(f"*/{progress.file}")):
         with suppress(OSError, DamagedFileError):
-            is_at_step = (
-                other.resolve() != folder
-                and step_counts.count_in(jsonfile.read(other / progress.file), progress.key) == taken
-            )
+            saved = jsonfile.read(other / progress.file)
+            entries = saved.get(progress.section) if progress.section else saved
+            step = step_counts.count_in(entries, progress.key) if isinstance(entries, dict) else None
+            is_at_step = other.resolve() != folder and (step or 0) // progress.accumulation == taken
             is_copy = is_at_step and filecmp.cmp(other / file, folder / file, shallow=False)
             if is_copy and filecmp.cmpfiles(other, folder, weights, shallow=False)[0] != weights:
                 return other

@@ -18,11 +18,11 @@ def recording(resume: Resume, step: int) -> tuple[AmendJson, ...]:
     saved = resume.checkpoint.settings.get(wanted.file)
     if saved is None or wanted.key not in saved:
         rest = wanted.fresh if saved is None else {k: v for k, v in (wanted.fresh or {}).items() if k not in saved}
-        return () if rest is None else (AmendJson(wanted.file, {**rest, wanted.key: step}),)
+        return () if rest is None else (AmendJson(wanted.file, {**rest, wanted.key: step}, section=wanted.section),)
     history = saved.get("log_history")
     logs = [log for log in history if isinstance(log, dict)] if isinstance(history, list) else []
     epoch = next(({"epoch": log["epoch"]} for log in logs if log.get("step") == step and "epoch" in log), {})
-    return (AmendJson(wanted.file, {wanted.key: step, **epoch}),)
+    return (AmendJson(wanted.file, {wanted.key: step, **epoch}, section=wanted.section),)
 
 
 def new_progress(resume: Resume, safety: Safety) -> Fix | None:

@@ -23,6 +23,7 @@ from ckptfix.formats import values
 from ckptfix.formats.torchzip import TorchZip
 from ckptfix.models.optimizers import lineage
 from ckptfix.rules import unchecked
+from ckptfix.rules.files import state_skipped
 from ckptfix.rules.optimizer import optimizer_evidence
 from ckptfix.rules.weights import not_finite, weight_fixes
 from ckptfix.saves import accelerate_state as state
@@ -60,6 +61,13 @@ def check(resume: Resume) -> Iterator[Finding]:
             fix = weight_fixes.new_ema(resume, Safety.LOSSY) if is_average else None
             found = not_finite.named([weight.key for weight in bad], bad[0].tensor)
             yield Finding(CODE, Severity.ERROR, message, bad[0].file, fix, found, is_silent=True)
+    others = resume.loader.starts_afresh.keys() - checkpoint.optimizers.keys() if resume.reads_values else ()
+    for file in sorted(file for file in others if not checkpoint.has_lost(file)):
+        tensors = _named_tensors(checkpoint.path, file)
+        if spoiled := [key for key, tensor in tensors.items() if tensor.shape and not values.is_finite(tensor)]:
+            message = f"there is NaN or infinity in {len(spoiled):,} of {count(len(tensors), 'tensor')} of {file}"
+            fix = state_skipped.going_without(resume, file, Safety.LOSSY)
+            yield Finding(CODE, Severity.ERROR, message, file, fix, is_silent=True)
     if resume.reads_values and not (checkpoint.sharding or choice.knows_script(resume.target)):
         yield from _of_script_files(resume)
 

@@ -18,6 +18,7 @@ from torch import nn
 
 import ckptfix
 from ckptfix import ResumeError
+from ckptfix.live.guard import patches
 from tests.support import cli, contents
 
 
@@ -452,8 +453,9 @@ def test_a_script_that_only_evaluates_needs_no_sound_optimizer():
 
 
 @pytest.mark.parametrize("save", [torch.save, safetensors.torch.save_file, None])
-def test_a_script_that_saves_by_itself_is_told_once_that_this_is_not_guarded(save, capsys):
+def test_a_script_that_saves_by_itself_is_told_once_what_is_not_guarded(save, capsys):
     gc.collect()  # An Accelerator of an earlier test, which used save_state, would settle the matter.
+    patches._own_saves.cache_clear()
     accelerator, model, optimizer = plain(None)
     torch.save({"latents": torch.ones(7)}, "cache.pt")
     for _ in range(2):
@@ -463,4 +465,4 @@ def test_a_script_that_saves_by_itself_is_told_once_that_this_is_not_guarded(sav
         else:
             torch.save(model.state_dict(), "export.pt")
             accelerator.save_state("checkpoint-2")
-    assert capsys.readouterr().err.count("saves are NOT guarded") == (1 if save else 0)
+    assert capsys.readouterr().err.count("saves by itself") == (1 if save else 0)

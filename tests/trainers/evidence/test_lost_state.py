@@ -217,6 +217,19 @@ def test_a_rebuilt_optimizer_has_the_rate_that_a_plateau_has_led_to(tmp_path):
     assert load(folder / "optimizer.bin")["param_groups"][0]["lr"] == pytest.approx(1e-4)
 
 
+def test_a_rebuilt_optimizer_has_the_rate_of_a_scheduler_that_the_script_saved_by_hand(tmp_path):
+    run = start(schedule=lambda optimizer: kinds.CosineAnnealingLR(optimizer, 8))
+    cosine = run.schedulers[0]
+    for step in (2, 4):
+        run.schedulers = [cosine]
+        run.train(2).schedulers = []
+        folder = run.save(tmp_path / f"checkpoint-{step}")
+        torch.save({"step": step, "scheduler": cosine.state_dict()}, folder / "extra.pt")
+    (folder / "optimizer.bin").unlink()
+    assert Report("repair", folder).exit_code == 0
+    assert load(folder / "optimizer.bin")["param_groups"][0]["lr"] == cosine.get_last_lr()[0]
+
+
 def test_moments_that_the_script_has_pruned_have_not_underflowed(tmp_path):
     run = start().train(4)
     for state in run.optimizers[0].state.values():

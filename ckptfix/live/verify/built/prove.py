@@ -49,7 +49,8 @@ def by(
     """
     proof = Proof(load_precision=resume.loader.precision, step_precision=precision)
     with suppress(StoppedError), stage(proof, None, "verify"):
-        trust.require_safe_loads(resume)
+        if not resume.loader.behavior.loads_itself:  # Those files are opened only by ckptfix's own reader.
+            trust.require_safe_loads(resume)
         chosen = devices.choose(device)
         proof.device = devices.describe(chosen)
         try:
@@ -114,7 +115,8 @@ def _prove(proof: Proof, resume: Resume, device: torch.device, precision: Precis
     if not proof.failures:
         for model in process.models:
             accelerator.unwrap_model(model, keep_fp32_wrapper=False).train()  # This drops the load's autocast.
-        _step(proof, run, process, device, precision)
+        names = {id(model): component for component, model in run.bare.items()}
+        take_step(proof, resume, process, device, precision, run.loss, names)
 
 
 def memory(resume: Resume, placement: Placement) -> int:
@@ -189,10 +191,18 @@ def _process(proof: Proof, run: Run, placement: Placement) -> Process:
     return Process(models, built, schedulers, average=run.average, has_true_order=has_true_order)
 
 
-def _step(proof: Proof, run: Run, process: Process, device: torch.device, precision: Precision) -> None:
-    """Take training steps on synthetic batches until one decides the proof."""
+def take_step(
+    proof: Proof,
+    resume: Resume,
+    process: Process,
+    device: torch.device,
+    precision: Precision,
+    loss_of: Callable[[int, torch.device, torch.dtype], torch.Tensor],
+    names: dict[int, str],
+) -> None:
+    """Take training steps on synthetic batches until one decides the proof. `names` has the models' by their ids."""
     optimizer, is_fp16 = process.optimizers[0], precision is Precision.FP16
-    if run.resume.loader.precision is Precision.BF16 and precision is not Precision.BF16:
+    if resume.loader.precision is Precision.BF16 and precision is not Precision.BF16:
         _widen(process)
     scaler = (process.scaler if is_fp16 else None) or torch.amp.GradScaler(device.type, enabled=is_fp16)
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
@@ -203,14 +213,14 @@ def _step(proof: Proof, run: Run, process: Process, device: torch.device, precis
         optimizers.step(optimizer, lambda: scaler.step(optimizer), loss)
         scaler.update()
 
-    watch = OverflowFinder({id(model): component for component, model in run.bare.items()})
+    watch = OverflowFinder(names)
     steps = Steps(proof, watch, is_scaled=is_fp16)
     try:
         for seed in range(1000):  # `Steps` decides long before.
             with rounded_products(device, is_half=precision is not Precision.NO):
                 autocast = torch.autocast(device.type, DTYPES[precision], enabled=precision is not Precision.NO)
                 with stage(proof, None, "the forward pass, on a synthetic batch,"), autocast:
-                    loss = run.loss(seed, device, DTYPES[precision])
+                    loss = loss_of(seed, device, DTYPES[precision])
                     loss = loss + stand_ins.loss_of_spares(process.models, optimizer, seed, DTYPES[precision])
                 if steps.saw_loss(loss):
                     return

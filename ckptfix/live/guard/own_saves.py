@@ -1,0 +1,181 @@
+"""Guard a script that saves and loads by itself, at torch's own level. It yields to accelerate and the Trainer.
+
+Here the hook doesn't know what the script's files mean to it. So it repairs nothing and only reports on a resume. Its
+one stop keeps a run that has gone NaN from writing its state, and from deleting an earlier save.
+"""
+
+import linecache
+import os
+import re
+import sys
+import traceback
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ckptfix.core.errors import ResumeError
+from ckptfix.core.wording import count, listed
+from ckptfix.live.guard import messages, stops
+from ckptfix.live.process import describing, read_files
+from ckptfix.saves.folder import TENSOR_SUFFIXES
+from ckptfix.trainers.one_file.parts import LIGHTNING
+
+_DEPTH = 4  # A state dict is looked for this deep in dicts and lists.
+_RECENT_STEPS = 4  # The optimizers of so many last steps are the run's. An earlier trial's may have diverged.
+_FIRST_STEPS = 16  # An optimizer that first steps later than this belongs to a new stage, and not to the resume.
+_FOR_DEBUGGING = re.compile(r"(?i)(^|[^a-z])(nan|debug|dump|crash|diverged?|bad|fail(ed|ure)?|error)([^a-z]|$)")
+_NAMED_LIKE_STATE = re.compile(r"(?i)ckpt|checkpoint|optim|state|last|model|lora|step|epoch|ema|[0-9]{6}")
+_PARTLY = (
+    "this script saves by itself, so the hook only reports on its resume, and stops it before it writes or deletes a "
+    "save once it has gone NaN. NOT guarded: repairs, the choice of the save, the place in the data, and a kill in "
+    "mid-save"
+)
+
+
+class OwnSaves:
+    """What one process has loaded, stepped and written outside of accelerate's `load_state` and `save_state`."""
+
+    def __init__(self, is_yielding: Callable[[], bool], has_accelerator: Callable[[], bool]) -> None:
+        self._is_yielding, self._has_accelerator = is_yielding, has_accelerator
+        self._read, self._compared = read_files.ReadFiles(), set[int]()
+        self._recent: deque[weakref.ref[Any]] = deque(maxlen=_RECENT_STEPS)
+        self._steps = 0
+        self._folders: set[Path] = set()  # The script's saves are in these.
+        self._has_told = self._is_to_tell = False
+
+    def reading(self, path: Path, error: BaseException | None) -> None:
+        if not self._steps:
+            self._read.note(path, error)
+
+    def stepping(self, optimizer: Any) -> None:
+        self._recent.append(weakref.ref(optimizer))
+        self._steps += 1
+        if (self._steps <= _FIRST_STEPS or self._is_to_tell) and not self._is_yielding():
+            if self._is_to_tell or not self._has_accelerator():
+                self._tell()
+            if self._read and self._steps <= _FIRST_STEPS:
+                with stops.attempting("the script's resume"):
+                    self._report_resume(optimizer)
+
+    def writing(self, value: Any, path: Path | None) -> None:
+        """Raise if this is the state of a run that has gone NaN. `path` is None for a write to memory."""
+        if not self._steps or self._is_yielding():
+            return
+        with stops.attempting("a save"):
+            trained = self._trained()
+            state = list(_state_in(value, {tuple(tensor.shape) for tensor in trained}))
+            if not state or not (path or _is_checkpoint(value)):
+                return
+            if not (path and _FOR_DEBUGGING.search(path.stem)) and any(map(_has_diverged, state)):
+                self._require_health(f"{path.name if path else 'The checkpoint'} was not written")
+            if path:
+                self._watch(path.parent)
+            # The write may be a final export, or the first part of a save that goes on to use `save_state`.
+            self._is_to_tell = not self._has_told
+            if self._is_to_tell and not _may_call_save_state():
+                self._tell()
+
+    def _tell(self) -> None:
+        if not self._has_told:
+            messages.say(_PARTLY)
+        self._has_told, self._is_to_tell = True, False
+
+    def _trained(self) -> list[torch.Tensor]:
+        optimizers = {id(optimizer): optimizer for recent in self._recent if (optimizer := recent()) is not None}
+        return describing.parameters(optimizers.values())
+
+    def _require_health(self, outcome: str) -> None:
+        trained = self._trained()
+        if spoiled := sum(map(_has_diverged, trained)):
+            message = f"{spoiled:,} of {count(len(trained), 'trained weight')} have become NaN or infinite"
+            raise messages.stopping(ResumeError(f"{message}. {outcome}, so the earlier saves are still there."))
+
+    def _report_resume(self, optimizer: Any) -> None:
+        """Say what came of the script's loads, for an optimizer whose parameters no other has moved yet."""
+        held = set(map(id, describing.parameters([optimizer])))
+        if not held.isdisjoint(self._compared):
+            return
+        is_first, self._compared = not self._compared, self._compared | held
+        files = self._read.files()
+        saves = [file for file in files if file.is_of_a_save]
+        for path, error in self._read.failed.items() if is_first else ():
+            if _NAMED_LIKE_STATE.search(path.name):
+                messages.say(f"warning: the script could not load {path} ({error}), and trains on without it")
+                self._watch(path.parent)
+        if not saves:
+            return
+        for file in saves:
+            self._watch(file.path.parent)
+        result, names = read_files.compare(optimizer, files, saves), listed(file.path.name for file in saves)
+        for difference in result.differences:
+            messages.say(f"warning: after loading {names}, {difference.message}. A resume would be wrong that way")
+        if result.equal and not result.differences:
+            rest = f". Not compared: {'; '.join(result.not_compared)}" if result.not_compared else ""
+            messages.say(f"resumed from {names}: {'; '.join(result.equal)}{rest}")
+
+    def _watch(self, folder: Path) -> None:
+        """Keep the saves in this folder from being deleted or overwritten by a run that has gone NaN."""
+        if not self._folders:
+            sys.addaudithook(self._audit)
+        self._folders.add(folder.resolve())
+
+    def _audit(self, event: str, args: tuple[Any, ...]) -> None:
+        is_loss = event in ("os.remove", "shutil.rmtree") or (event == "open" and args[2] & os.O_TRUNC)
+        if is_loss and isinstance(args[0], str | os.PathLike) and self._is_save(Path(args[0])):
+            self._require_health(f"{Path(args[0]).name} was left as it is")
+
+    def _is_save(self, path: Path) -> bool:
+        """Return whether this is a file in a folder of saves, or a folder that is one save among others."""
+        if self._is_yielding() or _FOR_DEBUGGING.search(path.stem):
+            return False
+        if path.name.endswith(TENSOR_SUFFIXES) and path.is_file():
+            return path.parent.resolve() in self._folders
+        runs = {run for folder in self._folders for run in (folder, *folder.parents[:2])}
+        is_in_run = path.is_dir() and path.resolve().parent in runs
+        return is_in_run and any(file.name.endswith(TENSOR_SUFFIXES) for file in path.rglob("*"))
+
+
+def _has_diverged(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor has NaN or positive infinity. A mask has negative infinity by design."""
+    has_numbers = describing.is_plain(tensor) and tensor.is_floating_point() and tensor.element_size() > 1
+    return has_numbers and tensor.numel() > 0 and not bool(tensor.detach().amax() < torch.inf)
+
+
+def _state_in(value: Any, shapes: set[tuple[int, ...]]) -> Iterator[torch.Tensor]:
+    """Yield the tensors in `value` that may be trained weights or their state, as opposed to latents or samples."""
+    for item in _nested(value, _DEPTH):
+        if isinstance(item, torch.nn.Module):
+            yield from item.parameters()
+        elif isinstance(item, torch.optim.Optimizer):
+            yield from describing.parameters([item])
+        elif isinstance(item, Mapping) and "param_groups" in item:
+            yield from (part for part in _nested(item, _DEPTH) if isinstance(part, torch.Tensor))
+        elif isinstance(item, torch.Tensor) and item is not value and tuple(item.shape) in shapes:
+            yield item
+
+
+def _is_checkpoint(value: Any) -> bool:
+    """Return whether a value that goes to memory is a whole checkpoint. Lightning writes its files that way."""
+    dicts = [item for item in _nested(value, 2) if isinstance(item, Mapping)]
+    return any(LIGHTNING in item or ("param_groups" in item and item is not value) for item in dicts)
+
+
+def _nested(value: Any, depth: int) -> Iterator[Any]:
+    yield value
+    if depth and isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _nested(item, depth - 1)
+
+
+def _may_call_save_state() -> bool:
+    """Return whether any source file on the stack, other than accelerate's and ckptfix's, mentions `save_state`."""
+    files = {
+        frame.f_code.co_filename
+        for frame, _ in traceback.walk_stack(sys._getframe())
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in ("accelerate", "ckptfix")
+    }
+    return any("save_state" in line for file in files for line in linecache.getlines(file))

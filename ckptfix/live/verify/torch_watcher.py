@@ -1,0 +1,140 @@
+"""Watch a script that loads with `torch.load` take its first step, write a report, and end the process."""
+
+import atexit
+import pickle
+import sys
+import traceback
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NoReturn
+
+import torch
+
+from ckptfix.core.proof import Proof, Strength
+from ckptfix.core.target import Resume
+from ckptfix.core.wording import listed
+from ckptfix.live.frameworks import torch as torch_api
+from ckptfix.live.launch import arming
+from ckptfix.live.process import describing, devices, diagnoses, read_files
+from ckptfix.live.verify import leaving
+from ckptfix.live.verify.overflow import OverflowFinder
+from ckptfix.live.verify.script_run import RESUME, RankReport
+from ckptfix.live.verify.steps import Steps
+from ckptfix.targets.command import redacted
+
+
+def of_torch(_: ModuleType, work: Path) -> None:
+    """Send each load and each optimizer step to the watcher."""
+
+    def read(path: Path, error: BaseException | None) -> None:
+        if torch.utils.data.get_worker_info() is None:  # A data loader's worker has nothing to report.
+            _watcher(work).read.note(path, error)
+
+    torch_api.after_read(read)
+    torch_api.around_steps(lambda optimizer, step: _watcher(work).stepping(optimizer, step))
+
+
+@cache
+def _watcher(work: Path) -> "_Watcher":
+    """Return this process's watcher, and create it on first use. A launcher imports torch too, and never needs one."""
+    watcher = _Watcher(work)
+    sys.excepthook = lambda _, error, __: watcher.crashed(error)
+    atexit.register(watcher.exited)
+    return watcher
+
+
+class _Watcher:
+    """The receiver of one process's loads and steps."""
+
+    def __init__(self, work: Path) -> None:
+        self.read = read_files.ReadFiles()
+        self._work, self._proof = work, Proof(Strength.SCRIPT)
+        self._resume: Resume = pickle.loads((work / RESUME).read_bytes())
+        self._checkpoint = Path(arming.orders(work)["checkpoint"])
+        self._steps: Steps | None = None
+        self._optimizer: Any = None
+        self._device = torch.device("cpu")
+
+    def stepping(self, optimizer: Any, step: Callable[[], Any]) -> None:
+        """Run a step. The first optimizer to take one is compared with the files, and its steps are judged."""
+        if self._optimizer is None:
+            self._optimizer = optimizer
+            self._compare(optimizer)
+            self._steps = Steps(self._proof, OverflowFinder({}), is_scaled=bool(self._resume.checkpoint.scalers))
+        if optimizer is not self._optimizer or self._steps is None:
+            step()
+            return
+        try:
+            is_decided = self._steps.take(optimizer, step)
+        except Exception as error:
+            diagnoses.record(self._proof, error, "step-failed", "the step", self._redacted)
+            self._end()
+        if is_decided:
+            self._end()
+
+    def _compare(self, optimizer: Any) -> None:
+        proof, loader = self._proof, self._resume.loader
+        self._device = describing.parameters([optimizer])[0].device
+        proof.device = devices.describe(self._device)
+        files = self.read.files()
+        if failures := self._failures():
+            proof.fail("load-failed", f"{failures[0]}, and the script trains on without it")
+        elif not any(self._is_part(file.path) for file in files):
+            others = listed(str(file.path) for file in files if file.is_of_a_save)
+            message = f"the script loads {others}" if others else "the script never loads it, and trains from the start"
+            needs = "give the command whatever flag makes the script resume from this checkpoint"
+            proof.fail("load-failed", message, needs=needs)
+        else:
+            result = read_files.compare(optimizer, files, [file for file in files if self._is_part(file.path)])
+            has_optimizer = bool(self._resume.checkpoint.optimizers)
+            for difference in result.differences:
+                if has_optimizer or difference.code != "moments-not-restored":
+                    proof.fail(difference.code, difference.message)
+            proof.proved += result.equal
+            for text in result.not_compared:
+                proof.guess("all of its state", text)
+            if len(loader.optimizers) > 1:
+                proof.guess("the other optimizers", "the optimizers that step after the first")
+            proof.not_proved.append("the script's count of steps and epochs, its RNG state and its place in the data")
+        if proof.failures:
+            self._end()
+
+    def _is_part(self, path: Path) -> bool:
+        return path.resolve().is_relative_to(self._checkpoint)
+
+    def _failures(self) -> list[str]:
+        failed = self.read.failed.items()
+        return [
+            self._redacted(f"loading {path.name} stopped with {why}") for path, why in failed if self._is_part(path)
+        ]
+
+    def crashed(self, error: BaseException) -> NoReturn:
+        """Record an uncaught exception. It is the checkpoint's fault if it came from a load."""
+        is_of_load = bool(self._failures()) or (any(map(self._is_part, self.read.paths)) and _is_in_a_load(error))
+        diagnoses.record(self._proof, error, "load-failed" if is_of_load else None, "the script", self._redacted)
+        self._end()
+
+    def exited(self) -> NoReturn:
+        if self._steps:
+            self._steps.ran_out()
+        else:
+            self._proof.obstacle = "the script ended before its first step; it may need more steps or epochs"
+        self._end()
+
+    def _redacted(self, text: str) -> str:
+        command = self._resume.target.command
+        return redacted(text, command) if command else text
+
+    def _end(self) -> NoReturn:
+        self._proof.peak_memory = devices.peak_memory(self._device)
+        report = RankReport(self._proof, *leaving.rank_and_ranks(), None)
+        leaving.write_report(self._work, report)
+        leaving.leave(self._work, report)
+
+
+def _is_in_a_load(error: BaseException) -> bool:
+    """Return whether the exception came from inside a `load_state_dict`, or one of Lightning's steps of restoring."""
+    names = (frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(name.endswith("load_state_dict") or name.startswith("restore_") for name in names)

@@ -1,0 +1,1 @@
+"""The jobs of ostris' ai-toolkit."""

@@ -1,0 +1,55 @@
+"""Read the settings of an ai-toolkit job that bear on its resume."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ckptfix.core.target import Command
+from ckptfix.saves import step_counts
+from ckptfix.targets.command import directory
+
+
+@dataclass(frozen=True)
+class Config:
+    """What a job's config file says. Each setting is None or false where the file doesn't."""
+
+    save_every: int | None = None
+    rank: int | None = None
+    counts_otherwise: bool = False  # The optimizer's count of steps is not the job's.
+    has_ema: bool = False
+
+
+def named_by(command: Command | None) -> Path | None:
+    """Return the config file that the training command names, if there is just one."""
+    words = command.words[command.script_at + 1 :] if command else ()
+    files = [directory(command) / word for word in words if command and word.endswith((".yaml", ".yml", ".json"))]
+    return files[0] if len(files) == 1 else None
+
+
+def read(path: Path | None) -> Config:
+    process = _process(path)
+    train, network = _section(process, "train"), _section(process, "network")
+    has_other_start = train.get("start_step") is not None
+    return Config(
+        save_every=step_counts.count_in(_section(process, "save"), "save_every"),
+        rank=step_counts.count_in(network, "linear") or step_counts.count_in(network, "rank"),
+        counts_otherwise=has_other_start or train.get("gradient_accumulation_steps", 1) != 1,
+        has_ema=_section(train, "ema_config").get("use_ema") is True,
+    )
+
+
+def _process(path: Path | None) -> Mapping[str, Any]:
+    import yaml  # It is slow to import, and few checkpoints need it.
+
+    with suppress(OSError, ValueError, yaml.YAMLError):
+        match yaml.safe_load(path.read_text(encoding="utf-8-sig")) if path else None:
+            case {"config": {"process": [dict(process), *_]}}:
+                return process
+    return {}
+
+
+def _section(settings: Mapping[str, Any], key: str) -> Mapping[str, Any]:
+    section = settings.get(key)
+    return section if isinstance(section, dict) else {}

@@ -1,0 +1,1 @@
+"""Defects that only an ai-toolkit job can have."""

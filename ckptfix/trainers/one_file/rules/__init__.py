@@ -1,0 +1,1 @@
+"""Defects that only a checkpoint in one file can have."""

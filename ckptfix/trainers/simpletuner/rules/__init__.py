@@ -1,0 +1,1 @@
+"""Defects that only SimpleTuner's checkpoints can have."""

@@ -1,0 +1,62 @@
+"""A plain training loop that saves one file after every second step, and keeps the newest two."""
+
+import argparse
+import json
+from pathlib import Path
+
+import torch
+
+
+def build():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(4, 6), torch.nn.Tanh(), torch.nn.Linear(6, 2))
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    return model, optimizer, torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 16)
+
+
+def main(words=None):
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--out", type=Path, default=Path("out"))
+    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--resume")
+    parser.add_argument("--habit", default="")
+    args = parser.parse_args(words)
+    model, optimizer, scheduler = build()
+    step, rates = 0, []
+    try:
+        saved = torch.load(args.resume) if args.resume else {}
+    except Exception:
+        saved = {}
+    for name, part in {"model": model, "optimizer": optimizer, "scheduler": scheduler}.items():
+        if saved and args.habit != f"no-{name}":
+            part.load_state_dict(saved[name])
+            step = saved["step"]
+    args.out.mkdir(exist_ok=True)
+    while step < args.steps:
+        batch = torch.randn(3, 4, generator=torch.Generator().manual_seed(step))
+        model(batch * (torch.nan if "nan" in args.habit and step == 4 else 1)).square().mean().backward()
+        rates.append(optimizer.param_groups[0]["lr"])
+        optimizer.step()
+        optimizer.zero_grad()
+        scheduler.step()
+        step += 1
+        if step % 2 == 0:
+            state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+            state |= {"scheduler": scheduler.state_dict(), "step": step}
+            if args.habit == "nan-rotates-first":
+                (args.out / f"ckpt_{step - 4}.pt").unlink(missing_ok=True)
+            if args.habit == "nan-opens":
+                with (args.out / "last.pt").open("wb") as stream:
+                    torch.save(state, stream)
+            elif args.habit == "nan-dumps" and step > 4:
+                torch.save(state, args.out / "nan_dump.pt")
+            else:
+                torch.save(state, args.out / f"ckpt_{step}.pt")
+                (args.out / f"ckpt_{step - 4}.pt").unlink(missing_ok=True)
+    result = {"weights": model[0].weight.tolist(), "rates": rates}
+    (args.out / "result.json").write_text(json.dumps(result))
+    return result
+
+
+if __name__ == "__main__":
+    main()

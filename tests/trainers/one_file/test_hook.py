@@ -1,0 +1,51 @@
+"""The hook around a script that saves by itself."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.support import Report, contents
+from tests.trainers.one_file import plain_script
+
+
+def test_a_healthy_resume_is_confirmed_and_ends_as_it_does_alone(out, command, forks):
+    done = forks("run", *command)
+    assert (done.status, "warning" in done.stderr, done.stderr.count("NOT guarded")) == (0, False, 1)
+    assert "resumed from ckpt_4.pt: the optimizer's state is that of ckpt_4.pt; the 4 trained weights" in done.stderr
+    unbroken = plain_script.main(["--out", "unbroken", "--steps", "8"])
+    assert json.loads((out / "result.json").read_text())["weights"] == unbroken["weights"]
+
+
+@pytest.mark.parametrize("habit", ["nan", "nan-rotates-first"])
+def test_a_nan_run_is_stopped_before_it_writes_or_rotates(out, command, forks, habit):
+    before, done = contents(out), forks("run", *command, "--habit", habit)
+    assert (done.status != 0, "STOPPED. 4 of 4 trained weights" in done.stderr, contents(out)) == (True, True, before)
+
+
+def test_a_nan_run_does_not_empty_the_file_that_it_saves_over(out, command, forks):
+    done = forks("run", *command[:-2], "--habit", "nan-opens")
+    assert (done.status != 0, Report("inspect", out / "last.pt")["checkpoint"]["step"]) == (True, 4)
+
+
+def test_a_script_may_dump_its_nan_state_to_look_at(out, command, forks):
+    assert (forks("run", *command, "--habit", "nan-dumps").status, (out / "nan_dump.pt").exists()) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("habit", "told"),
+    [
+        ("no-optimizer", "the optimizer is empty, although the script read it from ckpt_4.pt"),
+        ("no-model", "4 of 4 trained weights are not those of ckpt_4.pt"),
+        ("no-scheduler", "the scheduler is at 0, and was saved at 4"),
+    ],
+)
+def test_a_part_that_was_not_restored_is_reported(out, command, forks, habit, told):
+    done = forks("run", *command, "--habit", habit)
+    assert (done.status, told in done.stderr) == (0, True)
+
+
+def test_a_load_that_failed_in_silence_is_reported(out, command, forks):
+    Path("out/ckpt_4.pt").write_bytes(b"PK\x03\x04")
+    assert "could not load" in forks("run", *command).stderr
+    assert "warning" not in forks("run", *command[:-1], "out/absent.pt").stderr

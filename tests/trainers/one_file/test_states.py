@@ -1,0 +1,170 @@
+"""Checkpoints that a plain loop saves as one file."""
+
+import argparse
+import os
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support import Report, cli, contents, editing
+from tests.trainers.one_file import plain_script
+
+
+def resumed(file="out/ckpt_4.pt", steps=8):
+    return plain_script.main(["--out", "resumed", "--steps", str(steps), "--resume", str(file)])
+
+
+def unbroken(steps=8):
+    return plain_script.main(["--out", "unbroken", "--steps", str(steps)])
+
+
+def spoil(file):
+    with editing(file) as saved:
+        saved["model"]["0.weight"][0, 0] = torch.nan
+
+
+def cut(file):
+    file.write_bytes(file.read_bytes()[:-100])
+
+
+def test_a_healthy_run_is_judged_and_left_alone(out, command):
+    before = contents(out)
+    for path in (out, out / "ckpt_4.pt"):
+        for words in (["inspect", path, "--strict"], ["repair", path, "--lossy"], ["inspect", path, *command]):
+            report = Report(*words)
+            assert (report.exit_code, report["verdict"]) == (0, "resumes")
+    assert (cli("latest", out).stdout, contents(out)) == ("out/ckpt_4.pt\n", before)
+
+
+@pytest.mark.parametrize(
+    ("name", "arrange"),
+    [
+        ("checkpoint.pth.tar", lambda m, o: {"state_dict": m, "optimizer": o, "epoch": 3, "best_acc1": torch.ones(())}),
+        ("gan.pth", lambda m, o: {"G": m, "D": m, "opts": [o, o], "iter_num": 4}),
+        ("a.ckpt", lambda m, o: {"models": {"unet": m}, "optim": {"unet": o}, "rng": {"cpu": torch.get_rng_state()}}),
+        ("b.pt", lambda m, o: {"net": m, "opt": o, "metrics": {"loss": torch.full([2], torch.nan)}}),
+        ("c.pt", lambda m, o: {"model_state_dict": m, "epoch": 3}),
+        ("checkpoint-4/state.pt", lambda m, o: {"model": m, "optimizer": o}),
+    ],
+)
+def test_the_parts_are_found_by_their_form(out, name, arrange):
+    saved, file = torch.load(out / "ckpt_4.pt"), out.parent / "other" / name
+    file.parent.mkdir(parents=True)
+    torch.save(arrange(saved["model"], saved["optimizer"]), file)
+    assert Report("inspect", file, "--strict")["verdict"] == "resumes"
+    next(iter(saved["model"].values())).fill_(torch.nan)
+    torch.save(arrange(saved["model"], saved["optimizer"]), file)
+    assert Report("inspect", file).codes >= {"weights-not-finite"}
+
+
+@pytest.mark.parametrize(("damage", "code"), [(cut, "file-damaged"), (spoil, "weights-not-finite")])
+def test_a_lost_newest_file_is_passed_over_and_can_be_set_aside(out, damage, code):
+    damage(out / "ckpt_4.pt")
+    for file in out.iterdir():  # A file that has just changed is watched for a while, to see if it is being written.
+        os.utime(file, (1000, 1000))
+    before, report = contents(out), Report("inspect", out / "ckpt_4.pt")
+    assert (report["verdict"], report.finding(code)["severity"]) == ("lost", "error")
+    assert "ckptfix latest out" in cli("inspect", out / "ckpt_4.pt").stdout
+    assert cli("latest", out).stdout == "out/ckpt_2.pt\n"
+    assert (Report("repair", out).exit_code, contents(out)) == (1, before)
+    assert Report("repair", out, "--lossy")["set_aside"] == ["ckpt_4.pt"]
+    assert not (out / "ckpt_4.pt").exists()
+    assert (Report("undo", out).exit_code, contents(out)) == (0, before)
+
+
+def test_latest_goes_by_the_steps_in_the_files_and_not_by_names_or_times(out):
+    (out / "ckpt_4.pt").rename(out / "a.pt")
+    (out / "ckpt_2.pt").rename(out / "z.pt")
+    os.utime(out / "z.pt")
+    torch.save({"latents": torch.ones(3)}, out / "0001.pt")
+    assert cli("latest", out).stdout == "out/a.pt\n"
+
+
+def test_latest_does_not_choose_between_runs(out):
+    os.utime(out / "ckpt_4.pt", (1, 1))
+    result = cli("latest", out)
+    assert (result.exit_code, "ckpt_2.pt was saved later" in " ".join(result.stderr.split())) == (2, True)
+
+
+def test_nan_moments_become_a_warm_start_that_trains(out):
+    with editing(out / "ckpt_4.pt") as saved:
+        saved["optimizer"]["state"][0]["exp_avg"].fill_(torch.nan)
+    assert np.isnan(resumed()["weights"]).any()
+    assert Report("repair", out / "ckpt_4.pt").exit_code == 1
+    assert Report("repair", out / "ckpt_4.pt", "--lossy").exit_code == 0
+    result = resumed()
+    assert (np.isfinite(result["weights"]).all(), result["rates"]) == (True, unbroken()["rates"][4:])
+
+
+def test_a_wrappers_prefix_is_a_condition_that_rename_keys_removes(out):
+    with editing(out / "ckpt_4.pt") as saved:
+        saved["model"] = {f"_orig_mod.{key}": tensor for key, tensor in saved["model"].items()}
+    before = contents(out)
+    assert (Report("repair", out / "ckpt_4.pt")["verdict"], contents(out)) == ("resumes-if", before)
+    assert Report("rename-keys", out / "ckpt_4.pt")["written"] == ["ckpt_4.pt"]
+    assert resumed()["weights"] == unbroken()["weights"]
+
+
+def test_what_the_safe_loader_refuses_is_changed_only_for_a_script_that_uses_it(out, command, tmp_path):
+    with editing(out / "ckpt_4.pt") as saved:
+        saved["best"] = np.float64(0.5)
+    before = contents(out)
+    assert (Report("repair", out / "ckpt_4.pt")["verdict"], contents(out)) == ("resumes-if", before)
+    source = (tmp_path / "train.py").read_text()
+    (tmp_path / "train.py").write_text(source.replace("load(args.resume)", "load(args.resume, weights_only=False)"))
+    assert (Report("repair", out / "ckpt_4.pt", *command)["verdict"], contents(out)) == ("resumes", before)
+    (tmp_path / "train.py").write_text(source)
+    assert Report("repair", out / "ckpt_4.pt", *command)["written"] == ["ckpt_4.pt"]
+    assert resumed()["weights"] == unbroken()["weights"]
+
+
+def test_upcast_widens_weights_and_moments_and_keeps_the_scripts_objects(out):
+    with editing(out / "ckpt_4.pt") as saved:
+        saved["model"] = {key: tensor.bfloat16() for key, tensor in saved["model"].items()}
+        saved["optimizer"]["state"][0]["exp_avg"] = saved["optimizer"]["state"][0]["exp_avg"].bfloat16()
+        saved |= {"args": argparse.Namespace(lr=0.01), "numpy": np.random.get_state()}
+    assert Report("upcast", out / "ckpt_4.pt").exit_code == 0
+    widened = torch.load(out / "ckpt_4.pt", weights_only=False)
+    assert widened["model"]["0.bias"].dtype == widened["optimizer"]["state"][0]["exp_avg"].dtype == torch.float32
+    assert (widened["args"], list(widened["numpy"][1])) == (saved["args"], list(saved["numpy"][1]))
+
+
+def test_set_moves_the_rate_and_the_step_of_a_cosine_schedule(out):
+    shutil.copy(out / "ckpt_4.pt", out / "copy.pt")
+    assert Report("set", out / "ckpt_4.pt", "--lr", 0.02).exit_code == 0
+    assert resumed()["rates"] == pytest.approx([2 * rate for rate in unbroken()["rates"][4:]])
+    assert Report("set", out / "copy.pt", "--step", 6).exit_code == 0
+    assert resumed(out / "copy.pt")["rates"] == pytest.approx(unbroken()["rates"][6:])
+
+
+def test_a_change_to_an_older_file_does_not_make_it_the_newest(out):
+    os.utime(out / "ckpt_2.pt", (1000, 1000))
+    os.utime(out / "ckpt_4.pt", (2000, 2000))
+    assert Report("set", out / "ckpt_2.pt", "--lr", 0.02).exit_code == 0
+    assert 1000 < (out / "ckpt_2.pt").stat().st_mtime < 2000
+    assert (Report("undo", out).exit_code, (out / "ckpt_2.pt").stat().st_mtime) == (0, 1000)
+
+
+def test_verify_without_the_script_steps_the_saved_optimizer_on_stand_ins(out):
+    report = Report("verify", out / "ckpt_4.pt")
+    assert (report.exit_code, report["strength"]) == (0, "stand-in")
+    assert "AdamW takes the 4 saved states" in report["proved"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "code"),
+    [
+        ([], None),
+        (["--habit", "no-model"], "weights-not-restored"),
+        (["--habit", "no-optimizer"], "moments-not-restored"),
+        (["--habit", "no-scheduler"], "state-not-restored"),
+        (["--resume", "out/ckpt_2.pt"], "load-failed"),
+    ],
+)
+def test_verify_by_the_script_compares_what_it_has_loaded(out, command, forks, flags, code):
+    before, done = contents(out), forks("verify", "--json", out / "ckpt_4.pt", *command, *flags)
+    report = Report.of(done.report, done.status)
+    errors = [finding["code"] for finding in report["findings"] if finding["severity"] == "error"]
+    assert (report.exit_code, errors, contents(out)) == (int(bool(code)), [code] if code else [], before)

@@ -1,0 +1,122 @@
+"""A real ai-toolkit job. `taken` restates its choice of a file, and `inspect` must agree with that."""
+
+import os
+import shutil
+
+import pytest
+import torch
+from safetensors import safe_open
+
+from tests.support import Report, cli, contents, editing
+from tests.trainers import foreign_runs
+
+SECOND, FOURTH, FINAL = foreign_runs.JOB_FILES
+
+
+@pytest.fixture
+def job(tmp_path):
+    return foreign_runs.ai_toolkit(tmp_path / "output" / "mylora")
+
+
+def taken(job):
+    return max(job.glob("mylora*"), key=os.path.getctime).name
+
+
+def spoil(file):
+    with safe_open(file, "pt") as opened:
+        header = opened.metadata()
+    with editing(file, header) as weights:
+        weights[min(weights)].fill_(torch.nan)
+
+
+def count_steps(job, steps):
+    with editing(job / "optimizer.pt") as optimizer:
+        for state in optimizer["state"].values():
+            state["step"].fill_(steps)
+
+
+def written_at(job, **hours):
+    for name, hour in zip((SECOND, FOURTH, FINAL, "optimizer.pt"), hours.values(), strict=True):
+        os.utime(job / name, (0, 3600 * hour))
+    foreign_runs.renew(job / SECOND, job / FOURTH, job / FINAL)
+
+
+def test_a_healthy_job_is_judged_and_left_alone(job):
+    before, times = contents(job), [file.stat().st_ctime for file in job.iterdir()]
+    for path in (job, job.parent):
+        assert Report("inspect", path, "--strict").exit_code == Report("repair", path, "--lossy").exit_code == 0
+        assert cli("latest", path).stdout == f"{job / FINAL}\n"
+    assert (contents(job), [file.stat().st_ctime for file in job.iterdir()]) == (before, times)
+
+
+@pytest.mark.parametrize("name", [SECOND, "mylora_backup.zip"])
+def test_a_file_that_a_copy_made_the_newest_is_put_behind_without_changing_a_byte(job, name):
+    (job / name).touch()
+    foreign_runs.renew(job / name)
+    before = contents(job)
+    assert (taken(job), Report("inspect", job).finding("newest-wrong")["file"]) == (name, name)
+    assert cli("latest", job).exit_code == 1
+    assert (Report("repair", job)["verdict"], taken(job), contents(job)) == ("resumes", FINAL, before)
+    assert sorted(job.glob("*.safetensors"), key=os.path.getctime) == [job / SECOND, job / FOURTH, job / FINAL]
+
+
+def test_a_change_to_an_older_file_its_undo_and_an_export_leave_the_right_one_newest(job):
+    assert (Report("upcast", job / SECOND)["written"], taken(job)) == ([SECOND], FINAL)
+    assert (Report("undo", job / SECOND).exit_code, taken(job)) == (0, FINAL)
+    exported = Report("export", job / SECOND, "--to", "diffusers", "--output", job / "mylora-2")
+    assert (exported.exit_code, taken(job)) == (0, FINAL)
+
+
+@pytest.mark.parametrize(("damage", "code"), [(spoil, "weights-not-finite"), (foreign_runs.cut, "file-damaged")])
+def test_unfit_saves_are_set_aside_with_their_optimizer_and_undo_brings_them_back(job, damage, code):
+    for name in (FOURTH, FINAL):
+        damage(job / name)
+    before, report = contents(job), Report("inspect", job)
+    assert {finding["file"] for finding in report["findings"] if finding["code"] == code} == {FOURTH, FINAL}
+    assert (report["verdict"], Report("repair", job).exit_code, contents(job)) == ("needs-decision", 1, before)
+    assert (Report("repair", job, "--lossy")["verdict"], taken(job)) == ("resumes", SECOND)
+    assert not (job / "optimizer.pt").exists()
+    assert (Report("undo", job).exit_code, contents(job), taken(job)) == (0, before, FINAL)
+
+
+def test_a_job_with_no_sound_save_is_lost(job):
+    for name in foreign_runs.JOB_FILES:
+        spoil(job / name)
+    assert Report("repair", job, "--lossy")["verdict"] == "lost"
+
+
+def test_a_damaged_optimizer_takes_a_decision_and_a_copy_resumes_from_the_right_file(job, tmp_path):
+    foreign_runs.cut(job / "optimizer.pt")
+    assert Report("inspect", job).finding("file-damaged")["file"] == "optimizer.pt"
+    assert Report("repair", job, "--lossy", "--output", tmp_path / "copy")["verdict"] == "resumes"
+    assert (taken(tmp_path / "copy"), Report("inspect", tmp_path / "copy").exit_code) == (FINAL, 0)
+
+
+def test_an_optimizer_that_is_a_save_behind_takes_the_job_back_to_that_save(job):
+    count_steps(job, 3)
+    assert SECOND in Report("inspect", job).finding("optimizer-stale")["message"]
+    assert (Report("repair", job, "--lossy")["verdict"], taken(job)) == ("resumes", SECOND)
+    assert (job / "optimizer.pt").exists()
+
+
+@pytest.mark.parametrize("steps", [3, 40])
+def test_the_times_that_training_left_outweigh_the_optimizers_count(job, steps):
+    count_steps(job, steps)
+    assert Report("inspect", job).exit_code == 1
+    written_at(job, second=1, fourth=2, final=2.001, optimizer=2.002)
+    assert Report("inspect", job).exit_code == 0
+
+
+def test_each_resume_may_put_the_optimizer_one_step_ahead(job):
+    count_steps(job, 6)
+    assert Report("inspect", job).exit_code == 0
+
+
+def test_a_job_that_went_back_and_trained_on_stays_at_its_newest_save(job):
+    written_at(job, second=3, fourth=1, final=1.001, optimizer=3.001)
+    assert (Report("repair", job)["verdict"], taken(job)) == ("resumes", SECOND)
+
+
+def test_a_folder_of_downloaded_loras_is_no_job(job, tmp_path):
+    shutil.copytree(job, tmp_path / "loras", ignore=shutil.ignore_patterns("*.pt", "*.yaml"))
+    assert "ai-toolkit job" not in cli("inspect", tmp_path / "loras").output
