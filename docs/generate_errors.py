@@ -20,7 +20,8 @@ ckptfix explain train.log                    # or on stdin; the last megabyte is
 
 It exits 0 if it knows the text, and 1 if not. `--json` gives `explanations`, the last error first, each with `title`,
 `happened`, `fault` (`files`, `script`, `either`, `environment` or `nothing`), `commands` and `codes`; and `similar`,
-the codes that a mistyped one may mean.
+the codes that a mistyped one may mean. Where no command would help, `commands` is empty, and `happened` says what to
+change.
 
 Below, PATH is the checkpoint, RUN the output folder, and COMMAND your training command.
 """
@@ -42,10 +43,9 @@ def entry(message):
         parts.append("Also:\n\n```text\n" + "\n".join(others) + "\n```")
     parts.append("`".join(part if i % 2 else escaped(part) for i, part in enumerate(explanation.happened.split("`"))))
     findings = f" Findings: {', '.join(map(link, explanation.findings))}." if explanation.findings else ""
-    parts += [
-        f"**At fault:** {explanation.fault.told}{findings}",
-        "```sh\n" + "\n".join(explanation.commands) + "\n```",
-    ]
+    parts.append(f"**At fault:** {explanation.fault.told}{findings}")
+    if explanation.commands:
+        parts.append("```sh\n" + "\n".join(explanation.commands) + "\n```")
     return "".join(f"\n{part}\n" for part in parts)
 
 

@@ -57,6 +57,7 @@ class Message:
     texts: tuple[str, ...]
     phrases: tuple[str, ...]
     near: tuple[str, ...]
+    unless: tuple[str, ...]
     kind: str | None
     explanation: Explanation
 
@@ -70,12 +71,10 @@ def messages() -> tuple[Message, ...]:
     """Return the known error messages, in the order of messages.yaml."""
 
     def message(section: str, entry: Mapping[str, Any]) -> Message:
-        findings = tuple(entry.get("findings", ()))
-        explanation = Explanation(
-            entry["texts"][0], entry["happened"], Fault(entry["fault"]), tuple(entry["type"]), findings
-        )
-        phrases, near = tuple(entry["match"]), tuple(entry.get("near", ()))
-        return Message(section, tuple(entry["texts"]), phrases, near, entry.get("kind"), explanation)
+        commands, findings = tuple(entry.get("type", ())), tuple(entry.get("findings", ()))
+        explanation = Explanation(entry["texts"][0], entry["happened"], Fault(entry["fault"]), commands, findings)
+        phrases, near, unless = tuple(entry["match"]), tuple(entry.get("near", ())), tuple(entry.get("unless", ()))
+        return Message(section, tuple(entry["texts"]), phrases, near, unless, entry.get("kind"), explanation)
 
     return tuple(
         message(section, entry) for section, entries in _read_yaml("messages.yaml").items() for entry in entries

@@ -60,6 +60,8 @@ def _last_match_end(message: Message, normalized: str) -> int | None:
     is_traceback = "traceback" in normalized or ".py,line" in normalized
     if message.near and is_traceback and not any(_normalize(word) in normalized for word in message.near):
         return None
+    if any(_normalize(word) in normalized for word in message.unless):
+        return None
     return max(
         (match.end() for phrase in message.phrases for match in _pattern(phrase).finditer(normalized)), default=None
     )

@@ -3,9 +3,10 @@
 # texts     As users see them. The first is the heading, and each must find its own entry.
 # match     Phrases, of which one must occur. … stands for more of the same line. Case, spaces and quotes don't count.
 # near      In a traceback, one of these must occur too. For messages that could come from anywhere.
+# unless    None of these may occur. For messages that have another cause when they do.
 # kind      Of the entries of one kind that match, only the first is shown.
-# fault     files, script, either or environment.
-# type      Commands. The first is the one to begin with.
+# fault     files, script, either, environment or nothing.
+# type      Commands. The first is the one to begin with. Leave it out where none would help.
 # findings  The codes that ckptfix reports it under.
 
 Mixed precision:
@@ -40,6 +41,16 @@ Mixed precision:
       save was cut short. A default one serves. Replacing an empty one takes --lossy.
     type: [ckptfix repair PATH --mixed-precision fp16]
     findings: [scaler-missing]
+  - texts: ["AttributeError: 'NoneType' object has no attribute 'load_state_dict'"]
+    match: [NoneType object has no attribute load_state_dict]
+    near: [_load_scaler, scaler.load_state_dict]
+    fault: either
+    happened: >-
+      When this comes from Trainer's _load_scaler, the checkpoint has the scaler.pt of an fp16 run, and this run is not
+      fp16, so it has no scaler to load it into. Turn fp16 on again, or let repair set the file aside. For a bf16 run,
+      give it --mixed-precision bf16.
+    type: [ckptfix repair PATH --mixed-precision no]
+    findings: [scaler-unwanted]
   - texts:
       - "RuntimeError: mat1 and mat2 must have the same dtype, but got Half and Float"
       - "RuntimeError: expected scalar type Half but found Float"
@@ -48,8 +59,14 @@ Mixed precision:
       - mat1 and mat2 must have the same dtype
       - expected mat1 and mat2 to have the same dtype
       - expected m1 and m2 to have the same dtype
-      - expected scalar type … but found
-      - Input type … type … should be the same
+      - expected scalar type Half but found
+      - expected scalar type BFloat16 but found
+      - expected scalar type Float but found Half
+      - expected scalar type Float but found BFloat16
+      - Input type (…Half…should be the same
+      - Input type (…BFloat16…should be the same
+    # The same errors name integers and doubles too, which have nothing to do with mixed precision.
+    unless: [but got Double, but got Float and Double, but got Long, double !=, '!= double', long int !=]
     fault: script
     happened: >-
       Part of the model is fp32 and part is 16-bit, and it runs without autocast. That happens when only the trained
@@ -62,7 +79,8 @@ Finding the checkpoint:
     fault: script
     happened: >-
       The diffusers scripts keep only the last part of --resume_from_checkpoint, and look for it in --output_dir. Put
-      the checkpoint there. Where `latest` finds none, they start again from step 0.
+      the checkpoint there. Where `latest` finds none, they start again from step 0. kohya and most other scripts take
+      the path as it is, so correct it: kohya's --resume wants a folder whose name ends in "-state".
     type: [ckptfix inspect RUN]
     findings: [resumes-elsewhere]
   - texts: ["ValueError: invalid literal for int() with base 10: '500.bak'"]
@@ -76,6 +94,13 @@ Finding the checkpoint:
       slash at the end of --resume_from_checkpoint leaves an empty name, and an IndexError on the same line.
     type: [ckptfix inspect RUN]
     findings: [latest-fails, folder-name]
+  - texts: ["ValueError: Checkpoint directory out/checkpoints/checkpoint_0 (0) already exists. Please manually override `self.save_iteration` with what iteration to start with."]
+    match: [Checkpoint directory…already exists, manually override self.save_iteration]
+    fault: script
+    happened: >-
+      With automatic_checkpoint_naming, accelerate numbers its saves from 0 in each new process, and load_state doesn't
+      restore the count. After loading checkpoint_N, set `accelerator.project_configuration.iteration = N + 1`. Give a
+      new run another project_dir. With total_limit, the oldest checkpoints may have been deleted before this error.
 
 Missing files:
   - texts: ["FileNotFoundError: [Errno 2] No such file or directory: 'checkpoint-500/scheduler.bin'"]
@@ -112,8 +137,19 @@ Missing files:
     fault: files
     happened: >-
       Trainer keeps the step in this file, and writes it last. So the save stopped early, or this is the folder of a
-      final model and not of a checkpoint.
-    type: [ckptfix inspect PATH]
+      final model and not of a checkpoint. For a checkpoint, repair writes a new one, without the log of losses.
+    type: [ckptfix repair PATH]
+    findings: [step-missing]
+  - texts: ["FileNotFoundError: [Errno 2] No such file or directory: 'checkpoint-500/random_states_1.pkl'"]
+    match: [No such file or directory…random_states_]
+    unless: [random_states_0.pkl]
+    fault: files
+    happened: >-
+      Each process loads its own RNG state, and this one has none. If the run had fewer processes, set writes the
+      missing states and moves the scheduler to match; N is the new number. If it ran on several machines, each may have
+      saved to its own disk, so gather the files in one folder instead. Today's accelerate goes on without the file.
+    type: [ckptfix set PATH --num-processes N]
+    findings: [random-state-missing, processes-differ]
   - texts:
       - "OSError: We couldn't connect to 'https://huggingface.co' to load this model, couldn't find it in the cached files and it looks like out/checkpoint-500/unet_ema is not the path to a directory containing a config.json file."
     match: [unet_ema is not the path to a directory, unet_ema is not a local folder, Repo id must…unet_ema]
@@ -181,9 +217,9 @@ Damaged files:
     fault: files
     happened: >-
       When this comes from torch.load, the file is empty or cut short: the disk filled or the job was killed during the
-      save, or a copy didn't finish. If the weights are whole, --lossy replaces the rest. Otherwise take the newest
-      checkpoint that resumes.
-    type: [ckptfix inspect PATH, ckptfix repair PATH --lossy, ckptfix latest RUN]
+      save, or a copy didn't finish. If the weights are whole in another file, --lossy replaces the rest. Otherwise,
+      as with a Lightning .ckpt or any checkpoint that is one file, take the newest checkpoint that resumes.
+    type: [ckptfix inspect PATH, ckptfix latest RUN, ckptfix repair PATH --lossy]
     findings: [file-damaged]
   - texts:
       - "_pickle.UnpicklingError: invalid load key, 'v'."
@@ -222,6 +258,25 @@ Damaged files:
       safe loading: upgrade it.
     type: [ckptfix repair PATH]
     findings: [random-state-outdated]
+  - texts:
+      - "WeightsUnpickler error: Unsupported global: GLOBAL deepspeed.runtime.fp16.loss_scaler.LossScaler was not an allowed global by default."
+      - "WeightsUnpickler error: Unsupported global: GLOBAL deepspeed.runtime.zero.config.ZeroStageEnum was not an allowed global by default."
+      - "WeightsUnpickler error: Unsupported global: GLOBAL deepspeed.utils.tensor_fragment.fragment_address was not an allowed global by default."
+    match:
+      - GLOBAL deepspeed.runtime.fp16.loss_scaler.
+      - GLOBAL deepspeed.runtime.zero.config.ZeroStageEnum
+      - GLOBAL deepspeed.utils.tensor_fragment.fragment_address
+    kind: pickle
+    fault: environment
+    happened: >-
+      DeepSpeed puts this class of its own into its checkpoints, so it is no sign of a damaged or hostile file. The code
+      that loads it was written before torch 2.6 made safe loading the default. Upgrade DeepSpeed. If the call is in
+      other code, such as an old zero_to_fp32.py, the variable below turns safe loading off: use it only for files that
+      you trust. consolidate writes a plain checkpoint, and runs no pickle.
+    type:
+      - pip install --upgrade deepspeed
+      - TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1 COMMAND
+      - ckptfix consolidate PATH --output DIR
   - texts: ["_pickle.UnpicklingError: Weights only load failed."]
     match: [Weights only load failed, WeightsUnpickler error]
     kind: pickle
@@ -231,6 +286,15 @@ Damaged files:
       hostile. inspect lists what it asks for, and runs none of it. Look there before you turn weights_only off.
     type: [ckptfix inspect PATH]
     findings: [pickle-unsafe]
+  - texts: ["json.decoder.JSONDecodeError: Expecting value: line 1 column 1 (char 0)"]
+    match: ['JSONDecodeError: Expecting', 'JSONDecodeError: Unterminated string']
+    near: [load_from_json]
+    fault: files
+    happened: >-
+      When this comes from Trainer's load_from_json, trainer_state.json is empty or cut short. A new one gets the step
+      from the other files, but the log of losses and the record of the best checkpoint are lost.
+    type: [ckptfix repair PATH --lossy]
+    findings: [file-damaged]
   - texts:
       - "OSError: [Errno 28] No space left on device"
       - "RuntimeError: PytorchStreamWriter failed writing file data/0: file write failed"
@@ -318,6 +382,14 @@ Keys and shapes:
       4.31 there is no position_ids. The numbers are sound, and only the names need to change.
     type: [ckptfix repair PATH]
     findings: [keys-not-loaded, buffer-outdated]
+  - texts: ["There were missing keys in the checkpoint model loaded: ['lm_head.weight']."]
+    match: ['missing keys in the checkpoint model loaded: [lm_head.weight]']
+    unless: [unexpected keys in the checkpoint model loaded]
+    kind: keys
+    fault: nothing
+    happened: >-
+      If config.json has tie_word_embeddings set to true, this weight is the input embedding under another name. It is
+      saved once, and loading the embedding restores it. Only in a model that doesn't tie them is it really missing.
   - texts:
       - 'RuntimeError: Error(s) in loading state_dict for UNet2DConditionModel: Missing key(s) in state_dict: "conv_in.weight"'
       - "There were missing keys in the checkpoint model loaded"
@@ -331,6 +403,21 @@ Keys and shapes:
       only warns and trains on, which is harmless for a tied weight such as lm_head.weight and for nothing else.
     type: [ckptfix inspect PATH -- COMMAND]
     findings: [keys-leaked, keys-not-loaded]
+  - texts: ["Removed shared tensor {'lm_head.weight'} while saving. This should be OK, but check by verifying that you don't receive any warning while reloading"]
+    match: [Removed shared tensor]
+    fault: either
+    happened: >-
+      Several names share one tensor, and safetensors keeps it under only one of them. For tied weights nothing is lost,
+      and today's load_state restores them. If a load stops with those names as missing keys, upgrade accelerate, or
+      load with safetensors.torch.load_model. If it lists weights that are not tied, as can happen under DeepSpeed, the
+      file lacks them: save with safe_serialization=False.
+    type: [ckptfix verify PATH -- COMMAND]
+  - texts: ["RuntimeError: Some tensors share memory, this will lead to duplicate memory on disk and potential differences when loading them again"]
+    match: [Some tensors share memory]
+    fault: script
+    happened: >-
+      safetensors' save_file refuses tied weights, so they were not saved. Save with safetensors.torch.save_model and
+      load with load_model, or use torch.save.
   - texts:
       - "Loading adapter weights from state_dict led to unexpected keys not found in the model"
       - "Loading adapter weights from state_dict led to missing keys in the model"
@@ -416,14 +503,56 @@ Optimizer, scheduler and random state:
       The script made a scheduler with last_epoch set, before it had loaded the optimizer. Make the scheduler as for a
       new run, and load both states afterwards.
     type: [ckptfix verify PATH -- COMMAND]
+  - texts:
+      - "Exception: Optimizer was not in train mode when step is called. Please insert .train() and .eval() calls on the optimizer."
+      - "Exception: Not in train mode!"
+    match: [not in train mode]
+    unless: [is not in train mode]
+    fault: script
+    happened: >-
+      A schedule-free optimizer is saved in eval mode, and loading its state puts it back in that mode, where it refuses
+      to step. The checkpoint is sound. Call `optimizer.train()` after the load, or resume under the hook, which makes
+      that call for you.
+    type: [ckptfix run -- COMMAND]
+  - texts: ["ValueError: Tried to step 1001 times. The specified number of total steps is 1000"]
+    match: [Tried to step…The specified number of total steps is]
+    fault: script
+    happened: >-
+      OneCycleLR has come to the end of its cycle. Its saved state includes total_steps, so a resume brings back the old
+      length even if the script asks for a longer run. To train on, load the optimizer, then build a new scheduler for
+      the steps that remain, and don't load the old one's state.
+  - texts: ["AssertionError: If capturable=False, state_steps should not be CUDA tensors."]
+    match: [state_steps should not be CUDA tensors]
+    fault: environment
+    happened: >-
+      torch 1.12.0 moves Adam's step counts to the GPU as it loads them, and then refuses them there. The checkpoint is
+      sound, and later releases load it.
+    type: [pip install "torch>1.12.0"]
+  - texts: ["TypeError: RNG state must be a torch.ByteTensor"]
+    match: [RNG state must be a torch.ByteTensor]
+    fault: script
+    happened: >-
+      An RNG state must be bytes on the CPU, even a GPU's. Most often torch.load's map_location has moved it to the GPU
+      with the rest of the checkpoint. Load with map_location="cpu", or pass `state.cpu()` to set_rng_state.
   - texts: ["KeyError: 'step'"]
     match: ['KeyError: step']
+    near: [load_state]
+    unless: [__setstate__]
+    kind: step
     fault: environment
     happened: >-
       From load_state, this is accelerate 0.32 or 0.33 failing to load the random states, which are absent or in another
       release's form. That "step" counts accumulated batches, and is not the training step.
     type: [ckptfix inspect PATH, pip install "accelerate>=0.34"]
     findings: [random-state-missing]
+  - texts: ["KeyError: 'step' (in Adam's __setstate__)"]
+    match: ['KeyError: step']
+    near: [__setstate__]
+    kind: step
+    fault: script
+    happened: >-
+      Adam was given the state of an optimizer that counts no steps, such as SGD. Build the optimizer that the run was
+      saved with, or load only the weights and let the new optimizer start afresh.
   - texts:
       - "Could not load random states"
       - "Didn't find an RNG file, if you are resuming a training that was launched in a distributed fashion, reproducibility is not guaranteed."
@@ -472,15 +601,64 @@ Trainer and PEFT:
     fault: files
     happened: >-
       best_model_checkpoint in trainer_state.json names a folder that was moved or deleted. The run ends with its last
-      weights and not its best.
-    type: [ckptfix inspect PATH]
-  - texts: ["Warning: The following arguments do not match the ones in the `trainer_state.json` within the checkpoint directory"]
-    match: [do not match the ones in the trainer_state.json]
+      weights and not its best. In the checkpoint that you resume from, repair points it at a folder of that name beside
+      it, or else clears it.
+    type: [ckptfix repair PATH]
+    findings: [best-missing]
+  - texts: ["ValueError: 'out/checkpoint-3000' is not in list"]
+    match: [checkpoint-…is not in list]
+    near: [_sorted_checkpoints, best_model_checkpoint]
+    fault: environment
+    happened: >-
+      At each save, transformers before 4.35 looks for best_model_checkpoint among the folders in output_dir, and
+      compares the paths as text. It stops if that checkpoint was deleted, or output_dir has moved or is spelled another
+      way. Upgrade, or set best_model_checkpoint to null in the trainer_state.json that you resume from.
+    type: [pip install "transformers>=4.35"]
+  - texts:
+      - "Warning: The following arguments do not match the ones in the `trainer_state.json` within the checkpoint directory"
+      - "save_steps: 100 (from args) != 500 (from trainer_state.json)"
+    match: [do not match the ones in the trainer_state.json, (from args) != … (from trainer_state.json)]
     fault: script
     happened: >-
-      The batch size, or the steps between logs, evaluations or saves, differ from the saved run's, and the saved ones
-      may win. With another batch size, Trainer also skips the wrong part of the data. Restore them.
+      The batch size, or the steps between logs, evaluations or saves, differ from the saved run's. Trainer keeps the
+      saved logging_steps, eval_steps and save_steps, so to change those, edit them in trainer_state.json. With another
+      number of examples in a step it skips the wrong part of the data: restore the batch size, or pass
+      --ignore_data_skip. inspect checks your command for that.
     type: [ckptfix inspect PATH -- COMMAND]
+    findings: [arguments-differ]
+  - texts: ["TypeError: unsupported operand type(s) for //: 'NoneType' and 'int'"]
+    match: ['unsupported operand type(s) for //: NoneType and int']
+    near: [train_batch_size, compare_trainer_and_checkpoint_args]
+    fault: files
+    happened: >-
+      When this comes as Trainer resumes, trainer_state.json has no train_batch_size, which older releases didn't write.
+      repair takes it from the run's arguments.
+    type: [ckptfix repair PATH]
+    findings: [fields-rejected]
+  - texts: ["ValueError: Can't find a checkpoint index (pytorch_model.bin.index.json or model.safetensors.index.json) in out/checkpoint-500."]
+    match: [Cant find a checkpoint index]
+    fault: script
+    happened: >-
+      The checkpoint holds an adapter, and Trainer loads one only into a PeftModel. After model.add_adapter it looks for
+      a whole model instead. The files are sound. Resume under the hook, which loads the adapter by name, or build the
+      model with `get_peft_model(model, config)`.
+    type: [ckptfix run -- COMMAND]
+    findings: [adapter-unloadable]
+  - texts: ["UserWarning: Already found a `peft_config` attribute in the model. This will lead to having multiple adapters in the model."]
+    match: [Already found a peft_config]
+    fault: script
+    happened: >-
+      An adapter is being added to a model that has one. That is harmless if you want two, under different names. Under
+      the same name, the new adapter replaces the one that was loaded, and training starts again from scratch. Call
+      either `PeftModel.from_pretrained(base, path, is_trainable=True)` or `get_peft_model`, and never both. If it is a
+      diffusers script's load hook that adds the second, `ckptfix run` undoes that.
+  - texts: ["RuntimeError: element 0 of tensors does not require grad and does not have a grad_fn"]
+    match: [element 0 of tensors does not require grad]
+    fault: script
+    happened: >-
+      The loss depends on nothing that is being trained. If this began when you loaded an adapter, pass
+      is_trainable=True to PeftModel.from_pretrained, which freezes it by default. Reentrant gradient checkpointing on
+      a frozen base does it too; then call `model.enable_input_require_grads()`.
   - texts:
       - "TypeError: LoraConfig.__init__() got an unexpected keyword argument 'corda_config'"
       - "UserWarning: Unexpected keyword arguments ['corda_config'] for class LoraConfig, these are ignored."
@@ -518,6 +696,83 @@ kohya:
       The step in train_state.json has reached --max_train_steps, which counts from the start of the run and not from
       the resume. Raise it, or count again from 0.
     type: [ckptfix inspect PATH, ckptfix set PATH --step 0]
+
+Lightning:
+  - texts:
+      - "KeyError: 'Trying to restore optimizer state but checkpoint contains only the model. This is probably due to `ModelCheckpoint.save_weights_only` being set to `True`.'"
+    match: [checkpoint contains only the model]
+    fault: files
+    happened: >-
+      The file was saved with save_weights_only=True, so it has no optimizer or scheduler, and fit can't resume from it.
+      latest finds a whole checkpoint, if the folder has one. Otherwise start a new run from these weights: build the
+      module with `load_from_checkpoint`, and call fit without ckpt_path.
+    type: [ckptfix latest RUN]
+    findings: [optimizer-missing]
+  - texts: ["MisconfigurationException: You restored a checkpoint with current_epoch=10, but you have set Trainer(max_epochs=5)."]
+    match: [You restored a checkpoint with current_epoch]
+    fault: script
+    happened: >-
+      max_epochs counts from the start of the run, and not from the resume. Set it to the checkpoint's epoch plus the
+      number of epochs that you want to add.
+  - texts: ["KeyError: 'pytorch-lightning_version'"]
+    match: ['KeyError: pytorch-lightning_version']
+    fault: script
+    happened: >-
+      The file is not a whole Lightning checkpoint. It is a plain state dict, or the module's on_save_checkpoint has
+      cleared Lightning's own entries. Load its weights with torch.load and load_state_dict, and call fit without
+      ckpt_path. The optimizer and the step then start again.
+  - texts: ['.fit(ckpt_path="last") is set, but there is no last checkpoint available. No checkpoint will be loaded.']
+    match: [there is no last checkpoint available]
+    fault: script
+    happened: >-
+      Training has started from step 0, which is right only for a new run. "last" needs ModelCheckpoint(save_last=True),
+      and looks in this run's folder, which a logger numbers anew each time. Give ModelCheckpoint a fixed dirpath, or
+      pass as ckpt_path the file that latest prints for the earlier run's folder.
+    type: [ckptfix latest RUN]
+  - texts: ["UserWarning: The dirpath has changed from 'version_0/checkpoints' to 'version_1/checkpoints', therefore `best_model_score`, `kth_best_model_path`, `kth_value`, `last_model_path` and `best_k_models` won't be reloaded."]
+    match: [The dirpath has changed from]
+    fault: script
+    happened: >-
+      Training resumes correctly, but ModelCheckpoint forgets the best scores so far, so a worse model may be saved as
+      the best. To keep them, give ModelCheckpoint the earlier run's dirpath.
+
+ai-toolkit, SimpleTuner and OneTrainer:
+  - texts: ["Failed to load optimizer state from output/my_lora/optimizer.pt"]
+    match: [Failed to load optimizer state from]
+    fault: either
+    happened: >-
+      ai-toolkit goes on from the saved weights with a new optimizer, and its next save overwrites optimizer.pt. Stop it
+      if you want that state. The next line of the log gives the reason. Give inspect the job's folder. If it finds
+      the file whole, see whether the config's optimizer or trained layers have changed. A damaged optimizer can't be
+      recovered.
+    type: [ckptfix inspect PATH]
+    findings: [file-damaged]
+  - texts: ["Error loading training state: Expecting value: line 1 column 1 (char 0)"]
+    match: [Error loading training state]
+    fault: files
+    happened: >-
+      SimpleTuner couldn't read training_state.json, and counts from step 0 with the trained weights. Stop it before it
+      saves over earlier checkpoints. repair writes a new file with the true step, and asks for --lossy if that replaces
+      a damaged one.
+    type: [ckptfix repair PATH]
+    findings: [file-damaged, step-missing]
+  - texts: ["Could not load EMA model: [Errno 2] No such file or directory: 'checkpoint-500/transformer_ema/ema_model.pt'"]
+    match: [Could not load EMA model]
+    fault: files
+    happened: >-
+      SimpleTuner goes on without the saved EMA, and starts the average again. The trained weights are not affected. To
+      keep the average, stop it, and resume from a checkpoint whose EMA is whole; inspect shows which those are.
+    type: [ckptfix inspect RUN]
+    findings: [file-damaged, state-skipped]
+  - texts: ["Exception: could not load LoRA: workspace/run/backup/2026-08-20_10-00-04-backup-4-0-4"]
+    match: [could not load LoRA]
+    fault: files
+    happened: >-
+      OneTrainer continues from the last folder in backup/ by name, whole or not. That one has no meta.json, or its LoRA
+      is damaged. repair writes a missing meta.json, and with --lossy sets damaged backups aside so that OneTrainer takes
+      the last whole one. If the path is not a backup's, check the LoRA base model in your settings.
+    type: [ckptfix inspect RUN, ckptfix repair RUN --lossy]
+    findings: [step-missing, file-damaged, latest-fails]
 
 FSDP and DeepSpeed:
   - texts: ["RuntimeError: Missing key in checkpoint state_dict: optimizer.state.lm_head.weight.step."]

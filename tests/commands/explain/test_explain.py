@@ -3,17 +3,19 @@ import re
 import shlex
 import textwrap
 import traceback
+from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
+import yaml
 from click.testing import CliRunner
 from diffusers import StableDiffusionPipeline
 from rich.console import Console
 from rich.traceback import Traceback
 
 from ckptfix.cli.main import main
-from ckptfix.commands.explain.catalogue import codes, messages
+from ckptfix.commands.explain.catalogue import Fault, codes, messages
 from ckptfix.commands.explain.matching import explanations
 from ckptfix.trainers.registry import all_rules
 from tests import tiny_models
@@ -35,6 +37,20 @@ def test_each_text_of_the_index_finds_its_own_entry_and_no_other():
         for text in message.texts
     }
     assert found == {text: [message.explanation.happened] for message in messages() for text in message.texts}
+
+
+def test_each_collected_text_gets_its_one_explanation_and_a_look_alike_gets_none():
+    groups = yaml.safe_load(Path(__file__).with_name("error_texts.yaml").read_text())
+    for text, phrase in (pair for pairs in groups.values() for pair in pairs):
+        found = [explanation.happened for explanation in explanations(text)]
+        assert len(found) == (1 if phrase else 0), text
+        assert not phrase or phrase in found[0], text
+
+
+def test_no_command_is_offered_where_only_a_change_to_the_script_helps():
+    result = cli("explain", "You restored a checkpoint with current_epoch=2")
+    assert (result.exit_code, "max_epochs counts" in result.output, "Type" in result.output) == (0, True, False)
+    assert all(message.explanation.commands for message in messages() if message.explanation.fault is Fault.EITHER)
 
 
 def test_what_each_broken_sample_does_unrepaired_is_known():
@@ -98,7 +114,17 @@ def pointer(load):
     return fail
 
 
+def sgd_state_into_adam(_):
+    weight = torch.ones(1, requires_grad=True)
+    weight.sum().backward()
+    sgd = torch.optim.SGD([weight], lr=1, momentum=0.9)
+    sgd.step()
+    torch.optim.AdamW([weight]).load_state_dict(sgd.state_dict())
+
+
 REAL = {
+    "__setstate__": sgd_state_into_adam,
+    "ByteTensor": lambda _: torch.set_rng_state(torch.get_rng_state().float()),
     "FP16 gradients": scaled_step(torch.float16),
     "No inf checks": scaled_step(torch.float32, is_detached=True),
     "scheduler.bin": resumed_after(lambda folder: (folder / "scheduler.bin").unlink()),
