@@ -1,6 +1,6 @@
 """ckptfix: the fsck of training checkpoints. The names in `__all__` are public, and every submodule is internal."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "CkptfixError",
     "Finding",

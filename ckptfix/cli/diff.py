@@ -8,7 +8,9 @@ import click
 
 from ckptfix import targets
 from ckptfix.cli import json_report, options
+from ckptfix.cli.advice import pasteable
 from ckptfix.cli.dispatch import DOES_NOT_RESUME, DONE, reporting_errors
+from ckptfix.cli.examples import WORDS
 from ckptfix.cli.export import lora_alpha
 from ckptfix.cli.screen import Screen
 from ckptfix.commands import diff as diffing
@@ -76,7 +78,6 @@ def _as_text(result: Diff) -> None:
         screen.hanging([head, (f"{finding.code}  ", "bold")], finding.message, indent=11)
         for gap in difference.gaps[: _MAX_EXAMPLES if finding.is_error else 1]:
             screen.hanging([(" " * 11, "")], f"{gap.name}: {gap.detail}" if gap.name else gap.detail, "dim", 13)
-    if result.assumptions:
-        screen.line()
-    for assumption in result.assumptions:
-        screen.hanging([("Assumed: ", "dim")], assumption)
+    screen.assumptions(result.assumptions)
+    again = pasteable(["ckptfix", "diff", "--json", *click.get_current_context().meta[WORDS]])
+    screen.next(f"to list every difference, {again}" if result.differences else "use either of them")

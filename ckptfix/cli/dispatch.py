@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import click
 
 from ckptfix import targets
-from ckptfix.cli import exit_codes, json_report, progress_bar, text_report, verify_report
+from ckptfix.cli import after_trouble, exit_codes, json_report, progress_bar, text_report, verify_report
 from ckptfix.cli.advice import Call
 from ckptfix.cli.exit_codes import DOES_NOT_RESUME, DONE, EXIT_CODES, STOPPED, TROUBLE
 from ckptfix.cli.screen import Screen
@@ -91,19 +91,20 @@ def reporting_errors(path: Path, as_json: bool, report: Callable[[str], None] | 
     `report` prints the message in its own way, for a command that has done part of its work.
     """
     code = TROUBLE
+    cause: BaseException | None = None
     try:
         with progress_bar.shown():
             yield
     except CkptfixError as error:
-        message = str(error)
+        message, cause = str(error), error
     except OSError as error:
-        message = f"{error.filename or path}: {error.strerror or error}"
+        message, cause = f"{error.filename or path}: {error.strerror or error}", error
     except (DamagedFileError, UnknownFormatError) as error:  # These arise in copying or computing, after the headers.
         message = f"a file in {path} {error}"
     except (MemoryError, RecursionError):
         message = f"a file in {path} claims more data, or deeper nesting, than can be held in memory"
-    except KeyboardInterrupt:
-        message, code = "stopped by Ctrl-C", STOPPED
+    except KeyboardInterrupt as error:
+        message, code, cause = "stopped by Ctrl-C", STOPPED, error
     else:
         return
     if code == TROUBLE and is_address(path) and not isinstance(path, Label):
@@ -116,6 +117,7 @@ def reporting_errors(path: Path, as_json: bool, report: Callable[[str], None] | 
         if as_json:
             json_report.trouble(path, message)
         text_report.trouble(message)
+        Screen(stderr=True).next(after_trouble.advice(path, cause))
     sys.exit(code)
 
 
@@ -183,7 +185,9 @@ def latest(run: Path, target: TargetOptions) -> NoReturn:
             screen = Screen(stderr=True)
             screen.findings(newest.obstacles(refused, resolved))
             verb = "repair" if refused.verdict is Verdict.REPAIRABLE else "inspect"
-            screen.line(("Next: ", "bold"), Call(refused.path, target).line(verb))
+            screen.next(Call(refused.path, target).line(verb))
+        elif found.skipped and not found.path:
+            Screen(stderr=True).next(Call(run, target).line("inspect"))
         if found.path or found.is_none_yet:
             answer = found.path
     finally:

@@ -1,9 +1,22 @@
-"""The examples at the end of each command's help. A test checks that every command has one, and that each parses."""
+"""The help's groups of commands, and the examples at the end of each command's help.
+
+A test checks that every command has a group and an example, and that each example parses.
+"""
+
+import sys
 
 import click
 
+from ckptfix.cli.exit_codes import STOPPED
 from ckptfix.targets import secrets
 
+WORDS = "ckptfix.words"  # click's context has the command line under this key.
+GROUPS = {
+    "Get a run going again": ("inspect", "repair", "verify", "run", "latest", "explain"),
+    "Make one change": ("set", "rebuild", "upcast", "rename-keys", "consolidate"),
+    "Share and compare": ("export", "upload", "download", "diff"),
+    "Housekeeping": ("undo", "clean", "completion"),
+}
 EXAMPLES = """
 ckptfix inspect out/checkpoint-500
 ckptfix inspect out
@@ -53,15 +66,23 @@ def described(command: click.Command) -> click.Command:
 
 
 class Commands(click.Group):
-    """A click group that adds examples to each command's help, and masks secrets in usage errors."""
+    """A click group that sorts its commands by purpose, gives them examples, and masks secrets in usage errors."""
 
     def add_command(self, cmd: click.Command, name: str | None = None) -> None:
         super().add_command(described(cmd), name)
 
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, self.commands))
+        for heading, names in GROUPS.items():
+            with formatter.section(heading):
+                formatter.write_dl([(name.ljust(width), self.commands[name].short_help or "") for name in names])
+
     def invoke(self, ctx: click.Context) -> object:
-        words = list(ctx.args)
+        words = ctx.meta[WORDS] = list(ctx.args)
         try:
             return super().invoke(ctx)
+        except KeyboardInterrupt:  # click would exit with 1, which is a verdict here.
+            sys.exit(STOPPED)
         except click.UsageError as error:  # click quotes the words that it can't place, secrets among them.
             if (masked := secrets.redacted(error.message, words)) != error.message:
                 raise click.UsageError(masked, error.ctx) from None

@@ -6,7 +6,9 @@ from pathlib import Path
 import click
 
 from ckptfix.cli import json_report, options
+from ckptfix.cli.advice import pasteable, typed
 from ckptfix.cli.dispatch import DOES_NOT_RESUME, DONE, reporting_errors
+from ckptfix.cli.examples import WORDS
 from ckptfix.cli.screen import Screen
 from ckptfix.commands import export as exporting
 from ckptfix.commands.export import Export
@@ -93,14 +95,25 @@ def _as_text(result: Export, dry_run: bool) -> None:
             f" In {count(result.proved, 'layer')}, {same}, {error}.",
         )
     screen.findings(result.findings)
-    if result.assumptions or result.written:
+    screen.assumptions(result.assumptions)
+    if result.written:
         screen.line()
-    for assumption in result.assumptions:
-        screen.hanging([("Assumed: ", "dim")], assumption)
     if result.written and result.path.is_dir():
         screen.hanging([("Read: ", "")], ", ".join(result.sources))
     for name in result.written:
         screen.line("Would write: " if dry_run else "Wrote: ", (str(result.output / name), "bold"))
+    screen.next(_next_step(result, dry_run))
+
+
+def _next_step(result: Export, dry_run: bool) -> str:
+    if result.is_refused:
+        needs = (finding.needs for finding in result.findings if finding.is_error and finding.needs)
+        return next(needs, pasteable(["ckptfix", "inspect", typed(result.path)]))
+    if dry_run:
+        words = click.get_current_context().meta[WORDS]
+        return pasteable(["ckptfix", "export", *(word for word in words if word != "--dry-run")])
+    check = pasteable(["ckptfix", "diff", typed(result.path), typed(result.output), "--weights-only"])
+    return f"load it in {result.tool}. To compare it with its source again: {check}"
 
 
 def _describe_lora(lora: Lora, family: KnownModel | None) -> str:

@@ -44,9 +44,7 @@ def upload(result: Upload, call: Call, again: str, dry_run: bool, *, is_judged_a
         hint = " --force uploads it as it is." if can_force else ""
         screen.hanging((), f"Not uploaded: {why}.{hint}", _BAD)
         advice = next_step(inspection, call) if inspection and not inspection.verdict.resumes else _remedy(result)
-    if advice:
-        screen.line()
-        screen.line(("Next: ", "bold"), advice)
+    screen.next(advice or call.line("verify"))
 
 
 def _remedy(result: Upload) -> str:
@@ -128,6 +126,7 @@ def download(result: Download, call: Call, again: str | None) -> None:
         screen.line(("Next: ", "bold"), again)
     else:
         screen.hanging((), f"It was not inspected: {result.unjudged}", "yellow")
+        screen.next("resume your training from it, under `ckptfix run`")
 
 
 def download_json(result: Download, dry_run: bool) -> None:

@@ -30,7 +30,8 @@ def survey(result: Survey, call: Call, done: str = "", advice: str | None = None
     else:
         later = [row for row in result.rows[result.rows.index(good) + 1 :] if row.verdict] if good else []
         summary = f"The newest that resumes is {good.path.name}" if good else "None of them resumes as it is"
-        summary += f"; the run went bad by {later[0].path.name}" if later else ""
+        lost = [row for row in later if row.verdict is Verdict.LOST]
+        summary += f"; the run went bad by {lost[0].path.name}" if lost else ""
         way = "with this command" if result.is_named else "from `latest`" if result.has_latest else "from the newest"
         screen.hanging((), f"{done}Resuming {way} would go WRONG. {summary}.", "bold red")
     _table(screen, result.rows)
@@ -38,8 +39,7 @@ def survey(result: Survey, call: Call, done: str = "", advice: str | None = None
     notes = (f for f in inspection.findings if f.is_condition or f.code == unchecked.CODE) if inspection else ()
     screen.findings([*result.findings, *notes])
     screen.assumptions(inspection.assumptions if inspection else ())
-    screen.line()
-    screen.line(("Next: ", "bold"), advice or _next_step(result, call))
+    screen.next(advice or _next_step(result, call))
 
 
 def repair(result: RunRepair, call: Call, words: Sequence[str], dry_run: bool) -> None:
@@ -70,7 +70,9 @@ def _next_step(result: Survey, call: Call) -> str:
         return call.line("repair", "--lossy") if fixes[0].safety is Safety.LOSSY else call.line("repair")
     if good is None:
         return "go back to another copy of the run"
-    return replace(call, path=good.path).line("verify" if good.verdict is Verdict.RESUMES else "inspect")
+    if conditions := [finding.needs for finding in good.findings if finding.needs]:
+        return "; ".join(conditions)
+    return replace(call, path=good.path).line("verify")
 
 
 def _table(screen: Screen, rows: Sequence[Row]) -> None:

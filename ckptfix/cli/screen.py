@@ -70,6 +70,11 @@ class Screen:
         for line in rest:
             self.line((line, style))
 
+    def next(self, advice: str) -> None:
+        """End a report with what to type next."""
+        self.line()
+        self.line(("Next: ", "bold"), advice)
+
     def assumptions(self, sentences: Sequence[str]) -> None:
         if sentences:
             self.line()

@@ -18,6 +18,7 @@ from ckptfix.core.wording import count, listed
 from ckptfix.models.lora.keys import is_text_encoder
 from ckptfix.rules.files import file_damaged, lone_file
 from ckptfix.rules.optimizer import moments_underflowed
+from ckptfix.targets import TargetOptions
 from ckptfix.targets import diffusers_scripts as stock
 
 if TYPE_CHECKING:
@@ -133,6 +134,8 @@ def _print_written(screen: Screen, result: Change, path: Path, call: Call, headl
     if after and is_last:
         is_model = bool(after.resume and after.resume.checkpoint.form is Form.MODEL)
         _close(screen, after, next_step(after, Call(after.path, call.target)), show_assumptions=is_model)
+    elif is_last:
+        screen.next(Call(path, call.target).line("inspect"))
 
 
 def undo(result: Undo, dry_run: bool, output: Path | None) -> None:
@@ -147,12 +150,18 @@ def undo(result: Undo, dry_run: bool, output: Path | None) -> None:
         )
         verbs = ("Would restore", "Would remove") if dry_run else ("Restored", "Removed")
         _files(screen, (verbs[0], result.restored), (verbs[1], result.removed))
+    if dry_run and (result.repairs or output):
+        screen.next(Call(result.path, TargetOptions(), output).line("undo"))
+    else:
+        screen.next(Call(output or result.path, TargetOptions()).line("inspect"))
 
 
 def clean(result: Clean, dry_run: bool) -> None:
     verb = "would delete" if dry_run else "deleted"
     deleted = f": {verb} the backups of {count(result.repairs, 'repair')} ({wording.size(result.size)})."
-    Screen().line(f"{result.path}{deleted if result.repairs or result.size else ' has no backups.'}")
+    screen, has_backups = Screen(), result.repairs or result.size
+    screen.line(f"{result.path}{deleted if has_backups else ' has no backups.'}")
+    screen.next(pasteable(["ckptfix", "clean" if dry_run and has_backups else "inspect", typed(result.path)]))
 
 
 def aside(message: str) -> None:
@@ -231,5 +240,4 @@ def _files(screen: Screen, *lists: tuple[str, tuple[str, ...]]) -> None:
 def _close(screen: Screen, result: Inspection, advice: str, *, show_assumptions: bool = True) -> None:
     """End a report with the assumptions and the next step."""
     screen.assumptions(result.assumptions if show_assumptions else ())
-    screen.line()
-    screen.line(("Next: ", "bold"), advice)
+    screen.next(advice)

@@ -9,7 +9,9 @@ from ckptfix.core import wording
 from ckptfix.core.findings import Safety, Verdict
 from ckptfix.core.proof import Strength
 from ckptfix.core.target import Precision
+from ckptfix.targets.command import without_secrets
 
+_STAND_IN = "bold cyan"
 _PRECISIONS: dict[Precision | None, str] = {Precision.NO: "fp32", Precision.FP16: "fp16", Precision.BF16: "bf16"}
 _STRENGTHS = {
     Strength.STAND_IN: "with stand-ins",
@@ -36,6 +38,10 @@ def _headline(result: Verification) -> tuple[str, str]:
     claim = f"loads in {load} and trains a step in {step}." if has_precision else "loads and trains a step."
     if is_conditional := any(finding.is_condition for finding in result.findings):
         claim += ' Your own run will resume ONLY IF you do what "needs" says below.'
+    if proof.strength is Strength.STAND_IN:
+        others = [subject for subject in proof.guessed if subject != "the model"]
+        rest = f" Also not proved: {wording.listed(others, len(others))}." if others else ""
+        return f"STAND-INS ONLY, your model was not run. On {proof.device or 'them'}, it {claim}{rest}", _STAND_IN
     if not proof.guessed:
         return f"PROVED{where}: it {claim}", _MIXED if is_conditional else _GOOD
     guessed = wording.listed(proof.guessed, len(proof.guessed))
@@ -64,9 +70,19 @@ def verification(result: Verification, call: Call, *, is_last: bool = True) -> N
     if advice and repair and advice != repair:
         screen.line()
         screen.line(("To fix what ckptfix can: ", "bold"), repair)
-    if advice := advice or repair:
-        is_asking = result.outcome is Outcome.UNVERIFIED and proof.is_asking
-        _close(screen, inspection, advice, show_assumptions=is_asking or proof.strength is not Strength.SCRIPT)
+    is_asking = result.outcome is Outcome.UNVERIFIED and proof.is_asking
+    shows_assumptions = is_asking or proof.strength is not Strength.SCRIPT
+    _close(screen, inspection, advice or repair or _last_resort(result, call), show_assumptions=shows_assumptions)
+
+
+def _last_resort(result: Verification, call: Call) -> str:
+    """Return what to type after a verification that has not passed, if no finding says."""
+    if not call.target.command:
+        return f"{pasteable(['ckptfix', 'verify', typed(result.inspection.path)])} -- YOUR TRAINING COMMAND"
+    if result.outcome is Outcome.FAILED:
+        hooked = pasteable(["ckptfix", "run", "--", *without_secrets(call.target.command)])
+        return f"correct the script, or resume under `{hooked}`, which mends what it can"
+    return f"remove that obstacle, and then run {call.line('verify')}"
 
 
 def _advice(result: Verification, call: Call) -> str | None:

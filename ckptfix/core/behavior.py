@@ -79,6 +79,7 @@ class Behavior:
     runs_loop: bool = False
     saves_each_rank: bool = False  # Every process writes its RNG state, so the files tell how many there were.
     schedules_each_process: bool = True  # The scheduler advances once for each process in each step.
+    swallows: str = ""  # It goes on without an error if a file that matches this pattern is damaged.
     sets_scheduler: bool = False  # After the load, it gives the scheduler a position of its own.
     safe_loading_since: Releases = field(default_factory=lambda: {"accelerate": (1, 1), "torch": (2, 4)})
     # These releases and later ones load numpy arrays from any file.

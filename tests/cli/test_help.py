@@ -23,6 +23,11 @@ def test_the_help_of_each_command_has_examples_that_it_accepts(name):
         main.commands[name].make_context(name, shlex.split(re.search(rf"ckptfix {name}([^)>]*)", line)[1]))
 
 
+def test_the_help_lists_every_command_once_with_the_main_job_first():
+    listed = re.findall(r"(?m)^  ([a-z][a-z-]+)  +[A-Z]", cli("--help").output)
+    assert (listed[:3], sorted(listed)) == (["inspect", "repair", "verify"], sorted(main.commands))
+
+
 def test_the_version_is_the_package_s():
     assert cli("--version").output.split()[-1] == ckptfix.__version__
 

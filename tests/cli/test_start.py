@@ -1,6 +1,7 @@
 """What the program loads, which is most of the time that a small checkpoint takes, and what it shows meanwhile."""
 
 import os
+import shlex
 import subprocess
 import sys
 
@@ -13,8 +14,8 @@ ONLY_FOR_OTHERS = (
     " ckptfix.commands.runs.survey rich yaml"
 )
 INSPECTS_WITH = (
-    "advice completion examples exit_codes json_report lazy main options progress_bar dispatch screen text_report"
-    " verify_report"
+    "advice after_trouble completion examples exit_codes json_report lazy main options progress_bar dispatch screen"
+    " text_report verify_report"
 )
 
 
@@ -57,3 +58,33 @@ def test_long_work_has_a_bar_with_bytes_and_time_left_on_a_terminal_and_none_in_
     assert all(part in drawn for part in (b"Checking ", b" kB", b"-:--:--"))
     piped = run(at_once, "inspect", healthy, stderr=subprocess.PIPE)
     assert (piped.stderr, piped.stdout) == (b"", shown.stdout)
+
+
+def test_ctrl_c_during_the_imports_gives_no_traceback(healthy):
+    before = """
+class Interrupting:
+    def find_spec(name, *_):
+        if name == "click":
+            raise KeyboardInterrupt
+sys.meta_path.insert(0, Interrupting)"""
+    done = run(before, "inspect", healthy, stderr=subprocess.PIPE)
+    assert (done.returncode, done.stderr) == (130, b"")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+@pytest.mark.parametrize(("redirection", "code", "lines"), [(">/dev/full", 2, 1), (">&-", 0, 0)])
+def test_a_full_or_closed_stdout_gives_no_traceback(healthy, redirection, code, lines):
+    command = ["sh", "-c", f'exec "$@" {redirection}', "sh", sys.executable, "-m", "ckptfix", "inspect", healthy]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True)
+    assert (done.returncode, len(done.stderr.splitlines())) == (code, lines)
+
+
+def test_a_read_only_folder_gets_a_command_with_output_that_works(broken, tmp_path):
+    mount = 'mount --bind "$1" "$1" && mount -o remount,ro,bind "$1" && cd "$2" && shift 2 && exec "$@"'
+    within = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh", broken, tmp_path]
+    if subprocess.run(["env", *within, "true"], capture_output=True).returncode:
+        pytest.skip("needs to mount a folder in a namespace of its own")
+    done = subprocess.run([*within, sys.executable, "-m", "ckptfix", "repair", broken], capture_output=True, text=True)
+    advice = shlex.split(done.stderr.splitlines()[-1])
+    assert (done.returncode, advice[:4]) == (2, ["Next:", "ckptfix", "repair", "--output"])
+    assert subprocess.run([*within, sys.executable, "-m", *advice[1:]], capture_output=True).returncode == 0

@@ -88,6 +88,7 @@ def test_a_job_with_no_sound_save_is_lost(job):
 def test_a_damaged_optimizer_takes_a_decision_and_a_copy_resumes_from_the_right_file(job, tmp_path):
     foreign_runs.cut(job / "optimizer.pt")
     assert Report("inspect", job).finding("file-damaged")["file"] == "optimizer.pt"
+    assert "It would resume WRONGLY" in cli("inspect", job).output
     assert Report("repair", job, "--lossy", "--output", tmp_path / "copy")["verdict"] == "resumes"
     assert (taken(tmp_path / "copy"), Report("inspect", tmp_path / "copy").exit_code) == (FINAL, 0)
 

@@ -123,6 +123,8 @@ class FirstStep:
         if any([binding.resync(wrapper) for wrapper in wrappers]):  # noqa: C419
             messages.say("the parameters had changed since `prepare`, so DDP was made to share their gradients again")
         self._compare(process, may_reload=was_changed)
+        if self._load and any(model.training for model in process.models):
+            _put_in_train_mode(process.optimizers)
 
     def _before_step(self, optimizer: Any) -> None:
         process, held = self._process(), describing.parameters([optimizer])
@@ -139,6 +141,8 @@ class FirstStep:
             warning_signs.of_unloaded_weights(process, self._load)
         if self._resume:
             warning_signs.of_optimizer(optimizer, process, self._resume)
+        if self._load:
+            _put_in_train_mode([optimizer])
 
     def _compare(self, process: Process, *, may_reload: bool) -> None:
         """Check once that the ranks agree, and compare with the checkpoint if the state is unchecked or has changed."""
@@ -194,6 +198,14 @@ class FirstStep:
         asked, run = CHOICE.asked, CHOICE.run
         named = [Path(asked), *([run / Path(asked).name] if run else [])] if asked and asked != "latest" else []
         return CHOICE.picked or next((path for path in named if os.path.isdir(path)), None)  # noqa: PTH112
+
+
+def _put_in_train_mode(optimizers: Sequence[Any]) -> None:
+    """Switch back the schedule-free optimizers that a load has left in eval mode, in which they refuse to step."""
+    for optimizer in optimizers:
+        if optimizer.param_groups[0].get("train_mode") is False and hasattr(optimizer, "train"):
+            optimizer.train()
+            messages.say("the load left the schedule-free optimizer in eval mode, so it was put in train mode")
 
 
 def _check_fresh_start(process: Process) -> None:

@@ -7,6 +7,7 @@ damaged: it is listed as unchecked. A file of the script's own is reported if it
 before have it, or if it is absent and the script always loads it. It is never replaced.
 """
 
+import re
 from collections.abc import Iterator
 
 from ckptfix.core.findings import Finding, Severity
@@ -33,5 +34,6 @@ def check(resume: Resume) -> Iterator[Finding]:
                 needs = "correct it, or put back a sound copy"
                 if file.name in loader.configs:
                     needs += f"; or {replacements.config_advice(file.name)}"
-            yield Finding(CODE, severity, f"{file.name} {file.damage}", file.name, fix, needs=None if fix else needs)
+            message, is_silent = f"{file.name} {file.damage}", bool(re.fullmatch(loader.behavior.swallows, file.name))
+            yield Finding(CODE, severity, message, file.name, fix, needs=None if fix else needs, is_silent=is_silent)
     yield from script_files.faults(resume, CODE)

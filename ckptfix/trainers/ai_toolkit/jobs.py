@@ -25,6 +25,7 @@ _BEHAVIOR = Behavior(
     library="torch",
     optimizer=Part(Reaction.SILENT),
     how_to_resume=HowToResume(call="the same job, which goes on by itself"),
+    swallows=r"optimizer\.pt",
     safe_loading_since={},
     arrays_since=None,
 )

@@ -23,13 +23,14 @@ from ckptfix.trainers.simpletuner import marks
 from ckptfix.trainers.simpletuner.marks import STATE
 
 _SCRIPT = replace(choice.generic("simpletuner"), file="SimpleTuner", options=frozenset())
+_EMA, _OF_DATASET = r"\w+_ema/ema_model\.pt", r"training_state-(?!rank\d+\.json).+\.json"
 _BEHAVIOR = Behavior(
     name="SimpleTuner",
     how_to_resume=HowToResume(flag="--resume_from_checkpoint"),
+    swallows=rf"{_EMA}|training_state(-rank\d+)?\.json",
     sets_scheduler=True,
     step_file_caveats={"epoch": "its epochs count from 1 again"},
 )
-_EMA, _OF_DATASET = r"\w+_ema/ema_model\.pt", r"training_state-(?!rank\d+\.json).+\.json"
 _LYCORIS = "lycoris_config.json"
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import safetensors.torch
+import schedulefree
 import torch
 from accelerate import Accelerator
 from accelerate.utils import ProjectConfiguration
@@ -450,6 +451,27 @@ def test_a_script_that_only_evaluates_needs_no_sound_optimizer():
     accelerator, model = start()
     accelerator.prepare(model)
     accelerator.load_state("checkpoint-2")
+
+
+def test_a_schedule_free_optimizer_that_was_saved_in_eval_mode_trains_on_to_the_bit():
+    def run(is_guarded, resumes):
+        accelerator, model = start(is_guarded)
+        model, optimizer = accelerator.prepare(model, schedulefree.AdamWScheduleFree(model.parameters()))
+        optimizer.train()
+        if resumes:
+            accelerator.load_state("checkpoint-2")
+        else:
+            steps(accelerator, model, optimizer)
+            optimizer.eval()
+            accelerator.save_state("checkpoint-2")
+            optimizer.train()
+        steps(accelerator, model, optimizer)
+        return [parameter.tolist() for parameter in model.parameters()]
+
+    unbroken = run(is_guarded=False, resumes=False)
+    with pytest.raises(Exception, match="train mode"):
+        run(is_guarded=False, resumes=True)
+    assert run(is_guarded=True, resumes=True) == unbroken
 
 
 @pytest.mark.parametrize("save", [torch.save, safetensors.torch.save_file, None])

@@ -83,8 +83,8 @@ def test_an_optimizer_of_sparse_gradients_is_given_those(tmp_path, kind):
 def test_an_unknown_optimizer_is_not_proved_and_the_first_line_says_so(tmp_path):
     folder = PlainRun({"model": matrices()}, optimizer=Sign).train().save(tmp_path / "checkpoint-2")
     assert any("used a stand-in" in text for text in stepped(folder)[0]["not_proved"])
-    headline = " ".join(cli("verify", folder).output.split()).partition("PROVED IN PART (not proved: ")[2]
-    assert "the optimizer," in headline.partition(")")[0]
+    headline = " ".join(cli("verify", folder).output.split()).partition("STAND-INS ONLY")[2]
+    assert "the optimizer," in headline.partition("Also not proved: ")[2].partition(".")[0]
 
 
 def test_adam_with_a_low_first_beta_may_move_a_weight_by_many_rates(tmp_path):
