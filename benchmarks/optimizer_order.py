@@ -5,8 +5,8 @@
 Trains LoRAs, and keeps their checkpoints in the folder RUNS. Runs that are already there are reused.
 
   tuning    judges the runs on which the thresholds were chosen, as saved and disarranged in five ways
-  held-out  does the same for other seeds and models, and downloads two pretrained ones
-  scaling   times the placing of 152 and of 1,520 shuffled layers, and judges shuffled samples of the latter
+  held-out  does the same for other seeds and models, and downloads three pretrained ones
+  scaling   times the placing of 152 and of 1,520 layers on three seeds, and judges shuffled samples of the latter
   fits      prints how well layers fit their own states and others', over 5,000 steps. This trains for 45 minutes
 """
 
@@ -28,7 +28,7 @@ from ckptfix.models.optimizers import unordered
 from ckptfix.models.optimizers.decide import Candidate, Order, SlotOrder, identify
 from ckptfix.models.optimizers.fit import MISFIT, Fits, Slot
 
-SEED = 200  # No threshold was chosen on this seed, or on those that follow it.
+SEED = 300  # No threshold was chosen on this seed, or on those that follow it.
 RATES = (1e-4, 1e-3, 1e-2)
 STEPS = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000, 2000, 5000)
 TRIALS = ("As saved", "Old order", "Two kinds swapped", "All shuffled", "Two layers swapped", "From another run")
@@ -79,6 +79,7 @@ SETS = {
         *series("Llama", (4,), SEED, 1000),
         *series("DDPM", (1, 4, 16), SEED, 50, RATES[:2]),
         *series("distilgpt2", (1, 8), SEED, 50, RATES[:2]),
+        *series("SmolLM2", (4, 16), SEED, 50, RATES[:2]),
     ],
 }
 
@@ -186,14 +187,17 @@ def reliability(runs: Path, all_series: list[list[Run]]) -> None:
     print(f"In an order that is not known: {dict(sorted(unknown_order.items()))}")
 
 
-def timed(saved: Saved, truth: Order) -> tuple[float, str]:
-    """Return the least CPU seconds of three calls of `identify`, and their outcome."""
-    slots, times = saved.slots_in(truth), []
-    for _ in range(3):
-        start = time.process_time()
+def timed(trials: Sequence[tuple[Saved, Order]]) -> list[tuple[float, str]]:
+    """Return for each optimizer the least CPU seconds of five calls of `identify`, and their outcome.
+
+    The optimizers take turns, so that a change in the machine's load affects them alike.
+    """
+    results = defaultdict(list)
+    for _, (index, (saved, truth)) in itertools.product(range(5), enumerate(trials)):
+        slots, start = saved.slots_in(truth), time.process_time()
         found = identify(slots, saved.weights, [Candidate(saved.order)], use_numbers=True)
-        times.append(time.process_time() - start)
-    return min(times), outcome(found, truth, saved.order)
+        results[index].append((time.process_time() - start, outcome(found, truth, saved.order)))
+    return [min(calls) for calls in results.values()]
 
 
 def shuffled_samples(saved: Saved) -> Counter[str]:
@@ -211,22 +215,22 @@ def shuffled_samples(saved: Saved) -> Counter[str]:
 
 def scaling(runs: Path) -> None:
     """Print the CPU time for 152 and 1,520 layers."""
-    rows = []
-    for model, kinds in (("Llama", ("k_proj", "v_proj")), ("Wide", ("gate", "value"))):
-        times = defaultdict(list)
+    rows, swaps = [], {"Llama": ("k_proj", "v_proj"), "Wide": ("gate", "value")}
+    for model, seed in itertools.product(swaps, range(SEED, SEED + 3)):
+        trials = defaultdict(list)
         for size in (152, 1520):
-            run = Run(f"{model}-{size}", 4, 1e-4, SEED, (20,))
+            run = Run(f"{model}-{size}", 4, 1e-4, seed, (20,))
             run.train(runs)
             saved = Saved(run.folder(runs, 20))
-            times["As saved"].append(timed(saved, saved.order))
-            times["Two kinds swapped"].append(timed(saved, with_kinds_swapped(saved.layers, *kinds)))
-            times["All shuffled"].append(timed(saved, with_bs(random.Random(0).sample(saved.layers, size))))
-        print(f"{model}, shuffled samples: {dict(shuffled_samples(saved))}")
-        for trial, ((few, few_result), (many, many_result)) in times.items():
-            rows.append(
-                [model, trial, f"{few:.3f} s, {few_result}", f"{many:.2f} s, {many_result}", f"{many / few:.1f} x"]
-            )
-    print_table(["Model", "Optimizer", "152 layers", "1,520 layers", "Ratio"], rows)
+            trials["As saved"].append((saved, saved.order))
+            trials["Two kinds swapped"].append((saved, with_kinds_swapped(saved.layers, *swaps[model])))
+            trials["All shuffled"].append((saved, with_bs(random.Random(seed).sample(saved.layers, size))))
+        print(f"{model}, seed {seed}, shuffled samples: {dict(shuffled_samples(saved))}")
+        for trial, sizes in trials.items():
+            (few, few_result), (many, many_result) = timed(sizes)
+            times = [f"{few:.3f} s, {few_result}", f"{many:.2f} s, {many_result}", f"{many / few:.1f} x"]
+            rows.append([model, trial, seed, *times])
+    print_table(["Model", "Optimizer", "Seed", "152 layers", "1,520 layers", "Ratio"], sorted(rows))
 
 
 def own_and_other_fits(saved: Saved) -> Iterator[tuple[float, float]]:

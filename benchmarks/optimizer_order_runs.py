@@ -20,6 +20,7 @@ SAMPLES = 4
 ATTENTION = ("to_q", "to_k", "to_v", "to_out.0")
 JOINT_ATTENTION = (*ATTENTION, "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out")
 FEED_FORWARD = ("ff.net.0.proj", "ff.net.2", "ff_context.net.0.proj", "ff_context.net.2")
+LLAMA_LAYERS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
 Parameters = dict[Name, torch.nn.Parameter]
 # A loss draws its sample from the first generator, and its noise from the second.
@@ -100,12 +101,12 @@ def llama(rank: int, blocks: int = 8) -> tuple[Parameters, Loss]:
     return adapt(model, "model", rank, ("q_proj", "k_proj", "v_proj", "o_proj")), partial(text_loss, model, text)
 
 
-def distilgpt2(rank: int) -> tuple[Parameters, Loss]:
-    model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+def pretrained(model_id: str, layers: Iterable[str], rank: int, **options: bool) -> tuple[Parameters, Loss]:
+    """Return a LoRA of a language model from the Hub."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(model_id, dtype=torch.float32)
     words = " ".join((ROOT / "LICENSE").read_text().split())
-    text = torch.tensor(transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")(words).input_ids)
-    parameters = adapt(model, "model", rank, ("c_attn", "c_proj", "c_fc"), fan_in_fan_out=True)
-    return parameters, partial(text_loss, model, text)
+    text = torch.tensor(transformers.AutoTokenizer.from_pretrained(model_id)(words).input_ids)
+    return adapt(model, "model", rank, layers, **options), partial(text_loss, model, text)
 
 
 def text_loss(model: torch.nn.Module, text: torch.Tensor, _: torch.Generator, chance: torch.Generator) -> torch.Tensor:
@@ -158,7 +159,8 @@ MODELS: dict[str, Callable[[int], tuple[Parameters, Loss]]] = {
     "SD3": sd3,
     "Llama": llama,
     "DDPM": ddpm,
-    "distilgpt2": distilgpt2,
+    "distilgpt2": partial(pretrained, "distilbert/distilgpt2", ("c_attn", "c_proj", "c_fc"), fan_in_fan_out=True),
+    "SmolLM2": partial(pretrained, "HuggingFaceTB/SmolLM2-135M-Instruct", LLAMA_LAYERS),
     "Llama-152": partial(llama, blocks=38),
     "Llama-1520": partial(llama, blocks=380),
     "Wide-152": partial(wide_stack, blocks=38),

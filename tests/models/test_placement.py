@@ -15,10 +15,11 @@ from ckptfix.core.dtypes import FLOAT32
 from ckptfix.core.tensor import InMemory, Tensor
 from ckptfix.formats import detect
 from ckptfix.models.lora.keys import A, B
-from ckptfix.models.optimizers import fit, fit_table
+from ckptfix.models.optimizers import fit, fit_table, placement, unordered
 from ckptfix.models.optimizers.decide import Candidate, identify
 from ckptfix.models.optimizers.fit import Fits, Slot
 from ckptfix.models.optimizers.moments import adam_lag
+from ckptfix.models.optimizers.sketch import alignments, sketch
 
 BLOCKS = 12
 
@@ -134,28 +135,86 @@ def test_the_lag_is_the_mean_age_of_the_gradients_in_the_first_moment(steps, bet
 
 @pytest.mark.parametrize(("trial", "most_reads"), [("healthy", 1), ("swapped", 2), ("shuffled", 3)])
 def test_states_that_are_not_kept_in_memory_are_seldom_read_again(run, monkeypatch, trial, most_reads):
-    reads, read = Counter(), fit._motion
+    reads, read = {1: Counter(), 2: Counter()}, fit._moments
 
-    def counting(slot_a, slot_b):
-        reads[id(slot_a)] += 1
-        return read(slot_a, slot_b)
+    def counting(slot_a, slot_b, order):
+        reads[order][id(slot_a)] += 1
+        return read(slot_a, slot_b, order)
 
-    monkeypatch.setattr(fit, "_motion", counting)
+    monkeypatch.setattr(fit, "_moments", counting)
     monkeypatch.setattr(fit, "_KEPT_BYTES", 0)
     monkeypatch.setattr(fit_table, "_TILE_VALUES", 1000)
     shuffled = random.Random(0).sample(run.layers, len(run.layers))
     assert_placed(run, {"healthy": run.layers, "swapped": run.swapping_k_and_v(), "shuffled": shuffled}[trial])
-    assert max(reads.values()) <= most_reads
+    assert max(reads[1].values()) <= most_reads
+    assert max(reads[2].values()) == 1
 
 
-def test_two_equal_states_are_not_placed_by_a_guess(run):
+def test_settled_layers_are_left_out_of_the_full_table(run, monkeypatch):
+    sizes = []
+
+    def recording(fits, layers, slots):
+        sizes.append(len(layers) * len(slots))
+        return fit_table.fit_table(fits, layers, slots)
+
+    monkeypatch.setattr(placement, "fit_table", recording)
+    monkeypatch.setattr(placement, "FULL_TABLE", 8)
+    assert_placed(run, random.Random(0).sample(run.layers, len(run.layers)))
+    assert max(sizes) < len(run.layers) ** 2 / 4
+
+
+def test_a_layer_that_was_settled_wrongly_makes_the_optimizer_refused(run, monkeypatch):
+    """The first layer is settled with the second's state, so the second is left with the first's."""
+    shuffled = random.Random(0).sample(run.layers, len(run.layers))
+
+    def settle_wrongly(*_):
+        scores = fit_table.FitTable(np.array([1.5]), np.array([1.0]))
+        return np.array([0]), np.array([shuffled.index(run.layers[1])]), scores
+
+    monkeypatch.setattr(placement, "_settle", settle_wrongly)
+    assert run.identify(shuffled).certainty is Certainty.UNKNOWN
+
+
+@pytest.mark.parametrize("full_table", [8, 256], ids=["settling first", "in one table"])
+def test_two_equal_states_are_not_placed_by_a_guess(run, monkeypatch, full_table):
+    monkeypatch.setattr(placement, "FULL_TABLE", full_table)
     layers = random.Random(0).sample(run.layers, len(run.layers))
     assert run.identify([layers[1], *layers[1:]]).certainty is Certainty.UNKNOWN
+
+
+def test_sketches_of_wide_layers_keep_their_cosine():
+    """The values have a mean, which would add up if columns were put in bins without signs."""
+    first, second = np.random.default_rng(0).normal(1, size=(2, 4, 3000)).astype("f4")
+    cosine = np.vdot(first, second) / np.linalg.norm(first) / np.linalg.norm(second)
+    assert np.vdot(sketch(first), sketch(second)) == pytest.approx(cosine, abs=0.1)
+
+
+def test_alignment_tells_apart_layers_that_share_their_strongest_direction():
+    chance = np.random.default_rng(0)
+    shared = 3 * np.outer(np.ones(4), chance.normal(size=64))
+    first, second = (sketch((shared + own).astype("f4")) for own in chance.normal(size=(2, 4, 64)))
+    assert np.vdot(first, second) > 0.8
+    np.testing.assert_allclose(alignments([first], [first, second, None]), [[1, 0.3, 0]], atol=0.15)
+
+
+def test_single_pairs_score_as_they_do_in_the_table(run):
+    fits = Fits(run.weights, [Slot({}, {})] * 2 + [run.slots[name] for name in with_bs(run.layers[1:])])
+    layers, slots = run.layers[:6], [0, 2, 4, 8, 6, 10]
+    for pairs, table in zip(
+        fit_table.pair_scores(fits, layers, slots), fit_table.fit_table(fits, layers, slots), strict=True
+    ):
+        np.testing.assert_allclose(pairs, table.diagonal(), atol=1e-4)
 
 
 def test_the_states_of_another_run_are_refused(run, tmp_path):
     other = Run(run.layers, run.weights, train(tmp_path, rank=4, seed=1).slots)
     assert other.identify(run.layers).certainty is Certainty.UNKNOWN
+
+
+@pytest.mark.parametrize(("sharp_lead", "is_refused"), [(0.5, False), (0.1, True)])
+def test_in_an_unknown_order_a_state_may_stand_out_by_its_sharp_score_alone(run, monkeypatch, sharp_lead, is_refused):
+    monkeypatch.setattr(unordered, "sharp_table", lambda *_: (np.full((8, 8), 0.7), sharp_lead * np.eye(8)))
+    assert unordered.fits_no_layer(list(run.slots.values()), run.weights) == is_refused
 
 
 def test_the_table_has_the_scores_of_single_pairs_whatever_is_held_in_memory(run, rank_1, tmp_path, monkeypatch):

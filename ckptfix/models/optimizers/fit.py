@@ -13,7 +13,7 @@ So a layer's own state scores about 1 or more at any step, and another layer's a
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +23,7 @@ from ckptfix.core.tensor import Tensor
 from ckptfix.formats import values
 from ckptfix.models.lora.keys import B
 from ckptfix.models.optimizers.moments import adam_lag, adam_rate, adam_step, moment, moment_values
+from ckptfix.models.optimizers.sketch import Sketch, sketch
 
 RANKS = 4  # Both laws hold for any subset of the ranks, so memory need not grow with the rank.
 MISFIT = -2.0  # This is the score of a state with other shapes. Any other score is at least -1.
@@ -48,16 +49,23 @@ class Layer(NamedTuple):
     b: NDArray[np.float32]
 
 
+class Step(NamedTuple):
+    """The optimizer's last step on a layer. It is most of the work of reading a state, and small enough to keep."""
+
+    heading: Sketch  # This is the way that it moved B.
+    rewind: NDArray[np.float32]  # Taking it back adds these two matrices to the two sides of the balance.
+    lag: float = 0.0  # The gradients in the first moments are so many steps older than the last, on average.
+
+
 class Motion(NamedTuple):
     """What the optimizer's states say of how a layer is moving.
 
-    `first` and `rewind` are scaled alike, so that the squares of small moments don't underflow. No score changes.
+    `first` and the step's `rewind` are scaled alike, so that the squares of small moments don't underflow. No score
+    changes.
     """
 
     first: Layer  # These are the first moments of A and B.
-    uphill: NDArray[np.float32]  # This is the opposite of the way that the optimizer moves B, and has length 1.
-    rewind: NDArray[np.float32]  # Taking the last step back adds these two matrices to the two sides of the balance.
-    lag: float = 0.0  # The gradients in the first moments are so many steps older than the last, on average.
+    step: Step
 
 
 class Fits:
@@ -70,6 +78,8 @@ class Fits:
         self._weights, self._slots = weights, slots
         self._layers: dict[Name, Layer | None] = {}
         self._motions: dict[int, Motion | None] = {}
+        self._sketches: dict[Name, Sketch] = {}
+        self._steps: dict[int, Step] = {}
         self._scores: dict[tuple[Name, int], float | None] = {}
         self._room = _KEPT_BYTES
 
@@ -80,7 +90,7 @@ class Fits:
         """
         if (layer, slot) not in self._scores:
             weights, motion = self.layer(layer), self.motion(slot)
-            self._scores[layer, slot] = _fit(weights, motion) if weights and motion else None
+            self._scores[layer, slot] = _fit(weights, self._sketches[layer], motion) if weights and motion else None
         return self._scores[layer, slot]
 
     def remember(self, layer: Name, slot: int, score: float) -> None:
@@ -108,7 +118,9 @@ class Fits:
             return self._layers[layer]
         pair = _pair_of_floats(self._weights[layer], self._weights.get(layer.sibling(B)))
         weights = pair if pair and pair.b.any() else None
-        if weights is None or self._make_room(weights.a, weights.b):
+        if weights and layer not in self._sketches:
+            self._sketches[layer] = sketch(weights.b)
+        if weights is None or self._make_room(weights):
             self._layers[layer] = weights
         return weights
 
@@ -116,27 +128,37 @@ class Fits:
         """Return what the states in this slot and the next describe, or None if they can't be scored."""
         if slot in self._motions:
             return self._motions[slot]
-        motion = _motion(*self._slots[slot : slot + 2]) if slot + 1 < len(self._slots) else None
-        if motion is None or self._make_room(motion.first.a, motion.first.b, motion.uphill):
+        pair = self._slots[slot : slot + 2]
+        motion = _motion(pair[0], pair[1], self._steps.get(slot)) if len(pair) == 2 else None
+        if motion:
+            self._steps[slot] = motion.step
+        if motion is None or self._make_room(motion.first):
             self._motions[slot] = motion
         return motion
 
-    def _make_room(self, *arrays: NDArray[Any]) -> bool:
-        """Count these arrays as kept, and return whether there was room for them."""
-        self._room -= sum(array.nbytes for array in arrays)
+    def sketch(self, layer: Name) -> Sketch | None:
+        """Return the sketch of the layer's B, or None if it can't be scored. A layer is never read again for this."""
+        return self._sketches[layer] if layer in self._sketches or self.layer(layer) else None
+
+    def heading(self, slot: int) -> Sketch | None:
+        """Return the sketch of B's last step, or None if it can't be scored. A state is never read again for this."""
+        return self._steps[slot].heading if slot in self._steps or self.motion(slot) else None
+
+    def _make_room(self, layer: Layer) -> bool:
+        """Count these values as kept, and return whether there was room for them."""
+        self._room -= layer.a.nbytes + layer.b.nbytes
         return self._room >= 0
 
 
 @np.errstate(all="ignore")
-def _fit(weights: Layer, motion: Motion) -> float | None:
+def _fit(weights: Layer, b_sketch: Sketch, motion: Motion) -> float | None:
     """Return the sum of the balance and direction scores, MISFIT if the shapes differ, or None if values overflow."""
     if weights.shapes != motion.first.shapes:
         return MISFIT
-    a_side = (motion.first.a @ weights.a.T + motion.rewind[0]).astype("f8")
-    b_side = (weights.b @ motion.first.b.T + motion.rewind[1]).astype("f8")
+    a_side = (motion.first.a @ weights.a.T + motion.step.rewind[0]).astype("f8")
+    b_side = (weights.b @ motion.first.b.T + motion.step.rewind[1]).astype("f8")
     balance = 2 * np.vdot(a_side, b_side) / (np.vdot(a_side, a_side) + np.vdot(b_side, b_side) or 1)
-    direction = -np.vdot(weights.b, motion.uphill) / (np.linalg.norm(weights.b) or 1)
-    fit = float(balance + max(direction, 0))
+    fit = float(balance + max(np.vdot(b_sketch, motion.step.heading), 0))
     return fit if math.isfinite(fit) else None
 
 
@@ -193,8 +215,11 @@ def may_have_coupled_decay(settings: State) -> bool:
 
 
 @np.errstate(all="ignore")  # Absurdly large values overflow, and then give no score.
-def _motion(slot_a: Slot, slot_b: Slot) -> Motion | None:
-    """Return the motion that the states of A and B describe, or None if they can't be scored."""
+def _motion(slot_a: Slot, slot_b: Slot, step: Step | None) -> Motion | None:
+    """Return the motion that the states of A and B describe, or None if they can't be scored.
+
+    If their `step` is known, the second moments are not read.
+    """
     if has_coupled_decay(slot_a.settings) or has_coupled_decay(slot_b.settings):
         return None
     first = _moments(slot_a, slot_b, 1)
@@ -202,17 +227,16 @@ def _motion(slot_a: Slot, slot_b: Slot) -> Motion | None:
         return None
     unit = np.abs(first.b).max()
     scaled = Layer(first.shapes, first.a / unit, first.b / unit)
+    return Motion(scaled, step or _last_step(slot_a, slot_b, first, scaled))
+
+
+def _last_step(slot_a: Slot, slot_b: Slot, first: Layer, scaled: Layer) -> Step:
     second = _moments(slot_a, slot_b, 2)
     if second is None or second.shapes != first.shapes:
-        return Motion(scaled, _of_length_1(scaled.b), np.zeros((2, len(first.a), len(first.a)), "f4"))
+        return Step(-sketch(scaled.b), np.zeros((2, len(first.a), len(first.a)), "f4"))
     step_a, step_b = (
         adam_step(*moments, slot_b.state, slot_b.settings).astype("f4").clip(-3, 3)  # Only underflow gives more.
         for moments in ((first.a, second.a), (first.b, second.b))
     )
     rewind = adam_rate(slot_b.settings) * np.stack((scaled.a @ step_a.T, step_b @ scaled.b.T))
-    return Motion(scaled, _of_length_1(step_b), rewind, adam_lag(slot_b.state, slot_b.settings))
-
-
-def _of_length_1(array: NDArray[np.float32]) -> NDArray[np.float32]:
-    scaled = array / (np.abs(array).max() or 1)  # The squares of the values themselves may underflow.
-    return np.asarray(scaled / (np.linalg.norm(scaled) or 1))
+    return Step(-sketch(step_b), rewind, adam_lag(slot_b.state, slot_b.settings))

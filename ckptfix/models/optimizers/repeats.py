@@ -28,6 +28,7 @@ from ckptfix.models.optimizers.trades import Owners, Placement, Trades, after_ri
 # are part of the kind. kohya writes underscores for the dots.
 _BLOCK_AND_KIND = re.compile(r"(.*(?<![._]net)[._][0-9]+)[._](.+)")
 _MOST_KINDS = 64  # More layers than this are not one block.
+_SAMPLE = 64  # The mean over at most so many blocks shows whether a kind fits badly.
 
 
 @dataclass
@@ -58,7 +59,7 @@ class _Blocks:
 
     def has_stray_kind(self) -> bool:
         """Return whether some kind of layer fits its present slots badly. This needs no table."""
-        for slots in zip(*self.slots, strict=True):
+        for slots in zip(*self.slots[:: len(self.slots) // _SAMPLE + 1], strict=True):
             scores = [score for slot in slots if (score := self.fits.score(self.owners[slot], slot)) is not None]
             if scores and fmean(scores) < STRAY:
                 return True

@@ -18,7 +18,9 @@ TRADE_GAIN = 0.8  # and single layers must gain this on average.
 DOUBT_GAIN = 0.4  # A trade that would gain this on average leaves the order in doubt.
 STAY = 0.2  # In an assignment, a layer gets this bonus for the slot that it has, unless most states are astray.
 LEAD = 0.1  # The best assignment must lead every other by this much for each layer on which they differ.
-BALANCE_NOISE = 0.02  # In an assignment, balances within about this much of 1 count as equally good.
+BALANCE_NOISE = 0.01  # In an assignment, balances that lack less than about this count as equally close.
+SETTLED_LEAD = 0.1  # A layer and a state are settled early if each is the other's best aligned by this much,
+SETTLED_CLOSENESS = 0.5  # and they are this close.
 LOW_RANK_LAYERS = 8  # Below rank 4, a change that repeats in every block must move at least so many layers.
 
 

@@ -25,6 +25,7 @@ class Trades:
     """The best assignment for a square table of fits, whose diagonal is the order so far."""
 
     def __init__(self, table: Table, stay: float = STAY) -> None:
+        self.stay = stay  # This is the bonus for keeping one's slot.
         self._gains = np.nan_to_num(table, nan=0.0)
         self._gains[np.diag_indices(len(table))] += stay
         self._columns = assignment.best_columns(self._gains)

@@ -15,7 +15,7 @@ from ckptfix.core.wording import count
 from ckptfix.models.lora.keys import A, B
 from ckptfix.models.optimizers.decide import SlotOrder
 from ckptfix.models.optimizers.fit import MISFIT, RANKS, Fits, Slot
-from ckptfix.models.optimizers.fit_table import fit_table
+from ckptfix.models.optimizers.fit_table import Table, sharp_table
 from ckptfix.models.optimizers.moments import shape
 from ckptfix.models.optimizers.thresholds import FITS
 
@@ -78,17 +78,24 @@ def fits_no_layer(slots: Sequence[Slot], weights: Mapping[Name, Tensor]) -> bool
     """Return whether too few of the sampled layers have a state that clearly fits them, in any slot.
 
     Among many states, some fit a layer by chance. The layer's own state fits closely, or far better than all the
-    others.
+    others, by its fit or by its sharp score.
     """
     pairs = _in_pairs(slots, weights)
     # At lower ranks, a layer's own state often fits no better than another does by chance.
     layers = [name for name, tensor in weights.items() if name.part == A and tensor.shape[:1] >= (RANKS,)]
-    table = fit_table(Fits(weights, pairs), layers[:: len(layers) // SAMPLE + 1], range(0, len(pairs), 2))
+    fit, sharp = sharp_table(Fits(weights, pairs), layers[:: len(layers) // SAMPLE + 1], range(0, len(pairs), 2))
     has_own_state = []
-    for scores in table.fit:
-        best, second, *_ = sorted([MISFIT, MISFIT, *scores[~np.isnan(scores)].tolist()], reverse=True)
+    for scores, sharp_scores in zip(fit, sharp, strict=True):
+        best, lead = _best_and_lead(scores)
+        _, sharp_lead = _best_and_lead(sharp_scores)
         if best > MISFIT:
-            has_own_state.append(best >= CLOSE_FIT or best >= max(FITS, second + CLEAR_LEAD))
+            has_own_state.append(best >= CLOSE_FIT or (best >= FITS and max(lead, sharp_lead) >= CLEAR_LEAD))
     # A run's own states stand out for 70% of the layers or more. Among few layers, chance plays a larger part.
     least_share = 0.4 if len(has_own_state) >= 2 * FEWEST_LAYERS else 0.25
     return len(has_own_state) >= FEWEST_LAYERS and sum(has_own_state) < least_share * len(has_own_state)
+
+
+def _best_and_lead(scores: Table) -> tuple[float, float]:
+    """Return the best score, and how far it is ahead of the next."""
+    best, second, *_ = sorted([MISFIT, MISFIT, *scores[~np.isnan(scores)].tolist()], reverse=True)
+    return best, best - second
