@@ -1,4 +1,4 @@
-"""Check ckptfix against generated training runs, healthy and damaged. docs/generated-runs.md has the method.
+"""Check ckptfix against generated training runs, healthy and damaged. docs/measurements.md has the method.
 
     python benchmarks/generated_runs.py --runs 1000 --jobs 2
     python benchmarks/generated_runs.py --seeds 17 --keep /tmp/generated

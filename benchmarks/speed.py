@@ -1,4 +1,4 @@
-"""Time ckptfix beside `cat`, `cp` and the scripts that people write, and print the table of docs/speed.md.
+"""Time ckptfix beside `cat`, `cp` and the scripts that people write, and print the table of docs/measurements.md.
 
 python benchmarks/speed.py [--work DIR] [--rounds N] [--minutes M] [--scale X] [--full]
 

@@ -25,6 +25,8 @@ def advice(path: Path, error: BaseException | None) -> str:
         return pasteable(["ckptfix", verb, "--output", typed(folder), *without_secrets(words)])
     if isinstance(error, UnsupportedError) and verb in ("inspect", "repair", "verify"):
         return "ckptfix run -- YOUR TRAINING COMMAND, which checks the resume inside the running script"
+    if not os.path.lexists(path) and path.parent.is_dir() and "path" in context.params:
+        return f"{pasteable(['ls', typed(path.parent)])}, to find the checkpoint's name"
     return f"ckptfix {verb} --help"
 
 

@@ -7,6 +7,7 @@ from urllib.parse import quote, unquote
 
 from ckptfix.core.errors import CkptfixError
 from ckptfix.core.label import Label
+from ckptfix.saves import waivers
 
 _ADDRESS = re.compile(
     r"(?:hf:/+)?(?:models/(?=[^/]+/[^/]))?(?P<repo>\w[\w.-]*/\w[\w.-]*)"
@@ -81,6 +82,8 @@ def is_plain(name: str) -> bool:
 def is_hidden(name: str) -> bool:
     """Return whether any part of a name starts with a dot, as ckptfix's backups, `.git` and `.env` do.
 
-    The one exception is FSDP's `.metadata`, which is part of a checkpoint.
+    FSDP's `.metadata`, SimpleTuner's `.guard` and the note of absent files are parts of a checkpoint, and don't count.
     """
-    return any(part.startswith(".") for part in name.removesuffix(".metadata").split("/"))
+    *folders, file = name.split("/")
+    is_part = file in (".metadata", ".guard", waivers.FILE)
+    return any(folder.startswith(".") for folder in folders) or (file.startswith(".") and not is_part)

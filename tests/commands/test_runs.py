@@ -160,7 +160,7 @@ def test_the_save_that_has_trained_furthest_beats_the_highest_name(run, names):
     [
         "ckpt_4.pt",
         "checkpoints/epoch=0-step=4.ckpt",
-        "backup/2026-08-20-backup-4-0-4/optimizer/optimizer.pt",
+        "backup/fourth/optimizer/optimizer.pt",
         "first-try/checkpoint-4/model.safetensors",
         "optimizer.pt",
         "checkpoint-500.zip",

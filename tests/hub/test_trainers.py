@@ -1,11 +1,14 @@
 """Checkpoints of transformers' Trainer and of kohya, up to the Hub and down again."""
 
 import shlex
+from pathlib import Path
 
+import pytest
 import torch
 
 from tests.live.guard.conftest import in_own_folder  # noqa: F401
-from tests.support import Report, cli, editing
+from tests.support import Report, cli, contents, editing
+from tests.trainers import foreign_runs
 from tests.trainers.transformers import train
 from tests.trainers.transformers.runs import KOHYA, ending, stopped
 
@@ -38,3 +41,12 @@ def test_the_cards_steps_fetch_a_kohya_state_to_where_they_resume_it(hub):
     download, training = map(shlex.split, steps(hub))
     assert cli(*download[1:]).exit_code == 0
     assert Report("inspect", training[training.index("--resume") + 1], "--strict").exit_code == 0
+
+
+@pytest.mark.parametrize("sample", [foreign_runs.ai_toolkit, foreign_runs.onetrainer, foreign_runs.simpletuner])
+def test_another_trainers_checkpoint_comes_back_whole(tmp_path, sample):
+    folder = sample(tmp_path / "mylora")
+    assert Report("upload", folder, "me/run").exit_code == 0
+    assert Report("inspect", f"hf://me/run/{folder.name}")["verdict"] == "resumes"
+    report = Report("download", f"hf://me/run/{folder.name}", tmp_path / "again")
+    assert (report["verdict"], contents(Path(report["path"]))) == ("resumes", contents(folder))

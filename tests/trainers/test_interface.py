@@ -16,7 +16,7 @@ from ckptfix.trainers import registry
 from ckptfix.trainers.interface import Trainer
 from tests.support import Report, contents, editing
 
-FILE = "state.pt"
+FILE = "state.bin"
 SCRIPT = replace(choice.generic("single"), options=frozenset())
 
 
@@ -42,7 +42,7 @@ def read(folder, target):
     loader = Loader(
         Choice(SCRIPT, is_custom=True),
         gate=FILE,
-        behavior=Behavior(name="this script", library="torch"),
+        behavior=Behavior(name="this script", library="toy"),
         weights={weight.name: WantedWeight(model, weight.key) for weight in weights},
         trained=frozenset(order),
         required=frozenset([FILE, model]),
@@ -82,7 +82,7 @@ def test_changes_of_several_parts_write_the_file_once_and_keep_the_rest(folder):
 def test_a_finding_names_the_part_that_it_is_about(folder):
     with editing(folder / FILE) as saved:
         saved["optimizers"][0]["state"][0]["exp_avg"][0] = torch.nan
-    assert Report("inspect", folder).finding("moments-not-finite")["file"] == "state.pt['optimizers'][0]"
+    assert Report("inspect", folder).finding("moments-not-finite")["file"] == "state.bin['optimizers'][0]"
     assert Report("repair", folder, "--lossy")["written"] == [FILE]
     assert Report("inspect", folder).exit_code == 0
 

@@ -68,53 +68,38 @@ def around_steps(listener: Callable[[Any, Callable[[], None]], None]) -> None:
     torch.optim.Optimizer.profile_hook_step = staticmethod(hooked)  # type: ignore[assignment, method-assign]
 
 
-def before_write(listener: Callable[[Any, Path | None], None]) -> None:
-    """Call `listener` with the object and the path before each `torch.save` and safetensors' `save_file`.
+def before_write(write: Callable[..., Any], listener: Callable[[Any, Path | None], None]) -> None:
+    """Call `listener` with the object and the path before each call of `torch.save` or safetensors' `save_file`.
 
     The path is None for a write to memory.
     """
 
-    def reporting(write: Callable[..., Any]) -> Callable[..., Any]:
-        @wraps(write)
-        def reported(*args: Any, **kwargs: Any) -> Any:
-            value = args[0] if args else kwargs.get("obj", kwargs.get("tensors"))
-            listener(value, _path_of(args[1] if args[1:] else kwargs.get("f", kwargs.get("filename"))))
-            return write(*args, **kwargs)
+    @wraps(write)
+    def reported(*args: Any, **kwargs: Any) -> Any:
+        value = args[0] if args else kwargs.get("obj", kwargs.get("tensors"))
+        listener(value, _path_of(args[1] if args[1:] else kwargs.get("f", kwargs.get("filename"))))
+        return write(*args, **kwargs)
 
-        return reported
-
-    aliases.replace_everywhere({write: reporting(write) for write in (torch.save, *_of_safetensors("save_file"))})
+    aliases.replace_everywhere({write: reported})
 
 
-def after_read(listener: Callable[[Path, BaseException | None], None]) -> None:
-    """Call `listener` with the path, and any exception, after each `torch.load` and safetensors' `load_file`."""
+def after_read(read: Callable[..., Any], listener: Callable[[Path, BaseException | None], None]) -> None:
+    """Call `listener` with the path, and any exception, after each call of `torch.load` or safetensors' `load_file`."""
 
-    def reporting(read: Callable[..., Any]) -> Callable[..., Any]:
-        @wraps(read)
-        def reported(*args: Any, **kwargs: Any) -> Any:
-            path = _path_of(args[0] if args else kwargs.get("f", kwargs.get("filename")))
-            if path is None:
-                return read(*args, **kwargs)
-            try:
-                value = read(*args, **kwargs)
-            except Exception as error:
-                listener(path, error)
-                raise
-            listener(path, None)
-            return value
+    @wraps(read)
+    def reported(*args: Any, **kwargs: Any) -> Any:
+        path = _path_of(args[0] if args else kwargs.get("f", kwargs.get("filename")))
+        if path is None:
+            return read(*args, **kwargs)
+        try:
+            value = read(*args, **kwargs)
+        except Exception as error:
+            listener(path, error)
+            raise
+        listener(path, None)
+        return value
 
-        return reported
-
-    aliases.replace_everywhere({read: reporting(read) for read in (torch.load, *_of_safetensors("load_file"))})
-
-
-def _of_safetensors(name: str) -> list[Callable[..., Any]]:
-    """Return this function of safetensors, or nothing if the script's Python lacks the library."""
-    try:
-        import safetensors.torch
-    except ImportError:
-        return []
-    return [getattr(safetensors.torch, name)]
+    aliases.replace_everywhere({read: reported})
 
 
 def _path_of(file: Any) -> Path | None:

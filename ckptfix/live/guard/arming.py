@@ -12,12 +12,13 @@ from ckptfix.live.launch.imports import after_import
 
 
 def arm(*, lossy: bool) -> None:
-    """Patch accelerate, torch and the Trainer as each is imported, and start to resolve the script's `latest`."""
+    """Patch each library as it is imported, and start to resolve the script's `latest`."""
 
     def guarding(patch_name: str, module: ModuleType) -> None:
         getattr(importlib.import_module("ckptfix.live.guard.patches"), patch_name)(module, lossy=lossy)
 
     actions = {"accelerate": "guard_all", "torch": "watch", "transformers.trainer": "guard_trainers"}
+    actions["safetensors.torch"] = "watch_safetensors"
     after_import({module: partial(guarding, patch_name) for module, patch_name in actions.items()})
     original_hook = sys.excepthook
 

@@ -1,6 +1,7 @@
 """Put a `Guard` between a training script and accelerate. Accelerators that have none are left as they are."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
@@ -19,7 +20,15 @@ if TYPE_CHECKING:
 # The guards are stored by their Accelerators' ids, and not on the Accelerators, which scripts may pickle.
 _guards: dict[int, "Guard"] = {}
 _unguarded_engines: set[str] = set()  # These engines have been reported as not guarded.
-_guards_every_optimizer: list[bool] = []  # `ckptfix run` does, and `ckptfix.guard` only one Accelerator's.
+
+
+@dataclass
+class _Process:
+    guards_every_optimizer: bool = False  # `ckptfix run` does, and `ckptfix.guard` only one Accelerator's.
+    has_stepped: bool = False
+
+
+_PROCESS = _Process()
 
 
 def guards() -> list["Guard"]:
@@ -76,29 +85,49 @@ def guard_trainers(module: ModuleType, *, lossy: bool) -> None:
 
 def watch(_: ModuleType, *, lossy: bool) -> None:
     """Guard the saves of every optimizer from now on, also of one that no Accelerator has."""
-    _guards_every_optimizer.append(True)
+    _PROCESS.guards_every_optimizer = True
     _listen_to_torch()
+
+
+def watch_safetensors(module: ModuleType, *, lossy: bool) -> None:
+    _listen_to_files(module, "load_file", "save_file")
 
 
 @cache
 def _listen_to_torch() -> None:
-    """Route torch's own loads, steps and writes to the guard for scripts that save by themselves, once."""
+    """Route torch's own steps, loads and writes to the guard for scripts that save by themselves, once."""
+    import torch
+
     from ckptfix.live.frameworks import torch as torch_api
 
-    has_stepped: list[bool] = []
-
     def note_step(optimizer: Any) -> None:
-        has_stepped[:] = [True]
-        if _guards_every_optimizer or any(guard.may_train_with(optimizer) for guard in guards()):
+        _PROCESS.has_stepped = True
+        if _PROCESS.guards_every_optimizer or any(guard.may_train_with(optimizer) for guard in guards()):
             _own_saves().stepping(optimizer)
 
     def step(optimizer: Any) -> None:
-        if not (has_stepped and torch_api.is_compiling()):  # A compiled step is broken up only once.
+        if not (_PROCESS.has_stepped and torch_api.is_compiling()):  # A compiled step is broken up only once.
             torch_api.eager(note_step)(optimizer)
 
     torch_api.before_step(step)
-    torch_api.after_read(lambda path, error: None if has_stepped else _own_saves().reading(path, error))
-    torch_api.before_write(lambda value, path: _own_saves().writing(value, path) if has_stepped else None)
+    _listen_to_files(torch, "load", "save")
+
+
+@cache
+def _listen_to_files(module: ModuleType, read: str, write: str) -> None:
+    """Report a module's loads up to the first step, and its writes from then on."""
+    from ckptfix.live.frameworks import torch as torch_api
+
+    def reading(path: Path, error: BaseException | None) -> None:
+        if not _PROCESS.has_stepped:
+            _own_saves().reading(path, error)
+
+    def writing(value: Any, path: Path | None) -> None:
+        if _PROCESS.has_stepped:
+            _own_saves().writing(value, path)
+
+    torch_api.after_read(getattr(module, read), reading)
+    torch_api.before_write(getattr(module, write), writing)
 
 
 @cache
@@ -114,6 +143,8 @@ def _own_saves() -> "OwnSaves":
 @cache
 def _listen() -> None:
     """Route accelerate's calls, deletions and the script's direct writes through the guards, once."""
+    import safetensors.torch
+
     from ckptfix.live.guard import deletions
     from ckptfix.live.guard.guard import Guard
 
@@ -128,6 +159,7 @@ def _listen() -> None:
     deletions.reviewers.append(_on_delete)
     deletions.watch_deletions()
     _listen_to_torch()
+    _listen_to_files(safetensors.torch, "load_file", "save_file")
 
 
 def _on_step(optimizer: Any, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -38,11 +38,15 @@ def arm(work: Path) -> None:
         confinement.redirect(module, "save", 1, "f")
         watching("of_torch")(module)
 
+    def on_safetensors(module: ModuleType) -> None:
+        confinement.redirect(module, "save_file", 1, "filename")
+        watching("of_safetensors")(module)
+
     actions = {
         "torch": on_torch,
         "accelerate": watching("of_accelerate"),
         "transformers.trainer": watching("of_trainer"),
-        "safetensors.torch": lambda module: confinement.redirect(module, "save_file", 1, "filename"),
+        "safetensors.torch": on_safetensors,
         "huggingface_hub.hf_api": sandbox.forbid_pushing,
         "torch.utils.tensorboard.writer": lambda module: sandbox.divert_events(module, work / "events"),
     }

@@ -5,7 +5,7 @@ import pickle
 import sys
 import traceback
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
@@ -25,15 +25,19 @@ from ckptfix.live.verify.steps import Steps
 from ckptfix.targets.command import redacted
 
 
-def of_torch(_: ModuleType, work: Path) -> None:
+def of_torch(module: ModuleType, work: Path) -> None:
     """Send each load and each optimizer step to the watcher."""
-
-    def read(path: Path, error: BaseException | None) -> None:
-        if torch.utils.data.get_worker_info() is None:  # A data loader's worker has nothing to report.
-            _watcher(work).read.note(path, error)
-
-    torch_api.after_read(read)
+    torch_api.after_read(module.load, partial(_note_read, work))
     torch_api.around_steps(lambda optimizer, step: _watcher(work).stepping(optimizer, step))
+
+
+def of_safetensors(module: ModuleType, work: Path) -> None:
+    torch_api.after_read(module.load_file, partial(_note_read, work))
+
+
+def _note_read(work: Path, path: Path, error: BaseException | None) -> None:
+    if torch.utils.data.get_worker_info() is None:  # A data loader's worker has nothing to report.
+        _watcher(work).read.note(path, error)
 
 
 @cache

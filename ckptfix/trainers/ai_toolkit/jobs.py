@@ -33,7 +33,7 @@ _BEHAVIOR = Behavior(
 
 def read(folder: Folder, target: Target) -> Resume | None:
     """Read a job's folder, or return None if the folder is of another kind."""
-    job = saves.read(folder.files)
+    job = saves.read(folder)
     if job is None:
         return None
     later: dict[str, tuple[str, str] | None] = {}

@@ -13,8 +13,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ckptfix.core.errors import UnsupportedError
 from ckptfix.formats.safetensors import Safetensors
-from ckptfix.saves import siblings, step_counts
+from ckptfix.saves import step_counts
+from ckptfix.saves.folder import Folder
 from ckptfix.saves.save_order import COPY_SECONDS
 
 OPTIMIZER, CONFIG = "optimizer.pt", "config.yaml"
@@ -47,23 +49,26 @@ class Job:
     owner: Save | None  # The files' times show that the optimizer was written with this save.
 
 
-def read(files: Mapping[str, Path]) -> Job | None:
-    """Return the job that has these files, or None if they are not a job's."""
+def read(folder: Folder) -> Job | None:
+    """Return the job in this folder, or None if it holds none."""
+    files = folder.files
     matches = [match for name in files if "/" not in name and (match := _FILE.fullmatch(name))]
-    if not matches or files.keys().isdisjoint((OPTIMIZER, CONFIG)):
+    if not (CONFIG in files or (OPTIMIZER in files and any(match[2] for match in matches))):
         return None
-    headers = {match[0]: _header(files[match[0]]) for match in matches}
+    headers = {match[0]: _header(folder, match[0]) for match in matches}
     stems = {match[1] for match in matches}
     names = [
-        header["name"] for header in headers.values() if "name" in header and "ai-toolkit" in header.get("software", "")
+        header["name"]
+        for header in headers.values()
+        if header and "name" in header and "ai-toolkit" in header.get("software", "")
     ]
-    names += [match[1] for match in matches if match[2] and CONFIG in files and not headers[match[0]]]
+    names += [match[1] for match in matches if match[2] and CONFIG in files and headers[match[0]] is None]
     name = next((stem for name in names for stem in (f"{name}_LoRA", name) if stem in stems), None)
     if name is None:
         return None
     by_step: dict[tuple[int | None, bool], list[str]] = {}
     for match in (match for match in matches if match[1] == name):
-        step = _step(headers[match[0]])
+        step = _step(headers[match[0]] or {})
         step = int(match[2]) if step is None and match[2] else step
         by_step.setdefault((step, not match[2]), []).append(match[0])
     saves = [Save(tuple(group), *key, _time(files[group[-1]])) for key, group in by_step.items()]
@@ -92,9 +97,12 @@ def _written_with(saves: Sequence[Save], optimizer_time: float) -> Save | None:
     return save if is_close else None
 
 
-def _header(path: Path) -> Mapping[str, str]:
-    content = siblings.content_of(path.parent, path.name)
-    return content.metadata or {"": ""} if isinstance(content, Safetensors) else {}
+def _header(folder: Folder, file: str) -> Mapping[str, str] | None:
+    """Return the metadata of a safetensors file, or None if it can't be read."""
+    with suppress(UnsupportedError):
+        if isinstance(content := folder.peek(file).content, Safetensors):
+            return content.metadata or {}
+    return None
 
 
 def _step(header: Mapping[str, str]) -> int | None:
@@ -105,7 +113,7 @@ def _step(header: Mapping[str, str]) -> int | None:
 
 
 def _time(path: Path) -> float:
-    with suppress(OSError):
+    with suppress(OSError, AttributeError):  # A file on the Hub has no time.
         return path.stat().st_mtime
     return 0
 
@@ -121,7 +129,7 @@ def by_age(folder: Path) -> list[Path]:
     """Return the candidates in the order that makes ai-toolkit resume from the right save, and delete the oldest."""
     if not ((folder / OPTIMIZER).exists() or (folder / CONFIG).exists()):
         return []
-    job = read({entry.name: entry for entry in folder.iterdir() if entry.is_file()})
+    job = read(Folder(folder, {entry.name: entry for entry in folder.iterdir() if entry.is_file()}, reads_values=False))
     if job is None:
         return []
     saved = [folder / file for save in job.saves for file in save.files]

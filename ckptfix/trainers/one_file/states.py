@@ -177,7 +177,7 @@ def _absences(checkpoint: Checkpoint, parts: Parts) -> Iterator[str]:
 
 
 TRAINER = Trainer(
-    "checkpoints in one file, Lightning's among them",
+    "single files of torch.save or Lightning",
     (_SCRIPT,),
     read,
     rules=rule.in_package("ckptfix.trainers.one_file.rules"),
