@@ -64,7 +64,7 @@ def _print_exactness(screen: Screen, result: Inspection) -> None:
     elif found.is_exact:
         text = f"Under `ckptfix run` it resumes exactly, {found.place.describe()}, if the data and flags are the same."
         if result.resume and result.resume.loader.script.is_generic:
-            text += " The script must also restore its step and epoch, and skip nothing; `verify -- COMMAND` checks."
+            text += " The script must also restore its step, its epoch and any other state that it keeps."
     else:
         text = f"Under `ckptfix run` it is to continue {found.place.describe()}, but not exactly: {reasons}."
     screen.line()

@@ -36,6 +36,8 @@ def _headline(result: Verification) -> tuple[str, str]:
     )
     has_precision = proof.load_precision or proof.step_precision
     claim = f"loads in {load} and trains a step in {step}." if has_precision else "loads and trains a step."
+    if "the step" in proof.guessed:
+        claim = f"loads in {load}." if has_precision else "loads."
     if is_conditional := any(finding.is_condition for finding in result.findings):
         claim += ' Your own run will resume ONLY IF you do what "needs" says below.'
     if proof.strength is Strength.STAND_IN:

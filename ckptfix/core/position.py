@@ -82,6 +82,7 @@ class Position:
     gradients: States = field(default_factory=dict)  # These had added up on parameters that no optimizer holds.
     # The script has drawn numbers between an earlier save and its next batch, and this save was not followed that far.
     may_miss_draws: bool = False
+    unsaved: str = ""  # This says what else the script keeps that changes its data or its random numbers.
     counting: str = ""  # The dataset or the collate function counts its calls in this attribute, which is not kept.
     lacks_gradients: bool = False  # There were such gradients, which could not be kept.
     has_other_pass: bool = False  # The script was part of the way through another data loader, as for validations.
@@ -106,6 +107,8 @@ class Position:
             found.append("the gradients that were being accumulated at the save are lost")
         if self.may_miss_draws:
             found.append("it was stopped before its next step, so the numbers that it draws after a save are not drawn")
+        if self.unsaved:
+            found.append(self.unsaved)
         if self.counting:
             found.append(f"`{self.counting}` changes with each batch, and is not restored")
         if self.has_other_pass:

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -22,11 +23,11 @@ def taken(job):
     return max(job.glob("mylora*"), key=os.path.getctime).name
 
 
-def spoil(file):
+def spoil(file, value=torch.nan):
     with safe_open(file, "pt") as opened:
         header = opened.metadata()
     with editing(file, header) as weights:
-        weights[min(weights)].fill_(torch.nan)
+        weights[min(weights)].fill_(value)
 
 
 def count_steps(job, steps):
@@ -67,7 +68,14 @@ def test_a_change_to_an_older_file_its_undo_and_an_export_leave_the_right_one_ne
     assert (exported.exit_code, taken(job)) == (0, FINAL)
 
 
-@pytest.mark.parametrize(("damage", "code"), [(spoil, "weights-not-finite"), (foreign_runs.cut, "file-damaged")])
+@pytest.mark.parametrize(
+    ("damage", "code"),
+    [
+        (spoil, "weights-not-finite"),
+        (foreign_runs.cut, "file-damaged"),
+        (partial(spoil, value=900), "weights-exploded"),
+    ],
+)
 def test_unfit_saves_are_set_aside_with_their_optimizer_and_undo_brings_them_back(job, damage, code):
     for name in (FOURTH, FINAL):
         damage(job / name)
@@ -79,10 +87,11 @@ def test_unfit_saves_are_set_aside_with_their_optimizer_and_undo_brings_them_bac
     assert (Report("undo", job).exit_code, contents(job), taken(job)) == (0, before, FINAL)
 
 
-def test_a_job_with_no_sound_save_is_lost(job):
+@pytest.mark.parametrize(("value", "verdict"), [(torch.nan, "lost"), (20_000, "needs-decision")])
+def test_a_job_with_no_sound_save_is_not_repaired(job, value, verdict):
     for name in foreign_runs.JOB_FILES:
-        spoil(job / name)
-    assert Report("repair", job, "--lossy")["verdict"] == "lost"
+        spoil(job / name, value)
+    assert Report("repair", job, "--lossy")["verdict"] == verdict
 
 
 def test_a_damaged_optimizer_takes_a_decision_and_a_copy_resumes_from_the_right_file(job, tmp_path):
@@ -109,7 +118,7 @@ def test_the_times_that_training_left_outweigh_the_optimizers_count(job, steps):
 
 
 def test_each_resume_may_put_the_optimizer_one_step_ahead(job):
-    count_steps(job, 6)
+    count_steps(job, 7)
     assert Report("inspect", job).exit_code == 0
 
 

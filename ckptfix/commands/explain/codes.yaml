@@ -12,7 +12,7 @@ faults:
      step-misrecorded, step-missing, adapter-empty, latest-wrong, settings-absent, shards-damaged, shards-missing,
      adapter-differs, shards-mixed, state-mixed, state-leftover, random-state-repeated, twin-differs,
      adapter-incomplete, adapter-unloadable, quantization-refused, file-missing, keys-changed, keys-left-out, not-plain-lora, dora-differs, settings-malformed, proof-failed,
-     state-skipped, guard-missing, newest-wrong, optimizer-stale, loops-differ]
+     state-skipped, guard-missing, newest-wrong, optimizer-stale, loops-differ, weights-exploded]
   script:
     [alpha-varies, logs-differ, optimizer-type-differs, run-too-long, rank-differs, trained-unsaved,
      alpha-differs, base-changed, base-differs, command-differs, fp16-not-upcast, precision-narrowed, process-differs,

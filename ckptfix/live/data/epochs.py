@@ -43,6 +43,8 @@ def has_dataset_changed(loader: Any) -> bool:
     now, known = [id(item) for items in lists for item in items[:_HEAD]], history(loader)
     known.dataset = now if known.dataset is None else known.dataset
     is_cache = len(now) != len(known.dataset) or id(None) in known.dataset
+    if is_cache:  # What has been filled in, such as an epoch's negative samples, may be drawn anew in the next.
+        known.dataset = now
     numbers = {
         name: digests.of_batch(value[:_HEAD] if np.ndim(value) else value)
         for name, value in attributes.items()

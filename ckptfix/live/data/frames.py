@@ -83,6 +83,11 @@ def statement_of(frame: FrameType) -> Statement | None:
     return _statement_at(frame.f_code, frame.f_code.co_filename, frame.f_lineno)
 
 
+def module_of(frame: FrameType) -> ast.Module | None:
+    """Return the parsed file of a frame, or None if its source can't be read."""
+    return _parsed("".join(linecache.getlines(frame.f_code.co_filename)))
+
+
 @lru_cache(maxsize=256)
 def _statement_at(code: CodeType, file: str, line: int) -> Statement | None:  # A file may be run again after an edit.
     linecache.checkcache(file)

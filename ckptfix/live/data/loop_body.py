@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 _LOGGING = re.compile(r"print|log\w*|info|debug|warn\w*|write|set_(postfix|description)\w*|add_scalars?|update")
-_DRAWING = re.compile(r"\b(rand\w*|choices?|permutation|sample|uniform|integers|normal|multinomial)\(")
+DRAWING = re.compile(r"\b(rand\w*|choices?|permutation|sample|uniform|integers|normal|multinomial)\(")
 _ORDERINGS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
 
 
@@ -96,7 +96,7 @@ def drawn_before(epoch_loop: ast.For | ast.While, line: int) -> frozenset[str]:
     drawn: list[ast.expr] = []
     for node in (node for part in epoch_loop.body if (part.end_lineno or 0) < line for node in ast.walk(part)):
         match node:
-            case ast.Assign(targets, value) if _DRAWING.search(ast.unparse(value)):
+            case ast.Assign(targets, value) if DRAWING.search(ast.unparse(value)):
                 drawn += targets
             case ast.Call(ast.Name("shuffle") | ast.Attribute(attr="shuffle"), [shuffled]):
                 drawn.append(shuffled)

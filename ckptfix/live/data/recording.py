@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ckptfix.core.position import LoopState, Place, Position, Rank, States
-from ckptfix.live.data import digests, generators, model_settings
+from ckptfix.live.data import digests, generators, model_settings, unsaved
 from ckptfix.live.data.batches import FOLLOWING, Batches
 from ckptfix.live.data.epochs import Epoch
 from ckptfix.live.data.exchange import Exchange
@@ -134,6 +134,7 @@ class Recorder:
             None if obstacle else loop,
             obstacle or "",
             is_accumulating=self._is_accumulating and has_optimizer,
+            unsaved="; ".join(unsaved.reasons(self.epoch.loop.code)) if self.epoch.loop else "",
             counting=self.epoch.counting,
             may_miss_draws=self.epoch.is_over in self.draws_after,
             has_other_pass=any(

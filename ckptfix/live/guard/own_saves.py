@@ -27,6 +27,7 @@ from ckptfix.trainers.one_file.parts import LIGHTNING
 _DEPTH = 4  # A state dict is looked for this deep in dicts and lists.
 _RECENT_STEPS = 4  # The optimizers of so many last steps are the run's. An earlier trial's may have diverged.
 _FIRST_STEPS = 16  # An optimizer that first steps later than this belongs to a new stage, and not to the resume.
+_LARGEST_FP16 = 65504.0  # Weights that are finite may still overflow as they are narrowed for a save.
 _FOR_DEBUGGING = re.compile(r"(?i)(^|[^a-z])(nan|debug|dump|crash|diverged?|bad|fail(ed|ure)?|error)([^a-z]|$)")
 _NAMED_LIKE_STATE = re.compile(r"(?i)ckpt|checkpoint|optim|state|last|model|lora|step|epoch|ema|[0-9]{6}")
 _PARTLY = (
@@ -39,9 +40,9 @@ _PARTLY = (
 class OwnSaves:
     """What one process has loaded, stepped and written outside of accelerate's `load_state` and `save_state`."""
 
-    def __init__(self, is_yielding: Callable[[], bool], has_accelerator: Callable[[], bool]) -> None:
+    def __init__(self, is_yielding: Callable[[], bool], has_accelerator: Callable[[], bool], began: float) -> None:
         self._is_yielding, self._has_accelerator = is_yielding, has_accelerator
-        self._read, self._compared = read_files.ReadFiles(), set[int]()
+        self._read, self._compared = read_files.ReadFiles(began), set[int]()
         self._recent: deque[weakref.ref[Any]] = deque(maxlen=_RECENT_STEPS)
         self._steps = 0
         self._folders: set[Path] = set()  # The script's saves are in these.
@@ -71,7 +72,7 @@ class OwnSaves:
             if not state or not (path or _is_checkpoint(value)):
                 return
             if not (path and _FOR_DEBUGGING.search(path.stem)) and any(map(_has_diverged, state)):
-                self._require_health(f"{path.name if path else 'The checkpoint'} was not written")
+                self._require_health(f"{path.name if path else 'The checkpoint'} was not written", _LARGEST_FP16)
             if path:
                 self._watch(path.parent)
             # The write may be a final export, or the first part of a save that goes on to use `save_state`.
@@ -88,9 +89,9 @@ class OwnSaves:
         optimizers = {id(optimizer): optimizer for recent in self._recent if (optimizer := recent()) is not None}
         return describing.parameters(optimizers.values())
 
-    def _require_health(self, outcome: str) -> None:
+    def _require_health(self, outcome: str, limit: float = torch.inf) -> None:
         trained = self._trained()
-        if spoiled := sum(map(_has_diverged, trained)):
+        if spoiled := sum(_has_diverged(tensor, limit) for tensor in trained):
             message = f"{spoiled:,} of {count(len(trained), 'trained weight')} have become NaN or infinite"
             raise messages.stopping(ResumeError(f"{message}. {outcome}, so the earlier saves are still there."))
 
@@ -112,7 +113,7 @@ class OwnSaves:
             self._watch(file.path.parent)
         result, names = read_files.compare(optimizer, files, saves), listed(file.path.name for file in saves)
         for difference in result.differences:
-            messages.say(f"warning: after loading {names}, {difference.message}. A resume would be wrong that way")
+            messages.say(f"warning: after loading {names}, {difference.message}. That is wrong for a resume")
         if result.equal and not result.differences:
             rest = f". Not compared: {'; '.join(result.not_compared)}" if result.not_compared else ""
             messages.say(f"resumed from {names}: {'; '.join(result.equal)}{rest}")
@@ -139,10 +140,10 @@ class OwnSaves:
         return is_in_run and any(file.name.endswith(TENSOR_SUFFIXES) for file in path.rglob("*"))
 
 
-def _has_diverged(tensor: torch.Tensor) -> bool:
-    """Return whether a tensor has NaN or positive infinity. A mask has negative infinity by design."""
+def _has_diverged(tensor: torch.Tensor, limit: float = torch.inf) -> bool:
+    """Return whether a tensor has NaN, or reaches the limit. A mask has negative infinity by design."""
     has_numbers = describing.is_plain(tensor) and tensor.is_floating_point() and tensor.element_size() > 1
-    return has_numbers and tensor.numel() > 0 and not bool(tensor.detach().amax() < torch.inf)
+    return has_numbers and tensor.numel() > 0 and not bool(tensor.detach().amax().float() < limit)
 
 
 def _state_in(value: Any, shapes: set[tuple[int, ...]]) -> Iterator[torch.Tensor]:

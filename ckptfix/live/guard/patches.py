@@ -1,5 +1,6 @@
 """Put a `Guard` between a training script and accelerate. Accelerators that have none are left as they are."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
@@ -24,11 +25,12 @@ _unguarded_engines: set[str] = set()  # These engines have been reported as not 
 
 @dataclass
 class _Process:
+    began: float
     guards_every_optimizer: bool = False  # `ckptfix run` does, and `ckptfix.guard` only one Accelerator's.
     has_stepped: bool = False
 
 
-_PROCESS = _Process()
+_PROCESS = _Process(time.time() - 2)  # Some disks count their times in steps of two seconds.
 
 
 def guards() -> list["Guard"]:
@@ -137,6 +139,7 @@ def _own_saves() -> "OwnSaves":
     return OwnSaves(
         is_yielding=lambda: bool(_unguarded_engines) or any(guard.has_used_state for guard in guards()),
         has_accelerator=lambda: any(guard.has_prepared for guard in guards()),
+        began=_PROCESS.began,
     )
 
 

@@ -50,6 +50,7 @@ class Comparison:
 class ReadFile:
     path: Path
     content: Content
+    began: float  # The process began at this time.
 
     @property
     def value(self) -> Any:
@@ -64,8 +65,10 @@ class ReadFile:
     def is_of_a_save(self) -> bool:
         """Return whether this is a part of a training run's save, as opposed to a base model or data."""
         parts = in_file.of(self.content)
-        has_step = isinstance(self.content, Safetensors) and "training_info" in (self.content.metadata or {})
-        if has_step or self.having("state", "param_groups") or (parts.models and (parts.step or parts.epoch)):
+        if isinstance(self.content, Safetensors) and "training_info" in (self.content.metadata or {}):
+            # ai-toolkit may also start from another job's LoRA. It has just written its config into its own folder.
+            return any(config.stat().st_mtime >= self.began for config in self.path.parent.glob("config.yaml"))
+        if self.having("state", "param_groups") or (parts.models and (parts.step or parts.epoch)):
             return True
         is_backup = (self.path.parent.parent / "meta.json").exists() and self.path.parent.name == self.path.stem
         return is_backup or any(self.path.parent.glob("optimizer*.*"))
@@ -74,7 +77,8 @@ class ReadFile:
 class ReadFiles:
     """The files that this process has loaded, or failed to load,."""
 
-    def __init__(self) -> None:
+    def __init__(self, began: float = 0) -> None:
+        self._began = began
         self.failed: dict[Path, str] = {}  # This has a summary of the error of each.
         self._stamps: dict[Path, tuple[int, int]] = {}
 
@@ -102,7 +106,7 @@ class ReadFiles:
         for path, stamp in self._stamps.items():
             with suppress(OSError):
                 if _stamp(path) == stamp and (content := siblings.content_of(path.parent, path.name)):
-                    found.append(ReadFile(path, content))
+                    found.append(ReadFile(path, content, self._began))
         return found
 
 

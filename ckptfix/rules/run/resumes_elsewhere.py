@@ -37,7 +37,7 @@ def check(resume: Resume) -> Iterator[Finding]:
         return
     yield from map(unchecked.finding, target.unchecked)
     is_local_checkpoint = resume.checkpoint.form is Form.CHECKPOINT and not isinstance(folder, Label)
-    if target.command and target.is_read and is_local_checkpoint:
+    if target.command and target.is_read and is_local_checkpoint and not resume.loader.picked:
         yield from _of_command(target.command, folder)
 
 

@@ -23,6 +23,8 @@ CODE = "counters-differ"
 def check(resume: Resume) -> Iterator[Finding]:
     if resume.checkpoint.is_one_file:  # Its counters were saved together, and may each count something else.
         return
+    if resume.loader.picked:  # The trainer's own rules tell which of its saves the optimizer belongs to.
+        return
     step = resume.checkpoint.step
     kinds = [saved.kind for saved in resume.checkpoint.optimizers.values()]
     can_offer = len(kinds) == 1 and not resume.loader.progress

@@ -44,7 +44,7 @@ def _process(path: Path | None) -> Mapping[str, Any]:
     import yaml  # It is slow to import, and few checkpoints need it.
 
     with suppress(OSError, ValueError, yaml.YAMLError):
-        match yaml.safe_load(path.read_text(encoding="utf-8-sig")) if path else None:
+        match yaml.safe_load(path.read_bytes()) if path else None:
             case {"config": {"process": [dict(process), *_]}}:
                 return process
     return {}

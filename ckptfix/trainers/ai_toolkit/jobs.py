@@ -8,6 +8,7 @@ from ckptfix.core.sources import Fact, Source
 from ckptfix.core.target import Choice, Loader, Resume, Target, WantedWeight
 from ckptfix.core.wording import count
 from ckptfix.formats import values
+from ckptfix.formats.detect import state_dict
 from ckptfix.rules import rule
 from ckptfix.rules.files import file_damaged
 from ckptfix.rules.weights import weights_not_finite
@@ -16,6 +17,7 @@ from ckptfix.saves.folder import Folder
 from ckptfix.targets import choice
 from ckptfix.trainers.ai_toolkit import config, saves
 from ckptfix.trainers.ai_toolkit.checkpoint import JobCheckpoint
+from ckptfix.trainers.ai_toolkit.rules import weights_exploded
 from ckptfix.trainers.ai_toolkit.saves import CONFIG, OPTIMIZER
 from ckptfix.trainers.interface import Trainer
 
@@ -38,7 +40,7 @@ def read(folder: Folder, target: Target) -> Resume | None:
         return None
     later: dict[str, tuple[str, str] | None] = {}
     for save in reversed(job.saves):
-        faults = {file: _fault(folder.again(), file) for file in save.files}
+        faults = {file: _fault(folder.again(), file, job.saves[0].files[0]) for file in save.files}
         if not any(faults.values()):
             break
         later |= faults
@@ -83,14 +85,16 @@ def read(folder: Folder, target: Target) -> Resume | None:
     return Resume(checkpoint, target, loader, folder.reads_values)
 
 
-def _fault(folder: Folder, file: str) -> tuple[str, str] | None:
+def _fault(folder: Folder, file: str, oldest: str) -> tuple[str, str] | None:
     """Return the code and the message of what makes a weights file unfit to go on from, or None if it is fit."""
     tensors = folder.use(file, model_files.tensors_of)
     if tensors is None:
         return file_damaged.CODE, f"{file} {folder.used[file].damage}"
     if spoiled := sum(not values.is_finite(tensor) for tensor in tensors.values() if folder.reads_values):
         return weights_not_finite.CODE, f"{file} has NaN or infinity in {spoiled:,} of {count(len(tensors), 'tensor')}"
-    return None
+    first = state_dict(folder.peek(oldest).content) or {}
+    explosion = weights_exploded.of_file(file, tensors.values(), first.values()) if folder.reads_values else None
+    return (weights_exploded.CODE, explosion) if explosion else None
 
 
 TRAINER = Trainer(

@@ -109,7 +109,7 @@ def _optional_files(folder: Folder, checkpoint: Checkpoint) -> Iterator[tuple[st
             names |= set(marks.listed_files({marks.MANIFEST: previous.path / marks.MANIFEST}))
     for name in sorted(names):
         if re.fullmatch(_EMA, name):
-            yield name, "the EMA"
+            yield name, "the EMA (from the untrained weights)"
         elif re.fullmatch(_OF_DATASET, name) and "/" not in name:
             yield name, "its pass over that dataset"
 

@@ -43,6 +43,9 @@ def test_a_save_on_the_wrong_side_of_an_epochs_own_step_is_not_called_exact(trai
         (["--validates"], True, 3, "it was stopped before its next step"),
         (["--loop", "reordering_its_dataset", "--samples", 20], True, 8, "the script changes its dataset"),
         (["--loop", "with_a_curriculum"], True, 3, "the script changes its dataset"),
+        (["--loop", "with_negative_samples"], True, 3, "the script changes its dataset"),
+        (["--loop", "with_a_second_stream"], True, 3, "also takes data from `extra`"),
+        (["--loop", "drawing_on_first_use"], True, 3, "draws `noise` when it first needs it"),
         (["--loop", "freezing_once"], True, 3, "changed its frozen layers"),
         (["--loop", "validating_a_batch_at_a_time"], True, 3, "another data loader starts again"),
         (["--loop", "staying_in_eval_mode"], True, 3, "between train and eval mode"),
@@ -111,7 +114,7 @@ def test_the_record_holds_no_path_even_where_the_sampler_does(train, monkeypatch
     ("flags", "key", "text"),
     [
         ([], "proved", "the data goes on at batch 3 of 5, with the recorded samples and values"),
-        (["--shift", "1"], "not_proved", "the dataset or its transforms have changed"),
+        (["--shift", "1"], "not_proved", "changed the dataset or its transforms"),
     ],
 )
 def test_verify_checks_the_next_batch(train, forks, flags, key, text):

@@ -386,6 +386,30 @@ def with_a_curriculum(run):
             run.train(batch)
 
 
+def with_negative_samples(run):
+    for _epoch in run.epochs():
+        run.loader.dataset.negatives = torch.randperm(100).tolist()
+        for batch in run.loader:
+            run.train(batch)
+
+
+def with_a_second_stream(run):
+    extra = (row for _ in range(100) for row in torch.randn(3, 4))
+    for _epoch in run.epochs():
+        for batch in run.loader:
+            next(extra)
+            run.train(batch)
+
+
+def drawing_on_first_use(run):
+    noise = None
+    for _epoch in run.epochs():
+        for batch in run.loader:
+            if noise is None:
+                noise = torch.randn(4)
+            run.train(batch)
+
+
 def decaying_by_hand(run):
     for _epoch in run.epochs():
         for group in run.optimizer.param_groups:

@@ -35,6 +35,8 @@ def main(words=None):
     while step < args.steps:
         batch = torch.randn(3, 4, generator=torch.Generator().manual_seed(step))
         model(batch * (torch.nan if "nan" in args.habit and step == 4 else 1)).square().mean().backward()
+        if args.habit == "overflows" and step == 4:
+            model[0].weight.data.fill_(1e30)
         rates.append(optimizer.param_groups[0]["lr"])
         optimizer.step()
         optimizer.zero_grad()
@@ -43,6 +45,8 @@ def main(words=None):
         if step % 2 == 0:
             state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
             state |= {"scheduler": scheduler.state_dict(), "step": step}
+            if args.habit == "overflows":
+                state["model"] = {key: tensor.half() for key, tensor in state["model"].items()}
             if args.habit == "nan-rotates-first":
                 (args.out / f"ckpt_{step - 4}.pt").unlink(missing_ok=True)
             if args.habit == "nan-opens":

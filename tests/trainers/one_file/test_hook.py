@@ -17,10 +17,14 @@ def test_a_healthy_resume_is_confirmed_and_ends_as_it_does_alone(out, command, f
     assert json.loads((out / "result.json").read_text())["weights"] == unbroken["weights"]
 
 
-@pytest.mark.parametrize("habit", ["nan", "nan-rotates-first"])
+@pytest.mark.parametrize("habit", ["nan", "nan-rotates-first", "overflows"])
 def test_a_nan_run_is_stopped_before_it_writes_or_rotates(out, command, forks, habit):
     before, done = contents(out), forks("run", *command, "--habit", habit)
-    assert (done.status != 0, "STOPPED. 4 of 4 trained weights" in done.stderr, contents(out)) == (True, True, before)
+    assert (done.status != 0, "of 4 trained weights have become NaN" in done.stderr, contents(out)) == (
+        True,
+        True,
+        before,
+    )
 
 
 def test_a_nan_run_does_not_empty_the_file_that_it_saves_over(out, command, forks):

@@ -42,8 +42,12 @@ def check(resume: Resume) -> Iterator[Finding]:
 
 
 def _owner_by_count(checkpoint: JobCheckpoint, taken: int | None) -> Save | None:
-    """Return the save that has had as many steps as the optimizer, trying the one to go on from first."""
-    saves = (checkpoint.save, *reversed(checkpoint.job.saves))
+    """Return the save that has had as many steps as the optimizer.
+
+    Of those that fit, a later one that can't be used comes first, and then the one to go on from.
+    """
+    unfit = [save for save in checkpoint.job.saves if save.files[0] in checkpoint.later]
+    saves = (*unfit, checkpoint.save, *reversed(checkpoint.job.saves))
     return next((save for save in saves if 0 <= _surplus(checkpoint, save, taken) <= _drift(checkpoint, save)), None)
 
 
@@ -60,4 +64,4 @@ def _drift(checkpoint: JobCheckpoint, save: Save) -> int:
     """Return how far a save's own optimizer may be ahead. Each resume repeats a step, and needs a save before it."""
     numbered = [other.step for other in checkpoint.job.saves if other.step and not other.is_final]
     interval = min(filter(None, (checkpoint.config.save_every, math.gcd(*numbered))), default=0)
-    return min((save.step or 0) // interval, interval - 1) if interval else (save.step or 0) // 10
+    return (save.step or 0) // (interval or 10)

@@ -1,0 +1,87 @@
+"""Find what a script keeps outside its checkpoints that gives it other data or random numbers after a resume."""
+
+import ast
+import gc
+from collections.abc import Iterator
+from functools import lru_cache
+from types import CodeType, FrameType, GeneratorType
+from typing import Any
+
+from ckptfix.live.data import frames, loop_body
+
+_LOADERS = ("ckptfix.", "accelerate.", "torch.utils.data.")
+_WRAPPING_DEPTH = 4  # A generator may hold a loader's iterator inside a progress bar, inside an `enumerate`.
+
+
+def reasons(loop_code: CodeType) -> tuple[str, ...]:
+    """Return a clause for each such thing in the function that has the training loop, or elsewhere in its file."""
+    frame = frames.running(loop_code)
+    statement = frame and frames.statement_of(frame)
+    if not (frame and statement):
+        return ()
+    names = frames.variables(frame)
+    streams = [name for name, node in _asked_in_loops(statement.scope) if _is_stream(frames.value_of(node, names))]
+    drawn = _drawn_on_first_use(frames.module_of(frame), statement.scope)
+    return (
+        *(f"the script also takes data from `{name}`, which starts again" for name in streams[:1]),
+        *(f"the script draws `{name}` when it first needs it, and would draw it again" for name in drawn[:1]),
+    )
+
+
+@lru_cache(maxsize=8)
+def _asked_in_loops(scope: ast.AST) -> list[tuple[str, ast.expr]]:
+    """Return what a function gives to `next` inside its loops."""
+    calls = (node for loop in _loops(scope) for node in ast.walk(loop) if isinstance(node, ast.Call) and node.args)
+    return [(ast.unparse(call.args[0]), call.args[0]) for call in calls if ast.unparse(call.func) == "next"]
+
+
+def _is_stream(value: Any) -> bool:
+    """Return whether this is an iterator with a place of its own. One over a data loader is followed elsewhere."""
+    is_counter = type(value).__name__ in ("count", "repeat")
+    return hasattr(type(value), "__next__") and not is_counter and not _is_over_loader(value, _WRAPPING_DEPTH)
+
+
+def _is_over_loader(value: Any, depth: int) -> bool:
+    if f"{type(value).__module__}.".startswith(_LOADERS) and hasattr(type(value), "__next__"):
+        return True
+    is_wrapper = type(value) in (GeneratorType, FrameType) or hasattr(type(value), "__next__")
+    return bool(depth) and is_wrapper and any(_is_over_loader(part, depth - 1) for part in gc.get_referents(value))
+
+
+@lru_cache(maxsize=8)
+def _drawn_on_first_use(module: ast.Module | None, scope: ast.AST) -> list[str]:
+    """Return the variables that get a random value under a test such as `if noise is None`, and keep it."""
+    found = [name for loop in _loops(scope) for name in _drawn_if_absent(loop, reset=_set_to_none(loop))]
+    for function in (node for node in ast.walk(module or scope) if isinstance(node, ast.FunctionDef)):
+        if function is not scope and function.name != "__init__":
+            shared = (node.names for node in ast.walk(function) if isinstance(node, ast.Global | ast.Nonlocal))
+            kept = {name for names in shared for name in names}
+            drawn = _drawn_if_absent(function, reset=_set_to_none(function))
+            found += [name for name in drawn if name in kept or name.startswith("self.")]
+    return found
+
+
+def _drawn_if_absent(body: ast.AST, reset: set[str]) -> Iterator[str]:
+    for branch in (node for node in ast.walk(body) if isinstance(node, ast.If)):
+        match branch.test:
+            case ast.Compare(kept, [ast.Is()], [ast.Constant(None)]) | ast.Compare(_, [ast.NotIn()], [kept]):
+                name, code = ast.unparse(kept), [ast.unparse(line) for line in branch.body]
+                is_filled = any(line.startswith((f"{name} = ", f"{name}[")) for line in code)
+                if is_filled and name not in reset and any(map(loop_body.DRAWING.search, code)):
+                    yield name
+
+
+def _set_to_none(body: ast.AST) -> set[str]:
+    """Return the variables that this code empties again, so that they are not kept."""
+    assignments = (node for node in ast.walk(body) if isinstance(node, ast.Assign))
+    emptied = (node.targets for node in assignments if ast.unparse(node.value) in ("None", "{}"))
+    return {ast.unparse(target) for targets in emptied for target in targets}
+
+
+def _loops(scope: ast.AST) -> Iterator[ast.AST]:
+    """Yield the outermost loops of a function, without those of the functions that it defines."""
+    for node in ast.iter_child_nodes(scope):
+        if isinstance(node, ast.For | ast.While):
+            yield node
+        elif not isinstance(node, ast.FunctionDef | ast.ClassDef):
+            yield from _loops(node)
