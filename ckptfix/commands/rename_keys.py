@@ -48,10 +48,12 @@ def rename_keys(
         given_files = {place.file} & {weight.file for weight in checkpoint.weights}
         weights = [weight for weight in checkpoint.weights if weight.file in (given_files or state_dict_files)]
         is_full_model = checkpoint.adapter is None and not all("lora" in weight.key for weight in checkpoint.weights)
+        averages = {weight.file for weight in weights if weight.key == "n_averaged" and not (maps or to)}
         spelled = {
             weight: weight.key if maps and not to else _respelled(resume, weight, to, is_full_model)
             for weight in weights
         }
+        spelled |= {weight: leaks.in_average(weight.key) for weight in weights if weight.file in averages}
         new_keys = _apply_maps(
             {weight: key or leaks.stripped(weight.key) for weight, key in spelled.items()}, replacements
         )
@@ -98,6 +100,8 @@ def _respelled(resume: Resume, weight: Weight, to: str | None, is_full_model: bo
         if to == "peft" and wanted.key.startswith("base_model."):  # PEFT's own file has no components.
             return wanted.key
         return keys.SPELLINGS[to](name, text_model=keys.TEXT_MODEL in wanted.key)
+    if wanted and not to and is_full_model and weight.file in resume.checkpoint.addresses:
+        return wanted.key
     # Inside a whole model an adapter's name belongs in the key, and a frozen weight has no other spelling.
     return (
         None

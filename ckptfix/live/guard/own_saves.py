@@ -16,13 +16,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn.modules.batchnorm import _NormBase
 
 from ckptfix.core.errors import ResumeError
 from ckptfix.core.wording import count, listed
 from ckptfix.live.guard import messages, stops
-from ckptfix.live.process import describing, read_files
+from ckptfix.live.process import describing, naming, read_files
 from ckptfix.saves.folder import TENSOR_SUFFIXES
-from ckptfix.trainers.one_file.parts import LIGHTNING
 
 _DEPTH = 4  # A state dict is looked for this deep in dicts and lists.
 _RECENT_STEPS = 4  # The optimizers of so many last steps are the run's. An earlier trial's may have diverged.
@@ -42,9 +42,11 @@ class OwnSaves:
 
     def __init__(self, is_yielding: Callable[[], bool], has_accelerator: Callable[[], bool], began: float) -> None:
         self._is_yielding, self._has_accelerator = is_yielding, has_accelerator
-        self._read, self._compared = read_files.ReadFiles(began), set[int]()
+        self._read, self._compared = read_files.ReadFiles(lambda file: file.is_of_a_save, began), set[int]()
         self._recent: deque[weakref.ref[Any]] = deque(maxlen=_RECENT_STEPS)
         self._steps = 0
+        self._optimizers: set[int] = set()
+        self._norms: weakref.WeakSet[Any] = weakref.WeakSet()  # These trained layers began with sound statistics.
         self._folders: set[Path] = set()  # The script's saves are in these.
         self._has_told = self._is_to_tell = False
 
@@ -55,6 +57,9 @@ class OwnSaves:
     def stepping(self, optimizer: Any) -> None:
         self._recent.append(weakref.ref(optimizer))
         self._steps += 1
+        if self._steps <= _FIRST_STEPS and not self._is_yielding():
+            with stops.attempting("the script's models"):
+                self._note_norms(optimizer)
         if (self._steps <= _FIRST_STEPS or self._is_to_tell) and not self._is_yielding():
             if self._is_to_tell or not self._has_accelerator():
                 self._tell()
@@ -63,13 +68,16 @@ class OwnSaves:
                     self._report_resume(optimizer)
 
     def writing(self, value: Any, path: Path | None) -> None:
-        """Raise if this is the state of a run that has gone NaN. `path` is None for a write to memory."""
-        if not self._steps or self._is_yielding():
+        """Raise if this is the state of a run that has gone NaN. Lightning writes to memory, with no `path`."""
+        if self._is_yielding():
             return
         with stops.attempting("a save"):
+            if not self._steps:
+                self._read.writing(value)
+                return
             trained = self._trained()
             state = list(_state_in(value, {tuple(tensor.shape) for tensor in trained}))
-            if not state or not (path or _is_checkpoint(value)):
+            if not state or not (path or read_files.is_checkpoint(value)):
                 return
             if not (path and _FOR_DEBUGGING.search(path.stem)) and any(map(_has_diverged, state)):
                 self._require_health(f"{path.name if path else 'The checkpoint'} was not written", _LARGEST_FP16)
@@ -94,6 +102,17 @@ class OwnSaves:
         if spoiled := sum(_has_diverged(tensor, limit) for tensor in trained):
             message = f"{spoiled:,} of {count(len(trained), 'trained weight')} have become NaN or infinite"
             raise messages.stopping(ResumeError(f"{message}. {outcome}, so the earlier saves are still there."))
+        if spoiled := sum(map(_has_spoiled_statistics, self._norms)):
+            message = f"the running statistics of {count(spoiled, 'norm layer')} have become NaN or infinite"
+            raise messages.stopping(ResumeError(f"{message}. {outcome}, so the earlier saves are still there."))
+
+    def _note_norms(self, optimizer: Any) -> None:
+        """Find the norm layers that an optimizer trains. A batch that a scaler skips still spoils their statistics."""
+        if id(optimizer) not in self._optimizers:
+            self._optimizers.add(id(optimizer))
+            held = {id(parameter) for parameter in describing.parameters([optimizer]) if parameter.dim() == 1}
+            norms = [norm for norm in naming.instances(_NormBase) if id(norm.weight) in held] if held else []
+            self._norms.update(norm for norm in norms if not _has_spoiled_statistics(norm))
 
     def _report_resume(self, optimizer: Any) -> None:
         """Say what came of the script's loads, for an optimizer whose parameters no other has moved yet."""
@@ -101,17 +120,15 @@ class OwnSaves:
         if not held.isdisjoint(self._compared):
             return
         is_first, self._compared = not self._compared, self._compared | held
-        files = self._read.files()
-        saves = [file for file in files if file.is_of_a_save]
         for path, error in self._read.failed.items() if is_first else ():
             if _NAMED_LIKE_STATE.search(path.name):
                 messages.say(f"warning: the script could not load {path} ({error}), and trains on without it")
                 self._watch(path.parent)
-        if not saves:
+        if not (result := self._read.compare(optimizer, is_first=is_first)):
             return
-        for file in saves:
-            self._watch(file.path.parent)
-        result, names = read_files.compare(optimizer, files, saves), listed(file.path.name for file in saves)
+        for path in result.paths:
+            self._watch(path.parent)
+        names = listed(path.name for path in result.paths)
         for difference in result.differences:
             messages.say(f"warning: after loading {names}, {difference.message}. That is wrong for a resume")
         if result.equal and not result.differences:
@@ -146,30 +163,21 @@ def _has_diverged(tensor: torch.Tensor, limit: float = torch.inf) -> bool:
     return has_numbers and tensor.numel() > 0 and not bool(tensor.detach().amax().float() < limit)
 
 
+def _has_spoiled_statistics(norm: Any) -> bool:
+    return norm.track_running_stats and (_has_diverged(norm.running_mean) or _has_diverged(norm.running_var))
+
+
 def _state_in(value: Any, shapes: set[tuple[int, ...]]) -> Iterator[torch.Tensor]:
     """Yield the tensors in `value` that may be trained weights or their state, as opposed to latents or samples."""
-    for item in _nested(value, _DEPTH):
+    for item in read_files.nested(value, _DEPTH):
         if isinstance(item, torch.nn.Module):
             yield from item.parameters()
         elif isinstance(item, torch.optim.Optimizer):
             yield from describing.parameters([item])
         elif isinstance(item, Mapping) and "param_groups" in item:
-            yield from (part for part in _nested(item, _DEPTH) if isinstance(part, torch.Tensor))
+            yield from (part for part in read_files.nested(item, _DEPTH) if isinstance(part, torch.Tensor))
         elif isinstance(item, torch.Tensor) and item is not value and tuple(item.shape) in shapes:
             yield item
-
-
-def _is_checkpoint(value: Any) -> bool:
-    """Return whether a value that goes to memory is a whole checkpoint. Lightning writes its files that way."""
-    dicts = [item for item in _nested(value, 2) if isinstance(item, Mapping)]
-    return any(LIGHTNING in item or ("param_groups" in item and item is not value) for item in dicts)
-
-
-def _nested(value: Any, depth: int) -> Iterator[Any]:
-    yield value
-    if depth and isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _nested(item, depth - 1)
 
 
 def _may_call_save_state() -> bool:

@@ -117,7 +117,7 @@ def _listen_to_torch() -> None:
 
 @cache
 def _listen_to_files(module: ModuleType, read: str, write: str) -> None:
-    """Report a module's loads up to the first step, and its writes from then on."""
+    """Report a module's loads up to the first step, and its writes."""
     from ckptfix.live.frameworks import torch as torch_api
 
     def reading(path: Path, error: BaseException | None) -> None:
@@ -125,8 +125,7 @@ def _listen_to_files(module: ModuleType, read: str, write: str) -> None:
             _own_saves().reading(path, error)
 
     def writing(value: Any, path: Path | None) -> None:
-        if _PROCESS.has_stepped:
-            _own_saves().writing(value, path)
+        _own_saves().writing(value, path)
 
     torch_api.after_read(getattr(module, read), reading)
     torch_api.before_write(getattr(module, write), writing)

@@ -1,84 +1,29 @@
-"""Follow the files that a script loads by itself, and compare its live state with them at its first step.
-
-Nothing tells which name in a file is which live tensor, so they are matched by their values. The files are read again
-tensor by tensor, and nothing that the script loaded is kept alive.
-"""
+"""Follow the files that a script loads by itself, until its first step."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ckptfix.core.tensor import Tensor, tensors_in
-from ckptfix.core.wording import count, listed
-from ckptfix.formats.detect import Content
-from ckptfix.formats.safetensors import Safetensors
-from ckptfix.formats.torchzip import TorchZip
-from ckptfix.live.process import describing, naming, tensors
+from ckptfix.live.process import file_comparison, naming
+from ckptfix.live.process.file_comparison import Comparison, ReadFile
 from ckptfix.saves import siblings
 from ckptfix.targets import secrets
-from ckptfix.trainers.one_file import parts as in_file
+from ckptfix.trainers.one_file.parts import LIGHTNING
 
 _MOST_FILES = 256  # A dataset may load a file for each sample, before the first step too.
 _CACHE = re.compile(r"(?i)cache|latent|embed|feature")
-_HEAD = 8  # A live tensor is looked up among the saved ones by this many of its first values.
-
-
-@dataclass(frozen=True)
-class Difference:
-    """One way in which the process is not what its files hold. The code is that of verify's finding."""
-
-    code: str
-    message: str
-
-
-@dataclass
-class Comparison:
-    """What a comparison of one optimizer, its weights and its scheduler with the files has shown."""
-
-    equal: list[str] = field(default_factory=list)
-    differences: list[Difference] = field(default_factory=list)
-    not_compared: list[str] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
-class ReadFile:
-    path: Path
-    content: Content
-    began: float  # The process began at this time.
-
-    @property
-    def value(self) -> Any:
-        return self.content.value if isinstance(self.content, TorchZip) else dict(self.content.tensors)
-
-    def having(self, *keys: str) -> list[dict[str, Any]]:
-        """Return the dicts with these keys, at the top of the file or just below it."""
-        found = [self.value, *(item for _, item in in_file.dicts_in(self.value))]
-        return [item for item in found if isinstance(item, dict) and item.keys() >= set(keys)]
-
-    @property
-    def is_of_a_save(self) -> bool:
-        """Return whether this is a part of a training run's save, as opposed to a base model or data."""
-        parts = in_file.of(self.content)
-        if isinstance(self.content, Safetensors) and "training_info" in (self.content.metadata or {}):
-            # ai-toolkit may also start from another job's LoRA. It has just written its config into its own folder.
-            return any(config.stat().st_mtime >= self.began for config in self.path.parent.glob("config.yaml"))
-        if self.having("state", "param_groups") or (parts.models and (parts.step or parts.epoch)):
-            return True
-        is_backup = (self.path.parent.parent / "meta.json").exists() and self.path.parent.name == self.path.stem
-        return is_backup or any(self.path.parent.glob("optimizer*.*"))
 
 
 class ReadFiles:
-    """The files that this process has loaded, or failed to load,."""
+    """The files that this process has loaded, or failed to load. `is_of_save` picks those that it resumes from."""
 
-    def __init__(self, began: float = 0) -> None:
-        self._began = began
+    def __init__(self, is_of_save: Callable[[ReadFile], bool], began: float = 0) -> None:
+        self._is_of_save, self._began = is_of_save, began
+        self._earlier: dict[int, Comparison] = {}  # These were made before a write, by the id of their optimizer.
         self.failed: dict[Path, str] = {}  # This has a summary of the error of each.
         self._stamps: dict[Path, tuple[int, int]] = {}
 
@@ -109,100 +54,36 @@ class ReadFiles:
                     found.append(ReadFile(path, content, self._began))
         return found
 
+    def writing(self, value: Any) -> None:
+        """Compare at once if a write may replace what was loaded, as in a loop that saves at its top."""
+        if not (self._stamps and is_checkpoint(value)):
+            return
+        for optimizer in naming.instances(torch.optim.Optimizer):
+            if comparison := self.compare(optimizer):
+                self._earlier[id(optimizer)] = comparison
+
+    def compare(self, optimizer: Any, *, is_first: bool = True) -> Comparison | None:
+        """Compare an optimizer and what goes with it with the save that was loaded. Return None if none was."""
+        files, earlier = self.files(), self._earlier.get(id(optimizer))
+        saves = list(filter(self._is_of_save, files))
+        if earlier and not set(earlier.paths) <= {file.path for file in saves}:
+            return earlier
+        return file_comparison.compare(optimizer, files, saves, is_first=is_first) if saves else None
+
 
 def _stamp(path: Path) -> tuple[int, int]:
     status = path.stat()
     return status.st_size, status.st_mtime_ns
 
 
-def compare(optimizer: Any, files: Sequence[ReadFile], of_save: Sequence[ReadFile]) -> Comparison:
-    """Compare an optimizer that is about to take its first step, and what goes with it, with the files of a save.
-
-    `files` are all that were loaded, since a weight may rightly come from another.
-    """
-    result = Comparison()
-    _compare_optimizer(result, optimizer, of_save)
-    _compare_weights(result, optimizer, files, of_save)
-    _compare_scheduler(result, optimizer, of_save)
-    return result
+def is_checkpoint(value: Any) -> bool:
+    """Return whether a value that is being saved is a whole checkpoint."""
+    dicts = [item for item in nested(value, 2) if isinstance(item, Mapping)]
+    return any(LIGHTNING in item or ("param_groups" in item and item is not value) for item in dicts)
 
 
-def _compare_optimizer(result: Comparison, optimizer: Any, files: Sequence[ReadFile]) -> None:
-    saved = [(file.path.name, state["state"]) for file in files for state in file.having("state", "param_groups")]
-    live = optimizer.state_dict().get("state", {})
-    if equal := [name for name, state in saved if len(state) == len(live) and tensors.equals(live, state)]:
-        result.equal.append(f"the optimizer's state is that of {equal[0]}")
-    elif not any(live.values()) and not _keeps_no_state(optimizer):
-        names = listed(name for name, _ in saved)
-        why = f"although the script read it from {names}" if saved else "and no file of one was loaded"
-        result.differences.append(Difference("moments-not-restored", f"the optimizer is empty, {why}"))
-    elif saved and any(live.values()):
-        message = f"the optimizer's state is not that of {listed(name for name, _ in saved)}"
-        result.differences.append(Difference("moments-not-restored", message))
-    elif any(live.values()):
-        result.not_compared.append("the optimizer's state, which came from no file that ckptfix can read")
-
-
-def _keeps_no_state(optimizer: Any) -> bool:
-    return all(group.get("momentum") == 0 and "dampening" in group for group in optimizer.param_groups)
-
-
-def _compare_weights(
-    result: Comparison, optimizer: Any, files: Sequence[ReadFile], of_save: Sequence[ReadFile]
-) -> None:
-    """Look for each trained weight among the saved tensors. With a history, one without it may be new or frozen."""
-    held = [parameter for parameter in describing.parameters([optimizer]) if parameter.requires_grad]
-    trained = [parameter for parameter in held if optimizer.state.get(parameter)] or held
-    if any("train_mode" in group for group in optimizer.param_groups) or not all(map(describing.is_plain, trained)):
-        result.not_compared.append("the weights, which this optimizer or engine holds in a form of its own")
-        return
-    saved = _Index([tensor for file in files for tensor in _weights_in(file)])
-    shapes = {tensor.shape for file in of_save for tensor in _weights_in(file)}
-    absent = [parameter for parameter in trained if not saved.has(parameter)]
-    has_weights = [file.path.name for file in of_save if any(_weights_in(file))]
-    if not absent:
-        result.equal.append(f"the {count(len(trained), 'trained weight')} are those of the files")
-    elif wrong := [parameter for parameter in absent if tuple(parameter.shape) in shapes]:
-        message = f"{len(wrong):,} of {count(len(trained), 'trained weight')} are not those of {listed(has_weights)}"
-        result.differences.append(Difference("weights-not-restored", message))
-    else:
-        result.not_compared.append(f"{count(len(absent), 'trained weight')} that no loaded file has the shape of")
-
-
-def _weights_in(file: ReadFile) -> Iterator[Tensor]:
-    of_optimizers = {id(tensor) for tensor in tensors_in(file.having("state", "param_groups"))}
-    return (tensor for tensor in tensors_in(file.value) if tensor.dtype.is_float and id(tensor) not in of_optimizers)
-
-
-class _Index:
-    """Saved tensors, to be found by their shape and their first values. Those are read when a shape is asked for."""
-
-    def __init__(self, saved: Sequence[Tensor]) -> None:
-        self._by_shape: dict[tuple[int, ...], list[Tensor]] = defaultdict(list)
-        self._by_head: dict[tuple[tuple[int, ...], torch.dtype], dict[str, list[Tensor]]] = {}
-        for tensor in saved:
-            self._by_shape[tensor.shape].append(tensor)
-
-    def has(self, live: torch.Tensor) -> bool:
-        """Return whether a saved tensor equals this one, once it is cast to its dtype as loading does."""
-        kind = tuple(live.shape), live.dtype
-        if kind not in self._by_head:
-            self._by_head[kind] = defaultdict(list)
-            for tensor in self._by_shape[kind[0]]:
-                head = next(tensors.pieces(tensor))[:_HEAD].to(live.dtype) if tensor.numel else live
-                self._by_head[kind][tensors.digest([head])].append(tensor)
-        return any(tensors.equals(live, saved) for saved in self._by_head[kind][tensors.digest([live], _HEAD)])
-
-
-def _compare_scheduler(result: Comparison, optimizer: Any, files: Sequence[ReadFile]) -> None:
-    """Compare the position of the optimizer's scheduler. A script may have advanced it once more by now."""
-    positions = [state["last_epoch"] for file in files for state in file.having("last_epoch", "_last_lr")]
-    if not (saved := [position for position in positions if isinstance(position, int)]):
-        return
-    schedulers = naming.instances(torch.optim.lr_scheduler.LRScheduler)
-    live = [each.last_epoch for each in schedulers if describing.bare(getattr(each, "optimizer", None)) is optimizer]
-    if live and max(live) < min(saved):
-        message = f"the scheduler is at {max(live)}, and was saved at {min(saved)}"
-        result.differences.append(Difference("state-not-restored", message))
-    elif any(0 <= position - was <= 1 for position in live for was in saved):
-        result.equal.append("the scheduler is at the saved position")
+def nested(value: Any, depth: int) -> Iterator[Any]:
+    yield value
+    if depth and isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from nested(item, depth - 1)

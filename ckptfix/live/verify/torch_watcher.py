@@ -28,16 +28,23 @@ from ckptfix.targets.command import redacted
 def of_torch(module: ModuleType, work: Path) -> None:
     """Send each load and each optimizer step to the watcher."""
     torch_api.after_read(module.load, partial(_note_read, work))
+    torch_api.before_write(module.save, partial(_note_write, work))
     torch_api.around_steps(lambda optimizer, step: _watcher(work).stepping(optimizer, step))
 
 
 def of_safetensors(module: ModuleType, work: Path) -> None:
     torch_api.after_read(module.load_file, partial(_note_read, work))
+    torch_api.before_write(module.save_file, partial(_note_write, work))
 
 
 def _note_read(work: Path, path: Path, error: BaseException | None) -> None:
     if torch.utils.data.get_worker_info() is None:  # A data loader's worker has nothing to report.
         _watcher(work).read.note(path, error)
+
+
+def _note_write(work: Path, value: Any, _: Path | None) -> None:
+    if torch.utils.data.get_worker_info() is None:
+        _watcher(work).read.writing(value)
 
 
 @cache
@@ -53,7 +60,7 @@ class _Watcher:
     """The receiver of one process's loads and steps."""
 
     def __init__(self, work: Path) -> None:
-        self.read = read_files.ReadFiles()
+        self.read = read_files.ReadFiles(lambda file: self._is_part(file.path))
         self._work, self._proof = work, Proof(Strength.SCRIPT)
         self._resume: Resume = pickle.loads((work / RESUME).read_bytes())
         self._checkpoint = Path(arming.orders(work)["checkpoint"])
@@ -82,16 +89,16 @@ class _Watcher:
         proof, loader = self._proof, self._resume.loader
         self._device = describing.parameters([optimizer])[0].device
         proof.device = devices.describe(self._device)
-        files = self.read.files()
         if failures := self._failures():
             proof.fail("load-failed", f"{failures[0]}, and the script trains on without it")
-        elif not any(self._is_part(file.path) for file in files):
-            others = listed(str(file.path) for file in files if file.is_of_a_save)
+        elif not (result := self.read.compare(optimizer)) and any(map(self._is_part, self.read.paths)):
+            proof.guess("all of its state", "the state that it loaded, since it saved over the file before its step")
+        elif not result:
+            others = listed(str(file.path) for file in self.read.files() if file.is_of_a_save)
             message = f"the script loads {others}" if others else "the script never loads it, and trains from the start"
             needs = "give the command whatever flag makes the script resume from this checkpoint"
             proof.fail("load-failed", message, needs=needs)
         else:
-            result = read_files.compare(optimizer, files, [file for file in files if self._is_part(file.path)])
             has_optimizer = bool(self._resume.checkpoint.optimizers)
             for difference in result.differences:
                 if has_optimizer or difference.code != "moments-not-restored":

@@ -26,3 +26,8 @@ def unnamed(key: str) -> str:
 def unwrapped(key: str) -> str:
     """Return a frozen weight's key as it was before a LoRA was put on its layer."""
     return _WRAPPED_LAYER.sub("", key)
+
+
+def in_average(key: str) -> str:
+    """Return `stripped` for a key of a class that keeps an average in its own `module`, as torch's and timm's do."""
+    return "module." * _WRAPPER.sub("", key).startswith("module.") + stripped(key)

@@ -166,6 +166,8 @@ def _has_diverged(weight: Weight, resume: Resume) -> bool:
         return not _is_nan_harmless(weight, resume)
     if is_layers_weight:
         return True
+    if re.search(r"(^|_)(min|max)(_|$)", last_word):  # An observer of quantization has these until it sees data.
+        return False
     is_only_negative = not any(np.isposinf(piece).any() for piece in values.pieces(tensor))
     if is_only_negative and _is_constant_mask(tensor):
         return False

@@ -18,7 +18,7 @@ from ckptfix.saves import model_files, model_order
 from ckptfix.saves.folder import Folder
 from ckptfix.saves.model_files import SavedModel
 from ckptfix.targets import choice
-from ckptfix.targets.scripts import script_text
+from ckptfix.targets.scripts import averaging, script_text
 from ckptfix.trainers.interface import Trainer
 from ckptfix.trainers.one_file import parts as in_file
 from ckptfix.trainers.one_file import run_files
@@ -75,7 +75,11 @@ def read(folder: Folder, target: Target) -> Resume | None:
         scalers=scalers,
     )
     places = {
-        w.name: WantedWeight(w.file, leaks.stripped(w.key, adapter_name=False)) for w in checkpoint.weights if w.name
+        weight.name: WantedWeight(weight.file, unwrap(weight.key))
+        for model in models
+        for unwrap in [leaks.in_average if _holds_a_module(model, models) else leaks.stripped]
+        for weight in model.weights
+        if weight.name
     }
     loader = Loader(
         choice=Choice(_SCRIPT, is_custom=True),
@@ -110,6 +114,13 @@ def _state_file(folder: Folder) -> str | None:
         return whole[0]
     is_all_it_holds = len(names) == 1 and not folder.names(r".*\.(safetensors|bin|pkl)")
     return names[0] if is_all_it_holds and run_files.is_damaged_save(folder.files[names[0]]) else None
+
+
+def _holds_a_module(model: SavedModel, models: Sequence[SavedModel]) -> bool:
+    """Return whether a leading `module.` is the model's own, since it averages another model that has none."""
+    is_beside_bare = any(not any(w.key.startswith("module.") for w in other.weights) for other in models)
+    is_named = averaging.is_average(model.component) and is_beside_bare
+    return is_named or any(weight.key == "n_averaged" for weight in model.weights)
 
 
 def _counters(parts: Parts) -> list[Keys]:

@@ -28,10 +28,12 @@ def main(words=None):
     except Exception:
         saved = {}
     for name, part in {"model": model, "optimizer": optimizer, "scheduler": scheduler}.items():
-        if saved and args.habit != f"no-{name}":
+        if saved and f"no-{name}" not in args.habit:
             part.load_state_dict(saved[name])
             step = saved["step"]
     args.out.mkdir(exist_ok=True)
+    if "saves-first" in args.habit:
+        torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}, args.resume)
     while step < args.steps:
         batch = torch.randn(3, 4, generator=torch.Generator().manual_seed(step))
         model(batch * (torch.nan if "nan" in args.habit and step == 4 else 1)).square().mean().backward()

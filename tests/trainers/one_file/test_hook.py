@@ -1,9 +1,11 @@
 """The hook around a script that saves by itself."""
 
 import json
+import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.support import Report, contents
 from tests.trainers.one_file import plain_script
@@ -12,7 +14,10 @@ from tests.trainers.one_file import plain_script
 def test_a_healthy_resume_is_confirmed_and_ends_as_it_does_alone(out, command, forks):
     done = forks("run", *command)
     assert (done.status, "warning" in done.stderr, done.stderr.count("NOT guarded")) == (0, False, 1)
-    assert "resumed from ckpt_4.pt: the optimizer's state is that of ckpt_4.pt; the 4 trained weights" in done.stderr
+    assert (
+        "resumed from ckpt_4.pt: the optimizer's state is that of ckpt_4.pt['optimizer']; the files hold its 4"
+        in done.stderr
+    )
     unbroken = plain_script.main(["--out", "unbroken", "--steps", "8"])
     assert json.loads((out / "result.json").read_text())["weights"] == unbroken["weights"]
 
@@ -40,11 +45,13 @@ def test_a_script_may_dump_its_nan_state_to_look_at(out, command, forks):
     ("habit", "told"),
     [
         ("no-optimizer", "the optimizer is empty, although the script read it from ckpt_4.pt"),
+        ("saves-first,no-optimizer", "the optimizer is empty"),
+        ("saves-first", "resumed from ckpt_4.pt"),
         ("no-model", "4 of 4 trained weights are not those of ckpt_4.pt"),
         ("no-scheduler", "the scheduler is at 0, and was saved at 4"),
     ],
 )
-def test_a_part_that_was_not_restored_is_reported(out, command, forks, habit, told):
+def test_what_came_of_the_load_is_reported(out, command, forks, habit, told):
     done = forks("run", *command, "--habit", habit)
     assert (done.status, told in done.stderr) == (0, True)
 
@@ -53,3 +60,18 @@ def test_a_load_that_failed_in_silence_is_reported(out, command, forks):
     Path("out/ckpt_4.pt").write_bytes(b"PK\x03\x04")
     assert "could not load" in forks("run", *command).stderr
     assert "warning" not in forks("run", *command[:-1], "out/absent.pt").stderr
+
+
+def test_a_skipped_batch_that_spoils_running_statistics_is_stopped_before_the_save(out, forks):
+    Path("norm.py").write_text("""
+import torch
+model = torch.nn.BatchNorm1d(2)
+optimizer = torch.optim.Adam(model.parameters())
+for step in range(2):
+    model(torch.randn(3, 2)).square().sum().backward()
+    optimizer.step()
+    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}, "last.pt")
+    model(torch.full((3, 2), torch.nan))
+""")
+    done = forks("run", "--", sys.executable, "norm.py")
+    assert ("running statistics of 1 norm layer" in done.stderr, torch.load("last.pt")["step"]) == (True, 0)

@@ -157,6 +157,7 @@ def test_verify_without_the_script_steps_the_saved_optimizer_on_stand_ins(out):
     ("flags", "code"),
     [
         ([], None),
+        (["--habit", "saves-first"], None),
         (["--habit", "no-model"], "weights-not-restored"),
         (["--habit", "no-optimizer"], "moments-not-restored"),
         (["--habit", "no-scheduler"], "state-not-restored"),
@@ -168,3 +169,25 @@ def test_verify_by_the_script_compares_what_it_has_loaded(out, command, forks, f
     report = Report.of(done.report, done.status)
     errors = [finding["code"] for finding in report["findings"] if finding["severity"] == "error"]
     assert (report.exit_code, errors, contents(out)) == (int(bool(code)), [code] if code else [], before)
+
+
+def test_verify_names_the_parts_that_the_script_seems_not_to_load(out, command, forks):
+    with editing(out / "ckpt_4.pt") as saved:
+        saved["ema"] = {key: tensor / 2 for key, tensor in saved["model"].items()}
+        saved["scaler"] = {"scale": 8.0, "growth_factor": 2.0}
+    unproved = forks("verify", "--json", out / "ckpt_4.pt", *command).report["not_proved"]
+    assert [text.partition(",")[0] for text in unproved[:-1]] == ["ckpt_4.pt['ema']", "ckpt_4.pt['scaler']"]
+
+
+@pytest.mark.parametrize(("name", "beside"), [("teacher", {"n_averaged": torch.tensor(4)}), ("model_ema", {})])
+def test_the_module_of_an_average_is_no_wrapper(out, name, beside):
+    with editing(out / "ckpt_4.pt") as saved:
+        saved[name] = beside | {f"module.{key}": tensor / 2 for key, tensor in saved["model"].items()}
+    assert Report("inspect", out / "ckpt_4.pt")["verdict"] == "resumes"
+    assert Report("rename-keys", out / "ckpt_4.pt")["written"] == []
+
+
+def test_an_observer_that_has_seen_no_data_is_healthy(out):
+    with editing(out / "ckpt_4.pt") as saved:
+        saved["model"]["0.weight_fake_quant.activation_post_process.min_val"] = torch.tensor(torch.inf)
+    assert Report("inspect", out / "ckpt_4.pt")["verdict"] == "resumes"

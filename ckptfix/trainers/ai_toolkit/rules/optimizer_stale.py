@@ -9,7 +9,7 @@ it is ahead, the fix is a warm start.
 import math
 from collections.abc import Iterator
 
-from ckptfix.core.edits import DropWeights, RemoveFile
+from ckptfix.core.edits import DropWeights, Edit, RemoveFile
 from ckptfix.core.findings import Finding, Fix, Safety, Severity
 from ckptfix.core.target import Resume
 from ckptfix.rules.files import state_skipped
@@ -35,7 +35,7 @@ def check(resume: Resume) -> Iterator[Finding]:
         yield Finding(CODE, Severity.ERROR, message, OPTIMIZER, fix, is_silent=True)
     elif owner and owner.updates < save.updates:
         later = [file for other in checkpoint.job.saves if other.updates > owner.updates for file in other.files]
-        edits = (DropWeights(frozenset(checkpoint.weights)), *map(RemoveFile, later))
+        edits: tuple[Edit, ...] = (DropWeights(frozenset(checkpoint.weights)), *map(RemoveFile, later))
         fix = Fix(Safety.LOSSY, f"set the later saves aside, and go on from {owner.files[-1]}", edits)
         message = f"{OPTIMIZER} is that of {owner.files[-1]}, which is earlier than {save.files[-1]}"
         yield Finding(CODE, Severity.ERROR, message, OPTIMIZER, fix, is_silent=True)

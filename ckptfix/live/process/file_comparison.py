@@ -1,0 +1,200 @@
+"""Compare the live state of a script that loads by itself with the files that it has loaded.
+
+Nothing tells which name in a file is which live tensor, so they are matched by their values. The files are read again
+tensor by tensor, and nothing that the script loaded is kept alive.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ckptfix.core.checkpoint import Address
+from ckptfix.core.tensor import Tensor, tensors_in
+from ckptfix.core.wording import count, listed
+from ckptfix.formats.detect import Content
+from ckptfix.formats.safetensors import Safetensors
+from ckptfix.formats.torchzip import TorchZip
+from ckptfix.live.process import describing, naming, tensors
+from ckptfix.trainers.one_file import parts as in_file
+
+_SCALER = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)  # The first came with torch 2.3.
+_HEAD = 8  # A live tensor is looked up among the saved ones by this many of its first values.
+
+
+@dataclass(frozen=True)
+class Difference:
+    """One way in which the process is not what its files hold. The code is that of verify's finding."""
+
+    code: str
+    message: str
+
+
+@dataclass
+class Comparison:
+    """What a comparison of one optimizer, its weights and its scheduler with the files has shown."""
+
+    paths: list[Path]  # These are the files of the save.
+    equal: list[str] = field(default_factory=list)
+    differences: list[Difference] = field(default_factory=list)
+    not_compared: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class ReadFile:
+    path: Path
+    content: Content
+    began: float  # The process began at this time.
+
+    @property
+    def value(self) -> Any:
+        return self.content.value if isinstance(self.content, TorchZip) else dict(self.content.tensors)
+
+    def having(self, *keys: str) -> dict[str, dict[str, Any]]:
+        """Return the dicts with these keys, at the top of the file or just below it, by their names."""
+        found = [((), self.value), *in_file.dicts_in(self.value)]
+        fitting = ((place, item) for place, item in found if isinstance(item, dict) and item.keys() >= set(keys))
+        return {Address(self.path.name, place).name: item for place, item in fitting}
+
+    @property
+    def is_of_a_save(self) -> bool:
+        """Return whether this is a part of a training run's save, as opposed to a base model or data."""
+        parts = in_file.of(self.content)
+        if isinstance(self.content, Safetensors) and "training_info" in (self.content.metadata or {}):
+            # ai-toolkit may also start from another job's LoRA. It has just written its config into its own folder.
+            return any(config.stat().st_mtime >= self.began for config in self.path.parent.glob("config.yaml"))
+        if self.having("state", "param_groups") or (parts.models and (parts.step or parts.epoch)):
+            return True
+        is_backup = (self.path.parent.parent / "meta.json").exists() and self.path.parent.name == self.path.stem
+        return is_backup or any(self.path.parent.glob("optimizer*.*"))
+
+
+def compare(optimizer: Any, files: Sequence[ReadFile], of_save: Sequence[ReadFile], *, is_first: bool) -> Comparison:
+    """Compare an optimizer that is about to take its first step, and what goes with it, with the files of a save.
+
+    `files` are all that were loaded, since a weight may rightly come from another. What this optimizer doesn't train
+    is looked at only if it `is_first` to step, since a step may have changed it.
+    """
+    result = Comparison([file.path for file in of_save])
+    _compare_optimizer(result, optimizer, of_save)
+    _compare_weights(result, optimizer, files, of_save)
+    _compare_scheduler(result, optimizer, of_save)
+    if is_first and not result.differences:
+        result.not_compared += [*_models_not_seen(of_save), *_scalers_not_seen(of_save)]
+    return result
+
+
+def _compare_optimizer(result: Comparison, optimizer: Any, files: Sequence[ReadFile]) -> None:
+    saved = [(name, each["state"]) for file in files for name, each in file.having("state", "param_groups").items()]
+    live = optimizer.state_dict().get("state", {})
+    if equal := [name for name, state in saved if len(state) == len(live) and tensors.equals(live, state)]:
+        result.equal.append(f"the optimizer's state is that of {equal[0]}")
+    elif not any(live.values()) and not _keeps_no_state(optimizer):
+        names = listed(name for name, _ in saved)
+        why = f"although the script read it from {names}" if saved else "and no file of one was loaded"
+        result.differences.append(Difference("moments-not-restored", f"the optimizer is empty, {why}"))
+    elif saved and any(live.values()):
+        message = f"the optimizer's state is not that of {listed(name for name, _ in saved)}"
+        result.differences.append(Difference("moments-not-restored", message))
+    elif any(live.values()):
+        result.not_compared.append("the optimizer's state, which came from no file that ckptfix can read")
+
+
+def _keeps_no_state(optimizer: Any) -> bool:
+    return all(group.get("momentum") == 0 and "dampening" in group for group in optimizer.param_groups)
+
+
+def _compare_weights(
+    result: Comparison, optimizer: Any, files: Sequence[ReadFile], of_save: Sequence[ReadFile]
+) -> None:
+    """Look for each trained weight among the saved tensors. With a history, one without it may be new or frozen."""
+    held = [parameter for parameter in describing.parameters([optimizer]) if parameter.requires_grad]
+    trained = [parameter for parameter in held if optimizer.state.get(parameter)] or held
+    if any("train_mode" in group for group in optimizer.param_groups) or not all(map(describing.is_plain, trained)):
+        result.not_compared.append("the weights, which this optimizer or engine holds in a form of its own")
+        return
+    saved = _Index([tensor for file in files for tensor in _weights_in(file)])
+    shapes = {tensor.shape for file in of_save for tensor in _weights_in(file)}
+    absent = [parameter for parameter in trained if not any(saved.equal_to(parameter))]
+    has_weights = [file.path.name for file in of_save if any(_weights_in(file))]
+    if not absent:
+        result.equal.append(f"the files hold its {count(len(trained), 'trained weight')}")
+    elif wrong := [parameter for parameter in absent if tuple(parameter.shape) in shapes]:
+        message = f"{len(wrong):,} of {count(len(trained), 'trained weight')} are not those of {listed(has_weights)}"
+        result.differences.append(Difference("weights-not-restored", message))
+    else:
+        result.not_compared.append(f"{count(len(absent), 'trained weight')} that no loaded file has the shape of")
+
+
+def _weights_in(file: ReadFile) -> Iterator[Tensor]:
+    of_optimizers = {id(tensor) for tensor in tensors_in(file.having("state", "param_groups"))}
+    return (tensor for tensor in tensors_in(file.value) if tensor.dtype.is_float and id(tensor) not in of_optimizers)
+
+
+class _Index:
+    """Saved tensors, to be found by their shape and their first values. Those are read when a shape is asked for."""
+
+    def __init__(self, saved: Sequence[Tensor]) -> None:
+        self._by_shape: dict[tuple[int, ...], list[Tensor]] = defaultdict(list)
+        self._by_head: dict[tuple[tuple[int, ...], torch.dtype], dict[str, list[Tensor]]] = {}
+        for tensor in saved:
+            self._by_shape[tensor.shape].append(tensor)
+
+    def equal_to(self, live: torch.Tensor) -> Iterator[Tensor]:
+        """Yield the saved tensors that equal this one, once they are cast to its dtype as loading does."""
+        kind = tuple(live.shape), live.dtype
+        if kind not in self._by_head:
+            self._by_head[kind] = defaultdict(list)
+            for tensor in self._by_shape[kind[0]]:
+                head = next(tensors.pieces(tensor))[:_HEAD].to(live.dtype) if tensor.numel else live
+                self._by_head[kind][tensors.digest([head])].append(tensor)
+        alike = self._by_head[kind][tensors.digest([live], _HEAD)]
+        return (saved for saved in alike if tensors.equals(live, saved))
+
+
+def _compare_scheduler(result: Comparison, optimizer: Any, files: Sequence[ReadFile]) -> None:
+    """Compare the position of the optimizer's scheduler. A script may have advanced it once more by now."""
+    positions = [state["last_epoch"] for file in files for state in file.having("last_epoch", "_last_lr").values()]
+    if not (saved := [position for position in positions if isinstance(position, int)]):
+        return
+    schedulers = naming.instances(torch.optim.lr_scheduler.LRScheduler)
+    live = [each.last_epoch for each in schedulers if describing.bare(getattr(each, "optimizer", None)) is optimizer]
+    if live and max(live) < min(saved):
+        message = f"the scheduler is at {max(live)}, and was saved at {min(saved)}"
+        result.differences.append(Difference("state-not-restored", message))
+    elif any(0 <= position - was <= 1 for position in live for was in saved):
+        result.equal.append("the scheduler is at the saved position")
+
+
+def _models_not_seen(files: Sequence[ReadFile]) -> Iterator[str]:
+    """Name each saved model that no live module holds. An EMA may be kept in a list, so that is no proof of a fault."""
+    models = {
+        Address(file.path.name, place).name: {t for key, t in parts.at(place).items() if key.endswith("weight")}
+        for file in files
+        for parts in [in_file.of(file.content)]
+        for place in parts.models
+    }
+    if len(models) < 2:
+        return
+    unseen = set(tensors_in([list(weights) for weights in models.values()]))
+    saved = _Index(list(unseen))
+    for module in naming.instances(torch.nn.Module):
+        state = (*vars(module).get("_parameters", {}).values(), *vars(module).get("_buffers", {}).values())
+        for live in state:
+            if live is not None and describing.is_plain(live):
+                unseen.difference_update(saved.equal_to(live))
+    for name, weights in models.items():
+        if not unseen.isdisjoint(weights):
+            yield f"{name}, whose weights are in no module of the script: check that it loads them"
+
+
+def _scalers_not_seen(files: Sequence[ReadFile]) -> Iterator[str]:
+    """Name each saved scaler that no live one equals. Steps that it skipped since would explain that too."""
+    saved = {name: state for file in files for name, state in file.having("scale", "growth_factor").items()}
+    live = [scaler.state_dict() for scaler in naming.instances(_SCALER)] if saved else []
+    for name, state in saved.items():
+        if not any(tensors.equals(each, state) for each in live):
+            yield f"{name}, which no scaler of the script equals: check that it loads it"
