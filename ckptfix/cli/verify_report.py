@@ -81,7 +81,8 @@ def _last_resort(result: Verification, call: Call) -> str:
     """Return what to type after a verification that has not passed, if no finding says."""
     if not call.target.command:
         return f"{pasteable(['ckptfix', 'verify', typed(result.inspection.path)])} -- YOUR TRAINING COMMAND"
-    if result.outcome is Outcome.FAILED and result.inspection.resume and result.inspection.resume.checkpoint.addresses:
+    resume = result.inspection.resume
+    if result.outcome is Outcome.FAILED and resume and resume.loader.behavior.loads_itself:
         return f"correct the script, and then run {call.line('verify')}"
     if result.outcome is Outcome.FAILED:
         hooked = pasteable(["ckptfix", "run", "--", *without_secrets(call.target.command)])

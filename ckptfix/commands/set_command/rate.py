@@ -41,7 +41,7 @@ def apply(draft: Draft, rate: float) -> None:
         _multiply(draft, lambda number: _scaled(number, old, rate), peaks)
     else:
         draft.show("learning rate", old, rate, file)
-    if checkpoint.addresses and not checkpoint.schedulers:
+    if checkpoint.is_one_file and not checkpoint.schedulers:
         draft.note("no scheduler was saved: if the script sets the rate itself at each step, change it there")
     if first.kind is OptimizerKind.PRODIGY:
         estimate = values.number(first.groups[0].settings.get("d")) or 0

@@ -30,4 +30,5 @@ def unwrapped(key: str) -> str:
 
 def in_average(key: str) -> str:
     """Return `stripped` for a key of a class that keeps an average in its own `module`, as torch's and timm's do."""
-    return "module." * _WRAPPER.sub("", key).startswith("module.") + stripped(key)
+    is_inside = _WRAPPER.sub("", key).startswith("module.")
+    return f"module.{stripped(key)}" if is_inside else stripped(key)
