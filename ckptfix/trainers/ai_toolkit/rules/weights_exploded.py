@@ -1,8 +1,8 @@
 """The LoRA's weights are finite, but far larger than training makes them.
 
 The run has diverged. ai-toolkit shows a NaN loss as 0 and skips the step, so such weights never turn NaN, and it goes
-on saving them. A save counts as exploded if its largest value is above 10,000, or a hundred times that of the job's
-oldest save. `--lossy` sets such saves aside, if an earlier one is sound.
+on saving them. A save counts as exploded if its largest value is above 10,000, or both above 10 and a hundred times
+that of the job's oldest save. `--lossy` sets such saves aside, if an earlier one is sound.
 """
 
 from collections.abc import Iterable, Iterator
@@ -16,7 +16,7 @@ from ckptfix.formats import values
 from ckptfix.trainers.ai_toolkit.checkpoint import JobCheckpoint
 
 CODE = "weights-exploded"
-_LARGEST, _GROWTH = 10_000, 100
+_SURELY_SOUND, _LARGEST, _GROWTH = 10, 10_000, 100
 
 
 def check(resume: Resume) -> Iterator[Finding]:
@@ -31,7 +31,7 @@ def check(resume: Resume) -> Iterator[Finding]:
 def of_file(file: str, tensors: Iterable[Tensor], oldest: Iterable[Tensor] | None) -> str | None:
     """Return how a file's weights have exploded, or None if they have not. NaN is left to another rule."""
     largest, limit = _largest(tensors), min(_LARGEST, _GROWTH * _largest(oldest or ()) or _LARGEST)
-    return f"{file} has weights as large as {largest:.3g}" if limit < largest < np.inf else None
+    return f"{file} has weights as large as {largest:.3g}" if max(limit, _SURELY_SOUND) < largest < np.inf else None
 
 
 def _largest(tensors: Iterable[Tensor]) -> float:
