@@ -50,6 +50,7 @@ def repair(result: RunRepair, call: Call, words: Sequence[str], dry_run: bool) -
         for verb, names in zip(verbs, (result.repaired, result.set_aside), strict=True)
         if names
     ]
+    sentences += [f"Lossy: {loss}. " for loss in dict.fromkeys(result.losses)]
     undo_command = replace(call, target=type(call.target)()).line("undo")
     undo_hint = f"To take that back: {undo_command}. " if sentences and not dry_run else ""
     survey(

@@ -105,6 +105,19 @@ def test_a_whole_older_checkpoint_beats_a_warm_start(run, kept):
     assert (Report("repair", run, "--lossy").exit_code, as_the_scripts_pick(run)) == (0, "checkpoint-9")
 
 
+def test_nan_moments_yield_to_a_whole_checkpoint_and_a_warm_start_is_told(run, tmp_path):
+    with editing(run / "checkpoint-10/optimizer.bin") as saved:
+        saved["state"][0]["exp_avg"].fill_(torch.nan)
+    shutil.copytree(run / "checkpoint-10", tmp_path / "alone/checkpoint-10")
+    assert (Report("repair", run, "--lossy").exit_code, as_the_scripts_pick(run)) == (0, "checkpoint-9")
+    assert "Lossy: warm start" in " ".join(cli("repair", tmp_path / "alone", "--lossy").output.split())
+
+
+def test_a_silent_fault_of_an_earlier_checkpoint_may_have_been_inherited(run):
+    spoil(run / "checkpoint-9")
+    assert "resumed from checkpoint-9" in Report("inspect", run).finding("unchecked")["message"]
+
+
 def test_a_wrong_flag_stops_latest_and_the_run_and_never_causes_a_fallback(run):
     command = ["--", "python", "train_dreambooth_lora.py", "--output_dir", run, "--resume_from_checkpoint=latest"]
     command += (

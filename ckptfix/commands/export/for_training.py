@@ -54,7 +54,7 @@ def _converted(file: SavedFile, target: Target) -> Conversion | None:
     message = f"its {count(len(lora.layers), 'layer')} got diffusers' keys, and scale x B x A is the same"
     alpha = next(iter(adapter.describe({}, adapter.header_settings(content.metadata)).alphas.values()))
     rank = max(layer.rank for layer in lora.layers.values())
-    message += f"; train it with --rank {rank} --lora_alpha {alpha:g}"
+    message += f"; train it with rank {rank} and alpha {alpha:g}"
     notes = [Finding(CODE, Severity.INFO, message), *written.notes]
     notes += [Finding(CODE, Severity.INFO, f"assumed: {assumption}") for assumption in lora.assumptions]
     return Conversion(content, tuple(notes))

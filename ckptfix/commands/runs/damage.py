@@ -32,13 +32,13 @@ def is_in_contents(finding: Finding) -> bool:
 
 
 def lost_optimizer(inspection: Inspection | None) -> Finding | None:
-    """Return the error that says the optimizer is missing or unreadable, so that only a warm start is possible."""
+    """Return the error that says the optimizer is missing, unreadable or NaN, so that only a warm start is left."""
     if inspection is None or inspection.resume is None:
         return None
     files = {wanted.file for wanted in inspection.resume.loader.optimizers}
     for finding in inspection.findings:
         is_unreadable = finding.code == file_damaged.CODE and finding.file in files
-        if finding.is_error and (is_unreadable or finding.code == optimizer_missing.CODE):
+        if finding.is_error and (is_unreadable or finding.code in (optimizer_missing.CODE, moments_not_finite.CODE)):
             return finding
     return None
 

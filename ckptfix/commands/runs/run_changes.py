@@ -28,6 +28,7 @@ class RunRepair:
     set_aside: tuple[str, ...]
     resumes: bool  # Whether the run resumes from `latest` once the repair is done.
     conditions: tuple[Finding, ...]  # What the checkpoint that the run goes on from still needs.
+    losses: tuple[str, ...]  # These describe the lossy fixes that it was given.
 
 
 def repair_run(run: Path, target: Target, *, lossy: bool, allow: Collection[str], dry_run: bool) -> RunRepair:
@@ -44,7 +45,7 @@ def repair_run(run: Path, target: Target, *, lossy: bool, allow: Collection[str]
         to_set_aside = before.hopeless if lossy or latest_fails.CODE in allow else []
         kept = before.rows[: len(before.rows) - len(to_set_aside)]
         last = before.picked if before.is_named else kept[-1] if kept else None
-        repaired, does_last_resume = [], bool(last and last.resumes)
+        repaired, losses, does_last_resume = [], [], bool(last and last.resumes)
         for row in filter(_has_fixes, kept):
             is_last = row is last
             if before.is_outdone(row) and not (is_last and before.is_named):
@@ -57,6 +58,8 @@ def repair_run(run: Path, target: Target, *, lossy: bool, allow: Collection[str]
                 dry_run=dry_run,
             )
             repaired += [row.path.name] if change.selection.fixes or change.rolled_back_first else []
+            fixes = (finding.fix for finding in change.selection.fixes if finding.fix)
+            losses += [fix.description for fix in fixes if fix.safety is Safety.LOSSY]
             does_last_resume = not change.selection.blockers if is_last else does_last_resume
         to_set_aside = to_set_aside if does_last_resume else []
         for row in () if dry_run else to_set_aside:
@@ -66,11 +69,12 @@ def repair_run(run: Path, target: Target, *, lossy: bool, allow: Collection[str]
     set_aside = tuple(row.path.name for row in to_set_aside)
     if not dry_run:
         conditions = tuple(finding for finding in after.all_findings if finding.is_condition)
-        return RunRepair(after, tuple(repaired), set_aside, after.verdict.resumes, conditions)
+        return RunRepair(after, tuple(repaired), set_aside, after.verdict.resumes, conditions, tuple(losses))
     is_picked = last is not None and (bool(to_set_aside) or last.path in before.picks)
     are_names_sound = before.is_named or not any(latest_fails.of_names(run_folder.read(run)))
     conditions = tuple(finding for finding in (last.findings if last else ()) if finding.is_condition)
-    return RunRepair(after, tuple(repaired), set_aside, does_last_resume and is_picked and are_names_sound, conditions)
+    resumes = does_last_resume and is_picked and are_names_sound
+    return RunRepair(after, tuple(repaired), set_aside, resumes, conditions, tuple(losses))
 
 
 def _has_fixes(row: Row) -> bool:

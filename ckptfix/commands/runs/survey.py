@@ -4,7 +4,7 @@ import hashlib
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import groupby, islice
 from pathlib import Path
 
 import numpy as np
@@ -140,10 +140,8 @@ def survey(run: Path, target: Target, *, quick: bool = False) -> Survey:
     has_latest = listing.has_latest and not resumes_elsewhere.has_own_way(target)
     partial = Survey(run, tuple(rows), picks, (), is_named=bool(named), has_latest=has_latest)
     naming_findings = () if named else (*latest_fails.of_names(listing), *_order_findings(partial), *doubts)
-    return replace(
-        partial,
-        findings=(*naming_findings, *_pick_findings(partial), *_stall_findings(rows), *_pipeline_findings(run, target)),
-    )
+    of_saves = (*_pick_findings(partial), *islice(_inherited_findings(partial), 1), *_stall_findings(rows))
+    return replace(partial, findings=(*naming_findings, *of_saves, *_pipeline_findings(run, target)))
 
 
 def row_of(path: Path, target: Target, *, quick: bool = False, measures: bool = False) -> Row:
@@ -228,6 +226,16 @@ def _pipeline_findings(run: Path, target: Target) -> Iterator[Finding]:
             if finding.is_error:
                 message = f"in the pipeline here, {finding.message} (see --layout pipeline)"
                 yield Finding(finding.code, Severity.WARNING, message, finding.file)
+
+
+def _inherited_findings(run: Survey) -> Iterator[Finding]:
+    """Yield a note if an earlier checkpoint would have resumed wrongly in silence, which the later ones don't show."""
+    earlier = run.rows[: run.rows.index(run.picked)] if run.picked and run.picked.resumes else ()
+    for row in earlier:
+        if any(finding.is_error and finding.is_silent for finding in row.findings):
+            yield unchecked.finding(
+                f"if the run was resumed from {row.path.name} as it is now, the later saves have inherited its fault"
+            )
 
 
 def _stall_findings(rows: Sequence[Row]) -> Iterator[Finding]:

@@ -171,11 +171,14 @@ def _compare_weights(proof: Proof, process: Process, live: Mapping[Name, torch.T
     wrong = [name for name, tensor in parameters.items() if not equals(tensor, saved[name])]
     named = set(map(id, live.values()))
     untouched = [str(name) for name in wrong if process.is_initial(live[name])]
+    # A state dict may hold a computed copy of a parameter, as LyCORIS' does.
+    by_key = {weight.key: weight.tensor for weight in resume.checkpoint.weights}
     unsaved = [
         name
         for model in process.models
         for name, parameter in model.named_parameters()
         if id(parameter) not in named and parameter.requires_grad and process.is_initial(parameter)
+        if not (name in by_key and equals(parameter, by_key[name]))
     ]
     other_files = [file for file in accelerate_state.unread(resume.checkpoint) if _HOLDS_WEIGHTS.fullmatch(file)]
     if unsaved and other_files and process.is_from_script and not absent:

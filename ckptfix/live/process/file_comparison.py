@@ -167,6 +167,20 @@ def _compare_scheduler(result: Comparison, optimizer: Any, files: Sequence[ReadF
         result.differences.append(Difference("state-not-restored", message))
     elif any(0 <= position - was <= 1 for position in live for was in saved):
         result.equal.append("the scheduler is at the saved position")
+    if live and max(live) in saved:
+        _compare_rates(result, optimizer, files)
+
+
+def _compare_rates(result: Comparison, optimizer: Any, files: Sequence[ReadFile]) -> None:
+    """Note if the learning rates are not the saved ones. Building a scheduler after the load resets them."""
+    groups = [each["param_groups"] for file in files for each in file.having("state", "param_groups").values()]
+    saved = [[group.get("lr") for group in each] for each in groups if len(each) == len(optimizer.param_groups)]
+    live = [group.get("lr") for group in optimizer.param_groups]
+    if saved and not any(tensors.equals(live, rates) for rates in saved):
+        result.not_compared.append(
+            "the learning rate, which is NOT the saved one: unless the script changes it on purpose, "
+            "build the scheduler before loading the optimizer"
+        )
 
 
 def _models_not_seen(files: Sequence[ReadFile]) -> Iterator[str]:

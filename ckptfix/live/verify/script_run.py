@@ -12,6 +12,7 @@ from pathlib import Path
 from ckptfix.core.proof import Proof, Strength, UnverifiableError
 from ckptfix.core.target import Command, Precision, Resume
 from ckptfix.live.launch import arming, watched
+from ckptfix.rules.command import processes_differ
 from ckptfix.targets.command import directory, redacted, script_path
 
 RESUME, REPORTS = "resume.pickle", "report-*.pickle"
@@ -62,7 +63,10 @@ def prove(resume: Resume, device: str | None, precision: Precision | None = None
         except UnverifiableError as error:
             return Proof(obstacle=str(error))
         reports = [pickle.loads(path.read_bytes()) for path in work.glob(REPORTS)]
-    return _joined(sorted(reports, key=lambda report: report.rank), ending)
+    proof = _joined(sorted(reports, key=lambda report: report.rank), ending)
+    if reports and not (command.launch.processes or device):  # Choosing a device may change the number.
+        proof.findings += processes_differ.for_number(resume, reports[0].ranks)
+    return proof
 
 
 def _places(command: Command, folder: Path) -> set[Path]:

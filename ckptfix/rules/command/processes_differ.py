@@ -11,6 +11,7 @@ from ckptfix.core.findings import Finding, Severity
 from ckptfix.core.sharding import Engine
 from ckptfix.core.sources import Fact
 from ckptfix.core.target import Resume
+from ckptfix.rules import unchecked
 from ckptfix.rules.command import settings_changed
 from ckptfix.rules.steps import counters
 from ckptfix.targets.diffusers_scripts import FIXED_SCHEDULE
@@ -19,12 +20,20 @@ CODE = "processes-differ"
 
 
 def check(resume: Resume) -> Iterator[Finding]:
+    command = resume.target.command
+    return for_number(resume, command.launch.processes if command else None)
+
+
+def for_number(resume: Resume, number: int | None) -> Iterator[Finding]:
+    """Yield what follows if the command starts so many processes. None means that this is up to the machine."""
     command, sharding = resume.target.command, resume.checkpoint.sharding
     if sharding and sharding.engine is Engine.ZERO:
         return  # That is `world-size-differs`.
     for wanted in resume.loader.optimizers[:1] if resume.loader.counts_steps or resume.checkpoint.processes else ():
         saved = counters.processes(resume.checkpoint, wanted)
-        if command and saved and (number := command.launch.processes) and number != saved:
+        if command and saved and saved > 1 and not number:
+            yield unchecked.finding(f"the run had {saved} processes, and the command doesn't say how many it starts")
+        elif command and saved and number and number != saved:
             if not resume.loader.behavior.schedules_each_process and len(resume.checkpoint.random_states) == number:
                 return  # `set` has run. The saved count is from the Trainer's arguments, which stay the first run's.
             message = f"the number of processes was {saved}, and the command has {number}"

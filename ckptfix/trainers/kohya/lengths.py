@@ -38,7 +38,7 @@ def of(resume: Resume, step: int) -> Lengths | None:
     """Return the run's lengths, or None if too little is known to say where it would end."""
     command, setup = resume.target.command, resume.target.setup
     flags, notes = command.flags if command else {}, run_files.notes_of_run(resume.checkpoint.path)
-    saved = notes[0] if notes else run_files.Notes({})
+    saved = _of_first_start(notes, step)
     accumulation = _count(flags, "gradient_accumulation_steps") or saved.count("gradient_accumulation_steps") or 1
     batches = (setup.batches if isinstance(setup, LiveSetup) else None) or saved.count("num_batches_per_epoch")
     per_epoch = batches and -(-batches // accumulation)
@@ -51,6 +51,13 @@ def of(resume: Resume, step: int) -> Lengths | None:
     scheduled = _count(kohya_flags.pairs(command, "lr_scheduler_args"), "num_training_steps") if command else None
     planned = scheduled // processes if scheduled else _planned(resume, notes, step, length, more)
     return Lengths(step, planned, step + more, per_epoch, accumulation, processes)
+
+
+def _of_first_start(notes: list[run_files.Notes], step: int) -> run_files.Notes:
+    """Return the notes with the run's original flags. A resumed run counts from 0, and may be given fewer steps."""
+    if notes and (notes[0].count("steps") or step) < step:
+        return max(notes, key=lambda each: each.count("max_train_steps") or 0)
+    return notes[0] if notes else run_files.Notes({})
 
 
 def _further_steps(
@@ -89,7 +96,7 @@ def _planned(resume: Resume, notes: list[run_files.Notes], step: int, length: in
 
 def advice(resume: Resume, run: Lengths) -> str:
     """Return what to change in the command, so that the run ends at its planned step with its planned rates."""
-    flags = _flags_of_schedule(resume)
+    flags = _flags_of_schedule(resume, run.step)
     is_kohya = resume.loader.behavior.resumes_at is ResumePoint.EPOCH
     ends_with_epoch = bool(run.per_epoch and (run.planned % run.per_epoch == 0 or run.step < run.per_epoch))
     if is_kohya and run.accumulation == 1 and ends_with_epoch and "initial_step" not in flags:
@@ -104,9 +111,12 @@ def advice(resume: Resume, run: Lengths) -> str:
     return f"leave out any --max_train_epochs, and add {' '.join(words)}"
 
 
-def _flags_of_schedule(resume: Resume) -> Flags:
+def _flags_of_schedule(resume: Resume, step: int) -> Flags:
     """Return the command's flags. Without a command, the LoRA file's notes name the schedule and its warmup."""
-    notes, command = run_files.notes(resume.checkpoint.path).entries, resume.target.command
+    notes, command = (
+        _of_first_start(run_files.notes_of_run(resume.checkpoint.path), step).entries,
+        resume.target.command,
+    )
     return command.flags if command else {key: notes.get(f"ss_{key}") for key in ("lr_scheduler", "lr_warmup_steps")}
 
 

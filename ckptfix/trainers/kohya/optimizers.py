@@ -63,7 +63,9 @@ def _settings(script: Script, command: Command | None, kind: OptimizerKind, grou
     owner = kohya_keys.owner(group[0]) if group else "unet"
     rates = (command.flags.get("unet_lr" if owner == "unet" else "text_encoder_lr") or "").split()
     rate = rates[min(int(owner[2:] or 1), len(rates)) - 1] if rates and owner != "unet" else "".join(rates)
-    flags = {**command.flags, "learning_rate": rate} if rate else command.flags
+    is_relative = kohya_flags.pairs(command, "optimizer_args").get("relative_step") != "False"
+    has_own_rate = rate and not (kind is OptimizerKind.ADAFACTOR and is_relative)  # kohya ignores it there.
+    flags = {**command.flags, "learning_rate": rate} if has_own_rate else command.flags
     return {**script_flags.group_settings(script, replace(command, flags=flags), kind), **(_arguments(command) or {})}
 
 

@@ -40,6 +40,12 @@ def is_state(path: Path) -> bool:
     return bool(_STATE.fullmatch(path.name))
 
 
+def _output_names(state: str) -> set[str]:
+    """Return each `--output_name` that gives a state this name. It may end in a number itself, such as a date."""
+    match = _STATE.fullmatch(state)
+    return {match[1], state.removesuffix("-state")} if match else set()
+
+
 def notes(state: Path) -> Notes:
     """Return the notes of the LoRA file that was saved with this state. There are none if that file is gone."""
     state = state.absolute()
@@ -49,9 +55,10 @@ def notes(state: Path) -> Notes:
 
 def notes_of_run(state: Path) -> list[Notes]:
     """Return the notes of this state, and then of a few other LoRA files of the same name, the oldest first."""
-    match = _STATE.fullmatch(state.absolute().name)
-    name = re.compile(rf"{re.escape(match[1])}(-(step)?[0-9]{{6,8}})?\.safetensors") if match else None
-    files = [file for file in state.absolute().parent.glob("*.safetensors") if name and name.fullmatch(file.name)]
+    names = _output_names(state.absolute().name)
+    files = [
+        file for file in state.absolute().parent.glob("*.safetensors") if names & _output_names(f"{file.stem}-state")
+    ]
     oldest = sorted(files, key=lambda file: file.lstat().st_mtime)[:_NEAREST]
     found = [notes(state), *(notes(file.with_name(f"{file.stem}-state")) for file in oldest)]
     return [each for each in found if each.entries]
@@ -60,7 +67,7 @@ def notes_of_run(state: Path) -> list[Notes]:
 def saves(run: Path) -> Listing | None:
     """List the states of one run by their true steps. Their names count from the last resume, so those don't tell."""
     states = [entry for entry in run.glob("[!.]*-state") if entry.is_dir()]
-    if run_names.numbered(run) or len({match[1] for state in states if (match := _STATE.fullmatch(state.name))}) != 1:
+    if run_names.numbered(run) or not (states and set.intersection(*(_output_names(state.name) for state in states))):
         return None
     ordered, doubt = save_order.by_counters(sorted(states, key=lambda state: (save_order.time_written(state), state)))
     return Listing(ordered, ordered[-1:], (), is_automatic=False, has_latest=False, doubt=doubt)

@@ -62,6 +62,11 @@ def test_it_says_what_keeps_the_batch_size(copy_of, number, flags, advice):
     assert any(advice in finding["message"] for finding in report["findings"])
 
 
+def test_a_launcher_without_a_count_leaves_it_unchecked(copy_of):
+    report = Report("inspect", copy_of("sd-lora-ddp"), *LAUNCH[:-1], *Sample("sd-lora-ddp").command[2:])
+    assert any("doesn't say how many" in finding["message"] for finding in report["findings"])
+
+
 def test_the_finding_of_another_count_names_a_command_that_cures_it(copy_of):
     folder = copy_of("sd-lora-ddp")
     before = contents(folder)

@@ -101,6 +101,20 @@ def test_the_flags_for_musubi_end_the_run_at_its_step_with_its_rates():
     assert 1e-3 * schedule(8) == pytest.approx(load(state / "scheduler.bin")["_last_lr"][0])
 
 
+def test_a_state_of_a_resumed_run_is_judged_by_the_first_starts_length(folder):
+    with_notes(folder, num_batches_per_epoch=4, max_train_steps=5, steps=2)
+    with_notes(folder.with_name("any-000001-state"), num_batches_per_epoch=4, max_train_steps=12)
+    state = folder.rename(folder.with_name("any-state"))
+    assert Report("inspect", state).finding("run-too-long")["message"].endswith("14 of 12")
+
+
+def test_an_output_name_may_end_in_a_date():
+    musubi()
+    Path("out/lora-000001-state").rename("out/style-241231-000001-state")
+    Path("out/lora-000002-state").rename("out/style-241231-state")
+    assert cli("latest", "out").stdout.strip() == "out/style-241231-state"
+
+
 def test_latest_passes_over_a_state_that_was_cut_short():
     state = musubi()
     assert cli("latest", "out").stdout.strip() == str(state)
@@ -146,3 +160,24 @@ def test_the_hook_stops_a_network_with_another_alpha(monkeypatch):
     network(monkeypatch, 1.0)[1](2, "lora")
     with pytest.raises(ResumeError, match="alpha-differs"):
         network(monkeypatch, 2.0)[0].load_state("out/lora-state")
+
+
+def test_the_hook_takes_an_untrained_weight_that_the_state_dict_copies():
+    class Copying(torch.nn.Linear):
+        def state_dict(self, *args, **kwargs):
+            return {key: tensor.clone() for key, tensor in super().state_dict(*args, **kwargs).items()}
+
+    def start():
+        torch.manual_seed(0)
+        accelerator, layer = Accelerator(cpu=True), Copying(2, 2)
+        ckptfix.guard(accelerator)
+        _, optimizer = accelerator.prepare(layer, torch.optim.SGD(layer.parameters(), 0.1, momentum=0.9))
+        return accelerator, layer, optimizer
+
+    accelerator, layer, optimizer = start()
+    accelerator.backward(layer(torch.zeros(2)).sum())
+    optimizer.step()
+    accelerator.save_state("out/checkpoint-1")
+    accelerator, resumed, _ = start()
+    accelerator.load_state("out/checkpoint-1")
+    assert torch.equal(resumed.bias, layer.bias)

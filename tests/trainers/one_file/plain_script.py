@@ -31,6 +31,8 @@ def main(words=None):
         if saved and f"no-{name}" not in args.habit:
             part.load_state_dict(saved[name])
             step = saved["step"]
+    if args.habit == "resets-rate":
+        optimizer.param_groups[0]["lr"] = 0.01
     args.out.mkdir(exist_ok=True)
     if "saves-first" in args.habit:
         torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}, args.resume)

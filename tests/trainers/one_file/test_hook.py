@@ -47,6 +47,7 @@ def test_a_script_may_dump_its_nan_state_to_look_at(out, command, forks):
         ("no-optimizer", "the optimizer is empty, although the script read it from ckpt_4.pt"),
         ("saves-first,no-optimizer", "the optimizer is empty"),
         ("saves-first", "resumed from ckpt_4.pt"),
+        ("resets-rate", "the learning rate, which is NOT the saved one"),
         ("no-model", "4 of 4 trained weights are not those of ckpt_4.pt"),
         ("no-scheduler", "the scheduler is at 0, and was saved at 4"),
     ],
