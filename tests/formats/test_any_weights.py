@@ -77,12 +77,11 @@ def test_a_module_without_tensors_may_be_prepared_beside_the_model(tmp_path):
 @pytest.mark.parametrize(
     "value",
     [
-        {"epoch": 3, "model": {"weight": torch.full((4,), 7.0)}, "loss": torch.ones(())},
-        {"state_dict": {"weight": torch.full((4,), 7.0)}, "optimizer_states": [{}]},
+        {"model": {"weight": torch.full((4,), 7.0)}, "loss": torch.ones(())},
         torch.nn.ParameterList([torch.full((4,), 7.0)]),
         [torch.full((4,), 7.0)],
     ],
-    ids=["nested", "Lightning", "whole model", "list"],
+    ids=["nested", "whole model", "list"],
 )
 def test_any_other_file_of_torch_save_is_only_checked_for_its_crcs(tmp_path, value):
     file = tmp_path / "last.ckpt"

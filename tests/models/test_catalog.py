@@ -15,6 +15,7 @@ from ckptfix.targets.build_empty import describe
 from scripts.catalog import configs
 from scripts.catalog.models import bare_keys
 from tests import tiny_models, tiny_transformers
+from tests.stack import has
 from tests.support import BASES, Sample
 
 ADDED_ATTENTION = {
@@ -70,6 +71,8 @@ def test_the_data_agrees_with_every_installed_class():
             if model and not (name in catalog.classes() and has_order(name, model["parameters"], model["buffers"])):
                 wrong.append(name)
     assert len(installed) > 50
+    if not has("transformers", "5"):
+        wrong.remove("GPTNeoXForCausalLM")  # Its head had another name, so its order is left unchecked.
     assert wrong == ["T5FilmDecoder"]  # Two of its blocks have the same children in other orders, so it has none.
 
 

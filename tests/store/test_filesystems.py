@@ -57,6 +57,7 @@ def test_an_object_store_takes_output_and_is_not_harmed_by_a_repair_in_place(sma
     Report("repair", small, "--output", tmp_path / "expected")
     for name in ("rename", "replace"):
         monkeypatch.setattr(os, name, refusal(errno.ENOSYS))
+        monkeypatch.setattr(Path, name, refusal(errno.ENOSYS))  # In Python 3.10 it keeps the functions of `os`.
     monkeypatch.setattr(Stream, "seek", refusal(errno.ESPIPE))
     assert Report("repair", small, "--output", tmp_path / "bucket/checkpoint-2").exit_code == 0
     assert contents(tmp_path / "bucket/checkpoint-2") == contents(tmp_path / "expected")

@@ -119,7 +119,23 @@ def test_the_times_that_training_left_outweigh_the_optimizers_count(job, steps):
 
 def test_each_resume_may_put_the_optimizer_one_step_ahead(job):
     count_steps(job, 7)
+    report = Report("inspect", job)
+    assert (report.exit_code, "has been resumed" in report.finding("unchecked")["message"]) == (0, True)
+
+
+def test_saves_that_are_seconds_apart_tell_whose_the_optimizer_is_unless_a_copy_explains_them(job):
+    count_steps(job, 40)
+    written_at(job, second=1, fourth=1.001, final=1.002, optimizer=1.00201)
     assert Report("inspect", job).exit_code == 0
+    written_at(job, second=1, fourth=1.001, final=1.002, optimizer=1.004)
+    assert Report("inspect", job).exit_code == 1
+
+
+def test_a_renamed_copy_is_a_job_of_its_own(job):
+    for name in foreign_runs.JOB_FILES:
+        (job / name).rename(job / name.replace("mylora", "v2"))
+    foreign_runs.renew(job / SECOND.replace("mylora", "v2"))
+    assert "newest-wrong" in Report("inspect", job.rename(job.with_name("v2"))).codes
 
 
 def test_a_job_that_went_back_and_trained_on_stays_at_its_newest_save(job):

@@ -6,6 +6,7 @@ This guards against what training scripts do, not against a script that means ha
 import builtins
 import io
 import os
+import pathlib
 import shutil
 import sys
 from collections.abc import Callable, Sequence
@@ -56,6 +57,9 @@ class Confinement:
             setattr(module, name, self._sparing(getattr(module, name)))
         for name in ("rename", "replace"):
             setattr(os, name, self._renaming(getattr(os, name)))
+        if sys.version_info < (3, 11):  # Its pathlib has taken the functions at import.
+            taken = {name: getattr(os, name) for name in ("mkdir", "unlink", "rmdir", "rename", "replace")}
+            vars(vars(pathlib)["_normal_accessor"]).update(taken, open=opened)
         sys.addaudithook(self._audit)
 
     def _sparing(self, delete: Callable[..., None]) -> Callable[..., None]:

@@ -22,6 +22,7 @@ from ckptfix.saves.save_order import COPY_SECONDS
 OPTIMIZER, CONFIG = "optimizer.pt", "config.yaml"
 # Wan 2.2 has two transformers, and so two files in each save.
 _FILE = re.compile(r"(.+?)(?:_([0-9]{9}))?(?:_(?:high|low)_noise)?\.safetensors")
+_CLOCK_STEPS = 0.2  # Times that are fewer seconds apart may differ only by the steps of the clock.
 _OF_OTHER_MODELS = ("_LoRA", "_refiner", "_t2i", "_cn")  # ai-toolkit passes over paths with these in them.
 
 
@@ -57,11 +58,12 @@ def read(folder: Folder) -> Job | None:
         return None
     headers = {match[0]: _header(folder, match[0]) for match in matches}
     stems = {match[1] for match in matches}
-    names = [
-        header["name"]
-        for header in headers.values()
-        if header and "name" in header and "ai-toolkit" in header.get("software", "")
-    ]
+    own = {
+        match: header for match in matches if "ai-toolkit" in (header := headers[match[0]] or {}).get("software", "")
+    }
+    # A job's folder has the job's name. The header's name may be a title, or that of the job that this is a copy of.
+    names = [folder.path.absolute().name for match in own if match[1] == folder.path.absolute().name]
+    names += [header[key] for key in ("ss_output_name", "name") for header in own.values() if key in header]
     names += [match[1] for match in matches if match[2] and CONFIG in files and headers[match[0]] is None]
     name = next((stem for name in names for stem in (f"{name}_LoRA", name) if stem in stems), None)
     if name is None:
@@ -93,7 +95,11 @@ def _written_with(saves: Sequence[Save], optimizer_time: float) -> Save | None:
     if save is None:
         return None
     gaps = [abs(other.written - save.written) for other in saves if abs(other.updates - save.updates) > 1]
-    is_close = bool(gaps) and min(gaps) > COPY_SECONDS and optimizer_time - save.written < min(gaps) / 2
+    gap, delay = min(gaps, default=0), optimizer_time - save.written
+    # A copy gives short gaps too, but takes at least as long over the optimizer as over a save.
+    by_time = [other.updates for other in sorted(saves, key=lambda other: other.written)]
+    is_as_trained = by_time == sorted(by_time) and save.updates == by_time[-1] and gap > _CLOCK_STEPS
+    is_close = delay < gap / 2 if gap > COPY_SECONDS else is_as_trained and delay < gap / 4
     return save if is_close else None
 
 

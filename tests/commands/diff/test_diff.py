@@ -215,7 +215,7 @@ def test_the_distance_of_two_layers_is_that_of_their_products(tmp_path):
 def test_the_report_puts_the_verdict_first_and_then_found_beside_found(healthy, twin):
     with editing(twin / "optimizer.bin") as optimizer:
         optimizer["param_groups"][0]["weight_decay"] = 0.5
-    assert cli("diff", healthy, twin).stdout.splitlines()[2:] == [
+    assert cli("diff", healthy, twin).stdout.splitlines()[2:-2] == [
         "They differ. Compared 40 LoRA layers, 1 optimizer and 1 other file.",
         "",
         " numbers hyperparameters-differ  other values for 1 setting in optimizer.bin",

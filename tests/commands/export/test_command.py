@@ -247,7 +247,7 @@ def test_the_report_gives_the_proof_the_assumptions_and_the_file(tmp_path):
     assert lines[1] == "Exported for peft. In 48 layers, scale x B x A and the magnitudes are the same, exactly."
     assert any(line.startswith("Assumed: It had alpha = rank") for line in lines)
     assert f"Read: {WEIGHTS}" in lines
-    assert lines[-1] == f"Wrote: {tmp_path}/unet/adapter_model.safetensors"
+    assert lines[-3] == f"Wrote: {tmp_path}/unet/adapter_model.safetensors"
 
 
 def test_memory_is_that_of_a_layer_and_not_of_the_file(tmp_path):

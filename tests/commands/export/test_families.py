@@ -4,7 +4,6 @@ import diffusers.loaders
 import pytest
 import torch
 from accelerate import PartialState
-from accelerate.tracking import TensorBoardTracker
 from peft import LoraConfig, get_peft_model_state_dict
 
 from ckptfix.commands.export import tools_for
@@ -14,6 +13,7 @@ from ckptfix.models import catalog
 from ckptfix.models.lora import known_models, reading
 from tests.loras import deltas, export, layers_of, pair, randomise, save
 from tests.runs import LoraRun
+from tests.stack import tensorboard_tracker
 from tests.support import WEIGHTS, Report, cli, load
 from tests.tiny_transformers import BUILDERS
 
@@ -134,8 +134,7 @@ def test_no_option_exports_one_family_as_another_or_guesses_unchecked_names(tmp_
 
 def test_the_logged_alpha_is_exported_and_compared(tmp_path):
     PartialState(cpu=True)
-    tracker = TensorBoardTracker("dreambooth-sana-lora", tmp_path / "run/logs")
-    tracker.start()
+    tracker = tensorboard_tracker("dreambooth-sana-lora", tmp_path / "run/logs")
     tracker.store_init_configuration({"output_dir": "run", "learning_rate": 1e-3, "lora_alpha": 16})
     tracker.finish()
     PartialState._reset_state()

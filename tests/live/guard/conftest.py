@@ -4,7 +4,7 @@ import pytest
 from accelerate.state import AcceleratorState, GradientState
 
 import ckptfix
-from ckptfix.live.guard import deletions, latest
+from ckptfix.live.guard import deletions, latest, patches
 from tests.live.guard import train as script
 
 
@@ -12,6 +12,7 @@ from tests.live.guard import train as script
 def in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["train.py"])
+    patches._own_saves.cache_clear()
     yield
     vars(latest.CHOICE).update(vars(latest.ResumeChoice()))
     vars(deletions.KEPT).update(vars(deletions.Kept()))

@@ -19,7 +19,6 @@ from torch import nn
 
 import ckptfix
 from ckptfix import ResumeError
-from ckptfix.live.guard import patches
 from tests.support import cli, contents
 
 
@@ -477,7 +476,6 @@ def test_a_schedule_free_optimizer_that_was_saved_in_eval_mode_trains_on_to_the_
 @pytest.mark.parametrize("save", [torch.save, safetensors.torch.save_file, None])
 def test_a_script_that_saves_by_itself_is_told_once_what_is_not_guarded(save, capsys):
     gc.collect()  # An Accelerator of an earlier test, which used save_state, would settle the matter.
-    patches._own_saves.cache_clear()
     accelerator, model, optimizer = plain(None)
     torch.save({"latents": torch.ones(7)}, "cache.pt")
     for _ in range(2):

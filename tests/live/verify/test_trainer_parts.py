@@ -12,6 +12,7 @@ import transformers
 from ckptfix.commands.inspect import inspect
 from ckptfix.live.process import naming
 from ckptfix.targets import TargetOptions, resolve
+from tests.stack import has
 from tests.support import Report, editing
 from tests.trainers.transformers import train
 
@@ -49,6 +50,8 @@ def proved(*words):
 
 @pytest.mark.parametrize("kind", ADAPTERS)
 def test_any_adapter_is_loaded_by_peft_on_its_base_and_not_proved_without(kind):
+    if kind == "VeRA" and not has("peft", "0.16"):
+        pytest.skip("verify has to guess where this PEFT puts VeRA's keys, and says so")
     model = transformers.AutoModelForCausalLM.from_pretrained("base")
     if kind.startswith("added tokens"):
         model.resize_token_embeddings(ADDED, mean_resizing=False)

@@ -9,6 +9,7 @@ import torch
 from accelerate import Accelerator
 
 from tests.runs import PlainRun
+from tests.stack import needs_lora_header
 from tests.support import Report, contents, editing_json
 
 HEAD = """
@@ -73,6 +74,7 @@ def test_an_alpha_flag_that_does_not_build_the_resumed_adapter_is_not_compared(s
 
 
 @pytest.mark.parametrize("by_pipeline", [False, True])
+@needs_lora_header
 def test_the_alpha_in_the_header_of_an_export_beside_a_whole_model_is_compared(by_pipeline):
     sizes = {"block_out_channels": (4,), "norm_num_groups": 2, "cross_attention_dim": 4, "attention_head_dim": 2}
     unet = diffusers.UNet2DConditionModel(down_block_types=("DownBlock2D",), up_block_types=("UpBlock2D",), **sizes)

@@ -15,6 +15,7 @@ from ckptfix.live.guard import fallback
 from tests import tiny_models
 from tests.generated.optimizers import SignMomentum
 from tests.runs import FolderRun, LoraRun, PlainRun
+from tests.stack import needs_lora_header
 from tests.support import Report, cli, contents, editing
 from tests.tiny_models import ATTENTION
 
@@ -82,6 +83,7 @@ def test_a_state_of_unknown_shapes_in_the_scripts_own_groups_gets_no_order():
 
 
 @pytest.mark.parametrize(("alpha", "exit_code"), [(8, 0), (4, 1)])
+@needs_lora_header
 def test_the_alpha_that_a_models_own_save_lora_adapter_records_is_compared(alpha, exit_code):
     run = LoraRun(tiny_models.unet(), ATTENTION, lora_alpha=8)
     run.save_hook = lambda weights, folder: (weights.clear(), run.main.save_lora_adapter(folder))

@@ -9,6 +9,7 @@ from peft import get_peft_model_state_dict
 
 from tests import tiny_models
 from tests.runs import LoraRun, PlainRun
+from tests.stack import needs
 from tests.support import WEIGHTS, Report, contents, editing, rename_keys
 from tests.tiny_models import ATTENTION, FLUX_LAYERS
 
@@ -68,6 +69,7 @@ def test_adam_with_l2_decay_is_healthy_and_on_an_older_torch_only_in_doubt(tmp_p
     assert not any(finding["fix"] for finding in Report("inspect", folder)["findings"])
 
 
+@needs("diffusers", "0.33", "an order that is not Flux's")
 def test_a_lookalike_of_flux_is_a_question_until_something_names_the_model(tmp_path):
     folder = LoraRun(tiny_models.hunyuan(), MAIN_BLOCKS).train(5).save(tmp_path / "checkpoint-5")
     before = contents(folder)

@@ -5,10 +5,10 @@ import shutil
 import time
 
 import pytest
-from accelerate.tracking import TensorBoardTracker
 
 from tests import tiny_models
 from tests.runs import LoraRun
+from tests.stack import tensorboard_tracker
 from tests.support import BASES, Report, cli, contents, load
 from tests.tiny_models import ATTENTION
 
@@ -26,8 +26,7 @@ ARGUMENTS = {
 
 
 def log_start(out, name="mine", steps=(), **arguments):
-    tracker = TensorBoardTracker(name, out / "logs")
-    tracker.start()
+    tracker = tensorboard_tracker(name, out / "logs")
     tracker.store_init_configuration(ARGUMENTS | arguments)
     for step in steps:
         tracker.log({"loss": 1.0}, step)

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 import ckptfix
+from tests.stack import needs_free_batch_size
 from tests.support import Report
 from tests.trainers.transformers import train
 from tests.trainers.transformers.runs import KINDS, ending, resumed, stopped
@@ -45,6 +46,7 @@ def inspected(words, line=""):
         ("", "parser.set_defaults(**mine)", 0),
     ],
 )
+@needs_free_batch_size
 def test_a_flag_that_is_left_out_has_the_parsers_default(flags, line, exit_code):
     assert inspected(f"--resume_from_checkpoint {FOLDER} {flags}", line).exit_code == exit_code
 
@@ -61,6 +63,7 @@ def test_a_json_file_of_arguments_is_read(entries, code):
 
 
 @pytest.mark.parametrize("change", [{"per_device_train_batch_size": 1}, {"data_seed": 7}])
+@needs_free_batch_size
 def test_the_hook_stops_a_trainer_that_would_lose_its_place(change):
     stopped("lora", OUT, 2)
     assert resumed("lora", FOLDER, **change) != ending("lora")
@@ -80,6 +83,7 @@ def test_a_default_of_the_scripts_own_parser_counts_where_it_is_passed_on(defaul
     assert Report("inspect", FOLDER, "--", "python", "train.py").exit_code == exit_code
 
 
+@needs_free_batch_size
 def test_verify_compares_the_arguments_that_the_script_really_gives_the_trainer():
     stopped("lora", OUT, 2)
     Path("mine.py").write_text(Path(train.__file__).read_text().replace('batch_size": 2', 'batch_size": 1'))
@@ -120,6 +124,7 @@ def with_renaming_script(path, words, line=""):
         ("--layers nowhere", "", "resume with --layers"),
     ],
 )
+@needs_free_batch_size
 def test_a_flag_counts_under_the_scripts_own_name_for_it(flags, line, advice):
     report = with_renaming_script(FOLDER, f"--resume_from_checkpoint {FOLDER} {flags}", line)
     assert report.exit_code == bool(advice)
@@ -174,6 +179,7 @@ def test_another_base_is_told_by_the_adapters_config(name, is_told, exit_code):
 
 
 @pytest.mark.parametrize(("size", "exit_code"), [(2, 0), (4, 1)])
+@needs_free_batch_size
 def test_lost_arguments_are_taken_from_the_save_before(size, exit_code):
     stopped("lora", OUT, 2, 4)
     (OUT / "checkpoint-4/training_args.bin").unlink()
@@ -199,6 +205,7 @@ def test_without_its_flag_the_optimizer_is_adamw(flags, exit_code):
         ("given = dict(per_device_train_batch_size=args.bs); given.update(overrides)", 0),
     ],
 )
+@needs_free_batch_size
 def test_a_flag_is_followed_through_a_dict_of_arguments(lines, exit_code):
     stopped("lora", OUT, 2)
     Path("train.py").write_text(f"parser.add_argument('--bs', type=int)\n{lines}\nTrainingArguments(**given)")

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import ckptfix
+from tests.stack import needs
 from tests.support import Report
 from tests.trainers.transformers import train
 from tests.trainers.transformers.runs import stating, stopped
@@ -66,6 +67,7 @@ def test_verify_does_not_prove_an_adapter_that_the_trainer_cannot_load():
     assert Report("verify", FOLDER, "--device", "cpu")["verdict"] == "unverified"
 
 
+@needs("peft", "0.22", "a load that replaces the parameters")
 def test_a_16_bit_adapter_stays_in_the_optimizer_that_the_script_gave():
     def finish(resume=None, **options):
         model = train.model({}).bfloat16()

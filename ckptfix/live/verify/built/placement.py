@@ -35,7 +35,7 @@ class Placement:
     @property
     def loading(self) -> dict[str, Any]:
         """Return the options with which `from_pretrained` puts each tensor straight on the device."""
-        return {"torch_dtype": self.frozen, "device_map": {"": self.device}}
+        return {"torch_dtype": self.frozen, "device_map": {"": str(self.device)}}
 
     def move(self, model: torch.nn.Module) -> None:
         """Move to the device whatever is not yet there, such as a new adapter.

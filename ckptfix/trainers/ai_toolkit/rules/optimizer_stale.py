@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from ckptfix.core.edits import DropWeights, Edit, RemoveFile
 from ckptfix.core.findings import Finding, Fix, Safety, Severity
 from ckptfix.core.target import Resume
+from ckptfix.rules import unchecked
 from ckptfix.rules.files import state_skipped
 from ckptfix.rules.optimizer import moments_not_finite
 from ckptfix.saves import step_counts, waivers
@@ -39,6 +40,9 @@ def check(resume: Resume) -> Iterator[Finding]:
         fix = Fix(Safety.LOSSY, f"set the later saves aside, and go on from {owner.files[-1]}", edits)
         message = f"{OPTIMIZER} is that of {owner.files[-1]}, which is earlier than {save.files[-1]}"
         yield Finding(CODE, Severity.ERROR, message, OPTIMIZER, fix, is_silent=True)
+    elif not checkpoint.job.owner and _surplus(checkpoint, save, taken) > 0:
+        message = f"{OPTIMIZER} has taken {taken} steps, which fits {save.files[-1]} only if the job has been resumed"
+        yield unchecked.finding(message, OPTIMIZER)
 
 
 def _owner_by_count(checkpoint: JobCheckpoint, taken: int | None) -> Save | None:
