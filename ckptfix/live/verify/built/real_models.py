@@ -9,6 +9,7 @@ import diffusers
 import torch
 import transformers
 from accelerate import init_empty_weights
+from accelerate.hooks import remove_hook_from_module
 
 from ckptfix.core.proof import UnverifiableError
 from ckptfix.core.target import Base
@@ -71,6 +72,8 @@ def pretrained(base: Base, component: str, placement: Placement) -> Any:
     model = class_of(config).from_pretrained(
         base.location, subfolder=component, revision=base.revision, variant=base.variant, **options
     )
+    if "quantization_config" not in {*config, *options}:
+        remove_hook_from_module(model, recurse=True)  # Older diffusers adds hooks that break `unwrap_model`.
     return model.requires_grad_(False)
 
 
