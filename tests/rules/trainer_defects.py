@@ -24,6 +24,7 @@ from tests.trainers.transformers.runs import (
 
 CONFIG, TRAIN = "adapter_config.json", "-- python train.py"
 RANK_8 = "config: {process: [{network: {linear: 8}}]}"
+ADAFACTOR = "config: {process: [{train: {optimizer: adafactor}}]}"
 LIGHTNING = {"pytorch-lightning_version": "2.6.6", "lr_schedulers": []}
 SCALER = torch.amp.GradScaler("cpu").state_dict()
 
@@ -152,6 +153,7 @@ DEFECTS = [
     Defect("optimizer-missing", "repairable", remove("optimizer.pt"), ai_toolkit, safety="rebuilt"),
     Defect("optimizer-stale", "needs-decision", remove(*JOB_FILES[1:]), ai_toolkit, safety="lossy"),
     Defect("rank-differs", "resumes-if", write("config.yaml", RANK_8), ai_toolkit),
+    Defect("optimizer-changed", "resumes-if", write("config.yaml", ADAFACTOR), ai_toolkit),
     # SimpleTuner and OneTrainer
     Defect("guard-missing", "resumes", remove(".guard"), simpletuner, safety="exact"),
     Defect("step-missing", "repairable", remove("training_state.json"), simpletuner, safety="rebuilt"),

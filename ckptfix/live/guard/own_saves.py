@@ -132,7 +132,7 @@ class OwnSaves:
         for difference in result.differences:
             messages.say(f"warning: after loading {names}, {difference.message}. That is wrong for a resume")
         if result.equal and not result.differences:
-            rest = f". Not compared: {'; '.join(result.not_compared)}" if result.not_compared else ""
+            rest = f". Not confirmed: {'; '.join(result.not_compared)}" if result.not_compared else ""
             messages.say(f"resumed from {names}: {'; '.join(result.equal)}{rest}")
 
     def _watch(self, folder: Path) -> None:

@@ -1,5 +1,6 @@
 """Keep a checkpoint that a save would overwrite, and record what the saved files leave out."""
 
+import re
 import shutil
 from collections.abc import Callable
 from dataclasses import replace
@@ -80,7 +81,8 @@ def note_save(folder: Path, accelerator: Any, get_process: Callable[[], Process]
 
 def _base_of(process: Process) -> str | None:
     names = (getattr(getattr(model, "config", None), "_name_or_path", None) for model in process.models)
-    return next((name for name in names if name and isinstance(name, str)), None)
+    name = next((name for name in names if name and isinstance(name, str)), None)
+    return name and re.sub(r"[/\\](unet|transformer|vae|text_encoder(_\d)?)[/\\]?$", "", name)  # A pipeline's part.
 
 
 def _fingerprints(folder: Path) -> dict[str, str]:

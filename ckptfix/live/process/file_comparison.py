@@ -15,6 +15,7 @@ import torch
 from ckptfix.core.checkpoint import Address
 from ckptfix.core.tensor import Tensor, tensors_in
 from ckptfix.core.wording import count, listed
+from ckptfix.formats import values
 from ckptfix.formats.detect import Content
 from ckptfix.formats.safetensors import Safetensors
 from ckptfix.formats.torchzip import TorchZip
@@ -22,6 +23,7 @@ from ckptfix.live.process import describing, naming, tensors
 from ckptfix.trainers.one_file import parts as in_file
 
 _SCALER = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)  # The first came with torch 2.3.
+_BATCHES = "num_batches_tracked"
 _HEAD = 8  # A live tensor is looked up among the saved ones by this many of its first values.
 
 
@@ -82,8 +84,8 @@ def compare(optimizer: Any, files: Sequence[ReadFile], of_save: Sequence[ReadFil
     _compare_optimizer(result, optimizer, of_save)
     _compare_weights(result, optimizer, files, of_save)
     _compare_scheduler(result, optimizer, of_save)
-    if is_first and not result.differences:
-        result.not_compared += [*_models_not_seen(of_save), *_scalers_not_seen(of_save)]
+    if is_first and not (result.differences or result.not_compared):
+        result.not_compared += [*_models_not_seen(of_save), *_statistics_not_seen(of_save), *_scalers_not_seen(of_save)]
     return result
 
 
@@ -191,18 +193,26 @@ def _models_not_seen(files: Sequence[ReadFile]) -> Iterator[str]:
         for parts in [in_file.of(file.content)]
         for place in parts.models
     }
-    if len(models) < 2:
-        return
     unseen = set(tensors_in([list(weights) for weights in models.values()]))
     saved = _Index(list(unseen))
-    for module in naming.instances(torch.nn.Module):
+    for module in naming.instances(torch.nn.Module) if unseen else ():
         state = (*vars(module).get("_parameters", {}).values(), *vars(module).get("_buffers", {}).values())
         for live in state:
             if live is not None and describing.is_plain(live):
                 unseen.difference_update(saved.equal_to(live))
     for name, weights in models.items():
         if not unseen.isdisjoint(weights):
-            yield f"{name}, whose weights are in no module of the script: check that it loads them"
+            yield f"{name}, some of whose weights are in no module of the script: check that it loads them"
+
+
+def _statistics_not_seen(files: Sequence[ReadFile]) -> Iterator[str]:
+    """Name BatchNorm's statistics if no live layer has seen as many batches. A forward pass has changed the rest."""
+    models = (parts.at(place) for file in files for parts in [in_file.of(file.content)] for place in parts.models)
+    counts = [values.number(item) for model in models for key, item in model.items() if key.endswith(_BATCHES)]
+    if most := max(filter(None, counts), default=0):
+        live = (vars(module).get("_buffers", {}).get(_BATCHES) for module in naming.instances(torch.nn.Module))
+        if not any(seen is not None and describing.is_plain(seen) and seen >= most for seen in live):
+            yield "the running statistics, which have seen fewer batches than the saved ones: check that it loads them"
 
 
 def _scalers_not_seen(files: Sequence[ReadFile]) -> Iterator[str]:

@@ -57,6 +57,6 @@ def _likeness(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> floa
         one, other = lineage.sample(first[key]), lineage.sample(second[key])
         if one is not None and other is not None and one.shape == other.shape:
             one, other = one.astype("f8"), other.astype("f8")
-            if np.isfinite([one, other]).all() and (length := float(np.linalg.norm(one) * np.linalg.norm(other))):
+            if np.isfinite(one + other).all() and (length := float(np.linalg.norm(one) * np.linalg.norm(other))):
                 cosines.append(float(one @ other) / length)
     return float(np.median(cosines)) if cosines else math.nan

@@ -13,12 +13,13 @@ from ckptfix.targets.command import directory
 
 @dataclass(frozen=True)
 class Config:
-    """What a job's config file says. Each setting is None or false where the file doesn't."""
+    """What a job's config file says. Each setting is None, false or empty where the file doesn't."""
 
     save_every: int | None = None
     rank: int | None = None
     counts_otherwise: bool = False  # The optimizer's count of steps is not the job's.
     has_ema: bool = False
+    optimizer: str = ""
 
 
 def named_by(command: Command | None) -> Path | None:
@@ -37,6 +38,7 @@ def read(path: Path | None) -> Config:
         rank=step_counts.count_in(network, "linear") or step_counts.count_in(network, "rank"),
         counts_otherwise=has_other_start or train.get("gradient_accumulation_steps", 1) != 1,
         has_ema=_section(train, "ema_config").get("use_ema") is True,
+        optimizer=str(train.get("optimizer") or "").lower(),
     )
 
 

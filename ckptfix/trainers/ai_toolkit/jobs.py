@@ -79,7 +79,10 @@ def read(folder: Folder, target: Target) -> Resume | None:
         unread=frozenset(folder.files.keys() - folder.used.keys()),
         starts_afresh={OPTIMIZER: "the optimizer"},
         optimizers=(foreign_optimizers.wanted(OPTIMIZER, optimizers.get(OPTIMIZER)),),
-        assumptions=("It is resumed by ai-toolkit, with the same network.", *(averaged if settings.has_ema else ())),
+        assumptions=(
+            "It is resumed by ai-toolkit, with the same network and optimizer.",
+            *(averaged if settings.has_ema else ()),
+        ),
         sources=dict.fromkeys((Fact.KEYS, Fact.WRAPPERS, Fact.ORDER), Source.FILES),
     )
     return Resume(checkpoint, target, loader, folder.reads_values)
