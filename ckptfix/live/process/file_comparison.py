@@ -15,7 +15,6 @@ import torch
 from ckptfix.core.checkpoint import Address
 from ckptfix.core.tensor import Tensor, tensors_in
 from ckptfix.core.wording import count, listed
-from ckptfix.formats import values
 from ckptfix.formats.detect import Content
 from ckptfix.formats.safetensors import Safetensors
 from ckptfix.formats.torchzip import TorchZip
@@ -208,8 +207,8 @@ def _models_not_seen(files: Sequence[ReadFile]) -> Iterator[str]:
 def _statistics_not_seen(files: Sequence[ReadFile]) -> Iterator[str]:
     """Name BatchNorm's statistics if no live layer has seen as many batches. A forward pass has changed the rest."""
     models = (parts.at(place) for file in files for parts in [in_file.of(file.content)] for place in parts.models)
-    counts = [values.number(item) for model in models for key, item in model.items() if key.endswith(_BATCHES)]
-    if most := max(filter(None, counts), default=0):
+    counters = [item for model in models for key, item in model.items() if key.endswith(_BATCHES)]
+    if most := max((int(piece.max()) for each in tensors_in(counters) for piece in tensors.pieces(each)), default=0):
         live = (vars(module).get("_buffers", {}).get(_BATCHES) for module in naming.instances(torch.nn.Module))
         if not any(seen is not None and describing.is_plain(seen) and seen >= most for seen in live):
             yield "the running statistics, which have seen fewer batches than the saved ones: check that it loads them"
