@@ -202,3 +202,11 @@ def _flocked(folder: Path, shared: bool) -> Iterator[None]:
         yield
     finally:
         os.close(descriptor)
+
+
+def entries(folder: Path, pattern: str) -> list[Path]:
+    """Return a folder's entries that match, if it is there. `Path.glob` would take a read error for an empty folder."""
+    try:
+        return [entry for entry in folder.iterdir() if entry.match(pattern)]
+    except (FileNotFoundError, NotADirectoryError):
+        return []

@@ -84,7 +84,7 @@ class Journal:
 
 def homes(folder: Path) -> list[Path]:
     """Return the numbered folder of each change, oldest first."""
-    numbered = [path for path in disk.home_of(folder).glob("[0-9]*") if path.name.isdecimal()]
+    numbered = [path for path in disk.entries(disk.home_of(folder), "[0-9]*") if path.name.isdecimal()]
     return sorted((disk.check_inside(folder, path) for path in numbered), key=lambda path: int(path.name))
 
 
@@ -94,7 +94,7 @@ def leftovers(folder: Path) -> list[Path]:
     They hold files that were staged and never moved in, or backups that were being deleted.
     """
     unused = [home for home in homes(folder) if not (home / FILE).is_file()]
-    return unused + [path for path in disk.home_of(folder).glob("[0-9]*.deleting") if not path.is_symlink()]
+    return unused + [path for path in disk.entries(disk.home_of(folder), "[0-9]*.deleting") if not path.is_symlink()]
 
 
 def read_all(folder: Path) -> list[Journal]:

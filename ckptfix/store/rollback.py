@@ -52,7 +52,7 @@ def delete_backups(folder: Path, homes: Sequence[Path]) -> None:
     for home in homes:  # The oldest goes first, so that the changes left after a crash can still be undone.
         to_delete = home.with_name(f"{home.name}.deleting")
         disk.move(home, to_delete)
-    for to_delete in (folder / disk.HOME).glob("[0-9]*.deleting"):
+    for to_delete in disk.entries(folder / disk.HOME, "[0-9]*.deleting"):
         shutil.rmtree(to_delete)
     with suppress(OSError):
         (folder / disk.HOME).rmdir()

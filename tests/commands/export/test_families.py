@@ -161,7 +161,7 @@ def test_training_goes_on_from_musubis_file_at_its_strength(tmp_path, ranks, alp
             (wanted[f"blocks.{block}.{ours}.to_q"],) = deltas(layer).values()
     report = Report("rebuild", save(tmp_path / "style.safetensors", tensors), "--step", 7)
     assert (report.exit_code, report.codes & {"ranks-padded", "scale-folded"}) == (0, codes)
-    assert f"--rank 2 --lora_alpha {alpha}" in report.finding("keys-converted")["message"]
+    assert f"rank 2 and alpha {alpha}" in report.finding("keys-converted")["message"]
     command = ["--", "python", "mine.py", "--lora_alpha", 32]
     assert (
         f"alpha {alpha} " in Report("inspect", tmp_path / "checkpoint-7", *command).finding("alpha-differs")["message"]

@@ -11,6 +11,7 @@ from diffusers import StableDiffusionPipeline
 from peft import get_peft_model_state_dict
 
 import ckptfix
+from ckptfix.store import record
 from tests.support import CASES, WEIGHTS, Report, Sample, contents
 from tests.tiny_models import SD
 from tests.trainer import Trainer
@@ -87,6 +88,14 @@ def test_another_trained_set_stops(saved, told):
     folder = Trainer(SD, text=saved).train(1).save(Path("checkpoint-1"))
     with pytest.raises(ckptfix.ResumeError, match=told):
         guarded(Trainer(SD, text=not saved)).load_state(folder)
+
+
+def test_the_record_takes_a_parts_pipeline_for_the_base():
+    trainer = Trainer(SD)
+    for model in trainer.models.values():
+        model.register_to_config(_name_or_path="bases/mine/unet")
+    guarded(trainer.train(1)).save_state("checkpoint-1")
+    assert record.read(Path("checkpoint-1")).base.endswith("mine")
 
 
 def test_the_record_tells_later_commands_the_alpha_the_base_and_the_order():
