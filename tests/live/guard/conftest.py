@@ -12,7 +12,9 @@ from tests.live.guard import train as script
 def in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["train.py"])
-    patches._own_saves.cache_clear()
+    # A new one would add another audit hook, which can't be removed and slows every later test.
+    own_saves = patches._own_saves()
+    vars(own_saves).update(vars(patches._own_saves.__wrapped__()), _folders=own_saves._folders)
     yield
     vars(latest.CHOICE).update(vars(latest.ResumeChoice()))
     vars(deletions.KEPT).update(vars(deletions.Kept()))
