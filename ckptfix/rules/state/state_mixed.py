@@ -56,6 +56,8 @@ def check(resume: Resume) -> Iterator[Finding]:
         if not any(step_disputed.check(resume)):  # That says more, where a trainer records its step.
             may_ask = resume.target.command is None and own_doing.origin_of_weights(resume, file)
             needs = f"{_NEEDS}. {_ASK}" if may_ask else _NEEDS
+            if file in resume.checkpoint.schedulers:
+                needs += f". If only {file} is wrong, delete it and repair"
             yield Finding(CODE, Severity.ERROR, message, file, needs=needs, is_silent=True)
         return
     if resume.reads_values and resume.checkpoint.weights and not resume.checkpoint.sharding:
