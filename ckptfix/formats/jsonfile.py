@@ -1,6 +1,7 @@
 """Configs and indexes, read as strictly as diffusers and transformers read them."""
 
 import codecs
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -30,3 +31,10 @@ def read(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise DamagedFileError("is JSON, but not a table of settings")
     return value
+
+
+def read_or_empty(path: Path | None) -> dict[str, Any]:
+    """Return what a JSON file holds, or nothing if it is absent or damaged."""
+    with suppress(OSError, DamagedFileError):
+        return read(path) if path else {}
+    return {}

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -38,13 +37,13 @@ _BEHAVIOR = Behavior(
 def read(folder: Folder, target: Target) -> Resume | None:
     """Read one backup, or return None if the folder is of another kind."""
     name = _NAME.match(folder.path.name or folder.path.resolve().name)
-    has_progress = _OPTIMIZER in folder.files and _PROGRESS in _json(folder.files.get(_META))
+    has_progress = _OPTIMIZER in folder.files and _PROGRESS in jsonfile.read_or_empty(folder.files.get(_META))
     has_its_files = not folder.files.keys().isdisjoint((_LORA, _OPTIMIZER, _META, "model_index.json"))
     if not (has_progress or target.layout or (name and has_its_files)):
         return None
     # A save writes its config last. Until then, the backup before tells what this one should hold.
     previous = _previous(folder.path)
-    config = _json(folder.files.get(_CONFIG))
+    config = jsonfile.read_or_empty(folder.files.get(_CONFIG))
     is_lora = config.get("training_method") == "LORA" if config else previous and (previous / _LORA).exists()
     weights, weight_files = _weights(folder, is_lora=bool(is_lora))
     optimizers = foreign_optimizers.read(folder, _OPTIMIZER, weights)
@@ -63,7 +62,7 @@ def read(folder: Folder, target: Target) -> Resume | None:
     )
     named, recorded = int(name[1]) if name else None, meta[_PROGRESS]["global_step"] if meta else None
     step = step_counts.decide(recorded, named, step_counts.optimizer_steps(checkpoint), None, is_fp16=True)
-    settings = config or _json(previous and previous / _CONFIG)
+    settings = config or jsonfile.read_or_empty(previous and previous / _CONFIG)
     accumulation = step_counts.count_in(settings, "gradient_accumulation_steps") or 1
     loader = Loader(
         choice=Choice(_SCRIPT, is_custom=True),
@@ -102,7 +101,7 @@ def _weights_in(folder: Folder, files: list[str]) -> Iterator[Weight]:
 
 def _progress_by_name(name: re.Match[str] | None, config: State, previous: Path | None) -> State | None:
     """Return the rest of a new `meta.json`, or None if the name and the batch size are not both known."""
-    before = _json(previous and previous / _META).get(_PROGRESS)
+    before = jsonfile.read_or_empty(previous and previous / _META).get(_PROGRESS)
     batch_size = step_counts.count_in(config, "batch_size")
     if not batch_size and isinstance(before, dict) and (steps := step_counts.count_in(before, "epoch_step")):
         batch_size = (step_counts.count_in(before, "epoch_sample") or 0) // steps
@@ -120,13 +119,6 @@ def _check_meta(meta: dict[str, Any]) -> None:
 def _check_ema(value: Any) -> None:
     if not (isinstance(value, dict) and isinstance(value.get("ema_parameters"), list)):
         raise DamagedFileError("doesn't hold an EMA: it has no `ema_parameters`")
-
-
-def _json(path: Path | None) -> dict[str, Any]:
-    """Return what a JSON file holds, or nothing if it is absent or damaged."""
-    with suppress(OSError, DamagedFileError):
-        return jsonfile.read(path) if path else {}
-    return {}
 
 
 def _previous(path: Path) -> Path | None:

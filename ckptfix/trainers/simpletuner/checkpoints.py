@@ -10,6 +10,7 @@ from ckptfix.core.checkpoint import Checkpoint, Name, State, Weight
 from ckptfix.core.file_errors import DamagedFileError
 from ckptfix.core.sources import Fact, Source
 from ckptfix.core.target import Choice, Loader, Resume, Target, WantedProgress, WantedWeight
+from ckptfix.formats import jsonfile
 from ckptfix.formats.detect import state_dict
 from ckptfix.rules import rule
 from ckptfix.saves import accelerate_state as state
@@ -117,7 +118,7 @@ def _optional_files(folder: Folder, checkpoint: Checkpoint) -> Iterator[tuple[st
 def _new_state(checkpoint: Checkpoint, step: int | None) -> State:
     """Return the rest of a new step file. The scheduler goes on from `epoch_step`, and each dataset has the epoch."""
     files = (name for name in checkpoint.listing if re.fullmatch(_OF_DATASET, name))
-    epochs = [step_counts.count_in(marks.read(checkpoint.path / name), "current_epoch") for name in files]
+    epochs = [step_counts.count_in(jsonfile.read_or_empty(checkpoint.path / name), "current_epoch") for name in files]
     epoch = min(filter(None, epochs), default=None)
     return {"epoch_step": step or 0} | ({"epoch": epoch} if epoch else {})
 

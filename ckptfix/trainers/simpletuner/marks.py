@@ -1,11 +1,8 @@
 """Tell SimpleTuner's folders by the files that only it writes, and read its list of a checkpoint's files."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-from ckptfix.core.file_errors import DamagedFileError
 from ckptfix.formats import jsonfile
 from ckptfix.saves import run_names
 from ckptfix.saves.run_names import Listing
@@ -29,7 +26,11 @@ def is_its_save(path: Path, files: Mapping[str, Path]) -> bool:
 
 def _has_marks(files: Mapping[str, Path]) -> bool:
     has_manifest = MANIFEST in files and (GUARD in files or STATE in listed_files(files))
-    return has_manifest or any(name in files for name in _ONLY_ITS) or "exhausted_backends" in read(files.get(STATE))
+    return (
+        has_manifest
+        or any(name in files for name in _ONLY_ITS)
+        or "exhausted_backends" in jsonfile.read_or_empty(files.get(STATE))
+    )
 
 
 def _files_of(folder: Path) -> dict[str, Path]:
@@ -38,15 +39,8 @@ def _files_of(folder: Path) -> dict[str, Path]:
 
 def listed_files(files: Mapping[str, Path]) -> list[str]:
     """Return the files that the checkpoint had when its save ended, or none if it has no manifest."""
-    names = read(files.get(MANIFEST)).get("files")
+    names = jsonfile.read_or_empty(files.get(MANIFEST)).get("files")
     return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
-
-
-def read(path: Path | None) -> dict[str, Any]:
-    """Return what a JSON file holds, or nothing if it is absent or damaged."""
-    with suppress(OSError, DamagedFileError):
-        return jsonfile.read(path) if path else {}
-    return {}
 
 
 def saves(run: Path) -> Listing | None:
