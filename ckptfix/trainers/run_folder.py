@@ -8,6 +8,7 @@ from pathlib import Path
 from ckptfix.core.wording import listed
 from ckptfix.saves import other_saves, run_names, save_order
 from ckptfix.saves.accelerate_state import OPTIMIZER, STATE_FILES
+from ckptfix.saves.folder import TENSOR_SUFFIXES
 from ckptfix.saves.run_names import NUMBERED_NAME, Listing, as_diffusers_lists, number, position
 from ckptfix.saves.save_order import UnorderedError as UnorderedError
 from ckptfix.trainers import recognition, registry
@@ -92,6 +93,16 @@ def home_in(project: Path) -> Path | None:
     homes = [project / home for home in HOMES if is_run(project / home) and _is_home(project / home)]
     homes = homes or [entry for entry in project.glob("[!.]*") if entry.is_dir() and recognition.holds_several(entry)]
     return homes[0] if len(homes) == 1 else None
+
+
+def runs_in(folder: Path) -> list[Path]:
+    """Return the runs in a folder that holds several and no weights of its own, as `lightning_logs` does."""
+    entries = sorted(folder.glob("[!.]*"))
+    if any(entry.name.endswith((*TENSOR_SUFFIXES, "model_index.json")) for entry in entries):
+        return []
+    readable = (entry for entry in entries if entry.is_dir() and os.access(entry, os.R_OK | os.X_OK))
+    runs = [entry for entry in readable if recognition.holds_several(entry) or is_run(entry) or home_in(entry)]
+    return runs if len(runs) > 1 else []
 
 
 def is_for_load_state(save: Path) -> bool:

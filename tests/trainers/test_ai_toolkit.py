@@ -146,3 +146,8 @@ def test_a_job_that_went_back_and_trained_on_stays_at_its_newest_save(job):
 def test_a_folder_of_downloaded_loras_is_no_job(job, tmp_path):
     shutil.copytree(job, tmp_path / "loras", ignore=shutil.ignore_patterns("*.pt", "*.yaml"))
     assert "ai-toolkit job" not in cli("inspect", tmp_path / "loras").output
+
+
+def test_a_folder_of_several_jobs_asks_for_one(job):
+    other = foreign_runs.ai_toolkit(job.parent / "other")
+    assert f"several runs; name one of them: {job} or {other}" in Report("inspect", job.parent)["error"]

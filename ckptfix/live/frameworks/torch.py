@@ -27,9 +27,13 @@ _stepping: list[Any] = []  # This has the optimizer whose step is running.
 is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
 
 
-def before_step(listener: Callable[[Any], None]) -> None:
-    """Call `listener` with the optimizer before each step from now on."""
-    register_optimizer_step_pre_hook(lambda optimizer, *_: listener(optimizer))
+def before_step(listener: Callable[[Any, bool], None]) -> None:
+    """Before each step from now on, call `listener` with the optimizer and whether the step was given a closure."""
+
+    def hook(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        listener(optimizer, any(map(callable, (*args[1:], *kwargs.values()))))
+
+    register_optimizer_step_pre_hook(hook)
 
 
 def before_forward(listener: Callable[[torch.nn.Module], None]) -> RemovableHandle:

@@ -32,12 +32,8 @@ def after_load(process: Process, resume: Resume, rank: int, proof: Proof | None 
 
 def _other_schedules(process: Process, resume: Resume) -> Iterator[Finding]:
     """Yield a warning for each learning rate that will jump. A function of the script's own is never called."""
-    for index, prepared in enumerate(process.schedulers):
-        scheduler = getattr(prepared, "scheduler", prepared)
-        saved = resume.checkpoint.schedulers.get(resume.loader.state_file("scheduler", index), {})
-        is_comparable = saved.keys() >= {"_last_lr", "base_lrs"} and schedules.is_from_library(scheduler)
-        if is_comparable and (jump := schedules.jump_in_rate(scheduler)):
-            yield Finding(unchecked.CODE, Severity.WARNING, f"the run had another schedule: {jump}")
+    for jump in schedules.jumps(process.schedulers, resume, calls_own_functions=False):
+        yield Finding(unchecked.CODE, Severity.WARNING, f"the run had another schedule: {jump}")
 
 
 def require_equal(

@@ -8,6 +8,7 @@ import torch
 from ckptfix.core.errors import ResumeError
 from ckptfix.core.wording import count
 from ckptfix.live.frameworks import accelerate as accelerate_api
+from ckptfix.live.guard import messages
 from ckptfix.live.process import describing
 from ckptfix.live.process.tensors import is_finite
 from ckptfix.rules.state import scaler_collapsed
@@ -23,6 +24,7 @@ class Health:
         # A parameter is known by its id. A buffer is known by its module and name, since scripts assign new ones.
         self._seen: set[object] = set()
         self._built_non_finite: set[object] = set()
+        self._reported: set[object] = set()
 
     def note_as_built(self, models: Sequence[torch.nn.Module], optimizers: Sequence[Any]) -> None:
         """Note which tensors start out with NaN or infinity. Each is looked at once, when it is first prepared."""
@@ -43,20 +45,29 @@ class Health:
         if spoiled := sum(map(self._has_diverged, trained)):
             weights = count(len(trained), "trained weight")
             raise ResumeError(f"{spoiled:,} of {weights} have become NaN or infinite. {_KEPT}")
-        buffers = (
-            buffer
-            for (module, name), buffer in _saved_buffers(accelerate_api.models(accelerator))
-            if weights_not_finite.is_part_of_layer(name) and (module, name) not in self._built_non_finite
-        )
-        if spoiled := sum(map(_has_nan, buffers)):  # A mask may get its infinities only in the first forward pass.
-            raise ResumeError(
-                f"NaN has got into {count(spoiled, 'buffer')}, such as a batch norm's statistics. {_KEPT}"
-            )
+        self._require_sound_buffers(accelerator)
         if accelerator.scaler and scaler_collapsed.is_collapsed(scale := accelerator.scaler.get_scale()):
             raise ResumeError(
                 f"the fp16 loss scale has fallen to {scale:.3g}: step after step overflows and is skipped. {_KEPT} "
                 "Try --mixed_precision bf16."
             )
+
+    def _require_sound_buffers(self, accelerator: Any) -> None:
+        """Raise if a layer's buffers hold NaN. A mask may get its infinities only in the first forward pass."""
+        excused = self._built_non_finite | self._reported
+        spoiled = [
+            (module, name)
+            for (module, name), buffer in _saved_buffers(accelerate_api.models(accelerator))
+            if weights_not_finite.is_part_of_layer(name) and (module, name) not in excused and _has_nan(buffer)
+        ]
+        if not spoiled:
+            return
+        message = f"NaN has got into {count(len(spoiled), 'buffer')}, such as a batch norm's statistics"
+        optimizers = len(accelerate_api.optimizers(accelerator))
+        if not all(weights_not_finite.may_be_unused(name, optimizers) for _, name in spoiled):
+            raise ResumeError(f"{message}. {_KEPT}")
+        self._reported.update(spoiled)
+        messages.say(f"warning: {message}. {weights_not_finite.ONLY_IN_EVAL}")
 
     def is_good(self, accelerator: Any) -> bool:
         try:

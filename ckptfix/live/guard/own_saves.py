@@ -22,6 +22,7 @@ from ckptfix.core.errors import ResumeError
 from ckptfix.core.wording import count, listed
 from ckptfix.live.guard import messages, stops
 from ckptfix.live.process import describing, naming, read_files
+from ckptfix.rules.weights import weights_not_finite
 from ckptfix.saves.folder import TENSOR_SUFFIXES
 
 _DEPTH = 4  # A state dict is looked for this deep in dicts and lists.
@@ -30,6 +31,10 @@ _FIRST_STEPS = 16  # An optimizer that first steps later than this belongs to a 
 _LARGEST_FP16 = 65504.0  # Weights that are finite may still overflow as they are narrowed for a save.
 _FOR_DEBUGGING = re.compile(r"(?i)(^|[^a-z])(nan|debug|dump|crash|diverged?|bad|fail(ed|ure)?|error)([^a-z]|$)")
 _NAMED_LIKE_STATE = re.compile(r"(?i)ckpt|checkpoint|optim|state|last|model|lora|step|epoch|ema|[0-9]{6}")
+_DETACHED = (
+    "the optimizer steps with no gradient for any of its parameters. Check that it holds the parameters of the model "
+    "that is trained, and not those of one that the script has since copied or replaced"
+)
 _PARTLY = (
     "this script saves by itself, so the hook only reports on its resume, and stops it before it writes or deletes a "
     "save once it has gone NaN. NOT guarded: repairs, the choice of the save, the place in the data, and a kill in "
@@ -54,7 +59,7 @@ class OwnSaves:
         if not self._steps:
             self._read.note(path, error)
 
-    def stepping(self, optimizer: Any) -> None:
+    def stepping(self, optimizer: Any, *, has_closure: bool) -> None:
         self._recent.append(weakref.ref(optimizer))
         self._steps += 1
         if self._steps <= _FIRST_STEPS and not self._is_yielding():
@@ -65,7 +70,7 @@ class OwnSaves:
                 self._tell()
             if self._read and self._steps <= _FIRST_STEPS:
                 with stops.attempting("the script's resume"):
-                    self._report_resume(optimizer)
+                    self._report_resume(optimizer, has_closure=has_closure)
 
     def writing(self, value: Any, path: Path | None) -> None:
         """Raise if this is the state of a run that has gone NaN. Lightning writes to memory, with no `path`."""
@@ -104,7 +109,10 @@ class OwnSaves:
             raise messages.stopping(ResumeError(f"{message}. {outcome}, so the earlier saves are still there."))
         if spoiled := sum(map(_has_spoiled_statistics, self._norms)):
             message = f"the running statistics of {count(spoiled, 'norm layer')} have become NaN or infinite"
-            raise messages.stopping(ResumeError(f"{message}. {outcome}, so the earlier saves are still there."))
+            if len(self._optimizers) == 1:
+                raise messages.stopping(ResumeError(f"{message}. {outcome}, so the earlier saves are still there."))
+            self._norms = weakref.WeakSet(norm for norm in self._norms if not _has_spoiled_statistics(norm))
+            messages.say(f"warning: {message}. {weights_not_finite.ONLY_IN_EVAL}")
 
     def _note_norms(self, optimizer: Any) -> None:
         """Find the norm layers that an optimizer trains. A batch that a scaler skips still spoils their statistics."""
@@ -114,7 +122,7 @@ class OwnSaves:
             norms = [norm for norm in naming.instances(_NormBase) if id(norm.weight) in held] if held else []
             self._norms.update(norm for norm in norms if not _has_spoiled_statistics(norm))
 
-    def _report_resume(self, optimizer: Any) -> None:
+    def _report_resume(self, optimizer: Any, *, has_closure: bool) -> None:
         """Say what came of the script's loads, for an optimizer whose parameters no other has moved yet."""
         held = set(map(id, describing.parameters([optimizer])))
         if not held.isdisjoint(self._compared):
@@ -131,7 +139,9 @@ class OwnSaves:
         names = listed(path.name for path in result.paths)
         for difference in result.differences:
             messages.say(f"warning: after loading {names}, {difference.message}. That is wrong for a resume")
-        if result.equal and not result.differences:
+        if not has_closure and all(parameter.grad is None for parameter in describing.parameters([optimizer])):
+            messages.say(f"warning: after loading {names}, {_DETACHED}")
+        elif result.equal and not result.differences:
             rest = f". Not confirmed: {'; '.join(result.not_compared)}" if result.not_compared else ""
             messages.say(f"resumed from {names}: {'; '.join(result.equal)}{rest}")
 

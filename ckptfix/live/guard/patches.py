@@ -102,14 +102,14 @@ def _listen_to_torch() -> None:
 
     from ckptfix.live.frameworks import torch as torch_api
 
-    def note_step(optimizer: Any) -> None:
+    def note_step(optimizer: Any, has_closure: bool) -> None:
         _PROCESS.has_stepped = True
         if _PROCESS.guards_every_optimizer or any(guard.may_train_with(optimizer) for guard in guards()):
-            _own_saves().stepping(optimizer)
+            _own_saves().stepping(optimizer, has_closure=has_closure)
 
-    def step(optimizer: Any) -> None:
+    def step(optimizer: Any, has_closure: bool) -> None:
         if not (_PROCESS.has_stepped and torch_api.is_compiling()):  # A compiled step is broken up only once.
-            torch_api.eager(note_step)(optimizer)
+            torch_api.eager(note_step)(optimizer, has_closure)
 
     torch_api.before_step(step)
     _listen_to_files(torch, "load", "save")

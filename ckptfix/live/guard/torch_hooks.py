@@ -72,7 +72,7 @@ def _watch_steps() -> None:
     """Register the global step hook, once. It can't be removed while it runs, so it stays, with nothing to do."""
     notify = torch_api.eager(_notify_step)
 
-    def step(optimizer: Any) -> None:
+    def step(optimizer: Any, _: bool) -> None:
         if _awaiting_step:
             notify(describing.bare(optimizer))
 

@@ -3,12 +3,13 @@
 import copy
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from typing import Any
 
 import torch
 
+from ckptfix.core.target import Resume
 from ckptfix.targets.live_setup import Replay, Schedule, ScheduleClues
 
 # Two positions count as one if the learning rates after them are the same for at least this many steps.
@@ -24,11 +25,20 @@ def replay(scheduler: Any, pace: int) -> Replay:
     return cache(partial(_rebuilt, scheduler, pace))
 
 
-def jump_in_rate(scheduler: Any) -> str | None:
-    """Describe the jump if the script's schedule gives another learning rate at the saved step, or return None.
+def jumps(schedulers: Sequence[Any], resume: Resume, *, calls_own_functions: bool = True) -> Iterator[str]:
+    """Describe each jump from the saved learning rate to the one that the script's schedule gives at that step.
 
-    This can happen because a `LambdaLR` doesn't save its function.
+    This can happen because a `LambdaLR` doesn't save its function. A rebuilt one has no saved rate to compare.
     """
+    for index, prepared in enumerate(schedulers):
+        scheduler = getattr(prepared, "scheduler", prepared)
+        saved = resume.checkpoint.schedulers.get(resume.loader.state_file("scheduler", index), {})
+        is_comparable = saved.keys() >= {"_last_lr", "base_lrs"} and (calls_own_functions or is_from_library(scheduler))
+        if is_comparable and (jump := _jump(scheduler)):
+            yield jump
+
+
+def _jump(scheduler: Any) -> str | None:
     if type(scheduler) is not torch.optim.lr_scheduler.LambdaLR or scheduler.last_epoch < 1:
         return None
     saved_rate = float(scheduler.get_last_lr()[0])

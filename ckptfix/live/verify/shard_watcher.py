@@ -34,7 +34,7 @@ def of_torch(_: ModuleType, work: Path) -> None:
     """Send every optimizer step, and in a rank's process any uncaught exception, to the watcher."""
     from ckptfix.live.frameworks import torch as torch_api
 
-    torch_api.before_step(lambda optimizer: _watcher(work).stepping(optimizer))
+    torch_api.before_step(lambda optimizer, _: _watcher(work).stepping(optimizer))
     if "LOCAL_RANK" in os.environ:  # A launcher imports torch too, and has nothing to report.
         sys.excepthook = lambda _, error, __: _watcher(work).crashed(error)
 

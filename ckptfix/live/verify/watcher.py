@@ -125,8 +125,7 @@ class Watcher:
             id(optimizer): list(map(_settings, optimizer.param_groups)) for optimizer in process.optimizers
         }
         self._loaded_schedules = {id(scheduler): dict(scheduler.state_dict()) for scheduler in process.schedulers}
-        if all("_last_lr" in saved for saved in self._resume.checkpoint.schedulers.values()):  # A rebuilt one has none.
-            self._jump = next(filter(None, map(schedules.jump_in_rate, process.schedulers)), None)
+        self._jump = next(schedules.jumps(process.schedulers, self._resume), None)
         self._start_watching()
         if self._data:
             self._data.loaded(self._resume.checkpoint.path, self._resume)

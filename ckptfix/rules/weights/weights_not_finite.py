@@ -4,7 +4,8 @@ The run had diverged before this save. Zeroing the values would only hide that, 
 If only the EMA has them, it can start again from the weights, which is lossy. Infinity in a mask or another buffer
 is by design, and is not reported. Neither is NaN in a buffer that only keeps records, such as a history of the loss
 or a memory bank that is not yet full. Weights that the script saves by hand or registers count too, if it always
-loads them.
+loads them. NaN in a batch norm's running statistics is only a warning in a run with several optimizers, since
+training doesn't use them and a model such as a GAN's discriminator is never evaluated.
 """
 
 import re
@@ -33,6 +34,7 @@ from ckptfix.targets import choice
 from ckptfix.targets.scripts import averaging, by_hand
 
 CODE = "weights-not-finite"
+ONLY_IN_EVAL = "Training doesn't use them, but that model will give NaN in eval mode"
 _PART_OF_LAYER = re.compile(
     r"(^|_)(weight|bias)$|^(weight|bias)_([guv]|orig|[ih][hr]_l\d+\w*)$|embed|codebook|^(running|moving)_(mean|var)"
 )
@@ -52,7 +54,12 @@ def check(resume: Resume) -> Iterator[Finding]:
     for weight in checkpoint.weights if resume.reads_values else ():
         groups.setdefault(bool(weight.name and weight.name.component == averaged), []).append(weight)
     for is_average, weights in groups.items():
-        if bad := [weight for weight in weights if _has_diverged(weight, resume)]:
+        bad = [weight for weight in weights if _has_diverged(weight, resume)]
+        if bad and all(may_be_unused(weight.key, len(checkpoint.optimizers)) for weight in bad):
+            message = f"there is NaN or infinity in {count(len(bad), 'running statistic')}. {ONLY_IN_EVAL}"
+            found = not_finite.named([weight.key for weight in bad], bad[0].tensor)
+            yield Finding(CODE, Severity.WARNING, message, bad[0].file, found=found)
+        elif bad:
             noun = "EMA tensor" if is_average else "weight tensor"
             message = f"there is NaN or infinity in {len(bad):,} of {count(len(weights), noun)}"
             states = (tensor for saved in checkpoint.optimizers.values() for tensor in tensors_in(saved.state))
@@ -148,6 +155,11 @@ def _has_trained_past(checkpoint: Checkpoint, file: str, keys: list[str]) -> boo
 def is_part_of_layer(key: str) -> bool:
     """Return whether the name is that of a tensor which a layer computes with, whether or not it is trained."""
     return bool(_PART_OF_LAYER.search(key.rpartition(".")[2]))
+
+
+def may_be_unused(key: str, optimizers: int) -> bool:
+    """Return whether this is a norm layer's running statistic in a run that may train a model it never evaluates."""
+    return optimizers > 1 and key.rpartition(".")[2] in ("running_mean", "running_var")
 
 
 def _has_diverged(weight: Weight, resume: Resume) -> bool:

@@ -19,7 +19,7 @@ from torch import nn
 
 import ckptfix
 from ckptfix import ResumeError
-from tests.support import cli, contents
+from tests.support import Report, cli, contents
 
 
 def start(is_guarded=True, **options):
@@ -394,6 +394,23 @@ def test_nan_in_a_buffer_is_not_saved():
     model(torch.full((2, 4), torch.nan))
     with pytest.raises(ResumeError, match="NaN has got into 2 buffers"):
         accelerator.save_state("checkpoint-1")
+
+
+def test_nan_statistics_of_a_discriminator_are_saved_and_resumed_with_a_warning(capsys):
+    def script():
+        (accelerator, model), critic = start(), nn.BatchNorm1d(4)
+        model, critic, *optimizers = accelerator.prepare(model, critic, adam(model), adam(critic))
+        critic(torch.full((2, 4), torch.nan))
+        if Path("checkpoint-4").exists():
+            accelerator.load_state("checkpoint-4")
+        for optimizer in optimizers:
+            steps(accelerator, lambda inputs: critic(model(inputs)), optimizer)
+        return accelerator
+
+    report = Report("inspect", script().save_state("checkpoint-4"))
+    assert "NaN in eval mode" in capsys.readouterr().err
+    assert (report.exit_code, "weights-not-finite" in report.codes) == (0, True)
+    script()
 
 
 def test_a_trained_weight_that_no_file_holds_stops_the_resume():

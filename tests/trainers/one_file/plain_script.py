@@ -1,6 +1,7 @@
 """A plain training loop that saves one file after every second step, and keeps the newest two."""
 
 import argparse
+import copy
 import json
 from pathlib import Path
 
@@ -33,6 +34,8 @@ def main(words=None):
             step = saved["step"]
     if args.habit == "resets-rate":
         optimizer.param_groups[0]["lr"] = 0.01
+    if args.habit == "copies-model":
+        model = copy.deepcopy(model)
     args.out.mkdir(exist_ok=True)
     if "saves-first" in args.habit:
         torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}, args.resume)

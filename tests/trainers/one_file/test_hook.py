@@ -49,6 +49,7 @@ def test_a_script_may_dump_its_nan_state_to_look_at(out, command, forks):
         ("saves-first", "resumed from ckpt_4.pt"),
         ("resets-rate", "the learning rate, which is NOT the saved one"),
         ("no-model", "4 of 4 trained weights are not those of ckpt_4.pt"),
+        ("copies-model", "the optimizer steps with no gradient"),
         ("no-scheduler", "the scheduler is at 0, and was saved at 4"),
     ],
 )
@@ -76,3 +77,19 @@ for step in range(2):
 """)
     done = forks("run", "--", sys.executable, "norm.py")
     assert ("running statistics of 1 norm layer" in done.stderr, torch.load("last.pt")["step"]) == (True, 0)
+
+
+def test_spoiled_statistics_do_not_stop_a_run_with_several_optimizers(out, forks):
+    Path("gan.py").write_text("""
+import torch
+models = torch.nn.ModuleList([torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2)])
+optimizers = [torch.optim.Adam(model.parameters()) for model in models]
+for step in range(3):
+    models[1](models[0](torch.randn(3, 2))).square().sum().backward()
+    for optimizer in optimizers:
+        optimizer.step()
+    torch.save({"model": models.state_dict(), "optimizer": optimizers[0].state_dict(), "step": step}, "last.pt")
+    models[1](torch.full((3, 2), torch.nan))
+""")
+    done = forks("run", "--", sys.executable, "gan.py")
+    assert (done.status, done.stderr.count("NaN in eval mode"), torch.load("last.pt")["step"]) == (0, 1, 2)
