@@ -1,7 +1,7 @@
 """Run train.py and ckptfix without paying again for the import of the training libraries.
 
 train.py alone, `inspect` and `repair` run in the calling process. The hook and `verify` patch libraries for good, so
-they run in a fork. Where they would start a new Python for train.py, another fork does what that Python would do.
+they run in a fork. Where they would start a new Python for a script, another fork does what that Python would do.
 """
 
 import atexit
@@ -136,6 +136,7 @@ def _become_python(command, environment):
         sys.argv, sys.orig_argv = list(command[1:]), list(command)
         folders = [folder for folder in variables.get("PYTHONPATH", "").split(os.pathsep) if folder]
         customizations = [Path(folder, "sitecustomize.py") for folder in folders]
+        sys.path.insert(0, str(Path(command[1]).absolute().parent))
         if first := next(filter(Path.exists, customizations), None):
             runpy.run_path(str(first), run_name="sitecustomize")
         runpy.run_path(command[1], run_name="__main__")
@@ -144,11 +145,11 @@ def _become_python(command, environment):
 
 
 def _fork_in_place_of_new_pythons():
-    """Any other program, or any other way to start train.py, still gets a real process."""
+    """Any other program, or any other way to start a script, still gets a real process."""
     real_exec, real_init = os.execvpe, subprocess.Popen.__init__
 
     def is_training(command):
-        return len(command) > 1 and command[0] == sys.executable and Path(command[1]).name == "train.py"
+        return len(command) > 1 and command[0] == sys.executable and command[1].endswith(".py")
 
     def execvpe(file, command, environment):
         if is_training(command):
@@ -184,6 +185,7 @@ def ckptfix(*words):
 def import_for_forks():
     for module in ("accelerate", "torch._dynamo", "ckptfix.live.verify.interception", "ckptfix.live.guard.patches"):
         importlib.import_module(module)
+    importlib.import_module("diffusers.models.unets")  # This imports peft and transformers too.
     gc.freeze()
 
 

@@ -147,7 +147,7 @@ def test_two_processes_must_hold_the_same_weights_afterwards(folder):
     assert "ranks-differ" in verify(folder, "--fault", "changes dtype after prepare", launcher=two_ranks()).codes
 
 
-def test_a_lora_script_with_another_alpha_fails(tmp_path, healthy):
+def test_a_lora_script_with_another_alpha_fails(tmp_path, healthy, forks):
     script = tmp_path / "mine.py"
     script.write_text(f"""
 import sys
@@ -165,9 +165,9 @@ accelerator.load_state({str(healthy)!r})
 accelerator.backward(unet(torch.randn(1, 4, 8, 8), 5, torch.randn(1, 7, 12)).sample.square().mean())
 optimizer.step()
 """)
-    report = Report("verify", healthy, "--", sys.executable, script)
+    report = Report.of(forks("verify", "--json", healthy, "--", sys.executable, script).report, 0)
     assert (report["verdict"], report.codes) == ("proved", {"unchecked"})
-    assert "strength-not-restored" in Report("verify", healthy, "--lora-alpha", 8, "--", sys.executable, script).codes
+    assert "strength-not-restored" in forks("verify", healthy, "--lora-alpha", 8, "--", sys.executable, script).stdout
 
 
 def test_a_script_that_is_not_there_or_cannot_be_watched_is_not_run(folder):

@@ -1,9 +1,10 @@
 """Scripts of one's own that have more parts than a stock one: registered objects, twins, adapters in folders."""
 
+import runpy
 import shutil
-import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -63,21 +64,22 @@ def in_tmp_path(tmp_path, monkeypatch):
 
 def train(parts):
     Path("train.py").write_text(SCRIPT % parts)
-    subprocess.run(RESUME[:2], check=True)
+    with mock.patch.object(sys, "argv", ["train.py"]):
+        runpy.run_path("train.py")
 
 
-def test_the_optimizers_of_two_models_with_the_same_shapes_may_come_in_any_order():
+def test_the_optimizers_of_two_models_with_the_same_shapes_may_come_in_any_order(forks):
     train(TWINS)
-    assert Report("verify", FOLDER, "--", *RESUME)["verdict"] == "proved"
+    assert forks("verify", "--json", FOLDER, "--", *RESUME).report["verdict"] == "proved"
 
 
-def test_another_alpha_is_found_for_an_adapter_in_a_folder():
+def test_another_alpha_is_found_for_an_adapter_in_a_folder(forks):
     train(ADAPTER_IN_FOLDER)
     assert Report("inspect", FOLDER, "--", *RESUME).exit_code == 0
     assert "arguments-differ" in Report("inspect", FOLDER, "--", *RESUME, "--strength", "4").codes
     Path("train.py").write_text(SCRIPT % ADAPTER_IN_FOLDER.replace("args.strength", "4"))
-    guarded = subprocess.run([sys.executable, "-m", "ckptfix", "run", "--", *RESUME], capture_output=True, text=True)
-    assert (guarded.returncode, "0.5 x the strength" in guarded.stderr) == (1, True)
+    guarded = forks("run", "--", *RESUME)
+    assert (guarded.status != 0, "0.5 x the strength" in guarded.stderr) == (True, True)
     Path(FOLDER, "unet_lora/adapter_model.safetensors").unlink()
     assert Report("inspect", FOLDER)["verdict"] == "lost"
 
