@@ -26,7 +26,7 @@ class Place:
     is_exhausted: bool  # The sampler has been asked for one more, at which some draw a number or count the epoch.
     indices: str  # This is a digest of the indices of the first batches, and of the one that was fetched last.
     first_batch: str  # This is a digest of that batch's values.
-    next_batch: str  # This is a digest of the batch that was fetched ahead, or else empty.
+    next_batch: str  # This is a digest of the batch that was fetched ahead or that began the next epoch, or else empty.
     at_start: States
     before_fetch: States
 

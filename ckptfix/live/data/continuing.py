@@ -3,6 +3,7 @@
 Otherwise the data is left as the script would have it.
 """
 
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -42,6 +43,7 @@ class Continuation:
         self._seed, self._vote = seed, vote
         self._outcome: Outcome | None = None
         self._epoch: epochs.Epoch | None = None
+        self._next_pass: weakref.ref[Batches] | None = None  # The record has the first batch of this new epoch.
         # These states are not of the script's choosing. Any of the process's loaders may be the one that trains.
         self._incidental: set[tuple[str, bytes]] = set()
         for loader in (None, *naming.instances(DataLoader)) if rank.place.is_over else ():
@@ -68,6 +70,8 @@ class Continuation:
             self._epoch.states_by_fetch.clear()
             caveat = f"the script has skipped to there by itself, and the next batch was {self._place.taken + 1}"
             return Outcome(f"at batch {self._epoch.taken}", caveats=[caveat])
+        if self._outcome.where and self._next_pass and (batches := self._next_pass()) is not None:
+            self._compare_next_batch(self._outcome, batches.epoch.first_batch)
         if self.position.modes not in ("", modes := model_settings.modes(models)):
             self._outcome.caveats.append(f"the script trains in {modes} mode, and did in {self.position.modes} mode")
         if self.position.settings and self.position.settings != model_settings.digest(models):
@@ -132,10 +136,17 @@ class Continuation:
         outcome.caveats += plan.caveats
         if not replay.has_same_workers:
             outcome.caveats.append("any random augmentations differ, since the number or kind of workers has changed")
+        elif place.next_batch and is_augmented_alike and place.is_over:
+            self._next_pass = weakref.ref(batches)
         elif place.next_batch and is_augmented_alike:
-            outcome.was_next_batch_compared = batches.epoch.next_batch() == place.next_batch
-            if not outcome.was_next_batch_compared:
-                outcome.caveats.append("the next batch has other values than it had, as with other augmentations")
+            self._compare_next_batch(outcome, batches.epoch.next_batch())
+
+    def _compare_next_batch(self, outcome: Outcome, digest: str) -> None:
+        outcome.was_next_batch_compared = digest == self._place.next_batch
+        if not outcome.was_next_batch_compared:
+            outcome.caveats.append(
+                "the next batch has other values than it had, as with other samples or augmentations"
+            )
 
     def _go_on(self, replay: Replay, batches: Batches, plan: Plan) -> None:
         place = self._place

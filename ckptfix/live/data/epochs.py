@@ -85,6 +85,7 @@ class Epoch:
         self.generators: dict[str, Handle] = {}
         self.at_start: States = {}
         self.before_fetch: States = {}
+        self.when_left: States = {}  # The script broke out of the pass with these.
         self.loop: loops.Loop | None = None
         self.loop_at_start: dict[str, int] = {}
         self.is_ahead, self.epochs_before = False, 0
@@ -185,6 +186,12 @@ class Epoch:
                     known.changing.add(name)
             kept = self.at_start.keys() - (numbers.keys() - known.changing)
             self.at_start = {name: state for name, state in self.at_start.items() if name in kept}
+
+    def note_left(self) -> None:
+        """Note the generators' states if the script has dropped the pass before its end."""
+        if not (self.is_over or self.obstacle):
+            with self._following():
+                self.when_left = generators.snapshot(self.generators)
 
     def indices(self) -> str:
         """Return a digest of the indices of the first batches and of the one that was fetched last."""

@@ -10,18 +10,19 @@ import torch
 from ckptfix.core.position import LoopState, Place, Position, Rank, States
 from ckptfix.live.data import digests, generators, model_settings, unsaved
 from ckptfix.live.data.batches import FOLLOWING, Batches
-from ckptfix.live.data.epochs import Epoch
+from ckptfix.live.data.epochs import Epoch, has_dataset_changed
 from ckptfix.live.data.exchange import Exchange
 from ckptfix.live.data.loops import EPOCH
 
 _PATIENCE = 20.0  # The rank that saves waits this many seconds for another rank to finish the same step.
 _SEVERAL = "the script takes several batches for one backward pass"
+_CHANGES = "the script changes its dataset between epochs, which it may not do alike again"
 
 
 def _doubts(epoch: Epoch) -> Iterator[str]:
     count = epoch.loop and epoch.loop.epoch
     if epoch.was_dataset_changed:
-        yield "the script changes its dataset between epochs, which it may not do alike again"
+        yield _CHANGES
     if count and count.draws and not epoch.is_over:
         yield f"the script draws `{min(count.draws)}` at the start of each epoch, and may draw another"
     if count and count.does_steer and count.is_from_zero and (count.value or epoch.is_over):
@@ -47,6 +48,7 @@ class Recorder:
         self._at_next_batch: States = {}  # The script asked for its first batch after the step before with these.
         self._patience = _PATIENCE
         self._seed_at_save = self.seed
+        self._saved_epoch: Epoch | None = None
         self.draws_after: set[bool] = set()  # It has drawn numbers after saves at an epoch's end (True), or within one.
 
     def backward(self, *, skipped: int = 0) -> None:
@@ -90,6 +92,7 @@ class Recorder:
         if epoch.taken != skipped + 1 or epoch.drawn < epoch.fetched:
             epoch.obstacle = epoch.obstacle or _SEVERAL
         epoch.measure(batches.loader)
+        weakref.finalize(batches, epoch.note_left).atexit = False
         own = (epoch.generators.keys() & epoch.at_start.keys()) - self._process.keys()
         now = {name: digests.of_state(epoch.at_start[name]) for name in own}
         if self.initial is None:
@@ -128,13 +131,13 @@ class Recorder:
             obstacle = "the ranks were at different batches"
         elif loop is None:
             obstacle = "the script had left its loop in the middle of an epoch"
-        self._seed_at_save = torch.initial_seed()
+        self._seed_at_save, self._saved_epoch = torch.initial_seed(), self.epoch
         return Position(
-            ranks,
+            self._as_when_left(self.epoch, ranks),
             None if obstacle else loop,
             obstacle or "",
             is_accumulating=self._is_accumulating and has_optimizer,
-            unsaved="; ".join(unsaved.reasons(self.epoch.loop.code)) if self.epoch.loop else "",
+            unsaved="; ".join(self._unsaved(self.epoch)),
             counting=self.epoch.counting,
             may_miss_draws=self.epoch.is_over in self.draws_after,
             has_other_pass=any(
@@ -144,6 +147,23 @@ class Recorder:
             modes="" if self.epoch.is_over else self._switched_modes,
             settings="" if self.epoch.is_over else self._changed_settings(),
         )
+
+    def _as_when_left(self, epoch: Epoch, ranks: tuple[Rank, ...]) -> tuple[Rank, ...]:
+        """Take back the draws since the script broke out of its loop, as in a last validation.
+
+        An unbroken run would have gone straight on. The other ranks' states are from their last step already.
+        """
+        own = ranks[self._exchange.rank]
+        if epoch.when_left in ({}, own.random):
+            return ranks
+        left = replace(own, random=epoch.when_left)
+        return tuple(replace(left if rank is own else rank, is_at_next_batch=True) for rank in ranks)
+
+    def _unsaved(self, epoch: Epoch) -> Iterator[str]:
+        yield from unsaved.reasons(epoch.loop.code) if epoch.loop else ()
+        loader = self._loader and self._loader()
+        if loader is not None and epoch.is_over and not epoch.was_dataset_changed and has_dataset_changed(loader):
+            yield "the script changed its dataset before this save, and no file holds that"
 
     def at_next_batch(self, position: Position) -> Position:
         """Return the position with the RNG states of the script's next request for a batch. Call it a step later.
@@ -162,9 +182,19 @@ class Recorder:
         )
         if ranks != position.ranks and torch.initial_seed() == self._seed_at_save:  # A new seed is set at a resume too.
             self.draws_after.add(bool(position.place and position.place.is_over))
-        may_miss_draws = position.may_miss_draws and not all(states)
+        position = replace(position, ranks=ranks, may_miss_draws=position.may_miss_draws and not all(states))
         position = replace(position, modes=self._switched_modes, settings=self._changed_settings())
-        return replace(position, ranks=ranks, may_miss_draws=may_miss_draws)
+        return self._with_next_epoch(position)
+
+    def _with_next_epoch(self, position: Position) -> Position:
+        """Add to a position at an epoch's end how the next epoch has begun, for a resume to be compared with."""
+        index, epoch = self._exchange.rank, self.epoch
+        own = position.ranks[index]
+        if not (position.loop and own.place and own.place.is_over and epoch and epoch is not self._saved_epoch):
+            return position
+        own = replace(own, place=replace(own.place, next_batch=epoch.first_batch))
+        loop = replace(position.loop, doubts=position.loop.doubts or (_CHANGES if epoch.was_dataset_changed else ""))
+        return replace(position, ranks=(*position.ranks[:index], own, *position.ranks[index + 1 :]), loop=loop)
 
     def _changed_settings(self) -> str:
         settings = model_settings.digest(self._models())

@@ -22,9 +22,11 @@ def reasons(loop_code: CodeType) -> tuple[str, ...]:
     names = frames.variables(frame)
     streams = [name for name, node in _asked_in_loops(statement.scope) if _is_stream(frames.value_of(node, names))]
     drawn = _drawn_on_first_use(frames.module_of(frame), statement.scope)
+    kept = _drawn_now_and_then(statement.scope)
     return (
         *(f"the script also takes data from `{name}`, which starts again" for name in streams[:1]),
         *(f"the script draws `{name}` when it first needs it, and would draw it again" for name in drawn[:1]),
+        *(f"the script keeps a random `{name}` for several batches, and would not have it" for name in kept[:1]),
     )
 
 
@@ -58,6 +60,23 @@ def _drawn_on_first_use(module: ast.Module | None, scope: ast.AST) -> list[str]:
             kept = {name for names in shared for name in names}
             drawn = _drawn_if_absent(function, reset=_set_to_none(function))
             found += [name for name in drawn if name in kept or name.startswith("self.")]
+    return found
+
+
+@lru_cache(maxsize=8)
+def _drawn_now_and_then(scope: ast.AST) -> list[str]:
+    """Return the variables that a loop draws only under a test such as `step % 10 == 0`, and then trains with."""
+    found: list[str] = []
+    for loop in (node for outer in _loops(scope) for node in ast.walk(outer) if isinstance(node, ast.For | ast.While)):
+        for branch in (part for part in loop.body if isinstance(part, ast.If) and " % " in ast.unparse(part.test)):
+            later = loop.body[loop.body.index(branch) + 1 :]
+            others = [part for part in (*loop.body, *branch.orelse) if part is not branch]
+            names = [node for part in others for node in ast.walk(part) if isinstance(node, ast.Name)]
+            set_otherwise = {name.id for name in names if isinstance(name.ctx, ast.Store)}
+            assignments = (line for line in branch.body if isinstance(line, ast.Assign))
+            drawn = [line.targets[0] for line in assignments if loop_body.DRAWING.search(ast.unparse(line.value))]
+            if any("backward(" in ast.unparse(part) for part in later):
+                found += sorted({*map(ast.unparse, drawn)} & loop_body.variables_in(later) - set_otherwise)
     return found
 
 

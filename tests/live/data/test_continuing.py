@@ -135,6 +135,25 @@ def test_a_dataset_that_counts_its_calls_is_told_of(train, capsys, monkeypatch):
     assert "`dataset.calls` changes with each batch" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("step", [7, 10])
+def test_what_the_script_draws_only_because_it_stops_is_taken_back(train, twin, step):
+    flags = "--loop", "validating_after_a_stop"
+    assert in_parts(train, flags, (step,)) == twin(*flags)
+
+
+def test_a_dataset_that_changes_after_the_saved_epoch_is_told_of(train, capsys):
+    train("--loop", "shifting_after_each_epoch", "--stop_at", 5, "--ends_with", "another step")
+    assert not support.Report("inspect", "out/checkpoint-5")["checkpoint"]["data"]["exact"]
+    train("--loop", "shifting_after_each_epoch")
+    assert "of the next epoch; the next batch has other values" in capsys.readouterr().err
+
+
+def test_a_number_that_is_drawn_every_few_batches_is_told_of(train, capsys):
+    train("--loop", "keeping_a_scale", "--stop_at", 7)
+    train("--loop", "keeping_a_scale")
+    assert "keeps a random `scale` for several batches" in capsys.readouterr().err
+
+
 def test_a_stop_before_those_numbers_are_recorded_is_told(train, capsys):
     train("--validates", "--stop_at", 7)
     train("--validates")

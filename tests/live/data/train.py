@@ -386,6 +386,36 @@ def with_a_curriculum(run):
             run.train(batch)
 
 
+def validating_after_a_stop(run):
+    stop_at, run.args.stop_at, run.save = run.args.stop_at, 0, lambda: None
+    for _epoch in run.epochs():
+        for batch in run.loader:
+            if run.train(batch) or run.step == stop_at:
+                break
+        torch.rand(3)
+        if run.step == stop_at:
+            return Run.save(run)
+    return None
+
+
+def shifting_after_each_epoch(run):
+    for _epoch in run.epochs():
+        for batch in run.loader:
+            run.train(batch)
+        run.loader.dataset.shift += 0.5
+        run.loader.dataset.names.reverse()
+
+
+def keeping_a_scale(run):
+    scale = 1
+    for _epoch in run.epochs():
+        for count, batch in enumerate(run.loader):
+            if count % 3 == 0:
+                scale = random.uniform(1, 2)
+            run.accelerator.backward(run.model(batch["x"] * scale).sum())
+            run.train(batch)
+
+
 def with_negative_samples(run):
     for _epoch in run.epochs():
         run.loader.dataset.negatives = torch.randperm(100).tolist()
