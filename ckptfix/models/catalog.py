@@ -14,6 +14,9 @@ DATA = Path(__file__).with_name("catalog.json")
 _UNETS = ("UNet2DConditionModel", "UNet2DModel", "ControlNetModel")
 _CLIPS = ("CLIPTextModel", "CLIPTextModelWithProjection")
 _TITLES = {"QwenImage": "Qwen-Image", "ZImage": "Z-Image", "HiDreamImage": "HiDream"}
+# These published models have the depth and width of another class's default config, and not those of their own:
+# Sana 600M has PixArt's, and CogView4-6B has LTX-Video's.
+_OTHER_SIZES = {"SanaTransformer2DModel": (28, 1152), "CogView4Transformer2DModel": (28, 4096)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +53,9 @@ class ModelClass:
         """Return whether these weights, by their layers' paths, are as wide and as deep as the published model's."""
         depths = depths_of(shapes)
         widths = {width for shape in shapes.values() for width in shape[:2]}
+        depth, width = _OTHER_SIZES.get(self.name, (0, 0))
+        if depths == {"transformer_blocks": depth} and width in widths:
+            return True
         return bool(depths) and depths.items() <= (self.depths or {}).items() and widths.issubset(self.widths)
 
 
@@ -96,6 +102,13 @@ def with_layers(layers: Collection[str], kind: str = "transformer") -> list[Mode
     """Return the classes of this kind that have all of these layers."""
     paths = set(map(unnumbered, layers))
     return [known for known in classes().values() if known.kind == kind and paths <= known.architecture.layers]
+
+
+def other_unets(layers: Collection[str]) -> list[ModelClass]:
+    """Return the UNets that have these layers, if Stable Diffusion's lacks some, as it lacks a video model's."""
+    if unet().layers.issuperset(map(unnumbered, layers)):
+        return []
+    return [known for known in with_layers(layers, "unet") if known.name != "MotionAdapter"]  # It only holds weights.
 
 
 def is_for_another(layers: Collection[str], class_name: str | None) -> bool:

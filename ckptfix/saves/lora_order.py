@@ -33,7 +33,7 @@ class AdaptedModel:
     """The model that a LoRA was trained on."""
 
     family: str
-    classes: Sequence[ModelClass] = ()  # Its transformer may be of these classes, and is taken to be of the first.
+    classes: Sequence[ModelClass] = ()  # Its denoiser may be of these classes, and is taken to be of the first.
     is_certain: bool = True  # If not, another model with the same layer names may have another order.
 
     def order(self, names: Iterable[Name], libraries: Libraries | None = None) -> tuple[Name, ...] | None:
@@ -42,7 +42,8 @@ class AdaptedModel:
         The result is None for a model that is not known.
         """
         if self.classes:
-            denoiser = {"transformer": self.classes[0].architecture.under(libraries or Libraries({"diffusers": "0"}))}
+            architecture = self.classes[0].architecture.under(libraries or Libraries({"diffusers": "0"}))
+            denoiser = {"unet" if self.classes[0].kind == "unet" else "transformer": architecture}
         elif self.family in _UNETS.values():
             denoiser = {"unet": catalog.unet()}
         else:
@@ -113,7 +114,10 @@ def recognise(lora: SavedLora, target: Target) -> AdaptedModel:
     """
     tensors = lora.tensors
     shapes = _weight_shapes(tensors)
-    if "unet" in (components := {name.component for name in tensors}):
+    components = {name.component for name in tensors}
+    if "unet" in components and (others := catalog.other_unets(shapes)):
+        model = AdaptedModel(OTHER) if others[1:] else of_class(others[0])
+    elif "unet" in components:
         widths = {module: shape[1] if len(shape) > 1 else None for module, shape in shapes.items()}
         model = AdaptedModel(_UNETS[families.likeliest_unet(widths, components)])
     else:

@@ -28,7 +28,8 @@ def read(folder: Folder, target: Target) -> Resume:
     is_lora = not (model := model_files.read(folder.again(), "model", [file])) or all(
         "lora" in weight.key or weight.key.endswith(".alpha") for weight in model.weights
     )
-    if is_lora and (resume := lora.read(folder, replace(target, layout=None))) and resume.checkpoint.weights:
+    for_lora = replace(target, layout=None, transformer=target.base.transformer if target.base else None)
+    if is_lora and (resume := lora.read(folder, for_lora)) and resume.checkpoint.weights:
         checkpoint, places = resume.checkpoint, resume.loader.weights
     else:
         model = model_files.read(folder, "model", [file])

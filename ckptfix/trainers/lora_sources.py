@@ -112,8 +112,10 @@ def of_lone_file(checkpoint: Checkpoint) -> SavedFile | None:
     if checkpoint.form is not Form.FILE or not any(stems.is_lora(weight.key) for weight in checkpoint.weights):
         return None
     file = checkpoint.files[checkpoint.weights[0].file]
+    if file.damage or file.content is None:
+        return None
     with suppress(DamagedFileError):
-        return None if file.damage or file.content is None else saved(file.name, file.content)
+        return saved(file.name, file.content, _config_beside(checkpoint.path, file.content))
     return None
 
 
@@ -127,17 +129,23 @@ def _component_by_width(tensors: Mapping[str, Tensor]) -> str | None:
     return "text_encoder_2" if is_clip and {tensor.shape[1:] for tensor in downs} == {(_CLIP_G_WIDTH,)} else None
 
 
+def _config_beside(path: Path, content: Content | None) -> State | None:
+    """Return PEFT's config for this file, if it has one. Raise CkptfixError if that is damaged.
+
+    A folder may keep another copy beside PEFT's own file. PEFT's prefix in the keys identifies such a copy.
+    """
+    is_peft = path.stem == "adapter_model" or any(peft_keys.PREFIX in key for key in state_dict(content) or ())
+    if not (is_peft and (config := path.with_name(PEFT_CONFIG)).exists()):
+        return None
+    try:
+        return jsonfile.read(config)
+    except DamagedFileError as error:
+        raise CkptfixError(f"{config} {error}") from error
+
+
 def _load(folder: Folder, name: str) -> SavedFile:
     path = folder.files[name]
-    tensors = state_dict(folder.peek(name).content) or {}
-    # A folder may keep another copy beside PEFT's own file. PEFT's prefix in the keys identifies such a copy.
-    is_peft = path.stem == "adapter_model" or any(peft_keys.PREFIX in key for key in tensors)
-    config, config_path = None, path.with_name(PEFT_CONFIG)
-    if is_peft and config_path.exists():
-        try:
-            config = jsonfile.read(config_path)
-        except DamagedFileError as error:
-            raise CkptfixError(f"{config_path} {error}") from error
+    config = _config_beside(path, folder.peek(name).content)
     home = PurePosixPath(name).parent.name or path.absolute().parent.name
     found = folder.use(name, lambda content: saved(name, content, config, home))
     if found is None:

@@ -1,13 +1,14 @@
 import shlex
 import shutil
 
+import peft
 import pytest
 import torch
 
 from tests import tiny_models
-from tests.loras import export
+from tests.loras import export, pair, save
 from tests.runs import LoraRun
-from tests.support import WEIGHTS, Report, contents, editing
+from tests.support import WEIGHTS, Report, contents, editing, load
 from tests.tiny_models import FLUX_LAYERS, SD
 from tests.tiny_transformers import BUILDERS
 from tests.trainer import Trainer
@@ -104,3 +105,22 @@ def test_kohyas_file_of_a_unet_in_a_checkpoint_gets_that_command_too(tmp_path):
     run.save(folder)
     shutil.copy(export(folder, "kohya", tmp_path / "out", "--model", "sd"), folder / WEIGHTS)
     assert weights_of(Trainer(SD).resume(advised(folder))) == weights_of(run)
+
+
+def test_a_peft_file_keeps_the_alpha_of_its_config(tmp_path):
+    config = peft.LoraConfig(r=4, lora_alpha=16, target_modules=FLUX_LAYERS, init_lora_weights=False)
+    peft.get_peft_model(tiny_models.flux(), config).save_pretrained(tmp_path)
+    lone = tmp_path / "adapter_model.safetensors"
+    assert Report("inspect", lone)["lora"].items() >= {"alphas": [16], "loads_in": ["peft"]}.items()
+    Report("rebuild", lone, "--step", 4)
+    command = "--", "python", "train_dreambooth_lora_flux.py", "--rank"
+    assert Report("inspect", tmp_path / "checkpoint-4", *command, 4).finding("alpha-differs")["needs"].endswith(" 16")
+    needs = Report("inspect", tmp_path / "checkpoint-4", *command, 8)["findings"][0]["needs"]
+    assert needs == "pass --rank 4 --lora_alpha 16"
+
+
+def test_a_bare_lora_on_unusual_layers_is_rebuilt(tmp_path):
+    layer = "down_blocks.0.attentions.0.transformer_blocks.0.ff.net.2"
+    lone = save(tmp_path / "mine.safetensors", pair(layer, 32, 32, parts=("lora_A", "lora_B")))
+    assert Report("rebuild", lone, "--step", 4).exit_code == 0
+    assert f"unet.{layer}.lora_A.weight" in load(tmp_path / "checkpoint-4" / WEIGHTS)

@@ -1,11 +1,13 @@
 """`inspect`, `export` and `rebuild` agree on the model that a LoRA is for."""
 
+import shutil
+
 import diffusers
 import pytest
 
 from tests.loras import export, pair, save
 from tests.runs import LoraRun
-from tests.support import WEIGHTS, Report
+from tests.support import BASES, WEIGHTS, Report
 from tests.tiny_transformers import BUILDERS
 
 PEFT = ("lora_A", "lora_B")
@@ -66,3 +68,26 @@ def test_a_class_that_is_of_no_family_is_kept_too(tmp_path):
     lone = export(folder, "diffusers", tmp_path / "out", "--base", tmp_path / "base")
     Report("rebuild", lone, "--output", tmp_path / "new/checkpoint-2")
     assert Report("inspect", tmp_path / "new/checkpoint-2")["checkpoint"]["kind"] == "CogView4 LoRA"
+
+
+@pytest.mark.parametrize(("width", "rival"), [(1152, "Sana"), (4096, "CogView4")])
+def test_a_published_model_with_the_sizes_of_another_is_not_exported_as_that_one(tmp_path, width, rival):
+    path = save(
+        tmp_path / "a.safetensors", pair("transformer.transformer_blocks.27.attn1.to_q", width, width, parts=PEFT)
+    )
+    assert rival in Report("inspect", path)["lora"]["models"]
+    assert exported(path, tmp_path).codes == {"model-unknown"}
+
+
+def test_a_video_unet_is_not_taken_for_stable_diffusion(tmp_path):
+    layer = "unet.down_blocks.0.motion_modules.0.transformer_blocks.0.attn1.to_q"
+    report = Report("inspect", save(tmp_path / "a.safetensors", pair(layer, 320, 320, parts=PEFT)))
+    assert (report["checkpoint"]["kind"], report["lora"]["models"]) == ("UNetMotionModel LoRA", ["UNetMotionModel"])
+
+
+@pytest.mark.parametrize("tool", ["diffusers", "kohya"])
+def test_a_lone_lora_differs_only_from_a_base_that_is_not_its_own(healthy, tmp_path, tool):
+    path = export(healthy, tool, tmp_path / tool, "--base", BASES / "tiny-sd")
+    path = shutil.copy(path, tmp_path / "lone.safetensors")
+    assert "base-differs" not in Report("inspect", path, "--base", BASES / "tiny-sd").codes
+    assert "base-differs" in Report("inspect", path, "--base", BASES / "tiny-sdxl").codes

@@ -11,13 +11,13 @@ from typing import IO
 
 from ckptfix.commands.export import proof, run_facts
 from ckptfix.commands.export import source as export_source
-from ckptfix.core.checkpoint import Name, State
+from ckptfix.core.checkpoint import State
 from ckptfix.core.errors import CkptfixError
 from ckptfix.core.findings import Finding, Severity
 from ckptfix.core.wording import count, listed
 from ckptfix.formats import safetensors, values
 from ckptfix.models import catalog
-from ckptfix.models.lora import comfyui, known_models, kohya, reading, single_file, stems, writing
+from ckptfix.models.lora import base_models, comfyui, known_models, kohya, reading, single_file, stems, writing
 from ckptfix.models.lora.adapter import METADATA_KEY
 from ckptfix.models.lora.base_models import BaseModel
 from ckptfix.models.lora.known_models import KnownModel
@@ -141,13 +141,8 @@ def check_exportable(lora: Lora, base: str | None) -> None:
             f"there is NaN or infinity in {count(len(non_finite_keys), 'layer')}, such as that of {non_finite_keys[0]}"
         )
         raise RefusalError("weights-not-finite", message, "export an earlier checkpoint")
-    shapes = export_source.base_shapes(base)
-    base_components = {name.component for name in shapes}
-    for (component, module), layer in lora.layers.items():
-        if component in base_components and (shape := shapes.get(Name(component, module, "weight"))) != layer.shape:
-            in_base = f"it has the shape {shape}" if shape else "there is no such layer"
-            message = f"it changes {component}.{module} of shape {layer.shape}, and in {base} {in_base}"
-            raise RefusalError("base-differs", message, "give the --base that it was trained on")
+    if base and (misfit := base_models.misfit(lora, export_source.base_shapes(base), base)):
+        raise RefusalError("base-differs", misfit, "give the --base that it was trained on")
 
 
 def with_header(written: Written, old_header: Mapping[str, str], model: BaseModel) -> Written:

@@ -13,8 +13,9 @@ from ckptfix.core.wording import count
 from ckptfix.formats.safetensors import Safetensors
 from ckptfix.models.lora import adapter, base_models, keys, loaders, reading, stems, writing
 from ckptfix.models.lora.base_models import BaseModel
-from ckptfix.models.lora.layers import RefusalError
+from ckptfix.models.lora.layers import Lora, RefusalError
 from ckptfix.models.lora.reading import SavedFile
+from ckptfix.targets import choice
 from ckptfix.trainers import lora_sources
 
 CODE = "keys-converted"
@@ -42,7 +43,7 @@ def convert(file: SavedFile, target: Target) -> Conversion | None:
 def _converted(file: SavedFile, target: Target) -> Conversion | None:
     stated = _base_model(target)
     lora = reading.read([file], target.lora_alpha, stated)
-    if stems.OTHER in lora.components or not lora.layers or loaders.has_diffusers_keys(lora):
+    if stems.OTHER in lora.components or not lora.layers or _is_ready(lora, file, target):
         return None
     export.check_exportable(lora, None)
     model = stated if stated.title else base_models.recognise(lora, file.metadata)
@@ -58,6 +59,14 @@ def _converted(file: SavedFile, target: Target) -> Conversion | None:
     notes = [Finding(CODE, Severity.INFO, message), *written.notes]
     notes += [Finding(CODE, Severity.INFO, f"assumed: {assumption}") for assumption in lora.assumptions]
     return Conversion(content, tuple(notes))
+
+
+def _is_ready(lora: Lora, file: SavedFile, target: Target) -> bool:
+    """Return whether a copy of the file will do. A script of the user's own may load what diffusers' scripts don't."""
+    if not loaders.has_diffusers_keys(lora) or file.origin == writing.PEFT_CONFIG:  # The copy would lose its alpha.
+        return False
+    has_one_rank = len({layer.rank for layer in lora.layers.values()}) == 1
+    return choice.is_own_script(target) or (has_one_rank and loaders.is_as_diffusers_saves(lora))
 
 
 def _base_model(target: Target) -> BaseModel:

@@ -91,6 +91,11 @@ def recognise(
     if (stated := known_models.of_header(metadata)) in possible(lora):
         return BaseModel(stated)
     widths = {module: layer.shape[1] for module, layer in lora.of("unet").items()}
+    if others := catalog.other_unets(widths):
+        titles = tuple(known.title for known in others)
+        return (
+            BaseModel(is_guess=True, unchecked=titles) if others[1:] else BaseModel(is_guess=True, name=others[0].name)
+        )
     of_unet = families.of_unet(widths, lora.components) if widths else set()
     signs = ({known_models.BY_OPTION[family.value] for family in of_unet} or set(lora.hints)) & possible(lora)
     return BaseModel(signs.pop(), is_guess=True) if len(signs) == 1 else BaseModel()
@@ -106,6 +111,19 @@ def possible(lora: Lora) -> set[KnownModel]:
         T5: transformers,
     }
     return set(known_models.ALL).intersection(*(owners[name] for name in lora.components if name in owners))
+
+
+def misfit(lora: Lora, shapes: Mapping[Name, tuple[int, ...]], base: str) -> str | None:
+    """Describe a layer of the LoRA that a base with these weights has no place for, or return None."""
+    in_base, denoisers = {name.component for name in shapes}, {"unet", "transformer"}
+    for (component, module), layer in lora.layers.items():
+        shape = shapes.get(Name(component, module, "weight"))
+        is_comparable = component in in_base or (component in denoisers and not denoisers.isdisjoint(in_base))
+        is_packed = shape is not None and shape[1:] == (1,)  # A quantized weight is saved as one column.
+        if is_comparable and shape != layer.shape and not is_packed:
+            there = f"it has the shape {shape}" if shape else "there is no such layer"
+            return f"it changes {component}.{module} of shape {layer.shape}, and in {base} {there}"
+    return None
 
 
 def is_for_another(lora: Lora, class_name: str | None) -> bool:

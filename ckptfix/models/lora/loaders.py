@@ -1,7 +1,8 @@
 """Tell whose spelling a LoRA's keys have, and which tools load all of it as it is, at its own strength."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 
 from ckptfix.models.lora import comfyui, foreign_keys, keys, kohya, paths, peft_keys, single_file, stems
@@ -35,6 +36,14 @@ def has_diffusers_keys(lora: Lora) -> bool:
         key in parsed and parsed[key].name.module == module
         for (_, module), layer in lora.layers.items()
         for key in layer.keys
+    )
+
+
+def is_as_diffusers_saves(lora: Lora) -> bool:
+    """Return whether every key also has its component's prefix, and no leaked wrapper or adapter name."""
+    return has_diffusers_keys(lora) and all(
+        set(key.prefix.split(".")) == {key.name.component, ""} and key.suffix in ("", ".weight")
+        for key in keys.parse_all(_keys(lora)).values()
     )
 
 
@@ -120,11 +129,12 @@ def _diffusers_loads(lora: Lora, model: BaseModel) -> bool:
     if T5 in lora.components or stems.OTHER in lora.components:
         return False
     if spelled == ["diffusers"] and has_diffusers_keys(lora):
-        return True
+        return is_as_diffusers_saves(lora)
     if any(layer.magnitude for layer in layers):
         return False
     if "unet" in lora.components:
-        return spelled == ["kohya"] and not any(kohya.skipped_by_kohya(lora, family) for family in model.choices)
+        is_skipped = any(kohya.skipped_by_kohya(lora, family) for family in model.choices)
+        return spelled == ["kohya"] and not is_skipped and _has_usual_alpha_in_attention(lora.of("unet"))
     if lora.components != ["transformer"] and not (spelled == ["kohya"] and model.family is FLUX):
         return False  # Only Flux's loader converts a text encoder's keys along with a transformer's.
     alphas = _alphas(layers)
@@ -138,6 +148,13 @@ def _diffusers_loads(lora: Lora, model: BaseModel) -> bool:
         foreign_keys.are_converted(matrices, alphas, family.class_name if family else model.name, family)
         for family in families
     )
+
+
+def _has_usual_alpha_in_attention(layers: Mapping[str, Layer]) -> bool:
+    """Return whether a UNet's attention has its most common alpha, which diffusers gives it whatever the keys say."""
+    alphas = {module: f"{layer.scale * layer.rank:.7g}" for module, layer in layers.items()}
+    (usual, _), *_ = Counter(alphas.values()).most_common()
+    return all(alpha == usual for module, alpha in alphas.items() if ".to_" in module)
 
 
 def _alphas(layers: Collection[Layer]) -> Alphas | None:

@@ -47,16 +47,14 @@ def check(resume: Resume) -> Iterator[Finding]:
     alpha, used = wanted.lora_alpha(trained_alphas[component]), wanted.lora_alpha(wanted.alpha)
     message = f"it was trained with alpha {alpha:g} and the script uses {used:g}, "
     message += f"so it would go on at {used / alpha:.3g} x its strength"
-    text = resume.target.script_text
     if wanted.is_stabilized and not saved.is_stabilized and math.isclose(trained_alphas[component], used):
         message = f"it was trained without rsLoRA, so with it the run would go on at {used / alpha:.3g} x its strength"
         needs = "turn use_rslora off"
-    elif "lora_alpha" in (*(text.flags if text else ()), *loader.script.spellings) or (
-        "lora_alpha" in loader.script.options and not loader.choice.is_custom
-    ):
-        needs = f"pass {loader.script.flag('lora_alpha')} {alpha:g}"
+    elif flag := flag_of(resume):
+        needs = f"pass {flag} {alpha:g}"
     else:
-        needs = f"set lora_alpha={alpha:g} in the script's LoraConfig, or pass --lora_alpha {alpha:g} if it has that"
+        needs = f"set lora_alpha={alpha:g} in the script's LoraConfig"
+        needs += "" if resume.target.script_text else f", or pass --lora_alpha {alpha:g} if it has that"
     if not (saved.is_stabilized and stock.RSLORA in loader.script.options and not loader.choice.is_custom):
         yield Finding(
             CODE,
@@ -67,6 +65,14 @@ def check(resume: Resume) -> Iterator[Finding]:
             is_silent=True,
             premise=Fact.ALPHA,
         )
+
+
+def flag_of(resume: Resume) -> str | None:
+    """Return the script's flag for alpha, if it is known to have one."""
+    text, script = resume.target.script_text, resume.loader.script
+    is_declared = "lora_alpha" in (*(text.flags if text else ()), *script.spellings)
+    is_stock = "lora_alpha" in script.options and not resume.loader.choice.is_custom
+    return script.flag("lora_alpha") if is_declared or is_stock else None
 
 
 def _may_predate_alpha_flag(resume: Resume) -> bool:

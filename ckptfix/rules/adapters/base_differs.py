@@ -5,14 +5,17 @@ fine-tunes of one architecture apart. Of language models, it knows Llama, Mistra
 """
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 
-from ckptfix.core.checkpoint import Name
+from ckptfix.core.checkpoint import Form, Name
 from ckptfix.core.findings import Finding, Severity
 from ckptfix.core.target import Base, Resume
 from ckptfix.core.wording import count
 from ckptfix.models import catalog, decoders
 from ckptfix.models.architectures import unnumbered
+from ckptfix.models.lora import stems
 from ckptfix.models.lora.keys import A, B
+from ckptfix.models.lora.layers import RefusalError
 from ckptfix.saves import peft_files
 from ckptfix.targets import choice
 
@@ -22,6 +25,9 @@ CODE = "base-differs"
 def check(resume: Resume) -> Iterator[Finding]:
     base, tensors = resume.target.base, resume.checkpoint.tensors
     if base is None:
+        return
+    if resume.checkpoint.form is Form.FILE and any(stems.is_lora(weight.key) for weight in resume.checkpoint.weights):
+        yield from _of_lone_lora(resume, base)
         return
     yield from _of_decoder(resume, base)
     known = {name.component for name in base.shapes} & {name.component for name in tensors}
@@ -50,6 +56,17 @@ def check(resume: Resume) -> Iterator[Finding]:
             wanted=f"{list(base.shapes[name]) if name in base.shapes else 'absent'} in the base",
             needs="use the base model that the run was trained on",
         )
+
+
+def _of_lone_lora(resume: Resume, base: Base) -> Iterator[Finding]:
+    """Yield a finding if a LoRA file, in any tool's spelling, has a layer that doesn't fit the base."""
+    from ckptfix.models.lora import base_models, reading  # Few checkpoints need these, and they take time to import.
+
+    file = reading.SavedFile("", {weight.key: weight.tensor for weight in resume.checkpoint.weights})
+    with suppress(RefusalError):
+        lora = reading.read([file], model=base_models.of_class(base.transformer) if base.transformer else None)
+        if message := base_models.misfit(lora, base.shapes, base.location):
+            yield Finding(CODE, Severity.WARNING, message, needs="use the base model that it was trained on")
 
 
 def _of_decoder(resume: Resume, base: Base) -> Iterator[Finding]:

@@ -13,6 +13,7 @@ from ckptfix.core.sources import Fact
 from ckptfix.core.target import Method, Resume
 from ckptfix.core.wording import count
 from ckptfix.models.lora.keys import is_text_encoder
+from ckptfix.rules.adapters import alpha_differs
 from ckptfix.saves import lora_adapters
 from ckptfix.targets import choice
 from ckptfix.targets import diffusers_scripts as stock
@@ -91,7 +92,15 @@ def _of_rank(resume: Resume) -> Iterator[_Difference]:
     ranks = frozenset[int]().union(*saved.ranks.values()) if saved else frozenset()
     if wanted and len(ranks) == 1 and wanted.rank not in ranks:
         message = f"it was trained at rank {min(ranks)}, and the command has {wanted.rank}"
-        yield _Difference(message, f"pass {_rank_flag(resume)} {min(ranks)}")
+        yield _Difference(message, f"pass {_rank_flag(resume)} {min(ranks)}{_alpha_with_rank(resume)}")
+
+
+def _alpha_with_rank(resume: Resume) -> str:
+    """Return the flag for the recorded alpha, which `alpha-differs` compares only once the rank is right."""
+    saved, flag = resume.checkpoint.adapter, alpha_differs.flag_of(resume)
+    alphas = set(saved.alphas.values()) if saved and not saved.is_stabilized else set()
+    fixed = {wanted.alpha for wanted in resume.loader.adapters.values() if wanted.alpha != wanted.rank}
+    return f" {flag} {min(alphas):g}" if flag and len(alphas) == 1 and alphas != fixed else ""
 
 
 def _rank_flag(resume: Resume) -> str:

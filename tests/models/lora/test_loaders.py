@@ -9,7 +9,7 @@ import torch
 
 from ckptfix.models import catalog
 from ckptfix.models.lora import known_models
-from tests.loras import export, pair, save
+from tests.loras import components, export, loaded, pair, save
 from tests.runs import LoraRun
 from tests.support import WEIGHTS, Report, load
 from tests.tiny_transformers import BUILDERS
@@ -126,3 +126,23 @@ def test_an_originals_names_in_a_checkpoint_are_renamed_only_if_the_loader_fails
 def test_comfyui_is_listed_for_the_unet_keys_that_it_maps(tmp_path, tensors, is_listed):
     path = save(tmp_path / "a.safetensors", tensors("down_blocks.0.attentions.0.transformer_blocks.0"))
     assert ("comfyui" in Report("inspect", path)["lora"]["loads_in"]) == is_listed
+
+
+def test_a_leaked_adapter_name_is_not_said_to_load_in_diffusers(tmp_path):
+    tensors = pair("transformer.transformer_blocks.0.attn.to_q", 8, 8, parts=("lora_A.default", "lora_B.default"))
+    assert "diffusers" not in Report("inspect", save(tmp_path / "a.safetensors", tensors))["lora"]["loads_in"]
+
+
+@pytest.mark.parametrize("odd", ["attn1.to_q", "ff.net.2"])
+def test_a_kohya_unet_with_several_alphas_is_said_to_load_in_diffusers_exactly_if_it_does(tmp_path, odd):
+    unet, tensors = components("sd")["unet"], {}
+    layers = {name: layer for name, layer in unet.named_modules() if name.endswith((".to_q", ".to_k", ".net.2"))}
+    alphas = {name: 8.0 if name.endswith(odd) else 2.0 for name in layers}
+    for name, layer in layers.items():
+        stem, (outputs, inputs) = f"lora_unet_{name.replace('.', '_')}", layer.weight.shape
+        tensors[f"{stem}.lora_down.weight"] = torch.ones(4, inputs)
+        tensors |= {f"{stem}.lora_up.weight": torch.ones(outputs, 4), f"{stem}.alpha": torch.tensor(alphas[name])}
+    path = save(tmp_path / "a.safetensors", tensors)
+    unet = loaded("sd", path)["unet"]
+    is_right = all([*unet.get_submodule(name).scaling.values()] == [alpha / 4] for name, alpha in alphas.items())
+    assert ("diffusers" in Report("inspect", path)["lora"]["loads_in"]) == is_right == (odd == "ff.net.2")
