@@ -113,6 +113,8 @@ def locate(path: Path) -> Place:
         raise CkptfixError(f"{path} is nested: its checkpoints are further down, in {run}")
     if misplaced.nested(path) or misplaced.packed(path):
         return Place(path)
+    if not is_checkpoint_folder(path) and (saves := run_folder.unordered_saves(path)):
+        raise CkptfixError(f"{path} is a folder of saves; name one of them: {listed(saves, conjunction='or')}")
     if not is_checkpoint_folder(path) and (runs := run_folder.runs_in(path)):
         raise CkptfixError(f"{path} holds several runs; name one of them: {listed(runs, conjunction='or')}")
     nearby = chain(path.iterdir(), path.glob("*/*"))  # Look before walking all of what may be a home folder.

@@ -1,8 +1,10 @@
-"""Keep a change from altering which file is the newest. Many trainers resume from that one, and delete the oldest."""
+"""Keep a change from altering which save is the newest. Many trainers resume from that one, and delete the oldest."""
 
 import os
+import re
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ckptfix.core.errors import CkptfixError
@@ -35,3 +37,37 @@ def put_in_order(paths: Sequence[Path]) -> None:
         else:
             raise CkptfixError(f"{path} can't be made the newest on this disk; move the other saves out of its folder")
         last = status.st_ctime_ns
+
+
+@contextmanager
+def keeping_its_turn(folder: Path) -> Iterator[None]:
+    """Keep a folder as old, among those that are named like it, as it was before the block changed it.
+
+    Scripts such as transformers' `*_no_trainer.py` resume from the folder with the newest time.
+    """
+    folder, before, series = folder.resolve(), None, []
+    with suppress(OSError):
+        before, pattern = folder.stat(), re.sub(r"[0-9]+", "#", folder.name)
+        alike = (other for other in folder.parent.iterdir() if re.sub(r"[0-9]+", "#", other.name) == pattern)
+        series = _by_change_time(alike) if pattern != folder.name else []
+    try:
+        yield
+    finally:
+        if before and folder in series and len(series) > 1:
+            with suppress(OSError, CkptfixError):  # Only a folder's owner may set its times.
+                os.utime(folder, ns=(before.st_atime_ns, before.st_mtime_ns))
+                put_in_order(series[series.index(folder) :])
+
+
+def make_oldest(folder: Path, saves: Sequence[Path]) -> None:
+    """Make a folder older than these saves beside it, so that no script takes it for the newest."""
+    with suppress(OSError, CkptfixError):
+        if series := _by_change_time(saves):
+            oldest = min(save.stat().st_mtime_ns for save in series) - 2 * 10**9
+            os.utime(folder, ns=(oldest, oldest))
+            put_in_order([folder, *series])
+
+
+def _by_change_time(paths: Iterable[Path]) -> list[Path]:
+    """Return the folders among these paths, the one that changed last at the end."""
+    return sorted(filter(Path.is_dir, paths), key=lambda path: (path.stat().st_ctime_ns, len(path.name), path.name))

@@ -6,13 +6,13 @@ import os
 import shutil
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
 from ckptfix.core import progress, wording
 from ckptfix.core.errors import BusyError, CkptfixError
-from ckptfix.store import claims, writing
+from ckptfix.store import ages, claims, writing
 
 HOME = ".ckptfix"
 
@@ -151,10 +151,13 @@ def locked(folder: Path, *, shared: bool = False) -> Iterator[None]:
     out one that begins later.
     """
     stem = _claim_stem(folder)
-    with _flocked(folder, shared), nullcontext() if shared else claims.claimed(folder, stem):
+    with _flocked(folder, shared):
         if shared:
             claims.check_free(folder, stem)
-        yield
+            yield
+        else:
+            with ages.keeping_its_turn(folder), claims.claimed(folder, stem):
+                yield
 
 
 def check_still_locked(folder: Path) -> None:

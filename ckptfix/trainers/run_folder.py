@@ -95,6 +95,13 @@ def home_in(project: Path) -> Path | None:
     return homes[0] if len(homes) == 1 else None
 
 
+def unordered_saves(folder: Path) -> list[Path]:
+    """Return the saves in a folder that has no training state of its own, whatever their names, the last first."""
+    if any(_PART_OF_SAVE.fullmatch(entry.name) or entry.name == "model_index.json" for entry in folder.iterdir()):
+        return []
+    return sorted(_with_optimizer(folder), key=lambda save: (len(save.name), save.name), reverse=True)
+
+
 def runs_in(folder: Path) -> list[Path]:
     """Return the runs in a folder that holds several and no weights of its own, as `lightning_logs` does."""
     entries = sorted(folder.glob("[!.]*"))

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -259,3 +260,26 @@ def test_nothing_is_left_among_accelerates_automatic_names(run, tmp_path):
     assert Report("repair", folder, "--lossy")["set_aside"] == ["checkpoint_2"]
     assert sorted(path.name for path in folder.iterdir()) == ["checkpoint_0", "checkpoint_1"]
     assert Report("undo", folder)["restored"] == ["checkpoint_2"]
+
+
+@pytest.mark.parametrize("time_of", [os.path.getctime, os.path.getmtime])
+def test_a_script_that_takes_the_newest_folder_takes_the_same_one_after_each_change(run, time_of):
+    def by_age():
+        return [entry.name for entry in sorted(run.iterdir(), key=time_of)]
+
+    (run / "checkpoint-2/scheduler.bin").unlink()
+    spoil(run / "checkpoint-10")
+    names = ["checkpoint-2", "checkpoint-9", "checkpoint-10"]
+    for name in names:
+        time.sleep(0.02)
+        os.utime(run / name)
+    for verb in ("repair", "undo", "repair", "clean"):
+        assert (Report(verb, run / "checkpoint-2").exit_code, by_age()) == (0, names)
+    assert (Report("repair", run, "--lossy").exit_code, by_age()) == (0, [".ckptfix", *names[:2]])
+    assert (Report("undo", run).exit_code, by_age()) == (0, names)
+
+
+def test_saves_with_other_names_are_not_taken_for_one_checkpoint(run):
+    for number, step in enumerate((2, 9, 10)):
+        (run / f"checkpoint-{step}").rename(run / f"fold_{number}")
+    assert f"name one of them: {run / 'fold_2'}" in Report("inspect", run)["error"]

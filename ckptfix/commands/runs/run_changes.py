@@ -14,7 +14,7 @@ from ckptfix.core.findings import Finding, Safety, Verdict
 from ckptfix.core.target import Target
 from ckptfix.formats import scan
 from ckptfix.rules.run import latest_fails, resumes_elsewhere
-from ckptfix.store import aside, disk, journal
+from ckptfix.store import ages, aside, disk, journal
 from ckptfix.store.fingerprints import Cache
 from ckptfix.trainers import pipeline, run_folder
 
@@ -68,6 +68,8 @@ def repair_run(run: Path, target: Target, *, lossy: bool, allow: Collection[str]
         after = before if dry_run or not (repaired or to_set_aside) else survey(run, target)
     set_aside = tuple(row.path.name for row in to_set_aside)
     if not dry_run:
+        if (run / disk.HOME).is_dir():
+            ages.make_oldest(run / disk.HOME, [row.path for row in after.rows])
         conditions = tuple(finding for finding in after.all_findings if finding.is_condition)
         return RunRepair(after, tuple(repaired), set_aside, after.verdict.resumes, conditions, tuple(losses))
     is_picked = last is not None and (bool(to_set_aside) or last.path in before.picks)

@@ -37,11 +37,11 @@ def _other_schedules(process: Process, resume: Resume) -> Iterator[Finding]:
 
 
 def require_equal(
-    process: Process, resume: Resume, proof: Proof | None = None, excused: str | None = None
+    process: Process, resume: Resume, proof: Proof | None = None, excused: Collection[str] = ()
 ) -> list[Finding]:
     """Raise if the process would train on wrongly, and return the differences that deserve only a warning.
 
-    Failures with the code `excused` are ignored.
+    Failures whose codes are `excused` are only warnings.
     """
     proof, checkpoint = proof or Proof(), resume.checkpoint
     files = {resume.loader.state_file("optimizer", index) for index in range(len(process.optimizers))}
@@ -53,8 +53,10 @@ def require_equal(
     optimizers = {file: saved for file, saved in checkpoint.optimizers.items() if file in files}
     resume = replace(resume, checkpoint=replace(checkpoint, optimizers=optimizers))
     compare.before_step(proof, process, resume)
-    failures = [finding for finding in proof.failures if finding.code != excused]
-    if fatal := [finding for finding in failures if _is_fatal(finding, process, resume)]:
+    failures = proof.failures
+    if fatal := [
+        finding for finding in failures if finding.code not in excused and _is_fatal(finding, process, resume)
+    ]:
         raise ResumeError(reports.of_differences(resume, fatal))
     return [*not_loaded, *(replace(finding, severity=Severity.WARNING) for finding in failures)]
 

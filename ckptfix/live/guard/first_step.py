@@ -32,6 +32,7 @@ from ckptfix.live.guard.loading import Loaded
 from ckptfix.live.guard.preparation import ReadyCheckpoint
 from ckptfix.live.process import describing, naming, tensors
 from ckptfix.live.process.compare import SAMPLE_SIZE, Process
+from ckptfix.targets.scripts import reverting
 from ckptfix.trainers import run_folder
 
 
@@ -45,6 +46,7 @@ class FirstStep:
         self._load: Loaded | None = None  # A load is kept until the first step after it.
         self._models: list[weakref.ref[torch.nn.Module]] = []  # The checkpoint was loaded into these.
         self._loaded_digest: str | None = None  # It is None until something has been loaded or compared.
+        self._in_train_mode: set[int] = set()  # These schedule-free optimizers were in train mode before the load.
         self._has_run_forward = self._has_checked_ranks = False
         self.has_stepped = False
 
@@ -108,6 +110,12 @@ class FirstStep:
             messages.say(reports.rebound(rebound))
         return bool(self.widen(accelerate_api.optimizers(self._accelerator)) or rebound)
 
+    def loading(self) -> None:
+        """Note what a load is about to replace."""
+        self.secure()
+        optimizers = map(describing.bare, accelerate_api.optimizers(self._accelerator))
+        self._in_train_mode = {id(optimizer) for optimizer in optimizers if optimizer.param_groups[0].get("train_mode")}
+
     def loaded(self, load: Loaded) -> None:
         """Note a finished load, and wait for the first step after it."""
         self._load, self._loaded_digest, CHOICE.was_loaded = load, "", True
@@ -124,7 +132,8 @@ class FirstStep:
             messages.say("the parameters had changed since `prepare`, so DDP was made to share their gradients again")
         self._compare(process, may_reload=was_changed)
         if self._load and any(model.training for model in process.models):
-            _put_in_train_mode(process.optimizers)
+            # A script that had not yet put one in train mode will do so itself, maybe after an evaluation.
+            _put_in_train_mode([optimizer for optimizer in process.optimizers if id(optimizer) in self._in_train_mode])
 
     def _before_step(self, optimizer: Any) -> None:
         process, held = self._process(), describing.parameters([optimizer])
@@ -169,9 +178,15 @@ class FirstStep:
             reloading.weights(process, resume, trusts_script=True)
         adjusted = reloading.adjusted(replace(process, initial=initial), resume)
         resume = comparing.without_settings(resume)  # It may also set its own learning rate.
-        comparing.require_equal(process, resume, excused="weights-not-restored" if adjusted else None)
+        by_design = reverting.differences_by_design(resume.target.command)
+        excused = by_design | ({"weights-not-restored"} if adjusted else set())
+        differences = comparing.require_equal(process, resume, excused=excused)
         if adjusted:
             messages.say(f"warning: the script has altered {count(adjusted, 'restored weight')} before its first step")
+        elif any(difference.code in by_design for difference in differences):
+            messages.say(
+                f"warning: the script has replaced restored state before its first step. {warning_signs.PHASE}"
+            )
 
     def _compare_unloaded(self, process: Process) -> None:
         """Compare the process with the checkpoint that was asked for, although `load_state` was never called.

@@ -214,7 +214,7 @@ class Guard:
             self.stop.loading(folder, is_final=not self._first_step.has_stepped),
             stops.attempting(f"the load of {folder}"),
         ):
-            self._first_step.secure()
+            self._first_step.loading()
             process = self._process()
             target = describing.target(accelerator, process, self.health.masks(process.models))
             with fallback.naming_another(folder, target, lossy=self.lossy):

@@ -23,6 +23,9 @@ from ckptfix.live.process.compare import Process
 from ckptfix.saves import accelerate_state as state
 from ckptfix.saves.folder import TENSOR_SUFFIXES, Folder
 from ckptfix.store import disk
+from ckptfix.targets.scripts import reverting
+
+PHASE = "That is right if a new phase of training begins here"
 
 
 def of_gradients(process: Process, held: Sequence[torch.Tensor]) -> None:
@@ -96,9 +99,9 @@ def of_optimizer(optimizer: Any, process: Process, resume: Resume) -> None:
     loaded = process.optimizers[: min(len(saved), len(resume.loader.optimizers))]
     late = process.optimizers[len(loaded) : len(saved)]  # These were prepared after the load, and have files.
     is_new = not optimizer.state and all(optimizer is not other for other in loaded)
-    if is_new and loaded and not late and all(_kind(other) is not _kind(optimizer) for other in loaded):
-        # Nobody builds another kind by accident. The run has come to a new phase.
-        messages.say(f"warning: the script steps a new {_kind(optimizer).__name__}, so the restored state is not used")
+    if is_new and not late and _may_be_new_phase(optimizer, loaded, resume):
+        name = _kind(optimizer).__name__
+        messages.say(f"warning: the script steps a new {name}, so the restored state is not used. {PHASE}")
     elif is_new or (loaded and any(not other.state for other in late)):
         message = "the script steps a new optimizer, and not one with the saved state"
         if loaded or CHOICE.asked or CHOICE.picked:
@@ -106,6 +109,12 @@ def of_optimizer(optimizer: Any, process: Process, resume: Resume) -> None:
         messages.say(f"warning: {message}")  # It may only have wanted the weights.
     elif _has_new_scheduler(optimizer, process) and not _has_registered_scheduler(resume):
         messages.say("warning: the scheduler starts again from step 0. Give it to `prepare`, so that it is saved too")
+
+
+def _may_be_new_phase(optimizer: Any, loaded: Sequence[Any], resume: Resume) -> bool:
+    """Return whether the training loop builds optimizers, or this one is of another kind, which is no accident."""
+    is_other_kind = bool(loaded) and all(_kind(other) is not _kind(optimizer) for other in loaded)
+    return is_other_kind or "moments-not-restored" in reverting.differences_by_design(resume.target.command)
 
 
 def _kind(optimizer: Any) -> type:

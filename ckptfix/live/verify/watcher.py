@@ -26,6 +26,7 @@ from ckptfix.live.verify.script_run import RESUME, RankReport
 from ckptfix.live.verify.steps import Steps
 from ckptfix.rules import unchecked
 from ckptfix.targets.command import redacted
+from ckptfix.targets.scripts import reverting
 from ckptfix.trainers.transformers.rules import arguments_differ
 
 
@@ -60,6 +61,9 @@ class Watcher:
         self._loaded_schedules: dict[int, State] = {}
         self._stepped: list[Any] = []  # This holds an optimizer that took the place of the one that was loaded.
         self._jump: str | None = None
+        self._by_design: set[str] = (
+            set()
+        )  # The load was right, and the training loop may cause failures of these codes.
         self._watch: OverflowFinder | None = None
         self._steps: Steps | None = None
         self._has_loaded = self._is_stepping = False
@@ -112,7 +116,7 @@ class Watcher:
         if self._data:
             self._data.prepared()
         process.note_initial_values()
-        self._initial = process.initial | self._initial
+        self._initial, self._by_design = process.initial | self._initial, set()
         result = self.attempting(load)
         self._has_loaded = True
         if self._trainer:
@@ -126,6 +130,9 @@ class Watcher:
         }
         self._loaded_schedules = {id(scheduler): dict(scheduler.state_dict()) for scheduler in process.schedulers}
         self._jump = next(schedules.jumps(process.schedulers, self._resume), None)
+        if by_design := reverting.differences_by_design(self._resume.target.command):
+            self._compare()
+            self._by_design = set() if proof.failures else by_design
         self._start_watching()
         if self._data:
             self._data.loaded(self._resume.checkpoint.path, self._resume)
@@ -235,6 +242,10 @@ class Watcher:
         proof.proved, proof.not_proved, proof.findings, proof.guesses = map(list, self._at_load)
         gc.collect()  # A hook's temporary copy of a model or an EMA must not be taken for the real one.
         compare.before_step(proof, self._process(), self._resume)
+        if expected := [finding for finding in proof.failures if finding.code in self._by_design]:
+            proof.findings = [finding for finding in proof.findings if finding not in expected]
+            text = "that a new phase of training begins here: the load was right, and the script then replaced state"
+            proof.guess("the script's new phase", text)
         if self._jump:
             proof.guess("the schedule", f"that the schedule is the run's: {self._jump}")
         average = self._resume.checkpoint.average

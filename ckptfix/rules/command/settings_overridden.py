@@ -5,6 +5,7 @@ rate, and keeps the moments. For the other settings: if ckptfix made this optimi
 command.
 """
 
+import ast
 import math
 from collections.abc import Iterator
 
@@ -16,6 +17,7 @@ from ckptfix.rules.command import settings_changed
 from ckptfix.rules.optimizer import state_fixes
 from ckptfix.rules.steps import counters
 from ckptfix.saves import accelerate_state, siblings
+from ckptfix.targets.scripts import flag_values
 
 CODE = "settings-overridden"
 Pairs = dict[str, tuple[object, object]]  # Each flag maps to the saved value and the one that the command asks for.
@@ -63,13 +65,18 @@ def _saved_and_asked(
 def _may_have_decayed(resume: Resume, wanted: WantedOptimizer) -> bool:
     """Return whether the run has a scheduler, or had the script's learning rate at an earlier save and lowered it."""
     checkpoint, text = resume.checkpoint, resume.target.script_text
-    is_in_source = text is not None and "ReduceLROnPlateau" in text.names
+    is_in_source = text is not None and ("ReduceLROnPlateau" in text.names or _sets_rate_by_hand(resume.target.command))
     if checkpoint.schedulers or counters.scheduler(checkpoint, wanted) or is_in_source:
         return True
     number = siblings.number_in_name(checkpoint.path) or 0
     earlier = [sibling for sibling in siblings.named_alike(checkpoint) if sibling.number < number]
     first = earlier[-1].read(wanted.file, accelerate_state.optimizer) if earlier else None
     return first is not None and values.number(first.groups[0].get("lr")) == wanted.settings[0].get("lr")
+
+
+def _sets_rate_by_hand(command: Command | None) -> bool:
+    stores = (node for node in flag_values.of(command).nodes if isinstance(node, ast.Subscript))
+    return any(isinstance(node.ctx, ast.Store) and ast.unparse(node.slice) == "'lr'" for node in stores)
 
 
 def _describe_overridden(pairs: Pairs, command: Command, is_live: bool) -> dict[str, str]:

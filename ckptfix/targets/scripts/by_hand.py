@@ -4,9 +4,10 @@ import ast
 import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 
 from ckptfix.core.target import Command
-from ckptfix.targets.scripts import flag_values, script_text
+from ckptfix.targets.scripts import before_load, flag_values, script_text
 from ckptfix.targets.scripts.branches import Branches
 from ckptfix.targets.scripts.flag_values import Flag, Flags
 from ckptfix.targets.scripts.script_edits import name_of
@@ -62,11 +63,18 @@ def may_load_adapter(command: Command | None) -> bool:
 
 
 def adapters_in_checkpoint(command: Command | None) -> Iterator[AdapterLoad]:
-    """Yield what PEFT always reads from the folder that the script gives to `load_state`."""
+    """Yield what PEFT always reads from the folder that the script gives to `load_state`, in its load hook too."""
     flags = flag_values.of(command)
     variable, calls = _run_with_load(flags, _adapter_calls(flags))
-    subfolder = re.compile(rf"(?:os\.path\.join\(|Path\(|f'\{{)?{_joined_to(variable)}([\w-]+)'\)?")
     saves = [save for save in flags.calls("save_pretrained") if variable in ast.unparse(save)]
+    yield from _adapter_loads(variable, calls, saves)
+    for variable, calls in _run_in_hooks(flags, _adapter_calls(flags)):
+        yield from _adapter_loads(variable, calls)
+
+
+def _adapter_loads(variable: str, calls: Iterable[ast.Call], saves: Collection[ast.Call] = ()) -> Iterator[AdapterLoad]:
+    """Yield what these calls of PEFT's loaders read from the folder in this variable."""
+    subfolder = re.compile(rf"(?:os\.path\.join\(|Path\(|f'\{{)?{_joined_to(variable)}([\w-]+)'\)?")
     for call in calls:
         may_be_new = any(save.lineno < call.lineno for save in saves)  # It may read back what it has just exported.
         if may_be_new or any(keyword.arg in ("subfolder", None) for keyword in call.keywords):
@@ -119,6 +127,17 @@ def _run_with_load(flags: Flags, calls: Iterable[ast.Call]) -> tuple[str, list[a
         if is_always_run and is_same_variable and not is_reassigned:
             certain.append(call)
     return variable, certain
+
+
+def _run_in_hooks(flags: Flags, calls: Collection[ast.Call]) -> Iterator[tuple[str, list[ast.Call]]]:
+    """For each load hook that is always registered, yield its folder's parameter and the calls that it always makes."""
+    registered = set(flags.calls("register_load_state_pre_hook")) & set(before_load.executed(flags, {}))
+    names = {name_of(hook) for call in registered for hook in call.args}
+    for hook in (node for node in flags.nodes if isinstance(node, ast.FunctionDef) and node.name in names):
+        plain = takewhile(lambda statement: isinstance(statement, ast.Expr | ast.Assign), hook.body)
+        reached = {part for statement in plain for part in ast.walk(statement)}
+        if len(hook.args.args) == 2 and not any(isinstance(part, ast.IfExp | ast.BoolOp) for part in reached):
+            yield hook.args.args[1].arg, [call for call in calls if call in reached]
 
 
 def _conditions_to_file(command: Command | None, name: str, *, is_saving: bool) -> Iterator[list[ast.expr]]:

@@ -10,7 +10,7 @@ from ckptfix.targets.scripts.flag_values import Flags
 from ckptfix.targets.scripts.script_edits import name_of
 
 # accelerate passes over what is not of torch's base classes, so only these well-known makers count.
-_OPTIMIZER = r"(Paged|Sparse|[NR])?Adam(W|ax)?(8bit)?|A?SGD|RMSprop|Rprop|Ada(grad|delta|factor)|LBFGS|Muon|Prodigy"
+OPTIMIZER = r"(Paged|Sparse|[NR])?Adam(W|ax)?(8bit)?|A?SGD|RMSprop|Rprop|Ada(grad|delta|factor)|LBFGS|Muon|Prodigy"
 _SCHEDULER = (
     r"(Lambda|Multiplicative|Step|MultiStep|Constant|Linear|Exponential|Polynomial|CosineAnnealing|Sequential|Cyclic"
     r"|OneCycle)LR|CosineAnnealingWarmRestarts|ChainedScheduler|get_scheduler|get_\w+_schedule(_with_warmup)?"
@@ -42,7 +42,7 @@ def of(command: Command | None) -> Prepared:
     }
     makers = [found for variable in given if (found := _makers(variable, flags))]
     return Prepared(
-        optimizers=sum(all(re.fullmatch(_OPTIMIZER, name) for name in names) for names in makers),
+        optimizers=sum(all(re.fullmatch(OPTIMIZER, name) for name in names) for names in makers),
         schedulers=sum(all(re.fullmatch(_SCHEDULER, name) for name in names) for names in makers),
         models=0 if flags.calls("register_(load|save)_state_pre_hook") else len(given & _optimized(flags)),
     )
@@ -50,7 +50,7 @@ def of(command: Command | None) -> Prepared:
 
 def _optimized(flags: Flags) -> set[str]:
     """Return the variables whose `parameters()` go to one of the well-known optimizers. Those are models."""
-    inside = (node for call in flags.calls(_OPTIMIZER) for node in ast.walk(call) if isinstance(node, ast.Attribute))
+    inside = (node for call in flags.calls(OPTIMIZER) for node in ast.walk(call) if isinstance(node, ast.Attribute))
     return {ast.unparse(node.value) for node in inside if node.attr in ("parameters", "named_parameters")}
 
 

@@ -490,6 +490,19 @@ def test_a_schedule_free_optimizer_that_was_saved_in_eval_mode_trains_on_to_the_
     assert run(is_guarded=True, resumes=True) == unbroken
 
 
+def test_a_schedule_free_optimizer_stays_in_eval_mode_until_the_script_first_switches_it():
+    for is_resumed in (False, True):
+        accelerator, model = start()
+        model, optimizer = accelerator.prepare(model, schedulefree.AdamWScheduleFree(model.parameters()))
+        if not is_resumed:
+            optimizer.train()
+            steps(accelerator, model, optimizer)
+            optimizer.eval()
+        (accelerator.load_state if is_resumed else accelerator.save_state)("checkpoint-2")
+    model(torch.ones(4))
+    assert optimizer.param_groups[0]["train_mode"] is False
+
+
 @pytest.mark.parametrize("save", [torch.save, safetensors.torch.save_file, None])
 def test_a_script_that_saves_by_itself_is_told_once_what_is_not_guarded(save, capsys):
     gc.collect()  # An Accelerator of an earlier test, which used save_state, would settle the matter.

@@ -1,6 +1,7 @@
 """After a whole load, a script may change its model or its optimizer on purpose. Only an accident stops it."""
 
 import copy
+import sys
 from pathlib import Path
 
 import pytest
@@ -44,3 +45,38 @@ def test_a_new_phase_at_the_resumed_step_is_only_told(change, capsys):
 def test_undoing_the_load_is_stopped(change):
     with pytest.raises(ResumeError):
         resumed(change)
+
+
+PHASES = """
+import copy, sys, torch
+from accelerate import Accelerator
+torch.manual_seed(0)
+accelerator, model = Accelerator(cpu=True), torch.nn.Linear(3, 3)
+initial = copy.deepcopy(model.state_dict())
+model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+if start := len(sys.argv) - 1:
+    accelerator.load_state(sys.argv[1])
+for phase in range(start, start + 1):
+    if phase:
+        CHANGE
+    accelerator.backward(model(torch.ones(3)).square().sum())
+    optimizer.step()
+    accelerator.save_state(f"phase-{phase}")
+"""
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "model.load_state_dict(initial)",
+        "optimizer.state.clear()",
+        "optimizer = accelerator.prepare(torch.optim.AdamW(model.parameters()))",
+    ],
+)
+def test_what_the_training_loop_would_also_do_in_an_unbroken_run_is_only_told(change, forks):
+    Path("phases.py").write_text(PHASES.replace("CHANGE", change))
+    assert forks("run", "--", sys.executable, "phases.py").status == 0
+    command = "--", sys.executable, "phases.py", "phase-0"
+    proved, done = forks("verify", "phase-0", *command), forks("run", *command)
+    assert (proved.status, "new phase" in proved.stdout) == (0, True)
+    assert (done.status, "if a new phase of training begins here" in done.stderr) == (0, True)

@@ -1,5 +1,8 @@
 """The hook warns when the script's schedule is not the one that the run had."""
 
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 from accelerate import Accelerator
@@ -52,3 +55,21 @@ def test_a_rate_that_the_run_itself_lowered_gets_no_warning(capfd, is_registered
             accelerator.save_state(f"out/checkpoint-{number}")
     built()[0].load_state("out/checkpoint-2")
     assert "--lr" not in capfd.readouterr().err
+
+
+def test_a_rate_that_the_script_sets_at_each_step_gets_no_warning(forks):
+    Path("by_hand.py").write_text("""
+import sys, torch
+from accelerate import Accelerator
+accelerator, model = Accelerator(cpu=True), torch.nn.Linear(3, 3)
+model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), 0.01))
+if sys.argv[1:]:
+    accelerator.load_state(sys.argv[1])
+optimizer.param_groups[0]["lr"] = 0.005
+accelerator.backward(model(torch.ones(3)).sum())
+optimizer.step()
+accelerator.save_state(f"step_{len(sys.argv)}")
+""")
+    forks("run", "--", sys.executable, "by_hand.py")
+    said = forks("run", "--", sys.executable, "by_hand.py", "step_1").stderr
+    assert ("restored" in said, "warning" in said) == (True, False)

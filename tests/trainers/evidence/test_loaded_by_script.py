@@ -10,7 +10,7 @@ from accelerate import Accelerator
 
 from tests.runs import PlainRun
 from tests.stack import needs_lora_header
-from tests.support import Report, contents, editing_json
+from tests.support import Report, contents, editing, editing_json
 
 HEAD = """
 parser.add_argument('--resume')
@@ -204,3 +204,16 @@ def test_a_resume_flag_of_the_scripts_own_is_followed():
     assert "unchecked" not in report("").codes
     assert report("", "--resume", "checkpoint-2").finding("resumes-elsewhere")["needs"] == "pass --resume checkpoint-4"
     assert report("args.resume = newest(args.resume)", "--resume", ".").exit_code == 0
+
+
+def test_nan_in_an_adapter_that_the_load_hook_reads_is_an_error():
+    save_both(subfolder="old")
+    hook = """
+def hook(models, folder):
+    set_peft_model_state_dict(model, load_peft_weights(os.path.join(folder, 'old')))
+accelerator.register_load_state_pre_hook(hook)
+"""
+    assert report(hook).exit_code == 0
+    with editing(FOLDER / "old" / ADAPTER) as weights:
+        weights[min(weights)].fill_(torch.nan)
+    assert report(hook).finding("weights-not-finite")["severity"] == "error"

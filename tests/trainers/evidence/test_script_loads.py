@@ -9,6 +9,7 @@ from torch.optim import lr_scheduler
 
 from ckptfix import targets
 from ckptfix.live.guard import fallback
+from ckptfix.store import activity
 from tests import tiny_models
 from tests.runs import PeftRun, PlainRun
 from tests.support import Report, cli, editing
@@ -39,7 +40,8 @@ def test_a_rank_that_goes_straight_to_the_config_is_compared(flag, has_hooks):
     lora_script(flag)
     assert Report("inspect", folder, *MINE).exit_code == 0
     report = Report("inspect", folder, *MINE, f"--{flag}", "8", "--lora_alpha", "16")
-    assert (report.exit_code, report.finding("command-differs")["needs"]) == (1, f"pass --{flag} 4")
+    needs = f"pass --{flag} 4 --lora_alpha 8" if has_hooks else f"pass --{flag} 4"  # Only PEFT's files record alpha.
+    assert (report.exit_code, report.finding("command-differs")["needs"]) == (1, needs)
     assert report.codes.isdisjoint({"alpha-differs", "arguments-differ"})
 
 
@@ -116,7 +118,8 @@ def with_own_file(name, contents):
         ("ema.pt", lambda weights: list(weights.values())),
     ],
 )
-def test_nan_in_weights_that_the_script_always_loads_is_found_and_skipped(name, contents):
+def test_nan_in_weights_that_the_script_always_loads_is_found_and_skipped(name, contents, monkeypatch):
+    monkeypatch.setattr(activity, "_WATCH", 0.05)
     folder = with_own_file(name, contents)
     Path("mine.py").write_text(f"torch.load(folder / '{name}')")
     assert Report("inspect", folder, *MINE).finding("weights-not-finite")["file"] == name
