@@ -38,11 +38,8 @@ def steps_taken(checkpoint: Checkpoint, wanted: WantedOptimizer) -> int | None:
 
 
 def most_skipped(checkpoint: Checkpoint) -> int:
-    """Return how many steps fp16 may have skipped in this run, which is 0 without a scaler.
-
-    A scaler backs off up to some 16 times at the start, then about once in 2,000 steps.
-    """
-    return 32 + (checkpoint.step or 0) // 1000 if checkpoint.scalers else 0
+    """Return how many steps fp16 may have skipped in this run, which is 0 without a scaler."""
+    return step_counts.most_skipped(checkpoint.step, is_fp16=bool(checkpoint.scalers))
 
 
 def processes(checkpoint: Checkpoint, wanted: WantedOptimizer) -> int | None:

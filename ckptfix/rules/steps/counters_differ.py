@@ -9,6 +9,7 @@ It can't bring back the right optimizer, so it is not offered where the trainer 
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ckptfix.core.checkpoint import OptimizerKind
 from ckptfix.core.edits import PutFile
 from ckptfix.core.findings import Finding, Fix, Safety, Severity
 from ckptfix.core.sources import Fact, Source
@@ -51,7 +52,8 @@ def _of_optimizer(resume: Resume, wanted: WantedOptimizer) -> Iterator[Finding]:
     saved, state = checkpoint.optimizers.get(wanted.file), checkpoint.schedulers.get(file or "")
     taken = steps_of(saved) if saved else None
     accumulation = resume.loader.progress.accumulation if resume.loader.progress else 1
-    fewest = max((named or 0) // accumulation - counters.most_skipped(checkpoint), 0)
+    is_prodigy = saved is not None and saved.kind is OptimizerKind.PRODIGY  # It doesn't count a first step at rate 0.
+    fewest = max((named or 0) // accumulation - counters.most_skipped(checkpoint) - is_prodigy, 0)
     is_behind = taken is not None and taken < fewest
     if is_behind and resume.loader.progress:
         message = (
@@ -69,6 +71,7 @@ def _of_optimizer(resume: Resume, wanted: WantedOptimizer) -> Iterator[Finding]:
         if isinstance(position, int) and position >= fewest:
             yield Finding(CODE, Severity.INFO, message, wanted.file)
         else:
+            message += ", unless the name counts batches" if resume.loader.choice.is_custom else ""
             yield Finding(CODE, Severity.WARNING, message, wanted.file, premise=Fact.SCRIPT)
     if not (file and state and resume.loader.counts_steps) or resume.loader.source_of(Fact.SCHEDULE) is Source.GUESS:
         return  # A script may advance its scheduler at any pace. Files of two saves are `state-mixed`.

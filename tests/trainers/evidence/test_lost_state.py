@@ -235,3 +235,10 @@ def test_moments_that_the_script_has_pruned_have_not_underflowed(tmp_path):
     for state in run.optimizers[0].state.values():
         state["exp_avg_sq"].view(-1)[::2] = 0
     assert Report("inspect", run.save(tmp_path / "checkpoint-4"), "--strict").exit_code == 0
+
+
+def test_prodigy_is_not_said_to_have_started_again_for_the_step_that_its_warm_up_leaves_out(tmp_path):
+    run = PlainRun({"model": torch.nn.Linear(3, 4)}, optimizer=Prodigy, lr=1.0)
+    run.optimizers[0].param_groups[0]["lr"] = 0.0
+    folder = run.train(4).save(tmp_path / "checkpoint-4")
+    assert (run.optimizers[0].param_groups[0]["k"], "counters-differ" in Report("inspect", folder).codes) == (3, False)
