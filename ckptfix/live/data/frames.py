@@ -66,7 +66,7 @@ def _keeps_locals(statement: Statement | None) -> bool:
 
 
 def value_of(node: ast.expr, names: dict[str, Any]) -> Any:
-    """Return the value of a name, an attribute or a dict's entry, or None. None of the script's code is run."""
+    """Return the value of a name, an attribute, a dict's entry or a list's length, or None. No script code is run."""
     match node:
         case ast.Name(name):
             return names.get(name, getattr(builtins, name, None))
@@ -75,6 +75,8 @@ def value_of(node: ast.expr, names: dict[str, Any]) -> Any:
         case ast.Subscript(owner, ast.Constant(key)):
             table = value_of(owner, names)
             return dict.get(table, key) if issubclass(type(table), dict) else None
+        case ast.Call(ast.Name("len"), [inner]):
+            return len(items) if type(items := value_of(inner, names)) is list else None
     return None
 
 

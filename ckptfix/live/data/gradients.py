@@ -12,6 +12,7 @@ import torch
 from ckptfix.core.position import States
 from ckptfix.live.frameworks import accelerate as accelerate_api
 from ckptfix.live.process import describing, naming
+from ckptfix.live.process.tensors import is_plain
 
 _MOST_BYTES = 32 << 20
 _ROW_NUMBER = torch.int64
@@ -35,7 +36,7 @@ def snapshot(parameters: Mapping[str, torch.nn.Parameter]) -> dict[str, bytes] |
     for name, parameter in parameters.items():
         if parameter.grad is None or not parameter.grad.numel():
             continue
-        if not describing.is_plain(parameter.grad):
+        if not is_plain(parameter.grad):
             return None
         matrix = _as_matrix(parameter.grad)
         rows = matrix.ne(0).any(1).nonzero().flatten()

@@ -36,10 +36,30 @@ def read(loop: ast.For | ast.While, counter: str | None) -> Body:
     passed = [argument for given in calls if from_counter & variables_in(given) for argument in given]
     beside += [argument for argument in passed if isinstance(argument, ast.Name)]
     return Body(
-        counted=frozenset(added & steering(loop)),
+        counted=frozenset(added & steering(loop)) | _counted_by_calls(nodes),
         deciding=variables_in(tests) - added - assigned,
         beside_counter=variables_in(beside) - added - assigned,
     )
+
+
+def _counted_by_calls(nodes: list[ast.AST]) -> frozenset[str]:
+    """Return the counts that the body computes with and raises by a call, such as `len(losses)` or `meter.count`."""
+    methods = [node.func for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)]
+    lists, meters = ({ast.unparse(m.value) for m in methods if m.attr == name} for name in ("append", "update"))
+    made_here = {ast.unparse(target) for node in nodes for target in _targets(node)}
+    sums = [node for node in nodes if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Sub)]
+    logs = (
+        node for node in nodes if isinstance(node, ast.JoinedStr) or (isinstance(node, ast.Call) and _is_logging(node))
+    )
+    logged, found = {part for node in logs for part in ast.walk(node)}, set()
+    for term in (side for node in sums if node not in logged for side in (node.left, node.right)):
+        term = term.left if isinstance(term, ast.BinOp) and isinstance(term.op, ast.Div) else term
+        match term:
+            case ast.Call(ast.Name("len"), [owner]) if ast.unparse(owner) in lists - made_here:
+                found.add(ast.unparse(term))
+            case ast.Attribute(owner, "n" | "count") if ast.unparse(owner) in meters - made_here:
+                found.add(ast.unparse(term))
+    return frozenset(found)
 
 
 def _derived_from(counter: str | None, nodes: list[ast.AST]) -> frozenset[str]:

@@ -49,6 +49,7 @@ class Loop:
     code: CodeType
     module: str
     site: str
+    line: int  # It asks for its batch at this line.
     is_for: bool
     is_plain: bool  # It ends with the pass: no generator of the script's repeats the loader for it.
     counter: str | None  # `enumerate` sets this variable.
@@ -62,6 +63,12 @@ class Loop:
         statement = frame and frames.statement_of(frame)
         around = _for_variables(statement.loops) if statement else ()
         return [index for index in self.indices if index not in around]
+
+    def untrained_index(self) -> str | None:
+        """Return the variable of the loop around `next` whose round has begun, and has yet to ask for its batch."""
+        frame = frames.running(self.code)
+        open_indices = (index for index in reversed(self.indices) if index not in self.finished_indices())
+        return next(open_indices, None) if frame and frame.f_lineno < self.line else None
 
     def values(self) -> dict[str, int] | None:
         """Return the loop's whole-number variables as they are now, or None if its function has returned."""
@@ -118,6 +125,7 @@ def _described(
         code=frame.f_code,
         module=str(frame.f_globals.get("__name__")),
         site=site,
+        line=frame.f_lineno,
         is_for=is_for,
         is_plain=is_plain,
         counter=counter,

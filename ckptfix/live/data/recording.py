@@ -13,9 +13,11 @@ from ckptfix.live.data.batches import FOLLOWING, Batches
 from ckptfix.live.data.epochs import Epoch, has_dataset_changed
 from ckptfix.live.data.exchange import Exchange
 from ckptfix.live.data.loops import EPOCH
+from ckptfix.live.data.passes import Passes
 
 _PATIENCE = 20.0  # The rank that saves waits this many seconds for another rank to finish the same step.
 _SEVERAL = "the script takes several batches for one backward pass"
+_MID_BATCH = "the save came between two steps on one batch, and the rest of those are left out"
 _CHANGES = "the script changes its dataset between epochs, which it may not do alike again"
 
 
@@ -49,6 +51,7 @@ class Recorder:
         self._patience = _PATIENCE
         self._seed_at_save = self.seed
         self._saved_epoch: Epoch | None = None
+        self._passes = Passes()
         self.draws_after: set[bool] = set()  # It has drawn numbers after saves at an epoch's end (True), or within one.
 
     def backward(self, *, skipped: int = 0) -> None:
@@ -60,6 +63,7 @@ class Recorder:
         self._is_accumulating, is_first_since_step, self._has_stepped = True, self._has_stepped, False
         if is_first_since_step:
             self._at_next_batch = {}
+        self._passes.note(is_new_batch=bool(asked))
         if not asked:  # A second loss of the same batch, or batches that were fetched long ago.
             is_gone = self._batches is not None and not self._is_pass_open
             self._obstacle = "the script trains on batches that it has kept" if is_gone else self._obstacle
@@ -67,7 +71,7 @@ class Recorder:
         self._obstacle = "the script trains on several data loaders at once" if asked[1:] else None
         batches, before = asked[0], self.epoch
         self.epoch, self._batches, self._loader = batches.epoch, weakref.ref(batches), weakref.ref(batches.loader)
-        self._trained = self.epoch.taken
+        self._trained, self._passes.is_last_batch = self.epoch.taken, self.epoch.is_over
         if not batches.has_trained:
             self._begin(batches, skipped)
         if is_first_since_step and self.epoch is before:
@@ -132,6 +136,7 @@ class Recorder:
         elif loop is None:
             obstacle = "the script had left its loop in the middle of an epoch"
         self._seed_at_save, self._saved_epoch = torch.initial_seed(), self.epoch
+        self._passes.saved()
         return Position(
             self._as_when_left(self.epoch, ranks),
             None if obstacle else loop,
@@ -161,6 +166,8 @@ class Recorder:
 
     def _unsaved(self, epoch: Epoch) -> Iterator[str]:
         yield from unsaved.reasons(epoch.loop.code) if epoch.loop else ()
+        if self._passes.are_unfinished:
+            yield _MID_BATCH
         loader = self._loader and self._loader()
         if loader is not None and epoch.is_over and not epoch.was_dataset_changed and has_dataset_changed(loader):
             yield "the script changed its dataset before this save, and no file holds that"
@@ -184,6 +191,8 @@ class Recorder:
             self.draws_after.add(bool(position.place and position.place.is_over))
         position = replace(position, ranks=ranks, may_miss_draws=position.may_miss_draws and not all(states))
         position = replace(position, modes=self._switched_modes, settings=self._changed_settings())
+        if self._passes.was_saved_too_early and _MID_BATCH not in position.unsaved:
+            position = replace(position, unsaved="; ".join(filter(None, [position.unsaved, _MID_BATCH])))
         return self._with_next_epoch(position)
 
     def _with_next_epoch(self, position: Position) -> Position:
@@ -231,6 +240,8 @@ class Recorder:
         for index in epoch.loop.finished_indices():
             at_start.pop(index, None)
             (values or {}).pop(index, None)
+        if values and (untrained := epoch.loop.untrained_index()) and untrained in values:
+            values[untrained] -= 1  # The record has the last round that was trained.
         return LoopState(epoch.loop.module, epoch.loop.site, at_start, values or {}, was_left, misses_step, doubts)
 
     @property

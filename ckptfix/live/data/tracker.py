@@ -85,6 +85,8 @@ class Tracker:
 
     def position(self) -> Position:
         """Return the position of the whole job, for a save."""
+        if self._continuation:  # The script saves again what it has just loaded, as at the top of its loop.
+            return self._continuation.position
         position = self.recorder.position(has_optimizer=bool(accelerate_api.optimizers(self._accelerator)))
         kept = gradients.snapshot(gradients.unheld(self._accelerator)) if position.loop else {}
         if kept is None or (kept and self._exchange.ranks > 1):  # Each rank may have its own.

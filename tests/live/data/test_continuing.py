@@ -154,6 +154,24 @@ def test_a_number_that_is_drawn_every_few_batches_is_told_of(train, capsys):
     assert "keeps a random `scale` for several batches" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("flags", "is_told"), [([3], True), ([4], False), ([1, "--ends_with", "another step"], True)])
+def test_a_save_between_two_steps_on_one_batch_is_told_of(train, capsys, flags, is_told):
+    train("--loop", "repeating_each_batch", "--stop_at", *flags)
+    train("--loop", "repeating_each_batch")
+    assert ("between two steps on one batch" in capsys.readouterr().err) == is_told
+
+
+def test_a_list_that_counts_the_batches_keeps_the_data_as_it_is(train, capsys):
+    train("--loop", "counting_its_losses", "--stop_at", 7)
+    train("--loop", "counting_its_losses")
+    assert "since the script's `len(losses)` is 0, and was 1" in capsys.readouterr().err
+
+
+def test_a_loop_that_saves_before_it_takes_its_batch_equals_its_twin(train, twin):
+    flags = "--loop", "saving_at_the_top"
+    assert in_parts(train, flags, (3, 3, 5, 7)) == twin(*flags)
+
+
 def test_a_stop_before_those_numbers_are_recorded_is_told(train, capsys):
     train("--validates", "--stop_at", 7)
     train("--validates")

@@ -416,6 +416,30 @@ def keeping_a_scale(run):
             run.train(batch)
 
 
+def repeating_each_batch(run):
+    for _epoch in range(run.step // 10, 2):
+        for batch in run.loader:
+            for _ in range(2):
+                run.train(batch)
+
+
+def counting_its_losses(run):
+    for epoch in run.epochs():
+        losses = []
+        for batch in run.loader:
+            run.train(batch, epoch * 5 + len(losses))
+            losses.append(0)
+
+
+def saving_at_the_top(run):
+    batches, stop_at, run.args.stop_at, run.save = forever(run.loader), run.args.stop_at, 0, lambda: None
+    for step in range(run.step, run.args.steps):
+        Run.save(run)
+        if step == stop_at > 0:
+            return
+        run.train(next(batches), step)
+
+
 def with_negative_samples(run):
     for _epoch in run.epochs():
         run.loader.dataset.negatives = torch.randperm(100).tolist()
