@@ -17,6 +17,7 @@ from ckptfix.targets.scripts.branches import Branches
 UNET_MODULES = ("to_q", "to_k", "to_v", "to_out.0")
 CLIP_MODULES = ("k_proj", "v_proj", "q_proj", "out_proj")
 _ADDED = ("add_k_proj", "add_v_proj")  # SD's script names these too, for the UNets that have them.
+_FLAG_OF_KEYWORD = {"r": "rank", "lora_alpha": "lora_alpha", "use_rslora": stock.RSLORA}
 _MOST_TARGETS = 16  # A longer list would fill the report.
 
 
@@ -71,17 +72,22 @@ def wanted(saved: Adapter, choice: Choice, target: Target) -> dict[str, WantedAd
 
 
 def with_passed_flags(choice: Choice, target: Target) -> tuple[Choice, Target]:
-    """Give the usual names to the flags that a script of the user's own passes to `LoraConfig` as rank and alpha."""
+    """Give the usual names to the flags that a script of the user's own passes to `LoraConfig` as rank and alpha.
+
+    The numbers that it has there in place of flags count as flags too.
+    """
     if not choice.is_custom or target.setup or _may_build_otherwise(target):
         return choice, target
     passed = passed_on.keywords_of(passed_on.LORA, target.command)
     usual = {name: passed[key] for key, name in (("r", "rank"), ("lora_alpha", "lora_alpha")) if key in passed}
     # Scripts use 0 or -1 for a number that they work out later.
     usual = {name: flag for name, flag in usual.items() if re.fullmatch(r"[1-9]\d*(\.\d*)?", flag.value)}
-    if not (usual and target.command):
+    numbers = passed_on.fixed_numbers(passed_on.LORA, target.command)
+    fixed = {flag: f"{numbers[key]:g}" for key, flag in _FLAG_OF_KEYWORD.items() if key in numbers}
+    if not ((usual or fixed) and target.command):
         return choice, target
     spellings = {name: flag.spelling[2:] for name, flag in usual.items() if name == "rank" or flag != usual.get("rank")}
-    flags = {**target.command.flags, **{name: flag.value for name, flag in usual.items()}}
+    flags = {**target.command.flags, **{name: flag.value for name, flag in usual.items()}, **fixed}
     script = replace(choice.script, spellings=spellings)
     return replace(choice, script=script), replace(target, command=replace(target.command, flags=flags))
 

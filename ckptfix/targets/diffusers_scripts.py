@@ -51,6 +51,12 @@ def is_tracker(name: str) -> bool:
     return any(name in trackers(file) for file in _ENTRIES)
 
 
+def unrecorded_alpha(class_name: str | None) -> float | None:
+    """Return the default alpha of the script for this transformer, if that script leaves no record of its alpha."""
+    entries = (entry for entry in _ENTRIES.values() if class_name and entry.get("transformer") == class_name)
+    return next((float(entry["unrecorded_alpha"]) for entry in entries if "unrecorded_alpha" in entry), None)
+
+
 def layers(file: str, libraries: Libraries) -> LayerChoice | None:
     """Return how a script chooses its LoRA's layers, or None if that was otherwise in these libraries' release."""
     entry = _ENTRIES.get(file, {})

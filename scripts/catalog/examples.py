@@ -48,6 +48,8 @@ def _entry(source, clone, file, releases):
     if len(transformers) == 1 and text.names >= _LORA_CALLS and text.layers:
         since = _unchanged_since(text.layers, clone, file, releases)
         entry |= {"transformer": transformers[0], "layers": text.layers.default, "layers_since": since}
+        if "lora_alpha" in entry["defaults"] and not re.search("lora_adapter_metadata|_collate_lora_metadata", source):
+            entry["unrecorded_alpha"] = entry["defaults"]["lora_alpha"]
     return entry
 
 

@@ -102,7 +102,7 @@ def export(
             assumptions = () if lora.open_ranks else (*lora.assumptions, *export_source.assumptions(lora, source))
             result = replace(result, lora=lora, family=model.family, assumptions=assumptions)
             check_exportable(lora, base)
-            run_facts.check_strength(lora, run.alphas)
+            run_facts.check_strength(lora, run.alphas, model)
             if stems.OTHER in lora.components and tool != "peft":
                 message = "its layers are those of a language model, or of no diffusion model that ckptfix knows"
                 raise RefusalError("not-plain-lora", message, "export it --to peft")

@@ -13,6 +13,8 @@ from ckptfix.core.checkpoint import Certainty, Checkpoint, Name, State
 from ckptfix.core.errors import CkptfixError
 from ckptfix.core.sources import Fact, Source
 from ckptfix.core.target import Resume
+from ckptfix.models.lora import loaders
+from ckptfix.models.lora.base_models import BaseModel
 from ckptfix.models.lora.layers import Lora, RefusalError
 from ckptfix.models.lora.reading import RunAlphas
 from ckptfix.saves import tracker_logs
@@ -63,8 +65,15 @@ def alphas(resume: Resume) -> RunAlphas:
     return replace(found, logged=logged, is_stabilized=is_stabilized if logged else bool(is_stabilized))
 
 
-def check_strength(lora: Lora, run: RunAlphas) -> None:
-    """Raise RefusalError if the run's logs suggest a strength for the LoRA, and don't settle it."""
+def check_strength(lora: Lora, run: RunAlphas, model: BaseModel) -> None:
+    """Raise RefusalError if the run's logs or the model's stock script suggest a strength, and don't settle it."""
+    is_assumed = lora.lacks_alpha and not (lora.uses_given_alpha or run.logged) and loaders.is_as_diffusers_saves(lora)
+    default = stock.unrecorded_alpha(model.family.class_name if model.family else model.name) if is_assumed else None
+    if default and any(layer.rank != default for layer in lora.layers.values()):
+        message = f"no file records its alpha, and diffusers' script for {model.title} has {default:g} at any rank"
+        raise RefusalError(
+            "alpha-unknown", message, f"give --lora-alpha {default:g}, or the alpha that you trained with"
+        )
     if not lora.open_ranks:
         return
     root = math.sqrt(rank := max(lora.open_ranks))

@@ -18,6 +18,7 @@ from ckptfix.core.sources import Fact, Source
 from ckptfix.core.target import Precision, Resume, Target
 from ckptfix.core.wording import listed
 from ckptfix.rules import unchecked
+from ckptfix.rules.adapters import alpha_differs
 from ckptfix.rules.files import file_damaged, pickle_unsafe
 from ckptfix.rules.optimizer import optimizer_mismatch
 from ckptfix.rules.run import resumes_elsewhere
@@ -167,7 +168,7 @@ def _by_script(inspection: Inspection, resume: Resume, device: str | None) -> Ve
             proof, overflow, script_run.prove(resume, device, Precision.BF16) if can_change else None
         )
     if proof.holds:
-        kept = tuple(finding for finding in inspection.findings if not _is_refuted(finding, proof))
+        kept = tuple(finding for finding in inspection.findings if not _is_refuted(finding, proof, resume))
         inspection = replace(inspection, findings=kept)
         open_errors = [finding for finding in kept if finding.is_error and finding.is_guess]
         proof.obstacle = (
@@ -189,10 +190,12 @@ def _by_script(inspection: Inspection, resume: Resume, device: str | None) -> Ve
     return Verification(inspection, proof)
 
 
-def _is_refuted(finding: Finding, proof: Proof) -> bool:
+def _is_refuted(finding: Finding, proof: Proof, resume: Resume) -> bool:
     """Return whether a script that was seen to resume has shown this finding to be wrong."""
     if finding.premise is Fact.ORDER and finding.is_silent:
         return ORDER not in proof.guessed
+    if finding.code == alpha_differs.CODE:  # A recorded alpha has been compared with the live adapter's.
+        return bool(resume.checkpoint.adapter and resume.checkpoint.adapter.alphas)
     if finding.premise is Fact.OTHER_FILES:
         return not proof.guessed
     is_observed = finding.premise in (Fact.KEYS, Fact.WRAPPERS, Fact.ORDER, Fact.REGISTERED, Fact.LOADING)

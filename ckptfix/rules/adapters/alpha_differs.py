@@ -70,6 +70,8 @@ def check(resume: Resume) -> Iterator[Finding]:
 def flag_of(resume: Resume) -> str | None:
     """Return the script's flag for alpha, if it is known to have one."""
     text, script = resume.target.script_text, resume.loader.script
+    if text and "lora_alpha" in text.fixed:
+        return None
     is_declared = "lora_alpha" in (*(text.flags if text else ()), *script.spellings)
     is_stock = "lora_alpha" in script.options and not resume.loader.choice.is_custom
     return script.flag("lora_alpha") if is_declared or is_stock else None

@@ -92,7 +92,15 @@ def _of_rank(resume: Resume) -> Iterator[_Difference]:
     ranks = frozenset[int]().union(*saved.ranks.values()) if saved else frozenset()
     if wanted and len(ranks) == 1 and wanted.rank not in ranks:
         message = f"it was trained at rank {min(ranks)}, and the command has {wanted.rank}"
-        yield _Difference(message, f"pass {_rank_flag(resume)} {min(ranks)}{_alpha_with_rank(resume)}")
+        if "rank" in _fixed(resume):
+            yield _Difference(message, f"set r={min(ranks)} in the script's LoraConfig")
+        else:
+            yield _Difference(message, f"pass {_rank_flag(resume)} {min(ranks)}{_alpha_with_rank(resume)}")
+
+
+def _fixed(resume: Resume) -> frozenset[str]:
+    """Return the flags that have no effect, since the script has values of its own for them."""
+    return resume.target.script_text.fixed if resume.target.script_text else frozenset()
 
 
 def _alpha_with_rank(resume: Resume) -> str:
@@ -117,7 +125,7 @@ def _of_options(resume: Resume) -> Iterator[_Difference]:
     if command and not chosen.is_custom and not chosen.script.is_generic:
         for option in sorted((command.flags.keys() & {*_SUBJECTS, stock.OPTIMIZER}) - chosen.script.options):
             yield _Difference(f"{command.script} has no --{option}", f"remove --{option}")
-    for option, subject in _SUBJECTS.items():
+    for option, subject in (item for item in _SUBJECTS.items() if item[0] not in _fixed(resume)):
         was_used = option in chosen.used
         if option == stock.RSLORA:
             adapter = resume.checkpoint.adapter

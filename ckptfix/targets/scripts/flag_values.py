@@ -98,7 +98,9 @@ def _namespaces(nodes: Sequence[ast.AST]) -> frozenset[str | None]:
 
 
 def _of_argparse(nodes: Sequence[ast.AST]) -> Iterator[_Declaration]:
-    for call in (node for node in nodes if isinstance(node, ast.Call) and name_of(node.func) == "add_argument"):
+    calls = [node for node in nodes if isinstance(node, ast.Call)]
+    reset = {keyword.arg for call in calls if name_of(call.func) == "set_defaults" for keyword in call.keywords}
+    for call in (call for call in calls if name_of(call.func) == "add_argument"):
         given = [str(argument.value) for argument in call.args if isinstance(argument, ast.Constant)]
         spellings = sorted(given, key=lambda spelling: not spelling.startswith("--"))
         options = {keyword.arg: keyword.value for keyword in call.keywords}
@@ -114,7 +116,8 @@ def _of_argparse(nodes: Sequence[ast.AST]) -> Iterator[_Declaration]:
             kind = "unknown"
         elif "nargs" in options:
             kind = "list"
-        yield _Declaration(spellings, "unknown" if "dest" in options else kind, options.get("default"))
+        is_reset = spellings[0][2:].replace("-", "_") in reset
+        yield _Declaration(spellings, "unknown" if "dest" in options or is_reset else kind, options.get("default"))
 
 
 def _of_dataclasses(nodes: Sequence[ast.AST]) -> Iterator[_Declaration]:

@@ -1,6 +1,7 @@
 """Find the flags that a script passes on to the libraries' classes, under whatever names it has for them."""
 
 import ast
+import re
 from collections import Counter
 
 from ckptfix.core.target import Command, Precision
@@ -18,6 +19,31 @@ def keywords_of(classes: str, command: Command | None) -> dict[str, Flag]:
     given = _keywords(built[0], flags) if len(built) == 1 else {}
     passed = {name: flags.read_by(_unsplit(value)) for name, value in given.items() if name not in flags.assigned}
     return {name: flag for name, flag in passed.items() if flag}
+
+
+def fixed_numbers(classes: str, command: Command | None) -> dict[str, float]:
+    """Return the keyword arguments that every call of these classes has the same constant or product of flags for."""
+    flags = flag_values.of(command)
+    found = [
+        {name: _number(value, flags) for name, value in _keywords(call, flags).items() if not flags.read_by(value)}
+        for call in flags.calls(classes)
+    ]
+    return {
+        name: number
+        for name, number in (found[0].items() if found else ())
+        if number and name not in flags.assigned and all(other.get(name) == number for other in found)
+    }
+
+
+def _number(value: ast.expr, flags: Flags) -> float | None:
+    """Return the value of a positive constant, a flag, or a product of those. `True` is 1."""
+    match value:
+        case ast.Constant(int() | float() as number):
+            return float(number) if 0 < number < 1e18 else None
+        case ast.BinOp(left, ast.Mult(), right):
+            return (_number(left, flags) or 0) * (_number(right, flags) or 0)
+    flag = flags.read_by(value)
+    return float(flag.value) if flag and re.fullmatch(r"\d{1,9}(\.\d*)?", flag.value) else None
 
 
 def _keywords(call: ast.Call, flags: Flags) -> dict[str, ast.expr]:

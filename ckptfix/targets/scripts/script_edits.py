@@ -12,6 +12,7 @@ _FLAGS = {
     "r": ("rank",),
     "lora_alpha": ("lora_alpha",),
     "use_dora": ("use_dora",),
+    "use_rslora": ("use_rslora",),
     "betas": ("adam_beta1", "adam_beta2"),
     "eps": ("adam_epsilon",),
     "weight_decay": ("adam_weight_decay",),
@@ -57,12 +58,10 @@ class Building:
 
     def fixed_flags(self) -> frozenset[str]:
         """Return the flags whose values can't be trusted, because the script has a number or a formula there."""
-        return frozenset(
-            flag
-            for keyword in self._keywords
-            if keyword.arg in _FLAGS and not _is_passed_on(keyword.value)
-            for flag in _FLAGS[keyword.arg]
-        )
+        fixed = (keyword.arg for keyword in self._keywords if not _is_passed_on(keyword.value))
+        stores = (node for node in self._nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store))
+        overwritten = {node.attr for node in stores if name_of(node.value) == "args"} & {"lora_alpha", "use_dora"}
+        return frozenset(flag for keyword in fixed for flag in _FLAGS.get(keyword or "", ())) | overwritten
 
     def is_as_stock(self) -> bool:
         """Return whether the script builds its LoRA adapter and its optimizer as diffusers' own scripts do."""

@@ -13,7 +13,7 @@ from ckptfix.targets.scripts.script_edits import Building, name_of
 
 _MAX_BYTES = 2_000_000
 # With any of these, the arguments may come from somewhere else than the command line and the defaults.
-_OTHER_ARGUMENTS = re.compile(r"set_defaults|fromfile_prefix_chars|Namespace\(|setattr\(\s*args|args\.__dict__\.update")
+_OTHER_ARGUMENTS = re.compile(r"fromfile_prefix_chars|Namespace\(|setattr\(\s*args|args\.__dict__\.update")
 
 
 def source(command: Command) -> str | None:
@@ -57,13 +57,15 @@ def of_source(text: str) -> ScriptText | None:
     nodes = list(ast.walk(tree))
     calls = [node for node in nodes if isinstance(node, ast.Call)]
     declared = dict(filter(None, map(_declaration, calls)))
+    new_defaults = [keyword for call in calls if name_of(call.func) == "set_defaults" for keyword in call.keywords]
+    declared |= {keyword.arg: _literal(keyword.value) for keyword in new_defaults if keyword.arg in declared}
     attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
     assigned = {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
     only_read = {node.attr for node in attributes} - assigned
-    has_other_arguments = _OTHER_ARGUMENTS.search(text)
+    has_other_arguments = _OTHER_ARGUMENTS.search(text) or any(keyword.arg is None for keyword in new_defaults)
     building = Building(nodes)
     return ScriptText(
-        is_as_stock=building.is_as_stock(),
+        is_as_stock=building.is_as_stock() and not has_other_arguments,
         takes_only_flags=not has_other_arguments,
         fixed=building.fixed_flags(),
         names=frozenset(filter(None, map(name_of, nodes))),

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import ckptfix
-from tests.loras import deltas, export
+from tests.loras import deltas, export, pair, save
 from tests.runs import LoraRun
 from tests.support import Report, load
 from tests.tiny_transformers import BUILDERS
@@ -71,3 +71,10 @@ def test_the_hooks_record_settles_the_scale_of_each_layer(tmp_path, patterns):
         ckptfix.guard(accelerator)
         accelerator.save_state(str(folder))
     assert_same_strength(run, export(folder, "diffusers", tmp_path / "out"))
+
+
+def test_a_cogvideox_lora_with_no_record_of_its_alpha_is_not_exported_on_a_guess(tmp_path):
+    tensors = pair("transformer.transformer_blocks.0.attn1.to_q", rank=4, parts=("lora_A", "lora_B"))
+    words = "export", save(tmp_path / "a.safetensors", tensors), "--to", "comfyui", "--model", "cogvideox", "--output"
+    assert "--lora-alpha 128" in Report(*words, tmp_path / "guessed").finding("alpha-unknown")["needs"]
+    assert Report(*words, tmp_path / "given", "--lora-alpha", 128).exit_code == 0

@@ -98,7 +98,7 @@ def test_an_originals_names_in_a_checkpoint_are_renamed_only_if_the_loader_fails
     run = LoraRun(built(option), layers).train(2)
     folder = run.save(tmp_path / "checkpoint-2")
     original = load(folder / WEIGHTS)
-    shutil.copy(export(folder, tool, tmp_path / "out", "--model", option), folder / WEIGHTS)
+    shutil.copy(export(folder, tool, tmp_path / "out", "--model", option, "--lora-alpha", 4), folder / WEIGHTS)
 
     def is_loaded():
         try:

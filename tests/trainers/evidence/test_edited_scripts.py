@@ -20,7 +20,7 @@ EDITS = [
     ("AdamW(trained,", "AdamW(sorted(trained, key=len),"),
     ("optimizer =", "trained.reverse()\noptimizer ="),
     ("AdamW", "RAdam"),
-    ("r=args.rank", "r=8"),
+    ("r=args.rank", "r=4"),
     ('"to_k", ', '"to_k", "proj_in", '),
     ("(args.adam_beta1, args.adam_beta2)", "(0.5, 0.9)"),
 ]

@@ -11,7 +11,8 @@ from ckptfix import targets
 from ckptfix.live.guard import fallback
 from ckptfix.store import activity
 from tests import tiny_models
-from tests.runs import PeftRun, PlainRun
+from tests.runs import LoraRun, PeftRun, PlainRun
+from tests.stack import needs_lora_header
 from tests.support import Report, cli, editing
 
 MINE = ["--", "python", "mine.py"]
@@ -162,3 +163,26 @@ def test_plain_adam_has_its_own_name_in_the_text_only(optimizer):
     title = optimizer.__name__ if "decoupled_weight_decay" in run.optimizers[0].defaults else "AdamW"
     assert f", {title}, " in cli("inspect", folder).stdout
     assert "'kind': 'AdamW'" in str(Report("inspect", folder))
+
+
+@pytest.mark.parametrize(
+    ("config", "more", "needs"),
+    [
+        ("r=4, lora_alpha=8", "", None),
+        ("r=args.rank, lora_alpha=args.rank * 2", "", None),
+        ("r=args.rank, lora_alpha=args.lora_alpha", "parser.set_defaults(lora_alpha=8)", None),
+        ("r=args.rank, lora_alpha=args.lora_alpha", "args.lora_alpha = 2 * args.rank", None),
+        ("r=args.rank, lora_alpha=args.lora_alpha", "parser.set_defaults(lora_alpha=2)", "pass --lora_alpha 8"),
+        ("r=args.rank, lora_alpha=4 * args.rank", "", "set lora_alpha=8 in the script's LoraConfig"),
+        ("r=4, lora_alpha=8, use_rslora=True", "", "turn use_rslora off"),
+        ("r=2, lora_alpha=8", "", "set r=4 in the script's LoraConfig"),
+    ],
+)
+@needs_lora_header
+def test_what_an_edited_copy_has_in_place_of_its_flags_is_compared(config, more, needs):
+    run = LoraRun(tiny_models.flux(), tiny_models.FLUX_LAYERS, lora_alpha=8, records=True)
+    folder, script = run.train().save(Path("checkpoint-2")), Path("train_dreambooth_lora_flux.py")
+    flags = "".join(f"parser.add_argument('--{flag}', type=int, default=4)\n" for flag in ("rank", "lora_alpha"))
+    script.write_text(f"{flags}{more}\nLoraConfig({config})\n")
+    findings = Report("inspect", folder, "--", "python", script)["findings"]
+    assert [finding["needs"] for finding in findings if finding["needs"]] == ([needs] if needs else [])
