@@ -79,6 +79,14 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def no_checkpoint_chosen():
+    """The hook remembers for the whole process which checkpoint `prepare_resume` chose."""
+    from ckptfix.live.guard import latest
+
+    vars(latest.CHOICE).update(vars(latest.ResumeChoice()))
+
+
 @pytest.fixture(scope="session")
 def forks():
     """Run `ckptfix run` or `ckptfix verify` in a fork of a clean process that has imported the libraries already."""

@@ -3,11 +3,12 @@
 import os
 import re
 from collections.abc import Iterable, Sequence
+from itertools import filterfalse
 from pathlib import Path
 
 from ckptfix.core.wording import listed
 from ckptfix.saves import other_saves, run_names, save_order
-from ckptfix.saves.accelerate_state import OPTIMIZER, STATE_FILES
+from ckptfix.saves.accelerate_state import OPTIMIZER, RANDOM_STATE, STATE_FILES
 from ckptfix.saves.folder import TENSOR_SUFFIXES
 from ckptfix.saves.run_names import NUMBERED_NAME, Listing, as_diffusers_lists, number, position
 from ckptfix.saves.save_order import UnorderedError as UnorderedError
@@ -150,7 +151,12 @@ def _saves(run: Path) -> list[Path]:
         except OSError:  # A file, or a folder that may not be entered.
             return False
 
-    return sorted({*renumbered_saves(run), *filter(holds_state, run.glob("[!.]*"))})
+    return sorted({*renumbered_saves(run), *filter(holds_state, filterfalse(_is_abandoned, run.glob("[!.]*")))})
+
+
+def _is_abandoned(entry: Path) -> bool:
+    """Return whether this is an unfinished save under the temporary name that a script renames when it is done."""
+    return bool(re.search(r"^te?mp[-_.]|[-_.]te?mp$", entry.name)) and not os.path.isfile(entry / RANDOM_STATE)  # noqa: PTH113
 
 
 def _with_optimizer(run: Path) -> list[Path]:
@@ -158,7 +164,7 @@ def _with_optimizer(run: Path) -> list[Path]:
 
     This uses `os.path`, which doesn't raise for a folder that may not be entered, such as `lost+found`.
     """
-    entries = (entry for entry in run.iterdir() if not entry.name.startswith("."))
+    entries = (entry for entry in run.iterdir() if not (entry.name.startswith(".") or _is_abandoned(entry)))
     return sorted(entry for entry in entries if os.path.isfile(entry / OPTIMIZER))  # noqa: PTH113
 
 

@@ -283,3 +283,10 @@ def test_saves_with_other_names_are_not_taken_for_one_checkpoint(run):
     for number, step in enumerate((2, 9, 10)):
         (run / f"checkpoint-{step}").rename(run / f"fold_{number}")
     assert f"name one of them: {run / 'fold_2'}" in Report("inspect", run)["error"]
+
+
+def test_a_temporary_folder_of_an_unfinished_save_does_not_hide_the_series(run):
+    for step, name in ((2, "epoch_0"), (9, "epoch_1"), (10, "epoch_2.tmp")):
+        (run / f"checkpoint-{step}").rename(run / name)
+    (run / "epoch_2.tmp/random_states_0.pkl").unlink()
+    assert latest(run) == (0, str(run / "epoch_1"))

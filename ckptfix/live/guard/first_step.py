@@ -246,4 +246,4 @@ def _state_digest(process: Process) -> str:
     optimizers = [optimizer for optimizer in process.optimizers if "train_mode" not in optimizer.param_groups[0]]
     states = (state for optimizer in optimizers for state in optimizer.state.values() if isinstance(state, dict))
     values = [*describing.parameters(optimizers), *(value for state in states for value in state.values())]
-    return tensors.digest(filter(describing.is_plain, values), SAMPLE_SIZE)
+    return tensors.digest(filter(tensors.is_plain, values), SAMPLE_SIZE)

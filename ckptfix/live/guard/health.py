@@ -10,7 +10,7 @@ from ckptfix.core.wording import count
 from ckptfix.live.frameworks import accelerate as accelerate_api
 from ckptfix.live.guard import messages
 from ckptfix.live.process import describing
-from ckptfix.live.process.tensors import is_finite
+from ckptfix.live.process.tensors import has_nan, has_numbers, is_finite
 from ckptfix.rules.state import scaler_collapsed
 from ckptfix.rules.weights import weights_not_finite
 
@@ -58,7 +58,7 @@ class Health:
         spoiled = [
             (module, name)
             for (module, name), buffer in _saved_buffers(accelerate_api.models(accelerator))
-            if weights_not_finite.is_part_of_layer(name) and (module, name) not in excused and _has_nan(buffer)
+            if weights_not_finite.is_part_of_layer(name) and (module, name) not in excused and has_nan(buffer)
         ]
         if not spoiled:
             return
@@ -79,7 +79,7 @@ class Health:
     def _has_diverged(self, parameter: torch.Tensor) -> bool:
         if id(parameter) not in self._built_non_finite:
             return not _is_finite(parameter)
-        return parameter.requires_grad and _has_nan(parameter)
+        return parameter.requires_grad and has_nan(parameter)
 
 
 def _trained_parameters(models: Iterable[torch.nn.Module], optimizers: Iterable[Any]) -> list[torch.Tensor]:
@@ -100,13 +100,4 @@ def _saved_buffers(models: Iterable[torch.nn.Module]) -> Iterator[tuple[tuple[in
 
 
 def _is_finite(tensor: torch.Tensor) -> bool:
-    return not _has_numbers(tensor) or is_finite(tensor)
-
-
-def _has_nan(tensor: torch.Tensor) -> bool:
-    return _has_numbers(tensor) and bool(tensor.detach().amax().isnan())
-
-
-def _has_numbers(tensor: torch.Tensor) -> bool:
-    is_float = describing.is_plain(tensor) and tensor.is_floating_point()
-    return is_float and tensor.element_size() > 1 and tensor.numel() > 0
+    return not has_numbers(tensor) or is_finite(tensor)

@@ -21,7 +21,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from ckptfix.core.errors import ResumeError
 from ckptfix.core.wording import count, listed
 from ckptfix.live.guard import messages, stops
-from ckptfix.live.process import describing, naming, read_files
+from ckptfix.live.process import describing, naming, read_files, tensors
 from ckptfix.rules.weights import weights_not_finite
 from ckptfix.saves.folder import TENSOR_SUFFIXES
 
@@ -169,8 +169,7 @@ class OwnSaves:
 
 def _has_diverged(tensor: torch.Tensor, limit: float = torch.inf) -> bool:
     """Return whether a tensor has NaN, or reaches the limit. A mask has negative infinity by design."""
-    has_numbers = describing.is_plain(tensor) and tensor.is_floating_point() and tensor.element_size() > 1
-    return has_numbers and tensor.numel() > 0 and not bool(tensor.detach().amax().float() < limit)
+    return tensors.has_numbers(tensor) and not bool(tensor.detach().amax().float() < limit)
 
 
 def _has_spoiled_statistics(norm: Any) -> bool:

@@ -4,6 +4,7 @@ import math
 import random
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain, repeat
 from typing import Any
@@ -14,15 +15,18 @@ from ckptfix.core.checkpoint import Name, State
 from ckptfix.core.proof import UNCHECKED, Proof
 from ckptfix.core.target import Method, Resume
 from ckptfix.core.wording import count, listed
-from ckptfix.formats import values
 from ckptfix.live.process import compare_optimizer, conversions, devices, naming
-from ckptfix.live.process.tensors import digest, equals
+from ckptfix.live.process.tensors import digest, equals, has_nan
+from ckptfix.models.lora import peft_keys
 from ckptfix.models.lora.keys import A
+from ckptfix.models.lora.layers import RefusalError
+from ckptfix.models.lora.peft_settings import Scales
 from ckptfix.saves import accelerate_state, peft_files
 from ckptfix.saves.accelerate_state import SCALER
 from ckptfix.saves.folder import UncheckedFile
 
 SAMPLE_SIZE = 4096  # This many values of a parameter tell whether loading has touched it.
+_SCALING = ("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora")
 _HOLDS_WEIGHTS = re.compile(r"(?!training_args|sampler).*\.(safetensors|bin|pth?)")
 
 
@@ -193,7 +197,10 @@ def _compare_weights(proof: Proof, process: Process, live: Mapping[Name, torch.T
     if others := [*absent, *(name for name in wrong if not process.is_initial(live[name]))]:
         message = f"{len(others):,} of {count(len(saved), 'saved tensor')} did not arrive in their parameters"
         proof.fail("weights-not-restored", message, listed(others, 1))
-    if not (untouched or others):
+    loose = (parameter for key, parameter in process.held.items() if key not in named and parameter.requires_grad)
+    if spoiled := sum(not process.is_initial(each) and has_nan(each) for each in loose):
+        proof.fail("weights-not-finite", f"the script has loaded NaN into {count(spoiled, 'trained weight')}")
+    if not (untouched or others or spoiled):
         rest = "" if unsaved else ", and no weight was left as it began"
         proof.proved.append(f"all {count(len(saved), 'saved tensor')} are in place{rest}")
 
@@ -208,7 +215,7 @@ def _compare_lora_scale(proof: Proof, process: Process, live: Mapping[Name, torc
     owners = {id(tensor): name for name, tensor in live.items()}
     for _, down, scale in (layer for model in process.models for layer in naming.lora_layers(model)):
         name = owners.get(id(down))
-        trained_with = name and _saved_scale(name, resume)
+        trained_with = name and _saved_scale(name, len(down), resume)
         if trained_with and not math.isclose(scale, trained_with):
             message = (
                 f"the script runs the adapter at {scale / trained_with:.3g} x the strength that it was trained with"
@@ -217,17 +224,20 @@ def _compare_lora_scale(proof: Proof, process: Process, live: Mapping[Name, torc
             return
 
 
-def _saved_scale(down: Name, resume: Resume) -> float | None:
+def _saved_scale(down: Name, rank: int, resume: Resume) -> float | None:
     """Return what a LoRA layer's output was multiplied by, if the checkpoint tells."""
-    adapter = resume.checkpoint.adapter
-    if adapter and down.part == A:
-        alpha, ranks = adapter.alphas.get(down.component, resume.target.lora_alpha), adapter.ranks[down.component]
-        return alpha / max(ranks) if alpha and len(ranks) == 1 else None
-    config = resume.checkpoint.adapter_configs.get(f"{down.component}/{peft_files.CONFIG}", {})
-    alpha, rank = values.number(config.get("lora_alpha")), values.number(config.get("r"))
-    if not (alpha and rank and rank > 0) or config.get("rank_pattern") or config.get("alpha_pattern"):
-        return None
-    return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+    checkpoint, config = resume.checkpoint, {}
+    if checkpoint.adapter and down.part == A:
+        alpha = checkpoint.adapter.alphas.get(down.component, resume.target.lora_alpha)
+        if alpha and len(checkpoint.adapter.ranks[down.component]) == 1:
+            return alpha / max(checkpoint.adapter.ranks[down.component])
+        config = dict(peft_files.config_of(checkpoint)[1])
+    with suppress(RefusalError):
+        settings = checkpoint.adapter_configs.get(f"{down.component}/{peft_files.CONFIG}", config)
+        # Other settings, such as how the adapter was started, don't change its scale.
+        scaling = {key: value for key, value in settings.items() if key in _SCALING}
+        return Scales(scaling, "").of(down.module.removeprefix(peft_keys.PREFIX).removesuffix(f".{A}"), rank)
+    return None
 
 
 def _compare_state(proof: Proof, what: str, live: State, saved: State) -> None:

@@ -28,14 +28,6 @@ def parameters(optimizers: Iterable[Any]) -> list[torch.Tensor]:
     return [parameter for optimizer in optimizers for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def is_plain(value: Any) -> bool:
-    """Return whether it is a dense tensor of real numbers, with values that can be read as they are."""
-    if not isinstance(value, torch.Tensor) or torch.nn.parameter.is_lazy(value):
-        return False
-    has_own_operations = type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    return value.layout is torch.strided and not (has_own_operations or value.is_meta or value.is_complex())
-
-
 def process(accelerator: Any, others: Sequence[torch.nn.Module] = ()) -> Process:
     """Return an accelerator's objects, including models that are trained and were never prepared.
 

@@ -114,7 +114,7 @@ def _compare_weights(
     """Look for each trained weight among the saved tensors. With a history, one without it may be new or frozen."""
     held = [parameter for parameter in describing.parameters([optimizer]) if parameter.requires_grad]
     trained = [parameter for parameter in held if optimizer.state.get(parameter)] or held
-    if any("train_mode" in group for group in optimizer.param_groups) or not all(map(describing.is_plain, trained)):
+    if any("train_mode" in group for group in optimizer.param_groups) or not all(map(tensors.is_plain, trained)):
         result.not_compared.append("the weights, which this optimizer or engine holds in a form of its own")
         return
     saved = _Index([tensor for file in files for tensor in _weights_in(file)])
@@ -197,7 +197,7 @@ def _models_not_seen(files: Sequence[ReadFile]) -> Iterator[str]:
     for module in naming.instances(torch.nn.Module) if unseen else ():
         state = (*vars(module).get("_parameters", {}).values(), *vars(module).get("_buffers", {}).values())
         for live in state:
-            if live is not None and describing.is_plain(live):
+            if live is not None and tensors.is_plain(live):
                 unseen.difference_update(saved.equal_to(live))
     for name, weights in models.items():
         if not unseen.isdisjoint(weights):
@@ -210,7 +210,7 @@ def _statistics_not_seen(files: Sequence[ReadFile]) -> Iterator[str]:
     counters = [item for model in models for key, item in model.items() if key.endswith(_BATCHES)]
     if most := max((int(piece.max()) for each in tensors_in(counters) for piece in tensors.pieces(each)), default=0):
         live = (vars(module).get("_buffers", {}).get(_BATCHES) for module in naming.instances(torch.nn.Module))
-        if not any(seen is not None and describing.is_plain(seen) and seen >= most for seen in live):
+        if not any(seen is not None and tensors.is_plain(seen) and seen >= most for seen in live):
             yield "the running statistics, which have seen fewer batches than the saved ones: check that it loads them"
 
 

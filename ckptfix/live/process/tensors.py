@@ -63,13 +63,34 @@ def is_finite(tensor: torch.Tensor) -> bool:
     return not numbers.numel() or all(map(math.isfinite, torch.aminmax(numbers)))
 
 
+def is_plain(value: Any) -> bool:
+    """Return whether it is a dense tensor of real numbers, with values that can be read as they are."""
+    if not isinstance(value, torch.Tensor) or torch.nn.parameter.is_lazy(value):
+        return False
+    has_own_operations = type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return value.layout is torch.strided and not (has_own_operations or value.is_meta or value.is_complex())
+
+
+def has_nan(tensor: torch.Tensor) -> bool:
+    return has_numbers(tensor) and bool(tensor.detach().amax().isnan())
+
+
+def has_numbers(tensor: torch.Tensor) -> bool:
+    """Return whether this is an ordinary tensor of floats whose extremes torch can find."""
+    is_float = is_plain(tensor) and tensor.is_floating_point()
+    return is_float and tensor.element_size() > 1 and tensor.numel() > 0
+
+
 def digest(tensors: Iterable[torch.Tensor], limit: int | None = None) -> str:
     """Return a SHA-256 hash of the first `limit` values of each tensor, or of all values if there is no limit."""
     hashed = hashlib.sha256()
     for tensor in tensors:
         if not tensor.is_meta:
             # It is copied, since a storage that numpy has seen can never be resized again.
-            numbers = tensor.detach().reshape(-1)[:limit].to("cpu", torch.float32, copy=True)
+            numbers = tensor.detach().reshape(-1)[:limit]
+            numbers = (torch.view_as_real(numbers) if numbers.is_complex() else numbers).to(
+                "cpu", torch.float32, copy=True
+            )
             hashed.update(numbers.numpy().tobytes())
     return hashed.hexdigest()
 

@@ -87,7 +87,7 @@ def initial_values(model: torch.nn.Module) -> dict[int, str]:
     return {
         id(parameter): tensors.digest([parameter], SAMPLE_SIZE)
         for parameter in model.parameters()
-        if parameter.requires_grad and describing.is_plain(parameter)
+        if parameter.requires_grad and tensors.is_plain(parameter)
     }
 
 

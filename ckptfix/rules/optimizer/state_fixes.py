@@ -86,6 +86,7 @@ def warm_start(resume: Resume, wanted: WantedOptimizer, safety: Safety) -> Fix |
 
     shown = [key for key in ("betas", "eps", "momentum", "weight_decay") if all(key in group for group in groups)]
     called = class_signs.name_of(groups[0], set()) if wanted.kind is OptimizerKind.OTHER else wanted.kind.value
+    called = "Adam" if called == "AdamW" and groups[0].get("decoupled_weight_decay") is False else called
     description = (
         f"warm start with a new {(called or 'optimizer').removeprefix('a ')}, whose moments begin at zero: "
         f"{', '.join(f'{key} {formatted(key)}'.replace('_', ' ') for key in shown)} ({source}); "

@@ -66,7 +66,7 @@ def optimizer_from_run(resume: Resume, wanted: WantedOptimizer, start: Start | N
         nearest = [nearest[0], later] if later and nearest[0][0].number < number else []
     # Checkpoints that disagree are of several runs, and nothing tells which is this one's.
     if nearest and all(_constant_settings(saved) == _constant_settings(nearest[0][1]) for _, saved in nearest):
-        return _optimizer_like(*nearest[0], wanted)
+        return _optimizer_like(checkpoint, *nearest[0], wanted)
     if start is None or not states_optimizer(resume, wanted, start.flags):
         return None
     command = Command(resume.loader.script.file, start.flags, Launch(), (), 0)
@@ -142,7 +142,9 @@ def _can_be_copied(saved: state.SavedOptimizer, checkpoint: Checkpoint, wanted: 
     )
 
 
-def _optimizer_like(sibling: Sibling, saved: state.SavedOptimizer, wanted: WantedOptimizer) -> WantedOptimizer:
+def _optimizer_like(
+    checkpoint: Checkpoint, sibling: Sibling, saved: state.SavedOptimizer, wanted: WantedOptimizer
+) -> WantedOptimizer:
     """Return an optimizer with the kind, groups and settings of a sibling's, but without its history."""
     sizes = [len(group["params"]) for group in saved.groups]
     groups = wanted.groups
@@ -155,6 +157,8 @@ def _optimizer_like(sibling: Sibling, saved: state.SavedOptimizer, wanted: Wante
             copied |= {"d": copied["d0"], "d_max": copied["d0"], "d_numerator": 0.0, "k": 0}
         settings.append(copied)
     scheduler_file = _scheduler_in(sibling, saved, wanted)
+    if scheduler_file and _drives_another(checkpoint, sibling, scheduler_file, wanted):
+        scheduler_file = None
     return WantedOptimizer(
         wanted.file, scheduler_file, saved.kind, groups, tuple(settings), f"as in {sibling.path.name}"
     )
@@ -179,6 +183,27 @@ def _scheduler_in(sibling: Sibling, saved: state.SavedOptimizer, wanted: WantedO
         if scheduler and has_rates and (is_marked or "base_lrs" not in scheduler):
             return file
     return None
+
+
+def _drives_another(checkpoint: Checkpoint, sibling: Sibling, file: str, wanted: WantedOptimizer) -> bool:
+    """Return whether the optimizers that are left account for a scheduler's rates, in this save and in the sibling."""
+    scheduler, earlier = checkpoint.schedulers.get(file, {}), sibling.read(file, state.scheduler) or {}
+    rates, earlier_rates = (_numbers(each.get("_last_lr")) for each in (scheduler, earlier))
+    followers = [
+        name
+        for name, optimizer in checkpoint.optimizers.items()
+        if name != wanted.file and _numbers([group.settings.get("lr") for group in optimizer.groups]) == rates
+        if ("initial_lr" in optimizer.groups[0].settings) == ("base_lrs" in scheduler)
+        if (then := sibling.read(name, state.optimizer))
+        and _numbers([g.get("lr") for g in then.groups]) == earlier_rates
+    ]
+    return (
+        len(followers) >= sum(_numbers(other.get("_last_lr")) == rates for other in checkpoint.schedulers.values()) > 0
+    )
+
+
+def _numbers(rates: object) -> list[float | None]:
+    return list(map(values.number, rates)) if isinstance(rates, list) else []
 
 
 def scheduler_from_run(resume: Resume, wanted: WantedOptimizer, start: Start | None) -> tuple[WantedOptimizer, Source]:

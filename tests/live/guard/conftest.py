@@ -4,7 +4,7 @@ import pytest
 from accelerate.state import AcceleratorState, GradientState
 
 import ckptfix
-from ckptfix.live.guard import deletions, latest, patches
+from ckptfix.live.guard import deletions, patches
 from tests.live.guard import train as script
 
 
@@ -16,7 +16,6 @@ def in_own_folder(tmp_path, monkeypatch):
     own_saves = patches._own_saves()
     vars(own_saves).update(vars(patches._own_saves.__wrapped__()), _folders=own_saves._folders)
     yield
-    vars(latest.CHOICE).update(vars(latest.ResumeChoice()))
     vars(deletions.KEPT).update(vars(deletions.Kept()))
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()

@@ -6,6 +6,7 @@ import json
 import pickle
 import shutil
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -421,6 +422,18 @@ def test_a_trained_weight_that_no_file_holds_stops_the_resume():
 
     script()
     with pytest.raises(ResumeError, match="lacks 1 trained weight outside the prepared models"):
+        script()
+
+
+def test_nan_that_the_script_loads_by_hand_into_a_trained_weight_stops_the_resume():
+    def script():
+        (accelerator, model), loose = start(), nn.Parameter(torch.ones(1))
+        model, optimizer = accelerator.prepare(model, torch.optim.Adam([*model.parameters(), loose]))
+        load = partial(loose.data.fill_, torch.nan)
+        session(accelerator, lambda inputs: model(inputs) * loose, optimizer, Path("checkpoint-2"), load)
+
+    script()
+    with pytest.raises(ResumeError, match="loaded NaN into 1 trained weight"):
         script()
 
 

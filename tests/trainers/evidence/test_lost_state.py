@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 import torch
+from accelerate import Accelerator
 from prodigyopt import Prodigy
 from torch.optim import lr_scheduler as kinds
 
@@ -242,3 +243,20 @@ def test_prodigy_is_not_said_to_have_started_again_for_the_step_that_its_warm_up
     run.optimizers[0].param_groups[0]["lr"] = 0.0
     folder = run.train(4).save(tmp_path / "checkpoint-4")
     assert (run.optimizers[0].param_groups[0]["k"], "counters-differ" in Report("inspect", folder).codes) == (3, False)
+
+
+@pytest.mark.parametrize(("lost", "rate"), [("optimizer.bin", 0.01), ("optimizer_1.bin", 0.001)])
+def test_a_plateau_schedulers_rate_goes_only_to_its_own_optimizer(tmp_path, lost, rate):
+    accelerator, models = Accelerator(cpu=True), [torch.nn.Linear(size, size + 1) for size in (3, 4, 5)]
+    optimizers = [torch.optim.Adam(model.parameters(), 0.01) for model in models]
+    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizers[1], patience=0)
+    accelerator.prepare(*models, *optimizers, plateau)
+    for epoch in range(2):
+        torch.nn.Sequential(*models)(torch.randn(3)).sum().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+        plateau.step(1.0)
+        accelerator.save_state(tmp_path / f"epoch_{epoch}")
+    (tmp_path / "epoch_1" / lost).unlink()
+    assert "a new Adam," in str(Report("repair", tmp_path / "epoch_1"))
+    assert torch.load(tmp_path / "epoch_1" / lost)["param_groups"][0]["lr"] == pytest.approx(rate)

@@ -172,3 +172,13 @@ def test_the_precision_may_be_set_in_the_scripts_code(given, flags, precision):
     lines = ("parser.add_argument('--amp', default='fp16')", f"accelerator = Accelerator(mixed_precision={given})")
     Path("train.py").write_text("\n".join(lines))
     assert resolve(TargetOptions(command=["python", "train.py", *flags.split()])).precision is precision
+
+
+def test_another_alpha_is_found_for_an_adapter_with_several_ranks(forks):
+    parts = ADAPTER_IN_FOLDER.replace("/unet_lora", "").replace(
+        '["to_q"]', '["to_q", "to_k"], rank_pattern={"to_k": 4}'
+    )
+    train(parts)
+    assert forks("run", "--", *RESUME).status == 0
+    Path("train.py").write_text(SCRIPT % parts.replace("args.strength", "4"))
+    assert "0.5 x" in forks("run", "--", *RESUME).stderr
