@@ -51,8 +51,8 @@ def repair(result: RunRepair, call: Call, words: Sequence[str], dry_run: bool) -
         if names
     ]
     sentences += [f"Lossy: {loss}. " for loss in dict.fromkeys(result.losses)]
-    resumes = (row.inspection.resume for row in result.survey.rows if row.inspection and row.inspection.resume)
-    if result.set_aside and not dry_run and any(resume.loader.choice.is_custom for resume in resumes):
+    loaders = (row.inspection.resume.loader for row in result.survey.rows if row.inspection and row.inspection.resume)
+    if result.set_aside and not dry_run and any(each.choice.is_custom and not each.progress for each in loaders):
         sentences.append("If your script takes every entry of this folder for a save, move .ckptfix out of it. ")
     undo_command = replace(call, target=type(call.target)()).line("undo")
     undo_hint = f"To take that back: {undo_command}. " if sentences and not dry_run else ""

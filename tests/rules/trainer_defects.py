@@ -24,6 +24,7 @@ from tests.trainers.transformers.runs import (
 
 CONFIG, TRAIN = "adapter_config.json", "-- python train.py"
 RANK_8 = "config: {process: [{network: {linear: 8}}]}"
+LOKR = "config: {process: [{network: {type: lokr}}]}"
 ADAFACTOR = "config: {process: [{train: {optimizer: adafactor}}]}"
 LIGHTNING = {"pytorch-lightning_version": "2.6.6", "lr_schedulers": []}
 SCALER = torch.amp.GradScaler("cpu").state_dict()
@@ -145,6 +146,7 @@ DEFECTS = [
     Defect("alpha-differs", "resumes-if", None, kohya, f"{TRAIN} --network_alpha 16"),
     Defect("command-differs", "resumes-if", None, kohya, f"{TRAIN} --network_dim 8"),
     Defect("optimizer-type-differs", "resumes-if", None, kohya, f"{TRAIN} --optimizer_type Prodigy"),
+    Defect("network-differs", "resumes-if", None, kohya, f"{TRAIN} --network_train_unet_only"),
     Defect("run-too-long", "resumes-if", None, kohya, "-- python wan_train_network.py --max_train_steps 10"),
     Defect("file-damaged", "lost", cut(MODEL), kohya),
     Defect("optimizer-mismatch", "needs-decision", dropping(MODEL, "mid_block"), kohya),
@@ -154,6 +156,7 @@ DEFECTS = [
     Defect("optimizer-stale", "needs-decision", remove(*JOB_FILES[1:]), ai_toolkit, safety="lossy"),
     Defect("rank-differs", "resumes-if", write("config.yaml", RANK_8), ai_toolkit),
     Defect("optimizer-changed", "resumes-if", write("config.yaml", ADAFACTOR), ai_toolkit),
+    Defect("config-differs", "resumes-if", write("config.yaml", LOKR), ai_toolkit),
     # SimpleTuner and OneTrainer
     Defect("guard-missing", "resumes", remove(".guard"), simpletuner, safety="exact"),
     Defect("step-missing", "repairable", remove("training_state.json"), simpletuner, safety="rebuilt"),

@@ -1,6 +1,7 @@
 """A real ai-toolkit job. `taken` restates its choice of a file, and `inspect` must agree with that."""
 
 import os
+import re
 import shutil
 from functools import partial
 
@@ -151,3 +152,21 @@ def test_a_folder_of_downloaded_loras_is_no_job(job, tmp_path):
 def test_a_folder_of_several_jobs_asks_for_one(job):
     other = foreign_runs.ai_toolkit(job.parent / "other")
     assert f"several runs; name one of them: {job} or {other}" in Report("inspect", job.parent)["error"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "needs"),
+    [
+        ("steps: 5", "steps: 50", None),
+        ("name: mylora", "name: other", "set `name: mylora`"),
+        ("training_folder: output", "training_folder: other", "set `training_folder: /"),
+        ("type: lora", "type: lora\n      network_kwargs: {only_if_contains: [single]}", "set `only_if_contains: []`"),
+    ],
+)
+def test_a_config_that_leads_elsewhere_or_to_other_layers_is_named(job, tmp_path, monkeypatch, old, new, needs):
+    monkeypatch.chdir(tmp_path)
+    text = re.sub("training_folder: .*", "training_folder: output", (job / "config.yaml").read_text())
+    (tmp_path / "run.py").touch()
+    (tmp_path / "job.yaml").write_text(text.replace(old, new))
+    report = Report("inspect", job, "--", "python", "run.py", "job.yaml")
+    assert report.finding("config-differs")["needs"].startswith(needs) if needs else report.exit_code == 0

@@ -151,7 +151,7 @@ def _scaled_scheduler_entries(state: State, scale: Scale, file: str) -> State:
         ]
         return entries | {"_schedulers": inner}
     is_from_torch = state.keys() & {"lr_lambdas", "_last_lr", "min_lrs"}
-    if not is_from_torch or any(key.endswith("_lr") and key != "_last_lr" for key in state):
+    if not is_from_torch or any(key.endswith("_lr") and key not in ("_last_lr", "default_min_lr") for key in state):
         message = f"{file} is a scheduler that ckptfix doesn't know, which would put its own rates back"
         raise RefusedError(message, "set its rates in your script, after the load", file)
     return entries

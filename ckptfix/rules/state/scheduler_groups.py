@@ -1,10 +1,11 @@
 """The scheduler holds rates for another number of parameter groups than the script makes.
 
 Depending on the version of torch, the first step crashes or some groups are left unscheduled. Each new group takes the
-rate of the group that its parameters were in.
+rate of the group that its parameters were in. A script of your own may add a group after it has built its scheduler,
+and that is no fault.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sized
 
 from ckptfix.core.edits import PutFile
 from ckptfix.core.findings import Finding, Fix, Safety, Severity
@@ -12,6 +13,7 @@ from ckptfix.core.sources import Fact
 from ckptfix.core.target import Resume
 from ckptfix.core.wording import count
 from ckptfix.rules.optimizer import optimizer_mismatch, state_fixes
+from ckptfix.targets import choice
 
 CODE = "scheduler-groups"
 _BY_GROUP = ("base_lrs", "_last_lr", "lr_lambdas")
@@ -30,7 +32,8 @@ def check(resume: Resume) -> Iterator[Finding]:
             for key in _BY_GROUP
             if isinstance(entries := state.get(key), list) and entries and len(entries) != len(wanted.groups)
         }
-        if lists:
+        is_as_optimizer = saved is not None and len(saved.groups) == len(wanted.groups)
+        if lists and not (is_as_optimizer and _may_predate_groups(resume, lists, len(wanted.groups))):
             regrouped = {
                 key: [entries[index] for index in state_fixes.source_groups(saved, wanted, len(entries))]
                 for key, entries in lists.items()
@@ -40,6 +43,11 @@ def check(resume: Resume) -> Iterator[Finding]:
             fix = Fix(Safety.EXACT if keeps_all else Safety.LOSSY, "give it one rate for each group", (edit,))
             groups = count(len(next(iter(lists.values()))), "group")
             message = f"the scheduler is for {groups}, and the script makes {len(wanted.groups)}"
-            is_as_optimizer = saved is not None and len(saved.groups) == len(wanted.groups)
             premise = None if is_as_optimizer else Fact.SCRIPT
             yield Finding(CODE, Severity.ERROR, message, wanted.scheduler_file, fix, premise=premise)
+
+
+def _may_predate_groups(resume: Resume, lists: Mapping[str, Sized], groups: int) -> bool:
+    """Return whether the script may have called `add_param_group` since. A `LambdaLR` can't go on after that."""
+    is_shorter = all(len(entries) < groups for entries in lists.values())
+    return is_shorter and "lr_lambdas" not in lists and not choice.knows_script(resume.target)

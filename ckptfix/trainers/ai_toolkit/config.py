@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ckptfix.core.target import Command
 from ckptfix.saves import step_counts
 from ckptfix.targets.command import directory
+
+_FILTERS = ("only_if_contains", "ignore_if_contains")
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,10 @@ class Config:
     counts_otherwise: bool = False  # The optimizer's count of steps is not the job's.
     has_ema: bool = False
     optimizer: str = ""
+    name: str = ""
+    training_folder: str = ""
+    network_type: str = ""
+    layer_filters: Mapping[str, list[str]] = field(default_factory=dict)  # This is empty if there is no network.
 
 
 def named_by(command: Command | None) -> Path | None:
@@ -30,7 +36,7 @@ def named_by(command: Command | None) -> Path | None:
 
 
 def read(path: Path | None) -> Config:
-    process = _process(path)
+    name, process = _job(path)
     train, network = _section(process, "train"), _section(process, "network")
     has_other_start = train.get("start_step") is not None
     return Config(
@@ -39,17 +45,26 @@ def read(path: Path | None) -> Config:
         counts_otherwise=has_other_start or train.get("gradient_accumulation_steps", 1) != 1,
         has_ema=_section(train, "ema_config").get("use_ema") is True,
         optimizer=str(train.get("optimizer") or "").lower(),
+        name=name,
+        training_folder=str(process.get("training_folder") or ""),
+        network_type=str(network.get("type") or "").lower(),
+        layer_filters={key: _texts(_section(network, "network_kwargs").get(key)) for key in _FILTERS if network},
     )
 
 
-def _process(path: Path | None) -> Mapping[str, Any]:
+def _texts(value: object) -> list[str]:
+    return sorted(map(str, value)) if isinstance(value, list) else []
+
+
+def _job(path: Path | None) -> tuple[str, Mapping[str, Any]]:
+    """Return the job's name and the settings of its first process."""
     import yaml  # It is slow to import, and few checkpoints need it.
 
     with suppress(OSError, ValueError, yaml.YAMLError):
         match yaml.safe_load(path.read_bytes()) if path else None:
-            case {"config": {"process": [dict(process), *_]}}:
-                return process
-    return {}
+            case {"config": {"process": [dict(process), *_]} as job}:
+                return str(job.get("name") or ""), process
+    return "", {}
 
 
 def _section(settings: Mapping[str, Any], key: str) -> Mapping[str, Any]:

@@ -94,7 +94,9 @@ def _doubt(sound: Sequence[Path]) -> str | None:
     furthest, newest = sound[-1], max(sound, key=_time)
     if other := next((file for file in sound if _header(file).shapes != _header(furthest).shapes), None):
         return f"{furthest} and {other.name} hold different models; name the one to resume from"
-    if _header(newest).progress < _header(furthest).progress and _time(newest) > _time(furthest) + COPY_SECONDS:
+    # Lightning adds a version to a name that an earlier attempt has taken.
+    is_later = _time(newest) > _time(furthest) + COPY_SECONDS or bool(re.search(r"-v[0-9]+\.ckpt$", newest.name))
+    if _header(newest).progress < _header(furthest).progress and is_later:
         return f"{furthest} has trained furthest, but {newest.name} was saved later; name the one to resume from"
     return None
 

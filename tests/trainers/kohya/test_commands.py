@@ -181,3 +181,20 @@ def test_the_hook_takes_an_untrained_weight_that_the_state_dict_copies():
     accelerator, resumed, _ = start()
     accelerator.load_state("out/checkpoint-1")
     assert torch.equal(resumed.bias, layer.bias)
+
+
+@pytest.mark.parametrize(
+    ("given", "differs"),
+    [
+        (["conv_dim=2.0", "dropout=0.1"], False),
+        ([], True),
+        (["conv_dim=4"], True),
+        (["conv_dim=2", "conv_alpha=8"], True),
+    ],
+)
+def test_the_network_args_are_compared_with_the_notes_of_the_run(given, differs):
+    folder = kohya(Path("out/lora-000002-state"))
+    with_notes(folder, network_module="networks.lora", network_args='{"conv_dim": "2", "dropout": null}')
+    report = Report("inspect", folder, *TRAIN, "--network_module", "networks.lora", "--network_args", *given)
+    needs = [finding["needs"] for finding in report["findings"] if finding["code"] == "network-differs"]
+    assert needs == (["pass --network_args conv_dim=2"] if differs else [])

@@ -196,3 +196,31 @@ def test_an_observer_that_has_seen_no_data_is_healthy(out):
     with editing(out / "ckpt_4.pt") as saved:
         saved["model"]["0.weight_fake_quant.activation_post_process.min_val"] = torch.tensor(torch.inf)
     assert Report("inspect", out / "ckpt_4.pt")["verdict"] == "resumes"
+
+
+@pytest.mark.parametrize("kind", ["CosineAnnealingLR", "StepLR"])
+def test_a_group_that_was_added_after_the_scheduler_is_no_fault(kind):
+    model = plain_script.build()[0]
+    optimizer = torch.optim.AdamW(model[2].parameters())
+    scheduler = getattr(torch.optim.lr_scheduler, kind)(optimizer, 8)
+    optimizer.add_param_group({"params": model[0].parameters()})
+    model(torch.ones(4)).sum().backward()
+    optimizer.step()
+    parts = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+    torch.save({name: part.state_dict() for name, part in parts.items()} | {"step": 1}, "last.pt")
+    assert Report("inspect", "last.pt").exit_code == 0
+
+
+def test_the_rate_is_set_under_a_plateau_scheduler(out):
+    with editing(out / "ckpt_4.pt") as saved:
+        saved["scheduler"] = torch.optim.lr_scheduler.ReduceLROnPlateau(plain_script.build()[1]).state_dict()
+        saved["scheduler"]["_last_lr"] = [saved["optimizer"]["param_groups"][0]["lr"]]
+        del saved["optimizer"]["param_groups"][0]["initial_lr"]
+    assert Report("set", out / "ckpt_4.pt", "--lr", 0.5).exit_code == 0
+    assert torch.load(out / "ckpt_4.pt")["optimizer"]["param_groups"][0]["lr"] == pytest.approx(0.5)
+
+
+def test_latest_does_not_pass_over_the_save_of_a_second_attempt(out):
+    (out / "ckpt_4.pt").rename(out / "last.ckpt")
+    (out / "ckpt_2.pt").rename(out / "last-v1.ckpt").touch()
+    assert "last-v1.ckpt was saved later" in " ".join(cli("latest", out).stderr.split())
