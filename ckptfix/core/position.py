@@ -86,6 +86,7 @@ class Position:
     counting: str = ""  # The dataset or the collate function counts its calls in this attribute, which is not kept.
     lacks_gradients: bool = False  # There were such gradients, which could not be kept.
     has_other_pass: bool = False  # The script was part of the way through another data loader, as for validations.
+    has_other_workers: bool = False  # Another data loader had started its persistent workers, which draws a number.
     modes: str = ""  # This has "train" or "eval" for each model at the next step, if that differs from the first step.
     settings: str = ""  # This is a digest of the frozen layers and dropout rates, on the same condition.
 

@@ -18,6 +18,8 @@ class Following:
 
     devices: dict[int, torch.device] = field(default_factory=dict)  # Loaders are followed while a run is listed here.
     asked: "WeakSet[Batches]" = field(default_factory=WeakSet)  # These were asked since the last backward pass.
+    persistent: WeakSet[Any] = field(default_factory=WeakSet)  # These loaders have had a pass with persistent workers.
+    started_before: WeakSet[Any] = field(default_factory=WeakSet)  # The run had started these before it was resumed.
     # After a load, this is called before the first batch of each pass, and may move that pass to another place.
     before_first: "Callable[[Batches], None] | None" = None
 
@@ -62,6 +64,7 @@ class Batches:
     def begin(self, prepare: Callable[[Epoch], None] | None = None) -> Epoch:
         """Begin the pass with the state that the process has now. `prepare` is called before any index is drawn."""
         self.end()
+        self._note_workers()
         self._epoch = epoch = Epoch(self.loader, self.device)
         if self._was_asked:
             epoch.find_loop(Batches)
@@ -69,6 +72,16 @@ class Batches:
             prepare(epoch)
         self._real = self.start(epoch.drawing)
         return epoch
+
+    def _note_workers(self) -> None:
+        """Note a loader with persistent workers. If the run had started them, their new start must draw no number."""
+        loader = self.loader
+        if not (loader.persistent_workers and loader.num_workers):
+            return
+        FOLLOWING.persistent.add(loader)
+        if loader in FOLLOWING.started_before and not torch_api.has_waiting_workers(loader):
+            with torch.random.fork_rng(devices=[]):
+                self.start(lambda _: iter(()))
 
     def end(self) -> None:
         """Drop torch's iterator, which stops its workers."""

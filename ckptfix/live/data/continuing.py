@@ -152,6 +152,9 @@ class Continuation:
         place = self._place
         if plan.count is not None:
             Counter.asking[-1].count = plan.count
+        if self.position.has_other_workers:
+            others = (loader for loader in naming.instances(DataLoader) if loader is not batches.loader)
+            FOLLOWING.started_before.update(loader for loader in others if loader.persistent_workers)
         replay.go_on_with(self._rank.random)
         if place.is_over:
             return replay.begin_next(self._next_epoch_states(replay.entry))

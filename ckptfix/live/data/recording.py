@@ -149,6 +149,7 @@ class Recorder:
                 self._is_of_other_loader(batches) and not batches.epoch.is_exhausted
                 for batches in (*self._used, *FOLLOWING.asked)
             ),
+            has_other_workers=self._has_other_workers,
             modes="" if self.epoch.is_over else self._switched_modes,
             settings="" if self.epoch.is_over else self._changed_settings(),
         )
@@ -193,7 +194,12 @@ class Recorder:
         position = replace(position, modes=self._switched_modes, settings=self._changed_settings())
         if self._passes.was_saved_too_early and _MID_BATCH not in position.unsaved:
             position = replace(position, unsaved="; ".join(filter(None, [position.unsaved, _MID_BATCH])))
-        return self._with_next_epoch(position)
+        return self._with_next_epoch(replace(position, has_other_workers=self._has_other_workers))
+
+    @property
+    def _has_other_workers(self) -> bool:
+        own = self._loader and self._loader()
+        return any(loader is not own for loader in (*FOLLOWING.persistent, *FOLLOWING.started_before))
 
     def _with_next_epoch(self, position: Position) -> Position:
         """Add to a position at an epoch's end how the next epoch has begun, for a resume to be compared with."""

@@ -23,7 +23,9 @@ def reasons(loop_code: CodeType) -> tuple[str, ...]:
     streams = [name for name, node in _asked_in_loops(statement.scope) if _is_stream(frames.value_of(node, names))]
     drawn = _drawn_on_first_use(frames.module_of(frame), statement.scope)
     kept = _drawn_now_and_then(statement.scope)
+    flags = _drawing_once(frames.module_of(frame), statement.scope)
     return (
+        *(f"the script draws numbers once under its flag `{name}`, and would draw them again" for name in flags[:1]),
         *(f"the script also takes data from `{name}`, which starts again" for name in streams[:1]),
         *(f"the script draws `{name}` when it first needs it, and would draw it again" for name in drawn[:1]),
         *(f"the script keeps a random `{name}` for several batches, and would not have it" for name in kept[:1]),
@@ -77,6 +79,21 @@ def _drawn_now_and_then(scope: ast.AST) -> list[str]:
             drawn = [line.targets[0] for line in assignments if loop_body.DRAWING.search(ast.unparse(line.value))]
             if any("backward(" in ast.unparse(part) for part in later):
                 found += sorted({*map(ast.unparse, drawn)} & loop_body.variables_in(later) - set_otherwise)
+    return found
+
+
+@lru_cache(maxsize=8)
+def _drawing_once(module: ast.Module | None, scope: ast.AST) -> list[str]:
+    """Return the flags such as `logged` whose branch in a loop draws numbers and then switches the flag."""
+    functions = (node for node in ast.walk(module or scope) if isinstance(node, ast.FunctionDef) and node is not scope)
+    calls = tuple(f"{function.name}(" for function in functions if loop_body.DRAWING.search(ast.unparse(function)))
+    found = []
+    for branch in (node for loop in _loops(scope) for node in ast.walk(loop) if isinstance(node, ast.If)):
+        is_negated = isinstance(branch.test, ast.UnaryOp)
+        name, code = ast.unparse(branch.test).removeprefix("not "), [ast.unparse(line) for line in branch.body]
+        draws = any(loop_body.DRAWING.search(line) or any(call in line for call in calls) for line in code)
+        if draws and f"{name} = {is_negated}" in code:
+            found.append(name)
     return found
 
 

@@ -172,6 +172,17 @@ def test_a_loop_that_saves_before_it_takes_its_batch_equals_its_twin(train, twin
     assert in_parts(train, flags, (3, 3, 5, 7)) == twin(*flags)
 
 
+def test_the_persistent_workers_of_a_validation_draw_their_seed_only_once(train, twin):
+    flags = "--loop", "validating_with_persistent_workers", "--steps", 17
+    assert in_parts(train, flags, (3, 7, 8, 12)) == twin(*flags)
+
+
+def test_a_preview_that_would_be_drawn_again_is_told_of(train, capsys):
+    train("--loop", "previewing_once_an_epoch", "--stop_at", 7)
+    train("--loop", "previewing_once_an_epoch")
+    assert "under its flag `was_shown`" in capsys.readouterr().err
+
+
 def test_a_stop_before_those_numbers_are_recorded_is_told(train, capsys):
     train("--validates", "--stop_at", 7)
     train("--validates")

@@ -440,6 +440,26 @@ def saving_at_the_top(run):
         run.train(next(batches), step)
 
 
+def validating_with_persistent_workers(run):
+    others = DataLoader(range(2), num_workers=1, persistent_workers=True)
+    for _epoch in run.epochs():
+        for batch in run.loader:
+            if run.train(batch):
+                break
+        with torch.no_grad():
+            list(others)
+
+
+def previewing_once_an_epoch(run):
+    for _epoch in run.epochs():
+        was_shown = False
+        for batch in run.loader:
+            if not was_shown:
+                torch.randn(3)
+                was_shown = True
+            run.train(batch)
+
+
 def with_negative_samples(run):
     for _epoch in run.epochs():
         run.loader.dataset.negatives = torch.randperm(100).tolist()
