@@ -183,7 +183,7 @@ def with_names(
     # The optimizer may also train what the file holds beside the LoRA.
     all_tensors = {weight.name or Name("", weight.key, ""): weight.tensor for weight in lora.weights}
     reason = (
-        "it is in no release's order, and may be in the script's own"
+        "it is in no release's order, and may be in the script's own; if a stock script resumes it, give that command"
         if releases
         else "ckptfix doesn't know this model's order"
     )

@@ -290,3 +290,10 @@ def test_a_temporary_folder_of_an_unfinished_save_does_not_hide_the_series(run):
         (run / f"checkpoint-{step}").rename(run / name)
     (run / "epoch_2.tmp/random_states_0.pkl").unlink()
     assert latest(run) == (0, str(run / "epoch_1"))
+
+
+def test_a_stray_name_is_only_a_note_for_a_script_that_finds_its_newest_save_by_itself(run, tmp_path):
+    (run / "checkpoint-12.tmp").mkdir()
+    (script := tmp_path / "mine.py").write_text("accelerator.load_state(my_newest(args.output_dir))")
+    assert "latest-fails" in Report("inspect", run).codes
+    assert Report("inspect", run, "--", "python", script).exit_code == 0

@@ -91,3 +91,7 @@ def test_a_lone_lora_differs_only_from_a_base_that_is_not_its_own(healthy, tmp_p
     path = shutil.copy(path, tmp_path / "lone.safetensors")
     assert "base-differs" not in Report("inspect", path, "--base", BASES / "tiny-sd").codes
     assert "base-differs" in Report("inspect", path, "--base", BASES / "tiny-sdxl").codes
+
+
+def test_a_base_that_is_not_there_is_said_not_to_be_compared(healthy, tmp_path):
+    assert "not compared" in Report("inspect", healthy, "--base", tmp_path / "typo").finding("unchecked")["message"]

@@ -124,6 +124,7 @@ def export(
         except RefusalError as refusal:
             finding = Finding(refusal.code, Severity.ERROR, str(refusal), needs=refusal.needs)
             is_in_doubt = refusal.code == "model-unknown" and len(model.choices) > 1
+            result = replace(result, assumptions=()) if refusal.code == "alpha-unknown" else result
             return replace(result, findings=(finding, *result.findings), family=None if is_in_doubt else result.family)
     files = tuple(sorted([*written.weights, *written.configs]))
     return replace(result, written=files, proved=len(lora.layers) - len(written.left_out), error=error)

@@ -8,7 +8,7 @@ from pathlib import Path
 from ckptfix.commands import undo
 from ckptfix.commands.paths import Place
 from ckptfix.commands.repair import check_codes, repair
-from ckptfix.commands.runs.survey import Row, Survey, survey
+from ckptfix.commands.runs.survey import Row, Survey, of_names, survey
 from ckptfix.commands.undo import Clean, Undo
 from ckptfix.core.findings import Finding, Safety, Verdict
 from ckptfix.core.target import Target
@@ -73,7 +73,7 @@ def repair_run(run: Path, target: Target, *, lossy: bool, allow: Collection[str]
         conditions = tuple(finding for finding in after.all_findings if finding.is_condition)
         return RunRepair(after, tuple(repaired), set_aside, after.verdict.resumes, conditions, tuple(losses))
     is_picked = last is not None and (bool(to_set_aside) or last.path in before.picks)
-    are_names_sound = before.is_named or not any(latest_fails.of_names(run_folder.read(run)))
+    are_names_sound = before.is_named or not any(each.is_error for each in of_names(run_folder.read(run), target))
     conditions = tuple(finding for finding in (last.findings if last else ()) if finding.is_condition)
     resumes = does_last_resume and is_picked and are_names_sound
     return RunRepair(after, tuple(repaired), set_aside, resumes, conditions, tuple(losses))

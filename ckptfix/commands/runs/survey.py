@@ -20,6 +20,7 @@ from ckptfix.rules import unchecked
 from ckptfix.rules.run import latest_fails, resumes_elsewhere, run_stalled
 from ckptfix.rules.weights import weights_missing
 from ckptfix.saves import run_names, save_order
+from ckptfix.saves.run_names import Listing
 from ckptfix.store import activity
 from ckptfix.trainers import pipeline, run_folder
 
@@ -139,9 +140,17 @@ def survey(run: Path, target: Target, *, quick: bool = False) -> Survey:
         raise UnsupportedError(rows[-1].trouble)
     has_latest = listing.has_latest and not resumes_elsewhere.has_own_way(target)
     partial = Survey(run, tuple(rows), picks, (), is_named=bool(named), has_latest=has_latest)
-    naming_findings = () if named else (*latest_fails.of_names(listing), *_order_findings(partial), *doubts)
+    naming_findings = () if named else (*of_names(listing, target), *_order_findings(partial), *doubts)
     of_saves = (*_pick_findings(partial), *islice(_inherited_findings(partial), 1), *_stall_findings(rows))
     return replace(partial, findings=(*naming_findings, *of_saves, *_pipeline_findings(run, target)))
+
+
+def of_names(listing: Listing, target: Target) -> Iterator[Finding]:
+    """Yield what the names in a run's folder do to `latest`. A script with a way of its own may well cope with them."""
+    is_guess = listing.has_latest and resumes_elsewhere.has_own_way(target)
+    for finding in latest_fails.of_names(listing):
+        message = f"if the script finds its newest checkpoint as diffusers' scripts do, {finding.message}"
+        yield unchecked.finding(message, finding.file) if is_guess else finding
 
 
 def row_of(path: Path, target: Target, *, quick: bool = False, measures: bool = False) -> Row:

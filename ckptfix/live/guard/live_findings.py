@@ -18,6 +18,7 @@ from ckptfix.rules.weights import weights_missing, weights_not_finite, weights_z
 from ckptfix.targets import choice, live_setup
 from ckptfix.targets.live_setup import LiveSetup
 from ckptfix.trainers.evidence import live_schedule
+from ckptfix.trainers.kohya.rules import network_differs
 from ckptfix.trainers.sharded.rules import adapter_empty
 
 _OPTIMIZER_OR_SCHEDULER = r"(optimizer|scheduler)(_\d+)?\.(bin|pt)"
@@ -47,7 +48,7 @@ def unmet_conditions(resume: Resume, findings: tuple[Finding, ...], *, would_rep
     setup = resume.target.setup
     if setup is None or not setup.optimizers:
         return ()
-    is_stock, codes = not choice.is_own_script(resume.target), set()
+    is_stock, codes = not choice.is_own_script(resume.target), {network_differs.CODE}
     # A load hook may yet set the LoRA alpha, and the comparison after the load shows whether it did. But a repair
     # invalidates the record that the alpha may be known from.
     if is_stock or would_repair or not setup.has_load_hook:

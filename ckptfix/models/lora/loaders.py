@@ -132,6 +132,9 @@ def _diffusers_loads(lora: Lora, model: BaseModel) -> bool:
         return is_as_diffusers_saves(lora)
     if any(layer.magnitude for layer in layers):
         return False
+    encoders = (lora.of(component) for component in lora.components if keys.is_text_encoder(component))
+    if not all(any(module.endswith(".out_proj") for module in encoder) for encoder in encoders):
+        return False  # diffusers tells the spelling of a converted text encoder by that layer.
     if "unet" in lora.components:
         is_skipped = any(kohya.skipped_by_kohya(lora, family) for family in model.choices)
         return spelled == ["kohya"] and not is_skipped and _has_usual_alpha_in_attention(lora.of("unet"))

@@ -6,6 +6,7 @@ fine-tunes of one architecture apart. Of language models, it knows Llama, Mistra
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from pathlib import Path
 
 from ckptfix.core.checkpoint import Form, Name
 from ckptfix.core.findings import Finding, Severity
@@ -16,8 +17,9 @@ from ckptfix.models.architectures import unnumbered
 from ckptfix.models.lora import stems
 from ckptfix.models.lora.keys import A, B
 from ckptfix.models.lora.layers import RefusalError
+from ckptfix.rules import unchecked
 from ckptfix.saves import peft_files
-from ckptfix.targets import choice
+from ckptfix.targets import base_model, choice
 
 CODE = "base-differs"
 
@@ -26,6 +28,10 @@ def check(resume: Resume) -> Iterator[Finding]:
     base, tensors = resume.target.base, resume.checkpoint.tensors
     if base is None:
         return
+    in_command = resume.target.command.flags.values() if resume.target.command else ()
+    is_usable = base_model.is_hub_id(base.location) or Path(base.location).exists()
+    if not (is_usable or resume.target.setup or base.location in in_command):  # A command may be for another machine.
+        yield unchecked.finding(f"the base is not compared, since {base.location} is neither a folder nor a Hub id")
     if resume.checkpoint.form is Form.FILE and any(stems.is_lora(weight.key) for weight in resume.checkpoint.weights):
         yield from _of_lone_lora(resume, base)
         return

@@ -36,7 +36,8 @@ def prepared_files(resume: Resume) -> list[str]:
     """Return the files of the optimizers and schedulers that the script's source is certain to load."""
     if not command_differs.is_for_plain_load_state(resume):
         return []
-    optimizers, schedulers, _ = prepared.of(resume.target.command)
+    optimizers, schedulers, plateaus, _ = prepared.of(resume.target.command)
+    schedulers += plateaus if resume.target.libraries.at_least("torch", 2, 2) else 0
     if not resume.target.libraries.at_least("accelerate", 0, 17):  # It doesn't recognise torch 2's schedulers.
         schedulers = 0
     counts = {"optimizer": optimizers, "scheduler": schedulers}

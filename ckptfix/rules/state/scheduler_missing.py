@@ -43,6 +43,10 @@ def _loads_file(resume: Resume, wanted: WantedOptimizer) -> bool | None:
         return True
     if wanted.is_scheduler_lost or wanted.scheduler_file in file_missing.prepared_files(resume):
         return True
+    previous = siblings.previous(checkpoint)
+    was_saved = previous and (previous.path / (wanted.scheduler_file or "")).is_file()
+    if previous and was_saved and len(loader.optimizers) > 1 and siblings.is_of_same_run(previous, checkpoint):
+        return True  # Its number need not be that of its optimizer.
     if any(file_missing.check(resume)):
         return False  # The registered object that is gone may have been the scheduler.
     if counters.scheduler(checkpoint, wanted) and loader.registered:

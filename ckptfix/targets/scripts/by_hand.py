@@ -50,11 +50,13 @@ def requires(command: Command | None, name: str) -> bool:
 
 
 def named_in_checkpoint(command: Command | None) -> set[str]:
-    """Return the file names that the script joins to the variable which it gives to `load_state`, and then loads."""
+    """Return the file names that the script joins to the folder of `load_state` or of its load hook, and then loads."""
     flags = flag_values.of(command)
-    variable, calls = _run_with_load(flags, _file_calls(flags, is_saving=False))
-    joined = re.compile(rf"{_joined_to(variable)}([\w-]+\.\w+)'(?! [+%/]|\.format)")
-    return {name for call in calls for name in joined.findall(ast.unparse(call))}
+    reads, names = _file_calls(flags, is_saving=False), set[str]()
+    for variable, calls in (_run_with_load(flags, reads), *_run_in_hooks(flags, reads)):
+        joined = re.compile(rf"{_joined_to(variable)}([\w-]+\.\w+)'(?! [+%/]|\.format)")
+        names.update(name for call in calls for name in joined.findall(ast.unparse(call)))
+    return names
 
 
 def may_load_adapter(command: Command | None) -> bool:

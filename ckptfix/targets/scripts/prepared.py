@@ -23,6 +23,9 @@ class Prepared(NamedTuple):
 
     optimizers: int = 0
     schedulers: int = 0
+    plateaus: int = (
+        0  # accelerate saves a `ReduceLROnPlateau` only since torch 2.2 made it a scheduler like the others.
+    )
     models: int = 0  # This is 0 if a hook may load them from other files.
 
 
@@ -44,6 +47,7 @@ def of(command: Command | None) -> Prepared:
     return Prepared(
         optimizers=sum(all(re.fullmatch(OPTIMIZER, name) for name in names) for names in makers),
         schedulers=sum(all(re.fullmatch(_SCHEDULER, name) for name in names) for names in makers),
+        plateaus=sum(set(names) == {"ReduceLROnPlateau"} for names in makers),
         models=0 if flags.calls("register_(load|save)_state_pre_hook") else len(given & _optimized(flags)),
     )
 
@@ -93,5 +97,5 @@ def _is_from_library(name: str, flags: Flags) -> bool:
                 modules.get(bound, set()).add(module.partition(".")[0])
         elif isinstance(node, ast.ClassDef | ast.FunctionDef) and node.name == name:
             return False
-    origins = modules[name] or modules["*"]
+    origins = modules[name] or ({name} if name in _LIBRARIES else modules["*"])
     return bool(origins) and origins.issubset(_LIBRARIES)

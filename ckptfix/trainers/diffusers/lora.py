@@ -249,7 +249,7 @@ def _assumptions(checkpoint: Checkpoint, model: AdaptedModel, loader: Loader, ta
         titles = listed(known.title for known in model.classes)
         yield f"The model is one of those that have its layers: {titles} (to name it, give --base)."
     elif not (model.is_certain or target.setup):
-        yield f"The model is {model.classes[0].title}, as its layers' names suggest (else give --layout lora)."
+        yield f"The model is {model.classes[0].title}, as its layers' names suggest (else give --base)."
     if layers := lora_adapters.flag_for_saved_layers(loader, target):
         yield f"Its layers are not the script's default, so those flags include {layers}."
     if loader.alpha_assumption:

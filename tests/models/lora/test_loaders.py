@@ -146,3 +146,12 @@ def test_a_kohya_unet_with_several_alphas_is_said_to_load_in_diffusers_exactly_i
     unet = loaded("sd", path)["unet"]
     is_right = all([*unet.get_submodule(name).scaling.values()] == [alpha / 4] for name, alpha in alphas.items())
     assert ("diffusers" in Report("inspect", path)["lora"]["loads_in"]) == is_right == (odd == "ff.net.2")
+
+
+@pytest.mark.parametrize("layers", [("q_proj", "v_proj"), ("q_proj", "out_proj")])
+def test_a_kohya_text_encoder_is_said_to_load_in_diffusers_only_with_its_output_layer(tmp_path, layers):
+    tensors = pair("lora_unet_mid_block_attentions_0_transformer_blocks_0_attn1_to_q", alpha=2.0)
+    for layer in layers:
+        tensors |= pair(f"lora_te_text_model_encoder_layers_0_self_attn_{layer}", alpha=2.0)
+    report = Report("inspect", save(tmp_path / "a.safetensors", tensors))
+    assert ("diffusers" in report["lora"]["loads_in"]) == ("out_proj" in layers)

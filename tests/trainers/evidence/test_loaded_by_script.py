@@ -217,3 +217,38 @@ accelerator.register_load_state_pre_hook(hook)
     with editing(FOLDER / "old" / ADAPTER) as weights:
         weights[min(weights)].fill_(torch.nan)
     assert report(hook).finding("weights-not-finite")["severity"] == "error"
+
+
+def test_a_file_that_the_load_hook_always_reads_is_missed():
+    save_both()
+    hook = """
+def hook(models, folder):
+    scale.data.copy_(torch.load(os.path.join(folder, 'scale.pt')))
+accelerator.register_load_state_pre_hook(hook)
+"""
+    assert "there is no scale.pt" in report(hook).finding("file-damaged")["message"]
+    torch.save(torch.ones(()), FOLDER / "scale.pt")
+    assert report(hook).exit_code == 0
+
+
+def test_the_file_of_a_prepared_plateau_scheduler_is_missed():
+    PlainRun({"model": layers()}, scheduled=False).train().save(FOLDER)
+    source = """
+from common import *
+plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+model, optimizer, plateau = accelerator.prepare(model, optimizer, plateau)
+"""
+    assert "there is no scheduler.bin" in report(source).finding("file-missing")["message"]
+
+
+def test_a_scheduler_that_was_prepared_in_another_order_than_its_optimizer_is_missed():
+    accelerator, model = Accelerator(cpu=True), layers()
+    optimizers = [torch.optim.Adam(layer.parameters(), rate) for layer, rate in zip(model, (0.1, 0.2), strict=True)]
+    accelerator.prepare(model, *optimizers, *(torch.optim.lr_scheduler.StepLR(each, 9) for each in optimizers[::-1]))
+    for folder in ("checkpoint-2", FOLDER):
+        model(torch.randn(3)).sum().backward()
+        for optimizer in optimizers * 2:
+            optimizer.step()
+        accelerator.save_state(folder)
+    (FOLDER / "scheduler_1.bin").unlink()
+    assert report("model, a, b, c, d = accelerator.prepare(model, a, b, c, d)").exit_code == 1

@@ -64,7 +64,8 @@ def _of_arguments(resume: Resume, command: Command) -> Iterator[Finding]:
     if changed := sorted(key for key in {*saved, *given} - _HARMLESS if not _is_same(saved.get(key), given.get(key))):
         words = shlex.join(f"{key}={value}" for key, value in saved.items())
         needs = f"pass --network_args {words}" if words else "remove --network_args"
-        yield Finding(CODE, Severity.WARNING, f"it was trained with another {listed(changed)}", needs=needs)
+        message, is_silent = f"it was trained with another {listed(changed)}", any("alpha" in key for key in changed)
+        yield Finding(CODE, Severity.WARNING, message, needs=needs, is_silent=is_silent)
 
 
 def _is_same(saved: str | None, given: str | None) -> bool:
