@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakSet, WeakValueDictionary
 
 import torch
 
@@ -18,8 +18,9 @@ class Following:
 
     devices: dict[int, torch.device] = field(default_factory=dict)  # Loaders are followed while a run is listed here.
     asked: "WeakSet[Batches]" = field(default_factory=WeakSet)  # These were asked since the last backward pass.
-    persistent: WeakSet[Any] = field(default_factory=WeakSet)  # These loaders have had a pass with persistent workers.
-    started_before: WeakSet[Any] = field(default_factory=WeakSet)  # The run had started these before it was resumed.
+    # These have loaders with persistent workers by their ids: those that had a pass here, and before the resume.
+    persistent: WeakValueDictionary[int, Any] = field(default_factory=WeakValueDictionary)
+    started_before: WeakValueDictionary[int, Any] = field(default_factory=WeakValueDictionary)
     # After a load, this is called before the first batch of each pass, and may move that pass to another place.
     before_first: "Callable[[Batches], None] | None" = None
 
@@ -78,8 +79,8 @@ class Batches:
         loader = self.loader
         if not (loader.persistent_workers and loader.num_workers):
             return
-        FOLLOWING.persistent.add(loader)
-        if loader in FOLLOWING.started_before and not torch_api.has_waiting_workers(loader):
+        FOLLOWING.persistent[id(loader)] = loader
+        if id(loader) in FOLLOWING.started_before and not torch_api.has_waiting_workers(loader):
             with torch.random.fork_rng(devices=[]):
                 self.start(lambda _: iter(()))
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader
 
 from ckptfix.core.position import Position, Rank, States, is_chosen_seed
 from ckptfix.live.data import counters, digests, epochs, generators, loops, model_settings
@@ -122,6 +122,9 @@ class Continuation:
             raise LeftAloneError(obstacle)
         if (samples := epochs.sample_count(batches.loader)) != self._place.samples:
             raise LeftAloneError(f"the dataset has {samples} samples, and had {self._place.samples}")
+        sampler = batches.loader.batch_sampler  # Another kind shows its size only in the replay.
+        if type(sampler) is BatchSampler and self._place.batches > 1 and sampler.batch_size != self._place.batch_size:
+            raise LeftAloneError(f"the batch size is {sampler.batch_size}, and was {self._place.batch_size}")
         if self._seed != self._rank.seed and is_chosen_seed(self._seed) and is_chosen_seed(self._rank.seed):
             raise LeftAloneError(f"the seed is {self._seed}, and was {self._rank.seed}")
 
@@ -154,7 +157,7 @@ class Continuation:
             Counter.asking[-1].count = plan.count
         if self.position.has_other_workers:
             others = (loader for loader in naming.instances(DataLoader) if loader is not batches.loader)
-            FOLLOWING.started_before.update(loader for loader in others if loader.persistent_workers)
+            FOLLOWING.started_before.update({id(loader): loader for loader in others if loader.persistent_workers})
         replay.go_on_with(self._rank.random)
         if place.is_over:
             return replay.begin_next(self._next_epoch_states(replay.entry))

@@ -23,6 +23,7 @@ _HEAD = 64  # The digest of the indices covers this many of the first batches.
 class History:
     """What the earlier passes over a loader have shown about its samplers' attributes."""
 
+    passes: int = 0
     first_values: dict[str, int] = field(default_factory=dict)  # These are hashes.
     changing: set[str] = field(default_factory=set)  # These are state. The others are settings, and are never restored.
     dataset: list[int] | None = None  # This stands for the start of each of the dataset's lists, as it was first seen.
@@ -100,8 +101,9 @@ class Epoch:
         self._recent: deque[Any] = deque(maxlen=(loader.prefetch_factor or 0) * loader.num_workers + 2)
         self._workers, self._is_persistent = loader.num_workers, bool(loader.persistent_workers and loader.num_workers)
         self._has_new_workers = not self._is_persistent or loader._iterator is None
-        self._samples = self._batches = 0
+        self._samples = self._batches = self.number = 0
         with self._following():
+            self.number = history(loader).passes = history(loader).passes + 1
             self.obstacle = obstacle_in(loader)
             if not self.obstacle:
                 self.was_dataset_changed, self._counts = has_dataset_changed(loader), _counts(loader)

@@ -10,14 +10,13 @@ import torch
 from ckptfix.core.position import LoopState, Place, Position, Rank, States
 from ckptfix.live.data import digests, generators, model_settings, unsaved
 from ckptfix.live.data.batches import FOLLOWING, Batches
-from ckptfix.live.data.epochs import Epoch, has_dataset_changed
+from ckptfix.live.data.epochs import Epoch, History, has_dataset_changed, history
 from ckptfix.live.data.exchange import Exchange
 from ckptfix.live.data.loops import EPOCH
 from ckptfix.live.data.passes import Passes
 
 _PATIENCE = 20.0  # The rank that saves waits this many seconds for another rank to finish the same step.
 _SEVERAL = "the script takes several batches for one backward pass"
-_MID_BATCH = "the save came between two steps on one batch, and the rest of those are left out"
 _CHANGES = "the script changes its dataset between epochs, which it may not do alike again"
 
 
@@ -116,6 +115,10 @@ class Recorder:
             place = rank.place and vars(rank.place) | {"at_start": self._epochs}
             self._exchange.leave("step", self._steps, (vars(rank) | {"place": place}, self._at_next_batch))
 
+    @property
+    def has_stepped(self) -> bool:
+        return self._steps > 0
+
     def position(self, *, has_optimizer: bool) -> Position:
         """Return the position of the whole job."""
         found = [
@@ -137,6 +140,7 @@ class Recorder:
             obstacle = "the script had left its loop in the middle of an epoch"
         self._seed_at_save, self._saved_epoch = torch.initial_seed(), self.epoch
         self._passes.saved()
+        self._has_stepped = True  # The next batch is the one after the save, also in the middle of an accumulation.
         return Position(
             self._as_when_left(self.epoch, ranks),
             None if obstacle else loop,
@@ -167,11 +171,19 @@ class Recorder:
 
     def _unsaved(self, epoch: Epoch) -> Iterator[str]:
         yield from unsaved.reasons(epoch.loop.code) if epoch.loop else ()
-        if self._passes.are_unfinished:
-            yield _MID_BATCH
+        yield from self._since_save(is_mid_batch=self._passes.are_unfinished)
         loader = self._loader and self._loader()
         if loader is not None and epoch.is_over and not epoch.was_dataset_changed and has_dataset_changed(loader):
             yield "the script changed its dataset before this save, and no file holds that"
+
+    def _since_save(self, *, is_mid_batch: bool) -> Iterator[str]:
+        """Yield the reasons why a resume is not exact that may show only after the save."""
+        if is_mid_batch:
+            yield "the save came between two steps on one batch, and the rest of those are left out"
+        loader, saved = self._loader and self._loader(), self._saved_epoch
+        known = history(loader) if loader is not None else History()
+        if saved and known.changing and known.passes - saved.number > (self.epoch is not saved):
+            yield "the script begins other passes over its loader, and what those do to its sampler is not restored"
 
     def at_next_batch(self, position: Position) -> Position:
         """Return the position with the RNG states of the script's next request for a batch. Call it a step later.
@@ -181,7 +193,7 @@ class Recorder:
         if position.loop is None:
             return position
         notes = [self._note(rank) for rank in range(self._exchange.ranks)] if self._exchange.ranks > 1 else []
-        if None in notes:
+        if None in notes or (notes and position.is_accumulating):  # The other ranks don't know where the save came.
             return position
         states = [note[1] for note in notes] or [self._at_next_batch]
         ranks = tuple(
@@ -192,14 +204,15 @@ class Recorder:
             self.draws_after.add(bool(position.place and position.place.is_over))
         position = replace(position, ranks=ranks, may_miss_draws=position.may_miss_draws and not all(states))
         position = replace(position, modes=self._switched_modes, settings=self._changed_settings())
-        if self._passes.was_saved_too_early and _MID_BATCH not in position.unsaved:
-            position = replace(position, unsaved="; ".join(filter(None, [position.unsaved, _MID_BATCH])))
+        later = self._since_save(is_mid_batch=self._passes.was_saved_too_early)
+        clauses = [position.unsaved, *(clause for clause in later if clause not in position.unsaved)]
+        position = replace(position, unsaved="; ".join(filter(None, clauses)))
         return self._with_next_epoch(replace(position, has_other_workers=self._has_other_workers))
 
     @property
     def _has_other_workers(self) -> bool:
         own = self._loader and self._loader()
-        return any(loader is not own for loader in (*FOLLOWING.persistent, *FOLLOWING.started_before))
+        return any(loader is not own for loader in (*FOLLOWING.persistent.values(), *FOLLOWING.started_before.values()))
 
     def _with_next_epoch(self, position: Position) -> Position:
         """Add to a position at an epoch's end how the next epoch has begun, for a resume to be compared with."""

@@ -85,7 +85,7 @@ class Tracker:
 
     def position(self) -> Position:
         """Return the position of the whole job, for a save."""
-        if self._continuation:  # The script saves again what it has just loaded, as at the top of its loop.
+        if self._continuation and not self.recorder.has_stepped:  # It saves again what it has just loaded.
             return self._continuation.position
         position = self.recorder.position(has_optimizer=bool(accelerate_api.optimizers(self._accelerator)))
         kept = gradients.snapshot(gradients.unheld(self._accelerator)) if position.loop else {}

@@ -183,6 +183,21 @@ def test_a_preview_that_would_be_drawn_again_is_told_of(train, capsys):
     assert "under its flag `was_shown`" in capsys.readouterr().err
 
 
+def test_a_save_with_gradients_that_the_script_throws_away_is_exact(train):
+    whole = train("--loop", "dropping_its_last_gradients")
+    for step in (2, 3):
+        shutil.rmtree(f"out/checkpoint-{step}")
+    assert train("--loop", "dropping_its_last_gradients") == {"seen": whole["seen"][5:], "weights": whole["weights"]}
+
+
+@pytest.mark.parametrize(("sampler", "is_told"), [("buckets", True), ("shuffled", False)])
+def test_a_preview_that_shuffles_the_samplers_lists_is_told_of(train, capsys, sampler, is_told):
+    flags = "--loop", "previewing_its_own_data", "--sampler", sampler, "--unprepared"
+    train(*flags, "--stop_at", 7, "--ends_with", "another step")
+    train(*flags)
+    assert ("begins other passes over its loader" in capsys.readouterr().err) == is_told
+
+
 def test_a_stop_before_those_numbers_are_recorded_is_told(train, capsys):
     train("--validates", "--stop_at", 7)
     train("--validates")

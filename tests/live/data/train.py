@@ -460,6 +460,28 @@ def previewing_once_an_epoch(run):
             run.train(batch)
 
 
+def dropping_its_last_gradients(run):
+    """It steps at every second batch and saves after each epoch, so the fifth batch's gradients are thrown away."""
+    for epoch in range(run.step, 3):
+        run.optimizer.zero_grad()
+        for count, batch in enumerate(run.loader):
+            run.seen.append(batch["index"].tolist())
+            run.accelerator.backward(run.model(batch["x"]).sum())
+            if count % 2:
+                run.optimizer.step()
+                run.optimizer.zero_grad()
+        run.step = epoch + 1
+        run.save()
+
+
+def previewing_its_own_data(run):
+    for _epoch in run.epochs():
+        for batch in run.loader:
+            run.train(batch)
+            if run.step == 7:
+                next(iter(run.loader))
+
+
 def with_negative_samples(run):
     for _epoch in run.epochs():
         run.loader.dataset.negatives = torch.randperm(100).tolist()
