@@ -113,9 +113,10 @@ def locate(path: Path) -> Place:
         raise CkptfixError(f"{path} is nested: its checkpoints are further down, in {run}")
     if misplaced.nested(path) or misplaced.packed(path):
         return Place(path)
-    if not is_checkpoint_folder(path) and (saves := run_folder.unordered_saves(path)):
+    may_hold_others = not (is_checkpoint_folder(path) or journal.read_all(path))
+    if may_hold_others and (saves := run_folder.unordered_saves(path)):
         raise CkptfixError(f"{path} is a folder of saves; name one of them: {listed(saves, conjunction='or')}")
-    if not is_checkpoint_folder(path) and (runs := run_folder.runs_in(path)):
+    if may_hold_others and (runs := run_folder.runs_in(path)):
         raise CkptfixError(f"{path} holds several runs; name one of them: {listed(runs, conjunction='or')}")
     nearby = chain(path.iterdir(), path.glob("*/*"))  # Look before walking all of what may be a home folder.
     if not any(file.name.endswith(TENSOR_SUFFIXES) or file.name == disk.HOME for file in nearby):

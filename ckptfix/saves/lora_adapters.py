@@ -53,6 +53,7 @@ def wanted(saved: Adapter, choice: Choice, target: Target) -> dict[str, WantedAd
     # A custom script may use rsLoRA without a flag.
     has_flag = command is not None and stock.RSLORA in command.flags
     is_stabilized = uses_option(stock.RSLORA) or (choice.is_custom and (saved.is_stabilized or has_flag))
+    is_stabilized &= not (command and command.flags.get(stock.RSLORA) == "false")
 
     def adapter(component: str) -> WantedAdapter:
         saved_ranks = (
@@ -84,6 +85,8 @@ def with_passed_flags(choice: Choice, target: Target) -> tuple[Choice, Target]:
     usual = {name: flag for name, flag in usual.items() if re.fullmatch(r"[1-9]\d*(\.\d*)?", flag.value)}
     numbers = passed_on.fixed_numbers(passed_on.LORA, target.command)
     fixed = {flag: f"{numbers[key]:g}" for key, flag in _FLAG_OF_KEYWORD.items() if key in numbers}
+    if switch := passed.get(stock.RSLORA):
+        fixed[stock.RSLORA] = "true" if switch.is_on else "false"
     if not ((usual or fixed) and target.command):
         return choice, target
     spellings = {name: flag.spelling[2:] for name, flag in usual.items() if name == "rank" or flag != usual.get("rank")}

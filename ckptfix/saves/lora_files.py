@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from ckptfix.core.checkpoint import Name, State, Weight
+from ckptfix.core.checkpoint import Checkpoint, Name, State, Weight
 from ckptfix.core.target import Libraries, Reception
 from ckptfix.core.tensor import Tensor
 from ckptfix.formats import values
@@ -101,6 +101,23 @@ def _has_weights_elsewhere(folder: Folder) -> bool:
         for name in folder.files
         if not re.fullmatch(STATE_FILES, name)
     )
+
+
+def header_settings(checkpoint: Checkpoint) -> dict[str, State]:
+    """Return PEFT's settings in the header of each of a checkpoint's weights files, by the file's name."""
+    files = sorted({weight.file for weight in checkpoint.weights} & checkpoint.files.keys())
+    contents = {file: checkpoint.files[file].content for file in files}
+    return {
+        file: adapter.readable_settings(content.metadata)
+        for file, content in contents.items()
+        if isinstance(content, Safetensors)
+    }
+
+
+def records_alpha(checkpoint: Checkpoint) -> bool:
+    """Return whether a LoRA's files record its alpha, which may differ from layer to layer."""
+    has_patterns = any(map(adapter.alpha_patterns, header_settings(checkpoint).values()))
+    return has_patterns or bool(checkpoint.adapter and checkpoint.adapter.alphas)
 
 
 def opened_by_loader(listing: Iterable[str]) -> frozenset[str]:

@@ -20,8 +20,8 @@ from ckptfix.live.process.tensors import digest, equals, has_nan
 from ckptfix.models.lora import peft_keys
 from ckptfix.models.lora.keys import A
 from ckptfix.models.lora.layers import RefusalError
-from ckptfix.models.lora.peft_settings import Scales
-from ckptfix.saves import accelerate_state, peft_files
+from ckptfix.models.lora.peft_settings import Scales, of_component
+from ckptfix.saves import accelerate_state, lora_files, peft_files
 from ckptfix.saves.accelerate_state import SCALER
 from ckptfix.saves.folder import UncheckedFile
 
@@ -213,9 +213,12 @@ def _compare_lora_scale(proof: Proof, process: Process, live: Mapping[Name, torc
     if not process.is_from_script:
         return
     owners = {id(tensor): name for name, tensor in live.items()}
+    header = {
+        key: value for found in lora_files.header_settings(resume.checkpoint).values() for key, value in found.items()
+    }
     for _, down, scale in (layer for model in process.models for layer in naming.lora_layers(model)):
         name = owners.get(id(down))
-        trained_with = name and _saved_scale(name, len(down), resume)
+        trained_with = name and _saved_scale(name, len(down), resume, header)
         if trained_with and not math.isclose(scale, trained_with):
             message = (
                 f"the script runs the adapter at {scale / trained_with:.3g} x the strength that it was trained with"
@@ -224,14 +227,14 @@ def _compare_lora_scale(proof: Proof, process: Process, live: Mapping[Name, torc
             return
 
 
-def _saved_scale(down: Name, rank: int, resume: Resume) -> float | None:
+def _saved_scale(down: Name, rank: int, resume: Resume, header: State) -> float | None:
     """Return what a LoRA layer's output was multiplied by, if the checkpoint tells."""
     checkpoint, config = resume.checkpoint, {}
     if checkpoint.adapter and down.part == A:
         alpha = checkpoint.adapter.alphas.get(down.component, resume.target.lora_alpha)
         if alpha and len(checkpoint.adapter.ranks[down.component]) == 1:
             return alpha / max(checkpoint.adapter.ranks[down.component])
-        config = dict(peft_files.config_of(checkpoint)[1])
+        config = dict(peft_files.config_of(checkpoint)[1] or of_component(header, down.component))
     with suppress(RefusalError):
         settings = checkpoint.adapter_configs.get(f"{down.component}/{peft_files.CONFIG}", config)
         # Other settings, such as how the adapter was started, don't change its scale.

@@ -24,7 +24,7 @@ from ckptfix.rules.optimizer import optimizer_mismatch
 from ckptfix.rules.run import resumes_elsewhere
 from ckptfix.rules.state import scheduler_missing
 from ckptfix.rules.weights import weights_not_finite
-from ckptfix.saves import peft_files
+from ckptfix.saves import lora_files, peft_files
 from ckptfix.targets import choice, libraries
 
 # These are the oldest releases that have everything that `live` calls.
@@ -150,7 +150,7 @@ def _without_guessed_failures(proof: Proof, doubts: list[Finding]) -> Proof:
 def _note_alpha(proof: Proof, resume: Resume) -> None:
     """Note in the proof that the LoRA adapter's alpha is a guess, if nothing tells what it was trained with."""
     adapter = resume.checkpoint.adapter
-    is_recorded = adapter is None or bool(adapter.alphas) or resume.target.lora_alpha is not None
+    is_recorded = adapter is None or lora_files.records_alpha(resume.checkpoint) or resume.target.lora_alpha is not None
     # A command tells only what alpha the resumed run will have.
     is_known = resume.loader.source_of(Fact.ALPHA) in (Source.PROCESS, Source.RUN)
     if not (is_recorded or is_known or peft_files.config_of(resume.checkpoint)[1]):

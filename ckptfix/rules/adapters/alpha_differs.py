@@ -50,6 +50,9 @@ def check(resume: Resume) -> Iterator[Finding]:
     if wanted.is_stabilized and not saved.is_stabilized and math.isclose(trained_alphas[component], used):
         message = f"it was trained without rsLoRA, so with it the run would go on at {used / alpha:.3g} x its strength"
         needs = "turn use_rslora off"
+    elif saved.is_stabilized and not wanted.is_stabilized and math.isclose(alpha, used * math.sqrt(wanted.rank)):
+        message = f"it was trained with rsLoRA, so without it the run would go on at {used / alpha:.3g} x its strength"
+        needs = "turn use_rslora on"
     elif flag := flag_of(resume):
         needs = f"pass {flag} {alpha:g}"
     else:
@@ -70,7 +73,7 @@ def check(resume: Resume) -> Iterator[Finding]:
 def flag_of(resume: Resume) -> str | None:
     """Return the script's flag for alpha, if it is known to have one."""
     text, script = resume.target.script_text, resume.loader.script
-    if text and "lora_alpha" in text.fixed:
+    if text and "lora_alpha" in text.fixed and "lora_alpha" not in script.spellings:
         return None
     is_declared = "lora_alpha" in (*(text.flags if text else ()), *script.spellings)
     is_stock = "lora_alpha" in script.options and not resume.loader.choice.is_custom

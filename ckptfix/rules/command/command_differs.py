@@ -167,7 +167,7 @@ def _of_layers(resume: Resume) -> Iterator[_Difference]:
         yield _Difference(message, f"pass the {flag.spelling} of the original run")
     else:
         has_blocks = resume.target.command and "lora_blocks" in resume.target.command.flags
-        yield _Difference(message, f"pass {flag.with_items(wanted)}{', with no --lora_blocks' if has_blocks else ''}")
+        yield _Difference(message, f"pass {flag.with_items(wanted)}{' and no --lora_blocks' if has_blocks else ''}")
 
 
 def _chosen_layers(resume: Resume) -> tuple[Flag | None, Collection[str]]:

@@ -4,7 +4,7 @@ import ast
 import re
 import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from ckptfix.core.target import Command, ScriptText
@@ -25,11 +25,12 @@ class Flag:
     is_on: bool  # This is what `if args.flag:` makes of the value.
     is_typed: bool
     is_list: bool = False  # Its items are separate words on the command line.
+    dest: str | None = None
 
     @property
     def name(self) -> str:
         """The attribute that holds it, under which a tracker logs it too."""
-        return self.spelling[2:].replace("-", "_")
+        return self.dest or self.spelling[2:].replace("-", "_")
 
     def with_items(self, items: Iterable[str]) -> str:
         """Return the flag with this list as its value, as the script takes it."""
@@ -41,6 +42,12 @@ class _Declaration:
     spellings: Sequence[str]  # The first is a long one.
     kind: str  # This is switch, negatable, bool, list, int, float, str or unknown.
     default: ast.expr | None
+    dest: str | None = None
+
+    @property
+    def name(self) -> str:
+        """The attribute that holds it."""
+        return self.dest or self.spellings[0][2:].replace("-", "_")
 
 
 @dataclass(frozen=True)
@@ -116,8 +123,13 @@ def _of_argparse(nodes: Sequence[ast.AST]) -> Iterator[_Declaration]:
             kind = "unknown"
         elif "nargs" in options:
             kind = "list"
-        is_reset = spellings[0][2:].replace("-", "_") in reset
-        yield _Declaration(spellings, "unknown" if "dest" in options or is_reset else kind, options.get("default"))
+        dest = options.get("dest")
+        declared = _Declaration(spellings, kind, options.get("default"), _text(dest))
+        yield replace(declared, kind="unknown") if declared.name in reset or (dest and not declared.dest) else declared
+
+
+def _text(value: ast.expr | None) -> str | None:
+    return str(value.value) if isinstance(value, ast.Constant) else None
 
 
 def _of_dataclasses(nodes: Sequence[ast.AST]) -> Iterator[_Declaration]:
@@ -139,12 +151,13 @@ def _values(declarations: Sequence[_Declaration], command: Command) -> Iterator[
     undeclared = {word.partition("=")[0] for word in words if word.startswith("-")}.difference(known)
     for declared in declarations:
         spelling = declared.spellings[0]
-        name = spelling[2:].replace("-", "_")
+        name = declared.name
         # argparse accepts the start of a flag, and a short flag with its value attached.
         is_abbreviated = any(s.startswith(other) or other[:2] == s for s in declared.spellings for other in undeclared)
         is_negated = any(other.replace("-", "_") == f"__no_{name}" for other in undeclared)
         is_unresolved = script_flags([spelling]).keys() & unknown_flags(command)
-        if declared.kind == "unknown" or known.count(spelling) > 1 or is_abbreviated or is_negated or is_unresolved:
+        is_shared = known.count(spelling) > 1 or sum(other.name == name for other in declarations) > 1
+        if declared.kind == "unknown" or is_shared or is_abbreviated or is_negated or is_unresolved:
             continue
         typed = _typed_words(words, declared.spellings)
         value = _default(declared) if typed is None else _typed_value(typed, declared.kind)
@@ -153,7 +166,7 @@ def _values(declarations: Sequence[_Declaration], command: Command) -> Iterator[
             value = "false" if last == declared.spellings[-1:] else "true"
         if value is not None:
             is_off = value == ("false" if declared.kind in _SWITCHES else "0" if declared.kind == "int" else None)
-            yield name, Flag(spelling, value, not is_off, typed is not None, declared.kind == "list")
+            yield name, Flag(spelling, value, not is_off, typed is not None, declared.kind == "list", declared.dest)
 
 
 def _typed_words(words: Sequence[str], spellings: Sequence[str]) -> list[str] | None:

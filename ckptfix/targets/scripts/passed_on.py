@@ -17,8 +17,16 @@ def keywords_of(classes: str, command: Command | None) -> dict[str, Flag]:
     flags = flag_values.of(command)
     built = flags.calls(classes)
     given = _keywords(built[0], flags) if len(built) == 1 else {}
-    passed = {name: flags.read_by(_unsplit(value)) for name, value in given.items() if name not in flags.assigned}
+    passed = {name: _flag_in(_unsplit(value), flags) for name, value in given.items() if name not in flags.assigned}
     return {name: flag for name, flag in passed.items() if flag}
+
+
+def _flag_in(value: ast.expr, flags: Flags) -> Flag | None:
+    """Return the flag that an expression is, or that decides one such as `args.alpha or args.rank`."""
+    match value:
+        case ast.BoolOp(ast.Or(), [first, *_]):
+            return flag if (flag := flags.read_by(first)) and flag.is_on and flag.value != "0.0" else None
+    return flags.read_by(value)
 
 
 def fixed_numbers(classes: str, command: Command | None) -> dict[str, float]:

@@ -235,7 +235,7 @@ def _proved_facts(
 
 
 def _alpha_assumption(checkpoint: Checkpoint, loader: Loader, target: Target) -> str | None:
-    if checkpoint.adapter is None or checkpoint.adapter.alphas or target.lora_alpha is not None:
+    if checkpoint.adapter is None or lora_files.records_alpha(checkpoint) or target.lora_alpha is not None:
         return None
     alpha = "the script's alpha" if loader.choice.is_custom else "alpha = rank"
     return f"It was trained with {alpha}, which no file records (else give --lora-alpha)."

@@ -186,3 +186,25 @@ def test_what_an_edited_copy_has_in_place_of_its_flags_is_compared(config, more,
     script.write_text(f"{flags}{more}\nLoraConfig({config})\n")
     findings = Report("inspect", folder, "--", "python", script)["findings"]
     assert [finding["needs"] for finding in findings if finding["needs"]] == ([needs] if needs else [])
+
+
+@needs_lora_header
+@pytest.mark.parametrize(
+    ("trained", "config", "flags", "needs"),
+    [
+        ({}, "lora_alpha=args.alpha", ["--strength", 8], None),
+        ({}, "lora_alpha=args.alpha", [], "pass --strength 8"),
+        ({}, "lora_alpha=args.alpha or args.rank", [], "pass --strength 8"),
+        ({"use_rslora": True}, "lora_alpha=8, use_rslora=args.rs", ["--rs"], None),
+        ({"use_rslora": True}, "lora_alpha=8, use_rslora=args.rs", [], "turn use_rslora on"),
+        ({"alpha_pattern": {"to_v": 2}}, "lora_alpha=args.alpha, alpha_pattern=PATTERN", ["--strength", 8], None),
+        ({"alpha_pattern": {"to_v": 2}}, "lora_alpha=args.alpha, alpha_pattern=PATTERN", [], "pass --strength 8"),
+    ],
+)
+def test_the_strength_is_followed_through_dest_rslora_and_patterns(trained, config, flags, needs):
+    run = LoraRun(tiny_models.flux(), tiny_models.FLUX_LAYERS, lora_alpha=8, records=True, **trained)
+    declared = "parser.add_argument('--strength', dest='alpha', type=int, default=4)\n"
+    Path("mine.py").write_text(f"{declared}parser.add_argument('--rs', action='store_true')\nLoraConfig({config})")
+    report = Report("inspect", run.train().save(Path("checkpoint-2")), *MINE, *flags)
+    assert [finding["needs"] for finding in report["findings"] if finding["needs"]] == ([needs] if needs else [])
+    assert "no file records" not in str(report["assumptions"])
