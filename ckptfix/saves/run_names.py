@@ -8,7 +8,7 @@ from pathlib import Path
 from ckptfix.saves.save_order import UnorderedError as UnorderedError
 
 NUMBERED_NAME = re.compile(
-    r"(|.*(?:step|epoch|ckpt|checkpoint|iter|state|save|round|update|snapshot|milestone).*?)([0-9]{1,18})([^0-9]*)",
+    r"(|.*(?:step|epoch|ckpt|checkpoint|iter|state|save|(?<![a-z])round|update|snapshot|milestone).*?)([0-9]{1,18})([^0-9]*)",
     re.IGNORECASE,
 )
 

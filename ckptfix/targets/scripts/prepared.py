@@ -23,9 +23,7 @@ class Prepared(NamedTuple):
 
     optimizers: int = 0
     schedulers: int = 0
-    plateaus: int = (
-        0  # accelerate saves a `ReduceLROnPlateau` only since torch 2.2 made it a scheduler like the others.
-    )
+    plateaus: int = 0  # accelerate saves a `ReduceLROnPlateau` only from torch 2.2 on.
     models: int = 0  # This is 0 if a hook may load them from other files.
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from fractions import Fraction
 from itertools import chain, islice
 
-from ckptfix.core.checkpoint import Checkpoint, Name, OptimizerKind, State
+from ckptfix.core.checkpoint import Checkpoint, Name, Optimizer, OptimizerKind, State
 from ckptfix.core.sources import Source
 from ckptfix.core.target import Command, Launch, Resume, WantedOptimizer
 from ckptfix.formats import values
@@ -189,17 +189,16 @@ def _drives_another(checkpoint: Checkpoint, sibling: Sibling, file: str, wanted:
     """Return whether the optimizers that are left account for a scheduler's rates, in this save and in the sibling."""
     scheduler, earlier = checkpoint.schedulers.get(file, {}), sibling.read(file, state.scheduler) or {}
     rates, earlier_rates = (_numbers(each.get("_last_lr")) for each in (scheduler, earlier))
-    followers = [
-        name
-        for name, optimizer in checkpoint.optimizers.items()
-        if name != wanted.file and _numbers([group.settings.get("lr") for group in optimizer.groups]) == rates
-        if ("initial_lr" in optimizer.groups[0].settings) == ("base_lrs" in scheduler)
-        if (then := sibling.read(name, state.optimizer))
-        and _numbers([g.get("lr") for g in then.groups]) == earlier_rates
-    ]
-    return (
-        len(followers) >= sum(_numbers(other.get("_last_lr")) == rates for other in checkpoint.schedulers.values()) > 0
-    )
+
+    def follows(name: str, optimizer: Optimizer) -> bool:
+        then, groups = sibling.read(name, state.optimizer), [group.settings for group in optimizer.groups]
+        is_marked_alike = ("initial_lr" in groups[0]) == ("base_lrs" in scheduler)
+        now_and_then = [_numbers([group.get("lr") for group in each]) for each in (groups, then.groups if then else ())]
+        return is_marked_alike and now_and_then == [rates, earlier_rates]
+
+    followers = sum(follows(name, other) for name, other in checkpoint.optimizers.items() if name != wanted.file)
+    alike = sum(_numbers(other.get("_last_lr")) == rates for other in checkpoint.schedulers.values())
+    return followers >= alike > 0
 
 
 def _numbers(rates: object) -> list[float | None]:
