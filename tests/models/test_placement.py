@@ -230,3 +230,9 @@ def test_the_table_has_the_scores_of_single_pairs_whatever_is_held_in_memory(run
     fits, columns = Fits(run.weights, slots), range(0, len(slots), 2)
     expected = np.array([[fits.score(layer, slot) for slot in columns] for layer in layers], float)
     np.testing.assert_allclose(fit_table.fit_table(fits, layers, columns).fit, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(("own", "is_decisive"), [([0.03, 0.94], False), ([0.03, 0.4], True)])
+def test_a_swap_is_not_proved_while_one_layer_fits_its_own_state(own, is_decisive):
+    """The first fits are those of two cross-attention layers in a healthy state of kohya's."""
+    assert placement._is_decisive(np.array([1.59, 1.11]), np.array(own)) == is_decisive

@@ -154,7 +154,12 @@ def _fit_well(scores: Table) -> bool:
 
 
 def _is_decisive(after: Table, before: Table) -> bool:
-    """Return whether a ring with these fits proves that states are out of place."""
+    """Return whether a ring with these fits proves that states are out of place.
+
+    Two layers with the same input may fit each other's states by chance. So in a swap, neither may fit its own.
+    """
+    if len(before) == 2 and before.max() >= TRADE_FIT:
+        return False
     return _fit_well(after) and bool(before.mean() < STRAY and after.mean() - before.mean() >= TRADE_GAIN)
 
 
