@@ -39,7 +39,7 @@ def taking(file, kind, step):
     return cause
 
 
-def one_file(**entries):
+def one_file(name="last.ckpt", **entries):
     """A folder whose one file holds a model and its optimizer, with these entries besides or instead."""
 
     def sample(folder):
@@ -49,7 +49,7 @@ def one_file(**entries):
         optimizer.step()
         folder.mkdir()
         state = {"model": model.state_dict(), "optimizer_states": [optimizer.state_dict()]}
-        torch.save(state | entries, folder / "last.ckpt")
+        torch.save(state | entries, folder / name)
         return folder
 
     return sample
@@ -164,5 +164,12 @@ DEFECTS = [
     Defect("file-damaged", "needs-decision", cut("optimizer/optimizer.pt"), onetrainer, safety="lossy"),
     # Checkpoints in one file
     Defect("loops-differ", "needs-decision", None, one_file(**LIGHTNING)),
+    Defect(
+        "last-missing",
+        "needs-decision",
+        None,
+        one_file("epoch=0.ckpt", **LIGHTNING),
+        "-- python train.py --resume last",
+    ),
     Defect("trained-unsaved", "needs-decision", None, one_file(model={"weight": torch.ones(2, 4)})),
 ]

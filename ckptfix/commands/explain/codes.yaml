@@ -15,7 +15,7 @@ faults:
      state-skipped, guard-missing, newest-wrong, optimizer-stale, loops-differ, weights-exploded]
   script:
     [alpha-varies, logs-differ, optimizer-type-differs, run-too-long, rank-differs, optimizer-changed, trained-unsaved,
-     network-differs, config-differs,
+     network-differs, config-differs, last-missing,
      alpha-differs, base-changed, base-differs, command-differs, fp16-not-upcast, precision-narrowed, process-differs,
      processes-differ, run-stalled, script-broken, script-outdated, fp16-adam, fp16-gradients, fp16-overflow,
      optimizer-detached, ranks-differ, resumes-elsewhere, strength-not-restored, arguments-differ, world-size-differs]

@@ -24,6 +24,7 @@ from ckptfix.live.guard import messages, stops
 from ckptfix.live.process import describing, naming, read_files, tensors
 from ckptfix.rules.weights import weights_not_finite
 from ckptfix.saves.folder import TENSOR_SUFFIXES
+from ckptfix.trainers.one_file import run_files
 
 _DEPTH = 4  # A state dict is looked for this deep in dicts and lists.
 _RECENT_STEPS = 4  # The optimizers of so many last steps are the run's. An earlier trial's may have diverged.
@@ -53,11 +54,17 @@ class OwnSaves:
         self._optimizers: set[int] = set()
         self._norms: weakref.WeakSet[Any] = weakref.WeakSet()  # These trained layers began with sound statistics.
         self._folders: set[Path] = set()  # The script's saves are in these.
-        self._has_told = self._is_to_tell = False
+        self._has_told = self._is_to_tell = self._is_listening = False
 
     def reading(self, path: Path, error: BaseException | None) -> None:
         if not self._steps:
             self._read.note(path, error)
+            if (
+                path.name.endswith(run_files.SUFFIXES)
+                and _NAMED_LIKE_STATE.search(path.name)
+                and not self._is_yielding()
+            ):
+                self._listen()  # The script may open this file for a new save before its first step.
 
     def stepping(self, optimizer: Any, *, has_closure: bool) -> None:
         self._recent.append(weakref.ref(optimizer))
@@ -147,13 +154,22 @@ class OwnSaves:
 
     def _watch(self, folder: Path) -> None:
         """Keep the saves in this folder from being deleted or overwritten by a run that has gone NaN."""
-        if not self._folders:
-            sys.addaudithook(self._audit)
+        self._listen()
         self._folders.add(folder.resolve())
+
+    def _listen(self) -> None:
+        if not self._is_listening:
+            sys.addaudithook(self._audit)
+        self._is_listening = True
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
         is_loss = event in ("os.remove", "shutil.rmtree") or (event == "open" and args[2] & os.O_TRUNC)
-        if is_loss and isinstance(args[0], str | os.PathLike) and self._is_save(Path(args[0])):
+        if not (is_loss and isinstance(args[0], str | os.PathLike)):
+            return
+        if not self._steps and Path(args[0]).absolute() in self._read.paths and not self._is_yielding():
+            with stops.attempting("the script's resume"):
+                self._read.compare_now()
+        elif self._is_save(Path(args[0])):
             self._require_health(f"{Path(args[0]).name} was left as it is")
 
     def _is_save(self, path: Path) -> bool:

@@ -56,8 +56,11 @@ class ReadFiles:
 
     def writing(self, value: Any) -> None:
         """Compare at once if a write may replace what was loaded, as in a loop that saves at its top."""
-        if not (self._stamps and is_checkpoint(value)):
-            return
+        if self._stamps and is_checkpoint(value):
+            self.compare_now()
+
+    def compare_now(self) -> None:
+        """Compare every optimizer with the files that are still as they were loaded, and keep the results."""
         for optimizer in naming.instances(torch.optim.Optimizer):
             if comparison := self.compare(optimizer):
                 self._earlier[id(optimizer)] = comparison

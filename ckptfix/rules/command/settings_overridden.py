@@ -31,6 +31,7 @@ def check(resume: Resume) -> Iterator[Finding]:
         pairs = _saved_and_asked(resume, command, saved, wanted, is_live)
         if resume.loader.choice.is_custom and not is_live:
             pairs = _for_custom_script(pairs, saved, wanted, command)
+        pairs |= _of_unet_rate(resume, command, wanted)
         overridden = _describe_overridden(pairs, command, is_live)
         if overridden:
             rate = values.number(pairs["learning_rate"][1]) if "learning_rate" in overridden else None
@@ -60,6 +61,15 @@ def _saved_and_asked(
             for i, pair in enumerate(zip(betas, script_settings.get("betas", ()), strict=False), 1)
         }
     return pairs
+
+
+def _of_unet_rate(resume: Resume, command: Command, wanted: WantedOptimizer) -> Pairs:
+    """Return the pair for a `--unet_lr`, as kohya has, that no saved group started with. Its group is the last."""
+    rates, asked = counters.scheduler(resume.checkpoint, wanted).get("base_lrs"), command.number("unet_lr", 0)
+    if not (asked and isinstance(rates, list) and rates) or "lr_weight" in (command.flags.get("network_args") or ""):
+        return {}
+    is_saved = any(math.isclose(values.number(rate) or 0, asked) for rate in rates)
+    return {} if is_saved else {"unet_lr": (rates[-1], asked)}
 
 
 def _may_have_decayed(resume: Resume, wanted: WantedOptimizer) -> bool:

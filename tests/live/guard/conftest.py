@@ -14,7 +14,7 @@ def in_own_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["train.py"])
     # A new one would add another audit hook, which can't be removed and slows every later test.
     own_saves = patches._own_saves()
-    vars(own_saves).update(vars(patches._own_saves.__wrapped__()), _folders=own_saves._folders)
+    vars(own_saves).update(vars(patches._own_saves.__wrapped__()), _is_listening=own_saves._is_listening)
     yield
     vars(deletions.KEPT).update(vars(deletions.Kept()))
     AcceleratorState._reset_state(reset_partial_state=True)

@@ -198,3 +198,10 @@ def test_the_network_args_are_compared_with_the_notes_of_the_run(given, differs)
     report = Report("inspect", folder, *TRAIN, "--network_module", "networks.lora", "--network_args", *given)
     needs = [finding["needs"] for finding in report["findings"] if finding["code"] == "network-differs"]
     assert needs == (["pass --network_args conv_dim=2"] if differs else [])
+
+
+def test_a_unet_rate_that_the_saved_one_overrides_is_named(folder):
+    saved = load(folder / "scheduler.bin")["base_lrs"][-1]
+    assert "settings-overridden" not in Report("inspect", folder, *TRAIN, "--unet_lr", saved).codes
+    report = Report("inspect", folder, *TRAIN, "--unet_lr", 0.123)
+    assert "in place of --unet_lr 0.123" in report.finding("settings-overridden")["message"]

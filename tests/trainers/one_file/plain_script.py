@@ -3,6 +3,7 @@
 import argparse
 import copy
 import json
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -38,7 +39,9 @@ def main(words=None):
         model = copy.deepcopy(model)
     args.out.mkdir(exist_ok=True)
     if "saves-first" in args.habit:
-        torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}, args.resume)
+        state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}
+        with Path(args.resume).open("wb") if "opens" in args.habit else nullcontext(args.resume) as file:
+            torch.save(state, file)
     while step < args.steps:
         batch = torch.randn(3, 4, generator=torch.Generator().manual_seed(step))
         model(batch * (torch.nan if "nan" in args.habit and step == 4 else 1)).square().mean().backward()
@@ -56,7 +59,7 @@ def main(words=None):
                 state["model"] = {key: tensor.half() for key, tensor in state["model"].items()}
             if args.habit == "nan-rotates-first":
                 (args.out / f"ckpt_{step - 4}.pt").unlink(missing_ok=True)
-            if args.habit == "nan-opens":
+            if "nan-opens" in args.habit:
                 with (args.out / "last.pt").open("wb") as stream:
                     torch.save(state, stream)
             elif args.habit == "nan-dumps" and step > 4:

@@ -37,6 +37,12 @@ def test_a_nan_run_does_not_empty_the_file_that_it_saves_over(out, command, fork
     assert (done.status != 0, Report("inspect", out / "last.pt")["checkpoint"]["step"]) == (True, 4)
 
 
+def test_a_nan_run_does_not_empty_the_file_that_it_saved_again_before_its_first_step(out, command, forks):
+    last = (out / "ckpt_4.pt").rename(out / "last.pt")
+    done = forks("run", *command[:-1], last, "--habit", "saves-first,nan-opens")
+    assert (done.status != 0, torch.load(last)["step"]) == (True, 4)
+
+
 def test_a_script_may_dump_its_nan_state_to_look_at(out, command, forks):
     assert (forks("run", *command, "--habit", "nan-dumps").status, (out / "nan_dump.pt").exists()) == (0, True)
 
@@ -46,6 +52,7 @@ def test_a_script_may_dump_its_nan_state_to_look_at(out, command, forks):
     [
         ("no-optimizer", "the optimizer is empty, although the script read it from ckpt_4.pt"),
         ("saves-first,no-optimizer", "the optimizer is empty"),
+        ("saves-first,opens,no-optimizer", "the optimizer is empty"),
         ("saves-first", "resumed from ckpt_4.pt"),
         ("resets-rate", "the learning rate, which is NOT the saved one"),
         ("no-model", "4 of 4 trained weights are not those of ckpt_4.pt"),
