@@ -87,6 +87,14 @@ def no_checkpoint_chosen():
     vars(latest.CHOICE).update(vars(latest.ResumeChoice()))
 
 
+@pytest.fixture(autouse=True)
+def short_watch(monkeypatch):
+    """ckptfix watches a fresh, damaged save to see whether it is still being written."""
+    from ckptfix.store import activity
+
+    monkeypatch.setattr(activity, "_WATCH", 0.05)
+
+
 @pytest.fixture(scope="session")
 def forks():
     """Run `ckptfix run` or `ckptfix verify` in a fork of a clean process that has imported the libraries already."""

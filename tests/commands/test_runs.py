@@ -28,8 +28,7 @@ def saved(tmp_path_factory):
 
 
 @pytest.fixture
-def run(saved, tmp_path, monkeypatch):
-    monkeypatch.setattr(activity, "_WATCH", 0.05)
+def run(saved, tmp_path):
     return shutil.copytree(saved, tmp_path / "out")
 
 

@@ -25,6 +25,7 @@ from unittest import mock
 from accelerate.state import AcceleratorState, GradientState
 
 from ckptfix.cli.main import main as ckptfix_main
+from ckptfix.store import activity
 
 SCRIPT = str(Path(__file__).with_name("train.py"))
 # Set this variable to start a real Python for each run of train.py. It is slow, and confirms a failure.
@@ -186,6 +187,7 @@ def import_for_forks():
     for module in ("accelerate", "torch._dynamo", "ckptfix.live.verify.interception", "ckptfix.live.guard.patches"):
         importlib.import_module(module)
     importlib.import_module("diffusers.models.unets")  # This imports peft and transformers too.
+    activity._WATCH = 0.05  # As in conftest.py.
     gc.freeze()
 
 

@@ -9,7 +9,6 @@ from torch.optim import lr_scheduler
 
 from ckptfix import targets
 from ckptfix.live.guard import fallback
-from ckptfix.store import activity
 from tests import tiny_models
 from tests.runs import LoraRun, PeftRun, PlainRun
 from tests.stack import needs_lora_header
@@ -119,8 +118,7 @@ def with_own_file(name, contents):
         ("ema.pt", lambda weights: list(weights.values())),
     ],
 )
-def test_nan_in_weights_that_the_script_always_loads_is_found_and_skipped(name, contents, monkeypatch):
-    monkeypatch.setattr(activity, "_WATCH", 0.05)
+def test_nan_in_weights_that_the_script_always_loads_is_found_and_skipped(name, contents):
     folder = with_own_file(name, contents)
     Path("mine.py").write_text(f"torch.load(folder / '{name}')")
     assert Report("inspect", folder, *MINE).finding("weights-not-finite")["file"] == name
