@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ckptfix.core.errors import CkptfixError
 from ckptfix.core.target import Resume
 from ckptfix.core.wording import count, listed
 from ckptfix.formats import values
@@ -30,7 +31,10 @@ class Description:
 
 def describe(resume: Resume | None) -> Description | None:
     """Return the description of a lone LoRA file, or None for anything else, or if its values may not be read."""
-    file = lora_sources.of_lone_file(resume.checkpoint) if resume and resume.reads_values else None
+    try:
+        file = lora_sources.of_lone_file(resume.checkpoint) if resume and resume.reads_values else None
+    except CkptfixError as error:  # PEFT's config beside it is damaged.
+        return _unreadable((), str(error))
     if resume is None or file is None:
         return None
     base = resume.target.base
@@ -41,7 +45,7 @@ def describe(resume: Resume | None) -> Description | None:
     except RefusalError as refusal:
         dtypes = sorted({str(tensor.dtype) for key, tensor in file.tensors.items() if not key.endswith(".alpha")})
         problem = f"its layers can't be read: {refusal}" + (f"; {refusal.needs}" if refusal.needs else "")
-        return Description((), True, (), 0, (), (), (), False, tuple(dtypes), (problem,), ())
+        return _unreadable(tuple(dtypes), problem)
     if not lora.layers:
         return None
     model = stated or (BaseModel() if stems.OTHER in lora.components else base_models.recognise(lora, file.metadata))
@@ -59,6 +63,10 @@ def describe(resume: Resume | None) -> Description | None:
         problems=_problems(lora),
         loads_in=tuple(loaders.tools(lora, model)),
     )
+
+
+def _unreadable(dtypes: tuple[str, ...], problem: str) -> Description:
+    return Description((), True, (), 0, (), (), (), False, dtypes, (problem,), ())
 
 
 def _problems(lora: Lora) -> tuple[str, ...]:

@@ -28,7 +28,10 @@ def scheduler_steps(checkpoint: Checkpoint) -> int | None:
 
 
 def most_skipped(step: int | None, *, is_fp16: bool) -> int:
-    """Return how many optimizer steps a gradient scaler may plausibly have skipped by this step."""
+    """Return how many optimizer steps a gradient scaler may plausibly have skipped by this step.
+
+    A scaler backs off up to some 16 times at the start, then about once in 2,000 steps.
+    """
     return 32 + (step or 0) // 1000 if is_fp16 else 0
 
 

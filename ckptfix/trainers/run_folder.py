@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ckptfix.core.wording import listed
 from ckptfix.saves import other_saves, run_names, save_order
-from ckptfix.saves.accelerate_state import OPTIMIZER, RANDOM_STATE, STATE_FILES
+from ckptfix.saves.accelerate_state import OPTIMIZER, STATE_FILES
 from ckptfix.saves.folder import TENSOR_SUFFIXES
 from ckptfix.saves.run_names import NUMBERED_NAME, Listing, as_diffusers_lists, number, position
 from ckptfix.saves.save_order import UnorderedError as UnorderedError
@@ -156,7 +156,8 @@ def _saves(run: Path) -> list[Path]:
 
 def _is_abandoned(entry: Path) -> bool:
     """Return whether this is an unfinished save under the temporary name that a script renames when it is done."""
-    return bool(re.search(r"^te?mp[-_.]|[-_.]te?mp$", entry.name)) and not os.path.isfile(entry / RANDOM_STATE)  # noqa: PTH113
+    is_temporary = re.search(r"^te?mp[-_.]|[-_.]te?mp$", entry.name)
+    return bool(is_temporary) and not any((*entry.glob("random_states_*"), *entry.glob("rng_state*")))
 
 
 def _with_optimizer(run: Path) -> list[Path]:

@@ -117,6 +117,8 @@ def test_a_peft_file_keeps_the_alpha_of_its_config(tmp_path):
     assert Report("inspect", tmp_path / "checkpoint-4", *command, 4).finding("alpha-differs")["needs"].endswith(" 16")
     needs = Report("inspect", tmp_path / "checkpoint-4", *command, 8)["findings"][0]["needs"]
     assert needs == "pass --rank 4 --lora_alpha 16"
+    (tmp_path / "adapter_config.json").write_text("{")
+    assert "adapter_config.json" in Report("inspect", lone)["lora"]["problems"][0]
 
 
 def test_a_bare_lora_on_unusual_layers_is_rebuilt(tmp_path):
