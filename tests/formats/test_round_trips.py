@@ -76,7 +76,7 @@ def rewritten(folder, value, **options):
 
 
 @pytest.mark.parametrize("dtype", TORCH_DTYPES, ids=str)
-@settings(max_examples=8)
+@settings(max_examples=15)
 @given(data=st.data())
 def test_strided_views_of_a_shared_storage_survive_in_both_directions(tmp_path, dtype, data):
     views = data.draw(views_of_one_storage(dtype))

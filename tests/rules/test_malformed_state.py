@@ -14,7 +14,7 @@ ODD_TENSORS = [torch.ones(()), torch.ones(0), torch.ones(3, 2), torch.ones(4, 8,
 FILES = ["optimizer.bin", "scheduler.bin", "random_states_0.pkl", "pytorch_lora_weights.bin"]
 
 
-@settings(max_examples=120)
+@settings(max_examples=200)
 @given(name=st.sampled_from(FILES), odd=st.sampled_from([*ODD_VALUES, *ODD_TENSORS, "delete"]), data=st.data())
 def test_no_wrong_value_gives_a_traceback_or_a_half_repair(tmp_path, name, odd, data):
     shutil.rmtree(tmp_path / "run", ignore_errors=True)

@@ -167,7 +167,8 @@ optimizer.step()
 """)
     report = Report.of(forks("verify", "--json", healthy, "--", sys.executable, script).report, 0)
     assert (report["verdict"], report.codes) == ("proved", {"unchecked"})
-    assert "strength-not-restored" in forks("verify", healthy, "--lora-alpha", 8, "--", sys.executable, script).stdout
+    weaker = forks("verify", "--json", healthy, "--lora-alpha", 8, "--", sys.executable, script)
+    assert "strength-not-restored" in Report.of(weaker.report, weaker.status).codes
 
 
 def test_a_script_that_is_not_there_or_cannot_be_watched_is_not_run(folder):

@@ -2,6 +2,7 @@
 
 import runpy
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 from unittest import mock
@@ -73,13 +74,13 @@ def test_the_optimizers_of_two_models_with_the_same_shapes_may_come_in_any_order
     assert forks("verify", "--json", FOLDER, "--", *RESUME).report["verdict"] == "proved"
 
 
-def test_another_alpha_is_found_for_an_adapter_in_a_folder(forks):
+def test_another_alpha_is_found_for_an_adapter_in_a_folder():
     train(ADAPTER_IN_FOLDER)
     assert Report("inspect", FOLDER, "--", *RESUME).exit_code == 0
     assert "arguments-differ" in Report("inspect", FOLDER, "--", *RESUME, "--strength", "4").codes
     Path("train.py").write_text(SCRIPT % ADAPTER_IN_FOLDER.replace("args.strength", "4"))
-    guarded = forks("run", "--", *RESUME)
-    assert (guarded.status != 0, "0.5 x the strength" in guarded.stderr) == (True, True)
+    guarded = subprocess.run([sys.executable, "-m", "ckptfix", "run", "--", *RESUME], capture_output=True, text=True)
+    assert (guarded.returncode, "0.5 x the strength" in guarded.stderr) == (1, True)
     Path(FOLDER, "unet_lora/adapter_model.safetensors").unlink()
     assert Report("inspect", FOLDER)["verdict"] == "lost"
 
