@@ -45,7 +45,7 @@ class Recorder:
         self._first_modes = self._switched_modes = self._first_settings = ""
         self._obstacle: str | None = None
         self._steps = self._epochs = self._trained = 0
-        self._is_accumulating = self._has_stepped = False
+        self._is_accumulating = self._awaits_first_batch = False
         self._at_next_batch: States = {}  # The script asked for its first batch after the step before with these.
         self._patience = _PATIENCE
         self._seed_at_save = self.seed
@@ -59,7 +59,7 @@ class Recorder:
         if not self._first_settings:
             self._first_modes, self._first_settings = modes, model_settings.digest(self._models())
         self._switched_modes = "" if modes == self._first_modes else modes
-        self._is_accumulating, is_first_since_step, self._has_stepped = True, self._has_stepped, False
+        self._is_accumulating, is_first_since_step, self._awaits_first_batch = True, self._awaits_first_batch, False
         if is_first_since_step:
             self._at_next_batch = {}
         self._passes.note(is_new_batch=bool(asked))
@@ -108,7 +108,7 @@ class Recorder:
 
     def stepped(self, *, was_taken: bool) -> None:
         """Note a call of the optimizer's `step`, which is not taken while gradients are being accumulated."""
-        self._steps, self._has_stepped = self._steps + 1, True
+        self._steps, self._awaits_first_batch = self._steps + 1, True
         self._is_accumulating &= not was_taken
         if self._exchange.ranks > 1:
             rank = self._rank(is_saving=False)
@@ -140,7 +140,8 @@ class Recorder:
             obstacle = "the script had left its loop in the middle of an epoch"
         self._seed_at_save, self._saved_epoch = torch.initial_seed(), self.epoch
         self._passes.saved()
-        self._has_stepped = True  # The next batch is the one after the save, also in the middle of an accumulation.
+        # The next batch is the one after the save, also in the middle of an accumulation.
+        self._awaits_first_batch = True
         return Position(
             self._as_when_left(self.epoch, ranks),
             None if obstacle else loop,

@@ -61,9 +61,8 @@ class Watcher:
         self._loaded_schedules: dict[int, State] = {}
         self._stepped: list[Any] = []  # This holds an optimizer that took the place of the one that was loaded.
         self._jump: str | None = None
-        self._by_design: set[str] = (
-            set()
-        )  # The load was right, and the training loop may cause failures of these codes.
+        # The load was right, and the training loop may cause failures of these codes.
+        self._by_design: set[str] = set()
         self._watch: OverflowFinder | None = None
         self._steps: Steps | None = None
         self._has_loaded = self._is_stepping = False
