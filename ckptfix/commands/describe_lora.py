@@ -48,6 +48,8 @@ def describe(resume: Resume | None) -> Description | None:
         return _unreadable(tuple(dtypes), problem)
     if not lora.layers:
         return None
+    if base and base_models.misfit(lora, base.shapes, base.location):
+        stated = None
     model = stated or (BaseModel() if stems.OTHER in lora.components else base_models.recognise(lora, file.metadata))
     layers = lora.layers.values()
     return Description(

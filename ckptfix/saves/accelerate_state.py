@@ -72,6 +72,8 @@ class SavedOptimizer:
         state.update(self.unowned)
         kind, keys = self.kind, {key for slot in self.slots for key in slot.state}
         called = class_signs.name_of(self.groups[0], keys) if kind is OptimizerKind.OTHER and self.groups else None
+        if kind is OptimizerKind.ADAMW_8BIT and not keys and "t_alpha" not in self.groups[0]:
+            called = "a kind of Adam"  # Without a state, many others look like an older bitsandbytes'.
         return Optimizer(kind, groups, state, identity.certainty, identity.evidence, self.extra, identity.basis, called)
 
     @property

@@ -29,6 +29,12 @@ def test_a_healthy_run_is_judged_and_left_alone(folder):
     assert (contents(folder.parent), latest(folder)) == (before, "checkpoint-4")
 
 
+def test_its_optimizer_without_a_state_is_not_called_8_bit(folder):
+    with editing(folder / "optimizer.bin") as saved:
+        saved["state"].clear()
+    assert "a kind of Adam" in cli("inspect", folder).stdout
+
+
 def test_latest_leaves_out_a_temporary_save_and_takes_a_rolling_one_for_the_same_step(folder):
     shutil.copytree(folder, folder.with_name("checkpoint-4-rolling"))
     (folder.with_name("checkpoint-6-tmp")).mkdir()

@@ -85,7 +85,7 @@ class DataPosition:
 
 def _sentence(outcome: Outcome) -> str:
     if outcome.obstacle:
-        return f"the data is left as the script has it, since {outcome.obstacle}"
+        return f"the data is left as the script has it, since {outcome.obstacle}. The resume may not be exact"
     return f"continuing {outcome.where}" + "".join(f"; {caveat}" for caveat in outcome.caveats)
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from ckptfix.core.checkpoint import Checkpoint, Name
 from ckptfix.core.errors import UnsupportedError
 from ckptfix.core.sources import Fact, Source
-from ckptfix.core.target import Libraries, Loader, Method, Reception, Resume, Target, WantedWeight
+from ckptfix.core.target import Base, Libraries, Loader, Method, Reception, Resume, Target, WantedWeight
 from ckptfix.core.wording import listed
 from ckptfix.formats.safetensors import Safetensors
 from ckptfix.models.lora import adapter, foreign_keys, keys, known_models
@@ -94,9 +94,10 @@ def saved(
         {name: tensor for name, tensor in lora.tensors.items() if not keys.is_surplus(name)}, lora.settings
     )
     variant = "DoRA" if described.is_dora else "rsLoRA" if described.is_stabilized else "LoRA"
+    family = "LoRA" if target.base and _fits_no_layer(lora, target.base) else model.family
     checkpoint = state.read(
         folder,
-        model.family.replace("LoRA", variant) if lora.weights else "no usable weights",
+        family.replace("LoRA", variant) if lora.weights else "no usable weights",
         lora.weights,
         naming
         or (
@@ -106,6 +107,13 @@ def saved(
         ),
     )
     return replace(checkpoint, spare_weights=lora.spares, adapter=described if described.ranks else None)
+
+
+def _fits_no_layer(lora: SavedLora, base: Base) -> bool:
+    """Return whether the base's transformer has none of the adapted layers, and so can't give the LoRA its name."""
+    downs = {name.sibling("weight"): tensor for name, tensor in lora.tensors.items() if name.part == keys.A}
+    fitting = (name for name, down in downs.items() if base.shapes.get(name, ())[1:] in (down.shape[1:], (1,)))
+    return any(name.component == "transformer" for name in base.shapes) and not any(fitting)
 
 
 def clues(checkpoint: Checkpoint, lora: SavedLora, family: str) -> Clues:

@@ -1,6 +1,7 @@
 """LoRAs of the transformers that are known only from generated data, and of their scripts."""
 
 import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -264,7 +265,11 @@ def test_a_list_that_was_logged_as_text_is_compared_by_its_items(flags, exit_cod
 def test_a_base_of_another_family_is_found():
     trained(WAN)
     BUILDERS[QWEN]().save_pretrained("other/transformer")
-    assert "base-differs" in Report("inspect", "checkpoint-4", "--base", "other").codes
+    report = Report("inspect", "checkpoint-4", "--base", "other")
+    assert "base-differs" in report.codes
+    assert report["checkpoint"]["kind"] == "LoRA"
+    lone = shutil.copy("checkpoint-4/pytorch_lora_weights.safetensors", "lone.safetensors")
+    assert Report("inspect", lone, "--base", "other")["lora"]["models"][0] == "Wan"
 
 
 def script_with(config):

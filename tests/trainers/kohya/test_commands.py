@@ -187,6 +187,7 @@ def test_the_hook_takes_an_untrained_weight_that_the_state_dict_copies():
     ("given", "differs"),
     [
         (["conv_dim=2.0", "dropout=0.1"], False),
+        (["conv_dim=2", "conv_alpha=1.0", "train_t5xxl=False"], False),
         ([], True),
         (["conv_dim=4"], True),
         (["conv_dim=2", "conv_alpha=8"], True),

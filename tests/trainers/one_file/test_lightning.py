@@ -28,6 +28,14 @@ def test_a_healthy_run_is_judged_and_left_alone():
     assert (cli("latest", ".").stdout, contents(Path())) == (f"{LAST}\n", before)
 
 
+@pytest.mark.parametrize(
+    ("words", "is_missing"), [("--ckpt_path=last", True), ("resume_from=last", True), ("--pooling last", False)]
+)
+def test_last_is_missed_only_if_the_command_resumes_from_it(words, is_missing):
+    path = LAST.rename(LAST.with_name("other.ckpt"))
+    assert ("last-missing" in Report("inspect", path, "--", "python", "train.py", *words.split()).codes) == is_missing
+
+
 def test_latest_leaves_out_files_with_only_weights_and_finds_a_second_last():
     fit("checkpoints", 16, save_weights_only=True, save_last=False, filename="best")
     assert cli("latest", ".").stdout == f"{LAST}\n"

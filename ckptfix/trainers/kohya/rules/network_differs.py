@@ -20,6 +20,8 @@ from ckptfix.trainers.kohya import run_files
 
 CODE = "network-differs"
 _HARMLESS = {"dropout", "rank_dropout", "module_dropout", "verbose"}
+_PLAIN = ("networks.lora", "networks.lora_flux")
+_DEFAULTS = {"conv_alpha": "1", "train_blocks": "all", "split_qkv": "False", "train_t5xxl": "False"}  # Of `_PLAIN`.
 _WITH_TEXT_ENCODERS = ("train_network.py", "sdxl_train_network.py", "flux_train_network.py")
 _UNET_ONLY, _TEXT_ONLY = "network_train_unet_only", "network_train_text_encoder_only"
 
@@ -49,7 +51,7 @@ def _of_models(resume: Resume, command: Command, *, is_whole: bool) -> Iterator[
 
 def _adapts_both(command: Command) -> bool:
     """Return whether this is kohya's plain LoRA, with no argument that may leave a model out."""
-    is_plain = command.flags["network_module"] in ("networks.lora", "networks.lora_flux")
+    is_plain = command.flags["network_module"] in _PLAIN
     return is_plain and command.script in _WITH_TEXT_ENCODERS and "network_args" not in command.flags
 
 
@@ -61,7 +63,9 @@ def _of_arguments(resume: Resume, command: Command) -> Iterator[Finding]:
         return
     saved = {key: str(value) for key, value in saved.items() if value is not None}
     given = kohya_flags.pairs(command, "network_args")
-    if changed := sorted(key for key in {*saved, *given} - _HARMLESS if not _is_same(saved.get(key), given.get(key))):
+    defaults = _DEFAULTS if command.flags["network_module"] in _PLAIN else {}
+    then, now = defaults | saved, defaults | given
+    if changed := sorted(key for key in {*then, *now} - _HARMLESS if not _is_same(then.get(key), now.get(key))):
         words = shlex.join(f"{key}={value}" for key, value in saved.items())
         needs = f"pass --network_args {words}" if words else "remove --network_args"
         message, is_silent = f"it was trained with another {listed(changed)}", any("alpha" in key for key in changed)

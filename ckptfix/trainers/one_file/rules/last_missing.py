@@ -13,6 +13,7 @@ from ckptfix.core.target import Resume
 from ckptfix.targets.scripts import script_text
 
 CODE = "last-missing"
+_TYPED = re.compile(r"(resume|ckpt|checkpoint|restore|continue)[\w.-]*[ =]last( |$)")  # Also Hydra's `key=value`.
 
 
 def check(resume: Resume) -> Iterator[Finding]:
@@ -20,7 +21,7 @@ def check(resume: Resume) -> Iterator[Finding]:
     path = path / resume.loader.gate if path.is_dir() else path
     if command is None or resume.loader.behavior.name != "Lightning" or not path.is_file():
         return
-    is_typed = any(word.rpartition("=")[2] == "last" for word in command.words[command.script_at + 1 :])
+    is_typed = _TYPED.search(" ".join(command.words[command.script_at + 1 :]))
     is_fixed = re.search(r"""ckpt_path\s*=\s*["']last["']\s*[,)]""", script_text.source(command) or "")
     if (is_typed or is_fixed) and not any(path.parent.glob("last*.ckpt")):
         needs = shlex.join(["cp", str(path), str(path.with_name("last.ckpt"))])
