@@ -11,6 +11,7 @@ from ckptfix.commands.runs.survey import Row, Survey
 from ckptfix.core.findings import Safety, Verdict
 from ckptfix.core.wording import count, listed
 from ckptfix.rules import unchecked
+from ckptfix.trainers.one_file.run_files import SUFFIXES
 
 _BAR_WIDTH = 8
 _STYLES = {Verdict.RESUMES: "green", Verdict.RESUMES_IF: "yellow", None: "dim"}
@@ -54,6 +55,9 @@ def repair(result: RunRepair, call: Call, words: Sequence[str], dry_run: bool) -
     loaders = (row.inspection.resume.loader for row in result.survey.rows if row.inspection and row.inspection.resume)
     if result.set_aside and not dry_run and any(each.choice.is_custom and not each.progress for each in loaders):
         sentences.append("If your script takes every entry of this folder for a save, move .ckptfix out of it. ")
+    fixed = [name for name in result.set_aside if name.endswith(SUFFIXES) and not any(map(str.isdecimal, name))]
+    if fixed and result.survey.picked and not call.target.command:
+        sentences.append(f"A script that resumes from {fixed[-1]} must now be given {result.survey.picked.path.name}. ")
     undo_command = replace(call, target=type(call.target)()).line("undo")
     undo_hint = f"To take that back: {undo_command}. " if sentences and not dry_run else ""
     survey(

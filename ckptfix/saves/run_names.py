@@ -24,6 +24,7 @@ class Listing:
     # Without a `latest` of the trainer's, the checkpoints are in their true order, and the pick is the furthest.
     has_latest: bool = True
     doubt: str | None = None  # This says why that may not be the one to go on from.
+    if_unparsable: str = "crash on"  # This says what `latest` does when it meets such a name.
 
 
 def number(path: Path) -> int | None:

@@ -160,6 +160,7 @@ def test_a_folder_of_several_jobs_asks_for_one(job):
         ("steps: 5", "steps: 50", None),
         ("name: mylora", "name: other", "set `name: mylora`"),
         ("training_folder: output", "training_folder: other", "set `training_folder: /"),
+        ("train_text_encoder: false", "train_text_encoder: true", "set `train_text_encoder: false`"),
         ("type: lora", "type: lora\n      network_kwargs: {only_if_contains: [single]}", "set `only_if_contains: []`"),
     ],
 )
@@ -170,3 +171,18 @@ def test_a_config_that_leads_elsewhere_or_to_other_layers_is_named(job, tmp_path
     (tmp_path / "job.yaml").write_text(text.replace(old, new))
     report = Report("inspect", job, "--", "python", "run.py", "job.yaml")
     assert report.finding("config-differs")["needs"].startswith(needs) if needs else report.exit_code == 0
+
+
+def test_a_training_folder_with_lora_in_its_path_hides_the_saves(job):
+    text = (job / "config.yaml").read_text()
+    (job / "config.yaml").write_text(re.sub("training_folder: .*", "training_folder: Flux_LoRA", text))
+    assert "has `_LoRA` in its path" in Report("inspect", job).finding("config-differs")["message"]
+
+
+def test_a_copy_under_a_new_name_does_not_find_the_saves_of_the_old_one(job):
+    copy = shutil.copytree(job, job.with_name("mylora_v2"))
+    (copy / "config.yaml").write_text((job / "config.yaml").read_text().replace("name: mylora", "name: mylora_v2"))
+    assert "would not find the saves of mylora" in Report("inspect", copy).finding("config-differs")["message"]
+    for file in copy.glob("mylora*"):
+        file.rename(file.with_name(file.name.replace("mylora", "mylora_v2")))
+    assert Report("repair", copy)["verdict"] == "resumes"

@@ -35,6 +35,11 @@ def test_its_optimizer_without_a_state_is_not_called_8_bit(folder):
     assert "a kind of Adam" in cli("inspect", folder).stdout
 
 
+def test_a_name_without_a_number_makes_it_start_a_new_run(folder):
+    shutil.copytree(folder, folder.with_name("checkpoint-best"))
+    assert "start a new run" in Report("inspect", folder.parent).finding("latest-fails")["message"]
+
+
 def test_latest_leaves_out_a_temporary_save_and_takes_a_rolling_one_for_the_same_step(folder):
     shutil.copytree(folder, folder.with_name("checkpoint-4-rolling"))
     (folder.with_name("checkpoint-6-tmp")).mkdir()

@@ -116,10 +116,14 @@ def undo_run(run: Path, *, dry_run: bool) -> Undo:
             undo.undo(path, known=known)
         with disk.locked(run):
             aside.restore(run)
-    restored = [f"{result.path.name}/{name}" for result in undone for name in result.restored]
-    removed = tuple(f"{result.path.name}/{name}" for result in undone for name in result.removed)
+    restored = [_in_run(result.path, name) for result in undone for name in result.restored]
+    removed = tuple(_in_run(result.path, name) for result in undone for name in result.removed)
     repairs = sum(result.repairs for result in undone) + len(set_aside)
     return Undo(run, repairs, (*(folder.name for folder in set_aside), *restored), removed)
+
+
+def _in_run(save: Path, name: str) -> str:
+    return f"{save.name}/{name}" if save.is_dir() else name
 
 
 def clean_run(run: Path, *, dry_run: bool) -> Clean:

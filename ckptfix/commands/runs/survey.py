@@ -74,11 +74,14 @@ class Survey:
     findings: tuple[Finding, ...]
     is_named: bool = False  # The command names the checkpoint to take, and doesn't leave that to `latest`.
     has_latest: bool = True  # The trainer is known to have a `latest` like that of diffusers' scripts.
+    is_in_doubt: bool = False  # The pick has trained furthest, and may not be the newest.
 
     @property
     def chooser(self) -> str:
         """Return the words for what picks the checkpoint, for use in a message."""
-        return "the command" if self.is_named else "`latest`" if self.has_latest else "a resume from the newest"
+        if self.is_named or self.has_latest:
+            return "the command" if self.is_named else "`latest`"
+        return "a resume from the furthest" if self.is_in_doubt else "a resume from the newest"
 
     @property
     def picked(self) -> Row | None:
@@ -129,7 +132,7 @@ def survey(run: Path, target: Target, *, quick: bool = False) -> Survey:
         checkpoints, doubts = listing.checkpoints, [latest_fails.of_restart(listing.checkpoints[-1], str(error))]
     except run_folder.UnorderedError as error:
         checkpoints, doubts = listing.checkpoints, [unchecked.finding(str(error))]
-    wanted = resumes_elsewhere.named_folder(target)
+    wanted = resumes_elsewhere.named_save(target, run)
     named = tuple(path for path in checkpoints if wanted and path.resolve() == wanted.resolve())[-1:]
     picks = named or listing.picks
     rows = []
@@ -139,7 +142,7 @@ def survey(run: Path, target: Target, *, quick: bool = False) -> Survey:
     if rows and all(row.trouble for row in rows):
         raise UnsupportedError(rows[-1].trouble)
     has_latest = listing.has_latest and not resumes_elsewhere.has_own_way(target)
-    partial = Survey(run, tuple(rows), picks, (), is_named=bool(named), has_latest=has_latest)
+    partial = Survey(run, tuple(rows), picks, (), is_named=bool(named), has_latest=has_latest, is_in_doubt=bool(doubts))
     naming_findings = () if named else (*of_names(listing, target), *_order_findings(partial), *doubts)
     of_saves = (*_pick_findings(partial), *islice(_inherited_findings(partial), 1), *_stall_findings(rows))
     return replace(partial, findings=(*naming_findings, *of_saves, *_pipeline_findings(run, target)))
@@ -219,6 +222,7 @@ def _pick_findings(run: Survey) -> Iterator[Finding]:
         fix = latest_fails.setting_aside(lost, run.rows[-len(lost) - 1].path)
     elif row.verdict is Verdict.LOST:
         why = "which is lost"
+        needs = f"give the command {run.newest_good.path} instead" if run.is_named and run.newest_good else None
     elif row.verdict is Verdict.REPAIRABLE:
         why, fix = "which needs repair", Fix(Safety.EXACT, "repair it", ())
     else:

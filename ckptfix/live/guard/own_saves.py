@@ -1,7 +1,8 @@
 """Guard a script that saves and loads by itself, at torch's own level. It yields to accelerate and the Trainer.
 
 Here the hook doesn't know what the script's files mean to it. So it repairs nothing and only reports on a resume. Its
-one stop keeps a run that has gone NaN from writing its state, and from deleting an earlier save.
+one stop keeps a run that has gone NaN from writing its state. A save that such a run deletes is put back if the run
+then saves or trains on. If it doesn't, the script has given up that run on purpose, as a sweep does with a trial.
 """
 
 import linecache
@@ -21,6 +22,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from ckptfix.core.errors import ResumeError
 from ckptfix.core.wording import count, listed
 from ckptfix.live.guard import messages, stops
+from ckptfix.live.guard.held_files import HeldFiles
 from ckptfix.live.process import describing, naming, read_files, tensors
 from ckptfix.rules.weights import weights_not_finite
 from ckptfix.saves.folder import TENSOR_SUFFIXES
@@ -54,6 +56,7 @@ class OwnSaves:
         self._optimizers: set[int] = set()
         self._norms: weakref.WeakSet[Any] = weakref.WeakSet()  # These trained layers began with sound statistics.
         self._folders: set[Path] = set()  # The script's saves are in these.
+        self._deleted = HeldFiles()  # The script has deleted these since its last step, after it had gone NaN.
         self._has_told = self._is_to_tell = self._is_listening = False
 
     def reading(self, path: Path, error: BaseException | None) -> None:
@@ -67,6 +70,8 @@ class OwnSaves:
                 self._listen()  # The script may open this file for a new save before its first step.
 
     def stepping(self, optimizer: Any, *, has_closure: bool) -> None:
+        if self._deleted:
+            self._settle_deletions(optimizer)
         self._recent.append(weakref.ref(optimizer))
         self._steps += 1
         if self._steps <= _FIRST_STEPS and not self._is_yielding():
@@ -100,6 +105,13 @@ class OwnSaves:
             if self._is_to_tell and not _may_call_save_state():
                 self._tell()
 
+    def _settle_deletions(self, optimizer: Any) -> None:
+        """Stop if the run that had gone NaN steps again, and otherwise let the saves that it deleted go."""
+        if not any(recent() is optimizer for recent in self._recent):
+            self._recent.clear()
+        self._require_health("The run was to train on after it had deleted a save")
+        self._deleted.release()
+
     def _tell(self) -> None:
         if not self._has_told:
             messages.say(_PARTLY)
@@ -110,16 +122,23 @@ class OwnSaves:
         return describing.parameters(optimizers.values())
 
     def _require_health(self, outcome: str, limit: float = torch.inf) -> None:
+        if fault := self._fault(limit):
+            self._deleted.put_back()
+            raise messages.stopping(ResumeError(f"{fault}. {outcome}, and the earlier saves are still there."))
+
+    def _fault(self, limit: float = torch.inf) -> str | None:
+        """Return what has gone NaN in the run, or None if it can train on."""
         trained = self._trained()
         if spoiled := sum(_has_diverged(tensor, limit) for tensor in trained):
-            message = f"{spoiled:,} of {count(len(trained), 'trained weight')} have become NaN or infinite"
-            raise messages.stopping(ResumeError(f"{message}. {outcome}, so the earlier saves are still there."))
-        if spoiled := sum(map(_has_spoiled_statistics, self._norms)):
+            return f"{spoiled:,} of {count(len(trained), 'trained weight')} have become NaN or infinite"
+        held = set(map(id, trained))
+        if spoiled := sum(_has_spoiled_statistics(norm) for norm in self._norms if id(norm.weight) in held):
             message = f"the running statistics of {count(spoiled, 'norm layer')} have become NaN or infinite"
             if len(self._optimizers) == 1:
-                raise messages.stopping(ResumeError(f"{message}. {outcome}, so the earlier saves are still there."))
+                return message
             self._norms = weakref.WeakSet(norm for norm in self._norms if not _has_spoiled_statistics(norm))
             messages.say(f"warning: {message}. {weights_not_finite.ONLY_IN_EVAL}")
+        return None
 
     def _note_norms(self, optimizer: Any) -> None:
         """Find the norm layers that an optimizer trains. A batch that a scaler skips still spoils their statistics."""
@@ -169,8 +188,13 @@ class OwnSaves:
         if not self._steps and Path(args[0]).absolute() in self._read.paths and not self._is_yielding():
             with stops.attempting("the script's resume"):
                 self._read.compare_now()
-        elif self._is_save(Path(args[0])):
-            self._require_health(f"{Path(args[0]).name} was left as it is")
+        elif not self._is_save(path := Path(args[0])):
+            return
+        elif event == "open" or os.name == "nt":  # Windows can't delete a file that is open.
+            self._require_health(f"{path.name} was left as it is")
+        elif fault := self._fault():
+            messages.say(f"warning: {fault}, and the script deletes {path.name}")
+            self._deleted.hold(path)
 
     def _is_save(self, path: Path) -> bool:
         """Return whether this is a file in a folder of saves, or a folder that is one save among others."""

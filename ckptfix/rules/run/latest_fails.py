@@ -31,7 +31,8 @@ def of_names(listing: Listing) -> Iterator[Finding]:
     elif strays:
         names = listed(path.name for path in strays)
         needs = f"move {names} out of the folder, or to a name that doesn't start with `checkpoint`"
-        yield Finding(CODE, Severity.ERROR, f"`latest` would crash on {names}", strays[0].name, needs=needs)
+        message = f"`latest` would {listing.if_unparsable if listing.unparsable else 'crash on'} {names}"
+        yield Finding(CODE, Severity.ERROR, message, strays[0].name, needs=needs)
     elif len(listing.picks) > 1:
         message = f"`latest` may take {listed((path.name for path in listing.picks), conjunction='or')}"
         needs = "move all but one of them out of the folder"

@@ -5,7 +5,8 @@ don't load a copy that `--output` made elsewhere, and a trailing slash leaves th
 the highest name that starts with `checkpoint-`. transformers' Trainer and kohya take the path as it is. A script of
 your own may sort the names as text, which puts 5 after 10, or read its step from a path that ends in a slash.
 
-This is said only of a script whose source shows its way, or which is absent and has a stock name.
+This is said only of a script whose source shows its way, or which is absent and has a stock name. A checkpoint that is
+one file is also compared with an argument such as `--resume out/last.pt`.
 """
 
 import os
@@ -23,7 +24,7 @@ from ckptfix.rules import unchecked
 from ckptfix.saves import run_names
 from ckptfix.targets import TypedTarget
 from ckptfix.targets.command import directory, unknown_flags
-from ckptfix.targets.scripts import naming_slips, resuming, script_text
+from ckptfix.targets.scripts import naming_slips, resuming, script_text, typed_file
 from ckptfix.targets.scripts.resuming import Resuming
 
 CODE = "resumes-elsewhere"
@@ -38,22 +39,28 @@ def check(resume: Resume) -> Iterator[Finding]:
     yield from map(unchecked.finding, target.unchecked)
     is_local_checkpoint = resume.checkpoint.form is Form.CHECKPOINT and not isinstance(folder, Label)
     if target.command and target.is_read and is_local_checkpoint and not resume.loader.picked:
-        yield from _of_command(target.command, folder)
+        file = folder / resume.loader.gate if folder.is_dir() else folder
+        typed = typed_file.of(target.command) if resume.checkpoint.is_one_file else None
+        yield from _of_file(target.command, typed, file) if typed else _of_command(target.command, folder)
 
 
 def pointed_at(target: Target, folder: Path) -> Target:
     """Return the target as it would be if its command's resume flag named this folder."""
     if target.command is None:
         return target
+    if typed := typed_file.of(target.command):
+        return replace(target, command=typed_file.pointed_at(target.command, typed, folder))
     flag = (resuming.of(target.command) or Resuming()).flag
     return replace(
         target, command=replace(target.command, flags={**target.command.flags, flag: str(folder.absolute())})
     )
 
 
-def named_folder(target: Target) -> Path | None:
-    """Return the one folder that the command is known to load. `latest` names none."""
+def named_save(target: Target, run: Path) -> Path | None:
+    """Return the one folder or file that the command is known to load. `latest` names none."""
     command = target.command
+    if command and (typed := typed_file.of(command)):
+        return typed_file.located(command, typed, run)
     way = command and resuming.of(command)
     if not (command and way):
         return None
@@ -97,6 +104,15 @@ def _of_command(command: Command, folder: Path) -> Iterator[Finding]:
         else:
             message = f"{command.script} would {_attempt(directory(command) / asked)}"
             yield _finding(message, f"--{way.flag} {_typed(command, folder)}")
+
+
+def _of_file(command: Command, typed: typed_file.TypedFile, file: Path) -> Iterator[Finding]:
+    named = typed_file.located(command, typed, file.parent)
+    if named is None:
+        yield _not_checked(f"ckptfix doesn't know where {command.script} finds {typed.path}, or what for")
+    elif not _is_same(named, file):
+        instead = f"load {named}" if named.exists() else f"not find {named}, and then fail or start at step 0"
+        yield _finding(f"{command.script} would {instead}", f"{typed.key}{_typed(command, file)}")
 
 
 def _slip(command: Command, folder: Path) -> str | None:

@@ -10,6 +10,7 @@ from ckptfix.core.target import Command
 from ckptfix.saves import step_counts
 from ckptfix.targets.command import directory
 
+_MODELS = {"train_unet": True, "train_text_encoder": False}  # These are its defaults.
 _FILTERS = ("only_if_contains", "ignore_if_contains")
 
 
@@ -25,6 +26,7 @@ class Config:
     name: str = ""
     training_folder: str = ""
     network_type: str = ""
+    trained_models: Mapping[str, bool] = field(default_factory=dict)  # This is empty if there is no `train` section.
     layer_filters: Mapping[str, list[str]] = field(default_factory=dict)  # This is empty if there is no network.
 
 
@@ -48,6 +50,7 @@ def read(path: Path | None) -> Config:
         name=name,
         training_folder=str(process.get("training_folder") or ""),
         network_type=str(network.get("type") or "").lower(),
+        trained_models={key: bool(train.get(key, default)) for key, default in _MODELS.items() if train},
         layer_filters={key: _texts(_section(network, "network_kwargs").get(key)) for key in _FILTERS if network},
     )
 

@@ -23,7 +23,7 @@ OPTIMIZER, CONFIG = "optimizer.pt", "config.yaml"
 # Wan 2.2 has two transformers, and so two files in each save.
 _FILE = re.compile(r"(.+?)(?:_([0-9]{9}))?(?:_(?:high|low)_noise)?\.safetensors")
 _CLOCK_STEPS = 0.2  # Times that are fewer seconds apart may differ only by the steps of the clock.
-_OF_OTHER_MODELS = ("_LoRA", "_refiner", "_t2i", "_cn")  # ai-toolkit passes over paths with these in them.
+OF_OTHER_MODELS = ("_LoRA", "_refiner", "_t2i", "_cn")  # ai-toolkit passes over paths with these in them.
 
 
 @dataclass(frozen=True)
@@ -127,7 +127,7 @@ def _time(path: Path) -> float:
 def candidates(folder: Path, name: str) -> list[Path]:
     """Return the entries that ai-toolkit chooses among, in its order, which decides between those of one ctime."""
     entries = [entry for entry in folder.iterdir() if entry.name.startswith(name) and entry.exists()]
-    entries = [e for e in entries if not any(word in e.name and word not in name for word in _OF_OTHER_MODELS)]
+    entries = [e for e in entries if not any(word in e.name and word not in name for word in OF_OTHER_MODELS)]
     return sorted(entries, key=lambda entry: (entry.suffix != ".safetensors", entry.suffix != ".pt"))
 
 

@@ -32,6 +32,8 @@ class Lengths:
     per_epoch: int | None
     accumulation: int
     processes: int
+    given: int  # The command tells the script that the run has this length.
+    original: int | None  # The run's first start had this length.
 
 
 def of(resume: Resume, step: int) -> Lengths | None:
@@ -50,7 +52,9 @@ def of(resume: Resume, step: int) -> Lengths | None:
     processes = max(round((step_counts.scheduler_steps(resume.checkpoint) or step) / step), 1)
     scheduled = _count(kohya_flags.pairs(command, "lr_scheduler_args"), "num_training_steps") if command else None
     planned = scheduled // processes if scheduled else _planned(resume, notes, step, length, more)
-    return Lengths(step, planned, step + more, per_epoch, accumulation, processes)
+    return Lengths(
+        step, planned, step + more, per_epoch, accumulation, processes, length, saved.count("max_train_steps")
+    )
 
 
 def _of_first_start(notes: list[run_files.Notes], step: int) -> run_files.Notes:
@@ -92,6 +96,13 @@ def _planned(resume: Resume, notes: list[run_files.Notes], step: int, length: in
     if not lengths:
         return length
     return max(lengths) if length in lengths else step + more
+
+
+def has_short_schedule(resume: Resume, run: Lengths) -> bool:
+    """Return whether the command builds a schedule for only the steps that remain, and not for the whole run."""
+    flags = resume.target.command.flags if resume.target.command else {}
+    is_by_length = (flags.get("lr_scheduler") or "constant").partition(":")[0] not in _ENDLESS
+    return is_by_length and "lr_scheduler_type" not in flags and run.given < run.planned
 
 
 def advice(resume: Resume, run: Lengths) -> str:

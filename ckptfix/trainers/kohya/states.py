@@ -124,6 +124,7 @@ def _read(variant: _Variant, folder: Folder, target: Target) -> Resume | None:
         random_state_file=state.RANDOM_STATE,
         assumptions=(
             f"It is resumed by {variant.script.file}, with --resume and the original flags.",
+            "No earlier state is needed again: a resumed run may reuse their names, and only `ckptfix run` keeps them.",
             *script_flags.precision_assumption(checkpoint, target),
         ),
         sources=dict(_sources(target)),

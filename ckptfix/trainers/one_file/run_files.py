@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ckptfix.core.errors import CkptfixError
 from ckptfix.core.tensor import tensors_in
+from ckptfix.formats import values
 from ckptfix.saves.folder import Folder
 from ckptfix.saves.run_names import Listing
 from ckptfix.saves.save_order import COPY_SECONDS
@@ -19,6 +20,7 @@ from ckptfix.trainers.one_file import parts as in_file
 SUFFIXES = (".pt", ".pth", ".ckpt", ".pth.tar", ".pt.tar")
 _NAMED_LIKE_A_SAVE = re.compile(r"(?i)ckpt|checkpoint|last|latest|snapshot|epoch|step|iter")
 _NAMED_LIKE_A_PART = re.compile(r"(?i)optim|sched|scaler|rng|(^|[-_.])ema|cache|latent|embed")
+_NAMED_LIKE_AN_END = re.compile(r"(?i)^(?!.*pre.?train).*(ckpt.|checkpoint|last|latest|final|best|interrupt)")
 _NUMBER = re.compile(r"[0-9]+(?:\.[0-9]+)?")
 _SAMPLE = 3  # A folder may hold thousands of cached tensors, so only so many files of one name are opened to see.
 
@@ -31,6 +33,7 @@ class _Header:
     is_state: bool = False
     progress: tuple[int, ...] = ()  # A later save has a higher one.
     shapes: frozenset[tuple[int, ...]] = frozenset()
+    rate: float | None = None  # This is the learning rate that its first optimizer was set to.
 
 
 def saves(run: Path) -> Listing | None:
@@ -94,11 +97,20 @@ def _doubt(sound: Sequence[Path]) -> str | None:
     furthest, newest = sound[-1], max(sound, key=_time)
     if other := next((file for file in sound if _header(file).shapes != _header(furthest).shapes), None):
         return f"{furthest} and {other.name} hold different models; name the one to resume from"
+    other = next((file for file in reversed(sound) if _is_other_stage(furthest, file)), None)
+    if other:
+        return f"{furthest} has trained furthest, but {other.name} has another rate; name the one to resume from"
     # Lightning adds a version to a name that an earlier attempt has taken.
     is_later = _time(newest) > _time(furthest) + COPY_SECONDS or bool(re.search(r"-v[0-9]+\.ckpt$", newest.name))
     if _header(newest).progress < _header(furthest).progress and is_later:
         return f"{furthest} has trained furthest, but {newest.name} was saved later; name the one to resume from"
     return None
+
+
+def _is_other_stage(furthest: Path, file: Path) -> bool:
+    """Return whether the furthest file may be the pretrained model of the run that saved the other."""
+    is_of_run = _pattern(furthest) == _pattern(file) or _NAMED_LIKE_AN_END.search(furthest.name)
+    return not is_of_run and _header(furthest).rate != _header(file).rate
 
 
 def _order(file: Path) -> tuple[object, ...]:
@@ -136,5 +148,7 @@ def _header_at(file: Path, *version: int) -> _Header:
         return _Header(is_damaged=bool(read.damage))
     # A step may count within its epoch, and an optimizer may have been started again.
     progress = (parts.count(parts.epoch), parts.steps, parts.optimizer_steps)
-    shapes = frozenset(tensor.shape for tensor in tensors_in(parts.at(parts.models[0])))
-    return _Header(is_state=True, progress=tuple(count or 0 for count in progress), shapes=shapes)
+    shapes = frozenset(tensor.shape for tensor in tensors_in(parts.at(parts.models[0])) if tensor.shape[1:])
+    group = parts.at((*parts.optimizers[0], "param_groups", 0))
+    rate = values.number(group.get("initial_lr", group.get("lr"))) if isinstance(group, dict) else None
+    return _Header(is_state=True, progress=tuple(count or 0 for count in progress), shapes=shapes, rate=rate)

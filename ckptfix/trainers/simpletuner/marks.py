@@ -53,4 +53,5 @@ def saves(run: Path) -> Listing | None:
     if {pick.name.removesuffix("-rolling") for pick in picks} == {min((pick.name for pick in picks), default="")}:
         picks = picks[:1]
     checkpoints = tuple(folder for folder in numbered if folder in entries)
-    return Listing(checkpoints, picks, unparsable, is_automatic=False) if checkpoints else None
+    listing = Listing(checkpoints, picks, unparsable, is_automatic=False, if_unparsable="start a new run because of")
+    return listing if checkpoints else None

@@ -59,7 +59,11 @@ def main(words=None):
                 state["model"] = {key: tensor.half() for key, tensor in state["model"].items()}
             if args.habit == "nan-rotates-first":
                 (args.out / f"ckpt_{step - 4}.pt").unlink(missing_ok=True)
-            if "nan-opens" in args.habit:
+            if args.habit in ("nan-gives-up", "nan-only-rotates") and step > 4:
+                (args.out / "ckpt_4.pt").unlink(missing_ok=True)
+                if args.habit == "nan-gives-up":
+                    return main(["--out", "next-trial"])
+            elif "nan-opens" in args.habit:
                 with (args.out / "last.pt").open("wb") as stream:
                     torch.save(state, stream)
             elif args.habit == "nan-dumps" and step > 4:

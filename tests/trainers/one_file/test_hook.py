@@ -22,7 +22,7 @@ def test_a_healthy_resume_is_confirmed_and_ends_as_it_does_alone(out, command, f
     assert json.loads((out / "result.json").read_text())["weights"] == unbroken["weights"]
 
 
-@pytest.mark.parametrize("habit", ["nan", "nan-rotates-first", "overflows"])
+@pytest.mark.parametrize("habit", ["nan", "nan-rotates-first", "nan-only-rotates", "overflows"])
 def test_a_nan_run_is_stopped_before_it_writes_or_rotates(out, command, forks, habit):
     before, done = contents(out), forks("run", *command, "--habit", habit)
     assert (done.status != 0, "of 4 trained weights have become NaN" in done.stderr, contents(out)) == (
@@ -30,6 +30,11 @@ def test_a_nan_run_is_stopped_before_it_writes_or_rotates(out, command, forks, h
         True,
         before,
     )
+
+
+def test_a_sweep_may_delete_the_save_of_a_trial_that_it_gives_up(out, command, forks):
+    done = forks("run", *command, "--habit", "nan-gives-up")
+    assert (done.status, (out / "ckpt_4.pt").exists(), Path("next-trial/ckpt_4.pt").exists()) == (0, False, True)
 
 
 def test_a_nan_run_does_not_empty_the_file_that_it_saves_over(out, command, forks):

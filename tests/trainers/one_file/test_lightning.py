@@ -36,6 +36,13 @@ def test_last_is_missed_only_if_the_command_resumes_from_it(words, is_missing):
     assert ("last-missing" in Report("inspect", path, "--", "python", "train.py", *words.split()).codes) == is_missing
 
 
+@pytest.mark.parametrize(("arguments", "exit_code"), [("save_last=True", 1), ("dirpath=FOLDER, save_last=True", 0)])
+def test_last_is_not_found_in_an_earlier_version_folder(arguments, exit_code):
+    saved = shutil.copytree("checkpoints", "lightning_logs/version_0/checkpoints")
+    Path("train.py").write_text(f"Trainer(callbacks=[ModelCheckpoint({arguments})]).fit(model, ckpt_path='last')")
+    assert Report("inspect", saved, "--", "python", "train.py").exit_code == exit_code
+
+
 def test_latest_leaves_out_files_with_only_weights_and_finds_a_second_last():
     fit("checkpoints", 16, save_weights_only=True, save_last=False, filename="best")
     assert cli("latest", ".").stdout == f"{LAST}\n"

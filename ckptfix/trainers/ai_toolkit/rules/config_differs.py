@@ -1,7 +1,9 @@
 """The config is for another job, or builds another network than the saved one.
 
-ai-toolkit resumes from the folder `training_folder/name`, and starts at step 0 if that has no save. It drops the saved
-weights that its network has no place for, and trains on from the saved step. Put back the setting of the original run.
+ai-toolkit resumes from the folder `training_folder/name`, and starts at step 0 if no save there begins with that name.
+It takes no save whose path has `_LoRA`, `_refiner`, `_t2i` or `_cn` in it, unless the name has that too. It drops the
+saved weights that its network has no place for, and trains on from the saved step. If it trains other models, it can't
+load its optimizer, and only logs that. Put back the setting of the original run.
 """
 
 from collections.abc import Iterator
@@ -11,7 +13,7 @@ from ckptfix.core.target import Command, Resume
 from ckptfix.targets.command import directory
 from ckptfix.trainers.ai_toolkit import config
 from ckptfix.trainers.ai_toolkit.checkpoint import JobCheckpoint
-from ckptfix.trainers.ai_toolkit.saves import CONFIG
+from ckptfix.trainers.ai_toolkit.saves import CONFIG, OF_OTHER_MODELS
 
 CODE = "config-differs"
 
@@ -20,7 +22,11 @@ def check(resume: Resume) -> Iterator[Finding]:
     checkpoint, command = resume.checkpoint, resume.target.command
     if not isinstance(checkpoint, JobCheckpoint) or not checkpoint.weights:
         return
-    differences = [*_of_network(checkpoint), *(_of_place(checkpoint, command) if command else ())]
+    differences = [
+        *_of_network(checkpoint),
+        *_of_names(checkpoint),
+        *(_of_place(checkpoint, command) if command else ()),
+    ]
     yield from (Finding(CODE, Severity.WARNING, message, needs=needs, is_silent=True) for message, needs in differences)
 
 
@@ -31,6 +37,25 @@ def _of_network(checkpoint: JobCheckpoint) -> Iterator[tuple[str, str]]:
         yield f"the config has `type: {given.network_type}`, and the weights are a {saved}", f"set `type: {saved}`"
     for key in sorted(key for key, value in given.layer_filters.items() if last.layer_filters.get(key, value) != value):
         yield f"the config has another `{key}` than the job's last start", f"set `{key}: {last.layer_filters[key]}`"
+    for key, was_trained in last.trained_models.items():
+        if given.trained_models.get(key, was_trained) != was_trained:
+            yield (
+                f"the config has another `{key}` than the job's last start",
+                f"set `{key}: {str(was_trained).lower()}`",
+            )
+
+
+def _of_names(checkpoint: JobCheckpoint) -> Iterator[tuple[str, str]]:
+    """Yield a difference if the job would look into this folder, and pass over its saves."""
+    given, saved = checkpoint.config, checkpoint.job.name
+    if given.name != checkpoint.path.resolve().name:
+        return
+    if not saved.startswith(given.name):
+        message = f"the job is called {given.name}, so it would not find the saves of {saved}"
+        yield message, f"rename the saves from {saved}* to {given.name}*, and run `ckptfix repair`"
+    elif word := next((word for word in OF_OTHER_MODELS if word in given.training_folder and word not in saved), None):
+        message = f"the training_folder has `{word}` in its path, so the job would pass over its saves"
+        yield message, f"move the job to a training_folder without `{word}`"
 
 
 def _of_place(checkpoint: JobCheckpoint, command: Command) -> Iterator[tuple[str, str]]:

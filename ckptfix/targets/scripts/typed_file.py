@@ -1,0 +1,52 @@
+"""Find the one file that a command names to resume from, as with `--resume out/last.pt` or `ckpt_path=last.ckpt`."""
+
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ckptfix.core.target import Command
+from ckptfix.targets.command import directory
+from ckptfix.targets.shell_syntax import unresolved
+
+_ARGUMENT = re.compile(
+    r"(?P<key>(--|\+*)(([\w-]+\.)*(resume|restore|continue)[\w-]*|(trainer\.|fit\.)?ckpt[_-]path)[ =])"
+    r"(?P<path>[^-].*\.(pt|pth|ckpt|tar))"
+)
+_JOINED_DEPTH = 3  # A script may join the path to its output folder, which lies at most this far above its saves.
+
+
+@dataclass(frozen=True)
+class TypedFile:
+    """An argument that names a file to resume from."""
+
+    key: str  # This is what was typed before the path, with its space or its `=`.
+    path: str
+    words: slice  # The argument is these of the command's words.
+
+
+def of(command: Command | None) -> TypedFile | None:
+    """Return the command's argument for a file to resume from, if it has just one."""
+    words, found = command.words if command else (), []
+    for start in range(command.script_at + 1 if command else 0, len(words)):
+        place = slice(start, start + (1 if "=" in words[start] else 2))
+        match = _ARGUMENT.fullmatch(" ".join(words[place]))
+        if match and not unresolved(match["path"]):
+            found.append(TypedFile(match["key"], match["path"], place))
+    return found[0] if len(found) == 1 else None
+
+
+def located(command: Command, typed: TypedFile, run: Path) -> Path | None:
+    """Return the file that the argument leads to, which may be absent, or None if that is not known."""
+    as_typed, run = directory(command) / typed.path, run.resolve()
+    joined = (folder / typed.path for folder in (run, *run.parents)[:_JOINED_DEPTH])
+    found = next((path for path in (as_typed, *joined) if path.is_file()), None)
+    if (found or as_typed).parent.resolve() == run:
+        return found or as_typed
+    return None if "ckpt" in typed.key else found  # A `ckpt_path` elsewhere may be the pretrained model's.
+
+
+def pointed_at(command: Command, typed: TypedFile, file: Path) -> Command:
+    """Return the command as it would be if the argument named this file."""
+    words = list(command.words)
+    words[typed.words] = [f"{typed.key[:-1]}={file.absolute()}"]
+    return replace(command, words=tuple(words))

@@ -1,0 +1,56 @@
+"""Which file a command resumes from, and what becomes of it when that file is damaged."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.support import Report, cli, contents, editing
+
+TRAIN = ["--", "python", "train.py"]
+
+
+@pytest.mark.parametrize(
+    ("words", "needs"),
+    [
+        ("--resume out/ckpt_4.pt", None),
+        ("--resume ckpt_4.pt", None),  # The script may join it to its output folder.
+        ("--ckpt_path pretrained/base.ckpt", None),
+        ("--resume out/ckpt_2.pt", "pass --resume out/ckpt_4.pt"),
+        ("--resume-from=out/ckpt_9.pt", "pass --resume-from=out/ckpt_4.pt"),
+        ("ckpt_path=out/ckpt_2.pt", "pass ckpt_path=out/ckpt_4.pt"),
+    ],
+)
+def test_the_file_in_the_command_must_be_this_one(out, words, needs):
+    report = Report("inspect", out / "ckpt_4.pt", *TRAIN, *words.split())
+    found = [finding["needs"] for finding in report["findings"] if finding["code"] == "resumes-elsewhere"]
+    assert (report.exit_code, found) == ((1, [needs]) if needs else (0, []))
+
+
+def test_a_damaged_file_that_the_command_names_is_not_set_aside(out, command):
+    (out / "ckpt_4.pt").write_bytes(b"PK\x03\x04")
+    before, report = contents(out), Report("repair", out, "--lossy", *command)
+    assert (report.exit_code, contents(out)) == (1, before)
+    assert report.finding("latest-fails")["needs"] == "give the command out/ckpt_2.pt instead"
+    assert cli("latest", out, *command).stdout == "out/ckpt_2.pt\n"
+
+
+def test_a_script_with_a_fixed_name_gets_no_go_ahead_until_that_file_is_there_again(out):
+    (out / "ckpt_4.pt").rename(out / "last.pt").write_bytes(b"PK\x03\x04")
+    Path("train.py").write_text("import torch\ntorch.load('out/last.pt')")
+    assert Report("repair", out, "--lossy", *TRAIN).exit_code == 1
+    assert Report("inspect", out / "ckpt_2.pt", *TRAIN).finding("last-missing")["needs"].endswith(" out/last.pt")
+    shutil.copy(out / "ckpt_2.pt", out / "last.pt")
+    assert Report("inspect", out, *TRAIN).exit_code == 0
+
+
+def test_without_a_command_the_repair_says_which_name_to_resume_from(out):
+    (out / "ckpt_4.pt").rename(out / "last.pt").write_bytes(b"PK\x03\x04")
+    assert "from last.pt must now be given ckpt_2.pt" in " ".join(cli("repair", out, "--lossy").stdout.split())
+
+
+@pytest.mark.parametrize(("name", "exit_code"), [("pretrained.pt", 2), ("stage1.ckpt", 2), ("last.pt", 0)])
+def test_latest_does_not_take_a_pretrained_model_for_the_newest_save(out, name, exit_code):
+    with editing(Path(shutil.copy(out / "ckpt_4.pt", out / name))) as saved:
+        saved["step"], saved["optimizer"]["param_groups"][0]["initial_lr"] = 100, 0.5
+    assert cli("latest", out).exit_code == exit_code
