@@ -33,6 +33,7 @@ class ModelClass:
     converts: Mapping[str, Collection[str]] = field(default_factory=dict)
     # It converts these only if no block is skipped, and each has exactly one of the listed sets of layers.
     converts_blocks: Mapping[str, Collection[Collection[str]]] = field(default_factory=dict)
+    loads_no_lora: bool = False  # diffusers has no LoRA loader for it.
 
     @property
     def title(self) -> str:

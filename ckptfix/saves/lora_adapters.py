@@ -111,8 +111,13 @@ def _has_rank_as_alpha(choice: Choice, target: Target) -> bool:
 def _may_build_otherwise(target: Target) -> bool:
     """Return whether the resumed adapter may get its rank from elsewhere than the flag: a pattern, or its config."""
     flags = flag_values.of(target.command)
-    if any(keyword.arg == "rank_pattern" for call in flags.calls(passed_on.LORA) for keyword in call.keywords):
-        return True
+    keywords = (keyword for call in flags.calls(passed_on.LORA) for keyword in call.keywords)
+    return any(keyword.arg == "rank_pattern" for keyword in keywords) or may_load_config(target)
+
+
+def may_load_config(target: Target) -> bool:
+    """Return whether the script may build the resumed adapter from its files, and not from its flags."""
+    flags = flag_values.of(target.command)
     if any("Peft" in ast.unparse(call.func) for call in flags.calls("from_pretrained")):
         return True
     # These build an adapter from its files, unless the model already has one.

@@ -8,6 +8,7 @@ from ckptfix.core.errors import CkptfixError
 from ckptfix.core.target import Choice, Command, Precision, Script, Target, WantedOptimizer
 from ckptfix.core.wording import listed
 from ckptfix.saves import accelerate_state as state
+from ckptfix.saves import command_layers
 from ckptfix.targets import diffusers_scripts as stock
 
 _ADAM_DEFAULTS = {"adam_beta1": 0.9, "adam_beta2": 0.999, "adam_epsilon": 1e-8}
@@ -161,13 +162,28 @@ def assumptions(checkpoint: Checkpoint, choice: Choice, target: Target, loads: s
     if choice.is_custom:
         yield f"It is resumed by {choice.script.file}, which loads {loads}."
         if target.command:
-            yield "Its other flags build what they did before, which only `verify` and `run` can check."
+            unread = listed([*_unread_of_adapter(checkpoint, choice, target), "optimizer", "other settings"], 6)
+            yield f"Its {unread} are as before, which only `verify` and `run` can check."
     elif target.command is None:
         fitting = choice.rivals or (choice.script, *(() if target.layout else choice.alike))
         siblings = ["a sibling"] if any(script.twins for script in fitting) else []
         scripts = listed([*(script.file for script in fitting), *siblings], conjunction="or")
         yield f"It is resumed by {scripts} with the original flags (to check yours, add -- COMMAND)."
     yield from precision_assumption(checkpoint, target)
+
+
+def _unread_of_adapter(checkpoint: Checkpoint, choice: Choice, target: Target) -> Iterator[str]:
+    """Yield each setting of a LoRA that is not compared, since the script's source or the files don't tell it."""
+    flags, saved = target.command.flags if target.command else {}, checkpoint.adapter
+    if saved is None:
+        yield "model"
+        return
+    if "rank" not in flags or len(frozenset[int]().union(*saved.ranks.values())) > 1:
+        yield "rank"
+    if "lora_alpha" not in flags or not (saved.alphas or target.lora_alpha):
+        yield "alpha"
+    if not command_layers.are_known(checkpoint, choice, target):
+        yield "adapted layers"
 
 
 def precision_assumption(checkpoint: Checkpoint, target: Target) -> list[str]:

@@ -9,7 +9,7 @@ from ckptfix.core.errors import CkptfixError
 from ckptfix.core.target import Base, Command, Precision, Target
 from ckptfix.core.wording import listed
 from ckptfix.targets import base_model, command, launcher, libraries, secrets, shell
-from ckptfix.targets.scripts import kohya_flags, passed_on, trainer_arguments
+from ckptfix.targets.scripts import kohya_flags, passed_on, spelled_out, trainer_arguments
 from ckptfix.targets.shell_syntax import unresolved
 
 # If the value of one of these flags is unknown, the others can still be checked, since no default takes its place.
@@ -91,6 +91,8 @@ def _read(typed: Sequence[str]) -> tuple[Command | None, list[str]]:
     if shell.script_at(line.words) is None and (variables := list(filter(None, map(unresolved, line.words)))):
         return None, [_unresolved_message("the command", variables)]
     without_file = command.parse(typed)
+    if (words := spelled_out.words_of(without_file)) != without_file.words:
+        without_file = command.parse(words)
     if (parsed := trainer_arguments.with_file(without_file)) is None:
         return None, [
             f"the command is not checked, because ckptfix can't read {trainer_arguments.file_of(without_file)}"

@@ -24,7 +24,7 @@ _MIXINS = {
 
 
 def converted_spellings():
-    """Return a function that gives a class's `converts` and `converts_blocks`, from the descriptions of its models."""
+    """Return a function that gives the fields on a class's LoRA loader, from the descriptions of its models."""
     loaders = {
         name: getattr(diffusers.loaders, f"{mixin}LoraLoaderMixin").lora_state_dict for name, mixin in _MIXINS.items()
     }
@@ -43,6 +43,8 @@ def converted_spellings():
             for alphas in Alphas:
                 for field, found in _tried(_Probe(loader, spelling, alphas), weights):
                     entry[field][name + alphas.value] = found
+        kind = getattr(diffusers, class_name, None)
+        entry["loads_no_lora"] = kind is not None and not hasattr(kind, "load_lora_adapter")
         return {field: found for field, found in entry.items() if found}
 
     return converted

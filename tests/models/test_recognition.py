@@ -79,6 +79,13 @@ def test_a_published_model_with_the_sizes_of_another_is_not_exported_as_that_one
     assert exported(path, tmp_path).codes == {"model-unknown"}
 
 
+def test_diffusers_is_not_said_to_load_a_lora_of_a_class_that_has_no_loader(tmp_path):
+    tensors = pair("transformer.transformer_blocks.31.attn1.to_q", 2304, 2304, parts=PEFT)
+    lora = Report("inspect", save(tmp_path / "a.safetensors", tensors))["lora"]
+    has_loader = hasattr(diffusers.AllegroTransformer3DModel, "load_lora_adapter")
+    assert (lora["models"], "diffusers" in lora["loads_in"]) == (["Allegro"], has_loader)
+
+
 def test_a_video_unet_is_not_taken_for_stable_diffusion(tmp_path):
     layer = "unet.down_blocks.0.motion_modules.0.transformer_blocks.0.attn1.to_q"
     report = Report("inspect", save(tmp_path / "a.safetensors", pair(layer, 320, 320, parts=PEFT)))

@@ -1,12 +1,15 @@
 """Folders that `save_state` wrote with no hooks."""
 
+import argparse
 import json
+import os
+import shutil
 from functools import partial
 
 import pytest
 import torch
 import transformers
-from peft import LoraConfig
+from peft import LoraConfig, get_peft_model
 
 from tests import tiny_models
 from tests.runs import PlainRun
@@ -159,3 +162,35 @@ def test_nan_in_an_embedding_is_named_by_row_and_never_zeroed(tmp_path):
     report = Report("repair", folder, "--lossy")
     assert (report.exit_code, report["verdict"], contents(folder)) == (1, "lost", before)
     assert report.finding("weights-not-finite")["found"] == f"{table} (rows 5 and 197)"
+
+
+@pytest.mark.parametrize("has_twin", [False, True])
+def test_a_save_over_latest_that_stopped_after_the_weights_is_found(tmp_path, has_twin):
+    run = PlainRun({"model": tiny_models.small()})
+    latest = run.train().save(tmp_path / "out/latest")
+    for file in latest.iterdir():
+        earlier = file.stat().st_mtime - (1 if has_twin else 600)
+        os.utime(file, (earlier, earlier))
+    assert Report("inspect", latest).exit_code == 0
+    further = run.train().save(tmp_path / ("out/checkpoint-4" if has_twin else "elsewhere/checkpoint-4"))
+    shutil.copyfile(further / "model.safetensors", latest / "model.safetensors")
+    assert "stopped half-way" in Report("inspect", latest).finding("state-mixed")["message"]
+    (latest / "optimizer.bin").touch()
+    assert Report("inspect", latest).exit_code == 0
+
+
+@pytest.mark.parametrize("extra", [None, "training_args.bin", "trainer_state.json"])
+def test_a_loop_that_borrows_the_trainers_file_names_is_left_alone(tmp_path, monkeypatch, extra):
+    monkeypatch.chdir(tmp_path)
+    model = get_peft_model(tiny_models.unet(), LoraConfig(target_modules=["to_q"]))
+    run, folder = PlainRun({"model": model}).train(), tmp_path / "out/checkpoint-2"
+    model.save_pretrained(folder)
+    torch.save(run.optimizers[0].state_dict(), folder / "optimizer.pt")
+    torch.save(run.schedulers[0].state_dict(), folder / "scheduler.pt")
+    if extra == "training_args.bin":
+        torch.save(argparse.Namespace(per_device_train_batch_size=2), folder / extra)
+    elif extra:
+        (folder / extra).write_text('{"step": 2}')
+    (tmp_path / "mine.py").write_text("optimizer.load_state_dict(torch.load(path))")
+    before, report = contents(folder), Report("repair", folder, *(MINE if extra == "trainer_state.json" else []))
+    assert (report.exit_code, "own way of loading" in report["error"], contents(folder)) == (2, True, before)

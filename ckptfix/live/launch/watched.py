@@ -78,14 +78,15 @@ def for_device(device: str | None, command: Command, variables: Mapping[str, str
 
 def _with_flags(words: Sequence[str], values: Mapping[str, str | None]) -> list[str]:
     """Return the words with these flags set, or taken out if the value is None. A flag keeps its given spelling."""
-    kept, spellings, is_dropping = [], {}, False
+    kept, spellings, awaits_value = [], {}, False
     for word in words:
-        if word.startswith("--"):
-            typed = word.partition("=")[0]
-            spellings[flag := f"--{typed[2:].replace('-', '_')}"] = typed
-            is_dropping = flag in values
-        if not is_dropping:
+        typed, equals, _ = word.partition("=")
+        flag = f"--{typed[2:].replace('-', '_')}" if word.startswith("--") else ""
+        if flag in values:
+            spellings[flag] = typed
+        elif word.startswith("-") or not awaits_value:
             kept.append(word)
+        awaits_value = flag in values and not equals
     return kept + [f"{spellings.get(flag, flag)}={value}" for flag, value in values.items() if value is not None]
 
 

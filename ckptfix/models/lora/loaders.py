@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 
+from ckptfix.models import catalog
 from ckptfix.models.lora import comfyui, foreign_keys, keys, kohya, paths, peft_keys, single_file, stems
 from ckptfix.models.lora.base_models import BaseModel
 from ckptfix.models.lora.foreign_keys import Alphas
@@ -126,7 +127,8 @@ def _comfyui_stems(site: Site, family: KnownModel, lora: Lora) -> Collection[str
 def _diffusers_loads(lora: Lora, model: BaseModel) -> bool:
     """Return whether `load_lora_weights` takes the keys, as its own or through a converter that has been checked."""
     spelled, layers = spellings(lora), lora.layers.values()
-    if T5 in lora.components or stems.OTHER in lora.components:
+    known = catalog.classes().get(model.name or "")
+    if T5 in lora.components or stems.OTHER in lora.components or (known and known.loads_no_lora):
         return False
     if spelled == ["diffusers"] and has_diffusers_keys(lora):
         return is_as_diffusers_saves(lora)

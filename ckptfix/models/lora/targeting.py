@@ -1,11 +1,14 @@
 """Compare PEFT's `target_modules` with a LoRA's layers. PEFT adapts each module whose path ends in a target."""
 
+import re
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 from ckptfix.models.architectures import Architecture, unnumbered
 from ckptfix.models.catalog import depths_of
 
+ANY_START = ".*"  # A lone target that begins so is a pattern for the whole path.
 _PROJECTIONS = ({"to_q", "to_k", "to_v"}, {"q_proj", "k_proj", "v_proj"})
 _MOST_BLOCKS = 1000
 
@@ -71,6 +74,9 @@ def _projections(adapted: Collection[str]) -> Iterator[str]:
 
 
 def _is_selected(layer: str, targets: Collection[str]) -> bool:
+    if pattern := next((target for target in targets if target.startswith(ANY_START)), None):
+        with suppress(re.error):
+            return bool(re.fullmatch(pattern, layer))
     return any(ending in targets for ending in _endings(layer))
 
 

@@ -37,6 +37,12 @@ def path_of(settings: State, state_keys: set[str]) -> str | None:
     return None
 
 
+def family_of(name: str) -> str | None:
+    """Return a known class's name in lower case, or None for any other. Adam and AdamW load each other's state."""
+    known = {path.rpartition(".")[2].lower() for path in _SIGNS}
+    return next((each for each in known if name.lower() in (each, each.removesuffix("w"))), None)
+
+
 def name_of(settings: State, state_keys: set[str]) -> str | None:
     """Return what to call an optimizer in a report, or None if nothing that is known fits it."""
     if "train_mode" in settings:

@@ -4,7 +4,7 @@ The script, the rank, the adapted layers, the kind of optimizer, and flags such 
 and `--use_ema` can't change in the middle of a run. The files are sound: restore the flag that the finding names.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ckptfix.core.checkpoint import Form, OptimizerKind
@@ -13,15 +13,17 @@ from ckptfix.core.sources import Fact
 from ckptfix.core.target import Method, Resume
 from ckptfix.core.wording import count
 from ckptfix.models.lora.keys import is_text_encoder
+from ckptfix.models.lora.targeting import ANY_START
+from ckptfix.models.optimizers import class_signs
 from ckptfix.rules.adapters import alpha_differs
-from ckptfix.saves import lora_adapters
+from ckptfix.saves import command_layers, lora_adapters
 from ckptfix.targets import choice
 from ckptfix.targets import diffusers_scripts as stock
 from ckptfix.targets.scripts import before_load, flag_values, lora_layers, passed_on, resuming
-from ckptfix.targets.scripts.flag_values import Flag
 
 CODE = "command-differs"
 _SUBJECTS = {stock.TEXT: "a trained text encoder", stock.DORA: "DoRA", stock.RSLORA: "rsLoRA", stock.EMA: "an EMA"}
+_NAMING_FLAGS = {"optimizer", "optimiser", "optim", "opt", "optimizer_name", "optimizer_type"}
 _OPTIMIZER_FLAGS = {
     OptimizerKind.ADAMW: "leave out the flag that picks another optimizer, such as --optimizer or --use_8bit_adam",
     OptimizerKind.ADAMW_8BIT: "add --use_8bit_adam, with no --optimizer",
@@ -48,6 +50,7 @@ def check(resume: Resume) -> Iterator[Finding]:
         yield Finding(CODE, Severity.WARNING, message, needs=f"resume with {script.file}")
         return
     differences = [*_of_rank(resume), *_of_options(resume), *_of_layers(resume), *_of_optimizer(resume)]
+    differences = differences or [*_of_named_optimizer(resume)]
     for difference in differences or _of_source(resume):
         advice, option = difference.advice, difference.option
         if option and option not in script.options:
@@ -147,12 +150,15 @@ def _of_layers(resume: Resume) -> Iterator[_Difference]:
     denoisers = {name.component for name in loader.weights if not is_text_encoder(name.component)}
     is_for_stock_unet = denoisers == {"unet"} and not loader.choice.is_custom  # `base-differs` judges those.
     is_live = resume.target.setup and loader.choice.is_custom
-    if loader.method is not Method.LORA or len(denoisers) != 1 or is_for_stock_unet or is_live:
+    if not compares_layers(resume) or is_for_stock_unet or is_live:
         return
-    flag, targets = _chosen_layers(resume)
-    if not targets:
+    flag, targets = command_layers.chosen(loader.choice, resume.target)
+    if loader.method is not Method.LORA:
+        layers = command_layers.in_weights(resume.checkpoint)
+    elif len(denoisers) == 1:
+        layers = lora_adapters.layers(loader, denoisers.pop(), resume.target)
+    else:
         return
-    layers = lora_adapters.layers(loader, denoisers.pop(), resume.target)
     is_exact = not (loader.choice.is_custom and lora_layers.is_narrowed(flag_values.of(resume.target.command).nodes))
     if left_out := layers.left_out(targets):
         message = f"the command leaves out {count(len(left_out), 'trained layer')}, such as {left_out[0]}"
@@ -163,28 +169,20 @@ def _of_layers(resume: Resume) -> Iterator[_Difference]:
     wanted = layers.as_targets() if is_exact else None
     if flag is None:
         yield _Difference(message, f"set the script's target_modules to {wanted or 'those of the original run'}")
-    elif wanted is None:
+    elif wanted is None or flag.value.startswith(ANY_START):
         yield _Difference(message, f"pass the {flag.spelling} of the original run")
     else:
         has_blocks = resume.target.command and "lora_blocks" in resume.target.command.flags
         yield _Difference(message, f"pass {flag.with_items(wanted)}{' and no --lora_blocks' if has_blocks else ''}")
 
 
-def _chosen_layers(resume: Resume) -> tuple[Flag | None, Collection[str]]:
-    """Return the flag that chooses the denoiser's layers, if any, and the `target_modules`, if they are known."""
-    flag: Flag | None
-    if flag := passed_on.keywords_of(passed_on.LORA, resume.target.command).get("target_modules"):
-        targets = tuple(flag.value.split(","))
-    elif chosen := lora_adapters.layers_of_command(resume.loader.choice, resume.target):
-        flag, targets = Flag(f"--{chosen.flag}", "", True, True) if chosen.flag else None, chosen.default
-    else:
-        return None, ()
-    return flag, targets if all(target.replace(".", "_").isidentifier() for target in targets) else ()
-
-
 def compares_layers(resume: Resume) -> bool:
     """Return whether this rule knows which layers the command adapts."""
-    return resume.loader.method is Method.LORA and bool(_chosen_layers(resume)[1])
+    loader = resume.loader
+    is_in_whole_model = loader.method is Method.ACCELERATE and is_for_plain_load_state(resume) and loader.adapters
+    if is_in_whole_model:
+        return command_layers.are_known(resume.checkpoint, loader.choice, resume.target)
+    return loader.method is Method.LORA and bool(command_layers.chosen(loader.choice, resume.target)[1])
 
 
 def _is_optimizer_kind_known(resume: Resume, saved: OptimizerKind) -> bool:
@@ -201,6 +199,18 @@ def _is_optimizer_kind_known(resume: Resume, saved: OptimizerKind) -> bool:
     if saved is OptimizerKind.ADAMW_8BIT:
         return has_8bit_flag
     return saved is not OptimizerKind.OTHER and (is_typed or resuming.is_diffusers(command))
+
+
+def _of_named_optimizer(resume: Resume) -> Iterator[_Difference]:
+    """Yield a difference if a flag of the user's own script names another of torch's optimizers than the saved one."""
+    command, optimizers = resume.target.command, list(resume.checkpoint.optimizers.values())
+    if command is None or len(optimizers) != 1 or resume.target.setup or not resume.loader.choice.is_custom:
+        return
+    saved = class_signs.family_of(optimizers[0].title) if optimizers[0].state else None
+    for flag in sorted(command.flags.keys() & _NAMING_FLAGS if saved and resume.target.script_text else ()):
+        if class_signs.family_of(command.flags[flag] or "") not in (None, saved):
+            message = f"it was trained with {optimizers[0].title}, and the command has {command.flags[flag]}"
+            yield _Difference(message, f"give --{flag} as in the original run")
 
 
 def _of_optimizer(resume: Resume) -> Iterator[_Difference]:

@@ -1,9 +1,10 @@
 """The weights, the EMA, the optimizer or the scheduler is from another save than the rest of the folder.
 
 It loads without a word, and the run goes on with another step's momentum or learning rate. The signs are these: a file
-is the very file of a checkpoint beside this one, the optimizer and the scheduler disagree on the learning rate, or the
-optimizer doesn't follow from that of the checkpoint before. Put the right file back. If it is gone, resume from another
-checkpoint, or delete the wrong optimizer or scheduler and repair.
+is the very file of a checkpoint beside this one, the optimizer and the scheduler disagree on the learning rate, the
+optimizer doesn't follow from that of the checkpoint before, or the weights in a folder such as `latest` are far newer
+than its optimizer. Put the right file back. If it is gone, resume from another checkpoint, or delete the wrong
+optimizer or scheduler and repair.
 
 Files that the hook recorded at one save are never mixed. Weights that repeat an earlier save's are only a note if the
 file was written in its turn with the others, or if the script loads weights while it trains, as one that goes back to
@@ -27,7 +28,7 @@ from ckptfix.models.optimizers import lineage, moments
 from ckptfix.models.optimizers.fit import Slot
 from ckptfix.rules import unchecked
 from ckptfix.rules.optimizer import moments_misplaced, state_fixes
-from ckptfix.rules.state import oddities, own_doing, several_models, stale_files
+from ckptfix.rules.state import oddities, own_doing, saved_over, several_models, stale_files
 from ckptfix.rules.state.several_models import Sign
 from ckptfix.rules.steps import counters, step_disputed
 from ckptfix.saves import accelerate_state as state
@@ -69,6 +70,7 @@ def _signs(resume: Resume) -> Iterator[Sign | None]:
     checkpoint = resume.checkpoint
     if checkpoint.sharding or not checkpoint.weights:
         return
+    yield from saved_over.signs(checkpoint)
     for saved, wanted in state_fixes.fitting_optimizers(resume):
         yield from _Save(resume, saved, wanted).signs()
     if resume.reads_values and not _has_other_weights(resume):

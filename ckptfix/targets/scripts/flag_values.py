@@ -43,6 +43,7 @@ class _Declaration:
     kind: str  # This is switch, negatable, bool, list, int, float, str or unknown.
     default: ast.expr | None
     dest: str | None = None
+    is_argparses: bool = False  # A dataclass's field may have a `default_factory` instead of a default.
 
     @property
     def name(self) -> str:
@@ -58,11 +59,16 @@ class Flags:
     values: Mapping[str, Flag]  # The key is the attribute that holds the flag.
     namespaces: frozenset[str | None]  # These variables have those attributes.
     assigned: frozenset[str]  # The script sets these attributes itself, on any object.
+    unset: frozenset[str] = frozenset()  # These flags are sure to be None.
 
     def read_by(self, node: ast.AST) -> Flag | None:
         """Return the flag if this expression is one, as `args.rank` is."""
         is_parsed = isinstance(node, ast.Attribute) and name_of(node.value) in self.namespaces
         return self.values.get(name_of(node) or "") if is_parsed else None
+
+    def is_unset(self, node: ast.AST) -> bool:
+        """Return whether this expression is a flag whose value is None."""
+        return isinstance(node, ast.Attribute) and name_of(node.value) in self.namespaces and node.attr in self.unset
 
     def calls(self, names: str) -> list[ast.Call]:
         """Return the calls of each function or method whose name matches the regular expression `names`."""
@@ -82,8 +88,9 @@ def of(command: Command | None) -> Flags:
     assigned.update(keyword.arg or "" for call in replacing for keyword in call.keywords)
     is_certain = has_only_flags(command, text)
     found = _values([*_of_argparse(nodes), *_of_dataclasses(nodes)], command) if is_certain else ()
-    values = {name: flag for name, flag in found if name not in assigned}
-    return Flags(nodes, values, _namespaces(nodes), frozenset(assigned))
+    certain = {name: flag for name, flag in found if name not in assigned}
+    values = {name: flag for name, flag in certain.items() if flag}
+    return Flags(nodes, values, _namespaces(nodes), frozenset(assigned), frozenset(certain.keys() - values.keys()))
 
 
 def has_only_flags(command: Command, text: ScriptText) -> bool:
@@ -114,6 +121,7 @@ def _of_argparse(nodes: Sequence[ast.AST]) -> Iterator[_Declaration]:
         if not (spellings and spellings[0].startswith("--")):
             continue
         kind = ast.unparse(options["type"]) if "type" in options else "str"
+        kind = "str" if re.fullmatch(r"lambda (\w+): \1\.split\(','\)", kind) else kind
         if name_of(options.get("action", call)) == "BooleanOptionalAction":
             spellings, kind = [*spellings, f"--no-{spellings[0][2:]}"], "negatable"
         elif "action" in options:
@@ -124,7 +132,7 @@ def _of_argparse(nodes: Sequence[ast.AST]) -> Iterator[_Declaration]:
         elif "nargs" in options:
             kind = "list"
         dest = options.get("dest")
-        declared = _Declaration(spellings, kind, options.get("default"), _text(dest))
+        declared = _Declaration(spellings, kind, options.get("default"), _text(dest), is_argparses=True)
         yield replace(declared, kind="unknown") if declared.name in reset or (dest and not declared.dest) else declared
 
 
@@ -144,8 +152,8 @@ def _of_dataclasses(nodes: Sequence[ast.AST]) -> Iterator[_Declaration]:
         yield _Declaration([f"--{name}", f"--{name.replace('_', '-')}"], types[0] if types else "unknown", default)
 
 
-def _values(declarations: Sequence[_Declaration], command: Command) -> Iterator[tuple[str, Flag]]:
-    """Yield the attribute name and the value of each declared flag whose value is certain."""
+def _values(declarations: Sequence[_Declaration], command: Command) -> Iterator[tuple[str, Flag | None]]:
+    """Yield the attribute name and the value of each declared flag whose value is certain, even if that is None."""
     words = command.words[command.script_at + 1 :]
     known = [spelling for declared in declarations for spelling in set(declared.spellings)]
     undeclared = {word.partition("=")[0] for word in words if word.startswith("-")}.difference(known)
@@ -167,6 +175,8 @@ def _values(declarations: Sequence[_Declaration], command: Command) -> Iterator[
         if value is not None:
             is_off = value == ("false" if declared.kind in _SWITCHES else "0" if declared.kind == "int" else None)
             yield name, Flag(spelling, value, not is_off, typed is not None, declared.kind == "list", declared.dest)
+        elif typed is None and declared.is_argparses and ast.unparse(declared.default or ast.Constant(None)) == "None":
+            yield name, None
 
 
 def _typed_words(words: Sequence[str], spellings: Sequence[str]) -> list[str] | None:

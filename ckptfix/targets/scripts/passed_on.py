@@ -7,6 +7,7 @@ from collections import Counter
 from ckptfix.core.target import Command, Precision
 from ckptfix.targets.scripts import flag_values, script_text
 from ckptfix.targets.scripts.flag_values import Flag, Flags
+from ckptfix.targets.scripts.script_edits import name_of
 
 TRAINER = r"\w*TrainingArguments|(SFT|DPO|ORPO|KTO|GRPO|Reward)Config"
 LORA = "LoraConfig"
@@ -17,16 +18,39 @@ def keywords_of(classes: str, command: Command | None) -> dict[str, Flag]:
     flags = flag_values.of(command)
     built = flags.calls(classes)
     given = _keywords(built[0], flags) if len(built) == 1 else {}
-    passed = {name: _flag_in(_unsplit(value), flags) for name, value in given.items() if name not in flags.assigned}
+    passed = {name: flags.read_by(_unsplit(value)) for name, value in given.items() if name not in flags.assigned}
     return {name: flag for name, flag in passed.items() if flag}
 
 
-def _flag_in(value: ast.expr, flags: Flags) -> Flag | None:
-    """Return the flag that an expression is, or that decides one such as `args.alpha or args.rank`."""
+def _decided(value: ast.expr, flags: Flags) -> ast.expr:
+    """Return the part of an expression that counts with these flags, as of `args.alpha or args.rank`."""
     match value:
-        case ast.BoolOp(ast.Or(), [first, *_]):
-            return flag if (flag := flags.read_by(first)) and flag.is_on and flag.value != "0.0" else None
-    return flags.read_by(value)
+        case ast.BoolOp(ast.Or(), [first, other]) if (holds := _holds(first, flags)) is not None:
+            return _decided(first if holds else other, flags)
+        case ast.IfExp(test, first, other) if (holds := _holds(test, flags)) is not None:
+            return _decided(first if holds else other, flags)
+    return value
+
+
+def _holds(test: ast.expr, flags: Flags) -> bool | None:
+    """Return whether a flag is on, or whether it is None, as the test asks. Return None if that is not known."""
+    match test:
+        case ast.Compare(left, [ast.Is() | ast.IsNot() as operator], [ast.Constant(None)]):
+            is_known = flags.is_unset(left) or flags.read_by(left)
+            return flags.is_unset(left) == isinstance(operator, ast.Is) if is_known else None
+    if flag := flags.read_by(test):
+        return flag.is_on and flag.value != "0.0"
+    return False if flags.is_unset(test) else None
+
+
+def _assigned_to(value: ast.expr, flags: Flags) -> ast.expr:
+    """Return the one value that the script ever gives this variable, or else the expression as it is."""
+    if not isinstance(value, ast.Name) or any(isinstance(n, ast.arg) and n.arg == value.id for n in flags.nodes):
+        return value
+    stores = [n for n in flags.nodes if isinstance(n, ast.Name) and n.id == value.id and isinstance(n.ctx, ast.Store)]
+    values = [node.value for node in flags.nodes if isinstance(node, ast.Assign) and node.targets == stores]
+    has_methods_called = any(isinstance(n, ast.Attribute) and name_of(n.value) == value.id for n in flags.nodes)
+    return values[0] if len(values) == 1 and not has_methods_called else value
 
 
 def fixed_numbers(classes: str, command: Command | None) -> dict[str, float]:
@@ -59,7 +83,7 @@ def _keywords(call: ast.Call, flags: Flags) -> dict[str, ast.expr]:
     given: dict[str, ast.expr] = {}
     for keyword in call.keywords:
         given |= {keyword.arg: keyword.value} if keyword.arg else _entries(keyword.value, flags)
-    return given
+    return {name: _decided(_assigned_to(value, flags), flags) for name, value in given.items()}
 
 
 def _entries(variable: ast.expr, flags: Flags) -> dict[str, ast.expr]:
@@ -85,8 +109,10 @@ def _entries(variable: ast.expr, flags: Flags) -> dict[str, ast.expr]:
 
 
 def _unsplit(value: ast.expr) -> ast.expr:
-    """Return `x` for `x.split(",")`, and any other expression as it is."""
+    """Return `x` for `x.split(",")`, also with its parts stripped, and any other expression as it is."""
     match value:
+        case ast.ListComp(ast.Call(ast.Attribute(ast.Name(), "strip"), []), [ast.comprehension(iter=parts, ifs=[])]):
+            return _unsplit(parts)
         case ast.Call(func=ast.Attribute(value=whole, attr="split"), args=[ast.Constant(value=",")]):
             return whole
     return value

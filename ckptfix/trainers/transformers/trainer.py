@@ -48,6 +48,7 @@ from ckptfix.trainers.transformers.trainer_state import SCRIPT
 from ckptfix.trainers.transformers.trainer_weights import MODEL_CONFIG, WHOLE, SavedWeights
 
 NAME = SCRIPT.layout
+_OWN_LOOP = "{} was saved by a script with its own way of loading, which ckptfix can't judge"
 _SHARDED = r".*\.distcp|pytorch_model_fsdp.*|zero_to_fp32\.py|.*_(model|optim)_states\.pt"
 
 
@@ -127,6 +128,8 @@ def _is_trainer_checkpoint(folder: Folder, target: Target) -> bool:
     """Return whether the folder is an unsharded checkpoint of the Trainer."""
     if folder.names(_SHARDED):
         return False
+    if not target.layout and _is_by_own_loop(folder, target):
+        raise UnsupportedError(_OWN_LOOP.format(folder.path))
     if target.layout or files.STATE in folder.files or folder.names(files.RANDOM_STATES):
         return True
     if folder.names(rf"{state.OPTIMIZERS}|{state.SCHEDULERS}|random_states_\d+\.pkl"):
@@ -136,12 +139,24 @@ def _is_trainer_checkpoint(folder: Folder, target: Target) -> bool:
     if files.ARGUMENTS in folder.files:  # `save_model` writes that too, with a model that is only to be loaded.
         return has_state or is_named or MODEL_CONFIG not in folder.files
     if has_state and not (files.SCHEDULER in folder.files and any(name in folder.files for name in WHOLE + FILES)):
-        raise UnsupportedError(
-            f"{folder.path} was saved by a script with its own way of loading, which ckptfix can't judge"
-        )
+        raise UnsupportedError(_OWN_LOOP.format(folder.path))
     if has_state:
         return True
     return is_named and (files.is_in_run(folder.path.parent) or _is_by_transformers(folder.again()))
+
+
+def _is_by_own_loop(folder: Folder, target: Target) -> bool:
+    """Return whether a training loop has borrowed the Trainer's name for its optimizer's file.
+
+    The Trainer writes its arguments before its optimizer, and its RNG state and its step after that.
+    """
+    if files.OPTIMIZER not in folder.files or target.setup or files.has_its_arguments(folder.again()):
+        return False
+    names = target.script_text.names if target.script_text else frozenset()
+    if "load_state_dict" in names and not any(re.search("Trainer|TrainingArguments", name) for name in names):
+        return True
+    has_later_files = files.STATE in folder.files or folder.names(files.RANDOM_STATES)
+    return not (has_later_files or any(folder.path.parent.glob(f"checkpoint-*/{files.STATE}")))
 
 
 def _is_by_transformers(folder: Folder) -> bool:

@@ -113,6 +113,14 @@ def arguments_in(folder: Folder) -> dict[str, State]:
     return {}
 
 
+def has_its_arguments(folder: Folder) -> bool:
+    """Return whether the folder has arguments that may be the Trainer's. A loop of one's own saves argparse's."""
+    with suppress(UnsupportedError):
+        if ARGUMENTS in folder.files and isinstance(content := folder.peek(ARGUMENTS).content, TorchZip):
+            return isinstance(content.value, Call) and "Namespace" not in str(content.value.function)
+    return ARGUMENTS in folder.files
+
+
 def saved_processes(folder: Folder) -> int | None:
     """Return the number of processes in the saved arguments, or None if it is missing or implausible."""
     number = step_counts.count_in(arguments_in(folder.again()).get(ARGUMENTS, {}), "world_size")

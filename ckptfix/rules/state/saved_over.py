@@ -1,0 +1,43 @@
+"""Signs that a save over a folder such as `latest` stopped after the weights, for a run that the hook didn't record."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from ckptfix.core.checkpoint import Checkpoint
+from ckptfix.core.label import Label
+from ckptfix.saves import siblings
+from ckptfix.saves.accelerate_state import OPTIMIZER, RANDOM_STATE
+from ckptfix.saves.file_times import SAME_TIME_SECONDS
+from ckptfix.saves.siblings import Sibling
+from ckptfix.store import journal
+
+_SLOWEST_WRITE = 10e6  # A file is copied or written again at no fewer bytes a second than this.
+
+
+def signs(checkpoint: Checkpoint) -> Iterator[tuple[str, str]]:
+    """Yield a weights file and a message if it is newer than the files that accelerate writes after it."""
+    folder, files = checkpoint.path, sorted({weight.file for weight in checkpoint.weights})
+    if isinstance(folder, Label) or siblings.number_in_name(folder) is not None or journal.read_all(folder):
+        return
+    with suppress(OSError):
+        optimizer, last = ((folder / name).stat().st_mtime for name in (OPTIMIZER, RANDOM_STATE))
+        weights = [(folder / name).stat() for name in files]
+        lead = min(status.st_mtime for status in weights) - last
+        if optimizer > last or lead <= 0:
+            return
+        stopped = "as when a save over this folder was stopped half-way"
+        if origin := _origin(checkpoint, files):
+            yield files[0], f"the weights are those of {origin.name}, and the optimizer is older, {stopped}"
+        elif lead > SAME_TIME_SECONDS + sum(status.st_size for status in weights) / _SLOWEST_WRITE:
+            advice = f"If the weights were only edited or copied later, `touch` {OPTIMIZER}"
+            yield files[0], f"the weights were written {lead:,.0f} s after the optimizer, {stopped}. {advice}"
+
+
+def _origin(checkpoint: Checkpoint, files: list[str]) -> Path | None:
+    """Return a save beside this one that has the same weights, and another optimizer."""
+    for optimizer in checkpoint.path.absolute().parent.glob(f"*/{OPTIMIZER}"):
+        other = Sibling(optimizer.parent, 0)
+        if all(other.has_copy(checkpoint, name) for name in files) and not other.has_copy(checkpoint, OPTIMIZER):
+            return other.path
+    return None

@@ -1,0 +1,113 @@
+"""The flags of a script of the user's own, as its argparse and its `LoraConfig` would take them."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+
+from ckptfix import targets
+from ckptfix.live.launch import watched
+from tests import tiny_models
+from tests.runs import LoraRun, PlainRun
+from tests.support import Report
+from tests.tiny_transformers import BUILDERS
+
+SCRIPT = """
+parser = argparse.ArgumentParser()
+parser.add_argument("-r", "--rank", type=int, default=4)
+parser.add_argument("--lora_alpha", type=float, default=None)
+parser.add_argument("--optimizer", default="radam")
+parser.add_argument("--target_modules", {layers})
+parser.add_argument("--resume_from_checkpoint")
+args = parser.parse_args()
+alpha = {alpha}
+model.add_adapter(LoraConfig(r=args.rank, lora_alpha=alpha, target_modules=args.target_modules))
+"""
+LIST, ALPHA = "nargs='+', default=['to_q', 'to_v']", "args.lora_alpha or args.rank"
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def lora():
+    model = BUILDERS["QwenImageTransformer2DModel"]()
+    LoraRun(model, ["to_q", "to_v"], records=True, r=8, lora_alpha=16).train().save(Path("checkpoint-2"))
+
+
+def inspected(flags, layers=LIST, alpha=ALPHA):
+    Path("mine.py").write_text(SCRIPT.format(layers=layers, alpha=alpha))
+    return Report("inspect", "checkpoint-2", "--", "python", "mine.py", *flags.split())
+
+
+@pytest.mark.parametrize(
+    ("flags", "code"),
+    [
+        ("-r8 --lora_alpha 16", None),
+        ("-r 8 --lora 16", None),
+        ("--ra=8 --lora_alpha 16 --target to_v to_q", None),
+        ("-r 2 --lora_alpha 16", "command-differs"),
+        ("-r8 --lora_alpha 16 --target to_q", "command-differs"),
+        ("-r8", "alpha-differs"),
+    ],
+)
+def test_short_and_abbreviated_flags_count(lora, flags, code):
+    report = inspected(flags)
+    assert (report.exit_code, report.codes & {"command-differs", "alpha-differs"}) == (bool(code), {code} - {None})
+
+
+@pytest.mark.parametrize(("factor", "exit_code"), [(2, 0), (1, 1)])
+def test_an_alpha_that_falls_back_on_the_rank_is_worked_out(lora, factor, exit_code):
+    alpha = f"{factor} * args.rank if args.lora_alpha is None else args.lora_alpha"
+    assert inspected("-r8", alpha=alpha).exit_code == exit_code
+
+
+@pytest.mark.parametrize(
+    ("layers", "exit_code"),
+    [
+        (r"default=r'.*attn\.to_[qv]'", 0),
+        (r"default=r'.*attn\.to_k'", 1),
+        ("type=lambda text: text.split(','), default='to_q,to_v'", 0),
+        ("type=lambda text: text.split(','), default='to_q,to_k'", 1),
+    ],
+)
+def test_layers_may_be_a_pattern_or_be_split_by_the_parser(lora, layers, exit_code):
+    assert inspected("-r8 --lora_alpha 16", layers).exit_code == exit_code
+
+
+def test_the_report_names_the_settings_that_it_could_not_compare(lora):
+    compared, computed = inspected("-r8 --lora_alpha 16"), inspected("-r8", "type=layers_of", "alpha_for(args)")
+    assert "Its optimizer and other settings are as before" in " ".join(compared["assumptions"])
+    assert "Its alpha, adapted layers, optimizer and other" in " ".join(computed["assumptions"])
+
+
+def test_a_parser_that_gets_flags_from_elsewhere_is_not_taken_to_abbreviate():
+    Path("mine.py").write_text(SCRIPT.format(layers=LIST, alpha=ALPHA) + "add_more(parser)")
+    options = targets.TargetOptions(command=["python", "mine.py", "--target", "speech"])
+    assert targets.resolve(options).command.flags == {"target": "speech"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "exit_code"),
+    [
+        ("--target_modules to_v to_q --optimizer RAdam", 0),
+        ("--target_modules to_q to_k", 1),
+        ("--target_modules to_q to_v proj_in", 1),
+        ("--optimizer adamw", 1),
+        ("--optimizer my_own", 0),
+    ],
+)
+def test_the_layers_and_the_optimizer_are_compared_with_a_whole_model(flags, exit_code):
+    unet = get_peft_model(tiny_models.unet(), LoraConfig(r=4, target_modules=["to_q", "to_v"]))
+    PlainRun({"unet": unet}, optimizer=torch.optim.RAdam).train().save(Path("checkpoint-2"))
+    assert inspected(flags).exit_code == exit_code
+
+
+def test_verify_replaces_only_the_value_of_the_resume_flag(tmp_path):
+    Path("mine.py").touch()
+    typed = ["python", "mine.py", "--resume_from_checkpoint", "latest", "-r", "8", "--push_to_hub", "-v", "data"]
+    words, _ = watched.prepared(targets.command.parse(typed), tmp_path, "checkpoint-2", None)
+    assert words[2:] == ["-r", "8", "-v", "data", f"--resume_from_checkpoint={tmp_path / 'out/checkpoint-2'}"]
