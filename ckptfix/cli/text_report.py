@@ -61,10 +61,11 @@ def _print_exactness(screen: Screen, result: Inspection) -> None:
     reasons = "; ".join(found.reasons)
     if found.place is None:
         text = f"The position in it is left to the script, since {reasons}."
+    elif found.is_exact and result.resume and result.resume.loader.choice.is_custom:
+        text = f"Under `ckptfix run` it goes on {found.place.describe()}. That is exact if the data and flags are the "
+        text += "same, and the script restores its step, its epoch and all else that it keeps; `verify` checks more."
     elif found.is_exact:
         text = f"Under `ckptfix run` it resumes exactly, {found.place.describe()}, if the data and flags are the same."
-        if result.resume and result.resume.loader.script.is_generic:
-            text += " The script must also restore its step, its epoch and any other state that it keeps."
     else:
         text = f"Under `ckptfix run` it is to continue {found.place.describe()}, but not exactly: {reasons}."
     screen.line()

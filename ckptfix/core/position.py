@@ -89,6 +89,7 @@ class Position:
     has_other_workers: bool = False  # Another data loader had started its persistent workers, which draws a number.
     modes: str = ""  # This has "train" or "eval" for each model at the next step, if that differs from the first step.
     settings: str = ""  # This is a digest of the frozen layers and dropout rates, on the same condition.
+    next_step: Mapping[str, str] = field(default_factory=dict)  # These are digests of rank 0's next loss and the like.
 
     @property
     def place(self) -> Place | None:
@@ -107,7 +108,7 @@ class Position:
         if self.is_accumulating:
             found.append("the gradients that were being accumulated at the save are lost")
         if self.may_miss_draws:
-            found.append("it was stopped before its next step, so the numbers that it draws after a save are not drawn")
+            found.append("it was stopped before its next step, so any numbers that it draws after a save are not drawn")
         if self.unsaved:
             found.append(self.unsaved)
         if self.counting:

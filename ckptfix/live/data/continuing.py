@@ -7,13 +7,15 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
+from types import CodeType
 from typing import Any
 
 import torch
 from torch.utils.data import BatchSampler, DataLoader
 
 from ckptfix.core.position import Position, Rank, States, is_chosen_seed
-from ckptfix.live.data import counters, digests, epochs, generators, loops, model_settings
+from ckptfix.live.data import counters, digests, epochs, frames, generators, loops, model_settings
 from ckptfix.live.data.batches import FOLLOWING, Batches
 from ckptfix.live.data.counters import Counter, LeftAloneError, Plan
 from ckptfix.live.data.replay import Replay
@@ -21,6 +23,8 @@ from ckptfix.live.process import naming
 from ckptfix.targets import secrets
 
 Vote = Callable[[str | None], str | None]  # It takes this rank's objection, and returns that of any rank.
+
+Line = tuple[CodeType, int]
 
 
 @dataclass
@@ -48,6 +52,7 @@ class Continuation:
         self._incidental: set[tuple[str, bytes]] = set()
         for loader in (None, *naming.instances(DataLoader)) if rank.place.is_over else ():
             self._incidental |= _states(loader, device)
+        self._after_passes: list[tuple[set[Line], set[tuple[str, bytes]]]] = []  # Each has the loops around that pass.
         self._shadowed = counters.shadow_enumerate(position.loop.module)
         FOLLOWING.before_first = self._before_first
 
@@ -84,7 +89,7 @@ class Continuation:
         try:
             found = self._plan_for_asking_loop(batches)
             if found is None or found.is_early:
-                batches.after_last = self._note_end_of_other_pass
+                batches.after_last = partial(self._note_end_of_other_pass, set() if found else _loops_around())
                 return None
             plan, replay = found, Replay(batches, self._place)
             self._wind(replay, batches, plan, outcome)
@@ -111,11 +116,11 @@ class Continuation:
         self._require_same_setup(batches)
         return counters.plan(loop, self._loop, is_over=self._place.is_over)
 
-    def _note_end_of_other_pass(self, batches: Batches) -> None:
-        """Note the states after a validation, or an epoch that is passed over. The script didn't choose those."""
+    def _note_end_of_other_pass(self, around: set[Line], batches: Batches) -> None:
+        """Note the states after a validation inside these loops, or after an epoch that is passed over."""
         if self._place.is_over and self._outcome is None:
             with suppress(Exception):  # The script's own loop is ending, and must not see an error.
-                self._incidental |= _states(batches.loader, batches.device)
+                self._after_passes.append((around, _states(batches.loader, batches.device)))
 
     def _require_same_setup(self, batches: Batches) -> None:
         if obstacle := epochs.obstacle_in(batches.loader):
@@ -176,13 +181,25 @@ class Continuation:
         repeated = self._place.at_start.items() if self._loop.at_start.get(loops.EPOCH, 0) > 1 else ()
         # A generator that the script makes after its load is in the state that the run's first epoch began with.
         made_anew = {name for name, state in entry.items() if self._rank.initial.get(name) == digests.of_state(state)}
+        # An unbroken run validates at the top of this epoch too, but not before its loop over epochs.
+        around = _loops_around()
+        incidental = self._incidental.union(*(states for loops, states in self._after_passes if not loops & around))
         set_by_script = {
             name: state
             for name, state in entry.items()
-            if (name, state) in repeated
-            or not (name in made_anew or (name.rpartition(".")[2], state) in self._incidental)
+            if (name, state) in repeated or not (name in made_anew or (name.rpartition(".")[2], state) in incidental)
         }
+        drawn = {state for _, states in self._after_passes for state in states} - incidental
+        drawn_too_early = [name for name in entry if "." in name and (name.rpartition(".")[2], entry[name]) in drawn]
+        if self._outcome and drawn_too_early and not self._rank.is_at_next_batch:
+            self._outcome.caveats.append(f"a validation may have drawn from `{min(drawn_too_early)}` before it was set")
         return {**set_by_script, **self._rank.random} if self._rank.is_at_next_batch else set_by_script
+
+
+def _loops_around() -> set[Line]:
+    """Return where each loop begins that lies around the script's request for a batch."""
+    statements = ((frame.f_code, frames.statement_of(frame)) for frame in frames.of_script())
+    return {(code, loop.lineno) for code, statement in statements if statement for loop in statement.loops}
 
 
 def _states(loader: Any, device: torch.device) -> set[tuple[str, bytes]]:

@@ -66,6 +66,8 @@ def handle_of(value: Any) -> Handle | None:
         return _of_numpy(partial(value.get_state, legacy=False), value.set_state)
     if issubclass(kind, np.random.Generator):
         return _of_numpy(lambda: value.bit_generator.state, partial(setattr, value.bit_generator, "state"))
+    if kind is torch.quasirandom.SobolEngine:
+        return Handle(lambda: str(value.num_generated).encode(), lambda state: value.reset().fast_forward(int(state)))
     return _of_torch(value.get_state, value.set_state) if issubclass(kind, torch.Generator) else None
 
 

@@ -28,7 +28,7 @@ class UnknownLoopError(Exception):
 class EpochCount:
     value: int
     does_steer: bool  # More than logs depends on it.
-    is_from_zero: bool  # The loop is over a `range` with no start.
+    is_from_zero: bool  # The loop is over a `range` or a `count` whose start is fixed.
     code: CodeType
     line: int  # The pass over the loader is at this line.
     step_lines: tuple[int, ...]  # At these it calls a `step` once an epoch, as of a scheduler.
@@ -245,7 +245,9 @@ def _digest(name: str, frame: FrameType) -> int:
 
 def _is_from_zero(loop: ast.stmt) -> bool:
     match loop:
-        case ast.For(iter=ast.Call(ast.Name("range"), [_])):
+        case ast.For(iter=ast.Call(ast.Name("range" | "trange"), [_] | [ast.Constant(), _])):
+            return True
+        case ast.For(iter=ast.Call(ast.Name("count") | ast.Attribute(attr="count"), [] | [ast.Constant()], [])):
             return True
     return False
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ckptfix.core.position import LoopState, Place, Position, Rank, States
-from ckptfix.live.data import digests, generators, model_settings, unsaved
+from ckptfix.live.data import after_save, digests, generators, model_settings, unsaved
 from ckptfix.live.data.batches import FOLLOWING, Batches
 from ckptfix.live.data.epochs import Epoch, History, has_dataset_changed, history
 from ckptfix.live.data.exchange import Exchange
@@ -17,7 +17,7 @@ from ckptfix.live.data.passes import Passes
 
 _PATIENCE = 20.0  # The rank that saves waits this many seconds for another rank to finish the same step.
 _SEVERAL = "the script takes several batches for one backward pass"
-_CHANGES = "the script changes its dataset between epochs, which it may not do alike again"
+_CHANGES = "the script changes its dataset as it trains, which it may not do alike again"
 
 
 def _doubts(epoch: Epoch) -> Iterator[str]:
@@ -142,14 +142,17 @@ class Recorder:
         self._passes.saved()
         # The next batch is the one after the save, also in the middle of an accumulation.
         self._awaits_first_batch = True
+        assert self.epoch.loop
+        ahead = after_save.read(self.epoch.loop, is_over=self.epoch.is_over)
+        missed = [f"the script runs `{ahead.update}` after its save, and a resume misses that"] if ahead.update else []
         return Position(
             self._as_when_left(self.epoch, ranks),
             None if obstacle else loop,
             obstacle or "",
             is_accumulating=self._is_accumulating and has_optimizer,
-            unsaved="; ".join(self._unsaved(self.epoch)),
+            unsaved="; ".join([*self._unsaved(self.epoch), *missed]),
             counting=self.epoch.counting,
-            may_miss_draws=self.epoch.is_over in self.draws_after,
+            may_miss_draws=ahead.may_draw or self.epoch.is_over in self.draws_after,
             has_other_pass=any(
                 self._is_of_other_loader(batches) and not batches.epoch.is_exhausted
                 for batches in (*self._used, *FOLLOWING.asked)
@@ -174,7 +177,7 @@ class Recorder:
         yield from unsaved.reasons(epoch.loop.code) if epoch.loop else ()
         yield from self._since_save(is_mid_batch=self._passes.are_unfinished)
         loader = self._loader and self._loader()
-        if loader is not None and epoch.is_over and not epoch.was_dataset_changed and has_dataset_changed(loader):
+        if loader is not None and not epoch.was_dataset_changed and has_dataset_changed(loader):
             yield "the script changed its dataset before this save, and no file holds that"
 
     def _since_save(self, *, is_mid_batch: bool) -> Iterator[str]:

@@ -11,7 +11,7 @@ import torch
 
 from ckptfix.core.position import Position
 from ckptfix.core.target import Resume
-from ckptfix.live.data import batches, epochs, generators, gradients
+from ckptfix.live.data import batches, epochs, generators, gradients, step_marks
 from ckptfix.live.data.batches import FOLLOWING
 from ckptfix.live.data.continuing import Continuation, Outcome
 from ckptfix.live.data.exchange import Exchange
@@ -34,7 +34,8 @@ class Tracker:
         self._continuation: Continuation | None = None
         self._obstacle: str | None = None
         self._loads = 0
-        self._has_trained = False
+        self._has_trained = self._has_saved = False
+        self._marks: dict[str, str] = {}  # These are of the first backward pass after the last save.
         batches.follow()
         FOLLOWING.devices[id(self)] = self._device
         FOLLOWING.before_first = None  # An earlier run of this process may have loaded and never trained.
@@ -87,11 +88,17 @@ class Tracker:
         """Return the position of the whole job, for a save."""
         if self._continuation and not self.recorder.has_stepped:  # It saves again what it has just loaded.
             return self._continuation.position
+        self._has_saved, self._marks = True, {}
         position = self.recorder.position(has_optimizer=bool(accelerate_api.optimizers(self._accelerator)))
         kept = gradients.snapshot(gradients.unheld(self._accelerator)) if position.loop else {}
         if kept is None or (kept and self._exchange.ranks > 1):  # Each rank may have its own.
             return replace(position, lacks_gradients=True)
         return replace(position, gradients=kept)
+
+    def one_step_later(self, position: Position) -> Position:
+        """Return the position of a save, with what the step after it has shown."""
+        later = self.recorder.at_next_batch(position)
+        return replace(later, next_step=self._marks) if later.loop and self._exchange.rank == 0 else later
 
     def _drop_gradients(self, continuation: Continuation) -> None:
         for name, parameter in gradients.unheld(self._accelerator).items():
@@ -103,13 +110,19 @@ class Tracker:
             self._continuation.cancel()
         self._continuation = self._obstacle = None
 
-    def backward(self) -> Outcome | None:
+    def backward(self, loss: Any) -> Outcome | None:
         """Note a backward pass. At the first after a load, return what became of the position."""
         continuation, outcome = self._continuation, None
+        if self._has_saved:
+            self._has_saved, self._marks = False, step_marks.of(self._accelerator, loss)
         if continuation:
             outcome = continuation.finish(accelerate_api.models(self._accelerator))
             if outcome.obstacle:
                 self._drop_gradients(continuation)
+            elif (recorded := continuation.position.next_step) and not (outcome.caveats or self._exchange.rank):
+                outcome.caveats += filter(
+                    None, [step_marks.difference(recorded, step_marks.of(self._accelerator, loss))]
+                )
         elif self._obstacle and accelerate_api.has_stateful_loader(self._accelerator):
             outcome = Outcome(obstacle="the script's data loader keeps its own position")
         elif self._obstacle and FOLLOWING.asked:  # A script that has no data loader needs no position.

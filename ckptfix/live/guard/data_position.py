@@ -48,9 +48,9 @@ class DataPosition:
         except Exception as error:
             self._give_up(error)
 
-    def backward(self) -> None:
+    def backward(self, loss: Any) -> None:
         try:
-            if outcome := self._tracker and self._tracker.backward():
+            if outcome := self._tracker and self._tracker.backward(loss):
                 messages.say(f"{self._loaded}: {_sentence(outcome)}")
         except Exception as error:
             self._give_up(error)
@@ -61,7 +61,7 @@ class DataPosition:
                 self._tracker.recorder.stepped(was_taken=was_taken)
             while self._tracker and self._saves:
                 folder, saved = self._saves.pop()
-                if (later := self._tracker.recorder.at_next_batch(saved)) != saved:
+                if (later := self._tracker.one_step_later(saved)) != saved:
                     _rewrite(folder, saved, later)
         except Exception as error:
             self._give_up(error)

@@ -53,7 +53,7 @@ class Guard:
         """Wrap `backward`: raise again if the run is stopped, and otherwise note that it trains."""
         self.stop.repeat()  # The script may have caught a stop, and would train on.
         self._is_untouched = False
-        self.data.backward()
+        self.data.backward(args[0] if args else kwargs.get("loss"))
         self._rotation.training()
         if self._rotation.is_awaiting_save:  # No save has followed the deletion after all.
             self._release_deletions()

@@ -142,7 +142,7 @@ class Watcher:
     def backward(self, loss: torch.Tensor, backward: Callable[[], Any]) -> Any:
         """Check the loss and run the backward pass. End the process instead if the loss decides the proof."""
         steps = self._judge()
-        if outcome := self._data and self._data.backward():
+        if outcome := self._data and self._data.backward(loss):
             _note_position(self._proof, outcome)
         if steps.saw_loss(loss):
             self._end()

@@ -38,6 +38,8 @@ EXACT = {
     "skipping, unprepared": ["--loop", "skipping_by_its_counter", "--unprepared"],
     "restarting, unprepared": ["--loop", "restarting_its_iterator", "--unprepared"],
     "evaluating_first": ["--loop", "evaluating_first"],
+    "validating at the top": ["--loop", "validating_at_the_top"],
+    "Sobol noise": ["--loop", "with_sobol_noise"],
 }
 
 
@@ -196,6 +198,32 @@ def test_a_preview_that_shuffles_the_samplers_lists_is_told_of(train, capsys, sa
     train(*flags, "--stop_at", 7, "--ends_with", "another step")
     train(*flags)
     assert ("begins other passes over its loader" in capsys.readouterr().err) == is_told
+
+
+@pytest.mark.parametrize(("step", "is_told"), [(5, False), (7, False), (10, True)])
+def test_a_validation_that_is_due_after_the_save_is_foreseen(train, capsys, step, is_told):
+    train("--loop", "validating_every_second_epoch", "--stop_at", step)
+    train("--loop", "validating_every_second_epoch")
+    assert ("it was stopped before its next step" in capsys.readouterr().err) == is_told
+
+
+def test_a_validation_that_draws_from_a_generator_before_that_is_restored_is_told_of(train, capsys):
+    train("--loop", "validating_at_the_top", "--validates", "--stop_at", 5)
+    train("--loop", "validating_at_the_top", "--validates")
+    assert "a validation may have drawn from `dataset.transforms" in capsys.readouterr().err
+
+
+def test_a_rate_that_is_changed_after_the_save_is_told_of(train, capsys):
+    train("--loop", "decaying_after_its_save", "--stop_at", 7)
+    assert not support.Report("inspect", "out/checkpoint-7")["checkpoint"]["data"]["exact"]
+    train("--loop", "decaying_after_its_save")
+    assert "['lr']` after its save, and a resume misses that" in capsys.readouterr().err
+
+
+def test_whatever_changes_the_first_loss_is_told_of(train, capsys):
+    train("--loop", "with_a_hidden_count", "--stop_at", 7, "--ends_with", "another step")
+    train("--loop", "with_a_hidden_count")
+    assert "batch 3 of 5; this step has another loss than it had" in capsys.readouterr().err
 
 
 def test_a_stop_before_those_numbers_are_recorded_is_told(train, capsys):

@@ -225,6 +225,43 @@ def evaluating_first(run):
         one_pass(run, run.loader, trains=True)
 
 
+def validating_at_the_top(run):
+    validation = DataLoader(run.loader.dataset if run.args.validates else range(4), shuffle=True)
+    for _epoch in run.epochs():
+        one_pass(run, validation, trains=False)
+        one_pass(run, run.loader, trains=True)
+
+
+def validating_every_second_epoch(run):
+    for epoch in run.epochs():
+        for batch in run.loader:
+            run.train(batch)
+        if epoch % 2 == 1:
+            torch.rand(3)
+
+
+def decaying_after_its_save(run):
+    for _epoch in run.epochs():
+        for batch in run.loader:
+            run.train(batch)
+            run.optimizer.param_groups[0]["lr"] *= 0.9
+
+
+def with_a_hidden_count(run):
+    noise = iter(range(100)).__next__
+    for _epoch in run.epochs():
+        for batch in run.loader:
+            run.train(batch | {"x": batch["x"] + noise()})
+
+
+def with_sobol_noise(run):
+    sobol = torch.quasirandom.SobolEngine(4, scramble=True, seed=1)
+    for _epoch in run.epochs():
+        for batch in run.loader:
+            if run.train(batch | {"x": batch["x"] + sobol.draw(1)}):
+                break
+
+
 def forever(loader):
     while True:
         yield from loader

@@ -1,0 +1,36 @@
+"""A few numbers of the first step after a save. A resume that gets others has missed something, whatever that is."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from ckptfix.live.data import digests
+from ckptfix.live.frameworks import accelerate as accelerate_api
+from ckptfix.live.process import read_files
+
+_DEPTH, _SAMPLE = 3, 256
+
+
+def of(accelerator: Any, loss: Any) -> dict[str, str]:
+    """Return the marks of the backward pass that is about to run, by the words for each. This syncs the device."""
+    groups = (group for optimizer in accelerate_api.optimizers(accelerator) for group in optimizer.param_groups)
+    others = [*accelerate_api.registered(accelerator), *accelerate_api.models(accelerator)[1:]]
+    marks = {
+        "learning rate": digests.of_batch([float(group["lr"]) for group in groups if group.get("lr") is not None]),
+        "EMA or second model": digests.of_batch([part for other in others for part in _samples(other)]),
+    }
+    return marks | ({"loss": digests.of_batch(loss.detach().cpu())} if torch.is_tensor(loss) else {})
+
+
+def _samples(saved: Any) -> Iterator[torch.Tensor]:
+    """Yield the start of the last matrix that an object saves. Its other numbers may be records, such as times."""
+    found = (part for part in read_files.nested(saved.state_dict(), _DEPTH) if isinstance(part, torch.Tensor))
+    matrices = [part for part in found if part.dim() > 1 and part.is_floating_point() and part.layout is torch.strided]
+    yield from (matrix.detach().flatten()[:_SAMPLE].cpu() for matrix in matrices[-1:])
+
+
+def difference(recorded: Mapping[str, str], now: Mapping[str, str]) -> str | None:
+    """Return a clause on the first mark that differs, or None."""
+    name = next((name for name, mark in now.items() if recorded.get(name, mark) != mark), None)
+    return name and f"this step has another {name} than it had in the run that saved, so the resume is not exact"
