@@ -160,6 +160,8 @@ def test_a_folder_of_several_jobs_asks_for_one(job):
         ("steps: 5", "steps: 50", None),
         ("name: mylora", "name: other", "set `name: mylora`"),
         ("training_folder: output", "training_folder: other", "set `training_folder: /"),
+        ("steps: 5", "steps: 50\n      start_step: 0", "take out `start_step`"),
+        ("type: lora", "type: lora\n      transformer_only: false", "set `transformer_only: true`"),
         ("train_text_encoder: false", "train_text_encoder: true", "set `train_text_encoder: false`"),
         ("type: lora", "type: lora\n      network_kwargs: {only_if_contains: [single]}", "set `only_if_contains: []`"),
     ],

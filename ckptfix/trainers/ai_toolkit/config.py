@@ -10,7 +10,9 @@ from ckptfix.core.target import Command
 from ckptfix.saves import step_counts
 from ckptfix.targets.command import directory
 
-_MODELS = {"train_unet": True, "train_text_encoder": False}  # These are its defaults.
+# These settings are given with ai-toolkit's defaults.
+_MODELS = {"train_unet": True, "train_text_encoder": False}
+_LAYERS = {"conv": None, "transformer_only": True, "all_layers": False, "split_multistage_loras": True}
 _FILTERS = ("only_if_contains", "ignore_if_contains")
 
 
@@ -26,8 +28,9 @@ class Config:
     name: str = ""
     training_folder: str = ""
     network_type: str = ""
-    trained_models: Mapping[str, bool] = field(default_factory=dict)  # This is empty if there is no `train` section.
-    layer_filters: Mapping[str, list[str]] = field(default_factory=dict)  # This is empty if there is no network.
+    start_step: int | None = None
+    alpha: object = None
+    layers: Mapping[str, object] = field(default_factory=dict)  # These settings decide what is trained.
 
 
 def named_by(command: Command | None) -> Path | None:
@@ -43,15 +46,18 @@ def read(path: Path | None) -> Config:
     has_other_start = train.get("start_step") is not None
     return Config(
         save_every=step_counts.count_in(_section(process, "save"), "save_every"),
-        rank=step_counts.count_in(network, "linear") or step_counts.count_in(network, "rank"),
+        rank=step_counts.count_in(network, "rank") or step_counts.count_in(network, "linear"),
         counts_otherwise=has_other_start or train.get("gradient_accumulation_steps", 1) != 1,
         has_ema=_section(train, "ema_config").get("use_ema") is True,
         optimizer=str(train.get("optimizer") or "").lower(),
         name=name,
         training_folder=str(process.get("training_folder") or ""),
         network_type=str(network.get("type") or "").lower(),
-        trained_models={key: bool(train.get(key, default)) for key, default in _MODELS.items() if train},
-        layer_filters={key: _texts(_section(network, "network_kwargs").get(key)) for key in _FILTERS if network},
+        start_step=step_counts.count_in(train, "start_step"),
+        alpha=network.get("linear_alpha", network.get("alpha", 1)) if network else None,
+        layers={key: train.get(key, default) for key, default in _MODELS.items() if train}
+        | {key: network.get(key, default) for key, default in _LAYERS.items() if network}
+        | {key: _texts(_section(network, "network_kwargs").get(key)) for key in _FILTERS if network},
     )
 
 

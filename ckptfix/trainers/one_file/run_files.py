@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import groupby
+from itertools import compress, groupby
 from pathlib import Path
 
 from ckptfix.core.errors import CkptfixError
@@ -31,7 +31,7 @@ class _Header:
 
     is_damaged: bool = False
     is_state: bool = False
-    progress: tuple[int, ...] = ()  # A later save has a higher one.
+    counters: tuple[int | None, ...] = ()  # These are its epoch, its step and its optimizer's, where it has them.
     shapes: frozenset[tuple[int, ...]] = frozenset()
     rate: float | None = None  # This is the learning rate that its first optimizer was set to.
 
@@ -42,7 +42,11 @@ def saves(run: Path) -> Listing | None:
     targets = {file.resolve() for file in files if not file.is_symlink()}
     files = [file for file in files if not (file.is_symlink() and file.resolve() in targets)]  # `last` may be a link.
     found = [file for _, alike in groupby(sorted(files, key=_pattern), _pattern) for file in _among(list(alike))]
-    sound = sorted((file for file in found if _header(file).is_state), key=_order)
+    progress = _progress([file for file in found if _header(file).is_state])
+    # Of two with the same progress, the one called `last` counts.
+    sound = sorted(
+        progress, key=lambda file: (progress[file], "last" in file.name or "latest" in file.name, _time(file))
+    )
     if not sound and any(run.glob("*.safetensors")):
         return None
     ordered = list(sound)
@@ -52,6 +56,18 @@ def saves(run: Path) -> Listing | None:
     if not ordered:
         return None
     return Listing(tuple(ordered), (ordered[-1],), (), is_automatic=False, has_latest=False, doubt=_doubt(sound))
+
+
+def is_further(file: Path, other: Path) -> bool:
+    """Return whether a save has trained further than another, or the other can't be read."""
+    progress = _progress([file, other])
+    return not _header(other).is_state or progress[file] > progress[other]
+
+
+def _progress(files: Sequence[Path]) -> dict[Path, tuple[int | None, ...]]:
+    """Return the counters that all of these files have. A final save may lack the epoch that the others have."""
+    is_shared = [None not in column for column in zip(*(_header(file).counters for file in files), strict=False)]
+    return {file: tuple(compress(_header(file).counters, is_shared)) for file in files}
 
 
 def is_damaged_save(file: Path) -> bool:
@@ -102,7 +118,7 @@ def _doubt(sound: Sequence[Path]) -> str | None:
         return f"{furthest} has trained furthest, but {other.name} has another rate; name the one to resume from"
     # Lightning adds a version to a name that an earlier attempt has taken.
     is_later = _time(newest) > _time(furthest) + COPY_SECONDS or bool(re.search(r"-v[0-9]+\.ckpt$", newest.name))
-    if _header(newest).progress < _header(furthest).progress and is_later:
+    if is_later and is_further(furthest, newest):
         return f"{furthest} has trained furthest, but {newest.name} was saved later; name the one to resume from"
     return None
 
@@ -111,11 +127,6 @@ def _is_other_stage(furthest: Path, file: Path) -> bool:
     """Return whether the furthest file may be the pretrained model of the run that saved the other."""
     is_of_run = _pattern(furthest) == _pattern(file) or _NAMED_LIKE_AN_END.search(furthest.name)
     return not is_of_run and _header(furthest).rate != _header(file).rate
-
-
-def _order(file: Path) -> tuple[object, ...]:
-    """Return the key that sorts sound saves. Of two with the same progress, the one called `last` counts."""
-    return _header(file).progress, "last" in file.name or "latest" in file.name, _time(file)
 
 
 def _pattern(file: Path) -> str:
@@ -147,8 +158,8 @@ def _header_at(file: Path, *version: int) -> _Header:
     if not parts.is_whole_state:
         return _Header(is_damaged=bool(read.damage))
     # A step may count within its epoch, and an optimizer may have been started again.
-    progress = (parts.count(parts.epoch), parts.steps, parts.optimizer_steps)
+    counters = (parts.count(parts.epoch), parts.steps, parts.optimizer_steps)
     shapes = frozenset(tensor.shape for tensor in tensors_in(parts.at(parts.models[0])) if tensor.shape[1:])
     group = parts.at((*parts.optimizers[0], "param_groups", 0))
     rate = values.number(group.get("initial_lr", group.get("lr"))) if isinstance(group, dict) else None
-    return _Header(is_state=True, progress=tuple(count or 0 for count in progress), shapes=shapes, rate=rate)
+    return _Header(is_state=True, counters=counters, shapes=shapes, rate=rate)

@@ -54,3 +54,11 @@ def test_latest_does_not_take_a_pretrained_model_for_the_newest_save(out, name, 
     with editing(Path(shutil.copy(out / "ckpt_4.pt", out / name))) as saved:
         saved["step"], saved["optimizer"]["param_groups"][0]["initial_lr"] = 100, 0.5
     assert cli("latest", out).exit_code == exit_code
+
+
+def test_saves_with_different_counters_are_ordered_by_those_that_all_have(out):
+    with editing(out / "ckpt_2.pt") as saved:
+        saved["epoch"] = saved.pop("step")
+    with editing(out / "ckpt_4.pt") as saved:
+        del saved["step"]
+    assert cli("latest", out).stdout == "out/ckpt_4.pt\n"

@@ -1,5 +1,6 @@
 """Lightning's checkpoints, resumed by Lightning."""
 
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -41,6 +42,16 @@ def test_last_is_not_found_in_an_earlier_version_folder(arguments, exit_code):
     saved = shutil.copytree("checkpoints", "lightning_logs/version_0/checkpoints")
     Path("train.py").write_text(f"Trainer(callbacks=[ModelCheckpoint({arguments})]).fit(model, ckpt_path='last')")
     assert Report("inspect", saved, "--", "python", "train.py").exit_code == exit_code
+
+
+def test_last_is_the_file_with_the_newest_time_and_not_the_furthest():
+    fit("elsewhere", 12, LAST)
+    shutil.copy("elsewhere/last.ckpt", "checkpoints/last-v1.ckpt")
+    command = ["--", "python", "train.py", "--ckpt_path", "last"]
+    os.utime(LAST, (1, 1))
+    assert Report("inspect", "checkpoints", *command).exit_code == 0
+    os.utime("checkpoints/last-v1.ckpt", (0, 0))
+    assert Report("inspect", "checkpoints", *command).exit_code == 1
 
 
 def test_latest_leaves_out_files_with_only_weights_and_finds_a_second_last():

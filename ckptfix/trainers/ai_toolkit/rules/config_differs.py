@@ -6,6 +6,7 @@ saved weights that its network has no place for, and trains on from the saved st
 load its optimizer, and only logs that. Put back the setting of the original run.
 """
 
+import json
 from collections.abc import Iterator
 
 from ckptfix.core.findings import Finding, Severity
@@ -35,14 +36,15 @@ def _of_network(checkpoint: JobCheckpoint) -> Iterator[tuple[str, str]]:
     saved = "lokr" if any(".lokr_" in weight.key for weight in checkpoint.weights) else "lora"
     if {given.network_type, saved} == {"lora", "lokr"}:
         yield f"the config has `type: {given.network_type}`, and the weights are a {saved}", f"set `type: {saved}`"
-    for key in sorted(key for key, value in given.layer_filters.items() if last.layer_filters.get(key, value) != value):
-        yield f"the config has another `{key}` than the job's last start", f"set `{key}: {last.layer_filters[key]}`"
-    for key, was_trained in last.trained_models.items():
-        if given.trained_models.get(key, was_trained) != was_trained:
-            yield (
-                f"the config has another `{key}` than the job's last start",
-                f"set `{key}: {str(was_trained).lower()}`",
-            )
+    for key, value in last.layers.items():
+        if given.layers.get(key, value) != value:
+            yield f"the config has another `{key}` than the job's last start", f"set `{key}: {json.dumps(value)}`"
+    has_alphas = any(weight.key.endswith(".alpha") for weight in checkpoint.weights)  # Other models ignore the setting.
+    if has_alphas and None not in (given.alpha, last.alpha) and given.alpha != last.alpha:
+        yield "the config has another alpha than the job's last start", f"set `linear_alpha: {last.alpha}`"
+    if given.start_step not in (None, checkpoint.step):
+        message = f"the config has `start_step: {given.start_step}`, so the job would count from there"
+        yield message, f"take out `start_step`, to go on from step {checkpoint.step}"
 
 
 def _of_names(checkpoint: JobCheckpoint) -> Iterator[tuple[str, str]]:

@@ -22,5 +22,5 @@ def check(resume: Resume) -> Iterator[Finding]:
     ranks = {weight.tensor.shape[0] for weight in downs if len(weight.tensor.shape) == 2}
     if ranks and checkpoint.config.rank not in ranks:
         message = f"the config has rank {checkpoint.config.rank}, and the LoRA has {listed(sorted(ranks))}"
-        needs = f"set `linear: {max(ranks)}` in the config, or give the job a new name"
+        needs = f"set `linear: {max(ranks)}` and no `rank` in the config, or give the job a new name"
         yield Finding(CODE, Severity.WARNING, message, needs=needs, is_silent=True)

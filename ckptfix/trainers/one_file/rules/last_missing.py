@@ -1,4 +1,4 @@
-"""The script resumes from a file of a fixed name, such as `last.ckpt`, and wouldn't find one.
+"""The script resumes from a file of a fixed name, such as `last.ckpt`, and would find none, or an older one.
 
 Lightning's `"last"` then starts at step 0 with only a warning, whatever other checkpoints there are. It looks only in
 the folder that it saves to, and with the default logger each start has a new `version_N`. A plain script often starts
@@ -15,6 +15,7 @@ from ckptfix.core.findings import Finding, Severity
 from ckptfix.core.target import Command, Resume
 from ckptfix.store import aside
 from ckptfix.targets.scripts import script_text, typed_file
+from ckptfix.trainers.one_file import run_files
 
 CODE = "last-missing"
 _TYPED = re.compile(r"(resume|ckpt|checkpoint|restore|continue)[\w.-]*[ =]last( |$)")  # Also Hydra's `key=value`.
@@ -34,8 +35,11 @@ def check(resume: Resume) -> Iterator[Finding]:
     elif _is_in_numbered_version(path) and "ModelCheckpoint(" in source and not _SAME_FOLDER.search(source + typed):
         message = 'the script looks for "last" in a new version folder, so it would start at step 0'
         yield Finding(CODE, Severity.WARNING, message, needs=f'give it {path} in place of "last"', is_silent=True)
-    elif not any(path.parent.glob("last*.ckpt")):
+    elif not (taken := max(path.parent.glob("last*.ckpt"), key=lambda file: file.lstat().st_mtime, default=None)):
         yield _of_absent(path, "last.ckpt", 'the script resumes from "last", and with no last.ckpt it would')
+    elif run_files.is_further(path, taken):
+        message = f'"last" is the last*.ckpt with the newest time, so the script would take {taken.name} instead'
+        yield Finding(CODE, Severity.WARNING, message, needs=f'give it {path} in place of "last"', is_silent=True)
 
 
 def _is_in_numbered_version(path: Path) -> bool:
