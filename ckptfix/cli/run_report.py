@@ -59,7 +59,7 @@ def repair(result: RunRepair, call: Call, words: Sequence[str], dry_run: bool) -
     if fixed and result.survey.picked and not call.target.command:
         sentences.append(f"A script that resumes from {fixed[-1]} must now be given {result.survey.picked.path.name}. ")
     undo_command = replace(call, target=type(call.target)()).line("undo")
-    undo_hint = f"To take that back: {undo_command}. " if sentences and not dry_run else ""
+    undo_hint = f"To take that back, run `{undo_command}`. " if sentences and not dry_run else ""
     survey(
         result.survey,
         call,

@@ -11,13 +11,15 @@ from ckptfix.models import catalog
 from ckptfix.models.lora.keys import A, is_text_encoder
 from ckptfix.models.lora.targeting import Layers
 from ckptfix.targets import diffusers_scripts as stock
-from ckptfix.targets.scripts import flag_values, passed_on, resuming
+from ckptfix.targets.scripts import flag_values, passed_on, resuming, script_text
 from ckptfix.targets.scripts.branches import Branches
 
 UNET_MODULES = ("to_q", "to_k", "to_v", "to_out.0")
 CLIP_MODULES = ("k_proj", "v_proj", "q_proj", "out_proj")
 _ADDED = ("add_k_proj", "add_v_proj")  # SD's script names these too, for the UNets that have them.
 _FLAG_OF_KEYWORD = {"r": "rank", "lora_alpha": "lora_alpha", "use_rslora": stock.RSLORA}
+_PRUNING = re.compile(r"(?i)(blocks|layers)(\[|\.pop|\s*=\s*.*ModuleList)|num_\w*layers|from_config|prun|\bdel .*\.")
+_OF_PEFT = {stock.RSLORA: "false", "lora_alpha": "8"}
 _MOST_TARGETS = 16  # A longer list would fill the report.
 
 
@@ -77,7 +79,7 @@ def with_passed_flags(choice: Choice, target: Target) -> tuple[Choice, Target]:
 
     The numbers that it has there in place of flags count as flags too.
     """
-    if not choice.is_custom or target.setup or _may_build_otherwise(target):
+    if not choice.is_custom or target.setup or may_build_otherwise(target):
         return choice, target
     passed = passed_on.keywords_of(passed_on.LORA, target.command)
     usual = {name: passed[key] for key, name in (("r", "rank"), ("lora_alpha", "lora_alpha")) if key in passed}
@@ -85,6 +87,7 @@ def with_passed_flags(choice: Choice, target: Target) -> tuple[Choice, Target]:
     usual = {name: flag for name, flag in usual.items() if re.fullmatch(r"[1-9]\d*(\.\d*)?", flag.value)}
     numbers = passed_on.fixed_numbers(passed_on.LORA, target.command)
     fixed = {flag: f"{numbers[key]:g}" for key, flag in _FLAG_OF_KEYWORD.items() if key in numbers}
+    fixed |= _left_to_peft(target)
     if switch := passed.get(stock.RSLORA):
         fixed[stock.RSLORA] = "true" if switch.is_on else "false"
     if not ((usual or fixed) and target.command):
@@ -93,6 +96,16 @@ def with_passed_flags(choice: Choice, target: Target) -> tuple[Choice, Target]:
     flags = {**target.command.flags, **{name: flag.value for name, flag in usual.items()}, **fixed}
     script = replace(choice.script, spellings=spellings)
     return replace(choice, script=script), replace(target, command=replace(target.command, flags=flags))
+
+
+def _left_to_peft(target: Target) -> dict[str, str]:
+    """Return PEFT's defaults for the settings that a script's one `LoraConfig` lacks, and that it never mentions."""
+    flags, text = flag_values.of(target.command), target.command and script_text.source(target.command)
+    match flags.calls(passed_on.LORA):
+        case [ast.Call(args=[], keywords=keywords)] if text and all(keyword.arg for keyword in keywords):
+            may_rescale = re.search(r"scaling|set_scale|scale_l|set_adapters|alpha_pattern", text)
+            return {} if may_rescale else {name: value for name, value in _OF_PEFT.items() if name not in text}
+    return {}
 
 
 def without_unfollowed_alpha(choice: Choice, target: Target) -> Target:
@@ -108,7 +121,7 @@ def _has_rank_as_alpha(choice: Choice, target: Target) -> bool:
     return "rank" in choice.script.spellings and passed.get("r") == passed.get("lora_alpha")
 
 
-def _may_build_otherwise(target: Target) -> bool:
+def may_build_otherwise(target: Target) -> bool:
     """Return whether the resumed adapter may get its rank from elsewhere than the flag: a pattern, or its config."""
     flags = flag_values.of(target.command)
     keywords = (keyword for call in flags.calls(passed_on.LORA) for keyword in call.keywords)
@@ -188,9 +201,9 @@ def layers(loader: Loader, component: str, target: Target) -> Layers:
     ]
     # A script of the user's own may take blocks out of the base, and then the adapter doesn't reach the last one.
     depths = catalog.depths_of(adapted).items()
-    is_usable = set(adapted) <= set(in_base) and (
-        not loader.choice.is_custom or depths <= catalog.depths_of(in_base).items()
-    )
+    source = target.command and script_text.source(target.command)
+    may_prune = loader.choice.is_custom and (not source or _PRUNING.search(source))
+    is_usable = set(adapted) <= set(in_base) and (not may_prune or depths <= catalog.depths_of(in_base).items())
     return Layers(adapted, known.architecture if known else None, in_base if is_usable else ())
 
 

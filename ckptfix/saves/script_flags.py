@@ -8,8 +8,9 @@ from ckptfix.core.errors import CkptfixError
 from ckptfix.core.target import Choice, Command, Precision, Script, Target, WantedOptimizer
 from ckptfix.core.wording import listed
 from ckptfix.saves import accelerate_state as state
-from ckptfix.saves import command_layers
+from ckptfix.saves import command_layers, lora_adapters
 from ckptfix.targets import diffusers_scripts as stock
+from ckptfix.targets.scripts import flag_values, lora_layers
 
 _ADAM_DEFAULTS = {"adam_beta1": 0.9, "adam_beta2": 0.999, "adam_epsilon": 1e-8}
 _KINDS = {"prodigy": OptimizerKind.PRODIGY, "adafactor": OptimizerKind.ADAFACTOR, "sgd": OptimizerKind.SGD}
@@ -178,12 +179,17 @@ def _unread_of_adapter(checkpoint: Checkpoint, choice: Choice, target: Target) -
     if saved is None:
         yield "model"
         return
-    if "rank" not in flags or len(frozenset[int]().union(*saved.ranks.values())) > 1:
+    names = target.script_text.names if target.script_text else {"alpha_pattern"}
+    is_unsure = lora_adapters.may_build_otherwise(target)
+    if is_unsure or "rank" not in flags or len(frozenset[int]().union(*saved.ranks.values())) > 1:
         yield "rank"
-    if "lora_alpha" not in flags or not (saved.alphas or target.lora_alpha):
+    if is_unsure or "alpha_pattern" in names or "lora_alpha" not in flags or not (saved.alphas or target.lora_alpha):
         yield "alpha"
-    if not command_layers.are_known(checkpoint, choice, target):
+    is_narrowed = lora_layers.is_narrowed(flag_values.of(target.command).nodes)
+    if is_narrowed or not command_layers.are_known(checkpoint, choice, target):
         yield "adapted layers"
+    elif not (target.base and target.base.shapes) and not command_layers.in_weights(checkpoint).in_base:
+        yield "layers outside the saved blocks"
 
 
 def precision_assumption(checkpoint: Checkpoint, target: Target) -> list[str]:

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 MASK = "***"
 _SECRET_WORD = (
-    r".*(token|secrets?|password|passwd|passphrase|credentials?)|(api|access|private|secret|wandb)?key|pass|auth"
+    r".*(token|secrets?|password|passwd|passphrase|credentials?|webhook|cookies?)"
+    r"|(api|access|private|secret|wandb)?key|pass|auth|authorization|sig|signature|sas|dsn"
 )
 # In training, a token is more often part of a text, and a key is more often a column or the name of a tensor.
 _HARMLESS_BEFORE = frozenset(
@@ -20,6 +21,11 @@ _HARMLESS_AFTER = frozenset(
 )
 _ABBREVIATED = ("--hub_token", "--hf_token")  # argparse accepts any unambiguous start of a flag.
 _URL_LOGIN = r"(?<=://)[^/\s'\"]+@"
+# These are the value of an HTTP header, and the path of a chat service's webhook.
+_IN_HEADER = (
+    r"(?i)(\b(?:authorization|cookie|[\w-]*(?:api-?key|-token)): *(?:(?:basic|bearer|token) )?|^Bearer )[^\s'\"]+"
+)
+_IN_WEBHOOK = r"(?i)(://hooks\.[^/\s]+/|://[^\s'\"]*?/(?:webhooks?/|bot(?=[0-9]+:)))[^\s'\"]+"
 _HUB_TOKEN = r"\bhf_(?:oauth_[\w.-]+|[A-Za-z0-9]{30,})"
 _SHORT_HUB_TOKEN = r"\bhf_(?:[A-Za-z0-9]{20,}|(?=[a-z0-9]*[A-Z])[A-Za-z0-9]{8,})\b"
 _NAMED_VALUE = (
@@ -36,6 +42,8 @@ def is_secret(name: str) -> bool:
         return True
     parts = ["", *re.split(r"[^a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z0-9])", "_", name).lower()), ""]
     for before, part, after in zip(parts, parts[1:], parts[2:], strict=False):
+        if part == "sig" and (before or after or name.startswith("-")):  # Outside a URL, this is short for sigma.
+            continue
         if not (re.fullmatch(_SECRET_WORD, part) or (before, part) == ("api", "keys")):
             continue
         is_training_term = part in ("token", "key", "pass") and before in _HARMLESS_BEFORE
@@ -59,6 +67,7 @@ def redacted(text: str, words: Sequence[str] = ()) -> str:
     for value in sorted({*values(words), *_environment_secrets()}, key=len, reverse=True):
         pattern = re.escape(value) if len(value) >= 6 else rf"(?<![\w.]){re.escape(value)}(?![\w.])"
         text = re.sub(pattern, MASK, text)
+    text = re.sub(_IN_WEBHOOK, rf"\1{MASK}", text)
     text = re.sub(r"(?i)(\bBearer |\bauthorization\W+(?:basic|token) )[\w.~+/=-]{8,}", rf"\1{MASK}", text)
     return _masked(re.sub(_SHORT_HUB_TOKEN, MASK, without_tokens(text)))
 
@@ -74,6 +83,7 @@ def removed(words: Sequence[str], assigned: Sequence[str] = ()) -> list[str]:
     for at, word in enumerate(words):
         if at not in dropped:
             shown = re.sub(_URL_LOGIN, "", word)
+            shown = re.sub(_IN_WEBHOOK, rf"\1{MASK}", re.sub(_IN_HEADER, rf"\1{MASK}", shown))
             for value in secret_values if not os.path.exists(word) else ():  # noqa: PTH110
                 shown = re.sub(rf"(?<![\w/-]){re.escape(value)}(?![\w/-])", MASK, shown)
             kept.append(_masked(without_tokens(shown)))
@@ -85,6 +95,7 @@ def values(words: Sequence[str]) -> set[str]:
     found = {value for _, value in _secret_arguments(words)}
     for word in words:
         found |= {match["value"].strip("'\"") for match in _named_secrets(word)}
+        found |= {match[0].removeprefix(match[1]) for match in re.finditer(_IN_HEADER, word)}
         found |= {login[:-1].rpartition(":")[2] for login in re.findall(_URL_LOGIN, word) if ":" in login}
     return found - {"", MASK}
 
@@ -95,7 +106,7 @@ def _secret_arguments(words: Sequence[str]) -> Iterator[tuple[Iterable[int], str
         name, equals, value = word.partition("=")
         following = words[at + 1] if at + 1 < len(words) else "--"
         if equals and re.fullmatch(r"[\w.+-]+", name) and _gives_secret(name, value):
-            is_option_value = at > 0 and words[at - 1] in ("-e", "--env", "-x", "--export")
+            is_option_value = at > 0 and words[at - 1] in ("-e", "--env", "-x", "--export", "--set", "--override")
             yield (at - 1, at) if is_option_value else (at,), value
         elif re.fullmatch(r"--?[\w.-]+", word) and not following.startswith("--") and not following.endswith(".py"):
             if _gives_secret(word, following):

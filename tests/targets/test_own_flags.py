@@ -80,8 +80,22 @@ def test_layers_may_be_a_pattern_or_be_split_by_the_parser(lora, layers, exit_co
 
 def test_the_report_names_the_settings_that_it_could_not_compare(lora):
     compared, computed = inspected("-r8 --lora_alpha 16"), inspected("-r8", "type=layers_of", "alpha_for(args)")
-    assert "Its optimizer and other settings are as before" in " ".join(compared["assumptions"])
+    assert "Its layers outside the saved blocks, optimizer and other" in " ".join(compared["assumptions"])
     assert "Its alpha, adapted layers, optimizer and other" in " ".join(computed["assumptions"])
+
+
+def test_a_config_without_rslora_does_not_resume_an_rslora():
+    model = BUILDERS["QwenImageTransformer2DModel"]()
+    LoraRun(model, ["to_q", "to_v"], records=True, use_rslora=True).train().save(Path("checkpoint-2"))
+    assert inspected("").finding("alpha-differs")["needs"] == "turn use_rslora on"
+
+
+def test_a_command_that_adapts_more_blocks_of_the_base_is_found():
+    model = BUILDERS["QwenImageTransformer2DModel"]()
+    model.save_pretrained("base/transformer")
+    LoraRun(model, ["0.attn.to_q", "0.attn.to_v"]).train().save(Path("checkpoint-2"))
+    report = inspected("--pretrained_model_name_or_path base")
+    assert "adapts more layers" in report.finding("command-differs")["message"]
 
 
 def test_a_parser_that_gets_flags_from_elsewhere_is_not_taken_to_abbreviate():

@@ -23,6 +23,9 @@ TOKEN = "hf_" + "aB" * 17
         'python t.py --tracker \'{{"api_key": "{}"}}\'',
         "https_proxy=http://me:{}@proxy:80 python t.py --data 'https://host/a?b=1&token={}'",
         "srun --export=ALL,HF_TOKEN={} python t.py",
+        "python t.py --header 'Authorization: Bearer {}' -H 'X-Api-Key: {}'",
+        "python t.py --data 'https://host/a?sv=1&sig={}' --more 'https://host/a?X-Amz-Signature={}'",
+        "python t.py --slack_webhook https://host/{} --notify https://hooks.host/services/{}",
         f"python t.py --hub_tok {TOKEN}",
     ],
 )
@@ -39,7 +42,7 @@ def test_no_secret_is_printed_back(healthy, text):
 def test_flags_that_only_sound_like_secrets_are_kept():
     words = shlex.split(
         "TOKENIZERS_PARALLELISM=false python t.py --placeholder_token '<cat>' --initializer_token toy --id_token TOK"
-        " --tokenizer_name gpt2 --max_token_length 225 --keep_tokens 1 --image_key jpg --token_abstraction TOK"
+        " --tokenizer_name gpt2 --max_token_length 225 --keep_tokens 1 --sig 2 --image_key jpg --token_abstraction TOK"
         " --use_auth_token --output_dir hf_checkpoints --instance_prompt 'a key on a secret door' --pad_token_id 0"
     )
     assert command.without_secrets(words) == words

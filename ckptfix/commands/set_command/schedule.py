@@ -78,7 +78,7 @@ def move(draft: Draft, file: str, position: int) -> None:
     if position != state.get("last_epoch"):
         if "lr_lambdas" not in state and not _move_rates(draft, file, position):
             message = (
-                f"{file} is no LambdaLR: its rate depends on its past, or on lengths of its own, and can't be moved"
+                f"{file} can't be moved: unlike a LambdaLR's, its rate depends on its past, or on lengths of its own"
             )
             raise RefusedError(message, "make a new scheduler in your script, after the load", file)
         draft.update(file, {"last_epoch": position, "_step_count": position + 1})

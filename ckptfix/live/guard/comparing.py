@@ -31,8 +31,9 @@ def after_load(process: Process, resume: Resume, rank: int, proof: Proof | None 
 
 
 def _other_schedules(process: Process, resume: Resume) -> Iterator[Finding]:
-    """Yield a warning for each learning rate that will jump. A function of the script's own is never called."""
-    for jump in schedules.jumps(process.schedulers, resume, calls_own_functions=False):
+    """Yield a warning for each schedule that is not the run's. A function of the script's own is never called."""
+    jumps = schedules.jumps(process.schedulers, resume, calls_own_functions=False)
+    for jump in (*jumps, *schedules.replaced(process.built_schedules, process.schedulers)):
         yield Finding(unchecked.CODE, Severity.WARNING, f"the run had another schedule: {jump}")
 
 

@@ -15,7 +15,7 @@ from ckptfix.core.checkpoint import Name, State
 from ckptfix.core.proof import UNCHECKED, Proof
 from ckptfix.core.target import Method, Resume
 from ckptfix.core.wording import count, listed
-from ckptfix.live.process import compare_optimizer, conversions, devices, naming
+from ckptfix.live.process import compare_optimizer, conversions, devices, naming, schedules
 from ckptfix.live.process.tensors import digest, equals, has_nan
 from ckptfix.models.lora import peft_keys
 from ckptfix.models.lora.keys import A
@@ -45,6 +45,7 @@ class Process:
     # Where a script has run on since the load, these keep what each optimizer and scheduler held then, by its id.
     loaded_groups: Mapping[int, Sequence[State]] = field(default_factory=dict)
     loaded_schedules: Mapping[int, State] = field(default_factory=dict)
+    built_schedules: Mapping[tuple[int, str], str] = field(default_factory=dict)  # These are from before the load.
 
     @property
     def held(self) -> dict[int, torch.Tensor]:
@@ -59,6 +60,7 @@ class Process:
 
     def note_initial_values(self) -> None:
         """Record a digest of the first values of each of the optimizers' parameters, for `is_initial`."""
+        self.built_schedules = schedules.arguments(self.schedulers)
         self.initial = {id(parameter): digest([parameter], SAMPLE_SIZE) for parameter in self.held.values()}
 
     def is_initial(self, tensor: torch.Tensor) -> bool:

@@ -113,7 +113,8 @@ def _compare_weights(
 ) -> None:
     """Look for each trained weight among the saved tensors. With a history, one without it may be new or frozen."""
     held = [parameter for parameter in describing.parameters([optimizer]) if parameter.requires_grad]
-    trained = [parameter for parameter in held if optimizer.state.get(parameter)] or held
+    has_one_state = "history_size" in optimizer.param_groups[0]  # LBFGS keeps all of it under its first parameter.
+    trained = [parameter for parameter in held if has_one_state or optimizer.state.get(parameter)] or held
     if any("train_mode" in group for group in optimizer.param_groups) or not all(map(tensors.is_plain, trained)):
         result.not_compared.append("the weights, which this optimizer or engine holds in a form of its own")
         return

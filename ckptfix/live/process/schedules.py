@@ -3,7 +3,7 @@
 import copy
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -15,6 +15,27 @@ from ckptfix.targets.live_setup import Replay, Schedule, ScheduleClues
 # Two positions count as one if the learning rates after them are the same for at least this many steps.
 _SHORTEST_LOOK_AHEAD = 1000
 _MOST_CANDIDATES = 64  # If many positions fit, about this many are compared, evenly spread.
+# These arguments of torch's schedulers are in their state dicts, so a load replaces what the script has just given.
+_SAVED_ARGUMENTS = ("total_steps", "T_max", "T_0", "step_size", "gamma", "milestones", "total_iters", "patience")
+
+
+def arguments(schedulers: Sequence[Any]) -> dict[tuple[int, str], str]:
+    """Return the text of each argument that a load would replace, by the number of its scheduler and its name."""
+    whole = [getattr(prepared, "scheduler", prepared) for prepared in schedulers]
+    every = [*whole, *(part for scheduler in whole for part in _parts(scheduler))]
+    return {
+        (number, name): str(sorted(value) if isinstance(value, dict) else value)
+        for number, scheduler in enumerate(every)
+        for name, value in getattr(scheduler, "__dict__", {}).items()
+        if name in _SAVED_ARGUMENTS
+    }
+
+
+def replaced(built: Mapping[tuple[int, str], str], schedulers: Sequence[Any]) -> Iterator[str]:
+    """Describe each of the `arguments` that the script gave before the load, and that the file has replaced."""
+    for key, loaded in arguments(schedulers).items():
+        if built.get(key, loaded) != loaded:
+            yield f"the load has put back {key[1]}={loaded}, in place of the script's {built[key]}"
 
 
 def replay(scheduler: Any, pace: int) -> Replay:

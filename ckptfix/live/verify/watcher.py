@@ -115,7 +115,7 @@ class Watcher:
         if self._data:
             self._data.prepared()
         process.note_initial_values()
-        self._initial, self._by_design = process.initial | self._initial, set()
+        self._initial, self._by_design, built = process.initial | self._initial, set(), process.built_schedules
         result = self.attempting(load)
         self._has_loaded = True
         if self._trainer:
@@ -129,6 +129,7 @@ class Watcher:
         }
         self._loaded_schedules = {id(scheduler): dict(scheduler.state_dict()) for scheduler in process.schedulers}
         self._jump = next(schedules.jumps(process.schedulers, self._resume), None)
+        self._jump = self._jump or next(schedules.replaced(built, process.schedulers), None)
         if by_design := reverting.differences_by_design(self._resume.target.command):
             self._compare()
             self._by_design = set() if proof.failures else by_design

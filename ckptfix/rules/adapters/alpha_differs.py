@@ -45,7 +45,8 @@ def check(resume: Resume) -> Iterator[Finding]:
     component = next(iter(trained_alphas))
     wanted = loader.adapters[component]
     alpha, used = wanted.lora_alpha(trained_alphas[component]), wanted.lora_alpha(wanted.alpha)
-    message = f"it was trained with alpha {alpha:g} and the script uses {used:g}, "
+    script = "the script" if resume.target.command or loader.choice.is_custom else "diffusers' own script"
+    message = f"it was trained with alpha {alpha:g} and {script} uses {used:g}, "
     message += f"so it would go on at {used / alpha:.3g} x its strength"
     if wanted.is_stabilized and not saved.is_stabilized and math.isclose(trained_alphas[component], used):
         message = f"it was trained without rsLoRA, so with it the run would go on at {used / alpha:.3g} x its strength"

@@ -17,6 +17,6 @@ def check(resume: Resume) -> Iterator[Finding]:
     for saved, wanted in state_fixes.fitting_optimizers(resume):
         if not saved.state and saved.groups[0].settings.get("momentum") != 0:  # Plain SGD never has any.
             message = "the optimizer has no history, so this is a warm start"
-            if any(other.state for other in resume.checkpoint.optimizers.values()):
+            if len(resume.checkpoint.optimizers) > 1:
                 message = f"{wanted.file} has no history: it was rebuilt, or its first step is yet to come"
             yield Finding(CODE, Severity.INFO, message, wanted.file)

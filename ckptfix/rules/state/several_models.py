@@ -149,7 +149,10 @@ def _copied_optimizers(checkpoint: Checkpoint, other: Sibling, now: Slots) -> It
         shared = {shape for name in held if name != file for shape in held[name]}
         weights = [weight for weight in checkpoint.weights if weight.tensor.shape in shapes.keys() - shared]
         earlier = {name: other.tensors_in(name) for name in {weight.file for weight in weights}}
+        changed = [w for w in weights if (old := earlier[w.file].get(w.key)) and lineage.has_changed(w.tensor, old)]
+        moved = {weight.file for weight in changed}
+        if checkpoint.weights[0].file in moved:  # A later model of the same shapes that has not moved is a teacher.
+            weights = [weight for weight in weights if weight.file in moved]
         not_held = Counter(weight.tensor.shape for weight in weights) - shapes
-        changed = (w for w in weights if (old := earlier[w.file].get(w.key)) and lineage.has_changed(w.tensor, old))
         if Counter(weight.tensor.shape for weight in changed) - not_held:
             yield file, f"{file} is that of {other.path.name}, although the weights that it trains have changed"

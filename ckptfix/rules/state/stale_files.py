@@ -72,6 +72,12 @@ def doubts(resume: Resume) -> Iterator[tuple[str, str]]:
         if previous and may_change and previous.has_original(checkpoint, name):
             same = f"{name} is the same as in {previous.path.name}"
             yield name, f"{same}, which is right only if it has not changed since"
+    for name in checkpoint.optimizers if previous and len(checkpoint.optimizers) > 1 else ():
+        if previous and checkpoint.optimizers[name].state and previous.has_original(checkpoint, name):
+            yield (
+                name,
+                f"{name} is the same as in {previous.path.name}, which is right only if it has not stepped since",
+            )
     for name, _, step in _other_steps(checkpoint, loaded):
         yield name, f"{name} says step {step}, which is right only if it counts otherwise than the optimizer"
 

@@ -146,11 +146,12 @@ def _is_trainer_checkpoint(folder: Folder, target: Target) -> bool:
 
 
 def _is_by_own_loop(folder: Folder, target: Target) -> bool:
-    """Return whether a training loop has borrowed the Trainer's name for its optimizer's file.
+    """Return whether a training loop has borrowed the Trainer's names for its files.
 
     The Trainer writes its arguments before its optimizer, and its RNG state and its step after that.
     """
-    if files.OPTIMIZER not in folder.files or target.setup or files.has_its_arguments(folder.again()):
+    has_state = files.OPTIMIZER in folder.files or files.SCHEDULER in folder.files
+    if not has_state or target.setup or files.has_its_arguments(folder.again()):
         return False
     names = target.script_text.names if target.script_text else frozenset()
     if "load_state_dict" in names and not any(re.search("Trainer|TrainingArguments", name) for name in names):

@@ -73,3 +73,19 @@ accelerator.save_state(f"step_{len(sys.argv)}")
     forks("run", "--", sys.executable, "by_hand.py")
     said = forks("run", "--", sys.executable, "by_hand.py", "step_1").stderr
     assert ("restored" in said, "warning" in said) == (True, False)
+
+
+@pytest.mark.parametrize(("length", "warns"), [(8, False), (12, True)])
+def test_a_new_length_that_the_load_replaces_gets_a_warning(capfd, length, warns):
+    def one_cycle(total_steps):
+        accelerator, model = Accelerator(cpu=True), torch.nn.Linear(4, 2)
+        ckptfix.guard(accelerator)
+        optimizer = torch.optim.AdamW(model.parameters())
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps)
+        return accelerator, *accelerator.prepare(model, optimizer, scheduler)
+
+    run = one_cycle(8)
+    step(*run)
+    run[0].save_state("out/checkpoint-1")
+    one_cycle(length)[0].load_state("out/checkpoint-1")
+    assert ("has put back total_steps=8, in place of the script's 12" in capfd.readouterr().err) == warns

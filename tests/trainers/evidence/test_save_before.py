@@ -212,6 +212,17 @@ def test_a_frozen_teacher_may_come_before_its_student(tmp_path):
     assert (Report("inspect", folder).exit_code, Report("inspect", tmp_path).codes) == (0, set())
 
 
+def test_a_students_stale_optimizer_is_found_beside_a_frozen_teacher(tmp_path):
+    student, critic = tiny_models.small(), torch.nn.Linear(7, 13)
+    run = PlainRun({"student": student, "critic": critic}, separate=True)
+    run.models["teacher"] = tiny_models.small().requires_grad_(False)
+    earlier, folder = saves(run, tmp_path, 2, 4)
+    assert Report("inspect", folder).exit_code == 0
+    for name in ("optimizer.bin", "scheduler.bin"):
+        shutil.copy(earlier / name, folder)
+    assert Report("inspect", folder).finding("state-mixed")["file"] == "optimizer.bin"
+
+
 def test_a_model_of_the_save_before_is_found_beside_its_ema(tmp_path):
     run = PlainRun({"unet": tiny_models.unconditional(), "head": torch.nn.Linear(7, 13)}).with_ema()
     run.registered = [run.ema]
