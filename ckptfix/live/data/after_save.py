@@ -16,7 +16,7 @@ _EVALUATING = re.compile(
 )
 _UPDATING = re.compile(
     r"(?i)\b[\w.]*(sched|\bema|_ema)[\w.]*\.(step|update\w*)\(|\b\w*(update_ema|ema_update)\w*\("
-    r"|\['lr'\] [*/]?= |\.lerp_\("
+    r"|\['(lr|weight_decay|momentum|betas)'\] [*/]?= |\.update_parameters\(|\.lerp_\("
 )
 _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
@@ -43,13 +43,13 @@ class Ahead:
     """What the source shows of the rest of this step, and of this epoch if it is over."""
 
     may_draw: bool = False  # It validates, or draws random numbers.
-    update: str = ""  # In the rest of this step, this code changes the learning rate or an EMA.
+    update: str = ""  # This code changes an optimizer's setting, or an average of the weights.
 
 
 def read(loop: Loop, *, is_over: bool) -> Ahead:
     """Return what lies ahead of the call that is saving right now. Nothing does if that is not inside a loop."""
     code: list[str] = []
-    in_step: list[str] | None = None
+    in_step: list[str] = []
     for frame in frames.of_script():
         statement, names = frames.statement_of(frame), frames.variables(frame)
         for owner, rest in _rests(statement.scope, statement.node) if statement else ():
@@ -59,13 +59,13 @@ def read(loop: Loop, *, is_over: bool) -> Ahead:
             is_over_batches = frame.f_code is loop.code and (owner.lineno == loop.line or not loop.is_for)
             in_step = list(code) if is_over_batches else in_step
             if not (is_over_batches and is_over and loop.is_for and loop.is_plain):
-                return _judged(code, in_step or [])
-    return _judged(in_step or [], in_step or [])
+                return _judged(code)
+    return _judged(in_step)
 
 
-def _judged(code: Sequence[str], in_step: Sequence[str]) -> Ahead:
+def _judged(code: Sequence[str]) -> Ahead:
     may_draw = any(_EVALUATING.search(text) or loop_body.DRAWING.search(text) for text in code)
-    updates = (line.strip() for text in in_step for line in text.splitlines() if _UPDATING.search(line))
+    updates = (line.strip() for text in code for line in text.splitlines() if _UPDATING.search(line))
     return Ahead(may_draw, next(updates, "").partition("(")[0].partition(" ")[0])
 
 

@@ -40,7 +40,9 @@ def plan(loop: Loop, saved: LoopState, *, is_over: bool) -> Plan:
     if script_skips and epochs_ahead:
         return Plan(is_early=True)
     if epochs_ahead > 0 or (epochs_ahead and saved.was_left):
-        raise LeftAloneError("the script goes on with another epoch")
+        raise LeftAloneError(
+            f"the script goes on with another epoch: {now.get(EPOCH)}, after a save in {then.get(EPOCH)}"
+        )
     redrawn = [] if is_over else _changed((name for name in now if name.startswith(DRAWN)), now, saved.at_start)
     caveats = [f"the script has drawn another `{name.removeprefix(DRAWN)}` for this epoch" for name in redrawn]
     if script_skips:
@@ -50,7 +52,9 @@ def plan(loop: Loop, saved: LoopState, *, is_over: bool) -> Plan:
     if epochs_ahead < 0 and not (_has_restored_count(loop, now, then) or (is_step_restored and not is_new_epoch)):
         raise LeftAloneError("the script starts again at an earlier epoch")
     if epochs_ahead < 0 and loop.epoch and loop.epoch.does_steer:
-        caveats.append("the script counts its epochs anew, so whatever it takes from that count differs")
+        caveats.append(
+            "the script counts its epochs anew, so its length or whatever else it takes from that count differs"
+        )
     return Plan(count=None if is_new_epoch else _count(loop, now, then), caveats=tuple(caveats))
 
 

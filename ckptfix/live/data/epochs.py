@@ -23,11 +23,12 @@ _HEAD = 64  # The digest of the indices covers this many of the first batches.
 class History:
     """What the earlier passes over a loader have shown about its samplers' attributes."""
 
-    passes: int = 0
+    passes: int = 0  # This many have begun, those that didn't train included.
     first_values: dict[str, int] = field(default_factory=dict)  # These are hashes.
     changing: set[str] = field(default_factory=set)  # These are state. The others are settings, and are never restored.
     dataset: list[int] | None = None  # This stands for the start of each of the dataset's lists, as it was first seen.
     numbers: dict[str, str] = field(default_factory=dict)  # These are digests of its arrays' starts and its floats.
+    weights: str | None = None  # This is a digest of its samplers' weights, as they were first seen.
 
 
 _histories: weakref.WeakKeyDictionary[Any, History] = weakref.WeakKeyDictionary()
@@ -53,6 +54,14 @@ def has_dataset_changed(loader: Any) -> bool:
     }
     known.numbers = numbers | known.numbers
     return (now != known.dataset and not is_cache) or not numbers.items() <= known.numbers.items()
+
+
+def have_weights_changed(loader: Any) -> bool:
+    """Return whether the weights by which a sampler draws are other than when this was first asked."""
+    weights = [generators.attributes(sampler).get("weights") for sampler in samplers.chain(loader).values()]
+    now, known = digests.of_batch(weights), history(loader)
+    known.weights = known.weights or now
+    return now != known.weights
 
 
 def _counts(loader: Any) -> dict[str, int]:
@@ -101,12 +110,14 @@ class Epoch:
         self._recent: deque[Any] = deque(maxlen=(loader.prefetch_factor or 0) * loader.num_workers + 2)
         self._workers, self._is_persistent = loader.num_workers, bool(loader.persistent_workers and loader.num_workers)
         self._has_new_workers = not self._is_persistent or loader._iterator is None
-        self._samples = self._batches = self.number = 0
+        self._samples = self._batches = 0
+        self.number = 0  # This counts the passes over its loader in this process, from 1.
         with self._following():
             self.number = history(loader).passes = history(loader).passes + 1
             self.obstacle = obstacle_in(loader)
             if not self.obstacle:
                 self.was_dataset_changed, self._counts = has_dataset_changed(loader), _counts(loader)
+                have_weights_changed(loader)
                 self.generators = run_generators(loader, device)
                 self.at_start = generators.snapshot(self.generators | sampler_state(loader))
 
@@ -248,6 +259,9 @@ def obstacle_in(loader: Any) -> str | None:
         return "the script skips batches itself, with skip_first_batches"
     if any(hasattr(type(part), "load_state_dict") for part in (loader, *parts)):
         return "the script's sampler keeps its own position"
+    holders = (part for part in generators.own_parts_of(loader) if not issubclass(type(part), torch.nn.Module))
+    if any(hasattr(type(part), "load_state_dict") for part in holders):
+        return "the script's dataset or collate function keeps its own state"
     if loader.num_workers and not getattr(loader, "in_order", True):
         return "the workers give their batches in no fixed order"
     return None

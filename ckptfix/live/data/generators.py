@@ -130,6 +130,12 @@ def inside(name: str, root: Any) -> dict[str, Handle]:
     return among(dict(islice(_parts(name, root), _MOST_OBJECTS)))
 
 
+def own_parts_of(loader: Any) -> list[Any]:
+    """Return the objects of the user's own classes among a loader's dataset, its collate function and their parts."""
+    parts = islice(_parts("", (loader.dataset, loader.collate_fn)), _MOST_OBJECTS)
+    return [part for _, part in parts if _is_own(str(type(part).__module__))]
+
+
 def _parts(name: str, root: Any) -> Iterator[tuple[str, Any]]:
     """Yield an object and the objects that it holds, the nearest first. A path has no dict keys, which may be files."""
     level, seen = [(name, root)], {id(root)}

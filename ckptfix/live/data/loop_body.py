@@ -83,6 +83,13 @@ def steering(loop: ast.For | ast.While) -> frozenset[str]:
 
 
 @lru_cache(maxsize=32)
+def ends_by_count(loop: ast.For | ast.While) -> bool:
+    """Return whether nothing but the end of its range stops a loop."""
+    exits = (node for node in ast.walk(loop) if isinstance(node, ast.Break | ast.Return | ast.Raise))
+    return isinstance(loop, ast.For) and not any(exits)
+
+
+@lru_cache(maxsize=32)
 def counted_by(loop: ast.While) -> frozenset[str]:
     """Return the variables that a `while` loop adds to once in each round, as with `epoch += 1`."""
     return frozenset(ast.unparse(target) for node in loop.body if (target := _added_to(node)))

@@ -27,7 +27,7 @@ class UnknownLoopError(Exception):
 @dataclass(frozen=True)
 class EpochCount:
     value: int
-    does_steer: bool  # More than logs depends on it.
+    does_steer: bool  # More than logs depends on it, if only the run's length.
     is_from_zero: bool  # The loop is over a `range` or a `count` whose start is fixed.
     code: CodeType
     line: int  # The pass over the loader is at this line.
@@ -231,7 +231,7 @@ def _epoch(stack: Iterable[tuple[FrameType, Statement | None]]) -> tuple[EpochCo
             names = loop_body.variables_in([loop.target]) if isinstance(loop, ast.For) else loop_body.counted_by(loop)
             if values := _integers(sorted(names), frames.variables(frame)):
                 name, value = next(iter(values.items()))
-                line, does_steer = frame.f_lineno, name in loop_body.steering(loop)
+                line, does_steer = frame.f_lineno, name in loop_body.steering(loop) or loop_body.ends_by_count(loop)
                 steps = loop_body.step_lines(loop, line)
                 draws = {name: _digest(name, frame) for name in loop_body.drawn_before(loop, line)}
                 return EpochCount(value, does_steer, _is_from_zero(loop), frame.f_code, line, steps, draws), depth

@@ -10,7 +10,7 @@ import torch
 from ckptfix.core.position import LoopState, Place, Position, Rank, States
 from ckptfix.live.data import after_save, digests, generators, model_settings, unsaved
 from ckptfix.live.data.batches import FOLLOWING, Batches
-from ckptfix.live.data.epochs import Epoch, History, has_dataset_changed, history
+from ckptfix.live.data.epochs import Epoch, History, has_dataset_changed, have_weights_changed, history
 from ckptfix.live.data.exchange import Exchange
 from ckptfix.live.data.loops import EPOCH
 from ckptfix.live.data.passes import Passes
@@ -144,7 +144,8 @@ class Recorder:
         self._awaits_first_batch = True
         assert self.epoch.loop
         ahead = after_save.read(self.epoch.loop, is_over=self.epoch.is_over)
-        missed = [f"the script runs `{ahead.update}` after its save, and a resume misses that"] if ahead.update else []
+        missed = [f"the script runs `{ahead.update}` after its save, and a resume misses that"]
+        missed = missed if ahead.update and not (loop and loop.misses_epoch_step) else []
         return Position(
             self._as_when_left(self.epoch, ranks),
             None if obstacle else loop,
@@ -179,6 +180,8 @@ class Recorder:
         loader = self._loader and self._loader()
         if loader is not None and not epoch.was_dataset_changed and has_dataset_changed(loader):
             yield "the script changed its dataset before this save, and no file holds that"
+        if loader is not None and have_weights_changed(loader):
+            yield "the script has changed its sampler's weights, and they are not recorded"
 
     def _since_save(self, *, is_mid_batch: bool) -> Iterator[str]:
         """Yield the reasons why a resume is not exact that may show only after the save."""

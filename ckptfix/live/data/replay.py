@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from ckptfix.core.position import Place, States
-from ckptfix.live.data import epochs, generators
+from ckptfix.live.data import attributes, epochs, generators
 from ckptfix.live.data.batches import Batches
 from ckptfix.live.data.counters import LeftAloneError
 from ckptfix.live.data.epochs import Epoch
@@ -18,6 +18,7 @@ class Replay:
         self._batches, self._place, loader = batches, place, batches.loader
         self.handles = epochs.run_generators(loader, batches.device) | epochs.sampler_state(loader)
         self.entry = generators.snapshot(self.handles)
+        self._put_back_attributes = attributes.kept(loader)
         self._earlier = batches.epoch if batches.has_begun else None  # The script called `iter` before its load.
         self._wrapper = accelerate_api.asking_loader()
         self._entry_epoch = 0 if self._wrapper is None else self._wrapper.iteration
@@ -99,6 +100,7 @@ class Replay:
         if not self._had_workers:
             torch_api.stop_waiting_workers(self._batches.loader)
         self._set_epoch(self._entry_epoch)
+        self._put_back_attributes()
         generators.restore(self.handles, self._earlier.at_start if self._earlier else self.entry)
         epoch = self._batches.begin()
         if self._earlier:

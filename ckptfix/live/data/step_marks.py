@@ -9,15 +9,17 @@ from ckptfix.live.data import digests
 from ckptfix.live.frameworks import accelerate as accelerate_api
 from ckptfix.live.process import read_files
 
+_SETTINGS = ("weight_decay", "momentum", "betas", "eps")
 _DEPTH, _SAMPLE = 3, 256
 
 
 def of(accelerator: Any, loss: Any) -> dict[str, str]:
     """Return the marks of the backward pass that is about to run, by the words for each. This syncs the device."""
-    groups = (group for optimizer in accelerate_api.optimizers(accelerator) for group in optimizer.param_groups)
+    groups = [group for optimizer in accelerate_api.optimizers(accelerator) for group in optimizer.param_groups]
     others = [*accelerate_api.registered(accelerator), *accelerate_api.models(accelerator)[1:]]
     marks = {
         "learning rate": digests.of_batch([float(group["lr"]) for group in groups if group.get("lr") is not None]),
+        "optimizer setting": digests.of_batch([group.get(name) for group in groups for name in _SETTINGS]),
         "EMA or second model": digests.of_batch([part for other in others for part in _samples(other)]),
     }
     return marks | ({"loss": digests.of_batch(loss.detach().cpu())} if torch.is_tensor(loss) else {})

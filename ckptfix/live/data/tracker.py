@@ -39,6 +39,7 @@ class Tracker:
         batches.follow()
         FOLLOWING.devices[id(self)] = self._device
         FOLLOWING.before_first = None  # An earlier run of this process may have loaded and never trained.
+        FOLLOWING.asked.clear()  # Or it may have left a pass open, which lives until it is collected.
 
     def close(self) -> None:
         self._cancel()

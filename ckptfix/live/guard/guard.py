@@ -4,7 +4,7 @@ import os
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -42,6 +42,7 @@ class Guard:
         self._first_step = FirstStep(self._accelerator, self._process, self.stop)
         for action in (on_end, self._first_step.disarm, self.data.turn_off):
             weakref.finalize(accelerator, action).atexit = False
+        weakref.finalize(accelerator, self._end)
         self._widen(accelerate_api.optimizers(accelerator))
         self._note_prepared()
 
@@ -55,7 +56,7 @@ class Guard:
         self._is_untouched = False
         self.data.backward(args[0] if args else kwargs.get("loss"))
         self._rotation.training()
-        if self._rotation.is_awaiting_save:  # No save has followed the deletion after all.
+        if self._rotation.is_awaiting_save:  # It trains on, so nothing more is to be saved for that deletion.
             self._release_deletions()
         return backward(*args, **kwargs)
 
@@ -128,7 +129,8 @@ class Guard:
         location = self._save(partial(save_state, output_dir, *args, **kwargs), folder)
         if writes and folder:
             self.after_save(folder, self._process)
-        self._release_deletions()
+        with self._busy():
+            self._rotation.saved(folder or Path(location))
         return location
 
     def _save(self, save: Callable[[], Any], folder: Path | None) -> Any:
@@ -145,6 +147,11 @@ class Guard:
             return save()
         finally:
             self._is_saving = False
+
+    def _end(self) -> None:
+        """Do the deletions that wait for the script's own files, if it has written those."""
+        with self._busy(), suppress(OSError):
+            self._rotation.release_if_whole()
 
     def _release_deletions(self) -> None:
         with self._busy():

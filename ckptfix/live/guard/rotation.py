@@ -24,6 +24,7 @@ from ckptfix.trainers import recognition
 
 Delete = Callable[[], None]
 _MARGIN = 1.1  # The next checkpoint may be this much larger.
+_OF_SCRIPT = (".json", ".pt", ".pth", ".txt", ".yaml", ".pkl", ".safetensors", ".bin")  # It may write these itself.
 _PROBE = 4 << 20
 
 
@@ -34,6 +35,7 @@ class Rotation:
         self._in_place: set[Path] = set()
         self._set_aside: list[Path] = []  # The next save may take the names of these.
         self.is_awaiting_save = False
+        self._new: Path | None = None  # This save has ended since they were held. The script may still add to it.
         self._has_trained = False  # This is about the time since the last save.
         self._training_at: tuple[CodeType, int] | None = None  # This line of the training loop leads to `backward`.
         self._has_told_of_room = self._has_told_of_aside = False
@@ -54,7 +56,7 @@ class Rotation:
         folder = folder.absolute()
         if not (_is_last_good(folder) and (is_saving or self._may_save_next()) and self._has_room(folder)):
             return delete()
-        self.is_awaiting_save = not is_saving
+        self.is_awaiting_save, self._new = not is_saving, None
         if folder in self._in_place or run_names.position(folder) is None:  # The script needs the name to be gone.
             self._in_place.discard(folder)
             return self._put_aside(folder)
@@ -63,10 +65,22 @@ class Rotation:
     def saving(self, folder: Path | None) -> None:
         """Note that a save begins. From here on, what is held stays unless that save succeeds."""
         self._has_trained, self._training_at = False, None
-        self.is_awaiting_save = False
+        self.is_awaiting_save, self._new = False, None
         if folder and folder.absolute() in self._in_place:
             self._in_place.remove(folder.absolute())
             self._put_aside(folder)
+
+    def saved(self, folder: Path | None) -> None:
+        """Do the held deletions if this save has all the files of those, and else wait for the script to write them."""
+        self._new = folder and folder.absolute()
+        self.release_if_whole()
+        self.is_awaiting_save = self.is_holding
+
+    def release_if_whole(self) -> None:
+        held = (folder for folder in (*self._in_place, *self._set_aside) if folder.is_dir())
+        names = {entry.name for folder in held for entry in folder.iterdir() if entry.suffix in _OF_SCRIPT}
+        if self._new and all((self._new / name).exists() for name in names):
+            self.release()
 
     def release(self) -> None:
         """Do the deletions that were held."""

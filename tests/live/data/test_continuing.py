@@ -65,6 +65,18 @@ def test_the_devices_generator_goes_on_too(train, twin, device):
     assert in_parts(train, ["--device", device], (7,)) == twin("--device", device)
 
 
+def test_a_pass_that_an_earlier_run_of_the_process_left_open_does_not_count(train, twin, monkeypatch):
+    left_open = []
+
+    def taking_one_batch(run):
+        left_open.append(iter(run.loader))
+        next(left_open[0])
+
+    monkeypatch.setattr(script, "by_steps", taking_one_batch)
+    train("--loop", "by_steps", "--output_dir", "earlier")
+    assert in_parts(train, [], (1,)) == twin()
+
+
 def test_without_the_hook_the_script_is_not_exact(train, twin):
     train("--stop_at", 7, guard=False)
     assert train(guard=False)["seen"] != twin()["seen"][7:]
@@ -220,6 +232,20 @@ def test_a_rate_that_is_changed_after_the_save_is_told_of(train, capsys):
     assert "['lr']` after its save, and a resume misses that" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("loop", "step", "told"),
+    [
+        ("mining_hard_samples", 7, "changed its sampler's weights"),
+        ("changing_its_decay_after_an_epoch", 10, "['weight_decay']` after its save"),
+        ("for_three_more_epochs", 7, "counts its epochs anew, so its length"),
+    ],
+)
+def test_what_differs_only_later_is_told_of(train, capsys, loop, step, told):
+    train("--loop", loop, "--stop_at", step)
+    train("--loop", loop)
+    assert told in capsys.readouterr().err
+
+
 def test_whatever_changes_the_first_loss_is_told_of(train, capsys):
     train("--loop", "with_a_hidden_count", "--stop_at", 7, "--ends_with", "another step")
     train("--loop", "with_a_hidden_count")
@@ -293,6 +319,7 @@ def test_persistent_workers_are_exact_from_their_first_epoch(train, twin, step):
         (["--loop", "adding_its_first_step_later"], [], "the script allows for a resume itself, with `first`"),
         (["--loop", "fetching_before_it_saves"], [], "the script saves between taking a batch and training on it"),
         (["--loop", "with_the_next_epoch"], [], "the script goes on with another epoch"),
+        (["--loop", "with_a_cursor"], [], "the same samples have other values"),
         (["--loop", "cycling"], [], "in a way that ckptfix can't follow"),
         (["--loop", "prefetching"], [], "the script takes several batches for one backward pass"),
         (["--loop", "by_the_loaders_length"], [], "in a way that ckptfix can't follow"),

@@ -27,6 +27,14 @@ def test_a_run_that_is_killed_in_two_saves_with_a_limit_of_one_equals_its_twin(t
     assert [path.name for path in Path("out").glob("checkpoint-*")] == ["checkpoint-12"]
 
 
+def test_the_last_checkpoint_stays_until_the_script_has_added_its_own_files_to_the_next(forks):
+    command = ["run", "--", sys.executable, script.__file__, "--limit", 1, "--ends_with", "kill before its note"]
+    assert forks(*command, "--stop_at", 4).status == -signal.SIGKILL
+    assert Path("out/checkpoint-3/note.json").exists()
+    assert forks(*command, "--output_dir", "whole").status == 0
+    assert [path.name for path in Path("whole").glob("checkpoint-*")] == ["checkpoint-12"]
+
+
 def test_two_ranks_equal_their_twins_whichever_of_them_saves():
     environment = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "ACCELERATE_USE_CPU": "true"}
     command = [sys.executable, *launcher("torchrun"), Path(__file__).with_name("two_ranks.py")]

@@ -191,7 +191,12 @@ class Run:
             self.optimizer.state_dict = lambda: os.kill(os.getpid(), signal.SIGKILL)
         if self.step == self.args.stop_at and self.args.ends_with == "error":
             self.optimizer.state_dict = lambda: 1 / 0
-        self.accelerator.save_state(Path(self.args.output_dir, f"checkpoint-{self.step}"))
+        folder = Path(self.args.output_dir, f"checkpoint-{self.step}")
+        self.accelerator.save_state(folder)
+        if self.args.ends_with == "kill before its note":
+            if self.step == self.args.stop_at:
+                os.kill(os.getpid(), signal.SIGKILL)
+            (folder / "note.json").write_text("{}")
 
 
 def counting(run):
@@ -252,6 +257,48 @@ def with_a_hidden_count(run):
     for _epoch in run.epochs():
         for batch in run.loader:
             run.train(batch | {"x": batch["x"] + noise()})
+
+
+def with_a_cursor(run):
+    """It is exact by itself, since it restores the place of a dataset that ignores its indices."""
+
+    class Cursor(Crops):
+        def __getitem__(self, index):
+            self.calls += 1
+            return {"index": self.calls, "x": torch.full([4], self.calls / 100)}
+
+    data = Cursor(run.args)
+    data.calls = run.step * 2
+    loader = DataLoader(data, 2)
+    for _epoch in run.epochs():
+        for batch in loader:
+            if run.train(batch):
+                return
+
+
+def mining_hard_samples(run):
+    sampler = torch.utils.data.WeightedRandomSampler(torch.ones(10), 10)
+    loader = DataLoader(run.loader.dataset, 2, sampler=sampler)
+    for _epoch in run.epochs():
+        for batch in loader:
+            sampler.weights[batch["index"]] += 1e-9
+            run.train(batch)
+
+
+def changing_its_decay_after_an_epoch(run):
+    for epoch in run.epochs():
+        for batch in run.loader:
+            run.train(batch)
+        if epoch == 1:
+            run.optimizer.param_groups[0]["weight_decay"] = 0.5
+
+
+def for_three_more_epochs(run):
+    step = run.step
+    for _epoch in range(3):
+        for batch in run.loader:
+            step += 1
+            run.train(batch, step)
 
 
 def with_sobol_noise(run):
