@@ -199,7 +199,7 @@ def test_an_observer_that_has_seen_no_data_is_healthy(out):
 
 
 @pytest.mark.parametrize("kind", ["CosineAnnealingLR", "StepLR"])
-def test_a_group_that_was_added_after_the_scheduler_is_no_fault(kind):
+def test_a_group_that_was_added_after_the_scheduler_is_no_fault(tmp_path, kind):
     model = plain_script.build()[0]
     optimizer = torch.optim.AdamW(model[2].parameters())
     scheduler = getattr(torch.optim.lr_scheduler, kind)(optimizer, 8)
@@ -207,8 +207,8 @@ def test_a_group_that_was_added_after_the_scheduler_is_no_fault(kind):
     model(torch.ones(4)).sum().backward()
     optimizer.step()
     parts = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
-    torch.save({name: part.state_dict() for name, part in parts.items()} | {"step": 1}, "last.pt")
-    assert Report("inspect", "last.pt").exit_code == 0
+    torch.save({name: part.state_dict() for name, part in parts.items()} | {"step": 1}, tmp_path / "last.pt")
+    assert Report("inspect", tmp_path / "last.pt").exit_code == 0
 
 
 def test_the_rate_is_set_under_a_plateau_scheduler(out):
