@@ -103,7 +103,7 @@ def _has_weights_elsewhere(folder: Folder) -> bool:
     )
 
 
-def header_settings(checkpoint: Checkpoint) -> dict[str, State]:
+def settings_by_file(checkpoint: Checkpoint) -> dict[str, State]:
     """Return PEFT's settings in the header of each of a checkpoint's weights files, by the file's name."""
     files = sorted({weight.file for weight in checkpoint.weights} & checkpoint.files.keys())
     contents = {file: checkpoint.files[file].content for file in files}
@@ -116,7 +116,7 @@ def header_settings(checkpoint: Checkpoint) -> dict[str, State]:
 
 def records_alpha(checkpoint: Checkpoint) -> bool:
     """Return whether a LoRA's files record its alpha, which may differ from layer to layer."""
-    has_patterns = any(map(adapter.alpha_patterns, header_settings(checkpoint).values()))
+    has_patterns = any(map(adapter.alpha_patterns, settings_by_file(checkpoint).values()))
     return has_patterns or bool(checkpoint.adapter and checkpoint.adapter.alphas)
 
 

@@ -2,9 +2,10 @@
 
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -94,7 +95,7 @@ class Epoch:
         self.is_exhausted = self.was_dataset_changed = False
         self.generators: dict[str, Handle] = {}
         self.at_start: States = {}
-        self.before_fetch: States = {}
+        self.before_fetch: Callable[[], States] = dict
         self.when_left: States = {}  # The script broke out of the pass with these.
         self.loop: loops.Loop | None = None
         self.loop_at_start: dict[str, int] = {}
@@ -145,7 +146,7 @@ class Epoch:
                 yield index
             if self.drawn == self.first_wanted and self.before_wanted:
                 generators.restore(self.generators, self.before_wanted)
-                self.before_fetch = self.before_wanted
+                self.before_fetch = partial(dict, self.before_wanted)
 
     def fetch(self, batches: Iterator[Any]) -> Any:
         """Return the next batch of torch's iterator."""
@@ -153,7 +154,7 @@ class Epoch:
             generators.restore(self.generators, self.states_by_fetch.pop(self.fetched, {}))
         self._ahead = None
         if not self.obstacle:
-            self.before_fetch = generators.snapshot(self.generators)
+            self.before_fetch = generators.deferred_snapshot(self.generators)
         try:
             batch = next(batches)
         except StopIteration:
@@ -232,7 +233,7 @@ class Epoch:
             first_batch=self.first_batch,
             next_batch=self.next_batch() if digests_next_batch else "",
             at_start=self.at_start,
-            before_fetch=self.before_fetch,
+            before_fetch=self.before_fetch(),
         )
 
     @contextmanager

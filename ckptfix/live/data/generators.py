@@ -26,8 +26,12 @@ _LIBRARIES = sys.stdlib_module_names | {"torch", "accelerate", "diffusers", "tra
 class Handle(NamedTuple):
     """The means to read and to set one piece of state."""
 
-    get: Callable[[], bytes]
+    read: Callable[[], Any]  # It returns a copy.
     set: Callable[[bytes], object]
+    encode: Callable[[Any], bytes] = bytes
+
+    def get(self) -> bytes:
+        return self.encode(self.read())
 
 
 Handles = Mapping[str, Handle]
@@ -35,6 +39,12 @@ Handles = Mapping[str, Handle]
 
 def snapshot(handles: Handles) -> dict[str, bytes]:
     return {name: handle.get() for name, handle in handles.items()}
+
+
+def deferred_snapshot(handles: Handles) -> Callable[[], States]:
+    """Read the states now, and return a function that encodes them. Few of those read at each step are ever used."""
+    states = [(name, handle.encode, handle.read()) for name, handle in handles.items()]
+    return lambda: {name: encode(state) for name, encode, state in states}
 
 
 def restore(handles: Handles, states: States) -> None:
@@ -166,15 +176,15 @@ def attributes(value: Any) -> dict[str, Any]:
 
 
 def _of_python(generator: Any) -> Handle:
-    def get() -> bytes:
-        _, words, spare = generator.getstate()
+    def encode(state: Any) -> bytes:
+        _, words, spare = state
         return _PYTHON_STATE.pack(*words, math.nan if spare is None else spare)
 
     def set_state(state: bytes) -> None:
         *words, spare = _PYTHON_STATE.unpack(state)
         generator.setstate((random.Random.VERSION, tuple(words), None if math.isnan(spare) else spare))
 
-    return Handle(get, set_state)
+    return Handle(generator.getstate, set_state, encode)
 
 
 def _of_numpy(get: Callable[[], Any], set_state: Callable[[Any], object]) -> Handle:
@@ -183,11 +193,15 @@ def _of_numpy(get: Callable[[], Any], set_state: Callable[[Any], object]) -> Han
 
     encoder = json.JSONEncoder(default=lambda array: {"dtype": array.dtype.str, "hex": array.tobytes().hex()})
     return Handle(
-        lambda: encoder.encode(get()).encode(), lambda state: set_state(json.loads(state, object_hook=with_arrays))
+        get,
+        lambda state: set_state(json.loads(state, object_hook=with_arrays)),
+        lambda state: encoder.encode(state).encode(),
     )
 
 
 def _of_torch(get: Callable[[], torch.Tensor], set_state: Callable[[torch.Tensor], object]) -> Handle:
     return Handle(
-        lambda: get().numpy().tobytes(), lambda state: set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+        get,
+        lambda state: set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8)),
+        lambda state: state.numpy().tobytes(),
     )

@@ -46,7 +46,8 @@ class Recorder:
         self._obstacle: str | None = None
         self._steps = self._epochs = self._trained = 0
         self._is_accumulating = self._awaits_first_batch = False
-        self._at_next_batch: States = {}  # The script asked for its first batch after the step before with these.
+        # The script asked for its first batch after the step before with these states.
+        self._at_next_batch: Callable[[], States] = dict
         self._patience = _PATIENCE
         self._seed_at_save = self.seed
         self._saved_epoch: Epoch | None = None
@@ -61,7 +62,7 @@ class Recorder:
         self._switched_modes = "" if modes == self._first_modes else modes
         self._is_accumulating, is_first_since_step, self._awaits_first_batch = True, self._awaits_first_batch, False
         if is_first_since_step:
-            self._at_next_batch = {}
+            self._at_next_batch = dict
         self._passes.note(is_new_batch=bool(asked))
         if not asked:  # A second loss of the same batch, or batches that were fetched long ago.
             is_gone = self._batches is not None and not self._is_pass_open
@@ -76,7 +77,7 @@ class Recorder:
         if is_first_since_step and self.epoch is before:
             self._at_next_batch = self.epoch.before_fetch
         elif is_first_since_step and before and before.is_over:
-            self._at_next_batch = {name: self.epoch.at_start.get(name, b"") for name in self.epoch.generators}
+            self._at_next_batch = {name: self.epoch.at_start.get(name, b"") for name in self.epoch.generators}.copy
 
     def _take_asked(self) -> list[Batches]:
         """Return the passes that this backward pass may have its batch from, those over the last one's loader first."""
@@ -113,7 +114,7 @@ class Recorder:
         if self._exchange.ranks > 1:
             rank = self._rank(is_saving=False)
             place = rank.place and vars(rank.place) | {"at_start": self._epochs}
-            self._exchange.leave("step", self._steps, (vars(rank) | {"place": place}, self._at_next_batch))
+            self._exchange.leave("step", self._steps, (vars(rank) | {"place": place}, self._at_next_batch()))
 
     @property
     def has_stepped(self) -> bool:
@@ -202,7 +203,7 @@ class Recorder:
         notes = [self._note(rank) for rank in range(self._exchange.ranks)] if self._exchange.ranks > 1 else []
         if None in notes or (notes and position.is_accumulating):  # The other ranks don't know where the save came.
             return position
-        states = [note[1] for note in notes] or [self._at_next_batch]
+        states = [note[1] for note in notes] or [self._at_next_batch()]
         ranks = tuple(
             replace(rank, random=state, is_at_next_batch=True) if state and state != rank.random else rank
             for rank, state in zip(position.ranks, states, strict=True)

@@ -147,6 +147,7 @@ def _listen() -> None:
     """Route accelerate's calls, deletions and the script's direct writes through the guards, once."""
     import safetensors.torch
 
+    from ckptfix.live.frameworks import torch as torch_api
     from ckptfix.live.guard import deletions
     from ckptfix.live.guard.guard import Guard
 
@@ -155,7 +156,7 @@ def _listen() -> None:
         load=_through_guard(Guard.loading),
         save=_through_guard(Guard.saving),
         backward=_through_guard(Guard.backward),
-        step=_on_step,
+        step=partial(_on_step, torch_api.eager(_note_step)),
     )
     accelerate_api.install(listener)
     deletions.reviewers.append(_on_delete)
@@ -164,11 +165,11 @@ def _listen() -> None:
     _listen_to_files(safetensors.torch, "load_file", "save_file")
 
 
-def _on_step(optimizer: Any, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    from ckptfix.live.frameworks import torch as torch_api
-
+def _on_step(
+    note: Callable[[Any], None], optimizer: Any, step: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
     result = step(*args, **kwargs)
-    torch_api.eager(_note_step)(optimizer)
+    note(optimizer)
     return result
 
 

@@ -216,7 +216,7 @@ def _compare_lora_scale(proof: Proof, process: Process, live: Mapping[Name, torc
         return
     owners = {id(tensor): name for name, tensor in live.items()}
     header = {
-        key: value for found in lora_files.header_settings(resume.checkpoint).values() for key, value in found.items()
+        key: value for found in lora_files.settings_by_file(resume.checkpoint).values() for key, value in found.items()
     }
     for _, down, scale in (layer for model in process.models for layer in naming.lora_layers(model)):
         name = owners.get(id(down))

@@ -24,7 +24,7 @@ def check(resume: Resume) -> Iterator[Finding]:
     if checkpoint.adapter is None:
         return
     passed = passed_on.keywords_of(passed_on.LORA, command).get("lora_alpha")
-    for file, settings in lora_files.header_settings(checkpoint).items():
+    for file, settings in lora_files.settings_by_file(checkpoint).items():
         for component, pattern in adapter.alpha_patterns(settings).items():
             alpha = settings.get(f"{component}.lora_alpha")
             message = f"{file} records another alpha for {listed(pattern)} in {component}"
