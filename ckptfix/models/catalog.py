@@ -15,8 +15,12 @@ _UNETS = ("UNet2DConditionModel", "UNet2DModel", "ControlNetModel")
 _CLIPS = ("CLIPTextModel", "CLIPTextModelWithProjection")
 _TITLES = {"QwenImage": "Qwen-Image", "ZImage": "Z-Image", "HiDreamImage": "HiDream"}
 # These published models have the depth and width of another class's default config, and not those of their own:
-# Sana 600M has PixArt's, and CogView4-6B has LTX-Video's.
-_OTHER_SIZES = {"SanaTransformer2DModel": (28, 1152), "CogView4Transformer2DModel": (28, 4096)}
+# Sana 600M has PixArt's, CogView4-6B has LTX-Video's, and LTX-Video 13B has LTX-2's.
+_OTHER_SIZES = {
+    "SanaTransformer2DModel": (28, 1152),
+    "CogView4Transformer2DModel": (28, 4096),
+    "LTXVideoTransformer3DModel": (48, 4096),
+}
 
 
 @dataclass(frozen=True, eq=False)

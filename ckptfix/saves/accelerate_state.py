@@ -36,6 +36,7 @@ _IDENTIFYING_KEYS = {
     "a gradient scaler": {"scale", "growth_factor"},
     "random states": {"random_state", "numpy_random_seed"},
 }
+_HOLDS_WEIGHTS = re.compile(r"(?!training_args|sampler).*\.(safetensors|bin|pth?|ckpt|pkl|np[yz])")
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,11 @@ def unread(checkpoint: Checkpoint) -> list[str]:
     """Return the files that ckptfix did not interpret, and that a script's own hook may load."""
     harmless = r"(.*/)?(\.[^/]*|[^/]*\.(md|txt|log|png|jpe?g)|(adapter_|generation_)?config\.json)|(sampler|dl_state).*"
     return sorted(name for name in checkpoint.listing - checkpoint.files.keys() if not re.fullmatch(harmless, name))
+
+
+def unread_weights(checkpoint: Checkpoint) -> list[str]:
+    """Return those of the unread files that may hold weights."""
+    return [file for file in unread(checkpoint) if _HOLDS_WEIGHTS.fullmatch(file)]
 
 
 Naming = Callable[[SavedOptimizer], Optimizer]

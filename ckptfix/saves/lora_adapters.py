@@ -19,7 +19,7 @@ CLIP_MODULES = ("k_proj", "v_proj", "q_proj", "out_proj")
 _ADDED = ("add_k_proj", "add_v_proj")  # SD's script names these too, for the UNets that have them.
 _FLAG_OF_KEYWORD = {"r": "rank", "lora_alpha": "lora_alpha", "use_rslora": stock.RSLORA}
 _PRUNING = re.compile(r"(?i)(blocks|layers)(\[|\.pop|\s*=\s*.*ModuleList)|num_\w*layers|from_config|prun|\bdel .*\.")
-_OF_PEFT = {stock.RSLORA: "false", "lora_alpha": "8"}
+_OF_PEFT = {stock.DORA: "false", stock.RSLORA: "false", "lora_alpha": "8"}
 _MOST_TARGETS = 16  # A longer list would fill the report.
 
 
@@ -87,7 +87,7 @@ def with_passed_flags(choice: Choice, target: Target) -> tuple[Choice, Target]:
     usual = {name: flag for name, flag in usual.items() if re.fullmatch(r"[1-9]\d*(\.\d*)?", flag.value)}
     numbers = passed_on.fixed_numbers(passed_on.LORA, target.command)
     fixed = {flag: f"{numbers[key]:g}" for key, flag in _FLAG_OF_KEYWORD.items() if key in numbers}
-    fixed |= _left_to_peft(target)
+    fixed |= {name: value for name, value in _left_to_peft(target).items() if name != stock.DORA}
     if switch := passed.get(stock.RSLORA):
         fixed[stock.RSLORA] = "true" if switch.is_on else "false"
     if not ((usual or fixed) and target.command):
@@ -96,6 +96,17 @@ def with_passed_flags(choice: Choice, target: Target) -> tuple[Choice, Target]:
     flags = {**target.command.flags, **{name: flag.value for name, flag in usual.items()}, **fixed}
     script = replace(choice.script, spellings=spellings)
     return replace(choice, script=script), replace(target, command=replace(target.command, flags=flags))
+
+
+def builds_dora(target: Target) -> bool | None:
+    """Return whether a script's one `LoraConfig` has `use_dora`, or None if its source doesn't tell."""
+    if may_load_config(target):
+        return None
+    if switch := passed_on.keywords_of(passed_on.LORA, target.command).get(stock.DORA):
+        return switch.is_on
+    if stock.DORA in passed_on.fixed_numbers(passed_on.LORA, target.command):
+        return True
+    return False if stock.DORA in _left_to_peft(target) else None
 
 
 def _left_to_peft(target: Target) -> dict[str, str]:

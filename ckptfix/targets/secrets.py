@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 MASK = "***"
 _SECRET_WORD = (
     r".*(token|secrets?|password|passwd|passphrase|credentials?|webhook|cookies?)"
-    r"|(api|access|private|secret|wandb)?key|pass|auth|authorization|sig|signature|sas|dsn"
+    r"|(api|access|private|secret|wandb)?key|pass|auth|authorization|sig|signature|sas|dsn|pat|pwd|pw|passcode|jwt|bearer"
 )
 # In training, a token is more often part of a text, and a key is more often a column or the name of a tensor.
 _HARMLESS_BEFORE = frozenset(
@@ -27,6 +27,11 @@ _IN_HEADER = (
 )
 _IN_WEBHOOK = r"(?i)(://hooks\.[^/\s]+/|://[^\s'\"]*?/(?:webhooks?/|bot(?=[0-9]+:)))[^\s'\"]+"
 _HUB_TOKEN = r"\bhf_(?:oauth_[\w.-]+|[A-Za-z0-9]{30,})"
+# GitHub, GitLab, Slack, AWS, Google, W&B, OpenAI and Anthropic mark their keys with a prefix, and a JWT has one too.
+_MARKED_KEY = (
+    r"(?<![\w-])(?:gh[pousr]_\w{30,}|github_pat_\w{20,}|glpat-[\w-]{20,}|xox[abprs]-[\w-]{10,}|A[KS]IA[A-Z0-9]{16}"
+    r"|AIza[\w-]{35}|wandb_v1_\w{20,}|sk-(?=[\w-]*[A-Z])[\w-]{32,}|eyJ[\w-]{10,}\.[\w-]{10,}\.[\w-]+)"
+)
 _SHORT_HUB_TOKEN = r"\bhf_(?:[A-Za-z0-9]{20,}|(?=[a-z0-9]*[A-Z])[A-Za-z0-9]{8,})\b"
 _NAMED_VALUE = (
     r"""(?<![\w.-])(?P<name>[\w.-]{1,80})(?:=(?!=)|(?<=\w)["']\s*[:,]\s*(?=["'])|(?P<blank> +))"""
@@ -44,6 +49,8 @@ def is_secret(name: str) -> bool:
     for before, part, after in zip(parts, parts[1:], parts[2:], strict=False):
         if part == "sig" and (before or after or name.startswith("-")):  # Outside a URL, this is short for sigma.
             continue
+        if part in ("pwd", "pw", "pat") and not before:  # These may be a folder, a weight or a patience.
+            continue
         if not (re.fullmatch(_SECRET_WORD, part) or (before, part) == ("api", "keys")):
             continue
         is_training_term = part in ("token", "key", "pass") and before in _HARMLESS_BEFORE
@@ -58,7 +65,7 @@ def without_tokens(text: str) -> str:
         text = re.sub(_HUB_TOKEN, MASK, text)
     if "://" in text:
         text = re.sub(r"(?<=://)[^/\s:'\"]*:[^/\s'\"]+@", f"{MASK}@", text)
-    return text
+    return re.sub(_MARKED_KEY, MASK, text)
 
 
 def redacted(text: str, words: Sequence[str] = ()) -> str:
@@ -119,6 +126,8 @@ def _gives_secret(name: str, value: str) -> bool:
     """Return whether the value is a Hub token, or has a secret's name and is not true, false or none."""
     if re.fullmatch(_SHORT_HUB_TOKEN, value):
         return not os.path.exists(value)  # noqa: PTH110
+    if re.fullmatch(_MARKED_KEY, value):
+        return True
     return is_secret(name) and value.lower() not in ("true", "false", "none")
 
 

@@ -23,7 +23,7 @@ def exported(path, tmp_path):
     [
         ("transformer_blocks.1.attn.to_q", 1536, "SD3 LoRA", "sd3"),
         ("transformer_blocks.59.attn.to_q", 3072, "Qwen-Image LoRA", "qwen-image"),
-        ("transformer_blocks.47.attn2.to_q", 4096, "LTX2Video LoRA", "ltx2"),
+        ("transformer_blocks.47.audio_attn2.to_q", 2048, "LTX2Video LoRA", "ltx2"),
         ("transformer_blocks.47.attn1.to_q", 3072, "transformer LoRA", None),  # Mochi and EasyAnimate both have it.
     ],
 )
@@ -77,6 +77,23 @@ def test_a_published_model_with_the_sizes_of_another_is_not_exported_as_that_one
     )
     assert rival in Report("inspect", path)["lora"]["models"]
     assert exported(path, tmp_path).codes == {"model-unknown"}
+
+
+def test_a_model_that_only_its_sizes_suggest_stays_a_guess_in_another_tools_keys(tmp_path):
+    tensors = pair("diffusion_model.transformer_blocks.47.attn1.to_q", 4096, 4096, parts=PEFT)
+    tensors |= pair("diffusion_model.patchify_proj", 4096, 128, parts=PEFT)
+    lora = Report("inspect", save(tmp_path / "a.safetensors", tensors))["lora"]
+    assert (lora["model_is_guess"], "LTX-Video" in lora["models"]) == (True, True)
+
+
+def test_a_base_that_lacks_the_optional_layers_of_a_lora_differs(tmp_path):
+    build = BUILDERS["WanTransformer3DModel"]
+    build().save_pretrained(tmp_path / "t2v/transformer")
+    build(image_dim=8, added_kv_proj_dim=16).save_pretrained(tmp_path / "i2v/transformer")
+    run = LoraRun(build(image_dim=8, added_kv_proj_dim=16), ["to_q", "add_k_proj"])
+    folder = run.train().save(tmp_path / "checkpoint-2")
+    assert "base-differs" in Report("inspect", folder, "--base", tmp_path / "t2v").codes
+    assert not Report("inspect", folder, "--base", tmp_path / "i2v").codes & {"base-differs", "unchecked"}
 
 
 def test_diffusers_is_not_said_to_load_a_lora_of_a_class_that_has_no_loader(tmp_path):

@@ -125,3 +125,11 @@ def test_verify_replaces_only_the_value_of_the_resume_flag(tmp_path):
     typed = ["python", "mine.py", "--resume_from_checkpoint", "latest", "-r", "8", "--push_to_hub", "-v", "data"]
     words, _ = watched.prepared(targets.command.parse(typed), tmp_path, "checkpoint-2", None)
     assert words[2:] == ["-r", "8", "-v", "data", f"--resume_from_checkpoint={tmp_path / 'out/checkpoint-2'}"]
+
+
+@pytest.mark.parametrize(("setting", "differs"), [("True", True), ("False", False), ("args.rank == 9", False)])
+def test_dora_in_the_scripts_own_config_is_compared(lora, setting, differs):
+    script = SCRIPT.format(layers=LIST, alpha=ALPHA).replace("LoraConfig(", f"LoraConfig(use_dora={setting}, ")
+    Path("mine.py").write_text(script)
+    report = Report("inspect", "checkpoint-2", "--", "python", "mine.py", "-r8", "--lora_alpha=16")
+    assert ("command-differs" in report.codes) == differs

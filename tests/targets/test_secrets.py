@@ -26,6 +26,8 @@ TOKEN = "hf_" + "aB" * 17
         "python t.py --header 'Authorization: Bearer {}' -H 'X-Api-Key: {}'",
         "python t.py --data 'https://host/a?sv=1&sig={}' --more 'https://host/a?X-Amz-Signature={}'",
         "python t.py --slack_webhook https://host/{} --notify https://hooks.host/services/{}",
+        "env GH_PAT={} MYSQL_PWD={} python t.py --db_pw {}",
+        "GH=ghp_{0}{0} python t.py --repo https://host/glpat-{0}{0} --judge sk-A{0}{0}",
         f"python t.py --hub_tok {TOKEN}",
     ],
 )
@@ -44,6 +46,7 @@ def test_flags_that_only_sound_like_secrets_are_kept():
         "TOKENIZERS_PARALLELISM=false python t.py --placeholder_token '<cat>' --initializer_token toy --id_token TOK"
         " --tokenizer_name gpt2 --max_token_length 225 --keep_tokens 1 --sig 2 --image_key jpg --token_abstraction TOK"
         " --use_auth_token --output_dir hf_checkpoints --instance_prompt 'a key on a secret door' --pad_token_id 0"
+        " --pat 3 --pw 0.5 --run_name sk-lora-of-a-dog-with-rank-16-and-alpha-32"
     )
     assert command.without_secrets(words) == words
     assert command.without_secrets([*words, "--data", "https://me:pw@host/a"]) == [*words, "--data", "https://host/a"]

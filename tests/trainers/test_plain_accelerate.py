@@ -194,3 +194,19 @@ def test_a_loop_that_borrows_the_trainers_file_names_is_left_alone(tmp_path, mon
     (tmp_path / "mine.py").write_text("optimizer.load_state_dict(torch.load(path))")
     before, report = contents(folder), Report("repair", folder, *(MINE if extra == "trainer_state.json" else []))
     assert (report.exit_code, "own way of loading" in report["error"], contents(folder)) == (2, True, before)
+
+
+@pytest.mark.parametrize(
+    ("source", "exit_code"),
+    [
+        ("s = {'a': lambda: S.StepLR(o, 3)}[kind]()\nm, o, s = acc.prepare(m, o, s)", 1),
+        ("s = build(o)\nm, o, s = acc.prepare(m, o, s)\no.step()\ns.step()", 1),
+        ("s = S.StepLR(o, 3)\nm, o = acc.prepare(m, o)\no.step()\ns.step()", 0),
+    ],
+)
+def test_a_lost_scheduler_is_missed_whatever_the_script_calls_it(tmp_path, monkeypatch, source, exit_code):
+    monkeypatch.chdir(tmp_path)
+    folder = PlainRun({"model": tiny_models.small()}).train().save(tmp_path / "checkpoint-2")
+    (folder / "scheduler.bin").unlink()
+    (tmp_path / "mine.py").write_text(f"{source}\nacc.load_state(path)")
+    assert Report("inspect", folder, "--", "python", "mine.py").exit_code == exit_code

@@ -2,7 +2,6 @@
 
 import math
 import random
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -27,7 +26,6 @@ from ckptfix.saves.folder import UncheckedFile
 
 SAMPLE_SIZE = 4096  # This many values of a parameter tell whether loading has touched it.
 _SCALING = ("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora")
-_HOLDS_WEIGHTS = re.compile(r"(?!training_args|sampler).*\.(safetensors|bin|pth?)")
 
 
 @dataclass
@@ -186,7 +184,7 @@ def _compare_weights(proof: Proof, process: Process, live: Mapping[Name, torch.T
         if id(parameter) not in named and parameter.requires_grad and process.is_initial(parameter)
         if not (name in by_key and equals(parameter, by_key[name]))
     ]
-    other_files = [file for file in accelerate_state.unread(resume.checkpoint) if _HOLDS_WEIGHTS.fullmatch(file)]
+    other_files = accelerate_state.unread_weights(resume.checkpoint)
     if unsaved and other_files and process.is_from_script and not absent:
         # The script may have read those before it told its trainer to resume.
         text = f"that {listed(unsaved, 1)} came from {listed(other_files, 1)}, which ckptfix doesn't compare"

@@ -18,7 +18,7 @@ from ckptfix.core.sources import Fact, Source
 from ckptfix.core.target import Precision, Resume, Target
 from ckptfix.core.wording import listed
 from ckptfix.rules import unchecked
-from ckptfix.rules.adapters import alpha_differs
+from ckptfix.rules.adapters import alpha_differs, base_differs
 from ckptfix.rules.files import file_damaged, pickle_unsafe
 from ckptfix.rules.optimizer import optimizer_mismatch
 from ckptfix.rules.run import resumes_elsewhere
@@ -101,6 +101,9 @@ def _by_building(inspection: Inspection, resume: Resume, device: str | None, pre
         inspection = replace(inspection, findings=tuple(kept))
     if not any(finding.is_error and not finding.is_guess for finding in inspection.findings):
         proof = _without_guessed_failures(proof, [finding for finding in inspection.findings if finding.is_guess])
+    misfit = next((each for each in inspection.findings if each.code == base_differs.CODE and each.needs), None)
+    if misfit and proof.is_asking:
+        proof = replace(proof, obstacle=f"{misfit.message}, so {misfit.needs}", is_asking=False)
     if command := resume.target.command:
         missing = command.words[command.script_at]
         proof.guess("your script", f"that {command.script} resumes: there is no {missing} to run")

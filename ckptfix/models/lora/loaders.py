@@ -12,6 +12,7 @@ from ckptfix.models.lora.foreign_keys import Alphas
 from ckptfix.models.lora.known_models import FLUX, SD, SDXL, KnownModel
 from ckptfix.models.lora.layers import T5, Layer, Lora, RefusalError, Site
 
+_FLUX_WIDTH = 3072
 _SPELLINGS = {
     ("lora_unet_", "lora_te"): "kohya",
     ("diffusion_model.", "model.diffusion_model.", "text_encoders."): "comfyui",
@@ -142,6 +143,9 @@ def _diffusers_loads(lora: Lora, model: BaseModel) -> bool:
         return spelled == ["kohya"] and not is_skipped and _has_usual_alpha_in_attention(lora.of("unet"))
     if lora.components != ["transformer"] and not (spelled == ["kohya"] and model.family is FLUX):
         return False  # Only Flux's loader converts a text encoder's keys along with a transformer's.
+    fused = (layer for module, layer in lora.of("transformer").items() if module.endswith(".proj_mlp"))
+    if model.family is FLUX and spelled != ["diffusers"] and any(layer.shape[1] != _FLUX_WIDTH for layer in fused):
+        return False  # Its converters split that layer at the published model's width.
     alphas = _alphas(layers)
     matrices = {
         module: next(filter(foreign_keys.is_matrix, layer.keys), "") for module, layer in lora.of("transformer").items()

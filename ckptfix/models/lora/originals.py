@@ -69,15 +69,17 @@ def translate(
         return Translation(readings[0].model)
     readings = _best(readings, lambda reading: reading.model is header)
     readings = _best(readings, lambda reading: reading.model.agreement(reading.shapes))
-    readings = _best(readings, lambda reading: not reading.model.is_rare)
-    readings = _best(readings, lambda reading: reading.has_published_sizes)
+    possible = _best(readings, lambda reading: not reading.model.is_rare)
+    readings = _best(possible, lambda reading: reading.has_published_sizes)  # A model may come in other sizes too.
     readings = _best(readings, lambda reading: has_encoders and reading.model.has_encoders)
     first, models = readings[0], [reading.model for reading in readings]
     if any(reading.members != first.members for reading in readings):
         message = f"its keys fit {listed(models, 8)}, whose layers diffusers names differently"
         raise RefusalError("model-unknown", message, f"give --base, or to export, --model {_options(models)}")
     is_renamed = any(flat(path) != flat(members[0]) for path, members in first.members.items())
-    return Translation(first.model, models if is_renamed else ())
+    alike = [reading.model for reading in possible if reading.members == first.members]
+    alike = [model for model in alike if has_encoders and model.has_encoders] or alike
+    return Translation(first.model, alike if is_renamed else ())
 
 
 def are_of_one_transformer(paths: Collection[str]) -> bool:

@@ -62,6 +62,11 @@ def check(resume: Resume) -> Iterator[Finding]:
             wanted=f"{list(base.shapes[name]) if name in base.shapes else 'absent'} in the base",
             needs="use the base model that the run was trained on",
         )
+    elif absent := [name.module for name in saved if name not in base.shapes]:
+        layers = f"{count(len(absent), 'adapted layer')}, such as {absent[0]}"
+        yield unchecked.finding(
+            f"{base.location} lacks {layers}, which is right only if the script adds or renames them"
+        )
 
 
 def _of_lone_lora(resume: Resume, base: Base) -> Iterator[Finding]:
@@ -133,7 +138,9 @@ def _may_be_rebuilt(resume: Resume, name: Name, saved: Mapping[Name, tuple[int, 
         return False
     if in_base:
         return not any(map(str.isdecimal, name.module.split(".")))
-    kind = unnumbered(name.module)
+    kind, known = unnumbered(name.module), catalog.classes().get(base.transformer or "")
+    if known and known.has_layers([name.module]) and any(other in base.shapes for other in saved):
+        return False  # The class has this layer with another config, as Wan does for image-to-video.
     return not any(unnumbered(other.module) == kind for other in saved if other in base.shapes)
 
 

@@ -50,7 +50,7 @@ def check(resume: Resume) -> Iterator[Finding]:
         yield Finding(CODE, Severity.WARNING, message, needs=f"resume with {script.file}")
         return
     differences = [*_of_rank(resume), *_of_options(resume), *_of_layers(resume), *_of_optimizer(resume)]
-    differences = differences or [*_of_named_optimizer(resume)]
+    differences = differences or [*_of_named_optimizer(resume), *_of_dora(resume)]
     for difference in differences or _of_source(resume):
         advice, option = difference.advice, difference.option
         if option and option not in script.options:
@@ -142,6 +142,16 @@ def _of_options(resume: Resume) -> Iterator[_Difference]:
         elif would_use and not was_used and option != stock.EMA:  # That is `ema-missing`.
             message = f"it was trained without {subject}, and the command adds it"
             yield _Difference(message, f"remove --{option}", is_silent=option == stock.RSLORA)
+
+
+def _of_dora(resume: Resume) -> Iterator[_Difference]:
+    """Yield a difference if the script's own `LoraConfig` has DoRA where the run had none, or the reverse."""
+    saved, target = resume.checkpoint.adapter, resume.target
+    if saved is None or target.setup or not resume.loader.choice.is_custom:
+        return
+    if lora_adapters.builds_dora(target) is (not saved.is_dora):
+        message = f"it was trained {'with' if saved.is_dora else 'without'} DoRA, unlike the script's LoraConfig"
+        yield _Difference(message, f"have the script build its adapter with use_dora={saved.is_dora}")
 
 
 def _of_layers(resume: Resume) -> Iterator[_Difference]:

@@ -2,7 +2,8 @@
 
 It may come from another run, or hold parameters whose weights were not saved. If you have the right file, put it back.
 Otherwise a warm start keeps the weights and drops the optimizer's history. That is not offered where it is the weights
-that look incomplete, as when the advanced DreamBooth scripts have trained token embeddings beside the LoRA.
+that look incomplete, as when the advanced DreamBooth scripts have trained token embeddings beside the LoRA. If the
+optimizer is lost or new, that of another save of the run is asked for such weights.
 """
 
 from collections import Counter
@@ -18,7 +19,7 @@ from ckptfix.models.optimizers import moments
 from ckptfix.models.optimizers.fit import may_have_coupled_decay
 from ckptfix.rules import unchecked
 from ckptfix.rules.optimizer import state_fixes
-from ckptfix.saves import accelerate_state
+from ckptfix.saves import accelerate_state, siblings
 from ckptfix.targets import choice
 
 CODE = "optimizer-mismatch"
@@ -27,6 +28,8 @@ CODE = "optimizer-mismatch"
 def check(resume: Resume) -> Iterator[Finding]:
     for wanted in resume.loader.optimizers:
         saved = resume.checkpoint.optimizers.get(wanted.file)
+        if saved is None or not saved.state:
+            yield from _of_earlier_optimizer(resume, wanted.file)
         if saved is None or saved.certainty is not Certainty.UNKNOWN:
             continue
         names = [name for group in wanted.groups for name in group if name in resume.checkpoint.tensors]
@@ -44,7 +47,8 @@ def check(resume: Resume) -> Iterator[Finding]:
                 "put the complete weights back. If the script trains parameters outside its models, it must register "
                 f"them for checkpointing. If these are all that was trained, delete {wanted.file}"
             )
-            yield Finding(CODE, Severity.ERROR, message, wanted.file, needs=needs)
+            is_silent = resume.checkpoint.adapter is not None  # An adapter is loaded whatever it lacks.
+            yield Finding(CODE, Severity.ERROR, message, wanted.file, needs=needs, is_silent=is_silent)
         else:
             fix = state_fixes.warm_start(resume, wanted, Safety.LOSSY)
             needs_file = None if fix else f"put back the {wanted.file} of this run"
@@ -56,6 +60,22 @@ def check(resume: Resume) -> Iterator[Finding]:
             yield Finding(
                 CODE, Severity.ERROR, message, wanted.file, fix, needs=needs_file, is_silent=is_silent, premise=premise
             )
+
+
+def _of_earlier_optimizer(resume: Resume, file: str) -> Iterator[Finding]:
+    """Yield a warning if the run's other saves show trained weights that none holds. A warm start would hide them."""
+    checkpoint = resume.checkpoint
+    is_only_file = not (checkpoint.sharding or checkpoint.custom_objects or accelerate_state.unread_weights(checkpoint))
+    other = next(siblings.of_same_run(checkpoint), None) if is_only_file and not _is_whole_unet_lora(resume) else None
+    if not (other and (earlier := other.read(file, accelerate_state.optimizer))):
+        return
+    shapes = Counter(shape for slot in earlier.slots if (shape := moments.shape(slot.state)) is not None)
+    held = Counter(weight.tensor.shape for weight in checkpoint.weights)
+    if held < shapes:
+        missing = count((shapes - held).total(), "weight")
+        message = f"the optimizer of {other.path.name} also trains {missing} that the folder doesn't hold"
+        needs = "have the script save and load all that it trains; as it is, those begin again at their first values"
+        yield Finding(CODE, Severity.WARNING, message, file, needs=needs, is_silent=True)
 
 
 def _count_unmatched_states(saved: Optimizer, tensors: Iterable[Tensor]) -> int:
@@ -91,7 +111,11 @@ def _lacks_weights(resume: Resume, saved: Optimizer, names: list[Name]) -> bool:
     unplaced = Counter(tensors[name].shape for name in names) - shapes
     if not names or len(saved.names) <= len(names) or unplaced.total() > len(saved.names) - len(saved.state):
         return False
-    # Beside a whole UNet LoRA, the extra slots may be for a text encoder, which the run can do without.
-    sections = {name.module.partition(".")[0] for name in names}
+    return not _is_whole_unet_lora(resume)
+
+
+def _is_whole_unet_lora(resume: Resume) -> bool:
+    """Return whether extra slots may be for a text encoder, which the run can do without."""
+    sections = {name.module.partition(".")[0] for name in resume.checkpoint.tensors}
     is_unet_alone = list(resume.checkpoint.adapter.ranks if resume.checkpoint.adapter else ()) == ["unet"]
-    return not (is_unet_alone and sections >= {"down_blocks", "mid_block", "up_blocks"})
+    return is_unet_alone and sections >= {"down_blocks", "mid_block", "up_blocks"}

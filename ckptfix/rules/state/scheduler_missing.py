@@ -6,7 +6,7 @@ its position are known: from the running process, the command, the tracker's log
 stock script's folder it is that script's, at the step that the run had reached times the number of processes.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from ckptfix.core.behavior import Reaction
 from ckptfix.core.checkpoint import Checkpoint
@@ -18,6 +18,7 @@ from ckptfix.rules.files import file_missing
 from ckptfix.rules.optimizer import state_fixes
 from ckptfix.rules.steps import counters
 from ckptfix.saves import siblings
+from ckptfix.targets.scripts import prepared
 
 CODE = "scheduler-missing"
 
@@ -57,13 +58,24 @@ def _loads_file(resume: Resume, wanted: WantedOptimizer) -> bool | None:
     if saved and checkpoint.random_states and "initial_lr" not in saved.groups[0].settings:
         return False  # torch marks the groups of an optimizer that has a scheduler.
     if text and text.prepared and not any(word.startswith("*") for word in text.prepared):
-        return any("sched" in word.lower() for word in text.prepared)
+        return _prepares_scheduler(resume, wanted, text.prepared)
     # accelerate writes the random states after the scheduler, so without them the save was cut short.
     if (loader.may_be_stock and not _is_as_saved(checkpoint, wanted)) or not checkpoint.random_states:
         return True
     if loader.registered or not saved:
         return False  # Any registered object may hold a scheduler.
     return True if loader.source_of(Fact.SCHEDULE) <= Source.RUN and not _is_as_saved(checkpoint, wanted) else None
+
+
+def _prepares_scheduler(resume: Resume, wanted: WantedOptimizer, variables: Collection[str]) -> bool | None:
+    """Return whether one of the variables that the script prepares is a scheduler, or None if one may be."""
+    command = resume.target.command
+    if _is_as_saved(resume.checkpoint, wanted):
+        return False  # accelerate passes over a scheduler that is not of torch's base class.
+    if any("sched" in name.lower() or prepared.may_be_scheduler(name, command) for name in variables):
+        return True
+    stepped = sum(prepared.is_stepped(name, command) for name in variables)
+    return None if stepped > len(resume.loader.optimizers) else False
 
 
 def _is_as_saved(checkpoint: Checkpoint, wanted: WantedOptimizer) -> bool:
@@ -81,6 +93,8 @@ def _missing_file_error(resume: Resume, wanted: WantedOptimizer, file: str) -> F
     if isinstance(lambdas := registered.get("lr_lambdas"), list) and len(lambdas) == len(wanted.groups):
         fix = Fix(Safety.EXACT, "take it from the custom checkpoint", (PutFile(file, registered),))
     needs = None if fix else "rename the folder to checkpoint-N, where N is the step that it was saved at"
+    if not fix and (loader.choice.is_custom or siblings.number_in_name(checkpoint.path) is not None):
+        needs = f"put {file} back, or resume under `ckptfix run`, which has the script's scheduler"
     is_silent = loader.behavior.scheduler.if_missing is Reaction.SILENT
     message = f"there is no {file}"
     if is_silent:

@@ -3,7 +3,8 @@
 An optimizer or EMA that is behind is normal after it was started again; otherwise its file is from an earlier
 checkpoint. A scheduler that is behind the optimizer would repeat part of the schedule. Steps that fp16 skipped are
 allowed for, and so is a scheduler that advanced once for each process. `ckptfix set PATH --step N` makes them agree.
-It can't bring back the right optimizer, so it is not offered where the trainer records the step in a file.
+It can't bring back the right optimizer, so it is not offered where the trainer records the step in a file, nor for
+the optimizer of a script of your own.
 """
 
 from collections.abc import Iterator
@@ -32,7 +33,8 @@ def check(resume: Resume) -> Iterator[Finding]:
     offer = settings_changed.command(resume, "--step", step) if step is not None and can_offer else None
     for finding in _differences(resume):
         is_stuck = finding.file in resume.checkpoint.optimizers and kinds[0] not in settings_changed.RAISABLE
-        if offer and not (finding.fix or is_stuck or finding.severity is Severity.INFO):
+        may_be_right = finding.file in resume.checkpoint.optimizers and resume.loader.choice.is_custom
+        if offer and not (finding.fix or is_stuck or may_be_right or finding.severity is Severity.INFO):
             finding, offer = replace(finding, command=offer), None  # It is offered once, since it fixes them all.
         yield finding
 
@@ -71,7 +73,9 @@ def _of_optimizer(resume: Resume, wanted: WantedOptimizer) -> Iterator[Finding]:
         if isinstance(position, int) and position >= fewest:
             yield Finding(CODE, Severity.INFO, message, wanted.file)
         else:
-            message += ", unless the name counts batches" if resume.loader.choice.is_custom else ""
+            message += (
+                ", unless the name counts batches or its layers take turns" if resume.loader.choice.is_custom else ""
+            )
             yield Finding(CODE, Severity.WARNING, message, wanted.file, premise=Fact.SCRIPT)
     if not (file and state and resume.loader.counts_steps) or resume.loader.source_of(Fact.SCHEDULE) is Source.GUESS:
         return  # A script may advance its scheduler at any pace. Files of two saves are `state-mixed`.

@@ -50,6 +50,19 @@ def of(command: Command | None) -> Prepared:
     )
 
 
+def may_be_scheduler(variable: str, command: Command | None) -> bool:
+    """Return whether the script gives this variable a value that mentions a well-known scheduler, or a like name."""
+    assignments = (node for node in flag_values.of(command).nodes if isinstance(node, ast.Assign))
+    values = (node.value for node in assignments if variable in map(ast.unparse, node.targets))
+    names = (name_of(part) or "" for value in values for part in ast.walk(value))
+    return any(re.fullmatch(f"{_SCHEDULER}|ReduceLROnPlateau|.*[sS]cheduler", name) for name in names)
+
+
+def is_stepped(variable: str, command: Command | None) -> bool:
+    """Return whether the script calls this variable's `step`, as it does that of an optimizer or a scheduler."""
+    return any(ast.unparse(call.func) == f"{variable}.step" for call in flag_values.of(command).calls("step"))
+
+
 def _optimized(flags: Flags) -> set[str]:
     """Return the variables whose `parameters()` go to one of the well-known optimizers. Those are models."""
     inside = (node for call in flags.calls(OPTIMIZER) for node in ast.walk(call) if isinstance(node, ast.Attribute))

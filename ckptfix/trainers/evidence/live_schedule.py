@@ -1,14 +1,18 @@
 """Rebuild a lost scheduler from the live one, where the position that it had reached is known."""
 
 from dataclasses import replace
+from itertools import islice
 
 from ckptfix.core.checkpoint import Optimizer
 from ckptfix.core.sources import Fact, Source
 from ckptfix.core.target import Resume, WantedOptimizer
 from ckptfix.formats import values
 from ckptfix.rules.steps import counters
+from ckptfix.saves import accelerate_state, siblings
 from ckptfix.targets import choice
 from ckptfix.targets.live_setup import LiveSetup, Replay, Schedule, ScheduleClues
+
+_NEAREST = 2
 
 
 def applied(resume: Resume) -> Resume:
@@ -39,11 +43,24 @@ def can_replay(resume: Resume, wanted: WantedOptimizer) -> bool:
 def rebuilt(resume: Resume, wanted: WantedOptimizer) -> Schedule | None:
     """Return the live schedule replayed to the checkpoint's step, or None if it is not lost or can't be replayed."""
     replay, steps = _replay(resume, wanted), counters.steps_taken(resume.checkpoint, wanted)
-    if replay is None or steps is None or not can_replay(resume, wanted):
+    if replay is None or not can_replay(resume, wanted):
+        return None
+    is_stepped_each_time = resume.loader.behavior.runs_loop or not choice.is_own_script(resume.target)
+    if steps is None:
+        steps, is_stepped_each_time = _steps_by_name(resume, wanted), True
+    if steps is None:
         return None
     saved = resume.checkpoint.optimizers.get(wanted.file)
-    is_stepped_each_time = resume.loader.behavior.runs_loop or not choice.is_own_script(resume.target)
     return replay(ScheduleClues(steps, is_stepped_each_time, _rates(saved, "initial_lr"), _rates(saved, "lr")))
+
+
+def _steps_by_name(resume: Resume, wanted: WantedOptimizer) -> int | None:
+    """Return the number in a name such as `step_6`, if that is the scheduler's position in the saves beside it."""
+    nearest = islice(siblings.of_same_run(resume.checkpoint), _NEAREST)
+    schedulers = ((other, other.read(wanted.scheduler_file or "", accelerate_state.scheduler)) for other in nearest)
+    agree = [saved.get("last_epoch") == other.number > 1 for other, saved in schedulers if saved]
+    is_known = agree and all(agree) and len(resume.checkpoint.random_states) == 1
+    return siblings.number_in_name(resume.checkpoint.path) if is_known else None
 
 
 def _replay(resume: Resume, wanted: WantedOptimizer) -> Replay | None:

@@ -89,3 +89,38 @@ def test_a_new_length_that_the_load_replaces_gets_a_warning(capfd, length, warns
     run[0].save_state("out/checkpoint-1")
     one_cycle(length)[0].load_state("out/checkpoint-1")
     assert ("has put back total_steps=8, in place of the script's 12" in capfd.readouterr().err) == warns
+
+
+def test_a_lost_scheduler_is_rebuilt_by_names_that_count_steps_where_the_optimizer_has_no_count():
+    def built():
+        accelerator, model = Accelerator(cpu=True), torch.nn.Linear(4, 4)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+        return accelerator, *accelerator.prepare(model, optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 3))
+
+    run = built()
+    for number in range(1, 5):
+        step(*run)
+        if number % 2 == 0:
+            run[0].save_state(f"out/step_{number}")
+    Path("out/step_4/scheduler.bin").unlink()
+    resumed = built()
+    ckptfix.guard(resumed[0])
+    resumed[0].load_state("out/step_4")
+    assert resumed[3].state_dict() == run[3].state_dict()
+
+
+def test_layers_that_take_turns_are_not_told_to_raise_their_step_counts(capfd):
+    def built():
+        accelerator, model = Accelerator(cpu=True), torch.nn.Linear(4, 4)
+        return accelerator, *accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+
+    accelerator, model, optimizer = built()
+    for parameter in (model.weight, model.bias) * 2:
+        accelerator.backward(parameter.square().sum())
+        optimizer.step()
+        optimizer.zero_grad()
+    accelerator.save_state("out/checkpoint-4")
+    resumed = built()[0]
+    ckptfix.guard(resumed)
+    resumed.load_state("out/checkpoint-4")
+    assert "--step" not in capfd.readouterr().err

@@ -60,7 +60,10 @@ def loads_as_trained(option, path, run):
 
 
 @pytest.mark.parametrize("alpha", [4, 12])
-@pytest.mark.parametrize(("option", "layers"), [*((option, ATTENTION) for option in MIXINS), ("wan", WANS_BLOCKS)])
+@pytest.mark.parametrize(
+    ("option", "layers"),
+    [*((option, ATTENTION) for option in MIXINS), ("wan", WANS_BLOCKS), ("flux", r".*(to_[qkv]|proj_mlp)")],
+)
 def test_a_lone_export_is_said_to_load_in_diffusers_exactly_if_it_does(tmp_path, option, layers, alpha):
     run = LoraRun(built(option), layers, lora_alpha=alpha, records=True).train(2)
     folder, family = run.save(tmp_path / "checkpoint-2"), known_models.BY_OPTION[option]

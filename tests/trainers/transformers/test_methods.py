@@ -172,3 +172,14 @@ def test_flags_are_compared_with_the_config_where_layers_differ(flags, exit_code
     config = json.loads((folder / "adapter_config.json").read_text())
     (folder / "adapter_config.json").write_text(json.dumps({**config, "alpha_pattern": {"q_proj": 2}}))
     assert Report("inspect", folder, "--", "python", "train.py", *flags.split()).exit_code == exit_code
+
+
+def test_a_warm_start_does_not_hide_trained_weights_that_no_save_holds():
+    model = train.model({})
+    model.base_model.model.model.norm.requires_grad_()
+    train.finish(OUT, model, max_steps=4)
+    folder = OUT / "checkpoint-4"
+    (folder / "optimizer.pt").unlink()
+    report = Report("repair", folder)
+    assert (report["verdict"], "optimizer-mismatch" in report.codes) == ("resumes-if", True)
+    assert Report("inspect", folder, "--", "python", "train.py").exit_code == 1
