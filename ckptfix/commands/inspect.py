@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ckptfix.commands.paths import Place, locate
+from ckptfix.commands.paths import Place, locate_resumed
 from ckptfix.core.findings import Finding, Severity, Verdict, verdict_of
 from ckptfix.core.target import Resume, Target
 from ckptfix.rules import laws
@@ -43,7 +43,7 @@ class Inspection:
 
 
 def inspect(path: Path, target: Target, *, quick: bool = False) -> Inspection:
-    return inspect_place(locate(path), target, quick=quick)
+    return inspect_place(locate_resumed(path), target, quick=quick)
 
 
 def inspect_place(place: Place, target: Target, *, quick: bool = False, step: int | None = None) -> Inspection:

@@ -12,9 +12,9 @@ from ckptfix.saves import misplaced
 from ckptfix.saves.folder import TENSOR_SUFFIXES
 from ckptfix.store import disk, journal
 from ckptfix.store.journal import Journal
-from ckptfix.trainers import run_folder
+from ckptfix.trainers import diffusion_pipe, run_folder
 from ckptfix.trainers.pipeline import INDEX
-from ckptfix.trainers.recognition import is_checkpoint_folder, is_one_save
+from ckptfix.trainers.recognition import by_age, is_checkpoint_folder, is_one_save
 
 _CONFIGS = ("config.json", "adapter_config.json", "tokenizer_config.json", "scheduler_config.json")
 
@@ -108,6 +108,7 @@ def locate(path: Path) -> Place:
     if not is_checkpoint_folder(path) and (states := run_folder.renumbered_saves(path)):
         names = listed(reversed(states), conjunction="or")
         raise CkptfixError(f"{path} holds the states of several runs; name one of them: {names}")
+    diffusion_pipe.refuse_output_folder(path)
     run = next(filter(run_folder.is_run, misplaced.only_way_down(path)), None)
     if run and not is_checkpoint_folder(path):
         raise CkptfixError(f"{path} is nested: its checkpoints are further down, in {run}")
@@ -122,6 +123,12 @@ def locate(path: Path) -> Place:
     if not any(file.name.endswith(TENSOR_SUFFIXES) or file.name == disk.HOME for file in nearby):
         raise CkptfixError(f"{path} is not a checkpoint: it holds no weights and no optimizer")
     return Place(path)
+
+
+def locate_resumed(path: Path) -> Place:
+    """Return what `locate` does, but the job's folder for the file that a job of ai-toolkit's goes on from."""
+    place = locate(path)
+    return Place(place.folder) if place.is_lone and place.path in by_age(place.folder)[-1:] else place
 
 
 def _owner_of_shards(path: Path) -> Path | None:

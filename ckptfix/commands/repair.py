@@ -4,7 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from ckptfix.commands.apply_fixes import Change, Selection, change
-from ckptfix.commands.paths import locate
+from ckptfix.commands.paths import locate_resumed
 from ckptfix.core.errors import CkptfixError
 from ckptfix.core.findings import Finding, Safety
 from ckptfix.core.target import Resume, Target
@@ -36,7 +36,7 @@ def repair(
         )
         return every_fix(resume, tuple(updated), allowed)
 
-    return change(locate(path), target, select, dry_run=dry_run, output=output)
+    return change(locate_resumed(path), target, select, dry_run=dry_run, output=output)
 
 
 def check_codes(allow: Collection[str]) -> None:

@@ -14,14 +14,21 @@ from ckptfix.saves.folder import Folder
 from ckptfix.trainers.interface import Trainer
 
 _ADAPTER = "adapter_model.safetensors"
+_REFUSAL = "{} is diffusion-pipe's, which ckptfix can't judge and leaves as it is"
 
 
 def read(folder: Folder, _: Target) -> Resume | None:
     """Raise `UnsupportedError` for one of diffusion-pipe's folders, and return None for any other."""
     has_layers = folder.names(r"(.*/)?layer_\d+-model_states\.pt") and _has_config(folder.path)
     if has_layers or _is_export(folder):
-        raise UnsupportedError(f"{folder.path} is diffusion-pipe's, which ckptfix can't judge and leaves as it is")
+        raise UnsupportedError(_REFUSAL.format(folder.path))
     return None
+
+
+def refuse_output_folder(path: Path) -> None:
+    """Raise `UnsupportedError` if the folder holds diffusion-pipe's runs, each of which is named after its start."""
+    if any(any(config.parent.glob("global_step*/layer_*-model_states.pt")) for config in path.glob("[0-9]*/*.toml")):
+        raise UnsupportedError(_REFUSAL.format(path))
 
 
 def _has_config(path: Path) -> bool:

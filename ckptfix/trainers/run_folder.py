@@ -186,6 +186,6 @@ def is_run(path: Path) -> bool:
 
     `checkpoint-500/checkpoint-500` is not a run, but one checkpoint that was unpacked a level too deep.
     """
-    if not path.is_dir() or (path / OPTIMIZER).exists():
+    if not path.is_dir() or (path / OPTIMIZER).exists() or recognition.holds_several(path):
         return False
     return [entry.name for entry in read(path).checkpoints] not in ([], [path.resolve().name])

@@ -51,6 +51,25 @@ def test_a_healthy_job_is_judged_and_left_alone(job):
     assert (contents(job), [file.stat().st_ctime for file in job.iterdir()]) == (before, times)
 
 
+def test_the_file_that_latest_prints_stands_for_its_job(job):
+    assert Report("inspect", job / FINAL).exit_code == Report("verify", job / FINAL).exit_code == 0
+    spoil(job / FINAL)
+    before = contents(job)
+    assert Report("repair", job / FINAL, "--lossy").exit_code == 0
+    assert (cli("undo", job).exit_code, contents(job)) == (0, before)
+
+
+def test_a_checkpoint_that_was_rebuilt_in_a_job_does_not_hide_the_job(job, healthy):
+    shutil.copytree(healthy, job / "checkpoint-2")
+    spoil(job / FINAL)
+    assert "weights-not-finite" in Report("inspect", job).codes
+
+
+def test_an_exact_copy_of_the_newest_save_may_be_taken_in_its_place(job):
+    foreign_runs.renew(shutil.copy(job / FINAL, job / "mylora (copy).safetensors"))
+    assert (taken(job), Report("inspect", job).exit_code) == ("mylora (copy).safetensors", 0)
+
+
 @pytest.mark.parametrize("name", [SECOND, "mylora_backup.zip"])
 def test_a_file_that_a_copy_made_the_newest_is_put_behind_without_changing_a_byte(job, name):
     (job / name).touch()

@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 from tests.support import cli, contents
 
 
-@pytest.mark.parametrize("part", ["", "global_step10", "epoch2"])
+@pytest.mark.parametrize("part", ["", "..", "global_step10", "epoch2"])
 def test_its_folders_are_recognised_and_left_alone(tmp_path, part):
     run = tmp_path / "20260820_10-00-00"
     for folder in (run / "global_step10", run / "epoch2"):

@@ -6,7 +6,10 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from types import FunctionType
+from typing import Any, NamedTuple
+
+from torch.utils.data import DataLoader
 
 from ckptfix.live.data import frames, loop_body
 from ckptfix.live.data.loops import Loop
@@ -38,6 +41,11 @@ class _UnknownError(Exception):
     """The value of an expression can't be told without running the script's code."""
 
 
+class _Statement(NamedTuple):
+    text: str
+    uses_loader: bool
+
+
 @dataclass(frozen=True)
 class Ahead:
     """What the source shows of the rest of this step, and of this epoch if it is over."""
@@ -48,8 +56,8 @@ class Ahead:
 
 def read(loop: Loop, *, is_over: bool) -> Ahead:
     """Return what lies ahead of the call that is saving right now. Nothing does if that is not inside a loop."""
-    code: list[str] = []
-    in_step: list[str] = []
+    code: list[_Statement] = []
+    in_step: list[_Statement] = []
     for frame in frames.of_script():
         statement, names = frames.statement_of(frame), frames.variables(frame)
         for owner, rest in _rests(statement.scope, statement.node) if statement else ():
@@ -63,9 +71,11 @@ def read(loop: Loop, *, is_over: bool) -> Ahead:
     return _judged(in_step)
 
 
-def _judged(code: Sequence[str]) -> Ahead:
-    may_draw = any(_EVALUATING.search(text) or loop_body.DRAWING.search(text) for text in code)
-    updates = (line.strip() for text in code for line in text.splitlines() if _UPDATING.search(line))
+def _judged(code: Sequence[_Statement]) -> Ahead:
+    may_draw = any(
+        step.uses_loader or _EVALUATING.search(step.text) or loop_body.DRAWING.search(step.text) for step in code
+    )
+    updates = (line.strip() for step in code for line in step.text.splitlines() if _UPDATING.search(line))
     return Ahead(may_draw, next(updates, "").partition("(")[0].partition(" ")[0])
 
 
@@ -78,8 +88,8 @@ def _rests(owner: ast.AST, node: ast.stmt) -> Iterator[tuple[ast.AST, Sequence[a
                 yield owner, block[index + 1 :]
 
 
-def _to_run(block: Sequence[ast.stmt], names: dict[str, Any]) -> Iterator[str]:
-    """Yield the source of the statements that may run, less the branches that these variables rule out."""
+def _to_run(block: Sequence[ast.stmt], names: dict[str, Any]) -> Iterator[_Statement]:
+    """Yield the statements that may run, less the branches that these variables rule out."""
     for part in block:
         if isinstance(part, ast.If):
             holds = _holds(part.test, names)
@@ -87,9 +97,28 @@ def _to_run(block: Sequence[ast.stmt], names: dict[str, Any]) -> Iterator[str]:
             yield from () if holds is False or leaves else _to_run(part.body, names)
             yield from () if holds else _to_run(part.orelse, names)
         else:
-            yield ast.unparse(part)
+            yield _Statement(ast.unparse(part), _uses_loader(part, names))
             for stored in (node for node in ast.walk(part) if isinstance(getattr(node, "ctx", None), ast.Store)):
                 names[ast.unparse(stored).partition(".")[0]] = object()  # Its value is no longer known.
+
+
+def _uses_loader(part: ast.stmt, names: dict[str, Any]) -> bool:
+    """Return whether a statement may begin a pass over a data loader. Each pass draws a seed, shuffled or not."""
+    used: list[ast.expr] = []
+    for node in ast.walk(part):
+        if isinstance(node, ast.For | ast.comprehension):
+            used.append(node.iter)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) != "len":
+            used += [node.func, *node.args, *(keyword.value for keyword in node.keywords)]
+    values = [frames.value_of(node, names) for node in used]
+    for function in [value for value in values if type(value) is FunctionType]:
+        values += [function.__globals__.get(name) for name in function.__code__.co_names]
+        values += [names.get(name) for name in function.__code__.co_freevars]
+    return any(DataLoader in type(value).__mro__ or _is_prepared_loader(value) for value in values)
+
+
+def _is_prepared_loader(value: object) -> bool:
+    return type(value).__module__ == "accelerate.data_loader"
 
 
 def _holds(test: ast.expr, names: dict[str, Any]) -> bool | None:

@@ -120,6 +120,7 @@ class Guard:
         if writes and folder:
             with self.stop.catching(folder), stops.attempting(f"the save to {folder}"):
                 self._rotation.saving(folder)
+                self._rotation.warn_if_unguarded(self.stop.last_good, folder)
                 if settings.automatic_checkpoint_naming:
                     _set_aside_if_skipped(folder)
                 else:

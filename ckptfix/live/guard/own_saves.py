@@ -5,6 +5,7 @@ one stop keeps a run that has gone NaN from writing its state. A save that such 
 then saves or trains on. If it doesn't, the script has given up that run on purpose, as a sweep does with a trial.
 """
 
+import ast
 import linecache
 import os
 import re
@@ -13,6 +14,7 @@ import traceback
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,7 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from ckptfix.core.errors import ResumeError
 from ckptfix.core.wording import count, listed
+from ckptfix.live.data import frames
 from ckptfix.live.guard import messages, stops
 from ckptfix.live.guard.held_files import HeldFiles
 from ckptfix.live.process import describing, naming, read_files, tensors
@@ -57,7 +60,7 @@ class OwnSaves:
         self._norms: weakref.WeakSet[Any] = weakref.WeakSet()  # These trained layers began with sound statistics.
         self._folders: set[Path] = set()  # The script's saves are in these.
         self._deleted = HeldFiles()  # The script has deleted these since its last step, after it had gone NaN.
-        self._has_told = self._is_to_tell = self._is_listening = False
+        self._has_told = self._is_to_tell = self._is_listening = self._is_unlinking = False
 
     def reading(self, path: Path, error: BaseException | None) -> None:
         if not self._steps:
@@ -97,7 +100,7 @@ class OwnSaves:
             if not state or not (path or read_files.is_checkpoint(value)):
                 return
             if not (path and _FOR_DEBUGGING.search(path.stem)) and any(map(_has_diverged, state)):
-                self._require_health(f"{path.name if path else 'The checkpoint'} was not written", _LARGEST_FP16)
+                self._require_health(f"{path.name if path else 'The checkpoint'} was not written", _LARGEST_FP16, path)
             if path:
                 self._watch(path.parent)
             # The write may be a final export, or the first part of a save that goes on to use `save_state`.
@@ -121,10 +124,27 @@ class OwnSaves:
         optimizers = {id(optimizer): optimizer for recent in self._recent if (optimizer := recent()) is not None}
         return describing.parameters(optimizers.values())
 
-    def _require_health(self, outcome: str, limit: float = torch.inf) -> None:
+    def _require_health(self, outcome: str, limit: float = torch.inf, unwritten: Path | None = None) -> None:
         if fault := self._fault(limit):
+            if unwritten:
+                self._remove_if_empty(unwritten)
             self._deleted.put_back()
             raise messages.stopping(ResumeError(f"{fault}. {outcome}, and the earlier saves are still there."))
+
+    def _remove_if_empty(self, file: Path) -> None:
+        """Remove the file and the folder that the script has made for a save, which it would take for the newest."""
+        with suppress(OSError):
+            if file.is_file() and file.stat().st_size == 0:
+                self._unlink(file)
+            if file.parent.resolve() not in self._folders and any(map(str.isdecimal, file.parent.name)):
+                file.parent.rmdir()
+
+    def _unlink(self, file: Path) -> None:
+        self._is_unlinking = True
+        try:
+            file.resolve().unlink()
+        finally:
+            self._is_unlinking = False
 
     def _fault(self, limit: float = torch.inf) -> str | None:
         """Return what has gone NaN in the run, or None if it can train on."""
@@ -182,18 +202,23 @@ class OwnSaves:
         self._is_listening = True
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
-        is_loss = event in ("os.remove", "shutil.rmtree") or (event == "open" and args[2] & os.O_TRUNC)
-        if not (is_loss and isinstance(args[0], str | os.PathLike)):
+        is_loss = event in ("os.remove", "os.rename", "shutil.rmtree") or (event == "open" and args[2] & os.O_TRUNC)
+        if not (is_loss and isinstance(args[0], str | os.PathLike)) or self._is_unlinking:
             return
         if not self._steps and Path(args[0]).absolute() in self._read.paths and not self._is_yielding():
             with stops.attempting("the script's resume"):
                 self._read.compare_now()
         elif not self._is_save(path := Path(args[0])):
             return
-        elif event == "open" or os.name == "nt":  # Windows can't delete a file that is open.
+        elif os.name == "nt" or (event == "open" and not _opens_for_torch()):  # Windows can't delete an open file.
             self._require_health(f"{path.name} was left as it is")
-        elif fault := self._fault():
-            messages.say(f"warning: {fault}, and the script deletes {path.name}")
+        elif (fault := self._fault()) and event == "open":  # What it writes may be a sound copy, so `writing` decides.
+            self._deleted.hold(path.resolve())
+            self._unlink(path)
+        elif fault:
+            messages.say(
+                f"warning: {fault}, and the script {'moves' if event == 'os.rename' else 'deletes'} {path.name}"
+            )
             self._deleted.hold(path)
 
     def _is_save(self, path: Path) -> bool:
@@ -227,6 +252,12 @@ def _state_in(value: Any, shapes: set[tuple[int, ...]]) -> Iterator[torch.Tensor
             yield from (part for part in read_files.nested(item, _DEPTH) if isinstance(part, torch.Tensor))
         elif isinstance(item, torch.Tensor) and item is not value and tuple(item.shape) in shapes:
             yield item
+
+
+def _opens_for_torch() -> bool:
+    """Return whether the script is at a `with` statement that gives its file to `torch.save`."""
+    statement = next((frames.statement_of(f) for f in frames.of_script() if frames.package_of(f) != "pathlib"), None)
+    return bool(statement and isinstance(statement.node, ast.With) and "torch.save(" in ast.unparse(statement.node))
 
 
 def _may_call_save_state() -> bool:

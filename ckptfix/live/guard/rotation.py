@@ -38,7 +38,8 @@ class Rotation:
         self._new: Path | None = None  # This save has ended since they were held. The script may still add to it.
         self._has_trained = False  # This is about the time since the last save.
         self._training_at: tuple[CodeType, int] | None = None  # This line of the training loop leads to `backward`.
-        self._has_told_of_room = self._has_told_of_aside = False
+        self._has_told_of_room = self._has_told_of_aside = self._has_told_of_rm = False
+        self._deleted: Path | None = None  # The script has last given this folder to `shutil.rmtree`.
 
     @property
     def is_holding(self) -> bool:
@@ -53,7 +54,7 @@ class Rotation:
 
     def deleting(self, delete: Delete, folder: Path, *, is_saving: bool) -> None:
         """Delete a checkpoint now, or hold it if it is the last good one and a save is about to follow."""
-        folder = folder.absolute()
+        folder, self._deleted = folder.absolute(), folder.resolve()
         if not (_is_last_good(folder) and (is_saving or self._may_save_next()) and self._has_room(folder)):
             return delete()
         self.is_awaiting_save, self._new = not is_saving, None
@@ -69,6 +70,18 @@ class Rotation:
         if folder and folder.absolute() in self._in_place:
             self._in_place.remove(folder.absolute())
             self._put_aside(folder)
+
+    def warn_if_unguarded(self, last_good: Path | None, folder: Path) -> None:
+        """At a save, say once if the script has deleted its last good checkpoint in a way that can't be held back."""
+        if last_good in (None, self._deleted) or self.is_holding or self._has_told_of_rm:
+            return
+        run = folder.resolve().parent
+        if last_good and last_good.parent == run and not recognition.finished_saves(run):
+            self._has_told_of_rm = True
+            messages.say(
+                f"warning: {last_good.name} is gone before this save, so a kill in mid-save would leave no checkpoint "
+                "here. If the script deletes it, have it use shutil.rmtree, which the hook can delay"
+            )
 
     def saved(self, folder: Path | None) -> None:
         """Do the held deletions if this save has all the files of those, and else wait for the script to write them."""

@@ -50,7 +50,7 @@ def _of_weights(resume: Resume, setup: Setup) -> Iterator[tuple[str, str | None]
         yield f"the process trains {count(len(unsaved), 'weight')} that the checkpoint lacks", unsaved[0].key
     written = {weight.file for weight in loader.derived}
     if absent := sorted(loader.registered - checkpoint.listing - written):
-        yield f"the script has registered an object that would be loaded from {absent[0]}, which is missing", None
+        yield f"{absent[0]} is missing: the script has registered more objects, or the save was cut short", None
 
 
 def _of_optimizers(resume: Resume, setup: Setup) -> Iterator[tuple[str, str | None]]:

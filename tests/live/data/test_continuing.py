@@ -219,6 +219,13 @@ def test_a_validation_that_is_due_after_the_save_is_foreseen(train, capsys, step
     assert ("it was stopped before its next step" in capsys.readouterr().err) == is_told
 
 
+@pytest.mark.parametrize("loop", ["scoring_inline", "scoring_in_a_function"])
+def test_a_pass_over_any_loader_after_the_save_is_foreseen(train, capsys, loop):
+    train("--loop", loop, "--stop_at", 5)
+    train("--loop", loop)
+    assert "it was stopped before its next step" in capsys.readouterr().err
+
+
 def test_a_validation_that_draws_from_a_generator_before_that_is_restored_is_told_of(train, capsys):
     train("--loop", "validating_at_the_top", "--validates", "--stop_at", 5)
     train("--loop", "validating_at_the_top", "--validates")

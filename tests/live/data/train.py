@@ -245,6 +245,27 @@ def validating_every_second_epoch(run):
             torch.rand(3)
 
 
+def scoring_inline(run):
+    held_out = run.accelerator.prepare(DataLoader(range(4)))
+    for _epoch in run.epochs():
+        for batch in run.loader:
+            run.train(batch)
+        for _ in held_out:
+            pass
+
+
+def scoring_in_a_function(run):
+    held_out = DataLoader(range(4))
+
+    def score():
+        return sum(held_out)
+
+    for _epoch in run.epochs():
+        for batch in run.loader:
+            run.train(batch)
+        score()
+
+
 def decaying_after_its_save(run):
     for _epoch in run.epochs():
         for batch in run.loader:

@@ -2,6 +2,7 @@
 
 import errno
 import shutil
+import subprocess
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -50,6 +51,17 @@ def test_the_last_checkpoint_outlasts_a_save_that_fails_and_goes_after_one_that_
     hook.remove()
     accelerator.save_state("out/checkpoint-3")
     assert names() == ["checkpoint-3"]
+
+
+@pytest.mark.parametrize(("is_by_rmtree", "warnings"), [(True, 0), (False, 1)])
+def test_a_deletion_that_can_not_be_held_is_told_of_once(capsys, is_by_rmtree, warnings):
+    accelerator, step = trained()
+    for number in (1, 2, 3):
+        for folder in Path("out").glob("checkpoint-*"):
+            shutil.rmtree(folder) if is_by_rmtree else subprocess.run(["rm", "-r", folder], check=True)
+        accelerator.save_state(f"out/checkpoint-{number}")
+        step()
+    assert capsys.readouterr().err.count("would leave no checkpoint") == warnings
 
 
 def test_accelerates_own_limit_is_held_too():

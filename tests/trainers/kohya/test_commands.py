@@ -215,6 +215,13 @@ def test_the_network_args_are_compared_with_the_notes_of_the_run(given, differs)
     assert needs == (["pass --network_args conv_dim=2"] if differs else [])
 
 
+@pytest.mark.parametrize(("given", "differs"), [("networks.lora", False), ("lycoris.kohya", True)])
+def test_the_network_module_is_compared_with_the_notes_of_the_run(given, differs):
+    folder = kohya(Path("out/lora-000002-state"))
+    with_notes(folder, network_module="networks.lora")
+    assert ("network-differs" in Report("inspect", folder, *TRAIN, "--network_module", given).codes) == differs
+
+
 def test_a_unet_rate_that_the_saved_one_overrides_is_named(folder):
     saved = load(folder / "scheduler.bin")["base_lrs"][-1]
     assert "settings-overridden" not in Report("inspect", folder, *TRAIN, "--unet_lr", saved).codes

@@ -66,6 +66,18 @@ def main(words=None):
             elif "nan-opens" in args.habit:
                 with (args.out / "last.pt").open("wb") as stream:
                     torch.save(state, stream)
+            elif args.habit == "nan-makes-a-file":
+                (args.out / f"step_{step}").mkdir()
+                with (args.out / f"step_{step}/state.pt").open("wb") as stream:
+                    torch.save(state, stream)
+            elif args.habit == "nan-renames":
+                (args.out / "ckpt_4.pt").rename(args.out / "previous.pt")
+                torch.save(state, args.out / "ckpt_4.pt")
+            elif args.habit == "nan-saves-a-copy":
+                sound = torch.load(args.resume)
+                with (args.out / "ckpt_4.pt").open("wb") as stream:
+                    torch.save(sound | {"step": step}, stream)
+                return None
             elif args.habit == "nan-dumps" and step > 4:
                 torch.save(state, args.out / "nan_dump.pt")
             else:

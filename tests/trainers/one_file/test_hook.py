@@ -48,6 +48,17 @@ def test_a_nan_run_does_not_empty_the_file_that_it_saved_again_before_its_first_
     assert (done.status != 0, torch.load(last)["step"]) == (True, 4)
 
 
+@pytest.mark.parametrize("habit", ["nan-makes-a-file", "nan-renames"])
+def test_after_a_stop_the_last_good_save_is_the_newest_and_has_its_name(out, command, forks, habit):
+    before, done = (out / "ckpt_4.pt").read_bytes(), forks("run", *command, "--habit", habit)
+    assert (done.status != 0, (out / "ckpt_4.pt").read_bytes(), (out / "step_6").exists()) == (True, before, False)
+
+
+def test_a_nan_run_may_write_a_sound_copy_over_its_save(out, command, forks):
+    done = forks("run", *command, "--habit", "nan-saves-a-copy")
+    assert (done.status, torch.load(out / "ckpt_4.pt")["step"]) == (0, 6)
+
+
 def test_a_script_may_dump_its_nan_state_to_look_at(out, command, forks):
     assert (forks("run", *command, "--habit", "nan-dumps").status, (out / "nan_dump.pt").exists()) == (0, True)
 

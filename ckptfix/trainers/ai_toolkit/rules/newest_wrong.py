@@ -6,7 +6,9 @@ changes no bytes. ai-toolkit also goes on saving once its weights are NaN. Such 
 under their own codes, and `--lossy` sets them aside.
 """
 
+import filecmp
 from collections.abc import Iterator
+from pathlib import Path
 
 from ckptfix.core.edits import OrderByAge, RemoveFile
 from ckptfix.core.findings import Finding, Fix, Safety, Severity
@@ -30,7 +32,11 @@ def check(resume: Resume) -> Iterator[Finding]:
     entries = saves.candidates(checkpoint.path, checkpoint.job.name) if checkpoint.path.is_dir() else []
     taken = max(entries, key=lambda entry: entry.stat().st_ctime, default=None)
     as_good = {file for save in checkpoint.job.saves if save.updates == checkpoint.save.updates for file in save.files}
-    if taken and taken.name not in as_good and not checkpoint.later:
+    if taken and taken.name not in as_good and not checkpoint.later and not _is_copy(taken, checkpoint.path / right):
         message = f"ai-toolkit would resume from {taken.name}, which has the newest change time, and not from {right}"
         fix = Fix(Safety.EXACT, f"make {right} the newest", (OrderByAge(),))
         yield Finding(CODE, Severity.ERROR, message, taken.name, fix, is_silent=taken.suffix == ".safetensors")
+
+
+def _is_copy(entry: Path, file: Path) -> bool:
+    return entry.suffix == file.suffix and entry.is_file() and filecmp.cmp(entry, file, shallow=False)

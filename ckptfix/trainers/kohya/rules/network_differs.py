@@ -1,8 +1,8 @@
 """kohya's or musubi's command builds another network than the one that was saved.
 
 Other layers, ranks or parameter groups stop the load with an error, and another `conv_alpha` changes the strength in
-silence. The state's keys show which models were trained. The `--network_args` of the run are in the header of the LoRA
-file that was saved with the state. Pass the flags of the original run.
+silence. The state's keys show which models were trained. The `--network_module` and `--network_args` of the run are in
+the header of the LoRA file that was saved with the state. Pass the flags of the original run.
 """
 
 import json
@@ -33,6 +33,11 @@ def check(resume: Resume) -> Iterator[Finding]:
     # Only a command that names its network is whole, and so says something by the flags that it lacks.
     is_whole = "network_module" in command.flags and "dim_from_weights" not in command.flags
     yield from _of_models(resume, command, is_whole=is_whole)
+    module = run_files.notes(resume.checkpoint.path).entries.get("ss_network_module")
+    given = command.flags.get("network_module")
+    if module and given and module.rpartition(".")[2] != given.rpartition(".")[2]:
+        message = f"it was trained with the network {module}, and the command has {given}"
+        yield Finding(CODE, Severity.WARNING, message, needs=f"pass --network_module {module}")
     if is_whole:
         yield from _of_arguments(resume, command)
 
