@@ -55,8 +55,8 @@ def _with_logs(folder: Folder, target: Target, start: tracker_logs.Start) -> Res
     for logged_target in () if target.command or target.layout else inferred_target.logged_targets(target, start):
         with suppress(CkptfixError):
             logged = _read_with_any_trainer(folder, logged_target)
-            if inferred_target.confirms(logged, resume):
-                assumption = f"It is resumed by {logged.loader.script.file}, with the arguments in {start.label}."
+            if logged_target.command and inferred_target.confirms(logged, resume):
+                assumption = f"It is resumed by {logged_target.command.script}, with the arguments in {start.label}."
                 resume = replace(
                     logged, loader=replace(logged.loader, assumptions=(assumption, *logged.loader.assumptions))
                 )

@@ -119,3 +119,13 @@ def test_a_lone_lora_differs_only_from_a_base_that_is_not_its_own(healthy, tmp_p
 
 def test_a_base_that_is_not_there_is_said_not_to_be_compared(healthy, tmp_path):
     assert "not compared" in Report("inspect", healthy, "--base", tmp_path / "typo").finding("unchecked")["message"]
+
+
+def test_the_script_that_the_logs_name_is_the_one_that_is_assumed(tmp_path):
+    logs = tmp_path / "run/logs/dreambooth-flux2-klein-lora/1700000000.0/hparams.yml"
+    logs.parent.mkdir(parents=True)
+    logs.write_text("pretrained_model_name_or_path: FLUX.2-klein\nrank: 4\nlora_alpha: 4\nlora_layers: to_q,to_k")
+    folder = (
+        LoraRun(BUILDERS["Flux2Transformer2DModel"](), ["to_q", "to_k"]).train(2).save(tmp_path / "run/checkpoint-2")
+    )
+    assert "train_dreambooth_lora_flux2_klein.py" in Report("inspect", folder)["assumptions"][0]
