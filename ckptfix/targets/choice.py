@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from ckptfix.core.checkpoint import Form
 from ckptfix.core.errors import CkptfixError
-from ckptfix.core.target import Choice, Script, Target
+from ckptfix.core.target import Choice, Resume, Script, Target
 from ckptfix.targets import diffusers_scripts as stock
 
 UNNAMED = "the script that wrote it"
@@ -85,3 +86,11 @@ def _group_count(script: Script, clues: Clues) -> int:
 def _fits(script: Script, clues: Clues) -> bool:
     has_groups = clues.groups in (None, _group_count(script, clues)) or (clues.groups == 1 and clues.may_be_ungrouped)
     return clues.is_stock and clues.used <= script.options and has_groups
+
+
+def is_for_plain_load_state(resume: Resume) -> bool:
+    """Return whether a script of the user's own, which was found and is not running, loads this with accelerate."""
+    checkpoint, target = resume.checkpoint, resume.target
+    is_plain = checkpoint.form is Form.CHECKPOINT and not (checkpoint.sharding or resume.loader.progress)
+    is_plain &= not resume.loader.behavior.loads_itself
+    return is_plain and bool(checkpoint.weights and target.script_text) and not (target.setup or knows_script(target))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 MASK = "***"
 _SECRET_WORD = (
     r".*(token|secrets?|password|passwd|passphrase|credentials?|webhook|cookies?)"
-    r"|(api|access|private|secret|wandb)?key|pass|auth|authorization|sig|signature|sas|dsn|pat|pwd|pw|passcode|jwt|bearer"
+    r"|(api|access|private|secret|wandb)?key|pass|auth|authorization|sig|signature|sas|dsn|pat|pwd|pw|passcode|login|jwt|bearer"
 )
 # In training, a token is more often part of a text, and a key is more often a column or the name of a tensor.
 _HARMLESS_BEFORE = frozenset(
@@ -49,9 +49,9 @@ def is_secret(name: str) -> bool:
     for before, part, after in zip(parts, parts[1:], parts[2:], strict=False):
         if part == "sig" and (before or after or name.startswith("-")):  # Outside a URL, this is short for sigma.
             continue
-        if part in ("pwd", "pw", "pat") and not before:  # These may be a folder, a weight or a patience.
+        if name == "PWD" or (part in ("pw", "pat") and not before):  # These may be a folder, a weight or a patience.
             continue
-        if not (re.fullmatch(_SECRET_WORD, part) or (before, part) == ("api", "keys")):
+        if not (re.fullmatch(_SECRET_WORD, part) or (before, part) == ("api", "keys") or (part, after) == ("api", "")):
             continue
         is_training_term = part in ("token", "key", "pass") and before in _HARMLESS_BEFORE
         if not is_training_term and after not in _HARMLESS_AFTER:

@@ -1,7 +1,7 @@
 """Compare PEFT's `target_modules` with a LoRA's layers. PEFT adapts each module whose path ends in a target."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -29,6 +29,17 @@ class Layers:
         """Return layers that these targets are sure to select, and that were not adapted."""
         adapted = set(self.adapted)
         return [layer for layer in self._sure() if layer not in adapted and _is_selected(layer, targets)]
+
+    def further(self, targets: Collection[str], depths: Mapping[str, int]) -> list[str]:
+        """Return the selected layers of the block after the last adapted one, if no base tells and it is this deep."""
+        ends = {} if self.in_base else depths_of(self.adapted)
+        following = (
+            f"{blocks}.{end}.{layer.removeprefix(f'{blocks}.{end - 1}.')}"
+            for blocks, end in ends.items()
+            for layer in self.adapted
+            if end < depths.get(blocks, 0) and layer.startswith(f"{blocks}.{end - 1}.")
+        )
+        return [layer for layer in following if _is_selected(layer, targets)]
 
     def as_targets(self) -> list[str] | None:
         """Return short targets that select just the adapted layers, or None if the model is not known well enough."""

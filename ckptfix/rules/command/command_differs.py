@@ -12,14 +12,13 @@ from ckptfix.core.findings import Finding, Severity
 from ckptfix.core.sources import Fact
 from ckptfix.core.target import Method, Resume
 from ckptfix.core.wording import count
-from ckptfix.models.lora.keys import is_text_encoder
-from ckptfix.models.lora.targeting import ANY_START
 from ckptfix.models.optimizers import class_signs
 from ckptfix.rules.adapters import alpha_differs
-from ckptfix.saves import command_layers, lora_adapters
+from ckptfix.rules.command import other_layers
+from ckptfix.saves import lora_adapters
 from ckptfix.targets import choice
 from ckptfix.targets import diffusers_scripts as stock
-from ckptfix.targets.scripts import before_load, flag_values, lora_layers, passed_on, resuming
+from ckptfix.targets.scripts import before_load, passed_on, resuming
 
 CODE = "command-differs"
 _SUBJECTS = {stock.TEXT: "a trained text encoder", stock.DORA: "DoRA", stock.RSLORA: "rsLoRA", stock.EMA: "an EMA"}
@@ -49,8 +48,10 @@ def check(resume: Resume) -> Iterator[Finding]:
         message = f"{command.script} doesn't load this {resume.checkpoint.kind}"
         yield Finding(CODE, Severity.WARNING, message, needs=f"resume with {script.file}")
         return
-    differences = [*_of_rank(resume), *_of_options(resume), *_of_layers(resume), *_of_optimizer(resume)]
+    layers = [_Difference(*found) for found in other_layers.differences(resume)]
+    differences = [*_of_rank(resume), *_of_options(resume), *layers, *_of_optimizer(resume)]
     differences = differences or [*_of_named_optimizer(resume), *_of_dora(resume)]
+    yield from () if differences else other_layers.further_blocks(resume)
     for difference in differences or _of_source(resume):
         advice, option = difference.advice, difference.option
         if option and option not in script.options:
@@ -63,22 +64,10 @@ def check(resume: Resume) -> Iterator[Finding]:
         )
 
 
-def is_for_plain_load_state(resume: Resume) -> bool:
-    """Return whether a script of the user's own, which was found and is not running, loads this with accelerate."""
-    checkpoint, target = resume.checkpoint, resume.target
-    is_plain = checkpoint.form is Form.CHECKPOINT and not (checkpoint.sharding or resume.loader.progress)
-    is_plain &= not resume.loader.behavior.loads_itself
-    return (
-        is_plain
-        and bool(checkpoint.weights and target.script_text)
-        and not (target.setup or choice.knows_script(target))
-    )
-
-
 def _of_source(resume: Resume) -> Iterator[_Difference]:
     """Yield the differences that the script's source shows: fewer registered objects, or an added adapter."""
     checkpoint, command = resume.checkpoint, resume.target.command
-    if not is_for_plain_load_state(resume):
+    if not choice.is_for_plain_load_state(resume):
         return
     saved, registered = len(checkpoint.custom_objects), before_load.registered(command)
     if registered.left_out_by and saved > registered.least:
@@ -152,47 +141,6 @@ def _of_dora(resume: Resume) -> Iterator[_Difference]:
     if lora_adapters.builds_dora(target) is (not saved.is_dora):
         message = f"it was trained {'with' if saved.is_dora else 'without'} DoRA, unlike the script's LoraConfig"
         yield _Difference(message, f"have the script build its adapter with use_dora={saved.is_dora}")
-
-
-def _of_layers(resume: Resume) -> Iterator[_Difference]:
-    """Yield a difference if the command adapts other layers of the denoiser than were trained."""
-    loader = resume.loader
-    denoisers = {name.component for name in loader.weights if not is_text_encoder(name.component)}
-    is_for_stock_unet = denoisers == {"unet"} and not loader.choice.is_custom  # `base-differs` judges those.
-    is_live = resume.target.setup and loader.choice.is_custom
-    if not compares_layers(resume) or is_for_stock_unet or is_live:
-        return
-    flag, targets = command_layers.chosen(loader.choice, resume.target)
-    if loader.method is not Method.LORA:
-        layers = command_layers.in_weights(resume.checkpoint)
-    elif len(denoisers) == 1:
-        layers = lora_adapters.layers(loader, denoisers.pop(), resume.target)
-    else:
-        return
-    is_exact = not (loader.choice.is_custom and lora_layers.is_narrowed(flag_values.of(resume.target.command).nodes))
-    if left_out := layers.left_out(targets):
-        message = f"the command leaves out {count(len(left_out), 'trained layer')}, such as {left_out[0]}"
-    elif added := is_exact and layers.added(targets):
-        message = f"the command adapts more layers than were trained, such as {added[0]}"
-    else:
-        return
-    wanted = layers.as_targets() if is_exact else None
-    if flag is None:
-        yield _Difference(message, f"set the script's target_modules to {wanted or 'those of the original run'}")
-    elif wanted is None or flag.value.startswith(ANY_START):
-        yield _Difference(message, f"pass the {flag.spelling} of the original run")
-    else:
-        has_blocks = resume.target.command and "lora_blocks" in resume.target.command.flags
-        yield _Difference(message, f"pass {flag.with_items(wanted)}{' and no --lora_blocks' if has_blocks else ''}")
-
-
-def compares_layers(resume: Resume) -> bool:
-    """Return whether this rule knows which layers the command adapts."""
-    loader = resume.loader
-    is_in_whole_model = loader.method is Method.ACCELERATE and is_for_plain_load_state(resume) and loader.adapters
-    if is_in_whole_model:
-        return command_layers.are_known(resume.checkpoint, loader.choice, resume.target)
-    return loader.method is Method.LORA and bool(command_layers.chosen(loader.choice, resume.target)[1])
 
 
 def _is_optimizer_kind_known(resume: Resume, saved: OptimizerKind) -> bool:

@@ -1,4 +1,4 @@
-"""The command adapts other layers, or has another alpha or schedule, than the tracker's logs show for the run.
+"""The command has other layers or tokens, or another alpha or schedule, than the tracker's logs show for the run.
 
 None of these is loaded from a checkpoint. A LoRA script drops the saved layers that it has no place for, and the
 learning rate jumps to that of the new schedule. A schedule that you type is taken as meant, and gets only a warning.
@@ -9,11 +9,12 @@ from collections.abc import Iterator, Mapping
 
 from ckptfix.core.findings import Finding, Severity
 from ckptfix.core.target import Command, Resume, ScriptText
-from ckptfix.rules.command import command_differs
+from ckptfix.rules.command import command_differs, other_layers
 from ckptfix.targets.scripts import flag_values, passed_on
 
 CODE = "logs-differ"
 _LAYERS = ("lora_layers", "lora_blocks")
+_SIZES = ("num_vectors",)  # Textual inversion adds so many rows to the token embedding.
 _SCHEDULE = ("lr_scheduler", "lr_warmup_steps", "lr_num_cycles", "lr_power")
 
 
@@ -24,8 +25,19 @@ def check(resume: Resume) -> Iterator[Finding]:
     yield from _of_alpha(resume, command)
     if resume.target.setup:
         return
-    if resume.loader.choice.is_custom and not command_differs.compares_layers(resume):
+    if resume.loader.choice.is_custom and not other_layers.are_compared(resume):
         yield from _of_layers(command, text, logged)
+    elif not (resume.target.base and resume.target.base.shapes) and not any(command_differs.check(resume)):
+        # Without the base, only the logs show that it has more blocks than the adapter.
+        has_same_layers = _words(logged.get("lora_layers")) == _words(command.flags.get("lora_layers"))
+        yield from _of_layers(command, text, logged) if has_same_layers else ()
+    for flag in _SIZES:
+        in_logs, in_command = logged.get(flag), command.flags.get(flag, text.defaults.get(flag))
+        if in_logs and in_command and not _is_same(in_logs, in_command):
+            message = (
+                f"the run had --{flag} {in_logs}, and the command has {in_command}, so the saved weights won't fit"
+            )
+            yield Finding(CODE, Severity.WARNING, message, needs=f"pass --{flag} {shlex.quote(in_logs)}")
     for flag in _SCHEDULE if logged.get("lr_scheduler") != "constant" else _SCHEDULE[:1]:
         in_logs, in_command = logged.get(flag), command.flags.get(flag, text.defaults.get(flag))
         if in_logs and in_command and not _is_same(in_logs, in_command):

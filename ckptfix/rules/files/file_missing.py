@@ -14,10 +14,10 @@ from ckptfix.core.findings import Finding, Severity
 from ckptfix.core.sources import Fact, Source
 from ckptfix.core.target import Resume
 from ckptfix.core.wording import count, listed
-from ckptfix.rules.command import command_differs
 from ckptfix.saves import accelerate_state as state
 from ckptfix.saves import siblings
 from ckptfix.store import disk
+from ckptfix.targets import choice
 from ckptfix.targets.scripts import before_load, prepared
 
 CODE = "file-missing"
@@ -34,7 +34,7 @@ def check(resume: Resume) -> Iterator[Finding]:
 
 def prepared_files(resume: Resume) -> list[str]:
     """Return the files of the optimizers and schedulers that the script's source is certain to load."""
-    if not command_differs.is_for_plain_load_state(resume):
+    if not choice.is_for_plain_load_state(resume):
         return []
     optimizers, schedulers, plateaus, _ = prepared.of(resume.target.command)
     schedulers += plateaus if resume.target.libraries.at_least("torch", 2, 2) else 0
@@ -59,7 +59,7 @@ def _left_to_other_rules(resume: Resume) -> set[str]:
 
 def _of_script(resume: Resume) -> Iterator[Finding]:
     checkpoint = resume.checkpoint
-    if not command_differs.is_for_plain_load_state(resume):
+    if not choice.is_for_plain_load_state(resume):
         return
     if absent := sorted(
         {*prepared_files(resume), *_absent_models(resume)} - checkpoint.listing - _left_to_other_rules(resume)

@@ -18,6 +18,7 @@ from ckptfix.saves.accelerate_state import UNUSED_SCALER, unread
 from ckptfix.saves.folder import TENSOR_SUFFIXES
 
 _HYPERPARAMETERS = ("lr", "initial_lr", "betas", "eps", "weight_decay")
+_CHANGING_SCHEDULES = ("linear", "cosine", "cosine_with_restarts", "polynomial", "constant_with_warmup")
 _DEPTH = 3  # A scheduler is looked for this deep in a script's own files.
 
 
@@ -137,7 +138,17 @@ def _warm_settings(resume: Resume, saved: Optimizer | None, wanted: WantedOptimi
                 settings = {"lr": 0.0, **old}
         elif last_rates:
             settings["lr"] = last_rates[source_groups(None, wanted, len(last_rates))[index]]
+        elif wanted.scheduler_file and _has_changing_rate(resume):
+            settings["lr"] = 0.0  # The peak rate may be hundreds of times that of this step.
         yield settings
+
+
+def _has_changing_rate(resume: Resume) -> bool:
+    """Return whether the flags choose one of diffusers' schedules that is not constant, and no process replays it."""
+    target = resume.target
+    flags = {**resume.checkpoint.logged_flags, **(target.command.flags if target.command else {})}
+    kind = flags.get("lr_scheduler") or (target.script_text and target.script_text.defaults.get("lr_scheduler"))
+    return not target.setup and kind in _CHANGING_SCHEDULES
 
 
 def new_scheduler(resume: Resume, wanted: WantedOptimizer, safety: Safety) -> Fix | None:

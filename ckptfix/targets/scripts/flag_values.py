@@ -192,6 +192,8 @@ def _typed_value(typed: Sequence[str], kind: str) -> str | None:
     """Return the value that the words after a flag of this kind give it."""
     if kind in ("switch", "bool"):
         return "true" if kind == "switch" or not typed or typed[0].lower() in TRUE_WORDS else "false"
+    if kind == "list" and any("," in word for word in typed):
+        return None  # The script may split it, or take it for one item.
     return ",".join(typed if kind == "list" else typed[:1]) or None
 
 

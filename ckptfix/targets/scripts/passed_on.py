@@ -22,6 +22,16 @@ def keywords_of(classes: str, command: Command | None) -> dict[str, Flag]:
     return {name: flag for name, flag in passed.items() if flag}
 
 
+def not_given(classes: str, command: Command) -> frozenset[str]:
+    """Return the script's own flags that are sure not to reach its one such class under their own names."""
+    flags, text = flag_values.of(command), script_text.read(command)
+    match flags.calls(classes):
+        case [ast.Call(keywords=keywords)] if text and all(keyword.arg for keyword in keywords):
+            plain = {keyword.arg for keyword in keywords if isinstance(keyword.value, ast.Name | ast.Attribute)}
+            return frozenset(text.flags - plain - flags.assigned) if "setattr" not in text.names else frozenset()
+    return frozenset()
+
+
 def _decided(value: ast.expr, flags: Flags) -> ast.expr:
     """Return the part of an expression that counts with these flags, as of `args.alpha or args.rank`."""
     match value:

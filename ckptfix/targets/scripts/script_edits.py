@@ -5,6 +5,8 @@ flag says nothing of a value that the script has fixed.
 """
 
 import ast
+import math
+import re
 from collections.abc import Iterator, Sequence
 
 # This maps the keyword arguments of an optimizer or a `LoraConfig` to the flags that give them in diffusers' scripts.
@@ -26,6 +28,8 @@ _OTHER_KEYWORDS = {
     "exclude_modules",
     "layers_to_transform",
 }
+_RESCALING = {"scaling", "set_scale", "scale_layer", "scale_lora_layers", "set_adapters"}
+_UNFREEZING = re.compile("train_norm_layers|train_text_encoder_ti|x_embedder")  # Stock scripts train more with these.
 _STOCK_OPTIMIZERS = {"AdamW", "AdamW8bit"}
 _PLAIN_CALLS = {"list", "filter", "chain", "parameters", "get_input_embeddings", "append", "extend"}
 _UNET_LAYERS = {"to_q", "to_k", "to_v", "to_out.0"}
@@ -61,7 +65,26 @@ class Building:
         fixed = (keyword.arg for keyword in self._keywords if not _is_passed_on(keyword.value))
         stores = (node for node in self._nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store))
         overwritten = {node.attr for node in stores if name_of(node.value) == "args"} & {"lora_alpha", "use_dora"}
-        return frozenset(flag for keyword in fixed for flag in _FLAGS.get(keyword or "", ())) | overwritten
+        keywords = (*fixed, *self._set_on_config())
+        return frozenset(flag for keyword in keywords for flag in _FLAGS.get(keyword or "", ())) | overwritten
+
+    def _set_on_config(self) -> set[str]:
+        """Return the settings that the script changes in a `LoraConfig` after it has built that."""
+        assignments = (node for node in self._nodes if isinstance(node, ast.Assign) and node.value in self._adapters)
+        configs = {name_of(target) for node in assignments for target in node.targets}
+        stores = (node for node in self._nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store))
+        return {node.attr for node in stores if name_of(node.value) in configs}
+
+    def _changes_adapter(self) -> bool:
+        """Return whether the script freezes or rescales layers between building its adapter and its optimizer."""
+        start = min((call.lineno for call in self._adapters), default=math.inf)
+        end = max((call.lineno for call in self._optimizers), default=0)
+        branches = (
+            node for node in self._nodes if isinstance(node, ast.If) and _UNFREEZING.search(ast.unparse(node.test))
+        )
+        as_stock = {part for branch in branches for part in ast.walk(branch)}
+        between = (node for node in self._nodes if start < getattr(node, "lineno", 0) < end and node not in as_stock)
+        return any(name_of(node) in _RESCALING or _changes_what_trains(node) for node in between)
 
     def is_as_stock(self) -> bool:
         """Return whether the script builds its LoRA adapter and its optimizer as diffusers' own scripts do."""
@@ -71,6 +94,8 @@ class Building:
         return (
             not self.fixed_flags()
             and _OTHER_KEYWORDS.isdisjoint(keyword.arg for keyword in self._keywords)
+            and not self._set_on_config()
+            and not self._changes_adapter()
             and classes <= _STOCK_OPTIMIZERS
             and self._has_stock_layers()
             and all(self._has_plain_parameters(call) for call in self._optimizers)
@@ -130,6 +155,12 @@ class Building:
                 if isinstance(owner, ast.Name) and owner.id == variable:
                     values.append(call)
         return sorted(values, key=lambda value: value.lineno)
+
+
+def _changes_what_trains(node: ast.AST) -> bool:
+    """Return whether this sets `requires_grad`."""
+    is_set = isinstance(node, ast.Attribute) and node.attr == "requires_grad" and isinstance(node.ctx, ast.Store)
+    return is_set or name_of(node) == "requires_grad_"
 
 
 def _is_passed_on(value: ast.expr) -> bool:

@@ -320,3 +320,13 @@ def test_kohyas_keys_with_the_original_models_names_are_renamed():
     Path("mine.py").write_text("model.add_adapter(c); save_lora_weights(f); lora_state_dict(f)")
     assert Report("repair", "checkpoint-4", "--base", "base", "--", "python", "mine.py")["written"] == [WEIGHTS]
     assert resumes_exactly(run, WAN, ["attn1.to_q"])
+
+
+@pytest.mark.parametrize(("layers", "is_noted"), [("to_q", True), ("transformer_blocks.0.attn.to_q", False)])
+def test_without_a_base_the_published_models_further_blocks_are_noted(layers, is_noted):
+    trained(QWEN, ["transformer_blocks.0.attn.to_q"])
+    Path("checkpoint-4/optimizer.bin").unlink()
+    with editing(Path("checkpoint-4", WEIGHTS)) as saved:
+        saved |= {key: torch.ones((4, 3072) if "lora_A" in key else (3072, 4)) for key in saved}
+    report = Report("inspect", "checkpoint-4", *command(QWEN, "--lora_layers", layers))
+    assert ("unchecked" in report.codes and "also adapts" in str(report["findings"])) == is_noted

@@ -20,6 +20,8 @@ EDITS = [
     ("AdamW(trained,", "AdamW(sorted(trained, key=len),"),
     ("optimizer =", "trained.reverse()\noptimizer ="),
     ("AdamW", "RAdam"),
+    ("trained = list(", "for name, p in named:\n    p.requires_grad_('lora_A' not in name)\ntrained = list("),
+    ("trained = list(", "config.lora_alpha = 32\ntrained = list("),
     ("r=args.rank", "r=4"),
     ('"to_k", ', '"to_k", "proj_in", '),
     ("(args.adam_beta1, args.adam_beta2)", "(0.5, 0.9)"),

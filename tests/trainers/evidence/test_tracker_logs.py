@@ -7,10 +7,11 @@ import time
 import pytest
 
 from tests import tiny_models
-from tests.runs import LoraRun
+from tests.runs import LoraRun, PlainRun
 from tests.stack import tensorboard_tracker
 from tests.support import BASES, Report, cli, contents, load
 from tests.tiny_models import ATTENTION
+from tests.tiny_transformers import BUILDERS
 
 ARGUMENTS = {
     "adam_beta1": 0.8,
@@ -144,3 +145,35 @@ def dated_now(folder, out):
     for file in folder.rglob("*"):
         os.utime(file)
     return folder
+
+
+@pytest.mark.parametrize(
+    ("flags", "needs"),
+    [("--lora_blocks 0", None), ("", "pass --lora_blocks 0"), ("--lora_blocks 1", "pass --lora_blocks 0")],
+)
+def test_the_blocks_of_a_lora_are_known_without_its_base(tmp_path, flags, needs):
+    log_start(tmp_path, lora_layers="attn.to_q", lora_blocks="0")
+    run = LoraRun(BUILDERS["SD3Transformer2DModel"](), ["transformer_blocks.0.attn.to_q"])
+    folder, script = run.train(2).save(tmp_path / "checkpoint-2"), tmp_path / "train_dreambooth_lora_sd3.py"
+    declared = "p.add_argument('--lora_layers'); p.add_argument('--lora_blocks'); p.add_argument('--rank')"
+    config = "LoraConfig(target_modules=args.lora_layers.split(',') if args.lora_layers else ['to_q'])"
+    script.write_text(f"{declared}\n{config}")
+    report = Report("inspect", folder, "--", "python", script, "--lora_layers", "attn.to_q", *flags.split())
+    assert [finding["needs"] for finding in report["findings"] if finding["needs"]] == ([needs] if needs else [])
+
+
+@pytest.mark.parametrize(("flags", "code"), [([], 1), (["--num_vectors", "2"], 0)])
+def test_another_number_of_token_vectors_fails_the_command(tmp_path, flags, code):
+    log_start(tmp_path, num_vectors=2)
+    folder = PlainRun({"encoder": tiny_models.small()}).train().save(tmp_path / "checkpoint-2")
+    (tmp_path / "mine.py").write_text("p.add_argument('--num_vectors', type=int, default=1)\nf(args.num_vectors)")
+    assert Report("inspect", folder, "--", "python", tmp_path / "mine.py", *flags).exit_code == code
+
+
+@pytest.mark.parametrize(("schedule", "rate"), [("constant", 1e-3), ("cosine", 0)])
+def test_a_new_optimizer_does_not_take_its_first_step_at_the_peak_of_a_schedule(tmp_path, schedule, rate):
+    log_start(tmp_path, lr_scheduler=schedule, lr_warmup_steps=500)
+    folder = without_optimizer(tmp_path)
+    (folder / "scheduler.bin").unlink()
+    assert Report("repair", folder).exit_code == 0
+    assert load(folder / "optimizer.bin")["param_groups"][0]["lr"] == rate

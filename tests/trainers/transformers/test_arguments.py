@@ -210,3 +210,19 @@ def test_a_flag_is_followed_through_a_dict_of_arguments(lines, exit_code):
     stopped("lora", OUT, 2)
     Path("train.py").write_text(f"parser.add_argument('--bs', type=int)\n{lines}\nTrainingArguments(**given)")
     assert Report("inspect", FOLDER, "--", "python", "train.py", "--bs", "4").exit_code == exit_code
+
+
+@pytest.mark.parametrize(("given", "exit_code"), [("", 0), (", seed=args.seed", 1)])
+def test_a_flag_of_the_scripts_own_counts_only_if_it_reaches_the_trainer(given, exit_code):
+    stopped("lora", OUT, 2)
+    source = "parser.add_argument('--seed', type=int)\nargs = parser.parse_args()\nset_seed(args.seed)\n"
+    Path("train.py").write_text(f"{source}Trainer(model, TrainingArguments('out'{given}))")
+    assert Report("inspect", FOLDER, "--", "python", "train.py", "--seed", 7).exit_code == exit_code
+
+
+def test_the_items_of_a_list_flag_are_advised_as_separate_words():
+    stopped("lora", OUT, 2)
+    source = "parser.add_argument('--targets', nargs='+')\nargs = parser.parse_args()\n"
+    Path("train.py").write_text(f"{source}LoraConfig(target_modules=args.targets)")
+    report = Report("inspect", FOLDER, "--", "python", "train.py", "--targets", "q_proj", "k_proj")
+    assert report.finding("arguments-differ")["needs"] == "resume with --targets q_proj v_proj"

@@ -79,7 +79,7 @@ def _of_passed_flags(resume: Resume, config: State) -> Iterator[Change]:
             yield Change(given.spelling, config[key], key != "r")
     layers, given = config.get("target_modules"), passed.get("target_modules")
     if is_lora and given and isinstance(layers, list) and _adapts_other_layers(resume, layers, given.value.split(",")):
-        yield Change(given.spelling, ",".join(sorted(map(str, layers))), False)
+        yield Change(given.spelling, (" " if given.is_list else ",").join(sorted(map(str, layers))), False)
 
 
 def _is_compared_elsewhere(resume: Resume, flag: Flag) -> bool:

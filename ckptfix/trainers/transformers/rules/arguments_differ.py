@@ -32,6 +32,7 @@ from ckptfix.trainers.transformers.rules import adapter_flags
 CODE = "arguments-differ"
 _ACCUMULATION = "gradient_accumulation_steps"
 _SAMPLER = "train_sampling_strategy"
+_OF_DATA = ("seed", "data_seed", files.BATCH, _ACCUMULATION, _SAMPLER, "group_by_length", "dataloader_drop_last")
 _SCHEDULE = (trainer_schedule.KIND, "warmup_steps", "warmup_ratio", "max_steps", "num_train_epochs")
 
 
@@ -45,7 +46,9 @@ def check(resume: Resume) -> Iterator[Finding]:
     if isinstance(resume.target, TypedTarget):
         command = resume.target.command
         passed = {key: given.value for key, given in passed_on.keywords_of(passed_on.TRAINER, command).items()}
-        command = replace(command, flags={**trainer_arguments.defaults(command), **command.flags, **passed})
+        own = passed_on.not_given(passed_on.TRAINER, command) & {*_SCHEDULE, *_OF_DATA}
+        typed = {name: value for name, value in command.flags.items() if name not in own}
+        command = replace(command, flags={**trainer_arguments.defaults(command), **typed, **passed})
         resume = replace(resume, target=replace(resume.target, command=command))
     saved = resume.checkpoint.settings.get(files.ARGUMENTS) or trainer_siblings.arguments_before(resume.checkpoint)
     if not saved and resume.checkpoint.form is Form.CHECKPOINT and resume.checkpoint.weights:
