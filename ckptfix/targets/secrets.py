@@ -156,5 +156,5 @@ def summary(error: BaseException, redact: Callable[[str], str] = redacted) -> st
 
     Secrets are masked before the text is shortened, since a part of one could not be recognised.
     """
-    words = " ".join(redact(str(error)).splitlines()[:2]).split()
+    words = " ".join(redact(re.sub(r"\x1b\[[0-9;]*m", "", str(error))).splitlines()[:2]).split()
     return f"{type(error).__name__}: {' '.join(words)[:400]}"

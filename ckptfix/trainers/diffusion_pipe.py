@@ -14,6 +14,7 @@ from ckptfix.saves.folder import Folder
 from ckptfix.trainers.interface import Trainer
 
 _ADAPTER = "adapter_model.safetensors"
+_START = re.compile(r"[0-9]{8}_[0-9]{2}-[0-9]{2}-[0-9]{2}")
 _REFUSAL = "{} is diffusion-pipe's, which ckptfix can't judge and leaves as it is"
 
 
@@ -27,7 +28,8 @@ def read(folder: Folder, _: Target) -> Resume | None:
 
 def refuse_output_folder(path: Path) -> None:
     """Raise `UnsupportedError` if the folder holds diffusion-pipe's runs, each of which is named after its start."""
-    if any(any(config.parent.glob("global_step*/layer_*-model_states.pt")) for config in path.glob("[0-9]*/*.toml")):
+    runs = (run for run in path.glob("[0-9]*") if _START.fullmatch(run.name))
+    if any(any(run.glob("global_step*/layer_*-model_states.pt")) for run in runs):
         raise UnsupportedError(_REFUSAL.format(path))
 
 

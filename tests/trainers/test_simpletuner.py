@@ -29,6 +29,17 @@ def test_a_healthy_run_is_judged_and_left_alone(folder):
     assert (contents(folder.parent), latest(folder)) == (before, "checkpoint-4")
 
 
+def test_a_copy_of_an_earlier_save_under_a_higher_name_shows_its_own_step(folder):
+    copy = shutil.copytree(folder, folder.with_name("checkpoint-6"))
+    with editing_json(folder / STATE) as state:
+        state["global_step"] = 5
+    with editing(folder / "optimizer.bin") as saved:
+        for slot in saved["state"].values():
+            slot["step"] += 1
+    message = Report("inspect", copy.parent).finding("latest-fails")["message"]
+    assert message == "checkpoint-6 is at step 4, and checkpoint-4 has got to 5"
+
+
 def test_its_optimizer_without_a_state_is_not_called_8_bit(folder):
     with editing(folder / "optimizer.bin") as saved:
         saved["state"].clear()

@@ -50,8 +50,10 @@ class Row:
 
     @property
     def step(self) -> int | None:
-        """Return the number in the folder's name, or else the step that its files record."""
+        """Return the step that the trainer would go on from, which some take from the folder's name."""
         named, resume = run_names.position(self.path), self.inspection.resume if self.inspection else None
+        if resume and resume.loader.progress and self.resumes:
+            return resume.checkpoint.step
         return resume.checkpoint.step if resume and (named is None or resume.checkpoint.is_one_file) else named
 
     @property
@@ -204,6 +206,11 @@ def _order_findings(run: Survey) -> Iterator[Finding]:
     picked, good = run.picked, run.newest_good
     if picked and good and len(run.picks) == 1 and run.rows.index(good) > run.rows.index(picked):
         yield latest_fails.of_order(picked.path, good.path)
+    elif picked and picked.resumes and (step := picked.step) is not None and run_names.position(picked.path):
+        furthest = max((row for row in run.rows if row.resumes), key=lambda row: row.step or 0)
+        if (furthest.step or 0) > step:
+            message = f"{picked.path.name} is at step {step}, and {furthest.path.name} has got to {furthest.step}"
+            yield Finding(latest_fails.CODE, Severity.WARNING, message, picked.path.name)
 
 
 def _pick_findings(run: Survey) -> Iterator[Finding]:

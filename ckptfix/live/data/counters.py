@@ -55,6 +55,9 @@ def plan(loop: Loop, saved: LoopState, *, is_over: bool) -> Plan:
         caveats.append(
             "the script counts its epochs anew, so its length or whatever else it takes from that count differs"
         )
+    elif epochs_ahead < 0 and loop.epoch and loop.epoch.is_of_range and not loop.epoch.is_from_zero:
+        epochs = f"epoch {now[EPOCH]}, after a save in {then.get(EPOCH)}"
+        caveats.append(f"the script works out that it is in {epochs}, so it may train for longer")
     return Plan(count=None if is_new_epoch else _count(loop, now, then), caveats=tuple(caveats))
 
 

@@ -85,7 +85,9 @@ def steering(loop: ast.For | ast.While) -> frozenset[str]:
 @lru_cache(maxsize=32)
 def ends_by_count(loop: ast.For | ast.While) -> bool:
     """Return whether nothing but the end of its range stops a loop."""
-    exits = (node for node in ast.walk(loop) if isinstance(node, ast.Break | ast.Return | ast.Raise))
+    inner = (node for node in ast.walk(loop) if isinstance(node, ast.For | ast.While) and node is not loop)
+    of_inner = {part for node in inner for line in node.body for part in ast.walk(line) if isinstance(part, ast.Break)}
+    exits = (node for node in {*ast.walk(loop)} - of_inner if isinstance(node, ast.Break | ast.Return | ast.Raise))
     return isinstance(loop, ast.For) and not any(exits)
 
 

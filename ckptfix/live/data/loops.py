@@ -29,6 +29,7 @@ class EpochCount:
     value: int
     does_steer: bool  # More than logs depends on it, if only the run's length.
     is_from_zero: bool  # The loop is over a `range` or a `count` whose start is fixed.
+    is_of_range: bool  # It is a `for` loop, which may end by its count.
     code: CodeType
     line: int  # The pass over the loader is at this line.
     step_lines: tuple[int, ...]  # At these it calls a `step` once an epoch, as of a scheduler.
@@ -234,7 +235,10 @@ def _epoch(stack: Iterable[tuple[FrameType, Statement | None]]) -> tuple[EpochCo
                 line, does_steer = frame.f_lineno, name in loop_body.steering(loop) or loop_body.ends_by_count(loop)
                 steps = loop_body.step_lines(loop, line)
                 draws = {name: _digest(name, frame) for name in loop_body.drawn_before(loop, line)}
-                return EpochCount(value, does_steer, _is_from_zero(loop), frame.f_code, line, steps, draws), depth
+                is_for = isinstance(loop, ast.For)
+                return EpochCount(
+                    value, does_steer, _is_from_zero(loop), is_for, frame.f_code, line, steps, draws
+                ), depth
     return None, 0
 
 

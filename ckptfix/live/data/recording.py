@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ckptfix.core.position import LoopState, Place, Position, Rank, States
-from ckptfix.live.data import after_save, digests, generators, model_settings, unsaved
+from ckptfix.live.data import after_save, carried, digests, generators, model_settings, unsaved
 from ckptfix.live.data.batches import FOLLOWING, Batches
 from ckptfix.live.data.epochs import Epoch, History, has_dataset_changed, have_weights_changed, history
 from ckptfix.live.data.exchange import Exchange
@@ -177,6 +177,8 @@ class Recorder:
 
     def _unsaved(self, epoch: Epoch) -> Iterator[str]:
         yield from unsaved.reasons(epoch.loop.code) if epoch.loop else ()
+        for name in carried.lost(epoch.loop, is_over=epoch.is_over)[:1] if epoch.loop else ():
+            yield f"the script carries `{name}` from step to step and trains with it, and a resume starts it afresh"
         yield from self._since_save(is_mid_batch=self._passes.are_unfinished)
         loader = self._loader and self._loader()
         if loader is not None and not epoch.was_dataset_changed and has_dataset_changed(loader):

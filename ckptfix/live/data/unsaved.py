@@ -73,6 +73,7 @@ def _drawn_now_and_then(scope: ast.AST) -> list[str]:
         for branch in (part for part in loop.body if isinstance(part, ast.If) and " % " in ast.unparse(part.test)):
             later = loop.body[loop.body.index(branch) + 1 :]
             others = [part for part in (*loop.body, *branch.orelse) if part is not branch]
+            others += [ast.Expr(loop.target)] if isinstance(loop, ast.For) else []
             names = [node for part in others for node in ast.walk(part) if isinstance(node, ast.Name)]
             set_otherwise = {name.id for name in names if isinstance(name.ctx, ast.Store)}
             assignments = (line for line in branch.body if isinstance(line, ast.Assign))

@@ -86,13 +86,18 @@ class Rotation:
     def saved(self, folder: Path | None) -> None:
         """Do the held deletions if this save has all the files of those, and else wait for the script to write them."""
         self._new = folder and folder.absolute()
-        self.release_if_whole()
+        if not (self._in_place and self._new and run_names.position(self._new) is None):  # It has yet to get its name.
+            self.release_if_whole()
         self.is_awaiting_save = self.is_holding
 
     def release_if_whole(self) -> None:
         held = (folder for folder in (*self._in_place, *self._set_aside) if folder.is_dir())
         names = {entry.name for folder in held for entry in folder.iterdir() if entry.suffix in _OF_SCRIPT}
-        if self._new and all((self._new / name).exists() for name in names):
+        if self._new is None:
+            return
+        renamed = recognition.finished_saves(self._new.parent) - {folder.resolve() for folder in self._in_place}
+        saves = [self._new] if self._new.exists() else renamed
+        if any(all((save / name).exists() for name in names) for save in saves):
             self.release()
 
     def release(self) -> None:

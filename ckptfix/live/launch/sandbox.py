@@ -57,8 +57,13 @@ class Confinement:
             setattr(module, name, self._sparing(getattr(module, name)))
         for name in ("rename", "replace"):
             setattr(os, name, self._renaming(getattr(os, name)))
+        for name in ("chmod", "utime"):
+            setattr(os, name, self._amending(getattr(os, name)))
+        for name in ("link", "symlink"):
+            self.redirect(os, name, 1, "dst")
+        os.stat = self._finding(os.stat)
         if sys.version_info < (3, 11):  # Its pathlib has taken the functions at import.
-            taken = {name: getattr(os, name) for name in ("mkdir", "unlink", "rmdir", "rename", "replace")}
+            taken = {name: getattr(os, name) for name in ("mkdir", "unlink", "rmdir", "rename", "replace", "chmod")}
             vars(vars(pathlib)["_normal_accessor"]).update(taken, open=opened)
         sys.addaudithook(self._audit)
 
@@ -71,6 +76,30 @@ class Confinement:
                 delete(path, *args, **kwargs)
 
         return spared
+
+    def _amending(self, amend: Callable[..., None]) -> Callable[..., None]:
+        """Wrap a function that sets a file's mode or times, so that it changes only the shadow's files."""
+
+        def amended(path: Any, *args: Any, **kwargs: Any) -> None:
+            if self._was_written(path) or not self._inside(path):
+                amend(self._moved(path), *args, **kwargs)
+
+        return amended
+
+    def _finding(self, stat: Callable[..., os.stat_result]) -> Callable[..., os.stat_result]:
+        """Wrap `os.stat`, so that a script finds the new files that it has written."""
+
+        def found(path: Any, **kwargs: Any) -> os.stat_result:
+            try:
+                return stat(path, **kwargs)
+            except FileNotFoundError:
+                real = Path(os.path.realpath(os.fsdecode(path)))
+                moved = self._shadow / real.relative_to(real.anchor)
+                if real.is_relative_to(self._shadow) or not moved.is_file():
+                    raise
+                return stat(moved, **kwargs)
+
+        return found
 
     def _renaming(self, rename: Callable[..., None]) -> Callable[..., None]:
         """Wrap a function that renames, so that it works on shadow paths and leaves protected files in place."""

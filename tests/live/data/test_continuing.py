@@ -244,6 +244,9 @@ def test_a_rate_that_is_changed_after_the_save_is_told_of(train, capsys):
     [
         ("mining_hard_samples", 7, "changed its sampler's weights"),
         ("changing_its_decay_after_an_epoch", 10, "['weight_decay']` after its save"),
+        ("mixing_with_the_batch_before", 7, "carries `before` from step to step"),
+        ("scheduling_by_the_epochs_loss", 7, "carries `total` from step to step"),
+        ("capping_its_epochs", 7, "works out that it is in epoch 1, after a save in 2"),
         ("for_three_more_epochs", 7, "counts its epochs anew, so its length"),
     ],
 )

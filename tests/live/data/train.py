@@ -266,6 +266,37 @@ def scoring_in_a_function(run):
         score()
 
 
+def mixing_with_the_batch_before(run):
+    before = None
+    for _epoch in run.epochs():
+        for batch in run.loader:
+            mixed = batch["x"] if before is None else batch["x"] + before
+            before = batch["x"]
+            run.accelerator.backward(run.model(mixed).sum())
+            run.train(batch)
+
+
+def scheduling_by_the_epochs_loss(run):
+    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(run.optimizer)
+    for _epoch in run.epochs():
+        total = 0.0
+        for batch in run.loader:
+            total += batch["x"].sum().item()
+            run.train(batch)
+        plateau.step(total)
+
+
+def capping_its_epochs(run):
+    step = run.step
+    for _epoch in range(step // len(run.loader), 3):
+        for index, batch in enumerate(run.loader):
+            if index >= 3:
+                break
+            step += 1
+            if run.train(batch, step):
+                return
+
+
 def decaying_after_its_save(run):
     for _epoch in run.epochs():
         for batch in run.loader:

@@ -64,6 +64,18 @@ def test_a_deletion_that_can_not_be_held_is_told_of_once(capsys, is_by_rmtree, w
     assert capsys.readouterr().err.count("would leave no checkpoint") == warnings
 
 
+def test_the_last_checkpoint_stays_until_a_temporary_save_has_its_name():
+    accelerator, step = trained()
+    accelerator.save_state("out/checkpoint-1")
+    step()
+    shutil.rmtree("out/checkpoint-1")
+    accelerator.save_state("out/tmp")
+    assert names() == ["checkpoint-1", "tmp"]
+    Path("out/tmp").rename("out/checkpoint-2")
+    step()
+    assert names() == ["checkpoint-2"]
+
+
 def test_accelerates_own_limit_is_held_too():
     accelerator, step = trained(
         project_config=ProjectConfiguration("out", automatic_checkpoint_naming=True, total_limit=1)

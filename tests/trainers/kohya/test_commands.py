@@ -222,6 +222,11 @@ def test_the_network_module_is_compared_with_the_notes_of_the_run(given, differs
     assert ("network-differs" in Report("inspect", folder, *TRAIN, "--network_module", given).codes) == differs
 
 
+def test_a_length_that_nothing_tells_is_listed_as_unchecked(folder):
+    report = Report("inspect", folder, *TRAIN, "--max_train_epochs", 3)
+    assert any("may train too long" in finding["message"] for finding in report["findings"])
+
+
 def test_a_unet_rate_that_the_saved_one_overrides_is_named(folder):
     saved = load(folder / "scheduler.bin")["base_lrs"][-1]
     assert "settings-overridden" not in Report("inspect", folder, *TRAIN, "--unet_lr", saved).codes

@@ -116,3 +116,12 @@ for step in range(3):
 """)
     done = forks("run", "--", sys.executable, "gan.py")
     assert (done.status, done.stderr.count("NaN in eval mode"), torch.load("last.pt")["step"]) == (0, 1, 2)
+
+
+def test_verify_lets_a_script_go_on_with_a_file_that_it_has_just_written(out, command, forks):
+    before = "import os\nopen('out/a.txt', 'w').close()\nos.chmod('out/a.txt', 0o600)\nos.stat('out/a.txt')\n"
+    before += "os.symlink('a.txt', 'out/b.txt')\nos.utime('out/ckpt_4.pt', (0, 0))\n"
+    Path("train.py").write_text(before + Path("train.py").read_text())
+    names = sorted(out.iterdir())
+    assert forks("verify", out / "ckpt_4.pt", *command).status == 0
+    assert (sorted(out.iterdir()), (out / "ckpt_4.pt").stat().st_mtime > 0) == (names, True)

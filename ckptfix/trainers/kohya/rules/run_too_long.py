@@ -28,6 +28,11 @@ def check(resume: Resume) -> Iterator[Finding]:
     if run is None:
         if behavior.resumes_at is ResumePoint.START:
             yield unchecked.finding(f"{trainer} counts its epochs from 1 again, so give it only the steps that remain")
+        elif resume.target.command:
+            ending = f"{trainer} counts again from a resume, and may train too long and save over this state"
+            yield unchecked.finding(
+                f"no LoRA file beside it tells the run's length. {ending}; `ckptfix run` checks that"
+            )
     elif run.planned <= step and run.end == step < (run.original or 0):
         message = f"{trainer} would refuse to start, since it is told to end at step {run.given} and is at {step}"
         yield Finding(CODE, Severity.WARNING, message, needs=f"give the whole run's length, {run.original} steps")

@@ -1,0 +1,111 @@
+"""Find the variables that a script carries from one step to the next, trains with, and starts afresh at a resume."""
+
+import ast
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from ckptfix.live.data import frames
+from ckptfix.live.data.loops import Loop
+
+_TRAINING_CALLS = ("backward", "step")  # The arguments of these decide the gradients, or a scheduler's next rate.
+_GROWING_CALLS = ("append", "extend")
+
+
+class _Write(NamedTuple):
+    name: str
+    node: ast.AST
+    value: ast.AST
+    reads_itself: bool  # It adds to the variable, or appends to it.
+
+
+class _Carried(NamedTuple):
+    name: str
+    first_value: object
+    is_reset_each_epoch: bool
+
+
+def lost(loop: Loop, *, is_over: bool) -> list[str]:
+    """Return those that have left their first value by now. Whole numbers are left to `counters`."""
+    frame = frames.running(loop.code)
+    statement = frame and frames.statement_of(frame)
+    if not (frame and statement):
+        return []
+    values = frames.variables(frame)
+    return [
+        each.name
+        for each in _carried(statement.scope, loop.line)
+        if not (is_over and each.is_reset_each_epoch) and _has_changed(values.get(each.name), each.first_value)
+    ]
+
+
+def _has_changed(value: Any, first_value: object) -> bool:
+    if value is None or type(value) is float:
+        return value != first_value
+    return bool(value) if type(value) is list else type(value) not in (int, bool)
+
+
+@lru_cache(maxsize=8)
+def _carried(scope: ast.AST, line: int) -> list[_Carried]:
+    """Return the variables that a loop around this line reads before it writes, and that are constants before it."""
+    loops = [node for node in ast.walk(scope) if isinstance(node, ast.For | ast.While)]
+    around = [node for node in loops if node.lineno <= line <= (node.end_lineno or 0)]  # The outermost comes first.
+    writes, found = list(_writes(scope)), []
+    for name in sorted(_trained_with(around[0], writes)) if around else ():
+        for loop in around:
+            parts = set(ast.walk(loop))
+            inside = [write for write in writes if write.name == name and write.node in parts]
+            outside = [write.value for write in writes if write.name == name and write.node not in parts]
+            if inside and outside and all(map(_is_constant, outside)) and _is_read_first(loop, inside):
+                found.append(_Carried(name, ast.literal_eval(ast.unparse(outside[-1])), loop is not around[0]))
+                break
+    return found
+
+
+def _writes(scope: ast.AST) -> Iterator[_Write]:
+    for node in ast.walk(scope):
+        match node:
+            case ast.Assign(targets, ast.Tuple(values)) if isinstance(targets[0], ast.Tuple):
+                for target, value in zip(targets[0].elts, values, strict=False):
+                    yield from (_Write(name, node, value, False) for name in _stored(target))
+            case ast.Assign(targets, value):
+                yield from (_Write(name, node, value, False) for target in targets for name in _stored(target))
+            case ast.For(target, value):
+                yield from (_Write(name, node, value, False) for name in _stored(target))
+            case ast.AugAssign(ast.Name(name), _, value):
+                yield _Write(name, node, value, True)
+            case ast.Call(ast.Attribute(ast.Name(name), method), [value]) if method in _GROWING_CALLS:
+                yield _Write(name, node, value, True)
+
+
+def _trained_with(loop: ast.AST, writes: list[_Write]) -> set[str]:
+    """Return the variables whose values reach a backward pass or a step in this loop."""
+    parts = set(ast.walk(loop))
+    calls = (node for node in parts if isinstance(node, ast.Call) and getattr(node.func, "attr", "") in _TRAINING_CALLS)
+    found: set[str] = set()
+    new = {name for call in calls for argument in call.args for name in _read(argument)}
+    while new:
+        found |= new
+        sources = (write.value for write in writes if write.name in new and write.node in parts)
+        new = {name for source in sources for name in _read(source)} - found
+    return found
+
+
+def _is_read_first(loop: ast.AST, writes: list[_Write]) -> bool:
+    first = min(writes, key=lambda write: getattr(write.node, "lineno", 0))
+    line = getattr(first.node, "lineno", 0)
+    reads = (node for node in ast.walk(loop) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load))
+    is_read_before = any(node.id == first.name and node.lineno < line for node in reads)
+    return first.reads_itself or is_read_before or first.name in _read(first.value)
+
+
+def _is_constant(value: ast.AST) -> bool:
+    return isinstance(value, ast.Constant) or (isinstance(value, ast.List) and not value.elts)
+
+
+def _stored(target: ast.AST) -> list[str]:
+    return [node.id for node in ast.walk(target) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
+
+
+def _read(value: ast.AST) -> set[str]:
+    return {node.id for node in ast.walk(value) if isinstance(node, ast.Name)}
