@@ -104,8 +104,14 @@ def builds_dora(target: Target) -> bool | None:
         return None
     if switch := passed_on.keywords_of(passed_on.LORA, target.command).get(stock.DORA):
         return switch.is_on
-    if stock.DORA in passed_on.fixed_numbers(passed_on.LORA, target.command):
-        return True
+    flags = flag_values.of(target.command)
+    match [
+        keyword.value for call in flags.calls(passed_on.LORA) for keyword in call.keywords if keyword.arg == stock.DORA
+    ]:
+        case [ast.Constant(bool(constant))] if (
+            len(flags.calls(passed_on.LORA)) == 1 and stock.DORA not in flags.assigned
+        ):
+            return constant
     return False if stock.DORA in _left_to_peft(target) else None
 
 

@@ -118,8 +118,17 @@ def _secret_arguments(words: Sequence[str]) -> Iterator[tuple[Iterable[int], str
         elif re.fullmatch(r"--?[\w.-]+", word) and not following.startswith("--") and not following.endswith(".py"):
             if _gives_secret(word, following):
                 yield (at, at + 1), following
+        elif _is_override(words, at) and _gives_secret(word, following):
+            yield (at, at + 1), following
         elif re.fullmatch(_SHORT_HUB_TOKEN, word) and _gives_secret("", word):
             yield (at,), word
+
+
+def _is_override(words: Sequence[str], at: int) -> bool:
+    """Return whether this word may be the key of a `KEY VALUE` pair, as in `--opts WANDB.API_KEY x`."""
+    has_value = at + 1 < len(words) and not words[at + 1].startswith("-")
+    is_key = re.fullmatch(r"\w+([._]\w+)+", words[at]) and not words[at].endswith((".py", ".sh"))
+    return has_value and bool(is_key)
 
 
 def _gives_secret(name: str, value: str) -> bool:

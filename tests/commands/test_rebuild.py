@@ -126,3 +126,13 @@ def test_a_bare_lora_on_unusual_layers_is_rebuilt(tmp_path):
     lone = save(tmp_path / "mine.safetensors", pair(layer, 32, 32, parts=("lora_A", "lora_B")))
     assert Report("rebuild", lone, "--step", 4).exit_code == 0
     assert f"unet.{layer}.lora_A.weight" in load(tmp_path / "checkpoint-4" / WEIGHTS)
+
+
+def test_an_idle_layer_comes_back_out_of_a_fused_one(tmp_path):
+    run = LoraRun(BUILDERS["SD3Transformer2DModel"](), ["add_q_proj", "add_k_proj", "add_v_proj"]).train(2)
+    folder = run.save(tmp_path / "run/checkpoint-2")
+    with editing(folder / WEIGHTS) as saved:
+        saved["transformer.transformer_blocks.1.attn.add_q_proj.lora_B.weight"].zero_()
+    exported = export(folder, "kohya", tmp_path / "kohya", "--model", "sd3")
+    Report("rebuild", exported, "--step", 2)
+    assert load(exported.parent / "checkpoint-2" / WEIGHTS).keys() == load(folder / WEIGHTS).keys()

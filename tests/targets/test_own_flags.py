@@ -133,3 +133,12 @@ def test_dora_in_the_scripts_own_config_is_compared(lora, setting, differs):
     Path("mine.py").write_text(script)
     report = Report("inspect", "checkpoint-2", "--", "python", "mine.py", "-r8", "--lora_alpha=16")
     assert ("command-differs" in report.codes) == differs
+
+
+@pytest.mark.parametrize("was_dora", [False, True])
+@pytest.mark.parametrize("is_dora", [False, True])
+def test_dora_is_compared_in_a_whole_models_weights_too(was_dora, is_dora):
+    model = get_peft_model(tiny_models.unet(), LoraConfig(target_modules=["to_q"], use_dora=was_dora))
+    PlainRun({"model": model}).train().save(Path("checkpoint-2"))
+    Path("mine.py").write_text(f"LoraConfig(target_modules=['to_q'], use_dora={is_dora})")
+    assert Report("inspect", "checkpoint-2", "--", "python", "mine.py").exit_code == (was_dora != is_dora)

@@ -28,6 +28,7 @@ TOKEN = "hf_" + "aB" * 17
         "python t.py --slack_webhook https://host/{} --notify https://hooks.host/services/{}",
         "env GH_PAT={} MYSQL_PWD={} python t.py --db_pw {}",
         "python t.py --pwd {} --wandb_login {} --neptune_api {}",
+        "python t.py --opts WANDB.API_KEY {} SOLVER.LR 1 --set hub_token {}",
         "GH=ghp_{0}{0} python t.py --repo https://host/glpat-{0}{0} --judge sk-A{0}{0}",
         f"python t.py --hub_tok {TOKEN}",
     ],

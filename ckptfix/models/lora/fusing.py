@@ -45,12 +45,12 @@ def split(layer: Layer, members: Sequence[str], table: Table, model: KnownModel)
     if layer.is_by_input:
         raise MisfitError("has DoRA magnitudes by input that span q, k and v, which can't be taken apart")
     used = values.to_array(layer.up) != 0
-    parts = {}
-    for member, height, end in zip(members, heights, accumulate(heights), strict=True):
-        # Where separate layers were fused, each uses only its own ranks, and a layer that had no LoRA uses none.
-        ranks = np.flatnonzero(used[end - height : end].any(axis=0))
-        if len(ranks) or layer.magnitude or not used.any():
-            first, stop = (int(ranks[0]), int(ranks[-1]) + 1) if len(ranks) else (0, layer.rank)
+    parts, ends = {}, list(accumulate(heights))
+    # Where separate layers were fused, each uses only its own ranks, and a layer that had no LoRA uses none.
+    spans = _spans([used[end - height : end].any(axis=0) for height, end in zip(heights, ends, strict=True)])
+    for member, height, end, span in zip(members, heights, ends, spans, strict=True):
+        if span or layer.magnitude or not used.any():
+            first, stop = span or (0, layer.rank)
             parts[member] = replace(
                 layer,
                 down=assembled.cut(layer.down, 0, first, stop),
@@ -58,6 +58,20 @@ def split(layer: Layer, members: Sequence[str], table: Table, model: KnownModel)
                 magnitude=layer.magnitude and assembled.cut(layer.magnitude, 0, end - height, end),
             )
     return parts
+
+
+def _spans(used: Sequence[NDArray[Any]]) -> list[tuple[int, int] | None]:
+    """Return the first and the end of each member's ranks, given which ranks it uses, or None if it has none.
+
+    A member whose `up` is still zero has ranks that none uses. They are known where each member has an equal share.
+    """
+    found = [(int(ranks[0]), int(ranks[-1]) + 1) if len(ranks) else None for ranks in map(np.flatnonzero, used)]
+    share, rest = divmod(len(used[0]), len(used))
+    shares: list[tuple[int, int] | None] = [(index * share, (index + 1) * share) for index in range(len(used))]
+    is_shared_out = (
+        not rest and any(found) and all(span in (None, own) for span, own in zip(found, shares, strict=True))
+    )
+    return shares if is_shared_out else found
 
 
 def fuse(layers: Mapping[str, Layer], members: Sequence[str], table: Table, model: KnownModel) -> Layer:

@@ -12,6 +12,7 @@ from ckptfix.core.findings import Finding, Severity
 from ckptfix.core.sources import Fact
 from ckptfix.core.target import Method, Resume
 from ckptfix.core.wording import count
+from ckptfix.models.lora.keys import MAGNITUDE
 from ckptfix.models.optimizers import class_signs
 from ckptfix.rules.adapters import alpha_differs
 from ckptfix.rules.command import other_layers
@@ -138,9 +139,10 @@ def _of_dora(resume: Resume) -> Iterator[_Difference]:
     saved, target = resume.checkpoint.adapter, resume.target
     if saved is None or target.setup or not resume.loader.choice.is_custom:
         return
-    if lora_adapters.builds_dora(target) is (not saved.is_dora):
-        message = f"it was trained {'with' if saved.is_dora else 'without'} DoRA, unlike the script's LoraConfig"
-        yield _Difference(message, f"have the script build its adapter with use_dora={saved.is_dora}")
+    is_dora = any(MAGNITUDE in weight.key for weight in resume.checkpoint.weights)  # Also among a whole model's keys.
+    if lora_adapters.builds_dora(target) is (not is_dora):
+        message = f"it was trained {'with' if is_dora else 'without'} DoRA, unlike the script's LoraConfig"
+        yield _Difference(message, f"have the script build its adapter with use_dora={is_dora}")
 
 
 def _is_optimizer_kind_known(resume: Resume, saved: OptimizerKind) -> bool:

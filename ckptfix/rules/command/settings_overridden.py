@@ -43,15 +43,16 @@ def check(resume: Resume) -> Iterator[Finding]:
 def _saved_and_asked(
     resume: Resume, command: Command, saved: Optimizer, wanted: WantedOptimizer, is_live: bool
 ) -> Pairs:
-    """Return the saved and the requested value of each hyperparameter of the first parameter group."""
-    saved_settings, script_settings = saved.groups[0].settings, wanted.settings[0]
+    """Return the saved and the requested value of each hyperparameter of the script's first parameter group."""
+    first = state_fixes.source_groups(saved, wanted, len(saved.groups))[0] if wanted.groups else 0
+    saved_settings, script_settings = saved.groups[first].settings, wanted.settings[0]
     rates, betas = counters.scheduler(resume.checkpoint, wanted).get("base_lrs"), saved_settings.get("betas")
     pairs: Pairs = {
         "adam_weight_decay": (saved_settings.get("weight_decay"), script_settings.get("weight_decay")),
         "adam_epsilon": (saved_settings.get("eps"), script_settings.get("eps")),
     }
     if isinstance(rates, list) and rates and not ("scale_lr" in command.flags and command.launch.processes is None):
-        pairs["learning_rate"] = (rates[0], script_settings.get("lr"))
+        pairs["learning_rate"] = (rates[min(first, len(rates) - 1)], script_settings.get("lr"))
     elif is_live and not rates and ("initial_lr" in saved_settings or not _may_have_decayed(resume, wanted)):
         # A scheduler that keeps no first rate, such as `ReduceLROnPlateau`, may have lowered it.
         pairs["learning_rate"] = (saved_settings.get("initial_lr", saved_settings.get("lr")), script_settings.get("lr"))

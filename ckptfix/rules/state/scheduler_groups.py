@@ -1,4 +1,4 @@
-"""The scheduler holds rates for another number of parameter groups than the script makes.
+"""The scheduler holds rates for another number of parameter groups than the script makes, or in another order.
 
 Depending on the version of torch, the first step crashes or some groups are left unscheduled. Each new group takes the
 rate of the group that its parameters were in. A script of your own may add a group after it has built its scheduler,
@@ -7,10 +7,11 @@ and that is no fault.
 
 from collections.abc import Iterator, Mapping, Sized
 
+from ckptfix.core.checkpoint import Optimizer, State
 from ckptfix.core.edits import PutFile
 from ckptfix.core.findings import Finding, Fix, Safety, Severity
 from ckptfix.core.sources import Fact
-from ckptfix.core.target import Resume
+from ckptfix.core.target import Resume, WantedOptimizer
 from ckptfix.core.wording import count
 from ckptfix.rules.optimizer import optimizer_mismatch, state_fixes
 from ckptfix.targets import choice
@@ -27,6 +28,9 @@ def check(resume: Resume) -> Iterator[Finding]:
             continue
         state = resume.checkpoint.schedulers.get(wanted.scheduler_file, {})
         saved = resume.checkpoint.optimizers.get(wanted.file)
+        if saved and choice.knows_script(resume.target) and (reordering := _in_other_order(state, saved, wanted)):
+            yield reordering
+            continue
         lists = {
             key: entries
             for key in _BY_GROUP
@@ -45,6 +49,20 @@ def check(resume: Resume) -> Iterator[Finding]:
             message = f"the scheduler is for {groups}, and the script makes {len(wanted.groups)}"
             premise = None if is_as_optimizer else Fact.SCRIPT
             yield Finding(CODE, Severity.ERROR, message, wanted.scheduler_file, fix, premise=premise)
+
+
+def _in_other_order(state: State, saved: Optimizer, wanted: WantedOptimizer) -> Finding | None:
+    """Return a finding if the script makes the saved groups in another order, and their rates differ."""
+    order = state_fixes.source_groups(saved, wanted, len(saved.groups))
+    lists = {key: entries for key in _BY_GROUP if isinstance(entries := state.get(key), list)}
+    if sorted(order) != list(range(len(saved.groups))) or any(len(entries) != len(order) for entries in lists.values()):
+        return None
+    reordered = {key: [entries[index] for index in order] for key, entries in lists.items()}
+    if reordered == lists or wanted.scheduler_file is None:
+        return None
+    fix = Fix(Safety.EXACT, "reorder its rates too", (PutFile(wanted.scheduler_file, {**state, **reordered}),))
+    message = "the scheduler has the groups in another order than the script makes them"
+    return Finding(CODE, Severity.ERROR, message, wanted.scheduler_file, fix, premise=Fact.SCRIPT)
 
 
 def _may_predate_groups(resume: Resume, lists: Mapping[str, Sized], groups: int) -> bool:

@@ -8,6 +8,7 @@ import ast
 import math
 import re
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 # This maps the keyword arguments of an optimizer or a `LoraConfig` to the flags that give them in diffusers' scripts.
 _FLAGS = {
@@ -29,7 +30,7 @@ _OTHER_KEYWORDS = {
     "layers_to_transform",
 }
 _RESCALING = {"scaling", "set_scale", "scale_layer", "scale_lora_layers", "set_adapters"}
-_UNFREEZING = re.compile("train_norm_layers|train_text_encoder_ti|x_embedder")  # Stock scripts train more with these.
+_MORE_LAYERS = re.compile("train_norm_layers|train_text_encoder_ti|x_embedder|all-linear")
 _STOCK_OPTIMIZERS = {"AdamW", "AdamW8bit"}
 _PLAIN_CALLS = {"list", "filter", "chain", "parameters", "get_input_embeddings", "append", "extend"}
 _UNET_LAYERS = {"to_q", "to_k", "to_v", "to_out.0"}
@@ -75,15 +76,26 @@ class Building:
         stores = (node for node in self._nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store))
         return {node.attr for node in stores if name_of(node.value) in configs}
 
+    @cached_property
+    def _outside_stock_branches(self) -> list[ast.AST]:
+        """The nodes that are in none of the branches in which a stock script trains more layers."""
+        branches = (node for node in self._nodes if isinstance(node, ast.If))
+        stock = {part for node in branches if _MORE_LAYERS.search(ast.unparse(node.test)) for part in ast.walk(node)}
+        return [node for node in self._nodes if node not in stock]
+
+    def _changes_targets(self) -> bool:
+        """Return whether the script changes its list of target modules in place."""
+        lists = {name_of(keyword.value) for keyword in self._keywords if keyword.arg == "target_modules"} - {None}
+        nodes = self._outside_stock_branches
+        changed = [node.value for node in nodes if isinstance(node, ast.Attribute | ast.Subscript)]
+        changed += [node.target for node in nodes if isinstance(node, ast.AugAssign)]
+        return any(isinstance(node, ast.Name) and node.id in lists for node in changed)
+
     def _changes_adapter(self) -> bool:
         """Return whether the script freezes or rescales layers between building its adapter and its optimizer."""
         start = min((call.lineno for call in self._adapters), default=math.inf)
         end = max((call.lineno for call in self._optimizers), default=0)
-        branches = (
-            node for node in self._nodes if isinstance(node, ast.If) and _UNFREEZING.search(ast.unparse(node.test))
-        )
-        as_stock = {part for branch in branches for part in ast.walk(branch)}
-        between = (node for node in self._nodes if start < getattr(node, "lineno", 0) < end and node not in as_stock)
+        between = (node for node in self._outside_stock_branches if start < getattr(node, "lineno", 0) < end)
         return any(name_of(node) in _RESCALING or _changes_what_trains(node) for node in between)
 
     def is_as_stock(self) -> bool:
@@ -96,6 +108,7 @@ class Building:
             and _OTHER_KEYWORDS.isdisjoint(keyword.arg for keyword in self._keywords)
             and not self._set_on_config()
             and not self._changes_adapter()
+            and not self._changes_targets()
             and classes <= _STOCK_OPTIMIZERS
             and self._has_stock_layers()
             and all(self._has_plain_parameters(call) for call in self._optimizers)

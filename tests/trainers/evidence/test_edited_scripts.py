@@ -1,9 +1,16 @@
 """A script that keeps a stock name is the stock script only while its source builds the same things."""
 
 import pytest
+import torch
+from diffusers import FluxPipeline
+from diffusers.optimization import get_scheduler
+from peft import LoraConfig, get_peft_model_state_dict
 
-from tests.support import Report, contents, swap_layers
+from tests import tiny_models
+from tests.runs import LoraRun
+from tests.support import Report, contents, load, swap_layers
 
+CLIP = ["q_proj", "k_proj", "v_proj", "out_proj"]
 SOURCE = """
 unet = UNet2DConditionModel.from_pretrained(base)
 config = LoraConfig(r=args.rank, lora_alpha=args.rank, target_modules=["to_k", "to_q", "to_v", "to_out.0"])
@@ -20,6 +27,7 @@ EDITS = [
     ("AdamW(trained,", "AdamW(sorted(trained, key=len),"),
     ("optimizer =", "trained.reverse()\noptimizer ="),
     ("AdamW", "RAdam"),
+    ("config =", "layers.remove('to_k')\nother = LoraConfig(target_modules=layers)\nconfig ="),
     ("trained = list(", "for name, p in named:\n    p.requires_grad_('lora_A' not in name)\ntrained = list("),
     ("trained = list(", "config.lora_alpha = 32\ntrained = list("),
     ("r=args.rank", "r=4"),
@@ -56,3 +64,34 @@ def test_a_lost_optimizer_gets_no_default_betas_where_the_script_has_its_own(tmp
     (healthy / "optimizer.bin").unlink()
     report = Report("repair", healthy, *command(tmp_path, SOURCE.replace(*EDITS[-1])))
     assert (report["verdict"], report["written"]) == ("needs-decision", [])
+
+
+class TextFirst(LoraRun):
+    """A Flux LoRA whose optimizer has the text encoder's group first."""
+
+    def __init__(self):
+        super().__init__(tiny_models.flux(), tiny_models.FLUX_LAYERS)
+        self.encoder = self.adapted(
+            tiny_models.clip().requires_grad_(False), LoraConfig(r=4, lora_alpha=4, target_modules=CLIP)
+        )
+        text, denoiser = ([p for p in model.parameters() if p.requires_grad] for model in (self.encoder, self.main))
+        self.optimizers = [torch.optim.AdamW([{"params": text, "lr": 5e-4}, {"params": denoiser}], 1e-3)]
+        self.schedulers = [get_scheduler("constant", self.optimizers[0])]
+        self.models["text_encoder"] = self.encoder
+
+    def outputs(self):
+        layers = (layer for model in self.models.values() for layer in model.modules() if hasattr(layer, "lora_A"))
+        return (layer(torch.randn(3, layer.in_features)) for layer in layers)
+
+    def save_hook(self, weights, folder):
+        weights.clear()
+        FluxPipeline.save_lora_weights(folder, *map(get_peft_model_state_dict, self.models.values()))
+
+
+def test_groups_that_the_stock_script_makes_in_another_order_keep_their_rates(tmp_path):
+    folder = TextFirst().train(6).save(tmp_path / "checkpoint-6")
+    script = ["--", "python", "train_dreambooth_lora_flux.py", "--train_text_encoder", "--learning_rate", "1e-3"]
+    script += ["--lora_layers", ",".join(tiny_models.FLUX_LAYERS)]
+    assert "settings-overridden" not in Report("inspect", folder, *script).codes
+    assert Report("repair", folder, *script).exit_code == 0
+    assert load(folder / "scheduler.bin")["base_lrs"] == [1e-3, 5e-4]
