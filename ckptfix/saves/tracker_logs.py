@@ -66,6 +66,16 @@ def start_that_wrote(checkpoint: Checkpoint) -> Start | None:
     return possible[-1] if all(_settings(start) == _settings(possible[-1]) for start in possible) else None
 
 
+def start_of_final_weights(file: Path) -> Start | None:
+    """Return the start that wrote the weights at the top of a run's folder, or None if the logs don't tell."""
+    possible = [start for start in _starts(file.absolute().parent) if start.began <= file.stat().st_mtime]
+    if not possible:
+        return None
+    has_original_times = abs(possible[-1].file.stat().st_mtime - possible[-1].began) < _SLACK_SECONDS
+    is_same = all(_settings(start) == _settings(possible[-1]) for start in possible)
+    return possible[-1] if has_original_times or is_same else None
+
+
 def _settings(start: Start) -> Flags:
     return {flag: value for flag, value in start.flags.items() if flag != _RESUME}
 

@@ -17,7 +17,7 @@ from ckptfix.models.lora import loaders
 from ckptfix.models.lora.base_models import BaseModel
 from ckptfix.models.lora.layers import Lora, RefusalError
 from ckptfix.models.lora.reading import RunAlphas
-from ckptfix.saves import tracker_logs
+from ckptfix.saves import lora_files, tracker_logs
 from ckptfix.saves.tracker_logs import Start
 from ckptfix.store import record
 from ckptfix.targets import TargetOptions, base_model
@@ -39,13 +39,14 @@ class RunFacts:
 
 
 def read(path: Path, files: Collection[str], *, wants_order: bool = False) -> RunFacts:
-    """Return what is known of these files, if they are the weights of the checkpoint at or around `path`.
+    """Return what is known of these files, if they are the weights of the checkpoint or the run at `path`.
 
     With `wants_order`, the optimizer's moments are read too.
     """
     folder = path if path.is_dir() else path.parent
     if not recognition.is_one_save(folder):
-        return RunFacts()
+        final = (folder / name for name in lora_files.STANDARD_FILES if name in files and (folder / name).is_file())
+        return RunFacts(_with_logs(RunAlphas(), next(map(tracker_logs.start_of_final_weights, final), None)))
     with suppress(CkptfixError):
         target = targets.resolve(TargetOptions())
         resume = reading.read(folder, locate(folder).files(), target, reads_values=wants_order)
@@ -59,7 +60,11 @@ def alphas(resume: Resume) -> RunAlphas:
     """Return what the hook's record and the tracker's logs tell of a checkpoint's alphas."""
     checkpoint = resume.checkpoint
     found = RunAlphas(checkpoint.adapter.alphas if checkpoint.adapter else {}, settings=_recorded_settings(checkpoint))
-    if (start := tracker_logs.start_that_wrote(checkpoint)) is None:
+    return _with_logs(found, tracker_logs.start_that_wrote(checkpoint))
+
+
+def _with_logs(found: RunAlphas, start: Start | None) -> RunAlphas:
+    if start is None:
         return found
     logged, is_stabilized = _logged_alpha(start), _is_stabilized(start)
     return replace(found, logged=logged, is_stabilized=is_stabilized if logged else bool(is_stabilized))

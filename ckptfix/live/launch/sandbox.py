@@ -32,7 +32,7 @@ class Confinement:
     """A redirection of this process's writes from the protected folders into a shadow folder."""
 
     def __init__(self, protected: Sequence[Path], shadow: Path) -> None:
-        self._protected, self._shadow = protected, shadow
+        self._protected, self._shadow = protected, shadow.resolve()
 
     def enforce(self) -> None:
         """Patch Python's file functions for the rest of the process, and refuse writes that get past them."""

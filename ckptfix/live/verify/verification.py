@@ -19,6 +19,7 @@ from ckptfix.core.target import Precision, Resume, Target
 from ckptfix.core.wording import listed
 from ckptfix.rules import unchecked
 from ckptfix.rules.adapters import alpha_differs, base_differs
+from ckptfix.rules.command import logs_differ
 from ckptfix.rules.files import file_damaged, pickle_unsafe
 from ckptfix.rules.optimizer import optimizer_mismatch
 from ckptfix.rules.run import resumes_elsewhere
@@ -205,6 +206,7 @@ def _is_refuted(finding: Finding, proof: Proof, resume: Resume) -> bool:
     is_observed |= finding.is_guess and not finding.is_silent  # It predicted an exception, and none came.
     is_observed |= finding.code == scheduler_missing.CODE and not finding.is_silent
     is_observed |= finding.code == pickle_unsafe.CODE and finding.is_condition
+    is_observed |= finding.code == logs_differ.CODE and finding in logs_differ.of_layers(resume)
     return is_observed or bool(_PREDICTIONS.fullmatch(finding.code))
 
 

@@ -25,12 +25,7 @@ def check(resume: Resume) -> Iterator[Finding]:
     yield from _of_alpha(resume, command)
     if resume.target.setup:
         return
-    if resume.loader.choice.is_custom and not other_layers.are_compared(resume):
-        yield from _of_layers(command, text, logged)
-    elif not (resume.target.base and resume.target.base.shapes) and not any(command_differs.check(resume)):
-        # Without the base, only the logs show that it has more blocks than the adapter.
-        has_same_layers = _words(logged.get("lora_layers")) == _words(command.flags.get("lora_layers"))
-        yield from _of_layers(command, text, logged) if has_same_layers else ()
+    yield from of_layers(resume)
     for flag in _SIZES:
         in_logs, in_command = logged.get(flag), command.flags.get(flag, text.defaults.get(flag))
         if in_logs and in_command and not _is_same(in_logs, in_command):
@@ -47,6 +42,19 @@ def check(resume: Resume) -> Iterator[Finding]:
             return
 
 
+def of_layers(resume: Resume) -> Iterator[Finding]:
+    """Yield the findings on the layers. They are a prediction, which a real resume may prove wrong."""
+    command, text, logged = resume.target.command, resume.target.script_text, resume.checkpoint.logged_flags
+    if not (command and text and logged):
+        return
+    if resume.loader.choice.is_custom and not other_layers.are_compared(resume):
+        yield from _of_layer_flags(command, text, logged)
+    elif not (resume.target.base and resume.target.base.shapes) and not any(command_differs.check(resume)):
+        # Without the base, only the logs show that it has more blocks than the adapter.
+        has_same_layers = _words(logged.get("lora_layers")) == _words(command.flags.get("lora_layers"))
+        yield from _of_layer_flags(command, text, logged) if has_same_layers else ()
+
+
 def _of_alpha(resume: Resume, command: Command) -> Iterator[Finding]:
     """Yield a finding if the flag for alpha has changed, where `alpha-differs` doesn't know the strength."""
     adapter, flag = resume.checkpoint.adapter, passed_on.keywords_of(passed_on.LORA, command).get("lora_alpha")
@@ -57,7 +65,7 @@ def _of_alpha(resume: Resume, command: Command) -> Iterator[Finding]:
             yield Finding(CODE, Severity.WARNING, message, needs=f"pass {flag.spelling} {in_logs}", is_silent=True)
 
 
-def _of_layers(command: Command, text: ScriptText, logged: Mapping[str, str | None]) -> Iterator[Finding]:
+def _of_layer_flags(command: Command, text: ScriptText, logged: Mapping[str, str | None]) -> Iterator[Finding]:
     """Yield a finding for each flag that chooses layers, and has another value than it had."""
     for name in text.flags.intersection(_LAYERS):
         in_logs, flag = logged.get(name) or "", flag_values.of(command).values.get(name)

@@ -66,8 +66,14 @@ class Building:
         fixed = (keyword.arg for keyword in self._keywords if not _is_passed_on(keyword.value))
         stores = (node for node in self._nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store))
         overwritten = {node.attr for node in stores if name_of(node.value) == "args"} & {"lora_alpha", "use_dora"}
-        keywords = (*fixed, *self._set_on_config())
+        keywords = (*fixed, *self._set_on_config(), *(["lora_alpha"] if self._ignores_alpha_flag() else []))
         return frozenset(flag for keyword in keywords for flag in _FLAGS.get(keyword or "", ())) | overwritten
+
+    def _ignores_alpha_flag(self) -> bool:
+        """Return whether the script declares `--lora_alpha`, and gives its first adapter the rank instead."""
+        is_declared = any(isinstance(node, ast.Constant) and node.value == "--lora_alpha" for node in self._nodes)
+        alphas = [name_of(keyword.value) for keyword in self._keywords if keyword.arg == "lora_alpha"]
+        return is_declared and alphas[:1] == ["rank"]
 
     def _set_on_config(self) -> set[str]:
         """Return the settings that the script changes in a `LoraConfig` after it has built that."""
@@ -84,8 +90,11 @@ class Building:
         return [node for node in self._nodes if node not in stock]
 
     def _changes_targets(self) -> bool:
-        """Return whether the script changes its list of target modules in place."""
-        lists = {name_of(keyword.value) for keyword in self._keywords if keyword.arg == "target_modules"} - {None}
+        """Return whether the script changes its list of target modules in place, or has a pattern or a sum."""
+        targets = [keyword.value for keyword in self._keywords if keyword.arg == "target_modules"]
+        if any(isinstance(value, ast.Constant | ast.BinOp | ast.JoinedStr) for value in targets):
+            return True
+        lists = set(map(name_of, targets)) - {None}
         nodes = self._outside_stock_branches
         changed = [node.value for node in nodes if isinstance(node, ast.Attribute | ast.Subscript)]
         changed += [node.target for node in nodes if isinstance(node, ast.AugAssign)]

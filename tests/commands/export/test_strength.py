@@ -78,3 +78,10 @@ def test_a_cogvideox_lora_with_no_record_of_its_alpha_is_not_exported_on_a_guess
     words = "export", save(tmp_path / "a.safetensors", tensors), "--to", "comfyui", "--model", "cogvideox", "--output"
     assert "--lora-alpha 128" in Report(*words, tmp_path / "guessed").finding("alpha-unknown")["needs"]
     assert Report(*words, tmp_path / "given", "--lora-alpha", 128).exit_code == 0
+
+
+@pytest.mark.parametrize("name", ["", "pytorch_lora_weights.safetensors"])
+def test_the_final_weights_of_a_run_take_their_alpha_from_its_logs(tmp_path, name):
+    run, folder = trained(tmp_path, STOCK, "lora_alpha: 16")
+    (folder / "pytorch_lora_weights.safetensors").rename(folder.parent / "pytorch_lora_weights.safetensors")
+    assert_same_strength(run, export(folder.parent / name, "comfyui", tmp_path / "out", "--model", "qwen-image"))

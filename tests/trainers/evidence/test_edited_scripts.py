@@ -27,6 +27,8 @@ EDITS = [
     ("AdamW(trained,", "AdamW(sorted(trained, key=len),"),
     ("optimizer =", "trained.reverse()\noptimizer ="),
     ("AdamW", "RAdam"),
+    ('["to_k", "to_q", "to_v", "to_out.0"]', '"all-linear"'),
+    ("config =", "parser.add_argument('--lora_alpha')\nconfig ="),
     ("config =", "layers.remove('to_k')\nother = LoraConfig(target_modules=layers)\nconfig ="),
     ("trained = list(", "for name, p in named:\n    p.requires_grad_('lora_A' not in name)\ntrained = list("),
     ("trained = list(", "config.lora_alpha = 32\ntrained = list("),
