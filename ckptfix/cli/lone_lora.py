@@ -34,12 +34,18 @@ def as_json(resume: Resume) -> dict[str, Any]:
     return {"lora": description and asdict(description)}
 
 
+def _alpha(lora: Description) -> str:
+    alphas = listed(f"{alpha:g}" for alpha in lora.alphas)
+    if lora.alpha_is_logged:
+        return f"not in the file; the run's logs give {alphas}"
+    return alphas if lora.alpha_is_recorded else f"not in the file; taken to be {alphas}"
+
+
 def _rows(lora: Description) -> dict[str, str]:
     health = "; ".join(lora.problems) or "all values are finite, and every layer has an effect"
     if not lora.layers:
         return {"Dtype": listed(lora.dtypes), "Health": health}
     model = listed(lora.models, 6, conjunction="or") or "its layers don't tell"
-    alphas = listed(f"{alpha:g}" for alpha in lora.alphas)
     tools = listed((_TITLES[tool] for tool in lora.loads_in), 5)
     loads = f"{tools}, as it is" if tools else "no tool, as far as ckptfix knows"
     return {
@@ -47,7 +53,7 @@ def _rows(lora: Description) -> dict[str, str]:
         "Layers": f"{count(lora.layers, 'layer')} of the {listed(lora.components, 4)}",
         "Spelling": listed(_TITLES[spelling] for spelling in lora.spellings),
         "Rank": listed(lora.ranks),
-        "Alpha": alphas if lora.alpha_is_recorded else f"not in the file; taken to be {alphas}",
+        "Alpha": _alpha(lora),
         "Dtype": listed(lora.dtypes),
         "Health": health,
         "Loads in": f"{loads}; `ckptfix export` writes it for others",

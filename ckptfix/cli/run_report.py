@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ckptfix.cli import text_report
 from ckptfix.cli.advice import Call
 from ckptfix.cli.screen import Screen
 from ckptfix.commands.runs.run_changes import RunRepair
@@ -39,6 +40,8 @@ def survey(result: Survey, call: Call, done: str = "", advice: str | None = None
     inspection = picked.inspection if picked and picked.resumes else None
     notes = (f for f in inspection.findings if f.is_condition or f.code == unchecked.CODE) if inspection else ()
     screen.findings([*result.findings, *notes])
+    if inspection and result.verdict.resumes:
+        text_report.print_exactness(screen, inspection)
     screen.assumptions(inspection.assumptions if inspection else ())
     screen.next(advice or _next_step(result, call))
 

@@ -37,7 +37,7 @@ _OUTCOMES = {  # Each command has words for a change that was done, refused, or 
 
 def inspection(result: Inspection, call: Call, advice: str | None = None) -> None:
     screen = judgement(result)
-    _print_exactness(screen, result)
+    print_exactness(screen, result)
     _close(screen, result, advice or next_step(result, call))
 
 
@@ -53,7 +53,7 @@ def judgement(result: Inspection) -> Screen:
     return screen
 
 
-def _print_exactness(screen: Screen, result: Inspection) -> None:
+def print_exactness(screen: Screen, result: Inspection) -> None:
     """Print whether a checkpoint that resumes will give the same run as one that was never stopped."""
     found = exactness.of(result.resume) if result.resume and result.verdict.resumes else None
     if found is None:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ckptfix.commands.export import run_facts
 from ckptfix.core.errors import CkptfixError
 from ckptfix.core.target import Resume
 from ckptfix.core.wording import count, listed
@@ -24,6 +25,7 @@ class Description:
     ranks: tuple[int, ...]
     alphas: tuple[float, ...]
     alpha_is_recorded: bool
+    alpha_is_logged: bool  # The file doesn't record it, and the logs of the run around it do.
     dtypes: tuple[str, ...]
     problems: tuple[str, ...]
     loads_in: tuple[str, ...]  # These are values of `export --to`.
@@ -40,8 +42,9 @@ def describe(resume: Resume | None) -> Description | None:
     base = resume.target.base
     class_name = base.transformer if base else None
     stated = base_models.of_class(class_name) if class_name else None
+    run = run_facts.read(resume.checkpoint.path, [file.name])
     try:
-        lora = reading.read([file], resume.target.lora_alpha, stated)
+        lora = reading.read([file], resume.target.lora_alpha, stated, run.alphas)
     except RefusalError as refusal:
         dtypes = sorted({str(tensor.dtype) for key, tensor in file.tensors.items() if not key.endswith(".alpha")})
         problem = f"its layers can't be read: {refusal}" + (f"; {refusal.needs}" if refusal.needs else "")
@@ -61,6 +64,7 @@ def describe(resume: Resume | None) -> Description | None:
         ranks=tuple(sorted({layer.rank for layer in layers})),
         alphas=tuple(sorted({float(f"{layer.scale * layer.rank:.7g}") for layer in layers})),
         alpha_is_recorded=not lora.lacks_alpha,
+        alpha_is_logged=lora.lacks_alpha and not lora.uses_given_alpha and bool(run.alphas.logged),
         dtypes=tuple(sorted({str(tensor.dtype) for layer in layers for tensor in layer.tensors})),
         problems=_problems(lora),
         loads_in=tuple(loaders.tools(lora, model)),
@@ -68,7 +72,7 @@ def describe(resume: Resume | None) -> Description | None:
 
 
 def _unreadable(dtypes: tuple[str, ...], problem: str) -> Description:
-    return Description((), True, (), 0, (), (), (), False, dtypes, (problem,), ())
+    return Description((), True, (), 0, (), (), (), False, False, dtypes, (problem,), ())
 
 
 def _problems(lora: Lora) -> tuple[str, ...]:

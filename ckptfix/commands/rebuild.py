@@ -94,7 +94,7 @@ def _rebuild_from_lora_file(
     inspection = inspect_place(place, target)
     checkpoint = inspection.resume.checkpoint if inspection.resume else None
     file = checkpoint and lora_sources.of_lone_file(checkpoint)
-    conversion = for_training.convert(file, target) if file else None
+    conversion = for_training.convert(place.path, file, target) if file else None
     converted = conversion and conversion.content
     if conversion and not converted:
         return Change(inspection, Selection(blockers=conversion.findings))

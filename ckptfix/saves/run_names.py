@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ckptfix.saves.save_order import UnorderedError as UnorderedError
@@ -25,6 +25,8 @@ class Listing:
     has_latest: bool = True
     doubt: str | None = None  # This says why that may not be the one to go on from.
     if_unparsable: str = "crash on"  # This says what `latest` does when it meets such a name.
+    # The trainer writes a file for generating with beside each of these checkpoints. No resume reads it.
+    exports: Mapping[Path, Path] = field(default_factory=dict)
 
 
 def number(path: Path) -> int | None:

@@ -136,3 +136,12 @@ def test_an_idle_layer_comes_back_out_of_a_fused_one(tmp_path):
     exported = export(folder, "kohya", tmp_path / "kohya", "--model", "sd3")
     Report("rebuild", exported, "--step", 2)
     assert load(exported.parent / "checkpoint-2" / WEIGHTS).keys() == load(folder / WEIGHTS).keys()
+
+
+def test_the_spare_scaler_of_a_rebuilt_checkpoint_is_not_missed_in_the_next_save(tmp_path):
+    run = LoraRun(tiny_models.flux(), FLUX_LAYERS).train()
+    (run.save(tmp_path / "old") / WEIGHTS).rename(tmp_path / WEIGHTS)
+    Report("rebuild", tmp_path / WEIGHTS, "--step", 1)
+    assert (tmp_path / "checkpoint-1/scaler.pt").exists()
+    resumed = LoraRun(tiny_models.flux(), FLUX_LAYERS).resume(tmp_path / "checkpoint-1")
+    assert "scaler-missing" not in Report("inspect", resumed.train(2).save(tmp_path / "checkpoint-3")).codes

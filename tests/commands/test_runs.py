@@ -296,3 +296,7 @@ def test_a_stray_name_is_only_a_note_for_a_script_that_finds_its_newest_save_by_
     (script := tmp_path / "mine.py").write_text("accelerator.load_state(my_newest(args.output_dir))")
     assert "latest-fails" in Report("inspect", run).codes
     assert Report("inspect", run, "--", "python", script).exit_code == 0
+
+
+def test_the_report_on_a_run_says_how_its_newest_checkpoint_goes_on_in_the_data(run):
+    assert "Data: The position in it is left to the script" in cli("inspect", run).output

@@ -2,9 +2,10 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from ckptfix.commands import export
-from ckptfix.commands.export import proof
+from ckptfix.commands.export import proof, run_facts
 from ckptfix.commands.export import source as export_source
 from ckptfix.core.errors import CkptfixError
 from ckptfix.core.findings import Finding, Severity
@@ -14,7 +15,7 @@ from ckptfix.formats.safetensors import Safetensors
 from ckptfix.models.lora import adapter, base_models, keys, loaders, reading, stems, writing
 from ckptfix.models.lora.base_models import BaseModel
 from ckptfix.models.lora.layers import Lora, RefusalError
-from ckptfix.models.lora.reading import SavedFile
+from ckptfix.models.lora.reading import RunAlphas, SavedFile
 from ckptfix.targets import choice
 from ckptfix.trainers import lora_sources
 
@@ -30,20 +31,24 @@ class Conversion:
     findings: tuple[Finding, ...]
 
 
-def convert(file: SavedFile, target: Target) -> Conversion | None:
+def convert(path: Path, file: SavedFile, target: Target) -> Conversion | None:
     """Return the conversion of a LoRA file, or None if it has diffusers' keys, or is for no diffusion model."""
     try:
-        return _converted(file, target)
+        return _converted(file, target, run_facts.read(path, [file.name]).alphas)
     except RefusalError as refusal:
-        if keys.parse_all(file.tensors).keys() >= {key for key in file.tensors if stems.is_lora(key)}:
+        has_diffusers_keys = keys.parse_all(file.tensors).keys() >= set(filter(stems.is_lora, file.tensors))
+        if has_diffusers_keys and refusal.code != "alpha-unknown":
             return None  # It has diffusers' keys, so the rules of a checkpoint judge it.
         return Conversion(None, (Finding(refusal.code, Severity.ERROR, str(refusal), needs=refusal.needs),))
 
 
-def _converted(file: SavedFile, target: Target) -> Conversion | None:
+def _converted(file: SavedFile, target: Target, run: RunAlphas) -> Conversion | None:
     stated = _base_model(target)
-    lora = reading.read([file], target.lora_alpha, stated)
-    if stems.OTHER in lora.components or not lora.layers or _is_ready(lora, file, target):
+    lora = reading.read([file], target.lora_alpha, stated, run)
+    if stems.OTHER in lora.components or not lora.layers:
+        return None
+    run_facts.check_logs(lora, run)
+    if _is_ready(lora, file, target) and not _has_alpha_from_run(lora, file, run):
         return None
     export.check_exportable(lora, None)
     model = stated if stated.title else base_models.recognise(lora, file.metadata)
@@ -67,6 +72,12 @@ def _is_ready(lora: Lora, file: SavedFile, target: Target) -> bool:
         return False
     has_one_rank = len({layer.rank for layer in lora.layers.values()}) == 1
     return choice.is_own_script(target) or (has_one_rank and loaders.is_as_diffusers_saves(lora))
+
+
+def _has_alpha_from_run(lora: Lora, file: SavedFile, run: RunAlphas) -> bool:
+    """Return whether only the run's logs or record tell the strength, so that a copy of the file would lose it."""
+    is_in_run = not file.settings and bool(run.logged or run.recorded or run.settings)
+    return is_in_run and any(layer.scale != 1 for layer in lora.layers.values())
 
 
 def _base_model(target: Target) -> BaseModel:

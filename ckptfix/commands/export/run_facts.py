@@ -79,6 +79,11 @@ def check_strength(lora: Lora, run: RunAlphas, model: BaseModel) -> None:
         raise RefusalError(
             "alpha-unknown", message, f"give --lora-alpha {default:g}, or the alpha that you trained with"
         )
+    check_logs(lora, run)
+
+
+def check_logs(lora: Lora, run: RunAlphas) -> None:
+    """Raise RefusalError if the run's logs leave open whether the LoRA is an rsLoRA, or what its alpha is then."""
     if not lora.open_ranks:
         return
     root = math.sqrt(rank := max(lora.open_ranks))

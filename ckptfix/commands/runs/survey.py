@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ckptfix import targets
 from ckptfix.commands.inspect import Inspection, inspect_place
 from ckptfix.commands.paths import Place
 from ckptfix.commands.runs import damage
@@ -17,11 +18,13 @@ from ckptfix.core.findings import Finding, Fix, Safety, Severity, Verdict, verdi
 from ckptfix.core.target import Resume, Target
 from ckptfix.formats import values
 from ckptfix.rules import unchecked
+from ckptfix.rules.files import file_damaged
 from ckptfix.rules.run import latest_fails, resumes_elsewhere, run_stalled
-from ckptfix.rules.weights import weights_missing
+from ckptfix.rules.weights import weights_missing, weights_not_finite
 from ckptfix.saves import run_names, save_order
 from ckptfix.saves.run_names import Listing
 from ckptfix.store import activity
+from ckptfix.targets import TargetOptions
 from ckptfix.trainers import pipeline, run_folder
 
 # A folder with only small files of these types, or with empty files, is a save that had only begun.
@@ -147,7 +150,8 @@ def survey(run: Path, target: Target, *, quick: bool = False) -> Survey:
     partial = Survey(run, tuple(rows), picks, (), is_named=bool(named), has_latest=has_latest, is_in_doubt=bool(doubts))
     naming_findings = () if named else (*of_names(listing, target), *_order_findings(partial), *doubts)
     of_saves = (*_pick_findings(partial), *islice(_inherited_findings(partial), 1), *_stall_findings(rows))
-    return replace(partial, findings=(*naming_findings, *of_saves, *_pipeline_findings(run, target)))
+    of_exports = (*_pipeline_findings(run, target), *_export_findings(listing, rows, quick=quick))
+    return replace(partial, findings=(*naming_findings, *of_saves, *of_exports))
 
 
 def of_names(listing: Listing, target: Target) -> Iterator[Finding]:
@@ -246,6 +250,19 @@ def _pipeline_findings(run: Path, target: Target) -> Iterator[Finding]:
             if finding.is_error:
                 message = f"in the pipeline here, {finding.message} (see --layout pipeline)"
                 yield Finding(finding.code, Severity.WARNING, message, finding.file)
+
+
+def _export_findings(listing: Listing, rows: Sequence[Row], *, quick: bool) -> Iterator[Finding]:
+    """Yield a warning for each damaged or diverged LoRA file that was saved beside a checkpoint which resumes."""
+    for row in rows:
+        if not (row.resumes and (file := listing.exports.get(row.path))):
+            continue
+        alone = Place(file.parent, file.name, is_lone=True)
+        for finding in inspect_place(alone, targets.resolve(TargetOptions()), quick=quick).findings:
+            if finding.code in (file_damaged.CODE, weights_not_finite.CODE):
+                fault = "is damaged" if finding.code == file_damaged.CODE else "has NaN or infinity in it"
+                message = f"{file.name} {fault}. No resume reads it; to get the LoRA again, export {row.path.name}"
+                yield Finding(finding.code, Severity.WARNING, message, file.name)
 
 
 def _inherited_findings(run: Survey) -> Iterator[Finding]:

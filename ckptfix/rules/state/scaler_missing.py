@@ -11,6 +11,7 @@ from ckptfix.core.checkpoint import Checkpoint
 from ckptfix.core.findings import Finding, Safety, Severity
 from ckptfix.core.target import Precision, Resume
 from ckptfix.rules.optimizer import state_fixes
+from ckptfix.saves import accelerate_state as state
 from ckptfix.saves import siblings
 from ckptfix.saves.siblings import Sibling
 
@@ -42,4 +43,5 @@ def check(resume: Resume) -> Iterator[Finding]:
 def _with_scaler(checkpoint: Checkpoint, file: str) -> Sibling | None:
     """Return the checkpoint before this one, if that was fp16. People do change a run's precision."""
     previous = siblings.previous(checkpoint)
-    return previous if previous and (previous.path / file).is_file() else None
+    has_scaler = previous and (previous.path / file).is_file()
+    return previous if previous and has_scaler and previous.read(file, state.scaler) != state.UNUSED_SCALER else None

@@ -46,10 +46,14 @@ def _output_names(state: str) -> set[str]:
     return {match[1], state.removesuffix("-state")} if match else set()
 
 
+def _lora_file(state: Path) -> Path:
+    return state.with_name(f"{state.name.removesuffix('-state')}.safetensors")
+
+
 def notes(state: Path) -> Notes:
     """Return the notes of the LoRA file that was saved with this state. There are none if that file is gone."""
-    state = state.absolute()
-    content = siblings.content_of(state.parent, f"{state.name.removesuffix('-state')}.safetensors")
+    file = _lora_file(state.absolute())
+    content = siblings.content_of(file.parent, file.name)
     return Notes(content.metadata or {} if isinstance(content, Safetensors) else {})
 
 
@@ -70,4 +74,5 @@ def saves(run: Path) -> Listing | None:
     if run_names.numbered(run) or not (states and set.intersection(*(_output_names(state.name) for state in states))):
         return None
     ordered, doubt = save_order.by_counters(sorted(states, key=lambda state: (save_order.time_written(state), state)))
-    return Listing(ordered, ordered[-1:], (), is_automatic=False, has_latest=False, doubt=doubt)
+    exports = {state: file for state in ordered if (file := _lora_file(state)).is_file()}
+    return Listing(ordered, ordered[-1:], (), is_automatic=False, has_latest=False, doubt=doubt, exports=exports)

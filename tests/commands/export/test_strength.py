@@ -85,3 +85,26 @@ def test_the_final_weights_of_a_run_take_their_alpha_from_its_logs(tmp_path, nam
     run, folder = trained(tmp_path, STOCK, "lora_alpha: 16")
     (folder / "pytorch_lora_weights.safetensors").rename(folder.parent / "pytorch_lora_weights.safetensors")
     assert_same_strength(run, export(folder.parent / name, "comfyui", tmp_path / "out", "--model", "qwen-image"))
+
+
+def final_weights(folder):
+    return (folder / "pytorch_lora_weights.safetensors").rename(folder.parent / "pytorch_lora_weights.safetensors")
+
+
+def test_inspect_gives_the_logged_alpha_of_a_runs_final_weights(tmp_path):
+    _, folder = trained(tmp_path, STOCK, "lora_alpha: 16")
+    lora = Report("inspect", final_weights(folder))["lora"]
+    assert (lora["alphas"], lora["alpha_is_logged"]) == ([16], True)
+
+
+def test_a_checkpoint_that_is_rebuilt_from_final_weights_keeps_their_logged_alpha(tmp_path):
+    run, folder = trained(tmp_path, STOCK, "lora_alpha: 16")
+    rebuilt = tmp_path / "elsewhere/checkpoint-2"
+    Report("rebuild", final_weights(folder), "--output", rebuilt)
+    assert_same_strength(run, export(rebuilt, "diffusers", tmp_path / "out"))
+
+
+def test_final_weights_whose_logs_leave_the_scale_open_are_not_rebuilt(tmp_path):
+    _, folder = trained(tmp_path, "mine", "lora_alpha: 16")
+    report = Report("rebuild", final_weights(folder), "--output", tmp_path / "elsewhere/checkpoint-2")
+    assert (report.exit_code, "alpha-unknown" in report.codes, (tmp_path / "elsewhere").exists()) == (1, True, False)

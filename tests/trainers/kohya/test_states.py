@@ -11,7 +11,7 @@ import torch
 from ckptfix.models import kohya_keys
 from ckptfix.models.optimizers import unordered
 from tests.support import Report, cli, editing, environment, load
-from tests.trainers.kohya.outputs import with_notes
+from tests.trainers.kohya.outputs import musubi, with_notes
 from tests.trainers.transformers.runs import KOHYA, kohya, stating
 
 NOTE = "train_state.json"
@@ -140,3 +140,17 @@ def test_the_output_folder_is_in_the_order_of_the_true_steps(folder):
     report = Report("inspect", folder.parent)
     assert [(row["path"], row["step"]) for row in report["checkpoints"]] == [(str(folder), 2), (str(later), 3)]
     assert (report.exit_code, cli("latest", folder.parent).stdout.strip()) == (0, str(later))
+
+
+@pytest.mark.parametrize("code", ["file-damaged", "weights-not-finite"])
+def test_a_spoiled_lora_file_beside_a_sound_state_is_named_in_the_run(code):
+    run = musubi().parent
+    file = run / "lora-000002.safetensors"
+    assert Report("inspect", run)["findings"] == []
+    if code == "file-damaged":
+        file.write_bytes(file.read_bytes()[:-10])
+    else:
+        with editing(file) as tensors:
+            next(tensor for key, tensor in tensors.items() if "lora_up" in key).fill_(torch.nan)
+    report = Report("inspect", run)
+    assert (report.exit_code, report.finding(code)["file"]) == (0, file.name)
