@@ -183,7 +183,8 @@ def _unread_of_adapter(checkpoint: Checkpoint, choice: Choice, target: Target) -
     is_unsure = lora_adapters.may_build_otherwise(target)
     if is_unsure or "rank" not in flags or len(frozenset[int]().union(*saved.ranks.values())) > 1:
         yield "rank"
-    if is_unsure or "alpha_pattern" in names or "lora_alpha" not in flags or not (saved.alphas or target.lora_alpha):
+    may_rescale = "alpha_pattern" in names or (stock.RSLORA in names and stock.RSLORA not in flags)
+    if is_unsure or may_rescale or "lora_alpha" not in flags or not (saved.alphas or target.lora_alpha):
         yield "alpha"
     is_narrowed = lora_layers.is_narrowed(flag_values.of(target.command).nodes)
     if is_narrowed or not command_layers.are_known(checkpoint, choice, target):

@@ -142,3 +142,45 @@ def test_dora_is_compared_in_a_whole_models_weights_too(was_dora, is_dora):
     PlainRun({"model": model}).train().save(Path("checkpoint-2"))
     Path("mine.py").write_text(f"LoraConfig(target_modules=['to_q'], use_dora={is_dora})")
     assert Report("inspect", "checkpoint-2", "--", "python", "mine.py").exit_code == (was_dora != is_dora)
+
+
+def with_switch(keyword, declaration, flags):
+    text = SCRIPT.format(layers=LIST, alpha=ALPHA).replace("LoraConfig(", f"LoraConfig({keyword}=args.on, ")
+    Path("mine.py").write_text(text.replace("args = ", f"parser.add_argument('--on', {declaration})\nargs = "))
+    return Report("inspect", "checkpoint-2", "--", "python", "mine.py", *flags.split())
+
+
+@pytest.mark.parametrize(("flags", "needs"), [("", []), ("--no-on", ["turn --on on"])])
+def test_dora_is_followed_through_a_switch_of_any_name(flags, needs):
+    model = BUILDERS["QwenImageTransformer2DModel"]()
+    LoraRun(model, ["to_q", "to_v"], records=True, use_dora=True).train().save(Path("checkpoint-2"))
+    report = with_switch("use_dora", "action=argparse.BooleanOptionalAction, default=True", flags)
+    assert [found["needs"] for found in report["findings"] if found["code"] == "command-differs"] == needs
+    assert report.exit_code == len(needs)
+
+
+@pytest.mark.parametrize(("flags", "exit_code"), [("", 0), ("--on False", 1)])
+def test_argparse_makes_any_word_a_true_bool(lora, flags, exit_code):
+    assert with_switch("use_rslora", "type=bool, default=False", f"-r8 --lora_alpha 16 {flags}").exit_code == exit_code
+
+
+def test_alpha_is_listed_as_not_compared_if_rslora_may_be_on(lora):
+    report = with_switch("use_rslora", "type=my_bool", "-r8 --lora_alpha 16 --on yes")
+    assert "Its alpha, " in " ".join(report["assumptions"])
+
+
+def test_an_alpha_is_the_same_if_its_printed_digits_are():
+    model = BUILDERS["QwenImageTransformer2DModel"]()
+    LoraRun(model, ["to_q", "to_v"], records=True, r=8, lora_alpha=16 * 8**0.5).train().save(Path("checkpoint-2"))
+    assert inspected("-r8").finding("alpha-differs")["needs"] == "pass --lora_alpha 45.2548"
+    assert inspected("-r8 --lora_alpha 45.2548").exit_code == 0
+
+
+def test_a_fraction_is_not_advised_or_accepted_for_a_flag_that_takes_integers():
+    model = BUILDERS["QwenImageTransformer2DModel"]()
+    LoraRun(model, ["to_q", "to_v"], records=True, lora_alpha=0.5).train().save(Path("checkpoint-2"))
+    Path("mine.py").write_text(SCRIPT.format(layers=LIST, alpha=ALPHA).replace("float, default=None", "int, default=4"))
+    command = "checkpoint-2", "--", "python", "mine.py"
+    assert "--allow alpha-differs" in Report("inspect", *command).finding("alpha-differs")["needs"]
+    assert Report("inspect", *command, "--lora_alpha", "0.5").exit_code == 1
+    assert Report("repair", "--allow", "alpha-differs", *command).exit_code == 0

@@ -1,6 +1,5 @@
 """Compare what the process holds with what the files hold. It is the same whoever built the process."""
 
-import math
 import random
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -17,6 +16,7 @@ from ckptfix.core.wording import count, listed
 from ckptfix.live.process import compare_optimizer, conversions, devices, naming, schedules
 from ckptfix.live.process.tensors import digest, equals, has_nan
 from ckptfix.models.lora import peft_keys
+from ckptfix.models.lora.adapter import is_same_strength
 from ckptfix.models.lora.keys import A
 from ckptfix.models.lora.layers import RefusalError
 from ckptfix.models.lora.peft_settings import Scales, of_component
@@ -219,7 +219,7 @@ def _compare_lora_scale(proof: Proof, process: Process, live: Mapping[Name, torc
     for _, down, scale in (layer for model in process.models for layer in naming.lora_layers(model)):
         name = owners.get(id(down))
         trained_with = name and _saved_scale(name, len(down), resume, header)
-        if trained_with and not math.isclose(scale, trained_with):
+        if trained_with and not is_same_strength(scale, trained_with):
             message = (
                 f"the script runs the adapter at {scale / trained_with:.3g} x the strength that it was trained with"
             )

@@ -14,6 +14,11 @@ from ckptfix.models.lora.keys import MAGNITUDE, PARTS, A
 METADATA_KEY = "lora_adapter_metadata"
 
 
+def is_same_strength(first: float, second: float) -> bool:
+    """Return whether two alphas or scales are equal to the six digits that a report prints and a user types."""
+    return math.isclose(first, second, rel_tol=1e-5)
+
+
 def describe(tensors: Mapping[Name, Tensor], settings: State) -> Adapter:
     """Return the ranks, layers and alphas of the LoRA adapter that has these tensors and header settings."""
     ranks: dict[str, frozenset[int]] = {}

@@ -20,11 +20,13 @@ from ckptfix.core.target import Resume
 from ckptfix.formats import derived
 from ckptfix.formats.safetensors import Safetensors
 from ckptfix.models.lora import adapter
+from ckptfix.models.lora.adapter import is_same_strength
 from ckptfix.models.lora.keys import B
 from ckptfix.models.optimizers import moments
 from ckptfix.rules.weights import weight_fixes
 from ckptfix.saves import lora_files
 from ckptfix.targets import diffusers_scripts as stock
+from ckptfix.targets.scripts import flag_values, passed_on
 
 CODE = "alpha-differs"
 
@@ -38,24 +40,28 @@ def check(resume: Resume) -> Iterator[Finding]:
         unrecorded = wanted.rank if _may_predate_alpha_flag(resume) else None
         alpha = saved.alphas.get(component, resume.target.lora_alpha) or unrecorded
         is_comparable = saved.ranks.get(component) == frozenset([wanted.rank]) and wanted.alpha > 0
-        if alpha and is_comparable and not math.isclose(alpha, wanted.alpha):
+        if alpha and is_comparable and not is_same_strength(alpha, wanted.alpha):
             trained_alphas[component] = alpha
     if not trained_alphas:
+        yield from _of_fraction(resume)
         return
+    fix = _rescaled(resume, trained_alphas)
     component = next(iter(trained_alphas))
     wanted = loader.adapters[component]
     alpha, used = wanted.lora_alpha(trained_alphas[component]), wanted.lora_alpha(wanted.alpha)
     script = "the script" if resume.target.command or loader.choice.is_custom else "diffusers' own script"
     message = f"it was trained with alpha {alpha:g} and {script} uses {used:g}, "
     message += f"so it would go on at {used / alpha:.3g} x its strength"
-    if wanted.is_stabilized and not saved.is_stabilized and math.isclose(trained_alphas[component], used):
+    if wanted.is_stabilized and not saved.is_stabilized and is_same_strength(trained_alphas[component], used):
         message = f"it was trained without rsLoRA, so with it the run would go on at {used / alpha:.3g} x its strength"
-        needs = "turn use_rslora off"
-    elif saved.is_stabilized and not wanted.is_stabilized and math.isclose(alpha, used * math.sqrt(wanted.rank)):
+        needs = f"turn {_rslora_switch(resume)} off"
+    elif saved.is_stabilized and not wanted.is_stabilized and is_same_strength(alpha, used * math.sqrt(wanted.rank)):
         message = f"it was trained with rsLoRA, so without it the run would go on at {used / alpha:.3g} x its strength"
-        needs = "turn use_rslora on"
-    elif flag := flag_of(resume):
+        needs = f"turn {_rslora_switch(resume)} on"
+    elif (flag := flag_of(resume)) and (is_same_strength(alpha, round(alpha)) or not _takes_integer(resume, flag)):
         needs = f"pass {flag} {alpha:g}"
+    elif flag and fix:
+        needs = f"repair it with --allow {CODE}, since {flag} takes no fraction"
     else:
         needs = f"set lora_alpha={alpha:g} in the script's LoraConfig"
         needs += "" if resume.target.script_text else f", or pass --lora_alpha {alpha:g} if it has that"
@@ -64,11 +70,31 @@ def check(resume: Resume) -> Iterator[Finding]:
             CODE,
             Severity.WARNING,
             message,
-            fix=_rescaled(resume, trained_alphas),
+            fix=fix,
             needs=needs,
             is_silent=True,
             premise=Fact.ALPHA,
         )
+
+
+def _of_fraction(resume: Resume) -> Iterator[Finding]:
+    """Yield a finding if the command has a fraction for alpha, which the script's parser would refuse."""
+    flag = flag_of(resume)
+    for given in flag_values.of(resume.target.command).values.values():
+        if given.spelling == flag and given.is_integer and given.is_typed and "." in given.value:
+            message = f"the script would refuse {flag} {given.value}, since that flag takes only whole numbers"
+            yield Finding(CODE, Severity.WARNING, message, needs=f"pass a whole number as {flag}")
+
+
+def _takes_integer(resume: Resume, flag: str) -> bool:
+    """Return whether the flag is sure or likely to take only whole numbers, as it does in most stock scripts."""
+    declared = (each for each in flag_values.of(resume.target.command).values.values() if each.spelling == flag)
+    return next((each.is_integer for each in declared), not resume.loader.choice.is_custom)
+
+
+def _rslora_switch(resume: Resume) -> str:
+    flag = passed_on.keywords_of(passed_on.LORA, resume.target.command).get(stock.RSLORA)
+    return flag.spelling if flag else stock.RSLORA
 
 
 def flag_of(resume: Resume) -> str | None:

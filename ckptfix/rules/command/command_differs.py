@@ -120,6 +120,8 @@ def _of_options(resume: Resume) -> Iterator[_Difference]:
             yield _Difference(f"{command.script} has no --{option}", f"remove --{option}")
     for option, subject in (item for item in _SUBJECTS.items() if item[0] not in _fixed(resume)):
         was_used = option in chosen.used
+        if option == stock.DORA and chosen.is_custom and _dora_in_source(resume) is not None:
+            continue
         if option == stock.RSLORA:
             adapter = resume.checkpoint.adapter
             if not (adapter and adapter.alphas) or chosen.is_custom:
@@ -136,13 +138,19 @@ def _of_options(resume: Resume) -> Iterator[_Difference]:
 
 def _of_dora(resume: Resume) -> Iterator[_Difference]:
     """Yield a difference if the script's own `LoraConfig` has DoRA where the run had none, or the reverse."""
-    saved, target = resume.checkpoint.adapter, resume.target
-    if saved is None or target.setup or not resume.loader.choice.is_custom:
+    if not resume.loader.choice.is_custom:
         return
     is_dora = any(MAGNITUDE in weight.key for weight in resume.checkpoint.weights)  # Also among a whole model's keys.
-    if lora_adapters.builds_dora(target) is (not is_dora):
+    if _dora_in_source(resume) is (not is_dora):
         message = f"it was trained {'with' if is_dora else 'without'} DoRA, unlike the script's LoraConfig"
-        yield _Difference(message, f"have the script build its adapter with use_dora={is_dora}")
+        flag = passed_on.keywords_of(passed_on.LORA, resume.target.command).get(stock.DORA)
+        in_source = f"have the script build its adapter with use_dora={is_dora}"
+        yield _Difference(message, f"turn {flag.spelling} {'on' if is_dora else 'off'}" if flag else in_source)
+
+
+def _dora_in_source(resume: Resume) -> bool | None:
+    """Return whether the script's `LoraConfig` has DoRA, or None if that is unknown or the process shows it."""
+    return lora_adapters.builds_dora(resume.target) if resume.checkpoint.adapter and not resume.target.setup else None
 
 
 def _is_optimizer_kind_known(resume: Resume, saved: OptimizerKind) -> bool:

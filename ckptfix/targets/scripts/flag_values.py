@@ -13,7 +13,7 @@ from ckptfix.targets.scripts import script_text
 from ckptfix.targets.scripts.script_edits import name_of
 
 TRUE_WORDS = ("true", "t", "yes", "y", "1")  # `HfArgumentParser` reads these as true.
-_SWITCHES = ("switch", "negatable", "bool")
+_SWITCHES = ("switch", "negatable", "bool", "truthy")
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Flag:
     is_typed: bool
     is_list: bool = False  # Its items are separate words on the command line.
     dest: str | None = None
+    is_integer: bool = False
 
     @property
     def name(self) -> str:
@@ -40,7 +41,7 @@ class Flag:
 @dataclass(frozen=True)
 class _Declaration:
     spellings: Sequence[str]  # The first is a long one.
-    kind: str  # This is switch, negatable, bool, list, int, float, str or unknown.
+    kind: str  # This is switch, negatable, bool, truthy, list, int, float, str or unknown.
     default: ast.expr | None
     dest: str | None = None
     is_argparses: bool = False  # A dataclass's field may have a `default_factory` instead of a default.
@@ -127,6 +128,8 @@ def _of_argparse(nodes: Sequence[ast.AST]) -> Iterator[_Declaration]:
         elif "action" in options:
             is_switch = ast.unparse(options["action"]) == "'store_true'" and "default" not in options
             kind = "switch" if is_switch else "unknown"
+        elif kind == "bool" and "nargs" not in options:
+            kind = "truthy"  # argparse makes any word true, even "False".
         elif kind not in ("int", "float", "str"):
             kind = "unknown"
         elif "nargs" in options:
@@ -174,7 +177,8 @@ def _values(declarations: Sequence[_Declaration], command: Command) -> Iterator[
             value = "false" if last == declared.spellings[-1:] else "true"
         if value is not None:
             is_off = value == ("false" if declared.kind in _SWITCHES else "0" if declared.kind == "int" else None)
-            yield name, Flag(spelling, value, not is_off, typed is not None, declared.kind == "list", declared.dest)
+            is_list, is_integer = declared.kind == "list", declared.kind == "int"
+            yield name, Flag(spelling, value, not is_off, typed is not None, is_list, declared.dest, is_integer)
         elif typed is None and declared.is_argparses and ast.unparse(declared.default or ast.Constant(None)) == "None":
             yield name, None
 
@@ -192,6 +196,8 @@ def _typed_value(typed: Sequence[str], kind: str) -> str | None:
     """Return the value that the words after a flag of this kind give it."""
     if kind in ("switch", "bool"):
         return "true" if kind == "switch" or not typed or typed[0].lower() in TRUE_WORDS else "false"
+    if kind == "truthy":
+        return "true" if any(typed[:1]) else "false"
     if kind == "list" and any("," in word for word in typed):
         return None  # The script may split it, or take it for one item.
     return ",".join(typed if kind == "list" else typed[:1]) or None

@@ -12,11 +12,10 @@ from ckptfix.formats import values
 from ckptfix.saves.tracker_logs import Start
 from ckptfix.store import record
 from ckptfix.targets import diffusers_scripts as stock
-from ckptfix.targets.scripts import passed_on, script_text
+from ckptfix.targets.scripts import model_class, passed_on, script_text
 
 # Other defaults, such as an output folder's, say nothing of what is built.
 _DEFAULTED = re.compile(r"rank|lora_alpha|optimizer|learning_rate|text_encoder_lr|adam_\w+|lr_(scheduler|warmup_steps)")
-_TRANSFORMER = re.compile(r"\w+Transformer\w*Model")
 
 
 def with_script(target: Target, folder: Path) -> Target:
@@ -34,12 +33,13 @@ def with_script(target: Target, folder: Path) -> Target:
     saved = record.read(folder)
     claims = (
         [target.base.transformer] if target.base and target.base.transformer else [],
-        [model.kind for model in saved.setup.models if _TRANSFORMER.fullmatch(model.kind)] if saved else [],
-        [name for name in text.names if _TRANSFORMER.fullmatch(name)] if text else [],
+        [model.kind for model in saved.setup.models if model_class.TRANSFORMER.fullmatch(model.kind)] if saved else [],
+        [built] if command and text and (built := model_class.of(command, text)) else [],
     )
     transformer = next((classes[0] for classes in claims if len(set(classes)) == 1), None)
-    if text and (module := text.modules.get(transformer or "", "diffusers")).partition(".")[0] != "diffusers":
-        transformer = f"{module}.{transformer}"  # A copy of a class keeps its name, and needn't keep its order.
+    if text and transformer and not model_class.is_from_diffusers(transformer, text):
+        # A copy of a class keeps its name, and needn't keep its order.
+        transformer = f"{text.modules[transformer]}.{transformer}"
     return replace(target, command=command, script_text=text, transformer=transformer)
 
 

@@ -330,3 +330,26 @@ def test_without_a_base_the_published_models_further_blocks_are_noted(layers, is
         saved |= {key: torch.ones((4, 3072) if "lora_A" in key else (3072, 4)) for key in saved}
     report = Report("inspect", "checkpoint-4", *command(QWEN, "--lora_layers", layers))
     assert ("unchecked" in report.codes and "also adapts" in str(report["findings"])) == is_noted
+
+
+@pytest.mark.parametrize(
+    ("source", "is_known"),
+    [
+        ("model = {0}.from_pretrained(path)", True),
+        ("def load():\n return {0}.from_pretrained(path)\nif __name__ == '__main__':\n load()", True),
+        ("if small:\n model = {0}.from_pretrained(path, bits=4)\nelse:\n model = {0}.from_pretrained(path)", True),
+        ("if wan:\n model = {0}.from_pretrained(path)\nelse:\n model = load(path)", False),
+        ("def wan():\n return {0}.from_pretrained(path)\nmodel = wan() if is_wan else load(path)", False),
+        ("model = load(path)\nprint(isinstance(model, {0}))", False),
+        (
+            "from diffusers import AutoModel\na, b = {0}.from_pretrained(a), AutoModel.from_pretrained(b)",
+            False,
+        ),
+    ],
+)
+def test_a_class_in_the_source_names_the_model_only_if_the_script_always_builds_it(source, is_known):
+    wan_of_0_34()
+    before = contents(Path("checkpoint-4"))
+    Path("mine.py").write_text(f"from diffusers import {WAN}\n{source.format(WAN)}")
+    Report("repair", "checkpoint-4", "--", "python", "mine.py")
+    assert (contents(Path("checkpoint-4")) != before) == is_known
