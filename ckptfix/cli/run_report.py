@@ -9,9 +9,10 @@ from ckptfix.cli.advice import Call
 from ckptfix.cli.screen import Screen
 from ckptfix.commands.runs.run_changes import RunRepair
 from ckptfix.commands.runs.survey import Row, Survey
-from ckptfix.core.findings import Safety, Verdict
+from ckptfix.core.findings import Finding, Safety, Severity, Verdict
 from ckptfix.core.wording import count, listed
 from ckptfix.rules import unchecked
+from ckptfix.rules.state import random_state_missing
 from ckptfix.trainers.one_file.run_files import SUFFIXES
 
 _BAR_WIDTH = 8
@@ -38,7 +39,7 @@ def survey(result: Survey, call: Call, done: str = "", advice: str | None = None
         screen.hanging((), f"{done}Resuming {way} would go WRONG. {summary}.", "bold red")
     _table(screen, result.rows)
     inspection = picked.inspection if picked and picked.resumes else None
-    notes = (f for f in inspection.findings if f.is_condition or f.code == unchecked.CODE) if inspection else ()
+    notes = filter(_is_worth_showing, inspection.findings if inspection else ())
     screen.findings([*result.findings, *notes])
     if inspection and result.verdict.resumes:
         text_report.print_exactness(screen, inspection)
@@ -54,6 +55,7 @@ def repair(result: RunRepair, call: Call, words: Sequence[str], dry_run: bool) -
         for verb, names in zip(verbs, (result.repaired, result.set_aside), strict=True)
         if names
     ]
+    sentences += [f"For {description}. " for description in result.rebuilt]
     sentences += [f"Lossy: {loss}. " for loss in dict.fromkeys(result.losses)]
     loaders = (row.inspection.resume.loader for row in result.survey.rows if row.inspection and row.inspection.resume)
     if result.set_aside and not dry_run and any(each.choice.is_custom and not each.progress for each in loaders):
@@ -69,6 +71,11 @@ def repair(result: RunRepair, call: Call, words: Sequence[str], dry_run: bool) -
         "".join(sentences) + undo_hint or "Nothing was changed. ",
         call.line(*words) if sentences and dry_run else None,
     )
+
+
+def _is_worth_showing(finding: Finding) -> bool:
+    """Return whether a finding on the checkpoint that the run goes on from belongs in the report on the run."""
+    return finding.severity is Severity.WARNING or finding.code in (unchecked.CODE, random_state_missing.CODE)
 
 
 def _next_step(result: Survey, call: Call) -> str:

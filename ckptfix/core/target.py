@@ -217,6 +217,7 @@ class WantedProgress:
     fresh: State | None  # A new file must also hold these entries. This is None if nothing supplies them.
     accumulation: int = 1  # The file counts batches, and the optimizer steps once in this many.
     section: str | None = None  # The file has its entries under this key, and the checkpoint's `settings` has those.
+    lacks: str | None = None  # This says what a new file can't have, if that matters to the run.
 
 
 @dataclass(frozen=True)

@@ -292,7 +292,7 @@ Damaged files:
     fault: files
     happened: >-
       When this comes from Trainer's load_from_json, trainer_state.json is empty or cut short. A new one gets the step
-      from the other files, but the log of losses and the record of the best checkpoint are lost.
+      from the other files, and the best checkpoint from the one beside it, but the log of losses is lost.
     type: [ckptfix repair PATH --lossy]
     findings: [file-damaged]
   - texts:

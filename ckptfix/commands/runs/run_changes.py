@@ -1,6 +1,6 @@
 """Run `repair`, `undo` and `clean` on a whole folder of checkpoints."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,6 +29,7 @@ class RunRepair:
     resumes: bool  # Whether the run resumes from `latest` once the repair is done.
     conditions: tuple[Finding, ...]  # What the checkpoint that the run goes on from still needs.
     losses: tuple[str, ...]  # These describe the lossy fixes that it was given.
+    rebuilt: tuple[str, ...]  # These describe the files that were made anew for it.
 
 
 def repair_run(run: Path, target: Target, *, lossy: bool, allow: Collection[str], dry_run: bool) -> RunRepair:
@@ -46,6 +47,7 @@ def repair_run(run: Path, target: Target, *, lossy: bool, allow: Collection[str]
         kept = before.rows[: len(before.rows) - len(to_set_aside)]
         last = before.picked if before.is_named else kept[-1] if kept else None
         repaired, losses, does_last_resume = [], [], bool(last and last.resumes)
+        rebuilt: tuple[str, ...] = ()
         for row in filter(_has_fixes, kept):
             is_last = row is last
             if before.is_outdone(row) and not (is_last and before.is_named):
@@ -60,7 +62,8 @@ def repair_run(run: Path, target: Target, *, lossy: bool, allow: Collection[str]
             repaired += [row.path.name] if change.selection.fixes or change.rolled_back_first else []
             fixes = (finding.fix for finding in change.selection.fixes if finding.fix)
             losses += [fix.description for fix in fixes if fix.safety is Safety.LOSSY]
-            does_last_resume = not change.selection.blockers if is_last else does_last_resume
+            if is_last:
+                does_last_resume, rebuilt = not change.selection.blockers, tuple(_rebuilt(change.selection.fixes))
         to_set_aside = to_set_aside if does_last_resume else []
         for row in () if dry_run else to_set_aside:
             with disk.locked(run) if has_files else nullcontext():
@@ -71,12 +74,18 @@ def repair_run(run: Path, target: Target, *, lossy: bool, allow: Collection[str]
         if (run / disk.HOME).is_dir():
             ages.make_oldest(run / disk.HOME, [row.path for row in after.rows])
         conditions = tuple(finding for finding in after.all_findings if finding.is_condition)
-        return RunRepair(after, tuple(repaired), set_aside, after.verdict.resumes, conditions, tuple(losses))
+        return RunRepair(after, tuple(repaired), set_aside, after.verdict.resumes, conditions, tuple(losses), rebuilt)
     is_picked = last is not None and (bool(to_set_aside) or last.path in before.picks)
     are_names_sound = before.is_named or not any(each.is_error for each in of_names(run_folder.read(run), target))
     conditions = tuple(finding for finding in (last.findings if last else ()) if finding.is_condition)
     resumes = does_last_resume and is_picked and are_names_sound
-    return RunRepair(after, tuple(repaired), set_aside, resumes, conditions, tuple(losses))
+    return RunRepair(after, tuple(repaired), set_aside, resumes, conditions, tuple(losses), rebuilt)
+
+
+def _rebuilt(fixed: Iterable[Finding]) -> Iterator[str]:
+    for finding in fixed:
+        if finding.file and finding.fix and finding.fix.safety is Safety.REBUILT:
+            yield f"{finding.file}: {finding.fix.description}"
 
 
 def _has_fixes(row: Row) -> bool:

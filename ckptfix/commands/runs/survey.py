@@ -235,7 +235,8 @@ def _pick_findings(run: Survey) -> Iterator[Finding]:
         why = "which is lost"
         needs = f"give the command {run.newest_good.path} instead" if run.is_named and run.newest_good else None
     elif row.verdict is Verdict.REPAIRABLE:
-        why, fix = "which needs repair", Fix(Safety.EXACT, "repair it", ())
+        is_rebuilt = any(error.is_error and error.fix and error.fix.safety is Safety.REBUILT for error in row.findings)
+        why, fix = "which needs repair", Fix(Safety.REBUILT if is_rebuilt else Safety.EXACT, "repair it", ())
     else:
         why = "whose repair needs a decision"
         needs = next((error.needs for error in row.findings if error.is_error and error.needs and not error.fix), None)

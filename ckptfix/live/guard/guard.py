@@ -255,7 +255,7 @@ def _refuse_unfinished(folder: Path) -> None:
     """Raise if the save never finished, unless the user named it or the hook chose it, which gives a warm start."""
     is_wanted = latest.is_typed(folder) or folder.resolve() == CHOICE.picked
     if not is_wanted and recognition.is_unfinished(folder, fallback.before(folder)):
-        message = f"the save of {folder} never finished; `ckptfix repair` can make a warm start of it."
+        message = f"the save of {folder} never finished; `ckptfix inspect` says what it lacks."
         raise preparation.DamagedCheckpointError(message)
 
 

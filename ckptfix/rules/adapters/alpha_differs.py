@@ -102,7 +102,8 @@ def flag_of(resume: Resume) -> str | None:
     text, script = resume.target.script_text, resume.loader.script
     if text and "lora_alpha" in text.fixed and "lora_alpha" not in script.spellings:
         return None
-    is_declared = "lora_alpha" in (*(text.flags if text else ()), *script.spellings)
+    declared = (*text.flags, *flag_values.of(resume.target.command).values) if text else ()
+    is_declared = "lora_alpha" in (*declared, *script.spellings)
     is_stock = "lora_alpha" in script.options and not resume.loader.choice.is_custom
     return script.flag("lora_alpha") if is_declared or is_stock else None
 

@@ -33,4 +33,6 @@ def new_progress(resume: Resume, safety: Safety) -> Fix | None:
     for key, caveat in resume.loader.behavior.step_file_caveats.items():
         if edits and key not in edits[0].entries:
             description += f"; {caveat}"
+    if edits and resume.loader.progress and resume.loader.progress.lacks:
+        description += f"; {resume.loader.progress.lacks}"
     return Fix(safety, description, edits) if edits else None

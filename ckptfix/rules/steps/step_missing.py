@@ -1,9 +1,9 @@
 """There is no `trainer_state.json` or `train_state.json`, which is where the trainer reads its step.
 
 transformers' Trainer stops with `FileNotFoundError`. kohya says nothing, and counts its epochs from the start again. A
-new file gets the step that the optimizer, the scheduler and the folder's name give. The Trainer's log of losses and
-its best checkpoint can't be brought back; its batch size and intervals come from the command, `training_args.bin`
-or a checkpoint beside it.
+new file gets the step that the optimizer, the scheduler and the folder's name give. The Trainer's batch size and
+intervals come from the command, `training_args.bin` or a checkpoint beside it, which also tells the best checkpoint so
+far. Its log of losses, this step's evaluation and the count towards early stopping can't be brought back.
 """
 
 from collections.abc import Iterator

@@ -64,7 +64,6 @@ def read(folder: Folder, target: Target) -> Resume | None:
     ranks = 2 if files.FIRST_RANDOM_STATE in folder.files else int(files.RANDOM_STATE in folder.files)
     processes = (target.command and target.command.launch.processes) or ranks or checkpoint.processes or 1
     adapter_config = [saved.config_file] if saved.is_adapter else []
-    sibling_state = {} if files.STATE in checkpoint.settings else trainer_siblings.trainer_state(checkpoint)
     reception = {w: _reception(w, key, saved, target) for w, key in saved.keys.items() if w.key != key}
     loader = Loader(
         choice=Choice(SCRIPT, is_custom=True),
@@ -81,7 +80,7 @@ def read(folder: Folder, target: Target) -> Resume | None:
         adapters=_adapters(saved, target),
         optimizers=(expected.wanted,) if expected else (),
         precision=files.precision(checkpoint, target),
-        progress=WantedProgress(files.STATE, files.STEP, files.new_state(checkpoint, target, sibling_state)),
+        progress=_progress(checkpoint, target),
         scaler_file=state.SCALER if target.libraries.at_least("transformers", 4, 49) else None,
         random_state_file=files.FIRST_RANDOM_STATE if processes > 1 else files.RANDOM_STATE,
         assumptions=tuple(_assumptions(checkpoint, saved, expected)),
@@ -279,6 +278,16 @@ def _unchecked(checkpoint: Checkpoint, saved: SavedWeights, target: Target) -> I
     if not saved.old.is_certain or (not saved.old.keys and old_keys.is_unknown(saved.config or {}, target.libraries)):
         release = target.libraries.describe("transformers")
         yield f"{release} may save this model under keys that its Trainer doesn't load; `ckptfix verify` tells"
+
+
+def _progress(checkpoint: Checkpoint, target: Target) -> WantedProgress:
+    sibling_state = {} if files.STATE in checkpoint.settings else trainer_siblings.trainer_state(checkpoint)
+    fresh, lacks = files.new_state(checkpoint, target, sibling_state), None
+    if fresh and files.BEST in fresh:
+        lacks = "it keeps the best checkpoint so far, without this step's evaluation, and early stopping counts anew"
+    elif checkpoint.settings.get(files.ARGUMENTS, {}).get("metric_for_best_model"):
+        lacks = "it names no best checkpoint, so copy yours elsewhere before rotation deletes it"
+    return WantedProgress(files.STATE, files.STEP, fresh, lacks=lacks)
 
 
 def _assumptions(checkpoint: Checkpoint, saved: SavedWeights, expected: ExpectedOptimizer | None) -> Iterator[str]:

@@ -24,6 +24,8 @@ OPTIMIZER, SCHEDULER, RANDOM_STATE = "optimizer.pt", "scheduler.pt", "rng_state.
 # The RNG state files are numbered if there are several processes.
 RANDOM_STATES, FIRST_RANDOM_STATE = r"rng_state(_\d+)?\.pth", "rng_state_0.pth"
 BATCH, CALLBACKS = "per_device_train_batch_size", "stateful_callbacks"
+BEST = "best_model_checkpoint"
+OF_BEST = (BEST, "best_metric", "best_global_step")
 ADAM_ARGUMENTS = ("adam_beta1", "adam_beta2", "adam_epsilon")
 SCRIPT = replace(
     choice.generic("trainer"),
@@ -223,7 +225,13 @@ def new_state(checkpoint: Checkpoint, target: Target, sibling: State | None = No
             saved[key] = steps
     if target.libraries.at_least("transformers", 4, 41):
         saved[CALLBACKS] = fresh_callbacks(checkpoint)
-    return saved
+    return saved | _best_so_far(sibling, checkpoint.step or 0)
+
+
+def _best_so_far(sibling: State, step: int) -> dict[str, Any]:
+    """Return a sibling's record of the best checkpoint, unless that came after this step. Rotation spares only it."""
+    best = re.search(r"checkpoint-([0-9]{1,18})$", str(sibling.get(BEST)))
+    return {key: sibling[key] for key in OF_BEST if key in sibling} if best and int(best[1]) <= step else {}
 
 
 def fresh_callbacks(checkpoint: Checkpoint) -> State:

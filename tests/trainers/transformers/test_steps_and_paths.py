@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from tests.support import Report, cli, editing
-from tests.trainers.transformers.runs import STATE, kohya, long_ago, resumed, stating, stopped
+from tests.trainers.transformers import train
+from tests.trainers.transformers.runs import MODEL, STATE, kohya, long_ago, resumed, stating, stopped
 
 OUT = Path("out")
 
@@ -105,3 +106,38 @@ def test_a_copy_that_is_the_best_checkpoint_points_at_itself(best, home):
     assert json.loads(Path("new/checkpoint-4", STATE).read_text())["best_model_checkpoint"] == str(
         Path(home, best).absolute()
     )
+
+
+BEST = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True, "greater_is_better": True}
+
+
+def past_its_best():
+    """Return the last checkpoint of a run whose best is its first, since it takes a high loss for good."""
+    train.finish("out", train.model(), max_steps=4, **BEST)
+    assert json.loads(Path("out/checkpoint-4", STATE).read_text())["best_model_checkpoint"] == "out/checkpoint-2"
+    return Path("out/checkpoint-4")
+
+
+def test_a_rebuilt_state_keeps_the_best_checkpoint_from_rotation():
+    (past_its_best() / STATE).unlink()
+    assert "best checkpoint so far" in " ".join(cli("repair", "out").output.split())
+    train.finish("out", train.model(), True, max_steps=8, save_total_limit=2, **BEST)
+    assert sorted(path.name for path in Path("out").glob("checkpoint-*")) == ["checkpoint-2", "checkpoint-8"]
+
+
+def test_a_rebuilt_state_that_knows_no_best_checkpoint_says_so():
+    (past_its_best() / STATE).unlink()
+    Path("out/checkpoint-2", STATE).unlink()
+    assert "names no best checkpoint" in " ".join(cli("inspect", "out/checkpoint-4").output.split())
+
+
+@pytest.mark.parametrize("spoil", [Path.unlink, lambda file: file.write_bytes(file.read_bytes()[:1000])])
+def test_a_best_checkpoint_without_sound_weights_is_named_and_can_be_forgotten(spoil):
+    folder = past_its_best()
+    assert Report("inspect", folder).codes == set()
+    spoil(Path("out/checkpoint-2", MODEL))
+    assert "best-missing" in cli("inspect", "out").output
+    assert Report("repair", folder, "--lossy").finding("best-missing")["fixed"]
+    run = train.trainer("out", train.model(), max_steps=6, **BEST)
+    run.train(str(folder))
+    assert run.state.best_model_checkpoint == "out/checkpoint-6"
