@@ -143,7 +143,10 @@ def check_exportable(lora: Lora, base: str | None) -> None:
         )
         raise RefusalError("weights-not-finite", message, "export an earlier checkpoint")
     if base and (misfit := base_models.misfit(lora, export_source.base_shapes(base), base)):
-        raise RefusalError("base-differs", misfit, "give the --base that it was trained on")
+        needs = (
+            "give the --base that it was trained on, or if the script changes its layers, use --to peft and no --base"
+        )
+        raise RefusalError("base-differs", misfit, needs)
 
 
 def with_header(written: Written, old_header: Mapping[str, str], model: BaseModel) -> Written:

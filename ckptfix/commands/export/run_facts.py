@@ -24,6 +24,7 @@ from ckptfix.targets import TargetOptions, base_model
 from ckptfix.targets import diffusers_scripts as stock
 from ckptfix.trainers import reading, recognition
 
+_ALPHA_FLAGS = {"lora_alpha": 0, "network_alpha": 0, "adapter_alpha": 0, "alpha": 1}
 _RSLORA = re.compile(r"(lora_)?(use_)?rs_?lora")
 _SWITCH = {"true": True, "1": True, "false": False, "0": False}
 
@@ -106,9 +107,11 @@ def _recorded_settings(checkpoint: Checkpoint) -> State:
 
 
 def _logged_alpha(start: Start) -> float | None:
-    with suppress(ValueError):
-        if 0 < (alpha := float(start.flags.get("lora_alpha") or "")) < 1e18:
-            return alpha
+    """Return the alpha among the logged arguments. A bare `alpha` of 1 or less more often weighs a loss."""
+    for flag, least in _ALPHA_FLAGS.items():
+        with suppress(ValueError):
+            if least < (alpha := float(start.flags.get(flag) or "")) < 1e18:
+                return alpha
     return None
 
 

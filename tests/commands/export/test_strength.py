@@ -108,3 +108,9 @@ def test_final_weights_whose_logs_leave_the_scale_open_are_not_rebuilt(tmp_path)
     _, folder = trained(tmp_path, "mine", "lora_alpha: 16")
     report = Report("rebuild", final_weights(folder), "--output", tmp_path / "elsewhere/checkpoint-2")
     assert (report.exit_code, "alpha-unknown" in report.codes, (tmp_path / "elsewhere").exists()) == (1, True, False)
+
+
+@pytest.mark.parametrize(("logged", "exit_code"), [("network_alpha: 16", 1), ("alpha: 16", 1), ("alpha: 0.5", 0)])
+def test_an_alpha_that_is_logged_under_another_name_is_not_passed_over(tmp_path, logged, exit_code):
+    _, folder = trained(tmp_path, "mine", logged)
+    assert Report("export", folder, "--to", "diffusers", "--output", tmp_path / "out").exit_code == exit_code
