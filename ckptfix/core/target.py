@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
+from pathlib import Path
 
 from ckptfix.core.behavior import Behavior, Releases
 from ckptfix.core.checkpoint import Checkpoint, Name, OptimizerKind, State, Weight
@@ -289,6 +290,7 @@ class Loader:
     unread: frozenset[str] = frozenset()  # These files describe the run, but it loads without them.
     # Without one of these files it says nothing, and starts that part again. Each maps to the part's name.
     starts_afresh: Mapping[str, str] = field(default_factory=dict)
+    previous: Path | None = None  # This is the save before, where the folders' names have more than a number in them.
     picked: str | None = None  # If the folder holds the weights of several saves, this is the one to go on from.
     shadows: frozenset[str] = frozenset()  # It would load these files in place of the weights.
     lacking: tuple[str, ...] = ()  # Its model is known to have these keys, but they were not saved.

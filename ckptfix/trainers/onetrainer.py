@@ -72,6 +72,7 @@ def read(folder: Folder, target: Target) -> Resume | None:
         trained=frozenset(w.name for w in weights if w.name and w.file == _LORA and w.name.part != "alpha"),
         required=weight_files,
         starts_afresh={_OPTIMIZER: "the optimizer"} | ({_EMA: "the EMA"} if has_ema or _EMA in folder.files else {}),
+        previous=previous,
         optimizers=(foreign_optimizers.wanted(_OPTIMIZER, optimizers.get(_OPTIMIZER)),),
         progress=WantedProgress(
             _META, "global_step", _progress_by_name(name, settings, previous), accumulation, _PROGRESS

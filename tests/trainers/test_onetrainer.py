@@ -87,3 +87,11 @@ def test_nan_moments_are_left_to_onetrainer_to_start_again(backup):
 def test_a_folder_that_onetrainer_would_take_for_its_last_backup_is_named(backup):
     backup.with_name("old").mkdir()
     assert Report("inspect", backup.parent).finding("latest-fails")["file"] == "old"
+
+
+@pytest.mark.parametrize(("file", "code", "exit_code"), [(LORA, "state-mixed", 1), (EMA, "unchecked", 0)])
+def test_a_file_of_the_backup_before_is_named(backup, file, code, exit_code):
+    shutil.copy(backup.with_name(BACKUPS[0]) / file, backup / file)
+    report = Report("inspect", backup)
+    assert any(found["code"] == code and BACKUPS[0] in found["message"] for found in report["findings"])
+    assert (report.exit_code, Report("inspect", backup.with_name(BACKUPS[0])).exit_code) == (exit_code, 0)

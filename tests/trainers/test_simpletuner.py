@@ -113,3 +113,9 @@ def test_lycoris_weights_are_weights(folder):
 def test_another_scripts_training_state_is_not_taken_for_simpletuners(healthy):
     (healthy / STATE).write_text('{"step": 2}')
     assert "SimpleTuner" not in Report("inspect", healthy)["checkpoint"]["kind"]
+
+
+def test_the_ema_of_the_save_before_is_found(folder):
+    shutil.copy(folder.with_name("checkpoint-2") / EMA, folder / EMA)
+    assert Report("inspect", folder).finding("state-mixed")["file"] == EMA
+    assert Report("inspect", folder.with_name("checkpoint-2")).exit_code == 0

@@ -106,6 +106,17 @@ def after_read(read: Callable[..., Any], listener: Callable[[Path, BaseException
     aliases.replace_everywhere({read: reported})
 
 
+def after_weights_load(listener: Callable[[torch.nn.Module], None]) -> None:
+    """Call `listener` with each module after its `load_state_dict`."""
+
+    def reported(module: torch.nn.Module, real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = real(*args, **kwargs)
+        listener(module)
+        return result
+
+    patching.wrap(torch.nn.Module, "load_state_dict", reported)
+
+
 def _path_of(file: Any) -> Path | None:
     name = file if isinstance(file, str | os.PathLike) else getattr(file, "name", None)
     return Path(os.fsdecode(name)).absolute() if isinstance(name, str | os.PathLike) else None

@@ -72,6 +72,11 @@ class OwnSaves:
             ):
                 self._listen()  # The script may open this file for a new save before its first step.
 
+    def loaded(self, module: Any) -> None:
+        if not self._is_yielding():
+            with stops.attempting("the script's load"):
+                self._read.note_weights(module)
+
     def stepping(self, optimizer: Any, *, has_closure: bool) -> None:
         if self._deleted:
             self._settle_deletions(optimizer)

@@ -111,7 +111,12 @@ def _listen_to_torch() -> None:
         if not (_PROCESS.has_stepped and torch_api.is_compiling()):  # A compiled step is broken up only once.
             torch_api.eager(note_step)(optimizer, has_closure)
 
+    def loaded(module: torch.nn.Module) -> None:
+        if not _PROCESS.has_stepped:
+            _own_saves().loaded(module)
+
     torch_api.before_step(step)
+    torch_api.after_weights_load(loaded)
     _listen_to_files(torch, "load", "save")
 
 

@@ -5,7 +5,7 @@ tensor by tensor, and nothing that the script loaded is kept alive.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,8 @@ from ckptfix.trainers.one_file import parts as in_file
 
 _SCALER = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)  # The first came with torch 2.3.
 _BATCHES = "num_batches_tracked"
+_LONGEST_LIST = 1024
+_LEAST_SIMILARITY = 0.5  # A weight that was initialised again has less, and one that was clipped or rescaled has more.
 _HEAD = 8  # A live tensor is looked up among the saved ones by this many of its first values.
 
 
@@ -73,15 +75,18 @@ class ReadFile:
         return is_backup or any(self.path.parent.glob("optimizer*.*"))
 
 
-def compare(optimizer: Any, files: Sequence[ReadFile], of_save: Sequence[ReadFile], *, is_first: bool) -> Comparison:
+def compare(
+    optimizer: Any, files: Sequence[ReadFile], of_save: Sequence[ReadFile], heads: Mapping[int, str], *, is_first: bool
+) -> Comparison:
     """Compare an optimizer that is about to take its first step, and what goes with it, with the files of a save.
 
     `files` are all that were loaded, since a weight may rightly come from another. What this optimizer doesn't train
-    is looked at only if it `is_first` to step, since a step may have changed it.
+    is looked at only if it `is_first` to step, since a step may have changed it. `heads` has the `head_of` each
+    weight just after its load, by its id.
     """
     result = Comparison([file.path for file in of_save])
     _compare_optimizer(result, optimizer, of_save)
-    _compare_weights(result, optimizer, files, of_save)
+    _compare_weights(result, optimizer, files, of_save, heads)
     _compare_scheduler(result, optimizer, of_save)
     if is_first and not (result.differences or result.not_compared):
         result.not_compared += [*_models_not_seen(of_save), *_statistics_not_seen(of_save), *_scalers_not_seen(of_save)]
@@ -109,7 +114,7 @@ def _keeps_no_state(optimizer: Any) -> bool:
 
 
 def _compare_weights(
-    result: Comparison, optimizer: Any, files: Sequence[ReadFile], of_save: Sequence[ReadFile]
+    result: Comparison, optimizer: Any, files: Sequence[ReadFile], of_save: Sequence[ReadFile], heads: Mapping[int, str]
 ) -> None:
     """Look for each trained weight among the saved tensors. With a history, one without it may be new or frozen."""
     held = [parameter for parameter in describing.parameters([optimizer]) if parameter.requires_grad]
@@ -121,14 +126,30 @@ def _compare_weights(
     saved = _Index([tensor for file in files for tensor in _weights_in(file)])
     shapes = {tensor.shape for file in of_save for tensor in _weights_in(file)}
     absent = [parameter for parameter in trained if not any(saved.equal_to(parameter))]
+    absent = [parameter for parameter in absent if not _is_saved_as_numbers(parameter, of_save)]
     has_weights = [file.path.name for file in of_save if any(_weights_in(file))]
     if not absent:
         result.equal.append(f"the files hold its {count(len(trained), 'trained weight')}")
+    elif all(saved.was_source_of(parameter, heads.get(id(parameter))) for parameter in absent):
+        result.not_compared.append(f"{count(len(absent), 'trained weight')} that the script loaded, and then changed")
     elif wrong := [parameter for parameter in absent if tuple(parameter.shape) in shapes]:
         message = f"{len(wrong):,} of {count(len(trained), 'trained weight')} are not those of {listed(has_weights)}"
         result.differences.append(Difference("weights-not-restored", message))
     else:
         result.not_compared.append(f"{count(len(absent), 'trained weight')} that no loaded file has the shape of")
+
+
+def head_of(live: torch.Tensor) -> str:
+    return tensors.digest([live], _HEAD)
+
+
+def _is_saved_as_numbers(live: torch.Tensor, files: Sequence[ReadFile]) -> bool:
+    """Return whether a small weight is in a file as a Python number or a list, as a learned temperature may be."""
+    if live.numel() > _LONGEST_LIST:
+        return False
+    dicts = (item for file in files for _, item in [((), file.value), *in_file.dicts_in(file.value)])
+    plain = [item for each in dicts if isinstance(each, dict) for item in each.values() if type(item) in (float, list)]
+    return live.tolist() in plain or (live.numel() == 1 and live.item() in plain)
 
 
 def _weights_in(file: ReadFile) -> Iterator[Tensor]:
@@ -147,14 +168,25 @@ class _Index:
 
     def equal_to(self, live: torch.Tensor) -> Iterator[Tensor]:
         """Yield the saved tensors that equal this one, once they are cast to its dtype as loading does."""
+        return (saved for saved in self._with_head(live, head_of(live)) if tensors.equals(live, saved))
+
+    def was_source_of(self, live: torch.Tensor, head: str | None) -> bool:
+        """Return whether a weight was loaded from a saved tensor and still resembles it, as a clipped one does."""
+        for saved in self._with_head(live, head) if head else ():
+            then = next(tensors.pieces(saved)).double()
+            now = live.detach().reshape(-1)[: len(then)].to("cpu", torch.float64)
+            if torch.cosine_similarity(now, then, dim=0) > _LEAST_SIMILARITY:
+                return True
+        return False
+
+    def _with_head(self, live: torch.Tensor, wanted: str) -> list[Tensor]:
         kind = tuple(live.shape), live.dtype
         if kind not in self._by_head:
             self._by_head[kind] = defaultdict(list)
             for tensor in self._by_shape[kind[0]]:
                 head = next(tensors.pieces(tensor))[:_HEAD].to(live.dtype) if tensor.numel else live
                 self._by_head[kind][tensors.digest([head])].append(tensor)
-        alike = self._by_head[kind][tensors.digest([live], _HEAD)]
-        return (saved for saved in alike if tensors.equals(live, saved))
+        return self._by_head[kind][wanted]
 
 
 def _compare_scheduler(result: Comparison, optimizer: Any, files: Sequence[ReadFile]) -> None:

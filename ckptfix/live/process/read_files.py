@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ckptfix.live.process import file_comparison, naming
+from ckptfix.live.process import file_comparison, naming, tensors
 from ckptfix.live.process.file_comparison import Comparison, ReadFile
 from ckptfix.saves import siblings
 from ckptfix.targets import secrets
@@ -26,6 +26,7 @@ class ReadFiles:
         self._earlier: dict[int, Comparison] = {}  # These were made before a write, by the id of their optimizer.
         self.failed: dict[Path, str] = {}  # This has a summary of the error of each.
         self._stamps: dict[Path, tuple[int, int]] = {}
+        self._heads: dict[int, str] = {}  # These identify the values that each weight was last loaded with, by its id.
 
     def __bool__(self) -> bool:
         return bool(self._stamps or self.failed)
@@ -40,6 +41,12 @@ class ReadFiles:
         elif len(self._stamps) < _MOST_FILES:
             with suppress(OSError):
                 self._stamps[path] = _stamp(path)
+
+    def note_weights(self, module: torch.nn.Module) -> None:
+        """Note what a module has just loaded. A script may change its weights again before the first step."""
+        for parameter in filter(tensors.is_plain, torch.nn.Module.parameters(module) if self._stamps else ()):
+            if parameter.requires_grad:
+                self._heads[id(parameter)] = file_comparison.head_of(parameter)
 
     @property
     def paths(self) -> list[Path]:
@@ -71,7 +78,7 @@ class ReadFiles:
         saves = list(filter(self._is_of_save, files))
         if earlier and not set(earlier.paths) <= {file.path for file in saves}:
             return earlier
-        return file_comparison.compare(optimizer, files, saves, is_first=is_first) if saves else None
+        return file_comparison.compare(optimizer, files, saves, self._heads, is_first=is_first) if saves else None
 
 
 def _stamp(path: Path) -> tuple[int, int]:

@@ -29,6 +29,7 @@ def of_torch(module: ModuleType, work: Path) -> None:
     """Send each load and each optimizer step to the watcher."""
     torch_api.after_read(module.load, partial(_note_read, work))
     torch_api.before_write(module.save, partial(_note_write, work))
+    torch_api.after_weights_load(partial(_note_weights, work))
     torch_api.around_steps(lambda optimizer, step: _watcher(work).stepping(optimizer, step))
 
 
@@ -40,6 +41,11 @@ def of_safetensors(module: ModuleType, work: Path) -> None:
 def _note_read(work: Path, path: Path, error: BaseException | None) -> None:
     if torch.utils.data.get_worker_info() is None:  # A data loader's worker has nothing to report.
         _watcher(work).read.note(path, error)
+
+
+def _note_weights(work: Path, module: torch.nn.Module) -> None:
+    if torch.utils.data.get_worker_info() is None:
+        _watcher(work).read.note_weights(module)
 
 
 def _note_write(work: Path, value: Any, _: Path | None) -> None:

@@ -28,7 +28,7 @@ from ckptfix.models.optimizers import lineage, moments
 from ckptfix.models.optimizers.fit import Slot
 from ckptfix.rules import unchecked
 from ckptfix.rules.optimizer import moments_misplaced, state_fixes
-from ckptfix.rules.state import oddities, own_doing, saved_over, several_models, stale_files
+from ckptfix.rules.state import foreign_copies, oddities, own_doing, saved_over, several_models, stale_files
 from ckptfix.rules.state.several_models import Sign
 from ckptfix.rules.steps import counters, step_disputed
 from ckptfix.saves import accelerate_state as state
@@ -62,7 +62,8 @@ def check(resume: Resume) -> Iterator[Finding]:
             yield Finding(CODE, Severity.ERROR, message, file, needs=needs, is_silent=True)
         return
     if resume.reads_values and resume.checkpoint.weights and not resume.checkpoint.sharding:
-        doubts = (doubt for file, doubt in stale_files.doubts(resume) if file not in notes)
+        stale = (*stale_files.doubts(resume), *foreign_copies.doubts(resume))
+        doubts = (doubt for file, doubt in stale if file not in notes)
         yield from map(unchecked.finding, [*notes.values(), *doubts, *oddities.sentences(resume)])
 
 
@@ -77,6 +78,7 @@ def _signs(resume: Resume) -> Iterator[Sign | None]:
         yield from several_models.signs(checkpoint)
     if resume.reads_values:
         yield from stale_files.signs(resume)
+        yield from foreign_copies.signs(resume)
 
 
 def _has_other_weights(resume: Resume) -> bool:

@@ -28,6 +28,10 @@ def true_step(checkpoint: Checkpoint) -> int | None:
         possible = _steps_by_scheduler(checkpoint, position, taken)
         if taken not in possible and recorded not in possible:  # The optimizer began at the last resume.
             return possible[0] if len(possible) == 1 else None
+    if not taken and recorded and position and position > recorded:  # The optimizer is lost, or has begun again.
+        possible = _steps_by_scheduler(checkpoint, position, recorded)
+        if recorded not in possible:
+            return possible[0] if len(possible) == 1 else None
     steps = (steps for steps in (recorded, named, taken) if steps and steps >= (taken or 0))
     scheduled = next((candidate for candidate in steps if position and position % candidate == 0), position)
     return step_counts.decide(recorded, named, taken, scheduled, is_fp16=is_fp16)

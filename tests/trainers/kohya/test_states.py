@@ -154,3 +154,12 @@ def test_a_spoiled_lora_file_beside_a_sound_state_is_named_in_the_run(code):
             next(tensor for key, tensor in tensors.items() if "lora_up" in key).fill_(torch.nan)
     report = Report("inspect", run)
     assert (report.exit_code, report.finding(code)["file"]) == (0, file.name)
+
+
+def test_the_step_of_a_resumed_run_is_found_without_its_optimizer(folder):
+    stating(NOTE, current_step=4, current_epoch=2)(folder)
+    with_notes(folder, num_batches_per_epoch=4, epoch=2)
+    with editing(folder / "scheduler.bin") as scheduler:
+        scheduler["last_epoch"] = 8
+    (folder / "optimizer.bin").unlink()
+    assert Report("inspect", folder).finding("step-misrecorded")["message"].endswith("had reached 8")

@@ -35,6 +35,12 @@ def main(words=None):
             step = saved["step"]
     if args.habit == "resets-rate":
         optimizer.param_groups[0]["lr"] = 0.01
+    if args.habit == "clips":
+        model[0].weight.data.clamp_(-0.2, 0.2)
+    if args.habit == "initialises-again":
+        model[0].reset_parameters()
+    if args.habit == "takes-a-list":
+        model[2].bias.data.copy_(torch.tensor(saved["bias"]))
     if args.habit == "copies-model":
         model = copy.deepcopy(model)
     args.out.mkdir(exist_ok=True)

@@ -72,6 +72,7 @@ def test_a_script_may_dump_its_nan_state_to_look_at(out, command, forks):
         ("saves-first", "resumed from ckpt_4.pt"),
         ("resets-rate", "the learning rate, which is NOT the saved one"),
         ("no-model", "4 of 4 trained weights are not those of ckpt_4.pt"),
+        ("clips", "Not confirmed: 1 trained weight that the script loaded, and then changed"),
         ("copies-model", "the optimizer steps with no gradient"),
         ("no-scheduler", "the scheduler is at 0, and was saved at 4"),
     ],

@@ -158,6 +158,8 @@ def test_verify_without_the_script_steps_the_saved_optimizer_on_stand_ins(out):
     [
         ([], None),
         (["--habit", "saves-first"], None),
+        (["--habit", "clips"], None),
+        (["--habit", "initialises-again"], "weights-not-restored"),
         (["--habit", "no-model"], "weights-not-restored"),
         (["--habit", "no-optimizer"], "moments-not-restored"),
         (["--habit", "no-scheduler"], "state-not-restored"),
@@ -169,6 +171,12 @@ def test_verify_by_the_script_compares_what_it_has_loaded(out, command, forks, f
     report = Report.of(done.report, done.status)
     errors = [finding["code"] for finding in report["findings"] if finding["severity"] == "error"]
     assert (report.exit_code, errors, contents(out)) == (int(bool(code)), [code] if code else [], before)
+
+
+def test_verify_finds_a_weight_that_is_saved_as_python_numbers(out, command, forks):
+    with editing(out / "ckpt_4.pt") as saved:
+        saved["bias"] = [0.25, 0.5]
+    assert forks("verify", "--json", out / "ckpt_4.pt", *command, "--habit", "takes-a-list").status == 0
 
 
 def test_verify_names_the_parts_that_the_script_seems_not_to_load(out, command, forks):
