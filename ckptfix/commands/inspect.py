@@ -8,10 +8,17 @@ from ckptfix.commands.paths import Place, locate_resumed
 from ckptfix.core.findings import Finding, Severity, Verdict, verdict_of
 from ckptfix.core.target import Resume, Target
 from ckptfix.rules import laws
-from ckptfix.rules.files import backups_remain, backups_uploaded, file_misnamed, files_misplaced, interrupted
-from ckptfix.saves import misplaced
+from ckptfix.rules.files import (
+    backups_remain,
+    backups_uploaded,
+    file_misnamed,
+    files_misplaced,
+    interrupted,
+    save_unfinished,
+)
+from ckptfix.saves import misplaced, run_names, torn
 from ckptfix.store import copy, disk, journal, rollback
-from ckptfix.trainers import reading, registry
+from ckptfix.trainers import reading, recognition, registry
 
 
 @dataclass(frozen=True)
@@ -53,7 +60,10 @@ def inspect_place(place: Place, target: Target, *, quick: bool = False, step: in
         return Inspection(place.path, target, (interrupted.copy(),))
     if rollback.is_interrupted(journals):
         return Inspection(place.path, target, (interrupted.in_place(),))
-    if not place.is_lone and (inner := misplaced.nested(place.folder)):
+    inner = None if place.is_lone else misplaced.nested(place.folder)
+    if not place.is_lone and _is_saved_over(save := inner or place.folder):
+        return Inspection(place.path, target, (save_unfinished.beside_whole_copy(save),))
+    if inner:
         return Inspection(place.path, target, (files_misplaced.nested(place.folder, inner),))
     if not place.is_lone and (archive := misplaced.packed(place.folder)):
         return Inspection(place.path, target, (files_misplaced.packed(archive),))
@@ -63,6 +73,12 @@ def inspect_place(place: Place, target: Target, *, quick: bool = False, step: in
         size = sum(file.lstat().st_size for home in leftovers if home.is_dir() for file in disk.listing(home).values())
         inspection = replace(inspection, findings=_by_severity(*inspection.findings, interrupted.leftovers(size)))
     return inspection.with_backups() if journals else inspection
+
+
+def _is_saved_over(folder: Path) -> bool:
+    """Return whether a folder such as `last` is an unfinished save, and the hook has kept what it held before."""
+    is_numbered = run_names.position(folder) is not None or recognition.has_reused_name(folder)
+    return not is_numbered and torn.whole_copy(folder) is not None
 
 
 def inspect_files(

@@ -4,6 +4,8 @@ docs/safety.md describes the format, which is a released one. Its version is in 
 """
 
 import shutil
+import time
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -35,32 +37,36 @@ def listing(run: Path) -> list[Path]:
     ]
 
 
-def put(checkpoint: Path) -> Path:
-    """Set a checkpoint aside and return its new path.
+def put(checkpoint: Path, name: str | None = None) -> Path:
+    """Set a checkpoint aside, under another `name` if that is given, and return its new path.
 
     Each goes into a separate numbered folder, since the run may save under the same name again.
     """
     number = max((int(folder.parent.name) for folder in listing(checkpoint.parent)), default=0) + 1
-    destination = _home(checkpoint.parent) / f"{number:04}" / checkpoint.name
+    destination = _home(checkpoint.parent) / f"{number:04}" / (name or checkpoint.name)
     disk.move(checkpoint, destination)
     return destination
 
 
-def check_restorable(run: Path) -> None:
-    """Raise if a set-aside checkpoint has the same name as something in the run, or as another set-aside one."""
+def check_restorable(run: Path, in_the_way: Collection[Path] = ()) -> None:
+    """Raise if a set-aside checkpoint has the name of another, or of something in the run that isn't `in_the_way`."""
     folders = listing(run)
     for folder in folders:
-        if disk.exists(run / folder.name) or sum(other.name == folder.name for other in folders) > 1:
+        is_taken = disk.exists(run / folder.name) and run / folder.name not in in_the_way
+        if is_taken or sum(other.name == folder.name for other in folders) > 1:
             raise CkptfixError(
                 f"{folder.name} was set aside and has been saved again since. Move one of them away first; "
                 f"the one that was set aside is {folder}"
             )
 
 
-def restore(run: Path) -> None:
-    """Move every set-aside checkpoint back into the run."""
-    check_restorable(run)
-    for folder in listing(run):
+def restore(run: Path, in_the_way: Collection[Path] = ()) -> None:
+    """Move every set-aside checkpoint back into the run. The unfinished saves `in_the_way` are set aside for them."""
+    check_restorable(run, in_the_way)
+    folders = listing(run)
+    for save in in_the_way:
+        put(save, f".{save.name}.unfinished-{time.time_ns()}")  # No trainer lists it, should a later undo restore it.
+    for folder in folders:
         disk.move(folder, run / folder.name)
     _remove_empty_folders(_home(run))
 

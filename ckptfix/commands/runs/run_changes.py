@@ -14,6 +14,7 @@ from ckptfix.core.findings import Finding, Safety, Verdict
 from ckptfix.core.target import Target
 from ckptfix.formats import scan
 from ckptfix.rules.run import latest_fails, resumes_elsewhere
+from ckptfix.saves import torn
 from ckptfix.store import ages, aside, disk, journal
 from ckptfix.store.fingerprints import Cache
 from ckptfix.trainers import pipeline, run_folder
@@ -115,8 +116,10 @@ def has_backups_of_run(path: Path) -> bool:
 
 def undo_run(run: Path, *, dry_run: bool) -> Undo:
     """Undo the changes to every checkpoint of a run, and bring back those that were set aside."""
-    aside.check_restorable(run)
-    set_aside, folders = aside.listing(run), _changed_folders(run)
+    set_aside = aside.listing(run)
+    unfinished = [run / kept.name for kept in set_aside if torn.whole_copy(run / kept.name)]
+    aside.check_restorable(run, unfinished)
+    folders = _changed_folders(run)
     known: Cache = {}
     # The dry run comes first, so that no checkpoint is undone unless all can be.
     undone = [undo.undo(path, dry_run=True, known=known) for path in folders]
@@ -124,7 +127,7 @@ def undo_run(run: Path, *, dry_run: bool) -> Undo:
         for path in folders:
             undo.undo(path, known=known)
         with disk.locked(run):
-            aside.restore(run)
+            aside.restore(run, unfinished)
     restored = [_in_run(result.path, name) for result in undone for name in result.restored]
     removed = tuple(_in_run(result.path, name) for result in undone for name in result.removed)
     repairs = sum(result.repairs for result in undone) + len(set_aside)

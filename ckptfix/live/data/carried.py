@@ -1,6 +1,7 @@
 """Find the variables that a script carries from one step to the next, trains with, and starts afresh at a resume."""
 
 import ast
+import re
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -8,8 +9,10 @@ from typing import Any, NamedTuple
 from ckptfix.live.data import frames
 from ckptfix.live.data.loops import Loop
 
+_PLAIN = (int, float, bool, str)
 _TRAINING_CALLS = ("backward", "step")  # The arguments of these decide the gradients, or a scheduler's next rate.
 _GROWING_CALLS = ("append", "extend")
+_STARTING_CALL = re.compile(r"(^|_)(zeros|ones|full|empty|init|initial|reset)(_|$)")  # As of an RNN's hidden state.
 
 
 class _Write(NamedTuple):
@@ -39,6 +42,44 @@ def lost(loop: Loop, *, is_over: bool) -> list[str]:
     ]
 
 
+def switched(loop: Loop) -> list[str]:
+    """Return the plain settings that the script trains with, sets only at certain steps or epochs, and has changed."""
+    frame = frames.running(loop.code)
+    statement = frame and frames.statement_of(frame)
+    if not (frame and statement):
+        return []
+    values = frames.variables(frame)
+    settings = _switched(statement.scope, loop.line).items()
+    return [name for name, first in settings if type(values.get(name)) in _PLAIN and values[name] != first]
+
+
+@lru_cache(maxsize=8)
+def _switched(scope: ast.AST, line: int) -> dict[str, object]:
+    """Return the first value of each variable that the loops around this line set only under a test such as `==`."""
+    around, writes = _loops_around(scope, line), list(_writes(scope))
+    parts = set(ast.walk(around[0])) if around else set()
+    tests = (node for node in parts if isinstance(node, ast.If) and _is_for_one_moment(node.test))
+    now_and_then = {part for test in tests for statement in test.body for part in ast.walk(statement)}
+    found: dict[str, object] = {}
+    for name in sorted(_trained_with(around[0], writes)) if around else ():
+        own = [write for write in writes if write.name == name]
+        inside = [write for write in own if write.node in parts]
+        match [write.value for write in own if write.node not in parts]:
+            case [ast.Constant(first)] if inside and all(write.node in now_and_then for write in inside):
+                found[name] = first
+    return found
+
+
+def _is_for_one_moment(test: ast.expr) -> bool:
+    return isinstance(test, ast.Compare) and isinstance(test.ops[0], ast.Eq | ast.In)
+
+
+def _loops_around(scope: ast.AST, line: int) -> list[ast.For | ast.While]:
+    """Return the loops that hold this line, the outermost first."""
+    loops = (node for node in ast.walk(scope) if isinstance(node, ast.For | ast.While))
+    return [node for node in loops if node.lineno <= line <= (node.end_lineno or 0)]
+
+
 def _has_changed(value: Any, first_value: object) -> bool:
     if value is None or type(value) is float:
         return value != first_value
@@ -47,17 +88,16 @@ def _has_changed(value: Any, first_value: object) -> bool:
 
 @lru_cache(maxsize=8)
 def _carried(scope: ast.AST, line: int) -> list[_Carried]:
-    """Return the variables that a loop around this line reads before it writes, and that are constants before it."""
-    loops = [node for node in ast.walk(scope) if isinstance(node, ast.For | ast.While)]
-    around = [node for node in loops if node.lineno <= line <= (node.end_lineno or 0)]  # The outermost comes first.
-    writes, found = list(_writes(scope)), []
+    """Return the variables that a loop around this line reads before it writes, and that start afresh before it."""
+    around, writes, found = _loops_around(scope, line), list(_writes(scope)), []
     for name in sorted(_trained_with(around[0], writes)) if around else ():
         for loop in around:
             parts = set(ast.walk(loop))
             inside = [write for write in writes if write.name == name and write.node in parts]
             outside = [write.value for write in writes if write.name == name and write.node not in parts]
-            if inside and outside and all(map(_is_constant, outside)) and _is_read_first(loop, inside):
-                found.append(_Carried(name, ast.literal_eval(ast.unparse(outside[-1])), loop is not around[0]))
+            if inside and outside and all(map(_is_fresh, outside)) and _is_read_first(loop, inside):
+                first_value = outside[-1].value if isinstance(outside[-1], ast.Constant) else None
+                found.append(_Carried(name, first_value, loop is not around[0]))
                 break
     return found
 
@@ -99,8 +139,16 @@ def _is_read_first(loop: ast.AST, writes: list[_Write]) -> bool:
     return first.reads_itself or is_read_before or first.name in _read(first.value)
 
 
-def _is_constant(value: ast.AST) -> bool:
-    return isinstance(value, ast.Constant) or (isinstance(value, ast.List) and not value.elts)
+def _is_fresh(value: ast.AST) -> bool:
+    """Return whether an expression gives a first value, which owes nothing to a checkpoint."""
+    match value:
+        case ast.List(items) | ast.Tuple(items):
+            return all(map(_is_fresh, items))
+        case ast.Call(ast.Attribute(inner, "to" | "cuda")):
+            return _is_fresh(inner)
+        case ast.Call(ast.Name(name) | ast.Attribute(attr=name)):
+            return bool(_STARTING_CALL.search(name))
+    return isinstance(value, ast.Constant)
 
 
 def _stored(target: ast.AST) -> list[str]:

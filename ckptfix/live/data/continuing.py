@@ -35,6 +35,7 @@ class Outcome:
     obstacle: str | None = None
     caveats: list[str] = field(default_factory=list)
     was_next_batch_compared: bool = False
+    was_step_compared: bool = False
 
 
 class Continuation:

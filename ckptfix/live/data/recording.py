@@ -17,6 +17,7 @@ from ckptfix.live.data.passes import Passes
 
 _PATIENCE = 20.0  # The rank that saves waits this many seconds for another rank to finish the same step.
 _SEVERAL = "the script takes several batches for one backward pass"
+_CUT_SHORT = "the script ended its epoch before that batch, and if it resumes with the next, its order may differ"
 _CHANGES = "the script changes its dataset as it trains, which it may not do alike again"
 
 
@@ -179,6 +180,8 @@ class Recorder:
         yield from unsaved.reasons(epoch.loop.code) if epoch.loop else ()
         for name in carried.lost(epoch.loop, is_over=epoch.is_over)[:1] if epoch.loop else ():
             yield f"the script carries `{name}` from step to step and trains with it, and a resume starts it afresh"
+        for name in carried.switched(epoch.loop)[:1] if epoch.loop else ():
+            yield f"the script has changed `{name}` at an earlier step or epoch, and a resume may start it afresh"
         yield from self._since_save(is_mid_batch=self._passes.are_unfinished)
         loader = self._loader and self._loader()
         if loader is not None and not epoch.was_dataset_changed and has_dataset_changed(loader):
@@ -225,11 +228,13 @@ class Recorder:
         return any(loader is not own for loader in (*FOLLOWING.persistent.values(), *FOLLOWING.started_before.values()))
 
     def _with_next_epoch(self, position: Position) -> Position:
-        """Add to a position at an epoch's end how the next epoch has begun, for a resume to be compared with."""
+        """If the step after a save began an epoch, add how it began, for a resume to be compared with."""
         index, epoch = self._exchange.rank, self.epoch
         own = position.ranks[index]
-        if not (position.loop and own.place and own.place.is_over and epoch and epoch is not self._saved_epoch):
+        if not (position.loop and own.place and epoch and epoch is not self._saved_epoch):
             return position
+        if not own.place.is_over:
+            return replace(position, loop=replace(position.loop, doubts=position.loop.doubts or _CUT_SHORT))
         own = replace(own, place=replace(own.place, next_batch=epoch.first_batch))
         loop = replace(position.loop, doubts=position.loop.doubts or (_CHANGES if epoch.was_dataset_changed else ""))
         return replace(position, ranks=(*position.ranks[:index], own, *position.ranks[index + 1 :]), loop=loop)

@@ -121,6 +121,7 @@ class Tracker:
             if outcome.obstacle:
                 self._drop_gradients(continuation)
             elif (recorded := continuation.position.next_step) and not (outcome.caveats or self._exchange.rank):
+                outcome.was_step_compared = True
                 outcome.caveats += filter(
                     None, [step_marks.difference(recorded, step_marks.of(self._accelerator, loss))]
                 )

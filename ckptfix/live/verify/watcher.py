@@ -43,6 +43,8 @@ def _note_position(proof: Proof, outcome: Outcome) -> None:
     checked = "samples and values" if outcome.was_next_batch_compared else "order of samples"
     proof.proved.append(f"under the hook the data goes on {outcome.where}, with the recorded {checked}")
     proof.not_proved += [f"an exact resume: {caveat}" for caveat in outcome.caveats]
+    if not (outcome.caveats or outcome.was_step_compared):
+        proof.not_proved.append("any state that the script never saves, since no later step is recorded to compare")
 
 
 class Watcher:

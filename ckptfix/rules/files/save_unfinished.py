@@ -2,15 +2,25 @@
 
 Each file is sound, and the mix would load. Only the hook's record shows it. Go back to another checkpoint. To resume
 from the mix anyway, delete the `record-v*` folders in its `.ckptfix`.
+
+If the script deleted the folder before its save, the hook has kept it, and `ckptfix undo RUN` brings it back.
 """
 
+import shlex
 from collections.abc import Iterator
+from pathlib import Path
 
 from ckptfix.core.findings import Finding, Severity
 from ckptfix.core.target import Resume
 from ckptfix.core.wording import listed
 
 CODE = "save-unfinished"
+
+
+def beside_whole_copy(folder: Path) -> Finding:
+    """Return the error for an unfinished save that took the name of a checkpoint which the hook has set aside."""
+    message = f"the save of {folder.name} was cut short, and the hook has kept the {folder.name} before it"
+    return Finding(CODE, Severity.ERROR, message, needs=f"ckptfix undo {shlex.quote(str(folder.parent))}")
 
 
 def check(resume: Resume) -> Iterator[Finding]:

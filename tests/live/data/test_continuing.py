@@ -232,6 +232,12 @@ def test_a_validation_that_draws_from_a_generator_before_that_is_restored_is_tol
     assert "a validation may have drawn from `dataset.transforms" in capsys.readouterr().err
 
 
+def test_inspect_says_if_the_script_ended_its_epoch_before_the_next_batch(train):
+    train("--loop", "capping_its_epochs", "--stop_at", 5)
+    assert "ended its epoch before" in str(support.Report("inspect", "out/checkpoint-3")["checkpoint"]["data"])
+    assert "ended its epoch before" not in str(support.Report("inspect", "out/checkpoint-2")["checkpoint"]["data"])
+
+
 def test_a_rate_that_is_changed_after_the_save_is_told_of(train, capsys):
     train("--loop", "decaying_after_its_save", "--stop_at", 7)
     assert not support.Report("inspect", "out/checkpoint-7")["checkpoint"]["data"]["exact"]
@@ -245,6 +251,8 @@ def test_a_rate_that_is_changed_after_the_save_is_told_of(train, capsys):
         ("mining_hard_samples", 7, "changed its sampler's weights"),
         ("changing_its_decay_after_an_epoch", 10, "['weight_decay']` after its save"),
         ("mixing_with_the_batch_before", 7, "carries `before` from step to step"),
+        ("carrying_a_hidden_state", 7, "carries `hidden` from step to step"),
+        ("growing_at_one_step", 7, "has changed `size` at an earlier step"),
         ("scheduling_by_the_epochs_loss", 7, "carries `total` from step to step"),
         ("capping_its_epochs", 7, "works out that it is in epoch 1, after a save in 2"),
         ("for_three_more_epochs", 7, "counts its epochs anew, so its length"),

@@ -276,6 +276,25 @@ def mixing_with_the_batch_before(run):
             run.train(batch)
 
 
+def carrying_a_hidden_state(run):
+    for _epoch in run.epochs():
+        hidden = torch.zeros(())
+        for batch in run.loader:
+            hidden = run.model(batch["x"] + hidden.detach()).mean()
+            run.accelerator.backward(hidden)
+            run.train(batch)
+
+
+def growing_at_one_step(run):
+    size = 1
+    for _epoch in run.epochs():
+        for batch in run.loader:
+            if run.step == 3:
+                size = 2
+            run.accelerator.backward(run.model(batch["x"] * size).sum())
+            run.train(batch)
+
+
 def scheduling_by_the_epochs_loss(run):
     plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(run.optimizer)
     for _epoch in run.epochs():

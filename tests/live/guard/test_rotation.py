@@ -102,7 +102,9 @@ def test_a_folder_that_is_saved_again_under_its_name_is_set_aside_meanwhile():
     shutil.rmtree("out/last")
     with pytest.raises(ZeroDivisionError):
         accelerator.save_state("out/last")
-    Path("out/last").rmdir()
+    Path("out/last/optimizer.bin").write_bytes(b"PK")
+    for path in ("out", "out/last"):
+        assert Report("inspect", path).finding("save-unfinished")["needs"] == "ckptfix undo out"
     assert cli("undo", "out").exit_code == 0
     assert Report("inspect", "out/last")["verdict"] == "resumes"
 
