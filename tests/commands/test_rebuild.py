@@ -145,3 +145,11 @@ def test_the_spare_scaler_of_a_rebuilt_checkpoint_is_not_missed_in_the_next_save
     assert (tmp_path / "checkpoint-1/scaler.pt").exists()
     resumed = LoraRun(tiny_models.flux(), FLUX_LAYERS).resume(tmp_path / "checkpoint-1")
     assert "scaler-missing" not in Report("inspect", resumed.train(2).save(tmp_path / "checkpoint-3")).codes
+
+
+def test_an_rslora_is_rebuilt_for_a_stock_script_as_a_plain_lora_of_the_same_strength(tmp_path):
+    run = LoraRun(tiny_models.flux(), FLUX_LAYERS, records=True, use_rslora=True, lora_alpha=12).train()
+    (run.save(tmp_path / "old") / WEIGHTS).rename(tmp_path / WEIGHTS)
+    command = "--", "python", "train_dreambooth_lora_flux.py", "--lora_alpha", 24
+    assert Report("rebuild", tmp_path / WEIGHTS, "--step", 2, *command).exit_code == 0
+    assert Report("inspect", tmp_path / "checkpoint-2", *command[:3]).exit_code == 1

@@ -184,3 +184,27 @@ def test_a_fraction_is_not_advised_or_accepted_for_a_flag_that_takes_integers():
     assert "--allow alpha-differs" in Report("inspect", *command).finding("alpha-differs")["needs"]
     assert Report("inspect", *command, "--lora_alpha", "0.5").exit_code == 1
     assert Report("repair", "--allow", "alpha-differs", *command).exit_code == 0
+
+
+def test_layers_that_the_script_adds_to_its_config_later_are_not_missed(lora):
+    script = "cfg = LoraConfig(r=8, lora_alpha=16, target_modules=['to_q'])\ncfg.target_modules |= {'to_v'}"
+    Path("mine.py").write_text(script)
+    report = Report("inspect", "checkpoint-2", "--", "python", "mine.py")
+    assert (report.exit_code, "adapted layers" in " ".join(report["assumptions"])) == (0, True)
+
+
+def with_logs(text, **config):
+    Path("logs/mine/1700000000.0").mkdir(parents=True)
+    Path("logs/mine/1700000000.0/hparams.yml").write_text(text)
+    LoraRun(BUILDERS["QwenImageTransformer2DModel"](), ["to_q", "to_v"], **config).train().save(Path("checkpoint-2"))
+
+
+def test_the_logged_alpha_is_advised_with_the_rank():
+    with_logs("rank: 8\nlora_alpha: 16", r=8, lora_alpha=16)
+    assert inspected("-r4 --lora_alpha 8").finding("command-differs")["needs"] == "pass --rank 8 --lora_alpha 16"
+
+
+@pytest.mark.parametrize(("flags", "exit_code"), [("--on", 0), ("", 1)])
+def test_an_rslora_switch_that_only_the_logs_show_is_missed(flags, exit_code):
+    with_logs("rank: 4\n'on': true", use_rslora=True)
+    assert with_switch("use_rslora", "action='store_true'", flags).exit_code == exit_code

@@ -17,6 +17,7 @@ from ckptfix.models.lora.base_models import BaseModel
 from ckptfix.models.lora.layers import Lora, RefusalError
 from ckptfix.models.lora.reading import RunAlphas, SavedFile
 from ckptfix.targets import choice
+from ckptfix.targets import diffusers_scripts as stock
 from ckptfix.trainers import lora_sources
 
 CODE = "keys-converted"
@@ -70,6 +71,9 @@ def _is_ready(lora: Lora, file: SavedFile, target: Target) -> bool:
     """Return whether a copy of the file will do. A script of the user's own may load what diffusers' scripts don't."""
     if not loaders.has_diffusers_keys(lora) or file.origin == writing.PEFT_CONFIG:  # The copy would lose its alpha.
         return False
+    is_for_stock = target.command and not (choice.is_own_script(target) or stock.RSLORA in target.command.flags)
+    if lora.stabilized and is_for_stock:
+        return False  # The stock script builds a plain LoRA, whose alpha can give the same strength.
     has_one_rank = len({layer.rank for layer in lora.layers.values()}) == 1
     return choice.is_own_script(target) or (has_one_rank and loaders.is_as_diffusers_saves(lora))
 

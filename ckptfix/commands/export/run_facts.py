@@ -92,7 +92,10 @@ def check_logs(lora: Lora, run: RunAlphas) -> None:
         message = "the tracker's logs say that it is an rsLoRA, and nothing records its alpha"
         raise RefusalError("alpha-unknown", message, f"give --lora-alpha with the script's alpha x {root:.8g}")
     message = f"the tracker's logs give alpha {run.logged:g}, and not whether the script used it as a plain LoRA's"
-    needs = f"give --lora-alpha {run.logged:g}, or {run.logged * root:.8g} if it is an rsLoRA of rank {rank}"
+    needs = f"give --lora-alpha {run.logged:g} if the script's LoraConfig gets that very number, "
+    needs += f"or {run.logged * root:.8g} if it is then an rsLoRA of rank {rank}; else give the alpha that it works out"
+    if len(lora.open_ranks) > 1:
+        needs += ". Its layers have several ranks, and if they have several alphas too, no one number is right"
     raise RefusalError("alpha-unknown", message, needs)
 
 

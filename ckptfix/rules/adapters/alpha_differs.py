@@ -147,9 +147,8 @@ def _rescaled(resume: Resume, trained_alphas: Mapping[str, float]) -> Fix | None
         return None  # The script's own loader may read that entry, which has no component's prefix.
     placed = {name: checkpoint.tensors[name] for name in loader.weights}
     header = adapter.header_with_alphas(settings, placed, {c: loader.adapters[c] for c in trained_alphas})
-    description = (
-        f"with --allow {CODE}, multiply lora_B by {next(iter(ratios.values())):.4g} instead; the output stays the same"
-    )
+    ratio = next(iter(ratios.values()))
+    description = f"with `repair --allow {CODE}`, multiply lora_B by {ratio:.4g} instead; the output stays the same"
     edits = (
         *weight_fixes.in_place_for_loader(resume, "").edits,
         ReplaceTensors(tensors),

@@ -97,9 +97,11 @@ def _fixed(resume: Resume) -> frozenset[str]:
 
 
 def _alpha_with_rank(resume: Resume) -> str:
-    """Return the flag for the recorded alpha, which `alpha-differs` compares only once the rank is right."""
+    """Return the flag for the recorded or logged alpha, which `alpha-differs` compares only once the rank is right."""
     saved, flag = resume.checkpoint.adapter, alpha_differs.flag_of(resume)
     alphas = set(saved.alphas.values()) if saved and not saved.is_stabilized else set()
+    if saved and not saved.alphas and resume.target.lora_alpha:
+        alphas = {resume.target.lora_alpha}
     fixed = {wanted.alpha for wanted in resume.loader.adapters.values() if wanted.alpha != wanted.rank}
     return f" {flag} {min(alphas):g}" if flag and len(alphas) == 1 and alphas != fixed else ""
 

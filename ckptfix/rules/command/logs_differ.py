@@ -56,10 +56,17 @@ def of_layers(resume: Resume) -> Iterator[Finding]:
 
 
 def _of_alpha(resume: Resume, command: Command) -> Iterator[Finding]:
-    """Yield a finding if the flag for alpha has changed, where `alpha-differs` doesn't know the strength."""
-    adapter, flag = resume.checkpoint.adapter, passed_on.keywords_of(passed_on.LORA, command).get("lora_alpha")
-    if flag and adapter and not adapter.alphas and resume.target.lora_alpha is None:
-        in_logs = resume.checkpoint.logged_flags.get(flag.name)
+    """Yield a finding if the flag for alpha or rsLoRA has changed, and no file records the strength."""
+    adapter, logged = resume.checkpoint.adapter, resume.checkpoint.logged_flags
+    if adapter is None or adapter.alphas:
+        return
+    passed = passed_on.keywords_of(passed_on.LORA, command)
+    # The logs have a switch without a value if it was on.
+    if (switch := passed.get("use_rslora")) and not switch.is_on and logged.get(switch.name, "") is None:
+        message = f"the run had {switch.spelling} on, and without it the adapter would be weaker"
+        yield Finding(CODE, Severity.WARNING, message, needs=f"turn {switch.spelling} on", is_silent=True)
+    if (flag := passed.get("lora_alpha")) and resume.target.lora_alpha is None:
+        in_logs = logged.get(flag.name)
         if in_logs and not _is_same(in_logs, flag.value):
             message = f"the run had {flag.spelling} {in_logs}, and the command has {flag.value}"
             yield Finding(CODE, Severity.WARNING, message, needs=f"pass {flag.spelling} {in_logs}", is_silent=True)

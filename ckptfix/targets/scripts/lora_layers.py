@@ -32,13 +32,15 @@ def choice(nodes: Sequence[ast.AST]) -> LayerChoice | None:
 
 def is_narrowed(nodes: Sequence[ast.AST]) -> bool:
     """Return whether the script may adapt other layers than its `target_modules` select, or change those later."""
-    configs = (node for node in nodes if isinstance(node, ast.Call) and name_of(node.func) == "LoraConfig")
+    configs = [node for node in nodes if isinstance(node, ast.Call) and name_of(node.func) == "LoraConfig"]
+    holders = {name_of(node.targets[0]) for node in nodes if isinstance(node, ast.Assign) and node.value in configs}
     constants = (node.value for node in nodes if isinstance(node, ast.Constant))
     attributes = (node for node in nodes if isinstance(node, ast.Attribute) and node.attr == "target_modules")
+    owners = (name_of(node.value) or "config" for node in attributes)
     return (
         any(keyword.arg is None for call in configs for keyword in call.keywords)
         or not _NARROWING.isdisjoint([*map(name_of, nodes), *constants])
-        or any("config" in (name_of(node.value) or "config").lower() for node in attributes)
+        or any("config" in owner.lower() or owner in holders for owner in owners)
     )
 
 
