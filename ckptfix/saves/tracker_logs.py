@@ -84,7 +84,7 @@ def _starts(run: Path) -> list[Start]:
     """Return the starts that are logged in a run's folder, oldest first."""
     starts = []
     for file in run.glob("[!.]*/*/[0-9]*/hparams.yml"):
-        if re.fullmatch(r"\d{9,11}(\.\d+)?", file.parent.name) and (flags := _flags(arguments := _arguments(file))):
+        if re.fullmatch(r"\d{9,11}(\.\d+)?", file.parent.name) and (flags := as_flags(arguments := _arguments(file))):
             switched_off = frozenset(str(name) for name, value in arguments.items() if value is False)
             starts.append(Start(file, float(file.parent.name), flags, switched_off))
     return sorted(starts, key=lambda start: start.began)
@@ -100,7 +100,8 @@ def _arguments(file: Path) -> Mapping[Any, object]:
     return arguments if isinstance(arguments, dict) else {}
 
 
-def _flags(arguments: Mapping[Any, object]) -> Flags:
+def as_flags(arguments: Mapping[Any, object]) -> Flags:
+    """Return a script's plain arguments as a command line would give them. A switch that is on has no value."""
     flags: dict[str, str | None] = {}
     for name, value in arguments.items():
         if value is True and name != "scale_lr":  # The rate that is logged has been scaled already.

@@ -7,6 +7,7 @@ TorchScript would try to compile it.
 import os
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from functools import cache, wraps
 from pathlib import Path
 from typing import Any
@@ -106,15 +107,15 @@ def after_read(read: Callable[..., Any], listener: Callable[[Path, BaseException
     aliases.replace_everywhere({read: reported})
 
 
-def after_weights_load(listener: Callable[[torch.nn.Module], None]) -> None:
-    """Call `listener` with each module after its `load_state_dict`."""
+def around_state_loads(listener: Callable[[Any], AbstractContextManager[None]]) -> None:
+    """Run each `load_state_dict` of a module or a scheduler inside the context that `listener` gives for it."""
 
-    def reported(module: torch.nn.Module, real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        result = real(*args, **kwargs)
-        listener(module)
-        return result
+    def reported(owner: Any, real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with listener(owner):
+            return real(*args, **kwargs)
 
     patching.wrap(torch.nn.Module, "load_state_dict", reported)
+    patching.wrap(torch.optim.lr_scheduler.LRScheduler, "load_state_dict", reported)
 
 
 def _path_of(file: Any) -> Path | None:

@@ -14,7 +14,7 @@ import traceback
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -72,10 +72,8 @@ class OwnSaves:
             ):
                 self._listen()  # The script may open this file for a new save before its first step.
 
-    def loaded(self, module: Any) -> None:
-        if not self._is_yielding():
-            with stops.attempting("the script's load"):
-                self._read.note_weights(module)
+    def loading(self, owner: Any) -> AbstractContextManager[None]:
+        return nullcontext() if self._is_yielding() else self._read.loading(owner)
 
     def stepping(self, optimizer: Any, *, has_closure: bool) -> None:
         if self._deleted:

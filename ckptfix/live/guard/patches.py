@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -111,12 +112,11 @@ def _listen_to_torch() -> None:
         if not (_PROCESS.has_stepped and torch_api.is_compiling()):  # A compiled step is broken up only once.
             torch_api.eager(note_step)(optimizer, has_closure)
 
-    def loaded(module: torch.nn.Module) -> None:
-        if not _PROCESS.has_stepped:
-            _own_saves().loaded(module)
+    def loading(owner: Any) -> AbstractContextManager[None]:
+        return nullcontext() if _PROCESS.has_stepped else _own_saves().loading(owner)
 
     torch_api.before_step(step)
-    torch_api.after_weights_load(loaded)
+    torch_api.around_state_loads(loading)
     _listen_to_files(torch, "load", "save")
 
 

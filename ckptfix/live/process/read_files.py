@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ckptfix.live.process import file_comparison, naming, tensors
+from ckptfix.live.process import file_comparison, naming, schedules, tensors
 from ckptfix.live.process.file_comparison import Comparison, ReadFile
 from ckptfix.saves import siblings
 from ckptfix.targets import secrets
@@ -27,6 +27,7 @@ class ReadFiles:
         self.failed: dict[Path, str] = {}  # This has a summary of the error of each.
         self._stamps: dict[Path, tuple[int, int]] = {}
         self._heads: dict[int, str] = {}  # These identify the values that each weight was last loaded with, by its id.
+        self._replaced: list[str] = []  # These describe the arguments of schedulers that a load has replaced.
 
     def __bool__(self) -> bool:
         return bool(self._stamps or self.failed)
@@ -42,11 +43,17 @@ class ReadFiles:
             with suppress(OSError):
                 self._stamps[path] = _stamp(path)
 
-    def note_weights(self, module: torch.nn.Module) -> None:
-        """Note what a module has just loaded. A script may change its weights again before the first step."""
-        for parameter in filter(tensors.is_plain, torch.nn.Module.parameters(module) if self._stamps else ()):
-            if parameter.requires_grad:
-                self._heads[id(parameter)] = file_comparison.head_of(parameter)
+    @contextmanager
+    def loading(self, owner: Any) -> Iterator[None]:
+        """Note what a load does to a scheduler's arguments, or to a module's weights, which may change again."""
+        is_module = isinstance(owner, torch.nn.Module)
+        built = {} if is_module else schedules.arguments([owner])
+        yield
+        if not is_module:
+            self._replaced += schedules.replaced(built, [owner])
+        elif self._stamps:
+            trained = (each for each in torch.nn.Module.parameters(owner) if each.requires_grad)
+            self._heads |= {id(each): file_comparison.head_of(each) for each in trained if tensors.is_plain(each)}
 
     @property
     def paths(self) -> list[Path]:
@@ -78,7 +85,11 @@ class ReadFiles:
         saves = list(filter(self._is_of_save, files))
         if earlier and not set(earlier.paths) <= {file.path for file in saves}:
             return earlier
-        return file_comparison.compare(optimizer, files, saves, self._heads, is_first=is_first) if saves else None
+        if not saves:
+            return None
+        result = file_comparison.compare(optimizer, files, saves, self._heads, is_first=is_first)
+        result.not_compared += [f"the schedule, since {change}" for change in self._replaced if is_first]
+        return result
 
 
 def _stamp(path: Path) -> tuple[int, int]:

@@ -5,6 +5,7 @@ import pickle
 import sys
 import traceback
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
@@ -29,7 +30,7 @@ def of_torch(module: ModuleType, work: Path) -> None:
     """Send each load and each optimizer step to the watcher."""
     torch_api.after_read(module.load, partial(_note_read, work))
     torch_api.before_write(module.save, partial(_note_write, work))
-    torch_api.after_weights_load(partial(_note_weights, work))
+    torch_api.around_state_loads(partial(_loading, work))
     torch_api.around_steps(lambda optimizer, step: _watcher(work).stepping(optimizer, step))
 
 
@@ -43,9 +44,8 @@ def _note_read(work: Path, path: Path, error: BaseException | None) -> None:
         _watcher(work).read.note(path, error)
 
 
-def _note_weights(work: Path, module: torch.nn.Module) -> None:
-    if torch.utils.data.get_worker_info() is None:
-        _watcher(work).read.note_weights(module)
+def _loading(work: Path, owner: Any) -> AbstractContextManager[None]:
+    return nullcontext() if torch.utils.data.get_worker_info() else _watcher(work).read.loading(owner)
 
 
 def _note_write(work: Path, value: Any, _: Path | None) -> None:

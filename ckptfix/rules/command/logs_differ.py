@@ -2,6 +2,7 @@
 
 None of these is loaded from a checkpoint. A LoRA script drops the saved layers that it has no place for, and the
 learning rate jumps to that of the new schedule. A schedule that you type is taken as meant, and gets only a warning.
+For a single file, the arguments or hyperparameters that are saved in it take the place of the logs.
 """
 
 import shlex
@@ -20,10 +21,10 @@ _SCHEDULE = ("lr_scheduler", "lr_warmup_steps", "lr_num_cycles", "lr_power")
 
 def check(resume: Resume) -> Iterator[Finding]:
     command, text, logged = resume.target.command, resume.target.script_text, resume.checkpoint.logged_flags
-    if not (command and text and logged):
+    if not (command and logged):
         return
     yield from _of_alpha(resume, command)
-    if resume.target.setup:
+    if resume.target.setup or not text:
         return
     yield from of_layers(resume)
     for flag in _SIZES:
@@ -58,7 +59,8 @@ def of_layers(resume: Resume) -> Iterator[Finding]:
 def _of_alpha(resume: Resume, command: Command) -> Iterator[Finding]:
     """Yield a finding if the flag for alpha or rsLoRA has changed, and no file records the strength."""
     adapter, logged = resume.checkpoint.adapter, resume.checkpoint.logged_flags
-    if adapter is None or adapter.alphas:
+    has_lora = adapter or any("lora_" in weight.key for weight in resume.checkpoint.weights)
+    if not has_lora or (adapter and adapter.alphas):
         return
     passed = passed_on.keywords_of(passed_on.LORA, command)
     # The logs have a switch without a value if it was on.

@@ -138,17 +138,20 @@ def _warm_settings(resume: Resume, saved: Optimizer | None, wanted: WantedOptimi
                 settings = {"lr": 0.0, **old}
         elif last_rates:
             settings["lr"] = last_rates[source_groups(None, wanted, len(last_rates))[index]]
-        elif wanted.scheduler_file and _has_changing_rate(resume):
+        elif wanted.scheduler_file and _has_changing_rate(resume, wanted):
             settings["lr"] = 0.0  # The peak rate may be hundreds of times that of this step.
         yield settings
 
 
-def _has_changing_rate(resume: Resume) -> bool:
-    """Return whether the flags choose one of diffusers' schedules that is not constant, and no process replays it."""
+def _has_changing_rate(resume: Resume, wanted: WantedOptimizer) -> bool:
+    """Return whether the flags or a sibling show a `LambdaLR` that is not constant, and no process replays it."""
     target = resume.target
     flags = {**resume.checkpoint.logged_flags, **(target.command.flags if target.command else {})}
     kind = flags.get("lr_scheduler") or (target.script_text and target.script_text.defaults.get("lr_scheduler"))
-    return not target.setup and kind in _CHANGING_SCHEDULES
+    has_moved = any(group.get("lr") != group.get("initial_lr", group.get("lr")) for group in wanted.settings)
+    return not target.setup and (
+        kind in _CHANGING_SCHEDULES or (has_moved and "lr_lambdas" in (wanted.scheduler or ()))
+    )
 
 
 def new_scheduler(resume: Resume, wanted: WantedOptimizer, safety: Safety) -> Fix | None:

@@ -13,7 +13,10 @@ from ckptfix.targets.scripts.script_edits import Building, name_of
 
 _MAX_BYTES = 2_000_000
 # With any of these, the arguments may come from somewhere else than the command line and the defaults.
-_OTHER_ARGUMENTS = re.compile(r"fromfile_prefix_chars|Namespace\(|setattr\(\s*args|args\.__dict__\.update")
+_OTHER_ARGUMENTS = re.compile(
+    r"fromfile_prefix_chars|Namespace\(|setattr\(\s*args|(args\.__dict__|vars\(args\))\.update"
+    r"|\bargs\s*=\s*\w+(\[|\.get\()[\"']args"
+)
 
 
 def source(command: Command) -> str | None:

@@ -232,6 +232,7 @@ def scheduler_from_run(resume: Resume, wanted: WantedOptimizer, start: Start | N
             )
         if is_positional and position and ("lr_lambdas" in scheduler or saved):
             moved = {**scheduler, "last_epoch": position, "_step_count": position + 1}
+            moved.pop("_last_lr", None)  # Those are the rates of the sibling's step.
             rates = {"_last_lr": [group.get("lr") for group in groups]} if saved else {}
             return replace(wanted, scheduler=moved | rates), Source.RUN
     return wanted, source

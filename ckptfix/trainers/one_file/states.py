@@ -21,7 +21,7 @@ from ckptfix.targets import choice
 from ckptfix.targets.scripts import averaging, script_text
 from ckptfix.trainers.interface import Trainer
 from ckptfix.trainers.one_file import parts as in_file
-from ckptfix.trainers.one_file import run_files
+from ckptfix.trainers.one_file import run_files, saved_arguments
 from ckptfix.trainers.one_file.parts import Keys, Parts
 
 _SCRIPT = replace(choice.generic("torch"), options=frozenset())
@@ -73,6 +73,7 @@ def read(folder: Folder, target: Target) -> Resume | None:
         optimizers={name: _named(optimizer, models, parts) for name, optimizer in saved.items()},
         schedulers=schedulers,
         scalers=scalers,
+        logged_flags=saved_arguments.of(parts),
     )
     places = {
         weight.name: WantedWeight(weight.file, unwrap(weight.key))
@@ -96,7 +97,10 @@ def read(folder: Folder, target: Target) -> Resume | None:
         step_parts=tuple(counters),
         assumptions=(_assumption(parts),) if models else (),
         sources=dict(_sources(parts, target)),
-        unchecked=tuple(_absences(checkpoint, parts)),
+        unchecked=(
+            *_absences(checkpoint, parts),
+            *saved_arguments.differences(checkpoint.logged_flags, target.command),
+        ),
     )
     return Resume(checkpoint, target, loader, folder.reads_values)
 

@@ -177,3 +177,14 @@ def test_a_new_optimizer_does_not_take_its_first_step_at_the_peak_of_a_schedule(
     (folder / "scheduler.bin").unlink()
     assert Report("repair", folder).exit_code == 0
     assert load(folder / "optimizer.bin")["param_groups"][0]["lr"] == rate
+
+
+def test_a_save_that_lost_its_optimizer_and_its_scheduler_is_repaired_under_a_logged_schedule(tmp_path):
+    log_start(tmp_path, lr_scheduler="cosine", lr_warmup_steps=0)
+    run = LoraRun(tiny_models.flux(), tiny_models.FLUX_LAYERS)
+    run.train(2).save(tmp_path / "checkpoint-2")
+    folder = run.train(2).save(tmp_path / "checkpoint-4")
+    for name in ("optimizer.bin", "scheduler.bin"):
+        (folder / name).unlink()
+    assert Report("repair", folder).exit_code == 0
+    assert LoraRun(tiny_models.flux(), tiny_models.FLUX_LAYERS).resume(folder).schedulers[0].last_epoch == 4

@@ -24,6 +24,8 @@ def main(words=None):
     parser.add_argument("--habit", default="")
     args = parser.parse_args(words)
     model, optimizer, scheduler = build()
+    if args.habit == "has-longer-schedule":
+        scheduler.T_max = 32
     step, rates = 0, []
     try:
         saved = torch.load(args.resume) if args.resume else {}

@@ -73,6 +73,7 @@ def test_a_script_may_dump_its_nan_state_to_look_at(out, command, forks):
         ("resets-rate", "the learning rate, which is NOT the saved one"),
         ("no-model", "4 of 4 trained weights are not those of ckpt_4.pt"),
         ("clips", "Not confirmed: 1 trained weight that the script loaded, and then changed"),
+        ("has-longer-schedule", "the load has put back T_max=16, in place of the script's 32"),
         ("copies-model", "the optimizer steps with no gradient"),
         ("no-scheduler", "the scheduler is at 0, and was saved at 4"),
     ],

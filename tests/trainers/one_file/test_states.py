@@ -3,6 +3,7 @@
 import argparse
 import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -232,3 +233,21 @@ def test_latest_does_not_pass_over_the_save_of_a_second_attempt(out):
     (out / "ckpt_4.pt").rename(out / "last.ckpt")
     (out / "ckpt_2.pt").rename(out / "last-v1.ckpt").touch()
     assert "last-v1.ckpt was saved later" in " ".join(cli("latest", out).stderr.split())
+
+
+@pytest.mark.parametrize(
+    ("flags", "exit_code", "told"),
+    [("", 0, None), ("--strength 32", 1, "--strength was 8 and is 32"), ("--width 7", 0, "--width was 6 and is 7")],
+)
+def test_the_command_is_compared_with_the_arguments_in_the_file(out, flags, exit_code, told):
+    with editing(out / "ckpt_4.pt") as saved:
+        saved["model"] = {key.replace("0.", "0.lora_A."): tensor for key, tensor in saved["model"].items()}
+        saved["args"] = {"strength": 8, "width": 6}
+    (out / "ckpt_2.pt").unlink()
+    declared = "p.add_argument('--strength', type=int, default=8)\np.add_argument('--width', type=int, default=6)\n"
+    Path("mine.py").write_text(f"{declared}LoraConfig(lora_alpha=args.strength)")
+    report = Report("inspect", out / "ckpt_4.pt", "--", "python", "mine.py", *flags.split())
+    notes = [found["message"] for found in report["findings"] if "arguments in the file" in found["message"]]
+    assert (report.exit_code, [told in note for note in notes]) == (exit_code, [True] if told else [])
+    Path("mine.py").write_text(f"{declared}args = saved['args']\nLoraConfig(lora_alpha=args.strength)")
+    assert Report("inspect", out / "ckpt_4.pt", "--", "python", "mine.py", *flags.split()).exit_code == 0
