@@ -134,7 +134,9 @@ def _print_written(screen: Screen, result: Change, path: Path, call: Call, headl
         screen.line("The originals are kept. To restore them: ", undo_line)
     if after and is_last:
         is_model = bool(after.resume and after.resume.checkpoint.form is Form.MODEL)
-        _close(screen, after, next_step(after, Call(after.path, call.target)), show_assumptions=is_model)
+        is_from_lora_file = call.path.is_file() and path.is_dir()
+        advice = next_step(after, Call(after.path, call.target))
+        _close(screen, after, advice, show_assumptions=is_model or is_from_lora_file)
     elif is_last:
         screen.next(Call(path, call.target).line("inspect"))
 

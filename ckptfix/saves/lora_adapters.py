@@ -11,6 +11,7 @@ from ckptfix.models import catalog
 from ckptfix.models.lora.keys import A, is_text_encoder
 from ckptfix.models.lora.targeting import Layers
 from ckptfix.targets import diffusers_scripts as stock
+from ckptfix.targets.choice import is_own_script
 from ckptfix.targets.scripts import flag_values, passed_on, resuming, script_text
 from ckptfix.targets.scripts.branches import Branches
 
@@ -20,12 +21,18 @@ _ADDED = ("add_k_proj", "add_v_proj")  # SD's script names these too, for the UN
 _FLAG_OF_KEYWORD = {"r": "rank", "lora_alpha": "lora_alpha", "use_rslora": stock.RSLORA}
 _PRUNING = re.compile(r"(?i)(blocks|layers)(\[|\.pop|\s*=\s*.*ModuleList)|num_\w*layers|from_config|prun|\bdel .*\.")
 _OF_PEFT = {stock.DORA: "false", stock.RSLORA: "false", "lora_alpha": "8"}
+_BLOCK_FLAGS = {"lora_unet_blocks", "use_blora"}
 _MOST_TARGETS = 16  # A longer list would fill the report.
 
 
 def encoders(family: str) -> list[str]:
     """Return the text encoders that a script of this family can train."""
     return ["text_encoder", "text_encoder_2"] if family in (stock.SDXL, stock.SD3) else ["text_encoder"]
+
+
+def adapts_every_block(target: Target) -> bool:
+    """Return whether the script is known to put its LoRA on all of a UNet's blocks. The advanced one has flags."""
+    return target.command is not None and not is_own_script(target) and _BLOCK_FLAGS.isdisjoint(target.command.flags)
 
 
 def is_stock(saved: Adapter, family: str) -> bool:

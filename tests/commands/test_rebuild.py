@@ -8,7 +8,7 @@ import torch
 from tests import tiny_models
 from tests.loras import export, pair, save
 from tests.runs import LoraRun
-from tests.support import WEIGHTS, Report, contents, editing, load
+from tests.support import WEIGHTS, Report, cli, contents, editing, load
 from tests.tiny_models import FLUX_LAYERS, SD
 from tests.tiny_transformers import BUILDERS
 from tests.trainer import Trainer
@@ -153,3 +153,13 @@ def test_an_rslora_is_rebuilt_for_a_stock_script_as_a_plain_lora_of_the_same_str
     command = "--", "python", "train_dreambooth_lora_flux.py", "--lora_alpha", 24
     assert Report("rebuild", tmp_path / WEIGHTS, "--step", 2, *command).exit_code == 0
     assert Report("inspect", tmp_path / "checkpoint-2", *command[:3]).exit_code == 1
+
+
+def test_a_rate_that_was_left_to_a_scheduler_is_asked_for_if_the_script_has_none(tmp_path):
+    (LoraRun(tiny_models.flux(), FLUX_LAYERS).train().save(tmp_path / "old") / WEIGHTS).rename(tmp_path / WEIGHTS)
+    assert "Assumed" in cli("rebuild", tmp_path / WEIGHTS, "--step", 2).output
+    (tmp_path / "mine.py").write_text("optimizer = torch.optim.AdamW(parameters, 0.002)")
+    folder, command = tmp_path / "checkpoint-2", ("--", "python", tmp_path / "mine.py")
+    assert "ckptfix run" in Report("inspect", folder, *command).finding("settings-overridden")["needs"]
+    (tmp_path / "mine.py").write_text("scheduler = get_scheduler('cosine', optimizer)")
+    assert Report("inspect", folder, *command).exit_code == 0

@@ -208,3 +208,14 @@ def test_the_logged_alpha_is_advised_with_the_rank():
 def test_an_rslora_switch_that_only_the_logs_show_is_missed(flags, exit_code):
     with_logs("rank: 4\n'on': true", use_rslora=True)
     assert with_switch("use_rslora", "action='store_true'", flags).exit_code == exit_code
+
+
+@pytest.mark.parametrize(("flags", "told"), [("", []), ("--on v_prediction", ["--on is new"])])
+def test_a_flag_that_the_logs_lack_gets_a_note(flags, told):
+    with_logs("rank: 4\noptimizer: radam")
+    report = with_switch("lora_dropout", "default=None", flags)
+    notes = [found["message"] for found in report["findings"] if "run's arguments" in found["message"]]
+    assert (report.exit_code, notes) == (
+        0,
+        [f"by the run's arguments, {text}; check that you mean that" for text in told],
+    )

@@ -43,8 +43,15 @@ def lost_optimizer(inspection: Inspection | None) -> Finding | None:
     return None
 
 
+def lost_best(inspection: Inspection | None) -> bool:
+    """Return whether a run that keeps its best checkpoint has lost the file which says whether this one was it."""
+    resume = inspection.resume if inspection else None
+    progress = resume.loader.progress if resume else None
+    return bool(resume and progress and progress.lacks and progress.file not in resume.checkpoint.settings)
+
+
 def is_whole(inspection: Inspection | None) -> bool:
     """Return whether a checkpoint has both undamaged weights and the optimizer's state."""
     if inspection is None or inspection.resume is None or not inspection.resume.checkpoint.optimizers:
         return False
-    return not (lost_optimizer(inspection) or any(map(is_damage, inspection.findings)))
+    return not (lost_optimizer(inspection) or lost_best(inspection) or any(map(is_damage, inspection.findings)))

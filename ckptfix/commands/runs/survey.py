@@ -109,10 +109,11 @@ class Survey:
         return next((row for row in reversed(self.rows) if row.resumes), None)
 
     def is_outdone(self, row: Row) -> bool:
-        """Return whether this checkpoint allows only a warm start, while an older checkpoint is whole."""
+        """Return whether this checkpoint has lost its optimizer or its evaluation, while an older one is whole."""
         older = self.rows[: self.rows.index(row)]
+        has_loss = damage.lost_optimizer(row.inspection) or damage.lost_best(row.inspection)
         has_whole = any(other.verdict and damage.is_whole(other.inspection) for other in older)
-        return bool(row.verdict and damage.lost_optimizer(row.inspection)) and has_whole
+        return bool(row.verdict and has_loss) and has_whole
 
     @property
     def hopeless(self) -> list[Row]:
@@ -229,7 +230,8 @@ def _pick_findings(run: Survey) -> Iterator[Finding]:
         why, needs = "which ckptfix can't judge", "name the checkpoint to resume from"
     elif row in run.hopeless:
         lost = [other.path for other in run.hopeless]
-        why = "which is lost" if row.verdict is Verdict.LOST else "whose optimizer state is lost"
+        part = "optimizer state" if damage.lost_optimizer(row.inspection) else "record of the best checkpoint"
+        why = "which is lost" if row.verdict is Verdict.LOST else f"whose {part} is lost"
         fix = latest_fails.setting_aside(lost, run.rows[-len(lost) - 1].path)
     elif row.verdict is Verdict.LOST:
         why = "which is lost"

@@ -18,7 +18,7 @@ from ckptfix.models.lora import stems
 from ckptfix.models.lora.keys import A, B
 from ckptfix.models.lora.layers import RefusalError
 from ckptfix.rules import unchecked
-from ckptfix.saves import peft_files
+from ckptfix.saves import lora_adapters, peft_files
 from ckptfix.targets import base_model, choice
 
 CODE = "base-differs"
@@ -48,6 +48,8 @@ def check(resume: Resume) -> Iterator[Finding]:
         if name.part == A and name.component in known and (b := tensors.get(name.sibling(B)))
     }
     adapted = [name for name in base.shapes if name.component in known and _is_adapted(resume, name)]
+    if not lora_adapters.adapts_every_block(resume.target):
+        adapted = [name for name in adapted if name.component != "unet" or name in saved]
     differing = (name for name in dict.fromkeys([*saved, *adapted]) if saved.get(name) != base.shapes.get(name))
     is_other = catalog.is_for_another(
         [name.module for name in saved if name.component == "transformer"], base.transformer
@@ -60,7 +62,8 @@ def check(resume: Resume) -> Iterator[Finding]:
             f"the adapter and {base.location} disagree on {count(len(wrong), 'layer')}",
             found=f"{name} is {list(saved[name]) if name in saved else 'absent'} in the adapter",
             wanted=f"{list(base.shapes[name]) if name in base.shapes else 'absent'} in the base",
-            needs="use the base model that the run was trained on",
+            needs="use the base model that the run was trained on"
+            + ("" if name in saved else ", and any flag that chose its blocks"),
         )
     elif absent := [name.module for name in saved if name not in base.shapes]:
         layers = f"{count(len(absent), 'adapted layer')}, such as {absent[0]}"

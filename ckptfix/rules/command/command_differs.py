@@ -19,7 +19,7 @@ from ckptfix.rules.command import other_layers
 from ckptfix.saves import lora_adapters
 from ckptfix.targets import choice
 from ckptfix.targets import diffusers_scripts as stock
-from ckptfix.targets.scripts import before_load, passed_on, resuming
+from ckptfix.targets.scripts import before_load, passed_on, resuming, script_text
 
 CODE = "command-differs"
 _SUBJECTS = {stock.TEXT: "a trained text encoder", stock.DORA: "DoRA", stock.RSLORA: "rsLoRA", stock.EMA: "an EMA"}
@@ -177,7 +177,7 @@ def _of_named_optimizer(resume: Resume) -> Iterator[_Difference]:
     if command is None or len(optimizers) != 1 or resume.target.setup or not resume.loader.choice.is_custom:
         return
     saved = class_signs.family_of(optimizers[0].title) if optimizers[0].state else None
-    for flag in sorted(command.flags.keys() & _NAMING_FLAGS if saved and resume.target.script_text else ()):
+    for flag in sorted(command.flags.keys() & _NAMING_FLAGS if saved and script_text.read(command) else ()):
         if class_signs.family_of(command.flags[flag] or "") not in (None, saved):
             message = f"it was trained with {optimizers[0].title}, and the command has {command.flags[flag]}"
             yield _Difference(message, f"give --{flag} as in the original run")

@@ -3,19 +3,31 @@
 None of these is loaded from a checkpoint. A LoRA script drops the saved layers that it has no place for, and the
 learning rate jumps to that of the new schedule. A schedule that you type is taken as meant, and gets only a warning.
 For a single file, the arguments or hyperparameters that are saved in it take the place of the logs.
+Any other number or choice that has changed, such as `--prediction_type` or the batch size, is listed as unchecked.
 """
 
+import re
 import shlex
 from collections.abc import Iterator, Mapping
 
 from ckptfix.core.findings import Finding, Severity
 from ckptfix.core.target import Command, Resume, ScriptText
+from ckptfix.core.wording import listed
+from ckptfix.rules import unchecked
 from ckptfix.rules.command import command_differs, other_layers
+from ckptfix.targets import secrets
 from ckptfix.targets.scripts import flag_values, passed_on
 
 CODE = "logs-differ"
-_LAYERS = ("lora_layers", "lora_blocks")
+_LAYERS = ("lora_layers", "lora_blocks", "lora_unet_blocks")
 _SIZES = ("num_vectors",)  # Textual inversion adds so many rows to the token embedding.
+_PLAIN = re.compile(r"[\w.+-]{1,24}")
+# These flags are compared elsewhere, or say where things are, or are often changed for a resume.
+_NOT_NOTED = re.compile(
+    r"alpha|^lr_|scale_lr|learning_rate|adam_|prodigy_|lora_(layers|blocks)|resum|ckpt|checkpoint|hub|report"
+    r"|path|dir|name|^out|^data|file"
+    r"|(?<!accumulation_)step|epoch|iter|worker|log|save|val|port|gpu|device|local_rank|world|interval|every|freq"
+)
 _SCHEDULE = ("lr_scheduler", "lr_warmup_steps", "lr_num_cycles", "lr_power")
 
 
@@ -24,6 +36,9 @@ def check(resume: Resume) -> Iterator[Finding]:
     if not (command and logged):
         return
     yield from _of_alpha(resume, command)
+    changes = list(_other_changes(command, logged, are_complete=not resume.checkpoint.is_one_file))
+    if changes and not resume.target.setup:
+        yield unchecked.finding(f"by the run's arguments, {listed(changes, 4)}; check that you mean that")
     if resume.target.setup or not text:
         return
     yield from of_layers(resume)
@@ -41,6 +56,18 @@ def check(resume: Resume) -> Iterator[Finding]:
             needs = None if flag in command.flags else f"pass --{flag} {shlex.quote(in_logs)}"
             yield Finding(CODE, Severity.WARNING, message, needs=needs, is_silent=True)
             return
+
+
+def _other_changes(command: Command, logged: Mapping[str, str | None], *, are_complete: bool) -> Iterator[str]:
+    """Yield a phrase for each other number or choice that has changed. Only the script knows which of them matter."""
+    for name, flag in flag_values.of(command).values.items():
+        if _NOT_NOTED.search(name) or secrets.is_secret(name) or flag.is_list or not _PLAIN.fullmatch(flag.value):
+            continue
+        before = (logged[name] or "true") if name in logged else ""  # A switch that was on has no value.
+        if _PLAIN.fullmatch(before) and not _is_same(before.lower(), flag.value.lower()):
+            yield f"{flag.spelling} was {before} and is {flag.value}"
+        elif are_complete and not before and flag.is_typed and flag.is_on:
+            yield f"{flag.spelling} is new"
 
 
 def of_layers(resume: Resume) -> Iterator[Finding]:

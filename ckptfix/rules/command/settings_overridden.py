@@ -2,15 +2,17 @@
 
 A loaded optimizer replaces the script's own, `--learning_rate` included. `ckptfix set PATH --lr X` changes the saved
 rate, and keeps the moments. For the other settings: if ckptfix made this optimizer, `undo` and repair again with the
-command.
+command. One that it made with a rate of 0, for a scheduler to raise, is made again by the hook if the script has none.
 """
 
 import ast
 import math
+import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ckptfix.core.checkpoint import Optimizer
-from ckptfix.core.findings import Finding, Severity
+from ckptfix.core.findings import Finding, Safety, Severity
 from ckptfix.core.target import Command, Resume, WantedOptimizer
 from ckptfix.formats import values
 from ckptfix.rules.command import settings_changed
@@ -20,12 +22,16 @@ from ckptfix.saves import accelerate_state, siblings
 from ckptfix.targets.scripts import flag_values
 
 CODE = "settings-overridden"
+_SCHEDULING = re.compile(r"(?i:sch|anneal|warmup|adjust|(set|update)_lr)|LR$")
 Pairs = dict[str, tuple[object, object]]  # Each flag maps to the saved value and the one that the command asks for.
 
 
 def check(resume: Resume) -> Iterator[Finding]:
     command, is_live = resume.target.command, resume.target.setup is not None
     for saved, wanted in list(state_fixes.fitting_optimizers(resume))[:1] if command else ():
+        if command and _is_stuck_at_zero(resume, saved, wanted):
+            yield _of_zero_rate(resume, wanted)
+            continue
         if not (command and wanted.settings and saved.kind is wanted.kind):
             continue
         pairs = _saved_and_asked(resume, command, saved, wanted, is_live)
@@ -38,6 +44,30 @@ def check(resume: Resume) -> Iterator[Finding]:
             offer = settings_changed.command(resume, "--lr", rate) if rate else None
             message = f"the run would go on with the saved {', '.join(overridden.values())}"
             yield Finding(CODE, Severity.WARNING, message, wanted.file, command=offer)
+
+
+def _is_stuck_at_zero(resume: Resume, saved: Optimizer, wanted: WantedOptimizer) -> bool:
+    """Return whether a rebuilt optimizer leaves its rate to a scheduler, and the script has none."""
+    groups, text, setup = [group.settings for group in saved.groups], resume.target.script_text, resume.target.setup
+    if saved.state or any(values.number(group.get("lr")) != 0 for group in groups):
+        return False
+    if text is None or resume.loader.progress or _sets_rate_by_hand(resume.target.command):
+        return False
+    is_live_scheduled = setup and (wanted.scheduler_file or any("initial_lr" in each for each in wanted.settings))
+    if setup and not any(values.number(each.get("lr")) for each in wanted.settings):
+        return False  # The script has built it so.
+    return not (is_live_scheduled or any(map(_SCHEDULING.search, text.names)))
+
+
+def _of_zero_rate(resume: Resume, wanted: WantedOptimizer) -> Finding:
+    """Return the finding on a rate that would stay at 0. The optimizer has no history, so a live one can replace it."""
+    message = "the saved learning rate is 0, and the script has no scheduler to raise it"
+    if resume.target.setup is None:
+        needs = "resume under `ckptfix run`, which takes the rate from your script"
+        return Finding(CODE, Severity.WARNING, message, wanted.file, needs=needs, is_silent=True)
+    without = replace(resume, checkpoint=replace(resume.checkpoint, optimizers={}))
+    fix = state_fixes.warm_start(without, wanted, Safety.REBUILT)
+    return Finding(CODE, Severity.ERROR, message, wanted.file, fix, is_silent=True)
 
 
 def _saved_and_asked(

@@ -97,10 +97,7 @@ def read(folder: Folder, target: Target) -> Resume | None:
         step_parts=tuple(counters),
         assumptions=(_assumption(parts),) if models else (),
         sources=dict(_sources(parts, target)),
-        unchecked=(
-            *_absences(checkpoint, parts),
-            *saved_arguments.differences(checkpoint.logged_flags, target.command),
-        ),
+        unchecked=tuple(_absences(checkpoint, parts)),
     )
     return Resume(checkpoint, target, loader, folder.reads_values)
 

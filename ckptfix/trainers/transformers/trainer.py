@@ -284,7 +284,9 @@ def _progress(checkpoint: Checkpoint, target: Target) -> WantedProgress:
     sibling_state = {} if files.STATE in checkpoint.settings else trainer_siblings.trainer_state(checkpoint)
     fresh, lacks = files.new_state(checkpoint, target, sibling_state), None
     if fresh and files.BEST in fresh:
-        lacks = "it keeps the best checkpoint so far, without this step's evaluation, and early stopping counts anew"
+        lacks = (
+            "it keeps the best checkpoint so far, so this one can't be chosen as best, and early stopping counts anew"
+        )
     elif checkpoint.settings.get(files.ARGUMENTS, {}).get("metric_for_best_model"):
         lacks = "it names no best checkpoint, so copy yours elsewhere before rotation deletes it"
     return WantedProgress(files.STATE, files.STEP, fresh, lacks=lacks)

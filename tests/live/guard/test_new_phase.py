@@ -80,3 +80,16 @@ def test_what_the_training_loop_would_also_do_in_an_unbroken_run_is_only_told(ch
     proved, done = forks("verify", "phase-0", *command), forks("run", *command)
     assert (proved.status, "new phase" in proved.stdout) == (0, True)
     assert (done.status, "if a new phase of training begins here" in done.stderr) == (0, True)
+
+
+def test_a_rebuilt_rate_of_zero_gives_way_to_that_of_a_script_with_no_scheduler(monkeypatch):
+    Path("mine.py").write_text("accelerator.load_state(folder)")
+    monkeypatch.setattr(sys, "argv", ["mine.py"])
+    accelerator, model = start(False)
+    model, optimizer = accelerator.prepare(model, adam(model))
+    rate, optimizer.param_groups[0]["lr"] = optimizer.param_groups[0]["lr"], 0.0
+    accelerator.save_state(FOLDER)
+    accelerator, model = start(True)
+    model, optimizer = accelerator.prepare(model, adam(model))
+    accelerator.load_state(FOLDER)
+    assert optimizer.param_groups[0]["lr"] == rate > 0

@@ -223,3 +223,13 @@ def test_nan_weights_fail(healthy):
 def test_a_lora_is_loaded_in_offline_mode(healthy, monkeypatch):
     monkeypatch.setattr("diffusers.loaders.lora_base.HF_HUB_OFFLINE", True)
     assert Report("verify", healthy)["verdict"] == "proved"
+
+
+@pytest.mark.parametrize(("flags", "exit_code"), [(None, 0), (["--use_blora"], 0), ([], 1)])
+def test_a_lora_on_some_blocks_fits_its_base_unless_the_script_adapts_them_all(tmp_path, flags, exit_code):
+    layers = r"mid_block.*\.(to_q|to_k|to_v|to_out\.0)"
+    folder = Trainer(SD, layers=layers).train(2).save(tmp_path / "checkpoint-2")
+    command = [] if flags is None else ["--", "python", "train_dreambooth_lora.py", *flags]
+    assert ("base-differs" in Report("inspect", folder, "--base", SD, *command).codes) == bool(exit_code)
+    if flags is None:
+        assert Report("verify", folder, "--base", SD).exit_code == 0

@@ -247,7 +247,13 @@ def test_the_command_is_compared_with_the_arguments_in_the_file(out, flags, exit
     declared = "p.add_argument('--strength', type=int, default=8)\np.add_argument('--width', type=int, default=6)\n"
     Path("mine.py").write_text(f"{declared}LoraConfig(lora_alpha=args.strength)")
     report = Report("inspect", out / "ckpt_4.pt", "--", "python", "mine.py", *flags.split())
-    notes = [found["message"] for found in report["findings"] if "arguments in the file" in found["message"]]
+    notes = [found["message"] for found in report["findings"] if "run's arguments" in found["message"]]
     assert (report.exit_code, [told in note for note in notes]) == (exit_code, [True] if told else [])
     Path("mine.py").write_text(f"{declared}args = saved['args']\nLoraConfig(lora_alpha=args.strength)")
     assert Report("inspect", out / "ckpt_4.pt", "--", "python", "mine.py", *flags.split()).exit_code == 0
+
+
+@pytest.mark.parametrize(("name", "exit_code"), [("adamw", 0), ("sgd", 1)])
+def test_a_flag_that_names_another_optimizer_is_found(out, name, exit_code):
+    Path("mine.py").write_text("parser.add_argument('--opt')")
+    assert Report("inspect", out / "ckpt_4.pt", "--", "python", "mine.py", "--opt", name).exit_code == exit_code

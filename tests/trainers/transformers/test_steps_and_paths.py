@@ -120,7 +120,8 @@ def past_its_best():
 
 def test_a_rebuilt_state_keeps_the_best_checkpoint_from_rotation():
     (past_its_best() / STATE).unlink()
-    assert "best checkpoint so far" in " ".join(cli("repair", "out").output.split())
+    assert (Report("repair", "out").exit_code, Path("out/checkpoint-4", STATE).exists()) == (1, False)
+    assert "best checkpoint so far" in " ".join(cli("repair", "out/checkpoint-4").output.split())
     train.finish("out", train.model(), True, max_steps=8, save_total_limit=2, **BEST)
     assert sorted(path.name for path in Path("out").glob("checkpoint-*")) == ["checkpoint-2", "checkpoint-8"]
 
@@ -137,6 +138,7 @@ def test_a_best_checkpoint_without_sound_weights_is_named_and_can_be_forgotten(s
     assert Report("inspect", folder).codes == set()
     spoil(Path("out/checkpoint-2", MODEL))
     assert "best-missing" in cli("inspect", "out").output
+    assert Report("inspect", folder, "--", "python", "train.py").exit_code == 1
     assert Report("repair", folder, "--lossy").finding("best-missing")["fixed"]
     run = train.trainer("out", train.model(), max_steps=6, **BEST)
     run.train(str(folder))

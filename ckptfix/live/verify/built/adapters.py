@@ -9,6 +9,7 @@ from peft import PEFT_TYPE_TO_CONFIG_MAPPING, LoraConfig, get_peft_model, inject
 from ckptfix.core.checkpoint import State
 from ckptfix.core.target import Method, Resume
 from ckptfix.models.lora.keys import TEXT_MODEL, A, B
+from ckptfix.saves import lora_adapters
 
 # These settings only choose the values that an adapter starts from, and may need data, a tokenizer or the network.
 _INIT_SETTINGS = {"init_lora_weights": True, "prompt_tuning_init": "RANDOM"}
@@ -38,6 +39,7 @@ def add(model: Any, component: str, resume: Resume, *, is_stand_in: bool, adapte
     # Without the command, a transformer's script is taken to be given the layers that were saved.
     is_as_saved = loader.choice.is_custom or (component == "transformer" and "lora_layers" not in loader.script.options)
     is_as_saved |= is_stand_in or (component == "transformer" and resume.target.command is None)
+    is_as_saved |= component == "unet" and not lora_adapters.adapts_every_block(resume.target)
     options: dict[str, Any] = {"use_dora": True} if wanted.is_dora else {}
     if any(name.module.endswith(B) for name in saved):
         options["lora_bias"] = True

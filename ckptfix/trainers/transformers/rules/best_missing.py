@@ -75,4 +75,5 @@ def _of_weights(resume: Resume, name: str) -> Finding | None:
         return None
     forgotten = dict.fromkeys(checkpoint.settings[files.STATE].keys() & files.OF_BEST)
     fix = Fix(Safety.LOSSY, "forget that checkpoint and its metric", (AmendJson(files.STATE, forgotten),))
-    return Finding(CODE, Severity.WARNING, f"{message}, unless it finds a better one", files.STATE, fix)
+    message, needs = f"{message}, unless it finds a better one", "put back a sound copy, or repair this with --lossy"
+    return Finding(CODE, Severity.WARNING, message, files.STATE, fix, needs=needs)
