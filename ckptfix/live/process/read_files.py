@@ -49,11 +49,12 @@ class ReadFiles:
         is_module = isinstance(owner, torch.nn.Module)
         built = {} if is_module else schedules.arguments([owner])
         yield
-        if not is_module:
-            self._replaced += schedules.replaced(built, [owner])
-        elif self._stamps:
-            trained = (each for each in torch.nn.Module.parameters(owner) if each.requires_grad)
-            self._heads |= {id(each): file_comparison.head_of(each) for each in trained if tensors.is_plain(each)}
+        with suppress(Exception):  # The script's load has succeeded, and must not see an error.
+            if not is_module:
+                self._replaced += schedules.replaced(built, [owner])
+            elif self._stamps:
+                trained = (each for each in torch.nn.Module.parameters(owner) if each.requires_grad)
+                self._heads |= {id(each): file_comparison.head_of(each) for each in trained if tensors.is_plain(each)}
 
     @property
     def paths(self) -> list[Path]:

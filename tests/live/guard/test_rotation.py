@@ -13,6 +13,7 @@ from accelerate.utils import ProjectConfiguration
 
 import ckptfix
 from ckptfix.live.guard import rotation
+from ckptfix.store import aside
 from tests.support import Report, cli
 
 
@@ -107,6 +108,15 @@ def test_a_folder_that_is_saved_again_under_its_name_is_set_aside_meanwhile():
         assert Report("inspect", path).finding("save-unfinished")["needs"] == "ckptfix undo out"
     assert cli("undo", "out").exit_code == 0
     assert Report("inspect", "out/last")["verdict"] == "resumes"
+
+
+def test_a_whole_save_is_not_unfinished_for_lacking_a_file_that_the_one_set_aside_had():
+    accelerator, _ = trained()
+    accelerator.save_state("out/last")
+    Path("out/last/notes.json").write_text("{}")
+    aside.put(Path("out/last"))
+    accelerator.save_state("out/last")
+    assert (Report("inspect", "out/last").exit_code, cli("undo", "out").exit_code) == (0, 2)
 
 
 def test_a_script_that_deletes_until_the_folder_is_gone_does_not_wait_for_ever():
