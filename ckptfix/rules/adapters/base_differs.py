@@ -48,8 +48,6 @@ def check(resume: Resume) -> Iterator[Finding]:
         if name.part == A and name.component in known and (b := tensors.get(name.sibling(B)))
     }
     adapted = [name for name in base.shapes if name.component in known and _is_adapted(resume, name)]
-    if not lora_adapters.adapts_every_block(resume.target):
-        adapted = [name for name in adapted if name.component != "unet" or name in saved]
     differing = (name for name in dict.fromkeys([*saved, *adapted]) if saved.get(name) != base.shapes.get(name))
     is_other = catalog.is_for_another(
         [name.module for name in saved if name.component == "transformer"], base.transformer
@@ -153,5 +151,7 @@ def _is_adapted(resume: Resume, name: Name) -> bool:
     if adapter is None or resume.loader.choice.is_unusual or resume.loader.script.is_generic:
         return False
     if name.component == "transformer":  # A flag chooses its layers, and `command-differs` judges that.
+        return False
+    if name.component == "unet" and not lora_adapters.adapts_every_block(resume.target):
         return False
     return name.part == "weight" and name.module.endswith(tuple(f".{module}" for module in adapter.modules))

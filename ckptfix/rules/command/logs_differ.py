@@ -36,10 +36,11 @@ def check(resume: Resume) -> Iterator[Finding]:
     if not (command and logged):
         return
     yield from _of_alpha(resume, command)
-    changes = list(_other_changes(command, logged, are_complete=not resume.checkpoint.is_one_file))
-    if changes and not resume.target.setup:
+    if resume.target.setup:
+        return
+    if changes := list(_other_changes(command, logged, are_complete=not resume.checkpoint.is_one_file)):
         yield unchecked.finding(f"by the run's arguments, {listed(changes, 4)}; check that you mean that")
-    if resume.target.setup or not text:
+    if not text:
         return
     yield from of_layers(resume)
     for flag in _SIZES:
