@@ -79,6 +79,17 @@ def test_a_published_model_with_the_sizes_of_another_is_not_exported_as_that_one
     assert exported(path, tmp_path).codes == {"model-unknown"}
 
 
+@pytest.mark.parametrize("text_width", [None, 2048, 1024])
+def test_only_cross_attention_tells_ltx_video_from_cosmos_predict2(tmp_path, text_width):
+    block = "transformer.transformer_blocks.27"
+    tensors = pair(f"{block}.attn1.to_q", 2048, 2048, parts=PEFT)
+    tensors |= pair(f"{block}.attn2.to_k", 2048, text_width, parts=PEFT) if text_width else {}
+    path = save(tmp_path / "a.safetensors", tensors)
+    fitting = Report("inspect", path)["lora"]["models"]
+    assert ("LTX-Video" in fitting, "Cosmos-Predict2" in fitting) == (text_width != 1024, text_width != 2048)
+    assert exported(path, tmp_path)["model"] == ("ltx-video" if text_width == 2048 else None)
+
+
 def test_a_model_that_only_its_sizes_suggest_stays_a_guess_in_another_tools_keys(tmp_path):
     tensors = pair("diffusion_model.transformer_blocks.47.attn1.to_q", 4096, 4096, parts=PEFT)
     tensors |= pair("diffusion_model.patchify_proj", 4096, 128, parts=PEFT)

@@ -82,7 +82,7 @@ def read(folder: Folder, target: Target) -> Resume | None:
         counts_steps=True,
         scaler_file=state.SCALER,
         random_state_file=state.RANDOM_STATE,
-        assumptions=tuple(script_flags.assumptions(checkpoint, chosen, target, f"{file} with PEFT's load_adapter")),
+        assumptions=tuple(script_flags.assumptions(checkpoint, chosen, target, f"{file} with PEFT")),
         sources=dict.fromkeys((Fact.KEYS, Fact.WRAPPERS), Source.USER) if choice.named(target) else {},
     )
     return Resume(checkpoint, target, loader, folder.reads_values)
@@ -131,7 +131,7 @@ def _of_other_method(folder: Folder, target: Target, config: State, file: str, w
         precision=script_flags.precision(checkpoint, target),
         scaler_file=state.SCALER,
         random_state_file=state.RANDOM_STATE,
-        assumptions=tuple(script_flags.assumptions(checkpoint, chosen, target, f"{file} with PEFT's load_adapter")),
+        assumptions=tuple(script_flags.assumptions(checkpoint, chosen, target, f"{file} with PEFT")),
     )
     return Resume(checkpoint, target, loader, folder.reads_values)
 
