@@ -33,7 +33,7 @@ CODE = "alpha-differs"
 
 def check(resume: Resume) -> Iterator[Finding]:
     saved, loader = resume.checkpoint.adapter, resume.loader
-    if saved is None:
+    if saved is None or _takes_logged_alpha(resume):
         return
     trained_alphas = {}
     for component, wanted in loader.adapters.items():
@@ -75,6 +75,13 @@ def check(resume: Resume) -> Iterator[Finding]:
             is_silent=True,
             premise=Fact.ALPHA,
         )
+
+
+def _takes_logged_alpha(resume: Resume) -> bool:
+    """Return whether no script is named, and the one that wrote the logs has a flag that diffusers' own lacks."""
+    target = resume.target
+    has_flag = "lora_alpha" in resume.checkpoint.logged_flags and "lora_alpha" not in resume.loader.script.options
+    return has_flag and not (target.command or target.layout or target.setup)
 
 
 def _of_fraction(resume: Resume) -> Iterator[Finding]:

@@ -188,3 +188,11 @@ def test_a_save_that_lost_its_optimizer_and_its_scheduler_is_repaired_under_a_lo
         (folder / name).unlink()
     assert Report("repair", folder).exit_code == 0
     assert LoraRun(tiny_models.flux(), tiny_models.FLUX_LAYERS).resume(folder).schedulers[0].last_epoch == 4
+
+
+def test_a_script_whose_logs_show_a_flag_for_alpha_is_not_held_to_the_stock_scripts_alpha(healthy, tmp_path):
+    log_start(tmp_path / "mine", steps=[1, 2], lora_alpha=16)
+    folder = shutil.copytree(healthy, tmp_path / "mine" / healthy.name, copy_function=shutil.copy)
+    assert Report("inspect", folder)["verdict"] == "resumes"
+    stock = ("--", "python", "train_text_to_image_lora.py", "--rank", "4")
+    assert "alpha-differs" in Report("inspect", folder, *stock).codes
