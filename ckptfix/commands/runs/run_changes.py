@@ -66,11 +66,12 @@ def repair_run(run: Path, target: Target, *, lossy: bool, allow: Collection[str]
             if is_last:
                 does_last_resume, rebuilt = not change.selection.blockers, tuple(_rebuilt(change.selection.fixes))
         to_set_aside = to_set_aside if does_last_resume else []
-        for row in () if dry_run else to_set_aside:
+        moved = [path for row in to_set_aside for path in (*_links_to(row.path), row.path)]
+        for path in () if dry_run else moved:
             with disk.locked(run) if has_files else nullcontext():
-                aside.put(row.path)
+                aside.put(path)
         after = before if dry_run or not (repaired or to_set_aside) else survey(run, target)
-    set_aside = tuple(row.path.name for row in to_set_aside)
+    set_aside = tuple(path.name for path in moved)
     if not dry_run:
         if (run / disk.HOME).is_dir():
             ages.make_oldest(run / disk.HOME, [row.path for row in after.rows])
@@ -81,6 +82,12 @@ def repair_run(run: Path, target: Target, *, lossy: bool, allow: Collection[str]
     conditions = tuple(finding for finding in (last.findings if last else ()) if finding.is_condition)
     resumes = does_last_resume and is_picked and are_names_sound
     return RunRepair(after, tuple(repaired), set_aside, resumes, conditions, tuple(losses), rebuilt)
+
+
+def _links_to(save: Path) -> list[Path]:
+    """Return the links beside a file that lead to it, such as `last.ckpt`. Without the file, they would dangle."""
+    links = (path for path in save.parent.iterdir() if path.is_symlink() and path != save)
+    return [link for link in links if save.is_file() and link.resolve() == save.resolve()]
 
 
 def _rebuilt(fixed: Iterable[Finding]) -> Iterator[str]:

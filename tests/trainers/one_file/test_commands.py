@@ -62,3 +62,12 @@ def test_saves_with_different_counters_are_ordered_by_those_that_all_have(out):
     with editing(out / "ckpt_4.pt") as saved:
         del saved["step"]
     assert cli("latest", out).stdout == "out/ckpt_4.pt\n"
+
+
+def test_a_link_is_set_aside_with_its_damaged_file_and_comes_back_with_it(out):
+    (out / "ckpt_4.pt").write_bytes(b"PK\x03\x04")
+    (link := out / "last.pt").symlink_to("ckpt_4.pt")
+    assert "from last.pt must now be given ckpt_2.pt" in " ".join(cli("repair", out, "--lossy").stdout.split())
+    assert not link.is_symlink()
+    assert cli("undo", out).exit_code == 0
+    assert (link.readlink(), link.read_bytes()) == (Path("ckpt_4.pt"), b"PK\x03\x04")
