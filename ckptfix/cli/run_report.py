@@ -30,6 +30,9 @@ def survey(result: Survey, call: Call, done: str = "", advice: str | None = None
         condition = ' ONLY IF you do what "needs" says below' if picked.verdict is Verdict.RESUMES_IF else ""
         summary = f"{result.chooser} would take {picked.path.name}, which resumes{condition}."
         screen.hanging((), done + summary[0].upper() + summary[1:], f"bold {_STYLES[picked.verdict]}")
+    elif picked and picked.is_in_question and sum(finding.is_error for finding in result.findings) == 1:
+        summary = f"The files don't tell whether {picked.path.name} resumes with your script, so it needs your answer."
+        screen.hanging((), done + summary, "bold yellow")
     else:
         later = [row for row in result.rows[result.rows.index(good) + 1 :] if row.verdict] if good else []
         summary = f"The newest that resumes is {good.path.name}" if good else "None of them resumes as it is"

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from ckptfix.core.errors import CkptfixError
 from ckptfix.core.wording import listed
-from ckptfix.saves import misplaced
+from ckptfix.saves import misplaced, run_names
 from ckptfix.saves.folder import TENSOR_SUFFIXES
-from ckptfix.store import disk, journal
+from ckptfix.store import aside, disk, journal
 from ckptfix.store.journal import Journal
 from ckptfix.trainers import diffusion_pipe, run_folder
 from ckptfix.trainers.pipeline import INDEX
@@ -58,17 +58,29 @@ class Place:
 
 
 def below_project(path: Path) -> Path:
-    """Return the subfolder that a trainer saves into, such as `checkpoints`, if `path` holds nothing else to judge.
+    """Return the subfolder that is saved into, such as `checkpoints` or `last`, if `path` holds nothing else to judge.
 
     Any other path is returned as it is.
     """
     with suppress(OSError):
+        if path.is_dir() and (save := _only_save(path)):
+            return save
         if path.is_dir() and (home := run_folder.home_in(path)) and not run_folder.is_run(path):
             # OneTrainer keeps exports and samples beside its backups.
             others = (file for file in path.glob("*/*") if file.parent != home and home.name != "backup")
             if not any(file.name.endswith(TENSOR_SUFFIXES) for file in chain(path.iterdir(), others)):
                 return home
     return path
+
+
+def _only_save(path: Path) -> Path | None:
+    """Return the one save, such as `last`, in a folder that is not named like a save and holds nothing else."""
+    inner = misplaced.nested(path)
+    if inner is None or inner.parent != path or inner.name == path.resolve().name or run_folder.is_run(path):
+        return None
+    is_named_like_save = is_checkpoint_folder(path) or run_names.position(path.resolve()) is not None
+    # What the hook has set aside is kept in the outer folder, and `undo` must find it there.
+    return None if is_named_like_save or aside.listing(path) else inner
 
 
 def is_run(path: Path, layout: str | None = None) -> bool:

@@ -127,9 +127,17 @@ def newer_stray(checkpoints: Sequence[Path]) -> Path | None:
         match = re.match(r"checkpoint[-_]([0-9]{1,18})", entry.name)
         if match and int(match[1]) > highest and not entry.is_dir() and entry.suffix not in (".json", ".log", ".txt"):
             return entry
-    strays = [entry for entry in _saves(run) if entry.resolve() not in {known.resolve() for known in checkpoints}]
+    strays = outside_series(checkpoints)
     furthest = max(save_order.optimizer_steps(entry) or 0 for entry in checkpoints) if strays else 0
     return next((entry for entry in strays if (save_order.optimizer_steps(entry) or 0) > furthest), None)
+
+
+def outside_series(checkpoints: Sequence[Path]) -> list[Path]:
+    """Return the saves that lie beside these checkpoints under other names, such as `last` and `best`."""
+    if not (checkpoints and is_for_load_state(checkpoints[-1])):
+        return []
+    known = {checkpoint.resolve() for checkpoint in checkpoints}
+    return [entry for entry in _saves(checkpoints[-1].parent) if entry.resolve() not in known]
 
 
 def renumbered_saves(run: Path) -> list[Path]:

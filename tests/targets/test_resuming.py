@@ -1,10 +1,14 @@
 """Whether the command would load this checkpoint, and with the engine that saved it."""
 
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 
+from ckptfix import targets
+from ckptfix.live.guard import latest
+from ckptfix.live.launch import watched
 from ckptfix.targets import command
 from ckptfix.targets.scripts import resuming
 from tests.support import Report, Sample, cli
@@ -172,3 +176,43 @@ def test_latest_is_only_a_name_to_a_script_that_hands_its_flag_to_accelerate(fol
 def test_the_report_on_a_run_says_what_is_assumed_and_not_checked(folder):
     shown = cli(*by_own_script("out", OWN_WAY.format("names = saves()"), "latest")).stdout
     assert ("`latest` would" in shown, "is not checked" in shown, "Assumed:" in shown) == (False, True, True)
+
+
+BY_LAST_PART = """
+name = os.path.basename(args.resume_from_checkpoint)
+accelerator.load_state(args.resume_from_checkpoint)
+"""
+
+
+@pytest.mark.parametrize(
+    ("text", "fails"),
+    [
+        (BY_LAST_PART + "step = int(name.replace('step_', ''))", True),
+        (BY_LAST_PART + "stem = os.path.splitext(name)[0]\nif 'epoch' in stem: pass\nelse: step = int(stem[5:])", True),
+        (BY_LAST_PART + "if name.startswith('step_'): step = int(name[5:])", False),
+        (BY_LAST_PART + "step = int(open(args.resume_from_checkpoint + 'step.txt').read())", False),
+    ],
+)
+def test_a_trailing_slash_is_dropped_only_for_a_script_that_would_fail_on_it(folder, monkeypatch, text, fails):
+    words = by_own_script(folder, text, f"{folder}/")
+    assert ("resumes-elsewhere" in Report(*words).codes) == fails
+    command = targets.resolve(targets.TargetOptions(command=tuple(words[3].split()))).command
+    assert watched.prepared(command, Path("work"), folder.name, None)[0][-1].endswith("/") != fails
+    monkeypatch.setattr(sys, "argv", list(command.words[1:]))
+    monkeypatch.setattr(latest, "CHOICE", latest.ResumeChoice())
+    latest._change_command_line(lossy=False)
+    assert sys.argv[-1].endswith("/") != fails
+
+
+def test_a_run_whose_only_save_has_no_number_is_judged_by_that_save(folder):
+    last = shutil.copytree(folder, Path("rolling/last"))
+    report = Report("inspect", "rolling")
+    assert (report.exit_code, report["path"]) == (0, str(last))
+
+
+@pytest.mark.parametrize("typed", ["latest", "out/latest"])
+def test_a_save_beside_the_numbered_ones_is_judged_if_the_command_names_it(folder, typed):
+    (shutil.copytree(folder, folder.with_name("latest")) / "optimizer.bin").write_bytes(b"PK\x03\x04")
+    text = "accelerator.load_state(find(args.resume_from_checkpoint))"
+    assert "would take latest" in Report(*by_own_script("out", text, typed)).finding("latest-fails")["message"]
+    assert "to judge latest, name it" in Report("inspect", "out").finding("unchecked")["message"]

@@ -16,12 +16,13 @@ from ckptfix.commands.runs import damage
 from ckptfix.core.errors import UnsupportedError
 from ckptfix.core.findings import Finding, Fix, Safety, Severity, Verdict, verdict_of
 from ckptfix.core.target import Resume, Target
+from ckptfix.core.wording import listed
 from ckptfix.formats import values
 from ckptfix.rules import unchecked
 from ckptfix.rules.files import file_damaged
 from ckptfix.rules.run import latest_fails, resumes_elsewhere, run_stalled
 from ckptfix.rules.weights import weights_missing, weights_not_finite
-from ckptfix.saves import run_names, save_order
+from ckptfix.saves import run_names, save_order, step_counts
 from ckptfix.saves.run_names import Listing
 from ckptfix.store import activity
 from ckptfix.targets import TargetOptions
@@ -57,7 +58,16 @@ class Row:
         named, resume = run_names.position(self.path), self.inspection.resume if self.inspection else None
         if resume and resume.loader.progress and self.resumes:
             return resume.checkpoint.step
+        if resume and self.path.name.startswith("checkpoint_"):  # accelerate's own names count saves.
+            counts = map(step_counts.steps_of, resume.checkpoint.optimizers.values())
+            return min((count for count in counts if count is not None), default=None)
         return resume.checkpoint.step if resume and (named is None or resume.checkpoint.is_one_file) else named
+
+    @property
+    def is_in_question(self) -> bool:
+        """Return whether it has errors, and all of them rest on a guess about the script."""
+        errors = [finding for finding in self.findings if finding.is_error]
+        return bool(errors) and all(finding.is_guess for finding in errors)
 
     @property
     def resumes(self) -> bool:
@@ -138,7 +148,9 @@ def survey(run: Path, target: Target, *, quick: bool = False) -> Survey:
         checkpoints, doubts = listing.checkpoints, [latest_fails.of_restart(listing.checkpoints[-1], str(error))]
     except run_folder.UnorderedError as error:
         checkpoints, doubts = listing.checkpoints, [unchecked.finding(str(error))]
-    wanted = resumes_elsewhere.named_save(target, run)
+    others = run_folder.outside_series(checkpoints)
+    wanted = resumes_elsewhere.named_save(target, run) or resumes_elsewhere.typed_among(target, others)
+    checkpoints += tuple(path for path in others if wanted and path.resolve() == wanted.resolve())
     named = tuple(path for path in checkpoints if wanted and path.resolve() == wanted.resolve())[-1:]
     picks = named or listing.picks
     rows = []
@@ -150,6 +162,9 @@ def survey(run: Path, target: Target, *, quick: bool = False) -> Survey:
     has_latest = listing.has_latest and not resumes_elsewhere.has_own_way(target)
     partial = Survey(run, tuple(rows), picks, (), is_named=bool(named), has_latest=has_latest, is_in_doubt=bool(doubts))
     naming_findings = () if named else (*of_names(listing, target), *_order_findings(partial), *doubts)
+    if others and not named:
+        message = f"only the numbered saves are judged here; to judge {listed(path.name for path in others)}, name it"
+        naming_findings += (unchecked.finding(message),)
     of_saves = (*_pick_findings(partial), *islice(_inherited_findings(partial), 1), *_stall_findings(rows))
     of_exports = (*_pipeline_findings(run, target), *_export_findings(listing, rows, quick=quick))
     return replace(partial, findings=(*naming_findings, *of_saves, *of_exports))
@@ -240,7 +255,7 @@ def _pick_findings(run: Survey) -> Iterator[Finding]:
         is_rebuilt = any(error.is_error and error.fix and error.fix.safety is Safety.REBUILT for error in row.findings)
         why, fix = "which needs repair", Fix(Safety.REBUILT if is_rebuilt else Safety.EXACT, "repair it", ())
     else:
-        why = "whose repair needs a decision"
+        why = "which may or may not suit your script" if row.is_in_question else "whose repair needs a decision"
         needs = next((error.needs for error in row.findings if error.is_error and error.needs and not error.fix), None)
         fix = None if needs else Fix(Safety.LOSSY, "repair it; inspect it to see what would be lost", ())
     yield latest_fails.of_pick(run.chooser, row.path, why, fix, needs)

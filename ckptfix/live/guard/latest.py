@@ -108,9 +108,17 @@ def _changes(values: Mapping[str, Any], lossy: bool) -> dict[str, str]:
         if run not in CHOICE.chosen:
             CHOICE.chosen[run] = _in_place_of_latest(run, lossy)
         value = CHOICE.chosen[run]
-    else:  # The scripts keep the path's last part, which is empty after a slash.
-        value = asked.rstrip("/") or asked
-    return {flag: value} if value != asked else {}
+    else:
+        value = asked.rstrip("/") if asked.endswith("/") and _cannot_take_slash() else asked
+    return {flag: value} if value and value != asked else {}
+
+
+def _cannot_take_slash() -> bool:
+    from ckptfix.targets import running
+    from ckptfix.targets.scripts import naming_slips
+
+    command = running.target().command
+    return command is not None and naming_slips.cannot_take_trailing_slash(command)
 
 
 def _in_place_of_latest(run: Path, lossy: bool) -> str:

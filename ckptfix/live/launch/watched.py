@@ -18,7 +18,7 @@ from ckptfix.core.proof import UnverifiableError
 from ckptfix.core.target import Command, Precision
 from ckptfix.live.launch import arming, environment, sandbox
 from ckptfix.targets.command import script_path
-from ckptfix.targets.scripts import trainer_arguments
+from ckptfix.targets.scripts import naming_slips, trainer_arguments
 
 _RESUME_FLAG = "--resume_from_checkpoint"
 _START_TIMEOUT = 20  # The watcher must start within this many seconds. Without it, the script would train on and write.
@@ -42,7 +42,10 @@ def prepared(
     if name and ("output_dir" in command.flags or "--output_dir" in source):
         values["--output_dir"] = str(work / "out")
     if name and ("resume_from_checkpoint" in command.flags or _RESUME_FLAG in source):
-        values[_RESUME_FLAG] = str(work / "out" / name)
+        # A slash that is known to fail is reported without a run. Any other is kept, since the script may need it.
+        has_slash = (command.flags.get("resume_from_checkpoint") or "").endswith("/")
+        keeps_slash = has_slash and not naming_slips.cannot_take_trailing_slash(command)
+        values[_RESUME_FLAG] = str(work / "out" / name) + ("/" if keeps_slash else "")
     if Path(command.flags.get("logging_dir") or "").is_absolute():
         values["--logging_dir"] = str(work / "logs")
     if precision and "mixed_precision" in command.flags:

@@ -11,7 +11,7 @@ one file is also compared with an argument such as `--resume out/last.pt`.
 
 import os
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -72,6 +72,15 @@ def named_save(target: Target, run: Path) -> Path | None:
     return directory(command) / output / _last_part(asked) if output else None
 
 
+def typed_among(target: Target, saves: Sequence[Path]) -> Path | None:
+    """Return the save that the resume flag names, by its path or its name, if the script's way is not known."""
+    command = target.command
+    asked = resuming.value(command, resuming.FLAG) if command and resuming.of(command) is None else None
+    if not (command and asked):
+        return None
+    return next((save for save in saves if asked == save.name or _is_same(directory(command) / asked, save)), None)
+
+
 def has_own_way(target: Target) -> bool:
     """Return whether the script's source is here, and doesn't show that it resolves `latest` as diffusers' do."""
     command = target.command
@@ -118,7 +127,7 @@ def _of_file(command: Command, typed: typed_file.TypedFile, file: Path) -> Itera
 def _slip(command: Command, folder: Path) -> str | None:
     """Return how a script of the user's own would miss this folder by the way that it handles names, or None."""
     asked, output = resuming.value(command, resuming.FLAG) or "", resuming.value(command, resuming.OUTPUT)
-    if asked.endswith("/") and naming_slips.fails_on_trailing_slash(command):
+    if asked.endswith("/") and naming_slips.parses_end_of_path(command):
         return f"{command.script} takes its step from the end of the path, and would fail on the slash there"
     is_in_run = output and _is_same(directory(command) / output, folder.parent) and folder.parent.is_dir()
     if asked == LATEST and is_in_run and naming_slips.sorts_as_text(command):
