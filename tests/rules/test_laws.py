@@ -45,8 +45,8 @@ def test_a_defect_is_found_and_its_fix_obeys_the_laws(tmp_path, copy_of, defect)
 
 
 def test_every_rule_that_checks_has_a_defect_here():
-    # These are tested with their trainers, since their fixes leave a note or are about other saves.
-    elsewhere = {"newest-wrong", "state-skipped", "weights-exploded"}
+    # These are tested with their trainers, since their fixes leave a note, or they need other saves or a script.
+    elsewhere = {"entry-missing", "newest-wrong", "state-skipped", "weights-exploded"}
     assert {rule.code for rule in all_rules() if rule.check} == {defect.code for defect in DEFECTS} | elsewhere
 
 

@@ -12,7 +12,7 @@ faults:
      step-misrecorded, step-missing, adapter-empty, latest-wrong, settings-absent, shards-damaged, shards-missing,
      adapter-differs, shards-mixed, state-mixed, state-leftover, random-state-repeated, twin-differs,
      adapter-incomplete, adapter-unloadable, quantization-refused, file-missing, keys-changed, keys-left-out, not-plain-lora, dora-differs, settings-malformed, proof-failed,
-     state-skipped, guard-missing, newest-wrong, optimizer-stale, loops-differ, weights-exploded]
+     state-skipped, guard-missing, newest-wrong, optimizer-stale, loops-differ, weights-exploded, entry-missing]
   script:
     [alpha-varies, logs-differ, optimizer-type-differs, run-too-long, rank-differs, optimizer-changed, trained-unsaved,
      network-differs, config-differs, last-missing,

@@ -71,3 +71,19 @@ def test_a_link_is_set_aside_with_its_damaged_file_and_comes_back_with_it(out):
     assert not link.is_symlink()
     assert cli("undo", out).exit_code == 0
     assert (link.readlink(), link.read_bytes()) == (Path("ckpt_4.pt"), b"PK\x03\x04")
+
+
+@pytest.mark.parametrize(
+    ("reading", "exit_code"),
+    [
+        ("ema.load_state_dict(saved['ema'])", 1),
+        ("if 'ema' in saved: ema.load_state_dict(saved['ema'])", 0),
+        ("saved.setdefault('ema', {}); ema.load_state_dict(saved['ema'])", 0),
+        ("saved = torch.load(teacher); ema.load_state_dict(saved['ema'])", 0),
+    ],
+)
+def test_an_entry_that_the_script_always_reads_must_be_in_the_file(out, reading, exit_code):
+    lines = ["saved = torch.load(path)", "optimizer.load_state_dict(saved['optimizer'])", *reading.split("; ")]
+    Path("train.py").write_text("if path:\n    " + "\n    ".join(lines))
+    report = Report("inspect", out / "ckpt_4.pt", *TRAIN)
+    assert (report.exit_code, "entry-missing" in report.codes) == (exit_code, bool(exit_code))
