@@ -19,6 +19,7 @@ _POPULAR = (
     *("Flux", "Flux2", "SD3", "Qwen-Image", "Z-Image", "Wan", "HunyuanVideo", "HiDream", "Lumina2", "Sana", "PixArt"),
     *("CogVideoX", "CogView4", "LTXVideo", "Krea2", "Ideogram4"),
 )
+_PEFT_WRAPPER = "base_model.model."
 _COPIES = ("SanaWMLTX2RefinerTransformer3DModel",)  # These are a known family's model in another's pipeline.
 
 
@@ -66,6 +67,26 @@ def transformer(shapes: Shapes, clues: Clues | None = None) -> Recognised:
     if is_named:
         classes = list(dict.fromkeys([_class_of(models[0]), *classes]))
     return Recognised(classes, is_named, classes[0] in certain, models)
+
+
+def whole_model(names: Collection[Name]) -> list[ModelClass]:
+    """Return the transformers that have just the layers of this state dict, which may have a LoRA inside."""
+    weights = (name.module for name in names if name.part == "weight" and ".lora_" not in name.module)
+    layers = {unnumbered(path.removeprefix(_PEFT_WRAPPER).removesuffix(".base_layer")) for path in weights}
+    bare = {unnumbered(f"{name.module}.{name.part}".lstrip(".").removeprefix(_PEFT_WRAPPER)) for name in names}
+    fitting = catalog.with_layers(layers) if layers else []
+    return [
+        known
+        for known in fitting
+        if all(map(known.architecture.is_optional, known.architecture.layers - layers - bare))
+    ]
+
+
+def title_of_whole_model(names: Collection[Name]) -> str | None:
+    """Return the model whose layers a state dict has. Of several that are built alike, it is the popular one."""
+    titles = [known.title for known in whole_model(names)]
+    likely = [title for title in titles if title in _POPULAR] or titles
+    return likely[0] if len(likely) == 1 else None
 
 
 def _stated(shapes: Shapes, clues: Clues) -> Recognised | None:

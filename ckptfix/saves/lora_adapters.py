@@ -136,6 +136,8 @@ def without_unfollowed_alpha(choice: Choice, target: Target) -> Target:
     """Return the target without `--lora_alpha`, unless the script is known to build the resumed adapter with it."""
     if target.command is None or "lora_alpha" in choice.script.spellings or _has_rank_as_alpha(choice, target):
         return target
+    if "lora_alpha" in passed_on.fixed_numbers(passed_on.LORA, target.command) and not may_build_otherwise(target):
+        return target
     flags = {name: value for name, value in target.command.flags.items() if name != "lora_alpha"}
     return replace(target, command=replace(target.command, flags=flags))
 

@@ -9,7 +9,7 @@ from ckptfix.core.errors import CkptfixError
 from ckptfix.core.target import Base, Command, Precision, Target
 from ckptfix.core.wording import listed
 from ckptfix.targets import base_model, command, launcher, libraries, secrets, shell
-from ckptfix.targets.scripts import kohya_flags, passed_on, spelled_out, trainer_arguments
+from ckptfix.targets.scripts import flag_values, kohya_flags, passed_on, script_text, spelled_out, trainer_arguments
 from ckptfix.targets.shell_syntax import unresolved
 
 # If the value of one of these flags is unknown, the others can still be checked, since no default takes its place.
@@ -17,6 +17,8 @@ _INDEPENDENT_FLAGS = (
     r".*(path|dir|folder|root|name|prompt|token|key|_id|column|url|image|data|dataset|seed|workers|port)s?"
     r"|revision|variant|report_to|resume|resume_from_checkpoint|resolution|validation_.*|checkpoint(ing|s)_.*"
 )
+
+_BASE_FLAG = "pretrained_model_name_or_path"
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,8 @@ def resolve(options: TargetOptions) -> Target:
     flags = parsed.flags if parsed else {}
 
     base = None
-    if location := options.base or flags.get("pretrained_model_name_or_path", flags.get("model_config_name_or_path")):
+    typed = options.base or flags.get(_BASE_FLAG, flags.get("model_config_name_or_path"))
+    if location := typed or (parsed and _default_base(parsed)):
         if (
             parsed
             and not options.base
@@ -80,6 +83,14 @@ def resolve(options: TargetOptions) -> Target:
         unchecked.append("the command's precision is not checked; to state it, give --mixed-precision")
     target_fields = (versions, parsed, base, precision, options.layout, options.lora_alpha)
     return TypedTarget(*target_fields, unchecked=tuple(unchecked), is_read=parsed is not None)
+
+
+def _default_base(parsed: Command) -> str | None:
+    """Return the script's default for its base model, if that is a local folder. A Hub id counts only if typed."""
+    text = script_text.read(parsed)
+    location = text.defaults.get(_BASE_FLAG) if text and flag_values.has_only_flags(parsed, text) else None
+    is_unknown = _BASE_FLAG in command.unknown_flags(parsed)
+    return location if location and not is_unknown and (command.directory(parsed) / location).is_dir() else None
 
 
 def _read(typed: Sequence[str]) -> tuple[Command | None, list[str]]:

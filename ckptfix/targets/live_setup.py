@@ -41,6 +41,7 @@ class LiveSetup(Setup):
     # Each optimizer has one. None means that transformers' Trainer has yet to build the scheduler from its arguments.
     replays: tuple[Replay | None, ...] = ()
     from_torch: tuple[bool, ...] = ()  # This says for each optimizer whether its class is one of torch's.
+    compounds_rate: bool = False  # Its first scheduler computes each learning rate from the one before.
     batches: int | None = None  # The first prepared data loader has this many, if that is known without running it.
 
 

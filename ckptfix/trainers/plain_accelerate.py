@@ -9,7 +9,7 @@ from ckptfix.core.sources import Fact, Source
 from ckptfix.core.target import Choice, Libraries, Loader, Reception, Resume, Target, WantedEma, WantedWeight
 from ckptfix.core.wording import count
 from ckptfix.formats import derived
-from ckptfix.models import catalog, model_keys
+from ckptfix.models import catalog, model_keys, recognition
 from ckptfix.models.lora import adapter, leaks
 from ckptfix.saves import accelerate_state as state
 from ckptfix.saves import (
@@ -51,7 +51,7 @@ def read(folder: Folder, target: Target) -> Resume | None:
     loose_tensors = state.loose_tensors(folder)
     checkpoint = state.read(
         folder,
-        f"accelerate state of {count(len(found), 'model')}" if found else "accelerate state",
+        _kind(found),
         tuple(weight for model in [*found, *(listed_ema[1:] if listed_ema else ())] for weight in model.weights),
         lambda saved: model_order.with_names(
             saved, found, loose_tensors, is_stock=False, use_numbers=folder.reads_values
@@ -98,6 +98,13 @@ def read(folder: Folder, target: Target) -> Resume | None:
         assumptions=(*loader.assumptions, *model_order.assumptions(checkpoint, found)),
     )
     return Resume(checkpoint, target, loader, folder.reads_values)
+
+
+def _kind(found: Sequence[SavedModel]) -> str:
+    """Return what to call the folder. A transformer is named by its layers."""
+    if len(found) == 1 and not found[0].architecture and (title := recognition.title_of_whole_model(found[0].tensors)):
+        return f"accelerate state of 1 model with {title}'s layers"
+    return f"accelerate state of {count(len(found), 'model')}" if found else "accelerate state"
 
 
 def saved_models(folder: Folder, target: Target) -> list[SavedModel]:

@@ -76,7 +76,7 @@ class Rotation:
         if last_good in (None, self._deleted) or self.is_holding or self._has_told_of_rm:
             return
         run = folder.resolve().parent
-        if last_good and last_good.parent == run and not recognition.finished_saves(run):
+        if last_good and last_good.parent == run and not last_good.exists() and not recognition.finished_saves(run):
             self._has_told_of_rm = True
             messages.say(
                 f"warning: {last_good.name} is gone before this save, so a kill in mid-save would leave no checkpoint "

@@ -96,6 +96,7 @@ def setup(accelerator: Any, live: Process, masks: Collection[int] = ()) -> LiveS
         non_finite=frozenset(described[key] for key in masks if key in described),
         buffers=frozenset(buffers),
         replays=tuple(replays),
+        compounds_rate=any(map(schedules.compounds_rate, live.schedulers[:1])),
         from_torch=tuple(type(optimizer).__module__.startswith("torch.") for optimizer in live.optimizers),
     )
 

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, partial
@@ -11,6 +12,7 @@ import torch
 
 from ckptfix.core.target import Resume
 from ckptfix.targets.live_setup import Replay, Schedule, ScheduleClues
+from ckptfix.targets.scripts.prepared import COMPOUNDING
 
 # Two positions count as one if the learning rates after them are the same for at least this many steps.
 _SHORTEST_LOOK_AHEAD = 1000
@@ -117,6 +119,12 @@ def _position(scheduler: Any, furthest: int, clues: ScheduleClues) -> int | None
     return (
         fitting[-1] if all(_are_close(rates[position : position + look_ahead], future) for position in others) else None
     )
+
+
+def compounds_rate(prepared: Any) -> bool:
+    """Return whether a scheduler is one of torch's that compute each learning rate from the one before."""
+    kind = type(getattr(prepared, "scheduler", prepared))
+    return kind.__module__.startswith("torch.") and bool(re.fullmatch(COMPOUNDING, kind.__name__))
 
 
 def is_from_library(scheduler: Any) -> bool:

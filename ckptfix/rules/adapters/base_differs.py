@@ -4,6 +4,7 @@ This is checked when the base is a local folder of safetensors. It compares name
 fine-tunes of one architecture apart. Of language models, it knows Llama, Mistral, Qwen, Gemma and Phi-3.
 """
 
+import ast
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -11,8 +12,8 @@ from pathlib import Path
 from ckptfix.core.checkpoint import Form, Name
 from ckptfix.core.findings import Finding, Severity
 from ckptfix.core.target import Base, Resume
-from ckptfix.core.wording import count
-from ckptfix.models import catalog, decoders
+from ckptfix.core.wording import count, listed
+from ckptfix.models import catalog, decoders, recognition
 from ckptfix.models.architectures import unnumbered
 from ckptfix.models.lora import stems
 from ckptfix.models.lora.keys import A, B
@@ -20,6 +21,7 @@ from ckptfix.models.lora.layers import RefusalError
 from ckptfix.rules import unchecked
 from ckptfix.saves import lora_adapters, peft_files
 from ckptfix.targets import base_model, choice
+from ckptfix.targets.scripts import flag_values
 
 CODE = "base-differs"
 
@@ -36,6 +38,7 @@ def check(resume: Resume) -> Iterator[Finding]:
         yield from _of_lone_lora(resume, base)
         return
     yield from _of_decoder(resume, base)
+    yield from _of_other_class(resume, base)
     known = {name.component for name in base.shapes} & {name.component for name in tensors}
     if not resume.loader.adapters:
         if peft_files.config_of(resume.checkpoint)[1]:  # Another kind of adapter has none of the base's tensors.
@@ -104,6 +107,28 @@ def _of_decoder(resume: Resume, base: Base) -> Iterator[Finding]:
             found=f"{wrong[0]} is {list(saved[wrong[0]])} in the adapter",
             wanted=f"{list(base.decoder.get(wrong[0], ())) or 'absent'} in the base",
             needs="use the base model that the run was trained on; if this is it, correct the keys with `rename-keys`",
+        )
+
+
+def _of_other_class(resume: Resume, base: Base) -> Iterator[Finding]:
+    """Yield a finding if accelerate's one model has all the layers of another class than the base's transformer.
+
+    A script may take only the base's VAE and text encoders, so its source must load that class from the base.
+    """
+    names, command = resume.checkpoint.model_tensors, resume.target.command
+    if resume.target.setup or base.transformer not in catalog.classes() or {n.component for n in names} != {"model"}:
+        return
+    fitting = {known.name: known.title for known in recognition.whole_model(names)}
+    loads = (ast.unparse(call) for call in flag_values.of(command).calls("from_pretrained"))
+    from_base = {load.partition(".")[0] for load in loads if "pretrained_model_name_or_path" in load}
+    is_its_base = not from_base.isdisjoint(fitting) if command else not resume.checkpoint.logged_base
+    if fitting and base.transformer not in fitting and is_its_base:
+        yield Finding(
+            CODE,
+            Severity.WARNING,
+            f"the model has the layers of {listed(fitting.values(), conjunction='or')}, "
+            f"and {base.location} is {catalog.title(base.transformer or '')}",
+            needs="use the base model that the run was trained on",
         )
 
 

@@ -10,16 +10,15 @@ from dataclasses import dataclass
 from ckptfix.core.checkpoint import Form, OptimizerKind
 from ckptfix.core.findings import Finding, Severity
 from ckptfix.core.sources import Fact
-from ckptfix.core.target import Method, Resume
-from ckptfix.core.wording import count
+from ckptfix.core.target import Resume
 from ckptfix.models.lora.keys import MAGNITUDE
 from ckptfix.models.optimizers import class_signs
 from ckptfix.rules.adapters import alpha_differs
-from ckptfix.rules.command import other_layers
+from ckptfix.rules.command import other_layers, own_source
 from ckptfix.saves import lora_adapters
 from ckptfix.targets import choice
 from ckptfix.targets import diffusers_scripts as stock
-from ckptfix.targets.scripts import before_load, passed_on, resuming, script_text
+from ckptfix.targets.scripts import passed_on, resuming, script_text
 
 CODE = "command-differs"
 _SUBJECTS = {stock.TEXT: "a trained text encoder", stock.DORA: "DoRA", stock.RSLORA: "rsLoRA", stock.EMA: "an EMA"}
@@ -53,7 +52,7 @@ def check(resume: Resume) -> Iterator[Finding]:
     differences = [*_of_rank(resume), *_of_options(resume), *layers, *_of_optimizer(resume)]
     differences = differences or [*_of_named_optimizer(resume), *_of_dora(resume)]
     yield from () if differences else other_layers.further_blocks(resume)
-    for difference in differences or _of_source(resume):
+    for difference in differences or [_Difference(*found) for found in own_source.differences(resume)]:
         advice, option = difference.advice, difference.option
         if option and option not in script.options:
             advice = f"resume with a script that has --{option}; {script.file} doesn't"
@@ -63,21 +62,6 @@ def check(resume: Resume) -> Iterator[Finding]:
         yield Finding(
             CODE, Severity.WARNING, difference.message, needs=advice, is_silent=difference.is_silent, premise=premise
         )
-
-
-def _of_source(resume: Resume) -> Iterator[_Difference]:
-    """Yield the differences that the script's source shows: fewer registered objects, or an added adapter."""
-    checkpoint, command = resume.checkpoint, resume.target.command
-    if not choice.is_for_plain_load_state(resume):
-        return
-    saved, registered = len(checkpoint.custom_objects), before_load.registered(command)
-    if registered.left_out_by and saved > registered.least:
-        message = f"it has {count(saved, 'registered object')}, and with these flags the script has {registered.least}"
-        yield _Difference(message, f"give {registered.left_out_by} as in the original run")
-    has_adapter = any("base_model." in weight.key or "prompt_" in weight.key for weight in checkpoint.weights)
-    if resume.loader.method is Method.ACCELERATE and not has_adapter and before_load.adds_adapter(command):
-        message = "it was trained without an adapter, and with these flags the script adds one"
-        yield _Difference(message, "resume with the flags of the original run")
 
 
 def _of_rank(resume: Resume) -> Iterator[_Difference]:

@@ -2,7 +2,8 @@
 
 A loaded optimizer replaces the script's own, `--learning_rate` included. `ckptfix set PATH --lr X` changes the saved
 rate, and keeps the moments. For the other settings: if ckptfix made this optimizer, `undo` and repair again with the
-command. One that it made with a rate of 0, for a scheduler to raise, is made again by the hook if the script has none.
+command. One that it made with a rate of 0, for a scheduler to raise, is made again by the hook if the script has none,
+or has one such as `CosineAnnealingLR`, which would keep that rate at 0.
 """
 
 import ast
@@ -19,7 +20,8 @@ from ckptfix.rules.command import settings_changed
 from ckptfix.rules.optimizer import state_fixes
 from ckptfix.rules.steps import counters
 from ckptfix.saves import accelerate_state, siblings
-from ckptfix.targets.scripts import flag_values
+from ckptfix.targets.live_setup import LiveSetup, ScheduleClues
+from ckptfix.targets.scripts import flag_values, prepared
 
 CODE = "settings-overridden"
 _SCHEDULING = re.compile(r"(?i:sch|anneal|warmup|adjust|(set|update)_lr)|LR$")
@@ -30,7 +32,10 @@ def check(resume: Resume) -> Iterator[Finding]:
     command, is_live = resume.target.command, resume.target.setup is not None
     for saved, wanted in list(state_fixes.fitting_optimizers(resume))[:1] if command else ():
         if command and _is_stuck_at_zero(resume, saved, wanted):
-            yield _of_zero_rate(resume, wanted)
+            yield _of_zero_rate(resume, wanted, "the script has no scheduler to raise it")
+            continue
+        if command and _is_zero_for_other_scheduler(resume, saved, wanted):
+            yield _of_other_scheduler(resume, wanted)
             continue
         if not (command and wanted.settings and saved.kind is wanted.kind):
             continue
@@ -59,13 +64,35 @@ def _is_stuck_at_zero(resume: Resume, saved: Optimizer, wanted: WantedOptimizer)
     return not (is_live_scheduled or any(map(_SCHEDULING.search, text.names)))
 
 
-def _of_zero_rate(resume: Resume, wanted: WantedOptimizer) -> Finding:
+def _is_zero_for_other_scheduler(resume: Resume, saved: Optimizer, wanted: WantedOptimizer) -> bool:
+    """Return whether a rebuilt optimizer leaves its rate to a `LambdaLR`, and the script's scheduler can't raise it."""
+    is_for_lambda = "lr_lambdas" in resume.checkpoint.schedulers.get(wanted.scheduler_file or "", {})
+    if saved.state or not is_for_lambda or any(values.number(group.settings.get("lr")) != 0 for group in saved.groups):
+        return False
+    setup, command = resume.target.setup, resume.target.command
+    compounds = (
+        setup.compounds_rate if isinstance(setup, LiveSetup) else prepared.has_only_compounding_schedulers(command)
+    )
+    return compounds and not _sets_rate_by_hand(command)
+
+
+def _of_other_scheduler(resume: Resume, wanted: WantedOptimizer) -> Finding:
+    """Return the finding on a rate that the script's scheduler would keep at 0. The live one gives this step's."""
+    setup = resume.target.setup
+    replay = setup.replays[0] if isinstance(setup, LiveSetup) else None
+    if schedule := replay and replay(ScheduleClues(resume.checkpoint.step or 0, is_stepped_each_time=True)):
+        settings = ({**group, "lr": rate} for group, rate in zip(wanted.settings, schedule.rates, strict=False))
+        wanted = replace(wanted, settings=tuple(settings))
+    return _of_zero_rate(resume, wanted, "the script's scheduler computes each rate from the one before")
+
+
+def _of_zero_rate(resume: Resume, wanted: WantedOptimizer, cause: str) -> Finding:
     """Return the finding on a rate that would stay at 0. The optimizer has no history, so a live one can replace it."""
-    message = "the saved learning rate is 0, and the script has no scheduler to raise it"
+    message = f"the saved learning rate is 0, and {cause}"
     if resume.target.setup is None:
         needs = "resume under `ckptfix run`, which takes the rate from your script"
         return Finding(CODE, Severity.WARNING, message, wanted.file, needs=needs, is_silent=True)
-    without = replace(resume, checkpoint=replace(resume.checkpoint, optimizers={}))
+    without = replace(resume, checkpoint=replace(resume.checkpoint, optimizers={}, schedulers={}))
     fix = state_fixes.warm_start(without, wanted, Safety.REBUILT)
     return Finding(CODE, Severity.ERROR, message, wanted.file, fix, is_silent=True)
 

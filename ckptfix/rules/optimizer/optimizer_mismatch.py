@@ -101,7 +101,8 @@ def _count_embeddings(resume: Resume, saved: Optimizer, names: list[Name]) -> in
     shapes = Counter(moments.shape(state) or () for state in saved.state.values())
     others = list((shapes - Counter(tensors[name].shape for name in names)).elements())
     are_tables = all(len(shape) == 2 and shape[0] > shape[1] for shape in others)
-    return surplus if resume.checkpoint.adapter and len(others) == surplus <= 3 and are_tables else 0
+    is_diffusion_lora = resume.checkpoint.adapter and not resume.loader.behavior.runs_loop
+    return surplus if is_diffusion_lora and len(others) == surplus <= 3 and are_tables else 0
 
 
 def _lacks_weights(resume: Resume, saved: Optimizer, names: list[Name]) -> bool:

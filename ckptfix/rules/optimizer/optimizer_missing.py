@@ -9,6 +9,7 @@ gets that script's defaults, and the report says so.
 from collections.abc import Iterator
 
 from ckptfix.core.behavior import Reaction
+from ckptfix.core.checkpoint import OptimizerKind
 from ckptfix.core.findings import Finding, Safety, Severity
 from ckptfix.core.target import Resume
 from ckptfix.rules.files import state_skipped
@@ -16,6 +17,8 @@ from ckptfix.rules.optimizer import state_fixes
 from ckptfix.targets.scripts import before_load
 
 CODE = "optimizer-missing"
+# An optimizer with no history is only its settings, and 8-bit AdamW goes on from AdamW's.
+_TAKEN_BY = {OptimizerKind.ADAMW: (OptimizerKind.ADAMW, OptimizerKind.ADAMW_8BIT)}
 
 
 def check(resume: Resume) -> Iterator[Finding]:
@@ -31,7 +34,7 @@ def check(resume: Resume) -> Iterator[Finding]:
             message = f"there is no {wanted.file}"
             if is_silent:
                 message += f", so {behavior.name} would start its schedule again"
-        elif saved and not saved.state and saved.kind is not wanted.kind:
+        elif saved and not saved.state and wanted.kind not in _TAKEN_BY.get(saved.kind, (saved.kind,)):
             message = f"{wanted.file} is an unused {saved.kind.value}, and the command uses {wanted.kind.value}"
         else:
             continue

@@ -10,6 +10,7 @@ from pathlib import Path, PurePath
 from ckptfix.core.checkpoint import Checkpoint
 from ckptfix.core.target import Resume
 from ckptfix.core.tensor import tensors_in
+from ckptfix.formats.safetensors import Safetensors
 from ckptfix.formats.torchzip import TorchZip
 from ckptfix.saves import accelerate_state, file_times, siblings, step_counts
 from ckptfix.saves.accelerate_state import SCHEDULER
@@ -140,7 +141,22 @@ def _must_differ(checkpoint: Checkpoint, name: str, origin: Sibling) -> bool:
         later = _counts(previous, name)
         if any(later.get(key, 0) > count for key, count in counts.items()):
             return True
+        if _has_gone_back(checkpoint, name, previous, origin):
+            return True
     return origin.number > 1 and origin.number in counts.values()
+
+
+def _has_gone_back(checkpoint: Checkpoint, name: str, previous: Sibling, origin: Sibling) -> bool:
+    """Return whether a file has weights that had changed by the previous save, and was not written with this one."""
+    has_changed = (previous.path / name).is_file() and not previous.has_copy(checkpoint, name)
+    if not (has_changed and name.endswith(TENSOR_SUFFIXES)):
+        return False
+    content = siblings.content_of(checkpoint.path, name)
+    held = (
+        content.value if isinstance(content, TorchZip) else content.tensors if isinstance(content, Safetensors) else ()
+    )
+    has_weights = any(tensor.dtype.is_float and len(tensor.shape) > 1 for tensor in tensors_in(held))
+    return has_weights and not file_times.was_written_in_turn(checkpoint.path, origin.path, name)
 
 
 def _has_changed_before(checkpoint: Checkpoint, name: str) -> bool:

@@ -2,11 +2,11 @@
 
 import ast
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ckptfix.core.target import Command
 from ckptfix.targets.scripts import flag_values
-from ckptfix.targets.scripts.flag_values import Flags
+from ckptfix.targets.scripts.flag_values import Flag, Flags
 from ckptfix.targets.scripts.script_edits import name_of
 
 _REGISTER = "register_for_checkpointing"
@@ -49,6 +49,25 @@ def adds_adapter(command: Command | None) -> bool:
             case ast.Assign([ast.Name(model)], ast.Call(wrap)) if name_of(wrap) == "get_peft_model":
                 return model in prepared and not any(call.keywords for call in flags.calls("load_state"))
     return False
+
+
+def adapter_switch(command: Command | None) -> Flag | None:
+    """Return the flag that alone decides whether the script adds an adapter. `is_on` says whether it now does."""
+    flags = flag_values.of(command)
+    # Any call with such a name may add an adapter, and so may a trainer that is given a config.
+    related = {*flags.calls(r"(?i)\w*(peft|lora|adapter)\w*(?<!config)")}
+    related |= {call for call in flags.calls("from_pretrained") if "Peft" in ast.unparse(call.func)}
+    adding = flags.calls("get_peft_model|add_adapter")
+    if not adding or any(isinstance(node, ast.keyword) and node.arg == "peft_config" for node in flags.nodes):
+        return None
+    scopes = (node for node in flags.nodes if isinstance(node, ast.Module | ast.FunctionDef))
+    for branch in (line for scope in scopes for line in scope.body if isinstance(line, ast.If)):
+        skipped: dict[ast.AST, str] = {}
+        taken = {node for statement in _statements_of_branch(branch, flags, skipped) for node in ast.walk(statement)}
+        flag = next(filter(None, map(flags.read_by, ast.walk(branch.test))), None)
+        if flag and (related <= skipped.keys() or taken.issuperset(adding)):
+            return replace(flag, is_on=taken.issuperset(adding))
+    return None
 
 
 def may_add_groups(command: Command | None) -> bool:

@@ -10,7 +10,7 @@ from itertools import takewhile
 from ckptfix.core.target import Command, ScriptText
 from ckptfix.targets.command import script_flags, unknown_flags
 from ckptfix.targets.scripts import script_text
-from ckptfix.targets.scripts.script_edits import name_of
+from ckptfix.targets.scripts.script_edits import fallbacks, name_of
 
 TRUE_WORDS = ("true", "t", "yes", "y", "1")  # `HfArgumentParser` reads these as true.
 _SWITCHES = ("switch", "negatable", "bool", "truthy")
@@ -85,7 +85,9 @@ def of(command: Command | None) -> Flags:
         return Flags((), {}, frozenset(), frozenset())
     nodes = list(ast.walk(tree))
     replacing = (node for node in nodes if isinstance(node, ast.Call) and name_of(node.func) == "replace")
-    assigned = {node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
+    unused = {node for node in fallbacks(nodes) if command.flags.get(name_of(node) or "") not in (None, "0")}
+    stores = (node for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store))
+    assigned = {node.attr for node in stores if node not in unused}
     assigned.update(keyword.arg or "" for call in replacing for keyword in call.keywords)
     is_certain = has_only_flags(command, text)
     found = _values([*_of_argparse(nodes), *_of_dataclasses(nodes)], command) if is_certain else ()

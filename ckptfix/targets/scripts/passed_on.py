@@ -53,7 +53,7 @@ def _holds(test: ast.expr, flags: Flags) -> bool | None:
     return False if flags.is_unset(test) else None
 
 
-def _assigned_to(value: ast.expr, flags: Flags) -> ast.expr:
+def assigned_to(value: ast.expr, flags: Flags) -> ast.expr:
     """Return the one value that the script ever gives this variable, or else the expression as it is."""
     if not isinstance(value, ast.Name) or any(isinstance(n, ast.arg) and n.arg == value.id for n in flags.nodes):
         return value
@@ -77,6 +77,16 @@ def fixed_numbers(classes: str, command: Command | None) -> dict[str, float]:
     }
 
 
+def pattern_ranks(command: Command | None) -> set[int] | None:
+    """Return the ranks in the `rank_pattern` of the script's one `LoraConfig`, if they are written out."""
+    flags = flag_values.of(command)
+    built = flags.calls(LORA)
+    match _keywords(built[0], flags).get("rank_pattern") if len(built) == 1 else None:
+        case ast.Dict(_, values) if all(ranks := [_number(value, flags) for value in values]):
+            return {int(rank or 0) for rank in ranks}
+    return None
+
+
 def _number(value: ast.expr, flags: Flags) -> float | None:
     """Return the value of a positive constant, a flag, or a product of those. `True` is 1."""
     match value:
@@ -93,7 +103,7 @@ def _keywords(call: ast.Call, flags: Flags) -> dict[str, ast.expr]:
     given: dict[str, ast.expr] = {}
     for keyword in call.keywords:
         given |= {keyword.arg: keyword.value} if keyword.arg else _entries(keyword.value, flags)
-    return {name: _decided(_assigned_to(value, flags), flags) for name, value in given.items()}
+    return {name: _decided(assigned_to(value, flags), flags) for name, value in given.items()}
 
 
 def _entries(variable: ast.expr, flags: Flags) -> dict[str, ast.expr]:

@@ -15,6 +15,10 @@ _SCHEDULER = (
     r"(Lambda|Multiplicative|Step|MultiStep|Constant|Linear|Exponential|Polynomial|CosineAnnealing|Sequential|Cyclic"
     r"|OneCycle)LR|CosineAnnealingWarmRestarts|ChainedScheduler|get_scheduler|get_\w+_schedule(_with_warmup)?"
 )
+# These compute each learning rate from the one before, so they never raise a rate of 0.
+COMPOUNDING = (
+    r"(Multiplicative|Step|MultiStep|Constant|Linear|Exponential|Polynomial|CosineAnnealing)LR|ReduceLROnPlateau"
+)
 _LIBRARIES = ("torch", "transformers", "diffusers", "bitsandbytes", "prodigyopt")
 
 
@@ -48,6 +52,13 @@ def of(command: Command | None) -> Prepared:
         plateaus=sum(set(names) == {"ReduceLROnPlateau"} for names in makers),
         models=0 if flags.calls("register_(load|save)_state_pre_hook") else len(given & _optimized(flags)),
     )
+
+
+def has_only_compounding_schedulers(command: Command | None) -> bool:
+    """Return whether the script builds schedulers, and all of them compute each rate from the one before."""
+    flags = flag_values.of(command)
+    built = flags.calls(rf"{_SCHEDULER}|ReduceLROnPlateau|\w*(LRScheduler|Warmup|_sched)\w*")
+    return bool(built) and built == flags.calls(COMPOUNDING)
 
 
 def may_be_scheduler(variable: str, command: Command | None) -> bool:

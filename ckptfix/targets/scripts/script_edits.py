@@ -46,11 +46,27 @@ def name_of(node: ast.AST) -> str | None:
     return node.arg if isinstance(node, ast.keyword) else None
 
 
+def fallbacks(nodes: Sequence[ast.AST]) -> set[ast.AST]:
+    """Return the attributes that are assigned only if they have no value, as after `if args.alpha is None:`."""
+    found: set[ast.AST] = set()
+    for node in nodes:
+        match node:
+            case ast.If(ast.Compare(tested, [ast.Is()], [ast.Constant(None)]), [ast.Assign([target])]):
+                pass
+            case ast.Assign([target], ast.BoolOp(ast.Or(), [tested, _])):
+                pass
+            case _:
+                continue
+        if ast.unparse(tested) == ast.unparse(target):
+            found.add(target)
+    return found
+
+
 class Building:
     """The calls with which a script builds its optimizer and its LoRA."""
 
     def __init__(self, nodes: Sequence[ast.AST]) -> None:
-        self._nodes = nodes
+        self._nodes, self._fallbacks = nodes, fallbacks(nodes)
         assignments = [node for node in nodes if isinstance(node, ast.Assign) and isinstance(node.value, ast.Call)]
         self._optimizers = [
             node.value
@@ -65,7 +81,8 @@ class Building:
         """Return the flags whose values can't be trusted, because the script has a number or a formula there."""
         fixed = (keyword.arg for keyword in self._keywords if not _is_passed_on(keyword.value))
         stores = (node for node in self._nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store))
-        overwritten = {node.attr for node in stores if name_of(node.value) == "args"} & {"lora_alpha", "use_dora"}
+        overwritten = {node.attr for node in stores if name_of(node.value) == "args" and node not in self._fallbacks}
+        overwritten &= {"lora_alpha", "use_dora"}
         keywords = (*fixed, *self._set_on_config(), *(["lora_alpha"] if self._ignores_alpha_flag() else []))
         return frozenset(flag for keyword in keywords for flag in _FLAGS.get(keyword or "", ())) | overwritten
 
@@ -114,6 +131,7 @@ class Building:
         }
         return (
             not self.fixed_flags()
+            and "lora_alpha" not in map(name_of, self._fallbacks)
             and _OTHER_KEYWORDS.isdisjoint(keyword.arg for keyword in self._keywords)
             and not self._set_on_config()
             and not self._changes_adapter()

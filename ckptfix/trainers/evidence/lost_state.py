@@ -14,7 +14,7 @@ from ckptfix.saves import accelerate_state as state
 from ckptfix.saves import save_order, script_flags, siblings, step_counts
 from ckptfix.saves.siblings import Sibling
 from ckptfix.saves.tracker_logs import Flags, Start
-from ckptfix.targets.scripts import before_load
+from ckptfix.targets.scripts import before_load, optimizer_groups
 
 _NEAREST = 3  # A run may have hundreds of checkpoints.
 _ADAM_FLAGS = {"adam_beta1", "adam_beta2", "adam_epsilon", "adam_weight_decay"}
@@ -40,6 +40,7 @@ def states_optimizer(resume: Resume, wanted: WantedOptimizer, flags: Flags) -> b
         and not any(re.search("fused|amsgrad|lora_?plus", word) for word in (*flags, *names))
         and (not isinstance(rates, list) or len(rates) == len(wanted.groups))
         and not _may_add_groups(resume)
+        and optimizer_groups.count(resume.target.command) in (None, 1)  # Each group may have settings of its own.
     )
 
 

@@ -77,3 +77,15 @@ def test_a_lost_optimizer_takes_every_setting_of_the_live_one(build):
     assert optimizer.state_dict()["param_groups"] == wanted
     accelerator.backward(model(torch.ones(4)).sum())
     optimizer.step()
+
+
+def test_a_rate_of_zero_that_was_left_to_a_lambda_is_raised_for_a_scheduler_that_would_keep_it():
+    def prepared(build, **options):
+        accelerator, model = start(**options)
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+        return accelerator, *accelerator.prepare(model, optimizer, build(optimizer))
+
+    prepared(lambda adam: kinds.LambdaLR(adam, lambda _: 0), is_guarded=False)[0].save_state(FOLDER)
+    accelerator, _, optimizer, _ = prepared(lambda adam: kinds.ExponentialLR(adam, 0.9))
+    accelerator.load_state(FOLDER)
+    assert optimizer.param_groups[0]["lr"] == pytest.approx(1e-2 * 0.9**20)

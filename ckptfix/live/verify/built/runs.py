@@ -142,6 +142,9 @@ def build(resume: Resume, placement: Placement) -> Run:
         run = _from_configs(resume, placement)
     elif base and uses_base(resume) and not stand_ins.has_wrapped_keys(resume):
         run = _inversion(resume, placement)
+    elif base and (home := _denoiser_of_base(resume)):
+        model = real_models.untrained(real_models.base_config(base, home), placement)
+        run = Run(resume, dict.fromkeys(_components(resume), model), is_real=True)
     else:
         run = Run(resume, stand_ins.for_models(resume, _components(resume)), is_real=False)
     for model in (run.models | run.frozen).values():
@@ -155,6 +158,19 @@ def uses_base(resume: Resume) -> bool:
     """Return whether the real model can be built only from a base model."""
     is_inversion = resume.loader.script.family in (script.family for script in stock.TEXTUAL_INVERSION)
     return is_inversion or resume.loader.method in (Method.LORA, Method.PEFT)
+
+
+def _denoiser_of_base(resume: Resume) -> str | None:
+    """Return the base's component if accelerate's one model has just its keys and shapes, as a full fine-tune does."""
+    base, weights = resume.target.base, resume.checkpoint.weights
+    if base is None or resume.loader.method is not Method.ACCELERATE or len(_components(resume)) != 1:
+        return None
+    saved = {weight.key: weight.tensor.shape for weight in weights}
+    for home in ("transformer", "unet"):
+        names = (name for name in base.shapes if name.component == home)
+        if saved == {".".join(filter(None, (name.module, name.part))): base.shapes[name] for name in names}:
+            return home
+    return None
 
 
 def _components(resume: Resume) -> list[str]:

@@ -1,0 +1,73 @@
+"""Compare what was saved with what the source of a script of the user's own is certain to build."""
+
+from collections.abc import Iterator
+
+from ckptfix.core.target import Method, Resume
+from ckptfix.core.wording import count
+from ckptfix.saves import lora_adapters
+from ckptfix.targets import choice
+from ckptfix.targets.scripts import before_load, optimizer_groups, passed_on
+
+Difference = tuple[str, str]  # This is a message, and the advice on how to undo the difference.
+
+
+def differences(resume: Resume) -> list[Difference]:
+    """Return the differences of the first kind that has any, since one cause may show in several ways."""
+    checks = (_of_rank_beside_pattern, _of_registered_and_wrapped, _of_adapter_switch, _of_groups)
+    return next(filter(None, (list(check(resume)) for check in checks)), [])
+
+
+def _of_registered_and_wrapped(resume: Resume) -> Iterator[Difference]:
+    """Yield the differences that the script's source shows: fewer registered objects, or an added adapter."""
+    checkpoint, command = resume.checkpoint, resume.target.command
+    if not choice.is_for_plain_load_state(resume):
+        return
+    saved, registered = len(checkpoint.custom_objects), before_load.registered(command)
+    if registered.left_out_by and saved > registered.least:
+        message = f"it has {count(saved, 'registered object')}, and with these flags the script has {registered.least}"
+        yield message, f"give {registered.left_out_by} as in the original run"
+    if resume.loader.method is Method.ACCELERATE and not _has_adapter(resume) and before_load.adds_adapter(command):
+        message = "it was trained without an adapter, and with these flags the script adds one"
+        yield message, "resume with the flags of the original run"
+
+
+def _of_adapter_switch(resume: Resume) -> Iterator[Difference]:
+    """Yield a difference if a flag has the script add an adapter where the run had none, or the reverse."""
+    checkpoint, target = resume.checkpoint, resume.target
+    if target.setup or choice.knows_script(target) or not (switch := before_load.adapter_switch(target.command)):
+        return
+    advice = f"give {switch.spelling} as in the original run"
+    if (checkpoint.adapter or checkpoint.adapter_configs) and not switch.is_on:
+        yield "it was trained with an adapter, and with these flags the script adds none", advice
+    elif switch.is_on and resume.loader.behavior.runs_loop and checkpoint.weights and not _has_adapter(resume):
+        yield "it was trained without an adapter, and with these flags the script adds one", advice
+
+
+def _has_adapter(resume: Resume) -> bool:
+    checkpoint = resume.checkpoint
+    is_in_keys = any("base_model." in weight.key or "prompt_" in weight.key for weight in checkpoint.weights)
+    return is_in_keys or bool(checkpoint.adapter or checkpoint.adapter_configs)
+
+
+def _of_rank_beside_pattern(resume: Resume) -> Iterator[Difference]:
+    """Yield a difference if a saved layer has a rank that neither the rank's flag nor a `rank_pattern` gives."""
+    saved, command = resume.checkpoint.adapter, resume.target.command
+    if saved is None or len(saved.ranks) != 1 or resume.target.setup or lora_adapters.may_load_config(resume.target):
+        return
+    flag, in_pattern = passed_on.keywords_of(passed_on.LORA, command).get("r"), passed_on.pattern_ranks(command)
+    others = frozenset[int]().union(*saved.ranks.values()) - (in_pattern or set())
+    if flag and in_pattern and len(others) == 1 and flag.value.isdecimal() and int(flag.value) not in {0, *others}:
+        message = f"it was trained at rank {min(others)} outside its rank_pattern, and the command has {flag.value}"
+        yield message, f"pass {flag.spelling} {min(others)}"
+
+
+def _of_groups(resume: Resume) -> Iterator[Difference]:
+    """Yield a difference if a script of the user's own spells out another number of parameter groups."""
+    optimizers, target = list(resume.checkpoint.optimizers.items()), resume.target
+    if len(optimizers) != 1 or not choice.is_for_plain_load_state(resume):
+        return
+    (file, saved), built = optimizers[0], optimizer_groups.count(target.command)
+    if built and built != len(saved.groups):
+        message = f"{file} has {count(len(saved.groups), 'parameter group')}, and the script makes {built}"
+        rebuilding = f"delete {file}, which holds no history, and resume under `ckptfix run`"
+        yield message, "resume with the script of the original run" if saved.state else rebuilding

@@ -1,0 +1,124 @@
+"""What a script of the user's own builds, as its source and its flags show, against what was saved."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+
+from tests import tiny_models
+from tests.runs import LoraRun, PlainRun
+from tests.support import Report, editing
+from tests.tiny_transformers import BUILDERS
+
+FOLDER = Path("out/checkpoint-2")
+PARSER = """
+parser = argparse.ArgumentParser()
+parser.add_argument("--pretrained_model_name_or_path", default="base")
+parser.add_argument("--rank", type=int, default=4)
+parser.add_argument("--lora_alpha", type=int)
+parser.add_argument("--layers", nargs="+", default=["to_q", "to_v"])
+parser.add_argument("--use_lora", action="store_true")
+args = parser.parse_args()
+"""
+ADAPTER = "model.add_adapter(LoraConfig(r=args.rank, lora_alpha=args.lora_alpha, target_modules=args.layers{}))\n"
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def save_lora(**config):
+    return LoraRun(tiny_models.wan(), ["to_q", "to_v"], records=True, **config).train().save(FOLDER)
+
+
+def inspected(source, flags="", folder=FOLDER):
+    Path("mine.py").write_text(f"{PARSER}{source}\naccelerator.load_state(folder)")
+    return Report("inspect", folder, "--", "python", "mine.py", *flags.split())
+
+
+@pytest.mark.parametrize(
+    "fallback", ["if args.lora_alpha is None: args.lora_alpha = args.rank", "args.lora_alpha = args.lora_alpha or 4"]
+)
+def test_a_typed_alpha_counts_although_the_script_has_a_fallback_for_none(fallback):
+    save_lora()
+    source = f"{fallback}\n{ADAPTER.format('')}"
+    assert [inspected(source, flags).exit_code for flags in ("", "--lora_alpha 4", "--lora_alpha 8")] == [0, 0, 1]
+
+
+def test_the_rank_is_compared_with_the_layers_outside_a_rank_pattern():
+    save_lora(rank_pattern={"to_v": 2})
+    source = ADAPTER.format(", rank_pattern={'to_v': 2}")
+    assert inspected(source).exit_code == 0
+    assert inspected(source, "--rank 2").finding("command-differs")["needs"] == "pass --rank 4"
+
+
+def test_a_local_base_that_is_the_scripts_default_is_used():
+    tiny_models.wan().save_pretrained("base/transformer")
+    save_lora()
+    source = f"Model.from_pretrained(args.pretrained_model_name_or_path)\n{ADAPTER.format('')}"
+    assert [inspected(source, flags).exit_code for flags in ("", "--layers to_q to_v ffn.net.2")] == [0, 1]
+
+
+def test_a_flag_that_keeps_the_adapter_from_being_added_differs():
+    save_lora()
+    source = f"if args.use_lora: {ADAPTER.format('')}"
+    assert inspected(source, "--use_lora").exit_code == 0
+    assert inspected(source).finding("command-differs")["needs"] == "give --use_lora as in the original run"
+    assert inspected(f"{source}else: add_my_lora(model)").exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("building", "exit_code"),
+    [
+        ("optimizer = AdamW([{'params': a}])", 0),
+        ("optimizer = AdamW([{'params': a}, {'params': b, 'lr': 1}])", 1),
+        ("groups = [{'params': a}, {'params': b}]\ngroups.pop()\noptimizer = AdamW(groups)", 0),
+        ("optimizer = AdamW([{'params': a}, {'params': b}])\nif simple: optimizer = mine(model)", 0),
+    ],
+)
+def test_parameter_groups_that_are_written_out_are_counted(building, exit_code):
+    save_lora()
+    assert inspected(building).exit_code == exit_code
+
+
+@pytest.mark.parametrize(("scheduler", "exit_code"), [("CosineAnnealingLR", 1), ("LambdaLR", 0), ("OneCycleLR", 0)])
+def test_a_rebuilt_rate_of_zero_needs_a_scheduler_that_can_raise_it(scheduler, exit_code):
+    with editing(save_lora() / "optimizer.bin") as saved:
+        saved["state"], saved["param_groups"][0]["lr"] = {}, 0.0
+    assert inspected(f"scheduler = {scheduler}(optimizer, 100)").exit_code == exit_code
+
+
+@pytest.mark.parametrize(("flags", "exit_code"), [("--lora_alpha 2", 0), ("--lora_alpha 8", 1)])
+def test_an_alpha_that_is_a_product_is_compared_with_the_config_beside_a_whole_model(flags, exit_code):
+    model = get_peft_model(tiny_models.wan(), LoraConfig(r=4, lora_alpha=8, target_modules=["to_q"]))
+    model.save_pretrained(PlainRun({"model": model}).train().save(FOLDER))
+    source = "model = get_peft_model(model, LoraConfig(r=args.rank, lora_alpha=args.lora_alpha * args.rank))"
+    assert inspected(source, flags).exit_code == exit_code
+
+
+def test_a_whole_transformer_is_named_compared_with_the_base_and_verified_on_it():
+    tiny_models.wan().save_pretrained("base/transformer")
+    BUILDERS["QwenImageTransformer2DModel"]().save_pretrained("other/transformer")
+    PlainRun({"model": tiny_models.wan()}).train().save(FOLDER)
+    assert Report("inspect", FOLDER)["checkpoint"]["kind"] == "accelerate state of 1 model with Wan's layers"
+    assert "base-differs" in Report("inspect", FOLDER, "--base", "other").codes
+    for loaded, exit_code in (("WanTransformer3DModel", 1), ("AutoencoderKL", 0)):
+        source = f"{loaded}.from_pretrained(args.pretrained_model_name_or_path)"
+        assert inspected(source, "--pretrained_model_name_or_path other").exit_code == exit_code
+    proof = Report("verify", FOLDER, "--base", "base", "--mixed-precision", "no")
+    assert (proof.exit_code, proof["strength"]) == (0, "model")
+
+
+def test_weights_that_were_saved_by_hand_and_went_back_to_an_earlier_saves_are_stale():
+    run = PlainRun({"model": torch.nn.Linear(4, 4)})
+    for step in (2, 4, 6):
+        folder = run.train().save(Path(f"out/checkpoint-{step}"))
+        torch.save({"weight": torch.rand(3, 3)}, folder / "head.pt")
+    source = "head.load_state_dict(torch.load(os.path.join(folder, 'head.pt')))"
+    assert inspected(source, folder=folder).exit_code == 0
+    os.utime(shutil.copy(FOLDER / "head.pt", folder), (0, 0))
+    assert "is that of checkpoint-2" in inspected(source, folder=folder).finding("state-mixed")["message"]
