@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -24,6 +25,16 @@ parser.add_argument("--use_lora", action="store_true")
 args = parser.parse_args()
 """
 ADAPTER = "model.add_adapter(LoraConfig(r=args.rank, lora_alpha=args.lora_alpha, target_modules=args.layers{}))\n"
+WHOLE_MODEL_SCRIPT = """
+import sys, accelerate, peft, torch
+config = peft.LoraConfig(r=2, lora_alpha=int("32"), target_modules=["0"])
+model = peft.get_peft_model(torch.nn.Sequential(torch.nn.Linear(4, 4)), config)
+accelerator = accelerate.Accelerator(cpu=True)
+model, optimizer = accelerator.prepare(model, torch.optim.AdamW(p for p in model.parameters() if p.requires_grad))
+accelerator.load_state(sys.argv[-1].rpartition("=")[2])
+accelerator.backward(model(torch.ones(4)).sum())
+optimizer.step()
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -122,3 +133,36 @@ def test_weights_that_were_saved_by_hand_and_went_back_to_an_earlier_saves_are_s
     assert inspected(source, folder=folder).exit_code == 0
     os.utime(shutil.copy(FOLDER / "head.pt", folder), (0, 0))
     assert "is that of checkpoint-2" in inspected(source, folder=folder).finding("state-mixed")["message"]
+
+
+@pytest.mark.parametrize(("reading", "exit_code"), [("config = load(args.config)", 1), ("merge_config(args)", 0)])
+def test_a_flag_counts_beside_a_config_file_that_cannot_replace_it(reading, exit_code):
+    save_lora()
+    source = f"parser.add_argument('--config')\n{reading}\n{ADAPTER.format('')}".replace("args.lora_alpha", "args.a")
+    source = f"parser.add_argument('--a', type=int)\n{source}"
+    assert inspected(source, "--config mine.yaml --a 8").exit_code == exit_code
+
+
+@pytest.mark.parametrize(
+    ("lowering", "safety"),
+    [("scheduler = ExponentialLR(optimizer, 0.9)", "lossy"), ("group['lr'] *= 0.1", "lossy"), ("pass", "rebuilt")],
+)
+def test_an_optimizer_is_not_rebuilt_by_default_at_a_rate_that_would_stay_wrong(lowering, safety):
+    run = PlainRun({"model": torch.nn.Linear(4, 4)}, scheduled=False)
+    run.train().save(FOLDER)
+    (run.train().save(folder := Path("out/checkpoint-4")) / "optimizer.bin").unlink()
+    assert inspected(lowering, folder=folder).finding("optimizer-missing")["fix"]["safety"] == safety
+
+
+def test_a_resume_flag_of_another_name_is_followed_whatever_the_arguments_are_called():
+    save_lora()
+    Path("mine.py").write_text("p.add_argument('--resume')\na = p.parse_args()\naccelerator.load_state(a.resume)")
+    assert "resumes-elsewhere" in Report("inspect", FOLDER, "--", "python", "mine.py", "--resume", "typo").codes
+
+
+def test_verify_sees_another_alpha_in_a_whole_model_although_the_source_hides_it():
+    Path("mine.py").write_text(WHOLE_MODEL_SCRIPT)
+    command = ["--", sys.executable, "mine.py", "--resume_from_checkpoint", str(FOLDER)]
+    model = get_peft_model(torch.nn.Sequential(torch.nn.Linear(4, 4)), LoraConfig(r=2, target_modules=["0"]))
+    model.save_pretrained(PlainRun({"model": model}, scheduled=False).train().save(FOLDER))
+    assert "strength-not-restored" in Report("verify", FOLDER, *command).codes

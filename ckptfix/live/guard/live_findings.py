@@ -104,7 +104,8 @@ def _with_live_scheduler(resume: Resume, wanted: WantedOptimizer, findings: list
     if file in resume.checkpoint.files and resume.checkpoint.files[file].remedy:  # The real file can be fetched.
         yield lost
     elif schedule is None:
-        needs = f"put {file} back, since nothing tells how far the script's scheduler had got"
+        needs = f"put {file} back, since nothing tells how far the script's scheduler had got in this save"
+        needs += ". `ckptfix repair` may find that from the saves beside it"
         yield replace(lost, fix=None, needs=needs)
     else:
         safety = Safety.LOSSY if lost.code == file_damaged.CODE else Safety.REBUILT

@@ -230,10 +230,12 @@ def _compare_lora_scale(proof: Proof, process: Process, live: Mapping[Name, torc
 def _saved_scale(down: Name, rank: int, resume: Resume, header: State) -> float | None:
     """Return what a LoRA layer's output was multiplied by, if the checkpoint tells."""
     checkpoint, config = resume.checkpoint, {}
-    if checkpoint.adapter and down.part == A:
+    is_in_whole_model = f".{A}." in down.module  # Such a key has the adapter's name too.
+    if checkpoint.adapter and (down.part == A or is_in_whole_model):
         alpha = checkpoint.adapter.alphas.get(down.component, resume.target.lora_alpha)
         if alpha and len(checkpoint.adapter.ranks[down.component]) == 1:
             return alpha / max(checkpoint.adapter.ranks[down.component])
+    if checkpoint.adapter and down.part == A:
         config = dict(peft_files.config_of(checkpoint)[1] or of_component(header, down.component))
     with suppress(RefusalError):
         settings = checkpoint.adapter_configs.get(f"{down.component}/{peft_files.CONFIG}", config)

@@ -104,6 +104,8 @@ def _of_options(resume: Resume) -> Iterator[_Difference]:
     if command and not chosen.is_custom and not chosen.script.is_generic:
         for option in sorted((command.flags.keys() & {*_SUBJECTS, stock.OPTIMIZER}) - chosen.script.options):
             yield _Difference(f"{command.script} has no --{option}", f"remove --{option}")
+        if "lora_alpha" in command.flags and (text := resume.target.script_text) and "lora_alpha" not in text.flags:
+            yield _Difference(f"{command.script} has no --lora_alpha", "remove --lora_alpha")
     for option, subject in (item for item in _SUBJECTS.items() if item[0] not in _fixed(resume)):
         was_used = option in chosen.used
         if option == stock.DORA and chosen.is_custom and _dora_in_source(resume) is not None:

@@ -16,6 +16,7 @@ from ckptfix.rules.steps import counters
 from ckptfix.saves import siblings
 from ckptfix.saves.accelerate_state import UNUSED_SCALER, unread
 from ckptfix.saves.folder import TENSOR_SUFFIXES
+from ckptfix.targets.scripts import prepared
 
 _HYPERPARAMETERS = ("lr", "initial_lr", "betas", "eps", "weight_decay")
 _CHANGING_SCHEDULES = ("linear", "cosine", "cosine_with_restarts", "polynomial", "constant_with_warmup")
@@ -97,6 +98,8 @@ def warm_start(resume: Resume, wanted: WantedOptimizer, safety: Safety) -> Fix |
         description += " for the first step, then the schedule's"
     elif not (saved or _last_rates(resume, wanted)):
         description += ". No file has the rate of this step, so set it yourself if a schedule had changed it"
+        if prepared.compounds_rate(resume.target.command):  # A wrong first rate would stay wrong.
+            safety = Safety.LOSSY
     return Fix(safety, description, (PutFile(wanted.file, {"state": {}, "param_groups": groups}),))
 
 

@@ -9,7 +9,7 @@ from itertools import takewhile
 
 from ckptfix.core.target import Command, ScriptText
 from ckptfix.targets.command import script_flags, unknown_flags
-from ckptfix.targets.scripts import script_text
+from ckptfix.targets.scripts import script_text, spelled_out
 from ckptfix.targets.scripts.script_edits import fallbacks, name_of
 
 TRUE_WORDS = ("true", "t", "yes", "y", "1")  # `HfArgumentParser` reads these as true.
@@ -89,7 +89,7 @@ def of(command: Command | None) -> Flags:
     stores = (node for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store))
     assigned = {node.attr for node in stores if node not in unused}
     assigned.update(keyword.arg or "" for call in replacing for keyword in call.keywords)
-    is_certain = has_only_flags(command, text)
+    is_certain = has_only_flags(command, text) or _keeps_config_apart(command, text, nodes)
     found = _values([*_of_argparse(nodes), *_of_dataclasses(nodes)], command) if is_certain else ()
     certain = {name: flag for name, flag in found if name not in assigned}
     values = {name: flag for name, flag in certain.items() if flag}
@@ -102,6 +102,17 @@ def has_only_flags(command: Command, text: ScriptText) -> bool:
     has_config = any(re.search(r"(^|_)(config|cfg|args)(_file|_path)?$", flag) for flag in command.flags)
     has_file = bool(words) and words[0].endswith((".json", ".yaml", ".yml"))
     return text.takes_only_flags and not (has_config or has_file or "" in unknown_flags(command))
+
+
+def _keeps_config_apart(command: Command, text: ScriptText, nodes: Sequence[ast.AST]) -> bool:
+    """Return whether a script that also reads a config file has no way to put its values in place of the flags'."""
+    namespaces, calls = _namespaces(nodes), [node for node in nodes if isinstance(node, ast.Call)]
+    names = [node for node in nodes if isinstance(node, ast.Name) and node.id in namespaces]
+    owners = {node.value for node in nodes if isinstance(node, ast.Attribute) and not node.attr.startswith("_")}
+    is_only_read = [type(node.ctx) for node in names if node not in owners] == [ast.Store]
+    parses = [call for call in calls if ast.unparse(call.func).endswith(".parse_args")]
+    is_plain = spelled_out.declares_all(calls) and [(call.args, call.keywords) for call in parses] == [([], [])]
+    return text.takes_only_flags and is_only_read and is_plain and "" not in unknown_flags(command)
 
 
 def _namespaces(nodes: Sequence[ast.AST]) -> frozenset[str | None]:

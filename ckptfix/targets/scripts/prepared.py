@@ -61,6 +61,12 @@ def has_only_compounding_schedulers(command: Command | None) -> bool:
     return bool(built) and built == flags.calls(COMPOUNDING)
 
 
+def compounds_rate(command: Command | None) -> bool:
+    """Return whether the script computes each learning rate from the one before, by hand or with its schedulers."""
+    changes = (node.target for node in flag_values.of(command).nodes if isinstance(node, ast.AugAssign))
+    return any(ast.unparse(target).endswith("['lr']") for target in changes) or has_only_compounding_schedulers(command)
+
+
 def may_be_scheduler(variable: str, command: Command | None) -> bool:
     """Return whether the script gives this variable a value that mentions a well-known scheduler, or a like name."""
     assignments = (node for node in flag_values.of(command).nodes if isinstance(node, ast.Assign))

@@ -120,7 +120,7 @@ def _of_source(text: str) -> Resuming | None:
 def _of_own_flag(tree: ast.AST, flow: Flow) -> Resuming | None:
     """Return the way of a script that gives a plain flag of another name, such as `--resume`, to `load_state`."""
     loaded = {ast.unparse(argument) for argument in flow.loaded}
-    flag = loaded.pop().removeprefix("args.") if len(loaded) == 1 else ""
+    flag = re.sub(r"^\w+\.", "", loaded.pop()) if len(loaded) == 1 else ""
     calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call) and _called_name(node) == "add_argument"]
     # A shorter flag would be taken for an abbreviation of this one.
     match [call for call in calls if any(len(name) > 5 and flag.startswith(name) for name in _spellings(call))]:

@@ -15,14 +15,14 @@ def words_of(command: Command) -> tuple[str, ...]:
     """Return the command's words with each flag in its long form, if the script shows all the flags that it has."""
     tree = script_text.syntax_tree(script_text.source(command) or "")
     calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)] if tree else []
-    if not _declares_all(calls):
+    if not declares_all(calls):
         return command.words
     declared = dict(_spellings(calls))
     arguments = command.words[command.script_at + 1 :]
     return (*command.words[: command.script_at + 1], *(_in_full(word, declared) for word in arguments))
 
 
-def _declares_all(calls: Sequence[ast.Call]) -> bool:
+def declares_all(calls: Sequence[ast.Call]) -> bool:
     """Return whether the script builds one plain parser, and gives it to no function that may add flags to it."""
     parsers = [call for call in calls if name_of(call.func) == "ArgumentParser"]
     declarations = [call for call in calls if name_of(call.func) == "add_argument"]
