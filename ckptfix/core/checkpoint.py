@@ -100,6 +100,7 @@ class Basis(Enum):
     RECORD = "record"  # The hook recorded the names at the save.
     NUMBERS = "numbers"  # The moments fit these weights, and no others.
     SHAPES = "shapes"  # Only one known order has these shapes.
+    OWN_ORDER = "own order"  # No release had this order, so the parameters have no names.
     OTHER = "other"
 
 

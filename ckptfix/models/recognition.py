@@ -71,8 +71,7 @@ def transformer(shapes: Shapes, clues: Clues | None = None) -> Recognised:
 
 def whole_model(names: Collection[Name]) -> list[ModelClass]:
     """Return the transformers that have just the layers of this state dict, which may have a LoRA inside."""
-    weights = (name.module for name in names if name.part == "weight" and ".lora_" not in name.module)
-    layers = {unnumbered(path.removeprefix(_PEFT_WRAPPER).removesuffix(".base_layer")) for path in weights}
+    layers = {unnumbered(layer_of(name)) for name in names if name.part == "weight" and ".lora_" not in name.module}
     bare = {unnumbered(f"{name.module}.{name.part}".lstrip(".").removeprefix(_PEFT_WRAPPER)) for name in names}
     fitting = catalog.with_layers(layers) if layers else []
     return [
@@ -80,6 +79,11 @@ def whole_model(names: Collection[Name]) -> list[ModelClass]:
         for known in fitting
         if all(map(known.architecture.is_optional, known.architecture.layers - layers - bare))
     ]
+
+
+def layer_of(name: Name) -> str:
+    """Return the path of a whole model's layer without what PEFT adds to it."""
+    return name.module.removeprefix(_PEFT_WRAPPER).removesuffix(".base_layer")
 
 
 def title_of_whole_model(names: Collection[Name]) -> str | None:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
-from ckptfix.core.checkpoint import Certainty, Name, Optimizer, OptimizerKind
+from ckptfix.core.checkpoint import Basis, Certainty, Name, Optimizer, OptimizerKind
 from ckptfix.core.target import Libraries, Target
 from ckptfix.core.tensor import Tensor
 from ckptfix.core.wording import count
@@ -35,6 +35,7 @@ class AdaptedModel:
     family: str
     classes: Sequence[ModelClass] = ()  # Its denoiser may be of these classes, and is taken to be of the first.
     is_certain: bool = True  # If not, another model with the same layer names may have another order.
+    look_alikes: Sequence[str] = ()  # Nothing names the model, and these others have its sizes and its order.
 
     def order(self, names: Iterable[Name], libraries: Libraries | None = None) -> tuple[Name, ...] | None:
         """Return the names in the model's parameter order under these libraries, or by default the oldest.
@@ -139,7 +140,8 @@ def _transformer(lora: SavedLora, shapes: Mapping[str, tuple[int, ...]], target:
     if not found.classes:
         return AdaptedModel(OTHER)
     family = stock.lora_family(found.classes[0].name) if found.is_named else UNNAMED
-    return AdaptedModel(family, found.classes, found.is_certain)
+    look_alikes = [known.title for known in found.classes[1:] if known.has_sizes(shapes)]
+    return AdaptedModel(family, found.classes, found.is_certain, look_alikes)
 
 
 def _weight_shapes(tensors: Mapping[Name, Tensor]) -> dict[str, tuple[int, ...]]:
@@ -187,7 +189,9 @@ def with_names(
         if releases
         else "ckptfix doesn't know this model's order"
     )
-    return saved.named(unordered_identity(saved, all_tensors, use_numbers, reason))
+    found = unordered_identity(saved, all_tensors, use_numbers, reason)
+    is_own = releases and saved.kind is not OptimizerKind.OTHER and found.certainty is Certainty.UNCHECKED
+    return saved.named(replace(found, basis=Basis.OWN_ORDER) if is_own else found)
 
 
 def unordered_identity(

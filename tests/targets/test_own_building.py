@@ -120,6 +120,9 @@ def test_a_whole_transformer_is_named_compared_with_the_base_and_verified_on_it(
     for loaded, exit_code in (("WanTransformer3DModel", 1), ("AutoencoderKL", 0)):
         source = f"{loaded}.from_pretrained(args.pretrained_model_name_or_path)"
         assert inspected(source, "--pretrained_model_name_or_path other").exit_code == exit_code
+    BUILDERS["WanTransformer3DModel"](image_dim=8, added_kv_proj_dim=16).save_pretrained("i2v/transformer")
+    assert "base-differs" in Report("inspect", FOLDER, "--base", "i2v").codes
+    assert "base-differs" not in Report("inspect", FOLDER, "--base", "base").codes
     proof = Report("verify", FOLDER, "--base", "base", "--mixed-precision", "no")
     assert (proof.exit_code, proof["strength"]) == (0, "model")
 
@@ -152,6 +155,28 @@ def test_an_optimizer_is_not_rebuilt_by_default_at_a_rate_that_would_stay_wrong(
     run.train().save(FOLDER)
     (run.train().save(folder := Path("out/checkpoint-4")) / "optimizer.bin").unlink()
     assert inspected(lowering, folder=folder).finding("optimizer-missing")["fix"]["safety"] == safety
+
+
+def test_a_flag_that_turns_dora_off_counts():
+    save_lora(use_dora=True)
+    source = "parser.add_argument('--no_dora', dest='dora', action='store_false')\n" + ADAPTER.format(
+        ", use_dora=args.dora"
+    )
+    assert inspected(source).exit_code == 0
+    assert inspected(source, "--no_dora").finding("command-differs")["needs"] == "turn --no_dora off"
+
+
+def test_no_list_of_layers_is_suggested_if_it_would_select_more():
+    LoraRun(tiny_models.flux(), r".*\.to_q|proj_out", records=True).train().save(FOLDER)
+    tiny_models.flux().save_pretrained("base/transformer")
+    report = inspected(ADAPTER.format(""), "--layers to_q proj_out")
+    assert "no list selects just these layers" in report.finding("command-differs")["needs"]
+
+
+def test_an_order_of_the_scripts_own_is_not_said_to_be_resumed_by_a_stock_script(healthy):
+    with editing(healthy / "optimizer.bin") as saved:
+        saved["state"] = dict(enumerate(reversed(saved["state"].values())))
+    assert "orders its optimizer in its own way" in Report("inspect", healthy)["assumptions"][0]
 
 
 def test_a_resume_flag_of_another_name_is_followed_whatever_the_arguments_are_called():

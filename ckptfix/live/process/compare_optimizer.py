@@ -70,7 +70,8 @@ def compare(
     elif not saved.state:
         proof.proved.append("the optimizer has the file's settings, and the file has no history for its parameters")
     elif certainty is Certainty.DECIDED and loaded.has_true_order:
-        proof.proved.append(f"the optimizer holds the live parameters, and each of {states} is on its owner")
+        limit = ", as far as the moments' fit to the weights shows" if saved.basis is Basis.NUMBERS else ""
+        proof.proved.append(f"the optimizer holds the live parameters, and each of {states} is on its owner{limit}")
     else:
         proof.proved.append(f"all {states} equal the file's")
         if certainty is not Certainty.DECIDED:

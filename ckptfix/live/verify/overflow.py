@@ -81,6 +81,8 @@ def _in_fp32(module: torch.nn.Module, inputs: Any) -> str:
     with suppress(Exception), torch.no_grad(), torch.autocast(device.type, enabled=False):  # It may not fit, or run.
         outputs = torch.func.functional_call(module, *tree_map_only(torch.Tensor, widen, (state, *inputs)))
         largest = max(float(tensor.abs().max()) for tensor in _floats(outputs))
+        if largest < FP16_LIMIT:
+            return ", which overflows inside, since its output is small in fp32"
         return f", whose output reaches {largest:,.0f} in fp32, where fp16 ends at {FP16_LIMIT:,}"
     return ""
 

@@ -42,7 +42,7 @@ class Layers:
         return [layer for layer in following if _is_selected(layer, targets)]
 
     def as_targets(self) -> list[str] | None:
-        """Return short targets that select just the adapted layers, or None if the model is not known well enough."""
+        """Return short targets that select just the adapted layers, or None if none can be found."""
         if not (self.architecture or self.in_base):
             return None
         adapted, sure = set(self.adapted), set(self._sure())
@@ -55,7 +55,8 @@ class Layers:
             fitting = (end for end in _endings(layer) if end not in unwanted and unnumbered(end) not in maybe)
             return next((ending for ending in fitting if not ending[0].isdecimal()), layer)
 
-        return list(dict.fromkeys(map(target, self.adapted)))
+        targets = list(dict.fromkeys(map(target, self.adapted)))
+        return None if self.added(targets) else targets  # A whole path, such as `proj_out`, may end others too.
 
     def _sure(self) -> Collection[str]:
         """Return layers that the model is sure to have."""

@@ -54,10 +54,10 @@ def check(resume: Resume) -> Iterator[Finding]:
     message += f"so it would go on at {used / alpha:.3g} x its strength"
     if wanted.is_stabilized and not saved.is_stabilized and is_same_strength(trained_alphas[component], used):
         message = f"it was trained without rsLoRA, so with it the run would go on at {used / alpha:.3g} x its strength"
-        needs = f"turn {_rslora_switch(resume)} off"
+        needs = _turning_rslora(resume, is_on=False)
     elif saved.is_stabilized and not wanted.is_stabilized and is_same_strength(alpha, used * math.sqrt(wanted.rank)):
         message = f"it was trained with rsLoRA, so without it the run would go on at {used / alpha:.3g} x its strength"
-        needs = f"turn {_rslora_switch(resume)} on"
+        needs = _turning_rslora(resume, is_on=True)
     elif (flag := flag_of(resume)) and (is_same_strength(alpha, round(alpha)) or not _takes_integer(resume, flag)):
         needs = f"pass {flag} {alpha:g}"
     elif flag and fix:
@@ -99,9 +99,9 @@ def _takes_integer(resume: Resume, flag: str) -> bool:
     return next((each.is_integer for each in declared), not resume.loader.choice.is_custom)
 
 
-def _rslora_switch(resume: Resume) -> str:
+def _turning_rslora(resume: Resume, *, is_on: bool) -> str:
     flag = passed_on.keywords_of(passed_on.LORA, resume.target.command).get(stock.RSLORA)
-    return flag.spelling if flag else stock.RSLORA
+    return flag.turned(is_on) if flag else f"turn {stock.RSLORA} {'on' if is_on else 'off'}"
 
 
 def flag_of(resume: Resume) -> str | None:

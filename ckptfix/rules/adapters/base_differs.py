@@ -12,6 +12,7 @@ from pathlib import Path
 from ckptfix.core.checkpoint import Form, Name
 from ckptfix.core.findings import Finding, Severity
 from ckptfix.core.target import Base, Resume
+from ckptfix.core.tensor import Tensor
 from ckptfix.core.wording import count, listed
 from ckptfix.models import catalog, decoders, recognition
 from ckptfix.models.architectures import unnumbered
@@ -111,7 +112,7 @@ def _of_decoder(resume: Resume, base: Base) -> Iterator[Finding]:
 
 
 def _of_other_class(resume: Resume, base: Base) -> Iterator[Finding]:
-    """Yield a finding if accelerate's one model has all the layers of another class than the base's transformer.
+    """Yield a finding if accelerate's one model is a whole transformer, and not the base's.
 
     A script may take only the base's VAE and text encoders, so its source must load that class from the base.
     """
@@ -122,14 +123,30 @@ def _of_other_class(resume: Resume, base: Base) -> Iterator[Finding]:
     loads = (ast.unparse(call) for call in flag_values.of(command).calls("from_pretrained"))
     from_base = {load.partition(".")[0] for load in loads if "pretrained_model_name_or_path" in load}
     is_its_base = not from_base.isdisjoint(fitting) if command else not resume.checkpoint.logged_base
-    if fitting and base.transformer not in fitting and is_its_base:
-        yield Finding(
-            CODE,
-            Severity.WARNING,
-            f"the model has the layers of {listed(fitting.values(), conjunction='or')}, "
-            f"and {base.location} is {catalog.title(base.transformer or '')}",
-            needs="use the base model that the run was trained on",
-        )
+    needs = "use the base model that the run was trained on"
+    if not (fitting and is_its_base):
+        return
+    if base.transformer not in fitting:
+        message = f"the model has the layers of {listed(fitting.values(), conjunction='or')}, "
+        message += f"and {base.location} is {catalog.title(base.transformer or '')}"
+        yield Finding(CODE, Severity.WARNING, message, needs=needs)
+    elif differing := _differences_in_first_blocks(names, base):
+        message = f"the model and {base.location} disagree on {count(len(differing), 'weight')}, such as {differing[0]}"
+        yield Finding(CODE, Severity.WARNING, message, needs=needs)
+
+
+def _differences_in_first_blocks(tensors: Mapping[Name, Tensor], base: Base) -> list[str]:
+    """Return the layers of the base's first blocks that a whole transformer lacks, or has with another shape.
+
+    Scripts add layers, drop blocks and replace what lies outside them, so none of that is compared.
+    """
+    saved = {recognition.layer_of(name): tensor.shape for name, tensor in tensors.items() if name.part == "weight"}
+    weights = {
+        n.module: shape for n, shape in base.shapes.items() if (n.component, n.part) == ("transformer", "weight")
+    }
+    first = (path for block, paths in catalog.by_block(weights).items() if block and not block[1] for path in paths)
+    is_quantized = any(shape[1:] == (1,) for shape in (*saved.values(), *weights.values()))
+    return [] if is_quantized else [path for path in first if saved.get(path) != weights[path]]
 
 
 def _of_whole_models(resume: Resume, base: Base, components: set[str]) -> Iterator[Finding]:

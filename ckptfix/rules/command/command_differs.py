@@ -133,7 +133,7 @@ def _of_dora(resume: Resume) -> Iterator[_Difference]:
         message = f"it was trained {'with' if is_dora else 'without'} DoRA, unlike the script's LoraConfig"
         flag = passed_on.keywords_of(passed_on.LORA, resume.target.command).get(stock.DORA)
         in_source = f"have the script build its adapter with use_dora={is_dora}"
-        yield _Difference(message, f"turn {flag.spelling} {'on' if is_dora else 'off'}" if flag else in_source)
+        yield _Difference(message, flag.turned(is_dora) if flag else in_source)
 
 
 def _dora_in_source(resume: Resume) -> bool | None:

@@ -94,7 +94,7 @@ def _of_alpha(resume: Resume, command: Command) -> Iterator[Finding]:
     # The logs have a switch without a value if it was on.
     if (switch := passed.get("use_rslora")) and not switch.is_on and logged.get(switch.name, "") is None:
         message = f"the run had {switch.spelling} on, and without it the adapter would be weaker"
-        yield Finding(CODE, Severity.WARNING, message, needs=f"turn {switch.spelling} on", is_silent=True)
+        yield Finding(CODE, Severity.WARNING, message, needs=switch.turned(True), is_silent=True)
     if (flag := passed.get("lora_alpha")) and resume.target.lora_alpha is None:
         in_logs = logged.get(flag.name)
         if in_logs and not _is_same(in_logs, flag.value):

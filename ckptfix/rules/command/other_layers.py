@@ -44,6 +44,11 @@ def differences(resume: Resume) -> Iterator[tuple[str, str]]:
         yield message, f"pass --lora_blocks {blocks}"
     elif flag is None:
         yield message, f"set the script's target_modules to {wanted or 'those of the original run'}"
+    elif wanted is None and is_exact and layers.added(layers.adapted):
+        yield (
+            message,
+            "use a script that gives `target_modules` a regular expression; no list selects just these layers",
+        )
     elif wanted is None or flag.value.startswith(ANY_START):
         yield message, f"pass the {flag.spelling} of the original run"
     elif resume.target.command and "lora_blocks" in resume.target.command.flags:

@@ -13,7 +13,7 @@ from ckptfix.targets.scripts import script_text, spelled_out
 from ckptfix.targets.scripts.script_edits import fallbacks, name_of
 
 TRUE_WORDS = ("true", "t", "yes", "y", "1")  # `HfArgumentParser` reads these as true.
-_SWITCHES = ("switch", "negatable", "bool", "truthy")
+_SWITCHES = ("switch", "inverse", "negatable", "bool", "truthy")
 
 
 @dataclass(frozen=True)
@@ -27,11 +27,16 @@ class Flag:
     is_list: bool = False  # Its items are separate words on the command line.
     dest: str | None = None
     is_integer: bool = False
+    is_inverse: bool = False  # Typing it turns its attribute off, as `--no_dora` does.
 
     @property
     def name(self) -> str:
         """The attribute that holds it, under which a tracker logs it too."""
         return self.dest or self.spelling[2:].replace("-", "_")
+
+    def turned(self, is_on: bool) -> str:
+        """Return the advice that gives a switch's attribute this value."""
+        return f"turn {self.spelling} {'on' if is_on != self.is_inverse else 'off'}"
 
     def with_items(self, items: Iterable[str]) -> str:
         """Return the flag with this list as its value, as the script takes it."""
@@ -41,7 +46,7 @@ class Flag:
 @dataclass(frozen=True)
 class _Declaration:
     spellings: Sequence[str]  # The first is a long one.
-    kind: str  # This is switch, negatable, bool, truthy, list, int, float, str or unknown.
+    kind: str  # This is switch, inverse, negatable, bool, truthy, list, int, float, str or unknown.
     default: ast.expr | None
     dest: str | None = None
     is_argparses: bool = False  # A dataclass's field may have a `default_factory` instead of a default.
@@ -139,8 +144,8 @@ def _of_argparse(nodes: Sequence[ast.AST]) -> Iterator[_Declaration]:
         if name_of(options.get("action", call)) == "BooleanOptionalAction":
             spellings, kind = [*spellings, f"--no-{spellings[0][2:]}"], "negatable"
         elif "action" in options:
-            is_switch = ast.unparse(options["action"]) == "'store_true'" and "default" not in options
-            kind = "switch" if is_switch else "unknown"
+            kinds = {"'store_true'": "switch", "'store_false'": "inverse"} if "default" not in options else {}
+            kind = kinds.get(ast.unparse(options["action"]), "unknown")
         elif kind == "bool" and "nargs" not in options:
             kind = "truthy"  # argparse makes any word true, even "False".
         elif kind not in ("int", "float", "str"):
@@ -191,7 +196,8 @@ def _values(declarations: Sequence[_Declaration], command: Command) -> Iterator[
         if value is not None:
             is_off = value == ("false" if declared.kind in _SWITCHES else "0" if declared.kind == "int" else None)
             is_list, is_integer = declared.kind == "list", declared.kind == "int"
-            yield name, Flag(spelling, value, not is_off, typed is not None, is_list, declared.dest, is_integer)
+            flag = Flag(spelling, value, not is_off, typed is not None, is_list, declared.dest, is_integer)
+            yield name, replace(flag, is_inverse=declared.kind == "inverse")
         elif typed is None and declared.is_argparses and ast.unparse(declared.default or ast.Constant(None)) == "None":
             yield name, None
 
@@ -209,16 +215,16 @@ def _typed_value(typed: Sequence[str], kind: str) -> str | None:
     """Return the value that the words after a flag of this kind give it."""
     if kind in ("switch", "bool"):
         return "true" if kind == "switch" or not typed or typed[0].lower() in TRUE_WORDS else "false"
-    if kind == "truthy":
-        return "true" if any(typed[:1]) else "false"
+    if kind in ("truthy", "inverse"):
+        return "true" if kind == "truthy" and any(typed[:1]) else "false"
     if kind == "list" and any("," in word for word in typed):
         return None  # The script may split it, or take it for one item.
     return ",".join(typed if kind == "list" else typed[:1]) or None
 
 
 def _default(declared: _Declaration) -> str | None:
-    if declared.kind == "switch":
-        return "false"
+    if declared.kind in ("switch", "inverse"):
+        return "false" if declared.kind == "switch" else "true"
     items = declared.default.elts if isinstance(declared.default, ast.List | ast.Tuple) else [declared.default]
     values = [item.value if isinstance(item, ast.Constant) else None for item in items]
     text = None if None in values else ",".join(map(str, values))

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from ckptfix.core.checkpoint import Checkpoint, Name
+from ckptfix.core.checkpoint import Basis, Checkpoint, Name
 from ckptfix.core.errors import UnsupportedError
 from ckptfix.core.sources import Fact, Source
 from ckptfix.core.target import Base, Libraries, Loader, Method, Reception, Resume, Target, WantedWeight
@@ -252,12 +252,23 @@ def _alpha_assumption(checkpoint: Checkpoint, loader: Loader, target: Target) ->
 def _assumptions(checkpoint: Checkpoint, model: AdaptedModel, loader: Loader, target: Target) -> Iterator[str]:
     """Yield a sentence for each assumption that the verdict rests on."""
     chosen = loader.choice
-    yield from script_flags.assumptions(checkpoint, chosen, target, "as diffusers' own LoRA scripts do")
+    saved_optimizer = checkpoint.optimizers.get(state.OPTIMIZER)
+    if not (target.command or chosen.is_custom) and saved_optimizer and saved_optimizer.basis is Basis.OWN_ORDER:
+        yield (
+            f"It is resumed by a script that orders its optimizer in its own way. {chosen.script.file} doesn't, and "
+            "would not resume it as it is (to repair it for that, add -- COMMAND)."
+        )
+        yield from script_flags.precision_assumption(checkpoint, target)
+    else:
+        yield from script_flags.assumptions(checkpoint, chosen, target, "as diffusers' own LoRA scripts do")
     if model.family == UNNAMED and not target.setup:
         titles = listed(known.title for known in model.classes)
         yield f"The model is one of those that have its layers: {titles} (to name it, give --base)."
     elif not (model.is_certain or target.setup):
         yield f"The model is {model.classes[0].title}, as its layers' names suggest (else give --base)."
+    elif model.look_alikes and not target.setup:
+        others = listed(model.look_alikes, conjunction="or")
+        yield f"The model is {model.classes[0].title}, and not {others}, which its sizes fit too (else give --base)."
     if layers := lora_adapters.flag_for_saved_layers(loader, target):
         yield f"Its layers are not the script's default, so those flags include {layers}."
     if loader.alpha_assumption:

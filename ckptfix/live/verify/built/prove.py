@@ -16,7 +16,7 @@ from accelerate.utils import patch_environment
 from diffusers.training_utils import EMAModel
 
 from ckptfix.core.proof import Proof, Strength, UnverifiableError
-from ckptfix.core.target import Precision, Resume
+from ckptfix.core.target import Method, Precision, Resume
 from ckptfix.core.tensor import tensors_in
 from ckptfix.live.process import compare, devices, naming
 from ckptfix.live.process.compare import Process
@@ -146,7 +146,11 @@ def _describe(proof: Proof, run: Run) -> None:
         guesses.forward_pass(proof, "the model's forward pass, which ckptfix doesn't know: give the training command")
     elif run.denoiser is None:
         remedy = "--base or the training command" if can_have_base else "the training command"
-        why = ", as --base can't serve this kind of run" if run.resume.target.base else ""
+        is_whole_model = run.resume.loader.method is Method.ACCELERATE
+        unfit = (
+            "the weights lack the keys or shapes of --base" if is_whole_model else "--base can't serve this kind of run"
+        )
+        why = f", as {unfit}" if run.resume.target.base else ""
         reason = f"stand-ins were used{why}"
         guesses.stand_in_model(
             proof, f"the base model's forward pass and its own order of parameters: {reason}; give {remedy}"

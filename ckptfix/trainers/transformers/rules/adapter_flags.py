@@ -76,7 +76,7 @@ def _of_passed_flags(resume: Resume, config: State) -> Iterator[Change]:
     for key in ("r", "lora_alpha", "alpha", "use_rslora", "use_dora"):
         saved, given = str(config[key]).lower() if key in config else None, passed.get(key)
         if given and not _is_compared_elsewhere(resume, given) and files.differs(saved, given.value):
-            yield Change(given.spelling, config[key], key != "r")
+            yield Change(given.spelling, not config[key] if given.is_inverse else config[key], key != "r")
     layers, given = config.get("target_modules"), passed.get("target_modules")
     if is_lora and given and isinstance(layers, list) and _adapts_other_layers(resume, layers, given.value.split(",")):
         yield Change(given.spelling, (" " if given.is_list else ",").join(sorted(map(str, layers))), False)
