@@ -10,7 +10,7 @@ from ckptfix.core.errors import CkptfixError, UnsupportedError
 from ckptfix.core.findings import Finding
 from ckptfix.core.target import Target
 from ckptfix.rules import unchecked
-from ckptfix.rules.files import file_damaged
+from ckptfix.rules.files import file_damaged, save_unfinished
 from ckptfix.rules.run import resumes_elsewhere
 from ckptfix.trainers import recognition, run_folder
 
@@ -34,6 +34,8 @@ def find(run: Path, target: Target) -> Newest:
     """Return the newest checkpoint of the run that resumes as it is. Older checkpoints are not inspected."""
     if (run.exists() or run.is_symlink()) and not run.is_dir():
         raise CkptfixError(f"{run} is not a folder of checkpoints")
+    if kept := recognition.held_back(run):
+        raise CkptfixError(save_unfinished.advice_for_held_back(run, kept))
     checkpoints = run_folder.to_resume(run)
     if checkpoints and (stray := run_folder.newer_stray(checkpoints)):
         raise run_folder.UnorderedError(

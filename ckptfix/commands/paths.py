@@ -8,13 +8,14 @@ from pathlib import Path
 
 from ckptfix.core.errors import CkptfixError
 from ckptfix.core.wording import listed
+from ckptfix.rules.files import save_unfinished
 from ckptfix.saves import misplaced, run_names
 from ckptfix.saves.folder import TENSOR_SUFFIXES
 from ckptfix.store import aside, disk, journal
 from ckptfix.store.journal import Journal
 from ckptfix.trainers import diffusion_pipe, run_folder
 from ckptfix.trainers.pipeline import INDEX
-from ckptfix.trainers.recognition import by_age, is_checkpoint_folder, is_one_save
+from ckptfix.trainers.recognition import by_age, held_back, is_checkpoint_folder, is_one_save
 
 _CONFIGS = ("config.json", "adapter_config.json", "tokenizer_config.json", "scheduler_config.json")
 
@@ -126,6 +127,8 @@ def locate(path: Path) -> Place:
         raise CkptfixError(f"{path} is nested: its checkpoints are further down, in {run}")
     if misplaced.nested(path) or misplaced.packed(path):
         return Place(path)
+    if not is_checkpoint_folder(path) and (kept := held_back(path)):
+        raise CkptfixError(save_unfinished.advice_for_held_back(path, kept))
     may_hold_others = not (is_checkpoint_folder(path) or journal.read_all(path))
     if may_hold_others and (saves := run_folder.unordered_saves(path)):
         raise CkptfixError(f"{path} is a folder of saves; name one of them: {listed(saves, conjunction='or')}")

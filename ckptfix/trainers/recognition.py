@@ -8,7 +8,7 @@ from pathlib import Path
 from ckptfix.core.errors import UnsupportedError
 from ckptfix.saves import accelerate_state as state
 from ckptfix.saves.folder import Folder
-from ckptfix.store import disk, journal, record
+from ckptfix.store import aside, disk, journal, record
 from ckptfix.trainers import registry
 
 _NAMES = (r"checkpoint(-[0-9]|_[0-9]+$)", *(trainer.names for trainer in registry.ALL if trainer.names))
@@ -57,6 +57,17 @@ def finished_saves(run: Path) -> set[Path]:
         for file in run.glob(f"*/{name.replace('_0.', '_*.')}")
         if re.match(names, file.parent.name)
     }
+
+
+def held_back(run: Path) -> Path | None:
+    """Return the whole checkpoint that the hook set aside for a save which never ended, if the run has no other."""
+    if not (run / disk.HOME).is_dir() or finished_saves(run):
+        return None
+    for kept in reversed(aside.listing(run)):
+        if (saved := record.read(kept)) and not saved.is_overwritten:
+            files = disk.listing(kept)
+            return kept if all(record.is_unchanged(saved, name, files) for name in saved.files) else None
+    return None
 
 
 def is_unfinished(path: Path, older: Sequence[Path]) -> bool:

@@ -19,14 +19,14 @@ from ckptfix.core.target import Resume, Target
 from ckptfix.core.wording import listed
 from ckptfix.formats import values
 from ckptfix.rules import unchecked
-from ckptfix.rules.files import file_damaged
+from ckptfix.rules.files import file_damaged, save_unfinished
 from ckptfix.rules.run import latest_fails, resumes_elsewhere, run_stalled
 from ckptfix.rules.weights import weights_missing, weights_not_finite
 from ckptfix.saves import run_names, save_order, step_counts
 from ckptfix.saves.run_names import Listing
 from ckptfix.store import activity
 from ckptfix.targets import TargetOptions
-from ckptfix.trainers import pipeline, run_folder
+from ckptfix.trainers import pipeline, recognition, run_folder
 
 # A folder with only small files of these types, or with empty files, is a save that had only begun.
 _TEXT_SUFFIXES = (".json", ".txt", ".md", ".yaml", ".yml", ".jinja", ".log", ".tmp")
@@ -167,7 +167,8 @@ def survey(run: Path, target: Target, *, quick: bool = False) -> Survey:
         naming_findings += (unchecked.finding(message),)
     of_saves = (*_pick_findings(partial), *islice(_inherited_findings(partial), 1), *_stall_findings(rows))
     of_exports = (*_pipeline_findings(run, target), *_export_findings(listing, rows, quick=quick))
-    return replace(partial, findings=(*naming_findings, *of_saves, *of_exports))
+    of_kept = [save_unfinished.of_held_back(run, kept)] if (kept := recognition.held_back(run)) else []
+    return replace(partial, findings=(*of_kept, *naming_findings, *of_saves, *of_exports))
 
 
 def of_names(listing: Listing, target: Target) -> Iterator[Finding]:

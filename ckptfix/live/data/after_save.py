@@ -1,17 +1,15 @@
 """Read what a script is about to do between this save and its next batch. A resume from the save leaves that out."""
 
 import ast
-import operator
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
 
-from ckptfix.live.data import frames, loop_body
+from ckptfix.live.data import arithmetic, frames, loop_body
 from ckptfix.live.data.loops import Loop
 
 _EVALUATING = re.compile(
@@ -21,24 +19,6 @@ _UPDATING = re.compile(
     r"(?i)\b[\w.]*(sched|\bema|_ema)[\w.]*\.(step|update\w*)\(|\b\w*(update_ema|ema_update)\w*\("
     r"|\['(lr|weight_decay|momentum|betas)'\] [*/]?= |\.update_parameters\(|\.lerp_\("
 )
-_OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mod: operator.mod,
-    ast.FloorDiv: operator.floordiv,
-    ast.Eq: operator.eq,
-    ast.NotEq: operator.ne,
-    ast.Is: operator.is_,
-    ast.IsNot: operator.is_not,
-    ast.Lt: operator.lt,
-    ast.LtE: operator.le,
-    ast.Gt: operator.gt,
-    ast.GtE: operator.ge,
-}
-
-
-class _UnknownError(Exception):
-    """The value of an expression can't be told without running the script's code."""
 
 
 class _Statement(NamedTuple):
@@ -92,7 +72,7 @@ def _to_run(block: Sequence[ast.stmt], names: dict[str, Any]) -> Iterator[_State
     """Yield the statements that may run, less the branches that these variables rule out."""
     for part in block:
         if isinstance(part, ast.If):
-            holds = _holds(part.test, names)
+            holds = arithmetic.holds(part.test, names)
             leaves = isinstance(part.body[-1], ast.Break | ast.Return | ast.Raise)  # A longer run doesn't take that.
             yield from () if holds is False or leaves else _to_run(part.body, names)
             yield from () if holds else _to_run(part.orelse, names)
@@ -119,31 +99,3 @@ def _uses_loader(part: ast.stmt, names: dict[str, Any]) -> bool:
 
 def _is_prepared_loader(value: object) -> bool:
     return type(value).__module__ == "accelerate.data_loader"
-
-
-def _holds(test: ast.expr, names: dict[str, Any]) -> bool | None:
-    """Return whether a test is true, or None if that is not known."""
-    match test:
-        case ast.BoolOp(kind, parts):
-            found, deciding = {_holds(part, names) for part in parts}, isinstance(kind, ast.Or)
-            return deciding if deciding in found else None if None in found else not deciding
-        case ast.UnaryOp(ast.Not(), inner):
-            return None if (holds := _holds(inner, names)) is None else not holds
-    with suppress(_UnknownError, ArithmeticError, TypeError):
-        return bool(_value(test, names))
-    return None
-
-
-def _value(node: ast.expr, names: dict[str, Any]) -> Any:
-    match node:
-        case ast.Constant(constant):
-            return constant
-        case ast.BinOp(left, kind, right) | ast.Compare(left, [kind], [right]) if type(kind) in _OPERATORS:
-            return _OPERATORS[type(kind)](_value(left, names), _value(right, names))
-        case ast.Name() | ast.Attribute():
-            value = frames.value_of(node, names)
-            # `value_of` also gives None for an attribute that only the script's code can compute.
-            is_stored = not isinstance(node, ast.Attribute) or ast.unparse(node.value) in ("args", "self.args")
-            if type(value) in (bool, int, float, str) or (value is None and is_stored):
-                return value
-    raise _UnknownError

@@ -10,7 +10,7 @@ from typing import Any
 
 from ckptfix.core.position import LoopState
 from ckptfix.live.data import frames
-from ckptfix.live.data.loops import DRAWN, EPOCH, Loop
+from ckptfix.live.data.loops import DRAWN, EPOCH, LAST_EPOCH, Loop
 
 Values = Mapping[str, int]
 
@@ -51,7 +51,12 @@ def plan(loop: Loop, saved: LoopState, *, is_over: bool) -> Plan:
     is_step_restored = is_new_epoch or _require_counts(loop, now, then)
     if epochs_ahead < 0 and not (_has_restored_count(loop, now, then) or (is_step_restored and not is_new_epoch)):
         raise LeftAloneError("the script starts again at an earlier epoch")
-    if epochs_ahead < 0 and loop.epoch and loop.epoch.does_steer:
+    if not is_over and _counts_epochs_left(loop, now, then):
+        raise LeftAloneError("the script works out how many whole epochs are left, and would end too early")
+    if epochs_ahead < 0 and loop.epoch and loop.epoch.does_steer and not loop.epoch.is_from_zero:
+        epochs = f"epoch {now[EPOCH]}, where the run had come to {now[EPOCH] - epochs_ahead}"
+        caveats.append(f"the script goes on in {epochs}, so its length or whatever else it takes from that differs")
+    elif epochs_ahead < 0 and loop.epoch and loop.epoch.does_steer:
         caveats.append(
             "the script counts its epochs anew, so its length or whatever else it takes from that count differs"
         )
@@ -77,6 +82,18 @@ def _require_counts(loop: Loop, now: Values, then: Values) -> bool:
     if next(filter(None, ahead), 0) != 1 and not (may_start_again and _has_restored_count(loop, now, then)):
         raise LeftAloneError("the script's loop doesn't go on from the step of the save")
     return True
+
+
+def _counts_epochs_left(loop: Loop, now: Values, then: Values) -> bool:
+    """Return whether the script starts at epoch 0 and runs fewer epochs than the saved run had left.
+
+    It has then allowed for its resume by the steps that remain, and needs every batch of those epochs.
+    """
+    if not (loop.epoch and loop.epoch.is_from_zero):
+        return False
+    if LAST_EPOCH in now and LAST_EPOCH in then and now[LAST_EPOCH] - now[EPOCH] < then[LAST_EPOCH] - then[EPOCH]:
+        return True
+    return not loop.epoch.ends_by.isdisjoint(loop.body.counted)
 
 
 def _has_restored_count(loop: Loop, now: Values, then: Values) -> bool:

@@ -10,11 +10,12 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from ckptfix.live.data import digests, frames, loop_body
+from ckptfix.live.data import arithmetic, digests, frames, loop_body
 from ckptfix.live.data.frames import Statement
 from ckptfix.live.data.loop_body import Body
 
 EPOCH = "<epoch>"  # The variable of the loop over epochs has this name among the values.
+LAST_EPOCH = "<last epoch>"  # The end of that loop's `range` has this one.
 DRAWN = "<drawn>"  # This is in front of the names of the digests of what each epoch draws.
 _PASSING_ON = ("tqdm", "track", "enumerate", "iter")  # These give each batch as it comes.
 _UNKNOWN_FORM = "the script takes its batches in a way that ckptfix can't follow"
@@ -34,6 +35,8 @@ class EpochCount:
     line: int  # The pass over the loader is at this line.
     step_lines: tuple[int, ...]  # At these it calls a `step` once an epoch, as of a scheduler.
     draws: Mapping[str, int]  # This has a digest of each variable that it draws at random before the pass.
+    end: int | None  # This is where its `range` ends, if that can be told.
+    ends_by: frozenset[str]  # The end of its `range` is computed from these variables.
 
     def misses_step(self, *, is_over: bool) -> bool:
         """Return whether a resume from a save made right now would leave out such a call, or make it twice."""
@@ -78,6 +81,8 @@ class Loop:
         body, counter = self.body, [self.counter] if self.counter else []
         names = [*counter, *self.indices, *body.counted, *body.deciding, *body.beside_counter]
         values = _integers(names, frames.variables(frame))
+        if self.epoch and self.epoch.end is not None:
+            values[LAST_EPOCH] = self.epoch.end
         if self.epoch:
             values |= {EPOCH: self.epoch.value} | {DRAWN + name: digest for name, digest in self.epoch.draws.items()}
         return values
@@ -235,11 +240,18 @@ def _epoch(stack: Iterable[tuple[FrameType, Statement | None]]) -> tuple[EpochCo
                 line, does_steer = frame.f_lineno, name in loop_body.steering(loop) or loop_body.ends_by_count(loop)
                 steps = loop_body.step_lines(loop, line)
                 draws = {name: _digest(name, frame) for name in loop_body.drawn_before(loop, line)}
-                is_for = isinstance(loop, ast.For)
-                return EpochCount(
-                    value, does_steer, _is_from_zero(loop), is_for, frame.f_code, line, steps, draws
-                ), depth
+                form = (does_steer, _is_from_zero(loop), isinstance(loop, ast.For))
+                return EpochCount(value, *form, frame.f_code, line, steps, draws, *_end_of(loop, frame)), depth
     return None, 0
+
+
+def _end_of(loop: ast.stmt, frame: FrameType) -> tuple[int | None, frozenset[str]]:
+    """Return the end of a loop's `range` if it is plain arithmetic, and the variables that it is computed from."""
+    match loop:
+        case ast.For(iter=ast.Call(ast.Name("range" | "trange"), [end] | [_, end])):
+            value = arithmetic.value_or_none(end, frames.variables(frame))
+            return value if type(value) is int else None, frozenset(loop_body.variables_in([end]))
+    return None, frozenset()
 
 
 def _digest(name: str, frame: FrameType) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from torch.nn.modules.batchnorm import _NormBase
 
 from ckptfix.live.data import digests
 from ckptfix.live.frameworks import accelerate as accelerate_api
@@ -22,6 +23,9 @@ def of(accelerator: Any, loss: Any) -> dict[str, str]:
         "optimizer setting": digests.of_batch([group.get(name) for group in groups for name in _SETTINGS]),
         "EMA or second model": digests.of_batch([part for other in others for part in _samples(other)]),
     }
+    layers = (layer for model in accelerate_api.models(accelerator)[:1] for layer in model.modules())
+    means = [layer.running_mean for layer in layers if isinstance(layer, _NormBase) and layer.running_mean is not None]
+    marks |= {"running mean in its batch norm": digests.of_batch(means[-1].cpu())} if means else {}
     return marks | ({"loss": digests.of_batch(loss.detach().cpu())} if torch.is_tensor(loss) else {})
 
 

@@ -13,11 +13,11 @@ from ckptfix.core.findings import Safety
 from ckptfix.core.target import Target
 from ckptfix.core.wording import count
 from ckptfix.live.guard import preparation
-from ckptfix.rules.files import file_damaged
+from ckptfix.rules.files import file_damaged, save_unfinished
 from ckptfix.saves import run_names
 from ckptfix.store import activity
 from ckptfix.trainers import run_folder
-from ckptfix.trainers.recognition import is_unfinished
+from ckptfix.trainers.recognition import held_back, is_unfinished
 
 _UNFINISHED, _BEING_WRITTEN = "its save never finished", "it is still being written"
 
@@ -67,6 +67,8 @@ def pick(run: Path, target: Target, *, lossy: bool) -> Pick:
 
     A checkpoint that can't be judged, or that raises a question, is not skipped: the running process decides.
     """
+    if kept := held_back(run):
+        raise ResumeError(save_unfinished.advice_for_held_back(run, kept))
     checkpoints = run_folder.to_resume(run)
     if not all(map(run_folder.is_for_load_state, checkpoints)):
         raise run_folder.UnorderedError(

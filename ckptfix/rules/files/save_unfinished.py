@@ -23,6 +23,18 @@ def beside_whole_copy(folder: Path) -> Finding:
     return Finding(CODE, Severity.ERROR, message, needs=f"ckptfix undo {shlex.quote(str(folder.parent))}")
 
 
+def of_held_back(run: Path, kept: Path) -> Finding:
+    """Return the error for a run whose only whole checkpoint is one that the hook has set aside during a save."""
+    message = f"a save has not ended, and the hook has kept {kept.name} from before it"
+    return Finding(CODE, Severity.ERROR, message, needs=f"ckptfix undo {shlex.quote(str(run))}")
+
+
+def advice_for_held_back(run: Path, kept: Path) -> str:
+    """Return the same as one sentence for an exception."""
+    finding = of_held_back(run, kept)
+    return f"in {run}, {finding.message}. `{finding.needs}` brings it back, and `ckptfix clean` deletes it"
+
+
 def check(resume: Resume) -> Iterator[Finding]:
     if newer := sorted(resume.checkpoint.overwritten):
         message = f"a later save replaced {listed(newer)}, and stopped before it had replaced the rest"

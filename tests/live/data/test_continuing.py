@@ -264,6 +264,14 @@ def test_what_differs_only_later_is_told_of(train, capsys, loop, step, told):
     assert told in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("loop", ["for_the_epochs_left", "for_the_epochs_left_inline"])
+@pytest.mark.parametrize("step", [4, 9])
+def test_a_script_that_counts_the_epochs_left_is_not_cut_short(train, capsys, loop, step):
+    train("--loop", loop, "--stop_at", step)
+    assert len(train("--loop", loop)["seen"]) == 14 - step
+    assert "how many whole epochs are left" in capsys.readouterr().err
+
+
 def test_whatever_changes_the_first_loss_is_told_of(train, capsys):
     train("--loop", "with_a_hidden_count", "--stop_at", 7, "--ends_with", "another step")
     train("--loop", "with_a_hidden_count")

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import itertools
 import json
+import math
 import os
 import random
 import shutil
@@ -367,6 +368,23 @@ def changing_its_decay_after_an_epoch(run):
 def for_three_more_epochs(run):
     step = run.step
     for _epoch in range(3):
+        for batch in run.loader:
+            step += 1
+            run.train(batch, step)
+
+
+def for_the_epochs_left(run):
+    step = run.step
+    left = math.ceil((14 - step) / len(run.loader))
+    for _epoch in range(left):
+        for batch in run.loader:
+            step += 1
+            run.train(batch, step)
+
+
+def for_the_epochs_left_inline(run):
+    step = run.step
+    for _epoch in range(math.ceil((14 - step) / len(run.loader))):
         for batch in run.loader:
             step += 1
             run.train(batch, step)

@@ -12,7 +12,7 @@ from accelerate import Accelerator
 from accelerate.utils import ProjectConfiguration
 
 import ckptfix
-from ckptfix.live.guard import rotation
+from ckptfix.live.guard import latest, rotation
 from ckptfix.store import aside
 from tests.support import Report, cli
 
@@ -63,6 +63,23 @@ def test_a_deletion_that_can_not_be_held_is_told_of_once(capsys, is_by_rmtree, w
         accelerator.save_state(f"out/checkpoint-{number}")
         step()
     assert capsys.readouterr().err.count("would leave no checkpoint") == warnings
+
+
+@pytest.mark.parametrize("has_begun", [False, True])
+def test_after_a_kill_every_command_points_to_a_checkpoint_that_had_to_be_set_aside(has_begun):
+    accelerator, step = trained()
+    accelerator.save_state("out/checkpoint-1")
+    step()
+    failing(accelerator)
+    while old := list(Path("out").glob("checkpoint-*")):
+        shutil.rmtree(old[0])
+    with pytest.raises(ZeroDivisionError):
+        accelerator.save_state("out/checkpoint-2" if has_begun else "elsewhere/checkpoint-2")
+    assert all("ckptfix undo out" in cli(command, "out").output for command in ("inspect", "repair", "latest"))
+    with pytest.raises(ckptfix.ResumeError, match="ckptfix undo"):
+        latest.pick(Path("out"), lossy=False)
+    assert cli("undo", "out").exit_code == 0
+    assert cli("latest", "out").stdout == "out/checkpoint-1\n"
 
 
 def test_the_last_checkpoint_stays_until_a_temporary_save_has_its_name():
