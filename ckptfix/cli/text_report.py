@@ -62,8 +62,9 @@ def print_exactness(screen: Screen, result: Inspection) -> None:
     if found.place is None:
         text = f"The position in it is left to the script, since {reasons}."
     elif found.is_exact and result.resume and result.resume.loader.choice.is_custom:
-        text = f"Under `ckptfix run` it goes on {found.place.describe()}. That is exact if the data and flags are the "
-        text += "same, and the script restores its step, its epoch and all else that it keeps; `verify` checks more."
+        text = f"Under `ckptfix run` it goes on {found.place.describe()}, unless the script finds its own place. "
+        text += "That is exact if the data and flags are the same, and the script restores its step, its epoch and all "
+        text += "else that it keeps; `verify` checks more."
     elif found.is_exact:
         text = f"Under `ckptfix run` it resumes exactly, {found.place.describe()}, if the data and flags are the same."
     else:

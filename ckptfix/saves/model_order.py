@@ -85,7 +85,7 @@ def _unordered(
     tensors: Mapping[Name, Tensor] = parameters(models)
     reason = "the script chose its own parameters or groups for it"
     if order(models, Libraries({})) is None:
-        reason = "the order is that of the model's class, which may be the script's own"
+        reason = "it follows from the model's class, which no file names"
     if unordered.unmatched(saved.slots, tensors.values()):
         if others and not unordered.unmatched(saved.slots, [*tensors.values(), *others]):
             return SlotOrder(Certainty.UNCHECKED, reason)

@@ -130,6 +130,7 @@ def test_shards_resume_only_under_their_own_engine(text, is_other):
 
 LISTED = "names = sorted((x for x in os.listdir(args.output_dir) if x.startswith('checkpoint')){})"
 OWN_WAY = """
+args = build_parser().parse_args()
 path = args.resume_from_checkpoint
 if path == 'latest':
     {}

@@ -59,8 +59,8 @@ class Row:
         if resume and resume.loader.progress and self.resumes:
             return resume.checkpoint.step
         if resume and self.path.name.startswith("checkpoint_"):  # accelerate's own names count saves.
-            counts = map(step_counts.steps_of, resume.checkpoint.optimizers.values())
-            return min((count for count in counts if count is not None), default=None)
+            counts = set(map(step_counts.steps_of, resume.checkpoint.optimizers.values())) - {None}
+            return counts.pop() if len(counts) == 1 else None
         return resume.checkpoint.step if resume and (named is None or resume.checkpoint.is_one_file) else named
 
     @property
@@ -298,5 +298,6 @@ def _stall_findings(rows: Sequence[Row]) -> Iterator[Finding]:
     """Yield a finding for each series of checkpoints over which the trained weights did not change."""
     for digest, group in groupby(rows, key=lambda row: row.weight_digest):
         same = list(group)
-        if digest and same[0].step != same[-1].step:
+        are_numbered_saves = len(same) > 1 and same[0].path.name.startswith("checkpoint_")
+        if digest and (are_numbered_saves or same[0].step != same[-1].step):
             yield run_stalled.between(same[0].path.name, same[-1].path.name)

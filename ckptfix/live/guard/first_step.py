@@ -17,6 +17,7 @@ from ckptfix.live.frameworks import accelerate as accelerate_api
 from ckptfix.live.guard import (
     binding,
     comparing,
+    fallback,
     messages,
     preparation,
     ranks,
@@ -120,6 +121,8 @@ class FirstStep:
         """Note a finished load, and wait for the first step after it."""
         self._load, self._loaded_digest, CHOICE.was_loaded = load, "", True
         process = self._process()
+        if CHOICE.asked == "latest" and CHOICE.picked and load.folder.resolve() in fallback.before(CHOICE.picked):
+            messages.say(f"warning: the script took {load.folder.name} for `latest`, and {CHOICE.picked.name} is newer")
         self._models = [weakref.ref(model) for model in process.models]
         self.arm()
         if self._resume:

@@ -26,6 +26,7 @@ from ckptfix.core.wording import count, listed
 from ckptfix.live.data import frames
 from ckptfix.live.guard import messages, stops
 from ckptfix.live.guard.held_files import HeldFiles
+from ckptfix.live.guard.latest import CHOICE
 from ckptfix.live.process import describing, naming, read_files, tensors
 from ckptfix.rules.weights import weights_not_finite
 from ckptfix.saves.folder import TENSOR_SUFFIXES
@@ -55,7 +56,9 @@ class OwnSaves:
         self._is_yielding, self._has_accelerator = is_yielding, has_accelerator
         self._read, self._compared = read_files.ReadFiles(lambda file: file.is_of_a_save, began), set[int]()
         self._recent: deque[weakref.ref[Any]] = deque(maxlen=_RECENT_STEPS)
-        self._steps = 0
+        self._steps, self._began, self._has_resumed = 0, began, False
+        # This has the step at which each optimizer's run was first saved.
+        self._first_saves: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._optimizers: set[int] = set()
         self._norms: weakref.WeakSet[Any] = weakref.WeakSet()  # These trained layers began with sound statistics.
         self._folders: set[Path] = set()  # The script's saves are in these.
@@ -80,6 +83,8 @@ class OwnSaves:
             self._settle_deletions(optimizer)
         self._recent.append(weakref.ref(optimizer))
         self._steps += 1
+        if self._steps == 1 and not (self._read or self._is_yielding()):
+            _warn_if_nothing_was_loaded()
         if self._steps <= _FIRST_STEPS and not self._is_yielding():
             with stops.attempting("the script's models"):
                 self._note_norms(optimizer)
@@ -103,13 +108,30 @@ class OwnSaves:
             if not state or not (path or read_files.is_checkpoint(value)):
                 return
             if not (path and _FOR_DEBUGGING.search(path.stem)) and any(map(_has_diverged, state)):
-                self._require_health(f"{path.name if path else 'The checkpoint'} was not written", _LARGEST_FP16, path)
+                self._judge_write(path)
+            self._first_saves.setdefault(self._recent[-1]() or self, self._steps)
             if path:
                 self._watch(path.parent)
             # The write may be a final export, or the first part of a save that goes on to use `save_state`.
             self._is_to_tell = not self._has_told
             if self._is_to_tell and not _may_call_save_state():
                 self._tell()
+
+    def _judge_write(self, path: Path | None) -> None:
+        """Stop a run that has gone NaN, unless this is its first save and can't take the place of any other.
+
+        That may be a trial of a sweep, which goes on to the next. A run that trains on is stopped at its second save.
+        """
+        is_first = self._first_saves.get(self._recent[-1]() or self, self._steps) == self._steps
+        if path and is_first and not (self._has_resumed or path.exists() or self._has_older_saves(path.parent)):
+            if fault := self._fault(_LARGEST_FP16):
+                messages.say(f"warning: {fault}, and the script writes them to {path.name}")
+        else:
+            self._require_health(f"{path.name if path else 'The checkpoint'} was not written", _LARGEST_FP16, path)
+
+    def _has_older_saves(self, folder: Path) -> bool:
+        files = (file for file in folder.glob("*") if file.name.endswith(TENSOR_SUFFIXES))
+        return any(file.stat().st_mtime < self._began for file in files)
 
     def _settle_deletions(self, optimizer: Any) -> None:
         """Stop if the run that had gone NaN steps again, and otherwise let the saves that it deleted go."""
@@ -183,6 +205,7 @@ class OwnSaves:
                 self._watch(path.parent)
         if not (result := self._read.compare(optimizer, is_first=is_first)):
             return
+        self._has_resumed = True
         for path in result.paths:
             self._watch(path.parent)
         names = listed(path.name for path in result.paths)
@@ -233,6 +256,13 @@ class OwnSaves:
         runs = {run for folder in self._folders for run in (folder, *folder.parents[:2])}
         is_in_run = path.is_dir() and path.resolve().parent in runs
         return is_in_run and any(file.name.endswith(TENSOR_SUFFIXES) for file in path.rglob("*"))
+
+
+def _warn_if_nothing_was_loaded() -> None:
+    """Warn if the command names a file to resume from that the run's folder has, and the script has read none."""
+    name = Path(CHOICE.asked or "").name
+    if CHOICE.run and name.endswith(run_files.SUFFIXES) and (file := CHOICE.run / name).is_file():
+        messages.say(f"warning: the script has not loaded {CHOICE.asked}, and may save over {file} as it starts again")
 
 
 def _has_diverged(tensor: torch.Tensor, limit: float = torch.inf) -> bool:

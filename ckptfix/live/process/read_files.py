@@ -27,7 +27,7 @@ class ReadFiles:
         self.failed: dict[Path, str] = {}  # This has a summary of the error of each.
         self._stamps: dict[Path, tuple[int, int]] = {}
         self._heads: dict[int, str] = {}  # These identify the values that each weight was last loaded with, by its id.
-        self._replaced: list[str] = []  # These describe the arguments of schedulers that a load has replaced.
+        self._schedules: list[tuple[dict[tuple[int, str], str], Any]] = []  # Each has its arguments from before a load.
 
     def __bool__(self) -> bool:
         return bool(self._stamps or self.failed)
@@ -51,7 +51,7 @@ class ReadFiles:
         yield
         with suppress(Exception):  # The script's load has succeeded, and must not see an error.
             if not is_module:
-                self._replaced += schedules.replaced(built, [owner])
+                self._schedules.append((built, owner))
             elif self._stamps:
                 trained = (each for each in torch.nn.Module.parameters(owner) if each.requires_grad)
                 self._heads |= {id(each): file_comparison.head_of(each) for each in trained if tensors.is_plain(each)}
@@ -89,7 +89,13 @@ class ReadFiles:
         if not saves:
             return None
         result = file_comparison.compare(optimizer, files, saves, self._heads, is_first=is_first)
-        result.not_compared += [f"the schedule, since {change}" for change in self._replaced if is_first]
+        for built, scheduler in self._schedules if is_first else ():  # The script may have corrected it since.
+            if ending := schedules.early_end(built, [scheduler]):
+                result.differences.append(file_comparison.Difference("state-not-restored", ending))
+            else:
+                result.not_compared += [
+                    f"the schedule, since {text}" for text in schedules.replaced(built, [scheduler])
+                ]
         return result
 
 

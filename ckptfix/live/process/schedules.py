@@ -40,6 +40,17 @@ def replaced(built: Mapping[tuple[int, str], str], schedulers: Sequence[Any]) ->
             yield f"the load has put back {key[1]}={loaded}, in place of the script's {built[key]}"
 
 
+def early_end(built: Mapping[tuple[int, str], str], schedulers: Sequence[Any]) -> str | None:
+    """Describe how a `OneCycleLR` would stop the run, if the load has made it shorter than the script built it."""
+    for key, loaded in arguments(schedulers).items():
+        wanted = built.get(key, "")
+        if key[1] == "total_steps" and loaded.isdecimal() and wanted.isdecimal() and int(loaded) < int(wanted):
+            return (
+                f"OneCycleLR is back at total_steps={loaded}, so it would raise there, short of the script's {wanted}"
+            )
+    return None
+
+
 def replay(scheduler: Any, pace: int) -> Replay:
     """Return a cached function that rebuilds this scheduler's state from a checkpoint's clues.
 

@@ -2,7 +2,7 @@
 
 import gc
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
@@ -63,6 +63,7 @@ class Watcher:
         self._loaded_schedules: dict[int, State] = {}
         self._stepped: list[Any] = []  # This holds an optimizer that took the place of the one that was loaded.
         self._jump: str | None = None
+        self._built_schedules: Mapping[tuple[int, str], str] = {}
         # The load was right, and the training loop may cause failures of these codes.
         self._by_design: set[str] = set()
         self._watch: OverflowFinder | None = None
@@ -132,6 +133,7 @@ class Watcher:
         self._loaded_schedules = {id(scheduler): dict(scheduler.state_dict()) for scheduler in process.schedulers}
         self._jump = next(schedules.jumps(process.schedulers, self._resume), None)
         self._jump = self._jump or next(schedules.replaced(built, process.schedulers), None)
+        self._built_schedules = built
         if by_design := reverting.differences_by_design(self._resume.target.command):
             self._compare()
             self._by_design = set() if proof.failures else by_design
@@ -248,7 +250,9 @@ class Watcher:
             proof.findings = [finding for finding in proof.findings if finding not in expected]
             text = "that a new phase of training begins here: the load was right, and the script then replaced state"
             proof.guess("the script's new phase", text)
-        if self._jump:
+        if ending := schedules.early_end(self._built_schedules, self._process().schedulers):
+            proof.fail("state-not-restored", ending, needs="resume with the run's original length")
+        elif self._jump:
             proof.guess("the schedule", f"that the schedule is the run's: {self._jump}")
         average = self._resume.checkpoint.average
         if self._resume.checkpoint.custom_objects.keys() - {average and average.file}:

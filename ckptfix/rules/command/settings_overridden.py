@@ -41,7 +41,7 @@ def check(resume: Resume) -> Iterator[Finding]:
             continue
         pairs = _saved_and_asked(resume, command, saved, wanted, is_live)
         if resume.loader.choice.is_custom and not is_live:
-            pairs = _for_custom_script(pairs, saved, wanted, command)
+            pairs = _for_custom_script(pairs, saved, wanted, command, is_one_file=resume.checkpoint.is_one_file)
         pairs |= _of_unet_rate(resume, command, wanted)
         overridden = _describe_overridden(pairs, command, is_live)
         if overridden:
@@ -147,10 +147,20 @@ def _sets_rate_by_hand(command: Command | None) -> bool:
     return any(isinstance(node.ctx, ast.Store) and ast.unparse(node.slice) == "'lr'" for node in stores)
 
 
+def _computes_rate(command: Command) -> bool:
+    """Return whether the script calculates with its flag for the rate, as when it scales that by the batch size."""
+    nodes = flag_values.of(command).nodes
+    branches = (node for node in nodes if isinstance(node, ast.If) and "scale_lr" in ast.unparse(node.test))
+    optional = {part for branch in branches for part in ast.walk(branch)}
+    sums = (node for node in nodes if isinstance(node, ast.BinOp | ast.AugAssign) and node not in optional)
+    operands = (operand for node in sums for operand in ast.iter_child_nodes(node))
+    return any(isinstance(node, ast.Attribute) and node.attr in ("lr", "learning_rate") for node in operands)
+
+
 def _describe_overridden(pairs: Pairs, command: Command, is_live: bool) -> dict[str, str]:
     """Return, by flag, a description of each saved value that would replace a different requested one."""
     return {
-        flag: f"{saved_value:g} in place of --{flag} {asked_value:g}"
+        flag: f"{saved_value:g} in place of --{_as_typed(flag, command)} {asked_value:g}"
         if flag in command.flags
         else f"{flag.removeprefix('adam_').replace('_', ' ')} {saved_value:g} in place of the script's {asked_value:g}"
         for flag, pair in pairs.items()
@@ -162,17 +172,25 @@ def _describe_overridden(pairs: Pairs, command: Command, is_live: bool) -> dict[
     }
 
 
-def _for_custom_script(pairs: Pairs, saved: Optimizer, wanted: WantedOptimizer, command: Command) -> Pairs:
+def _as_typed(flag: str, command: Command) -> str:
+    is_short = flag == "learning_rate" and any(word.partition("=")[0] == "--lr" for word in command.words)
+    return "lr" if is_short else flag
+
+
+def _for_custom_script(
+    pairs: Pairs, saved: Optimizer, wanted: WantedOptimizer, command: Command, *, is_one_file: bool
+) -> Pairs:
     """Return the pairs that can still be compared when the script is a custom one.
 
     Nothing tells which of its groups a flag is for, so a learning rate counts only if no group has it, and the other
-    settings only if there is a single group.
+    settings only if there is a single group. For a single file, `wanted` only repeats the saved settings.
     """
     kept = dict(pairs) if len(saved.groups) == 1 else {}
     kept.pop("learning_rate", None)
     is_given = "learning_rate" in pairs and "learning_rate" in command.flags and "scale_lr" not in command.flags
-    if is_given:
-        asked = values.number(wanted.settings[0].get("lr")) or command.number("learning_rate", 0)
+    if is_given and not _computes_rate(command):
+        asked = command.number("learning_rate", 0) if is_one_file else values.number(wanted.settings[0].get("lr"))
+        asked = asked or command.number("learning_rate", 0)
         rates = (values.number(group.settings.get(key)) for group in saved.groups for key in ("initial_lr", "max_lr"))
         if not any(rate is not None and math.isclose(rate, asked) for rate in rates):
             kept["learning_rate"] = (pairs["learning_rate"][0], asked)

@@ -81,6 +81,12 @@ def typed_among(target: Target, saves: Sequence[Path]) -> Path | None:
     return next((save for save in saves if asked == save.name or _is_same(directory(command) / asked, save)), None)
 
 
+def leaves_choice_to_script(target: Target) -> bool:
+    """Return whether the command has a word such as `latest`, which the script resolves in a way of its own."""
+    asked = resuming.value(target.command, resuming.FLAG) if target.command else None
+    return bool(asked and asked.lower() in _KEYWORDS) and has_own_way(target)
+
+
 def has_own_way(target: Target) -> bool:
     """Return whether the script's source is here, and doesn't show that it resolves `latest` as diffusers' do."""
     command = target.command
@@ -122,6 +128,8 @@ def _of_file(command: Command, typed: typed_file.TypedFile, file: Path) -> Itera
     elif not _is_same(named, file):
         instead = f"load {named}" if named.exists() else f"not find {named}, and then fail or start at step 0"
         yield _finding(f"{command.script} would {instead}", f"{typed.key}{_typed(command, file)}")
+    elif not _is_same(directory(command) / typed.path, file):
+        yield _not_checked(f"there is no {typed.path} here, so {command.script} must join it to its output folder")
 
 
 def _slip(command: Command, folder: Path) -> str | None:

@@ -17,6 +17,7 @@ _LAST_AS_TEXT = re.compile(r"\bsorted\(.*\[-1\]|\bmax\(", re.DOTALL)
 _TIDYING = re.compile(r"strip\(|(norm|abs|real)path\(|Path\(|removesuffix\(|dirname\(|replace\('/'|\[:-1\]")
 _MAY_READ_NUMBER = re.compile(r"(load|open|read)\w*\(|\bor\b")  # Then it may come from a file or a default.
 _OF_FLAG_ITSELF = re.compile(rf"basename\(\w+\.{FLAG}( or '')?\)")
+_PARSING = re.compile(r"\b(parse|get)_args\(\)$")  # This gives the arguments, and makes nothing of them.
 _DEEPEST = 4  # A value is followed back through this many assignments.
 
 
@@ -71,5 +72,6 @@ def _steps(flow: Flow, values: Sequence[ast.expr]) -> list[str]:
     for _ in range(_DEEPEST):
         names = {node.id for value in level for node in ast.walk(value) if isinstance(node, ast.Name)}
         level = [new for target, new in flow.assigned if ast.unparse(target) in names and new not in found]
+        level = [new for new in level if not _PARSING.search(ast.unparse(new))]
         found += level
     return [ast.unparse(value) for value in reversed(found)]

@@ -1,11 +1,13 @@
 """Find the one file that a command names to resume from, as with `--resume out/last.pt` or `ckpt_path=last.ckpt`."""
 
+import ast
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ckptfix.core.target import Command
 from ckptfix.targets.command import directory
+from ckptfix.targets.scripts import flag_values
 from ckptfix.targets.shell_syntax import unresolved
 
 _ARGUMENT = re.compile(
@@ -38,11 +40,22 @@ def of(command: Command | None) -> TypedFile | None:
 def located(command: Command, typed: TypedFile, run: Path) -> Path | None:
     """Return the file that the argument leads to, which may be absent, or None if that is not known."""
     as_typed, run = directory(command) / typed.path, run.resolve()
+    if _is_loaded_as_typed(command, typed) and (not as_typed.is_file() or as_typed.parent.resolve() == run):
+        return as_typed
     joined = (folder / typed.path for folder in (run, *run.parents)[:_JOINED_DEPTH])
     found = next((path for path in (as_typed, *joined) if path.is_file()), None)
     if (found or as_typed).parent.resolve() == run:
         return found or as_typed
     return None if "ckpt" in typed.key else found  # A `ckpt_path` elsewhere may be the pretrained model's.
+
+
+def _is_loaded_as_typed(command: Command, typed: TypedFile) -> bool:
+    """Return whether the script gives the argument straight to `torch.load` or to Lightning's `fit`."""
+    flags, name = flag_values.of(command), typed.key.strip("-= ").replace("-", "_")
+    given = [call.args[0] for call in flags.calls("load") if call.args and ast.unparse(call.func) == "torch.load"]
+    given += [keyword.value for call in flags.calls("fit") for keyword in call.keywords if keyword.arg == "ckpt_path"]
+    is_flag = any((flag := flags.read_by(value)) and flag.spelling[2:].replace("-", "_") == name for value in given)
+    return is_flag and not flags.calls("chdir")
 
 
 def pointed_at(command: Command, typed: TypedFile, file: Path) -> Command:

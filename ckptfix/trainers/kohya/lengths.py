@@ -42,7 +42,9 @@ def of(resume: Resume, step: int) -> Lengths | None:
     flags, notes = command.flags if command else {}, run_files.notes_of_run(resume.checkpoint.path)
     saved = _of_first_start(notes, step)
     accumulation = _count(flags, "gradient_accumulation_steps") or saved.count("gradient_accumulation_steps") or 1
-    batches = (setup.batches if isinstance(setup, LiveSetup) else None) or saved.count("num_batches_per_epoch")
+    sizes = {_count(flags, "train_batch_size"), saved.count("batch_size_per_device")} - {None}
+    saved_batches = saved.count("num_batches_per_epoch") if len(sizes) < 2 else None
+    batches = (setup.batches if isinstance(setup, LiveSetup) else None) or saved_batches
     per_epoch = batches and -(-batches // accumulation)
     epochs = _count(flags, "max_train_epochs")
     length = epochs * (per_epoch or 0) if epochs else _count(flags, "max_train_steps") or saved.count("max_train_steps")
@@ -70,9 +72,10 @@ def _further_steps(
     """Return how many more steps the script takes when it is told that the run has this length."""
     if resume.loader.behavior.resumes_at is ResumePoint.START or flags.get("initial_step") == "0":
         return length
-    if not per_epoch or "initial_epoch" in flags:
+    epoch = _count(flags, "initial_epoch")
+    if not per_epoch or ("initial_epoch" in flags and (epoch is None or len(resume.checkpoint.random_states) > 1)):
         return None
-    start = _count(flags, "initial_step") or step
+    start = _count(flags, "initial_step") or ((epoch - 1) * per_epoch if epoch else step)
     if start >= length:  # kohya refuses to start.
         return 0
     # Its count never reaches the length once it has left out an epoch, so then it runs to the end of the last one.
@@ -98,6 +101,13 @@ def _planned(resume: Resume, notes: list[run_files.Notes], step: int, length: in
     return max(lengths) if length in lengths else step + more
 
 
+def other_batch_size(resume: Resume, step: int) -> int | None:
+    """Return the run's batch size if the command has another, and counts the run's length in epochs."""
+    flags = resume.target.command.flags if resume.target.command else {}
+    saved = _of_first_start(run_files.notes_of_run(resume.checkpoint.path), step).count("batch_size_per_device")
+    return saved if "max_train_epochs" in flags and _count(flags, "train_batch_size") not in (None, saved) else None
+
+
 def has_short_schedule(resume: Resume, run: Lengths) -> bool:
     """Return whether the command builds a schedule for only the steps that remain, and not for the whole run."""
     flags = resume.target.command.flags if resume.target.command else {}
@@ -110,7 +120,12 @@ def advice(resume: Resume, run: Lengths) -> str:
     flags = _flags_of_schedule(resume, run.step)
     is_kohya = resume.loader.behavior.resumes_at is ResumePoint.EPOCH
     ends_with_epoch = bool(run.per_epoch and (run.planned % run.per_epoch == 0 or run.step < run.per_epoch))
-    if is_kohya and run.accumulation == 1 and ends_with_epoch and "initial_step" not in flags:
+    if (
+        is_kohya
+        and run.accumulation == 1
+        and ends_with_epoch
+        and flags.keys().isdisjoint({"initial_step", "initial_epoch"})
+    ):
         return "add --skip_until_initial_step"
     remaining, schedule = run.planned - run.step, _schedule(flags, run)
     if schedule is None:

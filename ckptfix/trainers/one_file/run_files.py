@@ -34,6 +34,7 @@ class _Header:
     counters: tuple[int | None, ...] = ()  # These are its epoch, its step and its optimizer's, where it has them.
     shapes: frozenset[tuple[int, ...]] = frozenset()
     rate: float | None = None  # This is the learning rate that its first optimizer was set to.
+    first_rate: float | None = None  # This is the same if a scheduler has marked it, so that it never changes.
 
 
 def saves(run: Path) -> Listing | None:
@@ -118,6 +119,7 @@ def _doubt(sound: Sequence[Path]) -> str | None:
         return f"{furthest} has trained furthest, but {other.name} has another rate; name the one to resume from"
     # Lightning adds a version to a name that an earlier attempt has taken.
     is_later = _time(newest) > _time(furthest) + COPY_SECONDS or bool(re.search(r"-v[0-9]+\.ckpt$", newest.name))
+    is_later |= len({_header(newest).first_rate, _header(furthest).first_rate} - {None}) > 1  # It is no mere copy.
     if is_later and is_further(furthest, newest):
         return f"{furthest} has trained furthest, but {newest.name} was saved later; name the one to resume from"
     return None
@@ -161,5 +163,7 @@ def _header_at(file: Path, *version: int) -> _Header:
     counters = (parts.count(parts.epoch), parts.steps, parts.optimizer_steps)
     shapes = frozenset(tensor.shape for tensor in tensors_in(parts.at(parts.models[0])) if tensor.shape[1:])
     group = parts.at((*parts.optimizers[0], "param_groups", 0))
-    rate = values.number(group.get("initial_lr", group.get("lr"))) if isinstance(group, dict) else None
-    return _Header(is_state=True, counters=counters, shapes=shapes, rate=rate)
+    first_rate, rate = (
+        values.number(group.get(key)) if isinstance(group, dict) else None for key in ("initial_lr", "lr")
+    )
+    return _Header(is_state=True, counters=counters, shapes=shapes, rate=first_rate or rate, first_rate=first_rate)

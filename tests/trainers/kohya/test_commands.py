@@ -66,6 +66,7 @@ def test_an_optimizer_that_is_not_understood_is_not_made_up(folder, text):
         ("--max_train_steps 6 --gradient_accumulation_steps 2", None, None),  # It is at the end of an epoch.
         ("--max_train_steps 7 --gradient_accumulation_steps 2", "8 of 7", "add --max_train_steps 5 --initial_step 0"),
         ("--max_train_steps 5 --initial_step 0", None, None),
+        ("--max_train_steps 12 --initial_epoch 2", "10 of 12", "add --max_train_steps 10 --initial_step 0"),
     ],
 )
 def test_kohya_would_start_the_saved_epoch_again(folder, flags, end, needs):
@@ -232,3 +233,10 @@ def test_a_unet_rate_that_the_saved_one_overrides_is_named(folder):
     assert "settings-overridden" not in Report("inspect", folder, *TRAIN, "--unet_lr", saved).codes
     report = Report("inspect", folder, *TRAIN, "--unet_lr", 0.123)
     assert "in place of --unet_lr 0.123" in report.finding("settings-overridden")["message"]
+
+
+@pytest.mark.parametrize(("size", "exit_code"), [(1, 0), (2, 1)])
+def test_another_batch_size_changes_a_length_in_epochs(folder, size, exit_code):
+    with_notes(folder, num_batches_per_epoch=4, max_train_steps=12, batch_size_per_device=1)
+    flags = ["--max_train_epochs", 3, "--skip_until_initial_step", "--train_batch_size", size]
+    assert Report("inspect", folder, *TRAIN, *flags).exit_code == exit_code

@@ -14,7 +14,7 @@ TRAIN = ["--", "python", "train.py"]
     ("words", "needs"),
     [
         ("--resume out/ckpt_4.pt", None),
-        ("--resume ckpt_4.pt", None),  # The script may join it to its output folder.
+        ("--restore ckpt_4.pt", None),  # The script may join it to its output folder.
         ("--ckpt_path pretrained/base.ckpt", None),
         ("--resume out/ckpt_2.pt", "pass --resume out/ckpt_4.pt"),
         ("--resume-from=out/ckpt_9.pt", "pass --resume-from=out/ckpt_4.pt"),
@@ -87,3 +87,24 @@ def test_an_entry_that_the_script_always_reads_must_be_in_the_file(out, reading,
     Path("train.py").write_text("if path:\n    " + "\n    ".join(lines))
     report = Report("inspect", out / "ckpt_4.pt", *TRAIN)
     assert (report.exit_code, "entry-missing" in report.codes) == (exit_code, bool(exit_code))
+
+
+@pytest.mark.parametrize(
+    ("rate", "source", "warns"), [("0.01", "", False), ("0.5", "", True), ("0.5", "rate = args.lr / 50", False)]
+)
+def test_a_typed_rate_is_compared_with_the_one_that_the_schedule_began_with(out, rate, source, warns):
+    Path("train.py").write_text(source)
+    assert ("settings-overridden" in Report("inspect", out / "ckpt_4.pt", *TRAIN, "--lr", rate).codes) == warns
+
+
+def test_latest_does_not_choose_between_two_attempts_with_other_rates(out):
+    with editing(out / "ckpt_2.pt") as saved:
+        saved["optimizer"]["param_groups"][0]["initial_lr"] = 0.5
+    assert cli("latest", out).exit_code == 2
+
+
+def test_a_bare_name_is_not_looked_for_in_the_run_if_the_script_loads_it_as_typed(out, command, forks):
+    words = [*command[:-1], "ckpt_4.pt", "--out", "out"]
+    assert "not find ckpt_4.pt" in Report("inspect", out / "ckpt_4.pt", *words).finding("resumes-elsewhere")["message"]
+    Path("train.py").write_text(Path("train.py").read_text().replace('"--out"', '"--out", "--output_dir"'))
+    assert "has not loaded ckpt_4.pt" in forks("run", *words[:-2], "--output_dir", "out").stderr

@@ -127,3 +127,35 @@ def test_verify_lets_a_script_go_on_with_a_file_that_it_has_just_written(out, co
     names = sorted(out.iterdir())
     assert forks("verify", out / "ckpt_4.pt", *command).status == 0
     assert (sorted(out.iterdir()), (out / "ckpt_4.pt").stat().st_mtime > 0) == (names, True)
+
+
+SWEEP = """
+import torch
+for trial, rate in enumerate((torch.nan, 0.1)):
+    model = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters(), rate)
+    for step in range({saves}):
+        model(torch.ones(2)).sum().backward()
+        optimizer.step()
+        torch.save(model.state_dict(), f"trial-{{trial}}-{{step}}.pt")
+"""
+
+
+@pytest.mark.parametrize(("saves", "goes_on"), [(1, True), (2, False)])
+def test_a_diverged_trial_may_write_its_first_save_and_no_second(out, command, forks, saves, goes_on):
+    Path("train.py").write_text(SWEEP.format(saves=saves))
+    done = forks("run", *command[:3])
+    assert (done.status == 0, Path("trial-1-0.pt").exists()) == (goes_on, goes_on)
+    assert ("have become NaN" in done.stderr, Path("trial-0-1.pt").exists()) == (True, False)
+
+
+@pytest.mark.parametrize(("after_load", "status"), [("", 1), ("; scheduler.total_steps = 32", 0)])
+def test_verify_fails_a_one_cycle_that_the_load_makes_too_short(out, command, forks, after_load, status):
+    script = Path("train.py")
+    source = script.read_text().replace("CosineAnnealingLR(optimizer, 16)", "OneCycleLR(optimizer, 0.01, 16)")
+    script.write_text(source)
+    assert forks("run", *command[:3]).status == 0
+    source = source.replace("0.01, 16)", "0.01, 32)")
+    script.write_text(source.replace('step = saved["step"]', f'step = saved["step"]{after_load}'))
+    done = forks("verify", out / "ckpt_4.pt", *command)
+    assert ("it would raise there" in " ".join(done.stdout.split())) == bool(status)

@@ -25,14 +25,16 @@ def check(resume: Resume) -> Iterator[Finding]:
     if behavior.resumes_at is ResumePoint.STEP or not step:
         return
     run, trainer = lengths.of(resume, step), resume.loader.script.family
-    if run is None:
+    if run is None and (size := lengths.other_batch_size(resume, step)):
+        message = f"the run had a batch size of {size}, so its {step} steps are another number of epochs with this one"
+        needs = f"pass --train_batch_size {size}, or give the length in steps and resume under `ckptfix run`"
+        yield Finding(CODE, Severity.WARNING, message, needs=needs, is_silent=True)
+    elif run is None:
         if behavior.resumes_at is ResumePoint.START:
             yield unchecked.finding(f"{trainer} counts its epochs from 1 again, so give it only the steps that remain")
         elif resume.target.command:
             ending = f"{trainer} counts again from a resume, and may train too long and save over this state"
-            yield unchecked.finding(
-                f"no LoRA file beside it tells the run's length. {ending}; `ckptfix run` checks that"
-            )
+            yield unchecked.finding(f"ckptfix can't tell where the run would end. {ending}; `ckptfix run` checks that")
     elif run.planned <= step and run.end == step < (run.original or 0):
         message = f"{trainer} would refuse to start, since it is told to end at step {run.given} and is at {step}"
         yield Finding(CODE, Severity.WARNING, message, needs=f"give the whole run's length, {run.original} steps")
