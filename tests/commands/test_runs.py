@@ -32,6 +32,12 @@ def run(saved, tmp_path):
     return shutil.copytree(saved, tmp_path / "out")
 
 
+def test_automatic_names_are_not_taken_for_steps(run):
+    for number, step in enumerate((2, 9, 10)):
+        (run / f"checkpoint-{step}").rename(run / f"checkpoint_{number}")
+    assert [row["step"] for row in Report("inspect", run)["checkpoints"]] == [2, 9, 10]
+
+
 def spoil(*folders):
     for folder in folders:
         with editing(folder / WEIGHTS) as weights:

@@ -1,5 +1,6 @@
 """Compare what was saved with what the source of a script of the user's own is certain to build."""
 
+import re
 from collections.abc import Iterator
 
 from ckptfix.core.target import Method, Resume
@@ -45,7 +46,7 @@ def _of_adapter_switch(resume: Resume) -> Iterator[Difference]:
 
 def _has_adapter(resume: Resume) -> bool:
     checkpoint = resume.checkpoint
-    is_in_keys = any("base_model." in weight.key or "prompt_" in weight.key for weight in checkpoint.weights)
+    is_in_keys = any(re.search(r"base_model\.|prompt_|lora_|adapter", weight.key) for weight in checkpoint.weights)
     return is_in_keys or bool(checkpoint.adapter or checkpoint.adapter_configs)
 
 

@@ -93,6 +93,12 @@ def test_a_skipped_checkpoint_is_kept_and_never_outlives_the_last_good_one(train
     assert contents(next(Path("out/.ckptfix").rglob("checkpoint-4"))) == skipped
 
 
+def test_a_script_that_takes_an_older_save_for_the_latest_is_told_so(train, quick_run):
+    train("--steps", 10, guard=None)
+    told = quick_run("--steps", 12, "--fault", "sorts as text", *LATEST)
+    assert "took checkpoint-8 for `latest`, and checkpoint-10 is newer" in told
+
+
 def test_a_run_with_only_broken_checkpoints_does_not_start_again(train):
     train("--steps", 2, guard=None)
     spoil("out/checkpoint-2")

@@ -57,6 +57,11 @@ def two_ranks():
     return ["ACCELERATE_USE_CPU=true", sys.executable, "-m", "accelerate.commands.launch", *options.split()]
 
 
+def test_a_scripts_own_way_to_find_the_latest_is_not_proved(folder, quick_verify):
+    assert "the script's choice" in quick_verify(folder, "--resume_from_checkpoint", "latest")["guessed"]
+    assert "the script's choice" not in quick_verify(folder, "--resume_from_checkpoint", folder)["guessed"]
+
+
 def test_a_sound_script_is_proved_and_leaves_no_trace(folder, tmp_path, monkeypatch):
     (tmp_path / "site").mkdir()
     (tmp_path / "site/sitecustomize.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
