@@ -74,7 +74,7 @@ class Continuation:
             return Outcome(obstacle=self._vote("the script has taken batches by itself, or its loop has changed"))
         if self._epoch and self._epoch.taken != self._place.taken + 1:
             self._epoch.states_by_fetch.clear()
-            caveat = f"the script has skipped to there by itself, and the next batch was {self._place.taken + 1}"
+            caveat = f"the run was to go on at batch {self._place.taken + 1}, and the script has skipped in its own way"
             return Outcome(f"at batch {self._epoch.taken}", caveats=[caveat])
         if self._outcome.where and self._next_pass and (batches := self._next_pass()) is not None:
             self._compare_next_batch(self._outcome, batches.epoch.first_batch)

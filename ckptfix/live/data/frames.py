@@ -85,6 +85,14 @@ def statement_of(frame: FrameType) -> Statement | None:
     return _statement_at(frame.f_code, frame.f_code.co_filename, frame.f_lineno)
 
 
+def definition_of(code: CodeType) -> ast.FunctionDef | None:
+    """Return the source of a function, or None if that can't be read."""
+    tree = _parsed("".join(linecache.getlines(code.co_filename)))
+    functions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)) if tree else ()
+    first_lines = ((node, node.decorator_list[0].lineno if node.decorator_list else node.lineno) for node in functions)
+    return next((node for node, line in first_lines if line == code.co_firstlineno), None)
+
+
 def module_of(frame: FrameType) -> ast.Module | None:
     """Return the parsed file of a frame, or None if its source can't be read."""
     return _parsed("".join(linecache.getlines(frame.f_code.co_filename)))

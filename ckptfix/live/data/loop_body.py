@@ -26,9 +26,6 @@ class Body:
 def read(loop: ast.For | ast.While, counter: str | None) -> Body:
     nodes = list(ast.walk(loop))
     added = {ast.unparse(target) for node in nodes if (target := _added_to(node))}
-    assigned = {
-        ast.unparse(target) for node in nodes if not isinstance(node, ast.AugAssign) for target in _targets(node)
-    }
     tests = [node.test for node in nodes if isinstance(node, ast.If) and _decides_on_training(node)]
     from_counter = _derived_from(counter, nodes)
     beside = [node for node in nodes if _is_sum_or_ordering(node) and from_counter & variables_in([node])]
@@ -37,9 +34,27 @@ def read(loop: ast.For | ast.While, counter: str | None) -> Body:
     beside += [argument for argument in passed if isinstance(argument, ast.Name)]
     return Body(
         counted=frozenset(added & steering(loop)) | _counted_by_calls(nodes),
-        deciding=variables_in(tests) - added - assigned,
-        beside_counter=variables_in(beside) - added - assigned,
+        deciding=variables_in(tests) - changed_in(loop),
+        beside_counter=variables_in(beside) - changed_in(loop),
     )
+
+
+def deciding_in_function(function: ast.FunctionDef) -> frozenset[str]:
+    """Return the variables from outside a function that decide whether it gets to its backward pass."""
+    nodes = list(ast.walk(function))
+    last = max(
+        (node.lineno for node in nodes if isinstance(node, ast.Attribute) and node.attr == "backward"), default=0
+    )
+    branches = (node for node in nodes if isinstance(node, ast.If) and node.lineno <= last)
+    tests = [node.test for node in branches if isinstance(node.body[-1], ast.Return) or _decides_on_training(node)]
+    return variables_in(tests) - changed_in(function)
+
+
+def changed_in(code: ast.AST) -> frozenset[str]:
+    """Return the variables that this code adds to or sets anew. One that it only counts down is not among them."""
+    nodes = list(ast.walk(code))
+    added = {ast.unparse(target) for node in nodes if (target := _added_to(node))}
+    return frozenset(added | {ast.unparse(target) for node in nodes for target in _targets(node)})
 
 
 def _counted_by_calls(nodes: list[ast.AST]) -> frozenset[str]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from ckptfix.live.data import arithmetic, digests, frames, loop_body
+from ckptfix.live.data import arithmetic, called, digests, frames, loop_body
 from ckptfix.live.data.frames import Statement
 from ckptfix.live.data.loop_body import Body
 
@@ -126,7 +126,10 @@ def _described(
 ) -> Loop:
     node = statement.node
     is_for = isinstance(node, ast.For)
-    body = loop_body.read(node if isinstance(node, ast.For) else statement.loops[0], counter)
+    loop = node if isinstance(node, ast.For) else statement.loops[0]
+    body = loop_body.read(loop, counter)
+    in_functions = called.deciding(loop, frames.variables(frame)) - loop_body.changed_in(loop)
+    body = replace(body, deciding=body.deciding | in_functions)
     return Loop(
         code=frame.f_code,
         module=str(frame.f_globals.get("__name__")),
@@ -182,8 +185,8 @@ def _gives_batches(node: ast.expr, names: dict[str, Any], iterator_type: type) -
     Built-in iterators don't show there, and `islice`, `cycle` and `zip` each change what going on would mean.
     """
     if isinstance(node, ast.Call):
-        called = frames.value_of(node.func, names)
-        return inspect.isfunction(called) or called is DataLoader
+        function = frames.value_of(node.func, names)
+        return inspect.isfunction(function) or function is DataLoader
     value = frames.value_of(node, names)
     while any(kind.__module__ == "tqdm.std" for kind in type(value).__mro__):
         value = value.iterable

@@ -16,7 +16,7 @@ from ckptfix.live.data.loops import EPOCH
 from ckptfix.live.data.passes import Passes
 
 _PATIENCE = 20.0  # The rank that saves waits this many seconds for another rank to finish the same step.
-_SEVERAL = "the script takes several batches for one backward pass"
+_SEVERAL = "the script has taken more batches than it has made backward passes"
 _CUT_SHORT = "the script ended its epoch before that batch, and if it resumes with the next, its order may differ"
 _CHANGES = "the script changes its dataset as it trains, which it may not do alike again"
 

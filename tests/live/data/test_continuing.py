@@ -29,7 +29,7 @@ EXACT = {
         name: ["--loop", name]
         for name in (
             *("with_progress_bar", "by_steps", "restarting_its_iterator"),
-            *("never_restoring_its_epoch", "skipping_by_its_counter"),
+            *("never_restoring_its_epoch", "skipping_by_its_counter", "skipping_in_a_method"),
             *("skipping_from_the_first_epoch", "on_few_lines", "through_a_logger", "with_a_method_for_each_step"),
         )
     },
@@ -347,7 +347,7 @@ def test_persistent_workers_are_exact_from_their_first_epoch(train, twin, step):
         (["--loop", "with_the_next_epoch"], [], "the script goes on with another epoch"),
         (["--loop", "with_a_cursor"], [], "the same samples have other values"),
         (["--loop", "cycling"], [], "in a way that ckptfix can't follow"),
-        (["--loop", "prefetching"], [], "the script takes several batches for one backward pass"),
+        (["--loop", "prefetching"], [], "more batches than it has made backward passes"),
         (["--loop", "by_the_loaders_length"], [], "in a way that ckptfix can't follow"),
     ],
 )

@@ -451,6 +451,26 @@ def skipping_from_the_first_epoch(run):
                 break
 
 
+class Skipper:
+    def __init__(self, run):
+        self.run, self.to_skip = run, run.step % run.per_epoch
+
+    def take(self, batch):
+        if self.to_skip > 0:
+            self.to_skip -= 1
+            return False
+        return self.run.backward(batch)
+
+
+def skipping_in_a_method(run):
+    run.backward = run.train
+    skipper = Skipper(run)
+    for _epoch in run.epochs():
+        for batch in run.loader:
+            if skipper.take(batch):
+                break
+
+
 def on_few_lines(run):
     batches = iter(run.loader)
     for step in range(run.step, run.args.steps):
