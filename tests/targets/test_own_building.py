@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from tests import tiny_models
-from tests.runs import LoraRun, PlainRun
+from tests.runs import LoraRun, PeftRun, PlainRun
 from tests.support import Report, editing
 from tests.tiny_transformers import BUILDERS
 
@@ -191,3 +192,39 @@ def test_verify_sees_another_alpha_in_a_whole_model_although_the_source_hides_it
     model = get_peft_model(torch.nn.Sequential(torch.nn.Linear(4, 4)), LoraConfig(r=2, target_modules=["0"]))
     model.save_pretrained(PlainRun({"model": model}, scheduled=False).train().save(FOLDER))
     assert "strength-not-restored" in Report("verify", FOLDER, *command).codes
+
+
+def test_an_export_does_not_stand_in_for_the_whole_model_that_accelerate_loads():
+    model = get_peft_model(tiny_models.wan(), LoraConfig(r=4, target_modules=["to_q"]))
+    model.save_pretrained(PlainRun({"model": model}).train().save(FOLDER))
+    (FOLDER / "model.safetensors").unlink()
+    source = "accelerator = Accelerator()\nmodel = get_peft_model(model, config)\nmodel = accelerator.prepare(model)"
+    assert inspected(source).finding("file-missing")["file"] == "model.safetensors"
+    assert inspected(f"{source}\nadd_hooks(accelerator)").exit_code == 0
+
+
+def test_a_flag_that_decides_on_modules_to_save_is_compared():
+    PeftRun(tiny_models.wan(), ["to_q"], modules_to_save=["proj_out"]).train().save(FOLDER)
+    source = "config = LoraConfig(r=4, lora_alpha=4, modules_to_save=['proj_out'] if args.use_lora else None)"
+    assert [inspected(source, flags).exit_code for flags in ("--use_lora", "")] == [0, 1]
+
+
+def test_weights_from_a_last_save_at_a_rate_of_zero_are_noticed_in_an_earlier_one():
+    run = PlainRun({"model": torch.nn.Linear(4, 4)}, scheduled=False)
+    run.train().save(FOLDER)
+    run.train().optimizers[0].param_groups[0]["lr"] = 0.0
+    last = run.save(Path("out/checkpoint-4"))
+    later = time.time() + 600
+    os.utime(shutil.copy(last / "model.safetensors", FOLDER), (later, later))
+    assert ("state-mixed" in Report("inspect", FOLDER).codes, Report("inspect", last).exit_code) == (True, 0)
+
+
+def test_a_registered_scheduler_from_another_save_is_noticed_beside_two_optimizers():
+    run = PlainRun({"first": torch.nn.Linear(4, 4), "second": torch.nn.Linear(4, 2)}, separate=True, scheduled=False)
+    run.registered = [torch.optim.lr_scheduler.LambdaLR(run.optimizers[0], lambda epoch: 1 - epoch / 8)]
+    for step in (2, 4, 6):
+        run.train().registered[0].step()
+        folder = run.save(Path(f"out/checkpoint-{step}"))
+    assert Report("inspect", folder).exit_code == 0
+    shutil.copy(FOLDER / "custom_checkpoint_0.pkl", folder)
+    assert "state-mixed" in Report("inspect", folder).codes

@@ -182,7 +182,7 @@ def _by_script(inspection: Inspection, resume: Resume, device: str | None) -> Ve
     is_reported = any(finding.code == resumes_elsewhere.CODE for finding in inspection.findings)
     is_redirected = not resume.loader.behavior.loads_itself  # Otherwise the command has run as it was typed.
     if is_redirected and not is_reported and resumes_elsewhere.leaves_choice_to_script(resume.target):
-        proof.guess("the script's choice", "that the script picks this checkpoint: it was given the path instead")
+        proof.guess("which save `latest` is", "that the script picks this checkpoint: it was given the path instead")
     if (
         command
         and is_redirected

@@ -4,17 +4,18 @@ import re
 from collections.abc import Iterator
 
 from ckptfix.core.target import Method, Resume
-from ckptfix.core.wording import count
-from ckptfix.saves import lora_adapters
+from ckptfix.core.wording import count, listed
+from ckptfix.saves import lora_adapters, peft_files
 from ckptfix.targets import choice
 from ckptfix.targets.scripts import before_load, optimizer_groups, passed_on
 
+_HEADS = {"classifier", "score", "qa_outputs"}  # PEFT adds these by itself, for some task types.
 Difference = tuple[str, str]  # This is a message, and the advice on how to undo the difference.
 
 
 def differences(resume: Resume) -> list[Difference]:
     """Return the differences of the first kind that has any, since one cause may show in several ways."""
-    checks = (_of_rank_beside_pattern, _of_registered_and_wrapped, _of_adapter_switch, _of_groups)
+    checks = (_of_rank_beside_pattern, _of_registered_and_wrapped, _of_adapter_switch, _of_whole_modules, _of_groups)
     return next(filter(None, (list(check(resume)) for check in checks)), [])
 
 
@@ -60,6 +61,17 @@ def _of_rank_beside_pattern(resume: Resume) -> Iterator[Difference]:
     if flag and in_pattern and len(others) == 1 and flag.value.isdecimal() and int(flag.value) not in {0, *others}:
         message = f"it was trained at rank {min(others)} outside its rank_pattern, and the command has {flag.value}"
         yield message, f"pass {flag.spelling} {min(others)}"
+
+
+def _of_whole_modules(resume: Resume) -> Iterator[Difference]:
+    """Yield a difference if the script's `modules_to_save` are not those of PEFT's saved config."""
+    config, target = peft_files.config_of(resume.checkpoint)[1], resume.target
+    if target.setup or config.get("peft_type") != "LORA" or lora_adapters.may_load_config(target):
+        return
+    built, saved = passed_on.modules_to_save(target.command), config.get("modules_to_save") or []
+    if built is not None and isinstance(saved, list) and (differing := (built ^ set(map(str, saved))) - _HEADS):
+        message = f"the run and the command differ on whether {listed(sorted(differing))} is among modules_to_save"
+        yield message, "resume with the flags of the original run"
 
 
 def _of_groups(resume: Resume) -> Iterator[Difference]:

@@ -12,10 +12,11 @@ from contextlib import suppress
 
 from ckptfix.core.findings import Finding, Severity
 from ckptfix.core.sources import Fact, Source
-from ckptfix.core.target import Resume
+from ckptfix.core.target import Method, Resume
 from ckptfix.core.wording import count, listed
 from ckptfix.saves import accelerate_state as state
 from ckptfix.saves import siblings
+from ckptfix.saves.model_files import BY_ACCELERATE
 from ckptfix.store import disk
 from ckptfix.targets import choice
 from ckptfix.targets.scripts import before_load, prepared
@@ -45,8 +46,14 @@ def prepared_files(resume: Resume) -> list[str]:
 
 
 def _absent_models(resume: Resume) -> Iterator[str]:
-    """Yield the file of each further model that the script prepares, and that the folder has in neither format."""
-    listing = resume.checkpoint.listing
+    """Yield the file of each model that the script prepares, and that the folder has in neither format.
+
+    The first is left to other rules, unless PEFT's export beside it has been taken for the run's weights.
+    """
+    listing, command = resume.checkpoint.listing, resume.target.command
+    is_export = resume.loader.method is Method.PEFT and not any(re.fullmatch(BY_ACCELERATE, name) for name in listing)
+    if is_export and before_load.adds_adapter(command) and not before_load.shares_accelerator(command):
+        yield "model.safetensors"
     for index in range(1, prepared.of(resume.target.command).models):
         safe, pickled = f"model_{index}.safetensors", f"pytorch_model_{index}.bin"
         if listing.isdisjoint((safe, pickled)):

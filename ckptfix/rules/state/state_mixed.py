@@ -32,7 +32,7 @@ from ckptfix.rules.state import foreign_copies, oddities, own_doing, saved_over,
 from ckptfix.rules.state.several_models import Sign
 from ckptfix.rules.steps import counters, step_disputed
 from ckptfix.saves import accelerate_state as state
-from ckptfix.saves import siblings
+from ckptfix.saves import file_times, siblings
 from ckptfix.saves.ema_files import LIST
 from ckptfix.saves.siblings import Sibling
 from ckptfix.saves.step_counts import steps_in, steps_of
@@ -288,7 +288,7 @@ class _Save:
         for sibling in siblings.with_like_weights(checkpoint):
             belongs_to_sibling = all(sibling.has_original(checkpoint, file) for file in self.trained_files)
             if belongs_to_sibling and self._has_trained_since(sibling):
-                message = f"the weights are those of {sibling.path.name}, although training went on"
+                message = f"the weights are those of {sibling.path.name}, although training went on between the two"
                 return checkpoint.weights[0].file, message
         return None
 
@@ -339,7 +339,10 @@ class _Save:
         checkpoint, earlier = self.checkpoint, sibling.read(self.wanted.file, state.optimizer)
         if earlier is None:
             return False
-        rates = (values.number(group.get("lr")) or 0 for group in (earlier.groups[0], self.saved.groups[0].settings))
+        rates = [values.number(group.get("lr")) or 0 for group in (earlier.groups[0], self.saved.groups[0].settings)]
+        if all(file_times.was_copied_in(checkpoint.path, sibling.path, file) for file in self.trained_files):
+            # A run's last save often has a rate of 0. The first of the two saves has the rate of a step between them.
+            rates = rates[:1] if sibling.number < (self.number or 0) else rates[1:]
         has_stepped = not sibling.has_copy(self.checkpoint, self.wanted.file) or not (
             self.saved.state or self._has_backed_off(sibling)
         )

@@ -22,7 +22,9 @@ def scheduler_home(checkpoint: Checkpoint, wanted: WantedOptimizer) -> str | Non
         and isinstance(value.get("last_epoch"), int)
         and value.keys() & {"lr_lambdas", "_last_lr"}
     ]
-    return homes[0] if len(homes) == 1 and len(checkpoint.optimizers) < 2 else None
+    scheduled = [file for file, saved in checkpoint.optimizers.items() if "initial_lr" in saved.groups[0].settings]
+    is_its_own = len(checkpoint.optimizers) < 2 or (scheduled == [wanted.file] and not checkpoint.schedulers)
+    return homes[0] if len(homes) == 1 and is_its_own else None
 
 
 def steps_taken(checkpoint: Checkpoint, wanted: WantedOptimizer) -> int | None:

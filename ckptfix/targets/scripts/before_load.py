@@ -51,6 +51,18 @@ def adds_adapter(command: Command | None) -> bool:
     return False
 
 
+def shares_accelerator(command: Command | None) -> bool:
+    """Return whether other code may have the script's accelerator, and so give it hooks."""
+    flags = flag_values.of(command)
+    owners = {ast.unparse(call.func).rpartition(".")[0] for call in flags.calls("load_state")}
+    given = (
+        ast.unparse(argument).rpartition("=")[2]
+        for call in flags.calls(".*")
+        for argument in (*call.args, *call.keywords)
+    )
+    return len(flags.calls("Accelerator")) != 1 or not owners.isdisjoint(given)
+
+
 def adapter_switch(command: Command | None) -> Flag | None:
     """Return the flag that alone decides whether the script adds an adapter. `is_on` says whether it now does."""
     flags = flag_values.of(command)

@@ -87,6 +87,22 @@ def pattern_ranks(command: Command | None) -> set[int] | None:
     return None
 
 
+def modules_to_save(command: Command | None) -> set[str] | None:
+    """Return the `modules_to_save` that the script's one `LoraConfig` gets with these flags, if it is written out."""
+    flags = flag_values.of(command)
+    built = (
+        flags.calls(LORA)
+        if not any(isinstance(n, ast.Attribute) and n.attr == "modules_to_save" for n in flags.nodes)
+        else []
+    )
+    match _keywords(built[0], flags).get("modules_to_save") if len(built) == 1 else None:
+        case ast.Constant(None):
+            return set()
+        case ast.List(names) if all(isinstance(name, ast.Constant) for name in names):
+            return {str(ast.literal_eval(name)) for name in names}
+    return None
+
+
 def _number(value: ast.expr, flags: Flags) -> float | None:
     """Return the value of a positive constant, a flag, or a product of those. `True` is 1."""
     match value:

@@ -58,8 +58,8 @@ def two_ranks():
 
 
 def test_a_scripts_own_way_to_find_the_latest_is_not_proved(folder, quick_verify):
-    assert "the script's choice" in quick_verify(folder, "--resume_from_checkpoint", "latest")["guessed"]
-    assert "the script's choice" not in quick_verify(folder, "--resume_from_checkpoint", folder)["guessed"]
+    assert "which save `latest` is" in quick_verify(folder, "--resume_from_checkpoint", "latest")["guessed"]
+    assert "which save `latest` is" not in quick_verify(folder, "--resume_from_checkpoint", folder)["guessed"]
 
 
 def test_a_sound_script_is_proved_and_leaves_no_trace(folder, tmp_path, monkeypatch):
