@@ -68,6 +68,12 @@ def make_oldest(folder: Path, saves: Sequence[Path]) -> None:
             put_in_order([folder, *series])
 
 
+def make_newest(saves: Sequence[Path], others: Iterable[Path]) -> None:
+    """Give saves that have just been moved later change times than the others. A move may fall in the same tick."""
+    with suppress(OSError, CkptfixError):
+        put_in_order([*_by_change_time(set(others) - set(saves))[-1:], *filter(Path.is_dir, saves)])
+
+
 def _by_change_time(paths: Iterable[Path]) -> list[Path]:
     """Return the folders among these paths, the one that changed last at the end."""
     return sorted(filter(Path.is_dir, paths), key=lambda path: (path.stat().st_ctime_ns, len(path.name), path.name))

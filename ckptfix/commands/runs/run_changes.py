@@ -135,6 +135,7 @@ def undo_run(run: Path, *, dry_run: bool) -> Undo:
             undo.undo(path, known=known)
         with disk.locked(run):
             aside.restore(run, unfinished)
+        ages.make_newest([run / kept.name for kept in set_aside], run.glob("[!.]*"))
     restored = [_in_run(result.path, name) for result in undone for name in result.restored]
     removed = tuple(_in_run(result.path, name) for result in undone for name in result.removed)
     repairs = sum(result.repairs for result in undone) + len(set_aside)
