@@ -149,6 +149,7 @@ def by_own_script(path, text, resume):
     ("listing", "is_reported"),
     [
         (LISTED.format(""), True),
+        ("names = sorted(os.listdir(args.output_dir))", True),
         (LISTED.format(", key=number"), False),
         (LISTED.format("").replace("(x for", "((number(x), x) for"), False),
         (LISTED.format("") + "; names.sort(key=number)", False),

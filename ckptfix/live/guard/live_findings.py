@@ -105,7 +105,7 @@ def _with_live_scheduler(resume: Resume, wanted: WantedOptimizer, findings: list
         yield lost
     elif schedule is None:
         needs = f"put {file} back, since nothing tells how far the script's scheduler had got in this save"
-        needs += ". `ckptfix repair` may find that from the saves beside it"
+        needs += ". If `ckptfix repair` can't tell that from the other saves either, resume from an earlier one"
         yield replace(lost, fix=None, needs=needs)
     else:
         safety = Safety.LOSSY if lost.code == file_damaged.CODE else Safety.REBUILT

@@ -41,7 +41,11 @@ def check(resume: Resume) -> Iterator[Finding]:
     if target.command and target.is_read and is_local_checkpoint and not resume.loader.picked:
         file = folder / resume.loader.gate if folder.is_dir() else folder
         typed = typed_file.of(target.command) if resume.checkpoint.is_one_file else None
-        yield from _of_file(target.command, typed, file) if typed else _of_command(target.command, folder)
+        if resume.checkpoint.is_one_file and (flag := typed_file.folder_for_file(target.command)):
+            message = f"{target.command.script} wants a file, so with a folder it would fail or start at step 0"
+            yield _finding(message, f"{flag.spelling} {_typed(target.command, file)}")
+        else:
+            yield from _of_file(target.command, typed, file) if typed else _of_command(target.command, folder)
 
 
 def pointed_at(target: Target, folder: Path) -> Target:

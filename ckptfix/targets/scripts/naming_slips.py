@@ -25,7 +25,8 @@ def sorts_as_text(command: Command) -> bool:
     """Return whether the script takes the last of a folder's names in alphabetical order, so that 5 follows 10."""
     flow = _flow(command)
     text = "\n".join(_steps(flow, flow.loaded)) if flow and not flow.sorts_in_place else ""
-    has_slip = "checkpoint" in text.replace(FLAG, "") and _LISTING.search(text) and _LAST_AS_TEXT.search(text)
+    lists_saves = "checkpoint" in text.replace(FLAG, "") or re.search(r"sorted\(os\.listdir\(\w+\.output_dir\)\)", text)
+    has_slip = lists_saves and _LISTING.search(text) and _LAST_AS_TEXT.search(text)
     is_plain = set(re.findall(r"(\w+)\(", text)) <= _PLAIN_CALLS and not re.search(r"\b(key|reverse)=", text)
     return bool(has_slip) and is_plain
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from ckptfix.core.target import Command
 from ckptfix.targets.command import directory
 from ckptfix.targets.scripts import flag_values
+from ckptfix.targets.scripts.flag_values import Flag
 from ckptfix.targets.shell_syntax import unresolved
 
 _ARGUMENT = re.compile(
@@ -40,7 +41,8 @@ def of(command: Command | None) -> TypedFile | None:
 def located(command: Command, typed: TypedFile, run: Path) -> Path | None:
     """Return the file that the argument leads to, which may be absent, or None if that is not known."""
     as_typed, run = directory(command) / typed.path, run.resolve()
-    if _is_loaded_as_typed(command, typed) and (not as_typed.is_file() or as_typed.parent.resolve() == run):
+    name = typed.key.strip("-= ").replace("-", "_")
+    if name in _loaded_as_typed(command) and (not as_typed.is_file() or as_typed.parent.resolve() == run):
         return as_typed
     joined = (folder / typed.path for folder in (run, *run.parents)[:_JOINED_DEPTH])
     found = next((path for path in (as_typed, *joined) if path.is_file()), None)
@@ -49,13 +51,21 @@ def located(command: Command, typed: TypedFile, run: Path) -> Path | None:
     return None if "ckpt" in typed.key else found  # A `ckpt_path` elsewhere may be the pretrained model's.
 
 
-def _is_loaded_as_typed(command: Command, typed: TypedFile) -> bool:
-    """Return whether the script gives the argument straight to `torch.load` or to Lightning's `fit`."""
-    flags, name = flag_values.of(command), typed.key.strip("-= ").replace("-", "_")
+def folder_for_file(command: Command) -> Flag | None:
+    """Return the resume flag if it names a folder, and the script would give that to a loader of files."""
+    may_look_inside = flag_values.of(command).calls("isdir|is_dir|listdir|glob|iterdir")
+    flags = (flag for name, flag in _loaded_as_typed(command).items() if re.match("resum|ckpt_path", name))
+    folders = (flag for flag in flags if flag.is_typed and (directory(command) / flag.value).is_dir())
+    return None if may_look_inside else next(folders, None)
+
+
+def _loaded_as_typed(command: Command) -> dict[str, Flag]:
+    """Return the flags that the script gives straight to `torch.load` or to Lightning's `fit`, by their names."""
+    flags = flag_values.of(command)
     given = [call.args[0] for call in flags.calls("load") if call.args and ast.unparse(call.func) == "torch.load"]
     given += [keyword.value for call in flags.calls("fit") for keyword in call.keywords if keyword.arg == "ckpt_path"]
-    is_flag = any((flag := flags.read_by(value)) and flag.spelling[2:].replace("-", "_") == name for value in given)
-    return is_flag and not flags.calls("chdir")
+    found = () if flags.calls("chdir") else filter(None, map(flags.read_by, given))
+    return {flag.spelling[2:].replace("-", "_"): flag for flag in found}
 
 
 def pointed_at(command: Command, typed: TypedFile, file: Path) -> Command:

@@ -108,3 +108,10 @@ def test_a_bare_name_is_not_looked_for_in_the_run_if_the_script_loads_it_as_type
     assert "not find ckpt_4.pt" in Report("inspect", out / "ckpt_4.pt", *words).finding("resumes-elsewhere")["message"]
     Path("train.py").write_text(Path("train.py").read_text().replace('"--out"', '"--out", "--output_dir"'))
     assert "has not loaded ckpt_4.pt" in forks("run", *words[:-2], "--output_dir", "out").stderr
+
+
+def test_a_folder_is_no_argument_for_a_script_that_loads_it_as_a_file(out):
+    report = Report("inspect", out / "ckpt_4.pt", *TRAIN, "--resume", "out")
+    assert report.finding("resumes-elsewhere")["needs"] == "pass --resume out/ckpt_4.pt"
+    Path("train.py").write_text(Path("train.py").read_text() + "\nos.path.isdir(args.resume)")
+    assert Report("inspect", out / "ckpt_4.pt", *TRAIN, "--resume", "out").exit_code == 0
