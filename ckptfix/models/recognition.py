@@ -7,7 +7,7 @@ from ckptfix.core.checkpoint import Name
 from ckptfix.models import catalog, families
 from ckptfix.models.architectures import unnumbered
 from ckptfix.models.catalog import ModelClass
-from ckptfix.models.lora import known_models
+from ckptfix.models.lora import known_models, peft_keys
 from ckptfix.models.lora.keys import A
 from ckptfix.models.lora.known_models import FLUX, SD3, KnownModel
 
@@ -19,7 +19,6 @@ _POPULAR = (
     *("Flux", "Flux2", "SD3", "Qwen-Image", "Z-Image", "Wan", "HunyuanVideo", "HiDream", "Lumina2", "Sana", "PixArt"),
     *("CogVideoX", "CogView4", "LTXVideo", "Krea2", "Ideogram4"),
 )
-_PEFT_WRAPPER = "base_model.model."
 _COPIES = ("SanaWMLTX2RefinerTransformer3DModel",)  # These are a known family's model in another's pipeline.
 
 
@@ -72,7 +71,7 @@ def transformer(shapes: Shapes, clues: Clues | None = None) -> Recognised:
 def whole_model(names: Collection[Name]) -> list[ModelClass]:
     """Return the transformers that have just the layers of this state dict, which may have a LoRA inside."""
     layers = {unnumbered(layer_of(name)) for name in names if name.part == "weight" and ".lora_" not in name.module}
-    bare = {unnumbered(f"{name.module}.{name.part}".lstrip(".").removeprefix(_PEFT_WRAPPER)) for name in names}
+    bare = {unnumbered(f"{name.module}.{name.part}".lstrip(".").removeprefix(peft_keys.PREFIX)) for name in names}
     fitting = catalog.with_layers(layers) if layers else []
     return [
         known
@@ -83,7 +82,7 @@ def whole_model(names: Collection[Name]) -> list[ModelClass]:
 
 def layer_of(name: Name) -> str:
     """Return the path of a whole model's layer without what PEFT adds to it."""
-    return name.module.removeprefix(_PEFT_WRAPPER).removesuffix(".base_layer")
+    return name.module.removeprefix(peft_keys.PREFIX).removesuffix(".base_layer")
 
 
 def title_of_whole_model(names: Collection[Name]) -> str | None:

@@ -50,6 +50,7 @@ def deciding_in_function(function: ast.FunctionDef) -> frozenset[str]:
     return variables_in(tests) - changed_in(function)
 
 
+@lru_cache(maxsize=32)
 def changed_in(code: ast.AST) -> frozenset[str]:
     """Return the variables that this code adds to or sets anew. One that it only counts down is not among them."""
     nodes = list(ast.walk(code))

@@ -243,8 +243,12 @@ def _epoch(stack: Iterable[tuple[FrameType, Statement | None]]) -> tuple[EpochCo
                 line, does_steer = frame.f_lineno, name in loop_body.steering(loop) or loop_body.ends_by_count(loop)
                 steps = loop_body.step_lines(loop, line)
                 draws = {name: _digest(name, frame) for name in loop_body.drawn_before(loop, line)}
-                form = (does_steer, _is_from_zero(loop), isinstance(loop, ast.For))
-                return EpochCount(value, *form, frame.f_code, line, steps, draws, *_end_of(loop, frame)), depth
+                end, ends_by = _end_of(loop, frame)
+                is_from_zero, is_for = _is_from_zero(loop), isinstance(loop, ast.For)
+                count = EpochCount(
+                    value, does_steer, is_from_zero, is_for, frame.f_code, line, steps, draws, end, ends_by
+                )
+                return count, depth
     return None, 0
 
 

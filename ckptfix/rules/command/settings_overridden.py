@@ -189,8 +189,8 @@ def _for_custom_script(
     kept.pop("learning_rate", None)
     is_given = "learning_rate" in pairs and "learning_rate" in command.flags and "scale_lr" not in command.flags
     if is_given and not _computes_rate(command):
-        asked = command.number("learning_rate", 0) if is_one_file else values.number(wanted.settings[0].get("lr"))
-        asked = asked or command.number("learning_rate", 0)
+        of_script = None if is_one_file else values.number(wanted.settings[0].get("lr"))
+        asked = of_script or command.number("learning_rate", 0)
         rates = (values.number(group.settings.get(key)) for group in saved.groups for key in ("initial_lr", "max_lr"))
         if not any(rate is not None and math.isclose(rate, asked) for rate in rates):
             kept["learning_rate"] = (pairs["learning_rate"][0], asked)

@@ -16,8 +16,7 @@ LORA = "LoraConfig"
 def keywords_of(classes: str, command: Command | None) -> dict[str, Flag]:
     """Return the keyword arguments that come straight from a flag, if the script has one call of these classes."""
     flags = flag_values.of(command)
-    built = flags.calls(classes)
-    given = _keywords(built[0], flags) if len(built) == 1 else {}
+    given = _keywords_of_only_call(classes, flags)
     passed = {name: flags.read_by(_unsplit(value)) for name, value in given.items() if name not in flags.assigned}
     return {name: flag for name, flag in passed.items() if flag}
 
@@ -80,8 +79,7 @@ def fixed_numbers(classes: str, command: Command | None) -> dict[str, float]:
 def pattern_ranks(command: Command | None) -> set[int] | None:
     """Return the ranks in the `rank_pattern` of the script's one `LoraConfig`, if they are written out."""
     flags = flag_values.of(command)
-    built = flags.calls(LORA)
-    match _keywords(built[0], flags).get("rank_pattern") if len(built) == 1 else None:
+    match _keywords_of_only_call(LORA, flags).get("rank_pattern"):
         case ast.Dict(_, values) if all(ranks := [_number(value, flags) for value in values]):
             return {int(rank or 0) for rank in ranks}
     return None
@@ -90,12 +88,9 @@ def pattern_ranks(command: Command | None) -> set[int] | None:
 def modules_to_save(command: Command | None) -> set[str] | None:
     """Return the `modules_to_save` that the script's one `LoraConfig` gets with these flags, if it is written out."""
     flags = flag_values.of(command)
-    built = (
-        flags.calls(LORA)
-        if not any(isinstance(n, ast.Attribute) and n.attr == "modules_to_save" for n in flags.nodes)
-        else []
-    )
-    match _keywords(built[0], flags).get("modules_to_save") if len(built) == 1 else None:
+    if any(isinstance(node, ast.Attribute) and node.attr == "modules_to_save" for node in flags.nodes):
+        return None  # The script may change it on the config.
+    match _keywords_of_only_call(LORA, flags).get("modules_to_save"):
         case ast.Constant(None):
             return set()
         case ast.List(names) if all(isinstance(name, ast.Constant) for name in names):
@@ -112,6 +107,12 @@ def _number(value: ast.expr, flags: Flags) -> float | None:
             return (_number(left, flags) or 0) * (_number(right, flags) or 0)
     flag = flags.read_by(value)
     return float(flag.value) if flag and re.fullmatch(r"\d{1,9}(\.\d*)?", flag.value) else None
+
+
+def _keywords_of_only_call(classes: str, flags: Flags) -> dict[str, ast.expr]:
+    """Return the keyword arguments of the script's call of these classes, or none unless it has just one."""
+    built = flags.calls(classes)
+    return _keywords(built[0], flags) if len(built) == 1 else {}
 
 
 def _keywords(call: ast.Call, flags: Flags) -> dict[str, ast.expr]:

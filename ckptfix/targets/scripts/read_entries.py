@@ -28,7 +28,8 @@ def of_resumes(command: Command | None) -> list[set[str]]:
 
 def _reads(variable: str, load: ast.Call, branches: Branches, flags: Flags) -> dict[ast.Subscript, str]:
     """Return each `variable["key"]` in the load's function with its key, or none if the dict may be changed."""
-    nodes = [node for node in flags.nodes if branches.function_of(node) is branches.function_of(load)]
+    function = branches.function_of(load)
+    nodes = [node for node in flags.nodes if branches.function_of(node) is function]
     end, reads = _next_store(variable, load, nodes), {}
     for node in (node for node in nodes if isinstance(node, ast.expr) and load.lineno <= node.lineno < end):
         match node:
