@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from accelerate import Accelerator
 from peft import LoraConfig, get_peft_model
 
 from tests import tiny_models
@@ -228,3 +229,67 @@ def test_a_registered_scheduler_from_another_save_is_noticed_beside_two_optimize
     assert Report("inspect", folder).exit_code == 0
     shutil.copy(FOLDER / "custom_checkpoint_0.pkl", folder)
     assert "state-mixed" in Report("inspect", folder).codes
+
+
+@pytest.mark.parametrize(
+    ("reading", "exit_code"),
+    [
+        ("cfg = yaml.safe_load(open(args.config))", 1),
+        ("with open(args.config) as file:\n    cfg = yaml.safe_load(file)", 1),
+        ("cfg = OmegaConf.load(args.config)", 1),
+        ("cfg = OmegaConf.load(args.config)\ncfg['lora']['alpha'] = 4", 0),
+        ("cfg = OmegaConf.load(args.config)\ncfg.update(extra)", 0),
+        ("cfg = with_defaults(OmegaConf.load(args.config))", 0),
+    ],
+)
+def test_an_alpha_from_the_scripts_config_file_is_compared(reading, exit_code):
+    save_lora()
+    source = f"parser.add_argument('--config')\n{reading}\n"
+    source += "model.add_adapter(LoraConfig(r=cfg['lora']['r'], lora_alpha=cfg['lora']['alpha']))"
+    for alpha, expected in ((4, 0), (16, exit_code)):
+        Path("run.yaml").write_text(f"lora: {{r: 4, alpha: {alpha}}}")
+        assert inspected(source, "--config run.yaml").exit_code == expected
+
+
+@pytest.mark.parametrize("was_compiled", [False, True])
+@pytest.mark.parametrize(
+    ("lines", "matters"),
+    [
+        (["if args.fast: model = torch.compile(model)", "model = accelerator.prepare(model)"], True),
+        (["model = torch.compile(model) if args.fast else model", "model = accelerator.prepare(model)"], True),
+        (["model = accelerator.prepare(model)", "if args.fast: model = torch.compile(model)"], False),
+        (["if args.fast: forward = torch.compile(model)", "model = accelerator.prepare(model)"], False),
+    ],
+)
+def test_a_flag_that_compiles_the_prepared_model_must_be_as_it_was(lines, matters, was_compiled):
+    model = torch.nn.Linear(4, 4)
+    accelerator = Accelerator(cpu=True)
+    accelerator.prepare(torch.compile(model) if was_compiled else model, torch.optim.SGD(model.parameters()))
+    accelerator.save_state(FOLDER)
+    source = "\n".join(["parser.add_argument('--fast', action='store_true')", "accelerator = Accelerator()", *lines])
+    same, other = ("--fast", "") if was_compiled else ("", "--fast")
+    assert inspected(source, same).exit_code == 0
+    assert ("command-differs" in inspected(source, other).codes) == matters
+
+
+@pytest.mark.parametrize(
+    ("loading", "exit_code"),
+    [
+        ("model.load_state_dict(saved['model'])", 1),
+        ("model.module.load_state_dict(saved['model'])", 0),
+        ("model.load_state_dict(with_prefix(saved['model']))", 0),
+    ],
+)
+def test_a_flag_that_wraps_the_model_of_a_single_file_must_be_as_it_was(loading, exit_code):
+    model = torch.nn.Linear(4, 4)
+    torch.save({"model": model.state_dict(), "optimizer": torch.optim.SGD(model.parameters()).state_dict()}, "last.pt")
+    Path("mine.py").write_text(f"{PARSER}if args.use_lora: model = nn.DataParallel(model)\n{loading}")
+    assert Report("inspect", "last.pt", "--", "python", "mine.py").exit_code == 0
+    assert Report("inspect", "last.pt", "--", "python", "mine.py", "--use_lora").exit_code == exit_code
+
+
+@pytest.mark.parametrize(("arguments", "is_reported"), [("", True), ("args.resume_from_checkpoint", False)])
+def test_a_script_that_never_gives_its_resume_flag_to_the_trainer_starts_again(arguments, is_reported):
+    save_lora()
+    source = f"from transformers import Trainer\ntrainer = Trainer(model)\nmodel.train()\ntrainer.train({arguments})"
+    assert ("resumes-elsewhere" in inspected(source, f"--resume_from_checkpoint {FOLDER}").codes) == is_reported

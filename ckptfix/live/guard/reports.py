@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from ckptfix.core.checkpoint import Certainty, OptimizerKind
+from ckptfix.core.checkpoint import Certainty, Optimizer, OptimizerKind
 from ckptfix.core.findings import Finding, Safety, Severity
 from ckptfix.core.target import Resume
 from ckptfix.core.wording import count
@@ -67,7 +67,8 @@ def _warning(finding: Finding) -> str:
 
 def _restored_summary(resume: Resume, are_weights_compared: bool) -> str:
     checkpoint, wanted = resume.checkpoint, resume.loader.optimizers
-    step = checkpoint.step if checkpoint.step is not None or not wanted else counters.steps_taken(checkpoint, wanted[0])
+    counts = {counters.steps_taken(checkpoint, optimizer) for optimizer in wanted} or {checkpoint.step}
+    step = checkpoint.step if checkpoint.step is not None or len(counts) > 1 else counts.pop()
     where, number = checkpoint.path.name if step is None else f"step {step}", len(checkpoint.model_tensors)
     if not are_weights_compared:
         return f"{where}: the weights were NOT compared with the files, since the Trainer has a loader of its own"
@@ -75,13 +76,20 @@ def _restored_summary(resume: Resume, are_weights_compared: bool) -> str:
     loaded = [checkpoint.optimizers[optimizer.file] for optimizer in wanted if optimizer.file in checkpoint.optimizers]
     if checkpoint.optimizers and not wanted:
         return f"{line} restored; no optimizer has been prepared, so its state was NOT loaded"
+    empty = [saved for saved in loaded if not saved.state and _keeps_state(saved)]
     if not any(saved.state for saved in loaded):
-        if any(saved.kind is not OptimizerKind.SGD or saved.groups[0].settings.get("momentum") for saved in loaded):
-            return f"{line} restored; the optimizer has no history, so this is a warm start"
-        return f"{line} restored"
+        warm_start = "; the optimizer has no history, so this is a warm start" if empty else ""
+        return f"{line} restored{warm_start}"
+    if empty:
+        return f"{line} restored; it is a warm start for {len(empty)} of the {len(loaded)} optimizers"
     if all(saved.certainty is Certainty.DECIDED for saved in loaded):
         return f"{line} and their optimizer state restored"
     return f"{line} and their optimizer state restored (in the saved order, which nothing confirms)"
+
+
+def _keeps_state(saved: Optimizer) -> bool:
+    """Return whether an optimizer has state once it has stepped. SGD without momentum has none."""
+    return saved.kind is not OptimizerKind.SGD or bool(saved.groups[0].settings.get("momentum"))
 
 
 def of_differences(resume: Resume, failures: Sequence[Finding]) -> str:

@@ -7,7 +7,7 @@ from ckptfix.core.target import Method, Resume
 from ckptfix.core.wording import count, listed
 from ckptfix.saves import lora_adapters, peft_files
 from ckptfix.targets import choice
-from ckptfix.targets.scripts import before_load, optimizer_groups, passed_on
+from ckptfix.targets.scripts import before_load, optimizer_groups, passed_on, wrapping
 
 _HEADS = {"classifier", "score", "qa_outputs"}  # PEFT adds these by itself, for some task types.
 Difference = tuple[str, str]  # This is a message, and the advice on how to undo the difference.
@@ -16,7 +16,7 @@ Difference = tuple[str, str]  # This is a message, and the advice on how to undo
 def differences(resume: Resume) -> list[Difference]:
     """Return the differences of the first kind that has any, since one cause may show in several ways."""
     checks = (_of_rank_beside_pattern, _of_registered_and_wrapped, _of_adapter_switch, _of_whole_modules, _of_groups)
-    return next(filter(None, (list(check(resume)) for check in checks)), [])
+    return next(filter(None, (list(check(resume)) for check in (*checks, _of_wrappers))), [])
 
 
 def _of_registered_and_wrapped(resume: Resume) -> Iterator[Difference]:
@@ -43,6 +43,20 @@ def _of_adapter_switch(resume: Resume) -> Iterator[Difference]:
         yield "it was trained with an adapter, and with these flags the script adds none", advice
     elif switch.is_on and resume.loader.behavior.runs_loop and checkpoint.weights and not _has_adapter(resume):
         yield "it was trained without an adapter, and with these flags the script adds one", advice
+
+
+def _of_wrappers(resume: Resume) -> Iterator[Difference]:
+    """Yield a difference if a flag has the script compile or wrap its model where the run didn't, or the reverse."""
+    checkpoint = resume.checkpoint
+    if resume.target.setup or not (choice.is_for_plain_load_state(resume) or checkpoint.is_one_file):
+        return
+    for prefix, switch in wrapping.switches(resume.target.command):
+        has_prefix = {bool(re.match(rf"(module\.|_orig_mod\.)?{re.escape(prefix)}", w.key)) for w in checkpoint.weights}
+        if has_prefix == {not switch.is_on}:
+            saved, built = ("lack", "has") if switch.is_on else ("have", "lacks")
+            message = f"its keys {saved} the prefix `{prefix}`, which the script's model {built} with these flags"
+            renaming = "" if switch.is_on else ", or take the prefix out with `ckptfix rename-keys`"
+            yield message, f"give {switch.spelling} as in the original run{renaming}"
 
 
 def _has_adapter(resume: Resume) -> bool:

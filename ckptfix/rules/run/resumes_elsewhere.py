@@ -3,7 +3,8 @@
 diffusers' scripts keep only the last part of `--resume_from_checkpoint`, and look for it in `--output_dir`. So they
 don't load a copy that `--output` made elsewhere, and a trailing slash leaves them an empty name. Their `latest` takes
 the highest name that starts with `checkpoint-`. transformers' Trainer and kohya take the path as it is. A script of
-your own may sort the names as text, which puts 5 after 10, or read its step from a path that ends in a slash.
+your own may sort the names as text, which puts 5 after 10, read its step from a path that ends in a slash, or never
+give the flag to the Trainer's `train`.
 
 This is said only of a script whose source shows its way, or which is absent and has a stock name. A checkpoint that is
 one file is also compared with an argument such as `--resume out/last.pt`.
@@ -102,6 +103,11 @@ def _of_command(command: Command, folder: Path) -> Iterator[Finding]:
     way = resuming.of(command)
     if slip := _slip(command, folder):
         yield _finding(slip, f"--{resuming.FLAG} {_typed(command, folder)}")
+        return
+    if resuming.value(command, resuming.FLAG) and resuming.never_resumes_trainer(command):
+        message = f"{command.script} never gives --{resuming.FLAG} to `train`, so the Trainer would start at step 0"
+        needs = f"have the script call `train({resuming.FLAG}=...)`"
+        yield Finding(CODE, Severity.WARNING, message, needs=needs, is_silent=True)
         return
     if way is None:
         is_found = script_text.source(command) is not None

@@ -66,6 +66,7 @@ class Flags:
     namespaces: frozenset[str | None]  # These variables have those attributes.
     assigned: frozenset[str]  # The script sets these attributes itself, on any object.
     unset: frozenset[str] = frozenset()  # These flags are sure to be None.
+    command: Command | None = None
 
     def read_by(self, node: ast.AST) -> Flag | None:
         """Return the flag if this expression is one, as `args.rank` is."""
@@ -98,7 +99,8 @@ def of(command: Command | None) -> Flags:
     found = _values([*_of_argparse(nodes), *_of_dataclasses(nodes)], command) if is_certain else ()
     certain = {name: flag for name, flag in found if name not in assigned}
     values = {name: flag for name, flag in certain.items() if flag}
-    return Flags(nodes, values, _namespaces(nodes), frozenset(assigned), frozenset(certain.keys() - values.keys()))
+    unset = frozenset(certain.keys() - values.keys())
+    return Flags(nodes, values, _namespaces(nodes), frozenset(assigned), unset, command)
 
 
 def has_only_flags(command: Command, text: ScriptText) -> bool:

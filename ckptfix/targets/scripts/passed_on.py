@@ -5,7 +5,7 @@ import re
 from collections import Counter
 
 from ckptfix.core.target import Command, Precision
-from ckptfix.targets.scripts import flag_values, script_text
+from ckptfix.targets.scripts import config_values, flag_values, script_text
 from ckptfix.targets.scripts.flag_values import Flag, Flags
 from ckptfix.targets.scripts.script_edits import name_of
 
@@ -99,14 +99,15 @@ def modules_to_save(command: Command | None) -> set[str] | None:
 
 
 def _number(value: ast.expr, flags: Flags) -> float | None:
-    """Return the value of a positive constant, a flag, or a product of those. `True` is 1."""
+    """Return the value of a positive constant, a flag, a config file's entry, or a product of those. `True` is 1."""
     match value:
         case ast.Constant(int() | float() as number):
             return float(number) if 0 < number < 1e18 else None
         case ast.BinOp(left, ast.Mult(), right):
             return (_number(left, flags) or 0) * (_number(right, flags) or 0)
-    flag = flags.read_by(value)
-    return float(flag.value) if flag and re.fullmatch(r"\d{1,9}(\.\d*)?", flag.value) else None
+    if flag := flags.read_by(value):
+        return float(flag.value) if re.fullmatch(r"\d{1,9}(\.\d*)?", flag.value) else None
+    return config_values.number(value, flags.command, flags.nodes) if flags.command else None
 
 
 def _keywords_of_only_call(classes: str, flags: Flags) -> dict[str, ast.expr]:

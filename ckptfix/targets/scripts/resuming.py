@@ -52,6 +52,22 @@ def takes_step_from_name(command: Command) -> bool:
     return bool(re.search(r"""(?m)^[^#\n]*step\w* = int\(.*\.split\(["']-["']\)\[1\]\)""", text))
 
 
+def never_resumes_trainer(command: Command) -> bool:
+    """Return whether the script only ever calls `train()` on a library's Trainer, with no checkpoint to resume from.
+
+    The Trainer doesn't look at the `resume_from_checkpoint` of its own arguments.
+    """
+    tree = syntax_tree(source(command) or "")
+    nodes = list(ast.walk(tree)) if tree else []
+    imports = (node for node in nodes if isinstance(node, ast.ImportFrom) and node.module in _LIBRARIES)
+    classes = {alias.name for node in imports for alias in node.names if alias.name.endswith("Trainer")}
+    built = (node for node in nodes if isinstance(node, ast.Assign) and isinstance(node.value, ast.Call))
+    trainers = {ast.unparse(node.targets[0]) for node in built if ast.unparse(node.value).partition("(")[0] in classes}
+    calls = [node for node in nodes if isinstance(node, ast.Call) and _called_name(node) == "train"]
+    is_started = any(ast.unparse(call.func).removesuffix(".train") in trainers for call in calls)
+    return is_started and not any(call.args or call.keywords for call in calls)
+
+
 def takes_as_path(command: Command, word: str) -> bool:
     """Return whether the script is known to take a word such as `latest` or `True` for the name of a folder."""
     text = source(command) or ""

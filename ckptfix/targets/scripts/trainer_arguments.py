@@ -1,7 +1,6 @@
 """Find the arguments that a script gives the Trainer without a flag: those in a file, and the defaults."""
 
 import ast
-import json
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,7 +8,7 @@ from dataclasses import replace
 from ckptfix.core.target import Command
 from ckptfix.targets import secrets
 from ckptfix.targets.command import directory, script_path, unknown_flags
-from ckptfix.targets.scripts import script_text
+from ckptfix.targets.scripts import config_values, script_text
 from ckptfix.targets.scripts.script_text import source, syntax_tree
 
 UNSET = "None"
@@ -35,7 +34,6 @@ _CLASSES = ("TrainingArguments", "Seq2SeqTrainingArguments")
 _READERS = {".json": "parse_json_file", ".yaml": "parse_yaml_file", ".yml": "parse_yaml_file"}
 # With any of these, an argument may get its value somewhere else than on the command line.
 _OTHER_ORIGINS = r"set_defaults|setattr\(|__dict__|parse_dict|args_file|sys\.argv\s*(\+?=[^=]|\.(append|extend|insert))"
-_MAX_BYTES = 1_000_000
 
 
 def file_of(command: Command) -> str | None:
@@ -52,7 +50,7 @@ def with_file(command: Command) -> Command | None:
     name = file_of(command)
     if name is None:
         return command
-    entries = _entries(command, name)
+    entries = config_values.entries(command, name)
     if entries is None:
         return None
     flags: dict[str, str | None] = {}
@@ -64,20 +62,6 @@ def with_file(command: Command) -> Command | None:
         elif type(value) in (int, float, str) and not secrets.is_secret(key):
             flags[key] = str(value)
     return replace(command, flags=flags)
-
-
-def _entries(command: Command, name: str) -> dict[str, object] | None:
-    import yaml
-
-    path = directory(command) / name
-    try:
-        if not path.is_file() or path.stat().st_size > _MAX_BYTES:
-            return None
-        text = path.read_text(encoding="utf-8")
-        entries = json.loads(text) if path.suffix == ".json" else yaml.safe_load(text)
-    except (OSError, ValueError, RecursionError, yaml.YAMLError):
-        return None
-    return {str(key): value for key, value in entries.items()} if isinstance(entries, dict) else None
 
 
 def defaults(command: Command) -> dict[str, str]:
