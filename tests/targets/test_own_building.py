@@ -293,3 +293,13 @@ def test_a_script_that_never_gives_its_resume_flag_to_the_trainer_starts_again(a
     save_lora()
     source = f"from transformers import Trainer\ntrainer = Trainer(model)\nmodel.train()\ntrainer.train({arguments})"
     assert ("resumes-elsewhere" in inspected(source, f"--resume_from_checkpoint {FOLDER}").codes) == is_reported
+
+
+@pytest.mark.parametrize(("source", "is_reported"), [("", True), ("adjust_rate(optimizer, epoch)", False)])
+def test_a_new_rate_gives_way_to_the_one_in_a_single_file(source, is_reported):
+    model = torch.nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, "last.pt")
+    Path("mine.py").write_text(f"{PARSER}{source}")
+    same, other = (Report("inspect", "last.pt", "--", "python", "mine.py", "--lr", rate) for rate in ("0.1", "0.01"))
+    assert ["settings-overridden" in report.codes for report in (same, other)] == [False, is_reported]

@@ -29,6 +29,8 @@ from ckptfix.targets.command import redacted
 from ckptfix.targets.scripts import reverting
 from ckptfix.trainers.transformers.rules import arguments_differ
 
+_EXACT = "an exact resume"
+
 
 def _settings(group: State) -> State:
     """Copy a group's settings. Tensors are cloned, since a scheduler changes a tensor learning rate in place."""
@@ -38,11 +40,12 @@ def _settings(group: State) -> State:
 def _note_position(proof: Proof, outcome: Outcome) -> None:
     """Record whether the script, as under the hook, went on with the batch that the record names."""
     if outcome.obstacle:
-        proof.not_proved.append(f"the data position, which the hook would leave alone, since {outcome.obstacle}")
+        proof.guess(_EXACT, f"the data position, which the hook would leave alone, since {outcome.obstacle}")
         return
     checked = "samples and values" if outcome.was_next_batch_compared else "order of samples"
     proof.proved.append(f"under the hook the data goes on {outcome.where}, with the recorded {checked}")
-    proof.not_proved += [f"an exact resume: {caveat}" for caveat in outcome.caveats]
+    for caveat in outcome.caveats:
+        proof.guess(_EXACT, f"{_EXACT}: {caveat}")
     if not (outcome.caveats or outcome.was_step_compared):
         proof.not_proved.append("any state that the script never saves, since no later step is recorded to compare")
 

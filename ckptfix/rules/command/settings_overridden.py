@@ -113,12 +113,22 @@ def _saved_and_asked(
     elif is_live and not rates and ("initial_lr" in saved_settings or not _may_have_decayed(resume, wanted)):
         # A scheduler that keeps no first rate, such as `ReduceLROnPlateau`, may have lowered it.
         pairs["learning_rate"] = (saved_settings.get("initial_lr", saved_settings.get("lr")), script_settings.get("lr"))
+    elif resume.checkpoint.is_one_file and _keeps_one_rate(resume):
+        pairs["learning_rate"] = (saved_settings.get("lr"), script_settings.get("lr"))
     if isinstance(betas, tuple | list) and "max_momentum" not in saved_settings:  # A cyclic schedule moves them.
         pairs |= {
             f"adam_beta{i}": pair
             for i, pair in enumerate(zip(betas, script_settings.get("betas", ()), strict=False), 1)
         }
     return pairs
+
+
+def _keeps_one_rate(resume: Resume) -> bool:
+    """Return whether the script's source is here, and shows nothing that would change the learning rate."""
+    text = resume.target.script_text
+    if text is None or resume.checkpoint.schedulers or _sets_rate_by_hand(resume.target.command):
+        return False
+    return not any(map(_SCHEDULING.search, text.names))
 
 
 def _of_unet_rate(resume: Resume, command: Command, wanted: WantedOptimizer) -> Pairs:
@@ -191,7 +201,8 @@ def _for_custom_script(
     if is_given and not _computes_rate(command):
         of_script = None if is_one_file else values.number(wanted.settings[0].get("lr"))
         asked = of_script or command.number("learning_rate", 0)
-        rates = (values.number(group.settings.get(key)) for group in saved.groups for key in ("initial_lr", "max_lr"))
+        groups = [{"initial_lr": group.settings.get("lr"), **group.settings} for group in saved.groups]
+        rates = (values.number(group.get(key)) for group in groups for key in ("initial_lr", "max_lr"))
         if not any(rate is not None and math.isclose(rate, asked) for rate in rates):
             kept["learning_rate"] = (pairs["learning_rate"][0], asked)
     return kept

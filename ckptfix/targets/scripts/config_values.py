@@ -83,10 +83,8 @@ def _files_read_into(variable: str, command: Command, nodes: Sequence[ast.AST]) 
 def _opened_as(source: ast.expr, assignment: ast.Assign, nodes: Sequence[ast.AST]) -> ast.expr:
     """Return the `open(...)` of the `with` around this assignment, if the source is its variable."""
     blocks = (node for node in nodes if isinstance(node, ast.With) and assignment in node.body)
-    items = (item for block in blocks for item in block.items if item.optional_vars)
-    return next(
-        (item.context_expr for item in items if name_of(item.optional_vars or source) == name_of(source)), source
-    )
+    opened = {name_of(i.optional_vars): i.context_expr for block in blocks for i in block.items if i.optional_vars}
+    return opened.get(name_of(source), source)
 
 
 def _is_assigned(attributes: Sequence[str], nodes: Sequence[ast.AST]) -> bool:

@@ -122,3 +122,4 @@ def test_verify_checks_the_next_batch(train, forks, flags, key, text):
     train("--stop_at", 7)
     output = forks("verify", "--json", SAVED, *COMMAND, "--output_dir", "out", *flags)
     assert any(text in line for line in json.loads(output.stdout)[key]), output.stdout
+    assert ("an exact resume" in json.loads(output.stdout)["guessed"]) == (key == "not_proved")
