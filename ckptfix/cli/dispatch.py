@@ -14,7 +14,7 @@ import click
 
 from ckptfix import targets
 from ckptfix.cli import after_trouble, exit_codes, json_report, progress_bar, text_report, verify_report
-from ckptfix.cli.advice import Call
+from ckptfix.cli.advice import Call, next_step
 from ckptfix.cli.exit_codes import DOES_NOT_RESUME, DONE, EXIT_CODES, STOPPED, TROUBLE
 from ckptfix.cli.screen import Screen
 from ckptfix.commands import paths
@@ -181,11 +181,14 @@ def latest(run: Path, target: TargetOptions) -> NoReturn:
             advice = "" if resolved.command else " To see whether that matters, add -- COMMAND."
             text_report.aside(f"In {found.path}, {doubt.message}.{advice}")
         if refused := found.refused:
-            text_report.aside(f"{refused.path} would not resume correctly, and an older one would lose training.")
+            is_job = refused.inspection and refused.inspection.resume and refused.inspection.resume.loader.picked
+            reason = "its trainer picks the save by itself" if is_job else "an older one would lose training"
+            text_report.aside(f"{refused.path} would not resume correctly, and {reason}.")
             screen = Screen(stderr=True)
             screen.findings(newest.obstacles(refused, resolved))
             verb = "repair" if refused.verdict is Verdict.REPAIRABLE else "inspect"
-            screen.next(Call(refused.path, target).line(verb))
+            call = Call(refused.path, target)
+            screen.next(next_step(refused.inspection, call) if is_job and refused.inspection else call.line(verb))
         elif found.skipped and not found.path:
             Screen(stderr=True).next(Call(run, target).line("inspect"))
         if found.path or found.is_none_yet:

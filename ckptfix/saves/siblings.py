@@ -141,17 +141,17 @@ def is_of_same_run(sibling: Sibling, checkpoint: Checkpoint) -> bool:
     )
 
 
-def previous(checkpoint: Checkpoint) -> Sibling | None:
+def previous(checkpoint: Checkpoint, *, even_if_repaired: bool = False) -> Sibling | None:
     """Return the nearest earlier checkpoint, unless ckptfix has changed either, which would explain any difference."""
-    return previous_of(checkpoint.path)
+    return previous_of(checkpoint.path, even_if_repaired=even_if_repaired)
 
 
-def previous_of(path: Path) -> Sibling | None:
+def previous_of(path: Path, *, even_if_repaired: bool = False) -> Sibling | None:
     """Return what `previous` does, for a folder that has yet to be read."""
     number, nearest = number_in_name(path), next(iter(_siblings_of(path.absolute())), None)
     if nearest is None or number is None or nearest.number > number:
         return None
-    return None if _is_repaired(path) or _is_repaired(nearest.path) else nearest
+    return nearest if even_if_repaired or not (_is_repaired(path) or _is_repaired(nearest.path)) else None
 
 
 def nearest(checkpoint: Checkpoint) -> list[Sibling]:

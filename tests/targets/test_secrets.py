@@ -27,6 +27,7 @@ TOKEN = "hf_" + "aB" * 17
         "python t.py --data 'https://host/a?sv=1&sig={}' --more 'https://host/a?X-Amz-Signature={}'",
         "python t.py --slack_webhook https://host/{} --notify https://hooks.host/services/{}",
         "env GH_PAT={} MYSQL_PWD={} python t.py --db_pw {}",
+        "python t.py --pw {} --pat {}",
         "python t.py --pwd {} --wandb_login {} --neptune_api {}",
         "python t.py --opts WANDB.API_KEY {} SOLVER.LR 1 --set hub_token {}",
         "GH=ghp_{0}{0} python t.py --repo https://host/glpat-{0}{0} --judge sk-A{0}{0}",
@@ -41,6 +42,10 @@ def test_no_secret_is_printed_back(healthy, text):
             output = cli("inspect", healthy, *options, "--", *typed).output
             assert SECRET not in output
             assert TOKEN not in output
+
+
+def test_a_key_that_is_given_to_a_bare_wandb_flag_is_left_out():
+    assert command.without_secrets(["t.py", "--wandb", "0a" * 20, "--wandb", "run"]) == ["t.py", "--wandb", "run"]
 
 
 def test_flags_that_only_sound_like_secrets_are_kept():

@@ -8,6 +8,7 @@ from ckptfix.core.errors import ResumeError
 from ckptfix.core.findings import Finding, Severity
 from ckptfix.core.proof import Proof
 from ckptfix.core.target import Resume
+from ckptfix.core.wording import count
 from ckptfix.live.guard import messages, reports
 from ckptfix.live.process import compare, naming, schedules
 from ckptfix.live.process.compare import Process
@@ -27,7 +28,22 @@ def after_load(process: Process, resume: Resume, rank: int, proof: Proof | None 
     # This early, the code below can only mean the RNG state. Different random numbers do a run no harm.
     rng_failures = [finding for finding in early.failures if finding.code == "state-not-restored"]
     proof.findings += [finding for finding in early.failures if finding not in rng_failures]
-    return [*rng_failures, *require_equal(process, resume, proof), *_other_schedules(process, resume)]
+    differences = require_equal(process, resume, proof)
+    return [*rng_failures, *differences, *_other_schedules(process, resume), *_unsaved_parameters(process, resume)]
+
+
+def _unsaved_parameters(process: Process, resume: Resume) -> Iterator[Finding]:
+    """Yield a warning if the run has trained parameters outside its models, and no file of the save can hold them."""
+    checkpoint = resume.checkpoint
+    if not (process.models and checkpoint.weights) or checkpoint.custom_objects or state.unread_weights(checkpoint):
+        return
+    saved = naming.match(process.models, checkpoint.model_tensors, process.held, searches=True).values()
+    known = {*map(id, saved), *(id(each) for model in process.models for each in model.parameters())}
+    trained = (each for optimizer in process.optimizers for each, history in optimizer.state.items() if history)
+    if outside := len({*map(id, trained)} & (process.held.keys() - known)):
+        message = f"the optimizer also trains {count(outside, 'parameter')} outside the model, which no file here holds"
+        needs = "unless the script restores those itself, they have begun again at their first values"
+        yield Finding(unchecked.CODE, Severity.WARNING, message, needs=needs)
 
 
 def _other_schedules(process: Process, resume: Resume) -> Iterator[Finding]:

@@ -4,18 +4,20 @@ import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from ckptfix.commands.inspect import Inspection
 from ckptfix.commands.runs import damage as flaws
 from ckptfix.core.errors import ResumeError
 from ckptfix.core.findings import Safety
 from ckptfix.core.target import Target
-from ckptfix.core.wording import count
+from ckptfix.core.wording import count, listed
 from ckptfix.live.guard import preparation
 from ckptfix.rules.files import file_damaged, save_unfinished
+from ckptfix.rules.state import stale_files
 from ckptfix.saves import run_names
 from ckptfix.store import activity
+from ckptfix.targets.scripts import by_hand
 from ckptfix.trainers import run_folder
 from ckptfix.trainers.recognition import held_back, is_unfinished
 
@@ -106,6 +108,27 @@ def pick(run: Path, target: Target, *, lossy: bool) -> Pick:
             f"no checkpoint in {run} resumes, and ckptfix won't start again from step 0.{reasons}\n{advice}"
         )
     return last_resort or Pick(None)
+
+
+def require_no_files_of_script(found: Pick, target: Target) -> None:
+    """Raise if a save was skipped that the script has chosen, and the script also loads files of its own from there.
+
+    It would take those from one save, and its trainer all else from another.
+    """
+    if not (found.path and found.skipped):
+        return
+    with preparation.reading(found.path):
+        inspection = preparation.inspect_if_understood(found.path, target)
+    if not (inspection and inspection.resume):
+        return
+    checkpoint, command = inspection.resume.checkpoint, target.command
+    if own := [file for file in stale_files.side_files(checkpoint) if by_hand.may_load(command, PurePath(file).name)]:
+        skip, run = found.skipped[0], shlex.quote(str(found.path.parent))
+        raise ResumeError(
+            f"the script has chosen {skip.path}, but {skip.reason}. It may take {listed(own)} from there too, so "
+            f"ckptfix can't go back to {found.path.name} for it.\n"
+            f"Run `ckptfix repair {run} --lossy`, or resume from {found.path} by name."
+        )
 
 
 def _is_whole(path: Path, target: Target) -> bool:

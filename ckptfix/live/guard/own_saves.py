@@ -196,7 +196,7 @@ class OwnSaves:
     def _report_resume(self, optimizer: Any, *, has_closure: bool) -> None:
         """Say what came of the script's loads, for an optimizer whose parameters no other has moved yet."""
         held = set(map(id, describing.parameters([optimizer])))
-        if not held.isdisjoint(self._compared):
+        if not held.isdisjoint(self._compared) or self._read.is_auxiliary(optimizer):
             return
         is_first, self._compared = not self._compared, self._compared | held
         for path, error in self._read.failed.items() if is_first else ():

@@ -125,8 +125,10 @@ class _Training:
             is_ours = folder.parent.resolve() == output.resolve()
             if latest.is_typed(folder) or not is_ours or saved[-1:] != (output / folder.name,):
                 return folder
+        is_scripts_choice = asked is not True and asked != "latest"
         with stops.attempting(f"the choice among the checkpoints in {output}"):
-            return self._pick(output, reports_none=asked == "latest" and output not in CHOICE.chosen)
+            reports_none = asked == "latest" and output not in CHOICE.chosen
+            return self._pick(output, reports_none=reports_none, is_scripts_choice=is_scripts_choice)
         return saved[-1] if saved else None
 
     def _refuse_missing(self, asked: Any, saved: tuple[Path, ...]) -> None:
@@ -142,9 +144,12 @@ class _Training:
             deletions.keep(stop, saved[-1], is_refused=False)
         raise stops.as_loaders_error(stop, None, is_damaged=True)
 
-    def _pick(self, output: Path, *, reports_none: bool) -> Path | None:
+    def _pick(self, output: Path, *, reports_none: bool, is_scripts_choice: bool) -> Path | None:
         try:
-            found = fallback.pick(output, trainer_process.target(self._trainer), lossy=self._guard.lossy)
+            target = trainer_process.target(self._trainer)
+            found = fallback.pick(output, target, lossy=self._guard.lossy)
+            if is_scripts_choice and not self._loads_weights_itself:
+                fallback.require_no_files_of_script(found, target)
         except (CkptfixError, OSError) as error:
             stop = messages.stopping(error)
             self._guard.stop.hold(stop)

@@ -93,6 +93,17 @@ def compare(
     return result
 
 
+def is_auxiliary(optimizer: Any, of_save: Sequence[ReadFile]) -> bool:
+    """Return whether a new optimizer trains nothing that was saved, as for an adversarial input, beside another."""
+    shapes = {tensor.shape for file in of_save for tensor in _weights_in(file)}
+    held = describing.parameters([optimizer])
+    is_of_save = any(isinstance(each, torch.nn.Parameter) and tuple(each.shape) in shapes for each in held)
+    if not shapes or is_of_save or any(optimizer.state.values()):
+        return False
+    others = describing.parameters(naming.instances(torch.optim.Optimizer))
+    return any(isinstance(each, torch.nn.Parameter) and tuple(each.shape) in shapes for each in others)
+
+
 def _compare_optimizer(result: Comparison, optimizer: Any, files: Sequence[ReadFile]) -> None:
     saved = [(name, each["state"]) for file in files for name, each in file.having("state", "param_groups").items()]
     live = optimizer.state_dict().get("state", {})

@@ -80,6 +80,10 @@ class ReadFiles:
             if comparison := self.compare(optimizer):
                 self._earlier[id(optimizer)] = comparison
 
+    def is_auxiliary(self, optimizer: Any) -> bool:
+        """Return whether this optimizer has nothing to do with the save that was loaded."""
+        return file_comparison.is_auxiliary(optimizer, list(filter(self._is_of_save, self.files())))
+
     def compare(self, optimizer: Any, *, is_first: bool = True) -> Comparison | None:
         """Compare an optimizer and what goes with it with the save that was loaded. Return None if none was."""
         files, earlier = self.files(), self._earlier.get(id(optimizer))

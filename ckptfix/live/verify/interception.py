@@ -50,6 +50,7 @@ def of_trainer(module: Any, work: Path) -> None:
 
         Most scripts name their folders in code, where no flag can point them at the checkpoint.
         """
+        _watcher(work).require_same_stage(trainer)
         folder = _watcher(work).training(trainer) if resume_from_checkpoint else None
         return call(folder, *args, **kwargs)
 

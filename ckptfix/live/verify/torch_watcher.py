@@ -75,8 +75,8 @@ class _Watcher:
         self._device = torch.device("cpu")
 
     def stepping(self, optimizer: Any, step: Callable[[], Any]) -> None:
-        """Run a step. The first optimizer to take one is compared with the files, and its steps are judged."""
-        if self._optimizer is None:
+        """Run a step. The run's first optimizer to take one is compared with the files, and its steps are judged."""
+        if self._optimizer is None and not self.read.is_auxiliary(optimizer):
             self._optimizer = optimizer
             self._compare(optimizer)
             self._steps = Steps(self._proof, OverflowFinder({}), is_scaled=bool(self._resume.checkpoint.scalers))

@@ -93,6 +93,15 @@ class Watcher:
         if accelerator.mixed_precision == "fp16" and accelerator.scaler is None:  # accelerate makes none on a CPU.
             accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler(accelerator.device.type)
 
+    def require_same_stage(self, trainer: Any) -> None:
+        """Give up if this Trainer saves beside the checkpoint's run, as the first of a script's several stages does."""
+        command, run = self._resume.target.command, self._resume.checkpoint.path.resolve().parent
+        output, stand_in = Path(trainer.args.output_dir).resolve(), self._work / "out"
+        if command and output.is_relative_to(stand_in):
+            output = Path(command.flags.get("output_dir") or "").resolve() / output.relative_to(stand_in)
+        if output != run and output.parent == run.parent != Path.cwd() and any(output.glob("checkpoint-*")):
+            self._give_up(f"the script first trains in `{output.name}`, and this checkpoint is of `{run.name}`")
+
     def training(self, trainer: Any) -> str:
         """Check the arguments of a Trainer that is about to resume, and return the folder that it is to load."""
         self._trainer, self._initial = trainer, trainer_process.initial_values(trainer.model)

@@ -64,7 +64,7 @@ def _other_changes(command: Command, logged: Mapping[str, str | None], *, are_co
     for name, flag in flag_values.of(command).values.items():
         if _NOT_NOTED.search(name) or secrets.is_secret(name) or flag.is_list or not _PLAIN.fullmatch(flag.value):
             continue
-        before = (logged[name] or "true") if name in logged else ""  # A switch that was on has no value.
+        before = "true" if (value := logged.get(name, "")) is None else value  # A switch that was on has no value.
         if _PLAIN.fullmatch(before) and not _is_same(before.lower(), flag.value.lower()):
             yield f"{flag.spelling} was {before} and is {flag.value}"
         elif are_complete and not before and flag.is_typed and flag.is_on:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from ckptfix.core.target import Method, Resume
+from ckptfix.core.target import Method, Reception, Resume
 from ckptfix.core.wording import count, listed
 from ckptfix.saves import lora_adapters, peft_files
 from ckptfix.targets import choice
@@ -51,8 +51,10 @@ def _of_wrappers(resume: Resume) -> Iterator[Difference]:
     if resume.target.setup or not (choice.is_for_plain_load_state(resume) or checkpoint.is_one_file):
         return
     for prefix, switch in wrapping.switches(resume.target.command):
-        has_prefix = {bool(re.match(rf"(module\.|_orig_mod\.)?{re.escape(prefix)}", w.key)) for w in checkpoint.weights}
-        if has_prefix == {not switch.is_on}:
+        # An averaged model has a `module` of its own, which is no leak.
+        leaked = (weight for weight in checkpoint.weights if resume.loader.received(weight) is Reception.LEAKED)
+        has_prefix = any(re.match(rf"(module\.|_orig_mod\.)?{re.escape(prefix)}", weight.key) for weight in leaked)
+        if has_prefix != switch.is_on and resume.loader.method is Method.ACCELERATE:
             saved, built = ("lack", "has") if switch.is_on else ("have", "lacks")
             message = f"its keys {saved} the prefix `{prefix}`, which the script's model {built} with these flags"
             renaming = "" if switch.is_on else ", or take the prefix out with `ckptfix rename-keys`"

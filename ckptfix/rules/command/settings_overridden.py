@@ -21,7 +21,7 @@ from ckptfix.rules.optimizer import state_fixes
 from ckptfix.rules.steps import counters
 from ckptfix.saves import accelerate_state, siblings
 from ckptfix.targets.live_setup import LiveSetup, ScheduleClues
-from ckptfix.targets.scripts import flag_values, prepared
+from ckptfix.targets.scripts import flag_values, prepared, script_text
 
 CODE = "settings-overridden"
 _SCHEDULING = re.compile(r"(?i:sch|anneal|warmup|adjust|(set|update)_lr)|LR$")
@@ -125,7 +125,7 @@ def _saved_and_asked(
 
 def _keeps_one_rate(resume: Resume) -> bool:
     """Return whether the script's source is here, and shows nothing that would change the learning rate."""
-    text = resume.target.script_text
+    text = script_text.read(resume.target.command) if resume.target.command else None
     if text is None or resume.checkpoint.schedulers or _sets_rate_by_hand(resume.target.command):
         return False
     return not any(map(_SCHEDULING.search, text.names))

@@ -143,7 +143,7 @@ def _of_absent_files(resume: Resume, code: str) -> Iterator[Finding]:
 
 def _only_in_saves_before(checkpoint: Checkpoint, of_trainer: re.Pattern[str]) -> list[str]:
     """Return the files that this save lacks and the two before it have, or the one before it if there is no other."""
-    if (previous := siblings.previous(checkpoint)) is None:
+    if (previous := siblings.previous(checkpoint, even_if_repaired=True)) is None:
         return []
     with suppress(OSError):
         absent = {name for name in disk.listing(previous.path) if not of_trainer.fullmatch(name)}

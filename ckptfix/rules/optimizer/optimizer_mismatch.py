@@ -33,6 +33,7 @@ def check(resume: Resume) -> Iterator[Finding]:
         if saved is None or saved.certainty is not Certainty.UNKNOWN:
             continue
         names = [name for group in wanted.groups for name in group if name in resume.checkpoint.tensors]
+        names = names or (list(resume.checkpoint.model_tensors) if resume.checkpoint.adapter else [])
         message = f"{wanted.file} doesn't match the weights: {saved.evidence}"
         if others := _files_with_other_weights(resume, saved):
             yield unchecked.finding(f"{wanted.file} also trains weights that may be in {listed(others)}", wanted.file)
@@ -44,8 +45,8 @@ def check(resume: Resume) -> Iterator[Finding]:
             missing = count(len(saved.names) - len(names), "weight")
             message = f"{wanted.file} has {count(len(saved.names), 'slot')}, so the folder seems to lack {missing}"
             needs = (
-                "put the complete weights back. If the script trains parameters outside its models, it must register "
-                f"them for checkpointing. If these are all that was trained, delete {wanted.file}"
+                "put the complete weights back. If the script trains other parameters, it must save and load "
+                f"them too. If these are all that was trained, delete {wanted.file}"
             )
             is_silent = resume.checkpoint.adapter is not None  # An adapter is loaded whatever it lacks.
             yield Finding(CODE, Severity.ERROR, message, wanted.file, needs=needs, is_silent=is_silent)

@@ -50,7 +50,7 @@ def requires(command: Command | None, name: str) -> bool:
 
 
 def named_in_checkpoint(command: Command | None) -> set[str]:
-    """Return the file names that the script joins to the folder of `load_state` or of its load hook, and then loads."""
+    """Return the file names that the script joins to the folder that it resumes from, and then loads."""
     flags = flag_values.of(command)
     reads, names = _file_calls(flags, is_saving=False), set[str]()
     for variable, calls in (_run_with_load(flags, reads), *_run_in_hooks(flags, reads)):
@@ -109,10 +109,18 @@ def _joined_to(variable: str) -> str:
     return rf"(?<![\w.]){re.escape(variable)}(?:\)? / '|, '| \+ '/|\}}/)"
 
 
+def _resuming_calls(flags: Flags) -> list[tuple[ast.Call, ast.expr]]:
+    """Return each call that resumes, `load_state` or else the Trainer's `train`, with the folder that it is given."""
+    if loads := flags.calls("load_state"):
+        return [(call, call.args[0]) for call in loads] if all(len(call.args) == 1 for call in loads) else []
+    given = ((call, keyword) for call in flags.calls("train") for keyword in call.keywords)
+    return [(call, keyword.value) for call, keyword in given if keyword.arg == "resume_from_checkpoint"]
+
+
 def _run_with_load(flags: Flags, calls: Iterable[ast.Call]) -> tuple[str, list[ast.Call]]:
-    """Return the variable that `load_state` is given, and the calls that always run while it has that value."""
-    match flags.calls("load_state"):
-        case [ast.Call(args=[folder]) as load]:
+    """Return the variable with the folder to resume from, and the calls that always run while it has that value."""
+    match _resuming_calls(flags):
+        case [(load, folder)]:
             variable = _bare_path(folder)
         case _:
             return "", []
@@ -149,9 +157,11 @@ def _conditions_to_file(command: Command | None, name: str, *, is_saving: bool) 
     flags = flag_values.of(command)
     paths = {name_of(n.targets[0]) for n in flags.nodes if isinstance(n, ast.Assign) and _has_name(n.value, name, ())}
     branches = Branches(flags.nodes, flags.calls("save_state" if is_saving else "load_state"))
+    folders = [] if is_saving else [_bare_path(folder) for _, folder in _resuming_calls(flags)]
+    is_set = {*folders, *(f"{folder} is not None" for folder in folders)}
     for call in _file_calls(flags, is_saving=is_saving):
-        if _has_name(call, name, paths - {None}):
-            yield from ([test for test in tests if not _holds(test, flags)] for tests in branches.ways_to(call))
+        for tests in branches.ways_to(call) if _has_name(call, name, paths - {None}) else ():
+            yield [test for test in tests if not (_holds(test, flags) or ast.unparse(test) in is_set)]
 
 
 def _file_calls(flags: Flags, *, is_saving: bool) -> list[ast.Call]:

@@ -159,3 +159,27 @@ def test_verify_fails_a_one_cycle_that_the_load_makes_too_short(out, command, fo
     script.write_text(source.replace('step = saved["step"]', f'step = saved["step"]{after_load}'))
     done = forks("verify", out / "ckpt_4.pt", *command)
     assert ("it would raise there" in " ".join(done.stdout.split())) == bool(status)
+
+
+ADVERSARIAL = """
+import os, torch
+model = torch.nn.Linear(4, 1)
+optimizer = torch.optim.Adam(model.parameters())
+if os.path.exists("last.pt"):
+    saved = torch.load("last.pt")
+    model.load_state_dict(saved["model"])
+    optimizer.load_state_dict(saved["optimizer"])
+noise = torch.ones(8, 4, requires_grad=True)
+model(noise).sum().backward()
+torch.optim.Adam([noise]).step()
+optimizer.step()
+torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, "last.pt")
+"""
+
+
+def test_an_optimizer_for_an_input_is_not_taken_for_the_runs(forks):
+    Path("mine.py").write_text(ADVERSARIAL)
+    forks("run", "--", sys.executable, "mine.py")
+    resumed = forks("run", "--", sys.executable, "mine.py")
+    assert ("resumed from last.pt" in resumed.stderr, "warning" in resumed.stderr) == (True, False)
+    assert forks("verify", "last.pt", "--", sys.executable, "mine.py").status == 0

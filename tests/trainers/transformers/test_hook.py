@@ -251,3 +251,62 @@ def test_a_trainer_without_the_callback_is_left_as_it_is():
     (folder / "scheduler.pt").unlink()
     assert resumed("full", folder) != ending("full")
     assert not list(OUT.glob("*/.ckptfix"))
+
+
+WITH_EMA = """
+import os, torch
+from transformers.trainer_utils import get_last_checkpoint
+from tests.trainers.transformers import train
+last = get_last_checkpoint("out")
+if last:
+    ema = torch.load(os.path.join(last, "ema.pt"))
+train.trainer("out", train.model()).train(resume_from_checkpoint=last)
+"""
+
+
+def stopped_with_ema():
+    Path("mine.py").write_text(WITH_EMA)
+    folder = stopped("full", OUT, 2, 4)
+    for step in (2, 4):
+        torch.save({"weight": torch.full([2], float(step))}, OUT / f"checkpoint-{step}/ema.pt")
+    return folder
+
+
+def test_the_hook_does_not_go_back_behind_a_script_that_loads_its_own_files_from_the_newest(forks):
+    cut_short(stopped_with_ema())
+    done = forks("run", "--", sys.executable, "mine.py")
+    assert done.status != 0
+    assert "It may take ema.pt from there too" in done.stderr
+
+
+def test_a_save_that_lacks_a_file_of_the_script_is_set_aside_and_not_rebuilt():
+    folder = stopped_with_ema()
+    for name in ("ema.pt", STATE):
+        (folder / name).unlink()
+    long_ago(folder)
+    assert Report("repair", OUT, "--", "python", "mine.py").exit_code == 1
+    assert Report("repair", OUT, "--lossy", "--", "python", "mine.py").exit_code == 0
+    assert not folder.exists()
+
+
+def test_a_trained_parameter_outside_the_model_is_named(capsys):
+    def finish(resume):
+        model, extra = train.model({}), torch.nn.Parameter(torch.zeros(()))
+        extra.grad = torch.ones(())
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        optimizer = torch.optim.AdamW([{"params": trained}, {"params": [extra]}])
+        train.finish(OUT, model, resume, optimizer=optimizer, **guarded())
+
+    finish(None)
+    assert "seems to lack 1 weight" in Report("inspect", OUT / "checkpoint-2").finding("optimizer-mismatch")["message"]
+    finish(str(OUT / "checkpoint-2"))
+    assert "also trains 1 parameter outside the model" in capsys.readouterr().err
+
+
+def test_verify_does_not_judge_a_checkpoint_by_the_trainer_of_another_stage():
+    stopped("lora", OUT / "head", 2)
+    folder = stopped("full", OUT / "full", 2)
+    source = "from tests.trainers.transformers import train\ntrain.finish('out/head', train.model({}), True)"
+    Path("mine.py").write_text(source)
+    report = Report("verify", folder, "--", sys.executable, "mine.py")
+    assert (report["verdict"], "first trains in `head`" in report["obstacle"]) == ("unverified", True)
