@@ -1,5 +1,6 @@
 """Rebuild a lost scheduler from the live one, where the position that it had reached is known."""
 
+import math
 from dataclasses import replace
 from itertools import islice
 
@@ -11,6 +12,7 @@ from ckptfix.rules.steps import counters
 from ckptfix.saves import accelerate_state, siblings
 from ckptfix.targets import choice
 from ckptfix.targets.live_setup import LiveSetup, Replay, Schedule, ScheduleClues
+from ckptfix.trainers.evidence import lost_state
 
 _NEAREST = 2
 
@@ -51,7 +53,20 @@ def rebuilt(resume: Resume, wanted: WantedOptimizer) -> Schedule | None:
     if steps is None:
         return None
     saved = resume.checkpoint.optimizers.get(wanted.file)
-    return replay(ScheduleClues(steps, is_stepped_each_time, _rates(saved, "initial_lr"), _rates(saved, "lr")))
+    clues = ScheduleClues(steps, is_stepped_each_time, _rates(saved, "initial_lr"), _rates(saved, "lr"))
+    return replay(clues) or _at_position_of_run(resume, wanted, replay, clues)
+
+
+def _at_position_of_run(
+    resume: Resume, wanted: WantedOptimizer, replay: Replay, clues: ScheduleClues
+) -> Schedule | None:
+    """Return the live schedule at the position that the saves beside this one show, if it has the saved rates there."""
+    moved = lost_state.scheduler_from_run(resume, wanted, None)[0].scheduler or {}
+    if not isinstance(position := moved.get("last_epoch"), int):
+        return None
+    steps = position // max(len(resume.checkpoint.random_states), 1)  # accelerate advances it for each process.
+    found = replay(replace(clues, steps=steps, is_stepped_each_time=True))
+    return found if found and all(map(math.isclose, found.rates, clues.rates)) else None
 
 
 def _steps_by_name(resume: Resume, wanted: WantedOptimizer) -> int | None:

@@ -21,7 +21,7 @@ SCHEDULES = {
 }
 
 
-def last_rates(name, *, resumes):
+def last_rates(name, *, resumes, saves=(20,)):
     build, every = SCHEDULES[name]
     accelerator, model = start(is_guarded=resumes)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
@@ -34,8 +34,8 @@ def last_rates(name, *, resumes):
         optimizer.step()
         if step % every == 0:
             scheduler.step()
-        if step == 20:
-            accelerator.save_state(FOLDER)
+        if step in saves:
+            accelerator.save_state(f"checkpoint-{step}")
         rates.append(optimizer.param_groups[0]["lr"])
     return rates[-10:]
 
@@ -45,6 +45,12 @@ def test_the_saved_rate_tells_where_a_lost_scheduler_was(name):
     wanted = last_rates(name, resumes=False)
     (FOLDER / "scheduler.bin").unlink()
     assert last_rates(name, resumes=True) == pytest.approx(wanted)
+
+
+def test_the_save_before_tells_where_a_lost_scheduler_was_if_its_rate_does_not():
+    wanted = last_rates("stairs", resumes=False, saves=(10, 20))
+    (FOLDER / "scheduler.bin").unlink()
+    assert last_rates("stairs", resumes=True) == pytest.approx(wanted)
 
 
 @pytest.mark.parametrize(("name", "lost"), [("stairs", []), ("by epoch", ["optimizer.bin"])])

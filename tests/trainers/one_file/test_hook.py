@@ -177,7 +177,8 @@ torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, "
 """
 
 
-def test_an_optimizer_for_an_input_is_not_taken_for_the_runs(forks):
+def test_an_optimizer_for_an_input_is_not_taken_for_the_runs(forks, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     Path("mine.py").write_text(ADVERSARIAL)
     forks("run", "--", sys.executable, "mine.py")
     resumed = forks("run", "--", sys.executable, "mine.py")
