@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader
 
 from ckptfix.core.position import Position, Rank, States, is_chosen_seed
-from ckptfix.live.data import counters, digests, epochs, frames, generators, loops, model_settings
+from ckptfix.live.data import counters, digests, epoch_top, epochs, frames, generators, loops, model_settings
 from ckptfix.live.data.batches import FOLLOWING, Batches
 from ckptfix.live.data.counters import Counter, LeftAloneError, Plan
 from ckptfix.live.data.replay import Replay
@@ -178,6 +178,10 @@ class Continuation:
 
     def _next_epoch_states(self, entry: States) -> States:
         """Return the states for a new epoch. What the script has set since the load, as by seeding, stays as it is."""
+        # Whatever it has drawn before its loop over epochs, as for an evaluation, an unbroken run has not drawn here.
+        was_followed = any(rank.place and rank.place.next_batch for rank in self.position.ranks)
+        if not self.position.may_miss_draws and (was_followed or epoch_top.draws_nothing()):
+            entry = {name: state for name, state in entry.items() if name not in self._rank.random}
         # A state that a later epoch began with, and that a new process has too, is set at the start of every epoch.
         repeated = self._place.at_start.items() if self._loop.at_start.get(loops.EPOCH, 0) > 1 else ()
         # A generator that the script makes after its load is in the state that the run's first epoch began with.

@@ -118,12 +118,10 @@ def _own_parts(value: Any, depth: int) -> list[tuple[object, Any]]:
             with suppress(ValueError):  # The variable has no value yet.
                 held.append((name, cell.cell_contents))
         return held
-    if kind is partial:
-        return [*enumerate(value.args), *value.keywords.items()]
     if module.startswith("scipy.stats."):  # A distribution draws from numpy's global generator unless it has its own.
         return [(name, part) for name, part in _children(value) if part is not np.random.mtrand._rand]
     is_near = not depth and module.partition(".")[0] not in _LIBRARIES
-    return _children(value) if is_near or kind in (list, tuple, dict) or _is_own(module) else []
+    return _children(value) if is_near or kind in (list, tuple, dict, partial) or _is_own(module) else []
 
 
 @cache
@@ -161,6 +159,8 @@ def _parts(name: str, root: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _children(value: Any) -> list[tuple[object, Any]]:
+    if type(value) is partial:
+        return [*enumerate(value.args), *value.keywords.items()]
     if type(value) in (list, tuple, dict):
         items = value.values() if type(value) is dict else value
         return list(enumerate(items)) if len(value) <= _WIDEST else []

@@ -42,11 +42,13 @@ def _note_position(proof: Proof, outcome: Outcome) -> None:
     if outcome.obstacle:
         proof.guess(_EXACT, f"the data position, which the hook would leave alone, since {outcome.obstacle}")
         return
-    checked = "samples and values" if outcome.was_next_batch_compared else "order of samples"
-    proof.proved.append(f"under the hook the data goes on {outcome.where}, with the recorded {checked}")
+    checked = ", with the recorded samples and values" if outcome.was_next_batch_compared else ""
+    proof.proved.append(f"under the hook the data goes on {outcome.where}{checked}")
     for caveat in outcome.caveats:
         proof.guess(_EXACT, f"{_EXACT}: {caveat}")
-    if not (outcome.caveats or outcome.was_step_compared):
+    if outcome.was_step_compared and not outcome.caveats:
+        proof.not_proved.append("any state that the script never saves, and that shows only after the first loss")
+    elif not outcome.caveats:
         proof.not_proved.append("any state that the script never saves, since no later step is recorded to compare")
 
 

@@ -39,6 +39,9 @@ EXACT = {
     "restarting, unprepared": ["--loop", "restarting_its_iterator", "--unprepared"],
     "evaluating_first": ["--loop", "evaluating_first"],
     "validating at the top": ["--loop", "validating_at_the_top"],
+    "drawing before its loop": ["--loop", "drawing_before_its_loop"],
+    "seeding after each epoch": ["--loop", "seeding_after_each_epoch"],
+    "a generator in a partial": ["--loop", "with_a_partial_collate"],
     "Sobol noise": ["--loop", "with_sobol_noise"],
 }
 

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import itertools
 import json
 import math
@@ -15,7 +16,7 @@ import numpy as np
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration, skip_first_batches
 from accelerate.utils import set_seed
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, default_collate
 from tqdm import tqdm
 
 DECODED = []
@@ -229,6 +230,34 @@ def evaluating_first(run):
     one_pass(run, run.loader, trains=False)
     for _epoch in run.epochs():
         one_pass(run, run.loader, trains=True)
+
+
+def drawing_before_its_loop(run):
+    torch.rand(3)
+    for _epoch in range(run.step // run.per_epoch, 3):
+        run.model.train()
+        for batch in run.loader:
+            if run.train(batch):
+                break
+
+
+def seeding_after_each_epoch(run):
+    set_seed(run.step // run.per_epoch)
+    for epoch in range(run.step // run.per_epoch, 3):
+        for batch in run.loader:
+            if run.train(batch):
+                break
+        set_seed(epoch + 1)
+
+
+def with_a_partial_collate(run):
+    def collate(rows, rng):
+        batch = default_collate(rows)
+        return batch | {"x": batch["x"] * rng.random()}
+
+    loader = DataLoader(run.loader.dataset, 2, collate_fn=functools.partial(collate, rng=random.Random(3)))
+    for _epoch in run.epochs():
+        one_pass(run, loader, trains=True)
 
 
 def validating_at_the_top(run):
