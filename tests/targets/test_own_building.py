@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 from accelerate import Accelerator
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, get_peft_model, load_peft_weights
 
+import ckptfix
 from tests import tiny_models
 from tests.runs import LoraRun, PeftRun, PlainRun
 from tests.support import Report, editing
@@ -303,3 +304,54 @@ def test_a_new_rate_gives_way_to_the_one_in_a_single_file(source, is_reported):
     Path("mine.py").write_text(f"{PARSER}{source}")
     same, other = (Report("inspect", "last.pt", "--", "python", "mine.py", "--lr", rate) for rate in ("0.1", "0.01"))
     assert ["settings-overridden" in report.codes for report in (same, other)] == [False, is_reported]
+
+
+LOADS_TWO_ADAPTERS = """
+def load(models, folder):
+    first = load_peft_weights(os.path.join(folder, "lora"))
+    second = load_peft_weights(f"{folder}/lora/old")
+accelerator.register_load_state_pre_hook(load)
+"""
+
+
+def save_two_adapters(*steps):
+    model = get_peft_model(torch.nn.Sequential(torch.nn.Linear(4, 4)), LoraConfig(r=2, target_modules=["0"]))
+    model.add_adapter("old", LoraConfig(r=2, target_modules=["0"]))
+    accelerator = Accelerator(cpu=True)
+    optimizer = accelerator.prepare(model, torch.optim.AdamW(p for p in model.parameters() if p.requires_grad))[1]
+
+    def save(_, weights, folder):
+        weights.pop()
+        model.save_pretrained(f"{folder}/lora")
+
+    accelerator.register_save_state_pre_hook(save)
+    for step in steps:
+        model(torch.ones(4)).sum().backward()
+        optimizer.step()
+        model.base_model.model[0].lora_B["old"].weight.data += 1
+        accelerator.save_state(f"out/checkpoint-{step}")
+    return accelerator
+
+
+def test_a_second_adapter_that_the_script_loads_must_be_there():
+    save_two_adapters(1, 2)
+    assert inspected(LOADS_TWO_ADAPTERS).exit_code == 0
+    shutil.rmtree(FOLDER / "lora/old")
+    assert inspected(LOADS_TWO_ADAPTERS).exit_code == 1
+    assert Report("inspect", FOLDER)["verdict"] == "resumes-if"
+
+
+def test_the_hook_does_not_load_in_the_place_of_a_script_that_misses_an_adapter():
+    accelerator = save_two_adapters(1, 2)
+    shutil.rmtree(FOLDER / "lora/old")
+    shutil.rmtree("out/checkpoint-1")
+    accelerator.register_load_state_pre_hook(lambda _, folder: load_peft_weights(f"{folder}/lora/old"))
+    ckptfix.guard(accelerator)
+    with pytest.raises(ckptfix.ResumeError, match="the script's load hook stopped"):
+        accelerator.load_state(FOLDER)
+
+
+def test_a_model_that_a_load_hook_takes_from_a_subfolder_must_be_there():
+    save_two_adapters(1, 2)
+    source = LOADS_TWO_ADAPTERS.replace("first =", "EMA.from_pretrained(folder, subfolder='ema'); first =")
+    assert "no weights in ema/" in inspected(source).finding("file-damaged")["message"]

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path, PurePath
+from pathlib import Path
 
 from ckptfix.commands.inspect import Inspection
 from ckptfix.commands.runs import damage as flaws
@@ -122,7 +122,7 @@ def require_no_files_of_script(found: Pick, target: Target) -> None:
     if not (inspection and inspection.resume):
         return
     checkpoint, command = inspection.resume.checkpoint, target.command
-    if own := [file for file in stale_files.side_files(checkpoint) if by_hand.may_load(command, PurePath(file).name)]:
+    if own := [file for file in stale_files.side_files(checkpoint) if by_hand.may_load(command, file)]:
         skip, run = found.skipped[0], shlex.quote(str(found.path.parent))
         raise ResumeError(
             f"the script has chosen {skip.path}, but {skip.reason}. It may take {listed(own)} from there too, so "

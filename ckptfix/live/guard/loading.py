@@ -180,11 +180,19 @@ def _require_replaceable(error: Exception, resume: Resume | None) -> None:
     if diagnoses.is_of_machine(error):
         raise error
     message = f"the script's load hook stopped with {secrets.summary(error)}"
-    if isinstance(error, OSError) and (resume is None or choice.is_own_script(resume.target)):
+    if _is_of_missing_file(error) and (resume is None or choice.is_own_script(resume.target)):
         raise ResumeError(message) from error  # A file that such a script misses may hold its step counter.
     if unread := state.unread(resume.checkpoint) if resume else ["its files"]:
         reason = f"ckptfix can't load in its place, since it doesn't know what to do with {listed(unread)}"
         raise ResumeError(f"{message}. {reason}") from error
+
+
+def _is_of_missing_file(error: BaseException | None) -> bool:
+    """Return whether a file was not found. The libraries then take its path for a Hub id, and fail on that."""
+    if error is None:
+        return False
+    is_of_hub = type(error).__module__.startswith("huggingface_hub")
+    return isinstance(error, OSError) or is_of_hub or _is_of_missing_file(error.__cause__ or error.__context__)
 
 
 def _fault_notes(faults: _HookFaults, reloaded: int) -> list[str]:

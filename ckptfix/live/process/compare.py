@@ -19,7 +19,7 @@ from ckptfix.models.lora import peft_keys
 from ckptfix.models.lora.adapter import is_same_strength
 from ckptfix.models.lora.keys import A
 from ckptfix.models.lora.layers import RefusalError
-from ckptfix.models.lora.peft_settings import Scales, of_component
+from ckptfix.models.lora.peft_settings import Scales, change_of_base, of_component
 from ckptfix.saves import accelerate_state, lora_files, peft_files
 from ckptfix.saves.accelerate_state import SCALER
 from ckptfix.saves.folder import UncheckedFile
@@ -119,6 +119,7 @@ def before_step(proof: Proof, process: Process, resume: Resume) -> None:
     else:
         _compare_weights(proof, process, live, resume)
     _compare_lora_scale(proof, process, live, resume)
+    _compare_adapter_start(proof, process, resume)
     for index, optimizer in enumerate(process.optimizers):
         file = resume.loader.state_file("optimizer", index)
         if file in checkpoint.optimizers:
@@ -225,6 +226,20 @@ def _compare_lora_scale(proof: Proof, process: Process, live: Mapping[Name, torc
             )
             proof.fail("strength-not-restored", message, str(name))
             return
+
+
+def _compare_adapter_start(proof: Proof, process: Process, resume: Resume) -> None:
+    """Check that a script has started its adapter as the run did, where that changes the base, as PiSSA does."""
+    saved = peft_files.config_of(resume.checkpoint)[1]
+    configs = [config for model in process.models for config in getattr(model, "peft_config", {}).values()]
+    if not (process.is_from_script and "init_lora_weights" in saved and len(configs) == 1):
+        return
+    was, now = map(change_of_base, (saved["init_lora_weights"], getattr(configs[0], "init_lora_weights", None)))
+    # Under another name, the base may be the changed one that the script has saved.
+    if was != now and saved.get("base_model_name_or_path") == configs[0].base_model_name_or_path:
+        message = f"the adapter was trained {f'with {was}' if was else f'without {now}'}, so the base's weights differ"
+        needs = f"build it with init_lora_weights={saved['init_lora_weights']}"
+        proof.fail("weights-not-restored", message, needs=needs)
 
 
 def _saved_scale(down: Name, rank: int, resume: Resume, header: State) -> float | None:

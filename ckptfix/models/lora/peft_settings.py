@@ -38,7 +38,7 @@ class Scales:
             raise RefusalError("not-plain-lora", f"{origin} describes an adapter of the type {kind}, not a LoRA")
         if variant := next((name for name in VARIANTS if settings.get(name)), None):
             raise RefusalError("not-plain-lora", f"{origin} sets {variant}, which changes what a layer computes")
-        if _CHANGES_BASE.match(start := str(settings.get("init_lora_weights"))):
+        if start := change_of_base(settings.get("init_lora_weights")):
             raise RefusalError(
                 "not-plain-lora",
                 f"it was started with {start}, so it fits only the base model as that changed it",
@@ -117,3 +117,8 @@ def _rounded(number: float) -> float:
     """
     number = float(f"{number:.14g}")
     return int(number) if number.is_integer() else number
+
+
+def change_of_base(start: object) -> str | None:
+    """Return the method that an `init_lora_weights` names, if that method also changes the base model's weights."""
+    return found[0].lower() if (found := _CHANGES_BASE.match(str(start))) else None

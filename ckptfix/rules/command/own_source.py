@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from ckptfix.core.target import Method, Reception, Resume
 from ckptfix.core.wording import count, listed
+from ckptfix.models.lora.peft_settings import change_of_base
 from ckptfix.saves import lora_adapters, peft_files
 from ckptfix.targets import choice
 from ckptfix.targets.scripts import before_load, optimizer_groups, passed_on, wrapping
@@ -16,7 +17,7 @@ Difference = tuple[str, str]  # This is a message, and the advice on how to undo
 def differences(resume: Resume) -> list[Difference]:
     """Return the differences of the first kind that has any, since one cause may show in several ways."""
     checks = (_of_rank_beside_pattern, _of_registered_and_wrapped, _of_adapter_switch, _of_whole_modules, _of_groups)
-    return next(filter(None, (list(check(resume)) for check in (*checks, _of_wrappers))), [])
+    return next(filter(None, (list(check(resume)) for check in (*checks, _of_start, _of_wrappers))), [])
 
 
 def _of_registered_and_wrapped(resume: Resume) -> Iterator[Difference]:
@@ -87,6 +88,16 @@ def _of_whole_modules(resume: Resume) -> Iterator[Difference]:
     built, saved = passed_on.modules_to_save(target.command), config.get("modules_to_save") or []
     if built is not None and isinstance(saved, list) and (differing := (built ^ set(map(str, saved))) - _HEADS):
         message = f"the run and the command differ on whether {listed(sorted(differing))} is among modules_to_save"
+        yield message, "resume with the flags of the original run"
+
+
+def _of_start(resume: Resume) -> Iterator[Difference]:
+    """Yield a difference if only one of the run and the script starts its adapter in a way that changes the base."""
+    saved, target = peft_files.config_of(resume.checkpoint)[1].get("init_lora_weights"), resume.target
+    if saved is None or target.setup or lora_adapters.may_load_config(target):
+        return
+    if (built := passed_on.adapter_start(target.command)) and change_of_base(built) != change_of_base(saved):
+        message = f"it was trained with init_lora_weights={saved}, and with {built} the base model's weights differ"
         yield message, "resume with the flags of the original run"
 
 

@@ -1,7 +1,7 @@
 """The files that a script saves by hand beside its trainer's, and that only its own code can load."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path, PurePath
 
@@ -41,6 +41,7 @@ def faults(resume: Resume, code: str) -> Iterator[Finding]:
     if not resume.target.setup:  # A running script stops at those itself.
         yield from _of_files_cut_short(resume, code)
         yield from _of_peft_files(resume, code)
+        yield from _of_absent_folders(resume, code)
     yield from _of_absent_files(resume, code)
 
 
@@ -78,6 +79,20 @@ def _of_peft_files(resume: Resume, code: str) -> Iterator[Finding]:
             yield unchecked.finding(f"{name} {fault}, but the script's source doesn't load it", name)
 
 
+def _of_absent_folders(resume: Resume, code: str) -> Iterator[Finding]:
+    """Yield a finding for each subfolder that the script always loads weights from, and that has none."""
+    checkpoint, command = resume.checkpoint, resume.target.command
+    if checkpoint.form is not Form.CHECKPOINT or not checkpoint.weights:
+        return
+    adapters = () if _has_whole_model(resume) else by_hand.adapters_in_checkpoint(command)
+    folders = by_hand.models_in_checkpoint(command) | {load.prefix for load in adapters if load.reads_weights}
+    for folder in sorted(folders - {""}):
+        names = [name.removeprefix(folder) for name in checkpoint.listing if name.startswith(folder)]
+        if not any(name.endswith(TENSOR_SUFFIXES) and "/" not in name for name in names):
+            message = f"there are no weights in {folder}, which the script loads"
+            yield Finding(code, Severity.ERROR, message, folder[:-1], needs=_PUT_BACK)
+
+
 def _needed_peft_files(resume: Resume) -> set[str]:
     """Return PEFT's files that the script is certain to load, with PEFT's loaders or by name."""
     command, listing = resume.target.command, resume.checkpoint.listing
@@ -101,12 +116,12 @@ def _of_files_cut_short(resume: Resume, code: str) -> Iterator[Finding]:
     for name in sorted(set(stale_files.side_files(checkpoint)) - resume.loader.unread - of_peft):
         path = checkpoint.path / name
         if path.suffix == ".json" and path.is_file() and _is_unfinished_json(checkpoint, name):
-            is_needed = by_hand.loads(command, path.name)
+            is_needed = by_hand.loads(command, name)
             if _is_marker(resume, name) or (resume.target.script_text and not is_needed):
                 continue
         elif path.suffix in TENSOR_SUFFIXES and path.is_file() and _is_cut_short(path) and not _is_marker(resume, name):
             is_needed = script_text.names_file(command, path.name)
-        elif _was_left_empty(checkpoint, name) and by_hand.loads(command, path.name):
+        elif _was_left_empty(checkpoint, name) and by_hand.loads(command, name):
             is_needed = True
         else:
             continue
@@ -132,12 +147,12 @@ def _of_absent_files(resume: Resume, code: str) -> Iterator[Finding]:
     for name in lost:
         path, message = PurePath(name), f"there is no {name}, which the saves before have"
         is_progress = path.suffix in (".json", ".yaml", ".yml") or stale_files.names_a_count(name)
-        if by_hand.requires(command, path.name):
+        if by_hand.requires(command, name):
             yield Finding(code, Severity.ERROR, f"{message} and the script loads", name, needs=_PUT_BACK)
         elif path.suffix in TENSOR_SUFFIXES and command is None:
             needs = f"{_PUT_BACK}, unless the script doesn't load it; to check that, add -- COMMAND"
             yield Finding(code, Severity.WARNING, message, name, needs=needs)
-        elif path.suffix in TENSOR_SUFFIXES or by_hand.may_load(command, path.name) or (is_progress and not command):
+        elif path.suffix in TENSOR_SUFFIXES or by_hand.may_load(command, name) or (is_progress and not command):
             yield unchecked.finding(f"{message}; ckptfix can't tell whether the script loads it", name)
 
 
@@ -146,12 +161,23 @@ def _only_in_saves_before(checkpoint: Checkpoint, of_trainer: re.Pattern[str]) -
     if (previous := siblings.previous(checkpoint, even_if_repaired=True)) is None:
         return []
     with suppress(OSError):
-        absent = {name for name in disk.listing(previous.path) if not of_trainer.fullmatch(name)}
+        adapters = {weight.file.rpartition("/")[0] for weight in checkpoint.weights}
+        absent = {
+            name
+            for name in disk.listing(previous.path)
+            if not of_trainer.fullmatch(name) or _is_further_adapter(name, adapters)
+        }
         absent -= {*checkpoint.listing, *checkpoint.files}
         if absent and siblings.is_of_same_run(previous, checkpoint):
             before_that = siblings.before(checkpoint, previous) or previous
             return sorted(name for name in absent if (before_that.path / name).is_file())
     return []
+
+
+def _is_further_adapter(file: str, folders: Collection[str]) -> bool:
+    """Return whether this is the file of a second adapter, which PEFT saves in a folder inside that of the first."""
+    folder, _, name = file.rpartition("/")
+    return name in peft_files.FILES and folder not in folders and folder.rpartition("/")[0] in folders
 
 
 def _was_left_empty(checkpoint: Checkpoint, name: str) -> bool:

@@ -46,7 +46,7 @@ def check(resume: Resume) -> Iterator[Finding]:
             message = f"{wanted.file} has {count(len(saved.names), 'slot')}, so the folder seems to lack {missing}"
             needs = (
                 "put the complete weights back. If the script trains other parameters, it must save and load "
-                f"them too. If these are all that was trained, delete {wanted.file}"
+                f"them too. If {wanted.file} is from another run, delete it"
             )
             is_silent = resume.checkpoint.adapter is not None  # An adapter is loaded whatever it lacks.
             yield Finding(CODE, Severity.ERROR, message, wanted.file, needs=needs, is_silent=is_silent)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import filterfalse, product
-from pathlib import Path, PurePath
+from pathlib import Path
 
 from ckptfix.core.checkpoint import Checkpoint
 from ckptfix.core.target import Resume
@@ -36,7 +36,7 @@ def side_files(checkpoint: Checkpoint) -> list[str]:
 def signs(resume: Resume) -> Iterator[tuple[str, str]]:
     """Yield the name and a message for each stale file that the script loads."""
     checkpoint, command = resume.checkpoint, resume.target.command
-    loaded = [name for name in side_files(checkpoint) if by_hand.may_load(command, PurePath(name).name)]
+    loaded = [name for name in side_files(checkpoint) if by_hand.may_load(command, name)]
     averages, previous = [*filter(is_average, loaded), *_prepared_emas(resume)], siblings.previous(checkpoint)
     for name, origin in _copies(checkpoint, [*dict.fromkeys([*loaded, *averages]), *checkpoint.custom_objects]):
         may_rest = name in averages and previous and previous.has_copy(checkpoint, name) and averaging.may_rest(command)
@@ -66,7 +66,7 @@ def doubts(resume: Resume) -> Iterator[tuple[str, str]]:
     stale = dict(_copies(checkpoint, [] if resume.target.script_text else side_files(checkpoint)))
     for name, origin in stale.items():
         yield name, f"{name} is that of {origin.path.name}; ckptfix can't tell whether the script loads it"
-    loaded = [name for name in side_files(checkpoint) if by_hand.may_load(resume.target.command, PurePath(name).name)]
+    loaded = [name for name in side_files(checkpoint) if by_hand.may_load(resume.target.command, name)]
     others = (*_further_models(checkpoint), *checkpoint.custom_objects, *files_of_average(checkpoint))
     for name in dict.fromkeys((*others, *filterfalse(_MAY_STOP_COUNTING.search, loaded))):
         may_change = _has_changed_before(checkpoint, name) or _is_copy_of_model(checkpoint, name)

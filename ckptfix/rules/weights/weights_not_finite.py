@@ -17,7 +17,7 @@ import numpy as np
 from ckptfix.core.checkpoint import Checkpoint, Weight
 from ckptfix.core.dtypes import FLOAT16
 from ckptfix.core.findings import Finding, Safety, Severity
-from ckptfix.core.target import Command, Resume
+from ckptfix.core.target import Resume
 from ckptfix.core.tensor import Tensor, tensors_in
 from ckptfix.core.wording import count
 from ckptfix.formats import values
@@ -85,10 +85,10 @@ def _of_script_files(resume: Resume) -> Iterator[Finding]:
     registered = checkpoint.custom_objects.keys() - {weight.file for weight in checkpoint.weights}
     by_script = {file for file in state.unread(checkpoint) if PurePath(file).suffix in TENSOR_SUFFIXES}
     for file in sorted(registered | (by_script - resume.loader.unread)):
-        name, subfolder = PurePath(file).name, PurePath(file).parent.name
-        is_loaded = file in registered or by_hand.loads(command, name) or _is_loaded_adapter(command, file)
+        subfolder = PurePath(file).parent.name
+        is_loaded = file in registered or by_hand.loads(command, file)
         is_in_named_folder = bool(subfolder) and script_text.names_file(command, subfolder)  # A library may read it.
-        if text and not (is_loaded or is_in_named_folder or by_hand.may_load(command, name)):
+        if text and not (is_loaded or is_in_named_folder or by_hand.may_load(command, file)):
             continue
         tensors = _named_tensors(checkpoint.path, file)
         may_be_weights = tensors if _trains_every_scalar(tensors, checkpoint) else _without_scalars(tensors)
@@ -104,11 +104,6 @@ def _of_script_files(resume: Resume) -> Iterator[Finding]:
             message, found = f"{message}, which the script loads", not_finite.named(bad, tensors[bad[0]])
             needs = "put back a sound copy, or resume from an earlier checkpoint"
             yield Finding(CODE, Severity.ERROR, message, file, found=found, needs=needs, is_silent=True)
-
-
-def _is_loaded_adapter(command: Command | None, file: str) -> bool:
-    loads = (load for load in by_hand.adapters_in_checkpoint(command) if load.reads_weights)
-    return any(file.startswith(f"{load.prefix}adapter_model.") for load in loads)
 
 
 def _named_tensors(folder: Path, file: str) -> dict[str, Tensor]:

@@ -36,9 +36,8 @@ def loads(command: Command | None, name: str) -> bool:
 
 def may_load(command: Command | None, name: str) -> bool:
     """Return whether the script has a way to load the file that no flag rules out."""
-    flags = flag_values.of(command) if script_text.names_file(command, name) else None
     ways = _conditions_to_file(command, name, is_saving=False)
-    return flags is not None and any(not any(_flag_behind(test, flags) for test in tests) for tests in ways)
+    return any(not any(_flag_behind(test, flag_values.of(command)) for test in tests) for tests in ways)
 
 
 def requires(command: Command | None, name: str) -> bool:
@@ -76,7 +75,6 @@ def adapters_in_checkpoint(command: Command | None) -> Iterator[AdapterLoad]:
 
 def _adapter_loads(variable: str, calls: Iterable[ast.Call], saves: Collection[ast.Call] = ()) -> Iterator[AdapterLoad]:
     """Yield what these calls of PEFT's loaders read from the folder in this variable."""
-    subfolder = re.compile(rf"(?:os\.path\.join\(|Path\(|f'\{{)?{_joined_to(variable)}([\w-]+)'\)?")
     for call in calls:
         may_be_new = any(save.lineno < call.lineno for save in saves)  # It may read back what it has just exported.
         if may_be_new or any(keyword.arg in ("subfolder", None) for keyword in call.keywords):
@@ -85,9 +83,39 @@ def _adapter_loads(variable: str, calls: Iterable[ast.Call], saves: Collection[a
         is_config, builds = "Config" in ast.unparse(call.func), name_of(call.func) == "from_pretrained"
         has_config = len(call.args) > 4 or any(keyword.arg == "config" for keyword in call.keywords)
         takes_model_first = builds and not is_config and "AutoPeft" not in ast.unparse(call.func)
-        for path in map(_bare_path, named or call.args[takes_model_first:][:1]):
-            if (inner := subfolder.fullmatch(path)) or path == variable:
-                yield AdapterLoad(f"{inner[1]}/" if inner else "", not is_config, builds and not has_config)
+        for path in named or call.args[takes_model_first:][:1]:
+            if (prefix := _subfolder(path, variable)) is not None:
+                yield AdapterLoad(prefix, not is_config, builds and not has_config)
+
+
+def _subfolder(path: ast.expr, variable: str) -> str | None:
+    """Return the names that an expression joins to the folder in this variable, each with a slash after it."""
+    match path:
+        case ast.Call(join, [start, *parts], []) if name_of(join) in ("join", "Path", "str"):
+            pass
+        case ast.BinOp(start, ast.Div(), part):
+            parts = [part]
+        case ast.BinOp(start, ast.Add(), ast.Constant(str(text))) | ast.JoinedStr(
+            [ast.FormattedValue(start), ast.Constant(str(text))]
+        ) if text.startswith("/"):
+            parts = [ast.Constant(text[1:])]
+        case _:
+            return "" if ast.unparse(path) == variable else None
+    names = [str(part.value) for part in parts if isinstance(part, ast.Constant)]
+    before = _subfolder(start, variable)
+    if before is None or len(names) < len(parts) or not all(re.fullmatch(r"[\w-]+(/[\w-]+)*", n) for n in names):
+        return None
+    return before + "".join(f"{name}/" for name in names)
+
+
+def models_in_checkpoint(command: Command | None) -> set[str]:
+    """Return the subfolders of the checkpoint that the script's load hook always gives to a `from_pretrained`."""
+    flags, found = flag_values.of(command), set[str | None]()
+    for variable, calls in _run_in_hooks(flags, flags.calls("from_pretrained")):
+        for call in (call for call in calls if call.args):
+            inner = [keyword.value for keyword in call.keywords if keyword.arg == "subfolder"]
+            found.add(_subfolder(ast.Call(ast.Name("join"), [call.args[0], *inner], []), variable))
+    return set(filter(None, found))
 
 
 def _adapter_calls(flags: Flags) -> list[ast.Call]:
@@ -150,8 +178,12 @@ def _run_in_hooks(flags: Flags, calls: Collection[ast.Call]) -> Iterator[tuple[s
             yield hook.args.args[1].arg, [call for call in calls if call in reached]
 
 
-def _conditions_to_file(command: Command | None, name: str, *, is_saving: bool) -> Iterator[list[ast.expr]]:
+def _conditions_to_file(command: Command | None, file: str, *, is_saving: bool) -> Iterator[list[ast.expr]]:
     """For each way to a call that saves or loads the file, yield the conditions that are not known to hold."""
+    folder, slash, name = file.rpartition("/")
+    if name.startswith("adapter_model.") and not is_saving:
+        prefixes = {load.prefix for load in adapters_in_checkpoint(command) if load.reads_weights}
+        yield from [[]] if folder + slash in prefixes else ()
     if not script_text.names_file(command, name):
         return
     flags = flag_values.of(command)

@@ -42,11 +42,14 @@ def _decided(value: ast.expr, flags: Flags) -> ast.expr:
 
 
 def _holds(test: ast.expr, flags: Flags) -> bool | None:
-    """Return whether a flag is on, or whether it is None, as the test asks. Return None if that is not known."""
+    """Return whether a flag is on, is None or is some text, as the test asks. Return None if that is not known."""
     match test:
         case ast.Compare(left, [ast.Is() | ast.IsNot() as operator], [ast.Constant(None)]):
             is_known = flags.is_unset(left) or flags.read_by(left)
             return flags.is_unset(left) == isinstance(operator, ast.Is) if is_known else None
+        case ast.Compare(left, [ast.Eq() | ast.NotEq() as operator], [ast.Constant(str(text))]):
+            flag = flags.read_by(left)
+            return (flag.value == text) == isinstance(operator, ast.Eq) if flag else None
     if flag := flags.read_by(test):
         return flag.is_on and flag.value != "0.0"
     return False if flags.is_unset(test) else None
@@ -96,6 +99,17 @@ def modules_to_save(command: Command | None) -> set[str] | None:
         case ast.List(names) if all(isinstance(name, ast.Constant) for name in names):
             return {str(ast.literal_eval(name)) for name in names}
     return None
+
+
+def adapter_start(command: Command | None) -> str | None:
+    """Return the `init_lora_weights` that the script's one `LoraConfig` gets with these flags, if that is certain."""
+    flags = flag_values.of(command)
+    given = _keywords_of_only_call(LORA, flags).get("init_lora_weights")
+    if given is None or "init_lora_weights" in flags.assigned:
+        return None
+    if flag := flags.read_by(given):
+        return flag.value
+    return str(given.value) if isinstance(given, ast.Constant) else None
 
 
 def _number(value: ast.expr, flags: Flags) -> float | None:

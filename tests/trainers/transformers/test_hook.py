@@ -310,3 +310,17 @@ def test_verify_does_not_judge_a_checkpoint_by_the_trainer_of_another_stage():
     Path("mine.py").write_text(source)
     report = Report("verify", folder, "--", sys.executable, "mine.py")
     assert (report["verdict"], "first trains in `head`" in report["obstacle"]) == ("unverified", True)
+
+
+def test_an_adapter_that_changed_its_base_must_be_started_in_the_same_way():
+    train.finish(OUT, train.model({"init_lora_weights": "pissa"}))
+    folder = OUT / "checkpoint-2"
+    Path("mine.py").write_text(
+        "parser.add_argument('--init', default='plain')\nargs = parser.parse_args()\n"
+        "LoraConfig(r=4, lora_alpha=8, init_lora_weights=True if args.init == 'plain' else args.init)"
+    )
+    reports = [Report("inspect", folder, "--", "python", "mine.py", *flags) for flags in ([], ["--init", "pissa"])]
+    assert [report.exit_code for report in reports] == [1, 0]
+    train.finish(OUT, train.model({"init_lora_weights": "pissa"}), str(folder), **guarded())
+    with pytest.raises(ckptfix.ResumeError, match="trained with pissa"):
+        train.finish(OUT, train.model({}), str(folder), **guarded())
