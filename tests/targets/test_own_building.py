@@ -355,3 +355,14 @@ def test_a_model_that_a_load_hook_takes_from_a_subfolder_must_be_there():
     save_two_adapters(1, 2)
     source = LOADS_TWO_ADAPTERS.replace("first =", "EMA.from_pretrained(folder, subfolder='ema'); first =")
     assert "no weights in ema/" in inspected(source).finding("file-damaged")["message"]
+
+
+def test_an_optimizer_is_not_blamed_for_a_lost_file_of_trained_weights():
+    run = LoraRun(tiny_models.wan(), ["to_q", "to_v"])
+    extra = torch.nn.Parameter(torch.ones(3, 5, 7))
+    extra.grad = torch.ones(3, 5, 7)
+    run.optimizers[0].param_groups[0]["params"].append(extra)
+    torch.save({"weight": extra}, run.train().save(Path("out/checkpoint-1")) / "conv_in.pt")
+    run.train().save(FOLDER)
+    finding = Report("inspect", FOLDER).finding("optimizer-mismatch")
+    assert ("conv_in.pt" in finding["message"], finding["fix"]) == (True, None)

@@ -156,6 +156,11 @@ def _of_absent_files(resume: Resume, code: str) -> Iterator[Finding]:
             yield unchecked.finding(f"{message}; ckptfix can't tell whether the script loads it", name)
 
 
+def lost_weights(checkpoint: Checkpoint) -> list[str]:
+    """Return the script's own files of tensors that this save lacks, and the saves before it have."""
+    return [name for name in _only_in_saves_before(checkpoint, _TRAINER_FILE) if name.endswith(TENSOR_SUFFIXES)]
+
+
 def _only_in_saves_before(checkpoint: Checkpoint, of_trainer: re.Pattern[str]) -> list[str]:
     """Return the files that this save lacks and the two before it have, or the one before it if there is no other."""
     if (previous := siblings.previous(checkpoint, even_if_repaired=True)) is None:

@@ -18,6 +18,7 @@ from ckptfix.core.wording import count, listed
 from ckptfix.models.optimizers import moments
 from ckptfix.models.optimizers.fit import may_have_coupled_decay
 from ckptfix.rules import unchecked
+from ckptfix.rules.files import script_files
 from ckptfix.rules.optimizer import state_fixes
 from ckptfix.saves import accelerate_state, siblings
 from ckptfix.targets import choice
@@ -37,6 +38,11 @@ def check(resume: Resume) -> Iterator[Finding]:
         message = f"{wanted.file} doesn't match the weights: {saved.evidence}"
         if others := _files_with_other_weights(resume, saved):
             yield unchecked.finding(f"{wanted.file} also trains weights that may be in {listed(others)}", wanted.file)
+        elif _count_unmatched_states(saved, resume.checkpoint.tensors.values()) and (
+            lost := script_files.lost_weights(resume.checkpoint)
+        ):
+            message = f"{wanted.file} also trains weights that the saves before may have in {listed(lost)}"
+            yield Finding(CODE, Severity.ERROR, message, wanted.file, needs="put it back, or resume from one of those")
         elif tables := _count_embeddings(resume, saved, names):
             message = f"the optimizer also trains {count(tables, 'token embedding')} that the folder doesn't hold"
             needs = "change the script: with --train_text_encoder_ti it saves them outside, and never loads them again"
