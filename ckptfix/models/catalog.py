@@ -16,12 +16,14 @@ _CLIPS = ("CLIPTextModel", "CLIPTextModelWithProjection")
 _TITLES = {"QwenImage": "Qwen-Image", "ZImage": "Z-Image", "HiDreamImage": "HiDream"}
 # These published models have the depth and width of another class's default config, and not those of their own:
 # Sana 600M has PixArt's, CogView4-6B and Cosmos-Predict2 2B have LTX-Video's, and LTX-Video 13B has LTX-2's.
+# No published SD3 has its class's default sizes.
 # The third number is the width of the text that their cross-attention takes.
 _OTHER_SIZES = {
-    "SanaTransformer2DModel": (28, 1152, 1152),
-    "CogView4Transformer2DModel": (28, 4096, 4096),
-    "CosmosTransformer3DModel": (28, 2048, 1024),
-    "LTXVideoTransformer3DModel": (48, 4096, 4096),
+    "SanaTransformer2DModel": [(28, 1152, 1152)],
+    "CogView4Transformer2DModel": [(28, 4096, 4096)],
+    "CosmosTransformer3DModel": [(28, 2048, 1024)],
+    "LTXVideoTransformer3DModel": [(48, 4096, 4096)],
+    "SD3Transformer2DModel": [(24, 1536, 1536), (38, 2432, 2432)],
 }
 _TAKES_TEXT = (".attn2.to_k", ".attn2.to_v")
 
@@ -57,14 +59,21 @@ class ModelClass:
         has_no_gap = len(blocks) == sum(depths_of(layers).values())
         return has_no_gap and all(set(map(unnumbered, block)) in complete for block in blocks.values())
 
+    def depths_at(self, widths: Collection[int]) -> Mapping[str, int]:
+        """Return the lengths of the block lists of the published model that has these widths, if any has."""
+        if set(widths).issubset(self.widths):
+            return self.depths or {}
+        depths = [depth for depth, width, _ in _OTHER_SIZES.get(self.name, ()) if width in widths]
+        return {"transformer_blocks": depths[0]} if depths else {}
+
     def has_sizes(self, shapes: Mapping[str, tuple[int, ...]]) -> bool:
         """Return whether these weights, by their layers' paths, are as wide and as deep as the published model's."""
         depths = depths_of(shapes)
         widths = {width for shape in shapes.values() for width in shape[:2]}
-        depth, width, text_width = _OTHER_SIZES.get(self.name, (0, 0, 0))
         text_widths = {size for path, shape in shapes.items() if path.endswith(_TAKES_TEXT) for size in shape[1:2]}
-        if depths == {"transformer_blocks": depth} and width in widths and text_widths <= {text_width}:
-            return True
+        for depth, width, text_width in _OTHER_SIZES.get(self.name, ()):
+            if depths == {"transformer_blocks": depth} and width in widths and text_widths <= {text_width}:
+                return True
         return bool(depths) and depths.items() <= (self.depths or {}).items() and widths.issubset(self.widths)
 
 

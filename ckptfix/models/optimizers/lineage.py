@@ -84,7 +84,7 @@ def _count_traded(now: Sequence[Slot], then: Sequence[Slot]) -> int:
     have_partners = all(
         any(descends(slot, other) and descends(other, slot) for other in moments) for slot in suspects[:_MOST_SUSPECTS]
     )
-    return len(suspects) if have_partners and 2 * len(suspects) <= max(len(moments), 4) else 0
+    return len(suspects) if have_partners else 0
 
 
 def _decay(new: Slot, old: Slot) -> float:

@@ -70,15 +70,17 @@ def _blocks_that_fit(resume: Resume, layers: Layers) -> str | None:
 
 
 def further_blocks(resume: Resume) -> Iterator[Finding]:
-    """Yield a note if the published model has more blocks than the adapter, and the command would adapt those."""
+    """Yield a note if the model may have more blocks than the adapter, and the command would adapt those."""
     loader, known = resume.loader, catalog.classes().get(resume.loader.transformer or "")
     if known is None or resume.target.setup or loader.method is not Method.LORA or _is_narrowed(resume):
         return
     layers, tensors = lora_adapters.layers(loader, "transformer", resume.target), resume.checkpoint.tensors
     widths = {tensors[name].shape[-1] for name in tensors if name.component == "transformer" and name.part == A}
-    if not widths.issubset(known.widths) or max(widths, default=0) < _PUBLISHED_WIDTH:
-        return
-    if further := layers.further(command_layers.chosen(loader.choice, resume.target)[1], known.depths or {}):
+    depths = known.depths_at(widths) if max(widths, default=0) >= _PUBLISHED_WIDTH else {}
+    if not (depths or any(saved.state for saved in resume.checkpoint.optimizers.values())):
+        # A rebuilt LoRA has no run whose flags could be repeated, and nothing tells how deep its model is.
+        depths = {blocks: depth + 1 for blocks, depth in catalog.depths_of(layers.adapted).items()}
+    if further := layers.further(command_layers.chosen(loader.choice, resume.target)[1], depths):
         yield unchecked.finding(
             f"the command also adapts {further[0]} if the base has it; give a local --base to check"
         )

@@ -271,6 +271,8 @@ def _assumptions(checkpoint: Checkpoint, model: AdaptedModel, loader: Loader, ta
         yield f"The model is {model.classes[0].title}, and not {others}, which its sizes fit too (else give --base)."
     if layers := lora_adapters.flag_for_saved_layers(loader, target):
         yield f"Its layers are not the script's default, so those flags include {layers}."
+        if not (target.base and target.base.shapes):
+            yield "It was trained on all of the model's blocks, which that flag would adapt (to check, give --base)."
     if loader.alpha_assumption:
         yield loader.alpha_assumption
     if target.command is None and any(re.fullmatch(model_files.BY_ACCELERATE, w.file) for w in checkpoint.weights):

@@ -322,12 +322,13 @@ def test_kohyas_keys_with_the_original_models_names_are_renamed():
     assert resumes_exactly(run, WAN, ["attn1.to_q"])
 
 
+@pytest.mark.parametrize("width", [3072, 24])
 @pytest.mark.parametrize(("layers", "is_noted"), [("to_q", True), ("transformer_blocks.0.attn.to_q", False)])
-def test_without_a_base_the_published_models_further_blocks_are_noted(layers, is_noted):
+def test_without_a_base_the_models_further_blocks_are_noted(layers, is_noted, width):
     trained(QWEN, ["transformer_blocks.0.attn.to_q"])
     Path("checkpoint-4/optimizer.bin").unlink()
     with editing(Path("checkpoint-4", WEIGHTS)) as saved:
-        saved |= {key: torch.ones((4, 3072) if "lora_A" in key else (3072, 4)) for key in saved}
+        saved |= {key: torch.ones((4, width) if "lora_A" in key else (width, 4)) for key in saved}
     report = Report("inspect", "checkpoint-4", *command(QWEN, "--lora_layers", layers))
     assert ("unchecked" in report.codes and "also adapts" in str(report["findings"])) == is_noted
 

@@ -319,6 +319,15 @@ def test_weights_from_many_saves_before_are_found(tmp_path, has_several_models):
     assert "checkpoint-2" in Report("inspect", folder).finding("state-mixed")["message"]
 
 
+def test_states_that_have_traded_slots_in_every_block_are_found(tmp_path):
+    model = torch.nn.Sequential(*(torch.nn.Linear(8, 8, bias=False) for _ in range(6)))
+    _, folder = saves(PlainRun({"model": model}), tmp_path, 4, 6)
+    assert Report("inspect", folder).exit_code == 0
+    with editing(folder / "optimizer.bin") as saved:
+        saved["state"] = {slot: saved["state"][slot ^ 1] for slot in saved["state"]}
+    assert "other slots" in Report("inspect", folder).finding("state-mixed")["message"]
+
+
 def test_prodigys_states_that_have_changed_slots_are_found_by_their_initial_weights(tmp_path):
     model = torch.nn.Sequential(*(torch.nn.Linear(8, 8, bias=False) for _ in range(3)))
     _, folder = saves(PlainRun({"model": model}, optimizer=Prodigy, lr=1.0), tmp_path, 2, 4)
