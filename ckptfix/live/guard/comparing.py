@@ -10,7 +10,7 @@ from ckptfix.core.proof import Proof
 from ckptfix.core.target import Resume
 from ckptfix.core.wording import count
 from ckptfix.live.guard import messages, reports
-from ckptfix.live.process import compare, naming, schedules
+from ckptfix.live.process import compare, naming, schedules, side_weights
 from ckptfix.live.process.compare import Process
 from ckptfix.models.optimizers.decide import SlotOrder
 from ckptfix.rules import unchecked
@@ -76,6 +76,13 @@ def require_equal(
     ]:
         raise ResumeError(reports.of_differences(resume, fatal))
     return [*not_loaded, *(replace(finding, severity=Severity.WARNING) for finding in failures)]
+
+
+def require_side_weights(process: Process, resume: Resume) -> None:
+    """Raise if the script has saved trained weights in a file of its own, and has not loaded them."""
+    side_weights.compare(proof := Proof(), process, resume)
+    if proof.failures:
+        raise ResumeError(reports.of_differences(resume, proof.failures))
 
 
 def _is_fatal(finding: Finding, process: Process, resume: Resume) -> bool:

@@ -169,8 +169,10 @@ class FirstStep:
             self._loaded_digest = ""
             if not CHOICE.was_loaded:  # If another Accelerator has loaded, the command's checkpoint is that one's.
                 self._compare_unloaded(process)
-        elif self._load and self._resume and self._loaded_digest != _state_digest(process):
-            self._compare_again(process, self._resume, self._load.initial, may_reload=may_reload)
+        elif self._load and self._resume:
+            if self._loaded_digest != _state_digest(process):
+                self._compare_again(process, self._resume, self._load.initial, may_reload=may_reload)
+            comparing.require_side_weights(replace(process, initial=self._load.initial), self._resume)
 
     def _compare_again(self, process: Process, resume: Resume, initial: dict[int, str], *, may_reload: bool) -> None:
         """Compare again, because the script has changed its weights or its optimizer's state since the load."""

@@ -249,6 +249,7 @@ class _Training:
             notes.append(f"loaded {count(reloaded, 'tensor')} that the Trainer had dropped or rounded")
         compare.at_step(proof, trainer.state.global_step, resume)
         differences = comparing.after_load(process, resume, trainer.args.process_index, proof)
+        comparing.require_side_weights(process, resume)
         for line in reports.of_load(ready, whole, differences, notes, are_weights_compared=are_weights_compared):
             messages.say(line)
 

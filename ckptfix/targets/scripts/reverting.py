@@ -12,6 +12,7 @@ from ckptfix.targets.scripts.flag_values import Flags
 from ckptfix.targets.scripts.script_edits import name_of
 
 _LOADS_WEIGHTS = r"load_(state|state_dict|model|adapter)|set_peft_model_state_dict|\w*(restore|load|revert)\w*_best\w*"
+_RESETS = re.compile(r"^--(reset|restart|reinit|fresh|new)[-_]opt")
 _NO_MODEL = re.compile(r"(^|_)opt|sched|scaler|loader|sampler")
 
 
@@ -26,17 +27,19 @@ def may_revert(command: Command | None) -> bool:
 
 
 def differences_by_design(command: Command | None) -> set[str]:
-    """Return the codes of the differences from a checkpoint that the training loop makes in an unbroken run too.
+    """Return the codes of the differences from a checkpoint that the script makes on purpose.
 
-    A resumed loop may begin with a new phase, which rewinds the weights or has an optimizer of its own.
+    A resumed loop may begin with a new phase, which rewinds the weights or has an optimizer of its own. A flag such as
+    `--reset_optimizer`, or a line that clears the optimizer's state, is no accident either.
     """
     flags = flag_values.of(command)
     loads = set(flags.calls("load_state"))
     bodies = (_reached(flags, [loop]) for loop in _training_loops(flags))
     reached = {part for body in bodies if loads.isdisjoint(body) for part in body}
     codes = {"weights-not-restored", "weights-left-initial"} if _loads_weights(flags, reached) else set()
-    cleared = (call for call in flags.calls("clear") if ast.unparse(call.func).endswith(".state.clear"))
-    if not reached.isdisjoint([*flags.calls(prepared.OPTIMIZER), *cleared]):
+    is_cleared = any(ast.unparse(call.func).endswith(".state.clear") for call in flags.calls("clear"))
+    is_asked = any(flag.is_on and flag.is_typed and _RESETS.search(flag.spelling) for flag in flags.values.values())
+    if is_cleared or is_asked or not reached.isdisjoint(flags.calls(prepared.OPTIMIZER)):
         codes |= {"moments-not-restored", "state-not-restored"}
     return codes
 

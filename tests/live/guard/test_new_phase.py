@@ -93,3 +93,32 @@ def test_a_rebuilt_rate_of_zero_gives_way_to_that_of_a_script_with_no_scheduler(
     model, optimizer = accelerator.prepare(model, adam(model))
     accelerator.load_state(FOLDER)
     assert optimizer.param_groups[0]["lr"] == rate > 0
+
+
+RESETS = """
+import argparse, torch
+from accelerate import Accelerator
+parser = argparse.ArgumentParser()
+parser.add_argument("--resume")
+parser.add_argument("--reset_optimizer", action="store_true")
+args = parser.parse_args()
+accelerator, model = Accelerator(cpu=True), torch.nn.Linear(3, 3)
+model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+if args.resume:
+    accelerator.load_state(args.resume)
+    if args.reset_optimizer:
+        CHANGE
+accelerator.backward(model(torch.ones(3)).square().sum())
+optimizer.step()
+accelerator.save_state("second" if args.resume else "first")
+"""
+
+
+@pytest.mark.parametrize(
+    "change", ["optimizer.state.clear()", "optimizer = accelerator.prepare(torch.optim.AdamW(model.parameters()))"]
+)
+def test_an_optimizer_that_is_reset_on_request_is_only_told(change, forks):
+    Path("resets.py").write_text(RESETS.replace("CHANGE", change))
+    assert forks("run", "--", sys.executable, "resets.py").status == 0
+    done = forks("run", "--", sys.executable, "resets.py", "--resume", "first", "--reset_optimizer")
+    assert (done.status, "if a new phase of training begins here" in done.stderr) == (0, True)

@@ -1,0 +1,44 @@
+"""Trained weights that a script keeps in a file of its own, beside the Trainer's adapter."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+SCRIPT = """
+import argparse, torch
+from peft import LoraConfig, get_peft_model
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
+torch.manual_seed(0)
+model = GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=8, n_head=2, vocab_size=20))
+model = get_peft_model(model, LoraConfig(r=2, fan_in_fan_out=True))
+norms = {name: parameter.requires_grad_() for name, parameter in model.named_parameters() if "ln_f" in name}
+parser = argparse.ArgumentParser()
+parser.add_argument("when")
+parser.add_argument("--output_dir", default="out")
+parser.add_argument("--resume_from_checkpoint")
+when, out, folder = vars(parser.parse_args()).values()
+def load():
+    model.load_state_dict(torch.load(f"{folder}/norms.bin"), strict=False)
+class Norms(TrainerCallback):
+    def on_save(self, args, state, control, **_):
+        torch.save(norms, f"{args.output_dir}/checkpoint-{state.global_step}/norms.bin")
+    def on_train_begin(self, *_, **__):
+        if when == "after":
+            load()
+if when == "before":
+    load()
+arguments = TrainingArguments(out, max_steps=4 if folder else 2, learning_rate=0.01, report_to=[], use_cpu=True)
+rows = [{"input_ids": row, "labels": row} for row in torch.randint(20, (32, 6))]
+Trainer(model, arguments, train_dataset=rows, callbacks=[Norms()]).train(resume_from_checkpoint=folder)
+"""
+
+
+@pytest.mark.parametrize(("when", "is_right"), [("before", True), ("after", True), ("never", False)])
+def test_the_hook_and_verify_see_whether_the_script_loads_them(when, is_right, forks):
+    Path("mine.py").write_text(SCRIPT)
+    assert forks("run", "--", sys.executable, "mine.py", "never").status == 0
+    command = "--", sys.executable, "mine.py", when, "--resume_from_checkpoint", "out/checkpoint-2"
+    for done in (forks("verify", "out/checkpoint-2", *command), forks("run", *command)):
+        is_named = "weights-left-initial" in done.stdout + done.stderr
+        assert (done.status == 0, is_named) == (is_right, not is_right)
