@@ -77,6 +77,7 @@ class Behavior:
     # The trainer runs the loop. It builds the optimizer and the scheduler from the arguments that it saves, advances
     # the scheduler at each step, and finds its place in the data. Otherwise the script does all that.
     runs_loop: bool = False
+    is_by_hand: bool = False  # The user's own code saves and loads each part, so its counters may count anything.
     saves_each_rank: bool = False  # Every process writes its RNG state, so the files tell how many there were.
     schedules_each_process: bool = True  # The scheduler advances once for each process in each step.
     swallows: str = ""  # It goes on without an error if a file that matches this pattern is damaged.

@@ -1,5 +1,6 @@
 """What was saved, in terms that hold for every trainer. Optimizer state is held by parameter, never by position."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
@@ -44,6 +45,14 @@ class Address(NamedTuple):
 
     file: str
     path: tuple[str | int, ...]  # The keys and indices that lead to it, such as ("optimizer_states", 0).
+
+    @classmethod
+    def named(cls, name: str) -> "Address":
+        """Return the address that has this name. That of a whole file has an empty path."""
+        match = re.fullmatch(r"(.*?)((?:\[(?:'[\w.-]*'|[0-9]+)\])*)", name, re.DOTALL)
+        assert match
+        keys = re.findall(r"\[(?:'([\w.-]*)'|([0-9]+))\]", match[2])
+        return cls(match[1], tuple(int(index) if index else key for key, index in keys))
 
     @property
     def name(self) -> str:
@@ -214,7 +223,8 @@ class Checkpoint:
     @property
     def is_one_file(self) -> bool:
         """Return whether all its parts were saved in one file, so that none can be from another save."""
-        return len({address.file for address in self.addresses.values()}) == 1
+        files = {address.file for address in self.addresses.values()}
+        return len(files) == 1 and files >= self.files.keys() - self.addresses.keys()
 
     def has_lost(self, file: str) -> bool:
         """Return whether a file is absent or damaged. One that is only not understood is not lost."""

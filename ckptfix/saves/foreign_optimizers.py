@@ -26,7 +26,7 @@ def named(saved: state.SavedOptimizer, weights: Iterable[Weight]) -> Optimizer:
     has_plain_shapes = saved.kind in (OptimizerKind.ADAMW, OptimizerKind.ADAMW_8BIT)
     if tensors and has_plain_shapes and unordered.unmatched(saved.slots, tensors) > 0.9 * states:
         return saved.named(SlotOrder(Certainty.UNKNOWN, "its states have other shapes, as with another rank"))
-    return saved.named(SlotOrder(Certainty.UNCHECKED, "the trainer has an order of its own"))
+    return saved.named(SlotOrder(Certainty.UNCHECKED, "the code that saved it has an order of its own"))
 
 
 def wanted(file: str, saved: Optimizer | None, scheduler_file: str | None = None) -> WantedOptimizer:

@@ -11,6 +11,7 @@ from ckptfix.core.file_errors import DamagedFileError, UnknownFormatError
 from ckptfix.core.target import Target
 from ckptfix.core.tensor import Tensor
 from ckptfix.core.wording import listed
+from ckptfix.formats import jsonfile
 from ckptfix.formats.detect import Content, other_entries, state_dict
 from ckptfix.formats.safetensors import Safetensors
 from ckptfix.models import catalog, model_keys
@@ -103,9 +104,7 @@ def by_accelerate(folder: Folder, *, prefers_bin: bool = False) -> list[SavedMod
     for number in range(max(numbers, default=-1) + 1):
         stem = f"model_{number}" if number else "model"
         files = [f"{stem}.safetensors", f"pytorch_{stem}.bin"]
-        found.append(
-            read(folder, stem, files[::-1] if prefers_bin else files) or _read_files(folder, stem, (files[0],))
-        )
+        found.append(read(folder, stem, files[::-1] if prefers_bin else files) or read_files(folder, stem, (files[0],)))
     empty = [model for model in found if all(state_dict(folder.peek(file).content) == {} for file in model.files)]
     if any(model.weights for model in found):  # A loss module that was prepared beside the model has no tensors.
         for file in (file for model in empty for file in model.files):
@@ -159,7 +158,7 @@ def in_folder(folder: Folder, component: str, home: str, *, variants: bool = Fal
     if model is None and has_config and not (variants and in_other_format(folder, home)):
         model = absent(folder, component, home)
     elif model is None and f"{home}adapter_config.json" in folder.files and not in_other_format(folder, home):
-        model = _read_files(folder, component, (f"{home}adapter_model.safetensors",))
+        model = read_files(folder, component, (f"{home}adapter_model.safetensors",))
     return with_config(folder, model, f"{home}config.json") if model else None
 
 
@@ -171,7 +170,11 @@ def in_other_format(folder: Folder, home: str) -> list[str]:
 
 def absent(folder: Folder, component: str, home: str) -> SavedModel:
     """Return a model whose usual weights file is expected under `home`, and note that file if it is missing."""
-    return _read_files(folder, component, (f"{home}{usual_file(component)}",))
+    config = jsonfile.read_or_empty(folder.files.get(f"{home}config.json"))
+    is_by_transformers = "transformers_version" in config and "_class_name" not in config
+    return read_files(
+        folder, component, (home + ("model.safetensors" if is_by_transformers else usual_file(component)),)
+    )
 
 
 def with_config(folder: Folder, model: SavedModel, file: str) -> SavedModel:
@@ -199,11 +202,11 @@ def read(folder: Folder, component: str, choices: Sequence[str]) -> SavedModel |
         shards = folder.names(rf"{re.escape(stem)}-\d{{5}}-of-\d{{5}}\.{suffix}")
         # With both, diffusers takes the index, and transformers and accelerate the one file.
         if file in folder.files and not (index in folder.files and "diffusion_pytorch_model" in file):
-            return _read_files(folder, component, (file,))
+            return read_files(folder, component, (file,))
         if shards or index in folder.files:
             saved = (folder.use_json(index, _check_index) if index in folder.files else None) or {}
             files = _shards(index, saved, shards)
-            return replace(_read_files(folder, component, files or (file,)), indexes={index: Index(files, saved)})
+            return replace(read_files(folder, component, files or (file,)), indexes={index: Index(files, saved)})
     return None
 
 
@@ -225,7 +228,8 @@ def _shards(index: str, saved: State, present: Sequence[str]) -> tuple[str, ...]
     return tuple(sorted(files))
 
 
-def _read_files(folder: Folder, component: str, files: tuple[str, ...]) -> SavedModel:
+def read_files(folder: Folder, component: str, files: tuple[str, ...]) -> SavedModel:
+    """Return the model whose weights are in these files, and note any of them that is missing or damaged."""
     tensors_by_file = {file: folder.use(file, _tensors_of_model) for file in files}
     for file in files:
         content = folder.used[file].content

@@ -163,7 +163,7 @@ def assumptions(checkpoint: Checkpoint, choice: Choice, target: Target, loads: s
     if choice.is_custom:
         yield f"It is resumed by {choice.script.file}, which loads {loads}."
         if target.command:
-            unread = listed([*_unread_of_adapter(checkpoint, choice, target), "optimizer", "other settings"], 6)
+            unread = listed([*unread_of_adapter(checkpoint, choice, target), "optimizer", "other settings"], 6)
             yield f"Its {unread} are as before, which only `verify` and `run` can check."
     elif target.command is None:
         fitting = choice.rivals or (choice.script, *(() if target.layout else choice.alike))
@@ -173,7 +173,7 @@ def assumptions(checkpoint: Checkpoint, choice: Choice, target: Target, loads: s
     yield from precision_assumption(checkpoint, target)
 
 
-def _unread_of_adapter(checkpoint: Checkpoint, choice: Choice, target: Target) -> Iterator[str]:
+def unread_of_adapter(checkpoint: Checkpoint, choice: Choice, target: Target) -> Iterator[str]:
     """Yield each setting of a LoRA that is not compared, since the script's source or the files don't tell it."""
     flags, saved = target.command.flags if target.command else {}, checkpoint.adapter
     if saved is None:

@@ -9,7 +9,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ckptfix.core.checkpoint import Checkpoint
+from ckptfix.core.checkpoint import Address, Checkpoint
 from ckptfix.core.errors import CkptfixError, UnsupportedError
 from ckptfix.core.tensor import Tensor
 from ckptfix.formats.detect import Content, state_dict
@@ -34,8 +34,7 @@ class Sibling:
     def read(self, file: str, interpret: Callable[[Any], T]) -> T | None:
         """Return what one of its `torch.save` files holds, or None if that is absent or damaged."""
         with suppress(UnsupportedError, OSError):
-            folder = Folder(self.path, {file: self.path / file}, reads_values=False)
-            return folder.use_all(re.escape(file), interpret).get(file)
+            return _holding(self.path, file).use_all(re.escape(file), interpret).get(file)
         return None
 
     def tensors_in(self, file: str) -> Mapping[str, Tensor]:
@@ -47,7 +46,8 @@ class Sibling:
 
         Large files that are mostly frozen differ only late, so a sample of each is compared first.
         """
-        checkpoint_file, sibling_file = checkpoint.path / (file or ""), self.path / (file or "")
+        file = Address.named(file or "").file
+        checkpoint_file, sibling_file = checkpoint.path / file, self.path / file
         with suppress(OSError):
             are_files = checkpoint_file.is_file() and sibling_file.is_file()
             return (
@@ -63,6 +63,7 @@ class Sibling:
         The copy is the one whose time is far from those of its neighbours. If neither is, the earlier save has the
         original.
         """
+        file = Address.named(file).file
         if not self.has_copy(checkpoint, file):
             return False
         if is_far_from_its_save(checkpoint.path, self.path, file):
@@ -74,8 +75,17 @@ class Sibling:
 def content_of(folder: Path, file: str) -> Content | None:
     """Return a file's header, or None if it is absent, damaged or of no known format."""
     with suppress(UnsupportedError, OSError):
-        return Folder(folder, {file: folder / file}, reads_values=False).peek(file).content
+        return _holding(folder, file).peek(file).content
     return None
+
+
+def _holding(path: Path, name: str) -> Folder:
+    """Return a folder from which this one file, or this part of a file, can be read."""
+    address = Address.named(name)
+    folder = Folder(path, {address.file: path / address.file}, reads_values=False)
+    if address.path:
+        folder.expose(address)
+    return folder
 
 
 def number_in_name(path: Path) -> int | None:

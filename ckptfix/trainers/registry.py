@@ -4,7 +4,7 @@ from functools import cache
 
 from ckptfix.rules import rule
 from ckptfix.rules.rule import Rule
-from ckptfix.trainers import diffusion_pipe, onetrainer, pipeline, plain_accelerate
+from ckptfix.trainers import diffusion_pipe, onetrainer, own_folder, pipeline, plain_accelerate
 from ckptfix.trainers.ai_toolkit import jobs as ai_toolkit
 from ckptfix.trainers.diffusers import attention_processors, lora, peft_adapter, pretrained, textual_inversion
 from ckptfix.trainers.interface import Trainer
@@ -21,6 +21,7 @@ PLAIN: tuple[Trainer, ...] = (
     simpletuner.TRAINER,
     onetrainer.TRAINER,
     ai_toolkit.TRAINER,
+    own_folder.TRAINER,
     trainer.TRAINER,
     states.MUSUBI,
     states.KOHYA,

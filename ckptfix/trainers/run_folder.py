@@ -12,7 +12,7 @@ from ckptfix.saves.accelerate_state import OPTIMIZER, STATE_FILES
 from ckptfix.saves.folder import TENSOR_SUFFIXES
 from ckptfix.saves.run_names import NUMBERED_NAME, Listing, as_diffusers_lists, number, position
 from ckptfix.saves.save_order import UnorderedError as UnorderedError
-from ckptfix.trainers import recognition, registry
+from ckptfix.trainers import own_folder, recognition, registry
 from ckptfix.trainers.transformers import trainer_state
 
 HOMES = ("checkpoints", "backup")  # accelerate and Lightning save into the first of these, and OneTrainer the second.
@@ -169,12 +169,16 @@ def _is_abandoned(entry: Path) -> bool:
 
 
 def _with_optimizer(run: Path) -> list[Path]:
-    """Return the subfolders that hold accelerate's optimizer file.
+    """Return the subfolders that hold accelerate's optimizer file, or an optimizer that was saved by hand.
 
     This uses `os.path`, which doesn't raise for a folder that may not be entered, such as `lost+found`.
     """
     entries = (entry for entry in run.iterdir() if not (entry.name.startswith(".") or _is_abandoned(entry)))
-    return sorted(entry for entry in entries if os.path.isfile(entry / OPTIMIZER))  # noqa: PTH113
+    return sorted(entry for entry in entries if os.path.isfile(entry / OPTIMIZER) or _is_saved_by_hand(entry))  # noqa: PTH113
+
+
+def _is_saved_by_hand(path: Path) -> bool:
+    return own_folder.is_save(path) and not recognition.holds_several(path)
 
 
 def _numbered_series(run: Path, saves: Iterable[Path]) -> tuple[Path, ...]:

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,9 +13,10 @@ import transformers
 from peft import LoraConfig, get_peft_model
 
 from tests import tiny_models
+from tests.live.guard.test_habits import adam, start, steps
 from tests.runs import PlainRun
 from tests.stack import TEXT_MODEL, needs_bare_clip_keys
-from tests.support import CASES, Report, contents, editing, environment, load, rename_keys
+from tests.support import CASES, Report, cli, contents, editing, environment, load, rename_keys
 
 MINE = [
     "--",
@@ -192,8 +194,24 @@ def test_a_loop_that_borrows_the_trainers_file_names_is_left_alone(tmp_path, mon
     elif extra:
         (folder / extra).write_text('{"step": 2}')
     (tmp_path / "mine.py").write_text("optimizer.load_state_dict(torch.load(path))")
-    before, report = contents(folder), Report("repair", folder, *(MINE if extra == "trainer_state.json" else []))
-    assert (report.exit_code, "own way of loading" in report["error"], contents(folder)) == (2, True, before)
+    before = contents(folder)
+    for report in (Report("repair", folder), Report("repair", folder, *MINE)):
+        assert (report.exit_code, report["verdict"], contents(folder)) == (0, "resumes", before)
+
+
+@pytest.mark.parametrize("saved", ['{"global_step": 2}', '{"global_step": 2, "log_history": []}'])
+def test_a_file_called_trainer_state_does_not_outweigh_accelerates_own(tmp_path, monkeypatch, saved):
+    monkeypatch.chdir(tmp_path)
+    accelerator, model = start(True)
+    model, optimizer = accelerator.prepare(model, adam(model))
+    steps(accelerator, model, optimizer)
+    accelerator.save_state("out/checkpoint-2")
+    Path("out/checkpoint-2/trainer_state.json").write_text(saved)
+    before = contents(tmp_path)
+    assert (Report("repair", "out").exit_code, cli("latest", "out").stdout) == (0, "out/checkpoint-2\n")
+    accelerator.load_state("out/checkpoint-2")
+    steps(accelerator, model, optimizer)
+    assert contents(tmp_path) == before
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ def check(resume: Resume) -> Iterator[Finding]:
             continue
         pairs = _saved_and_asked(resume, command, saved, wanted, is_live)
         if resume.loader.choice.is_custom and not is_live:
-            pairs = _for_custom_script(pairs, saved, wanted, command, is_one_file=resume.checkpoint.is_one_file)
+            pairs = _for_custom_script(pairs, saved, wanted, command, is_by_hand=resume.loader.behavior.is_by_hand)
         pairs |= _of_unet_rate(resume, command, wanted)
         overridden = _describe_overridden(pairs, command, is_live)
         if overridden:
@@ -113,7 +113,7 @@ def _saved_and_asked(
     elif is_live and not rates and ("initial_lr" in saved_settings or not _may_have_decayed(resume, wanted)):
         # A scheduler that keeps no first rate, such as `ReduceLROnPlateau`, may have lowered it.
         pairs["learning_rate"] = (saved_settings.get("initial_lr", saved_settings.get("lr")), script_settings.get("lr"))
-    elif resume.checkpoint.is_one_file and _keeps_one_rate(resume):
+    elif resume.loader.behavior.is_by_hand and _keeps_one_rate(resume):
         pairs["learning_rate"] = (saved_settings.get("lr"), script_settings.get("lr"))
     if isinstance(betas, tuple | list) and "max_momentum" not in saved_settings:  # A cyclic schedule moves them.
         pairs |= {
@@ -188,18 +188,18 @@ def _as_typed(flag: str, command: Command) -> str:
 
 
 def _for_custom_script(
-    pairs: Pairs, saved: Optimizer, wanted: WantedOptimizer, command: Command, *, is_one_file: bool
+    pairs: Pairs, saved: Optimizer, wanted: WantedOptimizer, command: Command, *, is_by_hand: bool
 ) -> Pairs:
     """Return the pairs that can still be compared when the script is a custom one.
 
     Nothing tells which of its groups a flag is for, so a learning rate counts only if no group has it, and the other
-    settings only if there is a single group. For a single file, `wanted` only repeats the saved settings.
+    settings only if there is a single group. For a state saved by hand, `wanted` only repeats the saved settings.
     """
     kept = dict(pairs) if len(saved.groups) == 1 else {}
     kept.pop("learning_rate", None)
     is_given = "learning_rate" in pairs and "learning_rate" in command.flags and "scale_lr" not in command.flags
     if is_given and not _computes_rate(command):
-        of_script = None if is_one_file else values.number(wanted.settings[0].get("lr"))
+        of_script = None if is_by_hand else values.number(wanted.settings[0].get("lr"))
         asked = of_script or command.number("learning_rate", 0)
         groups = [{"initial_lr": group.settings.get("lr"), **group.settings} for group in saved.groups]
         rates = (values.number(group.get(key)) for group in groups for key in ("initial_lr", "max_lr"))

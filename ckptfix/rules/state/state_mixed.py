@@ -57,7 +57,7 @@ def check(resume: Resume) -> Iterator[Finding]:
         if not any(step_disputed.check(resume)):  # That says more, where a trainer records its step.
             may_ask = resume.target.command is None and own_doing.origin_of_weights(resume, file)
             needs = f"{_NEEDS}. {_ASK}" if may_ask else _NEEDS
-            if file in resume.checkpoint.schedulers:
+            if file in resume.checkpoint.schedulers and not resume.loader.behavior.is_by_hand:
                 needs += f". If only {file} is wrong, delete it and repair"
             yield Finding(CODE, Severity.ERROR, message, file, needs=needs, is_silent=True)
         return

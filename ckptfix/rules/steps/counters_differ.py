@@ -23,7 +23,7 @@ CODE = "counters-differ"
 
 
 def check(resume: Resume) -> Iterator[Finding]:
-    if resume.checkpoint.is_one_file:  # Its counters were saved together, and may each count something else.
+    if resume.loader.behavior.is_by_hand:
         return
     if resume.loader.picked:  # The trainer's own rules tell which of its saves the optimizer belongs to.
         return

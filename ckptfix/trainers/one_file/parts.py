@@ -4,7 +4,7 @@ Scripts call these parts what they like, so each is known by its form. Only a co
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -77,7 +77,20 @@ def of(content: Content | None) -> Parts:
     value = content.value if isinstance(content, TorchZip) else None
     if not isinstance(value, dict):
         return Parts()
-    found = list(dicts_in(value))
+    return _among(value, list(dicts_in(value)))
+
+
+def with_bare(content: Content | None) -> Parts:
+    """Return the parts of one of a save's several files. A bare state dict is one part, to which no keys lead."""
+    parts = of(content)
+    if parts.value is None:
+        return parts
+    bare = _among(parts.value, [((), parts.value)])
+    return bare if bare.models or bare.optimizers or bare.schedulers or bare.scalers else parts
+
+
+def _among(value: dict[Any, Any], found: Sequence[tuple[Keys, dict[Any, Any]]]) -> Parts:
+    """Return the parts that these dicts of a file are."""
 
     def having(*names: str) -> tuple[Keys, ...]:
         return tuple(keys for keys, item in found if item.keys() >= set(names))
@@ -117,7 +130,7 @@ def _is_model(keys: Keys, item: dict[Any, Any]) -> bool:
     if not all(isinstance(key, str) for key in item):
         return False
     names = [key for key, tensor in item.items() if isinstance(tensor, Tensor) and tensor.shape]
-    is_named = bool(names) and bool(_MODEL.search(str(keys[-1])))
+    is_named = bool(names and keys and _MODEL.search(str(keys[-1])))
     has_only_tensors = all(
         isinstance(entry, Tensor | None) or "." in key or key[:1] == "_" for key, entry in item.items()
     )

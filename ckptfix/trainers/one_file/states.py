@@ -25,16 +25,17 @@ from ckptfix.trainers.one_file import run_files, saved_arguments
 from ckptfix.trainers.one_file.parts import Keys, Parts
 
 _SCRIPT = replace(choice.generic("torch"), options=frozenset())
-_PLAIN = Behavior(
+PLAIN = Behavior(
     name="your script",
     library="torch",
     how_to_resume=HowToResume(call="your script's own torch.load({path!r})"),
+    is_by_hand=True,
     schedules_each_process=False,
     safe_loading_since={"torch": (2, 6)},
     arrays_since=None,
     may_load_unsafely=True,
 )
-_LIGHTNING = replace(_PLAIN, name="Lightning", how_to_resume=HowToResume(call="trainer.fit(model, ckpt_path={path!r})"))
+_LIGHTNING = replace(PLAIN, name="Lightning", how_to_resume=HowToResume(call="trainer.fit(model, ckpt_path={path!r})"))
 _LOADS_UNSAFELY = re.compile(r"weights_only[\"']?\s*[=:]\s*(?!True)|safe_globals|pickle_module|NO_WEIGHTS_ONLY")
 
 
@@ -85,7 +86,7 @@ def read(folder: Folder, target: Target) -> Resume | None:
     loader = Loader(
         choice=Choice(_SCRIPT, is_custom=True),
         gate=file,
-        behavior=_LIGHTNING if parts.is_lightning else _PLAIN,
+        behavior=_LIGHTNING if parts.is_lightning else PLAIN,
         can_set=True,
         weights=places,
         reception={w: Reception.LEAKED for w in checkpoint.weights if w.name and w.key != places[w.name].key},
@@ -96,7 +97,7 @@ def read(folder: Folder, target: Target) -> Resume | None:
         precision=Precision.FP16 if scalers else Precision.NO,
         step_parts=tuple(counters),
         assumptions=(_assumption(parts),) if models else (),
-        sources=dict(_sources(parts, target)),
+        sources=dict(sources(parts, target)),
         unchecked=tuple(_absences(checkpoint, parts)),
     )
     return Resume(checkpoint, target, loader, folder.reads_values)
@@ -163,7 +164,8 @@ def _trained(checkpoint: Checkpoint, models: Sequence[SavedModel]) -> frozenset[
     return frozenset(name for name, tensor in parameters.items() if tensor.shape in shapes or shapes <= {None})
 
 
-def _sources(parts: Parts, target: Target) -> Iterator[tuple[Fact, Source]]:
+def sources(parts: Parts, target: Target) -> Iterator[tuple[Fact, Source]]:
+    """Yield where each fact about the script that loads these parts comes from."""
     yield from ((Fact.KEYS, Source.FILES), (Fact.ORDER, Source.FILES), (Fact.OPTIMIZER, Source.RUN))
     source = (target.command and script_text.source(target.command)) or ""
     # Before 2.6, Lightning turned the safe loader off by itself.

@@ -28,7 +28,7 @@ from ckptfix.models import old_keys
 from ckptfix.models.lora import leaks
 from ckptfix.rules import rule
 from ckptfix.saves import accelerate_state as state
-from ckptfix.saves import peft_files, run_names
+from ckptfix.saves import peft_files, run_names, script_flags
 from ckptfix.saves.folder import Folder
 from ckptfix.saves.peft_files import CONFIG, FILES, PREFIX
 from ckptfix.saves.run_names import Listing
@@ -83,7 +83,7 @@ def read(folder: Folder, target: Target) -> Resume | None:
         progress=_progress(checkpoint, target),
         scaler_file=state.SCALER if target.libraries.at_least("transformers", 4, 49) else None,
         random_state_file=files.FIRST_RANDOM_STATE if processes > 1 else files.RANDOM_STATE,
-        assumptions=tuple(_assumptions(checkpoint, saved, expected)),
+        assumptions=tuple(_assumptions(checkpoint, saved, expected, target)),
         sources=_sources(checkpoint, saved, expected, target),
         unchecked=tuple(_unchecked(checkpoint, saved, target)),
     )
@@ -129,11 +129,12 @@ def _is_trainer_checkpoint(folder: Folder, target: Target) -> bool:
         return False
     if not target.layout and _is_by_own_loop(folder, target):
         raise UnsupportedError(_OWN_LOOP.format(folder.path))
-    if target.layout or files.STATE in folder.files or folder.names(files.RANDOM_STATES):
-        return True
-    if folder.names(rf"{state.OPTIMIZERS}|{state.SCHEDULERS}|random_states_\d+\.pkl"):
-        return False
     has_state = files.OPTIMIZER in folder.files or files.SCHEDULER in folder.files
+    is_by_accelerate = bool(folder.names(rf"{state.OPTIMIZERS}|{state.SCHEDULERS}|random_states_\d+\.pkl"))
+    if target.layout or (_has_later_files(folder) and (has_state or not is_by_accelerate)):
+        return True
+    if is_by_accelerate:
+        return False
     is_named = folder.path.name.startswith("checkpoint-")
     if files.ARGUMENTS in folder.files:  # `save_model` writes that too, with a model that is only to be loaded.
         return has_state or is_named or MODEL_CONFIG not in folder.files
@@ -144,6 +145,25 @@ def _is_trainer_checkpoint(folder: Folder, target: Target) -> bool:
     return is_named and (files.is_in_run(folder.path.parent) or _is_by_transformers(folder.again()))
 
 
+def has_its_signs(folder: Folder, target: Target) -> bool:
+    """Return whether the folder has a file that speaks for the Trainer, and the script doesn't speak against it."""
+    if files.has_its_arguments(folder.again()):
+        return True
+    return _has_later_files(folder) and not _loads_by_hand(target)
+
+
+def _has_later_files(folder: Folder) -> bool:
+    """Return whether the folder has the Trainer's step or its RNG state, which it writes last."""
+    if files.STATE in folder.files and not files.has_its_arguments(folder.again()):
+        return files.is_its_state(folder.files[files.STATE])
+    return bool(files.STATE in folder.files or folder.names(files.RANDOM_STATES))
+
+
+def _loads_by_hand(target: Target) -> bool:
+    names = target.script_text.names if target.script_text else frozenset()
+    return "load_state_dict" in names and not any(re.search("Trainer|TrainingArguments", name) for name in names)
+
+
 def _is_by_own_loop(folder: Folder, target: Target) -> bool:
     """Return whether a training loop has borrowed the Trainer's names for its files.
 
@@ -152,11 +172,10 @@ def _is_by_own_loop(folder: Folder, target: Target) -> bool:
     has_state = files.OPTIMIZER in folder.files or files.SCHEDULER in folder.files
     if not has_state or target.setup or files.has_its_arguments(folder.again()):
         return False
-    names = target.script_text.names if target.script_text else frozenset()
-    if "load_state_dict" in names and not any(re.search("Trainer|TrainingArguments", name) for name in names):
+    if _loads_by_hand(target):
         return True
-    has_later_files = files.STATE in folder.files or folder.names(files.RANDOM_STATES)
-    return not (has_later_files or any(folder.path.parent.glob(f"checkpoint-*/{files.STATE}")))
+    others = folder.path.parent.glob(f"checkpoint-*/{files.STATE}")
+    return not (_has_later_files(folder) or any(map(files.is_its_state, others)))
 
 
 def _is_by_transformers(folder: Folder) -> bool:
@@ -292,13 +311,18 @@ def _progress(checkpoint: Checkpoint, target: Target) -> WantedProgress:
     return WantedProgress(files.STATE, files.STEP, fresh, lacks=lacks)
 
 
-def _assumptions(checkpoint: Checkpoint, saved: SavedWeights, expected: ExpectedOptimizer | None) -> Iterator[str]:
+def _assumptions(
+    checkpoint: Checkpoint, saved: SavedWeights, expected: ExpectedOptimizer | None, target: Target
+) -> Iterator[str]:
     """Yield a sentence for each assumption that the verdict rests on."""
     model = "the same adapter" if saved.is_adapter else "the same model"
     yield (
         f"It is resumed by transformers' Trainer, with {model} and arguments, "
         "and the script doesn't compile or wrap the model itself."
     )
+    if checkpoint.adapter and target.command and not target.setup:
+        unread = [*script_flags.unread_of_adapter(checkpoint, Choice(SCRIPT, is_custom=True), target), "other settings"]
+        yield f"The adapter's {listed(unread, 6)} are as before, which only `verify` and `run` can check."
     has_history = any(optimizer.state for optimizer in checkpoint.optimizers.values())
     if expected and expected.wanted.groups and not saved.is_adapter and not has_history:
         yield "Every floating-point tensor is trained; if the script freezes some, resume with `ckptfix run`."

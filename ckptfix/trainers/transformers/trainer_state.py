@@ -11,6 +11,7 @@ from typing import Any
 from ckptfix.core.checkpoint import Checkpoint, Optimizer, OptimizerKind, State, Weight
 from ckptfix.core.errors import UnsupportedError
 from ckptfix.core.target import Precision, Target
+from ckptfix.formats import jsonfile
 from ckptfix.formats.inert import Call
 from ckptfix.formats.torchzip import TorchZip
 from ckptfix.saves import accelerate_state as state
@@ -26,6 +27,7 @@ RANDOM_STATES, FIRST_RANDOM_STATE = r"rng_state(_\d+)?\.pth", "rng_state_0.pth"
 BATCH, CALLBACKS = "per_device_train_batch_size", "stateful_callbacks"
 BEST = "best_model_checkpoint"
 OF_BEST = (BEST, "best_metric", "best_global_step")
+_OF_ITS_STATE = ("is_world_process_zero", "total_flos", CALLBACKS)
 ADAM_ARGUMENTS = ("adam_beta1", "adam_beta2", "adam_epsilon")
 SCRIPT = replace(
     choice.generic("trainer"),
@@ -45,7 +47,13 @@ _OTHER_OPTIMIZERS = (
 
 def is_in_run(run: Path) -> bool:
     """Return whether any checkpoint in this run's folder has the Trainer's state or arguments."""
-    return any(next(run.glob(f"checkpoint-*/{name}"), None) for name in (STATE, ARGUMENTS))
+    return any(run.glob(f"checkpoint-*/{ARGUMENTS}")) or any(map(is_its_state, run.glob(f"checkpoint-*/{STATE}")))
+
+
+def is_its_state(file: Path | None) -> bool:
+    """Return whether a trainer_state.json may be the Trainer's. Other loops borrow the name for a few counters."""
+    saved = jsonfile.read_or_empty(file)
+    return file is not None and not (saved and saved.keys().isdisjoint(_OF_ITS_STATE))
 
 
 def read(

@@ -17,7 +17,7 @@ CODE = "entry-missing"
 
 def check(resume: Resume) -> Iterator[Finding]:
     file = resume.checkpoint.files.get(resume.loader.gate)
-    if not (resume.checkpoint.is_one_file and file and isinstance(file.content, TorchZip)):
+    if not (resume.checkpoint.addresses and file and isinstance(file.content, TorchZip)):
         return
     held = set(file.content.value)
     # A script may resume from several files, and any of its loads may be the one for this file.
