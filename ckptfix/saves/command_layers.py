@@ -7,13 +7,15 @@ from ckptfix.core.target import Choice, Target
 from ckptfix.models.lora import leaks, peft_keys
 from ckptfix.models.lora.targeting import ANY_START, Layers
 from ckptfix.saves import lora_adapters
-from ckptfix.targets.scripts import passed_on
+from ckptfix.targets.scripts import flag_values, passed_on
 from ckptfix.targets.scripts.flag_values import Flag
 
 
 def chosen(choice: Choice, target: Target) -> tuple[Flag | None, Collection[str]]:
     """Return the flag that chooses the layers, if any, and the `target_modules`, if they are known."""
     flag: Flag | None
+    if choice.is_custom and "target_modules" in flag_values.changed_in_place(flag_values.of(target.command).nodes):
+        return None, ()
     if flag := passed_on.keywords_of(passed_on.LORA, target.command).get("target_modules"):
         if flag.value.startswith(ANY_START):  # Any other pattern depends on what the model is wrapped in.
             return flag, (flag.value,)

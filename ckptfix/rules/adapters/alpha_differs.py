@@ -52,6 +52,8 @@ def check(resume: Resume) -> Iterator[Finding]:
     script = "the script" if resume.target.command or loader.choice.is_custom else "diffusers' own script"
     message = f"it was trained with alpha {alpha:g} and {script} uses {used:g}, "
     message += f"so it would go on at {used / alpha:.3g} x its strength"
+    if not (saved.alphas.get(component) or resume.target.lora_alpha):
+        message = f"no file records its alpha; if, as in Flux's script before 0.34, {message}"
     if wanted.is_stabilized and not saved.is_stabilized and is_same_strength(trained_alphas[component], used):
         message = f"it was trained without rsLoRA, so with it the run would go on at {used / alpha:.3g} x its strength"
         needs = _turning_rslora(resume, is_on=False)

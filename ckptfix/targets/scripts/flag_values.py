@@ -13,6 +13,7 @@ from ckptfix.targets.scripts import script_text, spelled_out
 from ckptfix.targets.scripts.script_edits import fallbacks, name_of
 
 TRUE_WORDS = ("true", "t", "yes", "y", "1")  # `HfArgumentParser` reads these as true.
+_CHANGING = ("append", "extend", "insert", "remove", "pop", "clear", "add", "discard", "update")
 _SWITCHES = ("switch", "inverse", "negatable", "bool", "truthy")
 
 
@@ -95,12 +96,23 @@ def of(command: Command | None) -> Flags:
     stores = (node for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store))
     assigned = {node.attr for node in stores if node not in unused}
     assigned.update(keyword.arg or "" for call in replacing for keyword in call.keywords)
+    assigned.update(changed_in_place(nodes))
     is_certain = has_only_flags(command, text) or _keeps_config_apart(command, text, nodes)
     found = _values([*_of_argparse(nodes), *_of_dataclasses(nodes)], command) if is_certain else ()
     certain = {name: flag for name, flag in found if name not in assigned}
     values = {name: flag for name, flag in certain.items() if flag}
     unset = frozenset(certain.keys() - values.keys())
     return Flags(nodes, values, _namespaces(nodes), frozenset(assigned), unset, command)
+
+
+def changed_in_place(nodes: Sequence[ast.AST]) -> Iterator[str]:
+    """Yield the name of each attribute whose list or set the script changes, as `args.layers.append(...)` does."""
+    for node in nodes:
+        match node:
+            case ast.Call(ast.Attribute(ast.Attribute(attr=name), method)) if method in _CHANGING:
+                yield name
+            case ast.Subscript(ast.Attribute(attr=name), ctx=ast.Store() | ast.Del()):
+                yield name
 
 
 def has_only_flags(command: Command, text: ScriptText) -> bool:

@@ -1,12 +1,14 @@
 """Read from a script's source which layers its denoiser's LoRA goes on."""
 
 import ast
+import re
 from collections.abc import Sequence
 
 from ckptfix.core.target import LayerChoice
 from ckptfix.targets.scripts.script_edits import name_of
 
 _NARROWING = {"exclude_modules", "layers_to_transform", "layers_pattern", "target_parameters"}
+_WHOLE_MODEL = re.compile(r"^(model|transformer|unet|dit|text_encoder\w*)$")
 _MOST_BLOCKS = 1000
 
 
@@ -41,7 +43,20 @@ def is_narrowed(nodes: Sequence[ast.AST]) -> bool:
         any(keyword.arg is None for call in configs for keyword in call.keywords)
         or not _NARROWING.isdisjoint([*map(name_of, nodes), *constants])
         or any("config" in owner.lower() or owner in holders for owner in owners)
+        or _adapts_a_part(nodes)
     )
+
+
+def _adapts_a_part(nodes: Sequence[ast.AST]) -> bool:
+    """Return whether the script puts its adapter on one part of a model, such as a block."""
+    counters = {name_of(part) for node in nodes if isinstance(node, ast.For) for part in ast.walk(node.target)} - {None}
+    for call in (node for node in nodes if isinstance(node, ast.Call)):
+        match name_of(call.func), call.args:
+            case ("get_peft_model", [model, *_]) | ("inject_adapter_in_model", [_, model, *_]):
+                is_inner = isinstance(model, ast.Attribute) and not _WHOLE_MODEL.search(model.attr)
+                if is_inner or isinstance(model, ast.Subscript) or name_of(model) in counters:
+                    return True
+    return False
 
 
 def _assigned_name(node: ast.AST) -> str:

@@ -243,6 +243,22 @@ def test_a_flag_that_takes_a_list_is_advised_as_a_list():
     assert Report("inspect", "checkpoint-4", "--", "python", "mine.py", *needs.split()[1:]).exit_code == 0
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        "args.lora_layers.remove('to_k')\nconfig = LoraConfig(target_modules=args.lora_layers)",
+        "args.lora_layers[:] = ['1.attn.to_q']\nconfig = LoraConfig(target_modules=args.lora_layers)",
+        "config = LoraConfig(target_modules=['to_q'])\nconfig.target_modules.add('to_v')",
+        "inject_adapter_in_model(LoraConfig(target_modules=args.lora_layers), model.transformer_blocks[1])",
+        "for block in model.blocks[1:]:\n get_peft_model(block, LoraConfig(target_modules=args.lora_layers))",
+    ],
+)
+def test_targets_that_the_script_changes_or_puts_on_a_part_are_not_held_against_it(source):
+    trained(QWEN, ["1.attn.to_q", "1.attn.to_v"])
+    Path("mine.py").write_text(LIST_FLAG + source)
+    assert Report("inspect", "checkpoint-4", "--base", "base", "--", "python", "mine.py").exit_code == 0
+
+
 @pytest.mark.parametrize("narrowing", ["layers_to_transform=[1]", "exclude_modules='.*0.attn.*'", "**more"])
 def test_a_config_that_narrows_its_targets_may_adapt_fewer_layers(narrowing):
     trained(QWEN, ["1.attn.to_q", "1.attn.to_v"])
