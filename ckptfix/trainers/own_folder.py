@@ -10,13 +10,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from ckptfix.core.behavior import HowToResume
-from ckptfix.core.checkpoint import Address, Certainty, Checkpoint, Optimizer, Weight
+from ckptfix.core.checkpoint import Address, Certainty, Checkpoint, Name, Optimizer, Weight
 from ckptfix.core.errors import UnsupportedError
 from ckptfix.core.sources import Fact, Source
 from ckptfix.core.target import Choice, Libraries, Loader, Precision, Resume, Target, WantedWeight
 from ckptfix.core.tensor import tensors_in
 from ckptfix.formats.detect import state_dict
 from ckptfix.models.lora import adapter, peft_keys
+from ckptfix.models.optimizers import moments
 from ckptfix.models.optimizers.decide import SlotOrder
 from ckptfix.saves import accelerate_state as state
 from ckptfix.saves import foreign_optimizers, lora_adapters, model_files, peft_files, siblings
@@ -24,6 +25,7 @@ from ckptfix.saves.folder import Folder
 from ckptfix.saves.model_files import SavedModel
 from ckptfix.store import disk
 from ckptfix.targets import choice
+from ckptfix.targets.scripts import averaging, plain_loop
 from ckptfix.trainers.interface import Trainer
 from ckptfix.trainers.one_file import parts as in_file
 from ckptfix.trainers.one_file import run_files, states
@@ -32,7 +34,9 @@ from ckptfix.trainers.transformers import trainer as transformers
 
 _SCRIPT = replace(choice.generic("torch-folder"), options=frozenset())
 _BEHAVIOR = replace(states.PLAIN, how_to_resume=HowToResume(call="your script's own way of loading {path!r}"))
-_OF_OTHERS = rf"{state.OPTIMIZERS}|{state.SCHEDULERS}|{state.CUSTOM}|random_states_\d+\.pkl|model_index\.json"
+_OF_OTHERS = rf"{state.CUSTOM}|random_states_\d+\.pkl|model_index\.json"
+_LIKE_ACCELERATES = f"{state.OPTIMIZERS}|{state.SCHEDULERS}"
+_WEIGHTS = rf"(?!{_LIKE_ACCELERATES})([^/]*/)?[^/]*\.(safetensors|bin)"
 _MOST_FILES = 64  # A folder with more holds cached tensors, which are not worth opening.
 _ASSUMPTION = "The script that wrote it loads every file of it again; `verify -- COMMAND` checks that."
 
@@ -52,14 +56,17 @@ def read(folder: Folder, target: Target) -> Resume | None:
     scheduler = next(iter(schedulers)) if len(schedulers) == len(optimizers) == 1 else None
     state_files = [*(file for file, parts in held.items() if parts.optimizers), *lost]
     chosen, target = lora_adapters.with_passed_flags(Choice(_SCRIPT, is_custom=True), target)
+    built = None if lora_adapters.may_load_config(target) else checkpoint.adapter
     loader = Loader(
         choice=chosen,
-        gate=next(iter(state_files), "optimizer.pt"),
+        gate=next(iter([*state_files, *(file for model in models for file in model.files)]), "optimizer.pt"),
         behavior=_BEHAVIOR,
         weights={weight.name: WantedWeight(weight.file, weight.key) for weight in checkpoint.weights if weight.name},
         required=frozenset([*state_files, *(file for model in models for file in model.files)]),
         optimizers=tuple(foreign_optimizers.wanted(name, saved, scheduler) for name, saved in optimizers.items()),
-        adapters=lora_adapters.as_saved(checkpoint.adapter, chosen, target) if checkpoint.adapter else {},
+        trained=_trained(checkpoint),
+        adapters=lora_adapters.as_saved(built, chosen, target) if built else {},
+        unchecked=() if state_files else ("it holds no optimizer, so that starts again",),
         precision=Precision.FP16 if checkpoint.scalers else Precision.NO,
         assumptions=(_ASSUMPTION,),
         sources={Fact.WRAPPERS: Source.FILES, **dict(states.sources(Parts(), target))},
@@ -123,11 +130,16 @@ def _is_by_hand(folder: Folder, previous: Folder | None, target: Target) -> bool
     saves = [folder, previous] if previous else [folder]
     if any(_is_of_others(save, target) for save in saves):
         return False
-    return any(_is_one_split_save(save) for save in saves)
+    if any(_is_one_split_save(save) for save in saves):
+        return True
+    has_no_state = not any(parts.optimizers or parts.models for parts in _parts_by_file(folder).values())
+    return has_no_state and bool(folder.names(_WEIGHTS)) and plain_loop.is_one(target.command)
 
 
 def _is_of_others(folder: Folder, target: Target) -> bool:
-    return bool(folder.names(_OF_OTHERS)) or transformers.has_its_signs(folder, target)
+    if folder.names(_OF_OTHERS) or (folder.names(_LIKE_ACCELERATES) and not plain_loop.is_one(target.command)):
+        return True
+    return transformers.has_its_signs(folder, target)
 
 
 def _is_one_split_save(folder: Folder) -> bool:
@@ -136,7 +148,7 @@ def _is_one_split_save(folder: Folder) -> bool:
     with_optimizer = [file for file, parts in held.items() if parts.optimizers]
     if not with_optimizer or len({re.sub(r"[0-9]+", "0", file) for file in with_optimizer}) < len(with_optimizer):
         return False
-    if folder.names(r"([^/]*/)?[^/]*\.(safetensors|bin)"):
+    if folder.names(_WEIGHTS):
         return True
     return not any(parts.is_whole_state for parts in held.values()) and any(parts.models for parts in held.values())
 
@@ -151,6 +163,7 @@ def _previous(folder: Folder) -> Folder | None:
 def _state_files(folder: Folder) -> Iterator[str]:
     """Yield the files at the top of the folder that `torch.save` wrote, or may have begun."""
     names = [name for name in folder.files if "/" not in name and name.endswith(run_files.SUFFIXES)]
+    names += folder.names(_LIKE_ACCELERATES)
     for name in names if len(names) <= _MOST_FILES else ():
         with suppress(UnsupportedError):
             folder.peek(name)
@@ -198,6 +211,17 @@ def _with_adapter(checkpoint: Checkpoint, folder: Folder) -> Checkpoint:
         weights=weights,
         adapter=described,
         settings={peft_files.CONFIG: config},
+    )
+
+
+def _trained(checkpoint: Checkpoint) -> frozenset[Name]:
+    """Return the weights that have the shape of an optimizer's state, and are no average."""
+    shapes = {moments.shape(slot) for saved in checkpoint.optimizers.values() for slot in saved.state.values()}
+    return frozenset(
+        name
+        for name, tensor in checkpoint.tensors.items()
+        if tensor.dtype.can_be_trained and not averaging.is_average(name.component)
+        if tensor.shape in shapes or shapes <= {None}
     )
 
 

@@ -1,7 +1,11 @@
 """Folders that a plain loop fills with `save_pretrained` and `torch.save`."""
 
+import os
+import re
+import runpy
 import shutil
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -87,3 +91,85 @@ def test_a_command_with_another_adapter_is_reported(flags, code):
 def test_verify_sees_what_the_script_loads(flags, exit_code):
     folder, command = trained(*WAYS[1])
     assert Report("verify", folder, *command, *flags).exit_code == exit_code
+
+
+def test_verify_steps_the_optimizer_on_stand_ins_without_a_command():
+    folder, _ = trained(*WAYS[1])
+    assert Report("verify", folder).exit_code == 0
+
+
+LOOP = """
+import argparse, json, os, torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import GPT2Config, GPT2LMHeadModel
+parser = argparse.ArgumentParser()
+parser.add_argument("--resume")
+parser.add_argument("--name", default="checkpoint-")
+parser.add_argument("--lora_alpha", type=int, default=4)
+parser.add_argument("--forgets", action="store_true")
+args = parser.parse_args()
+torch.manual_seed(0)
+model, step = GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=8, n_head=2, vocab_size=20)), 0
+if args.resume and not args.forgets:
+    model = PeftModel.from_pretrained(model, args.resume, is_trainable=True)
+else:
+    model = get_peft_model(model, LoraConfig(r=2, lora_alpha=args.lora_alpha, fan_in_fan_out=True))
+optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+if args.resume:
+    optimizer.load_state_dict(torch.load(os.path.join(args.resume, "optimizer.bin")))  # state
+    step = json.load(open(os.path.join(args.resume, "progress.json")))["step"]  # state
+for step in range(step + 1, step + 4):
+    batch = torch.randint(20, (2, 6))
+    model(batch, labels=batch).loss.backward()
+    optimizer.step()
+    folder = f"out/{args.name}{step}"
+    model.save_pretrained(folder)
+    torch.save(optimizer.state_dict(), os.path.join(folder, "optimizer.bin"))  # state
+    with open(os.path.join(folder, "progress.json"), "w") as file:  # state
+        json.dump({"step": step}, file)  # state
+"""
+
+
+def looped(source=LOOP):
+    """Run a loop for 3 steps, and return the command that resumes it."""
+    Path("loop.py").write_text(source)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "argv", ["loop.py"])
+        runpy.run_path("loop.py")
+    return "--", sys.executable, "loop.py", "--resume", "out/checkpoint-3"
+
+
+@pytest.mark.parametrize("source", [LOOP, re.sub(r"(?m)^    \S.*# state\n(        .*\n)?", "    pass\n", LOOP)])
+def test_a_loop_with_accelerates_file_name_or_no_optimizer_is_known_by_its_source(source):
+    command = looped(source)
+    for verb in ("inspect", "verify"):
+        assert Report(verb, "out/checkpoint-3", *command, "--lora_alpha", "32").exit_code == 0
+
+
+def test_verify_fails_a_loop_that_never_loads_its_adapter():
+    report = Report("verify", "out/checkpoint-3", *looped(), "--forgets")
+    assert (report.exit_code, "weights-not-restored" in report.codes) == (1, True)
+
+
+@pytest.mark.parametrize("is_first", [False, True])
+@pytest.mark.parametrize("file", ["progress.json", "optimizer.bin"])
+def test_a_file_that_the_loop_always_saves_and_loads_is_missed_in_any_save(file, is_first):
+    command = looped()
+    for step in (1, 2) if is_first else ():
+        shutil.rmtree(f"out/checkpoint-{step}")
+    Path("out/checkpoint-3", file).unlink()
+    report = Report("inspect", "out/checkpoint-3", *command)
+    assert (report.exit_code, report.finding("file-damaged")["file"]) == (1, file)
+
+
+def test_a_config_that_from_pretrained_needs_is_missed():
+    command = looped()
+    Path("out/checkpoint-3/adapter_config.json").unlink()
+    assert "file-missing" in Report("inspect", "out/checkpoint-3", *command).codes
+
+
+def test_weights_that_are_far_newer_than_the_optimizer_are_of_a_save_that_was_stopped():
+    folder = trained(*WAYS[1])[0].rename("last")
+    assert Report("inspect", folder).exit_code == 0
+    os.utime(folder / "training_state.pt", (0, time.time() - 60))
+    assert "state-mixed" in Report("inspect", folder).codes

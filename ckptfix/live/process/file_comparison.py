@@ -7,6 +7,7 @@ tensor by tensor, and nothing that the script loaded is kept alive.
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +20,13 @@ from ckptfix.formats.detect import Content
 from ckptfix.formats.safetensors import Safetensors
 from ckptfix.formats.torchzip import TorchZip
 from ckptfix.live.process import describing, naming, tensors
+from ckptfix.saves import siblings
 from ckptfix.trainers.one_file import parts as in_file
 
 _SCALER = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)  # The first came with torch 2.3.
 _BATCHES = "num_batches_tracked"
 _LONGEST_LIST = 1024
+_MOST_BESIDE = 256
 _LEAST_SIMILARITY = 0.5  # A weight that was initialised again has less, and one that was clipped or rescaled has more.
 _HEAD = 8  # A live tensor is looked up among the saved ones by this many of its first values.
 
@@ -44,6 +47,8 @@ class Comparison:
     equal: list[str] = field(default_factory=list)
     differences: list[Difference] = field(default_factory=list)
     not_compared: list[str] = field(default_factory=list)
+    # These differences are from files that lie in the save's folder, and that the script was not seen to read.
+    doubts: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -139,6 +144,11 @@ def _compare_weights(
     absent = [parameter for parameter in trained if not any(saved.equal_to(parameter))]
     absent = [parameter for parameter in absent if not _is_saved_as_numbers(parameter, of_save)]
     has_weights = [file.path.name for file in of_save if any(_weights_in(file))]
+    # `from_pretrained` opens its files in a way that can't be watched.
+    unseen = _beside(of_save) if any(tuple(parameter.shape) not in shapes for parameter in absent) else []
+    of_unseen = [tensor for file in unseen for tensor in _weights_in(file)]
+    index, unseen_shapes = _Index(of_unseen), {tensor.shape for tensor in of_unseen}
+    absent = [each for each in absent if not any(any(index.equal_to(form)) for form in _exact_forms(each))]
     if not absent:
         result.equal.append(f"the files hold its {count(len(trained), 'trained weight')}")
     elif all(saved.was_source_of(parameter, heads.get(id(parameter))) for parameter in absent):
@@ -146,8 +156,28 @@ def _compare_weights(
     elif wrong := [parameter for parameter in absent if tuple(parameter.shape) in shapes]:
         message = f"{len(wrong):,} of {count(len(trained), 'trained weight')} are not those of {listed(has_weights)}"
         result.differences.append(Difference("weights-not-restored", message))
+    elif wrong := [parameter for parameter in absent if tuple(parameter.shape) in unseen_shapes]:
+        names = listed((file.path.name for file in unseen), 2)
+        result.doubts.append(f"{len(wrong):,} of {count(len(trained), 'trained weight')} are not those of {names}")
+        result.not_compared.append(f"the weights, since {result.doubts[-1]}")
     else:
         result.not_compared.append(f"{count(len(absent), 'trained weight')} that no loaded file has the shape of")
+
+
+def _beside(of_save: Sequence[ReadFile]) -> list[ReadFile]:
+    """Return the files that `save_pretrained` or the like has written into the folders of a save."""
+    folders = sorted({file.path.parent for file in of_save})
+    paths = (path for folder in folders for pattern in ("*", "*/*") for path in folder.glob(f"{pattern}.safetensors"))
+    contents = ((path, siblings.content_of(path.parent, path.name)) for path in islice(paths, _MOST_BESIDE))
+    return [ReadFile(path, content, 0) for path, content in contents if content]
+
+
+def _exact_forms(live: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Yield a weight in each dtype that holds it exactly. It may have been loaded in 16 bits, and upcast then."""
+    yield live
+    for narrow in (live.detach().to(dtype) for dtype in (torch.bfloat16, torch.float16)):
+        if torch.equal(narrow.to(live.dtype), live):
+            yield narrow
 
 
 def head_of(live: torch.Tensor) -> str:

@@ -19,7 +19,7 @@ from ckptfix.saves import siblings
 from ckptfix.saves.model_files import BY_ACCELERATE
 from ckptfix.store import disk
 from ckptfix.targets import choice
-from ckptfix.targets.scripts import before_load, prepared
+from ckptfix.targets.scripts import before_load, plain_loop, prepared
 
 CODE = "file-missing"
 _NEEDS = "resume with the original flags; or if the file was lost, put it back or resume from another checkpoint"
@@ -90,7 +90,10 @@ def _of_previous(resume: Resume) -> Iterator[Finding]:
     reported = {*checkpoint.listing, *checkpoint.files, *loader.configs, *_left_to_other_rules(resume)}
     absent: list[str] = []
     with suppress(OSError):
-        absent = sorted(set(filter(_LOADED.fullmatch, disk.listing(previous.path))) - reported)
+        configs = plain_loop.configs_loaded(resume.target.command) if loader.behavior.is_by_hand else ()
+        absent = sorted(
+            {name for name in disk.listing(previous.path) if _LOADED.fullmatch(name) or name in configs} - reported
+        )
     if absent and siblings.is_of_same_run(previous, checkpoint):
         needs = (
             f"put it back, or resume from {previous.path.name}. If you have changed the script since, "

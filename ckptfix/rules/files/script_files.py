@@ -139,9 +139,12 @@ def _of_absent_files(resume: Resume, code: str) -> Iterator[Finding]:
     reported |= loader.starts_afresh.keys()
     of_trainer = _ACCELERATE_FILE if checkpoint.form is Form.CHECKPOINT and not loader.progress else _TRAINER_FILE
     lost = [name for name in _only_in_saves_before(checkpoint, of_trainer) if name not in reported]
-    for name in sorted(by_hand.named_in_checkpoint(command) - {*checkpoint.listing, *lost, *reported}):
+    named = by_hand.named_in_checkpoint(command)
+    if loader.behavior.is_by_hand and not checkpoint.is_one_file:
+        named |= by_hand.saved_with_optimizer(command) - {PurePath(name).name for name in checkpoint.listing}
+    for name in sorted(named - checkpoint.files.keys() - {*checkpoint.listing, *lost, *reported}):
         is_own = not of_trainer.fullmatch(name) or (name in _ALSO_OWN and name not in loader.configs)
-        if checkpoint.form is Form.CHECKPOINT and is_own:
+        if checkpoint.form is Form.CHECKPOINT and (is_own or loader.behavior.is_by_hand):
             needs = f"{_PUT_BACK}. If the run never saved it, resume with the original flags"
             yield Finding(code, Severity.ERROR, f"there is no {name}, which the script loads", name, needs=needs)
     for name in lost:

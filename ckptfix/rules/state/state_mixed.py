@@ -71,7 +71,7 @@ def _signs(resume: Resume) -> Iterator[Sign | None]:
     checkpoint = resume.checkpoint
     if checkpoint.sharding or not checkpoint.weights:
         return
-    yield from saved_over.signs(checkpoint)
+    yield from saved_over.signs(resume)
     for saved, wanted in state_fixes.fitting_optimizers(resume):
         yield from _Save(resume, saved, wanted).signs()
     if resume.reads_values and not _has_other_weights(resume):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from ckptfix.core.target import Command
-from ckptfix.targets.scripts import before_load, flag_values, script_text
+from ckptfix.targets.scripts import before_load, flag_values, plain_loop, script_text
 from ckptfix.targets.scripts.branches import Branches
 from ckptfix.targets.scripts.flag_values import Flag, Flags
 from ckptfix.targets.scripts.script_edits import name_of
@@ -56,6 +56,24 @@ def named_in_checkpoint(command: Command | None) -> set[str]:
         joined = re.compile(rf"{_joined_to(variable)}([\w-]+\.\w+)'(?! [+%/]|\.format)")
         names.update(name for call in calls for name in joined.findall(ast.unparse(call)))
     return names
+
+
+def saved_with_optimizer(command: Command | None) -> set[str]:
+    """Return the files that a plain loop always saves into the folder of its optimizer, and loads when it resumes."""
+    flags = flag_values.of(command)
+    saves = [ast.unparse(call) for call in _file_calls(flags, is_saving=True)]
+    holders = plain_loop.optimizer_calls(flags, is_saving=True)
+    of_optimizer = [call for call in flags.calls("save") if any(part in holders for part in ast.walk(call))]
+    variables = {
+        part.id
+        for call in of_optimizer
+        for path in call.args[1:]
+        for part in ast.walk(path)
+        if isinstance(part, ast.Name)
+    }
+    patterns = (rf"{_joined_to(variable)}([\w-]+\.\w+)'(?! [+%/]|\.format)" for variable in variables)
+    names = {name for pattern in patterns for save in saves for name in re.findall(pattern, save)}
+    return {name for name in names if requires(command, name)}
 
 
 def may_load_adapter(command: Command | None) -> bool:
@@ -188,7 +206,10 @@ def _conditions_to_file(command: Command | None, file: str, *, is_saving: bool) 
         return
     flags = flag_values.of(command)
     paths = {name_of(n.targets[0]) for n in flags.nodes if isinstance(n, ast.Assign) and _has_name(n.value, name, ())}
-    branches = Branches(flags.nodes, flags.calls("save_state" if is_saving else "load_state"))
+    given = flags.calls("save_state" if is_saving else "load_state") or plain_loop.optimizer_calls(
+        flags, is_saving=is_saving
+    )
+    branches = Branches(flags.nodes, given)
     folders = [] if is_saving else [_bare_path(folder) for _, folder in _resuming_calls(flags)]
     is_set = {*folders, *(f"{folder} is not None" for folder in folders)}
     for call in _file_calls(flags, is_saving=is_saving):
