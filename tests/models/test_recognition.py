@@ -140,3 +140,14 @@ def test_the_script_that_the_logs_name_is_the_one_that_is_assumed(tmp_path):
         LoraRun(BUILDERS["Flux2Transformer2DModel"](), ["to_q", "to_k"]).train(2).save(tmp_path / "run/checkpoint-2")
     )
     assert "train_dreambooth_lora_flux2_klein.py" in Report("inspect", folder)["assumptions"][0]
+
+
+@pytest.mark.parametrize("options", [[], ["--model", "wan"]])
+def test_a_guess_stays_one_after_an_export(tmp_path, options):
+    tensors = {}
+    for block, attention in ((block, attention) for block in range(40) for attention in ("attn1", "attn2")):
+        tensors |= pair(f"transformer.blocks.{block}.{attention}.to_q", 5120, 5120, parts=PEFT)
+    path = save(tmp_path / "a.safetensors", tensors)
+    assert Report("export", path, "--to", "comfyui", "--output", tmp_path / "out", *options).exit_code == 0
+    lora = Report("inspect", tmp_path / "out/a.safetensors")["lora"]
+    assert (lora["models"], lora["model_is_guess"]) == (["Wan"], not options)

@@ -154,6 +154,9 @@ def with_header(written: Written, old_header: Mapping[str, str], model: BaseMode
     header = {key: text for key, text in old_header.items() if not _STALE_HEADER_KEYS.fullmatch(key)} | {"format": "pt"}
     if stated := model.stated_name:
         header[known_models.MODEL_KEY] = stated
+        header.pop(known_models.GUESS_KEY, None)
+    elif model.family and model.family in known_models.TRANSFORMERS:
+        header[known_models.GUESS_KEY] = model.family.option
     weights = {
         name: replace(content, metadata={**header, **(content.metadata or {})})
         for name, content in written.weights.items()

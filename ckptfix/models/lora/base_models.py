@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ckptfix.core.checkpoint import Name, State
 from ckptfix.models import catalog, families, recognition
@@ -138,7 +138,7 @@ def _of_transformer(lora: Lora, clues: Clues) -> BaseModel:
     if found.is_named and not models:
         return BaseModel(name=found.classes[0].name, is_guess=is_guess)
     if found.is_stated:
-        return _one_of(models)
+        return replace(_one_of(models), is_guess=known_models.GUESS_KEY in clues.header and not clues.script)
     if found.is_named and sum(model.class_name == models[0].class_name for model in models) == 1:
         return BaseModel(models[0], is_guess=True, rivals=models)
     if not (found.classes and known_models.of_class(found.classes[0].name)):

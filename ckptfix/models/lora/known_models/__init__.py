@@ -8,9 +8,10 @@ from ckptfix.models.lora.known_models.cross_attention import SD, SDXL
 from ckptfix.models.lora.known_models.model import KnownModel
 from ckptfix.models.lora.known_models.two_streams import FLUX, SD3
 
-__all__ = ["ALL", "BY_OPTION", "FLUX", "MODEL_KEY", "SD", "SD3", "SDXL", "TRANSFORMERS", "KnownModel"]
+__all__ = ["ALL", "BY_OPTION", "FLUX", "GUESS_KEY", "MODEL_KEY", "SD", "SD3", "SDXL", "TRANSFORMERS", "KnownModel"]
 
 MODEL_KEY = "ckptfix.model"  # In a file's header, this has the `option` of a family, or else the name of a class.
+GUESS_KEY = "ckptfix.guessed_model"  # The keys were spelled for this family on a guess, so they prove nothing.
 TRANSFORMERS = (
     *(SD3, FLUX, two_streams.FLUX2, two_streams.QWEN_IMAGE, one_stream.Z_IMAGE, cross_attention.WAN),
     *(two_streams.HUNYUAN_VIDEO, one_stream.LUMINA2, one_stream.HIDREAM, two_streams.CHROMA, one_stream.KREA2),
