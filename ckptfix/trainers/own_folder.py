@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ckptfix.core.behavior import HowToResume
-from ckptfix.core.checkpoint import Address, Certainty, Checkpoint, Name, Optimizer, Weight
+from ckptfix.core.checkpoint import Address, Certainty, Checkpoint, Name, Optimizer
 from ckptfix.core.errors import UnsupportedError
 from ckptfix.core.sources import Fact, Source
 from ckptfix.core.target import Choice, Libraries, Loader, Precision, Resume, Target, WantedWeight
@@ -28,7 +28,7 @@ from ckptfix.targets import choice
 from ckptfix.targets.scripts import averaging, plain_loop
 from ckptfix.trainers.interface import Trainer
 from ckptfix.trainers.one_file import parts as in_file
-from ckptfix.trainers.one_file import run_files, states
+from ckptfix.trainers.one_file import run_files, saved_arguments, states
 from ckptfix.trainers.one_file.parts import Keys, Parts
 from ckptfix.trainers.transformers import trainer as transformers
 
@@ -38,7 +38,7 @@ _OF_OTHERS = rf"{state.CUSTOM}|random_states_\d+\.pkl|model_index\.json"
 _LIKE_ACCELERATES = f"{state.OPTIMIZERS}|{state.SCHEDULERS}"
 _WEIGHTS = rf"(?!{_LIKE_ACCELERATES})([^/]*/)?[^/]*\.(safetensors|bin)"
 _MOST_FILES = 64  # A folder with more holds cached tensors, which are not worth opening.
-_ASSUMPTION = "The script that wrote it loads every file of it again; `verify -- COMMAND` checks that."
+_ASSUMPTION = "The script that wrote it builds the same model and loads every file again; `verify -- COMMAND` checks."
 
 
 def read(folder: Folder, target: Target) -> Resume | None:
@@ -95,6 +95,7 @@ def _checkpoint(folder: Folder, held: Mapping[str, Parts], models: Sequence[Save
         indexes=model_files.indexes(models),
         schedulers=schedulers,
         scalers=scalers,
+        logged_flags={flag: value for parts in held.values() for flag, value in saved_arguments.of(parts).items()},
     )
     checkpoint = _with_adapter(checkpoint, folder)
     return replace(checkpoint, optimizers={name: _named(each, checkpoint, held) for name, each in saved.items()})
@@ -196,21 +197,23 @@ def _saved_by_torch(folder: Folder, held: Mapping[str, Parts]) -> Iterator[Saved
 
 
 def _with_adapter(checkpoint: Checkpoint, folder: Folder) -> Checkpoint:
-    """Return the checkpoint with its LoRA described, if PEFT saved one at the top of the folder."""
-    config = folder.use_json(peft_files.CONFIG) if peft_files.CONFIG in folder.files else None
-    own = [weight for weight in checkpoint.weights if weight.file in peft_files.FILES]
-    if not (own and config and config.get("peft_type") == "LORA"):
+    """Return the checkpoint with its LoRA described, if one file at the top of the folder holds just that."""
+    config = (folder.use_json(peft_files.CONFIG) if peft_files.CONFIG in folder.files else None) or {}
+    files = {weight.file for weight in checkpoint.weights if ".lora_A.weight" in weight.key and "/" not in weight.file}
+    if len(files) != 1 or config.get("peft_type", "LORA") != "LORA":
         return checkpoint
-    tensors = {weight.key: weight.tensor for weight in own}
-    named: Sequence[Weight] = peft_files.weights_of(own[0].file, tensors, peft_keys.loaded_keys(tensors), config)
+    (file,) = files
+    tensors = {weight.key: weight.tensor for weight in checkpoint.weights if weight.file == file}
+    named = peft_files.weights_of(file, tensors, peft_keys.loaded_keys(tensors), config)
     described = adapter.describe({w.name: w.tensor for w in named if w.name}, peft_files.settings_of(config))
-    weights = (*named, *(weight for weight in checkpoint.weights if weight.file not in peft_files.FILES))
+    if not described.ranks:
+        return checkpoint
     return replace(
         checkpoint,
         kind="LoRA of a plain loop",
-        weights=weights,
+        weights=(*named, *(weight for weight in checkpoint.weights if weight.file != file)),
         adapter=described,
-        settings={peft_files.CONFIG: config},
+        settings={peft_files.CONFIG: config} if config else {},
     )
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import Report, cli, contents
+from tests.support import Report, cli, contents, editing
 from tests.trainers import folder_script
 
 WAYS = [
@@ -173,3 +173,46 @@ def test_weights_that_are_far_newer_than_the_optimizer_are_of_a_save_that_was_st
     assert Report("inspect", folder).exit_code == 0
     os.utime(folder / "training_state.pt", (0, time.time() - 60))
     assert "state-mixed" in Report("inspect", folder).codes
+
+
+@pytest.mark.parametrize(("flags", "code"), [(["--alpha", "8"], "logs-differ"), (["--r", "4"], "command-differs")])
+def test_a_lora_without_a_config_is_compared_by_its_shapes_and_the_saved_arguments(flags, code):
+    folder, command = trained(*WAYS[1])
+    for config in folder.parent.glob("*/adapter_config.json"):
+        config.unlink()
+    (folder / "adapter_model.safetensors").rename(folder / "lora.safetensors")
+    with editing(folder / "training_state.pt") as saved:
+        saved["args"] = {"alpha": 4, "lora_alpha": 4}
+    assert Report("inspect", folder.rename("saved"), *command).exit_code == 0
+    report = Report("inspect", "saved", *command, *flags)
+    assert (report.exit_code, code in report.codes) == (1, True)
+
+
+AVERAGING = """
+import sys, torch
+from diffusers import UNet2DModel
+from diffusers.training_utils import EMAModel
+model = UNet2DModel(block_out_channels=(4,), norm_num_groups=2, layers_per_block=1, add_attention=False,
+                    down_block_types=("DownBlock2D",), up_block_types=("UpBlock2D",))
+ema = EMAModel(model.parameters(), model_cls=UNet2DModel, model_config=model.config)
+optimizer = torch.optim.AdamW(model.parameters())
+if sys.argv[1:]:
+    model.load_state_dict(UNet2DModel.from_pretrained("last/unet").state_dict())
+    optimizer.load_state_dict(torch.load("last/optimizer.pt"))
+if "with-ema" in sys.argv:
+    ema.load_state_dict(EMAModel.from_pretrained("last/unet_ema", UNet2DModel).state_dict())
+for _ in range(3):
+    sum(parameter.square().sum() for parameter in model.parameters()).backward()
+    optimizer.step()
+    ema.step(model.parameters())
+model.save_pretrained("last/unet")
+ema.save_pretrained("last/unet_ema")
+torch.save(optimizer.state_dict(), "last/optimizer.pt")
+"""
+
+
+@pytest.mark.parametrize("way", ["with-ema", "without"])
+def test_verify_sees_whether_a_loop_loads_its_ema(way):
+    looped(AVERAGING)
+    report = Report("verify", "last", "--", sys.executable, "loop.py", way)
+    assert (report.exit_code, "ema-not-restored" in report.codes) == ((1, True) if way == "without" else (0, False))

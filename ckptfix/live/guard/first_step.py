@@ -34,7 +34,7 @@ from ckptfix.live.guard.preparation import ReadyCheckpoint
 from ckptfix.live.process import describing, naming, tensors
 from ckptfix.live.process.compare import SAMPLE_SIZE, Process
 from ckptfix.targets.scripts import reverting
-from ckptfix.trainers import run_folder
+from ckptfix.trainers import own_folder, run_folder
 
 
 class FirstStep:
@@ -209,6 +209,8 @@ class FirstStep:
                 return messages.say(message)
             process.average = naming.find_ema() if resume.checkpoint.average else None
             differences = comparing.require_equal(process, resume)
+            if own_folder.is_save(folder):  # What a library's loader would make of its files doesn't matter.
+                inspection = replace(inspection, findings=())
         for line in reports.of_load(ReadyCheckpoint(folder, inspection), resume, differences, []):
             messages.say(line)
         return None

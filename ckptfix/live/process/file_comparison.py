@@ -21,6 +21,7 @@ from ckptfix.formats.safetensors import Safetensors
 from ckptfix.formats.torchzip import TorchZip
 from ckptfix.live.process import describing, naming, tensors
 from ckptfix.saves import siblings
+from ckptfix.targets.scripts.averaging import is_average
 from ckptfix.trainers.one_file import parts as in_file
 
 _SCALER = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)  # The first came with torch 2.3.
@@ -48,7 +49,7 @@ class Comparison:
     differences: list[Difference] = field(default_factory=list)
     not_compared: list[str] = field(default_factory=list)
     # These differences are from files that lie in the save's folder, and that the script was not seen to read.
-    doubts: list[str] = field(default_factory=list)
+    doubts: list[Difference] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -93,8 +94,11 @@ def compare(
     _compare_optimizer(result, optimizer, of_save)
     _compare_weights(result, optimizer, files, of_save, heads)
     _compare_scheduler(result, optimizer, of_save)
+    if is_first:
+        _compare_average(result, of_save)
     if is_first and not (result.differences or result.not_compared):
         result.not_compared += [*_models_not_seen(of_save), *_statistics_not_seen(of_save), *_scalers_not_seen(of_save)]
+    result.not_compared += [f"the whole load, since {doubt.message}" for doubt in result.doubts]
     return result
 
 
@@ -158,16 +162,28 @@ def _compare_weights(
         result.differences.append(Difference("weights-not-restored", message))
     elif wrong := [parameter for parameter in absent if tuple(parameter.shape) in unseen_shapes]:
         names = listed((file.path.name for file in unseen), 2)
-        result.doubts.append(f"{len(wrong):,} of {count(len(trained), 'trained weight')} are not those of {names}")
-        result.not_compared.append(f"the weights, since {result.doubts[-1]}")
+        message = f"{len(wrong):,} of {count(len(trained), 'trained weight')} are not those of {names}"
+        result.doubts.append(Difference("weights-not-restored", message))
     else:
         result.not_compared.append(f"{count(len(absent), 'trained weight')} that no loaded file has the shape of")
 
 
-def _beside(of_save: Sequence[ReadFile]) -> list[ReadFile]:
+def _compare_average(result: Comparison, of_save: Sequence[ReadFile]) -> None:
+    """Compare an EMA that has `shadow_params` with the folder that its `save_pretrained` wrote into the save."""
+    files = [file for file in _beside(of_save, ("*/*",)) if is_average(file.path.parent.name)]
+    if not files or (live := naming.find_ema()) is None:
+        return
+    name, saved = files[0].path.parent.name, _Index([t for file in (*files, *of_save) for t in _weights_in(file)])
+    if all(any(any(saved.equal_to(form)) for form in _exact_forms(shadow)) for shadow in live.shadow_params):
+        result.equal.append("the files hold the EMA's weights")
+    else:
+        result.doubts.append(Difference("ema-not-restored", f"the EMA's weights are not those of {name}"))
+
+
+def _beside(of_save: Sequence[ReadFile], patterns: Sequence[str] = ("*", "*/*")) -> list[ReadFile]:
     """Return the files that `save_pretrained` or the like has written into the folders of a save."""
     folders = sorted({file.path.parent for file in of_save})
-    paths = (path for folder in folders for pattern in ("*", "*/*") for path in folder.glob(f"{pattern}.safetensors"))
+    paths = (path for folder in folders for pattern in patterns for path in folder.glob(f"{pattern}.safetensors"))
     contents = ((path, siblings.content_of(path.parent, path.name)) for path in islice(paths, _MOST_BESIDE))
     return [ReadFile(path, content, 0) for path, content in contents if content]
 

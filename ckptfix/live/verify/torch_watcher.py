@@ -109,8 +109,8 @@ class _Watcher:
             for difference in result.differences:
                 if has_optimizer or difference.code != "moments-not-restored":
                     proof.fail(difference.code, difference.message)
-            for text in () if self._resume.checkpoint.is_one_file else result.doubts:
-                proof.fail("weights-not-restored", text)
+            for doubt in () if self._resume.checkpoint.is_one_file else result.doubts:
+                proof.fail(doubt.code, doubt.message)
             proof.proved += result.equal
             for text in result.not_compared:
                 proof.guess("all of its state", text)

@@ -38,7 +38,7 @@ def check(resume: Resume) -> Iterator[Finding]:
     yield from _of_alpha(resume, command)
     if resume.target.setup:
         return
-    if changes := list(_other_changes(command, logged, are_complete=not resume.checkpoint.is_one_file)):
+    if changes := list(_other_changes(command, logged, are_complete=not resume.loader.behavior.is_by_hand)):
         yield unchecked.finding(f"by the run's arguments, {listed(changes, 4)}; check that you mean that")
     if not text:
         return
