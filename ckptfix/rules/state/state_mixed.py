@@ -144,9 +144,17 @@ class _Save:
                     if belongs_to_sibling and sibling.has_copy(self.checkpoint, self.scheduler_file)
                     else None
                 )
-            if file and not self._has_same_weights(sibling):
+            if file and not (self._has_same_weights(sibling) or self._may_have_rested(sibling)):
                 return file, f"{file} is the same file as that of {sibling.path.name}, whose weights are different"
         return None
+
+    def _may_have_rested(self, sibling: Sibling) -> bool:
+        """Return whether this is one of several optimizers, and a file of weights that it may train is unchanged."""
+        checkpoint = self.checkpoint
+        if len(checkpoint.optimizers) < 2 or (self.saved.certainty.has_names and not checkpoint.spare_weights):
+            return False
+        files = {*checkpoint.spare_weights, *(weight.file for weight in checkpoint.weights)}
+        return any(sibling.has_copy(checkpoint, file) for file in files)
 
     def _belongs_to(self, sibling: Sibling) -> bool:
         """Return whether an optimizer whose step count doesn't tell belongs to the sibling that has the same file.

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from ckptfix.core.checkpoint import Basis, Checkpoint, Name
+from ckptfix.core.checkpoint import Basis, Certainty, Checkpoint, Name
 from ckptfix.core.errors import UnsupportedError
 from ckptfix.core.sources import Fact, Source
 from ckptfix.core.target import Base, Libraries, Loader, Method, Reception, Resume, Target, WantedWeight
@@ -14,6 +14,7 @@ from ckptfix.formats.safetensors import Safetensors
 from ckptfix.models.lora import adapter, foreign_keys, keys, known_models
 from ckptfix.models.lora.foreign_keys import Alphas
 from ckptfix.models.lora.known_models import KnownModel
+from ckptfix.models.optimizers.decide import SlotOrder
 from ckptfix.rules import rule
 from ckptfix.saves import accelerate_state as state
 from ckptfix.saves import lora_adapters, lora_files, lora_order, model_files, script_flags
@@ -106,6 +107,13 @@ def saved(
             )
         ),
     )
+    if lora.spares:
+        undecided = SlotOrder(Certainty.UNCHECKED, f"it may be that of {listed(sorted(lora.spares), conjunction='or')}")
+        optimizers = {
+            file: state.renamed(each, undecided) if each.certainty is Certainty.UNKNOWN else each
+            for file, each in checkpoint.optimizers.items()
+        }
+        checkpoint = replace(checkpoint, optimizers=optimizers)
     return replace(checkpoint, spare_weights=lora.spares, adapter=described if described.ranks else None)
 
 
