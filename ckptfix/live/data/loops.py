@@ -99,7 +99,7 @@ def find(iterator_type: type) -> Loop:
         if statement is None:
             raise UnknownLoopError("the source of the script's loop can't be read")
         if "skip_first_batches" in frame.f_code.co_names:
-            raise UnknownLoopError("the script skips batches itself, with skip_first_batches")
+            raise UnknownLoopError("the script may skip batches itself, with skip_first_batches")
         sources, is_counted = _sources(statement.node, statement.scope)
         names = frames.variables(frame)
         if not ((sources or depth) and all(_gives_batches(source, names, iterator_type) for source in sources)):

@@ -10,7 +10,7 @@ from ckptfix.core.proof import Proof
 from ckptfix.core.target import Resume
 from ckptfix.core.wording import count
 from ckptfix.live.guard import messages, reports
-from ckptfix.live.process import compare, naming, schedules, side_weights
+from ckptfix.live.process import compare, naming, schedules
 from ckptfix.live.process.compare import Process
 from ckptfix.models.optimizers.decide import SlotOrder
 from ckptfix.rules import unchecked
@@ -18,7 +18,9 @@ from ckptfix.saves import accelerate_state as state
 from ckptfix.targets import choice
 
 
-def after_load(process: Process, resume: Resume, rank: int, proof: Proof | None = None) -> list[Finding]:
+def after_load(
+    process: Process, resume: Resume, rank: int, proof: Proof | None = None, excused: Collection[str] = ()
+) -> list[Finding]:
     """Compare as `require_equal` does, and also the buffers and RNG state, which a forward pass would change.
 
     `proof` has the failures that were found before.
@@ -28,7 +30,7 @@ def after_load(process: Process, resume: Resume, rank: int, proof: Proof | None 
     # This early, the code below can only mean the RNG state. Different random numbers do a run no harm.
     rng_failures = [finding for finding in early.failures if finding.code == "state-not-restored"]
     proof.findings += [finding for finding in early.failures if finding not in rng_failures]
-    differences = require_equal(process, resume, proof)
+    differences = require_equal(process, resume, proof, excused)
     return [*rng_failures, *differences, *_other_schedules(process, resume), *_unsaved_parameters(process, resume)]
 
 
@@ -80,7 +82,7 @@ def require_equal(
 
 def require_side_weights(process: Process, resume: Resume) -> None:
     """Raise if the script has saved trained weights in a file of its own, and has not loaded them."""
-    side_weights.compare(proof := Proof(), process, resume)
+    compare.at_first_step(proof := Proof(), process, resume)
     if proof.failures:
         raise ResumeError(reports.of_differences(resume, proof.failures))
 

@@ -101,6 +101,11 @@ def _differing(live: Mapping[Name, torch.Tensor], saved: Mapping[Name, Tensor]) 
     }
 
 
+def digests(model: torch.nn.Module) -> list[str]:
+    """Return digests that tell whether the script has changed a trained weight, other than by casting it."""
+    return [_fp16_digest(each) for each in model.parameters() if each.requires_grad and tensors.is_plain(each)]
+
+
 def _fp16_digest(tensor: torch.Tensor) -> str:
     """Return a digest of the tensor's first values that stays the same if it has been through fp16."""
     return tensors.digest([tensor.detach().reshape(-1)[:SAMPLE_SIZE].half()])

@@ -86,6 +86,7 @@ class _Training:
         self._folder = Path()
         self._ready: ReadyCheckpoint | None = None
         self._initial: dict[int, str] = {}
+        self._as_loaded: list[str] | None = None
         self._was_converted = False
 
     def run(self, asked: Any, train: Call) -> Any:
@@ -199,6 +200,7 @@ class _Training:
             if conversions.are_needed(model, resume.checkpoint):
                 self._guarded_load(conversions.load, model, resume.checkpoint.path)
                 self._was_converted = True
+            self._as_loaded = reloading.digests(model)
 
     @contextmanager
     def _keeping_parameters(self) -> Iterator[None]:
@@ -245,10 +247,13 @@ class _Training:
         elif self._loads_weights_itself:
             resume = _narrowed_to_saved_part(process, resume)
             are_weights_compared = bool(resume.checkpoint.weights)
-        if reloaded := reloading.weights(process, resume, trusts_script=self._loads_weights_itself):
+        # A callback may have changed the weights since the Trainer loaded them.
+        is_altered = self._as_loaded not in (None, reloading.digests(trainer.model))
+        if reloaded := reloading.weights(process, resume, trusts_script=self._loads_weights_itself or is_altered):
             notes.append(f"loaded {count(reloaded, 'tensor')} that the Trainer had dropped or rounded")
         compare.at_step(proof, trainer.state.global_step, resume)
-        differences = comparing.after_load(process, resume, trainer.args.process_index, proof)
+        excused = {"weights-not-restored"} if is_altered and reloading.adjusted(process, resume) else set()
+        differences = comparing.after_load(process, resume, trainer.args.process_index, proof, excused)
         comparing.require_side_weights(process, resume)
         for line in reports.of_load(ready, whole, differences, notes, are_weights_compared=are_weights_compared):
             messages.say(line)

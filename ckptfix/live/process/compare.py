@@ -13,7 +13,7 @@ from ckptfix.core.checkpoint import Name, State
 from ckptfix.core.proof import UNCHECKED, Proof
 from ckptfix.core.target import Method, Resume
 from ckptfix.core.wording import count, listed
-from ckptfix.live.process import compare_optimizer, conversions, devices, naming, schedules
+from ckptfix.live.process import compare_optimizer, conversions, devices, naming, schedules, side_weights
 from ckptfix.live.process.tensors import digest, equals, has_nan
 from ckptfix.models.lora import peft_keys
 from ckptfix.models.lora.adapter import is_same_strength
@@ -147,6 +147,29 @@ def before_step(proof: Proof, process: Process, resume: Resume) -> None:
         _compare_ema(proof, process, live, resume)
 
 
+def at_first_step(proof: Proof, process: Process, resume: Resume) -> None:
+    """Fail if a file of the script's own has a trained parameter under its name, and that has the values of no file.
+
+    A script may load these before or after the rest, so only its first step is late enough to ask.
+    """
+    checkpoint = resume.checkpoint
+    if not (files := side_weights.files_by_key(checkpoint)):
+        return
+    loaded = set(map(id, naming.match(process.models, checkpoint.model_tensors, process.held, searches=True).values()))
+    saved = side_weights.tensors_of(checkpoint)
+    left = [
+        name
+        for model in process.models
+        for name, parameter in model.named_parameters()
+        if name in files and id(parameter) not in loaded and parameter.requires_grad and process.is_initial(parameter)
+        if not any(equals(parameter, tensor) for tensor in saved)
+    ]
+    if left:
+        file = files[left[0]]
+        message = f"{count(len(left), 'trained weight')} still have their initial values, and not those of {file}"
+        proof.fail("weights-left-initial", message, listed(left, 1), f"have the script load {file} when it resumes")
+
+
 def _scheduler_state(process: Process, scheduler: Any) -> State:
     """Return the scheduler's state dict to compare with the file.
 
@@ -174,6 +197,10 @@ def _compare_weights(proof: Proof, process: Process, live: Mapping[Name, torch.T
     absent = [name for name in saved if name not in live]
     parameters = {name: tensor for name, tensor in live.items() if isinstance(tensor, torch.nn.Parameter)}
     wrong = [name for name, tensor in parameters.items() if not equals(tensor, saved[name])]
+    is_replaced = wrong and process.is_from_script and not any(process.is_initial(live[name]) for name in wrong)
+    if is_replaced and side_weights.are_all_in_files(resume.checkpoint, (live[name] for name in wrong)):
+        proof.guess("some weights", f"that {listed(wrong, 1)} should come from the script's own files, as they did")
+        wrong = []
     named = set(map(id, live.values()))
     untouched = [str(name) for name in wrong if process.is_initial(live[name])]
     # A state dict may hold a computed copy of a parameter, as LyCORIS' does.

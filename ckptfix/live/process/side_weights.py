@@ -1,45 +1,39 @@
-"""Check that a script has loaded the trained weights that it keeps in files of its own, as LLaVA's does."""
+"""Read the trained weights that a script keeps in files of its own beside its trainer's, as LLaVA's does."""
 
-from ckptfix.core.proof import Proof
-from ckptfix.core.target import Resume
-from ckptfix.core.tensor import tensors_in
-from ckptfix.core.wording import count, listed
-from ckptfix.formats.detect import state_dict
+from collections.abc import Iterable
+
+import torch
+
+from ckptfix.core.checkpoint import Checkpoint
+from ckptfix.core.tensor import Tensor, tensors_in
+from ckptfix.formats.detect import Content, state_dict
 from ckptfix.formats.safetensors import Safetensors
-from ckptfix.live.process import naming
-from ckptfix.live.process.compare import Process
 from ckptfix.live.process.tensors import equals
 from ckptfix.saves import accelerate_state, siblings
 from ckptfix.targets.scripts.averaging import is_average
 
 
-def compare(proof: Proof, process: Process, resume: Resume) -> None:
-    """Fail if such a file has a trained parameter under its name, and the parameter has the values of no file.
+def files_by_key(checkpoint: Checkpoint) -> dict[str, str]:
+    """Return the file that has each named weight, leaving averages out. It is empty if any file can't be read."""
+    contents = _contents(checkpoint)
+    if not all(contents.values()):
+        return {}
+    return {key: file for file, each in contents.items() if not is_average(file) for key in state_dict(each) or ()}
 
-    A script may load these before or after the rest, so only its first step is late enough to ask.
-    """
-    checkpoint = resume.checkpoint
-    contents = {
-        file: siblings.content_of(checkpoint.path, file) for file in accelerate_state.unread_weights(checkpoint)
-    }
-    readable = [content for content in contents.values() if content]
-    if not contents or len(readable) < len(contents):
-        return
-    saved = [
-        t for each in readable for t in tensors_in(dict(each.tensors) if isinstance(each, Safetensors) else each.value)
-    ]
-    files = {
-        key: file for file, content in contents.items() if not is_average(file) for key in state_dict(content) or ()
-    }
-    loaded = set(map(id, naming.match(process.models, checkpoint.model_tensors, process.held, searches=True).values()))
-    left = [
-        name
-        for model in process.models
-        for name, parameter in model.named_parameters()
-        if name in files and id(parameter) not in loaded and parameter.requires_grad and process.is_initial(parameter)
-        if not any(equals(parameter, tensor) for tensor in saved)
-    ]
-    if left:
-        file = files[left[0]]
-        message = f"{count(len(left), 'trained weight')} still have their initial values, and not those of {file}"
-        proof.fail("weights-left-initial", message, listed(left, 1), f"have the script load {file} when it resumes")
+
+def tensors_of(checkpoint: Checkpoint, *, with_averages: bool = True) -> list[Tensor]:
+    """Return every tensor of those files, in whatever form they hold them."""
+    contents = (
+        each for file, each in _contents(checkpoint).items() if each and (with_averages or not is_average(file))
+    )
+    return list(tensors_in([dict(each.tensors) if isinstance(each, Safetensors) else each.value for each in contents]))
+
+
+def are_all_in_files(checkpoint: Checkpoint, weights: Iterable[torch.Tensor]) -> bool:
+    """Return whether each of these live weights has the values of a tensor in those files that is no average."""
+    saved = tensors_of(checkpoint, with_averages=False)
+    return all(any(equals(weight, tensor) for tensor in saved) for weight in weights)
+
+
+def _contents(checkpoint: Checkpoint) -> dict[str, Content | None]:
+    return {file: siblings.content_of(checkpoint.path, file) for file in accelerate_state.unread_weights(checkpoint)}

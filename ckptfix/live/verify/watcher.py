@@ -23,7 +23,6 @@ from ckptfix.live.process import (
     diagnoses,
     naming,
     schedules,
-    side_weights,
     trainer_process,
 )
 from ckptfix.live.process.compare import Process
@@ -260,7 +259,7 @@ class Watcher:
         """
         if self._steps is None:
             self._compare()
-            side_weights.compare(self._proof, self._process(), self._resume)
+            compare.at_first_step(self._proof, self._process(), self._resume)
             self._steps = Steps(self._proof, self._start_watching(), is_scaled=self._accelerator.scaler is not None)
         return self._steps
 

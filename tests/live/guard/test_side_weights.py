@@ -1,5 +1,6 @@
 """Trained weights that a script keeps in a file of its own, beside the Trainer's adapter."""
 
+import subprocess
 import sys
 from pathlib import Path
 
@@ -42,3 +43,19 @@ def test_the_hook_and_verify_see_whether_the_script_loads_them(when, is_right, f
     for done in (forks("verify", "out/checkpoint-2", *command), forks("run", *command)):
         is_named = "weights-left-initial" in done.stdout + done.stderr
         assert (done.status == 0, is_named) == (is_right, not is_right)
+
+
+CHANGING = SCRIPT.replace('if "ln_f" in name', 'if "lora_" in name').replace(
+    "torch.save(norms,", "torch.save({name: -weight for name, weight in norms.items()},"
+)
+
+
+@pytest.mark.parametrize("change", ["load()", "[weight.data.mul_(0.5) for weight in norms.values()]"])
+def test_what_a_callback_does_to_the_loaded_weights_is_not_undone(change, forks):
+    source = CHANGING.replace("            load()", f"            {change}")
+    Path("mine.py").write_text(source + "print('sum', sum(weight.sum().item() for weight in norms.values()))")
+    assert forks("run", "--", sys.executable, "mine.py", "never").status == 0
+    command = sys.executable, "mine.py", "after", "--resume_from_checkpoint", "out/checkpoint-2"
+    guarded = forks("run", "--", *command)
+    alone = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert (guarded.status, guarded.stdout.splitlines()[-1]) == (0, alone.stdout.splitlines()[-1])
