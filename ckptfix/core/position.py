@@ -118,7 +118,7 @@ class Position:
         if self.lacks_gradients:
             found.append("gradients on parameters that no optimizer holds are lost, which matters if the script clips")
         if self.loop and self.loop.misses_epoch_step:
-            found.append("the script's resume misses or repeats the step that its learning rate takes once an epoch")
+            found.append("the script's resume misses or repeats the step that its scheduler or EMA takes once an epoch")
         if self.ranks and not is_chosen_seed(self.ranks[0].seed):
             found.append("the script sets no seed, so any crops or caches that it makes at its start differ")
         return found

@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from ckptfix.core.position import Place, States
-from ckptfix.live.data import digests, frames, generators, loops, samplers
+from ckptfix.live.data import digests, frames, generators, loops, sample_state, samplers
 from ckptfix.live.data.generators import Handle
 from ckptfix.live.frameworks import accelerate as accelerate_api
 
@@ -191,6 +191,7 @@ class Epoch:
             now, known = generators.snapshot(handles), history(loader)
             self._samples = sample_count(loader)
             self.counting = min((name for name, _ in self._counts.items() - _counts(loader).items()), default="")
+            self.counting = self.counting or sample_state.changed_by(loader)
             with suppress(TypeError, NotImplementedError):
                 self._batches = len(loader)
             generators.restore(handles, now)  # A sampler may find its length by going through an epoch.

@@ -46,7 +46,18 @@ def _differences(resume: Resume) -> Iterator[Finding]:
     averaged = checkpoint.average.settings.get("optimization_step") if checkpoint.average else None
     if checkpoint.average and averaged and checkpoint.step is not None and averaged < checkpoint.step:
         message = f"the name says step {checkpoint.step}, and the EMA has taken {averaged}"
-        yield Finding(CODE, Severity.WARNING, message, checkpoint.average.file)
+        if loader.choice.is_custom and _is_ema_paced(checkpoint.step, averaged):
+            yield Finding(
+                CODE, Severity.INFO, f"{message}, as if it is updated every few steps", checkpoint.average.file
+            )
+        else:
+            yield Finding(CODE, Severity.WARNING, message, checkpoint.average.file)
+
+
+def _is_ema_paced(step: int, updates: int) -> bool:
+    """Return whether an EMA that is updated at every nth step would have this count."""
+    pace = round(step / updates)
+    return any(each > 1 and updates in (step // each, -(-step // each)) for each in (pace - 1, pace, pace + 1))
 
 
 def _of_optimizer(resume: Resume, wanted: WantedOptimizer) -> Iterator[Finding]:

@@ -152,6 +152,27 @@ def test_a_dataset_that_counts_its_calls_is_told_of(train, capsys, monkeypatch):
     assert "`dataset.calls` changes with each batch" in capsys.readouterr().err
 
 
+def shuffling_in_place(self, index, real=script.Crops.__getitem__):
+    tags = self.tags[index % 2]
+    random.shuffle(tags)
+    return real(self, index)
+
+
+def shuffling_a_copy(self, index, real=script.Crops.__getitem__):
+    tags = self.tags[index % 2][:]
+    random.shuffle(tags)
+    return real(self, index)
+
+
+@pytest.mark.parametrize("getter", [shuffling_in_place, shuffling_a_copy])
+def test_a_dataset_that_changes_its_samples_in_place_is_told_of(train, capsys, monkeypatch, getter):
+    monkeypatch.setattr(script.Crops, "tags", [["a", "b"], ["c", "d"]], raising=False)
+    monkeypatch.setattr(script.Crops, "__getitem__", getter)
+    train("--stop_at", 3)
+    train()
+    assert ("`dataset.tags` changes with each batch" in capsys.readouterr().err) == (getter is shuffling_in_place)
+
+
 @pytest.mark.parametrize("step", [7, 10])
 def test_what_the_script_draws_only_because_it_stops_is_taken_back(train, twin, step):
     flags = "--loop", "validating_after_a_stop"
