@@ -25,7 +25,7 @@ CODE = "file-missing"
 _NEEDS = "resume with the original flags; or if the file was lost, put it back or resume from another checkpoint"
 _LOADED = re.compile(
     rf"{state.CUSTOM}|{state.SCHEDULERS}|optimizer_\d+\.bin|pytorch_model(_\d+)?\.bin|model(_\d+)?\.safetensors"
-    r"|\w+/(config\.json|\w*model\.(safetensors|bin))"
+    r"|\w+/((adapter_)?config\.json|\w*model\.(safetensors|bin))"
 )
 
 

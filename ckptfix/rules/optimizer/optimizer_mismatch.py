@@ -22,6 +22,7 @@ from ckptfix.rules.files import script_files
 from ckptfix.rules.optimizer import state_fixes
 from ckptfix.saves import accelerate_state, siblings
 from ckptfix.targets import choice
+from ckptfix.targets.scripts import trained_parts
 
 CODE = "optimizer-mismatch"
 
@@ -43,6 +44,13 @@ def check(resume: Resume) -> Iterator[Finding]:
         ):
             message = f"{wanted.file} also trains weights that the saves before may have in {listed(lost)}"
             yield Finding(CODE, Severity.ERROR, message, wanted.file, needs="put it back, or resume from one of those")
+        elif loose := _count_bare_parameters(resume, saved):
+            message = f"{wanted.file} also trains {count(loose, 'parameter')} that the folder doesn't hold"
+            premise = Fact.OTHER_FILES if all(trained_parts.bare_parameters(resume.target.command).values()) else None
+            needs = (
+                "have the script save and load all that it trains; as it is, those begin again at their first values"
+            )
+            yield Finding(CODE, Severity.ERROR, message, wanted.file, needs=needs, is_silent=True, premise=premise)
         elif tables := _count_embeddings(resume, saved, names):
             message = f"the optimizer also trains {count(tables, 'token embedding')} that the folder doesn't hold"
             needs = "change the script: with --train_text_encoder_ti it saves them outside, and never loads them again"
@@ -100,6 +108,14 @@ def _files_with_other_weights(resume: Resume, saved: Optimizer) -> list[str]:
     if not _count_unmatched_states(saved, [*weights, *tensors_in(checkpoint.custom_objects)]):
         return list(checkpoint.custom_objects)
     return accelerate_state.unread(checkpoint)
+
+
+def _count_bare_parameters(resume: Resume, saved: Optimizer) -> int:
+    """Return how many states may be of parameters that the script's source makes outside its models."""
+    unmatched = _count_unmatched_states(saved, resume.checkpoint.tensors.values())
+    is_own = not (resume.target.setup or choice.knows_script(resume.target))
+    is_likely = is_own and 2 * unmatched < len(saved.state) and trained_parts.bare_parameters(resume.target.command)
+    return unmatched if is_likely else 0
 
 
 def _count_embeddings(resume: Resume, saved: Optimizer, names: list[Name]) -> int:

@@ -11,7 +11,7 @@ from ckptfix.core.sources import Fact, Source
 from ckptfix.core.target import Method, Resume, WantedOptimizer
 from ckptfix.formats import values
 from ckptfix.models.lora import leaks, peft_keys
-from ckptfix.saves import step_counts
+from ckptfix.saves import accelerate_state, step_counts
 from ckptfix.saves.tracker_logs import Start
 from ckptfix.targets import choice
 from ckptfix.targets.scripts import resuming
@@ -102,6 +102,10 @@ def _has_clue_against_stock(resume: Resume) -> bool:
         return True
     if checkpoint.custom_objects and loader.source_of(Fact.REGISTERED) is Source.GUESS:
         return True
+    if not choice.knows_script(resume.target) and any(
+        name.endswith((".pt", ".pth")) for name in accelerate_state.unread_weights(checkpoint)
+    ):
+        return True  # No stock script saves weights so.
     return loader.choice.is_unusual or any(_is_scheduled_otherwise(checkpoint, wanted) for wanted in loader.optimizers)
 
 

@@ -11,6 +11,7 @@ from ckptfix.core.target import Libraries, Script, Target, WantedOptimizer
 from ckptfix.formats import values
 from ckptfix.models import decoders
 from ckptfix.saves import peft_files, script_flags
+from ckptfix.targets.scripts import trained_parts
 from ckptfix.trainers.transformers import trainer_order, trainer_schedule, trainer_siblings
 from ckptfix.trainers.transformers import trainer_state as files
 from ckptfix.trainers.transformers.trainer_weights import SavedWeights
@@ -130,8 +131,10 @@ def _are_groups_known(checkpoint: Checkpoint, saved: SavedWeights, target: Targe
         return False  # These are further copies of a layer, and only one copy is trained.
     if saved.is_adapter:
         is_known = saved.adapter is not None and peft_files.trains_all_it_saves(saved.config or {})
+        is_known &= not trained_parts.may_unfreeze(target.command)
     else:
         is_known = decoders.has_known_groups(saved.config or {}, saved.tensors)
+        is_known &= not trained_parts.may_freeze(target.command)
     if not (is_known and reads_values):
         return is_known
     trained = [weight for weight in saved.weights if weight.name in saved.tensors]

@@ -1,10 +1,13 @@
 """Trained weights that a script keeps in a file of its own, beside the Trainer's adapter."""
 
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from tests.support import Report
 
 SCRIPT = """
 import argparse, torch
@@ -59,3 +62,14 @@ def test_what_a_callback_does_to_the_loaded_weights_is_not_undone(change, forks)
     guarded = forks("run", "--", *command)
     alone = subprocess.run(command, capture_output=True, text=True, check=True)
     assert (guarded.status, guarded.stdout.splitlines()[-1]) == (0, alone.stdout.splitlines()[-1])
+
+
+@pytest.mark.parametrize("trains_norms", [False, True])
+def test_an_optimizer_is_not_rebuilt_for_a_script_that_unfreezes_more(trains_norms, forks):
+    source = SCRIPT.replace(", callbacks=[Norms()]", "")
+    Path("mine.py").write_text(source if trains_norms else source.replace(".requires_grad_()", ""))
+    assert forks("run", "--", sys.executable, "mine.py", "never").status == 0
+    shutil.rmtree("out/checkpoint-2/.ckptfix")
+    Path("out/checkpoint-2/optimizer.pt").unlink()
+    Report("repair", "out/checkpoint-2", "--", "python", "mine.py", "never")
+    assert Path("out/checkpoint-2/optimizer.pt").exists() != trains_norms
