@@ -162,6 +162,12 @@ def test_a_file_that_the_loop_always_saves_and_loads_is_missed_in_any_save(file,
     assert (report.exit_code, report.finding("file-damaged")["file"]) == (1, file)
 
 
+def test_a_file_in_the_runs_own_folder_is_not_missed_in_a_save():
+    source = LOOP.replace('join(folder, "optimizer.bin")', 'join(out, f"checkpoint-{step}", "optimizer.bin")')
+    source = re.sub(r'join\([\w.]+, "progress.json"', 'join(out, "progress.json"', source)
+    assert Report("inspect", "out/checkpoint-3", *looped(f"out = 'out'\n{source}")).exit_code == 0
+
+
 def test_a_config_that_from_pretrained_needs_is_missed():
     command = looped()
     Path("out/checkpoint-3/adapter_config.json").unlink()

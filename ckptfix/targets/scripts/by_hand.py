@@ -72,7 +72,9 @@ def saved_with_optimizer(command: Command | None) -> set[str]:
         if isinstance(part, ast.Name)
     }
     patterns = (rf"{_joined_to(variable)}([\w-]+\.\w+)'(?! [+%/]|\.format)" for variable in variables)
-    names = {name for pattern in patterns for save in saves for name in re.findall(pattern, save)}
+    # The optimizer's path may also start at the run's folder, whose other files are no part of a save.
+    direct = [pattern for pattern in patterns if any(re.search(pattern, ast.unparse(call)) for call in of_optimizer)]
+    names = {name for pattern in direct for save in saves for name in re.findall(pattern, save)}
     return {name for name in names if requires(command, name)}
 
 
