@@ -171,10 +171,13 @@ def in_other_format(folder: Folder, home: str) -> list[str]:
 def absent(folder: Folder, component: str, home: str) -> SavedModel:
     """Return a model whose usual weights file is expected under `home`, and note that file if it is missing."""
     config = jsonfile.read_or_empty(folder.files.get(f"{home}config.json"))
-    is_by_transformers = "transformers_version" in config and "_class_name" not in config
-    return read_files(
-        folder, component, (home + ("model.safetensors" if is_by_transformers else usual_file(component)),)
-    )
+    file = "model.safetensors" if is_by_transformers(config) else usual_file(component)
+    return read_files(folder, component, (home + file,))
+
+
+def is_by_transformers(config: State) -> bool:
+    """Return whether a model's config was saved by transformers, and not by diffusers."""
+    return "transformers_version" in config and "_class_name" not in config
 
 
 def with_config(folder: Folder, model: SavedModel, file: str) -> SavedModel:

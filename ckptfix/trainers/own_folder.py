@@ -111,8 +111,8 @@ def _lost(folder: Folder, previous: Folder, *, has_weights: bool) -> list[str]:
     needed = (
         name for name, parts in usual if parts.optimizers or parts.schedulers or (parts.models and not has_weights)
     )
-    lost = [name for name in needed if name not in folder.files or name in _state_files(folder)]
-    lost = [name for name in lost if folder.peek(name).damage]
+    unknown = folder.files.keys() - set(_state_files(folder))
+    lost = [name for name in needed if name not in unknown and folder.peek(name).damage]
     for name in lost:
         folder.use(name, lambda content: content)
     return lost
@@ -134,11 +134,11 @@ def _is_by_hand(folder: Folder, previous: Folder | None, target: Target) -> bool
     if any(_is_one_split_save(save) for save in saves):
         return True
     has_no_state = not any(parts.optimizers or parts.models for parts in _parts_by_file(folder).values())
-    return has_no_state and bool(folder.names(_WEIGHTS)) and plain_loop.is_one(target.command)
+    return has_no_state and bool(folder.names(_WEIGHTS)) and plain_loop.saves_by_hand(target.command)
 
 
 def _is_of_others(folder: Folder, target: Target) -> bool:
-    if folder.names(_OF_OTHERS) or (folder.names(_LIKE_ACCELERATES) and not plain_loop.is_one(target.command)):
+    if folder.names(_OF_OTHERS) or (folder.names(_LIKE_ACCELERATES) and not plain_loop.saves_by_hand(target.command)):
         return True
     return transformers.has_its_signs(folder, target)
 

@@ -248,7 +248,7 @@ class _Training:
             resume = _narrowed_to_saved_part(process, resume)
             are_weights_compared = bool(resume.checkpoint.weights)
         # A callback may have changed the weights since the Trainer loaded them.
-        is_altered = self._as_loaded not in (None, reloading.digests(trainer.model))
+        is_altered = self._as_loaded is not None and self._as_loaded != reloading.digests(trainer.model)
         if reloaded := reloading.weights(process, resume, trusts_script=self._loads_weights_itself or is_altered):
             notes.append(f"loaded {count(reloaded, 'tensor')} that the Trainer had dropped or rounded")
         compare.at_step(proof, trainer.state.global_step, resume)

@@ -148,7 +148,7 @@ def before_step(proof: Proof, process: Process, resume: Resume) -> None:
 
 
 def at_first_step(proof: Proof, process: Process, resume: Resume) -> None:
-    """Fail if a file of the script's own has a trained parameter under its name, and that has the values of no file.
+    """Fail if the script has saved trained parameters in a file of its own, and has not loaded them.
 
     A script may load these before or after the rest, so only its first step is late enough to ask.
     """

@@ -16,15 +16,7 @@ from ckptfix.live.data.continuing import Outcome
 from ckptfix.live.data.tracker import Tracker
 from ckptfix.live.frameworks import accelerate as accelerate_api
 from ckptfix.live.launch import arming
-from ckptfix.live.process import (
-    compare,
-    describing,
-    devices,
-    diagnoses,
-    naming,
-    schedules,
-    trainer_process,
-)
+from ckptfix.live.process import compare, describing, devices, diagnoses, naming, schedules, trainer_process
 from ckptfix.live.process.compare import Process
 from ckptfix.live.process.tensors import digest
 from ckptfix.live.verify import leaving

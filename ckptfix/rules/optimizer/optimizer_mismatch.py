@@ -25,6 +25,7 @@ from ckptfix.targets import choice
 from ckptfix.targets.scripts import trained_parts
 
 CODE = "optimizer-mismatch"
+_SAVE_ALL = "have the script save and load all that it trains; as it is, those begin again at their first values"
 
 
 def check(resume: Resume) -> Iterator[Finding]:
@@ -47,10 +48,7 @@ def check(resume: Resume) -> Iterator[Finding]:
         elif loose := _count_bare_parameters(resume, saved):
             message = f"{wanted.file} also trains {count(loose, 'parameter')} that the folder doesn't hold"
             premise = Fact.OTHER_FILES if all(trained_parts.bare_parameters(resume.target.command).values()) else None
-            needs = (
-                "have the script save and load all that it trains; as it is, those begin again at their first values"
-            )
-            yield Finding(CODE, Severity.ERROR, message, wanted.file, needs=needs, is_silent=True, premise=premise)
+            yield Finding(CODE, Severity.ERROR, message, wanted.file, needs=_SAVE_ALL, is_silent=True, premise=premise)
         elif tables := _count_embeddings(resume, saved, names):
             message = f"the optimizer also trains {count(tables, 'token embedding')} that the folder doesn't hold"
             needs = "change the script: with --train_text_encoder_ti it saves them outside, and never loads them again"
@@ -89,8 +87,7 @@ def _of_earlier_optimizer(resume: Resume, file: str) -> Iterator[Finding]:
     if held < shapes:
         missing = count((shapes - held).total(), "weight")
         message = f"the optimizer of {other.path.name} also trains {missing} that the folder doesn't hold"
-        needs = "have the script save and load all that it trains; as it is, those begin again at their first values"
-        yield Finding(CODE, Severity.WARNING, message, file, needs=needs, is_silent=True)
+        yield Finding(CODE, Severity.WARNING, message, file, needs=_SAVE_ALL, is_silent=True)
 
 
 def _count_unmatched_states(saved: Optimizer, tensors: Iterable[Tensor]) -> int:

@@ -12,7 +12,7 @@ _OF_TRAINERS = r"save_state|load_state|\w*Trainer|\w*TrainingArguments"
 _FOLDER_TO_RESUME = re.compile(r"(?i)resum|ckpt|checkpoint")
 
 
-def is_one(command: Command | None) -> bool:
+def saves_by_hand(command: Command | None) -> bool:
     """Return whether the script has its own loop, which saves by hand."""
     flags = flag_values.of(command)
     if flags.calls(_OF_TRAINERS) or not flags.calls("backward"):

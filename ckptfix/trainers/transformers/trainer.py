@@ -28,7 +28,7 @@ from ckptfix.models import old_keys
 from ckptfix.models.lora import leaks
 from ckptfix.rules import rule
 from ckptfix.saves import accelerate_state as state
-from ckptfix.saves import peft_files, run_names, script_flags
+from ckptfix.saves import model_files, peft_files, run_names, script_flags
 from ckptfix.saves.folder import Folder
 from ckptfix.saves.peft_files import CONFIG, FILES, PREFIX
 from ckptfix.saves.run_names import Listing
@@ -185,7 +185,7 @@ def _is_by_transformers(folder: Folder) -> bool:
     """
     with suppress(UnsupportedError):
         model, adapter = (folder.use_json(name) or {} for name in (MODEL_CONFIG, CONFIG))
-        return bool(("transformers_version" in model and "_class_name" not in model) or adapter.get("task_type"))
+        return model_files.is_by_transformers(model) or bool(adapter.get("task_type"))
     return False
 
 

@@ -361,7 +361,7 @@ def test_persistent_workers_are_exact_from_their_first_epoch(train, twin, step):
         (["--sampler", "lazy", "--samples", 40], [], "the sampler doesn't give the recorded order"),
         (["--sampler", "stateful"], [], "the script's sampler keeps its own position"),
         (["--sampler", "stream"], [], "an IterableDataset can't be wound forward"),
-        (["--loop", "skipping_with_accelerate"], [], "batches itself"),
+        (["--loop", "skipping_with_accelerate"], [], "the script skips batches itself"),
         (["--loop", "skipping_with_islice"], [], "has taken batches by itself, or its loop has changed"),
         (["--loop", "winding_forward"], [], "has taken batches by itself, or its loop has changed"),
         (["--loop", "with_a_counter_of_its_own"], [], "the script's `count` is 0, and was"),

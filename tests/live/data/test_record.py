@@ -51,7 +51,7 @@ def test_a_save_on_the_wrong_side_of_an_epochs_own_step_is_not_called_exact(trai
         (["--loop", "validating_a_batch_at_a_time"], True, 3, "another data loader starts again"),
         (["--loop", "staying_in_eval_mode"], True, 3, "between train and eval mode"),
         (["--unseeded"], True, 3, "the script sets no seed"),
-        (["--loop", "skipping_with_accelerate"], True, None, "batches itself"),
+        (["--loop", "skipping_with_accelerate"], True, None, "the script skips batches itself"),
     ],
 )
 def test_inspect_says_why_it_will_not_be_exact(train, flags, guard, next_batch, reason):
