@@ -13,7 +13,18 @@ import torch
 
 from ckptfix.core.errors import CkptfixError
 from ckptfix.live.frameworks import accelerate as accelerate_api
-from ckptfix.live.guard import deletions, fallback, latest, messages, preparation, reports, rotation, saving, stops
+from ckptfix.live.guard import (
+    deletions,
+    fallback,
+    latest,
+    messages,
+    preparation,
+    renames,
+    reports,
+    rotation,
+    saving,
+    stops,
+)
 from ckptfix.live.guard.data_position import DataPosition
 from ckptfix.live.guard.first_step import FirstStep
 from ckptfix.live.guard.health import Health
@@ -22,7 +33,6 @@ from ckptfix.live.guard.loading import Load, Loaded, attempt
 from ckptfix.live.process import describing
 from ckptfix.live.process.compare import Process
 from ckptfix.saves.accelerate_state import OPTIMIZER
-from ckptfix.store import activity
 from ckptfix.trainers import recognition
 
 
@@ -122,7 +132,7 @@ class Guard:
                 self._rotation.saving(folder)
                 self._rotation.warn_if_unguarded(self.stop.last_good, folder)
                 if settings.automatic_checkpoint_naming:
-                    _set_aside_if_skipped(folder)
+                    saving.set_aside_if_skipped(folder)  # accelerate refuses to save under such a name twice.
                 else:
                     saving.make_room(folder, self.began_at)
         if settings.automatic_checkpoint_naming:
@@ -169,6 +179,8 @@ class Guard:
         """Write ckptfix's record into `folder`, and note it as the last good checkpoint."""
         saving.note_save(folder, self._accelerator, process, self.data.at_save(folder))
         self.stop.last_good = folder.resolve()
+        if CHOICE.skipped:
+            renames.watch()
 
     def deleting(self, delete: Callable[[], None], folder: Path) -> None:
         """Let the script delete a checkpoint only if the run is healthy, and its last good one only after a save."""
@@ -257,11 +269,3 @@ def _refuse_unfinished(folder: Path) -> None:
     if not is_wanted and recognition.is_unfinished(folder, fallback.before(folder)):
         message = f"the save of {folder} never finished; `ckptfix inspect` says what it lacks."
         raise preparation.DamagedCheckpointError(message)
-
-
-def _set_aside_if_skipped(folder: Path) -> None:
-    """Move a skipped or refused checkpoint away, since accelerate refuses to save under an automatic name twice."""
-    was_passed_over = folder.resolve() in CHOICE.skipped or deletions.take_refused(folder)
-    if was_passed_over and folder.is_dir() and not activity.is_being_written(folder):
-        CHOICE.skipped.pop(folder.resolve(), None)
-        saving.set_aside(folder)

@@ -14,7 +14,7 @@ from ckptfix.live.guard.latest import CHOICE
 from ckptfix.live.process import describing
 from ckptfix.live.process.compare import Process
 from ckptfix.saves.accelerate_state import RANDOM_STATE
-from ckptfix.store import aside, disk, record
+from ckptfix.store import activity, aside, disk, record
 from ckptfix.targets import secrets
 from ckptfix.trainers import recognition
 
@@ -28,7 +28,7 @@ def make_room(folder: Path, since: float, last: str = RANDOM_STATE) -> None:
     """
     was_refused = deletions.take_refused(folder)
     if (CHOICE.skipped.pop(folder.resolve(), False) or was_refused) and folder.is_dir():
-        kept = set_aside(folder)
+        kept = _set_aside(folder)
         folder.mkdir(exist_ok=True)
         for name, file in disk.listing(kept).items():
             if file.is_file() and file.stat().st_mtime > since:  # The script has begun its save with its own files.
@@ -42,7 +42,15 @@ def make_room(folder: Path, since: float, last: str = RANDOM_STATE) -> None:
     _note_overwriting(folder, last)
 
 
-def set_aside(folder: Path) -> Path:
+def set_aside_if_skipped(folder: Path) -> None:
+    """Move a skipped or refused checkpoint away, for a save that needs its name to be free."""
+    was_passed_over = folder.resolve() in CHOICE.skipped or deletions.take_refused(folder)
+    if was_passed_over and folder.is_dir() and not activity.is_being_written(folder):
+        CHOICE.skipped.pop(folder.resolve(), None)
+        _set_aside(folder)
+
+
+def _set_aside(folder: Path) -> Path:
     """Move a checkpoint that was skipped, before a save takes its name, and return where it now is."""
     kept = aside.put(folder)
     messages.say(f"the {folder.name} that was skipped is kept in {kept}")

@@ -3,6 +3,7 @@
 import copy
 import gc
 import json
+import os
 import pickle
 import shutil
 import sys
@@ -358,6 +359,18 @@ def test_a_skipped_save_makes_way_for_accelerates_own_naming():
     accelerator = named(1)[0]
     accelerator.load_state()
     assert Path(accelerator.save_state(), "optimizer.bin").exists()
+
+
+@pytest.mark.parametrize("rename", [os.rename, os.replace, shutil.move])
+def test_a_skipped_save_makes_way_for_one_that_is_renamed(rename):
+    for name in ("out/step_2", "out/step_4"):
+        plain(name, is_guarded=False)
+    Path("out/step_4/model.safetensors").write_bytes(b"cut")
+    accelerator, *_ = plain(ckptfix.prepare_resume("out"))
+    accelerator.save_state("out/unfinished")
+    rename("out/unfinished", "out/step_4")
+    assert cli("latest", "out").output.strip() == "out/step_4"
+    assert [file.read_bytes() for file in Path("out/.ckptfix").rglob("model.safetensors")] == [b"cut"]
 
 
 def test_a_hook_that_misses_a_file_is_not_replaced():
