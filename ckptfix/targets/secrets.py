@@ -32,6 +32,8 @@ _MARKED_KEY = (
     r"(?<![\w-])(?:gh[pousr]_\w{30,}|github_pat_\w{20,}|glpat-[\w-]{20,}|xox[abprs]-[\w-]{10,}|A[KS]IA[A-Z0-9]{16}"
     r"|AIza[\w-]{35}|wandb_v1_\w{20,}|sk-(?=[\w-]*[A-Z])[\w-]{32,}|eyJ[\w-]{10,}\.[\w-]{10,}\.[\w-]+)"
 )
+# Under these names, a random word is a label that the command needs.
+_LABEL = r"revision|commit|hash|sha|md5|checksum|id$|ids$|name|tag|run$|job|dir|path|folder|out|resum|seed|version"
 _SHORT_HUB_TOKEN = r"\bhf_(?:[A-Za-z0-9]{20,}|(?=[a-z0-9]*[A-Z])[A-Za-z0-9]{8,})\b"
 _NAMED_VALUE = (
     r"""(?<![\w.-])(?P<name>[\w.-]{1,80})(?:=(?!=)|(?<=\w)["']\s*[:,]\s*(?=["'])|(?P<blank> +))"""
@@ -132,14 +134,26 @@ def _is_override(words: Sequence[str], at: int) -> bool:
 
 
 def _gives_secret(name: str, value: str) -> bool:
-    """Return whether the value is a Hub token, or has a secret's name and is not true, false or none."""
+    """Return whether the value looks like a key, or has a secret's name and is not true, false or none."""
     if re.fullmatch(_SHORT_HUB_TOKEN, value):
         return not os.path.exists(value)  # noqa: PTH110
-    if re.fullmatch(_MARKED_KEY, value) or ("wandb" in name.lower() and re.fullmatch(r"[0-9a-f]{40}", value)):
+    if re.fullmatch(_MARKED_KEY, value) or (_is_random(value) and not re.search(_LABEL, name.lower())):
         return True
     if name.lstrip("-") in ("pw", "pat"):  # As a weight or a patience, it is a number.
         return not re.fullmatch(r"[\d.,e+-]{1,7}", value)
     return is_secret(name) and value.lower() not in ("true", "false", "none")
+
+
+def _is_random(value: str) -> bool:
+    """Return whether a value looks generated, as a key does. Its letters and digits alternate too often to be words."""
+    if not re.fullmatch(r"[\w+=-]{20,}", value) or os.path.exists(value):  # noqa: PTH110
+        return False
+    if re.fullmatch(r"[0-9a-f-]{32,}", value):
+        return True
+    longest = max(re.split(r"[\W_]", value), key=len)
+    pieces = re.findall(r"[A-Z]?[a-z]+|[A-Z]+|[0-9]+", longest)
+    is_jumbled = len(longest) < 3.5 * len(pieces) or sum(map(str.isdecimal, pieces)) >= 3
+    return is_jumbled and (len(longest) >= 16 or (len(longest) >= 10 and len(value) >= 40 and not value.islower()))
 
 
 def _named_secrets(text: str) -> Iterator[re.Match[str]]:

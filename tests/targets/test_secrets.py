@@ -48,11 +48,25 @@ def test_a_key_that_is_given_to_a_bare_wandb_flag_is_left_out():
     assert command.without_secrets(["t.py", "--wandb", "0a" * 20, "--wandb", "run"]) == ["t.py", "--wandb", "run"]
 
 
+@pytest.mark.parametrize(
+    "key",
+    [
+        "Xk3_9fTq7ZpL2mVb8RcW4nYd-6HsJ1uGaE5oKiQ0wBt",
+        "q8ZrT2vLm0XcB7nKd4WfY1hGs",
+        "3f2b8c1e-7a4d-4e9b-b6c0-91d5e8a2f7c3",
+    ],
+)
+def test_a_random_word_is_left_out_under_any_flag_but_a_labels(key):
+    labels = ["--revision", key, "--run_id", key]
+    assert command.without_secrets(["t.py", "--wandb", key, f"--comet={key}", *labels]) == ["t.py", *labels]
+
+
 def test_flags_that_only_sound_like_secrets_are_kept():
     words = shlex.split(
         "TOKENIZERS_PARALLELISM=false python t.py --placeholder_token '<cat>' --initializer_token toy --id_token TOK"
         " --tokenizer_name gpt2 --max_token_length 225 --keep_tokens 1 --sig 2 --image_key jpg --token_abstraction TOK"
         " --use_auth_token --output_dir hf_checkpoints --instance_prompt 'a key on a secret door' --pad_token_id 0"
+        " --arch Qwen2VLForConditionalGeneration --note sd_xl_v1_r16_a32_lr1e4 --model FluxTransformer2DModel"
         " --pat 3 --pw 0.5 --run_name sk-lora-of-a-dog-with-rank-16-and-alpha-32"
     )
     assert command.without_secrets(words) == words
