@@ -81,7 +81,7 @@ def _with_guessed_premise(resume: Resume, finding: Finding, fact: Fact) -> Findi
         return replace(doubt, severity=Severity.INFO, needs=None)
     if finding.is_error:
         severity = Severity.ERROR if finding.is_silent else Severity.WARNING
-        return replace(doubt, severity=severity, needs=_question(resume, fact))
+        return replace(doubt, severity=severity, needs=question(resume, fact))
     if not finding.needs:
         return replace(doubt, severity=Severity.INFO)
     # A lossy fix of a warning is applied only when the user asks for it.
@@ -98,7 +98,7 @@ def _with_lawful_fix(resume: Resume, finding: Finding, fix: Fix) -> Finding:
         description = f"{fix.description}. This is a guess, which is right if {_ASSUMPTIONS[made_up[0]]}"
         return replace(finding, fix=replace(fix, description=description))
     if unknown := [*guessed, *made_up]:
-        return replace(finding, fix=None, needs=_question(resume, unknown[0]) if finding.is_error else finding.needs)
+        return replace(finding, fix=None, needs=question(resume, unknown[0]) if finding.is_error else finding.needs)
     return finding
 
 
@@ -127,7 +127,7 @@ def _rebuilt_from(resume: Resume, fix: Fix) -> Iterator[Fact]:
             yield Fact.SCHEDULE
 
 
-def _question(resume: Resume, fact: Fact) -> str:
+def question(resume: Resume, fact: Fact) -> str:
     """Return what the user can type to make this fact known."""
     command, script = resume.target.command, resume.loader.script
     path = shlex.quote(str(resume.checkpoint.path))

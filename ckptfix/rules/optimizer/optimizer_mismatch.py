@@ -17,7 +17,7 @@ from ckptfix.core.tensor import Tensor, tensors_in
 from ckptfix.core.wording import count, listed
 from ckptfix.models.optimizers import moments
 from ckptfix.models.optimizers.fit import may_have_coupled_decay
-from ckptfix.rules import unchecked
+from ckptfix.rules import laws, unchecked
 from ckptfix.rules.files import script_files
 from ckptfix.rules.optimizer import state_fixes
 from ckptfix.saves import accelerate_state, siblings
@@ -60,6 +60,8 @@ def check(resume: Resume) -> Iterator[Finding]:
                 "put the complete weights back. If the script trains other parameters, it must save and load "
                 f"them too. If {wanted.file} is from another run, delete it"
             )
+            if not (resume.target.command or resume.target.setup):
+                needs += f". If the script keeps them elsewhere, {laws.question(resume, Fact.OTHER_FILES)}"
             is_silent = resume.checkpoint.adapter is not None  # An adapter is loaded whatever it lacks.
             yield Finding(CODE, Severity.ERROR, message, wanted.file, needs=needs, is_silent=is_silent)
         else:
