@@ -79,7 +79,7 @@ class Position:
     loop: LoopState | None
     obstacle: str = ""  # This is empty, too, for a script that has no data loader.
     is_accumulating: bool = False  # Gradients had been added up for a step that was not yet taken.
-    gradients: States = field(default_factory=dict)  # These had added up on parameters that no optimizer holds.
+    gradients: States = field(default_factory=dict)  # These were left on parameters, and nothing zeroes them in time.
     # The script has drawn numbers between an earlier save and its next batch, and this save was not followed that far.
     may_miss_draws: bool = False
     unsaved: str = ""  # This says what else the script keeps that changes its data or its random numbers.
@@ -89,6 +89,7 @@ class Position:
     has_other_workers: bool = False  # Another data loader had started its persistent workers, which draws a number.
     modes: str = ""  # This has "train" or "eval" for each model at the next step, if that differs from the first step.
     settings: str = ""  # This is a digest of the frozen layers and dropout rates, on the same condition.
+    steering: Mapping[str, str] = field(default_factory=dict)  # These are digests of what it builds up and trains with.
     next_step: Mapping[str, str] = field(default_factory=dict)  # These are digests of rank 0's next loss and the like.
 
     @property
@@ -116,7 +117,9 @@ class Position:
         if self.has_other_pass:
             found.append("another data loader starts again, which changes any random numbers and orders from then on")
         if self.lacks_gradients:
-            found.append("gradients on parameters that no optimizer holds are lost, which matters if the script clips")
+            found.append(
+                "gradients that were left on its parameters are lost, which matters if it clips or steps with them"
+            )
         if self.loop and self.loop.misses_epoch_step:
             found.append("the script's resume misses or repeats the step that its scheduler or EMA takes once an epoch")
         if self.ranks and not is_chosen_seed(self.ranks[0].seed):

@@ -10,7 +10,8 @@ from ckptfix.live.data import frames
 from ckptfix.live.data.loops import Loop
 
 _PLAIN = (int, float, bool, str)
-_TRAINING_CALLS = ("backward", "step")  # The arguments of these decide the gradients, or a scheduler's next rate.
+# The arguments of these decide the gradients, or a scheduler's next rate.
+_TRAINING_CALLS = ("backward", "step", "clip_grad_norm_", "clip_grad_value_")
 _GROWING_CALLS = ("append", "extend")
 _STARTING_CALL = re.compile(r"(^|_)(zeros|ones|full|empty|init|initial|reset)(_|$)")  # As of an RNN's hidden state.
 
@@ -56,12 +57,12 @@ def switched(loop: Loop) -> list[str]:
 @lru_cache(maxsize=8)
 def _switched(scope: ast.AST, line: int) -> dict[str, object]:
     """Return the first value of each variable that the loops around this line set only under a test such as `==`."""
-    around, writes = _loops_around(scope, line), list(_writes(scope))
+    around, writes = loops_around(scope, line), list(_writes(scope))
     parts = set(ast.walk(around[0])) if around else set()
     tests = (node for node in parts if isinstance(node, ast.If) and _is_for_one_moment(node.test))
     now_and_then = {part for test in tests for statement in test.body for part in ast.walk(statement)}
     found: dict[str, object] = {}
-    for name in sorted(_trained_with(around[0], writes)) if around else ():
+    for name in sorted(_trained_with(around[0])) if around else ():
         own = [write for write in writes if write.name == name]
         inside = [write for write in own if write.node in parts]
         match [write.value for write in own if write.node not in parts]:
@@ -74,7 +75,7 @@ def _is_for_one_moment(test: ast.expr) -> bool:
     return isinstance(test, ast.Compare) and isinstance(test.ops[0], ast.Eq | ast.In)
 
 
-def _loops_around(scope: ast.AST, line: int) -> list[ast.For | ast.While]:
+def loops_around(scope: ast.AST, line: int) -> list[ast.For | ast.While]:
     """Return the loops that hold this line, the outermost first."""
     loops = (node for node in ast.walk(scope) if isinstance(node, ast.For | ast.While))
     return [node for node in loops if node.lineno <= line <= (node.end_lineno or 0)]
@@ -89,8 +90,8 @@ def _has_changed(value: Any, first_value: object) -> bool:
 @lru_cache(maxsize=8)
 def _carried(scope: ast.AST, line: int) -> list[_Carried]:
     """Return the variables that a loop around this line reads before it writes, and that start afresh before it."""
-    around, writes, found = _loops_around(scope, line), list(_writes(scope)), []
-    for name in sorted(_trained_with(around[0], writes)) if around else ():
+    around, writes, found = loops_around(scope, line), list(_writes(scope)), []
+    for name in sorted(_trained_with(around[0])) if around else ():
         for loop in around:
             parts = set(ast.walk(loop))
             inside = [write for write in writes if write.name == name and write.node in parts]
@@ -118,17 +119,27 @@ def _writes(scope: ast.AST) -> Iterator[_Write]:
                 yield _Write(name, node, value, True)
 
 
-def _trained_with(loop: ast.AST, writes: list[_Write]) -> set[str]:
-    """Return the variables whose values reach a backward pass or a step in this loop."""
-    parts = set(ast.walk(loop))
-    calls = (node for node in parts if isinstance(node, ast.Call) and getattr(node.func, "attr", "") in _TRAINING_CALLS)
-    found: set[str] = set()
-    new = {name for call in calls for argument in call.args for name in _read(argument)}
+def _trained_with(loop: ast.AST) -> set[str]:
+    return {name for source in sources_of_training(loop) for name in _read(source)}
+
+
+def sources_of_training(loop: ast.AST) -> set[ast.AST]:
+    """Return the expressions whose values reach a backward pass, a clip, a step or a learning rate in this loop."""
+    writes, found = list(_writes(loop)), set[ast.AST]()
+    new = {source for node in ast.walk(loop) for source in _given_to_training(node)}
     while new:
         found |= new
-        sources = (write.value for write in writes if write.name in new and write.node in parts)
-        new = {name for source in sources for name in _read(source)} - found
+        names = {name for source in new for name in _read(source)}
+        new = {write.value for write in writes if write.name in names} - found
     return found
+
+
+def _given_to_training(node: ast.AST) -> Iterator[ast.AST]:
+    match node:
+        case ast.Call(ast.Attribute(attr=name) | ast.Name(name), arguments, keywords) if name in _TRAINING_CALLS:
+            yield from (*arguments, *(keyword.value for keyword in keywords))
+        case ast.Assign([ast.Subscript(_, ast.Constant("lr"))], rate):
+            yield rate
 
 
 def _is_read_first(loop: ast.AST, writes: list[_Write]) -> bool:

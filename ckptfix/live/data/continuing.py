@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader
 
 from ckptfix.core.position import Position, Rank, States, is_chosen_seed
-from ckptfix.live.data import counters, digests, epoch_top, epochs, frames, generators, loops, model_settings
+from ckptfix.live.data import counters, digests, epoch_top, epochs, frames, generators, loops, model_settings, steering
 from ckptfix.live.data.batches import FOLLOWING, Batches
 from ckptfix.live.data.counters import Counter, LeftAloneError, Plan
 from ckptfix.live.data.replay import Replay
@@ -54,6 +54,7 @@ class Continuation:
         for loader in (None, *naming.instances(DataLoader)) if rank.place.is_over else ():
             self._incidental |= _states(loader, device)
         self._after_passes: list[tuple[set[Line], set[tuple[str, bytes]]]] = []  # Each has the loops around that pass.
+        self._steering: dict[str, str] = {}  # This is as the loop has it at its first request.
         self._shadowed = counters.shadow_enumerate(position.loop.module)
         FOLLOWING.before_first = self._before_first
 
@@ -115,6 +116,7 @@ class Continuation:
         if loop.site != self._loop.site or not torch.is_grad_enabled():
             return None
         self._require_same_setup(batches)
+        self._steering = steering.of(loop)
         return counters.plan(loop, self._loop, is_over=self._place.is_over)
 
     def _note_end_of_other_pass(self, around: set[Line], batches: Batches) -> None:
@@ -143,6 +145,8 @@ class Continuation:
         is_replayed_by_script = plan.script_skips and place.has_new_workers
         outcome.caveats += self.position.caveats(is_replayed=is_replayed_by_script)
         outcome.caveats += plan.caveats
+        if lost := self.position.steering.items() - self._steering.items():
+            outcome.caveats.append(f"the script trains with `{min(lost)[0]}`, which is not as it was at the save")
         if not replay.has_same_workers:
             outcome.caveats.append("any random augmentations differ, since the number or kind of workers has changed")
         elif place.next_batch and is_augmented_alike and place.is_over:

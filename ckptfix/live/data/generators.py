@@ -93,7 +93,7 @@ def of_script(variables: Mapping[str, Any]) -> dict[str, Handle]:
 
 def of_own_modules() -> dict[str, Handle]:
     """Return the generators that the user's other modules hold in their variables."""
-    modules = {name: module for name, module in list(sys.modules.items()) if name != "__main__" and _is_own(name)}
+    modules = {name: module for name, module in list(sys.modules.items()) if name != "__main__" and is_own(name)}
     variables = ((name, item) for name, module in modules.items() for item in list(vars(module).items()))
     return _held_by({f"module.{module}.{name}": value for module, (name, value) in variables})
 
@@ -112,7 +112,7 @@ def _held_by(variables: dict[str, Any]) -> dict[str, Handle]:
 def _own_parts(value: Any, depth: int) -> list[tuple[object, Any]]:
     """Return what a value holds. A library's object may keep a generator for unique names, so it is not gone into."""
     kind, module = type(value), str(type(value).__module__)
-    if kind is FunctionType and _is_own(str(value.__module__)):
+    if kind is FunctionType and is_own(str(value.__module__)):
         held: list[tuple[object, Any]] = list(enumerate(value.__defaults__ or ()))
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
             with suppress(ValueError):  # The variable has no value yet.
@@ -121,11 +121,11 @@ def _own_parts(value: Any, depth: int) -> list[tuple[object, Any]]:
     if module.startswith("scipy.stats."):  # A distribution draws from numpy's global generator unless it has its own.
         return [(name, part) for name, part in _children(value) if part is not np.random.mtrand._rand]
     is_near = not depth and module.partition(".")[0] not in _LIBRARIES
-    return _children(value) if is_near or kind in (list, tuple, dict, partial) or _is_own(module) else []
+    return _children(value) if is_near or kind in (list, tuple, dict, partial) or is_own(module) else []
 
 
 @cache
-def _is_own(module: str) -> bool:
+def is_own(module: str) -> bool:
     """Return whether a module is the user's code, and not an installed package."""
     found = sys.modules.get(module)
     file = vars(found).get("__file__") if type(found) is ModuleType else None
@@ -140,8 +140,12 @@ def inside(name: str, root: Any) -> dict[str, Handle]:
 
 def own_parts_of(loader: Any) -> list[Any]:
     """Return the objects of the user's own classes among a loader's dataset, its collate function and their parts."""
-    parts = islice(_parts("", (loader.dataset, loader.collate_fn)), _MOST_OBJECTS)
-    return [part for _, part in parts if _is_own(str(type(part).__module__))]
+    return [part for part in parts_of(loader) if is_own(str(type(part).__module__))]
+
+
+def parts_of(loader: Any) -> list[Any]:
+    """Return a loader's dataset, its collate function and the objects that those hold, such as transforms."""
+    return [part for _, part in islice(_parts("", (loader.dataset, loader.collate_fn)), _MOST_OBJECTS)]
 
 
 def _parts(name: str, root: Any) -> Iterator[tuple[str, Any]]:

@@ -1,7 +1,8 @@
-"""Keep the gradients of parameters that no optimizer holds.
+"""Keep the gradients that are left on parameters at a save, and that training goes on to use.
 
-Nothing zeroes those, so they add up over the whole run. Flux's script leaves them on the text encoder's embeddings, and
-they then go into the norm by which it clips every other gradient.
+Nothing zeroes those of parameters that no optimizer holds, so they add up over the whole run. Flux's script leaves them
+on the text encoder's embeddings, and they then go into the norm by which it clips every other gradient. A GAN that
+zeroes only after each step leaves those of the generator's loss on its discriminator.
 """
 
 from collections.abc import Mapping
@@ -18,16 +19,31 @@ _MOST_BYTES = 32 << 20
 _ROW_NUMBER = torch.int64
 
 
-def unheld(accelerator: Any) -> dict[str, torch.nn.Parameter]:
-    """Return the prepared models' parameters that are in no prepared optimizer, by name."""
-    optimizers = accelerate_api.optimizers(accelerator)
-    held = set(map(id, describing.parameters(optimizers)))
+def parameters(accelerator: Any) -> dict[str, torch.nn.Parameter]:
+    """Return the prepared models' parameters by name."""
     return {
         f"{index}.{name}": parameter
-        for index, model in enumerate(accelerate_api.models(accelerator) if optimizers else ())
+        for index, model in enumerate(accelerate_api.models(accelerator))
         for name, parameter in naming.bare(model).named_parameters()
-        if id(parameter) not in held
     }
+
+
+def left_over(accelerator: Any, *, is_accumulating: bool) -> dict[str, torch.nn.Parameter]:
+    """Return the parameters whose gradients the script doesn't zero before its next backward pass.
+
+    If one of its optimizers has none by now, it zeroes after each step, so those of the others are still to be used.
+    """
+    optimizers = accelerate_api.optimizers(accelerator)
+    zeroes_after_step = len(optimizers) > 1 and not is_accumulating and any(map(_is_zeroed, optimizers))
+    zeroed = set() if zeroes_after_step else set(map(id, describing.parameters(optimizers)))
+    return {name: each for name, each in parameters(accelerator).items() if optimizers and id(each) not in zeroed}
+
+
+def _is_zeroed(optimizer: Any) -> bool:
+    """Return whether an optimizer has no gradients. One that waits for a later stage of the run doesn't count."""
+    gradients = (each.grad for each in describing.parameters([optimizer]) if each.grad is not None)
+    is_waiting = not optimizer.state and "betas" in optimizer.param_groups[0]
+    return not is_waiting and all(is_plain(gradient) and not gradient.any() for gradient in gradients)
 
 
 def snapshot(parameters: Mapping[str, torch.nn.Parameter]) -> dict[str, bytes] | None:

@@ -2,13 +2,16 @@
 
 import ast
 import inspect
+import re
 import textwrap
 from collections.abc import Iterator
 from functools import lru_cache
 from types import CodeType
 from typing import Any
 
-from ckptfix.live.data import generators
+from ckptfix.live.data import generators, loop_body
+
+_AUGMENTATION = re.compile(r"^Random.|Jitter|Augment")
 
 
 def changed_by(loader: Any) -> str:
@@ -16,11 +19,13 @@ def changed_by(loader: Any) -> str:
     if loader.num_workers and not loader.persistent_workers:  # Each epoch's workers get a new copy of the dataset.
         return ""
     getters = (getattr(type(part), "__getitem__", None) for part in generators.own_parts_of(loader))
-    return next(filter(None, (_changed_in(each.__code__) for each in getters if inspect.isfunction(each))), "")
+    augments = any(_AUGMENTATION.search(type(part).__name__) for part in generators.parts_of(loader))
+    names = (_changed_in(getter.__code__, augments) for getter in getters if inspect.isfunction(getter))
+    return next(filter(None, names), "")
 
 
 @lru_cache(maxsize=32)
-def _changed_in(code: CodeType) -> str:
+def _changed_in(code: CodeType, has_random_transform: bool) -> str:
     try:
         nodes = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(code)))))
     except (OSError, SyntaxError):
@@ -30,7 +35,8 @@ def _changed_in(code: CodeType) -> str:
     aliases = {
         name: node.value for name, node in zip(variables, assignments, strict=True) if variables.count(name) == 1
     }
-    held = (_holder(changed, aliases) for changed in _changes(nodes))
+    cached = _cached_draws(assignments, has_random_transform)
+    held = (_holder(changed, aliases) for changed in (*_changes(nodes), *cached))
     return next((f"dataset.{name}" for name in held if name), "")
 
 
@@ -42,6 +48,17 @@ def _changes(nodes: list[ast.AST]) -> Iterator[ast.expr]:
                 yield changed
             case ast.AugAssign(ast.Subscript(ast.Attribute() as changed)):
                 yield changed
+
+
+def _cached_draws(assignments: list[ast.Assign], has_random_transform: bool) -> Iterator[ast.expr]:
+    """Yield each item that is set to a sample which has been augmented at random."""
+    drawn: set[str] = set()
+    for node in sorted(assignments, key=lambda node: node.lineno):
+        code = ast.unparse(node.value)
+        draws = loop_body.DRAWING.search(code) or (has_random_transform and re.search(r"(transform|aug)\w*\(", code))
+        if draws or drawn & {part.id for part in ast.walk(node.value) if isinstance(part, ast.Name)}:
+            drawn.update(target.id for target in node.targets if isinstance(target, ast.Name))
+            yield from (target for target in node.targets if isinstance(target, ast.Subscript))
 
 
 def _holder(node: ast.expr, aliases: dict[str, ast.expr]) -> str | None:

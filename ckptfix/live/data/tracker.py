@@ -11,7 +11,7 @@ import torch
 
 from ckptfix.core.position import Position
 from ckptfix.core.target import Resume
-from ckptfix.live.data import batches, epochs, generators, gradients, step_marks
+from ckptfix.live.data import batches, epochs, generators, gradients, steering, step_marks
 from ckptfix.live.data.batches import FOLLOWING
 from ckptfix.live.data.continuing import Continuation, Outcome
 from ckptfix.live.data.exchange import Exchange
@@ -81,7 +81,7 @@ class Tracker:
                 self.recorder.initial = rank.initial
                 self._continuation = Continuation(position, rank, self.recorder.seed, self._device, vote)
                 # This comes before the loop, in which the script may zero them after all.
-                gradients.restore(gradients.unheld(self._accelerator), position.gradients)
+                gradients.restore(gradients.parameters(self._accelerator), position.gradients)
                 return
         self._obstacle = vote((position and position.obstacle) or obstacle)
 
@@ -91,10 +91,22 @@ class Tracker:
             return self._continuation.position
         self._has_saved, self._marks = True, {}
         position = self.recorder.position(has_optimizer=bool(accelerate_api.optimizers(self._accelerator)))
-        kept = gradients.snapshot(gradients.unheld(self._accelerator)) if position.loop else {}
+        position = self._with_steering(position)
+        left = gradients.left_over(self._accelerator, is_accumulating=position.is_accumulating)
+        kept = gradients.snapshot(left) if position.loop else {}
         if kept is None or (kept and self._exchange.ranks > 1):  # Each rank may have its own.
             return replace(position, lacks_gradients=True)
         return replace(position, gradients=kept)
+
+    def _with_steering(self, position: Position) -> Position:
+        """Add what the script builds up and trains with. Only a resume shows if it restores what accelerate doesn't."""
+        loop = self.recorder.epoch and self.recorder.epoch.loop
+        if not (loop and position.loop) or position.unsaved:
+            return position
+        saved = [*accelerate_api.registered(self._accelerator), *accelerate_api.models(self._accelerator)]
+        unsaved = [f"the script trains with `{name}`, which it may not restore" for name in steering.of(loop, saved)]
+        doubts = "; ".join(filter(None, [position.loop.doubts, *unsaved[:1]]))
+        return replace(position, steering=steering.of(loop), loop=replace(position.loop, doubts=doubts))
 
     def one_step_later(self, position: Position) -> Position:
         """Return the position of a save, with what the step after it has shown."""
@@ -102,7 +114,7 @@ class Tracker:
         return replace(later, next_step=self._marks) if later.loop and self._exchange.rank == 0 else later
 
     def _drop_gradients(self, continuation: Continuation) -> None:
-        for name, parameter in gradients.unheld(self._accelerator).items():
+        for name, parameter in gradients.parameters(self._accelerator).items():
             if name in continuation.position.gradients:
                 parameter.grad = None
 
