@@ -51,12 +51,39 @@ def read(loop: Loop, *, is_over: bool) -> Ahead:
     return _judged(in_step)
 
 
+def ends_epoch(loop: Loop) -> bool:
+    """Return whether the script is about to leave its pass because it has had as many batches as an epoch may have."""
+    frame = frames.running(loop.code)
+    statement = frame and frames.statement_of(frame)
+    if not (frame and statement and loop.is_for and any(around.lineno == loop.line for around in statement.loops)):
+        return False
+    names = frames.variables(frame)
+    for owner, rest in _rests(statement.scope, statement.node):
+        for branch in (part for part in rest if isinstance(part, ast.If)):
+            if isinstance(branch.body[-1], ast.Break | ast.Return) and _is_cap_reached(branch.test, loop, names):
+                return True
+        if isinstance(owner, ast.For) and owner.lineno == loop.line:
+            break
+    return False
+
+
+def _is_cap_reached(test: ast.expr, loop: Loop, names: dict[str, Any]) -> bool:
+    """Return whether a test holds that recurs in each epoch. One for the end of the run fails in a longer run."""
+    if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.Or):
+        return any(_is_cap_reached(part, loop, names) for part in test.values)
+    recurs = loop.counter in loop_body.variables_in([test]) or " % " in ast.unparse(test)
+    return recurs and arithmetic.holds(test, names) is True
+
+
+def may_draw(code: str) -> bool:
+    """Return whether this source validates, or draws random numbers."""
+    return bool(_EVALUATING.search(code) or loop_body.DRAWING.search(code))
+
+
 def _judged(code: Sequence[_Statement]) -> Ahead:
-    may_draw = any(
-        step.uses_loader or _EVALUATING.search(step.text) or loop_body.DRAWING.search(step.text) for step in code
-    )
+    draws = any(step.uses_loader or may_draw(step.text) for step in code)
     updates = (line.strip() for step in code for line in step.text.splitlines() if _UPDATING.search(line))
-    return Ahead(may_draw, next(updates, "").partition("(")[0].partition(" ")[0])
+    return Ahead(draws, next(updates, "").partition("(")[0].partition(" ")[0])
 
 
 def _rests(owner: ast.AST, node: ast.stmt) -> Iterator[tuple[ast.AST, Sequence[ast.stmt]]]:

@@ -130,8 +130,15 @@ def sources_of_training(loop: ast.AST) -> set[ast.AST]:
     while new:
         found |= new
         names = {name for source in new for name in _read(source)}
-        new = {write.value for write in writes if write.name in names} - found
+        used = [write for write in writes if write.name in names]
+        new = ({write.value for write in used} | _tests_around(loop, {write.node for write in used})) - found
     return found
+
+
+def _tests_around(loop: ast.AST, statements: set[ast.AST]) -> set[ast.AST]:
+    """Return the tests that decide whether one of these statements runs."""
+    branches = (node for node in ast.walk(loop) if isinstance(node, ast.If))
+    return {branch.test for branch in branches if not statements.isdisjoint((*branch.body, *branch.orelse))}
 
 
 def _given_to_training(node: ast.AST) -> Iterator[ast.AST]:

@@ -15,6 +15,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader
 
 from ckptfix.core.position import Position, Rank, States, is_chosen_seed
+from ckptfix.core.wording import listed
 from ckptfix.live.data import counters, digests, epoch_top, epochs, frames, generators, loops, model_settings, steering
 from ckptfix.live.data.batches import FOLLOWING, Batches
 from ckptfix.live.data.counters import Counter, LeftAloneError, Plan
@@ -116,7 +117,7 @@ class Continuation:
         if loop.site != self._loop.site or not torch.is_grad_enabled():
             return None
         self._require_same_setup(batches)
-        self._steering = steering.of(loop)
+        self._steering = steering.of(loop, is_over=self._place.is_over)
         return counters.plan(loop, self._loop, is_over=self._place.is_over)
 
     def _note_end_of_other_pass(self, around: set[Line], batches: Batches) -> None:
@@ -146,7 +147,8 @@ class Continuation:
         outcome.caveats += self.position.caveats(is_replayed=is_replayed_by_script)
         outcome.caveats += plan.caveats
         if lost := self.position.steering.items() - self._steering.items():
-            outcome.caveats.append(f"the script trains with `{min(lost)[0]}`, which is not as it was at the save")
+            names = listed(f"`{name}`" for name, _ in sorted(lost))
+            outcome.caveats.append(f"the script trains with {names}, which the resume has not restored")
         if not replay.has_same_workers:
             outcome.caveats.append("any random augmentations differ, since the number or kind of workers has changed")
         elif place.next_batch and is_augmented_alike and place.is_over:

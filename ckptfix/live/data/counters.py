@@ -55,7 +55,7 @@ def plan(loop: Loop, saved: LoopState, *, is_over: bool) -> Plan:
         raise LeftAloneError("the script works out how many whole epochs are left, and would end too early")
     if epochs_ahead < 0 and loop.epoch and loop.epoch.does_steer and not loop.epoch.is_from_zero:
         epochs = f"epoch {now[EPOCH]}, where the run had come to {now[EPOCH] - epochs_ahead}"
-        caveats.append(f"the script goes on in {epochs}, so its length or whatever else it takes from that differs")
+        caveats.append(f"the script goes on in {epochs}, so whatever depends on the epoch's number differs")
     elif epochs_ahead < 0 and loop.epoch and loop.epoch.does_steer:
         caveats.append(
             "the script counts its epochs anew, so its length or whatever else it takes from that count differs"

@@ -71,13 +71,19 @@ def value_of(node: ast.expr, names: dict[str, Any]) -> Any:
         case ast.Name(name):
             return names.get(name, getattr(builtins, name, None))
         case ast.Attribute(owner, name):
-            return inspect.getattr_static(value_of(owner, names), name, None)
+            return _attribute(value_of(owner, names), name)
         case ast.Subscript(owner, ast.Constant(key)):
             table = value_of(owner, names)
             return dict.get(table, key) if issubclass(type(table), dict) else None
         case ast.Call(ast.Name("len"), [inner]):
             return len(items) if type(items := value_of(inner, names)) is list else None
     return None
+
+
+def _attribute(owner: Any, name: str) -> Any:
+    """Return an attribute as it is stored. A torch module keeps its buffers in a table of their own."""
+    buffers = inspect.getattr_static(owner, "_buffers", None)
+    return inspect.getattr_static(owner, name, buffers.get(name) if type(buffers) is dict else None)
 
 
 def statement_of(frame: FrameType) -> Statement | None:

@@ -108,8 +108,8 @@ def ends_by_count(loop: ast.For | ast.While) -> bool:
 
 
 @lru_cache(maxsize=32)
-def counted_by(loop: ast.While) -> frozenset[str]:
-    """Return the variables that a `while` loop adds to once in each round, as with `epoch += 1`."""
+def counted_by(loop: ast.While | ast.FunctionDef) -> frozenset[str]:
+    """Return the variables that a `while` loop or a function adds to once in each round, as with `epoch += 1`."""
     return frozenset(ast.unparse(target) for node in loop.body if (target := _added_to(node)))
 
 

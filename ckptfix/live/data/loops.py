@@ -235,9 +235,10 @@ def _counter(node: ast.stmt) -> str | None:
 
 def _epoch(stack: Iterable[tuple[FrameType, Statement | None]]) -> tuple[EpochCount | None, int]:
     """Return the count of the nearest loop around the pass, and the depth of its frame."""
+    once_a_call: set[str] = set()  # The functions further in add to these attributes, outside their loops.
     for depth, (frame, statement) in enumerate(stack):
         for loop in reversed(statement.loops if statement else ()):
-            names = loop_body.variables_in([loop.target]) if isinstance(loop, ast.For) else loop_body.counted_by(loop)
+            names = _counts_of(loop, once_a_call)
             if values := _integers(sorted(names), frames.variables(frame)):
                 name, value = next(iter(values.items()))
                 line, does_steer = frame.f_lineno, name in loop_body.steering(loop) or loop_body.ends_by_count(loop)
@@ -249,7 +250,17 @@ def _epoch(stack: Iterable[tuple[FrameType, Statement | None]]) -> tuple[EpochCo
                     value, does_steer, is_from_zero, is_for, frame.f_code, line, steps, draws, end, ends_by
                 )
                 return count, depth
+        if statement and isinstance(statement.scope, ast.FunctionDef):
+            once_a_call.update(name.rpartition(".")[2] for name in loop_body.counted_by(statement.scope))
     return None, 0
+
+
+def _counts_of(loop: ast.For | ast.While, once_a_call: set[str]) -> frozenset[str]:
+    """Return the variables that may count a loop's rounds."""
+    if isinstance(loop, ast.For):
+        return loop_body.variables_in([loop.target])
+    tested = loop_body.variables_in([loop.test])
+    return loop_body.counted_by(loop) or frozenset(name for name in tested if name.rpartition(".")[2] in once_a_call)
 
 
 def _end_of(loop: ast.stmt, frame: FrameType) -> tuple[int | None, frozenset[str]]:

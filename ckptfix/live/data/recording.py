@@ -18,6 +18,7 @@ from ckptfix.live.data.passes import Passes
 _PATIENCE = 20.0  # The rank that saves waits this many seconds for another rank to finish the same step.
 _SEVERAL = "the script has taken more batches than it has made backward passes"
 _CUT_SHORT = "the script ended its epoch before that batch, and if it resumes with the next, its order may differ"
+_CAPPED = "the script ends its epoch at this save, before the loader's last batch"
 _CHANGES = "the script changes its dataset as it trains, which it may not do alike again"
 
 
@@ -138,6 +139,8 @@ class Recorder:
             obstacle = "the script saves between taking a batch and training on it"
         elif len({rank.place and (rank.place.taken, rank.place.is_over) for rank in ranks}) > 1:
             obstacle = "the ranks were at different batches"
+        elif self.epoch.loop and not self.epoch.is_over and after_save.ends_epoch(self.epoch.loop):
+            obstacle = _CAPPED
         elif loop is None:
             obstacle = "the script had left its loop in the middle of an epoch"
         self._seed_at_save, self._saved_epoch = torch.initial_seed(), self.epoch
@@ -233,6 +236,9 @@ class Recorder:
         own = position.ranks[index]
         if not (position.loop and own.place and epoch and epoch is not self._saved_epoch):
             return position
+        saved = self._saved_epoch
+        if not own.place.is_over and saved and saved.taken == own.place.taken and not saved.is_exhausted:
+            return replace(position, loop=None, obstacle=_CAPPED)
         if not own.place.is_over:
             return replace(position, loop=replace(position.loop, doubts=position.loop.doubts or _CUT_SHORT))
         own = replace(own, place=replace(own.place, next_batch=epoch.first_batch))

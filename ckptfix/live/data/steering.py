@@ -7,7 +7,7 @@ script restores them, so a digest of each is recorded.
 import ast
 import inspect
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import lru_cache
 from types import CodeType
 from typing import Any
@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ckptfix.live.data import carried, digests, frames, generators
+from ckptfix.live.data import carried, digests, frames, generators, loop_body
 from ckptfix.live.data.loops import Loop
 
 _CHANGING = ("append", "appendleft", "extend", "add", "update", "pop", "popleft", "insert")
@@ -23,19 +23,24 @@ _NOT_TRAINING = ("__init__", "__post_init__", "load_state_dict", "__setstate__")
 _LAST_ITEMS = 64
 
 
-def of(loop: Loop, saved: Collection[Any] = ()) -> dict[str, str]:
-    """Return a digest of each such value by its expression, without those inside the objects that are `saved`."""
+def of(loop: Loop, saved: Collection[Any] = (), *, is_over: bool) -> dict[str, str]:
+    """Return a digest of each such value by its expression, without those inside the objects that are `saved`.
+
+    Once an epoch `is_over`, what the script sets between two epochs is left out too.
+    """
     frame = frames.running(loop.code)
     statement = frame and frames.statement_of(frame)
     if not (frame and statement):
         return {}
-    names, (used, built_up) = frames.variables(frame), _in_loop(statement.scope, loop.line)
+    names, (used, built_up) = frames.variables(frame), _in_loop(statement.scope, loop.line, loop.is_for, is_over)
     values = {}
     for path, node in used.items():
         value = frames.value_of(node, names)
-        if any(value is each for each in saved):
+        owner = frames.value_of(node.value, names) if isinstance(node, ast.Attribute) else value
+        if any(each is value or each is owner for each in saved):
             continue
-        if path in built_up and type(value) is not int:  # Counters are restored, or they keep the data as it is.
+        # The loop's own counters are restored, or else they keep the data as it is.
+        if (path in built_up and type(value) is not int) or path.rpartition(".")[0] in built_up:
             values[path] = value
         if path != "self" and generators.is_own(str(type(value).__module__)):
             held = generators.attributes(value)
@@ -46,15 +51,19 @@ def of(loop: Loop, saved: Collection[Any] = ()) -> dict[str, str]:
 
 
 @lru_cache(maxsize=8)
-def _in_loop(scope: ast.AST, line: int) -> tuple[dict[str, ast.expr], set[str]]:
+def _in_loop(scope: ast.AST, line: int, is_for: bool, is_over: bool) -> tuple[Mapping[str, ast.expr], set[str]]:
     """Return the expressions that the loop around this line trains with, and those that it builds up."""
     if not (around := carried.loops_around(scope, line)):
         return {}, set()
-    nodes = list(ast.walk(around[0]))
-    made = {name for node in nodes for name in _made_anew(node)}
+    nodes, in_step = list(ast.walk(around[0])), set(ast.walk(around[-1 if is_for else 0]))
+    made = {name for node in in_step for name in _made_anew(node)}
+    if is_over:
+        between = [node for node in nodes if node not in in_step]
+        made |= _built_up(between) | {name for node in between for name in _made_anew(node)}
     parts = (part for source in carried.sources_of_training(around[0]) for part in ast.walk(source))
     used = {ast.unparse(part): part for part in parts if isinstance(part, ast.Name | ast.Attribute | ast.Subscript)}
-    return {path: node for path, node in used.items() if path not in made}, _built_up(nodes)
+    kept = {path: node for path, node in used.items() if made.isdisjoint(loop_body.variables_in([node]))}
+    return kept, _built_up(nodes)
 
 
 def _methods(kind: type) -> Iterator[CodeType]:

@@ -100,13 +100,14 @@ class Tracker:
 
     def _with_steering(self, position: Position) -> Position:
         """Add what the script builds up and trains with. Only a resume shows if it restores what accelerate doesn't."""
-        loop = self.recorder.epoch and self.recorder.epoch.loop
-        if not (loop and position.loop) or position.unsaved:
+        epoch = self.recorder.epoch
+        if not (epoch and epoch.loop and position.loop) or position.unsaved:
             return position
+        find = partial(steering.of, epoch.loop, is_over=epoch.is_over)
         saved = [*accelerate_api.registered(self._accelerator), *accelerate_api.models(self._accelerator)]
-        unsaved = [f"the script trains with `{name}`, which it may not restore" for name in steering.of(loop, saved)]
+        unsaved = [f"the script trains with `{name}`, which it may not restore" for name in find(saved)]
         doubts = "; ".join(filter(None, [position.loop.doubts, *unsaved[:1]]))
-        return replace(position, steering=steering.of(loop), loop=replace(position.loop, doubts=doubts))
+        return replace(position, steering=find(), loop=replace(position.loop, doubts=doubts))
 
     def one_step_later(self, position: Position) -> Position:
         """Return the position of a save, with what the step after it has shown."""

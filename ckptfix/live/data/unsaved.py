@@ -2,14 +2,16 @@
 
 import ast
 import gc
+import re
 from collections.abc import Iterator
 from functools import lru_cache
 from types import CodeType, FrameType, GeneratorType
 from typing import Any
 
-from ckptfix.live.data import frames, loop_body
+from ckptfix.live.data import after_save, frames, loop_body
 
 _LOADERS = ("ckptfix.", "accelerate.", "torch.utils.data.")
+_SINCE_START = re.compile(r" - ([\w.]*(?:first|start|initial|resum)\w*)(?: \+ 1)?\) % ")
 _WRAPPING_DEPTH = 4  # A generator may hold a loader's iterator inside a progress bar, inside an `enumerate`.
 
 
@@ -24,7 +26,9 @@ def reasons(loop_code: CodeType) -> tuple[str, ...]:
     drawn = _drawn_on_first_use(frames.module_of(frame), statement.scope)
     kept = _drawn_now_and_then(statement.scope)
     flags = _drawing_once(frames.module_of(frame), statement.scope)
+    starts = _validating_from_start(statement.scope)
     return (
+        *(f"the script times its validation from `{name}`, which moves at each start" for name in starts[:1]),
         *(f"the script draws numbers once under its flag `{name}`, and would draw them again" for name in flags[:1]),
         *(f"the script also takes data from `{name}`, which starts again" for name in streams[:1]),
         *(f"the script draws `{name}` when it first needs it, and would draw it again" for name in drawn[:1]),
@@ -96,6 +100,14 @@ def _drawing_once(module: ast.Module | None, scope: ast.AST) -> list[str]:
         if draws and f"{name} = {is_negated}" in code:
             found.append(name)
     return found
+
+
+@lru_cache(maxsize=8)
+def _validating_from_start(scope: ast.AST) -> list[str]:
+    """Return each variable by which a validation is timed, as in `(epoch - first_epoch) % 2 == 0`."""
+    branches = (node for loop in _loops(scope) for node in ast.walk(loop) if isinstance(node, ast.If))
+    tests = (branch.test for branch in branches if after_save.may_draw(ast.unparse(ast.Module(branch.body, []))))
+    return [name for test in tests for name in _SINCE_START.findall(ast.unparse(test))]
 
 
 def _drawn_if_absent(body: ast.AST, reset: set[str]) -> Iterator[str]:

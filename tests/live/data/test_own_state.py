@@ -1,6 +1,8 @@
 """Scripts that keep state of their own. A resume equals its twin, or else the hook says what differs."""
 
+import io
 import random
+import shutil
 from collections import deque
 from pathlib import Path
 
@@ -11,6 +13,7 @@ from accelerate.state import AcceleratorState, GradientState
 from accelerate.utils import set_seed
 from torch import nn
 from torch.utils.data import DataLoader
+from tqdm import tqdm
 
 import ckptfix
 from tests.support import cli
@@ -140,6 +143,121 @@ def adversarial(stop):
     return critic.weight.tolist()
 
 
+class Meter:
+    total = 0.0
+
+    def add(self, loss):
+        self.total += loss
+
+
+def by_epoch(stop, uses):
+    accelerator, loader, model, optimizer = start(Samples(), 1)
+    model.register_buffer("temperature", torch.ones(()))
+    scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer.optimizer)
+    step = resumed(accelerator)
+    for _epoch in range(step // 6, 2):
+        meter, bar = Meter(), tqdm(total=6, file=io.StringIO())
+        if uses == "a meter":
+            model.temperature.mul_(0.5)
+        for batch in loader:
+            loss = model(batch / model.temperature).square().mean()
+            if bar.n > 4:
+                loss = loss * 2
+            accelerator.backward(loss)
+            optimizer.step()
+            optimizer.zero_grad()
+            meter.add(loss.item())
+            bar.update(uses == "a progress bar")
+            step += 1
+            if step == stop:
+                return accelerator.save_state(SAVE)
+        scheduler.step(meter.total)
+    return None
+
+
+def capped(stop):
+    accelerator, loader, model, optimizer = start(Samples(), 1)
+    step = resumed(accelerator)
+    while step < 9:
+        for index, batch in enumerate(loader):
+            accelerator.backward(model(batch).square().mean())
+            optimizer.step()
+            optimizer.zero_grad()
+            step += 1
+            if step == 3:
+                accelerator.save_state(SAVE)
+            if step == stop:
+                return None
+            if index + 1 == 3:
+                break
+    return model.weight.tolist()
+
+
+class Counting:
+    def __init__(self, stop):
+        self.accelerator, self.loader, self.model, self.optimizer = start(Samples(), 1)
+        self.step, self.stop = resumed(self.accelerator), stop
+        self.epoch = 1 if self.step else 0
+
+    def one_epoch(self):
+        self.epoch += 1
+        for batch in self.loader:
+            self.accelerator.backward(self.model(batch).square().mean())
+            self.optimizer.step()
+            self.step += 1
+            if self.step == self.stop:
+                self.accelerator.save_state(SAVE)
+
+    def fit(self):
+        while self.epoch < 2:
+            self.one_epoch()
+
+
+def validating(stop):
+    accelerator, loader, model, optimizer = start(Samples(), 1)
+    step = resumed(accelerator)
+    first_epoch = step // 6
+    for epoch in range(first_epoch, 2):
+        for batch in loader:
+            accelerator.backward(model(batch).square().mean())
+            optimizer.step()
+            step += 1
+            if step == stop:
+                accelerator.save_state(SAVE)
+        if (epoch - first_epoch) % 2 == 0:
+            model(torch.randn(4))
+
+
+@pytest.mark.parametrize(
+    ("uses", "lost"),
+    [("a meter", ["meter.total", "model.temperature"]), ("a progress bar", ["bar.n", "meter.total"])],
+)
+def test_what_is_built_up_within_an_epoch_or_at_its_top_is_named(capsys, uses, lost):
+    by_epoch(3, uses)
+    by_epoch(None, uses)
+    assert f"trains with `{lost[0]}` and `{lost[1]}`, which the resume has not restored" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("stop", [3, 5])
+def test_an_epoch_that_the_script_caps_is_not_entered_again(stop):
+    twin = capped(None)
+    shutil.rmtree(SAVE)
+    capped(stop)
+    assert capped(None) == twin
+
+
+def test_an_epoch_that_a_method_counts_at_its_top_is_not_taken_for_the_saved_one(capsys):
+    Counting(3).fit()
+    Counting(None).fit()
+    assert "left as the script has it, since the script goes on with another epoch" in capsys.readouterr().err
+
+
+def test_a_validation_that_is_timed_from_the_start_is_named(capsys):
+    validating(3)
+    validating(None)
+    assert "times its validation from `first_epoch`" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("script", "options", "lost"),
     [
@@ -156,9 +274,9 @@ def test_a_resume_is_exact_unless_inspect_and_the_hook_name_what_is_lost(capsys,
     report = " ".join(cli("inspect", SAVE).output.split())
     capsys.readouterr()
     assert (script(None, **options) == twin) == (lost is None)
-    caveat = f"; the script trains with {lost}, which is not as it was at the save" if lost else ""
+    caveat = f"; the script trains with {lost}, which the resume has not restored" if lost else ""
     assert f"continuing at batch 4 of 6{caveat}\n" in capsys.readouterr().err
-    assert f"trains with {lost}" in report if lost else "trains with" not in report
+    assert f"trains with {lost}" in report if lost else "not exactly" not in report, report
 
 
 def test_samples_that_are_cached_with_their_augmentations_are_named(capsys):
