@@ -14,7 +14,7 @@ import traceback
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,12 +24,13 @@ from torch.nn.modules.batchnorm import _NormBase
 from ckptfix.core.errors import ResumeError
 from ckptfix.core.wording import count, listed
 from ckptfix.live.data import frames
-from ckptfix.live.guard import messages, stops
+from ckptfix.live.guard import messages, stops, sweeps
 from ckptfix.live.guard.held_files import HeldFiles
 from ckptfix.live.guard.latest import CHOICE
 from ckptfix.live.process import describing, naming, read_files, tensors
 from ckptfix.rules.weights import weights_not_finite
 from ckptfix.saves.folder import TENSOR_SUFFIXES
+from ckptfix.store import aside
 from ckptfix.trainers.one_file import run_files
 
 _DEPTH = 4  # A state dict is looked for this deep in dicts and lists.
@@ -62,8 +63,9 @@ class OwnSaves:
         self._optimizers: set[int] = set()
         self._norms: weakref.WeakSet[Any] = weakref.WeakSet()  # These trained layers began with sound statistics.
         self._folders: set[Path] = set()  # The script's saves are in these.
+        self._diverged: set[Path] = set()  # A trial that has gone NaN was let write these.
         self._deleted = HeldFiles()  # The script has deleted these since its last step, after it had gone NaN.
-        self._has_told = self._is_to_tell = self._is_listening = self._is_unlinking = False
+        self._has_told = self._is_to_tell = self._is_listening = self._is_moving = False
 
     def reading(self, path: Path, error: BaseException | None) -> None:
         if not self._steps:
@@ -109,6 +111,8 @@ class OwnSaves:
                 return
             if not (path and _FOR_DEBUGGING.search(path.stem)) and any(map(_has_diverged, state)):
                 self._judge_write(path)
+            elif path:
+                self._diverged.discard(path.resolve())
             self._first_saves.setdefault(self._recent[-1]() or self, self._steps)
             if path:
                 self._watch(path.parent)
@@ -118,16 +122,20 @@ class OwnSaves:
                 self._tell()
 
     def _judge_write(self, path: Path | None) -> None:
-        """Stop a run that has gone NaN, unless this is its first save and can't take the place of any other.
+        """Stop a run that has gone NaN, unless it is a trial of a sweep, which goes on to the next.
 
-        That may be a trial of a sweep, which goes on to the next. A run that trains on is stopped at its second save.
+        Any run may be one if this is its first save, and that can't take the place of any other.
         """
         is_first = self._first_saves.get(self._recent[-1]() or self, self._steps) == self._steps
-        if path and is_first and not (self._has_resumed or path.exists() or self._has_older_saves(path.parent)):
-            if fault := self._fault(_LARGEST_FP16):
-                messages.say(f"warning: {fault}, and the script writes them to {path.name}")
-        else:
+        is_new = path and is_first and not (self._has_resumed or path.exists() or self._has_older_saves(path.parent))
+        if not (path and (is_new or (sweeps.is_in_one() and not self._deleted))):
             self._require_health(f"{path.name if path else 'The checkpoint'} was not written", _LARGEST_FP16, path)
+        elif path.resolve() not in self._diverged and (fault := self._fault(_LARGEST_FP16)):
+            self._diverged.add(path.resolve())
+            with self._moving():
+                is_taken = path.is_file() and path.stat().st_size
+                kept = f"; the earlier one is kept in {aside.put(path)}" if is_taken else ""
+            messages.say(f"warning: {fault}, and the script writes them to {path.name}{kept}")
 
     def _has_older_saves(self, folder: Path) -> bool:
         files = (file for file in folder.glob("*") if file.name.endswith(TENSOR_SUFFIXES))
@@ -165,11 +173,17 @@ class OwnSaves:
                 file.parent.rmdir()
 
     def _unlink(self, file: Path) -> None:
-        self._is_unlinking = True
-        try:
+        with self._moving():
             file.resolve().unlink()
+
+    @contextmanager
+    def _moving(self) -> Iterator[None]:
+        """Keep the audit hook from taking ckptfix's own changes for the script's."""
+        self._is_moving = True
+        try:
+            yield
         finally:
-            self._is_unlinking = False
+            self._is_moving = False
 
     def _fault(self, limit: float = torch.inf) -> str | None:
         """Return what has gone NaN in the run, or None if it can train on."""
@@ -229,7 +243,7 @@ class OwnSaves:
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
         is_loss = event in ("os.remove", "os.rename", "shutil.rmtree") or (event == "open" and args[2] & os.O_TRUNC)
-        if not (is_loss and isinstance(args[0], str | os.PathLike)) or self._is_unlinking:
+        if not (is_loss and isinstance(args[0], str | os.PathLike)) or self._is_moving:
             return
         if not self._steps and Path(args[0]).absolute() in self._read.paths and not self._is_yielding():
             with stops.attempting("the script's resume"):

@@ -44,10 +44,7 @@ def saves(run: Path) -> Listing | None:
     files = [file for file in files if not (file.is_symlink() and file.resolve() in targets)]  # `last` may be a link.
     found = [file for _, alike in groupby(sorted(files, key=_pattern), _pattern) for file in _among(list(alike))]
     progress = _progress([file for file in found if _header(file).is_state])
-    # Of two with the same progress, the one called `last` counts.
-    sound = sorted(
-        progress, key=lambda file: (progress[file], "last" in file.name or "latest" in file.name, _time(file))
-    )
+    sound = sorted(progress, key=lambda file: (progress[file], _preference(file), _time(file)))
     if not sound and any(run.glob("*.safetensors")):
         return None
     ordered = list(sound)
@@ -57,6 +54,11 @@ def saves(run: Path) -> Listing | None:
     if not ordered:
         return None
     return Listing(tuple(ordered), (ordered[-1],), (), is_automatic=False, has_latest=False, doubt=_doubt(sound))
+
+
+def _preference(file: Path) -> int:
+    """Rank saves with the same progress. One called `last` is meant for resuming, and one called `best` is not."""
+    return 1 if "last" in file.name or "latest" in file.name else -1 if "best" in file.name else 0
 
 
 def is_further(file: Path, other: Path) -> bool:

@@ -97,6 +97,11 @@ def test_a_typed_rate_is_compared_with_the_one_that_the_schedule_began_with(out,
     assert ("settings-overridden" in Report("inspect", out / "ckpt_4.pt", *TRAIN, "--lr", rate).codes) == warns
 
 
+def test_latest_prefers_a_save_to_its_copy_as_the_best_model(out):
+    shutil.copy(out / "ckpt_4.pt", out / "model_best.pt")
+    assert cli("latest", out).output.strip() == str(out / "ckpt_4.pt")
+
+
 def test_latest_does_not_choose_between_two_attempts_with_other_rates(out):
     with editing(out / "ckpt_2.pt") as saved:
         saved["optimizer"]["param_groups"][0]["initial_lr"] = 0.5

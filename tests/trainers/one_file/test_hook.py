@@ -37,6 +37,24 @@ def test_a_sweep_may_delete_the_save_of_a_trial_that_it_gives_up(out, command, f
     assert (done.status, (out / "ckpt_4.pt").exists(), Path("next-trial/ckpt_4.pt").exists()) == (0, False, True)
 
 
+def test_a_sweep_goes_on_after_a_trial_that_diverges_late_and_its_last_sound_save_is_kept(out, forks):
+    Path("sweep.py").write_text("""
+import torch
+def trial(name):
+    model = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.Adam(model.parameters())
+    for step in range(4):
+        (model(torch.ones(2)).sum() * (torch.nan if step > 1 and name == "a" else 1)).backward()
+        optimizer.step()
+        torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}, name + ".pt")
+for name in "ab":
+    trial(name)
+""")
+    done = forks("run", "--", sys.executable, "sweep.py")
+    assert (done.status, done.stderr.count("have become NaN"), torch.load("b.pt")["step"]) == (0, 1, 3)
+    assert [torch.load(file)["step"] for file in Path(".ckptfix").rglob("*.pt")] == [1]
+
+
 def test_a_nan_run_does_not_empty_the_file_that_it_saves_over(out, command, forks):
     done = forks("run", *command[:-2], "--habit", "nan-opens")
     assert (done.status != 0, Report("inspect", out / "last.pt")["checkpoint"]["step"]) == (True, 4)
@@ -142,11 +160,17 @@ for trial, rate in enumerate((torch.nan, 0.1)):
 
 
 @pytest.mark.parametrize(("saves", "goes_on"), [(1, True), (2, False)])
-def test_a_diverged_trial_may_write_its_first_save_and_no_second(out, command, forks, saves, goes_on):
-    Path("train.py").write_text(SWEEP.format(saves=saves))
+def test_a_run_that_diverges_at_once_may_write_its_first_save_and_no_second(out, command, forks, saves, goes_on):
+    lone = SWEEP.replace("for trial, rate in enumerate((torch.nan, 0.1)):", "trial, rate = 0, torch.nan\nif True:")
+    Path("train.py").write_text(lone.format(saves=saves))
     done = forks("run", *command[:3])
-    assert (done.status == 0, Path("trial-1-0.pt").exists()) == (goes_on, goes_on)
+    assert (done.status == 0, Path("trial-0-0.pt").exists()) == (goes_on, True)
     assert ("have become NaN" in done.stderr, Path("trial-0-1.pt").exists()) == (True, False)
+
+
+def test_a_sweep_goes_on_after_a_trial_that_diverges_at_once(out, command, forks):
+    Path("train.py").write_text(SWEEP.format(saves=2))
+    assert (forks("run", *command[:3]).status, Path("trial-1-1.pt").exists()) == (0, True)
 
 
 @pytest.mark.parametrize(("after_load", "status"), [("", 1), ("; scheduler.total_steps = 32", 0)])
