@@ -10,7 +10,7 @@ from ckptfix.core.proof import Proof
 from ckptfix.core.target import Resume
 from ckptfix.core.wording import count
 from ckptfix.live.guard import messages, reports
-from ckptfix.live.process import compare, naming, schedules
+from ckptfix.live.process import compare, late_loads, naming, schedules
 from ckptfix.live.process.compare import Process
 from ckptfix.models.optimizers.decide import SlotOrder
 from ckptfix.rules import unchecked
@@ -82,7 +82,7 @@ def require_equal(
 
 def require_side_weights(process: Process, resume: Resume) -> None:
     """Raise if the script has saved trained weights in a file of its own, and has not loaded them."""
-    compare.at_first_step(proof := Proof(), process, resume)
+    late_loads.compare(proof := Proof(), process, resume)
     if proof.failures:
         raise ResumeError(reports.of_differences(resume, proof.failures))
 

@@ -81,7 +81,7 @@ def _restored_summary(resume: Resume, are_weights_compared: bool) -> str:
         warm_start = "; the optimizer has no history, so this is a warm start" if empty else ""
         return f"{line} restored{warm_start}"
     if empty:
-        return f"{line} restored; it is a warm start for {len(empty)} of the {len(loaded)} optimizers"
+        return f"{line} restored; {len(empty)} of the {len(loaded)} optimizers had no history"
     if all(saved.certainty is Certainty.DECIDED for saved in loaded):
         return f"{line} and their optimizer state restored"
     return f"{line} and their optimizer state restored (in the saved order, which nothing confirms)"

@@ -147,29 +147,6 @@ def before_step(proof: Proof, process: Process, resume: Resume) -> None:
         _compare_ema(proof, process, live, resume)
 
 
-def at_first_step(proof: Proof, process: Process, resume: Resume) -> None:
-    """Fail if the script has saved trained parameters in a file of its own, and has not loaded them.
-
-    A script may load these before or after the rest, so only its first step is late enough to ask.
-    """
-    checkpoint = resume.checkpoint
-    if not (files := side_weights.files_by_key(checkpoint)):
-        return
-    loaded = set(map(id, naming.match(process.models, checkpoint.model_tensors, process.held, searches=True).values()))
-    saved = side_weights.tensors_of(checkpoint)
-    left = [
-        name
-        for model in process.models
-        for name, parameter in model.named_parameters()
-        if name in files and id(parameter) not in loaded and parameter.requires_grad and process.is_initial(parameter)
-        if not any(equals(parameter, tensor) for tensor in saved)
-    ]
-    if left:
-        file = files[left[0]]
-        message = f"{count(len(left), 'trained weight')} still have their initial values, and not those of {file}"
-        proof.fail("weights-left-initial", message, listed(left, 1), f"have the script load {file} when it resumes")
-
-
 def _scheduler_state(process: Process, scheduler: Any) -> State:
     """Return the scheduler's state dict to compare with the file.
 

@@ -6,7 +6,9 @@ import re
 import shutil
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 
 from ckptfix.core.proof import Proof, Strength, UnverifiableError
@@ -16,6 +18,7 @@ from ckptfix.rules.command import processes_differ
 from ckptfix.targets.command import directory, redacted, script_path
 
 RESUME, REPORTS = "resume.pickle", "report-*.pickle"
+_SMALL_FILE, _MOST_FILES = 1 << 20, 256
 _KILLED = "was killed, as when memory runs out,"
 
 
@@ -47,6 +50,9 @@ def prove(resume: Resume, device: str | None, precision: Precision | None = None
         loads_itself = resume.loader.behavior.loads_itself  # No flag is known to point such a script elsewhere.
         for place in () if loads_itself else _places(command, folder):
             _mirror(folder, resume.checkpoint.listing, work / "out" / place)
+        output = command.flags.get("output_dir")
+        if output and (directory(command) / output).resolve() == folder.parent and not loads_itself:
+            _copy_small_files(folder.parent, work / "out")
         (work / RESUME).write_bytes(pickle.dumps(resume))
         try:
             words, variables = watched.prepared(command, work, None if loads_itself else folder.name, precision)
@@ -91,6 +97,14 @@ def _mirror(source: Path, names: frozenset[str], destination: Path) -> None:
             (destination / name).symlink_to(source / name)
         except OSError:
             shutil.copyfile(source / name, destination / name)
+
+
+def _copy_small_files(run: Path, destination: Path) -> None:
+    """Copy the small files that lie beside the checkpoint. A script may keep its epoch or its best score there."""
+    files = (file for file in run.glob("[!.]*") if file.is_file() and file.stat().st_size <= _SMALL_FILE)
+    for file in islice(files, _MOST_FILES):
+        with suppress(OSError):
+            shutil.copyfile(file, destination / file.name)
 
 
 def _protected(command: Command, folder: Path, work: Path, *, loads_itself: bool) -> list[Path]:

@@ -57,7 +57,8 @@ def verify(
     can_run_script = command is not None and script_run.can_run(command)
     # The user's script may cope with an error that would crash diffusers' scripts, so it is still run. A run that
     # verify builds itself is worth making only if the errors are silent ones.
-    is_decided = any(finding.code in _DECISIVE or not (can_run_script or finding.is_silent) for finding in errors)
+    certain = [finding for finding in errors if not (resume and can_run_script and _may_be_elsewhere(finding, resume))]
+    is_decided = any(finding.code in _DECISIVE or not (can_run_script or finding.is_silent) for finding in certain)
     if is_decided or (errors and (resume is None or resume.checkpoint.sharding or not resume.checkpoint.weights)):
         return Verification(inspection, Proof(not_proved=["it was not loaded, since the errors above decide"]))
     if resume and resume.checkpoint.sharding:
@@ -202,14 +203,18 @@ def _is_refuted(finding: Finding, proof: Proof, resume: Resume) -> bool:
         return ORDER not in proof.guessed
     if finding.code == alpha_differs.CODE:  # A recorded alpha has been compared with the live adapter's.
         return bool(resume.checkpoint.adapter and resume.checkpoint.adapter.alphas)
-    if finding.premise is Fact.OTHER_FILES:
-        return not proof.guessed
+    if finding.premise is Fact.OTHER_FILES or _may_be_elsewhere(finding, resume):
+        return set(proof.guessed) <= {ORDER}
     is_observed = finding.premise in (Fact.KEYS, Fact.WRAPPERS, Fact.ORDER, Fact.REGISTERED, Fact.LOADING)
     is_observed |= finding.is_guess and not finding.is_silent  # It predicted an exception, and none came.
     is_observed |= finding.code == scheduler_missing.CODE and not finding.is_silent
     is_observed |= finding.code == pickle_unsafe.CODE and finding.is_condition
     is_observed |= finding.code == logs_differ.CODE and finding in logs_differ.of_layers(resume)
     return is_observed or bool(_PREDICTIONS.fullmatch(finding.code))
+
+
+def _may_be_elsewhere(finding: Finding, resume: Resume) -> bool:
+    return choice.is_own_script(resume.target) and optimizer_mismatch.is_of_absent_weights(resume, finding)
 
 
 def _with_overflow_advice(proof: Proof, overflow: Finding, in_bf16: Proof | None) -> Proof:

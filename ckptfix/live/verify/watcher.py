@@ -16,7 +16,7 @@ from ckptfix.live.data.continuing import Outcome
 from ckptfix.live.data.tracker import Tracker
 from ckptfix.live.frameworks import accelerate as accelerate_api
 from ckptfix.live.launch import arming
-from ckptfix.live.process import compare, describing, devices, diagnoses, naming, schedules, trainer_process
+from ckptfix.live.process import compare, describing, devices, diagnoses, late_loads, naming, schedules, trainer_process
 from ckptfix.live.process.compare import Process
 from ckptfix.live.process.tensors import digest
 from ckptfix.live.verify import leaving
@@ -251,7 +251,7 @@ class Watcher:
         """
         if self._steps is None:
             self._compare()
-            compare.at_first_step(self._proof, self._process(), self._resume)
+            late_loads.compare(self._proof, self._process(), self._resume)
             self._steps = Steps(self._proof, self._start_watching(), is_scaled=self._accelerator.scaler is not None)
         return self._steps
 

@@ -15,11 +15,11 @@ from ckptfix.core.sources import Fact, Source
 from ckptfix.core.target import Method, Resume
 from ckptfix.core.wording import count, listed
 from ckptfix.saves import accelerate_state as state
-from ckptfix.saves import siblings
+from ckptfix.saves import peft_files, siblings
 from ckptfix.saves.model_files import BY_ACCELERATE
 from ckptfix.store import disk
 from ckptfix.targets import choice
-from ckptfix.targets.scripts import before_load, plain_loop, prepared
+from ckptfix.targets.scripts import before_load, by_hand, plain_loop, prepared
 
 CODE = "file-missing"
 _NEEDS = "resume with the original flags; or if the file was lost, put it back or resume from another checkpoint"
@@ -82,6 +82,11 @@ def _of_script(resume: Resume) -> Iterator[Finding]:
         yield Finding(CODE, Severity.ERROR, message, absent[0], needs=_NEEDS)
 
 
+def _is_unread_config(resume: Resume, file: str) -> bool:
+    """Return whether this is an adapter's config in a subfolder, and the script's source has no way to read one."""
+    return file.endswith(f"/{peft_files.CONFIG}") and not by_hand.may_read_adapter_config(resume.target.command)
+
+
 def _of_previous(resume: Resume) -> Iterator[Finding]:
     checkpoint, loader = resume.checkpoint, resume.loader
     previous = siblings.previous(checkpoint)
@@ -94,6 +99,7 @@ def _of_previous(resume: Resume) -> Iterator[Finding]:
         absent = sorted(
             {name for name in disk.listing(previous.path) if _LOADED.fullmatch(name) or name in configs} - reported
         )
+    absent = [name for name in absent if not _is_unread_config(resume, name)]
     if absent and siblings.is_of_same_run(previous, checkpoint):
         needs = (
             f"put it back, or resume from {previous.path.name}. If you have changed the script since, "

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from ckptfix.core.checkpoint import Certainty, Name, Optimizer
 from ckptfix.core.findings import Finding, Safety, Severity
 from ckptfix.core.sources import Fact
-from ckptfix.core.target import Resume
+from ckptfix.core.target import Resume, WantedOptimizer
 from ckptfix.core.tensor import Tensor, tensors_in
 from ckptfix.core.wording import count, listed
 from ckptfix.models.optimizers import moments
@@ -35,17 +35,16 @@ def check(resume: Resume) -> Iterator[Finding]:
             yield from _of_earlier_optimizer(resume, wanted.file)
         if saved is None or saved.certainty is not Certainty.UNKNOWN:
             continue
-        names = [name for group in wanted.groups for name in group if name in resume.checkpoint.tensors]
-        names = names or (list(resume.checkpoint.model_tensors) if resume.checkpoint.adapter else [])
+        names = _saved_names(resume, wanted)
         message = f"{wanted.file} doesn't match the weights: {saved.evidence}"
-        if others := _files_with_other_weights(resume, saved):
+        if others := _files_with_other_weights(resume, saved, names):
             yield unchecked.finding(f"{wanted.file} also trains weights that may be in {listed(others)}", wanted.file)
         elif _count_unmatched_states(saved, resume.checkpoint.tensors.values()) and (
             lost := script_files.lost_weights(resume.checkpoint)
         ):
             message = f"{wanted.file} also trains weights that the saves before may have in {listed(lost)}"
             yield Finding(CODE, Severity.ERROR, message, wanted.file, needs="put it back, or resume from one of those")
-        elif loose := _count_bare_parameters(resume, saved):
+        elif loose := _count_bare_parameters(resume, saved, names):
             message = f"{wanted.file} also trains {count(loose, 'parameter')} that the folder doesn't hold"
             premise = Fact.OTHER_FILES if all(trained_parts.bare_parameters(resume.target.command).values()) else None
             yield Finding(CODE, Severity.ERROR, message, wanted.file, needs=_SAVE_ALL, is_silent=True, premise=premise)
@@ -77,6 +76,25 @@ def check(resume: Resume) -> Iterator[Finding]:
             )
 
 
+def is_of_absent_weights(resume: Resume, finding: Finding) -> bool:
+    """Return whether the finding says only that weights are absent. A script may load those from anywhere."""
+    saved = resume.checkpoint.optimizers.get(finding.file or "") if finding.code == CODE else None
+    wanted = (each for each in resume.loader.optimizers if each.file == finding.file)
+    return saved is not None and any(_lacks_weights(resume, saved, _saved_names(resume, each)) for each in wanted)
+
+
+def _saved_names(resume: Resume, wanted: WantedOptimizer) -> list[Name]:
+    """Return the saved weights that this optimizer is expected to train."""
+    names = [name for group in wanted.groups for name in group if name in resume.checkpoint.tensors]
+    return names or (list(resume.checkpoint.model_tensors) if resume.checkpoint.adapter else [])
+
+
+def _count_surplus(resume: Resume, saved: Optimizer, names: list[Name]) -> int:
+    """Return how many states have no saved weight. A buffer may have the shape of one, so the slots count too."""
+    unmatched = _count_unmatched_states(saved, (weight.tensor for weight in resume.checkpoint.weights))
+    return unmatched or (len(saved.names) - len(names) if _lacks_weights(resume, saved, names) else 0)
+
+
 def _of_earlier_optimizer(resume: Resume, file: str) -> Iterator[Finding]:
     """Yield a warning if the run's other saves show trained weights that none holds. A warm start would hide them."""
     checkpoint = resume.checkpoint
@@ -98,20 +116,22 @@ def _count_unmatched_states(saved: Optimizer, tensors: Iterable[Tensor]) -> int:
     return (shapes - Counter(tensor.shape for tensor in tensors)).total()
 
 
-def _files_with_other_weights(resume: Resume, saved: Optimizer) -> list[str]:
+def _files_with_other_weights(resume: Resume, saved: Optimizer, names: list[Name]) -> list[str]:
     """Return the files in which a custom script may keep the few weights that only the optimizer shows."""
     checkpoint, weights = resume.checkpoint, [weight.tensor for weight in resume.checkpoint.weights]
     is_known = resume.loader.progress or resume.target.setup or choice.knows_script(resume.target)
-    if is_known or not 0 < _count_unmatched_states(saved, weights) < len(saved.state):
+    if is_known or not 0 < _count_surplus(resume, saved, names) < len(saved.state):
         return []
-    if not _count_unmatched_states(saved, [*weights, *tensors_in(checkpoint.custom_objects)]):
+    if checkpoint.custom_objects and not _count_unmatched_states(
+        saved, [*weights, *tensors_in(checkpoint.custom_objects)]
+    ):
         return list(checkpoint.custom_objects)
     return accelerate_state.unread(checkpoint)
 
 
-def _count_bare_parameters(resume: Resume, saved: Optimizer) -> int:
+def _count_bare_parameters(resume: Resume, saved: Optimizer, names: list[Name]) -> int:
     """Return how many states may be of parameters that the script's source makes outside its models."""
-    unmatched = _count_unmatched_states(saved, resume.checkpoint.tensors.values())
+    unmatched = _count_surplus(resume, saved, names)
     is_own = not (resume.target.setup or choice.knows_script(resume.target))
     is_likely = is_own and 2 * unmatched < len(saved.state) and trained_parts.bare_parameters(resume.target.command)
     return unmatched if is_likely else 0

@@ -83,6 +83,16 @@ def may_load_adapter(command: Command | None) -> bool:
     return bool(_adapter_calls(flag_values.of(command)))
 
 
+def may_read_adapter_config(command: Command | None) -> bool:
+    """Return False only if the script's own source resumes, and loads no more of an adapter than its weights."""
+    flags = flag_values.of(command)
+    loaders = {name_of(call.func) for call in _adapter_calls(flags)}
+    is_named = script_text.names_file(command, "adapter_config.json")
+    loads_weights = bool(flags.calls("set_peft_model_state_dict")) and loaders <= {"load_peft_weights"}
+    loads_none = bool(_resuming_calls(flags)) and not (loaders or flags.calls("register_load_state_pre_hook"))
+    return is_named or not (loads_weights or loads_none)
+
+
 def adapters_in_checkpoint(command: Command | None) -> Iterator[AdapterLoad]:
     """Yield what PEFT always reads from the folder that the script gives to `load_state`, in its load hook too."""
     flags = flag_values.of(command)
@@ -237,6 +247,8 @@ def _holds(test: ast.expr, flags: Flags) -> bool:
     """Return whether a condition is known to be true in the main process of a resumed run."""
     if flag := _flag_behind(test, flags):
         return flag.is_on
+    if re.fullmatch(r"state\.global_step( > 0| != 0)?", ast.unparse(test)):  # A Trainer's callback asks so.
+        return True
     return name_of(test) in (*_MAIN_PROCESS_TESTS, "resume_from_checkpoint") or "__name__" in ast.unparse(test)
 
 

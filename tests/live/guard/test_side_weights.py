@@ -73,3 +73,52 @@ def test_an_optimizer_is_not_rebuilt_for_a_script_that_unfreezes_more(trains_nor
     Path("out/checkpoint-2/optimizer.pt").unlink()
     Report("repair", "out/checkpoint-2", "--", "python", "mine.py", "never")
     assert Path("out/checkpoint-2/optimizer.pt").exists() != trains_norms
+
+
+TEMPERATURE = """
+import argparse, json, pathlib, torch
+from accelerate import Accelerator
+parser = argparse.ArgumentParser()
+for name in ("place", "when", "--output_dir", "--resume_from_checkpoint"):
+    parser.add_argument(name)
+args = parser.parse_args()
+accelerator, model = Accelerator(cpu=True), torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4))
+(temperature,) = [torch.nn.Parameter(torch.ones(()))]
+model, optimizer = accelerator.prepare(model, torch.optim.Adam([*model.parameters(), temperature]))
+folder = pathlib.Path(args.output_dir, "checkpoint-1")
+file = (folder if args.place == "inside" else folder.parent) / "meta.json"
+def load(when):
+    if args.when == when:
+        temperature.data.fill_(json.loads(file.read_text())["temperature"])
+if args.resume_from_checkpoint:
+    load("before")
+    accelerator.load_state(folder)
+    load("after")
+accelerator.backward((temperature * model(torch.randn(3, 4))).exp().mean())
+optimizer.step()
+accelerator.save_state(folder)
+file.write_text(json.dumps({"temperature": temperature.item()}))
+"""
+
+
+@pytest.mark.parametrize(
+    ("place", "when"), [("inside", "before"), ("inside", "after"), ("inside", "never"), ("beside", "after")]
+)
+def test_verify_sees_whether_the_script_restores_a_number_that_it_trains(place, when, forks):
+    Path("mine.py").write_text(TEMPERATURE)
+    command = "--", sys.executable, "mine.py", place, when, "--output_dir", "out"
+    assert forks("run", *command).status == 0
+    shutil.rmtree("out/checkpoint-1/.ckptfix")
+    assert Report("inspect", "out/checkpoint-1", *command).exit_code == (place == "beside")
+    done = forks("verify", "out/checkpoint-1", *command, "--resume_from_checkpoint", "checkpoint-1")
+    assert (done.status, "weights-left-initial" in done.stdout) == (when == "never", when == "never")
+
+
+def test_a_file_that_a_callback_loads_at_every_resume_is_missed(forks):
+    source = SCRIPT.replace("self, *_, **__", "self, args, state, control, **_").replace("4 if folder else 2", "2")
+    source = source.replace('if when == "after"', "if state.global_step").replace("use_cpu", "save_steps=1, use_cpu")
+    Path("mine.py").write_text(source.replace("torch.save(norms,", "torch.save({},").replace(".requires_grad_()", ""))
+    assert forks("run", "--", sys.executable, "mine.py", "never").status == 0
+    Path("out/checkpoint-2/norms.bin").unlink()
+    report = Report("inspect", "out/checkpoint-2", "--", "python", "mine.py", "never")
+    assert (report.exit_code, "file-damaged" in report.codes) == (1, True)

@@ -1,0 +1,71 @@
+"""Check the trained weights that only a script's own code can load.
+
+It may load these before or after the rest, so only its first step is late enough to ask.
+"""
+
+from collections.abc import Iterator
+
+import torch
+
+from ckptfix.core.checkpoint import Checkpoint
+from ckptfix.core.proof import Proof
+from ckptfix.core.target import Resume
+from ckptfix.core.tensor import tensors_in
+from ckptfix.core.wording import count, listed
+from ckptfix.live.process import naming, read_files, side_weights
+from ckptfix.live.process.compare import Process
+from ckptfix.live.process.tensors import equals
+from ckptfix.rules.state.stale_files import parsed_json
+from ckptfix.saves import accelerate_state, siblings
+
+_DEPTH, _LONGEST_LIST = 3, 1024
+
+
+def compare(proof: Proof, process: Process, resume: Resume) -> None:
+    """Fail if the run has trained weights outside its trainer's files, and the script has not loaded them."""
+    checkpoint = resume.checkpoint
+    loaded = set(map(id, naming.match(process.models, checkpoint.model_tensors, process.held, searches=True).values()))
+    left = {
+        key: parameter
+        for key, parameter in process.held.items()
+        if key not in loaded and parameter.requires_grad and process.is_initial(parameter)
+    }
+    if not left:
+        return
+    saved = [*side_weights.tensors_of(checkpoint), *tensors_in(checkpoint.custom_objects)]
+    left = {key: parameter for key, parameter in left.items() if not any(equals(parameter, each) for each in saved)}
+    names = {id(parameter): name for model in process.models for name, parameter in model.named_parameters()}
+    files = side_weights.files_by_key(checkpoint)
+    if named := sorted(names[key] for key in left if names.get(key) in files):
+        file = files[named[0]]
+        message = f"{count(len(named), 'trained weight')} still have their initial values, and not those of {file}"
+        proof.fail("weights-left-initial", message, listed(named, 1), f"have the script load {file} when it resumes")
+    trained = {id(each) for optimizer in process.optimizers for each, state in optimizer.state.items() if state}
+    outside = [parameter for key, parameter in left.items() if key in trained and key not in names]
+    numbers = list(_numbers(checkpoint)) if outside else []
+    if lost := [each for each in outside if each.numel() > _LONGEST_LIST or _as_number(each) not in numbers]:
+        _report_outside(proof, checkpoint, count(len(lost), "trained parameter"))
+
+
+def _report_outside(proof: Proof, checkpoint: Checkpoint, lost: str) -> None:
+    others = [file for file in accelerate_state.unread(checkpoint) if not file.endswith(".json")]
+    if unknown := [file for file in others if not siblings.content_of(checkpoint.path, file)]:
+        proof.guess("some weights", f"that {lost} outside the model came from {listed(unknown, 1)}")
+    else:
+        message = f"the load has left {lost} outside the model unchanged, and no file of the save has those values"
+        proof.fail("weights-left-initial", message, needs="have the script save and load all that it trains")
+
+
+def _as_number(parameter: torch.Tensor) -> object:
+    return parameter.item() if parameter.numel() == 1 else parameter.tolist()
+
+
+def _numbers(checkpoint: Checkpoint) -> Iterator[object]:
+    """Yield the floats and lists in the save's other files. A learned temperature may be kept as one."""
+    values: list[object] = list(checkpoint.custom_objects.values())
+    for file in accelerate_state.unread(checkpoint):
+        if file.endswith(".json"):
+            values.append(parsed_json(checkpoint.path / file))
+        else:
+            values.append(getattr(siblings.content_of(checkpoint.path, file), "value", None))
+    yield from (item for value in values for item in read_files.nested(value, _DEPTH) if type(item) in (float, list))
