@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ckptfix.core.behavior import HowToResume
-from ckptfix.core.checkpoint import Address, Certainty, Checkpoint, Name, Optimizer
+from ckptfix.core.checkpoint import Address, Certainty, Checkpoint, Name, Optimizer, State
 from ckptfix.core.errors import UnsupportedError
 from ckptfix.core.sources import Fact, Source
 from ckptfix.core.target import Choice, Libraries, Loader, Precision, Resume, Target, WantedWeight
@@ -25,7 +25,7 @@ from ckptfix.saves.folder import Folder
 from ckptfix.saves.model_files import SavedModel
 from ckptfix.store import disk
 from ckptfix.targets import choice
-from ckptfix.targets.scripts import averaging, plain_loop
+from ckptfix.targets.scripts import averaging, by_hand, plain_loop, script_text
 from ckptfix.trainers.interface import Trainer
 from ckptfix.trainers.one_file import parts as in_file
 from ckptfix.trainers.one_file import run_files, saved_arguments, states
@@ -50,7 +50,7 @@ def read(folder: Folder, target: Target) -> Resume | None:
         return None
     held = _parts_by_file(folder)
     models = [*_saved_whole(folder, previous), *_saved_by_torch(folder, held)]
-    lost = _lost(folder, previous, has_weights=bool(models)) if previous else []
+    lost = _lost(folder, previous, target, has_weights=bool(models)) if previous else []
     checkpoint = _checkpoint(folder, held, models)
     optimizers, schedulers = checkpoint.optimizers, checkpoint.schedulers
     scheduler = next(iter(schedulers)) if len(schedulers) == len(optimizers) == 1 else None
@@ -105,17 +105,35 @@ def _exposed(folder: Folder, address: Address) -> str:
     return folder.expose(address) if address.path else address.file
 
 
-def _lost(folder: Folder, previous: Folder, *, has_weights: bool) -> list[str]:
+def _lost(folder: Folder, previous: Folder, target: Target, *, has_weights: bool) -> list[str]:
     """Mark and return the needed files that are gone or can't be read. The save before tells what they held."""
-    usual = _parts_by_file(previous).items()
+    usual = _parts_by_file(previous)
     needed = (
-        name for name, parts in usual if parts.optimizers or parts.schedulers or (parts.models and not has_weights)
+        name
+        for name, parts in usual.items()
+        if parts.optimizers
+        or (parts.models and not has_weights)
+        or (parts.schedulers and (name in folder.files or _is_still_scheduled(folder, usual, name, target)))
     )
     unknown = folder.files.keys() - set(_state_files(folder))
     lost = [name for name in needed if name not in unknown and folder.peek(name).damage]
     for name in lost:
         folder.use(name, lambda content: content)
     return lost
+
+
+def _is_still_scheduled(folder: Folder, before: Mapping[str, Parts], file: str, target: Target) -> bool:
+    """Return whether the run still has the scheduler of this file. A later phase of it may do without."""
+    if script_text.names_file(target.command, file) and not by_hand.may_load(target.command, file):
+        return False
+    now, then = _groups(_parts_by_file(folder)), _groups(before)
+    has_moved = [group.get("lr") for group in now] != [group.get("lr") for group in then]
+    return has_moved and [group.keys() for group in now] == [group.keys() for group in then]
+
+
+def _groups(held: Mapping[str, Parts]) -> list[State]:
+    lists = (parts.at((*keys, "param_groups")) for parts in held.values() for keys in parts.optimizers)
+    return [group for groups in lists if isinstance(groups, list) for group in groups if isinstance(group, dict)]
 
 
 def is_save(path: Path) -> bool:

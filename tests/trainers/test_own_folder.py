@@ -222,3 +222,69 @@ def test_verify_sees_whether_a_loop_loads_its_ema(way):
     looped(AVERAGING)
     report = Report("verify", "last", "--", sys.executable, "loop.py", way)
     assert (report.exit_code, "ema-not-restored" in report.codes) == ((1, True) if way == "without" else (0, False))
+
+
+PHASES = """
+import argparse, os, torch
+parser = argparse.ArgumentParser()
+parser.add_argument("--resume")
+parser.add_argument("--sched", action="store_true")
+args = parser.parse_args()
+model, critic, first = torch.nn.Linear(2, 3), torch.nn.Linear(3, 1), 1
+o = torch.optim.Adam(model.parameters(), 0.01)
+other = torch.optim.Adam(critic.parameters(), 0.01)
+s = torch.optim.lr_scheduler.ExponentialLR(o, 0.9)
+if args.resume:
+    o.load_state_dict(torch.load(os.path.join(args.resume, "adam.pt")))
+    other.load_state_dict(torch.load(os.path.join(args.resume, "adam_critic.pt")))
+    if args.sched:
+        s.load_state_dict(torch.load(os.path.join(args.resume, "schedule.pt")))
+    first = 4
+for step in range(first, 5 if args.resume else 4):
+    critic(model(torch.randn(4, 2))).square().mean().backward()
+    o.step(), args.sched and s.step(), other.step()
+    os.makedirs(d := f"out/step_{step}")
+    torch.save(model.state_dict(), d + "/model.pt"), torch.save(critic.state_dict(), d + "/critic.pt")
+    torch.save(o.state_dict(), d + "/adam.pt"), torch.save(other.state_dict(), d + "/adam_critic.pt")
+    if args.sched:
+        torch.save(s.state_dict(), d + "/schedule.pt")
+"""
+
+
+def phase(*flags):
+    Path("loop.py").write_text(PHASES)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "argv", ["loop.py", *flags])
+        runpy.run_path("loop.py")
+    return "--", "python", "loop.py", "--resume"
+
+
+def test_a_later_phase_may_do_without_its_scheduler():
+    phase("--sched")
+    command = (*phase("--resume", "out/step_3"), "out/step_4")
+    assert [Report("inspect", "out/step_4", *given).exit_code for given in ((), command)] == [0, 0]
+    assert Report("inspect", "out/step_4", *command, "--sched").exit_code == 1
+
+
+def test_a_first_save_lacks_what_the_script_loads_whatever_it_calls_its_optimizer():
+    command = phase("--sched")
+    for gone in ("out/step_2", "out/step_3"):
+        shutil.rmtree(gone)
+    Path("out/step_1/schedule.pt").unlink()
+    assert (
+        Report("inspect", "out/step_1", *command, "out/step_1", "--sched").finding("file-damaged")["file"]
+        == "schedule.pt"
+    )
+
+
+def test_one_of_two_optimizers_that_is_of_an_older_save_is_found():
+    phase()
+    shutil.copy("out/step_1/adam_critic.pt", "out/step_3")
+    assert Report("inspect", "out/step_3").finding("state-mixed")["file"] == "adam_critic.pt"
+
+
+def test_the_folder_that_the_command_names_is_compared():
+    command = phase()
+    assert "not checked: ckptfix can't tell" not in cli("inspect", "out/step_3", *command, "out/step_3").stdout
+    assert "resumes-elsewhere" in Report("inspect", "out/step_3", *command, "out/step_2").codes
+    assert cli("latest", "out", *command, "out/step_2").stdout == "out/step_3\n"

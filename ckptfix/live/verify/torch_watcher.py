@@ -13,7 +13,8 @@ from typing import Any, NoReturn
 
 import torch
 
-from ckptfix.core.proof import Proof, Strength
+from ckptfix.core.checkpoint import Certainty
+from ckptfix.core.proof import ORDER, Proof, Strength
 from ckptfix.core.target import Resume
 from ckptfix.core.wording import listed
 from ckptfix.live.frameworks import torch as torch_api
@@ -114,6 +115,10 @@ class _Watcher:
             proof.proved += result.equal
             for text in result.not_compared:
                 proof.guess("all of its state", text)
+            if _could_trade_states(optimizer) and not all(
+                saved.certainty is Certainty.DECIDED for saved in self._resume.checkpoint.optimizers.values()
+            ):
+                proof.guess(ORDER, "that each optimizer state is on its owner: the owners are not known")
             if len(loader.optimizers) > 1:
                 proof.guess("the other optimizers", "the optimizers that step after the first")
             proof.not_proved.append("the script's count of steps and epochs, its RNG state and its place in the data")
@@ -151,6 +156,12 @@ class _Watcher:
         report = RankReport(self._proof, *leaving.rank_and_ranks(), None)
         leaving.write_report(self._work, report)
         leaving.leave(self._work, report)
+
+
+def _could_trade_states(optimizer: Any) -> bool:
+    """Return whether two parameters with a history have one shape, so that another order would go unnoticed."""
+    shapes = [parameter.shape for parameter in describing.parameters([optimizer]) if optimizer.state.get(parameter)]
+    return len(set(shapes)) < len(shapes)
 
 
 def _is_in_a_load(error: BaseException) -> bool:

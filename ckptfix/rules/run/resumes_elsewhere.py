@@ -7,7 +7,7 @@ your own may sort the names as text, which puts 5 after 10, read its step from a
 give the flag to the Trainer's `train`.
 
 This is said only of a script whose source shows its way, or which is absent and has a stock name. A checkpoint that is
-one file is also compared with an argument such as `--resume out/last.pt`.
+one file, or a folder that a plain loop saves, is also compared with an argument such as `--resume out/last.pt`.
 """
 
 import os
@@ -26,6 +26,7 @@ from ckptfix.saves import run_names
 from ckptfix.targets import TypedTarget
 from ckptfix.targets.command import directory, unknown_flags
 from ckptfix.targets.scripts import naming_slips, resuming, script_text, typed_file
+from ckptfix.targets.scripts.flag_values import Flag
 from ckptfix.targets.scripts.resuming import Resuming
 
 CODE = "resumes-elsewhere"
@@ -55,10 +56,11 @@ def pointed_at(target: Target, folder: Path) -> Target:
         return target
     if typed := typed_file.of(target.command):
         return replace(target, command=typed_file.pointed_at(target.command, typed, folder))
-    flag = (resuming.of(target.command) or Resuming()).flag
-    return replace(
-        target, command=replace(target.command, flags={**target.command.flags, flag: str(folder.absolute())})
-    )
+    command, path = target.command, str(folder.absolute())
+    if own := _folder_flag(command):
+        command = replace(command, words=(*command.words, own.spelling, path))
+    flag = (resuming.of(command) or Resuming()).flag
+    return replace(target, command=replace(command, flags={**command.flags, flag: path}))
 
 
 def named_save(target: Target, run: Path) -> Path | None:
@@ -68,7 +70,7 @@ def named_save(target: Target, run: Path) -> Path | None:
         return typed_file.located(command, typed, run)
     way = command and resuming.of(command)
     if not (command and way):
-        return None
+        return directory(command) / flag.value if command and (flag := _folder_flag(command)) else None
     asked, output = resuming.value(command, way.flag), resuming.value(command, resuming.OUTPUT)
     if not asked or asked.lower() in _KEYWORDS or "resume_from_huggingface" in command.flags:
         return None
@@ -109,6 +111,10 @@ def _of_command(command: Command, folder: Path) -> Iterator[Finding]:
         needs = f"have the script call `train({resuming.FLAG}=...)`"
         yield Finding(CODE, Severity.WARNING, message, needs=needs, is_silent=True)
         return
+    if way is None and (flag := _folder_flag(command)) and folder.is_dir():
+        if not _is_same(named := directory(command) / flag.value, folder):
+            yield _finding(f"{command.script} would {_attempt(named)}", f"{flag.spelling} {_typed(command, folder)}")
+        return
     if way is None:
         is_found = script_text.source(command) is not None
         yield _not_checked(f"ckptfix can't tell from {command.script}" if is_found else f"{command.script} is not here")
@@ -129,6 +135,11 @@ def _of_command(command: Command, folder: Path) -> Iterator[Finding]:
         else:
             message = f"{command.script} would {_attempt(directory(command) / asked)}"
             yield _finding(message, f"--{way.flag} {_typed(command, folder)}")
+
+
+def _folder_flag(command: Command) -> Flag | None:
+    flag = typed_file.folder_flag(command)
+    return flag if flag and flag.value.lower() not in _KEYWORDS else None
 
 
 def _of_file(command: Command, typed: typed_file.TypedFile, file: Path) -> Iterator[Finding]:

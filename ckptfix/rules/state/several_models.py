@@ -45,13 +45,14 @@ def signs(checkpoint: Checkpoint) -> Iterator[Sign]:
 
 
 def _models_that_went_back(checkpoint: Checkpoint, previous: Sibling) -> Iterator[Sign]:
-    """Yield a sign for each model that is as it was some saves ago, although it had changed in between."""
+    """Yield a sign for each model or optimizer that is as it was some saves ago, although it had changed in between."""
     older = [other for other in siblings.with_like_weights(checkpoint) if other.number < previous.number]
-    for file, other in product(sorted({weight.file for weight in checkpoint.weights}), older):
-        if (
-            other.has_original(checkpoint, file)
-            and previous.tensors_in(file)
-            and not previous.has_copy(checkpoint, file)
+    stepped = [file for file, saved in checkpoint.optimizers.items() if saved.state]
+    for file, other in product(sorted({*(weight.file for weight in checkpoint.weights), *stepped}), older):
+        if not other.has_original(checkpoint, file) or previous.has_copy(checkpoint, file):
+            continue
+        if previous.tensors_in(file) or (
+            file in stepped and previous.read(file, accelerate_state.optimizer) is not None
         ):
             yield file, f"{file} is that of {other.path.name}, although it had changed by {previous.path.name}"
 

@@ -4,7 +4,7 @@ import ast
 import re
 
 from ckptfix.core.target import Command
-from ckptfix.targets.scripts import flag_values
+from ckptfix.targets.scripts import flag_values, prepared
 from ckptfix.targets.scripts.flag_values import Flags
 from ckptfix.targets.scripts.script_edits import name_of
 
@@ -27,9 +27,10 @@ def optimizer_calls(flags: Flags, *, is_saving: bool) -> list[ast.Call]:
     if flags.calls(_OF_TRAINERS):
         return []
     calls = flags.calls("state_dict" if is_saving else "load_state_dict")
-    return [
-        call for call in calls if isinstance(call.func, ast.Attribute) and "opt" in (name_of(call.func.value) or "")
-    ]
+    built = flags.calls(prepared.OPTIMIZER)
+    names = {name_of(node.targets[0]) for node in flags.nodes if isinstance(node, ast.Assign) and node.value in built}
+    owners = ((call, name_of(call.func.value) or "") for call in calls if isinstance(call.func, ast.Attribute))
+    return [call for call, owner in owners if "opt" in owner or owner in names]
 
 
 def configs_loaded(command: Command | None) -> set[str]:

@@ -1,4 +1,4 @@
-"""Find the one file that a command names to resume from, as with `--resume out/last.pt` or `ckpt_path=last.ckpt`."""
+"""Find the save that a command names for a script that loads by itself, as with `--resume out/last.pt`."""
 
 import ast
 import re
@@ -57,6 +57,31 @@ def folder_for_file(command: Command) -> Flag | None:
     flags = (flag for name, flag in _loaded_as_typed(command).items() if re.match("resum|ckpt_path", name))
     folders = (flag for flag in flags if flag.is_typed and (directory(command) / flag.value).is_dir())
     return None if may_look_inside else next(folders, None)
+
+
+def folder_flag(command: Command) -> Flag | None:
+    """Return the resume flag if it was typed, and the script loads files from the folder that it names."""
+    flags = flag_values.of(command)
+    paths = (call.args[0] for call in flags.calls("load") if call.args and ast.unparse(call.func) == "torch.load")
+    found = {flag for path in paths if (start := _folder_of(path)) and (flag := flags.read_by(start))}
+    match [flag for flag in found if flag.is_typed and "resum" in flag.name]:
+        case [flag] if not flags.calls("chdir"):
+            return flag
+    return None
+
+
+def _folder_of(path: ast.expr) -> ast.expr | None:
+    """Return the folder that an expression joins a file's name to."""
+    match path:
+        case ast.Call(ast.Attribute(attr="join"), [folder, _]) | ast.BinOp(
+            ast.Call(ast.Name("Path"), [folder]), ast.Div()
+        ):
+            return folder
+        case ast.BinOp(folder, ast.Add(), ast.Constant(str(rest))) | ast.JoinedStr(
+            [ast.FormattedValue(folder), ast.Constant(str(rest)), *_]
+        ) if rest.startswith("/"):
+            return folder
+    return None
 
 
 def _loaded_as_typed(command: Command) -> dict[str, Flag]:
