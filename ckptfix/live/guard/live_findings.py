@@ -9,7 +9,7 @@ from ckptfix.core.findings import Finding, Fix, Safety, Severity
 from ckptfix.core.target import Resume, WantedOptimizer
 from ckptfix.formats import values
 from ckptfix.rules.adapters import alpha_differs
-from ckptfix.rules.command import processes_differ
+from ckptfix.rules.command import logs_differ, processes_differ
 from ckptfix.rules.files import file_damaged, pickle_unsafe, save_unfinished
 from ckptfix.rules.optimizer import moments_not_finite
 from ckptfix.rules.run import folder_name
@@ -48,7 +48,7 @@ def unmet_conditions(resume: Resume, findings: tuple[Finding, ...], *, would_rep
     setup = resume.target.setup
     if setup is None or not setup.optimizers:
         return ()
-    is_stock, codes = not choice.is_own_script(resume.target), {network_differs.CODE}
+    is_stock, codes = not choice.is_own_script(resume.target), {network_differs.CODE, logs_differ.CODE}
     # A load hook may yet set the LoRA alpha, and the comparison after the load shows whether it did. But a repair
     # invalidates the record that the alpha may be known from.
     if is_stock or would_repair or not setup.has_load_hook:

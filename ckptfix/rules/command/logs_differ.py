@@ -95,7 +95,8 @@ def _of_alpha(resume: Resume, command: Command) -> Iterator[Finding]:
     if (switch := passed.get("use_rslora")) and not switch.is_on and logged.get(switch.name, "") is None:
         message = f"the run had {switch.spelling} on, and without it the adapter would be weaker"
         yield Finding(CODE, Severity.WARNING, message, needs=switch.turned(True), is_silent=True)
-    if (flag := passed.get("lora_alpha")) and resume.target.lora_alpha is None:
+    flags = [passed["lora_alpha"]] if "lora_alpha" in passed else passed_on.factors_of_alpha(command)
+    for flag in flags if resume.target.lora_alpha is None else ():
         in_logs = logged.get(flag.name)
         if in_logs and not _is_same(in_logs, flag.value):
             message = f"the run had {flag.spelling} {in_logs}, and the command has {flag.value}"

@@ -6,8 +6,10 @@ that look incomplete, as when the advanced DreamBooth scripts have trained token
 optimizer is lost or new, that of another save of the run is asked for such weights.
 """
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from ckptfix.core.checkpoint import Certainty, Name, Optimizer
 from ckptfix.core.findings import Finding, Safety, Severity
@@ -126,7 +128,15 @@ def _files_with_other_weights(resume: Resume, saved: Optimizer, names: list[Name
         saved, [*weights, *tensors_in(checkpoint.custom_objects)]
     ):
         return list(checkpoint.custom_objects)
-    return accelerate_state.unread(checkpoint)
+    shapes = Counter(shape for state in saved.state.values() if (shape := moments.shape(state)) is not None)
+    numbers = sum(map(math.prod, (shapes - Counter(tensor.shape for tensor in weights)).elements()))
+    files = [file for file in accelerate_state.unread(checkpoint) if _size(checkpoint.path / file)]
+    has_room = sum(_size(checkpoint.path / file) for file in files) >= 2 * numbers  # No number takes fewer bytes.
+    return files if has_room else []
+
+
+def _size(file: Path) -> float:
+    return file.stat().st_size if file.is_file() else math.inf  # It may be on the Hub.
 
 
 def _count_bare_parameters(resume: Resume, saved: Optimizer, names: list[Name]) -> int:

@@ -130,7 +130,8 @@ def _rates_in(value: object, depth: int) -> Iterator[list[object]]:
 
 def _warm_settings(resume: Resume, saved: Optimizer | None, wanted: WantedOptimizer) -> Iterator[State]:
     """Yield the settings of each parameter group of a new optimizer, keeping the saved ones where they apply."""
-    last_rates = _last_rates(resume, wanted)
+    last_rates, scheduler = _last_rates(resume, wanted), counters.scheduler(resume.checkpoint, wanted)
+    first_rates = scheduler.get("base_lrs")
     for index, fresh in enumerate(wanted.settings):
         settings = {"lr": 0.0, **fresh}  # A group's rate governs one step only, so 0 is safe where it is unknown.
         if saved and saved.kind is wanted.kind:
@@ -143,6 +144,8 @@ def _warm_settings(resume: Resume, saved: Optimizer | None, wanted: WantedOptimi
             settings["lr"] = last_rates[source_groups(None, wanted, len(last_rates))[index]]
         elif wanted.scheduler_file and _has_changing_rate(resume, wanted):
             settings["lr"] = 0.0  # The peak rate may be hundreds of times that of this step.
+        if isinstance(first_rates, list) and len(first_rates) == len(wanted.settings) and "lr_lambdas" not in scheduler:
+            settings.setdefault("initial_lr", first_rates[index])  # Some of torch's schedulers read it at each step.
         yield settings
 
 

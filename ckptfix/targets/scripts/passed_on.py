@@ -21,6 +21,16 @@ def keywords_of(classes: str, command: Command | None) -> dict[str, Flag]:
     return {name: flag for name, flag in passed.items() if flag}
 
 
+def factors_of_alpha(command: Command) -> list[Flag]:
+    """Return the flags other than the rank that the script's one `LoraConfig` has its alpha computed from."""
+    flags = flag_values.of(command)
+    given = _keywords_of_only_call(LORA, flags)
+    if "lora_alpha" not in given or "lora_alpha" in flags.assigned:
+        return []
+    rank = flags.read_by(given["r"]) if "r" in given else None
+    return [flag for flag in map(flags.read_by, ast.walk(given["lora_alpha"])) if flag and flag != rank]
+
+
 def not_given(classes: str, command: Command) -> frozenset[str]:
     """Return the script's own flags that are sure not to reach its one such class under their own names."""
     flags, text = flag_values.of(command), script_text.read(command)

@@ -30,8 +30,12 @@ _OTHER_KEYWORDS = {
     "layers_to_transform",
 }
 _RESCALING = {"scaling", "set_scale", "scale_layer", "scale_lora_layers", "set_adapters"}
-_MORE_LAYERS = re.compile("train_norm_layers|train_text_encoder_ti|x_embedder|all-linear")
+_MORE_LAYERS = re.compile(
+    "train_norm_layers|train_text_encoder_ti|x_embedder|all-linear|only_target_transformer_blocks"
+)
 _STOCK_OPTIMIZERS = {"AdamW", "AdamW8bit"}
+_TORCH_SCHEDULER = re.compile(r"[A-Z]\w+LR|ReduceLROnPlateau|CosineAnnealingWarmRestarts")
+_BLOCKS = re.compile(r"(down|up|transformer)_blocks|mid_block")
 _PLAIN_CALLS = {"list", "filter", "chain", "parameters", "get_input_embeddings", "append", "extend"}
 _UNET_LAYERS = {"to_q", "to_k", "to_v", "to_out.0"}
 _ADDED_LAYERS = {"add_k_proj", "add_v_proj"}
@@ -137,9 +141,22 @@ class Building:
             and not self._changes_adapter()
             and not self._changes_targets()
             and classes <= _STOCK_OPTIMIZERS
+            and not self._has_own_scheduler()
+            and not self._freezes_blocks()
             and self._has_stock_layers()
             and all(self._has_plain_parameters(call) for call in self._optimizers)
         )
+
+    def _has_own_scheduler(self) -> bool:
+        calls = (name_of(node.func) or "" for node in self._nodes if isinstance(node, ast.Call))
+        return any(map(_TORCH_SCHEDULER.fullmatch, calls))
+
+    def _freezes_blocks(self) -> bool:
+        """Return whether the script sets `requires_grad` on some blocks of its denoiser."""
+        end = max((call.lineno for call in self._optimizers), default=0)
+        statements = (node for node in self._outside_stock_branches if isinstance(node, ast.Expr | ast.For))
+        setting = (node for node in statements if node.lineno < end and any(map(_changes_what_trains, ast.walk(node))))
+        return any(_BLOCKS.search(ast.unparse(node)) for node in setting)
 
     def _has_stock_layers(self) -> bool:
         """Return whether the script's lists of UNet layers are those of the stock scripts.

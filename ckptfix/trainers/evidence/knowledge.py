@@ -31,6 +31,9 @@ def applied(resume: Resume, start: Start | None, command_source: Source) -> Resu
     sources = dict(loader.sources)
     for fact, source in _stated(resume, start, command_source):
         sources[fact] = min(source, sources.get(fact, Source.GUESS))
+    is_lost = not resume.target.setup and any(resume.checkpoint.has_lost(each.file) for each in loader.optimizers)
+    if is_lost and lost_state.has_one_cycle(resume.checkpoint):
+        sources[Fact.OPTIMIZER] = Source.GUESS
     loader = replace(loader, sources=sources)
     if _has_clue_against_stock(replace(resume, loader=loader)):
         loader = replace(loader, may_be_stock=False)

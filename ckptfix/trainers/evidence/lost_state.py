@@ -44,6 +44,12 @@ def states_optimizer(resume: Resume, wanted: WantedOptimizer, flags: Flags) -> b
     )
 
 
+def has_one_cycle(checkpoint: Checkpoint) -> bool:
+    """Return whether the run has a `OneCycleLR`. That keeps its settings in the optimizer, and no flag gives them."""
+    states = (*checkpoint.schedulers.values(), *checkpoint.custom_objects.values())
+    return any(isinstance(each, Mapping) and "_schedule_phases" in each for each in states)
+
+
 def states_schedule(flags: Flags) -> bool:
     """Return whether the flags are those of diffusers' `get_scheduler`, whose schedules advance at every step."""
     return "lr_warmup_steps" in flags and bool(_DIFFUSERS_SCHEDULES.fullmatch(flags.get("lr_scheduler") or ""))
@@ -68,7 +74,7 @@ def optimizer_from_run(resume: Resume, wanted: WantedOptimizer, start: Start | N
     # Checkpoints that disagree are of several runs, and nothing tells which is this one's.
     if nearest and all(_constant_settings(saved) == _constant_settings(nearest[0][1]) for _, saved in nearest):
         return _optimizer_like(checkpoint, *nearest[0], wanted)
-    if start is None or not states_optimizer(resume, wanted, start.flags):
+    if start is None or has_one_cycle(checkpoint) or not states_optimizer(resume, wanted, start.flags):
         return None
     command = Command(resume.loader.script.file, start.flags, Launch(), (), 0)
     chosen = replace(resume.loader.choice, is_custom=True)

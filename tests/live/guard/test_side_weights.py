@@ -114,6 +114,14 @@ def test_verify_sees_whether_the_script_restores_a_number_that_it_trains(place, 
     assert (done.status, "weights-left-initial" in done.stdout) == (when == "never", when == "never")
 
 
+def test_a_file_too_small_for_the_unsaved_weights_does_not_explain_them(forks):
+    Path("mine.py").write_text(SCRIPT.replace(", callbacks=[Norms()]", ""))
+    assert forks("run", "--", sys.executable, "mine.py", "never").status == 0
+    shutil.rmtree("out/checkpoint-2/.ckptfix")
+    Path("out/checkpoint-2/COMPLETED").touch()
+    assert Report("inspect", "out/checkpoint-2").exit_code == 1
+
+
 def test_a_file_that_a_callback_loads_at_every_resume_is_missed(forks):
     source = SCRIPT.replace("self, *_, **__", "self, args, state, control, **_").replace("4 if folder else 2", "2")
     source = source.replace('if when == "after"', "if state.global_step").replace("use_cpu", "save_steps=1, use_cpu")

@@ -33,6 +33,8 @@ EDITS = [
     ("trained = list(", "for name, p in named:\n    p.requires_grad_('lora_A' not in name)\ntrained = list("),
     ("trained = list(", "config.lora_alpha = 32\ntrained = list("),
     ("r=args.rank", "r=4"),
+    ("config =", "unet.down_blocks.requires_grad_(False)\nconfig ="),
+    ("optimizer =", "scheduler = OneCycleLR(optimizer, 0.1, 8)\noptimizer ="),
     ('"to_k", ', '"to_k", "proj_in", '),
     ("(args.adam_beta1, args.adam_beta2)", "(0.5, 0.9)"),
 ]

@@ -75,6 +75,17 @@ def test_a_lost_optimizer_takes_its_settings_from_the_checkpoint_beside_it(tmp_p
     assert resumed.train().optimizers[0].state
 
 
+@pytest.mark.parametrize("steps", [(4,), (2, 4)])
+def test_flags_do_not_rebuild_an_optimizer_that_held_the_settings_of_a_one_cycle(tmp_path, steps):
+    one_cycle = partial(kinds.OneCycleLR, max_lr=0.01, total_steps=20)
+    folder = saved_at(start(schedule=one_cycle), tmp_path, *steps)
+    (folder / "optimizer.bin").unlink()
+    flags = "--adam_beta1 0.8 --adam_beta2 0.95 --adam_epsilon 1e-8 --adam_weight_decay 0 --learning_rate 0.01"
+    report = Report("repair", folder, "--", "python", "mine.py", *flags.split())
+    assert (report.exit_code == 0, "settings-overridden" in report.codes) == (len(steps) == 2, False)
+    assert len(steps) == 1 or start(schedule=one_cycle).resume(folder).train(2).optimizers[0].state
+
+
 def test_another_run_in_the_same_folder_is_no_evidence(tmp_path):
     PlainRun({"model": tiny_models.small(9)}).train().save(tmp_path / "checkpoint-2")
     folder = saved_at(start(), tmp_path, 4)

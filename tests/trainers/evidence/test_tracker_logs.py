@@ -77,6 +77,15 @@ def test_of_two_starts_from_scratch_the_one_that_saved_last_counts_even_if_its_l
     assert rebuilt_settings(without_optimizer(tmp_path))[2] == 0.03
 
 
+def test_a_logged_factor_of_alpha_is_held_against_the_command(tmp_path):
+    log_start(tmp_path, ratio=2)
+    folder = LoraRun(tiny_models.wan(), ATTENTION, lora_alpha=8).train(2).save(tmp_path / "checkpoint-2")
+    source = "p.add_argument('--rank', type=int, default=4)\np.add_argument('--ratio', type=int)\n"
+    (tmp_path / "mine.py").write_text(f"{source}LoraConfig(r=args.rank, lora_alpha=args.rank * args.ratio)")
+    command = ["--", "python", tmp_path / "mine.py", "--ratio"]
+    assert [Report("inspect", folder, *command, ratio).exit_code for ratio in (1, 2)] == [1, 0]
+
+
 def test_the_logged_alpha_is_held_against_the_command(tmp_path):
     log_start(tmp_path, lora_alpha=16)
     folder = LoraRun(tiny_models.wan(), ATTENTION, lora_alpha=16).train(2).save(tmp_path / "checkpoint-2")
