@@ -30,9 +30,14 @@ def read(path: Path) -> Content:
     raise UnrecognisedFileError("is neither a safetensors file nor one that torch.save wrote")
 
 
+def value_of(content: Content | None) -> Any:
+    """Return what loading a file gives: what was saved with `torch.save`, or the dict of a safetensors file."""
+    return content and (content.value if isinstance(content, torchzip.TorchZip) else dict(content.tensors))
+
+
 def entries(content: Content | None) -> Mapping[str, Any] | None:
     """Return the dict with string keys that a file holds, whatever its values are."""
-    value = content and (content.value if isinstance(content, torchzip.TorchZip) else content.tensors)
+    value = value_of(content)
     return value if isinstance(value, dict) and all(isinstance(key, str) for key in value) else None
 
 

@@ -10,8 +10,8 @@ from ckptfix.core.proof import Proof
 from ckptfix.core.target import Resume
 from ckptfix.core.wording import count
 from ckptfix.live.guard import messages, reports
-from ckptfix.live.process import compare, late_loads, naming, schedules
-from ckptfix.live.process.compare import Process
+from ckptfix.live.process import compare, compare_ema, late_loads, naming, schedules
+from ckptfix.live.process.objects import Process
 from ckptfix.models.optimizers.decide import SlotOrder
 from ckptfix.rules import unchecked
 from ckptfix.saves import accelerate_state as state
@@ -103,7 +103,7 @@ def _is_fatal(finding: Finding, process: Process, resume: Resume) -> bool:
 
 def _has_live_ema(process: Process, resume: Resume) -> bool:
     live = naming.match(process.models, resume.checkpoint.model_tensors, process.held)
-    return bool(compare.shadows(process, live, resume))
+    return bool(compare_ema.shadows(process, live, resume))
 
 
 def _may_have_converted_state(process: Process, resume: Resume) -> bool:

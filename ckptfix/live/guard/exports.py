@@ -7,7 +7,7 @@ from ckptfix.core.target import Resume
 from ckptfix.live.guard import preparation
 from ckptfix.live.guard.preparation import ReadyCheckpoint
 from ckptfix.live.process import naming, tensors
-from ckptfix.live.process.compare import Process
+from ckptfix.live.process.objects import Process
 from ckptfix.saves.model_files import BY_ACCELERATE
 
 

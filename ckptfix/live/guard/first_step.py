@@ -32,7 +32,7 @@ from ckptfix.live.guard.latest import CHOICE
 from ckptfix.live.guard.loading import Loaded
 from ckptfix.live.guard.preparation import ReadyCheckpoint
 from ckptfix.live.process import describing, naming, tensors
-from ckptfix.live.process.compare import SAMPLE_SIZE, Process
+from ckptfix.live.process.objects import SAMPLE_SIZE, Process
 from ckptfix.targets.scripts import reverting
 from ckptfix.trainers import own_folder, run_folder
 

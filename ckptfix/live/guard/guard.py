@@ -31,7 +31,7 @@ from ckptfix.live.guard.health import Health
 from ckptfix.live.guard.latest import CHOICE
 from ckptfix.live.guard.loading import Load, Loaded, attempt
 from ckptfix.live.process import describing
-from ckptfix.live.process.compare import Process
+from ckptfix.live.process.objects import Process
 from ckptfix.saves.accelerate_state import OPTIMIZER
 from ckptfix.trainers import recognition
 

@@ -15,7 +15,7 @@ from ckptfix.live.guard import comparing, exports, messages, reloading, reports,
 from ckptfix.live.guard.binding import Snapshot
 from ckptfix.live.guard.preparation import ReadyCheckpoint
 from ckptfix.live.process import diagnoses, naming
-from ckptfix.live.process.compare import Process
+from ckptfix.live.process.objects import Process
 from ckptfix.saves import accelerate_state as state
 from ckptfix.targets import choice, secrets
 

@@ -15,7 +15,7 @@ import torch
 
 from ckptfix.core.errors import ResumeError
 from ckptfix.live.process import tensors
-from ckptfix.live.process.compare import SAMPLE_SIZE
+from ckptfix.live.process.objects import SAMPLE_SIZE
 from ckptfix.saves import run_names
 
 _rounds = count()

@@ -12,8 +12,8 @@ import torch
 from ckptfix.core.checkpoint import Name
 from ckptfix.core.target import Resume
 from ckptfix.core.tensor import Tensor
-from ckptfix.live.process import compare, devices, naming, tensors
-from ckptfix.live.process.compare import SAMPLE_SIZE, Process
+from ckptfix.live.process import compare_ema, devices, naming, tensors
+from ckptfix.live.process.objects import SAMPLE_SIZE, Process
 from ckptfix.models import matching
 
 _MIN_COSINE = 0.7  # Keeping only the signs of normally distributed numbers leaves a cosine of 0.8.
@@ -49,7 +49,7 @@ def weights(process: Process, resume: Resume, *, trusts_script: bool) -> int:
         if name.component not in ambiguous and (not trusts_script or was_dropped_or_misplaced(tensor))
     }
     if average := resume.checkpoint.average:
-        shadows = compare.shadows(process, live, resume) if process.average else {}
+        shadows = compare_ema.shadows(process, live, resume) if process.average else {}
         wrong |= _differing(
             {name: shadow for name, shadow in shadows.items() if shadow is not None}, resume.checkpoint.tensors
         )

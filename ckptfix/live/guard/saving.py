@@ -12,7 +12,7 @@ from ckptfix.core.process import Record, Setup
 from ckptfix.live.guard import deletions, messages
 from ckptfix.live.guard.latest import CHOICE
 from ckptfix.live.process import describing
-from ckptfix.live.process.compare import Process
+from ckptfix.live.process.objects import Process
 from ckptfix.saves.accelerate_state import RANDOM_STATE
 from ckptfix.store import activity, aside, disk, record
 from ckptfix.targets import secrets

@@ -33,7 +33,7 @@ from ckptfix.live.guard.binding import Snapshot
 from ckptfix.live.guard.latest import CHOICE
 from ckptfix.live.guard.preparation import ReadyCheckpoint
 from ckptfix.live.process import compare, conversions, custom_loader, describing, naming, tensors, trainer_process
-from ckptfix.live.process.compare import Process
+from ckptfix.live.process.objects import Process
 from ckptfix.trainers import run_folder
 from ckptfix.trainers.transformers.rules import arguments_differ
 from ckptfix.trainers.transformers.trainer_state import STATE

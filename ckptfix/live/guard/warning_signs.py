@@ -14,12 +14,12 @@ from ckptfix.core.errors import ResumeError, UnsupportedError
 from ckptfix.core.target import Resume
 from ckptfix.core.tensor import tensors_in
 from ckptfix.core.wording import count
-from ckptfix.formats.torchzip import TorchZip
+from ckptfix.formats.detect import value_of
 from ckptfix.live.guard import binding, messages
 from ckptfix.live.guard.latest import CHOICE
 from ckptfix.live.guard.loading import Loaded
 from ckptfix.live.process import describing, naming, tensors
-from ckptfix.live.process.compare import Process
+from ckptfix.live.process.objects import Process
 from ckptfix.saves import accelerate_state as state
 from ckptfix.saves.folder import TENSOR_SUFFIXES, Folder
 from ckptfix.store import disk
@@ -67,10 +67,7 @@ def _has_other_values(folder: Path, parameters: Sequence[torch.Tensor]) -> bool:
     for name in files.files:
         if name.endswith(TENSOR_SUFFIXES) and not re.fullmatch(f"{state.OPTIMIZERS}|random_states.*", name):
             with suppress(UnsupportedError):
-                content = files.peek(name).content
-                for tensor in tensors_in(
-                    content and (content.value if isinstance(content, TorchZip) else content.tensors)
-                ):
+                for tensor in tensors_in(value_of(files.peek(name).content)):
                     by_shape[tensor.shape].append(tensor)
     if not all(tuple(parameter.shape) in by_shape for parameter in parameters):
         return False

@@ -12,7 +12,7 @@ from ckptfix.core.process import LiveGroup, LiveModel, LiveOptimizer, Parameter
 from ckptfix.core.target import Precision, Target
 from ckptfix.live.frameworks import accelerate as accelerate_api
 from ckptfix.live.process import naming, schedules
-from ckptfix.live.process.compare import Process
+from ckptfix.live.process.objects import Process
 from ckptfix.targets import running
 from ckptfix.targets.live_setup import LiveSetup
 

@@ -16,9 +16,8 @@ import torch
 from ckptfix.core.checkpoint import Address
 from ckptfix.core.tensor import Tensor, tensors_in
 from ckptfix.core.wording import count, listed
-from ckptfix.formats.detect import Content
+from ckptfix.formats.detect import Content, value_of
 from ckptfix.formats.safetensors import Safetensors
-from ckptfix.formats.torchzip import TorchZip
 from ckptfix.live.process import describing, naming, tensors
 from ckptfix.saves import siblings
 from ckptfix.targets.scripts.averaging import is_average
@@ -60,7 +59,7 @@ class ReadFile:
 
     @property
     def value(self) -> Any:
-        return self.content.value if isinstance(self.content, TorchZip) else dict(self.content.tensors)
+        return value_of(self.content)
 
     def having(self, *keys: str) -> dict[str, dict[str, Any]]:
         """Return the dicts with these keys, at the top of the file or just below it, by their names."""

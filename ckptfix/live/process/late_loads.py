@@ -12,8 +12,9 @@ from ckptfix.core.proof import Proof
 from ckptfix.core.target import Resume
 from ckptfix.core.tensor import tensors_in
 from ckptfix.core.wording import count, listed
+from ckptfix.formats.detect import value_of
 from ckptfix.live.process import naming, read_files, side_weights
-from ckptfix.live.process.compare import Process
+from ckptfix.live.process.objects import Process
 from ckptfix.live.process.tensors import equals
 from ckptfix.rules.state.stale_files import parsed_json
 from ckptfix.saves import accelerate_state, siblings
@@ -67,5 +68,5 @@ def _numbers(checkpoint: Checkpoint) -> Iterator[object]:
         if file.endswith(".json"):
             values.append(parsed_json(checkpoint.path / file))
         else:
-            values.append(getattr(siblings.content_of(checkpoint.path, file), "value", None))
+            values.append(value_of(siblings.content_of(checkpoint.path, file)))
     yield from (item for value in values for item in read_files.nested(value, _DEPTH) if type(item) in (float, list))

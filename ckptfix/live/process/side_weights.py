@@ -6,8 +6,7 @@ import torch
 
 from ckptfix.core.checkpoint import Checkpoint
 from ckptfix.core.tensor import Tensor, tensors_in
-from ckptfix.formats.detect import Content, state_dict
-from ckptfix.formats.safetensors import Safetensors
+from ckptfix.formats.detect import Content, state_dict, value_of
 from ckptfix.live.process.tensors import equals
 from ckptfix.saves import accelerate_state, siblings
 from ckptfix.targets.scripts.averaging import is_average
@@ -26,7 +25,7 @@ def tensors_of(checkpoint: Checkpoint, *, with_averages: bool = True) -> list[Te
     contents = (
         each for file, each in _contents(checkpoint).items() if each and (with_averages or not is_average(file))
     )
-    return list(tensors_in([dict(each.tensors) if isinstance(each, Safetensors) else each.value for each in contents]))
+    return list(tensors_in(list(map(value_of, contents))))
 
 
 def are_all_in_files(checkpoint: Checkpoint, weights: Iterable[torch.Tensor]) -> bool:

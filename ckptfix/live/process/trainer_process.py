@@ -10,7 +10,7 @@ import torch
 from ckptfix.core.process import Setup
 from ckptfix.core.target import Precision, Resume
 from ckptfix.live.process import conversions, custom_loader, describing, schedules, tensors
-from ckptfix.live.process.compare import SAMPLE_SIZE, Process
+from ckptfix.live.process.objects import SAMPLE_SIZE, Process
 from ckptfix.targets import command, running
 from ckptfix.targets.live_setup import CustomLoaderTarget, LiveSetup, Replay
 from ckptfix.targets.scripts import trainer_arguments

@@ -17,7 +17,7 @@ from ckptfix.live.data.tracker import Tracker
 from ckptfix.live.frameworks import accelerate as accelerate_api
 from ckptfix.live.launch import arming
 from ckptfix.live.process import compare, describing, devices, diagnoses, late_loads, naming, schedules, trainer_process
-from ckptfix.live.process.compare import Process
+from ckptfix.live.process.objects import Process
 from ckptfix.live.process.tensors import digest
 from ckptfix.live.verify import leaving
 from ckptfix.live.verify.cpu_half import rounded_products

@@ -19,7 +19,7 @@ from ckptfix.saves import peft_files, siblings
 from ckptfix.saves.model_files import BY_ACCELERATE
 from ckptfix.store import disk
 from ckptfix.targets import choice
-from ckptfix.targets.scripts import before_load, by_hand, plain_loop, prepared
+from ckptfix.targets.scripts import before_load, loaded_models, plain_loop, prepared
 
 CODE = "file-missing"
 _NEEDS = "resume with the original flags; or if the file was lost, put it back or resume from another checkpoint"
@@ -84,7 +84,7 @@ def _of_script(resume: Resume) -> Iterator[Finding]:
 
 def _is_unread_config(resume: Resume, file: str) -> bool:
     """Return whether this is an adapter's config in a subfolder, and the script's source has no way to read one."""
-    return file.endswith(f"/{peft_files.CONFIG}") and not by_hand.may_read_adapter_config(resume.target.command)
+    return file.endswith(f"/{peft_files.CONFIG}") and not loaded_models.may_read_adapter_config(resume.target.command)
 
 
 def _of_previous(resume: Resume) -> Iterator[Finding]:

@@ -17,7 +17,7 @@ from ckptfix.saves import peft_files, siblings
 from ckptfix.saves.folder import TENSOR_SUFFIXES
 from ckptfix.store import disk
 from ckptfix.targets import choice
-from ckptfix.targets.scripts import by_hand, script_text
+from ckptfix.targets.scripts import by_hand, loaded_models, script_text
 
 _MARKER = re.compile(r"done|complete|finish|success|ready", re.IGNORECASE)
 _TRAINER_FILE = re.compile(
@@ -73,7 +73,7 @@ def _of_peft_files(resume: Resume, code: str) -> Iterator[Finding]:
         elif command is None and name in checkpoint.listing:
             needs = f"{_PUT_BACK}, unless the script loads only with load_state; to check that, add -- COMMAND"
             yield Finding(code, Severity.WARNING, f"{name} {fault}", name, needs=needs)
-        elif not text or by_hand.may_load_adapter(command) or by_hand.may_load(command, name):
+        elif not text or loaded_models.may_load_adapter(command) or by_hand.may_load(command, name):
             yield unchecked.finding(f"{name} {fault}; ckptfix can't tell whether the script loads it", name)
         elif name in checkpoint.listing:
             yield unchecked.finding(f"{name} {fault}, but the script's source doesn't load it", name)
@@ -84,8 +84,8 @@ def _of_absent_folders(resume: Resume, code: str) -> Iterator[Finding]:
     checkpoint, command = resume.checkpoint, resume.target.command
     if checkpoint.form is not Form.CHECKPOINT or not checkpoint.weights:
         return
-    adapters = () if _has_whole_model(resume) else by_hand.adapters_in_checkpoint(command)
-    folders = by_hand.models_in_checkpoint(command) | {load.prefix for load in adapters if load.reads_weights}
+    adapters = () if _has_whole_model(resume) else loaded_models.adapters_in_checkpoint(command)
+    folders = loaded_models.models_in_checkpoint(command) | {load.prefix for load in adapters if load.reads_weights}
     for folder in sorted(folders - {""}):
         names = [name.removeprefix(folder) for name in checkpoint.listing if name.startswith(folder)]
         if not any(name.endswith(TENSOR_SUFFIXES) and "/" not in name for name in names):
@@ -97,7 +97,7 @@ def _needed_peft_files(resume: Resume) -> set[str]:
     """Return PEFT's files that the script is certain to load, with PEFT's loaders or by name."""
     command, listing = resume.target.command, resume.checkpoint.listing
     needed = by_hand.named_in_checkpoint(command) & {*peft_files.FILES, peft_files.CONFIG}
-    for load in by_hand.adapters_in_checkpoint(command):
+    for load in loaded_models.adapters_in_checkpoint(command):
         weights = [load.prefix + file for file in peft_files.FILES]  # PEFT takes the first that is there.
         if load.reads_weights:
             needed.add(next((file for file in weights if file in listing), weights[0]))

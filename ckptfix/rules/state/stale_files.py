@@ -10,8 +10,7 @@ from pathlib import Path
 from ckptfix.core.checkpoint import Checkpoint
 from ckptfix.core.target import Resume
 from ckptfix.core.tensor import tensors_in
-from ckptfix.formats.detect import state_dict
-from ckptfix.formats.safetensors import Safetensors
+from ckptfix.formats.detect import state_dict, value_of
 from ckptfix.formats.torchzip import TorchZip
 from ckptfix.saves import accelerate_state, file_times, siblings, step_counts
 from ckptfix.saves.accelerate_state import SCHEDULER
@@ -153,10 +152,7 @@ def _has_gone_back(checkpoint: Checkpoint, name: str, previous: Sibling, origin:
     if not (has_changed and name.endswith(TENSOR_SUFFIXES)):
         return False
     content = siblings.content_of(checkpoint.path, name)
-    held = (
-        content.value if isinstance(content, TorchZip) else content.tensors if isinstance(content, Safetensors) else ()
-    )
-    has_weights = any(tensor.dtype.is_float and len(tensor.shape) > 1 for tensor in tensors_in(held))
+    has_weights = any(tensor.dtype.is_float and len(tensor.shape) > 1 for tensor in tensors_in(value_of(content)))
     has_weights |= any(key.endswith(".weight") for key in state_dict(content) or ())
     return has_weights and not file_times.was_written_in_turn(checkpoint.path, origin.path, name)
 

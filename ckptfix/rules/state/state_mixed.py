@@ -23,7 +23,7 @@ from ckptfix.core.target import Resume, WantedOptimizer
 from ckptfix.core.tensor import tensors_in
 from ckptfix.core.wording import count
 from ckptfix.formats import values
-from ckptfix.formats.torchzip import TorchZip
+from ckptfix.formats.detect import value_of
 from ckptfix.models.optimizers import lineage, moments
 from ckptfix.models.optimizers.fit import Slot
 from ckptfix.rules import unchecked
@@ -89,7 +89,7 @@ def _has_other_weights(resume: Resume) -> bool:
         if not (name.endswith((".json", ".jsonl", ".yaml", ".yml", ".csv")) or is_average(name)):
             if (content := siblings.content_of(checkpoint.path, name)) is None:
                 return True
-            others.append(content.value if isinstance(content, TorchZip) else dict(content.tensors))
+            others.append(value_of(content))
     shapes = {tensor.shape for tensor in tensors_in(others)}
     states = [slot for saved in checkpoint.optimizers.values() for slot in saved.state.values()]
     trained = {moments.shape(slot) for slot in states}

@@ -21,7 +21,7 @@ from ckptfix.core.target import Resume
 from ckptfix.core.tensor import Tensor, tensors_in
 from ckptfix.core.wording import count
 from ckptfix.formats import values
-from ckptfix.formats.torchzip import TorchZip
+from ckptfix.formats.detect import value_of
 from ckptfix.models.optimizers import lineage
 from ckptfix.rules import unchecked
 from ckptfix.rules.files import state_skipped
@@ -119,7 +119,7 @@ def _named_tensors(folder: Path, file: str) -> dict[str, Tensor]:
 
     seen: set[int] = set()
     content = siblings.content_of(folder, file)
-    return dict(walk(content and (content.value if isinstance(content, TorchZip) else dict(content.tensors)), "", 0))
+    return dict(walk(value_of(content), "", 0))
 
 
 def _without_scalars(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

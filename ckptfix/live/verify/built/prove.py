@@ -19,9 +19,9 @@ from ckptfix.core.proof import Proof, Strength, UnverifiableError
 from ckptfix.core.target import Method, Precision, Resume
 from ckptfix.core.tensor import tensors_in
 from ckptfix.live.process import compare, devices, naming
-from ckptfix.live.process.compare import Process
 from ckptfix.live.process.devices import DTYPES
 from ckptfix.live.process.diagnoses import StoppedError, stage
+from ckptfix.live.process.objects import Process
 from ckptfix.live.verify.built import guesses, optimizers, runs, stand_ins, trainer_models, trust
 from ckptfix.live.verify.built.placement import Placement
 from ckptfix.live.verify.built.runs import Run

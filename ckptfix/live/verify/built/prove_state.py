@@ -11,8 +11,8 @@ from ckptfix.core.wording import count
 from ckptfix.formats import plain
 from ckptfix.formats.torchzip import TorchZip
 from ckptfix.live.process import devices, naming, tensors
-from ckptfix.live.process.compare import Process
 from ckptfix.live.process.diagnoses import stage
+from ckptfix.live.process.objects import Process
 from ckptfix.live.verify.built import guesses, optimizers, prove, stand_ins
 
 

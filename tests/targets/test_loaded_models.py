@@ -3,7 +3,7 @@
 import pytest
 
 from ckptfix.targets import command
-from ckptfix.targets.scripts import by_hand
+from ckptfix.targets.scripts import loaded_models
 
 
 @pytest.mark.parametrize(
@@ -17,4 +17,4 @@ from ckptfix.targets.scripts import by_hand
 def test_an_adapters_config_is_needed_unless_the_script_loads_only_its_weights(tmp_path, hook, reads):
     source = f"def load(models, path):\n    {hook}\na.register_load_state_pre_hook(load)\na.load_state(folder)\n"
     (tmp_path / "mine.py").write_text(source)
-    assert by_hand.may_read_adapter_config(command.parse(["python", str(tmp_path / "mine.py")])) == reads
+    assert loaded_models.may_read_adapter_config(command.parse(["python", str(tmp_path / "mine.py")])) == reads
