@@ -127,6 +127,7 @@ def sources_of_training(loop: ast.AST) -> set[ast.AST]:
     """Return the expressions whose values reach a backward pass, a clip, a step or a learning rate in this loop."""
     writes, found = list(_writes(loop)), set[ast.AST]()
     new = {source for node in ast.walk(loop) for source in _given_to_training(node)}
+    new |= _tests_around(loop, {node for node in ast.walk(loop) if _changes_rate(node)})
     while new:
         found |= new
         names = {name for source in new for name in _read(source)}
@@ -145,8 +146,20 @@ def _given_to_training(node: ast.AST) -> Iterator[ast.AST]:
     match node:
         case ast.Call(ast.Attribute(attr=name) | ast.Name(name), arguments, keywords) if name in _TRAINING_CALLS:
             yield from (*arguments, *(keyword.value for keyword in keywords))
-        case ast.Assign([ast.Subscript(_, ast.Constant("lr"))], rate):
+        case ast.Assign(value=rate) | ast.AugAssign(value=rate) if _sets_rate(node):
             yield rate
+
+
+def _sets_rate(node: ast.AST) -> bool:
+    match node:
+        case ast.Assign([ast.Subscript(_, ast.Constant("lr"))]) | ast.AugAssign(ast.Subscript(_, ast.Constant("lr"))):
+            return True
+    return False
+
+
+def _changes_rate(node: ast.AST) -> bool:
+    """Return whether this sets a learning rate, or is a loop that sets that of each parameter group."""
+    return _sets_rate(node) or (isinstance(node, ast.For) and all(map(_sets_rate, node.body)))
 
 
 def _is_read_first(loop: ast.AST, writes: list[_Write]) -> bool:

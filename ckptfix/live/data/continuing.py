@@ -117,7 +117,8 @@ class Continuation:
         if loop.site != self._loop.site or not torch.is_grad_enabled():
             return None
         self._require_same_setup(batches)
-        self._steering = steering.of(loop, is_over=self._place.is_over)
+        now = steering.of(loop, is_over=self._place.is_over)
+        self._steering = now.fixed | now.built_up
         return counters.plan(loop, self._loop, is_over=self._place.is_over)
 
     def _note_end_of_other_pass(self, around: set[Line], batches: Batches) -> None:

@@ -3,13 +3,14 @@
 The hook can set the counter of `enumerate`. Every other variable must have the value that it had at the save.
 """
 
+import ast
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from ckptfix.core.position import LoopState
-from ckptfix.live.data import frames
+from ckptfix.live.data import arithmetic, frames, loop_body
 from ckptfix.live.data.loops import DRAWN, EPOCH, LAST_EPOCH, Loop
 
 Values = Mapping[str, int]
@@ -107,7 +108,25 @@ def _count(loop: Loop, now: Values, then: Values) -> int | None:
         raise LeftAloneError(f"the script allows for a resume itself, with `{offsets[0]}`")
     if loop.counter not in then or not Counter.asking:
         raise LeftAloneError(f"the counter `{loop.counter}` of the script's loop can't be set")
+    _require_no_first_batch(loop, loop.counter, then[loop.counter] + 1)
     return then[loop.counter] + 1
+
+
+def _require_no_first_batch(loop: Loop, counter: str, count: int) -> None:
+    """Raise if the script would lack a variable that it sets at an epoch's first batch, as for a preview."""
+    frame = frames.running(loop.code)
+    statement = frame and frames.statement_of(frame)
+    if not (frame and statement):
+        return
+    names = frames.variables(frame)
+    for target, test in loop_body.set_by_count(statement.scope, loop.line, counter):
+        at_first, now = (arithmetic.holds(test, names | {counter: each}) for each in (Counter.asking[-1].count, count))
+        if (
+            (at_first or (at_first is None and f"{counter} == 0" in ast.unparse(test)))
+            and not now
+            and frames.value_of(target, names) is None
+        ):
+            raise LeftAloneError(f"the script needs an epoch's first batch, at which it sets `{ast.unparse(target)}`")
 
 
 class Counter:

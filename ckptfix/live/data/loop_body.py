@@ -39,6 +39,27 @@ def read(loop: ast.For | ast.While, counter: str | None) -> Body:
     )
 
 
+@lru_cache(maxsize=32)
+def set_by_count(scope: ast.AST, line: int, counter: str) -> list[tuple[ast.expr, ast.expr]]:
+    """Return each variable that the loop at this line sets only under a test of its counter, with that test.
+
+    One that the script uses only in that branch, or after asking whether it is None, is left out.
+    """
+    found: list[tuple[ast.expr, ast.expr]] = []
+    nodes, source = list(ast.walk(scope)), ast.unparse(scope)
+    for loop in (node for node in nodes if isinstance(node, ast.For) and node.lineno == line):
+        tests = (node for node in ast.walk(loop) if isinstance(node, ast.If) and counter in variables_in([node.test]))
+        for branch in tests:
+            inside = {part for statement in branch.body for part in ast.walk(statement)}
+            otherwise = {ast.unparse(target) for node in {*ast.walk(loop)} - inside for target in _targets(node)}
+            loads = (node for node in nodes if node not in inside and isinstance(getattr(node, "ctx", None), ast.Load))
+            used = set(map(ast.unparse, loads)) - otherwise
+            for target in (target for node in inside for target in _targets(node) if isinstance(target, ast.expr)):
+                if (name := ast.unparse(target)) in used and f"{name} is " not in source:
+                    found.append((target, branch.test))
+    return found
+
+
 def deciding_in_function(function: ast.FunctionDef) -> frozenset[str]:
     """Return the variables from outside a function that decide whether it gets to its backward pass."""
     nodes = list(ast.walk(function))

@@ -6,48 +6,61 @@ script restores them, so a digest of each is recorded.
 
 import ast
 import inspect
-from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Mapping
+import re
+from collections import Counter, deque
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from ckptfix.live.data import carried, digests, frames, generators, loop_body
 from ckptfix.live.data.loops import Loop
+from ckptfix.live.process import tensors
 
 _CHANGING = ("append", "appendleft", "extend", "add", "update", "pop", "popleft", "insert")
 _NOT_TRAINING = ("__init__", "__post_init__", "load_state_dict", "__setstate__")
-_LAST_ITEMS = 64
+_ITEMS = 64
 
 
-def of(loop: Loop, saved: Collection[Any] = (), *, is_over: bool) -> dict[str, str]:
-    """Return a digest of each such value by its expression, without those inside the objects that are `saved`.
+class Steering(NamedTuple):
+    """Digests of the values that a script trains with, by their expressions."""
 
-    Once an epoch `is_over`, what the script sets between two epochs is left out too.
+    built_up: dict[str, str]  # These change as it trains.
+    fixed: dict[str, str]  # It makes these tensors and modules once, or once an epoch, and may make others at a resume.
+
+
+def of(loop: Loop, saved: Collection[Any] = (), *, is_over: bool) -> Steering:
+    """Return what the loop trains with, without the objects that are `saved` and what is inside those.
+
+    Once an epoch `is_over`, what the script sets at the top of the next is left out too.
     """
     frame = frames.running(loop.code)
     statement = frame and frames.statement_of(frame)
     if not (frame and statement):
-        return {}
-    names, (used, built_up) = frames.variables(frame), _in_loop(statement.scope, loop.line, loop.is_for, is_over)
-    values = {}
+        return Steering({}, {})
+    names, (used, changed) = frames.variables(frame), _in_loop(statement.scope, loop.line, loop.is_for, is_over)
+    receiver = loop.code.co_varnames[0] if loop.code.co_argcount else "self"
+    methods = list(_methods(type(names.get(receiver))))
+    for method in methods if loop.code in methods else ():
+        used = {receiver + rest: _parsed(receiver + rest) for rest in _used_by(method)} | dict(used)
+        changed = changed | {receiver + rest for rest in _built_up_by(method)}
+    built_up, fixed = {}, {}
     for path, node in used.items():
         value = frames.value_of(node, names)
         owner = frames.value_of(node.value, names) if isinstance(node, ast.Attribute) else value
-        if any(each is value or each is owner for each in saved):
+        if (path == receiver and loop.code in methods) or any(each is value or each is owner for each in saved):
             continue
         # The loop's own counters are restored, or else they keep the data as it is.
-        if (path in built_up and type(value) is not int) or path.rpartition(".")[0] in built_up:
-            values[path] = value
-        if path != "self" and generators.is_own(str(type(value).__module__)):
-            held = generators.attributes(value)
-            held = held | held.get("_buffers", {})
-            attributes = {name for code in _methods(type(value)) for name in _built_up_by(code)}
-            values |= {f"{path}.{name}": held.get(name) for name in attributes}
-    return {path: digest for path, value in sorted(values.items()) if (digest := _digest(value))}
+        if (path in changed and type(value) is not int) or path.rpartition(".")[0] in changed:
+            built_up[path] = value
+        elif issubclass(type(value), torch.Tensor | torch.nn.Module) and not path.startswith(f"{receiver}."):
+            fixed[path] = value
+        for rest in {rest for method in _methods(type(value)) for rest in _built_up_by(method)}:
+            built_up[path + rest] = frames.value_of(_parsed(path + rest), names)
+    return Steering(_digests(built_up), _digests(fixed))
 
 
 @lru_cache(maxsize=8)
@@ -55,35 +68,56 @@ def _in_loop(scope: ast.AST, line: int, is_for: bool, is_over: bool) -> tuple[Ma
     """Return the expressions that the loop around this line trains with, and those that it builds up."""
     if not (around := carried.loops_around(scope, line)):
         return {}, set()
-    nodes, in_step = list(ast.walk(around[0])), set(ast.walk(around[-1 if is_for else 0]))
-    made = {name for node in in_step for name in _made_anew(node)}
+    nodes, step = list(ast.walk(around[0])), around[-1 if is_for else 0]
+    at_top = [node for node in nodes if getattr(node, "lineno", line) < step.lineno]
+    made = {name for node in set(nodes).difference(at_top) for name in _made_anew(node)} - _kept_by_test(nodes)
     if is_over:
-        between = [node for node in nodes if node not in in_step]
-        made |= _built_up(between) | {name for node in between for name in _made_anew(node)}
-    parts = (part for source in carried.sources_of_training(around[0]) for part in ast.walk(source))
-    used = {ast.unparse(part): part for part in parts if isinstance(part, ast.Name | ast.Attribute | ast.Subscript)}
-    kept = {path: node for path, node in used.items() if made.isdisjoint(loop_body.variables_in([node]))}
-    return kept, _built_up(nodes)
+        made |= _built_up(at_top) | {name for node in at_top for name in _made_anew(node)}
+    used = _trained_with(around[0])
+    return {path: node for path, node in used.items() if made.isdisjoint(loop_body.variables_in([node]))}, _built_up(
+        nodes
+    )
+
+
+def _trained_with(code: ast.AST) -> dict[str, ast.expr]:
+    parts = (part for source in carried.sources_of_training(code) for part in ast.walk(source))
+    return {ast.unparse(part): part for part in parts if isinstance(part, ast.Name | ast.Attribute | ast.Subscript)}
 
 
 def _methods(kind: type) -> Iterator[CodeType]:
     """Yield the user's own methods of a class that may run during training."""
-    for owner in (owner for owner in kind.__mro__ if generators.is_own(owner.__module__)):
+    for owner in (owner for owner in kind.__mro__ if generators.is_own(str(owner.__module__))):
         methods = (method for name, method in vars(owner).items() if name not in _NOT_TRAINING)
         yield from (inspect.unwrap(method).__code__ for method in methods if inspect.isfunction(method))
 
 
 @lru_cache(maxsize=256)
-def _built_up_by(method: CodeType) -> list[str]:
+def _used_by(method: CodeType) -> set[str]:
+    """Return the attributes that a method trains with."""
+    used = _trained_with(source) if (source := frames.definition_of(method)) else {}
+    return _attributes_among(used, method)
+
+
+@lru_cache(maxsize=256)
+def _built_up_by(method: CodeType) -> set[str]:
     """Return the attributes that a method builds up."""
     source = frames.definition_of(method)
-    paths = _built_up(ast.walk(source) if source else ())
-    return [path.removeprefix("self.") for path in paths if path.startswith("self.")]
+    return _attributes_among(_built_up(list(ast.walk(source)) if source else []), method)
 
 
-def _built_up(nodes: Iterable[ast.AST]) -> set[str]:
+def _attributes_among(paths: Iterable[str], method: CodeType) -> set[str]:
+    """Return the expressions that start at the method's own object, each without that name, such as `.best`."""
+    receiver = method.co_varnames[0] if method.co_argcount else ""
+    return {path.removeprefix(receiver) for path in paths if path.startswith(f"{receiver}.")}
+
+
+def _parsed(path: str) -> ast.expr:
+    return ast.parse(path, mode="eval").body
+
+
+def _built_up(nodes: Sequence[ast.AST]) -> set[str]:
     """Return the expressions whose new value depends on their old one. A cache's doesn't."""
-    changed, caches = set[str](), set[str]()
+    changed, caches = _kept_by_test(nodes), set[str]()
     for node in nodes:
         match node:
             case ast.AugAssign(target) | (ast.Subscript(ctx=ast.Store()) as target):
@@ -95,6 +129,16 @@ def _built_up(nodes: Iterable[ast.AST]) -> set[str]:
             case ast.Compare(_, [ast.In() | ast.NotIn()], [cache]):
                 caches.add(ast.unparse(cache))
     return changed - caches
+
+
+def _kept_by_test(nodes: Sequence[ast.AST]) -> set[str]:
+    """Return what is set only when it is beaten, as in `if loss < best: best = loss`."""
+    found: set[str] = set()
+    for branch in (node for node in nodes if isinstance(node, ast.If) and re.search("[<>]", ast.unparse(node.test))):
+        assigned = {name for statement in (*branch.body, *branch.orelse) for name in _made_anew(statement)}
+        found |= assigned & loop_body.variables_in([branch.test])
+    stores = Counter(name for node in nodes for name in _made_anew(node))
+    return {name for name in found if stores[name] == 1}
 
 
 def _is_in_place(method: str) -> bool:
@@ -117,12 +161,20 @@ def _made_anew(node: ast.AST) -> Iterator[str]:
             yield from {ast.unparse(part) for part in stored} - read
 
 
-def _digest(value: Any) -> str:
-    """Return a digest of plain state, or an empty string for anything else. This syncs a tensor's device."""
+def _digests(values: Mapping[str, Any]) -> dict[str, str]:
+    samples = ((path, _sample(value)) for path, value in sorted(values.items()))
+    return {path: digests.of_batch(sample) for path, sample in samples if sample is not None}
+
+
+def _sample(value: Any) -> Any:
+    """Return some numbers of plain state or of a module, or None for anything else. This syncs a tensor's device."""
     kind = type(value)
     if kind in (list, deque):
-        return digests.of_batch([len(value), *list(value)[1 - _LAST_ITEMS :]])
-    if kind is torch.Tensor:
-        return digests.of_batch(value.detach().cpu())
-    is_plain = issubclass(kind, int | float | dict | np.ndarray)
-    return digests.of_batch(value) if is_plain else ""
+        return [len(value), *list(value)[1 - _ITEMS :]]
+    if issubclass(kind, torch.nn.Module):
+        parameters = list(torch.nn.Module.parameters(value))
+        return [_sample(parameter) for parameter in parameters[:: len(parameters) // _ITEMS + 1]] or None
+    if issubclass(kind, torch.Tensor):
+        is_readable = tensors.is_plain(value) and value.is_contiguous() and not value.is_meta
+        return value.detach().view(-1)[:: value.numel() // _ITEMS + 1].cpu() if is_readable else None
+    return value if issubclass(kind, int | float | dict | np.ndarray) else None

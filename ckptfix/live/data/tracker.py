@@ -103,11 +103,11 @@ class Tracker:
         epoch = self.recorder.epoch
         if not (epoch and epoch.loop and position.loop) or position.unsaved:
             return position
-        find = partial(steering.of, epoch.loop, is_over=epoch.is_over)
         saved = [*accelerate_api.registered(self._accelerator), *accelerate_api.models(self._accelerator)]
-        unsaved = [f"the script trains with `{name}`, which it may not restore" for name in find(saved)]
-        doubts = "; ".join(filter(None, [position.loop.doubts, *unsaved[:1]]))
-        return replace(position, steering=find(), loop=replace(position.loop, doubts=doubts))
+        unsaved, every = (steering.of(epoch.loop, known, is_over=epoch.is_over) for known in (saved, ()))
+        clauses = [f"the script trains with `{name}`, which it may not restore" for name in unsaved.built_up]
+        doubts = "; ".join(filter(None, [position.loop.doubts, *clauses[:1]]))
+        return replace(position, steering=unsaved.fixed | every.built_up, loop=replace(position.loop, doubts=doubts))
 
     def one_step_later(self, position: Position) -> Position:
         """Return the position of a save, with what the step after it has shown."""

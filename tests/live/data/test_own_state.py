@@ -1,6 +1,8 @@
 """Scripts that keep state of their own. A resume equals its twin, or else the hook says what differs."""
 
+import copy
 import io
+import math
 import random
 import shutil
 from collections import deque
@@ -250,6 +252,55 @@ def test_an_epoch_that_a_method_counts_at_its_top_is_not_taken_for_the_saved_one
     Counting(3).fit()
     Counting(None).fit()
     assert "left as the script has it, since the script goes on with another epoch" in capsys.readouterr().err
+
+
+def previewing(stop):
+    accelerator, loader, model, optimizer = start(Samples(), 1)
+    step = resumed(accelerator)
+    for index, batch in enumerate(loader):
+        if index == 0:
+            preview = batch
+        accelerator.backward(model(batch).square().mean())
+        optimizer.step()
+        step += 1
+        if step == stop:
+            accelerator.save_state(SAVE)
+    return model(preview)
+
+
+def test_a_script_that_keeps_its_first_batch_is_given_one(capsys):
+    previewing(3)
+    assert previewing(None).shape == (2, 4)
+    assert "needs an epoch's first batch, at which it sets `preview`" in capsys.readouterr().err
+
+
+class Distilling(Counting):
+    best = math.inf
+
+    def fit(self):
+        for _epoch in range(self.step // 6, 2):
+            teacher = copy.deepcopy(self.model)
+            for batch in self.loader:
+                self.accelerator.backward((self.model(batch) - teacher(batch) - 1).square().mean())
+                self.optimizer.step()
+                self.step += 1
+                self.validate(1 / self.step)
+                if self.step == self.stop:
+                    return self.accelerator.save_state(SAVE)
+        return None
+
+    def validate(self, loss):
+        if loss < self.best:
+            self.best = loss
+        else:
+            for group in self.optimizer.param_groups:
+                group["lr"] *= 0.5
+
+
+def test_a_copy_of_the_model_and_a_best_loss_that_sets_the_rate_are_named(capsys):
+    Distilling(3).fit()
+    Distilling(None).fit()
+    assert "trains with `self.best` and `teacher`, which the resume has not restored" in capsys.readouterr().err
 
 
 def test_a_validation_that_is_timed_from_the_start_is_named(capsys):

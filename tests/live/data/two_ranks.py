@@ -4,6 +4,8 @@ import json
 import os
 from pathlib import Path
 
+import torch
+
 import ckptfix
 from tests.live.data.train import main
 
@@ -24,3 +26,5 @@ found["validating"] = guarded(*VALIDATING, "--output_dir", "validating")
 guarded("--output_dir", "changed", "--stop_at", "7")
 found["one rank's data changed"] = guarded("--output_dir", "changed", "--shift", RANK)
 Path(f"result-{RANK}.json").write_text(json.dumps(found))
+torch.distributed.barrier()
+torch.distributed.destroy_process_group()  # Otherwise gloo may abort as the process exits.
