@@ -363,6 +363,8 @@ class Resume:
         is_any_model = self.loader.method is Method.ACCELERATE and self.loader.script.is_generic and bool(components)
         if is_any_model and all(re.fullmatch(r"model(_\d+)?", component) for component in components):
             return "accelerate", "torch"
+        if self.loader.method is Method.PEFT and self.loader.script.is_generic and not self.loader.transformer:
+            return "accelerate", "peft"
         return ("accelerate", "torch") if self.loader.progress else ("diffusers", "transformers")
 
     def placed(self) -> Iterator[tuple[Weight, WantedWeight]]:

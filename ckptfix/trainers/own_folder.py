@@ -43,7 +43,7 @@ _ASSUMPTION = "The script that wrote it builds the same model and loads every fi
 
 def read(folder: Folder, target: Target) -> Resume | None:
     """Read a folder whose optimizer was saved with `torch.save`, or return None if it is of another kind."""
-    if target.setup or (not target.layout and _is_of_others(folder, target)):
+    if target.setup or (not target.layout and folder.names(_OF_OTHERS)):
         return None
     previous = _previous(folder)
     if not (target.layout or _is_by_hand(folder, previous, target)):
@@ -147,7 +147,8 @@ def is_save(path: Path) -> bool:
 def _is_by_hand(folder: Folder, previous: Folder | None, target: Target) -> bool:
     """Return whether this folder or the save before it has an optimizer, and no library's trainer wrote them."""
     saves = [folder, previous] if previous else [folder]
-    if any(_is_of_others(save, target) for save in saves):
+    may_borrow_names = plain_loop.saves_by_hand(target.command) or _never_finishes(saves, target)
+    if any(_is_of_others(save, target, may_borrow_names=may_borrow_names) for save in saves):
         return False
     if any(_is_one_split_save(save) for save in saves):
         return True
@@ -155,8 +156,17 @@ def _is_by_hand(folder: Folder, previous: Folder | None, target: Target) -> bool
     return has_no_state and bool(folder.names(_WEIGHTS)) and plain_loop.saves_by_hand(target.command)
 
 
-def _is_of_others(folder: Folder, target: Target) -> bool:
-    if folder.names(_OF_OTHERS) or (folder.names(_LIKE_ACCELERATES) and not plain_loop.saves_by_hand(target.command)):
+def _never_finishes(saves: Sequence[Folder], target: Target) -> bool:
+    """Return whether two saves in a row have accelerate's optimizer file, and none that it writes after that."""
+    has_only_optimizer = (
+        state.OPTIMIZER in save.files and not save.names(rf"{state.SCHEDULERS}|pytorch_lora_weights\..*")
+        for save in saves
+    )
+    return target.command is None and len(saves) > 1 and all(has_only_optimizer)
+
+
+def _is_of_others(folder: Folder, target: Target, *, may_borrow_names: bool) -> bool:
+    if folder.names(_OF_OTHERS) or (folder.names(_LIKE_ACCELERATES) and not may_borrow_names):
         return True
     return transformers.has_its_signs(folder, target)
 

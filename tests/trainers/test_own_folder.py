@@ -146,6 +146,11 @@ def test_a_loop_with_accelerates_file_name_or_no_optimizer_is_known_by_its_sourc
         assert Report(verb, "out/checkpoint-3", *command, "--lora_alpha", "32").exit_code == 0
 
 
+def test_a_loop_with_accelerates_file_name_is_known_by_two_saves_without_its_other_files():
+    looped()
+    assert (Report("inspect", "out/checkpoint-3").exit_code, cli("latest", "out").stdout) == (0, "out/checkpoint-3\n")
+
+
 def test_verify_fails_a_loop_that_never_loads_its_adapter():
     report = Report("verify", "out/checkpoint-3", *looped(), "--forgets")
     assert (report.exit_code, "weights-not-restored" in report.codes) == (1, True)

@@ -80,7 +80,8 @@ def optimizer_from_run(resume: Resume, wanted: WantedOptimizer, start: Start | N
     chosen = replace(resume.loader.choice, is_custom=True)
     kind = script_flags.optimizer_kind(chosen, command, None)
     settings = (script_flags.group_settings(chosen.script, command, kind, i > 0) for i in range(len(wanted.groups)))
-    return replace(wanted, kind=kind, settings=tuple(settings), source=f"from {start.label}")
+    source = f"from {start.label}, if the script gives its optimizer those flags"
+    return replace(wanted, kind=kind, settings=tuple(settings), source=source)
 
 
 def shows_other_optimizer(resume: Resume, wanted: WantedOptimizer, start: Start | None) -> bool:
