@@ -14,6 +14,7 @@ from ckptfix.saves.folder import TENSOR_SUFFIXES
 from ckptfix.store import aside, disk, journal
 from ckptfix.store.journal import Journal
 from ckptfix.trainers import diffusion_pipe, run_folder
+from ckptfix.trainers.one_file.run_files import BACKUPS
 from ckptfix.trainers.pipeline import INDEX
 from ckptfix.trainers.recognition import by_age, held_back, is_checkpoint_folder, is_one_save
 
@@ -31,7 +32,7 @@ class Place:
     @classmethod
     def of_save(cls, path: Path) -> "Place":
         """Return the place of one of a run's saves, which may be a folder or a file."""
-        is_file = path.name.endswith(TENSOR_SUFFIXES) and not path.is_dir()
+        is_file = path.name.endswith(TENSOR_SUFFIXES + BACKUPS) and not path.is_dir()
         return cls(path.parent, path.name, is_lone=True) if is_file else cls(path)
 
     @property
@@ -104,7 +105,7 @@ def locate(path: Path) -> Place:
     if not path.is_dir():
         if misplaced.is_archive(path):
             raise CkptfixError(f"{path} is an archive; unpack it, and name the folder that comes out")
-        if not path.name.endswith(TENSOR_SUFFIXES):
+        if not path.name.endswith(TENSOR_SUFFIXES + BACKUPS):
             raise CkptfixError(f"{path} is neither a checkpoint folder nor a weights file")
         if is_one_save(path.parent):
             return Place(path.parent, path.name)

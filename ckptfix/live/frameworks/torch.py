@@ -108,13 +108,14 @@ def after_read(read: Callable[..., Any], listener: Callable[[Path, BaseException
 
 
 def around_state_loads(listener: Callable[[Any], AbstractContextManager[None]]) -> None:
-    """Run each `load_state_dict` of a module or a scheduler inside the context that `listener` gives for it."""
+    """Run each `load_state_dict` of a module, an optimizer or a scheduler inside the context from `listener`."""
 
     def reported(owner: Any, real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with listener(owner):
             return real(*args, **kwargs)
 
     patching.wrap(torch.nn.Module, "load_state_dict", reported)
+    patching.wrap(torch.optim.Optimizer, "load_state_dict", reported)
     patching.wrap(torch.optim.lr_scheduler.LRScheduler, "load_state_dict", reported)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ckptfix.live.process import file_comparison, naming, schedules, tensors
+from ckptfix.live.process import describing, file_comparison, naming, schedules, tensors
 from ckptfix.live.process.file_comparison import Comparison, ReadFile
 from ckptfix.saves import siblings
 from ckptfix.targets import secrets
@@ -27,6 +27,7 @@ class ReadFiles:
         self.failed: dict[Path, str] = {}  # This has a summary of the error of each.
         self._stamps: dict[Path, tuple[int, int]] = {}
         self._heads: dict[int, str] = {}  # These identify the values that each weight was last loaded with, by its id.
+        self._loaded_sizes: set[int] = set()  # Optimizers with so many parameters have been loaded.
         self._schedules: list[tuple[dict[tuple[int, str], str], Any]] = []  # Each has its arguments from before a load.
 
     def __bool__(self) -> bool:
@@ -46,6 +47,10 @@ class ReadFiles:
     @contextmanager
     def loading(self, owner: Any) -> Iterator[None]:
         """Note what a load does to a scheduler's arguments, or to a module's weights, which may change again."""
+        if isinstance(owner, torch.optim.Optimizer):
+            yield
+            self._loaded_sizes.add(len(describing.parameters([owner])))
+            return
         is_module = isinstance(owner, torch.nn.Module)
         built = {} if is_module else schedules.arguments([owner])
         yield
@@ -84,6 +89,12 @@ class ReadFiles:
         """Return whether this optimizer has nothing to do with the save that was loaded."""
         return file_comparison.is_auxiliary(optimizer, list(filter(self._is_of_save, self.files())))
 
+    def _begins_a_phase(self, optimizer: Any) -> bool:
+        """Return whether a new optimizer has taken the place of the loaded ones, with other parameters than those."""
+        size, is_new = len(describing.parameters([optimizer])), not any(optimizer.state.values())
+        saved = sum(len(file.having("state", "param_groups")) for file in filter(self._is_of_save, self.files()))
+        return is_new and saved == len(self._loaded_sizes) == 1 and size not in self._loaded_sizes
+
     def compare(self, optimizer: Any, *, is_first: bool = True) -> Comparison | None:
         """Compare an optimizer and what goes with it with the save that was loaded. Return None if none was."""
         files, earlier = self.files(), self._earlier.get(id(optimizer))
@@ -93,6 +104,9 @@ class ReadFiles:
         if not saves:
             return None
         result = file_comparison.compare(optimizer, files, saves, self._heads, is_first=is_first)
+        if self._begins_a_phase(optimizer):
+            result.differences = [each for each in result.differences if each.code != "moments-not-restored"]
+            result.not_compared.append("the optimizer, since the script has loaded one and then built another")
         for built, scheduler in self._schedules if is_first else ():  # The script may have corrected it since.
             if ending := schedules.early_end(built, [scheduler]):
                 result.differences.append(file_comparison.Difference("state-not-restored", ending))

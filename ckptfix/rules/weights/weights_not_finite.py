@@ -4,47 +4,35 @@ The run had diverged before this save. Zeroing the values would only hide that, 
 If only the EMA has them, it can start again from the weights, which is lossy. Infinity in a mask or another buffer
 is by design, and is not reported. Neither is NaN in a buffer that only keeps records, such as a history of the loss
 or a memory bank that is not yet full. Weights that the script saves by hand or registers count too, if it always
-loads them. NaN in a batch norm's running statistics is only a warning in a run with several optimizers, since
+loads them, and so does a trained tensor beside a plain loop's state dicts.
+NaN in a batch norm's running statistics is only a warning in a run with several optimizers, since
 training doesn't use them and a model such as a GAN's discriminator is never evaluated.
 """
 
 import re
 from collections.abc import Iterator
-from pathlib import Path, PurePath
 
 import numpy as np
 
-from ckptfix.core.checkpoint import Checkpoint, Weight
+from ckptfix.core.checkpoint import Weight
 from ckptfix.core.dtypes import FLOAT16
 from ckptfix.core.findings import Finding, Safety, Severity
 from ckptfix.core.target import Resume
 from ckptfix.core.tensor import Tensor, tensors_in
 from ckptfix.core.wording import count
 from ckptfix.formats import values
-from ckptfix.formats.detect import value_of
 from ckptfix.models.optimizers import lineage
-from ckptfix.rules import unchecked
 from ckptfix.rules.files import state_skipped
 from ckptfix.rules.optimizer import optimizer_evidence
-from ckptfix.rules.weights import not_finite, weight_fixes
-from ckptfix.saves import accelerate_state as state
+from ckptfix.rules.weights import not_finite, script_tensors, weight_fixes
 from ckptfix.saves import siblings
-from ckptfix.saves.folder import TENSOR_SUFFIXES
 from ckptfix.targets import choice
-from ckptfix.targets.scripts import averaging, by_hand, script_text
 
 CODE = "weights-not-finite"
 ONLY_IN_EVAL = "Training doesn't use them, but that model will give NaN in eval mode"
 _PART_OF_LAYER = re.compile(
     r"(^|_)(weight|bias)$|^(weight|bias)_([guv]|orig|[ih][hr]_l\d+\w*)$|embed|codebook|^(running|moving)_(mean|var)"
 )
-_RECORD = re.compile(r"(^|_)(loss(es)?|hist(ory)?|recent|metrics?|accuracy|best|scores?)(_|$)")
-# A script's own file may keep statistics under the names of the weights.
-_STATISTICS = re.compile(r"(^|_)(grads?|gradients?|stats|statistics|hist(ory)?|metrics?)(_|$)")
-_OF_TORCH_LAYER = re.compile(
-    r"bias|in_proj_(weight|bias)|(weight|bias)_([guv]|orig|[ih][hr]_l\d+\w*)|running_(mean|var)"
-)
-_DEEPEST = 6  # Tensors that are nested deeper than this in a script's own file are not looked at.
 
 
 def check(resume: Resume) -> Iterator[Finding]:
@@ -70,87 +58,15 @@ def check(resume: Resume) -> Iterator[Finding]:
             yield Finding(CODE, Severity.ERROR, message, bad[0].file, fix, found, is_silent=True)
     others = resume.loader.starts_afresh.keys() - checkpoint.optimizers.keys() if resume.reads_values else ()
     for file in sorted(file for file in others if not checkpoint.has_lost(file)):
-        tensors = _named_tensors(checkpoint.path, file)
+        tensors = script_tensors.named(checkpoint.path, file)
         if spoiled := [key for key, tensor in tensors.items() if tensor.shape and not values.is_finite(tensor)]:
             message = f"there is NaN or infinity in {len(spoiled):,} of {count(len(tensors), 'tensor')} of {file}"
             fix = state_skipped.going_without(resume, file, Safety.LOSSY)
             yield Finding(CODE, Severity.ERROR, message, file, fix, is_silent=True)
     if resume.reads_values and not (checkpoint.sharding or choice.knows_script(resume.target)):
-        yield from _of_script_files(resume)
-
-
-def _of_script_files(resume: Resume) -> Iterator[Finding]:
-    """Yield a finding for each registered object, and each file of the script's own, that has diverged weights."""
-    checkpoint, command, text = resume.checkpoint, resume.target.command, resume.target.script_text
-    registered = checkpoint.custom_objects.keys() - {weight.file for weight in checkpoint.weights}
-    by_script = {file for file in state.unread(checkpoint) if PurePath(file).suffix in TENSOR_SUFFIXES}
-    for file in sorted(registered | (by_script - resume.loader.unread)):
-        subfolder = PurePath(file).parent.name
-        is_loaded = file in registered or by_hand.loads(command, file)
-        is_in_named_folder = bool(subfolder) and script_text.names_file(command, subfolder)  # A library may read it.
-        if text and not (is_loaded or is_in_named_folder or by_hand.may_load(command, file)):
-            continue
-        tensors = _named_tensors(checkpoint.path, file)
-        may_be_weights = tensors if _trains_every_scalar(tensors, checkpoint) else _without_scalars(tensors)
-        bad = [key for key, tensor in may_be_weights.items() if _is_spoiled_weight(file, key, tensor, checkpoint)]
-        if not bad:
-            continue
-        message = f"there is NaN or infinity in {len(bad):,} of {count(len(tensors), 'tensor')} of {file}"
-        if not is_loaded:
-            yield unchecked.finding(f"{message}; ckptfix can't tell whether the script loads it", file)
-        elif (text and "nan_to_num" in text.names) or _has_trained_past(checkpoint, file, bad):
-            yield unchecked.finding(f"{message}, which is right only if the script doesn't compute with them", file)
-        else:
-            message, found = f"{message}, which the script loads", not_finite.named(bad, tensors[bad[0]])
-            needs = "put back a sound copy, or resume from an earlier checkpoint"
-            yield Finding(CODE, Severity.ERROR, message, file, found=found, needs=needs, is_silent=True)
-
-
-def _named_tensors(folder: Path, file: str) -> dict[str, Tensor]:
-    """Return the tensors of a file by their dotted paths. There are none if it can't be read."""
-
-    def walk(value: object, path: str, depth: int) -> Iterator[tuple[str, Tensor]]:
-        if isinstance(value, Tensor):
-            yield path.removeprefix(".") or file, value
-        elif isinstance(value, dict | list | tuple) and depth < _DEEPEST and id(value) not in seen:
-            seen.add(id(value))
-            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-                yield from walk(item, f"{path}.{key}", depth + 1)
-
-    seen: set[int] = set()
-    content = siblings.content_of(folder, file)
-    return dict(walk(value_of(content), "", 0))
-
-
-def _without_scalars(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {key: tensor for key, tensor in tensors.items() if tensor.shape}
-
-
-def _trains_every_scalar(tensors: dict[str, Tensor], checkpoint: Checkpoint) -> bool:
-    """Return whether the optimizers train enough scalars outside the models for these. Most scalars are statistics."""
-    both = (*tensors.values(), *checkpoint.model_tensors.values())
-    return optimizer_evidence.held_shapes(checkpoint)[()] >= sum(not t.shape and t.dtype.is_float for t in both)
-
-
-def _is_spoiled_weight(file: str, key: str, tensor: Tensor, checkpoint: Checkpoint) -> bool:
-    """Return whether a tensor of a script's own file is a weight, by its name or its shape, and has diverged."""
-    words = [PurePath(file).stem, *key.split(".")]
-    if _RECORD.search(words[-1]) or any(map(_STATISTICS.search, words)) or values.is_finite(tensor):
-        return False
-    if words[-1] == "weight" or re.search(r"lora_[AB]|shadow_params", key):
-        return "mask" not in key or values.has_nan(tensor)
-    trained = optimizer_evidence.held_shapes(checkpoint)[tensor.shape]
-    in_model = sum(other.shape == tensor.shape for other in checkpoint.model_tensors.values())
-    is_listed_average = averaging.is_average(file) and words[-1].isdigit() and trained > 0
-    is_of_layer = bool(_OF_TORCH_LAYER.fullmatch(words[-1]))
-    return (is_of_layer or is_listed_average or trained > in_model) and values.has_nan(tensor)
-
-
-def _has_trained_past(checkpoint: Checkpoint, file: str, keys: list[str]) -> bool:
-    """Return whether the save before had the same fault, which then did training no harm. An EMA is still spoiled."""
-    previous = None if averaging.is_average(file) else siblings.previous(checkpoint)
-    earlier = _named_tensors(previous.path, file) if previous else {}
-    return all(key in earlier and not values.is_finite(earlier[key]) for key in keys)
+        yield from script_tensors.in_files(resume, CODE)
+    if resume.reads_values and resume.loader.behavior.is_by_hand:
+        yield from script_tensors.beside_models(resume, CODE)
 
 
 def is_part_of_layer(key: str) -> bool:
@@ -206,7 +122,7 @@ def _is_nan_harmless(weight: Weight, resume: Resume) -> bool:
         return False
     trained_shapes = optimizer_evidence.held_shapes(checkpoint)
     is_untrained = bool(place) or (bool(trained_shapes) and not trained_shapes[shape])
-    if _RECORD.search(weight.key.rpartition(".")[2]) or (is_untrained and len(shape) < 2):
+    if script_tensors.RECORD.search(weight.key.rpartition(".")[2]) or (is_untrained and len(shape) < 2):
         return True
     previous = siblings.previous(checkpoint)
     earlier = previous.tensors_in(weight.file) if previous else {}

@@ -18,6 +18,10 @@ from ckptfix.store import journal
 from ckptfix.trainers.one_file import parts as in_file
 
 SUFFIXES = (".pt", ".pth", ".ckpt", ".pth.tar", ".pt.tar")
+# A script may rename its last save to one of these before it writes the next.
+BACKUPS = tuple(f"{suffix}.{mark}" for suffix in SUFFIXES for mark in ("bak", "backup", "old", "prev"))
+_COUNTING = re.compile(r"(?i)step|iter|^itr?$|epoch|update|frames|seen|episode")
+_COUNT_IN_NAME = re.compile(r"(?i)(?:step|iter|epoch)[-_=]?([0-9]+)")
 _NAMED_LIKE_A_SAVE = re.compile(r"(?i)ckpt|checkpoint|last|latest|snapshot|epoch|step|iter")
 _NAMED_LIKE_A_PART = re.compile(r"(?i)optim|sched|scaler|rng|(^|[-_.])ema|cache|latent|embed")
 _NAMED_LIKE_AN_END = re.compile(r"(?i)^(?!.*pre.?train).*(ckpt.|checkpoint|last|latest|final|best|interrupt)")
@@ -31,7 +35,7 @@ class _Header:
 
     is_damaged: bool = False
     is_state: bool = False
-    counters: tuple[int | None, ...] = ()  # These are its epoch, its step and its optimizer's, where it has them.
+    counters: tuple[int | None, ...] = ()  # These are its epoch, its step and weaker signs, where it has them.
     shapes: frozenset[tuple[int, ...]] = frozenset()
     rate: float | None = None  # This is the learning rate that its first optimizer was set to.
     first_rate: float | None = None  # This is the same if a scheduler has marked it, so that it never changes.
@@ -39,7 +43,7 @@ class _Header:
 
 def saves(run: Path) -> Listing | None:
     """List the files that hold a whole training state, and the damaged ones that are named like those."""
-    files = sorted(file for file in run.glob("[!.]*") if file.name.endswith(SUFFIXES) and file.is_file())
+    files = sorted(file for file in run.glob("[!.]*") if file.name.endswith(SUFFIXES + BACKUPS) and file.is_file())
     targets = {file.resolve() for file in files if not file.is_symlink()}
     files = [file for file in files if not (file.is_symlink() and file.resolve() in targets)]  # `last` may be a link.
     found = [file for _, alike in groupby(sorted(files, key=_pattern), _pattern) for file in _among(list(alike))]
@@ -58,6 +62,8 @@ def saves(run: Path) -> Listing | None:
 
 def _preference(file: Path) -> int:
     """Rank saves with the same progress. One called `last` is meant for resuming, and one called `best` is not."""
+    if file.name.endswith(BACKUPS):
+        return -2
     return 1 if "last" in file.name or "latest" in file.name else -1 if "best" in file.name else 0
 
 
@@ -162,7 +168,9 @@ def _header_at(file: Path, *version: int) -> _Header:
     if not parts.is_whole_state:
         return _Header(is_damaged=bool(read.damage))
     # A step may count within its epoch, and an optimizer may have been started again.
-    counters = (parts.count(parts.epoch), parts.steps, parts.optimizer_steps)
+    others = [count for key in parts.value if _COUNTING.search(str(key)) and (count := parts.count((key,))) is not None]
+    in_name = next(map(int, _COUNT_IN_NAME.findall(file.name)), None)
+    counters = (parts.count(parts.epoch), parts.steps, parts.optimizer_steps, sum(others) if others else None, in_name)
     shapes = frozenset(tensor.shape for tensor in tensors_in(parts.at(parts.models[0])) if tensor.shape[1:])
     group = parts.at((*parts.optimizers[0], "param_groups", 0))
     first_rate, rate = (

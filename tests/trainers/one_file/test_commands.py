@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.support import Report, cli, contents, editing
 
@@ -120,3 +121,32 @@ def test_a_folder_is_no_argument_for_a_script_that_loads_it_as_a_file(out):
     assert report.finding("resumes-elsewhere")["needs"] == "pass --resume out/ckpt_4.pt"
     Path("train.py").write_text(Path("train.py").read_text() + "\nos.path.isdir(args.resume)")
     assert Report("inspect", out / "ckpt_4.pt", *TRAIN, "--resume", "out").exit_code == 0
+
+
+def test_latest_takes_the_backup_of_a_save_that_was_cut(out):
+    (out / "ckpt_4.pt").rename(out / "last.pt.bak")
+    (out / "last.pt").write_bytes(b"PK\x03\x04")
+    assert (cli("latest", out).stdout, Report("inspect", out / "last.pt.bak").exit_code) == ("out/last.pt.bak\n", 0)
+
+
+@pytest.mark.parametrize("names", [("final", "step_8"), ("step_12", "step_8")])
+def test_latest_orders_files_whose_counter_has_an_unusual_name_or_is_only_in_their_names(out, names):
+    model = torch.nn.Linear(2, 2)
+    state = {"model": model.state_dict(), "optimizer": torch.optim.SGD(model.parameters(), 0.1).state_dict()}
+    Path("copy").mkdir()
+    for name, step in zip(names, (12, 8), strict=True):
+        torch.save(state | ({"total_steps": step} if "final" in names else {}), f"copy/{name}.pt")
+    assert cli("latest", "copy").stdout == f"copy/{names[0]}.pt\n"
+
+
+@pytest.mark.parametrize(
+    ("key", "is_trained", "exit_code"), [("prompt", True, 1), ("loss", True, 0), ("grid", False, 0)]
+)
+def test_nan_beside_the_state_dicts_counts_in_a_trained_tensor(out, key, is_trained, exit_code):
+    with editing(out / "ckpt_4.pt") as saved:
+        saved[key] = torch.full((3, 7), torch.nan, requires_grad=is_trained)
+    report = Report("inspect", out / "ckpt_4.pt")
+    assert (report.exit_code, any("NaN" in each["message"] for each in report["findings"])) == (
+        exit_code,
+        key != "loss",
+    )

@@ -208,3 +208,24 @@ def test_an_optimizer_for_an_input_is_not_taken_for_the_runs(forks, tmp_path, mo
     resumed = forks("run", "--", sys.executable, "mine.py")
     assert ("resumed from last.pt" in resumed.stderr, "warning" in resumed.stderr) == (True, False)
     assert forks("verify", "last.pt", "--", sys.executable, "mine.py").status == 0
+
+
+PHASES = """
+import sys, torch
+model, saved = torch.nn.Linear(2, 2), sys.argv[1:] and torch.load("last.pt")
+optimizer = torch.optim.Adam([model.bias])
+if saved:
+    model.load_state_dict(saved["model"])
+    optimizer.load_state_dict(saved["optimizer"])
+    optimizer = torch.optim.Adam(model.parameters() if sys.argv[1] == "unfreezes" else [model.bias])
+model(torch.ones(2)).sum().backward()
+optimizer.step()
+torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": 1}, "last.pt")
+"""
+
+
+@pytest.mark.parametrize(("habit", "status"), [("unfreezes", 0), ("builds-it-again", 1)])
+def test_a_new_optimizer_after_the_load_is_right_only_for_other_parameters(out, forks, habit, status):
+    Path("phases.py").write_text(PHASES)
+    forks("run", "--", sys.executable, "phases.py")
+    assert forks("verify", "last.pt", "--", sys.executable, "phases.py", habit).status == status
