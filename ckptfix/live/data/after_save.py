@@ -17,7 +17,8 @@ _EVALUATING = re.compile(
 )
 _UPDATING = re.compile(
     r"(?i)\b[\w.]*(sched|\bema|_ema)[\w.]*\.(step|update\w*)\(|\b\w*(update_ema|ema_update)\w*\("
-    r"|\['(lr|weight_decay|momentum|betas)'\] [*/]?= |\.update_parameters\(|\.lerp_\("
+    r"|\['(lr|weight_decay|momentum|betas)'\] [*/]?= |\.update_parameters\(|\.(lerp|clamp|copy|mul|add|sub|div)_\("
+    r"|^\w*(ds|data)\w*\.\w+ = "
 )
 
 

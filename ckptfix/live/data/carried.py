@@ -10,8 +10,8 @@ from ckptfix.live.data import frames
 from ckptfix.live.data.loops import Loop
 
 _PLAIN = (int, float, bool, str)
-# The arguments of these decide the gradients, or a scheduler's next rate.
-_TRAINING_CALLS = ("backward", "step", "clip_grad_norm_", "clip_grad_value_")
+# The arguments of these decide the gradients, a scheduler's next rate, or the weights themselves.
+_TRAINING_CALLS = ("backward", "step", "clip_grad_norm_", "clip_grad_value_", "copy_", "load_state_dict")
 _GROWING_CALLS = ("append", "extend")
 _STARTING_CALL = re.compile(r"(^|_)(zeros|ones|full|empty|init|initial|reset)(_|$)")  # As of an RNN's hidden state.
 

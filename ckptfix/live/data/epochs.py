@@ -40,8 +40,8 @@ def history(loader: Any) -> History:
 
 
 def has_dataset_changed(loader: Any) -> bool:
-    """Return whether the dataset's lists, arrays or floats are other than when this was first asked."""
-    attributes = generators.attributes(loader.dataset)
+    """Return whether the dataset's lists, arrays, floats or switches are other than when this was first asked."""
+    attributes = {**vars(type(loader.dataset)), **generators.attributes(loader.dataset)}
     lists = (value for value in attributes.values() if type(value) is list)
     now, known = [id(item) for items in lists for item in items[:_HEAD]], history(loader)
     known.dataset = now if known.dataset is None else known.dataset
@@ -51,7 +51,7 @@ def has_dataset_changed(loader: Any) -> bool:
     numbers = {
         name: digests.of_batch(value[:_HEAD] if np.ndim(value) else value)
         for name, value in attributes.items()
-        if type(value) in (float, torch.Tensor, np.ndarray)
+        if type(value) in (float, bool, torch.Tensor, np.ndarray)
     }
     known.numbers = numbers | known.numbers
     return (now != known.dataset and not is_cache) or not numbers.items() <= known.numbers.items()

@@ -18,7 +18,7 @@ class Replay:
         self._batches, self._place, loader = batches, place, batches.loader
         self.handles = epochs.run_generators(loader, batches.device) | epochs.sampler_state(loader)
         self.entry = generators.snapshot(self.handles)
-        self._put_back_attributes = attributes.kept(loader)
+        self._attributes = attributes.Kept(loader)
         self._earlier = batches.epoch if batches.has_begun else None  # The script called `iter` before its load.
         self._wrapper = accelerate_api.asking_loader()
         self._entry_epoch = 0 if self._wrapper is None else self._wrapper.iteration
@@ -88,6 +88,7 @@ class Replay:
     def begin_next(self, states: States) -> None:
         """Begin the pass after the recorded one, with these states in place of those that it ended with."""
         self._batches.end()
+        self._attributes.empty_caches()
         self._set_epoch(self._place.epochs_before + 1)
         generators.restore(self.handles, states)
         if self._wrapper is not None:
@@ -100,7 +101,7 @@ class Replay:
         if not self._had_workers:
             torch_api.stop_waiting_workers(self._batches.loader)
         self._set_epoch(self._entry_epoch)
-        self._put_back_attributes()
+        self._attributes.put_back()
         generators.restore(self.handles, self._earlier.at_start if self._earlier else self.entry)
         epoch = self._batches.begin()
         if self._earlier:

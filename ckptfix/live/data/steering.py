@@ -56,11 +56,26 @@ def of(loop: Loop, saved: Collection[Any] = (), *, is_over: bool) -> Steering:
         # The loop's own counters are restored, or else they keep the data as it is.
         if (path in changed and type(value) is not int) or path.rpartition(".")[0] in changed:
             built_up[path] = value
-        elif issubclass(type(value), torch.Tensor | torch.nn.Module) and not path.startswith(f"{receiver}."):
+        elif _holds_tensors(value) and not path.startswith(f"{receiver}."):
             fixed[path] = value
+        built_up |= {f"{path}.{name}": count for name, count in _counts_in_layers(value)}
         for rest in {rest for method in _methods(type(value)) for rest in _built_up_by(method)}:
             built_up[path + rest] = frames.value_of(_parsed(path + rest), names)
     return Steering(_digests(built_up), _digests(fixed))
+
+
+def _holds_tensors(value: Any) -> bool:
+    first = next(iter(value), None) if type(value) is list else value
+    return issubclass(type(first), torch.Tensor | torch.nn.Module)
+
+
+def _counts_in_layers(model: Any) -> Iterator[tuple[str, float]]:
+    """Yield the plain numbers that the user's own layers of a model build up. No state dict holds those."""
+    layers = torch.nn.Module.named_modules(model) if issubclass(type(model), torch.nn.Module) else ()
+    for name, layer in layers:
+        for rest in {rest for method in _methods(type(layer)) for rest in _built_up_by(method)} if name else ():
+            if isinstance(count := vars(layer).get(rest[1:]), int | float):
+                yield name + rest, count
 
 
 @lru_cache(maxsize=8)
@@ -170,7 +185,7 @@ def _sample(value: Any) -> Any:
     """Return some numbers of plain state or of a module, or None for anything else. This syncs a tensor's device."""
     kind = type(value)
     if kind in (list, deque):
-        return [len(value), *list(value)[1 - _ITEMS :]]
+        return [len(value), *(_sample(item) if _holds_tensors(item) else item for item in list(value)[1 - _ITEMS :])]
     if issubclass(kind, torch.nn.Module):
         parameters = list(torch.nn.Module.parameters(value))
         return [_sample(parameter) for parameter in parameters[:: len(parameters) // _ITEMS + 1]] or None

@@ -27,7 +27,9 @@ def reasons(loop_code: CodeType) -> tuple[str, ...]:
     kept = _drawn_now_and_then(statement.scope)
     flags = _drawing_once(frames.module_of(frame), statement.scope)
     starts = _validating_from_start(statement.scope)
+    hooks = _counting_hooks(frames.module_of(frame) or statement.scope)
     return (
+        *(f"the script's `{name}` counts its calls, and starts again" for name in hooks[:1]),
         *(f"the script times its validation from `{name}`, which moves at each start" for name in starts[:1]),
         *(f"the script draws numbers once under its flag `{name}`, and would draw them again" for name in flags[:1]),
         *(f"the script also takes data from `{name}`, which starts again" for name in streams[:1]),
@@ -108,6 +110,22 @@ def _validating_from_start(scope: ast.AST) -> list[str]:
     branches = (node for loop in _loops(scope) for node in ast.walk(loop) if isinstance(node, ast.If))
     tests = (branch.test for branch in branches if after_save.may_draw(ast.unparse(ast.Module(branch.body, []))))
     return [name for test in tests for name in _SINCE_START.findall(ast.unparse(test))]
+
+
+@lru_cache(maxsize=8)
+def _counting_hooks(module: ast.AST) -> list[str]:
+    """Return the hooks that change a gradient or an output, and add to a count that outlives the call."""
+    if not re.search(r"\.register_(\w*(for|back)ward_\w*)?hook\(", ast.unparse(module)):
+        return []
+    found = []
+    for hook in (node for node in ast.walk(module) if isinstance(node, ast.FunctionDef) and "hook" in node.name):
+        parts = list(ast.walk(hook))
+        shared = {name for part in parts if isinstance(part, ast.Global | ast.Nonlocal) for name in part.names}
+        added = (part.target for part in hook.body if isinstance(part, ast.AugAssign))
+        counts = any(not isinstance(target, ast.Name) or target.id in shared for target in added)
+        if counts and any(isinstance(part, ast.Return) and part.value for part in parts):
+            found.append(hook.name)
+    return found
 
 
 def _drawn_if_absent(body: ast.AST, reset: set[str]) -> Iterator[str]:

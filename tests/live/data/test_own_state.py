@@ -1,6 +1,7 @@
 """Scripts that keep state of their own. A resume equals its twin, or else the hook says what differs."""
 
 import copy
+import functools
 import io
 import math
 import random
@@ -301,6 +302,70 @@ def test_a_copy_of_the_model_and_a_best_loss_that_sets_the_rate_are_named(capsys
     Distilling(3).fit()
     Distilling(None).fit()
     assert "trains with `self.best` and `teacher`, which the resume has not restored" in capsys.readouterr().err
+
+
+class Remembering(Samples):
+    @functools.cache  # noqa: B019
+    def latent(self, index):
+        return torch.randn(4)
+
+    def __getitem__(self, index):
+        return self.latent(index)
+
+
+def clearing(stop):
+    accelerator, loader, model, optimizer = start(samples := Remembering(), 1)
+    for epoch in range(resumed(accelerator) // 3, 2):
+        samples.latent.cache_clear()
+        set_seed(epoch)
+        for batch in loader:
+            accelerator.backward(model(batch).square().mean())
+            optimizer.step()
+            optimizer.zero_grad()
+        if stop:
+            return accelerator.save_state(SAVE)
+    return model.weight.tolist()
+
+
+def test_finding_the_place_leaves_nothing_in_a_cache_that_the_script_has_emptied():
+    twin = clearing(None)
+    clearing(3)
+    assert clearing(None) == twin
+
+
+class WarmUp(nn.Module):
+    calls = 0
+
+    def forward(self, batch):
+        self.calls += 1
+        return batch * min(self.calls / 5, 1)
+
+
+def looking_ahead(stop, clamps):
+    accelerator, loader, model, optimizer = start(Samples(), 1)
+    slow, net = [weight.detach().clone() for weight in model.parameters()], nn.Sequential(WarmUp(), model)
+    step = resumed(accelerator)
+    for batch in loader:
+        accelerator.backward(net(batch).square().mean())
+        optimizer.step()
+        step += 1
+        for kept, weight in zip(slow, model.parameters(), strict=True):
+            kept.lerp_(weight.detach(), 0.5)
+            weight.data.copy_(kept)
+        if step == stop:
+            accelerator.save_state(SAVE)
+            if clamps:
+                model.weight.data.clamp_(-0.1, 0.1)
+            break
+
+
+@pytest.mark.parametrize(
+    ("clamps", "told"), [(False, "`net.0.calls` and `slow`"), (True, "`model.weight.data.clamp_`")]
+)
+def test_slow_weights_a_layers_count_and_a_clamp_after_the_save_are_named(capsys, clamps, told):
+    looking_ahead(3, clamps)
+    looking_ahead(None, clamps)
+    assert told in capsys.readouterr().err
 
 
 def test_a_validation_that_is_timed_from_the_start_is_named(capsys):
