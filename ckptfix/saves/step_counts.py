@@ -1,15 +1,39 @@
 """Decide the step of a trainer that keeps it in a separate file, by comparing it with the optimizer and scheduler."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from itertools import product
 
 from ckptfix.core.checkpoint import Checkpoint, Optimizer, State
 from ckptfix.formats import values
+
+_COUNTERS = ("global_step", "step", "iteration", "epoch")
 
 
 def count_in(saved: State, key: str) -> int | None:
     """Return the value of this key if it is a plausible count, and otherwise None."""
     value = saved.get(key)
     return value if type(value) is int and 0 <= value < 2**53 else None
+
+
+def of_other_saves(files: Mapping[str, object]) -> tuple[str, str] | None:
+    """Return a file and a message if the optimizer's file has a counter that every other file has another value of.
+
+    `files` has what the files of one save hold, by their names.
+    """
+    dicts = {name: saved for name, saved in files.items() if isinstance(saved, dict)}
+    holders = [
+        n for n, saved in dicts.items() if any(isinstance(v, dict) and "param_groups" in v for v in saved.values())
+    ]
+    for name, key in product(holders[:1], _COUNTERS):
+        counts = {other: count_in(saved, key) for other, saved in dicts.items() if other not in holders}
+        others = {other: count for other, count in counts.items() if count is not None}
+        has_weights = any(
+            isinstance(v, dict) and any(str(k).endswith("weight") for k in v) for v in dicts[name].values()
+        )
+        own = count_in(dicts[name], key)
+        if others and own is not None and not has_weights and own not in others.values():
+            return name, f"{name} is of {key} {own}, and {min(others)} is of {key} {others[min(others)]}"
+    return None
 
 
 def optimizer_steps(checkpoint: Checkpoint) -> int | None:

@@ -293,3 +293,40 @@ def test_the_folder_that_the_command_names_is_compared():
     assert "not checked: ckptfix can't tell" not in cli("inspect", "out/step_3", *command, "out/step_3").stdout
     assert "resumes-elsewhere" in Report("inspect", "out/step_3", *command, "out/step_2").codes
     assert cli("latest", "out", *command, "out/step_2").stdout == "out/step_3\n"
+
+
+OVER = """
+import os, sys, torch
+model, first = torch.nn.Linear(2, 2), 0
+optimizer = torch.optim.Adam(model.parameters())
+if os.path.exists("last"):
+    saved = torch.load("last/model.pt")
+    model.load_state_dict(saved["model"])
+    optimizer.load_state_dict(torch.load("last/optim.pt")["optimizer"])
+    model.bias.requires_grad_("freezes" not in sys.argv)
+    first = saved["epoch"] + 1
+os.makedirs("last", exist_ok=True)
+for epoch in range(first, first + 2):
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    torch.save({"model": model.state_dict(), "epoch": epoch}, "last/model.pt")
+    if not (epoch and "dies" in sys.argv):
+        torch.save({"optimizer": optimizer.state_dict(), "epoch": epoch}, "last/optim.pt")
+"""
+
+
+def test_two_files_whose_counters_disagree_are_of_two_saves(forks):
+    Path("over.py").write_text(OVER)
+    forks("run", "--", sys.executable, "over.py", "dies")
+    message = "optim.pt is of epoch 0, and model.pt is of epoch 1"
+    assert Report("inspect", "last").finding("state-mixed")["message"] == message
+    assert message in forks("run", "--", sys.executable, "over.py").stderr
+    assert Report("inspect", "last").exit_code == 0
+
+
+def test_a_weight_that_was_trained_and_is_frozen_at_the_resume_is_named(forks):
+    Path("over.py").write_text(OVER)
+    forks("run", "--", sys.executable, "over.py")
+    for words in (["verify", "last"], ["run"]):
+        done = forks(*words, "--", sys.executable, "over.py", "freezes")
+        assert "1 weight that the run had trained" in " ".join((done.stdout + done.stderr).split())

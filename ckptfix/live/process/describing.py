@@ -10,6 +10,7 @@ import torch
 
 from ckptfix.core.process import LiveGroup, LiveModel, LiveOptimizer, Parameter
 from ckptfix.core.target import Precision, Target
+from ckptfix.core.wording import count
 from ckptfix.live.frameworks import accelerate as accelerate_api
 from ckptfix.live.process import naming, schedules
 from ckptfix.live.process.objects import Process
@@ -141,3 +142,11 @@ def _plain(value: Any) -> Any:
     if isinstance(value, np.generic):
         return value.item()
     return value if isinstance(value, int | float | str) else None
+
+
+def frozen_with_history(optimizer: Any) -> str | None:
+    """Return a clause on the parameters that the run had trained and that are frozen now, or None if there are none."""
+    frozen = sum(bool(optimizer.state.get(each)) and not each.requires_grad for each in parameters([optimizer]))
+    if not frozen:
+        return None
+    return f"{count(frozen, 'weight')} that the run had trained, and that are frozen now: check that you mean that"

@@ -19,7 +19,7 @@ from ckptfix.core.wording import count, listed
 from ckptfix.formats.detect import Content, value_of
 from ckptfix.formats.safetensors import Safetensors
 from ckptfix.live.process import describing, naming, tensors
-from ckptfix.saves import siblings
+from ckptfix.saves import siblings, step_counts
 from ckptfix.targets.scripts.averaging import is_average
 from ckptfix.trainers.one_file import parts as in_file
 
@@ -93,6 +93,9 @@ def compare(
     _compare_optimizer(result, optimizer, of_save)
     _compare_weights(result, optimizer, files, of_save, heads)
     _compare_scheduler(result, optimizer, of_save)
+    result.not_compared += filter(None, [describing.frozen_with_history(optimizer)])
+    if mix := step_counts.of_other_saves({file.path.name: file.value for file in of_save}):
+        result.differences.append(Difference("state-not-restored", mix[1]))
     if is_first:
         _compare_average(result, of_save)
     if is_first and not (result.differences or result.not_compared):

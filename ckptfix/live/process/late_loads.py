@@ -13,7 +13,7 @@ from ckptfix.core.target import Resume
 from ckptfix.core.tensor import tensors_in
 from ckptfix.core.wording import count, listed
 from ckptfix.formats.detect import value_of
-from ckptfix.live.process import naming, read_files, side_weights
+from ckptfix.live.process import describing, naming, read_files, side_weights
 from ckptfix.live.process.objects import Process
 from ckptfix.live.process.tensors import equals
 from ckptfix.rules.state.stale_files import parsed_json
@@ -25,6 +25,8 @@ _DEPTH, _LONGEST_LIST = 3, 1024
 def compare(proof: Proof, process: Process, resume: Resume) -> None:
     """Fail if the run has trained weights outside its trainer's files, and the script has not loaded them."""
     checkpoint = resume.checkpoint
+    for clause in filter(None, map(describing.frozen_with_history, process.optimizers)):
+        proof.guess("frozen weights", clause)
     loaded = set(map(id, naming.match(process.models, checkpoint.model_tensors, process.held, searches=True).values()))
     left = {
         key: parameter

@@ -7,7 +7,8 @@ from pathlib import Path
 from ckptfix.core.checkpoint import Address, Checkpoint
 from ckptfix.core.label import Label
 from ckptfix.core.target import Resume
-from ckptfix.saves import siblings
+from ckptfix.formats.detect import value_of
+from ckptfix.saves import siblings, step_counts
 from ckptfix.saves.accelerate_state import OPTIMIZER, RANDOM_STATE
 from ckptfix.saves.file_times import SAME_TIME_SECONDS
 from ckptfix.saves.siblings import Sibling
@@ -17,12 +18,16 @@ _SLOWEST_WRITE = 10e6  # A file is copied or written again at no fewer bytes a s
 
 
 def signs(resume: Resume) -> Iterator[tuple[str, str]]:
-    """Yield a weights file and a message if it is newer than the files that a save writes after it."""
+    """Yield a file and a message if the weights are newer than the files that a save writes after them."""
     checkpoint = resume.checkpoint
     written_after = (resume.loader.gate,) * 2 if resume.loader.behavior.is_by_hand else (OPTIMIZER, RANDOM_STATE)
     folder, files = checkpoint.path, sorted({Address.named(weight.file).file for weight in checkpoint.weights})
     if isinstance(folder, Label) or siblings.number_in_name(folder) is not None or journal.read_all(folder):
         return
+    if resume.loader.behavior.is_by_hand:
+        names = {*files, *(Address.named(name).file for name in checkpoint.optimizers)}
+        held = {name: value_of(siblings.content_of(folder, name)) for name in sorted(names)}
+        yield from filter(None, [step_counts.of_other_saves(held)])
     with suppress(OSError):
         optimizer, last = ((folder / name).stat().st_mtime for name in written_after)
         files = [name for name in files if name not in written_after] or files
