@@ -44,6 +44,7 @@ class Finding:
     is_silent: bool = False  # The script would go on without an error, but wrongly.
     command: str | None = None  # A user who meant the run to change can paste this command.
     premise: Fact | None = None  # It is a defect only if this fact about the target is as the loader states it.
+    is_of_lost_file: bool = False  # The run had saved this file and the script needs it, so no flag is at fault.
     is_guess: bool = False  # Its premise is not known, so the checkpoint may well be sound.
 
     @property

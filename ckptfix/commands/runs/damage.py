@@ -23,12 +23,16 @@ _DAMAGE = {
 
 def is_damage(finding: Finding) -> bool:
     """Return whether this is an error in the saved bytes or numbers, or one that nothing can fix."""
-    return finding.is_error and (finding.code in _DAMAGE or not (finding.fix or finding.needs))
+    return finding.is_error and (
+        finding.code in _DAMAGE or finding.is_of_lost_file or not (finding.fix or finding.needs)
+    )
 
 
 def is_in_contents(finding: Finding) -> bool:
     """Return whether this is an error in a file's bytes or weights, for which no flag can be at fault."""
-    return finding.is_error and finding.code in (file_damaged.CODE, weights_not_finite.CODE)
+    return finding.is_error and (
+        finding.is_of_lost_file or finding.code in (file_damaged.CODE, weights_not_finite.CODE)
+    )
 
 
 def lost_optimizer(inspection: Inspection | None) -> Finding | None:

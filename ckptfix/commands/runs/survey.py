@@ -196,6 +196,17 @@ def row_of(path: Path, target: Target, *, quick: bool = False, measures: bool = 
     return Row(path, inspection, None, False, *(_norm_and_digest(resume) if resume and measures else ()))
 
 
+def _loss(row: Row) -> str:
+    """Return a clause on what a checkpoint has lost."""
+    if damage.lost_optimizer(row.inspection):
+        return "whose optimizer state is lost"
+    return (
+        "whose record of the best checkpoint is lost"
+        if damage.lost_best(row.inspection)
+        else "which lacks a sound file"
+    )
+
+
 def holds_data(folder: Path) -> bool:
     """Return whether the folder holds real data, unlike a save that had only begun."""
     files = Place.of_save(folder).files().values()
@@ -247,8 +258,7 @@ def _pick_findings(run: Survey) -> Iterator[Finding]:
         why, needs = "which ckptfix can't judge", "name the checkpoint to resume from"
     elif row in run.hopeless:
         lost = [other.path for other in run.hopeless]
-        part = "optimizer state" if damage.lost_optimizer(row.inspection) else "record of the best checkpoint"
-        why = "which is lost" if row.verdict is Verdict.LOST else f"whose {part} is lost"
+        why = "which is lost" if row.verdict is Verdict.LOST else _loss(row)
         fix = latest_fails.setting_aside(lost, run.rows[-len(lost) - 1].path)
     elif row.verdict is Verdict.LOST:
         why = "which is lost"

@@ -10,10 +10,11 @@ from collections.abc import Iterator
 from ckptfix.core.findings import Finding, Severity
 from ckptfix.core.sharding import Engine
 from ckptfix.core.sources import Fact
-from ckptfix.core.target import Resume
+from ckptfix.core.target import Resume, WantedOptimizer
 from ckptfix.rules import unchecked
 from ckptfix.rules.command import settings_changed
 from ckptfix.rules.steps import counters
+from ckptfix.saves import step_counts
 from ckptfix.targets.diffusers_scripts import FIXED_SCHEDULE
 
 CODE = "processes-differ"
@@ -29,18 +30,24 @@ def for_number(resume: Resume, number: int | None) -> Iterator[Finding]:
     command, sharding = resume.target.command, resume.checkpoint.sharding
     if sharding and sharding.engine is Engine.ZERO:
         return  # That is `world-size-differs`.
-    for wanted in resume.loader.optimizers[:1] if resume.loader.counts_steps or resume.checkpoint.processes else ():
-        saved = counters.processes(resume.checkpoint, wanted)
+    for wanted in resume.loader.optimizers[:1]:
+        is_counted, ranks = (
+            resume.loader.counts_steps or resume.checkpoint.processes,
+            _ranks_that_scheduled(resume, wanted),
+        )
+        saved = (counters.processes(resume.checkpoint, wanted) if is_counted else None) or ranks
         if command and saved and saved > 1 and not number:
             yield unchecked.finding(f"the run had {saved} processes, and the command doesn't say how many it starts")
         elif command and saved and number and number != saved:
             if not resume.loader.behavior.schedules_each_process and len(resume.checkpoint.random_states) == number:
                 return  # `set` has run. The saved count is from the Trainer's arguments, which stay the first run's.
             message = f"the number of processes was {saved}, and the command has {number}"
-            premise = None if resume.checkpoint.processes else Fact.SCHEDULE  # The count is from the scheduler.
+            # Otherwise the count is from the scheduler alone.
+            premise = None if resume.checkpoint.processes or ranks == saved else Fact.SCHEDULE
             is_fixed = command.script in FIXED_SCHEDULE  # Then there is nothing to move.
             offer = None if is_fixed else settings_changed.command(resume, "--num-processes", number, names_script=True)
-            if command.flags.get("lr_scheduler", "constant") == "constant":
+            kind = command.flags.get("lr_scheduler") or ("" if ranks and _has_moved(resume, wanted) else "constant")
+            if kind == "constant":
                 message += ", which changes the effective batch size"
                 yield Finding(CODE, Severity.WARNING, message, command=offer, premise=premise)
             else:
@@ -49,3 +56,16 @@ def for_number(resume: Resume, number: int | None) -> Iterator[Finding]:
                 yield Finding(
                     CODE, Severity.WARNING, message, needs=needs, is_silent=True, command=offer, premise=premise
                 )
+
+
+def _ranks_that_scheduled(resume: Resume, wanted: WantedOptimizer) -> int | None:
+    """Return the number of saved RNG states, if there are several and the scheduler has advanced once for each."""
+    checkpoint, saved = resume.checkpoint, resume.checkpoint.optimizers.get(wanted.file)
+    ranks, steps = len(checkpoint.random_states), step_counts.steps_of(saved) if saved else None
+    position = counters.scheduler(checkpoint, wanted).get("last_epoch")
+    return ranks if ranks > 1 and steps and position == ranks * steps else None
+
+
+def _has_moved(resume: Resume, wanted: WantedOptimizer) -> bool:
+    scheduler = counters.scheduler(resume.checkpoint, wanted)
+    return bool(scheduler.get("_last_lr") != scheduler.get("base_lrs"))

@@ -106,4 +106,5 @@ def _of_previous(resume: Resume) -> Iterator[Finding]:
             "resume under `ckptfix run`"
         )
         message = f"there is no {listed(absent)}, which {previous.path.name} has"
-        yield Finding(CODE, Severity.ERROR, message, absent[0], needs=needs)
+        is_needed = any(finding.file in absent for finding in _of_script(resume))
+        yield Finding(CODE, Severity.ERROR, message, absent[0], needs=needs, is_of_lost_file=is_needed)

@@ -1,7 +1,8 @@
 """An fp16 run can't be loaded without `scaler.pt`.
 
 A default scaler serves, and a spare one is harmless. So one is also added to a folder that has lost its random states
-and its optimizer or scheduler, where the absence of a scaler says nothing about the precision.
+and its optimizer or scheduler, where the absence of a scaler says nothing about the precision, unless the save
+before is whole without one.
 """
 
 from collections.abc import Iterator
@@ -27,6 +28,9 @@ def check(resume: Resume) -> Iterator[Finding]:
     fix = state_fixes.new_scaler(loader.scaler_file, Safety.REBUILT, is_spare=loader.precision is not Precision.FP16)
     # accelerate writes the scaler before the random states, so with those in place none was lost.
     may_be_lost = not checkpoint.random_states and not (checkpoint.optimizers and checkpoint.schedulers)
+    before = siblings.previous(checkpoint) if may_be_lost else None
+    if before and (before.path / state.RANDOM_STATE).is_file() and not (before.path / loader.scaler_file).exists():
+        may_be_lost = False  # The run's last whole save shows that it has none.
     if loader.precision is Precision.FP16:
         yield Finding(
             CODE, Severity.ERROR, f"there is no {loader.scaler_file}, which fp16 needs", loader.scaler_file, fix

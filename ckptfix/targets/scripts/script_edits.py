@@ -35,6 +35,9 @@ _MORE_LAYERS = re.compile(
 )
 _STOCK_OPTIMIZERS = {"AdamW", "AdamW8bit"}
 _TORCH_SCHEDULER = re.compile(r"[A-Z]\w+LR|ReduceLROnPlateau|CosineAnnealingWarmRestarts")
+_OWN_FILE = re.compile(r"^torch\.(save|load)$")
+# The stock scripts do that to a text encoder's embeddings, for gradient checkpointing.
+_UNFREEZING = re.compile(r"(?!.*embeddings).*\.requires_grad_\(True\)")
 _BLOCKS = re.compile(r"(down|up|transformer)_blocks|mid_block")
 _PLAIN_CALLS = {"list", "filter", "chain", "parameters", "get_input_embeddings", "append", "extend"}
 _UNET_LAYERS = {"to_q", "to_k", "to_v", "to_out.0"}
@@ -142,6 +145,7 @@ class Building:
             and not self._changes_targets()
             and classes <= _STOCK_OPTIMIZERS
             and not self._has_own_scheduler()
+            and not self._trains_more()
             and not self._freezes_blocks()
             and self._has_stock_layers()
             and all(self._has_plain_parameters(call) for call in self._optimizers)
@@ -150,6 +154,19 @@ class Building:
     def _has_own_scheduler(self) -> bool:
         calls = (name_of(node.func) or "" for node in self._nodes if isinstance(node, ast.Call))
         return any(map(_TORCH_SCHEDULER.fullmatch, calls))
+
+    def _trains_more(self) -> bool:
+        """Return whether the script adds to its optimizer or unfreezes layers later on, or its hooks have own files."""
+        end = max((call.lineno for call in self._optimizers), default=math.inf)
+        nodes = self._outside_stock_branches
+        later = (node for node in nodes if getattr(node, "lineno", 0) > end)
+        hooks = (node for node in nodes if isinstance(node, ast.FunctionDef) and node.name.endswith("_model_hook"))
+        in_hooks = {part for hook in hooks for part in ast.walk(hook)}.intersection(nodes)
+        return (
+            "add_param_group" in map(name_of, nodes)
+            or any(isinstance(node, ast.Call) and _UNFREEZING.fullmatch(ast.unparse(node)) for node in later)
+            or any(isinstance(node, ast.Call) and _OWN_FILE.search(ast.unparse(node.func)) for node in in_hooks)
+        )
 
     def _freezes_blocks(self) -> bool:
         """Return whether the script sets `requires_grad` on some blocks of its denoiser."""

@@ -12,7 +12,7 @@ from torch.optim import lr_scheduler as kinds
 
 from tests import tiny_models
 from tests.runs import FolderRun, LoraRun, PlainRun
-from tests.support import Report, cli, contents, load
+from tests.support import Report, cli, contents, editing, load
 from tests.tiny_models import ATTENTION
 
 ADAM = partial(torch.optim.AdamW, betas=(0.8, 0.95), weight_decay=0.0, fused=True)
@@ -271,3 +271,29 @@ def test_a_plateau_schedulers_rate_goes_only_to_its_own_optimizer(tmp_path, lost
     (tmp_path / "epoch_1" / lost).unlink()
     assert "a new Adam," in str(Report("repair", tmp_path / "epoch_1"))
     assert torch.load(tmp_path / "epoch_1" / lost)["param_groups"][0]["lr"] == pytest.approx(rate)
+
+
+def test_a_torn_save_gets_no_scaler_if_the_save_before_has_none(tmp_path):
+    folder = saved_at(start(), tmp_path, 2, 4)
+    for name in ("scheduler.bin", "random_states_0.pkl"):
+        (folder / name).unlink()
+    assert Report("repair", folder)["written"] == ["scheduler.bin"]
+
+
+def test_latest_skips_a_save_that_has_lost_an_object_which_the_script_registers(tmp_path):
+    folder = saved_at(start(), tmp_path, 2, 4)
+    torch.save({"epoch": 1}, tmp_path / "checkpoint-2/custom_checkpoint_0.pkl")
+    source = "accelerator.register_for_checkpointing(progress)\naccelerator.load_state(folder)"
+    (tmp_path / "mine.py").write_text(source)
+    assert cli("latest", tmp_path).exit_code == 1
+    assert cli("latest", tmp_path, "--", "python", tmp_path / "mine.py").stdout == f"{folder.parent}/checkpoint-2\n"
+
+
+def test_the_rng_states_and_the_scheduler_show_the_number_of_processes_under_any_name(tmp_path):
+    folder = saved_at(start(), tmp_path, 4).rename(tmp_path / "step_4")
+    shutil.copy(folder / "random_states_0.pkl", folder / "random_states_1.pkl")
+    with editing(folder / "scheduler.bin") as scheduler:
+        scheduler["last_epoch"] = 8
+    one, two = (["--", *launch.split(), "mine.py"] for launch in ("python", "torchrun --nproc_per_node 2"))
+    assert Report("inspect", folder, *one).finding("processes-differ")["needs"] == "launch with --num_processes 2"
+    assert Report("inspect", folder, *two).exit_code == 0
