@@ -7,7 +7,7 @@ tensor by tensor, and nothing that the script loaded is kept alive.
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from ckptfix.formats.safetensors import Safetensors
 from ckptfix.live.process import describing, naming, tensors
 from ckptfix.saves import siblings, step_counts
 from ckptfix.targets.scripts.averaging import is_average
+from ckptfix.trainers.one_file import companions
 from ckptfix.trainers.one_file import parts as in_file
 
 _SCALER = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)  # The first came with torch 2.3.
@@ -97,11 +98,22 @@ def compare(
     if mix := step_counts.of_other_saves({file.path.name: file.value for file in of_save}):
         result.differences.append(Difference("state-not-restored", mix[1]))
     if is_first:
+        _compare_numbers(result, files, of_save)
         _compare_average(result, of_save)
     if is_first and not (result.differences or result.not_compared):
         result.not_compared += [*_models_not_seen(of_save), *_statistics_not_seen(of_save), *_scalers_not_seen(of_save)]
     result.not_compared += [f"the whole load, since {doubt.message}" for doubt in result.doubts]
     return result
+
+
+def _compare_numbers(result: Comparison, files: Sequence[ReadFile], of_save: Sequence[ReadFile]) -> None:
+    """Note a file of weights that is numbered for another save than the optimizer's, which has one of its own."""
+    loaded = {file.path for file in files}
+    for state, file in product((each for each in of_save if each.having("state", "param_groups")), files):
+        own = companions.of_same_save(file.path, state.path)
+        if own and own not in loaded and own.is_file() and not result.differences:
+            message = f"the script has loaded {file.path.name} with {state.path.name}, and not {own.name}"
+            result.not_compared.append(f"that the files are of one save: {message}")
 
 
 def is_auxiliary(optimizer: Any, of_save: Sequence[ReadFile]) -> bool:

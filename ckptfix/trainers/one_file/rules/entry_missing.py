@@ -22,7 +22,8 @@ def check(resume: Resume) -> Iterator[Finding]:
     held = set(file.content.value)
     # A script may resume from several files, and any of its loads may be the one for this file.
     loads = read_entries.of_resumes(resume.target.command)
-    if loads and all(keys & held and keys - held for keys in loads):
+    parts = {key for key, value in file.content.value.items() if isinstance(value, dict)}  # Any file may have a step.
+    if loads and all(keys & parts and keys - held for keys in loads):
         nearest = max(loads, key=lambda keys: len(keys & held))
         missing = listed(map(repr, sorted(nearest - held)))
         needs = "resume from a save that has it, or have the script do without it"
