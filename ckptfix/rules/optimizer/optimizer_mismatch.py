@@ -17,6 +17,7 @@ from ckptfix.core.sources import Fact
 from ckptfix.core.target import Resume, WantedOptimizer
 from ckptfix.core.tensor import Tensor, tensors_in
 from ckptfix.core.wording import count, listed
+from ckptfix.formats.detect import value_of
 from ckptfix.models.optimizers import moments
 from ckptfix.models.optimizers.fit import may_have_coupled_decay
 from ckptfix.rules import laws, unchecked
@@ -25,6 +26,7 @@ from ckptfix.rules.optimizer import state_fixes
 from ckptfix.saves import accelerate_state, siblings
 from ckptfix.targets import choice
 from ckptfix.targets.scripts import trained_parts
+from ckptfix.targets.scripts.averaging import is_average
 
 CODE = "optimizer-mismatch"
 _SAVE_ALL = "have the script save and load all that it trains; as it is, those begin again at their first values"
@@ -39,13 +41,15 @@ def check(resume: Resume) -> Iterator[Finding]:
             continue
         names = _saved_names(resume, wanted)
         message = f"{wanted.file} doesn't match the weights: {saved.evidence}"
-        if others := _files_with_other_weights(resume, saved, names):
-            yield unchecked.finding(f"{wanted.file} also trains weights that may be in {listed(others)}", wanted.file)
-        elif _count_unmatched_states(saved, resume.checkpoint.tensors.values()) and (
-            lost := script_files.lost_weights(resume.checkpoint)
+        lost = script_files.lost_weights(resume.checkpoint) if _count_surplus(resume, saved, names) else []
+        if not _held_trained_weights(resume, saved, lost) and (
+            others := _files_with_other_weights(resume, saved, names)
         ):
+            yield unchecked.finding(f"{wanted.file} also trains weights that may be in {listed(others)}", wanted.file)
+        elif lost:
             message = f"{wanted.file} also trains weights that the saves before may have in {listed(lost)}"
-            yield Finding(CODE, Severity.ERROR, message, wanted.file, needs="put it back, or resume from one of those")
+            needs = "put it back, or resume from one of those"
+            yield Finding(CODE, Severity.ERROR, message, wanted.file, needs=needs, is_of_lost_file=True)
         elif loose := _count_bare_parameters(resume, saved, names):
             message = f"{wanted.file} also trains {count(loose, 'parameter')} that the folder doesn't hold"
             premise = Fact.OTHER_FILES if all(trained_parts.bare_parameters(resume.target.command).values()) else None
@@ -66,9 +70,10 @@ def check(resume: Resume) -> Iterator[Finding]:
             is_silent = resume.checkpoint.adapter is not None  # An adapter is loaded whatever it lacks.
             yield Finding(CODE, Severity.ERROR, message, wanted.file, needs=needs, is_silent=is_silent)
         else:
-            fix = state_fixes.warm_start(resume, wanted, Safety.LOSSY)
-            needs_file = None if fix else f"put back the {wanted.file} of this run"
             is_silent = len(saved.names) == sum(map(len, wanted.groups))
+            would_not_load = not is_silent and _is_as_script_builds_it(resume, saved)
+            fix = None if would_not_load else state_fixes.warm_start(resume, wanted, Safety.LOSSY)
+            needs_file = None if fix else f"put back the {wanted.file} of this run, or resume under `ckptfix run`"
             # Under Adam with L2 decay a run's own moments don't fit its weights either.
             has_their_shapes = not _count_unmatched_states(saved, resume.checkpoint.tensors.values())
             may_be_sound = has_their_shapes and may_have_coupled_decay(saved.groups[0].settings)
@@ -93,7 +98,8 @@ def _saved_names(resume: Resume, wanted: WantedOptimizer) -> list[Name]:
 
 def _count_surplus(resume: Resume, saved: Optimizer, names: list[Name]) -> int:
     """Return how many states have no saved weight. A buffer may have the shape of one, so the slots count too."""
-    unmatched = _count_unmatched_states(saved, (weight.tensor for weight in resume.checkpoint.weights))
+    tensors = (weight.tensor for weight in resume.checkpoint.weights)
+    unmatched = _count_unmatched_states(saved, (tensor for tensor in tensors if tensor.dtype.is_float))
     return unmatched or (len(saved.names) - len(names) if _lacks_weights(resume, saved, names) else 0)
 
 
@@ -135,6 +141,16 @@ def _files_with_other_weights(resume: Resume, saved: Optimizer, names: list[Name
     return files if has_room else []
 
 
+def _held_trained_weights(resume: Resume, saved: Optimizer, lost: list[str]) -> bool:
+    """Return whether these files, as the save before has them, hold a weight for each state that has none here."""
+    previous = siblings.previous(resume.checkpoint, even_if_repaired=True) if lost else None
+    if previous is None:
+        return False
+    held = tensors_in([value_of(siblings.content_of(previous.path, file)) for file in lost if not is_average(file)])
+    tensors = (*held, *(weight.tensor for weight in resume.checkpoint.weights))
+    return not _count_unmatched_states(saved, (tensor for tensor in tensors if tensor.dtype.is_float))
+
+
 def _size(file: Path) -> float:
     return file.stat().st_size if file.is_file() else math.inf  # It may be on the Hub.
 
@@ -164,7 +180,18 @@ def _lacks_weights(resume: Resume, saved: Optimizer, names: list[Name]) -> bool:
     unplaced = Counter(tensors[name].shape for name in names) - shapes
     if not names or len(saved.names) <= len(names) or unplaced.total() > len(saved.names) - len(saved.state):
         return False
-    return not _is_whole_unet_lora(resume)
+    return not _is_whole_unet_lora(resume) or _is_as_script_builds_it(resume, saved)
+
+
+def _is_as_script_builds_it(resume: Resume, saved: Optimizer) -> bool:
+    """Return whether the script is one's own, or another save of these weights has an optimizer of this size too."""
+    if resume.target.setup:
+        return False
+    file = next(name for name, each in resume.checkpoint.optimizers.items() if each is saved)
+    other = next(siblings.of_same_run(resume.checkpoint), None)
+    earlier = other.read(file, accelerate_state.optimizer) if other else None
+    is_repeated = earlier is not None and len(earlier.slots) == len(saved.names)
+    return is_repeated or (resume.target.script_text is not None and choice.is_own_script(resume.target))
 
 
 def _is_whole_unet_lora(resume: Resume) -> bool:

@@ -1,7 +1,8 @@
 """The folder's name, the optimizer, the scheduler and the EMA don't agree on how far the run got.
 
 An optimizer or EMA that is behind is normal after it was started again; otherwise its file is from an earlier
-checkpoint. A scheduler that is behind the optimizer would repeat part of the schedule. Steps that fp16 skipped are
+checkpoint. A scheduler that is behind the optimizer would repeat part of the schedule, unless the run's other saves
+show that as its pace. Steps that fp16 skipped are
 allowed for, and so is a scheduler that advanced once for each process. `ckptfix set PATH --step N` makes them agree.
 It can't bring back the right optimizer, so it is not offered where the trainer records the step in a file, nor for
 the optimizer of a script of your own.
@@ -17,7 +18,8 @@ from ckptfix.core.sources import Fact, Source
 from ckptfix.core.target import Resume, WantedOptimizer
 from ckptfix.rules.command import settings_changed
 from ckptfix.rules.steps import counters
-from ckptfix.saves.step_counts import steps_of
+from ckptfix.saves import accelerate_state, siblings
+from ckptfix.saves.step_counts import count_in, steps_in, steps_of
 
 CODE = "counters-differ"
 
@@ -92,6 +94,8 @@ def _of_optimizer(resume: Resume, wanted: WantedOptimizer) -> Iterator[Finding]:
         return  # A script may advance its scheduler at any pace. Files of two saves are `state-mixed`.
     if not isinstance(position := state.get("last_epoch"), int):
         return
+    if taken and position < taken and _keeps_slower_pace(resume, wanted, taken, position):
+        return
     if taken and position < taken and not resume.loader.choice.is_custom:
         processes = (resume.target.command and resume.target.command.launch.processes) or 1
         steps = (counters.steps_taken(checkpoint, wanted) or taken) * processes
@@ -103,6 +107,18 @@ def _of_optimizer(resume: Resume, wanted: WantedOptimizer) -> Iterator[Finding]:
         named and not is_behind and (position < fewest or (taken and not _is_multiple(position, taken, fewest, named)))
     ):
         yield Finding(CODE, Severity.WARNING, f"the name says step {named}, but the scheduler is at {position}", file)
+
+
+def _keeps_slower_pace(resume: Resume, wanted: WantedOptimizer, taken: int, position: int) -> bool:
+    """Return whether the nearest save's scheduler is behind too, and the lag grows, as if it advances once an epoch."""
+    other = next(siblings.of_same_run(resume.checkpoint), None)
+    if not (other and (optimizer := other.read(wanted.file, accelerate_state.optimizer))):
+        return False
+    steps = steps_in((slot.state for slot in optimizer.slots), optimizer.groups)
+    then = count_in(other.read(wanted.scheduler_file or "", accelerate_state.scheduler) or {}, "last_epoch")
+    if steps is None or then is None or steps == taken:
+        return False
+    return then < steps and 0 <= (position - then) / (taken - steps) < 1
 
 
 def _is_multiple(position: int, taken: int, fewest: int, named: int) -> bool:

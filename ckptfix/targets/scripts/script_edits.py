@@ -35,7 +35,6 @@ _MORE_LAYERS = re.compile(
 )
 _STOCK_OPTIMIZERS = {"AdamW", "AdamW8bit"}
 _TORCH_SCHEDULER = re.compile(r"[A-Z]\w+LR|ReduceLROnPlateau|CosineAnnealingWarmRestarts")
-_OWN_FILE = re.compile(r"^torch\.(save|load)$")
 # The stock scripts do that to a text encoder's embeddings, for gradient checkpointing.
 _UNFREEZING = re.compile(r"(?!.*embeddings).*\.requires_grad_\(True\)")
 _BLOCKS = re.compile(r"(down|up|transformer)_blocks|mid_block")
@@ -125,11 +124,14 @@ class Building:
         return any(isinstance(node, ast.Name) and node.id in lists for node in changed)
 
     def _changes_adapter(self) -> bool:
-        """Return whether the script freezes or rescales layers between building its adapter and its optimizer."""
+        """Return whether the script rescales layers between building its adapter and its optimizer."""
+        return any(name_of(node) in _RESCALING for node in self._between_adapter_and_optimizer)
+
+    @cached_property
+    def _between_adapter_and_optimizer(self) -> list[ast.AST]:
         start = min((call.lineno for call in self._adapters), default=math.inf)
         end = max((call.lineno for call in self._optimizers), default=0)
-        between = (node for node in self._outside_stock_branches if start < getattr(node, "lineno", 0) < end)
-        return any(name_of(node) in _RESCALING or _changes_what_trains(node) for node in between)
+        return [node for node in self._outside_stock_branches if start < getattr(node, "lineno", 0) < end]
 
     def is_as_stock(self) -> bool:
         """Return whether the script builds its LoRA adapter and its optimizer as diffusers' own scripts do."""
@@ -142,30 +144,58 @@ class Building:
             and _OTHER_KEYWORDS.isdisjoint(keyword.arg for keyword in self._keywords)
             and not self._set_on_config()
             and not self._changes_adapter()
+            and not self._has_own_files()
             and not self._changes_targets()
             and classes <= _STOCK_OPTIMIZERS
             and not self._has_own_scheduler()
-            and not self._trains_more()
-            and not self._freezes_blocks()
+            and self._advances_scheduler_at_each_step()
             and self._has_stock_layers()
+            and self.trains_what_it_saves()
             and all(self._has_plain_parameters(call) for call in self._optimizers)
         )
+
+    def trains_what_it_saves(self) -> bool:
+        """Return whether nothing suggests that the optimizer has other parameters than the saved weights."""
+        parts = [part for call in self._optimizers for given in _given(call) for part in self._expanded(given, set())]
+        calls = [part for part in parts if isinstance(part, ast.Call)]
+        owners = (call.func.value for call in calls if isinstance(call.func, ast.Attribute) and _lists_parameters(call))
+        has_all_of_base = bool(self._adapters) and any(map(_lists_parameters, calls))
+        return not (
+            any(isinstance(part, ast.Compare | ast.Slice) for part in parts)
+            or any(name_of(call.func) == "Parameter" for call in calls)
+            or any(_BLOCKS.search(ast.unparse(owner)) or isinstance(owner, ast.Subscript) for owner in owners)
+            or (has_all_of_base and "requires_grad" not in map(name_of, parts))
+            or any(map(_changes_what_trains, self._between_adapter_and_optimizer))
+            or self._freezes_blocks()
+            or self._trains_more()
+        )
+
+    def _advances_scheduler_at_each_step(self) -> bool:
+        """Return whether each call of the scheduler's `step` stands in one block with the optimizer's."""
+        blocks = (block for node in self._nodes for _, block in ast.iter_fields(node) if isinstance(block, list))
+        calls = ({ast.unparse(line) for line in block if isinstance(line, ast.Expr)} for block in blocks)
+        return all("optimizer.step()" in block for block in calls if "lr_scheduler.step()" in block)
 
     def _has_own_scheduler(self) -> bool:
         calls = (name_of(node.func) or "" for node in self._nodes if isinstance(node, ast.Call))
         return any(map(_TORCH_SCHEDULER.fullmatch, calls))
 
     def _trains_more(self) -> bool:
-        """Return whether the script adds to its optimizer or unfreezes layers later on, or its hooks have own files."""
+        """Return whether the script adds to its optimizer, or unfreezes layers after it has built that."""
         end = max((call.lineno for call in self._optimizers), default=math.inf)
         nodes = self._outside_stock_branches
-        later = (node for node in nodes if getattr(node, "lineno", 0) > end)
+        later = (node for node in nodes if isinstance(node, ast.Call) and node.lineno > end)
+        return "add_param_group" in map(name_of, nodes) or any(
+            _UNFREEZING.fullmatch(ast.unparse(call)) for call in later
+        )
+
+    def _has_own_files(self) -> bool:
+        """Return whether the script's save or load hook uses `torch.save` or `torch.load`."""
+        nodes = self._outside_stock_branches
         hooks = (node for node in nodes if isinstance(node, ast.FunctionDef) and node.name.endswith("_model_hook"))
         in_hooks = {part for hook in hooks for part in ast.walk(hook)}.intersection(nodes)
-        return (
-            "add_param_group" in map(name_of, nodes)
-            or any(isinstance(node, ast.Call) and _UNFREEZING.fullmatch(ast.unparse(node)) for node in later)
-            or any(isinstance(node, ast.Call) and _OWN_FILE.search(ast.unparse(node.func)) for node in in_hooks)
+        return any(
+            ast.unparse(node.func) in ("torch.save", "torch.load") for node in in_hooks if isinstance(node, ast.Call)
         )
 
     def _freezes_blocks(self) -> bool:
@@ -190,7 +220,7 @@ class Building:
 
     def _has_plain_parameters(self, call: ast.Call) -> bool:
         """Return whether the optimizer gets each model's parameters in the model's order, and the denoiser's first."""
-        given = [*call.args[:1], *(keyword.value for keyword in call.keywords if keyword.arg == "params")]
+        given = _given(call)
         parts = [part for expression in given for part in self._expanded(expression, set())]
         variables = {part.id for part in parts if isinstance(part, ast.Name)}
         return (
@@ -229,6 +259,15 @@ class Building:
                 if isinstance(owner, ast.Name) and owner.id == variable:
                     values.append(call)
         return sorted(values, key=lambda value: value.lineno)
+
+
+def _given(optimizer: ast.Call) -> list[ast.expr]:
+    """Return the expression for the parameters in a call that builds an optimizer."""
+    return [*optimizer.args[:1], *(keyword.value for keyword in optimizer.keywords if keyword.arg == "params")]
+
+
+def _lists_parameters(call: ast.Call) -> bool:
+    return name_of(call.func) in ("parameters", "named_parameters")
 
 
 def _changes_what_trains(node: ast.AST) -> bool:

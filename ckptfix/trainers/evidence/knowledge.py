@@ -31,9 +31,8 @@ def applied(resume: Resume, start: Start | None, command_source: Source) -> Resu
     sources = dict(loader.sources)
     for fact, source in _stated(resume, start, command_source):
         sources[fact] = min(source, sources.get(fact, Source.GUESS))
-    is_lost = not resume.target.setup and any(resume.checkpoint.has_lost(each.file) for each in loader.optimizers)
-    if is_lost and lost_state.has_one_cycle(resume.checkpoint):
-        sources[Fact.OPTIMIZER] = Source.GUESS
+    if _is_lost_optimizer_unusual(resume):
+        sources[Fact.OPTIMIZER], loader = Source.GUESS, replace(loader, may_be_stock=False)
     loader = replace(loader, sources=sources)
     if _has_clue_against_stock(replace(resume, loader=loader)):
         loader = replace(loader, may_be_stock=False)
@@ -41,6 +40,15 @@ def applied(resume: Resume, start: Start | None, command_source: Source) -> Resu
         loader = replace(loader, registered=loader.registered | resume.checkpoint.custom_objects.keys())
     resume = replace(resume, loader=loader)
     return resume if resume.target.setup or resume.checkpoint.sharding else _with_lost_state(resume, start)
+
+
+def _is_lost_optimizer_unusual(resume: Resume) -> bool:
+    """Return whether the run shows that a lost optimizer was not what any flags would build for these weights."""
+    lost = [wanted for wanted in resume.loader.optimizers if resume.checkpoint.has_lost(wanted.file)]
+    if resume.target.setup or not lost:
+        return False
+    has_other_slots = not resume.loader.progress and any(lost_state.has_other_slots(resume, each) for each in lost)
+    return has_other_slots or lost_state.has_one_cycle(resume.checkpoint)
 
 
 def _stated(resume: Resume, start: Start | None, command_source: Source) -> Iterator[tuple[Fact, Source]]:
@@ -159,7 +167,9 @@ def _with_lost_state(resume: Resume, start: Start | None) -> Resume:
     for wanted in loader.optimizers:
         if checkpoint.has_lost(wanted.file) and loader.source_of(Fact.OPTIMIZER) > Source.USER:
             logs = None if loader.behavior.runs_loop else start
-            found = lost_state.optimizer_from_run(resume, wanted, logs)
+            # If the run contradicts the stock script that was named, only the running script can tell which is right.
+            is_disputed = choice.knows_script(resume.target) and lost_state.has_other_slots(resume, wanted)
+            found = None if is_disputed else lost_state.optimizer_from_run(resume, wanted, logs)
             may_be_stock &= bool(found) or not lost_state.shows_other_optimizer(resume, wanted, logs)
             wanted = found or wanted
             optimizer_sources.append(Source.RUN if found else loader.source_of(Fact.OPTIMIZER))

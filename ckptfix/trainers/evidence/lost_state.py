@@ -40,6 +40,7 @@ def states_optimizer(resume: Resume, wanted: WantedOptimizer, flags: Flags) -> b
         and not any(re.search("fused|amsgrad|lora_?plus", word) for word in (*flags, *names))
         and (not isinstance(rates, list) or len(rates) == len(wanted.groups))
         and not _may_add_groups(resume)
+        and (text is None or text.trains_what_it_saves)
         and optimizer_groups.count(resume.target.command) in (None, 1)  # Each group may have settings of its own.
     )
 
@@ -48,6 +49,13 @@ def has_one_cycle(checkpoint: Checkpoint) -> bool:
     """Return whether the run has a `OneCycleLR`. That keeps its settings in the optimizer, and no flag gives them."""
     states = (*checkpoint.schedulers.values(), *checkpoint.custom_objects.values())
     return any(isinstance(each, Mapping) and "_schedule_phases" in each for each in states)
+
+
+def has_other_slots(resume: Resume, wanted: WantedOptimizer) -> bool:
+    """Return whether the nearest checkpoint with the same weights has another number of slots than are wanted."""
+    saved = (sibling.read(wanted.file, state.optimizer) for sibling in islice(_siblings(resume, None), _NEAREST))
+    nearest = next((each for each in saved if each and any(slot.state for slot in each.slots)), None)
+    return nearest is not None and len(nearest.slots) != sum(map(len, wanted.groups))
 
 
 def states_schedule(flags: Flags) -> bool:

@@ -297,3 +297,48 @@ def test_the_rng_states_and_the_scheduler_show_the_number_of_processes_under_any
     one, two = (["--", *launch.split(), "mine.py"] for launch in ("python", "torchrun --nproc_per_node 2"))
     assert Report("inspect", folder, *one).finding("processes-differ")["needs"] == "launch with --num_processes 2"
     assert Report("inspect", folder, *two).exit_code == 0
+
+
+FLAGS = "--adam_beta1 0.9 --adam_beta2 0.999 --adam_epsilon 1e-8 --adam_weight_decay 0.01 --learning_rate 0.001"
+
+
+def lora_with(more):
+    """A LoRA run whose optimizer has the adapter's weights and these others of its model."""
+    run = LoraRun(tiny_models.flux(), tiny_models.FLUX_LAYERS)
+    trained = [parameter for parameter in run.main.parameters() if parameter.requires_grad]
+    run.optimizers = [torch.optim.AdamW([*trained, *more(run.main)], 1e-3)]
+    run.schedulers = [kinds.LambdaLR(run.optimizers[0], lambda _: 1)]
+    return run
+
+
+@pytest.mark.parametrize("script", ["mine.py", "train_dreambooth_lora_flux.py"])
+def test_a_rebuilt_optimizer_has_as_many_slots_as_the_runs_others_whatever_the_flags_say(tmp_path, script):
+    folder = saved_at(lora_with(lambda flux: flux.proj_out.parameters()), tmp_path, 2, 4)
+    slots = load(folder / "optimizer.bin")["param_groups"][0]["params"]
+    (folder / "optimizer.bin").unlink()
+    report = Report("repair", folder, "--", "python", script, *FLAGS.split())
+    if script != "mine.py":
+        assert (report["verdict"], report["written"]) == ("needs-decision", [])
+        return
+    assert load(folder / "optimizer.bin")["param_groups"][0]["params"] == slots
+
+
+def test_no_warm_start_takes_slots_away_that_every_save_of_the_run_has(copy_of):
+    folder = copy_of("sd-lora-fp16")
+    with editing(folder / "optimizer.bin") as saved:
+        slots, first = saved["param_groups"][0]["params"], saved["state"][0]
+        saved["state"][len(slots)] = first | {"exp_avg": torch.ones(7), "exp_avg_sq": torch.ones(7)}
+        slots.append(len(slots))
+    assert Report("inspect", folder).finding("optimizer-mismatch")["fix"]
+    shutil.copytree(folder, folder.with_name("checkpoint-1"))
+    before = contents(folder)
+    assert (Report("repair", folder, "--lossy").exit_code, contents(folder)) == (1, before)
+
+
+@pytest.mark.parametrize(("positions", "exit_code"), [((0, 1), 0), ((2, 1), 1), ((1, 3), 1)])
+def test_a_scheduler_that_is_behind_is_right_if_the_save_before_shows_that_pace(tmp_path, positions, exit_code):
+    folder = saved_at(lora_with(lambda _: ()), tmp_path, 2, 4)
+    for step, position in zip((2, 4), positions, strict=True):
+        with editing(tmp_path / f"checkpoint-{step}/scheduler.bin") as scheduler:
+            scheduler["last_epoch"] = position
+    assert Report("inspect", folder, "--layout", "dreambooth-lora-flux").exit_code == exit_code
