@@ -323,12 +323,11 @@ def test_a_rebuilt_optimizer_has_as_many_slots_as_the_runs_others_whatever_the_f
     assert load(folder / "optimizer.bin")["param_groups"][0]["params"] == slots
 
 
-def test_no_warm_start_takes_slots_away_that_every_save_of_the_run_has(copy_of):
-    folder = copy_of("sd-lora-fp16")
+def test_no_warm_start_changes_the_number_of_slots_that_every_save_of_the_run_has(healthy):
+    folder = healthy
     with editing(folder / "optimizer.bin") as saved:
-        slots, first = saved["param_groups"][0]["params"], saved["state"][0]
-        saved["state"][len(slots)] = first | {"exp_avg": torch.ones(7), "exp_avg_sq": torch.ones(7)}
-        slots.append(len(slots))
+        del saved["state"][saved["param_groups"][0]["params"].pop()]
+        saved["state"][0] |= {"exp_avg": torch.ones(7), "exp_avg_sq": torch.ones(7)}
     assert Report("inspect", folder).finding("optimizer-mismatch")["fix"]
     shutil.copytree(folder, folder.with_name("checkpoint-1"))
     before = contents(folder)
