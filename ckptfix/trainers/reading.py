@@ -37,6 +37,9 @@ def read(path: Path, files: Mapping[str, Path], target: Target, *, reads_values:
         return next(filter(None, readings), None) or lone_file.read(folder, target)
     inferred = inferred_target.with_script(target, path)
     resume, command_source = _read_with_any_trainer(folder, inferred), Source.USER
+    if alpha := inferred_target.alpha_of_lost_config(resume):
+        inferred = replace(inferred, lora_alpha=alpha)
+        resume = _read_with_any_trainer(folder, inferred)
     if start := tracker_logs.start_that_wrote(resume.checkpoint):
         resume = _with_logs(folder, inferred, start)
         command_source = Source.USER if target.command or target.layout else Source.RUN

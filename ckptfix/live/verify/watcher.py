@@ -2,7 +2,7 @@
 
 import gc
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
@@ -12,6 +12,7 @@ import torch
 from ckptfix.core.checkpoint import State
 from ckptfix.core.proof import Proof, Strength
 from ckptfix.core.target import Precision, Resume
+from ckptfix.core.wording import listed
 from ckptfix.live.data.continuing import Outcome
 from ckptfix.live.data.tracker import Tracker
 from ckptfix.live.frameworks import accelerate as accelerate_api
@@ -25,6 +26,7 @@ from ckptfix.live.verify.overflow import OverflowFinder
 from ckptfix.live.verify.script_run import RESUME, RankReport
 from ckptfix.live.verify.steps import Steps
 from ckptfix.rules import unchecked
+from ckptfix.rules.command import settings_overridden
 from ckptfix.targets.command import redacted
 from ckptfix.targets.scripts import reverting
 from ckptfix.trainers.transformers.rules import arguments_differ
@@ -126,6 +128,15 @@ class Watcher:
             diagnoses.record(self._proof, error, "load-failed", "loading", self._redacted)
             self._end()
 
+    def _compare_warm_start(self, optimizer: Any, as_built: Sequence[State]) -> None:
+        """Fail if the load has given an optimizer settings that a repair chose, in place of the script's."""
+        pairs = zip(optimizer.param_groups, as_built, strict=False) if not optimizer.state else ()
+        if keys := {key for pair in pairs for key in settings_overridden.made_up_settings(self._resume, *pair)}:
+            message = f"the optimizer was rebuilt with other {listed(sorted(keys))} than the script has"
+            self._proof.fail(
+                settings_overridden.CODE, message, needs="resume under `ckptfix run`, which takes the script's"
+            )
+
     def loading(self, load: Callable[[], Any]) -> Any:
         """Run the script's last or only load, and check or record whatever the script may change before its step."""
         process = self._process()
@@ -133,8 +144,11 @@ class Watcher:
             self._data.prepared()
         process.note_initial_values()
         self._initial, self._by_design, built = process.initial | self._initial, set(), process.built_schedules
+        as_built = [(each, list(map(_settings, each.param_groups))) for each in process.optimizers]
         result = self.attempting(load)
         self._has_loaded = True
+        for optimizer, groups in as_built:
+            self._compare_warm_start(optimizer, groups)
         if self._trainer:
             compare.at_step(self._proof, self._trainer.state.global_step, self._resume)
         proof, process = self._proof, self._process()

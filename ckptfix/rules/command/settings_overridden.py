@@ -3,7 +3,8 @@
 A loaded optimizer replaces the script's own, `--learning_rate` included. `ckptfix set PATH --lr X` changes the saved
 rate, and keeps the moments. For the other settings: if ckptfix made this optimizer, `undo` and repair again with the
 command. One that it made with a rate of 0, for a scheduler to raise, is made again by the hook if the script has none,
-or has one such as `CosineAnnealingLR`, which would keep that rate at 0.
+or has one such as `CosineAnnealingLR`, which would keep that rate at 0. So is one with other betas, eps or weight
+decay than the running script has, which `verify` fails.
 """
 
 import ast
@@ -12,14 +13,16 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ckptfix.core.checkpoint import Optimizer
+from ckptfix.core.checkpoint import Optimizer, State
 from ckptfix.core.findings import Finding, Safety, Severity
 from ckptfix.core.target import Command, Resume, WantedOptimizer
+from ckptfix.core.wording import listed
 from ckptfix.formats import values
 from ckptfix.rules.command import settings_changed
 from ckptfix.rules.optimizer import state_fixes
 from ckptfix.rules.steps import counters
 from ckptfix.saves import accelerate_state, siblings
+from ckptfix.store import journal
 from ckptfix.targets.live_setup import LiveSetup, ScheduleClues
 from ckptfix.targets.scripts import flag_values, prepared, script_text
 
@@ -44,11 +47,44 @@ def check(resume: Resume) -> Iterator[Finding]:
             pairs = _for_custom_script(pairs, saved, wanted, command, is_by_hand=resume.loader.behavior.is_by_hand)
         pairs |= _of_unet_rate(resume, command, wanted)
         overridden = _describe_overridden(pairs, command, is_live)
-        if overridden:
+        if is_live and (finding := _of_rebuilt_settings(resume, saved, wanted)):
+            yield finding
+        elif overridden:
             rate = values.number(pairs["learning_rate"][1]) if "learning_rate" in overridden else None
             offer = settings_changed.command(resume, "--lr", rate) if rate else None
             message = f"the run would go on with the saved {', '.join(overridden.values())}"
             yield Finding(CODE, Severity.WARNING, message, wanted.file, command=offer)
+
+
+def made_up_settings(resume: Resume, loaded: State, built: State) -> dict[str, object]:
+    """Return the script's own value of each setting that a group of a rebuilt optimizer has another value for."""
+    if not journal.read_all(resume.checkpoint.path) or "max_momentum" in built:  # A cyclic schedule moves the betas.
+        return {}
+    both = (key for key in ("betas", "eps", "weight_decay") if key in loaded and key in built)
+    return {key: built[key] for key in both if _numbers(loaded[key]) != _numbers(built[key])}
+
+
+def _numbers(setting: object) -> list[float | None]:
+    return list(map(values.number, setting if isinstance(setting, tuple | list) else [setting]))
+
+
+def _of_rebuilt_settings(resume: Resume, saved: Optimizer, wanted: WantedOptimizer) -> Finding | None:
+    """Return the finding on a warm start that was made with other settings than the running script has."""
+    if saved.state or list(map(len, wanted.groups)) != [len(group.names) for group in saved.groups]:
+        return None
+    pairs = list(zip(saved.groups, wanted.settings, strict=True))
+    changes = [made_up_settings(resume, group.settings, built) for group, built in pairs]
+    if not any(changes):
+        return None
+    groups = tuple(
+        replace(group, settings={**group.settings, **new}) for (group, _), new in zip(pairs, changes, strict=True)
+    )
+    checkpoint = replace(resume.checkpoint, optimizers={wanted.file: replace(saved, groups=groups)})
+    fix = state_fixes.warm_start(replace(resume, checkpoint=checkpoint), wanted, Safety.REBUILT)
+    names = listed(sorted({key for new in changes for key in new}))
+    message = f"the optimizer was rebuilt with other {names} than the script has"
+    fix = fix and replace(fix, description=f"a new optimizer with the script's {names}")
+    return Finding(CODE, Severity.ERROR, message, wanted.file, fix, is_silent=True)
 
 
 def _is_stuck_at_zero(resume: Resume, saved: Optimizer, wanted: WantedOptimizer) -> bool:

@@ -8,7 +8,8 @@ from pathlib import Path
 from ckptfix import targets
 from ckptfix.core.checkpoint import Certainty
 from ckptfix.core.target import Base, Command, Launch, Precision, Resume, Target
-from ckptfix.formats import values
+from ckptfix.formats import jsonfile, values
+from ckptfix.saves import peft_files, siblings
 from ckptfix.saves.tracker_logs import Start
 from ckptfix.store import record
 from ckptfix.targets import diffusers_scripts as stock
@@ -74,6 +75,19 @@ def with_start(target: Target, start: Start) -> Target:
     if target.base is None and (base := _local_base(start)):
         target = replace(target, base=base, transformer=target.transformer or base.transformer)
     return target
+
+
+def alpha_of_lost_config(resume: Resume) -> float | None:
+    """Return the alpha in the PEFT config of the save before, if this save has lost its own and nothing else tells."""
+    checkpoint, adapter = resume.checkpoint, resume.checkpoint.adapter
+    if adapter is None or adapter.alphas or resume.target.lora_alpha or peft_files.config_of(checkpoint)[1]:
+        return None
+    previous = siblings.previous(checkpoint, even_if_repaired=True)
+    config = jsonfile.read_or_empty(previous.path / peft_files.CONFIG) if previous else {}
+    if not (previous and config and siblings.is_of_same_run(previous, checkpoint)):
+        return None
+    is_plain = peft_files.is_uniform(adapter, config) and not config.get("use_rslora")
+    return values.number(config.get("lora_alpha")) if is_plain else None
 
 
 def _has_plain_scale(target: Target, start: Start) -> bool:

@@ -28,11 +28,12 @@ from ckptfix.models import old_keys
 from ckptfix.models.lora import leaks
 from ckptfix.rules import rule
 from ckptfix.saves import accelerate_state as state
-from ckptfix.saves import model_files, peft_files, run_names, script_flags
+from ckptfix.saves import lora_adapters, model_files, peft_files, run_names, script_flags
 from ckptfix.saves.folder import Folder
 from ckptfix.saves.peft_files import CONFIG, FILES, PREFIX
 from ckptfix.saves.run_names import Listing
 from ckptfix.store import record
+from ckptfix.targets.scripts import passed_on
 from ckptfix.trainers.interface import Trainer
 from ckptfix.trainers.transformers import (
     trainer_optimizer,
@@ -249,12 +250,23 @@ def _adapters(saved: SavedWeights, target: Target) -> dict[str, WantedAdapter]:
         # Where the config's numbers are not those of each layer, `arguments-differ` compares the flags with the config.
         if command and peft_files.is_uniform(adapter, saved.config or {}):
             rank = int(command.number("lora_r", command.number("rank", 0))) or rank  # Launchers pass a rank of 0.
-            if "lora_alpha" in command.flags:
+            if fixed := _alpha_in_source(target):
+                alpha = fixed
+            elif "lora_alpha" in command.flags:
                 alpha = command.number("lora_alpha", alpha) * (max(rank, 0) ** 0.5 if adapter.is_stabilized else 1)
         wanted[component] = WantedAdapter(
             rank, alpha, adapter.is_dora, adapter.modules[component], adapter.is_stabilized
         )
     return wanted
+
+
+def _alpha_in_source(target: Target) -> float | None:
+    """Return the alpha that is written into the script's `LoraConfig`, if nothing else can change the strength."""
+    text = target.script_text
+    if text is None or target.setup or text.names & {"use_rslora", "alpha_pattern", "scaling"}:
+        return None
+    fixed = {} if lora_adapters.may_build_otherwise(target) else passed_on.fixed_numbers(passed_on.LORA, target.command)
+    return fixed.get("lora_alpha")
 
 
 def _sources(
@@ -271,7 +283,7 @@ def _sources(
         sources[Fact.WRAPPERS] = Source.USER if files.stated_switch(target, "torch_compile") else Source.RUN
     elif Reception.LEAKED not in reception:
         sources[Fact.WRAPPERS] = Source.FILES  # No wrapper that a script could add would give its model these keys.
-    if files.stated(target, "lora_alpha") is not None:
+    if files.stated(target, "lora_alpha") is not None or _alpha_in_source(target):
         sources[Fact.ALPHA] = Source.USER
     elif saved.adapter and saved.adapter.alphas:
         sources[Fact.ALPHA] = Source.RUN

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import Report
+from tests.support import Report, load
 
 SCRIPT = """
 import argparse, torch
@@ -112,6 +112,49 @@ def test_verify_sees_whether_the_script_restores_a_number_that_it_trains(place, 
     assert Report("inspect", "out/checkpoint-1", *command).exit_code == (place == "beside")
     done = forks("verify", "out/checkpoint-1", *command, "--resume_from_checkpoint", "checkpoint-1")
     assert (done.status, "weights-left-initial" in done.stdout) == (when == "never", when == "never")
+
+
+def test_the_alpha_of_a_lost_config_is_that_of_the_save_before(forks):
+    source = SCRIPT.replace(".requires_grad_()", "").replace("use_cpu", "save_steps=1, use_cpu")
+    Path("mine.py").write_text(source)
+    assert forks("run", "--", sys.executable, "mine.py", "never").status == 0
+    shutil.rmtree("out/checkpoint-2/.ckptfix")
+    Path("out/checkpoint-2/adapter_config.json").unlink()
+    command = "--", sys.executable, "mine.py", "never", "--resume_from_checkpoint", "out/checkpoint-2"
+    assert Report("inspect", "out/checkpoint-2", *command).exit_code == 0
+    Path("mine.py").write_text(source.replace("r=2,", "r=2, lora_alpha=32,"))
+    assert "alpha-differs" in Report("inspect", "out/checkpoint-2", *command).codes
+    assert "STOPPED" in forks("run", *command).stderr
+
+
+BETAS = """
+import argparse, torch
+from accelerate import Accelerator
+parser = argparse.ArgumentParser()
+for name in ("--output_dir", "--resume_from_checkpoint"):
+    parser.add_argument(name)
+args = parser.parse_args()
+accelerator, model = Accelerator(cpu=True), torch.nn.Linear(4, 4)
+model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95)))
+if args.resume_from_checkpoint:
+    accelerator.load_state(f"{args.output_dir}/checkpoint-2")
+for step in (3,) if args.resume_from_checkpoint else (1, 2):
+    accelerator.backward(model(torch.randn(3, 4)).exp().mean())
+    optimizer.step()
+    accelerator.save_state(f"{args.output_dir}/checkpoint-{step}")
+"""
+
+
+def test_a_warm_start_with_other_settings_than_the_scripts_fails_verify_and_is_made_again_by_the_hook(forks):
+    Path("mine.py").write_text(BETAS.replace("0.95", "0.999"))
+    command = "--", sys.executable, "mine.py", "--output_dir", "out", "--resume_from_checkpoint", "checkpoint-2"
+    assert forks("run", *command[:-2]).status == 0
+    Path("out/checkpoint-2/optimizer.bin").unlink()
+    assert Report("repair", "out/checkpoint-2").exit_code == forks("verify", "out/checkpoint-2", *command).status == 0
+    Path("mine.py").write_text(BETAS)
+    assert "rebuilt with other betas" in forks("verify", "out/checkpoint-2", *command).stdout
+    assert forks("run", *command).status == 0
+    assert load(Path("out/checkpoint-3/optimizer.bin"))["param_groups"][0]["betas"] == (0.9, 0.95)
 
 
 def test_a_file_too_small_for_the_unsaved_weights_does_not_explain_them(forks):
