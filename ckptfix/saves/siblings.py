@@ -2,6 +2,7 @@
 
 import filecmp
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -149,6 +150,12 @@ def is_of_same_run(sibling: Sibling, checkpoint: Checkpoint) -> bool:
         (tensor := tensors_by_file[weight.file].get(weight.key)) and tensor.shape == weight.tensor.shape
         for weight in weights
     )
+
+
+def has_more_weights(sibling: Sibling, checkpoint: Checkpoint) -> bool:
+    """Return whether the sibling's files hold further weights, as when the run has since stopped training some."""
+    counts = Counter(weight.file for weight in checkpoint.weights if weight.file not in checkpoint.custom_objects)
+    return any(len(sibling.tensors_in(file)) > number for file, number in counts.items())
 
 
 def previous(checkpoint: Checkpoint, *, even_if_repaired: bool = False) -> Sibling | None:

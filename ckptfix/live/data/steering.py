@@ -89,9 +89,8 @@ def _in_loop(scope: ast.AST, line: int, is_for: bool, is_over: bool) -> tuple[Ma
     if is_over:
         made |= _built_up(at_top) | {name for node in at_top for name in _made_anew(node)}
     used = _trained_with(around[0])
-    return {path: node for path, node in used.items() if made.isdisjoint(loop_body.variables_in([node]))}, _built_up(
-        nodes
-    )
+    kept = {path: node for path, node in used.items() if made.isdisjoint(loop_body.variables_in([node]))}
+    return kept, _built_up(nodes)
 
 
 def _trained_with(code: ast.AST) -> dict[str, ast.expr]:

@@ -53,7 +53,9 @@ def has_one_cycle(checkpoint: Checkpoint) -> bool:
 
 def has_other_slots(resume: Resume, wanted: WantedOptimizer) -> bool:
     """Return whether the nearest checkpoint with the same weights has another number of slots than are wanted."""
-    saved = (sibling.read(wanted.file, state.optimizer) for sibling in islice(_siblings(resume, None), _NEAREST))
+    others = islice(_siblings(resume, None), _NEAREST)
+    alike = (sibling for sibling in others if not siblings.has_more_weights(sibling, resume.checkpoint))
+    saved = (sibling.read(wanted.file, state.optimizer) for sibling in alike)
     nearest = next((each for each in saved if each and any(slot.state for slot in each.slots)), None)
     return nearest is not None and len(nearest.slots) != sum(map(len, wanted.groups))
 
