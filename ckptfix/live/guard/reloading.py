@@ -10,11 +10,13 @@ import numpy as np
 import torch
 
 from ckptfix.core.checkpoint import Name
+from ckptfix.core.errors import ResumeError
 from ckptfix.core.target import Resume
 from ckptfix.core.tensor import Tensor
 from ckptfix.live.process import compare_ema, devices, naming, tensors
 from ckptfix.live.process.objects import SAMPLE_SIZE, Process
 from ckptfix.models import matching
+from ckptfix.saves import peft_files
 
 _MIN_COSINE = 0.7  # Keeping only the signs of normally distributed numbers leaves a cosine of 0.8.
 
@@ -31,6 +33,7 @@ def weights(process: Process, resume: Resume, *, trusts_script: bool) -> int:
 
     With `trusts_script`, a weight that the script made itself is left for the comparison to find.
     """
+    _require_trained_adapter(process, resume)
     saved = resume.checkpoint.model_tensors
     ambiguous = matching.ambiguous_components([naming.aliases(model, process.held) for model in process.models], saved)
     live = naming.match(process.models, saved, process.held, searches=True)
@@ -59,6 +62,25 @@ def weights(process: Process, resume: Resume, *, trusts_script: bool) -> int:
     for name, tensor in wrong.items():
         tensors.fill(tensor, resume.checkpoint.tensors[name])
     return len(wrong)
+
+
+def _require_trained_adapter(process: Process, resume: Resume) -> None:
+    """Raise if the only saved adapter is one that the model keeps frozen, as a reference is in DPO.
+
+    PEFT saves each adapter but the default one in a subfolder of its name, and under the same keys.
+    """
+    homes = {file.rpartition("/")[0] for file in resume.checkpoint.listing if file.endswith(peft_files.FILES)}
+    trained = [parameter for parameter in process.held.values() if parameter.requires_grad]
+    if not (homes and trained) or not all(map(process.is_initial, trained)):  # The script may have copied it over.
+        return
+    for model in process.models:
+        active, adapters = getattr(model, "active_adapter", None), getattr(model, "peft_config", ())
+        saved = {home or "default" for home in homes}
+        if isinstance(active, str) and active not in saved and saved <= set(adapters):
+            raise ResumeError(
+                f"{resume.checkpoint.path} has no weights for `{active}`, the adapter that is trained, so it would "
+                "start again. Put them back, or resume from an earlier checkpoint."
+            )
 
 
 def adjusted(process: Process, resume: Resume) -> int:

@@ -107,4 +107,8 @@ def _of_previous(resume: Resume) -> Iterator[Finding]:
         )
         message = f"there is no {listed(absent)}, which {previous.path.name} has"
         is_needed = any(finding.file in absent for finding in _of_script(resume))
+        # If no weights that are left have changed, the absent ones are those that were trained.
+        is_needed |= any(name.endswith(".safetensors") for name in absent) and all(
+            previous.has_copy(checkpoint, file) for file in {weight.file for weight in checkpoint.weights}
+        )
         yield Finding(CODE, Severity.ERROR, message, absent[0], needs=needs, is_of_lost_file=is_needed)

@@ -66,7 +66,7 @@ def holds(test: ast.expr, flags: Flags) -> bool:
     """Return whether a condition is known to be true in the main process of a resumed run."""
     if flag := flag_behind(test, flags):
         return flag.is_on
-    if re.fullmatch(r"state\.global_step( > 0| != 0)?", ast.unparse(test)):  # A Trainer's callback asks so.
+    if re.fullmatch(r"\w+\.global_step( > 0| != 0)?", ast.unparse(test)):  # A Trainer's callback asks so.
         return True
     return name_of(test) in (*_MAIN_PROCESS_TESTS, "resume_from_checkpoint") or "__name__" in ast.unparse(test)
 

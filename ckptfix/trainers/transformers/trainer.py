@@ -143,7 +143,16 @@ def _is_trainer_checkpoint(folder: Folder, target: Target) -> bool:
         raise UnsupportedError(_OWN_LOOP.format(folder.path))
     if has_state:
         return True
-    return is_named and (files.is_in_run(folder.path.parent) or _is_by_transformers(folder.again()))
+    if not is_named or files.is_in_run(folder.path.parent):
+        return is_named
+    return _is_by_transformers(folder.again()) and not _may_be_accelerates(folder, target)
+
+
+def _may_be_accelerates(folder: Folder, target: Target) -> bool:
+    """Return whether the script or another save shows that a loop on accelerate has begun this one."""
+    names = target.script_text.names if target.script_text else frozenset()
+    loads_state = "load_state" in names and not any(re.search("Trainer|TrainingArguments", name) for name in names)
+    return loads_state or any(folder.path.parent.glob(f"checkpoint-*/{state.RANDOM_STATE}"))
 
 
 def has_its_signs(folder: Folder, target: Target) -> bool:

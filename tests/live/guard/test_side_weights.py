@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import Report, load
+from tests.support import Report, cli, load
 
 SCRIPT = """
 import argparse, torch
@@ -155,6 +155,32 @@ def test_a_warm_start_with_other_settings_than_the_scripts_fails_verify_and_is_m
     assert "rebuilt with other betas" in forks("verify", "out/checkpoint-2", *command).stdout
     assert forks("run", *command).status == 0
     assert load(Path("out/checkpoint-3/optimizer.bin"))["param_groups"][0]["betas"] == (0.9, 0.95)
+
+
+def test_a_frozen_reference_adapter_never_takes_the_place_of_a_lost_one(forks):
+    adapters = "config = LoraConfig(r=2, fan_in_fan_out=True, init_lora_weights=False)\n"
+    adapters += "model = get_peft_model(model, config, 'policy')\nmodel.add_adapter('reference', config)"
+    source = SCRIPT.replace("model = get_peft_model(model, LoraConfig(r=2, fan_in_fan_out=True))", adapters)
+    source = source.replace(".requires_grad_()", "").replace(", callbacks=[Norms()]", "")
+    Path("mine.py").write_text(source.replace("use_cpu", "save_steps=1, use_cpu"))
+    assert forks("run", "--", sys.executable, "mine.py", "never").status == 0
+    shutil.rmtree("out/checkpoint-2/policy")
+    assert cli("latest", "out").stdout == "out/checkpoint-1\n"
+    shutil.rmtree("out/checkpoint-1")
+    shutil.rmtree("out/checkpoint-2/.ckptfix")
+    done = forks("run", "--", sys.executable, "mine.py", "never", "--resume_from_checkpoint", "out/checkpoint-2")
+    assert "no weights for `policy`, the adapter that is trained" in done.stderr
+
+
+def test_an_adapter_that_a_loop_on_accelerate_had_begun_to_save_is_not_the_trainers(forks):
+    Path("mine.py").write_text(SCRIPT.replace("r=2,", "r=2, task_type='CAUSAL_LM',"))
+    assert forks("run", "--", sys.executable, "mine.py", "never").status == 0
+    shutil.copytree(
+        "out/checkpoint-2", "torn/checkpoint-2", ignore=lambda _, names: [n for n in names if "adapter" not in n]
+    )
+    Path("mine.py").write_text("accelerator.load_state(folder)")
+    assert "Trainer" in cli("inspect", "torn/checkpoint-2").stdout
+    assert "Trainer" not in cli("inspect", "torn/checkpoint-2", "--", "python", "mine.py").stdout
 
 
 def test_a_file_too_small_for_the_unsaved_weights_does_not_explain_them(forks):
