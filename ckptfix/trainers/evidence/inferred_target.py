@@ -80,14 +80,15 @@ def with_start(target: Target, start: Start) -> Target:
 def alpha_of_lost_config(resume: Resume) -> float | None:
     """Return the alpha in the PEFT config of the save before, if this save has lost its own and nothing else tells."""
     checkpoint, adapter = resume.checkpoint, resume.checkpoint.adapter
-    if adapter is None or adapter.alphas or resume.target.lora_alpha or peft_files.config_of(checkpoint)[1]:
+    if adapter is None or adapter.alphas or resume.target.lora_alpha or peft_files.CONFIG in checkpoint.listing:
         return None
     previous = siblings.previous(checkpoint, even_if_repaired=True)
     config = jsonfile.read_or_empty(previous.path / peft_files.CONFIG) if previous else {}
     if not (previous and config and siblings.is_of_same_run(previous, checkpoint)):
         return None
     is_plain = peft_files.is_uniform(adapter, config) and not config.get("use_rslora")
-    return values.number(config.get("lora_alpha")) if is_plain else None
+    is_of_this_adapter = all(list(ranks) == [config.get("r")] for ranks in adapter.ranks.values())
+    return values.number(config.get("lora_alpha")) if is_plain and is_of_this_adapter else None
 
 
 def _has_plain_scale(target: Target, start: Start) -> bool:
