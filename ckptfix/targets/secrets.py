@@ -137,7 +137,9 @@ def _gives_secret(name: str, value: str) -> bool:
     """Return whether the value looks like a key, or has a secret's name and is not true, false or none."""
     if re.fullmatch(_SHORT_HUB_TOKEN, value):
         return not os.path.exists(value)  # noqa: PTH110
-    if re.fullmatch(_MARKED_KEY, value) or (_is_random(value) and not re.search(_LABEL, name.lower())):
+    if re.fullmatch(_MARKED_KEY, value) or ("wandb" in name.lower() and re.fullmatch(r"[0-9a-f]{40}", value)):
+        return True
+    if _is_random(value) and not re.search(_LABEL, name.lower()):
         return True
     if name.lstrip("-") in ("pw", "pat"):  # As a weight or a patience, it is a number.
         return not re.fullmatch(r"[\d.,e+-]{1,7}", value)

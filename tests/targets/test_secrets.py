@@ -46,6 +46,7 @@ def test_no_secret_is_printed_back(healthy, text):
 
 def test_a_key_that_is_given_to_a_bare_wandb_flag_is_left_out():
     assert command.without_secrets(["t.py", "--wandb", "0a" * 20, "--wandb", "run"]) == ["t.py", "--wandb", "run"]
+    assert command.without_secrets(["t.py", "--wandb_id", "0a" * 20]) == ["t.py"]
 
 
 @pytest.mark.parametrize(
