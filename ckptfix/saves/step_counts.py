@@ -1,7 +1,6 @@
 """Decide the step of a trainer that keeps it in a separate file, by comparing it with the optimizer and scheduler."""
 
 from collections.abc import Iterable, Mapping
-from itertools import product
 
 from ckptfix.core.checkpoint import Checkpoint, Optimizer, State
 from ckptfix.formats import values
@@ -21,19 +20,21 @@ def of_other_saves(files: Mapping[str, object]) -> tuple[str, str] | None:
     `files` has what the files of one save hold, by their names.
     """
     dicts = {name: saved for name, saved in files.items() if isinstance(saved, dict)}
-    holders = [
-        n for n, saved in dicts.items() if any(isinstance(v, dict) and "param_groups" in v for v in saved.values())
-    ]
-    for name, key in product(holders[:1], _COUNTERS):
+    holders = [name for name, saved in dicts.items() if any("param_groups" in part for part in _parts(saved))]
+    if not holders or any(str(key).endswith("weight") for part in _parts(dicts[holders[0]]) for key in part):
+        return None  # There is no optimizer, or it was saved in one go with its weights.
+    name = holders[0]
+    for key in _COUNTERS:
         counts = {other: count_in(saved, key) for other, saved in dicts.items() if other not in holders}
         others = {other: count for other, count in counts.items() if count is not None}
-        has_weights = any(
-            isinstance(v, dict) and any(str(k).endswith("weight") for k in v) for v in dicts[name].values()
-        )
         own = count_in(dicts[name], key)
-        if others and own is not None and not has_weights and own not in others.values():
+        if others and own is not None and own not in others.values():
             return name, f"{name} is of {key} {own}, and {min(others)} is of {key} {others[min(others)]}"
     return None
+
+
+def _parts(saved: State) -> list[State]:
+    return [value for value in saved.values() if isinstance(value, dict)]
 
 
 def optimizer_steps(checkpoint: Checkpoint) -> int | None:

@@ -91,9 +91,10 @@ class Tracker:
             return self._continuation.position
         self._has_saved, self._marks = True, {}
         position = self.recorder.position(has_optimizer=bool(accelerate_api.optimizers(self._accelerator)))
+        if position.loop is None:
+            return position
         position = self._with_steering(position)
-        left = gradients.left_over(self._accelerator, is_accumulating=position.is_accumulating)
-        kept = gradients.snapshot(left) if position.loop else {}
+        kept = gradients.snapshot(gradients.left_over(self._accelerator, is_accumulating=position.is_accumulating))
         if kept is None or (kept and self._exchange.ranks > 1):  # Each rank may have its own.
             return replace(position, lacks_gradients=True)
         return replace(position, gradients=kept)

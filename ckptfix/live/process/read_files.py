@@ -89,10 +89,10 @@ class ReadFiles:
         """Return whether this optimizer has nothing to do with the save that was loaded."""
         return file_comparison.is_auxiliary(optimizer, list(filter(self._is_of_save, self.files())))
 
-    def _begins_a_phase(self, optimizer: Any) -> bool:
+    def _begins_a_phase(self, optimizer: Any, saves: list[ReadFile]) -> bool:
         """Return whether a new optimizer has taken the place of the loaded ones, with other parameters than those."""
         size, is_new = len(describing.parameters([optimizer])), not any(optimizer.state.values())
-        saved = sum(len(file.having("state", "param_groups")) for file in filter(self._is_of_save, self.files()))
+        saved = sum(len(file.having("state", "param_groups")) for file in saves)
         return is_new and saved == len(self._loaded_sizes) == 1 and size not in self._loaded_sizes
 
     def compare(self, optimizer: Any, *, is_first: bool = True) -> Comparison | None:
@@ -104,7 +104,7 @@ class ReadFiles:
         if not saves:
             return None
         result = file_comparison.compare(optimizer, files, saves, self._heads, is_first=is_first)
-        if self._begins_a_phase(optimizer):
+        if self._begins_a_phase(optimizer, saves):
             result.differences = [each for each in result.differences if each.code != "moments-not-restored"]
             result.not_compared.append("the optimizer, since the script has loaded one and then built another")
         for built, scheduler in self._schedules if is_first else ():  # The script may have corrected it since.

@@ -31,10 +31,8 @@ def for_number(resume: Resume, number: int | None) -> Iterator[Finding]:
     if sharding and sharding.engine is Engine.ZERO:
         return  # That is `world-size-differs`.
     for wanted in resume.loader.optimizers[:1]:
-        is_counted, ranks = (
-            resume.loader.counts_steps or resume.checkpoint.processes,
-            _ranks_that_scheduled(resume, wanted),
-        )
+        is_counted = resume.loader.counts_steps or resume.checkpoint.processes
+        ranks = _ranks_that_scheduled(resume, wanted)
         saved = (counters.processes(resume.checkpoint, wanted) if is_counted else None) or ranks
         if command and saved and saved > 1 and not number:
             yield unchecked.finding(f"the run had {saved} processes, and the command doesn't say how many it starts")
@@ -46,8 +44,9 @@ def for_number(resume: Resume, number: int | None) -> Iterator[Finding]:
             premise = None if resume.checkpoint.processes or ranks == saved else Fact.SCHEDULE
             is_fixed = command.script in FIXED_SCHEDULE  # Then there is nothing to move.
             offer = None if is_fixed else settings_changed.command(resume, "--num-processes", number, names_script=True)
-            kind = command.flags.get("lr_scheduler") or ("" if ranks and _has_moved(resume, wanted) else "constant")
-            if kind == "constant":
+            kind = command.flags.get("lr_scheduler")
+            is_constant = kind == "constant" if kind else not (ranks and _has_moved(resume, wanted))
+            if is_constant:
                 message += ", which changes the effective batch size"
                 yield Finding(CODE, Severity.WARNING, message, command=offer, premise=premise)
             else:

@@ -144,9 +144,8 @@ def _saved_and_asked(
         "adam_weight_decay": (saved_settings.get("weight_decay"), script_settings.get("weight_decay")),
         "adam_epsilon": (saved_settings.get("eps"), script_settings.get("eps")),
     }
-    if (
-        "max_lr" in saved_settings
-    ):  # The rate that `OneCycleLR` is given is its peak, and not the one that it starts at.
+    # The rate that `OneCycleLR` is given is its peak, and not the one that it starts at.
+    if "max_lr" in saved_settings:
         pairs["learning_rate"] = (saved_settings["max_lr"], script_settings.get("max_lr", script_settings.get("lr")))
     elif isinstance(rates, list) and rates and not ("scale_lr" in command.flags and command.launch.processes is None):
         pairs["learning_rate"] = (rates[min(first, len(rates) - 1)], script_settings.get("lr"))

@@ -123,7 +123,7 @@ class Building:
         changed += [node.target for node in nodes if isinstance(node, ast.AugAssign)]
         return any(isinstance(node, ast.Name) and node.id in lists for node in changed)
 
-    def _changes_adapter(self) -> bool:
+    def _rescales_adapter(self) -> bool:
         """Return whether the script rescales layers between building its adapter and its optimizer."""
         return any(name_of(node) in _RESCALING for node in self._between_adapter_and_optimizer)
 
@@ -143,19 +143,20 @@ class Building:
             and "lora_alpha" not in map(name_of, self._fallbacks)
             and _OTHER_KEYWORDS.isdisjoint(keyword.arg for keyword in self._keywords)
             and not self._set_on_config()
-            and not self._changes_adapter()
+            and not self._rescales_adapter()
             and not self._has_own_files()
             and not self._changes_targets()
             and classes <= _STOCK_OPTIMIZERS
             and not self._has_own_scheduler()
             and self._advances_scheduler_at_each_step()
             and self._has_stock_layers()
-            and self.trains_what_it_saves()
+            and self.trains_what_it_saves
             and all(self._has_plain_parameters(call) for call in self._optimizers)
         )
 
+    @cached_property
     def trains_what_it_saves(self) -> bool:
-        """Return whether nothing suggests that the optimizer has other parameters than the saved weights."""
+        """Whether nothing suggests that the optimizer has other parameters than the saved weights."""
         parts = [part for call in self._optimizers for given in _given(call) for part in self._expanded(given, set())]
         calls = [part for part in parts if isinstance(part, ast.Call)]
         owners = (call.func.value for call in calls if isinstance(call.func, ast.Attribute) and _lists_parameters(call))

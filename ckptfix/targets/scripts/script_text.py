@@ -69,7 +69,7 @@ def of_source(text: str) -> ScriptText | None:
     building = Building(nodes)
     return ScriptText(
         is_as_stock=building.is_as_stock() and not has_other_arguments,
-        trains_what_it_saves=building.trains_what_it_saves(),
+        trains_what_it_saves=building.trains_what_it_saves,
         takes_only_flags=not has_other_arguments,
         fixed=building.fixed_flags(),
         names=frozenset(filter(None, map(name_of, nodes))),

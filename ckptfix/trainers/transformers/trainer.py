@@ -150,9 +150,8 @@ def _is_trainer_checkpoint(folder: Folder, target: Target) -> bool:
 
 def _may_be_accelerates(folder: Folder, target: Target) -> bool:
     """Return whether the script or another save shows that a loop on accelerate has begun this one."""
-    names = target.script_text.names if target.script_text else frozenset()
-    loads_state = "load_state" in names and not any(re.search("Trainer|TrainingArguments", name) for name in names)
-    return loads_state or any(folder.path.parent.glob(f"checkpoint-*/{state.RANDOM_STATE}"))
+    others = folder.path.parent.glob(f"checkpoint-*/{state.RANDOM_STATE}")
+    return _calls_without_trainer(target, "load_state") or any(others)
 
 
 def has_its_signs(folder: Folder, target: Target) -> bool:
@@ -170,8 +169,13 @@ def _has_later_files(folder: Folder) -> bool:
 
 
 def _loads_by_hand(target: Target) -> bool:
+    return _calls_without_trainer(target, "load_state_dict")
+
+
+def _calls_without_trainer(target: Target, function: str) -> bool:
+    """Return whether the script's source uses this function, and no Trainer."""
     names = target.script_text.names if target.script_text else frozenset()
-    return "load_state_dict" in names and not any(re.search("Trainer|TrainingArguments", name) for name in names)
+    return function in names and not any(re.search("Trainer|TrainingArguments", name) for name in names)
 
 
 def _is_by_own_loop(folder: Folder, target: Target) -> bool:
