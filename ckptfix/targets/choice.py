@@ -74,9 +74,10 @@ def choose(scripts: Sequence[Script], clues: Clues, target: Target) -> Choice:
 
 
 def _stock_script_of_command(target: Target) -> Script | None:
-    if target.script_text and not target.script_text.is_as_stock:
-        return None  # It is an edited copy, whatever its name.
-    return next((script for script in stock.ALL if target.command and target.command.script in script.files), None)
+    command, text = target.command, target.script_text
+    if command is None or (text and stock.is_edited(command.script, text)):
+        return None
+    return next((script for script in stock.ALL if command.script in script.files), None)
 
 
 def _group_count(script: Script, clues: Clues) -> int:

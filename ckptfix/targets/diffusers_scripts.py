@@ -6,9 +6,10 @@ are all built alike, so those come from the data alone.
 
 import json
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
-from ckptfix.core.target import LayerChoice, Libraries, Script
+from ckptfix.core.target import LayerChoice, Libraries, Script, ScriptText
 from ckptfix.models import catalog
 
 DATA = Path(__file__).with_suffix(".json")
@@ -27,6 +28,7 @@ FIXED_SCHEDULE = frozenset(
     }
 )
 _ENTRIES = json.loads(DATA.read_text(encoding="utf-8"))["scripts"]
+STATEMENTS = DATA.with_name("diffusers_statements.txt")
 # A script that is not known is given the defaults of these two.
 DEFAULTS = _ENTRIES["train_text_to_image_lora.py"]["defaults"]
 RECENT_LORA = {
@@ -39,6 +41,17 @@ RECENT_LORA = {
 def lora_family(class_name: str) -> str:
     """Return the kind of run that trains a LoRA on this class of transformer, such as "Qwen-Image LoRA"."""
     return f"{catalog.title(class_name)} LoRA"
+
+
+def is_edited(file: str, text: ScriptText) -> bool:
+    """Return whether a script with a stock script's name differs from that where it touches the training state."""
+    return not text.is_as_stock or (file in _ENTRIES and not text.statements <= known_statements())
+
+
+@cache
+def known_statements() -> frozenset[str]:
+    """Return the digests of the statements that some version of a stock script has had."""
+    return frozenset(STATEMENTS.read_text(encoding="utf-8").split())
 
 
 def trackers(file: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""Write ckptfix/targets/diffusers_scripts.json and ckptfix/models/catalog.json."""
+"""Write the data on diffusers' scripts in ckptfix/targets, and ckptfix/models/catalog.json."""
 
 import argparse
 import logging
@@ -16,4 +16,6 @@ arguments = parser.parse_args()
 warnings.simplefilter("ignore")
 logging.disable(logging.CRITICAL)
 write(diffusers_scripts.DATA, examples.scripts(arguments.diffusers), "scripts")
+lines = (f"{digest}\n" for digest in examples.statement_digests(arguments.diffusers))
+diffusers_scripts.STATEMENTS.write_text("".join(lines), encoding="utf-8")
 write(catalog.DATA, models.catalog(arguments.work), "classes")

@@ -3,7 +3,8 @@
 import re
 import subprocess
 
-from ckptfix.targets.scripts import script_text
+from ckptfix.targets import diffusers_scripts
+from ckptfix.targets.scripts import script_text, statements
 
 _SKIPPED = re.compile(r"examples/(research_projects|community)/|.*/test_")
 _SETTINGS = re.compile(
@@ -31,6 +32,21 @@ def scripts(clone):
         if "save_state(" in source:
             entries[file.rpartition("/")[2]] = _entry(source, clone, file, releases)
     return {"commit": _git(clone, "rev-parse", "--short=7", "HEAD").strip(), "scripts": entries}
+
+
+def statement_digests(clone):
+    """Return the digests of the statements in every version of the scripts that ckptfix knows by name."""
+    names = {file for script in diffusers_scripts.ALL for file in script.files}
+    changes = _git(
+        clone, "log", "--raw", "--no-abbrev", "--no-renames", "--format=", "HEAD", "--tags", "--", "examples"
+    )
+    versions = {
+        words[3]
+        for words in map(str.split, changes.splitlines())
+        if words and words[4] != "D" and words[5].rpartition("/")[2] in names and not _SKIPPED.match(words[5])
+    }
+    trees = (script_text.syntax_tree(_git(clone, "show", version)) for version in versions)
+    return sorted({digest for tree in trees if tree for digest in statements.digests(tree)})
 
 
 def _entry(source, clone, file, releases):

@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from ckptfix.core.target import Command, ScriptText
 from ckptfix.targets.command import script_path
-from ckptfix.targets.scripts import lora_layers
+from ckptfix.targets.scripts import lora_layers, statements
 from ckptfix.targets.scripts.script_edits import Building, name_of
 
 _MAX_BYTES = 2_000_000
@@ -69,6 +69,7 @@ def of_source(text: str) -> ScriptText | None:
     building = Building(nodes)
     return ScriptText(
         is_as_stock=building.is_as_stock() and not has_other_arguments,
+        statements=statements.digests(tree),
         trains_what_it_saves=building.trains_what_it_saves,
         takes_only_flags=not has_other_arguments,
         fixed=building.fixed_flags(),

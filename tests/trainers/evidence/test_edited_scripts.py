@@ -6,6 +6,8 @@ from diffusers import FluxPipeline
 from diffusers.optimization import get_scheduler
 from peft import LoraConfig, get_peft_model_state_dict
 
+from ckptfix.targets import diffusers_scripts
+from ckptfix.targets.scripts import script_text
 from tests import tiny_models
 from tests.runs import LoraRun
 from tests.support import Report, contents, load, swap_layers
@@ -44,6 +46,28 @@ EDITS = [
     ('"to_k", ', '"to_k", "proj_in", '),
     ("(args.adam_beta1, args.adam_beta2)", "(0.5, 0.9)"),
 ]
+# No list of known edits has these. They show only as statements that the stock script never had.
+NEW_EDITS = [
+    ("trained = list(", "freeze_some(unet)\ntrained = list("),
+    ("trained = list(", "unet = with_head(unet)\ntrained = list("),
+    ("trained = list(", "unet.head = torch.nn.Linear(4, 4)\ntrained = list("),
+    ("config =", "args.rank *= 2\nconfig ="),
+    ("adam_beta2))", "adam_beta2))\noptimizer.param_groups[0]['params'].reverse()"),
+    ("optimizer =", "if is_second_stage:\n    optimizer ="),
+]
+HARMLESS_EDITS = [
+    "print(optimizer)",
+    "logger.info(f'{unet}')",
+    "n_params = sum(p.numel() for p in unet.parameters())",
+    "loss = F.huber_loss(unet(batch).sample, noise)",
+    "args.resolution = 64",
+]
+
+
+@pytest.fixture(autouse=True)
+def source_is_stock(monkeypatch):
+    """Let SOURCE stand for the stock script, whose own source is not part of this project."""
+    monkeypatch.setattr(diffusers_scripts, "known_statements", lambda: script_text.of_source(SOURCE).statements)
 
 
 def command(tmp_path, source, *flags):
@@ -51,12 +75,13 @@ def command(tmp_path, source, *flags):
     return ["--", "python", tmp_path / "train_dreambooth_lora.py", "--train_text_encoder", *flags]
 
 
-def test_the_stock_script_gets_its_optimizer_reordered(tmp_path, healthy):
+@pytest.mark.parametrize("added", ["", *HARMLESS_EDITS])
+def test_the_stock_script_gets_its_optimizer_reordered(tmp_path, healthy, added):
     swap_layers(healthy, 1, 2)
-    assert Report("repair", healthy, *command(tmp_path, SOURCE))["written"] == ["optimizer.bin"]
+    assert Report("repair", healthy, *command(tmp_path, SOURCE + added))["written"] == ["optimizer.bin"]
 
 
-@pytest.mark.parametrize(("old", "new"), EDITS)
+@pytest.mark.parametrize(("old", "new"), [*EDITS, *NEW_EDITS])
 def test_an_edited_copy_keeps_its_own_order(tmp_path, healthy, old, new):
     swap_layers(healthy, 1, 2)
     before = contents(healthy)
