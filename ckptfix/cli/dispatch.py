@@ -175,7 +175,7 @@ def latest(run: Path, target: TargetOptions) -> NoReturn:
             resolved = targets.resolve(target)
             found = newest.find(run, resolved)
         for row in found.skipped:
-            reasons = [finding.message for finding in newest.obstacles(row, resolved)]
+            reasons = [finding.message for finding in newest.obstacles(row, resolved) or newest.torn_files(row)]
             text_report.aside(f"Skipped {row.path}: {(reasons or ['it is still being written'])[0]}")
         for doubt in found.doubts:
             advice = "" if resolved.command else " To see whether that matters, add -- COMMAND."

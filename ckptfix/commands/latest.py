@@ -46,13 +46,31 @@ def find(run: Path, target: Target) -> Newest:
         row = row_of(path, resumes_elsewhere.pointed_at(target, path))
         if row.trouble and not row.is_being_written:  # It may be sound, so falling back could throw work away.
             raise UnsupportedError(row.trouble)
+        older = checkpoints[: checkpoints.index(path)]
+        if row.resumes and not target.command and _is_torn_beside_whole_save(row, older, target):
+            skipped.append(row)
+            continue
         if row.resumes and not obstacles(row, target):
             picked = row.inspection and row.inspection.resume and row.inspection.resume.loader.picked
             return Newest(path / picked if picked else path, tuple(skipped), doubts=tuple(_doubts(row)))
-        if row.resumes or not _may_skip(row, checkpoints[: checkpoints.index(path)], target):
+        if row.resumes or not _may_skip(row, older, target):
             return Newest(None, tuple(skipped), row)
         skipped.append(row)
     return Newest(None, tuple(skipped))
+
+
+def torn_files(row: Row) -> list[Finding]:
+    """Return the findings about files of the script's own that are cut short or gone, and that it may load."""
+    conditions = (finding for finding in row.findings if finding.is_condition and finding.code == file_damaged.CODE)
+    return [finding for finding in conditions if "best" not in (finding.file or "")]  # Only some saves have that.
+
+
+def _is_torn_beside_whole_save(row: Row, older: Sequence[Path], target: Target) -> bool:
+    """Return whether a save has lost a file of the script's own, while the save before it resumes with all of them."""
+    if not (older and torn_files(row)):
+        return False
+    before = row_of(older[-1], target)
+    return before.resumes and not torn_files(before)
 
 
 def _doubts(row: Row) -> Iterator[Finding]:
@@ -82,7 +100,7 @@ def _may_skip(row: Row, older: Sequence[Path], target: Target) -> bool:
         without_flags = row_of(row.path, Target(target.libraries, layout=target.layout))
         if without_flags.resumes:  # A flag is at fault, and not the checkpoint.
             return False
-    if damage.lost_optimizer(row.inspection):
+    if damage.lost_state(row.inspection):
         return True
     is_unfinished = recognition.is_unfinished(row.path, older)
     return any(map(damage.is_damage, row.findings)) or is_unfinished

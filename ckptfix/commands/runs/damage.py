@@ -8,7 +8,7 @@ from ckptfix.core.findings import Finding
 from ckptfix.rules.files import file_damaged, state_skipped
 from ckptfix.rules.optimizer import moments_not_finite, moments_underflowed, optimizer_missing
 from ckptfix.rules.state import scaler_collapsed, state_mixed
-from ckptfix.rules.weights import weights_missing, weights_not_finite, weights_zeroed
+from ckptfix.rules.weights import ema_missing, weights_missing, weights_not_finite, weights_zeroed
 from ckptfix.trainers.sharded.rules import shards_damaged, shards_missing, shards_mixed
 
 _DAMAGE = {
@@ -45,6 +45,13 @@ def lost_optimizer(inspection: Inspection | None) -> Finding | None:
         if finding.is_error and (is_unreadable or finding.code in (optimizer_missing.CODE, moments_not_finite.CODE)):
             return finding
     return None
+
+
+def lost_state(inspection: Inspection | None) -> Finding | None:
+    """Return the error that says the optimizer or the run's EMA is lost, so that a repair could only start it anew."""
+    findings = inspection.findings if inspection else ()
+    lost_emas = (finding for finding in findings if finding.code == ema_missing.CODE and finding.is_of_lost_file)
+    return lost_optimizer(inspection) or next(lost_emas, None)
 
 
 def lost_best(inspection: Inspection | None) -> bool:

@@ -121,7 +121,7 @@ class Survey:
     def is_outdone(self, row: Row) -> bool:
         """Return whether this checkpoint has lost what no repair brings back, while an older one is whole."""
         older = self.rows[: self.rows.index(row)]
-        has_loss = damage.lost_optimizer(row.inspection) or damage.lost_best(row.inspection)
+        has_loss = damage.lost_state(row.inspection) or damage.lost_best(row.inspection)
         has_loss = has_loss or any(damage.is_in_contents(finding) and not finding.fix for finding in row.findings)
         has_whole = any(other.verdict and damage.is_whole(other.inspection) for other in older)
         return bool(row.verdict and has_loss) and has_whole

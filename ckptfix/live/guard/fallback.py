@@ -64,8 +64,8 @@ def loss(newer: Path, older: Path) -> str:
 def pick(run: Path, target: Target, *, lossy: bool) -> Pick:
     """Choose the checkpoint of `run` to resume from, and raise if it has some but none resumes.
 
-    A save that lost its optimizer is skipped if there is a whole older one. It could be made a warm start, but the
-    older one gives the same run to the bit.
+    A save that lost its optimizer or its EMA is skipped if there is a whole older one. Those could be started anew,
+    but the older save gives the same run to the bit.
 
     A checkpoint that can't be judged, or that raises a question, is not skipped: the running process decides.
     """
@@ -85,18 +85,14 @@ def pick(run: Path, target: Target, *, lossy: bool) -> Pick:
             is_empty = inspection is None and not any(path.iterdir())
             # Another trainer's save has other files than its neighbours, so it can't be told to be unfinished.
             is_cut_short = is_cut_short and not (inspection is None and _has_foreign_state_file(path))
-            lost_optimizer = flaws.lost_optimizer(inspection)
+            lost_state = flaws.lost_state(inspection)
             if (damage or is_cut_short or is_empty) and activity.is_being_written(path):
                 skipped.append(Skip(path, _BEING_WRITTEN, is_whole=False))
             elif is_cut_short or is_empty:
                 last_resort = last_resort or (Pick(path, tuple(skipped)) if inspection and not damage else None)
                 skipped.append(Skip(path, _UNFINISHED, is_whole=False))
-            elif (
-                lost_optimizer
-                and not damage
-                and any(_is_whole(older, target) for older in reversed(checkpoints[:index]))
-            ):
-                skipped.append(Skip(path, lost_optimizer.message))
+            elif lost_state and not damage and any(_is_whole(older, target) for older in reversed(checkpoints[:index])):
+                skipped.append(Skip(path, lost_state.message))
             elif damage:
                 skipped.append(Skip(path, damage))
             else:

@@ -152,7 +152,9 @@ def _of_absent_files(resume: Resume, code: str) -> Iterator[Finding]:
         is_progress = path.suffix in (".json", ".yaml", ".yml") or stale_files.names_a_count(name)
         if by_hand.requires(command, name):
             yield Finding(code, Severity.ERROR, f"{message} and the script loads", name, needs=_PUT_BACK)
-        elif path.suffix in TENSOR_SUFFIXES and command is None:
+        elif command is None and (
+            path.suffix in TENSOR_SUFFIXES or stale_files.holds_progress(siblings.previous(checkpoint), name)
+        ):
             needs = f"{_PUT_BACK}, unless the script doesn't load it; to check that, add -- COMMAND"
             yield Finding(code, Severity.WARNING, message, name, needs=needs)
         elif path.suffix in TENSOR_SUFFIXES or by_hand.may_load(command, name) or (is_progress and not command):

@@ -25,6 +25,7 @@ LARGEST_JSON = 100_000
 _RUN_COUNTERS = ("global_step", "completed_steps")  # The others may start again with each epoch.
 _COUNTERS = ("step", *_RUN_COUNTERS, "optimization_step", "epoch", "iteration")
 _MAY_STOP_COUNTING = re.compile(r"best|warm|patience|early", re.IGNORECASE)  # Such a file's count stops on purpose.
+_REPORT = re.compile(r"eval|valid|metric|result|log|stats|history", re.IGNORECASE)
 
 
 def side_files(checkpoint: Checkpoint) -> list[str]:
@@ -212,6 +213,11 @@ def _entries_of_text(path: Path) -> object:
         return {"step": saved}
     lines = re.findall(r"(?m)^(\w+) *[:=] *([0-9]{1,18}) *\r?$", path.read_text(errors="replace"))
     return saved if isinstance(saved, dict) else {key: int(number) for key, number in lines}
+
+
+def holds_progress(save: Sibling | None, name: str) -> bool:
+    """Return whether a file of this save has the run's step or epoch, and is not named like a report."""
+    return save is not None and bool(_counts(save, name)) and not _REPORT.search(name)
 
 
 def names_a_count(name: str) -> bool:
