@@ -221,6 +221,7 @@ class WantedProgress:
     accumulation: int = 1  # The file counts batches, and the optimizer steps once in this many.
     section: str | None = None  # The file has its entries under this key, and the checkpoint's `settings` has those.
     lacks: str | None = None  # This says what a new file can't have, if that matters to the run.
+    twin_key: str | None = None  # The trainer also keeps the step under this key, and takes its schedule from there.
 
 
 @dataclass(frozen=True)

@@ -66,6 +66,13 @@ def test_a_step_file_without_the_step_is_written_again(folder, text):
     assert json.loads((folder / STATE).read_text()) == {"global_step": 4, "epoch_step": 4, "epoch": 3}
 
 
+def test_a_step_file_from_an_earlier_save_gets_all_of_its_counts_back(folder):
+    (folder / "training_state-photos.json").write_text('{"current_epoch": 3}')
+    (folder / STATE).write_text(json.dumps({"global_step": 2, "epoch_step": 2, "epoch": 1}))
+    assert Report("repair", folder).exit_code == 0
+    assert json.loads((folder / STATE).read_text()) == {"global_step": 4, "epoch_step": 4, "epoch": 3}
+
+
 def test_the_step_comes_from_the_file_and_the_scheduler_may_be_anywhere(folder):
     with editing(folder / "scheduler.bin") as scheduler:
         scheduler["last_epoch"] = 3

@@ -135,6 +135,9 @@ def _compare_optimizer(result: Comparison, optimizer: Any, files: Sequence[ReadF
     elif not any(live.values()) and not _keeps_no_state(optimizer):
         names = listed(name for name, _ in saved)
         why = f"although the script read it from {names}" if saved else "and no file of one was loaded"
+        others = (other for other in naming.instances(torch.optim.Optimizer) if any(other.state.values()))
+        if 0 < len(saved) <= len({id(other.state) for other in others}):
+            why = f"and the script has given {names} to another"
         result.differences.append(Difference("moments-not-restored", f"the optimizer is empty, {why}"))
     elif saved and any(live.values()):
         message = f"the optimizer's state is not that of {listed(name for name, _ in saved)}"
@@ -263,10 +266,16 @@ class _Index:
 def _compare_scheduler(result: Comparison, optimizer: Any, files: Sequence[ReadFile]) -> None:
     """Compare the position of the optimizer's scheduler. A script may have advanced it once more by now."""
     positions = [state["last_epoch"] for file in files for state in file.having("last_epoch", "_last_lr").values()]
-    if not (saved := [position for position in positions if isinstance(position, int)]):
-        return
     schedulers = naming.instances(torch.optim.lr_scheduler.LRScheduler)
     live = [each.last_epoch for each in schedulers if describing.bare(getattr(each, "optimizer", None)) is optimizer]
+    if not (saved := [position for position in positions if isinstance(position, int)]):
+        pickled = [each.last_epoch for each in schedulers if _is_copy(getattr(each, "optimizer", None), optimizer)]
+        if max(pickled, default=0) > max(live, default=0):
+            message = "the loaded scheduler drives its own copy of the optimizer, so the learning rate never follows it"
+            result.differences.append(Difference("state-not-restored", message))
+        elif live and not pickled:
+            result.not_compared.append(f"the scheduler, which is at {max(live)}: no loaded file has its state dict")
+        return
     if live and max(live) < min(saved):
         message = f"the scheduler is at {max(live)}, and was saved at {min(saved)}"
         result.differences.append(Difference("state-not-restored", message))
@@ -274,6 +283,16 @@ def _compare_scheduler(result: Comparison, optimizer: Any, files: Sequence[ReadF
         result.equal.append("the scheduler is at the saved position")
     if live and max(live) in saved:
         _compare_rates(result, optimizer, files)
+
+
+def _is_copy(other: Any, optimizer: Any) -> bool:
+    """Return whether another optimizer holds equal parameters, and not the same ones, as one that was pickled does."""
+    if not isinstance(other, torch.optim.Optimizer):
+        return False
+    ours, theirs = describing.parameters([optimizer]), describing.parameters([other])
+    if [each.shape for each in ours] != [each.shape for each in theirs] or not all(map(tensors.is_plain, theirs)):
+        return False
+    return all(one is not two and head_of(one) == head_of(two) for one, two in zip(ours, theirs, strict=True))
 
 
 def _compare_rates(result: Comparison, optimizer: Any, files: Sequence[ReadFile]) -> None:

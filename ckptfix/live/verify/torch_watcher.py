@@ -19,12 +19,16 @@ from ckptfix.core.target import Resume
 from ckptfix.core.wording import listed
 from ckptfix.live.frameworks import torch as torch_api
 from ckptfix.live.launch import arming
-from ckptfix.live.process import describing, devices, diagnoses, read_files
+from ckptfix.live.process import describing, devices, diagnoses, naming, read_files
+from ckptfix.live.process.file_comparison import Comparison
 from ckptfix.live.verify import leaving
 from ckptfix.live.verify.overflow import OverflowFinder
 from ckptfix.live.verify.script_run import RESUME, RankReport
 from ckptfix.live.verify.steps import Steps
 from ckptfix.targets.command import redacted
+
+# While another optimizer has yet to step, the first may take this many more. A WGAN's critic takes five for one.
+_MOST_FURTHER_STEPS = 6
 
 
 def of_torch(module: ModuleType, work: Path) -> None:
@@ -73,27 +77,66 @@ class _Watcher:
         self._checkpoint = Path(arming.orders(work)["checkpoint"])
         self._steps: Steps | None = None
         self._optimizer: Any = None
+        self._compared: set[int] = set()  # These are the ids of the parameters whose optimizers have stepped.
+        self._compared_count = self._further_steps = 0
+        self._is_decided = False  # The first optimizer's step has been judged.
         self._device = torch.device("cpu")
 
     def stepping(self, optimizer: Any, step: Callable[[], Any]) -> None:
-        """Run a step. The run's first optimizer to take one is compared with the files, and its steps are judged."""
-        if self._optimizer is None and not self.read.is_auxiliary(optimizer):
-            self._optimizer = optimizer
-            self._compare(optimizer)
-            self._steps = Steps(self._proof, OverflowFinder({}), is_scaled=bool(self._resume.checkpoint.scalers))
-        if optimizer is not self._optimizer or self._steps is None:
+        """Run a step. Each optimizer is compared with the files before its first, and the first one's are judged."""
+        held = set(map(id, describing.parameters([optimizer])))
+        if held.isdisjoint(self._compared) and not self.read.is_auxiliary(optimizer):
+            self._compared |= held
+            if self._optimizer is None:
+                self._optimizer = optimizer
+                self._compare(optimizer)
+                self._steps = Steps(self._proof, OverflowFinder({}), is_scaled=bool(self._resume.checkpoint.scalers))
+            else:
+                self._compare_further(optimizer)
+        if self._steps is None or held.isdisjoint(self._compared):
             step()
             return
         try:
-            is_decided = self._steps.take(optimizer, step)
+            if optimizer is self._optimizer and not self._is_decided:
+                self._is_decided = self._steps.take(optimizer, step)
+            else:
+                self._further_steps += self._is_decided and optimizer is self._optimizer
+                step()
         except Exception as error:
             diagnoses.record(self._proof, error, "step-failed", "the step", self._redacted)
             self._end()
-        if is_decided:
+        is_waiting = self._is_decided and self._further_steps < _MOST_FURTHER_STEPS and self._has_unseen_optimizer()
+        if self._proof.failures or (self._is_decided and not is_waiting):
             self._end()
 
+    def _has_unseen_optimizer(self) -> bool:
+        """Return whether the script has built an optimizer for other parameters, which has not stepped yet."""
+        others = (describing.parameters([other]) for other in naming.instances(torch.optim.Optimizer))
+        return any(held and self._compared.isdisjoint(map(id, held)) for held in others)
+
+    def _compare_further(self, optimizer: Any) -> None:
+        if result := self.read.compare(optimizer, is_first=False):
+            self._compared_count += 1
+            self._record(result, optimizer)
+            self._proof.not_proved.append("that the step of a further optimizer moves its weights")
+
+    def _record(self, result: Comparison, optimizer: Any) -> None:
+        proof, checkpoint = self._proof, self._resume.checkpoint
+        for difference in result.differences:
+            if checkpoint.optimizers or difference.code != "moments-not-restored":
+                proof.fail(difference.code, difference.message)
+        for doubt in () if checkpoint.is_one_file else result.doubts:
+            proof.fail(doubt.code, doubt.message)
+        proof.proved += [text for text in result.equal if text not in proof.proved]
+        for text in result.not_compared:
+            proof.guess("all of its state", text)
+        if _could_trade_states(optimizer) and not all(
+            saved.certainty is Certainty.DECIDED for saved in checkpoint.optimizers.values()
+        ):
+            proof.guess(ORDER, "that each optimizer state is on its owner: the owners are not known")
+
     def _compare(self, optimizer: Any) -> None:
-        proof, loader = self._proof, self._resume.loader
+        proof = self._proof
         self._device = describing.parameters([optimizer])[0].device
         proof.device = devices.describe(self._device)
         if failures := self._failures():
@@ -106,21 +149,8 @@ class _Watcher:
             needs = "give the command whatever flag makes the script resume from this checkpoint"
             proof.fail("load-failed", message, needs=needs)
         else:
-            has_optimizer = bool(self._resume.checkpoint.optimizers)
-            for difference in result.differences:
-                if has_optimizer or difference.code != "moments-not-restored":
-                    proof.fail(difference.code, difference.message)
-            for doubt in () if self._resume.checkpoint.is_one_file else result.doubts:
-                proof.fail(doubt.code, doubt.message)
-            proof.proved += result.equal
-            for text in result.not_compared:
-                proof.guess("all of its state", text)
-            if _could_trade_states(optimizer) and not all(
-                saved.certainty is Certainty.DECIDED for saved in self._resume.checkpoint.optimizers.values()
-            ):
-                proof.guess(ORDER, "that each optimizer state is on its owner: the owners are not known")
-            if len(loader.optimizers) > 1:
-                proof.guess("the other optimizers", "the optimizers that step after the first")
+            self._compared_count += 1
+            self._record(result, optimizer)
             proof.not_proved.append("the script's count of steps and epochs, its RNG state and its place in the data")
         if proof.failures:
             self._end()
@@ -137,13 +167,14 @@ class _Watcher:
     def crashed(self, error: BaseException) -> NoReturn:
         """Record an uncaught exception. It is the checkpoint's fault if it came from a load."""
         is_of_load = bool(self._failures()) or (any(map(self._is_part, self.read.paths)) and _is_in_a_load(error))
-        diagnoses.record(self._proof, error, "load-failed" if is_of_load else None, "the script", self._redacted)
+        if not self._is_decided:
+            diagnoses.record(self._proof, error, "load-failed" if is_of_load else None, "the script", self._redacted)
         self._end()
 
     def exited(self) -> NoReturn:
-        if self._steps:
+        if self._steps and not self._is_decided:
             self._steps.ran_out()
-        else:
+        elif not self._steps:
             self._proof.obstacle = "the script ended before its first step; it may need more steps or epochs"
         self._end()
 
@@ -152,6 +183,9 @@ class _Watcher:
         return redacted(text, command) if command else text
 
     def _end(self) -> NoReturn:
+        has_unloaded = self._compared_count < len(self._resume.loader.optimizers)
+        if self._is_decided and (has_unloaded or self._has_unseen_optimizer()):
+            self._proof.guess("the other optimizers", "the optimizers that took no step while verify watched")
         self._proof.peak_memory = devices.peak_memory(self._device)
         report = RankReport(self._proof, *leaving.rank_and_ranks(), None)
         leaving.write_report(self._work, report)

@@ -11,6 +11,7 @@ from ckptfix.core.tensor import Tensor, tensors_in
 from ckptfix.core.wording import count
 from ckptfix.formats import values
 from ckptfix.formats.detect import Content, value_of
+from ckptfix.models.optimizers import moments
 from ckptfix.rules import unchecked
 from ckptfix.rules.optimizer import optimizer_evidence
 from ckptfix.rules.weights import not_finite
@@ -87,11 +88,18 @@ def beside_models(resume: Resume, code: str) -> Iterator[Finding]:
             if id(tensor) in known or any(RECORD.search(word) or _STATISTICS.search(word) for word in words):
                 continue
             is_weight = tensor.requires_grad or (tensor.shape and _is_spoiled_weight(file, key, tensor, checkpoint))
+            is_weight = is_weight or _has_own_optimizer(tensor, checkpoint)
             message = f"there is NaN in {key} of {file}"
             if is_weight and values.has_nan(tensor):
                 yield Finding(code, Severity.ERROR, f"{message}, which is trained", file, is_silent=True)
             elif tensor.shape and tensor.dtype.is_float and values.has_nan(tensor):
                 yield unchecked.finding(f"{message}, which is right only if the script doesn't compute with it", file)
+
+
+def _has_own_optimizer(tensor: Tensor, checkpoint: Checkpoint) -> bool:
+    """Return whether some optimizer trains just one tensor, and one of this shape, as for a learned temperature."""
+    states = (saved.state.values() for saved in checkpoint.optimizers.values())
+    return any(list(map(moments.shape, each)) == [tensor.shape] for each in states)
 
 
 def _without_scalars(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -2,7 +2,8 @@
 
 The run had diverged before this save. Zeroing the values would only hide that, so go back to an earlier checkpoint.
 If only the EMA has them, it can start again from the weights, which is lossy. Infinity in a mask or another buffer
-is by design, and is not reported. Neither is NaN in a buffer that only keeps records, such as a history of the loss
+is by design, and so is negative infinity that forbids some entries of a parameter, as in a CRF. Those are not reported,
+and neither is NaN in a buffer that only keeps records, such as a history of the loss
 or a memory bank that is not yet full. Weights that the script saves by hand or registers count too, if it always
 loads them, and so does a trained tensor beside a plain loop's state dicts.
 NaN in a batch norm's running statistics is only a warning in a run with several optimizers, since
@@ -98,7 +99,7 @@ def _has_diverged(weight: Weight, resume: Resume) -> bool:
     if re.search(r"(^|_)(min|max)(_|$)", last_word):  # An observer of quantization has these until it sees data.
         return False
     is_only_negative = not any(np.isposinf(piece).any() for piece in values.pieces(tensor))
-    if is_only_negative and _is_constant_mask(tensor):
+    if is_only_negative and (_is_constant_mask(tensor) or _forbids_some_entries(weight, resume)):
         return False
     trained_shapes = optimizer_evidence.held_shapes(checkpoint)
     alike = sum(other.shape == tensor.shape and other.dtype.is_float for other in checkpoint.model_tensors.values())
@@ -108,6 +109,20 @@ def _has_diverged(weight: Weight, resume: Resume) -> bool:
     if is_only_negative and (is_frozen or (len(tensor.shape) > 1 and "embed" not in weight.key)):
         return False  # A mask over position biases, as ALiBi's is.
     return bool(re.search(r"weight|bias$|embed", weight.key))
+
+
+def _forbids_some_entries(weight: Weight, resume: Resume) -> bool:
+    """Return whether a tensor's negative infinities were set on purpose, as for the transitions that a CRF forbids.
+
+    In a layer's bias or embedding, that is believed only if the save before had them too, and no NaN has come of it.
+    """
+    if not any(np.isfinite(piece).any() for piece in values.pieces(weight.tensor)):
+        return False
+    if not is_part_of_layer(weight.key):
+        return True
+    previous = siblings.previous(resume.checkpoint)
+    earlier = previous.tensors_in(weight.file).get(weight.key) if previous else None
+    return earlier is not None and not values.is_finite(earlier) and not values.has_nan(earlier)
 
 
 def _is_nan_harmless(weight: Weight, resume: Resume) -> bool:

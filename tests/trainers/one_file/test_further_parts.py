@@ -1,0 +1,93 @@
+"""Plain loops with several optimizers, a pickled scheduler, or parameters that are no layer's."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support import Report
+
+GAN = """
+import sys, torch
+torch.manual_seed(0)
+maker, critic = torch.nn.Linear(3, 2), torch.nn.Linear(2, 1)
+first, second = torch.optim.Adam(critic.parameters()), torch.optim.Adam(maker.parameters())
+scheduler, start = torch.optim.lr_scheduler.StepLR(first, 2), 0
+if sys.argv[1:]:
+    saved = torch.load(sys.argv[1], weights_only=False)
+    maker.load_state_dict(saved["generator"]), critic.load_state_dict(saved["discriminator"])
+    first.load_state_dict(saved["optimizer_d"])
+    second.load_state_dict(saved["optimizer_g"])
+    scheduler.load_state_dict(saved["scheduler"])
+    start = saved["step"]
+for step in range(start + 1, 30):
+    critic(maker(torch.randn(4, 3))).square().mean().backward()
+    first.step(), scheduler.step()
+    if step % 3 == 0:
+        second.step()
+    if step == 6:
+        state = {"generator": maker.state_dict(), "discriminator": critic.state_dict(), "step": step}
+        state["optimizer_d"] = first.state_dict()
+        state["optimizer_g"] = second.state_dict()
+        torch.save({**state, "scheduler": scheduler.state_dict()}, "gan.pt")
+"""
+
+
+def verified(forks, source):
+    Path("gan.py").write_text(source)
+    assert forks("run", "--", sys.executable, "gan.py").status == 0
+    return forks("verify", "gan.pt", "--", sys.executable, "gan.py", "gan.pt")
+
+
+def test_verify_compares_an_optimizer_that_steps_later(out, forks):
+    done = verified(forks, GAN)
+    assert (done.status, "optimizer_g" in done.stdout, "IN PART" in done.stdout) == (0, True, False)
+
+
+@pytest.mark.parametrize("word", ["second.load", "optimizer_g"])
+def test_verify_fails_a_second_optimizer_that_is_not_loaded_or_not_saved(out, forks, word):
+    done = verified(forks, "\n".join(line for line in GAN.splitlines() if word not in line))
+    assert (done.status, "the optimizer is empty" in done.stdout) == (1, True)
+
+
+def test_an_optimizer_that_steps_too_late_is_not_proved(out, forks):
+    done = verified(forks, GAN.replace("step % 3 == 0", "step % 20 == 0"))
+    assert (done.status, "took no step" in done.stdout) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("load", "status"),
+    [('scheduler = saved["scheduler"]', 1), ('scheduler.load_state_dict(saved["scheduler"].state_dict())', 0)],
+)
+def test_a_pickled_scheduler_must_not_take_the_place_of_the_live_one(out, forks, load, status):
+    source = GAN.replace("scheduler.state_dict()", "scheduler")
+    done = verified(forks, source.replace('scheduler.load_state_dict(saved["scheduler"])', load))
+    assert (done.status, "own copy of the optimizer" in done.stdout) == (status, bool(status))
+
+
+def save_with(parameter, file, *, is_in_model):
+    model = torch.nn.Linear(3, 1)
+    optimizers = [torch.optim.Adam(model.parameters()), torch.optim.Adam([parameter])]
+    (model(torch.ones(3)).sum() + parameter.exp().sum()).backward()
+    state = {"model": model.state_dict(), "target_model": torch.nn.Linear(3, 1).state_dict(), "step": 1}
+    for index, optimizer in enumerate(optimizers):
+        optimizer.step()
+        state[f"optimizer_{index}"] = optimizer.state_dict()
+    (state["model"] if is_in_model else state)["transitions"] = parameter.detach()
+    torch.save(state, file)
+    return state
+
+
+def test_a_parameter_may_forbid_some_entries(tmp_path):
+    transitions = torch.randn(3, 3)
+    transitions[0, 1] = -torch.inf
+    save_with(torch.nn.Parameter(transitions), tmp_path / "last.pt", is_in_model=True)
+    assert Report("inspect", tmp_path / "last.pt").exit_code == 0
+
+
+def test_nan_in_a_tensor_that_has_an_optimizer_to_itself_is_found(tmp_path):
+    state = save_with(torch.nn.Parameter(torch.zeros(1)), tmp_path / "last.pt", is_in_model=False)
+    state["transitions"].fill_(torch.nan)
+    torch.save(state, tmp_path / "last.pt")
+    assert Report("inspect", tmp_path / "last.pt")["verdict"] == "lost"
