@@ -17,7 +17,10 @@ _STATE = re.compile(
     re.IGNORECASE,
 )
 _MODEL = re.compile(r"unet|transformer|controlnet|text_encoder(_\w+)?|(flux_)?(model|controlnet|transformer)")
-_SETTING = re.compile(r"rank|adam_\w+|learning_rate|lr_\w+|use_[dr]\w*ora|train_text_encoder|resume_from_checkpoint")
+# These variables decide where the run saves, which step it goes on from, and how long and in which precision it trains.
+_PROGRESS = re.compile(r"\w*(_step|_steps|_epoch|_epochs)(_\w+)?|(save_)?path|dirs|accelerator\w*|weight_dtype")
+_FLAG_FOR_DATA = re.compile(r"valid|prompt|resolution|crop|flip|data|column|log|report|hub|cache|worker|seed|noise|snr")
+_ON_THE_SIDE = re.compile(r"Dataset$|Sampler$|^collate_fn$|^log_validation$|^save_model_card$")
 # These calls leave the training state as it is.
 _HARMLESS = re.compile(
     r"print\w*|.*(log|valid|sampl|gradient_checkpointing|xformers).*|info|warn\w*|debug"
@@ -41,9 +44,10 @@ def _described(block: Sequence[ast.AST], place: str, *, in_hook: bool) -> Iterat
                 walks_state = isinstance(node, ast.For) and any(map(_STATE.search, _names(node.iter)))
                 loop = _spelled(node.iter) if walks_state and isinstance(node, ast.For) else ""
                 yield from _described(node.body, f"{place} loop {loop}", in_hook=in_hook)
-            case ast.FunctionDef(name):
-                yield from _described(node.body, place, in_hook=in_hook or name.endswith("_hook"))
-            case ast.With() | ast.Try() | ast.ExceptHandler() | ast.ClassDef():
+            case ast.FunctionDef(name) | ast.ClassDef(name):
+                if not _ON_THE_SIDE.search(name):
+                    yield from _described(node.body, place, in_hook=in_hook or name.endswith("_hook"))
+            case ast.With() | ast.Try() | ast.ExceptHandler():
                 yield from _described(list(ast.iter_child_nodes(node)), place, in_hook=in_hook)
             case ast.Expr(ast.Call(function)) if _HARMLESS.fullmatch(name_of(function) or ""):
                 pass
@@ -61,8 +65,11 @@ def _touches_state(node: ast.Expr | ast.Assign | ast.AugAssign | ast.AnnAssign) 
     else:
         changed = node.targets if isinstance(node, ast.Assign) else [node.target]
     names = {name for part in changed for name in _names(part)}
-    sets_flag = "args" in names and not isinstance(node, ast.Expr) and any(map(_SETTING.fullmatch, names))
-    return sets_flag or any(_STATE.search(name) or _MODEL.fullmatch(name) for name in names)
+    if not isinstance(node, ast.Expr):
+        is_setting = "args" in names and not any(map(_FLAG_FOR_DATA.search, names))
+        if is_setting or any(map(_PROGRESS.fullmatch, names)):
+            return True
+    return any(_STATE.search(name) or _MODEL.fullmatch(name) for name in names)
 
 
 def _names(node: ast.AST) -> Iterator[str]:

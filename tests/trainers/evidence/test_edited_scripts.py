@@ -52,6 +52,8 @@ NEW_EDITS = [
     ("trained = list(", "unet = with_head(unet)\ntrained = list("),
     ("trained = list(", "unet.head = torch.nn.Linear(4, 4)\ntrained = list("),
     ("config =", "args.rank *= 2\nconfig ="),
+    ("config =", "args.adam_weight_decay = 0.0\nconfig ="),
+    ("config =", "global_step = int(path.split('-')[1]) * steps_per_epoch\nconfig ="),
     ("adam_beta2))", "adam_beta2))\noptimizer.param_groups[0]['params'].reverse()"),
     ("optimizer =", "if is_second_stage:\n    optimizer ="),
 ]
