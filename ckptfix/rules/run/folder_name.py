@@ -11,7 +11,7 @@ from pathlib import Path
 from ckptfix.core.findings import Finding, Severity
 from ckptfix.core.target import Resume
 from ckptfix.rules import unchecked
-from ckptfix.saves import run_names
+from ckptfix.saves import run_names, save_order, siblings
 from ckptfix.saves.step_counts import steps_of
 from ckptfix.targets.scripts import resuming
 
@@ -31,7 +31,7 @@ def check(resume: Resume) -> Iterator[Finding]:
     needs = f"rename the folder to checkpoint-{counted or 'N, where N is the step that it was saved at'}"
     if checkpoint.step is not None and counted <= checkpoint.step:
         return
-    if not _may_read_name(resume, name):
+    if not _may_read_name(resume, name, counted):
         yield unchecked.finding(f"the step that the script counts on from is not checked; the optimizer's is {counted}")
     elif checkpoint.step is None:
         yield Finding(CODE, Severity.WARNING, "the script takes the step from the name, which has none", needs=needs)
@@ -40,11 +40,15 @@ def check(resume: Resume) -> Iterator[Finding]:
         yield Finding(CODE, Severity.WARNING, message, needs=needs, is_silent=True)
 
 
-def _may_read_name(resume: Resume, name: str) -> bool:
+def _may_read_name(resume: Resume, name: str, counted: int) -> bool:
     """Return whether the script may take its step from the folder's name.
 
-    Without a command, a numbered name that no stock script writes, such as `epoch-3`, shows another script.
+    Without a command, a numbered name that no stock script writes, such as `epoch-3`, shows another script. So
+    does a neighbour with as many steps for each count in its name, since the names then count epochs.
     """
     if resume.target.command:
         return resuming.takes_step_from_name(resume.target.command)
+    for other in siblings.named_alike(resume.checkpoint)[:1]:
+        if (save_order.optimizer_steps(other.path) or 0) * (resume.checkpoint.step or 0) == counted * other.number > 0:
+            return False
     return name.startswith("checkpoint-") or run_names.position(Path(name)) is None

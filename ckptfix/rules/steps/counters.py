@@ -52,7 +52,9 @@ def processes(checkpoint: Checkpoint, wanted: WantedOptimizer) -> int | None:
     if checkpoint.processes:
         return checkpoint.processes
     position = scheduler(checkpoint, wanted).get("last_epoch")
-    counts = (checkpoint.step, steps_taken(checkpoint, wanted))
+    counted = step_counts.optimizer_steps(checkpoint) or 0
+    is_named_otherwise = counted > (checkpoint.step or 0)  # The name may count epochs.
+    counts = [counted] if is_named_otherwise else [checkpoint.step, steps_taken(checkpoint, wanted)]
     return next(
         (
             position // steps

@@ -49,7 +49,7 @@ def takes_step_from_name(command: Command) -> bool:
     text = source(command)
     if text is None:
         return is_diffusers(command)
-    return bool(re.search(r"""(?m)^[^#\n]*step\w* = int\(.*\.split\(["']-["']\)\[1\]\)""", text))
+    return bool(re.search(r"""(?m)^[^#\n]*step\w* = int\(.*\.split\(["']-["']\)\[1\]\) *(#.*)?$""", text))
 
 
 def never_resumes_trainer(command: Command) -> bool:

@@ -11,6 +11,7 @@ from ckptfix.targets.scripts import script_text
 from tests import tiny_models
 from tests.runs import LoraRun
 from tests.support import Report, contents, load, swap_layers
+from tests.trainer import Trainer
 
 CLIP = ["q_proj", "k_proj", "v_proj", "out_proj"]
 SOURCE = """
@@ -101,6 +102,15 @@ def test_a_lost_optimizer_gets_no_default_betas_where_the_script_has_its_own(tmp
     (healthy / "optimizer.bin").unlink()
     report = Report("repair", healthy, *command(tmp_path, SOURCE.replace(*EDITS[-1])))
     assert (report["verdict"], report["written"]) == ("needs-decision", [])
+
+
+def test_a_copy_that_names_its_saves_by_epoch_is_not_told_to_rename_them(tmp_path):
+    run = Trainer(tiny_models.SD)
+    folder = [run.train(3).save(tmp_path / f"out/checkpoint-{epoch}") for epoch in (1, 2)][-1]
+    step = "global_step = int(path.split('-')[1])"
+    assert "folder-name" in Report("inspect", folder, *command(tmp_path, SOURCE + step)).codes
+    for words in ([], command(tmp_path, f"{SOURCE}{step} * steps_per_epoch")):
+        assert Report("inspect", folder, *words).codes.isdisjoint({"folder-name", "processes-differ"})
 
 
 class TextFirst(LoraRun):
