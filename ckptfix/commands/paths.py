@@ -137,6 +137,9 @@ def locate(path: Path) -> Place:
         raise CkptfixError(f"{path} holds several runs; name one of them: {listed(runs, conjunction='or')}")
     nearby = chain(path.iterdir(), path.glob("*/*"))  # Look before walking all of what may be a home folder.
     if not any(file.name.endswith(TENSOR_SUFFIXES) or file.name == disk.HOME for file in nearby):
+        homes = sorted({version.parent for version in path.glob("*/version_*")})  # Lightning makes one for each start.
+        if runs := [run for home in homes for run in run_folder.runs_in(home)]:
+            raise CkptfixError(f"{path} holds several runs; name one of them: {listed(runs, conjunction='or')}")
         raise CkptfixError(f"{path} is not a checkpoint: it holds no weights and no optimizer")
     return Place(path)
 

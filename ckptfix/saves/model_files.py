@@ -13,6 +13,7 @@ from ckptfix.core.tensor import Tensor
 from ckptfix.core.wording import listed
 from ckptfix.formats import jsonfile
 from ckptfix.formats.detect import Content, other_entries, state_dict
+from ckptfix.formats.inert import Call
 from ckptfix.formats.safetensors import Safetensors
 from ckptfix.models import catalog, model_keys
 from ckptfix.models.architectures import Architecture
@@ -94,6 +95,12 @@ def _tensors_of_model(content: Content) -> Mapping[str, Tensor]:
 
 def _unknown_kind_error(others: Mapping[str, object]) -> UnknownFormatError:
     held = f"holds {listed(others, 5)} instead of only named tensors" if others else "holds no state dict"
+    if pickled := [
+        key
+        for key, item in others.items()
+        if isinstance(item, Call) and isinstance(item.state, dict) and "_modules" in item.state
+    ]:
+        held = f"has a whole pickled module as {listed(pickled, 5)}, which only its own code can open"
     return UnknownFormatError(f"{held}. That is no damage, but ckptfix can't judge this kind of file")
 
 

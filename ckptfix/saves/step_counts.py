@@ -1,6 +1,6 @@
 """Decide the step of a trainer that keeps it in a separate file, by comparing it with the optimizer and scheduler."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from ckptfix.core.checkpoint import Checkpoint, Optimizer, State
 from ckptfix.formats import values
@@ -14,10 +14,10 @@ def count_in(saved: State, key: str) -> int | None:
     return value if type(value) is int and 0 <= value < 2**53 else None
 
 
-def of_other_saves(files: Mapping[str, object]) -> tuple[str, str] | None:
+def of_other_saves(files: Mapping[str, object], may_differ: Collection[str]) -> tuple[str, str] | None:
     """Return a file and a message if the optimizer's file has a counter that every other file has another value of.
 
-    `files` has what the files of one save hold, by their names.
+    `files` has what the files of one save hold, by their names. The counters in `may_differ` may be one apart.
     """
     dicts = {name: saved for name, saved in files.items() if isinstance(saved, dict)}
     holders = [name for name, saved in dicts.items() if any("param_groups" in part for part in _parts(saved))]
@@ -28,7 +28,7 @@ def of_other_saves(files: Mapping[str, object]) -> tuple[str, str] | None:
         counts = {other: count_in(saved, key) for other, saved in dicts.items() if other not in holders}
         others = {other: count for other, count in counts.items() if count is not None}
         own = count_in(dicts[name], key)
-        if others and own is not None and own not in others.values():
+        if others and own is not None and all(abs(own - count) > (key in may_differ) for count in others.values()):
             return name, f"{name} is of {key} {own}, and {min(others)} is of {key} {others[min(others)]}"
     return None
 

@@ -315,6 +315,14 @@ for epoch in range(first, first + 2):
 """
 
 
+def test_a_script_may_count_one_further_in_one_of_its_files(forks):
+    Path("over.py").write_text(OVER.replace('"epoch": epoch}, "last/optim', '"epoch": epoch + 1}, "last/optim'))
+    command = "--", sys.executable, "over.py"
+    forks("run", *command)
+    assert Report("inspect", "last", *command).exit_code == 0
+    assert "warning" not in forks("run", *command).stderr
+
+
 def test_two_files_whose_counters_disagree_are_of_two_saves(forks):
     Path("over.py").write_text(OVER)
     forks("run", "--", sys.executable, "over.py", "dies")

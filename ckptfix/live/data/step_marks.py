@@ -8,7 +8,7 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from ckptfix.live.data import digests
 from ckptfix.live.frameworks import accelerate as accelerate_api
-from ckptfix.live.process import read_files
+from ckptfix.live.process import plain_values
 
 _SETTINGS = ("weight_decay", "momentum", "betas", "eps")
 _DEPTH, _SAMPLE = 3, 256
@@ -31,7 +31,7 @@ def of(accelerator: Any, loss: Any) -> dict[str, str]:
 
 def _samples(saved: Any) -> Iterator[torch.Tensor]:
     """Yield the start of the last matrix that an object saves. Its other numbers may be records, such as times."""
-    found = (part for part in read_files.nested(saved.state_dict(), _DEPTH) if isinstance(part, torch.Tensor))
+    found = (part for part in plain_values.nested(saved.state_dict(), _DEPTH) if isinstance(part, torch.Tensor))
     matrices = [part for part in found if part.dim() > 1 and part.is_floating_point() and part.layout is torch.strided]
     yield from (matrix.detach().flatten()[:_SAMPLE].cpu() for matrix in matrices[-1:])
 

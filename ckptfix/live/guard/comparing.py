@@ -10,7 +10,7 @@ from ckptfix.core.proof import Proof
 from ckptfix.core.target import Resume
 from ckptfix.core.wording import count
 from ckptfix.live.guard import messages, reports
-from ckptfix.live.process import compare, compare_ema, late_loads, naming, schedules
+from ckptfix.live.process import compare, compare_ema, late_loads, naming, plain_values, schedules, side_weights
 from ckptfix.live.process.objects import Process
 from ckptfix.models.optimizers.decide import SlotOrder
 from ckptfix.rules import unchecked
@@ -42,8 +42,12 @@ def _unsaved_parameters(process: Process, resume: Resume) -> Iterator[Finding]:
     saved = naming.match(process.models, checkpoint.model_tensors, process.held, searches=True).values()
     known = {*map(id, saved), *(id(each) for model in process.models for each in model.parameters())}
     trained = (each for optimizer in process.optimizers for each, history in optimizer.state.items() if history)
-    if outside := len({*map(id, trained)} & (process.held.keys() - known)):
-        message = f"the optimizer also trains {count(outside, 'parameter')} outside the model, which no file here holds"
+    outside = [each for each in trained if id(each) in process.held and id(each) not in known]
+    values = list(side_weights.other_values(checkpoint)) if outside else []
+    # The script may go on to load a scalar from a plain number, which the check of the first step sees.
+    has_numbers = any(type(item) is float for value in values for item in plain_values.nested(value, 3))
+    if lost := sum(not (has_numbers and each.numel() == 1) for each in outside):
+        message = f"the optimizer also trains {count(lost, 'parameter')} outside the model, which no file here holds"
         needs = "unless the script restores those itself, they have begun again at their first values"
         yield Finding(unchecked.CODE, Severity.WARNING, message, needs=needs)
 

@@ -27,7 +27,7 @@ from ckptfix.live.data import frames
 from ckptfix.live.guard import messages, stops, sweeps
 from ckptfix.live.guard.held_files import HeldFiles
 from ckptfix.live.guard.latest import CHOICE
-from ckptfix.live.process import describing, naming, read_files, tensors
+from ckptfix.live.process import describing, naming, plain_values, read_files, tensors
 from ckptfix.rules.weights import weights_not_finite
 from ckptfix.saves.folder import TENSOR_SUFFIXES
 from ckptfix.store import aside
@@ -290,13 +290,13 @@ def _has_spoiled_statistics(norm: Any) -> bool:
 
 def _state_in(value: Any, shapes: set[tuple[int, ...]]) -> Iterator[torch.Tensor]:
     """Yield the tensors in `value` that may be trained weights or their state, as opposed to latents or samples."""
-    for item in read_files.nested(value, _DEPTH):
+    for item in plain_values.nested(value, _DEPTH):
         if isinstance(item, torch.nn.Module):
             yield from item.parameters()
         elif isinstance(item, torch.optim.Optimizer):
             yield from describing.parameters([item])
         elif isinstance(item, Mapping) and "param_groups" in item:
-            yield from (part for part in read_files.nested(item, _DEPTH) if isinstance(part, torch.Tensor))
+            yield from (part for part in plain_values.nested(item, _DEPTH) if isinstance(part, torch.Tensor))
         elif isinstance(item, torch.Tensor) and item is not value and tuple(item.shape) in shapes:
             yield item
 

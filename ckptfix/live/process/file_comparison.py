@@ -18,15 +18,16 @@ from ckptfix.core.tensor import Tensor, tensors_in
 from ckptfix.core.wording import count, listed
 from ckptfix.formats.detect import Content, value_of
 from ckptfix.formats.safetensors import Safetensors
-from ckptfix.live.process import describing, naming, tensors
+from ckptfix.live.process import describing, naming, plain_values, tensors
 from ckptfix.saves import siblings, step_counts
+from ckptfix.targets import running
+from ckptfix.targets.scripts import plain_loop
 from ckptfix.targets.scripts.averaging import is_average
 from ckptfix.trainers.one_file import companions
 from ckptfix.trainers.one_file import parts as in_file
 
 _SCALER = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)  # The first came with torch 2.3.
 _BATCHES = "num_batches_tracked"
-_LONGEST_LIST = 1024
 _MOST_BESIDE = 256
 _LEAST_SIMILARITY = 0.5  # A weight that was initialised again has less, and one that was clipped or rescaled has more.
 _HEAD = 8  # A live tensor is looked up among the saved ones by this many of its first values.
@@ -95,7 +96,8 @@ def compare(
     _compare_weights(result, optimizer, files, of_save, heads)
     _compare_scheduler(result, optimizer, of_save)
     result.not_compared += filter(None, [describing.frozen_with_history(optimizer)])
-    if mix := step_counts.of_other_saves({file.path.name: file.value for file in of_save}):
+    may_differ = plain_loop.entries_that_differ(running.target().command) if len(of_save) > 1 else ()
+    if mix := step_counts.of_other_saves({file.path.name: file.value for file in of_save}, may_differ):
         result.differences.append(Difference("state-not-restored", mix[1]))
     if is_first:
         _compare_numbers(result, files, of_save)
@@ -163,7 +165,7 @@ def _compare_weights(
     saved = _Index([tensor for file in files for tensor in _weights_in(file)])
     shapes = {tensor.shape for file in of_save for tensor in _weights_in(file)}
     absent = [parameter for parameter in trained if not any(saved.equal_to(parameter))]
-    absent = [parameter for parameter in absent if not _is_saved_as_numbers(parameter, of_save)]
+    absent = [parameter for parameter in absent if not plain_values.hold((file.value for file in of_save), parameter)]
     has_weights = [file.path.name for file in of_save if any(_weights_in(file))]
     # `from_pretrained` opens its files in a way that can't be watched.
     unseen = _beside(of_save) if any(tuple(parameter.shape) not in shapes for parameter in absent) else []
@@ -215,15 +217,6 @@ def _exact_forms(live: torch.Tensor) -> Iterator[torch.Tensor]:
 
 def head_of(live: torch.Tensor) -> str:
     return tensors.digest([live], _HEAD)
-
-
-def _is_saved_as_numbers(live: torch.Tensor, files: Sequence[ReadFile]) -> bool:
-    """Return whether a small weight is in a file as a Python number or a list, as a learned temperature may be."""
-    if live.numel() > _LONGEST_LIST:
-        return False
-    dicts = (item for file in files for _, item in [((), file.value), *in_file.dicts_in(file.value)])
-    plain = [item for each in dicts if isinstance(each, dict) for item in each.values() if type(item) in (float, list)]
-    return live.tolist() in plain or (live.numel() == 1 and live.item() in plain)
 
 
 def _weights_in(file: ReadFile) -> Iterator[Tensor]:

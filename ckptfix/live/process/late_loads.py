@@ -3,23 +3,15 @@
 It may load these before or after the rest, so only its first step is late enough to ask.
 """
 
-from collections.abc import Iterator
-
-import torch
-
 from ckptfix.core.checkpoint import Checkpoint
 from ckptfix.core.proof import Proof
 from ckptfix.core.target import Resume
 from ckptfix.core.tensor import tensors_in
 from ckptfix.core.wording import count, listed
-from ckptfix.formats.detect import value_of
-from ckptfix.live.process import describing, naming, read_files, side_weights
+from ckptfix.live.process import describing, naming, plain_values, side_weights
 from ckptfix.live.process.objects import Process
 from ckptfix.live.process.tensors import equals
-from ckptfix.rules.state.stale_files import parsed_json
 from ckptfix.saves import accelerate_state, siblings
-
-_DEPTH, _LONGEST_LIST = 3, 1024
 
 
 def compare(proof: Proof, process: Process, resume: Resume) -> None:
@@ -45,8 +37,8 @@ def compare(proof: Proof, process: Process, resume: Resume) -> None:
         proof.fail("weights-left-initial", message, listed(named, 1), f"have the script load {file} when it resumes")
     trained = {id(each) for optimizer in process.optimizers for each, state in optimizer.state.items() if state}
     outside = [parameter for key, parameter in left.items() if key in trained and key not in names]
-    numbers = list(_numbers(checkpoint)) if outside else []
-    if lost := [each for each in outside if each.numel() > _LONGEST_LIST or _as_number(each) not in numbers]:
+    values = list(side_weights.other_values(checkpoint)) if outside else []
+    if lost := [each for each in outside if not plain_values.hold(values, each)]:
         _report_outside(proof, checkpoint, count(len(lost), "trained parameter"))
 
 
@@ -57,18 +49,3 @@ def _report_outside(proof: Proof, checkpoint: Checkpoint, lost: str) -> None:
     else:
         message = f"the load has left {lost} outside the model unchanged, and no file of the save has those values"
         proof.fail("weights-left-initial", message, needs="have the script save and load all that it trains")
-
-
-def _as_number(parameter: torch.Tensor) -> object:
-    return parameter.item() if parameter.numel() == 1 else parameter.tolist()
-
-
-def _numbers(checkpoint: Checkpoint) -> Iterator[object]:
-    """Yield the floats and lists in the save's other files. A learned temperature may be kept as one."""
-    values: list[object] = list(checkpoint.custom_objects.values())
-    for file in accelerate_state.unread(checkpoint):
-        if file.endswith(".json"):
-            values.append(parsed_json(checkpoint.path / file))
-        else:
-            values.append(value_of(siblings.content_of(checkpoint.path, file)))
-    yield from (item for value in values for item in read_files.nested(value, _DEPTH) if type(item) in (float, list))

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ckptfix.live.process import describing, file_comparison, naming, schedules, tensors
+from ckptfix.live.process import describing, file_comparison, naming, plain_values, schedules, tensors
 from ckptfix.live.process.file_comparison import Comparison, ReadFile
 from ckptfix.saves import siblings
 from ckptfix.targets import secrets
@@ -124,12 +124,5 @@ def _stamp(path: Path) -> tuple[int, int]:
 
 def is_checkpoint(value: Any) -> bool:
     """Return whether a value that is being saved is a whole checkpoint."""
-    dicts = [item for item in nested(value, 2) if isinstance(item, Mapping)]
+    dicts = [item for item in plain_values.nested(value, 2) if isinstance(item, Mapping)]
     return any(LIGHTNING in item or ("param_groups" in item and item is not value) for item in dicts)
-
-
-def nested(value: Any, depth: int) -> Iterator[Any]:
-    yield value
-    if depth and isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from nested(item, depth - 1)

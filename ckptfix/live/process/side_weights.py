@@ -1,6 +1,6 @@
 """Read the trained weights that a script keeps in files of its own beside its trainer's, as LLaVA's does."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 
@@ -8,6 +8,7 @@ from ckptfix.core.checkpoint import Checkpoint
 from ckptfix.core.tensor import Tensor, tensors_in
 from ckptfix.formats.detect import Content, state_dict, value_of
 from ckptfix.live.process.tensors import equals
+from ckptfix.rules.state.stale_files import parsed_json
 from ckptfix.saves import accelerate_state, siblings
 from ckptfix.targets.scripts.averaging import is_average
 
@@ -32,6 +33,16 @@ def are_all_in_files(checkpoint: Checkpoint, weights: Iterable[torch.Tensor]) ->
     """Return whether each of these live weights has the values of a tensor in those files that is no average."""
     saved = tensors_of(checkpoint, with_averages=False)
     return all(any(equals(weight, tensor) for tensor in saved) for weight in weights)
+
+
+def other_values(checkpoint: Checkpoint) -> Iterator[object]:
+    """Yield the state of each registered object, and what each file holds that the trainer doesn't read."""
+    yield from checkpoint.custom_objects.values()
+    for file in accelerate_state.unread(checkpoint):
+        if file.endswith(".json"):
+            yield parsed_json(checkpoint.path / file)
+        else:
+            yield value_of(siblings.content_of(checkpoint.path, file))
 
 
 def _contents(checkpoint: Checkpoint) -> dict[str, Content | None]:

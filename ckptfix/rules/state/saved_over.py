@@ -13,6 +13,7 @@ from ckptfix.saves.accelerate_state import OPTIMIZER, RANDOM_STATE
 from ckptfix.saves.file_times import SAME_TIME_SECONDS
 from ckptfix.saves.siblings import Sibling
 from ckptfix.store import journal
+from ckptfix.targets.scripts import plain_loop
 
 _SLOWEST_WRITE = 10e6  # A file is copied or written again at no fewer bytes a second than this.
 
@@ -27,7 +28,8 @@ def signs(resume: Resume) -> Iterator[tuple[str, str]]:
     if resume.loader.behavior.is_by_hand:
         names = {*files, *(Address.named(name).file for name in checkpoint.optimizers)}
         held = {name: value_of(siblings.content_of(folder, name)) for name in sorted(names)}
-        yield from filter(None, [step_counts.of_other_saves(held)])
+        may_differ = plain_loop.entries_that_differ(resume.target.command)
+        yield from filter(None, [step_counts.of_other_saves(held, may_differ)])
     with suppress(OSError):
         optimizer, last = ((folder / name).stat().st_mtime for name in written_after)
         files = [name for name in files if name not in written_after] or files

@@ -33,6 +33,17 @@ def optimizer_calls(flags: Flags, *, is_saving: bool) -> list[ast.Call]:
     return [call for call, owner in owners if "opt" in owner or owner in names]
 
 
+def entries_that_differ(command: Command | None) -> set[str]:
+    """Return the keys that the script saves beside several state dicts, with other expressions such as `epoch + 1`."""
+    values: dict[str, set[str]] = {}
+    for node in flag_values.of(command).nodes:
+        if isinstance(node, ast.Dict) and "state_dict" in map(name_of, ast.walk(node)):
+            for key, value in zip(node.keys, node.values, strict=True):
+                if isinstance(key, ast.Constant):
+                    values.setdefault(str(key.value), set()).add(ast.unparse(value))
+    return {key for key, expressions in values.items() if len(expressions) > 1}
+
+
 def configs_loaded(command: Command | None) -> set[str]:
     """Return the config files at the top of a save that the script may read with `from_pretrained`."""
     flags = flag_values.of(command)

@@ -66,6 +66,18 @@ def test_a_pickled_scheduler_must_not_take_the_place_of_the_live_one(out, forks,
     assert (done.status, "own copy of the optimizer" in done.stdout) == (status, bool(status))
 
 
+def test_a_pickled_module_is_named_as_the_reason_for_no_verdict(tmp_path):
+    torch.save({"model": torch.nn.Linear(2, 2), "epoch": 1}, tmp_path / "last.pt")
+    assert "a whole pickled module as model" in Report("inspect", tmp_path / "last.pt")["error"]
+
+
+def test_the_versions_in_lightnings_log_folder_are_offered(tmp_path):
+    for version in ("version_0", "version_1"):
+        (folder := tmp_path / "lightning_logs" / version / "checkpoints").mkdir(parents=True)
+        save_with(torch.nn.Parameter(torch.zeros(1)), folder / "last.ckpt", is_in_model=True)
+    assert "holds several runs" in Report("inspect", tmp_path)["error"]
+
+
 def save_with(parameter, file, *, is_in_model):
     model = torch.nn.Linear(3, 1)
     optimizers = [torch.optim.Adam(model.parameters()), torch.optim.Adam([parameter])]
