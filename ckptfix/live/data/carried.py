@@ -1,19 +1,23 @@
 """Find the variables that a script carries from one step to the next, trains with, and starts afresh at a resume."""
 
 import ast
+import math
 import re
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from ckptfix.live.data import frames
+from ckptfix.live.data import after_save, frames
 from ckptfix.live.data.loops import Loop
+from ckptfix.targets.scripts.script_edits import name_of
 
 _PLAIN = (int, float, bool, str)
 # The arguments of these decide the gradients, a scheduler's next rate, or the weights themselves.
 _TRAINING_CALLS = ("backward", "step", "clip_grad_norm_", "clip_grad_value_", "copy_", "load_state_dict")
 _GROWING_CALLS = ("append", "extend")
 _STARTING_CALL = re.compile(r"(^|_)(zeros|ones|full|empty|init|initial|reset)(_|$)")  # As of an RNN's hidden state.
+_MODEL = re.compile(r"model|net\b|transformer|param|optim|grad")
+_WATCHING = re.compile(r"log|print|monitor|track|stat|meter|histor|writer|norm|\.(append|extend|update)$")
 
 
 class _Write(NamedTuple):
@@ -124,16 +128,42 @@ def _trained_with(loop: ast.AST) -> set[str]:
 
 
 def sources_of_training(loop: ast.AST) -> set[ast.AST]:
-    """Return the expressions whose values reach a backward pass, a clip, a step or a learning rate in this loop."""
-    writes, found = list(_writes(loop)), set[ast.AST]()
-    new = {source for node in ast.walk(loop) for source in _given_to_training(node)}
-    new |= _tests_around(loop, {node for node in ast.walk(loop) if _changes_rate(node)})
+    """Return the expressions whose values decide the gradients, a step, a learning rate or a draw in this loop."""
+    nodes, writes = list(ast.walk(loop)), list(_writes(loop))
+    given = {source for node in nodes for source in _given_to_training(node)} | _gradient_filters(loop)
+    given |= _tests_around(loop, set(filter(_changes_rate, nodes)))
+    tests = _tests_around(loop, set(filter(_changes_course, nodes)))
+    # Most of those tests are on a loop's counter, and what the loop runs over doesn't steer by that.
+    uncounted = [write for write in writes if not isinstance(write.node, ast.For)]
+    return _with_origins(given, writes, loop) | _with_origins(tests, uncounted, loop)
+
+
+def _with_origins(sources: set[ast.AST], writes: list[_Write], loop: ast.AST) -> set[ast.AST]:
+    """Return these expressions, and all that decide the values of their variables."""
+    found, new = set[ast.AST](), sources
     while new:
         found |= new
         names = {name for source in new for name in _read(source)}
         used = [write for write in writes if write.name in names]
         new = ({write.value for write in used} | _tests_around(loop, {write.node for write in used})) - found
     return found
+
+
+def _gradient_filters(loop: ast.AST) -> set[ast.AST]:
+    """Return the calls that are given a model between the backward pass and the step, other than to log."""
+    calls = [(node, name_of(node.func) or "") for node in ast.walk(loop) if isinstance(node, ast.Call)]
+    first = min((call.lineno for call, name in calls if name == "backward"), default=math.inf)
+    last = min((call.lineno for call, name in calls if name == "step" and call.lineno > first), default=0)
+    between = (call for call, _ in calls if first < call.lineno < last and not _WATCHING.search(ast.unparse(call.func)))
+    return {call for call in between if any(_MODEL.search(ast.unparse(argument)) for argument in call.args)}
+
+
+def _changes_course(node: ast.AST) -> bool:
+    """Return whether this statement leaves a batch out, takes or drops a step, or may draw random numbers."""
+    match node:
+        case ast.Continue() | ast.Expr(ast.Call(ast.Attribute(attr="zero_grad" | "step" | "backward"))):
+            return True
+    return isinstance(node, ast.Expr | ast.Assign | ast.With) and after_save.may_draw(ast.unparse(node))
 
 
 def _tests_around(loop: ast.AST, statements: set[ast.AST]) -> set[ast.AST]:

@@ -41,7 +41,8 @@ def of(loop: Loop, saved: Collection[Any] = (), *, is_over: bool) -> Steering:
     statement = frame and frames.statement_of(frame)
     if not (frame and statement):
         return Steering({}, {})
-    names, (used, changed) = frames.variables(frame), _in_loop(statement.scope, loop.line, loop.is_for, is_over)
+    names = frames.variables(frame)
+    used, changed, marks = _in_loop(statement.scope, loop.line, loop.is_for, is_over)
     receiver = loop.code.co_varnames[0] if loop.code.co_argcount else "self"
     methods = list(_methods(type(names.get(receiver))))
     for method in methods if loop.code in methods else ():
@@ -54,7 +55,7 @@ def of(loop: Loop, saved: Collection[Any] = (), *, is_over: bool) -> Steering:
         if (path == receiver and loop.code in methods) or any(each is value or each is owner for each in saved):
             continue
         # The loop's own counters are restored, or else they keep the data as it is.
-        if (path in changed and type(value) is not int) or path.rpartition(".")[0] in changed:
+        if (path in changed and (type(value) is not int or path in marks)) or path.rpartition(".")[0] in changed:
             built_up[path] = value
         elif _holds_tensors(value) and not path.startswith(f"{receiver}."):
             fixed[path] = value
@@ -79,10 +80,15 @@ def _counts_in_layers(model: Any) -> Iterator[tuple[str, float]]:
 
 
 @lru_cache(maxsize=8)
-def _in_loop(scope: ast.AST, line: int, is_for: bool, is_over: bool) -> tuple[Mapping[str, ast.expr], set[str]]:
-    """Return the expressions that the loop around this line trains with, and those that it builds up."""
+def _in_loop(
+    scope: ast.AST, line: int, is_for: bool, is_over: bool
+) -> tuple[Mapping[str, ast.expr], set[str], set[str]]:
+    """Return the expressions that the loop around this line trains with, and those that it builds up.
+
+    The third set has those of the latter that mark a moment, such as the step of the last validation.
+    """
     if not (around := carried.loops_around(scope, line)):
-        return {}, set()
+        return {}, set(), set()
     nodes, step = list(ast.walk(around[0])), around[-1 if is_for else 0]
     at_top = [node for node in nodes if getattr(node, "lineno", line) < step.lineno]
     made = {name for node in set(nodes).difference(at_top) for name in _made_anew(node)} - _kept_by_test(nodes)
@@ -90,7 +96,7 @@ def _in_loop(scope: ast.AST, line: int, is_for: bool, is_over: bool) -> tuple[Ma
         made |= _built_up(at_top) | {name for node in at_top for name in _made_anew(node)}
     used = _trained_with(around[0])
     kept = {path: node for path, node in used.items() if made.isdisjoint(loop_body.variables_in([node]))}
-    return kept, _built_up(nodes)
+    return kept, _built_up(nodes), _kept_by_test(nodes)
 
 
 def _trained_with(code: ast.AST) -> dict[str, ast.expr]:
@@ -173,6 +179,11 @@ def _made_anew(node: ast.AST) -> Iterator[str]:
             read = {ast.unparse(part) for part in ast.walk(value) if isinstance(part, ast.expr)}
             stored = (part for part in ast.walk(target) if isinstance(getattr(part, "ctx", None), ast.Store))
             yield from {ast.unparse(part) for part in stored} - read
+
+
+def of_tensors(values: Sequence[torch.Tensor]) -> str:
+    """Return a digest of some numbers from some of these tensors. This syncs their device."""
+    return digests.of_batch([_sample(value) for value in values[:: len(values) // _ITEMS + 1]])
 
 
 def _digests(values: Mapping[str, Any]) -> dict[str, str]:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch.nn.modules.batchnorm import _NormBase
 
-from ckptfix.live.data import digests
+from ckptfix.live.data import digests, steering
 from ckptfix.live.frameworks import accelerate as accelerate_api
-from ckptfix.live.process import plain_values
+from ckptfix.live.process import describing, plain_values
 
 _SETTINGS = ("weight_decay", "momentum", "betas", "eps")
 _DEPTH, _SAMPLE = 3, 256
@@ -27,6 +27,20 @@ def of(accelerator: Any, loss: Any) -> dict[str, str]:
     means = [layer.running_mean for layer in layers if isinstance(layer, _NormBase) and layer.running_mean is not None]
     marks |= {"running mean in its batch norm": digests.of_batch(means[-1].cpu())} if means else {}
     return marks | ({"loss": digests.of_batch(loss.detach().cpu())} if torch.is_tensor(loss) else {})
+
+
+def of_frozen_weights(accelerator: Any) -> str:
+    """Return a digest of the models' weights that no optimizer holds, and that the save may therefore lack."""
+    held = set(map(id, describing.parameters(accelerate_api.optimizers(accelerator))))
+    weights = (weight for model in accelerate_api.models(accelerator) for weight in model.parameters())
+    return steering.of_tensors([weight for weight in weights if id(weight) not in held])
+
+
+def after_step(accelerator: Any) -> dict[str, str]:
+    """Return the mark of the step that has just been called, unless two unbroken runs would differ in it."""
+    if accelerator.device.type != "cpu" and not torch.are_deterministic_algorithms_enabled():
+        return {}
+    return {"result": steering.of_tensors(describing.parameters(accelerate_api.optimizers(accelerator)))}
 
 
 def _samples(saved: Any) -> Iterator[torch.Tensor]:

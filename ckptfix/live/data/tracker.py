@@ -1,6 +1,7 @@
 """One Accelerator's data position: recorded at its saves, and restored after its loads."""
 
 import weakref
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -36,6 +37,7 @@ class Tracker:
         self._loads = 0
         self._has_trained = self._has_saved = False
         self._marks: dict[str, str] = {}  # These are of the first backward pass after the last save.
+        self._expected: Mapping[str, str] = {}  # The first step after a load had these in the run that saved.
         batches.follow()
         FOLLOWING.devices[id(self)] = self._device
         FOLLOWING.before_first = None  # An earlier run of this process may have loaded and never trained.
@@ -93,7 +95,7 @@ class Tracker:
         position = self.recorder.position(has_optimizer=bool(accelerate_api.optimizers(self._accelerator)))
         if position.loop is None:
             return position
-        position = self._with_steering(position)
+        position = replace(self._with_steering(position), frozen=step_marks.of_frozen_weights(self._accelerator))
         kept = gradients.snapshot(gradients.left_over(self._accelerator, is_accumulating=position.is_accumulating))
         if kept is None or (kept and self._exchange.ranks > 1):  # Each rank may have its own.
             return replace(position, lacks_gradients=True)
@@ -113,7 +115,14 @@ class Tracker:
     def one_step_later(self, position: Position) -> Position:
         """Return the position of a save, with what the step after it has shown."""
         later = self.recorder.at_next_batch(position)
-        return replace(later, next_step=self._marks) if later.loop and self._exchange.rank == 0 else later
+        if not later.loop or self._exchange.rank:
+            return later
+        return replace(later, next_step=self._marks and self._marks | step_marks.after_step(self._accelerator))
+
+    def first_step_difference(self) -> str | None:
+        """Return a clause if the first step after a load has had another result than it had. Call it at each step."""
+        recorded, self._expected = self._expected, {}
+        return step_marks.difference(recorded, step_marks.after_step(self._accelerator)) if recorded else None
 
     def _drop_gradients(self, continuation: Continuation) -> None:
         for name, parameter in gradients.parameters(self._accelerator).items():
@@ -132,6 +141,9 @@ class Tracker:
             self._has_saved, self._marks = False, step_marks.of(self._accelerator, loss)
         if continuation:
             outcome = continuation.finish(accelerate_api.models(self._accelerator))
+            frozen = "" if outcome.obstacle or self._exchange.rank else continuation.position.frozen
+            if frozen and not outcome.caveats and frozen != step_marks.of_frozen_weights(self._accelerator):
+                outcome.caveats.append("some weights that it doesn't train are not as they were at the save")
             if outcome.obstacle:
                 self._drop_gradients(continuation)
             elif (recorded := continuation.position.next_step) and not (outcome.caveats or self._exchange.rank):
@@ -139,6 +151,7 @@ class Tracker:
                 outcome.caveats += filter(
                     None, [step_marks.difference(recorded, step_marks.of(self._accelerator, loss))]
                 )
+                self._expected = {} if outcome.caveats else recorded
         elif self._obstacle and accelerate_api.has_stateful_loader(self._accelerator):
             outcome = Outcome(obstacle="the script's data loader keeps its own position")
         elif self._obstacle and FOLLOWING.asked:  # A script that has no data loader needs no position.

@@ -59,6 +59,8 @@ class DataPosition:
         try:
             if self._tracker:
                 self._tracker.recorder.stepped(was_taken=was_taken)
+            if difference := self._tracker and self._tracker.first_step_difference():
+                messages.say(f"{self._loaded}: {difference}")
             while self._tracker and self._saves:
                 folder, saved = self._saves.pop()
                 if (later := self._tracker.one_step_later(saved)) != saved:

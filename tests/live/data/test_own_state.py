@@ -3,6 +3,7 @@
 import copy
 import functools
 import io
+import itertools
 import math
 import random
 import shutil
@@ -366,6 +367,73 @@ def test_slow_weights_a_layers_count_and_a_clamp_after_the_save_are_named(capsys
     looking_ahead(3, clamps)
     looking_ahead(None, clamps)
     assert told in capsys.readouterr().err
+
+
+def filtered(model, history):
+    """Add a running mean of the gradients to them, and return that mean."""
+    history = model.weight.grad.clone() if history is None else history.lerp(model.weight.grad, 0.1)
+    model.weight.grad += history
+    return history
+
+
+def intervening(stop, habit):
+    accelerator, loader, model, optimizer = start(Samples(), 1)
+    model.register_parameter("base", nn.Parameter(torch.ones(1), requires_grad=False))
+    accelerator.register_save_state_pre_hook(lambda _, weights, __: weights[0].update(base=torch.ones(1)))
+    step = resumed(accelerator)
+    history, mean, validated = None, None, step if habit == "validates" else 0
+    for batch in loader:
+        loss = model(batch).square().mean()
+        accelerator.backward(loss)
+        if habit == "filters":
+            history = filtered(model, history)
+        if habit == "drops":
+            mean = loss.item() if mean is None else (mean + loss.item()) / 2
+        if mean and loss.item() > 2 * mean:
+            optimizer.zero_grad()
+        optimizer.step()
+        step += 1
+        if habit == "validates" and step - validated >= 2:
+            validated = step
+            torch.rand(1)
+        model.base.data += habit == "drifts"
+        if step == stop:
+            accelerator.save_state(SAVE)
+        if stop and step > stop:
+            break
+
+
+@pytest.mark.parametrize(
+    ("habit", "told"),
+    [
+        ("filters", "`history`"),
+        ("drops", "`mean`"),
+        ("validates", "`validated`"),
+        ("drifts", "weights that it doesn't train"),
+    ],
+)
+def test_state_that_shows_only_after_the_first_loss_is_named(capsys, habit, told):
+    intervening(3, habit)
+    intervening(None, habit)
+    assert told in capsys.readouterr().err
+
+
+def hooked(stop):
+    accelerator, loader, model, optimizer = start(Samples(), 1)
+    model.weight.register_hook(functools.partial(lambda calls, gradient: gradient - next(calls), itertools.count()))
+    step = resumed(accelerator)
+    for batch in loader:
+        accelerator.backward(model(batch).square().mean())
+        optimizer.step()
+        step += 1
+        if step == stop:
+            accelerator.save_state(SAVE)
+
+
+def test_another_result_of_the_first_step_is_reported_whatever_its_cause(capsys):
+    hooked(3)
+    hooked(None)
+    assert "this step has another result" in capsys.readouterr().err
 
 
 def test_a_validation_that_is_timed_from_the_start_is_named(capsys):
