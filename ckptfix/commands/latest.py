@@ -61,8 +61,7 @@ def find(run: Path, target: Target) -> Newest:
 
 def torn_files(row: Row) -> list[Finding]:
     """Return the findings about files of the script's own that are cut short or gone, and that it may load."""
-    conditions = (finding for finding in row.findings if finding.is_condition and finding.code == file_damaged.CODE)
-    return [finding for finding in conditions if "best" not in (finding.file or "")]  # Only some saves have that.
+    return [finding for finding in row.findings if finding.is_condition and finding.code == file_damaged.CODE]
 
 
 def _is_torn_beside_whole_save(row: Row, older: Sequence[Path], target: Target) -> bool:
@@ -77,7 +76,7 @@ def _doubts(row: Row) -> Iterator[Finding]:
     """Yield the findings about damaged or absent files that the script may or may not need."""
     for finding in row.findings:
         is_absent = finding.code == unchecked.CODE and finding.file and not (row.path / finding.file).exists()
-        if is_absent or (finding.is_condition and finding.code == file_damaged.CODE):
+        if is_absent or finding in torn_files(row):
             yield finding
 
 

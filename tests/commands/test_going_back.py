@@ -70,3 +70,29 @@ def test_a_lost_ema_is_not_started_anew_while_the_save_before_has_one(tmp_path):
     assert fallback.pick(tmp_path, target, lossy=True).path.name == "checkpoint-2"
     assert Report("repair", tmp_path, "--lossy", "--", *command).exit_code == 0
     assert not (tmp_path / "checkpoint-4").exists()
+
+
+def test_a_step_file_that_the_script_tries_to_load_is_needed(by_hand, tmp_path_factory):
+    script = tmp_path_factory.mktemp("code") / "mine.py"
+    script.write_text("""
+accelerator.load_state(path)
+try:
+    step = json.load(open(f"{path}/meta.json"))["global_step"]
+except FileNotFoundError:
+    step = 0
+accelerator.save_state(folder)
+json.dump({"global_step": step}, open(f"{folder}/meta.json", "w"))
+""")
+    (by_hand / "checkpoint-6/meta.json").unlink()
+    assert Report("inspect", by_hand / "checkpoint-6", "--", "python", script).exit_code == 1
+
+
+def test_a_scheduler_without_an_optimizer_is_a_sign_of_a_lost_file(tmp_path):
+    model = tiny_models.unet()
+    run, parameters = PlainRun({"unet": model}), list(model.parameters())
+    run.optimizers = [torch.optim.AdamW(parameters[:4], 1e-3), torch.optim.AdamW(parameters[4:], 1e-4)]
+    run.schedulers = [torch.optim.lr_scheduler.StepLR(optimizer, 5) for optimizer in run.optimizers]
+    folder = run.train(2).save(tmp_path / "step_2")
+    assert Report("inspect", folder)["verdict"] == "resumes"
+    (folder / "optimizer_1.bin").unlink()
+    assert "optimizer_1.bin may be lost" in Report("inspect", folder).finding("file-missing")["message"]

@@ -9,6 +9,7 @@ from ckptfix.core.findings import Finding, Safety, Severity
 from ckptfix.core.target import Resume
 from ckptfix.core.wording import count
 from ckptfix.live.guard.preparation import ReadyCheckpoint
+from ckptfix.rules import unchecked
 from ckptfix.rules.adapters import alpha_differs
 from ckptfix.rules.command import command_differs
 from ckptfix.rules.optimizer import order_unconfirmed
@@ -56,6 +57,9 @@ def of_load(
     warnings = [
         finding for finding in found if finding.severity is Severity.WARNING and finding.code not in hidden_codes
     ]
+    # The process can't show what a script does without a file of its own.
+    absent = (finding for finding in found if finding.code == unchecked.CODE and finding.severity is Severity.INFO)
+    warnings += [finding for finding in absent if finding.file and not (ready.folder / finding.file).exists()]
     return [*notes, *map(_warning, [*warnings, *differences]), _restored_summary(resume, are_weights_compared)]
 
 

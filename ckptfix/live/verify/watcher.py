@@ -17,7 +17,17 @@ from ckptfix.live.data.continuing import Outcome
 from ckptfix.live.data.tracker import Tracker
 from ckptfix.live.frameworks import accelerate as accelerate_api
 from ckptfix.live.launch import arming
-from ckptfix.live.process import compare, describing, devices, diagnoses, late_loads, naming, schedules, trainer_process
+from ckptfix.live.process import (
+    compare,
+    custom_loader,
+    describing,
+    devices,
+    diagnoses,
+    late_loads,
+    naming,
+    schedules,
+    trainer_process,
+)
 from ckptfix.live.process.objects import Process
 from ckptfix.live.process.tensors import digest
 from ckptfix.live.verify import leaving
@@ -238,8 +248,12 @@ class Watcher:
                 for scheduler in all_schedulers
                 if any(describing.bare(scheduler.optimizer) is bare for bare in optimizers)
             ]
+        models = [naming.bare(model) for model in accelerate_api.models(accelerator)]
+        if models and self._trainer and custom_loader.overrides(self._trainer, "_load_from_checkpoint"):
+            part = custom_loader.saved_part(models[0], self._resume.checkpoint.model_tensors)
+            models = models if part is None else [part, *models[1:]]
         return Process(
-            [naming.bare(model) for model in accelerate_api.models(accelerator)],
+            models,
             optimizers,
             schedulers,
             accelerator.scaler if self._resume.checkpoint.scalers or not self._trainer else None,

@@ -14,6 +14,7 @@ from ckptfix.core.findings import Finding, Severity
 from ckptfix.core.sources import Fact, Source
 from ckptfix.core.target import Method, Resume
 from ckptfix.core.wording import count, listed
+from ckptfix.rules import unchecked
 from ckptfix.saves import accelerate_state as state
 from ckptfix.saves import peft_files, siblings
 from ckptfix.saves.model_files import BY_ACCELERATE
@@ -30,7 +31,28 @@ _LOADED = re.compile(
 
 
 def check(resume: Resume) -> Iterator[Finding]:
-    yield from [*_of_previous(resume)] or _of_script(resume)
+    yield from [*_of_previous(resume)] or [*_of_script(resume)] or _of_further_scheduler(resume)
+
+
+def _of_further_scheduler(resume: Resume) -> Iterator[Finding]:
+    """Report a scheduler that may have lost its optimizer, where no command and no earlier save can tell."""
+    checkpoint = resume.checkpoint
+    if (
+        resume.target.command
+        or siblings.previous(checkpoint)
+        or not 0 < len(checkpoint.optimizers) < len(checkpoint.schedulers)
+    ):
+        return
+    rates = [[group.settings.get("initial_lr") for group in saved.groups] for saved in checkpoint.optimizers.values()]
+    for file, saved in checkpoint.schedulers.items():
+        absent = file.replace("scheduler", "optimizer")
+        if absent not in checkpoint.listing and re.fullmatch(state.SCHEDULERS, file):
+            if "base_lrs" in saved and saved["base_lrs"] not in rates:
+                message = f"{file} has the rates of no saved optimizer, so {absent} may be lost"
+                needs = "put it back, unless the script has no such optimizer; to check that, add -- COMMAND"
+                yield Finding(CODE, Severity.WARNING, message, absent, needs=needs)
+            elif sum(len(each.names) for each in checkpoint.optimizers.values()) < len(checkpoint.model_tensors):
+                yield unchecked.finding(f"there is a {file} and no {absent}; the script may need both", absent)
 
 
 def prepared_files(resume: Resume) -> list[str]:

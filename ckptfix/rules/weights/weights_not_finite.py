@@ -114,15 +114,20 @@ def _has_diverged(weight: Weight, resume: Resume) -> bool:
 def _forbids_some_entries(weight: Weight, resume: Resume) -> bool:
     """Return whether a tensor's negative infinities were set on purpose, as for the transitions that a CRF forbids.
 
-    In a layer's bias or embedding, that is believed only if the save before had them too, and no NaN has come of it.
+    They were if the save before had them too, or if an optimizer shows that those entries never had a gradient.
     """
-    if not any(np.isfinite(piece).any() for piece in values.pieces(weight.tensor)):
-        return False
-    if not is_part_of_layer(weight.key):
-        return True
     previous = siblings.previous(resume.checkpoint)
     earlier = previous.tensors_in(weight.file).get(weight.key) if previous else None
-    return earlier is not None and not values.is_finite(earlier) and not values.has_nan(earlier)
+    if earlier is not None:
+        return not values.is_finite(earlier) and not values.has_nan(earlier)
+    states = (tensor for saved in resume.checkpoint.optimizers.values() for tensor in tensors_in(saved.state))
+    alike = (state for state in states if state.shape == weight.tensor.shape and not values.is_zero(state))
+    return any(_is_zero_where_infinite(state, weight.tensor) for state in alike)
+
+
+def _is_zero_where_infinite(state: Tensor, weight: Tensor) -> bool:
+    pairs = zip(values.pieces(state), values.pieces(weight), strict=False)
+    return all(len(moment) == len(piece) and not moment[np.isinf(piece)].any() for moment, piece in pairs)
 
 
 def _is_nan_harmless(weight: Weight, resume: Resume) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from ckptfix.targets.scripts.script_edits import name_of
 
 _UNKNOWN = ast.Constant(None)  # This stands for a condition that can't be stated.
+_EXISTS = ast.Call(ast.Name("exists"), [], [])  # A load inside a `try` is made if its file is there.
 _CALLED_BY_TRAINER = r"_save(_checkpoint)?|_load_from_checkpoint|_load_optimizer_and_scheduler|on_save|on_train_begin"
 _TAKES_HOOK = r"register_(save|load)_state_pre_hook"
 
@@ -93,4 +94,6 @@ def _conditions(parent: ast.AST, child: ast.AST) -> list[ast.expr]:
             return [_UNKNOWN]
         case ast.Lambda() | ast.match_case():
             return [_UNKNOWN]
+        case ast.Try(body, [_, *_]) if child in body:
+            return [_EXISTS]
     return [_UNKNOWN] if _catches(parent) else []
