@@ -35,10 +35,9 @@ class _Carried(NamedTuple):
 
 def lost(loop: Loop, *, is_over: bool) -> list[str]:
     """Return those that have left their first value by now. Whole numbers are left to `counters`."""
-    frame = frames.running(loop.code)
-    statement = frame and frames.statement_of(frame)
-    if not (frame and statement):
+    if not (running := frames.now_in(loop.code)):
         return []
+    frame, statement = running
     values = frames.variables(frame)
     return [
         each.name
@@ -49,10 +48,9 @@ def lost(loop: Loop, *, is_over: bool) -> list[str]:
 
 def switched(loop: Loop) -> list[str]:
     """Return the plain settings that the script trains with, sets only at certain steps or epochs, and has changed."""
-    frame = frames.running(loop.code)
-    statement = frame and frames.statement_of(frame)
-    if not (frame and statement):
+    if not (running := frames.now_in(loop.code)):
         return []
+    frame, statement = running
     values = frames.variables(frame)
     settings = _switched(statement.scope, loop.line).items()
     return [name for name, first in settings if type(values.get(name)) in _PLAIN and values[name] != first]

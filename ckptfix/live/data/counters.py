@@ -114,10 +114,9 @@ def _count(loop: Loop, now: Values, then: Values) -> int | None:
 
 def _require_no_first_batch(loop: Loop, counter: str, count: int) -> None:
     """Raise if the script would lack a variable that it sets at an epoch's first batch, as for a preview."""
-    frame = frames.running(loop.code)
-    statement = frame and frames.statement_of(frame)
-    if not (frame and statement):
+    if not (running := frames.now_in(loop.code)):
         return
+    frame, statement = running
     names = frames.variables(frame)
     for target, test in loop_body.set_by_count(statement.scope, loop.line, counter):
         at_first, now = (arithmetic.holds(test, names | {counter: each}) for each in (Counter.asking[-1].count, count))

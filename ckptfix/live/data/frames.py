@@ -91,6 +91,12 @@ def statement_of(frame: FrameType) -> Statement | None:
     return _statement_at(frame.f_code, frame.f_code.co_filename, frame.f_lineno)
 
 
+def now_in(code: CodeType) -> tuple[FrameType, Statement] | None:
+    """Return the frame that runs this code and the statement that it is at, or None if either can't be found."""
+    frame = running(code)
+    return (frame, statement) if frame and (statement := statement_of(frame)) else None
+
+
 def definition_of(code: CodeType) -> ast.FunctionDef | None:
     """Return the source of a function, or None if that can't be read."""
     tree = _parsed("".join(linecache.getlines(code.co_filename)))

@@ -47,7 +47,7 @@ class Replay:
             raise LeftAloneError("the sampler doesn't give the recorded order again")
         if not is_same and compares_values and self.has_same_workers and place.has_new_workers:
             raise LeftAloneError(
-                "the same samples have other values, as when something has changed the dataset or its transforms"
+                "the same indices give other values, as when the dataset is built in another order, or it has changed"
             )
         if not place.is_over and epoch.is_ahead != (place.fetched > place.taken):
             raise LeftAloneError("the data loader is not prepared as it was")

@@ -37,10 +37,9 @@ def of(loop: Loop, saved: Collection[Any] = (), *, is_over: bool) -> Steering:
 
     Once an epoch `is_over`, what the script sets at the top of the next is left out too.
     """
-    frame = frames.running(loop.code)
-    statement = frame and frames.statement_of(frame)
-    if not (frame and statement):
+    if not (running := frames.now_in(loop.code)):
         return Steering({}, {})
+    frame, statement = running
     names = frames.variables(frame)
     used, changed, marks = _in_loop(statement.scope, loop.line, loop.is_for, is_over)
     receiver = loop.code.co_varnames[0] if loop.code.co_argcount else "self"

@@ -17,10 +17,9 @@ _WRAPPING_DEPTH = 4  # A generator may hold a loader's iterator inside a progres
 
 def reasons(loop_code: CodeType) -> tuple[str, ...]:
     """Return a clause for each such thing in the function that has the training loop, or elsewhere in its file."""
-    frame = frames.running(loop_code)
-    statement = frame and frames.statement_of(frame)
-    if not (frame and statement):
+    if not (running := frames.now_in(loop_code)):
         return ()
+    frame, statement = running
     names = frames.variables(frame)
     streams = [name for name, node in _asked_in_loops(statement.scope) if _is_stream(frames.value_of(node, names))]
     drawn = _drawn_on_first_use(frames.module_of(frame), statement.scope)
