@@ -10,7 +10,7 @@ from ckptfix.core.errors import CkptfixError, UnsupportedError
 from ckptfix.core.findings import Finding
 from ckptfix.core.target import Target
 from ckptfix.rules import unchecked
-from ckptfix.rules.files import file_damaged, save_unfinished
+from ckptfix.rules.files import file_damaged, file_missing, save_unfinished
 from ckptfix.rules.run import resumes_elsewhere
 from ckptfix.trainers import recognition, run_folder
 
@@ -99,7 +99,9 @@ def _may_skip(row: Row, older: Sequence[Path], target: Target) -> bool:
         without_flags = row_of(row.path, Target(target.libraries, layout=target.layout))
         if without_flags.resumes:  # A flag is at fault, and not the checkpoint.
             return False
-    if damage.lost_state(row.inspection):
+    # Without a command, the script is taken to be the one that wrote the save before.
+    has_lost_file = not target.command and file_missing.CODE in (error.code for error in obstacles(row, target))
+    if has_lost_file or damage.lost_state(row.inspection):
         return True
     is_unfinished = recognition.is_unfinished(row.path, older)
     return any(map(damage.is_damage, row.findings)) or is_unfinished

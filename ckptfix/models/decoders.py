@@ -33,6 +33,14 @@ def has_layers_of_llama(names: Iterable[Name]) -> bool:
     return _order_in(list(names), _LLAMAS, Libraries({})) is not None
 
 
+def is_of_other_models(layer: str, names: Iterable[Name]) -> bool:
+    """Return whether known language models have a layer of this name, and none of those that have these weights."""
+    paths = {unnumbered(name.module) for name in names} - {""}
+    models = [known.architecture.modules for known in catalog.classes().values() if known.kind == "language model"]
+    owners = [modules for modules in models if any(module.endswith(f".{layer}") for module in modules)]
+    return bool(owners) and any(paths <= each for each in models) and not any(paths <= each for each in owners)
+
+
 def _order_in(
     names: Collection[Name], model_types: Collection[str] | None, libraries: Libraries
 ) -> tuple[Name, ...] | None:

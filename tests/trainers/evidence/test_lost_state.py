@@ -285,8 +285,8 @@ def test_latest_skips_a_save_that_has_lost_an_object_which_the_script_registers(
     torch.save({"epoch": 1}, tmp_path / "checkpoint-2/custom_checkpoint_0.pkl")
     source = "accelerator.register_for_checkpointing(progress)\naccelerator.load_state(folder)"
     (tmp_path / "mine.py").write_text(source)
-    assert cli("latest", tmp_path).exit_code == 1
-    assert cli("latest", tmp_path, "--", "python", tmp_path / "mine.py").stdout == f"{folder.parent}/checkpoint-2\n"
+    for command in ([], ["--", "python", tmp_path / "mine.py"]):
+        assert cli("latest", tmp_path, *command).stdout == f"{folder.parent}/checkpoint-2\n"
 
 
 def test_the_rng_states_and_the_scheduler_show_the_number_of_processes_under_any_name(tmp_path):

@@ -155,7 +155,14 @@ config = LoraConfig(lora_alpha=mine.lora_alpha, use_rslora=mine.use_rslora, targ
 
 @pytest.mark.parametrize(
     ("factor", "flags", "exit_code"),
-    [(1, "", 0), (2, "", 1), (1, "--layers q_proj v_proj", 0), (1, "--layers q_proj k_proj", 1)],
+    [
+        (1, "", 0),
+        (2, "", 1),
+        (1, "--layers q_proj v_proj", 0),
+        (1, "--layers q_proj k_proj", 1),
+        (1, "--layers q_proj v_proj c_attn", 0),
+        (1, "--layers q_proj v_proj o_proj", 1),
+    ],
 )
 def test_the_fields_of_a_dataclass_are_flags_with_defaults(factor, flags, exit_code):
     stopped("lora", OUT, 2)

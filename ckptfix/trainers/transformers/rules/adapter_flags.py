@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ckptfix.core.checkpoint import State
 from ckptfix.core.target import Resume
+from ckptfix.models import decoders
 from ckptfix.saves import peft_files
 from ckptfix.targets import TypedTarget
 from ckptfix.targets.scripts import passed_on
@@ -108,5 +109,7 @@ def _adapts_other_layers(resume: Resume, saved: list[object], given: list[str]) 
     keys = [weight.key for weight in resume.checkpoint.weights]
     layers = [key.partition(".lora_")[0] for key in keys if ".lora_" in key]
     matches = [{layer for layer in layers if layer.endswith(f".{name}")} for name in given]
-    has_new = any(not found and name not in saved for name, found in zip(given, matches, strict=True))
+    new = (name for name, found in zip(given, matches, strict=True) if not found and name not in saved)
+    adapted = [weight.name for weight in resume.checkpoint.weights if weight.name and ".lora_" in weight.key]
+    has_new = any(not decoders.is_of_other_models(name, adapted) for name in new)  # One list may serve several models.
     return has_new or bool(set(layers).difference(*matches))
