@@ -221,7 +221,7 @@ class WantedProgress:
     accumulation: int = 1  # The file counts batches, and the optimizer steps once in this many.
     section: str | None = None  # The file has its entries under this key, and the checkpoint's `settings` has those.
     lacks: str | None = None  # This says what a new file can't have, if that matters to the run.
-    twin_key: str | None = None  # The trainer also keeps the step under this key, and takes its schedule from there.
+    is_fresh_exact: bool = False  # `fresh` has the counts of the checkpoint's step, which replace another save's.
 
 
 @dataclass(frozen=True)

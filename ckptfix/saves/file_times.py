@@ -9,6 +9,7 @@ from statistics import median_low
 from ckptfix.store import disk
 
 SAME_TIME_SECONDS = 2  # Some file systems keep times no finer than this.
+SLOWEST_WRITE = 10e6  # A file is copied or written again at no fewer bytes a second than this.
 _FAR = 5  # One span of time is far longer than another if it is this many times as long.
 _OF_OTHER_RANK = re.compile(r"(random_states|rng_state)_[1-9]")  # These ranks write whenever they are ready.
 

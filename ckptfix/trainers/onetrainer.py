@@ -75,7 +75,12 @@ def read(folder: Folder, target: Target) -> Resume | None:
         previous=previous,
         optimizers=(foreign_optimizers.wanted(_OPTIMIZER, optimizers.get(_OPTIMIZER)),),
         progress=WantedProgress(
-            _META, "global_step", _progress_by_name(name, settings, previous), accumulation, _PROGRESS
+            _META,
+            "global_step",
+            _progress_by_name(name, settings, previous),
+            accumulation,
+            _PROGRESS,
+            is_fresh_exact=step == named,
         ),
         assumptions=("It is resumed by OneTrainer, with the same trained parts and the same optimizer.",),
         sources=dict.fromkeys((Fact.KEYS, Fact.WRAPPERS, Fact.ORDER), Source.FILES),

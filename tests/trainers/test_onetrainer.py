@@ -60,6 +60,12 @@ def test_a_lost_step_file_is_written_from_the_name(backup):
     assert (Report("repair", backup).exit_code, json.loads((backup / META).read_text())) == (0, original)
 
 
+def test_an_earlier_backups_step_file_gets_all_of_its_counts_back(backup):
+    original = json.loads((backup / META).read_text())
+    shutil.copy(backup.with_name(BACKUPS[0]) / META, backup / META)
+    assert (Report("repair", backup).exit_code, json.loads((backup / META).read_text())) == (0, original)
+
+
 def test_an_ema_that_was_turned_off_is_not_missed(backup):
     configure(backup, ema="OFF")
     (backup / EMA).unlink()

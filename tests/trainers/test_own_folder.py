@@ -315,6 +315,68 @@ for epoch in range(first, first + 2):
 """
 
 
+AVERAGED = """
+import copy, json, os, sys, torch
+torch.manual_seed(0)
+model, step = torch.nn.Linear(2, 2), 0
+model.register_buffer("mean", torch.zeros(2))
+ema, optimizer = copy.deepcopy(model), torch.optim.Adam(model.parameters())
+if sys.argv[1:]:
+    model.load_state_dict(torch.load(f"{sys.argv[1]}/model.pt"))
+    ema.load_state_dict(torch.load(f"{sys.argv[1]}/ema.pt"))
+    optimizer.load_state_dict(torch.load(f"{sys.argv[1]}/optim.pt"))
+    step = json.load(open(f"{sys.argv[1]}/state.json"))["step"]
+for step in range(step + 1, 13):
+    model.mean += 1
+    model(model.mean).sum().backward()
+    optimizer.step()
+    ema.weight.data.lerp_(model.weight.data, 0.1)
+    if step % 3 == 0:
+        os.makedirs(folder := f"avg/step_{step}", exist_ok=True)
+        torch.save(model.state_dict(), f"{folder}/model.pt")
+        torch.save(ema.state_dict(), f"{folder}/ema.pt")
+        torch.save(optimizer.state_dict(), f"{folder}/optim.pt")
+        with open(f"{folder}/state.json", "w") as file:
+            json.dump({"step": step}, file)
+"""
+BY_NAME = '[each.data.copy_(torch.load(f"{sys.argv[1]}/model.pt")[name]) for name, each in model.named_parameters()]'
+
+
+def averaged(forks, folder, old="", new=""):
+    """Train with AVERAGED, and return the words that name this folder and resume from it."""
+    Path("avg.py").write_text(AVERAGED.replace(old, new))
+    forks("run", "--", sys.executable, "avg.py")
+    return folder, "--", sys.executable, "avg.py", folder
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "told"),
+    [
+        ("", "", None),
+        ('ema.load_state_dict(torch.load(f"{sys.argv[1]}/ema.pt"))', "", "ema.pt, some of whose weights"),
+        ('model.load_state_dict(torch.load(f"{sys.argv[1]}/model.pt"))', BY_NAME, "the buffer mean"),
+    ],
+)
+def test_verify_names_an_ema_or_a_buffer_that_is_not_loaded(forks, old, new, told):
+    done = forks("verify", *averaged(forks, "avg/step_9", old, new))
+    assert told in done.stdout if told else "IN PART" not in done.stdout, done.stdout
+
+
+def test_an_ema_from_the_save_before_is_found(forks):
+    words = averaged(forks, "avg/step_9")
+    shutil.copy("avg/step_6/ema.pt", "avg/step_9")
+    assert Report("inspect", *words).finding("state-mixed")["file"] == "ema.pt"
+
+
+def test_a_step_file_that_a_save_over_its_folder_did_not_reach_is_found(forks):
+    words = averaged(forks, "avg/last", "step_{step}", "last")
+    assert Report("inspect", *words).exit_code == 0
+    Path("avg/last/state.json").write_text('{"step": 9}')
+    assert "says step 9" in str(Report("inspect", *words)["findings"])
+    os.utime("avg/last/state.json", (0, time.time() - 600))
+    assert Report("inspect", *words).finding("state-mixed")["file"] == "state.json"
+
+
 def test_a_script_may_count_one_further_in_one_of_its_files(forks):
     Path("over.py").write_text(OVER.replace('"epoch": epoch}, "last/optim', '"epoch": epoch + 1}, "last/optim'))
     command = "--", sys.executable, "over.py"

@@ -4,7 +4,6 @@ Nothing tells which name in a file is which live tensor, so they are matched by 
 tensor by tensor, and nothing that the script loaded is kept alive.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice, product
@@ -13,24 +12,17 @@ from typing import Any
 
 import torch
 
-from ckptfix.core.checkpoint import Address
 from ckptfix.core.tensor import Tensor, tensors_in
 from ckptfix.core.wording import count, listed
-from ckptfix.formats.detect import Content, value_of
-from ckptfix.formats.safetensors import Safetensors
-from ckptfix.live.process import describing, naming, plain_values, tensors
+from ckptfix.live.process import describing, naming, plain_values, tensors, unseen
+from ckptfix.live.process.saved_tensors import Index, ReadFile, head_of
 from ckptfix.saves import siblings, step_counts
 from ckptfix.targets import running
 from ckptfix.targets.scripts import plain_loop
 from ckptfix.targets.scripts.averaging import is_average
 from ckptfix.trainers.one_file import companions
-from ckptfix.trainers.one_file import parts as in_file
 
-_SCALER = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)  # The first came with torch 2.3.
-_BATCHES = "num_batches_tracked"
 _MOST_BESIDE = 256
-_LEAST_SIMILARITY = 0.5  # A weight that was initialised again has less, and one that was clipped or rescaled has more.
-_HEAD = 8  # A live tensor is looked up among the saved ones by this many of its first values.
 
 
 @dataclass(frozen=True)
@@ -53,35 +45,6 @@ class Comparison:
     doubts: list[Difference] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
-class ReadFile:
-    path: Path
-    content: Content
-    began: float  # The process began at this time.
-
-    @property
-    def value(self) -> Any:
-        return value_of(self.content)
-
-    def having(self, *keys: str) -> dict[str, dict[str, Any]]:
-        """Return the dicts with these keys, at the top of the file or just below it, by their names."""
-        found = [((), self.value), *in_file.dicts_in(self.value)]
-        fitting = ((place, item) for place, item in found if isinstance(item, dict) and item.keys() >= set(keys))
-        return {Address(self.path.name, place).name: item for place, item in fitting}
-
-    @property
-    def is_of_a_save(self) -> bool:
-        """Return whether this is a part of a training run's save, as opposed to a base model or data."""
-        parts = in_file.of(self.content)
-        if isinstance(self.content, Safetensors) and "training_info" in (self.content.metadata or {}):
-            # ai-toolkit may also start from another job's LoRA. It has just written its config into its own folder.
-            return any(config.stat().st_mtime >= self.began for config in self.path.parent.glob("config.yaml"))
-        if self.having("state", "param_groups") or (parts.models and (parts.step or parts.epoch)):
-            return True
-        is_backup = (self.path.parent.parent / "meta.json").exists() and self.path.parent.name == self.path.stem
-        return is_backup or any(self.path.parent.glob("optimizer*.*"))
-
-
 def compare(
     optimizer: Any, files: Sequence[ReadFile], of_save: Sequence[ReadFile], heads: Mapping[int, str], *, is_first: bool
 ) -> Comparison:
@@ -89,7 +52,7 @@ def compare(
 
     `files` are all that were loaded, since a weight may rightly come from another. What this optimizer doesn't train
     is looked at only if it `is_first` to step, since a step may have changed it. `heads` has the `head_of` each
-    weight just after its load, by its id.
+    weight and buffer just after its load, by its id.
     """
     result = Comparison([file.path for file in of_save])
     _compare_optimizer(result, optimizer, of_save)
@@ -103,7 +66,7 @@ def compare(
         _compare_numbers(result, files, of_save)
         _compare_average(result, of_save)
     if is_first and not (result.differences or result.not_compared):
-        result.not_compared += [*_models_not_seen(of_save), *_statistics_not_seen(of_save), *_scalers_not_seen(of_save)]
+        result.not_compared += unseen.parts(of_save, set(heads.values()))
     result.not_compared += [f"the whole load, since {doubt.message}" for doubt in result.doubts]
     return result
 
@@ -162,15 +125,15 @@ def _compare_weights(
     if any("train_mode" in group for group in optimizer.param_groups) or not all(map(tensors.is_plain, trained)):
         result.not_compared.append("the weights, which this optimizer or engine holds in a form of its own")
         return
-    saved = _Index([tensor for file in files for tensor in _weights_in(file)])
+    saved = Index([tensor for file in files for tensor in _weights_in(file)])
     shapes = {tensor.shape for file in of_save for tensor in _weights_in(file)}
     absent = [parameter for parameter in trained if not any(saved.equal_to(parameter))]
     absent = [parameter for parameter in absent if not plain_values.hold((file.value for file in of_save), parameter)]
     has_weights = [file.path.name for file in of_save if any(_weights_in(file))]
     # `from_pretrained` opens its files in a way that can't be watched.
-    unseen = _beside(of_save) if any(tuple(parameter.shape) not in shapes for parameter in absent) else []
-    of_unseen = [tensor for file in unseen for tensor in _weights_in(file)]
-    index, unseen_shapes = _Index(of_unseen), {tensor.shape for tensor in of_unseen}
+    beside = _beside(of_save) if any(tuple(parameter.shape) not in shapes for parameter in absent) else []
+    of_unseen = [tensor for file in beside for tensor in _weights_in(file)]
+    index, unseen_shapes = Index(of_unseen), {tensor.shape for tensor in of_unseen}
     absent = [each for each in absent if not any(any(index.equal_to(form)) for form in _exact_forms(each))]
     if not absent:
         result.equal.append(f"the files hold its {count(len(trained), 'trained weight')}")
@@ -180,7 +143,7 @@ def _compare_weights(
         message = f"{len(wrong):,} of {count(len(trained), 'trained weight')} are not those of {listed(has_weights)}"
         result.differences.append(Difference("weights-not-restored", message))
     elif wrong := [parameter for parameter in absent if tuple(parameter.shape) in unseen_shapes]:
-        names = listed((file.path.name for file in unseen), 2)
+        names = listed((file.path.name for file in beside), 2)
         message = f"{len(wrong):,} of {count(len(trained), 'trained weight')} are not those of {names}"
         result.doubts.append(Difference("weights-not-restored", message))
     else:
@@ -192,7 +155,7 @@ def _compare_average(result: Comparison, of_save: Sequence[ReadFile]) -> None:
     files = [file for file in _beside(of_save, ("*/*",)) if is_average(file.path.parent.name)]
     if not files or (live := naming.find_ema()) is None:
         return
-    name, saved = files[0].path.parent.name, _Index([t for file in (*files, *of_save) for t in _weights_in(file)])
+    name, saved = files[0].path.parent.name, Index([t for file in (*files, *of_save) for t in _weights_in(file)])
     if all(any(any(saved.equal_to(form)) for form in _exact_forms(shadow)) for shadow in live.shadow_params):
         result.equal.append("the files hold the EMA's weights")
     else:
@@ -215,45 +178,9 @@ def _exact_forms(live: torch.Tensor) -> Iterator[torch.Tensor]:
             yield narrow
 
 
-def head_of(live: torch.Tensor) -> str:
-    return tensors.digest([live], _HEAD)
-
-
 def _weights_in(file: ReadFile) -> Iterator[Tensor]:
     of_optimizers = {id(tensor) for tensor in tensors_in(file.having("state", "param_groups"))}
     return (tensor for tensor in tensors_in(file.value) if tensor.dtype.is_float and id(tensor) not in of_optimizers)
-
-
-class _Index:
-    """Saved tensors, to be found by their shape and their first values. Those are read when a shape is asked for."""
-
-    def __init__(self, saved: Sequence[Tensor]) -> None:
-        self._by_shape: dict[tuple[int, ...], list[Tensor]] = defaultdict(list)
-        self._by_head: dict[tuple[tuple[int, ...], torch.dtype], dict[str, list[Tensor]]] = {}
-        for tensor in saved:
-            self._by_shape[tensor.shape].append(tensor)
-
-    def equal_to(self, live: torch.Tensor) -> Iterator[Tensor]:
-        """Yield the saved tensors that equal this one, once they are cast to its dtype as loading does."""
-        return (saved for saved in self._with_head(live, head_of(live)) if tensors.equals(live, saved))
-
-    def was_source_of(self, live: torch.Tensor, head: str | None) -> bool:
-        """Return whether a weight was loaded from a saved tensor and still resembles it, as a clipped one does."""
-        for saved in self._with_head(live, head) if head else ():
-            then = next(tensors.pieces(saved)).double()
-            now = live.detach().reshape(-1)[: len(then)].to("cpu", torch.float64)
-            if torch.cosine_similarity(now, then, dim=0) > _LEAST_SIMILARITY:
-                return True
-        return False
-
-    def _with_head(self, live: torch.Tensor, wanted: str) -> list[Tensor]:
-        kind = tuple(live.shape), live.dtype
-        if kind not in self._by_head:
-            self._by_head[kind] = defaultdict(list)
-            for tensor in self._by_shape[kind[0]]:
-                head = next(tensors.pieces(tensor))[:_HEAD].to(live.dtype) if tensor.numel else live
-                self._by_head[kind][tensors.digest([head])].append(tensor)
-        return self._by_head[kind][wanted]
 
 
 def _compare_scheduler(result: Comparison, optimizer: Any, files: Sequence[ReadFile]) -> None:
@@ -298,42 +225,3 @@ def _compare_rates(result: Comparison, optimizer: Any, files: Sequence[ReadFile]
             "the learning rate, which is NOT the saved one: unless the script changes it on purpose, "
             "build the scheduler before loading the optimizer"
         )
-
-
-def _models_not_seen(files: Sequence[ReadFile]) -> Iterator[str]:
-    """Name each saved model that no live module holds. An EMA may be kept in a list, so that is no proof of a fault."""
-    models = {
-        Address(file.path.name, place).name: {t for key, t in parts.at(place).items() if key.endswith("weight")}
-        for file in files
-        for parts in [in_file.of(file.content)]
-        for place in parts.models
-    }
-    unseen = set(tensors_in([list(weights) for weights in models.values()]))
-    saved = _Index(list(unseen))
-    for module in naming.instances(torch.nn.Module) if unseen else ():
-        state = (*vars(module).get("_parameters", {}).values(), *vars(module).get("_buffers", {}).values())
-        for live in state:
-            if live is not None and tensors.is_plain(live):
-                unseen.difference_update(saved.equal_to(live))
-    for name, weights in models.items():
-        if not unseen.isdisjoint(weights):
-            yield f"{name}, some of whose weights are in no module of the script: check that it loads them"
-
-
-def _statistics_not_seen(files: Sequence[ReadFile]) -> Iterator[str]:
-    """Name BatchNorm's statistics if no live layer has seen as many batches. A forward pass has changed the rest."""
-    models = (parts.at(place) for file in files for parts in [in_file.of(file.content)] for place in parts.models)
-    counters = [item for model in models for key, item in model.items() if key.endswith(_BATCHES)]
-    if most := max((int(piece.max()) for each in tensors_in(counters) for piece in tensors.pieces(each)), default=0):
-        live = (vars(module).get("_buffers", {}).get(_BATCHES) for module in naming.instances(torch.nn.Module))
-        if not any(seen is not None and tensors.is_plain(seen) and seen >= most for seen in live):
-            yield "the running statistics, which have seen fewer batches than the saved ones: check that it loads them"
-
-
-def _scalers_not_seen(files: Sequence[ReadFile]) -> Iterator[str]:
-    """Name each saved scaler that no live one equals. Steps that it skipped since would explain that too."""
-    saved = {name: state for file in files for name, state in file.having("scale", "growth_factor").items()}
-    live = [scaler.state_dict() for scaler in naming.instances(_SCALER)] if saved else []
-    for name, state in saved.items():
-        if not any(tensors.equals(each, state) for each in live):
-            yield f"{name}, which no scaler of the script equals: check that it loads it"

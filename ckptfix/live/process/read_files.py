@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from ckptfix.live.process import describing, file_comparison, naming, plain_values, schedules, tensors
-from ckptfix.live.process.file_comparison import Comparison, ReadFile
+from ckptfix.live.process.file_comparison import Comparison
+from ckptfix.live.process.saved_tensors import ReadFile, head_of
 from ckptfix.saves import siblings
 from ckptfix.targets import secrets
 from ckptfix.trainers.one_file.parts import LIGHTNING
@@ -59,7 +60,8 @@ class ReadFiles:
                 self._schedules.append((built, owner))
             elif self._stamps:
                 trained = (each for each in torch.nn.Module.parameters(owner) if each.requires_grad)
-                self._heads |= {id(each): file_comparison.head_of(each) for each in trained if tensors.is_plain(each)}
+                loaded = filter(tensors.is_plain, (*trained, *torch.nn.Module.buffers(owner)))
+                self._heads |= {id(each): head_of(each) for each in loaded}
 
     @property
     def paths(self) -> list[Path]:

@@ -118,7 +118,6 @@ class _Watcher:
         if result := self.read.compare(optimizer, is_first=False):
             self._compared_count += 1
             self._record(result, optimizer)
-            self._proof.not_proved.append("that the step of a further optimizer moves its weights")
 
     def _record(self, result: Comparison, optimizer: Any) -> None:
         proof, checkpoint = self._proof, self._resume.checkpoint
@@ -186,6 +185,9 @@ class _Watcher:
         has_unloaded = self._compared_count < len(self._resume.loader.optimizers)
         if self._is_decided and (has_unloaded or self._has_unseen_optimizer()):
             self._proof.guess("the other optimizers", "the optimizers that took no step while verify watched")
+        if self._compared_count > 1:
+            self._proof.not_proved.append("that the steps of the further optimizers move their weights")
+        self._proof.not_proved = list(dict.fromkeys(self._proof.not_proved))
         self._proof.peak_memory = devices.peak_memory(self._device)
         report = RankReport(self._proof, *leaving.rank_and_ranks(), None)
         leaving.write_report(self._work, report)

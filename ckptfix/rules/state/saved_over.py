@@ -10,12 +10,10 @@ from ckptfix.core.target import Resume
 from ckptfix.formats.detect import value_of
 from ckptfix.saves import siblings, step_counts
 from ckptfix.saves.accelerate_state import OPTIMIZER, RANDOM_STATE
-from ckptfix.saves.file_times import SAME_TIME_SECONDS
+from ckptfix.saves.file_times import SAME_TIME_SECONDS, SLOWEST_WRITE
 from ckptfix.saves.siblings import Sibling
 from ckptfix.store import journal
 from ckptfix.targets.scripts import plain_loop
-
-_SLOWEST_WRITE = 10e6  # A file is copied or written again at no fewer bytes a second than this.
 
 
 def signs(resume: Resume) -> Iterator[tuple[str, str]]:
@@ -40,7 +38,7 @@ def signs(resume: Resume) -> Iterator[tuple[str, str]]:
         stopped = "as when a save over this folder was stopped half-way"
         if origin := _origin(checkpoint, files, written_after[0]):
             yield files[0], f"the weights are those of {origin.name}, and the optimizer is older, {stopped}"
-        elif lead > SAME_TIME_SECONDS + sum(status.st_size for status in weights) / _SLOWEST_WRITE:
+        elif lead > SAME_TIME_SECONDS + sum(status.st_size for status in weights) / SLOWEST_WRITE:
             advice = f"If the weights were only edited or copied later, `touch` {written_after[0]}"
             yield files[0], f"the weights were written {lead:,.0f} s after the optimizer, {stopped}. {advice}"
 

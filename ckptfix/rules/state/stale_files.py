@@ -34,10 +34,16 @@ def side_files(checkpoint: Checkpoint) -> list[str]:
     return sorted({*accelerate_state.unread(checkpoint), *texts})
 
 
+def _own_files(resume: Resume) -> list[str]:
+    """Return the side files, and the files of a plain loop's EMA."""
+    files = {weight.file for weight in resume.checkpoint.weights} if resume.loader.behavior.is_by_hand else set()
+    return [*side_files(resume.checkpoint), *sorted(filter(is_average, files & resume.checkpoint.listing))]
+
+
 def signs(resume: Resume) -> Iterator[tuple[str, str]]:
     """Yield the name and a message for each stale file that the script loads."""
     checkpoint, command = resume.checkpoint, resume.target.command
-    loaded = [name for name in side_files(checkpoint) if by_hand.may_load(command, name)]
+    loaded = [name for name in _own_files(resume) if by_hand.may_load(command, name)]
     averages, previous = [*filter(is_average, loaded), *_prepared_emas(resume)], siblings.previous(checkpoint)
     for name, origin in _copies(checkpoint, [*dict.fromkeys([*loaded, *averages]), *checkpoint.custom_objects]):
         may_rest = name in averages and previous and previous.has_copy(checkpoint, name) and averaging.may_rest(command)
@@ -47,6 +53,18 @@ def signs(resume: Resume) -> Iterator[tuple[str, str]]:
         agreeing = [save for save in siblings.nearest(checkpoint) if _counts(save, name).get(key) == save.number]
         if agreeing and not _may_count_otherwise(resume, name, agreeing[0]):
             yield name, f"{name}, which the script loads, says step {step}, and the rest is at {checkpoint.step}"
+        elif checkpoint.step is None and _is_left_from_save_before(resume, name):
+            yield name, f"{name}, which the script loads, says step {step}, and is older than the rest of the save"
+
+
+def _is_left_from_save_before(resume: Resume, name: str) -> bool:
+    """Return whether a file is older than the optimizer's by more than it takes to write the whole save."""
+    folder = resume.checkpoint.path
+    with suppress(OSError):
+        size = sum((folder / file).stat().st_size for file in resume.checkpoint.listing)
+        lag = (folder / resume.loader.gate).stat().st_mtime - (folder / name).stat().st_mtime
+        return lag > file_times.SAME_TIME_SECONDS + size / file_times.SLOWEST_WRITE
+    return False
 
 
 def _may_count_otherwise(resume: Resume, name: str, other: Sibling) -> bool:
@@ -64,7 +82,7 @@ def _may_count_otherwise(resume: Resume, name: str, other: Sibling) -> bool:
 def doubts(resume: Resume) -> Iterator[tuple[str, str]]:
     """Yield each file that looks stale, with a sentence, where nothing tells whether that matters."""
     checkpoint, previous = resume.checkpoint, siblings.previous(resume.checkpoint)
-    stale = dict(_copies(checkpoint, [] if resume.target.script_text else side_files(checkpoint)))
+    stale = dict(_copies(checkpoint, [] if resume.target.script_text else _own_files(resume)))
     for name, origin in stale.items():
         yield name, f"{name} is that of {origin.path.name}; ckptfix can't tell whether the script loads it"
     loaded = [name for name in side_files(checkpoint) if by_hand.may_load(resume.target.command, name)]
@@ -91,12 +109,18 @@ def _is_copy_of_model(checkpoint: Checkpoint, name: str) -> bool:
 
 
 def _other_steps(checkpoint: Checkpoint, names: Sequence[str]) -> Iterator[tuple[str, str, int]]:
-    """Yield each file, key and count of the run's steps that contradict both the folder's name and the optimizer."""
-    if checkpoint.step is not None and checkpoint.step == step_counts.optimizer_steps(checkpoint):
-        for name in names:
-            for key, step in _counts(Sibling(checkpoint.path, checkpoint.step), name).items():
-                if key in _RUN_COUNTERS and abs(step - checkpoint.step) > 1:
-                    yield name, key, step
+    """Yield each file, key and count of the run's steps that contradict the optimizer, and any step in the name."""
+    taken = step_counts.optimizer_steps(checkpoint)
+    for name in names if taken and checkpoint.step in (None, taken) else ():
+        counts = _counts(Sibling(checkpoint.path, taken or 0), name)
+        for key, step in counts.items():
+            if checkpoint.step is None:  # A folder such as `last` is saved over, so a file in it can only be behind.
+                is_of_run = key in _RUN_COUNTERS or (key == "step" and "epoch" not in counts)
+                is_other = is_of_run and 0 < step < (taken or 0) - 1
+            else:
+                is_other = key in _RUN_COUNTERS and abs(step - checkpoint.step) > 1
+            if is_other:
+                yield name, key, step
 
 
 def files_of_average(checkpoint: Checkpoint) -> list[str]:
@@ -127,7 +151,8 @@ def _copies(checkpoint: Checkpoint, names: Sequence[str]) -> Iterator[tuple[str,
     """Yield each of these files that is another save's although it must differ from that, and the other save."""
     for origin, name in product(siblings.nearest(checkpoint) if names else (), names):
         if _must_differ(checkpoint, name, origin) and origin.has_original(checkpoint, name):
-            has_trained = not all(origin.has_copy(checkpoint, weight.file) for weight in checkpoint.weights[:1])
+            trained = [weight.file for weight in checkpoint.weights if not is_average(weight.file)]
+            has_trained = not all(origin.has_copy(checkpoint, file) for file in trained[:1])
             if has_trained:
                 yield name, origin
 

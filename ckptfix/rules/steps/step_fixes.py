@@ -22,10 +22,8 @@ def recording(resume: Resume, step: int) -> tuple[AmendJson, ...]:
     history = saved.get("log_history")
     logs = [log for log in history if isinstance(log, dict)] if isinstance(history, list) else []
     epoch = next(({"epoch": log["epoch"]} for log in logs if log.get("step") == step and "epoch" in log), {})
-    twin = {wanted.twin_key: step} if wanted.twin_key and saved.get(wanted.twin_key) == saved[wanted.key] else {}
-    if twin and step == resume.checkpoint.step and "epoch" in (wanted.fresh or {}):  # The whole file is another save's.
-        epoch = {"epoch": (wanted.fresh or {})["epoch"]}
-    return (AmendJson(wanted.file, {wanted.key: step, **twin, **epoch}, section=wanted.section),)
+    counts = wanted.fresh if wanted.is_fresh_exact and step == resume.checkpoint.step else None
+    return (AmendJson(wanted.file, {**(counts or {}), wanted.key: step, **epoch}, section=wanted.section),)
 
 
 def new_progress(resume: Resume, safety: Safety) -> Fix | None:

@@ -33,6 +33,16 @@ def optimizer_calls(flags: Flags, *, is_saving: bool) -> list[ast.Call]:
     return [call for call, owner in owners if "opt" in owner or owner in names]
 
 
+def loads_its_state(command: Command | None) -> bool:
+    """Return whether a `torch.load` in the script is of its checkpoint, and not only of data or a base model."""
+    flags = flag_values.of(command)
+    loads = [call for call in flags.calls("load") if ast.unparse(call.func) == "torch.load"]
+    restored = {part for call in optimizer_calls(flags, is_saving=False) for part in ast.walk(call)}
+    assignments = (node for node in flags.nodes if isinstance(node, ast.Assign) and node.value in loads)
+    is_restored = any(name_of(node.targets[0]) in set(map(name_of, restored)) - {None} for node in assignments)
+    return is_restored or any(call in restored or _FOLDER_TO_RESUME.search(ast.unparse(call)) for call in loads)
+
+
 def entries_that_differ(command: Command | None) -> set[str]:
     """Return the keys that the script saves beside several state dicts, with other expressions such as `epoch + 1`."""
     values: dict[str, set[str]] = {}

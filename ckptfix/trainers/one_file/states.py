@@ -18,7 +18,7 @@ from ckptfix.saves import model_files, model_order
 from ckptfix.saves.folder import Folder
 from ckptfix.saves.model_files import SavedModel
 from ckptfix.targets import choice
-from ckptfix.targets.scripts import averaging, script_text
+from ckptfix.targets.scripts import averaging, plain_loop, script_text
 from ckptfix.trainers.interface import Trainer
 from ckptfix.trainers.one_file import parts as in_file
 from ckptfix.trainers.one_file import run_files, saved_arguments
@@ -170,7 +170,7 @@ def sources(parts: Parts, target: Target) -> Iterator[tuple[Fact, Source]]:
     source = (target.command and script_text.source(target.command)) or ""
     # Before 2.6, Lightning turned the safe loader off by itself.
     is_recent = "weights_only" in source or re.match(r"2\.([6-9]|\d\d)|[3-9]", str(parts.at((in_file.LIGHTNING,))))
-    loads = "ckpt_path" in source and is_recent if parts.is_lightning else "torch.load(" in source
+    loads = "ckpt_path" in source and is_recent if parts.is_lightning else plain_loop.loads_its_state(target.command)
     if loads and not _LOADS_UNSAFELY.search(source):
         yield Fact.LOADING, Source.USER
 

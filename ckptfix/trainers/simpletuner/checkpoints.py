@@ -60,7 +60,7 @@ def read(folder: Folder, target: Target) -> Resume | None:
         counts_steps=False,
         casts_trained=False,
         may_be_stock=False,
-        progress=WantedProgress(STATE, "global_step", _new_state(checkpoint, step), twin_key="epoch_step"),
+        progress=WantedProgress(STATE, "global_step", _new_state(checkpoint, step), is_fresh_exact=True),
         starts_afresh=dict(_optional_files(folder, checkpoint)),
         unread=frozenset(folder.names(r"ema/.*|assets/.*")),
         assumptions=("It is resumed by SimpleTuner, with the original config.",),

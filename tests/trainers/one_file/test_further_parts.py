@@ -1,5 +1,6 @@
 """Plain loops with several optimizers, a pickled scheduler, or parameters that are no layer's."""
 
+import argparse
 import sys
 from pathlib import Path
 
@@ -64,6 +65,14 @@ def test_a_pickled_scheduler_must_not_take_the_place_of_the_live_one(out, forks,
     source = GAN.replace("scheduler.state_dict()", "scheduler")
     done = verified(forks, source.replace('scheduler.load_state_dict(saved["scheduler"])', load))
     assert (done.status, "own copy of the optimizer" in done.stdout) == (status, bool(status))
+
+
+@pytest.mark.parametrize(("load", "status"), [("load_checkpoint(args.resume)", 0), ("torch.load(args.resume)", 1)])
+def test_a_load_of_data_says_nothing_of_how_the_checkpoint_is_loaded(tmp_path, load, status):
+    state = save_with(torch.nn.Parameter(torch.zeros(1)), tmp_path / "last.pt", is_in_model=True)
+    torch.save({**state, "args": argparse.Namespace(seed=0)}, tmp_path / "last.pt")
+    (tmp_path / "mine.py").write_text(f"data = torch.load('data.pt')\nsaved = {load}\n")
+    assert Report("inspect", tmp_path / "last.pt", "--", "python", tmp_path / "mine.py").exit_code == status
 
 
 def test_a_pickled_module_is_named_as_the_reason_for_no_verdict(tmp_path):

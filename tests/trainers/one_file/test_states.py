@@ -183,12 +183,10 @@ def test_verify_finds_a_weight_that_is_saved_as_python_numbers(out, command, for
 def test_verify_names_the_parts_that_the_script_seems_not_to_load(out, command, forks):
     with editing(out / "ckpt_4.pt") as saved:
         saved["ema"] = {key: tensor / 2 for key, tensor in saved["model"].items()}
-        saved["ema"]["norm.num_batches_tracked"] = torch.tensor(4)
         saved["scaler"] = torch.amp.GradScaler("cpu").state_dict()
     unproved = forks("verify", "--json", out / "ckpt_4.pt", *command).report["not_proved"]
     assert [text.partition(",")[0] for text in unproved[:-1]] == [
         "ckpt_4.pt['ema']",
-        "the running statistics",
         "ckpt_4.pt['scaler']",
     ]
 
