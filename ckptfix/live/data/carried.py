@@ -17,6 +17,7 @@ _TRAINING_CALLS = ("backward", "step", "clip_grad_norm_", "clip_grad_value_", "c
 _GROWING_CALLS = ("append", "extend")
 _STARTING_CALL = re.compile(r"(^|_)(zeros|ones|full|empty|init|initial|reset)(_|$)")  # As of an RNN's hidden state.
 _MODEL = re.compile(r"model|net\b|transformer|param|optim|grad")
+_EARLY_STOPPING = re.compile(r"best|patience|stopp|early|bad|improv|plateau")
 _WATCHING = re.compile(r"log|print|monitor|track|stat|meter|histor|writer|norm|\.(append|extend|update)$")
 
 
@@ -131,6 +132,8 @@ def sources_of_training(loop: ast.AST) -> set[ast.AST]:
     given = {source for node in nodes for source in _given_to_training(node)} | _gradient_filters(loop)
     given |= _tests_around(loop, set(filter(_changes_rate, nodes)))
     tests = _tests_around(loop, set(filter(_changes_course, nodes)))
+    exits = _tests_around(loop, {node for node in nodes if isinstance(node, ast.Break | ast.Return)})
+    tests |= {test for test in exits if _EARLY_STOPPING.search(ast.unparse(test))}
     # Most of those tests are on a loop's counter, and what the loop runs over doesn't steer by that.
     uncounted = [write for write in writes if not isinstance(write.node, ast.For)]
     return _with_origins(given, writes, loop) | _with_origins(tests, uncounted, loop)

@@ -19,6 +19,7 @@ import torch
 from ckptfix.live.data import carried, digests, frames, generators, loop_body
 from ckptfix.live.data.loops import Loop
 from ckptfix.live.process import tensors
+from ckptfix.targets.scripts.script_edits import name_of
 
 _CHANGING = ("append", "appendleft", "extend", "add", "update", "pop", "popleft", "insert")
 _NOT_TRAINING = ("__init__", "__post_init__", "load_state_dict", "__setstate__")
@@ -61,7 +62,28 @@ def of(loop: Loop, saved: Collection[Any] = (), *, is_over: bool) -> Steering:
         built_up |= {f"{path}.{name}": count for name, count in _counts_in_layers(value)}
         for rest in {rest for method in _methods(type(value)) for rest in _built_up_by(method)}:
             built_up[path + rest] = frames.value_of(_parsed(path + rest), names)
+    for path, node in _updated_in(statement.scope, loop.line).items():
+        helper = frames.value_of(node, names)
+        if path != receiver and all(helper is not each for each in saved):
+            fixed |= _copies_of_weights(path, helper)
     return Steering(_digests(built_up), _digests(fixed))
+
+
+@lru_cache(maxsize=8)
+def _updated_in(scope: ast.AST, line: int) -> dict[str, ast.expr]:
+    """Return the objects whose methods the loop around this line calls for their effect."""
+    statements = (node for loop in carried.loops_around(scope, line)[:1] for node in ast.walk(loop))
+    calls = (node.value for node in statements if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call))
+    return {ast.unparse(call.func.value): call.func.value for call in calls if isinstance(call.func, ast.Attribute)}
+
+
+def _copies_of_weights(path: str, helper: Any) -> dict[str, Any]:
+    """Return the tensors of an average, or those that an object of the user's own writes into the weights."""
+    attributes = generators.attributes(helper)
+    if issubclass(type(helper), torch.nn.Module):
+        return {path: helper} if "n_averaged" in attributes["_buffers"] else {}
+    used = {".shadow_params", *(rest for method in _methods(type(helper)) for rest in _used_by(method))}
+    return {path + rest: attributes[rest[1:]] for rest in used if _holds_tensors(attributes.get(rest[1:]))}
 
 
 def _holds_tensors(value: Any) -> bool:
@@ -91,6 +113,9 @@ def _in_loop(
     nodes, step = list(ast.walk(around[0])), around[-1 if is_for else 0]
     at_top = [node for node in nodes if getattr(node, "lineno", line) < step.lineno]
     made = {name for node in set(nodes).difference(at_top) for name in _made_anew(node)} - _kept_by_test(nodes)
+    # A script may add up the parts of a step's loss, and no loss outlives its backward pass.
+    passes = (node for node in nodes if isinstance(node, ast.Call) and name_of(node.func) == "backward")
+    made |= {loss.id for call in passes for loss in call.args if isinstance(loss, ast.Name)}
     if is_over:
         made |= _built_up(at_top) | {name for node in at_top for name in _made_anew(node)}
     used = _trained_with(around[0])

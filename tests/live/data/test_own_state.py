@@ -15,6 +15,7 @@ import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState, GradientState
 from accelerate.utils import set_seed
+from diffusers import EMAModel
 from torch import nn
 from torch.utils.data import DataLoader
 from tqdm import tqdm
@@ -416,6 +417,41 @@ def test_state_that_shows_only_after_the_first_loss_is_named(capsys, habit, told
     intervening(3, habit)
     intervening(None, habit)
     assert told in capsys.readouterr().err
+
+
+class Lookahead:
+    def __init__(self, model):
+        self.pairs = list(model.parameters())
+        self.slow = [weight.detach().clone() for weight in self.pairs]
+
+    def sync(self):
+        for slow, weight in zip(self.slow, self.pairs, strict=True):
+            weight.data.copy_(slow.lerp_(weight.data, 0.5))
+
+
+def with_helpers(stop):
+    accelerator, loader, model, optimizer = start(Samples(), 1)
+    ema, lookahead, best = EMAModel(model.parameters()), Lookahead(model), math.inf
+    step = resumed(accelerator)
+    for batch in loader:
+        loss = model(batch).square().mean()
+        accelerator.backward(loss)
+        optimizer.step()
+        step += 1
+        lookahead.sync()
+        ema.step(model.parameters())
+        if loss.item() < best:
+            best = loss.item()
+        if step == stop:
+            accelerator.save_state(SAVE)
+        if loss.item() > best + 1e9:
+            break
+
+
+def test_an_unsaved_ema_a_helpers_weights_and_the_score_that_stops_a_run_are_named(capsys):
+    with_helpers(3)
+    with_helpers(None)
+    assert "`best`, `ema.shadow_params` and `lookahead.slow`" in capsys.readouterr().err
 
 
 def hooked(stop):

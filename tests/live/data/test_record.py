@@ -115,7 +115,7 @@ def test_the_record_holds_no_path_even_where_the_sampler_does(train, monkeypatch
     ("flags", "key", "text"),
     [
         ([], "proved", "the data goes on at batch 3 of 5, with the recorded samples and values"),
-        (["--shift", "1"], "not_proved", "changed the dataset or its transforms"),
+        (["--shift", "1"], "not_proved", "the same indices give other values"),
     ],
 )
 def test_verify_checks_the_next_batch(train, forks, flags, key, text):
