@@ -10,7 +10,7 @@ from ckptfix.core.errors import CkptfixError, UnsupportedError
 from ckptfix.core.findings import Finding
 from ckptfix.core.target import Target
 from ckptfix.rules import unchecked
-from ckptfix.rules.files import file_damaged, file_missing, save_unfinished
+from ckptfix.rules.files import file_damaged, file_missing, save_unfinished, script_files
 from ckptfix.rules.run import resumes_elsewhere
 from ckptfix.trainers import recognition, run_folder
 
@@ -47,7 +47,7 @@ def find(run: Path, target: Target) -> Newest:
         if row.trouble and not row.is_being_written:  # It may be sound, so falling back could throw work away.
             raise UnsupportedError(row.trouble)
         older = checkpoints[: checkpoints.index(path)]
-        if row.resumes and not target.command and _is_torn_beside_whole_save(row, older, target):
+        if row.resumes and not obstacles(row, target) and _is_torn_beside_whole_save(row, older, target):
             skipped.append(row)
             continue
         if row.resumes and not obstacles(row, target):
@@ -61,14 +61,17 @@ def find(run: Path, target: Target) -> Newest:
 
 def torn_files(row: Row) -> list[Finding]:
     """Return the findings about files of the script's own that are cut short or gone, and that it may load."""
-    return [finding for finding in row.findings if finding.is_condition and finding.code == file_damaged.CODE]
+    conditions = [finding for finding in row.findings if finding.is_condition and finding.code == file_damaged.CODE]
+    resume = row.inspection.resume if row.inspection else None
+    lost = {name for name in script_files.lost_weights(resume.checkpoint) if "best" not in name} if resume else set()
+    return conditions + [finding for finding in row.findings if finding.code == unchecked.CODE and finding.file in lost]
 
 
 def _is_torn_beside_whole_save(row: Row, older: Sequence[Path], target: Target) -> bool:
     """Return whether a save has lost a file of the script's own, while the save before it resumes with all of them."""
     if not (older and torn_files(row)):
         return False
-    before = row_of(older[-1], target)
+    before = row_of(older[-1], resumes_elsewhere.pointed_at(target, older[-1]))
     return before.resumes and not torn_files(before)
 
 

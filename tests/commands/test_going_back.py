@@ -72,6 +72,13 @@ def test_a_lost_ema_is_not_started_anew_while_the_save_before_has_one(tmp_path):
     assert not (tmp_path / "checkpoint-4").exists()
 
 
+def test_weights_whose_name_the_script_puts_together_may_be_needed(by_hand, tmp_path_factory):
+    script = tmp_path_factory.mktemp("code") / "mine.py"
+    script.write_text("accelerator.load_state(path)\nfor name in parts:\n    torch.load(f'{path}/{name}.pt')\n")
+    (by_hand / "checkpoint-6/head.pt").unlink()
+    assert latest(by_hand, "--", "python", script) == (0, "checkpoint-4")
+
+
 def test_a_step_file_that_the_script_tries_to_load_is_needed(by_hand, tmp_path_factory):
     script = tmp_path_factory.mktemp("code") / "mine.py"
     script.write_text("""

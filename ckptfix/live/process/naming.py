@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import product
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from ckptfix.models import matching
 from ckptfix.models.lora import leaks
 from ckptfix.models.lora.keys import A
 from ckptfix.models.matching import Local, Wanted
+from ckptfix.targets import running
+from ckptfix.targets.scripts import rescaling, script_text
 
 
 def match(
@@ -26,7 +29,9 @@ def match(
 
     `held` has the ids of the optimizers' parameters. With `searches`, any model in the process may be used.
     """
-    live = matching.match([aliases(model, held) for model in models], saved, _agrees)
+    live = _of_named_adapters(models, saved)
+    unnamed = {name: tensor for name, tensor in saved.items() if name not in live}
+    live |= matching.match([aliases(model, held) for model in models], unnamed, _agrees) if unnamed else {}
     placed = {name.component for name in live}
     rest = {
         component: wanted
@@ -42,6 +47,17 @@ def match(
             [*inner, *others], key=lambda live: (matching.overlap(live, wanted), _agrees(live, wanted)), default={}
         )
         live |= {Name(component, *local): best[local] for local in wanted if local in best}
+    return live
+
+
+def _of_named_adapters(models: Sequence[torch.nn.Module], saved: Mapping[Name, Tensor]) -> dict[Name, torch.Tensor]:
+    """Match the components that are named after one of a model's several adapters, as PEFT names their folders."""
+    live: dict[Name, torch.Tensor] = {}
+    for model, (component, wanted) in product(models, matching.by_component(saved).items()):
+        if component in (names := getattr(model, "peft_config", ())) and len(names) > 1:
+            own = {key: tensor for key, tensor in state(model).items() if f".{component}." in f"{key}."}
+            found = matching.aliases(_as_peft_saves(own, component), lambda _: False)
+            live |= {Name(component, *local): found[local] for local in wanted if local in found}
     return live
 
 
@@ -61,14 +77,13 @@ def aliases(model: torch.nn.Module, held: Collection[int] = ()) -> dict[Local, t
     """Return a model's tensors under every name that they may have been saved with."""
     tensors = state(model)
     found = matching.aliases(tensors, lambda tensor: id(tensor) in held)
-    return matching.aliases(_as_peft_saves(model, tensors), lambda tensor: id(tensor) in held) | found
+    active = getattr(model, "active_adapter", None) if hasattr(model, "peft_config") else None
+    as_saved = _as_peft_saves(tensors, active) if isinstance(active, str) else {}
+    return matching.aliases(as_saved, lambda tensor: id(tensor) in held) | found
 
 
-def _as_peft_saves(model: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Return the active adapter's tensors under the keys that PEFT writes, which lack the adapter's name."""
-    name = getattr(model, "active_adapter", None) if hasattr(model, "peft_config") else None
-    if not isinstance(name, str):
-        return {}
+def _as_peft_saves(tensors: Mapping[str, torch.Tensor], name: str) -> dict[str, torch.Tensor]:
+    """Return an adapter's tensors under the keys that PEFT writes, which lack the adapter's name."""
     keys = (f"prompt_encoder.{name}.{part}_embedding" for part in ("frozen", "trainable"))
     if parts := [tensors[key] for key in keys if key in tensors]:  # A cartridge's two parts are saved as one tensor.
         return {"prompt_embeddings": parts[0] if len(parts) == 1 else torch.cat(parts).detach()}
@@ -100,16 +115,27 @@ def bare(model: torch.nn.Module) -> torch.nn.Module:
 
 
 def lora_layers(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor, float]]:
-    """Yield the name, the A weight and the scale of each LoRA adapter on each layer, PEFT's or kohya's."""
+    """Yield the name, the A weight and the scale of each LoRA adapter on each layer, PEFT's or kohya's.
+
+    If the script sets the scale as it trains, this gives the one that the layer was built with.
+    """
+    command = running.target().command
+    is_rescaled = rescaling.is_in_training_loop((command and script_text.source(command)) or "")
     for layer in model.modules():
         downs, scales = getattr(layer, A, None), getattr(layer, "scaling", None)
         if isinstance(downs, torch.nn.ModuleDict) and isinstance(scales, dict):
-            yield from ((name, down.get_parameter("weight"), scales[name]) for name, down in downs.items())
+            for name, down in downs.items():
+                yield name, down.get_parameter("weight"), _built_scale(layer, name) if is_rescaled else scales[name]
         # kohya's scale follows from this buffer as it is built. A load then overwrites the buffer, and not the scale.
         weight = getattr(dict(layer.named_children()).get("lora_down"), "weight", None)
         alpha = None if weight is None else dict(layer.named_buffers(recurse=False)).get("alpha")
         if isinstance(weight, torch.Tensor) and alpha is not None and alpha.numel() == 1 and len(weight):
             yield "", weight, float(alpha) / len(weight)
+
+
+def _built_scale(layer: Any, name: str) -> float:
+    is_stabilized = getattr(layer, "use_rslora", {}).get(name)
+    return float(layer.lora_alpha[name] / layer.r[name] ** (0.5 if is_stabilized else 1))
 
 
 def find_ema() -> Any:

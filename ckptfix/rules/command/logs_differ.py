@@ -91,10 +91,14 @@ def _of_alpha(resume: Resume, command: Command) -> Iterator[Finding]:
     if not has_lora or (adapter and adapter.alphas):
         return
     passed = passed_on.keywords_of(passed_on.LORA, command)
+    has_all_flags = not resume.loader.behavior.is_by_hand and "output_dir" in logged
     # The logs have a switch without a value if it was on.
     if (switch := passed.get("use_rslora")) and not switch.is_on and logged.get(switch.name, "") is None:
         message = f"the run had {switch.spelling} on, and without it the adapter would be weaker"
         yield Finding(CODE, Severity.WARNING, message, needs=switch.turned(True), is_silent=True)
+    elif switch and switch.is_on and switch.is_typed and switch.name not in logged and has_all_flags:
+        message = f"the run had {switch.spelling} off, and with it the adapter would be stronger"
+        yield Finding(CODE, Severity.WARNING, message, needs=switch.turned(False), is_silent=True)
     flags = [passed["lora_alpha"]] if "lora_alpha" in passed else passed_on.factors_of_alpha(command)
     for flag in flags if resume.target.lora_alpha is None else ():
         in_logs = logged.get(flag.name)

@@ -29,7 +29,7 @@ _OTHER_KEYWORDS = {
     "exclude_modules",
     "layers_to_transform",
 }
-_RESCALING = {"scaling", "set_scale", "scale_layer", "scale_lora_layers", "set_adapters"}
+RESCALING = {"scaling", "set_scale", "scale_layer", "scale_lora_layers", "set_adapters"}
 _MORE_LAYERS = re.compile(
     "train_norm_layers|train_text_encoder_ti|x_embedder|all-linear|only_target_transformer_blocks"
 )
@@ -125,7 +125,7 @@ class Building:
 
     def _rescales_adapter(self) -> bool:
         """Return whether the script rescales layers between building its adapter and its optimizer."""
-        return any(name_of(node) in _RESCALING for node in self._between_adapter_and_optimizer)
+        return any(name_of(node) in RESCALING for node in self._between_adapter_and_optimizer)
 
     @cached_property
     def _between_adapter_and_optimizer(self) -> list[ast.AST]:

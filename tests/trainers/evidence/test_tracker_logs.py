@@ -205,3 +205,16 @@ def test_a_script_whose_logs_show_a_flag_for_alpha_is_not_held_to_the_stock_scri
     assert Report("inspect", folder)["verdict"] == "resumes"
     stock = ("--", "python", "train_text_to_image_lora.py", "--rank", "4")
     assert "alpha-differs" in Report("inspect", folder, *stock).codes
+
+
+@pytest.mark.parametrize("was_on", [False, True])
+@pytest.mark.parametrize("flags", [[], ["--rslora"]])
+def test_a_switch_for_rslora_must_be_as_the_logs_have_it(tmp_path, was_on, flags):
+    log_start(tmp_path, rslora=was_on, output_dir="out")
+    folder = LoraRun(tiny_models.wan(), ATTENTION).train(2).save(tmp_path / "checkpoint-2")
+    source = (
+        "p.add_argument('--rslora', action='store_true')\nargs = p.parse_args()\nLoraConfig(use_rslora=args.rslora)"
+    )
+    (tmp_path / "mine.py").write_text(source)
+    report = Report("inspect", folder, "--", "python", tmp_path / "mine.py", *flags)
+    assert ("logs-differ" in report.codes) == (was_on != bool(flags))

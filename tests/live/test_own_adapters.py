@@ -1,0 +1,68 @@
+"""Scripts with a reference adapter beside the trained one, or with a LoRA scale that they set at each step."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+SCRIPT = """
+import sys, torch
+from accelerate import Accelerator
+from peft import LoraConfig, get_peft_model, load_peft_weights, set_peft_model_state_dict
+
+torch.manual_seed(0)
+accelerator, config = Accelerator(), LoraConfig(r=2, lora_alpha=4, target_modules=["0"])
+model = get_peft_model(torch.nn.Sequential(torch.nn.Linear(3, 5)), config, adapter_name="policy")
+model.add_adapter("REFERENCE", config)
+model.set_adapter("policy")
+optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], 1e-2)
+
+def save(models, weights, folder):
+    model.save_pretrained(folder)
+    weights.clear()
+
+def load(models, folder):
+    models.clear()
+    for name in ("policy", "REFERENCE"):
+        set_peft_model_state_dict(model, load_peft_weights(f"{folder}/{name}"), adapter_name=name)
+
+accelerator.register_save_state_pre_hook(save)
+accelerator.register_load_state_pre_hook(load)
+model, optimizer = accelerator.prepare(model, optimizer)
+if sys.argv[1:]:
+    accelerator.load_state(sys.argv[-1].rpartition("=")[2])
+for step in range(2):
+    # EACH STEP
+    accelerator.backward(model(torch.randn(4, 3)).square().mean())
+    optimizer.step()
+if not sys.argv[1:]:
+    accelerator.save_state("checkpoint-2")
+"""
+COMMAND = "--", sys.executable, "mine.py"
+RESUME = "--resume_from_checkpoint", "checkpoint-2"
+
+
+@pytest.fixture(autouse=True)
+def _in_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("REFERENCE", "anchor"),
+        ("REFERENCE", "ref"),
+        ("# EACH STEP", 'model.base_model.model[0].set_scale("policy", 0.5)'),
+    ],
+)
+def test_the_hook_and_verify_let_a_healthy_save_resume(forks, old, new):
+    Path("mine.py").write_text(SCRIPT.replace(old, new))
+    assert forks("run", *COMMAND).status == 0
+    for done in (forks("run", *COMMAND, *RESUME), forks("verify", "checkpoint-2", *COMMAND, *RESUME)):
+        assert done.status == 0, done.stdout + done.stderr
+
+
+def test_an_adapter_that_is_not_loaded_is_still_found(forks):
+    Path("mine.py").write_text(SCRIPT.replace('("policy", "REFERENCE")', '["REFERENCE"]'))
+    forks("run", *COMMAND)
+    assert forks("verify", "checkpoint-2", *COMMAND, *RESUME).status == 1
