@@ -91,7 +91,8 @@ accelerator.save_state(folder)
 json.dump({"global_step": step}, open(f"{folder}/meta.json", "w"))
 """)
     (by_hand / "checkpoint-6/meta.json").unlink()
-    assert Report("inspect", by_hand / "checkpoint-6", "--", "python", script).exit_code == 1
+    result = cli("inspect", by_hand / "checkpoint-6", "--", "python", script)
+    assert (result.exit_code, "WRONGLY, with no error" in result.output) == (1, True)
 
 
 def test_a_scheduler_without_an_optimizer_is_a_sign_of_a_lost_file(tmp_path):

@@ -2,7 +2,8 @@
 
 None of these is loaded from a checkpoint. A LoRA script drops the saved layers that it has no place for, and the
 learning rate jumps to that of the new schedule. A schedule that you type is taken as meant, and gets only a warning.
-For a single file, the arguments or hyperparameters that are saved in it take the place of the logs.
+For a single file, the arguments or hyperparameters that are saved in it take the place of the logs. For kohya and
+musubi, the header of the LoRA file beside the state tells the kind of schedule.
 Any other number or choice that has changed, such as `--prediction_type` or the batch size, is listed as unchecked.
 """
 
@@ -38,25 +39,29 @@ def check(resume: Resume) -> Iterator[Finding]:
     yield from _of_alpha(resume, command)
     if resume.target.setup:
         return
-    if changes := list(_other_changes(command, logged, are_complete=not resume.loader.behavior.is_by_hand)):
+    if changes := list(_other_changes(command, logged, are_complete=_are_complete(resume))):
         yield unchecked.finding(f"by the run's arguments, {listed(changes, 4)}; check that you mean that")
-    if not text:
-        return
+    defaults = text.defaults if text else {}
     yield from of_layers(resume)
     for flag in _SIZES:
-        in_logs, in_command = logged.get(flag), command.flags.get(flag, text.defaults.get(flag))
+        in_logs, in_command = logged.get(flag), command.flags.get(flag, defaults.get(flag))
         if in_logs and in_command and not _is_same(in_logs, in_command):
             message = (
                 f"the run had --{flag} {in_logs}, and the command has {in_command}, so the saved weights won't fit"
             )
             yield Finding(CODE, Severity.WARNING, message, needs=f"pass --{flag} {shlex.quote(in_logs)}")
     for flag in _SCHEDULE if logged.get("lr_scheduler") != "constant" else _SCHEDULE[:1]:
-        in_logs, in_command = logged.get(flag), command.flags.get(flag, text.defaults.get(flag))
+        in_logs, in_command = logged.get(flag), command.flags.get(flag, defaults.get(flag))
         if in_logs and in_command and not _is_same(in_logs, in_command):
             message = f"the run had --{flag} {in_logs}, and the command has {in_command}, so the learning rate may jump"
             needs = None if flag in command.flags else f"pass --{flag} {shlex.quote(in_logs)}"
             yield Finding(CODE, Severity.WARNING, message, needs=needs, is_silent=True)
             return
+
+
+def _are_complete(resume: Resume) -> bool:
+    """Return whether a tracker has logged all of the run's flags, so that a switch which is not there was off."""
+    return not resume.loader.behavior.is_by_hand and "output_dir" in resume.checkpoint.logged_flags
 
 
 def _other_changes(command: Command, logged: Mapping[str, str | None], *, are_complete: bool) -> Iterator[str]:
@@ -91,12 +96,11 @@ def _of_alpha(resume: Resume, command: Command) -> Iterator[Finding]:
     if not has_lora or (adapter and adapter.alphas):
         return
     passed = passed_on.keywords_of(passed_on.LORA, command)
-    has_all_flags = not resume.loader.behavior.is_by_hand and "output_dir" in logged
     # The logs have a switch without a value if it was on.
     if (switch := passed.get("use_rslora")) and not switch.is_on and logged.get(switch.name, "") is None:
         message = f"the run had {switch.spelling} on, and without it the adapter would be weaker"
         yield Finding(CODE, Severity.WARNING, message, needs=switch.turned(True), is_silent=True)
-    elif switch and switch.is_on and switch.is_typed and switch.name not in logged and has_all_flags:
+    elif switch and switch.is_on and switch.is_typed and switch.name not in logged and _are_complete(resume):
         message = f"the run had {switch.spelling} off, and with it the adapter would be stronger"
         yield Finding(CODE, Severity.WARNING, message, needs=switch.turned(False), is_silent=True)
     flags = [passed["lora_alpha"]] if "lora_alpha" in passed else passed_on.factors_of_alpha(command)

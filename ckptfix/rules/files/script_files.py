@@ -152,7 +152,8 @@ def _of_absent_files(resume: Resume, code: str) -> Iterator[Finding]:
         is_progress = path.suffix in (".json", ".yaml", ".yml") or stale_files.names_a_count(name)
         is_state = path.suffix in TENSOR_SUFFIXES or stale_files.holds_progress(siblings.previous(checkpoint), name)
         if by_hand.requires(command, name):
-            yield Finding(code, Severity.ERROR, f"{message} and the script loads", name, needs=_PUT_BACK)
+            message, is_silent = f"{message} and the script loads", not by_hand.always_loads(command, name)
+            yield Finding(code, Severity.ERROR, message, name, needs=_PUT_BACK, is_silent=is_silent)
         elif command is None and is_state and "best" not in name:  # Only some saves have the best weights.
             needs = f"{_PUT_BACK}, unless the script doesn't load it; to check that, add -- COMMAND"
             yield Finding(code, Severity.WARNING, message, name, needs=needs)

@@ -20,6 +20,11 @@ def loads(command: Command | None, name: str) -> bool:
     return any(all(map(_is_existence, tests)) for tests in _conditions_to_file(command, name, is_saving=False))
 
 
+def always_loads(command: Command | None, name: str) -> bool:
+    """Return whether a resume with these flags loads the file without asking whether it is there."""
+    return any(not tests for tests in _conditions_to_file(command, name, is_saving=False))
+
+
 def may_load(command: Command | None, name: str) -> bool:
     """Return whether the script has a way to load the file that no flag rules out."""
     ways = _conditions_to_file(command, name, is_saving=False)
@@ -29,9 +34,7 @@ def may_load(command: Command | None, name: str) -> bool:
 def requires(command: Command | None, name: str) -> bool:
     """Return whether the script needs the file: it always loads it, or it always saves it and loads it if present."""
     is_always_saved = any(not tests for tests in _conditions_to_file(command, name, is_saving=True))
-    return any(not tests for tests in _conditions_to_file(command, name, is_saving=False)) or (
-        is_always_saved and loads(command, name)
-    )
+    return always_loads(command, name) or (is_always_saved and loads(command, name))
 
 
 def named_in_checkpoint(command: Command | None) -> set[str]:

@@ -25,6 +25,11 @@ class Notes:
         return (int(text) or None) if re.fullmatch(r"[0-9]{1,15}", text) else None
 
     @property
+    def flags(self) -> dict[str, str]:
+        """The run's kind of schedule, under the name of its flag."""
+        return {"lr_scheduler": kind} if (kind := self.entries.get("ss_lr_scheduler")) else {}
+
+    @property
     def steps_per_epoch(self) -> int | None:
         batches = self.count("num_batches_per_epoch")
         return batches and -(-batches // (self.count("gradient_accumulation_steps") or 1))

@@ -105,7 +105,7 @@ def _read(variant: _Variant, folder: Folder, target: Target) -> Resume | None:
         folder, kind, weights, lambda saved: saved.named(_identity(saved, trained, folder.reads_values))
     )
     checkpoint = replace(checkpoint, adapter=described, settings={} if train_state is None else {STATE: train_state})
-    checkpoint = replace(checkpoint, step=steps.true_step(checkpoint))
+    checkpoint = replace(checkpoint, step=steps.true_step(checkpoint), logged_flags=run_files.notes(folder.path).flags)
     chosen, place = Choice(variant.script, is_custom=True), file if file in usable else usable[0]
     loader = Loader(
         choice=chosen,

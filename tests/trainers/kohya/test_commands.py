@@ -240,3 +240,9 @@ def test_another_batch_size_changes_a_length_in_epochs(folder, size, exit_code):
     with_notes(folder, num_batches_per_epoch=4, max_train_steps=12, batch_size_per_device=1)
     flags = ["--max_train_epochs", 3, "--skip_until_initial_step", "--train_batch_size", size]
     assert Report("inspect", folder, *TRAIN, *flags).exit_code == exit_code
+
+
+@pytest.mark.parametrize("kind", ["cosine", "constant"])
+def test_another_schedule_than_the_lora_beside_the_state_names_is_warned_of(folder, kind):
+    with_notes(folder, lr_scheduler="cosine")
+    assert ("logs-differ" in Report("inspect", folder, *TRAIN, "--lr_scheduler", kind).codes) == (kind == "constant")
