@@ -162,7 +162,9 @@ def survey(run: Path, target: Target, *, quick: bool = False) -> Survey:
         raise UnsupportedError(rows[-1].trouble)
     has_latest = listing.has_latest and not resumes_elsewhere.has_own_way(target)
     partial = Survey(run, tuple(rows), picks, (), is_named=bool(named), has_latest=has_latest, is_in_doubt=bool(doubts))
-    naming_findings = () if named else (*of_names(listing, target), *_order_findings(partial), *doubts)
+    naming_findings = (
+        tuple(_newer_than_named(partial)) if named else (*of_names(listing, target), *_order_findings(partial), *doubts)
+    )
     if others and not named:
         message = f"only the numbered saves are judged here; to judge {listed(path.name for path in others)}, name it"
         naming_findings += (unchecked.finding(message),)
@@ -244,6 +246,14 @@ def _order_findings(run: Survey) -> Iterator[Finding]:
         if (furthest.step or 0) > step:
             message = f"{picked.path.name} is at step {step}, and {furthest.path.name} has got to {furthest.step}"
             yield Finding(latest_fails.CODE, Severity.WARNING, message, picked.path.name)
+
+
+def _newer_than_named(run: Survey) -> Iterator[Finding]:
+    """Yield a warning if the command names a save such as `last.ckpt`, and another has trained further."""
+    picked, good = run.picked, run.newest_good
+    if picked and good and "last" in picked.path.name and (good.step or 0) > (picked.step or math.inf):
+        message = f"the command takes {picked.path.name}, at step {picked.step}, and {good.path.name} is at {good.step}"
+        yield Finding(latest_fails.CODE, Severity.WARNING, message, picked.path.name)
 
 
 def _pick_findings(run: Survey) -> Iterator[Finding]:

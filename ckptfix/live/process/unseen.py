@@ -1,5 +1,7 @@
 """Name the parts of a save that no optimizer trains, and that the script was not seen to have loaded."""
 
+import gc
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,12 +18,19 @@ from ckptfix.saves.folder import TENSOR_SUFFIXES
 from ckptfix.targets.scripts.averaging import is_average
 from ckptfix.trainers.one_file import parts as in_file
 
+_OWN_STATE = re.compile(r"(?i)(?<![a-z])(ema|swa)(?![a-z])|sched|warm|averag|shadow")
+_OWN_CLASS = re.compile(r"EMA|Ema|SWA|Sched|Warm|Noam|Averag|LR")
 _SCALER = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)  # The first came with torch 2.3.
 
 
 def parts(of_save: Sequence[ReadFile], heads: Collection[str]) -> list[str]:
     """Return a clause for each. `heads` has the `head_of` each tensor that a `load_state_dict` has set."""
-    return [*_models_not_seen(of_save), *_buffers_not_seen(of_save, heads), *_scalers_not_seen(of_save)]
+    return [
+        *_models_not_seen(of_save),
+        *_buffers_not_seen(of_save, heads),
+        *_scalers_not_seen(of_save),
+        *_objects_not_seen(of_save),
+    ]
 
 
 def _models_in(files: Sequence[ReadFile]) -> dict[str, Mapping[str, Any]]:
@@ -80,6 +89,36 @@ def _buffers_not_seen(files: Sequence[ReadFile], heads: Collection[str]) -> Iter
                 saved.pop(tensor, None)
     if saved:
         yield f"the buffer {listed(saved.values(), 1)}, which no `load_state_dict` has set: check that it is loaded"
+
+
+def _objects_not_seen(files: Sequence[ReadFile]) -> Iterator[str]:
+    """Name each EMA or scheduler that is saved in a form of its own, unless some object has all of its values."""
+    for file in (*files, *_unread_averages(files)):
+        known = in_file.with_bare(file.content)
+        if known.is_lightning or not isinstance(file.value, dict):
+            continue
+        taken = {keys[:1] for keys in (*known.models, *known.optimizers, *known.schedulers, *known.scalers)}
+        entries = [((), file.value)] if "shadow_params" in file.value else [((k,), v) for k, v in file.value.items()]
+        for keys, state in entries:
+            name = Address(file.path.name, keys).name
+            is_state = isinstance(state, dict | list) and state and (not keys or _OWN_STATE.search(str(keys[0])))
+            if is_state and taken.isdisjoint([(), keys]) and not _is_in_some_object(state):
+                yield f"{name}, which no object of the script holds: check that it loads it"
+
+
+def _is_in_some_object(state: Any) -> bool:
+    """Return whether an object has these entries as its attributes. A count may have advanced once since."""
+    if not isinstance(state, dict):
+        return False
+    likely = (item for item in gc.get_objects() if _OWN_CLASS.search(type(item).__name__) and type(item).__dictoffset__)
+    for attributes in (object.__getattribute__(item, "__dict__") for item in likely):
+        if attributes.keys() >= state.keys() and all(
+            tensors.equals(attributes[key], value)
+            or (type(value) is int and tensors.equals(attributes[key], value + 1))
+            for key, value in state.items()
+        ):
+            return True
+    return False
 
 
 def _scalers_not_seen(files: Sequence[ReadFile]) -> Iterator[str]:

@@ -150,7 +150,9 @@ class _Watcher:
         else:
             self._compared_count += 1
             self._record(result, optimizer)
-            proof.not_proved.append("the script's count of steps and epochs, its RNG state and its place in the data")
+            proof.not_proved.append(
+                "the script's count of steps and epochs, its RNG state, its place in the data, and any other entry"
+            )
         if proof.failures:
             self._end()
 

@@ -1,6 +1,7 @@
 """Plain loops with several optimizers, a pickled scheduler, or parameters that are no layer's."""
 
 import argparse
+import re
 import sys
 from pathlib import Path
 
@@ -85,6 +86,41 @@ def test_the_versions_in_lightnings_log_folder_are_offered(tmp_path):
         (folder := tmp_path / "lightning_logs" / version / "checkpoints").mkdir(parents=True)
         save_with(torch.nn.Parameter(torch.zeros(1)), folder / "last.ckpt", is_in_model=True)
     assert "holds several runs" in Report("inspect", tmp_path)["error"]
+
+
+OWN_FORMS = """
+import sys, torch
+from diffusers import EMAModel
+class Warmup:
+    steps = 0
+model, warmup = torch.nn.Linear(3, 2), Warmup()
+optimizer, ema = torch.optim.Adam(model.parameters()), EMAModel(model.parameters())
+if sys.argv[1:]:
+    saved = torch.load(sys.argv[1])
+    model.load_state_dict(saved["model"]), optimizer.load_state_dict(saved["optimizer"])
+    ema.load_state_dict(saved["ema"])
+    vars(warmup).update(saved["scheduler"])
+for step in range(4):
+    model(torch.randn(4, 3)).square().mean().backward()
+    warmup.steps += 1
+    optimizer.step(), ema.step(model.parameters())
+state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": 4}
+torch.save({**state, "ema": ema.state_dict(), "scheduler": vars(warmup)}, "gan.pt")
+"""
+
+
+@pytest.mark.parametrize("key", ["nothing", "ema", "scheduler"])
+def test_an_ema_or_a_scheduler_in_a_form_of_its_own_is_looked_for(out, forks, key):
+    done = verified(forks, "\n".join(line for line in OWN_FORMS.splitlines() if f'saved["{key}"]' not in line))
+    assert re.findall(r"\['(\w+)'\], which no object", done.stdout) == ([] if key == "nothing" else [key])
+
+
+def test_a_file_called_last_that_another_has_passed_is_warned_of(tmp_path):
+    for name, step in (("last.pt", 5), ("last-v1.pt", 15)):
+        state = save_with(torch.nn.Parameter(torch.zeros(1)), tmp_path / name, is_in_model=True)
+        torch.save({**state, "step": step}, tmp_path / name)
+    report = Report("inspect", tmp_path, "--", "python", "mine.py", "--resume", tmp_path / "last.pt")
+    assert "last-v1.pt is at 15" in report.finding("latest-fails")["message"]
 
 
 def save_with(parameter, file, *, is_in_model):
