@@ -79,7 +79,10 @@ def test_weights_whose_name_the_script_puts_together_may_be_needed(by_hand, tmp_
     assert latest(by_hand, "--", "python", script) == (0, "checkpoint-4")
 
 
-def test_a_step_file_that_the_script_tries_to_load_is_needed(by_hand, tmp_path_factory):
+@pytest.mark.parametrize("older", [[], [2, 4]])
+def test_a_step_file_that_the_script_tries_to_load_is_needed(by_hand, tmp_path_factory, older):
+    for step in {2, 4}.difference(older):
+        shutil.rmtree(by_hand / f"checkpoint-{step}")
     script = tmp_path_factory.mktemp("code") / "mine.py"
     script.write_text("""
 accelerator.load_state(path)
@@ -104,3 +107,14 @@ def test_a_scheduler_without_an_optimizer_is_a_sign_of_a_lost_file(tmp_path):
     assert Report("inspect", folder)["verdict"] == "resumes"
     (folder / "optimizer_1.bin").unlink()
     assert "optimizer_1.bin may be lost" in Report("inspect", folder).finding("file-missing")["message"]
+
+
+def test_a_scheduler_that_stops_after_its_warm_up_is_no_reason_to_go_back(tmp_path):
+    run = PlainRun({"unet": tiny_models.unet()})
+    scheduler = torch.optim.lr_scheduler.LinearLR(run.optimizers[0], total_iters=4)
+    for step in (2, 4, 6):
+        run.schedulers = [scheduler] if step <= 4 else []
+        run.train(2).schedulers = [scheduler]
+        run.save(tmp_path / f"out/checkpoint-{step}")
+    (tmp_path / "mine.py").write_text("optimizer.step()\nif step <= 4:\n    scheduler.step()\n")
+    assert latest(tmp_path / "out", "--", "python", tmp_path / "mine.py") == (0, "checkpoint-6")

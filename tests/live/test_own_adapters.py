@@ -62,6 +62,14 @@ def test_the_hook_and_verify_let_a_healthy_save_resume(forks, old, new):
         assert done.status == 0, done.stdout + done.stderr
 
 
+def test_an_ema_that_is_never_saved_is_named(forks):
+    ema = "from diffusers import EMAModel\nema = EMAModel(model.parameters())\nif sys.argv[1:]:"
+    Path("mine.py").write_text(SCRIPT.replace("if sys.argv[1:]:", ema))
+    forks("run", *COMMAND)
+    assert "EMA is at its step 0" in forks("run", *COMMAND, *RESUME).stderr
+    assert "EMA is at its step 0" in forks("verify", "checkpoint-2", *COMMAND, *RESUME).stdout
+
+
 def test_an_adapter_that_is_not_loaded_is_still_found(forks):
     Path("mine.py").write_text(SCRIPT.replace('("policy", "REFERENCE")', '["REFERENCE"]'))
     forks("run", *COMMAND)

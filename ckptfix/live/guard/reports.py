@@ -59,8 +59,12 @@ def of_load(
     ]
     # The process can't show what a script does without a file of its own.
     absent = (finding for finding in found if finding.code == unchecked.CODE and finding.severity is Severity.INFO)
-    warnings += [finding for finding in absent if finding.file and not (ready.folder / finding.file).exists()]
+    warnings += [finding for finding in absent if _is_lost(ready.folder, finding.file)]
     return [*notes, *map(_warning, [*warnings, *differences]), _restored_summary(resume, are_weights_compared)]
+
+
+def _is_lost(folder: Path, file: str | None) -> bool:
+    return file is not None and "best" not in file and not (folder / file).exists()  # Only some saves have the best.
 
 
 def _warning(finding: Finding) -> str:

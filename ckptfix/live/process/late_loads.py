@@ -19,6 +19,8 @@ def compare(proof: Proof, process: Process, resume: Resume) -> None:
     checkpoint = resume.checkpoint
     for clause in filter(None, map(describing.frozen_with_history, process.optimizers)):
         proof.guess("frozen weights", clause)
+    if restart := restarted_ema(resume):
+        proof.guess("the EMA", f"that the EMA goes on: {restart}")
     loaded = set(map(id, naming.match(process.models, checkpoint.model_tensors, process.held, searches=True).values()))
     left = {
         key: parameter
@@ -40,6 +42,15 @@ def compare(proof: Proof, process: Process, resume: Resume) -> None:
     values = list(side_weights.other_values(checkpoint)) if outside else []
     if lost := [each for each in outside if not plain_values.hold(values, each)]:
         _report_outside(proof, checkpoint, count(len(lost), "trained parameter"))
+
+
+def restarted_ema(resume: Resume) -> str | None:
+    """Return a clause if the script has an EMA that has never stepped, although the run has."""
+    has_stepped = any(saved.state for saved in resume.checkpoint.optimizers.values())
+    ema = naming.find_ema() if has_stepped and not resume.checkpoint.average else None
+    if ema is None or vars(ema).get("optimization_step", vars(ema).get("num_updates")) != 0:
+        return None
+    return "the script's EMA is at its step 0, so unless it begins later, it has started again"
 
 
 def _report_outside(proof: Proof, checkpoint: Checkpoint, lost: str) -> None:

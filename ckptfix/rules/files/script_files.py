@@ -142,11 +142,14 @@ def _of_absent_files(resume: Resume, code: str) -> Iterator[Finding]:
     named = by_hand.named_in_checkpoint(command)
     if loader.behavior.is_by_hand and not checkpoint.is_one_file:
         named |= by_hand.saved_with_optimizer(command) - {PurePath(name).name for name in checkpoint.listing}
+    elif siblings.previous(checkpoint, even_if_repaired=True) is None:  # Otherwise that shows what a save has.
+        named |= by_hand.saved_with_state(command)
     for name in sorted(named - checkpoint.files.keys() - {*checkpoint.listing, *lost, *reported}):
         is_own = not of_trainer.fullmatch(name) or (name in _ALSO_OWN and name not in loader.configs)
         if checkpoint.form is Form.CHECKPOINT and (is_own or loader.behavior.is_by_hand):
             needs = f"{_PUT_BACK}. If the run never saved it, resume with the original flags"
-            yield Finding(code, Severity.ERROR, f"there is no {name}, which the script loads", name, needs=needs)
+            message, is_silent = f"there is no {name}, which the script loads", not by_hand.always_loads(command, name)
+            yield Finding(code, Severity.ERROR, message, name, needs=needs, is_silent=is_silent)
     for name in lost:
         path, message = PurePath(name), f"there is no {name}, which the saves before have"
         is_progress = path.suffix in (".json", ".yaml", ".yml") or stale_files.names_a_count(name)

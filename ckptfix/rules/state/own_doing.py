@@ -1,10 +1,12 @@
 """Evidence that a file which looks like another save's is what the script itself wrote."""
 
+from ckptfix.core.checkpoint import Checkpoint
 from ckptfix.core.target import Resume
 from ckptfix.formats import values
 from ckptfix.saves import file_times, siblings
 from ckptfix.saves.siblings import Sibling
-from ckptfix.targets.scripts import averaging, reverting
+from ckptfix.targets import choice
+from ckptfix.targets.scripts import averaging, prepared, reverting
 
 
 def is_recorded(resume: Resume, file: str) -> bool:
@@ -17,20 +19,25 @@ def is_recorded(resume: Resume, file: str) -> bool:
 
 def origin_of_weights(resume: Resume, file: str) -> Sibling | None:
     """Return the latest earlier save that has this very file, if the file holds weights or their average."""
-    checkpoint = resume.checkpoint
-    if not (_is_average(resume, file) or any(weight.file == file for weight in checkpoint.weights)):
-        return None
+    has_weights = _is_average(resume, file) or any(weight.file == file for weight in resume.checkpoint.weights)
+    return _origin(resume.checkpoint, file) if has_weights else None
+
+
+def _origin(checkpoint: Checkpoint, file: str) -> Sibling | None:
     number = siblings.number_in_name(checkpoint.path) or 0
     earlier = (sibling for sibling in siblings.named_alike(checkpoint) if sibling.number < number)
     return next((sibling for sibling in earlier if sibling.has_copy(checkpoint, file)), None)
 
 
 def doubt(resume: Resume, file: str) -> str | None:
-    """Return a note to give in place of an error, if the script may well have saved these weights a second time."""
-    path, origin = resume.checkpoint.path, origin_of_weights(resume, file)
+    """Return a note to give in place of an error, if the script may well have saved this file a second time."""
+    path, is_held = resume.checkpoint.path, _may_be_held_scheduler(resume, file)
+    origin = _origin(resume.checkpoint, file) if is_held else origin_of_weights(resume, file)
     if origin is None:
         return None
-    if _is_average(resume, file):
+    if is_held:
+        is_possible, reason = prepared.may_hold_scheduler(resume.target.command), "the script has not advanced it since"
+    elif _is_average(resume, file):
         is_possible, reason = _has_decay_of_one(resume), "the average has stopped moving"
     else:
         is_possible, reason = reverting.may_revert(resume.target.command), "the script went back to those weights"
@@ -39,6 +46,15 @@ def doubt(resume: Resume, file: str) -> str | None:
     ):
         return f"{file} is the same as in {origin.path.name}, which is right only if {reason}"
     return None
+
+
+def _may_be_held_scheduler(resume: Resume, file: str) -> bool:
+    """Return whether this is a scheduler with its optimizer's rates, which a script may have stopped advancing."""
+    checkpoint = resume.checkpoint
+    if file not in checkpoint.schedulers or choice.knows_script(resume.target) or resume.loader.behavior.runs_loop:
+        return False
+    rates = [[group.settings.get("lr") for group in saved.groups] for saved in checkpoint.optimizers.values()]
+    return checkpoint.schedulers[file].get("_last_lr") in rates
 
 
 def _is_average(resume: Resume, file: str) -> bool:

@@ -8,7 +8,8 @@ optimizer or scheduler and repair.
 
 Files that the hook recorded at one save are never mixed. Weights that repeat an earlier save's are only a note if the
 file was written in its turn with the others, or if the script loads weights while it trains, as one that goes back to
-its best weights does, and the file's time doesn't show a copy.
+its best weights does, and the file's time doesn't show a copy. The same goes for a scheduler that has its optimizer's
+rate, and that the script may have stopped advancing, as after a warm-up.
 """
 
 import math
@@ -64,7 +65,9 @@ def check(resume: Resume) -> Iterator[Finding]:
     if resume.reads_values and resume.checkpoint.weights and not resume.checkpoint.sharding:
         stale = (*stale_files.doubts(resume), *foreign_copies.doubts(resume))
         doubts = (doubt for file, doubt in stale if file not in notes)
-        yield from map(unchecked.finding, [*notes.values(), *doubts, *oddities.sentences(resume)])
+        # `oddities` tells of a scheduler that has not advanced.
+        repeats = (note for file, note in notes.items() if file not in resume.checkpoint.schedulers)
+        yield from map(unchecked.finding, [*repeats, *doubts, *oddities.sentences(resume)])
 
 
 def _signs(resume: Resume) -> Iterator[Sign | None]:

@@ -42,9 +42,19 @@ def named_in_checkpoint(command: Command | None) -> set[str]:
     flags = flag_values.of(command)
     reads, names = _file_calls(flags, is_saving=False), set[str]()
     for variable, calls in (at_resume.run_with_load(flags, reads), *at_resume.run_in_hooks(flags, reads)):
-        joined = re.compile(rf"{_joined_to(variable)}([\w-]+\.\w+)'(?! [+%/]|\.format)")
+        joined = re.compile(_file_in(variable))
         names.update(name for call in calls for name in joined.findall(ast.unparse(call)))
     return names
+
+
+def saved_with_state(command: Command | None) -> set[str]:
+    """Return the files that the script always saves into the folder of `save_state`, and loads when it resumes."""
+    flags = flag_values.of(command)
+    saves = [ast.unparse(call) for call in _file_calls(flags, is_saving=True)]
+    calls = flags.calls("save_state")  # Of several kinds of save, such as the best and the last, one may have more.
+    folders = [at_resume.bare_path(call.args[0]) for call in calls if call.args and len(calls) == 1]
+    names = {name for folder in folders for save in saves for name in re.findall(_file_in(folder), save)}
+    return {name for name in names if requires(command, name)}
 
 
 def saved_with_optimizer(command: Command | None) -> set[str]:
@@ -60,16 +70,16 @@ def saved_with_optimizer(command: Command | None) -> set[str]:
         for part in ast.walk(path)
         if isinstance(part, ast.Name)
     }
-    patterns = (rf"{_joined_to(variable)}([\w-]+\.\w+)'(?! [+%/]|\.format)" for variable in variables)
+    patterns = map(_file_in, variables)
     # The optimizer's path may also start at the run's folder, whose other files are no part of a save.
     direct = [pattern for pattern in patterns if any(re.search(pattern, ast.unparse(call)) for call in of_optimizer)]
     names = {name for pattern in direct for save in saves for name in re.findall(pattern, save)}
     return {name for name in names if requires(command, name)}
 
 
-def _joined_to(variable: str) -> str:
-    """Return a pattern for the source that joins a name to this variable, up to the start of that name."""
-    return rf"(?<![\w.]){re.escape(variable)}(?:\)? / '|, '| \+ '/|\}}/)"
+def _file_in(variable: str) -> str:
+    """Return a pattern for the source that joins a file's name to this variable. Its group is that name."""
+    return rf"(?<![\w.]){re.escape(variable)}(?:\)? / '|, '| \+ '/|\}}/)([\w-]+\.\w+)'(?! [+%/]|\.format)"
 
 
 def _conditions_to_file(command: Command | None, file: str, *, is_saving: bool) -> Iterator[list[ast.expr]]:

@@ -127,3 +127,16 @@ def _is_from_library(name: str, flags: Flags) -> bool:
             return False
     origins = modules[name] or ({name} if name in _LIBRARIES else modules["*"])
     return bool(origins) and origins.issubset(_LIBRARIES)
+
+
+def may_hold_scheduler(command: Command | None) -> bool:
+    """Return whether the script advances a scheduler under a condition that its optimizer's step is not under."""
+    branches = (node for node in flag_values.of(command).nodes if isinstance(node, ast.If))
+    codes = (
+        "\n".join(map(ast.unparse, branch.body))
+        for branch in branches
+        if "sync_gradients" not in ast.unparse(branch.test)
+    )
+    return any(
+        re.search(r"(?i)sch\w*\.step\(", code) and not re.search(r"(?i)opt\w*(\.step\(|\))", code) for code in codes
+    )
