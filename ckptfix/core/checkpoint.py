@@ -213,6 +213,7 @@ class Checkpoint:
     adapter_configs: Mapping[str, State] = field(default_factory=dict)
     logged_base: str | None = None  # The tracker's logs name this base model.
     logged_flags: Mapping[str, str | None] = field(default_factory=dict)  # Those logs hold these arguments.
+    has_tracker_logs: bool = False  # Otherwise `logged_flags` has only the few that a file of the save tells.
     # These are known from the hook's record, if at all.
     base: str | None = None
     processes: int | None = None

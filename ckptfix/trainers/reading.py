@@ -68,7 +68,11 @@ def _with_logs(folder: Folder, target: Target, start: tracker_logs.Start) -> Res
     return replace(
         resume,
         checkpoint=replace(
-            resume.checkpoint, base=resume.checkpoint.base or base, logged_base=base, logged_flags=start.flags
+            resume.checkpoint,
+            base=resume.checkpoint.base or base,
+            logged_base=base,
+            logged_flags=start.flags,
+            has_tracker_logs=True,
         ),
     )
 

@@ -39,7 +39,7 @@ def check(resume: Resume) -> Iterator[Finding]:
     yield from _of_alpha(resume, command)
     if resume.target.setup:
         return
-    if changes := list(_other_changes(command, logged, are_complete=_are_complete(resume))):
+    if changes := list(_other_changes(command, logged, are_complete=resume.checkpoint.has_tracker_logs)):
         yield unchecked.finding(f"by the run's arguments, {listed(changes, 4)}; check that you mean that")
     defaults = text.defaults if text else {}
     yield from of_layers(resume)
@@ -57,11 +57,6 @@ def check(resume: Resume) -> Iterator[Finding]:
             needs = None if flag in command.flags else f"pass --{flag} {shlex.quote(in_logs)}"
             yield Finding(CODE, Severity.WARNING, message, needs=needs, is_silent=True)
             return
-
-
-def _are_complete(resume: Resume) -> bool:
-    """Return whether a tracker has logged all of the run's flags, so that a switch which is not there was off."""
-    return not resume.loader.behavior.is_by_hand and "output_dir" in resume.checkpoint.logged_flags
 
 
 def _other_changes(command: Command, logged: Mapping[str, str | None], *, are_complete: bool) -> Iterator[str]:
@@ -96,11 +91,12 @@ def _of_alpha(resume: Resume, command: Command) -> Iterator[Finding]:
     if not has_lora or (adapter and adapter.alphas):
         return
     passed = passed_on.keywords_of(passed_on.LORA, command)
+    has_all_flags = resume.checkpoint.has_tracker_logs and "output_dir" in logged  # A script may log only a few.
     # The logs have a switch without a value if it was on.
     if (switch := passed.get("use_rslora")) and not switch.is_on and logged.get(switch.name, "") is None:
         message = f"the run had {switch.spelling} on, and without it the adapter would be weaker"
         yield Finding(CODE, Severity.WARNING, message, needs=switch.turned(True), is_silent=True)
-    elif switch and switch.is_on and switch.is_typed and switch.name not in logged and _are_complete(resume):
+    elif switch and switch.is_on and switch.is_typed and switch.name not in logged and has_all_flags:
         message = f"the run had {switch.spelling} off, and with it the adapter would be stronger"
         yield Finding(CODE, Severity.WARNING, message, needs=switch.turned(False), is_silent=True)
     flags = [passed["lora_alpha"]] if "lora_alpha" in passed else passed_on.factors_of_alpha(command)
