@@ -66,6 +66,11 @@ def test_an_earlier_backups_step_file_gets_all_of_its_counts_back(backup):
     assert (Report("repair", backup).exit_code, json.loads((backup / META).read_text())) == (0, original)
 
 
+def test_a_whole_backup_beats_a_newer_one_that_has_lost_its_ema(backup):
+    (backup / EMA).unlink()
+    assert (Report("repair", backup.parent, "--lossy").exit_code, backup.exists()) == (0, False)
+
+
 def test_an_ema_that_was_turned_off_is_not_missed(backup):
     configure(backup, ema="OFF")
     (backup / EMA).unlink()

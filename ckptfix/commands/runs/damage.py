@@ -9,6 +9,7 @@ from ckptfix.rules.files import file_damaged, state_skipped
 from ckptfix.rules.optimizer import moments_not_finite, moments_underflowed, optimizer_missing
 from ckptfix.rules.state import scaler_collapsed, state_mixed
 from ckptfix.rules.weights import ema_missing, weights_missing, weights_not_finite, weights_zeroed
+from ckptfix.targets.scripts.averaging import is_average
 from ckptfix.trainers.sharded.rules import shards_damaged, shards_missing, shards_mixed
 
 _DAMAGE = {
@@ -50,8 +51,13 @@ def lost_optimizer(inspection: Inspection | None) -> Finding | None:
 def lost_state(inspection: Inspection | None) -> Finding | None:
     """Return the error that says the optimizer or the run's EMA is lost, so that a repair could only start it anew."""
     findings = inspection.findings if inspection else ()
-    lost_emas = (finding for finding in findings if finding.code == ema_missing.CODE and finding.is_of_lost_file)
-    return lost_optimizer(inspection) or next(lost_emas, None)
+    return lost_optimizer(inspection) or next(filter(_is_of_lost_ema, findings), None)
+
+
+def _is_of_lost_ema(finding: Finding) -> bool:
+    if finding.code == state_skipped.CODE:
+        return finding.is_error and is_average(finding.file or "")
+    return finding.code == ema_missing.CODE and finding.is_of_lost_file
 
 
 def lost_best(inspection: Inspection | None) -> bool:

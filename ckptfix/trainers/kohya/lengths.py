@@ -108,6 +108,13 @@ def other_batch_size(resume: Resume, step: int) -> int | None:
     return saved if "max_train_epochs" in flags and _count(flags, "train_batch_size") not in (None, saved) else None
 
 
+def other_accumulation(resume: Resume, step: int) -> int | None:
+    """Return the run's steps of gradient accumulation if the command has another number."""
+    flags, name = resume.target.command.flags if resume.target.command else {}, "gradient_accumulation_steps"
+    saved = _of_first_start(run_files.notes_of_run(resume.checkpoint.path), step).count(name)
+    return saved if _count(flags, name) not in (None, saved) else None
+
+
 def has_short_schedule(resume: Resume, run: Lengths) -> bool:
     """Return whether the command builds a schedule for only the steps that remain, and not for the whole run."""
     flags = resume.target.command.flags if resume.target.command else {}

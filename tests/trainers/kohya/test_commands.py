@@ -83,11 +83,12 @@ def test_kohya_would_start_the_saved_epoch_again(folder, flags, end, needs):
     [
         ("--max_train_steps 2", "the whole run's length, 12 steps"),
         ("--max_train_epochs 1 --gradient_accumulation_steps 2", "the whole run's length, 12 steps"),
+        ("--max_train_epochs 1 --gradient_accumulation_steps 2", "pass --gradient_accumulation_steps 1"),
         ("--max_train_steps 10 --initial_step 0 --lr_scheduler cosine", "num_training_steps=12"),
     ],
 )
 def test_a_length_of_only_the_steps_that_remain_is_named(folder, flags, needs):
-    with_notes(folder, num_batches_per_epoch=4, max_train_steps=12)
+    with_notes(folder, num_batches_per_epoch=4, max_train_steps=12, gradient_accumulation_steps=1)
     report = Report("inspect", folder, *TRAIN, *flags.split())
     assert (report.exit_code, report.finding("run-too-long")["needs"].count(needs)) == (1, 1)
 

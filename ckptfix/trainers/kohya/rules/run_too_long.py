@@ -37,7 +37,10 @@ def check(resume: Resume) -> Iterator[Finding]:
             yield unchecked.finding(f"ckptfix can't tell where the run would end. {ending}; `ckptfix run` checks that")
     elif run.planned <= step and run.end == step < (run.original or 0):
         message = f"{trainer} would refuse to start, since it is told to end at step {run.given} and is at {step}"
-        yield Finding(CODE, Severity.WARNING, message, needs=f"give the whole run's length, {run.original} steps")
+        needs = f"give the whole run's length, {run.original} steps"
+        if accumulation := lengths.other_accumulation(resume, step):
+            needs = f"pass --gradient_accumulation_steps {accumulation}, as the run had, or {needs}"
+        yield Finding(CODE, Severity.WARNING, message, needs=needs)
     elif run.planned <= step:
         if run.end > step:
             yield Finding(CODE, Severity.INFO, f"the run is at its planned end, and would go on to step {run.end}")
