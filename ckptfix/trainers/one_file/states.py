@@ -178,7 +178,7 @@ def sources(parts: Parts, target: Target) -> Iterator[tuple[Fact, Source]]:
 def _assumption(parts: Parts) -> str:
     if parts.is_lightning:
         return "It is resumed by Trainer.fit with ckpt_path, and by the same module and optimizers."
-    return "The script that wrote it loads every part of it again; `verify -- COMMAND` checks that."
+    return "The script that wrote it builds the same model and loads every part again; `verify -- COMMAND` checks."
 
 
 def _absences(checkpoint: Checkpoint, parts: Parts) -> Iterator[str]:
