@@ -74,3 +74,36 @@ def test_an_adapter_that_is_not_loaded_is_still_found(forks):
     Path("mine.py").write_text(SCRIPT.replace('("policy", "REFERENCE")', '["REFERENCE"]'))
     forks("run", *COMMAND)
     assert forks("verify", "checkpoint-2", *COMMAND, *RESUME).status == 1
+
+
+PLAIN = """
+import sys, torch
+from peft import LoraConfig, get_peft_model, load_peft_weights, set_peft_model_state_dict
+
+config = LoraConfig(r=2, lora_alpha=int(sys.argv[1]), target_modules=["0"])
+model = get_peft_model(torch.nn.Sequential(torch.nn.Linear(3, 5)), config)
+optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], 1e-2)
+if sys.argv[2:]:
+    set_peft_model_state_dict(model, load_peft_weights("last"))
+    optimizer.load_state_dict(torch.load("last/optim.pt"))
+for step in range(2):
+    model(torch.randn(4, 3)).square().mean().backward()
+    optimizer.step()
+if not sys.argv[2:]:
+    model.save_pretrained("last")
+    torch.save(optimizer.state_dict(), "last/optim.pt")
+"""
+
+
+@pytest.mark.parametrize(("alpha", "status"), [("4", 0), ("16", 1)])
+def test_a_plain_loops_alpha_is_compared_with_the_saved_config(forks, alpha, status):
+    Path("mine.py").write_text(PLAIN)
+    forks("run", *COMMAND, "4")
+    assert forks("verify", "last", *COMMAND, alpha, "resume").status == status
+    assert ("trained with lora_alpha=4" in forks("run", *COMMAND, alpha, "resume").stderr) == bool(status)
+
+
+def test_a_script_that_misses_a_file_of_the_save_fails(forks):
+    Path("mine.py").write_text(SCRIPT.replace("# EACH STEP", 'sys.argv[1:] and open("checkpoint-2" + "/" + "extra")'))
+    forks("run", *COMMAND)
+    assert forks("verify", "checkpoint-2", *COMMAND, *RESUME).status == 1

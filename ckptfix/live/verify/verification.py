@@ -202,7 +202,8 @@ def _is_refuted(finding: Finding, proof: Proof, resume: Resume) -> bool:
     if finding.premise is Fact.ORDER and finding.is_silent:
         return ORDER not in proof.guessed
     if finding.code == alpha_differs.CODE:  # A recorded alpha has been compared with the live adapter's.
-        return bool(resume.checkpoint.adapter and resume.checkpoint.adapter.alphas)
+        is_seen = not resume.loader.behavior.loads_itself or peft_files.CONFIG in resume.checkpoint.listing
+        return is_seen and bool(resume.checkpoint.adapter and resume.checkpoint.adapter.alphas)
     if finding.premise is Fact.OTHER_FILES or _may_be_elsewhere(finding, resume):
         return set(proof.guessed) <= {ORDER}
     is_observed = finding.premise in (Fact.KEYS, Fact.WRAPPERS, Fact.ORDER, Fact.REGISTERED, Fact.LOADING)

@@ -223,8 +223,12 @@ class Watcher:
             self._give_up("the script steps an optimizer that it never gave to accelerate's `prepare`")
 
     def crashed(self, error: BaseException) -> NoReturn:
-        """Record the script's uncaught exception, and end the process."""
-        diagnoses.record(self._proof, error, None, "the script", self._redacted)
+        """Record the script's uncaught exception, and end the process. Missing a file of the save is a failure."""
+        lacks_file = isinstance(error, FileNotFoundError) and f"{self._resume.checkpoint.path.resolve().name}/" in str(
+            error
+        )
+        code = "load-failed" if lacks_file and self._steps is None else None
+        diagnoses.record(self._proof, error, code, "the script", self._redacted)
         self._end()
 
     def exited(self) -> NoReturn:
