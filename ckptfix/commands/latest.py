@@ -63,7 +63,7 @@ def torn_files(row: Row) -> list[Finding]:
     """Return the findings about files of the script's own that are cut short or gone, and that it may load."""
     conditions = [finding for finding in row.findings if finding.is_condition and finding.code == file_damaged.CODE]
     resume = row.inspection.resume if row.inspection else None
-    lost = {name for name in script_files.lost_weights(resume.checkpoint) if "best" not in name} if resume else set()
+    lost = script_files.lost_and_maybe_needed(resume) if resume else []
     return conditions + [finding for finding in row.findings if finding.code == unchecked.CODE and finding.file in lost]
 
 

@@ -1,9 +1,12 @@
 """Scripts with a reference adapter beside the trained one, or with a LoRA scale that they set at each step."""
 
+import shutil
 import sys
 from pathlib import Path
 
 import pytest
+
+from tests.support import Report, cli
 
 SCRIPT = """
 import sys, torch
@@ -107,3 +110,33 @@ def test_a_script_that_misses_a_file_of_the_save_fails(forks):
     Path("mine.py").write_text(SCRIPT.replace("# EACH STEP", 'sys.argv[1:] and open("checkpoint-2" + "/" + "extra")'))
     forks("run", *COMMAND)
     assert forks("verify", "checkpoint-2", *COMMAND, *RESUME).status == 1
+
+
+EXPORTING = """
+import sys, torch
+from accelerate import Accelerator
+from peft import LoraConfig, get_peft_model
+
+accelerator, config = Accelerator(), LoraConfig(r=2, lora_alpha=int(sys.argv[1]), target_modules=["0"])
+model = get_peft_model(torch.nn.Sequential(torch.nn.Linear(3, 5)), config)
+optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], 1e-2)
+model, optimizer = accelerator.prepare(model, optimizer)
+if sys.argv[2:]:
+    accelerator.load_state(sys.argv[2])
+for step in (1, 2):
+    accelerator.backward(model(torch.randn(4, 3)).square().mean())
+    optimizer.step()
+    if not sys.argv[2:]:
+        accelerator.save_state(f"out/step_{step}")
+        model.save_pretrained(f"out/step_{step}/adapter")
+"""
+
+
+def test_an_export_in_a_subfolder_tells_the_alpha_and_is_not_needed(forks):
+    Path("mine.py").write_text(EXPORTING)
+    forks("run", *COMMAND, "4")
+    shutil.rmtree("out/step_2/.ckptfix")
+    assert [forks("run", *COMMAND, alpha, "out/step_2").status == 0 for alpha in ("4", "16")] == [True, False]
+    shutil.rmtree("out/step_2/adapter")
+    assert Report("inspect", "out/step_2", *COMMAND, "4", "out/step_2").exit_code == 0
+    assert cli("latest", "out", *COMMAND, "4").stdout == "out/step_2\n"

@@ -43,3 +43,11 @@ def test_verify_compares_the_part_of_the_model_that_was_saved(tmp_path, monkeypa
     assert forks("run", "--", sys.executable, "reward.py").status == 0
     done = forks("verify", "out/checkpoint-2", "--", sys.executable, "reward.py", "out/checkpoint-2")
     assert done.status == status, done.stdout
+
+
+def test_the_hook_stops_a_loader_that_leaves_out_its_own_file(tmp_path, monkeypatch, forks):
+    monkeypatch.chdir(tmp_path)
+    Path("reward.py").write_text("\n".join(line for line in REWARD.splitlines() if "head.load" not in line))
+    forks("run", "--", sys.executable, "reward.py")
+    done = forks("run", "--", sys.executable, "reward.py", "out/checkpoint-2")
+    assert (done.status != 0, "not those of head.pt" in done.stderr) == (True, True)

@@ -254,6 +254,8 @@ class _Training:
         compare.at_step(proof, trainer.state.global_step, resume)
         excused = {"weights-not-restored"} if is_altered and reloading.adjusted(process, resume) else set()
         differences = comparing.after_load(process, resume, trainer.args.process_index, proof, excused)
+        if self._loads_weights_itself and not self._was_converted:  # What it left out is in the rest of the model.
+            process, resume = trainer_process.process(trainer, whole, self._initial), whole
         comparing.require_side_weights(process, resume)
         for line in reports.of_load(ready, whole, differences, notes, are_weights_compared=are_weights_compared):
             messages.say(line)

@@ -1,13 +1,16 @@
 """Compare the settings of a script's LoRA adapter that no weight shows: its scale, and how it was started."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from itertools import product
+from pathlib import Path
 
 import torch
 
 from ckptfix.core.checkpoint import Name, State
 from ckptfix.core.proof import Proof
 from ckptfix.core.target import Resume
+from ckptfix.formats import jsonfile
 from ckptfix.live.process import naming
 from ckptfix.live.process.objects import Process
 from ckptfix.models.lora import peft_keys
@@ -18,6 +21,7 @@ from ckptfix.models.lora.peft_settings import Scales, change_of_base, of_compone
 from ckptfix.saves import lora_files, peft_files
 
 _SCALING = ("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora")
+_STRENGTH = ("lora_alpha", "use_rslora", "alpha_pattern")
 
 
 def strength(proof: Proof, process: Process, live: Mapping[Name, torch.Tensor], resume: Resume) -> None:
@@ -40,6 +44,25 @@ def strength(proof: Proof, process: Process, live: Mapping[Name, torch.Tensor], 
             )
             proof.fail("strength-not-restored", message, str(name))
             return
+    # An export in a subfolder, beside the whole model that is loaded, may be the only record of the scale.
+    exports = [
+        file
+        for file in resume.checkpoint.listing - resume.checkpoint.files.keys()
+        if file.endswith(f"/{peft_files.CONFIG}")
+    ]
+    for change in changes_from(resume.checkpoint.path / exports[0]) if len(exports) == 1 else ():
+        proof.fail("strength-not-restored", change, exports[0])
+
+
+def changes_from(config_file: Path) -> Iterator[str]:
+    """Yield a sentence for each way in which the process's only adapter is scaled otherwise than this config says."""
+    saved = jsonfile.read_or_empty(config_file)
+    held = (vars(module).get("peft_config") for module in naming.instances(torch.nn.Module)) if saved else ()
+    configs = {id(config): config for each in held if isinstance(each, dict) for config in each.values()}
+    for config, key in product(configs.values() if len(configs) == 1 else (), _STRENGTH):
+        now = getattr(config, key, None)
+        if key in saved and (now or saved[key]) and now != saved[key]:
+            yield f"the adapter was trained with {key}={saved[key]}, and the script builds it with {now}"
 
 
 def start(proof: Proof, process: Process, resume: Resume) -> None:

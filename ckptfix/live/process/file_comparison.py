@@ -14,8 +14,7 @@ import torch
 
 from ckptfix.core.tensor import Tensor, tensors_in
 from ckptfix.core.wording import count, listed
-from ckptfix.formats import jsonfile
-from ckptfix.live.process import describing, naming, plain_values, tensors, unseen
+from ckptfix.live.process import compare_adapter, describing, naming, plain_values, tensors, unseen
 from ckptfix.live.process.saved_tensors import Index, ReadFile, head_of
 from ckptfix.saves import peft_files, siblings, step_counts
 from ckptfix.targets import running
@@ -24,7 +23,6 @@ from ckptfix.targets.scripts.averaging import is_average
 from ckptfix.trainers.one_file import companions
 
 _MOST_BESIDE = 256
-_STRENGTH = ("lora_alpha", "use_rslora", "alpha_pattern")
 
 
 @dataclass(frozen=True)
@@ -67,7 +65,8 @@ def compare(
     if is_first:
         _compare_numbers(result, files, of_save)
         _compare_average(result, of_save)
-        _compare_strength(result, of_save)
+        changes = compare_adapter.changes_from(of_save[0].path.parent / peft_files.CONFIG)
+        result.differences += [Difference("strength-not-restored", change) for change in changes]
     if is_first and not (result.differences or result.not_compared):
         result.not_compared += unseen.parts(of_save, set(heads.values()))
     result.not_compared += [f"the whole load, since {doubt.message}" for doubt in result.doubts]
@@ -163,18 +162,6 @@ def _compare_average(result: Comparison, of_save: Sequence[ReadFile]) -> None:
         result.equal.append("the files hold the EMA's weights")
     else:
         result.doubts.append(Difference("ema-not-restored", f"the EMA's weights are not those of {name}"))
-
-
-def _compare_strength(result: Comparison, of_save: Sequence[ReadFile]) -> None:
-    """Compare the script's only LoRA adapter with the config that PEFT has written into the save."""
-    saved = jsonfile.read_or_empty(of_save[0].path.parent / peft_files.CONFIG)
-    held = (vars(module).get("peft_config") for module in naming.instances(torch.nn.Module)) if saved else ()
-    configs = {id(config): config for each in held if isinstance(each, dict) for config in each.values()}
-    for config, key in product(configs.values() if len(configs) == 1 else (), _STRENGTH):
-        now = getattr(config, key, None)
-        if key in saved and (now or saved[key]) and now != saved[key]:
-            message = f"the adapter was trained with {key}={saved[key]}, and the script builds it with {now}"
-            result.differences.append(Difference("strength-not-restored", message))
 
 
 def _beside(of_save: Sequence[ReadFile], patterns: Sequence[str] = ("*", "*/*")) -> list[ReadFile]:

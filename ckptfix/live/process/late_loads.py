@@ -38,6 +38,10 @@ def compare(proof: Proof, process: Process, resume: Resume) -> None:
         message = f"{count(len(named), 'trained weight')} still have their initial values, and not those of {file}"
         proof.fail("weights-left-initial", message, listed(named, 1), f"have the script load {file} when it resumes")
     trained = {id(each) for optimizer in process.optimizers for each, state in optimizer.state.items() if state}
+    if not named and (meant := side_weights.file_meant_for(checkpoint, [left[key] for key in left.keys() & trained])):
+        message = f"some trained weights still have their initial values, and not those of {meant}"
+        proof.fail("weights-left-initial", message, needs=f"have the script load {meant} when it resumes")
+        return
     outside = [parameter for key, parameter in left.items() if key in trained and key not in names]
     values = list(side_weights.other_values(checkpoint)) if outside else []
     if lost := [each for each in outside if not plain_values.hold(values, each)]:

@@ -35,6 +35,17 @@ def are_all_in_files(checkpoint: Checkpoint, weights: Iterable[torch.Tensor]) ->
     return all(any(equals(weight, tensor) for tensor in saved) for weight in weights)
 
 
+def file_meant_for(checkpoint: Checkpoint, weights: Iterable[torch.Tensor]) -> str | None:
+    """Return a file with a tensor of the shape of one of these weights, which the trainer's own files don't hold."""
+    contents, of_trainer = _contents(checkpoint), checkpoint.model_tensors.values()
+    kept = {file: value_of(each) for file, each in contents.items() if all(contents.values()) and not is_average(file)}
+    files = {tensor.shape: file for file, value in kept.items() for tensor in tensors_in(value)}
+    for weight in (weight for weight in weights if tuple(weight.shape) in files):
+        if not any(tensor.shape == tuple(weight.shape) and equals(weight, tensor) for tensor in of_trainer):
+            return files[tuple(weight.shape)]
+    return None
+
+
 def other_values(checkpoint: Checkpoint) -> Iterator[object]:
     """Yield the state of each registered object, and what each file holds that the trainer doesn't read."""
     yield from checkpoint.custom_objects.values()

@@ -20,7 +20,7 @@ from ckptfix.saves import peft_files, siblings
 from ckptfix.saves.model_files import BY_ACCELERATE
 from ckptfix.store import disk
 from ckptfix.targets import choice
-from ckptfix.targets.scripts import before_load, loaded_models, plain_loop, prepared
+from ckptfix.targets.scripts import before_load, by_hand, loaded_models, plain_loop, prepared
 
 CODE = "file-missing"
 _NEEDS = "resume with the original flags; or if the file was lost, put it back or resume from another checkpoint"
@@ -109,6 +109,19 @@ def _is_unread_config(resume: Resume, file: str) -> bool:
     return file.endswith(f"/{peft_files.CONFIG}") and not loaded_models.may_read_adapter_config(resume.target.command)
 
 
+def _is_export(resume: Resume, file: str) -> bool:
+    """Return whether this is an adapter in a subfolder beside the whole model, which the script has no way to load."""
+    command, (folder, _, name) = resume.target.command, file.rpartition("/")
+    is_beside_model = resume.loader.method is Method.ACCELERATE and choice.is_for_plain_load_state(resume)
+    may_load = loaded_models.may_read_adapter_config(command) or loaded_models.may_load_adapter(command)
+    return (
+        bool(folder)
+        and name in peft_files.FILES
+        and is_beside_model
+        and not (may_load or by_hand.may_load(command, file))
+    )
+
+
 def _of_previous(resume: Resume) -> Iterator[Finding]:
     checkpoint, loader = resume.checkpoint, resume.loader
     previous = siblings.previous(checkpoint)
@@ -121,7 +134,7 @@ def _of_previous(resume: Resume) -> Iterator[Finding]:
         absent = sorted(
             {name for name in disk.listing(previous.path) if _LOADED.fullmatch(name) or name in configs} - reported
         )
-    absent = [name for name in absent if not _is_unread_config(resume, name)]
+    absent = [name for name in absent if not (_is_unread_config(resume, name) or _is_export(resume, name))]
     if absent and siblings.is_of_same_run(previous, checkpoint):
         needs = (
             f"put it back, or resume from {previous.path.name}. If you have changed the script since, "

@@ -169,6 +169,19 @@ def lost_weights(checkpoint: Checkpoint) -> list[str]:
     return [name for name in _only_in_saves_before(checkpoint, _TRAINER_FILE) if name.endswith(TENSOR_SUFFIXES)]
 
 
+def lost_and_maybe_needed(resume: Resume) -> list[str]:
+    """Return those of the `lost_weights` that the script may load, also under a name that it puts together."""
+    command = resume.target.command
+
+    def may_load(file: str) -> bool:
+        name = PurePath(file).name
+        if name in peft_files.FILES and resume.target.script_text:
+            return loaded_models.may_load_adapter(command)
+        return by_hand.may_load(command, file) or not script_text.names_file(command, name)
+
+    return [file for file in lost_weights(resume.checkpoint) if "best" not in file and may_load(file)]
+
+
 def _only_in_saves_before(checkpoint: Checkpoint, of_trainer: re.Pattern[str]) -> list[str]:
     """Return the files that this save lacks and the two before it have, or the one before it if there is no other."""
     if (previous := siblings.previous(checkpoint, even_if_repaired=True)) is None:
