@@ -12,6 +12,7 @@ from ckptfix.live.guard.preparation import ReadyCheckpoint
 from ckptfix.rules import unchecked
 from ckptfix.rules.adapters import alpha_differs
 from ckptfix.rules.command import command_differs
+from ckptfix.rules.files import script_files
 from ckptfix.rules.optimizer import order_unconfirmed
 from ckptfix.rules.run import folder_name
 from ckptfix.rules.steps import counters
@@ -64,7 +65,7 @@ def of_load(
 
 
 def _is_lost(folder: Path, file: str | None) -> bool:
-    return file is not None and "best" not in file and not (folder / file).exists()  # Only some saves have the best.
+    return file is not None and script_files.is_in_every_save(file) and not (folder / file).exists()
 
 
 def _warning(finding: Finding) -> str:

@@ -157,11 +157,16 @@ def _of_absent_files(resume: Resume, code: str) -> Iterator[Finding]:
         if by_hand.requires(command, name):
             message, is_silent = f"{message} and the script loads", not by_hand.always_loads(command, name)
             yield Finding(code, Severity.ERROR, message, name, needs=_PUT_BACK, is_silent=is_silent)
-        elif command is None and is_state and "best" not in name:  # Only some saves have the best weights.
+        elif command is None and is_state and is_in_every_save(name):
             needs = f"{_PUT_BACK}, unless the script doesn't load it; to check that, add -- COMMAND"
             yield Finding(code, Severity.WARNING, message, name, needs=needs)
         elif path.suffix in TENSOR_SUFFIXES or by_hand.may_load(command, name) or (is_progress and not command):
             yield unchecked.finding(f"{message}; ckptfix can't tell whether the script loads it", name)
+
+
+def is_in_every_save(file: str) -> bool:
+    """Return whether each save should have a file of this name. Only some have the best weights."""
+    return "best" not in file
 
 
 def lost_weights(checkpoint: Checkpoint) -> list[str]:
@@ -179,7 +184,7 @@ def lost_and_maybe_needed(resume: Resume) -> list[str]:
             return loaded_models.may_load_adapter(command)
         return by_hand.may_load(command, file) or not script_text.names_file(command, name)
 
-    return [file for file in lost_weights(resume.checkpoint) if "best" not in file and may_load(file)]
+    return [file for file in lost_weights(resume.checkpoint) if is_in_every_save(file) and may_load(file)]
 
 
 def _only_in_saves_before(checkpoint: Checkpoint, of_trainer: re.Pattern[str]) -> list[str]:
