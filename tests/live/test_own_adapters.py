@@ -73,6 +73,13 @@ def test_an_ema_that_is_never_saved_is_named(forks):
     assert "EMA is at its step 0" in forks("verify", "checkpoint-2", *COMMAND, *RESUME).stdout
 
 
+def test_verify_names_a_scheduler_that_is_never_saved(forks):
+    scheduler = "scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)\nif sys.argv[1:]:"
+    Path("mine.py").write_text(SCRIPT.replace("if sys.argv[1:]:", scheduler))
+    forks("run", *COMMAND)
+    assert "scheduler is at its step 0" in forks("verify", "checkpoint-2", *COMMAND, *RESUME).stdout
+
+
 def test_an_adapter_that_is_not_loaded_is_still_found(forks):
     Path("mine.py").write_text(SCRIPT.replace('("policy", "REFERENCE")', '["REFERENCE"]'))
     forks("run", *COMMAND)

@@ -5,6 +5,7 @@ import builtins
 import inspect
 import linecache
 import sys
+import threading
 import traceback
 import warnings
 from functools import lru_cache
@@ -29,6 +30,13 @@ def of_script() -> list[FrameType]:
     """Return the innermost frames that are not the libraries', the innermost first."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     return list(islice((frame for frame in frames if package_of(frame) not in _LIBRARIES), _MOST_FRAMES))
+
+
+def of_main_thread() -> list[FrameType]:
+    """Return what `of_script` would in the main thread, which may be waiting for this one."""
+    stack = traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0])
+    frames = (frame for frame, _ in stack if package_of(frame) not in (*_LIBRARIES, "threading", "concurrent"))
+    return list(islice(frames, _MOST_FRAMES))
 
 
 def running(code: CodeType) -> FrameType | None:

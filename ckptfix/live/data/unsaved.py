@@ -11,7 +11,8 @@ from typing import Any
 from ckptfix.live.data import after_save, frames, loop_body
 
 _LOADERS = ("ckptfix.", "accelerate.", "torch.utils.data.")
-_SINCE_START = re.compile(r" - ([\w.]*(?:first|start|initial|resum)\w*)(?: \+ 1)?\) % ")
+_START = r"[\w.]*(?:first|start|initial|resum)\w*"
+_SINCE_START = re.compile(rf"(?<= - ){_START}(?=(?: \+ 1)?\) % | == )|(?<= == )(?!args\.){_START}")
 _WRAPPING_DEPTH = 4  # A generator may hold a loader's iterator inside a progress bar, inside an `enumerate`.
 
 
@@ -62,6 +63,9 @@ def _drawn_on_first_use(module: ast.Module | None, scope: ast.AST) -> list[str]:
     """Return the variables that get a random value under a test such as `if noise is None`, and keep it."""
     found = [name for loop in _loops(scope) for name in _drawn_if_absent(loop, reset=_set_to_none(loop))]
     for function in (node for node in ast.walk(module or scope) if isinstance(node, ast.FunctionDef)):
+        is_cached = any("cache" in ast.unparse(decorator) for decorator in function.decorator_list)
+        if is_cached and loop_body.DRAWING.search(code := ast.unparse(function)) and "generator" not in code.lower():
+            found.append(f"{function.name}()")
         if function is not scope and function.name != "__init__":
             shared = (node.names for node in ast.walk(function) if isinstance(node, ast.Global | ast.Nonlocal))
             kept = {name for names in shared for name in names}
@@ -105,7 +109,7 @@ def _drawing_once(module: ast.Module | None, scope: ast.AST) -> list[str]:
 
 @lru_cache(maxsize=8)
 def _validating_from_start(scope: ast.AST) -> list[str]:
-    """Return each variable by which a validation is timed, as in `(epoch - first_epoch) % 2 == 0`."""
+    """Return each variable by which a validation is timed, as in `step == first_step + 3`."""
     branches = (node for loop in _loops(scope) for node in ast.walk(loop) if isinstance(node, ast.If))
     tests = (branch.test for branch in branches if after_save.may_draw(ast.unparse(ast.Module(branch.body, []))))
     return [name for test in tests for name in _SINCE_START.findall(ast.unparse(test))]

@@ -114,7 +114,7 @@ class Rotation:
 
         Neither holds for a last clean-up, or for a script that deletes each save once it has uploaded it.
         """
-        for frame in frames.of_script():
+        for frame in (*frames.of_script(), *frames.of_main_thread()):  # It may hand its deletions to other threads.
             if statement := frames.statement_of(frame):
                 line = self._training_at[1] if self._training_at and self._training_at[0] is frame.f_code else 0
                 is_training = any(loop.lineno <= line <= (loop.end_lineno or 0) for loop in statement.loops)

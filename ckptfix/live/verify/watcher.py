@@ -284,8 +284,20 @@ class Watcher:
         if self._steps is None:
             self._compare()
             late_loads.compare(self._proof, self._process(), self._resume)
+            self._note_unsaved_scheduler()
             self._steps = Steps(self._proof, self._start_watching(), is_scaled=self._accelerator.scaler is not None)
         return self._steps
+
+    def _note_unsaved_scheduler(self) -> None:
+        """Note a scheduler that is at its start, and that accelerate has no file for."""
+        checkpoint, optimizers = self._resume.checkpoint, self._process().optimizers
+        if checkpoint.schedulers or not any(optimizer.state for optimizer in optimizers):
+            return
+        for scheduler in naming.instances(torch.optim.lr_scheduler.LRScheduler):
+            owner = describing.bare(getattr(scheduler, "optimizer", None))
+            if scheduler.last_epoch <= 0 and any(owner is optimizer for optimizer in optimizers):
+                self._proof.guess("the schedule", "that the schedule goes on: the script's scheduler is at its step 0")
+                return
 
     def _compare(self) -> None:
         """Compare the process with the checkpoint, and replace the results of any earlier comparison."""

@@ -1,5 +1,6 @@
 """Scripts that keep state of their own. A resume equals its twin, or else the hook says what differs."""
 
+import ast
 import copy
 import functools
 import io
@@ -21,6 +22,7 @@ from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 import ckptfix
+from ckptfix.live.data import unsaved
 from tests.support import cli
 
 SAVE = "out/checkpoint-3"
@@ -470,6 +472,24 @@ def test_another_result_of_the_first_step_is_reported_whatever_its_cause(capsys)
     hooked(3)
     hooked(None)
     assert "this step has another result" in capsys.readouterr().err
+
+
+CACHING = """
+@functools.cache
+def null_embedding():
+    return torch.randn(4)
+
+def train():
+    for batch in loader:
+        if step == initial_step + 3:
+            validate(model)
+"""
+
+
+def test_a_cached_draw_and_a_check_soon_after_the_start_are_found():
+    module = ast.parse(CACHING)
+    assert unsaved._drawn_on_first_use(module, module.body[1]) == ["null_embedding()"]
+    assert unsaved._validating_from_start(module.body[1]) == ["initial_step"]
 
 
 def test_a_validation_that_is_timed_from_the_start_is_named(capsys):

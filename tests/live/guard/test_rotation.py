@@ -3,6 +3,7 @@
 import errno
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -37,6 +38,17 @@ def failing(accelerator):
 
 def names(folder="out"):
     return sorted(path.name for path in Path(folder).iterdir() if any(path.iterdir()))
+
+
+def test_a_deletion_in_another_thread_is_held_too():
+    accelerator, step = trained()
+    accelerator.save_state("out/checkpoint-1")
+    step()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(shutil.rmtree, "out/checkpoint-1").result()
+    assert names() == ["checkpoint-1"]
+    accelerator.save_state("out/checkpoint-2")
+    assert names() == ["checkpoint-2"]
 
 
 def test_the_last_checkpoint_outlasts_a_save_that_fails_and_goes_after_one_that_succeeds():
