@@ -108,6 +108,7 @@ class ScriptText:
     fixed: frozenset[str]  # It overrides these flags with fixed values.
     is_as_stock: bool  # It builds its adapter and its optimizer as diffusers' own scripts do.
     statements: frozenset[str]  # These are the digests of the statements that touch the training state.
+    has_own_scheduler: bool  # It builds one of torch's schedulers, so `--lr_scheduler` may not tell its schedule.
     trains_what_it_saves: bool  # Nothing suggests that its optimizer has other parameters than the saved weights.
     modules: Mapping[str, str]  # This has the module of each class that it defines or imports.
     layers: LayerChoice | None  # This is None if the source doesn't show which layers get the LoRA.

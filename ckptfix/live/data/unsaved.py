@@ -64,7 +64,8 @@ def _drawn_on_first_use(module: ast.Module | None, scope: ast.AST) -> list[str]:
     found = [name for loop in _loops(scope) for name in _drawn_if_absent(loop, reset=_set_to_none(loop))]
     for function in (node for node in ast.walk(module or scope) if isinstance(node, ast.FunctionDef)):
         is_cached = any("cache" in ast.unparse(decorator) for decorator in function.decorator_list)
-        if is_cached and loop_body.DRAWING.search(code := ast.unparse(function)) and "generator" not in code.lower():
+        code = ast.unparse(function) if is_cached and f"{function.name}(" in ast.unparse(scope) else ""
+        if loop_body.DRAWING.search(code) and "generator" not in code.lower():
             found.append(f"{function.name}()")
         if function is not scope and function.name != "__init__":
             shared = (node.names for node in ast.walk(function) if isinstance(node, ast.Global | ast.Nonlocal))

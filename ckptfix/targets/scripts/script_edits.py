@@ -147,7 +147,7 @@ class Building:
             and not self._has_own_files()
             and not self._changes_targets()
             and classes <= _STOCK_OPTIMIZERS
-            and not self._has_own_scheduler()
+            and not self.has_own_scheduler()
             and self._advances_scheduler_at_each_step()
             and self._has_stock_layers()
             and self.trains_what_it_saves
@@ -177,7 +177,8 @@ class Building:
         calls = ({ast.unparse(line) for line in block if isinstance(line, ast.Expr)} for block in blocks)
         return all("optimizer.step()" in block for block in calls if "lr_scheduler.step()" in block)
 
-    def _has_own_scheduler(self) -> bool:
+    def has_own_scheduler(self) -> bool:
+        """Return whether the script builds one of torch's schedulers by its class."""
         calls = (name_of(node.func) or "" for node in self._nodes if isinstance(node, ast.Call))
         return any(map(_TORCH_SCHEDULER.fullmatch, calls))
 

@@ -70,6 +70,7 @@ def of_source(text: str) -> ScriptText | None:
     return ScriptText(
         is_as_stock=building.is_as_stock() and not has_other_arguments,
         statements=statements.digests(tree),
+        has_own_scheduler=building.has_own_scheduler(),
         trains_what_it_saves=building.trains_what_it_saves,
         takes_only_flags=not has_other_arguments,
         fixed=building.fixed_flags(),

@@ -3,7 +3,7 @@
 The trainer states what the files prove. This module adds what the process, the user and the rest of the run tell.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from ckptfix.core.checkpoint import Checkpoint
@@ -34,7 +34,8 @@ def applied(resume: Resume, start: Start | None, command_source: Source) -> Resu
     if _is_lost_optimizer_unusual(resume):
         sources[Fact.OPTIMIZER], loader = Source.GUESS, replace(loader, may_be_stock=False)
     loader = replace(loader, sources=sources)
-    if _has_clue_against_stock(replace(resume, loader=loader)):
+    has_other_schedule = start and lost_state.states_schedule(start.flags) and not _is_schedule_of(start.flags, resume)
+    if has_other_schedule or _has_clue_against_stock(replace(resume, loader=loader)):
         loader = replace(loader, may_be_stock=False)
     if loader.source_of(Fact.REGISTERED) is Source.GUESS:  # Then the script registers what it saved.
         loader = replace(loader, registered=loader.registered | resume.checkpoint.custom_objects.keys())
@@ -68,10 +69,19 @@ def _stated(resume: Resume, start: Start | None, command_source: Source) -> Iter
         yield from ((fact, command_source) for fact in _facts_from_stock_script(resume))
     elif target.command and not loader.behavior.runs_loop:
         yield from ((fact, Source.USER) for fact in _facts_from_custom_script(resume))
-    if start and lost_state.states_schedule(start.flags) and loader.counts_steps:
+    if start and loader.counts_steps and _is_schedule_of(start.flags, resume):
         yield Fact.SCHEDULE, Source.RUN
     if loader.optimizers and all(wanted.file in resume.checkpoint.optimizers for wanted in loader.optimizers):
         yield Fact.OPTIMIZER, Source.RUN  # A fix that resets the optimizer keeps its settings.
+
+
+def _is_schedule_of(flags: Mapping[str, str | None], resume: Resume) -> bool:
+    """Return whether these flags state a schedule, and neither the script nor the saved rates show another."""
+    text, optimizers = resume.target.script_text, resume.checkpoint.optimizers.values()
+    groups = (group.settings for saved in optimizers for group in saved.groups if "initial_lr" in group.settings)
+    has_moved = any(values.number(group.get("lr")) != values.number(group["initial_lr"]) for group in groups)
+    is_other = (text and text.has_own_scheduler) or (has_moved and flags.get("lr_scheduler") == "constant")
+    return lost_state.states_schedule(flags) and not is_other
 
 
 def _facts_from_stock_script(resume: Resume) -> set[Fact]:
@@ -95,7 +105,7 @@ def _facts_from_custom_script(resume: Resume) -> Iterator[Fact]:
     flags = command.flags if command else {}
     if loader.optimizers and all(lost_state.states_optimizer(resume, wanted, flags) for wanted in loader.optimizers):
         yield Fact.OPTIMIZER
-    if lost_state.states_schedule(flags) and (text is None or "get_scheduler" in text.names):
+    if _is_schedule_of(flags, resume) and (text is None or "get_scheduler" in text.names):
         yield Fact.SCHEDULE
     # A script that wraps its model saves that wrapper's prefix, and needs it back.
     keys = [weight.key for weight in resume.checkpoint.weights]

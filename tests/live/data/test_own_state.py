@@ -482,7 +482,7 @@ def null_embedding():
 def train():
     for batch in loader:
         if step == initial_step + 3:
-            validate(model)
+            validate(model, null_embedding())
 """
 
 

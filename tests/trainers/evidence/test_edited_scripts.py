@@ -113,6 +113,13 @@ def test_a_copy_that_names_its_saves_by_epoch_is_not_told_to_rename_them(tmp_pat
         assert Report("inspect", folder, *words).codes.isdisjoint({"folder-name", "processes-differ"})
 
 
+def test_a_lost_scheduler_is_not_made_from_flags_that_the_script_passes_over(tmp_path, healthy):
+    (healthy / "scheduler.bin").unlink()
+    source = f"{SOURCE}lr_scheduler = get_scheduler(args.lr_scheduler)\nlr_scheduler = SequentialLR(optimizer, parts)"
+    report = Report("repair", healthy, *command(tmp_path, source, "--lr_scheduler", "constant"))
+    assert (report.exit_code, report["written"]) == (1, [])
+
+
 class TextFirst(LoraRun):
     """A Flux LoRA whose optimizer has the text encoder's group first."""
 
