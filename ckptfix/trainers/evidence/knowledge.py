@@ -34,8 +34,7 @@ def applied(resume: Resume, start: Start | None, command_source: Source) -> Resu
     if _is_lost_optimizer_unusual(resume):
         sources[Fact.OPTIMIZER], loader = Source.GUESS, replace(loader, may_be_stock=False)
     loader = replace(loader, sources=sources)
-    has_other_schedule = start and lost_state.states_schedule(start.flags) and not _is_schedule_of(start.flags, resume)
-    if has_other_schedule or _has_clue_against_stock(replace(resume, loader=loader)):
+    if _is_logged_schedule_wrong(resume, start) or _has_clue_against_stock(replace(resume, loader=loader)):
         loader = replace(loader, may_be_stock=False)
     if loader.source_of(Fact.REGISTERED) is Source.GUESS:  # Then the script registers what it saved.
         loader = replace(loader, registered=loader.registered | resume.checkpoint.custom_objects.keys())
@@ -66,13 +65,19 @@ def _stated(resume: Resume, start: Start | None, command_source: Source) -> Iter
     if target.command and "lora_alpha" in target.command.flags:
         yield Fact.ALPHA, command_source
     if choice.named(target):
-        yield from ((fact, command_source) for fact in _facts_from_stock_script(resume))
+        is_in_doubt = command_source is Source.RUN and _is_logged_schedule_wrong(resume, start)
+        facts = _facts_from_stock_script(resume) - ({Fact.SCHEDULE} if is_in_doubt else set())
+        yield from ((fact, command_source) for fact in facts)
     elif target.command and not loader.behavior.runs_loop:
         yield from ((fact, Source.USER) for fact in _facts_from_custom_script(resume))
     if start and loader.counts_steps and _is_schedule_of(start.flags, resume):
         yield Fact.SCHEDULE, Source.RUN
     if loader.optimizers and all(wanted.file in resume.checkpoint.optimizers for wanted in loader.optimizers):
         yield Fact.OPTIMIZER, Source.RUN  # A fix that resets the optimizer keeps its settings.
+
+
+def _is_logged_schedule_wrong(resume: Resume, start: Start | None) -> bool:
+    return start is not None and lost_state.states_schedule(start.flags) and not _is_schedule_of(start.flags, resume)
 
 
 def _is_schedule_of(flags: Mapping[str, str | None], resume: Resume) -> bool:
