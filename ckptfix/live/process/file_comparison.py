@@ -59,7 +59,7 @@ def compare(
     _compare_weights(result, optimizer, files, of_save, heads)
     _compare_scheduler(result, optimizer, of_save)
     result.not_compared += filter(None, [describing.frozen_with_history(optimizer)])
-    may_differ = plain_loop.entries_that_differ(running.target().command) if len(of_save) > 1 else ()
+    may_differ = plain_loop.entries_that_differ(running.typed_command()) if len(of_save) > 1 else ()
     if mix := step_counts.of_other_saves({file.path.name: file.value for file in of_save}, may_differ):
         result.differences.append(Difference("state-not-restored", mix[1]))
     if is_first:

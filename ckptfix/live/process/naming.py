@@ -119,8 +119,7 @@ def lora_layers(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor, flo
 
     If the script sets the scale as it trains, this gives the one that the layer was built with.
     """
-    command = running.target().command
-    is_rescaled = rescaling.is_in_training_loop((command and script_text.source(command)) or "")
+    is_rescaled = rescaling.is_in_training_loop(script_text.source(running.typed_command()) or "")
     for layer in model.modules():
         downs, scales = getattr(layer, A, None), getattr(layer, "scaling", None)
         if isinstance(downs, torch.nn.ModuleDict) and isinstance(scales, dict):

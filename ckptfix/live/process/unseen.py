@@ -25,11 +25,12 @@ _SCALER = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)  # The fir
 
 def parts(of_save: Sequence[ReadFile], heads: Collection[str]) -> list[str]:
     """Return a clause for each. `heads` has the `head_of` each tensor that a `load_state_dict` has set."""
+    with_averages = [*of_save, *_unread_averages(of_save)]
     return [
-        *_models_not_seen(of_save),
+        *_models_not_seen(with_averages),
         *_buffers_not_seen(of_save, heads),
         *_scalers_not_seen(of_save),
-        *_objects_not_seen(of_save),
+        *_objects_not_seen(with_averages),
     ]
 
 
@@ -58,7 +59,7 @@ def _models_not_seen(files: Sequence[ReadFile]) -> Iterator[str]:
     """Name each saved model that no live module holds. An EMA may be kept in a list, so that is no proof of a fault."""
     models = {
         name: {tensor for key, tensor in model.items() if key.endswith("weight")}
-        for name, model in _models_in([*files, *_unread_averages(files)]).items()
+        for name, model in _models_in(files).items()
     }
     unseen = set(tensors_in([list(weights) for weights in models.values()]))
     saved = Index(list(unseen))
@@ -93,7 +94,7 @@ def _buffers_not_seen(files: Sequence[ReadFile], heads: Collection[str]) -> Iter
 
 def _objects_not_seen(files: Sequence[ReadFile]) -> Iterator[str]:
     """Name each EMA or scheduler that is saved in a form of its own, unless some object has all of its values."""
-    for file in (*files, *_unread_averages(files)):
+    for file in files:
         known = in_file.with_bare(file.content)
         if known.is_lightning or not isinstance(file.value, dict):
             continue

@@ -224,9 +224,8 @@ class Watcher:
 
     def crashed(self, error: BaseException) -> NoReturn:
         """Record the script's uncaught exception, and end the process. Missing a file of the save is a failure."""
-        lacks_file = isinstance(error, FileNotFoundError) and f"{self._resume.checkpoint.path.resolve().name}/" in str(
-            error
-        )
+        folder = self._resume.checkpoint.path.resolve().name
+        lacks_file = isinstance(error, FileNotFoundError) and f"{folder}/" in str(error)
         code = "load-failed" if lacks_file and self._steps is None else None
         diagnoses.record(self._proof, error, code, "the script", self._redacted)
         self._end()

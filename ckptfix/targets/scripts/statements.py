@@ -40,10 +40,10 @@ def _described(block: Sequence[ast.AST], place: str, *, in_hook: bool) -> Iterat
             case ast.If(test, body, otherwise):
                 yield from _described(body, f"{place} if {_spelled(test)}", in_hook=in_hook)
                 yield from _described(otherwise, f"{place} unless {_spelled(test)}", in_hook=in_hook)
-            case ast.For() | ast.While():
-                walks_state = isinstance(node, ast.For) and any(map(_STATE.search, _names(node.iter)))
-                loop = _spelled(node.iter) if walks_state and isinstance(node, ast.For) else ""
-                yield from _described(node.body, f"{place} loop {loop}", in_hook=in_hook)
+            case ast.For(_, items, body) if any(map(_STATE.search, _names(items))):
+                yield from _described(body, f"{place} loop {_spelled(items)}", in_hook=in_hook)
+            case ast.For(body=body) | ast.While(body=body):
+                yield from _described(body, f"{place} loop ", in_hook=in_hook)
             case ast.FunctionDef(name) | ast.ClassDef(name):
                 if not _ON_THE_SIDE.search(name):
                     yield from _described(node.body, place, in_hook=in_hook or name.endswith("_hook"))
