@@ -38,6 +38,7 @@ _OF_OTHERS = rf"{state.CUSTOM}|random_states_\d+\.pkl|model_index\.json"
 _LIKE_ACCELERATES = f"{state.OPTIMIZERS}|{state.SCHEDULERS}"
 _WEIGHTS = rf"(?!{_LIKE_ACCELERATES})([^/]*/)?[^/]*\.(safetensors|bin)"
 _MOST_FILES = 64  # A folder with more holds cached tensors, which are not worth opening.
+_PUT_BACK = "put back a sound copy, or resume from another checkpoint. The weights are not in this file"
 _ASSUMPTION = "The script that wrote it builds the same model and loads every file again; `verify -- COMMAND` checks."
 
 
@@ -119,6 +120,8 @@ def _lost(folder: Folder, previous: Folder, target: Target, *, has_weights: bool
     lost = [name for name in needed if name not in unknown and folder.peek(name).damage]
     for name in lost:
         folder.use(name, lambda content: content)
+        if has_weights and not (usual[name].models or folder.used[name].remedy):
+            folder.used[name] = replace(folder.used[name], remedy=_PUT_BACK)
     return lost
 
 

@@ -59,10 +59,7 @@ def _with_logs(folder: Folder, target: Target, start: tracker_logs.Start) -> Res
         with suppress(CkptfixError):
             logged = _read_with_any_trainer(folder, logged_target)
             if logged_target.command and inferred_target.confirms(logged, resume):
-                assumption = f"It is resumed by {logged_target.command.script}, with the arguments in {start.label}."
-                resume = replace(
-                    logged, loader=replace(logged.loader, assumptions=(assumption, *logged.loader.assumptions))
-                )
+                resume = _as_logged(logged, logged_target.command.script, start.label)
                 break
     base = inferred_target.logged_base(start)
     return replace(
@@ -75,6 +72,15 @@ def _with_logs(folder: Folder, target: Target, start: tracker_logs.Start) -> Res
             has_tracker_logs=True,
         ),
     )
+
+
+def _as_logged(resume: Resume, script: str, logs: str) -> Resume:
+    """Return the reading with what it assumes. An edited copy of a script logs as the stock one does."""
+    loader = resume.loader
+    source = f"from {logs}, if {script} builds its optimizer as diffusers' own does"
+    optimizers = tuple(replace(wanted, source=wanted.source or source) for wanted in loader.optimizers)
+    assumptions = (f"It is resumed by {script}, with the arguments in {logs}.", *loader.assumptions)
+    return replace(resume, loader=replace(loader, optimizers=optimizers, assumptions=assumptions))
 
 
 def _read_with_any_trainer(folder: Folder, target: Target) -> Resume:

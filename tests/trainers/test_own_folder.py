@@ -65,6 +65,15 @@ def test_a_fault_in_any_file_is_named_and_the_save_before_is_taken(way, fault):
         kept.replace(file)
 
 
+@pytest.mark.parametrize(
+    ("file", "verdict"), [("training_state.pt", "needs-decision"), ("adapter_model.safetensors", "lost")]
+)
+def test_a_save_is_lost_only_with_its_weights(file, verdict):
+    folder, _ = trained(*WAYS[1])
+    (folder / file).unlink()
+    assert Report("inspect", folder)["verdict"] == verdict
+
+
 def test_a_file_of_counters_may_be_called_trainer_state():
     folder, _ = trained(*WAYS[0])
     (folder / "trainer_state.json").write_text('{"global_step": 12, "train_batch_size": 2, "log_history": []}')

@@ -90,7 +90,7 @@ def optimizer_from_run(resume: Resume, wanted: WantedOptimizer, start: Start | N
     chosen = replace(resume.loader.choice, is_custom=True)
     kind = script_flags.optimizer_kind(chosen, command, None)
     settings = (script_flags.group_settings(chosen.script, command, kind, i > 0) for i in range(len(wanted.groups)))
-    source = f"from {start.label}, if the script gives its optimizer those flags"
+    source = f"from {start.label}, if the script builds that kind of optimizer with those flags"
     return replace(wanted, kind=kind, settings=tuple(settings), source=source)
 
 
