@@ -167,8 +167,24 @@ def may_load_config(target: Target) -> bool:
 
 
 def as_saved(saved: Adapter, choice: Choice, target: Target) -> dict[str, WantedAdapter]:
-    """Return the adapter of a script that is not known. If it has several, nothing tells which a flag is for."""
-    return wanted(saved, choice, target) if len(saved.ranks) == 1 else {}
+    """Return the adapters of a script that is not known, or none if nothing tells which of them a flag is for."""
+    if len(saved.ranks) < 2:
+        return wanted(saved, choice, target)
+    if not has_one_rank_for_all(saved, target):
+        return {}
+    target = without_unfollowed_alpha(choice, target)
+    alone = (replace(saved, ranks={component: ranks}) for component, ranks in saved.ranks.items())
+    return {component: adapter for each in alone for component, adapter in wanted(each, choice, target).items()}
+
+
+def has_one_rank_for_all(saved: Adapter, target: Target) -> bool:
+    """Return whether the saved adapters have one rank, and the script gives every `LoraConfig` the same."""
+    given = {
+        *passed_on.keywords_of(passed_on.LORA, target.command),
+        *passed_on.fixed_numbers(passed_on.LORA, target.command),
+    }
+    is_read = "r" in given and not (target.setup or may_build_otherwise(target))
+    return is_read and len(frozenset[int]().union(*saved.ranks.values())) == 1
 
 
 def _alpha(saved: Adapter, component: str, rank: int, choice: Choice, target: Target, is_stabilized: bool) -> float:

@@ -181,6 +181,7 @@ def unread_of_adapter(checkpoint: Checkpoint, choice: Choice, target: Target) ->
         return
     names = target.script_text.names if target.script_text else {"alpha_pattern"}
     is_unsure = lora_adapters.may_build_otherwise(target)
+    is_unsure |= len(saved.ranks) > 1 and not lora_adapters.has_one_rank_for_all(saved, target)
     if is_unsure or "rank" not in flags or len(frozenset[int]().union(*saved.ranks.values())) > 1:
         yield "rank"
     may_rescale = "alpha_pattern" in names or (stock.RSLORA in names and stock.RSLORA not in flags)

@@ -122,6 +122,15 @@ def _is_export(resume: Resume, file: str) -> bool:
     )
 
 
+def _is_left_out_by_flag(resume: Resume, file: str) -> bool:
+    """Return whether this is a registered object's file, and with these flags the script registers too few for it."""
+    number, registered = (
+        re.fullmatch(r"custom_checkpoint_(\d+)\.pkl", file),
+        before_load.registered(resume.target.command),
+    )
+    return bool(number and registered.left_out_by and int(number[1]) >= registered.least)
+
+
 def _of_previous(resume: Resume) -> Iterator[Finding]:
     checkpoint, loader = resume.checkpoint, resume.loader
     previous = siblings.previous(checkpoint)
@@ -135,6 +144,7 @@ def _of_previous(resume: Resume) -> Iterator[Finding]:
             {name for name in disk.listing(previous.path) if _LOADED.fullmatch(name) or name in configs} - reported
         )
     absent = [name for name in absent if not (_is_unread_config(resume, name) or _is_export(resume, name))]
+    absent = [name for name in absent if not _is_left_out_by_flag(resume, name)]
     if absent and siblings.is_of_same_run(previous, checkpoint):
         needs = (
             f"put it back, or resume from {previous.path.name}. If you have changed the script since, "

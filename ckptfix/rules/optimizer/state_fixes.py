@@ -103,12 +103,20 @@ def warm_start(resume: Resume, wanted: WantedOptimizer, safety: Safety) -> Fix |
     return Fix(safety, description, (PutFile(wanted.file, {"state": {}, "param_groups": groups}),))
 
 
+def _scheduler_of(resume: Resume, wanted: WantedOptimizer) -> State:
+    """Return the optimizer's saved scheduler. If several optimizers are lost, a registered one may be any one's."""
+    checkpoint = resume.checkpoint
+    lost = [other for other in resume.loader.optimizers if other.file not in checkpoint.optimizers]
+    is_in_doubt = wanted in lost and len(lost) > 1 and wanted.scheduler_file not in checkpoint.listing
+    return {} if is_in_doubt else counters.scheduler(checkpoint, wanted)
+
+
 def _last_rates(resume: Resume, wanted: WantedOptimizer) -> list[object]:
     """Return the rates that the optimizer's scheduler had reached, even if the script saved that by hand.
 
     Many schedulers compute each rate from the optimizer's last, so a wrong first rate would stay wrong.
     """
-    rates = counters.scheduler(resume.checkpoint, wanted).get("_last_lr")
+    rates = _scheduler_of(resume, wanted).get("_last_lr")
     if isinstance(rates, list):
         return rates
     checkpoint = resume.checkpoint
@@ -130,7 +138,7 @@ def _rates_in(value: object, depth: int) -> Iterator[list[object]]:
 
 def _warm_settings(resume: Resume, saved: Optimizer | None, wanted: WantedOptimizer) -> Iterator[State]:
     """Yield the settings of each parameter group of a new optimizer, keeping the saved ones where they apply."""
-    last_rates, scheduler = _last_rates(resume, wanted), counters.scheduler(resume.checkpoint, wanted)
+    last_rates, scheduler = _last_rates(resume, wanted), _scheduler_of(resume, wanted)
     first_rates = scheduler.get("base_lrs")
     for index, fresh in enumerate(wanted.settings):
         settings = {"lr": 0.0, **fresh}  # A group's rate governs one step only, so 0 is safe where it is unknown.

@@ -22,9 +22,19 @@ def scheduler_home(checkpoint: Checkpoint, wanted: WantedOptimizer) -> str | Non
         and isinstance(value.get("last_epoch"), int)
         and value.keys() & {"lr_lambdas", "_last_lr"}
     ]
+    return homes[0] if len(homes) == 1 and _drives(checkpoint, checkpoint.custom_objects[homes[0]], wanted) else None
+
+
+def _drives(checkpoint: Checkpoint, registered: State, wanted: WantedOptimizer) -> bool:
+    """Return whether a registered scheduler is this optimizer's. If that is lost, it must fit no other."""
+    others = [saved for file, saved in checkpoint.optimizers.items() if file != wanted.file]
     scheduled = [file for file, saved in checkpoint.optimizers.items() if "initial_lr" in saved.groups[0].settings]
-    is_its_own = len(checkpoint.optimizers) < 2 or (scheduled == [wanted.file] and not checkpoint.schedulers)
-    return homes[0] if len(homes) == 1 and is_its_own else None
+    if not others or checkpoint.schedulers:
+        return not others
+    if wanted.file in checkpoint.optimizers:
+        return scheduled == [wanted.file]
+    rates = [[group.settings.get("lr") for group in saved.groups] for saved in others]
+    return not scheduled and registered.get("_last_lr") not in rates
 
 
 def steps_taken(checkpoint: Checkpoint, wanted: WantedOptimizer) -> int | None:

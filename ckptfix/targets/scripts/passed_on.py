@@ -14,17 +14,17 @@ LORA = "LoraConfig"
 
 
 def keywords_of(classes: str, command: Command | None) -> dict[str, Flag]:
-    """Return the keyword arguments that come straight from a flag, if the script has one call of these classes."""
+    """Return the keyword arguments that come straight from one flag in all of the script's calls of these classes."""
     flags = flag_values.of(command)
-    given = _keywords_of_only_call(classes, flags)
+    given = _shared_keywords(classes, flags)
     passed = {name: flags.read_by(_unsplit(value)) for name, value in given.items() if name not in flags.assigned}
     return {name: flag for name, flag in passed.items() if flag}
 
 
 def factors_of_alpha(command: Command) -> list[Flag]:
-    """Return the flags other than the rank that the script's one `LoraConfig` has its alpha computed from."""
+    """Return the flags other than the rank that the script's `LoraConfig` has its alpha computed from."""
     flags = flag_values.of(command)
-    given = _keywords_of_only_call(LORA, flags)
+    given = _shared_keywords(LORA, flags)
     if "lora_alpha" not in given or "lora_alpha" in flags.assigned:
         return []
     rank = flags.read_by(given["r"]) if "r" in given else None
@@ -90,20 +90,20 @@ def fixed_numbers(classes: str, command: Command | None) -> dict[str, float]:
 
 
 def pattern_ranks(command: Command | None) -> set[int] | None:
-    """Return the ranks in the `rank_pattern` of the script's one `LoraConfig`, if they are written out."""
+    """Return the ranks in the `rank_pattern` of the script's `LoraConfig`, if they are written out."""
     flags = flag_values.of(command)
-    match _keywords_of_only_call(LORA, flags).get("rank_pattern"):
+    match _shared_keywords(LORA, flags).get("rank_pattern"):
         case ast.Dict(_, values) if all(ranks := [_number(value, flags) for value in values]):
             return {int(rank or 0) for rank in ranks}
     return None
 
 
 def modules_to_save(command: Command | None) -> set[str] | None:
-    """Return the `modules_to_save` that the script's one `LoraConfig` gets with these flags, if it is written out."""
+    """Return the `modules_to_save` that the script's `LoraConfig` gets with these flags, if it is written out."""
     flags = flag_values.of(command)
     if any(isinstance(node, ast.Attribute) and node.attr == "modules_to_save" for node in flags.nodes):
         return None  # The script may change it on the config.
-    match _keywords_of_only_call(LORA, flags).get("modules_to_save"):
+    match _shared_keywords(LORA, flags).get("modules_to_save"):
         case ast.Constant(None):
             return set()
         case ast.List(names) if all(isinstance(name, ast.Constant) for name in names):
@@ -112,9 +112,9 @@ def modules_to_save(command: Command | None) -> set[str] | None:
 
 
 def adapter_start(command: Command | None) -> str | None:
-    """Return the `init_lora_weights` that the script's one `LoraConfig` gets with these flags, if that is certain."""
+    """Return the `init_lora_weights` that the script's `LoraConfig` gets with these flags, if that is certain."""
     flags = flag_values.of(command)
-    given = _keywords_of_only_call(LORA, flags).get("init_lora_weights")
+    given = _shared_keywords(LORA, flags).get("init_lora_weights")
     if given is None or "init_lora_weights" in flags.assigned:
         return None
     if flag := flags.read_by(given):
@@ -134,10 +134,14 @@ def _number(value: ast.expr, flags: Flags) -> float | None:
     return config_values.number(value, flags.command, flags.nodes) if flags.command else None
 
 
-def _keywords_of_only_call(classes: str, flags: Flags) -> dict[str, ast.expr]:
-    """Return the keyword arguments of the script's call of these classes, or none unless it has just one."""
-    built = flags.calls(classes)
-    return _keywords(built[0], flags) if len(built) == 1 else {}
+def _shared_keywords(classes: str, flags: Flags) -> dict[str, ast.expr]:
+    """Return the keyword arguments that are spelled alike in all of the script's calls of these classes."""
+    first, *others = [_keywords(call, flags) for call in flags.calls(classes)] or [{}]
+    return {
+        name: value
+        for name, value in first.items()
+        if all(name in other and ast.dump(other[name]) == ast.dump(value) for other in others)
+    }
 
 
 def _keywords(call: ast.Call, flags: Flags) -> dict[str, ast.expr]:

@@ -93,6 +93,47 @@ def test_the_save_before_tells_the_alpha_if_the_adapters_config_is_lost():
     assert "alpha-differs" in Report("inspect", FOLDER, "--", *RESUME, "--strength", "4").codes
 
 
+def test_a_rank_that_every_lora_config_shares_is_compared_for_several_models():
+    config = 'peft.LoraConfig(r=args.strength, target_modules=["to_q"])'
+    train(TWINS.replace("unet()", f"peft.get_peft_model(unet(), {config})"))
+    assert Report("inspect", FOLDER, "--", *RESUME).exit_code == 0
+    report = Report("inspect", FOLDER, "--", *RESUME, "--strength", "4")
+    assert (report.exit_code, report.finding("command-differs")["needs"]) == (1, "pass --strength 8")
+
+
+def test_an_object_that_only_an_earlier_attempt_registered_is_not_missed():
+    registering = """parser.add_argument("--use_ema", action="store_true")
+args = parser.parse_args()
+if args.use_ema:
+    accelerator.register_for_checkpointing(torch.nn.Linear(2, 2))
+"""
+    train(TWINS + registering)
+    Path(FOLDER).rename("out/checkpoint-1")
+    torch.save(torch.nn.Linear(2, 2).state_dict(), "out/checkpoint-1/custom_checkpoint_0.pkl")
+    with mock.patch.object(sys, "argv", ["train.py"]):
+        runpy.run_path("train.py")
+    assert Report("inspect", FOLDER, "--", *RESUME).exit_code == 0
+    assert "file-missing" in Report("inspect", FOLDER, "--", *RESUME, "--use_ema").codes
+
+
+@pytest.mark.parametrize(("scheduled", "rate"), [(0, 0.005), (1, 0.02)])
+def test_a_lost_optimizer_gets_the_rate_of_a_registered_scheduler_only_if_that_is_its_own(scheduled, rate):
+    accelerator, models = Accelerator(cpu=True), [torch.nn.Linear(2, width) for width in (2, 3)]
+    optimizers = [torch.optim.AdamW(model.parameters(), 0.02) for model in models]
+    scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizers[scheduled], factor=0.5, patience=0)
+    accelerator.prepare(*models, *optimizers)
+    accelerator.register_for_checkpointing(scheduler)
+    for step in range(1, 4):
+        sum(model(torch.randn(2)).square().sum() for model in models).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+        scheduler.step(step)
+        accelerator.save_state(f"out/checkpoint-{step}")
+    Path("out/checkpoint-3/optimizer.bin").unlink()
+    assert Report("repair", "out/checkpoint-3", "--lossy")["written"] == ["optimizer.bin"]
+    assert torch.load("out/checkpoint-3/optimizer.bin")["param_groups"][0]["lr"] == pytest.approx(rate)
+
+
 @pytest.mark.parametrize(("scheduled", "rate"), [((1,), 0.02), ((1, 0), 0.02 * 0.9**4), ((0,), 0.02 * 0.9**4)])
 def test_a_lost_optimizer_gets_the_rate_of_its_own_scheduler_or_of_none(scheduled, rate):
     accelerator, models = Accelerator(cpu=True), [torch.nn.Linear(2, width) for width in (2, 3)]
