@@ -68,7 +68,8 @@ def print_exactness(screen: Screen, result: Inspection) -> None:
     elif found.is_exact:
         text = f"Under `ckptfix run` it resumes exactly, {found.place.describe()}, if the data and flags are the same."
     else:
-        text = f"Under `ckptfix run` it is to continue {found.place.describe()}, but not exactly: {reasons}."
+        how = "not" if found.is_certain else "perhaps not"
+        text = f"Under `ckptfix run` it is to continue {found.place.describe()}, but {how} exactly: {reasons}."
     screen.line()
     screen.hanging([("Data: ", "dim")], text, "dim")
 

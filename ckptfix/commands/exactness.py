@@ -16,6 +16,7 @@ class Exactness:
 
     place: Place | None  # This is None if the hook leaves the data as the script has it.
     reasons: tuple[str, ...]
+    is_certain: bool = True  # Otherwise the reasons are only doubts, and the script may make up for them.
 
     @property
     def is_exact(self) -> bool:
@@ -36,13 +37,14 @@ def of(resume: Resume) -> Exactness | None:
     reasons = position.caveats()
     if any(not saved.state and saved.kind is not OptimizerKind.SGD for saved in checkpoint.optimizers.values()):
         reasons.append("the optimizer has no history")
+    doubts = [position.doubt_of_epoch_step]
     if position.modes:
-        reasons.append("the script has switched a model between train and eval mode, and may resume in the other")
+        doubts.append("the script has switched a model between train and eval mode, and may resume in the other")
     if position.settings:
-        reasons.append("the script has changed its frozen layers or dropout rates, and may resume with others")
-    if position.loop and position.loop.doubts:
-        reasons.append(position.loop.doubts)
-    return Exactness(position.place, tuple(reasons))
+        doubts.append("the script has changed its frozen layers or dropout rates, and may resume with others")
+    if position.loop:
+        doubts.append(position.loop.doubts)
+    return Exactness(position.place, (*reasons, *filter(None, doubts)), is_certain=bool(reasons))
 
 
 def _changes(resume: Resume, position: Position, place: Place) -> Iterator[str]:

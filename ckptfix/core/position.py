@@ -90,8 +90,17 @@ class Position:
     modes: str = ""  # This has "train" or "eval" for each model at the next step, if that differs from the first step.
     settings: str = ""  # This is a digest of the frozen layers and dropout rates, on the same condition.
     steering: Mapping[str, str] = field(default_factory=dict)  # These are digests of what it builds up and trains with.
+    first_inputs: Mapping[str, str] = field(
+        default_factory=dict
+    )  # It has changed these values; each digest is of its first.
     frozen: str = ""  # This is a digest of the weights that no optimizer holds.
     next_step: Mapping[str, str] = field(default_factory=dict)  # These are digests of rank 0's next loss and the like.
+
+    @property
+    def doubt_of_epoch_step(self) -> str:
+        """A clause if the source suggests that a resume misses a scheduler's step. A script may make up for that."""
+        clause = "the script's resume may miss or repeat the step that its scheduler or EMA takes once an epoch"
+        return clause if self.loop and self.loop.misses_epoch_step else ""
 
     @property
     def place(self) -> Place | None:
@@ -121,8 +130,6 @@ class Position:
             found.append(
                 "gradients that were left on its parameters are lost, which matters if it clips or steps with them"
             )
-        if self.loop and self.loop.misses_epoch_step:
-            found.append("the script's resume misses or repeats the step that its scheduler or EMA takes once an epoch")
         if self.ranks and not is_chosen_seed(self.ranks[0].seed):
             found.append("the script sets no seed, so any crops or caches that it makes at its start differ")
         return found

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
 
-from ckptfix.live.data import arithmetic, frames, loop_body
+from ckptfix.live.data import arithmetic, frames, liveness, loop_body
 from ckptfix.live.data.loops import Loop
 
 _EVALUATING = re.compile(
@@ -41,7 +41,7 @@ def read(loop: Loop, *, is_over: bool) -> Ahead:
     in_step: list[_Statement] = []
     for frame in frames.of_script():
         statement, names = frames.statement_of(frame), frames.variables(frame)
-        for owner, rest in _rests(statement.scope, statement.node) if statement else ():
+        for owner, rest in liveness.rests(statement.scope, statement.node) if statement else ():
             code += _to_run(rest, names)
             if not isinstance(owner, ast.For | ast.While):
                 continue
@@ -59,7 +59,7 @@ def ends_epoch(loop: Loop) -> bool:
     if not (frame and statement and loop.is_for and any(around.lineno == loop.line for around in statement.loops)):
         return False
     names = frames.variables(frame)
-    for owner, rest in _rests(statement.scope, statement.node):
+    for owner, rest in liveness.rests(statement.scope, statement.node):
         for branch in (part for part in rest if isinstance(part, ast.If)):
             if isinstance(branch.body[-1], ast.Break | ast.Return) and _is_cap_reached(branch.test, loop, names):
                 return True
@@ -85,15 +85,6 @@ def _judged(code: Sequence[_Statement]) -> Ahead:
     draws = any(step.uses_loader or may_draw(step.text) for step in code)
     updates = (line.strip() for step in code for line in step.text.splitlines() if _UPDATING.search(line))
     return Ahead(draws, next(updates, "").partition("(")[0].partition(" ")[0])
-
-
-def _rests(owner: ast.AST, node: ast.stmt) -> Iterator[tuple[ast.AST, Sequence[ast.stmt]]]:
-    """For each block around a statement, the innermost first, yield its owner and the statements that follow in it."""
-    for block in (getattr(owner, name, ()) for name in ("body", "orelse", "finalbody")):
-        for index, part in enumerate(block):
-            if part.lineno <= node.lineno <= (part.end_lineno or 0) and node in ast.walk(part):
-                yield from () if part is node else _rests(part, node)
-                yield owner, block[index + 1 :]
 
 
 def _to_run(block: Sequence[ast.stmt], names: dict[str, Any]) -> Iterator[_Statement]:

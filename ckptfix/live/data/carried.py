@@ -3,7 +3,7 @@
 import ast
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -126,11 +126,11 @@ def _trained_with(loop: ast.AST) -> set[str]:
     return {name for source in sources_of_training(loop) for name in _read(source)}
 
 
-def sources_of_training(loop: ast.AST) -> set[ast.AST]:
-    """Return the expressions whose values decide the gradients, a step, a learning rate or a draw in this loop."""
+def sources_of_training(loop: ast.AST, also: Collection[ast.AST] = ()) -> set[ast.AST]:
+    """Return the expressions whose values decide the gradients, a step, a learning rate, a draw, or those `also`."""
     nodes, writes = list(ast.walk(loop)), list(_writes(loop))
-    given = {source for node in nodes for source in _given_to_training(node)} | _gradient_filters(loop)
-    given |= _tests_around(loop, set(filter(_changes_rate, nodes)))
+    given = {source for node in nodes for source in given_to_training(node)} | _gradient_filters(loop)
+    given |= {*also, *_tests_around(loop, {*filter(_changes_rate, nodes), *also})}
     tests = _tests_around(loop, set(filter(_changes_course, nodes)))
     exits = _tests_around(loop, {node for node in nodes if isinstance(node, ast.Break | ast.Return)})
     tests |= {test for test in exits if _EARLY_STOPPING.search(ast.unparse(test))}
@@ -173,7 +173,8 @@ def _tests_around(loop: ast.AST, statements: set[ast.AST]) -> set[ast.AST]:
     return {branch.test for branch in branches if not statements.isdisjoint((*branch.body, *branch.orelse))}
 
 
-def _given_to_training(node: ast.AST) -> Iterator[ast.AST]:
+def given_to_training(node: ast.AST) -> Iterator[ast.AST]:
+    """Yield what this call or assignment gives to a backward pass, a step, a learning rate or the weights."""
     match node:
         case ast.Call(ast.Attribute(attr=name) | ast.Name(name), arguments, keywords) if name in _TRAINING_CALLS:
             yield from (*arguments, *(keyword.value for keyword in keywords))

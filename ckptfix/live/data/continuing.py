@@ -146,7 +146,7 @@ class Continuation:
         is_augmented_alike = replay.has_same_workers and (decodes_all or not place.needs_replay)
         is_replayed_by_script = plan.script_skips and place.has_new_workers
         outcome.caveats += self.position.caveats(is_replayed=is_replayed_by_script)
-        outcome.caveats += plan.caveats
+        outcome.caveats += filter(None, [self.position.doubt_of_epoch_step, *plan.caveats])
         if lost := self.position.steering.items() - self._steering.items():
             names = listed(f"`{name}`" for name, _ in sorted(lost))
             outcome.caveats.append(f"the script trains with {names}, which the resume has not restored")

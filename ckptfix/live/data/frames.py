@@ -26,9 +26,9 @@ class Statement(NamedTuple):
     scope: ast.AST
 
 
-def of_script() -> list[FrameType]:
-    """Return the innermost frames that are not the libraries', the innermost first."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+def of_script(start: FrameType | None = None) -> list[FrameType]:
+    """Return the innermost frames that are not the libraries', the innermost first, from `start` or from here."""
+    frames = (frame for frame, _ in traceback.walk_stack(start or sys._getframe()))
     return list(islice((frame for frame in frames if package_of(frame) not in _LIBRARIES), _MOST_FRAMES))
 
 
@@ -107,15 +107,15 @@ def now_in(code: CodeType) -> tuple[FrameType, Statement] | None:
 
 def definition_of(code: CodeType) -> ast.FunctionDef | None:
     """Return the source of a function, or None if that can't be read."""
-    tree = _parsed("".join(linecache.getlines(code.co_filename)))
+    tree = source_of(code)
     functions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)) if tree else ()
     first_lines = ((node, node.decorator_list[0].lineno if node.decorator_list else node.lineno) for node in functions)
     return next((node for node, line in first_lines if line == code.co_firstlineno), None)
 
 
-def module_of(frame: FrameType) -> ast.Module | None:
-    """Return the parsed file of a frame, or None if its source can't be read."""
-    return _parsed("".join(linecache.getlines(frame.f_code.co_filename)))
+def source_of(code: CodeType) -> ast.Module | None:
+    """Return the parsed file that has this code, or None if its source can't be read."""
+    return _parsed("".join(linecache.getlines(code.co_filename)))
 
 
 @lru_cache(maxsize=256)

@@ -113,15 +113,18 @@ def _own_parts(value: Any, depth: int) -> list[tuple[object, Any]]:
     """Return what a value holds. A library's object may keep a generator for unique names, so it is not gone into."""
     kind, module = type(value), str(type(value).__module__)
     if kind is FunctionType and is_own(str(value.__module__)):
-        held: list[tuple[object, Any]] = list(enumerate(value.__defaults__ or ()))
-        for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
-            with suppress(ValueError):  # The variable has no value yet.
-                held.append((name, cell.cell_contents))
-        return held
+        return [*enumerate(value.__defaults__ or ()), *closure_of(value)]
     if module.startswith("scipy.stats."):  # A distribution draws from numpy's global generator unless it has its own.
         return [(name, part) for name, part in _children(value) if part is not np.random.mtrand._rand]
     is_near = not depth and module.partition(".")[0] not in _LIBRARIES
     return _children(value) if is_near or kind in (list, tuple, dict, partial) or is_own(module) else []
+
+
+def closure_of(function: FunctionType) -> Iterator[tuple[str, Any]]:
+    """Yield the variables that a function has from the functions around it."""
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # The variable has no value yet.
+            yield name, cell.cell_contents
 
 
 @cache
@@ -135,7 +138,7 @@ def is_own(module: str) -> bool:
 
 def inside(name: str, root: Any) -> dict[str, Handle]:
     """Return the generators that a dataset or a collate function holds, as in its transforms, by their paths."""
-    return among(dict(islice(_parts(name, root), _MOST_OBJECTS)))
+    return among(dict(parts(name, root)))
 
 
 def own_parts_of(loader: Any) -> list[Any]:
@@ -145,7 +148,12 @@ def own_parts_of(loader: Any) -> list[Any]:
 
 def parts_of(loader: Any) -> list[Any]:
     """Return a loader's dataset, its collate function and the objects that those hold, such as transforms."""
-    return [part for _, part in islice(_parts("", (loader.dataset, loader.collate_fn)), _MOST_OBJECTS)]
+    return [part for _, part in parts("", (loader.dataset, loader.collate_fn))]
+
+
+def parts(name: str, root: Any) -> Iterator[tuple[str, Any]]:
+    """Yield an object and the nearest of the objects that it holds, by their paths."""
+    return islice(_parts(name, root), _MOST_OBJECTS)
 
 
 def _parts(name: str, root: Any) -> Iterator[tuple[str, Any]]:

@@ -110,13 +110,13 @@ def _derived_from(counter: str | None, nodes: list[ast.AST]) -> frozenset[str]:
 
 
 def variables_in(nodes: Iterable[ast.AST]) -> frozenset[str]:
-    return frozenset(ast.unparse(part) for node in nodes for part in ast.walk(node) if _is_variable(part))
+    return frozenset(ast.unparse(part) for node in nodes for part in ast.walk(node) if is_variable(part))
 
 
 @lru_cache(maxsize=32)
 def steering(loop: ast.For | ast.While) -> frozenset[str]:
     """Return the variables that a loop reads for more than logs and averages."""
-    return frozenset(ast.unparse(node) for node in _steering_nodes(loop) if _is_variable(node))
+    return frozenset(ast.unparse(node) for node in _steering_nodes(loop) if is_variable(node))
 
 
 @lru_cache(maxsize=32)
@@ -203,7 +203,7 @@ def _is_logging(call: ast.Call) -> bool:
 def _added_to(node: ast.AST) -> ast.expr | None:
     """Return `x` for `x += ...` and for `x = x + ...`."""
     match node:
-        case ast.AugAssign(target, ast.Add()) if _is_variable(target):
+        case ast.AugAssign(target, ast.Add()) if is_variable(target):
             return target
         case ast.Assign([target], ast.BinOp(left, ast.Add())) if ast.unparse(left) == ast.unparse(target):
             return target
@@ -232,8 +232,9 @@ def _is_sum_or_ordering(node: ast.AST) -> bool:
     return isinstance(node, ast.BinOp | ast.AugAssign) and isinstance(node.op, ast.Add | ast.Sub)
 
 
-def _is_variable(node: ast.AST) -> bool:
+def is_variable(node: ast.AST) -> bool:
+    """Return whether this is a name, or an attribute or a constant entry of one."""
     match node:
         case ast.Attribute(owner) | ast.Subscript(owner, ast.Constant()):
-            return _is_variable(owner)
+            return is_variable(owner)
     return isinstance(node, ast.Name)

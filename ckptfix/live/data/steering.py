@@ -61,7 +61,8 @@ def of(loop: Loop, saved: Collection[Any] = (), *, is_over: bool) -> Steering:
             fixed[path] = value
         built_up |= {f"{path}.{name}": count for name, count in _counts_in_layers(value)}
         for rest in {rest for method in _methods(type(value)) for rest in _built_up_by(method)}:
-            built_up[path + rest] = frames.value_of(_parsed(path + rest), names)
+            if path + rest in used or _is_read(type(value), rest):
+                built_up[path + rest] = frames.value_of(_parsed(path + rest), names)
     for path, node in _updated_in(statement.scope, loop.line).items():
         helper = frames.value_of(node, names)
         if path != receiver and all(helper is not each for each in saved):
@@ -96,7 +97,7 @@ def _counts_in_layers(model: Any) -> Iterator[tuple[str, float]]:
     layers = torch.nn.Module.named_modules(model) if issubclass(type(model), torch.nn.Module) else ()
     for name, layer in layers:
         for rest in {rest for method in _methods(type(layer)) for rest in _built_up_by(method)} if name else ():
-            if isinstance(count := vars(layer).get(rest[1:]), int | float):
+            if isinstance(count := vars(layer).get(rest[1:]), int | float) and _is_read(type(layer), rest):
                 yield name + rest, count
 
 
@@ -147,6 +148,15 @@ def _built_up_by(method: CodeType) -> set[str]:
     """Return the attributes that a method builds up."""
     source = frames.definition_of(method)
     return _attributes_among(_built_up(list(ast.walk(source)) if source else []), method)
+
+
+@lru_cache(maxsize=256)
+def _is_read(kind: type, attribute: str) -> bool:
+    """Return whether the files of a class read an attribute such as `.calls` at all, other than to add to it."""
+    files = filter(None, {frames.source_of(method) for method in _methods(kind)})
+    loads = (node for file in files for node in ast.walk(file) if isinstance(getattr(node, "ctx", None), ast.Load))
+    name = re.split(r"[.[]", attribute)[1]
+    return any(isinstance(node, ast.Attribute) and node.attr == name for node in loads)
 
 
 def _attributes_among(paths: Iterable[str], method: CodeType) -> set[str]:

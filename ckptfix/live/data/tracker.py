@@ -12,7 +12,8 @@ import torch
 
 from ckptfix.core.position import Position
 from ckptfix.core.target import Resume
-from ckptfix.live.data import batches, epochs, generators, gradients, steering, step_marks
+from ckptfix.core.wording import listed
+from ckptfix.live.data import batches, epochs, generators, gradients, inputs, steering, step_marks
 from ckptfix.live.data.batches import FOLLOWING
 from ckptfix.live.data.continuing import Continuation, Outcome
 from ckptfix.live.data.exchange import Exchange
@@ -37,6 +38,8 @@ class Tracker:
         self._loads = 0
         self._has_trained = self._has_saved = False
         self._marks: dict[str, str] = {}  # These are of the first backward pass after the last save.
+        self._first_inputs: Mapping[str, inputs.Input] | None = None  # These are of this process's first backward pass.
+        self._changed_inputs: Mapping[str, str] = {}
         self._expected: Mapping[str, str] = {}  # The first step after a load had these in the run that saved.
         batches.follow()
         FOLLOWING.devices[id(self)] = self._device
@@ -95,11 +98,22 @@ class Tracker:
         position = self.recorder.position(has_optimizer=bool(accelerate_api.optimizers(self._accelerator)))
         if position.loop is None:
             return position
-        position = replace(self._with_steering(position), frozen=step_marks.of_frozen_weights(self._accelerator))
+        steady = {path: each for path, each in self._inputs(is_saving=True).items() if each.is_steady}
+        position = replace(
+            self._with_steering(position),
+            first_inputs=inputs.first_of_changed(self._first_inputs or {}, steady),
+            frozen=step_marks.of_frozen_weights(self._accelerator),
+        )
         kept = gradients.snapshot(gradients.left_over(self._accelerator, is_accumulating=position.is_accumulating))
         if kept is None or (kept and self._exchange.ranks > 1):  # Each rank may have its own.
             return replace(position, lacks_gradients=True)
         return replace(position, gradients=kept)
+
+    def _inputs(self, *, is_saving: bool = False) -> dict[str, inputs.Input]:
+        epoch = self.recorder.epoch
+        if not (epoch and epoch.loop) or self._exchange.rank:
+            return {}
+        return inputs.of(epoch.loop, is_over=is_saving and epoch.is_over)
 
     def _with_steering(self, position: Position) -> Position:
         """Add what the script builds up and trains with. Only a resume shows if it restores what accelerate doesn't."""
@@ -117,7 +131,10 @@ class Tracker:
         later = self.recorder.at_next_batch(position)
         if not later.loop or self._exchange.rank:
             return later
-        return replace(later, next_step=self._marks and self._marks | step_marks.after_step(self._accelerator))
+        if not self._marks:
+            return later
+        marks = self._marks | step_marks.after_step(self._accelerator)
+        return replace(later, next_step=marks, first_inputs=self._changed_inputs)
 
     def first_step_difference(self) -> str | None:
         """Return a clause if the first step after a load has had another result than it had. Call it at each step."""
@@ -137,28 +154,38 @@ class Tracker:
     def backward(self, loss: Any) -> Outcome | None:
         """Note a backward pass. At the first after a load, return what became of the position."""
         continuation, outcome = self._continuation, None
-        if self._has_saved:
-            self._has_saved, self._marks = False, step_marks.of(self._accelerator, loss)
         if continuation:
             outcome = continuation.finish(accelerate_api.models(self._accelerator))
-            frozen = "" if outcome.obstacle or self._exchange.rank else continuation.position.frozen
-            if frozen and not outcome.caveats and frozen != step_marks.of_frozen_weights(self._accelerator):
-                outcome.caveats.append("some weights that it doesn't train are not as they were at the save")
             if outcome.obstacle:
                 self._drop_gradients(continuation)
-            elif (recorded := continuation.position.next_step) and not (outcome.caveats or self._exchange.rank):
-                outcome.was_step_compared = True
-                outcome.caveats += filter(
-                    None, [step_marks.difference(recorded, step_marks.of(self._accelerator, loss))]
-                )
-                self._expected = {} if outcome.caveats else recorded
         elif self._obstacle and accelerate_api.has_stateful_loader(self._accelerator):
             outcome = Outcome(obstacle="the script's data loader keeps its own position")
         elif self._obstacle and FOLLOWING.asked:  # A script that has no data loader needs no position.
             outcome = Outcome(obstacle=self._obstacle)
         self._has_trained, self._continuation, self._obstacle = True, None, None
         self.recorder.backward(skipped=continuation.skipped if continuation else 0)
+        if self._first_inputs is None:
+            self._first_inputs = self._inputs()
+        if self._has_saved:
+            self._has_saved, self._marks = False, step_marks.of(self._accelerator, loss)
+            self._changed_inputs = inputs.first_of_changed(self._first_inputs, self._inputs())
+        if continuation and outcome and not (outcome.obstacle or outcome.caveats or self._exchange.rank):
+            self._compare_first_step(continuation.position, outcome, loss)
         return outcome
+
+    def _compare_first_step(self, position: Position, outcome: Outcome, loss: Any) -> None:
+        """Add a caveat if the first step after a load has other inputs than the run that saved had."""
+        now = {path: each.digest for path, each in (self._first_inputs or {}).items()}
+        if position.frozen and position.frozen != step_marks.of_frozen_weights(self._accelerator):
+            outcome.caveats.append("some weights that it doesn't train are not as they were at the save")
+        elif lost := sorted(path for path, _ in position.first_inputs.items() & now.items()):
+            names = listed(f"`{path}`" for path in lost)
+            outcome.caveats.append(f"the script had changed {names}, and the resume has not restored that")
+        elif position.next_step:
+            outcome.was_step_compared = True
+            difference = step_marks.difference(position.next_step, step_marks.of(self._accelerator, loss))
+            outcome.caveats += filter(None, [difference])
+            self._expected = {} if difference else position.next_step
 
 
 def _recorded(folder: Path) -> Position | None:

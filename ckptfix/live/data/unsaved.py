@@ -23,11 +23,11 @@ def reasons(loop_code: CodeType) -> tuple[str, ...]:
     frame, statement = running
     names = frames.variables(frame)
     streams = [name for name, node in _asked_in_loops(statement.scope) if _is_stream(frames.value_of(node, names))]
-    drawn = _drawn_on_first_use(frames.module_of(frame), statement.scope)
+    drawn = _drawn_on_first_use(frames.source_of(loop_code), statement.scope)
     kept = _drawn_now_and_then(statement.scope)
-    flags = _drawing_once(frames.module_of(frame), statement.scope)
+    flags = _drawing_once(frames.source_of(loop_code), statement.scope)
     starts = _validating_from_start(statement.scope)
-    hooks = _counting_hooks(frames.module_of(frame) or statement.scope)
+    hooks = _counting_hooks(frames.source_of(loop_code) or statement.scope)
     return (
         *(f"the script's `{name}` counts its calls, and starts again" for name in hooks[:1]),
         *(f"the script times its validation from `{name}`, which moves at each start" for name in starts[:1]),
