@@ -150,13 +150,16 @@ def _built_up_by(method: CodeType) -> set[str]:
     return _attributes_among(_built_up(list(ast.walk(source)) if source else []), method)
 
 
-@lru_cache(maxsize=256)
 def _is_read(kind: type, attribute: str) -> bool:
     """Return whether the files of a class read an attribute such as `.calls` at all, other than to add to it."""
-    files = filter(None, {frames.source_of(method) for method in _methods(kind)})
-    loads = (node for file in files for node in ast.walk(file) if isinstance(getattr(node, "ctx", None), ast.Load))
     name = re.split(r"[.[]", attribute)[1]
-    return any(isinstance(node, ast.Attribute) and node.attr == name for node in loads)
+    return any(name in _attributes_read_in(frames.source_of(method)) for method in _methods(kind))
+
+
+@lru_cache(maxsize=16)
+def _attributes_read_in(file: ast.Module | None) -> set[str]:
+    nodes = ast.walk(file) if file else ()
+    return {node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load)}
 
 
 def _attributes_among(paths: Iterable[str], method: CodeType) -> set[str]:
