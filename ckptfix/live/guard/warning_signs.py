@@ -18,7 +18,7 @@ from ckptfix.formats.detect import value_of
 from ckptfix.live.guard import binding, messages
 from ckptfix.live.guard.latest import CHOICE
 from ckptfix.live.guard.loading import Loaded
-from ckptfix.live.process import describing, naming, tensors
+from ckptfix.live.process import describing, late_loads, naming, tensors
 from ckptfix.live.process.objects import Process
 from ckptfix.saves import accelerate_state as state
 from ckptfix.saves.folder import TENSOR_SUFFIXES, Folder
@@ -124,13 +124,5 @@ def _has_registered_scheduler(resume: Resume) -> bool:
 
 
 def _has_new_scheduler(optimizer: Any, process: Process) -> bool:
-    all_schedulers = naming.instances(torch.optim.lr_scheduler.LRScheduler)
-    schedulers = [
-        scheduler for scheduler in all_schedulers if describing.bare(vars(scheduler).get("optimizer")) is optimizer
-    ]
     is_prepared = any(describing.bare(scheduler.optimizer) is optimizer for scheduler in process.schedulers)
-    return (
-        bool(schedulers)
-        and not is_prepared
-        and all(getattr(scheduler, "last_epoch", 0) <= 0 for scheduler in schedulers)
-    )
+    return not is_prepared and late_loads.has_restarted_schedule(optimizer)

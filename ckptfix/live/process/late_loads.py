@@ -3,6 +3,10 @@
 It may load these before or after the rest, so only its first step is late enough to ask.
 """
 
+from typing import Any
+
+import torch
+
 from ckptfix.core.checkpoint import Checkpoint
 from ckptfix.core.proof import Proof
 from ckptfix.core.target import Resume
@@ -55,6 +59,13 @@ def restarted_ema(resume: Resume) -> str | None:
     if ema is None or vars(ema).get("optimization_step", vars(ema).get("num_updates")) != 0:
         return None
     return "the script's EMA is at its step 0, so unless it begins later, it has started again"
+
+
+def has_restarted_schedule(optimizer: Any) -> bool:
+    """Return whether this optimizer has schedulers, and all of them are at their step 0."""
+    schedulers = naming.instances(torch.optim.lr_scheduler.LRScheduler)
+    own = [scheduler for scheduler in schedulers if describing.bare(vars(scheduler).get("optimizer")) is optimizer]
+    return bool(own) and all(getattr(scheduler, "last_epoch", 0) <= 0 for scheduler in own)
 
 
 def _report_outside(proof: Proof, checkpoint: Checkpoint, lost: str) -> None:

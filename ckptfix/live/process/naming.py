@@ -1,6 +1,7 @@
 """Find a process's objects, and which live tensor each saved name stands for."""
 
 import gc
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import product
 from typing import Any
@@ -139,8 +140,14 @@ def _built_scale(layer: Any, name: str) -> float:
 
 def find_ema() -> Any:
     """Return the process's EMA object if it has one with `shadow_params`, and otherwise None."""
-    named = (item for item in gc.get_objects() if "EMA" in type(item).__name__.upper() and type(item).__dictoffset__)
-    return next((item for item in named if "shadow_params" in object.__getattribute__(item, "__dict__")), None)
+    return next((item for item, attributes in of_class_named("(?i)ema") if "shadow_params" in attributes), None)
+
+
+def of_class_named(pattern: str) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """Yield each of the process's objects that has this pattern in its class's name, with its attributes."""
+    search = re.compile(pattern).search
+    named = (item for item in gc.get_objects() if search(type(item).__name__) and type(item).__dictoffset__)
+    return ((item, object.__getattribute__(item, "__dict__")) for item in named)
 
 
 def _agrees(live: Mapping[Local, torch.Tensor], wanted: Wanted) -> bool:

@@ -1,6 +1,5 @@
 """Name the parts of a save that no optimizer trains, and that the script was not seen to have loaded."""
 
-import gc
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
@@ -19,7 +18,7 @@ from ckptfix.targets.scripts.averaging import is_average
 from ckptfix.trainers.one_file import parts as in_file
 
 _OWN_STATE = re.compile(r"(?i)(?<![a-z])(ema|swa)(?![a-z])|sched|warm|averag|shadow")
-_OWN_CLASS = re.compile(r"EMA|Ema|SWA|Sched|Warm|Noam|Averag|LR")
+_OWN_CLASS = "EMA|Ema|SWA|Sched|Warm|Noam|Averag|LR"
 _SCALER = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)  # The first came with torch 2.3.
 
 
@@ -111,8 +110,7 @@ def _is_in_some_object(state: Any) -> bool:
     """Return whether an object has these entries as its attributes. A count may have advanced once since."""
     if not isinstance(state, dict):
         return False
-    likely = (item for item in gc.get_objects() if _OWN_CLASS.search(type(item).__name__) and type(item).__dictoffset__)
-    for attributes in (object.__getattribute__(item, "__dict__") for item in likely):
+    for _, attributes in naming.of_class_named(_OWN_CLASS):
         if attributes.keys() >= state.keys() and all(
             tensors.equals(attributes[key], value)
             or (type(value) is int and tensors.equals(attributes[key], value + 1))

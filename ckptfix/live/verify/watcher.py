@@ -292,11 +292,8 @@ class Watcher:
         checkpoint, optimizers = self._resume.checkpoint, self._process().optimizers
         if checkpoint.schedulers or not any(optimizer.state for optimizer in optimizers):
             return
-        for scheduler in naming.instances(torch.optim.lr_scheduler.LRScheduler):
-            owner = describing.bare(getattr(scheduler, "optimizer", None))
-            if scheduler.last_epoch <= 0 and any(owner is optimizer for optimizer in optimizers):
-                self._proof.guess("the schedule", "that the schedule goes on: the script's scheduler is at its step 0")
-                return
+        if any(map(late_loads.has_restarted_schedule, optimizers)):
+            self._proof.guess("the schedule", "that the schedule goes on: the script's scheduler is at its step 0")
 
     def _compare(self) -> None:
         """Compare the process with the checkpoint, and replace the results of any earlier comparison."""
