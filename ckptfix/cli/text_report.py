@@ -16,7 +16,7 @@ from ckptfix.core.checkpoint import Form
 from ckptfix.core.findings import Verdict
 from ckptfix.core.wording import count, listed
 from ckptfix.models.lora.keys import is_text_encoder
-from ckptfix.rules.files import file_damaged, lone_file
+from ckptfix.rules.files import file_damaged, file_missing, lone_file
 from ckptfix.rules.optimizer import moments_underflowed
 from ckptfix.targets import TargetOptions
 from ckptfix.targets import diffusers_scripts as stock
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from ckptfix.commands.apply_fixes import Change
     from ckptfix.commands.undo import Clean, Undo
 
+_OF_FILES = (file_damaged.CODE, file_missing.CODE)
 _GOOD, _MIXED, _BAD = "bold green", "bold yellow", "bold red"
 _OUTCOMES = {  # Each command has words for a change that was done, refused, or not needed.
     "repair": ("Repaired.", "Not repaired", "Nothing to repair."),
@@ -219,7 +220,7 @@ def _verdict(result: Inspection) -> tuple[str, str]:
     match result.verdict:
         case Verdict.RESUMES:
             return f"It {verb}s {on}.", _GOOD
-        case Verdict.RESUMES_IF if any(finding.code == file_damaged.CODE for finding in result.findings):
+        case Verdict.RESUMES_IF if any(finding.code in _OF_FILES for finding in result.findings):
             return f'It {verb}s {on} ONLY IF you do what "needs" says below.', _MIXED
         case Verdict.RESUMES_IF:
             return f'The files are sound, but it {verb}s {on} ONLY IF you do what "needs" says below.', _MIXED

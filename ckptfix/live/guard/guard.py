@@ -46,6 +46,7 @@ class Guard:
         self._accelerator = weakref.proxy(accelerator)  # A notebook frees its models by dropping it.
         self._is_busy = False
         self._is_untouched = True  # It has not trained, loaded or saved.
+        self._resumed_from: Path | None = None  # It is None again after the first save.
         self._unprepared: list[weakref.ref[torch.nn.Module]] = []
         self._rotation, self._is_saving = rotation.Rotation(), False
         self.data = DataPosition(accelerator)
@@ -108,6 +109,7 @@ class Guard:
                     with stops.attempting(f"the comparison with {folder}"):
                         load.check(is_first=is_first, is_strict=bool(kwargs.get("strict", True)))
         self.loaded(load.loaded if load else Loaded(folder))
+        self._resumed_from = folder if is_first else None
         self.data.loaded(folder, load.loaded.resume if load else None)
         return result
 
@@ -129,6 +131,7 @@ class Guard:
         self.before_save(folder)
         if writes and folder:
             with self.stop.catching(folder), stops.attempting(f"the save to {folder}"):
+                self._warn_if_counted_anew(folder)
                 self._rotation.saving(folder)
                 self._rotation.warn_if_unguarded(self.stop.last_good, folder)
                 if settings.automatic_checkpoint_naming:
@@ -143,6 +146,15 @@ class Guard:
         with self._busy():
             self._rotation.saved(folder or Path(location))
         return location
+
+    def _warn_if_counted_anew(self, folder: Path) -> None:
+        """Warn at the first save after a resume if the script has evidently not restored its step."""
+        resumed, self._resumed_from = self._resumed_from, None
+        if resumed and saving.is_counted_anew(folder, resumed):
+            messages.say(
+                f"warning: the script saves {folder.name} after a resume from {resumed.name}. Unless it uses its names "
+                "in turn, it has not restored its step: it will train for too long, and save over the run's checkpoints"
+            )
 
     def _save(self, save: Callable[[], Any], folder: Path | None) -> Any:
         """Run the real save. If the checkpoint that is held for it has used up a quota, delete that and save again."""

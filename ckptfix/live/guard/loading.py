@@ -104,10 +104,17 @@ class Load:
         initial = {key: process.initial.pop(key) for key in unsaved if key in process.initial}
         if not (state.unread(checkpoint) or checkpoint.custom_objects):
             self.loaded.unsaved = initial
-        if not unsaved:
-            return []
-        weights = count(len(unsaved), "trained weight")
-        return [f"warning: NOT compared: {weights} outside the prepared models, which only the script can load"]
+        if unsaved:
+            weights = count(len(unsaved), "trained weight")
+            return [f"warning: NOT compared: {weights} outside the prepared models, which only the script can load"]
+        own_files = state.unread_weights(checkpoint)
+        others = sum(key not in saved and parameter.requires_grad for key, parameter in process.held.items())
+        weights = count(others, "trained weight")
+        return (
+            [f"{weights} that only {listed(own_files)} can hold are checked at the first step"]
+            if others and own_files
+            else []
+        )
 
     def _check_unknown_format(self, *, is_first: bool) -> None:
         """Report how many trained weights the load changed, for a checkpoint that ckptfix can't read."""

@@ -13,6 +13,7 @@ from ckptfix.live.guard import deletions, messages
 from ckptfix.live.guard.latest import CHOICE
 from ckptfix.live.process import describing
 from ckptfix.live.process.objects import Process
+from ckptfix.saves import siblings
 from ckptfix.saves.accelerate_state import RANDOM_STATE
 from ckptfix.store import activity, aside, disk, record
 from ckptfix.targets import secrets
@@ -40,6 +41,14 @@ def make_room(folder: Path, since: float, last: str = RANDOM_STATE) -> None:
             f"the trainer numbers its saves anew at each start, so the earlier {folder.name} is kept in {kept}"
         )
     _note_overwriting(folder, last)
+
+
+def is_counted_anew(folder: Path, loaded: Path) -> bool:
+    """Return whether a save has a lower number in its name than the save beside it that the run has resumed from."""
+    if loaded.resolve().parent != folder.resolve().parent:
+        return False
+    is_named_alike = re.sub("[0-9]+", "", folder.name) == re.sub("[0-9]+", "", loaded.name)
+    return is_named_alike and (siblings.number_in_name(folder) or 0) < (siblings.number_in_name(loaded) or 0)
 
 
 def set_aside_if_skipped(folder: Path) -> None:

@@ -37,6 +37,7 @@ from ckptfix.live.verify.script_run import RESUME, RankReport
 from ckptfix.live.verify.steps import Steps
 from ckptfix.rules import unchecked
 from ckptfix.rules.command import settings_overridden
+from ckptfix.targets import choice
 from ckptfix.targets.command import redacted
 from ckptfix.targets.scripts import reverting
 from ckptfix.trainers.transformers.rules import arguments_differ
@@ -284,6 +285,8 @@ class Watcher:
             self._compare()
             late_loads.compare(self._proof, self._process(), self._resume)
             self._note_unsaved_scheduler()
+            if not self._trainer and choice.is_own_script(self._resume.target):
+                self._proof.not_proved.append("that the script restores its own count of steps and epochs")
             self._steps = Steps(self._proof, self._start_watching(), is_scaled=self._accelerator.scaler is not None)
         return self._steps
 

@@ -145,12 +145,17 @@ def _of_previous(resume: Resume) -> Iterator[Finding]:
         )
     absent = [name for name in absent if not (_is_unread_config(resume, name) or _is_export(resume, name))]
     absent = [name for name in absent if not _is_left_out_by_flag(resume, name)]
-    if absent and siblings.is_of_same_run(previous, checkpoint):
+    if not (absent and siblings.is_of_same_run(previous, checkpoint)):
+        return
+    message = f"there is no {listed(absent)}, which {previous.path.name} has"
+    if resume.target.command is None and all(name.endswith(f"/{peft_files.CONFIG}") for name in absent):
+        needs = "put it back, unless the script loads only the adapter's weights; to check that, add -- COMMAND"
+        yield Finding(CODE, Severity.WARNING, message, absent[0], needs=needs)
+    else:
         needs = (
             f"put it back, or resume from {previous.path.name}. If you have changed the script since, "
             "resume under `ckptfix run`"
         )
-        message = f"there is no {listed(absent)}, which {previous.path.name} has"
         is_needed = any(finding.file in absent for finding in _of_script(resume))
         # If no weights that are left have changed, the absent ones are those that were trained.
         is_needed |= any(name.endswith(".safetensors") for name in absent) and all(

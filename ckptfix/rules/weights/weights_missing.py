@@ -38,7 +38,8 @@ def check(resume: Resume) -> Iterator[Finding]:
 def _without_weights(resume: Resume) -> Finding:
     if lost := siblings.lost_model(resume.checkpoint.path, resume.checkpoint.listing):
         return Finding(CODE, Severity.ERROR, f"there is no {lost}, where the run's other saves have the weights", lost)
-    if others := [file for file in accelerate_state.unread(resume.checkpoint) if file not in resume.loader.unread]:
+    unread = (file for file in accelerate_state.unread(resume.checkpoint) if not file.endswith(".json"))
+    if others := [file for file in unread if file not in resume.loader.unread]:
         needs = f"if the script loads its weights from {listed(others)}, resume as usual; ckptfix can't read that"
         return Finding(CODE, Severity.ERROR, "there are no weights in any file that ckptfix knows", needs=needs)
     return none_at_all()

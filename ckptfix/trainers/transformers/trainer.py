@@ -261,7 +261,8 @@ def _adapters(saved: SavedWeights, target: Target) -> dict[str, WantedAdapter]:
         rank = max(ranks)
         alpha = adapter.alphas.get(component, target.lora_alpha) or rank
         # Where the config's numbers are not those of each layer, `arguments-differ` compares the flags with the config.
-        if command and peft_files.is_uniform(adapter, saved.config or {}):
+        is_built = saved.is_adapter or lora_adapters.has_one_rank_for_all(adapter, target)
+        if command and is_built and peft_files.is_uniform(adapter, saved.config or {}):
             rank = int(command.number("lora_r", command.number("rank", 0))) or rank  # Launchers pass a rank of 0.
             if fixed := _alpha_in_source(target):
                 alpha = fixed

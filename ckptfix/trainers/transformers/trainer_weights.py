@@ -17,7 +17,7 @@ from ckptfix.models.lora import adapter, leaks, peft_keys
 from ckptfix.models.lora.keys import B
 from ckptfix.models.old_keys import OldKeys
 from ckptfix.models.optimizers import unordered
-from ckptfix.saves import accelerate_state, peft_files
+from ckptfix.saves import accelerate_state, model_order, peft_files
 from ckptfix.saves import model_files as models
 from ckptfix.saves.folder import Folder
 from ckptfix.saves.peft_files import CONFIG, FILES, PREFIX
@@ -190,6 +190,7 @@ def _whole(folder: Folder, target: Target) -> SavedWeights:
     }
     parameters = list(reversed(distinct.values()))
     classes = (config or {}).get("architectures")
+    inside = adapter.describe(model_order.lora_tensors([model]), {})
     return SavedWeights(
         kind=f"Trainer run of {classes[0] if isinstance(classes, list) and classes else 'a whole model'}",
         files=model.files,
@@ -198,6 +199,7 @@ def _whole(folder: Folder, target: Target) -> SavedWeights:
         trainable=tuple([name for name in parameters if "lora_" in name.module] or parameters),
         config_file=MODEL_CONFIG,
         config=config,
+        adapter=inside if inside.ranks else None,
         indexes=model.indexes,
         lacking=lacking,
         old=old,

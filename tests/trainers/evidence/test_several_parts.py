@@ -85,6 +85,34 @@ def test_another_alpha_is_found_for_an_adapter_in_a_folder():
     assert Report("inspect", FOLDER)["verdict"] == "lost"
 
 
+def test_a_lost_config_in_an_adapters_folder_is_only_a_condition_without_a_command():
+    train(ADAPTER_IN_FOLDER)
+    train(ADAPTER_IN_FOLDER + f"args.resume_from_checkpoint = {FOLDER!r}")
+    Path("out/checkpoint-4/unet_lora/adapter_config.json").unlink()
+    report = Report("inspect", "out/checkpoint-4")
+    assert (report["verdict"], "-- COMMAND" in report.finding("file-missing")["needs"]) == ("resumes-if", True)
+
+
+def test_a_file_of_weights_that_repeats_the_save_before_is_noted_without_a_command():
+    train(TWINS)
+    train(TWINS + f"args.resume_from_checkpoint = {FOLDER!r}")
+    shutil.copytree(FOLDER, "out/checkpoint-1")
+    for step, value in ((1, 1.0), (2, 2.0), (4, 2.0)):
+        torch.save({"norm.weight": torch.full((3,), value)}, "norms.pt")
+        shutil.copy("norms.pt", f"out/checkpoint-{step}")
+    assert "norms.pt is the same as in checkpoint-2" in str(Report("inspect", "out/checkpoint-4")["findings"])
+
+
+@pytest.mark.parametrize(("name", "is_warned"), [("checkpoint-1", True), ("checkpoint-4", False), ("best-1", False)])
+def test_the_hook_warns_of_a_script_that_numbers_its_saves_anew(capsys, name, is_warned):
+    train(TWINS)
+    resuming = f"import ckptfix; ckptfix.guard(accelerator); args.resume_from_checkpoint = {FOLDER!r}"
+    Path("again.py").write_text((SCRIPT % (TWINS + resuming)).replace("checkpoint-4", name))
+    with mock.patch.object(sys, "argv", ["again.py"]):
+        runpy.run_path("again.py")
+    assert ("it has not restored its step" in capsys.readouterr().err) == is_warned
+
+
 def test_the_save_before_tells_the_alpha_if_the_adapters_config_is_lost():
     train(ADAPTER_IN_FOLDER.replace("/unet_lora", ""))
     shutil.copytree(FOLDER, "out/checkpoint-1")
