@@ -41,6 +41,7 @@ verify:
   optimizer-detached: >-
     The optimizer holds parameters that are no longer the model's, because loading replaced them. Under fp16 the step
     stops with "No inf checks were recorded"; otherwise nothing learns. `ckptfix run -- COMMAND` mends that.
+    It is also said if the script freezes other layers than its run did, as the save before shows.
   moments-not-restored: >-
     After the load, the optimizer's state is not on the parameters that it was saved for, or is not there at all.
   state-not-restored: >-

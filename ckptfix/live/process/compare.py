@@ -18,6 +18,7 @@ from ckptfix.live.process import (
     devices,
     naming,
     side_weights,
+    trained_layers,
 )
 from ckptfix.live.process.objects import Process
 from ckptfix.live.process.tensors import equals, has_nan
@@ -89,6 +90,8 @@ def before_step(proof: Proof, process: Process, resume: Resume) -> None:
                 optimizer, settings, process.has_true_order, process.is_from_script
             )
             compare_optimizer.compare(proof, loaded, checkpoint.optimizers[file], live, saved, label)
+    if not proof.failures:
+        trained_layers.compare(proof, process, live, checkpoint)
     if (unloaded := len(checkpoint.optimizers) - len(process.optimizers)) > 0:
         proof.fail("moments-not-restored", f"the process lacks {unloaded} of the saved optimizers")
     for index, (file, state) in enumerate(checkpoint.schedulers.items()):

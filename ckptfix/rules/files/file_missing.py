@@ -3,7 +3,7 @@
 The same is said if the script's source registers more objects, or prepares more models, optimizers or schedulers, than
 were saved. accelerate loads as many as the script has, and stops if one is absent. Nothing can rebuild a registered
 object or a model, so put the file back or resume from another checkpoint. If the script no longer has that part,
-`ckptfix run` sees so.
+`ckptfix run` sees so. Without a command, an adapter's lost config is only a condition, since few load hooks read it.
 """
 
 import re

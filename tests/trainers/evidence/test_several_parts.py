@@ -74,6 +74,22 @@ def test_the_optimizers_of_two_models_with_the_same_shapes_may_come_in_any_order
     assert forks("verify", "--json", FOLDER, "--", *RESUME).report["verdict"] == "proved"
 
 
+def test_another_frozen_layer_of_the_same_shape_is_found_by_the_save_before(forks):
+    frozen = """
+torch.manual_seed(0)
+model = unet()
+model.mid_block.resnets[args.strength % 2].requires_grad_(False)
+pairs = [accelerator.prepare(model, torch.optim.AdamW(p for p in model.parameters() if p.requires_grad))]
+"""
+    train(frozen)
+    train(frozen + f"args.resume_from_checkpoint = {FOLDER!r}")
+    Path("train.py").write_text(SCRIPT % frozen)
+    verify = ("verify", "--json", "out/checkpoint-4", "--", *RESUME[:-1], "out/checkpoint-4")
+    assert forks(*verify).report["verdict"] == "proved"
+    findings = forks(*verify, "--strength", "1").report["findings"]
+    assert [finding["code"] for finding in findings if finding["severity"] == "error"] == ["optimizer-detached"]
+
+
 def test_another_alpha_is_found_for_an_adapter_in_a_folder():
     train(ADAPTER_IN_FOLDER)
     assert Report("inspect", FOLDER, "--", *RESUME).exit_code == 0
