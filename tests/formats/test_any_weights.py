@@ -118,6 +118,33 @@ def test_a_frozen_last_layer_may_be_zero_and_a_trained_one_may_not(tmp_path):
     assert complaints(folder) == []
 
 
+@pytest.mark.parametrize(("start", "stop"), [(1001, 3000), (0, 2050), (2050, 4096)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_zeros_that_cut_through_a_matrix_in_the_middle_of_a_file_are_damage(tmp_path, start, stop, dtype):
+    folder, _ = saved(tmp_path, torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(3))).to(dtype))
+    with editing(folder / "model.safetensors") as weights:
+        weights["1.weight"].view(-1)[start:stop] = 0
+    assert Report("inspect", folder).finding("weights-zeroed")["found"] == "zeros in 1.weight"
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        (torch.arange(64) % 16 > 5).unsqueeze(1),
+        (torch.arange(64) < 40).unsqueeze(1) & (torch.arange(64) < 50),
+        (torch.arange(64) < 40).unsqueeze(1) & (torch.arange(64) % 4 < 2),
+        torch.ones(64, 64).tril(-8).bool(),
+        torch.zeros(1).bool(),
+    ],
+    ids=["pruned rows", "grown", "sparse and padded", "triangular", "all"],
+)
+def test_zeros_that_a_mask_has_made_are_no_damage(tmp_path, mask):
+    folder, _ = saved(tmp_path, torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(3))))
+    with editing(folder / "model.safetensors") as weights:
+        weights["1.weight"].masked_fill_(~mask, 0)
+    assert complaints(folder) == []
+
+
 def test_an_alpha_for_each_layer_is_unchecked_until_the_script_is_known_to_lack_it(healthy):
     header = {"lora_adapter_metadata": json.dumps({"unet.lora_alpha": 4, "unet.alpha_pattern": {"to_q": 16}})}
     with editing(healthy / WEIGHTS, header):

@@ -96,6 +96,8 @@ def warm_start(resume: Resume, wanted: WantedOptimizer, safety: Safety) -> Fix |
     )
     if wanted.scheduler_file:
         description += " for the first step, then the schedule's"
+        if "max_momentum" in groups[0]:
+            description += ". The schedule also cycles the momentum, so that is another step's until the first is taken"
     elif not (saved or _last_rates(resume, wanted)):
         description += ". No file has the rate of this step, so set it yourself if a schedule had changed it"
         if prepared.compounds_rate(resume.target.command):  # A wrong first rate would stay wrong.

@@ -3,7 +3,8 @@
 That is what a download or a copy leaves if it stops after it has reserved its space. safetensors has no checksum that
 would show it otherwise. Fetch the file again. Some layers start at zero, and so does `lora_A` under some
 initializations. So zeros are an error only with evidence: they start in the middle of a row, or cover both halves of a
-LoRA at the file's end, or the optimizer shows that those weights have moved.
+LoRA at the file's end, or the optimizer or the save before shows that those weights had moved. A file is probed in
+about 4,000 places, so a hole that is smaller than the gap between two of them may be missed.
 """
 
 import re
@@ -15,7 +16,7 @@ from ckptfix.core.findings import Finding, Safety, Severity
 from ckptfix.core.target import Resume
 from ckptfix.core.tensor import FileRange
 from ckptfix.core.wording import count, listed
-from ckptfix.formats import values
+from ckptfix.formats import holes, values
 from ckptfix.formats.torchzip import TorchZip
 from ckptfix.models.lora.keys import A, B
 from ckptfix.rules import unchecked
@@ -51,7 +52,36 @@ def check(resume: Resume) -> Iterator[Finding]:
             placed.setdefault(weight.file, []).append((place, weight))
     for file in sorted(placed.keys() - {weight.file for weight in zeroed}):
         if _lacks_checksums(checkpoint, file):
-            yield from _zero_tail(resume, file, sorted(placed[file], key=lambda pair: -pair[0].offset))
+            last_first = sorted(placed[file], key=lambda pair: -pair[0].offset)
+            yield from [*_zero_tail(resume, file, last_first)] or _zeros_inside(checkpoint, file, last_first)
+
+
+def _zeros_inside(checkpoint: Checkpoint, file: str, placed: Sequence[tuple[FileRange, Weight]]) -> Iterator[Finding]:
+    """Yield a finding if zeros cut through a matrix, or cover layers that had numbers in the save before."""
+    hit = holes.with_zeros([place for place, _ in placed])
+    suspects = [weight for place, weight in placed if place in hit and weight.key.endswith("weight")]
+    message = f"a part of {file} has been overwritten with zeros, as after a crash or a download that stopped"
+    if torn := next((weight for weight in suspects if holes.has_hole(weight.tensor)), None):
+        yield Finding(CODE, Severity.ERROR, message, file, found=f"zeros in {torn.key}", is_silent=True)
+        return
+    layers = [weight for _, weight in placed if weight.key.endswith("weight")] if suspects else []
+    zeros = [weight for weight in layers if not _BEGINS_AT_ZERO.search(weight.key) and values.is_zero(weight.tensor)]
+    previous = siblings.previous(checkpoint) if zeros else None
+    earlier = previous.tensors_in(file) if previous else {}
+    emptied = [weight for weight in zeros if weight.key in earlier and not values.is_zero(earlier[weight.key])]
+    if _has_matrix_and_norm(emptied):
+        yield Finding(CODE, Severity.ERROR, message, file, found=f"zeros in {emptied[0].key}", is_silent=True)
+    elif emptied and previous:
+        message = f"{listed((weight.key for weight in emptied), 1)} had numbers in {previous.path.name}"
+        yield unchecked.finding(
+            f"{message}, and only zeros now. That is right only if the script prunes or resets it", file
+        )
+
+
+def _has_matrix_and_norm(zeros: Sequence[Weight]) -> bool:
+    """Return whether these include both kinds of weight. Neither a start nor pruning makes both of them zero."""
+    has_matrix = any(len(weight.tensor.shape) > 1 for weight in zeros)
+    return has_matrix and any("norm" in weight.key and len(weight.tensor.shape) == 1 for weight in zeros)
 
 
 def _emptied_file(checkpoint: Checkpoint) -> str | None:
@@ -126,7 +156,7 @@ def _zero_tail(resume: Resume, file: str, last_first: Sequence[tuple[FileRange, 
         covered.append(weight)
     layers = [w for w in covered if w.key.endswith("weight") and not _BEGINS_AT_ZERO.search(w.key)]
     has_matrix = any(len(w.tensor.shape) > 1 for w in layers)
-    is_certain = is_torn or (has_matrix and any("norm" in w.key and len(w.tensor.shape) == 1 for w in layers))
+    is_certain = is_torn or _has_matrix_and_norm(layers)
     if total < _SHORTEST_ZERO_RUN or not (is_certain or has_matrix):
         return
     is_certain = is_certain or _were_trained(resume.checkpoint, layers)
