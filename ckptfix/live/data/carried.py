@@ -178,20 +178,19 @@ def given_to_training(node: ast.AST) -> Iterator[ast.AST]:
     match node:
         case ast.Call(ast.Attribute(attr=name) | ast.Name(name), arguments, keywords) if name in _TRAINING_CALLS:
             yield from (*arguments, *(keyword.value for keyword in keywords))
-        case ast.Assign(value=rate) | ast.AugAssign(value=rate) if _sets_rate(node):
+        case ast.Assign(value=rate) | ast.AugAssign(value=rate) if sets_rate(node):
             yield rate
 
 
-def _sets_rate(node: ast.AST) -> bool:
-    match node:
-        case ast.Assign([ast.Subscript(_, ast.Constant("lr"))]) | ast.AugAssign(ast.Subscript(_, ast.Constant("lr"))):
-            return True
-    return False
+def sets_rate(node: ast.AST) -> bool:
+    """Return whether this assigns a parameter group's learning rate."""
+    targets = node.targets if isinstance(node, ast.Assign) else [node.target] if isinstance(node, ast.AugAssign) else []
+    return any(isinstance(target, ast.Subscript) and ast.unparse(target.slice) == "'lr'" for target in targets)
 
 
 def _changes_rate(node: ast.AST) -> bool:
     """Return whether this sets a learning rate, or is a loop that sets that of each parameter group."""
-    return _sets_rate(node) or (isinstance(node, ast.For) and all(map(_sets_rate, node.body)))
+    return sets_rate(node) or (isinstance(node, ast.For) and all(map(sets_rate, node.body)))
 
 
 def _is_read_first(loop: ast.AST, writes: list[_Write]) -> bool:

@@ -42,11 +42,15 @@ class Outcome:
 class Continuation:
     """One process's way from a load to its first backward pass."""
 
-    def __init__(self, position: Position, rank: Rank, seed: int, device: torch.device, vote: Vote) -> None:
+    def __init__(
+        self, position: Position, rank: Rank, seed: int, device: torch.device, vote: Vote, rates: Callable[[], str]
+    ) -> None:
         assert position.loop
         assert rank.place
         self.position, self._loop, self._place, self._rank = position, position.loop, rank.place, rank
         self._seed, self._vote = seed, vote
+        self._rates = rates  # It returns a digest of the learning rates.
+        self._loaded_rates = self._rates_at_request = rates()
         self._outcome: Outcome | None = None
         self._epoch: epochs.Epoch | None = None
         self._next_pass: weakref.ref[Batches] | None = None  # The record has the first batch of this new epoch.
@@ -84,6 +88,9 @@ class Continuation:
             self._outcome.caveats.append(f"the script trains in {modes} mode, and did in {self.position.modes} mode")
         if self.position.settings and self.position.settings != model_settings.digest(models):
             self._outcome.caveats.append("the script has frozen other layers or set other dropout rates than it had")
+        is_rate_set_anew = self._loaded_rates != self._rates_at_request == self._rates()
+        if is_rate_set_anew and not (self._place.is_over or self.position.next_step or self._outcome.caveats):
+            self._outcome.caveats.append("the script has set another learning rate than the run had at this batch")
         return self._outcome
 
     def _before_first(self, batches: Batches) -> None:
@@ -117,9 +124,14 @@ class Continuation:
         if loop.site != self._loop.site or not torch.is_grad_enabled():
             return None
         self._require_same_setup(batches)
+        self._rates_at_request = self._rates()
         now = steering.of(loop, is_over=self._place.is_over)
         self._steering = now.fixed | now.built_up
-        return counters.plan(loop, self._loop, is_over=self._place.is_over)
+        plan = counters.plan(loop, self._loop, is_over=self._place.is_over)
+        if plan.script_skips:  # An object by which it passes over batches counts those anew.
+            owners = tuple(name.rpartition(".")[0] + "." for name in loop.body.deciding)
+            self._steering |= {path: mark for path, mark in self.position.steering.items() if path.startswith(owners)}
+        return plan
 
     def _note_end_of_other_pass(self, around: set[Line], batches: Batches) -> None:
         """Note the states after a validation inside these loops, or after an epoch that is passed over."""

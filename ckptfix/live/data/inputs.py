@@ -66,7 +66,7 @@ class _Search:
     def add_loop(self, frame: FrameType, scope: ast.AST, line: int, *, is_over: bool) -> None:
         names, around = frames.variables(frame), carried.loops_around(scope, line)
         calls = (node for loop in around[:1] for node in ast.walk(loop) if isinstance(node, ast.Call))
-        training = tuple(call for call in calls if _has_backward_pass(frames.value_of(call.func, names)))
+        training = tuple(call for call in calls if _trains(frames.value_of(call.func, names)))
         expressions = _inputs_of_loop(scope, line, training, is_over)
         self._of_loops.update(expressions.keys() - _made_when_needed(scope))
         self._add(expressions, names, frame.f_code)
@@ -170,8 +170,13 @@ def _made_when_needed(scope: ast.AST) -> frozenset[str]:
     return frozenset(test.removesuffix(" is None") for test in tests if test.endswith(" is None"))
 
 
-def _has_backward_pass(function: Any) -> bool:
-    return type(function) is FunctionType and "backward" in inspect.unwrap(function).__code__.co_names
+def _trains(function: Any) -> bool:
+    """Return whether this is a function that makes a backward pass, or sets a learning rate."""
+    if type(function) is not FunctionType:
+        return False
+    code = inspect.unwrap(function).__code__
+    source = frames.definition_of(code) if "param_groups" in code.co_names else None
+    return "backward" in code.co_names or any(map(carried.sets_rate, ast.walk(source) if source else ()))
 
 
 def _is_plain(value: Any) -> bool:

@@ -26,7 +26,6 @@ class Body:
 def read(loop: ast.For | ast.While, counter: str | None) -> Body:
     nodes = list(ast.walk(loop))
     added = {ast.unparse(target) for node in nodes if (target := _added_to(node))}
-    tests = [node.test for node in nodes if isinstance(node, ast.If) and _decides_on_training(node)]
     from_counter = _derived_from(counter, nodes)
     beside = [node for node in nodes if _is_sum_or_ordering(node) and from_counter & variables_in([node])]
     calls = [node.args for node in nodes if isinstance(node, ast.Call) and not _is_logging(node)]
@@ -34,9 +33,14 @@ def read(loop: ast.For | ast.While, counter: str | None) -> Body:
     beside += [argument for argument in passed if isinstance(argument, ast.Name)]
     return Body(
         counted=frozenset(added & steering(loop)) | _counted_by_calls(nodes),
-        deciding=variables_in(tests) - changed_in(loop),
+        deciding=variables_in(tests_of_training(loop)) - changed_in(loop),
         beside_counter=variables_in(beside) - changed_in(loop),
     )
+
+
+def tests_of_training(loop: ast.AST) -> list[ast.expr]:
+    """Return the tests that decide whether a batch is trained on."""
+    return [node.test for node in ast.walk(loop) if isinstance(node, ast.If) and _decides_on_training(node)]
 
 
 @lru_cache(maxsize=32)

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ckptfix.live.data import carried, digests, frames, generators, loop_body
+from ckptfix.live.data import carried, digests, frames, generators, loop_body, weight_copies
 from ckptfix.live.data.loops import Loop
 from ckptfix.live.process import tensors
 from ckptfix.targets.scripts.script_edits import name_of
@@ -67,7 +67,20 @@ def of(loop: Loop, saved: Collection[Any] = (), *, is_over: bool) -> Steering:
         helper = frames.value_of(node, names)
         if path != receiver and all(helper is not each for each in saved):
             fixed |= _copies_of_weights(path, helper)
+    fixed |= dict(weight_copies.of(statement.scope, loop.line, names, saved))
+    for path in () if is_over else _set_each_epoch(statement.scope, loop.line, loop.is_for) & used.keys():
+        value = frames.value_of(used[path], names)
+        if type(value) in (int, float) and path not in loop.body.deciding | loop.body.beside_counter | changed:
+            fixed[path] = value
     return Steering(_digests(built_up), _digests(fixed))
+
+
+@lru_cache(maxsize=8)
+def _set_each_epoch(scope: ast.AST, line: int, is_for: bool) -> set[str]:
+    """Return what is assigned at the top of an epoch. A resume in the middle of one assigns it again."""
+    around = carried.loops_around(scope, line) if is_for else []
+    nodes = (node for loop in around[:1] for node in ast.walk(loop) if isinstance(node, ast.Assign))
+    return {name for node in nodes if node.lineno < around[-1].lineno for name in _made_anew(node)}
 
 
 @lru_cache(maxsize=8)
@@ -233,9 +246,8 @@ def _sample(value: Any) -> Any:
     kind = type(value)
     if kind in (list, deque):
         return [len(value), *(_sample(item) if _holds_tensors(item) else item for item in list(value)[1 - _ITEMS :])]
-    if issubclass(kind, torch.nn.Module):
-        parameters = list(torch.nn.Module.parameters(value))
-        return [_sample(parameter) for parameter in parameters[:: len(parameters) // _ITEMS + 1]] or None
+    if held := weight_copies.tensors_of(value):
+        return [_sample(tensor) for tensor in held[:: len(held) // _ITEMS + 1]]
     if issubclass(kind, torch.Tensor):
         is_readable = tensors.is_plain(value) and value.is_contiguous() and not value.is_meta
         return value.detach().view(-1)[:: value.numel() // _ITEMS + 1].cpu() if is_readable else None

@@ -19,7 +19,7 @@ def of(accelerator: Any, loss: Any) -> dict[str, str]:
     groups = [group for optimizer in accelerate_api.optimizers(accelerator) for group in optimizer.param_groups]
     others = [*accelerate_api.registered(accelerator), *accelerate_api.models(accelerator)[1:]]
     marks = {
-        "learning rate": digests.of_batch([float(group["lr"]) for group in groups if group.get("lr") is not None]),
+        "learning rate": of_rates(accelerator),
         "optimizer setting": digests.of_batch([group.get(name) for group in groups for name in _SETTINGS]),
         "EMA or second model": digests.of_batch([part for other in others for part in _samples(other)]),
     }
@@ -27,6 +27,12 @@ def of(accelerator: Any, loss: Any) -> dict[str, str]:
     means = [layer.running_mean for layer in layers if isinstance(layer, _NormBase) and layer.running_mean is not None]
     marks |= {"running mean in its batch norm": digests.of_batch(means[-1].cpu())} if means else {}
     return marks | ({"loss": digests.of_batch(loss.detach().cpu())} if torch.is_tensor(loss) else {})
+
+
+def of_rates(accelerator: Any) -> str:
+    """Return a digest of the learning rates."""
+    groups = (group for optimizer in accelerate_api.optimizers(accelerator) for group in optimizer.param_groups)
+    return digests.of_batch([float(group["lr"]) for group in groups if group.get("lr") is not None])
 
 
 def of_frozen_weights(accelerator: Any) -> str:

@@ -84,7 +84,8 @@ class Tracker:
                 self.recorder.draws_after.add(position.place.is_over)
             if position.loop:
                 self.recorder.initial = rank.initial
-                self._continuation = Continuation(position, rank, self.recorder.seed, self._device, vote)
+                rates = partial(step_marks.of_rates, self._accelerator)
+                self._continuation = Continuation(position, rank, self.recorder.seed, self._device, vote, rates)
                 # This comes before the loop, in which the script may zero them after all.
                 gradients.restore(gradients.parameters(self._accelerator), position.gradients)
                 return

@@ -164,6 +164,7 @@ def _compare_weights(proof: Proof, process: Process, live: Mapping[Name, torch.T
         proof.fail("weights-left-initial", message, listed(untouched, 1))
     if others := [*absent, *(name for name in wrong if not process.is_initial(live[name]))]:
         message = f"{len(others):,} of {count(len(saved), 'saved tensor')} did not arrive in their parameters"
+        message += ", or were changed before the first step" if process.is_from_script and not absent else ""
         proof.fail("weights-not-restored", message, listed(others, 1))
     loose = (parameter for key, parameter in process.held.items() if key not in named and parameter.requires_grad)
     if spoiled := sum(not process.is_initial(each) and has_nan(each) for each in loose):

@@ -19,7 +19,10 @@ if os.path.exists("out/checkpoint-8"):
     step = 8
 {before}
 for epoch in range(step // 6, 3):
+    {top}
     for batch in loader:
+        if {skips}:
+            continue
         accelerator.backward({loss})
         optimizer.step()
         optimizer.zero_grad()
@@ -75,14 +78,17 @@ HARMLESS = [
         "loss": "(model(batch).mean() - floor).square()",
         "after_epoch": "floor = 0.5",
     },
+    {"top": "ramp = epoch / 20", "loss": "(model(batch).mean() - ramp).square()"},
+    {"top": "optimizer.param_groups[0]['lr'] = 0.1 / (epoch + 1)"},
+    {"before": "images = []", "after_epoch": "images.append(torch.ones(3, 3))", "at_end": "print(images)"},
     {"before": "best = 9", "after_epoch": "if epoch < best: best = epoch", "at_end": "print(best)"},
     {"before": "args = types.SimpleNamespace(seen=0)", "after_epoch": "args.seen = step"},
 ]
 
 
-def trained(stop, before="", loss="model(batch).square().mean()", after_epoch="", at_end=""):
-    source = SCRIPT.format(before=before, loss=loss, after_epoch=textwrap.indent(after_epoch, "    "), at_end=at_end)
-    Path("script.py").write_text(source)
+def trained(stop, after_epoch="", **parts):
+    usual = {"before": "", "top": "", "skips": "False", "loss": "model(batch).square().mean()", "at_end": ""}
+    Path("script.py").write_text(SCRIPT.format(after_epoch=textwrap.indent(after_epoch, "    "), **usual | parts))
     try:
         return runpy.run_path(str(Path("script.py").absolute()), {"stop": stop}, "__main__")["model"].weight.tolist()
     except SystemExit:
@@ -97,6 +103,61 @@ def test_a_value_is_named_just_if_the_resume_differs_for_it(capsys, stop, names,
     assert (trained(None, **parts) == twin) == (names is None)
     caveat = f"; the script had changed {names}, and the resume has not restored that" if names else ""
     assert f"continuing at batch 3 of 6{caveat}\n" in capsys.readouterr().err
+
+
+AVERAGE = """
+class Mean:
+    def __init__(self):
+        self.sums = {"weight": model.weight.detach().clone()}
+    def add(self):
+        self.sums["weight"] = (self.sums["weight"] + model.weight.detach()) / 2
+mean = Mean()
+"""
+OTHER_STATE = {
+    "`mean.sums`": {
+        "before": AVERAGE,
+        "after_epoch": "mean.add()",
+        "at_end": "model.weight.data = mean.sums['weight']",
+    },
+    "`slow`": {
+        "before": "slow = copy.deepcopy(model).requires_grad_(False)",
+        "after_epoch": "slow.weight.lerp_(model.weight.detach(), 0.5)",
+        "at_end": "model = slow",
+    },
+    "`ramp`": {"top": "ramp = step / 20", "loss": "(model(batch).mean() - ramp).square()"},
+    "another learning rate": {
+        "before": "def set_rate(rate): optimizer.param_groups[0]['lr'] = rate",
+        "top": "set_rate(0.1 / (step + 1))",
+    },
+    "`rate`": {"before": "rate = 0.1", "after_epoch": "optimizer.param_groups[0]['lr'] = rate = rate / 2"},
+}
+
+
+@pytest.mark.parametrize(("named", "parts"), OTHER_STATE.items())
+def test_a_lost_copy_of_the_weights_or_another_value_for_the_epoch_is_named_without_a_later_step(capsys, named, parts):
+    twin = trained(None, **parts)
+    trained(8, **parts)
+    assert trained(None, **parts) != twin
+    assert named in capsys.readouterr().err.partition("continuing at batch 3 of 6; ")[2]
+
+
+@pytest.mark.parametrize(
+    ("method", "skips"),
+    [("def had", "place.had()"), ("def __call__", "place()"), ("@property\n    def had", "place.had")],
+)
+def test_a_script_that_asks_an_object_which_batches_to_pass_over_does_not_skip_twice(capsys, method, skips):
+    source = f"""
+class Place:
+    seen, done = 0, step % 6
+    {method}(self):
+        self.seen += 1
+        return self.seen <= self.done
+place = Place()
+"""
+    twin = trained(None, before=source, skips=skips)
+    trained(9, before=source, skips=skips)
+    assert trained(None, before=source, skips=skips) == twin
+    assert "continuing at batch 3 of 6\n" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
