@@ -3,7 +3,8 @@
 The same is said if the script's source registers more objects, or prepares more models, optimizers or schedulers, than
 were saved. accelerate loads as many as the script has, and stops if one is absent. Nothing can rebuild a registered
 object or a model, so put the file back or resume from another checkpoint. If the script no longer has that part,
-`ckptfix run` sees so. Without a command, an adapter's lost config is only a condition, since few load hooks read it.
+`ckptfix run` sees so. Without a command, a lost file is only a condition if it is an adapter's config, or part of an
+export beside the whole model.
 """
 
 import re
@@ -15,12 +16,13 @@ from ckptfix.core.sources import Fact, Source
 from ckptfix.core.target import Method, Resume
 from ckptfix.core.wording import count, listed
 from ckptfix.rules import unchecked
+from ckptfix.rules.files import script_files
 from ckptfix.saves import accelerate_state as state
 from ckptfix.saves import peft_files, siblings
 from ckptfix.saves.model_files import BY_ACCELERATE
 from ckptfix.store import disk
 from ckptfix.targets import choice
-from ckptfix.targets.scripts import before_load, by_hand, loaded_models, plain_loop, prepared
+from ckptfix.targets.scripts import before_load, loaded_models, plain_loop, prepared
 
 CODE = "file-missing"
 _NEEDS = "resume with the original flags; or if the file was lost, put it back or resume from another checkpoint"
@@ -109,19 +111,6 @@ def _is_unread_config(resume: Resume, file: str) -> bool:
     return file.endswith(f"/{peft_files.CONFIG}") and not loaded_models.may_read_adapter_config(resume.target.command)
 
 
-def _is_export(resume: Resume, file: str) -> bool:
-    """Return whether this is an adapter in a subfolder beside the whole model, which the script has no way to load."""
-    command, (folder, _, name) = resume.target.command, file.rpartition("/")
-    is_beside_model = resume.loader.method is Method.ACCELERATE and choice.is_for_plain_load_state(resume)
-    may_load = loaded_models.may_read_adapter_config(command) or loaded_models.may_load_adapter(command)
-    return (
-        bool(folder)
-        and name in peft_files.FILES
-        and is_beside_model
-        and not (may_load or by_hand.may_load(command, file))
-    )
-
-
 def _is_left_out_by_flag(resume: Resume, file: str) -> bool:
     """Return whether this is a registered object's file, and with these flags the script registers too few for it."""
     number, registered = (
@@ -143,13 +132,17 @@ def _of_previous(resume: Resume) -> Iterator[Finding]:
         absent = sorted(
             {name for name in disk.listing(previous.path) if _LOADED.fullmatch(name) or name in configs} - reported
         )
-    absent = [name for name in absent if not (_is_unread_config(resume, name) or _is_export(resume, name))]
+    absent = [name for name in absent if not (_is_unread_config(resume, name) or script_files.is_export(resume, name))]
     absent = [name for name in absent if not _is_left_out_by_flag(resume, name)]
     if not (absent and siblings.is_of_same_run(previous, checkpoint)):
         return
     message = f"there is no {listed(absent)}, which {previous.path.name} has"
-    if resume.target.command is None and all(name.endswith(f"/{peft_files.CONFIG}") for name in absent):
-        needs = "put it back, unless the script loads only the adapter's weights; to check that, add -- COMMAND"
+    may_be_unread = (
+        name.endswith(f"/{peft_files.CONFIG}") or ("/" in name and loader.method is Method.ACCELERATE)
+        for name in absent
+    )
+    if resume.target.command is None and all(may_be_unread):
+        needs = "put it back, unless the script doesn't load it; to check that, add -- COMMAND"
         yield Finding(CODE, Severity.WARNING, message, absent[0], needs=needs)
     else:
         needs = (

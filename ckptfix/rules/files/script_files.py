@@ -17,7 +17,7 @@ from ckptfix.saves import peft_files, siblings
 from ckptfix.saves.folder import TENSOR_SUFFIXES
 from ckptfix.store import disk
 from ckptfix.targets import choice
-from ckptfix.targets.scripts import by_hand, loaded_models, script_text
+from ckptfix.targets.scripts import by_hand, exporting, loaded_models, script_text
 
 _MARKER = re.compile(r"done|complete|finish|success|ready", re.IGNORECASE)
 _TRAINER_FILE = re.compile(
@@ -49,6 +49,16 @@ def _has_whole_model(resume: Resume) -> bool:
     """Return whether accelerate loads the weights from its own files, so that PEFT's are the script's own."""
     is_plain = resume.checkpoint.form is Form.CHECKPOINT and not resume.loader.progress
     return is_plain and resume.loader.method is Method.ACCELERATE
+
+
+def is_export(resume: Resume, file: str) -> bool:
+    """Return whether this file lies in a subfolder beside the whole model, and the script has no way to load it."""
+    command, (folder, _, name) = resume.target.command, file.rpartition("/")
+    if not (folder and resume.loader.method is Method.ACCELERATE and choice.is_for_plain_load_state(resume)):
+        return False
+    may_load_adapter = loaded_models.may_read_adapter_config(command) or loaded_models.may_load_adapter(command)
+    is_unread_adapter = name in peft_files.FILES and not (may_load_adapter or by_hand.may_load(command, file))
+    return is_unread_adapter or exporting.only_writes(command, folder.partition("/")[0])
 
 
 def _of_peft_files(resume: Resume, code: str) -> Iterator[Finding]:
@@ -125,7 +135,9 @@ def _of_files_cut_short(resume: Resume, code: str) -> Iterator[Finding]:
             is_needed = True
         else:
             continue
-        if is_needed:
+        if is_export(resume, name):
+            yield unchecked.finding(f"{name} is cut short, but the script's source doesn't load it", name)
+        elif is_needed:
             yield Finding(code, Severity.ERROR, f"{name}, which the script names, is cut short", name, needs=_PUT_BACK)
         else:
             needs = f"{_PUT_BACK}. If the script doesn't load it, move it out of the folder"
@@ -184,7 +196,11 @@ def lost_and_maybe_needed(resume: Resume) -> list[str]:
             return loaded_models.may_load_adapter(command)
         return by_hand.may_load(command, file) or not script_text.names_file(command, name)
 
-    return [file for file in lost_weights(resume.checkpoint) if is_in_every_save(file) and may_load(file)]
+    return [
+        file
+        for file in lost_weights(resume.checkpoint)
+        if is_in_every_save(file) and may_load(file) and not is_export(resume, file)
+    ]
 
 
 def _only_in_saves_before(checkpoint: Checkpoint, of_trainer: re.Pattern[str]) -> list[str]:

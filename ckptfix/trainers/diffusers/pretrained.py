@@ -22,6 +22,7 @@ from ckptfix.core.target import (
 )
 from ckptfix.models import catalog, model_keys
 from ckptfix.models.lora.keys import TEXT_MODEL, is_text_encoder
+from ckptfix.models.optimizers import unordered
 from ckptfix.saves import accelerate_state as state
 from ckptfix.saves import ema_files, lora_files, model_configs, model_files, model_order, peft_files, script_flags
 from ckptfix.saves.folder import Folder
@@ -29,6 +30,7 @@ from ckptfix.saves.model_files import SavedModel
 from ckptfix.targets import choice
 from ckptfix.targets import diffusers_scripts as stock
 from ckptfix.targets.choice import Clues
+from ckptfix.targets.scripts import exporting
 from ckptfix.trainers.interface import Trainer
 
 SCRIPTS = (*stock.PRETRAINED, choice.generic("pretrained"))
@@ -174,8 +176,10 @@ def _models(folder: Folder, target: Target) -> list[SavedModel]:
     if model_files.are_all_it_loads(folder, target):
         return []
     subfolders = model_files.pretrained(folder.again())
+    if subfolders and all(exporting.only_writes(target.command, model.component) for model in subfolders):
+        return []
     if any(model.weights and not ema_files.is_average(model) for model in subfolders):
-        return model_files.pretrained(folder)
+        return [] if _are_exports(subfolders, folder.again(), target) else model_files.pretrained(folder)
     loose = model_files.by_accelerate(folder)
     kinds = [model.architecture for model in loose]
     if kinds not in ([catalog.unet()], [catalog.unet(), catalog.clip()]) or not _is_for_hooks(loose[0], target):
@@ -188,6 +192,17 @@ def _models(folder: Folder, target: Target) -> list[SavedModel]:
     return found + [
         model for subfolder in ema_folders if (model := model_files.in_folder(folder, subfolder, f"{subfolder}/"))
     ]
+
+
+def _are_exports(subfolders: Sequence[SavedModel], folder: Folder, target: Target) -> bool:
+    """Return whether accelerate's own files hold all that is trained, and nothing suggests a load hook."""
+    names = target.script_text.names if target.script_text else frozenset()
+    has_hook = "register_load_state_pre_hook" in names or (any(map(ema_files.is_average, subfolders)) and not names)
+    if target.layout or target.setup or has_hook or choice.knows_script(target):
+        return False
+    tensors = [tensor for model in model_files.by_accelerate(folder) for tensor in model.tensors.values()]
+    slots = [slot for saved in folder.use_all(state.OPTIMIZERS, state.optimizer).values() for slot in saved.slots]
+    return bool(tensors) and not unordered.unmatched(slots, tensors)
 
 
 def _is_for_hooks(unet: SavedModel, target: Target) -> bool:

@@ -101,6 +101,35 @@ def test_another_alpha_is_found_for_an_adapter_in_a_folder():
     assert Report("inspect", FOLDER)["verdict"] == "lost"
 
 
+EXPORTING = """
+config = peft.LoraConfig(r=2, target_modules=["to_q"])
+model = peft.get_peft_model(unet(), config)
+pairs = [accelerator.prepare(model, torch.optim.AdamW([p for p in model.parameters() if p.requires_grad]))]
+place = f"out/checkpoint-{4 if args.resume_from_checkpoint else 2}/merged"
+unet().save_pretrained(place)
+"""
+
+
+@pytest.mark.parametrize("file", ["config.json", "diffusion_pytorch_model.safetensors"])
+@pytest.mark.parametrize("is_cut", [False, True])
+def test_an_export_beside_the_whole_model_is_not_taken_for_what_the_script_loads(file, is_cut):
+    train(EXPORTING)
+    with mock.patch.object(sys, "argv", list(RESUME[1:])):
+        runpy.run_path("train.py")
+    inspect = ("inspect", "out/checkpoint-4")
+    assert Report(*inspect)["verdict"] == "resumes"
+    path = Path("out/checkpoint-4/merged", file)
+    path.write_bytes(path.read_bytes()[:-9]) if is_cut else path.unlink()
+    assert [Report(*inspect, *words).exit_code for words in ([], ["--", *RESUME[:-1], "out/checkpoint-4"])] == [0, 0]
+
+
+def test_a_subfolder_that_the_script_also_loads_is_no_export():
+    train(EXPORTING)
+    Path("train.py").write_text(SCRIPT % (EXPORTING + "diffusers.UNet2DModel.from_pretrained(place)"))
+    Path(FOLDER, "merged/diffusion_pytorch_model.safetensors").write_bytes(b"")
+    assert Report("inspect", FOLDER, "--", *RESUME).exit_code == 1
+
+
 def test_a_lost_config_in_an_adapters_folder_is_only_a_condition_without_a_command():
     train(ADAPTER_IN_FOLDER)
     train(ADAPTER_IN_FOLDER + f"args.resume_from_checkpoint = {FOLDER!r}")
