@@ -139,6 +139,13 @@ def sources_of_training(loop: ast.AST, also: Collection[ast.AST] = ()) -> set[as
     return _with_origins(given, writes, loop) | _with_origins(tests, uncounted, loop)
 
 
+def origins_outside(skipped: ast.AST | None, sources: Collection[ast.AST], scope: ast.AST) -> set[ast.AST]:
+    """Return these expressions, and those that their variables are computed from outside the `skipped` statement."""
+    inside = set(ast.walk(skipped)) if skipped else set()
+    writes = [write for write in _writes(scope) if write.node not in inside]
+    return _with_origins(set(sources), writes, scope)
+
+
 def _with_origins(sources: set[ast.AST], writes: list[_Write], loop: ast.AST) -> set[ast.AST]:
     """Return these expressions, and all that decide the values of their variables."""
     found, new = set[ast.AST](), sources

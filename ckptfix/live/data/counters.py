@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckptfix.core.position import LoopState
-from ckptfix.live.data import arithmetic, frames, loop_body
+from ckptfix.live.data import arithmetic, epoch_sums, frames, loop_body
 from ckptfix.live.data.loops import DRAWN, EPOCH, LAST_EPOCH, Loop
 
 Values = Mapping[str, int]
@@ -54,6 +54,10 @@ def plan(loop: Loop, saved: LoopState, *, is_over: bool) -> Plan:
         raise LeftAloneError("the script starts again at an earlier epoch")
     if not is_over and _counts_epochs_left(loop, now, then):
         raise LeftAloneError("the script works out how many whole epochs are left, and would end too early")
+    if not is_over and (total := epoch_sums.deciding_best(loop)):
+        raise LeftAloneError(
+            f"the script picks its best checkpoint by `{total}`, which would sum only part of this epoch"
+        )
     if epochs_ahead < 0 and loop.epoch and loop.epoch.does_steer and not loop.epoch.is_from_zero:
         epochs = f"epoch {now[EPOCH]}, where the run had come to {now[EPOCH] - epochs_ahead}"
         caveats.append(f"the script goes on in {epochs}, so whatever depends on the epoch's number differs")

@@ -6,7 +6,7 @@ its first value by a save, and has that value again at the resume, has not been 
 
 import ast
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import lru_cache
 from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
@@ -35,12 +35,18 @@ def of(loop: Loop, *, is_over: bool = False) -> dict[str, Input]:
         search.add_loop(frame, statement.scope, line, is_over=is_over)
     for _ in range(_ROUNDS):
         search.follow_calls()
-    return dict(search.inputs(is_over=is_over))
+    return dict(search.inputs(_changed_at_each_step(loop), is_over=is_over))
 
 
 def first_of_changed(first: Mapping[str, Input], now: Mapping[str, Input]) -> dict[str, str]:
     """Return the digest of the first value of each input that has another now."""
     return {path: first[path].digest for path in first.keys() & now.keys() if first[path].digest != now[path].digest}
+
+
+def _changed_at_each_step(loop: Loop) -> frozenset[str]:
+    running = frames.now_in(loop.code)
+    around = carried.loops_around(running[1].scope, loop.line) if running else []
+    return loop_body.changed_in(around[-1 if loop.is_for else 0]) if around else frozenset()
 
 
 def _loop_frames(loop: Loop) -> Iterator[tuple[FrameType, frames.Statement]]:
@@ -103,10 +109,11 @@ class _Search:
             if id(value) not in self._objects and not _is_plain(value):
                 self._objects = {id(part): (name, part) for name, part in generators.parts(path, value)} | self._objects
 
-    def inputs(self, *, is_over: bool) -> Iterator[tuple[str, Input]]:
+    def inputs(self, in_step: Collection[str], *, is_over: bool) -> Iterator[tuple[str, Input]]:
         for path, value in self._variables.items():
             if _is_plain(value) or path in self._of_loops:
-                yield path, Input(_digest(value), not self._is_count(path, value))
+                is_by_epoch = path in self._of_loops and path not in in_step
+                yield path, Input(_digest(value), is_by_epoch or not self._is_count(path, value))
         for path, owner in self._objects.values():
             module = str(type(owner).__module__)
             is_of_library = callable(owner) and not generators.is_own(module)  # Its source is not read.

@@ -27,6 +27,7 @@ for epoch in range(step // 6, 3):
         optimizer.step()
         optimizer.zero_grad()
         step += 1
+        {in_step}
         if step == 8 and stop:
             accelerator.save_state("out/checkpoint-8")
         if step == stop:
@@ -64,6 +65,10 @@ LOST = {
         "loss": "loss_of(model(batch).mean(), args)",
         "after_epoch": "args.floor = 0.5",
     },
+    "`misses`": {
+        "before": "misses = 0",
+        "after_epoch": "misses = misses + 1\nif misses == 2: optimizer.param_groups[0]['lr'] /= 2",
+    },
     "`best` and `kept`": {
         "before": "best, kept = 9, None",
         "after_epoch": "if epoch < best: best, kept = epoch, copy.deepcopy(model.state_dict())",
@@ -87,7 +92,14 @@ HARMLESS = [
 
 
 def trained(stop, after_epoch="", **parts):
-    usual = {"before": "", "top": "", "skips": "False", "loss": "model(batch).square().mean()", "at_end": ""}
+    usual = {
+        "before": "",
+        "top": "",
+        "in_step": "",
+        "skips": "False",
+        "loss": "model(batch).square().mean()",
+        "at_end": "",
+    }
     Path("script.py").write_text(SCRIPT.format(after_epoch=textwrap.indent(after_epoch, "    "), **usual | parts))
     try:
         return runpy.run_path(str(Path("script.py").absolute()), {"stop": stop}, "__main__")["model"].weight.tolist()
@@ -158,6 +170,19 @@ place = Place()
     trained(9, before=source, skips=skips)
     assert trained(None, before=source, skips=skips) == twin
     assert "continuing at batch 3 of 6\n" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("divisor", "is_left_alone"), [("len(loader)", True), ("seen", False)])
+def test_an_epoch_is_not_cut_short_if_its_summed_loss_would_pass_for_the_best(capsys, divisor, is_left_alone):
+    parts = {
+        "before": "best = 9",
+        "top": "total = seen = 0",
+        "in_step": "total += 1.0; seen += 1",
+        "after_epoch": f"mean = total / {divisor}\nif mean < best: best = mean; torch.save(model.bias, 'best.pt')",
+    }
+    trained(9, **parts)
+    trained(None, **parts)
+    assert ("picks its best checkpoint by `total`" in capsys.readouterr().err) == is_left_alone
 
 
 @pytest.mark.parametrize(
