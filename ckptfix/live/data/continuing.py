@@ -16,7 +16,18 @@ from torch.utils.data import BatchSampler, DataLoader
 
 from ckptfix.core.position import Position, Rank, States, is_chosen_seed
 from ckptfix.core.wording import listed
-from ckptfix.live.data import counters, digests, epoch_top, epochs, frames, generators, loops, model_settings, steering
+from ckptfix.live.data import (
+    counters,
+    digests,
+    epoch_top,
+    epochs,
+    frames,
+    generators,
+    loops,
+    model_settings,
+    steering,
+    step_marks,
+)
 from ckptfix.live.data.batches import FOLLOWING, Batches
 from ckptfix.live.data.counters import Counter, LeftAloneError, Plan
 from ckptfix.live.data.replay import Replay
@@ -65,8 +76,16 @@ class Continuation:
 
     @property
     def skipped(self) -> int:
-        """The number of this epoch's batches that were trained on before the resume."""
-        return self._place.taken if self._epoch else 0
+        """The number of this epoch's batches that were trained on before the resume, or dropped since."""
+        if self._epoch is None:
+            return 0
+        return self._place.taken if self._has_left_record else self._epoch.taken - 1
+
+    @property
+    def _has_left_record(self) -> bool:
+        """Whether the first backward pass is on another batch than it was. The script may drop some, as it did then."""
+        expected = max(int(self.position.next_step.get(step_marks.BATCH, 0)), self._place.taken + 1)
+        return self._epoch is not None and self._epoch.taken != expected
 
     def cancel(self) -> None:
         counters.unshadow(self._shadowed)
@@ -78,9 +97,11 @@ class Continuation:
         self.cancel()
         if self._outcome is None:
             return Outcome(obstacle=self._vote("the script has taken batches by itself, or its loop has changed"))
-        if self._epoch and self._epoch.taken != self._place.taken + 1:
+        if self._epoch and self._has_left_record:
             self._epoch.states_by_fetch.clear()
             caveat = f"the run was to go on at batch {self._place.taken + 1}, and the script has skipped in its own way"
+            if self._epoch.taken > self._place.taken and not self.position.next_step:
+                caveat += ", which is right only if an unbroken run would have dropped those batches too"
             return Outcome(f"at batch {self._epoch.taken}", caveats=[caveat])
         if self._outcome.where and self._next_pass and (batches := self._next_pass()) is not None:
             self._compare_next_batch(self._outcome, batches.epoch.first_batch)

@@ -96,6 +96,7 @@ class Epoch:
         self.generators: dict[str, Handle] = {}
         self.at_start: States = {}
         self.before_fetch: Callable[[], States] = dict
+        self.at_next_request: Callable[[], States] | None = None  # This is the first `before_fetch` since it was None.
         self.when_left: States = {}  # The script broke out of the pass with these.
         self.loop: loops.Loop | None = None
         self.loop_at_start: dict[str, int] = {}
@@ -155,6 +156,7 @@ class Epoch:
         self._ahead = None
         if not self.obstacle:
             self.before_fetch = generators.deferred_snapshot(self.generators)
+            self.at_next_request = self.at_next_request or self.before_fetch
         try:
             batch = next(batches)
         except StopIteration:

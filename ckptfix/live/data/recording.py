@@ -16,7 +16,7 @@ from ckptfix.live.data.loops import EPOCH
 from ckptfix.live.data.passes import Passes
 
 _PATIENCE = 20.0  # The rank that saves waits this many seconds for another rank to finish the same step.
-_SEVERAL = "the script has taken more batches than it has made backward passes"
+_SEVERAL = "the script took several batches before this epoch's first backward pass"
 _CUT_SHORT = "the script ended its epoch before that batch, and if it resumes with the next, its order may differ"
 _CAPPED = "the script ends its epoch at this save, before the loader's last batch"
 _CHANGES = "the script changes its dataset as it trains, which it may not do alike again"
@@ -47,7 +47,7 @@ class Recorder:
         self._first_modes = self._switched_modes = self._first_settings = ""
         self._obstacle: str | None = None
         self._steps = self._epochs = self._trained = 0
-        self._is_accumulating = self._awaits_first_batch = False
+        self._is_accumulating = self._awaits_first_batch = self._was_epoch_over = False
         # The script asked for its first batch after the step before with these states.
         self._at_next_batch: Callable[[], States] = dict
         self._patience = _PATIENCE
@@ -76,8 +76,9 @@ class Recorder:
         self._trained, self._passes.is_last_batch = self.epoch.taken, self.epoch.is_over
         if not batches.has_trained:
             self._begin(batches, skipped)
-        if is_first_since_step and self.epoch is before:
-            self._at_next_batch = self.epoch.before_fetch
+        # The script may have dropped batches since the step, and with them the rest of that epoch.
+        if is_first_since_step and before and (self.epoch is before or (before.is_over and not self._was_epoch_over)):
+            self._at_next_batch = before.at_next_request or dict
         elif is_first_since_step and before and before.is_over:
             self._at_next_batch = {name: self.epoch.at_start.get(name, b"") for name in self.epoch.generators}.copy
 
@@ -111,12 +112,23 @@ class Recorder:
 
     def stepped(self, *, was_taken: bool) -> None:
         """Note a call of the optimizer's `step`, which is not taken while gradients are being accumulated."""
-        self._steps, self._awaits_first_batch = self._steps + 1, True
+        self._steps += 1
+        self._await_first_batch()
         self._is_accumulating &= not was_taken
         if self._exchange.ranks > 1:
             rank = self._rank(is_saving=False)
             place = rank.place and vars(rank.place) | {"at_start": self._epochs}
             self._exchange.leave("step", self._steps, (vars(rank) | {"place": place}, self._at_next_batch()))
+
+    def _await_first_batch(self) -> None:
+        self._awaits_first_batch = True
+        if self.epoch:
+            self.epoch.at_next_request, self._was_epoch_over = None, self.epoch.is_over
+
+    @property
+    def taken_of_saved_epoch(self) -> int:
+        """The number of batches that the script has had by now of the epoch in which it saved last."""
+        return self._saved_epoch.taken if self._saved_epoch else 0
 
     @property
     def has_stepped(self) -> bool:
@@ -146,7 +158,7 @@ class Recorder:
         self._seed_at_save, self._saved_epoch = torch.initial_seed(), self.epoch
         self._passes.saved()
         # The next batch is the one after the save, also in the middle of an accumulation.
-        self._awaits_first_batch = True
+        self._await_first_batch()
         assert self.epoch.loop
         ahead = after_save.read(self.epoch.loop, is_over=self.epoch.is_over)
         missed = [f"the script runs `{ahead.update}` after its save, and a resume misses that"]
@@ -240,7 +252,8 @@ class Recorder:
         if not own.place.is_over and saved and saved.taken == own.place.taken and not saved.is_exhausted:
             return replace(position, loop=None, obstacle=_CAPPED)
         if not own.place.is_over:
-            return replace(position, loop=replace(position.loop, doubts=position.loop.doubts or _CUT_SHORT))
+            doubts = position.loop.doubts or ("" if saved and saved.is_over else _CUT_SHORT)
+            return replace(position, loop=replace(position.loop, doubts=doubts))
         own = replace(own, place=replace(own.place, next_batch=epoch.first_batch))
         loop = replace(position.loop, doubts=position.loop.doubts or (_CHANGES if epoch.was_dataset_changed else ""))
         return replace(position, ranks=(*position.ranks[:index], own, *position.ranks[index + 1 :]), loop=loop)

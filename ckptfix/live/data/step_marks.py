@@ -11,6 +11,7 @@ from ckptfix.live.frameworks import accelerate as accelerate_api
 from ckptfix.live.process import describing, plain_values
 
 _SETTINGS = ("weight_decay", "momentum", "betas", "eps")
+BATCH = "batch"  # This mark is no digest, but the number in its epoch of the batch that was trained on.
 _DEPTH, _SAMPLE = 3, 256
 
 

@@ -169,6 +169,7 @@ class Tracker:
             self._first_inputs = self._inputs()
         if self._has_saved:
             self._has_saved, self._marks = False, step_marks.of(self._accelerator, loss)
+            self._marks[step_marks.BATCH] = str(self.recorder.taken_of_saved_epoch)
             self._changed_inputs = inputs.first_of_changed(self._first_inputs, self._inputs())
         if continuation and outcome and not (outcome.obstacle or outcome.caveats or self._exchange.rank):
             self._compare_first_step(continuation.position, outcome, loss)

@@ -371,7 +371,7 @@ def test_persistent_workers_are_exact_from_their_first_epoch(train, twin, step):
         (["--loop", "with_the_next_epoch"], [], "the script goes on with another epoch"),
         (["--loop", "with_a_cursor"], [], "the same indices give other values"),
         (["--loop", "cycling"], [], "in a way that ckptfix can't follow"),
-        (["--loop", "prefetching"], [], "more batches than it has made backward passes"),
+        (["--loop", "prefetching"], [], "several batches before this epoch's first backward pass"),
         (["--loop", "by_the_loaders_length"], [], "in a way that ckptfix can't follow"),
     ],
 )

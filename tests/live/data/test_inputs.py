@@ -185,6 +185,15 @@ def test_an_epoch_is_not_cut_short_if_its_summed_loss_would_pass_for_the_best(ca
     assert ("picks its best checkpoint by `total`" in capsys.readouterr().err) == is_left_alone
 
 
+@pytest.mark.parametrize("dropped", [1, 4], ids=["one batch", "the rest of the epoch"])
+def test_batches_that_the_script_drops_just_after_its_save_keep_their_random_numbers(capsys, dropped):
+    before = f"drops = [1] * {dropped}\ndef is_bad(): return torch.rand(1) < 2 and step == 8 and drops and drops.pop()"
+    twin = trained(None, before=before, skips="is_bad()")
+    trained(10, before=before, skips="is_bad()")
+    assert trained(None, before=before, skips="is_bad()") == twin
+    assert "continuing at batch 3 of 6\n" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("source", "read"),
     [
