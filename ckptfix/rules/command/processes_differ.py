@@ -15,6 +15,7 @@ from ckptfix.rules import unchecked
 from ckptfix.rules.command import settings_changed
 from ckptfix.rules.steps import counters
 from ckptfix.saves import step_counts
+from ckptfix.targets import choice
 from ckptfix.targets.diffusers_scripts import FIXED_SCHEDULE
 
 CODE = "processes-differ"
@@ -34,7 +35,11 @@ def for_number(resume: Resume, number: int | None) -> Iterator[Finding]:
         is_counted = resume.loader.counts_steps or resume.checkpoint.processes
         ranks = _ranks_that_scheduled(resume, wanted)
         saved = (counters.processes(resume.checkpoint, wanted) if is_counted else None) or ranks
-        if command and saved and saved > 1 and not number:
+        if saved and not (resume.checkpoint.processes or ranks or _schedules_as_stock(resume)):
+            if command and saved > 1 and saved != number:
+                pace = f"the scheduler has advanced {saved} times for each step"
+                yield unchecked.finding(f"{pace}. If the run had {saved} processes, resume with as many")
+        elif command and saved and saved > 1 and not number:
             yield unchecked.finding(f"the run had {saved} processes, and the command doesn't say how many it starts")
         elif command and saved and number and number != saved:
             if not resume.loader.behavior.schedules_each_process and len(resume.checkpoint.random_states) == number:
@@ -55,6 +60,19 @@ def for_number(resume: Resume, number: int | None) -> Iterator[Finding]:
                 yield Finding(
                     CODE, Severity.WARNING, message, needs=needs, is_silent=True, command=offer, premise=premise
                 )
+
+
+def _schedules_as_stock(resume: Resume) -> bool:
+    """Return whether the scheduler's position tells the number of processes.
+
+    A script of the user's own may advance it at each batch, or start its optimizer again.
+    """
+    if not choice.is_own_script(resume.target):
+        return True
+    checkpoint, text = resume.checkpoint, resume.target.script_text
+    skipped = (checkpoint.step or 0) - (step_counts.optimizer_steps(checkpoint) or checkpoint.step or 0)
+    is_named_by_steps = checkpoint.step is not None and 0 <= skipped <= counters.most_skipped(checkpoint)
+    return is_named_by_steps and (text is None or "sync_gradients" in text.names)
 
 
 def _ranks_that_scheduled(resume: Resume, wanted: WantedOptimizer) -> int | None:

@@ -87,9 +87,7 @@ def doubts(resume: Resume) -> Iterator[tuple[str, str]]:
         yield name, f"{name} is that of {origin.path.name}; ckptfix can't tell whether the script loads it"
     loaded = [name for name in side_files(checkpoint) if by_hand.may_load(resume.target.command, name)]
     others = (*_further_models(checkpoint), *checkpoint.custom_objects, *files_of_average(checkpoint))
-    maybe_loaded = (
-        loaded if resume.target.script_text else sorted({*accelerate_state.unread_weights(checkpoint)} - stale.keys())
-    )
+    maybe_loaded = loaded if resume.target.script_text else sorted({*side_files(checkpoint)} - stale.keys())
     for name in dict.fromkeys((*others, *filterfalse(_MAY_STOP_COUNTING.search, maybe_loaded))):
         may_change = _has_changed_before(checkpoint, name) or _is_copy_of_model(checkpoint, name)
         if previous and may_change and previous.has_original(checkpoint, name):

@@ -166,6 +166,19 @@ def test_the_save_before_tells_the_alpha_if_the_adapters_config_is_lost():
     assert "alpha-differs" in Report("inspect", FOLDER, "--", *RESUME, "--strength", "4").codes
 
 
+def test_a_scheduler_that_advances_at_each_batch_is_no_sign_of_more_processes():
+    scheduled = """
+parser.add_argument("--lr_scheduler")
+parser.add_argument("--lr_warmup_steps")
+scheduler = accelerator.prepare(diffusers.optimization.get_scheduler("cosine", pairs[0][1], None, 1, 8))
+for _ in range(4):
+    scheduler.step()
+"""
+    train(ADAPTER_IN_FOLDER.replace("/unet_lora", "") + scheduled)
+    report = Report("inspect", FOLDER, "--", *RESUME, "--lr_scheduler", "cosine", "--lr_warmup_steps", "1")
+    assert (report.exit_code, "2 times for each step" in str(report["findings"])) == (0, True)
+
+
 def test_a_rank_that_every_lora_config_shares_is_compared_for_several_models():
     config = 'peft.LoraConfig(r=args.strength, target_modules=["to_q"])'
     train(TWINS.replace("unet()", f"peft.get_peft_model(unet(), {config})"))
