@@ -1,8 +1,9 @@
-"""Put back what decoding a batch has changed in a dataset or a collate function, such as a cursor or a cache."""
+"""Put back what decoding a batch has changed in a dataset, a collate function or a sampler, such as a cursor."""
 
 import copy
 import functools
 import sys
+from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,19 +13,18 @@ _LRU_CACHE = type(functools.cache(len))
 
 
 class Kept:
-    """The present attributes of a loader's dataset and collate function, and of the user's objects in those."""
+    """The present attributes of some objects, such as a dataset and the user's objects in it."""
 
-    def __init__(self, loader: Any) -> None:
-        parts = generators.own_parts_of(loader)
+    def __init__(self, parts: Sequence[Any]) -> None:
         self._tables = [(table, dict(table)) for table in map(generators.attributes, parts) if table]
         held = (value for _, saved in self._tables for value in saved.values())
-        self._containers = [(value, copy.copy(value)) for value in held if type(value) in (list, dict, set)]
+        self._containers = [(value, copy.copy(value)) for value in held if type(value) in (list, deque, dict, set)]
         self._empty_caches = [cache for cache in _lru_caches(parts) if not cache.cache_info().currsize]
 
     def put_back(self) -> None:
         for container, contents in (*self._tables, *self._containers):
             container.clear()
-            (container.extend if isinstance(container, list) else container.update)(contents)
+            (container.extend if isinstance(container, list | deque) else container.update)(contents)
         self.empty_caches()
 
     def empty_caches(self) -> None:

@@ -25,6 +25,7 @@ from ckptfix.live.data import (
     generators,
     loops,
     model_settings,
+    samplers,
     steering,
     step_marks,
 )
@@ -163,6 +164,8 @@ class Continuation:
     def _require_same_setup(self, batches: Batches) -> None:
         if obstacle := epochs.obstacle_in(batches.loader):
             raise LeftAloneError(obstacle)
+        if samplers.has_iterator(batches.loader):
+            raise LeftAloneError("the script's sampler draws from an iterator that can't be wound back")
         if (samples := epochs.sample_count(batches.loader)) != self._place.samples:
             raise LeftAloneError(f"the dataset has {samples} samples, and had {self._place.samples}")
         sampler = batches.loader.batch_sampler  # Another kind shows its size only in the replay.

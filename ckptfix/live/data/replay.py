@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from ckptfix.core.position import Place, States
-from ckptfix.live.data import attributes, epochs, generators
+from ckptfix.live.data import attributes, epochs, generators, samplers
 from ckptfix.live.data.batches import Batches
 from ckptfix.live.data.counters import LeftAloneError
 from ckptfix.live.data.epochs import Epoch
@@ -18,7 +18,10 @@ class Replay:
         self._batches, self._place, loader = batches, place, batches.loader
         self.handles = epochs.run_generators(loader, batches.device) | epochs.sampler_state(loader)
         self.entry = generators.snapshot(self.handles)
-        self._attributes = attributes.Kept(loader)
+        self._attributes = attributes.Kept(generators.own_parts_of(loader))
+        self._of_samplers = attributes.Kept(
+            [each for each in samplers.chain(loader).values() if generators.is_own(str(type(each).__module__))]
+        )
         self._earlier = batches.epoch if batches.has_begun else None  # The script called `iter` before its load.
         self._wrapper = accelerate_api.asking_loader()
         self._entry_epoch = 0 if self._wrapper is None else self._wrapper.iteration
@@ -38,7 +41,7 @@ class Replay:
         epoch.states_by_fetch = {place.fetched - 1: place.before_fetch} if decodes_all and place.fetched > 1 else {}
         last = batches.fetch()
         if epoch.batch_size != place.batch_size:
-            raise LeftAloneError(f"the batch size is {epoch.batch_size}, and was {place.batch_size}")
+            raise LeftAloneError(f"the first batch's size is {epoch.batch_size}, and was {place.batch_size}")
         is_same = epoch.first_batch == place.first_batch
         with suppress(StopIteration):
             while epoch.fetched < place.fetched:
@@ -102,6 +105,7 @@ class Replay:
             torch_api.stop_waiting_workers(self._batches.loader)
         self._set_epoch(self._entry_epoch)
         self._attributes.put_back()
+        self._of_samplers.put_back()
         generators.restore(self.handles, self._earlier.at_start if self._earlier else self.entry)
         epoch = self._batches.begin()
         if self._earlier:

@@ -9,7 +9,7 @@ from functools import lru_cache
 from types import CodeType
 from typing import Any
 
-from ckptfix.live.data import generators, loop_body
+from ckptfix.live.data import frames, generators, loop_body
 
 _AUGMENTATION = re.compile(r"^Random.|Jitter|Augment")
 
@@ -18,10 +18,47 @@ def changed_by(loader: Any) -> str:
     """Return the name of such an attribute, as the source of `__getitem__` shows it, or an empty string."""
     if loader.num_workers and not loader.persistent_workers:  # Each epoch's workers get a new copy of the dataset.
         return ""
-    getters = (getattr(type(part), "__getitem__", None) for part in generators.own_parts_of(loader))
+    getters = ((part, getattr(type(part), "__getitem__", None)) for part in generators.own_parts_of(loader))
     augments = any(_AUGMENTATION.search(type(part).__name__) for part in generators.parts_of(loader))
-    names = (_changed_in(getter.__code__, augments) for getter in getters if inspect.isfunction(getter))
-    return next(filter(None, names), "")
+    names = ((part, _changed_in(getter.__code__, augments)) for part, getter in getters if inspect.isfunction(getter))
+    found = (*names, (loader.dataset, _changed_by_collating(loader)))
+    return next((name for part, name in found if name and not _gives_copies(part, name)), "")
+
+
+def _gives_copies(owner: Any, name: str) -> bool:
+    """Return whether this attribute is a table of the `datasets` library, which builds each sample anew."""
+    return str(type(generators.attributes(owner).get(name.partition(".")[2])).__module__).startswith("datasets.")
+
+
+def _changed_by_collating(loader: Any) -> str:
+    """Return a name if the collate function changes samples at random, and those are the dataset's own objects."""
+    collate, getter = loader.collate_fn, getattr(type(loader.dataset), "__getitem__", None)
+    is_own = inspect.isfunction(collate) and generators.is_own(str(collate.__module__))
+    source = frames.definition_of(collate.__code__) if is_own else None
+    if source is None or not source.args.args:
+        return ""
+    loops = (node for node in ast.walk(source) if isinstance(node, ast.For))
+    over_samples = [loop for loop in loops if ast.unparse(loop.iter) == source.args.args[0].arg]
+    if not any(
+        ast.unparse(item.value) == ast.unparse(loop.target)
+        for loop in over_samples
+        for item in _set_at_random(list(ast.walk(loop)))
+    ):
+        return ""
+    if type(loader.dataset) is list:
+        return "dataset"
+    giving = frames.definition_of(getter.__code__) if inspect.isfunction(getter) else None
+    returned = (
+        node.value for node in (ast.walk(giving) if giving else ()) if isinstance(node, ast.Return) and node.value
+    )
+    return next((f"dataset.{name}" for value in returned if (name := _holder(value, {}))), "")
+
+
+def _set_at_random(nodes: list[ast.AST]) -> Iterator[ast.Subscript]:
+    """Yield each item that is assigned under a random test, as in `if random() < 0.1: sample["caption"] = ""`."""
+    branches = (node for node in nodes if isinstance(node, ast.If) and loop_body.DRAWING.search(ast.unparse(node.test)))
+    targets = (line.targets[0] for branch in branches for line in branch.body if isinstance(line, ast.Assign))
+    return (target for target in targets if isinstance(target, ast.Subscript))
 
 
 @lru_cache(maxsize=32)
@@ -36,7 +73,7 @@ def _changed_in(code: CodeType, has_random_transform: bool) -> str:
         name: node.value for name, node in zip(variables, assignments, strict=True) if variables.count(name) == 1
     }
     cached = _cached_draws(assignments, has_random_transform)
-    held = (_holder(changed, aliases) for changed in (*_changes(nodes), *cached))
+    held = (_holder(changed, aliases) for changed in (*_changes(nodes), *cached, *_set_at_random(nodes)))
     return next((f"dataset.{name}" for name in held if name), "")
 
 

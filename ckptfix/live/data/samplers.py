@@ -1,8 +1,11 @@
 """Read and set what a data loader's samplers keep: their generators, counters and lists of indices."""
 
 import json
+import re
 from collections.abc import Iterator
 from functools import partial
+from itertools import count, cycle
+from types import GeneratorType
 from typing import Any
 
 import numpy as np
@@ -58,7 +61,30 @@ def numbers_of(loader: Any) -> dict[str, Handle]:
             for place, (owner, key) in places.items():
                 if _holds_indices(owner[key]):
                     handles[place] = Handle(partial(_get, owner, key), partial(_set, owner, key))
+                elif _next_of_count(owner[key]):
+                    handles[place] = Handle(partial(_get_count, owner, key), partial(_set_count, owner, key))
     return handles
+
+
+def has_iterator(loader: Any) -> bool:
+    """Return whether a sampler holds an iterator that can't be wound back, such as a generator or a `cycle`."""
+    held = (value for sampler in chain(loader).values() for value in generators.attributes(sampler).values())
+    return any(type(value) in (GeneratorType, cycle) for value in held)
+
+
+def _next_of_count(value: Any) -> bytes:
+    """Return the next number of an `itertools.count` that goes up by one, which only its `repr` shows, or no bytes."""
+    match = re.fullmatch(r"count\((\d+)\)", repr(value)) if type(value) is count else None
+    return match[1].encode() if match else b""
+
+
+def _get_count(owner: dict[Any, Any], key: Any) -> bytes:
+    return _next_of_count(owner.get(key))
+
+
+def _set_count(owner: dict[Any, Any], key: Any, state: bytes) -> None:
+    if state:
+        owner[key] = count(int(state))
 
 
 def _holds_indices(value: Any) -> bool:

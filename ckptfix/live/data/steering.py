@@ -70,7 +70,10 @@ def of(loop: Loop, saved: Collection[Any] = (), *, is_over: bool) -> Steering:
     fixed |= dict(weight_copies.of(statement.scope, loop.line, names, saved))
     for path in () if is_over else _set_each_epoch(statement.scope, loop.line, loop.is_for) & used.keys():
         value = frames.value_of(used[path], names)
-        if type(value) in (int, float) and path not in loop.body.deciding | loop.body.beside_counter | changed:
+        if (
+            type(value) in (int, float, list, tuple, np.ndarray)
+            and path not in loop.body.deciding | loop.body.beside_counter | changed
+        ):
             fixed[path] = value
     return Steering(_digests(built_up), _digests(fixed))
 
@@ -244,7 +247,7 @@ def _digests(values: Mapping[str, Any]) -> dict[str, str]:
 def _sample(value: Any) -> Any:
     """Return some numbers of plain state or of a module, or None for anything else. This syncs a tensor's device."""
     kind = type(value)
-    if kind in (list, deque):
+    if kind in (list, tuple, deque):
         return [len(value), *(_sample(item) if _holds_tensors(item) else item for item in list(value)[1 - _ITEMS :])]
     if held := weight_copies.tensors_of(value):
         return [_sample(tensor) for tensor in held[:: len(held) // _ITEMS + 1]]

@@ -125,6 +125,14 @@ class Mean:
         self.sums["weight"] = (self.sums["weight"] + model.weight.detach()) / 2
 mean = Mean()
 """
+DROPPING = """
+def collate(samples):
+    for sample in samples:
+        if torch.rand(1) < 0.4:
+            sample["x"] = torch.zeros(4)
+    return torch.stack([sample["x"] for sample in samples])
+loader = torch.utils.data.DataLoader([{"x": torch.ones(4)} for _ in range(12)], 2, collate_fn=collate)
+"""
 OTHER_STATE = {
     "`mean.sums`": {
         "before": AVERAGE,
@@ -141,6 +149,11 @@ OTHER_STATE = {
         "before": "def set_rate(rate): optimizer.param_groups[0]['lr'] = rate",
         "top": "set_rate(0.1 / (step + 1))",
     },
+    "`others`": {
+        "top": "others = [{'x': torch.rand(4)} for _ in range(6)]",
+        "loss": "model(batch + others[step % 6]['x']).square().mean()",
+    },
+    "`dataset`": {"before": DROPPING},
     "`rate`": {"before": "rate = 0.1", "after_epoch": "optimizer.param_groups[0]['lr'] = rate = rate / 2"},
 }
 
@@ -192,6 +205,25 @@ def test_batches_that_the_script_drops_just_after_its_save_keep_their_random_num
     trained(10, before=before, skips="is_bad()")
     assert trained(None, before=before, skips="is_bad()") == twin
     assert "continuing at batch 3 of 6\n" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("seeds", "is_exact"), [("itertools.count(step // 6)", True), ("(seed for seed in range(step // 6, 9))", False)]
+)
+def test_a_sampler_that_takes_its_seeds_from_an_iterator_is_not_put_an_epoch_ahead(capsys, seeds, is_exact):
+    before = f"""
+import itertools, random
+class Order:
+    def __init__(self):
+        self.seeds = {seeds}
+    def __iter__(self):
+        yield from random.Random(next(self.seeds)).sample(range(12), 12)
+loader = torch.utils.data.DataLoader(Samples(), 2, sampler=Order())
+"""
+    twin = trained(None, before=before)
+    trained(9, before=before)
+    assert (trained(None, before=before) == twin) == is_exact
+    assert ("an iterator that can't be wound back" not in capsys.readouterr().err) == is_exact
 
 
 @pytest.mark.parametrize(
