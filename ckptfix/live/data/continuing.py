@@ -42,7 +42,7 @@ Line = tuple[CodeType, int]
 
 @dataclass
 class Outcome:
-    """What became of the position. It has either `where` or `obstacle`."""
+    """What became of the position. It has either `where` or `obstacle`, unless the script has no data loader."""
 
     where: str | None = None
     obstacle: str | None = None

@@ -89,6 +89,8 @@ class Tracker:
                 # This comes before the loop, in which the script may zero them after all.
                 gradients.restore(gradients.parameters(self._accelerator), position.gradients)
                 return
+        if position and not (position.obstacle or self._exchange.rank):  # The script has no data loader.
+            self._expected = position.next_step
         self._obstacle = vote((position and position.obstacle) or obstacle)
 
     def position(self) -> Position:
@@ -130,9 +132,7 @@ class Tracker:
     def one_step_later(self, position: Position) -> Position:
         """Return the position of a save, with what the step after it has shown."""
         later = self.recorder.at_next_batch(position)
-        if not later.loop or self._exchange.rank:
-            return later
-        if not self._marks:
+        if later.obstacle or self._exchange.rank or not self._marks:
             return later
         marks = self._marks | step_marks.after_step(self._accelerator)
         return replace(later, next_step=marks, first_inputs=self._changed_inputs)
@@ -151,6 +151,7 @@ class Tracker:
         if self._continuation:
             self._continuation.cancel()
         self._continuation = self._obstacle = None
+        self._expected = {}
 
     def backward(self, loss: Any) -> Outcome | None:
         """Note a backward pass. At the first after a load, return what became of the position."""
@@ -163,6 +164,11 @@ class Tracker:
             outcome = Outcome(obstacle="the script's data loader keeps its own position")
         elif self._obstacle and FOLLOWING.asked:  # A script that has no data loader needs no position.
             outcome = Outcome(obstacle=self._obstacle)
+        elif self._obstacle and self._expected:
+            difference = step_marks.difference(self._expected, step_marks.of(self._accelerator, loss))
+            outcome = Outcome(caveats=[difference]) if difference else None
+        if outcome:
+            self._expected = {}
         self._has_trained, self._continuation, self._obstacle = True, None, None
         self.recorder.backward(skipped=continuation.skipped if continuation else 0)
         if self._first_inputs is None:

@@ -86,9 +86,8 @@ def require_equal(
 
 def require_side_weights(process: Process, resume: Resume) -> None:
     """Raise if the script has saved trained weights in a file of its own, and has not loaded them."""
-    late_loads.compare(proof := Proof(), process, resume)
-    if restart := late_loads.restarted_ema(resume):
-        messages.say(f"warning: {restart}")
+    for doubt in late_loads.compare(proof := Proof(), process, resume):
+        messages.say(f"warning: {doubt}")
     if proof.failures:
         raise ResumeError(reports.of_differences(resume, proof.failures))
 

@@ -88,7 +88,7 @@ class DataPosition:
 def _sentence(outcome: Outcome) -> str:
     if outcome.obstacle:
         return f"the data is left as the script has it, since {outcome.obstacle}. The resume may not be exact"
-    return f"continuing {outcome.where}" + "".join(f"; {caveat}" for caveat in outcome.caveats)
+    return "; ".join(filter(None, [outcome.where and f"continuing {outcome.where}", *outcome.caveats]))
 
 
 def _rewrite(folder: Path, saved: Position, later: Position) -> None:

@@ -61,7 +61,8 @@ def compare(
     if wrong and loaded.is_from_script and certainty.has_names and _are_names_assumed(saved):
         # The script's order is better evidence than the names that ckptfix gave the slots.
         wrong, certainty = _without_their_state(loaded, saved, by_position), Certainty.UNCHECKED
-    if not wrong and certainty is Certainty.UNCHECKED and loaded.has_true_order:
+    is_open = certainty is Certainty.UNCHECKED or (certainty is Certainty.ASSUMED and loaded.is_from_script)
+    if not wrong and is_open and loaded.has_true_order:
         certainty, wrong = _by_numbers(saved, by_position, live, weights)
     states = count(len(saved.state), "optimizer state") + label
     if wrong:

@@ -3,6 +3,7 @@
 It may load these before or after the rest, so only its first step is late enough to ask.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -12,19 +13,30 @@ from ckptfix.core.proof import Proof
 from ckptfix.core.target import Resume
 from ckptfix.core.tensor import tensors_in
 from ckptfix.core.wording import count, listed
+from ckptfix.formats import values
 from ckptfix.live.process import describing, naming, plain_values, side_weights
 from ckptfix.live.process.objects import Process
 from ckptfix.live.process.tensors import equals
 from ckptfix.saves import accelerate_state, siblings
 
 
-def compare(proof: Proof, process: Process, resume: Resume) -> None:
-    """Fail if the run has trained weights outside its trainer's files, and the script has not loaded them."""
+def compare(proof: Proof, process: Process, resume: Resume) -> list[str]:
+    """Fail if the run has trained weights outside its trainer's files, and the script has not loaded them.
+
+    Return a clause for an EMA or a schedule that may not go on as it was.
+    """
     checkpoint = resume.checkpoint
     for clause in filter(None, map(describing.frozen_with_history, process.optimizers)):
         proof.guess("frozen weights", clause)
-    if restart := restarted_ema(resume):
-        proof.guess("the EMA", f"that the EMA goes on: {restart}")
+    doubts = {"the EMA": _restarted_ema(resume), "the schedule": _rebuilt_schedule(process, resume)}
+    clauses = {subject: clause for subject, clause in doubts.items() if clause}
+    for subject, clause in clauses.items():
+        proof.guess(subject, f"that {subject} goes on: {clause}")
+    _compare_side_weights(proof, process, checkpoint)
+    return list(clauses.values())
+
+
+def _compare_side_weights(proof: Proof, process: Process, checkpoint: Checkpoint) -> None:
     loaded = set(map(id, naming.match(process.models, checkpoint.model_tensors, process.held, searches=True).values()))
     left = {
         key: parameter
@@ -47,12 +59,33 @@ def compare(proof: Proof, process: Process, resume: Resume) -> None:
         proof.fail("weights-left-initial", message, needs=f"have the script load {meant} when it resumes")
         return
     outside = [parameter for key, parameter in left.items() if key in trained and key not in names]
-    values = list(side_weights.other_values(checkpoint)) if outside else []
-    if lost := [each for each in outside if not plain_values.hold(values, each)]:
+    others = list(side_weights.other_values(checkpoint)) if outside else []
+    if lost := [each for each in outside if not plain_values.hold(others, each)]:
         _report_outside(proof, checkpoint, count(len(lost), "trained parameter"))
 
 
-def restarted_ema(resume: Resume) -> str | None:
+def _rebuilt_schedule(process: Process, resume: Resume) -> str | None:
+    """Return a clause if a scheduler that has no file was wound forward to another rate than the saved one."""
+    checkpoint = resume.checkpoint
+    if (
+        checkpoint.schedulers
+        or checkpoint.custom_objects
+        or not len(process.optimizers) == len(checkpoint.optimizers) == 1
+    ):
+        return None
+    (optimizer,), (saved,) = process.optimizers, checkpoint.optimizers.values()
+    now, then = float(optimizer.param_groups[0].get("lr") or 0), values.number(saved.groups[0].settings.get("lr"))
+    if not (saved.state and then) or math.isclose(now, then, rel_tol=1e-3):
+        return None
+    if not _schedulers_of(optimizer) or has_restarted_schedule(optimizer):
+        return None
+    return (
+        f"the script has rebuilt its scheduler, and the learning rate is {now:.4g} where the save has {then:.4g}. "
+        "That is right only if the scheduler was still to advance at the save"
+    )
+
+
+def _restarted_ema(resume: Resume) -> str | None:
     """Return a clause if the script has an EMA that has never stepped, although the run has."""
     has_stepped = any(saved.state for saved in resume.checkpoint.optimizers.values())
     ema = naming.find_ema() if has_stepped and not resume.checkpoint.average else None
@@ -63,9 +96,13 @@ def restarted_ema(resume: Resume) -> str | None:
 
 def has_restarted_schedule(optimizer: Any) -> bool:
     """Return whether this optimizer has schedulers, and all of them are at their step 0."""
-    schedulers = naming.instances(torch.optim.lr_scheduler.LRScheduler)
-    own = [scheduler for scheduler in schedulers if describing.bare(vars(scheduler).get("optimizer")) is optimizer]
+    own = _schedulers_of(optimizer)
     return bool(own) and all(getattr(scheduler, "last_epoch", 0) <= 0 for scheduler in own)
+
+
+def _schedulers_of(optimizer: Any) -> list[Any]:
+    schedulers = naming.instances(torch.optim.lr_scheduler.LRScheduler)
+    return [scheduler for scheduler in schedulers if describing.bare(vars(scheduler).get("optimizer")) is optimizer]
 
 
 def _report_outside(proof: Proof, checkpoint: Checkpoint, lost: str) -> None:

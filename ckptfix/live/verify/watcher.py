@@ -56,7 +56,8 @@ def _note_position(proof: Proof, outcome: Outcome) -> None:
         proof.guess(_EXACT, f"the data position, which the hook would leave alone, since {outcome.obstacle}")
         return
     checked = ", with the recorded samples and values" if outcome.was_next_batch_compared else ""
-    proof.proved.append(f"under the hook the data goes on {outcome.where}{checked}")
+    if outcome.where:
+        proof.proved.append(f"under the hook the data goes on {outcome.where}{checked}")
     for caveat in outcome.caveats:
         proof.guess(_EXACT, f"{_EXACT}: {caveat}")
     if outcome.was_step_compared and not outcome.caveats:
@@ -101,7 +102,8 @@ class Watcher:
             )
         if devices.is_plug_in(accelerator.device.type):
             devices.choose(str(accelerator.device))  # The RNG state is loaded into torch's current device.
-        if self._resume.checkpoint.position and self._resume.checkpoint.position.loop:
+        position = self._resume.checkpoint.position
+        if position and (position.loop or position.next_step):
             self._data = Tracker(accelerator)
         known = {precision.value: precision for precision in Precision}
         proof.load_precision = proof.step_precision = known.get(accelerator.mixed_precision)
@@ -286,7 +288,9 @@ class Watcher:
             late_loads.compare(self._proof, self._process(), self._resume)
             self._note_unsaved_scheduler()
             if not self._trainer and choice.is_own_script(self._resume.target):
-                self._proof.not_proved.append("that the script restores its own count of steps and epochs")
+                self._proof.not_proved.append(
+                    "that the script restores its own count of steps and epochs, and all else that it keeps"
+                )
             self._steps = Steps(self._proof, self._start_watching(), is_scaled=self._accelerator.scaler is not None)
         return self._steps
 

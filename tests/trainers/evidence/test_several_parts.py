@@ -179,6 +179,44 @@ for _ in range(4):
     assert (report.exit_code, "2 times for each step" in str(report["findings"])) == (0, True)
 
 
+def guarded(parts, capsys):
+    """Resume under the hook, and return what it has said."""
+    resuming = f"import ckptfix; ckptfix.guard(accelerator); args.resume_from_checkpoint = {FOLDER!r}"
+    train(f"{resuming}\n{parts}")
+    return capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("steps", "is_warned"), [(0, False), (2, True)])
+def test_a_scheduler_that_is_wound_forward_from_the_loaded_rate_is_doubted(capsys, steps, is_warned):
+    parts = "model = unet()\npairs = [accelerator.prepare(model, torch.optim.AdamW(model.parameters()))]\n"
+    train(parts)
+    winding = f"""accelerator.load_state(args.resume_from_checkpoint)
+args.resume_from_checkpoint = None
+scheduler = torch.optim.lr_scheduler.ExponentialLR(pairs[0][1].optimizer, 0.5)
+for _ in range({steps}):
+    scheduler.step()
+"""
+    assert ("the learning rate is 0.00025 where the save has 0.001" in guarded(parts + winding, capsys)) == is_warned
+
+
+@pytest.mark.parametrize("shift", ["0", "len(args.resume_from_checkpoint or '')"])
+def test_the_first_loss_is_compared_for_a_script_without_a_data_loader(capsys, shift):
+    parts = f"""
+torch.manual_seed(0)
+model = unet()
+pairs = [accelerator.prepare(model, torch.optim.AdamW(model.parameters()))]
+model.register_forward_pre_hook(lambda _, given: (given[0] + {shift}, 1))
+if not args.resume_from_checkpoint:
+    accelerator.save_state({FOLDER!r})
+"""
+    source = (SCRIPT % ("import ckptfix; ckptfix.guard(accelerator)" + parts)).rpartition("accelerator.save_state(")[0]
+    Path("train.py").write_text(source)
+    for words in (["train.py"], RESUME[1:]):
+        with mock.patch.object(sys, "argv", list(words)):
+            runpy.run_path("train.py")
+    assert ("step 2: this step has another loss" in capsys.readouterr().err) == (shift != "0")
+
+
 def test_a_rank_that_every_lora_config_shares_is_compared_for_several_models():
     config = 'peft.LoraConfig(r=args.strength, target_modules=["to_q"])'
     train(TWINS.replace("unet()", f"peft.get_peft_model(unet(), {config})"))
