@@ -41,7 +41,7 @@ def of(resume: Resume) -> Exactness | None:
     if position.modes:
         doubts.append("the script has switched a model between train and eval mode, and may resume in the other")
     if position.settings:
-        doubts.append("the script has changed its frozen layers or dropout rates, and may resume with others")
+        doubts.append("the script has changed its frozen layers, dropout rates or hooks, and may resume with others")
     if position.loop:
         doubts.append(position.loop.doubts)
     return Exactness(position.place, (*reasons, *filter(None, doubts)), is_certain=bool(reasons))

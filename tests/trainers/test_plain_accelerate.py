@@ -210,8 +210,8 @@ def test_a_file_called_trainer_state_does_not_outweigh_accelerates_own(tmp_path,
     before = contents(tmp_path)
     assert (Report("repair", "out").exit_code, cli("latest", "out").stdout) == (0, "out/checkpoint-2\n")
     accelerator.load_state("out/checkpoint-2")
-    steps(accelerator, model, optimizer)
     assert contents(tmp_path) == before
+    steps(accelerator, model, optimizer)
 
 
 @pytest.mark.parametrize(

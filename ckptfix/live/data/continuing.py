@@ -109,7 +109,9 @@ class Continuation:
         if self.position.modes not in ("", modes := model_settings.modes(models)):
             self._outcome.caveats.append(f"the script trains in {modes} mode, and did in {self.position.modes} mode")
         if self.position.settings and self.position.settings != model_settings.digest(models):
-            self._outcome.caveats.append("the script has frozen other layers or set other dropout rates than it had")
+            self._outcome.caveats.append(
+                "the script has other frozen layers, dropout rates or gradient hooks than it had"
+            )
         is_rate_set_anew = self._loaded_rates != self._rates_at_request == self._rates()
         if is_rate_set_anew and not (self._place.is_over or self.position.next_step or self._outcome.caveats):
             self._outcome.caveats.append("the script has set another learning rate than the run had at this batch")

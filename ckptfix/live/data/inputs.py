@@ -29,13 +29,22 @@ class Input(NamedTuple):
 
 def of(loop: Loop, *, is_over: bool = False) -> dict[str, Input]:
     """Return those values by their expressions. `is_over` says that the script is between two epochs."""
+    return dict(_searched(loop, is_over=is_over).inputs(_changed_at_each_step(loop), is_over=is_over))
+
+
+def advanced(loop: Loop) -> dict[str, Any]:
+    """Return what the functions behind the training give to `next`, by its expression."""
+    return dict(_searched(loop, is_over=False).advanced())
+
+
+def _searched(loop: Loop, *, is_over: bool) -> "_Search":
     search = _Search()
     for frame, statement in _loop_frames(loop):
         line = loop.line if frame.f_code is loop.code else frame.f_lineno
         search.add_loop(frame, statement.scope, line, is_over=is_over)
     for _ in range(_ROUNDS):
         search.follow_calls()
-    return dict(search.inputs(_changed_at_each_step(loop), is_over=is_over))
+    return search
 
 
 def first_of_changed(first: Mapping[str, Input], now: Mapping[str, Input]) -> dict[str, str]:
@@ -67,6 +76,7 @@ class _Search:
         self._read: set[str] = set()  # These are names of attributes, as are the next two.
         self._assigned: set[str] = set()
         self._counted: set[str] = set()
+        self._advanced: set[str] = set()  # The called functions give these to `next`.
         self._followed: set[CodeType] = set()
 
     def add_loop(self, frame: FrameType, scope: ast.AST, line: int, *, is_over: bool) -> None:
@@ -82,6 +92,9 @@ class _Search:
         for function in [function for _, value in self._objects.values() for function in self._functions_of(value)]:
             if function.__code__ not in self._followed and (source := frames.definition_of(function.__code__)):
                 self._followed.add(function.__code__)
+                calls = (node for node in ast.walk(source) if isinstance(node, ast.Call) and node.args)
+                asked = (ast.unparse(call.args[0]) for call in calls if ast.unparse(call.func) == "next")
+                self._advanced.update(path.rpartition(".")[2] for path in asked)
                 own = dict.fromkeys(function.__code__.co_varnames)
                 names = function.__globals__ | own | dict(generators.closure_of(function))
                 self._add(_inputs_of_function(source), names, function.__code__)
@@ -122,6 +135,13 @@ class _Search:
                     # A method that is called at the top of an epoch may reset it, as a meter's does.
                     is_steady = not self._is_count(name, value) and (is_of_library or not is_over)
                     yield f"{path}.{name}", Input(_digest(value), is_steady)
+
+    def advanced(self) -> Iterator[tuple[str, Any]]:
+        yield from ((path, value) for path, value in self._variables.items() if path in self._advanced)
+        for path, owner in self._objects.values():
+            if generators.is_own(str(type(owner).__module__)) and not hasattr(type(owner), "load_state_dict"):
+                attributes = generators.attributes(owner)
+                yield from ((f"{path}.{name}", attributes[name]) for name in sorted(self._advanced & attributes.keys()))
 
     def _is_count(self, name: str, value: Any) -> bool:
         """Return whether this is a count or a switch, which may come round to its first value by itself."""

@@ -15,7 +15,8 @@ def modes(models: Sequence[torch.nn.Module]) -> str:
 
 
 def digest(models: Sequence[torch.nn.Module]) -> str:
-    """Return a digest of which parameters are frozen, and of the dropout rates."""
+    """Return a digest of the frozen parameters, the dropout rates and the number of gradient hooks."""
     trained = [parameter.requires_grad for model in models for parameter in model.parameters()]
     rates = [float(layer.p) for model in models for layer in model.modules() if isinstance(layer, _DROPOUTS)]
-    return digests.of_text(repr((trained, rates)))
+    hooks = sum(len(parameter._backward_hooks or ()) for model in models for parameter in model.parameters())
+    return digests.of_text(repr((trained, rates, hooks)))

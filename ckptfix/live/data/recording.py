@@ -192,7 +192,7 @@ class Recorder:
         return tuple(replace(left if rank is own else rank, is_at_next_batch=True) for rank in ranks)
 
     def _unsaved(self, epoch: Epoch) -> Iterator[str]:
-        yield from unsaved.reasons(epoch.loop.code) if epoch.loop else ()
+        yield from unsaved.reasons(epoch.loop) if epoch.loop else ()
         for name in carried.lost(epoch.loop, is_over=epoch.is_over)[:1] if epoch.loop else ():
             yield f"the script carries `{name}` from step to step and trains with it, and a resume starts it afresh"
         for name in carried.switched(epoch.loop)[:1] if epoch.loop else ():

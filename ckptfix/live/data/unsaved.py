@@ -5,10 +5,11 @@ import gc
 import re
 from collections.abc import Iterator
 from functools import lru_cache
-from types import CodeType, FrameType, GeneratorType
+from types import FrameType, GeneratorType
 from typing import Any
 
-from ckptfix.live.data import after_save, frames, loop_body
+from ckptfix.live.data import after_save, frames, inputs, loop_body
+from ckptfix.live.data.loops import Loop
 
 _LOADERS = ("ckptfix.", "accelerate.", "torch.utils.data.")
 _START = r"[\w.]*(?:first|start|initial|resum)\w*"
@@ -16,18 +17,19 @@ _SINCE_START = re.compile(rf"(?<= - ){_START}(?=(?: \+ 1)?\) % | == )|(?<= == )(
 _WRAPPING_DEPTH = 4  # A generator may hold a loader's iterator inside a progress bar, inside an `enumerate`.
 
 
-def reasons(loop_code: CodeType) -> tuple[str, ...]:
+def reasons(loop: Loop) -> tuple[str, ...]:
     """Return a clause for each such thing in the function that has the training loop, or elsewhere in its file."""
-    if not (running := frames.now_in(loop_code)):
+    if not (running := frames.now_in(loop.code)):
         return ()
     frame, statement = running
     names = frames.variables(frame)
     streams = [name for name, node in _asked_in_loops(statement.scope) if _is_stream(frames.value_of(node, names))]
-    drawn = _drawn_on_first_use(frames.source_of(loop_code), statement.scope)
+    streams += [path for path, value in inputs.advanced(loop).items() if _is_stream(value) and "sampler." not in path]
+    drawn = _drawn_on_first_use(frames.source_of(loop.code), statement.scope)
     kept = _drawn_now_and_then(statement.scope)
-    flags = _drawing_once(frames.source_of(loop_code), statement.scope)
+    flags = _drawing_once(frames.source_of(loop.code), statement.scope)
     starts = _validating_from_start(statement.scope)
-    hooks = _counting_hooks(frames.source_of(loop_code) or statement.scope)
+    hooks = _counting_hooks(frames.source_of(loop.code) or statement.scope)
     return (
         *(f"the script's `{name}` counts its calls, and starts again" for name in hooks[:1]),
         *(f"the script times its validation from `{name}`, which moves at each start" for name in starts[:1]),
@@ -62,6 +64,12 @@ def _is_over_loader(value: Any, depth: int) -> bool:
 def _drawn_on_first_use(module: ast.Module | None, scope: ast.AST) -> list[str]:
     """Return the variables that get a random value under a test such as `if noise is None`, and keep it."""
     found = [name for loop in _loops(scope) for name in _drawn_if_absent(loop, reset=_set_to_none(loop))]
+    for node in (node for loop in _loops(scope) for node in ast.walk(loop)):
+        match node:
+            case ast.Call(ast.Attribute(cache, "setdefault"), [_, value]) if loop_body.DRAWING.search(
+                ast.unparse(value)
+            ):
+                found.append(ast.unparse(cache))
     for function in (node for node in ast.walk(module or scope) if isinstance(node, ast.FunctionDef)):
         is_cached = any("cache" in ast.unparse(decorator) for decorator in function.decorator_list)
         code = ast.unparse(function) if is_cached and f"{function.name}(" in ast.unparse(scope) else ""

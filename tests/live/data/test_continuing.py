@@ -114,7 +114,7 @@ def test_the_mode_that_the_script_left_its_model_in_is_compared(train, capsys, s
 def test_a_layer_that_the_script_froze_on_the_way_is_compared(train, capsys, step, is_told):
     train("--loop", "freezing_once", "--stop_at", step)
     train("--loop", "freezing_once")
-    assert ("has frozen other layers" in capsys.readouterr().err) == is_told
+    assert ("has other frozen layers" in capsys.readouterr().err) == is_told
 
 
 @pytest.mark.parametrize("holder", ["closure", "module", "nested object", "partial"])

@@ -133,6 +133,15 @@ def collate(samples):
     return torch.stack([sample["x"] for sample in samples])
 loader = torch.utils.data.DataLoader([{"x": torch.ones(4)} for _ in range(12)], 2, collate_fn=collate)
 """
+LEVELS = """
+import itertools
+class Levels:
+    def __init__(self):
+        self.each = itertools.cycle([1, 2, 3, 4, 5])
+    def draw(self):
+        return next(self.each)
+levels = Levels()
+"""
 OTHER_STATE = {
     "`mean.sums`": {
         "before": AVERAGE,
@@ -154,6 +163,12 @@ OTHER_STATE = {
         "loss": "model(batch + others[step % 6]['x']).square().mean()",
     },
     "`dataset`": {"before": DROPPING},
+    "`levels.each`": {"before": LEVELS, "loss": "model(batch * levels.draw()).square().mean()"},
+    "`noise`": {
+        "before": "noise = {}",
+        "loss": "model(batch + noise.setdefault(step % 3, torch.rand(4))).square().mean()",
+    },
+    "gradient hooks": {"in_step": "if step == 5: model.weight.register_hook(lambda gradient: -gradient)"},
     "`rate`": {"before": "rate = 0.1", "after_epoch": "optimizer.param_groups[0]['lr'] = rate = rate / 2"},
 }
 
