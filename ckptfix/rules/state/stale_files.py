@@ -101,6 +101,12 @@ def doubts(resume: Resume) -> Iterator[tuple[str, str]]:
             )
     for name, _, step in _other_steps(checkpoint, loaded):
         yield name, f"{name} says step {step}, which is right only if it counts otherwise than the optimizer"
+    taken = step_counts.optimizer_steps(checkpoint)
+    for name in checkpoint.custom_objects if taken and taken == checkpoint.step else ():
+        counts = _counts(Sibling(checkpoint.path, taken or 0), name)
+        behind = (counts[key] for key in ("step", *_RUN_COUNTERS) if 0 < counts.get(key, 0) < (taken or 0) - 1)
+        if "epoch" not in counts and (step := next(behind, 0)):
+            yield name, f"{name} says step {step}, which is right only if it counts otherwise than the optimizer"
 
 
 def _is_copy_of_model(checkpoint: Checkpoint, name: str) -> bool:

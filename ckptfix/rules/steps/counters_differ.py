@@ -5,7 +5,7 @@ checkpoint. A scheduler that is behind the optimizer would repeat part of the sc
 show that as its pace. Steps that fp16 skipped are
 allowed for, and so is a scheduler that advanced once for each process. `ckptfix set PATH --step N` makes them agree.
 It can't bring back the right optimizer, so it is not offered where the trainer records the step in a file, nor for
-the optimizer of a script of your own.
+the optimizer or the EMA of a script of your own.
 """
 
 from collections.abc import Iterator
@@ -35,7 +35,9 @@ def check(resume: Resume) -> Iterator[Finding]:
     offer = settings_changed.command(resume, "--step", step) if step is not None and can_offer else None
     for finding in _differences(resume):
         is_stuck = finding.file in resume.checkpoint.optimizers and kinds[0] not in settings_changed.RAISABLE
-        may_be_right = finding.file in resume.checkpoint.optimizers and resume.loader.choice.is_custom
+        average = resume.checkpoint.average
+        has_history = finding.file in resume.checkpoint.optimizers or bool(average and finding.file == average.file)
+        may_be_right = has_history and resume.loader.choice.is_custom
         if offer and not (finding.fix or is_stuck or may_be_right or finding.severity is Severity.INFO):
             finding, offer = replace(finding, command=offer), None  # It is offered once, since it fixes them all.
         yield finding
@@ -53,6 +55,7 @@ def _differences(resume: Resume) -> Iterator[Finding]:
                 CODE, Severity.INFO, f"{message}, as if it is updated every few steps", checkpoint.average.file
             )
         else:
+            message += ": it was started later or again, or its file is from an earlier checkpoint"
             yield Finding(CODE, Severity.WARNING, message, checkpoint.average.file)
 
 

@@ -244,6 +244,8 @@ def scheduler_from_run(resume: Resume, wanted: WantedOptimizer, start: Start | N
         is_positional = not _POSITIONAL.isdisjoint(scheduler) and "_schedulers" not in scheduler
         if save_order.optimizer_steps(sibling.path):
             position = _position(checkpoint, sibling, scheduler, wanted)
+            if position is None:  # The pace is not steady this near, whatever a save that is further away suggests.
+                break
         else:
             position = _position_by_names(
                 checkpoint, {other.number: candidate.get("last_epoch") for other, candidate in found}

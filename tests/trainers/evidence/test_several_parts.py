@@ -217,6 +217,33 @@ if not args.resume_from_checkpoint:
     assert ("step 2: this step has another loss" in capsys.readouterr().err) == (shift != "0")
 
 
+def test_a_paused_scheduler_is_not_rebuilt_from_a_save_before_its_pause():
+    accelerator, model = Accelerator(cpu=True), torch.nn.Linear(2, 2)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.02)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.9**step)
+    accelerator.prepare(model, optimizer, scheduler)
+    for step in range(1, 7):
+        model(torch.randn(2)).square().sum().backward()
+        optimizer.step()
+        scheduler.step() if step < 4 else None
+        accelerator.save_state(f"out/checkpoint-{step}") if step % 2 == 0 else None
+    Path("out/checkpoint-6/scheduler.bin").unlink()
+    assert (Report("repair", "out/checkpoint-6").exit_code, Path("out/checkpoint-6/scheduler.bin").exists()) == (
+        1,
+        False,
+    )
+
+
+@pytest.mark.parametrize("step", [2, 4])
+def test_a_registered_count_that_is_behind_is_noted_in_a_lone_save(step):
+    single = "model = unet()\npairs = [accelerator.prepare(model, torch.optim.AdamW(model.parameters()))]\n"
+    train(single)
+    train(single + f"args.resume_from_checkpoint = {FOLDER!r}")
+    shutil.rmtree(FOLDER)
+    torch.save({"step": step}, "out/checkpoint-4/custom_checkpoint_0.pkl")
+    assert ("says step" in str(Report("inspect", "out/checkpoint-4")["findings"])) == (step == 2)
+
+
 def test_a_rank_that_every_lora_config_shares_is_compared_for_several_models():
     config = 'peft.LoraConfig(r=args.strength, target_modules=["to_q"])'
     train(TWINS.replace("unet()", f"peft.get_peft_model(unet(), {config})"))
