@@ -7,6 +7,7 @@ import numpy as np
 from ckptfix.core.tensor import CHUNK, FileRange, Tensor
 
 _FILE_PROBES, _PROBES, _PROBE_BYTES = 4096, 64, 64  # A file gets the first number of probes, and a matrix the second.
+_FEWEST_IN_ROW = 4  # Fewer zeros than this may lie beside a row of padding by chance.
 _SHORTEST = 256  # A hole has at least this many bytes, and is longer than two rows.
 
 
@@ -38,8 +39,9 @@ def has_hole(tensor: Tensor) -> bool:
             continue
         start, stop = _run_around(place, probe)
         start, stop = start + -start % item, stop - stop % item
-        is_cut_before = start % row and start >= row and _has_no_zero(_read(place, start - row, start), item)
-        is_cut_after = stop % row and stop + row <= place.size and _has_no_zero(_read(place, stop, stop + row), item)
+        before, after = _read(place, max(start - row, 0), start), _read(place, stop, min(stop + row, place.size))
+        is_cut_before = -start % row >= _FEWEST_IN_ROW * item and len(before) == row and _has_no_zero(before, item)
+        is_cut_after = stop % row >= _FEWEST_IN_ROW * item and len(after) == row and _has_no_zero(after, item)
         if stop - start > max(2 * row, _SHORTEST) and (is_cut_before or is_cut_after):
             return True
     return False

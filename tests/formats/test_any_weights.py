@@ -118,7 +118,7 @@ def test_a_frozen_last_layer_may_be_zero_and_a_trained_one_may_not(tmp_path):
     assert complaints(folder) == []
 
 
-@pytest.mark.parametrize(("start", "stop"), [(1001, 3000), (0, 2050), (2050, 4096)])
+@pytest.mark.parametrize(("start", "stop"), [(1001, 3000), (0, 2070), (2050, 4096)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_zeros_that_cut_through_a_matrix_in_the_middle_of_a_file_are_damage(tmp_path, start, stop, dtype):
     folder, _ = saved(tmp_path, torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(3))).to(dtype))
@@ -134,9 +134,10 @@ def test_zeros_that_cut_through_a_matrix_in_the_middle_of_a_file_are_damage(tmp_
         (torch.arange(64) < 40).unsqueeze(1) & (torch.arange(64) < 50),
         (torch.arange(64) < 40).unsqueeze(1) & (torch.arange(64) % 4 < 2),
         torch.ones(64, 64).tril(-8).bool(),
+        (torch.arange(4096) < 2047).view(64, 64),
         torch.zeros(1).bool(),
     ],
-    ids=["pruned rows", "grown", "sparse and padded", "triangular", "all"],
+    ids=["pruned rows", "grown", "sparse and padded", "triangular", "a zero beside the padding", "all"],
 )
 def test_zeros_that_a_mask_has_made_are_no_damage(tmp_path, mask):
     folder, _ = saved(tmp_path, torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(3))))

@@ -113,10 +113,8 @@ def _is_unread_config(resume: Resume, file: str) -> bool:
 
 def _is_left_out_by_flag(resume: Resume, file: str) -> bool:
     """Return whether this is a registered object's file, and with these flags the script registers too few for it."""
-    number, registered = (
-        re.fullmatch(r"custom_checkpoint_(\d+)\.pkl", file),
-        before_load.registered(resume.target.command),
-    )
+    number = re.fullmatch(r"custom_checkpoint_(\d+)\.pkl", file)
+    registered = before_load.registered(resume.target.command)
     return bool(number and registered.left_out_by and int(number[1]) >= registered.least)
 
 
