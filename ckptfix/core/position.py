@@ -90,9 +90,8 @@ class Position:
     modes: str = ""  # This has "train" or "eval" for each model at the next step, if that differs from the first step.
     settings: str = ""  # This is a digest of the frozen layers and dropout rates, on the same condition.
     steering: Mapping[str, str] = field(default_factory=dict)  # These are digests of what it builds up and trains with.
-    first_inputs: Mapping[str, str] = field(
-        default_factory=dict
-    )  # It has changed these values; each digest is of its first.
+    # For each plain value that the script trains with and has changed, this has a digest of its first value.
+    first_inputs: Mapping[str, str] = field(default_factory=dict)
     frozen: str = ""  # This is a digest of the weights that no optimizer holds.
     next_step: Mapping[str, str] = field(default_factory=dict)  # These are digests of rank 0's next loss and the like.
 

@@ -39,10 +39,12 @@ def has_hole(tensor: Tensor) -> bool:
             continue
         start, stop = _run_around(place, probe)
         start, stop = start + -start % item, stop - stop % item
+        if stop - start <= max(2 * row, _SHORTEST):
+            continue
         before, after = _read(place, max(start - row, 0), start), _read(place, stop, min(stop + row, place.size))
         is_cut_before = -start % row >= _FEWEST_IN_ROW * item and len(before) == row and _has_no_zero(before, item)
         is_cut_after = stop % row >= _FEWEST_IN_ROW * item and len(after) == row and _has_no_zero(after, item)
-        if stop - start > max(2 * row, _SHORTEST) and (is_cut_before or is_cut_after):
+        if is_cut_before or is_cut_after:
             return True
     return False
 

@@ -66,10 +66,9 @@ def _drawn_on_first_use(module: ast.Module | None, scope: ast.AST) -> list[str]:
     found = [name for loop in _loops(scope) for name in _drawn_if_absent(loop, reset=_set_to_none(loop))]
     for node in (node for loop in _loops(scope) for node in ast.walk(loop)):
         match node:
-            case ast.Call(ast.Attribute(cache, "setdefault"), [_, value]) if loop_body.DRAWING.search(
-                ast.unparse(value)
-            ):
-                found.append(ast.unparse(cache))
+            case ast.Call(ast.Attribute(cache, "setdefault"), [_, value]):
+                if loop_body.DRAWING.search(ast.unparse(value)):
+                    found.append(ast.unparse(cache))
     for function in (node for node in ast.walk(module or scope) if isinstance(node, ast.FunctionDef)):
         is_cached = any("cache" in ast.unparse(decorator) for decorator in function.decorator_list)
         code = ast.unparse(function) if is_cached and f"{function.name}(" in ast.unparse(scope) else ""

@@ -109,12 +109,10 @@ class Load:
             return [f"warning: NOT compared: {weights} outside the prepared models, which only the script can load"]
         own_files = state.unread_weights(checkpoint)
         others = sum(key not in saved and parameter.requires_grad for key, parameter in process.held.items())
+        if not (others and own_files):
+            return []
         weights = count(others, "trained weight")
-        return (
-            [f"{weights} that only {listed(own_files)} can hold are checked at the first step"]
-            if others and own_files
-            else []
-        )
+        return [f"{weights} that only {listed(own_files)} can hold are checked at the first step"]
 
     def _check_unknown_format(self, *, is_first: bool) -> None:
         """Report how many trained weights the load changed, for a checkpoint that ckptfix can't read."""

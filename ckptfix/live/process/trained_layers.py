@@ -19,7 +19,7 @@ def compare(proof: Proof, process: Process, live: Mapping[Name, torch.Tensor], c
     """Fail if states have gone to matrices that the run left unchanged, and just such matrices did change."""
     previous = siblings.previous(checkpoint) if process.is_from_script else None
     with_state = {id(each) for optimizer in process.optimizers for each, state in optimizer.state.items() if state}
-    if previous is None or not with_state or not siblings.is_of_same_run(previous, checkpoint):
+    if previous is None or not with_state:
         return
     files = {file: previous.tensors_in(file) for file in {weight.file for weight in checkpoint.weights}}
     matrices = [
@@ -32,7 +32,7 @@ def compare(proof: Proof, process: Process, live: Mapping[Name, torch.Tensor], c
     shapes = set(idle.values())
     left_out = ((name, now, earlier) for name, now, earlier in matrices if id(now) not in process.held)
     moved = {name: now.shape for name, now, earlier in left_out if now.shape in shapes and not equals(now, earlier)}
-    if idle and sorted(idle.values()) == sorted(moved.values()):
+    if idle and sorted(idle.values()) == sorted(moved.values()) and siblings.is_of_same_run(previous, checkpoint):
         message = (
             f"the optimizer doesn't hold {count(len(moved), 'weight')} that the run has trained since "
             f"{previous.path.name}, and has given their state to others that it has not"
