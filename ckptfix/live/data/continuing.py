@@ -48,7 +48,7 @@ class Outcome:
     obstacle: str | None = None
     caveats: list[str] = field(default_factory=list)
     was_next_batch_compared: bool = False
-    was_step_compared: bool = False
+    was_step_compared: bool = False  # The record has the step that followed the save in the run that made it.
 
 
 class Continuation:

@@ -74,6 +74,8 @@ class Tracker:
         if position and position.ranks and len(position.ranks) != self._exchange.ranks:
             obstacle = f"the number of processes is {self._exchange.ranks}, and was {len(position.ranks)}"
             position = None
+        if position and not self._exchange.rank:
+            self._expected = position.next_step
         if position and position.ranks:
             rank, process = position.ranks[self._exchange.rank], generators.of_process(self._device)
             if not (folder / f"random_states_{self._exchange.rank}.pkl").is_file():
@@ -89,8 +91,6 @@ class Tracker:
                 # This comes before the loop, in which the script may zero them after all.
                 gradients.restore(gradients.parameters(self._accelerator), position.gradients)
                 return
-        if position and not (position.obstacle or self._exchange.rank):  # The script has no data loader.
-            self._expected = position.next_step
         self._obstacle = vote((position and position.obstacle) or obstacle)
 
     def position(self) -> Position:
@@ -132,7 +132,7 @@ class Tracker:
     def one_step_later(self, position: Position) -> Position:
         """Return the position of a save, with what the step after it has shown."""
         later = self.recorder.at_next_batch(position)
-        if later.obstacle or self._exchange.rank or not self._marks:
+        if self._exchange.rank or not self._marks:
             return later
         marks = self._marks | step_marks.after_step(self._accelerator)
         return replace(later, next_step=marks, first_inputs=self._changed_inputs)
@@ -155,20 +155,7 @@ class Tracker:
 
     def backward(self, loss: Any) -> Outcome | None:
         """Note a backward pass. At the first after a load, return what became of the position."""
-        continuation, outcome = self._continuation, None
-        if continuation:
-            outcome = continuation.finish(accelerate_api.models(self._accelerator))
-            if outcome.obstacle:
-                self._drop_gradients(continuation)
-        elif self._obstacle and accelerate_api.has_stateful_loader(self._accelerator):
-            outcome = Outcome(obstacle="the script's data loader keeps its own position")
-        elif self._obstacle and FOLLOWING.asked:  # A script that has no data loader needs no position.
-            outcome = Outcome(obstacle=self._obstacle)
-        elif self._obstacle and self._expected:
-            difference = step_marks.difference(self._expected, step_marks.of(self._accelerator, loss))
-            outcome = Outcome(caveats=[difference]) if difference else None
-        if outcome:
-            self._expected = {}
+        continuation, outcome = self._continuation, self._outcome_of_load()
         self._has_trained, self._continuation, self._obstacle = True, None, None
         self.recorder.backward(skipped=continuation.skipped if continuation else 0)
         if self._first_inputs is None:
@@ -178,10 +165,34 @@ class Tracker:
             self._marks[step_marks.BATCH] = str(self.recorder.taken_of_saved_epoch)
             self._changed_inputs = inputs.first_of_changed(self._first_inputs, self._inputs())
         if continuation and outcome and not (outcome.obstacle or outcome.caveats or self._exchange.rank):
-            self._compare_first_step(continuation.position, outcome, loss)
+            self._compare_inputs(continuation.position, outcome)
+        if outcome:
+            self._compare_first_step(outcome, loss)
         return outcome
 
-    def _compare_first_step(self, position: Position, outcome: Outcome, loss: Any) -> None:
+    def _outcome_of_load(self) -> Outcome | None:
+        """Return what became of the position, or None if no load is waiting for its first backward pass."""
+        if self._continuation:
+            outcome = self._continuation.finish(accelerate_api.models(self._accelerator))
+            if outcome.obstacle:
+                self._drop_gradients(self._continuation)
+            return outcome
+        if not self._obstacle:
+            return None
+        if accelerate_api.has_stateful_loader(self._accelerator):
+            return Outcome(obstacle="the script's data loader keeps its own position")
+        return Outcome(obstacle=self._obstacle if FOLLOWING.asked else None)  # With no data loader, it needs none.
+
+    def _compare_first_step(self, outcome: Outcome, loss: Any) -> None:
+        """Add a caveat if the first step after a load differs from the one that followed the save."""
+        if self._expected and not outcome.caveats:
+            outcome.was_step_compared = True
+            difference = step_marks.difference(self._expected, step_marks.of(self._accelerator, loss))
+            outcome.caveats += filter(None, [difference])
+        if outcome.caveats:
+            self._expected = {}
+
+    def _compare_inputs(self, position: Position, outcome: Outcome) -> None:
         """Add a caveat if the first step after a load has other inputs than the run that saved had."""
         now = {path: each.digest for path, each in (self._first_inputs or {}).items()}
         if position.frozen and position.frozen != step_marks.of_frozen_weights(self._accelerator):
@@ -189,11 +200,6 @@ class Tracker:
         elif lost := sorted(path for path, _ in position.first_inputs.items() & now.items()):
             names = listed(f"`{path}`" for path in lost)
             outcome.caveats.append(f"the script had changed {names}, and the resume has not restored that")
-        elif position.next_step:
-            outcome.was_step_compared = True
-            difference = step_marks.difference(position.next_step, step_marks.of(self._accelerator, loss))
-            outcome.caveats += filter(None, [difference])
-            self._expected = {} if difference else position.next_step
 
 
 def _recorded(folder: Path) -> Position | None:

@@ -11,7 +11,9 @@ from ckptfix.live.data.continuing import Outcome
 from ckptfix.live.data.tracker import Tracker
 from ckptfix.live.guard import messages
 from ckptfix.store import record
-from ckptfix.targets import secrets
+from ckptfix.targets import choice, secrets
+
+_NOT_COMPARED = "No later step is recorded to compare with, so any state that the script never saves is unchecked"
 
 
 class DataPosition:
@@ -20,6 +22,7 @@ class DataPosition:
     def __init__(self, accelerator: Any) -> None:
         self._tracker: Tracker | None = None
         self._loaded = ""  # This names the checkpoint in messages.
+        self._knows_script = False  # It is a stock script, whose checkpoints are known to hold all of its state.
         self._saves: list[tuple[Path, Position]] = []  # These were made since the last step.
         try:
             self._tracker = Tracker(accelerator)
@@ -42,6 +45,7 @@ class DataPosition:
     def loaded(self, folder: Path, resume: Resume | None) -> None:
         step = resume and resume.checkpoint.step
         self._loaded = folder.name if step is None else f"step {step}"
+        self._knows_script = resume is not None and choice.knows_script(resume.target)
         try:
             if self._tracker:
                 self._tracker.loaded(folder, resume)
@@ -50,8 +54,9 @@ class DataPosition:
 
     def backward(self, loss: Any) -> None:
         try:
-            if outcome := self._tracker and self._tracker.backward(loss):
-                messages.say(f"{self._loaded}: {_sentence(outcome)}")
+            outcome = self._tracker and self._tracker.backward(loss)
+            if outcome and (text := _report(outcome, knows_script=self._knows_script)):
+                messages.say(f"{self._loaded}: {text}")
         except Exception as error:
             self._give_up(error)
 
@@ -85,10 +90,18 @@ class DataPosition:
         messages.say(f"the data position is NOT guarded: ckptfix could not follow it ({secrets.summary(error)})")
 
 
-def _sentence(outcome: Outcome) -> str:
+def _report(outcome: Outcome, *, knows_script: bool) -> str:
+    """Return how the resume goes on. It is empty for a script with no data loader, unless something differs."""
     if outcome.obstacle:
-        return f"the data is left as the script has it, since {outcome.obstacle}. The resume may not be exact"
-    return "; ".join(filter(None, [outcome.where and f"continuing {outcome.where}", *outcome.caveats]))
+        left = f"the data is left as the script has it, since {outcome.obstacle}"
+        if outcome.caveats:
+            return "; ".join([left, *outcome.caveats])
+        if outcome.was_step_compared:
+            return f"{left}. This step has the loss that it had in the run that saved, but later ones are unchecked"
+        return f"{left}. The resume may not be exact"
+    text = "; ".join(filter(None, [outcome.where and f"continuing {outcome.where}", *outcome.caveats]))
+    is_unchecked = outcome.where and not (outcome.caveats or outcome.was_step_compared or knows_script)
+    return f"{text}. {_NOT_COMPARED}" if is_unchecked else text
 
 
 def _rewrite(folder: Path, saved: Position, later: Position) -> None:

@@ -54,7 +54,6 @@ def _note_position(proof: Proof, outcome: Outcome) -> None:
     """Record whether the script, as under the hook, went on with the batch that the record names."""
     if outcome.obstacle:
         proof.guess(_EXACT, f"the data position, which the hook would leave alone, since {outcome.obstacle}")
-        return
     checked = ", with the recorded samples and values" if outcome.was_next_batch_compared else ""
     if outcome.where:
         proof.proved.append(f"under the hook the data goes on {outcome.where}{checked}")
@@ -62,7 +61,7 @@ def _note_position(proof: Proof, outcome: Outcome) -> None:
         proof.guess(_EXACT, f"{_EXACT}: {caveat}")
     if outcome.was_step_compared and not outcome.caveats:
         proof.not_proved.append("any state that the script never saves, and that shows only after the first loss")
-    elif not outcome.caveats:
+    elif outcome.where and not outcome.caveats:
         proof.not_proved.append("any state that the script never saves, since no later step is recorded to compare")
 
 

@@ -5,6 +5,9 @@ import ckptfix
 from tests.live.data import train as script
 from tests.live.guard.conftest import in_own_folder  # noqa: F401
 
+# The hook's line ends with this if the run was stopped right at its save.
+UNCHECKED = ". No later step is recorded to compare with, so any state that the script never saves is unchecked"
+
 
 @pytest.fixture
 def train():

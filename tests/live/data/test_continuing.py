@@ -12,6 +12,7 @@ import torch
 from ckptfix.core import position
 from tests import support
 from tests.live.data import train as script
+from tests.live.data.conftest import UNCHECKED
 
 EXACT = {
     "shuffled": [],
@@ -57,7 +58,7 @@ def test_a_run_that_is_stopped_again_and_again_equals_its_twin(train, twin, caps
     assert in_parts(train, EXACT[name], (1, 6, 9, 10)) == twin(*EXACT[name])
     said = [line for line in capsys.readouterr().err.splitlines() if "restored" not in line and "ckptfix" in line]
     batches, per_step = (9, 2) if name == "accumulation" else (5, 1)
-    assert said == [
+    assert [line.removesuffix(UNCHECKED) for line in said] == [
         *(f"ckptfix: step {step}: continuing at batch {step % 5 * per_step + 1} of {batches}" for step in (1, 6, 9)),
         "ckptfix: step 10: continuing at batch 1 of the next epoch",
     ]
@@ -97,12 +98,12 @@ def test_numbers_that_the_script_draws_after_its_save_are_allowed_for(train, twi
 def test_what_the_script_draws_once_an_epoch_is_compared(train, capsys, flags, caveat):
     train("--loop", "drawing_by_epoch", "--stop_at", 7, *flags)
     train("--loop", "drawing_by_epoch", *flags)
-    assert f"continuing at batch 3 of 5{caveat}\n" in capsys.readouterr().err
+    assert f"continuing at batch 3 of 5{caveat or UNCHECKED}\n" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
     ("step", "ending"),
-    [(7, "3 of 5; the script trains in train mode, and did in eval mode"), (5, "1 of the next epoch")],
+    [(7, "3 of 5; the script trains in train mode, and did in eval mode"), (5, f"1 of the next epoch{UNCHECKED}")],
 )
 def test_the_mode_that_the_script_left_its_model_in_is_compared(train, capsys, step, ending):
     train("--loop", "staying_in_eval_mode", "--stop_at", step)
@@ -300,6 +301,32 @@ def test_whatever_changes_the_first_loss_is_told_of(train, capsys):
     train("--loop", "with_a_hidden_count", "--stop_at", 7, "--ends_with", "another step")
     train("--loop", "with_a_hidden_count")
     assert "batch 3 of 5; this step has another loss than it had" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("flags", "ending"), [([], UNCHECKED), (["--ends_with", "another step"], "")])
+def test_the_hook_says_if_it_had_no_step_to_compare_with(train, capsys, flags, ending):
+    train("--stop_at", 7, *flags)
+    train()
+    assert f"continuing at batch 3 of 5{ending}\n" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("flags", "is_exact"), [([], False), (["--sampler", "in order"], True)])
+def test_a_script_that_finds_its_own_place_hears_whether_its_first_step_is_the_same(
+    train, twin, monkeypatch, capsys, flags, is_exact
+):
+    def skipping(run):
+        for epoch in run.epochs():
+            for batch in script.skip_first_batches(run.loader, run.step - epoch * run.per_epoch):
+                run.noise.manual_seed(run.step)
+                if run.train(batch):
+                    return
+
+    monkeypatch.setattr(script, "counting", skipping)
+    monkeypatch.setattr(script.Crops, "__getitem__", lambda _, index: {"index": index, "x": torch.ones(4) * index})
+    train(*flags, "--stop_at", 7, "--ends_with", "another step")
+    assert (train(*flags)["weights"] == twin(*flags)["weights"]) == is_exact
+    told = "This step has the loss that it had" if is_exact else "so the resume is not exact"
+    assert told in capsys.readouterr().err
 
 
 def test_a_stop_before_those_numbers_are_recorded_is_told(train, capsys):

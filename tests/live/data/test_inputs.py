@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from ckptfix.live.data import liveness
+from tests.live.data.conftest import UNCHECKED
 
 SCRIPT = """
 import copy, os, types, torch
@@ -114,6 +115,7 @@ def test_a_value_is_named_just_if_the_resume_differs_for_it(capsys, stop, names,
     trained(stop, **parts)
     assert (trained(None, **parts) == twin) == (names is None)
     caveat = f"; the script had changed {names}, and the resume has not restored that" if names else ""
+    caveat = caveat or (UNCHECKED if stop == 8 else "")
     assert f"continuing at batch 3 of 6{caveat}\n" in capsys.readouterr().err
 
 

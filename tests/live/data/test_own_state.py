@@ -23,6 +23,7 @@ from tqdm import tqdm
 
 import ckptfix
 from ckptfix.live.data import unsaved
+from tests.live.data.conftest import UNCHECKED
 from tests.support import cli
 
 SAVE = "out/checkpoint-3"
@@ -514,7 +515,7 @@ def test_a_resume_is_exact_unless_inspect_and_the_hook_name_what_is_lost(capsys,
     report = " ".join(cli("inspect", SAVE).output.split())
     capsys.readouterr()
     assert (script(None, **options) == twin) == (lost is None)
-    caveat = f"; the script trains with {lost}, which the resume has not restored" if lost else ""
+    caveat = f"; the script trains with {lost}, which the resume has not restored" if lost else UNCHECKED
     assert f"continuing at batch 4 of 6{caveat}\n" in capsys.readouterr().err
     assert f"trains with {lost}" in report if lost else "not exactly" not in report, report
 

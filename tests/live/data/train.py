@@ -113,6 +113,7 @@ def make_loader(args):
     options |= {
         "generator": {"shuffle": True, "generator": torch.Generator().manual_seed(5)},
         "by epoch": {"sampler": DistributedSampler(data, 1, 0)},
+        "in order": {"generator": torch.Generator()},  # It then draws no number from the global generator.
         "stream": {},
     }.get(args.sampler, {"shuffle": True})
     return DataLoader(Stream(data) if args.sampler == "stream" else data, args.batch_size, **options)
