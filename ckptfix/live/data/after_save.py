@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
 
-from ckptfix.live.data import arithmetic, frames, liveness, loop_body
+from ckptfix.live.data import arithmetic, liveness, loop_body
 from ckptfix.live.data.loops import Loop
+from ckptfix.live.process import frames
 
 _EVALUATING = re.compile(
     r"(?i)\b(?!eval\()\w*(valid|eval|sampl|preview|generate)\w*\(|no_grad\(\):\s+for \w+ in \w*(val|test)"

@@ -7,7 +7,8 @@ from functools import lru_cache
 from types import CodeType
 from typing import Any
 
-from ckptfix.live.data import frames, loop_body
+from ckptfix.live.data import loop_body
+from ckptfix.live.process import frames
 
 
 def deciding(loop: ast.stmt, names: dict[str, Any]) -> frozenset[str]:

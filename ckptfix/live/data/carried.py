@@ -7,8 +7,9 @@ from collections.abc import Collection, Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from ckptfix.live.data import after_save, frames
+from ckptfix.live.data import after_save
 from ckptfix.live.data.loops import Loop
+from ckptfix.live.process import frames
 from ckptfix.targets.scripts.script_edits import name_of
 
 _PLAIN = (int, float, bool, str)

@@ -21,7 +21,6 @@ from ckptfix.live.data import (
     digests,
     epoch_top,
     epochs,
-    frames,
     generators,
     loops,
     model_settings,
@@ -32,7 +31,7 @@ from ckptfix.live.data import (
 from ckptfix.live.data.batches import FOLLOWING, Batches
 from ckptfix.live.data.counters import Counter, LeftAloneError, Plan
 from ckptfix.live.data.replay import Replay
-from ckptfix.live.process import naming
+from ckptfix.live.process import frames, naming
 from ckptfix.targets import secrets
 
 Vote = Callable[[str | None], str | None]  # It takes this rank's objection, and returns that of any rank.

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckptfix.core.position import LoopState
-from ckptfix.live.data import arithmetic, epoch_sums, frames, loop_body
+from ckptfix.live.data import arithmetic, epoch_sums, loop_body
 from ckptfix.live.data.loops import DRAWN, EPOCH, LAST_EPOCH, Loop
+from ckptfix.live.process import frames
 
 Values = Mapping[str, int]
 

@@ -8,8 +8,9 @@ import re
 from collections.abc import Collection, Iterator
 from typing import TypeGuard
 
-from ckptfix.live.data import carried, frames, loop_body
+from ckptfix.live.data import carried, loop_body
 from ckptfix.live.data.loops import Loop
+from ckptfix.live.process import frames
 from ckptfix.targets.scripts.script_edits import name_of
 
 _KEEPING = re.compile(r"save\w*|deepcopy|state_dict")

@@ -3,7 +3,7 @@
 import ast
 import re
 
-from ckptfix.live.data import frames
+from ckptfix.live.process import frames
 
 _DRAWING_NOTHING = re.compile(r"train|zero_grad|tqdm|enumerate|len|range|print|info|time|set_description|max|min")
 

@@ -13,9 +13,10 @@ import torch
 from torch.utils.data import IterableDataset
 
 from ckptfix.core.position import Place, States
-from ckptfix.live.data import digests, frames, generators, loops, sample_state, samplers
+from ckptfix.live.data import digests, generators, loops, sample_state, samplers
 from ckptfix.live.data.generators import Handle
 from ckptfix.live.frameworks import accelerate as accelerate_api
+from ckptfix.live.process import frames
 
 _HEAD = 64  # The digest of the indices covers this many of the first batches.
 

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ckptfix.live.data import carried, digests, frames, generators, liveness, loop_body
+from ckptfix.live.data import carried, digests, generators, liveness, loop_body
 from ckptfix.live.data.loops import Loop
+from ckptfix.live.process import frames
 
 _PLAIN = (bool, int, float, str, np.number, np.bool_)
 _CALLED_BY_LIBRARIES = {"__call__", "forward", "__getitem__", "__iter__"}

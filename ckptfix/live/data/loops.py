@@ -10,9 +10,10 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from ckptfix.live.data import arithmetic, called, digests, frames, loop_body
-from ckptfix.live.data.frames import Statement
+from ckptfix.live.data import arithmetic, called, digests, loop_body
 from ckptfix.live.data.loop_body import Body
+from ckptfix.live.process import frames
+from ckptfix.live.process.frames import Statement
 
 EPOCH = "<epoch>"  # The variable of the loop over epochs has this name among the values.
 LAST_EPOCH = "<last epoch>"  # The end of that loop's `range` has this one.

@@ -9,7 +9,8 @@ from functools import lru_cache
 from types import CodeType
 from typing import Any
 
-from ckptfix.live.data import frames, generators, loop_body
+from ckptfix.live.data import generators, loop_body
+from ckptfix.live.process import frames
 
 _AUGMENTATION = re.compile(r"^Random.|Jitter|Augment")
 

@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ckptfix.live.data import carried, digests, frames, generators, loop_body, weight_copies
+from ckptfix.live.data import carried, digests, generators, loop_body, weight_copies
 from ckptfix.live.data.loops import Loop
-from ckptfix.live.process import tensors
+from ckptfix.live.process import frames, tensors
 from ckptfix.targets.scripts.script_edits import name_of
 
 _CHANGING = ("append", "appendleft", "extend", "add", "update", "pop", "popleft", "insert")

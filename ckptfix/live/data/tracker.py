@@ -139,6 +139,8 @@ class Tracker:
 
     def first_step_difference(self) -> str | None:
         """Return a clause if the first step after a load has had another result than it had. Call it at each step."""
+        if not self._has_trained:  # The script is winding its scheduler forward.
+            return None
         recorded, self._expected = self._expected, {}
         return step_marks.difference(recorded, step_marks.after_step(self._accelerator)) if recorded else None
 

@@ -8,8 +8,9 @@ from functools import lru_cache
 from types import FrameType, GeneratorType
 from typing import Any
 
-from ckptfix.live.data import after_save, frames, inputs, loop_body
+from ckptfix.live.data import after_save, inputs, loop_body
 from ckptfix.live.data.loops import Loop
+from ckptfix.live.process import frames
 
 _LOADERS = ("ckptfix.", "accelerate.", "torch.utils.data.")
 _START = r"[\w.]*(?:first|start|initial|resum)\w*"

@@ -1,8 +1,9 @@
 """Guard a script that saves and loads by itself, at torch's own level. It yields to accelerate and the Trainer.
 
-Here the hook doesn't know what the script's files mean to it. So it repairs nothing and only reports on a resume. Its
-one stop keeps a run that has gone NaN from writing its state. A save that such a run deletes is put back if the run
-then saves or trains on. If it doesn't, the script has given up that run on purpose, as a sweep does with a trial.
+Here the hook doesn't know what the script's files mean to it. So it repairs nothing, and reports on a resume. It
+stops a resume that trains nothing, and keeps a run that has gone NaN from writing its state. A save that such a run
+deletes is put back if the run then saves or trains on. If it doesn't, the script has given up that run on purpose, as a
+sweep does with a trial.
 """
 
 import ast
@@ -23,11 +24,10 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from ckptfix.core.errors import ResumeError
 from ckptfix.core.wording import count, listed
-from ckptfix.live.data import frames
-from ckptfix.live.guard import messages, stops, sweeps
+from ckptfix.live.guard import messages, stalls, stops, sweeps
 from ckptfix.live.guard.held_files import HeldFiles
 from ckptfix.live.guard.latest import CHOICE
-from ckptfix.live.process import describing, naming, plain_values, read_files, tensors
+from ckptfix.live.process import describing, frames, naming, plain_values, read_files, tensors, winding
 from ckptfix.rules.weights import weights_not_finite
 from ckptfix.saves.folder import TENSOR_SUFFIXES
 from ckptfix.store import aside
@@ -39,10 +39,6 @@ _FIRST_STEPS = 16  # An optimizer that first steps later than this belongs to a 
 _LARGEST_FP16 = 65504.0  # Weights that are finite may still overflow as they are narrowed for a save.
 _FOR_DEBUGGING = re.compile(r"(?i)(^|[^a-z])(nan|debug|dump|crash|diverged?|bad|fail(ed|ure)?|error)([^a-z]|$)")
 _NAMED_LIKE_STATE = re.compile(r"(?i)ckpt|checkpoint|optim|state|last|model|lora|step|epoch|ema|[0-9]{6}")
-_DETACHED = (
-    "the optimizer steps with no gradient for any of its parameters. Check that it holds the parameters of the model "
-    "that is trained, and not those of one that the script has since copied or replaced"
-)
 _PARTLY = (
     "this script saves by itself, so the hook only reports on its resume, and stops it before it writes or deletes a "
     "save once it has gone NaN. NOT guarded: repairs, the choice of the save, the place in the data, and a kill in "
@@ -61,6 +57,7 @@ class OwnSaves:
         # This has the step at which each optimizer's run was first saved.
         self._first_saves: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._optimizers: set[int] = set()
+        self._stall = stalls.Stall()
         self._norms: weakref.WeakSet[Any] = weakref.WeakSet()  # These trained layers began with sound statistics.
         self._folders: set[Path] = set()  # The script's saves are in these.
         self._diverged: set[Path] = set()  # A trial that has gone NaN was let write these.
@@ -81,6 +78,8 @@ class OwnSaves:
         return nullcontext() if self._is_yielding() else self._read.loading(owner)
 
     def stepping(self, optimizer: Any, *, has_closure: bool) -> None:
+        if not self._steps and winding.is_step_of(optimizer):
+            return
         if self._deleted:
             self._settle_deletions(optimizer)
         self._recent.append(weakref.ref(optimizer))
@@ -96,6 +95,8 @@ class OwnSaves:
             if self._read and self._steps <= _FIRST_STEPS:
                 with stops.attempting("the script's resume"):
                     self._report_resume(optimizer, has_closure=has_closure)
+                    if self._stall.is_certain(optimizer, has_closure=has_closure) and self._has_resumed:
+                        raise messages.stopping(ResumeError(f"this resume trains nothing: {stalls.fault(optimizer)}."))
 
     def writing(self, value: Any, path: Path | None) -> None:
         """Raise if this is the state of a run that has gone NaN. Lightning writes to memory, with no `path`."""
@@ -225,8 +226,8 @@ class OwnSaves:
         names = listed(path.name for path in result.paths)
         for difference in result.differences:
             messages.say(f"warning: after loading {names}, {difference.message}. That is wrong for a resume")
-        if not has_closure and all(parameter.grad is None for parameter in describing.parameters([optimizer])):
-            messages.say(f"warning: after loading {names}, {_DETACHED}")
+        if not has_closure and (stall := stalls.fault(optimizer)):
+            messages.say(f"warning: after loading {names}, {stall}")
         elif result.equal and not result.differences:
             rest = f". Not confirmed: {'; '.join(result.not_compared)}" if result.not_compared else ""
             messages.say(f"resumed from {names}: {'; '.join(result.equal)}{rest}")

@@ -15,9 +15,9 @@ from pathlib import Path
 from types import CodeType, FrameType
 
 from ckptfix.core import wording
-from ckptfix.live.data import frames
 from ckptfix.live.guard import messages
 from ckptfix.live.guard.latest import CHOICE
+from ckptfix.live.process import frames
 from ckptfix.saves import run_names
 from ckptfix.store import aside, disk
 from ckptfix.trainers import recognition

@@ -3,7 +3,7 @@
 import ast
 import re
 
-from ckptfix.live.data import frames
+from ckptfix.live.process import frames
 from ckptfix.targets.scripts import prepared
 from ckptfix.targets.scripts.script_edits import name_of
 

@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 import torch
 
 from ckptfix.live.frameworks import torch as torch_api
-from ckptfix.live.process import describing
+from ckptfix.live.process import describing, winding
 
 
 class Listener(Protocol):
@@ -80,6 +80,8 @@ def _watch_steps() -> None:
 
 
 def _notify_step(optimizer: Any) -> None:
+    if winding.is_step_of(optimizer):
+        return
     owners = [listener for listener in _awaiting_step if listener.has(optimizer)]
     for listener in owners or [listener for listener in _awaiting_step if listener.is_trained_by(optimizer)]:
         listener.stepping(optimizer)

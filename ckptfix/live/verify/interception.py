@@ -39,7 +39,7 @@ def of_torch(_: ModuleType, work: Path) -> None:
     """Tell the watcher of every optimizer step, so that it notices one that bypasses accelerate."""
     from ckptfix.live.frameworks import torch as torch_api
 
-    torch_api.before_step(lambda *_: _watcher(work).stepping_unprepared())
+    torch_api.before_step(lambda optimizer, _: _watcher(work).stepping_unprepared(optimizer))
 
 
 def of_trainer(module: Any, work: Path) -> None:

@@ -19,7 +19,7 @@ from ckptfix.core.target import Resume
 from ckptfix.core.wording import listed
 from ckptfix.live.frameworks import torch as torch_api
 from ckptfix.live.launch import arming
-from ckptfix.live.process import describing, devices, diagnoses, naming, read_files
+from ckptfix.live.process import describing, devices, diagnoses, naming, read_files, winding
 from ckptfix.live.process.file_comparison import Comparison
 from ckptfix.live.verify import leaving
 from ckptfix.live.verify.overflow import OverflowFinder
@@ -84,6 +84,9 @@ class _Watcher:
 
     def stepping(self, optimizer: Any, step: Callable[[], Any]) -> None:
         """Run a step. Each optimizer is compared with the files before its first, and the first one's are judged."""
+        if winding.is_step_of(optimizer):
+            step()
+            return
         held = set(map(id, describing.parameters([optimizer])))
         if held.isdisjoint(self._compared) and not self.read.is_auxiliary(optimizer):
             self._compared |= held

@@ -21,7 +21,7 @@ from ckptfix.rules import unchecked
 from ckptfix.rules.adapters import alpha_differs, base_differs
 from ckptfix.rules.command import logs_differ
 from ckptfix.rules.files import file_damaged, pickle_unsafe
-from ckptfix.rules.optimizer import optimizer_mismatch
+from ckptfix.rules.optimizer import optimizer_mismatch, order_unconfirmed
 from ckptfix.rules.run import resumes_elsewhere
 from ckptfix.rules.state import scheduler_missing
 from ckptfix.rules.weights import weights_not_finite
@@ -99,7 +99,7 @@ def _by_building(inspection: Inspection, resume: Resume, device: str | None, pre
     if files := [finding.file for finding in unusual if finding.file]:  # The script may allow or know what is in them.
         proof.may_explain(f"how your script loads {listed(files)}", {"load-failed"})
     if proof.holds and ORDER not in proof.guessed:  # The real model has shown what its class was guessed for.
-        kept = (finding for finding in inspection.findings if not (finding.is_guess and finding.premise is Fact.ORDER))
+        kept = (finding for finding in inspection.findings if not _is_doubt_of_order(finding))
         inspection = replace(inspection, findings=tuple(kept))
     if not any(finding.is_error and not finding.is_guess for finding in inspection.findings):
         proof = _without_guessed_failures(proof, [finding for finding in inspection.findings if finding.is_guess])
@@ -111,6 +111,10 @@ def _by_building(inspection: Inspection, resume: Resume, device: str | None, pre
         proof.guess("your script", f"that {command.script} resumes: there is no {missing} to run")
     _note_alpha(proof, resume)
     return Verification(inspection, proof)
+
+
+def _is_doubt_of_order(finding: Finding) -> bool:
+    return finding.code == order_unconfirmed.CODE or (finding.is_guess and finding.premise is Fact.ORDER)
 
 
 def _in_either_precision(attempt: Callable[[Precision], Proof], asked: Precision, trained: Precision) -> Proof:
@@ -202,7 +206,7 @@ def _by_script(inspection: Inspection, resume: Resume, device: str | None) -> Ve
 
 def _is_refuted(finding: Finding, proof: Proof, resume: Resume) -> bool:
     """Return whether a script that was seen to resume has shown this finding to be wrong."""
-    if finding.premise is Fact.ORDER and finding.is_silent:
+    if finding.code == order_unconfirmed.CODE or (finding.premise is Fact.ORDER and finding.is_silent):
         return ORDER not in proof.guessed
     if finding.code == alpha_differs.CODE:  # A recorded alpha has been compared with the live adapter's.
         is_seen = not resume.loader.behavior.loads_itself or peft_files.CONFIG in resume.checkpoint.listing

@@ -27,6 +27,7 @@ from ckptfix.live.process import (
     naming,
     schedules,
     trainer_process,
+    winding,
 )
 from ckptfix.live.process.objects import Process
 from ckptfix.live.process.tensors import digest
@@ -196,7 +197,8 @@ class Watcher:
 
     def stepping(self, optimizer: Any, step: Callable[[], Any]) -> None:
         """Run and judge a prepared optimizer's step, and end the process once the proof is decided."""
-        if not optimizer.gradient_state.sync_gradients:  # With gradient accumulation, only some calls are steps.
+        # With gradient accumulation, only some calls are steps.
+        if not optimizer.gradient_state.sync_gradients or winding.is_step_of(optimizer):
             step()
             return
         steps, self._is_stepping = self._judge(), True
@@ -219,9 +221,9 @@ class Watcher:
             )
             self._end(digest(trained) if self._accelerator.num_processes > 1 else None)
 
-    def stepping_unprepared(self) -> None:
+    def stepping_unprepared(self, optimizer: Any) -> None:
         """Give up if a torch optimizer steps other than within the step of a prepared optimizer."""
-        if not self._is_stepping:
+        if not (self._is_stepping or winding.is_step_of(optimizer)):
             self._give_up("the script steps an optimizer that it never gave to accelerate's `prepare`")
 
     def crashed(self, error: BaseException) -> NoReturn:

@@ -329,6 +329,25 @@ def test_a_script_that_finds_its_own_place_hears_whether_its_first_step_is_the_s
     assert told in capsys.readouterr().err
 
 
+def test_steps_that_only_wind_a_scheduler_forward_are_not_taken_for_the_first(train, twin, monkeypatch, capsys):
+    def winding(run, real=script.counting):
+        run.scheduler = torch.optim.lr_scheduler.LambdaLR(run.optimizer.optimizer, lambda _: 1.0)
+        for _ in range(run.step):
+            run.optimizer.step()
+            run.scheduler.step()
+        real(run)
+
+    monkeypatch.setattr(script, "counting", winding)
+    train("--stop_at", 7, "--ends_with", "another step")
+    assert train()["weights"] == twin()["weights"]
+    said = capsys.readouterr().err
+    assert (said.endswith("continuing at batch 3 of 5\n"), "warning" in said, "not exact" in said) == (
+        True,
+        False,
+        False,
+    )
+
+
 def test_a_stop_before_those_numbers_are_recorded_is_told(train, capsys):
     train("--validates", "--stop_at", 7)
     train("--validates")

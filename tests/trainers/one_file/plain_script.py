@@ -45,6 +45,11 @@ def main(words=None):
         model[2].bias.data.copy_(torch.tensor(saved["bias"]))
     if args.habit == "copies-model":
         model = copy.deepcopy(model)
+    if args.habit == "freezes":
+        model.requires_grad_(requires_grad=False).register_forward_hook(lambda *call: call[-1].requires_grad_())
+    for _ in range(step if "winds" in args.habit else 0):
+        optimizer.step()
+        scheduler.step()
     args.out.mkdir(exist_ok=True)
     if "saves-first" in args.habit:
         state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}

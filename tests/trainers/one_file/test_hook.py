@@ -92,13 +92,25 @@ def test_a_script_may_dump_its_nan_state_to_look_at(out, command, forks):
         ("no-model", "4 of 4 trained weights are not those of ckpt_4.pt"),
         ("clips", "Not confirmed: 1 trained weight that the script loaded, and then changed"),
         ("has-longer-schedule", "the load has put back T_max=16, in place of the script's 32"),
-        ("copies-model", "the optimizer steps with no gradient"),
         ("no-scheduler", "the scheduler is at 0, and was saved at 4"),
     ],
 )
 def test_what_came_of_the_load_is_reported(out, command, forks, habit, told):
     done = forks("run", *command, "--habit", habit)
     assert (done.status, told in done.stderr) == (0, True)
+
+
+@pytest.mark.parametrize(("habit", "cause"), [("copies-model", "copied or replaced"), ("freezes", "is_trainable=True")])
+def test_a_resume_that_trains_nothing_is_stopped_before_it_saves(out, command, forks, habit, cause):
+    before, done = contents(out), forks("run", *command, "--habit", habit)
+    assert (done.status != 0, contents(out)) == (True, before)
+    assert cause in done.stderr.partition("this resume trains nothing")[2]
+
+
+def test_steps_that_only_wind_a_scheduler_forward_are_no_stall(out, command, forks):
+    assert forks("verify", out / "ckpt_4.pt", *command, "--habit", "no-scheduler,winds").status == 0
+    done = forks("run", *command, "--habit", "no-scheduler,winds")
+    assert (done.status, "warning" in done.stderr, "resumed from ckpt_4.pt" in done.stderr) == (0, False, True)
 
 
 def test_a_load_that_failed_in_silence_is_reported(out, command, forks):

@@ -165,7 +165,7 @@ def _describe(proof: Proof, run: Run) -> None:
         guesses.adapter(proof)
     if stand_ins.has_wrapped_keys(run.resume):
         guesses.wrappers(proof)
-    text = "your script and data: the load is that of diffusers' scripts, and the batch is synthetic"
+    text = "your script and data: the load is the usual one for these files, and the batch is synthetic"
     guesses.loader(proof, run.resume, text, is_likely=not run.resume.loader.choice.is_custom)
 
 
