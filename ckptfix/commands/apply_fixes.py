@@ -107,7 +107,7 @@ def apply(
         if output and in_place and not disk.stamps(in_place[0].files()).items() >= in_place[1].items():
             raise CkptfixError(f"{before.path} changed while it was being copied; try again when nothing writes to it")
         try:
-            found = inspect_files(result, staged, before.target, is_lone=is_lone)
+            found = inspect_files(result, staged, before.target, is_lone=is_lone, staged=planned.written)
             reviewed.append(replace(found, findings=tuple(filterfalse(_is_only_of_ages, found.findings))))
         except UnsupportedError:
             if selection.forbidden is None:

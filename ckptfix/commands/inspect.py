@@ -1,6 +1,6 @@
 """Read a folder and check it. Nothing is changed."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -89,10 +89,12 @@ def inspect_files(
     quick: bool = False,
     is_lone: bool = False,
     step: int | None = None,
+    staged: Collection[str] = (),
 ) -> Inspection:
     """Read these files as one checkpoint and run every rule on it.
 
-    `step` is the step that the user gave, which overrides the one in the folder's name.
+    `step` is the step that the user gave, which overrides the one in the folder's name. `staged` names the files that a
+    change has just written.
     """
     strays = [] if is_lone else list(misplaced.strays(files))
     aliases = {
@@ -106,6 +108,8 @@ def inspect_files(
     resume = reading.read(path, by_expected_name, target, reads_values=not quick, is_lone=is_lone)
     if step is not None:
         resume = replace(resume, checkpoint=replace(resume.checkpoint, step=step))
+    if staged:
+        resume = replace(resume, checkpoint=replace(resume.checkpoint, staged=frozenset(staged)))
     damaged = {file.name for file in resume.checkpoint.files.values() if file.damage}
     naming_findings = list(file_misnamed.of(strays, files, damaged))
     # A file that is only packed, say, is not lost, and nothing may be built in its place.

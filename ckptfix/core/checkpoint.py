@@ -220,6 +220,7 @@ class Checkpoint:
     position: Position | None = None
     as_recorded: frozenset[str] = frozenset()  # These files are as one finished save left them.
     overwritten: frozenset[str] = frozenset()  # These files are from a later save, which never finished.
+    staged: frozenset[str] = frozenset()  # A change has written these files, and has yet to put them in the folder.
 
     @property
     def is_one_file(self) -> bool:

@@ -215,6 +215,12 @@ def before(checkpoint: Checkpoint, sibling: Sibling) -> Sibling | None:
     return next((other for other in named_alike(checkpoint) if other.number < sibling.number), None)
 
 
+def was_rewritten(checkpoint: Checkpoint, file: str) -> bool:
+    """Return whether ckptfix wrote this file, which then need not follow from that of the checkpoint before."""
+    entries = (entry for change in journal.read_all(checkpoint.path) for entry in change.entries)
+    return file in checkpoint.staged or any(entry.name == file for entry in entries)
+
+
 def _is_repaired(path: Path) -> bool:
     """Return whether ckptfix has changed the folder. A journal that can't be read counts as a change."""
     try:

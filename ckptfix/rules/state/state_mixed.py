@@ -276,7 +276,8 @@ class _Save:
         has_same_groups = [len(g.names) for g in self.saved.groups] == [len(g["params"]) for g in self.earlier.groups]
         moved = lineage.count_moved(now, then) if has_same_groups and self.resume.reads_values else 0
         # If this order is a known one, many moves mean that the earlier checkpoint is in another release's.
-        if moved and (moved <= _ONE_SWAP or self.saved.certainty is not Certainty.DECIDED):
+        is_suspect = moved and (moved <= _ONE_SWAP or self.saved.certainty is not Certainty.DECIDED)
+        if is_suspect and not siblings.was_rewritten(self.checkpoint, self.wanted.file):
             return self.wanted.file, f"some of the optimizer's states are in other slots than in {name}"
         return None
 

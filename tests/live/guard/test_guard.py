@@ -110,6 +110,13 @@ def test_the_record_moves_each_state_to_its_parameter_in_another_order(train, sa
     assert train(*RESUME, "--order", live)["weights"] == unbroken(train, "--order", live)
 
 
+def test_a_new_order_is_not_held_against_the_save_before(train):
+    train("--steps", 4)
+    flags = "--order", "reversed", "--steps", 5
+    assert train(*RESUME, *flags)["weights"] == unbroken(train, *flags)
+    assert cli("inspect", "out/checkpoint-4").exit_code == 0
+
+
 def test_without_a_record_an_order_is_left_alone_and_not_called_confirmed(train, capsys):
     train("--steps", 2, "--order", "reversed", guard=None)
     before = contents(FIRST)
