@@ -70,7 +70,7 @@ def print_exactness(screen: Screen, result: Inspection) -> None:
         text = f"Under `ckptfix run` it resumes exactly, {found.place.describe()}, if the data and flags are the same."
     else:
         how = "not" if found.is_certain else "perhaps not"
-        text = f"Under `ckptfix run` it is to continue {found.place.describe()}, but {how} exactly: {reasons}."
+        text = f"Under `ckptfix run` it goes on {found.place.describe()} if it can, but {how} exactly: {reasons}."
     screen.line()
     screen.hanging([("Data: ", "dim")], text, "dim")
 

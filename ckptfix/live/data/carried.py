@@ -18,7 +18,7 @@ _TRAINING_CALLS = ("backward", "step", "clip_grad_norm_", "clip_grad_value_", "c
 _GROWING_CALLS = ("append", "extend")
 _STARTING_CALL = re.compile(r"(^|_)(zeros|ones|full|empty|init|initial|reset)(_|$)")  # As of an RNN's hidden state.
 _MODEL = re.compile(r"model|net\b|transformer|param|optim|grad")
-_EARLY_STOPPING = re.compile(r"best|patience|stopp|early|bad|improv|plateau")
+_EARLY_STOPPING = re.compile(r"best|patience|stopp|early|bad|improv|plateau|stal[el]|lowest|highest|val_|metric|score")
 _WATCHING = re.compile(r"log|print|monitor|track|stat|meter|histor|writer|norm|\.(append|extend|update)$")
 
 
@@ -133,11 +133,21 @@ def sources_of_training(loop: ast.AST, also: Collection[ast.AST] = ()) -> set[as
     given = {source for node in nodes for source in given_to_training(node)} | _gradient_filters(loop)
     given |= {*also, *_tests_around(loop, {*filter(_changes_rate, nodes), *also})}
     tests = _tests_around(loop, set(filter(_changes_course, nodes)))
-    exits = _tests_around(loop, {node for node in nodes if isinstance(node, ast.Break | ast.Return)})
-    tests |= {test for test in exits if _EARLY_STOPPING.search(ast.unparse(test))}
     # Most of those tests are on a loop's counter, and what the loop runs over doesn't steer by that.
     uncounted = [write for write in writes if not isinstance(write.node, ast.For)]
+    exits = _tests_around(loop, set(filter(_ends_training, nodes)))
+    for test in exits | {node.test for node in nodes if isinstance(node, ast.While)}:
+        if any(_EARLY_STOPPING.search(ast.unparse(origin)) for origin in _with_origins({test}, uncounted, loop)):
+            tests.add(test)
     return _with_origins(given, writes, loop) | _with_origins(tests, uncounted, loop)
+
+
+def _ends_training(node: ast.AST) -> bool:
+    """Return whether this statement leaves a loop, or tells all ranks to."""
+    match node:
+        case ast.Expr(ast.Call(function)):
+            return name_of(function) in ("set_trigger", "exit", "quit")
+    return isinstance(node, ast.Break | ast.Return | ast.Raise)
 
 
 def origins_outside(skipped: ast.AST | None, sources: Collection[ast.AST], scope: ast.AST) -> set[ast.AST]:

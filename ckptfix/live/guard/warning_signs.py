@@ -105,7 +105,10 @@ def of_optimizer(optimizer: Any, process: Process, resume: Resume) -> None:
             raise ResumeError(f"{message}. Give it to `prepare` before `load_state`.")
         messages.say(f"warning: {message}")  # It may only have wanted the weights.
     elif _has_new_scheduler(optimizer, process) and not _has_registered_scheduler(resume):
-        messages.say("warning: the scheduler starts again from step 0. Give it to `prepare`, so that it is saved too")
+        messages.say(
+            "warning: the scheduler starts again from step 0, so the resume is not exact. "
+            "Give it to `prepare`, so that it is saved too"
+        )
 
 
 def _may_be_new_phase(optimizer: Any, loaded: Sequence[Any], resume: Resume) -> bool:

@@ -119,6 +119,21 @@ def test_a_value_is_named_just_if_the_resume_differs_for_it(capsys, stop, names,
     assert f"continuing at batch 3 of 6{caveat}\n" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "if bad > 1: accelerator.set_trigger()\nif accelerator.check_trigger(): break",
+        "done = bad > 1\nif done: break",
+    ],
+)
+def test_a_lost_count_for_early_stopping_is_named_however_the_script_stops(capsys, ending):
+    parts = {"before": "bad = 0", "after_epoch": f"bad += 1\n{ending}"}
+    twin = trained(None, **parts)
+    trained(9, **parts)
+    assert trained(None, **parts) != twin
+    assert "`bad`" in capsys.readouterr().err
+
+
 AVERAGE = """
 class Mean:
     def __init__(self):
