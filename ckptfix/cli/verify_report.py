@@ -11,6 +11,7 @@ from ckptfix.core.proof import Strength
 from ckptfix.core.target import Precision
 from ckptfix.targets.command import without_secrets
 
+_NOT_MENDED = ("strength-not-restored", "state-not-restored")  # The hook would only stop for these.
 _STAND_IN = "bold cyan"
 _PRECISIONS: dict[Precision | None, str] = {Precision.NO: "fp32", Precision.FP16: "fp16", Precision.BF16: "bf16"}
 _STRENGTHS = {
@@ -82,8 +83,9 @@ def _last_resort(result: Verification, call: Call) -> str:
     if not call.target.command:
         return f"{pasteable(['ckptfix', 'verify', typed(result.inspection.path)])} -- YOUR TRAINING COMMAND"
     resume = result.inspection.resume
-    if result.outcome is Outcome.FAILED and resume and resume.loader.behavior.loads_itself:
-        return f"correct the script, and then run {call.line('verify')}"
+    is_beyond_hook = any(failure.code in _NOT_MENDED for failure in result.proof.failures)
+    if result.outcome is Outcome.FAILED and (is_beyond_hook or (resume and resume.loader.behavior.loads_itself)):
+        return f"correct the script or its flags, and then run {call.line('verify')}"
     if result.outcome is Outcome.FAILED:
         hooked = pasteable(["ckptfix", "run", "--", *without_secrets(call.target.command)])
         return f"correct the script, or resume under `{hooked}`, which mends what it can"

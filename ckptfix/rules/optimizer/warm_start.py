@@ -8,7 +8,12 @@ from collections.abc import Iterator
 
 from ckptfix.core.findings import Finding, Severity
 from ckptfix.core.target import Resume
+from ckptfix.core.wording import count
+from ckptfix.rules import unchecked
 from ckptfix.rules.optimizer import state_fixes
+from ckptfix.saves import siblings
+from ckptfix.targets import choice
+from ckptfix.targets.scripts import optimizer_groups
 
 CODE = "warm-start"
 
@@ -20,3 +25,11 @@ def check(resume: Resume) -> Iterator[Finding]:
             if len(resume.checkpoint.optimizers) > 1:
                 message = f"{wanted.file} has no history: it was rebuilt, or its first step is yet to come"
             yield Finding(CODE, Severity.INFO, message, wanted.file)
+            if _has_unknown_groups(resume) and siblings.was_rewritten(resume.checkpoint, wanted.file):
+                groups = count(len(saved.groups), "parameter group")
+                message = f"{wanted.file} was rebuilt with {groups}; `verify` checks that the script makes as many"
+                yield unchecked.finding(message, wanted.file)
+
+
+def _has_unknown_groups(resume: Resume) -> bool:
+    return choice.is_for_plain_load_state(resume) and optimizer_groups.count(resume.target.command) is None

@@ -15,6 +15,7 @@ from ckptfix.core.target import Resume, WantedOptimizer
 from ckptfix.core.wording import count
 from ckptfix.rules.optimizer import optimizer_mismatch, state_fixes
 from ckptfix.targets import choice
+from ckptfix.targets.scripts import optimizer_groups
 
 CODE = "scheduler-groups"
 _BY_GROUP = ("base_lrs", "_last_lr", "lr_lambdas")
@@ -36,6 +37,8 @@ def check(resume: Resume) -> Iterator[Finding]:
             for key in _BY_GROUP
             if isinstance(entries := state.get(key), list) and entries and len(entries) != len(wanted.groups)
         }
+        if saved is None and any(len(each) == optimizer_groups.count(resume.target.command) for each in lists.values()):
+            continue  # The script's source shows those groups.
         is_as_optimizer = saved is not None and len(saved.groups) == len(wanted.groups)
         if lists and not (is_as_optimizer and _may_predate_groups(resume, lists, len(wanted.groups))):
             regrouped = {

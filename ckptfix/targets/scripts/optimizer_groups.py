@@ -6,13 +6,14 @@ from ckptfix.core.target import Command
 from ckptfix.targets.scripts import flag_values, passed_on, prepared
 from ckptfix.targets.scripts.script_edits import name_of
 
+_CHOSEN_CLASS = r"(opt|optim|optimizer)_(cls|class)"  # diffusers' examples keep the class in such a variable.
 _MAY_REGROUP = {"add_param_group", "create_loraplus_optimizer", "DummyOptim"}
 
 
 def count(command: Command | None) -> int | None:
     """Return the number of groups if the optimizer gets a list of dicts that is written out, and otherwise None."""
     flags = flag_values.of(command)
-    built = flags.calls(prepared.OPTIMIZER)
+    built = flags.calls(f"{prepared.OPTIMIZER}|{_CHOSEN_CLASS}")
     if len(built) != 1 or not built[0].args or any(name_of(node) in _MAY_REGROUP for node in flags.nodes):
         return None
     # With another maker in one branch, the variable has two values.

@@ -9,6 +9,7 @@ from itertools import chain, islice
 from ckptfix.core.checkpoint import Checkpoint, Name, Optimizer, OptimizerKind, State
 from ckptfix.core.sources import Source
 from ckptfix.core.target import Command, Launch, Resume, WantedOptimizer
+from ckptfix.core.wording import count
 from ckptfix.formats import values
 from ckptfix.saves import accelerate_state as state
 from ckptfix.saves import save_order, script_flags, siblings, step_counts
@@ -90,7 +91,8 @@ def optimizer_from_run(resume: Resume, wanted: WantedOptimizer, start: Start | N
     chosen = replace(resume.loader.choice, is_custom=True)
     kind = script_flags.optimizer_kind(chosen, command, None)
     settings = (script_flags.group_settings(chosen.script, command, kind, i > 0) for i in range(len(wanted.groups)))
-    source = f"from {start.label}, if the script builds that kind of optimizer with those flags"
+    groups = count(len(wanted.groups), "parameter group")
+    source = f"from {start.label}, if the script builds that kind of optimizer with those flags, in {groups}"
     return replace(wanted, kind=kind, settings=tuple(settings), source=source)
 
 

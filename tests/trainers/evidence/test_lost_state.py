@@ -299,6 +299,23 @@ def test_the_rng_states_and_the_scheduler_show_the_number_of_processes_under_any
     assert Report("inspect", folder, *two).exit_code == 0
 
 
+@pytest.mark.parametrize(
+    ("groups", "told"),
+    [
+        ("[{'params': a}, {'params': b}]", "and the script makes 2"),
+        ("grouped(a)", "was rebuilt with 1 parameter group"),
+    ],
+)
+def test_an_optimizer_that_was_rebuilt_on_a_guess_is_held_to_the_groups_of_the_script(tmp_path, groups, told):
+    folder = LoraRun(tiny_models.qwen(), ATTENTION).train(2).save(tmp_path / "checkpoint-2")
+    (folder / "optimizer.bin").unlink()
+    assert Report("repair", folder).exit_code == 0
+    script = tmp_path / "mine.py"
+    script.write_text(f"optimizer = optimizer_cls({groups})\naccelerator.load_state(path)")
+    result = cli("inspect", folder, "--", "python", script)
+    assert (told in " ".join(result.output.split()), result.exit_code) == (True, int("makes" in told))
+
+
 FLAGS = "--adam_beta1 0.9 --adam_beta2 0.999 --adam_epsilon 1e-8 --adam_weight_decay 0.01 --learning_rate 0.001"
 
 
