@@ -16,7 +16,7 @@ class Exactness:
 
     place: Place | None  # This is None if the hook leaves the data as the script has it.
     reasons: tuple[str, ...]
-    is_certain: bool = True  # Otherwise the reasons are only doubts, and the script may make up for them.
+    is_certain: bool = True  # Otherwise the reasons may not matter, or the script may make up for them.
 
     @property
     def is_exact(self) -> bool:
@@ -35,7 +35,8 @@ def of(resume: Resume) -> Exactness | None:
     if changes := tuple(_changes(resume, position, position.place)):
         return Exactness(None, changes)
     reasons = position.caveats()
-    if any(not saved.state and saved.kind is not OptimizerKind.SGD for saved in checkpoint.optimizers.values()):
+    is_warm = any(not saved.state and saved.kind is not OptimizerKind.SGD for saved in checkpoint.optimizers.values())
+    if is_warm:
         reasons.append("the optimizer has no history")
     doubts = [position.doubt_of_epoch_step]
     if position.modes:
@@ -44,7 +45,7 @@ def of(resume: Resume) -> Exactness | None:
         doubts.append("the script has changed its frozen layers, dropout rates or hooks, and may resume with others")
     if position.loop:
         doubts.append(position.loop.doubts)
-    return Exactness(position.place, (*reasons, *filter(None, doubts)), is_certain=bool(reasons))
+    return Exactness(position.place, (*reasons, *filter(None, doubts)), is_certain=is_warm)
 
 
 def _changes(resume: Resume, position: Position, place: Place) -> Iterator[str]:

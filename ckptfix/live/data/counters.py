@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckptfix.core.position import LoopState
-from ckptfix.live.data import arithmetic, epoch_sums, loop_body
+from ckptfix.live.data import arithmetic, carried, epoch_sums, loop_body
 from ckptfix.live.data.loops import DRAWN, EPOCH, LAST_EPOCH, Loop
 from ckptfix.live.process import frames
 
@@ -59,6 +59,8 @@ def plan(loop: Loop, saved: LoopState, *, is_over: bool) -> Plan:
         raise LeftAloneError(
             f"the script picks its best checkpoint by `{total}`, which would sum only part of this epoch"
         )
+    for name in _restarted_indices(loop, now, then)[:1]:
+        caveats.append(f"the script trains with `{name}`, which its loop has started again")
     if epochs_ahead < 0 and loop.epoch and loop.epoch.does_steer and not loop.epoch.is_from_zero:
         epochs = f"epoch {now[EPOCH]}, where the run had come to {now[EPOCH] - epochs_ahead}"
         caveats.append(f"the script goes on in {epochs}, so whatever depends on the epoch's number differs")
@@ -88,6 +90,15 @@ def _require_counts(loop: Loop, now: Values, then: Values) -> bool:
     if next(filter(None, ahead), 0) != 1 and not (may_start_again and _has_restored_count(loop, now, then)):
         raise LeftAloneError("the script's loop doesn't go on from the step of the save")
     return True
+
+
+def _restarted_indices(loop: Loop, now: Values, then: Values) -> list[str]:
+    """Return the variables of the loops around `next` that reach the training, if those loops have not gone on."""
+    changed = [name for name in loop.indices if name in now and name in then and now[name] != then[name]]
+    if not changed or now[changed[0]] == then[changed[0]] + 1 or not (running := frames.now_in(loop.code)):
+        return []
+    sources = carried.sources_of_training(carried.loops_around(running[1].scope, loop.line)[0])
+    return [name for name in changed if name in loop_body.variables_in(sources)]
 
 
 def _counts_epochs_left(loop: Loop, now: Values, then: Values) -> bool:

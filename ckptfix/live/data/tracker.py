@@ -19,6 +19,7 @@ from ckptfix.live.data.continuing import Continuation, Outcome
 from ckptfix.live.data.exchange import Exchange
 from ckptfix.live.data.recording import Recorder
 from ckptfix.live.frameworks import accelerate as accelerate_api
+from ckptfix.live.process import describing, late_loads
 from ckptfix.store import disk, record
 
 _PATIENCE = 300.0  # A rank waits this many seconds for the others to reach the training loop.
@@ -126,8 +127,17 @@ class Tracker:
         saved = [*accelerate_api.registered(self._accelerator), *accelerate_api.models(self._accelerator)]
         unsaved, every = (steering.of(epoch.loop, known, is_over=epoch.is_over) for known in (saved, ()))
         clauses = [f"the script trains with `{name}`, which it may not restore" for name in unsaved.built_up]
-        doubts = "; ".join(filter(None, [position.loop.doubts, *clauses[:1]]))
+        doubts = "; ".join(filter(None, [position.loop.doubts, *clauses[:1], self._unsaved_scheduler()]))
         return replace(position, steering=unsaved.fixed | every.built_up, loop=replace(position.loop, doubts=doubts))
+
+    def _unsaved_scheduler(self) -> str:
+        """Return a clause if the script has a scheduler that has advanced, and accelerate saves none."""
+        if accelerate_api.schedulers(self._accelerator) or accelerate_api.registered(self._accelerator):
+            return ""
+        optimizers = map(describing.bare, accelerate_api.optimizers(self._accelerator))
+        schedulers = (scheduler for optimizer in optimizers for scheduler in late_loads.schedulers_of(optimizer))
+        has_advanced = any(getattr(scheduler, "last_epoch", 0) > 0 for scheduler in schedulers)
+        return "accelerate doesn't save the script's scheduler, which it may not restore" if has_advanced else ""
 
     def one_step_later(self, position: Position) -> Position:
         """Return the position of a save, with what the step after it has shown."""

@@ -77,7 +77,7 @@ def _rebuilt_schedule(process: Process, resume: Resume) -> str | None:
     now, then = float(optimizer.param_groups[0].get("lr") or 0), values.number(saved.groups[0].settings.get("lr"))
     if not (saved.state and then) or math.isclose(now, then, rel_tol=1e-3):
         return None
-    if not _schedulers_of(optimizer) or has_restarted_schedule(optimizer):
+    if not schedulers_of(optimizer) or has_restarted_schedule(optimizer):
         return None
     return (
         f"the script has rebuilt its scheduler, and the learning rate is {now:.4g} where the save has {then:.4g}. "
@@ -96,11 +96,11 @@ def _restarted_ema(resume: Resume) -> str | None:
 
 def has_restarted_schedule(optimizer: Any) -> bool:
     """Return whether this optimizer has schedulers, and all of them are at their step 0."""
-    own = _schedulers_of(optimizer)
+    own = schedulers_of(optimizer)
     return bool(own) and all(getattr(scheduler, "last_epoch", 0) <= 0 for scheduler in own)
 
 
-def _schedulers_of(optimizer: Any) -> list[Any]:
+def schedulers_of(optimizer: Any) -> list[Any]:
     schedulers = naming.instances(torch.optim.lr_scheduler.LRScheduler)
     return [scheduler for scheduler in schedulers if describing.bare(vars(scheduler).get("optimizer")) is optimizer]
 

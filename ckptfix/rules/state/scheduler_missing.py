@@ -33,7 +33,10 @@ def check(resume: Resume) -> Iterator[Finding]:
             yield _missing_file_error(resume, wanted, file)
         elif loads_file is None:
             message = f"the run had a scheduler and there is no {file}, so the load stops or the schedule starts again"
-            needs = "resume under `ckptfix run`, unless the script brings its scheduler to the right step by itself"
+            needs = (
+                "if the script gives its scheduler to `prepare`, resume under `ckptfix run`; "
+                "if not, the script must bring it to the right step by itself"
+            )
             yield Finding(CODE, Severity.WARNING, message, file, needs=needs)
 
 

@@ -280,6 +280,7 @@ def test_a_rate_that_is_changed_after_the_save_is_told_of(train, capsys):
         ("growing_at_one_step", 7, "has changed `size` at an earlier step"),
         ("scheduling_by_the_epochs_loss", 7, "carries `total` from step to step"),
         ("capping_its_epochs", 7, "works out that it is in epoch 1, after a save in 2"),
+        ("for_the_steps_left", 7, "trains with `index`, which its loop has started again"),
         ("for_three_more_epochs", 7, "counts its epochs anew, so its length"),
     ],
 )
@@ -346,6 +347,17 @@ def test_steps_that_only_wind_a_scheduler_forward_are_not_taken_for_the_first(tr
         False,
         False,
     )
+
+
+def test_inspect_names_a_scheduler_that_accelerate_does_not_save(train, monkeypatch):
+    def scheduling(run, real=script.counting):
+        run.scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(run.optimizer.optimizer)
+        run.scheduler.step(1.0)
+        real(run)
+
+    monkeypatch.setattr(script, "counting", scheduling)
+    train("--stop_at", 7)
+    assert "doesn't save the script's scheduler" in str(support.Report("inspect", "out/checkpoint-7")["checkpoint"])
 
 
 def test_a_stop_before_those_numbers_are_recorded_is_told(train, capsys):

@@ -439,6 +439,16 @@ def by_steps(run):
         run.train(next(batches), step)
 
 
+def for_the_steps_left(run):
+    batches, step = forever(run.loader), run.step
+    for index in range(run.args.steps - step):
+        batch = next(batches)
+        if index % 4 == 2:
+            run.accelerator.backward(run.model(batch["x"]).mean())
+        step += 1
+        run.train(batch, step)
+
+
 def restarting_its_iterator(run):
     batches, step = iter(run.loader), run.step
     while step < run.args.steps:
@@ -564,7 +574,7 @@ def fetching_before_it_saves(run):
 
 
 def stepping_by_epoch(run):
-    schedule = torch.optim.lr_scheduler.StepLR(run.optimizer, 1)
+    schedule = run.accelerator.prepare(torch.optim.lr_scheduler.StepLR(run.optimizer, 1))
     for _epoch in run.epochs():
         for batch in run.loader:
             run.train(batch)
@@ -572,7 +582,7 @@ def stepping_by_epoch(run):
 
 
 def stepping_on_the_same_line(run):
-    schedule = torch.optim.lr_scheduler.StepLR(run.optimizer, 1)
+    schedule = run.accelerator.prepare(torch.optim.lr_scheduler.StepLR(run.optimizer, 1))
     for _epoch in run.epochs():
         one_pass(run, run.loader, trains=True); schedule.step()  # fmt: skip  # noqa: E702
 
