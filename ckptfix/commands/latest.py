@@ -22,7 +22,7 @@ class Newest:
     path: Path | None = None
     skipped: tuple[Row, ...] = ()  # The newer checkpoints, newest first.
     refused: Row | None = None  # A checkpoint that is too good to skip, but would not resume correctly as things are.
-    doubts: tuple[Finding, ...] = ()  # Damaged files in `path`, which the script may or may not need.
+    doubts: tuple[Finding, ...] = ()  # Damaged or stale files in `path`, which the script may or may not need.
 
     @property
     def is_none_yet(self) -> bool:
@@ -76,10 +76,11 @@ def _is_torn_beside_whole_save(row: Row, older: Sequence[Path], target: Target) 
 
 
 def _doubts(row: Row) -> Iterator[Finding]:
-    """Yield the findings about damaged or absent files that the script may or may not need."""
+    """Yield the findings about damaged, absent or stale files that the script may or may not need."""
     for finding in row.findings:
         is_absent = finding.code == unchecked.CODE and finding.file and not (row.path / finding.file).exists()
-        if is_absent or finding in torn_files(row):
+        is_stale = finding.code == unchecked.CODE and finding.is_silent
+        if is_absent or is_stale or finding in torn_files(row):
             yield finding
 
 

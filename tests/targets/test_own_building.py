@@ -14,7 +14,7 @@ from peft import LoraConfig, get_peft_model, load_peft_weights
 import ckptfix
 from tests import tiny_models
 from tests.runs import LoraRun, PeftRun, PlainRun
-from tests.support import Report, editing
+from tests.support import Report, cli, editing
 from tests.tiny_transformers import BUILDERS
 
 FOLDER = Path("out/checkpoint-2")
@@ -139,6 +139,7 @@ def test_weights_that_were_saved_by_hand_and_went_back_to_an_earlier_saves_are_s
     assert inspected(source, folder=folder).exit_code == 0
     os.utime(shutil.copy(FOLDER / "head.pt", folder), (0, 0))
     assert "is that of checkpoint-2" in inspected(source, folder=folder).finding("state-mixed")["message"]
+    assert "head.pt is that of checkpoint-2" in " ".join(cli("latest", "out").stderr.split())
 
 
 @pytest.mark.parametrize(("reading", "exit_code"), [("config = load(args.config)", 1), ("merge_config(args)", 0)])

@@ -24,7 +24,7 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from ckptfix.core.errors import ResumeError
 from ckptfix.core.wording import count, listed
-from ckptfix.live.guard import messages, stalls, stops, sweeps
+from ckptfix.live.guard import changed_flags, messages, stalls, stops, sweeps
 from ckptfix.live.guard.held_files import HeldFiles
 from ckptfix.live.guard.latest import CHOICE
 from ckptfix.live.process import describing, frames, naming, plain_values, read_files, tensors, winding
@@ -226,9 +226,12 @@ class OwnSaves:
         names = listed(path.name for path in result.paths)
         for difference in result.differences:
             messages.say(f"warning: after loading {names}, {difference.message}. That is wrong for a resume")
+        changes = changed_flags.since(result.paths[0]) if is_first else []
+        for change in changes:
+            messages.say(f"warning: after loading {names}, {change}")
         if not has_closure and (stall := stalls.fault(optimizer)):
             messages.say(f"warning: after loading {names}, {stall}")
-        elif result.equal and not result.differences:
+        elif result.equal and not (result.differences or changes):
             rest = f". Not confirmed: {'; '.join(result.not_compared)}" if result.not_compared else ""
             messages.say(f"resumed from {names}: {'; '.join(result.equal)}{rest}")
 

@@ -15,6 +15,7 @@ rate, and that the script may have stopped advancing, as after a warm-up.
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 from ckptfix.core.checkpoint import Certainty, Optimizer, State
@@ -67,7 +68,8 @@ def check(resume: Resume) -> Iterator[Finding]:
         doubts = (doubt for file, doubt in stale if file not in notes)
         # `oddities` tells of a scheduler that has not advanced.
         repeats = (note for file, note in notes.items() if file not in resume.checkpoint.schedulers)
-        yield from map(unchecked.finding, [*repeats, *doubts, *oddities.sentences(resume)])
+        yield from (replace(unchecked.finding(note), is_silent=True) for note in (*repeats, *doubts))
+        yield from map(unchecked.finding, oddities.sentences(resume))
 
 
 def _signs(resume: Resume) -> Iterator[Sign | None]:

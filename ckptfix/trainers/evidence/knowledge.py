@@ -31,7 +31,8 @@ def applied(resume: Resume, start: Start | None, command_source: Source) -> Resu
     sources = dict(loader.sources)
     for fact, source in _stated(resume, start, command_source):
         sources[fact] = min(source, sources.get(fact, Source.GUESS))
-    if _is_lost_optimizer_unusual(resume):
+    has_typed_command = resume.target.command is not None and command_source is Source.USER
+    if _is_lost_optimizer_unusual(resume, None if has_typed_command else start):
         sources[Fact.OPTIMIZER], loader = Source.GUESS, replace(loader, may_be_stock=False)
     loader = replace(loader, sources=sources)
     if _is_logged_schedule_wrong(resume, start) or _has_clue_against_stock(replace(resume, loader=loader)):
@@ -42,13 +43,14 @@ def applied(resume: Resume, start: Start | None, command_source: Source) -> Resu
     return resume if resume.target.setup or resume.checkpoint.sharding else _with_lost_state(resume, start)
 
 
-def _is_lost_optimizer_unusual(resume: Resume) -> bool:
+def _is_lost_optimizer_unusual(resume: Resume, start: Start | None) -> bool:
     """Return whether the run shows that a lost optimizer was not what any flags would build for these weights."""
     lost = [wanted for wanted in resume.loader.optimizers if resume.checkpoint.has_lost(wanted.file)]
     if resume.target.setup or not lost:
         return False
     has_other_slots = not resume.loader.progress and any(lost_state.has_other_slots(resume, each) for each in lost)
-    return has_other_slots or lost_state.has_one_cycle(resume.checkpoint)
+    has_other_rate = any(lost_state.has_other_rate(resume, each, start) for each in lost)
+    return has_other_slots or has_other_rate or lost_state.has_one_cycle(resume.checkpoint)
 
 
 def _stated(resume: Resume, start: Start | None, command_source: Source) -> Iterator[tuple[Fact, Source]]:

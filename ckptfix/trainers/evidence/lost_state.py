@@ -1,5 +1,6 @@
 """Find the contents for a new optimizer or scheduler when the saved one is absent or damaged."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -46,6 +47,18 @@ def states_optimizer(resume: Resume, wanted: WantedOptimizer, flags: Flags) -> b
     )
 
 
+def has_other_rate(resume: Resume, wanted: WantedOptimizer, start: Start | None) -> bool:
+    """Return whether the scheduler began at no rate that the logs have, so that the script doesn't just pass it on."""
+    rates = _numbers(resume.checkpoint.schedulers.get(wanted.scheduler_file or "", {}).get("base_lrs"))
+    if start is None or resume.target.script_text or "scale_lr" in start.flags or not rates:
+        return False
+    try:
+        logged = float(start.flags.get("learning_rate") or "")
+    except ValueError:
+        return False
+    return not any(rate is not None and math.isclose(rate, logged, rel_tol=1e-6) for rate in rates)
+
+
 def has_one_cycle(checkpoint: Checkpoint) -> bool:
     """Return whether the run has a `OneCycleLR`. That keeps its settings in the optimizer, and no flag gives them."""
     states = (*checkpoint.schedulers.values(), *checkpoint.custom_objects.values())
@@ -86,6 +99,8 @@ def optimizer_from_run(resume: Resume, wanted: WantedOptimizer, start: Start | N
     if nearest and all(_constant_settings(saved) == _constant_settings(nearest[0][1]) for _, saved in nearest):
         return _optimizer_like(checkpoint, *nearest[0], wanted)
     if start is None or has_one_cycle(checkpoint) or not states_optimizer(resume, wanted, start.flags):
+        return None
+    if has_other_rate(resume, wanted, start):
         return None
     command = Command(resume.loader.script.file, start.flags, Launch(), (), 0)
     chosen = replace(resume.loader.choice, is_custom=True)

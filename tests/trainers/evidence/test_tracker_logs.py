@@ -77,6 +77,12 @@ def test_of_two_starts_from_scratch_the_one_that_saved_last_counts_even_if_its_l
     assert rebuilt_settings(without_optimizer(tmp_path))[2] == 0.03
 
 
+def test_the_logs_rebuild_no_optimizer_whose_scheduler_began_at_another_rate(tmp_path):
+    log_start(tmp_path, learning_rate=1e-4)
+    report = Report("repair", without_optimizer(tmp_path))
+    assert (report["verdict"], report["written"]) == ("needs-decision", [])
+
+
 def test_a_logged_factor_of_alpha_is_held_against_the_command(tmp_path):
     log_start(tmp_path, ratio=2)
     folder = LoraRun(tiny_models.wan(), ATTENTION, lora_alpha=8).train(2).save(tmp_path / "checkpoint-2")

@@ -113,6 +113,27 @@ def test_steps_that_only_wind_a_scheduler_forward_are_no_stall(out, command, for
     assert (done.status, "warning" in done.stderr, "resumed from ckpt_4.pt" in done.stderr) == (0, False, True)
 
 
+def test_another_alpha_than_in_the_files_copy_of_the_arguments_is_reported(out, forks):
+    Path("lora.py").write_text("""
+import argparse, os, peft, torch
+parser = argparse.ArgumentParser()
+parser.add_argument("--lora_alpha", type=int, default=4)
+args = parser.parse_args()
+config = peft.LoraConfig(r=2, lora_alpha=args.lora_alpha, target_modules=["0"])
+model = peft.get_peft_model(torch.nn.Sequential(torch.nn.Linear(4, 4)), config)
+optimizer = torch.optim.Adam(model.parameters())
+if os.path.exists("last.pt"):
+    saved = torch.load("last.pt")
+    model.load_state_dict(saved["model"])
+    optimizer.load_state_dict(saved["optimizer"])
+model(torch.ones(4)).sum().backward()
+optimizer.step()
+torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict(), "args": vars(args)}, "last.pt")
+""")
+    said = [forks("run", "--", sys.executable, "lora.py", "--lora_alpha", alpha).stderr for alpha in (4, 4, 8)]
+    assert ["the run had --lora_alpha 4" in text for text in said] == [False, False, True]
+
+
 def test_a_load_that_failed_in_silence_is_reported(out, command, forks):
     Path("out/ckpt_4.pt").write_bytes(b"PK\x03\x04")
     assert "could not load" in forks("run", *command).stderr
