@@ -19,6 +19,7 @@ from ckptfix.core.findings import Finding, Fix, Safety, Severity
 from ckptfix.core.sources import Fact, Source
 from ckptfix.core.target import Resume
 from ckptfix.models.lora import leaks
+from ckptfix.rules import unchecked
 from ckptfix.rules.rule import Rule
 from ckptfix.targets import choice
 from ckptfix.targets.command import without_secrets
@@ -47,6 +48,9 @@ _ASSUMPTIONS = {
 def check(resume: Resume, rules: Iterable[Rule]) -> tuple[Finding, ...]:
     """Return the findings of these rules as the laws allow them, the gravest first."""
     findings = [applied(resume, finding) for rule in rules if rule.check for finding in rule.check(resume)]
+    # An error about a lost file settles any doubt of another rule's on whether the script needs it.
+    lost = {found.file for found in findings if found.is_error and found.file} - resume.checkpoint.listing
+    findings = [found for found in findings if not (found.code == unchecked.CODE and found.file in lost)]
     return tuple(sorted(findings, key=lambda found: (list(Severity).index(found.severity), not found.is_condition)))
 
 

@@ -14,6 +14,7 @@ from ckptfix.formats.safetensors import Safetensors
 from ckptfix.models.lora import adapter, keys, peft_keys
 from ckptfix.models.lora.keys import Dialect, Key
 from ckptfix.models.lora.known_models import KnownModel
+from ckptfix.saves import peft_files
 from ckptfix.saves.accelerate_state import CUSTOM, STATE_FILES
 from ckptfix.saves.folder import TENSOR_SUFFIXES, Folder
 from ckptfix.saves.model_files import tensors_of
@@ -118,6 +119,13 @@ def records_alpha(checkpoint: Checkpoint) -> bool:
     """Return whether a LoRA's files record its alpha, which may differ from layer to layer."""
     has_patterns = any(map(adapter.alpha_patterns, settings_by_file(checkpoint).values()))
     return has_patterns or bool(checkpoint.adapter and checkpoint.adapter.alphas)
+
+
+def lacks_alpha(checkpoint: Checkpoint) -> bool:
+    """Return whether this is a LoRA, in a file of its own or among a model's weights, whose alpha no file records."""
+    is_among_weights = not checkpoint.adapter_configs and any(".lora_A." in weight.key for weight in checkpoint.weights)
+    is_recorded = records_alpha(checkpoint) or bool(peft_files.config_of(checkpoint)[1])
+    return bool(checkpoint.adapter or is_among_weights) and not is_recorded
 
 
 def opened_by_loader(listing: Iterable[str]) -> frozenset[str]:

@@ -8,7 +8,7 @@ from ckptfix.core.errors import CkptfixError
 from ckptfix.core.target import Choice, Command, Precision, Script, Target, WantedOptimizer
 from ckptfix.core.wording import listed
 from ckptfix.saves import accelerate_state as state
-from ckptfix.saves import command_layers, lora_adapters
+from ckptfix.saves import command_layers, lora_adapters, lora_files
 from ckptfix.targets import diffusers_scripts as stock
 from ckptfix.targets.scripts import flag_values, lora_layers
 
@@ -164,7 +164,9 @@ def assumptions(checkpoint: Checkpoint, choice: Choice, target: Target, loads: s
         yield f"It is resumed by {choice.script.file}, which loads {loads}."
         if target.command:
             unread = listed([*unread_of_adapter(checkpoint, choice, target), "optimizer", "other settings"], 6)
-            yield f"Its {unread} are as before, which only `verify` and `run` can check."
+            lacks_alpha = lora_files.lacks_alpha(checkpoint) and target.lora_alpha is None
+            but = ", apart from the alpha, which no file records (give --lora-alpha)" if lacks_alpha else ""
+            yield f"Its {unread} are as before, which only `verify` and `run` can check{but}."
     elif target.command is None:
         fitting = choice.rivals or (choice.script, *(() if target.layout else choice.alike))
         siblings = ["a sibling"] if any(script.twins for script in fitting) else []

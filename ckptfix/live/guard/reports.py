@@ -16,6 +16,7 @@ from ckptfix.rules.files import script_files
 from ckptfix.rules.optimizer import order_unconfirmed
 from ckptfix.rules.run import folder_name
 from ckptfix.rules.steps import counters
+from ckptfix.saves import lora_files
 from ckptfix.targets import choice
 from ckptfix.trainers.diffusers.rules import script_broken
 from ckptfix.trainers.transformers.rules import keys_unconverted
@@ -61,7 +62,10 @@ def of_load(
     # The process can't show what a script does without a file of its own.
     absent = (finding for finding in found if finding.code == unchecked.CODE and finding.severity is Severity.INFO)
     warnings += [finding for finding in absent if _is_lost(ready.folder, finding.file)]
-    return [*notes, *map(_warning, [*warnings, *differences]), _restored_summary(resume, are_weights_compared)]
+    summary = _restored_summary(resume, are_weights_compared)
+    if choice.is_own_script(resume.target) and lora_files.lacks_alpha(resume.checkpoint):
+        summary += "; no file records the LoRA's alpha, so the script's is taken to be the same"
+    return [*notes, *map(_warning, [*warnings, *differences]), summary]
 
 
 def _is_lost(folder: Path, file: str | None) -> bool:

@@ -158,14 +158,9 @@ def _without_guessed_failures(proof: Proof, doubts: list[Finding]) -> Proof:
 
 def _note_alpha(proof: Proof, resume: Resume) -> None:
     """Note in the proof that the LoRA adapter's alpha is a guess, if nothing tells what it was trained with."""
-    checkpoint = resume.checkpoint
-    is_among_weights = not checkpoint.adapter_configs and any(".lora_A." in weight.key for weight in checkpoint.weights)
-    if not (checkpoint.adapter or is_among_weights):
-        return
-    is_recorded = lora_files.records_alpha(checkpoint) or resume.target.lora_alpha is not None
     # A command tells only what alpha the resumed run will have.
     is_known = resume.loader.source_of(Fact.ALPHA) in (Source.PROCESS, Source.RUN)
-    if not (is_recorded or is_known or peft_files.config_of(checkpoint)[1]):
+    if lora_files.lacks_alpha(resume.checkpoint) and resume.target.lora_alpha is None and not is_known:
         proof.guess("alpha", "that the LoRA resumes with the alpha that it was trained with: no file records that")
 
 

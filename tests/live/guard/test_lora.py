@@ -53,6 +53,15 @@ def test_real_checkpoints_resume_to_the_bit_under_any_scripts_name(copy_of, name
     assert trainer.digests() == json.loads((CASES / name / "truth.json").read_text())["parameters"]
 
 
+def test_a_script_of_the_users_own_is_told_if_no_file_records_the_alpha(healthy, capsys):
+    sys.argv[0] = "my_train.py"
+    accelerator = guarded(Trainer(SD, text=True))
+    accelerator.load_state(healthy)
+    assert "no file records the LoRA's alpha" in capsys.readouterr().err
+    accelerator.load_state(accelerator.save_state("out/checkpoint-9"))
+    assert "no file records" not in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("active", ["default", "second"])
 def test_a_second_adapter_that_the_hook_adds_is_taken_out_again(healthy, active):
     """The SDXL script of diffusers 0.25 adds one, and leaves the first active."""
