@@ -113,7 +113,8 @@ class Position:
         """
         place, found = self.place, []
         if place and place.needs_replay and not (place.can_replay or is_replayed):
-            until = "from here on" if place.has_persistent_workers else "until this epoch ends"
+            for_good = "from here on, as may all else that their copies of the dataset hold"
+            until = for_good if place.has_persistent_workers else "until this epoch ends"
             found.append(f"any random augmentations in the workers differ {until}")
         if self.is_accumulating:
             found.append("the gradients that were being accumulated at the save are lost")

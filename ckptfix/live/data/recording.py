@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ckptfix.core.position import LoopState, Place, Position, Rank, States
-from ckptfix.live.data import after_save, carried, digests, generators, model_settings, unsaved
+from ckptfix.live.data import after_save, carried, digests, generators, model_settings, sample_state, unsaved
 from ckptfix.live.data.batches import FOLLOWING, Batches
 from ckptfix.live.data.epochs import Epoch, History, has_dataset_changed, have_weights_changed, history
 from ckptfix.live.data.exchange import Exchange
@@ -201,6 +201,9 @@ class Recorder:
         loader = self._loader and self._loader()
         if loader is not None and not epoch.was_dataset_changed and has_dataset_changed(loader):
             yield "the script changed its dataset before this save, and no file holds that"
+        caches = unsaved.filled_caches(epoch.loop) if epoch.loop and loader is not None else []
+        if caches and sample_state.is_augmented(loader):
+            yield f"the script fills `{caches[0]}` as it trains, and any augmented samples in that are drawn again"
         if loader is not None and have_weights_changed(loader):
             yield "the script has changed its sampler's weights, and they are not recorded"
 

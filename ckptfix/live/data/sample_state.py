@@ -6,24 +6,55 @@ import re
 import textwrap
 from collections.abc import Iterator
 from functools import lru_cache
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 from ckptfix.live.data import generators, loop_body
 from ckptfix.live.process import frames
 
 _AUGMENTATION = re.compile(r"^Random.|Jitter|Augment")
+_CACHED: Any = type(lru_cache(len))
 
 
 def changed_by(loader: Any) -> str:
     """Return the name of such an attribute, as the source of `__getitem__` shows it, or an empty string."""
     if loader.num_workers and not loader.persistent_workers:  # Each epoch's workers get a new copy of the dataset.
         return ""
-    getters = ((part, getattr(type(part), "__getitem__", None)) for part in generators.own_parts_of(loader))
-    augments = any(_AUGMENTATION.search(type(part).__name__) for part in generators.parts_of(loader))
-    names = ((part, _changed_in(getter.__code__, augments)) for part, getter in getters if inspect.isfunction(getter))
-    found = (*names, (loader.dataset, _changed_by_collating(loader)))
+    augments = _has_random_transform(loader)
+    found = [(part, _changed_in(getter.__code__, augments)) for part, getter in _getters(loader)]
+    found += [(part, name) for part, getter in _getters(loader) for name in _cached_functions(part, getter, augments)]
+    found.append((loader.dataset, _changed_by_collating(loader)))
     return next((name for part, name in found if name and not _gives_copies(part, name)), "")
+
+
+def is_augmented(loader: Any) -> bool:
+    """Return whether the dataset's transforms or its source show that it draws random numbers for a sample."""
+    sources = (frames.definition_of(getter.__code__) for _, getter in _getters(loader))
+    return _has_random_transform(loader) or any(_draws(source, has_random_transform=False) for source in sources)
+
+
+def _getters(loader: Any) -> list[tuple[Any, FunctionType]]:
+    """Return each dataset of the user's own in this loader, with its `__getitem__`."""
+    getters = ((part, getattr(type(part), "__getitem__", None)) for part in generators.own_parts_of(loader))
+    return [(part, getter) for part, getter in getters if inspect.isfunction(getter)]
+
+
+def _has_random_transform(loader: Any) -> bool:
+    return any(_AUGMENTATION.search(type(part).__name__) for part in generators.parts_of(loader))
+
+
+def _draws(code: ast.AST | None, has_random_transform: bool) -> bool:
+    text = ast.unparse(code) if code else ""
+    return bool(loop_body.DRAWING.search(text) or (has_random_transform and re.search(r"(transform|aug)\w*\(", text)))
+
+
+def _cached_functions(dataset: Any, getter: FunctionType, has_random_transform: bool) -> Iterator[str]:
+    """Yield a name for the cache of each function under `lru_cache` that `__getitem__` calls, and that draws."""
+    for name in getter.__code__.co_names:
+        function = inspect.getattr_static(dataset, name, getter.__globals__.get(name))
+        wrapped = function.__wrapped__ if type(function) is _CACHED else None
+        if inspect.isfunction(wrapped) and _draws(frames.definition_of(wrapped.__code__), has_random_transform):
+            yield f"{name}.cache"
 
 
 def _gives_copies(owner: Any, name: str) -> bool:
@@ -92,8 +123,7 @@ def _cached_draws(assignments: list[ast.Assign], has_random_transform: bool) -> 
     """Yield each item that is set to a sample which has been augmented at random."""
     drawn: set[str] = set()
     for node in sorted(assignments, key=lambda node: node.lineno):
-        code = ast.unparse(node.value)
-        draws = loop_body.DRAWING.search(code) or (has_random_transform and re.search(r"(transform|aug)\w*\(", code))
+        draws = _draws(node.value, has_random_transform)
         if draws or drawn & {part.id for part in ast.walk(node.value) if isinstance(part, ast.Name)}:
             drawn.update(target.id for target in node.targets if isinstance(target, ast.Name))
             yield from (target for target in node.targets if isinstance(target, ast.Subscript))

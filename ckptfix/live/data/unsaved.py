@@ -8,7 +8,7 @@ from functools import lru_cache
 from types import FrameType, GeneratorType
 from typing import Any
 
-from ckptfix.live.data import after_save, inputs, loop_body
+from ckptfix.live.data import after_save, carried, inputs, loop_body
 from ckptfix.live.data.loops import Loop
 from ckptfix.live.process import frames
 
@@ -39,6 +39,25 @@ def reasons(loop: Loop) -> tuple[str, ...]:
         *(f"the script draws `{name}` when it first needs it, and would draw it again" for name in drawn[:1]),
         *(f"the script keeps a random `{name}` for several batches, and would not have it" for name in kept[:1]),
     )
+
+
+def filled_caches(loop: Loop) -> list[str]:
+    """Return the dicts that the training loop fills with what it lacks, and trains with."""
+    running = frames.now_in(loop.code)
+    return _filled_caches(running[1].scope, loop.line) if running else []
+
+
+@lru_cache(maxsize=8)
+def _filled_caches(scope: ast.AST, line: int) -> list[str]:
+    found = set()
+    for loop in carried.loops_around(scope, line)[:1]:
+        for node in ast.walk(loop):
+            match node:
+                case ast.Call(ast.Attribute(cache, "setdefault")) | ast.If(ast.Compare(_, [ast.NotIn()], [cache])):
+                    if re.search(rf"{re.escape(ast.unparse(cache))}(\.setdefault\(|\[.*\] = )", ast.unparse(node)):
+                        found.add(ast.unparse(cache))
+        found &= loop_body.variables_in(carried.sources_of_training(loop))
+    return sorted(found)
 
 
 @lru_cache(maxsize=8)

@@ -79,6 +79,11 @@ def of_accelerate(_: ModuleType, work: Path) -> None:
         call(*args, **kwargs | ({"log_with": None} if "log_with" in kwargs else {}))
         watcher.started(accelerator)
 
+    def prepare(_: Any, call: Call, *args: Any, **kwargs: Any) -> Any:
+        result = call(*args, **kwargs)
+        _watcher(work).prepared()
+        return result
+
     def load(_: Any, call: Call, *args: Any, **kwargs: Any) -> Any:
         return _watcher(work).loading(partial(call, *args, **kwargs))
 
@@ -88,4 +93,6 @@ def of_accelerate(_: ModuleType, work: Path) -> None:
     def step(optimizer: Any, call: Call, *args: Any, **kwargs: Any) -> None:
         _watcher(work).stepping(optimizer, partial(call, *args, **kwargs))
 
-    accelerate_api.install(replace(WRITES_NOTHING, create=create, load=load, backward=backward, step=step))
+    accelerate_api.install(
+        replace(WRITES_NOTHING, create=create, prepare=prepare, load=load, backward=backward, step=step)
+    )

@@ -110,6 +110,11 @@ class Watcher:
         if accelerator.mixed_precision == "fp16" and accelerator.scaler is None:  # accelerate makes none on a CPU.
             accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler(accelerator.device.type)
 
+    def prepared(self) -> None:
+        """Note the seed at the moment at which the hook does, since a script may set another before its load."""
+        if self._data:
+            self._data.prepared()
+
     def require_same_stage(self, trainer: Any) -> None:
         """Give up if this Trainer saves beside the checkpoint's run, as the first of a script's several stages does."""
         command, run = self._resume.target.command, self._resume.checkpoint.path.resolve().parent
@@ -153,8 +158,6 @@ class Watcher:
     def loading(self, load: Callable[[], Any]) -> Any:
         """Run the script's last or only load, and check or record whatever the script may change before its step."""
         process = self._process()
-        if self._data:
-            self._data.prepared()
         process.note_initial_values()
         self._initial, self._by_design, built = process.initial | self._initial, set(), process.built_schedules
         as_built = [(each, list(map(_settings, each.param_groups))) for each in process.optimizers]

@@ -281,6 +281,7 @@ def test_a_rate_that_is_changed_after_the_save_is_told_of(train, capsys):
         ("scheduling_by_the_epochs_loss", 7, "carries `total` from step to step"),
         ("capping_its_epochs", 7, "works out that it is in epoch 1, after a save in 2"),
         ("for_the_steps_left", 7, "trains with `index`, which its loop has started again"),
+        ("caching_its_samples", 3, "fills `cache` as it trains"),
         ("for_three_more_epochs", 7, "counts its epochs anew, so its length"),
     ],
 )

@@ -520,6 +520,12 @@ def test_a_resume_is_exact_unless_inspect_and_the_hook_name_what_is_lost(capsys,
     assert f"trains with {lost}" in report if lost else "not exactly" not in report, report
 
 
+def test_a_function_that_caches_its_draws_for_the_dataset_is_named(capsys):
+    weighted(3, is_registered=True, dataset=Remembering)
+    weighted(None, is_registered=True, dataset=Remembering)
+    assert "`latent.cache` changes with each batch" in capsys.readouterr().err
+
+
 def test_samples_that_are_cached_with_their_augmentations_are_named(capsys):
     weighted(3, is_registered=True, dataset=AugmentedThenCached)
     weighted(None, is_registered=True, dataset=AugmentedThenCached)

@@ -123,3 +123,9 @@ def test_verify_checks_the_next_batch(train, forks, flags, key, text):
     output = forks("verify", "--json", SAVED, *COMMAND, "--output_dir", "out", *flags)
     assert any(text in line for line in json.loads(output.stdout)[key]), output.stdout
     assert ("an exact resume" in json.loads(output.stdout)["guessed"]) == (key == "not_proved")
+
+
+def test_verify_takes_the_seed_at_the_same_moment_as_the_hook(train, forks):
+    train("--stop_at", 7, "--seeds_again")
+    output = forks("verify", "--json", SAVED, *COMMAND, "--output_dir", "out", "--seeds_again")
+    assert "the data goes on at batch 3 of 5" in str(output.report["proved"])

@@ -26,6 +26,7 @@ def parse(words):
     parser = argparse.ArgumentParser()
     parser.add_argument("--output_dir", default="out")
     parser.add_argument("--resume_from_checkpoint")
+    parser.add_argument("--seeds_again", action="store_true")
     parser.add_argument("--loop", default="counting")
     parser.add_argument("--sampler", default="shuffled")
     parser.add_argument("--device", default="cpu")
@@ -141,6 +142,8 @@ class Run:
         trained = list(model.parameters())[2 if args.clips_unheld else 0 :]
         self.model, self.optimizer = accelerator.prepare(model, torch.optim.AdamW(trained, lr=0.01))
         self.loader = make_loader(args) if args.unprepared else accelerator.prepare(make_loader(args))
+        if args.seeds_again:
+            set_seed(args.seed + 1)
         self.per_epoch = -(-len(self.loader) // args.accumulation)
         if saved := args.resume_from_checkpoint and self.checkpoints():
             folder = saved[-1] if args.resume_from_checkpoint == "latest" else Path(args.resume_from_checkpoint)
@@ -447,6 +450,16 @@ def for_the_steps_left(run):
             run.accelerator.backward(run.model(batch["x"]).mean())
         step += 1
         run.train(batch, step)
+
+
+def caching_its_samples(run):
+    cache = {}
+    for _epoch in run.epochs():
+        for batch in run.loader:
+            first = cache.setdefault(batch["index"][0].item(), batch["x"][0])
+            run.accelerator.backward(run.model(first).mean())
+            if run.train(batch):
+                return
 
 
 def restarting_its_iterator(run):
