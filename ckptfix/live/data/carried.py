@@ -212,11 +212,14 @@ def _changes_rate(node: ast.AST) -> bool:
 
 
 def _is_read_first(loop: ast.AST, writes: list[_Write]) -> bool:
-    first = min(writes, key=lambda write: getattr(write.node, "lineno", 0))
-    line = getattr(first.node, "lineno", 0)
+    first = min(writes, key=lambda write: _start(write.node))
     reads = (node for node in ast.walk(loop) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load))
-    is_read_before = any(node.id == first.name and node.lineno < line for node in reads)
+    is_read_before = any(node.id == first.name and _start(node) < _start(first.node) for node in reads)
     return first.reads_itself or is_read_before or first.name in _read(first.value)
+
+
+def _start(node: ast.AST) -> tuple[int, int]:
+    return getattr(node, "lineno", 0), getattr(node, "col_offset", 0)
 
 
 def _is_fresh(value: ast.AST) -> bool:

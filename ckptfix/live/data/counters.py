@@ -63,7 +63,7 @@ def plan(loop: Loop, saved: LoopState, *, is_over: bool) -> Plan:
         caveats.append(f"the script trains with `{name}`, which its loop has started again")
     if epochs_ahead < 0 and loop.epoch and loop.epoch.does_steer and not loop.epoch.is_from_zero:
         epochs = f"epoch {now[EPOCH]}, where the run had come to {now[EPOCH] - epochs_ahead}"
-        caveats.append(f"the script goes on in {epochs}, so whatever depends on the epoch's number differs")
+        caveats.append(f"the script goes on in {epochs}, so its length or whatever else depends on the epoch differs")
     elif epochs_ahead < 0 and loop.epoch and loop.epoch.does_steer:
         caveats.append(
             "the script counts its epochs anew, so its length or whatever else it takes from that count differs"

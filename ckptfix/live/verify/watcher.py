@@ -51,7 +51,7 @@ def _settings(group: State) -> State:
     return {key: value.clone() if torch.is_tensor(value) else value for key, value in group.items()}
 
 
-def _note_position(proof: Proof, outcome: Outcome) -> None:
+def _note_position(proof: Proof, outcome: Outcome, rank: int) -> None:
     """Record whether the script, as under the hook, went on with the batch that the record names."""
     if outcome.obstacle:
         proof.guess(_EXACT, f"the data position, which the hook would leave alone, since {outcome.obstacle}")
@@ -60,9 +60,11 @@ def _note_position(proof: Proof, outcome: Outcome) -> None:
         proof.proved.append(f"under the hook the data goes on {outcome.where}{checked}")
     for caveat in outcome.caveats:
         proof.guess(_EXACT, f"{_EXACT}: {caveat}")
-    if outcome.was_step_compared and not outcome.caveats:
+    if outcome.caveats or rank:  # Only the step of rank 0 is recorded.
+        return
+    if outcome.was_step_compared:
         proof.not_proved.append("any state that the script never saves, and that shows only after the first loss")
-    elif outcome.where and not outcome.caveats:
+    elif outcome.where:
         proof.not_proved.append("any state that the script never saves, since no later step is recorded to compare")
 
 
@@ -192,7 +194,7 @@ class Watcher:
         """Check the loss and run the backward pass. End the process instead if the loss decides the proof."""
         steps = self._judge()
         if outcome := self._data and self._data.backward(loss):
-            _note_position(self._proof, outcome)
+            _note_position(self._proof, outcome, self._accelerator.process_index)
         if steps.saw_loss(loss):
             self._end()
         with rounded_products(loss.device, is_half=self._accelerator.native_amp):

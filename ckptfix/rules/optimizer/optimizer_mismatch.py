@@ -63,7 +63,10 @@ def check(resume: Resume) -> Iterator[Finding]:
             )
             if not (resume.target.command or resume.target.setup):
                 needs += f". If the script keeps them elsewhere, {laws.question(resume, Fact.OTHER_FILES)}"
-            is_silent = resume.checkpoint.adapter is not None  # An adapter is loaded whatever it lacks.
+            # An adapter is loaded whatever it lacks, and weights that no save has are outside the loaded model.
+            previous = siblings.previous(resume.checkpoint)
+            was_never_saved = previous is not None and not siblings.has_more_weights(previous, resume.checkpoint)
+            is_silent = resume.checkpoint.adapter is not None or was_never_saved
             yield Finding(CODE, Severity.ERROR, message, wanted.file, needs=needs, is_silent=is_silent)
         else:
             is_silent = len(saved.names) == sum(map(len, wanted.groups))

@@ -134,6 +134,18 @@ def test_a_lost_count_for_early_stopping_is_named_however_the_script_stops(capsy
     assert "`bad`" in capsys.readouterr().err
 
 
+def test_a_batch_that_the_script_keeps_for_its_rate_is_named_although_one_line_tests_and_sets_it(capsys):
+    parts = {
+        "before": "kept = None",
+        "in_step": "if kept is None: kept = batch",
+        "after_epoch": "optimizer.param_groups[0]['lr'] = 0.01 + kept.mean().item() / 10",
+    }
+    twin = trained(None, **parts)
+    trained(10, **parts)
+    assert trained(None, **parts) != twin
+    assert "carries `kept` from step to step" in capsys.readouterr().err
+
+
 AVERAGE = """
 class Mean:
     def __init__(self):
