@@ -63,7 +63,8 @@ def print_exactness(screen: Screen, result: Inspection) -> None:
     if found.place is None:
         text = f"The position in it is left to the script, since {reasons}."
     elif found.is_exact and result.resume and result.resume.loader.choice.is_custom:
-        text = f"Under `ckptfix run` it goes on {found.place.describe()}, unless the script finds its own place. "
+        text = f"Under `ckptfix run` it goes on {found.place.describe()}, unless the script finds its own place "
+        text += "or the hook finds other data or counts. "
         text += "That is exact if the data and flags are the same, and the script restores its step, its epoch and all "
         text += "else that it keeps; `verify` checks more."
     elif found.is_exact:

@@ -18,7 +18,10 @@ _TRAINING_CALLS = ("backward", "step", "clip_grad_norm_", "clip_grad_value_", "c
 _GROWING_CALLS = ("append", "extend")
 _STARTING_CALL = re.compile(r"(^|_)(zeros|ones|full|empty|init|initial|reset)(_|$)")  # As of an RNN's hidden state.
 _MODEL = re.compile(r"model|net\b|transformer|param|optim|grad")
-_EARLY_STOPPING = re.compile(r"best|patience|stopp|early|bad|improv|plateau|stal[el]|lowest|highest|val_|metric|score")
+# A run that ends by one of these depends on its history. One that ends at a signal or a time limit doesn't.
+_ENDING_BY_HISTORY = re.compile(
+    r"best|patience|stopp|early|bad|improv|plateau|stal[el]|lowest|highest|val_|metric|score|\.(n|count)\b|next\("
+)
 _WATCHING = re.compile(r"log|print|monitor|track|stat|meter|histor|writer|norm|\.(append|extend|update)$")
 
 
@@ -137,7 +140,7 @@ def sources_of_training(loop: ast.AST, also: Collection[ast.AST] = ()) -> set[as
     uncounted = [write for write in writes if not isinstance(write.node, ast.For)]
     exits = _tests_around(loop, set(filter(_ends_training, nodes)))
     for test in exits | {node.test for node in nodes if isinstance(node, ast.While)}:
-        if any(_EARLY_STOPPING.search(ast.unparse(origin)) for origin in _with_origins({test}, uncounted, loop)):
+        if any(_ENDING_BY_HISTORY.search(ast.unparse(origin)) for origin in _with_origins({test}, uncounted, loop)):
             tests.add(test)
     return _with_origins(given, writes, loop) | _with_origins(tests, uncounted, loop)
 

@@ -53,6 +53,8 @@ def plan(loop: Loop, saved: LoopState, *, is_over: bool) -> Plan:
     is_step_restored = is_new_epoch or _require_counts(loop, now, then)
     if epochs_ahead < 0 and not (_has_restored_count(loop, now, then) or (is_step_restored and not is_new_epoch)):
         raise LeftAloneError("the script starts again at an earlier epoch")
+    if not is_over and loop.body.bar_count:
+        raise LeftAloneError(f"the script counts its batches by `{loop.body.bar_count}`, which would start at 0")
     if not is_over and _counts_epochs_left(loop, now, then):
         raise LeftAloneError("the script works out how many whole epochs are left, and would end too early")
     if not is_over and (total := epoch_sums.deciding_best(loop)):

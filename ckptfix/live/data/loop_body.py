@@ -17,9 +17,9 @@ class Body:
 
     counted: frozenset[str]  # The body adds to these, and uses them for more than logs and averages.
     deciding: frozenset[str]  # These are set before the loop, and decide whether a batch is trained on.
-    beside_counter: frozenset[
-        str
-    ]  # These are from before the loop, and are added to its counter, compared or passed with it.
+    # These are from before the loop, and are added to its counter, compared or passed with it.
+    beside_counter: frozenset[str]
+    bar_count: str | None  # It goes by this count of the progress bar that it runs over.
 
 
 @lru_cache(maxsize=32)
@@ -31,11 +31,20 @@ def read(loop: ast.For | ast.While, counter: str | None) -> Body:
     calls = [node.args for node in nodes if isinstance(node, ast.Call) and not _is_logging(node)]
     passed = [argument for given in calls if from_counter & variables_in(given) for argument in given]
     beside += [argument for argument in passed if isinstance(argument, ast.Name)]
+    bar_count = f"{ast.unparse(_iterated(loop.iter))}.n" if isinstance(loop, ast.For) else None
     return Body(
         counted=frozenset(added & steering(loop)) | _counted_by_calls(nodes),
         deciding=variables_in(tests_of_training(loop)) - changed_in(loop),
         beside_counter=variables_in(beside) - changed_in(loop),
+        bar_count=bar_count if bar_count in steering(loop) else None,
     )
+
+
+def _iterated(source: ast.expr) -> ast.expr:
+    match source:
+        case ast.Call(ast.Name("enumerate"), [inner, *_]):
+            return inner
+    return source
 
 
 def tests_of_training(loop: ast.AST) -> list[ast.expr]:

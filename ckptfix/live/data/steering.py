@@ -6,6 +6,7 @@ script restores them, so a digest of each is recorded.
 
 import ast
 import inspect
+import itertools
 import re
 from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -55,7 +56,8 @@ def of(loop: Loop, saved: Collection[Any] = (), *, is_over: bool) -> Steering:
         if (path == receiver and loop.code in methods) or any(each is value or each is owner for each in saved):
             continue
         # The loop's own counters are restored, or else they keep the data as it is.
-        if (path in changed and (type(value) is not int or path in marks)) or path.rpartition(".")[0] in changed:
+        is_changed = path in changed and (type(value) is not int or path in marks)
+        if is_changed or path.rpartition(".")[0] in changed or type(value) is itertools.count:
             built_up[path] = value
         elif _holds_tensors(value) and not path.startswith(f"{receiver}."):
             fixed[path] = value
@@ -247,6 +249,8 @@ def _digests(values: Mapping[str, Any]) -> dict[str, str]:
 def _sample(value: Any) -> Any:
     """Return some numbers of plain state or of a module, or None for anything else. This syncs a tensor's device."""
     kind = type(value)
+    if kind is itertools.count:
+        return int(digests.of_text(repr(value)), 16)
     if kind in (list, tuple, deque):
         return [len(value), *(_sample(item) if _holds_tensors(item) else item for item in list(value)[1 - _ITEMS :])]
     if held := weight_copies.tensors_of(value):

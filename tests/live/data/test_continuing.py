@@ -423,6 +423,7 @@ def test_persistent_workers_are_exact_from_their_first_epoch(train, twin, step):
         (["--loop", "skipping_with_accelerate"], [], "the script skips batches itself"),
         (["--loop", "skipping_with_islice"], [], "has taken batches by itself, or its loop has changed"),
         (["--loop", "winding_forward"], [], "has taken batches by itself, or its loop has changed"),
+        (["--loop", "counting_by_its_bar"], [], "the script counts its batches by `bar.n`"),
         (["--loop", "with_a_counter_of_its_own"], [], "the script's `count` is 0, and was"),
         (["--loop", "adding_its_first_step"], [], "the script allows for a resume itself, with `first`"),
         (["--loop", "adding_its_first_step_later"], [], "the script allows for a resume itself, with `first`"),

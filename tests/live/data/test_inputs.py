@@ -146,6 +146,26 @@ def test_a_batch_that_the_script_keeps_for_its_rate_is_named_although_one_line_t
     assert "carries `kept` from step to step" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("name", "before", "in_step"),
+    [
+        (
+            "bar.n",
+            "import io, tqdm; bar = tqdm.tqdm(file=io.StringIO())",
+            "bar.update(1)\n        if bar.n == 11: break",
+        ),
+        ("calls", "import itertools; calls = itertools.count(1)", "if next(calls) == 11: torch.rand(1)"),
+        (None, "import itertools; calls = itertools.count(step + 1)", "if next(calls) == 11: torch.rand(1)"),
+    ],
+)
+def test_a_count_that_a_library_keeps_is_named_just_if_it_is_lost(capsys, name, before, in_step):
+    twin = trained(None, before=before, in_step=in_step)
+    trained(9, before=before, in_step=in_step)
+    assert (trained(None, before=before, in_step=in_step) == twin) == (name is None)
+    caveat = f"; the script trains with `{name}`, which the resume has not restored" if name else ""
+    assert f"continuing at batch 3 of 6{caveat}\n" in capsys.readouterr().err
+
+
 AVERAGE = """
 class Mean:
     def __init__(self):

@@ -23,7 +23,7 @@ def test_inspect_says_where_it_goes_on_and_whether_exactly(train):
     train("--stop_at", 7)
     assert data() == {"exact": True, "next_batch": 3, "batches": 5, "reasons": []}
     shown = " ".join(cli("inspect", SAVED).stdout.split())
-    assert "it goes on at batch 3 of 5, unless the script finds its own place. That is exact if" in shown
+    assert "it goes on at batch 3 of 5, unless the script finds its own place or the hook finds" in shown
     assert data(*COMMAND, "--batch_size", 3)["reasons"] == ["the batch size is 3, and was 2"]
 
 

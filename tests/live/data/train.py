@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import functools
+import io
 import itertools
 import json
 import math
@@ -460,6 +461,14 @@ def caching_its_samples(run):
             run.accelerator.backward(run.model(first).mean())
             if run.train(batch):
                 return
+
+
+def counting_by_its_bar(run):
+    for _epoch in run.epochs():
+        bar = tqdm(run.loader, file=io.StringIO(), mininterval=0)
+        for batch in bar:
+            if run.train(batch) or bar.n == 3:
+                break
 
 
 def restarting_its_iterator(run):
