@@ -1,7 +1,7 @@
 """Find the plain values that reach a script's training from its earlier steps, such as an augmentation's strength.
 
 The source tells which values can reach the training. It doesn't matter how the script changes them: one that has left
-its first value by a save, and has that value again at the resume, has not been restored.
+its first value by a save has not been restored if the resume has that value again, or another than the next step had.
 """
 
 import ast

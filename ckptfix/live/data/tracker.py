@@ -119,6 +119,13 @@ class Tracker:
             return {}
         return inputs.of(epoch.loop, is_over=is_saving and epoch.is_over)
 
+    def _counts(self) -> dict[str, int]:
+        """Return the whole numbers that the training loop adds to and goes by, such as its step."""
+        loop = self.recorder.epoch and self.recorder.epoch.loop
+        return (
+            {name: value for name, value in (loop.values() or {}).items() if name in loop.body.counted} if loop else {}
+        )
+
     def _with_steering(self, position: Position) -> Position:
         """Add what the script builds up and trains with. Only a resume shows if it restores what accelerate doesn't."""
         epoch = self.recorder.epoch
@@ -175,7 +182,11 @@ class Tracker:
         if self._has_saved:
             self._has_saved, self._marks = False, step_marks.of(self._accelerator, loss)
             self._marks[step_marks.BATCH] = str(self.recorder.taken_of_saved_epoch)
-            self._changed_inputs = inputs.first_of_changed(self._first_inputs, self._inputs())
+            self._marks |= {step_marks.COUNT + name: str(value) for name, value in self._counts().items()}
+            now = self._inputs()
+            self._changed_inputs = inputs.first_of_changed(self._first_inputs, now)
+            steady = (path for path in self._changed_inputs if now[path].is_steady)  # A count may start anew.
+            self._marks |= {step_marks.INPUT + path: now[path].digest for path in steady}
         if continuation and outcome and not (outcome.obstacle or outcome.caveats or self._exchange.rank):
             self._compare_inputs(continuation.position, outcome)
         if outcome:
@@ -207,10 +218,17 @@ class Tracker:
     def _compare_inputs(self, position: Position, outcome: Outcome) -> None:
         """Add a caveat if the first step after a load has other inputs than the run that saved had."""
         now = {path: each.digest for path, each in (self._first_inputs or {}).items()}
+        lost = {path for path, _ in position.first_inputs.items() & now.items()}
+        lost |= {path for path, mark in now.items() if position.next_step.get(step_marks.INPUT + path, mark) != mark}
+        at_save = position.loop.at_save if position.loop else {}
+        restored = {name: value for name, value in self._counts().items() if value >= at_save.get(name, value + 1)}
+        behind = [name for name, n in restored.items() if position.next_step.get(step_marks.COUNT + name) == str(n + 1)]
         if position.frozen and position.frozen != step_marks.of_frozen_weights(self._accelerator):
             outcome.caveats.append("some weights that it doesn't train are not as they were at the save")
-        elif lost := sorted(path for path, _ in position.first_inputs.items() & now.items()):
-            names = listed(f"`{path}`" for path in lost)
+        elif behind:
+            outcome.caveats.append(f"the script saves before it adds to `{min(behind)}`, which is now one behind")
+        elif lost:
+            names = listed(f"`{path}`" for path in sorted(lost))
             outcome.caveats.append(f"the script had changed {names}, and the resume has not restored that")
 
 

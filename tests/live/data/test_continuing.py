@@ -361,6 +361,12 @@ def test_inspect_names_a_scheduler_that_accelerate_does_not_save(train, monkeypa
     assert "doesn't save the script's scheduler" in str(support.Report("inspect", "out/checkpoint-7")["checkpoint"])
 
 
+def test_a_count_that_the_script_saves_before_it_adds_to_it_is_told_of(train, capsys):
+    train("--loop", "counting_after_its_save", "--stop_at", 7, "--ends_with", "another step")
+    train("--loop", "counting_after_its_save")
+    assert "saves before it adds to `step`, which is now one behind" in capsys.readouterr().err
+
+
 def test_a_stop_before_those_numbers_are_recorded_is_told(train, capsys):
     train("--validates", "--stop_at", 7)
     train("--validates")

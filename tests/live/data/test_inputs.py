@@ -166,6 +166,15 @@ def test_a_count_that_a_library_keeps_is_named_just_if_it_is_lost(capsys, name, 
     assert f"continuing at batch 3 of 6{caveat}\n" in capsys.readouterr().err
 
 
+def test_a_list_that_a_function_uses_up_is_named_although_the_first_loss_is_the_same(capsys):
+    before = "pool = []\ndef take():\n    if not pool: pool.extend([3, 2, 1, 1, 1, 1 + torch.rand(1).item() // 2, 1])\n"
+    parts = {"before": f"{before}    return pool.pop()", "loss": "model(batch).square().mean() * take()"}
+    twin = trained(None, **parts)
+    trained(9, **parts)
+    assert trained(None, **parts) != twin
+    assert "the script had changed `pool`" in capsys.readouterr().err
+
+
 AVERAGE = """
 class Mean:
     def __init__(self):

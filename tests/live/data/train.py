@@ -471,6 +471,16 @@ def counting_by_its_bar(run):
                 break
 
 
+def counting_after_its_save(run):
+    step = max(run.step - 1, 0)
+    for _epoch in run.epochs():
+        for batch in run.loader:
+            run.train(batch)
+            step += 1
+            if step == run.args.steps:
+                return
+
+
 def restarting_its_iterator(run):
     batches, step = iter(run.loader), run.step
     while step < run.args.steps:
