@@ -11,7 +11,7 @@ from ckptfix.core.proof import Strength
 from ckptfix.core.target import Precision
 from ckptfix.targets.command import without_secrets
 
-_NOT_MENDED = ("strength-not-restored", "state-not-restored")  # The hook would only stop for these.
+_NOT_MENDED = "strength-not-restored"  # The hook would only stop for this.
 _STAND_IN = "bold cyan"
 _PRECISIONS: dict[Precision | None, str] = {Precision.NO: "fp32", Precision.FP16: "fp16", Precision.BF16: "bf16"}
 _STRENGTHS = {
@@ -83,7 +83,7 @@ def _last_resort(result: Verification, call: Call) -> str:
     if not call.target.command:
         return f"{pasteable(['ckptfix', 'verify', typed(result.inspection.path)])} -- YOUR TRAINING COMMAND"
     resume = result.inspection.resume
-    is_beyond_hook = any(failure.code in _NOT_MENDED for failure in result.proof.failures)
+    is_beyond_hook = any(failure.code == _NOT_MENDED for failure in result.proof.failures)
     if result.outcome is Outcome.FAILED and (is_beyond_hook or (resume and resume.loader.behavior.loads_itself)):
         return f"correct the script or its flags, and then run {call.line('verify')}"
     if result.outcome is Outcome.FAILED:

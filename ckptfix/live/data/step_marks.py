@@ -12,10 +12,8 @@ from ckptfix.live.process import describing, plain_values
 
 _SETTINGS = ("weight_decay", "momentum", "betas", "eps")
 BATCH = "batch"  # This mark is no digest, but the number in its epoch of the batch that was trained on.
-COUNT, INPUT = (
-    "count ",
-    "input ",
-)  # These come before the names of the loop's counts, and of values that it has changed.
+COUNT = "count "  # This comes before the name of each of the loop's counts, whose mark is its value.
+INPUT = "input "  # This comes before the expression of each plain value that the script has changed.
 _DEPTH, _SAMPLE = 3, 256
 
 

@@ -122,9 +122,9 @@ class Tracker:
     def _counts(self) -> dict[str, int]:
         """Return the whole numbers that the training loop adds to and goes by, such as its step."""
         loop = self.recorder.epoch and self.recorder.epoch.loop
-        return (
-            {name: value for name, value in (loop.values() or {}).items() if name in loop.body.counted} if loop else {}
-        )
+        if not loop:
+            return {}
+        return {name: value for name, value in (loop.values() or {}).items() if name in loop.body.counted}
 
     def _with_steering(self, position: Position) -> Position:
         """Add what the script builds up and trains with. Only a resume shows if it restores what accelerate doesn't."""

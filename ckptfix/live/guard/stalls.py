@@ -30,7 +30,7 @@ class Stall:
         held = filter(tensors.has_numbers, describing.parameters([optimizer]))
         sums = self._sums.setdefault(id(describing.bare(optimizer)), [])
         sums.append(sum(float(parameter.detach().sum(dtype=torch.float32)) for parameter in held))
-        self._has_trained = sums[-1] != sums[0]  # An optimizer may use up its gradients during the backward pass.
+        self._has_trained = sums[-1] != sums[0]  # The script may move the weights in a way of its own.
         every = (id(describing.bare(other)) for other in naming.instances(torch.optim.Optimizer))
         return not self._has_trained and all(len(self._sums.get(key, ())) > 1 for key in every)
 
@@ -44,7 +44,9 @@ def fault(optimizer: Any) -> str | None:
 
 
 def _has_gradients(optimizer: Any) -> bool:
-    return any(parameter.grad is not None for parameter in describing.parameters([optimizer]))
+    """Return whether a parameter has a gradient, or a hook that may use one up during the backward pass."""
+    held = describing.parameters([optimizer])
+    return any(each.grad is not None or getattr(each, "_post_accumulate_grad_hooks", None) for each in held)
 
 
 def _follows_backward() -> bool:
