@@ -99,6 +99,9 @@ def _changed_in(code: CodeType, has_random_transform: bool) -> str:
         nodes = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(code)))))
     except (OSError, SyntaxError):
         return ""
+    for node in nodes:
+        if isinstance(node, ast.Name) and (node.id,) == code.co_varnames[:1]:  # It may have another name for itself.
+            node.id = "self"
     assignments = [node for node in nodes if isinstance(node, ast.Assign)]
     variables = [ast.unparse(node.targets[0]) for node in assignments]
     aliases = {

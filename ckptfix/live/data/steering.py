@@ -110,10 +110,12 @@ def _holds_tensors(value: Any) -> bool:
     return issubclass(type(first), torch.Tensor | torch.nn.Module)
 
 
-def _counts_in_layers(model: Any) -> Iterator[tuple[str, float]]:
-    """Yield the plain numbers that the user's own layers of a model build up. No state dict holds those."""
+def _counts_in_layers(model: Any) -> Iterator[tuple[str, Any]]:
+    """Yield the numbers that the user's own layers of a model build up, and AdaLoRA's. No state dict holds those."""
     layers = torch.nn.Module.named_modules(model) if issubclass(type(model), torch.nn.Module) else ()
     for name, layer in layers:
+        if scores := generators.attributes(vars(layer).get("rankallocator")).get("exp_avg_ipt"):
+            yield f"{name}.rankallocator", scores
         for rest in {rest for method in _methods(type(layer)) for rest in _built_up_by(method)} if name else ():
             if isinstance(count := vars(layer).get(rest[1:]), int | float) and _is_read(type(layer), rest):
                 yield name + rest, count

@@ -11,6 +11,7 @@ import shutil
 from collections import deque
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 from accelerate import Accelerator
@@ -518,6 +519,41 @@ def test_a_resume_is_exact_unless_inspect_and_the_hook_name_what_is_lost(capsys,
     caveat = f"; the script trains with {lost}, which the resume has not restored" if lost else UNCHECKED
     assert f"continuing at batch 4 of 6{caveat}\n" in capsys.readouterr().err
     assert f"trains with {lost}" in report if lost else "not exactly" not in report, report
+
+
+class Replacing(Samples):
+    def __getitem__(this, index):  # noqa: N805
+        this.cache[index] = random.choice([0.0, 1.0])
+        return torch.full((4,), this.cache.get(0, 0.5))
+
+
+def test_a_dataset_is_read_whatever_it_calls_itself(capsys):
+    weighted(3, is_registered=True, dataset=Replacing)
+    weighted(None, is_registered=True, dataset=Replacing)
+    assert "`dataset.cache` changes with each batch" in capsys.readouterr().err
+
+
+def allocating_ranks(stop):
+    accelerator, loader, *_ = start(Samples(), 1)
+    config = peft.AdaLoraConfig(init_r=4, target_r=1, total_step=12, target_modules=["0"])
+    model = peft.get_peft_model(nn.Sequential(nn.Linear(4, 4)), config)
+    model, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters()))
+    step = resumed(accelerator)
+    for batch in loader:
+        accelerator.backward(model(batch).square().mean())
+        optimizer.step()
+        model.base_model.update_and_allocate(step)
+        optimizer.zero_grad()
+        step += 1
+        if step == stop:
+            return accelerator.save_state(SAVE)
+    return None
+
+
+def test_the_scores_by_which_adalora_allocates_its_ranks_are_named(capsys):
+    allocating_ranks(3)
+    allocating_ranks(None)
+    assert "`model.base_model.rankallocator`, which the resume has not restored" in capsys.readouterr().err
 
 
 def test_a_function_that_caches_its_draws_for_the_dataset_is_named(capsys):
